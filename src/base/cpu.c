@@ -1,0 +1,84 @@
+#include "base/cpu.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+const char *isa_name(isa tier) {
+    static const char *const names[ISA_COUNT] = {"c", "avx2", "avxvnni", "avx512", "avx512vnni"};
+    return names[tier];
+}
+
+#ifdef __x86_64__
+static unsigned detect_tiers(void) {
+    unsigned a = 0, b = 0, c = 0, d = 0, tiers = 1u << ISA_C;
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
+        !__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_F16C))
+        return tiers;
+    tiers |= 1u << ISA_AVX2;
+    if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 1u << 4))
+        tiers |= 1u << ISA_AVXVNNI;
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        tiers |= 1u << ISA_AVX512 | (__builtin_cpu_supports("avx512vnni") ? 1u << ISA_AVX512VNNI : 0);
+    return tiers;
+}
+#else
+static unsigned detect_tiers(void) {
+    return 1u << ISA_C;
+}
+#endif
+
+bool isa_supported(isa tier) {
+    static _Atomic unsigned tiers; /* CPUID traps to the hypervisor, so ask once */
+    if (!tiers)
+        tiers = detect_tiers();
+    return tiers >> tier & 1;
+}
+
+static isa named_tier(const char *name) {
+    int tier = 0;
+    while (tier < ISA_COUNT && strcasecmp(name, isa_name(tier)) != 0)
+        tier++;
+    return tier;
+}
+
+isa isa_active(void) {
+    const char *name = getenv("INGOT_ISA");
+    int tier = name ? named_tier(name) : ISA_COUNT;
+    if (tier < ISA_COUNT && isa_supported(tier))
+        return tier;
+    for (tier = ISA_COUNT - 1; !isa_supported(tier);)
+        tier--;
+    return tier;
+}
+
+bool isa_check_environment(error *err) {
+    const char *name = getenv("INGOT_ISA");
+    if (!name || !*name || named_tier(name) == isa_active())
+        return true;
+    char list[128] = "";
+    for (int tier = 0; tier < ISA_COUNT; tier++)
+        if (isa_supported(tier))
+            snprintf(list + strlen(list), sizeof list - strlen(list), " %s", isa_name(tier));
+    return fail_as(err, ERROR_USAGE, "INGOT_ISA=%s is not a tier of this CPU; choose from:%s", name, list);
+}
+
+void cpu_name(char out[64]) {
+    unsigned words[13] = {0};
+#ifdef __x86_64__
+    for (unsigned i = 0, *w = words; i < 3; i++, w += 4)
+        __get_cpuid(0x80000002 + i, w, w + 1, w + 2, w + 3);
+#endif
+    const char *name = (const char *)words;
+    name += strspn(name, " ");
+    size_t length = strlen(name);
+    while (length && name[length - 1] == ' ')
+        length--;
+    snprintf(out, 64, "%.*s", length ? (int)length : 63, length ? name : "unknown CPU");
+}

@@ -1,0 +1,34 @@
+/* Reading files and making folders. Writing is in atomic_file.h. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/buffer.h"
+
+/* A regular file, open and mapped read-only. A zeroed one is closed. */
+typedef struct mapped_file {
+    char *path;
+    const uint8_t *data;
+    size_t size;
+    int fd;
+} mapped_file;
+
+bool file_map(mapped_file *file, const char *path, error *err);
+void file_unmap(mapped_file *file);
+/* Copies a range without touching the mapping, so resident memory does not grow. Safe from any thread. */
+bool file_read_at(const mapped_file *file, uint64_t offset, void *out, size_t size, error *err);
+
+/* Appends a file's bytes; "-" is standard input. More than `limit` bytes is an error. */
+bool file_read(buffer *out, const char *path, size_t limit, error *err);
+/* Reads text as editors save it (a BOM, UTF-16, CRLF) and appends it as UTF-8 with \n line ends. */
+bool file_read_text(buffer *out, const char *path, size_t limit, error *err);
+/* The name of a path in messages: "standard input" for "-". */
+const char *file_label(const char *path);
+
+/* Fails with the remedy if these first bytes of a file are a Git LFS pointer. */
+bool file_reject_lfs_pointer(const char *path, const void *data, size_t size, error *err);
+
+bool file_exists(const char *path);
+bool file_is_folder(const char *path);
+/* Like mkdir -p. */
+bool file_make_folders(const char *path, unsigned mode, error *err);

@@ -1,0 +1,44 @@
+/* JSON in and out. Values are Jansson's; parsing and printing go through here, because real input holds what
+ * Jansson refuses:
+ *   an integer past 64 bits       becomes a real
+ *   \u0000                        is kept, in keys too (use the length-taking accessors)
+ *   a lone surrogate              becomes U+FFFD
+ *   NaN, Infinity (files only)    become null and the largest finite real */
+#pragma once
+
+#include <jansson.h>
+
+#include "base/buffer.h"
+
+enum {
+    JSON_DEPTH_LIMIT = 128,
+    JSON_FILE_LIMIT = 256 << 20,
+};
+
+/* `name` says in messages what the text is. Failures are ERROR_USAGE. */
+json_t *json_parse(const char *text, size_t size, const char *name, error *err);
+/* Reads a file as file_read_text() does; "-" is standard input. */
+json_t *json_read_file(const char *path, error *err);
+/* The same, for a file that must hold an object. */
+json_t *json_read_object(const char *path, error *err);
+
+/* Appends compact JSON, or with `indent` above 0 one member a line. Reals are printed as Python does. */
+void json_write(buffer *out, const json_t *value, int indent);
+/* Appends a quoted string; `ascii` escapes everything past U+007E. Bad UTF-8 becomes U+FFFD. */
+void json_write_string(buffer *out, const char *text, size_t size, bool ascii);
+/* Appends Python's repr() of a float: the shortest digits that read back the same. */
+void json_write_real(buffer *out, double value);
+
+/* A string value from bytes that need not be valid UTF-8. */
+json_t *json_text(const char *text, size_t size);
+
+/* A member, or NULL if it is absent or null, or if `object` is no object. */
+static inline json_t *json_member(const json_t *object, const char *key) {
+    json_t *value = json_object_get(object, key);
+    return json_is_null(value) ? NULL : value;
+}
+
+/* A string member, or NULL. */
+static inline const char *json_member_string(const json_t *object, const char *key) {
+    return json_string_value(json_object_get(object, key));
+}

@@ -1,0 +1,177 @@
+#include "base/json.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+
+/* Jansson refuses a NUL in a key, so it is parsed as these two noncharacters and put back afterwards. */
+#define NUL_STAND_IN "\xef\xb7\x90\xef\xb7\xaf"
+
+/* Rewrites a text into one that Jansson accepts. Line numbers stay as they were. */
+typedef struct rewriter {
+    const char *text;
+    size_t size, at;
+    size_t copied; /* text before this is already in `out` */
+    buffer out;
+    bool has_stand_in;
+} rewriter;
+
+static void replace(rewriter *r, size_t length, const char *with) {
+    buffer_append(&r->out, r->text + r->copied, r->at - r->copied);
+    buffer_puts(&r->out, with);
+    r->copied = r->at += length;
+}
+
+static bool looking_at(const rewriter *r, const char *word) {
+    return r->size - r->at >= strlen(word) && memcmp(r->text + r->at, word, strlen(word)) == 0;
+}
+
+/* The value of a \uXXXX escape at `at`, or -1. */
+static long escape_at(const rewriter *r, size_t at) {
+    if (at + 6 > r->size || r->text[at] != '\\' || r->text[at + 1] != 'u')
+        return -1;
+    char digits[5] = {0};
+    memcpy(digits, r->text + at + 2, 4);
+    return strspn(digits, "0123456789abcdefABCDEF") == 4 ? strtol(digits, NULL, 16) : -1;
+}
+
+static void rewrite_string(rewriter *r) {
+    size_t end = ++r->at;
+    while (end < r->size && r->text[end] != '"')
+        end += r->text[end] == '\\' ? 2 : 1;
+    size_t next = end + 1;
+    while (next < r->size && isspace((unsigned char)r->text[next]))
+        next++;
+    bool is_key = next < r->size && r->text[next] == ':';
+    while (r->at < end && r->at < r->size) {
+        long code = escape_at(r, r->at);
+        if (code >> 10 == 0x36 && escape_at(r, r->at + 6) >> 10 == 0x37) {
+            r->at += 12;
+        } else if (code >> 11 == 0x1b) {
+            replace(r, 6, "\\ufffd");
+        } else if (code == 0 && is_key) {
+            replace(r, 6, NUL_STAND_IN);
+            r->has_stand_in = true;
+        } else {
+            r->at += r->text[r->at] == '\\' ? 2 : 1;
+        }
+    }
+    r->at = end + 1;
+}
+
+static void rewrite_number(rewriter *r) {
+    size_t start = r->at;
+    bool integer = true;
+    for (r->at++; r->at < r->size && r->text[r->at] && strchr("0123456789+-.eE", r->text[r->at]); r->at++)
+        integer = integer && isdigit((unsigned char)r->text[r->at]);
+    if (!integer || r->at - start < 19)
+        return;
+    char digits[24] = {0};
+    memcpy(digits, r->text + start, r->at - start < 23 ? r->at - start : 23);
+    errno = 0;
+    if (strtoll(digits, NULL, 10) && errno == ERANGE)
+        replace(r, 0, ".0");
+}
+
+static bool rewrite(rewriter *r, bool python_words) {
+    int depth = 0;
+    while (r->at < r->size) {
+        char c = r->text[r->at];
+        if (c == '"') {
+            rewrite_string(r);
+        } else if (c == '-' || isdigit((unsigned char)c)) {
+            rewrite_number(r);
+        } else if (python_words && c == 'N' && looking_at(r, "NaN")) {
+            replace(r, 3, "null");
+        } else if (python_words && c == 'I' && looking_at(r, "Infinity")) {
+            replace(r, 8, "1.7976931348623157e308");
+        } else {
+            depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+            if (depth > JSON_DEPTH_LIMIT)
+                return false;
+            r->at++;
+        }
+    }
+    r->at = r->size;
+    if (r->copied)
+        replace(r, 0, "");
+    return true;
+}
+
+/* Returns a copy of the value with NULs back in its keys, or NULL when memory runs out. */
+static json_t *restore_keys(json_t *value) {
+    if (!json_is_object(value) && !json_is_array(value))
+        return json_incref(value);
+    json_t *copy = json_is_object(value) ? json_object() : json_array(), *member;
+    bool ok = copy;
+    for (size_t i = 0; ok && i < json_array_size(value); i++)
+        ok = json_array_append_new(copy, restore_keys(json_array_get(value, i))) == 0;
+    const char *key;
+    json_object_foreach (value, key, member) {
+        buffer name = {0};
+        const char *rest = key;
+        for (const char *found; (found = strstr(rest, NUL_STAND_IN)); rest = found + strlen(NUL_STAND_IN)) {
+            buffer_append(&name, rest, (size_t)(found - rest));
+            buffer_putc(&name, 0);
+        }
+        buffer_puts(&name, rest);
+        ok =
+            ok && !name.failed && json_object_setn_new(copy, name.data, name.size, restore_keys(member)) == 0;
+        buffer_free(&name);
+    }
+    if (ok)
+        return copy;
+    json_decref(copy);
+    return NULL;
+}
+
+static json_t *parse(const char *text, size_t size, const char *name, bool python_words, error *err) {
+    rewriter r = {.text = text ? text : "", .size = size};
+    json_t *value = NULL;
+    if (!rewrite(&r, python_words)) {
+        fail_as(err, ERROR_USAGE, "%s: JSON is nested more than %d levels deep", name, JSON_DEPTH_LIMIT);
+    } else if (buffer_ok(&r.out, err)) {
+        json_error_t cause;
+        value = json_loadb(r.copied ? r.out.data : r.text, r.copied ? r.out.size : size,
+                           JSON_DECODE_ANY | JSON_ALLOW_NUL, &cause);
+        if (!value)
+            fail_as(err, ERROR_USAGE, "%s: not valid JSON at line %d, column %d: %s", name, cause.line,
+                    cause.column, cause.text);
+    }
+    buffer_free(&r.out);
+    if (!value || !r.has_stand_in)
+        return value;
+    json_t *restored = restore_keys(value);
+    json_decref(value);
+    if (!restored)
+        fail_memory(err);
+    return restored;
+}
+
+json_t *json_parse(const char *text, size_t size, const char *name, error *err) {
+    return parse(text, size, name, false, err);
+}
+
+json_t *json_read_file(const char *path, error *err) {
+    buffer text = {0};
+    json_t *value = NULL;
+    if (file_read_text(&text, path, JSON_FILE_LIMIT, err)) {
+        value = parse(text.data, text.size, file_label(path), true, err);
+        if (!value && err && err->kind == ERROR_USAGE)
+            err->kind = ERROR_FAILED; /* a damaged file is not a mistyped command */
+    }
+    buffer_free(&text);
+    return value;
+}
+
+json_t *json_read_object(const char *path, error *err) {
+    json_t *value = json_read_file(path, err);
+    if (!value || json_is_object(value))
+        return value;
+    json_decref(value);
+    fail(err, "%s: must hold a JSON object", file_label(path));
+    return NULL;
+}

@@ -1,0 +1,53 @@
+#include "base/report.h"
+
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdio.h>
+
+#include "base/system.h"
+
+static reporter installed;
+static atomic_bool cancel_requested;
+
+void report_install(reporter sink) {
+    installed = sink;
+}
+
+void log_line(log_level level, const char *format, ...) {
+    if (!installed.log)
+        return;
+    char line[2048];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    for (char *at = line; *at; at++)
+        if ((unsigned char)*at < 0x20 || *at == 0x7f)
+            *at = '?';
+    installed.log(level, line);
+}
+
+bool progress_set(progress *job, uint64_t done, error *err) {
+    if (job->started == 0) {
+        job->started = system_seconds();
+        job->first = done;
+    }
+    job->done = done;
+    if (installed.progress)
+        installed.progress(job);
+    return !cancel_requested || fail_as(err, ERROR_CANCELLED, "interrupted");
+}
+
+void progress_end(progress *job) {
+    job->finished = true;
+    if (installed.progress && job->started != 0)
+        installed.progress(job);
+}
+
+void report_cancel(bool cancelled) {
+    cancel_requested = cancelled;
+}
+
+bool report_cancelled(void) {
+    return cancel_requested;
+}

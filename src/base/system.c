@@ -1,0 +1,201 @@
+#include "base/system.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/util.h"
+
+enum {
+    HUGE_PAGE = 2 << 20,
+};
+
+double system_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+uint64_t system_random(void) {
+    uint64_t value;
+    if (getentropy(&value, sizeof value) == 0)
+        return value;
+    return mix64((uint64_t)(system_seconds() * 1e9) ^ (uint64_t)getpid() << 40);
+}
+
+/* The `index`th number after `key` on the first line of a kernel file that starts with it, or -1. */
+static int64_t read_number(const char *folder, const char *name, const char *key, int index) {
+    char path[PATH_MAX + 64], line[256];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return -1;
+    int64_t value = -1;
+    while (fgets(line, sizeof line, file)) {
+        if (strncmp(line, key, strlen(key)) != 0)
+            continue;
+        char *at = line + strlen(key), *end;
+        for (int i = 0; i <= index; i++, at = end) {
+            value = strtoll(at, &end, 10);
+            value = end == at ? -1 : value;
+        }
+        break;
+    }
+    fclose(file);
+    return value;
+}
+
+/* The least that `limit_in` finds in this process's cgroups and their ancestors, of either version. */
+static int64_t tightest_cgroup_limit(int64_t (*limit_in)(const char *folder)) {
+    int64_t least = INT64_MAX;
+    FILE *file = fopen("/proc/self/cgroup", "re");
+    if (!file)
+        return least;
+    char line[PATH_MAX - 32], folder[PATH_MAX];
+    while (fgets(line, sizeof line, file)) {
+        line[strcspn(line, "\n")] = 0;
+        char *controllers = strchr(line, ':');
+        char *group = controllers ? strchr(controllers + 1, ':') : NULL;
+        if (!group)
+            continue;
+        *group++ = 0;
+        for (char *cut = group + strlen(group); cut; cut = strrchr(group, '/')) {
+            *cut = 0;
+            snprintf(folder, sizeof folder, "/sys/fs/cgroup/%s%s", controllers + 1, group);
+            int64_t limit = limit_in(folder);
+            least = limit >= 0 ? MIN(least, limit) : least;
+        }
+    }
+    fclose(file);
+    return least;
+}
+
+static int64_t cpu_limit_in(const char *folder) {
+    int64_t quota = read_number(folder, "cpu.max", "", 0), period = read_number(folder, "cpu.max", "", 1);
+    if (quota < 0) {
+        quota = read_number(folder, "cpu.cfs_quota_us", "", 0);
+        period = read_number(folder, "cpu.cfs_period_us", "", 0);
+    }
+    return quota > 0 && period > 0 ? MAX(quota / period, 1) : -1;
+}
+
+/* Cached file pages count as free: the kernel gives them up on demand. */
+static int64_t memory_left_in(const char *folder) {
+    int64_t limit = read_number(folder, "memory.max", "", 0);
+    int64_t used = read_number(folder, "memory.stat", "anon ", 0);
+    if (limit < 0) {
+        limit = read_number(folder, "memory.limit_in_bytes", "", 0);
+        used = read_number(folder, "memory.stat", "total_rss ", 0);
+    }
+    return limit < 0 ? -1 : MAX(limit - MAX(used, 0), 0);
+}
+
+static int64_t usable_cores(void) {
+#ifdef __linux__
+    cpu_set_t allowed, cores;
+    CPU_ZERO(&cores);
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+        for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+            if (!CPU_ISSET(cpu, &allowed))
+                continue;
+            char folder[64];
+            snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%d/topology", cpu);
+            int64_t first = read_number(folder, "thread_siblings_list", "", 0);
+            CPU_SET(first >= 0 && first < CPU_SETSIZE ? first : cpu, &cores);
+        }
+        return CPU_COUNT(&cores);
+    }
+#endif
+    return sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+int system_thread_count(void) {
+    int64_t cores = usable_cores(), quota = tightest_cgroup_limit(cpu_limit_in);
+    return (int)MAX(MIN(cores, quota), 1);
+}
+
+uint64_t system_available_memory(void) {
+    int64_t kib = read_number("/proc", "meminfo", "MemAvailable:", 0);
+    int64_t machine = kib >= 0 ? kib * 1024 : (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2;
+    int64_t group = tightest_cgroup_limit(memory_left_in);
+    return (uint64_t)MIN(machine, group);
+}
+
+uint64_t system_peak_memory(void) {
+    /* On Linux getrusage() remembers the parent's peak across exec, so it only serves elsewhere. */
+    int64_t kib = read_number("/proc/self", "status", "VmHWM:", 0);
+    struct rusage usage;
+    if (kib >= 0)
+        return (uint64_t)kib * 1024;
+    return getrusage(RUSAGE_SELF, &usage) == 0 ? (uint64_t)usage.ru_maxrss : 0;
+}
+
+static size_t whole_pages(size_t size) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    return ROUND_UP(MAX(size, 1), page);
+}
+
+void *system_alloc_pages(size_t size, bool huge) {
+    if (size > SIZE_MAX / 4)
+        return NULL;
+    size = whole_pages(size);
+    size_t slack = huge && size >= HUGE_PAGE ? HUGE_PAGE : 0;
+    char *start =
+        mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED)
+        return NULL;
+    if (!slack)
+        return start;
+    size_t lead = -(uintptr_t)start % HUGE_PAGE;
+    if (lead)
+        munmap(start, lead);
+    munmap(start + lead + size, slack - lead);
+#ifdef MADV_HUGEPAGE
+    madvise(start + lead, size, MADV_HUGEPAGE);
+#endif
+    return start + lead;
+}
+
+void system_free_pages(void *pages, size_t size) {
+    if (pages)
+        munmap(pages, whole_pages(size));
+}
+
+void system_drop_mapped(const void *data, size_t size) {
+    size_t lead = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((char *)data - lead, size + lead, MADV_DONTNEED);
+}
+
+int system_open_unnamed(const char *folder, unsigned mode) {
+#ifdef O_TMPFILE
+    if (access("/proc/self/fd", X_OK) == 0)
+        return open(folder, O_TMPFILE | O_RDWR | O_CLOEXEC, (mode_t)mode);
+#endif
+    (void)folder, (void)mode;
+    return -1;
+}
+
+bool system_name_file(int fd, const char *path) {
+    char self[64];
+    snprintf(self, sizeof self, "/proc/self/fd/%d", fd);
+    return linkat(AT_FDCWD, self, AT_FDCWD, path, AT_SYMLINK_FOLLOW) == 0;
+}
+
+bool system_reserve_file(int fd, uint64_t size) {
+#ifdef __linux__
+    if (fallocate(fd, 0, 0, (off_t)size) == 0)
+        return true;
+    if (errno != EOPNOTSUPP && errno != ENOSYS)
+        return false;
+#endif
+    return ftruncate(fd, (off_t)size) == 0;
+}

@@ -1,0 +1,30 @@
+/* What the operating system knows and offers. Every Linux-only call is behind a function here. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Seconds on a monotonic clock. */
+double system_seconds(void);
+uint64_t system_random(void);
+
+/* The threads worth running: one a physical core in the affinity mask, within the cgroup's CPU quota. */
+int system_thread_count(void);
+/* Bytes that could still be allocated, within the cgroup's limit. */
+uint64_t system_available_memory(void);
+/* This process's highest resident size so far, in bytes. */
+uint64_t system_peak_memory(void);
+
+/* Zeroed, page-aligned memory that costs nothing until touched; NULL on failure. `huge` asks for huge pages,
+ * which stream faster. */
+void *system_alloc_pages(size_t size, bool huge);
+void system_free_pages(void *pages, size_t size);
+/* Takes a range of a read-only file mapping out of resident memory; reading it again is fine. */
+void system_drop_mapped(const void *data, size_t size);
+
+/* For atomic_file.c: a file without a name (-1 where there is no such thing), naming it, and giving a file
+ * its blocks and size. The last two set errno. */
+int system_open_unnamed(const char *folder, unsigned mode);
+bool system_name_file(int fd, const char *path);
+bool system_reserve_file(int fd, uint64_t size);

@@ -1,0 +1,204 @@
+#include "cli/command.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/arena.h"
+#include "base/spelling.h"
+#include "cli/console.h"
+
+typedef struct parser {
+    const command *cmd;
+    arena mem;
+    char *arguments;
+    word_list operands;
+    size_t most_words;
+    bool wants_help;
+} parser;
+
+static bool ends_table(const option *row) {
+    return !row->names && !row->group;
+}
+
+/* Finds the option named state->typed and moves *field to it; on the way it offers every name to `state`. */
+static const option *find_option(parser *p, const option *table, suggestion *state, char **field) {
+    for (const option *row = table; row && !ends_table(row); row++) {
+        char *inner = *field + row->offset;
+        const option *found = row->group ? find_option(p, row->group, state, &inner) : NULL;
+        for (const char *at = row->names; !found && at && *at; at += strspn(at, " ")) {
+            size_t length = strcspn(at, " ");
+            const char *name = arena_copy(&p->mem, at, length);
+            if (name && strcmp(name, state->typed) == 0)
+                found = row;
+            else if (name)
+                suggestion_offer(state, name);
+            at += length;
+        }
+        if (found) {
+            *field = inner;
+            return found;
+        }
+    }
+    return NULL;
+}
+
+static bool add_word(parser *p, word_list *list, const char *word, error *err) {
+    if (!list->items)
+        list->items = ARENA_NEW(&p->mem, const char *, p->most_words);
+    if (!list->items)
+        return fail_memory(err);
+    list->items[list->count++] = word;
+    return true;
+}
+
+static bool store_number(const option *row, void *field, const char *text, error *err) {
+    char *end;
+    errno = 0;
+    long long whole = row->kind == OPTION_REAL ? 0 : strtoll(text, &end, 10);
+    double value = row->kind == OPTION_REAL ? strtod(text, &end) : (double)whole;
+    if (end == text || *end || errno || !(value >= row->min && value <= row->max))
+        return fail_as(err, ERROR_USAGE, "'%s' is not a %snumber from %.10g to %.10g", text,
+                       row->kind == OPTION_REAL ? "" : "whole ", row->min, row->max);
+    if (row->kind == OPTION_REAL)
+        *(double *)field = value;
+    else if (row->kind == OPTION_LONG)
+        *(int64_t *)field = whole;
+    else
+        *(int *)field = (int)whole;
+    return true;
+}
+
+static bool store_choice(const option *row, int *field, const char *text, error *err) {
+    int index = 0;
+    for (const char *at = row->value; *at; at += *at == '|', index++) {
+        size_t length = strcspn(at, "|");
+        if (length == strlen(text) && strncasecmp(at, text, length) == 0) {
+            *field = index;
+            return true;
+        }
+        at += length;
+    }
+    return fail_as(err, ERROR_USAGE, "'%s' is not one of %s", text, row->value);
+}
+
+static bool store(parser *p, const option *row, void *field, const char *text, error *err) {
+    switch (row->kind) {
+    case OPTION_TEXT:
+        *(const char **)field = text;
+        return true;
+    case OPTION_LIST:
+        return add_word(p, field, text, err);
+    case OPTION_SIZE:
+        return parse_size(text, field, err);
+    case OPTION_CHOICE:
+        return store_choice(row, field, text, err);
+    default:
+        return store_number(row, field, text, err);
+    }
+}
+
+/* Takes the option at argv[*at], and its value from after '=' or from the next word. */
+static bool take_option(parser *p, int argc, char **argv, int *at, error *err) {
+    static const option model_operand = {.kind = OPTION_LIST};
+    const char *word = argv[*at], *equals = word[1] == '-' ? strchr(word, '=') : NULL;
+    const char *name = equals ? arena_copy(&p->mem, word, (size_t)(equals - word)) : word;
+    if (!name)
+        return fail_memory(err);
+    suggestion state = {.typed = name};
+    char *field = p->arguments;
+    const option *row = find_option(p, p->cmd->options, &state, &field);
+    if (!row && strncmp(p->cmd->operands, "MODEL", 5) == 0 &&
+        (!strcmp(name, "-m") || !strcmp(name, "--model"))) {
+        row = &model_operand;
+        field = (char *)&p->operands;
+    }
+    if (!row && state.best)
+        return fail_as(err, ERROR_USAGE, "unknown option %s; did you mean %s?", name, state.best);
+    if (!row)
+        return fail_as(err, ERROR_USAGE, "unknown option %s; see `ingot %s --help`", name, p->cmd->name);
+    if (row->kind == OPTION_FLAG) {
+        *(bool *)field = true;
+        return !equals || fail_as(err, ERROR_USAGE, "%s takes no value", name);
+    }
+    if (!equals && *at + 1 == argc)
+        return fail_as(err, ERROR_USAGE, "%s needs a value", name);
+    return store(p, row, field, equals ? equals + 1 : argv[++*at], err) || fail_in(err, "%s", name);
+}
+
+static bool parse(parser *p, int argc, char **argv, error *err) {
+    bool options_ended = false;
+    for (int at = 0; at < argc; at++) {
+        const char *word = argv[at];
+        if (options_ended || word[0] != '-' || !word[1]) {
+            if (!add_word(p, &p->operands, word, err))
+                return false;
+        } else if (!strcmp(word, "--")) {
+            options_ended = true;
+        } else if (!strcmp(word, "-h") || !strcmp(word, "--help")) {
+            return p->wants_help = true;
+        } else if (!strcmp(word, "-v") || !strcmp(word, "--verbose")) {
+            console_show_details();
+        } else if (!take_option(p, argc, argv, &at, err)) {
+            return false;
+        }
+    }
+    const command *cmd = p->cmd;
+    if (p->operands.count < cmd->min_operands)
+        return fail_as(err, ERROR_USAGE, "%s needs %s; for example: %s", cmd->name, cmd->operands,
+                       cmd->example);
+    if (p->operands.count > cmd->max_operands)
+        return fail_as(err, ERROR_USAGE, "unexpected argument '%s'; see `ingot %s --help`",
+                       p->operands.items[cmd->max_operands], cmd->name);
+    return true;
+}
+
+int command_run(const command *cmd, int argc, char **argv, error *err) {
+    parser p = {.cmd = cmd, .most_words = (size_t)argc};
+    p.arguments = arena_copy(&p.mem, cmd->defaults, cmd->size);
+    int status = EXIT_FAILED;
+    if (!p.arguments) {
+        fail_memory(err);
+    } else if (parse(&p, argc, argv, err)) {
+        if (p.wants_help)
+            command_print_help(cmd, stdout);
+        status = p.wants_help ? EXIT_DONE : cmd->run(p.arguments, p.operands, err);
+    }
+    arena_free(&p.mem);
+    return status;
+}
+
+static void print_options(const option *table, FILE *out) {
+    enum {
+        HELP_COLUMN = 32
+    };
+    for (const option *row = table; row && !ends_table(row); row++) {
+        if (row->group) {
+            print_options(row->group, out);
+            continue;
+        }
+        int width = fprintf(out, "  ");
+        for (const char *at = row->names; *at; at++)
+            width += *at == ' ' ? fprintf(out, ", ") : fprintf(out, "%c", *at);
+        if (row->value)
+            width += fprintf(out, " %s", row->value);
+        if (width > HELP_COLUMN - 2) {
+            fputc('\n', out);
+            width = 0;
+        }
+        fprintf(out, "%*s%s\n", HELP_COLUMN - width, "", row->help);
+    }
+}
+
+void command_print_help(const command *cmd, FILE *out) {
+    static const option everywhere[] = {
+        {.names = "-v --verbose", .help = "log details"},
+        {.names = "-h --help", .help = "show this text"},
+        {0},
+    };
+    fprintf(out, "usage: ingot %s %s [options]\n\n%s\n\noptions:\n", cmd->name, cmd->operands, cmd->summary);
+    print_options(cmd->options, out);
+    print_options(everywhere, out);
+    fprintf(out, "\nexample:\n  %s\n", cmd->example);
+}

@@ -1,0 +1,112 @@
+#include "cli/console.h"
+
+#include <inttypes.h>
+#include <signal.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/report.h"
+#include "base/spelling.h"
+#include "base/system.h"
+
+static log_level least_level = LOG_NOTE;
+static bool on_terminal;
+
+static void print_log(log_level level, const char *line) {
+    if (level >= least_level)
+        fprintf(stderr, "%s%s%s\n", on_terminal ? "\r\033[K" : "", level == LOG_WARN ? "warning: " : "",
+                line);
+}
+
+static void append_amount(buffer *line, const progress *job, uint64_t amount) {
+    char size[16];
+    if (job->unit)
+        buffer_printf(line, "%" PRIu64 " %s", amount, job->unit);
+    else
+        buffer_puts(line, format_size(amount, size));
+}
+
+static void describe(buffer *line, const progress *job, double elapsed) {
+    enum {
+        BAR_WIDTH = 16
+    };
+    for (const char *at = job->label; *at && (!on_terminal || at < job->label + 26); at++)
+        buffer_putc(line, (unsigned char)*at < 0x20 ? '?' : *at);
+    double share = job->total ? (double)job->done / (double)job->total : 0;
+    if (job->total && on_terminal) {
+        buffer_puts(line, " [");
+        for (int i = 0; i < BAR_WIDTH; i++)
+            buffer_putc(line, i < share * BAR_WIDTH ? '#' : ' ');
+        buffer_putc(line, ']');
+    }
+    buffer_puts(line, " ");
+    if (job->total)
+        buffer_printf(line, "%.0f%% of ", 100 * share);
+    append_amount(line, job, job->total ? job->total : job->done);
+    double rate = job->done > job->first ? (double)(job->done - job->first) / elapsed : 0;
+    buffer_puts(line, ", ");
+    append_amount(line, job, (uint64_t)(rate + 0.5));
+    buffer_puts(line, "/s");
+    if (!job->finished && rate > 0 && job->total > job->done) {
+        long left = (long)((double)(job->total - job->done) / rate + 0.5);
+        buffer_printf(line, ", %ld:%02ld left", left / 60, left % 60);
+    }
+}
+
+/* A bar on a terminal, elsewhere a plain line now and then. A job that ends at once shows nothing. */
+static void print_progress(progress *job) {
+    double now = system_seconds(), elapsed = now - job->started;
+    bool due = job->shown == 0 ? elapsed > 0.5 : job->finished || now - job->shown > (on_terminal ? 0.1 : 5);
+    if (!due)
+        return;
+    job->shown = now;
+    buffer line = {0};
+    describe(&line, job, elapsed);
+    fprintf(stderr, "%s%s%s", on_terminal ? "\r\033[K" : "", buffer_text(&line),
+            on_terminal && !job->finished ? "" : "\n");
+    buffer_free(&line);
+}
+
+void console_start(void) {
+    on_terminal = isatty(STDERR_FILENO);
+    report_install((reporter){.log = print_log, .progress = print_progress});
+}
+
+void console_show_details(void) {
+    least_level = LOG_DETAIL;
+}
+
+static void on_interrupt(int number) {
+    if (report_cancelled())
+        _exit(128 + number);
+    report_cancel(true);
+}
+
+void console_catch_interrupts(void) {
+    struct sigaction action = {.sa_handler = on_interrupt};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+}
+
+bool console_print_json(json_t *value, error *err) {
+    buffer text = {0};
+    json_write(&text, value, 2);
+    json_decref(value);
+    bool ok = buffer_ok(&text, err);
+    if (ok)
+        puts(text.data);
+    buffer_free(&text);
+    return ok;
+}
+
+void console_print_untrusted(const char *text, size_t size) {
+    for (size_t i = 0; i < size; i++) {
+        unsigned char c = (unsigned char)text[i];
+        if (c == '\n')
+            fputs("\\n", stdout);
+        else if (c < 0x20 || c == 0x7f)
+            printf("\\x%02x", c);
+        else
+            putchar(c);
+    }
+}

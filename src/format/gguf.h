@@ -1,0 +1,20 @@
+/* Reading GGUF. Every count, shape and offset is checked against the file at open. */
+#pragma once
+
+#include "format/metadata.h"
+#include "format/tensor.h"
+
+typedef struct gguf {
+    const char *path;
+    metadata meta;   /* of the first part, if the model is split */
+    tensor *tensors; /* of all parts, in file order */
+    size_t tensor_count;
+    mapped_file *parts;
+    size_t part_count;
+    const tensor **by_name; /* sorted, for gguf_find_tensor() */
+} gguf;
+
+/* `path` is a whole file or the first part of a split one. No weights are read. */
+gguf *gguf_open(const char *path, error *err);
+void gguf_close(gguf *file);
+const tensor *gguf_find_tensor(const gguf *file, const char *name);

@@ -1,0 +1,15 @@
+/* Turning rows of floats into each tensor type, and back. */
+#pragma once
+
+#include "format/tensor.h"
+
+bool quant_can_decode(tensor_type type);
+bool quant_can_encode(tensor_type type);
+
+/* `count` is a whole number of the type's blocks. `blocks` need not be aligned. */
+void quant_decode(tensor_type type, const void *blocks, float *out, size_t count);
+
+/* Encodes `rows` rows of `columns` finite values. `importance` is NULL or one weight a column. The bytes are
+ * llama.cpp's, on every instruction set. */
+void quant_encode(tensor_type type, const float *values, void *blocks, size_t rows, size_t columns,
+                  const float *importance);
