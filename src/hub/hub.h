@@ -1,0 +1,51 @@
+/* From a MODEL as people type it to files on this machine. Downloads go to huggingface_hub's cache. */
+#pragma once
+
+#include "base/arena.h"
+#include "base/sha256.h"
+
+/* `hf://REPO@REVISION[/PATH]` or `org/repo[:quant]`, taken apart. */
+typedef struct hub_reference {
+    const char *repo;
+    const char *revision; /* "main" for the short form */
+    const char *path;     /* a file or folder in the repository, or NULL */
+    const char *quant;    /* in lower case, or NULL */
+} hub_reference;
+
+/* Reads either form; the strings live in `mem`. Failures are ERROR_USAGE. */
+bool hub_parse(hub_reference *out, const char *text, arena *mem, error *err);
+/* Reads only `hf://REPO@REVISION/PATH` in full. */
+bool hub_parse_full(hub_reference *out, const char *text, arena *mem, error *err);
+/* The canonical `hf://REPO@REVISION[/PATH]`, or NULL when memory runs out. */
+char *hub_format(const hub_reference *ref, arena *mem);
+
+typedef enum source_kind {
+    SOURCE_GGUF,   /* a file: the first part, if it is split */
+    SOURCE_FOLDER, /* a Hugging Face folder */
+} source_kind;
+
+typedef struct model_source {
+    source_kind kind;
+    const char *path;
+    const char *repo, *commit; /* NULL unless the files are in the hub cache */
+    const char *quant;         /* the `:quant` that was asked for, in lower case, or NULL */
+} model_source;
+
+typedef enum hub_need {
+    HUB_WEIGHTS,
+    HUB_NO_WEIGHTS, /* configuration, tokenizer and template; a GGUF holds those, so it comes whole */
+} hub_need;
+
+/* Finds MODEL, downloading what is missing. An existing path wins, and may carry a `:quant` if it is a
+ * folder. Any local file counts as a GGUF: its reader says if it is not. The strings live in `mem`. */
+bool hub_resolve(model_source *out, const char *model, hub_need need, arena *mem, error *err);
+
+/* Downloads the one file ref->path unless it is cached, and returns where it is. NULL on failure, with
+ * ERROR_NOT_FOUND if there is no such repository, revision or file. */
+const char *hub_fetch_file(const hub_reference *ref, arena *mem, error *err);
+
+/* A file's SHA-256. Costs nothing for a blob of the hub cache that is named by it; other files are read. */
+bool hub_file_sha256(const char *path, digest *out, error *err);
+
+/* ingot's own cache, which may not exist yet: INGOT_CACHE, XDG_CACHE_HOME/ingot or ~/.cache/ingot. */
+const char *hub_ingot_cache(arena *mem, error *err);
