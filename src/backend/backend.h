@@ -1,0 +1,113 @@
+/* What runs a program over ragged batches. A backend owns its copy of the weights and the cache's memory; the
+ * caller decides which page holds what. One thread uses a backend at a time. */
+#pragma once
+
+#include "backend/program.h"
+
+enum {
+    PAGE_TOKENS = 64, /* positions in one cache page, for every layer */
+};
+
+typedef enum cache_type {
+    CACHE_F16,
+    CACHE_Q8_0,
+    CACHE_F32, /* with f32 weights, the exact reference */
+} cache_type;
+
+#define CACHE_TYPE_NAMES "f16|q8_0|f32"
+
+typedef enum device {
+    DEVICE_AUTO,
+    DEVICE_CPU,
+    DEVICE_CUDA,
+} device;
+
+#define DEVICE_NAMES "auto|cpu|cuda"
+
+typedef struct backend_options {
+    device device;
+    int threads; /* 0: as many as the machine offers */
+    cache_type cache;
+    int context;          /* positions that a sequence may reach; 0: the model's own */
+    int max_rows;         /* in one batch; 0: what suits the device */
+    int max_outputs;      /* in one batch; 0: likewise */
+    int64_t cache_tokens; /* the pool's size; 0: what fits in memory. Pages cost host memory once touched. */
+} backend_options;
+
+/* Consecutive rows that continue one sequence. */
+typedef struct segment {
+    int rows;
+    int position; /* of the first row */
+    /* pages[p / PAGE_TOKENS] holds position p, for each p below position + rows. A page that is written must
+     * be this segment's alone. What a page holds past the sequence's end never affects a result. */
+    const int32_t *pages;
+} segment;
+
+/* Sees the f32 input of every matmul, for calibration: `rows` rows of weight->dims[0] values. */
+typedef struct tap {
+    void (*see)(void *context, const tensor *weight, const float *input, int rows);
+    void *context;
+} tap;
+
+/* How to draw a token from one row of logits; backend/draw.h defines the result. */
+typedef struct draw {
+    float temperature; /* 0: the most likely token */
+    float top_p, min_p;
+    int top_k;    /* 0: no limit */
+    uint64_t key; /* all the randomness of this one draw */
+} draw;
+
+typedef struct batch {
+    const segment *segments;
+    int segment_count;
+    int rows;
+    const int32_t *tokens;  /* one a row, each below the vocabulary size */
+    const float *stream;    /* instead, for a program without the embedding: rows x width */
+    const int32_t *outputs; /* the rows whose logits are wanted, ascending */
+    int output_count;
+    /* NULL, or one an output. The result then has `drawn` instead of `logits`, which saves a device the copy.
+     */
+    const draw *draws;
+    bool wants_hidden;
+    const tap *tap; /* or NULL */
+} batch;
+
+/* Valid until the next run. The caller may overwrite the logits. */
+typedef struct batch_result {
+    float *logits;        /* output_count x vocabulary */
+    const int32_t *drawn; /* output_count */
+    const float *hidden;  /* output_count x width: the final norm's output, if wanted */
+    const float *stream;  /* for a program without the head: rows x width */
+} batch_result;
+
+typedef struct backend backend;
+
+typedef struct backend_calls {
+    bool (*run)(backend *self, const batch *work, batch_result *result, error *err);
+    bool (*copy_page)(backend *self, int to, int from, error *err);
+    /* A page as page_bytes opaque bytes, which any backend with the same profile can take back. */
+    bool (*read_page)(backend *self, int page, void *bytes, error *err);
+    bool (*write_page)(backend *self, int page, const void *bytes, error *err);
+    void (*destroy)(backend *self);
+} backend_calls;
+
+struct backend {
+    const backend_calls *calls;
+    int context, max_rows, max_outputs;
+    int page_count;
+    size_t page_bytes;
+    size_t weight_bytes;
+    /* The backend's part of the numerical profile: with equal weights and equal text here, the same tokens
+     * give the same bits, provided that `same_bits` is set. */
+    char profile[128];
+    bool same_bits;
+    char description[128]; /* for people: "Intel Xeon, avx512, 2 threads" */
+};
+
+static inline void backend_destroy(backend *self) {
+    if (self)
+        self->calls->destroy(self);
+}
+
+/* Fails unless the batch keeps to the backend's limits and names only tokens and pages that exist. */
+bool batch_check(const backend *self, const program *prog, const batch *work, error *err);

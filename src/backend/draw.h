@@ -1,0 +1,24 @@
+/* Drawing a token. Every backend follows this one definition:
+ *
+ * 1. With temperature 0, take the largest logit; on a tie, the lowest token.
+ * 2. Let s = (logit - largest logit) / temperature. Each filter is a threshold on s, so equal logits stay or
+ * go together: top_k keeps the k largest; top_p then keeps the fewest that hold that share of the remaining
+ *    exp(s); min_p keeps exp(s) >= min_p.
+ * 3. Take the kept token with the largest s + draw_noise(key, token); on a tie, the lowest.
+ *
+ * Step 3 is the Gumbel-max trick: it samples the softmax exactly, needs neither a sort nor a running sum, and
+ * depends on no earlier draw. */
+#pragma once
+
+#include <math.h>
+
+#include "backend/backend.h"
+#include "base/util.h"
+
+static inline float draw_noise(uint64_t key, int32_t token) {
+    float unit = ((float)(mix64(key + 0x9e3779b97f4a7c15u * (uint64_t)token) >> 41) + 0.5f) * 0x1p-23f;
+    return -logf(-logf(unit));
+}
+
+/* `scratch` holds `count` floats. A logit of -infinity or NaN is never drawn, unless all are. */
+int32_t draw_token(const draw *how, const float *logits, int count, float *scratch);

@@ -1,0 +1,23 @@
+/* An open model file, and the backend that runs it. */
+#pragma once
+
+#include "backend/backend.h"
+#include "format/gguf.h"
+#include "model/family.h"
+
+typedef struct model {
+    gguf *file;
+    model_shape shape;
+    arena mem; /* programs, which backends point into */
+} model;
+
+/* Checks every tensor's name and shape against the family. No weights are read. */
+model *model_open(const char *path, error *err);
+/* After its backends are destroyed. */
+void model_close(model *m);
+
+/* The program for layers [first, end). It lives until the model is closed. */
+const program *model_program(model *m, int first, int end, error *err);
+
+/* Loads the weights onto the device that the options ask for. */
+backend *model_start(model *m, const backend_options *options, error *err);
