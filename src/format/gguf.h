@@ -4,6 +4,11 @@
 #include "format/metadata.h"
 #include "format/tensor.h"
 
+enum {
+    GGUF_DEFAULT_ALIGNMENT = 32,
+    GGUF_MAX_PARTS = 65535,
+};
+
 typedef struct gguf {
     const char *path;
     metadata meta;   /* of the first part, if the model is split */
@@ -12,9 +17,15 @@ typedef struct gguf {
     mapped_file *parts;
     size_t part_count;
     const tensor **by_name; /* sorted, for gguf_find_tensor() */
+    arena mem;
 } gguf;
 
 /* `path` is a whole file or the first part of a split one. No weights are read. */
 gguf *gguf_open(const char *path, error *err);
 void gguf_close(gguf *file);
 const tensor *gguf_find_tensor(const gguf *file, const char *name);
+
+/* Whether a path is a readable file that begins as a GGUF does. */
+bool gguf_has_magic(const char *path);
+/* The alignment of tensor data that this metadata asks for. */
+bool gguf_alignment(const metadata *meta, uint64_t *out, error *err);

@@ -41,11 +41,18 @@ typedef struct meta_entry {
  * given; running out of memory sets `failed`, so a caller checks once, at the end. */
 typedef struct metadata {
     ARRAY(meta_entry) entries;
+    ARRAY(uint32_t) slots; /* a hash table of entry numbers, from 1 */
+    uint64_t seed;
     arena mem;
     bool failed;
 } metadata;
 
 void meta_free(metadata *meta);
+
+/* "u32", "string" and so on. */
+const char *meta_type_name(meta_type type);
+/* Of one element of meta_entry.values. */
+size_t meta_type_size(meta_type type);
 
 const meta_entry *meta_find(const metadata *meta, const char *key);
 /* NULL unless the key holds an array of that type. */
@@ -56,8 +63,14 @@ const char *meta_get_string(const metadata *meta, const char *key);
 bool meta_get_int(const metadata *meta, const char *key, int64_t *out);
 bool meta_get_real(const metadata *meta, const char *key, double *out);
 bool meta_get_bool(const metadata *meta, const char *key, bool *out);
+/* The same for one element of an entry; false past its end. */
+bool meta_int_at(const meta_entry *entry, size_t index, int64_t *out);
+bool meta_real_at(const meta_entry *entry, size_t index, double *out);
 
 void meta_set(metadata *meta, const meta_entry *entry);
+/* Sets every entry of `from`. */
+void meta_set_all(metadata *meta, const metadata *from);
+void meta_set_scalar(metadata *meta, const char *key, meta_type type, const void *value);
 void meta_set_array(metadata *meta, const char *key, meta_type type, const void *values, size_t count);
 void meta_set_string(metadata *meta, const char *key, const char *value);
 void meta_set_u32(metadata *meta, const char *key, uint32_t value);

@@ -1,6 +1,10 @@
 #include "format/tensor.h"
 
+#include <inttypes.h>
+#include <string.h>
 #include <strings.h>
+
+#include "base/util.h"
 
 static const type_layout layouts[TYPE_LIMIT] = {
     [TYPE_F32] = {"f32", 1, 4},
@@ -49,4 +53,26 @@ bool type_from_name(const char *name, tensor_type *out) {
         }
     }
     return false;
+}
+
+bool tensor_set_size(tensor *t, error *err) {
+    const type_layout *layout = type_layout_of(t->type);
+    int64_t values = 1, size;
+    for (int d = 0; d < TENSOR_MAX_DIMS; d++)
+        if (t->dims[d] == 0 || !checked_mul(values, t->dims[d], &values))
+            return fail(err, "tensor %s has an impossible dimension of %" PRIu64, t->name, t->dims[d]);
+    if (t->dims[0] % (uint64_t)layout->block_values)
+        return fail(err, "tensor %s has rows of %" PRIu64 " values, but %s needs a multiple of %d", t->name,
+                    t->dims[0], layout->name, layout->block_values);
+    if (!checked_mul(values / layout->block_values, layout->block_bytes, &size))
+        return fail(err, "tensor %s is impossibly large", t->name);
+    t->size = (size_t)size;
+    return true;
+}
+
+bool tensor_read(const tensor *t, uint64_t offset, void *out, size_t size, error *err) {
+    if (t->file)
+        return file_read_at(t->file, t->offset + offset, out, size, err);
+    memcpy(out, (const char *)t->data + offset, size);
+    return true;
 }

@@ -80,3 +80,9 @@ typedef struct tensor {
 static inline size_t tensor_rows(const tensor *t) {
     return t->dims[1] * t->dims[2] * t->dims[3];
 }
+
+/* Sets `size` from the type and shape. Fails on an empty or overflowing shape, or a row that splits a block.
+ */
+bool tensor_set_size(tensor *t, error *err);
+/* Copies a range of the tensor's bytes; resident memory does not grow. Safe from any thread. */
+bool tensor_read(const tensor *t, uint64_t offset, void *out, size_t size, error *err);
