@@ -1,0 +1,7 @@
+/* Option groups for the commands that run a model. With each, a zeroed struct gives the defaults. */
+#pragma once
+
+#include "cli/command.h"
+
+extern const option backend_option_group[]; /* fills a backend_options */
+extern const option runtime_option_group[]; /* fills a runtime_options, its backend_options included */

@@ -1,0 +1,97 @@
+/* What a caller asks of the engine, and what it is told. */
+#pragma once
+
+#include "format/tensor.h"
+#include "text/tokenizer/tokenizer.h"
+
+enum {
+    REQUEST_MAX_TOP_LOGPROBS = 20,
+    REQUEST_MAX_STOPS = 64,
+    REQUEST_MAX_STOP_SIZE = 1024,
+};
+
+typedef struct token_bias {
+    int32_t token;
+    float bias; /* -infinity bans the token */
+} token_bias;
+
+/* Start from sampling_defaults(): a zeroed one is not valid. */
+typedef struct sampling {
+    float temperature;                         /* 0: the most likely token */
+    int top_k;                                 /* 0: no limit */
+    float top_p, min_p;                        /* 1 and 0: no limit */
+    float repetition_penalty;                  /* 1: none. Counts the prompt too, as transformers does. */
+    int repetition_window;                     /* the last tokens that it counts; 0 for all */
+    float presence_penalty, frequency_penalty; /* count generated tokens only, as OpenAI does */
+    const token_bias *biases;
+    size_t bias_count;
+    uint64_t
+        seed; /* a draw depends on this and on the token's index alone; system_random() for a fresh one */
+} sampling;
+
+/* The model's general.sampling.* keys, where they are valid; otherwise temperature 1 and no filter. */
+sampling sampling_defaults(const metadata *meta);
+
+/* The engine copies all of it. */
+typedef struct engine_request {
+    const int32_t *prompt;
+    size_t prompt_size;
+    int max_tokens; /* clamped to the context that is left; may be 0 */
+    sampling sampling;
+    const meta_string *stops; /* non-empty UTF-8; the text ends before the first that is completed */
+    size_t stop_count;
+    bool ignore_eos;   /* an end token is a token like any other */
+    bool show_control; /* control tokens put their names in the text */
+    /* Log probabilities are the model's own, before penalties, temperature and filters. */
+    bool logprobs;
+    bool prompt_logprobs; /* one EVENT_PROMPT for each prompt token; nothing is taken from the cache */
+    int top_logprobs;     /* alternatives that go with each of those */
+    const char *salt;     /* or NULL; requests share cached state only if their salts are equal */
+    /* Everything but tokens that shapes the state, such as an image. Name, type, dims, size and data count.
+     */
+    const tensor *inputs;
+    size_t input_count;
+} engine_request;
+
+typedef enum event_kind {
+    EVENT_PROMPT, /* a prompt token, without text; the first one's logprob is NaN and it has no alternatives
+                   */
+    EVENT_TOKEN,  /* a generated token; an end token that stops the reply is counted but not sent */
+    EVENT_END,    /* always the last; its text is what was still held back */
+} event_kind;
+
+typedef enum finish_reason {
+    FINISH_END_TOKEN,
+    FINISH_STOP_STRING,
+    FINISH_LENGTH, /* max_tokens, or the context is full */
+    FINISH_FAILED,
+} finish_reason;
+
+typedef struct token_logprob {
+    int32_t token;
+    float logprob;
+} token_logprob;
+
+typedef struct token_counts {
+    int prompt;
+    int cached;    /* of the prompt's, those that were not computed for this request */
+    int generated; /* so far */
+} token_counts;
+
+typedef struct engine_event {
+    event_kind kind;
+    /* Whole UTF-8 characters that can't be part of a stop string, so often not this token's own bytes. It is
+     * NUL-terminated, may be empty, and lasts until the generation is next read or released. */
+    meta_string text;
+    token_counts counts;
+    double seconds; /* from the submission to this event */
+
+    int32_t token;
+    float logprob; /* if asked for */
+    int top_count;
+    token_logprob top[REQUEST_MAX_TOP_LOGPROBS]; /* the most likely first */
+
+    finish_reason finish; /* this and the rest: only in EVENT_END */
+    int stop_index;       /* with FINISH_STOP_STRING */
+    const char *failure;  /* with FINISH_FAILED; lasts until the generation is released */
+} engine_event;

@@ -1,0 +1,36 @@
+/* A GGUF file made ready to generate: its model, tokenizer, chat template, backend and engine. */
+#pragma once
+
+#include "engine/engine.h"
+#include "model/model.h"
+#include "text/template/chat_template.h"
+
+typedef struct runtime_options {
+    backend_options backend;
+    engine_options engine;
+    const char *template_path; /* a Jinja file to use instead of the model's chat template, or NULL */
+} runtime_options;
+
+/* Any number of threads may use one at once. */
+typedef struct runtime {
+    model *model;
+    tokenizer *tok;
+    chat_template *chat; /* NULL if the model has no usable one */
+    error no_chat;       /* then why, as an ERROR_USAGE */
+    backend *device;     /* the engine's: only read its fields */
+    engine *engine;
+    sampling defaults;
+} runtime;
+
+runtime *runtime_open(const char *gguf_path, const runtime_options *options, error *err);
+/* After every generation is released. NULL is fine. */
+void runtime_close(runtime *run);
+
+/* Appends the tokens of a conversation's prompt. The input's bos_token and eos_token are filled in here.
+ * Control tokens spelled inside a message stay text, and BOS comes only from the template. `text`, unless it
+ * is NULL, receives the rendered prompt. */
+bool runtime_encode_chat(const runtime *run, const chat_input *input, token_list *out, buffer *text,
+                         error *err);
+/* Appends the tokens of a raw prompt: BOS if the model asks for one, and control tokens as they are spelled.
+ * An empty text gives the token that starts a document. */
+bool runtime_encode_text(const runtime *run, const char *text, size_t size, token_list *out, error *err);
