@@ -88,6 +88,13 @@ typedef struct tensor_rule {
     unsigned flags;
 } tensor_rule;
 
+/* How a config says which layers have a sliding window, unless it lists `layer_types`. */
+typedef enum window_style {
+    WINDOWS_NEVER,
+    WINDOWS_EVERYWHERE, /* if sliding_window is set */
+    WINDOWS_SWITCHED,   /* if use_sliding_window is set too, from layer max_window_layers on */
+} window_style;
+
 typedef struct builder builder;
 
 /* Lists are separated by spaces, and tables end with a zeroed row. */
@@ -99,6 +106,7 @@ struct family {
     /* Config keys, as "key=value", with the one value that we implement. */
     const char *assumed;
     bool centered_norms, uses_rope, rope_halves;
+    window_style windows;
     const char *source_root;   /* "model.": checkpoints may leave it out */
     const char *source_layers; /* "layers." */
     const char *source_unused; /* endings of source tensors that are not weights */
@@ -106,12 +114,19 @@ struct family {
     void (*emit_layer)(builder *b);
 };
 
+/* NULL, with a message that lists what is supported, for a name that no family has. */
+const family *family_for_model_type(const char *name, error *err);
+const family *family_for_architecture(const char *name, error *err);
+
 /* `path` names config.json in messages. */
 bool shape_from_config(model_shape *shape, const json_t *config, const char *path, error *err);
 /* Sets general.architecture and the keys under it. */
 void shape_to_metadata(const model_shape *shape, metadata *meta);
 /* `vocabulary` and `tied` follow from the tensors, so model_open() is the one to fill them. */
 bool shape_from_metadata(model_shape *shape, const metadata *meta, const char *path, error *err);
+
+/* Fills the sizes that follow from others, and fails on any that is out of range or inconsistent. */
+bool shape_complete(model_shape *shape, error *err);
 
 /* One tensor of a model's GGUF. */
 typedef struct tensor_spec {

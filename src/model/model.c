@@ -1,0 +1,76 @@
+#include "model/model.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/util.h"
+#include "quant/quant.h"
+
+static bool check_tensor(const tensor *t, const tensor_spec *spec, error *err) {
+    if (memcmp(t->dims, spec->dims, sizeof t->dims) != 0)
+        return fail(err,
+                    "tensor %s is %" PRIu64 " x %zu, but the metadata calls for %" PRIu64 " x %" PRIu64
+                    "; convert the model again",
+                    t->name, t->dims[0], tensor_rows(t), spec->dims[0], spec->dims[1]);
+    if (!quant_can_decode(t->type))
+        return fail(err, "tensor %s has the type %s, which cannot hold weights", t->name, type_name(t->type));
+    return true;
+}
+
+/* A tensor that the family does not know stands for a feature that we would silently leave out. */
+static bool check_tensors(const gguf *file, const tensor_specs *specs, bool *known, error *err) {
+    const tensor_spec *missing = NULL;
+    for (const tensor_spec *spec = specs->items; spec < specs->items + specs->count; spec++) {
+        const tensor *t = gguf_find_tensor(file, spec->name);
+        if (t && !check_tensor(t, spec, err))
+            return false;
+        if (t)
+            known[t - file->tensors] = true;
+        else if (!spec->optional && !missing)
+            missing = spec;
+    }
+    for (size_t i = 0; i < file->tensor_count; i++)
+        if (!known[i])
+            return fail(err, "tensor %.100s belongs to a variant of this architecture that is not supported",
+                        file->tensors[i].name);
+    return !missing || fail(err, "tensor %s is missing; download or convert the model again", missing->name);
+}
+
+static bool check_model(model *m, error *err) {
+    const tensor *embedding = gguf_find_tensor(m->file, "token_embd.weight");
+    if (!embedding)
+        return fail(err, "there is no tensor token_embd.weight, so this is not a whole model");
+    m->shape.vocabulary = (int)MIN(embedding->dims[1], INT32_MAX);
+    m->shape.tied = !gguf_find_tensor(m->file, "output.weight");
+    arena mem = {0};
+    tensor_specs specs = {0};
+    bool *known = ARENA_NEW(&mem, bool, m->file->tensor_count);
+    bool ok = (known || fail_memory(err)) && shape_complete(&m->shape, err) &&
+              shape_list_tensors(&m->shape, &mem, &specs, err) && check_tensors(m->file, &specs, known, err);
+    free(specs.items);
+    arena_free(&mem);
+    return ok;
+}
+
+model *model_open(const char *path, error *err) {
+    model *m = calloc(1, sizeof *m);
+    if (!m) {
+        fail_memory(err);
+        return NULL;
+    }
+    m->file = gguf_open(path, err);
+    if (m->file && shape_from_metadata(&m->shape, &m->file->meta, path, err) &&
+        (check_model(m, err) || fail_in(err, "%s", path)))
+        return m;
+    model_close(m);
+    return NULL;
+}
+
+void model_close(model *m) {
+    if (!m)
+        return;
+    gguf_close(m->file);
+    arena_free(&m->mem);
+    free(m);
+}

@@ -1,0 +1,32 @@
+#include "model/family.h"
+
+#include "base/util.h"
+#include "model/words.h"
+
+extern const family llama_family, mistral_family, qwen2_family, qwen3_family, gpt2_family;
+
+/* Where two share a GGUF architecture, the first one runs the file. */
+static const family *const families[] = {
+    &llama_family, &mistral_family, &qwen2_family, &qwen3_family, &gpt2_family,
+};
+
+static const family *find(const char *name, bool in_gguf, error *err) {
+    char known[512] = "";
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        const char *names = in_gguf ? families[i]->architecture : families[i]->model_types;
+        if (has_word(names, name))
+            return families[i];
+        if (!has_word(known, names))
+            snprintf(known + strlen(known), sizeof known - strlen(known), "%s%s", i ? " " : "", names);
+    }
+    fail(err, "the architecture '%.80s' is not supported; choose a model of one of these: %s", name, known);
+    return NULL;
+}
+
+const family *family_for_model_type(const char *name, error *err) {
+    return find(name, false, err);
+}
+
+const family *family_for_architecture(const char *name, error *err) {
+    return find(name, true, err);
+}

@@ -1,0 +1,89 @@
+#include "model/rope.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/util.h"
+
+static const char *const scaling_names[] = {"none", "linear", "yarn", "llama3"};
+
+bool rope_scaling_from_name(const char *name, rope_scaling *out, error *err) {
+    for (size_t i = 0; i < COUNT_OF(scaling_names); i++) {
+        if (strcmp(name, scaling_names[i]) == 0) {
+            *out = (rope_scaling)i;
+            return true;
+        }
+    }
+    return fail(err, "the rope scaling '%.80s' is not supported; linear, yarn and llama3 are", name);
+}
+
+const char *rope_scaling_name(rope_scaling scaling) {
+    return scaling_names[scaling];
+}
+
+double yarn_magnitude(double factor, double weight) {
+    return factor <= 1 ? 1 : 0.1 * weight * log(factor) + 1;
+}
+
+static bool is_sane(float value) {
+    return value >= 1e-6f && value <= 1e15f;
+}
+
+bool rope_complete(rope_settings *r, int head_size, error *err) {
+    r->dims = r->dims ? r->dims : head_size;
+    if (r->dims % 2 || r->dims > head_size)
+        return fail(err, "rope cannot turn %d values of a head of %d", r->dims, head_size);
+    if (r->scaling == ROPE_PLAIN || r->factor == 0)
+        r->factor = 1;
+    if (r->beta_fast == 0)
+        r->beta_fast = 32;
+    if (r->beta_slow == 0)
+        r->beta_slow = 1;
+    if (r->attention_factor == 0)
+        r->attention_factor = r->scaling == ROPE_YARN ? (float)yarn_magnitude(r->factor, 1) : 1;
+    if (!is_sane(r->base - 1) || !is_sane(r->factor) || !is_sane(r->beta_fast) || !is_sane(r->beta_slow) ||
+        !is_sane(r->attention_factor) || (r->scaling >= ROPE_YARN && r->original_context < 1) ||
+        (r->scaling == ROPE_LLAMA3 && !(is_sane(r->low_factor) && is_sane(r->high_factor - r->low_factor))))
+        return fail(err, "the rope settings are out of range (base %g, factor %g)", r->base, r->factor);
+    return true;
+}
+
+/* In f32, as in training: at position 100,000 an error of one part in 10^7 is a hundredth of a radian. */
+static float plain_frequency(const rope_settings *r, int pair) {
+    return 1 / (float)pow(r->base, (float)(2 * pair) / (float)r->dims);
+}
+
+static double clamp01(double value) {
+    return fmin(fmax(value, 0), 1);
+}
+
+/* Pairs that turn often within the original context keep their speed, slow ones are slowed by the whole
+ * factor, and those between are blended. */
+void rope_llama3_divisors(const rope_settings *r, float *divisors) {
+    for (int pair = 0; pair < r->dims / 2; pair++) {
+        double turns = r->original_context * (double)plain_frequency(r, pair) / (2 * M_PI);
+        double kept = clamp01((turns - r->low_factor) / (r->high_factor - r->low_factor));
+        divisors[pair] = (float)(1 / ((1 - kept) / r->factor + kept));
+    }
+}
+
+/* The pair, as a real number, that makes this many turns within the original context. */
+static double pair_with_turns(const rope_settings *r, double turns) {
+    return r->dims * log(r->original_context / (turns * 2 * M_PI)) / (2 * log((double)r->base));
+}
+
+/* The share of a pair's frequency that YaRN slows. */
+static double yarn_ramp(const rope_settings *r, int pair) {
+    double low = pair_with_turns(r, r->beta_fast), high = pair_with_turns(r, r->beta_slow);
+    low = fmax(r->exact_ramp ? low : floor(low), 0);
+    high = fmin(r->exact_ramp ? high : ceil(high), r->dims - 1);
+    return clamp01((pair - low) / (high == low ? 0.001 : high - low));
+}
+
+void rope_frequencies(const rope_settings *r, const float *divisors, float *frequencies) {
+    for (int pair = 0; pair < r->dims / 2; pair++) {
+        double slowed = r->scaling == ROPE_YARN ? yarn_ramp(r, pair) : 1;
+        double frequency = plain_frequency(r, pair) / (double)(divisors ? divisors[pair] : 1);
+        frequencies[pair] = (float)(frequency * (1 - slowed + slowed / r->factor));
+    }
+}
