@@ -27,7 +27,7 @@ typedef enum source_kind {
 typedef struct model_source {
     source_kind kind;
     const char *path;
-    const char *repo, *commit; /* NULL unless the files are in the hub cache */
+    const char *repo, *commit; /* NULL for a local path */
     const char *quant;         /* the `:quant` that was asked for, in lower case, or NULL */
 } model_source;
 
@@ -44,7 +44,7 @@ bool hub_resolve(model_source *out, const char *model, hub_need need, arena *mem
  * ERROR_NOT_FOUND if there is no such repository, revision or file. */
 const char *hub_fetch_file(const hub_reference *ref, arena *mem, error *err);
 
-/* A file's SHA-256. Costs nothing for a blob of the hub cache that is named by it; other files are read. */
+/* A file's SHA-256. A blob of the hub cache that has not changed since it was verified is not read. */
 bool hub_file_sha256(const char *path, digest *out, error *err);
 
 /* ingot's own cache, which may not exist yet: INGOT_CACHE, XDG_CACHE_HOME/ingot or ~/.cache/ingot. */

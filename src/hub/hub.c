@@ -1,0 +1,166 @@
+#include "hub/hub.h"
+
+#include <errno.h>
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/util.h"
+#include "hub/download.h"
+#include "hub/select.h"
+
+static const char default_quant[] = "q4_k_m";
+
+/* `name` is NULL for the snapshot itself. */
+static const char *snapshot_path(const hub_repo *repo, const char *name, arena *mem, error *err) {
+    char path[CACHE_PATH_SIZE];
+    cache_path(path, &repo->cache, "snapshots/%s%s%s", repo->commit, name ? "/" : "", name ? name : "");
+    const char *copy = arena_copy(mem, path, strlen(path));
+    if (!copy)
+        fail_memory(err);
+    return copy;
+}
+
+/* Offline, a choice that fails may only mean that the files were never downloaded. */
+static bool fail_to_select(const hub_repo *repo, error *err) {
+    if (repo->offline && err && err->kind == ERROR_NOT_FOUND)
+        return fail_as(err, ERROR_NOT_FOUND, "not in the cache, and %s (the cached copy: %s)",
+                       repo->why_offline.message, err->message);
+    return false;
+}
+
+static bool fail_no_file(const hub_repo *repo, const char *name, error *err) {
+    fail_as(err, ERROR_NOT_FOUND, "has no file %s; check the path and the revision", name);
+    return fail_to_select(repo, err);
+}
+
+static const char *fetch_parts(hub_repo *repo, const char *name, arena *mem, error *err) {
+    name_list parts = {0};
+    bool ok = (select_parts(&parts, repo->files, name, err) || fail_to_select(repo, err)) &&
+              download_files(repo, parts.items, parts.count, err);
+    const char *path = ok ? snapshot_path(repo, parts.items[0], mem, err) : NULL;
+    free(parts.items);
+    return path;
+}
+
+static bool choose_weights(name_list *names, hub_repo *repo, const char *folder, arena *mem, error *err) {
+    const char *index_name = select_index(repo->files, folder);
+    json_t *index = NULL;
+    if (index_name) {
+        const char *path = fetch_parts(repo, index_name, mem, err);
+        index = path ? json_read_object(path, err) : NULL;
+        if (!index)
+            return false;
+    }
+    bool ok = select_weights(names, repo->files, folder, index, err) || fail_to_select(repo, err);
+    json_decref(index);
+    return ok;
+}
+
+static bool fetch_folder(hub_repo *repo, const char *folder, hub_need need, arena *mem, error *err) {
+    name_list names = {0};
+    bool ok = select_metadata(&names, repo->files, folder, err) &&
+              (need == HUB_NO_WEIGHTS || choose_weights(&names, repo, folder, mem, err));
+    if (ok && !names.count)
+        ok = fail_as(err, ERROR_NOT_FOUND, "has no config.json and no tokenizer; check that it is a model");
+    ok = ok && download_files(repo, names.items, names.count, err);
+    free(names.items);
+    return ok;
+}
+
+static bool fetch_model(model_source *out, hub_repo *repo, const hub_reference *ref, hub_need need,
+                        arena *mem, error *err) {
+    const char *file = ref->path && json_object_get(repo->files, ref->path) ? ref->path : NULL;
+    const char *folder = ref->path ? arena_printf(mem, "%s/", ref->path) : "";
+    out->commit = arena_copy(mem, repo->commit, COMMIT_DIGITS);
+    if (!folder || !out->commit)
+        return fail_memory(err);
+    if (ref->path && !file && !select_has_folder(repo->files, folder))
+        return fail_no_file(repo, ref->path, err);
+    if (!file && !select_has_safetensors(repo->files, folder) && select_has_gguf(repo->files, folder)) {
+        file = select_gguf(repo->files, folder, ref->quant ? ref->quant : default_quant, err);
+        if (!file)
+            return fail_to_select(repo, err);
+    }
+    out->kind = file ? SOURCE_GGUF : SOURCE_FOLDER;
+    if (file)
+        out->path = fetch_parts(repo, file, mem, err);
+    else if (fetch_folder(repo, folder, need, mem, err))
+        out->path = snapshot_path(repo, ref->path, mem, err);
+    return out->path != NULL;
+}
+
+static bool finish(hub_repo *repo, const hub_reference *ref, bool ok, error *err) {
+    if (ok)
+        repo_remember_revision(repo);
+    repo_close(repo);
+    bool on_main = strcmp(ref->revision, "main") == 0;
+    return ok || fail_in(err, "%s%s%s", ref->repo, on_main ? "" : "@", on_main ? "" : ref->revision);
+}
+
+const char *hub_fetch_file(const hub_reference *ref, arena *mem, error *err) {
+    hub_repo repo;
+    bool ok = repo_open(&repo, ref, mem, err) &&
+              (json_object_get(repo.files, ref->path) || fail_no_file(&repo, ref->path, err)) &&
+              download_files(&repo, &ref->path, 1, err);
+    const char *path = ok ? snapshot_path(&repo, ref->path, mem, err) : NULL;
+    return finish(&repo, ref, path != NULL, err) ? path : NULL;
+}
+
+static bool resolve_remote(model_source *out, const char *model, hub_need need, arena *mem, error *err) {
+    hub_reference ref;
+    if (!hub_parse(&ref, model, mem, err))
+        return false;
+    *out = (model_source){.repo = ref.repo, .quant = ref.quant};
+    hub_repo repo;
+    bool ok = repo_open(&repo, &ref, mem, err) && fetch_model(out, &repo, &ref, need, mem, err);
+    return finish(&repo, &ref, ok, err);
+}
+
+/* A mistyped path must not be sent to the hub as a name. */
+static bool looks_like_path(const char *text) {
+    static const char *const shapes[] = {"[/.~]*",        "*/",     "*/*/*",  "*.gguf",
+                                         "*.safetensors", "*.json", "*.jinja"};
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        if (fnmatch(shapes[i], text, FNM_CASEFOLD) == 0)
+            return true;
+    return !strchr(text, '/');
+}
+
+static bool starts_in_local_folder(const char *text) {
+    char first[256];
+    snprintf(first, sizeof first, "%.*s", (int)strcspn(text, "/"), text);
+    return file_is_folder(first);
+}
+
+bool hub_resolve(model_source *out, const char *model, hub_need need, arena *mem, error *err) {
+    bool exists = file_exists(model), forbidden = !exists && errno == EACCES;
+    const char *colon = exists ? NULL : name_find_quant(model);
+    char *path = arena_copy(mem, model, strlen(model)), *quant = NULL;
+    if (!path)
+        return fail_memory(err);
+    if (colon) {
+        quant = path + (colon - model) + 1;
+        quant[-1] = 0;
+        name_to_lower(quant);
+    }
+    bool folder = file_is_folder(path);
+    if (exists || folder) {
+        *out = (model_source){.kind = folder ? SOURCE_FOLDER : SOURCE_GGUF, .path = path, .quant = quant};
+        return true;
+    }
+    if (file_exists(path))
+        return fail_as(err, ERROR_USAGE, "%s: a file has the quant that it has; leave out :%s", path, quant);
+    if (strstr(path, "://"))
+        return resolve_remote(out, model, need, mem, err);
+    if (looks_like_path(path) && forbidden)
+        return fail(err, "%s: permission denied; check the rights of the folders above it", path);
+    if (looks_like_path(path))
+        return fail_as(err, ERROR_NOT_FOUND,
+                       "%s: no such file or folder; a model on the hub is written org/repo", path);
+    if (starts_in_local_folder(path))
+        return fail_as(err, ERROR_NOT_FOUND, "%s: no such file or folder; for the hub, write hf://%s@main",
+                       path, path);
+    return resolve_remote(out, model, need, mem, err);
+}

@@ -1,0 +1,224 @@
+#include "hub/select.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "hub/names.h"
+
+#define FIVE_DIGITS "[0-9][0-9][0-9][0-9][0-9]"
+#define FOR_EACH_NAME(files, name)                                                                           \
+    for (const char *name = json_object_iter_key(json_object_iter(files)); name; /* NOLINT */                \
+         (name) = json_object_iter_key(json_object_iter_next(files, json_object_key_to_iter(name))))
+
+enum {
+    PART_SUFFIX_SIZE = sizeof "-00001-of-00002.gguf" - 1,
+    PART_COUNT_AT = sizeof "-00001-of-" - 1,
+};
+
+/* Shell patterns, relative to the model's folder. Numbered folders are sentence-transformers' modules. */
+static const char *const metadata_files[] = {
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "quantize_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]*_*/config.json",
+    NULL,
+};
+static const char *const vocabulary_files[] = {"vocab.json", "merges.txt", "vocab.txt", NULL};
+static const char *const whole_weights[] = {"model.safetensors", "adapter_model.safetensors", NULL};
+static const char *const module_weights[] = {"[0-9]*_*/model.safetensors", NULL};
+static const char *const pickles[] = {"*model*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", NULL};
+
+static bool is_under(const char *name, const char *folder) {
+    return strncmp(name, folder, strlen(folder)) == 0;
+}
+
+static bool matches(const char *name, const char *folder, const char *const *patterns) {
+    for (; *patterns && is_under(name, folder); patterns++)
+        if (fnmatch(*patterns, name + strlen(folder), FNM_PATHNAME) == 0)
+            return true;
+    return false;
+}
+
+static bool any_matches(json_t *files, const char *folder, const char *const *patterns) {
+    FOR_EACH_NAME(files, name) {
+        if (matches(name, folder, patterns))
+            return true;
+    }
+    return false;
+}
+
+static bool add_matches(name_list *out, json_t *files, const char *folder, const char *const *patterns,
+                        error *err) {
+    FOR_EACH_NAME(files, name) {
+        if (matches(name, folder, patterns) && !array_push(out, name))
+            return fail_memory(err);
+    }
+    return true;
+}
+
+/* The listed name that is `folder` followed by `name`, or NULL. */
+static const char *find(json_t *files, const char *folder, const char *name) {
+    char path[LONGEST_FILE_NAME + 1];
+    if (snprintf(path, sizeof path, "%s%s", folder, name) >= (int)sizeof path)
+        return NULL;
+    return json_object_iter_key(json_object_iter_at(files, path));
+}
+
+bool select_has_folder(json_t *files, const char *folder) {
+    FOR_EACH_NAME(files, name) {
+        if (is_under(name, folder))
+            return true;
+    }
+    return false;
+}
+
+const char *select_index(json_t *files, const char *folder) {
+    return find(files, folder, "model.safetensors") ? NULL
+                                                    : find(files, folder, "model.safetensors.index.json");
+}
+
+bool select_has_safetensors(json_t *files, const char *folder) {
+    return any_matches(files, folder, whole_weights) || select_index(files, folder);
+}
+
+bool select_metadata(name_list *out, json_t *files, const char *folder, error *err) {
+    return add_matches(out, files, folder, metadata_files, err) &&
+           (find(files, folder, "tokenizer.json") || add_matches(out, files, folder, vocabulary_files, err));
+}
+
+static bool add_shards(name_list *out, json_t *files, const char *folder, json_t *weight_map, error *err) {
+    if (!json_object_size(weight_map))
+        return fail(err, "model.safetensors.index.json has no weight_map; the upload is damaged");
+    size_t first = out->count;
+    FOR_EACH_NAME(weight_map, tensor) {
+        const char *shard = json_member_string(weight_map, tensor);
+        const char *name = shard ? find(files, folder, shard) : NULL;
+        if (!name)
+            return fail_as(
+                err, ERROR_NOT_FOUND,
+                "model.safetensors.index.json names the shard '%.200s', which is missing; try another "
+                "revision",
+                shard ? shard : "");
+        size_t at = first;
+        while (at < out->count && out->items[at] != name)
+            at++;
+        if (at == out->count && !array_push(out, name))
+            return fail_memory(err);
+    }
+    return true;
+}
+
+bool select_weights(name_list *out, json_t *files, const char *folder, const json_t *index, error *err) {
+    if (select_has_safetensors(files, folder))
+        return (!index || add_shards(out, files, folder, json_object_get(index, "weight_map"), err)) &&
+               add_matches(out, files, folder, whole_weights, err) &&
+               add_matches(out, files, folder, module_weights, err);
+    if (any_matches(files, folder, pickles))
+        return fail(err, "has only pickle weights, which can run code when they are read; use a copy in "
+                         "safetensors, as save_pretrained() of transformers writes it");
+    return fail_as(
+        err, ERROR_NOT_FOUND,
+        "has no model.safetensors, no index of shards and no GGUF; if the model is in a folder, name "
+        "it as hf://org/repo@revision/folder");
+}
+
+/* Where "-00001-of-00002.gguf" starts, or NULL. */
+static const char *part_suffix(const char *name) {
+    if (fnmatch("*-" FIVE_DIGITS "-of-" FIVE_DIGITS ".gguf", name, 0) != 0)
+        return NULL;
+    return name + strlen(name) - PART_SUFFIX_SIZE;
+}
+
+bool select_parts(name_list *out, json_t *files, const char *name, error *err) {
+    const char *suffix = part_suffix(name);
+    long count = suffix ? strtol(suffix + PART_COUNT_AT, NULL, 10) : 0;
+    if (!count)
+        return array_push(out, name) || fail_memory(err);
+    for (long part = 1; part <= count; part++) {
+        char wanted[LONGEST_FILE_NAME + 64];
+        snprintf(wanted, sizeof wanted, "%.*s-%05ld-of-%05ld.gguf", (int)(suffix - name), name, part, count);
+        const char *listed = find(files, "", wanted);
+        if (!listed)
+            return fail_as(err, ERROR_NOT_FOUND, "the part %s is missing; try another quant or revision",
+                           wanted);
+        if (!array_push(out, listed))
+            return fail_memory(err);
+    }
+    return true;
+}
+
+/* The size of a GGUF model's name without its ending; 0 for other files, projectors and later parts. */
+static size_t gguf_stem(const char *name, const char *folder) {
+    if (!is_under(name, folder) || fnmatch("*.gguf", name, FNM_CASEFOLD) != 0 || strcasestr(name, "mmproj"))
+        return 0;
+    const char *suffix = part_suffix(name);
+    if (!suffix)
+        return strlen(name) - strlen(".gguf");
+    return strtol(suffix + 1, NULL, 10) == 1 ? (size_t)(suffix - name) : 0;
+}
+
+bool select_has_gguf(json_t *files, const char *folder) {
+    FOR_EACH_NAME(files, name) {
+        if (gguf_stem(name, folder))
+            return true;
+    }
+    return false;
+}
+
+/* As a whole word: f16 is not in bf16, nor q4_0 in q4_0_8_8. */
+static bool names_quant(const char *name, size_t stem, const char *quant) {
+    size_t size = strlen(quant);
+    for (size_t at = 0; at + size <= stem; at++)
+        if (strncasecmp(name + at, quant, size) == 0 && (!at || strchr("-._/", name[at - 1])) &&
+            strchr("-./", name[at + size]))
+            return true;
+    return false;
+}
+
+static void list_word(buffer *list, const char *word, size_t size) {
+    buffer_printf(list, "%s%.*s", list->size ? ", " : "", (int)size, word);
+}
+
+const char *select_gguf(json_t *files, const char *folder, const char *quant, error *err) {
+    buffer offered = {0}, matching = {0};
+    const char *found = NULL;
+    size_t count = 0;
+    FOR_EACH_NAME(files, name) {
+        size_t stem = gguf_stem(name, folder), word = stem;
+        if (!stem)
+            continue;
+        while (word && !strchr("-./", name[word - 1]))
+            word--;
+        list_word(&offered, name + word, stem - word);
+        if (names_quant(name, stem, quant)) {
+            list_word(&matching, name, strlen(name));
+            found = name;
+            count++;
+        }
+    }
+    if (!count)
+        fail_as(err, ERROR_NOT_FOUND, "has no %s GGUF; add one of these after a colon: %s", quant,
+                buffer_text(&offered));
+    if (count > 1)
+        fail(err, "has several %s GGUFs; name one as hf://org/repo@revision/file: %s", quant,
+             buffer_text(&matching));
+    buffer_free(&offered);
+    buffer_free(&matching);
+    return count == 1 ? found : NULL;
+}

@@ -1,0 +1,23 @@
+/* Which of a repository's files make up a model. `files` has their names as its keys, and the results point
+ * at those. `folder` is empty or ends with a slash. */
+#pragma once
+
+#include "base/json.h"
+
+typedef ARRAY(const char *) name_list;
+
+bool select_has_folder(json_t *files, const char *folder);
+bool select_has_safetensors(json_t *files, const char *folder);
+bool select_has_gguf(json_t *files, const char *folder);
+
+/* The one GGUF of this quant, or the first of its parts. */
+const char *select_gguf(json_t *files, const char *folder, const char *quant, error *err);
+/* Adds a file, or if it is a part of a split GGUF then all the parts, in order. */
+bool select_parts(name_list *out, json_t *files, const char *name, error *err);
+
+/* Adds the configuration, tokenizer and template files. */
+bool select_metadata(name_list *out, json_t *files, const char *folder, error *err);
+/* The index of sharded weights, or NULL if none is needed. */
+const char *select_index(json_t *files, const char *folder);
+/* Adds the safetensors files. `index` is the contents of select_index()'s file, or NULL. */
+bool select_weights(name_list *out, json_t *files, const char *folder, const json_t *index, error *err);
