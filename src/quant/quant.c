@@ -1,43 +1,91 @@
 #include "quant/quant.h"
 
-#include "base/half.h"
+#include <string.h>
+
+#include "base/cpu.h"
 #include "quant/decode.h"
+#include "quant/kernels.h"
 
-static void decode_f32(const void *restrict block, float *restrict out) {
-    memcpy(out, block, sizeof *out);
-}
-
-static void decode_f16(const void *restrict block, float *restrict out) {
-    uint16_t half;
-    memcpy(&half, block, sizeof half);
-    *out = f16_to_f32(half);
-}
-
-static void decode_bf16(const void *restrict block, float *restrict out) {
-    uint16_t half;
-    memcpy(&half, block, sizeof half);
-    *out = bf16_to_f32(half);
-}
-
-static block_decoder *const decoders[TYPE_LIMIT] = {
-    [TYPE_F32] = decode_f32,     [TYPE_F16] = decode_f16,         [TYPE_BF16] = decode_bf16,
-    [TYPE_Q4_0] = decode_q4_0,   [TYPE_Q4_1] = decode_q4_1,       [TYPE_Q5_0] = decode_q5_0,
-    [TYPE_Q5_1] = decode_q5_1,   [TYPE_Q8_0] = decode_q8_0,       [TYPE_Q2_K] = decode_q2_k,
-    [TYPE_Q3_K] = decode_q3_k,   [TYPE_Q4_K] = decode_q4_k,       [TYPE_Q5_K] = decode_q5_k,
-    [TYPE_Q6_K] = decode_q6_k,   [TYPE_IQ4_NL] = decode_iq4_nl,   [TYPE_IQ4_XS] = decode_iq4_xs,
-    [TYPE_MXFP4] = decode_mxfp4, [TYPE_NVFP4] = decode_nvfp4,     [TYPE_Q1_0] = decode_q1_0,
-    [TYPE_TQ1_0] = decode_tq1_0, [TYPE_TQ2_0] = decode_tq2_0,     [TYPE_IQ1_S] = decode_iq1_s,
-    [TYPE_IQ1_M] = decode_iq1_m, [TYPE_IQ2_XXS] = decode_iq2_xxs, [TYPE_IQ2_XS] = decode_iq2_xs,
-    [TYPE_IQ2_S] = decode_iq2_s, [TYPE_IQ3_XXS] = decode_iq3_xxs, [TYPE_IQ3_S] = decode_iq3_s,
+/* The float types have no blocks, and so no row. */
+static const struct {
+    block_decoder *decode;
+    block_encoding encoding;
+} codecs[TYPE_LIMIT] = {
+    [TYPE_Q4_0] = {decode_q4_0, {METHOD_CENTERED, 4, pack_q4_0}},
+    [TYPE_Q4_1] = {decode_q4_1, {METHOD_OFFSET, 4, pack_q4_1}},
+    [TYPE_Q5_0] = {decode_q5_0, {METHOD_CENTERED, 5, pack_q5_0}},
+    [TYPE_Q5_1] = {decode_q5_1, {METHOD_OFFSET, 5, pack_q5_1}},
+    [TYPE_Q8_0] = {decode_q8_0, {METHOD_BYTES, 8, pack_q8_0}},
+    [TYPE_Q2_K] = {decode_q2_k, {METHOD_Q2_K, 2, pack_q2_k}},
+    [TYPE_Q3_K] = {decode_q3_k, {METHOD_Q3_K, 3, pack_q3_k}},
+    [TYPE_Q4_K] = {decode_q4_k, {METHOD_Q4_Q5_K, 4, pack_q4_k}},
+    [TYPE_Q5_K] = {decode_q5_k, {METHOD_Q4_Q5_K, 5, pack_q5_k}},
+    [TYPE_Q6_K] = {decode_q6_k, {METHOD_Q6_K, 6, pack_q6_k}},
+    [TYPE_IQ4_NL] = {decode_iq4_nl, {METHOD_LEVELS, 4, pack_q4_0}},
+    [TYPE_IQ4_XS] = {decode_iq4_xs, {METHOD_IQ4_XS, 4, pack_iq4_xs}},
+    [TYPE_MXFP4] = {.decode = decode_mxfp4},
+    [TYPE_NVFP4] = {.decode = decode_nvfp4},
+    [TYPE_Q1_0] = {.decode = decode_q1_0},
+    [TYPE_TQ1_0] = {.decode = decode_tq1_0},
+    [TYPE_TQ2_0] = {.decode = decode_tq2_0},
+    [TYPE_IQ1_S] = {.decode = decode_iq1_s},
+    [TYPE_IQ1_M] = {.decode = decode_iq1_m},
+    [TYPE_IQ2_XXS] = {.decode = decode_iq2_xxs},
+    [TYPE_IQ2_XS] = {.decode = decode_iq2_xs},
+    [TYPE_IQ2_S] = {.decode = decode_iq2_s},
+    [TYPE_IQ3_XXS] = {.decode = decode_iq3_xxs},
+    [TYPE_IQ3_S] = {.decode = decode_iq3_s},
 };
 
+static const quant_kernels *active_kernels(void) {
+#ifdef __x86_64__
+    isa tier = isa_active();
+    if (tier == ISA_AVX512 || tier == ISA_AVX512VNNI)
+        return &quant_kernels_avx512;
+    if (tier == ISA_AVX2 || tier == ISA_AVXVNNI)
+        return &quant_kernels_avx2;
+#endif
+    return &quant_kernels_c;
+}
+
+static bool is_half(tensor_type type) {
+    return type == TYPE_F16 || type == TYPE_BF16;
+}
+
 bool quant_can_decode(tensor_type type) {
-    return (unsigned)type < TYPE_LIMIT && decoders[type];
+    return type == TYPE_F32 || is_half(type) || (type_layout_of(type) && codecs[type].decode);
+}
+
+bool quant_can_encode(tensor_type type) {
+    return type == TYPE_F32 || is_half(type) || (type_layout_of(type) && codecs[type].encoding.pack);
 }
 
 void quant_decode(tensor_type type, const void *blocks, float *out, size_t count) {
-    const type_layout *layout = type_layout_of(type);
-    const uint8_t *block = blocks;
-    for (size_t i = 0; i < count; i += layout->block_values, block += layout->block_bytes)
-        decoders[type](block, out + i);
+    if (type == TYPE_F32) {
+        memcpy(out, blocks, count * sizeof *out);
+    } else if (is_half(type)) {
+        active_kernels()->widen(type, blocks, out, count);
+    } else {
+        const type_layout *layout = type_layout_of(type);
+        const uint8_t *block = blocks;
+        for (size_t i = 0; i < count; i += layout->block_values, block += layout->block_bytes)
+            codecs[type].decode(block, out + i);
+    }
+}
+
+void quant_encode(tensor_type type, const float *values, void *blocks, size_t rows, size_t columns,
+                  const float *importance) {
+    if (type == TYPE_F32) {
+        memcpy(blocks, values, rows * columns * sizeof *values);
+    } else if (is_half(type)) {
+        active_kernels()->narrow(type, values, blocks, rows * columns);
+    } else {
+        encode_job job = {
+            &codecs[type].encoding, type_layout_of(type), values, importance, blocks, rows, columns};
+        active_kernels()->encode(&job);
+    }
+}
+
+bool quant_all_finite(const float *values, size_t count) {
+    return active_kernels()->all_finite(values, count);
 }

@@ -10,6 +10,10 @@ bool quant_can_encode(tensor_type type);
 void quant_decode(tensor_type type, const void *blocks, float *out, size_t count);
 
 /* Encodes `rows` rows of `columns` finite values. `importance` is NULL or one weight a column. The bytes are
- * llama.cpp's, on every instruction set. */
+ * llama.cpp's, on every instruction set, however the rows are divided among calls. Sixteen blocks are encoded
+ * at once, so a multiple of 16 rows wastes no work. */
 void quant_encode(tensor_type type, const float *values, void *blocks, size_t rows, size_t columns,
                   const float *importance);
+
+/* False if any value is a NaN or an infinity. */
+bool quant_all_finite(const float *values, size_t count);

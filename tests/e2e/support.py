@@ -40,14 +40,18 @@ def tool(name, *args, **options):
     return run(BUILD / "tests" / name, *args, **options)
 
 
-def llama_cpp(name, *args, **options):
-    """Runs a program of the reference llama.cpp, or skips the test."""
+def llama_cpp_program(name):
+    """The path of a program of the reference llama.cpp, or skips the test."""
     program = Path(os.environ.get("INGOT_LLAMA_CPP", TOOLS / "llama.cpp" / "bin")) / name
     if not program.exists():
         pytest.skip(
             f"{name} is missing: install micromamba, or set INGOT_LLAMA_CPP to llama.cpp's bin folder"
         )
-    return run(program, *args, **options)
+    return program
+
+
+def llama_cpp(name, *args, **options):
+    return run(llama_cpp_program(name), *args, **options)
 
 
 def outside_data(*parts):

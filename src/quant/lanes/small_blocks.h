@@ -1,0 +1,66 @@
+/* The methods for blocks of 32 values with one scale. */
+#pragma once
+
+#include "quant/lanes/fit_line.h"
+#include "quant/lanes/fit_scale.h"
+
+/* Rounds toward zero. A step too small to invert makes infinities and NaNs here; they become code 0. */
+ALWAYS_INLINE ints truncated_code(floats v, float top) {
+    return to_ints(lesser(or_zero(magnitude(v) < INFINITY, v), splat(top)));
+}
+
+static void choose_centered(tile *t) {
+    float center = (float)(1 << (t->bits - 1));
+    if (t->weighted) {
+        floats weights[SMALL_BLOCK];
+        scale_fit fit =
+            fit_centered(weigh_by_importance(weights, t, 0, SMALL_BLOCK, t->row_mean_square), center);
+        t->d = fit.scale;
+        fitted_centered_codes(t->codes, t->x, SMALL_BLOCK, &fit, center);
+        return;
+    }
+    t->d = extreme(t->x, SMALL_BLOCK) / -center;
+    floats multiplier = inverse_or_zero(t->d);
+    for (int i = 0; i < SMALL_BLOCK; i++)
+        t->codes[i] = truncated_code(t->x[i] * multiplier + (center + 0.5f), 2 * center - 1);
+}
+
+static void choose_offset(tile *t) {
+    float top = (float)((1 << t->bits) - 1);
+    if (t->weighted) {
+        floats weights[SMALL_BLOCK];
+        group g = weigh_by_importance(weights, t, 0, SMALL_BLOCK, t->row_mean_square);
+        line_fit fit = fit_line(g, top, &weighted_sweep);
+        t->d = fit.best.scale;
+        t->dmin = fit.best.offset;
+        fitted_line_codes(t->codes, t->x, SMALL_BLOCK, &fit, top);
+        return;
+    }
+    floats low, high;
+    find_range(t->x, SMALL_BLOCK, &low, &high);
+    t->d = (high - low) / top;
+    t->dmin = low;
+    floats multiplier = inverse_or_zero(t->d);
+    for (int i = 0; i < SMALL_BLOCK; i++)
+        t->codes[i] = truncated_code((t->x[i] - low) * multiplier + 0.5f, top);
+}
+
+/* Importance is not used. Ties round away from zero. */
+static void choose_bytes(tile *t) {
+    const floats almost_half = splat(0x1.fffffep-2f); /* a whole half would carry 0.49999997 up to 1 */
+    t->d = magnitude(extreme(t->x, SMALL_BLOCK)) / 127;
+    floats multiplier = inverse_or_zero(t->d);
+    for (int i = 0; i < SMALL_BLOCK; i++) {
+        floats v = t->x[i] * multiplier;
+        t->codes[i] = truncated_code(v + (floats)(((ints)v & INT32_MIN) | (ints)almost_half), 127) & 255;
+    }
+}
+
+static void choose_levels(tile *t) {
+    level_tables tables = make_level_tables();
+    floats weights[SMALL_BLOCK];
+    group g = t->weighted ? weigh_by_importance(weights, t, 0, SMALL_BLOCK, mean_square(t->x, SMALL_BLOCK, 2))
+                          : weigh_by_square(weights, t->x, SMALL_BLOCK);
+    t->d = fit_levels(&tables, g);
+    round_to_levels(t->codes, &tables, t->x, SMALL_BLOCK, t->d);
+}

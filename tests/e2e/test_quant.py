@@ -1,0 +1,160 @@
+"""The block encoders against llama.cpp's library, and the decoders against it and the gguf package."""
+
+import ctypes
+import functools
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from support import llama_cpp_program, tool
+
+ENCODED = "f32 f16 bf16 q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs".split()  # noqa: SIM905
+ONLY_DECODED = "mxfp4 nvfp4 q1_0 tq1_0 tq2_0 iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s".split()  # noqa: SIM905
+COLUMNS = 768
+
+
+@functools.cache
+def ggml():
+    folder = llama_cpp_program("llama-quantize").resolve().parent
+    found = [*folder.glob("libggml-base.*"), *folder.parent.glob("lib/libggml-base.*")]
+    if not found:
+        pytest.skip("this llama.cpp has no shared libggml-base")
+    library = ctypes.CDLL(str(found[0]))
+    pointer, count = ctypes.c_void_p, ctypes.c_int64
+    library.ggml_quantize_chunk.argtypes = [ctypes.c_int, pointer, pointer, count, count, count, pointer]
+    library.ggml_type_name.restype = ctypes.c_char_p
+    return library
+
+
+@functools.cache
+def our_types():
+    rows = (line.split() for line in tool("quantize_rows", "types").stdout.splitlines())
+    return {name: tuple(map(int, (number, *rest))) for number, name, *rest in rows}
+
+
+def ours(mode, name, shape, data):
+    output = tool("quantize_rows", mode, name, *shape, input=data).stdout
+    return np.frombuffer(output.encode(errors="surrogateescape"), np.uint8)
+
+
+def reference_encode(name, values, importance):
+    number, block_values, block_bytes, *_ = our_types()[name]
+    out = np.zeros(values.size // block_values * block_bytes, np.uint8)
+    weights = None if importance is None else importance.ctypes.data
+    ggml().ggml_quantize_chunk(number, values.ctypes.data, out.ctypes.data, 0, *values.shape, weights)
+    return out
+
+
+@functools.cache
+def awkward_rows(seed=0, rows=5):
+    """Rows of each kind that takes a search down a different path."""
+    rng = np.random.default_rng(seed)
+    shape = (rows, COLUMNS)
+
+    def normal():
+        return rng.standard_normal(shape)
+
+    def by_group(size, draw):
+        return draw((rows, COLUMNS // size)).repeat(size, axis=1)
+
+    def powers(size, low, high):
+        return 10 ** by_group(size, lambda s: rng.uniform(low, high, s))
+
+    kinds = {
+        "normal": normal() * 0.02,
+        "f16": (normal() * 0.05).astype(np.float16),
+        "heavy tails": rng.standard_t(2, shape) * 0.01,
+        "outliers": normal() * np.where(rng.random(shape) < 0.01, 1000, 0.01),
+        "zero": np.zeros(shape),
+        "signed zero": normal() * 0.0,
+        "sparse": normal() * (rng.random(shape) < 0.05),
+        "zero groups": normal() * (by_group(32, rng.random) < 0.5),
+        "constant blocks": by_group(256, rng.standard_normal),
+        "constant groups": by_group(32, rng.standard_normal),
+        "nearly constant": by_group(32, rng.standard_normal) * (1 + normal() * powers(256, -7.5, -3)),
+        "positive": np.abs(normal()) + powers(32, -2, 1),
+        "negative": -np.abs(normal()) - powers(32, -2, 1),
+        "ties": rng.integers(-16, 17, shape) / 2,
+        "byte ties": np.where(np.arange(COLUMNS) % 16, rng.integers(-254, 255, shape) / 2, 127),
+        "two values": rng.choice([-1.0, 1.0], shape),
+        "uneven groups": normal() * powers(16, -6, 1),
+        "small": normal() * powers(256, -10, -4),
+        "near the zero threshold": normal() * powers(256, -17, -12),
+        "tiny": normal() * powers(256, -44, -17),
+        "large": normal() * powers(256, 2, 9),
+        "huge": normal() * powers(256, 9, 37),
+    }
+    return np.repeat(list(kinds), rows), np.concatenate(list(kinds.values())).astype(np.float32)
+
+
+def importance_of(kind, seed=0):
+    rng = np.random.default_rng(seed)
+    spread = rng.lognormal(0, 2, COLUMNS)
+    weights = {
+        "none": None,
+        "spread": spread,
+        "sparse": spread * (rng.random(COLUMNS) < 0.08),
+        "partly zero": spread * (np.arange(COLUMNS) // 160 % 3 == 2),
+    }[kind]
+    return None if weights is None else weights.astype(np.float32)
+
+
+def differing_kinds(name, kinds, values, importance):
+    expected = reference_encode(name, values, importance)
+    if importance is None:
+        actual = ours("encode", name, values.shape, values.tobytes())
+    else:
+        actual = ours("encode-weighted", name, values.shape, values.tobytes() + importance.tobytes())
+    return sorted(set(kinds[(actual != expected).reshape(len(values), -1).any(axis=1)].tolist()))
+
+
+@pytest.mark.parametrize("importance", ["none", "spread", "sparse", "partly zero"])
+@pytest.mark.parametrize("name", ENCODED)
+def test_encoder_writes_llama_cpps_bytes(name, importance):
+    assert differing_kinds(name, *awkward_rows(), importance_of(importance)) == []
+
+
+def test_types_are_llama_cpps():
+    for name, (number, block_values, block_bytes, decodes, encodes) in our_types().items():
+        assert ggml().ggml_type_name(number).decode().lower() == name
+        assert (ggml().ggml_blck_size(number), ggml().ggml_type_size(number)) == (block_values, block_bytes)
+        assert (decodes, encodes) == (name in ENCODED + ONLY_DECODED, name in ENCODED)
+    quantized = range(max(row[0] for row in our_types().values()) + 1)
+    stored = {ggml().ggml_type_name(n).decode().lower() for n in quantized if ggml().ggml_blck_size(n)}
+    assert stored - set(our_types()) == {"q8_1", "q8_k"}  # these two only ever hold activations
+
+
+def random_blocks(name):
+    """Enough random bytes to reach every point of the largest grid, and how ingot decodes them."""
+    _, block_values, block_bytes, *_ = our_types()[name]
+    count = 1 << 18
+    blocks = np.random.default_rng(1).integers(0, 256, count // block_values * block_bytes, np.uint8)
+    return blocks, ours("decode", name, (1, count), blocks.tobytes()).view(np.float32)
+
+
+def assert_same_floats(actual, expected):
+    numbers = ~np.isnan(expected)
+    assert numbers.mean() > 0.8
+    assert np.array_equal(np.isnan(actual), ~numbers)
+    assert np.array_equal(actual[numbers].view(np.uint32), expected[numbers].view(np.uint32))
+
+
+@pytest.mark.parametrize("name", [name for name in ENCODED + ONLY_DECODED if name != "q1_0"])
+def test_decoder_matches_the_gguf_package(name):
+    blocks, actual = random_blocks(name)
+    with np.errstate(all="ignore"):
+        assert_same_floats(actual, gguf.dequantize(blocks, Type[name.upper()]).ravel())
+
+
+@pytest.mark.parametrize("name", [name for name in ENCODED + ONLY_DECODED if "q" in name or "fp4" in name])
+def test_decoder_matches_llama_cpp(name):
+    blocks, actual = random_blocks(name)
+    expected = np.empty_like(actual)
+    decode = getattr(ggml(), "dequantize_row_" + name.replace("_k", "_K"))
+    decode(
+        ctypes.c_void_p(blocks.ctypes.data),
+        ctypes.c_void_p(expected.ctypes.data),
+        ctypes.c_int64(actual.size),
+    )
+    assert_same_floats(actual, expected)
