@@ -1,0 +1,52 @@
+/* The stored form of a tokenizer: what importing writes and loading reads. docs/tokenizers.md lists it. */
+#pragma once
+
+#define KEY_MODEL "tokenizer.ggml.model"
+#define KEY_PRE "tokenizer.ggml.pre"
+#define KEY_TOKENS "tokenizer.ggml.tokens"
+#define KEY_KINDS "tokenizer.ggml.token_type"
+#define KEY_SCORES "tokenizer.ggml.scores"
+#define KEY_MERGES "tokenizer.ggml.merges"
+#define KEY_BOS "tokenizer.ggml.bos_token_id"
+#define KEY_EOS "tokenizer.ggml.eos_token_id"
+#define KEY_EOT "tokenizer.ggml.eot_token_id"
+#define KEY_EOM "tokenizer.ggml.eom_token_id"
+#define KEY_UNKNOWN "tokenizer.ggml.unknown_token_id"
+#define KEY_PADDING "tokenizer.ggml.padding_token_id"
+#define KEY_SEPARATOR "tokenizer.ggml.seperator_token_id" /* GGUF's spelling */
+#define KEY_MASK "tokenizer.ggml.mask_token_id"
+#define KEY_ADD_BOS "tokenizer.ggml.add_bos_token"
+#define KEY_ADD_EOS "tokenizer.ggml.add_eos_token"
+#define KEY_ADD_SPACE "tokenizer.ggml.add_space_prefix"
+#define KEY_NFC "tokenizer.ggml.normalizer.nfc"
+#define KEY_LOWERCASE "tokenizer.ggml.normalizer.lowercase"
+#define KEY_STRIP_ACCENTS "tokenizer.ggml.normalizer.strip_accents"
+
+#define KEY_ENDS "ingot.tokenizer.end_token_ids"
+#define KEY_MATCHING "ingot.tokenizer.matching"
+#define KEY_IGNORE_MERGES "ingot.tokenizer.ignore_merges"
+#define KEY_PIECE_MERGES "ingot.tokenizer.merges"
+#define KEY_PREPEND_SCHEME "ingot.tokenizer.prepend_scheme"
+#define KEY_SPLIT_AT_SPACES "ingot.tokenizer.split_at_spaces"
+
+/* Values of KEY_MODEL. */
+#define MODEL_BYTE_LEVEL "gpt2"
+#define MODEL_SENTENCEPIECE "llama"
+#define MODEL_WORDPIECE "bert"
+
+/* U+2581, which stands for a space in stored SentencePiece and WordPiece tokens. */
+#define SPACE_MARK "\xe2\x96\x81"
+
+/* Bits of KEY_MATCHING: how an added token is found in a text. */
+enum {
+    MATCH_STRIP_LEFT = 1,  /* it swallows the white space before it */
+    MATCH_STRIP_RIGHT = 2, /* and after it */
+    MATCH_WHOLE_WORD = 4,  /* only where no word touches it */
+    MATCH_NORMALIZED = 8,  /* in the normalized text instead of the raw one */
+};
+
+enum {
+    VOCABULARY_LIMIT = 1 << 22,
+    TOKEN_SIZE_LIMIT = 4096,      /* bounds the work at each byte of a text */
+    WORDPIECE_LONGEST_WORD = 100, /* in characters; a longer word is unknown */
+};

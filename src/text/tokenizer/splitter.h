@@ -1,0 +1,36 @@
+/* The pre-tokenizers of byte-level BPE: patterns that cut a text into words before any merging. */
+#pragma once
+
+#include <stddef.h>
+
+#include "base/error.h"
+
+enum {
+    SPLIT_STAGES = 3,
+};
+
+/* What `tokenizers` has built into its ByteLevel and Digits steps. */
+#define PATTERN_BYTE_LEVEL                                                                                   \
+    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+#define PATTERN_DIGIT "\\p{N}"
+
+typedef struct pre_tokenizer {
+    const char *name;    /* the value of tokenizer.ggml.pre that we write */
+    const char *aliases; /* others that mean the same, with spaces between */
+    /* Each cuts the words of the one before, at both ends of every match. Spelled as in tokenizer.json. */
+    const char *patterns[SPLIT_STAGES];
+    /* What the name implies where a file says nothing more. */
+    bool ignore_merges, add_bos;
+} pre_tokenizer;
+
+/* Both are NULL for one that we don't know. Unused patterns are NULL. */
+const pre_tokenizer *pre_tokenizer_named(const char *name);
+const pre_tokenizer *pre_tokenizer_matching(const char *const patterns[SPLIT_STAGES], bool ignore_merges);
+
+typedef struct splitter splitter;
+typedef void word_sink(void *context, const char *word, size_t size);
+
+splitter *splitter_create(const pre_tokenizer *pre, error *err);
+void splitter_free(splitter *split);
+/* Hands over the words of a valid UTF-8 text in order. Safe from many threads; false if memory runs out. */
+bool splitter_run(const splitter *split, const char *text, size_t size, word_sink *sink, void *context);
