@@ -20,6 +20,8 @@ struct arena_chunk {
 
 static struct arena_chunk *add_chunk(arena *mem, size_t bytes) {
     size_t usual = MIN(MAX(mem->total, (size_t)FIRST_CHUNK), (size_t)LARGEST_CHUNK);
+    if (mem->limit > mem->total)
+        usual = MIN(usual, mem->limit - mem->total);
     size_t size = MAX(bytes, usual);
     if (mem->limit && mem->total + size > mem->limit)
         return NULL;

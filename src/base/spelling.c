@@ -40,6 +40,10 @@ enum {
     LONGEST_NAME = 63,
 };
 
+static bool same_letter(char a, char b) {
+    return tolower((unsigned char)a) == tolower((unsigned char)b);
+}
+
 /* Edits that turn one word into the other; a swap of neighbours is one edit, and case is ignored. */
 static int edit_distance(const char *a, int a_size, const char *b, int b_size) {
     int cost[LONGEST_NAME + 1][LONGEST_NAME + 1] = {{0}};
@@ -49,9 +53,9 @@ static int edit_distance(const char *a, int a_size, const char *b, int b_size) {
                 cost[i][j] = i + j;
                 continue;
             }
-            int differs = tolower((unsigned char)a[i - 1]) != tolower((unsigned char)b[j - 1]);
+            int differs = !same_letter(a[i - 1], b[j - 1]);
             int best = MIN(MIN(cost[i - 1][j], cost[i][j - 1]) + 1, cost[i - 1][j - 1] + differs);
-            if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+            if (i > 1 && j > 1 && same_letter(a[i - 1], b[j - 2]) && same_letter(a[i - 2], b[j - 1]))
                 best = MIN(best, cost[i - 2][j - 2] + 1);
             cost[i][j] = best;
         }

@@ -195,17 +195,27 @@ static void list_word(buffer *list, const char *word, size_t size) {
     buffer_printf(list, "%s%.*s", list->size ? ", " : "", (int)size, word);
 }
 
+/* By custom the quant is the last word of the file's name, or else of its folder's. */
+static void list_quant(buffer *list, const char *name, size_t end) {
+    size_t start = end;
+    while (start && !strchr("-./", name[start - 1]))
+        start--;
+    const char *slash = strrchr(name, '/');
+    if (strcspn(name + start, "0123456789") >= end - start && slash && slash < name + end)
+        list_quant(list, name, (size_t)(slash - name));
+    else
+        list_word(list, name + start, end - start);
+}
+
 const char *select_gguf(json_t *files, const char *folder, const char *quant, error *err) {
     buffer offered = {0}, matching = {0};
     const char *found = NULL;
     size_t count = 0;
     FOR_EACH_NAME(files, name) {
-        size_t stem = gguf_stem(name, folder), word = stem;
+        size_t stem = gguf_stem(name, folder);
         if (!stem)
             continue;
-        while (word && !strchr("-./", name[word - 1]))
-            word--;
-        list_word(&offered, name + word, stem - word);
+        list_quant(&offered, name, stem);
         if (names_quant(name, stem, quant)) {
             list_word(&matching, name, strlen(name));
             found = name;
