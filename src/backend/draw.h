@@ -15,9 +15,13 @@
 #include "backend/backend.h"
 #include "base/util.h"
 
+/* Uniform, and strictly between 0 and 1. */
+static inline float draw_unit(uint64_t key, int32_t token) {
+    return ((float)(mix64(key + 0x9e3779b97f4a7c15u * (uint64_t)token) >> 41) + 0.5f) * 0x1p-23f;
+}
+
 static inline float draw_noise(uint64_t key, int32_t token) {
-    float unit = ((float)(mix64(key + 0x9e3779b97f4a7c15u * (uint64_t)token) >> 41) + 0.5f) * 0x1p-23f;
-    return -logf(-logf(unit));
+    return -logf(-logf(draw_unit(key, token)));
 }
 
 /* `scratch` holds `count` floats. A logit of -infinity or NaN is never drawn, unless all are. */
