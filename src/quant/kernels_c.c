@@ -1,8 +1,6 @@
 /* Four lanes, which the compiler maps to SSE2, NEON or plain floats. */
 #include <math.h>
 
-#include "base/half.h"
-
 #define LANES 4
 #include "quant/lanes/vector.h"
 
@@ -38,12 +36,23 @@ ALWAYS_INLINE floats load_quads(const float *const *sources, size_t at) {
     return load_floats(sources[0] + at);
 }
 
+/* These two are base/half.h's conversions without branches. */
 ALWAYS_INLINE floats from_f16(halves v) {
-    return (floats){f16_to_f32(v[0]), f16_to_f32(v[1]), f16_to_f32(v[2]), f16_to_f32(v[3])};
+    words bits = __builtin_convertvector(v, words);
+    ints rest = (ints)bits & 0x7fff;
+    ints normal = ((rest << 13) + (112 << 23)) | ((rest >= 0x7c00) & 0x7f800000);
+    floats size = choose(rest < 0x400, to_floats(rest) * 0x1p-24f, (floats)normal);
+    return (floats)((words)size | bits >> 15 << 31);
 }
 
 ALWAYS_INLINE halves to_f16(floats v) {
-    return (halves){f32_to_f16(v[0]), f32_to_f16(v[1]), f32_to_f16(v[2]), f32_to_f16(v[3])};
+    floats size = lesser(splat(65536), magnitude(v)); /* what overflows rounds to infinity's bits */
+    words rest = (words)size;
+    words normal = (rest - (112 << 23) + 0xfff + (rest >> 13 & 1)) >> 13,
+          subnormal = (words)(size + 0.5f) & 0x7ff;
+    floats number = choose(size < 0x1p-14f, (floats)subnormal, (floats)normal);
+    words bits = (words)choose(size <= INFINITY, number, (floats)((words){0} + 0x7e00));
+    return __builtin_convertvector(bits | (words)v >> 31 << 15, halves);
 }
 
 #include "quant/lanes/convert.h"

@@ -47,9 +47,10 @@ def reference_encode(name, values, importance):
 
 
 @functools.cache
-def awkward_rows(seed=0, rows=5):
+def awkward_rows():
     """Rows of each kind that takes a search down a different path."""
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
+    rows = 11
     shape = (rows, COLUMNS)
 
     def normal():
@@ -88,13 +89,14 @@ def awkward_rows(seed=0, rows=5):
     return np.repeat(list(kinds), rows), np.concatenate(list(kinds.values())).astype(np.float32)
 
 
-def importance_of(kind, seed=0):
-    rng = np.random.default_rng(seed)
+def importance_of(kind):
+    rng = np.random.default_rng(0)
     spread = rng.lognormal(0, 2, COLUMNS)
     weights = {
         "none": None,
         "spread": spread,
         "sparse": spread * (rng.random(COLUMNS) < 0.08),
+        "one a group": spread * (np.arange(COLUMNS) % 32 == 5),  # makes fits with negative scales
         "partly zero": spread * (np.arange(COLUMNS) // 160 % 3 == 2),
     }[kind]
     return None if weights is None else weights.astype(np.float32)
@@ -109,7 +111,7 @@ def differing_kinds(name, kinds, values, importance):
     return sorted(set(kinds[(actual != expected).reshape(len(values), -1).any(axis=1)].tolist()))
 
 
-@pytest.mark.parametrize("importance", ["none", "spread", "sparse", "partly zero"])
+@pytest.mark.parametrize("importance", ["none", "spread", "sparse", "one a group", "partly zero"])
 @pytest.mark.parametrize("name", ENCODED)
 def test_encoder_writes_llama_cpps_bytes(name, importance):
     assert differing_kinds(name, *awkward_rows(), importance_of(importance)) == []
@@ -120,8 +122,8 @@ def test_types_are_llama_cpps():
         assert ggml().ggml_type_name(number).decode().lower() == name
         assert (ggml().ggml_blck_size(number), ggml().ggml_type_size(number)) == (block_values, block_bytes)
         assert (decodes, encodes) == (name in ENCODED + ONLY_DECODED, name in ENCODED)
-    quantized = range(max(row[0] for row in our_types().values()) + 1)
-    stored = {ggml().ggml_type_name(n).decode().lower() for n in quantized if ggml().ggml_blck_size(n)}
+    numbers = range(max(row[0] for row in our_types().values()) + 1)
+    stored = {ggml().ggml_type_name(n).decode().lower() for n in numbers if ggml().ggml_blck_size(n)}
     assert stored - set(our_types()) == {"q8_1", "q8_k"}  # these two only ever hold activations
 
 

@@ -3,7 +3,6 @@
 
 #include <math.h>
 
-#include "base/half.h"
 #include "format/tensor.h"
 #include "quant/lanes/vector.h"
 

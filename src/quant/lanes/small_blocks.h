@@ -59,8 +59,9 @@ static void choose_bytes(tile *t) {
 static void choose_levels(tile *t) {
     level_tables tables = make_level_tables();
     floats weights[SMALL_BLOCK];
-    group g = t->weighted ? weigh_by_importance(weights, t, 0, SMALL_BLOCK, mean_square(t->x, SMALL_BLOCK, 2))
-                          : weigh_by_square(weights, t->x, SMALL_BLOCK);
+    group g = t->weighted
+                  ? weigh_by_importance(weights, t, 0, SMALL_BLOCK, 2 * mean_square(t->x, SMALL_BLOCK, 1))
+                  : weigh_by_square(weights, t->x, SMALL_BLOCK);
     t->d = fit_levels(&tables, g);
     round_to_levels(t->codes, &tables, t->x, SMALL_BLOCK, t->d);
 }

@@ -185,7 +185,7 @@ static void choose_q6_k(tile *t) {
 /* Unlike the others, this rounds the values with d as it is before it becomes f16. */
 static void choose_iq4_xs(tile *t) {
     level_tables tables = make_level_tables();
-    floats scales[8], weights[32], background = mean_square(t->x, SUPER_BLOCK, 2);
+    floats scales[8], weights[32], background = 2 * mean_square(t->x, SUPER_BLOCK, 1);
     for (int i = 0; i < 8; i++) {
         group g = t->weighted ? weigh_by_importance(weights, t, 32 * i, 32, background)
                               : weigh_by_square(weights, t->x + 32 * i, 32);

@@ -10,7 +10,7 @@ enum {
 };
 
 typedef struct tile {
-    /* What a method is given. The two in the middle are set only if `weighted`. */
+    /* What a method is given. The importance and the row's mean square are set only if `weighted`. */
     floats x[SUPER_BLOCK];
     floats importance[SUPER_BLOCK];
     floats row_mean_square;
@@ -35,9 +35,9 @@ ALWAYS_INLINE floats add_squares(floats sum, const floats *x, int count) {
     return sum;
 }
 
-/* Times `factor`. */
+/* With the sum of squares multiplied by `factor`. */
 ALWAYS_INLINE floats mean_square(const floats *x, int count, float factor) {
-    return add_squares(splat(0), x, count) * (factor / (float)count);
+    return factor * add_squares(splat(0), x, count) / (float)count;
 }
 
 /* The first value of the largest magnitude, with its sign. */
