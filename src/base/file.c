@@ -67,6 +67,16 @@ const char *file_label(const char *path) {
     return strcmp(path, "-") == 0 ? "standard input" : path;
 }
 
+const char *file_base_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+bool file_has_ending(const char *path, const char *ending) {
+    size_t length = strlen(path), wanted = strlen(ending);
+    return length >= wanted && strcmp(path + length - wanted, ending) == 0;
+}
+
 static bool read_all(buffer *out, int fd, const char *label, size_t limit, error *err) {
     char chunk[1 << 16];
     size_t start = out->size;

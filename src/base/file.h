@@ -24,6 +24,9 @@ bool file_read(buffer *out, const char *path, size_t limit, error *err);
 bool file_read_text(buffer *out, const char *path, size_t limit, error *err);
 /* The name of a path in messages: "standard input" for "-". */
 const char *file_label(const char *path);
+/* What follows a path's last slash. */
+const char *file_base_name(const char *path);
+bool file_has_ending(const char *path, const char *ending);
 
 /* Fails with the remedy if these first bytes of a file are a Git LFS pointer. */
 bool file_reject_lfs_pointer(const char *path, const void *data, size_t size, error *err);

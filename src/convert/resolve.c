@@ -1,17 +1,208 @@
+/* A conversion lives at CACHE/models/NAME-PLACE/STATE-QUANT.gguf. PLACE stands for the source's path, and
+ * STATE for the sizes and times of its files and for this converter, so a warm start reads no weights. */
 #include "convert/resolve.h"
 
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
 
-#include "format/gguf.h"
+#include "base/report.h"
+#include "base/util.h"
+#include "convert/convert.h"
+
+/* Raise the revision whenever the same source would be converted to other bytes. */
+static const char converter[] = "ingot " INGOT_VERSION " revision 1";
+
+typedef struct resolver {
+    model_source origin;
+    const mix *mix; /* NULL until it is known */
+    sha256 state;
+    const char *folder, *path; /* in the cache */
+    arena mem;
+} resolver;
+
+static void note_file(resolver *r, const char *path) {
+    struct stat status;
+    if (stat(path, &status) != 0)
+        return;
+    int64_t facts[] = {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec, status.st_ctim.tv_sec,
+                       status.st_ctim.tv_nsec};
+    const char *name = file_base_name(path);
+    sha256_add(&r->state, name, strlen(name) + 1);
+    sha256_add(&r->state, facts, sizeof facts);
+}
+
+static int may_be_read(const struct dirent *entry) {
+    static const char *const endings[] = {".safetensors", ".json", ".jinja", ".model", "merges.txt"};
+    for (size_t i = 0; i < COUNT_OF(endings); i++)
+        if (file_has_ending(entry->d_name, endings[i]))
+            return true;
+    return false;
+}
+
+static void note_folder(resolver *r, const char *folder) {
+    struct dirent **entries;
+    int count = scandir(folder, &entries, may_be_read, alphasort);
+    for (int i = 0; i < count; i++) {
+        char path[PATH_MAX];
+        if (snprintf(path, sizeof path, "%s/%s", folder, entries[i]->d_name) < (int)sizeof path)
+            note_file(r, path);
+        free(entries[i]);
+    }
+    if (count >= 0)
+        free(entries);
+}
+
+static bool survey_folder(resolver *r, error *err) {
+    const char *templates = arena_printf(&r->mem, "%s/additional_chat_templates", r->origin.path);
+    if (!templates)
+        return fail_memory(err);
+    note_folder(r, r->origin.path);
+    note_folder(r, templates);
+    if (r->mix)
+        return true;
+    /* If the weights can't be opened, converting them will say why. */
+    safetensors weights;
+    uint64_t parameters = 0;
+    if (safetensors_open_folder(&weights, r->origin.path, NULL))
+        for (size_t i = 0; i < weights.tensors.count; i++)
+            parameters += weights.tensors.items[i].value_count;
+    safetensors_close(&weights);
+    r->mix = mix_default(parameters);
+    return true;
+}
+
+/* Sets r->path if the file has the wanted quant already. */
+static bool survey_gguf(resolver *r, error *err) {
+    gguf *file = gguf_open(r->origin.path, err);
+    if (!file)
+        return false;
+    int64_t file_type;
+    if (meta_get_int(&file->meta, "general.file_type", &file_type) && file_type == r->mix->file_type)
+        r->path = r->origin.path;
+    for (size_t i = 0; i < file->part_count; i++)
+        note_file(r, file->parts[i].path);
+    gguf_close(file);
+    return true;
+}
+
+static bool name_conversion(resolver *r, const digest *state, error *err) {
+    char absolute[PATH_MAX], hex[DIGEST_HEX_SIZE];
+    digest place;
+    if (!realpath(r->origin.path, absolute))
+        return fail_errno(err, "%s: cannot open", r->origin.path);
+    const char *cache = hub_ingot_cache(&r->mem, err), *name = source_name(&r->origin, &r->mem);
+    if (!cache || !sha256_bytes(absolute, strlen(absolute), &place, err))
+        return false;
+    if (name)
+        r->folder = arena_printf(&r->mem, "%s/models/%.100s-%.16s", cache, name, digest_hex(&place, hex));
+    if (r->folder)
+        r->path = arena_printf(&r->mem, "%s/%.16s-%s.gguf", r->folder, digest_hex(state, hex), r->mix->name);
+    return r->path || fail_memory(err);
+}
+
+/* Returns the locked folder, or -1. Where there are no locks, the worst is that two processes do the same
+ * work. */
+static int lock_folder(const char *path, error *err) {
+    if (!file_make_folders(path, 0777, err))
+        return -1;
+    int folder = open(path, O_RDONLY | O_CLOEXEC);
+    if (folder < 0) {
+        fail_errno(err, "%s: cannot open", path);
+        return -1;
+    }
+    for (bool told = false; flock(folder, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; told = true) {
+        if (!told)
+            log_line(LOG_NOTE, "waiting for another process that is converting this model");
+        if (report_cancelled()) {
+            close(folder);
+            fail_as(err, ERROR_CANCELLED, "interrupted");
+            return -1;
+        }
+        nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL);
+    }
+    return folder;
+}
+
+/* Conversions to the same quant, of what the source used to be. */
+static void remove_outdated(const resolver *r) {
+    const char *current = file_base_name(r->path), *ending = strchr(current, '-');
+    DIR *listing = opendir(r->folder);
+    if (!listing)
+        return;
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        if (file_has_ending(entry->d_name, ending) && strcmp(entry->d_name, current) != 0)
+            unlinkat(dirfd(listing), entry->d_name, 0);
+    closedir(listing);
+}
+
+/* A damaged conversion is made again. */
+static bool is_cached(const resolver *r) {
+    gguf *file = gguf_open(r->path, NULL);
+    bool whole = file != NULL;
+    gguf_close(file);
+    return whole;
+}
+
+static bool convert_source(const resolver *r, const source *src, int threads, error *err) {
+    log_line(LOG_NOTE, "converting %s to %s, once", r->origin.repo ? r->origin.repo : r->origin.path,
+             r->mix->name);
+    conversion c;
+    recipe plain = {.mix = r->mix, .allow_requantize = true};
+    bool ok = conversion_open(&c, src, NULL, err) &&
+              conversion_add(&c, &plain, r->path, (gguf_split){0}, err) && conversion_run(&c, threads, err);
+    conversion_close(&c);
+    if (ok)
+        remove_outdated(r);
+    return ok;
+}
+
+static bool fill_cache(const resolver *r, int threads, error *err) {
+    source *src = source_open(&r->origin, NULL, err);
+    int lock = src ? lock_folder(r->folder, err) : -1;
+    bool ok = lock >= 0 && (is_cached(r) || convert_source(r, src, threads, err));
+    if (lock >= 0)
+        close(lock);
+    source_close(src);
+    return ok;
+}
+
+static bool resolve(resolver *r, const char *model, const char *quant, int threads, error *err) {
+    if (!hub_resolve(&r->origin, model, HUB_WEIGHTS, &r->mem, err))
+        return false;
+    /* In a repository of GGUF files, `:quant` has chosen the file. */
+    if (!quant && r->origin.kind == SOURCE_GGUF) {
+        r->path = r->origin.path;
+        return true;
+    }
+    quant = quant ? quant : r->origin.quant;
+    r->mix = quant ? mix_find(quant, err) : NULL;
+    if (quant && !r->mix)
+        return false;
+    digest state;
+    sha256_add(&r->state, converter, sizeof converter);
+    bool ok = r->origin.kind == SOURCE_GGUF ? survey_gguf(r, err) : survey_folder(r, err);
+    if (!sha256_finish(&r->state, &state, ok ? err : NULL) || !ok)
+        return false;
+    return r->path || (name_conversion(r, &state, err) && (is_cached(r) || fill_cache(r, threads, err)));
+}
 
 char *resolve_model(const char *model, const char *quant, int threads, error *err) {
-    (void)threads;
-    if (quant || file_is_folder(model) || !file_exists(model)) {
-        fail(err, "%s: only an existing GGUF can be used so far", model);
-        return NULL;
+    resolver r = {0};
+    char *path = NULL;
+    if (resolve(&r, model, quant, threads, err)) {
+        path = strdup(r.path);
+        if (!path)
+            fail_memory(err);
     }
-    char *path = strdup(model);
-    if (!path)
-        fail_memory(err);
+    arena_free(&r.mem);
     return path;
 }

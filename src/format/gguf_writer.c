@@ -203,25 +203,27 @@ bool gguf_writer_put(const gguf_writer *writer, size_t tensor_index, uint64_t of
     return atomic_file_write_at(&p->file, p->data_start + t->offset + offset, data, size, err);
 }
 
-bool gguf_writer_amend(gguf_writer *writer, const char *key, const char *value, error *err) {
-    const char *before = meta_get_string(&writer->meta, key);
-    if (!before || strlen(before) != strlen(value))
-        return fail(err, "%s: no room was left for %s", writer->parts[0].path, key);
-    meta_set_string(&writer->meta, key, value);
-    return true;
+void gguf_writer_amend(gguf_writer *writer, const metadata *changes) {
+    meta_set_all(&writer->meta, changes);
+}
+
+static bool commit_part(gguf_writer *writer, size_t index, error *err) {
+    part *p = &writer->parts[index];
+    buffer header = {0};
+    bool ok = put_header(&header, writer, index, err);
+    if (ok && ROUND_UP(header.size, writer->alignment) != p->data_start)
+        ok = fail(err, "%s: the metadata changed size after the file was laid out", p->path);
+    ok = ok && atomic_file_write_at(&p->file, 0, header.data, header.size, err) &&
+         atomic_file_commit(&p->file, true, err);
+    buffer_free(&header);
+    return ok;
 }
 
 bool gguf_writer_commit(gguf_writer *writer, error *err) {
-    bool ok = true;
-    for (size_t i = writer->part_count; ok && i-- > 0;) {
-        atomic_file *file = &writer->parts[i].file;
-        buffer header = {0};
-        ok = put_header(&header, writer, i, err) &&
-             atomic_file_write_at(file, 0, header.data, header.size, err) &&
-             atomic_file_commit(file, true, err);
-        buffer_free(&header);
-    }
-    return ok;
+    for (size_t i = writer->part_count; i-- > 0;)
+        if (!commit_part(writer, i, err))
+            return false;
+    return true;
 }
 
 void gguf_writer_free(gguf_writer *writer) {

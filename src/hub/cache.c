@@ -145,15 +145,22 @@ static const char *blob_hash(const char *path, char target[CACHE_PATH_SIZE]) {
                                                                                               : NULL;
 }
 
-bool hub_file_sha256(const char *path, digest *out, error *err) {
-    char target[CACHE_PATH_SIZE], hex[DIGEST_HEX_SIZE];
+bool hub_known_sha256(const char *path, digest *out) {
+    char target[CACHE_PATH_SIZE];
     const char *hash = blob_hash(path, target);
     struct stat status;
-    if (hash && stat(path, &status) == 0 && status.st_mtim.tv_nsec == verified_mark(&status, hash)) {
-        for (size_t i = 0; i < sizeof out->bytes; i++)
-            out->bytes[i] = (uint8_t)strtoul((char[]){hash[2 * i], hash[2 * i + 1], 0}, NULL, 16);
+    if (!hash || stat(path, &status) != 0 || status.st_mtim.tv_nsec != verified_mark(&status, hash))
+        return false;
+    for (size_t i = 0; i < sizeof out->bytes; i++)
+        out->bytes[i] = (uint8_t)strtoul((char[]){hash[2 * i], hash[2 * i + 1], 0}, NULL, 16);
+    return true;
+}
+
+bool hub_file_sha256(const char *path, digest *out, error *err) {
+    if (hub_known_sha256(path, out))
         return true;
-    }
+    char target[CACHE_PATH_SIZE], hex[DIGEST_HEX_SIZE];
+    const char *hash = blob_hash(path, target);
     if (!sha256_file(path, out, err))
         return false;
     if (hash && strcmp(digest_hex(out, hex), hash) == 0)

@@ -46,6 +46,8 @@ const char *hub_fetch_file(const hub_reference *ref, arena *mem, error *err);
 
 /* A file's SHA-256. A blob of the hub cache that has not changed since it was verified is not read. */
 bool hub_file_sha256(const char *path, digest *out, error *err);
+/* The same, but false where the file would have to be read. */
+bool hub_known_sha256(const char *path, digest *out);
 
 /* ingot's own cache, which may not exist yet: INGOT_CACHE, XDG_CACHE_HOME/ingot or ~/.cache/ingot. */
 const char *hub_ingot_cache(arena *mem, error *err);

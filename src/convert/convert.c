@@ -1,0 +1,187 @@
+#include "convert/convert.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/util.h"
+#include "convert/walk.h"
+#include "quant/quant.h"
+
+enum {
+    QUANTIZATION_VERSION = 2, /* of the block layouts */
+};
+
+static const imatrix *importance_of(const conversion *c) {
+    return c->importance.entries.count ? &c->importance : NULL;
+}
+
+bool conversion_open(conversion *c, const source *src, const char *imatrix_path, error *err) {
+    *c = (conversion){.src = src};
+    if (imatrix_path && !(imatrix_read(&c->importance, imatrix_path, err) &&
+                          plan_check_imatrix(src, &c->importance, imatrix_path, err)))
+        return false;
+    return provenance_open(&c->inputs, src, imatrix_path, err);
+}
+
+void conversion_close(conversion *c) {
+    for (size_t i = 0; i < c->outputs.count; i++)
+        gguf_writer_free(c->outputs.items[i].writer);
+    free(c->outputs.items);
+    imatrix_free(&c->importance);
+    provenance_close(&c->inputs);
+    arena_free(&c->mem);
+    *c = (conversion){0};
+}
+
+static void describe_output(const conversion *c, const recipe *r, metadata *meta) {
+    static const char *const about_encoding[] = {"quantize.imatrix.", "ingot.imatrix."};
+    const metadata *given = &c->src->meta;
+    for (const meta_entry *e = given->entries.items; e < given->entries.items + given->entries.count; e++) {
+        bool outdated = false;
+        for (size_t i = 0; i < COUNT_OF(about_encoding); i++)
+            outdated |= strncmp(e->key, about_encoding[i], strlen(about_encoding[i])) == 0;
+        if (!outdated)
+            meta_set(meta, e);
+    }
+    meta_set_u32(meta, "general.file_type", r->mix->file_type);
+    meta_set_u32(meta, "general.quantization_version", QUANTIZATION_VERSION);
+    if (importance_of(c)) {
+        if (c->importance.dataset)
+            meta_set_string(meta, "quantize.imatrix.dataset", file_base_name(c->importance.dataset));
+        meta_set_u32(meta, "quantize.imatrix.entries_count", (uint32_t)c->importance.entries.count);
+        meta_set_u32(meta, "quantize.imatrix.chunks_count", c->importance.chunk_count);
+    }
+    buffer words = {0};
+    recipe_describe(r, &words);
+    meta_set_string(meta, "ingot.recipe", buffer_text(&words));
+    meta->failed |= words.failed;
+    buffer_free(&words);
+    provenance_to_metadata(&c->inputs, meta);
+}
+
+bool conversion_add(conversion *c, const recipe *r, const char *path, gguf_split split, error *err) {
+    size_t count = c->src->tensors.count;
+    conversion_output out = {.mix = r->mix, .tensors = ARENA_NEW(&c->mem, tensor, count)};
+    if (!out.tensors || !array_reserve(&c->outputs, c->outputs.count + 1))
+        return fail_memory(err);
+    if (!plan_tensors(c->src, r, importance_of(c) != NULL, out.tensors, err))
+        return false;
+    metadata meta = {0};
+    describe_output(c, r, &meta);
+    out.writer = gguf_writer_plan(path, &meta, out.tensors, count, split, err);
+    meta_free(&meta);
+    if (!out.writer)
+        return false;
+    c->outputs.items[c->outputs.count++] = out;
+    for (size_t i = 0; i < gguf_writer_part_count(out.writer); i++)
+        if (provenance_reads(&c->inputs, gguf_writer_part_path(out.writer, i)))
+            return fail(err, "%s: is one of the inputs; choose another name for the output",
+                        gguf_writer_part_path(out.writer, i));
+    return true;
+}
+
+typedef struct encoder_space {
+    buffer bytes, importance, decoded;
+} encoder_space;
+
+typedef struct encoder {
+    const conversion *c;
+    encoder_space *spaces; /* one for each thread */
+} encoder;
+
+/* Scales are halves, so a huge value can turn into infinity in any type but f32. */
+static bool check_range(const source_tensor *t, tensor_type type, const void *bytes, size_t count,
+                        buffer *space, error *err) {
+    float *decoded = scratch_take(space, count, sizeof *decoded, err);
+    if (!decoded)
+        return false;
+    quant_decode(type, bytes, decoded, count);
+    if (first_non_finite(decoded, count) == count)
+        return true;
+    fail(err, "holds values too large for %s; give it bf16 or f32 with --tensor-type", type_name(type));
+    return source_blame(t, err);
+}
+
+/* The chunk's bytes in a type, or NULL. */
+static const void *encode_chunk(const conversion *c, const row_chunk *chunk, tensor_type type,
+                                encoder_space *space, error *err) {
+    const source_tensor *t = &c->src->tensors.items[chunk->tensor];
+    size_t columns = t->info.dims[0], row_bytes = type_row_bytes(type, columns);
+    void *bytes = scratch_take(&space->bytes, chunk->count, row_bytes, err);
+    float *importance = scratch_take(&space->importance, columns, sizeof *importance, err);
+    if (!bytes || !importance)
+        return NULL;
+    if (type == t->info.type && source_is_verbatim(t))
+        return tensor_read(&t->info, chunk->first * row_bytes, bytes, chunk->count * row_bytes, err) ? bytes
+                                                                                                     : NULL;
+    const imatrix_entry *entry = plan_importance(importance_of(c), &t->info);
+    if (entry)
+        imatrix_means(entry, chunk->first / t->info.dims[1] * columns, columns, importance);
+    quant_encode(type, chunk->values, bytes, chunk->count, columns, entry ? importance : NULL);
+    if (chunk->exceeds_half && !check_range(t, type, bytes, chunk->count * columns, &space->decoded, err))
+        return NULL;
+    return bytes;
+}
+
+static tensor_type type_in(const conversion_output *out, const row_chunk *chunk) {
+    return out->tensors[chunk->tensor].type;
+}
+
+/* Outputs that give the tensor the same type share one encoding. */
+static bool write_chunk(void *context, const row_chunk *chunk, int worker, error *err) {
+    const encoder *e = context;
+    const conversion_output *begin = e->c->outputs.items, *end = begin + e->c->outputs.count;
+    bool written[TYPE_LIMIT] = {0};
+    for (const conversion_output *first = begin; first < end; first++) {
+        tensor_type type = type_in(first, chunk);
+        if (written[type])
+            continue;
+        written[type] = true;
+        size_t row_bytes = type_row_bytes(type, first->tensors[chunk->tensor].dims[0]);
+        const void *bytes = encode_chunk(e->c, chunk, type, &e->spaces[worker], err);
+        if (!bytes)
+            return false;
+        for (const conversion_output *out = first; out < end; out++)
+            if (type_in(out, chunk) == type &&
+                !gguf_writer_put(out->writer, chunk->tensor, chunk->first * row_bytes, bytes,
+                                 chunk->count * row_bytes, err))
+                return false;
+    }
+    return true;
+}
+
+static bool write_tensors(conversion *c, pool *workers, error *err) {
+    encoder e = {c, calloc((size_t)pool_size(workers), sizeof *e.spaces)};
+    if (!e.spaces)
+        return fail_memory(err);
+    bool ok = walk_source(c->src, &c->inputs, workers, write_chunk, &e, err);
+    for (int i = 0; i < pool_size(workers); i++) {
+        buffer_free(&e.spaces[i].bytes);
+        buffer_free(&e.spaces[i].importance);
+        buffer_free(&e.spaces[i].decoded);
+    }
+    free(e.spaces);
+    return ok;
+}
+
+static bool commit_outputs(conversion *c, error *err) {
+    metadata hashes = {0};
+    provenance_to_metadata(&c->inputs, &hashes);
+    bool ok = true;
+    for (size_t i = 0; ok && i < c->outputs.count; i++) {
+        gguf_writer_amend(c->outputs.items[i].writer, &hashes);
+        ok = gguf_writer_commit(c->outputs.items[i].writer, err);
+    }
+    meta_free(&hashes);
+    return ok;
+}
+
+bool conversion_run(conversion *c, int threads, error *err) {
+    for (size_t i = 0; i < c->outputs.count; i++)
+        if (!gguf_writer_start(c->outputs.items[i].writer, err))
+            return false;
+    pool *workers = pool_create(threads, err);
+    bool ok = workers && write_tensors(c, workers, err);
+    pool_destroy(workers);
+    return ok && commit_outputs(c, err);
+}

@@ -1,0 +1,300 @@
+#include "convert/plan.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/report.h"
+#include "base/util.h"
+#include "quant/quant.h"
+
+#define TYPE_UNSET TYPE_LIMIT
+
+typedef struct type_override {
+    pattern *names;
+    tensor_type type;
+    bool used;
+} type_override;
+
+/* A recipe's words, understood. */
+typedef struct choices {
+    type_override *overrides;
+    size_t override_count;
+    tensor_type output, embedding;
+    arena mem;
+} choices;
+
+static bool parse_type(const char *name, tensor_type *out, error *err) {
+    *out = TYPE_UNSET;
+    if (!name || (type_from_name(name, out) && quant_can_encode(*out)))
+        return true;
+    buffer known = {0};
+    for (tensor_type type = 0; type < TYPE_LIMIT; type++)
+        if (type_layout_of(type) && quant_can_encode(type))
+            buffer_printf(&known, "%s%s", known.size ? ", " : "", type_name(type));
+    fail_as(err, ERROR_USAGE, "'%s' is not a tensor type that ingot writes; choose from %s", name,
+            buffer_text(&known));
+    buffer_free(&known);
+    return false;
+}
+
+static bool parse_override(type_override *out, const char *text, arena *mem, error *err) {
+    const char *equals = strrchr(text, '=');
+    if (!equals || equals == text)
+        return fail_as(err, ERROR_USAGE, "'%s' is not REGEX=TYPE, such as ffn_down=q6_k", text);
+    const char *names = arena_printf(mem, "%.*s", (int)(equals - text), text);
+    if (!names)
+        return fail_memory(err);
+    out->names = parse_type(equals + 1, &out->type, err) ? pattern_compile(names, err) : NULL;
+    return out->names != NULL;
+}
+
+static bool choices_parse(choices *c, const recipe *r, error *err) {
+    *c = (choices){0};
+    c->overrides = ARENA_NEW(&c->mem, type_override, r->tensor_type_count);
+    if (!c->overrides)
+        return fail_memory(err);
+    for (; c->override_count < r->tensor_type_count; c->override_count++)
+        if (!parse_override(&c->overrides[c->override_count], r->tensor_types[c->override_count], &c->mem,
+                            err))
+            return fail_in(err, "--tensor-type");
+    return (parse_type(r->output_type, &c->output, err) || fail_in(err, "--output-tensor-type")) &&
+           (parse_type(r->embedding_type, &c->embedding, err) || fail_in(err, "--token-embedding-type"));
+}
+
+static void choices_free(choices *c) {
+    for (size_t i = 0; i < c->override_count; i++)
+        pattern_free(c->overrides[i].names);
+    arena_free(&c->mem);
+}
+
+bool recipe_check(const recipe *r, error *err) {
+    choices c;
+    bool ok = choices_parse(&c, r, err);
+    choices_free(&c);
+    return ok;
+}
+
+void recipe_describe(const recipe *r, buffer *out) {
+    buffer_printf(out, "-q %s%s", r->mix->name, r->pure ? " --pure" : "");
+    for (size_t i = 0; i < r->tensor_type_count; i++)
+        buffer_printf(out, " --tensor-type '%s'", r->tensor_types[i]);
+    if (r->output_type)
+        buffer_printf(out, " --output-tensor-type %s", r->output_type);
+    if (r->embedding_type)
+        buffer_printf(out, " --token-embedding-type %s", r->embedding_type);
+}
+
+bool plan_is_quantizable(const tensor *t) {
+    /* Norms, routers, position tables, convolution kernels and small mixing weights. */
+    static const char *const kept[] = {
+        "_norm.weight", "ffn_gate_inp.weight", "position_embd", "token_types",      "attn_rel_b.",
+        "ssm_conv1d",   "shortconv.conv.",     "altup",         "laurel",           "per_layer_model_proj",
+        ".patch_embd",  "time_mix_first.",     "time_mix_w0.",  "time_mix_w1.",     "time_mix_w2.",
+        "time_mix_v0.", "time_mix_v1.",        "time_mix_v2.",  "time_mix_a0.",     "time_mix_a1.",
+        "time_mix_a2.", "time_mix_g1.",        "time_mix_g2.",  "time_mix_decay_w", "time_mix_lerp_fused.",
+    };
+    for (size_t i = 0; i < COUNT_OF(kept); i++)
+        if (strstr(t->name, kept[i]))
+            return false;
+    return tensor_rows(t) > 1 && file_has_ending(t->name, "weight") && quant_can_decode(t->type);
+}
+
+static bool is_embedding(const char *name) {
+    return strcmp(name, "token_embd.weight") == 0 || strcmp(name, "per_layer_token_embd.weight") == 0;
+}
+
+static tensor_role role_of(const char *name) {
+    static const struct {
+        const char *part;
+        tensor_role role;
+    } roles[] = {
+        {"attn_v.weight", ROLE_VALUE},
+        {"attn_qkv.weight", ROLE_VALUE},
+        {"attn_kv_b.weight", ROLE_VALUE},
+        {"attn_k.weight", ROLE_KEY},
+        {"attn_output.weight", ROLE_ATTENTION_OUT},
+        {"ffn_down", ROLE_DOWN},
+    };
+    for (size_t i = 0; i < COUNT_OF(roles); i++)
+        if (strstr(name, roles[i].part))
+            return roles[i].role;
+    return is_embedding(name)                   ? ROLE_EMBEDDING
+           : strcmp(name, "output.weight") == 0 ? ROLE_OUTPUT
+                                                : ROLE_OTHER;
+}
+
+/* -1 outside the layers. */
+static long layer_of(const char *name) {
+    return strncmp(name, "blk.", 4) == 0 && isdigit((unsigned char)name[4]) ? strtol(name + 4, NULL, 10) : -1;
+}
+
+static int compare_by_layer(const void *a, const void *b) {
+    const char *left = (*(tensor *const *)a)->name, *right = (*(tensor *const *)b)->name;
+    long x = layer_of(left), y = layer_of(right);
+    return x == y ? strcmp(left, right) : x < y ? -1 : 1;
+}
+
+/* The first layer's, where layers differ. */
+static int64_t hyperparameter(const metadata *meta, const char *name, int64_t fallback) {
+    char key[256];
+    snprintf(key, sizeof key, "%s.%s", meta_get_string(meta, "general.architecture"), name);
+    const meta_entry *entry = meta_find(meta, key);
+    if (entry)
+        meta_int_at(entry, 0, &fallback);
+    return MIN(MAX(fallback, 0), INT32_MAX);
+}
+
+typedef struct planner {
+    const recipe *recipe;
+    choices choices;
+    mix_site site;
+    bool tied;
+    int64_t value_count, values_seen, downs_seen;
+    size_t fallbacks;
+} planner;
+
+static void describe_model(planner *p, const source *src, bool has_imatrix) {
+    int64_t heads = hyperparameter(&src->meta, "attention.head_count", 0);
+    int64_t key_heads = hyperparameter(&src->meta, "attention.head_count_kv", heads);
+    p->site = (mix_site){
+        .layers = hyperparameter(&src->meta, "block_count", 0),
+        .queries_per_key = key_heads ? heads / key_heads : 0,
+        .experts = hyperparameter(&src->meta, "expert_count", 0),
+        .has_imatrix = has_imatrix,
+    };
+    p->tied = !source_find(src, "output.weight");
+    for (size_t i = 0; i < src->tensors.count; i++)
+        p->value_count += role_of(src->tensors.items[i].info.name) == ROLE_VALUE;
+}
+
+/* As in llama-quantize, a tensor's position counts only those before it that the mix was asked about. */
+static tensor_type ask_mix(planner *p, const char *name, tensor_role role) {
+    mix_site site = p->site;
+    site.role = role;
+    if (role == ROLE_VALUE) {
+        site.position = p->values_seen++;
+        site.count = p->value_count;
+    } else if (role == ROLE_DOWN) {
+        site.position = site.experts > 1 ? layer_of(name) : p->downs_seen++;
+        site.count = site.layers;
+    }
+    return mix_choose(p->recipe->mix, &site);
+}
+
+static tensor_type wanted_type(planner *p, const char *name) {
+    choices *c = &p->choices;
+    tensor_role role = role_of(name);
+    tensor_type named = role == ROLE_EMBEDDING ? c->embedding : role == ROLE_OUTPUT ? c->output : TYPE_UNSET;
+    for (type_override *o = c->overrides; o < c->overrides + c->override_count; o++) {
+        if (pattern_finds(o->names, name)) {
+            o->used = true;
+            named = named == TYPE_UNSET ? o->type : named;
+        }
+    }
+    if (named != TYPE_UNSET)
+        return named;
+    if (p->recipe->pure)
+        return p->recipe->mix->base;
+    if (role == ROLE_EMBEDDING && p->tied)
+        return c->output != TYPE_UNSET ? c->output : ask_mix(p, name, ROLE_OUTPUT);
+    return ask_mix(p, name, role);
+}
+
+static bool plan_tensor(planner *p, const source_tensor *from, tensor *t, error *err) {
+    if (plan_is_quantizable(t)) {
+        tensor_type wanted = wanted_type(p, t->name);
+        t->type = mix_fit_rows(wanted, t->dims[0]);
+        p->fallbacks += t->type != wanted;
+    }
+    bool encoded = t->type != from->info.type || !source_is_verbatim(from);
+    if (encoded && type_is_quantized(from->info.type) && type_is_quantized(t->type) &&
+        !p->recipe->allow_requantize) {
+        fail(err,
+             "is %s already, and quantizing twice loses quality; start from the original weights, "
+             "or pass --allow-requantize",
+             type_name(from->info.type));
+        return source_blame(from, err);
+    }
+    if (encoded && !quant_can_encode(t->type)) {
+        fail(err, "cannot be written as %s; start from the original weights", type_name(t->type));
+        return source_blame(from, err);
+    }
+    return tensor_set_size(t, err);
+}
+
+static bool plan_in_layer_order(planner *p, const source *src, tensor *out, error *err) {
+    size_t count = src->tensors.count;
+    tensor **order = ARENA_NEW(&p->choices.mem, tensor *, count);
+    if (!order)
+        return fail_memory(err);
+    for (size_t i = 0; i < count; i++) {
+        const tensor *given = &src->tensors.items[i].info;
+        out[i] = (tensor){.name = given->name, .type = given->type, .dim_count = given->dim_count};
+        memcpy(out[i].dims, given->dims, sizeof given->dims);
+        order[i] = &out[i];
+    }
+    qsort(order, count, sizeof *order, compare_by_layer);
+    for (size_t i = 0; i < count; i++)
+        if (!plan_tensor(p, &src->tensors.items[order[i] - out], order[i], err))
+            return false;
+    return true;
+}
+
+bool plan_tensors(const source *src, const recipe *r, bool has_imatrix, tensor *out, error *err) {
+    planner p = {.recipe = r};
+    describe_model(&p, src, has_imatrix);
+    bool ok = choices_parse(&p.choices, r, err) && plan_in_layer_order(&p, src, out, err);
+    for (size_t i = 0; ok && i < p.choices.override_count; i++)
+        if (!p.choices.overrides[i].used)
+            log_line(LOG_WARN, "--tensor-type %s matches no matrix; --dry-run lists their names",
+                     r->tensor_types[i]);
+    if (ok && p.fallbacks)
+        log_line(LOG_NOTE, "%s: the rows of %zu tensors don't divide into blocks, so those get a larger type",
+                 r->mix->name, p.fallbacks);
+    choices_free(&p.choices);
+    return ok;
+}
+
+static size_t inputs_of(const tensor *t) {
+    return t->dims[0] * t->dims[2] * t->dims[3];
+}
+
+const imatrix_entry *plan_importance(const imatrix *matrix, const tensor *t) {
+    const imatrix_entry *entry = matrix ? imatrix_find(matrix, t->name) : NULL;
+    return entry && entry->columns * entry->matrices == inputs_of(t) ? entry : NULL;
+}
+
+static bool check_entry(const source *src, const imatrix_entry *entry, const char *path, error *err) {
+    static const char remedy[] = "it was computed on another model, so make a new one with `ingot imatrix`";
+    const source_tensor *t = source_find(src, entry->name);
+    size_t inputs = entry->columns * entry->matrices;
+    if (!t && layer_of(entry->name) >= 0)
+        return fail(err, "%s: has tensor %s, which this model lacks; %s", path, entry->name, remedy);
+    if (t && inputs != inputs_of(&t->info) && !is_embedding(entry->name))
+        return fail(err, "%s: has %zu inputs for tensor %s, but this model has %zu; %s", path, inputs,
+                    entry->name, inputs_of(&t->info), remedy);
+    return true;
+}
+
+bool plan_check_imatrix(const source *src, const imatrix *matrix, const char *path, error *err) {
+    for (size_t i = 0; i < matrix->entries.count; i++)
+        if (!check_entry(src, &matrix->entries.items[i], path, err))
+            return false;
+    const char *missing = NULL;
+    size_t covered = 0, missing_count = 0;
+    for (size_t i = 0; i < src->tensors.count; i++) {
+        const tensor *t = &src->tensors.items[i].info;
+        if (plan_importance(matrix, t))
+            covered++;
+        else if (plan_is_quantizable(t) && layer_of(t->name) >= 0 && missing_count++ == 0)
+            missing = t->name;
+    }
+    if (covered == 0)
+        return fail(err, "%s: names none of this model's tensors; make a new one with `ingot imatrix`", path);
+    if (missing)
+        log_line(LOG_WARN, "%s: has nothing for %zu tensors, such as %s; is it this model's?", path,
+                 missing_count, missing);
+    return true;
+}

@@ -1,0 +1,31 @@
+/* Which type each tensor of a source gets. */
+#pragma once
+
+#include "convert/mix.h"
+#include "convert/source.h"
+#include "format/imatrix.h"
+
+/* A zeroed one, given a mix, is the plain `-q`. Types are named as the user typed them. */
+typedef struct recipe {
+    const mix *mix;
+    bool pure;                       /* the mix's base type everywhere */
+    const char *const *tensor_types; /* "REGEX=TYPE"; the first that matches decides */
+    size_t tensor_type_count;
+    const char *output_type, *embedding_type; /* or NULL */
+    bool allow_requantize;
+} recipe;
+
+/* Finds the mistakes that can be seen without a model; they are ERROR_USAGE. `mix` may still be NULL. */
+bool recipe_check(const recipe *r, error *err);
+/* Appends the options that ask for this recipe. */
+void recipe_describe(const recipe *r, buffer *out);
+
+/* Whether quantizing applies to a tensor at all. Vectors and small steering matrices stay as they are. */
+bool plan_is_quantizable(const tensor *t);
+/* Fills `out` with the name, shape, type and size of each of the source's tensors. */
+bool plan_tensors(const source *src, const recipe *r, bool has_imatrix, tensor *out, error *err);
+
+/* Fails if the matrix, read from `path`, was computed on another model. */
+bool plan_check_imatrix(const source *src, const imatrix *matrix, const char *path, error *err);
+/* The entry to encode a tensor with, or NULL. */
+const imatrix_entry *plan_importance(const imatrix *matrix, const tensor *t);

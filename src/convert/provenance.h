@@ -1,0 +1,37 @@
+/* What a converted file says about where it came from. Nothing in it depends on the clock or the machine. */
+#pragma once
+
+#include "convert/source.h"
+
+typedef enum input_kind {
+    INPUT_SOURCE,
+    INPUT_LORA,
+    INPUT_IMATRIX,
+    INPUT_KINDS,
+} input_kind;
+
+typedef struct input_file {
+    input_kind kind;
+    mapped_file file;
+    uint64_t hashed; /* bytes so far */
+    sha256 hash;
+    bool done;
+    digest value; /* zeros until it is done */
+} input_file;
+
+/* Hashing is slow and serial, so it goes in slices beside the real work. A zeroed one is closed. */
+typedef struct provenance {
+    const source *src;
+    ARRAY(input_file) inputs;
+} provenance;
+
+/* `imatrix_path` may be NULL. Close `p` whether this succeeds or not. */
+bool provenance_open(provenance *p, const source *src, const char *imatrix_path, error *err);
+void provenance_close(provenance *p);
+
+/* Hashes one input up to a share of its size; 1 finishes it. Different inputs may go on different threads. */
+bool provenance_advance(provenance *p, size_t input, double share, error *err);
+/* Sets the ingot.* keys. They have their final size even before the hashes are done. */
+void provenance_to_metadata(const provenance *p, metadata *meta);
+/* Whether a path names one of the inputs. */
+bool provenance_reads(const provenance *p, const char *path);

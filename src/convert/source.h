@@ -1,0 +1,49 @@
+/* A model to convert, as its GGUF would hold it: metadata, and tensors that read as rows of f32 whether they
+ * come from a GGUF or from safetensors, through FP8 scales or an adapter. */
+#pragma once
+
+#include "convert/lora.h"
+#include "format/gguf.h"
+#include "hub/hub.h"
+
+typedef struct source_tensor {
+    tensor info;             /* `data` is set if it is stored as GGUF stores it; else `type` is f32 */
+    const tensor_spec *spec; /* NULL in a GGUF without an adapter */
+    stored_matrix matrix;    /* where the values are, unless `info.data` is set */
+    lora_change change;
+} source_tensor;
+
+typedef ARRAY(const char *) path_list;
+
+typedef struct source {
+    model_source origin;
+    metadata meta;
+    ARRAY(source_tensor) tensors; /* in file order */
+    path_list files;              /* all that the model is read from */
+    gguf *file;                   /* or else `checkpoint` is open */
+    safetensors checkpoint;
+    tensor_specs specs;
+    lora adapter; /* closed if there is none */
+    arena mem;
+} source;
+
+/* `origin`'s strings must outlive the source. `adapter` is a PEFT folder, or NULL. */
+source *source_open(const model_source *origin, const char *adapter, error *err);
+void source_close(source *src);
+
+/* What to call a model: its repository, folder or file without the path. NULL when memory runs out. */
+char *source_name(const model_source *origin, arena *mem);
+uint64_t source_parameter_count(const source *src);
+/* NULL if there is none. Takes linear time. */
+const source_tensor *source_find(const source *src, const char *name);
+
+/* Whether the bytes at `info.data` are the tensor's final values. */
+static inline bool source_is_verbatim(const source_tensor *t) {
+    return t->info.data && !t->change.right.values;
+}
+
+/* Reads whole rows of a tensor whose type can be decoded. Safe from any thread that has its own scratch. */
+bool source_read_rows(const source_tensor *t, size_t first, size_t count, float *out, read_scratch *scratch,
+                      error *err);
+/* Puts the tensor's file and its name there before the message in *err. Always false. */
+bool source_blame(const source_tensor *t, error *err);

@@ -1,0 +1,197 @@
+#include "convert/source_folder.h"
+
+#include <string.h>
+
+#include "base/util.h"
+#include "text/tokenizer/tokenizer.h"
+
+static const char *const settings_files[] = {
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+};
+
+/* Matches a checkpoint's tensors with a family's. */
+typedef struct binder {
+    source *src;
+    const json_t *config;
+    const model_shape *shape;
+    bool *used; /* for each of the checkpoint's tensors */
+} binder;
+
+static const safe_tensor *find_stored(const binder *b, const tensor_spec *spec) {
+    for (size_t i = 0; i < COUNT_OF(spec->sources); i++) {
+        const safe_tensor *t =
+            spec->sources[i] ? safetensors_find(&b->src->checkpoint, spec->sources[i]) : NULL;
+        if (t)
+            return t;
+    }
+    return NULL;
+}
+
+static const safe_tensor *find_stored_as(const binder *b, const char *gguf_name) {
+    for (size_t i = 0; i < b->src->specs.count; i++)
+        if (strcmp(b->src->specs.items[i].name, gguf_name) == 0)
+            return find_stored(b, &b->src->specs.items[i]);
+    return NULL;
+}
+
+static bool same_bytes(const safe_tensor *a, const safe_tensor *b) {
+    char ours[1 << 15], theirs[sizeof ours];
+    uint64_t size = a->value_count * a->value_size;
+    bool same = a->value_count == b->value_count && strcmp(a->dtype, b->dtype) == 0;
+    for (uint64_t at = 0; same && at < size; at += sizeof ours) {
+        size_t step = MIN(sizeof ours, size - at);
+        same = file_read_at(a->file, a->offset + at, ours, step, NULL) &&
+               file_read_at(b->file, b->offset + at, theirs, step, NULL) && memcmp(ours, theirs, step) == 0;
+    }
+    return same;
+}
+
+/* A tied model's one matrix may be saved under either name, or twice. Two that differ are both kept, as
+ * transformers keeps them. */
+static const safe_tensor *choose_stored(const binder *b, const tensor_spec *spec) {
+    const safe_tensor *t = find_stored(b, spec);
+    if (t)
+        b->used[t - b->src->checkpoint.tensors.items] = true;
+    if (b->shape->tied && !t && strcmp(spec->name, "token_embd.weight") == 0)
+        return find_stored_as(b, "output.weight");
+    if (b->shape->tied && t && strcmp(spec->name, "output.weight") == 0) {
+        const safe_tensor *embedding = find_stored_as(b, "token_embd.weight");
+        return embedding && !same_bytes(embedding, t) ? t : NULL;
+    }
+    return t;
+}
+
+static bool bind_spec(const binder *b, const tensor_spec *spec, error *err) {
+    source *src = b->src;
+    source_tensor t = {.info = {spec->name, TYPE_F32, spec->dim_count, .data = spec->generated},
+                       .spec = spec};
+    memcpy(t.info.dims, spec->dims, sizeof t.info.dims);
+    if (!spec->generated) {
+        const safe_tensor *stored = choose_stored(b, spec);
+        if (!stored)
+            return spec->optional || fail(err,
+                                          "%s: the weights lack tensor %s, which config.json calls for; "
+                                          "download both again",
+                                          src->origin.path, spec->sources[0]);
+        if (!stored_matrix_bind(&t.matrix, &src->checkpoint, stored, spec->transposed, b->config, err))
+            return false;
+        if (t.matrix.columns != spec->dims[0] || t.matrix.rows != tensor_rows(&t.info))
+            return fail(
+                err, "%s: tensor %s is %zu by %zu but config.json makes it %zu by %zu; download both again",
+                stored->file->path, stored->name, t.matrix.rows, t.matrix.columns, tensor_rows(&t.info),
+                (size_t)spec->dims[0]);
+    }
+    return array_push(&src->tensors, t) || fail_memory(err);
+}
+
+static bool bind_tensors(source *src, const json_t *config, const model_shape *shape, error *err) {
+    binder b = {src, config, shape, ARENA_NEW(&src->mem, bool, src->checkpoint.tensors.count)};
+    if (!b.used)
+        return fail_memory(err);
+    if (!shape_list_tensors(shape, &src->mem, &src->specs, err))
+        return false;
+    for (size_t i = 0; i < src->specs.count; i++)
+        if (!bind_spec(&b, &src->specs.items[i], err))
+            return false;
+    for (size_t i = 0; i < src->checkpoint.tensors.count; i++) {
+        const safe_tensor *t = &src->checkpoint.tensors.items[i];
+        if (!b.used[i] && !checkpoint_is_scale(t->name) && !family_ignores_source(shape->family, t->name))
+            return fail(err,
+                        "%s: tensor %s has no place in the %s model that config.json describes; "
+                        "check that the two belong together",
+                        t->file->path, t->name, shape->family->architecture);
+    }
+    return true;
+}
+
+static void set_sampling_defaults(metadata *meta, const json_t *settings) {
+    static const struct {
+        const char *theirs, *ours;
+    } reals[] = {
+        {"temperature", "general.sampling.temp"},
+        {"top_p", "general.sampling.top_p"},
+        {"min_p", "general.sampling.min_p"},
+        {"repetition_penalty", "general.sampling.penalty_repeat"},
+    };
+    for (size_t i = 0; i < COUNT_OF(reals); i++) {
+        const json_t *value = json_member(settings, reals[i].theirs);
+        if (json_is_number(value))
+            meta_set_f32(meta, reals[i].ours, (float)json_number_value(value));
+    }
+    const json_t *top_k = json_member(settings, "top_k");
+    if (json_is_number(top_k)) {
+        int32_t count = (int32_t)MIN(MAX(json_number_value(top_k), 0), INT32_MAX);
+        meta_set_scalar(meta, "general.sampling.top_k", META_I32, &count);
+    }
+    if (json_is_false(json_member(settings, "do_sample")))
+        meta_set_f32(meta, "general.sampling.temp", 0);
+}
+
+static bool import_sampling(source *src, error *err) {
+    const char *path = arena_printf(&src->mem, "%s/generation_config.json", src->origin.path);
+    if (!path || !file_exists(path))
+        return path || fail_memory(err);
+    json_t *settings = json_read_object(path, err);
+    bool ok = settings != NULL;
+    set_sampling_defaults(&src->meta, settings);
+    json_decref(settings);
+    return ok;
+}
+
+static bool gather_metadata(source *src, const model_shape *shape, error *err) {
+    const char *name = source_name(&src->origin, &src->mem);
+    if (!name)
+        return fail_memory(err);
+    shape_to_metadata(shape, &src->meta);
+    meta_set_string(&src->meta, "general.type", "model");
+    meta_set_string(&src->meta, "general.name", name);
+    return import_sampling(src, err) &&
+           tokenizer_import(&src->meta, src->origin.path, (size_t)shape->vocabulary, err);
+}
+
+static bool list_files(source *src, error *err) {
+    bool ok = true;
+    for (size_t i = 0; ok && i < src->checkpoint.file_count; i++)
+        ok = array_push(&src->files, src->checkpoint.files[i].path);
+    for (size_t i = 0; ok && i < COUNT_OF(settings_files); i++) {
+        const char *path = arena_printf(&src->mem, "%s/%s", src->origin.path, settings_files[i]);
+        ok = path && (!file_exists(path) || array_push(&src->files, path));
+    }
+    return ok || fail_memory(err);
+}
+
+static bool explain_no_config(source *src, error *err) {
+    const char *folder = src->origin.path,
+               *adapter = arena_printf(&src->mem, "%s/adapter_config.json", folder);
+    if (adapter && file_exists(adapter))
+        return fail(err, "%s: is an adapter, not a model; give its base model, and this folder as --lora",
+                    folder);
+    return fail(err, "%s: has no config.json; give a Hugging Face model's folder or a GGUF file", folder);
+}
+
+bool source_load_folder(source *src, error *err) {
+    const char *path = arena_printf(&src->mem, "%s/config.json", src->origin.path);
+    if (!path)
+        return fail_memory(err);
+    if (!file_exists(path))
+        return explain_no_config(src, err);
+    json_t *config = json_read_object(path, err);
+    model_shape shape;
+    bool ok = config && shape_from_config(&shape, config, path, err) &&
+              checkpoint_check_config(config, path, err) &&
+              safetensors_open_folder(&src->checkpoint, src->origin.path, err) &&
+              bind_tensors(src, config, &shape, err) && gather_metadata(src, &shape, err) &&
+              list_files(src, err);
+    json_decref(config);
+    return ok;
+}

@@ -1,0 +1,36 @@
+/* Reading safetensors, single or sharded. Every shape and offset is checked against the file at open. */
+#pragma once
+
+#include "base/arena.h"
+#include "base/file.h"
+
+enum {
+    SAFE_MAX_DIMS = 8,
+};
+
+typedef struct safe_tensor {
+    const char *name;
+    const char *dtype; /* as the file spells it: "BF16", "F8_E4M3" */
+    size_t value_size; /* 0 for a dtype that we don't know, whose shape is then unchecked */
+    int dim_count;
+    uint64_t shape[SAFE_MAX_DIMS]; /* outermost first, as PyTorch lists them */
+    uint64_t value_count;
+    const mapped_file *file;
+    uint64_t offset; /* from the start of that file */
+} safe_tensor;
+
+/* A zeroed one is closed. */
+typedef struct safetensors {
+    ARRAY(safe_tensor) tensors; /* sorted by name */
+    mapped_file *files;         /* sorted by name */
+    size_t file_count;
+    arena mem;
+} safetensors;
+
+/* Neither reads any weights. Close the set whether they succeed or not. */
+bool safetensors_open_file(safetensors *set, const char *path, error *err);
+/* Opens a folder's model.safetensors, or else the shards that its index lists. */
+bool safetensors_open_folder(safetensors *set, const char *folder, error *err);
+void safetensors_close(safetensors *set);
+
+const safe_tensor *safetensors_find(const safetensors *set, const char *name);
