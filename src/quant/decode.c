@@ -2,19 +2,191 @@
 #include "quant/decode.h"
 
 #include "base/half.h"
-#include "quant/blocks.h"
+#include "quant/coded.h"
 #include "quant/planes.h"
+
+ALWAYS_INLINE uint8_t *begin(coded_block *out, int count, int group, bool has_offsets) {
+    out->count = count;
+    out->group = group;
+    out->has_offsets = has_offsets;
+    return memset(out->levels, 0, count);
+}
+
+ALWAYS_INLINE void center(coded_block *out, int count, int middle) {
+    for (int i = 0; i < count; i++)
+        out->levels[i] -= middle;
+}
+
+ALWAYS_INLINE void look_up(coded_block *out, int count, const int8_t levels[16]) {
+    for (int i = 0; i < count; i++)
+        out->levels[i] = levels[(uint8_t)out->levels[i]];
+}
+
+static void unpack_q4_0(const void *restrict block, coded_block *restrict out) {
+    const block_q4_0 *b = block;
+    plane_read(begin(out, SMALL_BLOCK, 32, false), b->qs, sizeof b->qs, 16, 4, 0);
+    center(out, SMALL_BLOCK, 8);
+    out->steps[0] = f16_to_f32(b->d);
+}
+
+static void unpack_q4_1(const void *restrict block, coded_block *restrict out) {
+    const block_q4_1 *b = block;
+    plane_read(begin(out, SMALL_BLOCK, 32, true), b->qs, sizeof b->qs, 16, 4, 0);
+    out->steps[0] = f16_to_f32(b->d);
+    out->offsets[0] = f16_to_f32(b->m);
+}
+
+static void unpack_q5_0(const void *restrict block, coded_block *restrict out) {
+    const block_q5_0 *b = block;
+    uint8_t *codes = begin(out, SMALL_BLOCK, 32, false);
+    plane_read(codes, b->qs, sizeof b->qs, 16, 4, 0);
+    plane_read(codes, b->qh, sizeof b->qh, 1, 1, 4);
+    center(out, SMALL_BLOCK, 16);
+    out->steps[0] = f16_to_f32(b->d);
+}
+
+static void unpack_q5_1(const void *restrict block, coded_block *restrict out) {
+    const block_q5_1 *b = block;
+    uint8_t *codes = begin(out, SMALL_BLOCK, 32, true);
+    plane_read(codes, b->qs, sizeof b->qs, 16, 4, 0);
+    plane_read(codes, b->qh, sizeof b->qh, 1, 1, 4);
+    out->steps[0] = f16_to_f32(b->d);
+    out->offsets[0] = f16_to_f32(b->m);
+}
+
+static void unpack_q8_0(const void *restrict block, coded_block *restrict out) {
+    const block_q8_0 *b = block;
+    memcpy(begin(out, SMALL_BLOCK, 32, false), b->qs, sizeof b->qs);
+    out->steps[0] = f16_to_f32(b->d);
+}
+
+static void unpack_q2_k(const void *restrict block, coded_block *restrict out) {
+    const block_q2_k *b = block;
+    plane_read(begin(out, SUPER_BLOCK, 16, true), b->qs, sizeof b->qs, 32, 2, 0);
+    float d = f16_to_f32(b->d), dmin = f16_to_f32(b->dmin);
+    for (int g = 0; g < 16; g++) {
+        out->steps[g] = d * (float)(b->scales[g] & 15);
+        out->offsets[g] = -dmin * (float)(b->scales[g] >> 4);
+    }
+}
+
+static void unpack_q3_k(const void *restrict block, coded_block *restrict out) {
+    const block_q3_k *b = block;
+    uint8_t *codes = begin(out, SUPER_BLOCK, 16, false), scales[16] = {0};
+    plane_read(codes, b->qs, sizeof b->qs, 32, 2, 0);
+    plane_read(codes, b->hmask, sizeof b->hmask, 32, 1, 2);
+    center(out, SUPER_BLOCK, 4);
+    plane_read(scales, b->scales, 8, 8, 4, 0);
+    plane_read(scales, b->scales + 8, 4, 4, 2, 4);
+    float d = f16_to_f32(b->d);
+    for (int g = 0; g < 16; g++)
+        out->steps[g] = d * (float)(scales[g] - 32);
+}
+
+static void unpack_k_scales(coded_block *out, const uint8_t scales[12], float d, float dmin) {
+    for (int g = 0; g < 8; g++) {
+        out->steps[g] = d * (float)k_scale(scales, g);
+        out->offsets[g] = -dmin * (float)k_min(scales, g);
+    }
+}
+
+static void unpack_q4_k(const void *restrict block, coded_block *restrict out) {
+    const block_q4_k *b = block;
+    plane_read(begin(out, SUPER_BLOCK, 32, true), b->qs, sizeof b->qs, 32, 4, 0);
+    unpack_k_scales(out, b->scales, f16_to_f32(b->d), f16_to_f32(b->dmin));
+}
+
+static void unpack_q5_k(const void *restrict block, coded_block *restrict out) {
+    const block_q5_k *b = block;
+    uint8_t *codes = begin(out, SUPER_BLOCK, 32, true);
+    plane_read(codes, b->qs, sizeof b->qs, 32, 4, 0);
+    plane_read(codes, b->qh, sizeof b->qh, 32, 1, 4);
+    unpack_k_scales(out, b->scales, f16_to_f32(b->d), f16_to_f32(b->dmin));
+}
+
+static void unpack_q6_k(const void *restrict block, coded_block *restrict out) {
+    const block_q6_k *b = block;
+    uint8_t *codes = begin(out, SUPER_BLOCK, 16, false);
+    plane_read(codes, b->ql, sizeof b->ql, 64, 4, 0);
+    plane_read(codes, b->qh, sizeof b->qh, 32, 2, 4);
+    center(out, SUPER_BLOCK, 32);
+    float d = f16_to_f32(b->d);
+    for (int g = 0; g < 16; g++)
+        out->steps[g] = d * (float)b->scales[g];
+}
+
+static void unpack_iq4_nl(const void *restrict block, coded_block *restrict out) {
+    const block_iq4_nl *b = block;
+    plane_read(begin(out, SMALL_BLOCK, 32, false), b->qs, sizeof b->qs, 16, 4, 0);
+    look_up(out, SMALL_BLOCK, iq4_levels);
+    out->steps[0] = f16_to_f32(b->d);
+}
+
+static void unpack_iq4_xs(const void *restrict block, coded_block *restrict out) {
+    const block_iq4_xs *b = block;
+    plane_read(begin(out, SUPER_BLOCK, 32, false), b->qs, sizeof b->qs, 16, 4, 0);
+    look_up(out, SUPER_BLOCK, iq4_levels);
+    uint8_t scales[8] = {0};
+    plane_read(scales, b->scales_l, sizeof b->scales_l, 1, 4, 0);
+    plane_read(scales, b->scales_h, sizeof b->scales_h, 1, 2, 4);
+    float d = f16_to_f32(b->d);
+    for (int g = 0; g < 8; g++)
+        out->steps[g] = d * (float)(scales[g] - 32);
+}
+
+static void unpack_mxfp4(const void *restrict block, coded_block *restrict out) {
+    const block_mxfp4 *b = block;
+    plane_read(begin(out, SMALL_BLOCK, 32, false), b->qs, sizeof b->qs, 16, 4, 0);
+    look_up(out, SMALL_BLOCK, fp4_levels);
+    out->steps[0] = float_from_bits(mxfp4_scale_bits(b->e));
+}
+
+block_unpacker *quant_unpacker(tensor_type type) {
+    static block_unpacker *const unpackers[TYPE_LIMIT] = {
+        [TYPE_Q4_0] = unpack_q4_0,   [TYPE_Q4_1] = unpack_q4_1,     [TYPE_Q5_0] = unpack_q5_0,
+        [TYPE_Q5_1] = unpack_q5_1,   [TYPE_Q8_0] = unpack_q8_0,     [TYPE_Q2_K] = unpack_q2_k,
+        [TYPE_Q3_K] = unpack_q3_k,   [TYPE_Q4_K] = unpack_q4_k,     [TYPE_Q5_K] = unpack_q5_k,
+        [TYPE_Q6_K] = unpack_q6_k,   [TYPE_IQ4_NL] = unpack_iq4_nl, [TYPE_IQ4_XS] = unpack_iq4_xs,
+        [TYPE_MXFP4] = unpack_mxfp4,
+    };
+    return unpackers[type];
+}
+
+static void expand(const coded_block *restrict c, float *restrict out) {
+    for (int at = 0; at < c->count; at += 16) {
+        int g = c->group == 16 ? at / 16 : at / 32;
+        /* Adding minus zero changes nothing, not even the sign of a zero. */
+        float step = c->steps[g], offset = c->has_offsets ? c->offsets[g] : -0.0f;
+        for (int i = 0; i < 16; i++)
+            out[at + i] = step * (float)c->levels[at + i] + offset;
+    }
+}
+
+#define DECODE_BY_UNPACKING(type)                                                                            \
+    void decode_##type(const void *restrict block, float *restrict out) {                                    \
+        coded_block coded;                                                                                   \
+        unpack_##type(block, &coded);                                                                        \
+        expand(&coded, out);                                                                                 \
+    }
+
+DECODE_BY_UNPACKING(q4_0)
+DECODE_BY_UNPACKING(q4_1)
+DECODE_BY_UNPACKING(q5_0)
+DECODE_BY_UNPACKING(q5_1)
+DECODE_BY_UNPACKING(q8_0)
+DECODE_BY_UNPACKING(q2_k)
+DECODE_BY_UNPACKING(q3_k)
+DECODE_BY_UNPACKING(q4_k)
+DECODE_BY_UNPACKING(q5_k)
+DECODE_BY_UNPACKING(q6_k)
+DECODE_BY_UNPACKING(iq4_nl)
+DECODE_BY_UNPACKING(iq4_xs)
+DECODE_BY_UNPACKING(mxfp4)
 
 ALWAYS_INLINE void expand_centered(float *restrict out, const uint8_t *restrict codes, int count, float step,
                                    int center) {
     for (int i = 0; i < count; i++)
         out[i] = step * (float)(codes[i] - center);
-}
-
-ALWAYS_INLINE void expand_offset(float *restrict out, const uint8_t *restrict codes, int count, float step,
-                                 float offset) {
-    for (int i = 0; i < count; i++)
-        out[i] = step * (float)codes[i] + offset;
 }
 
 /* A group of 2 * `width` values whose plane, `width` x 4, indexes `levels`. */
@@ -24,117 +196,6 @@ ALWAYS_INLINE void expand_levels(float *restrict out, const uint8_t *restrict pl
         out[i] = step * (float)levels[plane[i] & 15];
         out[i + width] = step * (float)levels[plane[i] >> 4];
     }
-}
-
-void decode_q4_0(const void *restrict block, float *restrict out) {
-    const block_q4_0 *b = block;
-    uint8_t codes[SMALL_BLOCK] = {0};
-    plane_read(codes, b->qs, sizeof b->qs, 16, 4, 0);
-    expand_centered(out, codes, SMALL_BLOCK, f16_to_f32(b->d), 8);
-}
-
-void decode_q4_1(const void *restrict block, float *restrict out) {
-    const block_q4_1 *b = block;
-    uint8_t codes[SMALL_BLOCK] = {0};
-    plane_read(codes, b->qs, sizeof b->qs, 16, 4, 0);
-    expand_offset(out, codes, SMALL_BLOCK, f16_to_f32(b->d), f16_to_f32(b->m));
-}
-
-void decode_q5_0(const void *restrict block, float *restrict out) {
-    const block_q5_0 *b = block;
-    uint8_t codes[SMALL_BLOCK] = {0};
-    plane_read(codes, b->qs, sizeof b->qs, 16, 4, 0);
-    plane_read(codes, b->qh, sizeof b->qh, 1, 1, 4);
-    expand_centered(out, codes, SMALL_BLOCK, f16_to_f32(b->d), 16);
-}
-
-void decode_q5_1(const void *restrict block, float *restrict out) {
-    const block_q5_1 *b = block;
-    uint8_t codes[SMALL_BLOCK] = {0};
-    plane_read(codes, b->qs, sizeof b->qs, 16, 4, 0);
-    plane_read(codes, b->qh, sizeof b->qh, 1, 1, 4);
-    expand_offset(out, codes, SMALL_BLOCK, f16_to_f32(b->d), f16_to_f32(b->m));
-}
-
-void decode_q8_0(const void *restrict block, float *restrict out) {
-    const block_q8_0 *b = block;
-    float d = f16_to_f32(b->d);
-    for (int i = 0; i < SMALL_BLOCK; i++)
-        out[i] = d * (float)b->qs[i];
-}
-
-void decode_q2_k(const void *restrict block, float *restrict out) {
-    const block_q2_k *b = block;
-    uint8_t codes[SUPER_BLOCK] = {0};
-    plane_read(codes, b->qs, sizeof b->qs, 32, 2, 0);
-    float d = f16_to_f32(b->d), dmin = f16_to_f32(b->dmin);
-    for (int g = 0; g < 16; g++)
-        expand_offset(out + 16 * g, codes + 16 * g, 16, d * (float)(b->scales[g] & 15),
-                      -dmin * (float)(b->scales[g] >> 4));
-}
-
-void decode_q3_k(const void *restrict block, float *restrict out) {
-    const block_q3_k *b = block;
-    uint8_t codes[SUPER_BLOCK] = {0}, scales[16] = {0};
-    plane_read(codes, b->qs, sizeof b->qs, 32, 2, 0);
-    plane_read(codes, b->hmask, sizeof b->hmask, 32, 1, 2);
-    plane_read(scales, b->scales, 8, 8, 4, 0);
-    plane_read(scales, b->scales + 8, 4, 4, 2, 4);
-    float d = f16_to_f32(b->d);
-    for (int g = 0; g < 16; g++)
-        expand_centered(out + 16 * g, codes + 16 * g, 16, d * (float)(scales[g] - 32), 4);
-}
-
-static void expand_k_groups(float *restrict out, const uint8_t *restrict codes, const uint8_t scales[12],
-                            float d, float dmin) {
-    for (int g = 0; g < 8; g++)
-        expand_offset(out + 32 * g, codes + 32 * g, 32, d * (float)k_scale(scales, g),
-                      -dmin * (float)k_min(scales, g));
-}
-
-void decode_q4_k(const void *restrict block, float *restrict out) {
-    const block_q4_k *b = block;
-    uint8_t codes[SUPER_BLOCK] = {0};
-    plane_read(codes, b->qs, sizeof b->qs, 32, 4, 0);
-    expand_k_groups(out, codes, b->scales, f16_to_f32(b->d), f16_to_f32(b->dmin));
-}
-
-void decode_q5_k(const void *restrict block, float *restrict out) {
-    const block_q5_k *b = block;
-    uint8_t codes[SUPER_BLOCK] = {0};
-    plane_read(codes, b->qs, sizeof b->qs, 32, 4, 0);
-    plane_read(codes, b->qh, sizeof b->qh, 32, 1, 4);
-    expand_k_groups(out, codes, b->scales, f16_to_f32(b->d), f16_to_f32(b->dmin));
-}
-
-void decode_q6_k(const void *restrict block, float *restrict out) {
-    const block_q6_k *b = block;
-    uint8_t codes[SUPER_BLOCK] = {0};
-    plane_read(codes, b->ql, sizeof b->ql, 64, 4, 0);
-    plane_read(codes, b->qh, sizeof b->qh, 32, 2, 4);
-    float d = f16_to_f32(b->d);
-    for (int g = 0; g < 16; g++)
-        expand_centered(out + 16 * g, codes + 16 * g, 16, d * (float)b->scales[g], 32);
-}
-
-void decode_iq4_nl(const void *restrict block, float *restrict out) {
-    const block_iq4_nl *b = block;
-    expand_levels(out, b->qs, 16, f16_to_f32(b->d), iq4_levels);
-}
-
-void decode_iq4_xs(const void *restrict block, float *restrict out) {
-    const block_iq4_xs *b = block;
-    uint8_t scales[8] = {0};
-    plane_read(scales, b->scales_l, sizeof b->scales_l, 1, 4, 0);
-    plane_read(scales, b->scales_h, sizeof b->scales_h, 1, 2, 4);
-    float d = f16_to_f32(b->d);
-    for (int g = 0; g < 8; g++)
-        expand_levels(out + 32 * g, b->qs + 16 * g, 16, d * (float)(scales[g] - 32), iq4_levels);
-}
-
-void decode_mxfp4(const void *restrict block, float *restrict out) {
-    const block_mxfp4 *b = block;
-    expand_levels(out, b->qs, 16, float_from_bits(mxfp4_scale_bits(b->e)), fp4_levels);
 }
 
 /* Half of an unsigned E4M3 float. Its NaN counts as zero. */
