@@ -88,7 +88,9 @@ bool read_vocab_and_merges(draft *d, const char *vocab_path, const char *merges_
     if (!ok)
         return false;
     make_control(d, LITERAL("<|endoftext|>"));
-    return read_lines(d, merges_path, read_merge_line, err);
+    return read_lines(d, merges_path, read_merge_line, err) &&
+           (d->merges.count ||
+            fail(err, "%s: there are no merges in it; download the file again", merges_path));
 }
 
 bool read_wordpiece_list(draft *d, const char *path, const folder_settings *settings, error *err) {
