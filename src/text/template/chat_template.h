@@ -4,6 +4,12 @@
 #include "base/json.h"
 #include "format/metadata.h"
 
+#define CHAT_TEMPLATE_KEY "tokenizer.chat_template"
+
+enum {
+    CHAT_TEMPLATE_SIZE_LIMIT = 1 << 20, /* bytes of source */
+};
+
 /* Compiled once and never changed, so any number of threads may render it at once. */
 typedef struct chat_template chat_template;
 
