@@ -32,6 +32,8 @@ typedef struct backend_options {
     int max_rows;         /* in one batch; 0: what suits the device */
     int max_outputs;      /* in one batch; 0: likewise */
     int64_t cache_tokens; /* the pool's size; 0: what fits in memory. Pages cost host memory once touched. */
+    bool exact;           /* a GPU too keeps the same-bits rule, at some cost in speed */
+    int gpu_layers;       /* 0: as many as fit; negative: none */
 } backend_options;
 
 /* Consecutive rows that continue one sequence. */

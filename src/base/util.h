@@ -19,8 +19,14 @@
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 
+#ifdef __CUDACC__
+#define HOST_AND_DEVICE static inline __host__ __device__
+#else
+#define HOST_AND_DEVICE static inline
+#endif
+
 /* The SplitMix64 finalizer: a bijection whose outputs look independent. */
-static inline uint64_t mix64(uint64_t x) {
+HOST_AND_DEVICE uint64_t mix64(uint64_t x) {
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9u;
     x = (x ^ (x >> 27)) * 0x94d049bb133111ebu;
     return x ^ (x >> 31);

@@ -196,10 +196,14 @@ typedef struct STORED block_iq1_m {
 #define FORMAT_FUNCTION static inline
 #endif
 
-FORMAT_TABLE int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                      1,    13,   25,  38,  53,  69,  89,  113};
+/* Also as initializers, because a CUDA file's host code cannot read its device's tables. */
+#define IQ4_LEVELS                                                                                           \
+    { -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113 }
 /* E2M1 floats, doubled so that they are integers. */
-FORMAT_TABLE int8_t fp4_levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+#define FP4_LEVELS                                                                                           \
+    { 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12 }
+FORMAT_TABLE int8_t iq4_levels[16] = IQ4_LEVELS;
+FORMAT_TABLE int8_t fp4_levels[16] = FP4_LEVELS;
 
 /* The 6-bit scale of a group of q4_k or q5_k. Groups 0-3 have a byte each; groups 4-7 keep their top two bits
  * in what those bytes have to spare. */
