@@ -1,0 +1,142 @@
+"""From the same f16 GGUF, every tensor has llama-quantize's bytes."""
+
+import os
+
+import gguf
+import numpy as np
+import pytest
+from convert_support import (
+    QUANTS,
+    assert_same_tensors,
+    bf16_folder,
+    convert,
+    finish_gguf,
+    random_importance,
+    save_dat,
+    save_imatrix,
+    stored_tensors,
+)
+from support import ROOT, SMOLLM2, hub_folder, llama_cpp
+
+# Neither quantizer checks shapes against the hyperparameters, so matrices of a few rows exercise a deep model's mix.
+ROWS = 3
+MODELS = {
+    "dense": {},
+    "tied, narrow groups": {"layers": 9, "key_heads": 4, "tied": True},
+    "fused attention": {"layers": 8, "key_heads": 8, "fused": True},
+    "short rows": {"layers": 8, "columns": 288},
+    "4 experts": {"layers": 8, "experts": 4},
+    "8 experts": {"layers": 3, "experts": 8},
+    "80 layers": {"layers": 80, "only": ["attn_v"]},
+}
+
+
+def random_gguf(path, layers=17, key_heads=2, columns=512, experts=0, tied=False, fused=False, only=None):
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(128)
+    writer.add_embedding_length(512)
+    writer.add_feed_forward_length(512)
+    writer.add_block_count(layers)
+    writer.add_head_count(8)
+    writer.add_head_count_kv(key_heads)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_vocab_size(ROWS)
+    matrix = (ROWS, columns)
+    attention = ["attn_qkv"] if fused else ["attn_q", "attn_k", "attn_v"]
+    layer = dict.fromkeys([*attention, "attn_output"], matrix) | {"attn_norm": (columns,)}
+    if experts:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(2)
+        layer |= dict.fromkeys(["ffn_up_exps", "ffn_down_exps"], (experts, *matrix))
+        layer |= dict.fromkeys(["ffn_gate_inp", "ffn_down_shexp"], matrix)
+    else:
+        layer |= dict.fromkeys(["ffn_gate", "ffn_up", "ffn_down"], matrix)
+    shapes = dict.fromkeys(["token_embd", "position_embd"] + ([] if tied else ["output"]), matrix)
+    shapes |= {f"blk.{n}.{name}": layer[name] for n in range(layers) for name in only or layer}
+    rng = np.random.default_rng(0)
+    tensors = {}
+    for name in sorted(shapes):  # blk.10 comes before blk.2, as it does in many real files
+        values = rng.standard_t(4, shapes[name]) * 0.02
+        tensors[f"{name}.weight"] = values.astype(np.float16 if values.ndim > 1 else np.float32)
+    finish_gguf(writer, tensors)
+    return path
+
+
+def compare(source, folder, quants, *options):
+    convert(source, folder / "ours-{quant}.gguf", ",".join(quants), *options)
+    for quant in quants:
+        ours, theirs = folder / f"ours-{quant}.gguf", folder / f"theirs-{quant}.gguf"
+        llama_cpp("llama-quantize", *options, source, theirs, quant, 2)
+        assert_same_tensors(stored_tensors(ours), stored_tensors(theirs))
+        ours.unlink()
+        theirs.unlink()
+
+
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
+@pytest.mark.parametrize("model", MODELS)
+def test_every_mix_on_a_random_model(model, weighted, tmp_path):
+    source = random_gguf(tmp_path / "f16.gguf", **MODELS[model])
+    options = ["--imatrix", save_imatrix(tmp_path / "im.gguf", random_importance(source))] if weighted else []
+    compare(source, tmp_path, QUANTS, *options)
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--pure",
+        r"--tensor-type blk\.\d\.attn_v=q8_0 --tensor-type attn_[qv]=q5_1 --tensor-type 1.ffn_down=f16",
+        "--output-tensor-type q5_K",
+        "--token-embedding-type iq4_xs --output-tensor-type f16",
+    ],
+)
+def test_type_options(options, tied, tmp_path):
+    compare(random_gguf(tmp_path / "f16.gguf", tied=tied), tmp_path, ["q4_k_m"], *options.split())
+
+
+def test_float_types(tmp_path):
+    compare(random_gguf(tmp_path / "f16.gguf", layers=1), tmp_path, ["f32", "f16", "bf16"])
+
+
+def test_old_imatrix_format(tmp_path):
+    source = random_gguf(tmp_path / "f16.gguf", layers=2, experts=4)
+    compare(
+        source, tmp_path, ["q4_k_m"], "--imatrix", save_dat(tmp_path / "im.dat", random_importance(source))
+    )
+
+
+def llama_imatrix(source, out, *options):
+    text = ROOT / "LICENSE"
+    llama_cpp("llama-imatrix", "-m", source, "-f", text, "-o", out, "-c", 32, "-b", 32, "--chunks", 1,
+              "--no-ppl", "-t", 2, *options)  # fmt: skip
+    return out
+
+
+@pytest.mark.parametrize("form", ["gguf", "dat"])
+def test_imatrix_that_llama_cpp_computed(form, tmp_path):
+    source = convert(bf16_folder(tmp_path / "model"), tmp_path / "f16.gguf", "f16")
+    matrix = llama_imatrix(source, tmp_path / f"im.{form}", "--output-format", form)
+    compare(source, tmp_path, ["q3_k_m"], "--imatrix", matrix)
+
+
+def test_one_step_equals_two_steps_through_bf16(tmp_path):
+    folder = bf16_folder(tmp_path / "model")
+    convert(folder, tmp_path / "m.gguf", "bf16,q4_k_m")
+    llama_cpp("llama-quantize", tmp_path / "m-bf16.gguf", tmp_path / "theirs.gguf", "q4_k_m", 2)
+    assert_same_tensors(stored_tensors(tmp_path / "m-q4_k_m.gguf"), stored_tensors(tmp_path / "theirs.gguf"))
+
+
+@pytest.fixture(scope="module")
+def real_f16(tmp_path_factory):
+    return convert(hub_folder(SMOLLM2), tmp_path_factory.mktemp("real") / "f16.gguf", "f16")
+
+
+def test_a_real_model(real_f16, tmp_path):
+    compare(real_f16, tmp_path, ["q4_k_m", "q4_0"])
+
+
+@pytest.mark.skipif(not os.environ.get("INGOT_TEST_SLOW"), reason="takes minutes: set INGOT_TEST_SLOW=1")
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
+def test_every_mix_on_a_real_model(real_f16, weighted, tmp_path):
+    options = ["--imatrix", llama_imatrix(real_f16, tmp_path / "im.gguf")] if weighted else []
+    compare(real_f16, tmp_path, QUANTS, *options)
