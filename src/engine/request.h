@@ -8,6 +8,7 @@ enum {
     REQUEST_MAX_TOP_LOGPROBS = 20,
     REQUEST_MAX_STOPS = 64,
     REQUEST_MAX_STOP_SIZE = 1024,
+    REQUEST_MAX_SALT_SIZE = 1024,
 };
 
 typedef struct token_bias {

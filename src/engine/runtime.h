@@ -26,6 +26,8 @@ runtime *runtime_open(const char *gguf_path, const runtime_options *options, err
 /* After every generation is released. NULL is fine. */
 void runtime_close(runtime *run);
 
+/* Appends a plain message to a JSON array. Bad UTF-8 becomes U+FFFD. */
+bool runtime_add_message(json_t *messages, const char *role, const char *content, size_t size, error *err);
 /* Appends the tokens of a conversation's prompt. The input's bos_token and eos_token are filled in here.
  * Control tokens spelled inside a message stay text, and BOS comes only from the template. `text`, unless it
  * is NULL, receives the rendered prompt. */

@@ -1,0 +1,318 @@
+#include "engine/engine.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/report.h"
+#include "base/system.h"
+#include "base/util.h"
+#include "engine/disk_cache.h"
+#include "engine/runner.h"
+#include "engine/scheduler.h"
+
+#define RESTORE_SECONDS 0.1 /* of reading states from disk, between two steps */
+
+enum {
+    DEFAULT_RUNNING = 64,
+    DEFAULT_WAITING = 1024,
+};
+
+struct engine {
+    engine_model parts;
+    bool shares_states;
+    int context;
+    int64_t capacity; /* requests in flight */
+    pthread_t thread;
+    bell bell;
+
+    /* Under the bell's lock. */
+    sequence *arrivals, **arrivals_end;
+    int in_flight;
+    bool stopping;
+    engine_stats published;
+
+    /* The engine thread's. Others may read `failure` once the published stats say that there is one. */
+    scope *scopes;
+    page_pool pool;
+    scheduler scheduler;
+    runner runner;
+    disk_cache *disk; /* or NULL */
+    engine_stats stats;
+    error failure;
+};
+
+/* Moves new requests to the scheduler, and returns whether the engine was told to stop. */
+static bool take_arrivals(engine *eng) {
+    sequence **end = &eng->scheduler.list;
+    while (*end)
+        end = &(*end)->next;
+    pthread_mutex_lock(&eng->bell.lock);
+    *end = eng->arrivals;
+    eng->arrivals = NULL;
+    eng->arrivals_end = &eng->arrivals;
+    bool stopping = eng->stopping;
+    pthread_mutex_unlock(&eng->bell.lock);
+    for (sequence *seq = *end; seq; seq = seq->next)
+        if (seq->table.scope)
+            seq->table.scope = scope_intern(&eng->scopes, seq->table.scope);
+    return stopping;
+}
+
+static void check_readers(engine *eng) {
+    for (sequence *seq = eng->scheduler.list; seq; seq = seq->next) {
+        mailbox_status status = mailbox_check(&seq->box);
+        seq->room = status.room;
+        if (status.abandoned)
+            sequence_end(seq, FINISH_FAILED, "cancelled");
+    }
+}
+
+static void publish_stats(engine *eng, int retired) {
+    engine_stats *stats = &eng->stats;
+    stats->running = eng->scheduler.running;
+    stats->pages_in_use = eng->pool.in_use;
+    stats->pages_cached = eng->pool.cached;
+    stats->preemptions = eng->scheduler.preemptions;
+    stats->generated_tokens = eng->runner.generated;
+    pthread_mutex_lock(&eng->bell.lock);
+    eng->in_flight -= retired;
+    eng->published = *stats;
+    pthread_mutex_unlock(&eng->bell.lock);
+}
+
+static void save_state(engine *eng, const sequence *seq) {
+    if (eng->disk && seq->table.scope && seq->table.filled && eng->stats.healthy)
+        disk_cache_save(eng->disk, seq->table.scope, seq->tokens, seq->table.filled);
+}
+
+/* The stats come before EVENT_END, so a caller that has seen it finds its request counted and its place free.
+ */
+static void retire_ended(engine *eng) {
+    sequence *ended = NULL;
+    int count = 0;
+    for (sequence **link = &eng->scheduler.list, *seq; (seq = *link);) {
+        if (!eng->stats.healthy)
+            sequence_end(seq, FINISH_FAILED, eng->failure.message);
+        if (!seq->ended) {
+            link = &seq->next;
+            continue;
+        }
+        save_state(eng, seq);
+        scheduler_stop(&eng->scheduler, seq);
+        scope_release(seq->table.scope);
+        *link = seq->next;
+        seq->next = ended;
+        ended = seq;
+        count++;
+    }
+    publish_stats(eng, count);
+    for (sequence *next; ended; ended = next) {
+        next = ended->next;
+        sequence_hand_back(ended);
+    }
+}
+
+/* Continues newly placed sequences from the disk. Sets *busy if some are left for the next turn. */
+static bool restore_states(engine *eng, bool *busy, error *err) {
+    double deadline = system_seconds() + RESTORE_SECONDS;
+    for (sequence *seq = eng->scheduler.list; seq; seq = seq->next) {
+        if (!eng->disk || !seq->table.scope)
+            seq->restoring = false;
+        if (!seq->restoring)
+            continue;
+        int before = seq->table.filled;
+        if (!disk_cache_restore(eng->disk, seq, deadline, err))
+            return false;
+        seq->from_disk += seq->table.filled - before;
+        *busy |= seq->restoring;
+    }
+    return true;
+}
+
+static void count_first_steps(engine *eng) {
+    for (sequence *seq = eng->scheduler.list; seq; seq = seq->next) {
+        if (!seq->rows || seq->started)
+            continue;
+        seq->started = true;
+        seq->counts.cached = seq->table.filled;
+        eng->stats.prompt_tokens += (uint64_t)seq->counts.prompt;
+        eng->stats.cached_tokens += (uint64_t)seq->counts.cached;
+        eng->stats.disk_tokens += (uint64_t)MIN(seq->from_disk, seq->counts.cached);
+    }
+}
+
+static bool step(engine *eng, bool *busy, error *err) {
+    scheduler *plan = &eng->scheduler;
+    if (!scheduler_place(plan, err) || !restore_states(eng, busy, err))
+        return false;
+    scheduler_plan(plan);
+    if (!plan->rows)
+        return true;
+    *busy = true;
+    count_first_steps(eng);
+    publish_stats(eng, 0);
+    double start = system_seconds();
+    if (!runner_step(&eng->runner, plan->list, &eng->pool, err))
+        return false;
+    double seconds = system_seconds() - start;
+    scheduler_measure(plan, seconds);
+    eng->stats.steps++;
+    eng->stats.busy_seconds += seconds;
+    /* The end of a prompt is where a repeat, or a next turn that rewrites the reply, will look for a state.
+     */
+    for (const sequence *seq = plan->list; seq; seq = seq->next)
+        if (seq->rows && !seq->ended && seq->table.filled == seq->counts.prompt)
+            save_state(eng, seq);
+    return true;
+}
+
+static void give_up(engine *eng) {
+    eng->stats.healthy = false;
+    error_prefix(&eng->failure, "the backend failed, and the model must be loaded again");
+    log_line(LOG_WARN, "%s", eng->failure.message);
+}
+
+static void *engine_thread(void *context) {
+    engine *eng = context;
+    for (;;) {
+        bool stopping = take_arrivals(eng), busy = false;
+        check_readers(eng);
+        retire_ended(eng);
+        if (eng->stats.healthy && !step(eng, &busy, &eng->failure))
+            give_up(eng);
+        retire_ended(eng);
+        if (eng->stats.healthy && eng->disk && !disk_cache_pump(eng->disk, &eng->failure)) {
+            give_up(eng);
+            continue;
+        }
+        if (stopping && !(eng->stats.healthy && eng->disk && disk_cache_has_backlog(eng->disk)))
+            return NULL;
+        if (!busy)
+            bell_wait(&eng->bell);
+    }
+}
+
+static void free_engine(engine *eng) {
+    disk_cache_close(eng->disk);
+    pages_free(&eng->pool);
+    runner_free(&eng->runner);
+    pthread_cond_destroy(&eng->bell.sound);
+    pthread_mutex_destroy(&eng->bell.lock);
+    free(eng);
+}
+
+static bool start(engine *eng, const engine_options *options, error *err) {
+    backend *compute = eng->parts.device;
+    if (!pages_init(&eng->pool, compute->page_count, err) ||
+        !runner_init(&eng->runner, compute, eng->parts.vocabulary, err))
+        return false;
+    if (options->cache_dir && eng->shares_states) {
+        eng->disk = disk_cache_open(&eng->parts, options, &eng->pool, &eng->bell, err);
+        if (!eng->disk)
+            return false;
+    }
+    int status = pthread_create(&eng->thread, NULL, engine_thread, eng);
+    return status == 0 || fail(err, "cannot start the engine's thread: %s", strerror(status));
+}
+
+engine *engine_create(const engine_model *parts, const engine_options *options, error *err) {
+    engine *eng = malloc(sizeof *eng);
+    if (!eng) {
+        fail_memory(err);
+        return NULL;
+    }
+    backend *compute = parts->device;
+    int max_running = options->max_running > 0 ? options->max_running : DEFAULT_RUNNING;
+    max_running = MIN(max_running, MIN(compute->max_rows, compute->max_outputs));
+    *eng = (engine){
+        .parts = *parts,
+        .shares_states = !options->no_prefix_cache,
+        .context = (int)MIN(compute->context, (int64_t)compute->page_count * PAGE_TOKENS),
+        .capacity =
+            (int64_t)max_running + (options->max_waiting > 0 ? options->max_waiting : DEFAULT_WAITING),
+        .bell = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, false},
+        .arrivals_end = &eng->arrivals,
+        .scheduler = {.device = compute, .pool = &eng->pool, .max_running = max_running},
+        .stats = {.healthy = true, .pages = compute->page_count},
+    };
+    eng->published = eng->stats;
+    if (start(eng, options, err))
+        return eng;
+    free_engine(eng);
+    return NULL;
+}
+
+void engine_destroy(engine *eng) {
+    if (!eng)
+        return;
+    pthread_mutex_lock(&eng->bell.lock);
+    eng->stopping = true;
+    pthread_mutex_unlock(&eng->bell.lock);
+    bell_ring(&eng->bell);
+    pthread_join(eng->thread, NULL);
+    free_engine(eng);
+}
+
+int engine_context(const engine *eng) {
+    return eng->context;
+}
+
+bool engine_check_length(const engine *eng, size_t prompt_size, int max_tokens, error *err) {
+    size_t context = (size_t)eng->context;
+    if (prompt_size < context || (prompt_size == context && max_tokens == 0))
+        return true;
+    return fail_as(err, ERROR_USAGE,
+                   "the prompt has %zu tokens but the context holds %zu%s; shorten the prompt", prompt_size,
+                   context, prompt_size == context ? ", the reply included" : "");
+}
+
+static bool enqueue(engine *eng, sequence *seq, error *err) {
+    pthread_mutex_lock(&eng->bell.lock);
+    bool healthy = eng->published.healthy, accepted = healthy && eng->in_flight < eng->capacity;
+    if (accepted) {
+        eng->in_flight++;
+        *eng->arrivals_end = seq;
+        eng->arrivals_end = &seq->next;
+    }
+    pthread_mutex_unlock(&eng->bell.lock);
+    if (!healthy)
+        return fail(err, "%s", eng->failure.message);
+    if (!accepted)
+        return fail_as(err, ERROR_BUSY, "the queue is full with %lld requests; try again later",
+                       (long long)eng->capacity);
+    bell_ring(&eng->bell);
+    return true;
+}
+
+generation *engine_submit(engine *eng, const engine_request *request, error *err) {
+    if (!engine_check_length(eng, request->prompt_size, request->max_tokens, err))
+        return NULL;
+    sequence *seq = sequence_create(&eng->parts, request, eng->context, eng->shares_states, &eng->bell, err);
+    if (!seq || enqueue(eng, seq, err))
+        return seq;
+    scope_release(seq->table.scope);
+    sequence_free(seq);
+    return NULL;
+}
+
+static mailbox *mailbox_at(const void *list, int index) {
+    generation *gen = ((generation *const *)list)[index];
+    return gen ? &gen->box : NULL;
+}
+
+int generation_read_any(generation *const *list, int count, double timeout, engine_event *out) {
+    return mailbox_read_any(list, count, mailbox_at, timeout, out);
+}
+
+void generation_release(generation *gen) {
+    if (gen && mailbox_abandon(&gen->box))
+        sequence_free(gen);
+}
+
+engine_stats engine_get_stats(engine *eng) {
+    pthread_mutex_lock(&eng->bell.lock);
+    engine_stats stats = eng->published;
+    stats.waiting = eng->in_flight - stats.running;
+    pthread_mutex_unlock(&eng->bell.lock);
+    return stats;
+}

@@ -1,0 +1,168 @@
+#include "engine/mailbox.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <time.h>
+
+#include "base/system.h"
+
+enum {
+    RING_SIZE = MAILBOX_EVENTS + 1,
+};
+
+static void ring_locked(bell *b) {
+    b->rung = true;
+    pthread_cond_signal(&b->sound);
+}
+
+void bell_ring(bell *b) {
+    pthread_mutex_lock(&b->lock);
+    ring_locked(b);
+    pthread_mutex_unlock(&b->lock);
+}
+
+void bell_wait(bell *b) {
+    pthread_mutex_lock(&b->lock);
+    while (!b->rung)
+        pthread_cond_wait(&b->sound, &b->lock);
+    b->rung = false;
+    pthread_mutex_unlock(&b->lock);
+}
+
+bool mailbox_open(mailbox *box, bell *engine_bell, error *err) {
+    *box = (mailbox){
+        .bell = engine_bell, .opened = system_seconds(), .events = malloc(RING_SIZE * sizeof *box->events)};
+    return box->events || fail_memory(err);
+}
+
+void mailbox_free(mailbox *box) {
+    free(box->events);
+    buffer_free(&box->texts);
+    buffer_free(&box->delivered);
+}
+
+mailbox_status mailbox_check(mailbox *box) {
+    pthread_mutex_lock(&box->bell->lock);
+    mailbox_status status = {box->paused ? 0 : MAILBOX_EVENTS - box->count, box->abandoned};
+    pthread_mutex_unlock(&box->bell->lock);
+    return status;
+}
+
+static void make_failure(engine_event *event) {
+    event->kind = EVENT_END;
+    event->finish = FINISH_FAILED;
+    event->failure = "out of memory";
+    event->text = (meta_string){"", 0};
+}
+
+static bool store_text(mailbox *box, meta_string text) {
+    if (text.size)
+        buffer_append(&box->texts, text.data, text.size);
+    return !text.size || !box->texts.failed;
+}
+
+static engine_event *push(mailbox *box, const engine_event *event) {
+    engine_event *place = &box->events[(box->first + box->count++) % RING_SIZE];
+    *place = *event;
+    place->seconds = system_seconds() - box->opened;
+    box->paused |= box->count >= MAILBOX_EVENTS;
+    if (box->reader)
+        pthread_cond_signal(box->reader);
+    return place;
+}
+
+bool mailbox_post(mailbox *box, const engine_event *event) {
+    pthread_mutex_lock(&box->bell->lock);
+    bool stored = store_text(box, event->text);
+    if (stored)
+        push(box, event);
+    pthread_mutex_unlock(&box->bell->lock);
+    return stored;
+}
+
+bool mailbox_close(mailbox *box, const engine_event *end) {
+    bell *b = box->bell;
+    pthread_mutex_lock(&b->lock);
+    engine_event *place = push(box, end);
+    if (!store_text(box, end->text))
+        make_failure(place);
+    box->closed = true;
+    bool last = box->abandoned;
+    pthread_mutex_unlock(&b->lock);
+    return last;
+}
+
+bool mailbox_abandon(mailbox *box) {
+    bell *b = box->bell;
+    pthread_mutex_lock(&b->lock);
+    box->abandoned = true;
+    bool last = box->closed;
+    if (!last)
+        ring_locked(b);
+    pthread_mutex_unlock(&b->lock);
+    return last;
+}
+
+static void pop(mailbox *box, engine_event *out) {
+    *out = box->events[box->first];
+    box->first = (box->first + 1) % RING_SIZE;
+    box->count--;
+    buffer_truncate(&box->delivered, 0);
+    if (out->text.size) {
+        buffer_append(&box->delivered, box->texts.data, out->text.size);
+        buffer_consume(&box->texts, out->text.size);
+    }
+    out->text.data = buffer_text(&box->delivered);
+    if (box->delivered.failed)
+        make_failure(out);
+    if (box->paused && box->count <= MAILBOX_EVENTS / 2) {
+        box->paused = false;
+        ring_locked(box->bell);
+    }
+}
+
+/* The mailbox whose next event is the oldest, or -1. Until the next call they all wake `reader`. */
+static int find_oldest(const void *list, int count, mailbox_getter *box_at, pthread_cond_t *reader) {
+    int oldest = -1;
+    double oldest_time = INFINITY;
+    for (int i = 0; i < count; i++) {
+        mailbox *box = box_at(list, i);
+        if (!box)
+            continue;
+        box->reader = reader;
+        bool readable = box->count && !box->delivered.failed;
+        double time = readable ? box->opened + box->events[box->first].seconds : INFINITY;
+        if (time < oldest_time) {
+            oldest = i;
+            oldest_time = time;
+        }
+    }
+    return oldest;
+}
+
+static struct timespec deadline_in(double seconds) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    int64_t nanoseconds = now.tv_nsec + (int64_t)(fmin(fmax(seconds, 0), 1e8) * 1e9);
+    return (struct timespec){now.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+}
+
+int mailbox_read_any(const void *list, int count, mailbox_getter *box_at, double timeout, engine_event *out) {
+    const mailbox *any = NULL;
+    for (int i = 0; i < count && !any; i++)
+        any = box_at(list, i);
+    if (!any)
+        return -1;
+    struct timespec deadline = deadline_in(timeout);
+    pthread_cond_t reader = PTHREAD_COND_INITIALIZER;
+    pthread_mutex_lock(&any->bell->lock);
+    while (find_oldest(list, count, box_at, &reader) < 0 && timeout > 0 &&
+           pthread_cond_timedwait(&reader, &any->bell->lock, &deadline) == 0) {
+    }
+    int index = find_oldest(list, count, box_at, NULL);
+    if (index >= 0)
+        pop(box_at(list, index), out);
+    pthread_mutex_unlock(&any->bell->lock);
+    pthread_cond_destroy(&reader);
+    return index;
+}

@@ -1,0 +1,121 @@
+#include "engine/runtime.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/report.h"
+#include "engine/cache_folder.h"
+
+enum {
+    TEMPLATE_FILE_LIMIT = 4 << 20,
+};
+
+static bool load_tokenizer(runtime *run, error *err) {
+    const gguf *file = run->model->file;
+    run->tok = tokenizer_load(&file->meta, err);
+    return run->tok || fail_in(err, "%s", file->path);
+}
+
+/* A model without a usable template can still continue a text, so that error waits for the first chat. */
+static bool load_template(runtime *run, const char *path, error *err) {
+    if (path) {
+        buffer source = {0};
+        if (file_read_text(&source, path, TEMPLATE_FILE_LIMIT, err))
+            run->chat = chat_template_compile(buffer_text(&source), source.size, path, err);
+        buffer_free(&source);
+        return run->chat != NULL;
+    }
+    error why = {0};
+    run->chat = chat_template_load(&run->model->file->meta, &why);
+    if (run->chat)
+        return true;
+    if (why.kind != ERROR_NOT_FOUND)
+        log_line(LOG_WARN, "the model's chat template can't be used: %s", why.message);
+    fail_as(
+        &run->no_chat, ERROR_USAGE,
+        "the model has no %schat template; give it a plain prompt, or a template with --chat-template-file",
+        why.kind == ERROR_NOT_FOUND ? "" : "usable ");
+    return true;
+}
+
+static bool start_engine(runtime *run, const runtime_options *options, error *err) {
+    engine_model parts = {.tok = run->tok, .vocabulary = run->model->shape.vocabulary};
+    const engine_options *wanted = &options->engine;
+    cache_folder folder;
+    if (wanted->cache_dir && !wanted->no_prefix_cache &&
+        !(cache_folder_open(&folder, wanted->cache_dir, wanted->cache_size, err) &&
+          cache_folder_identify(&folder, run->model->file, &parts.weights, err)))
+        return false;
+    parts.device = run->device = model_start(run->model, &options->backend, err);
+    run->engine = run->device ? engine_create(&parts, wanted, err) : NULL;
+    if (run->engine && engine_context(run->engine) < run->device->context)
+        log_line(LOG_NOTE, "the cache's pool limits the context to %d of %d tokens",
+                 engine_context(run->engine), run->device->context);
+    return run->engine != NULL;
+}
+
+runtime *runtime_open(const char *gguf_path, const runtime_options *options, error *err) {
+    runtime *run = calloc(1, sizeof *run);
+    if (!run) {
+        fail_memory(err);
+        return NULL;
+    }
+    run->model = model_open(gguf_path, err);
+    if (!run->model || !load_tokenizer(run, err) || !load_template(run, options->template_path, err) ||
+        !start_engine(run, options, err)) {
+        runtime_close(run);
+        return NULL;
+    }
+    run->defaults = sampling_defaults(&run->model->file->meta);
+    return run;
+}
+
+void runtime_close(runtime *run) {
+    if (!run)
+        return;
+    engine_destroy(run->engine);
+    backend_destroy(run->device);
+    chat_template_free(run->chat);
+    tokenizer_free(run->tok);
+    if (run->model)
+        model_close(run->model);
+    free(run);
+}
+
+bool runtime_add_message(json_t *messages, const char *role, const char *content, size_t size, error *err) {
+    json_t *message =
+        json_pack("{soso}", "role", json_text(role, strlen(role)), "content", json_text(content, size));
+    return json_array_append_new(messages, message) == 0 || fail_memory(err);
+}
+
+static const char *token_text(const tokenizer *tok, int32_t id) {
+    return id == TOKEN_NONE ? NULL : tokenizer_bytes(tok, id).data;
+}
+
+bool runtime_encode_chat(const runtime *run, const chat_input *input, token_list *out, buffer *text,
+                         error *err) {
+    if (!run->chat)
+        return fail_as(err, ERROR_USAGE, "%s", run->no_chat.message);
+    chat_input complete = *input;
+    complete.bos_token = token_text(run->tok, tokenizer_bos(run->tok));
+    complete.eos_token = token_text(run->tok, tokenizer_eos(run->tok));
+    chat_prompt prompt = {0};
+    bool ok = chat_template_render(run->chat, &complete, &prompt, err);
+    encode_options how = {.parse_special = true, .literal = (const uint8_t *)prompt.mask.data};
+    ok = ok && tokenizer_encode(run->tok, buffer_text(&prompt.text), prompt.text.size, how, out, err);
+    if (ok && text) {
+        buffer_append(text, buffer_text(&prompt.text), prompt.text.size);
+        ok = buffer_ok(text, err);
+    }
+    chat_prompt_free(&prompt);
+    return ok;
+}
+
+bool runtime_encode_text(const runtime *run, const char *text, size_t size, token_list *out, error *err) {
+    size_t before = out->count;
+    encode_options how = {.add_special = true, .parse_special = true};
+    if (!tokenizer_encode(run->tok, text, size, how, out, err))
+        return false;
+    int32_t start = tokenizer_bos(run->tok) != TOKEN_NONE ? tokenizer_bos(run->tok) : tokenizer_eos(run->tok);
+    return out->count > before || start == TOKEN_NONE || array_push(out, start) || fail_memory(err);
+}

@@ -1,0 +1,56 @@
+/* One request inside the engine. Its caller touches only the mailbox; the rest is the engine thread's. */
+#pragma once
+
+#include "base/arena.h"
+#include "engine/mailbox.h"
+#include "engine/pages.h"
+
+/* Callers know it as a `generation`. */
+typedef struct generation {
+    mailbox box;
+    arena mem;
+    engine_request request; /* a copy, without the salt and the inputs: those are in the table's scope */
+    int32_t *tokens;        /* the prompt, then the reply */
+    int size;
+    int echoed; /* prompt tokens that were sent as events */
+    token_counts counts;
+    token_decoder decoder;
+    buffer held; /* text that may be the start of a stop string */
+    bool ended;
+    engine_event end;
+
+    /* The scheduler's. */
+    struct generation *next;
+    page_table table;
+    bool running;   /* it has pages for its tokens */
+    bool restoring; /* the disk may have more of its state */
+    bool started;   /* it has been in a step */
+    int from_disk;  /* tokens */
+    int room;       /* in the mailbox, as of this step; 0 means paused */
+    int backlog;    /* the fewest rows that it, or a sequence that waits for its state, still needs */
+    int rows;       /* in this step */
+} sequence;
+
+/* Checks and copies a request whose prompt fits in `context`. With `shared` it may use the prefix cache. */
+sequence *sequence_create(const engine_model *parts, const engine_request *request, int context, bool shared,
+                          bell *engine_bell, error *err);
+/* After its table and its scope are released. */
+void sequence_free(sequence *seq);
+
+/* The first position whose logits are still needed. The state before it may come from a cache. */
+static inline int sequence_first_output(const sequence *seq) {
+    return seq->request.prompt_logprobs && seq->echoed < seq->counts.prompt ? seq->echoed - 1 : seq->size - 1;
+}
+
+static inline int sequence_rows_left(const sequence *seq) {
+    return seq->size - seq->table.filled;
+}
+
+/* These two take an event with its token and log probabilities filled in, and send it. */
+void sequence_echo(sequence *seq, engine_event *event);
+void sequence_extend(sequence *seq, engine_event *event);
+
+/* The first reason stands. `failure` goes with FINISH_FAILED, and must outlive the sequence. */
+void sequence_end(sequence *seq, finish_reason reason, const char *failure);
+/* Sends EVENT_END. From then on the sequence is its caller's alone, or freed if the caller has left. */
+void sequence_hand_back(sequence *seq);

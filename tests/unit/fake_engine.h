@@ -1,0 +1,82 @@
+/* An engine on a backend whose logits are a hash of what its pages really hold, so that any mistake in paging
+ * or caching changes the output. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "engine/engine.h"
+#include "support.h"
+
+enum {
+    FAKE_END = 256, /* the tokens below it are bytes */
+    FAKE_CONTROL,   /* <|tool|> */
+    FAKE_WORD,      /* "hello" */
+    FAKE_VOCABULARY,
+    FAKE_CONTEXT = 2048,
+    FAKE_LOGGED_STEPS = 64,
+};
+
+/* A zeroed one gives the defaults. */
+typedef struct fake_setup {
+    int pages, max_rows, max_outputs;
+    uint64_t weights;
+    const char *profile;
+    size_t page_padding;
+    const int32_t *script; /* if set, script[p + 1] is by far the most likely token after position p */
+    engine_options options;
+    const char *const *input_names;
+    size_t input_count;
+    bool needs_whole_input;
+} fake_setup;
+
+typedef struct fake_step {
+    int rows, segments, outputs;
+    bool drew;
+} fake_step;
+
+typedef struct fake_engine {
+    backend base;
+    engine *engine;
+    tokenizer *tok;
+    fake_setup setup;
+    atomic_int gate;    /* the step with this number waits until the number is raised */
+    atomic_int entered; /* steps that have reached the gate */
+    atomic_int rows;    /* in all steps */
+    atomic_bool broken; /* every step fails */
+    fake_step steps[FAKE_LOGGED_STEPS];
+    uint64_t *states;
+    float *logits, scratch[FAKE_VOCABULARY];
+    int32_t *drawn;
+} fake_engine;
+
+/* NULL if the engine can't be created. */
+fake_engine *fake_try_open(fake_setup setup, error *err);
+fake_engine *fake_open(fake_setup setup);
+void fake_close(fake_engine *fake);
+/* Lets the steps before this one run, and returns when the engine is held up in it. */
+void fake_run_until(fake_engine *fake, int step);
+void fake_run_on(fake_engine *fake);
+void fake_pause_briefly(void);
+
+/* Byte tokens. Prompts with the same seed start alike. They last until 64 more are made. */
+int32_t *fake_prompt(uint64_t seed, int size);
+/* Sampled with a seed, with log probabilities, and never ended early. */
+engine_request fake_request(const int32_t *prompt, int size, int max_tokens);
+generation *fake_submit(fake_engine *fake, const engine_request *request);
+
+/* All that a generation told. */
+typedef struct transcript {
+    int count;     /* events before the end */
+    uint64_t hash; /* of their kinds, tokens and log probabilities, bit for bit */
+    int32_t tokens[FAKE_CONTEXT];
+    char text[256]; /* its start */
+    engine_event end;
+} transcript;
+
+void transcript_add(transcript *so_far, const engine_event *event);
+/* Reads a generation to its end and releases it. */
+transcript fake_finish(generation *gen);
+/* Stops the test unless the transcript is what the request gives without any engine, page or cache. */
+void assert_correct(const fake_engine *fake, const engine_request *request, const transcript *got);
+/* Runs a request, checks it so, and returns how many of its prompt's tokens were cached. */
+int fake_check(fake_engine *fake, engine_request request);

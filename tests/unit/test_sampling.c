@@ -1,0 +1,178 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/draw.h"
+#include "engine/sampler.h"
+#include "engine/stops.h"
+#include "support.h"
+
+enum {
+    MOST_TOKENS = 700,
+};
+
+static int descending(const void *a, const void *b) {
+    return (*(const float *)a < *(const float *)b) - (*(const float *)a > *(const float *)b);
+}
+
+/* The definition in draw.h, word for word. */
+static int32_t draw_by_sorting(const draw *how, const float *logits, int count) {
+    float sorted[MOST_TOKENS];
+    memcpy(sorted, logits, (size_t)count * sizeof *logits);
+    qsort(sorted, (size_t)count, sizeof *sorted, descending);
+    float largest = sorted[0];
+    int kept = how->top_k && how->top_k < count ? how->top_k : count;
+    while (kept < count && sorted[kept] == sorted[kept - 1])
+        kept++;
+    double total = 0, held = 0;
+    for (int i = 0; i < kept; i++)
+        total += expf((sorted[i] - largest) / how->temperature);
+    int last = 0;
+    while (last < kept - 1 && (how->top_p == 1 || (held += expf((sorted[last] - largest) /
+                                                                how->temperature)) < how->top_p * total))
+        last++;
+    int32_t winner = -1;
+    float record = -INFINITY;
+    for (int token = 0; token < count; token++) {
+        float s = (logits[token] - largest) / how->temperature, score = s + draw_noise(how->key, token);
+        if (logits[token] >= sorted[last] && expf(s) >= how->min_p && score > record) {
+            winner = token;
+            record = score;
+        }
+    }
+    return winner;
+}
+
+static void draws_follow_the_definition(void **state) {
+    (void)state;
+    uint64_t random = 1;
+    float logits[MOST_TOKENS], scratch[MOST_TOKENS];
+    for (int round = 0; round < 6000; round++) {
+        int count = 1 + (int)(random_next(&random) % MOST_TOKENS);
+        float spread = (float[]){0.1f, 4, 40}[round % 3];
+        for (int i = 0; i < count; i++) {
+            logits[i] = spread * (random_unit(&random) + random_unit(&random)) - 20;
+            logits[i] = round % 5 ? logits[i] : roundf(logits[i]);
+            logits[i] = i && random_next(&random) % 50 == 0 ? -INFINITY : logits[i];
+        }
+        draw how = {.temperature = 0.01f + 2 * random_unit(&random),
+                    .top_p = random_next(&random) % 2 ? 1 : random_unit(&random),
+                    .min_p = random_next(&random) % 3 ? 0 : random_unit(&random),
+                    .top_k = random_next(&random) % 2 ? 0 : (int)(random_next(&random) % 100),
+                    .key = random_next(&random)};
+        assert_int_equal(draw_token(&how, logits, count, scratch), draw_by_sorting(&how, logits, count));
+    }
+}
+
+static void odd_logits_give_a_valid_token(void **state) {
+    (void)state;
+    float scratch[4];
+    for (int i = 0; i < 100; i++) {
+        draw how = {.temperature = (float)(i % 2), .top_p = 0.9f, .top_k = i % 4, .key = (uint64_t)i};
+        assert_int_equal(draw_token(&how, (float[]){NAN, -INFINITY, -5, NAN}, 4, scratch), 2);
+        assert_int_equal(draw_token(&how, (float[]){1, INFINITY, 2, INFINITY}, 4, scratch), 1);
+        assert_int_equal(draw_token(&how, (float[]){NAN, -INFINITY, NAN, NAN}, 4, scratch), 0);
+    }
+    assert_int_equal(draw_token(&(draw){.top_p = 1}, (float[]){1, 3, 3, 2}, 4, scratch), 1);
+}
+
+static void successive_draws_follow_the_softmax(void **state) {
+    (void)state;
+    const float shares[] = {0.5f, 0.3f, 0.15f, 0.05f};
+    float logits[4], scratch[4];
+    for (int i = 0; i < 4; i++)
+        logits[i] = 0.7f * logf(shares[i]);
+    sampling how = {.temperature = 0.7f, .top_p = 0.9f};
+    int counts[4] = {0}, draws = 40000;
+    for (int i = 0; i < draws; i++) {
+        draw next = sampling_draw(&how, i);
+        counts[draw_token(&next, logits, 4, scratch)]++;
+    }
+    for (int i = 0; i < 3; i++)
+        assert_float_equal((float)counts[i] / (float)draws, shares[i] / 0.95f, 0.01);
+    assert_int_equal(counts[3], 0);
+}
+
+static void penalties_and_biases_adjust_a_copy(void **state) {
+    (void)state;
+    sampler s;
+    require(sampler_init(&s, 5, NULL));
+    const float logits[] = {4, -1, 3, 2, 0};
+    history past = {(int32_t[]){0, 1, 0, 2, 2, 3}, 3, 6};
+    sampling how = {.top_p = 1,
+                    .repetition_penalty = 2,
+                    .presence_penalty = 0.5f,
+                    .frequency_penalty = 0.25f,
+                    .biases = &(token_bias){4, 2.5f},
+                    .bias_count = 1};
+    assert_int_equal(sampler_pick(&s, &how, past, logits), 4);
+    const float all_counted[] = {2, -2, 0.5f, 0.25f, 2.5f}, last_counted[] = {4, -1, 2, 0.25f, 2.5f};
+    assert_memory_equal(s.adjusted, all_counted, sizeof all_counted);
+    how.repetition_window = 1;
+    assert_int_equal(sampler_pick(&s, &how, past, logits), 0);
+    assert_memory_equal(s.adjusted, last_counted, sizeof last_counted);
+    sampler_free(&s);
+}
+
+static void logprobs_are_the_log_softmax(void **state) {
+    (void)state;
+    const float shares[] = {0.1f, 0.4f, 0.1f, 0.25f, 0.15f};
+    float logits[5];
+    for (int i = 0; i < 5; i++)
+        logits[i] = 50 + logf(shares[i]);
+    engine_event event = {.token = 2};
+    sampler_score(&(sampler){.vocabulary = 5}, logits, 4, &event);
+    assert_float_equal(event.logprob, logf(0.1f), 1e-5);
+    assert_int_equal(event.top_count, 4);
+    for (int i = 0; i < 4; i++) {
+        int32_t token = (int32_t[]){1, 3, 4, 0}[i];
+        assert_int_equal(event.top[i].token, token);
+        assert_float_equal(event.top[i].logprob, logf(shares[token]), 1e-5);
+    }
+}
+
+static void defaults_come_from_the_model_if_they_are_valid(void **state) {
+    (void)state;
+    metadata meta = {0};
+    meta_set_f32(&meta, "general.sampling.temp", 0.5f);
+    meta_set_f32(&meta, "general.sampling.top_p", 7);
+    meta_set_u32(&meta, "general.sampling.top_k", 20);
+    sampling how = sampling_defaults(&meta);
+    assert_true(how.temperature == 0.5f && how.top_p == 1 && how.top_k == 20 && !sampling_adjusts(&how));
+    meta_free(&meta);
+}
+
+static void stops_do_not_depend_on_where_the_text_is_cut(void **state) {
+    (void)state;
+    uint64_t random = 1;
+    for (int round = 0; round < 5000; round++) {
+        char letters[40];
+        for (size_t i = 0; i < sizeof letters; i++)
+            letters[i] = (char)('a' + random_next(&random) % 2);
+        meta_string stops[] = {{letters + 24, 1 + random_next(&random) % 8},
+                               {letters + 32, 1 + random_next(&random) % 8}};
+        size_t sent = 0, arrived = 0, size = 24;
+        stop_result whole = stops_search(stops, 2, letters, size), piece = {.index = -1};
+        while (arrived < size && piece.index < 0) {
+            arrived += 1 + random_next(&random) % 4;
+            piece = stops_search(stops, 2, letters + sent, MIN(arrived, size) - sent);
+            sent += piece.clear;
+        }
+        assert_int_equal(piece.index, whole.index);
+        assert_int_equal(sent, whole.clear);
+        for (size_t i = 0; i < COUNT_OF(stops); i++)
+            assert_null(memmem(letters, whole.index < 0 ? size : sent, stops[i].data, stops[i].size));
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(draws_follow_the_definition),
+        cmocka_unit_test(odd_logits_give_a_valid_token),
+        cmocka_unit_test(successive_draws_follow_the_softmax),
+        cmocka_unit_test(penalties_and_biases_adjust_a_copy),
+        cmocka_unit_test(logprobs_are_the_log_softmax),
+        cmocka_unit_test(defaults_come_from_the_model_if_they_are_valid),
+        cmocka_unit_test(stops_do_not_depend_on_where_the_text_is_cut),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
