@@ -1,0 +1,35 @@
+#include "backend/backend.h"
+
+#include "base/util.h"
+
+static bool check_segment(const backend *self, const segment *part, error *err) {
+    if (part->rows < 1 || part->position < 0 || part->rows > self->context - part->position)
+        return fail(err, "a batch has %d rows at position %d, but the context is %d", part->rows,
+                    part->position, self->context);
+    for (int i = 0; i < CEIL_DIV(part->position + part->rows, PAGE_TOKENS); i++)
+        if (part->pages[i] < 0 || part->pages[i] >= self->page_count)
+            return fail(err, "a batch names page %d, but there are %d", part->pages[i], self->page_count);
+    return true;
+}
+
+bool batch_check(const backend *self, const program *prog, const batch *work, error *err) {
+    if (work->rows < 1 || work->rows > self->max_rows || work->output_count > self->max_outputs)
+        return fail(err, "a batch has %d rows and %d outputs, but the limits are %d and %d", work->rows,
+                    work->output_count, self->max_rows, self->max_outputs);
+    int64_t rows = 0;
+    for (int i = 0; i < work->segment_count; i++) {
+        if (!check_segment(self, &work->segments[i], err))
+            return false;
+        rows += work->segments[i].rows;
+    }
+    if (rows != work->rows)
+        return fail(err, "a batch's segments do not add up to its %d rows", work->rows);
+    for (int i = 0; prog->has_embedding && i < work->rows; i++)
+        if (work->tokens[i] < 0 || work->tokens[i] >= prog->vocabulary)
+            return fail(err, "token %d is outside the model's vocabulary of %d", work->tokens[i],
+                        prog->vocabulary);
+    for (int i = 0; i < work->output_count; i++)
+        if (work->outputs[i] < (i ? work->outputs[i - 1] + 1 : 0) || work->outputs[i] >= work->rows)
+            return fail(err, "a batch's outputs must be rows of it, in ascending order");
+    return true;
+}

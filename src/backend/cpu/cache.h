@@ -1,0 +1,23 @@
+/* How one key-value head's share of a cache page is laid out.
+ *
+ * Keys are [value][position] and values are [position][value], so that in both of attention's products a
+ * vector lane owns one output. A head is padded with zeros to a multiple of BLOCK. With q8_0, the f16 scales
+ * follow each array's codes, in the same order, one for each BLOCK of a head. */
+#pragma once
+
+#include "backend/cpu/kernels.h"
+
+typedef struct cache_layout {
+    cache_type type;
+    int head_size, padded;
+    size_t array_bytes; /* of the keys, which the values follow */
+} cache_layout;
+
+cache_layout cache_layout_for(cache_type type, int head_size);
+
+/* Rounds one position's key and value to the cache type, and stores them. Both are padded. */
+void cache_store(const cache_layout *layout, const kernels *tier, uint8_t *head, int position,
+                 const float *key, const float *value);
+/* Writes a whole array as f32. */
+void cache_widen(const cache_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,
+                 float *out);

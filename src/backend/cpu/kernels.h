@@ -1,0 +1,89 @@
+/* The CPU's kernels: one table an instruction set. kernels_c.c defines each result, and every other table
+ * gives the same bits. That works because a vector lane always owns one output, so that no sum crosses lanes
+ * (the norm's is the exception, and fixes its order). */
+#pragma once
+
+#include "backend/backend.h"
+#include "base/cpu.h"
+
+enum {
+    KERNEL_VERSION = 1, /* part of the numerical profile: raise it when any result changes */
+    BLOCK = 32,         /* inputs that a matmul takes at a time */
+    PANEL = 32, /* outputs that one tile computes; as many as BLOCK, so they can feed the next matmul */
+    BAND = 16,  /* rows of weights that are interleaved; a panel is two bands */
+    STRIP = 64, /* most batch rows in one tile: their sums stay in the L1 cache */
+    NORM_PARTIALS = 16, /* a norm adds value i to partial sum i % 16, then adds those pairwise */
+};
+
+/* BLOCK activations as scale * code. The sums of the codes let a kernel multiply by unsigned weights. */
+typedef struct int8_block {
+    int8_t codes[BLOCK];
+    float scale, sum, half_sums[2];
+} int8_block;
+
+typedef struct float_block {
+    float values[BLOCK];
+} float_block;
+
+/* Packed, a band holds its rows' blocks one after the other, each interleaved: what lay at byte b of a row's
+ * block is at BAND * b, beside the same field of the other rows (see pack.c). All first bands come before all
+ * second bands, so consecutive panels are read as two unbroken streams. Padding is zero. */
+typedef struct matrix {
+    const tensor *source;
+    int rows, blocks, panels; /* outputs; inputs in BLOCKs; outputs in PANELs */
+    uint8_t *packed;          /* NULL for a kernel that reads the source */
+    size_t band_bytes;
+} matrix;
+
+static inline uint8_t *matrix_band(const matrix *m, int panel, int half) {
+    return m->packed + ((size_t)half * (size_t)m->panels + (size_t)panel) * m->band_bytes;
+}
+
+/* sums[row][output] += a panel of weights times `rows` batch rows. `input` is [block][row] of int8_block
+ * where quant_unpacker() knows the type, and otherwise of float_block. */
+typedef void tile_kernel(const matrix *weights, int panel, const void *input, int rows, float (*sums)[PANEL]);
+
+/* out[query][0..width) = out * keep[query] + the sum over k of a[query][k] * b[k], with k ascending. `b` is
+ * f16 or f32, and `width` is a multiple of BLOCK and the distance between the rows of `b` and of `out`. */
+typedef struct product {
+    const float *a;
+    int a_stride, queries;
+    const void *b;
+    bool b_is_f16;
+    int first, end, width;
+    const float *keep; /* NULL: start from zero */
+    float *out;
+    const void *next; /* what to prefetch, as large as `b` */
+} product;
+
+/* One query's softmax so far. */
+typedef struct softmax_state {
+    float max;
+    float sums[NORM_PARTIALS];
+} softmax_state;
+
+typedef struct kernels {
+    bool packs; /* whether `tiles` read packed weights */
+    tile_kernel *tiles[TYPE_LIMIT];
+    /* Block i of `in` goes to out[i * stride]. */
+    void (*quantize)(const float *in, int blocks, int8_block *out, size_t stride);
+    void (*normalize)(const float *in, float *out, int count, const norm *how);
+    /* values = function(values) * gates; `gates` may be NULL. `count` is a multiple of BLOCK. */
+    void (*activate)(float *values, const float *gates, int count, activation function);
+    void (*multiply)(const product *job);
+    /* Turns the scores in [first, end) into weights and the others into zeros. Returns what to multiply the
+     * earlier pages' result by. */
+    float (*softmax_page)(float scores[PAGE_TOKENS], int first, int end, softmax_state *state);
+    /* For these, `count` is a multiple of BLOCK. */
+    void (*widen_f16)(const uint16_t *in, float *out, int count);
+    /* out = codes * scales, with one f16 scale a code or, if `shared`, one for each BLOCK. */
+    void (*widen_int8)(const int8_t *codes, const uint16_t *scales, bool shared, float *out, int count);
+    /* For the ceilings. The first reads `size` bytes, a multiple of 4096. The second does nothing but the
+     * int8 multiply-adds of the tiles, and returns how many; *sink keeps the compiler from dropping them. */
+    uint32_t (*read_memory)(const void *data, size_t size, int streams);
+    uint64_t (*multiply_add)(uint64_t rounds, uint32_t *sink);
+} kernels;
+
+extern const kernels kernels_c, kernels_avx2, kernels_avxvnni, kernels_avx512, kernels_avx512vnni;
+
+const kernels *kernels_for(isa tier);

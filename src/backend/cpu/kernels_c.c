@@ -1,0 +1,208 @@
+/* The plain C kernels: the definition of every result, and what runs where no vector tier does. */
+#include "backend/cpu/kernels.h"
+
+#include "backend/cpu/scalar.h"
+#include "base/half.h"
+#include "base/util.h"
+#include "quant/coded.h"
+#include "quant/quant.h"
+
+static const uint8_t *source_row(const matrix *m, int row) {
+    return (const uint8_t *)m->source->data +
+           (size_t)row * type_row_bytes(m->source->type, m->source->dims[0]);
+}
+
+static float add_group(float sum, const coded_block *w, int at, const int8_block *a) {
+    int dot = 0, g = at / w->group;
+    for (int i = 0; i < w->group; i += 16)
+        for (int k = 0; k < 16; k++)
+            dot += w->levels[at + i + k] * a->codes[at % BLOCK + i + k];
+    float term = (float)dot * w->steps[g];
+    if (w->has_offsets)
+        term = fmaf(w->offsets[g], w->group == BLOCK ? a->sum : a->half_sums[g % 2], term);
+    return fmaf(term, a->scale, sum);
+}
+
+static void tile_int8(const matrix *m, int panel, const void *input, int rows, float (*sums)[PANEL]) {
+    block_unpacker *unpack = quant_unpacker(m->source->type);
+    const type_layout *layout = type_layout_of(m->source->type);
+    for (int out = 0; out < PANEL && panel * PANEL + out < m->rows; out++) {
+        const uint8_t *stored = source_row(m, panel * PANEL + out);
+        for (int column = 0; column < m->blocks * BLOCK; column += layout->block_values) {
+            coded_block w;
+            unpack(stored, &w);
+            stored += layout->block_bytes;
+            for (int at = 0; at < w.count; at += w.group) {
+                const int8_block *a = (const int8_block *)input + (size_t)((column + at) / BLOCK) * rows;
+                for (int row = 0; row < rows; row++)
+                    sums[row][out] = add_group(sums[row][out], &w, at, &a[row]);
+            }
+        }
+    }
+}
+
+static void tile_float(const matrix *m, int panel, const void *input, int rows, float (*sums)[PANEL]) {
+    int columns = (int)m->source->dims[0];
+    for (int out = 0; out < PANEL && panel * PANEL + out < m->rows; out++) {
+        const uint8_t *stored = source_row(m, panel * PANEL + out);
+        for (int column = 0; column < columns; column += SUPER_BLOCK) {
+            float w[SUPER_BLOCK];
+            int count = MIN(SUPER_BLOCK, columns - column);
+            quant_decode(m->source->type, stored + type_row_bytes(m->source->type, column), w, count);
+            const float_block *a = (const float_block *)input + (size_t)(column / BLOCK) * rows;
+            for (int row = 0; row < rows; row++)
+                for (int k = 0; k < count; k++)
+                    sums[row][out] = fmaf(w[k], a[k / BLOCK * rows + row].values[k % BLOCK], sums[row][out]);
+        }
+    }
+}
+
+static void quantize(const float *in, int blocks, int8_block *out, size_t stride) {
+    for (int block = 0; block < blocks; block++, in += BLOCK, out += stride) {
+        float largest = 0;
+        for (int i = 0; i < BLOCK; i++)
+            largest = MAX(largest, fabsf(in[i]));
+        float inverse = largest < QUANTIZE_SMALLEST ? 0 : 127 / largest;
+        int sums[2] = {0};
+        for (int i = 0; i < BLOCK; i++) {
+            out->codes[i] = (int8_t)lrintf(in[i] * inverse);
+            sums[i / (BLOCK / 2)] += out->codes[i];
+        }
+        out->scale = largest * (1.0f / 127);
+        out->sum = (float)(sums[0] + sums[1]);
+        out->half_sums[0] = (float)sums[0];
+        out->half_sums[1] = (float)sums[1];
+    }
+}
+
+static void normalize(const float *in, float *out, int count, const norm *how) {
+    float sums[NORM_PARTIALS] = {0}, squares[NORM_PARTIALS] = {0};
+    float mean = how->centered ? norm_mean(sums, in, 0, count) : 0;
+    norm_apply(in, out, 0, count, mean, norm_scale(squares, in, 0, count, mean, how->epsilon), how);
+}
+
+static float exponential(float x) {
+    if (!(x >= EXP_LOWEST))
+        return 0;
+    x = MIN(x, EXP_HIGHEST);
+    float rounded = fmaf(x, EXP_LOG2_E, EXP_ROUNDER), n = rounded - EXP_ROUNDER;
+    float r = fmaf(n, -EXP_LN2_LOW, fmaf(n, -EXP_LN2_HIGH, x)), sum = exp_terms[0];
+    for (size_t i = 1; i < COUNT_OF(exp_terms); i++)
+        sum = fmaf(sum, r, exp_terms[i]);
+    return float_from_bits(float_bits(sum) + (float_bits(rounded) << 23));
+}
+
+static void activate(float *values, const float *gates, int count, activation function) {
+    for (int i = 0; i < count; i++) {
+        float x = values[i];
+        float t = function == ACTIVATION_SILU ? x : x * fmaf(x * x, GELU_CUBIC, GELU_LINEAR);
+        float y = x / (1 + exponential(-t));
+        values[i] = gates ? y * gates[i] : y;
+    }
+}
+
+static void multiply(const product *job) {
+    for (int query = 0; query < job->queries; query++) {
+        float *out = job->out + query * job->width;
+        for (int i = 0; i < job->width; i++)
+            out[i] = job->keep ? out[i] * job->keep[query] : 0;
+        for (int k = job->first; k < job->end; k++) {
+            float a = job->a[query * job->a_stride + k];
+            for (int i = 0, at = k * job->width; i < job->width; i++, at++) {
+                float b =
+                    job->b_is_f16 ? f16_to_f32(((const uint16_t *)job->b)[at]) : ((const float *)job->b)[at];
+                out[i] = fmaf(a, b, out[i]);
+            }
+        }
+    }
+}
+
+static float softmax_page(float scores[PAGE_TOKENS], int first, int end, softmax_state *state) {
+    float max = state->max;
+    for (int i = first; i < end; i++)
+        max = MAX(max, scores[i]);
+    float keep = exponential(state->max - max);
+    state->max = max;
+    for (int i = 0; i < NORM_PARTIALS; i++)
+        state->sums[i] *= keep;
+    for (int i = 0; i < PAGE_TOKENS; i++) {
+        scores[i] = i >= first && i < end ? exponential(scores[i] - max) : 0;
+        state->sums[i % NORM_PARTIALS] += scores[i];
+    }
+    return keep;
+}
+
+static void widen_f16(const uint16_t *in, float *out, int count) {
+    for (int i = 0; i < count; i++)
+        out[i] = f16_to_f32(in[i]);
+}
+
+static void widen_int8(const int8_t *codes, const uint16_t *scales, bool shared, float *out, int count) {
+    for (int i = 0; i < count; i++)
+        out[i] = (float)codes[i] * f16_to_f32(scales[shared ? i / BLOCK : i]);
+}
+
+static uint32_t read_memory(const void *data, size_t size, int streams) {
+    const uint64_t *words = data;
+    size_t length = size / sizeof *words / (size_t)streams;
+    uint64_t sum = 0;
+    for (size_t i = 0; i < length; i += 8)
+        for (int stream = 0; stream < streams; stream++)
+            for (size_t k = 0; k < 8; k++)
+                sum ^= words[stream * length + i + k];
+    return (uint32_t)(sum ^ sum >> 32);
+}
+
+static uint64_t multiply_add(uint64_t rounds, uint32_t *sink) {
+    enum {
+        LENGTH = 256
+    };
+    int8_t codes[2 * LENGTH];
+    for (int i = 0; i < 2 * LENGTH; i++)
+        codes[i] = (int8_t)(*sink + i);
+    uint32_t sum = 0;
+    for (uint64_t round = 0; round < rounds; round++)
+        for (int i = 0; i < LENGTH; i++)
+            sum += codes[i] * codes[i + round % LENGTH];
+    *sink = sum;
+    return rounds * LENGTH;
+}
+
+const kernels kernels_c = {
+    .tiles = {[TYPE_F32] = tile_float,
+              [TYPE_F16] = tile_float,
+              [TYPE_BF16] = tile_float,
+              [TYPE_Q4_0] = tile_int8,
+              [TYPE_Q4_1] = tile_int8,
+              [TYPE_Q5_0] = tile_int8,
+              [TYPE_Q5_1] = tile_int8,
+              [TYPE_Q8_0] = tile_int8,
+              [TYPE_Q2_K] = tile_int8,
+              [TYPE_Q3_K] = tile_int8,
+              [TYPE_Q4_K] = tile_int8,
+              [TYPE_Q5_K] = tile_int8,
+              [TYPE_Q6_K] = tile_int8,
+              [TYPE_IQ4_NL] = tile_int8,
+              [TYPE_IQ4_XS] = tile_int8,
+              [TYPE_MXFP4] = tile_int8},
+    .quantize = quantize,
+    .normalize = normalize,
+    .activate = activate,
+    .multiply = multiply,
+    .softmax_page = softmax_page,
+    .widen_f16 = widen_f16,
+    .widen_int8 = widen_int8,
+    .read_memory = read_memory,
+    .multiply_add = multiply_add,
+};
+
+const kernels *kernels_for(isa tier) {
+    static const kernels *const tables[ISA_COUNT] = {
+        [ISA_C] = &kernels_c,
+#ifdef __x86_64__
+        [ISA_AVX2] = &kernels_avx2,     [ISA_AVXVNNI] = &kernels_avxvnni,
+        [ISA_AVX512] = &kernels_avx512, [ISA_AVX512VNNI] = &kernels_avx512vnni,
+#endif
+    };
+    return tables[tier];
+}

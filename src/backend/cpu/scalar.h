@@ -1,0 +1,52 @@
+/* Arithmetic that the plain C kernels and the vector ones must do alike. */
+#pragma once
+
+#include <math.h>
+
+#include "backend/cpu/kernels.h"
+
+/* exp(x) = 2^n * exp(r), with n = round(x / ln 2) and a Taylor polynomial in what is left. Below EXP_LOWEST
+ * the result is exactly 0, so that nothing is ever subnormal. */
+#define EXP_LOWEST (-80.0f)
+#define EXP_HIGHEST 80.0f
+#define EXP_LOG2_E 0x1.715476p+0f
+#define EXP_LN2_HIGH 0x1.62e4p-1f
+#define EXP_LN2_LOW 0x1.7f7d1cp-20f
+#define EXP_ROUNDER 0x1.8p23f /* adding it leaves round(x) in the low bits */
+static const float exp_terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+
+/* GELU's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x^2)). */
+#define GELU_LINEAR 1.5957691216f
+#define GELU_CUBIC (1.5957691216f * 0.044715f)
+
+/* A block whose values are all below this counts as zero: 127 / largest must stay finite. */
+#define QUANTIZE_SMALLEST 1e-30f
+
+static inline float add_partials(const float partials[NORM_PARTIALS]) {
+    float sums[NORM_PARTIALS / 2];
+    for (int i = 0; i < NORM_PARTIALS / 2; i++)
+        sums[i] = partials[i] + partials[i + NORM_PARTIALS / 2];
+    return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
+}
+
+/* These three finish a norm from value `from` on: all of it in plain C, the ragged end after vectors. */
+static inline float norm_mean(float partials[NORM_PARTIALS], const float *in, int from, int count) {
+    for (int i = from; i < count; i++)
+        partials[i % NORM_PARTIALS] += in[i];
+    return add_partials(partials) / (float)count;
+}
+
+static inline float norm_scale(float partials[NORM_PARTIALS], const float *in, int from, int count,
+                               float mean, float epsilon) {
+    for (int i = from; i < count; i++)
+        partials[i % NORM_PARTIALS] = fmaf(in[i] - mean, in[i] - mean, partials[i % NORM_PARTIALS]);
+    return 1 / sqrtf(add_partials(partials) / (float)count + epsilon);
+}
+
+static inline void norm_apply(const float *in, float *out, int from, int count, float mean, float scale,
+                              const norm *how) {
+    for (int i = from; i < count; i++) {
+        float value = (in[i] - mean) * scale * how->weight[i];
+        out[i] = how->bias ? value + how->bias[i] : value;
+    }
+}

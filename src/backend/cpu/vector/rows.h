@@ -1,0 +1,95 @@
+/* The kernels that work along one row: quantizing, norms, activations and widening. */
+#pragma once
+
+#include "backend/cpu/scalar.h"
+#include "backend/cpu/vector/unpack.h"
+
+enum {
+    BLOCK_VECTORS = BLOCK / LANES,
+    PARTIAL_VECTORS = NORM_PARTIALS / LANES,
+};
+
+static void quantize(const float *in, int blocks, int8_block *out, size_t stride) {
+    for (int block = 0; block < blocks; block++, in += BLOCK, out += stride) {
+        vf magnitudes = vf_set(0);
+        UNROLL
+        for (int v = 0; v < BLOCK_VECTORS; v++)
+            magnitudes = vf_max(magnitudes, vf_from_bits(vi_and(vi_load(in + v * LANES), vi_set(INT32_MAX))));
+        float largest = vf_largest(magnitudes);
+        vf inverse = vf_set(largest < QUANTIZE_SMALLEST ? 0 : 127 / largest);
+        UNROLL
+        for (int v = 0; v < BLOCK_VECTORS; v++)
+            vi_store_i8(out->codes + v * LANES, vi_round(vf_mul(vf_load(in + v * LANES), inverse)));
+        int first = sum_of_16_bytes(out->codes), second = sum_of_16_bytes(out->codes + BLOCK / 2);
+        out->scale = largest * (1.0f / 127);
+        out->sum = (float)(first + second);
+        out->half_sums[0] = (float)first;
+        out->half_sums[1] = (float)second;
+    }
+}
+
+/* The partial sums of (in - mean), or of its squares, over a multiple of NORM_PARTIALS values. */
+ALWAYS_INLINE void gather_partials(float partials[NORM_PARTIALS], const float *in, int count, float mean,
+                                   bool squares) {
+    UNROLL
+    for (int v = 0; v < PARTIAL_VECTORS; v++) {
+        vf sum = vf_set(0);
+        for (int i = v * LANES; i < count; i += NORM_PARTIALS) {
+            vf x = vf_sub(vf_load(in + i), vf_set(mean));
+            sum = squares ? vf_fma(x, x, sum) : vf_add(sum, x);
+        }
+        vf_store(partials + v * LANES, sum);
+    }
+}
+
+static void normalize(const float *in, float *out, int count, const norm *how) {
+    int whole = count - count % NORM_PARTIALS;
+    float partials[NORM_PARTIALS], mean = 0;
+    if (how->centered) {
+        gather_partials(partials, in, whole, 0, false);
+        mean = norm_mean(partials, in, whole, count);
+    }
+    gather_partials(partials, in, whole, mean, true);
+    float scale = norm_scale(partials, in, whole, count, mean, how->epsilon);
+    const float *weight = how->weight, *bias = how->bias;
+    for (int i = 0; i < whole; i += LANES) {
+        vf x = vf_mul(vf_mul(vf_sub(vf_load(in + i), vf_set(mean)), vf_set(scale)), vf_load(weight + i));
+        vf_store(out + i, bias ? vf_add(x, vf_load(bias + i)) : x);
+    }
+    norm_apply(in, out, whole, count, mean, scale, how);
+}
+
+ALWAYS_INLINE vf exponential(vf x) {
+    vf clamped = vf_min(vf_max(x, vf_set(EXP_LOWEST)), vf_set(EXP_HIGHEST));
+    vf rounded = vf_fma(clamped, vf_set(EXP_LOG2_E), vf_set(EXP_ROUNDER));
+    vf n = vf_sub(rounded, vf_set(EXP_ROUNDER));
+    vf r = vf_fma(n, vf_set(-EXP_LN2_LOW), vf_fma(n, vf_set(-EXP_LN2_HIGH), clamped));
+    vf sum = vf_set(exp_terms[0]);
+    UNROLL
+    for (size_t i = 1; i < COUNT_OF(exp_terms); i++)
+        sum = vf_fma(sum, r, vf_set(exp_terms[i]));
+    vf result = vf_from_bits(vi_add(vi_bits(sum), vi_left(vi_bits(rounded), 23)));
+    return vf_if_at_least(x, vf_set(EXP_LOWEST), result, vf_set(0));
+}
+
+static void activate(float *values, const float *gates, int count, activation function) {
+    for (int i = 0; i < count; i += LANES) {
+        vf x = vf_load(values + i), t = x;
+        if (function == ACTIVATION_GELU_TANH)
+            t = vf_mul(x, vf_fma(vf_mul(x, x), vf_set(GELU_CUBIC), vf_set(GELU_LINEAR)));
+        vf y = vf_div(x, vf_add(vf_set(1), exponential(vf_mul(t, vf_set(-1)))));
+        vf_store(values + i, gates ? vf_mul(y, vf_load(gates + i)) : y);
+    }
+}
+
+static void widen_f16(const uint16_t *in, float *out, int count) {
+    for (int i = 0; i < count; i += LANES)
+        vf_store(out + i, vf_load_f16(in + i));
+}
+
+static void widen_int8(const int8_t *codes, const uint16_t *scales, bool shared, float *out, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        vf scale = shared ? vf_set_f16(scales[i / BLOCK]) : vf_load_f16(scales + i);
+        vf_store(out + i, vf_mul(vf_from_int(vi_load_i8(codes + i)), scale));
+    }
+}

@@ -1,0 +1,165 @@
+/* The vector operations that the kernels are written in, for the x86 tier that this file is compiled for.
+ * `vi` is LANES 32-bit integers, or the bytes in them; `vf` is LANES floats. */
+#pragma once
+
+#include <immintrin.h>
+
+#include "base/util.h"
+
+#ifdef __AVX512F__
+#define LANES 16
+#define REGISTERS 32
+#define V(name) _mm512_##name
+#define V_WHOLE(name) _mm512_##name##_si512
+typedef __m512i vi;
+typedef __m512 vf;
+
+/* These load LANES narrow values and widen them. */
+ALWAYS_INLINE vf vf_load_f16(const void *p) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(p));
+}
+
+ALWAYS_INLINE vi vi_load_u16(const void *p) {
+    return _mm512_cvtepu16_epi32(_mm256_loadu_si256(p));
+}
+
+ALWAYS_INLINE vi vi_load_i8(const void *p) {
+    return _mm512_cvtepi8_epi32(_mm_loadu_si128(p));
+}
+
+ALWAYS_INLINE void vi_store_i8(void *p, vi x) {
+    _mm_storeu_si128(p, _mm512_cvtepi32_epi8(x));
+}
+
+/* Each byte of `index`, below 16, picks from the table. */
+ALWAYS_INLINE vi vi_look_up(const int8_t table[16], vi index) {
+    return _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), index);
+}
+
+/* a >= b ? yes : no */
+ALWAYS_INLINE vf vf_if_at_least(vf a, vf b, vf yes, vf no) {
+    return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_GE_OQ), no, yes);
+}
+
+ALWAYS_INLINE float vf_largest(vf x) {
+    return _mm512_reduce_max_ps(x);
+}
+#else
+#define LANES 8
+#define REGISTERS 16
+#define V(name) _mm256_##name
+#define V_WHOLE(name) _mm256_##name##_si256
+typedef __m256i vi;
+typedef __m256 vf;
+
+ALWAYS_INLINE vf vf_load_f16(const void *p) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(p));
+}
+
+ALWAYS_INLINE vi vi_load_u16(const void *p) {
+    return _mm256_cvtepu16_epi32(_mm_loadu_si128(p));
+}
+
+ALWAYS_INLINE vi vi_load_i8(const void *p) {
+    return _mm256_cvtepi8_epi32(_mm_loadl_epi64(p));
+}
+
+ALWAYS_INLINE void vi_store_i8(void *p, vi x) {
+    __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+    _mm_storel_epi64(p, _mm_packs_epi16(words, words));
+}
+
+ALWAYS_INLINE vi vi_look_up(const int8_t table[16], vi index) {
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), index);
+}
+
+ALWAYS_INLINE vf vf_if_at_least(vf a, vf b, vf yes, vf no) {
+    return _mm256_blendv_ps(no, yes, _mm256_cmp_ps(a, b, _CMP_GE_OQ));
+}
+
+ALWAYS_INLINE float vf_largest(vf x) {
+    __m128 four = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
+    __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
+}
+#endif
+
+#define vf_set V(set1_ps)
+#define vf_set_f16(half) vf_set(_cvtsh_ss(half))
+#define vf_load(p) V(loadu_ps)((const void *)(p))
+#define vf_store V(storeu_ps)
+#define vf_add V(add_ps)
+#define vf_sub V(sub_ps)
+#define vf_mul V(mul_ps)
+#define vf_div V(div_ps)
+#define vf_min V(min_ps)
+#define vf_max V(max_ps)
+#define vf_fma V(fmadd_ps) /* a * b + c */
+#define vf_from_int V(cvtepi32_ps)
+#define vf_from_bits(x) ((vf)(x))
+
+#define vi_set V(set1_epi32)
+#define vi_load(p) V_WHOLE(loadu)((const void *)(p))
+#define vi_and V_WHOLE(and)
+#define vi_or V_WHOLE(or)
+#define vi_xor V_WHOLE(xor)
+#define vi_add V(add_epi32)
+#define vi_round V(cvtps_epi32)
+#define vi_bits(x) ((vi)(x))
+
+/* A shift by a register is two operations on Intel unless each lane has its own count. */
+#define V_SHIFT(kind, x, n)                                                                                  \
+    (__builtin_constant_p(n) ? V(kind##i_epi32)(x, n) : V(kind##v_epi32)(x, vi_set(n)))
+#define vi_left(x, n) V_SHIFT(sll, x, n)
+#define vi_right(x, n) V_SHIFT(srl, x, n)
+#define vi_right_signed(x, n) V_SHIFT(sra, x, n)
+
+ALWAYS_INLINE int sum_of_16_bytes(const int8_t *p) {
+    __m128i biased = _mm_xor_si128(_mm_loadu_si128((const void *)p), _mm_set1_epi8(-128));
+    __m128i sums = _mm_sad_epu8(biased, _mm_setzero_si128());
+    return _mm_cvtsi128_si32(sums) + _mm_extract_epi16(sums, 4) - 16 * 128;
+}
+
+/* Makes the compiler treat a value as unknown, so that it neither regroups nor drops what is done with it. */
+#define V_OPAQUE(x) __asm__ volatile("" : "+v"(x))
+
+/* dot_add() adds the products of each lane's four unsigned `codes` and four signed `inputs` to a running sum,
+ * and dot_total() gives that sum as 32-bit integers. DOT_LIMIT is the most that a running sum may reach with
+ * two products a step; DOT_CHAINS sums in flight keep the multipliers busy. */
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define DOT_LIMIT INT32_MAX
+#define DOT_CHAINS (REGISTERS / 4)
+
+ALWAYS_INLINE vi dot_add(vi sum, vi codes, vi inputs) {
+#ifdef __AVX512VNNI__
+    return _mm512_dpbusd_epi32(sum, codes, inputs);
+#else
+    return _mm256_dpbusd_avx_epi32(sum, codes, inputs);
+#endif
+}
+
+ALWAYS_INLINE vi dot_start(vi codes, vi inputs) {
+    return dot_add(vi_set(0), codes, inputs);
+}
+
+ALWAYS_INLINE vi dot_total(vi sum, int weight) {
+    return vi_left(sum, __builtin_ctz(weight));
+}
+#else
+#define DOT_LIMIT INT16_MAX
+#define DOT_CHAINS 2
+
+ALWAYS_INLINE vi dot_start(vi codes, vi inputs) {
+    return V(maddubs_epi16)(codes, inputs);
+}
+
+ALWAYS_INLINE vi dot_add(vi sum, vi codes, vi inputs) {
+    sum = V(add_epi16)(sum, dot_start(codes, inputs));
+    V_OPAQUE(sum); /* regrouped, the products would all be held at once, and spill */
+    return sum;
+}
+
+ALWAYS_INLINE vi dot_total(vi sum, int weight) {
+    return V(madd_epi16)(sum, V(set1_epi16)((short)weight));
+}
+#endif

@@ -1,0 +1,157 @@
+#include "random_model.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "quant/blocks.h"
+#include "quant/quant.h"
+#include "support.h"
+
+float *random_floats(arena *mem, uint64_t *seed, size_t count, float size) {
+    float *values = ARENA_NEW(mem, float, count);
+    require(values);
+    for (size_t i = 0; i < count; i++)
+        values[i] = size * (2 * random_unit(seed) - 1);
+    return values;
+}
+
+static bool is_moderate(tensor_type type, const uint8_t *block, float least, float most) {
+    float values[SUPER_BLOCK], largest = 0;
+    int count = type_layout_of(type)->block_values;
+    quant_decode(type, block, values, count);
+    for (int i = 0; i < count; i++) {
+        if (!(fabsf(values[i]) <= most))
+            return false;
+        largest = fmaxf(largest, fabsf(values[i]));
+    }
+    return largest >= least;
+}
+
+/* Four unrelated scales in one block are seldom all small, so the bound widens while none is found. */
+static void random_block(uint64_t *seed, tensor_type type, uint8_t *block) {
+    for (int attempt = 0;; attempt++) {
+        for (int i = 0; i < type_layout_of(type)->block_bytes; i++)
+            block[i] = (uint8_t)random_next(seed);
+        if (is_moderate(type, block, 0.02f, 0.25f + (float)attempt * 1e-3f))
+            return;
+    }
+}
+
+tensor *random_tensor(arena *mem, uint64_t *seed, tensor_type type, int columns, int rows) {
+    enum {
+        DISTINCT = 61
+    }; /* blocks that are searched for; the rest are picked from those */
+    size_t size = type_row_bytes(type, columns) * rows, block = (size_t)type_layout_of(type)->block_bytes;
+    tensor *t = ARENA_NEW(mem, tensor, 1);
+    uint8_t *data = ARENA_NEW(mem, uint8_t, size);
+    require(t && data);
+    *t = (tensor){.name = "random",
+                  .type = type,
+                  .dim_count = 2,
+                  .dims = {columns, rows, 1, 1},
+                  .size = size,
+                  .data = data};
+    if (type_layout_of(type)->block_values == 1) {
+        quant_encode(type, random_floats(mem, seed, size / block, 0.15f), data, rows, columns, NULL);
+        return t;
+    }
+    for (size_t i = 0; i < size / block; i++) {
+        if (i < DISTINCT)
+            random_block(seed, type, data + i * block);
+        else
+            memcpy(data + i * block, data + random_next(seed) % DISTINCT * block, block);
+    }
+    return t;
+}
+
+void fill_codes(tensor *t, uint8_t value) {
+    uint8_t *data = (uint8_t *)t->data;
+    for (size_t i = 0, block = (size_t)type_layout_of(t->type)->block_bytes; i < t->size; i++) {
+        uint8_t before = data[i];
+        data[i] = value;
+        if (!is_moderate(t->type, data + i - i % block, 1e-3f, 4))
+            data[i] = before;
+    }
+}
+
+typedef struct maker {
+    arena *mem;
+    uint64_t *seed;
+    const program_recipe *recipe;
+    program *prog;
+} maker;
+
+static linear make_linear(const maker *m, int inputs, int outputs, bool has_bias) {
+    return (linear){random_tensor(m->mem, m->seed, m->recipe->type, inputs, outputs),
+                    has_bias ? random_floats(m->mem, m->seed, outputs, 0.5f) : NULL};
+}
+
+static norm make_norm(const maker *m, int width, bool centered) {
+    return (norm){random_floats(m->mem, m->seed, width, 1),
+                  centered ? random_floats(m->mem, m->seed, width, 0.3f) : NULL, 1e-5f, centered};
+}
+
+static op *add_op(const maker *m, op_kind kind, slot in, int in_width, slot out, int out_width) {
+    op *next = &m->prog->ops[m->prog->op_count++];
+    *next = (op){.kind = kind, .in = in, .out = out, .in_width = in_width, .out_width = out_width};
+    next->add = out == SLOT_STREAM && in != SLOT_STREAM;
+    m->prog->slot_widths[out] = MAX(m->prog->slot_widths[out], out_width);
+    return next;
+}
+
+static void add_norm(const maker *m, bool centered) {
+    int width = m->recipe->width;
+    add_op(m, OP_NORM, SLOT_STREAM, width, SLOT_NORMED, width)->norm = make_norm(m, width, centered);
+}
+
+static void add_layer(const maker *m, int layer) {
+    const program_recipe *r = m->recipe;
+    const int width = r->width, queries = r->heads * r->head_size, keys = r->kv_heads * r->head_size;
+    const bool odd = layer % 2;
+    add_norm(m, odd);
+    add_op(m, OP_MATMUL, SLOT_NORMED, width, SLOT_QKV, queries + 2 * keys)->matmul =
+        odd ? (matmul_op){{make_linear(m, width, queries + 2 * keys, true)}, 1}
+            : (matmul_op){{make_linear(m, width, queries, false), make_linear(m, width, keys, true),
+                           make_linear(m, width, keys, false)},
+                          3};
+    rope *turn = ARENA_NEW(m->mem, rope, 1);
+    require(turn);
+    *turn = (rope){r->head_size / 2, !odd, random_floats(m->mem, m->seed, r->head_size / 2, 1), 1.1f};
+    add_op(m, OP_ATTENTION, SLOT_QKV, queries + 2 * keys, SLOT_MIXED, queries)->attention =
+        (attention_op){.heads = r->heads,
+                       .kv_heads = r->kv_heads,
+                       .head_size = r->head_size,
+                       .scale = 1 / sqrtf((float)r->head_size),
+                       .window = odd ? 0 : r->window,
+                       .query_norm = odd ? (norm){0} : make_norm(m, r->head_size, false),
+                       .key_norm = odd ? (norm){0} : make_norm(m, r->head_size, false),
+                       .turn = turn};
+    add_op(m, OP_MATMUL, SLOT_MIXED, queries, SLOT_STREAM, width)->matmul =
+        (matmul_op){{make_linear(m, queries, width, odd)}, 1};
+    if (layer == r->layers - 1)
+        add_op(m, OP_PICK, SLOT_STREAM, width, SLOT_STREAM, width);
+    add_norm(m, odd);
+    add_op(m, OP_FFN, SLOT_NORMED, width, SLOT_STREAM, width)->ffn =
+        (ffn_op){.gate = odd ? (linear){0} : make_linear(m, width, r->ffn_width, false),
+                 .up = make_linear(m, width, r->ffn_width, odd),
+                 .down = make_linear(m, r->ffn_width, width, odd),
+                 .function = odd ? ACTIVATION_GELU_TANH : ACTIVATION_SILU};
+}
+
+program *random_program(arena *mem, uint64_t *seed, const program_recipe *r) {
+    maker m = {mem, seed, r, ARENA_NEW(mem, program, 1)};
+    require(m.prog);
+    *m.prog = (program){.ops = ARENA_NEW(mem, op, 6 * r->layers + 4),
+                        .width = r->width,
+                        .vocabulary = r->vocabulary,
+                        .has_embedding = true,
+                        .has_head = true};
+    require(m.prog->ops);
+    linear head = make_linear(&m, r->width, r->vocabulary, false);
+    add_op(&m, OP_EMBED, SLOT_STREAM, r->width, SLOT_STREAM, r->width)->embed.tokens = head.weight;
+    for (int layer = 0; layer < r->layers; layer++)
+        add_layer(&m, layer);
+    add_norm(&m, false);
+    add_op(&m, OP_MATMUL, SLOT_NORMED, r->width, SLOT_LOGITS, r->vocabulary)->matmul = (matmul_op){{head}, 1};
+    return m.prog;
+}

@@ -1,0 +1,22 @@
+/* Seeded random values, tensors of any type, and small programs made of them. */
+#pragma once
+
+#include "backend/program.h"
+#include "base/arena.h"
+#include "base/util.h"
+
+/* Uniform in (-size, size). */
+float *random_floats(arena *mem, uint64_t *seed, size_t count, float size);
+/* Blocks of random bytes, kept only if they decode to moderate values, so that every field is exercised. */
+tensor *random_tensor(arena *mem, uint64_t *seed, tensor_type type, int columns, int rows);
+/* Sets every byte to `value`, except where that would make a block's values huge or not finite. */
+void fill_codes(tensor *t, uint8_t value);
+
+typedef struct program_recipe {
+    tensor_type type;
+    int width, ffn_width, vocabulary, layers;
+    int heads, kv_heads, head_size, window;
+} program_recipe;
+
+/* Even layers are like Qwen3's and odd ones like GPT-2's, so that every form of every op appears. */
+program *random_program(arena *mem, uint64_t *seed, const program_recipe *recipe);

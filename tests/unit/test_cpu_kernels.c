@@ -1,0 +1,262 @@
+/* Every vector kernel against its plain C twin, bit for bit, and the twins against double arithmetic. */
+#include "support.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cpu/matmul.h"
+#include "backend/cpu/pack.h"
+#include "base/arena.h"
+#include "base/half.h"
+#include "quant/coded.h"
+#include "quant/quant.h"
+#include "random_model.h"
+
+static arena mem;
+static uint64_t seed = 1;
+
+#define FOR_EACH_VECTOR_TIER(tier)                                                                           \
+    for (isa id = ISA_C + 1; id < ISA_COUNT; id++)                                                           \
+        for (const kernels *tier = isa_supported(id) ? kernels_for(id) : NULL; (tier); (tier) = NULL)
+
+static void assert_same(const void *got, const void *expected, size_t size, isa tier, const char *what) {
+    if (memcmp(got, expected, size) != 0)
+        fail_msg("%s: the %s kernel differs from the C one", what, isa_name(tier));
+}
+
+static float *copy_of(const float *values, size_t count) {
+    float *copy = (float *)arena_copy(&mem, values, count * sizeof *values);
+    require(copy);
+    return copy;
+}
+
+static float *run_matmul(const kernels *tier, const tensor *weights, const float *bias, const float *in,
+                         int rows) {
+    error err;
+    cpu_context cpu = {tier, pool_create(1, &err)};
+    matrix m;
+    size_t size = matrix_plan(&m, weights, tier);
+    m.packed = size ? arena_alloc(&mem, size, 1) : NULL;
+    assert_ok(cpu.workers && matrices_pack(&m, 1, cpu.workers, &err), &err);
+    operand x = {.int8s = ARENA_NEW(&mem, int8_block, rows * m.blocks),
+                 .floats = ARENA_NEW(&mem, float_block, rows * m.blocks)};
+    projection part = {&m, bias};
+    float *out = random_floats(&mem, &seed, (size_t)rows * m.rows, 1);
+    operand_begin(&x, rows, &part, 1);
+    operand_fill(&cpu, &x, in, (int)weights->dims[0], NULL, NULL);
+    matmul_run(&cpu, &x, &part, 1, out, m.rows, false);
+    pool_destroy(cpu.workers);
+    return out;
+}
+
+/* Rounding an input to int8 moves it by at most half a step; without that, only f32 rounding is left. */
+static void assert_near_exact(const float *out, const tensor *t, const float *bias, const float *in,
+                              int rows) {
+    size_t columns = t->dims[0], outputs = t->dims[1];
+    float *weights = random_floats(&mem, &seed, columns * outputs, 1);
+    quant_decode(t->type, t->data, weights, columns * outputs);
+    for (size_t i = 0; i < rows * outputs; i++) {
+        const float *w = weights + i % outputs * columns, *x = in + i / outputs * columns;
+        double exact = bias[i % outputs], squares = 1e-3;
+        for (size_t k = 0; k < columns; k++) {
+            exact += (double)w[k] * x[k];
+            squares += (double)w[k] * w[k];
+        }
+        if (!(fabs(out[i] - exact) <= sqrt(squares) * (quant_unpacker(t->type) ? 0.015 : 2e-5)))
+            fail_msg("%s: output %zu is %g, not %g", type_name(t->type), i, out[i], exact);
+    }
+}
+
+static void check_matmul(const tensor *weights, const float *in, int rows) {
+    const float *bias = random_floats(&mem, &seed, weights->dims[1], 0.1f);
+    const float *expected = run_matmul(&kernels_c, weights, bias, in, rows);
+    assert_near_exact(expected, weights, bias, in, rows);
+    FOR_EACH_VECTOR_TIER (tier) {
+        assert_same(run_matmul(tier, weights, bias, in, rows), expected,
+                    rows * weights->dims[1] * sizeof(float), id, type_name(weights->type));
+    }
+}
+
+static void matmuls_of_every_type_match(void **state) {
+    (void)state;
+    static const int row_counts[] = {1, 2, 7, 13, STRIP + 6};
+    for (int type = 0; type < TYPE_LIMIT; type++) {
+        for (size_t i = 0; quant_can_decode(type) && i < COUNT_OF(row_counts); i++) {
+            int block = type_layout_of(type)->block_values;
+            int columns = block == 1 ? 77 : block * (block == SUPER_BLOCK ? 2 : 5), rows = row_counts[i];
+            const tensor *weights = random_tensor(&mem, &seed, type, columns, i % 2 ? 37 : 64);
+            check_matmul(weights, random_floats(&mem, &seed, (size_t)rows * columns, 1), rows);
+        }
+        arena_free(&mem);
+    }
+}
+
+/* The largest codes times the largest inputs is where a 16-bit running sum would overflow. */
+static void extreme_codes_do_not_overflow(void **state) {
+    (void)state;
+    static const uint8_t fillers[] = {0xff, 0x7f, 0x80, 0x77, 0x00};
+    float in[2 * SUPER_BLOCK];
+    for (int i = 0; i < 2 * SUPER_BLOCK; i++)
+        in[i] = i < SUPER_BLOCK ? 1 : -1;
+    for (int type = 0; type < TYPE_LIMIT; type++) {
+        for (size_t i = 0; quant_unpacker(type) && i < COUNT_OF(fillers); i++) {
+            tensor *weights = random_tensor(&mem, &seed, type, SUPER_BLOCK, 3);
+            fill_codes(weights, fillers[i]);
+            check_matmul(weights, in, 2);
+        }
+    }
+}
+
+static void quantizing_matches(void **state) {
+    (void)state;
+    enum {
+        BLOCKS = 40
+    };
+    float *in = random_floats(&mem, &seed, BLOCKS * BLOCK, 1);
+    for (int i = 0; i < BLOCKS * BLOCK; i++) /* zeros, ties, then magnitudes from subnormal to huge */
+        in[i] = i < BLOCK       ? 0
+                : i < 2 * BLOCK ? (i == BLOCK ? 127 : (float)(i - 48) + 0.5f)
+                                : ldexpf(in[i], i / BLOCK * 7 - 160);
+    int8_block expected[BLOCKS], got[BLOCKS];
+    kernels_c.quantize(in, BLOCKS, expected, 1);
+    for (int i = 0; i < BLOCKS * BLOCK; i++) {
+        const int8_block *b = &expected[i / BLOCK];
+        assert_true(fabsf(b->scale * b->codes[i % BLOCK] - in[i]) <= 0.501f * b->scale + 1e-30f);
+    }
+    FOR_EACH_VECTOR_TIER (tier) {
+        tier->quantize(in, BLOCKS, got, 1);
+        assert_same(got, expected, sizeof got, id, "quantize");
+    }
+}
+
+static void norms_match(void **state) {
+    (void)state;
+    for (int count = 1; count < 200; count += 9) {
+        float *in = random_floats(&mem, &seed, count, 3), expected[200], got[200];
+        norm how = {random_floats(&mem, &seed, count, 1), count % 4 < 2 ? in : NULL, 1e-5f, count % 2};
+        kernels_c.normalize(in, expected, count, &how);
+        FOR_EACH_VECTOR_TIER (tier) {
+            tier->normalize(in, got, count, &how);
+            assert_same(got, expected, count * sizeof *got, id, "normalize");
+        }
+    }
+}
+
+static void activations_match(void **state) {
+    (void)state;
+    enum {
+        COUNT = 1024
+    };
+    float *in = random_floats(&mem, &seed, COUNT, 8), *gates = random_floats(&mem, &seed, COUNT, 1);
+    for (int i = 0; i < 64; i++)
+        in[i] *= 100;
+    for (activation function = ACTIVATION_SILU; function <= ACTIVATION_GELU_TANH; function++) {
+        float *expected = copy_of(in, COUNT);
+        kernels_c.activate(expected, function ? NULL : gates, COUNT, function);
+        for (int i = 0; i < COUNT; i++) {
+            double x = in[i], inner = sqrt(2 / M_PI) * (x + 0.044715 * x * x * x);
+            double exact = function ? 0.5 * x * (1 + tanh(inner)) : gates[i] * x / (1 + exp(-x));
+            assert_true(fabs(expected[i] - exact) <= 1e-6 * (1 + fabs(exact)));
+        }
+        FOR_EACH_VECTOR_TIER (tier) {
+            float *got = copy_of(in, COUNT);
+            tier->activate(got, function ? NULL : gates, COUNT, function);
+            assert_same(got, expected, COUNT * sizeof *got, id, "activate");
+        }
+    }
+}
+
+static uint16_t *random_halves(size_t count) {
+    uint16_t *halves = ARENA_NEW(&mem, uint16_t, count);
+    require(halves);
+    for (size_t i = 0; i < count; i++)
+        halves[i] = f32_to_f16(random_unit(&seed) - 0.5f);
+    return halves;
+}
+
+static void attention_products_match(void **state) {
+    (void)state;
+    for (int round = 0; round < 44; round++) {
+        product job = {.a_stride = PAGE_TOKENS,
+                       .queries = 1 + round % 11,
+                       .b_is_f16 = round % 2,
+                       .first = round % 5,
+                       .end = PAGE_TOKENS - round,
+                       .width = BLOCK * (1 + round % 3)};
+        size_t count = (size_t)job.queries * job.width, size = PAGE_TOKENS * (size_t)job.width;
+        job.a = random_floats(&mem, &seed, (size_t)job.queries * PAGE_TOKENS, 1);
+        job.next = job.b = job.b_is_f16 ? (void *)random_halves(size) : random_floats(&mem, &seed, size, 1);
+        job.keep = round % 4 < 2 ? job.a : NULL;
+        float *before = random_floats(&mem, &seed, count, 1), *expected = job.out = copy_of(before, count);
+        kernels_c.multiply(&job);
+        FOR_EACH_VECTOR_TIER (tier) {
+            job.out = copy_of(before, count);
+            tier->multiply(&job);
+            assert_same(job.out, expected, count * sizeof(float), id, "multiply");
+        }
+    }
+}
+
+static void softmax_matches_and_ignores_hidden_scores(void **state) {
+    (void)state;
+    static const int ranges[][2] = {{0, 0}, {9, 64}, {0, 64}, {0, 64}, {17, 18}, {64, 64}, {0, 33}};
+    softmax_state expected = {.max = -FLT_MAX};
+    for (size_t i = 0; i < COUNT_OF(ranges); i++) {
+        int first = ranges[i][0], end = ranges[i][1];
+        float *scores = random_floats(&mem, &seed, PAGE_TOKENS, 20 * (float)i);
+        for (int k = 0; k < PAGE_TOKENS; k++)
+            scores[k] = k >= first && k < end ? scores[k] : k % 2 ? NAN : INFINITY;
+        softmax_state before = expected;
+        float *weights = copy_of(scores, PAGE_TOKENS),
+              keep = kernels_c.softmax_page(weights, first, end, &expected);
+        for (int k = 0; k < PAGE_TOKENS; k++)
+            assert_true(fabs(weights[k] - (isfinite(scores[k]) ? exp((double)scores[k] - expected.max) : 0)) <
+                        1e-6);
+        FOR_EACH_VECTOR_TIER (tier) {
+            softmax_state got = before;
+            float *values = copy_of(scores, PAGE_TOKENS);
+            assert_true(tier->softmax_page(values, first, end, &got) == keep);
+            assert_same(values, weights, PAGE_TOKENS * sizeof(float), id, "softmax weights");
+            assert_same(&got, &expected, sizeof got, id, "softmax state");
+        }
+    }
+}
+
+static void widening_matches(void **state) {
+    (void)state;
+    enum {
+        COUNT = 3 * BLOCK
+    };
+    const uint16_t *halves = random_halves(COUNT);
+    float expected[3][COUNT], got[3][COUNT];
+    kernels_c.widen_f16(halves, expected[2], COUNT);
+    for (int shared = 0; shared < 2; shared++)
+        kernels_c.widen_int8((const int8_t *)halves, halves, shared, expected[shared], COUNT);
+    FOR_EACH_VECTOR_TIER (tier) {
+        tier->widen_f16(halves, got[2], COUNT);
+        for (int shared = 0; shared < 2; shared++)
+            tier->widen_int8((const int8_t *)halves, halves, shared, got[shared], COUNT);
+        assert_same(got, expected, sizeof got, id, "widen");
+    }
+}
+
+int main(void) {
+    for (isa tier = ISA_C + 1; tier < ISA_COUNT; tier++)
+        print_message("%s: %s\n", isa_name(tier),
+                      isa_supported(tier) ? "checked" : "skipped, this CPU lacks it");
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(matmuls_of_every_type_match),
+        cmocka_unit_test(extreme_codes_do_not_overflow),
+        cmocka_unit_test(quantizing_matches),
+        cmocka_unit_test(norms_match),
+        cmocka_unit_test(activations_match),
+        cmocka_unit_test(attention_products_match),
+        cmocka_unit_test(softmax_matches_and_ignores_hidden_scores),
+        cmocka_unit_test(widening_matches),
+    };
+    int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    arena_free(&mem);
+    return failed;
+}
