@@ -7,7 +7,8 @@
 #include "text/template/operators.h"
 
 enum {
-    REAL_STEPS = 100, /* finding the shortest digits is slow */
+    REAL_STEPS = 100,      /* finding the shortest digits is slow */
+    LONGEST_RUN = 1 << 16, /* keeps the scratch buffer small, since the memory limit does not count it */
 };
 
 static bool is_printable(int32_t code) {
@@ -116,8 +117,8 @@ static void write_json_string(runtime *rt, value *out, value s, bool ascii) {
     runtime_spend(rt, s.count / 4);
     str_append_word(rt, out, "\"");
     for (size_t start = 0, end = 0; start < s.count; start = end) {
-        while (end < s.count && str_is_masked(s, end) == str_is_masked(s, start))
-            end++;
+        while (end < s.count && end - start < LONGEST_RUN && str_is_masked(s, end) == str_is_masked(s, start))
+            end = str_next(s, end);
         json_write_string(&rt->scratch, s.text + start, end - start, ascii);
         buffer_consume(&rt->scratch, 1); /* the runs share one pair of quotes */
         buffer_truncate(&rt->scratch, rt->scratch.size - 1);
