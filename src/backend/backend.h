@@ -82,6 +82,12 @@ typedef struct batch_result {
     const float *stream;  /* for a program without the head: rows x width */
 } batch_result;
 
+/* The most that the device can do, measured. A multiply-add counts as two operations. */
+typedef struct ceilings {
+    double bytes_per_second, operations_per_second;
+    const char *arithmetic; /* the number type that prefill multiplies */
+} ceilings;
+
 typedef struct backend backend;
 
 typedef struct backend_calls {
@@ -90,6 +96,7 @@ typedef struct backend_calls {
     /* A page as page_bytes opaque bytes, which any backend with the same profile can take back. */
     bool (*read_page)(backend *self, int page, void *bytes, error *err);
     bool (*write_page)(backend *self, int page, const void *bytes, error *err);
+    bool (*measure_ceilings)(backend *self, ceilings *out, error *err); /* may be NULL */
     void (*destroy)(backend *self);
 } backend_calls;
 
@@ -98,7 +105,7 @@ struct backend {
     int context, max_rows, max_outputs;
     int page_count;
     size_t page_bytes;
-    size_t weight_bytes;
+    size_t weight_bytes; /* that one step reads */
     /* The backend's part of the numerical profile: with equal weights and equal text here, the same tokens
      * give the same bits, provided that `same_bits` is set. */
     char profile[128];

@@ -169,6 +169,7 @@ backend *cpu_backend_create(const program *prog, const backend_options *options,
                                         .copy_page = copy_page,
                                         .read_page = read_page,
                                         .write_page = write_page,
+                                        .measure_ceilings = cpu_measure_ceilings,
                                         .destroy = destroy};
     cpu_backend *self = calloc(1, sizeof *self);
     if (!self) {

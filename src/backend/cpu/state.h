@@ -34,3 +34,4 @@ typedef struct cpu_backend {
 } cpu_backend;
 
 bool cpu_run(backend *base, const batch *work, batch_result *result, error *err);
+bool cpu_measure_ceilings(backend *base, ceilings *out, error *err);

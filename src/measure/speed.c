@@ -1,0 +1,130 @@
+#include "measure/speed.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/report.h"
+#include "base/system.h"
+#include "base/util.h"
+
+typedef struct trial {
+    backend *runner;
+    const workload *load;
+    int vocabulary, pages_each;
+    int32_t *pages, *tokens, *outputs;
+    segment *segments;
+    draw *greedy;
+    uint64_t seed;
+} trial;
+
+static int pages_each(const workload *load) {
+    return CEIL_DIV(load->depth + load->tokens, PAGE_TOKENS);
+}
+
+void workload_fit_options(const workload *load, backend_options *options) {
+    options->context = MAX(options->context, load->depth + load->tokens);
+    options->cache_tokens = MAX(options->cache_tokens, (int64_t)load->users * pages_each(load) * PAGE_TOKENS);
+    options->max_outputs = MAX(options->max_outputs, load->users);
+}
+
+/* Random tokens, so that an MoE or a repeating model cannot keep a few weights in the processor's cache. */
+static bool step(trial *t, int users, int position, int rows, bool wants_token, error *err) {
+    batch work = {.segments = t->segments,
+                  .segment_count = users,
+                  .rows = users * rows,
+                  .tokens = t->tokens,
+                  .outputs = t->outputs,
+                  .output_count = wants_token ? users : 0,
+                  .draws = t->greedy};
+    for (int user = 0; user < users; user++) {
+        t->segments[user] =
+            (segment){.rows = rows, .position = position, .pages = t->pages + (size_t)user * t->pages_each};
+        t->outputs[user] = (user + 1) * rows - 1;
+    }
+    for (int row = 0; row < MIN(work.rows, t->runner->max_rows); row++)
+        t->tokens[row] = (int32_t)(random_next(&t->seed) % (uint64_t)t->vocabulary);
+    batch_result result;
+    if (report_cancelled())
+        return fail_as(err, ERROR_CANCELLED, "interrupted");
+    return t->runner->calls->run(t->runner, &work, &result, err);
+}
+
+static bool prefill(trial *t, int first, int end, error *err) {
+    for (int at = first, most = t->runner->max_rows; at < end; at += most)
+        if (!step(t, 1, at, MIN(most, end - at), end - at <= most, err))
+            return false;
+    return true;
+}
+
+static bool run_once(trial *t, int tokens, error *err) {
+    const workload *load = t->load;
+    if (!load->is_decode)
+        return prefill(t, load->depth, load->depth + tokens, err);
+    for (int i = 0; i < tokens; i++)
+        if (!step(t, load->users, load->depth + i, 1, true, err))
+            return false;
+    return true;
+}
+
+/* Every page starts as a copy of one real one: as slow to read as a real prompt's, and far quicker to make.
+ */
+static bool warm_up(trial *t, error *err) {
+    const workload *load = t->load;
+    bool ok = prefill(t, 0, MIN(PAGE_TOKENS, load->depth + load->tokens), err);
+    for (int page = 1; ok && page < load->users * t->pages_each; page++)
+        ok = t->runner->calls->copy_page(t->runner, page, 0, err);
+    return ok && run_once(t, MIN(load->tokens, load->is_decode ? 4 : t->runner->max_rows), err);
+}
+
+static int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static bool time_runs(trial *t, int runs, speed *out, error *err) {
+    double rates[SPEED_MOST_RUNS];
+    for (int i = 0; i < runs; i++) {
+        double start = system_seconds();
+        if (!run_once(t, t->load->tokens, err))
+            return false;
+        rates[i] = (double)t->load->tokens * t->load->users / (system_seconds() - start);
+    }
+    qsort(rates, (size_t)runs, sizeof *rates, ascending);
+    *out = (speed){.median = (rates[(runs - 1) / 2] + rates[runs / 2]) / 2,
+                   .slowest = rates[0],
+                   .fastest = rates[runs - 1]};
+    return true;
+}
+
+static void count_costs(const model *m, const backend *runner, const workload *load, speed *out) {
+    for (const tensor *t = m->file->tensors; t < m->file->tensors + m->file->tensor_count; t++)
+        if (t->dim_count > 1 && strncmp(t->name, "blk.", 4) == 0)
+            out->operations += 2 * (double)t->dims[0] * (double)tensor_rows(t);
+    double cached = (load->depth + load->tokens / 2.0) * (double)runner->page_bytes / PAGE_TOKENS;
+    out->bytes = (double)runner->weight_bytes / load->users + cached;
+}
+
+bool speed_measure(const model *m, backend *runner, const workload *load, int runs, speed *out, error *err) {
+    arena mem = {0};
+    size_t users = (size_t)load->users, pages = users * (size_t)pages_each(load);
+    trial t = {
+        .runner = runner,
+        .load = load,
+        .vocabulary = m->shape.vocabulary,
+        .pages_each = pages_each(load),
+        .pages = ARENA_NEW(&mem, int32_t, pages),
+        .tokens = ARENA_NEW(&mem, int32_t, (size_t)runner->max_rows),
+        .outputs = ARENA_NEW(&mem, int32_t, users),
+        .segments = ARENA_NEW(&mem, segment, users),
+        .greedy = ARENA_NEW(&mem, draw, users),
+    };
+    bool ok = (t.pages && t.tokens && t.outputs && t.segments && t.greedy) || fail_memory(err);
+    if (ok && pages > (size_t)runner->page_count)
+        ok = fail(err, "the workload needs %zu cache pages, but there are %d", pages, runner->page_count);
+    for (size_t i = 0; ok && i < pages; i++)
+        t.pages[i] = (int32_t)i;
+    ok = ok && warm_up(&t, err) && time_runs(&t, runs, out, err);
+    if (ok)
+        count_costs(m, runner, load, out);
+    arena_free(&mem);
+    return ok;
+}

@@ -1,0 +1,29 @@
+/* Timing a backend on made-up tokens, without the engine. */
+#pragma once
+
+#include "model/model.h"
+
+enum {
+    SPEED_MOST_USERS = 1024,
+    SPEED_MOST_RUNS = 1000,
+};
+
+typedef struct workload {
+    bool is_decode;
+    int tokens; /* of the prompt, or generated for each user */
+    int depth;  /* tokens already in each user's cache */
+    int users;  /* 1 for a prefill */
+} workload;
+
+typedef struct speed {
+    double median, slowest, fastest; /* tokens a second, over all users */
+    /* What one token costs at least: two operations for each weight of the layers, and a share of one reading
+     * of the weights and of the cache. */
+    double operations, bytes;
+} speed;
+
+/* Raises the options' context, pool and outputs to what the workload needs. */
+void workload_fit_options(const workload *load, backend_options *options);
+
+/* A short warm-up, then `runs` timed runs. A decode step includes picking the most likely token. */
+bool speed_measure(const model *m, backend *runner, const workload *load, int runs, speed *out, error *err);
