@@ -22,7 +22,7 @@ typedef struct tokenize_arguments {
 static const option options[] = {
     {"-p --prompt", "TEXT", "the text, instead of standard input", OPTION_TEXT, FIELD(prompt)},
     {"-f --file", "FILE", "read the text from a file", OPTION_TEXT, FIELD(file)},
-    {"--plain", NULL, "both of the next two", OPTION_FLAG, FIELD(plain)},
+    {"--plain", NULL, "short for --no-bos --no-parse-special", OPTION_FLAG, FIELD(plain)},
     {"--no-bos", NULL, "add no BOS or EOS", OPTION_FLAG, FIELD(no_bos)},
     {"--no-parse-special", NULL, "keep control tokens spelled in the text as text", OPTION_FLAG,
      FIELD(no_parse_special)},

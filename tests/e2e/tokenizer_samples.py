@@ -20,10 +20,8 @@ PHRASES = [
     'int main(void) {\n    printf("%d\\n", parseHTTPHeader(a->b));\n}\n</div>\n// a/b/\n',
     "1 22 333 4444 1234567890 3.14159 1,000,000 ½ ² Ⅻ ٣٤٥ 2024-01-02",
 ]
-ODD = [
-    " ", "  ", "     ", "\n", "\n\n", "\r\n", "\t", " \n ", "\x00", "\x04", "\x0b", "\x1c", "\x7f", "\x85", "\xa0",
-    "\xad", "\u180e", "\u2003", "\u2028", "\u200b", "\u3000", "\ufeff", "\ufffd", "▁", "▁▁", "'", "'S", "##", "_",
-]  # fmt: skip
+ODD = [" ", "  ", "     ", "\n", "\n\n", "\r\n", "\t", " \n ", "▁", "▁▁", "'", "'S", "##", "_"]
+ODD += "\x00\x04\x0b\x1c\x7f\x85\xa0\xad\u180e\u2003\u2028\u200b\u3000\ufeff\ufffd"
 MARKUP = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "</s>", "[SEP]", "<think>", "<|im_"]
 MARKUP += ["<left>", "<right>", "soloword", "caf\u00e9s", "cafe\u0301s"]
 BLOCKS = [(0x20, 0x24F), (0x300, 0x34E), (0x391, 0x3A1), (0x400, 0x4FF), (0x905, 0x94D), (0x1100, 0x11FF)]

@@ -127,6 +127,20 @@ static void a_word_that_merging_misses_is_one_token_only_with_ignore_merges(void
     }
 }
 
+static void listed_merges_outrank_scores(void **state) {
+    (void)state;
+    const meta_string merges[] = {string_of("a b"), string_of("a a")};
+    for (int ours = 0; ours < 2; ours++) {
+        metadata meta = make_metadata(NULL);
+        meta_set_string(&meta, KEY_MODEL, ours ? MODEL_SENTENCEPIECE : MODEL_RANKED_PIECES);
+        meta_set_array(&meta, ours ? KEY_PIECE_MERGES : KEY_MERGES, META_STRING, merges, COUNT_OF(merges));
+        meta_set_bool(&meta, KEY_ADD_SPACE, false);
+        tokenizer *tok = load(meta);
+        assert_ids(tok, "aab aaaa", plain, A, AB, SPACE, AA, AA);
+        tokenizer_free(tok);
+    }
+}
+
 static void bos_is_added_once(void **state) {
     (void)state;
     tokenizer *tok = load(make_metadata("llama-bpe"));
@@ -376,6 +390,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(merges_go_by_rank_then_from_the_left),
         cmocka_unit_test(a_word_that_merging_misses_is_one_token_only_with_ignore_merges),
+        cmocka_unit_test(listed_merges_outrank_scores),
         cmocka_unit_test(bos_is_added_once),
         cmocka_unit_test(a_control_token_with_a_literal_byte_stays_text),
         cmocka_unit_test(merging_never_makes_a_control_token),

@@ -71,7 +71,8 @@ typedef struct algorithm {
     void (*encode)(encoder *enc, meta_string normalized, bool first);
 } algorithm;
 
-extern const algorithm byte_level_algorithm, sentencepiece_algorithm, wordpiece_algorithm;
+extern const algorithm byte_level_algorithm, sentencepiece_algorithm, ranked_pieces_algorithm,
+    wordpiece_algorithm;
 
 /* Appends the text with a space for each SPACE_MARK. */
 void unmark_spaces(buffer *out, meta_string text);

@@ -32,6 +32,7 @@
 /* Values of KEY_MODEL. */
 #define MODEL_BYTE_LEVEL "gpt2"
 #define MODEL_SENTENCEPIECE "llama"
+#define MODEL_RANKED_PIECES "gemma4" /* SentencePiece-style, ordered by KEY_MERGES; only read */
 #define MODEL_WORDPIECE "bert"
 
 /* U+2581, which stands for a space in stored SentencePiece and WordPiece tokens. */

@@ -107,5 +107,7 @@ bool read_wordpiece_list(draft *d, const char *path, const folder_settings *sett
     make_control(d, LITERAL("[PAD]"));
     make_control(d, LITERAL("[MASK]"));
     d->add_bos = d->add_eos = d->framing_known = true;
-    return true;
+    return (d->bos != TOKEN_NONE && d->eos != TOKEN_NONE && d->unknown != TOKEN_NONE) ||
+           fail(err, "%s: needs [CLS], [SEP] and [UNK], each on a line of its own; download the file again",
+                path);
 }

@@ -47,11 +47,8 @@ static bool find_joined_bytes(tokenizer *tok, error *err) {
     return true;
 }
 
-static bool load(tokenizer *tok, const metadata *meta, const token_index *by_spelling, error *err) {
-    /* SentencePiece's default ids, which early GGUF files leave unsaid. */
-    tok->unknown = 0;
-    tok->bos = 1;
-    tok->eos = 2;
+static bool load_pieces(tokenizer *tok, const metadata *meta, const char *merges_key,
+                        const token_index *by_spelling, error *err) {
     tok->add_bos = true;
     tok->bpe.by_character = true;
     for (int byte = 0; byte < 256; byte++) {
@@ -60,9 +57,20 @@ static bool load(tokenizer *tok, const metadata *meta, const token_index *by_spe
         tok->bpe.byte_tokens[byte] = index_find(by_spelling, spelling, (size_t)size);
     }
     meta_get_bool(meta, KEY_SPLIT_AT_SPACES, &tok->split_at_spaces);
+    return find_joined_bytes(tok, err) && bpe_load(tok, meta, merges_key, by_spelling, err);
+}
+
+static bool load(tokenizer *tok, const metadata *meta, const token_index *by_spelling, error *err) {
+    /* SentencePiece's default ids, which early GGUF files leave unsaid. */
+    tok->unknown = 0;
+    tok->bos = 1;
+    tok->eos = 2;
     const char *merges_key = meta_find(meta, KEY_PIECE_MERGES) ? KEY_PIECE_MERGES : NULL;
-    return load_prefix(tok, meta, err) && find_joined_bytes(tok, err) &&
-           bpe_load(tok, meta, merges_key, by_spelling, err);
+    return load_prefix(tok, meta, err) && load_pieces(tok, meta, merges_key, by_spelling, err);
+}
+
+static bool load_ranked(tokenizer *tok, const metadata *meta, const token_index *by_spelling, error *err) {
+    return load_pieces(tok, meta, KEY_MERGES, by_spelling, err);
 }
 
 static void normalize(const tokenizer *tok, meta_string text, buffer *out) {
@@ -99,3 +107,5 @@ static void encode(encoder *enc, meta_string text, bool first) {
 }
 
 const algorithm sentencepiece_algorithm = {MODEL_SENTENCEPIECE, unmark_spaces, load, normalize, encode};
+const algorithm ranked_pieces_algorithm = {MODEL_RANKED_PIECES, unmark_spaces, load_ranked, normalize,
+                                           encode};

@@ -6,12 +6,17 @@
 #include "text/tokenizer/algorithm.h"
 
 static const algorithm *const algorithms[] = {&byte_level_algorithm, &sentencepiece_algorithm,
-                                              &wordpiece_algorithm};
+                                              &ranked_pieces_algorithm, &wordpiece_algorithm};
 
 /* Many files name one end token and leave the end of a turn to be known by its spelling. */
 static const char *const end_names[] = {
-    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>",    "<|eom_id|>", "<|eot|>",
-    "<|end|>",       "<|return|>",      "<|call|>",   "<end_of_turn>", "<EOT>",      "<｜end▁of▁sentence｜>",
+    "<|endoftext|>", "<|end_of_text|>",
+    "<|im_end|>",    "<|eot_id|>",
+    "<|eom_id|>",    "<|eot|>",
+    "<|end|>",       "<|return|>",
+    "<|call|>",      "<end_of_turn>",
+    "<turn|>",       "<eos>",
+    "<EOT>",         "<｜end▁of▁sentence｜>",
 };
 
 typedef struct loader {
