@@ -32,6 +32,15 @@ void json_write_real(buffer *out, double value);
 /* A string value from bytes that need not be valid UTF-8. */
 json_t *json_text(const char *text, size_t size);
 
+/* Returns the array with the item added, taking over both. It is NULL if either is or if memory runs out, so
+ * a loop that builds an array needs no checks. */
+static inline json_t *json_appended(json_t *array, json_t *item) {
+    if (json_array_append_new(array, item) == 0)
+        return array;
+    json_decref(array);
+    return NULL;
+}
+
 /* A member, or NULL if it is absent or null, or if `object` is no object. */
 static inline json_t *json_member(const json_t *object, const char *key) {
     json_t *value = json_object_get(object, key);

@@ -1,0 +1,149 @@
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "cli/console.h"
+#include "cli/runtime_options.h"
+#include "convert/resolve.h"
+#include "hub/hub.h"
+#include "server/server.h"
+
+typedef struct serve_arguments {
+    server_options server;
+    runtime_options runtime;
+    word_list aliases, keys, origins, hosts;
+    const char *quant;
+    uint64_t memory_budget;
+    bool jinja;
+} serve_arguments;
+
+#define FIELD(field) .offset = offsetof(serve_arguments, field)
+
+static const option options[] = {
+    {"--host", "HOST", "the address to listen on (default: 127.0.0.1)", OPTION_TEXT, FIELD(server.host)},
+    {"--port", "PORT", "0 takes any free one (default: 8080)", OPTION_INT, FIELD(server.port), .max = 65535},
+    {"-a --alias", "NAME", "a model's name in the API; one for each MODEL, in order", OPTION_LIST,
+     FIELD(aliases)},
+    {"-q --quant", "TYPE", "what to convert a model to, if it is not a GGUF", OPTION_TEXT, FIELD(quant)},
+    {"--api-key", "KEY", "require this key (default: $INGOT_API_KEY); may be repeated", OPTION_LIST,
+     FIELD(keys)},
+    {"--cors-origin", "ORIGIN", "let web pages from there use the server; may be repeated", OPTION_LIST,
+     FIELD(origins)},
+    {"--allow-host", "NAME", "accept this name in the Host header; may be repeated", OPTION_LIST,
+     FIELD(hosts)},
+    {.kind = OPTION_GROUP, FIELD(runtime), .group = runtime_option_group},
+    {"--memory-budget", "SIZE", "for all loaded models' weights and pools (default: 80% of what is free)",
+     OPTION_SIZE, FIELD(memory_budget)},
+    {"-np --parallel", "N", "the most sequences that run together (default: 64)", OPTION_INT,
+     FIELD(runtime.engine.max_running), .min = 1, .max = 4096},
+    {"--max-queue", "N", "further sequences that may wait (default: 1024)", OPTION_INT,
+     FIELD(runtime.engine.max_waiting), .min = 1, .max = 1 << 20},
+    {"--max-connections", "N", "the most open connections (default: 256)", OPTION_INT,
+     FIELD(server.limits.connections), .min = 1, .max = 16384},
+    {"--max-body", "SIZE", "the largest request body (default: 8M)", OPTION_SIZE,
+     FIELD(server.limits.body_size)},
+    {"--idle-timeout -to --timeout", "SECONDS", "how long a client may stall (default: 60)", OPTION_REAL,
+     FIELD(server.limits.idle_seconds), .min = 0.1, .max = 1e6},
+    {"--drain-timeout", "SECONDS", "how long requests may go on after SIGTERM (default: 30)", OPTION_REAL,
+     FIELD(server.drain_seconds), .max = 1e6},
+    {"--jinja", NULL, "accepted for llama.cpp's sake; templates are always Jinja", OPTION_FLAG, FIELD(jinja)},
+    {0},
+};
+
+static const serve_arguments defaults = {
+    .server = {.host = "127.0.0.1",
+               .port = 8080,
+               .limits = {.body_size = 8000000, .connections = 256, .idle_seconds = 60},
+               .drain_seconds = 30},
+};
+
+static name_list as_names(word_list words) {
+    return (name_list){words.items, words.count};
+}
+
+/* *from_environment must outlive the guard. */
+static bool set_guard(serve_arguments *args, const char **from_environment, error *err) {
+    guard *access = &args->server.access;
+    *access = (guard){as_names(args->keys), as_names(args->origins), as_names(args->hosts)};
+    *from_environment = getenv("INGOT_API_KEY");
+    if (!*from_environment)
+        *from_environment = getenv("LLAMA_API_KEY");
+    if (access->keys.count == 0 && *from_environment)
+        access->keys = (name_list){from_environment, 1};
+    /* An empty key is most likely a variable that was never set, and must not leave the server open. */
+    for (size_t i = 0; i < access->keys.count; i++)
+        if (!access->keys.items[i][0])
+            return fail_as(err, ERROR_USAGE, "the API key is empty; set one, or unset it to serve without");
+    return true;
+}
+
+/* A hub reference as it was typed; of a path only the last part, which is all that clients should learn. */
+static const char *default_name(const char *operand, arena *mem) {
+    hub_reference reference;
+    if (!file_exists(operand) && hub_parse(&reference, operand, mem, NULL))
+        return operand;
+    size_t end = strlen(operand);
+    while (end > 1 && operand[end - 1] == '/')
+        end--;
+    size_t start = end;
+    while (start > 0 && operand[start - 1] != '/')
+        start--;
+    if (end - start > strlen(".gguf") &&
+        strncmp(operand + end - strlen(".gguf"), ".gguf", strlen(".gguf")) == 0)
+        end -= strlen(".gguf");
+    return arena_copy(mem, operand + start, end - start);
+}
+
+static registry *open_models(const serve_arguments *args, word_list operands, arena *mem, error *err) {
+    model_listing *models = ARENA_NEW(mem, model_listing, operands.count);
+    bool ok = models || fail_memory(err);
+    for (size_t i = 0; ok && i < operands.count; i++) {
+        char *path = resolve_model(operands.items[i], args->quant, args->runtime.backend.threads, err);
+        if (!path)
+            return NULL;
+        models[i].path = arena_copy(mem, path, strlen(path));
+        models[i].name = args->aliases.count ? args->aliases.items[i] : default_name(operands.items[i], mem);
+        free(path);
+        ok = (models[i].path && models[i].name) || fail_memory(err);
+    }
+    return ok ? registry_create(models, (int)operands.count, &args->runtime, args->memory_budget, err) : NULL;
+}
+
+static int run(void *arguments, word_list operands, error *err) {
+    serve_arguments *args = arguments;
+    const char *key;
+    if (args->aliases.count && args->aliases.count != operands.count) {
+        fail(err, "give one --alias for each of the %zu models, or none", operands.count);
+        return EXIT_USAGE;
+    }
+    if (!set_guard(args, &key, err))
+        return EXIT_USAGE;
+    signal(SIGPIPE, SIG_IGN);
+    console_catch_interrupts();
+    server *service = server_start(&args->server, err);
+    if (!service)
+        return EXIT_FAILED;
+    arena mem = {0};
+    registry *models = open_models(args, operands, &mem, err);
+    int status = models ? EXIT_DONE : EXIT_FAILED;
+    if (models)
+        server_run(service, models);
+    server_stop(service);
+    registry_destroy(models);
+    arena_free(&mem);
+    return status;
+}
+
+const command serve_command = {
+    .name = "serve",
+    .operands = "MODEL...",
+    .summary = "Serve models behind the OpenAI API",
+    .example = "ingot serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8080",
+    .min_operands = 1,
+    .max_operands = 1024,
+    .options = options,
+    .defaults = &defaults,
+    .size = sizeof defaults,
+    .run = run,
+};

@@ -1,0 +1,60 @@
+/* An API dialect maps its JSON onto one internal request, and the pieces of one reply back onto its JSON. */
+#pragma once
+
+#include <time.h>
+
+#include "base/arena.h"
+#include "engine/runtime.h"
+#include "server/problem.h"
+
+/* It may point into the request's JSON, which outlives it. */
+typedef struct api_request {
+    /* Either a conversation... */
+    json_t *messages; /* owned; as a chat template takes them */
+    chat_input chat;  /* the rest of the template's input */
+    /* ...or raw prompts, each a string or an array of token ids. */
+    json_t *prompts; /* owned */
+    bool echo;       /* a choice starts with its prompt */
+
+    engine_request settings; /* all but the prompt */
+    int choices;             /* for each prompt */
+    bool stream, stream_usage;
+    arena mem;
+} api_request;
+
+typedef struct scored_token {
+    int32_t token;
+    float logprob; /* NaN for the first token of a prompt */
+    size_t offset; /* of its text in the choice's, in characters */
+    int top_count;
+    token_logprob top[REQUEST_MAX_TOP_LOGPROBS];
+} scored_token;
+
+/* What one choice has gained since its last piece. Without streaming, a choice is one piece. */
+typedef struct reply_piece {
+    int choice;
+    bool first, last;
+    finish_reason finish; /* if it is the last */
+    buffer text;
+    ARRAY(scored_token) tokens; /* if log probabilities were asked for */
+} reply_piece;
+
+typedef struct reply_header {
+    const api_request *request;
+    const tokenizer *tok;
+    const char *model;
+    char id[25]; /* random hex digits */
+    time_t created;
+    token_counts usage; /* set once every choice has ended; each prompt counts once */
+} reply_header;
+
+typedef struct dialect {
+    /* `out` comes with the model's sampling defaults, a fresh seed and one choice. */
+    bool (*read)(const json_t *body, api_request *out, problem *why);
+    void (*write_whole)(buffer *out, const reply_header *header, const reply_piece *choices, int count);
+    void (*write_piece)(buffer *out, const reply_header *header, const reply_piece *piece);
+    /* Ends a stream. `why` is NULL unless it broke off. */
+    void (*write_end)(buffer *out, const reply_header *header, const problem *why);
+} dialect;
+
+extern const dialect openai_chat, openai_completions;

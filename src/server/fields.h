@@ -1,0 +1,26 @@
+/* Reading the fields of a request's JSON. One that is absent or null leaves *out as it was; one of the wrong
+ * type or out of range is a 400 that names it. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/json.h"
+#include "server/problem.h"
+
+bool field_bool(const json_t *object, const char *name, bool *out, problem *why);
+bool field_real(const json_t *object, const char *name, double min, double max, float *out, problem *why);
+/* With a `max` of INT_MAX, anything larger becomes that. */
+bool field_int(const json_t *object, const char *name, int min, int max, int *out, problem *why);
+/* A whole number of 64 bits, signed or not. */
+bool field_seed(const json_t *object, const char *name, uint64_t *out, problem *why);
+/* A string without a NUL, which would let two different ones compare equal. */
+bool field_string(const json_t *object, const char *name, const char **out, problem *why);
+bool field_object(const json_t *object, const char *name, const json_t **out, problem *why);
+
+/* A field that would change the answer and is not honoured. A table ends with a zeroed row. */
+typedef struct unsupported_field {
+    const char *name;
+    const char *harmless[2]; /* values, as compact JSON, that ask for nothing */
+} unsupported_field;
+
+bool fields_check_unsupported(const json_t *object, const unsupported_field *table, problem *why);

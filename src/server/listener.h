@@ -1,0 +1,13 @@
+/* The socket that the server listens on. */
+#pragma once
+
+#include "base/error.h"
+
+typedef struct listener {
+    int fd;
+    bool loopback; /* only this machine can connect */
+    char url[96];  /* with the port that was bound */
+} listener;
+
+/* `host` is a name or an address. Port 0 takes any free one. */
+bool listener_open(listener *out, const char *host, int port, error *err);

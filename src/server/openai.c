@@ -1,0 +1,195 @@
+#include "server/openai.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/utf8.h"
+#include "base/util.h"
+#include "server/fields.h"
+
+enum {
+    MAX_N = 128,
+    BIAS_LIMIT = 100,
+    LEAST_LOGPROB = -9999, /* JSON has no infinity */
+};
+
+/* OpenAI's own, then those of vLLM and llama.cpp, whose clients would otherwise be answered wrongly. */
+static const unsupported_field unsupported[] = {
+    {"response_format", {"{\"type\":\"text\"}"}},
+    {"tools", {"[]"}},
+    {"tool_choice", {"\"none\"", "\"auto\""}},
+    {"functions", {"[]"}},
+    {"function_call", {"\"none\"", "\"auto\""}},
+    {"reasoning_effort", {NULL}},
+    {"verbosity", {"\"medium\""}},
+    {"modalities", {"[\"text\"]"}},
+    {"audio", {NULL}},
+    {"web_search_options", {NULL}},
+    {"moderation", {NULL}},
+    {"suffix", {"\"\""}},
+    {"grammar", {"\"\""}},
+    {"json_schema", {NULL}},
+    {"structured_outputs", {NULL}},
+    {"guided_json", {NULL}},
+    {"guided_regex", {NULL}},
+    {"guided_choice", {NULL}},
+    {"guided_grammar", {NULL}},
+    {"chat_template", {NULL}},
+    {"use_beam_search", {"false"}},
+    {"min_tokens", {"0"}},
+    {"stop_token_ids", {"[]"}},
+    {"include_stop_str_in_output", {"false"}},
+    {"allowed_token_ids", {NULL}},
+    {"bad_words", {"[]"}},
+    {"truncate_prompt_tokens", {NULL}},
+    {"prompt_logprobs", {NULL}},
+    {"typical_p", {"1"}},
+    {"mirostat", {"0"}},
+    {"dry_multiplier", {"0"}},
+    {"xtc_probability", {"0"}},
+    {"dynatemp_range", {"0"}},
+    {"lora", {"[]"}},
+    {0},
+};
+
+static bool read_stops(const json_t *body, api_request *out, problem *why) {
+    const json_t *stop = json_member(body, "stop");
+    size_t count = json_is_array(stop) ? json_array_size(stop) : stop != NULL;
+    if (count > REQUEST_MAX_STOPS)
+        return refuse_field(why, "stop", "may hold at most %d strings", REQUEST_MAX_STOPS);
+    meta_string *stops = ARENA_NEW(&out->mem, meta_string, count + 1);
+    if (!stops)
+        return refuse_memory(why);
+    out->settings.stops = stops;
+    for (size_t i = 0; i < count; i++) {
+        const json_t *text = json_is_array(stop) ? json_array_get(stop, i) : stop;
+        if (!json_is_string(text) || json_string_length(text) > REQUEST_MAX_STOP_SIZE)
+            return refuse_field(why, "stop", "must be a string or an array of strings, each up to %d bytes",
+                                REQUEST_MAX_STOP_SIZE);
+        if (json_string_length(text) > 0)
+            stops[out->settings.stop_count++] =
+                (meta_string){json_string_value(text), json_string_length(text)};
+    }
+    return true;
+}
+
+static bool read_biases(const json_t *body, api_request *out, problem *why) {
+    const json_t *object = NULL;
+    if (!field_object(body, "logit_bias", &object, why))
+        return false;
+    token_bias *biases = ARENA_NEW(&out->mem, token_bias, json_object_size(object) + 1);
+    if (!biases)
+        return refuse_memory(why);
+    sampling *how = &out->settings.sampling;
+    how->biases = biases;
+    const char *key;
+    json_t *value;
+    json_object_foreach ((json_t *)object, key, value) {
+        size_t digits = strspn(key, "0123456789");
+        double bias = json_number_value(value);
+        if (digits == 0 || digits > 9 || key[digits] || !json_is_number(value) || fabs(bias) > BIAS_LIMIT)
+            return refuse_field(why, "logit_bias", "must map token ids to numbers from -%d to %d", BIAS_LIMIT,
+                                BIAS_LIMIT);
+        biases[how->bias_count++] = (token_bias){(int32_t)strtol(key, NULL, 10), (float)bias};
+    }
+    return true;
+}
+
+static bool read_sampling(const json_t *body, sampling *how, problem *why) {
+    bool ok = field_real(body, "temperature", 0, 2, &how->temperature, why) &&
+              field_real(body, "top_p", 0, 1, &how->top_p, why) &&
+              field_int(body, "top_k", -1, INT_MAX, &how->top_k, why) &&
+              field_real(body, "min_p", 0, 1, &how->min_p, why) &&
+              field_real(body, "presence_penalty", -2, 2, &how->presence_penalty, why) &&
+              field_real(body, "frequency_penalty", -2, 2, &how->frequency_penalty, why) &&
+              field_real(body, "repeat_penalty", 0.01, 100, &how->repetition_penalty, why) &&
+              field_real(body, "repetition_penalty", 0.01, 100, &how->repetition_penalty, why) &&
+              field_seed(body, "seed", &how->seed, why);
+    how->top_k = MAX(how->top_k, 0); /* vLLM's clients say -1 for no limit */
+    if (how->top_p == 0) {           /* keeps only the most likely token */
+        how->top_p = 1;
+        how->temperature = 0;
+    }
+    return ok;
+}
+
+bool openai_read_common(const json_t *body, api_request *out, problem *why) {
+    const json_t *stream_options = NULL;
+    return fields_check_unsupported(body, unsupported, why) &&
+           read_sampling(body, &out->settings.sampling, why) && read_biases(body, out, why) &&
+           read_stops(body, out, why) && field_int(body, "n", 1, MAX_N, &out->choices, why) &&
+           field_bool(body, "ignore_eos", &out->settings.ignore_eos, why) &&
+           field_string(body, "cache_salt", &out->settings.salt, why) &&
+           field_bool(body, "stream", &out->stream, why) &&
+           field_object(body, "stream_options", &stream_options, why) &&
+           field_bool(stream_options, "include_usage", &out->stream_usage, why);
+}
+
+static json_t *usage_object(token_counts usage) {
+    return json_pack("{s:i, s:i, s:i, s:{s:i}}", "prompt_tokens", usage.prompt, "completion_tokens",
+                     usage.generated, "total_tokens", usage.prompt + usage.generated, "prompt_tokens_details",
+                     "cached_tokens", usage.cached);
+}
+
+/* `usage` is NULL to leave it out. */
+static void write_object(buffer *out, const char *id_prefix, const char *kind, const reply_header *header,
+                         json_t *choices, json_t *usage) {
+    json_t *object =
+        json_pack("{s:s+, s:s, s:I, s:o, s:o, s:o*}", "id", id_prefix, header->id, "object", kind, "created",
+                  (json_int_t)header->created, "model", json_text(header->model, strlen(header->model)),
+                  "choices", choices, "usage", usage);
+    json_write(out, object, 0);
+    json_decref(object);
+}
+
+static void write_event(buffer *out, const openai_names *names, const reply_header *header, json_t *choices,
+                        json_t *usage) {
+    buffer_puts(out, "data: ");
+    write_object(out, names->id_prefix, names->chunk, header, choices, usage);
+    buffer_puts(out, "\n\n");
+}
+
+void openai_write_whole(buffer *out, const openai_names *names, const reply_header *header, json_t *choices) {
+    write_object(out, names->id_prefix, names->whole, header, choices, usage_object(header->usage));
+}
+
+void openai_write_chunk(buffer *out, const openai_names *names, const reply_header *header, json_t *choice) {
+    write_event(out, names, header, json_appended(json_array(), choice), NULL);
+}
+
+void openai_write_end(buffer *out, const openai_names *names, const reply_header *header,
+                      const problem *why) {
+    if (why) {
+        buffer_puts(out, "data: ");
+        problem_write(out, why);
+        buffer_puts(out, "\n\n");
+    } else if (header->request->stream_usage) {
+        write_event(out, names, header, json_array(), usage_object(header->usage));
+    }
+    buffer_puts(out, "data: [DONE]\n\n");
+}
+
+const char *openai_finish_reason(const reply_piece *piece) {
+    if (!piece->last)
+        return NULL;
+    return piece->finish == FINISH_LENGTH ? "length" : "stop";
+}
+
+json_t *openai_logprob(float logprob) {
+    return json_real(logprob > LEAST_LOGPROB ? logprob : LEAST_LOGPROB);
+}
+
+json_t *openai_token_name(const tokenizer *tok, int32_t token) {
+    meta_string bytes = tokenizer_bytes(tok, token);
+    if (utf8_valid_prefix(bytes.data, bytes.size) == bytes.size)
+        return json_text(bytes.data, bytes.size);
+    buffer spelled = {0};
+    buffer_puts(&spelled, "bytes:");
+    for (size_t i = 0; i < bytes.size; i++)
+        buffer_printf(&spelled, "\\x%02x", (uint8_t)bytes.data[i]);
+    json_t *name = spelled.failed ? NULL : json_string(spelled.data);
+    buffer_free(&spelled);
+    return name;
+}

@@ -1,0 +1,45 @@
+#include "server/problem.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/json.h"
+
+void problem_set(problem *why, int status, const char *code, const char *format, ...) {
+    *why = (problem){.status = status, .code = code};
+    va_list args;
+    va_start(args, format);
+    vsnprintf(why->message, sizeof why->message, format, args);
+    va_end(args);
+}
+
+void problem_set_field(problem *why, const char *field, const char *format, ...) {
+    *why = (problem){.status = 400, .code = "invalid_value"};
+    snprintf(why->param, sizeof why->param, "%s", field);
+    int used = snprintf(why->message, sizeof why->message, "'%s' ", why->param);
+    va_list args;
+    va_start(args, format);
+    vsnprintf(why->message + used, sizeof why->message - (size_t)used, format, args);
+    va_end(args);
+}
+
+void problem_set_error(problem *why, const error *err) {
+    if (err->kind == ERROR_USAGE)
+        problem_set(why, 400, "invalid_request", "%s", err->message);
+    else if (err->kind == ERROR_BUSY)
+        problem_set(why, 503, "server_busy", "%s", err->message);
+    else if (err->kind == ERROR_MEMORY)
+        problem_set(why, 503, "out_of_memory", "%s", err->message);
+    else
+        problem_set(why, 500, "internal_error", "%s", err->message);
+}
+
+void problem_write(buffer *out, const problem *why) {
+    json_t *object = json_pack("{s:{s:o, s:s, s:s?, s:s?}}", "error", "message",
+                               json_text(why->message, strlen(why->message)), "type",
+                               why->status >= 500 ? "server_error" : "invalid_request_error", "param",
+                               why->param[0] ? why->param : NULL, "code", why->code);
+    json_write(out, object, 0);
+    json_decref(object);
+}

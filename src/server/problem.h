@@ -1,0 +1,26 @@
+/* Why a request is refused, as a client is told it. */
+#pragma once
+
+#include "base/buffer.h"
+
+typedef struct problem {
+    int status;       /* HTTP's; 0 while nothing is wrong */
+    const char *code; /* a constant for programs to match, or NULL */
+    char param[64];   /* the request's field that is at fault, or empty */
+    char message[1200];
+} problem;
+
+void problem_set(problem *why, int status, const char *code, const char *format, ...) PRINTF_LIKE(4, 5);
+void problem_set_field(problem *why, const char *field, const char *format, ...) PRINTF_LIKE(3, 4);
+void problem_set_error(problem *why, const error *err);
+
+/* Like fail(), these fill *why and are false. */
+#define refuse(why, status, code, ...) (problem_set(why, status, code, __VA_ARGS__), error_false())
+/* A 400 whose message starts with the field's name. */
+#define refuse_field(why, field, ...) (problem_set_field(why, field, __VA_ARGS__), error_false())
+/* The status follows from the error's kind. */
+#define refuse_error(why, err) (problem_set_error(why, err), error_false())
+#define refuse_memory(why) refuse(why, 503, "out_of_memory", "the server is out of memory; try again later")
+
+/* Appends OpenAI's error object. */
+void problem_write(buffer *out, const problem *why);

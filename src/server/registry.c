@@ -1,0 +1,255 @@
+#include "server/registry.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "base/report.h"
+#include "base/spelling.h"
+#include "base/system.h"
+#include "base/util.h"
+
+enum {
+    MAX_POOL_CONTEXTS = 8, /* the most that one of several models takes, in whole contexts */
+    WAIT_NANOSECONDS = 100 * 1000 * 1000,
+};
+
+typedef struct entry {
+    model_listing listing;
+    int64_t pool_tokens; /* 0: the backend's choice */
+    uint64_t bytes;      /* its share of the budget while it is loaded */
+
+    /* Under the lock. */
+    runtime *run;
+    int context;
+    bool retiring; /* to be unloaded once it has no users */
+    int users, waiters;
+    uint64_t last_use, loads;
+} entry;
+
+struct registry {
+    runtime_options options;
+    uint64_t budget;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    bool switching; /* a thread is making room or loading; only one does at a time */
+    uint64_t clock;
+    int count;
+    entry entries[];
+};
+
+static uint64_t cache_bytes_per_token(const model_shape *shape, cache_type type) {
+    static const int bytes_for_32[] = {[CACHE_F16] = 64, [CACHE_Q8_0] = 34, [CACHE_F32] = 128};
+    uint64_t values = (uint64_t)2 * shape->layers * shape->kv_heads * shape->head_size;
+    return CEIL_DIV(values, 32) * bytes_for_32[type];
+}
+
+/* A pool gets the model's even share of the budget, but at least one context if the whole budget has room. */
+static bool plan_pool(const registry *self, entry *e, uint64_t weights, uint64_t token_bytes, error *err) {
+    uint64_t context = ROUND_UP((uint64_t)e->context, PAGE_TOKENS), share = self->budget / self->count;
+    uint64_t tokens = (uint64_t)self->options.backend.cache_tokens;
+    if (tokens == 0) {
+        tokens = share > weights ? (share - weights) / token_bytes : 0;
+        tokens = MAX(tokens, context);
+        if (self->count > 1)
+            tokens = MIN(tokens, MAX_POOL_CONTEXTS * context);
+        tokens = MIN(tokens, self->budget > weights ? (self->budget - weights) / token_bytes : 0);
+        tokens = MAX(tokens - tokens % PAGE_TOKENS, PAGE_TOKENS);
+    }
+    e->pool_tokens = (int64_t)tokens;
+    e->bytes = weights + tokens * token_bytes;
+    char needed[16], budget[16];
+    return e->bytes <= self->budget ||
+           fail(err, "%s needs %s but the memory budget is %s; raise --memory-budget or use a smaller model",
+                e->listing.name, format_size(e->bytes, needed), format_size(self->budget, budget));
+}
+
+/* Opens the file, so that a bad one shows at the start and not at some later request. */
+static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
+    const backend_options *wanted = &self->options.backend;
+    model *m = model_open(e->listing.path, err);
+    if (!m)
+        return false;
+    e->context = wanted->context ? wanted->context : m->shape.context;
+    e->pool_tokens = wanted->cache_tokens;
+    uint64_t weights = 0, token_bytes = cache_bytes_per_token(&m->shape, wanted->cache);
+    for (size_t i = 0; i < m->file->part_count; i++)
+        weights += m->file->parts[i].size;
+    model_close(m);
+    return !budgeted || plan_pool(self, e, weights, token_bytes, err);
+}
+
+/* Waits, with the lock held, for a change or for a moment. */
+static bool wait_for_change(registry *self, patience wait, error *err) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_nsec += WAIT_NANOSECONDS;
+    until.tv_sec += until.tv_nsec / 1000000000;
+    until.tv_nsec %= 1000000000;
+    pthread_cond_timedwait(&self->changed, &self->lock, &until);
+    return !wait.ran_out(wait.context) || fail_as(err, ERROR_CANCELLED, "stopped waiting for the model");
+}
+
+/* The loaded model to give up so that `bytes` fit, or NULL if they do. Idle ones go first. */
+static entry *pick_victim(registry *self, uint64_t bytes) {
+    entry *victim = NULL;
+    for (entry *e = self->entries; e < self->entries + self->count; e++) {
+        if (!e->run)
+            continue;
+        bytes += e->bytes;
+        if (!victim || (!e->users != !victim->users ? !e->users : e->last_use < victim->last_use))
+            victim = e;
+    }
+    return bytes > self->budget ? victim : NULL;
+}
+
+/* This and load() drop the lock while they work. */
+static bool unload(registry *self, entry *e, patience wait, error *err) {
+    bool ok = true;
+    e->retiring = true;
+    while (ok && e->users > 0)
+        ok = wait_for_change(self, wait, err);
+    e->retiring = false;
+    if (!ok)
+        return false;
+    runtime *run = e->run;
+    e->run = NULL;
+    pthread_mutex_unlock(&self->lock);
+    runtime_close(run);
+    log_line(LOG_NOTE, "unloaded %s", e->listing.name);
+    pthread_mutex_lock(&self->lock);
+    return true;
+}
+
+static bool load(registry *self, entry *e, error *err) {
+    runtime_options options = self->options;
+    options.backend.cache_tokens = e->pool_tokens;
+    pthread_mutex_unlock(&self->lock);
+    runtime *run = runtime_open(e->listing.path, &options, err);
+    if (run)
+        log_line(LOG_NOTE, "loaded %s: a context of %d tokens and a pool of %lld, on %s", e->listing.name,
+                 engine_context(run->engine), (long long)run->device->page_count * PAGE_TOKENS,
+                 run->device->description);
+    pthread_mutex_lock(&self->lock);
+    if (!run)
+        return false;
+    e->run = run;
+    e->context = engine_context(run->engine);
+    e->loads++;
+    return true;
+}
+
+static bool bring_in(registry *self, entry *e, patience wait, error *err) {
+    self->switching = true;
+    bool ok = true;
+    for (entry *victim; ok && (victim = pick_victim(self, e->bytes));)
+        ok = unload(self, victim, wait, err);
+    ok = ok && load(self, e, err);
+    self->switching = false;
+    pthread_cond_broadcast(&self->changed);
+    return ok;
+}
+
+/* Everyone who waited for a model gets it before it can be unloaded again, or two models would thrash. */
+static bool may_switch(const registry *self) {
+    for (int i = 0; i < self->count; i++)
+        if (self->entries[i].run && self->entries[i].waiters > 0)
+            return false;
+    return !self->switching;
+}
+
+runtime *registry_acquire(registry *self, int index, patience wait, error *err) {
+    entry *e = &self->entries[index];
+    bool ok = true;
+    pthread_mutex_lock(&self->lock);
+    e->waiters++;
+    while (ok && (!e->run || e->retiring))
+        ok = may_switch(self) ? bring_in(self, e, wait, err) : wait_for_change(self, wait, err);
+    e->waiters--;
+    e->users += ok;
+    runtime *run = ok ? e->run : NULL;
+    pthread_mutex_unlock(&self->lock);
+    return run;
+}
+
+void registry_release(registry *self, int index) {
+    entry *e = &self->entries[index];
+    pthread_mutex_lock(&self->lock);
+    e->last_use = ++self->clock;
+    if (--e->users == 0)
+        pthread_cond_broadcast(&self->changed);
+    pthread_mutex_unlock(&self->lock);
+}
+
+static bool check_names(const model_listing *models, int count, error *err) {
+    for (int i = 0; i < count; i++)
+        for (int j = 0; j < i; j++)
+            if (strcmp(models[i].name, models[j].name) == 0)
+                return fail_as(err, ERROR_USAGE, "two models are named '%s'; give each an --alias",
+                               models[i].name);
+    return true;
+}
+
+registry *registry_create(const model_listing *models, int count, const runtime_options *options,
+                          uint64_t budget, error *err) {
+    registry *self = calloc(1, sizeof *self + (size_t)count * sizeof(entry));
+    if (!self) {
+        fail_memory(err);
+        return NULL;
+    }
+    self->options = *options;
+    self->budget = budget ? budget : system_available_memory() / 5 * 4;
+    self->count = count;
+    pthread_mutex_init(&self->lock, NULL);
+    pthread_cond_init(&self->changed, NULL);
+    bool ok = check_names(models, count, err);
+    for (int i = 0; ok && i < count; i++) {
+        self->entries[i].listing = models[i];
+        ok = examine(self, &self->entries[i], budget || count > 1, err);
+    }
+    pthread_mutex_lock(&self->lock);
+    ok = ok && load(self, &self->entries[0], err);
+    pthread_mutex_unlock(&self->lock);
+    if (ok)
+        return self;
+    registry_destroy(self);
+    return NULL;
+}
+
+void registry_destroy(registry *self) {
+    if (!self)
+        return;
+    for (int i = 0; i < self->count; i++)
+        runtime_close(self->entries[i].run);
+    pthread_cond_destroy(&self->changed);
+    pthread_mutex_destroy(&self->lock);
+    free(self);
+}
+
+int registry_count(const registry *self) {
+    return self->count;
+}
+
+const char *registry_name(const registry *self, int index) {
+    return self->entries[index].listing.name;
+}
+
+int registry_find(const registry *self, const char *name) {
+    if (self->count == 1 || !name || !*name)
+        return 0;
+    for (int i = 0; i < self->count; i++)
+        if (strcmp(registry_name(self, i), name) == 0)
+            return i;
+    return -1;
+}
+
+model_status registry_status(registry *self, int index) {
+    const entry *e = &self->entries[index];
+    pthread_mutex_lock(&self->lock);
+    model_status status = {.loaded = e->run, .context = e->context, .loads = e->loads};
+    if (e->run)
+        status.engine = engine_get_stats(e->run->engine);
+    pthread_mutex_unlock(&self->lock);
+    return status;
+}

@@ -1,0 +1,283 @@
+#include "server/reply.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/system.h"
+#include "base/util.h"
+#include "server/tokens.h"
+
+enum {
+    EVENTS_AT_ONCE = 64,
+    MAX_PROMPT_LOGPROBS = 2 << 20, /* with their alternatives; they are all held until the reply is sent */
+};
+
+/* What a choice needs besides its piece. */
+typedef struct choice_state {
+    token_counts counts;
+    /* Follows the tokens only to count characters: an event's text lags when it might start a stop string. */
+    token_decoder decoder;
+    size_t characters, prompt_characters;
+    bool skips_bos; /* the prompt's first token was added, and is no part of the echoed text */
+} choice_state;
+
+struct reply {
+    const dialect *api;
+    runtime *run;
+    api_request request;
+    reply_header header;
+    int count, unfinished;
+    generation **generations;
+    reply_piece *pieces;
+    choice_state *states;
+    size_t prompt_logprobs;
+    double first_token_time;
+    buffer scratch;
+};
+
+static size_t count_characters(const buffer *text) {
+    size_t count = 0;
+    for (size_t i = 0; i < text->size; i++)
+        count += ((uint8_t)text->data[i] & 0xc0) != 0x80;
+    return count;
+}
+
+/* `prompt` is NULL for a conversation. */
+static bool encode(const reply *self, const json_t *prompt, token_list *out, problem *why) {
+    if (json_is_array(prompt))
+        return tokens_read_ids(prompt, "prompt", self->run->tok, out, why);
+    error err;
+    chat_input chat = self->request.chat;
+    chat.messages = self->request.messages;
+    bool ok = prompt ? runtime_encode_text(self->run, json_string_value(prompt), json_string_length(prompt),
+                                           out, &err)
+                     : runtime_encode_chat(self->run, &chat, out, NULL, &err);
+    return ok || refuse_error(why, &err);
+}
+
+static bool check_size(reply *self, size_t tokens, problem *why) {
+    const api_request *request = &self->request;
+    error err;
+    if (!engine_check_length(self->run->engine, tokens, request->settings.max_tokens, &err)) {
+        refuse(why, 400, "context_length_exceeded", "%s", err.message);
+        snprintf(why->param, sizeof why->param, "%s", request->messages ? "messages" : "prompt");
+        return false;
+    }
+    if (request->settings.prompt_logprobs)
+        self->prompt_logprobs += tokens * request->choices * (request->settings.top_logprobs + 1);
+    return self->prompt_logprobs <= MAX_PROMPT_LOGPROBS ||
+           refuse_field(why, "echo", "asks for more than %d log probabilities; send fewer prompts at a time",
+                        MAX_PROMPT_LOGPROBS);
+}
+
+static void echo_prompt(reply *self, int choice, const json_t *prompt, const token_list *tokens) {
+    const tokenizer *tok = self->run->tok;
+    choice_state *state = &self->states[choice];
+    buffer *text = &self->pieces[choice].text;
+    if (json_is_string(prompt)) {
+        buffer_append(text, json_string_value(prompt), json_string_length(prompt));
+        meta_string first = tokenizer_bytes(tok, tokens->items[0]);
+        state->skips_bos =
+            tokenizer_kind(tok, tokens->items[0]) == TOKEN_CONTROL &&
+            (text->size < first.size || memcmp(buffer_text(text), first.data, first.size) != 0);
+    } else {
+        tokenizer_decode(tok, tokens->items, tokens->count, true, text);
+    }
+    state->prompt_characters = count_characters(text);
+    state->decoder.show_control = state->decoder.at_start = true;
+}
+
+static bool submit_choices(reply *self, int first, const json_t *prompt, const token_list *tokens,
+                           problem *why) {
+    engine_request work = self->request.settings;
+    work.prompt = tokens->items;
+    work.prompt_size = tokens->count;
+    for (int i = 0; i < self->request.choices; i++) {
+        int choice = first + i;
+        error err;
+        /* The first choice keeps the seed, and no other repeats the first choice of a nearby seed. */
+        work.sampling.seed = self->request.settings.sampling.seed ^ mix64((uint64_t)i);
+        self->generations[choice] = engine_submit(self->run->engine, &work, &err);
+        if (!self->generations[choice])
+            return refuse_error(why, &err);
+        self->pieces[choice] = (reply_piece){.choice = choice, .first = true};
+        self->states[choice] =
+            (choice_state){.counts.prompt = (int)tokens->count, .decoder.tok = self->run->tok};
+        if (self->request.echo)
+            echo_prompt(self, choice, prompt, tokens);
+    }
+    return true;
+}
+
+static bool submit(reply *self, problem *why) {
+    api_request *request = &self->request;
+    size_t prompts = request->messages ? 1 : json_array_size(request->prompts);
+    size_t count = prompts * (size_t)request->choices;
+    if (count > REPLY_MAX_CHOICES)
+        return refuse_field(why, "prompt", "times 'n' makes %zu choices, and one request may have %d", count,
+                            REPLY_MAX_CHOICES);
+    self->generations = ARENA_NEW(&request->mem, generation *, count);
+    self->pieces = ARENA_NEW(&request->mem, reply_piece, count);
+    self->states = ARENA_NEW(&request->mem, choice_state, count);
+    if (!self->generations || !self->pieces || !self->states)
+        return refuse_memory(why);
+    self->count = self->unfinished = (int)count;
+    token_list tokens = {0};
+    bool ok = true;
+    for (size_t i = 0; ok && i < prompts; i++) {
+        const json_t *prompt = json_array_get(request->prompts, i);
+        tokens.count = 0;
+        ok = encode(self, prompt, &tokens, why) && check_size(self, tokens.count, why) &&
+             submit_choices(self, (int)i * request->choices, prompt, &tokens, why);
+    }
+    free(tokens.items);
+    return ok;
+}
+
+reply *reply_start(const dialect *api, const json_t *body, runtime *run, const char *model_name,
+                   problem *why) {
+    reply *self = calloc(1, sizeof *self);
+    if (!self) {
+        refuse_memory(why);
+        return NULL;
+    }
+    self->api = api;
+    self->run = run;
+    self->request =
+        (api_request){.settings = {.sampling = run->defaults, .max_tokens = INT_MAX}, .choices = 1};
+    self->request.settings.sampling.seed = system_random();
+    self->header = (reply_header){
+        .request = &self->request, .tok = run->tok, .model = model_name, .created = time(NULL)};
+    snprintf(self->header.id, sizeof self->header.id, "%016" PRIx64 "%08" PRIx32, system_random(),
+             (uint32_t)system_random());
+    if (api->read(body, &self->request, why) && submit(self, why))
+        return self;
+    reply_free(self);
+    return NULL;
+}
+
+void reply_free(reply *self) {
+    if (!self)
+        return;
+    for (int i = 0; i < self->count; i++) {
+        generation_release(self->generations[i]);
+        buffer_free(&self->pieces[i].text);
+        free(self->pieces[i].tokens.items);
+    }
+    json_decref(self->request.messages);
+    json_decref(self->request.prompts);
+    arena_free(&self->request.mem);
+    buffer_free(&self->scratch);
+    free(self);
+}
+
+/* Returns where the event's token starts in the choice's text. */
+static size_t locate_token(reply *self, choice_state *state, const engine_event *event) {
+    if (event->kind == EVENT_TOKEN && event->counts.generated == 1) {
+        state->decoder = (token_decoder){.tok = self->run->tok};
+        state->characters = state->prompt_characters;
+    }
+    size_t offset = state->characters;
+    buffer_truncate(&self->scratch, 0);
+    if (!state->skips_bos)
+        token_decoder_push(&state->decoder, event->token, &self->scratch);
+    state->skips_bos = false;
+    state->characters += count_characters(&self->scratch);
+    return offset;
+}
+
+static bool add_score(reply *self, int choice, const engine_event *event) {
+    scored_token scored = {
+        .token = event->token,
+        .logprob = event->logprob,
+        .offset = locate_token(self, &self->states[choice], event),
+        .top_count = event->top_count,
+    };
+    memcpy(scored.top, event->top, (size_t)event->top_count * sizeof *scored.top);
+    return array_push(&self->pieces[choice].tokens, scored);
+}
+
+static void send_piece(const reply *self, reply_piece *piece, buffer *out) {
+    if (!piece->first && !piece->last && piece->text.size == 0 && piece->tokens.count == 0)
+        return;
+    self->api->write_piece(out, &self->header, piece);
+    piece->first = false;
+    piece->tokens.count = 0;
+    buffer_truncate(&piece->text, 0);
+}
+
+static bool take_event(reply *self, int choice, const engine_event *event, buffer *out, problem *why) {
+    reply_piece *piece = &self->pieces[choice];
+    self->states[choice].counts = event->counts;
+    if (event->kind == EVENT_END && event->finish == FINISH_FAILED)
+        return refuse(why, 500, "internal_error", "%s", event->failure);
+    buffer_append(&piece->text, event->text.data, event->text.size);
+    bool scored = event->kind != EVENT_END && self->request.settings.logprobs;
+    if (piece->text.failed || (scored && !add_score(self, choice, event)))
+        return refuse_memory(why);
+    if (event->kind == EVENT_PROMPT)
+        return true;
+    if (self->first_token_time == 0)
+        self->first_token_time = system_seconds();
+    if (event->kind == EVENT_END) {
+        piece->last = true;
+        piece->finish = event->finish;
+        self->unfinished--;
+    }
+    if (self->request.stream)
+        send_piece(self, piece, out);
+    return true;
+}
+
+bool reply_advance(reply *self, double timeout, buffer *out, problem *why) {
+    for (int i = 0; i < EVENTS_AT_ONCE && self->unfinished > 0; i++) {
+        engine_event event;
+        int choice = generation_read_any(self->generations, self->count, i == 0 ? timeout : 0, &event);
+        if (choice < 0)
+            return true;
+        if (!take_event(self, choice, &event, out, why))
+            return false;
+    }
+    if (self->unfinished > 0)
+        return true;
+    self->header.usage = reply_counts(self);
+    if (self->request.stream)
+        self->api->write_end(out, &self->header, NULL);
+    else
+        self->api->write_whole(out, &self->header, self->pieces, self->count);
+    return !out->failed || refuse_memory(why);
+}
+
+void reply_break_off(const reply *self, const problem *why, buffer *out) {
+    self->api->write_end(out, &self->header, why);
+}
+
+bool reply_is_streamed(const reply *self) {
+    return self->request.stream;
+}
+
+bool reply_is_complete(const reply *self) {
+    return self->unfinished == 0;
+}
+
+token_counts reply_counts(const reply *self) {
+    token_counts total = {0};
+    for (int first = 0; first < self->count; first += self->request.choices) {
+        /* Later choices reuse the first one's prefill, which is no cache hit of the request's. */
+        int cached = INT_MAX;
+        for (int i = first; i < first + self->request.choices; i++) {
+            cached = MIN(cached, self->states[i].counts.cached);
+            total.generated += self->states[i].counts.generated;
+        }
+        total.prompt += self->states[first].counts.prompt;
+        total.cached += cached;
+    }
+    return total;
+}
+
+double reply_first_token_time(const reply *self) {
+    return self->first_token_time;
+}

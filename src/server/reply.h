@@ -1,0 +1,27 @@
+/* One request on the engine: its prompts become sequences, and their events become a dialect's reply. */
+#pragma once
+
+#include "server/dialect.h"
+
+enum {
+    REPLY_MAX_CHOICES = 256,
+};
+
+typedef struct reply reply;
+
+/* Reads the body and submits every sequence, or none. The body, the model and its name must outlive it. */
+reply *reply_start(const dialect *api, const json_t *body, runtime *run, const char *model_name,
+                   problem *why);
+/* Cancels whatever still runs. NULL is fine. */
+void reply_free(reply *self);
+
+bool reply_is_streamed(const reply *self);
+bool reply_is_complete(const reply *self);
+/* Waits up to `timeout` seconds, takes the events that are ready and appends what can be sent now. */
+bool reply_advance(reply *self, double timeout, buffer *out, problem *why);
+/* Appends the end of a stream that can't go on. */
+void reply_break_off(const reply *self, const problem *why, buffer *out);
+
+/* For the log: the tokens so far, and system_seconds() at the first generated one (0 before it). */
+token_counts reply_counts(const reply *self);
+double reply_first_token_time(const reply *self);

@@ -1,0 +1,24 @@
+/* The OpenAI-compatible server. The process must ignore SIGPIPE. */
+#pragma once
+
+#include "server/guard.h"
+#include "server/http.h"
+#include "server/registry.h"
+
+typedef struct server server;
+
+/* The strings must outlive the server. */
+typedef struct server_options {
+    const char *host;
+    int port; /* 0: any free one */
+    guard access;
+    http_limits limits;
+    double drain_seconds;
+} server_options;
+
+/* Starts listening, and answers 503 until server_run(): a port that is taken shows before any model loads. */
+server *server_start(const server_options *options, error *err);
+/* Serves these models until report_cancel(), then lets the requests in flight finish. */
+void server_run(server *self, registry *models);
+/* Closes every connection. After it the registry may be destroyed. */
+void server_stop(server *self);
