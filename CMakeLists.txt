@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(ingot VERSION 0.1.0 LANGUAGES C)
 
 option(INGOT_WERROR "Treat warnings as errors" OFF)
-option(INGOT_TESTS "Build the unit tests" ON)
+option(INGOT_TESTS "Build the unit tests" OFF)
 set(INGOT_SANITIZE "" CACHE STRING "Sanitizers to build with, as -fsanitize takes them")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -67,6 +67,9 @@ add_executable(ingot ${cli_sources})
 target_include_directories(ingot PRIVATE ${CMAKE_BINARY_DIR}/generated)
 target_link_libraries(ingot PRIVATE ingot_core PkgConfig::EDIT)
 install(TARGETS ingot)
+
+# All that a user runs, without the tests.
+add_custom_target(program DEPENDS ingot)
 
 if(INGOT_TESTS)
   enable_testing()

@@ -120,7 +120,8 @@ static tokenizer *make_tokenizer(void) {
 }
 
 fake_engine *fake_try_open(fake_setup setup, error *err) {
-    static const backend_calls calls = {run, copy_page, read_page, write_page, NULL};
+    static const backend_calls calls = {
+        .run = run, .copy_page = copy_page, .read_page = read_page, .write_page = write_page};
     fake_engine *fake = calloc(1, sizeof *fake);
     require(fake);
     backend *base = &fake->base;

@@ -1,0 +1,65 @@
+# A thin front for CMake. Each target first installs what it needs and is missing (scripts/setup.sh).
+
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+PROMPT ?= In two sentences, what is an ingot?
+PORT ?= 8080
+PREFIX ?= /usr/local
+CMAKE_FLAGS ?=
+
+JOBS := $(shell getconf _NPROCESSORS_ONLN)
+PYTHON_TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ingot-dev/venv/bin
+C_FILES = $(shell find include src tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(CMAKE_FLAGS) $(2)
+
+# The shell reads these from the environment, so that quotes in them stay text.
+export MODEL PROMPT PORT
+
+.PHONY: all run test sanitize lint format install clean
+
+all:
+	@scripts/setup.sh build
+	$(call configure,build)
+	cmake --build build --target program
+
+run: all
+	build/ingot run "$$MODEL" -p "$$PROMPT" -n 200
+	build/ingot serve "$$MODEL" --port "$$PORT"
+
+test:
+	@scripts/setup.sh test
+	$(call configure,build,-DINGOT_TESTS=ON)
+	cmake --build build
+	ctest --test-dir build -j $(JOBS) --output-on-failure
+	$(PYTHON_TOOLS)/pytest -q -n 2 --dist loadfile
+
+# The unit tests under ASan and UBSan, then the server's soak test under ThreadSanitizer.
+sanitize:
+	@scripts/setup.sh test
+	$(call configure,build/asan,-DINGOT_TESTS=ON -DINGOT_CUDA=OFF -DINGOT_SANITIZE=address$(COMMA)undefined)
+	cmake --build build/asan --target unit_tests
+	ctest --test-dir build/asan -j $(JOBS) --output-on-failure
+	$(call configure,build/tsan,-DINGOT_CUDA=OFF -DINGOT_SANITIZE=thread)
+	cmake --build build/tsan --target ingot
+	INGOT_BUILD=build/tsan $(PYTHON_TOOLS)/pytest -q tests/e2e/test_serve_soak.py
+COMMA := ,
+
+lint:
+	@scripts/setup.sh lint
+	$(call configure,build,-DINGOT_TESTS=ON)
+	@echo clang-format; clang-format --dry-run --Werror $(C_FILES)
+	$(PYTHON_TOOLS)/ruff check .
+	$(PYTHON_TOOLS)/ruff format --check .
+	$(PYTHON_TOOLS)/mypy bench scripts
+	$(PYTHON_TOOLS)/python scripts/check_layers.py
+	@echo clang-tidy; printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -n 4 clang-tidy -p build --quiet
+
+format:
+	@scripts/setup.sh lint
+	@clang-format -i $(C_FILES)
+	$(PYTHON_TOOLS)/ruff format .
+
+install: all
+	cmake --install build --prefix "$(PREFIX)"
+
+clean:
+	rm -rf build

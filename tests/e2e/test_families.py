@@ -1,0 +1,148 @@
+"""Each family's logits against transformers and llama.cpp."""
+
+import functools
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+from convert_support import convert, edit_json
+from support import GPT2, SMOLLM2, hub_folder, ingot, llama_cpp, outside_data
+
+TOLERANCE = 1e-3
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A variant's folder, its f32 GGUF and its transformers model."""
+
+    @functools.cache
+    def build(name):
+        folder = tmp_path_factory.mktemp(name)
+        model = tiny.save_model(tiny.VARIANTS[name], folder / "source")
+        return folder / "source", convert(folder / "source", folder / "f32.gguf", "f32"), model
+
+    return build
+
+
+def token_ids(model, text, *flags):
+    return json.loads(ingot("tokenize", model, *flags, input=text).stdout)
+
+
+@pytest.mark.parametrize("name", tiny.VARIANTS)
+def test_logits_match_transformers_and_only_with_the_feature_on(name, saved, tmp_path):
+    folder, gguf, model = saved(name)
+    tokens = tiny.random_tokens()
+    expected = tiny.transformers_logits(model, tokens)
+    assert np.abs(tiny.our_logits(gguf, tokens, tmp_path) - expected).max() < TOLERANCE
+
+    without = tiny.copy_with_feature_off(tiny.VARIANTS[name], folder, tmp_path / "off")
+    gguf = convert(without, tmp_path / "off.gguf", "f32")
+    assert np.abs(tiny.our_logits(gguf, tokens, tmp_path) - expected).max() > 20 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", [name for name, variant in tiny.VARIANTS.items() if variant.in_llama_cpp])
+def test_llama_cpp_loads_our_file_and_agrees(name, saved, tmp_path):
+    _, gguf, _ = saved(name)
+    text = "The quick brown fox jumps over the lazy dog, 1234567890 times. " * 2
+    flags = ["-c", 256, "-t", 1, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
+    llama_cpp("llama-debug", "-m", gguf, "-p", text, *flags, "--save-logits", "--logits-output-dir", tmp_path)
+    theirs = np.fromfile(tmp_path / "llamacpp-f32.bin", np.float32)
+    tokens = np.fromfile(tmp_path / "llamacpp-f32-tokens.bin", np.int32).tolist()
+    assert tokens == token_ids(gguf, text) and len(tokens) > 64
+    # llama.cpp looks GELU up in a table of f16 values.
+    assert np.abs(tiny.our_logits(gguf, tokens, tmp_path)[-1] - theirs).max() < 10 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["llama", "llama-linear", "llama-llama3", "llama-yarn", "qwen2-window"])
+def test_the_older_config_spelling_gives_the_same_logits(name, saved, tmp_path):
+    folder, gguf, _ = saved(name)
+    old = shutil.copytree(folder, tmp_path / "old")
+    config = json.loads((old / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config["rope_theta"] = scaling.pop("rope_theta")
+    scaling["type"] = scaling.pop("rope_type")
+    config["rope_scaling"] = None if scaling["type"] == "default" else scaling
+    for newer in ["head_dim", "layer_types", "dtype"]:
+        config.pop(newer, None)
+    (old / "config.json").write_text(json.dumps(config))
+    tokens = tiny.random_tokens()
+    ours = tiny.our_logits(convert(old, tmp_path / "old.gguf", "f32"), tokens, tmp_path)
+    assert ours.tobytes() == tiny.our_logits(gguf, tokens, tmp_path).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("llama", {"model_type": "mamba"}, "'mamba' is not supported"),
+        ("llama", {"hidden_act": "relu"}, "'relu' is not supported"),
+        ("llama", {"hidden_size": None}, "hidden_size is missing"),
+        ("llama", {"hidden_size": "64"}, "hidden_size must be a whole number"),
+        ("llama", {"num_hidden_layers": 10**6}, "number of layers"),
+        ("llama", {"num_key_value_heads": 3}, "cannot share"),
+        ("llama", {"rope_scaling": {"type": "wavy"}}, "'wavy' is not supported"),
+        ("llama", {"rope_parameters": {"rope_theta": 0}}, "rope settings"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+    ],
+)
+def test_a_config_that_we_cannot_follow_is_refused(name, changes, words, saved, tmp_path):
+    folder = shutil.copytree(saved(name)[0], tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    message = ingot("convert", folder, "-q", "f32", "-o", tmp_path / "out.gguf", status=1).stderr
+    assert words in message and "config.json" in message
+    assert not (tmp_path / "out.gguf").exists()
+
+
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+def test_a_rounded_cache_stays_near_the_exact_one(cache, saved, tmp_path):
+    gguf, tokens = saved("qwen3")[1], tiny.random_tokens()
+    exact = tiny.our_logits(gguf, tokens, tmp_path)
+    assert 0 < tiny.mean_kl(exact, tiny.our_logits(gguf, tokens, tmp_path, cache=cache)) < 2e-3
+
+
+@pytest.mark.parametrize("repo", [SMOLLM2, GPT2])
+def test_real_models_match_transformers(repo, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    folder = hub_folder(repo)
+    tokens = token_ids(folder, "A ship in harbour is safe, but that is not what ships are built for. " * 5)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    ours = tiny.our_logits(convert(folder, tmp_path / "f32.gguf", "f32"), tokens, tmp_path, threads=2)
+    (tmp_path / "f32.gguf").unlink()
+    assert np.abs(ours - tiny.transformers_logits(model, tokens)).max() < TOLERANCE
+
+
+@pytest.fixture(scope="module", params=["q8_0", "q4_k_m"])
+def quantized(request, tmp_path_factory):
+    return convert(hub_folder(SMOLLM2), tmp_path_factory.mktemp("real") / "model.gguf", request.param)
+
+
+def test_logits_have_the_same_bits_for_any_threads_and_chunks(quantized, tmp_path):
+    tokens = token_ids(quantized, "Nothing about a row may depend on how the work was cut up. " * 5)
+    results = {
+        tiny.our_logits(quantized, tokens, tmp_path, threads, chunk, "f16").tobytes()
+        for threads, chunk in [(1, 256), (2, 1), (3, 17)]
+    }
+    assert len(results) == 1
+
+
+def test_llama_cpp_measures_our_perplexity(quantized, tmp_path):
+    size, chunks = 256, 3
+    text = tmp_path / "text.txt"
+    text.write_text(outside_data("text", "wikitext-2-valid.txt").read_text()[:8000])
+    log = llama_cpp(
+        "llama-perplexity", "-m", quantized, "-f", text, "-c", size, "-b", size, "--chunks", chunks
+    )
+    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", log.stderr + log.stdout)[1])
+
+    tokens, losses = token_ids(quantized, text.read_text(), "--plain"), []
+    for chunk in np.array(tokens[: size * chunks]).reshape(chunks, size):
+        logits = tiny.our_logits(quantized, chunk.tolist(), tmp_path, threads=2, cache="f16")
+        scored = np.arange(size // 2, size - 1)  # llama-perplexity scores each chunk's second half
+        losses += (-tiny.log_softmax(logits[scored])[np.arange(len(scored)), chunk[scored + 1]]).tolist()
+    ours = np.exp(np.mean(losses))
+    print(f"perplexity: ours {ours:.4f}, llama.cpp {theirs:.4f}")
+    assert abs(ours / theirs - 1) < 0.01
