@@ -1,0 +1,292 @@
+#include <limits.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/report.h"
+#include "base/system.h"
+#include "base/util.h"
+#include "cli/console.h"
+#include "cli/line_input.h"
+#include "cli/runtime_options.h"
+#include "convert/resolve.h"
+#include "engine/runtime.h"
+
+enum {
+    PROMPT_FILE_LIMIT = 256 << 20,
+};
+
+/* A sampling value below its option's range means the model's default. */
+typedef struct run_arguments {
+    const char *prompt, *file, *system, *quant;
+    bool raw, ignore_eos;
+    int max_tokens, top_k, repetition_window;
+    double temperature, top_p, min_p, repetition_penalty;
+    double presence_penalty, frequency_penalty;
+    int64_t seed;
+    word_list stops;
+    runtime_options runtime;
+} run_arguments;
+
+typedef struct conversation {
+    const run_arguments *args;
+    runtime *run;
+    json_t *messages; /* NULL if each prompt is continued as it is */
+} conversation;
+
+static float chosen(double given, float fallback) {
+    return given < 0 ? fallback : (float)given;
+}
+
+static sampling sampling_for(const run_arguments *args, sampling how) {
+    how.temperature = chosen(args->temperature, how.temperature);
+    how.top_p = chosen(args->top_p, how.top_p);
+    how.min_p = chosen(args->min_p, how.min_p);
+    how.repetition_penalty = chosen(args->repetition_penalty, how.repetition_penalty);
+    how.top_k = args->top_k < 0 ? how.top_k : args->top_k;
+    if (args->repetition_window == 0)
+        how.repetition_penalty = 1;
+    if (args->repetition_window != INT_MIN)
+        how.repetition_window = MAX(args->repetition_window, 0);
+    how.presence_penalty = (float)args->presence_penalty;
+    how.frequency_penalty = (float)args->frequency_penalty;
+    how.seed = args->seed < 0 ? system_random() : (uint64_t)args->seed;
+    return how;
+}
+
+static generation *submit(const conversation *chat, const token_list *prompt, error *err) {
+    const run_arguments *args = chat->args;
+    meta_string stops[REQUEST_MAX_STOPS]; /* the engine refuses more before it reads any */
+    for (size_t i = 0; i < MIN(args->stops.count, COUNT_OF(stops)); i++)
+        stops[i] = (meta_string){args->stops.items[i], strlen(args->stops.items[i])};
+    engine_request request = {.prompt = prompt->items,
+                              .prompt_size = prompt->count,
+                              .max_tokens = args->max_tokens < 0 ? INT_MAX : args->max_tokens,
+                              .sampling = sampling_for(args, chat->run->defaults),
+                              .stops = stops,
+                              .stop_count = args->stops.count,
+                              .ignore_eos = args->ignore_eos};
+    return engine_submit(chat->run->engine, &request, err);
+}
+
+/* A model may repeat whatever it was given, so on a terminal it doesn't get to send escape sequences. */
+static bool print_text(meta_string text, error *err) {
+    bool on_terminal = isatty(STDOUT_FILENO);
+    for (size_t i = 0; i < text.size; i++) {
+        unsigned char c = (unsigned char)text.data[i];
+        putchar(on_terminal && c < 0x20 && c != '\n' && c != '\t' ? '?' : c);
+    }
+    return fflush(stdout) == 0 || fail_errno(err, "cannot write to standard output");
+}
+
+static void log_speed(const engine_event *last, double first_seconds) {
+    token_counts counts = last->counts;
+    buffer line = {0};
+    buffer_printf(&line, "prompt: %d tokens", counts.prompt);
+    if (counts.cached)
+        buffer_printf(&line, " (%d cached)", counts.cached);
+    buffer_printf(&line, ", %.1f tokens/s; reply: %d tokens", (counts.prompt - counts.cached) / first_seconds,
+                  counts.generated);
+    if (counts.generated > 1)
+        buffer_printf(&line, ", %.1f tokens/s", (counts.generated - 1) / (last->seconds - first_seconds));
+    log_line(LOG_NOTE, "%s", buffer_text(&line));
+    buffer_free(&line);
+}
+
+/* Prints a reply as it comes, until it ends or Ctrl-C is pressed. */
+static bool stream_reply(const conversation *chat, generation *gen, buffer *reply, error *err) {
+    engine_event event = {0};
+    double first_seconds = 0;
+    while (event.kind != EVENT_END && !report_cancelled()) {
+        if (!generation_read(gen, 0.05, &event))
+            continue;
+        first_seconds = first_seconds > 0 ? first_seconds : event.seconds;
+        buffer_append(reply, event.text.data, event.text.size);
+        if (!print_text(event.text, err))
+            return false;
+    }
+    if ((!reply->size || reply->data[reply->size - 1] != '\n') && !print_text((meta_string){"\n", 1}, err))
+        return false;
+    if (event.kind == EVENT_END && event.finish == FINISH_FAILED)
+        return fail(err, "%s", event.failure);
+    int context = engine_context(chat->run->engine);
+    if (event.finish == FINISH_LENGTH && event.counts.prompt + event.counts.generated == context)
+        log_line(LOG_WARN, "the reply was cut off: the context of %d tokens is full", context);
+    if (first_seconds > 0)
+        log_speed(&event, first_seconds);
+    return buffer_ok(reply, err);
+}
+
+static bool encode_turn(const conversation *chat, const buffer *text, token_list *prompt, error *err) {
+    if (!chat->messages)
+        return runtime_encode_text(chat->run, buffer_text(text), text->size, prompt, err);
+    chat_input input = {.messages = chat->messages, .add_generation_prompt = true};
+    return runtime_add_message(chat->messages, "user", buffer_text(text), text->size, err) &&
+           runtime_encode_chat(chat->run, &input, prompt, NULL, err);
+}
+
+static void forget_after(json_t *messages, size_t count) {
+    while (json_array_size(messages) > count)
+        json_array_remove(messages, count);
+}
+
+/* A turn that fails, or that is stopped before any reply, leaves the conversation as it was. */
+static bool answer(const conversation *chat, const buffer *text, error *err) {
+    size_t earlier = json_array_size(chat->messages);
+    token_list prompt = {0};
+    buffer reply = {0};
+    generation *gen = encode_turn(chat, text, &prompt, err) ? submit(chat, &prompt, err) : NULL;
+    bool ok = gen && stream_reply(chat, gen, &reply, err);
+    generation_release(gen);
+    if (ok && chat->messages)
+        ok = runtime_add_message(chat->messages, "assistant", buffer_text(&reply), reply.size, err);
+    if (!ok || (report_cancelled() && !reply.size))
+        forget_after(chat->messages, earlier);
+    buffer_free(&reply);
+    free(prompt.items);
+    return ok;
+}
+
+/* At a terminal, a turn that is refused doesn't end the chat. */
+static bool take_turn(const conversation *chat, const buffer *turn, bool interactive, error *err) {
+    if (strcmp(buffer_text(turn), "/clear") == 0) {
+        forget_after(chat->messages, chat->args->system ? 1 : 0);
+        return true;
+    }
+    if (strspn(buffer_text(turn), " \t\n") == turn->size || answer(chat, turn, err))
+        return true;
+    if (!interactive || err->kind != ERROR_USAGE)
+        return false;
+    log_line(LOG_NOTE, "%s, or start again with /clear", err->message);
+    return true;
+}
+
+static bool converse(const conversation *chat, error *err) {
+    line_input *input = line_input_open(err);
+    if (!input)
+        return false;
+    bool interactive = line_input_is_terminal(input), ok = true;
+    if (interactive) {
+        signal(SIGTERM, SIG_DFL); /* only Ctrl-C is forgiven */
+        log_line(LOG_NOTE, "Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.");
+    }
+    buffer turn = {0};
+    while (ok && !report_cancelled()) {
+        line_result got = line_input_read(input, &turn, err);
+        if (got == LINE_END || (got == LINE_READ && strcmp(buffer_text(&turn), "/exit") == 0))
+            break;
+        ok = got == LINE_READ ? take_turn(chat, &turn, interactive, err) : got != LINE_FAILED;
+        if (interactive)
+            report_cancel(false);
+    }
+    buffer_free(&turn);
+    line_input_close(input);
+    return ok;
+}
+
+static bool start_conversation(conversation *chat, const char *name, error *err) {
+    const run_arguments *args = chat->args;
+    char *path = resolve_model(name, args->quant, args->runtime.backend.threads, err);
+    chat->run = path ? runtime_open(path, &args->runtime, err) : NULL;
+    free(path);
+    if (!chat->run || args->raw)
+        return chat->run != NULL;
+    if (!chat->run->chat) {
+        if (args->system)
+            return fail_as(err, ERROR_USAGE, "--system: %s", chat->run->no_chat.message);
+        log_line(LOG_NOTE, "without a chat template, the model continues the text as it is");
+        return true;
+    }
+    chat->messages = json_array();
+    if (!chat->messages)
+        return fail_memory(err);
+    return !args->system ||
+           runtime_add_message(chat->messages, "system", args->system, strlen(args->system), err);
+}
+
+/* Before the model is loaded, which can take long. */
+static bool read_prompt(const run_arguments *args, buffer *prompt, error *err) {
+    if (args->prompt && args->file)
+        return fail_as(err, ERROR_USAGE, "give the prompt with -p or with -f, not both");
+    if (args->raw && args->system)
+        return fail_as(err, ERROR_USAGE, "--system needs the chat template, so it can't go with --raw");
+    buffer_puts(prompt, args->prompt ? args->prompt : "");
+    return buffer_ok(prompt, err) &&
+           (!args->file || file_read_text(prompt, args->file, PROMPT_FILE_LIMIT, err));
+}
+
+static int run_model(void *arguments, word_list operands, error *err) {
+    const run_arguments *args = arguments;
+    conversation chat = {.args = args};
+    buffer prompt = {0};
+    bool ok = read_prompt(args, &prompt, err);
+    console_catch_interrupts();
+    ok = ok && start_conversation(&chat, operands.items[0], err) &&
+         (args->prompt || args->file ? answer(&chat, &prompt, err) : converse(&chat, err)) &&
+         (!report_cancelled() || fail_as(err, ERROR_CANCELLED, "interrupted"));
+    json_decref(chat.messages);
+    runtime_close(chat.run);
+    buffer_free(&prompt);
+    return ok ? EXIT_DONE : EXIT_FAILED;
+}
+
+#define FIELD(name) .offset = offsetof(run_arguments, name)
+
+static const option options[] = {
+    {"-p --prompt", "TEXT", "answer this and leave", OPTION_TEXT, FIELD(prompt)},
+    {"-f --file", "FILE", "the same, with the prompt from a file; - is standard input", OPTION_TEXT,
+     FIELD(file)},
+    {"--system -sys --system-prompt", "TEXT", "a system message", OPTION_TEXT, FIELD(system)},
+    {"--raw -no-cnv --no-conversation", NULL, "continue the text as it is, without the chat template",
+     OPTION_FLAG, FIELD(raw)},
+    {"-n --max-tokens --n-predict --predict", "N", "the most tokens in a reply (default: -1, no limit)",
+     OPTION_INT, FIELD(max_tokens), .min = -1, .max = INT_MAX},
+    {"--stop -r --reverse-prompt", "TEXT", "end a reply before this text; may be repeated", OPTION_LIST,
+     FIELD(stops)},
+    {"--ignore-eos", NULL, "go on after the model's end token", OPTION_FLAG, FIELD(ignore_eos)},
+    {"--temp --temperature", "T", "0 takes the most likely token (default: the model's, or 1)", OPTION_REAL,
+     FIELD(temperature), .max = 100},
+    {"--top-k", "K", "keep the K most likely tokens (default: the model's, or 0 for all)", OPTION_INT,
+     FIELD(top_k), .max = INT_MAX},
+    {"--top-p", "P", "keep this share of the probability (default: the model's, or 1)", OPTION_REAL,
+     FIELD(top_p), .max = 1},
+    {"--min-p", "P", "keep tokens P times as likely as the best (default: the model's, or 0)", OPTION_REAL,
+     FIELD(min_p), .max = 1},
+    {"--repeat-penalty", "X", "divide the logits of earlier tokens (default: the model's, or 1)", OPTION_REAL,
+     FIELD(repetition_penalty), .min = 0.01, .max = 100},
+    {"--repeat-last-n", "N", "how far back that looks (default: the model's, or -1 for all the way)",
+     OPTION_INT, FIELD(repetition_window), .min = -1, .max = INT_MAX},
+    {"--presence-penalty", "X", "subtract this from tokens that the reply has", OPTION_REAL,
+     FIELD(presence_penalty), .min = -100, .max = 100},
+    {"--frequency-penalty", "X", "the same, once for each time that it has them", OPTION_REAL,
+     FIELD(frequency_penalty), .min = -100, .max = 100},
+    {"-s --seed", "N", "the same seed gives the same reply (default: -1, a fresh one)", OPTION_LONG,
+     FIELD(seed), .min = -1, .max = (double)INT64_MAX},
+    {"-q --quant", "TYPE", "what to convert the model to, if it is not a GGUF", OPTION_TEXT, FIELD(quant)},
+    {.kind = OPTION_GROUP, FIELD(runtime), .group = runtime_option_group},
+    {0},
+};
+
+static const run_arguments defaults = {.max_tokens = -1,
+                                       .top_k = -1,
+                                       .repetition_window = INT_MIN,
+                                       .temperature = -1,
+                                       .top_p = -1,
+                                       .min_p = -1,
+                                       .repetition_penalty = -1,
+                                       .seed = -1};
+
+const command run_command = {
+    .name = "run",
+    .operands = "MODEL",
+    .summary = "Answer a prompt, or chat in the terminal.\n"
+               "Without -p or -f, each line of standard input is a turn; end a line with \\ to continue it.",
+    .example = "ingot run HuggingFaceTB/SmolLM2-135M-Instruct -p \"Why is the sky blue?\"",
+    .min_operands = 1,
+    .max_operands = 1,
+    .options = options,
+    .defaults = &defaults,
+    .size = sizeof defaults,
+    .run = run_model,
+};
