@@ -33,7 +33,7 @@ pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET libcurl libmicrohttpd jansson>=2
 pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/cli/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/src/(cli|backend/cuda/module)/[^/]*$")
 
 # A file's suffix names its instruction set. Only such files get vector flags, so the binary is portable.
 set(flags_avx2 -mavx2 -mfma -mf16c)
@@ -53,6 +53,8 @@ endforeach()
 add_library(ingot_core STATIC ${library_sources})
 target_include_directories(ingot_core PUBLIC src include)
 target_link_libraries(ingot_core PUBLIC PkgConfig::DEPS Threads::Threads m ${CMAKE_DL_LIBS})
+
+include(cmake/cuda.cmake)
 
 # Each src/cli/cmd_NAME.c defines NAME_command; commands.inc lists them for main.c.
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)

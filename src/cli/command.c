@@ -65,6 +65,8 @@ static bool store_number(const option *row, void *field, const char *text, error
         *(double *)field = value;
     else if (row->kind == OPTION_LONG)
         *(int64_t *)field = whole;
+    else if (row->kind == OPTION_AMOUNT && whole <= 0)
+        *(int *)field = whole ? 0 : -1;
     else
         *(int *)field = (int)whole;
     return true;

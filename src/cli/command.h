@@ -24,6 +24,7 @@ typedef enum option_kind {
     OPTION_TEXT,   /* const char * */
     OPTION_LIST,   /* word_list: the option may be repeated */
     OPTION_INT,    /* int, from min to max */
+    OPTION_AMOUNT, /* likewise, but 0 and -1 trade places, so that a zeroed field means "automatic" */
     OPTION_LONG,   /* int64_t, from min to max */
     OPTION_REAL,   /* double, from min to max */
     OPTION_SIZE,   /* uint64_t: bytes, as parse_size() reads them */

@@ -1,8 +1,27 @@
 /* Which device runs a model. */
 #include "model/model.h"
 
+#include "backend/chain.h"
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cuda/cuda_backend.h"
 #include "base/report.h"
+#include "base/spelling.h"
+#include "base/util.h"
+
+enum {
+    LEAST_CHOSEN_CONTEXT =
+        8192, /* a context that was left to us shrinks this far before layers leave the GPU */
+};
+
+/* The GPU takes the last layers, and with them the output matrix and the drawing of tokens. */
+typedef struct placement {
+    model *model;
+    const cuda_module *cuda;
+    gpu_report card;
+    backend_options options;
+    int gpu_layers;
+    size_t needed; /* by those layers */
+} placement;
 
 static bool settle_context(const model *m, backend_options *options, error *err) {
     int own = m->shape.context;
@@ -18,12 +37,98 @@ static bool settle_context(const model *m, backend_options *options, error *err)
     return true;
 }
 
+static const program *gpu_program(placement *p, error *err) {
+    int layers = p->model->shape.layers;
+    return model_program(p->model, layers - p->gpu_layers, layers, err);
+}
+
+static bool measure(placement *p, int gpu_layers, error *err) {
+    p->gpu_layers = gpu_layers;
+    const program *prog = gpu_program(p, err);
+    return prog && p->cuda->measure(prog, &p->options, &p->needed, err);
+}
+
+static bool fits(const placement *p) {
+    return p->needed <= p->card.free_bytes;
+}
+
+static bool shrink_context(placement *p, error *err) {
+    while (!fits(p) && p->options.context > LEAST_CHOSEN_CONTEXT) {
+        p->options.context = MAX(p->options.context / 2, LEAST_CHOSEN_CONTEXT);
+        if (!measure(p, p->gpu_layers, err))
+            return false;
+    }
+    return true;
+}
+
+/* Ends with the most layers that fit, or with one that does not. */
+static bool shed_layers(placement *p, error *err) {
+    int low = 1, high = p->gpu_layers;
+    while (high - low > 1) {
+        if (!measure(p, (low + high) / 2, err))
+            return false;
+        *(fits(p) ? &low : &high) = p->gpu_layers;
+    }
+    return measure(p, low, err);
+}
+
+static bool plan_gpu(placement *p, const backend_options *asked, error *err) {
+    int layers = p->model->shape.layers;
+    p->cuda = cuda_module_load(err);
+    if (!p->cuda || !p->cuda->inspect(&p->card, err) ||
+        !measure(p, asked->gpu_layers ? MIN(asked->gpu_layers, layers) : layers, err))
+        return false;
+    if (!asked->context && !asked->cache_tokens && !shrink_context(p, err))
+        return false;
+    if (!fits(p) && !asked->gpu_layers && !shed_layers(p, err))
+        return false;
+    char sizes[2][16];
+    return fits(p) ||
+           fail_as(err, ERROR_MEMORY,
+                   "%d of the %d layers, with their cache, need %s on the %s, but %s is free; lower "
+                   "--gpu-layers, --context or --batch-size, or use --device cpu",
+                   p->gpu_layers, layers, format_size(p->needed, sizes[0]), p->card.name,
+                   format_size(p->card.free_bytes, sizes[1]));
+}
+
+static backend *start_on_cpu(model *m, int layers, const backend_options *options, error *err) {
+    const program *prog = model_program(m, 0, layers, err);
+    return prog ? cpu_backend_create(prog, options, err) : NULL;
+}
+
+static backend *start_with_gpu(placement *p, error *err) {
+    int cpu_layers = p->model->shape.layers - p->gpu_layers;
+    const program *prog = gpu_program(p, err);
+    backend *gpu = prog ? p->cuda->create(prog, &p->options, err) : NULL;
+    if (!gpu || !cpu_layers)
+        return gpu;
+    log_line(LOG_NOTE, "%d layers run on the GPU and %d on the CPU", p->gpu_layers, cpu_layers);
+    backend *cpu = start_on_cpu(p->model, cpu_layers, &p->options, err);
+    if (cpu)
+        return chain_create(cpu, gpu, err);
+    backend_destroy(gpu);
+    return NULL;
+}
+
 backend *model_start(model *m, const backend_options *options, error *err) {
     backend_options settled = *options;
-    if (options->device == DEVICE_CUDA) {
-        fail(err, "this build has no CUDA backend; use --device cpu");
+    if (!settle_context(m, &settled, err))
+        return NULL;
+    if (options->device == DEVICE_CPU || options->gpu_layers < 0)
+        return start_on_cpu(m, m->shape.layers, &settled, err);
+    placement p = {.model = m, .options = settled};
+    error why;
+    if (plan_gpu(&p, options, &why)) {
+        if (p.options.context < settled.context)
+            log_line(LOG_NOTE, "the context is %d tokens, to fit the GPU; --context sets another",
+                     p.options.context);
+        return start_with_gpu(&p, err);
+    }
+    /* Scripts pass --gpu-layers 99 whatever the machine, so only --device insists on there being a GPU. */
+    if (options->device == DEVICE_CUDA || (options->gpu_layers && why.kind == ERROR_MEMORY)) {
+        fail_as(err, why.kind == ERROR_MEMORY ? ERROR_MEMORY : ERROR_FAILED, "%s", why.message);
         return NULL;
     }
-    const program *prog = settle_context(m, &settled, err) ? model_program(m, 0, m->shape.layers, err) : NULL;
-    return prog ? cpu_backend_create(prog, &settled, err) : NULL;
+    log_line(why.kind == ERROR_NOT_FOUND ? LOG_DETAIL : LOG_WARN, "running on the CPU: %s", why.message);
+    return start_on_cpu(m, m->shape.layers, &settled, err);
 }

@@ -1,0 +1,37 @@
+# The CUDA module, libingot-cuda.so. Programs find it in the build folder or, once installed, in ../lib.
+include(CheckLanguage)
+if(NOT DEFINED INGOT_CUDA)
+  check_language(CUDA)
+endif()
+if(CMAKE_CUDA_COMPILER)
+  set(has_nvcc ON)
+endif()
+option(INGOT_CUDA "Build the module for NVIDIA GPUs" ${has_nvcc})
+if(NOT INGOT_CUDA)
+  return()
+endif()
+
+# sm_80's code also runs on sm_86 and sm_89, and the driver compiles sm_90's PTX for newer cards.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPU architectures to compile for")
+endif()
+set(CMAKE_CUDA_STANDARD 17)
+enable_language(CUDA)
+find_package(CUDAToolkit 12 REQUIRED)
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS src/backend/cuda/module/*.c src/backend/cuda/kernels/*.cu)
+add_library(ingot-cuda MODULE ${cuda_sources})
+set_target_properties(ingot-cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
+# As in C, a multiply and an add fuse only where the source says so.
+set(cuda_options -fmad=false)
+if(INGOT_WERROR)
+  list(APPEND cuda_options -Werror=all-warnings)
+endif()
+target_compile_options(ingot-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
+target_link_libraries(ingot-cuda PRIVATE ingot_core CUDA::cublas)
+target_link_options(ingot-cuda PRIVATE LINKER:--as-needed LINKER:--no-undefined)
+install(TARGETS ingot-cuda LIBRARY DESTINATION lib)
+
+set(CMAKE_BUILD_RPATH "${CMAKE_BINARY_DIR}")
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")

@@ -1,0 +1,310 @@
+/* Attention over the paged cache. Long segments go through attend_tiles(), where many queries share each
+ * page. Other rows go through attend_alone(), where many blocks share a row's pages; its bits depend only on
+ * the row's own sequence and the number of splits. */
+#include "backend/cuda/kernels/softmax.cuh"
+
+namespace {
+
+constexpr int PREPARE_THREADS = 256, TILE_THREADS = 128, LONE_THREADS = 256;
+constexpr float LOG2_E = 1.44269504f;
+
+/* Pages that a block holds at once. */
+template <int D> constexpr int STAGES = D <= 128 ? 2 : 1;
+template <int D> constexpr int TILE_QUERIES = D <= 128 ? 128 : 64;
+
+DEVICE unsigned window_of(const attention &work) {
+    return work.window ? work.window : INT32_MAX;
+}
+
+DEVICE int first_visible_page(const attention &work, int position) {
+    return max(0, position + 1 - (int)window_of(work)) / PAGE_KEYS;
+}
+
+DEVICE void put_result(const attention &work, int row, int head, int k, float2 pair, float scale) {
+    if (k >= work.head_size)
+        return;
+    half_bits *out = work.operand + (size_t)row * operand_stride(work.heads * work.head_size);
+    *(uint32_t *)(out + operand_place(head * work.head_size + k)) =
+        finite_pair(pair.x * scale, pair.y * scale);
+}
+
+__global__ void compute_turns(const float *frequencies, int pairs, float scale, const batch_row *rows,
+                              float2 *turns) {
+    await_earlier_kernels();
+    float sine, cosine;
+    sincosf((float)rows[blockIdx.x].position * frequencies[threadIdx.x], &sine, &cosine);
+    turns[(size_t)blockIdx.x * pairs + threadIdx.x] = {cosine * scale, sine * scale};
+}
+
+/* One warp a head: queries go to scratch space, keys and values to the cache. */
+template <int D>
+__global__ void __launch_bounds__(PREPARE_THREADS) prepare_heads(const __grid_constant__ attention work) {
+    await_earlier_kernels();
+    int row = blockIdx.x, head = (blockIdx.y * PREPARE_THREADS + threadIdx.x) / WARP;
+    if (head >= work.heads + 2 * work.kv_heads)
+        return;
+    warp_head<D> prepared(work, row, head);
+    if (head < work.heads) {
+        half_bits *out = work.queries + ((size_t)row * work.heads + head) * D;
+        prepared.each([&](int k, half_bits value) { out[k] = value; });
+        return;
+    }
+    batch_row at = work.rows[row];
+    int is_value = head >= work.heads + work.kv_heads, kv_head = head - work.heads - is_value * work.kv_heads;
+    prepared.store(cached_head(work, at, at.position, kv_head),
+                   is_value * PAGE_KEYS + at.position % PAGE_KEYS, work.quantized);
+}
+
+/* Pages first, first + step, ... of one head, passing through shared memory. */
+template <int D, int Threads> struct page_stream {
+    const attention &work;
+    shared_rows<D> memory;
+    batch_row row;
+    int kv_head, first, step, count;
+    int end; /* positions from here on read as zeros */
+
+    DEVICE int position_of(int i) const {
+        return (first + i * step) * PAGE_KEYS;
+    }
+    DEVICE shared_rows<D> page(int i) const {
+        return memory.after(i % STAGES<D> * 2 * PAGE_KEYS);
+    }
+    DEVICE void fetch(int i) const {
+        if (i < count)
+            fetch_page<D, Threads>(page(i), cached_head(work, row, position_of(i), kv_head),
+                                   end - position_of(i), work.quantized);
+        end_copy_group();
+    }
+    DEVICE void start() const {
+#pragma unroll 1
+        for (int i = 0; i < STAGES<D>; i++)
+            fetch(i);
+    }
+    /* Calls use(page, its first position) for each. */
+    template <class Use> DEVICE void each(Use use) const {
+        for (int i = 0; i < count; i++) {
+            await_copies<STAGES<D> - 1>();
+            __syncthreads();
+            use(page(i), position_of(i));
+            __syncthreads();
+            fetch(i + STAGES<D>);
+        }
+    }
+};
+
+template <int D>
+__global__ void __launch_bounds__(TILE_THREADS, 2) attend_tiles(const __grid_constant__ attention work) {
+    constexpr int QUERIES = TILE_QUERIES<D>, WARP_QUERIES = QUERIES / (TILE_THREADS / WARP),
+                  M = WARP_QUERIES / 16;
+    extern __shared__ __align__(128) uint4 shared[];
+    await_earlier_kernels();
+    query_tile tile = work.tiles[blockIdx.x / work.kv_heads];
+    int kv_head = blockIdx.x % work.kv_heads, group = work.heads / work.kv_heads;
+    int last_query = tile.rows * group - 1;
+    auto row_of = [&](int query) { return min(tile.first_query + query, last_query) / group; };
+    auto head_of = [&](int query) { return kv_head * group + (tile.first_query + query) % group; };
+
+    shared_rows<D> queries = {shared};
+    for (int i = threadIdx.x; i < QUERIES * D / 8; i += TILE_THREADS) {
+        int query = i / (D / 8), unit = i % (D / 8);
+        size_t head = (size_t)(tile.first_row + row_of(query)) * work.heads + head_of(query);
+        copy_async(shared_address(queries.unit(query, unit)), work.queries + head * D + unit * 8);
+    }
+    batch_row start = work.rows[tile.first_row];
+    int lowest = start.position + row_of(0), highest = start.position + row_of(QUERIES - 1);
+    int first_page = first_visible_page(work, lowest), page_count = highest / PAGE_KEYS - first_page + 1;
+    page_stream<D, TILE_THREADS> pages = {
+        work, queries.after(QUERIES), start, kv_head, first_page, 1, page_count, highest + 1};
+    pages.start();
+
+    int warp_first = threadIdx.x / WARP * WARP_QUERIES, lane_first = warp_first + threadIdx.x % WARP / 4;
+    running_softmax<D, M, PAGE_KEYS, D> softmax;
+    pages.each([&](shared_rows<D> page, int position) {
+        softmax.score(queries.after(warp_first), page);
+        if (position + PAGE_KEYS - 1 > lowest || highest - position >= (int)window_of(work)) {
+            UNROLL
+            for (int q = 0; q < 2 * M; q++)
+                softmax.mask(q, start.position + row_of(lane_first + 8 * q) - position, window_of(work));
+        }
+        softmax.weigh(work.scale * LOG2_E);
+        softmax.add_values(page.after(PAGE_KEYS), 0);
+    });
+    UNROLL
+    for (int q = 0; q < 2 * M; q++) {
+        int query = lane_first + 8 * q, row = tile.first_row + row_of(query), head = head_of(query);
+        float scale = 1 / softmax.whole_total(q);
+        if (tile.first_query + query <= last_query)
+            softmax.each_result(q, [&](int k, float2 pair) { put_result(work, row, head, k, pair, scale); });
+    }
+}
+
+/* One block's share of a lone row: some heads that share keys, and every `splits`-th page. */
+template <int D> struct lone_block {
+    static constexpr int QUARTERS = 4; /* of a page; two warps take each, and half of the values each */
+    static constexpr int QUARTER_KEYS = PAGE_KEYS / QUARTERS, SIZE = partial_result<D>::SIZE;
+    static constexpr int ROWS = BLOCK_HEADS + 8 + STAGES<D> * 2 * PAGE_KEYS;
+
+    const attention &work;
+    shared_rows<D> queries; /* then the row's own key and value, then pages */
+    int lone, row, kv_head, first_head, heads, split, splits;
+    batch_row at;
+
+    /* For independent rows, which skip prepare_heads(). The block with the last page stores the key and
+     * value. */
+    DEVICE void prepare(bool has_last_page) const {
+        for (int i = threadIdx.x / WARP; i < heads + (has_last_page ? 2 : 0); i += LONE_THREADS / WARP) {
+            int own = i - heads, head = own < 0 ? first_head + i : work.heads + own * work.kv_heads + kv_head;
+            uint8_t *cached = cached_head(work, at, at.position, kv_head);
+            warp_head<D> prepared(work, row, head);
+            if (own >= 0)
+                prepared.store(cached, own * PAGE_KEYS + at.position % PAGE_KEYS, work.quantized);
+            prepared.each(
+                [&](int k, half_bits value) { queries.value(own < 0 ? i : BLOCK_HEADS + own, k) = value; });
+        }
+    }
+
+    DEVICE void load_queries() const {
+        const uint4 *from = (const uint4 *)(work.queries + ((size_t)row * work.heads + first_head) * D);
+        for (int i = threadIdx.x; i < heads * D / 8; i += LONE_THREADS)
+            *queries.unit(i / (D / 8), i % (D / 8)) = from[i];
+    }
+
+    DEVICE void insert_own(shared_rows<D> page) const {
+        int own = threadIdx.x / (D / 8), unit = threadIdx.x % (D / 8);
+        if (own < 2)
+            *page.unit(own * PAGE_KEYS + at.position % PAGE_KEYS, unit) =
+                *queries.unit(BLOCK_HEADS + own, unit);
+        __syncthreads();
+    }
+
+    /* Leaves a partial result for each head and quarter in `out`, which is all of the shared memory. */
+    DEVICE void attend(const page_stream<D, LONE_THREADS> &pages, float *out) const {
+        int warp = threadIdx.x / WARP, quarter = warp % QUARTERS, first_dim = warp / QUARTERS * (D / 2);
+        running_softmax<D, 1, QUARTER_KEYS, D / 2> softmax;
+        pages.each([&](shared_rows<D> page, int position) {
+            if (work.independent && at.position - position < PAGE_KEYS)
+                insert_own(page);
+            softmax.score(queries, page.after(quarter * QUARTER_KEYS));
+            UNROLL
+            for (int q = 0; q < 2; q++)
+                softmax.mask(q, at.position - position - quarter * QUARTER_KEYS, window_of(work));
+            softmax.weigh(work.scale * LOG2_E);
+            softmax.add_values(page.after(PAGE_KEYS + quarter * QUARTER_KEYS), first_dim);
+        });
+        UNROLL
+        for (int q = 0; q < 2; q++) {
+            int head = softmax.lane / 4 + 8 * q;
+            float *to = out + (head * QUARTERS + quarter) * SIZE, total = softmax.whole_total(q);
+            if (head >= heads)
+                continue;
+            softmax.each_result(q, [&](int k, float2 pair) { *(float2 *)(to + first_dim + k) = pair; });
+            if (first_dim == 0 && softmax.lane % 4 == 0)
+                *(float2 *)(to + D) = {softmax.top[q], total};
+        }
+        __syncthreads();
+    }
+
+    /* Whether every other split's partial results are now in memory. */
+    DEVICE bool is_last_to_arrive() const {
+        __syncthreads();
+        bool last = false;
+        if (threadIdx.x == 0) {
+            __threadfence();
+            last = atomicInc((unsigned *)work.arrivals + lone * work.heads + first_head, splits - 1) ==
+                   splits - 1;
+            __threadfence();
+        }
+        return __syncthreads_or(last);
+    }
+
+    DEVICE void finish(const float *quarters) const {
+        float *partials = work.partials + ((size_t)lone * work.heads + first_head) * work.splits * SIZE;
+        for (int i = 2 * threadIdx.x; i < heads * D; i += 2 * LONE_THREADS) {
+            partial_result<D> mine(quarters + i / D * QUARTERS * SIZE, QUARTERS, SIZE, i % D);
+            if (splits == 1)
+                put_result(work, row, first_head + i / D, i % D, mine.pair, 1 / mine.total);
+            else
+                mine.store(partials + (i / D * work.splits + split) * SIZE, i % D);
+        }
+        if (splits == 1 || !is_last_to_arrive())
+            return;
+        for (int i = 2 * threadIdx.x; i < heads * D; i += 2 * LONE_THREADS) {
+            partial_result<D> all(partials + i / D * work.splits * SIZE, splits, SIZE, i % D);
+            put_result(work, row, first_head + i / D, i % D, all.pair, 1 / all.total);
+        }
+    }
+};
+
+template <int D>
+__global__ void __launch_bounds__(LONE_THREADS, 2) attend_alone(const __grid_constant__ attention work) {
+    extern __shared__ __align__(128) uint4 shared[];
+    int group = work.heads / work.kv_heads, kv_head = blockIdx.x % work.kv_heads;
+    int skipped = blockIdx.x / work.kv_heads * BLOCK_HEADS, lone = blockIdx.y, split = blockIdx.z;
+    int row = work.lone_rows[lone];
+    batch_row at = work.rows[row];
+    int first_page = first_visible_page(work, at.position),
+        page_count = at.position / PAGE_KEYS - first_page + 1;
+    int splits = min(work.splits, CEIL_DIV(page_count, STAGES<D>));
+    if (split >= splits)
+        return; /* the first split awaits earlier kernels for it */
+
+    shared_rows<D> queries = {shared};
+    lone_block<D> block = {
+        work,  queries, lone, row, kv_head, kv_head * group + skipped, min(group - skipped, BLOCK_HEADS),
+        split, splits,  at};
+    page_stream<D, LONE_THREADS> pages = {work,
+                                          queries.after(BLOCK_HEADS + 8),
+                                          at,
+                                          kv_head,
+                                          first_page + split,
+                                          splits,
+                                          CEIL_DIV(page_count - split, splits),
+                                          at.position + !work.independent};
+    for (int i = block.heads * D / 8 + threadIdx.x; i < BLOCK_HEADS * D / 8; i += LONE_THREADS)
+        shared[i] = {};
+    if (!work.independent)
+        await_earlier_kernels();
+    pages.start();
+    if (work.independent) {
+        await_earlier_kernels(); /* earlier batches wrote all that was fetched */
+        block.prepare((page_count - 1) % splits == split);
+    } else {
+        block.load_queries();
+    }
+    block.attend(pages, (float *)shared);
+    block.finish((const float *)shared);
+}
+
+template <int D> void launch_sized(const gpu *on, const attention &work) {
+    constexpr int ROW_BYTES = D * sizeof(half_bits);
+    if (!work.independent) {
+        dim3 grid(work.row_count, CEIL_DIV(work.heads + 2 * work.kv_heads, PREPARE_THREADS / WARP));
+        launch<prepare_heads<D>>(on, grid, PREPARE_THREADS, 0, work);
+    }
+    if (work.tile_count)
+        launch<attend_tiles<D>>(on, work.tile_count * work.kv_heads, TILE_THREADS,
+                                (TILE_QUERIES<D> + STAGES<D> * 2 * PAGE_KEYS) * ROW_BYTES, work);
+    if (work.lone_count) {
+        dim3 grid(work.kv_heads * CEIL_DIV(work.heads / work.kv_heads, BLOCK_HEADS), work.lone_count,
+                  work.splits);
+        launch<attend_alone<D>>(on, grid, LONE_THREADS, lone_block<D>::ROWS * ROW_BYTES, work);
+    }
+}
+
+} // namespace
+
+void launch_turns(const gpu *on, const float *frequencies, int pairs, float scale, const batch_row *rows,
+                  int count, float *turns) {
+    launch<compute_turns>(on, count, pairs, 0, frequencies, pairs, scale, rows, (float2 *)turns);
+}
+
+void launch_attention(const gpu *on, const attention *work) {
+    switch (padded_head_size(work->head_size)) {
+    case 64:
+        return launch_sized<64>(on, *work);
+    case 128:
+        return launch_sized<128>(on, *work);
+    default:
+        return launch_sized<MAX_HEAD_SIZE>(on, *work);
+    }
+}

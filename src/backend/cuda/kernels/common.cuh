@@ -1,0 +1,128 @@
+/* Launching, reductions, and the instructions that CUDA C++ has no name for. */
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "backend/cuda/kernels/kernels.h"
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+/* Kernels can share a processor only if they divide its memory between L1 and shared memory alike. */
+static inline bool claim_shared_memory(const gpu *on, const void *kernel) {
+    cudaFuncAttributes attributes = {};
+    cudaFuncGetAttributes(&attributes, kernel);
+    cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                         cudaSharedmemCarveoutMaxShared);
+    return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                on->block_shared - (int)attributes.sharedSizeBytes) == cudaSuccess;
+}
+
+/* The kernel may start early, so each of its threads must call await_earlier_kernels(). */
+template <auto Kernel, class... Arguments>
+void launch(const gpu *on, dim3 grid, int threads, size_t shared, Arguments... arguments) {
+    [[maybe_unused]] static const bool claimed = claim_shared_memory(on, (const void *)Kernel);
+    cudaLaunchAttribute early = {};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {grid, dim3(threads), shared, on->stream, &early, on->overlaps ? 1u : 0u};
+    cudaLaunchKernelEx(&config, Kernel, arguments...);
+}
+
+/* Before this, a kernel may only read what no kernel of the batch writes. It also lets the next kernel start,
+ * and fetch its weights while this one works. */
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+template <class To, class From> DEVICE To bits_as(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+/* Never infinite or NaN, so that multiplying by zero always gives zero. */
+DEVICE uint32_t finite_pair(float low, float high) {
+    half2 limit = __float2half2_rn(65504);
+    return bits_as<uint32_t>(__hmin2(__hmax2(__floats2half2_rn(low, high), __hneg2(limit)), limit));
+}
+
+DEVICE half_bits finite_half(float value) {
+    return (half_bits)finite_pair(value, 0);
+}
+
+DEVICE float half_value(half_bits bits) {
+    return __half2float(__ushort_as_half(bits));
+}
+
+struct sum_of {
+    template <class T> DEVICE T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+
+struct max_of {
+    template <class T> DEVICE T operator()(T a, T b) const {
+        return max(a, b);
+    }
+};
+
+/* Over each run of `Lanes` lanes. */
+template <int Lanes = WARP, class T, class Combine> DEVICE T warp_reduce(T value, Combine combine) {
+    UNROLL
+    for (int distance = Lanes / 2; distance; distance /= 2)
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+template <int Threads, class T, class Combine> DEVICE T block_reduce(T value, Combine combine) {
+    __shared__ T of_warp[Threads / WARP];
+    value = warp_reduce(value, combine);
+    __syncthreads();
+    if (threadIdx.x % WARP == 0)
+        of_warp[threadIdx.x / WARP] = value;
+    __syncthreads();
+    return warp_reduce<Threads / WARP>(of_warp[threadIdx.x % (Threads / WARP)], combine);
+}
+
+DEVICE uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* Starts copying 16 bytes to shared memory; unless `present`, it writes zeros. */
+DEVICE void copy_async(uint32_t to, const void *from, bool present = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
+                 : "memory");
+}
+
+DEVICE void end_copy_group() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits for all of this thread's groups but the newest `Pending`. */
+template <int Pending> DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/* sums (16 x 8) += a (16 x 16) * b (16 x 8). With g = lane / 4 and t = lane % 4, a lane holds:
+ * of a, columns 2t and 2t + 1 of row g, then of row g + 8, then both again 8 columns on;
+ * of b, rows 2t and 2t + 1 of column g, then again 8 rows on;
+ * of sums, columns 2t and 2t + 1 of row g, then of row g + 8. */
+DEVICE void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+DEVICE float activate(float x, bool gelu) {
+    /* The tanh form of GELU is also x times a sigmoid. */
+    float steepness = gelu ? fmaf(0.0713548163f * x, x, 1.5957691216f) : 1;
+    return __fdividef(x, 1 + __expf(-x * steepness));
+}

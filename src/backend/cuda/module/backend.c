@@ -1,0 +1,215 @@
+/* The module's entry points, and the backend's life. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/module/state.h"
+
+enum {
+    DEFAULT_ROWS = 2048,
+    DEFAULT_EXACT_ROWS = 512,
+    MOST_ROWS = 16384,
+    DEFAULT_OUTPUTS = 256,
+    MOST_CONTEXTS = 256, /* in a cache whose size was left to us */
+    KERNEL_VERSION = 1,  /* part of the numerical profile */
+};
+
+/* For cuBLAS, graphs, kernels that load on first use and the staging of weights. */
+#define RESERVED_BYTES ((size_t)512 << 20)
+
+bool device_finish(cuda_backend *self, error *err) {
+    note(self, cudaGetLastError());
+    if (note(self, cudaStreamSynchronize(self->device.stream)))
+        return true;
+    if (self->status == cudaErrorMemoryAllocation)
+        return fail_as(err, ERROR_MEMORY, "the GPU is out of memory; lower --pool-tokens or --gpu-layers");
+    return fail(err, "the GPU failed: %s; start ingot again", cudaGetErrorString(self->status));
+}
+
+static bool move_page(backend *base, void *to, const void *from, error *err) {
+    device_copy((cuda_backend *)base, to, from, base->page_bytes);
+    return device_finish((cuda_backend *)base, err);
+}
+
+static uint8_t *page_at(backend *base, int page) {
+    return ((cuda_backend *)base)->cache + (size_t)page * base->page_bytes;
+}
+
+static bool copy_page(backend *base, int to, int from, error *err) {
+    return move_page(base, page_at(base, to), page_at(base, from), err);
+}
+
+static bool read_page(backend *base, int page, void *bytes, error *err) {
+    return move_page(base, bytes, page_at(base, page), err);
+}
+
+static bool write_page(backend *base, int page, const void *bytes, error *err) {
+    return move_page(base, page_at(base, page), bytes, err);
+}
+
+static void destroy(backend *base) {
+    cuda_backend *self = (cuda_backend *)base;
+    forget_graphs(self);
+    if (self->blas)
+        cublasDestroy(self->blas);
+    for (int i = 0; i < self->on_device.count; i++)
+        cudaFree(self->on_device.items[i]);
+    for (int i = 0; i < self->on_host.count; i++)
+        cudaFreeHost(self->on_host.items[i]);
+    if (self->device.stream)
+        cudaStreamDestroy(self->device.stream);
+    free(self->steps);
+    free(self);
+}
+
+static const backend_calls calls = {
+    .run = cuda_run,
+    .copy_page = copy_page,
+    .read_page = read_page,
+    .write_page = write_page,
+    .measure_ceilings = cuda_measure_ceilings,
+    .destroy = destroy,
+};
+
+static int attribute(enum cudaDeviceAttr which) {
+    int value = 0;
+    cudaDeviceGetAttribute(&value, which, 0);
+    return value;
+}
+
+static bool inspect(gpu_report *report, error *err) {
+    struct cudaDeviceProp properties;
+    cudaError_t status = cudaGetDeviceProperties(&properties, 0);
+    if (status == cudaSuccess)
+        status = cudaMemGetInfo(&report->free_bytes, &report->total_bytes);
+    if (status != cudaSuccess)
+        return fail_as(err, status == cudaErrorNoDevice ? ERROR_NOT_FOUND : ERROR_FAILED,
+                       "no GPU can be used: %s; use --device cpu", cudaGetErrorString(status));
+    snprintf(report->name, sizeof report->name, "%.63s", properties.name);
+    report->capability = properties.major * 10 + properties.minor;
+    if (kernels_architecture())
+        return true;
+    cudaGetLastError();
+    return fail(err, "this build has no code for the %s (sm_%d); %s", report->name, report->capability,
+                report->capability < 80 ? "it takes sm_80 or newer, so use --device cpu"
+                                        : "add it to CMAKE_CUDA_ARCHITECTURES and build again");
+}
+
+static backend limits_for(const backend_options *options) {
+    int usual_rows = options->exact ? DEFAULT_EXACT_ROWS : DEFAULT_ROWS;
+    int rows = options->max_rows ? MIN(options->max_rows, MOST_ROWS) : usual_rows;
+    int outputs = options->max_outputs ? options->max_outputs : DEFAULT_OUTPUTS;
+    int64_t tokens = options->cache_tokens ? options->cache_tokens : options->context;
+    return (backend){
+        .calls = &calls,
+        .context = (int)MIN(options->context, ROUND_UP(tokens, PAGE_TOKENS)),
+        .max_rows = rows,
+        .max_outputs = MIN(outputs, rows),
+        .page_count = (int)CEIL_DIV(tokens, PAGE_TOKENS),
+        .same_bits = options->exact,
+    };
+}
+
+/* A backend that has counted what it needs, and holds nothing on the device. */
+static cuda_backend *count_needs(const program *prog, const backend_options *options, error *err) {
+    if (options->cache == CACHE_F32) {
+        fail(err, "a GPU keeps keys and values as f16 or q8_0; use --device cpu for f32");
+        return NULL;
+    }
+    if (!check_program(prog, err))
+        return NULL;
+    cuda_backend *self = calloc(1, sizeof *self);
+    step *steps = calloc((size_t)prog->op_count, sizeof *steps);
+    if (!self || !steps) {
+        free(self);
+        free(steps);
+        fail_memory(err);
+        return NULL;
+    }
+    self->base = limits_for(options);
+    self->prog = prog;
+    self->steps = steps;
+    self->exact = options->exact;
+    self->quantized_cache = options->cache == CACHE_Q8_0;
+    self->device = (gpu){
+        .processors = attribute(cudaDevAttrMultiProcessorCount),
+        .block_shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+        .processor_shared = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+        .overlaps = kernels_architecture() >= 90 && TUNE("PDL", 1),
+    };
+    self->counting = true;
+    load_steps(self);
+    load_work_buffers(self);
+    self->counting = false;
+    return self;
+}
+
+static size_t needed_bytes(const cuda_backend *self) {
+    const backend *base = &self->base;
+    return base->weight_bytes + self->work_bytes + (size_t)base->page_count * base->page_bytes +
+           RESERVED_BYTES;
+}
+
+static bool measure(const program *prog, const backend_options *options, size_t *bytes, error *err) {
+    cuda_backend *self = count_needs(prog, options, err);
+    if (!self)
+        return false;
+    *bytes = needed_bytes(self);
+    destroy(&self->base);
+    return true;
+}
+
+/* Spare memory goes to f16 copies of the weights, if they take at most a third of it, and half of the rest to
+ * the cache. The other half is left for other models and programs. */
+static void load(cuda_backend *self, const backend_options *options, size_t spare) {
+    backend *base = &self->base;
+    bool keeps_unpacked = self->unpacked_bytes <= spare / 3 && TUNE("KEEP", 1);
+    if (keeps_unpacked)
+        spare -= self->unpacked_bytes;
+    size_t pages = (size_t)base->page_count;
+    if (!options->cache_tokens && base->page_bytes)
+        base->page_count = (int)MIN(pages + spare / 2 / base->page_bytes, pages * MOST_CONTEXTS);
+    note(self, cudaStreamCreateWithFlags(&self->device.stream, cudaStreamNonBlocking));
+    self->weights = device_buffer(self, base->weight_bytes);
+    self->cache = device_buffer(self, (size_t)base->page_count * base->page_bytes);
+    if (self->status != cudaSuccess)
+        return;
+    load_steps(self);
+    load_work_buffers(self);
+    if (keeps_unpacked)
+        load_unpacked(self);
+}
+
+bool start_blas(cuda_backend *self, error *err) {
+    cublasStatus_t status = cublasCreate(&self->blas);
+    if (status == CUBLAS_STATUS_SUCCESS)
+        status = cublasSetStream(self->blas, self->device.stream);
+    if (status == CUBLAS_STATUS_SUCCESS)
+        status = cublasSetMathMode(self->blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
+    return status == CUBLAS_STATUS_SUCCESS ||
+           fail(err, "cuBLAS did not start: %s; --exact runs without it", cublasGetStatusString(status));
+}
+
+static void describe(cuda_backend *self, const gpu_report *card) {
+    backend *base = &self->base;
+    snprintf(base->profile, sizeof base->profile, "cuda %d sm_%d %s %s", KERNEL_VERSION, card->capability,
+             self->exact ? "exact" : "fast", self->quantized_cache ? "q8_0" : "f16");
+    snprintf(base->description, sizeof base->description, "%s%s", card->name, self->exact ? ", exact" : "");
+}
+
+static backend *create(const program *prog, const backend_options *options, error *err) {
+    gpu_report card;
+    cuda_backend *self = inspect(&card, err) ? count_needs(prog, options, err) : NULL;
+    if (!self)
+        return NULL;
+    describe(self, &card);
+    size_t needed = needed_bytes(self);
+    load(self, options, card.free_bytes - MIN(needed, card.free_bytes));
+    if (device_finish(self, err) && (self->exact || start_blas(self, err)))
+        return &self->base;
+    destroy(&self->base);
+    return NULL;
+}
+
+__attribute__((visibility("default"))) const cuda_module ingot_cuda_module = {
+    .stamp = CUDA_MODULE_STAMP, .inspect = inspect, .measure = measure, .create = create};

@@ -1,0 +1,29 @@
+/* Programs of single blocks with random weights, for comparing backends op by op. */
+#pragma once
+
+#include "backend/backend.h"
+#include "base/arena.h"
+
+enum {
+    MOST_BUILT_OPS = 24,
+};
+
+/* Set `seed`, `prog.width` and perhaps `decoded`; release with arena_free(&mem). Programs that are built
+ * alike from one seed have equal weights. */
+typedef struct op_builder {
+    uint64_t seed;
+    bool decoded; /* weights are stored as the f32 values that their type gives */
+    program prog;
+    op ops[MOST_BUILT_OPS];
+    arena mem;
+} op_builder;
+
+void add_embedding(op_builder *p, tensor_type type, int vocabulary, int positions);
+void add_norm(op_builder *p, bool centered);
+/* Each of these starts with a norm and adds its result to the stream. */
+void add_matmul(op_builder *p, const tensor_type types[MATMUL_MAX_PARTS]);
+/* `types` are the gate's (TYPE_LIMIT for none), up's and down's. */
+void add_ffn(op_builder *p, const tensor_type types[3], int width, activation function, bool biased);
+/* Fills in the scale, the norms' weights if they have an epsilon, and a rope if `turn.pairs` is not 0. */
+void add_attention(op_builder *p, attention_op heads, rope turn);
+void add_head(op_builder *p, tensor_type type, int vocabulary);
