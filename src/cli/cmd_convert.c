@@ -182,7 +182,7 @@ static bool convert(arguments *args, const char *model, arena *mem, error *err) 
     if (args->output && !args->output[0])
         return fail_as(err, ERROR_USAGE, "-o needs a name");
     if (!parse_quants(&mixes, args->quants, mem, err) || !recipe_check(&args->recipe, err) ||
-        !hub_resolve(&origin, model, HUB_WEIGHTS, mem, err))
+        !source_locate(&origin, model, NULL, mem, err))
         return false;
     if (!mixes.count && origin.quant && !add_mix(&mixes, origin.quant, err))
         return false;

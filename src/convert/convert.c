@@ -96,7 +96,7 @@ static bool check_range(const source_tensor *t, tensor_type type, const void *by
     if (!decoded)
         return false;
     quant_decode(type, bytes, decoded, count);
-    if (first_non_finite(decoded, count) == count)
+    if (quant_all_finite(decoded, count))
         return true;
     fail(err, "holds values too large for %s; give it bf16 or f32 with --tensor-type", type_name(type));
     return source_blame(t, err);

@@ -19,7 +19,7 @@
 #include "convert/convert.h"
 
 /* Raise the revision whenever the same source would be converted to other bytes. */
-static const char converter[] = "ingot " INGOT_VERSION " revision 1";
+static const char converter[] = "ingot " INGOT_VERSION " revision 2";
 
 typedef struct resolver {
     model_source origin;
@@ -176,10 +176,10 @@ static bool fill_cache(const resolver *r, int threads, error *err) {
 }
 
 static bool resolve(resolver *r, const char *model, const char *quant, int threads, error *err) {
-    if (!hub_resolve(&r->origin, model, HUB_WEIGHTS, &r->mem, err))
+    if (!source_locate(&r->origin, model, quant, &r->mem, err))
         return false;
-    /* In a repository of GGUF files, `:quant` has chosen the file. */
-    if (!quant && r->origin.kind == SOURCE_GGUF) {
+    bool picked_by_quant = r->origin.repo && !file_has_ending(model, ".gguf");
+    if (r->origin.kind == SOURCE_GGUF && (!quant || picked_by_quant)) {
         r->path = r->origin.path;
         return true;
     }

@@ -4,9 +4,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "convert/mix.h"
 #include "convert/source_folder.h"
 #include "model/model.h"
 #include "quant/quant.h"
+
+static bool vet_folder(const model_source *folder, error *err) {
+    return (!folder->quant || mix_find(folder->quant, err)) && source_check_folder(folder->path, err);
+}
+
+bool source_locate(model_source *out, const char *reference, const char *quant, arena *mem, error *err) {
+    return hub_resolve_with(out, reference, (hub_wishes){HUB_WEIGHTS, quant, vet_folder}, mem, err);
+}
 
 char *source_name(const model_source *origin, arena *mem) {
     char absolute[PATH_MAX]; /* so that "." has a name too */
@@ -42,7 +51,9 @@ static bool load_gguf(source *src, error *err) {
     src->file = gguf_open(src->origin.path, err);
     if (!src->file)
         return false;
-    if (src->file->tensor_count == 0 || !meta_get_string(&src->file->meta, "general.architecture"))
+    const char *kind = meta_get_string(&src->file->meta, "general.type");
+    if (src->file->tensor_count == 0 || !meta_get_string(&src->file->meta, "general.architecture") ||
+        (kind && (strcmp(kind, "imatrix") == 0 || strcmp(kind, "adapter") == 0)))
         return fail(err, "%s: holds no model to convert; give a GGUF with weights", src->origin.path);
     meta_set_all(&src->meta, &src->file->meta);
     bool ok = true;

@@ -27,6 +27,10 @@ typedef struct source {
     arena mem;
 } source;
 
+/* hub_resolve(), but a model that could not be converted is refused before its weights are downloaded.
+ * `quant` is NULL or overrides a repository's `:quant`. */
+bool source_locate(model_source *out, const char *reference, const char *quant, arena *mem, error *err);
+
 /* `origin`'s strings must outlive the source. `adapter` is a PEFT folder, or NULL. */
 source *source_open(const model_source *origin, const char *adapter, error *err);
 void source_close(source *src);

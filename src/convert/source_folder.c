@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "text/template/chat_template.h"
 #include "text/tokenizer/tokenizer.h"
 
 static const char *const settings_files[] = {
@@ -156,7 +157,8 @@ static bool gather_metadata(source *src, const model_shape *shape, error *err) {
     meta_set_string(&src->meta, "general.type", "model");
     meta_set_string(&src->meta, "general.name", name);
     return import_sampling(src, err) &&
-           tokenizer_import(&src->meta, src->origin.path, (size_t)shape->vocabulary, err);
+           tokenizer_import(&src->meta, src->origin.path, (size_t)shape->vocabulary, err) &&
+           chat_template_import(&src->meta, src->origin.path, err);
 }
 
 static bool list_files(source *src, error *err) {
@@ -170,26 +172,45 @@ static bool list_files(source *src, error *err) {
     return ok || fail_memory(err);
 }
 
-static bool explain_no_config(source *src, error *err) {
-    const char *folder = src->origin.path,
-               *adapter = arena_printf(&src->mem, "%s/adapter_config.json", folder);
+static void explain_no_config(const char *folder, arena *mem, error *err) {
+    const char *adapter = arena_printf(mem, "%s/adapter_config.json", folder);
     if (adapter && file_exists(adapter))
-        return fail(err, "%s: is an adapter, not a model; give its base model, and this folder as --lora",
-                    folder);
-    return fail(err, "%s: has no config.json; give a Hugging Face model's folder or a GGUF file", folder);
+        fail(err, "%s: is an adapter, not a model; give its base model, and this folder as --lora", folder);
+    else
+        fail(err, "%s: has no config.json; give a Hugging Face model's folder or a GGUF file", folder);
+}
+
+static json_t *read_config(const char *folder, model_shape *shape, error *err) {
+    arena mem = {0};
+    const char *path = arena_printf(&mem, "%s/config.json", folder);
+    json_t *config = NULL;
+    if (!path)
+        fail_memory(err);
+    else if (!file_exists(path))
+        explain_no_config(folder, &mem, err);
+    else
+        config = json_read_object(path, err);
+    if (config &&
+        !(shape_from_config(shape, config, path, err) && checkpoint_check_config(config, path, err))) {
+        json_decref(config);
+        config = NULL;
+    }
+    arena_free(&mem);
+    return config;
+}
+
+bool source_check_folder(const char *folder, error *err) {
+    model_shape shape;
+    json_t *config = read_config(folder, &shape, err);
+    bool ok = config != NULL;
+    json_decref(config);
+    return ok;
 }
 
 bool source_load_folder(source *src, error *err) {
-    const char *path = arena_printf(&src->mem, "%s/config.json", src->origin.path);
-    if (!path)
-        return fail_memory(err);
-    if (!file_exists(path))
-        return explain_no_config(src, err);
-    json_t *config = json_read_object(path, err);
     model_shape shape;
-    bool ok = config && shape_from_config(&shape, config, path, err) &&
-              checkpoint_check_config(config, path, err) &&
-              safetensors_open_folder(&src->checkpoint, src->origin.path, err) &&
+    json_t *config = read_config(src->origin.path, &shape, err);
+    bool ok = config && safetensors_open_folder(&src->checkpoint, src->origin.path, err) &&
               bind_tensors(src, config, &shape, err) && gather_metadata(src, &shape, err) &&
               list_files(src, err);
     json_decref(config);

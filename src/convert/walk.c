@@ -1,6 +1,5 @@
 #include "convert/walk.h"
 
-#include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -11,6 +10,7 @@
 
 enum {
     CHUNK_VALUES = 1 << 17,    /* as stored, as floats and encoded, a chunk stays in a core's cache */
+    ROW_GROUP = 16,            /* what fills an encoder's lanes */
     CHUNKS_A_ROUND = 64,       /* for each thread */
     LARGEST_HALF = 0x477fe000, /* the bits of 65504.0f */
 };
@@ -35,13 +35,6 @@ typedef struct walk {
     error *err; /* belongs to the first task that fails */
 } walk;
 
-size_t first_non_finite(const float *values, size_t count) {
-    size_t i = 0;
-    while (i < count && isfinite(values[i]))
-        i++;
-    return i;
-}
-
 /* NaN and infinity count too, so ordinary weights are cleared in this one quick pass. */
 static bool any_exceeds_half(const float *values, size_t count) {
     typedef int32_t lanes __attribute__((vector_size(16)));
@@ -63,11 +56,9 @@ static bool read_chunk(const source_tensor *t, row_chunk *chunk, worker_space *s
         return false;
     chunk->values = values;
     chunk->exceeds_half = any_exceeds_half(values, count);
-    size_t bad = chunk->exceeds_half ? first_non_finite(values, count) : count;
-    if (bad == count)
+    if (!chunk->exceeds_half || quant_all_finite(values, count))
         return true;
-    fail(err, "holds %s; the weights are damaged, so download or save them again",
-         isnan(values[bad]) ? "NaN" : "infinity");
+    fail(err, "holds NaN or infinity; the weights are damaged, so download or save them again");
     return source_blame(t, err);
 }
 
@@ -92,7 +83,8 @@ static size_t fill_round(walk *w, size_t limit) {
     size_t count = 0;
     while (count < limit && w->tensor < w->src->tensors.count) {
         const tensor *t = &w->src->tensors.items[w->tensor].info;
-        size_t rows = MIN(CEIL_DIV(CHUNK_VALUES, t->dims[0]), t->dims[1] - w->row % t->dims[1]);
+        size_t left = t->dims[1] - w->row % t->dims[1];
+        size_t rows = MIN(ROUND_UP(CEIL_DIV(CHUNK_VALUES, t->dims[0]), ROW_GROUP), left);
         w->round[count++] = (row_chunk){.tensor = w->tensor, .first = w->row, .count = rows};
         w->values_done += rows * t->dims[0];
         w->row += rows;

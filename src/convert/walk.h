@@ -19,6 +19,3 @@ typedef bool chunk_visitor(void *context, const row_chunk *chunk, int worker, er
  * is an error. Meanwhile it completes the hashes of `inputs`. */
 bool walk_source(const source *src, provenance *inputs, pool *workers, chunk_visitor *visit, void *context,
                  error *err);
-
-/* The index of the first NaN or infinity, or `count`. */
-size_t first_non_finite(const float *values, size_t count);

@@ -58,10 +58,14 @@ static bool choose_weights(name_list *names, hub_repo *repo, const char *folder,
     return ok;
 }
 
-static bool fetch_folder(hub_repo *repo, const char *folder, hub_need need, arena *mem, error *err) {
+static bool fetch_folder(const model_source *out, hub_repo *repo, const char *folder, hub_wishes wishes,
+                         arena *mem, error *err) {
     name_list names = {0};
-    bool ok = select_metadata(&names, repo->files, folder, err) &&
-              (need == HUB_NO_WEIGHTS || choose_weights(&names, repo, folder, mem, err));
+    bool ok = select_metadata(&names, repo->files, folder, err);
+    size_t settings = names.count;
+    ok = ok && (wishes.need == HUB_NO_WEIGHTS || choose_weights(&names, repo, folder, mem, err));
+    if (ok && wishes.vet)
+        ok = download_files(repo, names.items, settings, err) && wishes.vet(out, err);
     if (ok && !names.count)
         ok = fail_as(err, ERROR_NOT_FOUND, "has no config.json and no tokenizer; check that it is a model");
     ok = ok && download_files(repo, names.items, names.count, err);
@@ -69,7 +73,7 @@ static bool fetch_folder(hub_repo *repo, const char *folder, hub_need need, aren
     return ok;
 }
 
-static bool fetch_model(model_source *out, hub_repo *repo, const hub_reference *ref, hub_need need,
+static bool fetch_model(model_source *out, hub_repo *repo, const hub_reference *ref, hub_wishes wishes,
                         arena *mem, error *err) {
     const char *file = ref->path && json_object_get(repo->files, ref->path) ? ref->path : NULL;
     const char *folder = ref->path ? arena_printf(mem, "%s/", ref->path) : "";
@@ -84,11 +88,8 @@ static bool fetch_model(model_source *out, hub_repo *repo, const hub_reference *
             return fail_to_select(repo, err);
     }
     out->kind = file ? SOURCE_GGUF : SOURCE_FOLDER;
-    if (file)
-        out->path = fetch_parts(repo, file, mem, err);
-    else if (fetch_folder(repo, folder, need, mem, err))
-        out->path = snapshot_path(repo, ref->path, mem, err);
-    return out->path != NULL;
+    out->path = file ? fetch_parts(repo, file, mem, err) : snapshot_path(repo, ref->path, mem, err);
+    return out->path && (file || fetch_folder(out, repo, folder, wishes, mem, err));
 }
 
 static bool finish(hub_repo *repo, const hub_reference *ref, bool ok, error *err) {
@@ -108,13 +109,20 @@ const char *hub_fetch_file(const hub_reference *ref, arena *mem, error *err) {
     return finish(&repo, ref, path != NULL, err) ? path : NULL;
 }
 
-static bool resolve_remote(model_source *out, const char *model, hub_need need, arena *mem, error *err) {
+static bool resolve_remote(model_source *out, const char *model, hub_wishes wishes, arena *mem, error *err) {
     hub_reference ref;
     if (!hub_parse(&ref, model, mem, err))
         return false;
+    if (wishes.quant) {
+        char *quant = arena_copy(mem, wishes.quant, strlen(wishes.quant));
+        if (!quant)
+            return fail_memory(err);
+        name_to_lower(quant);
+        ref.quant = quant;
+    }
     *out = (model_source){.repo = ref.repo, .quant = ref.quant};
     hub_repo repo;
-    bool ok = repo_open(&repo, &ref, mem, err) && fetch_model(out, &repo, &ref, need, mem, err);
+    bool ok = repo_open(&repo, &ref, mem, err) && fetch_model(out, &repo, &ref, wishes, mem, err);
     return finish(&repo, &ref, ok, err);
 }
 
@@ -135,6 +143,10 @@ static bool starts_in_local_folder(const char *text) {
 }
 
 bool hub_resolve(model_source *out, const char *model, hub_need need, arena *mem, error *err) {
+    return hub_resolve_with(out, model, (hub_wishes){.need = need}, mem, err);
+}
+
+bool hub_resolve_with(model_source *out, const char *model, hub_wishes wishes, arena *mem, error *err) {
     bool exists = file_exists(model), forbidden = !exists && errno == EACCES;
     const char *colon = exists ? NULL : name_find_quant(model);
     char *path = arena_copy(mem, model, strlen(model)), *quant = NULL;
@@ -153,7 +165,7 @@ bool hub_resolve(model_source *out, const char *model, hub_need need, arena *mem
     if (file_exists(path))
         return fail_as(err, ERROR_USAGE, "%s: a file has the quant that it has; leave out :%s", path, quant);
     if (strstr(path, "://"))
-        return resolve_remote(out, model, need, mem, err);
+        return resolve_remote(out, model, wishes, mem, err);
     if (looks_like_path(path) && forbidden)
         return fail(err, "%s: permission denied; check the rights of the folders above it", path);
     if (looks_like_path(path))
@@ -162,5 +174,5 @@ bool hub_resolve(model_source *out, const char *model, hub_need need, arena *mem
     if (starts_in_local_folder(path))
         return fail_as(err, ERROR_NOT_FOUND, "%s: no such file or folder; for the hub, write hf://%s@main",
                        path, path);
-    return resolve_remote(out, model, need, mem, err);
+    return resolve_remote(out, model, wishes, mem, err);
 }

@@ -40,6 +40,15 @@ typedef enum hub_need {
  * folder. Any local file counts as a GGUF: its reader says if it is not. The strings live in `mem`. */
 bool hub_resolve(model_source *out, const char *model, hub_need need, arena *mem, error *err);
 
+typedef struct hub_wishes {
+    hub_need need;
+    const char *quant; /* if not NULL, stands in for a repository's `:quant` */
+    /* If not NULL, may refuse a repository's folder once all but its weights has arrived. */
+    bool (*vet)(const model_source *folder, error *err);
+} hub_wishes;
+
+bool hub_resolve_with(model_source *out, const char *model, hub_wishes wishes, arena *mem, error *err);
+
 /* Downloads the one file ref->path unless it is cached, and returns where it is. NULL on failure, with
  * ERROR_NOT_FOUND if there is no such repository, revision or file. */
 const char *hub_fetch_file(const hub_reference *ref, arena *mem, error *err);

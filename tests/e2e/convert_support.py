@@ -114,6 +114,7 @@ def random_importance(model):
 
 def save_imatrix(path, entries):
     writer = gguf.GGUFWriter(path, "imatrix")
+    writer.add_type("imatrix")
     writer.add_array("imatrix.datasets", ["/some/folder/text.txt"])
     writer.add_uint32("imatrix.chunk_count", 3)
     writer.add_uint32("imatrix.chunk_size", 128)

@@ -18,7 +18,8 @@ from convert_support import (
 )
 from support import ROOT, SMOLLM2, hub_folder, llama_cpp
 
-# Neither quantizer checks shapes against the hyperparameters, so matrices of a few rows exercise a deep model's mix.
+# Neither quantizer checks shapes against the hyperparameters, so matrices of a few rows are enough
+# to exercise a deep model's mix.
 ROWS = 3
 MODELS = {
     "dense": {},
