@@ -41,6 +41,14 @@ static void tile_int8(const matrix *m, int panel, const void *input, int rows, f
     }
 }
 
+/* Each block is summed from zero: one running sum over a whole row would lose a digit more. */
+static float float_dot(const float *weights, const float_block *a, int count) {
+    float sum = 0;
+    for (int k = 0; k < count; k++)
+        sum = fmaf(weights[k], a->values[k], sum);
+    return sum;
+}
+
 static void tile_float(const matrix *m, int panel, const void *input, int rows, float (*sums)[PANEL]) {
     int columns = (int)m->source->dims[0];
     for (int out = 0; out < PANEL && panel * PANEL + out < m->rows; out++) {
@@ -50,9 +58,9 @@ static void tile_float(const matrix *m, int panel, const void *input, int rows, 
             int count = MIN(SUPER_BLOCK, columns - column);
             quant_decode(m->source->type, stored + type_row_bytes(m->source->type, column), w, count);
             const float_block *a = (const float_block *)input + (size_t)(column / BLOCK) * rows;
-            for (int row = 0; row < rows; row++)
-                for (int k = 0; k < count; k++)
-                    sums[row][out] = fmaf(w[k], a[k / BLOCK * rows + row].values[k % BLOCK], sums[row][out]);
+            for (int at = 0; at < count; at += BLOCK, a += rows)
+                for (int row = 0; row < rows; row++)
+                    sums[row][out] += float_dot(w + at, &a[row], MIN(BLOCK, count - at));
         }
     }
 }

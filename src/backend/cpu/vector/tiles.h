@@ -9,7 +9,7 @@
 enum {
     MOST_VECTORS = REGISTERS / 16, /* of weight rows at a time: each takes a dozen registers */
     MOST_ROWS = DOT_CHAINS,
-    PREFETCH_AHEAD = 1536, /* bytes; the hardware's prefetcher stops at each 4 KiB boundary */
+    PREFETCH_AHEAD = 2560, /* bytes; the hardware's prefetcher stops at each 4 KiB boundary */
 };
 
 ALWAYS_INLINE void prefetch_ahead(const uint8_t *at, int bytes) {
@@ -94,30 +94,43 @@ ALWAYS_INLINE void split_codes(unpacked w[2]) {
     }
 }
 
-ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, int rows, float (*sums)[PANEL],
-                             code_format f) {
-    const int vectors = is_split(f) ? 1 : MOST_VECTORS,
-              rows_at_once = MAX(DOT_CHAINS / (is_split(f) ? 2 : vectors), 1);
-    const uint8_t *band = matrix_band(m, panel, 0);
-    const size_t to_second = (size_t)(matrix_band(m, panel, 1) - band);
-    for (unsigned block = 0, blocks = (unsigned)m->blocks; block < blocks; block++, a += rows) {
-        const uint8_t *stored = band + (size_t)(block / f.parts) * BAND * f.bytes;
-        const int part = (int)(block % f.parts), share = BAND * f.bytes / f.parts;
-        prefetch_ahead(stored + part * share, share);
-        prefetch_ahead(stored + part * share + to_second, share);
-        for (int out = 0; out < PANEL; out += vectors * LANES) {
-            unpacked w[2];
-            UNROLL
-            for (int v = 0, at = out; v < vectors; v++, at += LANES)
-                f.unpack(&w[v], (packed_block){stored + at / BAND * to_second, at % BAND}, part);
-            if (is_split(f))
-                split_codes(w);
-            int row = 0;
-            for (; row + rows_at_once <= rows; row += rows_at_once)
-                add_block(sums + row, out, w, vectors, a + row, rows_at_once, f);
-            for (; rows_at_once > 1 && row < rows; row++)
-                add_block(sums + row, out, w, vectors, a + row, 1, f);
-        }
+/* One BLOCK of a whole panel, times every row. */
+ALWAYS_INLINE void add_part(float (*sums)[PANEL], const uint8_t *stored, size_t to_second, int part,
+                            const int8_block *a, int rows, code_format f) {
+    const int vectors = is_split(f) ? 1 : MOST_VECTORS, share = BAND * f.bytes / f.parts;
+    const int rows_at_once = MAX(DOT_CHAINS / (is_split(f) ? 2 : vectors), 1);
+    prefetch_ahead(stored + part * share, share);
+    prefetch_ahead(stored + part * share + to_second, share);
+    for (int out = 0; out < PANEL; out += vectors * LANES) {
+        unpacked w[2];
+        UNROLL
+        for (int v = 0, at = out; v < vectors; v++, at += LANES)
+            f.unpack(&w[v], (packed_block){stored + at / BAND * to_second, at % BAND}, part);
+        if (is_split(f))
+            split_codes(w);
+        int row = 0;
+        for (; row + rows_at_once <= rows; row += rows_at_once)
+            add_block(sums + row, out, w, vectors, a + row, rows_at_once, f);
+        for (; rows_at_once > 1 && row < rows; row++)
+            add_block(sums + row, out, w, vectors, a + row, 1, f);
+    }
+}
+
+/* With one row, unpacking is half of the work, so that case is unrolled until every shift is a constant. */
+ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, int rows,
+                             float (*restrict sums)[PANEL], code_format f) {
+    const uint8_t *stored = matrix_band(m, panel, 0);
+    const size_t to_second = (size_t)(matrix_band(m, panel, 1) - stored);
+    const uint8_t *end = stored + m->band_bytes;
+    for (; rows == 1 && stored < end; stored += BAND * f.bytes) {
+        UNROLL
+        for (int part = 0; part < f.parts; part++)
+            add_part(sums, stored, to_second, part, a++, 1, f);
+    }
+    for (; stored < end; stored += BAND * f.bytes) {
+#pragma GCC unroll 1
+        for (int part = 0; part < f.parts; part++, a += rows)
+            add_part(sums, stored, to_second, part, a, rows, f);
     }
 }
 
@@ -146,8 +159,7 @@ ALWAYS_INLINE void add_float_block(float (*sums)[PANEL], const uint8_t *stored, 
     vf results[FLOAT_ROWS][PANEL_VECTORS];
     UNROLL
     for (int i = 0; i < rows * PANEL_VECTORS; i++)
-        results[i / PANEL_VECTORS][i % PANEL_VECTORS] =
-            vf_load(&sums[i / PANEL_VECTORS][i % PANEL_VECTORS * LANES]);
+        results[i / PANEL_VECTORS][i % PANEL_VECTORS] = vf_set(0);
 #pragma GCC unroll 2
     for (int k = 0; k < BLOCK; k++, stored += BAND * size) {
         if (prefetch) {
@@ -163,9 +175,10 @@ ALWAYS_INLINE void add_float_block(float (*sums)[PANEL], const uint8_t *stored, 
         }
     }
     UNROLL
-    for (int i = 0; i < rows * PANEL_VECTORS; i++)
-        vf_store(&sums[i / PANEL_VECTORS][i % PANEL_VECTORS * LANES],
-                 results[i / PANEL_VECTORS][i % PANEL_VECTORS]);
+    for (int i = 0; i < rows * PANEL_VECTORS; i++) {
+        float *sum = &sums[i / PANEL_VECTORS][i % PANEL_VECTORS * LANES];
+        vf_store(sum, vf_add(vf_load(sum), results[i / PANEL_VECTORS][i % PANEL_VECTORS]));
+    }
 }
 
 ALWAYS_INLINE void tile_float(const matrix *m, int panel, const float_block *a, int rows,

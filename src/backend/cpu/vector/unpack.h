@@ -5,7 +5,12 @@
 #include "backend/cpu/kernels.h"
 #include "quant/blocks.h"
 
+/* Instrumented and unrolled, the tiles take minutes to compile. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 enum {
     QUADS = BLOCK / 4,
@@ -36,11 +41,11 @@ typedef struct code_format {
 
 #define AT(type, field) ((int)offsetof(block_##type, field))
 
-ALWAYS_INLINE vi word_at(packed_block b, int offset) {
+ALWAYS_INLINE vi word_at(packed_block b, ptrdiff_t offset) {
     return vi_load(b.bytes + BAND * offset + 4 * b.lane);
 }
 
-ALWAYS_INLINE vf half_at(packed_block b, int offset) {
+ALWAYS_INLINE vf half_at(packed_block b, ptrdiff_t offset) {
     return vf_load_f16(b.bytes + BAND * offset + 2 * b.lane);
 }
 
@@ -59,14 +64,15 @@ ALWAYS_INLINE vf scaled(vf d, vi scale, int center) {
 }
 
 /* Sets the codes from 16 bytes that hold two each. */
-ALWAYS_INLINE void read_nibbles(unpacked *w, packed_block b, int offset) {
+ALWAYS_INLINE void read_nibbles(unpacked *w, packed_block b, ptrdiff_t offset) {
     UNROLL
     for (int q = 0; q < QUADS; q++)
         w->codes[q] = byte_bits(word_at(b, offset + q % 4 * 4), q / 4 * 4, 4, 0);
 }
 
 /* Sets the codes, or with a `position` adds higher bits to them, from a plane of 32 x `count`. */
-ALWAYS_INLINE void read_plane(unpacked *w, packed_block b, int offset, int shift, int count, int position) {
+ALWAYS_INLINE void read_plane(unpacked *w, packed_block b, ptrdiff_t offset, int shift, int count,
+                              int position) {
     UNROLL
     for (int q = 0; q < QUADS; q++) {
         vi bits = byte_bits(word_at(b, offset + 4 * q), shift, count, position);

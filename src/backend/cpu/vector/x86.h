@@ -131,11 +131,13 @@ ALWAYS_INLINE int sum_of_16_bytes(const int8_t *p) {
 #define DOT_CHAINS (REGISTERS / 4)
 
 ALWAYS_INLINE vi dot_add(vi sum, vi codes, vi inputs) {
+    /* With the intrinsic, GCC copies the sum to another register at nearly every step. */
 #ifdef __AVX512VNNI__
-    return _mm512_dpbusd_epi32(sum, codes, inputs);
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(inputs));
 #else
-    return _mm256_dpbusd_avx_epi32(sum, codes, inputs);
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(inputs));
 #endif
+    return sum;
 }
 
 ALWAYS_INLINE vi dot_start(vi codes, vi inputs) {
