@@ -1,0 +1,45 @@
+/* Calibrated conversion: each matrix gets the type that buys the least KL for its bytes, and is rounded so
+ * that the model's outputs, rather than its weights, stay close to the source's.
+ *
+ *     calibration_open(), then for each file or group of files:
+ *     conversion_open(), calibration_add() for each, calibration_run(), conversion_close()
+ *
+ * The first calibration_add() measures every matrix. Later ones reuse that and take no time, so a search over
+ * sizes can plan many and run few. Running costs about four forward passes over the tokens for each file. */
+#pragma once
+
+#include "convert/convert.h"
+
+enum {
+    CALIBRATION_LENGTH = 512,     /* tokens in a sequence, unless the model's context is shorter */
+    CALIBRATION_TOKENS = 1 << 15, /* a good amount; a quarter of it gives most of the gain */
+    CALIBRATION_LEAST_SEQUENCES = 2,
+};
+
+/* `count` sequences of `length` tokens, end to end. The last eighth are held out, to measure with. */
+typedef struct calibration_text {
+    const int32_t *tokens;
+    int length, count;
+} calibration_text;
+
+/* Mean KL from the source, in nats a token. */
+typedef struct calibration_result {
+    double predicted_kl; /* the sum of each matrix's own effect: known once the file is planned */
+    double kl, kl_error; /* of the whole model on the held-out tokens, and its standard error */
+    int held_out_tokens;
+} calibration_result;
+
+typedef struct calibration calibration;
+
+/* Does no heavy work yet. The source and the tokens must outlive it. 0 threads means all. */
+calibration *calibration_open(const source *src, calibration_text text, int threads, error *err);
+void calibration_close(calibration *cal);
+
+/* conversion_add() for a calibrated file of at most `size` bytes, in which only the types that the recipe
+ * names are fixed and `r->mix` is ignored. With a size of 0, the recipe decides every type. */
+bool calibration_add(calibration *cal, conversion *c, const recipe *r, uint64_t size, const char *path,
+                     gguf_split split, error *err);
+/* The predicted KL of an output that calibration_add() planned. */
+double calibration_predict(const calibration *cal, const conversion_output *out);
+/* conversion_run() for outputs that calibration_add() planned. `results` has room for one an output. */
+bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err);
