@@ -12,6 +12,13 @@ from convert_support import convert, edit_json
 from support import GPT2, SMOLLM2, hub_folder, ingot, llama_cpp, outside_data
 
 TOLERANCE = 1e-3
+# No repeats: they drive GPT-2's logits past 300, where transformers' f32 is itself 2e-3 from its f64.
+PROSE = (
+    "Molten metal is poured into a mould and left to cool. The bar that comes out is easy to stack, weigh "
+    "and carry, which is why traders across the Mediterranean shipped copper in that form 3,000 years ago. "
+    "Today a single crystal of silicon, grown slowly from a seed, goes by the same name; it is sliced into "
+    "wafers, polished, and sent on to become processors."
+)
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +115,7 @@ def test_real_models_match_transformers(repo, tmp_path):
     from transformers import AutoModelForCausalLM
 
     folder = hub_folder(repo)
-    tokens = token_ids(folder, "A ship in harbour is safe, but that is not what ships are built for. " * 5)
+    tokens = token_ids(folder, PROSE)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
     ours = tiny.our_logits(convert(folder, tmp_path / "f32.gguf", "f32"), tokens, tmp_path, threads=2)
     (tmp_path / "f32.gguf").unlink()
