@@ -9,6 +9,8 @@
 
 /* It may point into the request's JSON, which outlives it. */
 typedef struct api_request {
+    size_t vocabulary; /* the model's, to check token ids against */
+
     /* Either a conversation... */
     json_t *messages; /* owned; as a chat template takes them */
     chat_input chat;  /* the rest of the template's input */
@@ -49,7 +51,7 @@ typedef struct reply_header {
 } reply_header;
 
 typedef struct dialect {
-    /* `out` comes with the model's sampling defaults, a fresh seed and one choice. */
+    /* `out` comes with the vocabulary, the model's sampling defaults, a fresh seed and one choice. */
     bool (*read)(const json_t *body, api_request *out, problem *why);
     void (*write_whole)(buffer *out, const reply_header *header, const reply_piece *choices, int count);
     void (*write_piece)(buffer *out, const reply_header *header, const reply_piece *piece);

@@ -87,12 +87,15 @@ static bool read_biases(const json_t *body, api_request *out, problem *why) {
     const char *key;
     json_t *value;
     json_object_foreach ((json_t *)object, key, value) {
-        size_t digits = strspn(key, "0123456789");
+        char *end;
+        unsigned long long token = strtoull(key, &end, 10);
         double bias = json_number_value(value);
-        if (digits == 0 || digits > 9 || key[digits] || !json_is_number(value) || fabs(bias) > BIAS_LIMIT)
-            return refuse_field(why, "logit_bias", "must map token ids to numbers from -%d to %d", BIAS_LIMIT,
-                                BIAS_LIMIT);
-        biases[how->bias_count++] = (token_bias){(int32_t)strtol(key, NULL, 10), (float)bias};
+        if (end == key || *end || token >= out->vocabulary || !json_is_number(value) ||
+            fabs(bias) > BIAS_LIMIT)
+            return refuse_field(why, "logit_bias",
+                                "must map token ids from 0 to %zu to numbers from -%d to %d",
+                                out->vocabulary - 1, BIAS_LIMIT, BIAS_LIMIT);
+        biases[how->bias_count++] = (token_bias){(int32_t)token, (float)bias};
     }
     return true;
 }

@@ -146,8 +146,11 @@ reply *reply_start(const dialect *api, const json_t *body, runtime *run, const c
     }
     self->api = api;
     self->run = run;
-    self->request =
-        (api_request){.settings = {.sampling = run->defaults, .max_tokens = INT_MAX}, .choices = 1};
+    self->request = (api_request){
+        .vocabulary = tokenizer_size(run->tok),
+        .settings = {.sampling = run->defaults, .max_tokens = INT_MAX},
+        .choices = 1,
+    };
     self->request.settings.sampling.seed = system_random();
     self->header = (reply_header){
         .request = &self->request, .tok = run->tok, .model = model_name, .created = time(NULL)};

@@ -1,0 +1,196 @@
+"""Guards, limits, clients that leave, and shutting down."""
+
+import contextlib
+import select
+import time
+
+import pytest
+from serving import CHAT, COMPLETIONS, CONTEXT, ENDLESS, HELLO, Reply, Server, random_tokens, wait_until
+from support import ingot
+
+SHORT = {"prompt": "a", "max_tokens": 2}
+PAGE = "http://app.test:3000"
+
+
+@pytest.fixture(scope="module")
+def server(chat_model):
+    """Runs two sequences and queues two."""
+    flags = ["-np", 2, "--max-queue", 2, "--max-body", "2M", "--pool-tokens", 2 * CONTEXT]
+    with Server(chat_model, *flags, "--cors-origin", PAGE, "--allow-host", "proxy.test") as running:
+        yield running
+
+
+def test_only_this_machines_names_are_accepted_as_host(server):
+    for host in ("localhost:1", "127.0.0.1", "[::1]:8080", "PROXY.test:443"):
+        assert server.get("/v1/models", {"Host": host}).status == 200
+    for host in ("page.test", "localhost.page.test:8080", "127.0.0.1.page.test"):
+        assert server.get("/v1/models", {"Host": host}).refusal(403)["code"] == "host_not_allowed"
+
+
+def test_only_listed_origins_are_served(server):
+    for origin in ("http://page.test", "null", "http://localhost:3000", PAGE + "0"):
+        for method in ("POST", "OPTIONS"):
+            reply = server.request(method, COMPLETIONS, SHORT, {"Origin": origin})
+            assert reply.refusal(403)["code"] == "origin_not_allowed"
+            assert "Access-Control-Allow-Origin" not in reply.headers
+    for body, status in ((SHORT, 200), ({**SHORT, "stream": True}, 200), ({}, 400)):
+        reply = server.post(COMPLETIONS, body, {"Origin": PAGE})
+        assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (status, PAGE)
+
+
+@pytest.mark.parametrize(
+    "flags, env", [(["--api-key", "other", "--api-key", "sesame"], {}), ([], {"INGOT_API_KEY": "sesame"})]
+)
+def test_api_key(chat_model, flags, env):
+    with Server(chat_model, "-c", 256, "--cors-origin", "*", *flags, env=env) as server:
+        for wrong in (None, "Bearer ", "Bearer sesam", "Bearer sesame1", "sesame"):
+            reply = server.post(COMPLETIONS, SHORT, {"Authorization": wrong})
+            assert reply.refusal(401)["code"] == "invalid_api_key"
+        assert server.post(COMPLETIONS, SHORT, {"Authorization": "Bearer sesame"}).status == 200
+        assert [server.get(path).status for path in ("/metrics", "/v1/models", "/x")] == [401] * 3
+        assert [server.get(path).status for path in ("/health", "/readyz")] == [200] * 2
+        asking = {"Origin": PAGE, "Access-Control-Request-Headers": "authorization"}
+        preflight = server.request("OPTIONS", CHAT, headers=asking)
+        assert (preflight.status, preflight.headers["Access-Control-Allow-Headers"]) == (204, "authorization")
+        assert "sesam" not in server.log
+
+
+def test_mistakes_on_the_command_line(server, chat_model, tmp_path):
+    def complaint(*args, status):
+        return ingot("serve", "--port", 0, *args, status=status, timeout=60).stderr
+
+    assert "choose another --port" in complaint(chat_model, "--port", server.port, status=1)
+    assert "API key is empty" in complaint(chat_model, "--api-key", "", status=2)
+    assert "--alias" in complaint(chat_model, chat_model, status=2)
+    assert "--alias" in complaint(chat_model, "--alias", "a", "--alias", "b", status=2)
+    assert "--memory-budget" in complaint(chat_model, "--memory-budget", "1k", status=1)
+    (tmp_path / "cut.gguf").write_bytes(chat_model.read_bytes()[:1000])
+    assert "cut.gguf" in complaint(chat_model, tmp_path / "cut.gguf", status=1)
+
+
+def test_a_large_body_is_refused_before_it_is_sent(server):
+    reply = server.post(COMPLETIONS, b"", {"Content-Length": 2_000_001})
+    assert "--max-body" in reply.refusal(413)["message"]
+    assert server.post(COMPLETIONS, b'{"prompt": "a"}'.ljust(2_000_000)).status == 200
+
+
+def test_a_chunked_body_is_limited_too(server):
+    def send(body):
+        with server.connect() as sock:
+            headers = {"Content-Length": None, "Transfer-Encoding": "chunked"}
+            with contextlib.suppress(ConnectionError):
+                sock.sendall(
+                    server.encode("POST", COMPLETIONS, b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body), headers)
+                )
+            return Reply.read(sock)
+
+    assert send(b'{"prompt": "a"}').status == 200
+    assert send(b" " * 2_000_001).refusal(413)
+
+
+def test_other_limits_on_a_request(server):
+    assert "nested" in server.post(CHAT, b'{"a":' * 129 + b"1" + b"}" * 129).refusal(400)["message"]
+    assert server.post(CHAT, {"messages": HELLO}, {"Content-Encoding": "gzip"}).refusal(415)
+    assert server.get("/health", {"X-Long": "x" * 70000}).status == 431
+    scores = {"prompt": [50] * 100000, "echo": True, "logprobs": 20}
+    assert server.post(COMPLETIONS, scores).refusal(400)["param"] == "echo"
+
+
+def test_a_full_queue_is_a_503(server):
+    with server.begin(COMPLETIONS, {**ENDLESS, "n": 2}):
+        server.wait_for("sequences_running", 2)
+        with server.begin(COMPLETIONS, SHORT):
+            server.wait_for("sequences_waiting", 1)
+            reply = server.post(COMPLETIONS, {**SHORT, "n": 2, "stream": True})
+            assert reply.refusal(503)["code"] == "server_busy" and reply.headers["Retry-After"]
+            server.wait_for("sequences_waiting", 1)  # the choice that did fit is withdrawn
+    server.wait_until_idle()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_sequence(server, stream):
+    left_before = server.metric("requests_total", 'status="499"')
+    with server.begin(COMPLETIONS, {**ENDLESS, "n": 2, "stream": stream}):
+        server.wait_for("sequences_running", 2)
+        with server.begin(COMPLETIONS, {**ENDLESS, "stream": stream}):
+            server.wait_for("sequences_waiting", 1)
+        server.wait_for("sequences_waiting", 0)
+        assert server.metric("sequences_running") == 2
+    server.wait_until_idle()
+
+    generated = server.metric("generated_tokens_total")
+    prompts = [random_tokens(seed, CONTEXT - 1) for seed in range(2)]
+    with server.begin(COMPLETIONS, {"prompt": prompts, "stream": stream, "cache_salt": str(stream)}):
+        wait_until(lambda: server.metric("pages_in_use") > 0, "the prefill")
+    server.wait_until_idle()
+    assert server.metric("generated_tokens_total") == generated, "the prefill ran to its end"
+    wait_until(lambda: server.metric("requests_total", 'status="499"') >= left_before + 3, "the count")
+
+
+def test_a_long_prompt_does_not_hold_up_others(server):
+    with server.begin(COMPLETIONS, {"prompt": random_tokens(9, CONTEXT - 1)}) as long:
+        wait_until(lambda: server.metric("pages_in_use") > 0, "the prefill")
+        assert server.complete("a", max_tokens=4, ignore_eos=True)["usage"]["completion_tokens"] == 4
+        assert not select.select([long], [], [], 0)[0], "the long prompt was answered first"
+    server.wait_until_idle()
+
+
+def test_connections_past_the_limit_are_a_503(chat_model):
+    with Server(chat_model, "-c", 256, "--max-connections", 3) as server:
+        with server.connect(), server.connect(), server.connect():
+            assert server.post(COMPLETIONS, SHORT).refusal(503)["code"] == "too_many_connections"
+        wait_until(lambda: server.post(COMPLETIONS, SHORT).status == 200, "a free connection")
+
+
+def test_stalled_clients_are_dropped_but_waiting_ones_are_not(chat_model):
+    with Server(chat_model, "--idle-timeout", 1, "-np", 1, "--pool-tokens", CONTEXT) as server:
+        running = server.begin(COMPLETIONS, ENDLESS)
+        server.wait_for("sequences_running", 1)
+        queued = [server.begin(COMPLETIONS, {**SHORT, "stream": stream}) for stream in (False, True)]
+        with server.connect() as silent, server.connect() as cut_short, server.connect() as trickling:
+            cut_short.sendall(server.encode("POST", COMPLETIONS, SHORT)[:-1])
+            trickling.sendall(b"GET /health HTTP/1.1\r\nX-Slow: ")
+            for _ in range(600):
+                if select.select([trickling], [], [], 0.1)[0]:
+                    break
+                trickling.sendall(b"x")
+            assert Reply.read(trickling).refusal(408) == Reply.read(cut_short).refusal(408)
+            assert silent.recv(1) == b""
+        time.sleep(0.3)  # the queued ones are now well past the timeout too
+        running.close()
+        for sock in queued:
+            with sock:
+                assert b'"finish_reason":"' in Reply.read(sock).data
+
+        server.wait_for("connections", 1)
+        left = server.metric("requests_total", 'status="499"')
+        with server.begin(COMPLETIONS, {**ENDLESS, "logprobs": 20, "stream": True}, receive_buffer=4096):
+            wait_until(
+                lambda: server.metric("requests_total", 'status="499"') > left, "the reader to be dropped"
+            )
+            server.wait_until_idle()
+
+
+def test_sigterm_lets_requests_finish(chat_model):
+    with Server(chat_model, "-np", 1, "--pool-tokens", CONTEXT, "--drain-timeout", 600) as server:
+        with server.begin(COMPLETIONS, ENDLESS):
+            server.wait_for("sequences_running", 1)
+            queued = server.begin(COMPLETIONS, {**SHORT, "ignore_eos": True})
+            server.wait_for("sequences_waiting", 1)
+            server.process.terminate()
+            wait_until(lambda: server.get("/readyz").status == 503, "the drain")
+            assert server.get("/health").status == 200
+            assert server.post(COMPLETIONS, SHORT).refusal(503)["code"] == "shutting_down"
+        with queued:
+            assert Reply.read(queued).json["usage"]["completion_tokens"] == 2
+
+
+def test_requests_that_outlast_the_drain_are_told(chat_model):
+    with (
+        Server(chat_model, "--pool-tokens", CONTEXT, "--drain-timeout", 0.1) as server,
+        server.begin(COMPLETIONS, ENDLESS) as whole,
+        server.begin(COMPLETIONS, {**ENDLESS, "stream": True}) as streamed,
+    ):
+        server.wait_for("sequences_running", 2)
+        server.process.terminate()
+        assert Reply.read(streamed).events[-1]["error"] == Reply.read(whole).refusal(503)

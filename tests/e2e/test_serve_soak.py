@@ -1,0 +1,123 @@
+"""64 clients at once, well and badly behaved. INGOT_SOAK_REQUESTS=5000 runs the full form."""
+
+import contextlib
+import json
+import os
+import random
+import re
+import socket
+import struct
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from serving import CHAT, COMPLETIONS, Reply, Server, answers, random_tokens, streamed_answers
+from support import INGOT
+
+CLIENTS, ROUNDS = 64, 5
+REQUESTS = int(os.environ.get("INGOT_SOAK_REQUESTS", 500))
+
+
+def text_request(seed):
+    """Prompts share their beginnings, so that the cache is both hit and split."""
+    prompt = random_tokens(seed % 3, 40 + 20 * (seed % 7)) + random_tokens(seed, 5 + seed)
+    extra = [{}, {"n": 2}, {"echo": True}, {"stop": ["e", "ta"]}, {"temperature": 0}, {"cache_salt": "s"}]
+    return {"prompt": prompt, "seed": seed, "max_tokens": 4 + 2 * seed, "logprobs": 2, **extra[seed % 6]}
+
+
+def chat_request(seed):
+    messages = [{"role": "user", "content": f"Question {seed}? " * (1 + seed)}]
+    return {"messages": messages, "seed": seed, "max_tokens": 16, "logprobs": True}
+
+
+class Clients:
+    """Each method is one kind of request, and checks what came back."""
+
+    def __init__(self, server, texts, chats):
+        self.server, self.texts, self.chats = server, texts, chats
+
+    def whole(self, dice):
+        seed = dice.randrange(len(self.texts))
+        assert answers(self.server.complete(**text_request(seed))) == self.texts[seed]
+
+    def streamed(self, dice):
+        seed = dice.randrange(len(self.texts))
+        assert streamed_answers(self.server.complete(**text_request(seed), stream=True)) == self.texts[seed]
+
+    def chat(self, dice):
+        seed = dice.randrange(len(self.chats))
+        assert self.server.chat(**chat_request(seed))["choices"] == self.chats[seed]
+
+    def slow_reader(self, dice):
+        seed = dice.randrange(len(self.texts))
+        with self.server.begin(
+            COMPLETIONS, {**text_request(seed), "stream": True}, receive_buffer=1024
+        ) as sock:
+            sock.recv(1, socket.MSG_PEEK)
+            time.sleep(dice.uniform(0.05, 0.3))
+            assert streamed_answers(Reply.read(sock).events) == self.texts[seed]
+
+    def leaver(self, dice):
+        request = {**text_request(dice.randrange(24)), "max_tokens": 500, "stream": dice.random() < 0.5}
+        data = self.server.encode("POST", COMPLETIONS, request)
+        with self.server.connect() as sock:
+            if dice.random() < 0.5:  # closing then sends a reset
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            sock.sendall(data if dice.random() < 0.7 else data[: dice.randrange(len(data))])
+            time.sleep(dice.uniform(0, 0.1))
+
+    def malformed(self, dice):
+        body = json.dumps(chat_request(1)).encode()
+        self.server.post(CHAT, body[: dice.randrange(len(body))]).refusal(400)
+
+    def wrong_type(self, dice):
+        request = text_request(dice.randrange(24))
+        request[dice.choice(sorted(request))] = dice.choice([{"a": []}, [[None]], -1.5e300])
+        self.server.post(COMPLETIONS, request).refusal(400)
+
+    def not_http(self, dice):
+        with self.server.connect() as sock, contextlib.suppress(ConnectionError):
+            sock.sendall(dice.randbytes(200) + b"\r\n\r\n")
+
+    def watcher(self, dice):
+        assert self.server.get(dice.choice(["/metrics", "/health", "/v1/models"])).status == 200
+
+    def run(self, index):
+        dice = random.Random(index)
+        good = [self.whole, self.streamed, self.chat]
+        bad = [self.slow_reader, self.leaver, self.leaver, self.malformed, self.wrong_type, self.not_http]
+        dice.choice([*good, *good, *bad, self.watcher])(dice)
+
+
+def footprint(pid):
+    """Resident bytes, threads and open files."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    resident, threads = (int(re.search(rf"{name}:\s*(\d+)", status)[1]) for name in ("VmRSS", "Threads"))
+    return resident * 1024, threads, len(os.listdir(f"/proc/{pid}/fd"))
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs /proc to watch memory")
+def test_soak(chat_model, tmp_path):
+    with Server(chat_model, "-c", 512, "--no-prefix-cache") as server:
+        texts = [answers(server.complete(**text_request(seed))) for seed in range(24)]
+        chats = [server.chat(**chat_request(seed))["choices"] for seed in range(8)]
+
+    flags = ["-c", 512, "--pool-tokens", 2048, "--cache-dir", tmp_path, "--cache-size", "2M"]
+    with Server(chat_model, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        clients, footprints = Clients(server, texts, chats), []
+        for first in range(ROUNDS):
+            list(pool.map(clients.run, range(first, REQUESTS, ROUNDS)))
+            server.wait_for("connections", 1)
+            server.wait_until_idle()
+            footprints.append(footprint(server.process.pid))
+        counts = {name: server.metric(name) for name in ("preemptions_total", "cached_tokens_total")}
+        assert server.metric("requests_total", 'status="5') == 0
+    print("resident bytes, threads and files after each round:", footprints, counts)
+    assert counts["cached_tokens_total"] > 0
+    resident, threads, files = (
+        last - early for early, last in zip(footprints[1], footprints[-1], strict=True)
+    )
+    assert threads <= 3 and files <= 3  # the last connections may still be closing
+    if not re.search(rb"__[at]san_init", INGOT.read_bytes()):  # sanitizers hold on to freed memory
+        assert resident < 8 << 20
