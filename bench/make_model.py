@@ -132,7 +132,7 @@ def write_weights(folder: Path, shapes: Shapes, seed: int) -> None:
     if len(shards) == 1:
         write_shard(folder / "model.safetensors", shapes, rng)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         write_shard(folder / name, shard, rng)

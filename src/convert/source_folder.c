@@ -115,27 +115,33 @@ static bool bind_tensors(source *src, const json_t *config, const model_shape *s
     return true;
 }
 
-static void set_sampling_defaults(metadata *meta, const json_t *settings) {
+static bool set_sampling_defaults(metadata *meta, const json_t *settings, const char *path, error *err) {
     static const struct {
         const char *theirs, *ours;
-    } reals[] = {
-        {"temperature", "general.sampling.temp"},
-        {"top_p", "general.sampling.top_p"},
-        {"min_p", "general.sampling.min_p"},
-        {"repetition_penalty", "general.sampling.penalty_repeat"},
+        meta_type type;
+    } keys[] = {
+        {"temperature", "general.sampling.temp", META_F32},
+        {"top_k", "general.sampling.top_k", META_I32},
+        {"top_p", "general.sampling.top_p", META_F32},
+        {"min_p", "general.sampling.min_p", META_F32},
+        {"repetition_penalty", "general.sampling.penalty_repeat", META_F32},
     };
-    for (size_t i = 0; i < COUNT_OF(reals); i++) {
-        const json_t *value = json_member(settings, reals[i].theirs);
-        if (json_is_number(value))
-            meta_set_f32(meta, reals[i].ours, (float)json_number_value(value));
-    }
-    const json_t *top_k = json_member(settings, "top_k");
-    if (json_is_number(top_k)) {
-        int32_t count = (int32_t)MIN(MAX(json_number_value(top_k), 0), INT32_MAX);
-        meta_set_scalar(meta, "general.sampling.top_k", META_I32, &count);
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        const json_t *value = json_member(settings, keys[i].theirs);
+        if (!value)
+            continue;
+        double number = MAX(json_number_value(value), 0); /* some models switch top_k off with -1 */
+        if (!json_is_number(value) || number > INT32_MAX)
+            return fail(err, "%s: %s must be a number of ordinary size, without quotes", path,
+                        keys[i].theirs);
+        if (keys[i].type == META_I32)
+            meta_set_scalar(meta, keys[i].ours, META_I32, &(int32_t){(int32_t)number});
+        else
+            meta_set_f32(meta, keys[i].ours, (float)number);
     }
     if (json_is_false(json_member(settings, "do_sample")))
         meta_set_f32(meta, "general.sampling.temp", 0);
+    return true;
 }
 
 static bool import_sampling(source *src, error *err) {
@@ -143,8 +149,7 @@ static bool import_sampling(source *src, error *err) {
     if (!path || !file_exists(path))
         return path || fail_memory(err);
     json_t *settings = json_read_object(path, err);
-    bool ok = settings != NULL;
-    set_sampling_defaults(&src->meta, settings);
+    bool ok = settings && set_sampling_defaults(&src->meta, settings, path, err);
     json_decref(settings);
     return ok;
 }

@@ -126,6 +126,11 @@ def test_config_that_does_not_fit(changes, words, folder, weights, refused):
     refused(*words)
 
 
+def test_sampling_default_that_is_no_number(folder, weights, refused):
+    (folder / "generation_config.json").write_text('{"temperature": "0.6"}')
+    refused("generation_config.json", "temperature", "number")
+
+
 def test_integer_weights(folder, weights, refused):
     save_weights(folder, {**weights, UP: weights[UP].astype(np.int8)})
     refused(UP, "I8")

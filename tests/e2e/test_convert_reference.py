@@ -132,12 +132,27 @@ def real_f16(tmp_path_factory):
     return convert(hub_folder(SMOLLM2), tmp_path_factory.mktemp("real") / "f16.gguf", "f16")
 
 
-def test_a_real_model(real_f16, tmp_path):
-    compare(real_f16, tmp_path, ["q4_k_m", "q4_0"])
+@pytest.fixture(scope="module")
+def real_weights(real_f16):
+    """Without the tokenizer, which the gguf package takes seconds to read."""
+    reader, path = gguf.GGUFReader(real_f16), real_f16.with_name("weights.gguf")
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, field in reader.fields.items():
+        if key.startswith("llama."):
+            writer.add_key_value(key, field.contents(), field.types[0])
+    finish_gguf(writer, {t.name: t.data for t in reader.tensors})
+    return path
 
 
-@pytest.mark.skipif(not os.environ.get("INGOT_TEST_SLOW"), reason="takes minutes: set INGOT_TEST_SLOW=1")
+@pytest.fixture(scope="module")
+def real_imatrix(real_f16):
+    return llama_imatrix(real_f16, real_f16.with_name("im.gguf"))
+
+
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
-def test_every_mix_on_a_real_model(real_f16, weighted, tmp_path):
-    options = ["--imatrix", llama_imatrix(real_f16, tmp_path / "im.gguf")] if weighted else []
-    compare(real_f16, tmp_path, QUANTS, *options)
+@pytest.mark.parametrize("quant", QUANTS)
+def test_every_mix_on_a_real_model(quant, weighted, request, tmp_path):
+    if (weighted or quant not in ["q4_0", "q4_k_m"]) and not os.environ.get("INGOT_TEST_SLOW"):
+        pytest.skip("the whole set takes minutes: set INGOT_TEST_SLOW=1")
+    options = ["--imatrix", request.getfixturevalue("real_imatrix")] if weighted else []
+    compare(request.getfixturevalue("real_weights"), tmp_path, [quant], *options)
