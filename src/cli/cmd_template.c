@@ -1,5 +1,6 @@
 /* ingot template: the prompt that a chat template makes of a request. */
 #include <string.h>
+#include <strings.h>
 
 #include "base/file.h"
 #include "cli/command.h"
@@ -72,7 +73,8 @@ static bool open_model(opened_template *out, const char *model, error *err) {
 
 static bool is_template_file(const char *operand) {
     const char *dot = strrchr(operand, '.');
-    return dot && (strcmp(dot, ".jinja") == 0 || strcmp(dot, ".jinja2") == 0 || strcmp(dot, ".j2") == 0);
+    return dot &&
+           (strcasecmp(dot, ".jinja") == 0 || strcasecmp(dot, ".jinja2") == 0 || strcasecmp(dot, ".j2") == 0);
 }
 
 static bool read_flag(bool *flag, const json_t *request, const char *key, bool fallback, error *err) {

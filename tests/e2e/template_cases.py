@@ -1,5 +1,7 @@
 """What the template tests render: conversations for real templates, and snippets of the language."""
 
+# ruff: noqa: E501  (a case is one line)
+
 SYSTEM = {"role": "system", "content": "Be brief. Ünïcode <&> 'quotes' stay.\n"}
 USER = {"role": "user", "content": "  What's the weather in Zürich? 🌦\u00a0\n"}
 ANSWER = {"role": "assistant", "content": "\nIt is sunny.  "}

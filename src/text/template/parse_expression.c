@@ -81,7 +81,7 @@ static bool has_item(parser *p, bool is_first, const char *closer) {
 
 static node *parse_collection(parser *p, node_kind kind, const char *closer) {
     node *n = parser_node(p, kind, NULL);
-    for (node **tail = &n->arguments; has_item(p, !n->arguments, closer); tail = &(*tail)->next) {
+    for (node **tail = &n->arguments; has_item(p, tail == &n->arguments, closer); tail = &(*tail)->next) {
         *tail = parser_expression(p);
         if (kind == NODE_DICT) {
             parser_expect(p, ":");
@@ -126,7 +126,7 @@ static node *parse_argument(parser *p) {
 
 /* After the opening parenthesis. */
 static node *parse_arguments(parser *p, node *call) {
-    for (node **tail = &call->arguments; has_item(p, !call->arguments, ")"); tail = &(*tail)->next)
+    for (node **tail = &call->arguments; has_item(p, tail == &call->arguments, ")"); tail = &(*tail)->next)
         *tail = parse_argument(p);
     return call;
 }

@@ -13,7 +13,7 @@
 
 enum {
     TEMPLATE_STEP_LIMIT = 100 * 1000 * 1000,
-    TEMPLATE_DEPTH_LIMIT = 1000,
+    TEMPLATE_DEPTH_LIMIT = 400, /* so that rendering fits a thread with 512 KiB of stack */
     TEMPLATE_MEMORY_LIMIT = 512 << 20,
     TEMPLATE_TEXT_LIMIT = 64 << 20,
 };
