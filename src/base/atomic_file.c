@@ -42,8 +42,11 @@ static bool reserve(const atomic_file *file, uint64_t size, error *err) {
 
 static bool open_private(atomic_file *file, unsigned mode, error *err) {
     struct stat status;
-    if (stat(file->path, &status) == 0 && !S_ISREG(status.st_mode))
-        return fail(err, "%s: exists and is not a regular file; choose another name", file->path);
+    if (stat(file->path, &status) == 0) {
+        if (!S_ISREG(status.st_mode))
+            return fail(err, "%s: exists and is not a regular file; choose another name", file->path);
+        mode &= status.st_mode | S_IRWXU; /* replacing a private file does not publish it */
+    }
     char copy[PATH_MAX];
     file->fd = system_open_unnamed(folder_of(file->path, copy), mode);
     if (file->fd >= 0)

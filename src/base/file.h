@@ -33,5 +33,7 @@ bool file_reject_lfs_pointer(const char *path, const void *data, size_t size, er
 
 bool file_exists(const char *path);
 bool file_is_folder(const char *path);
+/* Whether two paths name one existing file. */
+bool file_is_same(const char *a, const char *b);
 /* Like mkdir -p. */
 bool file_make_folders(const char *path, unsigned mode, error *err);

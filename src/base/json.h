@@ -41,6 +41,14 @@ static inline json_t *json_appended(json_t *array, json_t *item) {
     return NULL;
 }
 
+/* The same for an object, in place. The key need not be valid UTF-8. */
+static inline void json_put(json_t **object, const char *key, json_t *value) {
+    if (json_object_set_new_nocheck(*object, key, value) != 0) {
+        json_decref(*object);
+        *object = NULL;
+    }
+}
+
 /* A member, or NULL if it is absent or null, or if `object` is no object. */
 static inline json_t *json_member(const json_t *object, const char *key) {
     json_t *value = json_object_get(object, key);

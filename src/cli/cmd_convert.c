@@ -4,6 +4,7 @@
 #include "base/spelling.h"
 #include "cli/command.h"
 #include "cli/console.h"
+#include "cli/listing.h"
 #include "convert/convert.h"
 
 typedef struct arguments {
@@ -100,14 +101,6 @@ static double bits_per_weight(const conversion *c, const conversion_output *out)
     return 8.0 * (double)bytes / (double)source_parameter_count(c->src);
 }
 
-static json_t *tensor_json(const tensor *t) {
-    json_t *shape = json_array();
-    for (int d = 0; d < t->dim_count; d++)
-        json_array_append_new(shape, json_integer((json_int_t)t->dims[d]));
-    return json_pack("{so so ss sI}", "name", json_text(t->name, strlen(t->name)), "shape", shape, "type",
-                     type_name(t->type), "bytes", (json_int_t)t->size);
-}
-
 static json_t *output_json(const conversion *c, const conversion_output *out) {
     json_t *files = json_array(), *tensors = json_array();
     for (size_t i = 0; i < gguf_writer_part_count(out->writer); i++) {
@@ -128,15 +121,6 @@ static bool print_json(const conversion *c, bool dry_run, error *err) {
     json_t *result = json_pack("{sb sI so}", "dry_run", dry_run, "parameters",
                                (json_int_t)source_parameter_count(c->src), "outputs", outputs);
     return result ? console_print_json(result, err) : fail_memory(err);
-}
-
-static void print_tensor(const tensor *t) {
-    char shape[96] = "", size[16];
-    for (int d = 0, used = 0; d < t->dim_count; d++)
-        used += snprintf(shape + used, sizeof shape - (size_t)used, "%s%" PRIu64, d ? " x " : "", t->dims[d]);
-    printf("%-7s %18s %10s  ", type_name(t->type), shape, format_size(t->size, size));
-    console_print_untrusted(t->name, strlen(t->name));
-    putchar('\n');
 }
 
 static void print_output(const conversion *c, const conversion_output *out, bool with_tensors) {

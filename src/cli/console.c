@@ -106,6 +106,8 @@ void console_print_untrusted(const char *text, size_t size) {
             fputs("\\n", stdout);
         else if (c < 0x20 || c == 0x7f)
             printf("\\x%02x", c);
+        else if (c == 0xc2 && i + 1 < size && ((unsigned char)text[i + 1] & 0xe0) == 0x80)
+            printf("\\u%04x", (unsigned char)text[++i]); /* terminals obey U+0080 to U+009F too */
         else
             putchar(c);
     }

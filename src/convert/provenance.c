@@ -103,3 +103,13 @@ bool provenance_reads(const provenance *p, const char *path) {
             return true;
     return false;
 }
+
+bool provenance_is_key(const char *key) {
+    static const char *const beginnings[] = {"ingot.", "quantize.", "general.source.", "general.base_model.",
+                                             "general.quantized_by"};
+    static const char exception[] = "ingot.tokenizer.";
+    for (size_t i = 0; i < COUNT_OF(beginnings); i++)
+        if (strncmp(key, beginnings[i], strlen(beginnings[i])) == 0)
+            return strncmp(key, exception, strlen(exception)) != 0;
+    return false;
+}

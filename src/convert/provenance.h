@@ -35,3 +35,6 @@ bool provenance_advance(provenance *p, size_t input, double share, error *err);
 void provenance_to_metadata(const provenance *p, metadata *meta);
 /* Whether a path names one of the inputs. */
 bool provenance_reads(const provenance *p, const char *path);
+
+/* Whether a key, ours or another converter's, says where a model came from. */
+bool provenance_is_key(const char *key);

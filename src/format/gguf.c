@@ -301,3 +301,7 @@ bool gguf_alignment(const metadata *meta, uint64_t *out, error *err) {
     *out = (uint64_t)value;
     return true;
 }
+
+bool gguf_is_split_key(const char *key) {
+    return !strcmp(key, "split.no") || !strcmp(key, "split.count") || !strcmp(key, "split.tensors.count");
+}

@@ -29,3 +29,5 @@ const tensor *gguf_find_tensor(const gguf *file, const char *name);
 bool gguf_has_magic(const char *path);
 /* The alignment of tensor data that this metadata asks for. */
 bool gguf_alignment(const metadata *meta, uint64_t *out, error *err);
+/* Whether a key only says how a model is divided among files. */
+bool gguf_is_split_key(const char *key);

@@ -150,22 +150,27 @@ static bool lay_out(gguf_writer *writer, const char *path, const tensor *tensors
     return true;
 }
 
-gguf_writer *gguf_writer_plan(const char *path, const metadata *meta, const tensor *tensors, size_t count,
-                              gguf_split split, error *err) {
+static gguf_writer *plan(const char *path, const metadata *meta, const tensor *tensors, size_t count,
+                         gguf_split split, bool keep_split_keys, error *err) {
     gguf_writer *writer = calloc(1, sizeof *writer);
     if (!writer) {
         fail_memory(err);
         return NULL;
     }
-    meta_set_all(&writer->meta, meta);
-    meta_remove(&writer->meta, "split.no");
-    meta_remove(&writer->meta, "split.count");
-    meta_remove(&writer->meta, "split.tensors.count");
+    for (size_t i = 0; i < meta->entries.count; i++)
+        if (keep_split_keys || !gguf_is_split_key(meta->entries.items[i].key))
+            meta_set(&writer->meta, &meta->entries.items[i]);
+    writer->meta.failed |= meta->failed;
     if (lay_out(writer, path, tensors, count, split, err))
         return writer;
     fail_in(err, "%s", path);
     gguf_writer_free(writer);
     return NULL;
+}
+
+gguf_writer *gguf_writer_plan(const char *path, const metadata *meta, const tensor *tensors, size_t count,
+                              gguf_split split, error *err) {
+    return plan(path, meta, tensors, count, split, false, err);
 }
 
 uint64_t gguf_writer_size(const gguf_writer *writer) {
@@ -254,10 +259,17 @@ static bool copy_tensors(const gguf_writer *writer, const tensor *tensors, error
     return ok;
 }
 
-bool gguf_save(const char *path, const metadata *meta, const tensor *tensors, size_t count, error *err) {
-    gguf_writer *writer = gguf_writer_plan(path, meta, tensors, count, (gguf_split){0}, err);
+static bool save_and_free(gguf_writer *writer, const tensor *tensors, error *err) {
     bool ok = writer && gguf_writer_start(writer, err) && copy_tensors(writer, tensors, err) &&
               gguf_writer_commit(writer, err);
     gguf_writer_free(writer);
     return ok;
+}
+
+bool gguf_save(const char *path, const metadata *meta, const tensor *tensors, size_t count, error *err) {
+    return save_and_free(plan(path, meta, tensors, count, (gguf_split){0}, false, err), tensors, err);
+}
+
+bool gguf_save_part(const char *path, const metadata *meta, const tensor *tensors, size_t count, error *err) {
+    return save_and_free(plan(path, meta, tensors, count, (gguf_split){0}, true, err), tensors, err);
 }

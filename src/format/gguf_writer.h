@@ -37,3 +37,6 @@ void gguf_writer_free(gguf_writer *writer);
 /* Writes one file from tensors that have their data, in memory or in a file (which may be the one replaced).
  */
 bool gguf_save(const char *path, const metadata *meta, const tensor *tensors, size_t count, error *err);
+/* The same, but the split.* keys are kept: the file may be one part of a model whose others stay as they are.
+ */
+bool gguf_save_part(const char *path, const metadata *meta, const tensor *tensors, size_t count, error *err);

@@ -96,7 +96,7 @@ void emit_attention(builder *b, const char *projections, const char *output) {
                      .turn = b->turn,
                  }});
     emit_matmul(b, output, SLOT_MIXED, SLOT_STREAM);
-    if (b->layer == s->layers - 1)
+    if (b->layer == s->layers - 1 && !b->model->headless)
         emit(b, on_stream(b, OP_PICK, SLOT_STREAM, SLOT_STREAM));
 }
 
@@ -131,7 +131,7 @@ static void emit_layers(builder *b, int first, int end) {
     for (b->layer = first; b->layer < end; b->layer++)
         s->family->emit_layer(b);
     b->layer = -1;
-    if (end == s->layers) {
+    if (end == s->layers && !b->model->headless) {
         emit_norm(b, "output_norm");
         emit_matmul(b, s->tied ? "token_embd" : "output", SLOT_NORMED, SLOT_LOGITS);
     }
@@ -149,7 +149,7 @@ const program *model_program(model *m, int first, int end, error *err) {
             .width = m->shape.width,
             .vocabulary = m->shape.vocabulary,
             .has_embedding = first == 0,
-            .has_head = end == m->shape.layers,
+            .has_head = end == m->shape.layers && !m->headless,
         };
         for (size_t i = 0; i < b.ops.count; i++) {
             ops[i] = b.ops.items[i];

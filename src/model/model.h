@@ -8,6 +8,8 @@
 typedef struct model {
     gguf *file;
     model_shape shape;
+    /* Programs built while this is set stop after the last layer and carry every row through it: for taps. */
+    bool headless;
     arena mem; /* programs, which backends point into */
 } model;
 

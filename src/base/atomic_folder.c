@@ -1,0 +1,95 @@
+#include "base/atomic_folder.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/atomic_file.h"
+#include "base/file.h"
+#include "base/system.h"
+
+static const char *next_name(DIR *listing) {
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            return entry->d_name;
+    return NULL;
+}
+
+/* A rename can take the place of neither a link nor ".". */
+static bool is_free(const char *path) {
+    struct stat status;
+    if (lstat(path, &status) != 0)
+        return true;
+    DIR *listing = S_ISDIR(status.st_mode) && strcmp(file_base_name(path), ".") != 0 ? opendir(path) : NULL;
+    bool empty = listing && !next_name(listing);
+    if (listing)
+        closedir(listing);
+    return empty;
+}
+
+bool atomic_folder_create(atomic_folder *folder, const char *path, error *err) {
+    *folder = (atomic_folder){0};
+    size_t length = strlen(path);
+    while (length > 1 && path[length - 1] == '/')
+        length--;
+    folder->path = arena_copy(&folder->mem, path, length);
+    if (!folder->path)
+        return fail_memory(err);
+    if (!is_free(folder->path))
+        return fail(err, "%s: already exists; remove it, or name a new folder", folder->path);
+    int parent = (int)(file_base_name(folder->path) - folder->path);
+    const char *temporary =
+        arena_printf(&folder->mem, "%.*s.ingot-%016" PRIx64 ".tmp", parent, folder->path, system_random());
+    if (!temporary)
+        return fail_memory(err);
+    if (mkdir(temporary, 0777) != 0)
+        return fail_errno(err, "%s: cannot make the folder", folder->path);
+    folder->temporary = temporary;
+    return true;
+}
+
+bool atomic_folder_save(atomic_folder *folder, const char *name, const void *data, size_t size, error *err) {
+    const char *path = arena_printf(&folder->mem, "%s/%s", folder->temporary, name);
+    return path ? atomic_file_save(path, data, size, 0666, err) : fail_memory(err);
+}
+
+bool atomic_folder_save_json(atomic_folder *folder, const char *name, json_t *value, error *err) {
+    buffer text = {0};
+    json_write(&text, value, 4);
+    json_decref(value);
+    buffer_putc(&text, '\n');
+    bool ok = buffer_ok(&text, err) && atomic_folder_save(folder, name, text.data, text.size, err);
+    buffer_free(&text);
+    return ok;
+}
+
+bool atomic_folder_commit(atomic_folder *folder, error *err) {
+    const char *above = arena_printf(&folder->mem, "%s/..", folder->path);
+    if (!above)
+        return fail_memory(err);
+    if (rename(folder->temporary, folder->path) != 0)
+        return fail_errno(err, "%s: cannot make the folder", folder->path);
+    folder->temporary = NULL;
+    int parent = open(above, O_RDONLY | O_CLOEXEC);
+    if (parent >= 0) {
+        fsync(parent);
+        close(parent);
+    }
+    return true;
+}
+
+void atomic_folder_discard(atomic_folder *folder) {
+    DIR *listing = folder->temporary ? opendir(folder->temporary) : NULL;
+    if (listing) {
+        for (const char *name; (name = next_name(listing));)
+            unlinkat(dirfd(listing), name, 0);
+        closedir(listing);
+        rmdir(folder->temporary);
+    }
+    arena_free(&folder->mem);
+    *folder = (atomic_folder){0};
+}

@@ -1,0 +1,10 @@
+/* The most exact form of a model that can be run. */
+#pragma once
+
+#include "convert/source.h"
+
+/* The narrowest of f16, bf16 and f32 that holds all of a Hugging Face source's matrices. FP8 counts as bf16. */
+tensor_type source_float_type(const source *src);
+
+/* As resolve_model(), but a Hugging Face model keeps its own precision unless it names a `:quant`. */
+char *resolve_unquantized(const char *model, int threads, error *err);
