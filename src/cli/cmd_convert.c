@@ -6,11 +6,19 @@
 #include "cli/console.h"
 #include "cli/listing.h"
 #include "convert/convert.h"
+#include "convert/mlx.h"
+
+enum {
+    FORMAT_GGUF,
+    FORMAT_MLX,
+};
 
 typedef struct arguments {
     word_list quants, tensor_types;
     const char *output, *imatrix, *lora;
+    int format;
     recipe recipe;
+    mlx_options mlx;
     uint64_t split_bytes;
     int split_tensors, threads;
     bool dry_run, json;
@@ -40,6 +48,12 @@ static const option options[] = {
      .offset = AT(split_bytes)},
     {"--split-max-tensors", "N", "write parts of at most N tensors", OPTION_INT, AT(split_tensors), .min = 1,
      .max = INT32_MAX},
+    {"--format", "gguf|mlx", "mlx writes a folder for mlx-lm (default: gguf)", OPTION_CHOICE,
+     .offset = AT(format)},
+    {"--bits --q-bits", "N", "for mlx: 2, 3, 4, 5, 6 or 8 bits a code (default: 4)", OPTION_INT,
+     AT(mlx.layout.bits), .min = 1, .max = 32},
+    {"--group-size --q-group-size", "N", "for mlx: 32, 64 or 128 weights share a scale (default: 64)",
+     OPTION_INT, AT(mlx.layout.group_size), .min = 1, .max = 1024},
     {"--dry-run", NULL, "print each tensor's type and the exact size; write nothing", OPTION_FLAG,
      .offset = AT(dry_run)},
     {"--json", NULL, "print the result as JSON", OPTION_FLAG, .offset = AT(json)},
@@ -158,6 +172,46 @@ static bool convert_to_gguf(const source *src, arguments *args, const mix_list *
     return ok;
 }
 
+static bool convert_to_mlx(const source *src, const arguments *args, arena *mem, error *err) {
+    affine_layout layout = args->mlx.layout;
+    const char *folder = args->output, *name = source_name(&src->origin, mem);
+    if (!folder && name)
+        folder = arena_printf(mem, "%s-mlx-%dbit", name, layout.bits);
+    mlx_result made;
+    if (!(folder || fail_memory(err)) || !mlx_convert(src, &args->mlx, folder, &made, err))
+        return false;
+    uint64_t parameters = source_parameter_count(src);
+    double bits = 8.0 * (double)made.bytes / (double)parameters;
+    if (args->json)
+        return console_print_json(
+            json_pack("{sb sI so si si sI sI sf}", "dry_run", args->dry_run, "parameters",
+                      (json_int_t)parameters, "folder", json_text(folder, strlen(folder)), "bits",
+                      layout.bits, "group_size", layout.group_size, "shards", (json_int_t)made.shards,
+                      "bytes", (json_int_t)made.bytes, "bits_per_weight", bits),
+            err);
+    char size[16];
+    printf("%s: MLX, %d bits in groups of %d, %" PRIu64 " bytes (%s), %.2f bits a weight\n", folder,
+           layout.bits, layout.group_size, made.bytes, format_size(made.bytes, size), bits);
+    return true;
+}
+
+/* An option of the other format is refused, not ignored. */
+static bool settle_format(arguments *args, error *err) {
+    const recipe *r = &args->recipe;
+    if (args->format == FORMAT_GGUF)
+        return (!args->mlx.layout.bits && !args->mlx.layout.group_size) ||
+               fail_as(err, ERROR_USAGE, "--bits and --group-size need --format mlx; for a GGUF, use -q");
+    if (args->quants.count || args->imatrix || r->tensor_type_count || r->output_type || r->embedding_type ||
+        r->pure || r->allow_requantize || args->split_tensors)
+        return fail_as(err, ERROR_USAGE,
+                       "-q, --imatrix and the options for tensors are GGUF's; with --format mlx, use --bits "
+                       "and --group-size");
+    args->mlx.shard_bytes = args->split_bytes;
+    args->mlx.threads = args->threads;
+    args->mlx.dry_run = args->dry_run;
+    return mlx_settle_options(&args->mlx, err);
+}
+
 static bool convert(arguments *args, const char *model, arena *mem, error *err) {
     mix_list mixes = {0};
     model_source origin;
@@ -165,9 +219,11 @@ static bool convert(arguments *args, const char *model, arena *mem, error *err) 
     args->recipe.tensor_type_count = args->tensor_types.count;
     if (args->output && !args->output[0])
         return fail_as(err, ERROR_USAGE, "-o needs a name");
-    if (!parse_quants(&mixes, args->quants, mem, err) || !recipe_check(&args->recipe, err) ||
-        !source_locate(&origin, model, NULL, mem, err))
+    if (!settle_format(args, err) || !parse_quants(&mixes, args->quants, mem, err) ||
+        !recipe_check(&args->recipe, err) || !source_locate(&origin, model, NULL, mem, err))
         return false;
+    if (args->format == FORMAT_MLX && origin.quant)
+        return fail_as(err, ERROR_USAGE, "%s names a GGUF quant; with --format mlx, use --bits", model);
     if (!mixes.count && origin.quant && !add_mix(&mixes, origin.quant, err))
         return false;
     source *src = source_open(&origin, args->lora, err);
@@ -175,7 +231,8 @@ static bool convert(arguments *args, const char *model, arena *mem, error *err) 
         return false;
     if (!mixes.count)
         mixes.items[mixes.count++] = mix_default(source_parameter_count(src));
-    bool ok = convert_to_gguf(src, args, &mixes, mem, err);
+    bool ok = args->format == FORMAT_MLX ? convert_to_mlx(src, args, mem, err)
+                                         : convert_to_gguf(src, args, &mixes, mem, err);
     source_close(src);
     return ok;
 }
