@@ -39,7 +39,6 @@ static bool start_editor(line_input *input) {
     el_set(input->editor, EL_PROMPT, prompt_of);
     el_set(input->editor, EL_EDITOR, "emacs");
     el_set(input->editor, EL_HIST, history, input->history);
-    el_set(input->editor, EL_SIGNAL, 1);
     return true;
 }
 
@@ -65,6 +64,8 @@ bool line_input_is_terminal(const line_input *input) {
 }
 
 static void append_edited_line(line_input *input, buffer *turn) {
+    /* In place of EL_SIGNAL, whose handler passes each signal on to the whole process group. */
+    el_resize(input->editor);
     int count;
     const char *line = el_gets(input->editor, &count);
     if (!line || count <= 0) {

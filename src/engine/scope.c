@@ -25,8 +25,8 @@ static bool refuse_reuse(const char *name, const char *reason) {
 }
 
 static bool inputs_are_known(const engine_model *parts, const engine_request *request) {
-    for (const tensor *input = request->inputs;
-         input != NULL && input < request->inputs + request->input_count; input++) {
+    for (size_t i = 0; i < request->input_count; i++) {
+        const tensor *input = &request->inputs[i];
         if (!is_declared(parts, input->name))
             return refuse_reuse(input->name, "is not one that the model declares");
         if (find_input(request, input->name) != input)

@@ -19,6 +19,7 @@ enum {
 /* A zeroed one gives the defaults. */
 typedef struct fake_setup {
     int pages, max_rows, max_outputs;
+    bool needs_whole_input;
     uint64_t weights;
     const char *profile;
     size_t page_padding;
@@ -26,7 +27,6 @@ typedef struct fake_setup {
     engine_options options;
     const char *const *input_names;
     size_t input_count;
-    bool needs_whole_input;
 } fake_setup;
 
 typedef struct fake_step {

@@ -9,7 +9,8 @@
 
 /* Holds the engine in a step of its own, so that what is submitted next arrives together. */
 static generation *block(fake_engine *fake) {
-    int step = fake->gate = fake->entered;
+    int step = fake->entered;
+    fake->gate = step;
     engine_request request = fake_request((int32_t[]){FAKE_WORD}, 1, 1);
     generation *gen = fake_submit(fake, &request);
     fake_run_until(fake, step);
