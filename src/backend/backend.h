@@ -72,6 +72,8 @@ typedef struct batch {
     const draw *draws;
     bool wants_hidden;
     const tap *tap; /* or NULL */
+    /* NULL, or a weight: once the tap has seen its input the run may end, and the result means nothing. */
+    const tensor *tap_until;
 } batch;
 
 /* Valid until the next run. The caller may overwrite the logits. */

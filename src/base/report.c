@@ -35,7 +35,7 @@ bool progress_set(progress *job, uint64_t done, error *err) {
     job->done = done;
     if (installed.progress)
         installed.progress(job);
-    return !cancel_requested || fail_as(err, ERROR_CANCELLED, "interrupted");
+    return report_continue(err);
 }
 
 void progress_end(progress *job) {
@@ -50,4 +50,8 @@ void report_cancel(bool cancelled) {
 
 bool report_cancelled(void) {
     return cancel_requested;
+}
+
+bool report_continue(error *err) {
+    return !cancel_requested || fail_as(err, ERROR_CANCELLED, "interrupted");
 }

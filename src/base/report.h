@@ -40,3 +40,5 @@ void progress_end(progress *job);
 /* Safe in a signal handler. */
 void report_cancel(bool cancelled);
 bool report_cancelled(void);
+/* The check that progress_set() makes, for work that shows no progress of its own. Safe from any thread. */
+bool report_continue(error *err);

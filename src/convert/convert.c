@@ -61,8 +61,10 @@ static void describe_output(const conversion *c, const recipe *r, metadata *meta
 
 bool conversion_add(conversion *c, const recipe *r, const char *path, gguf_split split, error *err) {
     size_t count = c->src->tensors.count;
-    conversion_output out = {.mix = r->mix, .tensors = ARENA_NEW(&c->mem, tensor, count)};
-    if (!out.tensors || !array_reserve(&c->outputs, c->outputs.count + 1))
+    conversion_output out = {.mix = r->mix,
+                             .tensors = ARENA_NEW(&c->mem, tensor, count),
+                             .written = ARENA_NEW(&c->mem, bool, count)};
+    if (!out.tensors || !out.written || !array_reserve(&c->outputs, c->outputs.count + 1))
         return fail_memory(err);
     if (!plan_tensors(c->src, r, importance_of(c) != NULL, out.tensors, err))
         return false;
@@ -134,7 +136,7 @@ static bool write_chunk(void *context, const row_chunk *chunk, int worker, error
     bool written[TYPE_LIMIT] = {0};
     for (const conversion_output *first = begin; first < end; first++) {
         tensor_type type = type_in(first, chunk);
-        if (written[type])
+        if (written[type] || first->written[chunk->tensor])
             continue;
         written[type] = true;
         size_t row_bytes = type_row_bytes(type, first->tensors[chunk->tensor].dims[0]);
@@ -142,7 +144,7 @@ static bool write_chunk(void *context, const row_chunk *chunk, int worker, error
         if (!bytes)
             return false;
         for (const conversion_output *out = first; out < end; out++)
-            if (type_in(out, chunk) == type &&
+            if (type_in(out, chunk) == type && !out->written[chunk->tensor] &&
                 !gguf_writer_put(out->writer, chunk->tensor, chunk->first * row_bytes, bytes,
                                  chunk->count * row_bytes, err))
                 return false;
@@ -176,10 +178,17 @@ static bool commit_outputs(conversion *c, error *err) {
     return ok;
 }
 
-bool conversion_run(conversion *c, int threads, error *err) {
-    for (size_t i = 0; i < c->outputs.count; i++)
+bool conversion_start(conversion *c, error *err) {
+    for (size_t i = 0; !c->started && i < c->outputs.count; i++)
         if (!gguf_writer_start(c->outputs.items[i].writer, err))
             return false;
+    c->started = true;
+    return true;
+}
+
+bool conversion_run(conversion *c, int threads, error *err) {
+    if (!conversion_start(c, err))
+        return false;
     pool *workers = pool_create(threads, err);
     bool ok = workers && write_tensors(c, workers, err);
     pool_destroy(workers);

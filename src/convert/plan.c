@@ -77,7 +77,10 @@ bool recipe_check(const recipe *r, error *err) {
 }
 
 void recipe_describe(const recipe *r, buffer *out) {
-    buffer_printf(out, "-q %s%s", r->mix->name, r->pure ? " --pure" : "");
+    if (!r->measured)
+        buffer_printf(out, "-q %s%s", r->mix->name, r->pure ? " --pure" : "");
+    if (r->calibration)
+        buffer_printf(out, "%s%s", r->measured ? "" : " ", r->calibration);
     for (size_t i = 0; i < r->tensor_type_count; i++)
         buffer_printf(out, " --tensor-type '%s'", r->tensor_types[i]);
     if (r->output_type)
@@ -202,9 +205,12 @@ static tensor_type wanted_type(planner *p, const char *name) {
     return ask_mix(p, name, role);
 }
 
-static bool plan_tensor(planner *p, const source_tensor *from, tensor *t, error *err) {
+static bool plan_tensor(planner *p, const source *src, size_t index, tensor *t, error *err) {
+    const source_tensor *from = &src->tensors.items[index];
     if (plan_is_quantizable(t)) {
         tensor_type wanted = wanted_type(p, t->name);
+        if (p->recipe->measured)
+            wanted = p->recipe->measured[index];
         t->type = mix_fit_rows(wanted, t->dims[0]);
         p->fallbacks += t->type != wanted;
     }
@@ -237,7 +243,7 @@ static bool plan_in_layer_order(planner *p, const source *src, tensor *out, erro
     }
     qsort(order, count, sizeof *order, compare_by_layer);
     for (size_t i = 0; i < count; i++)
-        if (!plan_tensor(p, &src->tensors.items[order[i] - out], order[i], err))
+        if (!plan_tensor(p, src, (size_t)(order[i] - out), order[i], err))
             return false;
     return true;
 }

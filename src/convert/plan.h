@@ -13,6 +13,8 @@ typedef struct recipe {
     size_t tensor_type_count;
     const char *output_type, *embedding_type; /* or NULL */
     bool allow_requantize;
+    const tensor_type *measured; /* NULL, or each source tensor's type: it overrides all of the above */
+    const char *calibration;     /* NULL, or the options that asked for calibration */
 } recipe;
 
 /* Finds the mistakes that can be seen without a model; they are ERROR_USAGE. `mix` may still be NULL. */

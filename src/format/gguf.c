@@ -266,6 +266,21 @@ gguf *gguf_open(const char *path, error *err) {
     return NULL;
 }
 
+gguf *gguf_adopt(const char *label, const metadata *meta, tensor *tensors, size_t count, error *err) {
+    gguf *file = malloc(sizeof *file);
+    if (!file) {
+        free(tensors);
+        fail_memory(err);
+        return NULL;
+    }
+    *file = (gguf){.path = label, .tensors = tensors, .tensor_count = count};
+    meta_set_all(&file->meta, meta);
+    if ((!file->meta.failed || fail_memory(err)) && index_names(file, err))
+        return file;
+    gguf_close(file);
+    return NULL;
+}
+
 void gguf_close(gguf *file) {
     if (!file)
         return;

@@ -22,6 +22,9 @@ typedef struct gguf {
 
 /* `path` is a whole file or the first part of a split one. No weights are read. */
 gguf *gguf_open(const char *path, error *err);
+/* A file that is only in memory. It copies the metadata and takes over `tensors`, which came from malloc(),
+ * even on failure. `label` names it in messages and must outlive it. */
+gguf *gguf_adopt(const char *label, const metadata *meta, tensor *tensors, size_t count, error *err);
 void gguf_close(gguf *file);
 const tensor *gguf_find_tensor(const gguf *file, const char *name);
 

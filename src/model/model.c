@@ -54,14 +54,20 @@ static bool check_model(model *m, error *err) {
 }
 
 model *model_open(const char *path, error *err) {
+    gguf *file = gguf_open(path, err);
+    return file ? model_adopt(file, err) : NULL;
+}
+
+model *model_adopt(gguf *file, error *err) {
     model *m = calloc(1, sizeof *m);
     if (!m) {
+        gguf_close(file);
         fail_memory(err);
         return NULL;
     }
-    m->file = gguf_open(path, err);
-    if (m->file && shape_from_metadata(&m->shape, &m->file->meta, path, err) &&
-        (check_model(m, err) || fail_in(err, "%s", path)))
+    m->file = file;
+    if (shape_from_metadata(&m->shape, &file->meta, file->path, err) &&
+        (check_model(m, err) || fail_in(err, "%s", file->path)))
         return m;
     model_close(m);
     return NULL;

@@ -15,6 +15,8 @@ typedef struct model {
 
 /* Checks every tensor's name and shape against the family. No weights are read. */
 model *model_open(const char *path, error *err);
+/* The same for an open file, which the model takes over even on failure. */
+model *model_adopt(gguf *file, error *err);
 /* After its backends are destroyed. */
 void model_close(model *m);
 

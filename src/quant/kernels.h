@@ -2,7 +2,7 @@
 #pragma once
 
 #include "format/tensor.h"
-#include "quant/pack.h"
+#include "quant/search.h"
 
 /* How a block's scales and codes are chosen. */
 typedef enum encode_method {
@@ -39,6 +39,8 @@ typedef struct quant_kernels {
     void (*widen)(tensor_type type, const void *halves, float *out, size_t count);
     void (*narrow)(tensor_type type, const float *values, void *halves, size_t count);
     bool (*all_finite)(const float *values, size_t count);
+    void (*search)(const group_search *job);
+    void (*widen_units)(const code_grid *grid, const search_column *weights, search_scales *units);
 } quant_kernels;
 
 extern const quant_kernels quant_kernels_c, quant_kernels_avx2, quant_kernels_avx512;

@@ -37,6 +37,21 @@ static const struct {
     [TYPE_IQ3_S] = {.decode = decode_iq3_s},
 };
 
+static const code_grid grids[TYPE_LIMIT] = {
+    [TYPE_Q4_0] = {32, -8, 7, .code_bias = 8},
+    [TYPE_Q4_1] = {32, 0, 15, .has_offsets = true},
+    [TYPE_Q5_0] = {32, -16, 15, .code_bias = 16},
+    [TYPE_Q5_1] = {32, 0, 31, .has_offsets = true},
+    [TYPE_Q8_0] = {32, -127, 127, .code_bias = 0},
+    [TYPE_Q2_K] = {16, 0, 3, .has_offsets = true, .most_scale = 15},
+    [TYPE_Q3_K] = {16, -4, 3, .code_bias = 4, .least_scale = -32, .most_scale = 31, .scale_bias = 32},
+    [TYPE_Q4_K] = {32, 0, 15, .has_offsets = true, .most_scale = 63},
+    [TYPE_Q5_K] = {32, 0, 31, .has_offsets = true, .most_scale = 63},
+    [TYPE_Q6_K] = {16, -32, 31, .code_bias = 32, .least_scale = -128, .most_scale = 127},
+    [TYPE_IQ4_NL] = {32, -127, 113, .uneven = true},
+    [TYPE_IQ4_XS] = {32, -127, 113, .uneven = true, .least_scale = -32, .most_scale = 31, .scale_bias = 32},
+};
+
 static const quant_kernels *active_kernels(void) {
 #ifdef __x86_64__
     isa tier = isa_active();
@@ -88,4 +103,20 @@ void quant_encode(tensor_type type, const float *values, void *blocks, size_t ro
 
 bool quant_all_finite(const float *values, size_t count) {
     return active_kernels()->all_finite(values, count);
+}
+
+const code_grid *quant_grid(tensor_type type) {
+    return type_layout_of(type) && grids[type].group ? &grids[type] : NULL;
+}
+
+void quant_pack(tensor_type type, const block_fields *fields, void *block) {
+    codecs[type].encoding.pack(fields, block);
+}
+
+void quant_search(const group_search *job) {
+    active_kernels()->search(job);
+}
+
+void quant_widen_units(const code_grid *grid, const search_column *weights, search_scales *units) {
+    active_kernels()->widen_units(grid, weights, units);
 }

@@ -9,7 +9,7 @@
 typedef struct pass {
     cpu_backend *self;
     const batch *work;
-    int rows;           /* fewer after OP_PICK */
+    int rows;           /* fewer after OP_PICK; 0 ends the run */
     const op *deferred; /* a norm that the next op applies while it prepares its input */
     const rope *turned; /* what self->turns holds */
 } pass;
@@ -40,10 +40,13 @@ static bool embed(const pass *p, const op *o, error *err) {
     return true;
 }
 
-static void show_tap(const pass *p, const projection *readers, int count, const float *input) {
+static void show_tap(pass *p, const projection *readers, int count, const float *input) {
     const tap *watcher = p->work->tap;
     for (int i = 0; watcher && i < count; i++)
         watcher->see(watcher->context, readers[i].weights->source, input, p->rows);
+    for (int i = 0; watcher && i < count; i++)
+        if (readers[i].weights->source == p->work->tap_until)
+            p->rows = 0;
 }
 
 static void prepare_input(pass *p, const op *o, const projection *readers, int count) {
@@ -69,18 +72,23 @@ static void normalize(pass *p, const op *o, const op *next) {
 static void matmul(pass *p, const op *o, const step *s) {
     cpu_backend *self = p->self;
     prepare_input(p, o, s->parts, s->part_count);
-    matmul_run(&self->cpu, &self->input, s->parts, s->part_count, self->slots[o->out], o->out_width, o->add);
+    if (p->rows > 0)
+        matmul_run(&self->cpu, &self->input, s->parts, s->part_count, self->slots[o->out], o->out_width,
+                   o->add);
 }
 
 static void ffn(pass *p, const op *o, const step *s) {
     cpu_backend *self = p->self;
     const projection *down = &s->parts[s->part_count - 1];
     prepare_input(p, o, s->parts, s->part_count - 1);
+    if (p->rows == 0)
+        return;
     operand_begin(&self->hidden, p->rows, down, 1);
     matmul_activate(&self->cpu, &self->input, s->parts, s->part_count - 1, o->ffn.function, &self->hidden,
                     p->work->tap ? self->hidden_copy : NULL);
     show_tap(p, down, 1, self->hidden_copy);
-    matmul_run(&self->cpu, &self->hidden, down, 1, self->slots[o->out], o->out_width, o->add);
+    if (p->rows > 0)
+        matmul_run(&self->cpu, &self->hidden, down, 1, self->slots[o->out], o->out_width, o->add);
 }
 
 static void attention(pass *p, const op *o, const step *s) {
