@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "format/metadata_json.h"
+#include "model/words.h"
 
 /* transformers 5 nests these under rope_parameters, where most of mlx-lm does not look. */
 static void lift_rope_settings(json_t **config) {
@@ -16,11 +17,23 @@ static void lift_rope_settings(json_t **config) {
     json_decref(nested);
 }
 
+/* mlx-lm may insist on a spelling that transformers no longer writes. */
+static void spell_out_context(json_t **config, const model_shape *shape) {
+    char name[WORD_SIZE];
+    for (const config_key *key = shape->family->config; key->names; key++)
+        for (const char *names = key->names; key->offset == SHAPE_FIELD(context) && next_word(&names, name);)
+            if (!json_member(*config, name))
+                json_put(config, name, json_integer(shape->context));
+}
+
 static bool write_config(atomic_folder *folder, const source *src, const char *path, affine_layout layout,
                          error *err) {
     json_t *config = json_read_object(path, err);
-    if (!config)
+    model_shape shape;
+    if (!config || !shape_from_config(&shape, config, path, err)) {
+        json_decref(config);
         return false;
+    }
     json_t *quantization =
         json_pack("{si si ss}", "group_size", layout.group_size, "bits", layout.bits, "mode", "affine");
     json_put(&config, "quantization", json_incref(quantization));
@@ -28,6 +41,7 @@ static bool write_config(atomic_folder *folder, const source *src, const char *p
     /* mlx-lm's default is not always transformers', and an adapter can untie the two matrices. */
     json_put(&config, "tie_word_embeddings", json_boolean(!source_find(src, "output.weight")));
     lift_rope_settings(&config);
+    spell_out_context(&config, &shape);
     return atomic_folder_save_json(folder, "config.json", config, err);
 }
 

@@ -88,8 +88,14 @@ def test_mlx_lm_gives_the_logits_of_transformers(tmp_path, name):
 def test_mlx_lm_answers_with_a_real_model(tmp_path):
     import mlx_lm
 
-    model, tokenizer = mlx_lm.load(to_mlx(hub_folder(SMOLLM2), tmp_path / "out"))
-    assert "Paris" in mlx_lm.generate(model, tokenizer, "The capital of France is", max_tokens=2)
+    source = hub_folder(SMOLLM2)
+    out = to_mlx(source, tmp_path / "out")
+    assert_quantized_as_mlx_does(load(source), load(out), 4, 64)
+    model, tokenizer = mlx_lm.load(out)
+    prompt = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    answer = mlx_lm.generate(model, tokenizer, prompt, max_tokens=7)
+    print(answer)
+    assert "capital of France is Paris" in answer
 
 
 def test_a_failure_leaves_nothing(tmp_path):
