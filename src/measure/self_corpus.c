@@ -1,0 +1,112 @@
+#include "measure/self_corpus.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/util.h"
+#include "engine/runtime.h"
+#include "measure/seeds.h"
+
+typedef struct author {
+    const reference *ref;
+    token_list prompts[SEED_COUNT];
+} author;
+
+static bool encode_chat(const runtime *encoder, const char *text, token_list *out) {
+    json_t *messages = json_array();
+    chat_input input = {.messages = messages, .add_generation_prompt = true};
+    bool ok = runtime_add_message(messages, "user", text, strlen(text), NULL) &&
+              runtime_encode_chat(encoder, &input, out, NULL, NULL);
+    json_decref(messages);
+    return ok && out->count > 0;
+}
+
+/* Where the model has no template that takes a lone message, a chat becomes a question and an answer. */
+static bool encode_seed(const reference *ref, const seed_prompt *seed, token_list *out, error *err) {
+    const runtime encoder = {.tok = ref->tok, .chat = ref->chat};
+    if (seed->is_chat && encode_chat(&encoder, seed->text, out))
+        return true;
+    out->count = 0;
+    buffer text = {0};
+    buffer_printf(&text, seed->is_chat ? "Question: %s\nAnswer:" : "%s", seed->text);
+    bool ok = buffer_ok(&text, err) && runtime_encode_text(&encoder, text.data, text.size, out, err);
+    buffer_free(&text);
+    return ok && (out->count > 0 || fail(err, "the tokenizer makes nothing of a built-in prompt"));
+}
+
+/* A prompt that is longer than `room` loses its start. */
+static void append_prompt(const author *a, size_t number, passage *text, int room) {
+    const token_list *prompt = &a->prompts[number % SEED_COUNT];
+    size_t count = MIN(prompt->count, (size_t)room);
+    memcpy(text->tokens + text->prompt, prompt->items + prompt->count - count, count * sizeof(int32_t));
+    text->prompt += (int)count;
+}
+
+static bool has_ended(const author *a, const passage *text) {
+    return tokenizer_is_end(a->ref->tok, text->tokens[text->prompt - 1]);
+}
+
+static void start_again(void *context, passage *text, size_t index) {
+    if (has_ended(context, text))
+        append_prompt(context, index + (size_t)text->prompt, text, text->length - text->prompt);
+}
+
+static void stop(void *context, passage *text, size_t index) {
+    (void)index;
+    if (has_ended(context, text))
+        text->length = text->prompt;
+}
+
+static passage *begin_passages(const author *a, int length, size_t count, arena *mem, error *err) {
+    passage *list = ARENA_NEW(mem, passage, count);
+    int32_t *tokens = arena_alloc(mem, count, (size_t)length * sizeof *tokens);
+    if (!list || !tokens) {
+        fail_memory(err);
+        return NULL;
+    }
+    for (size_t i = 0; i < count; i++) {
+        list[i] = (passage){.tokens = tokens + i * (size_t)length, .length = length};
+        append_prompt(a, i, &list[i], MAX(length / 2, 1));
+    }
+    return list;
+}
+
+/* The text is drawn from nearly the model's own distribution: only the far tail, which derails a small model,
+ * is cut. */
+static passage *write_part(const reference *ref, corpus_part part, int length, size_t count, arena *mem,
+                           error *err) {
+    author a = {.ref = ref};
+    writing_rule rule = {
+        .label = part == PART_CALIBRATION ? "writing calibration text" : "writing evaluation text",
+        .how = {.temperature = 1, .top_p = 1, .min_p = 0.02f, .key = mix64(part + 1)},
+        .after_token = part == PART_CALIBRATION ? start_again : stop,
+        .context = &a,
+    };
+    bool ok = true;
+    for (size_t i = 0; ok && i < SEED_COUNT; i++)
+        ok = encode_seed(ref, &seed_prompts[part][i], &a.prompts[i], err);
+    passage *list = ok ? begin_passages(&a, length, count, mem, err) : NULL;
+    backend *runner = list ? reference_start(ref, length, count, err) : NULL;
+    ok = runner && passes_write(runner, list, count, &rule, err);
+    backend_destroy(runner);
+    for (size_t i = 0; ok && i < count; i++)
+        list[i].prompt = (int)MIN(a.prompts[i % SEED_COUNT].count, (size_t)MAX(length / 2, 1));
+    for (size_t i = 0; i < SEED_COUNT; i++)
+        free(a.prompts[i].items);
+    return ok ? list : NULL;
+}
+
+bool self_corpus_for_calibration(const reference *ref, int length, int count, token_list *out, error *err) {
+    arena mem = {0};
+    size_t total = (size_t)length * (size_t)count;
+    const passage *list = write_part(ref, PART_CALIBRATION, length, (size_t)count, &mem, err);
+    bool ok = list && (array_reserve(out, out->count + total) || fail_memory(err));
+    for (int i = 0; ok && i < count; i++, out->count += (size_t)length)
+        memcpy(out->items + out->count, list[i].tokens, (size_t)length * sizeof(int32_t));
+    arena_free(&mem);
+    return ok;
+}
+
+passage *self_corpus_for_evaluation(const reference *ref, int length, int count, arena *mem, error *err) {
+    return write_part(ref, PART_EVALUATION, length, (size_t)count, mem, err);
+}
