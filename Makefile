@@ -13,6 +13,8 @@ configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(CMAKE_FLAGS) $(2)
 
 # The shell reads these from the environment, so that quotes in them stay text.
 export MODEL PROMPT PORT
+# Without its bytecode, torch takes half a minute to import, each time.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: all run test sanitize lint format install clean
 
