@@ -29,7 +29,8 @@ static bool begin_document(reader *r, error *err) {
 
 static bool add_text(reader *r, const char *text, size_t size, error *err) {
     encode_options how = {.add_special = true, .parse_special = r->parse_special};
-    return size == 0 || (begin_document(r, err) && tokenizer_encode(r->tok, text, size, how, &r->out->tokens, err));
+    return size == 0 ||
+           (begin_document(r, err) && tokenizer_encode(r->tok, text, size, how, &r->out->tokens, err));
 }
 
 static bool add_chat(reader *r, const json_t *messages, const json_t *tools, error *err) {
@@ -38,7 +39,8 @@ static bool add_chat(reader *r, const json_t *messages, const json_t *tools, err
     /* Encoding uses only these two parts of a runtime, and changes neither. */
     const runtime encoder = {.tok = (tokenizer *)r->tok, .chat = r->chat};
     chat_input input = {.messages = messages, .tools = tools};
-    return r->chat && begin_document(r, err) && runtime_encode_chat(&encoder, &input, &r->out->tokens, NULL, err);
+    return r->chat && begin_document(r, err) &&
+           runtime_encode_chat(&encoder, &input, &r->out->tokens, NULL, err);
 }
 
 static bool add_record(reader *r, const json_t *record, error *err) {
@@ -52,14 +54,16 @@ static bool add_record(reader *r, const json_t *record, error *err) {
 }
 
 static size_t line_length(const char *text, const char *end) {
-    const char *newline = memchr(text, '\n', (size_t)(end - text));
-    return (size_t)((newline ? newline : end) - text);
+    size_t length = 0;
+    while (text + length < end && text[length] != '\n' && text[length] != '\r')
+        length++;
+    return length;
 }
 
 static bool add_lines(reader *r, const char *text, const char *end, error *err) {
     for (size_t line = 1, size; text < end; line++, text += size + 1) {
         size = line_length(text, end);
-        if (strspn(text, " \t\r") >= size)
+        if (strspn(text, " \t") >= size)
             continue;
         json_t *record = json_parse(text, size, "the record", err);
         bool ok = record && add_record(r, record, err);
@@ -106,19 +110,21 @@ static bool add_file(reader *r, const char *path, const char *text, size_t size,
     return ok;
 }
 
-bool corpus_read(corpus *out, const char *path, const tokenizer *tok, const metadata *meta, bool parse_special,
-                 error *err) {
+bool corpus_read(corpus *out, const char *path, const tokenizer *tok, const metadata *meta,
+                 bool parse_special, error *err) {
     reader r = {.out = out, .tok = tok, .meta = meta, .parse_special = parse_special};
     buffer text = {0};
     size_t before = out->starts.count;
-    bool ok = file_read_text(&text, path, CORPUS_LIMIT, err) &&
-              (add_file(&r, path, buffer_text(&text), text.size, err) || fail_in(err, "%s", file_label(path)));
+    bool ok =
+        file_read_text(&text, path, CORPUS_LIMIT, err) &&
+        (add_file(&r, path, buffer_text(&text), text.size, err) || fail_in(err, "%s", file_label(path)));
     /* The parser and the template blame their caller, but here the fault is a file's. */
     if (!ok && err && err->kind == ERROR_USAGE)
         err->kind = ERROR_FAILED;
     chat_template_free(r.chat);
     buffer_free(&text);
-    return ok && (out->starts.count > before || fail(err, "%s: holds no text; give another corpus", file_label(path)));
+    return ok && (out->starts.count > before ||
+                  fail(err, "%s: holds no text; give another corpus", file_label(path)));
 }
 
 void corpus_free(corpus *text) {

@@ -115,6 +115,7 @@ def test_every_form_of_corpus_gives_its_tokens(model, tmp_path):
     assert sums("plain.txt", spelled) != expected
     assert sums("records.jsonl", lines) == expected
     assert sums("unnamed", "\ufeff\n" + lines.replace("\n", "\r\n \r\n")) == expected
+    assert sums("unnamed", lines.replace("\n", "\r")) == expected
     assert sums("array.json", json.dumps(records, indent=2)) == expected
     assert stored_tensors(measure(model, "-", tmp_path / "out.gguf", input=lines)) == expected
 
