@@ -1,7 +1,9 @@
 """Guards, limits, clients that leave, and shutting down."""
 
 import contextlib
+import os
 import select
+import socket
 import time
 
 import pytest
@@ -66,6 +68,23 @@ def test_mistakes_on_the_command_line(server, chat_model, tmp_path):
     assert "--memory-budget" in complaint(chat_model, "--memory-budget", "1k", status=1)
     (tmp_path / "cut.gguf").write_bytes(chat_model.read_bytes()[:1000])
     assert "cut.gguf" in complaint(chat_model, tmp_path / "cut.gguf", status=1)
+
+
+def test_requests_during_the_first_load_are_a_503(chat_model, tmp_path):
+    """The load waits for its template, which comes through a pipe."""
+    os.mkfifo(tmp_path / "template")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    server = Server(chat_model, "-c", 256, "--port", port, "--chat-template-file", tmp_path / "template")
+    server.port = port
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(server.kill)
+        with (tmp_path / "template").open("w") as pipe:
+            for reply in (server.get("/health"), server.get("/readyz"), server.post(COMPLETIONS, SHORT)):
+                assert reply.refusal(503)["code"] == "loading"
+            pipe.write("{{ messages[0].content }}")
+        with server:
+            assert server.chat(max_tokens=1)
 
 
 def test_a_large_body_is_refused_before_it_is_sent(server):

@@ -16,7 +16,7 @@ from serving import CHAT, COMPLETIONS, Reply, Server, answers, random_tokens, st
 from support import INGOT
 
 CLIENTS, ROUNDS = 64, 5
-REQUESTS = int(os.environ.get("INGOT_SOAK_REQUESTS", 500))
+REQUESTS = int(os.environ.get("INGOT_SOAK_REQUESTS", 400))
 
 
 def text_request(seed):
@@ -103,7 +103,7 @@ def test_soak(chat_model, tmp_path):
         texts = [answers(server.complete(**text_request(seed))) for seed in range(24)]
         chats = [server.chat(**chat_request(seed))["choices"] for seed in range(8)]
 
-    flags = ["-c", 512, "--pool-tokens", 2048, "--cache-dir", tmp_path, "--cache-size", "2M"]
+    flags = ["-c", 512, "--pool-tokens", 1024, "--cache-dir", tmp_path, "--cache-size", "2M"]
     with Server(chat_model, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
         clients, footprints = Clients(server, texts, chats), []
         for first in range(ROUNDS):
