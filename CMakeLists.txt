@@ -72,6 +72,9 @@ install(TARGETS ingot)
 
 # All that a user runs, without the tests.
 add_custom_target(program DEPENDS ingot)
+if(INGOT_CUDA)
+  add_dependencies(program ingot-cuda)
+endif()
 
 if(INGOT_TESTS)
   enable_testing()

@@ -16,7 +16,7 @@ export MODEL PROMPT PORT
 # Without its bytecode, torch takes half a minute to import, each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: all run test sanitize lint format install clean
+.PHONY: all run test gpu sanitize lint format install clean
 
 all:
 	@scripts/setup.sh build
@@ -33,6 +33,13 @@ test:
 	cmake --build build
 	ctest --test-dir build -j $(JOBS) --output-on-failure
 	$(PYTHON_TOOLS)/pytest -q -n 2 --dist loadfile
+
+# The tests and benchmarks that need an NVIDIA GPU.
+gpu:
+	@scripts/setup.sh test
+	$(call configure,build,-DINGOT_TESTS=ON -DINGOT_CUDA=ON)
+	cmake --build build
+	scripts/gpu.sh
 
 # The unit tests under ASan and UBSan, then the server's soak test under ThreadSanitizer.
 sanitize:

@@ -21,3 +21,10 @@ foreach(file ${unit_sources} ${tool_sources})
     set_tests_properties(${name} PROPERTIES TIMEOUT 300)
   endif()
 endforeach()
+
+# With this folder in LD_LIBRARY_PATH, a program finds a driver and a CUDA module that need no GPU.
+add_library(fake_gpu MODULE fake_gpu/module.c)
+target_link_libraries(fake_gpu PRIVATE ingot_core)
+set_target_properties(fake_gpu PROPERTIES OUTPUT_NAME ingot-cuda LIBRARY_OUTPUT_DIRECTORY fake_gpu_libraries)
+add_custom_command(TARGET fake_gpu POST_BUILD
+                   COMMAND ${CMAKE_COMMAND} -E create_symlink libingot-cuda.so fake_gpu_libraries/libcuda.so.1)

@@ -28,12 +28,13 @@ typedef struct backend_options {
     device device;
     int threads; /* 0: as many as the machine offers */
     cache_type cache;
-    int context;          /* positions that a sequence may reach; 0: the model's own */
-    int max_rows;         /* in one batch; 0: what suits the device */
-    int max_outputs;      /* in one batch; 0: likewise */
-    int64_t cache_tokens; /* the pool's size; 0: what fits in memory. Pages cost host memory once touched. */
-    bool exact;           /* a GPU too keeps the same-bits rule, at some cost in speed */
-    int gpu_layers;       /* 0: as many as fit; negative: none */
+    int context;           /* positions that a sequence may reach; 0: the model's own */
+    int max_rows;          /* in one batch; 0: what suits the device */
+    int max_outputs;       /* in one batch; 0: likewise */
+    int64_t cache_tokens;  /* the pool's size; 0: what fits in memory. Pages cost host memory once touched. */
+    bool cache_is_a_guess; /* from the host's memory, so a GPU with less room may size the pool itself */
+    bool exact;            /* a GPU too keeps the same-bits rule, at some cost in speed */
+    int gpu_layers;        /* 0: as many as fit; negative: none */
 } backend_options;
 
 /* Consecutive rows that continue one sequence. */

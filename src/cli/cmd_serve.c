@@ -126,9 +126,7 @@ static int run(void *arguments, word_list operands, error *err) {
         return EXIT_FAILED;
     arena mem = {0};
     registry *models = open_models(args, operands, &mem, err);
-    int status = models ? EXIT_DONE : EXIT_FAILED;
-    if (models)
-        server_run(service, models);
+    int status = models && server_run(service, models, err) ? EXIT_DONE : EXIT_FAILED;
     server_stop(service);
     registry_destroy(models);
     arena_free(&mem);

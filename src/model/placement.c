@@ -78,7 +78,12 @@ static bool plan_gpu(placement *p, const backend_options *asked, error *err) {
     if (!p->cuda || !p->cuda->inspect(&p->card, err) ||
         !measure(p, asked->gpu_layers ? MIN(asked->gpu_layers, layers) : layers, err))
         return false;
-    if (!asked->context && !asked->cache_tokens && !shrink_context(p, err))
+    if (asked->cache_is_a_guess && p->needed > p->card.free_bytes / 2) {
+        p->options.cache_tokens = 0;
+        if (!measure(p, p->gpu_layers, err))
+            return false;
+    }
+    if (!asked->context && !p->options.cache_tokens && !shrink_context(p, err))
         return false;
     if (!fits(p) && !asked->gpu_layers && !shed_layers(p, err))
         return false;

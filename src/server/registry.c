@@ -124,6 +124,7 @@ static bool unload(registry *self, entry *e, patience wait, error *err) {
 
 static bool load(registry *self, entry *e, error *err) {
     runtime_options options = self->options;
+    options.backend.cache_is_a_guess = !options.backend.cache_tokens;
     options.backend.cache_tokens = e->pool_tokens;
     pthread_mutex_unlock(&self->lock);
     runtime *run = runtime_open(e->listing.path, &options, err);

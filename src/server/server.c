@@ -197,15 +197,20 @@ static bool check_stage(call *self, stage latest) {
     return now <= latest || refuse(self->why, 503, "shutting_down", "the server is shutting down");
 }
 
+static bool has_failed_backend(const server *self) {
+    for (int i = 0; i < registry_count(self->models); i++) {
+        model_status status = registry_status(self->models, i);
+        if (status.loaded && !status.engine.healthy)
+            return true;
+    }
+    return false;
+}
+
 static bool answer_health(call *self) {
     if (!check_stage(self, STAGE_DRAINING))
         return false;
-    for (int i = 0; i < registry_count(self->server->models); i++) {
-        model_status status = registry_status(self->server->models, i);
-        if (status.loaded && !status.engine.healthy)
-            return refuse(self->why, 503, "backend_failed",
-                          "a model's backend has failed; restart the server");
-    }
+    if (has_failed_backend(self->server))
+        return refuse(self->why, 503, "backend_failed", "a model's backend has failed; restart the server");
     return send_json(self, json_pack("{s:s}", "status", "ok"));
 }
 
@@ -382,17 +387,18 @@ static void wait_for_requests(server *self, double seconds) {
         tick(self);
 }
 
-void server_run(server *self, registry *models) {
+bool server_run(server *self, registry *models, error *err) {
     self->models = models;
     self->stage = STAGE_SERVING;
     log_line(LOG_NOTE, "listening on %s", self->socket.url);
-    while (!report_cancelled())
+    while (!report_cancelled() && !has_failed_backend(self))
         tick(self);
     self->stage = STAGE_DRAINING;
     log_line(LOG_NOTE, "shutting down; requests in flight: %d", self->in_flight);
     wait_for_requests(self, self->options.drain_seconds);
     self->stage = STAGE_ABORTING;
     wait_for_requests(self, 1); /* for those that remain to tell their clients */
+    return !has_failed_backend(self) || fail(err, "a model's backend has failed; start the server again");
 }
 
 void server_stop(server *self) {

@@ -18,7 +18,8 @@ typedef struct server_options {
 
 /* Starts listening, and answers 503 until server_run(): a port that is taken shows before any model loads. */
 server *server_start(const server_options *options, error *err);
-/* Serves these models until report_cancel(), then lets the requests in flight finish. */
-void server_run(server *self, registry *models);
+/* Serves these models until report_cancel(), then lets the requests in flight finish. It does the same, and
+ * fails, once a backend has failed: a GPU works again only in a new process. */
+bool server_run(server *self, registry *models, error *err);
 /* Closes every connection. After it the registry may be destroyed. */
 void server_stop(server *self);

@@ -38,7 +38,7 @@ static bool write_logits(backend *runner, int vocabulary, char **words, int coun
 int main(int argc, char **argv) {
     if (argc <= FIRST_TOKEN || argc - FIRST_TOKEN > MOST_TOKENS)
         return 2;
-    const char *device_name = getenv("INGOT_TEST_DEVICE");
+    const char *device_name = getenv("INGOT_TEST_DEVICE"), *gpu_layers = getenv("INGOT_TEST_GPU_LAYERS");
     backend_options options = {
         .device = device_name && !strcmp(device_name, "cuda") ? DEVICE_CUDA : DEVICE_CPU,
         .threads = (int)strtol(argv[3], NULL, 10),
@@ -47,6 +47,7 @@ int main(int argc, char **argv) {
         .cache = !strcmp(argv[5], "f32")    ? CACHE_F32
                  : !strcmp(argv[5], "q8_0") ? CACHE_Q8_0
                                             : CACHE_F16,
+        .gpu_layers = gpu_layers ? (int)strtol(gpu_layers, NULL, 10) : 0,
         .cache_tokens = argc - FIRST_TOKEN,
     };
     error err = {.message = "cannot create the output"};

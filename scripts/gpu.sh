@@ -1,0 +1,67 @@
+#!/bin/bash
+# Runs the GPU tests and benchmarks on an existing build, and prints a table. `make gpu` builds first.
+#
+#   scripts/gpu.sh [ops] [sanitizer] [models] [server] [speed]      all five by default
+#
+# INGOT_BUILD is the build folder, PYTHON has the test packages, and PYTEST_ADDOPTS reaches pytest. Logs and
+# the benchmark's model (5 GB; making it takes 21 GB) go to $INGOT_BUILD/gpu.
+set -u
+cd "$(dirname "$0")/.." || exit
+export INGOT_BUILD=${INGOT_BUILD:-$PWD/build}
+python=${PYTHON:-${XDG_CACHE_HOME:-$HOME/.cache}/ingot-dev/venv/bin/python}
+work=$INGOT_BUILD/gpu
+model=$work/llama-3.1-8b-q4_k_m.gguf
+mkdir -p "$work" || exit
+
+# A skipped test must not pass for a run on the GPU.
+check_ops() {
+    "$@" "$INGOT_BUILD/tests/test_cuda" 2>&1 | tee "$work/last.log"
+    [ "${PIPESTATUS[0]}" = 0 ] && ! grep -q SKIPPED "$work/last.log"
+}
+
+check_sanitizer() {
+    for tool in memcheck racecheck synccheck; do
+        check_ops compute-sanitizer --tool $tool --error-exitcode 1 || return
+    done
+}
+
+check_models() {
+    "$python" -m pytest -q -rs tests/e2e/test_gpu.py
+}
+
+check_server() {
+    INGOT_SERVE_ARGS="--device cuda --exact" "$python" -m pytest -q -rs tests/e2e/test_serve_*.py
+}
+
+make_model() {
+    rm -rf "$work/source"
+    "$python" bench/make_model.py llama-3.1-8b "$work/source" &&
+        "$INGOT_BUILD/ingot" convert "$work/source" -q q4_k_m -o "$model" && rm -r "$work/source"
+}
+
+bench() {
+    "$INGOT_BUILD/ingot" bench "$model" --device cuda -n 128 "$@"
+}
+
+check_speed() {
+    [ -f "$model" ] || make_model >&2 || return
+    for mode in "" --exact; do
+        bench $mode -p 512,2048 -d 0,8192 || return
+        bench $mode -p 0 -d 256 --users 4,32 --no-ceilings | tail -n 2
+    done | tee "$work/speed.txt"
+    [ "${PIPESTATUS[0]}" = 0 ]
+}
+
+[ $# -gt 0 ] || set -- ops sanitizer models server speed
+status=0
+for part in "$@"; do
+    SECONDS=0
+    if "check_$part" >"$work/$part.log" 2>&1; then
+        printf '%-10s passed  %4d s\n' "$part" $SECONDS
+        [ "$part" != speed ] || cat "$work/speed.txt"
+    else
+        printf '%-10s FAILED  %4d s  see %s\n' "$part" $SECONDS "$work/$part.log"
+        status=1
+    fi
+done
+exit $status

@@ -1,0 +1,118 @@
+"""Whole models on an NVIDIA GPU against the CPU, and the choice of device."""
+
+import ctypes
+import json
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import tiny
+from convert_support import convert
+from support import SMOLLM2, hub_folder, ingot
+
+KL_LIMIT = 1e-3
+ON_GPU = {"INGOT_TEST_DEVICE": "cuda"}
+
+
+def load_driver():
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return driver if driver.cuInit(0) == 0 else None
+
+
+DRIVER = load_driver()
+needs_gpu = pytest.mark.skipif(not DRIVER, reason="there is no NVIDIA GPU")
+
+
+@contextmanager
+def gpu_memory_limited_to(size):
+    context, address, free, total = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_size_t(), ctypes.c_size_t()
+    assert DRIVER.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    assert DRIVER.cuCtxSetCurrent(context) == 0
+    assert DRIVER.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
+    assert DRIVER.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(free.value - size)) == 0
+    try:
+        yield
+    finally:
+        DRIVER.cuDevicePrimaryCtxRelease_v2(0)
+
+
+def bench(model, *flags, **options):
+    return ingot("bench", model, "-p", 4, "-n", 2, "-r", 1, "--no-ceilings", "--json", *flags, **options)
+
+
+def devices(result):
+    """The kinds of device in a run's profile, in the order of their layers."""
+    words = json.loads(result.stdout)["profile"].split()
+    return [word for word in words if word in ("cpu", "cuda")]
+
+
+def test_without_a_gpu_the_cpu_runs_unless_cuda_is_demanded(chat_model):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    assert devices(bench(chat_model, "-ngl", 99, env=hidden)) == ["cpu"]
+    assert "--device cpu" in bench(chat_model, "--device", "cuda", env=hidden, status=1).stderr
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", tiny.VARIANTS)
+def test_each_familys_logits_agree_with_the_cpus(name, tmp_path):
+    tiny.save_model(tiny.VARIANTS[name], tmp_path / "source")
+    gguf, tokens = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tiny.random_tokens()
+    expected = tiny.our_logits(gguf, tokens, tmp_path, env={"INGOT_TEST_DEVICE": "cpu"})
+    for chunk in (1, tiny.LENGTH):
+        logits = tiny.our_logits(gguf, tokens, tmp_path, chunk=chunk, cache="f16", env=ON_GPU)
+        assert tiny.mean_kl(expected, logits) < KL_LIMIT
+
+
+@needs_gpu
+def test_a_real_models_logits_agree_with_the_cpus(tmp_path):
+    """Real models have the outliers that could overflow f16."""
+    gguf = convert(hub_folder(SMOLLM2), tmp_path / "model.gguf", "bf16")
+    tokens = json.loads(ingot("tokenize", gguf, input=tiny.__doc__ * 8).stdout)
+    expected = tiny.our_logits(gguf, tokens, tmp_path, env={"INGOT_TEST_DEVICE": "cpu"})
+    for chunk in (1, 256):
+        logits = tiny.our_logits(gguf, tokens, tmp_path, chunk=chunk, cache="f16", env=ON_GPU)
+        assert tiny.mean_kl(expected, logits) < KL_LIMIT
+
+
+@needs_gpu
+def test_a_model_split_between_cpu_and_gpu_agrees_with_the_cpu(tmp_path):
+    tiny.save_model(tiny.VARIANTS["qwen3"], tmp_path / "source")
+    gguf, tokens = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tiny.random_tokens()
+    cpu, gpu, split = (
+        tiny.our_logits(gguf, tokens, tmp_path, chunk=40, cache="f16", env=env)
+        for env in ({"INGOT_TEST_DEVICE": "cpu"}, ON_GPU, ON_GPU | {"INGOT_TEST_GPU_LAYERS": 1})
+    )
+    assert tiny.mean_kl(cpu, split) < KL_LIMIT
+    assert not np.array_equal(split, cpu) and not np.array_equal(split, gpu)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ([], ["cuda"]),
+        (["-ngl", -1], ["cuda"]),
+        (["-ngl", 1], ["cpu", "cuda"]),
+        (["-ngl", 0], ["cpu"]),
+        (["--kv-type", "f32"], ["cpu"]),
+    ],
+)
+def test_the_choice_of_device(chat_model, flags, expected):
+    assert devices(bench(chat_model, *flags)) == expected
+
+
+@needs_gpu
+def test_what_cannot_fit_is_refused_with_the_bytes_needed_and_free(chat_model):
+    message = bench(chat_model, "--device", "cuda", "--pool-tokens", 1 << 30, status=1).stderr
+    assert "need 275." in message and "is free" in message
+
+
+@needs_gpu
+def test_layers_that_do_not_fit_stay_on_the_cpu_in_little_memory(chat_model):
+    """Each of the two layers gets 2 GiB of cache."""
+    with gpu_memory_limited_to(4 << 30):
+        assert devices(bench(chat_model, "--pool-tokens", 1 << 23)) == ["cpu", "cuda"]
+        assert "is free" in bench(chat_model, "--pool-tokens", 1 << 23, "-ngl", 2, status=1).stderr
