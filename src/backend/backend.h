@@ -50,6 +50,8 @@ typedef struct segment {
 typedef struct tap {
     void (*see)(void *context, const tensor *weight, const float *input, int rows);
     void *context;
+    /* May be NULL. The same for one row that goes to one of a tensor's experts. */
+    void (*see_expert)(void *context, const tensor *weight, int expert, const float *input);
 } tap;
 
 /* How to draw a token from one row of logits; backend/draw.h defines the result. */
@@ -108,7 +110,7 @@ struct backend {
     int context, max_rows, max_outputs;
     int page_count;
     size_t page_bytes;
-    size_t weight_bytes; /* that one step reads */
+    size_t weight_bytes;
     /* The backend's part of the numerical profile: with equal weights and equal text here, the same tokens
      * give the same bits, provided that `same_bits` is set. */
     char profile[128];

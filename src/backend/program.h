@@ -70,12 +70,29 @@ typedef struct ffn_op {
     activation function;
 } ffn_op;
 
+enum {
+    EXPERTS_MAX = 1024,
+    EXPERTS_MAX_USED = 32,
+};
+
+/* A row goes to the `used` experts with the largest router(in), the lower first on a tie. out = the sum, in
+ * that order, of each one's gated FFN times its share of the softmax: over those experts alone, or else over
+ * all. */
+typedef struct experts_op {
+    const tensor *router;           /* {inputs, experts} */
+    const tensor *gate, *up, *down; /* {inputs, outputs, experts} */
+    int used;
+    bool among_used;
+    activation function;
+} experts_op;
+
 typedef enum op_kind {
     OP_EMBED,
     OP_NORM,
     OP_MATMUL,
     OP_ATTENTION,
     OP_FFN,
+    OP_EXPERTS,
     /* Keeps only the batch's output rows of the stream, in order; later ops run on those alone. It comes as
      * soon as rows have stopped affecting each other. */
     OP_PICK,
@@ -85,13 +102,14 @@ typedef struct op {
     op_kind kind;
     slot in, out;
     int in_width, out_width; /* also the distance between rows in those slots */
-    bool add;                /* matmul and FFN: out += result */
+    bool add;                /* out += result; always so for experts, never for a norm or attention */
     union {
         embed_op embed;
         norm norm;
         matmul_op matmul;
         attention_op attention;
         ffn_op ffn;
+        experts_op experts;
     };
 } op;
 

@@ -61,7 +61,8 @@ static const char *stored_name(mlx_job *job, const source_tensor *t, const char 
                         ending ? ending : last);
 }
 
-static bool add_stored(mlx_job *job, const source_tensor *t, const char *ending, bool is_codes, size_t columns) {
+static bool add_stored(mlx_job *job, const source_tensor *t, const char *ending, bool is_codes,
+                       size_t columns) {
     safe_tensor stored = {
         .name = stored_name(job, t, ending),
         .dtype = is_codes ? "U32" : job->dtype,
@@ -91,6 +92,9 @@ static bool plan_shards(mlx_job *job, uint64_t shard_bytes, error *err) {
     size_t unquantized = 0;
     for (size_t i = 0; i < src->tensors.count; i++) {
         const source_tensor *t = &src->tensors.items[i];
+        if (t->experts)
+            return fail(err, "%s: mixtures of experts cannot be written as MLX; convert to GGUF",
+                        src->origin.path);
         job->first_stored[i] = job->stored.count;
         unquantized += t->info.dim_count == 2 && !is_quantized(job, t);
         if (!t->spec->generated && !add_tensor(job, t))
@@ -117,8 +121,8 @@ static bool put_rows(const mlx_job *job, const row_chunk *chunk, int part, const
 }
 
 /* Rounds values, in place, to the model's float type, and leaves that form of them in space->narrowed. */
-static bool narrow(const mlx_job *job, const row_chunk *chunk, float *values, size_t count, worker_space *space,
-                   error *err) {
+static bool narrow(const mlx_job *job, const row_chunk *chunk, float *values, size_t count,
+                   worker_space *space, error *err) {
     void *bytes = scratch_take(&space->narrowed, count, type_row_bytes(job->float_type, 1), err);
     if (!bytes)
         return false;
@@ -173,7 +177,8 @@ static bool write_weights(mlx_job *job, provenance *inputs, int threads, error *
     if (!workers)
         return false;
     job->spaces = ARENA_NEW(&job->mem, worker_space, pool_size(workers));
-    bool ok = (job->spaces || fail_memory(err)) && walk_source(job->src, inputs, workers, write_chunk, job, err);
+    bool ok =
+        (job->spaces || fail_memory(err)) && walk_source(job->src, inputs, workers, write_chunk, job, err);
     for (int i = 0; job->spaces && i < pool_size(workers); i++) {
         buffer_free(&job->spaces[i].values);
         buffer_free(&job->spaces[i].narrowed);
@@ -197,8 +202,9 @@ static bool fill_folder(mlx_job *job, atomic_folder *folder, int threads, error 
 bool mlx_convert(const source *src, const mlx_options *options, const char *folder, mlx_result *result,
                  error *err) {
     if (src->file)
-        return fail(err, "%s: is a GGUF, and MLX needs the model's own configuration; give its Hugging Face folder",
-                    src->origin.path);
+        return fail(
+            err, "%s: is a GGUF, and MLX needs the model's own configuration; give its Hugging Face folder",
+            src->origin.path);
     mlx_job job = {.src = src, .layout = options->layout, .float_type = source_float_type(src)};
     atomic_folder out = {0};
     bool ok = plan_shards(&job, options->shard_bytes, err);

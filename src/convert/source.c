@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/util.h"
 #include "convert/mix.h"
 #include "convert/source_folder.h"
 #include "model/model.h"
@@ -111,6 +112,7 @@ static bool merge_adapter(source *src, const char *folder, error *err) {
     for (source_tensor *t = src->tensors.items; t < src->tensors.items + src->tensors.count; t++) {
         if (t->change.replacement.values) {
             t->matrix = t->change.replacement;
+            t->experts = NULL;
             t->info.data = NULL;
             t->info.type = TYPE_F32;
         }
@@ -164,10 +166,24 @@ static bool read_reordered_vector(const source_tensor *t, float *out, read_scrat
     return true;
 }
 
+static bool read_experts(const source_tensor *t, size_t first, size_t count, float *out,
+                         read_scratch *scratch, error *err) {
+    for (size_t rows = t->matrix.rows, done = 0, step; done < count; done += step) {
+        size_t row = (first + done) % rows;
+        step = MIN(count - done, rows - row);
+        if (!stored_matrix_read(&t->experts[(first + done) / rows], row, step, out + done * t->matrix.columns,
+                                scratch, err))
+            return false;
+    }
+    return true;
+}
+
 static bool read_base(const source_tensor *t, size_t first, size_t count, float *out, read_scratch *scratch,
                       error *err) {
     if (t->info.data)
         return read_encoded(&t->info, first, count, out, &scratch->bytes, err);
+    if (t->experts)
+        return read_experts(t, first, count, out, scratch, err);
     if (!t->spec->interleaved_head)
         return stored_matrix_read(&t->matrix, first, count, out, scratch, err);
     if (t->info.dim_count == 1)

@@ -7,9 +7,10 @@
 #include "hub/hub.h"
 
 typedef struct source_tensor {
-    tensor info;             /* `data` is set if it is stored as GGUF stores it; else `type` is f32 */
-    const tensor_spec *spec; /* NULL in a GGUF without an adapter */
-    stored_matrix matrix;    /* where the values are, unless `info.data` is set */
+    tensor info;                  /* `data` is set if it is stored as GGUF stores it; else `type` is f32 */
+    const tensor_spec *spec;      /* NULL in a GGUF without an adapter */
+    stored_matrix matrix;         /* where the values are, unless `info.data` is set */
+    const stored_matrix *experts; /* NULL, or one an expert, of which `matrix` is the first */
     lora_change change;
 } source_tensor;
 

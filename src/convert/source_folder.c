@@ -72,27 +72,54 @@ static const safe_tensor *choose_stored(const binder *b, const tensor_spec *spec
     return t;
 }
 
+/* Leaves out->values NULL for an optional tensor that is absent. */
+static bool bind_matrix(const binder *b, const tensor_spec *spec, stored_matrix *out, error *err) {
+    const safe_tensor *stored = choose_stored(b, spec);
+    if (!stored)
+        return spec->optional ||
+               fail(err, "%s: the weights lack tensor %s, which config.json calls for; download both again",
+                    b->src->origin.path, spec->sources[0]);
+    if (!stored_matrix_bind(out, &b->src->checkpoint, stored, spec->transposed, b->config, err))
+        return false;
+    if (out->columns != spec->dims[0] || out->rows != spec->dims[1])
+        return fail(err,
+                    "%s: tensor %s is %zu by %zu but config.json makes it %zu by %zu; download both again",
+                    stored->file->path, stored->name, out->rows, out->columns, (size_t)spec->dims[1],
+                    (size_t)spec->dims[0]);
+    return true;
+}
+
+static bool bind_experts(const binder *b, source_tensor *t, error *err) {
+    arena *mem = &b->src->mem;
+    stored_matrix *experts = ARENA_NEW(mem, stored_matrix, t->spec->dims[2]);
+    if (!experts)
+        return fail_memory(err);
+    for (size_t expert = 0; expert < t->spec->dims[2]; expert++) {
+        tensor_spec one = *t->spec;
+        for (size_t i = 0; i < COUNT_OF(one.sources); i++) {
+            const char *name = one.sources[i];
+            int mark = (int)strcspn(name, "#");
+            one.sources[i] = arena_printf(mem, "%.*s%zu%s", mark, name, expert, name + mark + 1);
+            if (!one.sources[i])
+                return fail_memory(err);
+        }
+        if (!bind_matrix(b, &one, &experts[expert], err))
+            return false;
+    }
+    t->experts = experts;
+    t->matrix = experts[0];
+    return true;
+}
+
 static bool bind_spec(const binder *b, const tensor_spec *spec, error *err) {
-    source *src = b->src;
     source_tensor t = {.info = {spec->name, TYPE_F32, spec->dim_count, .data = spec->generated},
                        .spec = spec};
     memcpy(t.info.dims, spec->dims, sizeof t.info.dims);
-    if (!spec->generated) {
-        const safe_tensor *stored = choose_stored(b, spec);
-        if (!stored)
-            return spec->optional || fail(err,
-                                          "%s: the weights lack tensor %s, which config.json calls for; "
-                                          "download both again",
-                                          src->origin.path, spec->sources[0]);
-        if (!stored_matrix_bind(&t.matrix, &src->checkpoint, stored, spec->transposed, b->config, err))
-            return false;
-        if (t.matrix.columns != spec->dims[0] || t.matrix.rows != tensor_rows(&t.info))
-            return fail(
-                err, "%s: tensor %s is %zu by %zu but config.json makes it %zu by %zu; download both again",
-                stored->file->path, stored->name, t.matrix.rows, t.matrix.columns, tensor_rows(&t.info),
-                (size_t)spec->dims[0]);
-    }
-    return array_push(&src->tensors, t) || fail_memory(err);
+    if (!spec->generated &&
+        !(spec->dim_count == 3 ? bind_experts(b, &t, err) : bind_matrix(b, spec, &t.matrix, err)))
+        return false;
+    bool absent = !spec->generated && !t.matrix.values;
+    return absent || array_push(&b->src->tensors, t) || fail_memory(err);
 }
 
 static bool bind_tensors(source *src, const json_t *config, const model_shape *shape, error *err) {

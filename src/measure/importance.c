@@ -16,8 +16,8 @@ enum {
 
 /* Doubles, because an f32 sum stops growing after some millions of tokens. */
 typedef struct input_sums {
-    double *squares;
-    uint64_t rows;
+    double *squares; /* [expert][column] */
+    uint64_t *rows;  /* [expert] */
 } input_sums;
 
 typedef struct calibration {
@@ -42,16 +42,23 @@ static void add_squares(double *restrict sums, const float *restrict row, size_t
         sums[i] += (double)row[i] * row[i];
 }
 
-static void see_input(void *context, const tensor *weight, const float *input, int rows) {
+static void see_row(void *context, const tensor *weight, int expert, const float *input) {
     calibration *c = context;
     input_sums *sums = &c->sums[weight - c->model->file->tensors];
-    size_t columns = weight->dims[0];
+    size_t columns = weight->dims[0], experts = weight->dims[2];
     if (!sums->squares)
-        sums->squares = ARENA_NEW(&c->mem, double, columns);
-    c->failed |= !sums->squares;
-    for (int row = 0; sums->squares && row < rows; row++)
-        add_squares(sums->squares, input + row * columns, columns);
-    sums->rows += (uint64_t)rows;
+        *sums =
+            (input_sums){ARENA_NEW(&c->mem, double, experts *columns), ARENA_NEW(&c->mem, uint64_t, experts)};
+    c->failed |= !sums->squares || !sums->rows;
+    if (c->failed)
+        return;
+    add_squares(sums->squares + expert * columns, input, columns);
+    sums->rows[expert]++;
+}
+
+static void see_input(void *context, const tensor *weight, const float *input, int rows) {
+    for (int row = 0; row < rows; row++)
+        see_row(context, weight, 0, input + row * weight->dims[0]);
 }
 
 static bool read_chunks(calibration *c, const importance_options *options, error *err) {
@@ -67,10 +74,12 @@ static bool read_chunks(calibration *c, const importance_options *options, error
     size_t whole = c->text.tokens.count / (size_t)c->chunk_size;
     c->first_chunk = (size_t)options->first_chunk;
     if (whole <= c->first_chunk)
-        return fail(err, "%s: has %zu tokens, but chunks of %d need at least %zu; give more text, or a smaller -c%s",
-                    file_label(options->corpus_path), c->text.tokens.count, c->chunk_size,
-                    (c->first_chunk + 1) * (size_t)c->chunk_size, c->first_chunk ? " or --from-chunk" : "");
-    c->chunk_count = MIN(whole - c->first_chunk, options->max_chunks ? (size_t)options->max_chunks : SIZE_MAX);
+        return fail(
+            err, "%s: has %zu tokens, but chunks of %d need at least %zu; give more text, or a smaller -c%s",
+            file_label(options->corpus_path), c->text.tokens.count, c->chunk_size,
+            (c->first_chunk + 1) * (size_t)c->chunk_size, c->first_chunk ? " or --from-chunk" : "");
+    c->chunk_count =
+        MIN(whole - c->first_chunk, options->max_chunks ? (size_t)options->max_chunks : SIZE_MAX);
     return true;
 }
 
@@ -107,7 +116,7 @@ static bool run_chunk(calibration *c, size_t index, bool with_output, progress *
             .tokens = tokens + at,
             .outputs = c->counting,
             .output_count = with_output ? part.rows : 0,
-            .tap = &(tap){see_input, c},
+            .tap = &(tap){.see = see_input, .see_expert = see_row, .context = c},
         };
         batch_result result;
         if (!c->device->calls->run(c->device, &work, &result, err) ||
@@ -118,7 +127,8 @@ static bool run_chunk(calibration *c, size_t index, bool with_output, progress *
 }
 
 static bool run_chunks(calibration *c, bool with_output, error *err) {
-    progress job = {.label = "calibrating", .unit = "tokens", .total = c->chunk_count * (size_t)c->chunk_size};
+    progress job = {
+        .label = "calibrating", .unit = "tokens", .total = c->chunk_count * (size_t)c->chunk_size};
     bool ok = progress_set(&job, 0, err);
     for (size_t i = 0; ok && i < c->chunk_count; i++)
         ok = run_chunk(c, c->first_chunk + i, with_output, &job, err);
@@ -133,13 +143,21 @@ static bool store_sums(imatrix *out, const calibration *c, error *err) {
         const input_sums *sums = &c->sums[t - file->tensors];
         if (!sums->squares)
             continue;
-        imatrix_entry *entry = imatrix_add(out, t->name, t->dims[0], 1);
+        imatrix_entry *entry = imatrix_add(out, t->name, t->dims[0], t->dims[2]);
         if (!entry)
             return fail_memory(err);
-        entry->counts[0] = (float)sums->rows;
-        for (size_t column = 0; column < entry->columns; column++)
-            entry->sums[column] = (float)sums->squares[column];
-        if (!quant_all_finite(entry->sums, entry->columns))
+        size_t count = entry->columns * entry->matrices, unreached = 0;
+        for (size_t expert = 0; expert < entry->matrices; expert++) {
+            entry->counts[expert] = (float)sums->rows[expert];
+            unreached += !sums->rows[expert];
+        }
+        if (unreached)
+            log_line(LOG_WARN,
+                     "%s: the text never reached %zu of %zu experts; give more, or more varied, text",
+                     t->name, unreached, entry->matrices);
+        for (size_t k = 0; k < count; k++)
+            entry->sums[k] = (float)sums->squares[k];
+        if (!quant_all_finite(entry->sums, count))
             return fail(err,
                         "%s: the input of tensor %s is NaN or infinite; the weights are damaged, or need "
                         "--kv-type f32",

@@ -95,12 +95,17 @@ static bool time_runs(trial *t, int runs, speed *out, error *err) {
     return true;
 }
 
+/* Of a mixture, only the experts that one token uses count. */
 static void count_costs(const model *m, const backend *runner, const workload *load, speed *out) {
-    for (const tensor *t = m->file->tensors; t < m->file->tensors + m->file->tensor_count; t++)
+    double weights = (double)runner->weight_bytes;
+    for (const tensor *t = m->file->tensors; t < m->file->tensors + m->file->tensor_count; t++) {
+        double active = t->dims[2] > 1 ? m->shape.experts_used / (double)t->dims[2] : 1;
+        weights -= (1 - active) * (double)t->size;
         if (t->dim_count > 1 && strncmp(t->name, "blk.", 4) == 0)
-            out->operations += 2 * (double)t->dims[0] * (double)tensor_rows(t);
+            out->operations += 2 * active * (double)t->dims[0] * (double)tensor_rows(t);
+    }
     double cached = (load->depth + load->tokens / 2.0) * (double)runner->page_bytes / PAGE_TOKENS;
-    out->bytes = (double)runner->weight_bytes / load->users + cached;
+    out->bytes = weights / load->users + cached;
 }
 
 bool speed_measure(const model *m, backend *runner, const workload *load, int runs, speed *out, error *err) {

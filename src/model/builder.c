@@ -101,10 +101,22 @@ void emit_attention(builder *b, const char *projections, const char *output) {
 }
 
 void emit_ffn(builder *b, activation function) {
-    op next = on_stream(b, OP_FFN, SLOT_NORMED, SLOT_STREAM);
+    const tensor *router = find(b, "ffn_gate_inp", "weight");
+    op next = on_stream(b, router ? OP_EXPERTS : OP_FFN, SLOT_NORMED, SLOT_STREAM);
     next.add = true;
-    next.ffn =
-        (ffn_op){find_linear(b, "ffn_gate"), find_linear(b, "ffn_up"), find_linear(b, "ffn_down"), function};
+    if (router)
+        next.experts = (experts_op){
+            .router = router,
+            .gate = find(b, "ffn_gate_exps", "weight"),
+            .up = find(b, "ffn_up_exps", "weight"),
+            .down = find(b, "ffn_down_exps", "weight"),
+            .used = b->shape->experts_used,
+            .among_used = b->shape->shares_among_used,
+            .function = function,
+        };
+    else
+        next.ffn = (ffn_op){find_linear(b, "ffn_gate"), find_linear(b, "ffn_up"), find_linear(b, "ffn_down"),
+                            function};
     emit(b, next);
 }
 

@@ -32,7 +32,7 @@ static bool read_key(model_shape *shape, const json_t *object, const config_key 
 }
 
 static bool read_keys(model_shape *shape, const json_t *object, const config_key *keys, error *err) {
-    for (; keys->names; keys++)
+    for (; keys && keys->names; keys++)
         if (!read_key(shape, object, keys, err))
             return false;
     return true;
@@ -137,6 +137,7 @@ static bool read_shape(model_shape *shape, const json_t *config, error *err) {
     const family *fam = family_for_model_type(type, err);
     *shape = (model_shape){.family = fam};
     return fam && check_assumptions(fam, config, err) && read_keys(shape, config, fam->config, err) &&
+           read_keys(shape, config, fam->expert_config, err) &&
            (!fam->uses_rope || read_rope(shape, config, err)) && shape_complete(shape, err) &&
            read_windows(shape, config, err);
 }

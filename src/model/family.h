@@ -39,6 +39,8 @@ typedef struct model_shape {
     const family *family;
     int layers, width, ffn_width, vocabulary, context;
     int heads, kv_heads, head_size;
+    int experts, experts_used, expert_width; /* 0 in a dense model */
+    bool shares_among_used;                  /* see experts_op */
     float epsilon;
     bool tied; /* the embedding also serves as the output matrix */
     rope_settings rope;
@@ -48,7 +50,7 @@ typedef struct model_shape {
 
 /* One config.json key: its spellings, the field that it fills and transformers' default. */
 typedef struct config_key {
-    const char *names; /* separated by spaces */
+    const char *names; /* separated by spaces; with none, the fallback always holds */
     size_t offset;     /* in model_shape */
     enum {
         KEY_INT,
@@ -71,6 +73,8 @@ typedef enum extent {
     EXTENT_QUERIES,
     EXTENT_KEYS,
     EXTENT_QKV,
+    EXTENT_EXPERTS,
+    EXTENT_EXPERT_FFN,
 } extent;
 
 enum {
@@ -79,6 +83,7 @@ enum {
     RULE_UNLESS_TIED = 4,
     RULE_TRANSPOSED = 8,   /* the source stores {outputs, inputs} the other way round */
     RULE_INTERLEAVED = 16, /* GGUF orders each head's rows as rope pairs, the source as two halves */
+    RULE_EXPERTS = 32, /* GGUF stacks one matrix an expert; the source has one tensor each, numbered at '#' */
 };
 
 /* One module. Names leave out ".weight"; in a layer's table, also "blk.N." and the source's layer prefix. */
@@ -99,9 +104,9 @@ typedef struct builder builder;
 
 /* Lists are separated by spaces, and tables end with a zeroed row. */
 struct family {
-    const char *architecture; /* GGUF's general.architecture */
-    const char *model_types;  /* config.json's */
-    const config_key *config;
+    const char *architecture;                 /* GGUF's general.architecture */
+    const char *model_types;                  /* config.json's */
+    const config_key *config, *expert_config; /* the second is NULL in a dense family */
     const char *activations; /* the config values that name the activation which `emit_layer` uses */
     /* Config keys, as "key=value", with the one value that we implement. */
     const char *assumed;
@@ -116,7 +121,7 @@ struct family {
 
 /* NULL, with a message that lists what is supported, for a name that no family has. */
 const family *family_for_model_type(const char *name, error *err);
-const family *family_for_architecture(const char *name, error *err);
+const family *family_for_architecture(const char *name, bool has_experts, error *err);
 
 /* `path` names config.json in messages. */
 bool shape_from_config(model_shape *shape, const json_t *config, const char *path, error *err);
@@ -131,7 +136,8 @@ bool shape_complete(model_shape *shape, error *err);
 /* One tensor of a model's GGUF. */
 typedef struct tensor_spec {
     const char *name;
-    const char *sources[2]; /* the names that a checkpoint may give it; NULL for a generated tensor */
+    const char *sources[2]; /* a checkpoint's possible names for it, with '#' for an expert's number; NULL if
+                               generated */
     int dim_count;
     uint64_t dims[TENSOR_MAX_DIMS]; /* GGUF's: dims[0] is the row length; unused ones are 1 */
     bool optional;

@@ -12,7 +12,7 @@ static bool check_tensor(const tensor *t, const tensor_spec *spec, error *err) {
         return fail(err,
                     "tensor %s is %" PRIu64 " x %zu, but the metadata calls for %" PRIu64 " x %" PRIu64
                     "; convert the model again",
-                    t->name, t->dims[0], tensor_rows(t), spec->dims[0], spec->dims[1]);
+                    t->name, t->dims[0], tensor_rows(t), spec->dims[0], spec->dims[1] * spec->dims[2]);
     if (!quant_can_decode(t->type))
         return fail(err, "tensor %s has the type %s, which cannot hold weights", t->name, type_name(t->type));
     return true;

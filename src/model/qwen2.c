@@ -2,7 +2,8 @@
 #include "model/decoder.h"
 
 static const tensor_rule layer_tensors[] = {
-    DECODER_LAYER_TENSORS(RULE_BIAS, 0),
+    DECODER_ATTENTION_TENSORS(RULE_BIAS, 0),
+    DECODER_FFN_TENSORS,
     {0},
 };
 

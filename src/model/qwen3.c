@@ -2,7 +2,8 @@
 #include "model/decoder.h"
 
 static const tensor_rule layer_tensors[] = {
-    DECODER_LAYER_TENSORS(RULE_OPTIONAL_BIAS, 0),
+    DECODER_ATTENTION_TENSORS(RULE_OPTIONAL_BIAS, 0),
+    DECODER_FFN_TENSORS,
     {"attn_q_norm", "self_attn.q_norm", EXTENT_HEAD, EXTENT_NONE, 0},
     {"attn_k_norm", "self_attn.k_norm", EXTENT_HEAD, EXTENT_NONE, 0},
     {0},

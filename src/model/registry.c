@@ -4,17 +4,19 @@
 #include "model/words.h"
 
 extern const family llama_family, mistral_family, qwen2_family, qwen3_family, gpt2_family;
+extern const family mixtral_family, qwen3_moe_family;
 
-/* Where two share a GGUF architecture, the first one runs the file. */
+/* Where two share a GGUF architecture, the first one that agrees about experts runs the file. */
 static const family *const families[] = {
-    &llama_family, &mistral_family, &qwen2_family, &qwen3_family, &gpt2_family,
+    &llama_family, &mistral_family, &qwen2_family,     &qwen3_family,
+    &gpt2_family,  &mixtral_family, &qwen3_moe_family,
 };
 
-static const family *find(const char *name, bool in_gguf, error *err) {
+static const family *find(const char *name, bool in_gguf, bool has_experts, error *err) {
     char known[512] = "";
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         const char *names = in_gguf ? families[i]->architecture : families[i]->model_types;
-        if (has_word(names, name))
+        if (has_word(names, name) && (!in_gguf || has_experts == (families[i]->expert_config != NULL)))
             return families[i];
         if (!has_word(known, names))
             snprintf(known + strlen(known), sizeof known - strlen(known), "%s%s", i ? " " : "", names);
@@ -24,9 +26,9 @@ static const family *find(const char *name, bool in_gguf, error *err) {
 }
 
 const family *family_for_model_type(const char *name, error *err) {
-    return find(name, false, err);
+    return find(name, false, false, err);
 }
 
-const family *family_for_architecture(const char *name, error *err) {
-    return find(name, true, err);
+const family *family_for_architecture(const char *name, bool has_experts, error *err) {
+    return find(name, true, has_experts, err);
 }

@@ -15,6 +15,14 @@ static bool check_range(const char *what, int64_t value, int most, error *err) {
     return true;
 }
 
+static bool complete_experts(model_shape *s, error *err) {
+    s->expert_width = s->expert_width ? s->expert_width : s->ffn_width;
+    return check_range("the number of experts", s->experts, EXPERTS_MAX, err) &&
+           check_range("the number of experts a token", s->experts_used, MIN(s->experts, EXPERTS_MAX_USED),
+                       err) &&
+           check_range("an expert's size", s->expert_width, MODEL_MAX_WIDTH, err);
+}
+
 bool shape_complete(model_shape *s, error *err) {
     if (!check_range("the number of layers", s->layers, MODEL_MAX_LAYERS, err) ||
         !check_range("the hidden size", s->width, MODEL_MAX_WIDTH, err) ||
@@ -33,7 +41,8 @@ bool shape_complete(model_shape *s, error *err) {
         return fail(err, "%d heads cannot share %d key-value heads evenly", s->heads, s->kv_heads);
     if (!(s->epsilon >= 0 && s->epsilon <= 1))
         return fail(err, "the norms' epsilon is %g, but must be from 0 to 1", s->epsilon);
-    return !s->family->uses_rope || rope_complete(&s->rope, s->head_size, err);
+    return (!s->family->expert_config || complete_experts(s, err)) &&
+           (!s->family->uses_rope || rope_complete(&s->rope, s->head_size, err));
 }
 
 typedef enum key_use {
@@ -44,6 +53,7 @@ typedef enum key_use {
     WITH_SCALING,
     WITH_YARN,
     WITH_WINDOW,
+    WITH_EXPERTS,
 } key_use;
 
 /* A key under the architecture's name. */
@@ -67,6 +77,10 @@ static const shape_key keys[] = {
     {"attention.layer_norm_rms_epsilon", SHAPE_FIELD(epsilon), META_F32, WITH_RMS_NORM, true},
     {"attention.layer_norm_epsilon", SHAPE_FIELD(epsilon), META_F32, WITH_LAYER_NORM, true},
     {"attention.sliding_window", SHAPE_FIELD(window), META_U32, WITH_WINDOW, false},
+    {"expert_count", SHAPE_FIELD(experts), META_U32, WITH_EXPERTS, true},
+    {"expert_used_count", SHAPE_FIELD(experts_used), META_U32, WITH_EXPERTS, true},
+    {"expert_feed_forward_length", SHAPE_FIELD(expert_width), META_U32, WITH_EXPERTS, false},
+    {"expert_weights_norm", SHAPE_FIELD(shares_among_used), META_BOOL, WITH_EXPERTS, false},
     {"rope.dimension_count", SHAPE_FIELD(rope.dims), META_U32, WITH_ROPE, false},
     {"rope.freq_base", SHAPE_FIELD(rope.base), META_F32, WITH_ROPE, false},
     {"rope.scaling.factor", SHAPE_FIELD(rope.factor), META_F32, WITH_SCALING, false},
@@ -85,6 +99,7 @@ static bool is_used(const model_shape *s, key_use use) {
         [WITH_ROPE] = s->family->uses_rope,
         [WITH_SCALING] = s->rope.scaling == ROPE_LINEAR || s->rope.scaling == ROPE_YARN,
         [WITH_YARN] = s->rope.scaling == ROPE_YARN,
+        [WITH_EXPERTS] = s->family->expert_config != NULL,
         [WITH_WINDOW] = memchr(s->windowed, 1, sizeof s->windowed) != NULL,
     };
     return used[use];
@@ -155,7 +170,14 @@ static bool read_shape(model_shape *s, const metadata *meta, error *err) {
     const char *name = meta_get_string(meta, "general.architecture");
     if (!name)
         return fail(err, "the key general.architecture is missing, so this is not a model");
-    *s = (model_shape){.family = family_for_architecture(name, err), .vocabulary = 1, .rope.base = 10000};
+    key_text key;
+    int64_t experts = 0;
+    snprintf(key, sizeof key, "%.80s.expert_count", name);
+    meta_get_int(meta, key, &experts);
+    *s = (model_shape){.family = family_for_architecture(name, experts > 0, err),
+                       .vocabulary = 1,
+                       .shares_among_used = true,
+                       .rope.base = 10000};
     if (!s->family || !read_switches(s, meta, err))
         return false;
     for (const shape_key *row = keys; row < keys + COUNT_OF(keys); row++)
@@ -163,7 +185,6 @@ static bool read_shape(model_shape *s, const metadata *meta, error *err) {
             return false;
     if (!s->rope.original_context)
         s->rope.original_context = s->context;
-    key_text key;
     double ratio;
     if (s->rope.attention_factor == 0 &&
         meta_get_real(meta, full_key(s, "rope.scaling.attn_factor", key), &ratio))

@@ -21,6 +21,8 @@ static uint64_t extent_size(const model_shape *s, extent which) {
         [EXTENT_HEAD] = s->head_size,
         [EXTENT_QUERIES] = s->heads * s->head_size,
         [EXTENT_KEYS] = s->kv_heads * s->head_size,
+        [EXTENT_EXPERTS] = s->experts,
+        [EXTENT_EXPERT_FFN] = s->expert_width,
         [EXTENT_QKV] = (s->heads + 2 * s->kv_heads) * s->head_size,
     };
     return (uint64_t)sizes[which];
@@ -39,6 +41,8 @@ static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
         .transposed = is_matrix && rule->flags & RULE_TRANSPOSED,
         .interleaved_head = rule->flags & RULE_INTERLEAVED ? s->head_size : 0,
     };
+    if (rule->flags & RULE_EXPERTS)
+        spec.dims[spec.dim_count++] = (uint64_t)s->experts;
     const char *root = s->family->source_root;
     const char *source = arena_printf(l->mem, "%s%s%s.%s", root, l->source_prefix, rule->source, suffix);
     if (!spec.name || !source)

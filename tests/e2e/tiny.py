@@ -21,6 +21,8 @@ DECODER = {
 }
 GPT2 = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}
 
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "head_dim": 32}
+
 PLAIN_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 LLAMA3_ROPE = PLAIN_ROPE | {
     "rope_type": "llama3",
@@ -76,6 +78,9 @@ VARIANTS = {
         in_llama_cpp=False,
     ),
     "qwen3": Variant("qwen3", {"head_dim": 32, "tie_word_embeddings": True}, flat="k_norm.weight"),
+    "mixtral": Variant("mixtral", {"num_local_experts": 8}, {"num_experts_per_tok": 1}),
+    "qwen3-moe": Variant("qwen3_moe", EXPERTS | {"norm_topk_prob": True}, {"norm_topk_prob": False}),
+    "qwen3-moe-plain-shares": Variant("qwen3_moe", EXPERTS, {"norm_topk_prob": True}, in_llama_cpp=False),
     "gpt2": Variant("gpt2", flat="wpe.weight", base=GPT2),
     "gpt2-untied": Variant(
         "gpt2", {"tie_word_embeddings": False, "n_inner": 80}, flat="ln_2.bias", base=GPT2

@@ -104,6 +104,26 @@ static void add_norm(const maker *m, bool centered) {
     add_op(m, OP_NORM, SLOT_STREAM, width, SLOT_NORMED, width)->norm = make_norm(m, width, centered);
 }
 
+static const tensor *make_experts(const maker *m, int inputs, int outputs) {
+    tensor *t = random_tensor(m->mem, m->seed, m->recipe->type, inputs, outputs * m->recipe->experts);
+    t->dim_count = 3;
+    t->dims[1] = outputs;
+    t->dims[2] = m->recipe->experts;
+    return t;
+}
+
+static void add_experts(const maker *m, bool among_used) {
+    const program_recipe *r = m->recipe;
+    add_op(m, OP_EXPERTS, SLOT_NORMED, r->width, SLOT_STREAM, r->width)->experts = (experts_op){
+        .router = random_tensor(m->mem, m->seed, TYPE_F32, r->width, r->experts),
+        .gate = make_experts(m, r->width, r->ffn_width),
+        .up = make_experts(m, r->width, r->ffn_width),
+        .down = make_experts(m, r->ffn_width, r->width),
+        .used = 3,
+        .among_used = among_used,
+    };
+}
+
 static void add_layer(const maker *m, int layer) {
     const program_recipe *r = m->recipe;
     const int width = r->width, queries = r->heads * r->head_size, keys = r->kv_heads * r->head_size;
@@ -131,6 +151,10 @@ static void add_layer(const maker *m, int layer) {
     if (layer == r->layers - 1)
         add_op(m, OP_PICK, SLOT_STREAM, width, SLOT_STREAM, width);
     add_norm(m, odd);
+    if (r->experts && !odd) {
+        add_experts(m, layer == 0);
+        return;
+    }
     add_op(m, OP_FFN, SLOT_NORMED, width, SLOT_STREAM, width)->ffn =
         (ffn_op){.gate = odd ? (linear){0} : make_linear(m, width, r->ffn_width, false),
                  .up = make_linear(m, width, r->ffn_width, odd),

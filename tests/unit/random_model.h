@@ -16,6 +16,7 @@ typedef struct program_recipe {
     tensor_type type;
     int width, ffn_width, vocabulary, layers;
     int heads, kv_heads, head_size, window;
+    int experts; /* 0, or how many replace the even layers' FFN; a row uses three */
 } program_recipe;
 
 /* Even layers are like Qwen3's and odd ones like GPT-2's, so that every form of every op appears. */

@@ -104,23 +104,28 @@ static void check_same_bits(const program_recipe *recipe, cache_type cache) {
 
 static void quantized_weights_with_grouped_heads(void **state) {
     (void)state;
-    check_same_bits(&(program_recipe){TYPE_Q5_0, 64, 96, VOCABULARY, 2, 4, 1, 64, 70}, CACHE_F16);
+    check_same_bits(&(program_recipe){TYPE_Q5_0, 64, 96, VOCABULARY, 2, 4, 1, 64, 70, 0}, CACHE_F16);
 }
 
 static void float_weights_of_awkward_sizes(void **state) {
     (void)state;
-    check_same_bits(&(program_recipe){TYPE_BF16, 42, 50, VOCABULARY, 2, 6, 2, 10, 5}, CACHE_F32);
+    check_same_bits(&(program_recipe){TYPE_BF16, 42, 50, VOCABULARY, 2, 6, 2, 10, 5, 0}, CACHE_F32);
 }
 
 static void a_quantized_cache(void **state) {
     (void)state;
-    check_same_bits(&(program_recipe){TYPE_Q8_0, 32, 64, VOCABULARY, 2, 2, 2, 96, 0}, CACHE_Q8_0);
+    check_same_bits(&(program_recipe){TYPE_Q8_0, 32, 64, VOCABULARY, 2, 2, 2, 96, 0, 0}, CACHE_Q8_0);
+}
+
+static void a_mixture_of_experts(void **state) {
+    (void)state;
+    check_same_bits(&(program_recipe){TYPE_Q4_0, 32, 64, VOCABULARY, 3, 2, 1, 16, 0, 7}, CACHE_F16);
 }
 
 static void a_bad_batch_is_refused(void **state) {
     (void)state;
     backend *self =
-        start(random_program(&mem, &seed, &(program_recipe){TYPE_F32, 8, 8, VOCABULARY, 1, 1, 1, 8, 0}),
+        start(random_program(&mem, &seed, &(program_recipe){TYPE_F32, 8, 8, VOCABULARY, 1, 1, 1, 8, 0, 0}),
               CACHE_F16, 1);
     int32_t token = VOCABULARY, page = 0;
     segment part = {1, 0, &page};
@@ -141,6 +146,7 @@ int main(void) {
         cmocka_unit_test(quantized_weights_with_grouped_heads),
         cmocka_unit_test(float_weights_of_awkward_sizes),
         cmocka_unit_test(a_quantized_cache),
+        cmocka_unit_test(a_mixture_of_experts),
         cmocka_unit_test(a_bad_batch_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

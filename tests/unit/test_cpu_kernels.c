@@ -44,7 +44,9 @@ static float *run_matmul(const kernels *tier, const tensor *weights, const float
                  .floats = ARENA_NEW(&mem, float_block, rows * m.blocks)};
     projection part = {&m, bias};
     float *out = random_floats(&mem, &seed, (size_t)rows * m.rows, 1);
-    operand_begin(&x, rows, &part, 1);
+    row_plan plan = {.strips = ARENA_NEW(&mem, strip, rows)};
+    row_plan_add(&plan, rows, 0);
+    operand_begin(&x, &plan, &part, 1);
     operand_fill(&cpu, &x, in, (int)weights->dims[0], NULL, NULL);
     matmul_run(&cpu, &x, &part, 1, out, m.rows, false);
     pool_destroy(cpu.workers);

@@ -304,7 +304,7 @@ static void taps_and_hidden_states_match(void **state) {
     for (int i = 0; i < 2; i++) {
         runner *r = i ? &both->cpu : &both->gpu;
         batch *work = next_batch(r, (int[SEQUENCES]){2}, 1);
-        work->tap = &(tap){record, &seen[i]};
+        work->tap = &(tap){.see = record, .context = &seen[i]};
         work->wants_hidden = true;
         hidden[i] = run(r, work).hidden;
     }

@@ -17,31 +17,60 @@ enum {
     MOST_PAGES = 1 << 16, /* by default: four million tokens */
 };
 
-static void add_projection(cpu_backend *self, step *s, const linear *part) {
-    if (!part->weight)
-        return;
-    matrix *m = &self->matrices[self->matrix_count++];
-    self->packed_bytes += matrix_plan(m, part->weight, self->cpu.tier);
-    self->base.weight_bytes += part->weight->size;
-    s->parts[s->part_count++] = (projection){m, part->bias};
+/* The matrices that an op multiplies by, in the order of a step's parts. */
+static int list_linears(const op *o, linear out[4]) {
+    int count = 0;
+    for (; o->kind == OP_MATMUL && count < o->matmul.part_count; count++)
+        out[count] = o->matmul.parts[count];
+    if (o->kind == OP_FFN) {
+        if (o->ffn.gate.weight)
+            out[count++] = o->ffn.gate;
+        out[count++] = o->ffn.up;
+        out[count++] = o->ffn.down;
+    } else if (o->kind == OP_EXPERTS) {
+        const tensor *weights[] = {o->experts.router, o->experts.gate, o->experts.up, o->experts.down};
+        for (; count < 4; count++)
+            out[count] = (linear){weights[count], NULL};
+    }
+    return count;
+}
+
+static projection add_projection(cpu_backend *self, const linear *part) {
+    const tensor *whole = part->weight;
+    projection added = {&self->matrices[self->matrix_count], part->bias};
+    for (size_t expert = 0, size = whole->size / whole->dims[2]; expert < whole->dims[2]; expert++) {
+        tensor *view = &self->views[self->matrix_count];
+        *view = *whole;
+        view->dims[2] = 1;
+        view->size = size;
+        view->data = (const uint8_t *)whole->data + expert * size;
+        view->offset += expert * size;
+        self->packed_bytes += matrix_plan(&self->matrices[self->matrix_count++],
+                                          whole->dims[2] > 1 ? view : whole, self->cpu.tier);
+    }
+    self->base.weight_bytes += whole->size;
+    return added;
 }
 
 static bool plan_steps(cpu_backend *self, error *err) {
-    size_t count = (size_t)self->prog->op_count;
-    self->steps = calloc(count, sizeof *self->steps);
-    self->matrices = calloc(count * MATMUL_MAX_PARTS, sizeof *self->matrices);
-    if (!self->steps || !self->matrices)
+    const program *prog = self->prog;
+    linear linears[4];
+    size_t matrices = 1;
+    for (int i = 0; i < prog->op_count; i++)
+        for (int part = list_linears(&prog->ops[i], linears); part-- > 0;)
+            matrices += linears[part].weight->dims[2];
+    self->steps = calloc((size_t)prog->op_count + 1, sizeof *self->steps);
+    self->matrices = calloc(matrices, sizeof *self->matrices);
+    self->views = calloc(matrices, sizeof *self->views);
+    if (!self->steps || !self->matrices || !self->views)
         return fail_memory(err);
-    for (size_t i = 0; i < count; i++) {
-        const op *o = &self->prog->ops[i];
+    for (int i = 0; i < prog->op_count; i++) {
+        const op *o = &prog->ops[i];
         step *s = &self->steps[i];
-        for (int part = 0; o->kind == OP_MATMUL && part < o->matmul.part_count; part++)
-            add_projection(self, s, &o->matmul.parts[part]);
-        if (o->kind == OP_FFN) {
-            add_projection(self, s, &o->ffn.gate);
-            add_projection(self, s, &o->ffn.up);
-            add_projection(self, s, &o->ffn.down);
-        } else if (o->kind == OP_ATTENTION) {
+        s->part_count = list_linears(o, linears);
+        for (int part = 0; part < s->part_count; part++)
+            s->parts[part] = add_projection(self, &linears[part]);
+        if (o->kind == OP_ATTENTION) {
             s->cache_offset = self->base.page_bytes;
             self->base.page_bytes += 2 * (size_t)o->attention.kv_heads *
                                      cache_layout_for(self->cache_type, o->attention.head_size).array_bytes;
@@ -60,22 +89,30 @@ static void *take(cpu_backend *self, size_t count, size_t size) {
 static void lay_out_scratch(cpu_backend *self) {
     const program *prog = self->prog;
     size_t rows = (size_t)self->base.max_rows, outputs = (size_t)self->base.max_outputs;
-    size_t threads = (size_t)pool_size(self->cpu.workers), blocks = 0, pairs = 0, attention = 0;
+    size_t threads = (size_t)pool_size(self->cpu.workers), blocks = 0, pairs = 0, attention = 0, routes = 0;
     for (size_t i = 0; i < self->matrix_count; i++)
         blocks = MAX(blocks, (size_t)self->matrices[i].blocks);
     for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++) {
         if (o->kind == OP_ATTENTION) {
             pairs = MAX(pairs, o->attention.turn ? (size_t)o->attention.turn->pairs : 0);
             attention = MAX(attention, attention_scratch(&o->attention));
+        } else if (o->kind == OP_EXPERTS) {
+            routes = MAX(routes, rows * o->experts.used);
         }
     }
+    size_t operand_blocks = MAX(rows, routes) * blocks;
     self->scratch_bytes = 0;
     for (int i = 0; i < SLOT_COUNT; i++)
         self->slots[i] =
             take(self, (i == SLOT_LOGITS ? outputs : rows) * MAX(prog->slot_widths[i], prog->width),
                  sizeof(float));
-    self->input.int8s = take(self, rows * blocks, sizeof(int8_block));
-    self->hidden.int8s = take(self, rows * blocks, sizeof(int8_block));
+    self->input.int8s = take(self, operand_blocks, sizeof(int8_block));
+    self->hidden.int8s = take(self, operand_blocks, sizeof(int8_block));
+    self->dense.strips = take(self, rows, sizeof(strip));
+    self->routes.plan.strips = take(self, routes, sizeof(strip));
+    self->routes.choices = take(self, routes, sizeof(route));
+    self->routes.sources = take(self, routes, sizeof(int32_t));
+    self->expert_outputs = take(self, routes * MAX(prog->width, EXPERTS_MAX), sizeof(float));
     self->positions = take(self, rows, sizeof(int32_t));
     self->turns = take(self, rows * 2 * pairs, sizeof(float));
     self->blocks = take(self, rows, sizeof(query_block));
@@ -83,9 +120,9 @@ static void lay_out_scratch(cpu_backend *self) {
     self->stored_row = take(self, (size_t)prog->width, sizeof(float));
     self->draw_scratch = take(self, threads * prog->vocabulary, sizeof(float));
     self->drawn = take(self, outputs, sizeof(int32_t));
-    self->input.floats = take(self, rows * blocks, sizeof(float_block));
-    self->hidden.floats = take(self, rows * blocks, sizeof(float_block));
-    self->hidden_copy = take(self, rows * blocks, sizeof(float_block));
+    self->input.floats = take(self, operand_blocks, sizeof(float_block));
+    self->hidden.floats = take(self, operand_blocks, sizeof(float_block));
+    self->hidden_copy = take(self, operand_blocks, sizeof(float_block));
 }
 
 /* By default the cache may grow into half of the memory that the weights leave, or up to nine tenths of it if
@@ -161,6 +198,7 @@ static void destroy(backend *base) {
     system_free_pages(self->cache, cache_bytes(self));
     free(self->steps);
     free(self->matrices);
+    free(self->views);
     free(self);
 }
 

@@ -16,17 +16,19 @@ static bool reads_int8s(const matrix *m) {
     return quant_unpacker(m->source->type) != NULL;
 }
 
-void operand_begin(operand *x, int rows, const projection *readers, int count) {
-    x->rows = rows;
+void row_plan_add(row_plan *plan, int rows, int expert) {
+    int length = rows ? ROUND_UP(CEIL_DIV(rows, CEIL_DIV(rows, STRIP)), 4) : 0;
+    for (int done = 0; done < rows; done += length)
+        plan->strips[plan->strip_count++] = (strip){plan->rows + done, MIN(length, rows - done), expert};
+    plan->rows += rows;
+}
+
+void operand_begin(operand *x, const row_plan *plan, const projection *readers, int count) {
+    x->plan = plan;
     x->blocks = readers->weights->blocks;
-    x->strip_rows = ROUND_UP(CEIL_DIV(rows, CEIL_DIV(rows, STRIP)), 4);
     x->has_int8s = x->has_floats = false;
     for (int i = 0; i < count; i++)
         *(reads_int8s(readers[i].weights) ? &x->has_int8s : &x->has_floats) = true;
-}
-
-static int strip_length(const operand *x, int first_row) {
-    return MIN(x->strip_rows, x->rows - first_row);
 }
 
 /* Stores `count` blocks of values at index `at` and every `stride` after it. */
@@ -51,14 +53,18 @@ static void fill_rows(void *context, size_t task, int worker) {
     (void)worker;
     const filling *job = context;
     const operand *x = job->x;
-    for (int row = (int)task * FILL_ROWS; row < MIN((int)(task + 1) * FILL_ROWS, x->rows); row++) {
-        const float *values = job->in + (size_t)row * job->width;
+    const row_plan *plan = x->plan;
+    const strip *within = plan->strips;
+    for (int row = (int)task * FILL_ROWS; row < MIN((int)(task + 1) * FILL_ROWS, plan->rows); row++) {
+        while (row >= within->first + within->rows)
+            within++;
+        const float *values = job->in + (size_t)(plan->sources ? plan->sources[row] : row) * job->width;
         if (job->how) {
             job->tier->normalize(values, job->normed + (size_t)row * job->width, job->width, job->how);
             values = job->normed + (size_t)row * job->width;
         }
-        int first = row - row % x->strip_rows, whole = job->width / BLOCK;
-        size_t at = (size_t)first * x->blocks + (row - first), stride = (size_t)strip_length(x, first);
+        int whole = job->width / BLOCK;
+        size_t at = (size_t)within->first * x->blocks + (row - within->first), stride = (size_t)within->rows;
         operand_store(job->tier, x, values, whole, at, stride);
         if (whole < x->blocks) {
             float padded[BLOCK] = {0};
@@ -71,7 +77,7 @@ static void fill_rows(void *context, size_t task, int worker) {
 void operand_fill(const cpu_context *cpu, operand *x, const float *in, int width, const norm *how,
                   float *normed) {
     filling job = {cpu->tier, x, in, width, how, normed};
-    pool_run(cpu->workers, (size_t)CEIL_DIV(x->rows, FILL_ROWS), fill_rows, &job);
+    pool_run(cpu->workers, (size_t)CEIL_DIV(x->plan->rows, FILL_ROWS), fill_rows, &job);
 }
 
 /* For the types without a tile: decodes a piece of the panel at a time, and runs the f32 tile on that. */
@@ -104,11 +110,11 @@ static int panel_width(const matrix *m, int panel) {
     return MIN(PANEL, m->rows - panel * PANEL);
 }
 
-static void compute_tile(const kernels *tier, const operand *x, int first_row, const projection *part,
+static void compute_tile(const kernels *tier, const operand *x, const strip *piece, const projection *part,
                          int panel, tile_sums sums) {
-    const matrix *m = part->weights;
-    int rows = strip_length(x, first_row);
-    size_t at = (size_t)first_row * x->blocks;
+    const matrix *m = part->weights + piece->expert;
+    int rows = piece->rows;
+    size_t at = (size_t)piece->first * x->blocks;
     memset(sums, 0, rows * sizeof *sums);
     for (int row = 0; part->bias && row < rows; row++)
         memcpy(sums[row], part->bias + panel * PANEL, panel_width(m, panel) * sizeof(float));
@@ -127,7 +133,7 @@ typedef struct sweep {
     const operand *x;
     const projection *parts;
     int part_count, panels, threads;
-    void (*visit)(const struct sweep *job, int first_row, int panel);
+    void (*visit)(const struct sweep *job, const strip *piece, int panel);
     float *out;
     int width;
     bool add;
@@ -142,7 +148,7 @@ static size_t run_length(size_t left, int threads) {
 }
 
 static size_t tile_count(const sweep *job) {
-    return (size_t)CEIL_DIV(job->x->rows, job->x->strip_rows) * job->panels;
+    return (size_t)job->x->plan->strip_count * job->panels;
 }
 
 static void sweep_run(void *context, size_t task, int worker) {
@@ -154,7 +160,7 @@ static void sweep_run(void *context, size_t task, int worker) {
     size_t length = run_length(count - first, job->threads);
     first += task % job->threads * length;
     for (size_t tile = first; tile < MIN(first + length, count); tile++)
-        job->visit(job, (int)(tile / job->panels) * job->x->strip_rows, (int)(tile % job->panels));
+        job->visit(job, &job->x->plan->strips[tile / job->panels], (int)(tile % job->panels));
 }
 
 static void sweep_all(const cpu_context *cpu, sweep *job) {
@@ -176,18 +182,18 @@ ALWAYS_INLINE void put_sums(float *restrict out, const float *restrict sums, int
         out[i] += sums[i];
 }
 
-static void visit_plain(const sweep *job, int first_row, int panel) {
+static void visit_plain(const sweep *job, const strip *piece, int panel) {
     const projection *part = job->parts;
-    float *out = job->out + (size_t)first_row * job->width;
+    float *out = job->out + (size_t)piece->first * job->width;
     for (; panel >= part->weights->panels; part++) {
         panel -= part->weights->panels;
         out += part->weights->rows;
     }
     _Alignas(64) tile_sums sums;
-    compute_tile(job->tier, job->x, first_row, part, panel, sums);
+    compute_tile(job->tier, job->x, piece, part, panel, sums);
     int count = panel_width(part->weights, panel);
     out += panel * PANEL;
-    for (int row = 0; row < strip_length(job->x, first_row); row++, out += job->width) {
+    for (int row = 0; row < piece->rows; row++, out += job->width) {
         if (count == PANEL) /* a constant count is vectorized */
             put_sums(out, sums[row], PANEL, job->add);
         else
@@ -203,17 +209,17 @@ void matmul_run(const cpu_context *cpu, const operand *x, const projection *part
     sweep_all(cpu, &job);
 }
 
-static void visit_activated(const sweep *job, int first_row, int panel) {
+static void visit_activated(const sweep *job, const strip *piece, int panel) {
     _Alignas(64) tile_sums sums[2];
-    int rows = strip_length(job->x, first_row);
+    int rows = piece->rows;
     for (int i = 0; i < job->part_count; i++)
-        compute_tile(job->tier, job->x, first_row, &job->parts[i], panel, sums[i]);
+        compute_tile(job->tier, job->x, piece, &job->parts[i], panel, sums[i]);
     float *values = (float *)sums[0];
     job->tier->activate(values, job->part_count > 1 ? (float *)sums[1] : NULL, rows * PANEL, job->function);
     operand_store(job->tier, job->hidden, values, rows,
-                  (size_t)first_row * job->panels + (size_t)panel * rows, 1);
+                  (size_t)piece->first * job->panels + (size_t)panel * rows, 1);
     for (int row = 0; job->out && row < rows; row++)
-        put_sums(job->out + (size_t)(first_row + row) * job->width + panel * PANEL, sums[0][row],
+        put_sums(job->out + (size_t)(piece->first + row) * job->width + panel * PANEL, sums[0][row],
                  panel_width(job->parts->weights, panel), false);
 }
 

@@ -10,21 +10,38 @@ typedef struct cpu_context {
     pool *workers;
 } cpu_context;
 
-/* A matmul's input, in the forms that its tiles read: strips of rows, each [block][row]. */
+/* Up to STRIP neighbouring rows that meet the same weights. */
+typedef struct strip {
+    int first, rows;
+    int expert; /* 0 in a dense layer */
+} strip;
+
+/* How the rows of a matmul's input are cut into strips. */
+typedef struct row_plan {
+    strip *strips; /* with room for one a row */
+    int strip_count, rows;
+    const int32_t *sources; /* the row of the slot that each is read from; NULL if they are in order */
+} row_plan;
+
+/* Appends rows, in strips of about equal length. */
+void row_plan_add(row_plan *plan, int rows, int expert);
+
+/* A matmul's input, in the forms that its tiles read: strip after strip, each [block][row]. */
 typedef struct operand {
     int8_block *int8s;   /* room for the largest input */
     float_block *floats; /* likewise */
     bool has_int8s, has_floats;
-    int rows, blocks, strip_rows;
+    const row_plan *plan;
+    int blocks;
 } operand;
 
 typedef struct projection {
-    const matrix *weights;
-    const float *bias; /* or NULL */
+    const matrix *weights; /* one an expert */
+    const float *bias;     /* or NULL */
 } projection;
 
-/* Readies an operand for `rows` rows of input to these projections. */
-void operand_begin(operand *x, int rows, const projection *readers, int count);
+/* Readies an operand for input to these projections. */
+void operand_begin(operand *x, const row_plan *plan, const projection *readers, int count);
 /* Fills it from rows of `width` values. With a norm, the normed rows are what goes in, and to `normed`. */
 void operand_fill(const cpu_context *cpu, operand *x, const float *in, int width, const norm *how,
                   float *normed);

@@ -52,7 +52,9 @@ static void show_tap(pass *p, const projection *readers, int count, const float 
 static void prepare_input(pass *p, const op *o, const projection *readers, int count) {
     cpu_backend *self = p->self;
     const op *n = p->deferred;
-    operand_begin(&self->input, p->rows, readers, count);
+    self->dense = (row_plan){.strips = self->dense.strips};
+    row_plan_add(&self->dense, p->rows, 0);
+    operand_begin(&self->input, &self->dense, readers, count);
     operand_fill(&self->cpu, &self->input, self->slots[n ? n->in : o->in], o->in_width, n ? &n->norm : NULL,
                  self->slots[o->in]);
     p->deferred = NULL;
@@ -61,7 +63,8 @@ static void prepare_input(pass *p, const op *o, const projection *readers, int c
 
 static void normalize(pass *p, const op *o, const op *next) {
     cpu_backend *self = p->self;
-    if (next && (next->kind == OP_MATMUL || next->kind == OP_FFN) && next->in == o->out) {
+    if (next && (next->kind == OP_MATMUL || next->kind == OP_FFN || next->kind == OP_EXPERTS) &&
+        next->in == o->out) {
         p->deferred = o;
         return;
     }
@@ -83,12 +86,49 @@ static void ffn(pass *p, const op *o, const step *s) {
     prepare_input(p, o, s->parts, s->part_count - 1);
     if (p->rows == 0)
         return;
-    operand_begin(&self->hidden, p->rows, down, 1);
+    operand_begin(&self->hidden, &self->dense, down, 1);
     matmul_activate(&self->cpu, &self->input, s->parts, s->part_count - 1, o->ffn.function, &self->hidden,
                     p->work->tap ? self->hidden_copy : NULL);
     show_tap(p, down, 1, self->hidden_copy);
     if (p->rows > 0)
         matmul_run(&self->cpu, &self->hidden, down, 1, self->slots[o->out], o->out_width, o->add);
+}
+
+static void show_routes(const pass *p, const op *o) {
+    const cpu_backend *self = p->self;
+    const tap *watcher = p->work->tap;
+    const experts_op *e = &o->experts;
+    for (int i = 0; i < p->rows * e->used; i++) {
+        const route *r = &self->routes.choices[i];
+        const float *input = self->slots[o->in] + (size_t)(i / e->used) * o->in_width;
+        watcher->see_expert(watcher->context, e->gate, r->expert, input);
+        watcher->see_expert(watcher->context, e->up, r->expert, input);
+        watcher->see_expert(watcher->context, e->down, r->expert,
+                            self->hidden_copy + r->place * e->down->dims[0]);
+    }
+}
+
+/* Rows are grouped by expert, so each chosen expert is read once and the others not at all. */
+static void experts(pass *p, const op *o, const step *s) {
+    cpu_backend *self = p->self;
+    const projection *router = &s->parts[0], *gate_and_up = &s->parts[1], *down = &s->parts[3];
+    const row_plan *plan = &self->routes.plan;
+    bool tapped = p->work->tap && p->work->tap->see_expert;
+    prepare_input(p, o, router, 1);
+    if (p->rows == 0)
+        return;
+    matmul_run(&self->cpu, &self->input, router, 1, self->expert_outputs, router->weights->rows, false);
+    routing_choose(&self->routes, self->cpu.workers, &o->experts, self->expert_outputs, p->rows);
+    operand_begin(&self->input, plan, gate_and_up, 2);
+    operand_fill(&self->cpu, &self->input, self->slots[o->in], o->in_width, NULL, NULL);
+    operand_begin(&self->hidden, plan, down, 1);
+    matmul_activate(&self->cpu, &self->input, gate_and_up, 2, o->experts.function, &self->hidden,
+                    tapped ? self->hidden_copy : NULL);
+    if (tapped)
+        show_routes(p, o);
+    matmul_run(&self->cpu, &self->hidden, down, 1, self->expert_outputs, o->out_width, false);
+    routing_combine(&self->routes, self->cpu.workers, &o->experts, self->expert_outputs, self->slots[o->out],
+                    p->rows);
 }
 
 static void attention(pass *p, const op *o, const step *s) {
@@ -150,6 +190,9 @@ static bool run_ops(pass *p, error *err) {
             break;
         case OP_FFN:
             ffn(p, o, s);
+            break;
+        case OP_EXPERTS:
+            experts(p, o, s);
             break;
         case OP_PICK:
             pick(p, o);

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/routing.h"
 
 /* What the backend adds to one op. */
 typedef struct step {
-    projection parts[MATMUL_MAX_PARTS]; /* for an FFN: the gate if there is one, up, down */
+    projection parts[4]; /* for an FFN: the router and the gate if there are any, up, down */
     int part_count;
     size_t cache_offset; /* attention: within a page */
 } step;
@@ -17,11 +18,15 @@ typedef struct cpu_backend {
     cache_type cache_type;
     step *steps;
     matrix *matrices;
+    tensor *views; /* for each matrix: its part of a stored tensor */
     size_t matrix_count;
 
     uint8_t *weights, *cache, *scratch; /* three regions of pages; the rest lies in the last */
     size_t packed_bytes, scratch_bytes;
     float *slots[SLOT_COUNT];
+    row_plan dense;
+    routing routes;
+    float *expert_outputs; /* the router's, then one row a route */
     operand input, hidden;
     float *hidden_copy; /* touched only for a tap */
     int32_t *positions;

@@ -1,0 +1,23 @@
+/* Sending rows to their experts, and adding up what comes back. */
+#pragma once
+
+#include "backend/cpu/matmul.h"
+
+typedef struct route {
+    int expert;
+    int place; /* among the rows once they are grouped by expert */
+    float share;
+} route;
+
+/* Each array has room for one item a route. */
+typedef struct routing {
+    route *choices; /* [row][rank] */
+    int32_t *sources;
+    row_plan plan;
+} routing;
+
+/* `scores` is the router's output. */
+void routing_choose(routing *r, pool *workers, const experts_op *spec, const float *scores, int rows);
+/* `outputs` has one row a route, in the plan's order. */
+void routing_combine(const routing *r, pool *workers, const experts_op *spec, const float *outputs,
+                     float *stream, int rows);
