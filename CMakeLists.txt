@@ -28,7 +28,7 @@ add_compile_definitions(_GNU_SOURCE _DARWIN_C_SOURCE INGOT_VERSION="${PROJECT_VE
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET libcurl libmicrohttpd jansson>=2.14 libcrypto libpcre2-8
+pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET libcurl libmicrohttpd jansson>=2.13 libcrypto libpcre2-8
                   libutf8proc)
 pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 

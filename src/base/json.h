@@ -1,7 +1,7 @@
 /* JSON in and out. Values are Jansson's; parsing and printing go through here, because real input holds what
  * Jansson refuses:
  *   an integer past 64 bits       becomes a real
- *   \u0000                        is kept, in keys too (use the length-taking accessors)
+ *   \u0000                        is kept, in keys too (see json_keys.h)
  *   a lone surrogate              becomes U+FFFD
  *   NaN, Infinity (files only)    become null and the largest finite real */
 #pragma once
@@ -9,6 +9,7 @@
 #include <jansson.h>
 
 #include "base/buffer.h"
+#include "base/json_keys.h"
 
 enum {
     JSON_DEPTH_LIMIT = 128,

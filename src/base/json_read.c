@@ -142,7 +142,7 @@ static json_t *parse(const char *text, size_t size, const char *name, bool pytho
                     cause.column, cause.text);
     }
     buffer_free(&r.out);
-    if (!value || !r.has_stand_in)
+    if (!value || !r.has_stand_in || !JSON_KEYS_HOLD_NUL)
         return value;
     json_t *restored = restore_keys(value);
     json_decref(value);

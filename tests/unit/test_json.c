@@ -24,7 +24,8 @@ static void accepts_what_jansson_refuses(void **state) {
     assert_rewritten("[1000000000000000019884624838656, 9223372036854775807, -9223372036854775809]",
                      "[1e+30,9223372036854775807,-9.223372036854776e+18]");
     assert_rewritten("{\"a\\u0000b\" : [\"\\u0000\", {\"\\u0000\": 1}]}",
-                     "{\"a\\u0000b\":[\"\\u0000\",{\"\\u0000\":1}]}");
+                     JSON_KEYS_HOLD_NUL ? "{\"a\\u0000b\":[\"\\u0000\",{\"\\u0000\":1}]}"
+                                        : "{\"a\ufdd0\ufdefb\":[\"\\u0000\",{\"\ufdd0\ufdef\":1}]}");
     assert_rewritten("\"\\ud83d \\ude00 \\ud83d\\ude00 \\\\ud83d\"",
                      "\"\ufffd \ufffd \U0001F600 \\\\ud83d\"");
 }
