@@ -68,6 +68,12 @@ static grammar *compile(const grammar_arguments *args, error *err) {
                 "give one of --schema, --json-schema, --json-object, --gbnf, --grammar and --regex");
         return NULL;
     }
+    const char *rules_file = args->schema_file ? args->schema_file : args->gbnf_file;
+    if (rules_file && !strcmp(rules_file, "-") && !args->file) {
+        fail_as(err, ERROR_USAGE,
+                "standard input can't hold both the rules and the text; give the text with --file");
+        return NULL;
+    }
     if (args->regex)
         return grammar_from_regex(args->regex, strlen(args->regex), err);
     if (args->gbnf)

@@ -3,7 +3,8 @@
  *   "texts"   a list of texts; "accepted" says which are
  *   "tokens"  a list of token lists, each followed with a mask before every token, as in decoding;
  *             gives "accepted", and "mask_seconds" for each mask
- *   "walks"   a number of random texts to draw through the masks; "walks" has those that finished
+ *   "walks"   a number of random texts to draw through the masks; "walks" has those that finished.
+ *             Now and then a walk takes one of the "hints" whole, as chance would never spell a name.
  * "compile_seconds" includes making a matcher. A refusal gives only "error". */
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,7 +16,7 @@
 #include "text/grammar/matcher.h"
 
 enum {
-    WALK_LIMIT = 1500,
+    WALK_LIMIT = 800,
 };
 
 static error err;
@@ -92,11 +93,23 @@ static int32_t draw(uint64_t *seed) {
     return word * 64 + __builtin_ctzll(bits);
 }
 
+static void try_hint(matcher *m, const json_t *hints, uint64_t *seed, buffer *text) {
+    for (size_t i = 0, count = json_array_size(hints), first = random_next(seed); i < count; i++) {
+        const json_t *hint = json_array_get(hints, (first % count + i) % count);
+        if (matcher_accept_bytes(m, json_string_value(hint), json_string_length(hint), NULL, NULL)) {
+            buffer_append(text, json_string_value(hint), json_string_length(hint));
+            return;
+        }
+    }
+}
+
 /* A dead end, or a mask that disagrees with accepting, stops the program. */
-static void walk(grammar *rules, uint64_t seed, json_t *walks) {
+static void walk(grammar *rules, const json_t *hints, uint64_t seed, json_t *walks) {
     matcher *m = start(rules);
     buffer text = {0};
     for (int step = 0; step < WALK_LIMIT; step++) {
+        if (random_next(&seed) % 2)
+            try_hint(m, hints, &seed, &text);
         check(matcher_fill_mask(m, mask, &err));
         int32_t id = draw(&seed);
         check(matcher_accept_token(m, id, &err));
@@ -130,7 +143,7 @@ static json_t *answer(const json_t *job) {
     json_array_foreach (json_member(job, "tokens"), i, input)
         json_array_append_new(accepted, json_boolean(accepts_tokens(rules, input, seconds)));
     for (json_int_t seed = 0; seed < json_integer_value(json_member(job, "walks")); seed++)
-        walk(rules, mix64((uint64_t)seed), walks);
+        walk(rules, json_member(job, "hints"), mix64((uint64_t)seed), walks);
     json_t *result = json_pack("{sf so so so ss}", "compile_seconds", compiling, "accepted", accepted,
                                "mask_seconds", seconds, "walks", walks, "dropped", buffer_text(&dropped));
     buffer_free(&dropped);

@@ -314,7 +314,7 @@ static bool *find_matches(term_store *store, term first, bool any_text) {
     bool *known = calloc(count, sizeof *known), changed = budget_got(&store->cost, known != NULL);
     for (term t = 0; known && t < first; t++)
         known[t] = any_text ? t != TERM_DEAD : term_nullable(store, t);
-    while (changed && budget_spend(&store->cost, (count - first) / 8)) {
+    while (changed && budget_spend(&store->cost, (count - first) / 2)) {
         changed = false;
         for (term t = first; t < count; t++)
             if (!known[t] && has_match(store, t, known, any_text))

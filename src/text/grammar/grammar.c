@@ -12,8 +12,8 @@
 #include "text/grammar/schema/schema.h"
 
 enum {
-    PIECE_WORK = 12 << 20,
-    GRAMMAR_WORK = 32 << 20,
+    PIECE_WORK = 8 << 20,
+    GRAMMAR_WORK = 24 << 20,
     RESERVE_WORK = 1 << 15, /* so that small pieces, such as a fallback, fit whatever came before */
 };
 

@@ -105,6 +105,7 @@ typedef struct node {
 
 typedef enum memo_kind {
     MEMO_OWN_SHAPE,
+    MEMO_CONSTANT,
     MEMO_ENUM,
     MEMO_WHOLE_REGEX,
     MEMO_PATTERN,
@@ -199,7 +200,7 @@ bool schema_constrains(const json_t *schema);
 const shape *schema_own_shape(compiler *c, const json_t *schema);
 /* Objects that have all the names of a JSON array, and every other type. */
 shape shape_requiring(compiler *c, const json_t *names);
-shape constant_shape(compiler *c, const json_t *value);
+shape_list constant_shapes(compiler *c, const json_t *value);
 shape_list enum_shapes(compiler *c, const json_t *values);
 
 /* expand.c */

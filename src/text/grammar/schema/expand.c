@@ -70,11 +70,7 @@ static bool may_subtract(step at) {
 }
 
 static shape_list constants_of(step at) {
-    if (at.keyword[0] == 'e')
-        return enum_shapes(at.c, at.value);
-    shape_list one = {0};
-    shapes_add(at.c, &one, constant_shape(at.c, at.value));
-    return one;
+    return strcmp(at.keyword, "enum") ? constant_shapes(at.c, at.value) : enum_shapes(at.c, at.value);
 }
 
 static shape_list admit_constants(step at, shape_list list) {
@@ -123,6 +119,18 @@ static shape_list admit_one(step at, shape_list list) {
     shape_list found = {0};
     for (size_t i = 0; i < json_array_size(at.value); i++)
         shapes_append(at.c, &found, deny_others(at, admit(at, list, json_array_get(at.value, i)), i));
+    return found;
+}
+
+/* No alternative holds, or two do. */
+static shape_list deny_one(step at, shape_list list) {
+    shape_list found = {0};
+    shapes_append(at.c, &found, deny_any(at, list));
+    for (size_t i = 1; i < json_array_size(at.value); i++) {
+        shape_list first = admit(at, list, json_array_get(at.value, i));
+        for (size_t j = 0; j < i && first.count && !at.c->cost->spent; j++)
+            shapes_append(at.c, &found, admit(at, first, json_array_get(at.value, j)));
+    }
     return found;
 }
 
@@ -188,6 +196,11 @@ static shape_list deny_dependencies(step at, shape_list list) {
 
 static shape_list admit_names(step at, shape_list list) {
     compiler *c = at.c;
+    unsigned types = 0;
+    for (size_t i = 0; i < list.count; i++)
+        types |= list.items[i].types;
+    if (!(types & TYPE_OBJECT))
+        return list;
     shape keys = shape_any;
     keys.types = TYPE_STRING;
     shape_list names = admit(at, shapes_of(&keys), at.value);
@@ -241,7 +254,7 @@ static const struct applicator {
     {"propertyNames", TAKES_SCHEMA, admit_names, deny_nothing},
     {"allOf", TAKES_SCHEMAS, admit_all, deny_all},
     {"anyOf", TAKES_SCHEMAS, admit_any, deny_any},
-    {"oneOf", TAKES_SCHEMAS, admit_one, deny_any},
+    {"oneOf", TAKES_SCHEMAS, admit_one, deny_one},
     {"not", TAKES_SCHEMA, admit_not, deny_not},
     {"if", TAKES_SCHEMA, admit_if, deny_if},
     {"dependencies", TAKES_DEPENDENCIES, admit_dependencies, deny_dependencies},

@@ -328,7 +328,7 @@ static unsigned type_of(const json_t *value) {
     return types[json_typeof(value)];
 }
 
-shape constant_shape(compiler *c, const json_t *value) {
+static shape constant_shape(compiler *c, const json_t *value) {
     shape s = shape_any;
     s.types = type_of(value);
     if (json_is_number(value)) {
@@ -343,6 +343,13 @@ shape constant_shape(compiler *c, const json_t *value) {
         s.region_count = 0;
     }
     return c->cost->spent ? shape_any : s;
+}
+
+shape_list constant_shapes(compiler *c, const json_t *value) {
+    shape_list *list = compiler_memo(c, MEMO_CONSTANT, &value, sizeof value, sizeof *list);
+    if (list && !list->count)
+        shapes_add(c, list, constant_shape(c, value));
+    return list ? *list : (shape_list){0};
 }
 
 shape_list enum_shapes(compiler *c, const json_t *values) {

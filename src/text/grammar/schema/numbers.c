@@ -62,7 +62,7 @@ number_step step_combine(number_step a, number_step b) {
         return a.units ? a : b;
     if (a.decimals < b.decimals)
         return step_combine(b, a);
-    /* The smallest multiple of b that a divides. UINT32_MAX is too many states for any budget. */
+    /* The smallest multiple of b that a divides. */
     uint64_t scaled = b.units, x = a.units;
     for (uint32_t i = b.decimals; i < a.decimals; i++)
         scaled = scaled * 10 % a.units;
@@ -224,5 +224,7 @@ static bool explore_step(dfa_builder *builder, const void *key, size_t size, voi
 const dfa *numbers_in_step(workshop shop, number_step step) {
     if (!step.units)
         return &dfa_everything;
+    if (!budget_require(shop.cost, step.units <= STEP_UNITS_LIMIT))
+        return NULL;
     return dfa_explore(shop, &(division){.decimals = -1}, sizeof(division), explore_step, &step);
 }

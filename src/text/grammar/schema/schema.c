@@ -4,7 +4,7 @@
 #include "text/grammar/schema/compiler.h"
 
 enum {
-    REGEX_WORK = 3 << 20,
+    REGEX_WORK = 2 << 20,
     DROPPED_REPORT_LIMIT = 1 << 12, /* bytes; finding a path takes a pass over the document */
 };
 
