@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/spelling.h"
-#include "cli/command.h"
+#include "cli/calibration_options.h"
 #include "cli/console.h"
 #include "cli/listing.h"
 #include "convert/convert.h"
@@ -19,6 +19,7 @@ typedef struct arguments {
     int format;
     recipe recipe;
     mlx_options mlx;
+    calibration_options calibration;
     uint64_t split_bytes;
     int split_tensors, threads;
     bool dry_run, json;
@@ -32,6 +33,7 @@ static const option options[] = {
      .offset = AT(quants)},
     {"-o --output --outfile", "OUT", "a file or a folder; {quant} stands for the quant's name", OPTION_TEXT,
      .offset = AT(output)},
+    {.kind = OPTION_GROUP, .offset = AT(calibration), .group = calibration_option_group},
     {"--imatrix", "FILE", "an importance matrix, ours or llama.cpp's", OPTION_TEXT, .offset = AT(imatrix)},
     {"--lora", "FOLDER", "merge a PEFT LoRA adapter", OPTION_TEXT, .offset = AT(lora)},
     {"--tensor-type", "REGEX=TYPE", "the type of the tensors that match; may be repeated", OPTION_LIST,
@@ -94,18 +96,19 @@ static bool parse_quants(mix_list *list, word_list words, arena *mem, error *err
 }
 
 /* NULL when memory runs out. */
-static const char *output_path(const char *given, const source *src, const mix *m, bool several, arena *mem) {
+static const char *output_path(const char *given, const source *src, const char *label, bool several,
+                               arena *mem) {
     static const char placeholder[] = "{quant}";
     const char *hole = given ? strstr(given, placeholder) : NULL;
     if (hole)
-        return arena_printf(mem, "%.*s%s%s", (int)(hole - given), given, m->name, hole + strlen(placeholder));
+        return arena_printf(mem, "%.*s%s%s", (int)(hole - given), given, label, hole + strlen(placeholder));
     if (!given || file_is_folder(given) || file_has_ending(given, "/")) {
         const char *name = source_name(&src->origin, mem),
                    *slash = !given || file_has_ending(given, "/") ? "" : "/";
-        return name ? arena_printf(mem, "%s%s%s-%s.gguf", given ? given : "", slash, name, m->name) : NULL;
+        return name ? arena_printf(mem, "%s%s%s-%s.gguf", given ? given : "", slash, name, label) : NULL;
     }
     size_t stem = strlen(given) - (file_has_ending(given, ".gguf") ? strlen(".gguf") : 0);
-    return several ? arena_printf(mem, "%.*s-%s.gguf", (int)stem, given, m->name) : given;
+    return several ? arena_printf(mem, "%.*s-%s.gguf", (int)stem, given, label) : given;
 }
 
 static double bits_per_weight(const conversion *c, const conversion_output *out) {
@@ -128,10 +131,14 @@ static json_t *output_json(const conversion *c, const conversion_output *out) {
                      "tensors", tensors);
 }
 
-static bool print_json(const conversion *c, bool dry_run, error *err) {
+static bool print_json(const conversion *c, const calibration_result *results, bool dry_run, error *err) {
     json_t *outputs = json_array();
-    for (size_t i = 0; i < c->outputs.count; i++)
-        json_array_append_new(outputs, output_json(c, &c->outputs.items[i]));
+    for (size_t i = 0; i < c->outputs.count; i++) {
+        json_t *output = output_json(c, &c->outputs.items[i]);
+        if (results)
+            json_object_set_new(output, "calibration", calibration_json(&results[i]));
+        json_array_append_new(outputs, output);
+    }
     json_t *result = json_pack("{sb sI so}", "dry_run", dry_run, "parameters",
                                (json_int_t)source_parameter_count(c->src), "outputs", outputs);
     return result ? console_print_json(result, err) : fail_memory(err);
@@ -149,25 +156,80 @@ static void print_output(const conversion *c, const conversion_output *out, bool
     printf(", %.2f bits a weight\n", bits_per_weight(c, out));
 }
 
-static bool report(const conversion *c, const arguments *args, error *err) {
+/* `results` is NULL without calibration. */
+static bool report(const conversion *c, const calibration_result *results, const arguments *args,
+                   error *err) {
     if (args->json)
-        return print_json(c, args->dry_run, err);
-    for (size_t i = 0; i < c->outputs.count; i++)
+        return print_json(c, results, args->dry_run, err);
+    for (size_t i = 0; i < c->outputs.count; i++) {
         print_output(c, &c->outputs.items[i], args->dry_run);
+        if (results)
+            calibration_print(&results[i]);
+    }
     return true;
 }
 
-static bool convert_to_gguf(const source *src, arguments *args, const mix_list *mixes, arena *mem,
-                            error *err) {
-    conversion c;
-    gguf_split split = {args->split_bytes, (size_t)args->split_tensors};
-    bool ok = conversion_open(&c, src, args->imatrix, err);
+static gguf_split split_of(const arguments *args) {
+    return (gguf_split){args->split_bytes, (size_t)args->split_tensors};
+}
+
+/* `cal` may be NULL. */
+static bool plan_quants(conversion *c, calibration *cal, arguments *args, const mix_list *mixes, error *err) {
+    bool ok = true;
     for (size_t i = 0; ok && i < mixes->count; i++) {
         args->recipe.mix = mixes->items[i];
-        const char *path = output_path(args->output, src, mixes->items[i], mixes->count > 1, mem);
-        ok = path ? conversion_add(&c, &args->recipe, path, split, err) : fail_memory(err);
+        const char *path =
+            output_path(args->output, c->src, mixes->items[i]->name, mixes->count > 1, &c->mem);
+        ok = !path ? fail_memory(err)
+             : cal ? calibration_add(cal, c, &args->recipe, 0, path, split_of(args), err)
+                   : conversion_add(c, &args->recipe, path, split_of(args), err);
     }
-    ok = ok && (args->dry_run || conversion_run(&c, args->threads, err)) && report(&c, args, err);
+    return ok;
+}
+
+static bool plan_budgets(conversion *c, calibration *cal, const arguments *args, error *err) {
+    word_list sizes = args->calibration.sizes;
+    if (!sizes.count) {
+        const char *label = arena_printf(&c->mem, "%gbpw", args->calibration.bits);
+        const char *path = label ? output_path(args->output, c->src, label, false, &c->mem) : NULL;
+        return path ? calibration_add_bits(cal, c, &args->recipe, args->calibration.bits, path,
+                                           split_of(args), err)
+                    : fail_memory(err);
+    }
+    bool ok = true;
+    for (size_t i = 0; ok && i < sizes.count; i++) {
+        uint64_t size;
+        const char *path = output_path(args->output, c->src, sizes.items[i], sizes.count > 1, &c->mem);
+        ok = (path || fail_memory(err)) && parse_size(sizes.items[i], &size, err) &&
+             calibration_add(cal, c, &args->recipe, size, path, split_of(args), err);
+    }
+    return ok;
+}
+
+static bool convert_calibrated(conversion *c, arguments *args, const mix_list *mixes, error *err) {
+    calibration_text text;
+    if (!calibration_read_text(&text, &args->calibration, c->src, args->threads, &c->mem, err))
+        return false;
+    calibration *cal = calibration_open(c->src, text, args->threads, err);
+    bool ok = cal && (calibration_by_budget(&args->calibration) ? plan_budgets(c, cal, args, err)
+                                                                : plan_quants(c, cal, args, mixes, err));
+    calibration_result *results = ARENA_NEW(&c->mem, calibration_result, c->outputs.count);
+    ok = ok && (results || fail_memory(err));
+    for (size_t i = 0; ok && i < c->outputs.count; i++)
+        results[i].predicted_kl = calibration_predict(cal, &c->outputs.items[i]);
+    ok = ok && (args->dry_run || calibration_run(cal, c, results, err)) && report(c, results, args, err);
+    calibration_close(cal);
+    return ok;
+}
+
+static bool convert_to_gguf(const source *src, arguments *args, const mix_list *mixes, error *err) {
+    conversion c;
+    bool ok = conversion_open(&c, src, args->imatrix, err);
+    if (calibration_wanted(&args->calibration))
+        ok = ok && convert_calibrated(&c, args, mixes, err);
+    else
+        ok = ok && plan_quants(&c, NULL, args, mixes, err) &&
+             (args->dry_run || conversion_run(&c, args->threads, err)) && report(&c, NULL, args, err);
     conversion_close(&c);
     return ok;
 }
@@ -212,6 +274,18 @@ static bool settle_format(arguments *args, error *err) {
     return mlx_settle_options(&args->mlx, err);
 }
 
+static bool check_calibration(const arguments *args, error *err) {
+    const calibration_options *o = &args->calibration;
+    if (calibration_wanted(o) && (args->imatrix || args->format == FORMAT_MLX))
+        return fail_as(err, ERROR_USAGE, "calibration writes GGUF and measures for itself; leave out %s",
+                       args->imatrix ? "--imatrix" : "--format mlx");
+    if (calibration_by_budget(o) && (args->quants.count || args->recipe.pure))
+        return fail_as(
+            err, ERROR_USAGE,
+            "--size and --bpw choose the types; leave out -q and --pure, or use --calibrate instead");
+    return calibration_check_options(o, err);
+}
+
 static bool convert(arguments *args, const char *model, arena *mem, error *err) {
     mix_list mixes = {0};
     model_source origin;
@@ -219,8 +293,9 @@ static bool convert(arguments *args, const char *model, arena *mem, error *err) 
     args->recipe.tensor_type_count = args->tensor_types.count;
     if (args->output && !args->output[0])
         return fail_as(err, ERROR_USAGE, "-o needs a name");
-    if (!settle_format(args, err) || !parse_quants(&mixes, args->quants, mem, err) ||
-        !recipe_check(&args->recipe, err) || !source_locate(&origin, model, NULL, mem, err))
+    if (!settle_format(args, err) || !check_calibration(args, err) ||
+        !parse_quants(&mixes, args->quants, mem, err) || !recipe_check(&args->recipe, err) ||
+        !source_locate(&origin, model, NULL, mem, err))
         return false;
     if (args->format == FORMAT_MLX && origin.quant)
         return fail_as(err, ERROR_USAGE, "%s names a GGUF quant; with --format mlx, use --bits", model);
@@ -232,7 +307,7 @@ static bool convert(arguments *args, const char *model, arena *mem, error *err) 
     if (!mixes.count)
         mixes.items[mixes.count++] = mix_default(source_parameter_count(src));
     bool ok = args->format == FORMAT_MLX ? convert_to_mlx(src, args, mem, err)
-                                         : convert_to_gguf(src, args, &mixes, mem, err);
+                                         : convert_to_gguf(src, args, &mixes, err);
     source_close(src);
     return ok;
 }

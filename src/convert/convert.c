@@ -34,7 +34,7 @@ void conversion_close(conversion *c) {
 }
 
 static void describe_output(const conversion *c, const recipe *r, metadata *meta) {
-    static const char *const about_encoding[] = {"quantize.imatrix.", "ingot.imatrix."};
+    static const char *const about_encoding[] = {"quantize.imatrix.", "ingot.imatrix.", "ingot.calibration."};
     const metadata *given = &c->src->meta;
     for (const meta_entry *e = given->entries.items; e < given->entries.items + given->entries.count; e++) {
         bool outdated = false;
@@ -51,6 +51,8 @@ static void describe_output(const conversion *c, const recipe *r, metadata *meta
         meta_set_u32(meta, "quantize.imatrix.entries_count", (uint32_t)c->importance.entries.count);
         meta_set_u32(meta, "quantize.imatrix.chunks_count", c->importance.chunk_count);
     }
+    if (r->notes)
+        meta_set_all(meta, r->notes);
     buffer words = {0};
     recipe_describe(r, &words);
     meta_set_string(meta, "ingot.recipe", buffer_text(&words));

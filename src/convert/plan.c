@@ -186,8 +186,7 @@ static tensor_type ask_mix(planner *p, const char *name, tensor_role role) {
     return mix_choose(p->recipe->mix, &site);
 }
 
-static tensor_type wanted_type(planner *p, const char *name) {
-    choices *c = &p->choices;
+static tensor_type named_type(choices *c, const char *name) {
     tensor_role role = role_of(name);
     tensor_type named = role == ROLE_EMBEDDING ? c->embedding : role == ROLE_OUTPUT ? c->output : TYPE_UNSET;
     for (type_override *o = c->overrides; o < c->overrides + c->override_count; o++) {
@@ -196,6 +195,13 @@ static tensor_type wanted_type(planner *p, const char *name) {
             named = named == TYPE_UNSET ? o->type : named;
         }
     }
+    return named;
+}
+
+static tensor_type wanted_type(planner *p, const char *name) {
+    const choices *c = &p->choices;
+    tensor_role role = role_of(name);
+    tensor_type named = named_type(&p->choices, name);
     if (named != TYPE_UNSET)
         return named;
     if (p->recipe->pure)
@@ -252,7 +258,7 @@ bool plan_tensors(const source *src, const recipe *r, bool has_imatrix, tensor *
     planner p = {.recipe = r};
     describe_model(&p, src, has_imatrix);
     bool ok = choices_parse(&p.choices, r, err) && plan_in_layer_order(&p, src, out, err);
-    for (size_t i = 0; ok && i < p.choices.override_count; i++)
+    for (size_t i = 0; ok && !r->tentative && i < p.choices.override_count; i++)
         if (!p.choices.overrides[i].used)
             log_line(LOG_WARN, "--tensor-type %s matches no matrix; --dry-run lists their names",
                      r->tensor_types[i]);
@@ -260,6 +266,19 @@ bool plan_tensors(const source *src, const recipe *r, bool has_imatrix, tensor *
         log_line(LOG_NOTE, "%s: the rows of %zu tensors don't divide into blocks, so those get a larger type",
                  r->mix->name, p.fallbacks);
     choices_free(&p.choices);
+    return ok;
+}
+
+bool plan_named_types(const source *src, const recipe *r, tensor_type *out, error *err) {
+    choices c;
+    bool ok = choices_parse(&c, r, err), tied = !source_find(src, "output.weight");
+    for (size_t i = 0; ok && i < src->tensors.count; i++) {
+        const char *name = src->tensors.items[i].info.name;
+        out[i] = named_type(&c, name);
+        if (out[i] == TYPE_UNSET && tied && is_embedding(name))
+            out[i] = c.output;
+    }
+    choices_free(&c);
     return ok;
 }
 

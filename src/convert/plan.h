@@ -15,6 +15,8 @@ typedef struct recipe {
     bool allow_requantize;
     const tensor_type *measured; /* NULL, or each source tensor's type: it overrides all of the above */
     const char *calibration;     /* NULL, or the options that asked for calibration */
+    const metadata *notes;       /* NULL, or more keys for the file */
+    bool tentative;              /* the plan is only wanted for its size, so it logs nothing */
 } recipe;
 
 /* Finds the mistakes that can be seen without a model; they are ERROR_USAGE. `mix` may still be NULL. */
@@ -26,6 +28,9 @@ void recipe_describe(const recipe *r, buffer *out);
 bool plan_is_quantizable(const tensor *t);
 /* Fills `out` with the name, shape, type and size of each of the source's tensors. */
 bool plan_tensors(const source *src, const recipe *r, bool has_imatrix, tensor *out, error *err);
+/* Fills `out` with the type that the recipe names for each tensor, or TYPE_LIMIT where it leaves that to the
+ * mix. */
+bool plan_named_types(const source *src, const recipe *r, tensor_type *out, error *err);
 
 /* Fails if the matrix, read from `path`, was computed on another model. */
 bool plan_check_imatrix(const source *src, const imatrix *matrix, const char *path, error *err);

@@ -4,28 +4,19 @@
  *     calibration_open(), then for each file or group of files:
  *     conversion_open(), calibration_add() for each, calibration_run(), conversion_close()
  *
- * The first calibration_add() measures every matrix. Later ones reuse that and take no time, so a search over
- * sizes can plan many and run few. Running costs about four forward passes over the tokens for each file. */
+ * The first calibration_add() with a size measures every matrix. Later ones reuse that and take no time, so a
+ * search over sizes can plan many and run few. Running costs about four forward passes over the tokens for
+ * each file. */
 #pragma once
 
 #include "convert/convert.h"
-
-enum {
-    CALIBRATION_LENGTH = 512,     /* tokens in a sequence, unless the model's context is shorter */
-    CALIBRATION_TOKENS = 1 << 15, /* a good amount; a quarter of it gives most of the gain */
-    CALIBRATION_LEAST_SEQUENCES = 2,
-};
-
-/* `count` sequences of `length` tokens, end to end. The last eighth are held out, to measure with. */
-typedef struct calibration_text {
-    const int32_t *tokens;
-    int length, count;
-} calibration_text;
+#include "measure/sequences.h"
 
 /* Mean KL from the source, in nats a token. */
 typedef struct calibration_result {
-    double predicted_kl; /* the sum of each matrix's own effect: known once the file is planned */
+    double predicted_kl; /* see calibration_predict() */
     double kl, kl_error; /* of the whole model on the held-out tokens, and its standard error */
+    double plain_kl;     /* likewise, had the same types been rounded without calibration */
     int held_out_tokens;
 } calibration_result;
 
@@ -39,7 +30,10 @@ void calibration_close(calibration *cal);
  * names are fixed and `r->mix` is ignored. With a size of 0, the recipe decides every type. */
 bool calibration_add(calibration *cal, conversion *c, const recipe *r, uint64_t size, const char *path,
                      gguf_split split, error *err);
-/* The predicted KL of an output that calibration_add() planned. */
+/* Likewise for a file whose tensors take at most this many bits a weight. */
+bool calibration_add_bits(calibration *cal, conversion *c, const recipe *r, double bits, const char *path,
+                          gguf_split split, error *err);
+/* The sum of each matrix's own effect on KL; NaN until some output was planned by size. */
 double calibration_predict(const calibration *cal, const conversion_output *out);
 /* conversion_run() for outputs that calibration_add() planned. `results` has room for one an output. */
 bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err);

@@ -11,6 +11,10 @@ ALWAYS_INLINE floats greater(floats a, floats b) {
     return _mm256_max_ps(a, b);
 }
 
+ALWAYS_INLINE floats less_product(floats a, floats b, floats c) {
+    return _mm256_fnmadd_ps(b, c, a);
+}
+
 ALWAYS_INLINE floats root(floats v) {
     return _mm256_sqrt_ps(v);
 }

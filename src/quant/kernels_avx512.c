@@ -11,6 +11,10 @@ ALWAYS_INLINE floats greater(floats a, floats b) {
     return _mm512_max_ps(a, b);
 }
 
+ALWAYS_INLINE floats less_product(floats a, floats b, floats c) {
+    return _mm512_fnmadd_ps(b, c, a);
+}
+
 ALWAYS_INLINE floats root(floats v) {
     return _mm512_sqrt_ps(v);
 }

@@ -12,6 +12,10 @@ ALWAYS_INLINE floats greater(floats a, floats b) {
     return choose(a > b, a, b);
 }
 
+ALWAYS_INLINE floats less_product(floats a, floats b, floats c) {
+    return a - b * c;
+}
+
 ALWAYS_INLINE floats root(floats v) {
     return (floats){sqrtf(v[0]), sqrtf(v[1]), sqrtf(v[2]), sqrtf(v[3])};
 }

@@ -51,7 +51,6 @@ typedef struct group_search {
     float *losses; /* one a row, added to */
 } group_search;
 
-/* The result is the same on every instruction set. */
 void quant_search(const group_search *job);
 /* Raises a block's d and dmin so that whole scales can span one of its groups. Start them at 0. */
 void quant_widen_units(const code_grid *grid, const search_column *weights, search_scales *units);

@@ -7,8 +7,8 @@
 #include "quant/search.h"
 
 enum {
-    TRIALS = 64,
-    ABREAST = 4, /* trials that run side by side, since each is one long chain of dependent steps */
+    TRIALS = 56,
+    ABREAST = 8, /* trials that run side by side, since each is one long chain of dependent steps */
 };
 
 typedef struct span {
@@ -124,13 +124,16 @@ ALWAYS_INLINE void run_trials_on(lane_search *s, trial trials[ABREAST], bool une
     }
     for (int j = grid.group - 1; j >= 0; j--) {
         const float *shares = s->job->feedback + j * s->job->stride;
-        floats wanted[ABREAST] = {s->aims[j], s->aims[j], s->aims[j], s->aims[j]};
+        floats wanted[ABREAST];
+#pragma GCC unroll 8
+        for (int t = 0; t < ABREAST; t++)
+            wanted[t] = s->aims[j];
         for (int i = grid.group - 1; i > j; i--) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
             for (int t = 0; t < ABREAST; t++)
-                wanted[t] -= shares[i] * s->values[i][t];
+                wanted[t] = less_product(wanted[t], splat(shares[i]), s->values[i][t]);
         }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int t = ABREAST - 1; t >= 0; t--) {
             s->levels[j] = nearest_level(&grid, uneven, (wanted[t] - offset[t]) * inverse[t]);
             s->values[j][t] = step[t] * s->levels[j] + offset[t];
@@ -178,7 +181,7 @@ static void search_group(const group_search *job) {
         s.unit = job->grid->most_scale ? load_floats(job->units->scale + row) : splat(1);
         s.min_unit = job->grid->most_scale ? -load_floats(job->units->min + row) : splat(1);
         trial best = best_trial(&s, take_aim(&s, row));
-        run_trials(&s, (trial[ABREAST]){best, best, best, best});
+        run_trials(&s, (trial[ABREAST]){best});
         for (int j = 0; j < job->grid->group; j++) {
             bytes codes = __builtin_convertvector(code_of(job->grid, s.levels[j]), bytes);
             memcpy(job->codes[j] + row, &codes, sizeof codes);

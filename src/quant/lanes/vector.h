@@ -16,6 +16,8 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 /* These give `b` on a tie or a NaN. */
 ALWAYS_INLINE floats lesser(floats a, floats b);
 ALWAYS_INLINE floats greater(floats a, floats b);
+/* a - b * c, fused where the CPU can. It is the one exception to the rule above, so the encoders avoid it. */
+ALWAYS_INLINE floats less_product(floats a, floats b, floats c);
 ALWAYS_INLINE floats root(floats v);
 ALWAYS_INLINE bool any(ints mask);
 ALWAYS_INLINE floats look_up(const float table[8], ints index);

@@ -1,0 +1,33 @@
+/* What `convert` is told about calibration, and what it tells. */
+#pragma once
+
+#include "base/json.h"
+#include "cli/command.h"
+#include "measure/calibrate.h"
+
+typedef struct calibration_options {
+    word_list sizes, corpora;
+    double bits;
+    int tokens;
+    bool named; /* calibrate the quants that -q names */
+} calibration_options;
+
+extern const option calibration_option_group[];
+
+static inline bool calibration_by_budget(const calibration_options *o) {
+    return o->sizes.count || o->bits > 0;
+}
+
+static inline bool calibration_wanted(const calibration_options *o) {
+    return o->named || calibration_by_budget(o);
+}
+
+/* Finds the mistakes that can be seen without a model; they are ERROR_USAGE. */
+bool calibration_check_options(const calibration_options *o, error *err);
+/* Reads the corpora, or has the model write its own. The tokens go in `mem`. */
+bool calibration_read_text(calibration_text *out, const calibration_options *o, const source *src,
+                           int threads, arena *mem, error *err);
+
+/* These leave out what was not predicted or not measured. */
+json_t *calibration_json(const calibration_result *result);
+void calibration_print(const calibration_result *result);
