@@ -129,6 +129,13 @@ def test_long_conversation_with_many_tools(reference):
         assert render(path, request).stdout == reference(path.read_text(), request)
 
 
+def test_the_step_limit_grows_with_the_request(tmp_path):
+    path = tmp_path / "slow.jinja"
+    path.write_text("{% set t = 'x' * 100000 %}{% for i in range(2000) if 'y' in t %}{% endfor %}done")
+    assert "steps" in render(path, HELLO, status=2).stderr
+    assert render(path, {"messages": HELLO["messages"] * 500}).stdout == "done"
+
+
 def test_real_model_folder(reference):
     folder = hub_folder(SMOLLM2)
     source = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]

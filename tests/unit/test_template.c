@@ -12,8 +12,26 @@ static const char request_text[] = "{\"messages\": [{\"role\": \"user\", \"conte
                                    "{\"role\": \"end\", \"content\": \"b\"}],"
                                    " \"tools\": [{\"k\": [\"v\", 1]}], \"x\": \"req\"}";
 
+/* A variable that makes the request large enough to earn the highest step limit, or NULL. */
+static json_t *ballast;
+
+static int add_ballast(void **state) {
+    (void)state;
+    ballast = json_sprintf("%*s", 4 << 20, "");
+    return !ballast;
+}
+
+static int drop_ballast(void **state) {
+    (void)state;
+    json_decref(ballast);
+    ballast = NULL;
+    return 0;
+}
+
 static bool render_with(const chat_template *chat, chat_prompt *prompt, error *err) {
     json_t *request = json_parse(request_text, strlen(request_text), "request", err);
+    if (ballast)
+        json_object_set(request, "ballast", ballast);
     chat_input input = {
         .messages = json_member(request, "messages"),
         .tools = json_member(request, "tools"),
@@ -282,8 +300,8 @@ int main(void) {
         cmocka_unit_test(mask_follows_the_bytes),
         cmocka_unit_test(only_known_roles_can_build_control_tokens),
         cmocka_unit_test(errors_name_the_line),
-        cmocka_unit_test(limits_stop_runaway_templates),
-        cmocka_unit_test(accumulating_loops_stay_within_the_limits),
+        cmocka_unit_test_setup_teardown(limits_stop_runaway_templates, add_ballast, drop_ballast),
+        cmocka_unit_test_setup_teardown(accumulating_loops_stay_within_the_limits, add_ballast, drop_ballast),
         cmocka_unit_test(random_templates_render_or_fail_cleanly),
         cmocka_unit_test(threads_share_a_template),
         cmocka_unit_test(import_reads_every_layout),

@@ -88,7 +88,7 @@ static bool render(runtime *rt, const node *statements, const chat_input *input,
 
 bool chat_template_render(const chat_template *chat, const chat_input *input, chat_prompt *out, error *err) {
     const compiled *chosen = choose(chat, json_is_array(input->tools));
-    runtime rt = {.err = err};
+    runtime rt = {.err = err, .step_limit = TEMPLATE_STEP_LIMIT};
     chat_prompt_free(out);
     bool ok = render(&rt, chosen->statements, input, out);
     runtime_free(&rt);

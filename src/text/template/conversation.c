@@ -143,14 +143,23 @@ static value make_scope(runtime *rt, const chat_input *input, value messages) {
     return scope;
 }
 
+/* The steps that reading the request took measure its size. A limit in proportion stops a runaway template
+ * soon, and leaves room for those that compare every message with every other. */
+static value render_request(runtime *rt, const node *statements, const chat_input *input, value messages) {
+    value scope = make_scope(rt, input, messages);
+    uint64_t earned = TEMPLATE_FREE_STEPS + (uint64_t)rt->steps * TEMPLATE_STEPS_PER_INPUT_STEP;
+    rt->step_limit = MIN(earned, rt->step_limit);
+    return jinja_render(rt, statements, scope);
+}
+
 value conversation_render(runtime *rt, const node *statements, const chat_input *input) {
     value messages = read_messages(rt, input->messages);
     if (!input->continue_final_message)
-        return jinja_render(rt, statements, make_scope(rt, input, messages));
+        return render_request(rt, statements, input, messages);
     if (input->add_generation_prompt)
         runtime_fail(rt, "continue_final_message and add_generation_prompt are both set; choose one");
     value continued = tag_message(rt, messages.items[messages.count - 1]);
-    value prompt = jinja_render(rt, statements, make_scope(rt, input, messages));
+    value prompt = render_request(rt, statements, input, messages);
     rt->line = 0;
     return cut_at_tag(rt, prompt, continued);
 }

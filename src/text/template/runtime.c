@@ -34,9 +34,9 @@ void runtime_fail_memory(runtime *rt) {
 }
 
 void runtime_spend(runtime *rt, size_t steps) {
-    if (steps > TEMPLATE_STEP_LIMIT - rt->steps)
-        runtime_fail(rt, "rendering takes more than %d steps; shorten the conversation or fix the template",
-                     TEMPLATE_STEP_LIMIT);
+    if (steps > rt->step_limit - rt->steps)
+        runtime_fail(rt, "rendering takes more than %zu steps; shorten the conversation or fix the template",
+                     rt->step_limit);
     rt->steps += steps;
 }
 

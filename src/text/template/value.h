@@ -13,6 +13,8 @@
 
 enum {
     TEMPLATE_STEP_LIMIT = 100 * 1000 * 1000,
+    TEMPLATE_FREE_STEPS = 5 * 1000 * 1000, /* what the smallest request may take */
+    TEMPLATE_STEPS_PER_INPUT_STEP = 1000,  /* and how many more for each step of reading the request */
     TEMPLATE_DEPTH_LIMIT = 400, /* so that rendering fits a thread with 512 KiB of stack */
     TEMPLATE_MEMORY_LIMIT = 512 << 20,
     TEMPLATE_TEXT_LIMIT = 64 << 20,
@@ -64,12 +66,12 @@ typedef struct block {
     value slots[];
 } block;
 
-/* Set `err` and `escape`, and zero the rest. */
+/* Set `err`, `escape` and `step_limit`, and zero the rest. */
 typedef struct runtime {
     error *err;
     jmp_buf escape;
     int line, depth;
-    size_t steps, memory;
+    size_t steps, step_limit, memory;
     block *blocks;
     ARRAY(block *) held;
     buffer scratch; /* for formatting; see str_take_scratch() */
