@@ -13,7 +13,12 @@ enum {
 static bool load_tokenizer(runtime *run, error *err) {
     const gguf *file = run->model->file;
     run->tok = tokenizer_load(&file->meta, err);
-    return run->tok || fail_in(err, "%s", file->path);
+    if (!run->tok)
+        return fail_in(err, "%s", file->path);
+    size_t tokens = tokenizer_size(run->tok), rows = (size_t)run->model->shape.vocabulary;
+    return tokens == rows ||
+           fail(err, "%s: the tokenizer has %zu tokens but the embedding has %zu; convert the model again",
+                file->path, tokens, rows);
 }
 
 /* A model without a usable template can still continue a text, so that error waits for the first chat. */

@@ -5,6 +5,7 @@ import pty
 import re
 import select
 import signal
+import struct
 import subprocess
 import time
 
@@ -131,6 +132,15 @@ def test_a_model_without_a_template_continues_text(tmp_path):
 )
 def test_limits_and_mistakes_are_explained(tiny, options, status, words):
     assert words in ingot("run", tiny, *options, status=status).stderr
+
+
+@pytest.mark.parametrize("rows", [300, 340])
+def test_a_tokenizer_that_does_not_fit_the_embedding_is_refused(rows, tiny, tmp_path):
+    entry = b"token_embd.weight" + struct.pack("<IQ", 2, 256)
+    changed = tiny.read_bytes().replace(entry + struct.pack("<Q", 320), entry + struct.pack("<Q", rows))
+    (tmp_path / "odd.gguf").write_bytes(changed + bytes(1 << 16))
+    refusal = ingot("run", tmp_path / "odd.gguf", "-p", "hi", "-n", 1, status=1).stderr
+    assert f"odd.gguf: the tokenizer has 320 tokens but the embedding has {rows}" in refusal
 
 
 class Terminal:
