@@ -3,8 +3,10 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/system.h"
+#include "base/utf8.h"
 
 static reporter installed;
 static atomic_bool cancel_requested;
@@ -21,9 +23,9 @@ void log_line(log_level level, const char *format, ...) {
     va_start(args, format);
     vsnprintf(line, sizeof line, format, args);
     va_end(args);
-    for (char *at = line; *at; at++)
-        if ((unsigned char)*at < 0x20 || *at == 0x7f)
-            *at = '?';
+    size_t size = strlen(line);
+    for (size_t at = 0; at < size; at++)
+        memset(line + at, '?', utf8_control_size(line + at, size - at));
     installed.log(level, line);
 }
 

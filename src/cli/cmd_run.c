@@ -6,6 +6,7 @@
 
 #include "base/report.h"
 #include "base/system.h"
+#include "base/utf8.h"
 #include "base/util.h"
 #include "cli/console.h"
 #include "cli/line_input.h"
@@ -74,8 +75,11 @@ static generation *submit(const conversation *chat, const token_list *prompt, er
 static bool print_text(meta_string text, error *err) {
     bool on_terminal = isatty(STDOUT_FILENO);
     for (size_t i = 0; i < text.size; i++) {
-        unsigned char c = (unsigned char)text.data[i];
-        putchar(on_terminal && c < 0x20 && c != '\n' && c != '\t' ? '?' : c);
+        char c = text.data[i];
+        size_t hidden =
+            on_terminal && c != '\n' && c != '\t' ? utf8_control_size(text.data + i, text.size - i) : 0;
+        putchar(hidden ? '?' : c);
+        i += hidden > 1;
     }
     return fflush(stdout) == 0 || fail_errno(err, "cannot write to standard output");
 }

@@ -8,6 +8,7 @@
 #include "base/report.h"
 #include "base/spelling.h"
 #include "base/system.h"
+#include "base/utf8.h"
 
 static log_level least_level = LOG_NOTE;
 static bool on_terminal;
@@ -104,10 +105,10 @@ void console_print_untrusted(const char *text, size_t size) {
         unsigned char c = (unsigned char)text[i];
         if (c == '\n')
             fputs("\\n", stdout);
-        else if (c < 0x20 || c == 0x7f)
+        else if (utf8_control_size(text + i, size - i) == 1)
             printf("\\x%02x", c);
-        else if (c == 0xc2 && i + 1 < size && ((unsigned char)text[i + 1] & 0xe0) == 0x80)
-            printf("\\u%04x", (unsigned char)text[++i]); /* terminals obey U+0080 to U+009F too */
+        else if (utf8_control_size(text + i, size - i) == 2)
+            printf("\\u%04x", (unsigned char)text[++i]);
         else
             putchar(c);
     }

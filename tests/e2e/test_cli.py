@@ -64,3 +64,9 @@ def test_failures_have_status_1(tmp_path):
     with open(INGOT, "rb") as read_only:
         result = subprocess.run([INGOT, "--version"], stdout=read_only, stderr=subprocess.PIPE, text=True)
     assert result.returncode == 1 and "cannot write to standard output" in result.stderr
+
+
+def test_a_file_cannot_send_escape_sequences_through_an_error(tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ raise_exception('a\x1b[2J\x9b2J\xa0b') }}", encoding="utf-8")
+    result = ingot("template", tmp_path / "t.jinja", input='{"messages": [{}]}', status=2)
+    assert result.stderr.endswith("a?[2J??2J\xa0b\n")
