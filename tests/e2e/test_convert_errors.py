@@ -98,6 +98,12 @@ def test_truncated_weights(size, words, folder, weights, refused):
     refused(folder / "model.safetensors", words, "download")
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_truncated_settings(name, folder, weights, refused):
+    os.truncate(folder / name, 99)
+    refused(folder / name, "not valid JSON", "download it again")
+
+
 def test_lfs_pointer(folder, weights, refused):
     pointer = folder / "model.safetensors"
     pointer.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 5\n")
