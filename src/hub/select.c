@@ -207,13 +207,20 @@ static void list_quant(buffer *list, const char *name, size_t end) {
         list_word(list, name + start, end - start);
 }
 
+/* Some repositories hold one model twice: whole, and in parts under the same name. */
+static bool has_whole_twin(json_t *files, const char *name, size_t stem) {
+    char whole[LONGEST_FILE_NAME + 1];
+    snprintf(whole, sizeof whole, "%.*s.gguf", (int)stem, name);
+    return part_suffix(name) && find(files, "", whole);
+}
+
 const char *select_gguf(json_t *files, const char *folder, const char *quant, error *err) {
     buffer offered = {0}, matching = {0};
     const char *found = NULL;
     size_t count = 0;
     FOR_EACH_NAME(files, name) {
         size_t stem = gguf_stem(name, folder);
-        if (!stem)
+        if (!stem || has_whole_twin(files, name, stem))
             continue;
         list_quant(&offered, name, stem);
         if (names_quant(name, stem, quant)) {

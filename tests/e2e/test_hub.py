@@ -138,6 +138,7 @@ GGUFS = named(
     *("mmproj-tiny-F16.gguf", "tiny-BF16.gguf", "tiny.f16.gguf", "tiny-Q4_0_8_8.gguf", "tiny-Q4_0.gguf"),
     *("tiny-Q4_K_M.gguf", "Q8_0/tiny-Q8_0-00002-of-00002.gguf", "Q8_0/tiny-Q8_0-00001-of-00002.gguf"),
     *("tiny-Q6_K-00001-of-00002.gguf", "a-Q2_K.gguf", "b-Q2_K.gguf", "config.json"),
+    *("tiny-Q4_K_M-00001-of-00002.gguf", "tiny-Q4_K_M-00002-of-00002.gguf"),
 )
 PARTS = ["Q8_0/tiny-Q8_0-00001-of-00002.gguf", "Q8_0/tiny-Q8_0-00002-of-00002.gguf"]
 
