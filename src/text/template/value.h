@@ -15,7 +15,7 @@ enum {
     TEMPLATE_STEP_LIMIT = 100 * 1000 * 1000,
     TEMPLATE_FREE_STEPS = 5 * 1000 * 1000, /* what the smallest request may take */
     TEMPLATE_STEPS_PER_INPUT_STEP = 1000,  /* and how many more for each step of reading the request */
-    TEMPLATE_DEPTH_LIMIT = 400, /* so that rendering fits a thread with 512 KiB of stack */
+    TEMPLATE_DEPTH_LIMIT = 400,            /* so that rendering fits a thread with 512 KiB of stack */
     TEMPLATE_MEMORY_LIMIT = 512 << 20,
     TEMPLATE_TEXT_LIMIT = 64 << 20,
 };
