@@ -140,8 +140,8 @@ def test_numeric_limits_are_exact():
 
 def test_regexes_agree_with_python():
     patterns = [
-        "a*b?", "(a|bc)+", "a{2}", "(ab?){1,2}c{2,}", "[^a].", r"[a-b\d]\W?", "(a*)*c", "(|a)b", "^a|b$", "a^b|c",
-        "(?=.*1)(?!a).{2,3}", "é[à-ÿ]?", r"(?:\x61|\u0062)+?", "a{1,b", r"[-a]\-?", "(?P<n>a)c",
+        "a*b?", "(a|bc)+", "a{2}", "(ab?){1,2}c{2,}", "[^a].", r"[a-b\d]\W?", "(a*)*c", "(|a)b", "^a|b$",
+        "a^b|c", "(?=.*1)(?!a).{2,3}", "é[à-ÿ]?", r"(?:\x61|\u0062)+?", "a{1,b", r"[-a]\-?", "(?P<n>a)c",
     ]  # fmt: skip
     texts = ["".join(letters) for size in range(5) for letters in itertools.product("abc1é-", repeat=size)]
     whole = drive({"regex": pattern, "texts": texts + ["a{1,b"]} for pattern in patterns)

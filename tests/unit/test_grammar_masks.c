@@ -113,6 +113,8 @@ static void check_walks(grammar *rules) {
 static void schema_masks_equal_brute_force(void **state) {
     (void)state;
     static const char *const schemas[] = {
+        "{\"type\": \"string\", \"pattern\": \"^.{0,7}$\", \"minLength\": 2}",
+        "{\"type\": \"string\", \"pattern\": \"^([^ ]+ ){0,2}[^ ]+$\"}",
         "{}",
         "{\"type\": \"array\", \"items\": {\"type\": \"string\", \"minLength\": 2, \"maxLength\": 5}}",
         "{\"type\": \"string\", \"pattern\": \"b$\", \"maxLength\": 50}",

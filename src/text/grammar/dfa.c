@@ -7,7 +7,7 @@
 #include "base/util.h"
 
 static const dfa_state constant_states[] = {{.distance = UNBOUNDED},
-                                            {.edges = 1, .open = true, .free = true}};
+                                            {.edges = 1, .safe = UNBOUNDED, .free = true}};
 static const dfa_edge constant_edges[] = {{CODE_LAST, 0}, {CODE_LAST, 1}};
 
 const dfa dfa_nothing = {constant_states, constant_edges, 1, 1, 0};

@@ -18,7 +18,7 @@ typedef struct dfa_edge {
 typedef struct dfa_state {
     uint32_t edges;    /* the index of its first */
     uint32_t distance; /* the fewest characters that lead to acceptance */
-    bool open;         /* no run of plain characters kills it */
+    uint32_t safe;     /* the longest run of plain characters that is sure not to kill it, or UNBOUNDED */
     bool free;         /* every run of plain characters is accepted */
 } dfa_state;
 

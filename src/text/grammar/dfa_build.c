@@ -83,7 +83,7 @@ static void classify(dfa_state *states, const reversed *graph, uint32_t *distanc
     }
     search_back(graph, distance, true);
     for (uint32_t i = 0; i < graph->count; i++) {
-        states[i].open = distance[i] == UNBOUNDED;
+        states[i].safe = distance[i] - (distance[i] && distance[i] != UNBOUNDED);
         distance[i] = states[i].distance ? 0 : UNBOUNDED;
     }
     search_back(graph, distance, true);

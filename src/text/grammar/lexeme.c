@@ -80,9 +80,9 @@ static text_step step_of(const term_store *store, term_node text) {
     return (text_step){
         .lex = lex,
         .edges = lex->set->edges + (text.max ? state->edges : 0),
-        .phase = !lex->json    ? CHAR_UTF8
-                 : state->open ? CHAR_JSON_LOOSE
-                               : CHAR_JSON,
+        .phase = !lex->json                 ? CHAR_UTF8
+                 : state->safe == UNBOUNDED ? CHAR_JSON_LOOSE
+                                            : CHAR_JSON,
         .min = text.min - (text.min > 0),
         .max = text.max - (text.max != UNBOUNDED),
     };
@@ -111,11 +111,12 @@ term text_derive(term_store *store, term_node text, uint8_t byte) {
     return choice_end(store, begun);
 }
 
-bool text_takes_plain(const term_store *store, term_node text, uint32_t longest, uint32_t *most) {
+plain_runs text_plain_runs(const term_store *store, term_node text, uint32_t longest) {
     const dfa *set = store->tables->lexemes.items[text.index].set;
     const dfa_state *state = &set->states[text.state];
-    *most = text.max;
-    /* From an open state, any run can be padded to `min`, and then ended without passing a state twice. */
+    if (state->free)
+        return (plain_runs){text.max, true};
+    /* A run that survives can be ended without passing a state twice, once it is padded to `min`. */
     bool roomy = text.max == UNBOUNDED || text.max >= (uint64_t)longest + text.min + set->state_count;
-    return state->free || (state->open && roomy);
+    return (plain_runs){roomy && state->safe >= text.min ? state->safe : 0, false};
 }

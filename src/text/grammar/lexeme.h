@@ -9,6 +9,11 @@ term term_text(term_store *store, const dfa *set, bool json, uint32_t min, uint3
 
 void text_first(term_store *store, term_node text, byte_set *first);
 term text_derive(term_store *store, term_node text, uint8_t byte);
-/* Whether every run of plain characters fits if it has at most *most of them, and no longer one does. Runs
- * longer than `longest` are of no interest. */
-bool text_takes_plain(const term_store *store, term_node text, uint32_t longest, uint32_t *most);
+
+typedef struct plain_runs {
+    uint32_t most; /* every run of at most this many plain characters fits */
+    bool exact;    /* and no longer one does */
+} plain_runs;
+
+/* Runs longer than `longest` are of no interest. */
+plain_runs text_plain_runs(const term_store *store, term_node text, uint32_t longest);

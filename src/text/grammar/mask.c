@@ -20,6 +20,7 @@ typedef struct walker {
     const trie_node *nodes;
     uint64_t *mask;
     cached_mask *entry; /* where exits are noted, or NULL */
+    uint32_t settled;   /* the plain tokens of up to this many characters are in the mask already */
 } walker;
 
 static void walk(const walker *w, uint32_t parent, term t, bool note_exits);
@@ -40,6 +41,8 @@ static void walk(const walker *w, uint32_t parent, term t, bool note_exits) {
     byte_set first = term_first(w->store, t);
     note_exits = note_exits && term_nullable(w->store, t);
     for (uint32_t at = begin; at < end; at++) {
+        if (w->nodes[at].longest <= w->settled)
+            continue;
         if (byte_set_has(&first, w->nodes[at].byte))
             enter(w, at, t);
         if (note_exits && byte_set_has(&w->entry->follow, w->nodes[at].byte))
@@ -74,16 +77,12 @@ static bool is_any_plain_character(term_store *store, term t) {
     return single;
 }
 
-/* The ready-made mask that settles every plain token, if there is one. */
-static const uint64_t *find_slice(masker *m, term head, byte_set follow) {
-    term_node node = term_get(m->store, head);
-    uint32_t most = node.max;
-    bool takes_plain = node.kind == KIND_TEXT
-                           ? text_takes_plain(m->store, node, PLAIN_TOKEN_LIMIT, &most)
-                           : node.kind == KIND_REPEAT && is_any_plain_character(m->store, node.left);
-    if (!takes_plain || (most < PLAIN_TOKEN_LIMIT && begins_plain(follow)))
-        return NULL;
-    return m->trie->plain + MIN(most, (uint32_t)PLAIN_TOKEN_LIMIT) * m->trie->words;
+static plain_runs find_plain_runs(term_store *store, term head) {
+    term_node node = term_get(store, head);
+    if (node.kind == KIND_TEXT)
+        return text_plain_runs(store, node, PLAIN_TOKEN_LIMIT);
+    bool repeats_plain = node.kind == KIND_REPEAT && is_any_plain_character(store, node.left);
+    return (plain_runs){repeats_plain ? node.max : 0, repeats_plain};
 }
 
 static bool fill_entry(masker *m, cached_mask *entry, term head, byte_set follow) {
@@ -95,10 +94,12 @@ static bool fill_entry(masker *m, cached_mask *entry, term head, byte_set follow
     entry->head = head;
     entry->follow = follow;
     entry->exits.count = 0;
-    const uint64_t *slice = find_slice(m, head, follow);
-    memcpy(entry->inside, slice ? slice : m->trie->plain, size);
-    walker w = {m->store, m->trie->nodes.items, entry->inside, entry};
-    walk(&w, slice ? m->trie->not_plain : m->trie->all, head, false);
+    plain_runs runs = find_plain_runs(m->store, head);
+    walker w = {m->store, m->trie->nodes.items, entry->inside, entry,
+                MIN(runs.most, (uint32_t)PLAIN_TOKEN_LIMIT)};
+    memcpy(entry->inside, m->trie->plain + w.settled * m->trie->words, size);
+    bool all_settled = w.settled == PLAIN_TOKEN_LIMIT || (runs.exact && !begins_plain(follow));
+    walk(&w, all_settled ? m->trie->not_plain : m->trie->all, head, false);
     return true;
 }
 
@@ -124,7 +125,7 @@ static void add_head(masker *m, term head, term tail, uint64_t *mask) {
     const uint64_t *inside = entry->inside;
     for (size_t i = 0, words = m->trie->words; i < words; i++)
         mask[i] |= inside[i];
-    walker w = {m->store, m->trie->nodes.items, mask, NULL};
+    walker w = {m->store, m->trie->nodes.items, mask, NULL, 0};
     for (size_t i = 0; i < entry->exits.count; i++)
         enter(&w, entry->exits.items[i], tail);
 }
@@ -167,7 +168,7 @@ void masker_add(masker *m, term state, uint64_t *mask) {
     if (count_bytes(term_first(m->store, rest)) >= WIDE_BYTES)
         add_head(m, rest, TERM_EMPTY, mask);
     else
-        walk(&(walker){m->store, m->trie->nodes.items, mask, NULL}, m->trie->all, rest, false);
+        walk(&(walker){m->store, m->trie->nodes.items, mask, NULL, 0}, m->trie->all, rest, false);
 }
 
 void masker_clear(masker *m) {

@@ -9,6 +9,7 @@
 typedef struct spelling {
     meta_string text; /* first, for compare_texts() */
     int32_t token;
+    uint8_t plain; /* its characters; UINT8_MAX if it is not plain */
 } spelling;
 
 meta_string trie_token_text(const token_trie *trie, int32_t id) {
@@ -20,16 +21,15 @@ meta_string trie_token_text(const token_trie *trie, int32_t id) {
     return bytes;
 }
 
-/* The number of characters, or 0 if the token is not plain. */
-static size_t count_plain(meta_string text) {
+static uint8_t count_plain(meta_string text) {
     size_t count = 0;
     for (size_t at = 0; at < text.size; count++) {
         int32_t code;
         at += utf8_decode(text.data + at, text.size - at, &code);
         if (code != UTF8_INCOMPLETE && !range_has_plain(code, code))
-            return 0;
+            return UINT8_MAX;
     }
-    return count <= PLAIN_TOKEN_LIMIT ? count : 0;
+    return count <= PLAIN_TOKEN_LIMIT ? (uint8_t)count : UINT8_MAX;
 }
 
 /* Where the child that begins with the first of these sorted tokens ends. */
@@ -55,6 +55,8 @@ static bool add_children(token_trie *trie, size_t parent, const spelling *tokens
     trie->nodes.items[parent].child_count = (uint32_t)(trie->nodes.count - child);
     for (size_t at = 0; at < count; child++) {
         size_t size = child_size(tokens + at, count - at, depth), ended = tokens[at].text.size == depth + 1;
+        for (size_t i = at; i < at + size; i++)
+            trie->nodes.items[child].longest = MAX(trie->nodes.items[child].longest, tokens[i].plain);
         if (!add_children(trie, child, tokens + at + ended, size - ended, depth + 1))
             return false;
         at += size;
@@ -72,9 +74,8 @@ static bool add_root(token_trie *trie, uint32_t *root, const spelling *tokens, s
 static size_t slice_plain(token_trie *trie, spelling *tokens, size_t count) {
     size_t left = 0;
     for (size_t i = 0; i < count; i++) {
-        size_t length = count_plain(tokens[i].text);
-        if (length)
-            mask_set(trie->plain + length * trie->words, tokens[i].token);
+        if (tokens[i].plain != UINT8_MAX)
+            mask_set(trie->plain + tokens[i].plain * trie->words, tokens[i].token);
         else
             tokens[left++] = tokens[i];
     }
@@ -86,8 +87,9 @@ static size_t slice_plain(token_trie *trie, spelling *tokens, size_t count) {
 static bool arrange(token_trie *trie, spelling *tokens) {
     size_t count = 0;
     for (int32_t id = 0; (size_t)id < tokenizer_size(trie->tok); id++) {
-        tokens[count] = (spelling){trie_token_text(trie, id), id};
-        count += tokens[count].text.size > 0;
+        meta_string text = trie_token_text(trie, id);
+        tokens[count] = (spelling){text, id, count_plain(text)};
+        count += text.size > 0;
         if (tokenizer_is_end(trie->tok, id)) {
             if (!array_push(&trie->ends, id))
                 return false;

@@ -12,7 +12,9 @@ enum {
 typedef struct trie_node {
     uint32_t children; /* the index of the first; they are side by side */
     int32_t token;     /* that ends here, or TOKEN_NONE */
-    uint32_t child_count : 24, byte : 8;
+    uint32_t child_count;
+    uint8_t byte;
+    uint8_t longest; /* the most characters of any token from here down; UINT8_MAX if one is not plain */
 } trie_node;
 
 struct token_trie {

@@ -110,6 +110,7 @@ typedef enum memo_kind {
     MEMO_WHOLE_REGEX,
     MEMO_PATTERN,
     MEMO_NUMBERS,
+    MEMO_OTHER_KEYS,
     MEMO_DROPPED,
     MEMO_COUNT,
 } memo_kind;

@@ -34,19 +34,38 @@ static void reach(emitter *e, node_id id) {
     n->reached = true;
 }
 
+static int compare_words(const void *a, const void *b) {
+    return (*(const uintptr_t *)a > *(const uintptr_t *)b) - (*(const uintptr_t *)a < *(const uintptr_t *)b);
+}
+
+/* The keys of a set that no property names. Alternative shapes mostly name the same ones, and getting the
+ * same automaton lets a matcher follow them as one. */
+static const dfa *unnamed_keys(compiler *c, const shape *s, const dfa *keys) {
+    uint32_t count = s->property_count;
+    uintptr_t *key = COMPILER_NEW(c, uintptr_t, count + 1);
+    meta_string *names = COMPILER_NEW(c, meta_string, count);
+    if (!key || !names)
+        return NULL;
+    for (uint32_t i = 0; i < count; i++) {
+        key[i] = s->properties[i].name;
+        names[i] = name_text(c, s->properties[i].name);
+    }
+    qsort(key, count, sizeof *key, compare_words);
+    key[count] = (uintptr_t)keys;
+    const dfa **known = compiler_memo(c, MEMO_OTHER_KEYS, key, (count + 1) * sizeof *key, sizeof *known);
+    if (known && !*known)
+        *known = dfa_subtract(c->shop, keys, dfa_from_texts(c->shop, names, count));
+    return known ? *known : NULL;
+}
+
 /* Takes the properties' names out of the regions, and drops the regions that allow nothing. */
 static void separate_keys(compiler *c, shape *s) {
     key_region *regions = COMPILER_NEW(c, key_region, s->region_count);
-    meta_string *names = COMPILER_NEW(c, meta_string, s->property_count);
-    for (uint32_t i = 0; names && i < s->property_count; i++)
-        names[i] = name_text(c, s->properties[i].name);
-    const dfa *named = NULL;
     uint32_t count = 0;
-    for (uint32_t i = 0; regions && names && i < s->region_count; i++) {
+    for (uint32_t i = 0; regions && i < s->region_count; i++) {
         if (s->regions[i].value == NODE_NOTHING || !s->regions[i].keys->start)
             continue;
-        named = named ? named : dfa_from_texts(c->shop, names, s->property_count);
-        regions[count] = (key_region){dfa_subtract(c->shop, s->regions[i].keys, named), s->regions[i].value};
+        regions[count] = (key_region){unnamed_keys(c, s, s->regions[i].keys), s->regions[i].value};
         count += regions[count].keys && regions[count].keys->start;
     }
     s->regions = regions;
