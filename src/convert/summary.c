@@ -76,7 +76,7 @@ static bool count_parameters(summary *s, const model_shape *shape, arena *mem, e
     bool ok = shape_list_tensors(shape, mem, &specs, err);
     for (size_t i = 0; ok && i < specs.count; i++)
         if (!specs.items[i].optional && !specs.items[i].generated)
-            s->weights.values += specs.items[i].dims[0] * specs.items[i].dims[1];
+            s->weights.values += specs.items[i].dims[0] * specs.items[i].dims[1] * specs.items[i].dims[2];
     free(specs.items);
     return ok;
 }

@@ -1,5 +1,7 @@
 """What is particular to mixtures of experts; test_families.py checks their logits."""
 
+import json
+
 import numpy as np
 import pytest
 import tiny
@@ -39,6 +41,11 @@ def test_importance_and_quantized_bytes_are_llama_cpps(folder, tmp_path):
 def test_experts_that_the_text_never_reached_are_reported(folder, tmp_path):
     flags = ["--corpus", folder.parent / "text.txt", "-c", 2, "--chunks", 1, "-o", tmp_path / "out.gguf"]
     assert "never reached" in ingot("imatrix", folder.parent / "f32.gguf", *flags).stderr
+
+
+def test_info_counts_every_expert(folder):
+    expected = sum(values.size for values in tensor_values(folder.parent / "f32.gguf").values())
+    assert json.loads(ingot("info", folder, "--json").stdout)["parameters"] == expected
 
 
 def test_mlx_is_refused(folder, tmp_path):
