@@ -133,3 +133,13 @@ def save_dat(path, entries):
         )
     path.write_bytes(data + struct.pack("<ii", 3, 4) + b"text")
     return path
+
+
+def hand_made_adapter(path, module, rows, columns, **settings):
+    """Adds 2 to every weight of one matrix."""
+    path.mkdir()
+    (path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": 2, **settings}))
+    factors = {"A": np.ones((2, columns), np.float32), "B": np.ones((rows, 2), np.float32)}
+    tensors = {f"base_model.model.{module}.lora_{side}.weight": values for side, values in factors.items()}
+    save_file(tensors, path / "adapter_model.safetensors")
+    return path

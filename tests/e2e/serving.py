@@ -121,14 +121,14 @@ class Server:
     def __enter__(self):
         def ready():
             assert self.process.poll() is None, self.log
-            return re.search(r"listening on (http://127\.0\.0\.1:(\d+))\n", self.log)
+            return re.search(r"listening on (http://\[?(.*?)\]?:(\d+))\n", self.log)
 
         try:
             found = wait_until(ready, "the server to start")
         except BaseException:
             self.kill()
             raise
-        self.url, self.port = found[1], int(found[2])
+        self.url, self.host, self.port = found[1], found[2], int(found[3])
         return self
 
     def __exit__(self, failure, *_):
@@ -152,11 +152,11 @@ class Server:
         return self.log_path.read_text(errors="replace")
 
     def connect(self, receive_buffer=None):
-        sock = socket.socket()
+        sock = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)
         if receive_buffer:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         sock.settimeout(PATIENCE)
-        sock.connect(("127.0.0.1", self.port))
+        sock.connect((self.host, self.port))
         return sock
 
     def encode(self, method, path, body=b"", headers=None):

@@ -4,7 +4,16 @@ import json
 
 import numpy as np
 import pytest
-from convert_support import bf16_folder, convert, edit_json, f32_folder, metadata, save_weights, tensor_values
+from convert_support import (
+    bf16_folder,
+    convert,
+    edit_json,
+    f32_folder,
+    hand_made_adapter,
+    metadata,
+    save_weights,
+    tensor_values,
+)
 from support import ingot
 
 
@@ -103,17 +112,6 @@ def test_lora(kind, tmp_path):
     assert_close(from_folder, expected, 1e-6)
     assert_close(from_gguf, expected, 1e-6)
     assert metadata(from_folder)["ingot.lora.files"] == ["adapter_model.safetensors", "adapter_config.json"]
-
-
-def hand_made_adapter(path, module, rows, columns, **settings):
-    from safetensors.numpy import save_file
-
-    path.mkdir()
-    (path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": 2, **settings}))
-    factors = {"A": np.ones((2, columns), np.float32), "B": np.ones((rows, 2), np.float32)}
-    tensors = {f"base_model.model.{module}.lora_{side}.weight": values for side, values in factors.items()}
-    save_file(tensors, path / "adapter_model.safetensors")
-    return path
 
 
 def test_an_adapter_on_a_shared_matrix_unties_it(tmp_path):

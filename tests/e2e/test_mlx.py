@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import tiny
-from convert_support import bf16_folder, convert, f32_folder, save_weights
+from convert_support import bf16_folder, convert, f32_folder, hand_made_adapter, save_weights
 from safetensors import safe_open
 from support import SMOLLM2, hub_folder, ingot
 
@@ -47,6 +47,17 @@ def test_tensors_equal_mlx_quantize(tmp_path, bits, group_size, dtype):
     mx.save_safetensors(str(tmp_path / "in" / "model.safetensors"), source)
     out = to_mlx(tmp_path / "in", tmp_path / "out", "--bits", bits, "--group-size", group_size)
     assert_quantized_as_mlx_does(source, load(out), bits, group_size)
+
+
+@pytest.mark.parametrize("module", ["model.layers.1.self_attn.q_proj", "lm_head"])
+def test_an_adapter_is_merged_before_quantizing(tmp_path, module):
+    weights = f32_folder(tmp_path / "in")
+    base = weights.get(f"{module}.weight", weights["model.embed_tokens.weight"])
+    adapter = hand_made_adapter(tmp_path / "adapter", module, *base.shape)
+    out = to_mlx(tmp_path / "in", tmp_path / "out", "--lora", adapter)
+    weights[f"{module}.weight"] = base + 1 + 1  # rounded after each rank
+    assert_quantized_as_mlx_does({name: mx.array(t) for name, t in weights.items()}, load(out), 4, 64)
+    assert json.loads((out / "config.json").read_text())["tie_word_embeddings"] == (module != "lm_head")
 
 
 def test_shards_index_and_threads(tmp_path):

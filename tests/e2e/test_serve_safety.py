@@ -29,6 +29,25 @@ def test_only_this_machines_names_are_accepted_as_host(server):
         assert server.get("/v1/models", {"Host": host}).refusal(403)["code"] == "host_not_allowed"
 
 
+def test_ipv6_loopback_is_guarded_too(chat_model):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6")
+    with Server(chat_model, "-c", 256, "--host", "::1") as server:
+        assert server.url.startswith("http://[::1]:") and "anyone" not in server.log
+        assert server.post(COMPLETIONS, SHORT, {"Host": f"[::1]:{server.port}"}).status == 200
+        assert server.get("/v1/models", {"Host": "page.test"}).refusal(403)
+
+
+def test_every_address_takes_any_host_but_no_page_and_warns(chat_model):
+    with Server(chat_model, "-c", 256, "--host", "0.0.0.0") as server:
+        server.host = "127.0.0.1"
+        assert "set --api-key" in server.log
+        assert server.post(COMPLETIONS, SHORT, {"Host": "gpu-box.test"}).status == 200
+        assert server.post(COMPLETIONS, SHORT, {"Origin": PAGE}).refusal(403)
+
+
 def test_only_listed_origins_are_served(server):
     for origin in ("http://page.test", "null", "http://localhost:3000", PAGE + "0"):
         for method in ("POST", "OPTIONS"):
