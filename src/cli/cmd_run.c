@@ -267,7 +267,7 @@ static const option options[] = {
      FIELD(frequency_penalty), .min = -100, .max = 100},
     {"-s --seed", "N", "the same seed gives the same reply (default: -1, a fresh one)", OPTION_LONG,
      FIELD(seed), .min = -1, .max = (double)INT64_MAX},
-    {"-q --quant", "TYPE", "what to convert the model to, if it is not a GGUF", OPTION_TEXT, FIELD(quant)},
+    {"-q --quant", "TYPE", "convert the model to this type, unless it has it", OPTION_TEXT, FIELD(quant)},
     {.kind = OPTION_GROUP, FIELD(runtime), .group = runtime_option_group},
     {0},
 };

@@ -25,7 +25,7 @@ static const option options[] = {
     {"--port", "PORT", "0 takes any free one (default: 8080)", OPTION_INT, FIELD(server.port), .max = 65535},
     {"-a --alias", "NAME", "a model's name in the API; one for each MODEL, in order", OPTION_LIST,
      FIELD(aliases)},
-    {"-q --quant", "TYPE", "what to convert a model to, if it is not a GGUF", OPTION_TEXT, FIELD(quant)},
+    {"-q --quant", "TYPE", "convert each model to this type, unless it has it", OPTION_TEXT, FIELD(quant)},
     {"--api-key", "KEY", "require this key (default: $INGOT_API_KEY); may be repeated", OPTION_LIST,
      FIELD(keys)},
     {"--cors-origin", "ORIGIN", "let web pages from there use the server; may be repeated", OPTION_LIST,
