@@ -44,11 +44,18 @@ bool field_int(const json_t *object, const char *name, int min, int max, int *ou
     return refuse_field(why, name, "must be a whole number from %d to %d", min, max);
 }
 
+bool field_limit(const json_t *object, const char *name, int min, int *out, problem *why) {
+    if (json_number_value(json_member(object, name)) != -1)
+        return field_int(object, name, min, INT_MAX, out, why);
+    *out = INT_MAX;
+    return true;
+}
+
 bool field_seed(const json_t *object, const char *name, uint64_t *out, problem *why) {
     const json_t *value = json_member(object, name);
-    if (!value)
-        return true;
     double number = json_number_value(value);
+    if (!value || number == -1)
+        return true;
     if (!is_whole(value) || number < -0x1p63 || number > 0x1p64)
         return refuse_field(why, name, "must be a whole number that fits in 64 bits");
     if (json_is_integer(value))

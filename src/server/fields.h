@@ -11,7 +11,9 @@ bool field_bool(const json_t *object, const char *name, bool *out, problem *why)
 bool field_real(const json_t *object, const char *name, double min, double max, float *out, problem *why);
 /* With a `max` of INT_MAX, anything larger becomes that. */
 bool field_int(const json_t *object, const char *name, int min, int max, int *out, problem *why);
-/* A whole number of 64 bits, signed or not. */
+/* At least `min`, or -1 for no limit (INT_MAX), as clients of llama.cpp and LM Studio write it. */
+bool field_limit(const json_t *object, const char *name, int min, int *out, problem *why);
+/* A whole number of 64 bits, signed or not. -1 counts as absent: llama.cpp and vLLM take it for "any". */
 bool field_seed(const json_t *object, const char *name, uint64_t *out, problem *why);
 /* A string without a NUL, which would let two different ones compare equal. */
 bool field_string(const json_t *object, const char *name, const char **out, problem *why);

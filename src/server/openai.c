@@ -76,7 +76,9 @@ static bool read_stops(const json_t *body, api_request *out, problem *why) {
 }
 
 static bool read_biases(const json_t *body, api_request *out, problem *why) {
-    const json_t *object = NULL;
+    const json_t *object = json_member(body, "logit_bias");
+    if (json_is_array(object) && json_array_size(object) == 0)
+        return true; /* how PHP and Lua write an empty map */
     if (!field_object(body, "logit_bias", &object, why))
         return false;
     token_bias *biases = ARENA_NEW(&out->mem, token_bias, json_object_size(object) + 1);

@@ -1,5 +1,4 @@
 /* POST /v1/chat/completions */
-#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -100,8 +99,8 @@ static bool read_request(const json_t *body, api_request *out, problem *why) {
     engine_request *settings = &out->settings;
     if (!openai_read_common(body, out, why) || !fields_check_unsupported(body, unsupported, why) ||
         !read_conversation(body, out, why) ||
-        !field_int(body, "max_tokens", 1, INT_MAX, &settings->max_tokens, why) ||
-        !field_int(body, "max_completion_tokens", 1, INT_MAX, &settings->max_tokens, why) ||
+        !field_limit(body, "max_tokens", 1, &settings->max_tokens, why) ||
+        !field_limit(body, "max_completion_tokens", 1, &settings->max_tokens, why) ||
         !field_bool(body, "logprobs", &settings->logprobs, why) ||
         !field_int(body, "top_logprobs", 0, REQUEST_MAX_TOP_LOGPROBS, &settings->top_logprobs, why))
         return false;

@@ -31,8 +31,8 @@ static bool read_request(const json_t *body, api_request *out, problem *why) {
     settings->max_tokens = DEFAULT_MAX_TOKENS;
     settings->logprobs = json_member(body, "logprobs");
     if (!openai_read_common(body, out, why) || !read_prompts(body, out, why) ||
-        !field_int(body, "max_tokens", 0, INT_MAX, &settings->max_tokens, why) ||
-        !field_int(body, "max_completion_tokens", 0, INT_MAX, &settings->max_tokens, why) ||
+        !field_limit(body, "max_tokens", 0, &settings->max_tokens, why) ||
+        !field_limit(body, "max_completion_tokens", 0, &settings->max_tokens, why) ||
         !field_int(body, "logprobs", 0, REQUEST_MAX_TOP_LOGPROBS, &settings->top_logprobs, why) ||
         !field_bool(body, "echo", &out->echo, why) || !field_int(body, "best_of", 0, INT_MAX, &best_of, why))
         return false;

@@ -124,7 +124,7 @@ def test_seeds_and_n(server):
     assert answers(three)[:1] == answers(server.complete("a", **SEEDED, logprobs=0))
     assert three["usage"]["completion_tokens"] == 36
     assert three["usage"]["prompt_tokens"] == server.call("/tokenize", prompt="a")["count"]
-    seeds = [None, None, 8, -1, 2**63 + 2**20]
+    seeds = [None, None, 8, -1, -1, -2, 2**63 + 2**20]
     texts = {server.complete("a", **{**SEEDED, "seed": seed})["choices"][0]["text"] for seed in seeds}
     assert len(texts) == len(seeds)
 
@@ -266,7 +266,7 @@ def test_hints_unknown_fields_nulls_and_harmless_values_change_nothing(server):
         ("response_format", {"type": "json_object"}), ("reasoning_effort", "high"), ("grammar", "root ::= x"),
         ("modalities", ["audio"]), ("best_of", 3), ("suffix", "x"), ("temperature", 2.5),
         ("temperature", "1"),
-        ("top_p", -0.1), ("top_k", 1.5), ("n", 0), ("n", 129), ("max_tokens", -1), ("seed", 2**70),
+        ("top_p", -0.1), ("top_k", 1.5), ("n", 0), ("n", 129), ("max_tokens", -2), ("seed", 2**70),
         ("stop", [1]), ("stop", ["x"] * 65), ("stop", "x" * 1025), ("logit_bias", {"x": 1}),
         ("logit_bias", {"1": 101}), ("logit_bias", {"99999999": 1}), ("logprobs", 21), ("stream", "yes"),
         ("stream_options", 1), ("cache_salt", "a\0b"), ("model", 5),
@@ -308,6 +308,7 @@ def test_malformed_bodies(server, body):
 
 
 def test_odd_but_valid_bodies(server):
+    assert server.complete("a", logit_bias=[], max_tokens=1)["choices"]
     reply = server.post(
         COMPLETIONS, b'\xef\xbb\xbf{"prompt": "a\\u0000\\ud800", "echo": true, "max_tokens": 0.0}'
     )
@@ -317,6 +318,8 @@ def test_odd_but_valid_bodies(server):
 def test_the_context_clamps_max_tokens_and_never_cuts_a_prompt(server):
     reply = server.complete([50] * 250, max_tokens=10**30, ignore_eos=True)
     assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (CONTEXT, "length")
+    assert server.complete([50] * 200, max_tokens=-1, ignore_eos=True)["usage"]["total_tokens"] == CONTEXT
+    assert server.chat(max_tokens=-1, ignore_eos=True)["usage"]["total_tokens"] == CONTEXT
     assert server.complete("a", ignore_eos=True)["usage"]["completion_tokens"] == 16
     error = server.post(COMPLETIONS, {"prompt": [50] * 300, "stream": True}).refusal(400)
     assert error["code"] == "context_length_exceeded"
