@@ -111,6 +111,7 @@ struct backend {
     int page_count;
     size_t page_bytes;
     size_t weight_bytes;
+    size_t device_bytes; /* that it holds on a GPU */
     /* The backend's part of the numerical profile: with equal weights and equal text here, the same tokens
      * give the same bits, provided that `same_bits` is set. */
     char profile[128];

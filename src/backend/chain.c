@@ -74,6 +74,7 @@ backend *chain_create(backend *first, backend *second, error *err) {
         .page_count = MIN(first->page_count, second->page_count),
         .page_bytes = first->page_bytes + second->page_bytes,
         .weight_bytes = first->weight_bytes + second->weight_bytes,
+        .device_bytes = first->device_bytes + second->device_bytes,
         .same_bits = first->same_bits && second->same_bits,
     };
     /* The first one's page size tells where the layers are divided. */

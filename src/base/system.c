@@ -13,6 +13,12 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#elif defined(__APPLE__)
+#include <mach-o/dyld.h>
+#endif
+
 #include "base/util.h"
 
 enum {
@@ -137,6 +143,25 @@ uint64_t system_peak_memory(void) {
     if (kib >= 0)
         return (uint64_t)kib * 1024;
     return getrusage(RUSAGE_SELF, &usage) == 0 ? (uint64_t)usage.ru_maxrss : 0;
+}
+
+void system_reset_peak_memory(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+    FILE *file = fopen("/proc/self/clear_refs", "we");
+    if (!file)
+        return;
+    fputs("5", file);
+    fclose(file);
+}
+
+bool system_program_path(char *out, size_t size) {
+#ifdef __APPLE__
+    return _NSGetExecutablePath(out, &(uint32_t){(uint32_t)size}) == 0;
+#else
+    return snprintf(out, size, "/proc/self/exe") < (int)size;
+#endif
 }
 
 static size_t whole_pages(size_t size) {

@@ -15,6 +15,10 @@ int system_thread_count(void);
 uint64_t system_available_memory(void);
 /* This process's highest resident size so far, in bytes. */
 uint64_t system_peak_memory(void);
+/* Lets that start again from the present size, where the system allows it. */
+void system_reset_peak_memory(void);
+/* A path by which this program's own file can be read. */
+bool system_program_path(char *out, size_t size);
 
 /* Zeroed, page-aligned memory that costs nothing until touched; NULL on failure. `huge` asks for huge pages,
  * which stream faster. */

@@ -72,8 +72,8 @@ static uint64_t count_rows(const passage *list, size_t count) {
     return rows;
 }
 
-bool passes_score(backend *runner, const passage *list, size_t count, const char *label,
-                  prediction_sink *sink, void *context, error *err) {
+bool passes_score(backend *runner, const passage *list, size_t count, const char *label, point_sink *sink,
+                  void *context, error *err) {
     packer p;
     progress job = {.label = label, .unit = "tokens", .total = count_rows(list, count)};
     bool ok = packer_open(&p, runner, err) && progress_set(&job, 0, err);
@@ -88,7 +88,7 @@ bool passes_score(backend *runner, const passage *list, size_t count, const char
         }
         batch_result result;
         ok = runner->calls->run(runner, &p.work, &result, err) &&
-             sink(context, &(predictions){p.work.output_count, result.logits, result.hidden, p.targets},
+             sink(context, &(scored_points){p.work.output_count, result.logits, result.hidden, p.targets},
                   err) &&
              progress_set(&job, job.done + (uint64_t)p.work.rows, err);
     }

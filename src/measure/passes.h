@@ -14,17 +14,17 @@ typedef struct passage {
 void passes_fit_options(int context, size_t count, backend_options *options);
 
 /* Some consecutive prediction points. */
-typedef struct predictions {
+typedef struct scored_points {
     int count;
     const float *logits, *hidden;
     const int32_t *targets; /* the token that really comes next at each */
-} predictions;
+} scored_points;
 
-typedef bool prediction_sink(void *context, const predictions *some, error *err);
+typedef bool point_sink(void *context, const scored_points *some, error *err);
 
 /* Shows the sink, in order, the prediction of every token past each passage's prompt. */
-bool passes_score(backend *runner, const passage *list, size_t count, const char *label,
-                  prediction_sink *sink, void *context, error *err);
+bool passes_score(backend *runner, const passage *list, size_t count, const char *label, point_sink *sink,
+                  void *context, error *err);
 
 typedef struct writing_rule {
     const char *label; /* for the progress */

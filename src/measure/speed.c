@@ -1,11 +1,11 @@
 #include "measure/speed.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "measure/quantile.h"
 
 typedef struct trial {
     backend *runner;
@@ -76,10 +76,6 @@ static bool warm_up(trial *t, error *err) {
     return ok && run_once(t, MIN(load->tokens, load->is_decode ? 4 : t->runner->max_rows), err);
 }
 
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static bool time_runs(trial *t, int runs, speed *out, error *err) {
     double rates[SPEED_MOST_RUNS];
     for (int i = 0; i < runs; i++) {
@@ -88,10 +84,8 @@ static bool time_runs(trial *t, int runs, speed *out, error *err) {
             return false;
         rates[i] = (double)t->load->tokens * t->load->users / (system_seconds() - start);
     }
-    qsort(rates, (size_t)runs, sizeof *rates, ascending);
-    *out = (speed){.median = (rates[(runs - 1) / 2] + rates[runs / 2]) / 2,
-                   .slowest = rates[0],
-                   .fastest = rates[runs - 1]};
+    double median = quantile(rates, (size_t)runs, 0.5);
+    *out = (speed){.median = median, .slowest = rates[0], .fastest = rates[runs - 1]};
     return true;
 }
 

@@ -116,8 +116,11 @@ backend *staged_create(model *m, const backend_options *options, uint64_t weight
                            .page_count = (int)CEIL_DIV(options->cache_tokens, PAGE_TOKENS),
                            .same_bits = true};
     self->stream = calloc((size_t)STAGED_ROWS * (size_t)m->shape.width, sizeof(float));
-    if ((self->stream || fail_memory(err)) && plan_stages(self, m, weight_bytes, err))
+    if ((self->stream || fail_memory(err)) && plan_stages(self, m, weight_bytes, err) &&
+        load(self, self->stages.items, err)) {
+        memcpy(self->base.profile, self->loaded->profile, sizeof self->base.profile);
         return &self->base;
+    }
     destroy(&self->base);
     return NULL;
 }

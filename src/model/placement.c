@@ -105,6 +105,8 @@ static backend *start_with_gpu(placement *p, error *err) {
     int cpu_layers = p->model->shape.layers - p->gpu_layers;
     const program *prog = gpu_program(p, err);
     backend *gpu = prog ? p->cuda->create(prog, &p->options, err) : NULL;
+    if (gpu)
+        gpu->device_bytes = p->needed;
     if (!gpu || !cpu_layers)
         return gpu;
     log_line(LOG_NOTE, "%d layers run on the GPU and %d on the CPU", p->gpu_layers, cpu_layers);

@@ -1,0 +1,141 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/spelling.h"
+#include "cli/command.h"
+#include "cli/console.h"
+#include "cli/runtime_options.h"
+#include "cli/verdict.h"
+#include "convert/resolve.h"
+#include "measure/contract/judge.h"
+
+typedef struct arguments {
+    const char *teacher, *contract, *quant;
+    evaluation job;
+    bool json;
+} arguments;
+
+#define AT(field) .offset = offsetof(arguments, field)
+
+static const option options[] = {
+    {"--teacher", "FILE", "what `ingot teacher` wrote for this model's source (required)", OPTION_TEXT,
+     AT(teacher)},
+    {"--contract", "FILE", "also run this contract's benchmarks and suites, and write a receipt", OPTION_TEXT,
+     AT(contract)},
+    {"-o --output --receipt", "FILE", "the receipt (default: the model's name and .receipt.json)",
+     OPTION_TEXT, AT(job.receipt_path)},
+    {"--calibration", "FILE", "the text that the file was calibrated on, if it does not record that",
+     OPTION_TEXT, AT(job.calibration_path)},
+    {"-q --quant", "TYPE", "convert to this type first", OPTION_TEXT, AT(quant)},
+    {"--json", NULL, "print the result as JSON", OPTION_FLAG, AT(json)},
+    {.kind = OPTION_GROUP, AT(job.backend), .group = backend_option_group},
+    {0},
+};
+
+static double number(const json_t *object, const char *key) {
+    return json_number_value(json_member(object, key));
+}
+
+static void print_quality(const json_t *q, const json_t *leakage) {
+    printf("KL               %.6f ± %.6f (p95 %.5f, max %.4f) over %.0f points\n", number(q, "kl_mean"),
+           number(q, "kl_standard_error"), number(q, "kl_p95"), number(q, "kl_max"), number(q, "points"));
+    printf("top-1 agreement  %.2f%%\n", 100 * number(q, "top1_agreement"));
+    printf("perplexity       %.4f against %.4f, a ratio of %.4f\n", number(q, "perplexity"),
+           number(q, "teacher_perplexity"), number(q, "perplexity_ratio"));
+    printf("hidden cosine    %.6f (least %.4f)\n", number(q, "hidden_cosine"),
+           number(q, "hidden_cosine_min"));
+    printf("greedy           %.1f%% of %.0f prompts exact, common prefix %.1f%%\n",
+           100 * number(q, "greedy_exact_match"), number(q, "prompts"),
+           100 * number(q, "greedy_prefix_ratio"));
+    printf("leakage          %.0f tokens (calibration text: %s)\n", number(leakage, "leaked_tokens"),
+           json_member_string(leakage, "calibration"));
+}
+
+static void print_benchmarks(const json_t *list) {
+    printf("\n%-13s %10s %12s %12s %7s\n", "regime", "tokens/s", "first token", "peak memory", "checks");
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const json_t *b = json_array_get(list, i);
+        char size[16];
+        printf("%-13s %10.1f %10.3f s %12s %4.0f/%.0f\n", json_member_string(b, "regime"),
+               number(b, "tokens_per_second"), number(b, "first_token_seconds"),
+               format_size((uint64_t)number(b, "peak_memory"), size), number(b, "checks_passed"),
+               number(b, "checks"));
+    }
+}
+
+static bool print_result(const evaluation *job, const json_t *result, error *err) {
+    print_quality(json_member(result, "quality"), json_member(result, "leakage"));
+    if (!job->contract)
+        return true;
+    print_benchmarks(json_member(result, "benchmarks"));
+    judgement judged;
+    if (!judge_receipt(job->contract, result, job->receipt_path, &judged, err))
+        return false;
+    printf("\n%s: %s the contract\n", job->receipt_path,
+           json_array_size(judged.reasons) ? "does not meet" : "meets");
+    verdict_print_reasons(judged.reasons);
+    json_decref(judged.reasons);
+    return true;
+}
+
+/* A slip of the hand must not replace a model, a teacher or a contract. */
+static bool name_receipt(evaluation *job, arena *mem, error *err) {
+    const char *name = file_base_name(job->gguf_path);
+    int stem = (int)(strlen(name) - (file_has_ending(name, ".gguf") ? strlen(".gguf") : 0));
+    if (!job->receipt_path)
+        job->receipt_path = arena_printf(mem, "%.*s.receipt.json", stem, name);
+    if (!job->receipt_path)
+        return fail_memory(err);
+    if (!file_exists(job->receipt_path))
+        return true;
+    json_t *earlier = receipt_read(job->receipt_path, NULL);
+    bool is_receipt = earlier != NULL;
+    json_decref(earlier);
+    return is_receipt ||
+           fail(err, "%s: exists and is not a receipt; remove it or choose another name", job->receipt_path);
+}
+
+static bool check_arguments(const arguments *args, error *err) {
+    if (!args->teacher)
+        return fail_as(err, ERROR_USAGE, "eval needs --teacher FILE; make one with `ingot teacher`");
+    if (args->job.receipt_path && (!args->contract || !args->job.receipt_path[0]))
+        return fail_as(err, ERROR_USAGE, "-o names a receipt, and so needs a name and --contract FILE");
+    return true;
+}
+
+static int run(void *given, word_list operands, error *err) {
+    const arguments *args = given;
+    console_catch_interrupts();
+    contract terms = {0};
+    teacher targets = {0};
+    arena mem = {0};
+    bool ok = check_arguments(args, err) && (!args->contract || contract_read(&terms, args->contract, err)) &&
+              teacher_open(&targets, args->teacher, err);
+    char *path = ok ? resolve_model(operands.items[0], args->quant, args->job.backend.threads, err) : NULL;
+    evaluation job = args->job;
+    job.gguf_path = path;
+    job.teacher = &targets;
+    job.contract = args->contract ? &terms : NULL;
+    json_t *result = path && (!job.contract || name_receipt(&job, &mem, err)) ? evaluate(&job, err) : NULL;
+    ok = result &&
+         (args->json ? console_print_json(json_incref(result), err) : print_result(&job, result, err));
+    json_decref(result);
+    free(path);
+    arena_free(&mem);
+    teacher_close(&targets);
+    contract_free(&terms);
+    return ok ? EXIT_DONE : EXIT_FAILED;
+}
+
+const command eval_command = {
+    .name = "eval",
+    .operands = "MODEL",
+    .summary = "Measure how far a GGUF is from its teacher; with a contract, also write a receipt",
+    .example = "ingot eval smol-q4_k_m.gguf --teacher smol.teacher --contract contract.json",
+    .min_operands = 1,
+    .max_operands = 1,
+    .options = options,
+    .defaults = &(const arguments){0},
+    .size = sizeof(arguments),
+    .run = run,
+};

@@ -1,0 +1,222 @@
+#include "measure/contract/receipt.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cuda/cuda_backend.h"
+#include "base/cpu.h"
+#include "base/system.h"
+#include "base/util.h"
+#include "measure/contract/benchmark.h"
+#include "measure/contract/suites.h"
+#include "measure/teacher/quality.h"
+
+static json_t *text_value(const char *text) {
+    return json_text(text, strlen(text));
+}
+
+/* Takes over the value. If that is NULL, *err already says why. */
+static bool put(json_t *object, const char *key, json_t *value, error *err) {
+    return value && (json_object_set_new(object, key, value) == 0 || fail_memory(err));
+}
+
+json_t *receipt_describe_build(error *err) {
+    char path[PATH_MAX];
+    digest hash;
+    if (!system_program_path(path, sizeof path)) {
+        fail(err, "cannot find this program's own file, whose hash identifies the build");
+        return NULL;
+    }
+    if (!sha256_file(path, &hash, err))
+        return NULL;
+    return json_made(json_pack("{ss so}", "version", INGOT_VERSION, "sha256", json_digest(&hash)), err);
+}
+
+json_t *receipt_describe_hardware(const backend_options *options, error *err) {
+    static const char *const cache_names[] = {
+        [CACHE_F16] = "f16", [CACHE_Q8_0] = "q8_0", [CACHE_F32] = "f32"};
+    char cpu[64];
+    cpu_name(cpu);
+    const cuda_module *cuda =
+        options->device != DEVICE_CPU && options->gpu_layers >= 0 ? cuda_module_load(NULL) : NULL;
+    gpu_report card;
+    error no_card;
+    json_t *gpu =
+        cuda && cuda->inspect(&card, &no_card)
+            ? json_pack("{so sI si sb}", "name", text_value(card.name), "memory",
+                        (json_int_t)card.total_bytes, "layers", options->gpu_layers, "exact", options->exact)
+            : json_null();
+    return json_made(
+        seal(json_pack("{so ss si so ss si}", "cpu", text_value(cpu), "isa", isa_name(isa_active()),
+                       "threads", options->threads ? options->threads : system_thread_count(), "gpu", gpu,
+                       "kv_type", cache_names[options->cache], "batch_size", options->max_rows)),
+        err);
+}
+
+/* The parts of a split file are hashed end to end. */
+static bool hash_artifact(const gguf *file, digest *out, uint64_t *bytes, error *err) {
+    sha256 hash = {0};
+    char chunk[1 << 16];
+    bool ok = true;
+    *bytes = 0;
+    for (const mapped_file *part = file->parts; part < file->parts + file->part_count; part++) {
+        for (uint64_t at = 0; ok && at < part->size; at += sizeof chunk) {
+            size_t size = MIN(sizeof chunk, part->size - at);
+            ok = file_read_at(part, at, chunk, size, err);
+            if (ok)
+                sha256_add(&hash, chunk, size);
+        }
+        *bytes += part->size;
+    }
+    return sha256_finish(&hash, out, ok ? err : NULL) && ok;
+}
+
+/* `name` in the folder that `path` is in. */
+static const char *beside(const char *path, const char *name, char out[PATH_MAX]) {
+    snprintf(out, PATH_MAX, "%.*s%s", name[0] == '/' ? 0 : (int)(file_base_name(path) - path), path, name);
+    return out;
+}
+
+/* A file beside its receipt goes by its name alone, so that the folder can be moved. Only the folder is
+ * resolved: the parts of a split file are found by name, and may be links. */
+static json_t *describe_artifact(const gguf *file, const char *receipt_path, error *err) {
+    char here[PATH_MAX], folder[PATH_MAX], receipt_folder[PATH_MAX];
+    digest hash;
+    uint64_t bytes;
+    if (!realpath(beside(file->path, ".", here), folder) ||
+        !realpath(beside(receipt_path, ".", here), receipt_folder)) {
+        fail_errno(err, "%s: cannot open", here);
+        return NULL;
+    }
+    if (!hash_artifact(file, &hash, &bytes, err))
+        return NULL;
+    buffer path = {0};
+    if (strcmp(folder, receipt_folder) != 0)
+        buffer_printf(&path, "%s/", folder);
+    buffer_puts(&path, file_base_name(file->path));
+    json_t *artifact = json_pack("{so sI so}", "path", path.failed ? NULL : text_value(path.data), "bytes",
+                                 (json_int_t)bytes, "sha256", json_digest(&hash));
+    buffer_free(&path);
+    return json_made(artifact, err);
+}
+
+static json_t *string_list(const metadata *meta, const char *key) {
+    const meta_entry *entry = meta_find_array(meta, key, META_STRING);
+    json_t *list = json_array();
+    for (size_t i = 0; entry && i < entry->count; i++)
+        list = json_appended(list, text_value(((const meta_string *)entry->values)[i].data));
+    return list;
+}
+
+/* Every file has tensor types, whoever made it; the rest is what a file of ours says of itself. */
+static json_t *describe_recipe(const gguf *file, error *err) {
+    sha256 layout = {0};
+    json_t *types = json_object();
+    for (const tensor *t = file->tensors; t < file->tensors + file->tensor_count; t++) {
+        const char *type = type_name(t->type);
+        sha256_add(&layout, t->name, strlen(t->name) + 1);
+        sha256_add(&layout, type, strlen(type) + 1);
+        json_object_set_new(types, type, json_integer(json_integer_value(json_object_get(types, type)) + 1));
+    }
+    digest hash;
+    const char *options = meta_get_string(&file->meta, "ingot.recipe");
+    bool ok = sha256_finish(&layout, &hash, NULL);
+    return json_made(
+        seal(json_pack("{so so so so so}", "options", options ? text_value(options) : json_null(), "inputs",
+                       string_list(&file->meta, "ingot.source.sha256"), "imatrix",
+                       string_list(&file->meta, "ingot.imatrix.sha256"), "types", types, "layout",
+                       ok ? json_digest(&hash) : NULL)),
+        err);
+}
+
+static bool put_bindings(json_t *receipt, const evaluation *job, const gguf *file, error *err) {
+    const teacher_header *h = &job->teacher->header;
+    json_t *fixed =
+        json_pack("{ss si s{so so} s{so so so}}", "format", RECEIPT_FORMAT, "version", RECEIPT_VERSION,
+                  "source", "name", text_value(h->origin.name), "sha256", json_digest(&h->origin.source),
+                  "teacher", "plan", json_digest(&h->terms.plan), "profile", text_value(h->origin.profile),
+                  "sha256", json_digest(&job->teacher->identity));
+    return (json_object_update_new(receipt, fixed) == 0 || fail_memory(err)) &&
+           put(receipt, "artifact", describe_artifact(file, job->receipt_path, err), err) &&
+           put(receipt, "recipe", describe_recipe(file, err), err) &&
+           put(receipt, "build", receipt_describe_build(err), err) &&
+           put(receipt, "hardware", receipt_describe_hardware(&job->backend, err), err);
+}
+
+static bool put_quality(json_t *result, const evaluation *job, error *err) {
+    model *m = model_open(job->gguf_path, err);
+    bool ok = m &&
+              (!job->contract ||
+               (benchmark_check_fit(job->contract, m, err) && put_bindings(result, job, m->file, err))) &&
+              put(result, "leakage", quality_leakage(m, job->teacher, job->calibration_path, err), err) &&
+              put(result, "quality", quality_measure(m, job->teacher, job->backend, err), err);
+    model_close(m);
+    return ok;
+}
+
+static bool put_benchmarks(json_t *receipt, const evaluation *job, error *err) {
+    json_t *list = json_made(json_array(), err);
+    bool ok = put(receipt, "benchmarks", list, err);
+    for (regime r = 0; ok && r < REGIME_COUNT; r++) {
+        const regime_terms *terms = &job->contract->regimes[r];
+        if (!terms->required)
+            continue;
+        json_t *entry = benchmark_run(job->gguf_path, r, terms, job->backend, err);
+        ok = entry && (json_array_append_new(list, entry) == 0 || fail_memory(err));
+    }
+    return ok;
+}
+
+/* The file is opened several times, so it is hashed again: the figures must all be those of one file. */
+static bool finish_receipt(json_t *receipt, const evaluation *job, error *err) {
+    char id[DIGEST_HEX_SIZE];
+    return put_benchmarks(receipt, job, err) &&
+           put(receipt, "suites", suites_run(job->gguf_path, job->contract, job->backend, err), err) &&
+           receipt_check_artifact(receipt, job->receipt_path, err) && json_hash(receipt, id, err) &&
+           put(receipt, "sha256", json_made(json_string(id), err), err) &&
+           json_save(job->receipt_path, receipt, err);
+}
+
+json_t *evaluate(const evaluation *job, error *err) {
+    json_t *result = json_made(json_object(), err);
+    if (result && put_quality(result, job, err) && (!job->contract || finish_receipt(result, job, err)))
+        return result;
+    json_decref(result);
+    return NULL;
+}
+
+json_t *receipt_read(const char *path, error *err) {
+    if (gguf_has_magic(path)) {
+        fail_as(err, ERROR_USAGE,
+                "%s: is a model; give the receipt that `ingot eval --contract` writes for it", path);
+        return NULL;
+    }
+    json_t *receipt = json_read_object(path, err);
+    const char *format = json_member_string(receipt, "format");
+    bool is_receipt = format && strcmp(format, RECEIPT_FORMAT) == 0;
+    if (!receipt || (is_receipt && json_integer_value(json_member(receipt, "version")) == RECEIPT_VERSION))
+        return receipt;
+    fail(err, "%s: is not a receipt%s; make one with `ingot eval --contract`", file_label(path),
+         is_receipt ? " of the version that this ingot reads" : "");
+    json_decref(receipt);
+    return NULL;
+}
+
+bool receipt_check_artifact(const json_t *receipt, const char *receipt_path, error *err) {
+    const json_t *artifact = json_member(receipt, "artifact");
+    const char *name = json_member_string(artifact, "path");
+    if (!name)
+        return fail(err, "the receipt names no file");
+    char path[PATH_MAX], hex[DIGEST_HEX_SIZE];
+    digest hash;
+    uint64_t bytes;
+    gguf *file = gguf_open(beside(receipt_path, name, path), err);
+    bool ok = file && hash_artifact(file, &hash, &bytes, err);
+    gguf_close(file);
+    if (ok && (strcmp(digest_hex(&hash, hex), receipt_identity(receipt, "artifact")) != 0 ||
+               (json_int_t)bytes != json_integer_value(json_member(artifact, "bytes"))))
+        return fail(err, "%s has changed since it was measured; evaluate it again", path);
+    return ok;
+}

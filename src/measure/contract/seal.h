@@ -1,0 +1,22 @@
+/* JSON objects that carry their own hash. */
+#pragma once
+
+#include "base/json.h"
+#include "base/sha256.h"
+
+/* A digest as a JSON string. */
+json_t *json_digest(const digest *value);
+/* Whether the text, which may be NULL, is 64 lower-case hex digits. */
+bool is_digest_text(const char *text);
+
+/* The SHA-256 of a value as compact JSON, with its members in their order. */
+bool json_hash(const json_t *value, char out[DIGEST_HEX_SIZE], error *err);
+/* Adds to an object its own hash, as "sha256", and returns it. NULL, in or out, means that memory ran out. */
+json_t *seal(json_t *object);
+/* Whether an object's "sha256" is the hash of its other members. */
+bool seal_is_intact(const json_t *object);
+
+/* Returns the value, and reports that memory ran out if it is NULL. */
+json_t *json_made(json_t *value, error *err);
+/* Writes indented JSON, atomically. */
+bool json_save(const char *path, const json_t *value, error *err);
