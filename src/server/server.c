@@ -9,6 +9,7 @@
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "server/allowance.h"
 #include "server/fields.h"
 #include "server/listener.h"
 #include "server/metrics.h"
@@ -34,6 +35,7 @@ struct server {
     listener socket;
     http_server *http;
     metrics *counters;
+    allowance bodies;
     time_t started;
     registry *models; /* set before the stage leaves STAGE_LOADING */
     _Atomic stage stage;
@@ -59,6 +61,7 @@ struct call {
     const route *route; /* NULL if there is none for the path */
     char label[96];     /* the method and path */
     json_t *body;
+    allowance_share share;
     int model;
     runtime *run; /* acquired, or NULL */
     reply *reply;
@@ -91,9 +94,16 @@ static bool find_model(call *self, const char *name) {
     return false;
 }
 
+static void sleep_a_tick(void) {
+    nanosleep(&(struct timespec){.tv_nsec = (long)(TICK_SECONDS * 1e9)}, NULL);
+}
+
 static bool read_body(call *self) {
     static const char bom[] = "\xef\xbb\xbf";
     buffer *text = &self->http->body;
+    for (; !allowance_take(&self->server->bodies, text, &self->share); sleep_a_tick())
+        if (!still_wanted(self))
+            return false;
     if (strncmp(buffer_text(text), bom, strlen(bom)) == 0)
         buffer_consume(text, strlen(bom));
     error err;
@@ -129,6 +139,7 @@ static bool answer_generation(call *self) {
         return false;
     const char *name = registry_name(self->server->models, self->model);
     self->reply = reply_start(self->route->api, self->body, self->run, name, self->why);
+    allowance_return(&self->server->bodies, &self->share, self->share.lasting);
     if (!self->reply)
         return false;
     if (reply_is_streamed(self->reply)) {
@@ -351,6 +362,7 @@ static void on_end(http_exchange *http, bool delivered) {
     if (self->run)
         registry_release(owner->models, self->model);
     json_decref(self->body);
+    allowance_return(&owner->bodies, &self->share, 0);
     free(self);
     owner->in_flight--;
 }
@@ -362,6 +374,7 @@ server *server_start(const server_options *options, error *err) {
         return NULL;
     }
     self->options = *options;
+    self->bodies.limit = 2 * MIN(options->limits.body_size, UINT64_MAX / 2);
     self->started = time(NULL);
     self->counters = metrics_create(err);
     http_handler handler = {self, on_begin, on_answer, on_more, on_end};
@@ -377,7 +390,7 @@ server *server_start(const server_options *options, error *err) {
 }
 
 static void tick(server *self) {
-    nanosleep(&(struct timespec){.tv_nsec = (long)(TICK_SECONDS * 1e9)}, NULL);
+    sleep_a_tick();
     http_expire(self->http);
 }
 

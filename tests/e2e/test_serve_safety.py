@@ -134,6 +134,24 @@ def test_other_limits_on_a_request(server):
     assert server.post(COMPLETIONS, scores).refusal(400)["param"] == "echo"
 
 
+def test_large_bodies_wait_only_while_others_hold_much_memory(server):
+    large = {"prompt": "a", "ignored": "x" * 1_900_000}
+    with server.begin(COMPLETIONS, large | ENDLESS), server.begin(COMPLETIONS, large | ENDLESS):
+        server.wait_for("sequences_running", 2)
+        assert server.post("/tokenize", large).status == 200
+    server.wait_until_idle()
+
+    many_values = {**ENDLESS, "ignored": [{}] * 300_000}
+    with server.begin(COMPLETIONS, many_values), server.begin(COMPLETIONS, many_values) as second:
+        server.wait_for("sequences_running", 2)
+        with server.begin("/tokenize", large) as waiting:
+            assert server.post("/tokenize", SHORT).status == 200
+            assert not select.select([waiting], [], [], 0.5)[0]
+            second.close()
+            assert Reply.read(waiting).status == 200
+    server.wait_until_idle()
+
+
 def test_a_full_queue_is_a_503(server):
     with server.begin(COMPLETIONS, {**ENDLESS, "n": 2}):
         server.wait_for("sequences_running", 2)

@@ -1,0 +1,25 @@
+/* Parsing, rendering and tokenizing a body can take 75 times its size in memory, so a limit on each body is
+ * not enough. Large bodies share one allowance, counted in bytes of body, and wait for their turn. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/buffer.h"
+
+typedef struct allowance {
+    uint64_t limit;
+    _Atomic uint64_t taken;
+} allowance;
+
+/* A zeroed one holds nothing. */
+typedef struct allowance_share {
+    uint64_t held;
+    uint64_t lasting; /* what the parsed body needs, once the work on it is done */
+} allowance_share;
+
+/* False, with nothing taken, if the body must wait. A small one never does. */
+bool allowance_take(allowance *self, const buffer *body, allowance_share *share);
+/* Gives back all but `kept` of a share. */
+void allowance_return(allowance *self, allowance_share *share, uint64_t kept);
