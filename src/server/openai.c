@@ -81,6 +81,8 @@ static bool read_biases(const json_t *body, api_request *out, problem *why) {
         return true; /* how PHP and Lua write an empty map */
     if (!field_object(body, "logit_bias", &object, why))
         return false;
+    if (json_object_size(object) > out->vocabulary) /* as "1", "01"...; every choice gets a copy */
+        return refuse_field(why, "logit_bias", "has more entries than the model has tokens");
     token_bias *biases = ARENA_NEW(&out->mem, token_bias, json_object_size(object) + 1);
     if (!biases)
         return refuse_memory(why);

@@ -270,6 +270,7 @@ def test_hints_unknown_fields_nulls_and_harmless_values_change_nothing(server):
         ("stop", [1]), ("stop", ["x"] * 65), ("stop", "x" * 1025), ("logit_bias", {"x": 1}),
         ("logit_bias", {"1": 101}), ("logit_bias", {"99999999": 1}), ("logprobs", 21), ("stream", "yes"),
         ("stream_options", 1), ("cache_salt", "a\0b"), ("model", 5),
+        ("logit_bias", {"0" * zeros + "1": 1 for zeros in range(400)}),
     ],
     ids=lambda value: str(value)[:20],
 )  # fmt: skip
