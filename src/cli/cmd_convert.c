@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/atomic_file.h"
 #include "base/spelling.h"
 #include "cli/calibration_options.h"
 #include "cli/console.h"
@@ -206,9 +207,19 @@ static bool plan_budgets(conversion *c, calibration *cal, const arguments *args,
     return ok;
 }
 
+/* Writing starts only after the measuring, which is too late to learn that it cannot. */
+static bool check_writable(conversion *c, const arguments *args, error *err) {
+    const char *path = output_path(args->output, c->src, "calibrated", false, &c->mem);
+    atomic_file trial = {0};
+    bool ok = path ? atomic_file_create(&trial, path, 0, 0600, err) : fail_memory(err);
+    atomic_file_discard(&trial);
+    return ok;
+}
+
 static bool convert_calibrated(conversion *c, arguments *args, const mix_list *mixes, error *err) {
     calibration_text text;
-    if (!calibration_read_text(&text, &args->calibration, c->src, args->threads, &c->mem, err))
+    if (!(args->dry_run || check_writable(c, args, err)) ||
+        !calibration_read_text(&text, &args->calibration, c->src, args->threads, &c->mem, err))
         return false;
     calibration *cal = calibration_open(c->src, text, args->threads, err);
     bool ok = cal && (calibration_by_budget(&args->calibration) ? plan_budgets(c, cal, args, err)

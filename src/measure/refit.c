@@ -55,9 +55,9 @@ static bool evidence_open(evidence *e, const refitter *r, int input, error *err)
     const sublayer_input *in = &run->sublayer->inputs[input];
     size_t columns = run->weights[in->first].dims[0], drifts = in->adds_to_stream ? r->width : columns;
     *e = (evidence){0};
-    e->drift_sums = dense(ARENA_NEW(&e->mem, float, drifts *columns), drifts, columns);
+    e->drift_sums = dense(ARENA_NEW(&e->mem, float, (drifts * columns)), drifts, columns);
     for (int version = EXACT; version <= ROUNDED; version++)
-        e->inputs[version][input] = ARENA_NEW(&e->mem, float, r->text.length *columns);
+        e->inputs[version][input] = ARENA_NEW(&e->mem, float, (size_t)r->text.length *columns);
     if (!e->drift_sums.values || !e->inputs[EXACT][input] || !e->inputs[ROUNDED][input])
         return fail_memory(err);
     return metric_open(&e->cost, columns, err);

@@ -24,8 +24,8 @@ typedef struct strip {
 static bool strip_open(strip *s, size_t columns, error *err) {
     if (s->columns)
         return true;
-    s->rows = ARENA_NEW(&s->mem, float, SEARCH_ROWS *columns);
-    s->corrected = ARENA_NEW(&s->mem, float, SEARCH_ROWS *columns);
+    s->rows = ARENA_NEW(&s->mem, float, (size_t)SEARCH_ROWS *columns);
+    s->corrected = ARENA_NEW(&s->mem, float, (size_t)SEARCH_ROWS *columns);
     s->weights = ARENA_NEW(&s->mem, search_column, columns);
     s->codes = arena_alloc(&s->mem, columns, sizeof *s->codes);
     s->chosen = ARENA_NEW(&s->mem, search_scales, columns / 16);

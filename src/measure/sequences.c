@@ -14,7 +14,7 @@ bool calibration_shape(calibration_text *out, const metadata *meta, size_t token
     if (tokens < CALIBRATION_LEAST_TOKENS)
         return fail(
             err,
-            "calibration needs at least %d tokens and does best with %d, but there are %zu; give more text",
+            "calibration needs at least %d tokens and by default uses %d, but there are %zu; give more text",
             CALIBRATION_LEAST_TOKENS, CALIBRATION_TOKENS, tokens);
     int total = (int)MIN(tokens, INT32_MAX), length = MIN(MIN(CALIBRATION_LENGTH, shape.context), total / 8);
     *out = (calibration_text){.length = length, .count = total / length};

@@ -6,7 +6,7 @@
 
 enum {
     CALIBRATION_LENGTH = 512,     /* tokens in a sequence, unless the context or the corpus is short */
-    CALIBRATION_TOKENS = 1 << 15, /* a good amount; a quarter of it gives most of the gain */
+    CALIBRATION_TOKENS = 1 << 15, /* by default */
     CALIBRATION_LEAST_SEQUENCES = 2,
     CALIBRATION_LEAST_TOKENS = 256,
 };

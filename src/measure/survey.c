@@ -100,7 +100,7 @@ static bool open_inputs(surveyor *s, const sublayer_run *run, float **copies, er
     for (int i = 0; i < run->sublayer->input_count; i++) {
         input_facts *facts = &s->inputs[i];
         size_t columns = run->weights[run->sublayer->inputs[i].first].dims[0];
-        copies[i] = ARENA_NEW(&s->sublayer_mem, float, s->gathered.length *columns);
+        copies[i] = ARENA_NEW(&s->sublayer_mem, float, (size_t)s->gathered.length *columns);
         for (int k = 0; k < 2; k++)
             facts->noise[k] = ARENA_NEW(&s->sublayer_mem, float, columns);
         if (!copies[i] || !facts->noise[0] || !facts->noise[1])
@@ -149,7 +149,7 @@ static bool gather(surveyor *s, sublayer_run *run, bool is_head, error *err) {
 
 static float *read_sample(surveyor *s, const source_tensor *t, error *err) {
     size_t columns = t->info.dims[0], rows = tensor_rows(&t->info);
-    float *sample = ARENA_NEW(&s->sublayer_mem, float, SEARCH_ROWS *columns);
+    float *sample = ARENA_NEW(&s->sublayer_mem, float, (size_t)SEARCH_ROWS *columns);
     read_scratch scratch = {0};
     bool ok = sample || fail_memory(err);
     size_t run = rows < SEARCH_ROWS ? 1 : SAMPLE_RUN, slack = MAX(rows / (SEARCH_ROWS / run), run) - run + 1;
@@ -271,6 +271,7 @@ static bool join_uses(surveyor *s, probe *embedding, const probe *head, error *e
         s->inputs[0].cost = (metric){0};
         metric_blend(joined, 1, (float)(kl_a_loss(embedding) / kl_a_loss(head)));
     }
+    /* The head's probe now scales the costs alone, so this one must leave them as they are. */
     *embedding = (probe){.tensor = head->tensor, .loss = 1, .kl = 1};
     return try_types(s, head->tensor, joined, s->inputs[0].noise, err);
 }

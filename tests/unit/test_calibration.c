@@ -72,7 +72,7 @@ static bool try_rounding(const float *weights, correction change, tensor_type ty
 }
 
 static float *decoded(tensor_type type, const void *blocks) {
-    float *values = ARENA_NEW(&the.mem, float, ROWS *COLUMNS);
+    float *values = ARENA_NEW(&the.mem, float, (size_t)ROWS *COLUMNS);
     require(values);
     quant_decode(type, blocks, values, ROWS * COLUMNS);
     return values;

@@ -1,0 +1,186 @@
+"""convert --size, --bpw and --calibrate."""
+
+import json
+import re
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+import tiny
+from convert_support import bf16_folder, convert, f32_folder, metadata, save_weights, stored_tensors
+from support import INGOT, ROOT, ingot, llama_cpp
+
+CHAT = ROOT / "bench" / "chat.txt"
+TOKENS = 1024  # eight sequences, of which the last is held out
+
+
+def calibrate(model, out, *options, corpus=CHAT, tokens=TOKENS, threads=1, **run_options):
+    text = ["--corpus", corpus] if corpus else []
+    words = ["-o", out, "--calibration-tokens", tokens, "-t", threads, "--json"]
+    result = ingot("convert", model, *options, *text, *words, **run_options)
+    return result.stderr if result.returncode else json.loads(result.stdout)["outputs"]
+
+
+def types_of(output):
+    return {t["name"]: t["type"] for t in output["tensors"]}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return bf16_folder(tmp_path_factory.mktemp("calibration") / "model", num_hidden_layers=1)
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "gpt2-untied", "qwen2", "qwen3"])
+def test_the_reported_kl_is_the_files_kl_from_transformers(variant, tmp_path):
+    model = tiny.save_model(tiny.VARIANTS[variant], tmp_path / "model")
+    plain = convert(tmp_path / "model", tmp_path / "plain.gguf", "q4_0", "--pure")
+    out = tmp_path / "out.gguf"
+    [made] = calibrate(tmp_path / "model", out, "-q", "q4_0", "--pure", "--calibrate")
+    assert types_of(made) == {name: t[0].lower() for name, t in stored_tensors(plain).items()}
+
+    tokens = json.loads(ingot("tokenize", plain, input=CHAT.read_text()).stdout)
+    held_out = tokens[len(tokens) // 8 * 7 :][: TOKENS // 8]
+    if metadata(plain).get("tokenizer.ggml.add_bos_token"):
+        held_out[0] = tokens[0]
+    exact = tiny.transformers_logits(model, held_out)
+    kl, plain_kl = (tiny.mean_kl(exact, tiny.our_logits(path, held_out, tmp_path)) for path in (out, plain))
+    assert made["calibration"]["kl"] == pytest.approx(kl, rel=0.02)
+    assert made["calibration"]["plain_kl"] == pytest.approx(plain_kl, rel=0.02)
+    assert kl < 0.85 * plain_kl
+
+
+def test_llama_cpp_finds_the_file_better_than_its_own_of_that_size(folder, tmp_path):
+    def perplexity(model, *options):
+        words = [
+            "-f",
+            tmp_path / "unseen.txt",
+            "--kl-divergence-base",
+            tmp_path / "logits",
+            "-c",
+            128,
+            "-t",
+            1,
+        ]
+        return llama_cpp("llama-perplexity", "-m", model, *words, "--chunks", 4, *options).stdout
+
+    text = CHAT.read_text()
+    (tmp_path / "seen.txt").write_text(text[:3000])
+    (tmp_path / "unseen.txt").write_text(text[3000:])
+    source = convert(folder, tmp_path / "source.gguf", "f32")
+    imatrix, theirs, ours = (tmp_path / name for name in ("imatrix.gguf", "theirs.gguf", "ours.gguf"))
+    llama_cpp("llama-imatrix", "-m", source, "-f", tmp_path / "seen.txt", "-o", imatrix, "-c", 128, "-t", 1)
+    llama_cpp("llama-quantize", "--imatrix", imatrix, source, theirs, "q3_k_m", 1)
+    calibrate(folder, ours, "--size", theirs.stat().st_size, corpus=tmp_path / "seen.txt", tokens=2048)
+    assert ours.stat().st_size <= theirs.stat().st_size
+    perplexity(source)
+    kls = [
+        re.search(r"Mean\s+KLD:\s+(\S+)", perplexity(path, "--kl-divergence"))[1] for path in (ours, theirs)
+    ]
+    assert float(kls[0]) < 0.75 * float(kls[1])
+
+
+def test_each_size_is_kept_to_and_buys_quality(folder, tmp_path):
+    sizes = [220_000, 300_000, 400_000]
+    outputs = calibrate(folder, tmp_path / "m.gguf", *(word for size in sizes for word in ("--size", size)))
+    for size, output in zip(sizes, outputs, strict=True):
+        assert 0.97 * size < (tmp_path / f"m-{size}.gguf").stat().st_size == output["bytes"] <= size
+        assert 0.3 < output["calibration"]["kl"] / output["calibration"]["predicted_kl"] < 3
+    kls = [output["calibration"]["kl"] for output in outputs]
+    assert kls[0] > 2 * kls[1] > 4 * kls[2]
+    keys = metadata(tmp_path / "m-300000.gguf")
+    assert (keys["ingot.recipe"], keys["ingot.calibration.tokens"]) == ("--size 300000", TOKENS)
+    again = convert(tmp_path / "m-300000.gguf", tmp_path / "again.gguf", "f16")
+    assert not [key for key in metadata(again) if key.startswith("ingot.calibration")]
+
+
+def test_bits_go_where_they_matter(tmp_path):
+    weights = f32_folder(tmp_path / "model")
+    weights["model.layers.1.mlp.down_proj.weight"] *= 0.01
+    for name in weights:
+        if weights[name].ndim == 1:
+            weights[name][:] = 1
+    save_weights(tmp_path / "model", weights)
+    [planned] = calibrate(tmp_path / "model", tmp_path / "m.gguf", "--bpw", 4.5, "--dry-run", tokens=512)
+    assert 4.4 < planned["bits_per_weight"] <= 4.5
+    assert not (tmp_path / "m.gguf").exists()
+    types = types_of(planned)
+    assert {types[f"blk.1.ffn_{part}.weight"] for part in ("gate", "up", "down")} == {"q2_k"}
+    assert types["blk.0.ffn_down.weight"] not in {"q2_k", "q3_k"}
+
+
+def test_named_types_stay_and_parts_fit_the_size(folder, tmp_path):
+    pins = ["--tensor-type", "attn_k=f16", "--output-tensor-type", "q5_1", "--split-max-size", "100k"]
+    [made] = calibrate(folder, tmp_path / "m.gguf", "--size", "350k", *pins, tokens=256)
+    assert [types_of(made)[name] for name in ("blk.0.attn_k.weight", "token_embd.weight")] == ["f16", "q5_1"]
+    parts = list(tmp_path.glob("m-*.gguf"))
+    assert len(parts) > 2
+    assert sum(part.stat().st_size for part in parts) == made["bytes"] <= 350_000
+
+
+def test_neither_threads_nor_the_sources_form_change_the_weights(folder, tmp_path):
+    source = convert(folder, tmp_path / "source.gguf", "bf16")
+    calibrate(folder, tmp_path / "a.gguf", "--bpw", 4, tokens=256)
+    calibrate(source, tmp_path / "b.gguf", "--bpw", 4, tokens=256, threads=3)
+    assert stored_tensors(tmp_path / "a.gguf") == stored_tensors(tmp_path / "b.gguf")
+
+
+def test_without_a_corpus_the_model_writes_one(folder, tmp_path):
+    env = {"INGOT_CACHE": tmp_path / "cache"}
+    [made] = calibrate(folder, tmp_path / "m.gguf", "--bpw", 4, corpus=None, env=env)
+    assert made["calibration"]["kl"] < made["calibration"]["plain_kl"]
+
+
+def test_a_size_that_is_too_small_names_one_that_works(folder, tmp_path):
+    message = calibrate(folder, tmp_path / "m.gguf", "--size", "10k", tokens=256, status=2)
+    least = int(re.search(r"smallest file of this model is (\d+) bytes", message)[1])
+    [made] = calibrate(folder, tmp_path / "m.gguf", "--size", least + 32, tokens=256)
+    assert set(types_of(made).values()) == {"q2_k", "f32"}
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--size", "1M", "-q", "q4_0"], "--calibrate instead"),
+        (["--size", "1M", "--bpw", "4"], "give one"),
+        (["--size", "0"], "more than 0"),
+        (["--size", "big"], "--size"),
+        (["--size", "1M", "--size", "1M"], "twice"),
+        (["--bpw", "1.5"], "bits a weight"),
+        (["--calibrate", "--imatrix", "x"], "leave out --imatrix"),
+        (["--calibrate", "--format", "mlx"], "leave out --format mlx"),
+        ([], "need --size"),
+    ],
+)
+def test_wrong_usage(folder, tmp_path, options, words):
+    assert words in calibrate(folder, tmp_path / "m.gguf", *options, status=2)
+
+
+def test_bad_input_is_named_and_nothing_is_written(folder, tmp_path):
+    out = tmp_path / "m.gguf"
+    (tmp_path / "short.txt").write_text("Too short.")
+    assert "give more text" in calibrate(folder, out, "--bpw", 4, corpus=tmp_path / "short.txt", status=1)
+    nowhere = tmp_path / "short.txt" / "m.gguf"
+    assert "short.txt/m.gguf" in calibrate(folder, nowhere, "--bpw", 4, corpus=tmp_path / "unread", status=1)
+    quantized = convert(folder, tmp_path / "q8.gguf", "q8_0")
+    assert "--allow-requantize" in calibrate(quantized, out, "--bpw", 4, status=1)
+    tiny.save_model(tiny.VARIANTS["mixtral"], tmp_path / "experts")
+    assert "-q with --imatrix" in calibrate(tmp_path / "experts", out, "--bpw", 5, corpus=None, status=1)
+    weights = f32_folder(tmp_path / "damaged")
+    weights["model.layers.1.mlp.up_proj.weight"][3, 4] = np.nan
+    save_weights(tmp_path / "damaged", weights)
+    for options in (["--bpw", 4], ["--calibrate"]):
+        message = calibrate(tmp_path / "damaged", out, *options, tokens=256, status=1)
+        assert re.search("up_proj.*NaN", message)
+    assert not out.exists()
+
+
+def test_an_interrupt_leaves_nothing(folder, tmp_path):
+    words = ["convert", folder, "--bpw", "4", "--corpus", "-", "-o", tmp_path / "m.gguf", "-t", "1"]
+    with subprocess.Popen([INGOT, *words], stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdin.write(CHAT.read_bytes() * 40)  # more than a pipe holds, so ingot is running by now
+        process.stdin.close()
+        process.send_signal(signal.SIGINT)
+        assert b"interrupted" in process.stderr.read()
+    assert process.returncode != 0
+    assert not list(tmp_path.iterdir())
