@@ -70,7 +70,7 @@ typedef struct batch {
     const float *stream;    /* instead, for a program without the embedding: rows x width */
     const int32_t *outputs; /* the rows whose logits are wanted, ascending */
     int output_count;
-    /* NULL, or one an output. The result then has `drawn` instead of `logits`, which saves a device the copy.
+    /* NULL, or one an output. The result then has `drawn`, and a device may save the copy of `logits`.
      */
     const draw *draws;
     bool wants_hidden;

@@ -1,5 +1,6 @@
 #include "engine/runner.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -70,6 +71,11 @@ static void take_logits(runner *r, sequence *seq, int position, const float *log
         sequence_extend(seq, &event);
 }
 
+/* A NaN in the stream reaches every logit, and would draw token 0 until the context is full. */
+static bool is_damaged(const runner *r, const batch_result *result, size_t output) {
+    return result->logits && isnan(result->logits[output * (size_t)r->sampler.vocabulary]);
+}
+
 bool runner_step(runner *r, sequence *list, page_pool *pool, error *err) {
     batch work = gather(r, list);
     batch_result result = {0};
@@ -83,7 +89,12 @@ bool runner_step(runner *r, sequence *list, page_pool *pool, error *err) {
         pages_record(pool, &seq->table, seq->tokens, seq->table.filled + seq->rows);
         int before = seq->size;
         for (int position = wanted.first; position < wanted.end; position++, output++) {
-            if (work.draws)
+            if (seq->ended)
+                continue;
+            if (is_damaged(r, &result, output))
+                sequence_end(seq, FINISH_FAILED,
+                             "the model computes NaN, so it is damaged; download it again");
+            else if (work.draws)
                 sequence_extend(seq, &(engine_event){.token = result.drawn[output]});
             else
                 take_logits(r, seq, position, result.logits + output * (size_t)r->sampler.vocabulary);

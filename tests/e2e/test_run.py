@@ -4,11 +4,13 @@ import os
 import pty
 import re
 import select
+import shutil
 import signal
 import struct
 import subprocess
 import time
 
+import gguf
 import pytest
 from convert_support import bf16_folder, edit_json
 from support import INGOT, SMOLLM2, hub_folder, ingot, tool
@@ -141,6 +143,15 @@ def test_a_tokenizer_that_does_not_fit_the_embedding_is_refused(rows, tiny, tmp_
     (tmp_path / "odd.gguf").write_bytes(changed + bytes(1 << 16))
     refusal = ingot("run", tmp_path / "odd.gguf", "-p", "hi", "-n", 1, status=1).stderr
     assert f"odd.gguf: the tokenizer has 320 tokens but the embedding has {rows}" in refusal
+
+
+@pytest.mark.parametrize("options", [[], ["--repeat-penalty", 1.1]])
+def test_a_model_that_computes_nan_is_reported(options, tiny, tmp_path):
+    damaged = shutil.copy(tiny, tmp_path)
+    norm = next(t for t in gguf.GGUFReader(damaged, "r+").tensors if t.name == "output_norm.weight")
+    norm.data[:] = float("nan")
+    result = ingot("run", damaged, "--device", "cpu", "-p", "hi", "-n", 4, *options, status=1)
+    assert "computes NaN" in result.stderr and not result.stdout.strip()
 
 
 class Terminal:

@@ -223,8 +223,7 @@ bool cpu_run(backend *base, const batch *work, batch_result *result, error *err)
     if (work->draws) {
         pool_run(self->cpu.workers, (size_t)work->output_count, draw_output, &p);
         result->drawn = self->drawn;
-    } else {
-        result->logits = self->slots[SLOT_LOGITS];
     }
+    result->logits = self->slots[SLOT_LOGITS];
     return true;
 }
