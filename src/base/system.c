@@ -145,10 +145,14 @@ uint64_t system_peak_memory(void) {
     return getrusage(RUSAGE_SELF, &usage) == 0 ? (uint64_t)usage.ru_maxrss : 0;
 }
 
-void system_reset_peak_memory(void) {
+void system_trim_heap(void) {
 #ifdef __GLIBC__
     malloc_trim(0);
 #endif
+}
+
+void system_reset_peak_memory(void) {
+    system_trim_heap();
     FILE *file = fopen("/proc/self/clear_refs", "we");
     if (!file)
         return;

@@ -17,6 +17,8 @@ uint64_t system_available_memory(void);
 uint64_t system_peak_memory(void);
 /* Lets that start again from the present size, where the system allows it. */
 void system_reset_peak_memory(void);
+/* Hands memory that was freed back to the system, where the allocator would keep it. */
+void system_trim_heap(void);
 /* A path by which this program's own file can be read. */
 bool system_program_path(char *out, size_t size);
 

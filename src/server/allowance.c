@@ -1,5 +1,6 @@
 #include "server/allowance.h"
 
+#include "base/system.h"
 #include "base/util.h"
 
 enum {
@@ -29,6 +30,9 @@ bool allowance_take(allowance *self, const buffer *body, allowance_share *share)
 }
 
 void allowance_return(allowance *self, allowance_share *share, uint64_t kept) {
+    if (share->held == kept)
+        return;
+    system_trim_heap(); /* or each thread's heap would stay at its peak, and the peaks would add up */
     self->taken -= share->held - kept;
     share->held = kept;
 }

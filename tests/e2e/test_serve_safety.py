@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import re
 import select
 import socket
 import time
+from pathlib import Path
 
 import pytest
 from serving import CHAT, COMPLETIONS, CONTEXT, ENDLESS, HELLO, Reply, Server, random_tokens, wait_until
-from support import ingot
+from support import INGOT, ingot
 
 SHORT = {"prompt": "a", "max_tokens": 2}
 PAGE = "http://app.test:3000"
@@ -150,6 +152,19 @@ def test_large_bodies_wait_only_while_others_hold_much_memory(server):
             second.close()
             assert Reply.read(waiting).status == 200
     server.wait_until_idle()
+
+
+def test_the_memory_of_a_large_body_goes_back_to_the_system(chat_model):
+    if re.search(rb"__[at]san_init", INGOT.read_bytes()):
+        pytest.skip("sanitizers hold on to freed memory")
+    with Server(chat_model, "-c", 256, "--device", "cpu") as server:
+        status = Path(f"/proc/{server.process.pid}/status")
+
+        def kilobytes(name):
+            return int(re.search(rf"{name}:\s*(\d+)", status.read_text())[1])
+
+        server.call("/tokenize", prompt="a", ignored=[{}] * 500_000)
+        wait_until(lambda: kilobytes("VmRSS") < kilobytes("VmHWM") - 50_000, "the memory to shrink")
 
 
 def test_a_full_queue_is_a_503(server):
