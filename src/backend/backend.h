@@ -68,6 +68,7 @@ typedef struct batch {
     int rows;
     const int32_t *tokens;  /* one a row, each below the vocabulary size */
     const float *stream;    /* instead, for a program without the embedding: rows x width */
+    const uint8_t *types;   /* of the tokens, for an embedding that has them; NULL if all are 0 */
     const int32_t *outputs; /* the rows whose logits are wanted, ascending */
     int output_count;
     /* NULL, or one an output. The result then has `drawn`, and a device may save the copy of `logits`.

@@ -20,6 +20,8 @@ bool batch_check(const backend *self, const program *prog, const batch *work, er
     for (int i = 0; i < work->segment_count; i++) {
         if (!check_segment(self, &work->segments[i], err))
             return false;
+        if (prog->bidirectional && work->segments[i].position)
+            return fail(err, "an encoder takes a sequence whole, in one batch");
         rows += work->segments[i].rows;
     }
     if (rows != work->rows)
@@ -28,6 +30,10 @@ bool batch_check(const backend *self, const program *prog, const batch *work, er
         if (work->tokens[i] < 0 || work->tokens[i] >= prog->vocabulary)
             return fail(err, "token %d is outside the model's vocabulary of %d", work->tokens[i],
                         prog->vocabulary);
+    const tensor *types = prog->has_embedding && work->types ? prog->ops->embed.types : NULL;
+    for (int i = 0; types && i < work->rows; i++)
+        if (work->types[i] >= types->dims[1])
+            return fail(err, "the model has no token type %d", work->types[i]);
     for (int i = 0; i < work->output_count; i++)
         if (work->outputs[i] < (i ? work->outputs[i - 1] + 1 : 0) || work->outputs[i] >= work->rows)
             return fail(err, "a batch's outputs must be rows of it, in ascending order");

@@ -36,12 +36,13 @@ typedef struct rope {
 typedef enum activation {
     ACTIVATION_SILU,
     ACTIVATION_GELU_TANH,
+    ACTIVATION_GELU_ERF,
 } activation;
 
-/* out = tokens[token] + positions[position] */
+/* out = tokens[token] + positions[position] + types[token type] */
 typedef struct embed_op {
     const tensor *tokens;
-    const tensor *positions; /* or NULL */
+    const tensor *positions, *types; /* or NULL */
 } embed_op;
 
 enum {
@@ -55,7 +56,8 @@ typedef struct matmul_op {
 } matmul_op;
 
 /* `in` is queries, keys and values side by side, and may be overwritten. Queries and keys are normed a head
- * at a time and turned; keys and values go to the cache; each query then attends, causally, to the cache. */
+ * at a time and turned; keys and values go to the cache; each query then attends to the cache, causally
+ * unless the program is `bidirectional`. */
 typedef struct attention_op {
     int heads, kv_heads, head_size;
     float scale;
@@ -122,4 +124,7 @@ typedef struct program {
     int vocabulary;
     int slot_widths[SLOT_COUNT]; /* the widest use of each */
     bool has_embedding, has_head;
+    /* An encoder: a query sees its whole segment, which must be a whole sequence. Pages are only scratch
+     * space. */
+    bool bidirectional;
 } program;

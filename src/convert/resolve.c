@@ -41,7 +41,8 @@ static void note_file(resolver *r, const char *path) {
 }
 
 static int may_be_read(const struct dirent *entry) {
-    static const char *const endings[] = {".safetensors", ".json", ".jinja", ".model", "merges.txt"};
+    static const char *const endings[] = {".safetensors", ".json",      ".jinja",
+                                          ".model",       "merges.txt", "vocab.txt"};
     for (size_t i = 0; i < COUNT_OF(endings); i++)
         if (file_has_ending(entry->d_name, endings[i]))
             return true;
@@ -63,10 +64,12 @@ static void note_folder(resolver *r, const char *folder) {
 
 static bool survey_folder(resolver *r, error *err) {
     const char *templates = arena_printf(&r->mem, "%s/additional_chat_templates", r->origin.path);
-    if (!templates)
+    const char *pooling_module = arena_printf(&r->mem, "%s/1_Pooling", r->origin.path);
+    if (!templates || !pooling_module)
         return fail_memory(err);
     note_folder(r, r->origin.path);
     note_folder(r, templates);
+    note_folder(r, pooling_module);
     if (r->mix)
         return true;
     /* If the weights can't be opened, converting them will say why. */

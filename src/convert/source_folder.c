@@ -18,6 +18,8 @@ static const char *const settings_files[] = {
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "vocab.txt",
+    "modules.json",
 };
 
 /* Matches a checkpoint's tensors with a family's. */
@@ -242,7 +244,8 @@ bool source_check_folder(const char *folder, error *err) {
 bool source_load_folder(source *src, error *err) {
     model_shape shape;
     json_t *config = read_config(src->origin.path, &shape, err);
-    bool ok = config && safetensors_open_folder(&src->checkpoint, src->origin.path, err) &&
+    bool ok = config && shape_read_modules(&shape, src->origin.path, err) &&
+              safetensors_open_folder(&src->checkpoint, src->origin.path, err) &&
               bind_tensors(src, config, &shape, err) && gather_metadata(src, &shape, err) &&
               list_files(src, err);
     json_decref(config);

@@ -59,6 +59,12 @@ static bool start_engine(runtime *run, const runtime_options *options, error *er
     return run->engine != NULL;
 }
 
+static bool start_embedder(runtime *run, const runtime_options *options, error *err) {
+    run->device = embedder_start_backend(run->model, &options->backend, err);
+    run->embedder = run->device ? embedder_create(run->model, run->device, err) : NULL;
+    return run->embedder != NULL;
+}
+
 runtime *runtime_open(const char *gguf_path, const runtime_options *options, error *err) {
     runtime *run = calloc(1, sizeof *run);
     if (!run) {
@@ -66,8 +72,9 @@ runtime *runtime_open(const char *gguf_path, const runtime_options *options, err
         return NULL;
     }
     run->model = model_open(gguf_path, err);
-    if (!run->model || !load_tokenizer(run, err) || !load_template(run, options->template_path, err) ||
-        !start_engine(run, options, err)) {
+    if (!run->model || !(options->may_embed || model_check_generates(run->model, err)) ||
+        !load_tokenizer(run, err) || !load_template(run, options->template_path, err) ||
+        !(run->model->shape.pooling ? start_embedder : start_engine)(run, options, err)) {
         runtime_close(run);
         return NULL;
     }
@@ -79,12 +86,21 @@ void runtime_close(runtime *run) {
     if (!run)
         return;
     engine_destroy(run->engine);
+    embedder_destroy(run->embedder);
     backend_destroy(run->device);
     chat_template_free(run->chat);
     tokenizer_free(run->tok);
     if (run->model)
         model_close(run->model);
     free(run);
+}
+
+int runtime_context(const runtime *run) {
+    return run->engine ? engine_context(run->engine) : embedder_context(run->embedder);
+}
+
+engine_stats runtime_stats(const runtime *run) {
+    return run->engine ? engine_get_stats(run->engine) : embedder_get_stats(run->embedder);
 }
 
 bool runtime_add_message(json_t *messages, const char *role, const char *content, size_t size, error *err) {

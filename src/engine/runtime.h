@@ -1,14 +1,14 @@
 /* A GGUF file made ready to generate: its model, tokenizer, chat template, backend and engine. */
 #pragma once
 
-#include "engine/engine.h"
-#include "model/model.h"
+#include "engine/embedder.h"
 #include "text/template/chat_template.h"
 
 typedef struct runtime_options {
     backend_options backend;
     engine_options engine;
     const char *template_path; /* a Jinja file to use instead of the model's chat template, or NULL */
+    bool may_embed;            /* else a model that cannot generate is refused */
 } runtime_options;
 
 /* Any number of threads may use one at once. */
@@ -18,13 +18,18 @@ typedef struct runtime {
     chat_template *chat; /* NULL if the model has no usable one */
     error no_chat;       /* then why, as an ERROR_USAGE */
     backend *device;     /* the engine's: only read its fields */
-    engine *engine;
+    engine *engine;      /* NULL if the model gives embeddings or scores, */
+    embedder *embedder;  /* and then this is set */
     sampling defaults;
 } runtime;
 
 runtime *runtime_open(const char *gguf_path, const runtime_options *options, error *err);
 /* After every generation is released. NULL is fine. */
 void runtime_close(runtime *run);
+
+/* The most tokens in one sequence. */
+int runtime_context(const runtime *run);
+engine_stats runtime_stats(const runtime *run);
 
 /* Appends a plain message to a JSON array. Bad UTF-8 becomes U+FFFD. */
 bool runtime_add_message(json_t *messages, const char *role, const char *content, size_t size, error *err);

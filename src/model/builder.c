@@ -34,20 +34,20 @@ static void *allocate(builder *b, size_t count, size_t size) {
     return memory;
 }
 
-static const float *find_vector(builder *b, const char *name, const char *suffix) {
+static const float *find_values(builder *b, const char *name, const char *suffix) {
     const tensor *t = find(b, name, suffix);
-    float *values = t ? allocate(b, t->dims[0], sizeof *values) : NULL;
+    float *values = t ? allocate(b, t->dims[0] * t->dims[1], sizeof *values) : NULL;
     if (values)
-        quant_decode(t->type, t->data, values, t->dims[0]);
+        quant_decode(t->type, t->data, values, t->dims[0] * t->dims[1]);
     return values;
 }
 
 static linear find_linear(builder *b, const char *name) {
-    return (linear){find(b, name, "weight"), find_vector(b, name, "bias")};
+    return (linear){find(b, name, "weight"), find_values(b, name, "bias")};
 }
 
 static norm find_norm(builder *b, const char *name) {
-    return (norm){find_vector(b, name, "weight"), find_vector(b, name, "bias"), b->shape->epsilon,
+    return (norm){find_values(b, name, "weight"), find_values(b, name, "bias"), b->shape->epsilon,
                   b->shape->family->centered_norms};
 }
 
@@ -60,8 +60,12 @@ static op on_stream(const builder *b, op_kind kind, slot in, slot out) {
         .kind = kind, .in = in, .out = out, .in_width = b->shape->width, .out_width = b->shape->width};
 }
 
+static slot normed_slot(const builder *b) {
+    return b->shape->family->encoder ? SLOT_STREAM : SLOT_NORMED;
+}
+
 void emit_norm(builder *b, const char *name) {
-    op next = on_stream(b, OP_NORM, SLOT_STREAM, SLOT_NORMED);
+    op next = on_stream(b, OP_NORM, SLOT_STREAM, normed_slot(b));
     next.norm = find_norm(b, name);
     emit(b, next);
 }
@@ -79,7 +83,7 @@ static void emit_matmul(builder *b, const char *names, slot in, slot out) {
 
 void emit_attention(builder *b, const char *projections, const char *output) {
     const model_shape *s = b->shape;
-    emit_matmul(b, projections, SLOT_NORMED, SLOT_QKV);
+    emit_matmul(b, projections, normed_slot(b), SLOT_QKV);
     emit(b, (op){.kind = OP_ATTENTION,
                  .in = SLOT_QKV,
                  .out = SLOT_MIXED,
@@ -102,7 +106,7 @@ void emit_attention(builder *b, const char *projections, const char *output) {
 
 void emit_ffn(builder *b, activation function) {
     const tensor *router = find(b, "ffn_gate_inp", "weight");
-    op next = on_stream(b, router ? OP_EXPERTS : OP_FFN, SLOT_NORMED, SLOT_STREAM);
+    op next = on_stream(b, router ? OP_EXPERTS : OP_FFN, normed_slot(b), SLOT_STREAM);
     next.add = true;
     if (router)
         next.experts = (experts_op){
@@ -126,7 +130,7 @@ static const rope *make_rope(builder *b) {
     float *frequencies = allocate(b, (size_t)settings->dims / 2, sizeof *frequencies);
     if (!turn || !frequencies)
         return NULL;
-    rope_frequencies(settings, find_vector(b, "rope_freqs", "weight"), frequencies);
+    rope_frequencies(settings, find_values(b, "rope_freqs", "weight"), frequencies);
     *turn =
         (rope){settings->dims / 2, b->shape->family->rope_halves, frequencies, settings->attention_factor};
     return turn;
@@ -137,8 +141,11 @@ static void emit_layers(builder *b, int first, int end) {
     b->turn = s->family->uses_rope ? make_rope(b) : NULL;
     if (first == 0) {
         op next = on_stream(b, OP_EMBED, SLOT_STREAM, SLOT_STREAM);
-        next.embed = (embed_op){find(b, "token_embd", "weight"), find(b, "position_embd", "weight")};
+        next.embed = (embed_op){find(b, "token_embd", "weight"), find(b, "position_embd", "weight"),
+                                find(b, "token_types", "weight")};
         emit(b, next);
+        if (s->family->encoder)
+            emit_norm(b, "token_embd_norm");
     }
     for (b->layer = first; b->layer < end; b->layer++)
         s->family->emit_layer(b);
@@ -150,6 +157,8 @@ static void emit_layers(builder *b, int first, int end) {
 }
 
 const program *model_program(model *m, int first, int end, error *err) {
+    if (!m->headless && !model_check_generates(m, err))
+        return NULL;
     builder b = {.model = m, .shape = &m->shape, .layer = -1};
     emit_layers(&b, first, end);
     program *prog = allocate(&b, 1, sizeof *prog);
@@ -162,6 +171,7 @@ const program *model_program(model *m, int first, int end, error *err) {
             .vocabulary = m->shape.vocabulary,
             .has_embedding = first == 0,
             .has_head = end == m->shape.layers && !m->headless,
+            .bidirectional = m->shape.family->encoder,
         };
         for (size_t i = 0; i < b.ops.count; i++) {
             ops[i] = b.ops.items[i];
@@ -172,4 +182,16 @@ const program *model_program(model *m, int first, int end, error *err) {
     if (b.failed)
         fail_memory(err);
     return b.failed ? NULL : prog;
+}
+
+bool model_pooler(model *m, pooler *out, error *err) {
+    builder b = {.model = m, .shape = &m->shape, .layer = -1};
+    *out = (pooler){
+        .kind = m->shape.pooling,
+        .width = m->shape.width,
+        .last_norm = find_norm(&b, "output_norm"),
+        .hidden = {find_values(&b, "cls", "weight"), find_values(&b, "cls", "bias")},
+        .score = {find_values(&b, "cls.output", "weight"), find_values(&b, "cls.output", "bias")},
+    };
+    return !b.failed || fail_memory(err);
 }

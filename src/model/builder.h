@@ -3,7 +3,7 @@
 
 #include "model/family.h"
 
-/* SLOT_NORMED = norm(stream) */
+/* SLOT_NORMED = norm(stream). In an encoder, the stream itself stands for SLOT_NORMED, here and below. */
 void emit_norm(builder *b, const char *name);
 /* stream += output(attention(projections(SLOT_NORMED))). `projections` lists the matrices that give queries,
  * keys and values. Heads are normed if the layer has attn_q_norm and attn_k_norm. */

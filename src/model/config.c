@@ -84,7 +84,7 @@ static bool read_rope(model_shape *shape, const json_t *config, error *err) {
     if (scaling && !json_is_object(scaling))
         return fail(err, "rope_scaling and rope_parameters must be objects");
     const json_t *places[] = {config, parameters, scaling};
-    shape->rope.base = 10000;
+    shape->rope.base = shape->rope.base > 0 ? shape->rope.base : 10000;
     for (size_t i = 0; i < COUNT_OF(places); i++) {
         const config_key base = {"rope_theta", SHAPE_FIELD(rope.base), KEY_REAL, shape->rope.base};
         const json_t *partial = json_member(places[i], "partial_rotary_factor");
@@ -130,6 +130,18 @@ static bool read_windows(model_shape *shape, const json_t *config, error *err) {
     return true;
 }
 
+/* As in sentence-transformers, an encoder whose folder says nothing more gives the mean of its rows. */
+static bool read_task(model_shape *shape, const json_t *config, error *err) {
+    const char *name = json_string_value(json_array_get(json_member(config, "architectures"), 0));
+    bool ranks = shape->family->classifier_tensors && name && strstr(name, "ForSequenceClassification");
+    shape->pooling = ranks ? POOLING_RANK : shape->family->encoder ? POOLING_MEAN : POOLING_NONE;
+    if (ranks && json_object_size(json_member(config, "id2label")) != 1)
+        return fail(err, "a classifier is only supported with one label, as a cross-encoder has");
+    if (!shape->family->encoder && json_is_false(json_member(config, "is_causal")))
+        return fail(err, "is_causal is only supported as true");
+    return true;
+}
+
 static bool read_shape(model_shape *shape, const json_t *config, error *err) {
     const char *type = json_member_string(config, "model_type");
     if (!type)
@@ -139,7 +151,7 @@ static bool read_shape(model_shape *shape, const json_t *config, error *err) {
     return fam && check_assumptions(fam, config, err) && read_keys(shape, config, fam->config, err) &&
            read_keys(shape, config, fam->expert_config, err) &&
            (!fam->uses_rope || read_rope(shape, config, err)) && shape_complete(shape, err) &&
-           read_windows(shape, config, err);
+           read_windows(shape, config, err) && read_task(shape, config, err);
 }
 
 bool shape_from_config(model_shape *shape, const json_t *config, const char *path, error *err) {

@@ -32,6 +32,15 @@ typedef struct rope_settings {
     float low_factor, high_factor;                /* Llama 3 */
 } rope_settings;
 
+/* How a model that gives embeddings makes one of an input's rows. Numbered as GGUF numbers them. */
+typedef enum pooling {
+    POOLING_NONE, /* the model generates text */
+    POOLING_MEAN,
+    POOLING_FIRST,
+    POOLING_LAST,
+    POOLING_RANK, /* a cross-encoder: a classifier turns the first row into a score */
+} pooling;
+
 typedef struct family family;
 
 /* A model's hyperparameters, checked against the limits above. */
@@ -42,7 +51,10 @@ typedef struct model_shape {
     int experts, experts_used, expert_width; /* 0 in a dense model */
     bool shares_among_used;                  /* see experts_op */
     float epsilon;
-    bool tied; /* the embedding also serves as the output matrix */
+    bool tied;       /* the embedding also serves as the output matrix */
+    int token_types; /* an encoder's: they tell the two texts of a pair apart */
+    pooling pooling;
+    bool normalizes; /* embeddings are scaled to length 1 */
     rope_settings rope;
     int window;
     uint8_t windowed[MODEL_MAX_LAYERS]; /* which layers see only the window */
@@ -75,6 +87,8 @@ typedef enum extent {
     EXTENT_QKV,
     EXTENT_EXPERTS,
     EXTENT_EXPERT_FFN,
+    EXTENT_TOKEN_TYPES,
+    EXTENT_ONE,
 } extent;
 
 enum {
@@ -111,11 +125,13 @@ struct family {
     /* Config keys, as "key=value", with the one value that we implement. */
     const char *assumed;
     bool centered_norms, uses_rope, rope_halves;
+    bool encoder; /* attends in both directions, and norms the stream itself; has no head */
     window_style windows;
     const char *source_root;   /* "model.": checkpoints may leave it out */
     const char *source_layers; /* "layers." */
     const char *source_unused; /* endings of source tensors that are not weights */
     const tensor_rule *tensors, *layer_tensors;
+    const tensor_rule *classifier_tensors; /* what POOLING_RANK adds; NULL if it is not supported */
     void (*emit_layer)(builder *b);
 };
 
@@ -125,6 +141,8 @@ const family *family_for_architecture(const char *name, bool has_experts, error 
 
 /* `path` names config.json in messages. */
 bool shape_from_config(model_shape *shape, const json_t *config, const char *path, error *err);
+/* Adds what sentence-transformers' files in the folder say, if there are any. */
+bool shape_read_modules(model_shape *shape, const char *folder, error *err);
 /* Sets general.architecture and the keys under it. */
 void shape_to_metadata(const model_shape *shape, metadata *meta);
 /* `vocabulary` and `tied` follow from the tensors, so model_open() is the one to fill them. */

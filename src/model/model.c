@@ -12,10 +12,13 @@
 static bool check_tensor(const tensor *t, const tensor_spec *spec, error *err) {
     if (memcmp(t->dims, spec->dims, sizeof t->dims) != 0)
         return fail(err,
-                    "tensor %s is " DIMS_FORMAT ", but the metadata calls for " DIMS_FORMAT "; convert the model again",
-                    t->name, t->dims[0], t->dims[1], t->dims[2] * t->dims[3], spec->dims[0], spec->dims[1], spec->dims[2]);
+                    "tensor %s is " DIMS_FORMAT ", but the metadata calls for " DIMS_FORMAT
+                    "; convert the model again",
+                    t->name, t->dims[0], t->dims[1], t->dims[2] * t->dims[3], spec->dims[0], spec->dims[1],
+                    spec->dims[2]);
     if (!quant_can_decode(t->type))
-        return fail(err, "tensor %s has the type %s, which cannot hold weights; use another quant", t->name, type_name(t->type));
+        return fail(err, "tensor %s has the type %s, which cannot hold weights; use another quant", t->name,
+                    type_name(t->type));
     return true;
 }
 
@@ -33,7 +36,9 @@ static bool check_tensors(const gguf *file, const tensor_specs *specs, bool *kno
     }
     for (size_t i = 0; i < file->tensor_count; i++)
         if (!known[i])
-            return fail(err, "tensor %.100s has no place in the model that the metadata describes; the file is damaged, or of a variant that is not supported",
+            return fail(err,
+                        "tensor %.100s has no place in the model that the metadata describes; the file is "
+                        "damaged, or of a variant that is not supported",
                         file->tensors[i].name);
     return !missing || fail(err, "tensor %s is missing; download or convert the model again", missing->name);
 }
@@ -72,6 +77,13 @@ model *model_adopt(gguf *file, error *err) {
         return m;
     model_close(m);
     return NULL;
+}
+
+bool model_check_generates(const model *m, error *err) {
+    bool ranks = m->shape.pooling == POOLING_RANK;
+    return !m->shape.pooling ||
+           fail_as(err, ERROR_USAGE, "this model %s and cannot generate text; use /v1/%s of `ingot serve`",
+                   ranks ? "ranks documents" : "gives embeddings", ranks ? "rerank" : "embeddings");
 }
 
 void model_close(model *m) {

@@ -3,12 +3,13 @@
 
 #include "backend/backend.h"
 #include "format/gguf.h"
-#include "model/family.h"
+#include "model/pooler.h"
 
 typedef struct model {
     gguf *file;
     model_shape shape;
-    /* Programs built while this is set stop after the last layer and carry every row through it: for taps. */
+    /* Programs built while this is set stop after the last layer and carry every row through it: for taps and
+     * for pooling. */
     bool headless;
     arena mem; /* programs, which backends point into */
 } model;
@@ -22,6 +23,11 @@ void model_close(model *m);
 
 /* The program for layers [first, end). It lives until the model is closed. */
 const program *model_program(model *m, int first, int end, error *err);
+
+/* Fails, as ERROR_USAGE, for a model that gives embeddings or scores. Its programs must be headless. */
+bool model_check_generates(const model *m, error *err);
+/* For such a model: what follows its last layer. The weights live until the model is closed. */
+bool model_pooler(model *m, pooler *out, error *err);
 
 /* Loads the weights onto the device that the options ask for. */
 backend *model_start(model *m, const backend_options *options, error *err);

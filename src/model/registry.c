@@ -4,12 +4,12 @@
 #include "model/words.h"
 
 extern const family llama_family, mistral_family, qwen2_family, qwen3_family, gpt2_family;
-extern const family mixtral_family, qwen3_moe_family;
+extern const family mixtral_family, qwen3_moe_family, bert_family, nomic_bert_family;
 
 /* Where two share a GGUF architecture, the first one that agrees about experts runs the file. */
 static const family *const families[] = {
-    &llama_family, &mistral_family, &qwen2_family,     &qwen3_family,
-    &gpt2_family,  &mixtral_family, &qwen3_moe_family,
+    &llama_family,   &mistral_family,   &qwen2_family, &qwen3_family,      &gpt2_family,
+    &mixtral_family, &qwen3_moe_family, &bert_family,  &nomic_bert_family,
 };
 
 static const family *find(const char *name, bool in_gguf, bool has_experts, error *err) {

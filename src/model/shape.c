@@ -9,6 +9,9 @@
 #include "base/util.h"
 #include "model/rope.h"
 
+#define KEY_TOKEN_TYPES "tokenizer.ggml.token_type_count"
+#define KEY_NORMALIZES "ingot.pooling.normalize"
+
 static bool check_range(const char *what, int64_t value, int most, error *err) {
     if (value < 1 || value > most)
         return fail(err, "%s is %lld, but must be from 1 to %d", what, (long long)value, most);
@@ -41,6 +44,8 @@ bool shape_complete(model_shape *s, error *err) {
         return fail(err, "%d heads cannot share %d key-value heads evenly", s->heads, s->kv_heads);
     if (!(s->epsilon >= 0 && s->epsilon <= 1))
         return fail(err, "the norms' epsilon is %g, but must be from 0 to 1", s->epsilon);
+    if (s->family->encoder && !check_range("the number of token types", s->token_types, UINT8_MAX, err))
+        return false;
     return (!s->family->expert_config || complete_experts(s, err)) &&
            (!s->family->uses_rope || rope_complete(&s->rope, s->head_size, err));
 }
@@ -112,6 +117,18 @@ static const char *full_key(const model_shape *s, const char *name, key_text out
     return out;
 }
 
+static void write_pooling(const model_shape *s, metadata *meta) {
+    key_text key;
+    if (s->family->encoder) {
+        meta_set_bool(meta, full_key(s, "attention.causal", key), false);
+        meta_set_u32(meta, KEY_TOKEN_TYPES, (uint32_t)s->token_types);
+    }
+    if (s->pooling) {
+        meta_set_u32(meta, full_key(s, "pooling_type", key), s->pooling);
+        meta_set_bool(meta, KEY_NORMALIZES, s->normalizes);
+    }
+}
+
 void shape_to_metadata(const model_shape *s, metadata *meta) {
     key_text key;
     meta_set_string(meta, "general.architecture", s->family->architecture);
@@ -122,6 +139,7 @@ void shape_to_metadata(const model_shape *s, metadata *meta) {
                                          .count = 1,
                                          .values = (const char *)s + row->offset});
     meta_set_u32(meta, full_key(s, "vocab_size", key), (uint32_t)s->vocabulary);
+    write_pooling(s, meta);
     if (is_used(s, WITH_SCALING))
         meta_set_string(meta, full_key(s, "rope.scaling.type", key), rope_scaling_name(s->rope.scaling));
     /* llama.cpp reads only this form of the attention factor: its ratio to YaRN's usual one. */
@@ -166,6 +184,24 @@ static bool read_switches(model_shape *s, const metadata *meta, error *err) {
     return s->rope.scaling != ROPE_LLAMA3 || fail(err, "GGUF has no rope scaling type 'llama3'");
 }
 
+static bool read_pooling(model_shape *s, const metadata *meta, error *err) {
+    key_text key;
+    bool encoder = s->family->encoder, causal = !encoder;
+    meta_get_bool(meta, full_key(s, "attention.causal", key), &causal);
+    if (causal == encoder)
+        return fail(err, "%s is only supported as %s", key, encoder ? "false" : "true");
+    int64_t kind = POOLING_NONE, types = 0;
+    meta_get_int(meta, full_key(s, "pooling_type", key), &kind);
+    if (kind < POOLING_NONE || kind > (s->family->classifier_tensors ? POOLING_RANK : POOLING_LAST))
+        return fail(err, "%s is %lld, which is not supported for this architecture", key, (long long)kind);
+    s->pooling = encoder && !kind ? POOLING_MEAN : (pooling)kind;
+    s->normalizes = true; /* llama.cpp's files don't say, and its server always does */
+    meta_get_bool(meta, KEY_NORMALIZES, &s->normalizes);
+    meta_get_int(meta, KEY_TOKEN_TYPES, &types);
+    s->token_types = (int)MIN(MAX(types, 0), INT_MAX);
+    return true;
+}
+
 static bool read_shape(model_shape *s, const metadata *meta, error *err) {
     const char *name = meta_get_string(meta, "general.architecture");
     if (!name)
@@ -178,7 +214,7 @@ static bool read_shape(model_shape *s, const metadata *meta, error *err) {
                        .vocabulary = 1,
                        .shares_among_used = true,
                        .rope.base = 10000};
-    if (!s->family || !read_switches(s, meta, err))
+    if (!s->family || !read_switches(s, meta, err) || !read_pooling(s, meta, err))
         return false;
     for (const shape_key *row = keys; row < keys + COUNT_OF(keys); row++)
         if (is_used(s, row->use) && !read_key(s, meta, row, err))

@@ -23,6 +23,8 @@ static uint64_t extent_size(const model_shape *s, extent which) {
         [EXTENT_KEYS] = s->kv_heads * s->head_size,
         [EXTENT_EXPERTS] = s->experts,
         [EXTENT_EXPERT_FFN] = s->expert_width,
+        [EXTENT_TOKEN_TYPES] = s->token_types,
+        [EXTENT_ONE] = 1,
         [EXTENT_QKV] = (s->heads + 2 * s->kv_heads) * s->head_size,
     };
     return (uint64_t)sizes[which];
@@ -83,6 +85,8 @@ bool shape_list_tensors(const model_shape *shape, arena *mem, tensor_specs *out,
     const family *fam = shape->family;
     lister l = {.shape = shape, .mem = mem, .out = out};
     bool ok = (!fam->uses_rope || add_rope_divisors(&l)) && add_rules(&l, fam->tensors);
+    if (ok && shape->pooling == POOLING_RANK)
+        ok = add_rules(&l, fam->classifier_tensors);
     for (int layer = 0; ok && layer < shape->layers; layer++) {
         snprintf(l.prefix, sizeof l.prefix, "blk.%d.", layer);
         snprintf(l.source_prefix, sizeof l.source_prefix, "%s%d.", fam->source_layers, layer);

@@ -20,6 +20,7 @@ void problem_set_error(problem *why, const error *err);
 #define refuse_field(why, field, ...) (problem_set_field(why, field, __VA_ARGS__), error_false())
 /* The status follows from the error's kind. */
 #define refuse_error(why, err) (problem_set_error(why, err), error_false())
+#define refuse_model(why, reason) refuse(why, 400, "model_not_supported", "%s", reason)
 #define refuse_memory(why) refuse(why, 503, "out_of_memory", "the server is out of memory; try again later")
 
 /* Appends OpenAI's error object. */

@@ -124,19 +124,20 @@ static bool unload(registry *self, entry *e, patience wait, error *err) {
 
 static bool load(registry *self, entry *e, error *err) {
     runtime_options options = self->options;
+    options.may_embed = true;
     options.backend.cache_is_a_guess = !options.backend.cache_tokens;
     options.backend.cache_tokens = e->pool_tokens;
     pthread_mutex_unlock(&self->lock);
     runtime *run = runtime_open(e->listing.path, &options, err);
     if (run)
         log_line(LOG_NOTE, "loaded %s: a context of %d tokens and a pool of %lld, on %s", e->listing.name,
-                 engine_context(run->engine), (long long)run->device->page_count * PAGE_TOKENS,
+                 runtime_context(run), (long long)run->device->page_count * PAGE_TOKENS,
                  run->device->description);
     pthread_mutex_lock(&self->lock);
     if (!run)
         return false;
     e->run = run;
-    e->context = engine_context(run->engine);
+    e->context = runtime_context(run);
     e->loads++;
     return true;
 }
@@ -250,7 +251,7 @@ model_status registry_status(registry *self, int index) {
     pthread_mutex_lock(&self->lock);
     model_status status = {.loaded = e->run, .context = e->context, .loads = e->loads};
     if (e->run)
-        status.engine = engine_get_stats(e->run->engine);
+        status.engine = runtime_stats(e->run);
     pthread_mutex_unlock(&self->lock);
     return status;
 }

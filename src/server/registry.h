@@ -24,12 +24,6 @@ const char *registry_name(const registry *self, int index);
 /* The model that a request means by `name`, which may be NULL, or -1. With one model, every name means it. */
 int registry_find(const registry *self, const char *name);
 
-/* Asked several times a second during a wait; true ends it with ERROR_CANCELLED. */
-typedef struct patience {
-    bool (*ran_out)(void *context);
-    void *context;
-} patience;
-
 /* Returns a model that stays loaded until it is released. To make room for it, the least recently used
  * models take no new requests, finish those that they have, and are unloaded. */
 runtime *registry_acquire(registry *self, int index, patience wait, error *err);

@@ -10,6 +10,7 @@
 #include "base/system.h"
 #include "base/util.h"
 #include "server/allowance.h"
+#include "server/embeddings.h"
 #include "server/fields.h"
 #include "server/listener.h"
 #include "server/metrics.h"
@@ -137,6 +138,9 @@ static bool advance(call *self) {
 static bool answer_generation(call *self) {
     if (!prepare(self))
         return false;
+    error err;
+    if (!model_check_generates(self->run->model, &err))
+        return refuse_model(self->why, err.message);
     const char *name = registry_name(self->server->models, self->model);
     self->reply = reply_start(self->route->api, self->body, self->run, name, self->why);
     allowance_return(&self->server->bodies, &self->share, self->share.lasting);
@@ -171,6 +175,23 @@ static bool on_more(http_exchange *http) {
 
 static bool answer_tokens(call *self) {
     return prepare(self) && send_json(self, self->route->convert(self->run, self->body, self->why));
+}
+
+static bool answer_pooled(call *self, bool (*answer)(const pooled_call *call)) {
+    return prepare(self) && answer(&(pooled_call){self->run,
+                                                  registry_name(self->server->models, self->model),
+                                                  self->body,
+                                                  {patience_ran_out, self},
+                                                  &self->http->reply,
+                                                  self->why});
+}
+
+static bool answer_embeddings(call *self) {
+    return answer_pooled(self, embeddings_answer);
+}
+
+static bool answer_rerank(call *self) {
+    return answer_pooled(self, rerank_answer);
 }
 
 static json_t *model_object(const server *self, int index) {
@@ -232,6 +253,8 @@ static bool answer_ready(call *self) {
 static const route routes[] = {
     {"POST", "/v1/chat/completions", answer_generation, .api = &openai_chat},
     {"POST", "/v1/completions", answer_generation, .api = &openai_completions},
+    {"POST", "/v1/embeddings", .answer = answer_embeddings},
+    {"POST", "/v1/rerank", .answer = answer_rerank},
     {"GET", "/v1/models", .answer = answer_models},
     {"GET", "/v1/models/", .answer = answer_model},
     {"POST", "/tokenize", answer_tokens, .convert = tokens_encode},

@@ -40,7 +40,7 @@ json_t *tokens_encode(const runtime *run, const json_t *body, problem *why) {
         ids = json_appended(ids, json_integer(tokens.items[i]));
     free(tokens.items);
     return json_pack("{s:o, s:I, s:i}", "tokens", ids, "count", (json_int_t)tokens.count, "max_model_len",
-                     engine_context(run->engine));
+                     runtime_context(run));
 }
 
 json_t *tokens_decode(const runtime *run, const json_t *body, problem *why) {

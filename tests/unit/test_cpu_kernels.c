@@ -154,12 +154,13 @@ static void activations_match(void **state) {
     float *in = random_floats(&mem, &seed, COUNT, 8), *gates = random_floats(&mem, &seed, COUNT, 1);
     for (int i = 0; i < 64; i++)
         in[i] *= 100;
-    for (activation function = ACTIVATION_SILU; function <= ACTIVATION_GELU_TANH; function++) {
+    for (activation function = ACTIVATION_SILU; function <= ACTIVATION_GELU_ERF; function++) {
         float *expected = copy_of(in, COUNT);
         kernels_c.activate(expected, function ? NULL : gates, COUNT, function);
         for (int i = 0; i < COUNT; i++) {
             double x = in[i], inner = sqrt(2 / M_PI) * (x + 0.044715 * x * x * x);
-            double exact = function ? 0.5 * x * (1 + tanh(inner)) : gates[i] * x / (1 + exp(-x));
+            double step = function == ACTIVATION_GELU_ERF ? erf(x / sqrt(2)) : tanh(inner);
+            double exact = function ? 0.5 * x * (1 + step) : gates[i] * x / (1 + exp(-x));
             assert_true(fabs(expected[i] - exact) <= 1e-6 * (1 + fabs(exact)));
         }
         FOR_EACH_VECTOR_TIER (tier) {

@@ -110,6 +110,11 @@ static int first_seen(const attention_op *spec, int position) {
     return spec->window ? MAX(position + 1 - spec->window, 0) : 0;
 }
 
+/* The position after the last that a row of the block sees. */
+static int end_seen(const task *t, int row) {
+    return t->job->bidirectional ? t->block->sequence_end : t->block->position + row + 1;
+}
+
 static int within_page(int position, int page) {
     return MIN(MAX(position - page * PAGE_TOKENS, 0), PAGE_TOKENS);
 }
@@ -140,7 +145,7 @@ static void attend_page(const task *t, int page, int last_page) {
     multiply_cached(t, &scoring, keys, true);
     for (int i = 0, q = 0; i < t->block->rows; i++) {
         int first = within_page(first_seen(spec, position + i), page),
-            end = within_page(position + i + 1, page);
+            end = within_page(end_seen(t, i), page);
         for (int head = 0; head < group; head++, q++)
             w->keep[q] = t->tier->softmax_page(w->scores + q * PAGE_TOKENS, first, end, &w->states[q]);
     }
@@ -148,7 +153,7 @@ static void attend_page(const task *t, int page, int last_page) {
                       .a_stride = PAGE_TOKENS,
                       .queries = queries,
                       .first = within_page(first_seen(spec, position), page),
-                      .end = within_page(position + t->block->rows, page),
+                      .end = within_page(end_seen(t, t->block->rows - 1), page),
                       .width = padded,
                       .keep = w->keep,
                       .out = w->results,
@@ -175,7 +180,7 @@ static void attend_block(const task *t) {
     }
     scale_head(w->queries, queries * padded, spec->scale);
     memset(w->results, 0, (size_t)queries * padded * sizeof(float));
-    int last_page = (block->position + block->rows - 1) / PAGE_TOKENS;
+    int last_page = (end_seen(t, block->rows - 1) - 1) / PAGE_TOKENS;
     for (int page = first_seen(spec, block->position) / PAGE_TOKENS; page <= last_page; page++)
         attend_page(t, page, last_page);
     for (int q = 0; q < queries; q++) {
@@ -215,7 +220,8 @@ void attention_run(const cpu_context *cpu, const attention_job *job, const batch
     for (const segment *part = work->segments; part < work->segments + work->segment_count; part++) {
         for (int done = 0; done < part->rows; done += most)
             job->blocks[p.block_count++] =
-                (query_block){row + done, MIN(most, part->rows - done), part->position + done, part->pages};
+                (query_block){row + done, MIN(most, part->rows - done), part->position + done,
+                              part->position + part->rows, part->pages};
         row += part->rows;
     }
     size_t tasks = (size_t)p.block_count * job->spec->kv_heads;

@@ -8,11 +8,13 @@
 /* Rows of one segment whose queries are worked on together. */
 typedef struct query_block {
     int first_row, rows, position;
+    int sequence_end;
     const int32_t *pages;
 } query_block;
 
 typedef struct attention_job {
     const attention_op *spec;
+    bool bidirectional;
     cache_layout layout;
     uint8_t *cache; /* this layer's part of page 0 */
     size_t page_bytes;

@@ -71,9 +71,11 @@ static bool plan_steps(cpu_backend *self, error *err) {
         for (int part = 0; part < s->part_count; part++)
             s->parts[part] = add_projection(self, &linears[part]);
         if (o->kind == OP_ATTENTION) {
-            s->cache_offset = self->base.page_bytes;
-            self->base.page_bytes += 2 * (size_t)o->attention.kv_heads *
-                                     cache_layout_for(self->cache_type, o->attention.head_size).array_bytes;
+            /* No later batch reads an encoder's keys and values, so its layers share one place. */
+            s->cache_offset = prog->bidirectional ? 0 : self->base.page_bytes;
+            size_t size = 2 * (size_t)o->attention.kv_heads *
+                          cache_layout_for(self->cache_type, o->attention.head_size).array_bytes;
+            self->base.page_bytes = MAX(self->base.page_bytes, s->cache_offset + size);
         }
     }
     return true;
@@ -217,6 +219,8 @@ backend *cpu_backend_create(const program *prog, const backend_options *options,
     backend *base = &self->base;
     *base = (backend){.calls = &calls, .context = options->context, .same_bits = true};
     base->max_rows = options->max_rows ? options->max_rows : MAX(DEFAULT_ROWS, options->max_outputs);
+    if (prog->bidirectional)
+        base->max_rows = MAX(base->max_rows, base->context);
     base->max_outputs = MIN(options->max_outputs ? options->max_outputs : DEFAULT_OUTPUTS, base->max_rows);
     self->prog = prog;
     self->cache_type = options->cache;

@@ -100,10 +100,20 @@ static float exponential(float x) {
     return float_from_bits(float_bits(sum) + (float_bits(rounded) << 23));
 }
 
+static float gelu_erf_slope(float x) {
+    float square = MIN(x * x, GELU_ERF_LIMIT), sum = gelu_erf_terms[0];
+    for (size_t i = 1; i < COUNT_OF(gelu_erf_terms); i++)
+        sum = fmaf(sum, square, gelu_erf_terms[i]);
+    return sum;
+}
+
 static void activate(float *values, const float *gates, int count, activation function) {
     for (int i = 0; i < count; i++) {
-        float x = values[i];
-        float t = function == ACTIVATION_SILU ? x : x * fmaf(x * x, GELU_CUBIC, GELU_LINEAR);
+        float x = values[i], t = x;
+        if (function == ACTIVATION_GELU_TANH)
+            t = x * fmaf(x * x, GELU_CUBIC, GELU_LINEAR);
+        else if (function == ACTIVATION_GELU_ERF)
+            t = x * gelu_erf_slope(x);
         float y = x / (1 + exponential(-t));
         values[i] = gates ? y * gates[i] : y;
     }

@@ -24,18 +24,26 @@ static bool read_row(const cpu_backend *self, const tensor *table, int row, floa
     return true;
 }
 
+/* These tables are small, so they are read where they are mapped. */
+static void add_row(const cpu_backend *self, const tensor *table, int row, float *restrict out) {
+    float *restrict values = self->slots[SLOT_NORMED];
+    size_t width = table->dims[0];
+    quant_decode(table->type, (const uint8_t *)table->data + row * type_row_bytes(table->type, width), values,
+                 width);
+    for (size_t i = 0; i < width; i++)
+        out[i] += values[i];
+}
+
 static bool embed(const pass *p, const op *o, error *err) {
     const cpu_backend *self = p->self;
-    float *out = self->slots[o->out], *position = self->slots[SLOT_NORMED];
+    float *out = self->slots[o->out];
     for (int row = 0; row < p->rows; row++, out += o->out_width) {
         if (!read_row(self, o->embed.tokens, p->work->tokens[row], out, err))
             return false;
-        if (!o->embed.positions)
-            continue;
-        if (!read_row(self, o->embed.positions, self->positions[row], position, err))
-            return false;
-        for (int i = 0; i < o->out_width; i++)
-            out[i] += position[i];
+        if (o->embed.types)
+            add_row(self, o->embed.types, p->work->types ? p->work->types[row] : 0, out);
+        if (o->embed.positions)
+            add_row(self, o->embed.positions, self->positions[row], out);
     }
     return true;
 }
@@ -141,6 +149,7 @@ static void attention(pass *p, const op *o, const step *s) {
     }
     attention_job job = {
         .spec = &o->attention,
+        .bidirectional = self->prog->bidirectional,
         .layout = cache_layout_for(self->cache_type, o->attention.head_size),
         .cache = self->cache + s->cache_offset,
         .page_bytes = self->base.page_bytes,

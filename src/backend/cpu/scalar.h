@@ -19,6 +19,11 @@ static const float exp_terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0
 #define GELU_LINEAR 1.5957691216f
 #define GELU_CUBIC (1.5957691216f * 0.044715f)
 
+/* Its exact form likewise, with a longer polynomial in min(x^2, GELU_ERF_LIMIT), fitted to within 1e-6. */
+#define GELU_ERF_LIMIT 30.25f
+static const float gelu_erf_terms[] = {3.4681753e-09f,   -2.61222596e-07f, 7.85793054e-06f, -0.000109978959f,
+                                       -6.76232012e-05f, 0.0726698637f,    1.59576833f};
+
 /* A block whose values are all below this counts as zero: 127 / largest must stay finite. */
 #define QUANTIZE_SMALLEST 1e-30f
 

@@ -72,11 +72,21 @@ ALWAYS_INLINE vf exponential(vf x) {
     return vf_if_at_least(x, vf_set(EXP_LOWEST), result, vf_set(0));
 }
 
+ALWAYS_INLINE vf gelu_erf_slope(vf x) {
+    vf square = vf_min(vf_mul(x, x), vf_set(GELU_ERF_LIMIT)), sum = vf_set(gelu_erf_terms[0]);
+    UNROLL
+    for (size_t i = 1; i < COUNT_OF(gelu_erf_terms); i++)
+        sum = vf_fma(sum, square, vf_set(gelu_erf_terms[i]));
+    return sum;
+}
+
 static void activate(float *values, const float *gates, int count, activation function) {
     for (int i = 0; i < count; i += LANES) {
         vf x = vf_load(values + i), t = x;
         if (function == ACTIVATION_GELU_TANH)
             t = vf_mul(x, vf_fma(vf_mul(x, x), vf_set(GELU_CUBIC), vf_set(GELU_LINEAR)));
+        else if (function == ACTIVATION_GELU_ERF)
+            t = vf_mul(x, gelu_erf_slope(x));
         vf y = vf_div(x, vf_add(vf_set(1), exponential(vf_mul(t, vf_set(-1)))));
         vf_store(values + i, gates ? vf_mul(y, vf_load(gates + i)) : y);
     }

@@ -33,6 +33,8 @@ static bool check_attention(const attention_op *a, const attention_op *first, er
 }
 
 bool check_program(const program *prog, error *err) {
+    if (prog->bidirectional)
+        return fail(err, "the GPU kernels cannot run an encoder; use --device cpu");
     const attention_op *first = NULL;
     for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++) {
         int width = o->kind == OP_FFN ? (int)o->ffn.up.weight->dims[1] : prog->width;

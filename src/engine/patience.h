@@ -1,0 +1,10 @@
+/* How a long wait learns that nobody wants its result any more. */
+#pragma once
+
+#include <stdbool.h>
+
+/* Asked now and then during a wait; true ends it with ERROR_CANCELLED. */
+typedef struct patience {
+    bool (*ran_out)(void *context);
+    void *context;
+} patience;

@@ -1,0 +1,64 @@
+/* BERT: an encoder with learned positions. With a classifier it is a cross-encoder. */
+#include "model/builder.h"
+
+static const config_key config[] = {
+    {"num_hidden_layers", SHAPE_FIELD(layers), KEY_INT, 12},
+    {"hidden_size", SHAPE_FIELD(width), KEY_INT, 768},
+    {"intermediate_size", SHAPE_FIELD(ffn_width), KEY_INT, 3072},
+    {"vocab_size", SHAPE_FIELD(vocabulary), KEY_INT, 30522},
+    {"max_position_embeddings", SHAPE_FIELD(context), KEY_INT, 512},
+    {"num_attention_heads", SHAPE_FIELD(heads), KEY_INT, 12},
+    {"layer_norm_eps", SHAPE_FIELD(epsilon), KEY_REAL, 1e-12},
+    {"type_vocab_size", SHAPE_FIELD(token_types), KEY_INT, 2},
+    {0},
+};
+
+static const tensor_rule tensors[] = {
+    {"token_embd", "embeddings.word_embeddings", EXTENT_WIDTH, EXTENT_VOCABULARY, 0},
+    {"token_types", "embeddings.token_type_embeddings", EXTENT_WIDTH, EXTENT_TOKEN_TYPES, 0},
+    {"position_embd", "embeddings.position_embeddings", EXTENT_WIDTH, EXTENT_CONTEXT, 0},
+    {"token_embd_norm", "embeddings.LayerNorm", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
+    {0},
+};
+
+static const tensor_rule classifier_tensors[] = {
+    {"cls", "pooler.dense", EXTENT_WIDTH, EXTENT_WIDTH, RULE_BIAS},
+    {"cls.output", "classifier", EXTENT_WIDTH, EXTENT_ONE, RULE_BIAS},
+    {0},
+};
+
+static const tensor_rule layer_tensors[] = {
+    {"attn_q", "attention.self.query", EXTENT_WIDTH, EXTENT_QUERIES, RULE_BIAS},
+    {"attn_k", "attention.self.key", EXTENT_WIDTH, EXTENT_KEYS, RULE_BIAS},
+    {"attn_v", "attention.self.value", EXTENT_WIDTH, EXTENT_KEYS, RULE_BIAS},
+    {"attn_output", "attention.output.dense", EXTENT_QUERIES, EXTENT_WIDTH, RULE_BIAS},
+    {"attn_output_norm", "attention.output.LayerNorm", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
+    {"ffn_up", "intermediate.dense", EXTENT_WIDTH, EXTENT_FFN, RULE_BIAS},
+    {"ffn_down", "output.dense", EXTENT_FFN, EXTENT_WIDTH, RULE_BIAS},
+    {"layer_output_norm", "output.LayerNorm", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
+    {0},
+};
+
+static void emit_layer(builder *b) {
+    emit_attention(b, "attn_q attn_k attn_v", "attn_output");
+    emit_norm(b, "attn_output_norm");
+    emit_ffn(b, ACTIVATION_GELU_ERF);
+    emit_norm(b, "layer_output_norm");
+}
+
+const family bert_family = {
+    .architecture = "bert",
+    .model_types = "bert",
+    .config = config,
+    .activations = "gelu",
+    .assumed = "is_decoder=false",
+    .centered_norms = true,
+    .encoder = true,
+    .source_root = "bert.",
+    .source_layers = "encoder.layer.",
+    .source_unused = ".position_ids pooler.dense.weight pooler.dense.bias",
+    .tensors = tensors,
+    .layer_tensors = layer_tensors,
+    .classifier_tensors = classifier_tensors,
+    .emit_layer = emit_layer,
+};

@@ -1,0 +1,60 @@
+/* Nomic-BERT: an encoder with rope and a gated FFN. A config may use Nomic's keys or those of transformers.
+ */
+#include "model/builder.h"
+
+static const config_key config[] = {
+    {"num_hidden_layers n_layer", SHAPE_FIELD(layers), KEY_INT, 12},
+    {"hidden_size n_embd", SHAPE_FIELD(width), KEY_INT, 768},
+    {"intermediate_size n_inner", SHAPE_FIELD(ffn_width), KEY_INT, 0},
+    {"vocab_size", SHAPE_FIELD(vocabulary), KEY_INT, 30528},
+    {"max_trained_positions max_position_embeddings", SHAPE_FIELD(context), KEY_INT, 2048},
+    {"num_attention_heads n_head", SHAPE_FIELD(heads), KEY_INT, 12},
+    {"head_dim", SHAPE_FIELD(head_size), KEY_INT, 0},
+    {"layer_norm_eps layer_norm_epsilon", SHAPE_FIELD(epsilon), KEY_REAL, 1e-12},
+    {"type_vocab_size", SHAPE_FIELD(token_types), KEY_INT, 2},
+    {"rotary_emb_base", SHAPE_FIELD(rope.base), KEY_REAL, 1000},
+    {0},
+};
+
+static const tensor_rule tensors[] = {
+    {"token_embd", "embeddings.word_embeddings", EXTENT_WIDTH, EXTENT_VOCABULARY, 0},
+    {"token_types", "embeddings.token_type_embeddings", EXTENT_WIDTH, EXTENT_TOKEN_TYPES, 0},
+    {"token_embd_norm", "emb_ln", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
+    {0},
+};
+
+static const tensor_rule layer_tensors[] = {
+    {"attn_qkv", "attn.Wqkv", EXTENT_WIDTH, EXTENT_QKV, 0},
+    {"attn_output", "attn.out_proj", EXTENT_QUERIES, EXTENT_WIDTH, 0},
+    {"attn_output_norm", "norm1", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
+    {"ffn_up", "mlp.fc11", EXTENT_WIDTH, EXTENT_FFN, 0},
+    {"ffn_gate", "mlp.fc12", EXTENT_WIDTH, EXTENT_FFN, 0},
+    {"ffn_down", "mlp.fc2", EXTENT_FFN, EXTENT_WIDTH, 0},
+    {"layer_output_norm", "norm2", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
+    {0},
+};
+
+static void emit_layer(builder *b) {
+    emit_attention(b, "attn_qkv", "attn_output");
+    emit_norm(b, "attn_output_norm");
+    emit_ffn(b, ACTIVATION_SILU);
+    emit_norm(b, "layer_output_norm");
+}
+
+const family nomic_bert_family = {
+    .architecture = "nomic-bert",
+    .model_types = "nomic_bert",
+    .config = config,
+    .activations = "silu swiglu",
+    .assumed = "causal=false prenorm=false rotary_emb_interleaved=false use_rms_norm=false",
+    .centered_norms = true,
+    .uses_rope = true,
+    .rope_halves = true,
+    .encoder = true,
+    .source_root = "nomic_bert.",
+    .source_layers = "encoder.layers.",
+    .source_unused = "pooler.dense.weight pooler.dense.bias",
+    .tensors = tensors,
+    .layer_tensors = layer_tensors,
+    .emit_layer = emit_layer,
+};

@@ -1,0 +1,19 @@
+/* The endpoints of models that give embeddings or scores. */
+#pragma once
+
+#include "engine/runtime.h"
+#include "server/problem.h"
+
+typedef struct pooled_call {
+    const runtime *run;
+    const char *model;
+    const json_t *body;
+    patience wait; /* when it runs out, it has filled *why */
+    buffer *reply;
+    problem *why;
+} pooled_call;
+
+/* OpenAI's /v1/embeddings. */
+bool embeddings_answer(const pooled_call *call);
+/* /v1/rerank, as Cohere, Jina, vLLM and llama.cpp have it. */
+bool rerank_answer(const pooled_call *call);

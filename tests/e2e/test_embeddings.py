@@ -1,0 +1,277 @@
+"""Embeddings and reranking against transformers, sentence-transformers, llama.cpp and OpenAI's client."""
+
+import json
+import shutil
+import string
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+import tiny
+from convert_support import make_model
+from serving import CHAT, COMPLETIONS, HELLO, Server
+from support import hub_folder, ingot, llama_cpp
+
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
+MINILM, MARCO = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+TOLERANCE = 1e-3
+QUERY = "How is an ingot made?"
+TEXTS = [
+    "Molten metal is poured into a mould and left to cool.",
+    "Hi",
+    "The café's crème brûlée costs €7, and 東京 is far away.",
+    "A single crystal of silicon, grown slowly from a seed, is sliced into wafers and polished. " * 2,
+    "Ingots are cast by pouring liquid steel into moulds.",
+    "The train to Lyon leaves at noon.",
+]
+ENCODER = {key: value for key, value in tiny.DECODER.items() if key != "num_key_value_heads"}
+
+
+@dataclass
+class Variant:
+    """`flat` names weights that the result must depend on."""
+
+    model_type: str
+    mode: str | None  # None: the folder has no modules.json
+    flat: str
+    config: dict = field(default_factory=lambda: ENCODER)
+    normalizes: bool = False
+
+
+VARIANTS = {
+    "bert": Variant("bert", None, "token_type_embeddings.weight"),
+    "bert-cls": Variant("bert", "cls", "position_embeddings.weight", ENCODER | {"type_vocab_size": 1}, True),
+    "nomic": Variant("nomic_bert", "mean", "norm2.bias"),
+    "qwen3": Variant("qwen3", "lasttoken", "k_norm.weight", tiny.DECODER | {"head_dim": 32}),
+    "mistral": Variant("mistral", "mean", "input_layernorm.weight", tiny.DECODER | {"sliding_window": None}),
+}
+RANKER = Variant("bert", None, "", ENCODER | {"num_labels": 1})
+
+
+def write_wordpiece(folder):
+    pieces = string.ascii_lowercase + string.digits + string.punctuation
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces, *(f"##{c}" for c in pieces[:36])]
+    (folder / "vocab.txt").write_text("\n".join(vocabulary) + "\n")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "BertTokenizer"}))
+
+
+def write_modules(folder, settings, *more):
+    names = ["Transformer", "Pooling", *more]
+    modules = [
+        {"path": f"{i}_{name}" if i else "", "type": f"sentence_transformers.models.{name}"}
+        for i, name in enumerate(names)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps(settings))
+
+
+def save_model(variant, folder):
+    import torch
+    from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+
+    torch.manual_seed(0)
+    settings = {"vocab_size": tiny.VOCABULARY, "initializer_range": 0.2, **variant.config}
+    maker = AutoModelForSequenceClassification if variant is RANKER else AutoModel
+    model = maker.from_config(
+        AutoConfig.for_model(variant.model_type, **settings), attn_implementation="eager"
+    )
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1:
+                parameter.normal_(0.0 if name.endswith("bias") else 1.0, 0.3)
+    model.save_pretrained(folder)
+    if "bert" in variant.model_type:
+        write_wordpiece(folder)
+    else:
+        make_model.write_tokenizer(folder, tiny.VOCABULARY)
+    if variant.mode:
+        write_modules(folder, {"pooling_mode": variant.mode}, *["Normalize"] * variant.normalizes)
+    return model.eval().requires_grad_(False)
+
+
+def convert(folder, path, quant="f32"):
+    ingot("convert", folder, "-q", quant, "-o", path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("embeddings")
+
+
+@pytest.fixture(scope="module")
+def models(root):
+    saved = {name: save_model(v, root / name) for name, v in (VARIANTS | {"ranker": RANKER}).items()}
+    for name, variant in VARIANTS.items():
+        tiny.copy_with_feature_off(tiny.Variant("", flat=variant.flat), root / name, root / f"{name}-off")
+    for folder in list(root.iterdir()):
+        convert(folder, folder.with_suffix(".gguf"))
+    return saved
+
+
+@pytest.fixture(scope="module")
+def server(root, models, chat_model):
+    """A batch of 100 rows is shorter than the longest input, which a decoder then takes in pieces."""
+    paths = {path.stem: path for path in root.glob("*.gguf")} | {"chat": chat_model}
+    aliases = [word for name in paths for word in ("--alias", name)]
+    with Server(*paths.values(), *aliases, "--kv-type", "f32", "--batch-size", 100, "-c", 256) as running:
+        yield running
+
+
+def embed(server, model, inputs, **body):
+    data = server.call(EMBEDDINGS, model=model, input=inputs, **body)["data"]
+    assert [item["index"] for item in data] == list(range(len(data)))
+    return np.array([item["embedding"] for item in data], np.float32)
+
+
+def scores(server, model, documents):
+    results = server.call(RERANK, model=model, query=QUERY, documents=documents, raw_scores=True)["results"]
+    return np.array([result["relevance_score"] for result in sorted(results, key=lambda r: r["index"])])
+
+
+def unit(vectors):
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_family_matches_transformers(server, models, name):
+    import torch
+
+    variant, inputs = VARIANTS[name], [tiny.random_tokens(count) for count in (tiny.LENGTH, 1, 64, 7)]
+    rows = [models[name](torch.tensor([ids])).last_hidden_state[0].numpy() for ids in inputs]
+    expected = np.array([{"cls": r[0], "lasttoken": r[-1]}.get(variant.mode, r.mean(0)) for r in rows])
+    expected = unit(expected) if variant.normalizes else expected
+    assert np.abs(embed(server, name, inputs) - expected).max() < TOLERANCE / 10
+    assert np.abs(embed(server, f"{name}-off", inputs) - expected).max() > 10 * TOLERANCE
+
+
+def test_a_cross_encoder_matches_transformers(server, models, root):
+    from transformers import BertTokenizer
+
+    tokenizer = BertTokenizer.from_pretrained(root / "ranker")
+    pairs = [tokenizer(QUERY, text, return_tensors="pt", return_token_type_ids=True) for text in TEXTS]
+    expected = np.array([models["ranker"](**pair).logits.item() for pair in pairs])
+    untyped = np.array([models["ranker"](pair.input_ids).logits.item() for pair in pairs])
+    assert (
+        np.abs(scores(server, "ranker", TEXTS) - expected).max()
+        < TOLERANCE
+        < np.abs(untyped - expected).max() / 10
+    )
+
+    documents = [{"text": text} for text in TEXTS]
+    reply = server.call(
+        RERANK, model="ranker", query=QUERY, documents=documents, top_n=2, return_documents=True
+    )
+    assert reply["usage"]["total_tokens"] == sum(pair.input_ids.numel() for pair in pairs)
+    assert reply["results"] == [
+        {
+            "index": i,
+            "relevance_score": pytest.approx(1 / (1 + np.exp(-expected[i])), abs=1e-4),
+            "document": documents[i],
+        }
+        for i in np.argsort(-expected)[:2]
+    ]
+
+
+def llama_cpp_result(path, text):
+    flags = ["--embd-normalize", -1, "--embd-output-format", "array", "-t", 1, "-c", 256, "--no-warmup"]
+    return np.array(json.loads(llama_cpp("llama-embedding", "-m", path, "-p", text, *flags).stdout)[0])
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_llama_cpp_agrees(server, root, name):
+    theirs = llama_cpp_result(root / f"{name}.gguf", TEXTS[0])
+    assert unit(theirs) @ unit(embed(server, name, TEXTS[0])[0]) > 0.9999
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_an_embedding_does_not_depend_on_its_neighbours(server, name):
+    alone = np.concatenate([embed(server, name, text) for text in TEXTS])
+    with ThreadPoolExecutor(3) as pool:
+        for together in pool.map(lambda _: embed(server, name, TEXTS[::-1] * 12), range(3)):
+            assert np.array_equal(together, np.tile(alone[::-1], (12, 1)))
+
+
+def test_the_openai_client_with_base64_and_dimensions(server):
+    from openai import OpenAI
+
+    with OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        whole = client.embeddings.create(model="bert-cls", input=TEXTS)
+        short = client.embeddings.create(model="bert-cls", input=TEXTS, dimensions=10)
+    expected = embed(server, "bert-cls", TEXTS)
+    assert np.array_equal(np.float32([item.embedding for item in whole.data]), expected)
+    assert np.allclose([item.embedding for item in short.data], unit(expected[:, :10]), atol=1e-6)
+    counts = [server.call("/tokenize", model="bert-cls", prompt=text)["count"] for text in TEXTS]
+    assert (whole.model, whole.usage.prompt_tokens) == ("bert-cls", sum(counts))
+
+
+@pytest.mark.parametrize(
+    "path, body, words",
+    [
+        (EMBEDDINGS, {}, "'input' must be a string"),
+        (EMBEDDINGS, {"input": []}, "'input' is empty"),
+        (EMBEDDINGS, {"input": ["a", None]}, "'input' must be a string"),
+        (EMBEDDINGS, {"input": [tiny.VOCABULARY]}, "token ids from 0 to"),
+        (EMBEDDINGS, {"input": ["a"] * 2049}, "the limit is 2048"),
+        (EMBEDDINGS, {"input": [[5] * 256, [5] * 257]}, "257 tokens at index 1, but the context holds 256"),
+        (EMBEDDINGS, {"input": "a", "dimensions": 65}, "'dimensions'"),
+        (EMBEDDINGS, {"input": "a", "encoding_format": "hex"}, "float or base64"),
+        (EMBEDDINGS, {"model": "chat", "input": "a"}, "has no pooling"),
+        (EMBEDDINGS, {"model": "ranker", "input": "a"}, "use /v1/rerank"),
+        (RERANK, {"query": "a", "documents": ["a"]}, "serve a cross-encoder"),
+        (RERANK, {"model": "ranker", "documents": ["a"]}, "'query' must be a string"),
+        (RERANK, {"model": "ranker", "query": "a", "documents": []}, "1 to 2048 texts"),
+        (RERANK, {"model": "ranker", "query": "a", "documents": [1]}, "must hold strings"),
+        (RERANK, {"model": "ranker", "query": "a", "documents": ["a " * 253]}, "257 tokens at index 0"),
+        (CHAT, {"messages": HELLO}, "cannot generate text; use /v1/embeddings"),
+        (COMPLETIONS, {"model": "ranker", "prompt": "a"}, "cannot generate text; use /v1/rerank"),
+    ],
+)
+def test_a_bad_request_is_refused(server, path, body, words):
+    assert words in server.post(path, {"model": "bert"} | body).refusal(400)["message"]
+
+
+@pytest.mark.parametrize("command", [["run", "-p", "a"], ["bench", "-p", "8", "-n", "0"]])
+def test_generation_commands_refuse_an_encoder(root, models, command):
+    result = ingot(command[0], root / "bert.gguf", *command[1:], status=None)
+    assert result.returncode in (1, 2) and "cannot generate text" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "settings, more, words",
+    [
+        ({"pooling_mode": "max"}, [], "just one of mean"),
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}, [], "just one of mean"),
+        ({"pooling_mode": "mean"}, ["Dense"], "Dense' is not supported"),
+    ],
+)
+def test_modules_that_would_be_left_out_are_refused(root, models, tmp_path, settings, more, words):
+    folder = shutil.copytree(root / "bert", tmp_path / "model")
+    write_modules(folder, settings, *more)
+    assert words in ingot("convert", folder, "-o", tmp_path / "out.gguf", status=1).stderr
+
+
+def test_minilm_matches_sentence_transformers(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    folder = hub_folder(MINILM)
+    texts = [*TEXTS, "", " ".join(TEXTS * 2)]
+    expected = SentenceTransformer(str(folder), device="cpu").encode(texts)
+    with Server(convert(folder, tmp_path / "minilm.gguf", "f16")) as running:
+        cosines = (embed(running, "minilm", texts) * expected).sum(-1)
+    print("cosines:", cosines)
+    assert np.abs(cosines - 1).max() < 1e-4
+
+
+def test_ms_marco_ranks_as_sentence_transformers_does(tmp_path):
+    from sentence_transformers import CrossEncoder
+
+    folder = hub_folder(MARCO)
+    expected = CrossEncoder(str(folder), device="cpu").predict([(QUERY, text) for text in TEXTS])
+    with Server(convert(folder, tmp_path / "marco.gguf", "f16")) as running:
+        ours = scores(running, "marco", TEXTS)
+    print("errors:", ours - expected)
+    assert np.array_equal(np.argsort(ours), np.argsort(expected))
+    assert np.abs(ours - expected).max() < 0.02
