@@ -10,9 +10,11 @@
 #include "base/util.h"
 #include "cli/console.h"
 #include "cli/line_input.h"
+#include "cli/reply_flags.h"
 #include "cli/runtime_options.h"
 #include "convert/resolve.h"
 #include "engine/runtime.h"
+#include "text/reply/parser.h"
 
 enum {
     PROMPT_FILE_LIMIT = 256 << 20,
@@ -27,6 +29,7 @@ typedef struct run_arguments {
     double presence_penalty, frequency_penalty;
     int64_t seed;
     word_list stops;
+    reply_flags reply;
     runtime_options runtime;
 } run_arguments;
 
@@ -34,7 +37,14 @@ typedef struct conversation {
     const run_arguments *args;
     runtime *run;
     json_t *messages; /* NULL if each prompt is continued as it is */
+    reply_wishes wishes;
 } conversation;
+
+/* A reply on its way to the terminal. */
+typedef struct printer {
+    reply_parser parser;
+    size_t part, offset; /* the next byte to print */
+} printer;
 
 static float chosen(double given, float fallback) {
     return given < 0 ? fallback : (float)given;
@@ -56,7 +66,7 @@ static sampling sampling_for(const run_arguments *args, sampling how) {
     return how;
 }
 
-static generation *submit(const conversation *chat, const token_list *prompt, error *err) {
+static generation *submit(const conversation *chat, const token_list *prompt, reply_plan *plan, error *err) {
     const run_arguments *args = chat->args;
     meta_string stops[REQUEST_MAX_STOPS]; /* the engine refuses more before it reads any */
     for (size_t i = 0; i < MIN(args->stops.count, COUNT_OF(stops)); i++)
@@ -67,21 +77,38 @@ static generation *submit(const conversation *chat, const token_list *prompt, er
                               .sampling = sampling_for(args, chat->run->defaults),
                               .stops = stops,
                               .stop_count = args->stops.count,
+                              .plan = plan,
                               .ignore_eos = args->ignore_eos};
     return engine_submit(chat->run->engine, &request, err);
 }
 
 /* A model may repeat whatever it was given, so on a terminal it doesn't get to send escape sequences. */
-static bool print_text(meta_string text, error *err) {
-    bool on_terminal = isatty(STDOUT_FILENO);
-    for (size_t i = 0; i < text.size; i++) {
-        char c = text.data[i];
-        size_t hidden =
-            on_terminal && c != '\n' && c != '\t' ? utf8_control_size(text.data + i, text.size - i) : 0;
-        putchar(hidden ? '?' : c);
+static bool print_text(FILE *stream, const char *text, size_t size, error *err) {
+    bool on_terminal = isatty(fileno(stream));
+    for (size_t i = 0; i < size; i++) {
+        char c = text[i];
+        size_t hidden = on_terminal && c != '\n' && c != '\t' ? utf8_control_size(text + i, size - i) : 0;
+        putc(hidden ? '?' : c, stream);
         i += hidden > 1;
     }
-    return fflush(stdout) == 0 || fail_errno(err, "cannot write to standard output");
+    return fflush(stream) == 0 || stream != stdout || fail_errno(err, "cannot write to standard output");
+}
+
+/* The thinking goes to stderr, so that a pipe gets only the answer. Each part ends with a newline. */
+static bool print_parts(printer *out, bool last, error *err) {
+    size_t count = out->parser.parts.count;
+    for (; out->part < count; out->part++, out->offset = 0) {
+        const reply_part *part = &out->parser.parts.items[out->part];
+        FILE *stream = part->kind == PART_REASONING ? stderr : stdout;
+        if (!print_text(stream, part->text.data + out->offset, part->text.size - out->offset, err))
+            return false;
+        out->offset = part->text.size;
+        if (out->part + 1 == count && !last)
+            return true;
+        if (part->text.data[part->text.size - 1] != '\n' && !print_text(stream, "\n", 1, err))
+            return false;
+    }
+    return count || !last || print_text(stdout, "\n", 1, err);
 }
 
 static void log_speed(const engine_event *last, double first_seconds) {
@@ -99,35 +126,53 @@ static void log_speed(const engine_event *last, double first_seconds) {
 }
 
 /* Prints a reply as it comes, until it ends or Ctrl-C is pressed. */
-static bool stream_reply(const conversation *chat, generation *gen, buffer *reply, error *err) {
+static bool stream_reply(const conversation *chat, generation *gen, printer *out, error *err) {
     engine_event event = {0};
     double first_seconds = 0;
     while (event.kind != EVENT_END && !report_cancelled()) {
         if (!generation_read(gen, 0.05, &event))
             continue;
         first_seconds = first_seconds > 0 ? first_seconds : event.seconds;
-        buffer_append(reply, event.text.data, event.text.size);
-        if (!print_text(event.text, err))
+        reply_parser_add_text(&out->parser, event.text.data, event.text.size);
+        reply_parser_add_token(&out->parser, event.token);
+        if (out->parser.failed ? !fail_memory(err) : !print_parts(out, false, err))
             return false;
     }
-    if ((!reply->size || reply->data[reply->size - 1] != '\n') && !print_text((meta_string){"\n", 1}, err))
+    reply_parser_finish(&out->parser);
+    if (out->parser.failed ? !fail_memory(err) : !print_parts(out, true, err))
         return false;
     if (event.kind == EVENT_END && event.finish == FINISH_FAILED)
         return fail(err, "%s", event.failure);
     int context = engine_context(chat->run->engine);
     if (event.finish == FINISH_LENGTH && event.counts.prompt + event.counts.generated == context)
         log_line(LOG_WARN, "the reply was cut off: the context of %d tokens is full", context);
+    else if (event.finish == FINISH_LENGTH && chat->wishes.options.answer.kind != CONSTRAINT_NONE)
+        log_line(LOG_WARN, "the reply was cut off before it was complete; raise -n");
     if (first_seconds > 0)
         log_speed(&event, first_seconds);
-    return buffer_ok(reply, err);
+    return true;
 }
 
-static bool encode_turn(const conversation *chat, const buffer *text, token_list *prompt, error *err) {
-    if (!chat->messages)
-        return runtime_encode_text(chat->run, buffer_text(text), text->size, prompt, err);
-    chat_input input = {.messages = chat->messages, .add_generation_prompt = true};
-    return runtime_add_message(chat->messages, "user", buffer_text(text), text->size, err) &&
-           runtime_encode_chat(chat->run, &input, prompt, NULL, err);
+static reply_plan *plan_turn(const conversation *chat, const buffer *text, token_list *prompt, error *err) {
+    const reply_options *wanted = &chat->wishes.options;
+    chat_input input = {
+        .messages = chat->messages, .variables = chat->wishes.variables, .add_generation_prompt = true};
+    reply_setting setting = {0};
+    bool ok = chat->messages
+                  ? runtime_add_message(chat->messages, "user", buffer_text(text), text->size, err) &&
+                        runtime_encode_turn(chat->run, &input, wanted, prompt, &setting, err)
+                  : runtime_encode_text(chat->run, buffer_text(text), text->size, prompt, err);
+    return ok ? reply_plan_create(chat->run->style, wanted, setting, err) : NULL;
+}
+
+static bool remember_reply(json_t *messages, const reply_parser *parser, error *err) {
+    json_t *message = json_pack("{s:s, s:s}", "role", "assistant", "content", "");
+    for (size_t i = 0; i < parser->parts.count; i++) {
+        const reply_part *part = &parser->parts.items[i];
+        json_put(&message, part->kind == PART_TEXT ? "content" : "reasoning_content",
+                 json_text(part->text.data, part->text.size));
+    }
+    return json_array_append_new(messages, message) == 0 || fail_memory(err);
 }
 
 static void forget_after(json_t *messages, size_t count) {
@@ -139,15 +184,17 @@ static void forget_after(json_t *messages, size_t count) {
 static bool answer(const conversation *chat, const buffer *text, error *err) {
     size_t earlier = json_array_size(chat->messages);
     token_list prompt = {0};
-    buffer reply = {0};
-    generation *gen = encode_turn(chat, text, &prompt, err) ? submit(chat, &prompt, err) : NULL;
-    bool ok = gen && stream_reply(chat, gen, &reply, err);
+    reply_plan *plan = plan_turn(chat, text, &prompt, err);
+    printer out = {.parser.plan = plan};
+    generation *gen = plan ? submit(chat, &prompt, plan, err) : NULL;
+    bool ok = gen && stream_reply(chat, gen, &out, err);
     generation_release(gen);
     if (ok && chat->messages)
-        ok = runtime_add_message(chat->messages, "assistant", buffer_text(&reply), reply.size, err);
-    if (!ok || (report_cancelled() && !reply.size))
+        ok = remember_reply(chat->messages, &out.parser, err);
+    if (!ok || (report_cancelled() && !out.parser.parts.count))
         forget_after(chat->messages, earlier);
-    buffer_free(&reply);
+    reply_parser_free(&out.parser);
+    reply_plan_release(plan);
     free(prompt.items);
     return ok;
 }
@@ -224,13 +271,14 @@ static int run_model(void *arguments, word_list operands, error *err) {
     const run_arguments *args = arguments;
     conversation chat = {.args = args};
     buffer prompt = {0};
-    bool ok = read_prompt(args, &prompt, err);
+    bool ok = read_prompt(args, &prompt, err) && reply_flags_read(&args->reply, &chat.wishes, err);
     console_catch_interrupts();
     ok = ok && start_conversation(&chat, operands.items[0], err) &&
          (args->prompt || args->file ? answer(&chat, &prompt, err) : converse(&chat, err)) &&
          (!report_cancelled() || fail_as(err, ERROR_CANCELLED, "interrupted"));
     json_decref(chat.messages);
     runtime_close(chat.run);
+    reply_wishes_free(&chat.wishes);
     buffer_free(&prompt);
     return ok ? EXIT_DONE : EXIT_FAILED;
 }
@@ -267,6 +315,7 @@ static const option options[] = {
      FIELD(frequency_penalty), .min = -100, .max = 100},
     {"-s --seed", "N", "the same seed gives the same reply (default: -1, a fresh one)", OPTION_LONG,
      FIELD(seed), .min = -1, .max = (double)INT64_MAX},
+    {.kind = OPTION_GROUP, FIELD(reply), .group = reply_flag_group},
     {"-q --quant", "TYPE", "convert the model to this type, unless it has it", OPTION_TEXT, FIELD(quant)},
     {.kind = OPTION_GROUP, FIELD(runtime), .group = runtime_option_group},
     {0},
@@ -279,7 +328,8 @@ static const run_arguments defaults = {.max_tokens = -1,
                                        .top_p = -1,
                                        .min_p = -1,
                                        .repetition_penalty = -1,
-                                       .seed = -1};
+                                       .seed = -1,
+                                       .reply.thinking_budget = -1};
 
 const command run_command = {
     .name = "run",

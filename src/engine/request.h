@@ -41,6 +41,9 @@ typedef struct engine_request {
     sampling sampling;
     const meta_string *stops; /* non-empty UTF-8; the text ends before the first that is completed */
     size_t stop_count;
+    /* NULL, or what the reply may look like. Stop strings then count only in its free text, and no text is
+     * held back past a control token, so a parser can take each event's text and then its token. */
+    struct reply_plan *plan;
     bool ignore_eos;   /* an end token is a token like any other */
     bool show_control; /* control tokens put their names in the text */
     /* Log probabilities are the model's own, before penalties, temperature and filters. */
@@ -62,7 +65,7 @@ typedef enum event_kind {
 } event_kind;
 
 typedef enum finish_reason {
-    FINISH_END_TOKEN,
+    FINISH_END_TOKEN, /* or the grammar allows nothing more */
     FINISH_STOP_STRING,
     FINISH_LENGTH, /* max_tokens, or the context is full */
     FINISH_FAILED,
@@ -92,7 +95,8 @@ typedef struct engine_event {
     int top_count;
     token_logprob top[REQUEST_MAX_TOP_LOGPROBS]; /* the most likely first */
 
-    finish_reason finish; /* this and the rest: only in EVENT_END */
-    int stop_index;       /* with FINISH_STOP_STRING */
-    const char *failure;  /* with FINISH_FAILED; lasts until the generation is released */
+    finish_reason finish;    /* this and the rest: only in EVENT_END */
+    int stop_index;          /* with FINISH_STOP_STRING */
+    const char *failure;     /* with FINISH_FAILED; lasts until the generation is released */
+    error_kind failure_kind; /* ERROR_USAGE if the request's grammar is to blame */
 } engine_event;

@@ -12,8 +12,9 @@ bool runner_init(runner *r, backend *compute, int vocabulary, error *err) {
                   .segments = calloc(rows, sizeof *r->segments),
                   .tokens = calloc(rows, sizeof *r->tokens),
                   .outputs = calloc(rows, sizeof *r->outputs),
-                  .draws = calloc(rows, sizeof *r->draws)};
-    if (!r->segments || !r->tokens || !r->outputs || !r->draws)
+                  .draws = calloc(rows, sizeof *r->draws),
+                  .allowed = calloc((size_t)vocabulary, sizeof *r->allowed)};
+    if (!r->segments || !r->tokens || !r->outputs || !r->draws || !r->allowed)
         return fail_memory(err);
     return sampler_init(&r->sampler, vocabulary, err);
 }
@@ -24,6 +25,7 @@ void runner_free(runner *r) {
     free(r->tokens);
     free(r->outputs);
     free(r->draws);
+    free(r->allowed);
 }
 
 /* The positions in this step whose logits are needed. */
@@ -45,7 +47,8 @@ static batch gather(runner *r, const sequence *list) {
         int start = seq->table.filled;
         span wanted = outputs_of(seq);
         for (int position = wanted.first; position < wanted.end; position++) {
-            if (position < seq->size - 1 || request->logprobs || sampling_adjusts(&request->sampling))
+            if (position < seq->size - 1 || request->logprobs || sampling_adjusts(&request->sampling) ||
+                reply_guide_restricts(seq->guide))
                 work.draws = NULL;
             r->draws[work.output_count] = sampling_draw(&request->sampling, seq->counts.generated);
             r->outputs[work.output_count++] = work.rows + position - start;
@@ -60,9 +63,16 @@ static batch gather(runner *r, const sequence *list) {
 static void take_logits(runner *r, sequence *seq, int position, const float *logits) {
     const engine_request *request = &seq->request;
     bool in_prompt = position < seq->size - 1;
+    bool restricted = !in_prompt && reply_guide_restricts(seq->guide);
+    error err;
+    if (restricted && !reply_guide_restrict(seq->guide, logits, r->sampler.vocabulary, r->allowed, &err)) {
+        sequence_fail(seq, &err);
+        return;
+    }
+    const float *choices = restricted ? r->allowed : logits;
     history past = {seq->tokens, seq->counts.prompt, seq->size};
     engine_event event = {.token = in_prompt ? seq->tokens[position + 1]
-                                             : sampler_pick(&r->sampler, &request->sampling, past, logits)};
+                                             : sampler_pick(&r->sampler, &request->sampling, past, choices)};
     if (in_prompt || request->logprobs)
         sampler_score(&r->sampler, logits, request->top_logprobs, &event);
     if (in_prompt)

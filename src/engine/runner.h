@@ -11,6 +11,7 @@ typedef struct runner {
     segment *segments;
     int32_t *tokens, *outputs;
     draw *draws;
+    float *allowed;     /* a row of logits, as a grammar leaves it */
     uint64_t generated; /* tokens, in all */
 } runner;
 

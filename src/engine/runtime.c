@@ -43,6 +43,11 @@ static bool load_template(runtime *run, const char *path, error *err) {
     return true;
 }
 
+static bool load_style(runtime *run, error *err) {
+    run->style = reply_style_create(run->tok, run->chat, err);
+    return run->style != NULL;
+}
+
 static bool start_engine(runtime *run, const runtime_options *options, error *err) {
     engine_model parts = {.tok = run->tok, .vocabulary = run->model->shape.vocabulary};
     const engine_options *wanted = &options->engine;
@@ -74,6 +79,7 @@ runtime *runtime_open(const char *gguf_path, const runtime_options *options, err
     run->model = model_open(gguf_path, err);
     if (!run->model || !(options->may_embed || model_check_generates(run->model, err)) ||
         !load_tokenizer(run, err) || !load_template(run, options->template_path, err) ||
+        !load_style(run, err) ||
         !(run->model->shape.pooling ? start_embedder : start_engine)(run, options, err)) {
         runtime_close(run);
         return NULL;
@@ -88,6 +94,7 @@ void runtime_close(runtime *run) {
     engine_destroy(run->engine);
     embedder_destroy(run->embedder);
     backend_destroy(run->device);
+    reply_style_free(run->style);
     chat_template_free(run->chat);
     tokenizer_free(run->tok);
     if (run->model)
@@ -113,17 +120,35 @@ static const char *token_text(const tokenizer *tok, int32_t id) {
     return id == TOKEN_NONE ? NULL : tokenizer_bytes(tok, id).data;
 }
 
+static bool complete_input(const runtime *run, chat_input *input, error *err) {
+    input->bos_token = token_text(run->tok, tokenizer_bos(run->tok));
+    input->eos_token = token_text(run->tok, tokenizer_eos(run->tok));
+    return run->chat || fail_as(err, ERROR_USAGE, "%s", run->no_chat.message);
+}
+
+static bool encode_prompt(const runtime *run, const chat_prompt *prompt, token_list *out, error *err) {
+    encode_options how = {.parse_special = true, .literal = (const uint8_t *)prompt->mask.data};
+    return tokenizer_encode(run->tok, buffer_text(&prompt->text), prompt->text.size, how, out, err);
+}
+
+bool runtime_encode_turn(const runtime *run, const chat_input *input, const reply_options *options,
+                         token_list *out, reply_setting *setting, error *err) {
+    chat_input complete = *input;
+    chat_prompt prompt = {0};
+    bool ok = complete_input(run, &complete, err) &&
+              reply_render_prompt(run->style, run->chat, &complete, options, &prompt, setting, err) &&
+              encode_prompt(run, &prompt, out, err);
+    chat_prompt_free(&prompt);
+    return ok;
+}
+
 bool runtime_encode_chat(const runtime *run, const chat_input *input, token_list *out, buffer *text,
                          error *err) {
-    if (!run->chat)
-        return fail_as(err, ERROR_USAGE, "%s", run->no_chat.message);
     chat_input complete = *input;
-    complete.bos_token = token_text(run->tok, tokenizer_bos(run->tok));
-    complete.eos_token = token_text(run->tok, tokenizer_eos(run->tok));
     chat_prompt prompt = {0};
-    bool ok = chat_template_render(run->chat, &complete, &prompt, err);
-    encode_options how = {.parse_special = true, .literal = (const uint8_t *)prompt.mask.data};
-    ok = ok && tokenizer_encode(run->tok, buffer_text(&prompt.text), prompt.text.size, how, out, err);
+    bool ok = complete_input(run, &complete, err) &&
+              chat_template_render(run->chat, &complete, &prompt, err) &&
+              encode_prompt(run, &prompt, out, err);
     if (ok && text) {
         buffer_append(text, buffer_text(&prompt.text), prompt.text.size);
         ok = buffer_ok(text, err);

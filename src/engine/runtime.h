@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/embedder.h"
-#include "text/template/chat_template.h"
+#include "text/reply/plan.h"
 
 typedef struct runtime_options {
     backend_options backend;
@@ -17,9 +17,10 @@ typedef struct runtime {
     tokenizer *tok;
     chat_template *chat; /* NULL if the model has no usable one */
     error no_chat;       /* then why, as an ERROR_USAGE */
-    backend *device;     /* the engine's: only read its fields */
-    engine *engine;      /* NULL if the model gives embeddings or scores, */
-    embedder *embedder;  /* and then this is set */
+    reply_style *style;
+    backend *device;    /* the engine's: only read its fields */
+    engine *engine;     /* NULL if the model gives embeddings or scores, */
+    embedder *embedder; /* and then this is set */
     sampling defaults;
 } runtime;
 
@@ -38,6 +39,9 @@ bool runtime_add_message(json_t *messages, const char *role, const char *content
  * is NULL, receives the rendered prompt. */
 bool runtime_encode_chat(const runtime *run, const chat_input *input, token_list *out, buffer *text,
                          error *err);
+/* The same for a conversation that may have tools, results and thinking. `setting` is for its plan. */
+bool runtime_encode_turn(const runtime *run, const chat_input *input, const reply_options *options,
+                         token_list *out, reply_setting *setting, error *err);
 /* Appends the tokens of a raw prompt: BOS if the model asks for one, and control tokens as they are spelled.
  * An empty text gives the token that starts a document. */
 bool runtime_encode_text(const runtime *run, const char *text, size_t size, token_list *out, error *err);

@@ -68,9 +68,17 @@ static bool copy_request(sequence *seq, const engine_request *request, int conte
     seq->request.max_tokens = max_tokens;
     seq->request.sampling.biases = biases;
     seq->request.stops = stops;
+    seq->request.plan = NULL;
     seq->request.salt = NULL;
     seq->request.inputs = NULL;
     return true;
+}
+
+static bool start_guide(sequence *seq, reply_plan *plan, error *err) {
+    if (!plan || (!plan->rules && plan->opening == OPENING_ANSWER))
+        return true;
+    seq->guide = reply_guide_create(plan, err);
+    return seq->guide != NULL;
 }
 
 sequence *sequence_create(const engine_model *parts, const engine_request *request, int context, bool shared,
@@ -85,7 +93,7 @@ sequence *sequence_create(const engine_model *parts, const engine_request *reque
     seq->size = seq->counts.prompt = (int)request->prompt_size;
     seq->decoder = (token_decoder){.tok = parts->tok, .show_control = request->show_control};
     if (!mailbox_open(&seq->box, engine_bell, err) ||
-        !(copy_request(seq, request, context) || fail_memory(err)) ||
+        !(copy_request(seq, request, context) || fail_memory(err)) || !start_guide(seq, request->plan, err) ||
         (shared && !scope_create(&seq->table.scope, parts, request, err))) {
         scope_release(seq->table.scope);
         sequence_free(seq);
@@ -98,6 +106,7 @@ sequence *sequence_create(const engine_model *parts, const engine_request *reque
 
 void sequence_free(sequence *seq) {
     mailbox_free(&seq->box);
+    reply_guide_free(seq->guide);
     arena_free(&seq->mem);
     buffer_free(&seq->held);
     free(seq->tokens);
@@ -117,22 +126,40 @@ void sequence_echo(sequence *seq, engine_event *event) {
     post(seq, event, EVENT_PROMPT, 0);
 }
 
+static stop_result find_stop(const sequence *seq, int32_t token) {
+    const engine_request *request = &seq->request;
+    stop_rule rule = STOPS_APPLY;
+    if (seq->guide && request->stop_count)
+        rule = tokenizer_kind(seq->decoder.tok, token) == TOKEN_CONTROL ? STOPS_IGNORED
+                                                                        : reply_guide_stop_rule(seq->guide);
+    if (rule == STOPS_APPLY)
+        return stops_search(request->stops, request->stop_count, buffer_text(&seq->held), seq->held.size);
+    return (stop_result){.index = -1, .clear = rule == STOPS_WAIT ? 0 : seq->held.size};
+}
+
 void sequence_extend(sequence *seq, engine_event *event) {
     const engine_request *request = &seq->request;
     seq->tokens[seq->size++] = event->token;
     seq->counts.generated++;
-    if (!request->ignore_eos && tokenizer_is_end(seq->decoder.tok, event->token)) {
+    bool heeds_end = !request->ignore_eos || reply_guide_restricts(seq->guide);
+    error err;
+    if (seq->guide && !reply_guide_accept(seq->guide, event->token, &err)) {
+        sequence_fail(seq, &err);
+        return;
+    }
+    if (heeds_end && tokenizer_is_end(seq->decoder.tok, event->token)) {
         sequence_end(seq, FINISH_END_TOKEN, NULL);
         return;
     }
     token_decoder_push(&seq->decoder, event->token, &seq->held);
-    stop_result stop =
-        stops_search(request->stops, request->stop_count, buffer_text(&seq->held), seq->held.size);
+    stop_result stop = find_stop(seq, event->token);
     post(seq, event, EVENT_TOKEN, stop.clear);
     buffer_consume(&seq->held, stop.clear);
     if (stop.index >= 0) {
         sequence_end(seq, FINISH_STOP_STRING, NULL);
         seq->end.stop_index = stop.index;
+    } else if (seq->guide && reply_guide_is_complete(seq->guide)) {
+        sequence_end(seq, FINISH_END_TOKEN, NULL);
     } else if (seq->counts.generated == request->max_tokens) {
         sequence_end(seq, FINISH_LENGTH, NULL);
     }
@@ -143,6 +170,12 @@ void sequence_end(sequence *seq, finish_reason reason, const char *failure) {
         seq->end =
             (engine_event){.kind = EVENT_END, .token = TOKEN_NONE, .finish = reason, .failure = failure};
     seq->ended = true;
+}
+
+void sequence_fail(sequence *seq, const error *err) {
+    const char *message = arena_printf(&seq->mem, "%s", err->message);
+    sequence_end(seq, FINISH_FAILED, message ? message : "out of memory");
+    seq->end.failure_kind = err->kind;
 }
 
 void sequence_hand_back(sequence *seq) {

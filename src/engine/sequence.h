@@ -4,6 +4,7 @@
 #include "base/arena.h"
 #include "engine/mailbox.h"
 #include "engine/pages.h"
+#include "text/reply/guide.h"
 
 /* Callers know it as a `generation`. */
 typedef struct generation {
@@ -15,7 +16,8 @@ typedef struct generation {
     int echoed; /* prompt tokens that were sent as events */
     token_counts counts;
     token_decoder decoder;
-    buffer held; /* text that may be the start of a stop string */
+    reply_guide *guide; /* or NULL */
+    buffer held;        /* text that may be the start of a stop string */
     bool ended;
     engine_event end;
 
@@ -52,5 +54,7 @@ void sequence_extend(sequence *seq, engine_event *event);
 
 /* The first reason stands. `failure` goes with FINISH_FAILED, and must outlive the sequence. */
 void sequence_end(sequence *seq, finish_reason reason, const char *failure);
+/* Ends this sequence alone, with a copy of the error. */
+void sequence_fail(sequence *seq, const error *err);
 /* Sends EVENT_END. From then on the sequence is its caller's alone, or freed if the caller has left. */
 void sequence_hand_back(sequence *seq);

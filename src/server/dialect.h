@@ -6,9 +6,11 @@
 #include "base/arena.h"
 #include "engine/runtime.h"
 #include "server/problem.h"
+#include "text/reply/parser.h"
 
 /* It may point into the request's JSON, which outlives it. */
 typedef struct api_request {
+    const json_t *body;
     size_t vocabulary; /* the model's, to check token ids against */
 
     /* Either a conversation... */
@@ -18,6 +20,8 @@ typedef struct api_request {
     json_t *prompts; /* owned */
     bool echo;       /* a choice starts with its prompt */
 
+    reply_options wanted;    /* its tools are owned */
+    json_t *call_fields;     /* owned, or NULL: by a tool's name, what a dialect says in each call of it */
     engine_request settings; /* all but the prompt */
     int choices;             /* for each prompt */
     bool stream, stream_usage;
@@ -32,12 +36,23 @@ typedef struct scored_token {
     token_logprob top[REQUEST_MAX_TOP_LOGPROBS];
 } scored_token;
 
+/* What one part of a conversation's reply has gained. */
+typedef struct part_growth {
+    const reply_part *part;
+    size_t index;
+    meta_string text; /* may be empty */
+    bool begins, ends;
+} part_growth;
+
 /* What one choice has gained since its last piece. Without streaming, a choice is one piece. */
 typedef struct reply_piece {
     int choice;
     bool first, last;
-    finish_reason finish; /* if it is the last */
-    buffer text;
+    finish_reason finish;       /* if it is the last */
+    int stop_index;             /* with FINISH_STOP_STRING */
+    buffer text;                /* after a raw prompt */
+    reply_parser parser;        /* in a conversation: its parts are the whole choice so far */
+    ARRAY(part_growth) growth;  /* and, in a stream, this is what is new in them */
     ARRAY(scored_token) tokens; /* if log probabilities were asked for */
 } reply_piece;
 
@@ -47,16 +62,20 @@ typedef struct reply_header {
     const char *model;
     char id[25]; /* random hex digits */
     time_t created;
-    token_counts usage; /* set once every choice has ended; each prompt counts once */
+    token_counts usage; /* as of a choice's first piece, and of the end; each prompt counts once */
+    int reasoning_tokens;
+    const reply_piece *choices;
+    int events_sent; /* for a dialect that numbers them */
 } reply_header;
 
 typedef struct dialect {
     /* `out` comes with the vocabulary, the model's sampling defaults, a fresh seed and one choice. */
     bool (*read)(const json_t *body, api_request *out, problem *why);
     void (*write_whole)(buffer *out, const reply_header *header, const reply_piece *choices, int count);
-    void (*write_piece)(buffer *out, const reply_header *header, const reply_piece *piece);
+    void (*write_piece)(buffer *out, reply_header *header, const reply_piece *piece);
     /* Ends a stream. `why` is NULL unless it broke off. */
-    void (*write_end)(buffer *out, const reply_header *header, const problem *why);
+    void (*write_end)(buffer *out, reply_header *header, const problem *why);
+    void (*write_problem)(buffer *out, const problem *why);
 } dialect;
 
-extern const dialect openai_chat, openai_completions;
+extern const dialect openai_chat, openai_completions, openai_responses, anthropic_messages;

@@ -77,6 +77,16 @@ bool field_string(const json_t *object, const char *name, const char **out, prob
     return true;
 }
 
+bool field_needed(const json_t *object, const char *name, const char **out, problem *why) {
+    *out = NULL;
+    return field_string(object, name, out, why) && (*out || refuse_field(why, name, "is missing"));
+}
+
+bool field_is(const json_t *object, const char *name, const char *value) {
+    const char *own = json_member_string(object, name);
+    return own && strcmp(own, value) == 0;
+}
+
 bool field_object(const json_t *object, const char *name, const json_t **out, problem *why) {
     const json_t *value = json_member(object, name);
     if (!value)

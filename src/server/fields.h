@@ -17,7 +17,11 @@ bool field_limit(const json_t *object, const char *name, int min, int *out, prob
 bool field_seed(const json_t *object, const char *name, uint64_t *out, problem *why);
 /* A string without a NUL, which would let two different ones compare equal. */
 bool field_string(const json_t *object, const char *name, const char **out, problem *why);
+/* The same, for one that must be there. */
+bool field_needed(const json_t *object, const char *name, const char **out, problem *why);
 bool field_object(const json_t *object, const char *name, const json_t **out, problem *why);
+/* Whether the field is this string. */
+bool field_is(const json_t *object, const char *name, const char *value);
 
 /* A field that would change the answer and is not honoured. A table ends with a zeroed row. */
 typedef struct unsupported_field {

@@ -66,13 +66,16 @@ static bool is_known_key(name_list keys, const char *offered) {
     return known;
 }
 
-bool guard_check_key(const guard *self, const char *authorization, problem *why) {
+bool guard_check_key(const guard *self, const char *authorization, const char *api_key, problem *why) {
     static const char scheme[] = "Bearer ";
     if (self->keys.count == 0)
         return true;
-    if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
-        return refuse(why, 401, "invalid_api_key", "send the API key as 'Authorization: Bearer KEY'");
-    const char *offered = authorization + strlen(scheme);
-    return is_known_key(self->keys, offered + strspn(offered, " ")) ||
+    bool has_bearer = authorization && strncasecmp(authorization, scheme, strlen(scheme)) == 0;
+    if (!has_bearer && !api_key)
+        return refuse(why, 401, "invalid_api_key",
+                      "send the API key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'");
+    const char *bearer = has_bearer ? authorization + strlen(scheme) : NULL;
+    return (bearer && is_known_key(self->keys, bearer + strspn(bearer, " "))) ||
+           (api_key && is_known_key(self->keys, api_key)) ||
            refuse(why, 401, "invalid_api_key", "the API key is wrong");
 }

@@ -18,4 +18,4 @@ typedef struct guard {
 /* Each takes the header's value, or NULL if the request has none. */
 bool guard_check_host(const guard *self, const char *host, problem *why);
 bool guard_check_origin(const guard *self, const char *origin, problem *why);
-bool guard_check_key(const guard *self, const char *authorization, problem *why);
+bool guard_check_key(const guard *self, const char *authorization, const char *api_key, problem *why);

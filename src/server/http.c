@@ -381,7 +381,7 @@ void http_refuse(http_exchange *exchange) {
     exchange->content_type = "application/json";
     exchange->streamed = false;
     buffer_free(&exchange->reply);
-    problem_write(&exchange->reply, &exchange->why);
+    (exchange->write_problem ? exchange->write_problem : problem_write)(&exchange->reply, &exchange->why);
 }
 
 bool http_client_left(const http_exchange *exchange) {

@@ -19,6 +19,7 @@ typedef struct http_exchange {
     buffer reply;
     bool streamed; /* the handler's `more` gives the reply, piece by piece */
     problem why;   /* of a refusal, or of a stream that broke off */
+    void (*write_problem)(buffer *out, const problem *why); /* NULL for problem_write() */
 
     void *state; /* the handler's */
 } http_exchange;

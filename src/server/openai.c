@@ -7,6 +7,8 @@
 
 #include "base/utf8.h"
 #include "base/util.h"
+#include "server/conversation.h"
+#include "server/events.h"
 #include "server/fields.h"
 
 enum {
@@ -17,25 +19,16 @@ enum {
 
 /* OpenAI's own, then those of vLLM and llama.cpp, whose clients would otherwise be answered wrongly. */
 static const unsupported_field unsupported[] = {
-    {"response_format", {"{\"type\":\"text\"}"}},
-    {"tools", {"[]"}},
-    {"tool_choice", {"\"none\"", "\"auto\""}},
     {"functions", {"[]"}},
     {"function_call", {"\"none\"", "\"auto\""}},
-    {"reasoning_effort", {NULL}},
     {"verbosity", {"\"medium\""}},
     {"modalities", {"[\"text\"]"}},
     {"audio", {NULL}},
     {"web_search_options", {NULL}},
     {"moderation", {NULL}},
     {"suffix", {"\"\""}},
-    {"grammar", {"\"\""}},
-    {"json_schema", {NULL}},
     {"structured_outputs", {NULL}},
-    {"guided_json", {NULL}},
-    {"guided_regex", {NULL}},
     {"guided_choice", {NULL}},
-    {"guided_grammar", {NULL}},
     {"chat_template", {NULL}},
     {"use_beam_search", {"false"}},
     {"min_tokens", {"0"}},
@@ -54,11 +47,11 @@ static const unsupported_field unsupported[] = {
     {0},
 };
 
-static bool read_stops(const json_t *body, api_request *out, problem *why) {
-    const json_t *stop = json_member(body, "stop");
+static bool read_stops(const json_t *body, const char *field, api_request *out, problem *why) {
+    const json_t *stop = json_member(body, field);
     size_t count = json_is_array(stop) ? json_array_size(stop) : stop != NULL;
     if (count > REQUEST_MAX_STOPS)
-        return refuse_field(why, "stop", "may hold at most %d strings", REQUEST_MAX_STOPS);
+        return refuse_field(why, field, "may hold at most %d strings", REQUEST_MAX_STOPS);
     meta_string *stops = ARENA_NEW(&out->mem, meta_string, count + 1);
     if (!stops)
         return refuse_memory(why);
@@ -66,7 +59,7 @@ static bool read_stops(const json_t *body, api_request *out, problem *why) {
     for (size_t i = 0; i < count; i++) {
         const json_t *text = json_is_array(stop) ? json_array_get(stop, i) : stop;
         if (!json_is_string(text) || json_string_length(text) > REQUEST_MAX_STOP_SIZE)
-            return refuse_field(why, "stop", "must be a string or an array of strings, each up to %d bytes",
+            return refuse_field(why, field, "must be a string or an array of strings, each up to %d bytes",
                                 REQUEST_MAX_STOP_SIZE);
         if (json_string_length(text) > 0)
             stops[out->settings.stop_count++] =
@@ -122,22 +115,29 @@ static bool read_sampling(const json_t *body, sampling *how, problem *why) {
     return ok;
 }
 
-bool openai_read_common(const json_t *body, api_request *out, problem *why) {
-    const json_t *stream_options = NULL;
-    return fields_check_unsupported(body, unsupported, why) &&
-           read_sampling(body, &out->settings.sampling, why) && read_biases(body, out, why) &&
-           read_stops(body, out, why) && field_int(body, "n", 1, MAX_N, &out->choices, why) &&
+bool openai_read_sampling(const json_t *body, const char *stop_field, api_request *out, problem *why) {
+    return read_sampling(body, &out->settings.sampling, why) && read_biases(body, out, why) &&
+           read_stops(body, stop_field, out, why) &&
            field_bool(body, "ignore_eos", &out->settings.ignore_eos, why) &&
            field_string(body, "cache_salt", &out->settings.salt, why) &&
-           field_bool(body, "stream", &out->stream, why) &&
+           field_bool(body, "stream", &out->stream, why);
+}
+
+bool openai_read_common(const json_t *body, api_request *out, problem *why) {
+    const json_t *stream_options = NULL;
+    return fields_check_unsupported(body, unsupported, why) && openai_read_sampling(body, "stop", out, why) &&
+           field_int(body, "n", 1, MAX_N, &out->choices, why) &&
+           conversation_read_constraint(body, out, why) &&
            field_object(body, "stream_options", &stream_options, why) &&
            field_bool(stream_options, "include_usage", &out->stream_usage, why);
 }
 
-static json_t *usage_object(token_counts usage) {
-    return json_pack("{s:i, s:i, s:i, s:{s:i}}", "prompt_tokens", usage.prompt, "completion_tokens",
+static json_t *usage_object(const reply_header *header) {
+    token_counts usage = header->usage;
+    return json_pack("{s:i, s:i, s:i, s:{s:i}, s:{s:i}}", "prompt_tokens", usage.prompt, "completion_tokens",
                      usage.generated, "total_tokens", usage.prompt + usage.generated, "prompt_tokens_details",
-                     "cached_tokens", usage.cached);
+                     "cached_tokens", usage.cached, "completion_tokens_details", "reasoning_tokens",
+                     header->reasoning_tokens);
 }
 
 /* `usage` is NULL to leave it out. */
@@ -147,8 +147,7 @@ static void write_object(buffer *out, const char *id_prefix, const char *kind, c
         json_pack("{s:s+, s:s, s:I, s:o, s:o, s:o*}", "id", id_prefix, header->id, "object", kind, "created",
                   (json_int_t)header->created, "model", json_text(header->model, strlen(header->model)),
                   "choices", choices, "usage", usage);
-    json_write(out, object, 0);
-    json_decref(object);
+    events_write_json(out, object);
 }
 
 static void write_event(buffer *out, const openai_names *names, const reply_header *header, json_t *choices,
@@ -159,7 +158,7 @@ static void write_event(buffer *out, const openai_names *names, const reply_head
 }
 
 void openai_write_whole(buffer *out, const openai_names *names, const reply_header *header, json_t *choices) {
-    write_object(out, names->id_prefix, names->whole, header, choices, usage_object(header->usage));
+    write_object(out, names->id_prefix, names->whole, header, choices, usage_object(header));
 }
 
 void openai_write_chunk(buffer *out, const openai_names *names, const reply_header *header, json_t *choice) {
@@ -173,7 +172,7 @@ void openai_write_end(buffer *out, const openai_names *names, const reply_header
         problem_write(out, why);
         buffer_puts(out, "\n\n");
     } else if (header->request->stream_usage) {
-        write_event(out, names, header, json_array(), usage_object(header->usage));
+        write_event(out, names, header, json_array(), usage_object(header));
     }
     buffer_puts(out, "data: [DONE]\n\n");
 }
@@ -181,6 +180,8 @@ void openai_write_end(buffer *out, const openai_names *names, const reply_header
 const char *openai_finish_reason(const reply_piece *piece) {
     if (!piece->last)
         return NULL;
+    if (events_awaits_results(piece))
+        return "tool_calls";
     return piece->finish == FINISH_LENGTH ? "length" : "stop";
 }
 

@@ -9,7 +9,9 @@ typedef struct openai_names {
     const char *whole, *chunk; /* the values of "object" */
 } openai_names;
 
-/* Reads sampling, stop strings, `n`, streaming and the cache salt, and refuses what neither can honour. */
+/* Sampling, stop strings, "stream" and the cache salt, which the other dialects spell the same way. */
+bool openai_read_sampling(const json_t *body, const char *stop_field, api_request *out, problem *why);
+/* Reads those, `n` and the constraint, and refuses what neither endpoint can honour. */
 bool openai_read_common(const json_t *body, api_request *out, problem *why);
 
 /* These two take over the JSON that they are given. */

@@ -1,98 +1,68 @@
 /* POST /v1/chat/completions */
-#include <stdio.h>
-#include <string.h>
 
-#include "base/util.h"
+#include "server/conversation.h"
+#include "server/events.h"
 #include "server/fields.h"
 #include "server/openai.h"
 
 static const openai_names names = {"chatcmpl-", "chat.completion", "chat.completion.chunk"};
 
 static const unsupported_field unsupported[] = {{"echo", {"false"}}, {"best_of", {"1"}}, {0}};
-static const unsupported_field unsupported_in_message[] = {
-    {"tool_calls", {"[]"}}, {"function_call", {NULL}}, {"audio", {NULL}}, {0}};
+static const unsupported_field unsupported_in_message[] = {{"function_call", {NULL}}, {"audio", {NULL}}, {0}};
 
-static bool append_part(const json_t *part, buffer *text, problem *why) {
-    const char *type = json_member_string(part, "type");
-    if (type && strcmp(type, "text") != 0 && strcmp(type, "refusal") != 0)
-        return refuse_field(why, "content", "has a part of type '%.40s', but only text is supported", type);
-    const json_t *words = type ? json_member(part, type) : NULL;
-    if (!json_is_string(words))
-        return refuse_field(why, "content", "has a part that is not {\"type\": \"text\", \"text\": STRING}");
-    buffer_append(text, json_string_value(words), json_string_length(words));
-    return true;
+static bool read_call(const json_t *call, api_request *out, problem *why) {
+    const char *id, *name;
+    return field_needed(call, "id", &id, why) &&
+           field_needed(json_member(call, "function"), "name", &name, why) &&
+           conversation_add_call(conversation_last(out), id, name, function_member(call, "arguments"), why);
 }
 
-/* Templates of text models expect one string, so parts are joined, a line each. */
-static bool read_content(const json_t *content, buffer *text, problem *why) {
-    if (json_is_string(content))
-        buffer_append(text, json_string_value(content), json_string_length(content));
-    else if (!json_is_array(content))
-        return refuse_field(why, "content", "must be a string or an array of parts");
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        if (i > 0)
-            buffer_putc(text, '\n');
-        if (!append_part(json_array_get(content, i), text, why))
-            return false;
-    }
-    return !text->failed || refuse_memory(why);
+static bool read_assistant(const json_t *given, json_t *message, api_request *out, problem *why) {
+    const char *field = json_member(given, "reasoning_content") ? "reasoning_content" : "reasoning";
+    const json_t *content = json_member(given, "content"), *reasoning = json_member(given, field);
+    return (!content || conversation_extend(message, "content", content, "content", why)) &&
+           (!reasoning || conversation_extend(message, "reasoning_content", reasoning, field, why)) &&
+           conversation_read_each(given, "tool_calls", read_call, out, why);
 }
 
-/* The role as templates know it, or NULL. */
-static const char *template_role(const char *role) {
-    static const char *const roles[][2] = {
-        {"system", "system"}, {"developer", "system"}, {"user", "user"}, {"assistant", "assistant"}};
-    for (size_t i = 0; role && i < COUNT_OF(roles); i++)
-        if (strcmp(role, roles[i][0]) == 0)
-            return roles[i][1];
-    return NULL;
-}
-
-static bool add_message(const json_t *message, json_t *messages, problem *why) {
-    const char *role = template_role(json_member_string(message, "role")), *name = NULL;
+static bool read_message(const json_t *given, api_request *out, problem *why) {
+    const char *role = conversation_role(json_member_string(given, "role")), *name = NULL, *id;
+    const json_t *content = json_member(given, "content");
+    if (field_is(given, "role", "tool"))
+        return field_needed(given, "tool_call_id", &id, why) &&
+               conversation_add_result(out, id, content, "content", why);
     if (!role)
-        return refuse_field(why, "role", "must be system, developer, user or assistant");
-    const json_t *content = json_member(message, "content");
-    bool may_be_empty = strcmp(role, "assistant") == 0;
-    buffer text = {0};
-    bool ok = fields_check_unsupported(message, unsupported_in_message, why) &&
-              field_string(message, "name", &name, why) &&
-              ((may_be_empty && !content) || read_content(content, &text, why));
-    if (ok) {
-        json_t *plain = json_pack("{s:s, s:s%, s:s*}", "role", role, "content", buffer_text(&text), text.size,
-                                  "name", name);
-        ok = json_array_append_new(messages, plain) == 0 || refuse_memory(why);
-    }
-    buffer_free(&text);
-    return ok;
+        return refuse_field(why, "role", "must be system, developer, user, assistant or tool");
+    if (!fields_check_unsupported(given, unsupported_in_message, why) ||
+        !field_string(given, "name", &name, why))
+        return false;
+    json_t *message = conversation_add(out, role, why);
+    if (!message || (name && json_object_set_new(message, "name", json_string(name)) != 0))
+        return refuse_memory(why);
+    return field_is(given, "role", "assistant")
+               ? read_assistant(given, message, out, why)
+               : conversation_extend(message, "content", content, "content", why);
 }
 
-/* Makes a refusal of a message's field say which message it is. */
-static bool blame_message(problem *why, size_t index) {
-    if (why->status != 400)
-        return false;
-    problem inner = *why;
-    char field[sizeof inner.param];
-    snprintf(field, sizeof field, "messages[%zu].%.24s", index, inner.param);
-    refuse_field(why, field, "%s", strchr(inner.message, ' ') + 1);
-    why->code = inner.code;
-    return false;
+static bool read_tool(const json_t *tool, api_request *out, problem *why) {
+    if (!field_is(tool, "type", "function"))
+        return refuse_field(why, "type", "must be \"function\"");
+    return conversation_add_tool(out, function_name(tool), json_member(tool, "function"), "parameters", why);
 }
 
 static bool read_conversation(const json_t *body, api_request *out, problem *why) {
-    const json_t *messages = json_member(body, "messages");
-    if (json_array_size(messages) == 0)
+    if (json_array_size(json_member(body, "messages")) == 0)
         return refuse_field(why, "messages", "must be an array of at least one message");
-    out->messages = json_array();
-    for (size_t i = 0; i < json_array_size(messages); i++)
-        if (!add_message(json_array_get(messages, i), out->messages, why))
-            return blame_message(why, i);
+    if (!conversation_read_each(body, "messages", read_message, out, why) ||
+        !conversation_read_each(body, "tools", read_tool, out, why) ||
+        !conversation_read_choice(body, out, why))
+        return false;
     chat_input *chat = &out->chat;
     if (!field_bool(body, "continue_final_message", &chat->continue_final_message, why))
         return false;
     chat->add_generation_prompt = !chat->continue_final_message;
     return field_bool(body, "add_generation_prompt", &chat->add_generation_prompt, why) &&
-           field_object(body, "chat_template_kwargs", &chat->variables, why);
+           conversation_read_thinking(body, body, "reasoning_effort", out, why);
 }
 
 static bool read_request(const json_t *body, api_request *out, problem *why) {
@@ -132,11 +102,42 @@ static json_t *logprobs_object(const reply_header *header, const reply_piece *pi
     return json_pack("{s:o, s:n}", "content", content, "refusal");
 }
 
+static const char *part_key(const reply_part *part) {
+    return part->kind == PART_TEXT ? "content" : "reasoning_content";
+}
+
+/* Takes over `arguments`. */
+static json_t *call_object(const reply_header *header, const reply_piece *piece, size_t index,
+                           json_t *arguments) {
+    return json_pack("{s:o, s:s, s:{s:s, s:o}}", "id", events_part_id("call", header, piece->choice, index),
+                     "type", "function", "function", "name", piece->parser.parts.items[index].name,
+                     "arguments", arguments);
+}
+
+static json_t *message_object(const reply_header *header, const reply_piece *piece) {
+    json_t *message = json_pack("{s:s, s:s, s:n}", "role", "assistant", "content", "", "refusal"),
+           *calls = json_array();
+    for (size_t i = 0; i < piece->parser.parts.count; i++) {
+        const reply_part *part = &piece->parser.parts.items[i];
+        if (part->kind == PART_CALL)
+            calls = json_appended(calls, call_object(header, piece, i, events_part_text(part)));
+        else
+            json_put(&message, part_key(part), events_part_text(part));
+    }
+    if (calls && json_array_size(calls) == 0) {
+        json_decref(calls);
+        return message;
+    }
+    if (json_string_length(json_object_get(message, "content")) == 0)
+        json_put(&message, "content", json_null());
+    json_put(&message, "tool_calls", calls);
+    return message;
+}
+
 static void write_whole(buffer *out, const reply_header *header, const reply_piece *choices, int count) {
     json_t *list = json_array();
     for (const reply_piece *piece = choices; piece < choices + count; piece++) {
-        json_t *message = json_pack("{s:s, s:o, s:n}", "role", "assistant", "content",
-                                    json_text(piece->text.data, piece->text.size), "refusal");
+        json_t *message = message_object(header, piece);
         list = json_appended(list, json_pack("{s:i, s:o, s:o, s:s}", "index", piece->choice, "message",
                                              message, "logprobs", logprobs_object(header, piece),
                                              "finish_reason", openai_finish_reason(piece)));
@@ -151,21 +152,42 @@ static void write_delta(buffer *out, const reply_header *header, int choice, jso
                                  logprobs, "finish_reason", finish));
 }
 
+static json_t *delta_object(const reply_header *header, const reply_piece *piece, const part_growth *grown) {
+    json_t *text = json_text(grown->text.data, grown->text.size);
+    if (grown->part->kind != PART_CALL)
+        return json_pack("{s:o}", part_key(grown->part), text);
+    json_t *call = grown->begins ? call_object(header, piece, grown->index, text)
+                                 : json_pack("{s:{s:o}}", "function", "arguments", text);
+    size_t first_call = 0;
+    while (piece->parser.parts.items[first_call].kind != PART_CALL)
+        first_call++;
+    json_put(&call, "index", json_integer((json_int_t)(grown->index - first_call)));
+    return json_pack("{s:[o]}", "tool_calls", call);
+}
+
 /* The role, the content and the finish each get a chunk of their own, as they do at OpenAI. */
-static void write_piece(buffer *out, const reply_header *header, const reply_piece *piece) {
+static void write_piece(buffer *out, reply_header *header, const reply_piece *piece) {
     if (piece->first)
         write_delta(out, header, piece->choice, json_pack("{s:s, s:s}", "role", "assistant", "content", ""),
                     json_null(), NULL);
-    if (piece->text.size > 0 || piece->tokens.count > 0)
-        write_delta(out, header, piece->choice,
-                    json_pack("{s:o}", "content", json_text(piece->text.data, piece->text.size)),
+    bool scores_due = piece->tokens.count > 0;
+    for (size_t i = 0; i < piece->growth.count; i++) {
+        const part_growth *grown = &piece->growth.items[i];
+        if (!grown->begins && !grown->text.size)
+            continue;
+        write_delta(out, header, piece->choice, delta_object(header, piece, grown),
+                    scores_due ? logprobs_object(header, piece) : json_null(), NULL);
+        scores_due = false;
+    }
+    if (scores_due)
+        write_delta(out, header, piece->choice, json_pack("{s:s}", "content", ""),
                     logprobs_object(header, piece), NULL);
     if (piece->last)
         write_delta(out, header, piece->choice, json_object(), json_null(), openai_finish_reason(piece));
 }
 
-static void write_end(buffer *out, const reply_header *header, const problem *why) {
+static void write_end(buffer *out, reply_header *header, const problem *why) {
     openai_write_end(out, &names, header, why);
 }
 
-const dialect openai_chat = {read_request, write_whole, write_piece, write_end};
+const dialect openai_chat = {read_request, write_whole, write_piece, write_end, problem_write};

@@ -11,6 +11,9 @@ enum {
 
 static const openai_names names = {"cmpl-", "text_completion", "text_completion"};
 
+static const unsupported_field unsupported[] = {
+    {"tools", {"[]"}}, {"tool_choice", {"\"none\"", "\"auto\""}}, {"reasoning_effort", {NULL}}, {0}};
+
 static bool is_prompt(const json_t *value) {
     return json_is_string(value) || json_is_number(json_array_get(value, 0));
 }
@@ -30,8 +33,8 @@ static bool read_request(const json_t *body, api_request *out, problem *why) {
     int best_of = 1;
     settings->max_tokens = DEFAULT_MAX_TOKENS;
     settings->logprobs = json_member(body, "logprobs");
-    if (!openai_read_common(body, out, why) || !read_prompts(body, out, why) ||
-        !field_limit(body, "max_tokens", 0, &settings->max_tokens, why) ||
+    if (!openai_read_common(body, out, why) || !fields_check_unsupported(body, unsupported, why) ||
+        !read_prompts(body, out, why) || !field_limit(body, "max_tokens", 0, &settings->max_tokens, why) ||
         !field_limit(body, "max_completion_tokens", 0, &settings->max_tokens, why) ||
         !field_int(body, "logprobs", 0, REQUEST_MAX_TOP_LOGPROBS, &settings->top_logprobs, why) ||
         !field_bool(body, "echo", &out->echo, why) || !field_int(body, "best_of", 0, INT_MAX, &best_of, why))
@@ -92,12 +95,12 @@ static void write_whole(buffer *out, const reply_header *header, const reply_pie
     openai_write_whole(out, &names, header, list);
 }
 
-static void write_piece(buffer *out, const reply_header *header, const reply_piece *piece) {
+static void write_piece(buffer *out, reply_header *header, const reply_piece *piece) {
     openai_write_chunk(out, &names, header, choice_object(header, piece));
 }
 
-static void write_end(buffer *out, const reply_header *header, const problem *why) {
+static void write_end(buffer *out, reply_header *header, const problem *why) {
     openai_write_end(out, &names, header, why);
 }
 
-const dialect openai_completions = {read_request, write_whole, write_piece, write_end};
+const dialect openai_completions = {read_request, write_whole, write_piece, write_end, problem_write};

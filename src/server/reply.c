@@ -21,7 +21,9 @@ typedef struct choice_state {
     /* Follows the tokens only to count characters: an event's text lags when it might start a stop string. */
     token_decoder decoder;
     size_t characters, prompt_characters;
-    bool skips_bos; /* the prompt's first token was added, and is no part of the echoed text */
+    bool skips_bos;                /* the prompt's first token was added, and is no part of the echoed text */
+    size_t sent_parts, sent_bytes; /* those that have ended, and of the next */
+    bool part_begun;
 } choice_state;
 
 struct reply {
@@ -29,6 +31,8 @@ struct reply {
     runtime *run;
     api_request request;
     reply_header header;
+    reply_setting setting;
+    reply_plan *plan;
     int count, unfinished;
     generation **generations;
     reply_piece *pieces;
@@ -46,15 +50,16 @@ static size_t count_characters(const buffer *text) {
 }
 
 /* `prompt` is NULL for a conversation. */
-static bool encode(const reply *self, const json_t *prompt, token_list *out, problem *why) {
+static bool encode(reply *self, const json_t *prompt, token_list *out, problem *why) {
     if (json_is_array(prompt))
         return tokens_read_ids(prompt, "prompt", self->run->tok, out, why);
     error err;
     chat_input chat = self->request.chat;
     chat.messages = self->request.messages;
-    bool ok = prompt ? runtime_encode_text(self->run, json_string_value(prompt), json_string_length(prompt),
-                                           out, &err)
-                     : runtime_encode_chat(self->run, &chat, out, NULL, &err);
+    bool ok =
+        prompt
+            ? runtime_encode_text(self->run, json_string_value(prompt), json_string_length(prompt), out, &err)
+            : runtime_encode_turn(self->run, &chat, &self->request.wanted, out, &self->setting, &err);
     return ok || refuse_error(why, &err);
 }
 
@@ -71,6 +76,21 @@ static bool check_size(reply *self, size_t tokens, problem *why) {
     return self->prompt_logprobs <= MAX_PROMPT_LOGPROBS ||
            refuse_field(why, "echo", "asks for more than %d log probabilities; send fewer prompts at a time",
                         MAX_PROMPT_LOGPROBS);
+}
+
+/* One plan serves every prompt and choice. */
+static bool make_plan(reply *self, problem *why) {
+    const reply_options *wanted = &self->request.wanted;
+    error err;
+    if (!self->plan)
+        self->plan = reply_plan_create(self->run->style, wanted, self->setting, &err);
+    if (self->plan)
+        return true;
+    refuse_error(why, &err);
+    const char *name = wanted->answer.name;
+    bool blames_answer = name && strncmp(err.message, name, strlen(name)) == 0;
+    snprintf(why->param, sizeof why->param, "%s", blames_answer ? name : "tools");
+    return false;
 }
 
 static void echo_prompt(reply *self, int choice, const json_t *prompt, const token_list *tokens) {
@@ -93,6 +113,7 @@ static void echo_prompt(reply *self, int choice, const json_t *prompt, const tok
 static bool submit_choices(reply *self, int first, const json_t *prompt, const token_list *tokens,
                            problem *why) {
     engine_request work = self->request.settings;
+    work.plan = self->plan;
     work.prompt = tokens->items;
     work.prompt_size = tokens->count;
     for (int i = 0; i < self->request.choices; i++) {
@@ -103,7 +124,7 @@ static bool submit_choices(reply *self, int first, const json_t *prompt, const t
         self->generations[choice] = engine_submit(self->run->engine, &work, &err);
         if (!self->generations[choice])
             return refuse_error(why, &err);
-        self->pieces[choice] = (reply_piece){.choice = choice, .first = true};
+        self->pieces[choice] = (reply_piece){.choice = choice, .first = true, .parser.plan = self->plan};
         self->states[choice] =
             (choice_state){.counts.prompt = (int)tokens->count, .decoder.tok = self->run->tok};
         if (self->request.echo)
@@ -124,6 +145,7 @@ static bool submit(reply *self, problem *why) {
     self->states = ARENA_NEW(&request->mem, choice_state, count);
     if (!self->generations || !self->pieces || !self->states)
         return refuse_memory(why);
+    self->header.choices = self->pieces;
     self->count = self->unfinished = (int)count;
     token_list tokens = {0};
     bool ok = true;
@@ -131,14 +153,13 @@ static bool submit(reply *self, problem *why) {
         const json_t *prompt = json_array_get(request->prompts, i);
         tokens.count = 0;
         ok = encode(self, prompt, &tokens, why) && check_size(self, tokens.count, why) &&
-             submit_choices(self, (int)i * request->choices, prompt, &tokens, why);
+             make_plan(self, why) && submit_choices(self, (int)i * request->choices, prompt, &tokens, why);
     }
     free(tokens.items);
     return ok;
 }
 
-reply *reply_start(const dialect *api, const json_t *body, runtime *run, const char *model_name,
-                   problem *why) {
+static reply *read_request(const dialect *api, const json_t *body, runtime *run, problem *why) {
     reply *self = calloc(1, sizeof *self);
     if (!self) {
         refuse_memory(why);
@@ -147,16 +168,38 @@ reply *reply_start(const dialect *api, const json_t *body, runtime *run, const c
     self->api = api;
     self->run = run;
     self->request = (api_request){
+        .body = body,
         .vocabulary = tokenizer_size(run->tok),
         .settings = {.sampling = run->defaults, .max_tokens = INT_MAX},
         .choices = 1,
     };
     self->request.settings.sampling.seed = system_random();
+    if (api->read(body, &self->request, why))
+        return self;
+    reply_free(self);
+    return NULL;
+}
+
+bool reply_count_prompt(const dialect *api, const json_t *body, runtime *run, size_t *count, problem *why) {
+    reply *self = read_request(api, body, run, why);
+    token_list tokens = {0};
+    bool ok = self && encode(self, NULL, &tokens, why);
+    *count = tokens.count;
+    free(tokens.items);
+    reply_free(self);
+    return ok;
+}
+
+reply *reply_start(const dialect *api, const json_t *body, runtime *run, const char *model_name,
+                   problem *why) {
+    reply *self = read_request(api, body, run, why);
+    if (!self)
+        return NULL;
     self->header = (reply_header){
         .request = &self->request, .tok = run->tok, .model = model_name, .created = time(NULL)};
     snprintf(self->header.id, sizeof self->header.id, "%016" PRIx64 "%08" PRIx32, system_random(),
              (uint32_t)system_random());
-    if (api->read(body, &self->request, why) && submit(self, why))
+    if (submit(self, why))
         return self;
     reply_free(self);
     return NULL;
@@ -168,8 +211,13 @@ void reply_free(reply *self) {
     for (int i = 0; i < self->count; i++) {
         generation_release(self->generations[i]);
         buffer_free(&self->pieces[i].text);
+        reply_parser_free(&self->pieces[i].parser);
+        free(self->pieces[i].growth.items);
         free(self->pieces[i].tokens.items);
     }
+    reply_plan_release(self->plan);
+    json_decref(self->request.wanted.tools);
+    json_decref(self->request.call_fields);
     json_decref(self->request.messages);
     json_decref(self->request.prompts);
     arena_free(&self->request.mem);
@@ -203,23 +251,63 @@ static bool add_score(reply *self, int choice, const engine_event *event) {
     return array_push(&self->pieces[choice].tokens, scored);
 }
 
-static void send_piece(const reply *self, reply_piece *piece, buffer *out) {
-    if (!piece->first && !piece->last && piece->text.size == 0 && piece->tokens.count == 0)
-        return;
+/* Lists what the parts have gained since the last call. */
+static bool find_growth(choice_state *state, reply_piece *piece) {
+    piece->growth.count = 0;
+    for (size_t i = state->sent_parts; i < piece->parser.parts.count; i++) {
+        const reply_part *part = &piece->parser.parts.items[i];
+        meta_string text = {buffer_text(&part->text) + state->sent_bytes,
+                            part->text.size - state->sent_bytes};
+        bool begins = !state->part_begun, ends = piece->last || i + 1 < piece->parser.parts.count;
+        if ((begins || ends || text.size) &&
+            !array_push(&piece->growth, (part_growth){part, i, text, begins, ends}))
+            return false;
+        state->sent_parts += ends;
+        state->sent_bytes = ends ? 0 : part->text.size;
+        state->part_begun = !ends;
+    }
+    return true;
+}
+
+static bool send_piece(reply *self, reply_piece *piece, buffer *out) {
+    if (!find_growth(&self->states[piece->choice], piece))
+        return false;
+    if (piece->first)
+        self->header.usage = reply_counts(self);
+    else if (!piece->last && piece->text.size == 0 && piece->tokens.count == 0 && piece->growth.count == 0)
+        return true;
     self->api->write_piece(out, &self->header, piece);
     piece->first = false;
     piece->tokens.count = 0;
     buffer_truncate(&piece->text, 0);
+    return true;
+}
+
+static bool add_text(reply *self, reply_piece *piece, const engine_event *event) {
+    reply_parser *parser = &piece->parser;
+    if (!self->request.messages) {
+        buffer_append(&piece->text, event->text.data, event->text.size);
+        return !piece->text.failed;
+    }
+    self->header.reasoning_tokens += event->kind == EVENT_TOKEN && reply_parser_is_thinking(parser);
+    reply_parser_add_text(parser, event->text.data, event->text.size);
+    if (event->kind == EVENT_END)
+        reply_parser_finish(parser);
+    else
+        reply_parser_add_token(parser, event->token);
+    return !parser->failed;
 }
 
 static bool take_event(reply *self, int choice, const engine_event *event, buffer *out, problem *why) {
     reply_piece *piece = &self->pieces[choice];
     self->states[choice].counts = event->counts;
-    if (event->kind == EVENT_END && event->finish == FINISH_FAILED)
-        return refuse(why, 500, "internal_error", "%s", event->failure);
-    buffer_append(&piece->text, event->text.data, event->text.size);
+    if (event->kind == EVENT_END && event->finish == FINISH_FAILED) {
+        error err;
+        fail_as(&err, event->failure_kind, "%s", event->failure);
+        return refuse_error(why, &err);
+    }
     bool scored = event->kind != EVENT_END && self->request.settings.logprobs;
-    if (piece->text.failed || (scored && !add_score(self, choice, event)))
+    if (!add_text(self, piece, event) || (scored && !add_score(self, choice, event)))
         return refuse_memory(why);
     if (event->kind == EVENT_PROMPT)
         return true;
@@ -228,11 +316,10 @@ static bool take_event(reply *self, int choice, const engine_event *event, buffe
     if (event->kind == EVENT_END) {
         piece->last = true;
         piece->finish = event->finish;
+        piece->stop_index = event->stop_index;
         self->unfinished--;
     }
-    if (self->request.stream)
-        send_piece(self, piece, out);
-    return true;
+    return !self->request.stream || send_piece(self, piece, out) || refuse_memory(why);
 }
 
 bool reply_advance(reply *self, double timeout, buffer *out, problem *why) {
@@ -254,7 +341,7 @@ bool reply_advance(reply *self, double timeout, buffer *out, problem *why) {
     return !out->failed || refuse_memory(why);
 }
 
-void reply_break_off(const reply *self, const problem *why, buffer *out) {
+void reply_break_off(reply *self, const problem *why, buffer *out) {
     self->api->write_end(out, &self->header, why);
 }
 

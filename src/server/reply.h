@@ -12,6 +12,8 @@ typedef struct reply reply;
 /* Reads the body and submits every sequence, or none. The body, the model and its name must outlive it. */
 reply *reply_start(const dialect *api, const json_t *body, runtime *run, const char *model_name,
                    problem *why);
+/* The tokens that the prompt of a conversation would have. */
+bool reply_count_prompt(const dialect *api, const json_t *body, runtime *run, size_t *count, problem *why);
 /* Cancels whatever still runs. NULL is fine. */
 void reply_free(reply *self);
 
@@ -20,7 +22,7 @@ bool reply_is_complete(const reply *self);
 /* Waits up to `timeout` seconds, takes the events that are ready and appends what can be sent now. */
 bool reply_advance(reply *self, double timeout, buffer *out, problem *why);
 /* Appends the end of a stream that can't go on. */
-void reply_break_off(const reply *self, const problem *why, buffer *out);
+void reply_break_off(reply *self, const problem *why, buffer *out);
 
 /* For the log: the tokens so far, and system_seconds() at the first generated one (0 before it). */
 token_counts reply_counts(const reply *self);

@@ -49,7 +49,7 @@ typedef struct route {
     const char *method;
     const char *path; /* one that ends in a slash is followed by a name */
     bool (*answer)(call *self);
-    const dialect *api;                                                       /* for answer_generation() */
+    const dialect *api; /* of the request and its errors */
     json_t *(*convert)(const runtime *run, const json_t *body, problem *why); /* for answer_tokens() */
     bool is_probe; /* needs no key, and is answered at every stage */
 } route;
@@ -173,6 +173,12 @@ static bool on_more(http_exchange *http) {
     return !reply_is_complete(self->reply);
 }
 
+static bool answer_count(call *self) {
+    size_t count;
+    return prepare(self) && reply_count_prompt(self->route->api, self->body, self->run, &count, self->why) &&
+           send_json(self, json_pack("{s:I}", "input_tokens", (json_int_t)count));
+}
+
 static bool answer_tokens(call *self) {
     return prepare(self) && send_json(self, self->route->convert(self->run, self->body, self->why));
 }
@@ -253,6 +259,9 @@ static bool answer_ready(call *self) {
 static const route routes[] = {
     {"POST", "/v1/chat/completions", answer_generation, .api = &openai_chat},
     {"POST", "/v1/completions", answer_generation, .api = &openai_completions},
+    {"POST", "/v1/responses", answer_generation, .api = &openai_responses},
+    {"POST", "/v1/messages", answer_generation, .api = &anthropic_messages},
+    {"POST", "/v1/messages/count_tokens", answer_count, .api = &anthropic_messages},
     {"POST", "/v1/embeddings", .answer = answer_embeddings},
     {"POST", "/v1/rerank", .answer = answer_rerank},
     {"GET", "/v1/models", .answer = answer_models},
@@ -309,8 +318,8 @@ static bool admit(call *self) {
         return true;
     }
     bool is_probe = row && row->is_probe;
-    if (!is_probe &&
-        !guard_check_key(&self->server->options.access, http_header(http, "Authorization"), self->why)) {
+    if (!is_probe && !guard_check_key(&self->server->options.access, http_header(http, "Authorization"),
+                                      http_header(http, "x-api-key"), self->why)) {
         http_add_header(http, "WWW-Authenticate", "Bearer");
         return false;
     }
@@ -329,6 +338,8 @@ static void on_begin(void *context, http_exchange *http) {
     if (self) {
         *self = (call){.server = context, .http = http, .why = &http->why, .route = find_route(http->path)};
         snprintf(self->label, sizeof self->label, "%s %s", http->method, http->path);
+        if (self->route && self->route->api)
+            http->write_problem = self->route->api->write_problem;
         self->server->in_flight++; /* before admit() reads the stage, so that a drain can't miss it */
     }
     if (self ? !admit(self) : !refuse_memory(&http->why))

@@ -262,8 +262,8 @@ def test_hints_unknown_fields_nulls_and_harmless_values_change_nothing(server):
 @pytest.mark.parametrize(
     "field, value",
     [
-        ("tools", [{"type": "function", "function": {"name": "f"}}]), ("tool_choice", "required"),
-        ("response_format", {"type": "json_object"}), ("reasoning_effort", "high"), ("grammar", "root ::= x"),
+        ("tools", "all"), ("tool_choice", "required"),
+        ("response_format", {"type": "xml"}), ("reasoning_effort", "much"), ("grammar", "root ::= x"),
         ("modalities", ["audio"]), ("best_of", 3), ("suffix", "x"), ("temperature", 2.5),
         ("temperature", "1"),
         ("top_p", -0.1), ("top_k", 1.5), ("n", 0), ("n", 129), ("max_tokens", -2), ("seed", 2**70),
@@ -286,10 +286,10 @@ def test_a_field_that_cannot_be_honoured_is_named(server, field, value):
         (CHAT, {}, "messages"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [*HELLO, "hi"]}, "messages[1].role"),
-        (CHAT, {"messages": [{"role": "tool", "content": "1"}]}, "messages[0].role"),
+        (CHAT, {"messages": [{"role": "tool", "content": "1"}]}, "messages[0].tool_call_id"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
-        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].id"),
         (CHAT, {"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
         *[
             (COMPLETIONS, {"prompt": p}, "prompt")

@@ -47,13 +47,15 @@ static void keys(void **state) {
     static const char *const listed[] = {"first", "*"};
     guard open = {0}, locked = {.keys = {listed, 2}};
     problem why;
-    assert_true(guard_check_key(&open, NULL, &why));
-    assert_true(guard_check_key(&locked, "Bearer first", &why));
-    assert_true(guard_check_key(&locked, "bearer  *", &why));
+    assert_true(guard_check_key(&open, NULL, NULL, &why));
+    assert_true(guard_check_key(&locked, "Bearer first", NULL, &why));
+    assert_true(guard_check_key(&locked, "Bearer other", "first", &why));
+    assert_false(guard_check_key(&locked, NULL, "Bearer first", &why));
+    assert_true(guard_check_key(&locked, "bearer  *", NULL, &why));
     static const char *const bad[] = {
         NULL, "", "Bearer", "Bearer ", "first", "Bearer First", "Bearer first ", "Basic first"};
     for (size_t i = 0; i < COUNT_OF(bad); i++) {
-        assert_false(guard_check_key(&locked, bad[i], &why));
+        assert_false(guard_check_key(&locked, bad[i], NULL, &why));
         assert_int_equal(why.status, 401);
     }
 }

@@ -1,0 +1,25 @@
+/* The flags that say what a reply must look like, and how long the model may think. */
+#pragma once
+
+#include "cli/command.h"
+#include "text/reply/options.h"
+
+typedef struct reply_flags {
+    const char *schema, *schema_file, *grammar, *grammar_file, *regex;
+    const char *effort, *variables;
+    int thinking_budget; /* start it at -1, for no limit */
+} reply_flags;
+
+extern const option reply_flag_group[];
+
+/* A zeroed one is empty. */
+typedef struct reply_wishes {
+    reply_options options;
+    json_t *variables; /* for the chat template, or NULL */
+    json_t *schema;
+    buffer source;
+} reply_wishes;
+
+/* Reads the files that the flags name. Free *out whatever the result. */
+bool reply_flags_read(const reply_flags *flags, reply_wishes *out, error *err);
+void reply_wishes_free(reply_wishes *wishes);

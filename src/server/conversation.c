@@ -1,0 +1,270 @@
+#include "server/conversation.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/report.h"
+#include "base/util.h"
+#include "server/fields.h"
+
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.:/"
+
+enum {
+    MAX_TOOLS = 1024,
+    MAX_NAME_SIZE = 128,
+};
+
+static bool append_part(const json_t *part, const char *field, bool is_result, buffer *text, problem *why) {
+    static const char *const text_types[] = {"text",         "input_text",     "output_text",
+                                             "summary_text", "reasoning_text", "refusal"};
+    const char *type = json_member_string(part, "type");
+    bool is_text = false;
+    for (size_t i = 0; i < COUNT_OF(text_types); i++)
+        is_text |= field_is(part, "type", text_types[i]);
+    if (type && !is_text && is_result) {
+        buffer_puts(text, "[This part of the result is not text, and was left out.]");
+        return true;
+    }
+    if (type && !is_text)
+        return refuse_field(why, field, "has a part of type '%.40s', but only text is supported", type);
+    const json_t *words = json_member(part, field_is(part, "type", "refusal") ? "refusal" : "text");
+    if (!type || !json_is_string(words))
+        return refuse_field(why, field, "has a part that is not {\"type\": \"text\", \"text\": STRING}");
+    buffer_append(text, json_string_value(words), json_string_length(words));
+    return true;
+}
+
+/* Templates of text models expect one string. */
+static bool read_text(const json_t *content, const char *field, bool is_result, buffer *text, problem *why) {
+    if (json_is_string(content))
+        buffer_append(text, json_string_value(content), json_string_length(content));
+    else if (json_is_object(content) && !append_part(content, field, is_result, text, why))
+        return false;
+    else if (!json_is_array(content) && !json_is_object(content))
+        return refuse_field(why, field, "must be a string or an array of parts");
+    for (size_t i = 0; i < json_array_size(content); i++) {
+        if (i > 0)
+            buffer_putc(text, '\n');
+        if (!append_part(json_array_get(content, i), field, is_result, text, why))
+            return false;
+    }
+    return true;
+}
+
+bool conversation_extend(json_t *message, const char *key, const json_t *content, const char *field,
+                         problem *why) {
+    const json_t *earlier = json_object_get(message, key);
+    buffer text = {0};
+    if (json_string_length(earlier) > 0) {
+        buffer_append(&text, json_string_value(earlier), json_string_length(earlier));
+        buffer_putc(&text, '\n');
+    }
+    bool ok = read_text(content, field, field_is(message, "role", "tool"), &text, why);
+    if (ok && (text.failed ||
+               json_object_set_new(message, key, json_stringn_nocheck(buffer_text(&text), text.size))))
+        ok = refuse_memory(why);
+    buffer_free(&text);
+    return ok;
+}
+
+const char *conversation_role(const char *role) {
+    static const char *const roles[][2] = {
+        {"system", "system"}, {"developer", "system"}, {"user", "user"}, {"assistant", "assistant"}};
+    for (size_t i = 0; role && i < COUNT_OF(roles); i++)
+        if (strcmp(role, roles[i][0]) == 0)
+            return roles[i][1];
+    return NULL;
+}
+
+json_t *conversation_add(api_request *out, const char *role, problem *why) {
+    json_t *message = json_pack("{s:s, s:s}", "role", role, "content", "");
+    if (!out->messages)
+        out->messages = json_array();
+    if (json_array_append_new(out->messages, message) == 0)
+        return message;
+    refuse_memory(why);
+    return NULL;
+}
+
+bool conversation_add_text(api_request *out, const char *role, const json_t *content, const char *field,
+                           problem *why) {
+    json_t *message = conversation_add(out, role, why);
+    return message && conversation_extend(message, "content", content, field, why);
+}
+
+json_t *conversation_last(const api_request *out) {
+    return json_array_get(out->messages, json_array_size(out->messages) - 1);
+}
+
+bool conversation_add_result(api_request *out, const char *call_id, const json_t *content, const char *field,
+                             problem *why) {
+    json_t *message = conversation_add(out, "tool", why);
+    return message &&
+           (json_object_set_new(message, "tool_call_id", json_string(call_id)) == 0 || refuse_memory(why)) &&
+           (!content || conversation_extend(message, "content", content, field, why));
+}
+
+/* A call that was cut off comes back with every later request, so bad JSON is kept rather than refused. */
+static json_t *as_object(const json_t *arguments) {
+    if (json_is_object(arguments))
+        return json_incref((json_t *)arguments);
+    if (json_string_length(arguments) == 0)
+        return json_object();
+    error ignored;
+    json_t *parsed =
+        json_parse(json_string_value(arguments), json_string_length(arguments), "arguments", &ignored);
+    if (json_is_object(parsed))
+        return parsed;
+    json_decref(parsed);
+    return json_pack("{s:O}", "invalid_json", arguments);
+}
+
+bool conversation_add_call(json_t *message, const char *id, const char *name, const json_t *arguments,
+                           problem *why) {
+    json_t *call = json_pack("{s:s, s:s, s:{s:s, s:o}}", "id", id, "type", "function", "function", "name",
+                             name, "arguments", as_object(arguments));
+    if (!json_object_get(message, "tool_calls"))
+        json_object_set_new(message, "tool_calls", json_array());
+    return json_array_append_new(json_object_get(message, "tool_calls"), call) == 0 || refuse_memory(why);
+}
+
+static bool blame_item(problem *why, const char *list, size_t index) {
+    if (why->status != 400)
+        return false;
+    problem inner = *why;
+    char field[sizeof inner.param];
+    snprintf(field, sizeof field, "%.12s[%u].%.36s", list, (unsigned)index, inner.param);
+    refuse_field(why, field, "%s", strchr(inner.message, ' ') + 1);
+    why->code = inner.code;
+    return false;
+}
+
+bool conversation_read_each(const json_t *body, const char *field, item_reader *read, api_request *out,
+                            problem *why) {
+    const json_t *list = json_member(body, field);
+    if (list && !json_is_array(list))
+        return refuse_field(why, field, "must be an array");
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (!read(json_array_get(list, i), out, why))
+            return blame_item(why, field, i);
+    return true;
+}
+
+bool conversation_add_tool(api_request *out, const char *name, const json_t *definition,
+                           const char *schema_key, problem *why) {
+    json_t **tools = &out->wanted.tools;
+    if (!name || !*name || strlen(name) > MAX_NAME_SIZE || name[strspn(name, NAME_CHARACTERS)])
+        return refuse_field(why, "name", "must be 1 to %d letters, digits or any of _-.:/", MAX_NAME_SIZE);
+    if (tools_find(*tools, name))
+        return refuse_field(why, "name", "is '%s', like that of an earlier tool", name);
+    if (json_array_size(*tools) == MAX_TOOLS)
+        return refuse_field(why, "name", "is one tool more than the %d that a request may have", MAX_TOOLS);
+    const char *description = "";
+    const json_t *schema = NULL;
+    bool strict = false;
+    if (!field_string(definition, "description", &description, why) ||
+        !field_object(definition, schema_key, &schema, why) ||
+        !field_bool(definition, "strict", &strict, why))
+        return false;
+    json_t *parameters = json_object_size(schema) ? json_incref((json_t *)schema)
+                                                  : json_pack("{s:s, s:{}}", "type", "object", "properties");
+    json_t *tool = json_pack("{s:s, s:{s:s, s:s, s:o, s:o*}}", "type", "function", "function", "name", name,
+                             "description", description, "parameters", parameters, "strict",
+                             strict ? json_true() : NULL);
+    *tools = json_appended(*tools ? *tools : json_array(), tool);
+    return *tools || refuse_memory(why);
+}
+
+bool conversation_skip_tool(const json_t *tool) {
+    const char *type = json_member_string(tool, "type");
+    log_line(LOG_NOTE, "a tool of the type '%.40s' can't be run here, and is left out", type ? type : "");
+    return true;
+}
+
+bool conversation_choose_tool(api_request *out, const char *mode, const char *name, problem *why) {
+    reply_options *wanted = &out->wanted;
+    wanted->only_tool = name;
+    if (name || strcmp(mode, "required") == 0)
+        wanted->choice = TOOLS_REQUIRED;
+    else if (strcmp(mode, "none") == 0)
+        wanted->choice = TOOLS_NONE;
+    else if (strcmp(mode, "auto") != 0)
+        return refuse_field(why, "tool_choice", "must be auto, none, required or a named function");
+    if (name && !tools_find(wanted->tools, name))
+        return refuse_field(why, "tool_choice", "names '%.100s', which is not among the tools", name);
+    return wanted->tools || wanted->choice != TOOLS_REQUIRED ||
+           refuse_field(why, "tool_choice", "requires a call, but there are no tools");
+}
+
+bool conversation_read_choice(const json_t *body, api_request *out, problem *why) {
+    const json_t *choice = json_member(body, "tool_choice");
+    const char *mode = json_is_string(choice) ? json_string_value(choice) : "";
+    const char *name = function_name(choice) ? function_name(choice) : json_member_string(choice, "name");
+    bool parallel = true;
+    if (!field_bool(body, "parallel_tool_calls", &parallel, why))
+        return false;
+    out->wanted.single_call = !parallel;
+    return !choice || conversation_choose_tool(out, mode, name, why);
+}
+
+static bool set_constraint(api_request *out, constraint_kind kind, const json_t *value, const char *field,
+                           problem *why) {
+    constraint *answer = &out->wanted.answer;
+    bool is_text = kind == CONSTRAINT_GBNF || kind == CONSTRAINT_REGEX;
+    if (answer->kind != CONSTRAINT_NONE)
+        return refuse_field(why, field, "can't go with '%s'; give one of them", answer->name);
+    if (is_text && !json_is_string(value))
+        return refuse_field(why, field, "must be a string");
+    if (kind == CONSTRAINT_SCHEMA && !json_is_object(value) && !json_is_boolean(value))
+        return refuse_field(why, field, "needs a JSON Schema");
+    *answer = (constraint){kind, field, value, {json_string_value(value), json_string_length(value)}};
+    return true;
+}
+
+bool conversation_read_format(const json_t *format, const char *field, api_request *out, problem *why) {
+    if (!format || field_is(format, "type", "text"))
+        return true;
+    const json_t *holder = json_member(format, "json_schema");
+    const json_t *schema = json_member(holder ? holder : format, "schema");
+    if (field_is(format, "type", "json_object"))
+        return set_constraint(out, schema ? CONSTRAINT_SCHEMA : CONSTRAINT_OBJECT, schema, field, why);
+    if (field_is(format, "type", "json_schema"))
+        return set_constraint(out, CONSTRAINT_SCHEMA, schema, field, why);
+    return refuse_field(why, field, "must have the type text, json_object or json_schema");
+}
+
+bool conversation_read_constraint(const json_t *body, api_request *out, problem *why) {
+    static const struct {
+        const char *name;
+        constraint_kind kind;
+    } fields[] = {{"json_schema", CONSTRAINT_SCHEMA}, {"guided_json", CONSTRAINT_SCHEMA},
+                  {"grammar", CONSTRAINT_GBNF},       {"guided_grammar", CONSTRAINT_GBNF},
+                  {"regex", CONSTRAINT_REGEX},        {"guided_regex", CONSTRAINT_REGEX}};
+    if (!conversation_read_format(json_member(body, "response_format"), "response_format", out, why))
+        return false;
+    for (size_t i = 0; i < COUNT_OF(fields); i++) {
+        const json_t *value = json_member(body, fields[i].name);
+        if (value && !field_is(body, fields[i].name, "") &&
+            !set_constraint(out, fields[i].kind, value, fields[i].name, why))
+            return false;
+    }
+    return true;
+}
+
+bool conversation_read_thinking(const json_t *body, const json_t *holder, const char *key, api_request *out,
+                                problem *why) {
+    static const char *const budget_names[] = {"thinking_budget", "thinking_budget_tokens",
+                                               "thinking_token_budget"};
+    reply_options *wanted = &out->wanted;
+    wanted->thinking_budget = -1;
+    for (size_t i = 0; i < COUNT_OF(budget_names); i++)
+        if (!field_int(body, budget_names[i], -1, INT_MAX, &wanted->thinking_budget, why))
+            return false;
+    wanted->limits_thinking = wanted->thinking_budget >= 0;
+    if (!field_string(holder, key, &wanted->effort, why))
+        return false;
+    if (wanted->effort && reply_effort_tokens(wanted->effort) < 0)
+        return refuse_field(why, key, "must be " REPLY_EFFORTS);
+    return field_object(body, "chat_template_kwargs", &out->chat.variables, why);
+}

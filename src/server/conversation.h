@@ -1,0 +1,47 @@
+/* Building the internal request's messages, tools and constraint, for every dialect. */
+#pragma once
+
+#include "server/dialect.h"
+
+/* The role as templates know it, or NULL. */
+const char *conversation_role(const char *role);
+/* Appends an empty message, and lends it; NULL if memory ran out. */
+json_t *conversation_add(api_request *out, const char *role, problem *why);
+/* NULL if there is none yet. */
+json_t *conversation_last(const api_request *out);
+/* Adds a string, a text part or an array of them to a message's "content" or "reasoning_content", a line
+ * each. `field` is blamed for any other part, except in a tool's result: an agent can't take that back, so
+ * there a note stands in for it. */
+bool conversation_extend(json_t *message, const char *key, const json_t *content, const char *field,
+                         problem *why);
+/* These two append a whole message. A result's `content` may be NULL. */
+bool conversation_add_text(api_request *out, const char *role, const json_t *content, const char *field,
+                           problem *why);
+bool conversation_add_result(api_request *out, const char *call_id, const json_t *content, const char *field,
+                             problem *why);
+/* `arguments` is an object, or its JSON text. */
+bool conversation_add_call(json_t *message, const char *id, const char *name, const json_t *arguments,
+                           problem *why);
+
+/* Calls `read` for each item of an array, and makes a refusal say which one it was. */
+typedef bool item_reader(const json_t *item, api_request *out, problem *why);
+bool conversation_read_each(const json_t *body, const char *field, item_reader *read, api_request *out,
+                            problem *why);
+
+/* `definition` has "description", "strict" and the schema, which is under `schema_key`. */
+bool conversation_add_tool(api_request *out, const char *name, const json_t *definition,
+                           const char *schema_key, problem *why);
+/* For a tool that the provider would run, such as a web search: agents offer those unasked. Always true. */
+bool conversation_skip_tool(const json_t *tool);
+/* `mode` is auto, none or required; a `name` asks for one call of that tool. Call it after the tools. */
+bool conversation_choose_tool(api_request *out, const char *mode, const char *name, problem *why);
+/* OpenAI's "tool_choice" and "parallel_tool_calls". */
+bool conversation_read_choice(const json_t *body, api_request *out, problem *why);
+
+/* NULL is fine for `format`. `field` says where it was. */
+bool conversation_read_format(const json_t *format, const char *field, api_request *out, problem *why);
+/* "response_format", and the fields of llama.cpp and vLLM for a schema, a grammar or a regex. */
+bool conversation_read_constraint(const json_t *body, api_request *out, problem *why);
+/* The effort that `holder` has under `key`, and the body's thinking budget and template variables. */
+bool conversation_read_thinking(const json_t *body, const json_t *holder, const char *key, api_request *out,
+                                problem *why);

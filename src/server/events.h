@@ -1,0 +1,19 @@
+/* What the dialects share when they write a reply. */
+#pragma once
+
+#include "server/dialect.h"
+
+/* Appends the JSON, which it takes over. */
+void events_write_json(buffer *out, json_t *value);
+/* Appends a server-sent event whose name is also its "type". It takes over `fields`, an object. */
+void events_write(buffer *out, const char *type, json_t *fields);
+
+/* The id of a part of a reply, such as a call. */
+json_t *events_part_id(const char *prefix, const reply_header *header, int choice, size_t part);
+
+static inline json_t *events_part_text(const reply_part *part) {
+    return json_text(part->text.data, part->text.size);
+}
+
+/* Whether the choice stopped so that its calls are made. */
+bool events_awaits_results(const reply_piece *piece);

@@ -1,0 +1,63 @@
+#include "text/reply/plan.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "text/reply/rules.h"
+
+static int thinking_budget(const reply_style *style, const reply_options *options, reply_opening opening) {
+    if (opening != OPENING_MAY_THINK && opening != OPENING_THINKING)
+        return INT_MAX;
+    if (options->limits_thinking)
+        return options->thinking_budget;
+    int tokens = options->effort ? reply_effort_tokens(options->effort) : INT_MAX;
+    return tokens > 0 && style->takes_effort ? INT_MAX : tokens;
+}
+
+static bool fill(reply_plan *plan, reply_style *style, const reply_options *options, reply_setting setting,
+                 error *err) {
+    constraint_kind kind = options->answer.kind;
+    const call_syntax *syntax = setting.generic_calls ? call_syntaxes : &style->calls;
+    plan->style = style;
+    plan->opening = setting.opening;
+    plan->tools = json_incref(options->tools);
+    plan->calls = options->tools && options->choice != TOOLS_NONE ? syntax : NULL;
+    plan->calls_start_answer = syntax->starts_answer || kind != CONSTRAINT_NONE;
+    plan->answer_is_json = kind == CONSTRAINT_OBJECT || kind == CONSTRAINT_SCHEMA;
+    plan->thinking_budget = thinking_budget(style, options, setting.opening);
+    if (plan->thinking_budget < INT_MAX) {
+        const char *close = style->spelled_thinking->close.forms[0];
+        encode_options how = {.parse_special = true};
+        if (!tokenizer_encode(style->tok, close, strlen(close), how, &plan->closing, err))
+            return false;
+    } else if (!options->tools && kind == CONSTRAINT_NONE) {
+        return true;
+    }
+    plan->rules = rules_compile(plan, syntax, options, err);
+    plan->trie = plan->rules ? reply_style_trie(style, err) : NULL;
+    return plan->trie != NULL;
+}
+
+reply_plan *reply_plan_create(reply_style *style, const reply_options *options, reply_setting setting,
+                              error *err) {
+    reply_plan *plan = calloc(1, sizeof *plan);
+    if (!plan) {
+        fail_memory(err);
+        return NULL;
+    }
+    atomic_init(&plan->references, 1);
+    if (fill(plan, style, options, setting, err))
+        return plan;
+    reply_plan_release(plan);
+    return NULL;
+}
+
+void reply_plan_release(reply_plan *plan) {
+    if (!plan || atomic_fetch_sub(&plan->references, 1) > 1)
+        return;
+    grammar_free(plan->rules);
+    json_decref(plan->tools);
+    free(plan->closing.items);
+    free(plan);
+}
