@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "base/report.h"
+#include "base/utf8.h"
 #include "cli/command.h"
 #include "text/grammar/matcher.h"
 
@@ -130,8 +131,9 @@ static void describe_rejection(buffer *out, const buffer *text, size_t fitting, 
     }
     buffer_printf(out, "rejected at line %zu, column %zu: %s", line, column,
                   unfinished ? "the text ends too soon" : "it can't go on with ");
+    size_t shown = utf8_valid_prefix(data + fitting, strnlen(data + fitting, EXCERPT_SIZE));
     if (!unfinished)
-        json_write_string(out, data + fitting, strnlen(data + fitting, EXCERPT_SIZE), false);
+        json_write_string(out, data + fitting, shown ? shown : 1, false);
 }
 
 static int check_text(grammar *rules, const grammar_arguments *args, error *err) {

@@ -119,8 +119,8 @@ static void schema_masks_equal_brute_force(void **state) {
         "{\"type\": \"array\", \"items\": {\"type\": \"string\", \"minLength\": 2, \"maxLength\": 5}}",
         "{\"type\": \"string\", \"pattern\": \"b$\", \"maxLength\": 50}",
         "{\"type\": \"string\", \"pattern\": \"^(é|a.)*$\", \"minLength\": 3, \"maxLength\": 6}",
-        "{\"type\": \"array\", \"items\": {\"type\": \"number\", \"minimum\": -7.1, \"exclusiveMaximum\": "
-        "100}}",
+        ("{\"type\": \"array\", \"items\": {\"type\": \"number\", \"minimum\": -7.1, \"exclusiveMaximum\": "
+         "100}}"),
         ("{\"type\": \"object\", \"properties\": {\"a\": {\"enum\": [\"é\", \"😀\"]}, \"ab\": {\"$ref\": "
          "\"#\"}},"
          "\"patternProperties\": {\"^b\": {\"type\": \"integer\"}}, \"maxProperties\": 3}"),

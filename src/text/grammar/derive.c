@@ -161,7 +161,7 @@ term term_derive(term_store *store, term t, uint32_t symbol) {
         if (!byte_set_has(&store->byte_sets.items[first], symbol))
             return TERM_DEAD;
     }
-    const derivative *known = store->memo ? memo_slot(store, t, symbol) : NULL;
+    const derivative *known = store->memo_slots ? memo_slot(store, t, symbol) : NULL;
     if (known && known->from)
         return known->to;
     if (!budget_enter(&store->cost))
