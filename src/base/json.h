@@ -60,3 +60,8 @@ static inline json_t *json_member(const json_t *object, const char *key) {
 static inline const char *json_member_string(const json_t *object, const char *key) {
     return json_string_value(json_object_get(object, key));
 }
+
+/* A numeric member, or 0. */
+static inline double json_member_number(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}

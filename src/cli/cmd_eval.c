@@ -32,23 +32,20 @@ static const option options[] = {
     {0},
 };
 
-static double number(const json_t *object, const char *key) {
-    return json_number_value(json_member(object, key));
-}
-
 static void print_quality(const json_t *q, const json_t *leakage) {
-    printf("KL               %.6f ± %.6f (p95 %.5f, max %.4f) over %.0f points\n", number(q, "kl_mean"),
-           number(q, "kl_standard_error"), number(q, "kl_p95"), number(q, "kl_max"), number(q, "points"));
-    printf("top-1 agreement  %.2f%%\n", 100 * number(q, "top1_agreement"));
-    printf("perplexity       %.4f against %.4f, a ratio of %.4f\n", number(q, "perplexity"),
-           number(q, "teacher_perplexity"), number(q, "perplexity_ratio"));
-    printf("hidden cosine    %.6f (least %.4f)\n", number(q, "hidden_cosine"),
-           number(q, "hidden_cosine_min"));
+    printf("KL               %.6f ± %.6f (p95 %.5f, max %.4f) over %.0f points\n",
+           json_member_number(q, "kl_mean"), json_member_number(q, "kl_standard_error"),
+           json_member_number(q, "kl_p95"), json_member_number(q, "kl_max"), json_member_number(q, "points"));
+    printf("top-1 agreement  %.2f%%\n", 100 * json_member_number(q, "top1_agreement"));
+    printf("perplexity       %.4f against %.4f, a ratio of %.4f\n", json_member_number(q, "perplexity"),
+           json_member_number(q, "teacher_perplexity"), json_member_number(q, "perplexity_ratio"));
+    printf("hidden cosine    %.6f (least %.4f)\n", json_member_number(q, "hidden_cosine"),
+           json_member_number(q, "hidden_cosine_min"));
     printf("greedy           %.1f%% of %.0f prompts exact, common prefix %.1f%%\n",
-           100 * number(q, "greedy_exact_match"), number(q, "prompts"),
-           100 * number(q, "greedy_prefix_ratio"));
-    printf("leakage          %.0f tokens (calibration text: %s)\n", number(leakage, "leaked_tokens"),
-           json_member_string(leakage, "calibration"));
+           100 * json_member_number(q, "greedy_exact_match"), json_member_number(q, "prompts"),
+           100 * json_member_number(q, "greedy_prefix_ratio"));
+    printf("leakage          %.0f tokens (calibration text: %s)\n",
+           json_member_number(leakage, "leaked_tokens"), json_member_string(leakage, "calibration"));
 }
 
 static void print_benchmarks(const json_t *list) {
@@ -57,9 +54,9 @@ static void print_benchmarks(const json_t *list) {
         const json_t *b = json_array_get(list, i);
         char size[16];
         printf("%-13s %10.1f %10.3f s %12s %4.0f/%.0f\n", json_member_string(b, "regime"),
-               number(b, "tokens_per_second"), number(b, "first_token_seconds"),
-               format_size((uint64_t)number(b, "peak_memory"), size), number(b, "checks_passed"),
-               number(b, "checks"));
+               json_member_number(b, "tokens_per_second"), json_member_number(b, "first_token_seconds"),
+               format_size((uint64_t)json_member_number(b, "peak_memory"), size),
+               json_member_number(b, "checks_passed"), json_member_number(b, "checks"));
     }
 }
 

@@ -27,9 +27,8 @@ static void print_candidate(const json_t *c) {
         printf("rejected");
     printf(" %10s %10.5f %10.1f %10.3f s  ",
            format_size((uint64_t)json_integer_value(json_member(c, "bytes")), size),
-           json_number_value(json_member(c, "kl_mean")),
-           json_number_value(json_member(c, "tokens_per_second")),
-           json_number_value(json_member(c, "first_token_seconds")));
+           json_member_number(c, "kl_mean"), json_member_number(c, "tokens_per_second"),
+           json_member_number(c, "first_token_seconds"));
     print_member(c, "artifact");
     putchar('\n');
     verdict_print_reasons(json_member(c, "reasons"));

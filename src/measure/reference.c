@@ -63,6 +63,10 @@ void reference_close(reference *ref) {
     free(ref);
 }
 
+const char *reference_type(const reference *ref) {
+    return type_name(gguf_find_tensor(ref->model->file, "token_embd.weight")->type);
+}
+
 static bool check_unquantized(const gguf *file, error *err) {
     for (const tensor *t = file->tensors; t < file->tensors + file->tensor_count; t++)
         if (type_is_quantized(t->type))

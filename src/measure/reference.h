@@ -25,6 +25,9 @@ typedef struct reference {
 reference *reference_open(const model_source *origin, const reference_options *options, error *err);
 void reference_close(reference *ref);
 
+/* The type of the matrices, which is also the name of a quant. */
+const char *reference_type(const reference *ref);
+
 /* A hash of the hashes of the files that the model came from. Fails for a quantized source. */
 bool reference_identify(const reference *ref, digest *out, error *err);
 

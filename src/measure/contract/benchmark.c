@@ -178,14 +178,15 @@ static bool run_all(bench *b, error *err) {
     return ok;
 }
 
-static json_t *describe(bench *b, error *err) {
+static json_t *describe(bench *b, uint64_t held_memory, error *err) {
     const regime_terms *t = b->terms;
     char workload[DIGEST_HEX_SIZE];
     if (!benchmark_workload_hash(b->kind, t, workload, err))
         return NULL;
     json_int_t tokens =
         (json_int_t)t->users * (b->kind == REGIME_PREFILL ? t->prompt_tokens : t->output_tokens);
-    json_int_t memory = (json_int_t)(system_peak_memory() + b->run->device->device_bytes);
+    uint64_t peak = system_peak_memory();
+    json_int_t memory = (json_int_t)(peak - MIN(held_memory, peak) + b->run->device->device_bytes);
     return json_made(json_pack("{ss s{ss si si si} sf sf sI si si sI si si}", "regime", regime_names[b->kind],
                                "workload", "sha256", workload, "prompt_tokens", t->prompt_tokens,
                                "output_tokens", t->output_tokens, "users", t->users, "tokens_per_second",
@@ -210,7 +211,7 @@ static bool prepare(bench *b, arena *mem, error *err) {
 }
 
 json_t *benchmark_run(const char *gguf_path, regime kind, const regime_terms *terms, backend_options options,
-                      error *err) {
+                      uint64_t held_memory, error *err) {
     options.context = terms->prompt_tokens + terms->output_tokens;
     options.cache_tokens = (int64_t)terms->users * (ROUND_UP(options.context, PAGE_TOKENS) + PAGE_TOKENS);
     options.max_outputs = terms->users;
@@ -220,7 +221,8 @@ json_t *benchmark_run(const char *gguf_path, regime kind, const regime_terms *te
     runtime *run = runtime_open(gguf_path, &how, err);
     bench b = {.run = run, .kind = kind, .terms = terms};
     arena mem = {0};
-    json_t *result = run && prepare(&b, &mem, err) && run_all(&b, err) ? describe(&b, err) : NULL;
+    json_t *result =
+        run && prepare(&b, &mem, err) && run_all(&b, err) ? describe(&b, held_memory, err) : NULL;
     free(b.filler.items);
     free(b.closing.items);
     free(b.token_times.items);

@@ -11,9 +11,9 @@ bool benchmark_workload_hash(regime kind, const regime_terms *terms, char out[DI
 bool benchmark_check_fit(const contract *c, const model *m, error *err);
 
 /* One entry of a receipt's "benchmarks". The model is loaded afresh, so that the peak memory is this
- * regime's. The options' context, pool and outputs are set here. */
+ * regime's, less `held_memory`. The options' context, pool and outputs are set here. */
 json_t *benchmark_run(const char *gguf_path, regime kind, const regime_terms *terms, backend_options options,
-                      error *err);
+                      uint64_t held_memory, error *err);
 
 /* Waits for generation_read_any(). -1, with *err set, after an interrupt or if the engine has failed. */
 int benchmark_next_event(generation *const *list, int count, engine_event *event, error *err);

@@ -40,6 +40,7 @@ typedef struct gate {
 } gate;
 
 enum {
+    GATE_KL_MEAN = 0,
     GATE_COUNT = 8,
     GATE_PREFIX = 4,
 };

@@ -46,6 +46,7 @@ static void PRINTF_LIKE(4, 5) reject(judgement *j, rejection code, double miss, 
     j->reasons = json_appended(j->reasons, json_pack("{ss so}", "code", codes[code], "message",
                                                      json_text(message, strlen(message))));
     j->unsound += code < REJECT_QUALITY_GATE;
+    j->too_rough |= code == REJECT_QUALITY_GATE || code == REJECT_SUITE_FAILED;
     j->miss += miss;
 }
 

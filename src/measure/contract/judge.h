@@ -32,6 +32,7 @@ typedef enum rejection {
 typedef struct judgement {
     json_t *reasons; /* an array of {"code", "message"}, which the caller releases; empty if it passes */
     int unsound;     /* how many of them are about the measuring rather than the file */
+    bool too_rough;  /* it misses a quality gate or fails a suite */
     double miss;     /* the others' shortfalls added up, each as the log of the factor that it misses by */
     double tokens_per_second, first_token_seconds; /* in the primary regime; 0 unless that is valid */
 } judgement;

@@ -163,7 +163,7 @@ static bool put_benchmarks(json_t *receipt, const evaluation *job, error *err) {
         const regime_terms *terms = &job->contract->regimes[r];
         if (!terms->required)
             continue;
-        json_t *entry = benchmark_run(job->gguf_path, r, terms, job->backend, err);
+        json_t *entry = benchmark_run(job->gguf_path, r, terms, job->backend, job->held_memory, err);
         ok = entry && (json_array_append_new(list, entry) == 0 || fail_memory(err));
     }
     return ok;

@@ -19,6 +19,7 @@ typedef struct evaluation {
     /* With a contract the result is a receipt, and is saved. Without, it has only quality and leakage. */
     const contract *contract;
     const char *receipt_path;
+    uint64_t held_memory; /* that the process holds for other work, and so is not the model's */
 } evaluation;
 
 json_t *evaluate(const evaluation *job, error *err);

@@ -48,6 +48,16 @@ static bool copy_piece(passage *out, piece from, const corpus *text, int32_t bos
     return true;
 }
 
+static bool keep_unused(teacher_plan *plan, piece from, const corpus *text) {
+    token_list *unused = &plan->unused;
+    if (!array_reserve(unused, unused->count + (size_t)from.size))
+        return false;
+    memcpy(unused->items + unused->count, text->tokens.items + from.start,
+           (size_t)from.size * sizeof(int32_t));
+    unused->count += (size_t)from.size;
+    return true;
+}
+
 static bool plan_from_corpus(teacher_plan *plan, const tokenizer *tok, const corpus *text, int tokens,
                              int length, error *err) {
     piece_list pieces = {0};
@@ -58,9 +68,12 @@ static bool plan_from_corpus(teacher_plan *plan, const tokenizer *tok, const cor
         plan->passages = ARENA_NEW(&plan->mem, passage, plan->count);
         ok = plan->passages != NULL;
     }
-    for (size_t i = 0; ok && i < plan->count; i++)
-        ok = copy_piece(&plan->passages[i], pieces.items[i * pieces.count / plan->count], text,
-                        tokenizer_bos(tok), &plan->mem);
+    for (size_t i = 0, taken = 0; ok && i < pieces.count; i++) {
+        if (taken < plan->count && i == taken * pieces.count / plan->count)
+            ok = copy_piece(&plan->passages[taken++], pieces.items[i], text, tokenizer_bos(tok), &plan->mem);
+        else
+            ok = keep_unused(plan, pieces.items[i], text);
+    }
     free(pieces.items);
     if (!ok)
         return fail_memory(err);
@@ -82,6 +95,7 @@ bool teacher_plan_make(teacher_plan *plan, const reference *ref, const corpus *t
 }
 
 void teacher_plan_free(teacher_plan *plan) {
+    free(plan->unused.items);
     arena_free(&plan->mem);
     *plan = (teacher_plan){0};
 }

@@ -19,6 +19,7 @@ typedef struct teacher_plan {
     passage *passages;
     size_t count;
     int vocabulary, width;
+    token_list unused; /* the rest of the corpus, if there was one */
     arena mem;
 } teacher_plan;
 
