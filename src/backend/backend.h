@@ -35,6 +35,7 @@ typedef struct backend_options {
     bool cache_is_a_guess; /* from the host's memory, so a GPU with less room may size the pool itself */
     bool exact;            /* a GPU too keeps the same-bits rule, at some cost in speed */
     int gpu_layers;        /* 0: as many as fit; negative: none */
+    bool cpu_moe;          /* routed experts stay on the CPU */
 } backend_options;
 
 /* Consecutive rows that continue one sequence. */
@@ -78,6 +79,8 @@ typedef struct batch {
     const tap *tap; /* or NULL */
     /* NULL, or a weight: once the tap has seen its input the run may end, and the result means nothing. */
     const tensor *tap_until;
+    /* Unless op_count is 0, only these ops run. For the CPU, with a program that is only layers. */
+    int first_op, op_count;
 } batch;
 
 /* Valid until the next run. The caller may overwrite the logits. */

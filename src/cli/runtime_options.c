@@ -13,6 +13,8 @@ const option backend_option_group[] = {
     {"--device -dev", DEVICE_NAMES, "where the model runs (default: auto)", OPTION_CHOICE, BACKEND(device)},
     {"--gpu-layers -ngl --n-gpu-layers", "N", "the layers to run on the GPU (default, or -1: as many as fit)",
      OPTION_AMOUNT, BACKEND(gpu_layers), .min = -1, .max = 1 << 20},
+    {"--cpu-moe -cmoe", NULL, "keep routed experts on the CPU, and the rest on the GPU", OPTION_FLAG,
+     BACKEND(cpu_moe)},
     {"--exact", NULL, "on a GPU too, give the same bits whatever the batch; slower", OPTION_FLAG,
      BACKEND(exact)},
     {"--kv-type -ctk -ctv --cache-type-k --cache-type-v", CACHE_TYPE_NAMES,

@@ -9,6 +9,7 @@
 #include "base/util.h"
 
 enum {
+    CPU_MOE_ROWS = 512,
     LEAST_CHOSEN_CONTEXT =
         8192, /* a context that was left to us shrinks this far before layers leave the GPU */
 };
@@ -101,10 +102,35 @@ static backend *start_on_cpu(model *m, int layers, const backend_options *option
     return prog ? cpu_backend_create(prog, options, err) : NULL;
 }
 
+/* The CPU's share of a program under --cpu-moe: each OP_EXPERTS, after its norm. */
+static backend *start_experts(placement *p, const program *whole, error *err) {
+    program *prog = ARENA_NEW(&p->model->mem, program, 1);
+    op *ops = ARENA_NEW(&p->model->mem, op, whole->op_count);
+    if (!prog || !ops) {
+        fail_memory(err);
+        return NULL;
+    }
+    *prog = (program){.ops = ops, .width = whole->width};
+    for (const op *o = whole->ops; o < whole->ops + whole->op_count; o++) {
+        if (o->kind == OP_EXPERTS) {
+            ops[prog->op_count++] = o[-1];
+            ops[prog->op_count++] = *o;
+        }
+    }
+    backend_options options = p->options;
+    options.cache_tokens = options.context = options.max_rows;
+    return cpu_backend_create(prog, &options, err);
+}
+
+static backend *start_on_gpu(placement *p, error *err) {
+    const program *prog = gpu_program(p, err);
+    backend *experts = prog && p->options.cpu_moe ? start_experts(p, prog, err) : NULL;
+    return prog && (experts || !p->options.cpu_moe) ? p->cuda->create(prog, &p->options, experts, err) : NULL;
+}
+
 static backend *start_with_gpu(placement *p, error *err) {
     int cpu_layers = p->model->shape.layers - p->gpu_layers;
-    const program *prog = gpu_program(p, err);
-    backend *gpu = prog ? p->cuda->create(prog, &p->options, err) : NULL;
+    backend *gpu = start_on_gpu(p, err);
     if (gpu)
         gpu->device_bytes = p->needed;
     if (!gpu || !cpu_layers)
@@ -124,6 +150,9 @@ backend *model_start(model *m, const backend_options *options, error *err) {
     if (options->device == DEVICE_CPU || options->gpu_layers < 0)
         return start_on_cpu(m, m->shape.layers, &settled, err);
     placement p = {.model = m, .options = settled};
+    p.options.cpu_moe = options->cpu_moe && m->shape.experts;
+    if (p.options.cpu_moe && !options->max_rows)
+        p.options.max_rows = CPU_MOE_ROWS;
     error why;
     if (plan_gpu(&p, options, &why)) {
         if (p.options.context < settled.context)

@@ -78,12 +78,13 @@ def test_a_real_models_logits_agree_with_the_cpus(tmp_path):
 
 
 @needs_gpu
-def test_a_model_split_between_cpu_and_gpu_agrees_with_the_cpu(tmp_path):
-    tiny.save_model(tiny.VARIANTS["qwen3"], tmp_path / "source")
+@pytest.mark.parametrize(("name", "how"), [("qwen3", "GPU_LAYERS"), ("qwen3-moe", "CPU_MOE")])
+def test_a_model_split_between_cpu_and_gpu_agrees_with_the_cpu(name, how, tmp_path):
+    tiny.save_model(tiny.VARIANTS[name], tmp_path / "source")
     gguf, tokens = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tiny.random_tokens()
     cpu, gpu, split = (
         tiny.our_logits(gguf, tokens, tmp_path, chunk=40, cache="f16", env=env)
-        for env in ({"INGOT_TEST_DEVICE": "cpu"}, ON_GPU, ON_GPU | {"INGOT_TEST_GPU_LAYERS": 1})
+        for env in ({"INGOT_TEST_DEVICE": "cpu"}, ON_GPU, ON_GPU | {f"INGOT_TEST_{how}": 1})
     )
     assert tiny.mean_kl(cpu, split) < KL_LIMIT
     assert not np.array_equal(split, cpu) and not np.array_equal(split, gpu)

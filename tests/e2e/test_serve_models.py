@@ -17,7 +17,9 @@ def models(chat_folder, tmp_path_factory):
     """Three files that differ in their weights' type, named a, b and c."""
     paths = [tmp_path_factory.mktemp("models") / f"{name}.gguf" for name in "abc"]
     for path, quant in zip(paths, ("f16", "bf16", "q8_0"), strict=True):
-        ingot("convert", chat_folder, "-q", quant, "-o", path)
+        # A GPU would turn plain bf16 into the f16 model.
+        differing = ["--tensor-type", "attn_v=q8_0"] if quant == "bf16" else []
+        ingot("convert", chat_folder, "-q", quant, *differing, "-o", path)
     return paths
 
 

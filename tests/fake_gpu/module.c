@@ -40,7 +40,8 @@ static bool run(backend *self, const batch *work, batch_result *result, error *e
     return cpu_calls->run(self, work, result, err);
 }
 
-static backend *create(const program *prog, const backend_options *options, error *err) {
+static backend *create(const program *prog, const backend_options *options, backend *experts, error *err) {
+    backend_destroy(experts);
     static backend_calls calls;
     backend *self = cpu_backend_create(prog, options, err);
     if (!self)

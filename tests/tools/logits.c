@@ -48,6 +48,7 @@ int main(int argc, char **argv) {
                  : !strcmp(argv[5], "q8_0") ? CACHE_Q8_0
                                             : CACHE_F16,
         .gpu_layers = gpu_layers ? (int)strtol(gpu_layers, NULL, 10) : 0,
+        .cpu_moe = getenv("INGOT_TEST_CPU_MOE") != NULL,
         .cache_tokens = argc - FIRST_TOKEN,
     };
     error err = {.message = "cannot create the output"};

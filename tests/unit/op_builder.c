@@ -17,7 +17,7 @@ static float *random_vector(op_builder *p, int count, float size) {
     return random_floats(&p->mem, &p->seed, (size_t)count, size);
 }
 
-static const tensor *random_matrix(op_builder *p, tensor_type type, int inputs, int outputs) {
+static tensor *random_matrix(op_builder *p, tensor_type type, int inputs, int outputs) {
     tensor *t = random_tensor(&p->mem, &p->seed, type, inputs, outputs);
     if (p->decoded) {
         size_t count = (size_t)inputs * outputs;
@@ -86,6 +86,24 @@ void add_ffn(op_builder *p, const tensor_type types[3], int width, activation fu
     ffn->up = random_linear(p, types[1], outer, width, biased);
     ffn->down = random_linear(p, types[2], width, outer, biased);
     ffn->function = function;
+}
+
+static const tensor *random_experts(op_builder *p, tensor_type type, int inputs, int outputs, int experts) {
+    tensor *t = random_matrix(p, type, inputs, outputs * experts);
+    t->dim_count = 3;
+    t->dims[1] = outputs;
+    t->dims[2] = experts;
+    return t;
+}
+
+void add_experts(op_builder *p, experts_op spec, const tensor_type types[3], int experts, int width) {
+    int outer = p->prog.width;
+    add_norm(p, false);
+    spec.router = random_matrix(p, TYPE_F16, outer, experts);
+    spec.gate = random_experts(p, types[0], outer, width, experts);
+    spec.up = random_experts(p, types[1], outer, width, experts);
+    spec.down = random_experts(p, types[2], width, outer, experts);
+    add_op(p, OP_EXPERTS, SLOT_NORMED, outer, SLOT_STREAM, outer)->experts = spec;
 }
 
 static const rope *make_rope(op_builder *p, rope turn) {

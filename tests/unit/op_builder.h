@@ -24,6 +24,8 @@ void add_norm(op_builder *p, bool centered);
 void add_matmul(op_builder *p, const tensor_type types[MATMUL_MAX_PARTS]);
 /* `types` are the gate's (TYPE_LIMIT for none), up's and down's. */
 void add_ffn(op_builder *p, const tensor_type types[3], int width, activation function, bool biased);
+/* `spec` needs no tensors. */
+void add_experts(op_builder *p, experts_op spec, const tensor_type types[3], int experts, int width);
 /* Fills in the scale, the norms' weights if they have an epsilon, and a rope if `turn.pairs` is not 0. */
 void add_attention(op_builder *p, attention_op heads, rope turn);
 void add_head(op_builder *p, tensor_type type, int vocabulary);

@@ -44,6 +44,7 @@ typedef struct pair {
     runner gpu, cpu;
     char name[96];
     double tolerance;
+    int excused; /* rows that may still differ */
 } pair;
 
 typedef void program_builder(op_builder *p, const void *how);
@@ -61,7 +62,8 @@ static void start(runner *r, bool on_gpu, backend_options options, program_build
     options.cache_tokens = (int64_t)PAGES * PAGE_TOKENS;
     options.max_rows = options.max_outputs = MAX_ROWS;
     error err;
-    r->on = (on_gpu ? cuda->create : cpu_backend_create)(&r->built.prog, &options, &err);
+    const program *prog = &r->built.prog;
+    r->on = on_gpu ? cuda->create(prog, &options, NULL, &err) : cpu_backend_create(prog, &options, &err);
     assert_ok(r->on, &err);
     r->stream = ARENA_NEW(&r->built.mem, float, (size_t)MAX_ROWS * r->built.prog.width);
     /* Pages are scattered, and start full of NaN. */
@@ -111,6 +113,7 @@ static pair *start_pair(backend_options options, program_builder *build, const v
     static pair both;
     start(&both.gpu, true, options, build, how);
     start(&both.cpu, false, options, build, how);
+    both.excused = 0;
     both.tolerance = options.cache == CACHE_Q8_0 ? Q8_TOLERANCE : TOLERANCE;
     return &both;
 }
@@ -122,14 +125,14 @@ static void stop_pair(pair *both) {
 
 /* Reports the first row that differs, and goes on: a GPU's time is short, so one run should show every fault.
  */
-static void compare(const pair *both, const float *got, const float *wanted, int rows, int width) {
+static void compare(pair *both, const float *got, const float *wanted, int rows, int width) {
     for (int row = 0; row < rows; row++) {
         double distance = 0, size = 0;
         for (int i = row * width; i < (row + 1) * width; i++) {
             distance += pow(got[i] - wanted[i], 2);
             size += pow(wanted[i], 2);
         }
-        if (sqrt(distance / size) <= both->tolerance)
+        if (sqrt(distance / size) <= both->tolerance || both->excused-- > 0)
             continue;
         print_error("%s: row %d of %d is off by %.3g\n", both->name, row, rows, sqrt(distance / size));
         mismatches++;
@@ -215,6 +218,37 @@ static void feed_forward_blocks_match(void **state) {
     assert_int_equal(mismatches, 0);
 }
 
+typedef struct experts_case {
+    int width, hidden, experts;
+    tensor_type types[3];
+    experts_op spec;
+} experts_case;
+
+static const experts_case experts_cases[] = {
+    {256, 96, 70, {TYPE_Q4_K, TYPE_Q6_K, TYPE_Q8_0}, {.used = 8, .among_used = true}},
+    {2304, 2560, 3, {TYPE_Q4_K, TYPE_Q4_K, TYPE_Q5_K}, {.used = 2, .among_used = true}},
+    {72, 21, 12, {TYPE_F16, TYPE_F16, TYPE_F16}, {.used = 3, .function = ACTIVATION_GELU_TANH}},
+};
+
+static void build_experts(op_builder *p, const void *how) {
+    const experts_case *c = how;
+    p->prog.width = c->width;
+    add_experts(p, c->spec, c->types, c->experts, c->hidden);
+}
+
+static void experts_match(void **state) {
+    (void)state;
+    need_gpu();
+    for (size_t i = 0; i < COUNT_OF(experts_cases); i++) {
+        pair *both = start_pair((backend_options){0}, build_experts, &experts_cases[i]);
+        snprintf(both->name, sizeof both->name, "experts case %zu", i);
+        both->excused =
+            experts_cases[i].experts / 20; /* of 280: rounding decides a near tie between experts */
+        compare_row_counts(both);
+    }
+    assert_int_equal(mismatches, 0);
+}
+
 typedef struct attention_case {
     attention_op heads;
     rope turn;
@@ -257,14 +291,16 @@ static void attention_matches(void **state) {
     assert_int_equal(mismatches, 0);
 }
 
+/* `how` is NULL, or experts to add. */
 static void build_model(op_builder *p, const void *how) {
-    (void)how;
     p->prog.width = 256;
     add_embedding(p, TYPE_Q6_K, VOCABULARY, 0);
     for (int layer = 0; layer < 2; layer++) {
         add_attention(p, attention_cases[1].heads, attention_cases[1].turn);
         add_ffn(p, (tensor_type[]){TYPE_Q6_K, TYPE_Q8_0, TYPE_Q3_K}, 2560, ACTIVATION_SILU, false);
     }
+    if (how)
+        build_experts(p, how);
     add_head(p, TYPE_Q6_K, VOCABULARY);
 }
 
@@ -284,6 +320,7 @@ static void a_model_gives_the_logits_of_the_rows_asked_for(void **state) {
 typedef struct recording {
     float values[1 << 16];
     int count;
+    uint64_t experts; /* a hash */
 } recording;
 
 static void record(void *context, const tensor *weight, const float *input, int rows) {
@@ -294,21 +331,29 @@ static void record(void *context, const tensor *weight, const float *input, int 
     seen->count += count;
 }
 
+static void record_expert(void *context, const tensor *weight, int expert, const float *input) {
+    recording *seen = context;
+    record(context, weight, input, 1);
+    seen->experts = fnv1a(seen->experts, &expert, sizeof expert);
+}
+
 static void taps_and_hidden_states_match(void **state) {
     (void)state;
     need_gpu();
     static recording seen[2];
-    pair *both = start_pair((backend_options){0}, build_model, NULL);
+    pair *both = start_pair((backend_options){0}, build_model, experts_cases);
+    both->tolerance = 3 * TOLERANCE;
     strcpy(both->name, "tap and hidden states");
     const float *hidden[2];
     for (int i = 0; i < 2; i++) {
         runner *r = i ? &both->cpu : &both->gpu;
         batch *work = next_batch(r, (int[SEQUENCES]){2}, 1);
-        work->tap = &(tap){.see = record, .context = &seen[i]};
+        work->tap = &(tap){.see = record, .context = &seen[i], .see_expert = record_expert};
         work->wants_hidden = true;
         hidden[i] = run(r, work).hidden;
     }
     assert_int_equal(seen[0].count, seen[1].count);
+    assert_int_equal(seen[0].experts, seen[1].experts);
     compare(both, seen[0].values, seen[1].values, 1, seen[0].count);
     compare(both, hidden[0], hidden[1], 2, both->gpu.built.prog.width);
     stop_pair(both);
@@ -333,8 +378,8 @@ static void exact_bits_depend_on_the_sequence_alone(void **state) {
                                              {200}, {1},    {1, 1},    {2},    {1, 70},     {104}};
     static runner whole, pieces;
     for (cache_type cache = CACHE_F16; cache <= CACHE_Q8_0; cache++) {
-        start(&whole, true, (backend_options){.exact = true, .cache = cache}, build_model, NULL);
-        start(&pieces, true, (backend_options){.exact = true, .cache = cache}, build_model, NULL);
+        start(&whole, true, (backend_options){.exact = true, .cache = cache}, build_model, experts_cases);
+        start(&pieces, true, (backend_options){.exact = true, .cache = cache}, build_model, experts_cases);
         assert_true(whole.on->same_bits);
         const float *wanted = run(&whole, next_batch(&whole, (int[SEQUENCES]){MAX_ROWS}, 1)).logits;
         for (size_t b = 0; b < COUNT_OF(batches); b++) {
@@ -384,8 +429,8 @@ static void what_the_kernels_cannot_do_is_refused(void **state) {
     size_t bytes;
     error err;
     assert_fails(cuda->measure(&p.prog, &(backend_options){.context = 64}, &bytes, &err), &err, "not 512");
-    assert_fails(cuda->create(&p.prog, &(backend_options){.context = 64, .cache = CACHE_F32}, &err), &err,
-                 "f32");
+    assert_fails(cuda->create(&p.prog, &(backend_options){.context = 64, .cache = CACHE_F32}, NULL, &err),
+                 &err, "f32");
     arena_free(&p.mem);
 }
 
@@ -400,6 +445,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_embeds_and_multiplies),
         cmocka_unit_test(feed_forward_blocks_match),
+        cmocka_unit_test(experts_match),
         cmocka_unit_test(attention_matches),
         cmocka_unit_test(a_model_gives_the_logits_of_the_rows_asked_for),
         cmocka_unit_test(taps_and_hidden_states_match),

@@ -180,7 +180,8 @@ static void draw_output(void *context, size_t output, int worker) {
 
 static bool run_ops(pass *p, error *err) {
     const program *prog = p->self->prog;
-    for (int i = 0; i < prog->op_count && p->rows > 0; i++) {
+    int end = p->work->op_count ? p->work->first_op + p->work->op_count : prog->op_count;
+    for (int i = p->work->first_op; i < end && p->rows > 0; i++) {
         const op *o = &prog->ops[i];
         const step *s = &p->self->steps[i];
         switch (o->kind) {
@@ -189,7 +190,7 @@ static bool run_ops(pass *p, error *err) {
                 return false;
             break;
         case OP_NORM:
-            normalize(p, o, i + 1 < prog->op_count ? o + 1 : NULL);
+            normalize(p, o, i + 1 < end ? o + 1 : NULL);
             break;
         case OP_MATMUL:
             matmul(p, o, s);

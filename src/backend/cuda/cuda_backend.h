@@ -32,8 +32,10 @@ typedef struct cuda_module {
      * context. Fails if the program or the options ask for what the kernels cannot do. No weights are read.
      */
     bool (*measure)(const program *prog, const backend_options *options, size_t *bytes, error *err);
-    /* The program must outlive the backend. */
-    backend *(*create)(const program *prog, const backend_options *options, error *err);
+    /* The program must outlive the backend. Under `options->cpu_moe`, `experts` is a CPU backend, with as
+     * many rows, for just the program's OP_EXPERTS, each after its norm; else NULL. It is taken over even on
+     * failure. */
+    backend *(*create)(const program *prog, const backend_options *options, backend *experts, error *err);
 } cuda_module;
 
 /* NULL if there is no driver (ERROR_NOT_FOUND) or no fitting module. It stays loaded. */

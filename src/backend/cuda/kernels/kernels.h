@@ -13,14 +13,14 @@ extern "C" {
 #include "base/util.h"
 #include "format/tensor.h"
 
-#include <stdlib.h>                                                               //TUNE
-#define TUNE(name, value) (getenv("T_" name) ? atoi(getenv("T_" name)) : (value)) // TUNE
 typedef uint16_t half_bits;
 
 enum {
     TILE_OUTPUTS = 16, /* weights are packed in tiles of this many outputs by this many inputs */
     TILE_INPUTS = 256,
     PRODUCT_MAX_PARTS = 3,
+    MAX_EXPERTS = 1024,
+    MAX_USED_EXPERTS = 32,
     PAGE_KEYS = 64,
     MAX_HEAD_SIZE = 256,
     MAX_SPLITS = 32,  /* blocks that share one query's keys */
@@ -51,8 +51,8 @@ HOST_AND_DEVICE int operand_stride(int width) {
 /* Weights (weights.cu) */
 
 typedef struct packed_matrix {
-    const uint8_t *tiles;
-    const float *bias; /* or NULL */
+    const uint8_t *tiles; /* of one expert after another, if there are any */
+    const float *bias;    /* or NULL */
     int inputs, outputs;
     int layout, tile_bytes;
     uint32_t levels[4]; /* for layouts that look codes up: 16 bytes, each a level plus 128 */
@@ -95,6 +95,44 @@ void launch_norm(const gpu *on, norm_weights how, const float *in, int rows, int
 void launch_pick(const gpu *on, const float *in, const int32_t *picks, int count, int width, float *out);
 void launch_add_bias(const gpu *on, const float *bias, int count, float *out, int rows, int stride);
 
+/* Routing to experts (experts.cu) */
+
+typedef struct expert_route {
+    int32_t expert;
+    int32_t place; /* the row of the experts' products that it takes */
+    float share;
+} expert_route;
+
+/* Consecutive rows of a product, which use the same weights. */
+typedef struct row_group {
+    int32_t expert, first, count;
+} row_group;
+
+typedef struct routing {
+    int rows, experts, used;
+    bool among_used;
+    const float *scores;  /* rows x experts */
+    expert_route *routes; /* rows x used */
+    int32_t *sources;     /* the row that each place belongs to */
+    row_group *groups;    /* routed_groups() of them; the last may be empty */
+} routing;
+
+/* The most rows in a group: more than the average expert gets, if the matmul kernel has such a size. */
+HOST_AND_DEVICE int routed_group_rows(const routing *work) {
+    int average = work->rows * work->used / work->experts;
+    return average < 5 ? 8 : average < 12 ? 16 : 32;
+}
+
+HOST_AND_DEVICE int routed_groups(const routing *work) {
+    int routes = work->rows * work->used, firsts = MIN(routes, work->experts);
+    return firsts + (routes - firsts) / routed_group_rows(work);
+}
+
+/* Fills the routes, sources and groups. */
+void launch_route(const gpu *on, const routing *work);
+/* Adds to each row its experts' results, times their shares. */
+void launch_combine(const gpu *on, const routing *work, const float *results, int width, float *out);
+
 /* Matrix products (matmul.cu) */
 
 typedef enum product_end {
@@ -115,6 +153,11 @@ typedef struct product {
     const float *unnormed;
     void *out;
     int out_stride;
+    routing routed; /* if it has groups, rows are its places */
+    bool gathers;   /* but the operand still has the batch's rows */
+    /* Weights of a later product, some of which this one brings into the L2 cache. */
+    const uint8_t *upcoming;
+    size_t upcoming_bytes;
 } product;
 
 /* Whether launch_product() can do the norm too. */

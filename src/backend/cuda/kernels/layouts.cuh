@@ -118,21 +118,33 @@ DEVICE half2 centered_bytes(uint32_t word, int first, int second) {
     return subtract_bits(pick_bytes(word, 0x64, 0x4040 | second << 8 | first), 0x64806480);
 }
 
+/* Item `index` of an array whose items have `Count` words, in one load. */
+template <int Count> DEVICE void load_words(uint32_t *out, const uint8_t *array, int index) {
+    if constexpr (Count == 4) {
+        uint4 item = ((const uint4 *)array)[index];
+        out[0] = item.x, out[1] = item.y, out[2] = item.z, out[3] = item.w;
+    } else if constexpr (Count == 2) {
+        uint2 item = ((const uint2 *)array)[index];
+        out[0] = item.x, out[1] = item.y;
+    } else if constexpr (Count == 1) {
+        out[0] = ((const uint32_t *)array)[index];
+    }
+}
+
 /* One lane's share of a tile. Loops over it must be unrolled, so that it stays in registers. */
 template <int Id> struct lane_weights {
-    const uint8_t *tile;
-    const uint32_t *levels;
-    int lane;
+    uint32_t codes[64], fields[4], factors[2], levels[4];
 
-    DEVICE uint32_t code_word(int index) const {
-        uint4 vector = ((const uint4 *)tile)[index / 4 * WARP + lane];
-        return index % 4 == 0 ? vector.x : index % 4 == 1 ? vector.y : index % 4 == 2 ? vector.z : vector.w;
-    }
-
-    DEVICE uint32_t field_word(int index) const {
+    DEVICE lane_weights(const packed_matrix &matrix, const uint8_t *tile, int lane) {
         constexpr layout L = layout_of(Id);
-        uint2 vector = ((const uint2 *)(tile + L.fields_at()))[lane * (L.field_words() / 2) + index / 2];
-        return index % 2 ? vector.y : vector.x;
+        load_words<L.field_words()>(fields, tile + L.fields_at(), lane);
+        load_words<L.factor_words()>(factors, tile + L.factors_at(), lane / 4);
+        UNROLL
+        for (int i = 0; i < L.bits; i++)
+            load_words<4>(codes + 4 * i, tile, i * WARP + lane);
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            levels[i] = matrix.levels[i];
     }
 
     /* The step (0) or offset (1) of input k, twice. */
@@ -141,11 +153,10 @@ template <int Id> struct lane_weights {
         int index = k / L.group * L.group_fields() + which;
         half2 sides;
         if constexpr (L.byte_fields) {
-            half2 factor = ((const half2 *)(tile + L.factors_at()))[lane / 4 * L.factor_words() + which];
-            sides =
-                __hmul2_rn(centered_bytes(field_word(index / 2), index % 2 * 2, index % 2 * 2 + 1), factor);
+            half2 factor = bits_as<half2>(factors[which]);
+            sides = __hmul2_rn(centered_bytes(fields[index / 2], index % 2 * 2, index % 2 * 2 + 1), factor);
         } else {
-            sides = bits_as<half2>(field_word(index));
+            sides = bits_as<half2>(fields[index]);
         }
         return side ? __high2half2(sides) : __low2half2(sides);
     }
@@ -154,12 +165,12 @@ template <int Id> struct lane_weights {
     DEVICE uint32_t with_plane(uint32_t rest, int plane_bits, int position, int k, int side) const {
         constexpr layout L = layout_of(Id);
         int at = L.code_at(plane_bits, k, 0), shift = at % 32 - position;
-        uint32_t word = code_word(position * 4 + at / 32), mask = ((1 << plane_bits) - 1) * 0x10001;
+        uint32_t word = codes[position * 4 + at / 32], mask = ((1 << plane_bits) - 1) * 0x10001;
         return mask_into(shift >= 0 ? word >> shift : word << -shift, mask << (position + 4 * side), rest);
     }
 
     DEVICE uint32_t looked_up_bytes(int k) const {
-        uint32_t word = code_word(k / 4), shift = k / 2 % 2 * 16;
+        uint32_t word = codes[k / 4], shift = k / 2 % 2 * 16;
         uint32_t within = (word & 0x77777777) >> shift;
         uint32_t which = mask_into(word >> 1, 0x44444444, 0x32103210) >> shift;
         return pick_bytes(pick_bytes(levels[0], levels[1], within), pick_bytes(levels[2], levels[3], within),
@@ -169,7 +180,7 @@ template <int Id> struct lane_weights {
     DEVICE half2 level_pair(int k, int side) const {
         constexpr layout L = layout_of(Id);
         if constexpr (L.bits == 8 || L.looks_up) {
-            return centered_bytes(L.looks_up ? looked_up_bytes(k) : code_word(k / 2), side, side + 2);
+            return centered_bytes(L.looks_up ? looked_up_bytes(k) : codes[k / 2], side, side + 2);
         } else {
             uint32_t exponent = side ? 0x54005400 : 0x64006400; /* under 64's, bit 4 counts in ones */
             uint32_t bits = with_plane(exponent, L.low_bits(), 0, k, side);
@@ -183,7 +194,7 @@ template <int Id> struct lane_weights {
     DEVICE uint32_t pair(int k, int side) const {
         constexpr layout L = layout_of(Id);
         if constexpr (!L.group)
-            return code_word(k + side);
+            return codes[k + side];
         else if constexpr (L.has_offset)
             return bits_as<uint32_t>(__hfma2(level_pair(k, side), field(0, k, side), field(1, k, side)));
         else
@@ -191,13 +202,14 @@ template <int Id> struct lane_weights {
     }
 };
 
-/* Calls use(lane_weights) for a tile of the matrix. */
-template <class Use>
-DEVICE void with_tile(const packed_matrix &matrix, const uint8_t *tile, int lane, Use use) {
+template <int Id> struct layout_tag { using weights = lane_weights<Id>; };
+
+/* Calls use(layout_tag) with the matrix's layout. */
+template <class Use> DEVICE void with_layout(const packed_matrix &matrix, Use use) {
     switch (matrix.layout) {
 #define X(name, ...)                                                                                         \
     case LAYOUT_##name:                                                                                      \
-        return use(lane_weights<LAYOUT_##name>{tile, matrix.levels, lane});
+        return use(layout_tag<LAYOUT_##name>());
         LAYOUTS(X)
 #undef X
     }

@@ -1,9 +1,13 @@
 /* Packed weights times a few rows, on tensor cores.
  *
- * Each processor runs one block, which owns a range of "bands": the tiles of 16 outputs. Warp w multiplies
- * tiles w, w + 8, ... of each band, which it streams through its own ring in shared memory, and the block
- * then adds the eight warps' sums in order. None of that depends on the number of rows, so neither do a row's
- * bits. The rings fill while the kernel before is still running, which keeps memory busy between kernels. */
+ * The grid fills the GPU once, and each block owns a range of "bands": the tiles of 16 outputs. Warp w
+ * multiplies tiles w, w + 8, ... of each band, which it streams through its own ring in shared memory, and
+ * the block then adds the eight warps' sums in order. None of that depends on the number of rows, so neither
+ * do a row's bits. The rings fill while the kernel before is ending, which keeps memory busy between kernels.
+ */
+#include <algorithm>
+
+#include "backend/cuda/kernels/bulk.cuh"
 #include "backend/cuda/kernels/layouts.cuh"
 #include "backend/cuda/kernels/norm.cuh"
 
@@ -12,19 +16,24 @@ namespace {
 constexpr int WARPS = 8, THREADS = WARPS * WARP;
 constexpr int OCTET = 8;                   /* rows in one tensor-core product */
 constexpr int SUMS = TILE_OUTPUTS * OCTET; /* its results */
-constexpr int MAX_STAGES = 6;
+constexpr int MAX_STAGES = 4, MAX_PASS_BANDS = 8;
+constexpr int ROUTED_ROUNDS = 4;
+constexpr int AHEAD_BYTES = 12 << 20;      /* of upcoming weights to prefetch */
 constexpr int NORMED_BYTES = 16 << 10;     /* the most that a block norms for itself */
-constexpr int RESERVED_BYTES = 1024 + 128; /* of a block's shared memory: the system's, and static */
+constexpr int RESERVED_BYTES = 1024 + 640; /* of a block's shared memory: the system's, and static */
 static_assert(THREADS == NORM_THREADS);
 
 struct schedule {
     int bands;
     int first_band[PRODUCT_MAX_PARTS];
-    bool paired;    /* the bands of two parts alternate instead, to meet in the activation */
+    bool paired;  /* the bands of two parts alternate instead, to meet in the activation */
+    bool uniform; /* all parts are decoded alike */
+
     int chunks;     /* tiles in a band */
     int pass_bands; /* bands that share one load of the input */
     int stages, stage_bytes;
-    int sums_at, normed_at; /* in shared memory, after the rings */
+    int ahead_stride, ahead_bytes; /* each warp prefetches the start of its slice of the upcoming weights */
+    int sums_at, normed_at;        /* in shared memory, after the rings */
 };
 
 struct band_place {
@@ -38,55 +47,61 @@ DEVICE band_place place_of(const schedule &plan, int band) {
     return {part, band - plan.first_band[part]};
 }
 
-/* One warp's tiles, in the order of multiply_bands()'s loops. */
+/* One warp's tiles of bands `first` to `end`, in the order of multiply_bands()'s loops. */
 struct tile_ring {
     const product &work;
     const schedule &plan;
     uint8_t *memory;
-    int warp, lane, end;
-    int pass, band, chunk; /* of the next tile to fetch */
-    int stage = 0;
+    uint32_t barriers;
+    int warp, first, end, expert;
+    int chunks = CEIL_DIV(plan.chunks - warp, WARPS), count = (end - first) * chunks;
+    int fetched = 0, stage = 0, parity = 0;
+    const uint8_t *source; /* lane l works out where tiles l, l + 32, ... are */
+    int bytes;
 
-    /* Refills the oldest stage. */
-    DEVICE void fetch() {
-        if (pass < end) {
-            band_place at = place_of(plan, band);
-            int bytes = work.parts[at.part].tile_bytes;
-            const uint8_t *from =
-                work.parts[at.part].tiles + (size_t)(at.band * plan.chunks + chunk) * bytes + lane * 16;
-            uint32_t to = shared_address(oldest()) + lane * 16;
-            bytes -= lane * 16;
+    DEVICE void locate() {
+        int index = min(fetched + (int)threadIdx.x % WARP, count - 1), pass_tiles = plan.pass_bands * chunks;
+        int pass = first + index / pass_tiles * plan.pass_bands, bands = min(plan.pass_bands, end - pass);
+        int within = index % pass_tiles, chunk = warp + within / bands * WARPS;
+        band_place at = place_of(plan, pass + within % bands);
+        bytes = work.parts[at.part].tile_bytes;
+        size_t band = (size_t)expert * CEIL_DIV(work.parts[at.part].outputs, TILE_OUTPUTS) + at.band;
+        source = work.parts[at.part].tiles + (band * plan.chunks + chunk) * bytes;
+    }
+
+    DEVICE void fetch(int into) {
+        if (fetched < count)
+            copy_bulk(shared_address(memory + into * plan.stage_bytes), source, bytes, barriers + 8 * into,
+                      fetched % WARP);
+        fetched++;
+    }
+
+    DEVICE void start() {
+        if (threadIdx.x % WARP < plan.stages)
+            init_copy_barrier(barriers + 8 * (threadIdx.x % WARP));
+        __syncwarp();
+        if (count)
+            locate();
 #pragma unroll 1
-            for (; bytes > 0; bytes -= 8 * 512, from += 8 * 512, to += 8 * 512) {
-                UNROLL
-                for (int offset = 0; offset < 8 * 512; offset += 512)
-                    if (offset < bytes)
-                        copy_async(to + offset, from + offset);
-            }
-            advance();
-        }
-        end_copy_group();
-        stage = stage + 1 == plan.stages ? 0 : stage + 1;
+        for (int i = 0; i < plan.stages; i++)
+            fetch(i);
     }
 
-    DEVICE void advance() {
-        if (++band < min(pass + plan.pass_bands, end))
-            return;
-        chunk += WARPS;
-        if (chunk >= plan.chunks)
-            chunk = warp, pass += plan.pass_bands;
-        band = pass;
+    /* How many tiles can be taken before locate() is due again. */
+    DEVICE int located() const {
+        return WARP - fetched % WARP;
     }
 
-    DEVICE uint8_t *oldest() const {
+    DEVICE const uint8_t *take() const {
+        await_bulk(barriers + 8 * stage, parity);
         return memory + stage * plan.stage_bytes;
     }
 
-    template <int Stages = MAX_STAGES> DEVICE void await_oldest() const {
-        if (plan.stages == Stages)
-            await_copies<Stages - 1>();
-        else if constexpr (Stages > 1)
-            await_oldest<Stages - 1>();
+    DEVICE void refill() {
+        __syncwarp();
+        fetch(stage);
+        if (++stage == plan.stages)
+            stage = 0, parity ^= 1;
     }
 };
 
@@ -94,12 +109,22 @@ struct tile_ring {
 template <int Octets> struct lane_inputs {
     uint4 eights[Octets][LANE_INPUTS / 8];
 
+    int rows[Octets];
+
     /* Lanes past the last row repeat it. */
-    DEVICE void load(const half_bits *operand, int stride, int rows, int chunk, int lane) {
+    DEVICE lane_inputs(const product &work, row_group group) {
         UNROLL
         for (int n = 0; n < Octets; n++) {
-            int row = min(n * OCTET + lane / 4, rows - 1);
-            const uint4 *from = (const uint4 *)(operand + row * stride + chunk * TILE_INPUTS) + lane % 4;
+            int row = group.first + min(n * OCTET + (int)threadIdx.x % WARP / 4, group.count - 1);
+            rows[n] = work.gathers ? work.routed.sources[row] : row;
+        }
+    }
+
+    DEVICE void load(const half_bits *operand, int stride, int chunk) {
+        UNROLL
+        for (int n = 0; n < Octets; n++) {
+            const uint4 *from =
+                (const uint4 *)(operand + (size_t)rows[n] * stride + chunk * TILE_INPUTS) + threadIdx.x % 4;
             UNROLL
             for (int i = 0; i < LANE_INPUTS / 8; i++)
                 eights[n][i] = from[4 * i];
@@ -113,28 +138,49 @@ DEVICE int sums_slot(int g, int t) {
 }
 
 /* Adds a tile's products to this lane's sums, or starts them. */
-template <int Octets>
-DEVICE void multiply_tile(const packed_matrix &matrix, const uint8_t *tile, const lane_inputs<Octets> &inputs,
-                          int lane, float4 *sums, bool starts) {
-    float even[Octets][4] = {}, odd[Octets][4] = {}; /* two chains hide the tensor cores' latency */
-    with_tile(matrix, tile, lane, [&](auto w) {
-        UNROLL
-        for (int k = 0; k < LANE_INPUTS; k += 8) {
-            uint32_t first[4] = {w.pair(k, 0), w.pair(k, 1), w.pair(k + 2, 0), w.pair(k + 2, 1)};
-            uint32_t second[4] = {w.pair(k + 4, 0), w.pair(k + 4, 1), w.pair(k + 6, 0), w.pair(k + 6, 1)};
-            UNROLL
-            for (int n = 0; n < Octets; n++) {
-                uint4 x = inputs.eights[n][k / 8];
-                multiply_add(even[n], first, x.x, x.y);
-                multiply_add(odd[n], second, x.z, x.w);
-            }
-        }
-    });
+template <int Octets, class Weights>
+DEVICE void multiply_tile(const Weights &w, const lane_inputs<Octets> &inputs, float4 *sums, bool starts) {
+    float even[Octets][4], odd[Octets][4] = {}; /* two chains hide the tensor cores' latency */
     UNROLL
     for (int n = 0; n < Octets; n++) {
-        float4 &sum = sums[n * WARPS * WARP], old = starts ? float4{} : sum;
-        sum = {old.x + (even[n][0] + odd[n][0]), old.y + (even[n][1] + odd[n][1]),
-               old.z + (even[n][2] + odd[n][2]), old.w + (even[n][3] + odd[n][3])};
+        float4 old = starts ? float4{} : sums[n * THREADS];
+        even[n][0] = old.x, even[n][1] = old.y, even[n][2] = old.z, even[n][3] = old.w;
+    }
+    UNROLL
+    for (int k = 0; k < LANE_INPUTS; k += 8) {
+        uint32_t first[4] = {w.pair(k, 0), w.pair(k, 1), w.pair(k + 2, 0), w.pair(k + 2, 1)};
+        uint32_t second[4] = {w.pair(k + 4, 0), w.pair(k + 4, 1), w.pair(k + 6, 0), w.pair(k + 6, 1)};
+        UNROLL
+        for (int n = 0; n < Octets; n++) {
+            uint4 x = inputs.eights[n][k / 8];
+            multiply_add(even[n], first, x.x, x.y);
+            multiply_add(odd[n], second, x.z, x.w);
+        }
+    }
+    UNROLL
+    for (int n = 0; n < Octets; n++)
+        sums[n * THREADS] = {even[n][0] + odd[n][0], even[n][1] + odd[n][1], even[n][2] + odd[n][2],
+                             even[n][3] + odd[n][3]};
+}
+
+/* Multiplies one tile of each band from `band` to `end`, choosing the layout once for as many as it can. */
+template <int Octets>
+DEVICE void multiply_chunk(tile_ring &ring, const lane_inputs<Octets> &inputs, int band, int end,
+                           float4 *sums, bool starts) {
+    while (band < end) {
+        const packed_matrix &matrix = ring.work.parts[place_of(ring.plan, band).part];
+        int run_end = ring.plan.uniform ? min(end, band + ring.located()) : band + 1;
+        with_layout(matrix, [&](auto tag) {
+#pragma unroll 1
+            do {
+                multiply_tile(typename decltype(tag)::weights(matrix, ring.take(), threadIdx.x % WARP),
+                              inputs, sums, starts);
+                ring.refill();
+                sums += Octets * THREADS;
+            } while (++band < run_end);
+        });
+        if (ring.located() == WARP)
+            ring.locate();
     }
 }
 
@@ -150,7 +196,7 @@ DEVICE float total_of(const product &work, const schedule &plan, const float *su
 /* Adds up the warps' sums for bands `first` to `end` and writes the results. */
 template <int Octets>
 DEVICE void finish_pass(const product &work, const schedule &plan, const float *sums, int first, int end,
-                        int first_row, int rows) {
+                        row_group group) {
     constexpr int BAND_SUMS = Octets * WARPS * SUMS;
     int column = threadIdx.x % TILE_OUTPUTS, step = plan.paired ? 2 : 1;
     for (int item = threadIdx.x / TILE_OUTPUTS;; item += THREADS / TILE_OUTPUTS) {
@@ -159,12 +205,12 @@ DEVICE void finish_pass(const product &work, const schedule &plan, const float *
             return;
         band_place at = place_of(plan, band);
         int output = at.band * TILE_OUTPUTS + column;
-        if (row >= rows || output >= work.parts[at.part].outputs)
+        if (row >= group.count || output >= work.parts[at.part].outputs)
             continue;
         const float *mine = sums + (band - first) * BAND_SUMS + row / OCTET * WARPS * SUMS +
                             sums_slot(column % 8, row % OCTET / 2) * 4 + column / 8 * 2 + row % 2;
         float value = total_of(work, plan, mine, at.part, output);
-        size_t row_start = (size_t)(first_row + row) * work.out_stride;
+        size_t row_start = (size_t)(group.first + row) * work.out_stride;
         if (work.end == END_ACTIVATE) {
             float up = plan.paired ? total_of(work, plan, mine + BAND_SUMS, 1, output) : 1;
             ((half_bits *)work.out)[row_start + operand_place(output)] =
@@ -187,45 +233,53 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
     int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
     int step = plan.paired ? 2 : 1, units = plan.bands / step;
     int first = blockIdx.x * units / gridDim.x * step, end = (blockIdx.x + 1) * units / gridDim.x * step;
-    int first_row = blockIdx.y * Octets * OCTET, rows = min(work.rows - first_row, Octets * OCTET);
     int width = work.parts[0].inputs, stride = plan.chunks * TILE_INPUTS;
 
-    uint8_t *ring_memory = shared + warp * plan.stages * plan.stage_bytes;
-    tile_ring ring = {work,  plan,  ring_memory, warp, lane, warp < plan.chunks ? end : first,
-                      first, first, warp};
+    row_group group = {0, (int)blockIdx.y * Octets * OCTET,
+                       min(work.rows - (int)blockIdx.y * Octets * OCTET, Octets * OCTET)};
+    if (work.routed.groups) {
+        await_earlier_kernels();
+        group = work.routed.groups[blockIdx.y];
+        if (!group.count)
+            return;
+    }
+    __shared__ uint64_t barriers[WARPS][MAX_STAGES];
+    tile_ring ring = {work,
+                      plan,
+                      shared + warp * plan.stages * plan.stage_bytes,
+                      shared_address(barriers[warp]),
+                      warp,
+                      first,
+                      end,
+                      group.expert};
     if (Octets == 1 && work.norm.weight)
         prefetch_norm(work.norm, width);
-    for (int stage = 0; stage < plan.stages; stage++)
-        ring.fetch();
+    ring.start();
+    if (plan.ahead_bytes && lane == 0)
+        prefetch_bulk(work.upcoming + (size_t)(blockIdx.x * WARPS + warp) * plan.ahead_stride,
+                      plan.ahead_bytes);
     await_earlier_kernels();
 
-    const half_bits *operand = work.operand + (size_t)first_row * stride;
+    const half_bits *operand = work.operand;
     if (Octets == 1 && work.norm.weight) {
         half_bits *normed = (half_bits *)(shared + plan.normed_at);
-        for (int row = 0; row < rows; row++)
+        for (int row = 0; row < group.count; row++)
             norm_row(work.norm, work.unnormed + row * width, width, normed + row * stride, nullptr);
         __syncthreads();
         operand = normed;
     }
 
     float4 *sums = (float4 *)(shared + plan.sums_at);
+    lane_inputs<Octets> inputs(work, group);
     for (int pass = first; pass < end; pass += plan.pass_bands) {
         int pass_end = min(pass + plan.pass_bands, end);
         for (int chunk = warp; chunk < plan.chunks; chunk += WARPS) {
-            lane_inputs<Octets> inputs;
-            inputs.load(operand, stride, rows, chunk, lane);
-            float4 *mine = sums + warp * WARP + sums_slot(lane / 4, lane % 4);
-            for (int band = pass; band < pass_end; band++, mine += Octets * WARPS * WARP) {
-                ring.await_oldest();
-                __syncwarp();
-                multiply_tile(work.parts[place_of(plan, band).part], ring.oldest(), inputs, lane, mine,
-                              chunk == warp);
-                __syncwarp();
-                ring.fetch();
-            }
+            inputs.load(operand, stride, chunk);
+            multiply_chunk(ring, inputs, pass, pass_end, sums + warp * WARP + sums_slot(lane / 4, lane % 4),
+                           chunk == warp);
         }
         __syncthreads();
-        finish_pass<Octets>(work, plan, (const float *)sums, pass, pass_end, first_row, rows);
+        finish_pass<Octets>(work, plan, (const float *)sums, pass, pass_end, group);
         __syncthreads();
     }
 }
@@ -233,49 +287,66 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
 schedule list_bands(const product *work) {
     schedule plan = {};
     plan.paired = work->end == END_ACTIVATE && work->part_count == 2;
+    plan.uniform = true;
+
     plan.chunks = CEIL_DIV(work->parts[0].inputs, TILE_INPUTS);
     for (int i = 0; i < PRODUCT_MAX_PARTS; i++) {
         plan.first_band[i] = plan.bands;
         if (i < work->part_count) {
             plan.bands += CEIL_DIV(work->parts[i].outputs, TILE_OUTPUTS);
+            plan.uniform &=
+                work->parts[i].layout == work->parts[0].layout &&
+                !memcmp(work->parts[i].levels, work->parts[0].levels, sizeof work->parts[0].levels);
             plan.stage_bytes = MAX(plan.stage_bytes, work->parts[i].tile_bytes);
         }
     }
     return plan;
 }
 
+/* Divides a block's shared memory: two stages if they fit, then sums, then more stages. */
+void divide_shared(schedule *plan, int room, int octets, int block_bands) {
+    int band_bytes = octets * WARPS * SUMS * sizeof(float), stage_bytes = WARPS * plan->stage_bytes;
+    int fitting_bands = (room - 2 * stage_bytes) / band_bytes / 2 * 2;
+    plan->pass_bands = std::min(block_bands, std::clamp(fitting_bands, 2, MAX_PASS_BANDS));
+    plan->stages = std::min(MAX_STAGES, (room - plan->pass_bands * band_bytes) / stage_bytes);
+    plan->sums_at = plan->stages * stage_bytes;
+    plan->normed_at = plan->sums_at + plan->pass_bands * band_bytes;
+}
+
 template <int Octets> void launch_octets(const gpu *on, const product *work) {
     schedule plan = list_bands(work);
-    int step = plan.paired ? 2 : 1, row_groups = CEIL_DIV(work->rows, Octets * OCTET);
-    /* Groups of rows run side by side, so that one's weights are in the L2 cache for the others. */
-    int blocks = MIN(plan.bands / step, MAX(1, on->processors / row_groups));
-    int block_bands = CEIL_DIV(plan.bands / step, blocks) * step;
-
-    /* Half of the shared memory is left for the next kernel, if registers let it in too. */
-    bool shares = on->overlaps && Octets <= 2 && on->processor_shared > 200 << 10;
-    int room = on->processor_shared / (shares ? 2 : 1) - RESERVED_BYTES;
-    int band_bytes = Octets * WARPS * SUMS * sizeof(float), stage_bytes = WARPS * plan.stage_bytes;
     int normed_bytes = work->norm.weight ? work->rows * plan.chunks * TILE_INPUTS * sizeof(half_bits) : 0;
-    room -= normed_bytes;
-    int most_bands = MIN(Octets <= 2 ? TUNE("P1", 4) : TUNE("P4", 8), (room - stage_bytes) / band_bytes);
-    plan.pass_bands = MIN(block_bands, most_bands / step * step);
-    plan.stages = MIN(TUNE("STAGES", MAX_STAGES), (room - plan.pass_bands * band_bytes) / stage_bytes);
-    plan.sums_at = plan.stages * stage_bytes;
-    plan.normed_at = plan.sums_at + plan.pass_bands * band_bytes;
-    launch<multiply_bands<Octets>>(on, dim3(blocks, row_groups), THREADS, plan.normed_at + normed_bytes,
-                                   *work, plan);
+    /* Two blocks a processor hide more latency, if each has room for two stages. A block takes its whole
+     * share of the shared memory, or some processors would get more blocks than others. */
+    int wanted = 2 * WARPS * (plan.stage_bytes + SUMS * (int)sizeof(float)) + normed_bytes + RESERVED_BYTES;
+    int sharing = Octets == 1 && wanted <= on->processor_shared / 2 ? 2 : 1;
+    int room = on->processor_shared / sharing - RESERVED_BYTES;
+
+    /* Groups run side by side, so that one's weights are in the L2 cache for the others. Experts' groups vary
+     * in number, so they come in smaller pieces that even out. */
+    int groups = work->routed.groups ? routed_groups(&work->routed) : CEIL_DIV(work->rows, Octets * OCTET);
+    int rounds = work->routed.rows > 1 ? ROUTED_ROUNDS : 1, step = plan.paired ? 2 : 1,
+        units = plan.bands / step;
+    int blocks = std::clamp(on->processors * sharing * rounds / groups, 1, units);
+    divide_shared(&plan, room - normed_bytes, Octets, CEIL_DIV(units, blocks) * step);
+    if (groups == 1) {
+        plan.ahead_stride = (int)(work->upcoming_bytes / (blocks * WARPS) / 128 * 128);
+        plan.ahead_bytes = std::min(plan.ahead_stride, AHEAD_BYTES / (blocks * WARPS) / 128 * 128);
+    }
+    launch<multiply_bands<Octets>>(on, dim3(blocks, groups), THREADS, room, *work, plan);
 }
 
 } // namespace
 
 bool product_can_norm(int rows, int width) {
-    return rows <= TUNE("NORMROWS", 2) && rows * operand_stride(width) * sizeof(half_bits) <= NORMED_BYTES;
+    return rows <= 2 && rows * operand_stride(width) * sizeof(half_bits) <= NORMED_BYTES;
 }
 
 void launch_product(const gpu *on, const product *work) {
-    if (work->rows <= OCTET)
+    int rows = work->routed.groups ? routed_group_rows(&work->routed) : work->rows;
+    if (rows <= OCTET)
         launch_octets<1>(on, work);
-    else if (work->rows <= 2 * OCTET)
+    else if (rows <= 2 * OCTET)
         launch_octets<2>(on, work);
     else
         launch_octets<4>(on, work);

@@ -106,7 +106,9 @@ __global__ void __launch_bounds__(THREADS)
         return;
     int row = index / chunks * TILE_OUTPUTS + lane / 4;
     uint4 *first = (uint4 *)(out + (size_t)row * stride + index % chunks * TILE_INPUTS) + lane % 4;
-    with_tile(matrix, matrix.tiles + (size_t)index * matrix.tile_bytes, lane, [&](auto weights) {
+    with_layout(matrix, [&](auto tag) {
+        typename decltype(tag)::weights weights(matrix, matrix.tiles + (size_t)index * matrix.tile_bytes,
+                                                lane);
         uint4 values[2][LANE_INPUTS / 8];
         UNROLL
         for (int i = 0; i < LANE_INPUTS / 4; i++) {

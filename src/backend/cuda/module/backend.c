@@ -1,6 +1,7 @@
 /* The module's entry points, and the backend's life. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/module/state.h"
@@ -8,7 +9,7 @@
 enum {
     DEFAULT_ROWS = 2048,
     DEFAULT_EXACT_ROWS = 512,
-    MOST_ROWS = 16384,
+
     DEFAULT_OUTPUTS = 256,
     MOST_CONTEXTS = 256, /* in a cache whose size was left to us */
     KERNEL_VERSION = 1,  /* part of the numerical profile */
@@ -50,6 +51,7 @@ static bool write_page(backend *base, int page, const void *bytes, error *err) {
 static void destroy(backend *base) {
     cuda_backend *self = (cuda_backend *)base;
     forget_graphs(self);
+    backend_destroy(self->cpu_experts);
     if (self->blas)
         cublasDestroy(self->blas);
     for (int i = 0; i < self->on_device.count; i++)
@@ -130,12 +132,13 @@ static cuda_backend *count_needs(const program *prog, const backend_options *opt
     self->prog = prog;
     self->steps = steps;
     self->exact = options->exact;
+    self->cpu_moe = options->cpu_moe;
     self->quantized_cache = options->cache == CACHE_Q8_0;
     self->device = (gpu){
         .processors = attribute(cudaDevAttrMultiProcessorCount),
         .block_shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
         .processor_shared = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-        .overlaps = kernels_architecture() >= 90 && TUNE("PDL", 1),
+        .overlaps = kernels_architecture() >= 90,
     };
     self->counting = true;
     load_steps(self);
@@ -163,7 +166,7 @@ static bool measure(const program *prog, const backend_options *options, size_t 
  * the cache. The other half is left for other models and programs. */
 static void load(cuda_backend *self, const backend_options *options, size_t spare) {
     backend *base = &self->base;
-    bool keeps_unpacked = self->unpacked_bytes <= spare / 3 && TUNE("KEEP", 1);
+    bool keeps_unpacked = self->unpacked_bytes <= spare / 3;
     if (keeps_unpacked)
         spare -= self->unpacked_bytes;
     size_t pages = (size_t)base->page_count;
@@ -192,16 +195,23 @@ bool start_blas(cuda_backend *self, error *err) {
 
 static void describe(cuda_backend *self, const gpu_report *card) {
     backend *base = &self->base;
-    snprintf(base->profile, sizeof base->profile, "cuda %d sm_%d %s %s", KERNEL_VERSION, card->capability,
-             self->exact ? "exact" : "fast", self->quantized_cache ? "q8_0" : "f16");
-    snprintf(base->description, sizeof base->description, "%s%s", card->name, self->exact ? ", exact" : "");
+    const backend *cpu = self->cpu_experts;
+    snprintf(base->profile, sizeof base->profile, "cuda %d sm_%d %s %s%s", KERNEL_VERSION, card->capability,
+             self->exact ? "exact" : "fast", self->quantized_cache ? "q8_0" : "f16", cpu ? " cpu-moe" : "");
+    if (cpu)
+        snprintf(base->profile + strlen(base->profile), 64, " %.60s", cpu->profile);
+    snprintf(base->description, sizeof base->description, "%s%s%s", card->name, self->exact ? ", exact" : "",
+             cpu ? ", experts on the CPU" : "");
 }
 
-static backend *create(const program *prog, const backend_options *options, error *err) {
+static backend *create(const program *prog, const backend_options *options, backend *experts, error *err) {
     gpu_report card;
     cuda_backend *self = inspect(&card, err) ? count_needs(prog, options, err) : NULL;
-    if (!self)
+    if (!self) {
+        backend_destroy(experts);
         return NULL;
+    }
+    self->cpu_experts = experts;
     describe(self, &card);
     size_t needed = needed_bytes(self);
     load(self, options, card.free_bytes - MIN(needed, card.free_bytes));

@@ -1,80 +1,7 @@
-/* Puts a program's weights and work buffers on the device, or only counts their bytes. */
+/* Puts a program's weights on the device, or only counts their bytes. */
 #include "backend/cuda/module/state.h"
 
 #define STAGING_BYTES ((size_t)64 << 20)
-
-_Static_assert((int)PAGE_KEYS == PAGE_TOKENS && (int)PRODUCT_MAX_PARTS == MATMUL_MAX_PARTS,
-               "kernels.h is out of date");
-
-/* Norms and attention write f16 operands, which only matmuls read; all other slots hold f32. */
-static bool slots_fit(const op *o) {
-    bool reads_operand = o->in == SLOT_NORMED || o->in == SLOT_MIXED;
-    switch (o->kind) {
-    case OP_EMBED:
-    case OP_PICK:
-        return o->out == SLOT_STREAM;
-    case OP_NORM:
-        return o->in == SLOT_STREAM && o->out == SLOT_NORMED;
-    case OP_ATTENTION:
-        return o->in == SLOT_QKV && o->out == SLOT_MIXED;
-    case OP_MATMUL:
-    case OP_FFN:
-        return reads_operand && o->out != SLOT_NORMED && o->out != SLOT_MIXED;
-    }
-    return false;
-}
-
-static bool check_attention(const attention_op *a, const attention_op *first, error *err) {
-    if (a->head_size > MAX_HEAD_SIZE || a->head_size % 2)
-        return fail(err, "the GPU kernels take even head sizes up to %d, not %d; use --device cpu",
-                    MAX_HEAD_SIZE, a->head_size);
-    return (a->heads == first->heads && a->kv_heads == first->kv_heads && a->head_size == first->head_size) ||
-           fail(err, "the GPU kernels need the same attention heads in every layer; use --device cpu");
-}
-
-bool check_program(const program *prog, error *err) {
-    if (prog->bidirectional)
-        return fail(err, "the GPU kernels cannot run an encoder; use --device cpu");
-    const attention_op *first = NULL;
-    for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++) {
-        int width = o->kind == OP_FFN ? (int)o->ffn.up.weight->dims[1] : prog->width;
-        if (!slots_fit(o))
-            return fail(err, "the GPU kernels cannot run this model's layers; use --device cpu");
-        if (width % 8)
-            return fail(err, "the GPU kernels take widths that are multiples of 8, not %d; use --device cpu",
-                        width);
-        if (o->kind != OP_ATTENTION)
-            continue;
-        first = first ? first : &o->attention;
-        if (!check_attention(&o->attention, first, err))
-            return false;
-    }
-    return true;
-}
-
-void *device_buffer(cuda_backend *self, size_t bytes) {
-    void *memory = NULL;
-    if (self->counting)
-        self->work_bytes += ROUND_UP(bytes, (size_t)2 << 20);
-    else if (bytes && self->status == cudaSuccess && note(self, cudaMalloc(&memory, bytes)))
-        self->on_device.items[self->on_device.count++] = memory;
-    return memory;
-}
-
-static void *zeroed_buffer(cuda_backend *self, size_t bytes) {
-    void *memory = device_buffer(self, bytes);
-    if (memory)
-        note(self, cudaMemsetAsync(memory, 0, bytes, self->device.stream));
-    return memory;
-}
-
-/* Pinned, so that copies are asynchronous and kernels can write it. */
-static void *host_buffer(cuda_backend *self, size_t bytes) {
-    void *memory = NULL;
-    if (!self->counting && bytes && self->status == cudaSuccess && note(self, cudaMallocHost(&memory, bytes)))
-        self->on_host.items[self->on_host.count++] = memory;
-    return memory;
-}
 
 static uint8_t *weight_room(cuda_backend *self, size_t bytes) {
     size_t at = self->base.weight_bytes;
@@ -104,27 +31,37 @@ static stored_matrix load_stored(cuda_backend *self, const tensor *t) {
     return (stored_matrix){load_bytes(self, t->data, t->size), t->type, type_row_bytes(t->type, t->dims[0])};
 }
 
+static size_t packed_size(const packed_matrix *matrix, int rows) {
+    return (size_t)CEIL_DIV(rows, TILE_OUTPUTS) * CEIL_DIV(matrix->inputs, TILE_INPUTS) * matrix->tile_bytes;
+}
+
 /* A row has at most 2^18 values, so the staging buffer holds at least one band of tiles. */
+static void pack_rows(cuda_backend *self, const packed_matrix *matrix, stored_matrix staged,
+                      const uint8_t *from, uint8_t *tiles) {
+    int most_rows = (int)(STAGING_BYTES / staged.row_bytes / TILE_OUTPUTS * TILE_OUTPUTS);
+    for (int row = 0; row < matrix->outputs; row += most_rows) {
+        int rows = MIN(most_rows, matrix->outputs - row);
+        device_copy(self, (void *)staged.data, from + row * staged.row_bytes, rows * staged.row_bytes);
+        launch_pack(&self->device, matrix, staged, rows, tiles + packed_size(matrix, row));
+    }
+}
+
 static packed_matrix load_matrix(cuda_backend *self, const linear *part, uint8_t *staging) {
     const tensor *t = part->weight;
     packed_matrix matrix = {.inputs = (int)t->dims[0], .outputs = (int)t->dims[1]};
     choose_layout(&matrix, t->type);
-    size_t band_bytes = (size_t)CEIL_DIV(matrix.inputs, TILE_INPUTS) * matrix.tile_bytes;
-    uint8_t *tiles = weight_room(self, CEIL_DIV(matrix.outputs, TILE_OUTPUTS) * band_bytes);
+    size_t experts = t->dims[2], each = packed_size(&matrix, matrix.outputs);
+    uint8_t *tiles = weight_room(self, experts * each);
     matrix.tiles = tiles;
     matrix.bias = load_floats(self, part->bias, matrix.outputs);
     stored_matrix staged = {staging, t->type, type_row_bytes(t->type, t->dims[0])};
-    int most_rows = (int)(STAGING_BYTES / staged.row_bytes / TILE_OUTPUTS * TILE_OUTPUTS);
-    for (int row = 0; staging && row < matrix.outputs; row += most_rows) {
-        int rows = MIN(most_rows, matrix.outputs - row);
-        device_copy(self, staging, (const uint8_t *)t->data + row * staged.row_bytes,
-                    rows * staged.row_bytes);
-        launch_pack(&self->device, &matrix, staged, rows, tiles + row / TILE_OUTPUTS * band_bytes);
-    }
+    for (size_t i = 0; staging && i < experts; i++)
+        pack_rows(self, &matrix, staged, (const uint8_t *)t->data + i * (t->size / experts),
+                  tiles + i * each);
     return matrix;
 }
 
-static size_t unpacked_size(const projection *p) {
+size_t unpacked_size(const projection *p) {
     return p->may_unpack ? (size_t)p->outputs * operand_stride(p->work.parts[0].inputs) * sizeof(half_bits)
                          : 0;
 }
@@ -136,8 +73,8 @@ static projection load_projection(cuda_backend *self, const op *o, const linear 
                  .scale = 1,
                  .end = o->add ? END_ADD : END_STORE,
                  .out_stride = o->out_width},
-        /* The output matrix is much the largest, and sees few rows. */
-        .may_unpack = !self->exact && o->out != SLOT_LOGITS,
+        /* The output matrix is much the largest and sees few rows, as does each expert. */
+        .may_unpack = !self->exact && o->out != SLOT_LOGITS && o->kind != OP_EXPERTS,
     };
     for (int i = 0; i < count; i++) {
         p.work.parts[i] = load_matrix(self, &parts[i], staging);
@@ -147,8 +84,7 @@ static projection load_projection(cuda_backend *self, const op *o, const linear 
     return p;
 }
 
-static void load_ffn(cuda_backend *self, step *s, uint8_t *staging) {
-    const ffn_op *ffn = &s->source->ffn;
+static void load_ffn(cuda_backend *self, step *s, const ffn_op *ffn, uint8_t *staging) {
     const linear parts[] = {ffn->gate, ffn->up};
     int count = ffn->gate.weight ? 2 : 1;
     s->projections[0] = load_projection(self, s->source, parts + 2 - count, count, staging);
@@ -158,6 +94,15 @@ static void load_ffn(cuda_backend *self, step *s, uint8_t *staging) {
     first->out_stride = operand_stride(first->parts[0].outputs);
     s->projections[1] = load_projection(self, s->source, &ffn->down, 1, staging);
     s->projections[1].work.scale = HIDDEN_SCALE;
+}
+
+static void load_experts(cuda_backend *self, step *s, uint8_t *staging) {
+    const experts_op *e = &s->source->experts;
+    load_ffn(self, s, &(ffn_op){{e->gate, NULL}, {e->up, NULL}, {e->down, NULL}, e->function}, staging);
+    s->projections[2] = load_projection(self, s->source, &(linear){e->router, NULL}, 1, staging);
+    s->projections[0].work.gathers = true;
+    s->projections[1].work.end = s->projections[2].work.end = END_STORE;
+    s->projections[2].work.out_stride = s->projections[2].outputs;
 }
 
 /* Returns where each batch's turns will be. */
@@ -212,13 +157,28 @@ static void load_step(cuda_backend *self, step *s, uint8_t *staging) {
         s->projections[0] = load_projection(self, o, o->matmul.parts, o->matmul.part_count, staging);
         break;
     case OP_FFN:
-        load_ffn(self, s, staging);
+        load_ffn(self, s, &o->ffn, staging);
+        break;
+    case OP_EXPERTS:
+        load_experts(self, s, staging);
         break;
     case OP_ATTENTION:
         load_attention(self, s);
         break;
     case OP_PICK:
         break;
+    }
+}
+
+/* Memory is idle while attention runs, and the small product after it starts early: that one can prefetch. */
+static void link_upcoming(step *s, const step *end) {
+    for (; s + 3 < end; s++) {
+        if (s[0].source->kind != OP_ATTENTION || s[1].source->kind != OP_MATMUL ||
+            s[3].source->kind != OP_FFN)
+            continue;
+        const uint8_t *first = s[3].projections[0].work.parts[0].tiles;
+        s[1].projections[0].work.upcoming = first;
+        s[1].projections[0].work.upcoming_bytes = (size_t)(s[3].projections[1].work.parts[0].tiles - first);
     }
 }
 
@@ -229,70 +189,23 @@ void load_steps(cuda_backend *self) {
     if (!self->counting && !note(self, cudaMalloc(&staging, STAGING_BYTES)))
         return;
     for (int i = 0; i < self->prog->op_count; i++) {
-        self->steps[i].source = &self->prog->ops[i];
-        load_step(self, &self->steps[i], staging);
+        const op *o = &self->prog->ops[i];
+        bool feeds_experts = i + 1 < self->prog->op_count && o[1].kind == OP_EXPERTS;
+        self->steps[i] =
+            (step){.source = o, .on_cpu = self->cpu_moe && (o->kind == OP_EXPERTS || feeds_experts)};
+        if (!self->steps[i].on_cpu)
+            load_step(self, &self->steps[i], staging);
     }
     if (staging) {
+        link_upcoming(self->steps, self->steps + self->prog->op_count);
         note(self, cudaStreamSynchronize(self->device.stream));
         cudaFree(staging);
     }
 }
 
-static int projection_count(const step *s) {
-    return s->source->kind == OP_FFN ? 2 : s->source->kind == OP_MATMUL;
-}
-
-/* Padding is multiplied by zero, so it must start finite. */
-static half_bits *operand_buffer(cuda_backend *self, int width) {
-    return zeroed_buffer(self, (size_t)self->base.max_rows * operand_stride(width) * sizeof(half_bits));
-}
-
-static void load_projection_buffers(cuda_backend *self) {
-    size_t unpacked = 0;
-    int hidden = 0;
-    for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++) {
-        for (int i = 0; i < projection_count(s); i++)
-            unpacked = MAX(unpacked, unpacked_size(&s->projections[i]));
-        if (s->source->kind == OP_FFN)
-            hidden = MAX(hidden, s->projections[1].work.parts[0].inputs);
-    }
-    self->hidden = operand_buffer(self, hidden);
-    self->unpacked = device_buffer(self, unpacked);
-    self->gate_and_up =
-        device_buffer(self, unpacked ? (size_t)self->base.max_rows * 2 * hidden * sizeof(half_bits) : 0);
-}
-
-static void load_attention_buffers(cuda_backend *self) {
-    size_t rows = (size_t)self->base.max_rows, heads = (size_t)self->heads->heads;
-    size_t splits = self->exact ? rows * EXACT_SPLITS : (size_t)self->device.processors * 2;
-    self->queries =
-        device_buffer(self, rows * heads * padded_head_size(self->heads->head_size) * sizeof(half_bits));
-    self->partials =
-        device_buffer(self, splits * heads * partial_size(self->heads->head_size) * sizeof(float));
-    self->arrivals = zeroed_buffer(self, rows * heads * sizeof(int32_t));
-}
-
-void load_work_buffers(cuda_backend *self) {
-    const program *prog = self->prog;
-    size_t rows = (size_t)self->base.max_rows, outputs = prog->has_head ? (size_t)self->base.max_outputs : 0;
-    size_t row_bytes = (size_t)prog->width * sizeof(float),
-           logit_bytes = outputs * prog->vocabulary * sizeof(float);
-    self->stream = device_buffer(self, rows * row_bytes);
-    self->picked = device_buffer(self, outputs * row_bytes);
-    self->final_norm = device_buffer(self, outputs * row_bytes);
-    self->qkv = device_buffer(self, rows * prog->slot_widths[SLOT_QKV] * sizeof(float));
-    self->logits = device_buffer(self, logit_bytes);
-    self->normed = operand_buffer(self, prog->slot_widths[SLOT_NORMED]);
-    self->mixed = operand_buffer(self, prog->slot_widths[SLOT_MIXED]);
-    load_projection_buffers(self);
-    if (self->heads)
-        load_attention_buffers(self);
-    self->table_capacity = tables_capacity(self);
-    self->tables = device_buffer(self, self->table_capacity);
-    self->host_tables = host_buffer(self, self->table_capacity);
-    self->host_logits = host_buffer(self, logit_bytes);
-    self->host_drawn = host_buffer(self, outputs * sizeof(int32_t));
-    self->host_rows = host_buffer(self, (prog->has_head ? outputs : rows) * row_bytes);
+int projection_count(const step *s) {
+    op_kind kind = s->source->kind;
+    return s->on_cpu ? 0 : kind == OP_EXPERTS ? 3 : kind == OP_FFN ? 2 : kind == OP_MATMUL;
 }
 
 void load_unpacked(cuda_backend *self) {

@@ -1,10 +1,8 @@
 /* Runs one batch: launches each step's kernels, or replays the graph of an earlier batch of the same shape.
  */
-#include <stdlib.h>
 #include <string.h>
 
 #include "backend/cuda/module/state.h"
-#include "base/half.h"
 
 /* cuBLAS reads several times the bytes, so it wins only with more rows than these. */
 enum {
@@ -17,30 +15,12 @@ typedef struct pass {
     cuda_backend *self;
     batch_shape shape;
     batch_tables tables;
-    const tap *tap;
-    int rows;
+    const batch *tapped; /* the batch, if it has a tap */
+    int rows;            /* 0 ends the pass */
+    int cpu_ops;         /* of the experts on the CPU, those that have run */
     float *stream;
     const norm_weights *deferred_norm; /* one that the next product does for itself */
 } pass;
-
-static void show_operand(pass *p, const product *work, const linear *parts) {
-    size_t width = (size_t)work->parts[0].inputs, stride = (size_t)operand_stride((int)width),
-           rows = (size_t)p->rows;
-    half_bits *operand = calloc(rows * stride, sizeof *operand);
-    float *values = malloc(rows * width * sizeof *values);
-    if (note(p->self, operand && values ? cudaSuccess : cudaErrorMemoryAllocation))
-        device_copy(p->self, operand, work->operand, rows * stride * sizeof *operand);
-    if (operand && values && device_finish(p->self, NULL)) {
-        for (size_t row = 0; row < rows; row++)
-            for (size_t k = 0; k < width; k++)
-                values[row * width + k] =
-                    f16_to_f32(operand[row * stride + operand_place((int)k)]) * work->scale;
-        for (int i = 0; i < work->part_count; i++)
-            p->tap->see(p->tap->context, parts[i].weight, values, p->rows);
-    }
-    free(operand);
-    free(values);
-}
 
 void unpack_projection(cuda_backend *self, const projection *weights, half_bits *out) {
     const product *work = &weights->work;
@@ -86,10 +66,9 @@ static void project(pass *p, const projection *weights, const linear *parts, con
         work.unnormed = p->stream;
         p->deferred_norm = NULL;
     }
-    if (p->tap)
-        show_operand(p, &work, parts);
-    if (weights->may_unpack &&
-        p->rows > TUNE("PACKED", (weights->unpacked ? PACKED_ROWS : PACKED_ROWS_UNKEPT)))
+    if (p->tapped && !tap_product(p->self, p->tapped, &work, parts))
+        p->rows = 0;
+    else if (weights->may_unpack && p->rows > (weights->unpacked ? PACKED_ROWS : PACKED_ROWS_UNKEPT))
         multiply_unpacked(p->self, weights, &work);
     else
         launch_product(&p->self->device, &work);
@@ -108,13 +87,65 @@ static void run_ffn(pass *p, const step *s) {
     const linear parts[] = {ffn->gate, ffn->up};
     project(p, &s->projections[0], ffn->gate.weight ? parts : parts + 1, input_of(p, s->source),
             p->self->hidden);
-    project(p, &s->projections[1], &ffn->down, p->self->hidden, output_of(p, s->source));
+    if (p->rows)
+        project(p, &s->projections[1], &ffn->down, p->self->hidden, output_of(p, s->source));
+}
+
+static void project_routed(pass *p, const projection *weights, const routing *routed,
+                           const half_bits *operand, void *out) {
+    product work = weights->work;
+    work.routed = *routed;
+    work.operand = operand;
+    work.out = out;
+    launch_product(&p->self->device, &work);
+}
+
+static void run_experts(pass *p, const step *s) {
+    cuda_backend *self = p->self;
+    const experts_op *e = &s->source->experts;
+    project(p, &s->projections[2], &(linear){e->router, NULL}, self->normed, self->scores);
+    if (!p->rows)
+        return;
+    routing routed = {p->rows,       s->projections[2].outputs,
+                      e->used,       e->among_used,
+                      self->scores,  self->routes,
+                      self->sources, self->groups};
+    launch_route(&self->device, &routed);
+    project_routed(p, &s->projections[0], &routed, self->normed, self->hidden);
+    if (p->tapped && p->tapped->tap->see_expert)
+        tap_experts(self, p->tapped->tap, s, self->normed, p->rows);
+    project_routed(p, &s->projections[1], &routed, self->hidden, self->expert_results);
+    launch_combine(&self->device, &routed, self->expert_results, self->prog->width, p->stream);
+}
+
+/* The stream goes to the host and back. There it is one segment, whose pages no op reads. */
+static void run_experts_on_cpu(pass *p) {
+    static const int32_t pages[MOST_ROWS / PAGE_TOKENS];
+    cuda_backend *self = p->self;
+    size_t bytes = (size_t)p->rows * self->prog->width * sizeof(float);
+    batch work = {
+        .segments = &(segment){p->rows, 0, pages},
+        .segment_count = 1,
+        .rows = p->rows,
+        .stream = self->host_rows,
+        .tap = p->tapped ? p->tapped->tap : NULL,
+        .first_op = p->cpu_ops,
+        .op_count = 2,
+    };
+    p->cpu_ops += work.op_count;
+    batch_result result;
+    device_copy(self, self->host_rows, p->stream, bytes);
+    if (device_finish(self, NULL) && self->cpu_experts->calls->run(self->cpu_experts, &work, &result, NULL))
+        device_copy(self, p->stream, result.stream, bytes);
+    else
+        note(self, cudaErrorUnknown);
 }
 
 /* Whether the next op alone reads this norm, and does not write the stream meanwhile. */
 static bool feeds_only_next(const program *prog, const op *o) {
     const op *end = prog->ops + prog->op_count, *next = o + 1;
-    if (next == end || next->in != SLOT_NORMED || (next->kind == OP_MATMUL && next->out == SLOT_STREAM))
+    if (next == end || next->in != SLOT_NORMED || next->kind == OP_EXPERTS ||
+        (next->kind == OP_MATMUL && next->out == SLOT_STREAM))
         return false;
     while (++next < end && next->kind != OP_NORM)
         if (next->in == SLOT_NORMED)
@@ -126,7 +157,8 @@ static void run_norm(pass *p, const step *s) {
     cuda_backend *self = p->self;
     const program *prog = self->prog;
     bool is_wanted = p->shape.wants_hidden && prog->has_head && s->source == &prog->ops[prog->op_count - 2];
-    if (!is_wanted && !p->tap && product_can_norm(p->rows, prog->width) && feeds_only_next(prog, s->source))
+    if (!is_wanted && !p->tapped && product_can_norm(p->rows, prog->width) &&
+        feeds_only_next(prog, s->source))
         p->deferred_norm = &s->norm;
     else
         launch_norm(&self->device, s->norm, p->stream, p->rows, prog->width, self->normed,
@@ -138,7 +170,7 @@ static int splits_for(const pass *p, const attention *work) {
     if (p->self->exact)
         return EXACT_SPLITS;
     int blocks = MAX(p->shape.lone_rows, 1) * work->kv_heads;
-    int splits = p->self->device.processors * TUNE("SPLIT", 1) / blocks;
+    int splits = p->self->device.processors / blocks;
     return MAX(1, MIN(splits, MAX_SPLITS));
 }
 
@@ -181,7 +213,8 @@ static void run_step(pass *p, const step *s) {
                      p->stream);
         break;
     case OP_NORM:
-        run_norm(p, s);
+        if (!s->on_cpu)
+            run_norm(p, s);
         break;
     case OP_MATMUL:
         project(p, &s->projections[0], o->matmul.parts, input_of(p, o), output_of(p, o));
@@ -192,20 +225,27 @@ static void run_step(pass *p, const step *s) {
     case OP_FFN:
         run_ffn(p, s);
         break;
+    case OP_EXPERTS:
+        if (s->on_cpu)
+            run_experts_on_cpu(p);
+        else
+            run_experts(p, s);
+        break;
     case OP_PICK:
         run_pick(p);
         break;
     }
 }
 
-static void launch_steps(cuda_backend *self, const batch_shape *shape, const tap *watcher) {
-    pass p = {self, *shape, tables_at(self->tables, shape), watcher, shape->rows, self->stream, NULL};
+static void launch_steps(cuda_backend *self, const batch_shape *shape, const batch *tapped) {
+    pass p = {
+        self, *shape, tables_at(self->tables, shape), tapped, .rows = shape->rows, .stream = self->stream};
     for (const device_rope *r = self->ropes; r < self->ropes + self->rope_count; r++)
         launch_turns(&self->device, r->frequencies, r->source->pairs, r->source->scale, p.tables.rows, p.rows,
                      r->turns);
     for (int i = 0; i < self->prog->op_count && p.rows; i++)
         run_step(&p, &self->steps[i]);
-    if (shape->outputs && shape->draws)
+    if (p.rows && shape->outputs && shape->draws)
         launch_draw(&self->device, p.tables.draws, self->logits, shape->outputs, self->prog->vocabulary,
                     self->host_drawn);
 }
@@ -216,8 +256,6 @@ void forget_graphs(cuda_backend *self) {
 }
 
 static cudaGraphExec_t graph_for(cuda_backend *self, const batch_shape *shape) {
-    if (TUNE("FORGET", 0))
-        forget_graphs(self); // TUNE
     for (int i = 0; i < self->graph_count; i++)
         if (memcmp(&self->graphs[i].shape, shape, sizeof *shape) == 0)
             return self->graphs[i].graph;
@@ -238,7 +276,7 @@ static cudaGraphExec_t graph_for(cuda_backend *self, const batch_shape *shape) {
 
 /* Decoding repeats a few shapes, in which every row is an output; prompts seldom repeat one. */
 static bool is_worth_recording(const cuda_backend *self, const batch_shape *shape) {
-    return shape->rows <= TUNE("GRAPH", PACKED_ROWS) && !shape->tiles &&
+    return shape->rows <= PACKED_ROWS && !shape->tiles && !self->cpu_moe &&
            (!self->prog->has_head || shape->outputs == shape->rows);
 }
 
@@ -272,7 +310,7 @@ bool cuda_run(backend *base, const batch *work, batch_result *result, error *err
     if (!self->prog->has_embedding)
         device_copy(self, self->stream, work->stream, (size_t)work->rows * self->prog->width * sizeof(float));
     if (work->tap || !is_worth_recording(self, &shape)) {
-        launch_steps(self, &shape, work->tap);
+        launch_steps(self, &shape, work->tap ? work : NULL);
     } else {
         cudaGraphExec_t graph = graph_for(self, &shape);
         if (graph)

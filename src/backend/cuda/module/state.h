@@ -8,7 +8,8 @@
 
 enum {
     MAX_ROPES = 4,
-    MAX_BUFFERS = 32,
+    MAX_BUFFERS = 40,
+    MOST_ROWS = 16384,
     MAX_GRAPHS = 256,
     EXACT_SPLITS = 16, /* under --exact, the blocks that share a row's pages, whatever the batch */
 };
@@ -23,12 +24,13 @@ typedef struct projection {
 /* An op, with its weights on the device. */
 typedef struct step {
     const op *source;
+    bool on_cpu; /* experts under --cpu-moe, and their norm */
     union {
         struct {
             stored_matrix tokens, positions;
         };
         norm_weights norm;
-        projection projections[2]; /* a feed-forward block has two */
+        projection projections[3]; /* a feed-forward block has two, and experts then their router */
         attention attend;          /* without the batch's rows and buffers */
     };
 } step;
@@ -69,7 +71,8 @@ typedef struct cuda_backend {
     const program *prog;
     gpu device;
     cublasHandle_t blas;
-    bool exact, quantized_cache;
+    bool exact, quantized_cache, cpu_moe;
+    backend *cpu_experts;
     cudaError_t status; /* the first failure, after which the backend is of no more use */
 
     /* Loading runs twice. The first time only counts: nothing is allocated, and pointers are NULL. */
@@ -86,7 +89,10 @@ typedef struct cuda_backend {
     float *stream, *picked, *qkv, *logits, *final_norm, *partials;
     half_bits *normed, *mixed, *hidden; /* operands */
     half_bits *queries, *unpacked, *gate_and_up;
-    int32_t *arrivals;
+    int32_t *arrivals, *sources;
+    float *scores, *expert_results;
+    expert_route *routes;
+    row_group *groups;
     uint8_t *tables, *host_tables;
     size_t table_capacity;
     float *host_logits, *host_rows;
@@ -118,16 +124,30 @@ bool start_blas(cuda_backend *self, error *err);
 
 bool cuda_measure_ceilings(backend *base, ceilings *out, error *err);
 
-/* load.c */
+/* check.c */
 
 /* Fails if the kernels cannot run the program. */
 bool check_program(const program *prog, error *err);
+
+/* load.c */
+
 /* Fills the steps and the sizes of the weights and of a page. */
 void load_steps(cuda_backend *self);
-void load_work_buffers(cuda_backend *self);
 /* Keeps every projection that cuBLAS may run as f16 too. */
 void load_unpacked(cuda_backend *self);
+int projection_count(const step *s);
+size_t unpacked_size(const projection *p);
+
+/* buffers.c */
+
 void *device_buffer(cuda_backend *self, size_t bytes);
+void load_work_buffers(cuda_backend *self);
+
+/* tap.c */
+
+/* False if the batch need go no further. */
+bool tap_product(cuda_backend *self, const batch *tapped, const product *work, const linear *parts);
+void tap_experts(cuda_backend *self, const tap *watcher, const step *s, const half_bits *input, int rows);
 
 /* tables.c */
 

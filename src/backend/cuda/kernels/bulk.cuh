@@ -1,0 +1,65 @@
+/* Copies of whole tiles to shared memory, which report to a barrier there. From sm_90 on the copy engine
+ * makes them, so that they do not hold up the block's ordinary loads, which are served in order. */
+#pragma once
+
+#include "backend/cuda/kernels/common.cuh"
+
+#if __CUDA_ARCH__ >= 900
+
+DEVICE void init_copy_barrier(uint32_t barrier) {
+    asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* The whole warp calls this, and lane `owner` has the source and the size. The bytes are read only once, so
+ * they are the first to leave the L2 cache. */
+DEVICE void copy_bulk(uint32_t to, const uint8_t *from, int bytes, uint32_t barrier, int owner) {
+    if (threadIdx.x % WARP != owner)
+        return;
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+                 : "memory");
+}
+
+DEVICE void prefetch_bulk(const uint8_t *from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+#define TEST_BARRIER "mbarrier.try_wait.parity.shared.b64"
+
+#else
+
+DEVICE void init_copy_barrier(uint32_t barrier) {
+    asm volatile("mbarrier.init.shared.b64 [%0], 32;" ::"r"(barrier) : "memory");
+}
+
+DEVICE void copy_bulk(uint32_t to, const uint8_t *from, int bytes, uint32_t barrier, int owner) {
+    from = (const uint8_t *)__shfl_sync(ALL_LANES, (uintptr_t)from, owner);
+    bytes = __shfl_sync(ALL_LANES, bytes, owner);
+#pragma unroll 1
+    for (int at = threadIdx.x % WARP * 16; at < bytes; at += WARP * 16)
+        copy_async(to + at, from + at);
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void prefetch_bulk(const uint8_t *, int) {
+}
+
+#define TEST_BARRIER "mbarrier.test_wait.parity.shared.b64"
+
+#endif
+
+/* `parity` is 0 for the barrier's first copy, 1 for its second, and so on in turn. */
+DEVICE void await_bulk(uint32_t barrier, int parity) {
+    int done;
+    do
+        asm volatile("{ .reg .pred p; " TEST_BARRIER " p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                     : "=r"(done)
+                     : "r"(barrier), "r"(parity)
+                     : "memory");
+    while (!done);
+}
