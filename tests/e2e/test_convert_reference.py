@@ -16,7 +16,7 @@ from convert_support import (
     save_imatrix,
     stored_tensors,
 )
-from support import ROOT, SMOLLM2, hub_folder, llama_cpp
+from support import ROOT, SMOLLM2, hub_folder, ingot, llama_cpp
 
 # Neither quantizer checks shapes against the hyperparameters, so matrices of a few rows are enough
 # to exercise a deep model's mix.
@@ -69,6 +69,7 @@ def compare(source, folder, quants, *options):
         ours, theirs = folder / f"ours-{quant}.gguf", folder / f"theirs-{quant}.gguf"
         llama_cpp("llama-quantize", *options, source, theirs, quant, 2)
         assert_same_tensors(stored_tensors(ours), stored_tensors(theirs))
+        ingot("diff", ours, theirs)
         ours.unlink()
         theirs.unlink()
 

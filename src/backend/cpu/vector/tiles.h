@@ -124,8 +124,11 @@ ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, in
     const uint8_t *end = stored + m->band_bytes;
     for (; rows == 1 && stored < end; stored += BAND * f.bytes) {
         UNROLL
-        for (int part = 0; part < f.parts; part++)
+        for (int part = 0; part < f.parts; part++) {
+            if (f.largest > 15) /* else the compiler keeps both planes' words for later parts, and spills */
+                __asm__("" : "+r"(stored));
             add_part(sums, stored, to_second, part, a++, 1, f);
+        }
     }
     for (; stored < end; stored += BAND * f.bytes) {
 #pragma GCC unroll 1

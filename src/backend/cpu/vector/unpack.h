@@ -51,7 +51,8 @@ ALWAYS_INLINE vf half_at(packed_block b, ptrdiff_t offset) {
 
 /* In each byte, the `count` bits from `shift` up, moved to `position`. */
 ALWAYS_INLINE vi byte_bits(vi word, int shift, int count, int position) {
-    return vi_left(vi_and(vi_right(word, shift), vi_set(0x01010101 * ((1 << count) - 1))), position);
+    return vi_and(position ? vi_slide(word, shift, position) : vi_right(word, shift),
+                  vi_set(0x01010101 * (((1 << count) - 1) << position)));
 }
 
 /* The same, once a lane. */
@@ -83,10 +84,8 @@ ALWAYS_INLINE void read_plane(unpacked *w, packed_block b, ptrdiff_t offset, int
 /* Packing has put the fifth bits of quad q at bit q of each byte. */
 ALWAYS_INLINE void read_fifth_bits(unpacked *w, vi high) {
     UNROLL
-    for (int q = 0; q < QUADS; q++) {
-        vi moved = q < 4 ? vi_left(high, 4 - q) : vi_right(high, q - 4);
-        w->codes[q] = vi_or(w->codes[q], vi_and(moved, vi_set(0x10101010)));
-    }
+    for (int q = 0; q < QUADS; q++)
+        w->codes[q] = vi_or(w->codes[q], byte_bits(high, q, 1, 4));
 }
 
 ALWAYS_INLINE void look_up_codes(unpacked *w, const int8_t levels[16], int center) {

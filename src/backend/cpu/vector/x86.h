@@ -114,6 +114,15 @@ ALWAYS_INLINE float vf_largest(vf x) {
 #define vi_right(x, n) V_SHIFT(srl, x, n)
 #define vi_right_signed(x, n) V_SHIFT(sra, x, n)
 
+/* Moves bit `from` to `to`, and its neighbours with it. What comes in at the ends is unspecified. */
+ALWAYS_INLINE vi vi_slide(vi x, int from, int to) {
+#ifdef __AVX512F__
+    if (!__builtin_constant_p(from))
+        return _mm512_rorv_epi32(x, vi_set(from - to));
+#endif
+    return from >= to ? vi_right(x, from - to) : vi_left(x, to - from);
+}
+
 ALWAYS_INLINE int sum_of_16_bytes(const int8_t *p) {
     __m128i biased = _mm_xor_si128(_mm_loadu_si128((const void *)p), _mm_set1_epi8(-128));
     __m128i sums = _mm_sad_epu8(biased, _mm_setzero_si128());
