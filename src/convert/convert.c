@@ -50,6 +50,7 @@ static void describe_output(const conversion *c, const recipe *r, metadata *meta
             meta_set_string(meta, "quantize.imatrix.dataset", file_base_name(c->importance.dataset));
         meta_set_u32(meta, "quantize.imatrix.entries_count", (uint32_t)c->importance.entries.count);
         meta_set_u32(meta, "quantize.imatrix.chunks_count", c->importance.chunk_count);
+        meta_set_all(meta, &c->importance.notes);
     }
     if (r->notes)
         meta_set_all(meta, r->notes);

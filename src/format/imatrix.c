@@ -11,6 +11,7 @@ static const char sums_suffix[] = ".in_sum2", counts_suffix[] = ".counts";
 
 void imatrix_free(imatrix *matrix) {
     free(matrix->entries.items);
+    meta_free(&matrix->notes);
     arena_free(&matrix->mem);
     *matrix = (imatrix){0};
 }
@@ -85,8 +86,11 @@ static bool read_gguf(imatrix *out, const char *path, error *err) {
     }
     out->chunk_count = count_key(&file->meta, "imatrix.chunk_count");
     out->chunk_size = count_key(&file->meta, "imatrix.chunk_size");
+    const meta_entry *spans = meta_find_array(&file->meta, IMATRIX_SPANS_KEY, META_U64);
+    if (spans)
+        meta_set(&out->notes, spans);
     gguf_close(file);
-    return ok;
+    return ok && (!out->notes.failed || fail_memory(err));
 }
 
 /* What is left of a .dat file. */
@@ -190,6 +194,7 @@ bool imatrix_write(const imatrix *matrix, const char *path, error *err) {
     meta_set_array(&meta, "imatrix.datasets", META_STRING, &(meta_string){dataset, strlen(dataset)}, 1);
     meta_set_u32(&meta, "imatrix.chunk_count", matrix->chunk_count);
     meta_set_u32(&meta, "imatrix.chunk_size", matrix->chunk_size);
+    meta_set_all(&meta, &matrix->notes);
     tensor *tensors = ARENA_NEW(&meta.mem, tensor, 2 * matrix->entries.count);
     bool ok = tensors != NULL;
     for (size_t i = 0; ok && i < matrix->entries.count; i++) {

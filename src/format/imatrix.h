@@ -4,8 +4,10 @@
 
 #include <stdint.h>
 
-#include "base/arena.h"
-#include "base/buffer.h"
+#include "format/metadata.h"
+
+/* Hashes of the text that a matrix of ours was measured on. Files that are made with it carry the key on. */
+#define IMATRIX_SPANS_KEY "ingot.imatrix.spans"
 
 typedef struct imatrix_entry {
     const char *name;         /* the weight's: "blk.0.attn_q.weight" */
@@ -19,6 +21,7 @@ typedef struct imatrix {
     ARRAY(imatrix_entry) entries; /* sorted by name after imatrix_read() */
     const char *dataset;          /* NULL if unknown */
     uint32_t chunk_count, chunk_size;
+    metadata notes; /* IMATRIX_SPANS_KEY, if it is known */
     arena mem;
 } imatrix;
 

@@ -6,6 +6,7 @@
 #include "base/report.h"
 #include "base/util.h"
 #include "measure/corpus.h"
+#include "measure/leakage.h"
 #include "quant/quant.h"
 
 enum {
@@ -168,6 +169,13 @@ static bool store_sums(imatrix *out, const calibration *c, error *err) {
     return true;
 }
 
+static bool record_text(imatrix *out, const calibration *c, error *err) {
+    size_t size = (size_t)c->chunk_size;
+    leakage_record_as(&out->notes, IMATRIX_SPANS_KEY, c->text.tokens.items + c->first_chunk * size,
+                      c->chunk_count * size);
+    return !out->notes.failed || fail_memory(err);
+}
+
 bool importance_measure(imatrix *out, model *m, const importance_options *options, error *err) {
     int asked = options->backend.context;
     calibration c = {.model = m, .chunk_size = asked ? asked : MIN(m->shape.context, DEFAULT_CHUNK_SIZE)};
@@ -177,7 +185,7 @@ bool importance_measure(imatrix *out, model *m, const importance_options *option
     out->dataset = arena_copy(&out->mem, dataset, strlen(dataset));
     bool ok = (out->dataset || fail_memory(err)) && read_chunks(&c, options, err) &&
               start_device(&c, options, err) && run_chunks(&c, options->with_output, err) &&
-              store_sums(out, &c, err);
+              store_sums(out, &c, err) && record_text(out, &c, err);
     backend_destroy(c.device);
     corpus_free(&c.text);
     arena_free(&c.mem);

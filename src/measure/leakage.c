@@ -14,14 +14,14 @@ static uint64_t hash_span(const int32_t *tokens) {
     return fnv1a(FNV1A_START, tokens, LEAKAGE_SPAN * sizeof *tokens);
 }
 
-void leakage_record(metadata *meta, const int32_t *tokens, size_t count) {
+void leakage_record_as(metadata *meta, const char *key, const int32_t *tokens, size_t count) {
     size_t spans = count / LEAKAGE_SPAN;
     uint64_t *hashes = calloc(spans + 1, sizeof *hashes);
     meta->failed |= !hashes;
     for (size_t i = 0; hashes && i < spans; i++)
         hashes[i] = hash_span(tokens + i * LEAKAGE_SPAN);
     if (hashes)
-        meta_set_array(meta, LEAKAGE_KEY, META_U64, hashes, spans);
+        meta_set_array(meta, key, META_U64, hashes, spans);
     free(hashes);
 }
 
@@ -58,12 +58,17 @@ static int count_leaked(const passage *text, const hash_list *recorded, const ha
     return leaked;
 }
 
+static bool add_recorded(hash_list *list, const metadata *meta, const char *key) {
+    const meta_entry *entry = meta_find_array(meta, key, META_U64);
+    for (size_t i = 0; entry && i < entry->count; i++)
+        if (!array_push(list, ((const uint64_t *)entry->values)[i]))
+            return false;
+    return true;
+}
+
 bool leakage_count(const metadata *meta, const passage *list, size_t count, int *leaked, error *err) {
-    const meta_entry *entry = meta_find_array(meta, LEAKAGE_KEY, META_U64);
     hash_list recorded = {0}, own = {0};
-    bool ok = true;
-    for (size_t i = 0; ok && entry && i < entry->count; i++)
-        ok = array_push(&recorded, ((const uint64_t *)entry->values)[i]);
+    bool ok = add_recorded(&recorded, meta, LEAKAGE_KEY) && add_recorded(&recorded, meta, IMATRIX_SPANS_KEY);
     for (size_t i = 0; i < count; i++)
         for (int at = 0; ok && at + LEAKAGE_SPAN <= list[i].length; at++)
             ok = array_push(&own, hash_span(list[i].tokens + at));

@@ -58,7 +58,7 @@ def write_json(path, value):
 
 def sealed(receipt):
     rest = {key: value for key, value in receipt.items() if key != "sha256"}
-    text = json.dumps(rest, separators=(",", ":"), ensure_ascii=False)
+    text = json.dumps(rest, separators=(",", ":"), ensure_ascii=False, sort_keys=True)
     return rest | {"sha256": hashlib.sha256(text.encode()).hexdigest()}
 
 

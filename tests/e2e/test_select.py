@@ -135,7 +135,8 @@ REJECTIONS = [
     ("missing_regime", {}, {"benchmarks.0": None}),
     ("low_throughput", {"regimes.decode.min_tokens_per_second": 10}, {"benchmarks.1.tokens_per_second": 9.9}),
     ("wrong_workload", {"regimes.decode.prompt_tokens": 17}, {}),
-    ("slow_first_token", {"regimes.decode.max_first_token_seconds": 1}, {"benchmarks.1.first_token_seconds": 1.1}),
+    ("slow_first_token", {"regimes.decode.max_first_token_seconds": 1},
+     {"benchmarks.1.first_token_seconds": 1.1}),
     ("too_much_memory", {"regimes.decode.max_memory": 1000}, {}),
     ("too_much_memory", {"max_memory": "100G"}, {"benchmarks.2.peak_memory": 10**11 + 1}),
     ("too_few_warmups", {"regimes.decode.warmups": 2}, {}),
@@ -160,7 +161,8 @@ def test_every_code_is_tested_and_documented():
     assert [code for code in source if f"`{code}`" not in manual] == []
 
 
-def test_an_edited_receipt_is_refused(tmp_path, receipt):
+def test_an_edited_receipt_is_refused_but_not_a_reordered_one(tmp_path, receipt):
+    select(tmp_path, CONTRACT, dict(reversed(receipt.items())), status=0)
     verdict, _ = select(
         tmp_path, CONTRACT, edited(receipt, {"benchmarks.1.tokens_per_second": 1e9}), status=1
     )

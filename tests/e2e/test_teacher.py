@@ -280,3 +280,10 @@ def test_leakage_is_counted(run, home, tmp_path):
     assert 0.5 < same["leakage"]["leaked_tokens"] / same["quality"]["points"] <= 1
     other = quality(run, model, teacher, "--calibration", write_prose(tmp_path / "other.txt", seed=1))
     assert other["leakage"]["leaked_tokens"] == 0
+
+
+def test_an_importance_matrix_passes_its_text_on(run, home, tmp_path):
+    run("imatrix", home / "q4_0.gguf", "-f", home / "text.txt", "-c", 128, "-o", tmp_path / "i.gguf")
+    model = convert(home / "model", tmp_path / "m.gguf", "q4_0", "--imatrix", tmp_path / "i.gguf")
+    leakage = quality(run, model, home / "t")["leakage"]
+    assert leakage["calibration"] == "recorded" and leakage["leaked_tokens"] > 100

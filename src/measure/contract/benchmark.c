@@ -186,14 +186,14 @@ static json_t *describe(bench *b, uint64_t held_memory, error *err) {
     json_int_t tokens =
         (json_int_t)t->users * (b->kind == REGIME_PREFILL ? t->prompt_tokens : t->output_tokens);
     uint64_t peak = system_peak_memory();
-    json_int_t memory = (json_int_t)(peak - MIN(held_memory, peak) + b->run->device->device_bytes);
+    uint64_t memory = peak - MIN(held_memory, peak) + b->run->device->device_bytes;
     return json_made(json_pack("{ss s{ss si si si} sf sf sI si si sI si si}", "regime", regime_names[b->kind],
                                "workload", "sha256", workload, "prompt_tokens", t->prompt_tokens,
                                "output_tokens", t->output_tokens, "users", t->users, "tokens_per_second",
                                quantile(b->rates, (size_t)t->runs, 0.5), "first_token_seconds",
                                quantile(b->waits, (size_t)t->runs * (size_t)t->users, 0.5), "peak_memory",
-                               memory, "warmups", t->warmups, "runs", t->runs, "tokens", tokens, "checks",
-                               CHECKS * t->runs * t->users, "checks_passed", b->checks_passed),
+                               (json_int_t)memory, "warmups", t->warmups, "runs", t->runs, "tokens", tokens,
+                               "checks", CHECKS * t->runs * t->users, "checks_passed", b->checks_passed),
                      err);
 }
 

@@ -1,6 +1,8 @@
 /* What a user needs of a model file: quality gates, speed and memory by regime, and their own test cases. */
 #pragma once
 
+#include <string.h>
+
 #include "base/arena.h"
 #include "measure/contract/seal.h"
 
@@ -46,7 +48,7 @@ enum {
 };
 
 static inline bool gate_is_ceiling(const gate *g) {
-    return g->key[1] == 'a';
+    return strncmp(g->key, "max_", GATE_PREFIX) == 0;
 }
 
 typedef struct regime_terms {

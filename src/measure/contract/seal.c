@@ -1,5 +1,6 @@
 #include "measure/contract/seal.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/atomic_file.h"
@@ -13,12 +14,22 @@ bool is_digest_text(const char *text) {
     return text && strspn(text, "0123456789abcdef") == DIGEST_HEX_SIZE - 1 && !text[DIGEST_HEX_SIZE - 1];
 }
 
+/* Only Jansson's printer sorts, and only ours prints reals as other languages do. */
+static json_t *with_sorted_keys(const json_t *value, error *err) {
+    char *text = json_dumps(value, JSON_SORT_KEYS | JSON_ENCODE_ANY);
+    json_t *sorted = text ? json_parse(text, strlen(text), "a hashed value", err) : json_made(NULL, err);
+    free(text);
+    return sorted;
+}
+
 bool json_hash(const json_t *value, char out[DIGEST_HEX_SIZE], error *err) {
-    if (!value)
-        return fail_memory(err);
+    json_t *sorted = with_sorted_keys(value, err);
+    if (!sorted)
+        return false;
     buffer text = {0};
     digest hash;
-    json_write(&text, value, 0);
+    json_write(&text, sorted, 0);
+    json_decref(sorted);
     bool ok = buffer_ok(&text, err) && sha256_bytes(text.data, text.size, &hash, err);
     if (ok)
         digest_hex(&hash, out);

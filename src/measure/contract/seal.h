@@ -9,7 +9,7 @@ json_t *json_digest(const digest *value);
 /* Whether the text, which may be NULL, is 64 lower-case hex digits. */
 bool is_digest_text(const char *text);
 
-/* The SHA-256 of a value as compact JSON, with its members in their order. */
+/* The SHA-256 of a value as compact JSON, with sorted keys. */
 bool json_hash(const json_t *value, char out[DIGEST_HEX_SIZE], error *err);
 /* Adds to an object its own hash, as "sha256", and returns it. NULL, in or out, means that memory ran out. */
 json_t *seal(json_t *object);

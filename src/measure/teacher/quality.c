@@ -191,7 +191,7 @@ static bool record_given_text(metadata *record, const metadata *meta, const char
 /* Only a file of ours can show that it was not calibrated. */
 static const char *calibration_of(const metadata *meta) {
     if (meta_find(meta, "quantize.imatrix.entries_count"))
-        return "unknown";
+        return meta_find_array(meta, IMATRIX_SPANS_KEY, META_U64) ? "recorded" : "unknown";
     if (meta_find_array(meta, LEAKAGE_KEY, META_U64))
         return "recorded";
     return meta_find(meta, "ingot.recipe") ? "none" : "unknown";
