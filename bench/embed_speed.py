@@ -45,9 +45,8 @@ def compare(
     for runner, times in seconds.items():
         cosine = (vectors[runner] * vectors[REFERENCE]).sum(1).min()
         ratio = min(seconds[REFERENCE]) / min(times)
-        print(
-            f"{name:11}{runner:22}{len(texts) / min(times):8.1f} a second {ratio:5.2f}x  least cosine {cosine:.6f}"
-        )
+        rate = len(texts) / min(times)
+        print(f"{name:11}{runner:22}{rate:8.1f} a second {ratio:5.2f}x  least cosine {cosine:.6f}")
 
 
 def main() -> None:

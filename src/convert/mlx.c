@@ -84,6 +84,9 @@ static bool add_tensor(mlx_job *job, const source_tensor *t) {
 
 static bool plan_shards(mlx_job *job, uint64_t shard_bytes, error *err) {
     const source *src = job->src;
+    if (src->pooled)
+        return fail(err, "%s: models for embeddings or ranking cannot be written as MLX; convert to GGUF",
+                    src->origin.path);
     for (size_t i = 0; type_name(job->float_type)[i]; i++)
         job->dtype[i] = (char)toupper(type_name(job->float_type)[i]);
     job->first_stored = ARENA_NEW(&job->mem, size_t, src->tensors.count);

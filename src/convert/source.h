@@ -19,6 +19,7 @@ typedef ARRAY(const char *) path_list;
 typedef struct source {
     model_source origin;
     metadata meta;
+    bool pooled;                  /* a folder whose model gives embeddings or scores */
     ARRAY(source_tensor) tensors; /* in file order */
     path_list files;              /* all that the model is read from */
     gguf *file;                   /* or else `checkpoint` is open */

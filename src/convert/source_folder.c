@@ -188,6 +188,7 @@ static bool gather_metadata(source *src, const model_shape *shape, error *err) {
     if (!name)
         return fail_memory(err);
     shape_to_metadata(shape, &src->meta);
+    src->pooled = shape->pooling != POOLING_NONE;
     meta_set_string(&src->meta, "general.type", "model");
     meta_set_string(&src->meta, "general.name", name);
     return import_sampling(src, err) &&

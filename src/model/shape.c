@@ -10,7 +10,6 @@
 #include "model/rope.h"
 
 #define KEY_TOKEN_TYPES "tokenizer.ggml.token_type_count"
-#define KEY_NORMALIZES "ingot.pooling.normalize"
 
 static bool check_range(const char *what, int64_t value, int most, error *err) {
     if (value < 1 || value > most)
@@ -125,7 +124,7 @@ static void write_pooling(const model_shape *s, metadata *meta) {
     }
     if (s->pooling) {
         meta_set_u32(meta, full_key(s, "pooling_type", key), s->pooling);
-        meta_set_bool(meta, KEY_NORMALIZES, s->normalizes);
+        meta_set_bool(meta, full_key(s, "pooling_normalize", key), s->normalizes);
     }
 }
 
@@ -196,7 +195,7 @@ static bool read_pooling(model_shape *s, const metadata *meta, error *err) {
         return fail(err, "%s is %lld, which is not supported for this architecture", key, (long long)kind);
     s->pooling = encoder && !kind ? POOLING_MEAN : (pooling)kind;
     s->normalizes = true; /* llama.cpp's files don't say, and its server always does */
-    meta_get_bool(meta, KEY_NORMALIZES, &s->normalizes);
+    meta_get_bool(meta, full_key(s, "pooling_normalize", key), &s->normalizes);
     meta_get_int(meta, KEY_TOKEN_TYPES, &types);
     s->token_types = (int)MIN(MAX(types, 0), INT_MAX);
     return true;

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 from convert_support import make_model
-from serving import CHAT, COMPLETIONS, HELLO, Server
+from serving import CHAT, COMPLETIONS, HELLO, Server, wait_until
 from support import hub_folder, ingot, llama_cpp
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
@@ -177,13 +177,32 @@ def test_a_cross_encoder_matches_transformers(server, models, root):
 
 def llama_cpp_result(path, text):
     flags = ["--embd-normalize", -1, "--embd-output-format", "array", "-t", 1, "-c", 256, "--no-warmup"]
-    return np.array(json.loads(llama_cpp("llama-embedding", "-m", path, "-p", text, *flags).stdout)[0])
+
+    def whole_output():  # on a busy machine it can exit before its logging thread has printed everything
+        output = llama_cpp("llama-embedding", "-m", path, "-p", text, *flags).stdout
+        return output.rstrip().endswith("]]") and output
+
+    return np.array(json.loads(wait_until(whole_output, "llama-embedding's output"))[0])
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_llama_cpp_agrees(server, root, name):
     theirs = llama_cpp_result(root / f"{name}.gguf", TEXTS[0])
     assert unit(theirs) @ unit(embed(server, name, TEXTS[0])[0]) > 0.9999
+
+
+def test_llama_cpp_runs_the_classifier(models, root):
+    """On one text, since llama.cpp has no token types."""
+    from transformers import BertTokenizer
+
+    ids = BertTokenizer.from_pretrained(root / "ranker")(QUERY, return_tensors="pt").input_ids
+    expected = models["ranker"](ids).logits.item()
+    assert llama_cpp_result(root / "ranker.gguf", QUERY)[0] == pytest.approx(expected, abs=0.02)
+
+
+def test_quantizing_a_file_keeps_its_pooling(server, root, tmp_path):
+    with Server(convert(root / "bert.gguf", tmp_path / "small.gguf", "q8_0")) as small:
+        assert np.abs(embed(small, "small", TEXTS) - embed(server, "bert", TEXTS)).max() < 0.2
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -251,6 +270,11 @@ def test_modules_that_would_be_left_out_are_refused(root, models, tmp_path, sett
     folder = shutil.copytree(root / "bert", tmp_path / "model")
     write_modules(folder, settings, *more)
     assert words in ingot("convert", folder, "-o", tmp_path / "out.gguf", status=1).stderr
+
+
+def test_mlx_is_refused(root, models, tmp_path):
+    result = ingot("convert", root / "qwen3", "--format", "mlx", "-o", tmp_path / "out", status=1)
+    assert "cannot be written as MLX" in result.stderr
 
 
 def test_minilm_matches_sentence_transformers(tmp_path):

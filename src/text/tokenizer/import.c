@@ -156,6 +156,8 @@ static void store_roles(importer *imp) {
     store_id(d->meta, KEY_MASK, role_id(imp, "mask_token", TOKEN_NONE, NULL));
     meta_set_bool(d->meta, KEY_ADD_BOS, d->add_bos && d->bos != TOKEN_NONE);
     meta_set_bool(d->meta, KEY_ADD_EOS, d->add_eos && d->eos != TOKEN_NONE);
+    if (separator != TOKEN_NONE) /* or llama.cpp puts it twice between the texts of a pair */
+        meta_set_bool(d->meta, KEY_ADD_SEPARATOR, !d->add_eos);
 
     static const char *const lists[] = {"additional_special_tokens", "extra_special_tokens"};
     for (size_t i = 0; i < COUNT_OF(lists); i++)

@@ -17,6 +17,7 @@
 #define KEY_MASK "tokenizer.ggml.mask_token_id"
 #define KEY_ADD_BOS "tokenizer.ggml.add_bos_token"
 #define KEY_ADD_EOS "tokenizer.ggml.add_eos_token"
+#define KEY_ADD_SEPARATOR "tokenizer.ggml.add_sep_token"
 #define KEY_ADD_SPACE "tokenizer.ggml.add_space_prefix"
 #define KEY_NFC "tokenizer.ggml.normalizer.nfc"
 #define KEY_LOWERCASE "tokenizer.ggml.normalizer.lowercase"
