@@ -129,10 +129,15 @@ static bool open_sublayer(refitter *r, size_t index, error *err) {
         return false;
     sublayer_copy(&r->runs[ROUNDED], &r->runs[EXACT]);
     sublayer_copy(&r->runs[PLAIN], &r->runs[EXACT]);
-    for (int weight = 0; weight < r->runs[EXACT].sublayer->weight_count; weight++)
-        if (quant_grid(type_of(r, weight)) &&
-            !sublayer_encode(&r->runs[PLAIN], weight, type_of(r, weight), err))
+    for (int weight = 0; weight < r->runs[EXACT].sublayer->weight_count; weight++) {
+        tensor_type type = type_of(r, weight);
+        if (type == TYPE_F32 || type == r->runs[EXACT].weights[weight].type)
+            continue;
+        /* Narrowing to 16 bits is not calibrated, but its error counts. */
+        if (!sublayer_encode(&r->runs[PLAIN], weight, type, err) ||
+            (!quant_grid(type) && !sublayer_encode(&r->runs[ROUNDED], weight, type, err)))
             return false;
+    }
     return true;
 }
 
