@@ -19,9 +19,10 @@ check_ops() {
     [ "${PIPESTATUS[0]}" = 0 ] && ! grep -q SKIPPED "$work/last.log"
 }
 
+# racecheck reports hazards inside cuBLAS's own kernels, so those are left out.
 check_sanitizer() {
     for tool in memcheck racecheck synccheck; do
-        check_ops compute-sanitizer --tool $tool --error-exitcode 1 || return
+        check_ops compute-sanitizer --tool $tool --kernel-name-exclude kns=nvjet --error-exitcode 1 || return
     done
 }
 

@@ -11,6 +11,7 @@ from convert_support import convert
 from support import SMOLLM2, hub_folder, ingot
 
 KL_LIMIT = 1e-3
+ON_CPU = {"INGOT_TEST_DEVICE": "cpu"}
 ON_GPU = {"INGOT_TEST_DEVICE": "cuda"}
 
 
@@ -60,7 +61,7 @@ def test_without_a_gpu_the_cpu_runs_unless_cuda_is_demanded(chat_model):
 def test_each_familys_logits_agree_with_the_cpus(name, tmp_path):
     tiny.save_model(tiny.VARIANTS[name], tmp_path / "source")
     gguf, tokens = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tiny.random_tokens()
-    expected = tiny.our_logits(gguf, tokens, tmp_path, env={"INGOT_TEST_DEVICE": "cpu"})
+    expected = tiny.our_logits(gguf, tokens, tmp_path, env=ON_CPU)
     for chunk in (1, tiny.LENGTH):
         logits = tiny.our_logits(gguf, tokens, tmp_path, chunk=chunk, cache="f16", env=ON_GPU)
         assert tiny.mean_kl(expected, logits) < KL_LIMIT
@@ -71,7 +72,7 @@ def test_a_real_models_logits_agree_with_the_cpus(tmp_path):
     """Real models have the outliers that could overflow f16."""
     gguf = convert(hub_folder(SMOLLM2), tmp_path / "model.gguf", "bf16")
     tokens = json.loads(ingot("tokenize", gguf, input=tiny.__doc__ * 8).stdout)
-    expected = tiny.our_logits(gguf, tokens, tmp_path, env={"INGOT_TEST_DEVICE": "cpu"})
+    expected = tiny.our_logits(gguf, tokens, tmp_path, env=ON_CPU)
     for chunk in (1, 256):
         logits = tiny.our_logits(gguf, tokens, tmp_path, chunk=chunk, cache="f16", env=ON_GPU)
         assert tiny.mean_kl(expected, logits) < KL_LIMIT
@@ -84,9 +85,9 @@ def test_a_model_split_between_cpu_and_gpu_agrees_with_the_cpu(name, how, tmp_pa
     gguf, tokens = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tiny.random_tokens()
     cpu, gpu, split = (
         tiny.our_logits(gguf, tokens, tmp_path, chunk=40, cache="f16", env=env)
-        for env in ({"INGOT_TEST_DEVICE": "cpu"}, ON_GPU, ON_GPU | {f"INGOT_TEST_{how}": 1})
+        for env in (ON_CPU, ON_GPU, ON_GPU | {f"INGOT_TEST_{how}": 1})
     )
-    assert tiny.mean_kl(cpu, split) < KL_LIMIT
+    assert tiny.mean_kl(tiny.our_logits(gguf, tokens, tmp_path, env=ON_CPU), split) < KL_LIMIT
     assert not np.array_equal(split, cpu) and not np.array_equal(split, gpu)
 
 

@@ -25,10 +25,6 @@ DEVICE void copy_bulk(uint32_t to, const uint8_t *from, int bytes, uint32_t barr
                  : "memory");
 }
 
-DEVICE void prefetch_bulk(const uint8_t *from, int bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
 #define TEST_BARRIER "mbarrier.try_wait.parity.shared.b64"
 
 #else
@@ -44,9 +40,6 @@ DEVICE void copy_bulk(uint32_t to, const uint8_t *from, int bytes, uint32_t barr
     for (int at = threadIdx.x % WARP * 16; at < bytes; at += WARP * 16)
         copy_async(to + at, from + at);
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
-DEVICE void prefetch_bulk(const uint8_t *, int) {
 }
 
 #define TEST_BARRIER "mbarrier.test_wait.parity.shared.b64"

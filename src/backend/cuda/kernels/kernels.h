@@ -149,19 +149,12 @@ typedef struct product {
     bool gelu; /* rather than SiLU */
     int rows;
     const half_bits *operand;
-    norm_weights norm; /* if there is one, the input is the norm of `unnormed` instead */
-    const float *unnormed;
     void *out;
     int out_stride;
     routing routed; /* if it has groups, rows are its places */
     bool gathers;   /* but the operand still has the batch's rows */
-    /* Weights of a later product, some of which this one brings into the L2 cache. */
-    const uint8_t *upcoming;
-    size_t upcoming_bytes;
 } product;
 
-/* Whether launch_product() can do the norm too. */
-bool product_can_norm(int rows, int width);
 /* A row's result does not depend on the other rows or on their number. */
 void launch_product(const gpu *on, const product *work);
 /* END_ACTIVATE for a product that cuBLAS left in `parts`: f16, side by side, without biases. */

@@ -9,7 +9,6 @@
 
 #include "backend/cuda/kernels/bulk.cuh"
 #include "backend/cuda/kernels/layouts.cuh"
-#include "backend/cuda/kernels/norm.cuh"
 
 namespace {
 
@@ -18,10 +17,7 @@ constexpr int OCTET = 8;                   /* rows in one tensor-core product */
 constexpr int SUMS = TILE_OUTPUTS * OCTET; /* its results */
 constexpr int MAX_STAGES = 4, MAX_PASS_BANDS = 8;
 constexpr int ROUTED_ROUNDS = 4;
-constexpr int AHEAD_BYTES = 12 << 20;      /* of upcoming weights to prefetch */
-constexpr int NORMED_BYTES = 16 << 10;     /* the most that a block norms for itself */
 constexpr int RESERVED_BYTES = 1024 + 640; /* of a block's shared memory: the system's, and static */
-static_assert(THREADS == NORM_THREADS);
 
 struct schedule {
     int bands;
@@ -32,8 +28,7 @@ struct schedule {
     int chunks;     /* tiles in a band */
     int pass_bands; /* bands that share one load of the input */
     int stages, stage_bytes;
-    int ahead_stride, ahead_bytes; /* each warp prefetches the start of its slice of the upcoming weights */
-    int sums_at, normed_at;        /* in shared memory, after the rings */
+    int sums_at; /* in shared memory, after the rings */
 };
 
 struct band_place {
@@ -233,7 +228,6 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
     int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
     int step = plan.paired ? 2 : 1, units = plan.bands / step;
     int first = blockIdx.x * units / gridDim.x * step, end = (blockIdx.x + 1) * units / gridDim.x * step;
-    int width = work.parts[0].inputs, stride = plan.chunks * TILE_INPUTS;
 
     row_group group = {0, (int)blockIdx.y * Octets * OCTET,
                        min(work.rows - (int)blockIdx.y * Octets * OCTET, Octets * OCTET)};
@@ -252,29 +246,15 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
                       first,
                       end,
                       group.expert};
-    if (Octets == 1 && work.norm.weight)
-        prefetch_norm(work.norm, width);
     ring.start();
-    if (plan.ahead_bytes && lane == 0)
-        prefetch_bulk(work.upcoming + (size_t)(blockIdx.x * WARPS + warp) * plan.ahead_stride,
-                      plan.ahead_bytes);
     await_earlier_kernels();
-
-    const half_bits *operand = work.operand;
-    if (Octets == 1 && work.norm.weight) {
-        half_bits *normed = (half_bits *)(shared + plan.normed_at);
-        for (int row = 0; row < group.count; row++)
-            norm_row(work.norm, work.unnormed + row * width, width, normed + row * stride, nullptr);
-        __syncthreads();
-        operand = normed;
-    }
 
     float4 *sums = (float4 *)(shared + plan.sums_at);
     lane_inputs<Octets> inputs(work, group);
     for (int pass = first; pass < end; pass += plan.pass_bands) {
         int pass_end = min(pass + plan.pass_bands, end);
         for (int chunk = warp; chunk < plan.chunks; chunk += WARPS) {
-            inputs.load(operand, stride, chunk);
+            inputs.load(work.operand, plan.chunks * TILE_INPUTS, chunk);
             multiply_chunk(ring, inputs, pass, pass_end, sums + warp * WARP + sums_slot(lane / 4, lane % 4),
                            chunk == warp);
         }
@@ -310,15 +290,13 @@ void divide_shared(schedule *plan, int room, int octets, int block_bands) {
     plan->pass_bands = std::min(block_bands, std::clamp(fitting_bands, 2, MAX_PASS_BANDS));
     plan->stages = std::min(MAX_STAGES, (room - plan->pass_bands * band_bytes) / stage_bytes);
     plan->sums_at = plan->stages * stage_bytes;
-    plan->normed_at = plan->sums_at + plan->pass_bands * band_bytes;
 }
 
 template <int Octets> void launch_octets(const gpu *on, const product *work) {
     schedule plan = list_bands(work);
-    int normed_bytes = work->norm.weight ? work->rows * plan.chunks * TILE_INPUTS * sizeof(half_bits) : 0;
     /* Two blocks a processor hide more latency, if each has room for two stages. A block takes its whole
      * share of the shared memory, or some processors would get more blocks than others. */
-    int wanted = 2 * WARPS * (plan.stage_bytes + SUMS * (int)sizeof(float)) + normed_bytes + RESERVED_BYTES;
+    int wanted = 2 * WARPS * (plan.stage_bytes + SUMS * (int)sizeof(float)) + RESERVED_BYTES;
     int sharing = Octets == 1 && wanted <= on->processor_shared / 2 ? 2 : 1;
     int room = on->processor_shared / sharing - RESERVED_BYTES;
 
@@ -328,19 +306,11 @@ template <int Octets> void launch_octets(const gpu *on, const product *work) {
     int rounds = work->routed.rows > 1 ? ROUTED_ROUNDS : 1, step = plan.paired ? 2 : 1,
         units = plan.bands / step;
     int blocks = std::clamp(on->processors * sharing * rounds / groups, 1, units);
-    divide_shared(&plan, room - normed_bytes, Octets, CEIL_DIV(units, blocks) * step);
-    if (groups == 1) {
-        plan.ahead_stride = (int)(work->upcoming_bytes / (blocks * WARPS) / 128 * 128);
-        plan.ahead_bytes = std::min(plan.ahead_stride, AHEAD_BYTES / (blocks * WARPS) / 128 * 128);
-    }
+    divide_shared(&plan, room, Octets, CEIL_DIV(units, blocks) * step);
     launch<multiply_bands<Octets>>(on, dim3(blocks, groups), THREADS, room, *work, plan);
 }
 
 } // namespace
-
-bool product_can_norm(int rows, int width) {
-    return rows <= 2 && rows * operand_stride(width) * sizeof(half_bits) <= NORMED_BYTES;
-}
 
 void launch_product(const gpu *on, const product *work) {
     int rows = work->routed.groups ? routed_group_rows(&work->routed) : work->rows;

@@ -62,7 +62,7 @@ static void load_projection_buffers(cuda_backend *self) {
 
 static void load_attention_buffers(cuda_backend *self) {
     size_t rows = (size_t)self->base.max_rows, heads = (size_t)self->heads->heads;
-    size_t splits = self->exact ? rows * EXACT_SPLITS : (size_t)self->device.processors;
+    size_t splits = self->exact ? rows * EXACT_SPLITS : (size_t)self->device.processors * 2;
     self->queries =
         device_buffer(self, rows * heads * padded_head_size(self->heads->head_size) * sizeof(half_bits));
     self->partials =

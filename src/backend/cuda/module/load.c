@@ -170,18 +170,6 @@ static void load_step(cuda_backend *self, step *s, uint8_t *staging) {
     }
 }
 
-/* Memory is idle while attention runs, and the small product after it starts early: that one can prefetch. */
-static void link_upcoming(step *s, const step *end) {
-    for (; s + 3 < end; s++) {
-        if (s[0].source->kind != OP_ATTENTION || s[1].source->kind != OP_MATMUL ||
-            s[3].source->kind != OP_FFN)
-            continue;
-        const uint8_t *first = s[3].projections[0].work.parts[0].tiles;
-        s[1].projections[0].work.upcoming = first;
-        s[1].projections[0].work.upcoming_bytes = (size_t)(s[3].projections[1].work.parts[0].tiles - first);
-    }
-}
-
 void load_steps(cuda_backend *self) {
     self->base.weight_bytes = self->base.page_bytes = self->unpacked_bytes = 0;
     self->rope_count = 0;
@@ -197,7 +185,6 @@ void load_steps(cuda_backend *self) {
             load_step(self, &self->steps[i], staging);
     }
     if (staging) {
-        link_upcoming(self->steps, self->steps + self->prog->op_count);
         note(self, cudaStreamSynchronize(self->device.stream));
         cudaFree(staging);
     }

@@ -19,7 +19,6 @@ typedef struct pass {
     int rows;            /* 0 ends the pass */
     int cpu_ops;         /* of the experts on the CPU, those that have run */
     float *stream;
-    const norm_weights *deferred_norm; /* one that the next product does for itself */
 } pass;
 
 void unpack_projection(cuda_backend *self, const projection *weights, half_bits *out) {
@@ -61,11 +60,6 @@ static void project(pass *p, const projection *weights, const linear *parts, con
     work.rows = p->rows;
     work.operand = operand;
     work.out = out;
-    if (p->deferred_norm) {
-        work.norm = *p->deferred_norm;
-        work.unnormed = p->stream;
-        p->deferred_norm = NULL;
-    }
     if (p->tapped && !tap_product(p->self, p->tapped, &work, parts))
         p->rows = 0;
     else if (weights->may_unpack && p->rows > (weights->unpacked ? PACKED_ROWS : PACKED_ROWS_UNKEPT))
@@ -141,36 +135,20 @@ static void run_experts_on_cpu(pass *p) {
         note(self, cudaErrorUnknown);
 }
 
-/* Whether the next op alone reads this norm, and does not write the stream meanwhile. */
-static bool feeds_only_next(const program *prog, const op *o) {
-    const op *end = prog->ops + prog->op_count, *next = o + 1;
-    if (next == end || next->in != SLOT_NORMED || next->kind == OP_EXPERTS ||
-        (next->kind == OP_MATMUL && next->out == SLOT_STREAM))
-        return false;
-    while (++next < end && next->kind != OP_NORM)
-        if (next->in == SLOT_NORMED)
-            return false;
-    return true;
-}
-
 static void run_norm(pass *p, const step *s) {
     cuda_backend *self = p->self;
     const program *prog = self->prog;
     bool is_wanted = p->shape.wants_hidden && prog->has_head && s->source == &prog->ops[prog->op_count - 2];
-    if (!is_wanted && !p->tapped && product_can_norm(p->rows, prog->width) &&
-        feeds_only_next(prog, s->source))
-        p->deferred_norm = &s->norm;
-    else
-        launch_norm(&self->device, s->norm, p->stream, p->rows, prog->width, self->normed,
-                    is_wanted ? self->final_norm : NULL);
+    launch_norm(&self->device, s->norm, p->stream, p->rows, prog->width, self->normed,
+                is_wanted ? self->final_norm : NULL);
 }
 
-/* Enough blocks to occupy every processor. */
+/* Enough to give every processor two blocks. */
 static int splits_for(const pass *p, const attention *work) {
     if (p->self->exact)
         return EXACT_SPLITS;
     int blocks = MAX(p->shape.lone_rows, 1) * work->kv_heads;
-    int splits = p->self->device.processors / blocks;
+    int splits = 2 * p->self->device.processors / blocks;
     return MAX(1, MIN(splits, MAX_SPLITS));
 }
 
