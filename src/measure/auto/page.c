@@ -14,7 +14,7 @@ static const char style[] =
     ".winner{color:var(--winner)}.passed{color:var(--passed)}.rejected{color:var(--rejected)}\n"
     ".plots{display:flex;flex-wrap:wrap;gap:1.5rem}figure{margin:0;flex:1 1 "
     "24rem}figcaption{font-weight:600}\n"
-    "svg{width:100%}svg text{font-size:11px;fill:currentColor}circle{fill:currentColor;stroke:currentColor}\n"
+    "svg{width:100%}svg text{fill:currentColor}circle{fill:currentColor;stroke:currentColor}\n"
     ".rejected circle{fill:none;stroke-width:1.5}.grid{stroke:var(--line)}\n"
     ".limit{stroke:var(--rejected);stroke-dasharray:5 4}\n"
     ".wide{overflow-x:auto}table{border-collapse:collapse;width:100%;font-size:.9rem}\n"

@@ -121,7 +121,7 @@ static box place_label(box dot, const char *label, const box *taken, size_t coun
 void plot_scatter(buffer *out, const char *caption, axis x, axis y, const mark *marks, size_t count) {
     count = MIN(count, PLOT_MOST_MARKS);
     scale across = fit(x, false, marks, count), up = fit(y, true, marks, count);
-    buffer_printf(out, "<figure><figcaption>%s</figcaption>\n<svg viewBox=\"0 0 %d %d\" role=\"img\">\n",
+    buffer_printf(out, "<figure><figcaption>%s</figcaption>\n<svg viewBox=\"0 0 %d %d\" font-size=\"11\">\n",
                   caption, WIDTH, HEIGHT);
     draw_axis(out, &across);
     draw_axis(out, &up);
