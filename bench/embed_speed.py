@@ -12,14 +12,14 @@ import urllib.request
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from sentence_transformers import SentenceTransformer
 from serve_speed import serve
 
-Vectors = NDArray[np.float32]
+Vectors = Any  # a numpy array, one row a text
 REFERENCE = "sentence-transformers"
 
 

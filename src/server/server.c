@@ -135,12 +135,15 @@ static bool advance(call *self) {
     return still_wanted(self) && reply_advance(self->reply, TICK_SECONDS, &self->http->reply, self->why);
 }
 
-static bool answer_generation(call *self) {
-    if (!prepare(self))
-        return false;
+static bool prepare_to_generate(call *self) {
     error err;
-    if (!model_check_generates(self->run->model, &err))
-        return refuse_model(self->why, err.message);
+    return prepare(self) &&
+           (model_check_generates(self->run->model, &err) || refuse_model(self->why, err.message));
+}
+
+static bool answer_generation(call *self) {
+    if (!prepare_to_generate(self))
+        return false;
     const char *name = registry_name(self->server->models, self->model);
     self->reply = reply_start(self->route->api, self->body, self->run, name, self->why);
     allowance_return(&self->server->bodies, &self->share, self->share.lasting);
@@ -175,7 +178,8 @@ static bool on_more(http_exchange *http) {
 
 static bool answer_count(call *self) {
     size_t count;
-    return prepare(self) && reply_count_prompt(self->route->api, self->body, self->run, &count, self->why) &&
+    return prepare_to_generate(self) &&
+           reply_count_prompt(self->route->api, self->body, self->run, &count, self->why) &&
            send_json(self, json_pack("{s:I}", "input_tokens", (json_int_t)count));
 }
 

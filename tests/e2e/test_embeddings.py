@@ -182,7 +182,9 @@ def llama_cpp_result(path, text):
         output = llama_cpp("llama-embedding", "-m", path, "-p", text, *flags).stdout
         return output.rstrip().endswith("]]") and output
 
-    return np.array(json.loads(wait_until(whole_output, "llama-embedding's output"))[0])
+    # Not JSON: a classifier's score is followed by stray values, which can be NaN.
+    values = wait_until(whole_output, "llama-embedding's output").strip("[] \n")
+    return np.array([float(value) for value in values.split(",")])
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -250,6 +252,12 @@ def test_the_openai_client_with_base64_and_dimensions(server):
 )
 def test_a_bad_request_is_refused(server, path, body, words):
     assert words in server.post(path, {"model": "bert"} | body).refusal(400)["message"]
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages", "/v1/messages/count_tokens"])
+def test_the_other_dialects_refuse_an_encoder(server, path):
+    reply = server.post(path, {"model": "bert", "input": "a", "messages": HELLO, "max_tokens": 1})
+    assert reply.status == 400 and "cannot generate text" in reply.json["error"]["message"]
 
 
 @pytest.mark.parametrize("command", [["run", "-p", "a"], ["bench", "-p", "8", "-n", "0"]])
