@@ -9,63 +9,72 @@
 #include "server/fields.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.:/"
+#define LEFT_OUT "[This part of the result is not text, and was left out.]"
 
 enum {
     MAX_TOOLS = 1024,
     MAX_NAME_SIZE = 128,
 };
 
-static bool append_part(const json_t *part, const char *field, bool is_result, buffer *text, problem *why) {
+static bool add_part(const json_t *part, const char *field, bool is_result, json_t *lines, problem *why) {
     static const char *const text_types[] = {"text",         "input_text",     "output_text",
                                              "summary_text", "reasoning_text", "refusal"};
     const char *type = json_member_string(part, "type");
     bool is_text = false;
     for (size_t i = 0; i < COUNT_OF(text_types); i++)
         is_text |= field_is(part, "type", text_types[i]);
-    if (type && !is_text && is_result) {
-        buffer_puts(text, "[This part of the result is not text, and was left out.]");
-        return true;
-    }
+    if (type && !is_text && is_result)
+        return json_array_append_new(lines, json_string(LEFT_OUT)) == 0 || refuse_memory(why);
     if (type && !is_text)
         return refuse_field(why, field, "has a part of type '%.40s', but only text is supported", type);
-    const json_t *words = json_member(part, field_is(part, "type", "refusal") ? "refusal" : "text");
+    json_t *words = json_member(part, field_is(part, "type", "refusal") ? "refusal" : "text");
     if (!type || !json_is_string(words))
         return refuse_field(why, field, "has a part that is not {\"type\": \"text\", \"text\": STRING}");
-    buffer_append(text, json_string_value(words), json_string_length(words));
-    return true;
+    return json_array_append(lines, words) == 0 || refuse_memory(why);
 }
 
-/* Templates of text models expect one string. */
-static bool read_text(const json_t *content, const char *field, bool is_result, buffer *text, problem *why) {
-    if (json_is_string(content))
-        buffer_append(text, json_string_value(content), json_string_length(content));
-    else if (json_is_object(content) && !append_part(content, field, is_result, text, why))
-        return false;
-    else if (!json_is_array(content) && !json_is_object(content))
-        return refuse_field(why, field, "must be a string or an array of parts");
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        if (i > 0)
-            buffer_putc(text, '\n');
-        if (!append_part(json_array_get(content, i), field, is_result, text, why))
-            return false;
-    }
-    return true;
-}
-
+/* Until conversation_finish(), a text is an array of its lines, so that adding one copies nothing. */
 bool conversation_extend(json_t *message, const char *key, const json_t *content, const char *field,
                          problem *why) {
-    const json_t *earlier = json_object_get(message, key);
+    if (!json_is_array(json_object_get(message, key)) && json_object_set_new(message, key, json_array()) != 0)
+        return refuse_memory(why);
+    json_t *lines = json_object_get(message, key);
+    bool is_result = field_is(message, "role", "tool");
+    if (json_is_string(content))
+        return json_array_append(lines, (json_t *)content) == 0 || refuse_memory(why);
+    if (json_is_object(content))
+        return add_part(content, field, is_result, lines, why);
+    if (!json_is_array(content))
+        return refuse_field(why, field, "must be a string or an array of parts");
+    for (size_t i = 0; i < json_array_size(content); i++)
+        if (!add_part(json_array_get(content, i), field, is_result, lines, why))
+            return false;
+    return true;
+}
+
+static bool join_lines(json_t *message, const char *key) {
+    const json_t *lines = json_object_get(message, key);
+    if (!json_is_array(lines))
+        return true;
     buffer text = {0};
-    if (json_string_length(earlier) > 0) {
-        buffer_append(&text, json_string_value(earlier), json_string_length(earlier));
-        buffer_putc(&text, '\n');
+    for (size_t i = 0; i < json_array_size(lines); i++) {
+        const json_t *line = json_array_get(lines, i);
+        buffer_puts(&text, i ? "\n" : "");
+        buffer_append(&text, json_string_value(line), json_string_length(line));
     }
-    bool ok = read_text(content, field, field_is(message, "role", "tool"), &text, why);
-    if (ok && (text.failed ||
-               json_object_set_new(message, key, json_stringn_nocheck(buffer_text(&text), text.size))))
-        ok = refuse_memory(why);
+    bool ok = !text.failed &&
+              json_object_set_new(message, key, json_stringn_nocheck(buffer_text(&text), text.size)) == 0;
     buffer_free(&text);
     return ok;
+}
+
+bool conversation_finish(api_request *out, problem *why) {
+    for (size_t i = 0; i < json_array_size(out->messages); i++) {
+        json_t *message = json_array_get(out->messages, i);
+        if (!join_lines(message, "content") || !join_lines(message, "reasoning_content"))
+            return refuse_memory(why);
+    }
+    return true;
 }
 
 const char *conversation_role(const char *role) {

@@ -22,6 +22,8 @@ bool conversation_add_result(api_request *out, const char *call_id, const json_t
 /* `arguments` is an object, or its JSON text. */
 bool conversation_add_call(json_t *message, const char *id, const char *name, const json_t *arguments,
                            problem *why);
+/* After the last message. Joins the lines, since templates of text models expect one string. */
+bool conversation_finish(api_request *out, problem *why);
 
 /* Calls `read` for each item of an array, and makes a refusal say which one it was. */
 typedef bool item_reader(const json_t *item, api_request *out, problem *why);

@@ -8,6 +8,7 @@
 
 #include "base/system.h"
 #include "base/util.h"
+#include "server/conversation.h"
 #include "server/tokens.h"
 
 enum {
@@ -174,7 +175,7 @@ static reply *read_request(const dialect *api, const json_t *body, runtime *run,
         .choices = 1,
     };
     self->request.settings.sampling.seed = system_random();
-    if (api->read(body, &self->request, why))
+    if (api->read(body, &self->request, why) && conversation_finish(&self->request, why))
         return self;
     reply_free(self);
     return NULL;

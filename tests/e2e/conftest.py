@@ -1,8 +1,9 @@
+import json
 import os
 
 import pytest
 import serving
-from support import ingot
+from support import ingot, outside_data
 
 # The tests run two at a time, and the models are tiny: a thread pool in each would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -20,3 +21,28 @@ def chat_folder(tmp_path_factory):
 def chat_model(chat_folder):
     ingot("convert", chat_folder, "-q", "q8_0", "-o", chat_folder.with_suffix(".gguf"))
     return chat_folder.with_suffix(".gguf")
+
+
+def honour_nullable(node):
+    if isinstance(node, list):
+        return [honour_nullable(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    plain = {key: honour_nullable(value) for key, value in node.items() if key != "nullable"}
+    return {"anyOf": [plain, {"type": "null"}]} if node.get("nullable") is True else plain
+
+
+@pytest.fixture(scope="session")
+def validate():
+    """Checks a value against one of the schemas in OpenAI's OpenAPI document."""
+    jsonschema = pytest.importorskip("jsonschema")
+    document = json.loads(outside_data("api", "openai-openapi.json").read_text())
+    components = {"schemas": honour_nullable(document["components"]["schemas"])}
+
+    def check(name, value):
+        schema = {"$ref": f"#/components/schemas/{name}", "components": components}
+        jsonschema.Draft202012Validator(schema).validate(value)
+
+    with pytest.raises(jsonschema.ValidationError):
+        check("CreateChatCompletionResponse", {})
+    return check

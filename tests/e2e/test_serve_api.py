@@ -1,6 +1,5 @@
 """The OpenAI surface of `ingot serve`, on a tiny random model."""
 
-import json
 import math
 import re
 from collections import Counter
@@ -17,7 +16,6 @@ from serving import (
     streamed_answers,
     wait_until,
 )
-from support import outside_data
 
 CONTEXT = 256
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 12}
@@ -41,30 +39,6 @@ def only_letters(server, letters):
 
 def tokens_of(reply):
     return reply["choices"][0]["logprobs"]["tokens"]
-
-
-def honour_nullable(node):
-    if isinstance(node, list):
-        return [honour_nullable(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    plain = {key: honour_nullable(value) for key, value in node.items() if key != "nullable"}
-    return {"anyOf": [plain, {"type": "null"}]} if node.get("nullable") is True else plain
-
-
-@pytest.fixture(scope="module")
-def validate():
-    jsonschema = pytest.importorskip("jsonschema")
-    document = json.loads(outside_data("api", "openai-openapi.json").read_text())
-    components = {"schemas": honour_nullable(document["components"]["schemas"])}
-
-    def check(name, value):
-        schema = {"$ref": f"#/components/schemas/{name}", "components": components}
-        jsonschema.Draft202012Validator(schema).validate(value)
-
-    with pytest.raises(jsonschema.ValidationError):
-        check("CreateChatCompletionResponse", {})
-    return check
 
 
 @pytest.mark.parametrize("extra", [{}, {"n": 2, "logprobs": True, "top_logprobs": 3}])

@@ -55,6 +55,10 @@ bool phrase_resolve(phrase *words, const tokenizer *tok, symbol_table *symbols, 
 /* The symbol for a token, or 0. */
 char symbol_of(const symbol_table *symbols, int32_t token);
 
+static inline int32_t symbol_token(const symbol_table *symbols, char symbol) {
+    return symbols->tokens[(uint8_t)symbol - FIRST_SYMBOL];
+}
+
 /* These two move past what they name if the text starts with it. Of several forms, the longest wins. */
 presence unread_take(unread *in, const phrase *words);
 presence unread_take_text(unread *in, const char *text);

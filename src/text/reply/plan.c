@@ -15,6 +15,23 @@ static int thinking_budget(const reply_style *style, const reply_options *option
     return tokens > 0 && style->takes_effort ? INT_MAX : tokens;
 }
 
+/* Unlike encoding, this never adds the space that some tokenizers put before a text. */
+static bool spell_closing(reply_plan *plan, error *err) {
+    const reply_style *style = plan->style;
+    const char *text = style->thinking.close.forms[0];
+    for (size_t size; *text; text += size) {
+        int32_t token = is_symbol(*text) ? symbol_token(&style->symbols, *text) : TOKEN_NONE;
+        size = token == TOKEN_NONE ? strlen(text) : 1;
+        while (token == TOKEN_NONE && size && (token = tokenizer_find(style->tok, text, size)) == TOKEN_NONE)
+            size--;
+        if (!size)
+            return fail_as(err, ERROR_USAGE, "the model has no token to end its thinking; set no budget");
+        if (!array_push(&plan->closing, token))
+            return fail_memory(err);
+    }
+    return true;
+}
+
 static bool fill(reply_plan *plan, reply_style *style, const reply_options *options, reply_setting setting,
                  error *err) {
     constraint_kind kind = options->answer.kind;
@@ -27,9 +44,7 @@ static bool fill(reply_plan *plan, reply_style *style, const reply_options *opti
     plan->answer_is_json = kind == CONSTRAINT_OBJECT || kind == CONSTRAINT_SCHEMA;
     plan->thinking_budget = thinking_budget(style, options, setting.opening);
     if (plan->thinking_budget < INT_MAX) {
-        const char *close = style->spelled_thinking->close.forms[0];
-        encode_options how = {.parse_special = true};
-        if (!tokenizer_encode(style->tok, close, strlen(close), how, &plan->closing, err))
+        if (!spell_closing(plan, err))
             return false;
     } else if (!options->tools && kind == CONSTRAINT_NONE) {
         return true;

@@ -13,6 +13,7 @@ typedef struct adapter {
     bool generic;
     json_t *messages;   /* the result; NULL once memory has run out */
     json_t *call_names; /* by id */
+    buffer joined;      /* the last message's content, while others are added to it */
     bool joins_next;    /* the last message is a user's only because it was made one */
 } adapter;
 
@@ -32,20 +33,31 @@ static void put_content(json_t **message, buffer *text) {
     buffer_free(text);
 }
 
+/* Stores the text that was gathered for the last message. */
+static void end_joining(adapter *self) {
+    if (!self->joined.size && !self->joined.failed)
+        return;
+    size_t index = json_array_size(self->messages) - 1;
+    json_t *last = json_incref(json_array_get(self->messages, index));
+    json_array_remove(self->messages, index);
+    put_content(&last, &self->joined);
+    self->messages = json_appended(self->messages, last);
+}
+
 /* Adds a message, which it takes over. With `join`, it goes into the one before if that has its role. */
 static void add(adapter *self, json_t *message, bool join) {
-    size_t count = json_array_size(self->messages);
-    const json_t *last = json_array_get(self->messages, count - 1);
+    const json_t *last = json_array_get(self->messages, json_array_size(self->messages) - 1);
     const char *role = json_member_string(message, "role");
-    if (join && role && has_role(last, role)) {
-        buffer text = {0};
-        append_content(&text, last);
-        buffer_puts(&text, "\n\n");
-        append_content(&text, message);
-        put_content(&message, &text);
-        json_array_remove(self->messages, count - 1);
+    if (!join || !role || !has_role(last, role)) {
+        end_joining(self);
+        self->messages = json_appended(self->messages, message);
+        return;
     }
-    self->messages = json_appended(self->messages, message);
+    if (!self->joined.size)
+        append_content(&self->joined, last);
+    buffer_puts(&self->joined, "\n\n");
+    append_content(&self->joined, message);
+    json_decref(message);
 }
 
 /* Many templates insist that turns alternate, so this joins the user's messages on both sides. */
@@ -174,6 +186,7 @@ static json_t *adapt_messages(const reply_style *style, const json_t *messages, 
         describe_tools(&self, tools);
     for (; at < json_array_size(messages); at++)
         adapt_message(&self, json_array_get(messages, at), false);
+    end_joining(&self);
     json_decref(self.call_names);
     return self.messages;
 }

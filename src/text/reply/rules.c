@@ -19,16 +19,12 @@ static piece pattern(rule_writer *w, const char *regex) {
     return piece_regex(w->builder, regex, strlen(regex));
 }
 
-static int32_t symbol_token(const rule_writer *w, char symbol) {
-    return w->style->symbols.tokens[(uint8_t)symbol - FIRST_SYMBOL];
-}
-
 /* The first `size` bytes of a form. */
 static piece form_piece(rule_writer *w, const char *form, size_t size) {
     piece *parts = rules_alloc(w, size, sizeof *parts);
     for (size_t i = 0; parts && i < size; i++) {
         if (is_symbol(form[i]))
-            parts[i] = piece_token(w->builder, symbol_token(w, form[i]));
+            parts[i] = piece_token(w->builder, symbol_token(&w->style->symbols, form[i]));
         else if (form[i] == PHRASE_WILDCARD)
             parts[i] = pattern(w, "[A-Za-z0-9]");
         else
@@ -48,7 +44,7 @@ piece rules_phrase(rule_writer *w, const phrase *words) {
 const char *rules_leading_text(rule_writer *w, const phrase *words) {
     const char *form = words->forms[0];
     if (is_symbol(form[0]))
-        return tokenizer_bytes(w->style->tok, symbol_token(w, form[0])).data;
+        return tokenizer_bytes(w->style->tok, symbol_token(&w->style->symbols, form[0])).data;
     size_t size = 0;
     while (form[size] && !is_symbol(form[size]))
         size++;

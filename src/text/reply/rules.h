@@ -13,6 +13,7 @@ typedef struct rule_writer {
     const reply_style *style;
     const call_syntax *syntax;
     arena mem;
+    int schemas;       /* compiled so far */
     buffer unenforced; /* for the log */
     bool failed;       /* then *err says why; the builder keeps its own failures */
     error *err;

@@ -10,6 +10,8 @@
 
 enum {
     MAX_BARE_KEYS = 64, /* the grammar grows with the square of this */
+    MAX_TAGGED_KEYS = 256,
+    MAX_SCHEMAS = 16384, /* in all tools; the builder bounds the work on each, but a fallback always fits */
     MAX_LOGGED = 600,
 };
 
@@ -40,6 +42,9 @@ static piece compile(tool_writer *t, const json_t *schema, const char *bare_end,
         .dropped = t->strict ? NULL : &dropped, .document = t->root, .bare_string_end = bare_end};
     piece value = 0;
     error why;
+    if (++t->w->schemas == MAX_SCHEMAS)
+        t->w->failed = !fail_as(t->w->err, ERROR_USAGE,
+                                "tools: there are %d parameters or more; offer fewer tools", MAX_SCHEMAS);
     if (!t->w->failed && !piece_try_schema(t->builder, schema, how, &value, &why)) {
         cannot_enforce(t, why.message, strlen(why.message));
         json_t *loose = json_pack("{s:s*}", "type", fallback);
@@ -164,6 +169,13 @@ static piece tagged_arguments(tool_writer *t) {
     const char *keyword = relating_keyword(t->root);
     if (keyword)
         cannot_enforce(t, keyword, strlen(keyword));
+    if (MAX(json_object_size(json_member(t->root, "properties")),
+            json_array_size(json_member(t->root, "required"))) > MAX_TAGGED_KEYS) {
+        t->w->failed = !fail_as(t->w->err, ERROR_USAGE,
+                                "tools: %s has more than the %d parameters that this model can take",
+                                function_name(t->tool), MAX_TAGGED_KEYS);
+        return 0;
+    }
     member_rules members = each_member(t, t->root, tagged_member);
     if (members.count)
         return piece_any_order(b, members.parts, members.required, members.count);

@@ -5,7 +5,8 @@
 #include "base/util.h"
 
 enum {
-    VISIT_LIMIT = 64, /* references may loop or multiply */
+    VISIT_LIMIT = 256, /* references may loop or multiply */
+    VALUES_A_VISIT = 16,
 };
 
 static const struct {
@@ -21,7 +22,7 @@ static const struct {
 
 static unsigned named_types(const json_t *name) {
     unsigned bits = 0;
-    for (size_t i = 0; i < json_array_size(name); i++)
+    for (size_t i = 0; i < json_array_size(name) && i < COUNT_OF(types); i++)
         bits |= named_types(json_array_get(name, i));
     for (size_t i = 0; i < COUNT_OF(types) && json_is_string(name); i++)
         bits |= strcmp(json_string_value(name), types[i].name) == 0 ? types[i].bit : 0;
@@ -33,6 +34,15 @@ static unsigned type_of(const json_t *value) {
     while (i + 1 < COUNT_OF(types) && types[i].of_value != json_typeof(value))
         i++;
     return types[i].bit;
+}
+
+/* 0 for a list that is too long to look through. */
+static unsigned listed_types(const json_t *values, int *visits) {
+    unsigned bits = 0;
+    *visits += (int)(json_array_size(values) / VALUES_A_VISIT);
+    for (size_t i = 0; i < json_array_size(values) && *visits <= VISIT_LIMIT; i++)
+        bits |= type_of(json_array_get(values, i));
+    return bits;
 }
 
 /* NULL unless it is a plain path from the root. */
@@ -58,10 +68,9 @@ static unsigned allowed_by_any(const json_t *list, const json_t *root, int *visi
 static unsigned allowed(const json_t *schema, const json_t *root, int *visits) {
     if (!json_is_object(schema) || ++*visits > VISIT_LIMIT)
         return TYPE_ANY;
-    unsigned named = named_types(json_object_get(schema, "type")), listed = 0;
-    const json_t *values = json_object_get(schema, "enum"), *all = json_object_get(schema, "allOf");
-    for (size_t i = 0; i < json_array_size(values); i++)
-        listed |= type_of(json_array_get(values, i));
+    unsigned named = named_types(json_object_get(schema, "type"));
+    unsigned listed = listed_types(json_object_get(schema, "enum"), visits);
+    const json_t *all = json_object_get(schema, "allOf");
     if (json_object_get(schema, "const"))
         listed = type_of(json_object_get(schema, "const"));
     unsigned bits = (named ? named : TYPE_ANY) & (listed ? listed : TYPE_ANY);
