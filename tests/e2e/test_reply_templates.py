@@ -7,7 +7,29 @@ import shutil
 import pytest
 from support import ingot, outside_data, tool
 
-MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|return|>"]
+MARKERS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "</arg_value>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "[CALL_ID]",
+    "<|tool_call>",
+    "<tool_call|>",
+    '<|"|>',
+    "<|channel>",
+    "<channel|>",
+    "<|channel|>",
+    "<|message|>",
+    "<|end|>",
+    "<|start|>",
+    "<|return|>",
+]
 END_OF_TURN = r"<\|im_end\|>|<\|eot_id\|>|<\|observation\|>|<\|call\|>|<\|tool_response>|</s>"
 
 ROW = {"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]}
@@ -28,9 +50,12 @@ TOOLS = [
     for name in ("write", "write_all")
 ]
 CALLS = [
-    ["write_all", {"text": ' a "b" \\ }\n\té 🙂', "digits": "12", "count": -3, "force": True, "rows": [{"key": "v"}]}],
+    [
+        "write_all",
+        {"text": ' a "b" \\ }\n\té 🙂', "digits": "12", "count": -3, "force": True, "rows": [{"key": "v"}]},
+    ],
     ["write", {"text": ""}],
-]  # fmt: skip
+]
 QUESTION = [{"role": "user", "content": "Write it."}]
 
 # Whether each writes parallel calls, and the thinking before them.

@@ -1,4 +1,4 @@
-"""Constraints, tool calls, reasoning and the agents' APIs, on a tiny random model that does whatever it may."""
+"""Constraints, tool calls, reasoning and the agents' APIs, on a tiny random model."""
 
 import json
 import re
@@ -72,7 +72,11 @@ def test_whitespace_cannot_run_on(server):
     "fields, param, words",
     [
         ({"json_schema": ODD}, "json_schema", "uniqueItems"),
-        ({"json_schema": closed(a={"type": "integer", "minimum": 2, "maximum": 1})}, "json_schema", "#/properties/a"),
+        (
+            {"json_schema": closed(a={"type": "integer", "minimum": 2, "maximum": 1})},
+            "json_schema",
+            "#/properties/a",
+        ),
         ({"response_format": {"type": "json_object", "schema": {"$ref": "#"}}}, "response_format", "#"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "needs a JSON Schema"),
         ({"grammar": "root ::= root"}, "grammar", "root"),
@@ -81,9 +85,13 @@ def test_whitespace_cannot_run_on(server):
         ({"tools": [chat_tool("odd", ODD, strict=True)]}, "tools", "odd.*uniqueItems"),
         ({"tools": TOOLS * 2}, "tools[2].name", "earlier"),
         ({"tools": [chat_tool('a"b', NOTE)]}, "tools[0].name", "letters"),
-        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "tool_choice", "'x'"),
+        (
+            {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}},
+            "tool_choice",
+            "'x'",
+        ),
     ],
-)  # fmt: skip
+)
 def test_what_cannot_be_enforced_is_refused_by_name(server, fields, param, words):
     error = server.post(CHAT, {"messages": HELLO, "stream": True, **fields}).refusal(400)
     assert error["param"] == param and re.search(words, error["message"])
@@ -177,16 +185,40 @@ CODEX = {
     "input": [
         {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Be safe."}]},
         {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Fix it."}]},
-        {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": "Hm."}], "encrypted_content": "x"},
-        {"type": "function_call", "call_id": "c1", "name": "note", "namespace": "mcp", "arguments": '{"text": "cut'},
+        {
+            "type": "reasoning",
+            "id": "rs_1",
+            "summary": [{"type": "summary_text", "text": "Hm."}],
+            "encrypted_content": "x",
+        },
+        {
+            "type": "function_call",
+            "call_id": "c1",
+            "name": "note",
+            "namespace": "mcp",
+            "arguments": '{"text": "cut',
+        },
         {"type": "custom_tool_call", "call_id": "c2", "name": "patch", "input": "+a"},
-        {"type": "function_call_output", "call_id": "c1", "output": [{"type": "input_image", "image_url": "data:"}]},
+        {
+            "type": "function_call_output",
+            "call_id": "c1",
+            "output": [{"type": "input_image", "image_url": "data:"}],
+        },
         {"type": "custom_tool_call_output", "call_id": "c2", "output": "ok"},
     ],
     "tools": [
         {"type": "function", "name": "weather", "parameters": PLACE},
-        {"type": "namespace", "name": "mcp", "description": "More.", "tools": [{"type": "function", "name": "note", "parameters": NOTE}]},
-        {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "regex", "definition": r"\+[a-z]{3}"}},
+        {
+            "type": "namespace",
+            "name": "mcp",
+            "description": "More.",
+            "tools": [{"type": "function", "name": "note", "parameters": NOTE}],
+        },
+        {
+            "type": "custom",
+            "name": "patch",
+            "format": {"type": "grammar", "syntax": "regex", "definition": r"\+[a-z]{3}"},
+        },
         {"type": "web_search"},
     ],
     "reasoning": {"effort": "low", "summary": "auto"},
@@ -195,7 +227,7 @@ CODEX = {
     "prompt_cache_key": "k",
     "thinking_budget": 12,
     "seed": 3,
-}  # fmt: skip
+}
 
 
 def without_ids(items):
@@ -205,13 +237,19 @@ def without_ids(items):
 @pytest.mark.parametrize(
     "extra, last",
     [
-        ({"tool_choice": {"type": "function", "name": "weather"}}, {"type": "function_call", "name": "weather"}),
+        (
+            {"tool_choice": {"type": "function", "name": "weather"}},
+            {"type": "function_call", "name": "weather"},
+        ),
         ({"tool_choice": {"type": "function", "name": "mcp__note"}}, {"name": "note", "namespace": "mcp"}),
         ({"tool_choice": {"type": "custom", "name": "patch"}}, {"type": "custom_tool_call", "name": "patch"}),
-        ({"tools": [], "text": {"format": {"type": "json_schema", "name": "n", "schema": NOTE}}}, {"type": "message"}),
+        (
+            {"tools": [], "text": {"format": {"type": "json_schema", "name": "n", "schema": NOTE}}},
+            {"type": "message"},
+        ),
         ({"max_output_tokens": 5}, {"type": "reasoning", "status": "incomplete"}),
     ],
-)  # fmt: skip
+)
 def test_responses_takes_what_codex_sends(thinker, validate, extra, last):
     whole = thinker.call(RESPONSES, **{**CODEX, **extra})
     validate("Response", whole)
@@ -244,25 +282,38 @@ def claude_code(nonce):
         ],
         "messages": [
             {"role": "user", "content": [{"type": "text", "text": "Fix it.", **cached}]},
-            {"role": "assistant", "content": [
-                {"type": "thinking", "thinking": "Hm.", "signature": "s"},
-                {"type": "redacted_thinking", "data": "x"},
-                {"type": "tool_use", "id": "toolu_1", "name": "note", "input": {"text": "a"}},
-            ]},
-            {"role": "user", "content": [
-                {"type": "tool_result", "tool_use_id": "toolu_1", "content": [{"type": "image", "source": {}}]},
-                {"type": "text", "text": "Go on."},
-            ]},
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "thinking", "thinking": "Hm.", "signature": "s"},
+                    {"type": "redacted_thinking", "data": "x"},
+                    {"type": "tool_use", "id": "toolu_1", "name": "note", "input": {"text": "a"}},
+                ],
+            },
+            {
+                "role": "user",
+                "content": [
+                    {
+                        "type": "tool_result",
+                        "tool_use_id": "toolu_1",
+                        "content": [{"type": "image", "source": {}}],
+                    },
+                    {"type": "text", "text": "Go on."},
+                ],
+            },
             {"role": "system", "content": "Tokens left: many."},
         ],
-        "tools": [{"name": "note", "input_schema": NOTE, **cached}, {"type": "web_search_20250305", "name": "web_search"}],
+        "tools": [
+            {"name": "note", "input_schema": NOTE, **cached},
+            {"type": "web_search_20250305", "name": "web_search"},
+        ],
         "thinking": {"type": "enabled", "budget_tokens": 12},
         "metadata": {"user_id": "u"},
         "context_management": {"edits": []},
         "max_tokens": 32000,
         "tool_choice": {"type": "any", "disable_parallel_tool_use": True},
         "seed": 3,
-    }  # fmt: skip
+    }
 
 
 def test_messages_takes_what_claude_code_sends(thinker):
