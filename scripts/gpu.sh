@@ -19,11 +19,14 @@ check_ops() {
     [ "${PIPESTATUS[0]}" = 0 ] && ! grep -q SKIPPED "$work/last.log"
 }
 
-# racecheck reports hazards inside cuBLAS's own kernels, so those are left out.
+# racecheck reports hazards inside cuBLAS's nvjet kernels, and faults if told to leave them out; so its log is
+# searched for hazards in any other kernel.
 check_sanitizer() {
-    for tool in memcheck racecheck synccheck; do
-        check_ops compute-sanitizer --tool $tool --kernel-name-exclude kns=nvjet --error-exitcode 1 || return
+    for tool in memcheck synccheck; do
+        check_ops compute-sanitizer --tool $tool --error-exitcode 1 || return
     done
+    check_ops compute-sanitizer --tool racecheck --print-limit 0 &&
+        ! grep 'access at' "$work/last.log" | grep -qv nvjet
 }
 
 check_models() {
