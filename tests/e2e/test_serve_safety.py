@@ -97,7 +97,7 @@ def test_requests_during_the_first_load_are_a_503(chat_model, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     server = Server(chat_model, "-c", 256, "--port", port, "--chat-template-file", tmp_path / "template")
-    server.port = port
+    server.host, server.port = "127.0.0.1", port
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(server.kill)
         with (tmp_path / "template").open("w") as pipe:
