@@ -60,7 +60,8 @@ lint:
 	$(PYTHON_TOOLS)/ruff format --check .
 	$(PYTHON_TOOLS)/mypy bench scripts
 	$(PYTHON_TOOLS)/python scripts/check_layers.py
-	@echo clang-tidy; printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P $(JOBS) -n 4 clang-tidy -p build --quiet
+	grep -o '"file": ".*\.c"' build/compile_commands.json | cut -d ' ' -f 2- | sort -u | \
+	    xargs -P $(JOBS) -n 4 clang-tidy -p build --quiet
 
 format:
 	@scripts/setup.sh lint
