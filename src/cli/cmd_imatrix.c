@@ -35,7 +35,8 @@ static const option options[] = {
      AT(how.backend.device)},
     {"--kv-type -ctk -ctv", CACHE_TYPE_NAMES, "how keys and values are stored (default: f16)", OPTION_CHOICE,
      AT(how.backend.cache)},
-    {"-b --batch-size", "N", "the most tokens in one step", OPTION_INT, AT(how.backend.max_rows), .max = 1 << 16},
+    {"-b --batch-size", "N", "the most tokens in one step", OPTION_INT, AT(how.backend.max_rows),
+     .max = 1 << 16},
     {"--json", NULL, "print the result as JSON", OPTION_FLAG, AT(json)},
     {0},
 };
@@ -55,11 +56,11 @@ static bool check_output(const arguments *args, const gguf *model_file, error *e
 
 static bool report(const imatrix *matrix, const arguments *args, error *err) {
     if (args->json)
-        return console_print_json(json_pack("{so sI sI sI}", "file", json_text(args->output, strlen(args->output)),
-                                            "matrices", (json_int_t)matrix->entries.count, "chunks",
-                                            (json_int_t)matrix->chunk_count, "chunk_size",
-                                            (json_int_t)matrix->chunk_size),
-                                  err);
+        return console_print_json(
+            json_pack("{so sI sI sI}", "file", json_text(args->output, strlen(args->output)), "matrices",
+                      (json_int_t)matrix->entries.count, "chunks", (json_int_t)matrix->chunk_count,
+                      "chunk_size", (json_int_t)matrix->chunk_size),
+            err);
     printf("%s: %zu matrices, from %" PRIu32 " x %" PRIu32 " tokens\n", args->output, matrix->entries.count,
            matrix->chunk_count, matrix->chunk_size);
     return true;
@@ -68,7 +69,8 @@ static bool report(const imatrix *matrix, const arguments *args, error *err) {
 static bool check_arguments(const arguments *args, error *err) {
     const char *corpus_path = args->how.corpus_path;
     if (!corpus_path)
-        return fail_as(err, ERROR_USAGE, "imatrix needs --corpus FILE: text like that which the model will see");
+        return fail_as(err, ERROR_USAGE,
+                       "imatrix needs --corpus FILE: text like that which the model will see");
     if (!args->output[0])
         return fail_as(err, ERROR_USAGE, "-o needs a name");
     /* Before the model is downloaded. */
@@ -79,8 +81,9 @@ static bool check_arguments(const arguments *args, error *err) {
 static int run(void *given, word_list operands, error *err) {
     const arguments *args = given;
     console_catch_interrupts();
-    char *path =
-        check_arguments(args, err) ? resolve_unquantized(operands.items[0], args->how.backend.threads, err) : NULL;
+    char *path = check_arguments(args, err)
+                     ? resolve_unquantized(operands.items[0], args->how.backend.threads, err)
+                     : NULL;
     model *m = path ? model_open(path, err) : NULL;
     imatrix matrix = {0};
     bool ok = m && check_output(args, m->file, err) && importance_measure(&matrix, m, &args->how, err) &&

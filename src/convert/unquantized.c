@@ -10,7 +10,9 @@ tensor_type source_float_type(const source *src) {
         if (t->info.dim_count > 1 && t->matrix.values)
             seen[type_from_name(t->matrix.values->dtype, &type) ? type : TYPE_BF16] = true;
     }
-    return seen[TYPE_F32] || seen[TYPE_F16] == seen[TYPE_BF16] ? TYPE_F32 : seen[TYPE_F16] ? TYPE_F16 : TYPE_BF16;
+    return seen[TYPE_F32] || seen[TYPE_F16] == seen[TYPE_BF16] ? TYPE_F32
+           : seen[TYPE_F16]                                    ? TYPE_F16
+                                                               : TYPE_BF16;
 }
 
 static bool choose_quant(const model_source *origin, const char **quant, error *err) {

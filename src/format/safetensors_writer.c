@@ -141,8 +141,8 @@ static bool write_index(const safe_writer *writer, atomic_folder *folder, uint64
         json_put(&homes, writer->tensors[i].name, json_string(writer->places[i].home->name));
         total += writer->places[i].size;
     }
-    json_t *index = json_pack("{s{sI sI} so}", "metadata", "total_size", (json_int_t)total, "total_parameters",
-                              (json_int_t)parameters, "weight_map", homes);
+    json_t *index = json_pack("{s{sI sI} so}", "metadata", "total_size", (json_int_t)total,
+                              "total_parameters", (json_int_t)parameters, "weight_map", homes);
     return atomic_folder_save_json(folder, "model.safetensors.index.json", index, err);
 }
 

@@ -1,5 +1,5 @@
-/* Writing a model's safetensors shards and their index. The layout is fixed first, so tensors can be written in
- * any order, from any thread. */
+/* Writing a model's safetensors shards and their index. The layout is fixed first, so tensors can be written
+ * in any order, from any thread. */
 #pragma once
 
 #include "base/atomic_folder.h"
@@ -7,9 +7,9 @@
 
 typedef struct safe_writer safe_writer;
 
-/* Lays the shards out without touching the disk. Of each tensor it reads the name, dtype, value size and shape;
- * the tensors and `format`, which goes in each header, must outlive the writer. A tensor is never cut, so one
- * larger than `shard_bytes` gets a shard of its own. */
+/* Lays the shards out without touching the disk. Of each tensor it reads the name, dtype, value size and
+ * shape; the tensors and `format`, which goes in each header, must outlive the writer. A tensor is never cut,
+ * so one larger than `shard_bytes` gets a shard of its own. */
 safe_writer *safe_writer_plan(const safe_tensor *tensors, size_t count, const char *format,
                               uint64_t shard_bytes, error *err);
 /* The exact size of all shards together. */

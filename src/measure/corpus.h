@@ -9,9 +9,9 @@ typedef struct corpus {
     ARRAY(size_t) starts; /* where each document begins. A plain file is one; in JSON Lines each line is. */
 } corpus;
 
-/* Appends a file's documents; "-" is standard input. A text gets BOS if the model asks for one, and its control
- * tokens stay text unless `parse_special`. A chat is rendered by the template in `meta`. Free `out` whether this
- * succeeds or not. */
-bool corpus_read(corpus *out, const char *path, const tokenizer *tok, const metadata *meta, bool parse_special,
-                 error *err);
+/* Appends a file's documents; "-" is standard input. A text gets BOS if the model asks for one, and its
+ * control tokens stay text unless `parse_special`. A chat is rendered by the template in `meta`. Free `out`
+ * whether this succeeds or not. */
+bool corpus_read(corpus *out, const char *path, const tokenizer *tok, const metadata *meta,
+                 bool parse_special, error *err);
 void corpus_free(corpus *text);

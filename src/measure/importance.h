@@ -14,6 +14,6 @@ typedef struct importance_options {
 } importance_options;
 
 /* Cuts the corpus into chunks as llama-imatrix does, and runs each from an empty cache. Within one numerical
- * profile the result has the same bits for any thread count and batch size. Free `out` whether this succeeds or
- * not. */
+ * profile the result has the same bits for any thread count and batch size. Free `out` whether this succeeds
+ * or not. */
 bool importance_measure(imatrix *out, model *m, const importance_options *options, error *err);

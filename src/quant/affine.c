@@ -12,7 +12,8 @@ typedef struct grid {
     float scale, bias;
 } grid;
 
-/* Code 0 is the value of the largest magnitude, and the step is adjusted so that another code is exactly 0. */
+/* Code 0 is the value of the largest magnitude, and the step is adjusted so that another code is exactly 0.
+ */
 static grid fit_grid(const float *values, int count, float top_code) {
     float low = values[0], high = values[0];
     for (int i = 1; i < count; i++) {
