@@ -6,12 +6,14 @@
 #include "base/utf8.h"
 
 static reply_part *last_part(const reply_parser *parser) {
-    return parser->parts.count ? &parser->parts.items[parser->parts.count - 1] : NULL;
+    return parser->parts.items && parser->parts.count ? &parser->parts.items[parser->parts.count - 1] : NULL;
 }
 
 static reply_part *begin_part(reply_parser *parser, part_kind kind, const char *name) {
-    parser->failed |= !array_push(&parser->parts, (reply_part){.kind = kind, .name = name});
-    return parser->failed ? NULL : last_part(parser);
+    if (array_push(&parser->parts, (reply_part){.kind = kind, .name = name}))
+        return last_part(parser);
+    parser->failed = true;
+    return NULL;
 }
 
 /* Adds the spaces that were held back, and then `size` bytes. */
