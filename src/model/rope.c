@@ -50,7 +50,7 @@ bool rope_complete(rope_settings *r, int head_size, error *err) {
 
 /* In f32, as in training: at position 100,000 an error of one part in 10^7 is a hundredth of a radian. */
 static float plain_frequency(const rope_settings *r, int pair) {
-    return 1 / (float)pow(r->base, (float)(2 * pair) / (float)r->dims);
+    return 1 / (float)pow((double)r->base, (double)((float)(2 * pair) / (float)r->dims));
 }
 
 static double clamp01(double value) {

@@ -1,6 +1,7 @@
 """Running ingot and finding the outside things that it is checked against."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -52,6 +53,16 @@ def llama_cpp_program(name):
 
 def llama_cpp(name, *args, **options):
     return run(llama_cpp_program(name), *args, **options)
+
+
+def llama_cpp_says(pattern, name, *args):
+    """The pattern's first group in a program's output. It is run again if the pattern is missing, because on
+    a busy machine these programs can exit before their logging thread has printed everything."""
+    for _ in range(30):
+        result = llama_cpp(name, *args)
+        if found := re.search(pattern, result.stdout + result.stderr):
+            return found[1]
+    pytest.fail(f"{name} never printed {pattern}")
 
 
 def outside_data(*parts):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tiny
 from convert_support import bf16_folder, convert, f32_folder, metadata, save_weights, stored_tensors
-from support import INGOT, ROOT, ingot, llama_cpp
+from support import INGOT, ROOT, ingot, llama_cpp, llama_cpp_says
 
 CHAT = ROOT / "bench" / "chat.txt"
 TOKENS = 1024  # eight sequences, of which the last is held out
@@ -62,7 +62,7 @@ def test_llama_cpp_finds_the_file_better_than_its_own_of_that_size(folder, tmp_p
             "-t",
             1,
         ]
-        return llama_cpp("llama-perplexity", "-m", model, *words, "--chunks", 4, *options).stdout
+        return ["llama-perplexity", "-m", model, *words, "--chunks", 4, *options]
 
     text = CHAT.read_text()
     (tmp_path / "seen.txt").write_text(text[:3000])
@@ -73,9 +73,10 @@ def test_llama_cpp_finds_the_file_better_than_its_own_of_that_size(folder, tmp_p
     llama_cpp("llama-quantize", "--imatrix", imatrix, source, theirs, "q3_k_m", 1)
     calibrate(folder, ours, "--size", theirs.stat().st_size, corpus=tmp_path / "seen.txt", tokens=2048)
     assert ours.stat().st_size <= theirs.stat().st_size
-    perplexity(source)
+    llama_cpp(*perplexity(source))
     kls = [
-        re.search(r"Mean\s+KLD:\s+(\S+)", perplexity(path, "--kl-divergence"))[1] for path in (ours, theirs)
+        llama_cpp_says(r"Mean\s+KLD:\s+(\S+) ", *perplexity(path, "--kl-divergence"))
+        for path in (ours, theirs)
     ]
     assert float(kls[0]) < 0.75 * float(kls[1])
 

@@ -24,7 +24,7 @@ from convert_support import (
     tensor_values,
 )
 from mock_hub import Hub
-from support import ingot, llama_cpp, tool
+from support import ingot, llama_cpp, llama_cpp_says, tool
 
 
 @pytest.fixture(scope="module")
@@ -73,8 +73,8 @@ def test_a_tied_matrix_is_stored_once_under_either_name(tmp_path):
 def test_llama_cpp_runs_the_result(model, tmp_path):
     out = convert(model, tmp_path / "m.gguf", "Q4_K_M")
     assert "start_header_id" in metadata(out)["tokenizer.chat_template"]
-    result = llama_cpp("llama-completion", "-m", out, "-p", "hello", "-n", 2, "-no-cnv", "-c", 64, "-t", 1)
-    assert result.stdout.strip().startswith("hello")
+    flags = ["-m", out, "-p", "hello", "-n", 2, "-no-cnv", "-c", 64, "-t", 1]
+    assert llama_cpp_says(r"\A\s*(hello)", "llama-completion", *flags)
 
 
 def test_sampling_defaults(tmp_path):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import tiny
 from convert_support import make_model
-from serving import CHAT, COMPLETIONS, HELLO, Server, wait_until
-from support import hub_folder, ingot, llama_cpp
+from serving import CHAT, COMPLETIONS, HELLO, Server
+from support import hub_folder, ingot, llama_cpp_says
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 MINILM, MARCO = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -177,13 +177,8 @@ def test_a_cross_encoder_matches_transformers(server, models, root):
 
 def llama_cpp_result(path, text):
     flags = ["--embd-normalize", -1, "--embd-output-format", "array", "-t", 1, "-c", 256, "--no-warmup"]
-
-    def whole_output():  # on a busy machine it can exit before its logging thread has printed everything
-        output = llama_cpp("llama-embedding", "-m", path, "-p", text, *flags).stdout
-        return output.rstrip().endswith("]]") and output
-
     # Not JSON: a classifier's score is followed by stray values, which can be NaN.
-    values = wait_until(whole_output, "llama-embedding's output").strip("[] \n")
+    values = llama_cpp_says(r"\[\[([^][]+)\]\]", "llama-embedding", "-m", path, "-p", text, *flags)
     return np.array([float(value) for value in values.split(",")])
 
 

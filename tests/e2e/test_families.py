@@ -2,14 +2,13 @@
 
 import functools
 import json
-import re
 import shutil
 
 import numpy as np
 import pytest
 import tiny
 from convert_support import convert, edit_json
-from support import GPT2, SMOLLM2, hub_folder, ingot, llama_cpp, outside_data
+from support import GPT2, SMOLLM2, hub_folder, ingot, llama_cpp, llama_cpp_says, outside_data
 
 TOLERANCE = 1e-3
 # No repeats: they drive GPT-2's logits past 300, where transformers' f32 is itself 2e-3 from its f64.
@@ -140,10 +139,8 @@ def test_llama_cpp_measures_our_perplexity(quantized, tmp_path):
     size, chunks = 256, 3
     text = tmp_path / "text.txt"
     text.write_text(outside_data("text", "wikitext-2-valid.txt").read_text()[:8000])
-    log = llama_cpp(
-        "llama-perplexity", "-m", quantized, "-f", text, "-c", size, "-b", size, "--chunks", chunks
-    )
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", log.stderr + log.stdout)[1])
+    flags = ["-m", quantized, "-f", text, "-c", size, "-b", size, "--chunks", chunks]
+    theirs = float(llama_cpp_says(r"Final estimate: PPL = ([\d.]+) ", "llama-perplexity", *flags))
 
     tokens, losses = token_ids(quantized, text.read_text(), "--plain"), []
     for chunk in np.array(tokens[: size * chunks]).reshape(chunks, size):
