@@ -19,7 +19,7 @@ static uint64_t seed = 1;
 
 #define FOR_EACH_VECTOR_TIER(tier)                                                                           \
     for (isa id = ISA_C + 1; id < ISA_COUNT; id++)                                                           \
-        for (const kernels *tier = isa_supported(id) ? kernels_for(id) : NULL; (tier); (tier) = NULL)
+        for (const kernels *(tier) = isa_supported(id) ? kernels_for(id) : NULL; (tier); (tier) = NULL)
 
 static void assert_same(const void *got, const void *expected, size_t size, isa tier, const char *what) {
     if (memcmp(got, expected, size) != 0)
