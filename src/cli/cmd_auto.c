@@ -152,9 +152,7 @@ static bool prepare(session *s, const char *model_name, error *err) {
         !source_locate(&s->origin, model_name, NULL, &s->mem, err) ||
         !check_not_the_source(args->output, s->origin.path, err))
         return false;
-    /* The teacher is exact only on the CPU, but a GPU that was asked for is used for it too. */
-    reference_options how = {.device = args->backend.gpu_layers < 0 ? DEVICE_CPU : args->backend.device,
-                             .threads = args->backend.threads};
+    reference_options how = {.threads = args->backend.threads};
     reference *ref = reference_open(&s->origin, &how, err);
     if (!ref)
         return false;

@@ -34,8 +34,6 @@ static const option options[] = {
      AT(request.limits.vocabulary), .min = 1, .max = INT32_MAX},
     {"--max-memory", "SIZE", "hold at most this much of the weights at once (default: what is free)",
      OPTION_SIZE, AT(reference.max_memory)},
-    {"--device -dev", DEVICE_NAMES, "only the CPU is exact, so auto keeps a GPU to writing the corpus",
-     OPTION_CHOICE, AT(reference.device)},
     {"-t --threads", "N", "CPU threads (default: one a physical core)", OPTION_INT, AT(reference.threads),
      .max = 1024},
     {"--json", NULL, "print the result as JSON", OPTION_FLAG, AT(json)},

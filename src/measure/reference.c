@@ -97,8 +97,9 @@ bool reference_identify(const reference *ref, digest *out, error *err) {
 }
 
 backend *reference_start(const reference *ref, int context, size_t count, error *err) {
+    /* Only the CPU multiplies in f32. */
     backend_options options = {
-        .device = ref->options.device, .threads = ref->options.threads, .cache = CACHE_F32, .exact = true};
+        .device = DEVICE_CPU, .threads = ref->options.threads, .cache = CACHE_F32, .exact = true};
     passes_fit_options(context, count, &options);
     uint64_t weights = 0, limit = ref->options.max_memory;
     for (size_t i = 0; i < ref->model->file->tensor_count; i++)

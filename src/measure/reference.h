@@ -8,7 +8,6 @@
 #include "text/tokenizer/tokenizer.h"
 
 typedef struct reference_options {
-    device device;
     int threads;         /* 0: all */
     uint64_t max_memory; /* weights past this are read a few layers at a time; 0: what is free */
 } reference_options;

@@ -119,6 +119,7 @@ static bool read_request(const json_t *body, api_request *out, problem *why) {
            conversation_read_format(json_member(body, "output_format"), "output_format", out, why) &&
            conversation_read_format(json_member(json_member(body, "output_config"), "format"),
                                     "output_config.format", out, why) &&
+           conversation_read_constraint(body, out, why) &&
            field_limit(body, "max_tokens", 0, &out->settings.max_tokens, why);
 }
 

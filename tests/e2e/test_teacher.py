@@ -134,7 +134,7 @@ def test_the_plan_holds_the_corpus_as_its_tokenizer_reads_it(run, home, tmp_path
 
 def test_a_source_that_does_not_fit_gives_the_same_file(run, home, tmp_path):
     options = "--tokens", 1500, "--length", 70  # written by the model, in more passages than run at once
-    run("teacher", home / "model", *options, "--device", "cpu", "-o", tmp_path / "whole")
+    run("teacher", home / "model", *options, "-o", tmp_path / "whole")
     result = run("teacher", home / "model", *options, "--max-memory", "1", "-o", tmp_path / "staged")
     assert "in 2 stages" in result.stderr
     assert (tmp_path / "whole").read_bytes() == (tmp_path / "staged").read_bytes()

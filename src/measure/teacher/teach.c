@@ -29,14 +29,10 @@ static bool begin(teacher_writer *w, const reference *ref, const digest *source,
 
 bool teacher_make(const reference *ref, const digest *source, const teacher_plan *plan,
                   const teacher_request *request, teacher_header *header, digest *identity, error *err) {
-    /* Only the CPU multiplies in f32, so a GPU has to be asked for. */
-    reference exact = *ref;
-    if (exact.options.device == DEVICE_AUTO)
-        exact.options.device = DEVICE_CPU;
     teacher_writer w;
     arena mem = {0};
     backend *runner = teacher_reserve(&w, request->path, plan, request->limits, err)
-                          ? reference_start(&exact, teacher_plan_context(plan), plan->count, err)
+                          ? reference_start(ref, teacher_plan_context(plan), plan->count, err)
                           : NULL;
     bool ok = runner && begin(&w, ref, source, plan, runner, err) &&
               passes_score(runner, plan->passages, plan->count, "running the source", store_rows, &w, err);

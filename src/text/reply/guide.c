@@ -13,6 +13,8 @@
  * one needs about a hundredth of the latter. */
 #define BURST_SECONDS 1.0
 #define SECONDS_A_TOKEN 0.005
+/* A request's choices share that time, but each needs some to build its own automaton. */
+#define MOST_SHARES 8
 
 struct reply_guide {
     reply_plan *plan;
@@ -68,7 +70,8 @@ static double thread_seconds(void) {
 }
 
 static bool charge_since(reply_guide *guide, double start, error *err) {
-    guide->seconds_left -= thread_seconds() - start;
+    int choices = atomic_load(&guide->plan->references) - 1;
+    guide->seconds_left -= (thread_seconds() - start) * MAX(MIN(choices, MOST_SHARES), 1);
     return guide->seconds_left > 0 ||
            fail_as(err, ERROR_USAGE,
                    "the grammar takes too long to follow; make its alternatives differ sooner");

@@ -94,7 +94,7 @@ static piece answer_text(rule_writer *w, const reply_plan *plan, const reply_opt
     piece text;
     if (options->answer.kind != CONSTRAINT_NONE)
         text = constrained_text(w, &options->answer);
-    else if (has_lead || !options->tools || (w->syntax->starts_answer && !plan->calls))
+    else if (!options->tools || (w->syntax->starts_answer && (has_lead || !plan->calls)))
         text = pattern(w, ANY_TEXT);
     else if (w->syntax->starts_answer)
         text = text_not_starting_with(w, &w->syntax->open);
