@@ -33,6 +33,7 @@ typedef struct backend_options {
     int max_outputs;       /* in one batch; 0: likewise */
     int64_t cache_tokens;  /* the pool's size; 0: what fits in memory. Pages cost host memory once touched. */
     bool cache_is_a_guess; /* from the host's memory, so a GPU with less room may size the pool itself */
+    int states;            /* how many to hold, if the program needs them; 0: a few. Likewise lazy. */
     bool exact;            /* a GPU too keeps the same-bits rule, at some cost in speed */
     int gpu_layers;        /* 0: as many as fit; negative: none */
     bool cpu_moe;          /* routed experts stay on the CPU */
@@ -45,6 +46,10 @@ typedef struct segment {
     /* pages[p / PAGE_TOKENS] holds position p, for each p below position + rows. A page that is written must
      * be this segment's alone. What a page holds past the sequence's end never affects a result. */
     const int32_t *pages;
+    /* If the backend has states: the one that holds what the sequence keeps outside pages (recurrent layers,
+     * sliding windows) after exactly `position` tokens. The run advances it, and it must be this segment's
+     * alone. At position 0 its contents do not matter. */
+    int state;
 } segment;
 
 /* Sees the f32 input of every matmul, for calibration: `rows` rows of weight->dims[0] values. */
@@ -105,6 +110,15 @@ typedef struct backend_calls {
     /* A page as page_bytes opaque bytes, which any backend with the same profile can take back. */
     bool (*read_page)(backend *self, int page, void *bytes, error *err);
     bool (*write_page)(backend *self, int page, const void *bytes, error *err);
+    /* The same three for a state. NULL if state_count is 0. */
+    bool (*copy_state)(backend *self, int to, int from, error *err);
+    bool (*read_state)(backend *self, int state, void *bytes, error *err);
+    bool (*write_state)(backend *self, int state, const void *bytes, error *err);
+    /* NULL, or a run in two halves for a backend that works on several batches at once. `submit` has read all
+     * of the batch when it returns; `collect` waits for the oldest one. Other calls take effect after the
+     * batches submitted before them. */
+    bool (*submit)(backend *self, const batch *work, error *err);
+    bool (*collect)(backend *self, batch_result *result, error *err);
     bool (*measure_ceilings)(backend *self, ceilings *out, error *err); /* may be NULL */
     void (*destroy)(backend *self);
 } backend_calls;
@@ -114,6 +128,12 @@ struct backend {
     int context, max_rows, max_outputs;
     int page_count;
     size_t page_bytes;
+    int state_count; /* 0 if pages hold everything */
+    size_t state_bytes;
+    /* A sequence may go on from up to this many positions before the end of its last segment, with the same
+     * state. 0 with recurrent layers, which cannot be wound back. */
+    int state_rewind;
+    int depth; /* with `submit`: the batches that may be in flight */
     size_t weight_bytes;
     size_t device_bytes; /* that it holds on a GPU */
     /* The backend's part of the numerical profile: with equal weights and equal text here, the same tokens

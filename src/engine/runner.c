@@ -53,7 +53,7 @@ static batch gather(runner *r, const sequence *list) {
             r->draws[work.output_count] = sampling_draw(&request->sampling, seq->counts.generated);
             r->outputs[work.output_count++] = work.rows + position - start;
         }
-        r->segments[work.segment_count++] = (segment){seq->rows, start, seq->table.pages};
+        r->segments[work.segment_count++] = (segment){seq->rows, start, seq->table.pages, 0};
         memcpy(r->tokens + work.rows, seq->tokens + start, (size_t)seq->rows * sizeof *r->tokens);
         work.rows += seq->rows;
     }

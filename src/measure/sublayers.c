@@ -267,7 +267,7 @@ float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) 
         if (work->inputs[i])
             last = &run->weights[run->sublayer->inputs[i].first];
     batch b = {
-        .segments = &(segment){work->rows, 0, run->counting},
+        .segments = &(segment){work->rows, 0, run->counting, 0},
         .segment_count = 1,
         .rows = work->rows,
         .tokens = work->tokens,

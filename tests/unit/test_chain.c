@@ -55,12 +55,12 @@ static void a_chain_runs_and_moves_pages_as_one_backend(void **state) {
     require(chained && page);
     assert_int_equal(chained->max_rows, ROWS);
     assert_int_equal(chained->page_bytes, alone->page_bytes);
-    last_logits(chained, (segment){ROWS - 1, 0, (int32_t[]){0, 1}}, tokens);
+    last_logits(chained, (segment){ROWS - 1, 0, (int32_t[]){0, 1}, 0}, tokens);
     assert_ok(chained->calls->read_page(chained, 0, page, &err), &err);
     assert_ok(chained->calls->write_page(chained, 3, page, &err), &err);
     assert_ok(chained->calls->copy_page(chained, 2, 1, &err), &err);
-    const float *got = last_logits(chained, (segment){1, ROWS - 1, (int32_t[]){3, 2}}, tokens);
-    const float *wanted = last_logits(alone, (segment){ROWS, 0, (int32_t[]){0, 1}}, tokens);
+    const float *got = last_logits(chained, (segment){1, ROWS - 1, (int32_t[]){3, 2}, 0}, tokens);
+    const float *wanted = last_logits(alone, (segment){ROWS, 0, (int32_t[]){0, 1}, 0}, tokens);
     assert_memory_equal(got, wanted, VOCABULARY * sizeof *got);
     backend_destroy(alone);
     backend_destroy(chained);

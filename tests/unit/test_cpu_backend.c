@@ -43,7 +43,7 @@ static void advance(backend *self, int done[SEQUENCES], const int counts[SEQUENC
     batch work = {.segments = parts, .tokens = tokens, .outputs = outputs};
     for (int s = 0; s < SEQUENCES; s++) {
         if (counts[s])
-            parts[work.segment_count++] = (segment){counts[s], done[s], pages[s]};
+            parts[work.segment_count++] = (segment){counts[s], done[s], pages[s], 0};
         for (int i = 0; i < counts[s]; i++, work.rows++) {
             tokens[work.rows] = (int32_t)(mix64(s * LENGTH + done[s] + i) % VOCABULARY);
             outputs[work.output_count++] = work.rows;
@@ -128,7 +128,7 @@ static void a_bad_batch_is_refused(void **state) {
         start(random_program(&mem, &seed, &(program_recipe){TYPE_F32, 8, 8, VOCABULARY, 1, 1, 1, 8, 0, 0}),
               CACHE_F16, 1);
     int32_t token = VOCABULARY, page = 0;
-    segment part = {1, 0, &page};
+    segment part = {1, 0, &page, 0};
     batch work = {.segments = &part, .segment_count = 1, .rows = 1, .tokens = &token};
     batch_result result;
     error err;

@@ -89,7 +89,7 @@ static batch *next_batch(runner *r, const int counts[SEQUENCES], int stride) {
     *work = (batch){.segments = r->segments, .tokens = r->tokens, .stream = r->stream, .outputs = r->outputs};
     for (int s = 0; s < SEQUENCES; s++) {
         if (counts[s])
-            r->segments[work->segment_count++] = (segment){counts[s], r->lengths[s], r->pages[s]};
+            r->segments[work->segment_count++] = (segment){counts[s], r->lengths[s], r->pages[s], 0};
         for (int i = 0; i < counts[s]; i++, work->rows++) {
             uint64_t seed = mix64((uint64_t)s * CONTEXT + r->lengths[s]++);
             r->tokens[work->rows] = (int32_t)(seed % (uint64_t)MAX(r->built.prog.vocabulary, 1));

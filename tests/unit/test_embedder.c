@@ -163,7 +163,7 @@ static void refusals_leave_it_usable(void **state) {
                  "cancelled");
     assert_int_equal(embedder_get_stats(r.embedder).steps, 1);
     batch rest = {
-        .segments = &(segment){1, 1, &(int32_t){0}}, .segment_count = 1, .rows = 1, .tokens = tokens};
+        .segments = &(segment){1, 1, &(int32_t){0}, 0}, .segment_count = 1, .rows = 1, .tokens = tokens};
     assert_fails(r.device->calls->run(r.device, &rest, &(batch_result){0}, &err), &err,
                  "takes a sequence whole");
     assert_ok(embedder_run(r.embedder, inputs, INPUTS, out, endless, &err), &err);

@@ -118,7 +118,7 @@ static void run_experts_on_cpu(pass *p) {
     cuda_backend *self = p->self;
     size_t bytes = (size_t)p->rows * self->prog->width * sizeof(float);
     batch work = {
-        .segments = &(segment){p->rows, 0, pages},
+        .segments = &(segment){p->rows, 0, pages, 0},
         .segment_count = 1,
         .rows = p->rows,
         .stream = self->host_rows,
