@@ -5,16 +5,33 @@
 #include "backend/program.h"
 
 enum {
-    PAGE_TOKENS = 64, /* positions in one cache page, for every layer */
+    PAGE_TOKENS = 64,  /* positions in one cache page, for every layer */
+    RING_REWIND = 64,  /* the state_rewind of a backend whose states hold only windows */
+    PLACE_AXES = 3,    /* time, height and width */
+    DRAW_DAMAGED = -1, /* drawn instead of a token from logits that are NaN */
 };
 
 typedef enum cache_type {
     CACHE_F16,
     CACHE_Q8_0,
     CACHE_F32, /* with f32 weights, the exact reference */
+    /* A head's keys and values, padded with zeros to a multiple of 32, are rotated and then rounded, 32 at a
+     * time. The rotation is Sylvester's Hadamard matrix over sqrt(32): for d = 1, 2, 4, 8, 16, each pair
+     * (x[i], x[i + d]) with i & d == 0 becomes its sum and its difference; then all are scaled. It is its own
+     * inverse: queries are rotated before attention, and results after it. The scale is f16(e / -8), where e
+     * is the first value of the largest magnitude, and a code is x / scale rounded to the nearest, within -8
+     * to 7. */
+    CACHE_Q4_0,
 } cache_type;
 
-#define CACHE_TYPE_NAMES "f16|q8_0|f32"
+#define CACHE_TYPE_NAMES "f16|q8_0|f32|q4_0"
+
+/* The tensor type of the same name and size. */
+static inline tensor_type cache_tensor_type(cache_type type) {
+    static const tensor_type types[] = {
+        [CACHE_F16] = TYPE_F16, [CACHE_Q8_0] = TYPE_Q8_0, [CACHE_F32] = TYPE_F32, [CACHE_Q4_0] = TYPE_Q4_0};
+    return types[type];
+}
 
 typedef enum device {
     DEVICE_AUTO,
@@ -72,9 +89,15 @@ typedef struct batch {
     const segment *segments;
     int segment_count;
     int rows;
-    const int32_t *tokens;  /* one a row, each below the vocabulary size */
-    const float *stream;    /* instead, for a program without the embedding: rows x width */
-    const uint8_t *types;   /* of the tokens, for an embedding that has them; NULL if all are 0 */
+    const int32_t *tokens; /* one a row, each below the vocabulary size */
+    const float *stream;   /* instead, for a program without the embedding: rows x width */
+    const uint8_t *types;  /* of the tokens, for an embedding that has them; NULL if all are 0 */
+    /* NULL, or one a row: NULL for a plain token, or else what stands in for the token's embedding, such as a
+     * piece of an image: `width` values, then `width` more for each of the program's `given_extras`. The
+     * row's token must still be valid. */
+    const float *const *given;
+    /* NULL, or rows x PLACE_AXES: what a rope turns by, instead of the row's position on every axis. */
+    const int32_t *places;
     const int32_t *outputs; /* the rows whose logits are wanted, ascending */
     int output_count;
     /* NULL, or one an output. The result then has `drawn`, and a device may save the copy of `logits`.
@@ -91,7 +114,7 @@ typedef struct batch {
 /* Valid until the next run. The caller may overwrite the logits. */
 typedef struct batch_result {
     float *logits;        /* output_count x vocabulary */
-    const int32_t *drawn; /* output_count */
+    const int32_t *drawn; /* output_count; each a token or DRAW_DAMAGED */
     const float *hidden;  /* output_count x width: the final norm's output, if wanted */
     const float *stream;  /* for a program without the head: rows x width */
 } batch_result;
@@ -127,11 +150,11 @@ struct backend {
     const backend_calls *calls;
     int context, max_rows, max_outputs;
     int page_count;
-    size_t page_bytes;
-    int state_count; /* 0 if pages hold everything */
+    size_t page_bytes; /* 0 if states hold everything; pages are then only numbers */
+    int state_count;   /* 0 if pages hold everything */
     size_t state_bytes;
-    /* A sequence may go on from up to this many positions before the end of its last segment, with the same
-     * state. 0 with recurrent layers, which cannot be wound back. */
+    /* A sequence may go on from up to this many positions before the furthest that it has reached, with the
+     * same state. 0 with recurrent layers, which cannot be wound back. */
     int state_rewind;
     int depth; /* with `submit`: the batches that may be in flight */
     size_t weight_bytes;
@@ -148,5 +171,13 @@ static inline void backend_destroy(backend *self) {
         self->calls->destroy(self);
 }
 
-/* Fails unless the batch keeps to the backend's limits and names only tokens and pages that exist. */
+/* A layer with a sliding window keeps its keys and values in the state, as a ring of this many pages: page p
+ * of the sequence is number p % ring_pages(). That leaves room to rewind, and to write a whole page. 0 if the
+ * layer uses the pool's pages, because it has no window or the ring would hold the whole context. */
+static inline int ring_pages(const program *prog, const attention_op *spec, int context) {
+    int pages = (spec->window - 1) / PAGE_TOKENS + 2 + RING_REWIND / PAGE_TOKENS;
+    return spec->window && !prog->bidirectional && pages <= (context - 1) / PAGE_TOKENS ? pages : 0;
+}
+
+/* Fails unless the batch keeps to the backend's limits and names only tokens, pages and states that exist. */
 bool batch_check(const backend *self, const program *prog, const batch *work, error *err);
