@@ -88,6 +88,7 @@ static bool start_device(calibration *c, const importance_options *options, erro
     backend_options settings = options->backend;
     settings.context = c->chunk_size;
     settings.cache_tokens = ROUND_UP(c->chunk_size, PAGE_TOKENS);
+    settings.states = 1;
     settings.exact = true;
     if (options->with_output)
         settings.max_outputs = OUTPUT_ROWS;

@@ -10,7 +10,7 @@ enum {
     MOST_OUTPUTS = 128,
 };
 
-/* A batch being filled. Each lane owns a fixed range of pages. */
+/* A batch being filled. Each lane owns a fixed range of pages, and the state of its number. */
 typedef struct packer {
     backend *runner;
     int lanes, lane_pages;
@@ -23,13 +23,16 @@ typedef struct packer {
 void passes_fit_options(int context, size_t count, backend_options *options) {
     int64_t each = ROUND_UP((int64_t)context, PAGE_TOKENS);
     options->context = context;
-    options->cache_tokens = each * MAX(MIN((int64_t)MIN(count, MOST_LANES), POOL_TOKENS / each), 1);
+    options->states = (int)MAX(MIN((int64_t)MIN(count, MOST_LANES), POOL_TOKENS / each), 1);
+    options->cache_tokens = each * options->states;
     options->max_outputs = MOST_OUTPUTS;
 }
 
 static bool packer_open(packer *p, backend *runner, error *err) {
     *p = (packer){.runner = runner, .lane_pages = CEIL_DIV(runner->context, PAGE_TOKENS)};
     p->lanes = MIN(MIN(runner->page_count / p->lane_pages, runner->max_outputs), MOST_LANES);
+    if (runner->state_count)
+        p->lanes = MIN(p->lanes, runner->state_count);
     p->pages = ARENA_NEW(&p->mem, int32_t, (size_t)runner->page_count);
     p->tokens = ARENA_NEW(&p->mem, int32_t, (size_t)runner->max_rows);
     p->outputs = ARENA_NEW(&p->mem, int32_t, (size_t)runner->max_outputs);
@@ -60,8 +63,10 @@ static int add_rows(packer *p, int lane, const passage *text, int from, int end)
         p->tokens[work->rows++] = text->tokens[at];
     }
     if (at > from)
-        p->segments[work->segment_count++] =
-            (segment){.rows = at - from, .position = from, .pages = p->pages + (size_t)lane * p->lane_pages};
+        p->segments[work->segment_count++] = (segment){.rows = at - from,
+                                                       .position = from,
+                                                       .pages = p->pages + (size_t)lane * p->lane_pages,
+                                                       .state = lane};
     return at - from;
 }
 

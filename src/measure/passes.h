@@ -10,7 +10,7 @@ typedef struct passage {
     int length, prompt;
 } passage;
 
-/* Sets the context, pool and outputs for `count` passages of up to `context` tokens. */
+/* Sets the context, pool, states and outputs for `count` passages of up to `context` tokens. */
 void passes_fit_options(int context, size_t count, backend_options *options);
 
 /* Some consecutive prediction points. */

@@ -24,6 +24,7 @@ static int pages_each(const workload *load) {
 void workload_fit_options(const workload *load, backend_options *options) {
     options->context = MAX(options->context, load->depth + load->tokens);
     options->cache_tokens = MAX(options->cache_tokens, (int64_t)load->users * pages_each(load) * PAGE_TOKENS);
+    options->states = MAX(options->states, load->users);
     options->max_outputs = MAX(options->max_outputs, load->users);
 }
 
@@ -37,8 +38,10 @@ static bool step(trial *t, int users, int position, int rows, bool wants_token, 
                   .output_count = wants_token ? users : 0,
                   .draws = t->greedy};
     for (int user = 0; user < users; user++) {
-        t->segments[user] =
-            (segment){.rows = rows, .position = position, .pages = t->pages + (size_t)user * t->pages_each};
+        t->segments[user] = (segment){.rows = rows,
+                                      .position = position,
+                                      .pages = t->pages + (size_t)user * t->pages_each,
+                                      .state = user};
         t->outputs[user] = (user + 1) * rows - 1;
     }
     for (int row = 0; row < MIN(work.rows, t->runner->max_rows); row++)
@@ -66,13 +69,15 @@ static bool run_once(trial *t, int tokens, error *err) {
     return true;
 }
 
-/* Every page starts as a copy of one real one: as slow to read as a real prompt's, and far quicker to make.
- */
+/* Every page and state starts as a copy of one real one: as slow to read as a real prompt's, and far quicker
+ * to make. */
 static bool warm_up(trial *t, error *err) {
     const workload *load = t->load;
     bool ok = prefill(t, 0, MIN(PAGE_TOKENS, load->depth + load->tokens), err);
     for (int page = 1; ok && page < load->users * t->pages_each; page++)
         ok = t->runner->calls->copy_page(t->runner, page, 0, err);
+    for (int user = 1; ok && t->runner->state_count && user < load->users; user++)
+        ok = t->runner->calls->copy_state(t->runner, user, 0, err);
     return ok && run_once(t, MIN(load->tokens, load->is_decode ? 4 : t->runner->max_rows), err);
 }
 
@@ -119,6 +124,8 @@ bool speed_measure(const model *m, backend *runner, const workload *load, int ru
     bool ok = (t.pages && t.tokens && t.outputs && t.segments && t.greedy) || fail_memory(err);
     if (ok && pages > (size_t)runner->page_count)
         ok = fail(err, "the workload needs %zu cache pages, but there are %d", pages, runner->page_count);
+    if (ok && runner->state_count && load->users > runner->state_count)
+        ok = fail(err, "the workload needs %d states, but there are %d", load->users, runner->state_count);
     for (size_t i = 0; ok && i < pages; i++)
         t.pages[i] = (int32_t)i;
     ok = ok && warm_up(&t, err) && time_runs(&t, runs, out, err);

@@ -22,7 +22,7 @@ typedef struct speed {
     double operations, bytes;
 } speed;
 
-/* Raises the options' context, pool and outputs to what the workload needs. */
+/* Raises the options' context, pool, states and outputs to what the workload needs. */
 void workload_fit_options(const workload *load, backend_options *options);
 
 /* A short warm-up, then `runs` timed runs. A decode step includes picking the most likely token. */

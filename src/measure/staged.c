@@ -14,8 +14,9 @@ enum {
 
 typedef struct stage {
     const program *prog;
-    uint8_t *pages; /* its share of the cache, while it is not loaded */
-    size_t page_bytes;
+    /* Its share of the cache and of the states, while it is not loaded. */
+    uint8_t *pages, *states;
+    size_t page_bytes, state_bytes;
 } stage;
 
 typedef struct staged {
@@ -31,9 +32,23 @@ static bool load(staged *self, stage *s, error *err) {
     self->loaded = cpu_backend_create(s->prog, &self->options, err);
     if (self->loaded && !s->pages) {
         s->page_bytes = self->loaded->page_bytes;
+        s->state_bytes = self->loaded->state_count ? self->loaded->state_bytes : 0;
         s->pages = system_alloc_pages(s->page_bytes * (size_t)self->base.page_count, false);
+        s->states = system_alloc_pages(s->state_bytes * (size_t)self->base.state_count, false);
     }
-    return self->loaded && (s->pages || fail_memory(err));
+    return self->loaded && ((s->pages && s->states) || fail_memory(err));
+}
+
+/* Restores the states that the batch goes on from, or saves those that it advanced. */
+static bool move_states(backend *runner, const stage *s, const batch *work, bool save, error *err) {
+    for (int i = 0; s->state_bytes && i < work->segment_count; i++) {
+        const segment *part = &work->segments[i];
+        uint8_t *kept = s->states + (size_t)part->state * s->state_bytes;
+        if (!(save ? runner->calls->read_state(runner, part->state, kept, err)
+                   : !part->position || runner->calls->write_state(runner, part->state, kept, err)))
+            return false;
+    }
+    return true;
 }
 
 /* Restores the pages that the batch reads, or saves those that it wrote. */
@@ -60,8 +75,9 @@ static bool run(backend *base, const batch *work, batch_result *result, error *e
         if (report_cancelled())
             return fail_as(err, ERROR_CANCELLED, "interrupted");
         if (!load(self, s, err) || !move_pages(self->loaded, s, work, false, err) ||
+            !move_states(self->loaded, s, work, false, err) ||
             !self->loaded->calls->run(self->loaded, &next, result, err) ||
-            !move_pages(self->loaded, s, work, true, err))
+            !move_pages(self->loaded, s, work, true, err) || !move_states(self->loaded, s, work, true, err))
             return false;
         if (!s->prog->has_head)
             memcpy(self->stream, result->stream, (size_t)work->rows * (size_t)s->prog->width * sizeof(float));
@@ -72,8 +88,10 @@ static bool run(backend *base, const batch *work, batch_result *result, error *e
 static void destroy(backend *base) {
     staged *self = (staged *)base;
     backend_destroy(self->loaded);
-    for (stage *s = self->stages.items; s < self->stages.items + self->stages.count; s++)
+    for (stage *s = self->stages.items; s < self->stages.items + self->stages.count; s++) {
         system_free_pages(s->pages, s->page_bytes * (size_t)base->page_count);
+        system_free_pages(s->states, s->state_bytes * (size_t)base->state_count);
+    }
     free(self->stages.items);
     free(self->stream);
     free(self);
@@ -114,6 +132,7 @@ backend *staged_create(model *m, const backend_options *options, uint64_t weight
                            .max_rows = STAGED_ROWS,
                            .max_outputs = STAGED_ROWS,
                            .page_count = (int)CEIL_DIV(options->cache_tokens, PAGE_TOKENS),
+                           .state_count = options->states,
                            .same_bits = true};
     self->stream = calloc((size_t)STAGED_ROWS * (size_t)m->shape.width, sizeof(float));
     if ((self->stream || fail_memory(err)) && plan_stages(self, m, weight_bytes, err) &&

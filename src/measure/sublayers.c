@@ -240,7 +240,8 @@ static bool start(sublayer_run *run, error *err) {
                                .context = m->length,
                                .max_rows = m->length,
                                .max_outputs = m->length,
-                               .cache_tokens = m->length};
+                               .cache_tokens = m->length,
+                               .states = 1};
     run->device = cpu_backend_create(&run->prog, &options, err);
     return run->device != NULL;
 }
@@ -267,7 +268,7 @@ float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) 
         if (work->inputs[i])
             last = &run->weights[run->sublayer->inputs[i].first];
     batch b = {
-        .segments = &(segment){work->rows, 0, run->counting, 0},
+        .segments = &(segment){.rows = work->rows, .pages = run->counting},
         .segment_count = 1,
         .rows = work->rows,
         .tokens = work->tokens,
