@@ -1,4 +1,8 @@
 # The MPI module, libingot-mpi.so. Like the CUDA module, it is found in the build folder or in ../lib.
+if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/cluster/module/mpi.c)
+  set(INGOT_MPI OFF)
+  return()
+endif()
 if(NOT DEFINED INGOT_MPI)
   find_package(MPI QUIET COMPONENTS C)
 endif()
