@@ -16,6 +16,14 @@ typedef struct engine_options {
     bool no_prefix_cache;  /* never reuse a state */
     const char *cache_dir; /* where states outlive the process; NULL: nowhere */
     uint64_t cache_size;   /* the most bytes in that folder; 0: 10 GB */
+    uint64_t
+        snapshot_memory; /* bytes for snapshots of recurrent and window state; 0: a share of what is free */
+    bool no_lookup;      /* never draft tokens from the context */
+    int max_draft;       /* tokens in one draft; 0: 16 */
+    /* May be NULL. Called once, on the engine's thread, after a backend failure has failed the open requests.
+     */
+    void (*on_failure)(void *context, const error *why);
+    void *failure_context;
 } engine_options;
 
 /* What the engine runs. It owns none of it, and all of it must outlive the engine. */
@@ -23,7 +31,8 @@ typedef struct engine_model {
     backend *device;
     const tokenizer *tok;
     int vocabulary;
-    digest weights; /* their identity; needed only with a cache_dir */
+    int given_width; /* of a row of an image's embeddings; 0 if the model takes no images */
+    digest weights;  /* their identity; needed only with a cache_dir */
     /* The non-token inputs that shape this model's state. A request that lacks one of them, or that has
      * another, neither takes from the prefix cache nor adds to it. */
     const char *const *input_names;
@@ -67,6 +76,7 @@ typedef struct engine_stats {
     uint64_t steps, preemptions;
     uint64_t prompt_tokens, generated_tokens;
     uint64_t cached_tokens, disk_tokens; /* of the prompt tokens; those from disk are among the cached */
+    uint64_t drafted_tokens, accepted_tokens;
     double busy_seconds;
 } engine_stats;
 

@@ -1,6 +1,7 @@
 /* What a caller asks of the engine, and what it is told. */
 #pragma once
 
+#include "base/sha256.h"
 #include "format/tensor.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -33,7 +34,27 @@ typedef struct sampling {
 /* The model's general.sampling.* keys, where they are valid; otherwise temperature 1 and no filter. */
 sampling sampling_defaults(const metadata *meta);
 
-/* The engine copies all of it. */
+/* Makes an image's embeddings, if the engine finds that no cache has their state. */
+typedef struct image_source image_source;
+struct image_source {
+    /* On the engine's thread: does one slice of the work, and sets *rows once all of it is done. They are one
+     * `batch.given` row a token, and last until the last release. An error fails only the request. */
+    bool (*advance)(image_source *self, const float **rows, error *err);
+    /* From any thread. */
+    void (*retain)(image_source *self);
+    void (*release)(image_source *self);
+};
+
+/* prompt[start] and the height x width - 1 tokens after it stand for an image, row by row. If the first has
+ * the rope place p, the one at (y, x) has (p, p + y, p + x), and the text goes on at p + max(height, width).
+ */
+typedef struct image_span {
+    int start, height, width;
+    digest identity; /* of all that shapes the embeddings */
+    image_source *source;
+} image_span;
+
+/* The engine copies all of it, and retains the images' sources. */
 typedef struct engine_request {
     const int32_t *prompt;
     size_t prompt_size;
@@ -48,11 +69,12 @@ typedef struct engine_request {
     bool show_control; /* control tokens put their names in the text */
     /* Log probabilities are the model's own, before penalties, temperature and filters. */
     bool logprobs;
-    bool prompt_logprobs; /* one EVENT_PROMPT for each prompt token; nothing is taken from the cache */
-    int top_logprobs;     /* alternatives that go with each of those */
-    const char *salt;     /* or NULL; requests share cached state only if their salts are equal */
-    /* Everything but tokens that shapes the state, such as an image. Name, type, dims, size and data count.
-     */
+    bool prompt_logprobs;     /* one EVENT_PROMPT for each prompt token; nothing is taken from the cache */
+    int top_logprobs;         /* alternatives that go with each of those */
+    const char *salt;         /* or NULL; requests share cached state only if their salts are equal */
+    const image_span *images; /* in ascending order */
+    size_t image_count;
+    /* Whatever else shapes the state from its start. Name, type, dims, size and data count. */
     const tensor *inputs;
     size_t input_count;
 } engine_request;
@@ -78,8 +100,9 @@ typedef struct token_logprob {
 
 typedef struct token_counts {
     int prompt;
-    int cached;    /* of the prompt's, those that were not computed for this request */
-    int generated; /* so far */
+    int cached;            /* of the prompt's, those that were not computed for this request */
+    int generated;         /* so far */
+    int drafted, accepted; /* tokens that speculation proposed, and those of them that were right */
 } token_counts;
 
 typedef struct engine_event {
