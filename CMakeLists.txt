@@ -29,11 +29,11 @@ add_compile_definitions(_GNU_SOURCE _DARWIN_C_SOURCE INGOT_VERSION="${PROJECT_VE
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET libcurl libmicrohttpd jansson>=2.13 libcrypto libpcre2-8
-                  libutf8proc)
+                  libutf8proc libpng libjpeg)
 pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/(cli|backend/cuda/module)/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/src/(cli|backend/cuda/module|cluster/module)/[^/]*$")
 
 # A file's suffix names its instruction set. Only such files get vector flags, so the binary is portable.
 set(flags_avx2 -mavx2 -mfma -mf16c)
@@ -55,6 +55,7 @@ target_include_directories(ingot_core PUBLIC src include)
 target_link_libraries(ingot_core PUBLIC PkgConfig::DEPS Threads::Threads m ${CMAKE_DL_LIBS})
 
 include(cmake/cuda.cmake)
+include(cmake/mpi.cmake)
 
 # Each src/cli/cmd_NAME.c defines NAME_command; commands.inc lists them for main.c.
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
@@ -74,6 +75,9 @@ install(TARGETS ingot)
 add_custom_target(program DEPENDS ingot)
 if(INGOT_CUDA)
   add_dependencies(program ingot-cuda)
+endif()
+if(INGOT_MPI)
+  add_dependencies(program ingot-mpi)
 endif()
 
 if(INGOT_TESTS)

@@ -7,8 +7,9 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/ingot-dev
 
 BUILD_PACKAGES="gcc libc6-dev cmake ninja-build pkg-config ca-certificates libcurl4-openssl-dev
-    libmicrohttpd-dev libjansson-dev libssl-dev libpcre2-dev libutf8proc-dev libedit-dev libopenblas0"
-TEST_PACKAGES="libcmocka-dev python3 python3-venv openssl"
+    libmicrohttpd-dev libjansson-dev libssl-dev libpcre2-dev libutf8proc-dev libedit-dev libopenblas0
+    libpng-dev libjpeg-dev"
+TEST_PACKAGES="libcmocka-dev python3 python3-venv openssl libopenmpi-dev openmpi-bin iproute2"
 LINT_PACKAGES="clang-format clang-tidy"
 
 install_packages() {
