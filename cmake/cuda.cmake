@@ -1,4 +1,4 @@
-# The CUDA module, libingot-cuda.so. Programs find it in the build folder or, once installed, in ../lib.
+# The CUDA module, libingot-cuda.so. Programs find it in the build folder or, once installed, in ../lib/ingot.
 include(CheckLanguage)
 if(NOT DEFINED INGOT_CUDA)
   check_language(CUDA)
@@ -39,8 +39,3 @@ endif()
 target_compile_options(ingot-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 target_link_libraries(ingot-cuda PRIVATE ingot_core CUDA::cublas)
 target_link_options(ingot-cuda PRIVATE LINKER:--as-needed LINKER:--no-undefined)
-install(TARGETS ingot-cuda LIBRARY DESTINATION lib)
-
-set(CMAKE_BUILD_RPATH "${CMAKE_BINARY_DIR}")
-set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
-set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
