@@ -3,6 +3,7 @@
 
 #include <strings.h>
 
+#include "base/spelling.h"
 #include "base/util.h"
 
 typedef enum condition {
@@ -91,12 +92,21 @@ const mix *mix_find(const char *name, error *err) {
         if (strcasecmp(name, mixes[i].name) == 0)
             return &mixes[i];
     buffer known = {0};
-    for (size_t i = 0; i < COUNT_OF(mixes); i++)
+    suggestion near = {.typed = name};
+    for (size_t i = 0; i < COUNT_OF(mixes); i++) {
         buffer_printf(&known, "%s%s", i ? ", " : "", mixes[i].name);
+        suggestion_offer(&near, mixes[i].name);
+    }
+    if (near.best)
+        buffer_printf(&known, "; did you mean %s?", near.best);
     fail_as(err, ERROR_USAGE, "'%s' is not a quant that ingot writes; choose from %s", name,
             buffer_text(&known));
     buffer_free(&known);
     return NULL;
+}
+
+const mix *mix_at(size_t index) {
+    return index < COUNT_OF(mixes) ? &mixes[index] : NULL;
 }
 
 const mix *mix_default(uint64_t parameter_count) {

@@ -30,6 +30,8 @@ typedef struct mix {
 
 /* In any letter case. Failures are ERROR_USAGE. */
 const mix *mix_find(const char *name, error *err);
+/* Lists them: NULL past the last. */
+const mix *mix_at(size_t index);
 /* What to use when no quant is named. */
 const mix *mix_default(uint64_t parameter_count);
 
