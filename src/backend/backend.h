@@ -7,7 +7,6 @@
 enum {
     PAGE_TOKENS = 64,  /* positions in one cache page, for every layer */
     RING_REWIND = 64,  /* the state_rewind of a backend whose states hold only windows */
-    PLACE_AXES = 3,    /* time, height and width */
     DRAW_DAMAGED = -1, /* drawn instead of a token from logits that are NaN */
 };
 
@@ -75,6 +74,8 @@ typedef struct tap {
     void *context;
     /* May be NULL. The same for one row that goes to one of a tensor's experts. */
     void (*see_expert)(void *context, const tensor *weight, int expert, const float *input);
+    /* May be NULL. Sees where each row is routed, and what those experts read. */
+    void (*see_route)(void *context, int row, int rank, int expert, float share, const float *input);
 } tap;
 
 /* How to draw a token from one row of logits; backend/draw.h defines the result. */
@@ -93,10 +94,10 @@ typedef struct batch {
     const float *stream;   /* instead, for a program without the embedding: rows x width */
     const uint8_t *types;  /* of the tokens, for an embedding that has them; NULL if all are 0 */
     /* NULL, or one a row: NULL for a plain token, or else what stands in for the token's embedding, such as a
-     * piece of an image: `width` values, then `width` more for each of the program's `given_extras`. The
+     * piece of an image: `width` values for each of the program's `given_vectors`. The
      * row's token must still be valid. */
     const float *const *given;
-    /* NULL, or rows x PLACE_AXES: what a rope turns by, instead of the row's position on every axis. */
+    /* NULL, or rows x ROPE_AXES: what a rope turns by, instead of the row's position on every axis. */
     const int32_t *places;
     const int32_t *outputs; /* the rows whose logits are wanted, ascending */
     int output_count;
@@ -107,7 +108,8 @@ typedef struct batch {
     const tap *tap; /* or NULL */
     /* NULL, or a weight: once the tap has seen its input the run may end, and the result means nothing. */
     const tensor *tap_until;
-    /* Unless op_count is 0, only these ops run. For the CPU, with a program that is only layers. */
+    /* Unless op_count is 0, only these ops run. For the CPU, with a program that is only layers. The
+     * streams that go in and come out are as wide as the first and the last of them has it. */
     int first_op, op_count;
 } batch;
 

@@ -1,4 +1,5 @@
-/* A model as a flat list of coarse ops. Ops read and write slots: f32 matrices with one row a batch row. */
+/* A model as a flat list of coarse ops. Ops read and write slots: f32 matrices with one row a batch row.
+ * A slot keeps its values until an op writes it, and several ops may read them. */
 #pragma once
 
 #include "format/tensor.h"
@@ -8,6 +9,8 @@ typedef enum slot {
     SLOT_NORMED,
     SLOT_QKV,
     SLOT_MIXED,
+    SLOT_BRANCH, /* a sublayer's result, on its way to a norm */
+    SLOT_SIDE,   /* inputs for every layer, which a program makes from the tokens before its first one */
     SLOT_LOGITS,
     SLOT_COUNT,
 } slot;
@@ -23,14 +26,23 @@ typedef struct norm {
     const float *weight, *bias; /* bias may be NULL */
     float epsilon;
     bool centered;
+    int group; /* OP_NORM only. If not 0, each run of this many values is normed alone, by the same weight. */
 } norm;
 
-/* Turns pair i of a head by the f32 angle position * frequencies[i], and scales it. */
+enum {
+    ROPE_AXES = 3, /* time, height, width */
+};
+
+/* Turns pair i of a head by the f32 angle position * frequencies[i], and scales it. Values from 2 * pairs on
+ * stay as they are. */
 typedef struct rope {
     int pairs;
     bool halves; /* pair i is (i, i + pairs) rather than (2i, 2i + 1) */
     const float *frequencies;
     float scale;
+    /* NULL, or one a pair, below ROPE_AXES. If the batch gives its rows coordinates, pair i takes the one on
+     * axes[i] for the position. */
+    const uint8_t *axes;
 } rope;
 
 typedef enum activation {
@@ -39,17 +51,20 @@ typedef enum activation {
     ACTIVATION_GELU_ERF,
 } activation;
 
-/* out = tokens[token] + positions[position] + types[token type] */
+/* out = tokens[token] * scale + positions[position] + types[token type]. It may come anywhere before OP_PICK,
+ * also in a program that starts from a stream. Into SLOT_STREAM, a row for which the batch gives vectors (a
+ * piece of an image) takes the first of them instead, unscaled. */
 typedef struct embed_op {
     const tensor *tokens;
     const tensor *positions, *types; /* or NULL */
+    float scale;                     /* 0 stands for 1 */
 } embed_op;
 
 enum {
-    MATMUL_MAX_PARTS = 3,
+    MATMUL_MAX_PARTS = 4,
 };
 
-/* out = the parts applied to `in`, side by side. */
+/* out = the parts applied to `in`, side by side. Two of them may be the same tensor. */
 typedef struct matmul_op {
     linear parts[MATMUL_MAX_PARTS];
     int part_count;
@@ -57,19 +72,54 @@ typedef struct matmul_op {
 
 /* `in` is queries, keys and values side by side, and may be overwritten. Queries and keys are normed a head
  * at a time and turned; keys and values go to the cache; each query then attends to the cache, causally
- * unless the program is `bidirectional`. */
+ * unless the program is `bidirectional`. Sizes may differ from one op to the next. */
 typedef struct attention_op {
     int heads, kv_heads, head_size;
     float scale;
     int window;                /* positions that a query sees, its own included; 0 for all */
     norm query_norm, key_norm; /* absent if the weight is NULL */
     const rope *turn;          /* or NULL; layers with equal settings share one */
+    norm value_norm;           /* likewise a head at a time, before the cache */
+    /* Each query head in `in` is followed by head_size gates g, and its result is multiplied by sigmoid(g).
+     */
+    bool gated;
+    /* If not 0, `in` is only queries, and the op has no cache: it reads that of the op this many places
+     * before it, which has the same sizes and window. */
+    int borrows;
 } attention_op;
 
-/* out = down(activation(gate(in)) * up(in)), or without a gate down(activation(up(in))). */
+enum {
+    DELTA_MAX_HEAD_SIZE = 256,
+    DELTA_MAX_TAPS = 8,
+};
+
+/* The gated delta rule. `in` is q, k (key_heads heads each), v, z (value_heads heads each), b and a (one
+ * value a value head each) side by side, and may be overwritten. A sequence's state, zero at position 0, is
+ * the last taps - 1 rows of q, k and v as they came in, and an f32 matrix S[head_size][head_size] a value
+ * head. Row t, in order:
+ *
+ *   each channel c of q, k, v:  x[t] = silu(sum over j of filter[c * taps + j] * x[t - (taps - 1) + j])
+ *   each head of q and k:       x = x / sqrt(sum of x^2 + 1e-6), and then q = q / sqrt(head_size)
+ *   each value head h, with the q and k of head h % key_heads:
+ *       S = S * exp(decay[h] * softplus(a[h] + decay_bias[h]))
+ *       d[j] = (v[j] - sum over i of k[i] * S[i][j]) * sigmoid(b[h])
+ *       S[i][j] = S[i][j] + k[i] * d[j]
+ *       o[j] = sum over i of q[i] * S[i][j]
+ *       out = out_norm(o) * silu(z)
+ *
+ * softplus(x) is log(1 + exp(x)), or x above 20. */
+typedef struct delta_op {
+    int key_heads, value_heads, head_size, taps;
+    const float *filter, *decay, *decay_bias; /* decay is negative */
+    norm out_norm;
+} delta_op;
+
+/* out = down(activation(gate(in)) * up(in)), or without a gate down(activation(up(in))).
+ * If gate and up are the same tensor, the first half of its outputs is the gate and the second half is up. */
 typedef struct ffn_op {
     linear gate, up, down;
     activation function;
+    const float *share; /* NULL, or in_width weights: the result is multiplied by sigmoid(share . in) */
 } ffn_op;
 
 enum {
@@ -79,14 +129,33 @@ enum {
 
 /* A row goes to the `used` experts with the largest router(in), the lower first on a tie. out = the sum, in
  * that order, of each one's gated FFN times its share of the softmax: over those experts alone, or else over
- * all. */
+ * all. Gate and up may be the same tensor, with each expert's matrix divided as in ffn_op. */
 typedef struct experts_op {
     const tensor *router;           /* {inputs, experts} */
     const tensor *gate, *up, *down; /* {inputs, outputs, experts} */
     int used;
     bool among_used;
     activation function;
+    norm router_norm;    /* if it has a weight, the router reads router_norm(SLOT_STREAM) rather than `in` */
+    const float *scales; /* NULL, or one an expert: its share is multiplied by it, after the softmax */
 } experts_op;
+
+/* In place: x[i] = activation(x[i]) * SLOT_SIDE[column + i]. That slot's rows are slot_widths[SLOT_SIDE]
+ * long. */
+typedef struct gate_op {
+    activation function;
+    int column;
+} gate_op;
+
+/* In place: x = x * factor, and then, unless cap is 0, x = cap * tanh(x / cap). */
+typedef struct scale_op {
+    float factor, cap;
+} scale_op;
+
+/* In place, before OP_PICK: a row for which the batch gives vectors adds the one of this index. */
+typedef struct inject_op {
+    int index; /* from 1, below the program's given_vectors */
+} inject_op;
 
 typedef enum op_kind {
     OP_EMBED,
@@ -95,8 +164,12 @@ typedef enum op_kind {
     OP_ATTENTION,
     OP_FFN,
     OP_EXPERTS,
-    /* Keeps only the batch's output rows of the stream, in order; later ops run on those alone. It comes as
-     * soon as rows have stopped affecting each other. */
+    OP_DELTA,
+    OP_GATE,
+    OP_SCALE,
+    OP_INJECT,
+    /* Keeps only the batch's output rows of the stream and of SLOT_SIDE, in order; later ops run on those
+     * alone. It comes as soon as rows have stopped affecting each other. */
     OP_PICK,
 } op_kind;
 
@@ -104,7 +177,7 @@ typedef struct op {
     op_kind kind;
     slot in, out;
     int in_width, out_width; /* also the distance between rows in those slots */
-    bool add;                /* out += result; always so for experts, never for a norm or attention */
+    bool add;                /* out += result; only for a norm, a matmul, an FFN or experts */
     union {
         embed_op embed;
         norm norm;
@@ -112,11 +185,16 @@ typedef struct op {
         attention_op attention;
         ffn_op ffn;
         experts_op experts;
+        delta_op delta;
+        gate_op gate;
+        scale_op scale;
+        inject_op inject;
     };
 } op;
 
 /* A range of layers. With the first layer it starts with OP_EMBED. With the last it has an OP_PICK and ends
- * with a norm into SLOT_NORMED and a matmul into SLOT_LOGITS. Tensors belong to the model's file. */
+ * with a norm into SLOT_NORMED and a matmul into SLOT_LOGITS, and perhaps an OP_SCALE of those. Tensors
+ * belong to the model's file. */
 typedef struct program {
     op *ops;
     int op_count;
@@ -124,6 +202,8 @@ typedef struct program {
     int vocabulary;
     int slot_widths[SLOT_COUNT]; /* the widest use of each */
     bool has_embedding, has_head;
+    bool reads_tokens; /* has an OP_EMBED, so a batch needs tokens even if it starts from a stream */
+    int given_vectors; /* of `width` values, that a batch may give for a row in place of its token */
     /* An encoder: a query sees its whole segment, which must be a whole sequence. Pages are only scratch
      * space. */
     bool bidirectional;

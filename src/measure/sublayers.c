@@ -92,9 +92,7 @@ static int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]) {
         out[count++] = (weight_site){&o->ffn.down.weight, true, adds};
         break;
     case OP_EXPERTS: /* add_op() refuses it */
-    case OP_NORM:
-    case OP_ATTENTION:
-    case OP_PICK:
+    default:
         break;
     }
     return count;

@@ -13,6 +13,7 @@
 struct builder {
     model *model;
     const model_shape *shape;
+    bool headless;
     int layer; /* -1 outside the layers */
     const rope *turn;
     ARRAY(op) ops;
@@ -48,7 +49,7 @@ static linear find_linear(builder *b, const char *name) {
 
 static norm find_norm(builder *b, const char *name) {
     return (norm){find_values(b, name, "weight"), find_values(b, name, "bias"), b->shape->epsilon,
-                  b->shape->family->centered_norms};
+                  b->shape->family->centered_norms, 0};
 }
 
 static void emit(builder *b, op next) {
@@ -100,7 +101,7 @@ void emit_attention(builder *b, const char *projections, const char *output) {
                      .turn = b->turn,
                  }});
     emit_matmul(b, output, SLOT_MIXED, SLOT_STREAM);
-    if (b->layer == s->layers - 1 && !b->model->headless)
+    if (b->layer == s->layers - 1 && !b->headless)
         emit(b, on_stream(b, OP_PICK, SLOT_STREAM, SLOT_STREAM));
 }
 
@@ -120,7 +121,7 @@ void emit_ffn(builder *b, activation function) {
         };
     else
         next.ffn = (ffn_op){find_linear(b, "ffn_gate"), find_linear(b, "ffn_up"), find_linear(b, "ffn_down"),
-                            function};
+                            function, NULL};
     emit(b, next);
 }
 
@@ -131,8 +132,8 @@ static const rope *make_rope(builder *b) {
     if (!turn || !frequencies)
         return NULL;
     rope_frequencies(settings, find_values(b, "rope_freqs", "weight"), frequencies);
-    *turn =
-        (rope){settings->dims / 2, b->shape->family->rope_halves, frequencies, settings->attention_factor};
+    *turn = (rope){settings->dims / 2, b->shape->family->rope_halves, frequencies, settings->attention_factor,
+                   NULL};
     return turn;
 }
 
@@ -142,7 +143,7 @@ static void emit_layers(builder *b, int first, int end) {
     if (first == 0) {
         op next = on_stream(b, OP_EMBED, SLOT_STREAM, SLOT_STREAM);
         next.embed = (embed_op){find(b, "token_embd", "weight"), find(b, "position_embd", "weight"),
-                                find(b, "token_types", "weight")};
+                                find(b, "token_types", "weight"), 0};
         emit(b, next);
         if (s->family->encoder)
             emit_norm(b, "token_embd_norm");
@@ -150,16 +151,22 @@ static void emit_layers(builder *b, int first, int end) {
     for (b->layer = first; b->layer < end; b->layer++)
         s->family->emit_layer(b);
     b->layer = -1;
-    if (end == s->layers && !b->model->headless) {
+    if (end == s->layers && !b->headless) {
         emit_norm(b, "output_norm");
         emit_matmul(b, s->tied ? "token_embd" : "output", SLOT_NORMED, SLOT_LOGITS);
     }
 }
 
 const program *model_program(model *m, int first, int end, error *err) {
-    if (!m->headless && !model_check_generates(m, err))
+    return model_build(m, &(program_options){.first = first, .end = end}, err);
+}
+
+const program *model_build(model *m, const program_options *options, error *err) {
+    int first = options->first, end = options->end;
+    bool headless = options->headless || m->headless;
+    if (!headless && !model_check_generates(m, err))
         return NULL;
-    builder b = {.model = m, .shape = &m->shape, .layer = -1};
+    builder b = {.model = m, .shape = &m->shape, .headless = headless, .layer = -1};
     emit_layers(&b, first, end);
     program *prog = allocate(&b, 1, sizeof *prog);
     op *ops = allocate(&b, b.ops.count, sizeof *ops);
@@ -170,7 +177,8 @@ const program *model_program(model *m, int first, int end, error *err) {
             .width = m->shape.width,
             .vocabulary = m->shape.vocabulary,
             .has_embedding = first == 0,
-            .has_head = end == m->shape.layers && !m->headless,
+            .has_head = end == m->shape.layers && !headless,
+            .reads_tokens = first == 0,
             .bidirectional = m->shape.family->encoder,
         };
         for (size_t i = 0; i < b.ops.count; i++) {

@@ -56,6 +56,8 @@ typedef struct model_shape {
     pooling pooling;
     bool normalizes; /* embeddings are scaled to length 1 */
     rope_settings rope;
+    bool sees_images; /* a batch may give vectors in place of tokens */
+    int deepstack;    /* that many more of them are added, one after each of the first layers */
     int window;
     uint8_t windowed[MODEL_MAX_LAYERS]; /* which layers see only the window */
 } model_shape;

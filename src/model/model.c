@@ -79,6 +79,16 @@ model *model_adopt(gguf *file, error *err) {
     return NULL;
 }
 
+bool model_can_cut(const model *m, int layer) {
+    return layer >= 0 && layer <= m->shape.layers;
+}
+
+uint64_t shape_cache_bytes(const model_shape *shape, cache_type type) {
+    static const int bytes_for_32[] = {[CACHE_F16] = 64, [CACHE_Q8_0] = 34, [CACHE_F32] = 128};
+    uint64_t values = (uint64_t)2 * shape->layers * shape->kv_heads * shape->head_size;
+    return CEIL_DIV(values, 32) * bytes_for_32[type];
+}
+
 bool model_check_generates(const model *m, error *err) {
     bool ranks = m->shape.pooling == POOLING_RANK;
     return !m->shape.pooling ||

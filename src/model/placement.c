@@ -20,6 +20,7 @@ typedef struct placement {
     const cuda_module *cuda;
     gpu_report card;
     backend_options options;
+    bool headless;
     int gpu_layers;
     size_t needed; /* by those layers */
 } placement;
@@ -38,9 +39,13 @@ static bool settle_context(const model *m, backend_options *options, error *err)
     return true;
 }
 
+static const program *build(const placement *p, int first, int end, error *err) {
+    return model_build(p->model, &(program_options){first, end, p->headless, p->options.context}, err);
+}
+
 static const program *gpu_program(placement *p, error *err) {
     int layers = p->model->shape.layers;
-    return model_program(p->model, layers - p->gpu_layers, layers, err);
+    return build(p, layers - p->gpu_layers, layers, err);
 }
 
 static bool measure(placement *p, int gpu_layers, error *err) {
@@ -97,9 +102,9 @@ static bool plan_gpu(placement *p, const backend_options *asked, error *err) {
                    format_size(p->card.free_bytes, sizes[1]));
 }
 
-static backend *start_on_cpu(model *m, int layers, const backend_options *options, error *err) {
-    const program *prog = model_program(m, 0, layers, err);
-    return prog ? cpu_backend_create(prog, options, err) : NULL;
+static backend *start_on_cpu(const placement *p, int layers, error *err) {
+    const program *prog = build(p, 0, layers, err);
+    return prog ? cpu_backend_create(prog, &p->options, err) : NULL;
 }
 
 /* The CPU's share of a program under --cpu-moe: each OP_EXPERTS, after its norm. */
@@ -136,26 +141,26 @@ static backend *start_with_gpu(placement *p, error *err) {
     if (!gpu || !cpu_layers)
         return gpu;
     log_line(LOG_NOTE, "%d layers run on the GPU and %d on the CPU", p->gpu_layers, cpu_layers);
-    backend *cpu = start_on_cpu(p->model, cpu_layers, &p->options, err);
+    backend *cpu = start_on_cpu(p, cpu_layers, err);
     if (cpu)
         return chain_create(cpu, gpu, err);
     backend_destroy(gpu);
     return NULL;
 }
 
-backend *model_start(model *m, const backend_options *options, error *err) {
-    backend_options settled = *options;
-    if (!settle_context(m, &settled, err))
+static backend *place(model *m, const backend_options *options, bool headless, error *err) {
+    placement settled = {.model = m, .options = *options, .headless = headless};
+    if (!settle_context(m, &settled.options, err))
         return NULL;
     if (options->device == DEVICE_CPU || options->gpu_layers < 0)
-        return start_on_cpu(m, m->shape.layers, &settled, err);
-    placement p = {.model = m, .options = settled};
+        return start_on_cpu(&settled, m->shape.layers, err);
+    placement p = settled;
     p.options.cpu_moe = options->cpu_moe && m->shape.experts;
     if (p.options.cpu_moe && !options->max_rows)
         p.options.max_rows = CPU_MOE_ROWS;
     error why;
     if (plan_gpu(&p, options, &why)) {
-        if (p.options.context < settled.context)
+        if (p.options.context < settled.options.context)
             log_line(LOG_NOTE, "the context is %d tokens, to fit the GPU; --context sets another",
                      p.options.context);
         return start_with_gpu(&p, err);
@@ -166,5 +171,25 @@ backend *model_start(model *m, const backend_options *options, error *err) {
         return NULL;
     }
     log_line(why.kind == ERROR_NOT_FOUND ? LOG_DETAIL : LOG_WARN, "running on the CPU: %s", why.message);
-    return start_on_cpu(m, m->shape.layers, &settled, err);
+    return start_on_cpu(&settled, m->shape.layers, err);
+}
+
+void model_note_profile(const model *m, backend *compute) {
+    (void)m;
+    (void)compute;
+}
+
+static backend *start(model *m, const backend_options *options, bool headless, error *err) {
+    backend *compute = place(m, options, headless, err);
+    if (compute)
+        model_note_profile(m, compute);
+    return compute;
+}
+
+backend *model_start(model *m, const backend_options *options, error *err) {
+    return start(m, options, false, err);
+}
+
+backend *model_start_headless(model *m, const backend_options *options, error *err) {
+    return start(m, options, true, err);
 }

@@ -37,7 +37,7 @@ static linear random_linear(op_builder *p, tensor_type type, int inputs, int out
 
 static norm random_norm(op_builder *p, int width, bool centered) {
     const float *weight = random_vector(p, width, 2);
-    return (norm){weight, centered ? random_vector(p, width, 0.2f) : NULL, 1e-5f, centered};
+    return (norm){weight, centered ? random_vector(p, width, 0.2f) : NULL, 1e-5f, centered, 0};
 }
 
 static op *add_op(op_builder *p, op_kind kind, slot in, int in_width, slot out, int out_width) {
@@ -70,11 +70,11 @@ void add_norm(op_builder *p, bool centered) {
     add_op(p, OP_NORM, SLOT_STREAM, width, SLOT_NORMED, width)->norm = random_norm(p, width, centered);
 }
 
-void add_matmul(op_builder *p, const tensor_type types[MATMUL_MAX_PARTS]) {
-    int width = p->prog.width, outputs[MATMUL_MAX_PARTS] = {width - 60, 7, 53};
+void add_matmul(op_builder *p, const tensor_type types[3]) {
+    int width = p->prog.width, outputs[3] = {width - 60, 7, 53};
     add_norm(p, false);
     matmul_op *matmul = &add_op(p, OP_MATMUL, SLOT_NORMED, width, SLOT_STREAM, width)->matmul;
-    for (int i = 0; i < MATMUL_MAX_PARTS; i++)
+    for (int i = 0; i < 3; i++)
         matmul->parts[matmul->part_count++] = random_linear(p, types[i], width, outputs[i], i == 1);
 }
 

@@ -21,7 +21,7 @@ typedef struct op_builder {
 void add_embedding(op_builder *p, tensor_type type, int vocabulary, int positions);
 void add_norm(op_builder *p, bool centered);
 /* Each of these starts with a norm and adds its result to the stream. */
-void add_matmul(op_builder *p, const tensor_type types[MATMUL_MAX_PARTS]);
+void add_matmul(op_builder *p, const tensor_type types[3]);
 /* `types` are the gate's (TYPE_LIMIT for none), up's and down's. */
 void add_ffn(op_builder *p, const tensor_type types[3], int width, activation function, bool biased);
 /* `spec` needs no tensors. */

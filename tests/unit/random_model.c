@@ -88,7 +88,7 @@ static linear make_linear(const maker *m, int inputs, int outputs, bool has_bias
 
 static norm make_norm(const maker *m, int width, bool centered) {
     return (norm){random_floats(m->mem, m->seed, width, 1),
-                  centered ? random_floats(m->mem, m->seed, width, 0.3f) : NULL, 1e-5f, centered};
+                  centered ? random_floats(m->mem, m->seed, width, 0.3f) : NULL, 1e-5f, centered, 0};
 }
 
 static op *add_op(const maker *m, op_kind kind, slot in, int in_width, slot out, int out_width) {
@@ -136,7 +136,7 @@ static void add_layer(const maker *m, int layer) {
                           3};
     rope *turn = ARENA_NEW(m->mem, rope, 1);
     require(turn);
-    *turn = (rope){r->head_size / 2, !odd, random_floats(m->mem, m->seed, r->head_size / 2, 1), 1.1f};
+    *turn = (rope){r->head_size / 2, !odd, random_floats(m->mem, m->seed, r->head_size / 2, 1), 1.1f, NULL};
     add_op(m, OP_ATTENTION, SLOT_QKV, queries + 2 * keys, SLOT_MIXED, queries)->attention =
         (attention_op){.heads = r->heads,
                        .kv_heads = r->kv_heads,

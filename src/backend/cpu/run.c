@@ -207,6 +207,8 @@ static bool run_ops(pass *p, error *err) {
         case OP_PICK:
             pick(p, o);
             break;
+        default:
+            return fail(err, "the CPU cannot run this model's layers");
         }
     }
     return true;
