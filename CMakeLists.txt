@@ -33,7 +33,7 @@ pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET libcurl libmicrohttpd jansson>=2
 pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/(cli|backend/cuda/module|cluster/module)/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/src/(api|cli|.*/module)/[^/]*$")
 
 # A file's suffix names its instruction set. Only such files get vector flags, so the binary is portable.
 set(flags_avx2 -mavx2 -mfma -mf16c)
@@ -54,8 +54,21 @@ add_library(ingot_core STATIC ${library_sources})
 target_include_directories(ingot_core PUBLIC src include)
 target_link_libraries(ingot_core PUBLIC PkgConfig::DEPS Threads::Threads m ${CMAKE_DL_LIBS})
 
+# The optional modules, which programs in the build folder find by this path.
+set(CMAKE_BUILD_RPATH "${CMAKE_BINARY_DIR}")
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 include(cmake/cuda.cmake)
 include(cmake/mpi.cmake)
+
+# The soname changes with the minor version until 1.0, because the structs in ingot.h may.
+file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.c)
+add_library(libingot SHARED ${api_sources})
+set_target_properties(libingot PROPERTIES OUTPUT_NAME ingot C_VISIBILITY_PRESET default VERSION ${PROJECT_VERSION}
+                                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_link_libraries(libingot PRIVATE ingot_core)
+if(NOT APPLE)
+  target_link_options(libingot PRIVATE LINKER:--as-needed)
+endif()
 
 # Each src/cli/cmd_NAME.c defines NAME_command; commands.inc lists them for main.c.
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
@@ -69,16 +82,10 @@ file(CONFIGURE OUTPUT generated/commands.inc CONTENT "${command_list}")
 add_executable(ingot ${cli_sources})
 target_include_directories(ingot PRIVATE ${CMAKE_BINARY_DIR}/generated)
 target_link_libraries(ingot PRIVATE ingot_core PkgConfig::EDIT)
-install(TARGETS ingot)
 
-# All that a user runs, without the tests.
-add_custom_target(program DEPENDS ingot)
-if(INGOT_CUDA)
-  add_dependencies(program ingot-cuda)
-endif()
-if(INGOT_MPI)
-  add_dependencies(program ingot-mpi)
-endif()
+# All that is installed, without the tests.
+add_custom_target(program ALL DEPENDS ingot libingot)
+include(cmake/install.cmake)
 
 if(INGOT_TESTS)
   enable_testing()

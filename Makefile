@@ -8,15 +8,15 @@ CMAKE_FLAGS ?=
 
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 PYTHON_TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ingot-dev/venv/bin
-C_FILES = $(shell find include src tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+C_FILES = $(shell find examples include src tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(CMAKE_FLAGS) $(2)
 
 # The shell reads these from the environment, so that quotes in them stay text.
-export MODEL PROMPT PORT
+export MODEL PROMPT PORT PREFIX DESTDIR
 # Without its bytecode, torch takes half a minute to import, each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: all run test gpu sanitize lint format install clean
+.PHONY: all run test gpu sanitize lint format install uninstall package clean
 
 all:
 	@scripts/setup.sh build
@@ -69,7 +69,15 @@ format:
 	$(PYTHON_TOOLS)/ruff format .
 
 install: all
-	cmake --install build --prefix "$(PREFIX)"
+	scripts/install.sh add build
+
+uninstall:
+	scripts/install.sh remove
+
+# Leaves a .tar.gz and, where there is dpkg, a .deb in build/.
+package: all
+	@scripts/setup.sh package
+	scripts/package.sh build
 
 clean:
 	rm -rf build

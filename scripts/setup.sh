@@ -1,6 +1,6 @@
 #!/bin/sh
-# setup.sh build|test|lint: installs what that job needs and is missing. Debian and Ubuntu packages come from
-# apt; Python packages and the reference llama.cpp go under ~/.cache/ingot-dev.
+# setup.sh build|package|test|lint: installs what that job needs and is missing. Debian and Ubuntu packages come
+# from apt; Python packages and the reference llama.cpp go under ~/.cache/ingot-dev.
 set -eu
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -9,7 +9,9 @@ tools=${XDG_CACHE_HOME:-$HOME/.cache}/ingot-dev
 BUILD_PACKAGES="gcc libc6-dev cmake ninja-build pkg-config ca-certificates libcurl4-openssl-dev
     libmicrohttpd-dev libjansson-dev libssl-dev libpcre2-dev libutf8proc-dev libedit-dev libopenblas0
     libpng-dev libjpeg-dev"
-TEST_PACKAGES="libcmocka-dev python3 python3-venv openssl libopenmpi-dev openmpi-bin iproute2"
+PACKAGING_PACKAGES="dpkg-dev"
+TEST_PACKAGES="$PACKAGING_PACKAGES libcmocka-dev python3 python3-venv openssl mandoc zsh fish
+    libopenmpi-dev openmpi-bin iproute2"
 LINT_PACKAGES="clang-format clang-tidy"
 
 install_packages() {
@@ -55,6 +57,9 @@ case ${1:-} in
 build)
     install_packages $BUILD_PACKAGES
     ;;
+package)
+    install_packages $PACKAGING_PACKAGES
+    ;;
 test)
     install_packages $BUILD_PACKAGES $TEST_PACKAGES
     install_python_packages
@@ -65,7 +70,7 @@ lint)
     install_python_packages
     ;;
 *)
-    echo "usage: $0 build|test|lint" >&2
+    echo "usage: $0 build|package|test|lint" >&2
     exit 2
     ;;
 esac

@@ -21,6 +21,7 @@ foreach(file ${unit_sources} ${tool_sources})
     set_tests_properties(${name} PROPERTIES TIMEOUT 300)
   endif()
 endforeach()
+target_link_libraries(library_client PRIVATE libingot)
 
 # With this folder in LD_LIBRARY_PATH, a program finds a driver and a CUDA module that need no GPU.
 add_library(fake_gpu MODULE fake_gpu/module.c)

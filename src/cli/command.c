@@ -7,6 +7,7 @@
 
 #include "base/arena.h"
 #include "base/spelling.h"
+#include "base/util.h"
 #include "cli/console.h"
 
 typedef struct parser {
@@ -72,17 +73,22 @@ static bool store_number(const option *row, void *field, const char *text, error
     return true;
 }
 
-static bool store_choice(const option *row, int *field, const char *text, error *err) {
-    int index = 0;
-    for (const char *at = row->value; *at; at += *at == '|', index++) {
-        size_t length = strcspn(at, "|");
-        if (length == strlen(text) && strncasecmp(at, text, length) == 0) {
-            *field = index;
-            return true;
-        }
-        at += length;
+int choice_find(const char *choices, const char *word, error *err) {
+    char words[256], *rest;
+    int size = (int)strcspn(choices, " "), index = 0;
+    snprintf(words, sizeof words, "%.*s", size, choices);
+    suggestion state = {.typed = word};
+    for (const char *at = strtok_r(words, "|", &rest); at; at = strtok_r(NULL, "|", &rest), index++) {
+        if (strcasecmp(at, word) == 0)
+            return index;
+        suggestion_offer(&state, at);
     }
-    return fail_as(err, ERROR_USAGE, "'%s' is not one of %s", text, row->value);
+    if (state.best)
+        fail_as(err, ERROR_USAGE, "'%s' is not one of %.*s; did you mean %s?", word, size, choices,
+                state.best);
+    else
+        fail_as(err, ERROR_USAGE, "'%s' is not one of %.*s", word, size, choices);
+    return -1;
 }
 
 static bool store(parser *p, const option *row, void *field, const char *text, error *err) {
@@ -95,7 +101,8 @@ static bool store(parser *p, const option *row, void *field, const char *text, e
     case OPTION_SIZE:
         return parse_size(text, field, err);
     case OPTION_CHOICE:
-        return store_choice(row, field, text, err);
+        *(int *)field = choice_find(row->value, text, err);
+        return *(int *)field >= 0;
     default:
         return store_number(row, field, text, err);
     }
@@ -104,6 +111,7 @@ static bool store(parser *p, const option *row, void *field, const char *text, e
 /* Takes the option at argv[*at], and its value from after '=' or from the next word. */
 static bool take_option(parser *p, int argc, char **argv, int *at, error *err) {
     static const option model_operand = {.kind = OPTION_LIST};
+    static const char *const long_names[] = {"--help", "--verbose"};
     const char *word = argv[*at], *equals = word[1] == '-' ? strchr(word, '=') : NULL;
     const char *name = equals ? arena_copy(&p->mem, word, (size_t)(equals - word)) : word;
     if (!name)
@@ -116,6 +124,8 @@ static bool take_option(parser *p, int argc, char **argv, int *at, error *err) {
         row = &model_operand;
         field = (char *)&p->operands;
     }
+    for (size_t i = 0; i < COUNT_OF(long_names); i++)
+        suggestion_offer(&state, long_names[i]);
     if (!row && state.best)
         return fail_as(err, ERROR_USAGE, "unknown option %s; did you mean %s?", name, state.best);
     if (!row)
@@ -171,36 +181,44 @@ int command_run(const command *cmd, int argc, char **argv, error *err) {
     return status;
 }
 
-static void print_options(const option *table, FILE *out) {
-    enum {
-        HELP_COLUMN = 32
-    };
+static void visit_table(const option *table, option_visitor *visit, void *context) {
     for (const option *row = table; row && !ends_table(row); row++) {
-        if (row->group) {
-            print_options(row->group, out);
-            continue;
-        }
-        int width = fprintf(out, "  ");
-        for (const char *at = row->names; *at; at++)
-            width += *at == ' ' ? fprintf(out, ", ") : fprintf(out, "%c", *at);
-        if (row->value)
-            width += fprintf(out, " %s", row->value);
-        if (width > HELP_COLUMN - 2) {
-            fputc('\n', out);
-            width = 0;
-        }
-        fprintf(out, "%*s%s\n", HELP_COLUMN - width, "", row->help);
+        if (row->group)
+            visit_table(row->group, visit, context);
+        else
+            visit(row, context);
     }
 }
 
-void command_print_help(const command *cmd, FILE *out) {
+void command_each_option(const command *cmd, option_visitor *visit, void *context) {
     static const option everywhere[] = {
         {.names = "-v --verbose", .help = "log details"},
-        {.names = "-h --help", .help = "show this text"},
+        {.names = "-h --help", .help = "show the command's options"},
         {0},
     };
-    fprintf(out, "usage: ingot %s %s [options]\n\n%s\n\noptions:\n", cmd->name, cmd->operands, cmd->summary);
-    print_options(cmd->options, out);
-    print_options(everywhere, out);
+    visit_table(cmd ? cmd->options : everywhere, visit, context);
+}
+
+static void print_option(const option *row, void *out) {
+    enum {
+        HELP_COLUMN = 32
+    };
+    int width = fprintf(out, "  ");
+    for (const char *at = row->names; *at; at++)
+        width += *at == ' ' ? fprintf(out, ", ") : fprintf(out, "%c", *at);
+    if (row->value)
+        width += fprintf(out, " %s", row->value);
+    if (width > HELP_COLUMN - 2) {
+        fputc('\n', out);
+        width = 0;
+    }
+    fprintf(out, "%*s%s\n", HELP_COLUMN - width, "", row->help);
+}
+
+void command_print_help(const command *cmd, FILE *out) {
+    fprintf(out, "usage: ingot %s %s%s[options]\n\n%s\n\noptions:\n", cmd->name, cmd->operands,
+            *cmd->operands ? " " : "", cmd->summary);
+    command_each_option(cmd, print_option, out);
+    command_each_option(NULL, print_option, out);
     fprintf(out, "\nexample:\n  %s\n", cmd->example);
 }

@@ -1,4 +1,5 @@
-/* A command is a table of options and a function. The table also gives --help. */
+/* A command is a table of options and a function. The table also gives --help, the man page and completions.
+ */
 #pragma once
 
 #include <stddef.h>
@@ -45,7 +46,7 @@ typedef struct option {
 
 typedef struct command {
     const char *name;
-    const char *operands; /* "MODEL", "A B" */
+    const char *operands; /* "MODEL", "A B"; "a|b" in lower case is a choice of words */
     const char *summary;
     const char *example;
     size_t min_operands, max_operands;
@@ -61,3 +62,12 @@ typedef struct command {
  * `-m MODEL` gives it too. */
 int command_run(const command *cmd, int argc, char **argv, error *err);
 void command_print_help(const command *cmd, FILE *out);
+
+/* Every command, in the order of their names, and then NULL. */
+extern const command *const all_commands[];
+
+/* Visits a command's options, groups unfolded; NULL stands for those that every command has. */
+typedef void option_visitor(const option *row, void *context);
+void command_each_option(const command *cmd, option_visitor *visit, void *context);
+/* The place of `word` among "a|b|c", which ends at a space. Otherwise -1, with ERROR_USAGE. */
+int choice_find(const char *choices, const char *word, error *err);

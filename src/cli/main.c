@@ -4,14 +4,16 @@
 #include "base/cpu.h"
 #include "base/report.h"
 #include "base/spelling.h"
+#include "base/util.h"
 #include "cli/command.h"
 #include "cli/console.h"
+#include "cli/manual.h"
 
 #define COMMAND(name) extern const command name##_command;
 #include "commands.inc"
 #undef COMMAND
 
-static const command *const commands[] = {
+const command *const all_commands[] = {
 #define COMMAND(name) &name##_command,
 #include "commands.inc"
 #undef COMMAND
@@ -22,11 +24,11 @@ static void print_overview(FILE *out) {
     fputs("usage: ingot COMMAND [arguments]\n\n"
           "Converts Hugging Face models to GGUF, measures them and serves them.\n\ncommands:\n",
           out);
-    for (const command *const *cmd = commands; *cmd; cmd++)
-        fprintf(out, "  %-10s%.*s\n", (*cmd)->name, (int)strcspn((*cmd)->summary, "\n"), (*cmd)->summary);
+    for (const command *const *cmd = all_commands; *cmd; cmd++)
+        fprintf(out, "  %-13s%.*s\n", (*cmd)->name, (int)strcspn((*cmd)->summary, "\n"), (*cmd)->summary);
     fputs(
         "\nMODEL is a GGUF file, a Hugging Face folder, org/repo[:quant] or hf://org/repo@revision[/path].\n"
-        "`ingot COMMAND --help` lists a command's options.\n",
+        "`ingot COMMAND --help` lists a command's options, and `ingot --man` prints the man page.\n",
         out);
 }
 
@@ -44,8 +46,15 @@ static int dispatch(int argc, char **argv, error *err) {
         puts("ingot " INGOT_VERSION);
         return EXIT_DONE;
     }
+    if (!strcmp(argv[1], "--man")) {
+        manual_print();
+        return EXIT_DONE;
+    }
+    static const char *const others[] = {"help", "--help", "--version"};
     suggestion state = {.typed = argv[help ? 2 : 1]};
-    for (const command *const *cmd = commands; *cmd; cmd++) {
+    for (size_t i = 0; !help && i < COUNT_OF(others); i++)
+        suggestion_offer(&state, others[i]);
+    for (const command *const *cmd = all_commands; *cmd; cmd++) {
         if (strcmp((*cmd)->name, state.typed) != 0) {
             suggestion_offer(&state, (*cmd)->name);
         } else if (help) {
