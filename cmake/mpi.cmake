@@ -1,8 +1,4 @@
-# The MPI module, libingot-mpi.so. Like the CUDA module, it is found in the build folder or in ../lib.
-if(NOT EXISTS ${PROJECT_SOURCE_DIR}/src/cluster/module/mpi.c)
-  set(INGOT_MPI OFF)
-  return()
-endif()
+# The MPI module, libingot-mpi.so.
 if(NOT DEFINED INGOT_MPI)
   find_package(MPI QUIET COMPONENTS C)
 endif()
@@ -16,8 +12,3 @@ add_library(ingot-mpi MODULE src/cluster/module/mpi.c)
 target_link_libraries(ingot-mpi PRIVATE ingot_core MPI::MPI_C)
 target_link_options(ingot-mpi PRIVATE LINKER:--as-needed)
 set_target_properties(ingot-mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-install(TARGETS ingot-mpi LIBRARY DESTINATION lib)
-
-set(CMAKE_BUILD_RPATH "${CMAKE_BINARY_DIR}")
-set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
-set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")

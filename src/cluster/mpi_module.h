@@ -34,3 +34,6 @@ typedef struct mpi_module {
     /* Ends every rank's process, with status 1. */
     void (*abort)(void);
 } mpi_module;
+
+/* Loads the module, without starting MPI. NULL if there is no fitting one. It stays loaded. */
+const mpi_module *mpi_module_load(error *err);
