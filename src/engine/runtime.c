@@ -51,12 +51,16 @@ static bool load_style(runtime *run, error *err) {
 static bool start_engine(runtime *run, const runtime_options *options, error *err) {
     engine_model parts = {.tok = run->tok, .vocabulary = run->model->shape.vocabulary};
     const engine_options *wanted = &options->engine;
+    const model_supply *supply = options->supply;
     cache_folder folder;
-    if (wanted->cache_dir && !wanted->no_prefix_cache &&
-        !(cache_folder_open(&folder, wanted->cache_dir, wanted->cache_size, err) &&
-          cache_folder_identify(&folder, run->model->file, &parts.weights, err)))
+    if (supply)
+        parts.weights = supply->weights;
+    else if (wanted->cache_dir && !wanted->no_prefix_cache &&
+             !(cache_folder_open(&folder, wanted->cache_dir, wanted->cache_size, err) &&
+               cache_folder_identify(&folder, run->model->file, &parts.weights, err)))
         return false;
-    parts.device = run->device = model_start(run->model, &options->backend, err);
+    parts.device = run->device = supply ? supply->start(supply->context, &options->backend, err)
+                                        : model_start(run->model, &options->backend, err);
     run->engine = run->device ? engine_create(&parts, wanted, err) : NULL;
     if (run->engine && engine_context(run->engine) < run->device->context)
         log_line(LOG_NOTE, "the cache's pool limits the context to %d of %d tokens",
@@ -73,10 +77,11 @@ static bool start_embedder(runtime *run, const runtime_options *options, error *
 runtime *runtime_open(const char *gguf_path, const runtime_options *options, error *err) {
     runtime *run = calloc(1, sizeof *run);
     if (!run) {
+        model_close(options->supply ? options->supply->model : NULL);
         fail_memory(err);
         return NULL;
     }
-    run->model = model_open(gguf_path, err);
+    run->model = options->supply ? options->supply->model : model_open(gguf_path, err);
     if (!run->model || !(options->may_embed || model_check_generates(run->model, err)) ||
         !load_tokenizer(run, err) || !load_template(run, options->template_path, err) ||
         !load_style(run, err) ||

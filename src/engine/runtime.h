@@ -4,11 +4,21 @@
 #include "engine/embedder.h"
 #include "text/reply/plan.h"
 
+/* A model that does not simply run from one file on this machine. */
+typedef struct model_supply {
+    model *model; /* may hold only the first layers; runtime_open() takes it over, even on failure */
+    /* Stands in for model_start(). */
+    backend *(*start)(void *context, const backend_options *options, error *err);
+    void *context;
+    digest weights; /* the identity of them all */
+} model_supply;
+
 typedef struct runtime_options {
     backend_options backend;
     engine_options engine;
-    const char *template_path; /* a Jinja file to use instead of the model's chat template, or NULL */
-    bool may_embed;            /* else a model that cannot generate is refused */
+    const char *template_path;  /* a Jinja file to use instead of the model's chat template, or NULL */
+    bool may_embed;             /* else a model that cannot generate is refused */
+    const model_supply *supply; /* NULL, or what to run instead of the file */
 } runtime_options;
 
 /* Any number of threads may use one at once. */

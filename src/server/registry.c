@@ -39,12 +39,6 @@ struct registry {
     entry entries[];
 };
 
-static uint64_t cache_bytes_per_token(const model_shape *shape, cache_type type) {
-    static const int bytes_for_32[] = {[CACHE_F16] = 64, [CACHE_Q8_0] = 34, [CACHE_F32] = 128};
-    uint64_t values = (uint64_t)2 * shape->layers * shape->kv_heads * shape->head_size;
-    return CEIL_DIV(values, 32) * bytes_for_32[type];
-}
-
 /* A pool gets the model's even share of the budget, but at least one context if the whole budget has room. */
 static bool plan_pool(const registry *self, entry *e, uint64_t weights, uint64_t token_bytes, error *err) {
     uint64_t context = ROUND_UP((uint64_t)e->context, PAGE_TOKENS), share = self->budget / self->count;
@@ -73,7 +67,7 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
         return false;
     e->context = wanted->context ? wanted->context : m->shape.context;
     e->pool_tokens = wanted->cache_tokens;
-    uint64_t weights = 0, token_bytes = cache_bytes_per_token(&m->shape, wanted->cache);
+    uint64_t weights = 0, token_bytes = MAX(shape_cache_bytes(&m->shape, wanted->cache), 1);
     for (size_t i = 0; i < m->file->part_count; i++)
         weights += m->file->parts[i].size;
     model_close(m);
@@ -208,7 +202,7 @@ registry *registry_create(const model_listing *models, int count, const runtime_
     bool ok = check_names(models, count, err);
     for (int i = 0; ok && i < count; i++) {
         self->entries[i].listing = models[i];
-        ok = examine(self, &self->entries[i], budget || count > 1, err);
+        ok = options->supply || examine(self, &self->entries[i], budget || count > 1, err);
     }
     pthread_mutex_lock(&self->lock);
     ok = ok && load(self, &self->entries[0], err);
