@@ -3,12 +3,16 @@
 #include <inttypes.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "base/report.h"
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/utf8.h"
+#include "base/util.h"
 
 static log_level least_level = LOG_NOTE;
 static bool on_terminal;
@@ -27,31 +31,60 @@ static void append_amount(buffer *line, const progress *job, uint64_t amount) {
         buffer_puts(line, format_size(amount, size));
 }
 
-static void describe(buffer *line, const progress *job, double elapsed) {
-    enum {
-        BAR_WIDTH = 16
-    };
-    for (const char *at = job->label; *at && (!on_terminal || at < job->label + 26); at++)
-        buffer_putc(line, (unsigned char)*at < 0x20 ? '?' : *at);
-    double share = job->total ? (double)job->done / (double)job->total : 0;
-    if (job->total && on_terminal) {
-        buffer_puts(line, " [");
-        for (int i = 0; i < BAR_WIDTH; i++)
-            buffer_putc(line, i < share * BAR_WIDTH ? '#' : ' ');
-        buffer_putc(line, ']');
-    }
-    buffer_puts(line, " ");
+/* " 40% of 270.0 MB, 31.2 MB/s, 0:05 left" */
+static void append_figures(buffer *line, const progress *job, double share, double elapsed) {
+    buffer_putc(line, ' ');
     if (job->total)
-        buffer_printf(line, "%.0f%% of ", 100 * share);
+        buffer_printf(line, "%d%% of ", (int)(100 * share));
     append_amount(line, job, job->total ? job->total : job->done);
     double rate = job->done > job->first ? (double)(job->done - job->first) / elapsed : 0;
     buffer_puts(line, ", ");
-    append_amount(line, job, (uint64_t)(rate + 0.5));
+    if (job->unit && rate < 10)
+        buffer_printf(line, "%.2g %s", rate, job->unit);
+    else
+        append_amount(line, job, (uint64_t)(rate + 0.5));
     buffer_puts(line, "/s");
-    if (!job->finished && rate > 0 && job->total > job->done) {
-        long left = (long)((double)(job->total - job->done) / rate + 0.5);
+    if (job->finished || rate == 0 || job->total <= job->done)
+        return;
+    long left = (long)MIN((double)(job->total - job->done) / rate + 0.5, 1e9);
+    if (left >= 3600)
+        buffer_printf(line, ", %ld:%02ld:%02ld left", left / 3600, left / 60 % 60, left % 60);
+    else
         buffer_printf(line, ", %ld:%02ld left", left / 60, left % 60);
+}
+
+/* The last column stays free, because a line that wraps can't be drawn over. */
+static size_t line_room(void) {
+    struct winsize window;
+    if (!on_terminal)
+        return SIZE_MAX;
+    return (ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col : 80) - 1;
+}
+
+static void describe(buffer *line, const progress *job, double elapsed) {
+    enum {
+        FIGURES_WIDTH = 44,
+        SHORTEST_LABEL = 10,
+        WIDEST_BAR = 24, /* with its brackets */
+        NARROWEST_BAR = 8,
+    };
+    size_t room = line_room(), spare = MAX(room, FIGURES_WIDTH + SHORTEST_LABEL) - FIGURES_WIDTH;
+    size_t size = utf8_valid_prefix(job->label, MIN(strlen(job->label), spare));
+    int bar = job->total && on_terminal ? (int)MIN(spare - size, WIDEST_BAR) : 0;
+    for (size_t at = 0; at < size; at++) {
+        size_t hidden = utf8_control_size(job->label + at, size - at);
+        buffer_putc(line, hidden ? '?' : job->label[at]);
+        at += hidden > 1;
     }
+    double share = job->total ? MIN((double)job->done / (double)job->total, 1) : 0;
+    if (bar >= NARROWEST_BAR) {
+        buffer_puts(line, " [");
+        for (int i = 0; i < bar - 3; i++)
+            buffer_putc(line, i < share * (bar - 3) ? '#' : ' ');
+        buffer_putc(line, ']');
+    }
+    append_figures(line, job, share, elapsed);
+    buffer_truncate(line, utf8_valid_prefix(buffer_text(line), MIN(line->size, room)));
 }
 
 /* A bar on a terminal, elsewhere a plain line now and then. A job that ends at once shows nothing. */
@@ -69,7 +102,8 @@ static void print_progress(progress *job) {
 }
 
 void console_start(void) {
-    on_terminal = isatty(STDERR_FILENO);
+    const char *terminal = getenv("TERM");
+    on_terminal = isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0);
     report_install((reporter){.log = print_log, .progress = print_progress});
 }
 

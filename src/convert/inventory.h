@@ -1,0 +1,37 @@
+/* What the two caches hold: the hub's downloads (hub/cache.h) and our conversions (resolve.c). */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/folder.h"
+
+typedef enum stored_kind {
+    STORED_DOWNLOAD,   /* a repository's folder, with all its revisions */
+    STORED_CONVERSION, /* one GGUF */
+    STORED_KINDS,
+} stored_kind;
+
+typedef struct stored_model {
+    stored_kind kind;
+    const char *name; /* org/repo; a conversion has its source's name and :quant */
+    const char *path;
+    folder_usage usage;
+} stored_model;
+
+/* A zeroed one is closed. */
+typedef struct inventory {
+    const char *folders[STORED_KINDS];
+    ARRAY(stored_model) models; /* sorted by name */
+    arena mem;
+} inventory;
+
+/* Close it whether this succeeds or not. */
+bool inventory_open(inventory *out, error *err);
+void inventory_close(inventory *self);
+uint64_t inventory_size(const inventory *self, stored_kind kind);
+
+/* Whether `word` is its name, its path, or the name of what it was converted from. */
+bool stored_is_named(const stored_model *model, const char *word);
+/* Fails with ERROR_BUSY while another process is writing it. */
+bool stored_remove(const inventory *self, const stored_model *model, error *err);
+/* Hashes every file of a download. A conversion has no stored hash, so only its layout is checked. */
+bool stored_verify(const stored_model *model, error *err);
