@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 ORDER = [
-    "base", "format", "quant", "hub", "text", "backend", "model",
+    "base", "format", "quant", "hub", "text", "image", "backend", "model",
     "engine", "convert", "measure", "cluster", "server", "api", "cli",
 ]  # fmt: skip
 

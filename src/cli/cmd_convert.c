@@ -8,22 +8,30 @@
 #include "cli/listing.h"
 #include "convert/convert.h"
 #include "convert/mlx.h"
+#include "convert/projector.h"
+#include "model/vision/companion.h"
 
 enum {
     FORMAT_GGUF,
     FORMAT_MLX,
 };
 
+enum {
+    MMPROJ_AUTO,
+    MMPROJ_NONE, /* the types follow */
+};
+
 typedef struct arguments {
     word_list quants, tensor_types;
     const char *output, *imatrix, *lora;
-    int format;
+    int format, mmproj_type;
     recipe recipe;
     mlx_options mlx;
     calibration_options calibration;
     uint64_t split_bytes;
     int split_tensors, threads;
     bool dry_run, json;
+    projector tower; /* of the source */
 } arguments;
 
 #define AT(field) offsetof(arguments, field)
@@ -51,6 +59,9 @@ static const option options[] = {
      .offset = AT(split_bytes)},
     {"--split-max-tensors", "N", "write parts of at most N tensors", OPTION_INT, AT(split_tensors), .min = 1,
      .max = INT32_MAX},
+    {"--mmproj-type", "auto|none|f32|f16|bf16|q8_0",
+     "of a vision tower's file (default: f16, unless -q is f32 or bf16)", OPTION_CHOICE,
+     .offset = AT(mmproj_type)},
     {"--format", "gguf|mlx", "mlx writes a folder for mlx-lm (default: gguf)", OPTION_CHOICE,
      .offset = AT(format)},
     {"--bits --q-bits", "N", "for mlx: 2, 3, 4, 5, 6 or 8 bits a code (default: 4)", OPTION_INT,
@@ -132,12 +143,46 @@ static json_t *output_json(const conversion *c, const conversion_output *out) {
                      "tensors", tensors);
 }
 
-static bool print_json(const conversion *c, const calibration_result *results, bool dry_run, error *err) {
+typedef struct projector_file {
+    const char *path; /* NULL if the model has none */
+    tensor_type type;
+    uint64_t bytes;
+    bool repeated; /* an earlier output has the same */
+} projector_file;
+
+static bool write_projectors(conversion *c, const arguments *args, projector_file *files, error *err) {
+    static const tensor_type types[] = {TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_Q8_0};
+    for (size_t i = 0; args->tower.present && i < c->outputs.count; i++) {
+        const conversion_output *out = &c->outputs.items[i];
+        projector_file *file = &files[i];
+        file->type =
+            args->mmproj_type ? types[args->mmproj_type - MMPROJ_NONE - 1] : projector_type_for(out->mix);
+        file->path =
+            companion_path(gguf_writer_part_path(out->writer, 0), out->mix->name, file->type, &c->mem);
+        if (!file->path)
+            return fail_memory(err);
+        for (size_t earlier = 0; earlier < i; earlier++)
+            if (strcmp(files[earlier].path, file->path) == 0)
+                *file = (projector_file){file->path, file->type, files[earlier].bytes, true};
+        if (!file->repeated && !projector_write(&args->tower, &c->inputs, file->type, file->path,
+                                                args->dry_run, &file->bytes, err))
+            return false;
+    }
+    return true;
+}
+
+static bool print_json(const conversion *c, const calibration_result *results,
+                       const projector_file *projectors, bool dry_run, error *err) {
     json_t *outputs = json_array();
     for (size_t i = 0; i < c->outputs.count; i++) {
         json_t *output = output_json(c, &c->outputs.items[i]);
         if (results)
             json_object_set_new(output, "calibration", calibration_json(&results[i]));
+        const projector_file *file = &projectors[i];
+        if (file->path)
+            json_object_set_new(output, "mmproj",
+                                json_pack("{so ss sI}", "file", json_text(file->path, strlen(file->path)),
+                                          "type", type_name(file->type), "bytes", (json_int_t)file->bytes));
         json_array_append_new(outputs, output);
     }
     json_t *result = json_pack("{sb sI so}", "dry_run", dry_run, "parameters",
@@ -157,15 +202,22 @@ static void print_output(const conversion *c, const conversion_output *out, bool
     printf(", %.2f bits a weight\n", bits_per_weight(c, out));
 }
 
-/* `results` is NULL without calibration. */
-static bool report(const conversion *c, const calibration_result *results, const arguments *args,
-                   error *err) {
+/* Writes the vision tower, and reports. `results` is NULL without calibration. */
+static bool finish(conversion *c, const calibration_result *results, const arguments *args, error *err) {
+    projector_file *projectors = ARENA_NEW(&c->mem, projector_file, c->outputs.count);
+    if (!(projectors || fail_memory(err)) || !write_projectors(c, args, projectors, err))
+        return false;
     if (args->json)
-        return print_json(c, results, args->dry_run, err);
+        return print_json(c, results, projectors, args->dry_run, err);
     for (size_t i = 0; i < c->outputs.count; i++) {
         print_output(c, &c->outputs.items[i], args->dry_run);
         if (results)
             calibration_print(&results[i]);
+        char size[16];
+        const projector_file *file = &projectors[i];
+        if (file->path && !file->repeated)
+            printf("%s: the vision tower, %s, %" PRIu64 " bytes (%s)\n", file->path, type_name(file->type),
+                   file->bytes, format_size(file->bytes, size));
     }
     return true;
 }
@@ -228,19 +280,28 @@ static bool convert_calibrated(conversion *c, arguments *args, const mix_list *m
     ok = ok && (results || fail_memory(err));
     for (size_t i = 0; ok && i < c->outputs.count; i++)
         results[i].predicted_kl = calibration_predict(cal, &c->outputs.items[i]);
-    ok = ok && (args->dry_run || calibration_run(cal, c, results, err)) && report(c, results, args, err);
+    ok = ok && (args->dry_run || calibration_run(cal, c, results, err)) && finish(c, results, args, err);
     calibration_close(cal);
     return ok;
 }
 
+static bool open_tower(const source *src, arguments *args, error *err) {
+    if (src->file || args->mmproj_type == MMPROJ_NONE ||
+        projector_open(&args->tower, src->origin.path, &src->checkpoint, err))
+        return true;
+    error why = *err;
+    return fail_as(err, why.kind, "%s (--mmproj-type none converts the text model alone)", why.message);
+}
+
 static bool convert_to_gguf(const source *src, arguments *args, const mix_list *mixes, error *err) {
     conversion c;
-    bool ok = conversion_open(&c, src, args->imatrix, err);
+    bool ok = conversion_open(&c, src, args->imatrix, err) && open_tower(src, args, err);
     if (calibration_wanted(&args->calibration))
         ok = ok && convert_calibrated(&c, args, mixes, err);
     else
         ok = ok && plan_quants(&c, NULL, args, mixes, err) &&
-             (args->dry_run || conversion_run(&c, args->threads, err)) && report(&c, NULL, args, err);
+             (args->dry_run || conversion_run(&c, args->threads, err)) && finish(&c, NULL, args, err);
+    projector_close(&args->tower);
     conversion_close(&c);
     return ok;
 }
@@ -275,7 +336,7 @@ static bool settle_format(arguments *args, error *err) {
         return (!args->mlx.layout.bits && !args->mlx.layout.group_size) ||
                fail_as(err, ERROR_USAGE, "--bits and --group-size need --format mlx; for a GGUF, use -q");
     if (args->quants.count || args->imatrix || r->tensor_type_count || r->output_type || r->embedding_type ||
-        r->pure || r->allow_requantize || args->split_tensors)
+        r->pure || r->allow_requantize || args->split_tensors || args->mmproj_type)
         return fail_as(err, ERROR_USAGE,
                        "-q, --imatrix and the options for tensors are GGUF's; with --format mlx, use --bits "
                        "and --group-size");
@@ -297,7 +358,7 @@ static bool check_calibration(const arguments *args, error *err) {
     return calibration_check_options(o, err);
 }
 
-static bool convert(arguments *args, const char *model, arena *mem, error *err) {
+static bool convert(arguments *args, const char *reference, arena *mem, error *err) {
     mix_list mixes = {0};
     model_source origin;
     args->recipe.tensor_types = args->tensor_types.items;
@@ -306,10 +367,10 @@ static bool convert(arguments *args, const char *model, arena *mem, error *err) 
         return fail_as(err, ERROR_USAGE, "-o needs a name");
     if (!settle_format(args, err) || !check_calibration(args, err) ||
         !parse_quants(&mixes, args->quants, mem, err) || !recipe_check(&args->recipe, err) ||
-        !source_locate(&origin, model, NULL, mem, err))
+        !source_locate(&origin, reference, NULL, mem, err))
         return false;
     if (args->format == FORMAT_MLX && origin.quant)
-        return fail_as(err, ERROR_USAGE, "%s names a GGUF quant; with --format mlx, use --bits", model);
+        return fail_as(err, ERROR_USAGE, "%s names a GGUF quant; with --format mlx, use --bits", reference);
     if (!mixes.count && origin.quant && !add_mix(&mixes, origin.quant, err))
         return false;
     source *src = source_open(&origin, args->lora, err);

@@ -16,8 +16,10 @@
 #include "engine/runtime.h"
 #include "text/reply/parser.h"
 
+#define IMAGE_COMMAND "/image "
+
 enum {
-    PROMPT_FILE_LIMIT = 256 << 20,
+    PROMPT_FILE_LIMIT = 256 << 20, /* also an image's */
 };
 
 /* A sampling value below its option's range means the model's default. */
@@ -28,7 +30,7 @@ typedef struct run_arguments {
     double temperature, top_p, min_p, repetition_penalty;
     double presence_penalty, frequency_penalty;
     int64_t seed;
-    word_list stops;
+    word_list stops, images;
     reply_flags reply;
     runtime_options runtime;
 } run_arguments;
@@ -38,6 +40,8 @@ typedef struct conversation {
     runtime *run;
     json_t *messages; /* NULL if each prompt is continued as it is */
     reply_wishes wishes;
+    album images;
+    buffer marks; /* of the images that go with the next turn */
 } conversation;
 
 /* A reply on its way to the terminal. */
@@ -78,6 +82,8 @@ static generation *submit(const conversation *chat, const token_list *prompt, re
                               .stops = stops,
                               .stop_count = args->stops.count,
                               .plan = plan,
+                              .images = chat->images.spans.items,
+                              .image_count = chat->images.spans.count,
                               .ignore_eos = args->ignore_eos};
     return engine_submit(chat->run->engine, &request, err);
 }
@@ -121,6 +127,8 @@ static void log_speed(const engine_event *last, double first_seconds) {
                   counts.generated);
     if (counts.generated > 1)
         buffer_printf(&line, ", %.1f tokens/s", (counts.generated - 1) / (last->seconds - first_seconds));
+    if (counts.drafted)
+        buffer_printf(&line, ", %d of %d drafted tokens accepted", counts.accepted, counts.drafted);
     log_line(LOG_NOTE, "%s", buffer_text(&line));
     buffer_free(&line);
 }
@@ -153,14 +161,37 @@ static bool stream_reply(const conversation *chat, generation *gen, printer *out
     return true;
 }
 
-static reply_plan *plan_turn(const conversation *chat, const buffer *text, token_list *prompt, error *err) {
+static bool attach_image(conversation *chat, const char *path, error *err) {
+    if (!chat->run->eyes || !chat->messages)
+        return fail_as(err, ERROR_USAGE, "%s: %s", path,
+                       chat->run->eyes ? "an image needs the chat template" : chat->run->no_images.message);
+    buffer file = {0};
+    bool ok = file_read(&file, path, PROMPT_FILE_LIMIT, err) &&
+              (album_add(&chat->images, chat->run->eyes, file.data, file.size, &chat->marks, err) ||
+               fail_in(err, "%s", file_label(path)));
+    buffer_free(&file);
+    return ok;
+}
+
+static bool add_turn(conversation *chat, const buffer *text, error *err) {
+    buffer content = {0};
+    buffer_puts(&content, buffer_text(&chat->marks));
+    buffer_append(&content, buffer_text(text), text->size);
+    buffer_truncate(&chat->marks, 0);
+    bool ok = buffer_ok(&content, err) &&
+              runtime_add_message(chat->messages, "user", buffer_text(&content), content.size, err);
+    buffer_free(&content);
+    return ok;
+}
+
+static reply_plan *plan_turn(conversation *chat, const buffer *text, token_list *prompt, error *err) {
     const reply_options *wanted = &chat->wishes.options;
     chat_input input = {
         .messages = chat->messages, .variables = chat->wishes.variables, .add_generation_prompt = true};
     reply_setting setting = {0};
     bool ok = chat->messages
-                  ? runtime_add_message(chat->messages, "user", buffer_text(text), text->size, err) &&
-                        runtime_encode_turn(chat->run, &input, wanted, prompt, &setting, err)
+                  ? add_turn(chat, text, err) &&
+                        runtime_encode_album(chat->run, &input, wanted, &chat->images, prompt, &setting, err)
                   : runtime_encode_text(chat->run, buffer_text(text), text->size, prompt, err);
     return ok ? reply_plan_create(chat->run->style, wanted, setting, err) : NULL;
 }
@@ -181,7 +212,7 @@ static void forget_after(json_t *messages, size_t count) {
 }
 
 /* A turn that fails, or that is stopped before any reply, leaves the conversation as it was. */
-static bool answer(const conversation *chat, const buffer *text, error *err) {
+static bool answer(conversation *chat, const buffer *text, error *err) {
     size_t earlier = json_array_size(chat->messages);
     token_list prompt = {0};
     reply_plan *plan = plan_turn(chat, text, &prompt, err);
@@ -200,10 +231,19 @@ static bool answer(const conversation *chat, const buffer *text, error *err) {
 }
 
 /* At a terminal, a turn that is refused doesn't end the chat. */
-static bool take_turn(const conversation *chat, const buffer *turn, bool interactive, error *err) {
+static bool take_turn(conversation *chat, const buffer *turn, bool interactive, error *err) {
     if (strcmp(buffer_text(turn), "/clear") == 0) {
         forget_after(chat->messages, chat->args->system ? 1 : 0);
+        album_truncate(&chat->images, 0);
+        buffer_truncate(&chat->marks, 0);
         return true;
+    }
+    if (strncmp(buffer_text(turn), IMAGE_COMMAND, strlen(IMAGE_COMMAND)) == 0 && chat->run->eyes) {
+        if (attach_image(chat, buffer_text(turn) + strlen(IMAGE_COMMAND), err))
+            return true;
+        if (interactive)
+            log_line(LOG_NOTE, "%s", err->message);
+        return interactive;
     }
     if (strspn(buffer_text(turn), " \t\n") == turn->size || answer(chat, turn, err))
         return true;
@@ -213,7 +253,7 @@ static bool take_turn(const conversation *chat, const buffer *turn, bool interac
     return true;
 }
 
-static bool converse(const conversation *chat, error *err) {
+static bool converse(conversation *chat, error *err) {
     line_input *input = line_input_open(err);
     if (!input)
         return false;
@@ -221,6 +261,8 @@ static bool converse(const conversation *chat, error *err) {
     if (interactive) {
         signal(SIGTERM, SIG_DFL); /* only Ctrl-C is forgiven */
         log_line(LOG_NOTE, "Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.");
+        if (chat->run->eyes)
+            log_line(LOG_NOTE, IMAGE_COMMAND "FILE adds a picture to your next message.");
     }
     buffer turn = {0};
     while (ok && !report_cancelled()) {
@@ -262,6 +304,11 @@ static bool read_prompt(const run_arguments *args, buffer *prompt, error *err) {
         return fail_as(err, ERROR_USAGE, "give the prompt with -p or with -f, not both");
     if (args->raw && args->system)
         return fail_as(err, ERROR_USAGE, "--system needs the chat template, so it can't go with --raw");
+    if (args->raw && args->images.count)
+        return fail_as(err, ERROR_USAGE, "--image needs the chat template, so it can't go with --raw");
+    for (size_t i = 0; i < args->images.count; i++)
+        if (strcmp(args->images.items[i], "-") != 0 && !file_exists(args->images.items[i]))
+            return fail_errno(err, "%s: cannot open", args->images.items[i]);
     buffer_puts(prompt, args->prompt ? args->prompt : "");
     return buffer_ok(prompt, err) &&
            (!args->file || file_read_text(prompt, args->file, PROMPT_FILE_LIMIT, err));
@@ -273,10 +320,14 @@ static int run_model(void *arguments, word_list operands, error *err) {
     buffer prompt = {0};
     bool ok = read_prompt(args, &prompt, err) && reply_flags_read(&args->reply, &chat.wishes, err);
     console_catch_interrupts();
-    ok = ok && start_conversation(&chat, operands.items[0], err) &&
-         (args->prompt || args->file ? answer(&chat, &prompt, err) : converse(&chat, err)) &&
+    ok = ok && start_conversation(&chat, operands.items[0], err);
+    for (size_t i = 0; ok && i < args->images.count; i++)
+        ok = attach_image(&chat, args->images.items[i], err);
+    ok = ok && (args->prompt || args->file ? answer(&chat, &prompt, err) : converse(&chat, err)) &&
          (!report_cancelled() || fail_as(err, ERROR_CANCELLED, "interrupted"));
     json_decref(chat.messages);
+    album_free(&chat.images);
+    buffer_free(&chat.marks);
     runtime_close(chat.run);
     reply_wishes_free(&chat.wishes);
     buffer_free(&prompt);
@@ -289,6 +340,8 @@ static const option options[] = {
     {"-p --prompt", "TEXT", "answer this and leave", OPTION_TEXT, FIELD(prompt)},
     {"-f --file", "FILE", "the same, with the prompt from a file; - is standard input", OPTION_TEXT,
      FIELD(file)},
+    {"--image", "FILE", "a PNG or JPEG that goes before the first prompt; may be repeated", OPTION_LIST,
+     FIELD(images)},
     {"--system -sys --system-prompt", "TEXT", "a system message", OPTION_TEXT, FIELD(system)},
     {"--raw -no-cnv --no-conversation", NULL, "continue the text as it is, without the chat template",
      OPTION_FLAG, FIELD(raw)},

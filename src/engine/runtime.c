@@ -48,6 +48,15 @@ static bool load_style(runtime *run, error *err) {
     return run->style != NULL;
 }
 
+/* The tower goes where the model went. */
+static bool open_eyes(runtime *run, const runtime_options *options, error *err) {
+    backend_options where = options->backend;
+    where.device = run->device->device_bytes ? DEVICE_CUDA : DEVICE_CPU;
+    const char *cache_dir = options->engine.no_prefix_cache ? NULL : options->engine.cache_dir;
+    return eyes_open(&run->eyes, &run->no_images, run->model, run->tok, &options->vision, &where, cache_dir,
+                     err);
+}
+
 static bool start_engine(runtime *run, const runtime_options *options, error *err) {
     engine_model parts = {.tok = run->tok, .vocabulary = run->model->shape.vocabulary};
     const engine_options *wanted = &options->engine;
@@ -61,7 +70,10 @@ static bool start_engine(runtime *run, const runtime_options *options, error *er
         return false;
     parts.device = run->device = supply ? supply->start(supply->context, &options->backend, err)
                                         : model_start(run->model, &options->backend, err);
-    run->engine = run->device ? engine_create(&parts, wanted, err) : NULL;
+    if (!run->device || !open_eyes(run, options, err))
+        return false;
+    parts.given_width = run->eyes ? (1 + run->model->shape.deepstack) * run->model->shape.width : 0;
+    run->engine = engine_create(&parts, wanted, err);
     if (run->engine && engine_context(run->engine) < run->device->context)
         log_line(LOG_NOTE, "the cache's pool limits the context to %d of %d tokens",
                  engine_context(run->engine), run->device->context);
@@ -97,6 +109,7 @@ void runtime_close(runtime *run) {
     if (!run)
         return;
     engine_destroy(run->engine);
+    eyes_close(run->eyes);
     embedder_destroy(run->embedder);
     backend_destroy(run->device);
     reply_style_free(run->style);
@@ -131,18 +144,18 @@ static bool complete_input(const runtime *run, chat_input *input, error *err) {
     return run->chat || fail_as(err, ERROR_USAGE, "%s", run->no_chat.message);
 }
 
-static bool encode_prompt(const runtime *run, const chat_prompt *prompt, token_list *out, error *err) {
-    encode_options how = {.parse_special = true, .literal = (const uint8_t *)prompt->mask.data};
-    return tokenizer_encode(run->tok, buffer_text(&prompt->text), prompt->text.size, how, out, err);
-}
-
 bool runtime_encode_turn(const runtime *run, const chat_input *input, const reply_options *options,
                          token_list *out, reply_setting *setting, error *err) {
+    return runtime_encode_album(run, input, options, NULL, out, setting, err);
+}
+
+bool runtime_encode_album(const runtime *run, const chat_input *input, const reply_options *options,
+                          album *images, token_list *out, reply_setting *setting, error *err) {
     chat_input complete = *input;
     chat_prompt prompt = {0};
     bool ok = complete_input(run, &complete, err) &&
               reply_render_prompt(run->style, run->chat, &complete, options, &prompt, setting, err) &&
-              encode_prompt(run, &prompt, out, err);
+              album_encode(images, run->tok, &prompt, out, err);
     chat_prompt_free(&prompt);
     return ok;
 }
@@ -153,7 +166,7 @@ bool runtime_encode_chat(const runtime *run, const chat_input *input, token_list
     chat_prompt prompt = {0};
     bool ok = complete_input(run, &complete, err) &&
               chat_template_render(run->chat, &complete, &prompt, err) &&
-              encode_prompt(run, &prompt, out, err);
+              album_encode(NULL, run->tok, &prompt, out, err);
     if (ok && text) {
         buffer_append(text, buffer_text(&prompt.text), prompt.text.size);
         ok = buffer_ok(text, err);

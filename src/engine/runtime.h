@@ -1,6 +1,7 @@
 /* A GGUF file made ready to generate: its model, tokenizer, chat template, backend and engine. */
 #pragma once
 
+#include "engine/album.h"
 #include "engine/embedder.h"
 #include "text/reply/plan.h"
 
@@ -19,6 +20,7 @@ typedef struct runtime_options {
     const char *template_path;  /* a Jinja file to use instead of the model's chat template, or NULL */
     bool may_embed;             /* else a model that cannot generate is refused */
     const model_supply *supply; /* NULL, or what to run instead of the file */
+    vision_options vision;
 } runtime_options;
 
 /* Any number of threads may use one at once. */
@@ -28,6 +30,8 @@ typedef struct runtime {
     chat_template *chat; /* NULL if the model has no usable one */
     error no_chat;       /* then why, as an ERROR_USAGE */
     reply_style *style;
+    eyes *eyes;         /* NULL if it takes no images */
+    error no_images;    /* then why, as an ERROR_USAGE */
     backend *device;    /* the engine's: only read its fields */
     engine *engine;     /* NULL if the model gives embeddings or scores, */
     embedder *embedder; /* and then this is set */
@@ -52,6 +56,9 @@ bool runtime_encode_chat(const runtime *run, const chat_input *input, token_list
 /* The same for a conversation that may have tools, results and thinking. `setting` is for its plan. */
 bool runtime_encode_turn(const runtime *run, const chat_input *input, const reply_options *options,
                          token_list *out, reply_setting *setting, error *err);
+/* The same for one whose texts may hold the marks of `images`, whose spans are then set for the request. */
+bool runtime_encode_album(const runtime *run, const chat_input *input, const reply_options *options,
+                          album *images, token_list *out, reply_setting *setting, error *err);
 /* Appends the tokens of a raw prompt: BOS if the model asks for one, and control tokens as they are spelled.
  * An empty text gives the token that starts a document. */
 bool runtime_encode_text(const runtime *run, const char *text, size_t size, token_list *out, error *err);

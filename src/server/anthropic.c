@@ -21,7 +21,7 @@ static bool read_system(const json_t *body, api_request *out, problem *why) {
         if (text && strncmp(text, BILLING_LINE, strlen(BILLING_LINE)) == 0 && !strchr(text, '\n'))
             continue;
         json_t *message = out->messages ? conversation_last(out) : conversation_add(out, "system", why);
-        if (!message || !conversation_extend(message, "content", block, "system", why))
+        if (!message || !conversation_extend(out, message, "content", block, "system", why))
             return false;
     }
     return true;
@@ -44,12 +44,12 @@ static bool read_block(const json_t *block, const char *role, api_request *out, 
     if (!message)
         return false;
     if (field_is(block, "type", "thinking"))
-        return conversation_extend(message, "reasoning_content", json_member(block, "thinking"), "content",
-                                   why);
+        return conversation_extend(out, message, "reasoning_content", json_member(block, "thinking"),
+                                   "content", why);
     if (field_is(block, "type", "tool_use"))
         return field_needed(block, "id", &id, why) && field_needed(block, "name", &name, why) &&
                conversation_add_call(message, id, name, json_member(block, "input"), why);
-    return conversation_extend(message, "content", block, "content", why);
+    return conversation_extend(out, message, "content", block, "content", why);
 }
 
 static bool read_message(const json_t *message, api_request *out, problem *why) {

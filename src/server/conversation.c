@@ -7,6 +7,7 @@
 #include "base/report.h"
 #include "base/util.h"
 #include "server/fields.h"
+#include "server/images.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.:/"
 #define LEFT_OUT "[This part of the result is not text, and was left out.]"
@@ -16,17 +17,41 @@ enum {
     MAX_NAME_SIZE = 128,
 };
 
-static bool add_part(const json_t *part, const char *field, bool is_result, json_t *lines, problem *why) {
+/* A mark is kept in an array of its own, since no line break goes beside it. */
+static bool add_image(api_request *out, const json_t *part, const char *field, bool is_result, json_t *lines,
+                      problem *why) {
+    buffer mark = {0};
+    problem refusal = {0};
+    bool taken = images_read_part(part, field, out, &mark, &refusal);
+    json_t *line = taken ? json_pack("[s]", buffer_text(&mark)) : NULL;
+    buffer_free(&mark);
+    if (!taken && (!is_result || refusal.status != 400 || refusal.code)) {
+        *why = refusal;
+        return false;
+    }
+    if (!taken && out->run->eyes)
+        log_line(LOG_NOTE, "left out of a tool's result: %s", refusal.message);
+    return json_array_append_new(lines, taken ? line : json_string(LEFT_OUT)) == 0 || refuse_memory(why);
+}
+
+static bool add_part(api_request *out, const json_t *message, const json_t *part, const char *field,
+                     json_t *lines, problem *why) {
     static const char *const text_types[] = {"text",         "input_text",     "output_text",
                                              "summary_text", "reasoning_text", "refusal"};
     const char *type = json_member_string(part, "type");
-    bool is_text = false;
+    bool is_result = field_is(message, "role", "tool"), is_text = false;
+    if (images_is_part(part))
+        return is_result || field_is(message, "role", "user")
+                   ? add_image(out, part, field, is_result, lines, why)
+                   : refuse_field(why, field,
+                                  "has an image, which only a user's message or a tool's result may");
     for (size_t i = 0; i < COUNT_OF(text_types); i++)
         is_text |= field_is(part, "type", text_types[i]);
     if (type && !is_text && is_result)
         return json_array_append_new(lines, json_string(LEFT_OUT)) == 0 || refuse_memory(why);
     if (type && !is_text)
-        return refuse_field(why, field, "has a part of type '%.40s', but only text is supported", type);
+        return refuse_field(why, field, "has a part of type '%.40s', but only text %s supported", type,
+                            out->run->eyes ? "and images are" : "is");
     json_t *words = json_member(part, field_is(part, "type", "refusal") ? "refusal" : "text");
     if (!type || !json_is_string(words))
         return refuse_field(why, field, "has a part that is not {\"type\": \"text\", \"text\": STRING}");
@@ -34,20 +59,19 @@ static bool add_part(const json_t *part, const char *field, bool is_result, json
 }
 
 /* Until conversation_finish(), a text is an array of its lines, so that adding one copies nothing. */
-bool conversation_extend(json_t *message, const char *key, const json_t *content, const char *field,
-                         problem *why) {
+bool conversation_extend(api_request *out, json_t *message, const char *key, const json_t *content,
+                         const char *field, problem *why) {
     if (!json_is_array(json_object_get(message, key)) && json_object_set_new(message, key, json_array()) != 0)
         return refuse_memory(why);
     json_t *lines = json_object_get(message, key);
-    bool is_result = field_is(message, "role", "tool");
     if (json_is_string(content))
         return json_array_append(lines, (json_t *)content) == 0 || refuse_memory(why);
     if (json_is_object(content))
-        return add_part(content, field, is_result, lines, why);
+        return add_part(out, message, content, field, lines, why);
     if (!json_is_array(content))
         return refuse_field(why, field, "must be a string or an array of parts");
     for (size_t i = 0; i < json_array_size(content); i++)
-        if (!add_part(json_array_get(content, i), field, is_result, lines, why))
+        if (!add_part(out, message, json_array_get(content, i), field, lines, why))
             return false;
     return true;
 }
@@ -59,7 +83,9 @@ static bool join_lines(json_t *message, const char *key) {
     buffer text = {0};
     for (size_t i = 0; i < json_array_size(lines); i++) {
         const json_t *line = json_array_get(lines, i);
-        buffer_puts(&text, i ? "\n" : "");
+        buffer_puts(&text,
+                    i && json_is_string(line) && json_is_string(json_array_get(lines, i - 1)) ? "\n" : "");
+        line = json_is_array(line) ? json_array_get(line, 0) : line;
         buffer_append(&text, json_string_value(line), json_string_length(line));
     }
     bool ok = !text.failed &&
@@ -99,7 +125,7 @@ json_t *conversation_add(api_request *out, const char *role, problem *why) {
 bool conversation_add_text(api_request *out, const char *role, const json_t *content, const char *field,
                            problem *why) {
     json_t *message = conversation_add(out, role, why);
-    return message && conversation_extend(message, "content", content, field, why);
+    return message && conversation_extend(out, message, "content", content, field, why);
 }
 
 json_t *conversation_last(const api_request *out) {
@@ -111,7 +137,7 @@ bool conversation_add_result(api_request *out, const char *call_id, const json_t
     json_t *message = conversation_add(out, "tool", why);
     return message &&
            (json_object_set_new(message, "tool_call_id", json_string(call_id)) == 0 || refuse_memory(why)) &&
-           (!content || conversation_extend(message, "content", content, field, why));
+           (!content || conversation_extend(out, message, "content", content, field, why));
 }
 
 /* A call that was cut off comes back with every later request, so bad JSON is kept rather than refused. */

@@ -9,11 +9,11 @@ const char *conversation_role(const char *role);
 json_t *conversation_add(api_request *out, const char *role, problem *why);
 /* NULL if there is none yet. */
 json_t *conversation_last(const api_request *out);
-/* Adds a string, a text part or an array of them to a message's "content" or "reasoning_content", a line
- * each. `field` is blamed for any other part, except in a tool's result: an agent can't take that back, so
- * there a note stands in for it. */
-bool conversation_extend(json_t *message, const char *key, const json_t *content, const char *field,
-                         problem *why);
+/* Adds a string, a part or an array of them to a message's "content" or "reasoning_content": texts a line
+ * each, and images as their marks. `field` is blamed for a part that can't be used, except in a tool's
+ * result: an agent can't take that back, so there a note stands in for it. */
+bool conversation_extend(api_request *out, json_t *message, const char *key, const json_t *content,
+                         const char *field, problem *why);
 /* These two append a whole message. A result's `content` may be NULL. */
 bool conversation_add_text(api_request *out, const char *role, const json_t *content, const char *field,
                            problem *why);
@@ -22,7 +22,7 @@ bool conversation_add_result(api_request *out, const char *call_id, const json_t
 /* `arguments` is an object, or its JSON text. */
 bool conversation_add_call(json_t *message, const char *id, const char *name, const json_t *arguments,
                            problem *why);
-/* After the last message. Joins the lines, since templates of text models expect one string. */
+/* After the last message. Joins the lines, since every template takes one string. */
 bool conversation_finish(api_request *out, problem *why);
 
 /* Calls `read` for each item of an array, and makes a refusal say which one it was. */

@@ -11,10 +11,12 @@
 /* It may point into the request's JSON, which outlives it. */
 typedef struct api_request {
     const json_t *body;
+    const runtime *run;
     size_t vocabulary; /* the model's, to check token ids against */
 
     /* Either a conversation... */
     json_t *messages; /* owned; as a chat template takes them */
+    album images;     /* owned; the messages hold their marks */
     chat_input chat;  /* the rest of the template's input */
     /* ...or raw prompts, each a string or an array of token ids. */
     json_t *prompts; /* owned */
@@ -69,7 +71,8 @@ typedef struct reply_header {
 } reply_header;
 
 typedef struct dialect {
-    /* `out` comes with the vocabulary, the model's sampling defaults, a fresh seed and one choice. */
+    /* `out` comes with the runtime, the vocabulary, the model's sampling defaults, a fresh seed and one
+     * choice. */
     bool (*read)(const json_t *body, api_request *out, problem *why);
     void (*write_whole)(buffer *out, const reply_header *header, const reply_piece *choices, int count);
     void (*write_piece)(buffer *out, reply_header *header, const reply_piece *piece);

@@ -117,6 +117,8 @@ static bool model_series(const model_status *status, size_t index, series *out) 
          stats->cached_tokens},
         {"disk_tokens_total", "counter", "Cached tokens that were read from disk.", stats->disk_tokens},
         {"generated_tokens_total", "counter", "Tokens generated.", stats->generated_tokens},
+        {"drafted_tokens_total", "counter", "Tokens that speculation proposed.", stats->drafted_tokens},
+        {"accepted_tokens_total", "counter", "Drafted tokens that were right.", stats->accepted_tokens},
         {"steps_total", "counter", "Batches run.", stats->steps},
         {"preemptions_total", "counter", "Sequences set aside for want of pages.", stats->preemptions},
         {"busy_seconds_total", "counter", "Time spent running batches.", stats->busy_seconds},

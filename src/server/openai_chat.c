@@ -20,8 +20,8 @@ static bool read_call(const json_t *call, api_request *out, problem *why) {
 static bool read_assistant(const json_t *given, json_t *message, api_request *out, problem *why) {
     const char *field = json_member(given, "reasoning_content") ? "reasoning_content" : "reasoning";
     const json_t *content = json_member(given, "content"), *reasoning = json_member(given, field);
-    return (!content || conversation_extend(message, "content", content, "content", why)) &&
-           (!reasoning || conversation_extend(message, "reasoning_content", reasoning, field, why)) &&
+    return (!content || conversation_extend(out, message, "content", content, "content", why)) &&
+           (!reasoning || conversation_extend(out, message, "reasoning_content", reasoning, field, why)) &&
            conversation_read_each(given, "tool_calls", read_call, out, why);
 }
 
@@ -41,7 +41,7 @@ static bool read_message(const json_t *given, api_request *out, problem *why) {
         return refuse_memory(why);
     return field_is(given, "role", "assistant")
                ? read_assistant(given, message, out, why)
-               : conversation_extend(message, "content", content, "content", why);
+               : conversation_extend(out, message, "content", content, "content", why);
 }
 
 static bool read_tool(const json_t *tool, api_request *out, problem *why) {

@@ -88,7 +88,8 @@ static bool read_reasoning(const json_t *item, api_request *out, problem *why) {
     if (json_array_size(json_member(item, field)) == 0)
         return true;
     json_t *message = assistant_turn(out, why);
-    return message && conversation_extend(message, "reasoning_content", json_member(item, field), field, why);
+    return message &&
+           conversation_extend(out, message, "reasoning_content", json_member(item, field), field, why);
 }
 
 static bool read_message(const json_t *item, api_request *out, problem *why) {
@@ -97,7 +98,8 @@ static bool read_message(const json_t *item, api_request *out, problem *why) {
         return refuse_field(why, "role", "must be system, developer, user or assistant");
     json_t *message =
         strcmp(role, "assistant") == 0 ? assistant_turn(out, why) : conversation_add(out, role, why);
-    return message && conversation_extend(message, "content", json_member(item, "content"), "content", why);
+    return message &&
+           conversation_extend(out, message, "content", json_member(item, "content"), "content", why);
 }
 
 static bool read_item(const json_t *item, api_request *out, problem *why) {

@@ -57,10 +57,10 @@ static bool encode(reply *self, const json_t *prompt, token_list *out, problem *
     error err;
     chat_input chat = self->request.chat;
     chat.messages = self->request.messages;
-    bool ok =
-        prompt
-            ? runtime_encode_text(self->run, json_string_value(prompt), json_string_length(prompt), out, &err)
-            : runtime_encode_turn(self->run, &chat, &self->request.wanted, out, &self->setting, &err);
+    bool ok = prompt ? runtime_encode_text(self->run, json_string_value(prompt), json_string_length(prompt),
+                                           out, &err)
+                     : runtime_encode_album(self->run, &chat, &self->request.wanted, &self->request.images,
+                                            out, &self->setting, &err);
     return ok || refuse_error(why, &err);
 }
 
@@ -117,6 +117,8 @@ static bool submit_choices(reply *self, int first, const json_t *prompt, const t
     work.plan = self->plan;
     work.prompt = tokens->items;
     work.prompt_size = tokens->count;
+    work.images = self->request.images.spans.items;
+    work.image_count = self->request.images.spans.count;
     for (int i = 0; i < self->request.choices; i++) {
         int choice = first + i;
         error err;
@@ -170,6 +172,7 @@ static reply *read_request(const dialect *api, const json_t *body, runtime *run,
     self->run = run;
     self->request = (api_request){
         .body = body,
+        .run = run,
         .vocabulary = tokenizer_size(run->tok),
         .settings = {.sampling = run->defaults, .max_tokens = INT_MAX},
         .choices = 1,
@@ -221,6 +224,7 @@ void reply_free(reply *self) {
     json_decref(self->request.call_fields);
     json_decref(self->request.messages);
     json_decref(self->request.prompts);
+    album_free(&self->request.images);
     arena_free(&self->request.mem);
     buffer_free(&self->scratch);
     free(self);

@@ -1,0 +1,53 @@
+/* A vision tower: from a picture to the vectors that stand in for its tokens. */
+#pragma once
+
+#include "image/image.h"
+#include "model/model.h"
+#include "model/vision/layout.h"
+
+enum {
+    VISION_MOST_TOKENS = 16384, /* of one picture */
+    VISION_VERSION = 1, /* raise it when a picture would give other vectors, to retire stored prefixes */
+};
+
+typedef struct vision_options {
+    const char *path; /* of an mmproj file; NULL to look for one beside the model */
+    bool off;
+    int min_tokens, max_tokens; /* of a picture; 0: the model's, within what suits the device */
+} vision_options;
+
+typedef struct tower tower;
+
+/* In tokens. */
+typedef struct vision_grid {
+    int height, width;
+} vision_grid;
+
+/* Checks the file against the language model, and reads no weights: they are loaded for the first picture.
+ * Unless `where` names the CPU, the tower takes the GPU if that has room. */
+tower *tower_open(const char *path, const model_shape *text, const vision_options *options,
+                  const backend_options *where, error *err);
+void tower_close(tower *self);
+
+const gguf *tower_file(const tower *self);
+bool tower_is_on_gpu(const tower *self);
+/* The tokens that a picture of this many pixels becomes. */
+vision_grid tower_grid(const tower *self, int height, int width);
+
+/* One picture on its way through the tower. */
+typedef struct vision_job {
+    vision_grid grid;
+    int layers_done;
+    /* Once it is done: for each token, row by row, the vectors that `batch.given` takes. */
+    float *rows;
+    bool done;
+    float *stream, *normed;
+    int32_t *places;
+} vision_job;
+
+/* One thread at a time may call these two, but it may switch between jobs. Free the job whatever they return.
+ */
+bool tower_begin(tower *self, vision_job *job, const image *picture, error *err);
+/* Does a slice of the work, so that the caller can attend to other things in between. */
+bool tower_advance(tower *self, vision_job *job, error *err);
+void vision_job_free(vision_job *job);
