@@ -135,7 +135,7 @@ typedef struct backend_calls {
     /* A page as page_bytes opaque bytes, which any backend with the same profile can take back. */
     bool (*read_page)(backend *self, int page, void *bytes, error *err);
     bool (*write_page)(backend *self, int page, const void *bytes, error *err);
-    /* The same three for a state. NULL if state_count is 0. */
+    /* The same three for a state. May be NULL if state_count is 0. */
     bool (*copy_state)(backend *self, int to, int from, error *err);
     bool (*read_state)(backend *self, int state, void *bytes, error *err);
     bool (*write_state)(backend *self, int state, const void *bytes, error *err);

@@ -9,6 +9,8 @@ static bool check_segment(const backend *self, const segment *part, error *err) 
     for (int i = 0; i < CEIL_DIV(part->position + part->rows, PAGE_TOKENS); i++)
         if (part->pages[i] < 0 || part->pages[i] >= self->page_count)
             return fail(err, "a batch names page %d, but there are %d", part->pages[i], self->page_count);
+    if (self->state_count && (part->state < 0 || part->state >= self->state_count))
+        return fail(err, "a batch names state %d, but there are %d", part->state, self->state_count);
     return true;
 }
 
@@ -22,11 +24,17 @@ bool batch_check(const backend *self, const program *prog, const batch *work, er
             return false;
         if (prog->bidirectional && work->segments[i].position)
             return fail(err, "an encoder takes a sequence whole, in one batch");
+        for (int k = 0; self->state_count && k < i; k++)
+            if (work->segments[k].state == work->segments[i].state)
+                return fail(err, "two segments of a batch share state %d", work->segments[i].state);
         rows += work->segments[i].rows;
     }
     if (rows != work->rows)
         return fail(err, "a batch's segments do not add up to its %d rows", work->rows);
-    for (int i = 0; prog->has_embedding && i < work->rows; i++)
+    bool reads_tokens = prog->has_embedding || prog->reads_tokens;
+    if (reads_tokens && !work->tokens)
+        return fail(err, "a batch lacks the tokens that these layers read");
+    for (int i = 0; reads_tokens && i < work->rows; i++)
         if (work->tokens[i] < 0 || work->tokens[i] >= prog->vocabulary)
             return fail(err, "token %d is outside the model's vocabulary of %d", work->tokens[i],
                         prog->vocabulary);

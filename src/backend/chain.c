@@ -23,22 +23,43 @@ static bool run(backend *base, const batch *work, batch_result *result, error *e
 }
 
 static bool copy_page(backend *base, int to, int from, error *err) {
-    chain *self = (chain *)base;
-    return self->first->calls->copy_page(self->first, to, from, err) &&
-           self->second->calls->copy_page(self->second, to, from, err);
+    backend *first = ((chain *)base)->first, *second = ((chain *)base)->second;
+    return (!first->page_bytes || first->calls->copy_page(first, to, from, err)) &&
+           (!second->page_bytes || second->calls->copy_page(second, to, from, err));
 }
 
 static bool read_page(backend *base, int page, void *bytes, error *err) {
-    chain *self = (chain *)base;
-    return self->first->calls->read_page(self->first, page, bytes, err) &&
-           self->second->calls->read_page(self->second, page, (char *)bytes + self->first->page_bytes, err);
+    backend *first = ((chain *)base)->first, *second = ((chain *)base)->second;
+    return (!first->page_bytes || first->calls->read_page(first, page, bytes, err)) &&
+           (!second->page_bytes ||
+            second->calls->read_page(second, page, (char *)bytes + first->page_bytes, err));
 }
 
 static bool write_page(backend *base, int page, const void *bytes, error *err) {
-    chain *self = (chain *)base;
-    return self->first->calls->write_page(self->first, page, bytes, err) &&
-           self->second->calls->write_page(self->second, page, (const char *)bytes + self->first->page_bytes,
-                                           err);
+    backend *first = ((chain *)base)->first, *second = ((chain *)base)->second;
+    return (!first->page_bytes || first->calls->write_page(first, page, bytes, err)) &&
+           (!second->page_bytes ||
+            second->calls->write_page(second, page, (const char *)bytes + first->page_bytes, err));
+}
+
+static bool copy_state(backend *base, int to, int from, error *err) {
+    backend *first = ((chain *)base)->first, *second = ((chain *)base)->second;
+    return (!first->state_bytes || first->calls->copy_state(first, to, from, err)) &&
+           (!second->state_bytes || second->calls->copy_state(second, to, from, err));
+}
+
+static bool read_state(backend *base, int state, void *bytes, error *err) {
+    backend *first = ((chain *)base)->first, *second = ((chain *)base)->second;
+    return (!first->state_bytes || first->calls->read_state(first, state, bytes, err)) &&
+           (!second->state_bytes ||
+            second->calls->read_state(second, state, (char *)bytes + first->state_bytes, err));
+}
+
+static bool write_state(backend *base, int state, const void *bytes, error *err) {
+    backend *first = ((chain *)base)->first, *second = ((chain *)base)->second;
+    return (!first->state_bytes || first->calls->write_state(first, state, bytes, err)) &&
+           (!second->state_bytes ||
+            second->calls->write_state(second, state, (const char *)bytes + first->state_bytes, err));
 }
 
 static void destroy(backend *base) {
@@ -53,8 +74,28 @@ static const backend_calls calls = {
     .copy_page = copy_page,
     .read_page = read_page,
     .write_page = write_page,
+    .copy_state = copy_state,
+    .read_state = read_state,
+    .write_state = write_state,
     .destroy = destroy,
 };
+
+void chain_merge(backend *sum, const backend *next) {
+    sum->context = MIN(sum->context, next->context);
+    sum->max_rows = MIN(sum->max_rows, next->max_rows);
+    sum->max_outputs = next->max_outputs;
+    sum->page_count = MIN(sum->page_count, next->page_count);
+    sum->page_bytes += next->page_bytes;
+    if (next->state_count) { /* one without states sets no limit on them */
+        const backend *before = sum->state_count ? sum : next;
+        sum->state_rewind = MIN(before->state_rewind, next->state_rewind);
+        sum->state_count = MIN(before->state_count, next->state_count);
+        sum->state_bytes += next->state_bytes;
+    }
+    sum->weight_bytes += next->weight_bytes;
+    sum->device_bytes += next->device_bytes;
+    sum->same_bits = sum->same_bits && next->same_bits;
+}
 
 backend *chain_create(backend *first, backend *second, error *err) {
     chain *self = malloc(sizeof *self);
@@ -66,20 +107,13 @@ backend *chain_create(backend *first, backend *second, error *err) {
     }
     self->first = first;
     self->second = second;
-    self->base = (backend){
-        .calls = &calls,
-        .context = MIN(first->context, second->context),
-        .max_rows = MIN(first->max_rows, second->max_rows),
-        .max_outputs = second->max_outputs,
-        .page_count = MIN(first->page_count, second->page_count),
-        .page_bytes = first->page_bytes + second->page_bytes,
-        .weight_bytes = first->weight_bytes + second->weight_bytes,
-        .device_bytes = first->device_bytes + second->device_bytes,
-        .same_bits = first->same_bits && second->same_bits,
-    };
-    /* The first one's page size tells where the layers are divided. */
+    self->base = *first;
+    self->base.calls = &calls;
+    self->base.depth = 0;
+    chain_merge(&self->base, second);
+    /* The first one's sizes tell where the layers are divided. */
     snprintf(self->base.profile, sizeof self->base.profile, "%.50s, %zu, %.50s", first->profile,
-             first->page_bytes, second->profile);
+             first->page_bytes + first->state_bytes, second->profile);
     snprintf(self->base.description, sizeof self->base.description, "%.70s + %.54s", first->description,
              second->description);
     return &self->base;

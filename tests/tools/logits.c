@@ -46,6 +46,7 @@ int main(int argc, char **argv) {
         .max_outputs = (int)strtol(argv[4], NULL, 10),
         .cache = !strcmp(argv[5], "f32")    ? CACHE_F32
                  : !strcmp(argv[5], "q8_0") ? CACHE_Q8_0
+                 : !strcmp(argv[5], "q4_0") ? CACHE_Q4_0
                                             : CACHE_F16,
         .gpu_layers = gpu_layers ? (int)strtol(gpu_layers, NULL, 10) : 0,
         .cpu_moe = getenv("INGOT_TEST_CPU_MOE") != NULL,

@@ -162,20 +162,131 @@ static void add_layer(const maker *m, int layer) {
                  .function = odd ? ACTIVATION_GELU_TANH : ACTIVATION_SILU};
 }
 
-program *random_program(arena *mem, uint64_t *seed, const program_recipe *r) {
+static maker begin_program(arena *mem, uint64_t *seed, const program_recipe *r, int most_ops) {
     maker m = {mem, seed, r, ARENA_NEW(mem, program, 1)};
     require(m.prog);
-    *m.prog = (program){.ops = ARENA_NEW(mem, op, 6 * r->layers + 4),
+    *m.prog = (program){.ops = ARENA_NEW(mem, op, most_ops),
                         .width = r->width,
                         .vocabulary = r->vocabulary,
                         .has_embedding = true,
-                        .has_head = true};
+                        .has_head = true,
+                        .reads_tokens = true};
     require(m.prog->ops);
-    linear head = make_linear(&m, r->width, r->vocabulary, false);
-    add_op(&m, OP_EMBED, SLOT_STREAM, r->width, SLOT_STREAM, r->width)->embed.tokens = head.weight;
+    add_op(&m, OP_EMBED, SLOT_STREAM, r->width, SLOT_STREAM, r->width)->embed.tokens =
+        make_linear(&m, r->width, r->vocabulary, false).weight;
+    return m;
+}
+
+static void add_tied_head(const maker *m) {
+    add_norm(m, false);
+    add_op(m, OP_MATMUL, SLOT_NORMED, m->recipe->width, SLOT_LOGITS, m->recipe->vocabulary)->matmul =
+        (matmul_op){{{m->prog->ops->embed.tokens, NULL}}, 1};
+}
+
+program *random_program(arena *mem, uint64_t *seed, const program_recipe *r) {
+    maker m = begin_program(mem, seed, r, 6 * r->layers + 4);
     for (int layer = 0; layer < r->layers; layer++)
         add_layer(&m, layer);
-    add_norm(&m, false);
-    add_op(&m, OP_MATMUL, SLOT_NORMED, r->width, SLOT_LOGITS, r->vocabulary)->matmul = (matmul_op){{head}, 1};
+    add_tied_head(&m);
+    return m.prog;
+}
+
+static void add_linear(const maker *m, slot in, int inputs, slot out, int outputs) {
+    add_op(m, OP_MATMUL, in, inputs, out, outputs)->matmul =
+        (matmul_op){{make_linear(m, inputs, outputs, false)}, 1};
+}
+
+static void add_delta_layer(const maker *m) {
+    const program_recipe *r = m->recipe;
+    const int values = r->heads * r->head_size, filtered = 2 * r->kv_heads * r->head_size + values;
+    float *decay = random_floats(m->mem, m->seed, r->heads, 0.2f);
+    for (int i = 0; i < r->heads; i++)
+        decay[i] = -fabsf(decay[i]);
+    add_norm(m, false);
+    add_linear(m, SLOT_NORMED, r->width, SLOT_QKV, filtered + values + 2 * r->heads);
+    delta_op *d = &add_op(m, OP_DELTA, SLOT_QKV, filtered + values + 2 * r->heads, SLOT_MIXED, values)->delta;
+    *d = (delta_op){r->kv_heads, r->heads, r->head_size, 4, .decay = decay};
+    d->filter = random_floats(m->mem, m->seed, (size_t)filtered * d->taps, 1);
+    d->decay_bias = random_floats(m->mem, m->seed, r->heads, 1);
+    d->out_norm = make_norm(m, r->head_size, false);
+    add_linear(m, SLOT_MIXED, values, SLOT_STREAM, r->width);
+}
+
+/* Norms SLOT_BRANCH, and adds it to the stream. */
+static void add_branch(const maker *m) {
+    int width = m->recipe->width;
+    add_op(m, OP_NORM, SLOT_BRANCH, width, SLOT_STREAM, width)->norm = make_norm(m, width, false);
+}
+
+/* Returns the op's index. With a `lender` other than 0, it borrows that op's cache. */
+static int add_gated_attention(const maker *m, const rope *turn, int window, int lender) {
+    const program_recipe *r = m->recipe;
+    const int queries = r->heads * r->head_size, keys = r->kv_heads * r->head_size;
+    const int inputs = lender ? queries : 2 * queries + 2 * keys;
+    add_norm(m, false);
+    matmul_op *qkv = &add_op(m, OP_MATMUL, SLOT_NORMED, r->width, SLOT_QKV, inputs)->matmul;
+    qkv->parts[qkv->part_count++] = make_linear(m, r->width, lender ? queries : 2 * queries, false);
+    if (!lender) {
+        qkv->parts[1] = qkv->parts[2] = make_linear(m, r->width, keys, false);
+        qkv->part_count = 3;
+    }
+    int index = m->prog->op_count;
+    attention_op *a = &add_op(m, OP_ATTENTION, SLOT_QKV, inputs, SLOT_MIXED, queries)->attention;
+    *a = (attention_op){r->heads, r->kv_heads,  r->head_size,     1 / sqrtf((float)r->head_size),
+                        window,   .turn = turn, .gated = !lender, .borrows = lender ? index - lender : 0};
+    a->query_norm = make_norm(m, r->head_size, false);
+    a->value_norm = lender ? (norm){0} : make_norm(m, r->head_size, false);
+    add_linear(m, SLOT_MIXED, queries, SLOT_BRANCH, r->width);
+    add_branch(m);
+    return index;
+}
+
+static void add_shared_experts(const maker *m) {
+    const program_recipe *r = m->recipe;
+    add_norm(m, false);
+    experts_op *e = &add_op(m, OP_EXPERTS, SLOT_NORMED, r->width, SLOT_BRANCH, r->width)->experts;
+    *e = (experts_op){.used = 3, .among_used = true, .router_norm = make_norm(m, r->width, false)};
+    e->router = random_tensor(m->mem, m->seed, TYPE_F32, r->width, r->experts);
+    e->gate = e->up = make_experts(m, r->width, 2 * r->ffn_width);
+    e->down = make_experts(m, r->ffn_width, r->width);
+    e->scales = random_floats(m->mem, m->seed, r->experts, 2);
+    op *shared = add_op(m, OP_FFN, SLOT_NORMED, r->width, SLOT_BRANCH, r->width);
+    shared->add = true;
+    shared->ffn.gate = shared->ffn.up = make_linear(m, r->width, 2 * r->ffn_width, false);
+    shared->ffn.down = make_linear(m, r->ffn_width, r->width, false);
+    shared->ffn.share = random_floats(m->mem, m->seed, r->width, 0.5f);
+    add_branch(m);
+}
+
+program *random_hybrid(arena *mem, uint64_t *seed, const program_recipe *r, bool recurrent) {
+    maker m = begin_program(mem, seed, r, 48);
+    const int width = r->width, pairs = r->head_size / 4;
+    m.prog->given_vectors = 2;
+    m.prog->ops->embed.scale = 3;
+    add_op(&m, OP_EMBED, SLOT_SIDE, 2 * width, SLOT_SIDE, 2 * width)->embed.tokens =
+        make_linear(&m, 2 * width, r->vocabulary, false).weight;
+    norm *grouped = &add_op(&m, OP_NORM, SLOT_SIDE, 2 * width, SLOT_SIDE, 2 * width)->norm;
+    *grouped = make_norm(&m, width, false);
+    grouped->group = width;
+    rope *turn = ARENA_NEW(mem, rope, 1);
+    uint8_t *axes = ARENA_NEW(mem, uint8_t, pairs);
+    require(turn && axes);
+    for (int i = 0; i < pairs; i++)
+        axes[i] = (uint8_t)(i % ROPE_AXES);
+    *turn = (rope){pairs, true, random_floats(mem, seed, pairs, 1), 1, axes};
+    if (recurrent)
+        add_delta_layer(&m);
+    int lender = add_gated_attention(&m, turn, r->window, 0);
+    add_op(&m, OP_INJECT, SLOT_STREAM, width, SLOT_STREAM, width)->inject.index = 1;
+    add_gated_attention(&m, NULL, r->window / 2, 0);
+    add_gated_attention(&m, turn, r->window, lender);
+    add_op(&m, OP_PICK, SLOT_STREAM, width, SLOT_STREAM, width);
+    add_shared_experts(&m);
+    add_linear(&m, SLOT_STREAM, width, SLOT_MIXED, width);
+    add_op(&m, OP_GATE, SLOT_MIXED, width, SLOT_MIXED, width)->gate = (gate_op){ACTIVATION_GELU_TANH, width};
+    add_linear(&m, SLOT_MIXED, width, SLOT_STREAM, width);
+    add_op(&m, OP_SCALE, SLOT_STREAM, width, SLOT_STREAM, width)->scale.factor = 0.7f;
+    add_tied_head(&m);
+    add_op(&m, OP_SCALE, SLOT_LOGITS, r->vocabulary, SLOT_LOGITS, r->vocabulary)->scale = (scale_op){1.5f, 3};
     return m.prog;
 }

@@ -21,3 +21,8 @@ typedef struct program_recipe {
 
 /* Even layers are like Qwen3's and odd ones like GPT-2's, so that every form of every op appears. */
 program *random_program(arena *mem, uint64_t *seed, const program_recipe *recipe);
+/* Has the ops and features that those lack: a delta-rule layer, gated attention, a borrowed cache, inputs for
+ * each layer, fused and shared experts, a rope on several axes, and two given vectors a row. `layers` is
+ * ignored, and `heads` is also the delta rule's value heads. Without `recurrent`, the delta rule is left out.
+ */
+program *random_hybrid(arena *mem, uint64_t *seed, const program_recipe *recipe, bool recurrent);

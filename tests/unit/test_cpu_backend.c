@@ -11,8 +11,8 @@
 
 enum {
     SEQUENCES = 3,
-    PAGES_EACH = 3,
-    LENGTH = 2 * PAGE_TOKENS + 11,
+    PAGES_EACH = 6,
+    LENGTH = 5 * PAGE_TOKENS + 11, /* more than a span, and than a ring */
     VOCABULARY = 45,
     ALL_ROWS = SEQUENCES * LENGTH,
 };
@@ -21,6 +21,8 @@ typedef float all_logits[SEQUENCES][LENGTH][VOCABULARY];
 
 static arena mem;
 static uint64_t seed = 7;
+
+static const float *image; /* NULL, or what every fifth row is given; the rows then have places too */
 
 static backend *start(const program *prog, cache_type cache, int threads) {
     backend_options options = {.threads = threads,
@@ -37,15 +39,24 @@ static backend *start(const program *prog, cache_type cache, int threads) {
 
 /* Runs the next counts[i] tokens of each sequence as one batch. */
 static void advance(backend *self, int done[SEQUENCES], const int counts[SEQUENCES], all_logits out) {
-    static const int32_t pages[SEQUENCES][PAGES_EACH] = {{4, 0, 8}, {7, 2, 3}, {1, 6, 5}};
-    int32_t tokens[ALL_ROWS], outputs[ALL_ROWS];
+    static const int32_t pages[SEQUENCES][PAGES_EACH] = {
+        {4, 0, 8, 9, 17, 12}, {7, 2, 3, 16, 10, 13}, {1, 6, 5, 11, 15, 14}};
+    int32_t tokens[ALL_ROWS], outputs[ALL_ROWS], places[ALL_ROWS * ROPE_AXES];
+    const float *given[ALL_ROWS];
     segment parts[SEQUENCES];
-    batch work = {.segments = parts, .tokens = tokens, .outputs = outputs};
+    batch work = {.segments = parts,
+                  .tokens = tokens,
+                  .outputs = outputs,
+                  .given = given,
+                  .places = image ? places : NULL};
     for (int s = 0; s < SEQUENCES; s++) {
         if (counts[s])
-            parts[work.segment_count++] = (segment){counts[s], done[s], pages[s], 0};
+            parts[work.segment_count++] = (segment){counts[s], done[s], pages[s], s};
         for (int i = 0; i < counts[s]; i++, work.rows++) {
             tokens[work.rows] = (int32_t)(mix64(s * LENGTH + done[s] + i) % VOCABULARY);
+            given[work.rows] = image && (done[s] + i) % 5 == 1 ? image + tokens[work.rows] : NULL;
+            for (int axis = 0; axis < ROPE_AXES; axis++)
+                places[work.rows * ROPE_AXES + axis] = (done[s] + i) / (axis + 1);
             outputs[work.output_count++] = work.rows;
         }
     }
@@ -74,32 +85,44 @@ static void run_in_random_batches(backend *self, int most, all_logits out) {
 
 /* All bits set is NaN in every cache type. */
 static void poison_cache(backend *self) {
-    void *bytes = memset(arena_alloc(&mem, self->page_bytes, 1), 0xff, self->page_bytes);
+    size_t size = self->page_bytes + self->state_bytes;
+    void *bytes = memset(arena_alloc(&mem, size, 1), 0xff, size);
     assert_true(self->calls->write_page(self, 0, bytes, NULL));
     for (int page = 1; page < self->page_count; page++)
         assert_true(self->calls->copy_page(self, page, 0, NULL));
+    for (int state = 0; state < self->state_count; state++)
+        assert_true(self->calls->write_state(self, state, bytes, NULL));
 }
 
-static void check_same_bits(const program_recipe *recipe, cache_type cache) {
+static void check_program(const program *prog, cache_type cache) {
+    static const int most_rows[] = {1, 9, 90, LENGTH};
     static all_logits expected, got;
-    const program *prog = random_program(&mem, &seed, recipe);
+    image = prog->given_vectors
+                ? random_floats(&mem, &seed, prog->given_vectors * prog->width + VOCABULARY, 1)
+                : NULL;
     setenv("INGOT_ISA", "c", 1);
-    backend *self = start(prog, cache, 2);
+    backend *self = start(prog, cache, 1);
     run_in_one_batch(self, expected);
     backend_destroy(self);
     const float *last = expected[SEQUENCES - 1][LENGTH - 1];
     assert_true(isfinite(last[0]) && last[0] != last[1]);
     for (isa tier = ISA_C + 1; tier < ISA_COUNT; tier++) {
         setenv("INGOT_ISA", isa_name(tier), 1);
-        for (int threads = 1; isa_supported(tier) && threads <= 3; threads++) {
-            self = start(prog, cache, threads);
+        for (size_t i = 0; isa_supported(tier) && i < COUNT_OF(most_rows); i++) {
+            self = start(prog, cache, (int)i + 1);
             poison_cache(self);
-            run_in_random_batches(self, threads == 1 ? 1 : threads == 2 ? 9 : 90, got);
+            run_in_random_batches(self, most_rows[i], got);
             backend_destroy(self);
             assert_memory_equal(got, expected, sizeof got);
         }
     }
+    unsetenv("INGOT_ISA");
+    image = NULL;
     arena_free(&mem);
+}
+
+static void check_same_bits(const program_recipe *recipe, cache_type cache) {
+    check_program(random_program(&mem, &seed, recipe), cache);
 }
 
 static void quantized_weights_with_grouped_heads(void **state) {
@@ -114,7 +137,8 @@ static void float_weights_of_awkward_sizes(void **state) {
 
 static void a_quantized_cache(void **state) {
     (void)state;
-    check_same_bits(&(program_recipe){TYPE_Q8_0, 32, 64, VOCABULARY, 2, 2, 2, 96, 0, 0}, CACHE_Q8_0);
+    check_same_bits(&(program_recipe){TYPE_Q8_0, 32, 64, VOCABULARY, 2, 1, 1, 96, 0, 0}, CACHE_Q8_0);
+    check_same_bits(&(program_recipe){TYPE_Q8_0, 32, 64, VOCABULARY, 2, 2, 2, 48, 33, 0}, CACHE_Q4_0);
 }
 
 static void a_mixture_of_experts(void **state) {
@@ -122,10 +146,68 @@ static void a_mixture_of_experts(void **state) {
     check_same_bits(&(program_recipe){TYPE_Q4_0, 32, 64, VOCABULARY, 3, 2, 1, 16, 0, 7}, CACHE_F16);
 }
 
+static void a_hybrid_with_every_other_op(void **state) {
+    (void)state;
+    const program_recipe even = {TYPE_Q8_0, 32, 32, VOCABULARY, 0, 2, 1, 32, 64, 5};
+    const program_recipe awkward = {TYPE_F16, 42, 20, VOCABULARY, 0, 4, 2, 36, 9, 4};
+    check_program(random_hybrid(&mem, &seed, &even, true), CACHE_F16);
+    check_program(random_hybrid(&mem, &seed, &awkward, true), CACHE_Q8_0);
+}
+
+static void *saved_state(backend *self, int state) {
+    void *bytes = arena_alloc(&mem, self->state_bytes, 1);
+    require(bytes);
+    assert_true(self->calls->read_state(self, state, bytes, NULL));
+    return bytes;
+}
+
+static void a_state_resumes_elsewhere_and_holds_nothing_of_others(void **state) {
+    (void)state;
+    static all_logits expected, got;
+    const program *prog =
+        random_hybrid(&mem, &seed, &(program_recipe){TYPE_F16, 32, 32, VOCABULARY, 0, 2, 1, 32, 64, 4}, true);
+    backend *fresh = start(prog, CACHE_F16, 1), *used = start(prog, CACHE_F16, 1);
+    assert_int_equal(fresh->page_bytes, 0);
+    assert_int_equal(fresh->state_rewind, 0);
+    run_in_one_batch(used, expected);
+    static const int lengths[] = {3, 150};
+    for (size_t i = 0; i < COUNT_OF(lengths); i++) {
+        advance(fresh, (int[SEQUENCES]){0}, (int[SEQUENCES]){0, lengths[i]}, got);
+        advance(used, (int[SEQUENCES]){0}, (int[SEQUENCES]){0, lengths[i]}, got);
+        assert_memory_equal(saved_state(used, 1), saved_state(fresh, 1), used->state_bytes);
+    }
+    poison_cache(used);
+    assert_true(used->calls->write_state(used, 2, saved_state(fresh, 1), NULL));
+    assert_true(used->calls->copy_state(used, 1, 2, NULL));
+    advance(used, (int[SEQUENCES]){0, 150}, (int[SEQUENCES]){0, LENGTH - 150}, got);
+    assert_memory_equal(got[1], expected[1], sizeof got[1]);
+    backend_destroy(fresh);
+    backend_destroy(used);
+    arena_free(&mem);
+}
+
+static void windows_rewind_as_far_as_promised(void **state) {
+    (void)state;
+    static all_logits expected, got;
+    const program *prog = random_hybrid(
+        &mem, &seed, &(program_recipe){TYPE_F16, 32, 32, VOCABULARY, 0, 2, 1, 32, 64, 4}, false);
+    backend *self = start(prog, CACHE_F16, 1);
+    assert_int_equal(self->state_rewind, RING_REWIND);
+    run_in_one_batch(self, expected);
+    for (int reached = 3 * PAGE_TOKENS - 1; reached < LENGTH; reached += 33) {
+        int back = reached - RING_REWIND;
+        advance(self, (int[SEQUENCES]){0}, (int[SEQUENCES]){reached}, got);
+        advance(self, (int[SEQUENCES]){back}, (int[SEQUENCES]){LENGTH - back}, got);
+        assert_memory_equal(got[0], expected[0], sizeof got[0]);
+    }
+    backend_destroy(self);
+    arena_free(&mem);
+}
+
 static void a_bad_batch_is_refused(void **state) {
     (void)state;
     backend *self =
-        start(random_program(&mem, &seed, &(program_recipe){TYPE_F32, 8, 8, VOCABULARY, 1, 1, 1, 8, 0, 0}),
+        start(random_program(&mem, &seed, &(program_recipe){TYPE_F32, 8, 8, VOCABULARY, 1, 1, 1, 8, 4, 0}),
               CACHE_F16, 1);
     int32_t token = VOCABULARY, page = 0;
     segment part = {1, 0, &page, 0};
@@ -133,6 +215,11 @@ static void a_bad_batch_is_refused(void **state) {
     batch_result result;
     error err;
     assert_fails(self->calls->run(self, &work, &result, &err), &err, "outside the model's vocabulary");
+    part.state = self->state_count;
+    assert_fails(self->calls->run(self, &work, &result, &err), &err, "names state");
+    batch twice = {
+        .segments = (segment[]){{1, 0, &page, 1}, {1, 0, &page, 1}}, .segment_count = 2, .rows = 2};
+    assert_fails(self->calls->run(self, &twice, &result, &err), &err, "share state");
     page = self->page_count;
     assert_fails(self->calls->run(self, &work, &result, &err), &err, "names page");
     part.position = LENGTH;
@@ -147,6 +234,9 @@ int main(void) {
         cmocka_unit_test(float_weights_of_awkward_sizes),
         cmocka_unit_test(a_quantized_cache),
         cmocka_unit_test(a_mixture_of_experts),
+        cmocka_unit_test(a_hybrid_with_every_other_op),
+        cmocka_unit_test(a_state_resumes_elsewhere_and_holds_nothing_of_others),
+        cmocka_unit_test(windows_rewind_as_far_as_promised),
         cmocka_unit_test(a_bad_batch_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,7 +1,6 @@
 /* Every vector kernel against its plain C twin, bit for bit, and the twins against double arithmetic. */
 #include "support.h"
 
-#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -183,15 +182,17 @@ static void attention_products_match(void **state) {
     (void)state;
     for (int round = 0; round < 44; round++) {
         product job = {.a_stride = PAGE_TOKENS,
-                       .queries = 1 + round % 11,
+                       .queries = 1 + round % 15,
                        .b_is_f16 = round % 2,
                        .first = round % 5,
                        .end = PAGE_TOKENS - round,
-                       .width = BLOCK * (1 + round % 3)};
-        size_t count = (size_t)job.queries * job.width, size = PAGE_TOKENS * (size_t)job.width;
+                       .width = BLOCK * (1 + round % 7),
+                       .adds = round % 4 < 2};
+        job.out_stride = job.width + 3;
+        size_t count = (size_t)job.queries * job.out_stride, size = PAGE_TOKENS * (size_t)job.width;
         job.a = random_floats(&mem, &seed, (size_t)job.queries * PAGE_TOKENS, 1);
         job.next = job.b = job.b_is_f16 ? (void *)random_halves(size) : random_floats(&mem, &seed, size, 1);
-        job.keep = round % 4 < 2 ? job.a : NULL;
+        job.next_bytes = size;
         float *before = random_floats(&mem, &seed, count, 1), *expected = job.out = copy_of(before, count);
         kernels_c.multiply(&job);
         FOR_EACH_VECTOR_TIER (tier) {
@@ -204,44 +205,65 @@ static void attention_products_match(void **state) {
 
 static void softmax_matches_and_ignores_hidden_scores(void **state) {
     (void)state;
-    static const int ranges[][2] = {{0, 0}, {9, 64}, {0, 64}, {0, 64}, {17, 18}, {64, 64}, {0, 33}};
-    softmax_state expected = {.max = -FLT_MAX};
-    for (size_t i = 0; i < COUNT_OF(ranges); i++) {
-        int first = ranges[i][0], end = ranges[i][1];
-        float *scores = random_floats(&mem, &seed, PAGE_TOKENS, 20 * (float)i);
-        for (int k = 0; k < PAGE_TOKENS; k++)
-            scores[k] = k >= first && k < end ? scores[k] : k % 2 ? NAN : INFINITY;
-        softmax_state before = expected;
-        float *weights = copy_of(scores, PAGE_TOKENS),
-              keep = kernels_c.softmax_page(weights, first, end, &expected);
-        for (int k = 0; k < PAGE_TOKENS; k++)
-            assert_true(fabs(weights[k] - (isfinite(scores[k]) ? exp((double)scores[k] - expected.max) : 0)) <
-                        1e-6);
+    for (int round = 0; round < 16; round++) {
+        int count = NORM_PARTIALS * (round + 1);
+        float *scores = random_floats(&mem, &seed, count, 8 * (float)round);
+        for (int k = 0; k < count; k += round + 1)
+            scores[k] = -INFINITY;
+        float *weights = copy_of(scores, count);
+        softmax_total expected = kernels_c.softmax(weights, count);
+        double sum = 0;
+        for (int k = 0; k < count; sum += weights[k++])
+            assert_true(fabs(weights[k] - exp((double)scores[k] - expected.max)) <=
+                        (isfinite(scores[k]) ? 1e-6 : 0));
+        assert_true(fabs(sum - expected.sum) < 1e-5 && (round ? sum >= 1 : sum == 0));
         FOR_EACH_VECTOR_TIER (tier) {
-            softmax_state got = before;
-            float *values = copy_of(scores, PAGE_TOKENS);
-            assert_true(tier->softmax_page(values, first, end, &got) == keep);
-            assert_same(values, weights, PAGE_TOKENS * sizeof(float), id, "softmax weights");
-            assert_same(&got, &expected, sizeof got, id, "softmax state");
+            float *values = copy_of(scores, count);
+            softmax_total got = tier->softmax(values, count);
+            assert_same(values, weights, count * sizeof(float), id, "softmax weights");
+            assert_same(&got, &expected, sizeof got, id, "softmax total");
         }
+    }
+}
+
+static void logistic_curves_match_and_keep_a_nan(void **state) {
+    (void)state;
+    enum {
+        COUNT = 4 * BLOCK
+    };
+    const logistic_curve curve = {2.0f / 30, 60, -30};
+    float *in = random_floats(&mem, &seed, COUNT, 100);
+    in[0] = NAN;
+    float *expected = copy_of(in, COUNT);
+    kernels_c.logistic(expected, COUNT, &curve);
+    assert_true(isnan(expected[0]));
+    for (int i = 1; i < COUNT; i++)
+        assert_true(fabs(expected[i] - 30 * tanh(in[i] / 30.0)) < 2e-5);
+    FOR_EACH_VECTOR_TIER (tier) {
+        float *got = copy_of(in, COUNT);
+        tier->logistic(got, COUNT, &curve);
+        assert_true(isnan(got[0]));
+        assert_same(got + 1, expected + 1, (COUNT - 1) * sizeof *got, id, "logistic");
     }
 }
 
 static void widening_matches(void **state) {
     (void)state;
     enum {
-        COUNT = 3 * BLOCK
+        BLOCKS = 3,
+        COUNT = BLOCKS * BLOCK * PAGE_TOKENS
     };
     const uint16_t *halves = random_halves(COUNT);
-    float expected[3][COUNT], got[3][COUNT];
-    kernels_c.widen_f16(halves, expected[2], COUNT);
-    for (int shared = 0; shared < 2; shared++)
-        kernels_c.widen_int8((const int8_t *)halves, halves, shared, expected[shared], COUNT);
-    FOR_EACH_VECTOR_TIER (tier) {
-        tier->widen_f16(halves, got[2], COUNT);
-        for (int shared = 0; shared < 2; shared++)
-            tier->widen_int8((const int8_t *)halves, halves, shared, got[shared], COUNT);
-        assert_same(got, expected, sizeof got, id, "widen");
+    static float expected[2][COUNT], got[2][COUNT];
+    kernels_c.widen_f16(halves, expected[0], COUNT);
+    for (int form = 0; form < 4; form++) {
+        coded_array in = {(const uint8_t *)halves, halves, BLOCKS, form % 2, form / 2};
+        kernels_c.widen_codes(&in, expected[1]);
+        FOR_EACH_VECTOR_TIER (tier) {
+            tier->widen_f16(halves, got[0], COUNT);
+            tier->widen_codes(&in, got[1]);
+            assert_same(got, expected, sizeof got, id, "widen");
+        }
     }
 }
 
@@ -257,6 +279,7 @@ int main(void) {
         cmocka_unit_test(activations_match),
         cmocka_unit_test(attention_products_match),
         cmocka_unit_test(softmax_matches_and_ignores_hidden_scores),
+        cmocka_unit_test(logistic_curves_match_and_keep_a_nan),
         cmocka_unit_test(widening_matches),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,30 +1,72 @@
-/* The attention op. A query takes in the cache a page at a time, in order, with a running softmax. Pages lie
- * at fixed positions, so its result does not depend on how the batch was cut. */
+/* The attention op. A query takes in the cache a span at a time, each with a softmax of its own, and the
+ * spans' results are merged in order. Spans lie at fixed positions, so the result depends neither on how the
+ * batch was cut nor on which thread took which span. */
 #pragma once
+
+#include <stdatomic.h>
 
 #include "backend/cpu/cache.h"
 #include "backend/cpu/matmul.h"
 
+enum {
+    SPAN = 4 * PAGE_TOKENS,
+};
+
+/* Where one layer's keys and values lie. */
+typedef struct layer_cache {
+    cache_layout layout;
+    uint8_t *first; /* its part of page 0, or with a ring, of state 0 */
+    size_t stride;  /* to its part of the next one */
+    int ring_pages;
+    /* A ring has room for two new pages. A segment's later ones lie here, with room for the batch's
+     * rows / PAGE_TOKENS, until attention_commit(). */
+    uint8_t *spill;
+} layer_cache;
+
 /* Rows of one segment whose queries are worked on together. */
 typedef struct query_block {
+    const segment *part;
     int first_row, rows, position;
-    int sequence_end;
-    const int32_t *pages;
+    int first_span, spans;
+    uint8_t *spill;  /* the segment's */
+    float *partials; /* each span's result, if several tasks share the spans */
 } query_block;
+
+/* Some of a block's spans. */
+typedef struct block_piece {
+    const query_block *block;
+    int first_span, spans;
+} block_piece;
+
+/* Scratch space for the layers to share. attention_reserve() works out the sizes. */
+typedef struct attention_space {
+    size_t worker_floats, partial_floats, piece_count, counter_count;
+    float *workers, *partials;
+    query_block *blocks; /* one a row */
+    block_piece *pieces;
+    atomic_int *spans_done; /* for each block and key-value head; zero between runs */
+} attention_space;
 
 typedef struct attention_job {
     const attention_op *spec;
     bool bidirectional;
-    cache_layout layout;
-    uint8_t *cache; /* this layer's part of page 0 */
-    size_t page_bytes;
-    float *qkv, *out;
-    const float *turns;  /* what rope_fill() wrote, if the op has a rope */
-    query_block *blocks; /* scratch, one a row */
-    float *scratch;      /* attention_scratch() floats a worker */
+    const layer_cache *cache;
+    const attention_space *space;
+    const float *in;
+    int in_width;
+    float *out;
+    const float *turns; /* what rope_fill() wrote, if the op has a rope */
 } attention_job;
 
-size_t attention_scratch(const attention_op *spec);
-/* A row's cosines, then its sines. */
-void rope_fill(const rope *turn, int position, float *out);
+/* The bytes of one page of a layer. */
+static inline size_t attention_page_bytes(const attention_op *spec, const cache_layout *layout) {
+    return 2 * (size_t)spec->kv_heads * layout->array_bytes;
+}
+
+/* Raises the sizes to what this op needs. */
+void attention_reserve(attention_space *space, const attention_op *spec, const backend *limits, int threads);
+/* A row's cosines, then its sines. `places` is NULL, or the row's. */
+void rope_fill(const rope *turn, int position, const int32_t *places, float *out);
 void attention_run(const cpu_context *cpu, const attention_job *job, const batch *work);
+/* Moves what spilled into the ring, once the last op that reads this cache has run. */
+void attention_commit(const attention_job *job, const batch *work);

@@ -1,15 +1,39 @@
 #include "backend/cpu/cache.h"
 
+#include <math.h>
+
 #include "base/half.h"
 #include "base/util.h"
 
 #define F16_LARGEST 65504.0f
 
+enum {
+    HALF_BLOCK = BLOCK / 2,
+};
+
 cache_layout cache_layout_for(cache_type type, int head_size) {
-    static const int block_bytes[] = {
-        [CACHE_F16] = 2 * BLOCK, [CACHE_Q8_0] = BLOCK + 2, [CACHE_F32] = 4 * BLOCK};
-    int blocks = CEIL_DIV(head_size, BLOCK);
-    return (cache_layout){type, head_size, blocks * BLOCK, (size_t)PAGE_TOKENS * blocks * block_bytes[type]};
+    int padded = ROUND_UP(head_size, BLOCK);
+    return (cache_layout){type, head_size, padded,
+                          PAGE_TOKENS * type_row_bytes(cache_tensor_type(type), (size_t)padded)};
+}
+
+/* Five such rounds are backend.h's five, in a form that the compiler can vectorize. */
+static void butterflies(float *restrict out, const float *restrict in, float scale) {
+    for (int i = 0; i < HALF_BLOCK; i++) {
+        out[i] = (in[2 * i] + in[2 * i + 1]) * scale;
+        out[HALF_BLOCK + i] = (in[2 * i] - in[2 * i + 1]) * scale;
+    }
+}
+
+void cache_rotate(const cache_layout *layout, float *values, int heads) {
+    for (int at = 0; layout->type == CACHE_Q4_0 && at < heads * layout->padded; at += BLOCK) {
+        float a[BLOCK], b[BLOCK];
+        butterflies(a, values + at, 1);
+        butterflies(b, a, 1);
+        butterflies(a, b, 1);
+        butterflies(b, a, 1);
+        butterflies(values + at, b, 1 / sqrtf(BLOCK));
+    }
 }
 
 /* Never infinite: a masked position is multiplied by zero, and must give zero. */
@@ -17,50 +41,75 @@ static uint16_t finite_half(float value) {
     return f32_to_f16(MAX(MIN(value, F16_LARGEST), -F16_LARGEST));
 }
 
-/* Value i goes to index first + i * stride of the array, and scale j likewise among the scales. */
-typedef struct placement {
-    int first, first_scale, stride;
-} placement;
+static uint8_t nibble(float value, float scale) {
+    float code = scale == 0 ? 0 : value / scale;
+    return (uint8_t)(lrintf(MAX(MIN(code, 7), -8)) & 15);
+}
+
+/* These round one BLOCK into codes that lie `stride` apart, and return its scale. */
+static uint16_t round_to_q4(const float *values, uint8_t *codes, int stride) {
+    float extreme = 0;
+    for (int i = 0; i < BLOCK; i++)
+        extreme = fabsf(values[i]) > fabsf(extreme) ? values[i] : extreme;
+    uint16_t half = finite_half(extreme / -8);
+    float scale = f16_to_f32(half);
+    for (int i = 0; i < HALF_BLOCK; i++)
+        codes[i * stride] = (uint8_t)(nibble(values[i], scale) | nibble(values[HALF_BLOCK + i], scale) << 4);
+    return half;
+}
+
+static uint16_t round_to_q8(const kernels *tier, const float *values, uint8_t *codes, int stride) {
+    int8_block rounded;
+    tier->quantize(values, 1, &rounded, 1);
+    for (int i = 0; i < BLOCK; i++)
+        codes[i * stride] = (uint8_t)rounded.codes[i];
+    return finite_half(rounded.scale);
+}
+
+static int block_code_bytes(const cache_layout *layout) {
+    return layout->type == CACHE_Q4_0 ? HALF_BLOCK : BLOCK;
+}
+
+static size_t scales_offset(const cache_layout *layout) {
+    return (size_t)PAGE_TOKENS * (layout->padded / BLOCK) * block_code_bytes(layout);
+}
 
 static void store_vector(const cache_layout *layout, const kernels *tier, uint8_t *array, const float *values,
-                         placement at) {
+                         int position, bool is_key) {
+    /* A position's item i, of n, is number i * stride + (is_key ? position : position * n) of the array. */
+    const int stride = is_key ? PAGE_TOKENS : 1, blocks = layout->padded / BLOCK;
+    const int first = is_key ? position : position * layout->padded;
     if (layout->type == CACHE_F32) {
         for (int i = 0; i < layout->padded; i++)
-            ((float *)array)[at.first + i * at.stride] = values[i];
+            ((float *)array)[first + i * stride] = values[i];
     } else if (layout->type == CACHE_F16) {
         for (int i = 0; i < layout->padded; i++)
-            ((uint16_t *)array)[at.first + i * at.stride] = finite_half(values[i]);
+            ((uint16_t *)array)[first + i * stride] = finite_half(values[i]);
     } else {
-        uint16_t *scales = (uint16_t *)(array + PAGE_TOKENS * layout->padded);
-        for (int block = 0; block < layout->padded / BLOCK; block++) {
-            int8_block rounded;
-            tier->quantize(values + block * BLOCK, 1, &rounded, 1);
-            scales[at.first_scale + block * at.stride] = finite_half(rounded.scale);
-            for (int i = 0; i < BLOCK; i++)
-                array[at.first + (block * BLOCK + i) * at.stride] = (uint8_t)rounded.codes[i];
-        }
+        const int bytes = block_code_bytes(layout);
+        uint16_t *scale =
+            (uint16_t *)(array + scales_offset(layout)) + (is_key ? position : position * blocks);
+        uint8_t *codes = array + (is_key ? position : position * blocks * bytes);
+        for (int i = 0; i < blocks; i++, values += BLOCK, codes += bytes * stride, scale += stride)
+            *scale = layout->type == CACHE_Q4_0 ? round_to_q4(values, codes, stride)
+                                                : round_to_q8(tier, values, codes, stride);
     }
 }
 
-void cache_store(const cache_layout *layout, const kernels *tier, uint8_t *head, int position,
-                 const float *key, const float *value) {
-    int first = position * layout->padded;
-    store_vector(layout, tier, head, key, (placement){position, position, PAGE_TOKENS});
-    store_vector(layout, tier, head + layout->array_bytes, value, (placement){first, first / BLOCK, 1});
+void cache_store(const cache_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
+                 float *value) {
+    cache_rotate(layout, key, 1);
+    cache_rotate(layout, value, 1);
+    store_vector(layout, tier, head, key, position, true);
+    store_vector(layout, tier, head + layout->array_bytes, value, position, false);
 }
 
 void cache_widen(const cache_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,
                  float *out) {
-    int count = PAGE_TOKENS * layout->padded;
-    if (layout->type == CACHE_F16) {
-        tier->widen_f16((const uint16_t *)array, out, count);
-        return;
-    }
-    const int8_t *codes = (const int8_t *)array;
-    const uint16_t *scales = (const uint16_t *)(array + count);
-    if (!is_keys)
-        tier->widen_int8(codes, scales, true, out, count);
-    for (int i = 0; is_keys && i < layout->padded; i++)
-        tier->widen_int8(codes + i * PAGE_TOKENS, scales + i / BLOCK * PAGE_TOKENS, false,
-                         out + i * PAGE_TOKENS, PAGE_TOKENS);
+    if (layout->type == CACHE_F16)
+        tier->widen_f16((const uint16_t *)array, out, PAGE_TOKENS * layout->padded);
+    else
+        tier->widen_codes(&(coded_array){array, (const uint16_t *)(array + scales_offset(layout)),
+                                         layout->padded / BLOCK, layout->type == CACHE_Q4_0, is_keys},
+                          out);
 }

@@ -1,8 +1,9 @@
 /* How one key-value head's share of a cache page is laid out.
  *
  * Keys are [value][position] and values are [position][value], so that in both of attention's products a
- * vector lane owns one output. A head is padded with zeros to a multiple of BLOCK. With q8_0, the f16 scales
- * follow each array's codes, in the same order, one for each BLOCK of a head. */
+ * vector lane owns one output. A head is padded with zeros to a multiple of BLOCK. With q8_0 and q4_0, the
+ * f16 scales follow each array's codes, in the same order, one for each BLOCK of a head. A byte of q4_0 holds
+ * codes i and i + 16 of a BLOCK, signed. */
 #pragma once
 
 #include "backend/cpu/kernels.h"
@@ -15,9 +16,12 @@ typedef struct cache_layout {
 
 cache_layout cache_layout_for(cache_type type, int head_size);
 
-/* Rounds one position's key and value to the cache type, and stores them. Both are padded. */
-void cache_store(const cache_layout *layout, const kernels *tier, uint8_t *head, int position,
-                 const float *key, const float *value);
+/* Turns padded heads into the basis that the cache stores, or back from it. */
+void cache_rotate(const cache_layout *layout, float *values, int heads);
+/* Rounds one position's key and value to the cache type, and stores them. Both are padded, and are
+ * overwritten. */
+void cache_store(const cache_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
+                 float *value);
 /* Writes a whole array as f32. */
 void cache_widen(const cache_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,
                  float *out);

@@ -1,4 +1,4 @@
-/* Setting the CPU backend up: weights, scratch space and the cache's memory. */
+/* Setting the CPU backend up: weights and scratch space. */
 #include "backend/cpu/cpu_backend.h"
 
 #include <stdio.h>
@@ -7,18 +7,16 @@
 
 #include "backend/cpu/pack.h"
 #include "backend/cpu/state.h"
-#include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
 
 enum {
     DEFAULT_ROWS = 256, /* more gain nothing: a tile takes STRIP rows whatever the batch */
     DEFAULT_OUTPUTS = 64,
-    MOST_PAGES = 1 << 16, /* by default: four million tokens */
 };
 
 /* The matrices that an op multiplies by, in the order of a step's parts. */
-static int list_linears(const op *o, linear out[4]) {
+static int list_linears(const op *o, linear out[STEP_PARTS]) {
     int count = 0;
     for (; o->kind == OP_MATMUL && count < o->matmul.part_count; count++)
         out[count] = o->matmul.parts[count];
@@ -35,26 +33,48 @@ static int list_linears(const op *o, linear out[4]) {
     return count;
 }
 
-static projection add_projection(cpu_backend *self, const linear *part) {
+/* The projection of share `index` of `shares` of each matrix in the tensor. */
+static projection add_projection(cpu_backend *self, const linear *part, size_t index, size_t shares) {
     const tensor *whole = part->weight;
-    projection added = {&self->matrices[self->matrix_count], part->bias};
-    for (size_t expert = 0, size = whole->size / whole->dims[2]; expert < whole->dims[2]; expert++) {
+    size_t rows = whole->dims[1] / shares, size = whole->size / whole->dims[2] / shares;
+    projection added = {&self->matrices[self->matrix_count], part->bias ? part->bias + index * rows : NULL};
+    for (size_t expert = 0; expert < whole->dims[2]; expert++) {
         tensor *view = &self->views[self->matrix_count];
         *view = *whole;
+        view->dims[1] = rows;
         view->dims[2] = 1;
         view->size = size;
-        view->data = (const uint8_t *)whole->data + expert * size;
-        view->offset += expert * size;
-        self->packed_bytes += matrix_plan(&self->matrices[self->matrix_count++],
-                                          whole->dims[2] > 1 ? view : whole, self->cpu.tier);
+        view->data = (const uint8_t *)whole->data + (expert * shares + index) * size;
+        view->offset += (expert * shares + index) * size;
+        self->packed_bytes += matrix_plan(&self->matrices[self->matrix_count++], view, self->cpu.tier);
+        self->base.weight_bytes += size;
     }
-    self->base.weight_bytes += whole->size;
     return added;
+}
+
+/* A tensor that is both gate and up is cut in two; one that a matmul names twice is packed once. */
+static void add_parts(cpu_backend *self, const op *o, step *s) {
+    linear linears[STEP_PARTS];
+    s->part_count = list_linears(o, linears);
+    const int up = s->part_count - 2;
+    bool fused = o->kind != OP_MATMUL && up > 0 && linears[up - 1].weight == linears[up].weight;
+    for (int i = 0; i < s->part_count; i++) {
+        s->stored[i] = linears[i].weight;
+        int same = 0;
+        while (s->stored[same] != s->stored[i])
+            same++;
+        if (fused && (i == up - 1 || i == up))
+            s->parts[i] = add_projection(self, &linears[i], i == up, 2);
+        else if (same < i)
+            s->parts[i] = (projection){s->parts[same].weights, linears[i].bias};
+        else
+            s->parts[i] = add_projection(self, &linears[i], 0, 1);
+    }
 }
 
 static bool plan_steps(cpu_backend *self, error *err) {
     const program *prog = self->prog;
-    linear linears[4];
+    linear linears[STEP_PARTS];
     size_t matrices = 1;
     for (int i = 0; i < prog->op_count; i++)
         for (int part = list_linears(&prog->ops[i], linears); part-- > 0;)
@@ -64,20 +84,9 @@ static bool plan_steps(cpu_backend *self, error *err) {
     self->views = calloc(matrices, sizeof *self->views);
     if (!self->steps || !self->matrices || !self->views)
         return fail_memory(err);
-    for (int i = 0; i < prog->op_count; i++) {
-        const op *o = &prog->ops[i];
-        step *s = &self->steps[i];
-        s->part_count = list_linears(o, linears);
-        for (int part = 0; part < s->part_count; part++)
-            s->parts[part] = add_projection(self, &linears[part]);
-        if (o->kind == OP_ATTENTION) {
-            /* No later batch reads an encoder's keys and values, so its layers share one place. */
-            s->cache_offset = prog->bidirectional ? 0 : self->base.page_bytes;
-            size_t size = 2 * (size_t)o->attention.kv_heads *
-                          cache_layout_for(self->cache_type, o->attention.head_size).array_bytes;
-            self->base.page_bytes = MAX(self->base.page_bytes, s->cache_offset + size);
-        }
-    }
+    for (int i = 0; i < prog->op_count; i++)
+        add_parts(self, &prog->ops[i], &self->steps[i]);
+    memory_plan(self);
     return true;
 }
 
@@ -88,19 +97,47 @@ static void *take(cpu_backend *self, size_t count, size_t size) {
     return self->scratch ? self->scratch + at : NULL;
 }
 
+/* Layers share one place to spill to, except those whose cache a later one borrows. */
+static void lay_out_sequence_ops(cpu_backend *self) {
+    const program *prog = self->prog;
+    const size_t rows = (size_t)self->base.max_rows, threads = (size_t)pool_size(self->cpu.workers);
+    attention_space *space = &self->attention;
+    size_t pairs = 0, delta = 0, ring_page = 0;
+    for (int i = 0; i < prog->op_count; i++) {
+        const op *o = &prog->ops[i];
+        step *s = &self->steps[i];
+        if (o->kind == OP_ATTENTION) {
+            pairs = MAX(pairs, o->attention.turn ? (size_t)o->attention.turn->pairs : 0);
+            attention_reserve(space, &o->attention, &self->base, (int)threads);
+            ring_page = MAX(ring_page, s->state_bytes / MAX(s->cache.ring_pages, 1));
+        } else if (o->kind == OP_DELTA) {
+            delta = MAX(delta, delta_scratch_floats(&o->delta));
+            s->constants = take(self, delta_constant_floats(&o->delta), sizeof(float));
+        }
+    }
+    self->turns = take(self, rows * 2 * pairs, sizeof(float));
+    self->delta_scratch = take(self, threads * delta, sizeof(float));
+    space->blocks = take(self, rows, sizeof(query_block));
+    space->pieces = take(self, space->piece_count, sizeof(block_piece));
+    space->spans_done = take(self, space->counter_count, sizeof(atomic_int));
+    space->workers = take(self, threads * space->worker_floats, sizeof(float));
+    space->partials = take(self, space->partial_floats, sizeof(float));
+    uint8_t *spill = take(self, rows / PAGE_TOKENS, ring_page);
+    for (int i = 0; i < prog->op_count; i++)
+        self->steps[i].cache.spill =
+            self->steps[i].last_reader > i ? take(self, rows / PAGE_TOKENS, ring_page) : spill;
+}
+
 static void lay_out_scratch(cpu_backend *self) {
     const program *prog = self->prog;
     size_t rows = (size_t)self->base.max_rows, outputs = (size_t)self->base.max_outputs;
-    size_t threads = (size_t)pool_size(self->cpu.workers), blocks = 0, pairs = 0, attention = 0, routes = 0;
+    size_t threads = (size_t)pool_size(self->cpu.workers), blocks = 0, routes = 0,
+           widest = (size_t)prog->width;
     for (size_t i = 0; i < self->matrix_count; i++)
         blocks = MAX(blocks, (size_t)self->matrices[i].blocks);
     for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++) {
-        if (o->kind == OP_ATTENTION) {
-            pairs = MAX(pairs, o->attention.turn ? (size_t)o->attention.turn->pairs : 0);
-            attention = MAX(attention, attention_scratch(&o->attention));
-        } else if (o->kind == OP_EXPERTS) {
-            routes = MAX(routes, rows * o->experts.used);
-        }
+        routes = MAX(routes, o->kind == OP_EXPERTS ? rows * o->experts.used : 0);
+        widest = MAX(widest, o->out == SLOT_LOGITS ? 0 : (size_t)o->out_width);
     }
     size_t operand_blocks = MAX(rows, routes) * blocks;
     self->scratch_bytes = 0;
@@ -116,10 +153,9 @@ static void lay_out_scratch(cpu_backend *self) {
     self->routes.sources = take(self, routes, sizeof(int32_t));
     self->expert_outputs = take(self, routes * MAX(prog->width, EXPERTS_MAX), sizeof(float));
     self->positions = take(self, rows, sizeof(int32_t));
-    self->turns = take(self, rows * 2 * pairs, sizeof(float));
-    self->blocks = take(self, rows, sizeof(query_block));
-    self->attention_scratch = take(self, threads * attention, sizeof(float));
-    self->stored_row = take(self, (size_t)prog->width, sizeof(float));
+    self->spare = take(self, rows * widest, sizeof(float));
+    self->stored_row = take(self, widest, sizeof(float));
+    lay_out_sequence_ops(self);
     self->draw_scratch = take(self, threads * prog->vocabulary, sizeof(float));
     self->drawn = take(self, outputs, sizeof(int32_t));
     self->input.floats = take(self, operand_blocks, sizeof(float_block));
@@ -127,42 +163,19 @@ static void lay_out_scratch(cpu_backend *self) {
     self->hidden_copy = take(self, operand_blocks, sizeof(float_block));
 }
 
-/* By default the cache may grow into half of the memory that the weights leave, or up to nine tenths of it if
- * one whole context needs that. */
-static bool size_cache(cpu_backend *self, const backend_options *options, error *err) {
-    uint64_t available = system_available_memory(), fixed = self->packed_bytes + self->scratch_bytes;
-    uint64_t page = MAX(self->base.page_bytes, 1), left = available > fixed ? available - fixed : 0;
-    uint64_t one_context = CEIL_DIV((uint64_t)self->base.context, PAGE_TOKENS) + 1;
-    uint64_t pages = MAX(MIN(left / 2 / page, MOST_PAGES), MIN(left / 10 * 9 / page, one_context));
-    if (options->cache_tokens)
-        pages = CEIL_DIV((uint64_t)options->cache_tokens, PAGE_TOKENS);
-    if (pages == 0 || pages > left / page || pages > INT32_MAX) {
-        char sizes[3][16];
-        return fail_as(
-            err, ERROR_MEMORY,
-            "the model needs %s and its cache %s, but %s of memory is free; choose a smaller quant or cache",
-            format_size(fixed, sizes[0]), format_size(MAX(pages, 1) * page, sizes[1]),
-            format_size(available, sizes[2]));
-    }
-    self->base.page_count = (int)pages;
-    self->base.context = (int)MIN((uint64_t)self->base.context, pages * PAGE_TOKENS);
-    return true;
-}
-
-static size_t cache_bytes(const cpu_backend *self) {
-    return (size_t)self->base.page_count * self->base.page_bytes;
-}
-
 static bool load(cpu_backend *self, const backend_options *options, error *err) {
     lay_out_scratch(self);
-    if (!size_cache(self, options, err))
-        return false;
     self->weights = system_alloc_pages(self->packed_bytes, true);
     self->scratch = system_alloc_pages(self->scratch_bytes, true);
-    self->cache = system_alloc_pages(cache_bytes(self), true);
-    if (!self->weights || !self->scratch || !self->cache)
+    if (self->scratch)
+        lay_out_scratch(self);
+    if (!memory_map(self, options, err))
+        return false;
+    if (!self->weights || !self->scratch)
         return fail_memory(err);
-    lay_out_scratch(self);
+    for (int i = 0; i < self->prog->op_count; i++)
+        if (self->prog->ops[i].kind == OP_DELTA)
+            delta_prepare(&self->prog->ops[i].delta, self->steps[i].constants);
     uint8_t *next = self->weights;
     for (matrix *m = self->matrices; m < self->matrices + self->matrix_count; m++) {
         size_t size = matrix_plan(m, m->source, self->cpu.tier);
@@ -172,32 +185,12 @@ static bool load(cpu_backend *self, const backend_options *options, error *err) 
     return matrices_pack(self->matrices, self->matrix_count, self->cpu.workers, err);
 }
 
-static uint8_t *page_at(backend *base, int page) {
-    return ((cpu_backend *)base)->cache + (size_t)page * base->page_bytes;
-}
-
-static bool read_page(backend *base, int page, void *bytes, error *err) {
-    (void)err;
-    memcpy(bytes, page_at(base, page), base->page_bytes);
-    return true;
-}
-
-static bool write_page(backend *base, int page, const void *bytes, error *err) {
-    (void)err;
-    memcpy(page_at(base, page), bytes, base->page_bytes);
-    return true;
-}
-
-static bool copy_page(backend *base, int to, int from, error *err) {
-    return write_page(base, to, page_at(base, from), err);
-}
-
 static void destroy(backend *base) {
     cpu_backend *self = (cpu_backend *)base;
     pool_destroy(self->cpu.workers);
     system_free_pages(self->weights, self->packed_bytes);
     system_free_pages(self->scratch, self->scratch_bytes);
-    system_free_pages(self->cache, cache_bytes(self));
+    memory_unmap(self);
     free(self->steps);
     free(self->matrices);
     free(self->views);
@@ -206,9 +199,12 @@ static void destroy(backend *base) {
 
 backend *cpu_backend_create(const program *prog, const backend_options *options, error *err) {
     static const backend_calls calls = {.run = cpu_run,
-                                        .copy_page = copy_page,
-                                        .read_page = read_page,
-                                        .write_page = write_page,
+                                        .copy_page = cpu_copy_page,
+                                        .read_page = cpu_read_page,
+                                        .write_page = cpu_write_page,
+                                        .copy_state = cpu_copy_state,
+                                        .read_state = cpu_read_state,
+                                        .write_state = cpu_write_state,
                                         .measure_ceilings = cpu_measure_ceilings,
                                         .destroy = destroy};
     cpu_backend *self = calloc(1, sizeof *self);
@@ -234,7 +230,11 @@ backend *cpu_backend_create(const program *prog, const backend_options *options,
     int threads = pool_size(self->cpu.workers);
     snprintf(base->description, sizeof base->description, "%s, %s, %d thread%s", name, isa_name(isa_active()),
              threads, threads == 1 ? "" : "s");
-    snprintf(base->profile, sizeof base->profile, "cpu %s kernels=%d cache=%d", isa_name(isa_active()),
-             KERNEL_VERSION, options->cache);
+    snprintf(base->profile, sizeof base->profile, "cpu %s kernels=%d cache=%d state=%zu",
+             isa_name(isa_active()), KERNEL_VERSION, options->cache, base->state_bytes);
     return base;
+}
+
+float *cpu_backend_slot(backend *base, slot which) {
+    return ((cpu_backend *)base)->slots[which];
 }

@@ -7,7 +7,7 @@
 #include "base/cpu.h"
 
 enum {
-    KERNEL_VERSION = 1, /* part of the numerical profile: raise it when any result changes */
+    KERNEL_VERSION = 2, /* part of the numerical profile: raise it when any result changes */
     BLOCK = 32,         /* inputs that a matmul takes at a time */
     PANEL = 32, /* outputs that one tile computes; as many as BLOCK, so they can feed the next matmul */
     BAND = 16,  /* rows of weights that are interleaved; a panel is two bands */
@@ -43,24 +43,52 @@ static inline uint8_t *matrix_band(const matrix *m, int panel, int half) {
  * where quant_unpacker() knows the type, and otherwise of float_block. */
 typedef void tile_kernel(const matrix *weights, int panel, const void *input, int rows, float (*sums)[PANEL]);
 
-/* out[query][0..width) = out * keep[query] + the sum over k of a[query][k] * b[k], with k ascending. `b` is
- * f16 or f32, and `width` is a multiple of BLOCK and the distance between the rows of `b` and of `out`. */
+/* out[query][0..width) = the sum over k from `first` to before `end` of a[query][k] * b[k], with k ascending.
+ * `b` is f16 or f32, and `width` is a multiple of BLOCK and the distance between its rows. */
 typedef struct product {
     const float *a;
     int a_stride, queries;
     const void *b;
     bool b_is_f16;
     int first, end, width;
-    const float *keep; /* NULL: start from zero */
+    bool adds; /* the sum starts from what `out` holds */
     float *out;
-    const void *next; /* what to prefetch, as large as `b` */
+    int out_stride;
+    const void *next; /* what to prefetch */
+    size_t next_bytes;
 } product;
 
-/* One query's softmax so far. */
-typedef struct softmax_state {
-    float max;
-    float sums[NORM_PARTIALS];
-} softmax_state;
+/* The largest of some scores, and the sum of exp(score - max). */
+typedef struct softmax_total {
+    float max, sum;
+} softmax_total;
+
+/* A page's quantized keys or values, for one head; see cache.h. */
+typedef struct coded_array {
+    const uint8_t *codes;
+    const uint16_t *scales;
+    int blocks; /* of a head */
+    bool nibbles, is_keys;
+} coded_array;
+
+/* base + height / (1 + exp(-slope * x)) */
+typedef struct logistic_curve {
+    float slope, height, base;
+} logistic_curve;
+
+typedef struct delta_gates {
+    float decay, rate;
+} delta_gates;
+
+/* The delta rule on BLOCK columns of a head's state, for one row after another. */
+typedef struct recurrence {
+    float *state; /* [size][BLOCK] */
+    int size, rows;
+    int stride; /* between the rows of the next three */
+    const float *queries, *keys;
+    float *values;            /* replaced by the results */
+    const delta_gates *gates; /* one a row */
+} recurrence;
 
 typedef struct kernels {
     bool packs; /* whether `tiles` read packed weights */
@@ -71,13 +99,14 @@ typedef struct kernels {
     /* values = function(values) * gates; `gates` may be NULL. `count` is a multiple of BLOCK. */
     void (*activate)(float *values, const float *gates, int count, activation function);
     void (*multiply)(const product *job);
-    /* Turns the scores in [first, end) into weights and the others into zeros. Returns what to multiply the
-     * earlier pages' result by. */
-    float (*softmax_page)(float scores[PAGE_TOKENS], int first, int end, softmax_state *state);
-    /* For these, `count` is a multiple of BLOCK. */
+    /* Turns scores into exp(score - max). `count` is a multiple of NORM_PARTIALS; they are summed as in a
+     * norm. */
+    softmax_total (*softmax)(float *scores, int count);
+    /* For these two, `count` is a multiple of BLOCK. */
+    void (*logistic)(float *values, int count, const logistic_curve *curve);
     void (*widen_f16)(const uint16_t *in, float *out, int count);
-    /* out = codes * scales, with one f16 scale a code or, if `shared`, one for each BLOCK. */
-    void (*widen_int8)(const int8_t *codes, const uint16_t *scales, bool shared, float *out, int count);
+    void (*widen_codes)(const coded_array *in, float *out);
+    void (*recur)(const recurrence *job);
     /* For the ceilings. The first reads `size` bytes, a multiple of 4096. The second does nothing but the
      * int8 multiply-adds of the tiles, and returns how many; *sink keeps the compiler from dropping them. */
     uint32_t (*read_memory)(const void *data, size_t size, int streams);

@@ -1,6 +1,8 @@
 /* The plain C kernels: the definition of every result, and what runs where no vector tier does. */
 #include "backend/cpu/kernels.h"
 
+#include <float.h>
+
 #include "backend/cpu/scalar.h"
 #include "base/half.h"
 #include "base/util.h"
@@ -119,11 +121,18 @@ static void activate(float *values, const float *gates, int count, activation fu
     }
 }
 
+/* x * 0 keeps a NaN, which the exponential would lose. */
+static void logistic(float *values, int count, const logistic_curve *curve) {
+    for (int i = 0; i < count; i++)
+        values[i] =
+            curve->height / (1 + exponential(values[i] * -curve->slope)) + fmaf(values[i], 0, curve->base);
+}
+
 static void multiply(const product *job) {
     for (int query = 0; query < job->queries; query++) {
-        float *out = job->out + query * job->width;
-        for (int i = 0; i < job->width; i++)
-            out[i] = job->keep ? out[i] * job->keep[query] : 0;
+        float *out = job->out + query * job->out_stride;
+        for (int i = 0; !job->adds && i < job->width; i++)
+            out[i] = 0;
         for (int k = job->first; k < job->end; k++) {
             float a = job->a[query * job->a_stride + k];
             for (int i = 0, at = k * job->width; i < job->width; i++, at++) {
@@ -135,19 +144,15 @@ static void multiply(const product *job) {
     }
 }
 
-static float softmax_page(float scores[PAGE_TOKENS], int first, int end, softmax_state *state) {
-    float max = state->max;
-    for (int i = first; i < end; i++)
+static softmax_total softmax(float *scores, int count) {
+    float max = -FLT_MAX, partials[NORM_PARTIALS] = {0};
+    for (int i = 0; i < count; i++)
         max = MAX(max, scores[i]);
-    float keep = exponential(state->max - max);
-    state->max = max;
-    for (int i = 0; i < NORM_PARTIALS; i++)
-        state->sums[i] *= keep;
-    for (int i = 0; i < PAGE_TOKENS; i++) {
-        scores[i] = i >= first && i < end ? exponential(scores[i] - max) : 0;
-        state->sums[i % NORM_PARTIALS] += scores[i];
+    for (int i = 0; i < count; i++) {
+        scores[i] = exponential(scores[i] - max);
+        partials[i % NORM_PARTIALS] += scores[i];
     }
-    return keep;
+    return (softmax_total){max, add_partials(partials)};
 }
 
 static void widen_f16(const uint16_t *in, float *out, int count) {
@@ -155,9 +160,32 @@ static void widen_f16(const uint16_t *in, float *out, int count) {
         out[i] = f16_to_f32(in[i]);
 }
 
-static void widen_int8(const int8_t *codes, const uint16_t *scales, bool shared, float *out, int count) {
-    for (int i = 0; i < count; i++)
-        out[i] = (float)codes[i] * f16_to_f32(scales[shared ? i / BLOCK : i]);
+static void widen_codes(const coded_array *in, float *out) {
+    const int stride = in->is_keys ? PAGE_TOKENS : 1, bytes = in->nibbles ? BLOCK / 2 : BLOCK;
+    for (int at = 0; at < in->blocks * BLOCK * PAGE_TOKENS; at++) {
+        int lane = at % stride, i = at / stride % BLOCK, block = at / stride / BLOCK;
+        uint8_t byte = in->codes[(block * bytes + i % bytes) * stride + lane];
+        int code = in->nibbles ? (((i < bytes ? byte : byte >> 4) & 15) ^ 8) - 8 : (byte ^ 128) - 128;
+        out[at] = (float)code * f16_to_f32(in->scales[block * stride + lane]);
+    }
+}
+
+static void recur(const recurrence *job) {
+    for (int row = 0; row < job->rows; row++) {
+        const float *query = job->queries + row * job->stride, *key = job->keys + row * job->stride;
+        const delta_gates gates = job->gates[row];
+        for (int j = 0; j < BLOCK; j++) {
+            float *value = &job->values[row * job->stride + j], *column = job->state + j, recalled = 0;
+            for (int i = 0; i < job->size; i++)
+                recalled = fmaf(key[i], column[i * BLOCK], recalled);
+            float change = (*value - recalled * gates.decay) * gates.rate;
+            *value = 0;
+            for (int i = 0; i < job->size; i++) {
+                column[i * BLOCK] = fmaf(key[i], change, column[i * BLOCK] * gates.decay);
+                *value = fmaf(query[i], column[i * BLOCK], *value);
+            }
+        }
+    }
 }
 
 static uint32_t read_memory(const void *data, size_t size, int streams) {
@@ -207,9 +235,11 @@ const kernels kernels_c = {
     .normalize = normalize,
     .activate = activate,
     .multiply = multiply,
-    .softmax_page = softmax_page,
+    .softmax = softmax,
+    .logistic = logistic,
     .widen_f16 = widen_f16,
-    .widen_int8 = widen_int8,
+    .widen_codes = widen_codes,
+    .recur = recur,
     .read_memory = read_memory,
     .multiply_add = multiply_add,
 };

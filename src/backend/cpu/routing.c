@@ -1,12 +1,16 @@
 #include "backend/cpu/routing.h"
 
 #include <math.h>
+#include <string.h>
+
+#include "backend/cpu/scalar.h"
 
 typedef struct routing_job {
     const routing *routes;
     const experts_op *spec;
     const float *in;
     float *out;
+    bool add;
 } routing_job;
 
 /* An insertion sort of the best so far. NaN scores lose every comparison, so some experts are always chosen.
@@ -29,11 +33,12 @@ static void choose_row(void *context, size_t row, int worker) {
     for (int i = 0; i < (job->spec->among_used ? used : count); i++)
         total += expf(scores[job->spec->among_used ? best[i].expert : i] - top);
     for (int rank = 0; rank < used; rank++)
-        best[rank].share = expf(scores[best[rank].expert] - top) / total;
+        best[rank].share = expf(scores[best[rank].expert] - top) / total *
+                           (job->spec->scales ? job->spec->scales[best[rank].expert] : 1);
 }
 
 void routing_choose(routing *r, pool *workers, const experts_op *spec, const float *scores, int rows) {
-    pool_run(workers, (size_t)rows, choose_row, &(routing_job){r, spec, scores, NULL});
+    pool_run(workers, (size_t)rows, choose_row, &(routing_job){r, spec, scores, NULL, false});
     int next[EXPERTS_MAX] = {0}, routes = rows * spec->used;
     for (int i = 0; i < routes; i++)
         next[r->choices[i].expert]++;
@@ -49,26 +54,18 @@ void routing_choose(routing *r, pool *workers, const experts_op *spec, const flo
     }
 }
 
-/* The fixed count lets the compiler use vectors. */
-static void add_scaled(float *restrict out, const float *restrict in, size_t count, float share) {
-    size_t at = 0;
-    for (; at + BLOCK <= count; at += BLOCK)
-        for (size_t i = 0; i < BLOCK; i++)
-            out[at + i] += share * in[at + i];
-    for (; at < count; at++)
-        out[at] += share * in[at];
-}
-
 static void combine_row(void *context, size_t row, int worker) {
     (void)worker;
     const routing_job *job = context;
     size_t width = job->spec->down->dims[1];
     const route *choices = job->routes->choices + row * job->spec->used;
+    if (!job->add)
+        memset(job->out + row * width, 0, width * sizeof(float));
     for (int rank = 0; rank < job->spec->used; rank++)
         add_scaled(job->out + row * width, job->in + choices[rank].place * width, width, choices[rank].share);
 }
 
 void routing_combine(const routing *r, pool *workers, const experts_op *spec, const float *outputs,
-                     float *stream, int rows) {
-    pool_run(workers, (size_t)rows, combine_row, &(routing_job){r, spec, outputs, stream});
+                     float *out, int rows, bool add) {
+    pool_run(workers, (size_t)rows, combine_row, &(routing_job){r, spec, outputs, out, add});
 }

@@ -20,4 +20,4 @@ typedef struct routing {
 void routing_choose(routing *r, pool *workers, const experts_op *spec, const float *scores, int rows);
 /* `outputs` has one row a route, in the plan's order. */
 void routing_combine(const routing *r, pool *workers, const experts_op *spec, const float *outputs,
-                     float *stream, int rows);
+                     float *out, int rows, bool add);

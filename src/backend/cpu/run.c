@@ -1,173 +1,84 @@
 /* One batch through the program. */
-#include "backend/cpu/state.h"
+#include "backend/cpu/pass.h"
 
 #include <string.h>
 
 #include "backend/draw.h"
-#include "quant/quant.h"
 
-typedef struct pass {
-    cpu_backend *self;
-    const batch *work;
-    int rows;           /* fewer after OP_PICK; 0 ends the run */
-    const op *deferred; /* a norm that the next op applies while it prepares its input */
-    const rope *turned; /* what self->turns holds */
-} pass;
-
-/* A copy rather than the mapping, so that a tied embedding is not resident twice. */
-static bool read_row(const cpu_backend *self, const tensor *table, int row, float *out, error *err) {
-    size_t size = type_row_bytes(table->type, table->dims[0]), at = (size_t)row * size;
-    if (table->file && !file_read_at(table->file, table->offset + at, self->stored_row, size, err))
-        return false;
-    quant_decode(table->type, table->file ? self->stored_row : (const uint8_t *)table->data + at, out,
-                 table->dims[0]);
-    return true;
+/* A sequence starts from zeros, which also keeps another's bytes out of a saved state. */
+static void clear_new_state(void *context, size_t index, int worker) {
+    (void)worker;
+    const pass *p = context;
+    const segment *part = &p->work->segments[index];
+    if (part->position == 0)
+        memset(p->self->states + part->state * p->self->base.state_bytes + p->step->offset, 0,
+               p->step->state_bytes);
 }
 
-/* These tables are small, so they are read where they are mapped. */
-static void add_row(const cpu_backend *self, const tensor *table, int row, float *restrict out) {
-    float *restrict values = self->slots[SLOT_NORMED];
-    size_t width = table->dims[0];
-    quant_decode(table->type, (const uint8_t *)table->data + row * type_row_bytes(table->type, width), values,
-                 width);
-    for (size_t i = 0; i < width; i++)
-        out[i] += values[i];
-}
-
-static bool embed(const pass *p, const op *o, error *err) {
-    const cpu_backend *self = p->self;
-    float *out = self->slots[o->out];
-    for (int row = 0; row < p->rows; row++, out += o->out_width) {
-        if (!read_row(self, o->embed.tokens, p->work->tokens[row], out, err))
-            return false;
-        if (o->embed.types)
-            add_row(self, o->embed.types, p->work->types ? p->work->types[row] : 0, out);
-        if (o->embed.positions)
-            add_row(self, o->embed.positions, self->positions[row], out);
-    }
-    return true;
-}
-
-static void show_tap(pass *p, const projection *readers, int count, const float *input) {
-    const tap *watcher = p->work->tap;
-    for (int i = 0; watcher && i < count; i++)
-        watcher->see(watcher->context, readers[i].weights->source, input, p->rows);
-    for (int i = 0; watcher && i < count; i++)
-        if (readers[i].weights->source == p->work->tap_until)
-            p->rows = 0;
-}
-
-static void prepare_input(pass *p, const op *o, const projection *readers, int count) {
-    cpu_backend *self = p->self;
-    const op *n = p->deferred;
-    self->dense = (row_plan){.strips = self->dense.strips};
-    row_plan_add(&self->dense, p->rows, 0);
-    operand_begin(&self->input, &self->dense, readers, count);
-    operand_fill(&self->cpu, &self->input, self->slots[n ? n->in : o->in], o->in_width, n ? &n->norm : NULL,
-                 self->slots[o->in]);
-    p->deferred = NULL;
-    show_tap(p, readers, count, self->slots[o->in]);
-}
-
-static void normalize(pass *p, const op *o, const op *next) {
-    cpu_backend *self = p->self;
-    if (next && (next->kind == OP_MATMUL || next->kind == OP_FFN || next->kind == OP_EXPERTS) &&
-        next->in == o->out) {
-        p->deferred = o;
-        return;
-    }
-    for (size_t at = 0; at < (size_t)p->rows * o->in_width; at += o->in_width)
-        self->cpu.tier->normalize(self->slots[o->in] + at, self->slots[o->out] + at, o->in_width, &o->norm);
-}
-
-static void matmul(pass *p, const op *o, const step *s) {
-    cpu_backend *self = p->self;
-    prepare_input(p, o, s->parts, s->part_count);
-    if (p->rows > 0)
-        matmul_run(&self->cpu, &self->input, s->parts, s->part_count, self->slots[o->out], o->out_width,
-                   o->add);
-}
-
-static void ffn(pass *p, const op *o, const step *s) {
-    cpu_backend *self = p->self;
-    const projection *down = &s->parts[s->part_count - 1];
-    prepare_input(p, o, s->parts, s->part_count - 1);
-    if (p->rows == 0)
-        return;
-    operand_begin(&self->hidden, &self->dense, down, 1);
-    matmul_activate(&self->cpu, &self->input, s->parts, s->part_count - 1, o->ffn.function, &self->hidden,
-                    p->work->tap ? self->hidden_copy : NULL);
-    show_tap(p, down, 1, self->hidden_copy);
-    if (p->rows > 0)
-        matmul_run(&self->cpu, &self->hidden, down, 1, self->slots[o->out], o->out_width, o->add);
-}
-
-static void show_routes(const pass *p, const op *o) {
-    const cpu_backend *self = p->self;
-    const tap *watcher = p->work->tap;
-    const experts_op *e = &o->experts;
-    for (int i = 0; i < p->rows * e->used; i++) {
-        const route *r = &self->routes.choices[i];
-        const float *input = self->slots[o->in] + (size_t)(i / e->used) * o->in_width;
-        watcher->see_expert(watcher->context, e->gate, r->expert, input);
-        watcher->see_expert(watcher->context, e->up, r->expert, input);
-        watcher->see_expert(watcher->context, e->down, r->expert,
-                            self->hidden_copy + r->place * e->down->dims[0]);
+static void clear_new_states(pass *p) {
+    for (int i = 0; i < p->work->segment_count; i++) {
+        if (p->work->segments[i].position == 0) {
+            pool_run(p->self->cpu.workers, (size_t)p->work->segment_count, clear_new_state, p);
+            return;
+        }
     }
 }
 
-/* Rows are grouped by expert, so each chosen expert is read once and the others not at all. */
-static void experts(pass *p, const op *o, const step *s) {
-    cpu_backend *self = p->self;
-    const projection *router = &s->parts[0], *gate_and_up = &s->parts[1], *down = &s->parts[3];
-    const row_plan *plan = &self->routes.plan;
-    bool tapped = p->work->tap && p->work->tap->see_expert;
-    prepare_input(p, o, router, 1);
-    if (p->rows == 0)
-        return;
-    matmul_run(&self->cpu, &self->input, router, 1, self->expert_outputs, router->weights->rows, false);
-    routing_choose(&self->routes, self->cpu.workers, &o->experts, self->expert_outputs, p->rows);
-    operand_begin(&self->input, plan, gate_and_up, 2);
-    operand_fill(&self->cpu, &self->input, self->slots[o->in], o->in_width, NULL, NULL);
-    operand_begin(&self->hidden, plan, down, 1);
-    matmul_activate(&self->cpu, &self->input, gate_and_up, 2, o->experts.function, &self->hidden,
-                    tapped ? self->hidden_copy : NULL);
-    if (tapped)
-        show_routes(p, o);
-    matmul_run(&self->cpu, &self->hidden, down, 1, self->expert_outputs, o->out_width, false);
-    routing_combine(&self->routes, self->cpu.workers, &o->experts, self->expert_outputs, self->slots[o->out],
-                    p->rows);
+static void fill_turns(void *context, size_t row, int worker) {
+    (void)worker;
+    const pass *p = context;
+    const int32_t *places = p->work->places;
+    rope_fill(p->turned, p->self->positions[row], places ? places + row * ROPE_AXES : NULL,
+              p->self->turns + row * 2 * p->turned->pairs);
 }
 
-static void attention(pass *p, const op *o, const step *s) {
+static void attention(pass *p) {
     cpu_backend *self = p->self;
-    const rope *turn = o->attention.turn;
-    if (turn && turn != p->turned) {
-        for (int row = 0; row < p->rows; row++)
-            rope_fill(turn, self->positions[row], self->turns + (size_t)row * 2 * turn->pairs);
-        p->turned = turn;
+    const op *o = p->op;
+    const step *owner = p->step - o->attention.borrows;
+    if (o->attention.turn && o->attention.turn != p->turned) {
+        p->turned = o->attention.turn;
+        pool_run(self->cpu.workers, (size_t)p->rows, fill_turns, p);
     }
     attention_job job = {
         .spec = &o->attention,
         .bidirectional = self->prog->bidirectional,
-        .layout = cache_layout_for(self->cache_type, o->attention.head_size),
-        .cache = self->cache + s->cache_offset,
-        .page_bytes = self->base.page_bytes,
-        .qkv = self->slots[o->in],
+        .cache = &owner->cache,
+        .space = &self->attention,
+        .in = self->slots[o->in],
+        .in_width = o->in_width,
         .out = self->slots[o->out],
         .turns = self->turns,
-        .blocks = self->blocks,
-        .scratch = self->attention_scratch,
     };
     attention_run(&self->cpu, &job, p->work);
+    if (&self->steps[owner->last_reader] == p->step)
+        attention_commit(&job, p->work);
 }
 
-static void pick(pass *p, const op *o) {
-    float *stream = p->self->slots[SLOT_STREAM];
-    size_t width = (size_t)o->in_width;
+static void delta(const pass *p) {
+    const cpu_backend *self = p->self;
+    delta_job job = {
+        .spec = &p->op->delta,
+        .constants = p->step->constants,
+        .states = self->states + p->step->offset,
+        .state_stride = self->base.state_bytes,
+        .in = self->slots[p->op->in],
+        .in_width = p->op->in_width,
+        .out = self->slots[p->op->out],
+        .scratch = self->delta_scratch,
+    };
+    delta_run(&self->cpu, &job, p->work);
+}
+
+static void pick_rows(float *rows, size_t width, const batch *work) {
+    for (int i = 0; i < work->output_count; i++)
+        memmove(rows + i * width, rows + work->outputs[i] * width, width * sizeof *rows);
+}
+
+static void pick(pass *p) {
+    pick_rows(p->self->slots[SLOT_STREAM], (size_t)p->op->in_width, p->work);
+    pick_rows(p->self->slots[SLOT_SIDE], (size_t)p->self->prog->slot_widths[SLOT_SIDE], p->work);
     p->rows = p->work->output_count;
-    for (int i = 0; i < p->rows; i++)
-        memmove(stream + i * width, stream + p->work->outputs[i] * width, width * sizeof *stream);
 }
 
 static void draw_output(void *context, size_t output, int worker) {
@@ -178,40 +89,71 @@ static void draw_output(void *context, size_t output, int worker) {
                                      (int)vocabulary, self->draw_scratch + worker * vocabulary);
 }
 
+/* Whether the op is a norm that the next one can apply as it reads its input. */
+static bool can_defer(const op *o, const op *next) {
+    bool reads = next->kind == OP_MATMUL || next->kind == OP_FFN ||
+                 (next->kind == OP_EXPERTS && !next->experts.router_norm.weight);
+    return o->kind == OP_NORM && !o->add && !o->norm.group && reads && next->in == o->out;
+}
+
+static bool run_op(pass *p, error *err) {
+    if (p->step->state_bytes)
+        clear_new_states(p);
+    switch (p->op->kind) {
+    case OP_EMBED:
+        return pass_embed(p, err);
+    case OP_NORM:
+        pass_norm(p);
+        break;
+    case OP_MATMUL:
+        pass_matmul(p);
+        break;
+    case OP_ATTENTION:
+        attention(p);
+        break;
+    case OP_FFN:
+        pass_ffn(p);
+        break;
+    case OP_EXPERTS:
+        pass_experts(p);
+        break;
+    case OP_DELTA:
+        delta(p);
+        break;
+    case OP_GATE:
+        pass_gate(p);
+        break;
+    case OP_SCALE:
+        pass_scale(p);
+        break;
+    case OP_INJECT:
+        pass_inject(p);
+        break;
+    case OP_PICK:
+        pick(p);
+        break;
+    }
+    return true;
+}
+
 static bool run_ops(pass *p, error *err) {
     const program *prog = p->self->prog;
     int end = p->work->op_count ? p->work->first_op + p->work->op_count : prog->op_count;
     for (int i = p->work->first_op; i < end && p->rows > 0; i++) {
-        const op *o = &prog->ops[i];
-        const step *s = &p->self->steps[i];
-        switch (o->kind) {
-        case OP_EMBED:
-            if (!embed(p, o, err))
-                return false;
-            break;
-        case OP_NORM:
-            normalize(p, o, i + 1 < end ? o + 1 : NULL);
-            break;
-        case OP_MATMUL:
-            matmul(p, o, s);
-            break;
-        case OP_ATTENTION:
-            attention(p, o, s);
-            break;
-        case OP_FFN:
-            ffn(p, o, s);
-            break;
-        case OP_EXPERTS:
-            experts(p, o, s);
-            break;
-        case OP_PICK:
-            pick(p, o);
-            break;
-        default:
-            return fail(err, "the CPU cannot run this model's layers");
-        }
+        p->op = &prog->ops[i];
+        p->step = &p->self->steps[i];
+        if (i + 1 < end && can_defer(p->op, p->op + 1))
+            p->deferred = p->op;
+        else if (!run_op(p, err))
+            return false;
     }
     return true;
+}
+
+static size_t stream_width(const program *prog, const batch *work) {
+    const op *first = work->op_count ? &prog->ops[work->first_op] : NULL;
+    return (size_t)(first && first->in == SLOT_STREAM && first->kind != OP_EMBED ? first->in_width
+                                                                                 : prog->width);
 }
 
 bool cpu_run(backend *base, const batch *work, batch_result *result, error *err) {
@@ -223,7 +165,7 @@ bool cpu_run(backend *base, const batch *work, batch_result *result, error *err)
         for (int k = 0; k < work->segments[i].rows; k++)
             self->positions[row++] = work->segments[i].position + k;
     if (!prog->has_embedding)
-        memcpy(self->slots[SLOT_STREAM], work->stream, (size_t)work->rows * prog->width * sizeof(float));
+        memcpy(self->slots[SLOT_STREAM], work->stream, work->rows * stream_width(prog, work) * sizeof(float));
     pass p = {.self = self, .work = work, .rows = work->rows};
     if (!run_ops(&p, err))
         return false;

@@ -55,3 +55,22 @@ static inline void norm_apply(const float *in, float *out, int from, int count, 
         out[i] = how->bias ? value + how->bias[i] : value;
     }
 }
+
+/* Loops that are the same on every tier. A fixed count lets the compiler use vectors. */
+static inline void add_scaled(float *restrict out, const float *restrict in, size_t count, float factor) {
+    size_t at = 0;
+    for (; at + BLOCK <= count; at += BLOCK)
+        for (size_t i = 0; i < BLOCK; i++)
+            out[at + i] += factor * in[at + i];
+    for (; at < count; at++)
+        out[at] += factor * in[at];
+}
+
+static inline void scale_values(float *values, size_t count, float factor) {
+    size_t at = 0;
+    for (; at + BLOCK <= count; at += BLOCK)
+        for (size_t i = 0; i < BLOCK; i++)
+            values[at + i] *= factor;
+    for (; at < count; at++)
+        values[at] *= factor;
+}

@@ -1,14 +1,25 @@
-/* The CPU backend's own state: cpu_backend.c sets it up, and run.c steps through it. */
+/* The CPU backend's own state: cpu_backend.c and memory.c set it up, and run.c steps through it. */
 #pragma once
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/delta.h"
 #include "backend/cpu/routing.h"
+#include "base/util.h"
+
+enum {
+    STEP_PARTS = MAX(MATMUL_MAX_PARTS, 4),
+};
 
 /* What the backend adds to one op. */
 typedef struct step {
-    projection parts[4]; /* for an FFN: the router and the gate if there are any, up, down */
+    projection parts[STEP_PARTS];     /* for an FFN: the router and the gate if there are any, up, down */
+    const tensor *stored[STEP_PARTS]; /* that each is, or is half of */
     int part_count;
-    size_t cache_offset; /* attention: within a page */
+    size_t offset;      /* of what the op keeps, within a page or a state */
+    size_t state_bytes; /* that are its own */
+    layer_cache cache;
+    int last_reader;  /* the last op that reads this one's cache */
+    float *constants; /* of the delta rule */
 } step;
 
 typedef struct cpu_backend {
@@ -21,8 +32,8 @@ typedef struct cpu_backend {
     tensor *views; /* for each matrix: its part of a stored tensor */
     size_t matrix_count;
 
-    uint8_t *weights, *cache, *scratch; /* three regions of pages; the rest lies in the last */
-    size_t packed_bytes, scratch_bytes;
+    uint8_t *weights, *pages, *states, *scratch; /* four regions of memory; the rest lies in the last */
+    size_t packed_bytes, scratch_bytes, page_stride;
     float *slots[SLOT_COUNT];
     row_plan dense;
     routing routes;
@@ -31,12 +42,25 @@ typedef struct cpu_backend {
     float *hidden_copy; /* touched only for a tap */
     int32_t *positions;
     float *turns;
-    query_block *blocks;
-    float *attention_scratch;
+    attention_space attention;
+    float *delta_scratch;
+    float *spare;        /* rows of any slot but the logits', within one op */
     uint8_t *stored_row; /* of an embedding */
     float *draw_scratch;
     int32_t *drawn;
 } cpu_backend;
+
+/* Decides where each op's cache or state lies, and the size of a page and of a state. */
+void memory_plan(cpu_backend *self);
+/* Decides how many there are, given the sizes of weights and scratch space, and maps them. */
+bool memory_map(cpu_backend *self, const backend_options *options, error *err);
+void memory_unmap(cpu_backend *self);
+bool cpu_copy_page(backend *base, int to, int from, error *err);
+bool cpu_read_page(backend *base, int page, void *bytes, error *err);
+bool cpu_write_page(backend *base, int page, const void *bytes, error *err);
+bool cpu_copy_state(backend *base, int to, int from, error *err);
+bool cpu_read_state(backend *base, int state, void *bytes, error *err);
+bool cpu_write_state(backend *base, int state, const void *bytes, error *err);
 
 bool cpu_run(backend *base, const batch *work, batch_result *result, error *err);
 bool cpu_measure_ceilings(backend *base, ceilings *out, error *err);

@@ -1,69 +1,89 @@
 /* Attention's kernels, a cache page at a time. */
 #pragma once
 
+#include <float.h>
+
 #include "backend/cpu/vector/rows.h"
 
 enum {
-    WIDE = REGISTERS / 8, /* vectors of output a query */
-    MOST_QUERIES = 4,
+    MOST_QUERIES =
+        6, /* in a tile: with REGISTERS / 8 vectors each, their sums take three registers in four */
+    MOST_OUTPUT_VECTORS = 4,
 };
 
-ALWAYS_INLINE void multiply_tile(const product *job, int query, int queries, int column, int vectors,
-                                 bool f16) {
-    const int size = f16 ? 2 : 4, width = job->width, a_stride = job->a_stride;
-    const float *a = job->a + query * a_stride;
-    float *out = job->out + query * width + column;
-    vf sums[MOST_QUERIES][WIDE];
+/* Prefetching is spread over the whole product, so that memory and arithmetic are busy at the same time. */
+typedef struct lookahead {
+    const uint8_t *at;
+    size_t step; /* for each k of a tile, in 256ths of a byte for each of its outputs */
+} lookahead;
+
+ALWAYS_INLINE void multiply_step(vf sums[MOST_QUERIES][MOST_OUTPUT_VECTORS], const float *a,
+                                 ptrdiff_t a_stride, const uint8_t *b, int queries, int vectors, bool f16) {
+    vf row[MOST_OUTPUT_VECTORS];
+    UNROLL
+    for (int v = 0; v < vectors; v++)
+        row[v] = f16 ? vf_load_f16(b + v * LANES * 2) : vf_load(b + v * LANES * 4);
     UNROLL
     for (int q = 0; q < queries; q++) {
+        vf x = vf_set(a[q * a_stride]);
         UNROLL
         for (int v = 0; v < vectors; v++)
-            sums[q][v] = job->keep
-                             ? vf_mul(vf_load(out + q * width + v * LANES), vf_set(job->keep[query + q]))
-                             : vf_set(0);
-    }
-    size_t at = ((size_t)job->first * width + column) * size;
-    const uint8_t *b = job->b, *next = job->next;
-    for (int k = job->first, end = job->end; k < end; k++, at += (size_t)width * size) {
-        vf row[WIDE];
-        UNROLL
-        for (int v = 0; v < vectors; v++) {
-            row[v] = f16 ? vf_load_f16(b + at + v * LANES * size) : vf_load(b + at + v * LANES * size);
-            if (f16 && v * LANES * size % 64 == 0)
-                __builtin_prefetch(next + at + v * LANES * size, 0, 2);
-        }
-        UNROLL
-        for (int q = 0; q < queries; q++) {
-            vf x = vf_set(a[q * a_stride + k]);
-            UNROLL
-            for (int v = 0; v < vectors; v++)
-                sums[q][v] = vf_fma(x, row[v], sums[q][v]);
-        }
-    }
-    UNROLL
-    for (int q = 0; q < queries; q++) {
-        UNROLL
-        for (int v = 0; v < vectors; v++)
-            vf_store(out + q * width + v * LANES, sums[q][v]);
+            sums[q][v] = vf_fma(x, row[v], sums[q][v]);
     }
 }
 
-ALWAYS_INLINE void multiply_queries(const product *job, int query, int queries, bool f16) {
+ALWAYS_INLINE void multiply_tile(const product *job, lookahead *ahead, int query, int queries, int column,
+                                 int vectors, bool f16) {
+    const ptrdiff_t size = f16 ? 2 : 4, a_stride = job->a_stride, out_stride = job->out_stride;
+    const ptrdiff_t b_stride = job->width * size;
+    float *out = job->out + query * out_stride + column;
+    vf sums[MOST_QUERIES][MOST_OUTPUT_VECTORS];
+    UNROLL
+    for (int q = 0; q < queries; q++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[q][v] = job->adds ? vf_load(out + q * out_stride + v * LANES) : vf_set(0);
+    }
+    const uint8_t *b = (const uint8_t *)job->b + job->first * b_stride + column * size, *next = ahead->at;
+    const size_t step = ahead->step * queries * vectors * LANES / 256;
+    ahead->at += ahead->step * queries * vectors * LANES * (job->end - job->first) / 256;
+    for (; queries == MOST_QUERIES && next < ahead->at; next += 64) /* this tile has no slot to spare */
+        __builtin_prefetch(next, 0, 2);
+    const float *a = job->a + query * a_stride + job->first;
+    for (const float *end = a + (job->end - job->first); a < end; a++, b += b_stride, next += step) {
+        UNROLL
+        for (int line = 0; line < vectors * LANES * 2; line += 64)
+            if (queries < MOST_QUERIES)
+                __builtin_prefetch(next + line, 0, 2);
+        multiply_step(sums, a, a_stride, b, queries, vectors, f16);
+    }
+    UNROLL
+    for (int q = 0; q < queries; q++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            vf_store(out + q * out_stride + v * LANES, sums[q][v]);
+    }
+}
+
+ALWAYS_INLINE void multiply_queries(const product *job, lookahead *ahead, int query, int queries, bool f16) {
+    const int vectors = queries <= 2 ? MOST_OUTPUT_VECTORS : REGISTERS / 8;
     int column = 0;
-    for (; column + WIDE * LANES <= job->width; column += WIDE * LANES)
-        multiply_tile(job, query, queries, column, WIDE, f16);
-    if (WIDE * LANES > BLOCK && column < job->width)
-        multiply_tile(job, query, queries, column, WIDE / 2, f16);
+    for (; column + vectors * LANES <= job->width; column += vectors * LANES)
+        multiply_tile(job, ahead, query, queries, column, vectors, f16);
+    if (vectors * LANES > BLOCK && column < job->width)
+        multiply_tile(job, ahead, query, queries, column, vectors / 2, f16);
 }
 
 ALWAYS_INLINE void multiply_all(const product *job, bool f16) {
-    int query = 0;
-    for (; query + MOST_QUERIES <= job->queries; query += MOST_QUERIES)
-        multiply_queries(job, query, MOST_QUERIES, f16);
+    size_t products = (size_t)job->queries * job->width * (job->end - job->first);
+    lookahead ahead = {job->next, CEIL_DIV(job->next_bytes * 256, products)};
+    int left = job->queries;
+    for (; left > 8 || left == MOST_QUERIES; left -= MOST_QUERIES) /* 7 and 8 are better cut evenly */
+        multiply_queries(job, &ahead, job->queries - left, MOST_QUERIES, f16);
     UNROLL
-    for (int left = 1; left < MOST_QUERIES; left++)
-        if (job->queries - query == left)
-            multiply_queries(job, query, left, f16);
+    for (int queries = 4; queries > 0; queries--)
+        for (; left >= queries; left -= queries)
+            multiply_queries(job, &ahead, job->queries - left, queries, f16);
 }
 
 static void multiply(const product *job) {
@@ -73,36 +93,82 @@ static void multiply(const product *job) {
         multiply_all(job, false);
 }
 
-static float softmax_page(float scores[PAGE_TOKENS], int first, int end, softmax_state *state) {
-    enum {
-        VECTORS = PAGE_TOKENS / LANES
-    };
-    static const float lane_numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    vf values[VECTORS], largest = vf_set(state->max), hidden = vf_set(-INFINITY);
+static softmax_total softmax(float *scores, int count) {
+    vf largest[PARTIAL_VECTORS], sums[PARTIAL_VECTORS];
     UNROLL
-    for (int v = 0; v < VECTORS; v++) {
-        values[v] = vf_load(scores + v * LANES);
-        if (end - first < PAGE_TOKENS) {
-            vf position = vf_add(vf_load(lane_numbers), vf_set((float)(v * LANES)));
-            values[v] = vf_if_at_least(position, vf_set((float)first), values[v], hidden);
-            values[v] = vf_if_at_least(position, vf_set((float)end), hidden, values[v]);
+    for (int v = 0; v < PARTIAL_VECTORS; v++) {
+        largest[v] = vf_set(-FLT_MAX);
+        sums[v] = vf_set(0);
+    }
+    for (int i = 0; i < count; i += NORM_PARTIALS) {
+        UNROLL
+        for (int v = 0; v < PARTIAL_VECTORS; v++)
+            largest[v] = vf_max(largest[v], vf_load(scores + i + v * LANES));
+    }
+    UNROLL
+    for (int v = 1; v < PARTIAL_VECTORS; v++)
+        largest[0] = vf_max(largest[0], largest[v]);
+    float max = vf_largest(largest[0]), partials[NORM_PARTIALS];
+    for (int i = 0; i < count; i += NORM_PARTIALS) {
+        UNROLL
+        for (int v = 0; v < PARTIAL_VECTORS; v++) {
+            vf weights = exponential(vf_sub(vf_load(scores + i + v * LANES), vf_set(max)));
+            vf_store(scores + i + v * LANES, weights);
+            sums[v] = vf_add(sums[v], weights);
         }
-        largest = vf_max(largest, values[v]);
-    }
-    float max = vf_largest(largest);
-    vf keep = exponential(vf_set(state->max - max)), sums[PARTIAL_VECTORS];
-    state->max = max;
-    UNROLL
-    for (int v = 0; v < PARTIAL_VECTORS; v++)
-        sums[v] = vf_mul(vf_load(state->sums + v * LANES), keep);
-    UNROLL
-    for (int v = 0; v < VECTORS; v++) {
-        vf weights = exponential(vf_sub(values[v], vf_set(max)));
-        vf_store(scores + v * LANES, weights);
-        sums[v % PARTIAL_VECTORS] = vf_add(sums[v % PARTIAL_VECTORS], weights);
     }
     UNROLL
     for (int v = 0; v < PARTIAL_VECTORS; v++)
-        vf_store(state->sums + v * LANES, sums[v]);
-    return keep[0];
+        vf_store(partials + v * LANES, sums[v]);
+    return (softmax_total){max, add_partials(partials)};
+}
+
+static void widen_f16(const uint16_t *in, float *out, int count) {
+    for (int i = 0; i < count; i += LANES)
+        vf_store(out + i, vf_load_f16(in + i));
+}
+
+/* LANES bytes of codes. The high nibbles' values go `apart` floats further. */
+ALWAYS_INLINE void widen_lanes(const uint8_t *codes, vf scale, float *out, int apart, bool nibbles) {
+    vi bytes = vi_load_i8(codes);
+    if (!nibbles) {
+        vf_store(out, vf_mul(vf_from_int(bytes), scale));
+        return;
+    }
+    vf_store(out, vf_mul(vf_from_int(vi_right_signed(vi_left(bytes, 28), 28)), scale));
+    vf_store(out + apart, vf_mul(vf_from_int(vi_right_signed(bytes, 4)), scale));
+}
+
+ALWAYS_INLINE void widen_array(const coded_array *in, float *out, bool nibbles) {
+    const int bytes = nibbles ? BLOCK / 2 : BLOCK, blocks = in->blocks;
+    const uint8_t *codes = in->codes;
+    const uint16_t *scales = in->scales;
+    if (!in->is_keys) {
+        for (int block = 0; block < blocks * PAGE_TOKENS; block++) {
+            vf scale = vf_set_f16(scales[block]);
+            UNROLL
+            for (int i = 0; i < bytes; i += LANES)
+                widen_lanes(codes + block * bytes + i, scale, out + block * BLOCK + i, bytes, nibbles);
+        }
+        return;
+    }
+    for (int block = 0; block < blocks; block++, out += BLOCK * PAGE_TOKENS, codes += bytes * PAGE_TOKENS) {
+        vf scale[PAGE_TOKENS / LANES];
+        UNROLL
+        for (int v = 0; v < PAGE_TOKENS / LANES; v++)
+            scale[v] = vf_load_f16(scales + block * PAGE_TOKENS + v * LANES);
+        for (int at = 0; at < bytes * PAGE_TOKENS; at += PAGE_TOKENS) {
+            UNROLL
+            for (int v = 0; v < PAGE_TOKENS / LANES; v++)
+                widen_lanes(codes + at + v * LANES, scale[v], out + at + v * LANES, bytes * PAGE_TOKENS,
+                            nibbles);
+        }
+    }
+}
+
+static void widen_codes(const coded_array *in, float *out) {
+    if (in->nibbles)
+        widen_array(in, out, true);
+    else
+        widen_array(in, out, false);
 }

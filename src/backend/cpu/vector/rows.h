@@ -1,4 +1,4 @@
-/* The kernels that work along one row: quantizing, norms, activations and widening. */
+/* The kernels that work along one row: quantizing, norms and activations. */
 #pragma once
 
 #include "backend/cpu/scalar.h"
@@ -92,14 +92,10 @@ static void activate(float *values, const float *gates, int count, activation fu
     }
 }
 
-static void widen_f16(const uint16_t *in, float *out, int count) {
-    for (int i = 0; i < count; i += LANES)
-        vf_store(out + i, vf_load_f16(in + i));
-}
-
-static void widen_int8(const int8_t *codes, const uint16_t *scales, bool shared, float *out, int count) {
+static void logistic(float *values, int count, const logistic_curve *curve) {
+    vf slope = vf_set(-curve->slope), height = vf_set(curve->height), base = vf_set(curve->base);
     for (int i = 0; i < count; i += LANES) {
-        vf scale = shared ? vf_set_f16(scales[i / BLOCK]) : vf_load_f16(scales + i);
-        vf_store(out + i, vf_mul(vf_from_int(vi_load_i8(codes + i)), scale));
+        vf x = vf_load(values + i), y = vf_div(height, vf_add(vf_set(1), exponential(vf_mul(x, slope))));
+        vf_store(values + i, vf_add(y, vf_fma(x, vf_set(0), base)));
     }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/vector/attend.h"
+#include "backend/cpu/vector/recur.h"
 #include "backend/cpu/vector/tiles.h"
 
 static uint32_t read_memory(const void *data, size_t size, int streams) {
@@ -56,6 +57,6 @@ static uint64_t multiply_add(uint64_t rounds, uint32_t *sink) {
                   [TYPE_BF16] = tile_bf16,                                                                   \
                   EACH_CODED_TYPE(TILE_ENTRY)},                                                              \
         .quantize = quantize, .normalize = normalize, .activate = activate, .multiply = multiply,            \
-        .softmax_page = softmax_page, .widen_f16 = widen_f16, .widen_int8 = widen_int8,                      \
-        .read_memory = read_memory, .multiply_add = multiply_add,                                            \
+        .softmax = softmax, .logistic = logistic, .widen_f16 = widen_f16, .widen_codes = widen_codes,        \
+        .recur = recur, .read_memory = read_memory, .multiply_add = multiply_add,                            \
     }

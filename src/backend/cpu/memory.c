@@ -1,0 +1,151 @@
+/* What sequences keep on the CPU: the pool of pages, and the states. Both cost memory only once touched. */
+#include "backend/cpu/state.h"
+
+#include <string.h>
+
+#include "base/spelling.h"
+#include "base/system.h"
+
+enum {
+    MOST_PAGES = 1 << 16, /* by default: four million tokens */
+    DEFAULT_STATES = 8,
+    COPY_BYTES = 1 << 20, /* a task */
+};
+
+static void plan_attention(cpu_backend *self, int index) {
+    const attention_op *spec = &self->prog->ops[index].attention;
+    step *s = &self->steps[index];
+    self->steps[index - spec->borrows].last_reader = index;
+    if (spec->borrows)
+        return;
+    s->cache.layout = cache_layout_for(self->cache_type, spec->head_size);
+    s->cache.ring_pages = ring_pages(self->prog, spec, self->base.context);
+    size_t size = attention_page_bytes(spec, &s->cache.layout);
+    s->state_bytes = s->cache.ring_pages * size;
+    if (s->cache.ring_pages)
+        return;
+    /* No later batch reads an encoder's keys and values, so its layers share one place. */
+    s->offset = self->prog->bidirectional ? 0 : self->base.page_bytes;
+    self->base.page_bytes = MAX(self->base.page_bytes, s->offset + size);
+}
+
+void memory_plan(cpu_backend *self) {
+    backend *base = &self->base;
+    base->state_rewind = RING_REWIND;
+    for (int i = 0; i < self->prog->op_count; i++) {
+        const op *o = &self->prog->ops[i];
+        step *s = &self->steps[i];
+        if (o->kind == OP_ATTENTION)
+            plan_attention(self, i);
+        if (o->kind == OP_DELTA) {
+            s->state_bytes = delta_state_bytes(&o->delta);
+            base->state_rewind = 0;
+        }
+        if (s->state_bytes)
+            s->offset = base->state_bytes;
+        base->state_bytes += s->state_bytes;
+    }
+    /* Were pages a large power of two apart, all of a head's would compete for the same sets of each cache.
+     */
+    self->page_stride = base->page_bytes + (base->page_bytes % (1 << 18) ? 0 : base->page_bytes / 128);
+}
+
+/* By default the pool may grow into half of the memory that the weights leave, or up to nine tenths of it if
+ * one whole context needs that. States may take three quarters of the rest. */
+static bool count_places(cpu_backend *self, const backend_options *options, error *err) {
+    backend *base = &self->base;
+    uint64_t available = system_available_memory();
+    uint64_t fixed = self->packed_bytes + self->scratch_bytes + base->state_bytes;
+    uint64_t page = MAX(self->page_stride, 1), left = available > fixed ? available - fixed : 0;
+    uint64_t one_context = CEIL_DIV((uint64_t)base->context, PAGE_TOKENS) + 1;
+    uint64_t pages = MAX(MIN(left / 2 / page, MOST_PAGES), MIN(left / 10 * 9 / page, one_context));
+    if (options->cache_tokens)
+        pages = CEIL_DIV((uint64_t)options->cache_tokens, PAGE_TOKENS);
+    if (pages == 0 || pages > left / page || pages > INT32_MAX) {
+        char sizes[3][16];
+        return fail_as(
+            err, ERROR_MEMORY,
+            "the model needs %s and its cache %s, but %s of memory is free; choose a smaller quant or cache",
+            format_size(fixed, sizes[0]), format_size(MAX(pages, 1) * page, sizes[1]),
+            format_size(available, sizes[2]));
+    }
+    base->page_count = (int)pages;
+    base->context = (int)MIN((uint64_t)base->context, pages * PAGE_TOKENS);
+    uint64_t wanted = options->states ? (uint64_t)options->states : DEFAULT_STATES;
+    if (base->state_bytes)
+        base->state_count = (int)MIN(wanted, 1 + (left - pages * page) / 4 * 3 / base->state_bytes);
+    return true;
+}
+
+bool memory_map(cpu_backend *self, const backend_options *options, error *err) {
+    if (!count_places(self, options, err))
+        return false;
+    self->pages = system_alloc_pages(self->base.page_count * self->page_stride, true);
+    self->states = system_alloc_pages(self->base.state_count * self->base.state_bytes, true);
+    if (!self->pages || !self->states)
+        return fail_memory(err);
+    for (step *s = self->steps; s < self->steps + self->prog->op_count; s++) {
+        s->cache.first = (s->state_bytes ? self->states : self->pages) + s->offset;
+        s->cache.stride = s->state_bytes ? self->base.state_bytes : self->page_stride;
+    }
+    return true;
+}
+
+void memory_unmap(cpu_backend *self) {
+    system_free_pages(self->pages, self->base.page_count * self->page_stride);
+    system_free_pages(self->states, self->base.state_count * self->base.state_bytes);
+}
+
+typedef struct copying {
+    uint8_t *to;
+    const uint8_t *from;
+    size_t size;
+} copying;
+
+static void copy_piece(void *context, size_t task, int worker) {
+    (void)worker;
+    const copying *job = context;
+    size_t at = task * COPY_BYTES;
+    memcpy(job->to + at, job->from + at, MIN(COPY_BYTES, job->size - at));
+}
+
+/* A state can be a hundred megabytes, and every sequence waits while it is copied. */
+static bool copy(backend *base, void *to, const void *from, size_t size, error *err) {
+    (void)err;
+    if (to != from)
+        pool_run(((cpu_backend *)base)->cpu.workers, CEIL_DIV(size, COPY_BYTES), copy_piece,
+                 &(copying){to, from, size});
+    return true;
+}
+
+static uint8_t *page_at(backend *base, int page) {
+    return ((cpu_backend *)base)->pages + page * ((cpu_backend *)base)->page_stride;
+}
+
+static uint8_t *state_at(backend *base, int state) {
+    return ((cpu_backend *)base)->states + state * base->state_bytes;
+}
+
+bool cpu_copy_page(backend *base, int to, int from, error *err) {
+    return copy(base, page_at(base, to), page_at(base, from), base->page_bytes, err);
+}
+
+bool cpu_read_page(backend *base, int page, void *bytes, error *err) {
+    return copy(base, bytes, page_at(base, page), base->page_bytes, err);
+}
+
+bool cpu_write_page(backend *base, int page, const void *bytes, error *err) {
+    return copy(base, page_at(base, page), bytes, base->page_bytes, err);
+}
+
+bool cpu_copy_state(backend *base, int to, int from, error *err) {
+    return copy(base, state_at(base, to), state_at(base, from), base->state_bytes, err);
+}
+
+bool cpu_read_state(backend *base, int state, void *bytes, error *err) {
+    return copy(base, bytes, state_at(base, state), base->state_bytes, err);
+}
+
+bool cpu_write_state(backend *base, int state, const void *bytes, error *err) {
+    return copy(base, state_at(base, state), bytes, base->state_bytes, err);
+}

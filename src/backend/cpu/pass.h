@@ -1,0 +1,30 @@
+/* One batch on its way through the program. run.c steps through the ops; rowwise.c and products.c run those
+ * that treat each row alone. */
+#pragma once
+
+#include "backend/cpu/state.h"
+
+typedef struct pass {
+    cpu_backend *self;
+    const batch *work;
+    const op *op; /* the one that is running */
+    const step *step;
+    int rows;           /* fewer after OP_PICK; 0 ends the run */
+    const op *deferred; /* a norm that this op applies while it prepares its input */
+    const rope *turned; /* what self->turns holds */
+} pass;
+
+typedef void row_visit(const pass *p, size_t row);
+
+/* Shares the rows among threads, if there are enough values for that. */
+void pass_each_row(const pass *p, row_visit *visit);
+
+bool pass_embed(const pass *p, error *err);
+void pass_inject(const pass *p);
+void pass_norm(const pass *p);
+void pass_gate(const pass *p);
+void pass_scale(const pass *p);
+
+void pass_matmul(pass *p);
+void pass_ffn(pass *p);
+void pass_experts(pass *p);

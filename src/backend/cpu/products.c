@@ -1,0 +1,133 @@
+/* The ops that multiply by weights: matmul, FFN and experts. */
+#include "backend/cpu/pass.h"
+
+#include "backend/cpu/scalar.h"
+
+/* Whether an earlier part is made of the same tensor, so that the tap has seen its input. */
+static bool repeats(const step *s, int part) {
+    for (int i = 0; i < part; i++)
+        if (s->stored[i] == s->stored[part])
+            return true;
+    return false;
+}
+
+static void show_tap(pass *p, int first, int count, const float *input) {
+    const tap *watcher = p->work->tap;
+    for (int i = first; watcher && i < first + count; i++)
+        if (!repeats(p->step, i))
+            watcher->see(watcher->context, p->step->stored[i], input, p->rows);
+    for (int i = first; watcher && i < first + count; i++)
+        if (p->step->stored[i] == p->work->tap_until)
+            p->rows = 0;
+}
+
+/* Readies the input of the step's first `count` parts. With a norm, `normed` receives it too. */
+static void prepare_rows(pass *p, int count, const float *in, const norm *how, float *normed) {
+    cpu_backend *self = p->self;
+    self->dense = (row_plan){.strips = self->dense.strips};
+    row_plan_add(&self->dense, p->rows, 0);
+    operand_begin(&self->input, &self->dense, p->step->parts, count);
+    operand_fill(&self->cpu, &self->input, in, p->op->in_width, how, normed);
+    show_tap(p, 0, count, normed);
+}
+
+static void prepare_input(pass *p, int count) {
+    const op *n = p->deferred;
+    float *const *slots = p->self->slots;
+    p->deferred = NULL;
+    prepare_rows(p, count, slots[n ? n->in : p->op->in], n ? &n->norm : NULL, slots[p->op->in]);
+}
+
+void pass_matmul(pass *p) {
+    cpu_backend *self = p->self;
+    prepare_input(p, p->step->part_count);
+    if (p->rows > 0)
+        matmul_run(&self->cpu, &self->input, p->step->parts, p->step->part_count, self->slots[p->op->out],
+                   p->op->out_width, p->op->add);
+}
+
+static float dot(const float *a, const float *b, int count) {
+    float partials[NORM_PARTIALS] = {0};
+    int at = 0;
+    for (; at + NORM_PARTIALS <= count; at += NORM_PARTIALS)
+        for (int i = 0; i < NORM_PARTIALS; i++)
+            partials[i] += a[at + i] * b[at + i];
+    for (; at < count; at++)
+        partials[0] += a[at] * b[at];
+    return add_partials(partials);
+}
+
+/* Moves an FFN's result out of the spare rows, times the row's share. */
+static void share_row(const pass *p, size_t row) {
+    const op *o = p->op;
+    float share = 1 / (1 + expf(-dot(o->ffn.share, p->self->slots[o->in] + row * o->in_width, o->in_width)));
+    float *out = p->self->slots[o->out] + row * o->out_width;
+    for (int i = 0; !o->add && i < o->out_width; i++)
+        out[i] = 0;
+    add_scaled(out, p->self->spare + row * o->out_width, (size_t)o->out_width, share);
+}
+
+void pass_ffn(pass *p) {
+    cpu_backend *self = p->self;
+    const op *o = p->op;
+    const int readers = p->step->part_count - 1;
+    const projection *down = &p->step->parts[readers];
+    prepare_input(p, readers);
+    if (p->rows == 0)
+        return;
+    operand_begin(&self->hidden, &self->dense, down, 1);
+    matmul_activate(&self->cpu, &self->input, p->step->parts, readers, o->ffn.function, &self->hidden,
+                    p->work->tap ? self->hidden_copy : NULL);
+    show_tap(p, readers, 1, self->hidden_copy);
+    if (p->rows == 0)
+        return;
+    matmul_run(&self->cpu, &self->hidden, down, 1, o->ffn.share ? self->spare : self->slots[o->out],
+               o->out_width, o->add && !o->ffn.share);
+    if (o->ffn.share)
+        pass_each_row(p, share_row);
+}
+
+static void show_routes(const pass *p) {
+    const cpu_backend *self = p->self;
+    const tap *watcher = p->work->tap;
+    const experts_op *e = &p->op->experts;
+    for (int i = 0; i < p->rows * e->used; i++) {
+        const route *r = &self->routes.choices[i];
+        const float *input = self->slots[p->op->in] + (size_t)(i / e->used) * p->op->in_width;
+        if (watcher->see_route)
+            watcher->see_route(watcher->context, i / e->used, i % e->used, r->expert, r->share, input);
+        if (!watcher->see_expert)
+            continue;
+        watcher->see_expert(watcher->context, e->gate, r->expert, input);
+        if (e->up != e->gate)
+            watcher->see_expert(watcher->context, e->up, r->expert, input);
+        watcher->see_expert(watcher->context, e->down, r->expert,
+                            self->hidden_copy + r->place * e->down->dims[0]);
+    }
+}
+
+/* Rows are grouped by expert, so each chosen expert is read once and the others not at all. */
+void pass_experts(pass *p) {
+    cpu_backend *self = p->self;
+    const op *o = p->op;
+    const projection *router = &p->step->parts[0], *gate_and_up = router + 1, *down = router + 3;
+    const row_plan *plan = &self->routes.plan;
+    if (o->experts.router_norm.weight)
+        prepare_rows(p, 1, self->slots[SLOT_STREAM], &o->experts.router_norm, self->spare);
+    else
+        prepare_input(p, 1);
+    if (p->rows == 0)
+        return;
+    matmul_run(&self->cpu, &self->input, router, 1, self->expert_outputs, router->weights->rows, false);
+    routing_choose(&self->routes, self->cpu.workers, &o->experts, self->expert_outputs, p->rows);
+    operand_begin(&self->input, plan, gate_and_up, 2);
+    operand_fill(&self->cpu, &self->input, self->slots[o->in], o->in_width, NULL, NULL);
+    operand_begin(&self->hidden, plan, down, 1);
+    matmul_activate(&self->cpu, &self->input, gate_and_up, 2, o->experts.function, &self->hidden,
+                    p->work->tap ? self->hidden_copy : NULL);
+    if (p->work->tap)
+        show_routes(p);
+    matmul_run(&self->cpu, &self->hidden, down, 1, self->expert_outputs, o->out_width, false);
+    routing_combine(&self->routes, self->cpu.workers, &o->experts, self->expert_outputs, self->slots[o->out],
+                    p->rows, o->add);
+}

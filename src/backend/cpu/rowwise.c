@@ -1,0 +1,134 @@
+/* The ops that work along each row and multiply by no matrix. */
+#include "backend/cpu/pass.h"
+
+#include <string.h>
+
+#include "backend/cpu/scalar.h"
+#include "quant/quant.h"
+
+enum {
+    TASK_VALUES = 8192, /* fewer are not worth waking a thread for */
+};
+
+/* A copy rather than the mapping, so that a tied embedding is not resident twice. */
+static bool read_row(const cpu_backend *self, const tensor *table, int row, float *out, error *err) {
+    size_t size = type_row_bytes(table->type, table->dims[0]), at = (size_t)row * size;
+    if (table->file && !file_read_at(table->file, table->offset + at, self->stored_row, size, err))
+        return false;
+    quant_decode(table->type, table->file ? self->stored_row : (const uint8_t *)table->data + at, out,
+                 table->dims[0]);
+    return true;
+}
+
+/* These tables are small, so they are read where they are mapped. */
+static void add_row(const cpu_backend *self, const tensor *table, int row, float *restrict out) {
+    float *restrict values = self->spare;
+    size_t width = table->dims[0];
+    quant_decode(table->type, (const uint8_t *)table->data + row * type_row_bytes(table->type, width), values,
+                 width);
+    add_scaled(out, values, width, 1);
+}
+
+static const float *given_to(const pass *p, int row) {
+    return p->work->given ? p->work->given[row] : NULL;
+}
+
+bool pass_embed(const pass *p, error *err) {
+    const cpu_backend *self = p->self;
+    const op *o = p->op;
+    float *out = self->slots[o->out];
+    for (int row = 0; row < p->rows; row++, out += o->out_width) {
+        if (o->out == SLOT_STREAM && given_to(p, row)) {
+            memcpy(out, given_to(p, row), o->out_width * sizeof *out);
+            continue;
+        }
+        if (!read_row(self, o->embed.tokens, p->work->tokens[row], out, err))
+            return false;
+        if (o->embed.scale != 0)
+            scale_values(out, (size_t)o->out_width, o->embed.scale);
+        if (o->embed.types)
+            add_row(self, o->embed.types, p->work->types ? p->work->types[row] : 0, out);
+        if (o->embed.positions)
+            add_row(self, o->embed.positions, self->positions[row], out);
+    }
+    return true;
+}
+
+void pass_inject(const pass *p) {
+    size_t width = (size_t)p->op->out_width;
+    for (int row = 0; row < p->rows; row++)
+        if (given_to(p, row))
+            add_scaled(p->self->slots[p->op->out] + row * width,
+                       given_to(p, row) + p->op->inject.index * width, width, 1);
+}
+
+typedef struct row_loop {
+    const pass *p;
+    row_visit *visit;
+    size_t rows_each;
+} row_loop;
+
+static void visit_rows(void *context, size_t task, int worker) {
+    (void)worker;
+    const row_loop *loop = context;
+    for (size_t row = task * loop->rows_each; row < MIN((task + 1) * loop->rows_each, (size_t)loop->p->rows);
+         row++)
+        loop->visit(loop->p, row);
+}
+
+void pass_each_row(const pass *p, row_visit *visit) {
+    row_loop loop = {p, visit, CEIL_DIV(TASK_VALUES, (size_t)p->op->out_width)};
+    pool_run(p->self->cpu.workers, CEIL_DIV((size_t)p->rows, loop.rows_each), visit_rows, &loop);
+}
+
+static void norm_row(const pass *p, size_t row) {
+    const op *o = p->op;
+    const size_t width = (size_t)o->in_width, group = o->norm.group ? (size_t)o->norm.group : width;
+    const float *in = p->self->slots[o->in] + row * width;
+    float *out = p->self->slots[o->out] + row * width, *normed = o->add ? p->self->spare + row * width : out;
+    for (size_t at = 0; at < width; at += group)
+        p->self->cpu.tier->normalize(in + at, normed + at, (int)group, &o->norm);
+    if (o->add)
+        add_scaled(out, normed, width, 1);
+}
+
+void pass_norm(const pass *p) {
+    pass_each_row(p, norm_row);
+}
+
+/* The kernels take whole BLOCKs, so in these two the end of a row goes through a padded copy. */
+static void gate_row(const pass *p, size_t row) {
+    const op *o = p->op;
+    const cpu_backend *self = p->self;
+    const int rest = o->out_width % BLOCK, whole = o->out_width - rest;
+    float *values = self->slots[o->out] + row * o->out_width, end[BLOCK] = {0};
+    const float *gates = self->slots[SLOT_SIDE] + row * self->prog->slot_widths[SLOT_SIDE] + o->gate.column;
+    self->cpu.tier->activate(values, gates, whole, o->gate.function);
+    memcpy(end, values + whole, rest * sizeof *end);
+    self->cpu.tier->activate(end, NULL, BLOCK, o->gate.function);
+    for (int i = 0; i < rest; i++)
+        values[whole + i] = end[i] * gates[whole + i];
+}
+
+static void scale_row(const pass *p, size_t row) {
+    const op *o = p->op;
+    const int rest = o->out_width % BLOCK, whole = o->out_width - rest;
+    float *values = p->self->slots[o->out] + row * o->out_width, end[BLOCK] = {0}, cap = o->scale.cap;
+    if (cap == 0) {
+        scale_values(values, (size_t)o->out_width, o->scale.factor);
+        return;
+    }
+    logistic_curve curve = {2 * o->scale.factor / cap, 2 * cap, -cap}; /* tanh(y) = 2 * sigmoid(2y) - 1 */
+    p->self->cpu.tier->logistic(values, whole, &curve);
+    memcpy(end, values + whole, rest * sizeof *end);
+    p->self->cpu.tier->logistic(end, BLOCK, &curve);
+    memcpy(values + whole, end, rest * sizeof *end);
+}
+
+void pass_gate(const pass *p) {
+    pass_each_row(p, gate_row);
+}
+
+void pass_scale(const pass *p) {
+    pass_each_row(p, scale_row);
+}

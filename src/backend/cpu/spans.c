@@ -1,0 +1,249 @@
+#include "backend/cpu/spans.h"
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "backend/cpu/scalar.h"
+#include "base/util.h"
+
+enum {
+    BLOCK_QUERIES = 96,        /* that share one reading of a page */
+    WIDEN_FROM = 12,           /* queries from which widening a page once beats widening it in each product */
+    SCORES_STRIDE = SPAN + 16, /* so that the queries' scores fall into different sets of the L1 cache */
+};
+
+static int group_size(const attention_op *spec) {
+    return spec->heads / spec->kv_heads;
+}
+
+static int query_count(const head_task *t) {
+    return t->block->rows * group_size(t->job->spec);
+}
+
+int spans_block_rows(const attention_op *spec) {
+    return MAX(BLOCK_QUERIES / group_size(spec), 1);
+}
+
+size_t spans_result_floats(const attention_op *spec, int rows) {
+    size_t each = ROUND_UP(spec->head_size, BLOCK) + sizeof(softmax_total) / sizeof(float);
+    return ROUND_UP((size_t)rows * group_size(spec) * each, 16);
+}
+
+static softmax_total *totals_of(const head_task *t, const float *result) {
+    return (softmax_total *)(result + query_count(t) * t->job->cache->layout.padded);
+}
+
+size_t spans_carve(head_task *t, float *scratch, const attention_op *spec) {
+    size_t queries = (size_t)spans_block_rows(spec) * group_size(spec),
+           padded = ROUND_UP(spec->head_size, BLOCK);
+    size_t result = spans_result_floats(spec, spans_block_rows(spec)), used = 0;
+    size_t sizes[] = {queries * padded, queries * SCORES_STRIDE, PAGE_TOKENS * padded, result, result};
+    float **parts[] = {&t->queries, &t->scores, &t->widened, &t->latest, &t->total};
+    for (size_t i = 0; i < COUNT_OF(sizes); used += sizes[i++])
+        *parts[i] = scratch ? scratch + used : NULL;
+    return used;
+}
+
+int spans_first_seen(const attention_job *job, const query_block *block, int row) {
+    return job->spec->window ? MAX(block->position + row + 1 - job->spec->window, 0) : 0;
+}
+
+int spans_end_seen(const attention_job *job, const query_block *block, int row) {
+    return job->bidirectional ? block->part->position + block->part->rows : block->position + row + 1;
+}
+
+int spans_first_spilled(const segment *part) {
+    return part->position / PAGE_TOKENS + 2;
+}
+
+static uint8_t *cached_head(const head_task *t, int page) {
+    const layer_cache *cache = t->job->cache;
+    const segment *part = t->block->part;
+    size_t head = (size_t)t->kv_head * 2 * cache->layout.array_bytes;
+    if (!cache->ring_pages)
+        return cache->first + part->pages[page] * cache->stride + head;
+    size_t size = attention_page_bytes(t->job->spec, &cache->layout);
+    if (page >= spans_first_spilled(part))
+        return t->block->spill + (page - spans_first_spilled(part)) * size + head;
+    return cache->first + part->state * cache->stride + page % cache->ring_pages * size + head;
+}
+
+/* Heads are numbered as they lie in the op's input, gates included. */
+static int query_head(const head_task *t, int query) {
+    const attention_op *spec = t->job->spec;
+    return (t->kv_head * group_size(spec) + query % group_size(spec)) * (spec->gated ? 2 : 1);
+}
+
+/* Copies a head of the block's row, padded, and normed if `how` has a weight. */
+static void read_head(const head_task *t, float *out, int row, int head, const norm *how) {
+    const cache_layout *layout = &t->job->cache->layout;
+    const float *in =
+        t->job->in + (size_t)(t->block->first_row + row) * t->job->in_width + head * layout->head_size;
+    if (how && how->weight)
+        t->tier->normalize(in, out, layout->head_size, how);
+    else
+        memcpy(out, in, layout->head_size * sizeof *out);
+    for (int i = layout->head_size; i < layout->padded; i++)
+        out[i] = 0;
+}
+
+static void turn_head(const head_task *t, float *restrict head, int row) {
+    const rope *turn = t->job->spec->turn;
+    if (!turn)
+        return;
+    int pairs = turn->pairs, step = turn->halves ? 1 : 2, apart = turn->halves ? pairs : 1;
+    const float *cosines = t->job->turns + (size_t)(t->block->first_row + row) * 2 * pairs,
+                *sines = cosines + pairs;
+    for (int i = 0; i < pairs; i++, head += step) {
+        float x = head[0], y = head[apart];
+        head[0] = x * cosines[i] - y * sines[i];
+        head[apart] = y * cosines[i] + x * sines[i];
+    }
+}
+
+void spans_store(const head_task *t, int first_span, int spans) {
+    const attention_op *spec = t->job->spec;
+    const int head = spec->heads * (spec->gated ? 2 : 1) + t->kv_head;
+    float *key = t->queries, *value = t->latest;
+    for (int row = 0; row < t->block->rows; row++) {
+        int position = t->block->position + row;
+        if (position / SPAN < first_span || position / SPAN >= first_span + spans)
+            continue;
+        read_head(t, key, row, head, &spec->key_norm);
+        turn_head(t, key, row);
+        read_head(t, value, row, head + spec->kv_heads, &spec->value_norm);
+        cache_store(&t->job->cache->layout, t->tier, cached_head(t, position / PAGE_TOKENS),
+                    position % PAGE_TOKENS, key, value);
+    }
+}
+
+/* `count` is a multiple of BLOCK, which lets the compiler use vectors. */
+static void blend_values(float *restrict out, const float *restrict in, int count, float keep, float take) {
+    for (; count > 0; count -= BLOCK, out += BLOCK, in += BLOCK)
+        for (int i = 0; i < BLOCK; i++)
+            out[i] = out[i] * keep + in[i] * take;
+}
+
+void spans_begin(const head_task *t) {
+    const attention_op *spec = t->job->spec;
+    const cache_layout *layout = &t->job->cache->layout;
+    const int queries = query_count(t);
+    for (int q = 0; q < queries; q++) {
+        read_head(t, t->queries + q * layout->padded, q / group_size(spec), query_head(t, q),
+                  &spec->query_norm);
+        turn_head(t, t->queries + q * layout->padded, q / group_size(spec));
+        totals_of(t, t->total)[q] = (softmax_total){-FLT_MAX, 0};
+    }
+    scale_values(t->queries, (size_t)queries * layout->padded, spec->scale);
+    cache_rotate(layout, t->queries, queries);
+    memset(t->total, 0, (size_t)queries * layout->padded * sizeof(float));
+}
+
+static void multiply_cached(const head_task *t, product *p, const uint8_t *array, bool is_keys) {
+    const cache_layout *layout = &t->job->cache->layout;
+    p->b_is_f16 = layout->type == CACHE_F16 && p->queries < WIDEN_FROM;
+    p->b = array;
+    p->next_bytes = layout->array_bytes;
+    if (!p->b_is_f16 && layout->type != CACHE_F32) {
+        cache_widen(layout, t->tier, array, is_keys, t->widened);
+        p->b = t->widened;
+    }
+    t->tier->multiply(p);
+}
+
+static int clamp(int value, int least, int most) {
+    return MIN(MAX(value, least), most);
+}
+
+/* Turns the scores of the span's positions in [first, end) into weights, with zeros for what a row cannot
+ * see. */
+static void weigh(const head_task *t, int start, int first, int end, softmax_total *totals) {
+    const int group = group_size(t->job->spec);
+    first -= first % NORM_PARTIALS;
+    end = ROUND_UP(end, NORM_PARTIALS);
+    for (int row = 0, q = 0; row < t->block->rows; row++) {
+        int from = clamp(spans_first_seen(t->job, t->block, row) - start, first, end);
+        int to = clamp(spans_end_seen(t->job, t->block, row) - start, first, end);
+        for (int head = 0; head < group; head++, q++) {
+            float *scores = t->scores + q * SCORES_STRIDE;
+            for (int i = first; i < from; i++)
+                scores[i] = -INFINITY;
+            for (int i = to; i < end; i++)
+                scores[i] = -INFINITY;
+            totals[q] = t->tier->softmax(scores + first, end - first);
+        }
+    }
+}
+
+void spans_attend(const head_task *t, int span, float *result) {
+    const cache_layout *layout = &t->job->cache->layout;
+    const int start = span * SPAN, start_page = start / PAGE_TOKENS;
+    const int end_seen = spans_end_seen(t->job, t->block, t->block->rows - 1) - start;
+    const int first = MAX(spans_first_seen(t->job, t->block, 0) - start, 0), end = MIN(end_seen, SPAN);
+    const int first_page = first / PAGE_TOKENS, last_page = (end - 1) / PAGE_TOKENS;
+    const uint8_t *keys[SPAN / PAGE_TOKENS] = {0};
+    for (int page = first_page; page <= last_page; page++)
+        keys[page] = cached_head(t, start_page + page);
+    for (int page = first_page; page <= last_page; page++) {
+        product scoring = {.a = t->queries,
+                           .a_stride = layout->padded,
+                           .queries = query_count(t),
+                           .end = layout->type == CACHE_Q4_0 ? layout->padded : layout->head_size,
+                           .width = PAGE_TOKENS,
+                           .out = t->scores + page * PAGE_TOKENS,
+                           .out_stride = SCORES_STRIDE,
+                           .next =
+                               page < last_page ? keys[page + 1] : keys[first_page] + layout->array_bytes};
+        multiply_cached(t, &scoring, keys[page], true);
+    }
+    weigh(t, start, first, end, totals_of(t, result));
+    const uint8_t *after = end_seen > SPAN ? cached_head(t, start_page + last_page + 1) : keys[last_page];
+    for (int page = first_page; page <= last_page; page++) {
+        product mixing = {.a = t->scores + page * PAGE_TOKENS,
+                          .a_stride = SCORES_STRIDE,
+                          .queries = query_count(t),
+                          .first = MAX(first - page * PAGE_TOKENS, 0),
+                          .end = MIN(end - page * PAGE_TOKENS, PAGE_TOKENS),
+                          .width = layout->padded,
+                          .adds = page > first_page,
+                          .out = result,
+                          .out_stride = layout->padded,
+                          .next = page < last_page ? keys[page + 1] + layout->array_bytes : after};
+        multiply_cached(t, &mixing, keys[page] + layout->array_bytes, false);
+    }
+}
+
+void spans_merge(const head_task *t, const float *result) {
+    const int padded = t->job->cache->layout.padded;
+    softmax_total *total = totals_of(t, t->total);
+    const softmax_total *part = totals_of(t, result);
+    for (int q = 0, queries = query_count(t); q < queries; q++, total++, part++) {
+        if (part->sum == 0) /* the row sees nothing of the span; in another block it would not have met it */
+            continue;
+        float gap = fabsf(part->max - total->max), lesser = gap < 60 ? expf(-gap) : 0;
+        float keep = part->max > total->max ? lesser : 1, take = part->max > total->max ? 1 : lesser;
+        *total = (softmax_total){MAX(part->max, total->max), total->sum * keep + part->sum * take};
+        blend_values(t->total + q * padded, result + q * padded, padded, keep, take);
+    }
+}
+
+void spans_finish(const head_task *t) {
+    const attention_op *spec = t->job->spec;
+    const cache_layout *layout = &t->job->cache->layout;
+    const int group = group_size(spec), queries = query_count(t);
+    cache_rotate(layout, t->total, queries);
+    for (int q = 0; q < queries; q++) {
+        size_t head =
+            (size_t)(t->block->first_row + q / group) * spec->heads + t->kv_head * group + q % group;
+        float *values = t->total + q * layout->padded, *gates = t->queries;
+        scale_values(values, (size_t)layout->padded, 1 / totals_of(t, t->total)[q].sum);
+        if (spec->gated) {
+            read_head(t, gates, q / group, query_head(t, q) + 1, NULL);
+            t->tier->logistic(gates, layout->padded, &(logistic_curve){1, 1, 0});
+            for (int i = 0; i < spec->head_size; i++)
+                values[i] *= gates[i];
+        }
+        memcpy(t->job->out + head * spec->head_size, values, spec->head_size * sizeof(float));
+    }
+}

@@ -1,0 +1,35 @@
+/* Attention's arithmetic, for one block of rows and one key-value head. attention.c shares it among threads.
+ */
+#pragma once
+
+#include "backend/cpu/attention.h"
+
+/* The result of some spans is a row of `padded` sums a query, then a softmax_total a query. */
+typedef struct head_task {
+    const attention_job *job;
+    const kernels *tier;
+    const query_block *block;
+    int kv_head;
+    float *queries, *scores, *widened, *latest, *total; /* a worker's scratch space */
+} head_task;
+
+/* The most rows in a block. */
+int spans_block_rows(const attention_op *spec);
+size_t spans_result_floats(const attention_op *spec, int rows);
+/* Divides the scratch space, which may be NULL, and returns the floats that it takes. */
+size_t spans_carve(head_task *t, float *scratch, const attention_op *spec);
+
+/* The positions that a block's row sees: the first, and the one after the last. */
+int spans_first_seen(const attention_job *job, const query_block *block, int row);
+int spans_end_seen(const attention_job *job, const query_block *block, int row);
+/* The first of a segment's pages that does not go straight into a ring. */
+int spans_first_spilled(const segment *part);
+
+/* Stores the keys and values of the block's rows that lie within these spans. */
+void spans_store(const head_task *t, int first_span, int spans);
+/* Readies the queries, and empties the total. */
+void spans_begin(const head_task *t);
+void spans_attend(const head_task *t, int span, float *result);
+void spans_merge(const head_task *t, const float *result);
+/* Writes the total to the op's output. */
+void spans_finish(const head_task *t);
