@@ -1,6 +1,10 @@
 #include "cli/runtime_options.h"
 
-#include "engine/runtime.h"
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "convert/resolve.h"
 
 #define BACKEND(field) .offset = offsetof(backend_options, field)
 #define RUNTIME(field) .offset = offsetof(runtime_options, field)
@@ -30,11 +34,44 @@ const option runtime_option_group[] = {
     {.kind = OPTION_GROUP, RUNTIME(backend), .group = backend_option_group},
     {"--chat-template-file", "FILE", "a Jinja template to use instead of the model's", OPTION_TEXT,
      RUNTIME(template_path)},
+    {"--mmproj -mm", "FILE", "the vision tower, for images (default: the mmproj file beside the model)",
+     OPTION_TEXT, RUNTIME(vision.path)},
+    {"--no-mmproj", NULL, "take no images", OPTION_FLAG, RUNTIME(vision.off)},
+    {"--image-min-tokens", "N", "enlarge an image to at least this (default: the model's)", OPTION_INT,
+     RUNTIME(vision.min_tokens), .max = VISION_MOST_TOKENS},
+    {"--image-max-tokens", "N", "shrink an image to at most this (default: 1024, or 4096 on a GPU)",
+     OPTION_INT, RUNTIME(vision.max_tokens), .max = VISION_MOST_TOKENS},
     {"--cache-dir", "DIR", "keep prompt states here, to reuse after a restart", OPTION_TEXT,
      RUNTIME(engine.cache_dir)},
     {"--cache-size", "SIZE", "the most that this folder may hold (default: 10G)", OPTION_SIZE,
      RUNTIME(engine.cache_size)},
     {"--no-prefix-cache --no-cache-prompt", NULL, "compute every prompt from its start", OPTION_FLAG,
      RUNTIME(engine.no_prefix_cache)},
+    {"--snapshot-memory", "SIZE",
+     "for snapshots of recurrent and window state (default: a quarter of what is free)", OPTION_SIZE,
+     RUNTIME(engine.snapshot_memory)},
+    {"--draft -md --model-draft --spec-draft-model", "MODEL",
+     "a smaller model with the same tokens, to draft replies", OPTION_TEXT, RUNTIME(draft_path)},
+    {"--draft-max --draft-n --spec-draft-n-max", "N", "the most tokens in a draft (default: 16)", OPTION_INT,
+     RUNTIME(engine.max_draft), .min = 1, .max = ENGINE_MAX_DRAFT},
+    {"--draft-min --draft-n-min --spec-draft-n-min", "N",
+     "draft this many tokens even where that is expected to cost time", OPTION_INT, RUNTIME(engine.min_draft),
+     .max = ENGINE_MAX_DRAFT},
+    {"--spec-type", DRAFT_SOURCE_NAMES, "take drafts from one source only (default: auto)", OPTION_CHOICE,
+     RUNTIME(drafts)},
+    {"--no-speculation", NULL, "draft no tokens, as --spec-type none", OPTION_FLAG, RUNTIME(no_speculation)},
     {0},
 };
+
+bool runtime_options_resolve(runtime_options *options, error *err) {
+    static char resolved[PATH_MAX];
+    if (!options->draft_path)
+        return true;
+    char *path = resolve_model(options->draft_path, NULL, options->backend.threads, err);
+    if (!path)
+        return fail_in(err, "--draft");
+    snprintf(resolved, sizeof resolved, "%s", path);
+    options->draft_path = resolved;
+    free(path);
+    return true;
+}

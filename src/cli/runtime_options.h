@@ -2,6 +2,10 @@
 #pragma once
 
 #include "cli/command.h"
+#include "engine/runtime.h"
 
 extern const option backend_option_group[]; /* fills a backend_options */
 extern const option runtime_option_group[]; /* fills a runtime_options, its backend_options included */
+
+/* Turns the name of a draft model into the path of a GGUF, which lasts until the next call. */
+bool runtime_options_resolve(runtime_options *options, error *err);

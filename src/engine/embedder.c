@@ -60,9 +60,7 @@ backend *embedder_start_backend(model *m, const backend_options *options, error 
         settings.cache = options->device == DEVICE_CUDA ? options->cache : CACHE_F32;
         settings.device = options->device == DEVICE_CUDA ? DEVICE_CUDA : DEVICE_CPU;
     }
-    m->headless = true;
-    backend *compute = model_start(m, &settings, err);
-    m->headless = false;
+    backend *compute = model_start_headless(m, &settings, err);
     return compute;
 }
 

@@ -8,12 +8,13 @@
 #include "base/util.h"
 #include "engine/disk_cache.h"
 #include "engine/runner.h"
-#include "engine/scheduler.h"
+#include "engine/speculation.h"
 
 #define RESTORE_SECONDS 0.1 /* of reading states from disk, between two steps */
+#define IMAGE_SECONDS 0.1   /* of encoding images, likewise */
 
 enum {
-    DEFAULT_RUNNING = 64,
+    SNAPSHOT_SHARE = 4, /* the part of the free memory, and at least of the states, that snapshots get */
     DEFAULT_WAITING = 1024,
 };
 
@@ -24,6 +25,8 @@ struct engine {
     int64_t capacity; /* requests in flight */
     pthread_t thread;
     bell bell;
+    void (*on_failure)(void *context, const error *why);
+    void *failure_context;
 
     /* Under the bell's lock. */
     sequence *arrivals, **arrivals_end;
@@ -33,10 +36,14 @@ struct engine {
 
     /* The engine thread's. Others may read `failure` once the published stats say that there is one. */
     scope *scopes;
+    image_numbers image_numbers;
     page_pool pool;
+    state_pool states;
     scheduler scheduler;
+    speculator speculator;
     runner runner;
-    disk_cache *disk; /* or NULL */
+    disk_cache *disk;    /* or NULL */
+    double last_landing; /* of a step */
     engine_stats stats;
     error failure;
 };
@@ -52,9 +59,14 @@ static bool take_arrivals(engine *eng) {
     eng->arrivals_end = &eng->arrivals;
     bool stopping = eng->stopping;
     pthread_mutex_unlock(&eng->bell.lock);
-    for (sequence *seq = *end; seq; seq = seq->next)
+    for (sequence *seq = *end; seq; seq = seq->next) {
+        if (!images_number(&seq->images, &eng->image_numbers, seq->tokens)) {
+            scope_release(seq->table.scope);
+            seq->table.scope = NULL;
+        }
         if (seq->table.scope)
             seq->table.scope = scope_intern(&eng->scopes, seq->table.scope);
+    }
     return stopping;
 }
 
@@ -74,6 +86,9 @@ static void publish_stats(engine *eng, int retired) {
     stats->pages_cached = eng->pool.cached;
     stats->preemptions = eng->scheduler.preemptions;
     stats->generated_tokens = eng->runner.generated;
+    stats->drafted_tokens = eng->runner.drafted;
+    stats->accepted_tokens = eng->runner.accepted;
+    stats->snapshots = eng->states.kept;
     pthread_mutex_lock(&eng->bell.lock);
     eng->in_flight -= retired;
     eng->published = *stats;
@@ -82,7 +97,7 @@ static void publish_stats(engine *eng, int retired) {
 
 static void save_state(engine *eng, const sequence *seq) {
     if (eng->disk && seq->table.scope && seq->table.filled && eng->stats.healthy)
-        disk_cache_save(eng->disk, seq->table.scope, seq->tokens, seq->table.filled);
+        disk_cache_save(eng->disk, seq);
 }
 
 /* The stats come before EVENT_END, so a caller that has seen it finds its request counted and its place free.
@@ -93,7 +108,7 @@ static void retire_ended(engine *eng) {
     for (sequence **link = &eng->scheduler.list, *seq; (seq = *link);) {
         if (!eng->stats.healthy)
             sequence_end(seq, FINISH_FAILED, eng->failure.message);
-        if (!seq->ended) {
+        if (!seq->ended || (seq->in_flight && eng->stats.healthy)) {
             link = &seq->next;
             continue;
         }
@@ -129,6 +144,24 @@ static bool restore_states(engine *eng, bool *busy, error *err) {
     return true;
 }
 
+/* Works on the images that running sequences need next, the oldest first. Returns whether there were any. */
+static bool encode_images(engine *eng) {
+    double deadline = system_seconds() + IMAGE_SECONDS;
+    bool worked = false;
+    for (sequence *seq = eng->scheduler.list; seq; seq = seq->next) {
+        while (seq->running && !seq->restoring && !seq->ended &&
+               images_ready_until(&seq->images, seq->table.filled) < seq->size) {
+            if (worked && system_seconds() > deadline)
+                return true;
+            worked = true;
+            error err;
+            if (!images_advance(&seq->images, seq->table.filled, &err))
+                sequence_fail(seq, &err);
+        }
+    }
+    return worked;
+}
+
 static void count_first_steps(engine *eng) {
     for (sequence *seq = eng->scheduler.list; seq; seq = seq->next) {
         if (!seq->rows || seq->started)
@@ -141,35 +174,58 @@ static void count_first_steps(engine *eng) {
     }
 }
 
-static bool step(engine *eng, bool *busy, error *err) {
+/* Leaves the scheduler's step without rows if there is nothing to start. */
+static bool start_step(engine *eng, bool *busy, error *err) {
     scheduler *plan = &eng->scheduler;
     if (!scheduler_place(plan, err) || !restore_states(eng, busy, err))
         return false;
-    scheduler_plan(plan);
-    if (!plan->rows)
+    *busy |= encode_images(eng);
+    scheduler_plan(plan, eng->runner.depth, eng->runner.flying);
+    if (!plan->step.rows)
         return true;
-    *busy = true;
     count_first_steps(eng);
     publish_stats(eng, 0);
-    double start = system_seconds();
-    if (!runner_step(&eng->runner, plan->list, &eng->pool, err))
+    if (!speculator_plan(&eng->speculator, plan, err) || !runner_submit(&eng->runner, plan, err))
         return false;
-    double seconds = system_seconds() - start;
-    scheduler_measure(plan, seconds);
-    eng->stats.steps++;
-    eng->stats.busy_seconds += seconds;
     /* The end of a prompt is where a repeat, or a next turn that rewrites the reply, will look for a state.
      */
     for (const sequence *seq = plan->list; seq; seq = seq->next)
-        if (seq->rows && !seq->ended && seq->table.filled == seq->counts.prompt)
+        if (seq->rows && !seq->draft_count && seq->table.filled == seq->counts.prompt)
             save_state(eng, seq);
     return true;
+}
+
+static bool finish_step(engine *eng, error *err) {
+    const flight *landed = runner_collect(&eng->runner, &eng->scheduler, err);
+    if (!landed)
+        return false;
+    double now = system_seconds();
+    scheduler_measure(&eng->scheduler, &landed->plan, now - landed->started);
+    speculator_measure(&eng->speculator, &landed->plan, now - landed->started);
+    eng->stats.steps++;
+    eng->stats.busy_seconds += now - MAX(landed->started, eng->last_landing);
+    eng->last_landing = now;
+    return true;
+}
+
+/* Results are waited for only when no other step can be started. */
+static bool step(engine *eng, bool *busy, error *err) {
+    if (!start_step(eng, busy, err))
+        return false;
+    const runner *r = &eng->runner;
+    *busy |= r->flying > 0;
+    bool may_start_more = eng->scheduler.step.rows && r->flying < r->depth;
+    return !r->flying || may_start_more || finish_step(eng, err);
 }
 
 static void give_up(engine *eng) {
     eng->stats.healthy = false;
     error_prefix(&eng->failure, "the backend failed, and the model must be loaded again");
     log_line(LOG_WARN, "%s", eng->failure.message);
+    eng->runner.flying = 0;
+    retire_ended(eng);
+    if (eng->on_failure)
+        eng->on_failure(eng->failure_context, &eng->failure);
 }
 
 static void *engine_thread(void *context) {
@@ -185,7 +241,8 @@ static void *engine_thread(void *context) {
             give_up(eng);
             continue;
         }
-        if (stopping && !(eng->stats.healthy && eng->disk && disk_cache_has_backlog(eng->disk)))
+        if (stopping && !eng->runner.flying &&
+            !(eng->stats.healthy && eng->disk && disk_cache_has_backlog(eng->disk)))
             return NULL;
         if (!busy)
             bell_wait(&eng->bell);
@@ -195,6 +252,8 @@ static void *engine_thread(void *context) {
 static void free_engine(engine *eng) {
     disk_cache_close(eng->disk);
     pages_free(&eng->pool);
+    states_free(&eng->states);
+    image_numbers_free(&eng->image_numbers);
     runner_free(&eng->runner);
     pthread_cond_destroy(&eng->bell.sound);
     pthread_mutex_destroy(&eng->bell.lock);
@@ -202,12 +261,16 @@ static void free_engine(engine *eng) {
 }
 
 static bool start(engine *eng, const engine_options *options, error *err) {
-    backend *compute = eng->parts.device;
-    if (!pages_init(&eng->pool, compute->page_count, err) ||
-        !runner_init(&eng->runner, compute, eng->parts.vocabulary, err))
+    backend *store = eng->parts.store;
+    uint64_t memory = options->snapshot_memory;
+    if (!memory && store->state_count)
+        memory = system_available_memory() / SNAPSHOT_SHARE;
+    if (!pages_init(&eng->pool, store->page_count, err) || !states_init(&eng->states, store, memory, err) ||
+        !runner_init(&eng->runner, &eng->parts, err))
         return false;
+    eng->speculator = speculator_of(options, eng->runner.drafter);
     if (options->cache_dir && eng->shares_states) {
-        eng->disk = disk_cache_open(&eng->parts, options, &eng->pool, &eng->bell, err);
+        eng->disk = disk_cache_open(&eng->parts, options, &eng->pool, &eng->states, &eng->bell, err);
         if (!eng->disk)
             return false;
     }
@@ -221,20 +284,29 @@ engine *engine_create(const engine_model *parts, const engine_options *options, 
         fail_memory(err);
         return NULL;
     }
-    backend *compute = parts->device;
-    int max_running = options->max_running > 0 ? options->max_running : DEFAULT_RUNNING;
+    backend *compute = parts->device, *store = parts->store ? parts->store : compute;
+    int max_running = options->max_running > 0 ? options->max_running : ENGINE_DEFAULT_RUNNING;
     max_running = MIN(max_running, MIN(compute->max_rows, compute->max_outputs));
+    if (store->state_count)
+        max_running = MIN(max_running, store->state_count - store->state_count / SNAPSHOT_SHARE);
     *eng = (engine){
         .parts = *parts,
         .shares_states = !options->no_prefix_cache,
-        .context = (int)MIN(compute->context, (int64_t)compute->page_count * PAGE_TOKENS),
+        .context = (int)MIN(compute->context, (int64_t)store->page_count * PAGE_TOKENS),
         .capacity =
             (int64_t)max_running + (options->max_waiting > 0 ? options->max_waiting : DEFAULT_WAITING),
         .bell = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, false},
+        .on_failure = options->on_failure,
+        .failure_context = options->failure_context,
         .arrivals_end = &eng->arrivals,
-        .scheduler = {.device = compute, .pool = &eng->pool, .max_running = max_running},
-        .stats = {.healthy = true, .pages = compute->page_count},
+        .scheduler = {.device = compute,
+                      .store = store,
+                      .pool = &eng->pool,
+                      .states = &eng->states,
+                      .max_running = max_running},
+        .stats = {.healthy = true, .pages = store->page_count},
     };
+    eng->parts.store = store;
     eng->published = eng->stats;
     if (start(eng, options, err))
         return eng;
@@ -251,6 +323,10 @@ void engine_destroy(engine *eng) {
     bell_ring(&eng->bell);
     pthread_join(eng->thread, NULL);
     free_engine(eng);
+}
+
+int64_t engine_capacity(const engine *eng) {
+    return eng->capacity;
 }
 
 int engine_context(const engine *eng) {

@@ -9,6 +9,11 @@
 typedef struct engine engine;
 typedef struct generation generation;
 
+enum {
+    ENGINE_DEFAULT_RUNNING = 64,
+    ENGINE_MAX_DRAFT = 64,
+};
+
 /* A zeroed one gives the defaults. */
 typedef struct engine_options {
     int max_running;       /* sequences in one step; 0: 64, or what the backend allows */
@@ -20,15 +25,27 @@ typedef struct engine_options {
         snapshot_memory; /* bytes for snapshots of recurrent and window state; 0: a share of what is free */
     bool no_lookup;      /* never draft tokens from the context */
     int max_draft;       /* tokens in one draft; 0: 16 */
+    int min_draft; /* tokens that are drafted, where there are any, even if that is expected to cost time */
     /* May be NULL. Called once, on the engine's thread, after a backend failure has failed the open requests.
      */
     void (*on_failure)(void *context, const error *why);
     void *failure_context;
 } engine_options;
 
+/* A model that proposes tokens. Its limits, pages and states are at least the main backend's. */
+typedef struct engine_draft {
+    backend *device; /* NULL if there is none */
+    int vocabulary;
+    /* For a prediction head, else 0: the width of the main backend's hidden rows, which it takes as its
+     * stream. */
+    int hidden_width;
+} engine_draft;
+
 /* What the engine runs. It owns none of it, and all of it must outlive the engine. */
 typedef struct engine_model {
     backend *device;
+    engine_draft draft;
+    backend *store; /* with a draft: a chain of both, whose pages and states are those of the two together */
     const tokenizer *tok;
     int vocabulary;
     int given_width; /* of a row of an image's embeddings; 0 if the model takes no images */
@@ -46,6 +63,8 @@ void engine_destroy(engine *eng);
 
 /* The most tokens, prompt and reply together, that a sequence can have. */
 int engine_context(const engine *eng);
+/* The most generations that may be open at once, running or waiting. */
+int64_t engine_capacity(const engine *eng);
 /* Whether a prompt leaves room for a reply (or, with max_tokens 0, fits). If not, the error is ERROR_USAGE
  * and gives both numbers. engine_submit() checks this too; call it first to tell this case from the others.
  */
@@ -72,6 +91,7 @@ typedef struct engine_stats {
     int running, waiting;
     int pages, pages_in_use; /* the pool, and what running sequences hold */
     int pages_cached;        /* held by the prefix cache alone */
+    int snapshots;           /* of recurrent and window state */
     /* Totals since the start. */
     uint64_t steps, preemptions;
     uint64_t prompt_tokens, generated_tokens;

@@ -117,6 +117,17 @@ page_match pages_find_next(const page_pool *pool, const page_table *table, const
     return pages_find(pool, table->scope, parent, tokens + table->filled, limit - table->filled);
 }
 
+page_match pages_reach(const page_pool *pool, const scope *within, const int32_t *tokens, int limit) {
+    page_match reach = {.page = -1};
+    while (within && reach.tokens % PAGE_TOKENS == 0) {
+        page_match next = pages_find(pool, within, reach.page, tokens + reach.tokens, limit - reach.tokens);
+        if (!next.tokens)
+            break;
+        reach = (page_match){next.page, reach.tokens + next.tokens};
+    }
+    return reach;
+}
+
 void pages_share(page_pool *pool, page_table *table, const int32_t *tokens, int limit) {
     page_match next;
     while ((next = pages_find_next(pool, table, tokens, limit)).tokens == PAGE_TOKENS) {
@@ -130,11 +141,14 @@ void pages_share(page_pool *pool, page_table *table, const int32_t *tokens, int 
     }
 }
 
-bool pages_reserve(page_pool *pool, page_table *table, int size, int spare) {
-    int wanted = CEIL_DIV(size, PAGE_TOKENS);
-    if (wanted - table->count + spare > pool->count - pool->in_use)
+bool pages_suffice(const page_pool *pool, const page_table *table, int size, int spare) {
+    return CEIL_DIV(size, PAGE_TOKENS) - table->count + spare <= pool->count - pool->in_use;
+}
+
+bool pages_reserve(page_pool *pool, page_table *table, int size) {
+    if (!pages_suffice(pool, table, size, 0))
         return false;
-    while (table->count < wanted)
+    while (table->count * PAGE_TOKENS < size)
         table->pages[table->count++] = number_of(pool, take_empty(pool));
     return true;
 }

@@ -37,12 +37,18 @@ void pages_free(page_pool *pool);
 page_match pages_find(const page_pool *pool, const scope *within, int32_t parent, const int32_t *tokens,
                       int count);
 
+/* How many of the first `limit` tokens the pages have, and the page with the last of those. `within` may be
+ * NULL. */
+page_match pages_reach(const page_pool *pool, const scope *within, const int32_t *tokens, int limit);
+
 /* Starts an empty table with the full pages that exist for the first `limit` tokens. */
 void pages_share(page_pool *pool, page_table *table, const int32_t *tokens, int limit);
 /* The page from which a table that ends with a full page can copy the most of the first `limit` tokens. */
 page_match pages_find_next(const page_pool *pool, const page_table *table, const int32_t *tokens, int limit);
-/* Extends a table to `size` positions. False, with nothing changed, unless `spare` pages are then left. */
-bool pages_reserve(page_pool *pool, page_table *table, int size, int spare);
+/* Whether a table could be extended to `size` positions, with `spare` pages left. */
+bool pages_suffice(const page_pool *pool, const page_table *table, int size, int spare);
+/* Extends it so. False, with nothing changed, unless the pages suffice. */
+bool pages_reserve(page_pool *pool, page_table *table, int size);
 /* Notes that the table now holds the state of `filled` tokens, which others may use from here on. */
 void pages_record(page_pool *pool, page_table *table, const int32_t *tokens, int filled);
 /* Empties a table. */

@@ -1,63 +1,103 @@
 #include "engine/runner.h"
 
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
+#include "base/system.h"
 #include "base/util.h"
 
-bool runner_init(runner *r, backend *compute, int vocabulary, error *err) {
+#define NAN_FAILURE "the model computes NaN, so it is damaged; download it again"
+
+bool runner_init(runner *r, const engine_model *parts, error *err) {
+    backend *compute = parts->device;
     size_t rows = (size_t)compute->max_rows;
     *r = (runner){.device = compute,
-                  .segments = calloc(rows, sizeof *r->segments),
-                  .tokens = calloc(rows, sizeof *r->tokens),
-                  .outputs = calloc(rows, sizeof *r->outputs),
-                  .draws = calloc(rows, sizeof *r->draws),
-                  .allowed = calloc((size_t)vocabulary, sizeof *r->allowed)};
-    if (!r->segments || !r->tokens || !r->outputs || !r->draws || !r->allowed)
+                  .hidden_width = parts->draft.hidden_width,
+                  .depth = compute->calls->submit ? MAX(compute->depth, 1) : 1};
+    r->segments = ARENA_NEW(&r->mem, segment, rows);
+    r->tokens = ARENA_NEW(&r->mem, int32_t, rows);
+    r->outputs = ARENA_NEW(&r->mem, int32_t, rows);
+    r->places = ARENA_NEW(&r->mem, int32_t, rows * ROPE_AXES);
+    r->given = ARENA_NEW(&r->mem, const float *, rows);
+    r->draws = ARENA_NEW(&r->mem, draw, rows);
+    r->allowed = ARENA_NEW(&r->mem, float, parts->vocabulary);
+    r->flights = ARENA_NEW(&r->mem, flight, r->depth);
+    flight_part *places = ARENA_NEW(&r->mem, flight_part, rows * (size_t)r->depth);
+    if (!r->segments || !r->tokens || !r->outputs || !r->places || !r->given || !r->draws || !r->allowed ||
+        !r->flights || !places)
         return fail_memory(err);
-    return sampler_init(&r->sampler, vocabulary, err);
+    for (int i = 0; i < r->depth; i++)
+        r->flights[i].parts = places + (size_t)i * rows;
+    if (parts->draft.device)
+        r->drafter = drafter_create(parts, err);
+    return (r->drafter || !parts->draft.device) && sampler_init(&r->sampler, parts->vocabulary, err);
 }
 
 void runner_free(runner *r) {
     sampler_free(&r->sampler);
-    free(r->segments);
-    free(r->tokens);
-    free(r->outputs);
-    free(r->draws);
-    free(r->allowed);
+    drafter_destroy(r->drafter);
+    arena_free(&r->mem);
 }
 
-/* The positions in this step whose logits are needed. */
-typedef struct span {
-    int first, end;
-} span;
-
-static span outputs_of(const sequence *seq) {
-    int last_useful = seq->request.max_tokens ? seq->size : seq->size - 1;
-    return (span){sequence_first_output(seq), MIN(seq->table.filled + seq->rows, last_useful)};
+static flight_part part_of(sequence *seq) {
+    int position = seq->table.filled, rows = seq->rows + seq->draft_count;
+    int first = MAX(position, sequence_first_output(seq));
+    int end = MIN(position + rows, seq->request.max_tokens ? INT32_MAX : seq->size - 1);
+    return (flight_part){seq, position, rows, MAX(end - first, 0), first};
 }
 
-static batch gather(runner *r, const sequence *list) {
+/* A grammar may come into force in the middle of a draft. */
+static bool needs_logits(const flight_part *part) {
+    const sequence *seq = part->seq;
+    return part->first_output < seq->size - 1 || seq->request.logprobs ||
+           sampling_adjusts(&seq->request.sampling) || reply_guide_restricts(seq->guide) ||
+           (seq->guide && seq->draft_count);
+}
+
+static void add_part(runner *r, batch *work, const flight_part *part) {
+    const sequence *seq = part->seq;
+    if (part->outputs && needs_logits(part))
+        work->draws = NULL;
+    for (int i = 0; i < part->outputs; i++) {
+        r->draws[work->output_count] = sampling_draw(&seq->request.sampling, seq->counts.generated + i);
+        r->outputs[work->output_count++] = work->rows + part->first_output + i - part->position;
+    }
+    r->segments[work->segment_count++] =
+        (segment){part->rows, part->position, seq->table.pages, seq->state.index};
+    for (int i = 0; i < part->rows; i++)
+        r->tokens[work->rows + i] = sequence_token(seq, part->position + i);
+    images_describe(&seq->images, part->position, part->rows, r->tokens + work->rows, r->given + work->rows,
+                    r->places + (size_t)work->rows * ROPE_AXES);
+    for (int i = 0; i < part->rows; i++)
+        if (r->given[work->rows + i])
+            work->given = r->given;
+    if (seq->images.count)
+        work->places = r->places;
+    work->rows += part->rows;
+}
+
+bool runner_submit(runner *r, scheduler *s, error *err) {
+    flight *next = &r->flights[(r->oldest + r->flying++) % r->depth];
+    *next = (flight){.plan = s->step, .started = system_seconds(), .parts = next->parts};
     batch work = {.segments = r->segments, .tokens = r->tokens, .outputs = r->outputs, .draws = r->draws};
-    for (const sequence *seq = list; seq; seq = seq->next) {
+    for (sequence *seq = s->list; seq; seq = seq->next) {
         if (!seq->rows)
             continue;
-        const engine_request *request = &seq->request;
-        int start = seq->table.filled;
-        span wanted = outputs_of(seq);
-        for (int position = wanted.first; position < wanted.end; position++) {
-            if (position < seq->size - 1 || request->logprobs || sampling_adjusts(&request->sampling) ||
-                reply_guide_restricts(seq->guide))
-                work.draws = NULL;
-            r->draws[work.output_count] = sampling_draw(&request->sampling, seq->counts.generated);
-            r->outputs[work.output_count++] = work.rows + position - start;
-        }
-        r->segments[work.segment_count++] = (segment){seq->rows, start, seq->table.pages, 0};
-        memcpy(r->tokens + work.rows, seq->tokens + start, (size_t)seq->rows * sizeof *r->tokens);
-        work.rows += seq->rows;
+        next->parts[next->part_count] = part_of(seq);
+        add_part(r, &work, &next->parts[next->part_count++]);
     }
-    return work;
+    next->drew = work.draws != NULL;
+    const backend_calls *calls = r->device->calls;
+    if (!(calls->submit ? calls->submit(r->device, &work, err)
+                        : calls->run(r->device, &work, &next->result, err)) ||
+        (r->drafter && !drafter_follow(r->drafter, s->list, &work, &next->result, err)))
+        return false;
+    /* Whatever uses these pages next comes after this batch, so they count as filled already. */
+    for (const flight_part *part = next->parts; part < next->parts + next->part_count; part++) {
+        part->seq->in_flight++;
+        if (!part->seq->draft_count)
+            scheduler_record(s, part->seq, part->position + part->rows, part->position + part->rows);
+    }
+    return true;
 }
 
 static void take_logits(runner *r, sequence *seq, int position, const float *logits) {
@@ -73,6 +113,10 @@ static void take_logits(runner *r, sequence *seq, int position, const float *log
     history past = {seq->tokens, seq->counts.prompt, seq->size};
     engine_event event = {.token = in_prompt ? seq->tokens[position + 1]
                                              : sampler_pick(&r->sampler, &request->sampling, past, choices)};
+    if (event.token < 0) {
+        sequence_end(seq, FINISH_FAILED, NAN_FAILURE);
+        return;
+    }
     if (in_prompt || request->logprobs)
         sampler_score(&r->sampler, logits, request->top_logprobs, &event);
     if (in_prompt)
@@ -81,37 +125,70 @@ static void take_logits(runner *r, sequence *seq, int position, const float *log
         sequence_extend(seq, &event);
 }
 
-/* A NaN in the stream reaches every logit, and would draw token 0 until the context is full. */
-static bool is_damaged(const runner *r, const batch_result *result, size_t output) {
-    return result->logits && isnan(result->logits[output * (size_t)r->sampler.vocabulary]);
+static void take_output(runner *r, const flight *landed, sequence *seq, int position, size_t output) {
+    const batch_result *result = &landed->result;
+    const float *logits = result->logits ? result->logits + output * (size_t)r->sampler.vocabulary : NULL;
+    /* A NaN in the stream reaches every logit, and would draw token 0 until the context is full. */
+    if ((logits && isnan(logits[0])) || (landed->drew && result->drawn[output] == DRAW_DAMAGED))
+        sequence_end(seq, FINISH_FAILED, NAN_FAILURE);
+    else if (landed->drew)
+        sequence_extend(seq, &(engine_event){.token = result->drawn[output]});
+    else
+        take_logits(r, seq, position, logits);
 }
 
-bool runner_step(runner *r, sequence *list, page_pool *pool, error *err) {
-    batch work = gather(r, list);
-    batch_result result = {0};
-    if (!r->device->calls->run(r->device, &work, &result, err))
-        return false;
-    size_t output = 0;
-    for (sequence *seq = list; seq; seq = seq->next) {
-        if (!seq->rows)
+/* Each token is drawn as it would be without a draft. The draft only decides whether the next row's logits
+ * are for the tokens that really came. Returns how many of its tokens were right. */
+static int take_outputs(runner *r, const flight *landed, const flight_part *part, size_t output) {
+    sequence *seq = part->seq;
+    int before = seq->size, accepted = 0;
+    for (int i = 0; i < part->outputs && !seq->ended; i++) {
+        take_output(r, landed, seq, part->first_output + i, output + (size_t)i);
+        if (i >= seq->draft_count)
             continue;
-        span wanted = outputs_of(seq);
-        pages_record(pool, &seq->table, seq->tokens, seq->table.filled + seq->rows);
-        int before = seq->size;
-        for (int position = wanted.first; position < wanted.end; position++, output++) {
-            if (seq->ended)
-                continue;
-            if (is_damaged(r, &result, output))
-                sequence_end(seq, FINISH_FAILED,
-                             "the model computes NaN, so it is damaged; download it again");
-            else if (work.draws)
-                sequence_extend(seq, &(engine_event){.token = result.drawn[output]});
-            else
-                take_logits(r, seq, position, result.logits + output * (size_t)r->sampler.vocabulary);
-        }
-        r->generated += (uint64_t)(seq->size - before);
-        if (!sequence_rows_left(seq)) /* max_tokens is 0 */
-            sequence_end(seq, FINISH_LENGTH, NULL);
+        if (seq->size == before + i || seq->tokens[before + i] != seq->draft[i])
+            break;
+        accepted++;
     }
-    return true;
+    r->generated += (uint64_t)(seq->size - before);
+    seq->replying |= seq->size > before;
+    return accepted;
+}
+
+static void count_draft(runner *r, sequence *seq, int accepted) {
+    r->drafted += (uint64_t)seq->draft_count;
+    r->accepted += (uint64_t)accepted;
+    seq->counts.drafted += seq->draft_count;
+    seq->counts.accepted += accepted;
+    if (seq->asks_drafter) {
+        seq->drafter_hits += (float)accepted;
+        seq->drafter_tries += (float)MIN(accepted + 1, seq->draft_count);
+    }
+    seq->draft_count = 0;
+}
+
+const flight *runner_collect(runner *r, scheduler *s, error *err) {
+    flight *landed = &r->flights[r->oldest];
+    r->oldest = (r->oldest + 1) % r->depth;
+    r->flying--;
+    if (r->device->calls->submit && !r->device->calls->collect(r->device, &landed->result, err))
+        return NULL;
+    size_t output = 0, row = 0;
+    for (const flight_part *part = landed->parts; part < landed->parts + landed->part_count; part++) {
+        sequence *seq = part->seq;
+        int accepted = take_outputs(r, landed, part, output);
+        int valid = part->rows - seq->draft_count + accepted;
+        if (seq->draft_count) {
+            scheduler_record(s, seq, part->position + valid, part->position + part->rows);
+            count_draft(r, seq, accepted);
+        }
+        if (r->hidden_width)
+            drafter_remember(r->drafter, seq, landed->result.hidden + row * (size_t)r->hidden_width,
+                             part->position, valid);
+        if (!--seq->in_flight && !sequence_rows_left(seq)) /* max_tokens is 0 */
+            sequence_end(seq, FINISH_LENGTH, NULL);
+        output += (size_t)part->outputs;
+        row += (size_t)part->rows;
+    }
+    return landed;
 }

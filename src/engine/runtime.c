@@ -4,10 +4,13 @@
 #include <string.h>
 
 #include "base/report.h"
+#include "base/util.h"
 #include "engine/cache_folder.h"
+#include "engine/draft_setup.h"
 
 enum {
     TEMPLATE_FILE_LIMIT = 4 << 20,
+    SNAPSHOTS = 256, /* at most; memory decides, and a state costs none until it is used */
 };
 
 static bool load_tokenizer(runtime *run, error *err) {
@@ -57,23 +60,40 @@ static bool open_eyes(runtime *run, const runtime_options *options, error *err) 
                      err);
 }
 
+/* Saved pages hold a draft model's keys and values too, so its weights count. */
+static bool identify_weights(const runtime *run, const runtime_options *options, digest *out, error *err) {
+    const engine_options *wanted = &options->engine;
+    if (!wanted->cache_dir || wanted->no_prefix_cache)
+        return true;
+    cache_folder folder;
+    if (!cache_folder_open(&folder, wanted->cache_dir, wanted->cache_size, err))
+        return false;
+    if (options->supply)
+        *out = options->supply->weights;
+    else if (!cache_folder_identify(&folder, run->model->file, out, err))
+        return false;
+    digest both[2] = {*out};
+    return !run->draft_model || (cache_folder_identify(&folder, run->draft_model->file, &both[1], err) &&
+                                 sha256_bytes(both, sizeof both, out, err));
+}
+
 static bool start_engine(runtime *run, const runtime_options *options, error *err) {
     engine_model parts = {.tok = run->tok, .vocabulary = run->model->shape.vocabulary};
-    const engine_options *wanted = &options->engine;
-    const model_supply *supply = options->supply;
-    cache_folder folder;
-    if (supply)
-        parts.weights = supply->weights;
-    else if (wanted->cache_dir && !wanted->no_prefix_cache &&
-             !(cache_folder_open(&folder, wanted->cache_dir, wanted->cache_size, err) &&
-               cache_folder_identify(&folder, run->model->file, &parts.weights, err)))
+    engine_options wanted = options->engine;
+    wanted.no_lookup |= !draft_is_wanted(options, DRAFTS_LOOKUP);
+    backend_options device_options = options->backend;
+    int running = wanted.max_running > 0 ? wanted.max_running : ENGINE_DEFAULT_RUNNING;
+    if (!device_options.states)
+        device_options.states = MIN(running, INT16_MAX) + SNAPSHOTS;
+    if (!draft_open(run, options, err) || !identify_weights(run, options, &parts.weights, err))
         return false;
-    parts.device = run->device = supply ? supply->start(supply->context, &options->backend, err)
-                                        : model_start(run->model, &options->backend, err);
-    if (!run->device || !open_eyes(run, options, err))
+    const model_supply *supply = options->supply;
+    parts.device = run->device = supply ? supply->start(supply->context, &device_options, err)
+                                        : model_start(run->model, &device_options, err);
+    if (!run->device || !draft_start(run, &device_options, &parts, err) || !open_eyes(run, options, err))
         return false;
     parts.given_width = run->eyes ? (1 + run->model->shape.deepstack) * run->model->shape.width : 0;
-    run->engine = engine_create(&parts, wanted, err);
+    run->engine = engine_create(&parts, &wanted, err);
     if (run->engine && engine_context(run->engine) < run->device->context)
         log_line(LOG_NOTE, "the cache's pool limits the context to %d of %d tokens",
                  engine_context(run->engine), run->device->context);
@@ -111,7 +131,8 @@ void runtime_close(runtime *run) {
     engine_destroy(run->engine);
     eyes_close(run->eyes);
     embedder_destroy(run->embedder);
-    backend_destroy(run->device);
+    backend_destroy(run->pair ? run->pair : run->device);
+    model_close(run->draft_model);
     reply_style_free(run->style);
     chat_template_free(run->chat);
     tokenizer_free(run->tok);

@@ -14,10 +14,24 @@ typedef struct model_supply {
     digest weights; /* the identity of them all */
 } model_supply;
 
+/* Where drafts come from. */
+typedef enum draft_source {
+    DRAFTS_AUTO, /* the context, and the draft model or else the model's prediction head, if there is one */
+    DRAFTS_NONE,
+    DRAFTS_LOOKUP,
+    DRAFTS_MODEL,
+    DRAFTS_HEAD,
+} draft_source;
+
+#define DRAFT_SOURCE_NAMES "auto|none|ngram-simple|draft-simple|draft-mtp"
+
 typedef struct runtime_options {
     backend_options backend;
     engine_options engine;
-    const char *template_path;  /* a Jinja file to use instead of the model's chat template, or NULL */
+    const char *template_path; /* a Jinja file to use instead of the model's chat template, or NULL */
+    draft_source drafts;
+    bool no_speculation;        /* whatever `drafts` says */
+    const char *draft_path;     /* of a smaller GGUF with the same tokens, or NULL */
     bool may_embed;             /* else a model that cannot generate is refused */
     const model_supply *supply; /* NULL, or what to run instead of the file */
     vision_options vision;
@@ -33,6 +47,8 @@ typedef struct runtime {
     eyes *eyes;         /* NULL if it takes no images */
     error no_images;    /* then why, as an ERROR_USAGE */
     backend *device;    /* the engine's: only read its fields */
+    model *draft_model; /* or NULL */
+    backend *pair;      /* NULL, or what owns `device` together with the backend that drafts */
     engine *engine;     /* NULL if the model gives embeddings or scores, */
     embedder *embedder; /* and then this is set */
     sampling defaults;

@@ -95,8 +95,11 @@ void sampler_free(sampler *s) {
 static void penalise(sampler *s, const int32_t *tokens, int count, float factor, float presence,
                      float frequency) {
     for (int i = 0; i < count; i++)
-        s->counts[tokens[i]]++;
+        if (tokens[i] >= 0)
+            s->counts[tokens[i]]++;
     for (int i = 0; i < count; i++) {
+        if (tokens[i] < 0) /* an image */
+            continue;
         int32_t *seen = &s->counts[tokens[i]];
         float *logit = &s->adjusted[tokens[i]];
         if (*seen)

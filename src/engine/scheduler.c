@@ -1,5 +1,7 @@
 #include "engine/scheduler.h"
 
+#include <limits.h>
+
 #include "base/util.h"
 
 /* The time that a step may spend on prompts: little while replies are streaming, and otherwise as much as
@@ -12,6 +14,8 @@ enum {
     FIRST_ROWS = 64,       /* before any step was timed */
     DOUBLING_DEPTH = 4096, /* about where attention has doubled the cost of a row */
     WORTH_WAITING = 32,    /* tokens that another sequence is about to compute */
+    SNAPSHOT_INTERVAL = 512,
+    LEAST_PIPED_ROWS = 32, /* a prompt is not cut finer than this to fill a pipeline */
 };
 
 static bool is_paused(const sequence *seq) {
@@ -19,150 +23,229 @@ static bool is_paused(const sequence *seq) {
 }
 
 void scheduler_stop(scheduler *s, sequence *seq) {
+    if (seq->running)
+        states_stop(s->states, &seq->state, &seq->table, seq->tokens);
     pages_release(s->pool, &seq->table);
     s->running -= seq->running;
-    seq->running = seq->restoring = false;
+    seq->running = seq->restoring = seq->replying = false;
 }
 
-/* Preempts the youngest paused sequence or, failing that and if allowed, the youngest of all. */
+/* Preempts the youngest paused sequence or, failing that and if allowed, the youngest of all. One that is in
+ * flight has to land first. */
 static bool preempt(scheduler *s, bool only_paused) {
     sequence *victim = NULL;
     for (sequence *seq = s->list; seq; seq = seq->next)
         if (seq->running && (is_paused(seq) || (!only_paused && !(victim && is_paused(victim)))))
             victim = seq;
-    if (victim) {
-        scheduler_stop(s, victim);
-        s->preemptions++;
-    }
-    return victim != NULL;
+    if (!victim || victim->in_flight)
+        return false;
+    scheduler_stop(s, victim);
+    s->preemptions++;
+    return true;
+}
+
+/* The first position from `from` on where the sequence must stop for a snapshot, or INT_MAX. */
+static int next_landmark(const scheduler *s, const sequence *seq, int from) {
+    if (!s->states->count || !seq->table.scope)
+        return INT_MAX;
+    int next = landmarks_next(&seq->landmarks, from, seq->state.last_snapshot);
+    next = seq->branch >= from ? MIN(next, seq->branch) : next;
+    return seq->meeting >= from ? MIN(next, seq->meeting) : next;
+}
+
+static bool take_snapshot(scheduler *s, sequence *seq, error *err) {
+    int filled = seq->table.filled, since = filled - seq->state.last_snapshot;
+    if (!seq->running || seq->draft_count || !since)
+        return true;
+    bool at_landmark = next_landmark(s, seq, filled) == filled;
+    return (!at_landmark && since < SNAPSHOT_INTERVAL) ||
+           states_keep(s->states, &seq->state, &seq->table, seq->tokens,
+                       at_landmark ? WORTH_LANDMARK : WORTH_INTERVAL, err);
 }
 
 /* Whether a running sequence is about to compute state that this one could then share. */
 static bool follows_another(scheduler *s, const sequence *seq) {
     int limit = sequence_first_output(seq);
     for (sequence *leader = s->list; leader && seq->table.scope; leader = leader->next) {
-        if (!leader->running || is_paused(leader) || leader->table.scope != seq->table.scope ||
-            sequence_rows_left(leader) == 1 || leader->table.filled >= limit)
+        if (!leader->running || leader->ended || is_paused(leader) ||
+            leader->table.scope != seq->table.scope || sequence_rows_left(leader) == 1 ||
+            leader->table.filled >= limit)
             continue;
         int shared = common_prefix(leader->tokens, seq->tokens, MIN(leader->size, limit));
         if (shared == limit || shared - leader->table.filled >= WORTH_WAITING) {
             leader->backlog = MIN(leader->backlog, seq->size - leader->table.filled);
+            leader->meeting = MIN(leader->meeting, shared);
             return true;
         }
     }
     return false;
 }
 
-/* Takes a place and pages for all its tokens, or nothing. Some pages are left for the others to grow into. */
-static bool find_room(scheduler *s, sequence *seq) {
+/* Finds a place and room for all its tokens, and shares the full pages before the position that it returns:
+ * that from which it goes on, or -1. Some pages are left for the others to grow into. */
+static int find_room(scheduler *s, sequence *seq) {
     if (s->running == s->max_running && !preempt(s, true))
-        return false;
-    pages_share(s->pool, &seq->table, seq->tokens, sequence_first_output(seq));
-    while (!pages_reserve(s->pool, &seq->table, seq->size, CEIL_DIV(s->running, 4))) {
-        if (!preempt(s, true)) {
-            pages_release(s->pool, &seq->table);
-            return false;
-        }
-    }
-    return true;
+        return -1;
+    page_table *table = &seq->table;
+    do {
+        int paged = pages_reach(s->pool, table->scope, seq->tokens, sequence_first_output(seq)).tokens;
+        int start = states_reach(s->states, table->scope, seq->tokens, paged);
+        seq->branch = paged - start >= LANDMARK_SPACING ? paged : 0;
+        pages_share(s->pool, table, seq->tokens, start);
+        if (states_available(s->states) && pages_suffice(s->pool, table, seq->size, CEIL_DIV(s->running, 4)))
+            return start;
+        pages_release(s->pool, table);
+    } while (preempt(s, true));
+    return -1;
 }
 
-/* A page that matches only in part can't be shared, because this sequence will write the rest of it. */
-static bool copy_partial_page(scheduler *s, sequence *seq, error *err) {
+/* A page that matches only in part can't be shared, because this sequence will write the rest of it. It is
+ * copied before more pages are taken: if it has to make room itself, it is its own copy. */
+static bool start_running(scheduler *s, sequence *seq, int start, error *err) {
     page_table *table = &seq->table;
-    page_match source = pages_find_next(s->pool, table, seq->tokens, sequence_first_output(seq));
-    if (!source.tokens)
-        return true;
-    if (!s->device->calls->copy_page(s->device, table->pages[table->filled / PAGE_TOKENS], source.page, err))
-        return false;
-    pages_record(s->pool, table, seq->tokens, table->filled + source.tokens);
-    return true;
+    int32_t source = pages_find_next(s->pool, table, seq->tokens, start).page;
+    pages_reserve(s->pool, table, start);
+    int32_t copy = source < 0 ? source : table->pages[table->count - 1];
+    pages_record(s->pool, table, seq->tokens, start);
+    pages_reserve(s->pool, table, seq->size);
+    seq->running = seq->restoring = true;
+    seq->disk_goal = 0;
+    s->running++;
+    return states_start(s->states, &seq->state, table, seq->tokens, err) &&
+           (copy == source || s->store->calls->copy_page(s->store, copy, source, err));
 }
 
 bool scheduler_place(scheduler *s, error *err) {
+    bool short_of_pages = false;
     for (sequence *seq = s->list; seq; seq = seq->next) {
-        while (seq->running && !is_paused(seq) && !pages_reserve(s->pool, &seq->table, seq->size, 0))
-            preempt(s, false);
+        if (!take_snapshot(s, seq, err))
+            return false;
+        while (!short_of_pages && seq->running && !seq->ended && !is_paused(seq) &&
+               !pages_reserve(s->pool, &seq->table, seq->size))
+            short_of_pages = !preempt(s, false);
         seq->backlog = sequence_rows_left(seq);
+        seq->meeting = INT_MAX;
     }
-    for (sequence *seq = s->list; seq; seq = seq->next) {
+    for (sequence *seq = s->list; seq && !short_of_pages; seq = seq->next) {
         if (seq->running || is_paused(seq) || follows_another(s, seq))
             continue;
-        if (!find_room(s, seq))
+        int start = find_room(s, seq);
+        if (start < 0)
             break; /* none may overtake it, or a long prompt could wait for ever */
-        seq->running = seq->restoring = true;
-        s->running++;
-        if (!copy_partial_page(s, seq, err))
+        if (!start_running(s, seq, start, err))
             return false;
         seq->backlog = sequence_rows_left(seq);
     }
     return true;
+}
+
+void scheduler_record(scheduler *s, sequence *seq, int valid, int end) {
+    bool undo = valid < end && s->states->count && !s->store->state_rewind;
+    states_settle(s->states, &seq->state, undo);
+    if (undo)
+        return;
+    states_advance(s->states, &seq->state, end);
+    pages_record(s->pool, &seq->table, seq->tokens, valid);
 }
 
 static double row_work(int position) {
     return 1 + (double)position / DOUBLING_DEPTH;
 }
 
-/* The most rows that a sequence could add to this step, given the outputs that the batch has left. */
-static int rows_possible(const sequence *seq, int outputs) {
-    if (!seq->running || seq->restoring || is_paused(seq))
-        return 0;
-    int at = seq->table.filled + seq->rows, first_output = sequence_first_output(seq);
-    int end = MIN(first_output + seq->room, MAX(at, first_output) + outputs);
-    return MIN(end, seq->size) - at;
+static bool is_active(const sequence *seq) {
+    return seq->running && !seq->ended && !seq->restoring && !is_paused(seq);
 }
 
-static void grant(scheduler *s, sequence *seq, int most, int *outputs) {
-    int rows = MIN(most, rows_possible(seq, *outputs)), at = seq->table.filled + seq->rows;
-    *outputs -= MAX(0, at + rows - MAX(at, sequence_first_output(seq)));
+static bool is_stream(const sequence *seq) {
+    return is_active(seq) && (seq->replying || sequence_rows_left(seq) <= 1);
+}
+
+/* The most rows that a sequence could add to this step. */
+static int rows_possible(const scheduler *s, const sequence *seq) {
+    if (!is_active(seq) || seq->draft_count)
+        return 0;
+    int filled = seq->table.filled, at = filled + seq->rows, first_output = sequence_first_output(seq);
+    int outputs = s->device->max_outputs - s->step.outputs;
+    int end = MIN(first_output + seq->room, MAX(at, first_output) + outputs);
+    int landmark = next_landmark(s, seq, filled + 1), ready = images_ready_until(&seq->images, filled);
+    end = MIN(MIN(end, seq->table.count * PAGE_TOKENS), MIN(landmark, ready));
+    return MAX(MIN(end, seq->size) - at, 0);
+}
+
+static int grant(scheduler *s, sequence *seq, int most) {
+    int possible = rows_possible(s, seq), rows = MIN(most, possible), at = seq->table.filled + seq->rows;
+    s->step.outputs += MAX(0, at + rows - MAX(at, sequence_first_output(seq)));
     seq->rows += rows;
-    s->rows += rows;
-    s->work += rows * row_work(at);
+    s->step.rows += rows;
+    s->step.work += rows * row_work(at);
+    return rows;
 }
 
 /* The size of a step that already has its decode rows. */
-static int step_rows(const scheduler *s, int depth) {
-    double seconds = s->rows ? PREFILL_SECONDS_BESIDE_STREAMS : PREFILL_SECONDS_ALONE;
-    double rows = s->work_seconds > 0 ? seconds / (s->work_seconds * row_work(depth)) : FIRST_ROWS;
-    int total = s->rows + (int)MIN(rows, s->device->max_rows);
-    total = MAX(total / ROW_TILE * ROW_TILE, s->rows + ROW_TILE);
+static int step_rows(const scheduler *s, int position, bool beside_streams, int share) {
+    double seconds = beside_streams ? PREFILL_SECONDS_BESIDE_STREAMS : PREFILL_SECONDS_ALONE;
+    double rows = s->work_seconds > 0 ? seconds / scheduler_row_seconds(s, position) : FIRST_ROWS;
+    int total = s->step.rows + (int)MIN(rows, share);
+    total = MAX(total / ROW_TILE * ROW_TILE, s->step.rows + ROW_TILE);
     return MIN(total, s->device->max_rows);
 }
 
-static sequence *least_backlog(const scheduler *s, int outputs) {
+static sequence *least_backlog(const scheduler *s) {
     sequence *best = NULL;
     for (sequence *seq = s->list; seq; seq = seq->next)
-        if (rows_possible(seq, outputs) > 0 && (!best || seq->backlog < best->backlog))
+        if (!is_stream(seq) && (!best || seq->backlog < best->backlog) && rows_possible(s, seq) > 0)
             best = seq;
     return best;
 }
 
-void scheduler_plan(scheduler *s) {
-    int outputs = s->device->max_outputs, depth = 0;
-    sequence *oldest = NULL;
-    s->rows = 0;
-    s->work = 0;
+/* The slowest batch sets a pipeline's pace, so each gets an even share. Returns whether there are any. */
+static bool plan_streams(scheduler *s, int depth, int flying) {
+    int streams = 0, ready = 0;
     for (sequence *seq = s->list; seq; seq = seq->next) {
         seq->rows = 0;
-        if (sequence_rows_left(seq) == 1) {
-            grant(s, seq, 1, &outputs);
-        } else if (rows_possible(seq, 1) > 0) {
-            oldest = oldest ? oldest : seq;
-            depth = MAX(depth, seq->table.filled);
-        }
+        streams += is_stream(seq);
+        ready += is_stream(seq) && rows_possible(s, seq) > 0;
     }
-    /* Short prompts go first, but the oldest always gets a share, so that a stream of them can't starve it.
-     */
-    int decode_rows = s->rows, total = step_rows(s, depth);
-    if (oldest)
-        grant(s, oldest, CEIL_DIV(total - s->rows, 4), &outputs);
-    for (sequence *seq; s->rows < total && (seq = least_backlog(s, outputs));)
-        grant(s, seq, total - s->rows, &outputs);
-    s->prefill_rows = s->rows - decode_rows;
+    int share = MIN(CEIL_DIV(streams, depth), CEIL_DIV(ready, depth - flying));
+    for (sequence *seq = s->list; seq && s->step.streams < share; seq = seq->next)
+        if (is_stream(seq))
+            s->step.streams += grant(s, seq, s->device->max_rows - s->step.rows) > 0;
+    return streams > 0;
 }
 
-void scheduler_measure(scheduler *s, double seconds) {
+void scheduler_plan(scheduler *s, int depth, int flying) {
+    s->step = (step_plan){0};
+    bool beside_streams = plan_streams(s, depth, flying);
+    int position = 0, decode_rows = s->step.rows;
+    int64_t waiting_rows = 0;
+    sequence *oldest = NULL;
+    for (sequence *seq = s->list; seq; seq = seq->next) {
+        if (is_stream(seq) || !rows_possible(s, seq))
+            continue;
+        oldest = oldest ? oldest : seq;
+        position = MAX(position, seq->table.filled);
+        waiting_rows += sequence_rows_left(seq);
+    }
+    /* A pipeline's stages work at once only if a prompt comes in several pieces. */
+    int share = s->device->max_rows;
+    if (depth > 1)
+        share = (int)MIN(share, MAX(CEIL_DIV(waiting_rows, depth), LEAST_PIPED_ROWS));
+    /* Short prompts go first, but the oldest always gets a share, so that a stream of them can't starve it.
+     */
+    int total = step_rows(s, position, beside_streams, share);
+    if (oldest)
+        grant(s, oldest, CEIL_DIV(total - s->step.rows, 4));
+    for (sequence *seq; s->step.rows < total && (seq = least_backlog(s));)
+        grant(s, seq, total - s->step.rows);
+    s->step.prefill_rows = s->step.rows - decode_rows;
+}
+
+void scheduler_measure(scheduler *s, const step_plan *step, double seconds) {
     /* A smaller step is bound by reading the weights, and says little about the cost of a row. */
-    if (s->prefill_rows >= ROW_TILE)
-        s->work_seconds = seconds / s->work;
+    if (step->prefill_rows >= ROW_TILE)
+        s->work_seconds = seconds / step->work;
+}
+
+double scheduler_row_seconds(const scheduler *s, int position) {
+    return s->work_seconds * row_work(position);
 }

@@ -71,7 +71,15 @@ static bool copy_request(sequence *seq, const engine_request *request, int conte
     seq->request.plan = NULL;
     seq->request.salt = NULL;
     seq->request.inputs = NULL;
+    seq->request.images = NULL;
     return true;
+}
+
+static bool prepare(sequence *seq, const engine_model *parts) {
+    seq->hidden = ARENA_NEW(&seq->mem, float, 2 * (size_t)parts->draft.hidden_width);
+    images_spell(&seq->images, seq->tokens, seq->size, seq->tokens); /* placeholders are no boundaries */
+    return seq->hidden && (!parts->store->state_count ||
+                           landmarks_find(&seq->landmarks, parts->tok, seq->tokens, seq->size, &seq->mem));
 }
 
 static bool start_guide(sequence *seq, reply_plan *plan, error *err) {
@@ -93,7 +101,9 @@ sequence *sequence_create(const engine_model *parts, const engine_request *reque
     seq->size = seq->counts.prompt = (int)request->prompt_size;
     seq->decoder = (token_decoder){.tok = parts->tok, .show_control = request->show_control};
     if (!mailbox_open(&seq->box, engine_bell, err) ||
-        !(copy_request(seq, request, context) || fail_memory(err)) || !start_guide(seq, request->plan, err) ||
+        !(copy_request(seq, request, context) || fail_memory(err)) ||
+        !images_copy(&seq->images, request, parts->given_width, &seq->mem, err) ||
+        !(prepare(seq, parts) || fail_memory(err)) || !start_guide(seq, request->plan, err) ||
         (shared && !scope_create(&seq->table.scope, parts, request, err))) {
         scope_release(seq->table.scope);
         sequence_free(seq);
@@ -107,6 +117,8 @@ sequence *sequence_create(const engine_model *parts, const engine_request *reque
 void sequence_free(sequence *seq) {
     mailbox_free(&seq->box);
     reply_guide_free(seq->guide);
+    images_release(&seq->images);
+    lookup_free(&seq->lookup);
     arena_free(&seq->mem);
     buffer_free(&seq->held);
     free(seq->tokens);
@@ -179,6 +191,7 @@ void sequence_fail(sequence *seq, const error *err) {
 }
 
 void sequence_hand_back(sequence *seq) {
+    images_release(&seq->images);
     token_decoder_finish(&seq->decoder, &seq->held);
     seq->end.counts = seq->counts;
     seq->end.text =

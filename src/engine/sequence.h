@@ -2,8 +2,11 @@
 #pragma once
 
 #include "base/arena.h"
+#include "engine/images.h"
+#include "engine/landmarks.h"
+#include "engine/lookup.h"
 #include "engine/mailbox.h"
-#include "engine/pages.h"
+#include "engine/states.h"
 #include "text/reply/guide.h"
 
 /* Callers know it as a `generation`. */
@@ -13,6 +16,7 @@ typedef struct generation {
     engine_request request; /* a copy, without the salt and the inputs: those are in the table's scope */
     int32_t *tokens;        /* the prompt, then the reply */
     int size;
+    image_list images;
     int echoed; /* prompt tokens that were sent as events */
     token_counts counts;
     token_decoder decoder;
@@ -24,13 +28,29 @@ typedef struct generation {
     /* The scheduler's. */
     struct generation *next;
     page_table table;
+    state_hold state;
+    landmarks landmarks;
+    int branch;     /* where it parts from the cached pages, if no snapshot is near; else 0 */
+    int meeting;    /* the first position at which a sequence that waits for its state parts from it */
     bool running;   /* it has pages for its tokens */
     bool restoring; /* the disk may have more of its state */
     bool started;   /* it has been in a step */
+    bool replying;  /* it has generated a token since it was last placed */
+    int in_flight;  /* steps */
     int from_disk;  /* tokens */
-    int room;       /* in the mailbox, as of this step; 0 means paused */
-    int backlog;    /* the fewest rows that it, or a sequence that waits for its state, still needs */
-    int rows;       /* in this step */
+    int disk_goal,
+        disk_done; /* the snapshot that it is being restored to, and the tokens of the pages read */
+    int room;      /* in the mailbox, as of this step; 0 means paused */
+    int backlog;   /* the fewest rows that it, or a sequence that waits for its state, still needs */
+    int rows;      /* in this step, without the draft */
+
+    /* Speculation's. */
+    int32_t draft[ENGINE_MAX_DRAFT];
+    int draft_count; /* from the planning of a step until it is collected */
+    bool asks_drafter;
+    float drafter_hits, drafter_tries;
+    lookup lookup;
+    float *hidden; /* for a prediction head: the rows before table.filled and before the last token */
 } sequence;
 
 /* Checks and copies a request whose prompt fits in `context`. With `shared` it may use the prefix cache. */
@@ -46,6 +66,11 @@ static inline int sequence_first_output(const sequence *seq) {
 
 static inline int sequence_rows_left(const sequence *seq) {
     return seq->size - seq->table.filled;
+}
+
+/* Its own, or past those the draft's. */
+static inline int32_t sequence_token(const sequence *seq, int position) {
+    return position < seq->size ? seq->tokens[position] : seq->draft[position - seq->size];
 }
 
 /* These two take an event with its token and log probabilities filled in, and send it. */

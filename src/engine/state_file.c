@@ -6,8 +6,8 @@
 #include "base/util.h"
 
 enum {
-    STATE_VERSION = 1,
-    LABEL_FIELDS = 4,
+    STATE_VERSION = 2,
+    LABEL_FIELDS = 5,
     PAGE_ALIGNMENT = 64,
 };
 
@@ -15,7 +15,8 @@ state_header state_header_of(const engine_model *parts) {
     state_header header = {.magic = "ingotkv",
                            .version = STATE_VERSION,
                            .page_tokens = PAGE_TOKENS,
-                           .page_bytes = parts->device->page_bytes,
+                           .page_bytes = parts->store->page_bytes,
+                           .state_bytes = parts->store->state_count ? parts->store->state_bytes : 0,
                            .weights = parts->weights,
                            .program = INGOT_VERSION};
     snprintf(header.profile, sizeof header.profile, "%s", parts->device->profile);
@@ -52,17 +53,21 @@ uint64_t state_name_extend(uint64_t name, const int32_t *tokens, int count) {
 }
 
 typedef struct label {
-    uint64_t sizes[2];
+    uint64_t sizes[4];
     meta_string fields[LABEL_FIELDS];
     size_t page_offset;
 } label;
 
 static void describe(label *out, const state_key *key) {
-    *out = (label){.sizes = {key->scope->key.size, (uint64_t)key->count},
+    size_t images = (size_t)key->image_count;
+    while (images && key->images[images - 1].start >= key->count)
+        images--;
+    *out = (label){.sizes = {key->scope->key.size, (uint64_t)key->count, images, key->snapshot},
                    .fields = {{(const char *)key->header, sizeof *key->header},
                               {(const char *)out->sizes, sizeof out->sizes},
                               {key->scope->key.data, key->scope->key.size},
-                              {(const char *)key->tokens, (size_t)key->count * sizeof *key->tokens}}};
+                              {(const char *)key->tokens, (size_t)key->count * sizeof *key->tokens},
+                              {images ? (const char *)key->images : "", images * sizeof *key->images}}};
     for (int i = 0; i < LABEL_FIELDS; i++)
         out->page_offset += out->fields[i].size;
     out->page_offset = ROUND_UP(out->page_offset, PAGE_ALIGNMENT);
@@ -71,7 +76,8 @@ static void describe(label *out, const state_key *key) {
 size_t state_file_size(const state_key *key) {
     label wanted;
     describe(&wanted, key);
-    return wanted.page_offset + key->header->page_bytes + sizeof(uint64_t);
+    return wanted.page_offset + key->header->page_bytes + (key->snapshot ? key->header->state_bytes : 0) +
+           sizeof(uint64_t);
 }
 
 static char *resize(buffer *image, size_t size) {

@@ -1,14 +1,16 @@
-/* One saved page. Its file starts with a label that spells out all that the state depends on; a reader builds
- * the label that it wants and compares every byte. The file's name, a hash, only finds the candidate. */
+/* One saved page, or a snapshot with its last page. Its file starts with a label that spells out all that the
+ * state depends on; a reader builds the label that it wants and compares every byte. The file's name, a hash,
+ * only finds the candidate. */
 #pragma once
 
+#include "engine/images.h"
 #include "engine/scope.h"
 
 /* The part of a label that one engine never changes. */
 typedef struct state_header {
     char magic[8];
     uint32_t version, page_tokens;
-    uint64_t page_bytes;
+    uint64_t page_bytes, state_bytes;
     digest weights;
     char program[32];
     char profile[128];
@@ -18,8 +20,11 @@ typedef struct state_header {
 typedef struct state_key {
     const state_header *header;
     const scope *scope;
-    const int32_t *tokens;
+    const int32_t *tokens; /* from images_spell() */
     int count;
+    const image_mark *images;
+    int image_count; /* of which those that start before `count` matter */
+    bool snapshot;   /* the backend's state follows the page */
 } state_key;
 
 state_header state_header_of(const engine_model *parts);

@@ -9,8 +9,8 @@
 #include "engine/state_file.h"
 
 enum {
-    MAX_PLACES = 64,
-    STAGING_BYTES = 32 << 20, /* for pages on their way to the disk */
+    PLACES = 64,
+    STAGING_BYTES = 32 << 20, /* on their way to the disk; two files may be, whatever their size */
 };
 
 struct state_writer {
@@ -22,8 +22,8 @@ struct state_writer {
     pthread_cond_t changed;
     size_t sent, written; /* under the lock, like `stopping` */
     bool stopping;
-    size_t place_count;
-    state_write places[];
+    size_t staged; /* bytes, under the lock too */
+    state_write places[PLACES];
 };
 
 static void write_state(state_writer *writer, state_write *job) {
@@ -46,7 +46,7 @@ static state_write *wait_for_job(state_writer *writer) {
         pthread_cond_wait(&writer->changed, &writer->lock);
     bool any = writer->written < writer->sent;
     pthread_mutex_unlock(&writer->lock);
-    return any ? &writer->places[writer->written % writer->place_count] : NULL;
+    return any ? &writer->places[writer->written % PLACES] : NULL;
 }
 
 static void *writer_thread(void *context) {
@@ -54,8 +54,12 @@ static void *writer_thread(void *context) {
     cache_folder_trim(writer->folder, 0);
     for (state_write *job; (job = wait_for_job(writer));) {
         write_state(writer, job);
+        size_t size = job->image.size;
+        if (size > STAGING_BYTES / PLACES)
+            buffer_free(&job->image);
         pthread_mutex_lock(&writer->lock);
         writer->written++;
+        writer->staged -= size;
         pthread_mutex_unlock(&writer->lock);
         bell_ring(writer->engine_bell);
     }
@@ -63,9 +67,8 @@ static void *writer_thread(void *context) {
     return NULL;
 }
 
-state_writer *state_writer_start(cache_folder *folder, size_t page_bytes, bell *engine_bell, error *err) {
-    size_t count = MAX(2, MIN(STAGING_BYTES / page_bytes, MAX_PLACES));
-    state_writer *writer = calloc(1, sizeof *writer + count * sizeof *writer->places);
+state_writer *state_writer_start(cache_folder *folder, bell *engine_bell, error *err) {
+    state_writer *writer = calloc(1, sizeof *writer);
     if (!writer) {
         fail_memory(err);
         return NULL;
@@ -73,8 +76,7 @@ state_writer *state_writer_start(cache_folder *folder, size_t page_bytes, bell *
     *writer = (state_writer){.folder = folder,
                              .engine_bell = engine_bell,
                              .lock = PTHREAD_MUTEX_INITIALIZER,
-                             .changed = PTHREAD_COND_INITIALIZER,
-                             .place_count = count};
+                             .changed = PTHREAD_COND_INITIALIZER};
     int status = pthread_create(&writer->thread, NULL, writer_thread, writer);
     if (status == 0)
         return writer;
@@ -91,7 +93,7 @@ void state_writer_stop(state_writer *writer) {
     pthread_cond_signal(&writer->changed);
     pthread_mutex_unlock(&writer->lock);
     pthread_join(writer->thread, NULL);
-    for (size_t i = 0; i < writer->place_count; i++)
+    for (size_t i = 0; i < PLACES; i++)
         buffer_free(&writer->places[i].image);
     pthread_cond_destroy(&writer->changed);
     pthread_mutex_destroy(&writer->lock);
@@ -100,14 +102,15 @@ void state_writer_stop(state_writer *writer) {
 
 state_write *state_writer_place(state_writer *writer) {
     pthread_mutex_lock(&writer->lock);
-    bool full = writer->sent - writer->written == writer->place_count;
+    size_t taken = writer->sent - writer->written;
+    bool full = taken == PLACES || (taken >= 2 && writer->staged >= STAGING_BYTES);
     pthread_mutex_unlock(&writer->lock);
-    return full ? NULL : &writer->places[writer->sent % writer->place_count];
+    return full ? NULL : &writer->places[writer->sent % PLACES];
 }
 
 void state_writer_send(state_writer *writer) {
     pthread_mutex_lock(&writer->lock);
-    writer->sent++;
+    writer->staged += writer->places[writer->sent++ % PLACES].image.size;
     pthread_cond_signal(&writer->changed);
     pthread_mutex_unlock(&writer->lock);
 }

@@ -13,10 +13,10 @@ typedef struct state_write {
 } state_write;
 
 /* From here on the folder's counts are the writer's. It rings the bell whenever a place comes free. */
-state_writer *state_writer_start(cache_folder *folder, size_t page_bytes, bell *engine_bell, error *err);
+state_writer *state_writer_start(cache_folder *folder, bell *engine_bell, error *err);
 /* Finishes the writes that were sent. NULL is fine. */
 void state_writer_stop(state_writer *writer);
 
-/* The place to fill next, or NULL while all are taken. */
+/* The place to fill next, or NULL while too much is on its way. */
 state_write *state_writer_place(state_writer *writer);
 void state_writer_send(state_writer *writer);

@@ -1,0 +1,72 @@
+#include "engine/draft_setup.h"
+
+#include <string.h>
+
+#include "backend/chain.h"
+#include "base/util.h"
+
+bool draft_is_wanted(const runtime_options *options, draft_source source) {
+    return !options->no_speculation && (options->drafts == DRAFTS_AUTO || options->drafts == source);
+}
+
+static bool is_text(const tokenizer *tok, int32_t id) {
+    return tokenizer_kind(tok, id) == TOKEN_NORMAL || tokenizer_kind(tok, id) == TOKEN_BYTE;
+}
+
+/* Relatives may differ in their control tokens and their padding, which costs only a few drafts. */
+static bool check_tokens(const tokenizer *tok, const tokenizer *other, error *err) {
+    for (int32_t id = 0; id < (int32_t)tokenizer_size(tok); id++) {
+        meta_string ours = tokenizer_bytes(tok, id), theirs = tokenizer_bytes(other, id);
+        if (is_text(tok, id) &&
+            (ours.size != theirs.size || (ours.size && memcmp(ours.data, theirs.data, ours.size) != 0)))
+            return fail_as(err, ERROR_USAGE,
+                           "its token %d is not the model's; draft with a model that has the same tokenizer",
+                           id);
+    }
+    return true;
+}
+
+static bool open_draft_model(runtime *run, const char *path, error *err) {
+    run->draft_model = model_open(path, err);
+    if (!run->draft_model)
+        return false;
+    tokenizer *tok = model_check_generates(run->draft_model, err)
+                         ? tokenizer_load(&run->draft_model->file->meta, err)
+                         : NULL;
+    bool ok = (tok && check_tokens(run->tok, tok, err)) || fail_in(err, "the draft model %s", path);
+    tokenizer_free(tok);
+    return ok;
+}
+
+bool draft_open(runtime *run, const runtime_options *options, error *err) {
+    bool insists = !options->no_speculation;
+    if (options->draft_path && draft_is_wanted(options, DRAFTS_MODEL))
+        return open_draft_model(run, options->draft_path, err);
+    if (insists && options->drafts == DRAFTS_MODEL)
+        return fail_as(err, ERROR_USAGE, "--spec-type draft-simple needs a model; name one with --draft");
+    if (insists && options->drafts == DRAFTS_HEAD)
+        return fail_as(err, ERROR_USAGE, "%s has no multi-token-prediction head; use another --spec-type",
+                       run->model->file->path);
+    return true;
+}
+
+bool draft_start(runtime *run, const backend_options *options, engine_model *parts, error *err) {
+    if (!run->draft_model)
+        return true;
+    const backend *main_device = run->device;
+    backend_options matching = *options;
+    matching.context = main_device->context;
+    matching.max_rows = main_device->max_rows;
+    matching.max_outputs = main_device->max_outputs;
+    matching.cache_tokens = (int64_t)main_device->page_count * PAGE_TOKENS;
+    matching.cache_is_a_guess = false;
+    matching.states = main_device->state_count ? main_device->state_count : options->states;
+    backend *drafts = model_start(run->draft_model, &matching, err);
+    if (!drafts)
+        return fail_in(err, "the draft model");
+    parts->draft = (engine_draft){drafts, run->draft_model->shape.vocabulary, 0};
+    parts->store = run->pair = chain_create(drafts, run->device, err);
+    if (!run->pair)
+        run->device = NULL; /* the chain has destroyed it */
+    return run->pair != NULL;
+}

@@ -1,0 +1,48 @@
+/* A sequence's images. Among its tokens, each image's placeholders are replaced by a negative number that no
+ * other image ever gets, so whatever compares tokens tells images apart. */
+#pragma once
+
+#include "base/arena.h"
+#include "engine/engine.h"
+
+/* What a state depends on. It has no padding, and is stored in files. */
+typedef struct image_mark {
+    int32_t start, height, width;
+    digest identity;
+} image_mark;
+
+typedef struct image_list {
+    int count;
+    image_mark *marks;
+    struct image_feed {
+        image_source *source; /* NULL once released */
+        const float *rows;    /* NULL until they are made */
+        int32_t placeholder;
+    } * feeds;
+    int given_width;
+} image_list;
+
+/* The numbers of the latest images. One that was forgotten gets a new number, which is only a miss. */
+typedef struct image_numbers {
+    image_mark *recent; /* a ring */
+    int32_t issued;
+} image_numbers;
+
+/* Checks a request's images, and retains their sources. */
+bool images_copy(image_list *out, const engine_request *request, int given_width, arena *mem, error *err);
+void images_release(image_list *list);
+
+/* Puts the images' numbers in `tokens`. False if there were none to give, and the state may not be shared. */
+bool images_number(const image_list *list, image_numbers *numbers, int32_t *tokens);
+void image_numbers_free(image_numbers *numbers);
+/* Copies `count` tokens for a file, with numbers that are the same in every process but may collide. */
+void images_spell(const image_list *list, const int32_t *tokens, int count, int32_t *out);
+
+/* The first position from `from` on whose embedding is not made yet, or INT_MAX. */
+int images_ready_until(const image_list *list, int from);
+/* Does a slice of the work for that position. */
+bool images_advance(image_list *list, int from, error *err);
+
+/* Fills in a batch's `given` and `places` for `rows` rows from `position`, and mends its `tokens`. */
+void images_describe(const image_list *list, int position, int rows, int32_t *tokens, const float **given,
+                     int32_t *places);

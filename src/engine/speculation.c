@@ -1,0 +1,120 @@
+#include "engine/speculation.h"
+
+#include "base/util.h"
+
+/* Costs are in units of the time that a sequence's token takes in a plain step. */
+#define UNMEASURED_ROW_COST 0.25
+#define LEAST_ROW_COST 0.04
+#define REPLAY_FACTOR 1.5 /* with recurrent layers, the good part of a bad draft is computed twice */
+#define LEAST_GAIN 1.05   /* below this, the estimates' errors would decide */
+
+/* A drafter's chance of being right starts here, and drifts back while it rests, so that it is tried again.
+ */
+#define USUAL_CHANCE 0.7f
+#define PRIOR_TRIES 3.0f
+#define MEMORY 0.97f
+
+enum {
+    DEFAULT_DRAFT = 16,
+    MOST_REPLAYED = 4,  /* rows, for a step to carry another draft */
+    MEASURE_EVERY = 64, /* steps with drafts, one goes without */
+};
+
+speculator speculator_of(const engine_options *options, drafter *model) {
+    int most = MIN(options->max_draft > 0 ? options->max_draft : DEFAULT_DRAFT, ENGINE_MAX_DRAFT);
+    return (speculator){
+        .looks_up = !options->no_lookup, .model = model, .least = options->min_draft, .most = most};
+}
+
+typedef struct offer {
+    int count;
+    double speed; /* tokens in a unit of time */
+} offer;
+
+/* The length of draft that gives the most tokens in a given time. */
+static offer best_offer(const float *chances, int count, int least, double cost) {
+    offer best = {0, LEAST_GAIN};
+    double tokens = 1, reach = 1;
+    for (int length = 1; length <= count; length++) {
+        reach *= chances[length - 1];
+        tokens += reach;
+        double speed = tokens / (1 + length * cost);
+        if (length <= least || speed > best.speed)
+            best = (offer){length, speed};
+    }
+    return best;
+}
+
+/* Near 1 when the step is bound by arithmetic already, and then no draft pays. */
+static double row_cost(const speculator *self, const scheduler *s, const sequence *seq) {
+    double seconds = scheduler_row_seconds(s, seq->size);
+    double cost =
+        seconds > 0 && self->plain_seconds > 0 ? seconds / self->plain_seconds : UNMEASURED_ROW_COST;
+    cost = MAX(cost * s->step.streams, LEAST_ROW_COST);
+    return s->states->count && !s->store->state_rewind ? cost * REPLAY_FACTOR : cost;
+}
+
+static offer drafter_offer(const speculator *self, const scheduler *s, sequence *seq, int most) {
+    seq->drafter_hits *= MEMORY;
+    seq->drafter_tries *= MEMORY;
+    float chances[ENGINE_MAX_DRAFT];
+    for (int i = 0; i < most; i++)
+        chances[i] = (seq->drafter_hits + PRIOR_TRIES * USUAL_CHANCE) / (seq->drafter_tries + PRIOR_TRIES);
+    double drafting = self->plain_seconds > 0 ? drafter_step_seconds(self->model) / self->plain_seconds : 0;
+    return best_offer(chances, most, self->least, row_cost(self, s, seq) + drafting);
+}
+
+static int longest_draft(const speculator *self, const scheduler *s, const sequence *seq) {
+    const backend *compute = s->device;
+    int most = MIN(self->most, MIN(seq->request.max_tokens - seq->counts.generated, seq->room) - 1);
+    most = MIN(most, MIN(compute->max_rows - s->step.rows, compute->max_outputs - s->step.outputs));
+    if (s->states->count && s->store->state_rewind)
+        return MIN(most, s->store->state_rewind);
+    return states_available(s->states) && seq->rows <= MOST_REPLAYED ? most : 0;
+}
+
+static bool add_draft(speculator *self, scheduler *s, sequence *seq, error *err) {
+    int most = longest_draft(self, s, seq), found = 0;
+    float chances[ENGINE_MAX_DRAFT];
+    if (self->looks_up && most > 0)
+        found = lookup_propose(&seq->lookup, seq->tokens, seq->size,
+                               seq->counts.prompt + seq->request.max_tokens, most, seq->draft, chances);
+    offer best = best_offer(chances, found, self->least, row_cost(self, s, seq));
+    offer other = self->model && states_available(s->states) ? drafter_offer(self, s, seq, most) : (offer){0};
+    seq->asks_drafter = other.count && (!best.count || other.speed > best.speed);
+    int count = seq->asks_drafter ? other.count : best.count;
+    if (!count || !pages_reserve(s->pool, &seq->table, seq->size + count))
+        return true;
+    seq->draft_count = count;
+    s->step.rows += count;
+    s->step.outputs += count;
+    s->step.draft_rows += count;
+    bool scribbles = seq->asks_drafter && drafter_has_states(self->model);
+    return !s->states->count || (s->store->state_rewind && !scribbles) ||
+           states_back_up(s->states, &seq->state, err);
+}
+
+bool speculator_plan(speculator *self, scheduler *s, error *err) {
+    int rows = s->step.rows;
+    bool measured = self->since_plain < MEASURE_EVERY && s->step.streams <= 2 * self->plain_rows &&
+                    2 * rows >= self->plain_rows;
+    if (!self->least && (s->step.prefill_rows || !measured))
+        return true;
+    for (sequence *seq = s->list; seq; seq = seq->next)
+        if (seq->replying && seq->rows && seq->rows == sequence_rows_left(seq) &&
+            !add_draft(self, s, seq, err))
+            return false;
+    return !self->model || drafter_draft(self->model, s->list, err);
+}
+
+void speculator_measure(speculator *self, const step_plan *step, double seconds) {
+    self->since_plain++;
+    if (step->prefill_rows || step->rows > step->streams)
+        return;
+    /* A step can be slow by accident, but not fast. */
+    bool comparable = step->rows == self->plain_rows && seconds > self->plain_seconds;
+    self->plain_seconds =
+        comparable ? MIN(0.75 * self->plain_seconds + 0.25 * seconds, 1.25 * self->plain_seconds) : seconds;
+    self->plain_rows = step->rows;
+    self->since_plain = 0;
+}
