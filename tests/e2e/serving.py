@@ -104,7 +104,7 @@ def cached_tokens(reply):
 class Server:
     """A context manager. Unless the test killed it, the server must exit with status 0 at the end."""
 
-    def __init__(self, *args, env=None):
+    def __init__(self, *args, env=None, launcher=()):
         self.folder = tempfile.TemporaryDirectory()
         self.log_path = Path(self.folder.name, "log")
         extra = shlex.split(os.environ.get("INGOT_SERVE_ARGS", ""))
@@ -112,7 +112,7 @@ class Server:
         self.killed = False
         with self.log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [INGOT, "serve", "--port", "0", "-t", "2", *map(str, args), *extra],
+                [*launcher, INGOT, "serve", "--port", "0", "-t", "2", *map(str, args), *extra],
                 stdin=subprocess.DEVNULL,
                 stderr=log,
                 env={**inherited, "INGOT_CACHE": self.folder.name, **(env or {})},
@@ -135,12 +135,15 @@ class Server:
         try:
             if not self.killed and not failure:
                 if "shutting down" not in self.log:
-                    self.process.terminate()
+                    self.terminate()
                 assert self.process.wait(PATIENCE) == 0, self.log[-5000:]
         finally:
             self.kill()
             print(self.log[-5000:])  # pytest shows it if the test failed
             self.folder.cleanup()
+
+    def terminate(self):
+        self.process.terminate()
 
     def kill(self):
         self.killed = True
