@@ -1,6 +1,6 @@
 #include "cli/command.h"
 #include "cli/console.h"
-#include "hub/hub.h"
+#include "convert/projector_supply.h"
 
 #include <string.h>
 
@@ -21,7 +21,8 @@ static int run_pull(void *arguments, word_list operands, error *err) {
     arena mem = {0};
     model_source source;
     bool ok =
-        hub_resolve(&source, operands.items[0], args->no_weights ? HUB_NO_WEIGHTS : HUB_WEIGHTS, &mem, err);
+        hub_resolve(&source, operands.items[0], args->no_weights ? HUB_NO_WEIGHTS : HUB_WEIGHTS, &mem, err) &&
+        (args->no_weights || projector_fetch(&source, err));
     if (ok && args->json)
         ok = print_json(&source, err);
     else if (ok)
