@@ -78,7 +78,11 @@ static void add_part(runner *r, batch *work, const flight_part *part) {
 bool runner_submit(runner *r, scheduler *s, error *err) {
     flight *next = &r->flights[(r->oldest + r->flying++) % r->depth];
     *next = (flight){.plan = s->step, .started = system_seconds(), .parts = next->parts};
-    batch work = {.segments = r->segments, .tokens = r->tokens, .outputs = r->outputs, .draws = r->draws};
+    batch work = {.segments = r->segments,
+                  .tokens = r->tokens,
+                  .outputs = r->outputs,
+                  .draws = r->draws,
+                  .wants_hidden = r->hidden_width > 0};
     for (sequence *seq = s->list; seq; seq = seq->next) {
         if (!seq->rows)
             continue;

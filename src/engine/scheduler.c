@@ -72,7 +72,8 @@ static bool follows_another(scheduler *s, const sequence *seq) {
             leader->table.filled >= limit)
             continue;
         int shared = common_prefix(leader->tokens, seq->tokens, MIN(leader->size, limit));
-        if (shared == limit || shared - leader->table.filled >= WORTH_WAITING) {
+        int usable = s->states->count ? leader->state.last_snapshot : leader->table.filled;
+        if (shared == limit || (shared > leader->table.filled && shared - usable >= WORTH_WAITING)) {
             leader->backlog = MIN(leader->backlog, seq->size - leader->table.filled);
             leader->meeting = MIN(leader->meeting, shared);
             return true;

@@ -14,7 +14,15 @@ enum {
     FAKE_VOCABULARY,
     FAKE_CONTEXT = 2048,
     FAKE_LOGGED_STEPS = 64,
+    FAKE_MAX_DEPTH = 4,
+    FAKE_WIDTH = 4, /* of a hidden row, which spells the hash */
 };
+
+typedef enum fake_drafts {
+    FAKE_NO_DRAFTER,
+    FAKE_DRAFT_MODEL, /* the same model, but wrong at every seventh position */
+    FAKE_DRAFT_HEAD,  /* likewise, and right only if it is given the right hidden rows */
+} fake_drafts;
 
 /* A zeroed one gives the defaults. */
 typedef struct fake_setup {
@@ -24,6 +32,11 @@ typedef struct fake_setup {
     const char *profile;
     size_t page_padding;
     const int32_t *script; /* if set, script[p + 1] is by far the most likely token after position p */
+    float script_logit;    /* 0: 100. About 13 makes it likely but not sure. */
+    int states, rewind;    /* a run fails unless its state is that of its pages */
+    int depth;             /* if set, it has submit and collect */
+    fake_drafts drafts;
+    bool draft_has_states; /* recurrent ones */
     engine_options options;
     const char *const *input_names;
     size_t input_count;
@@ -32,6 +45,7 @@ typedef struct fake_setup {
 typedef struct fake_step {
     int rows, segments, outputs;
     bool drew;
+    int flying; /* when it was submitted */
 } fake_step;
 
 typedef struct fake_engine {
@@ -44,9 +58,15 @@ typedef struct fake_engine {
     atomic_int rows;    /* in all steps */
     atomic_bool broken; /* every step fails */
     fake_step steps[FAKE_LOGGED_STEPS];
-    uint64_t *states;
-    float *logits, scratch[FAKE_VOCABULARY];
+    uint64_t *pages;
+    struct fake_state *states;
+    float *logits, *hidden, scratch[FAKE_VOCABULARY];
     int32_t *drawn;
+    batch_result results[FAKE_MAX_DEPTH];
+    int submitted, collected;
+    bool is_draft;
+    struct fake_engine *draft;
+    backend *store;
 } fake_engine;
 
 /* NULL if the engine can't be created. */
@@ -63,6 +83,23 @@ int32_t *fake_prompt(uint64_t seed, int size);
 /* Sampled with a seed, with log probabilities, and never ended early. */
 engine_request fake_request(const int32_t *prompt, int size, int max_tokens);
 generation *fake_submit(fake_engine *fake, const engine_request *request);
+
+/* An image whose rows are made in three slices. It must outlive its requests. */
+typedef struct fake_image {
+    image_source source;
+    atomic_int users, slices;
+    bool broken;
+    float rows[256];
+} fake_image;
+
+/* Images with the same seed have the same identity. */
+image_span fake_image_at(fake_image *image, uint8_t seed, int start, int height, int width);
+/* Submits them at once, reads them side by side and checks each. */
+void fake_check_together(fake_engine *fake, const engine_request *requests, int count);
+/* Holds the engine in a step of its own, so that what is submitted next arrives together. */
+generation *fake_block(fake_engine *fake);
+/* Runs and checks one request in an engine of its own, and returns how many tokens came from the disk. */
+int fake_after_restart(fake_setup setup, engine_request request);
 
 /* All that a generation told. */
 typedef struct transcript {

@@ -7,40 +7,6 @@
 #include "base/util.h"
 #include "fake_engine.h"
 
-/* Holds the engine in a step of its own, so that what is submitted next arrives together. */
-static generation *block(fake_engine *fake) {
-    int step = fake->entered;
-    fake->gate = step;
-    engine_request request = fake_request((int32_t[]){FAKE_WORD}, 1, 1);
-    generation *gen = fake_submit(fake, &request);
-    fake_run_until(fake, step);
-    return gen;
-}
-
-/* Submits them at once, reads them side by side and checks each. */
-static void check_together(fake_engine *fake, const engine_request *requests, int count) {
-    generation *gens[16], *blocker = block(fake);
-    transcript *got = calloc((size_t)count, sizeof *got);
-    require(got);
-    for (int i = 0; i < count; i++)
-        gens[i] = fake_submit(fake, &requests[i]);
-    fake_run_on(fake);
-    fake_finish(blocker);
-    for (int ended = 0; ended < count;) {
-        engine_event event;
-        int index = generation_read_any(gens, count, 100, &event);
-        require(index >= 0);
-        transcript_add(&got[index], &event);
-        ended += event.kind == EVENT_END;
-    }
-    assert_int_equal(generation_read_any(gens, count, 0.001, &(engine_event){0}), -1);
-    for (int i = 0; i < count; i++) {
-        assert_correct(fake, &requests[i], &got[i]);
-        generation_release(gens[i]);
-    }
-    free(got);
-}
-
 static void output_is_the_same_alone_among_others_and_after_preemption(void **state) {
     (void)state;
     engine_request requests[16];
@@ -49,7 +15,7 @@ static void output_is_the_same_alone_among_others_and_after_preemption(void **st
     for (int pages = 256; pages >= 8; pages /= 32) {
         fake_engine *fake = fake_open((fake_setup){.pages = pages});
         fake_check(fake, requests[5]);
-        check_together(fake, requests, 16);
+        fake_check_together(fake, requests, 16);
         engine_stats stats = engine_get_stats(fake->engine);
         assert_int_equal(stats.preemptions > 0, pages == 8);
         assert_int_equal(stats.generated_tokens, 17 * 120 + 1);
@@ -66,7 +32,7 @@ static void equal_prompts_in_flight_are_computed_once(void **state) {
         requests[i] = fake_request(fake_prompt(1, 300), 300, 10);
         requests[i].sampling.seed = (uint64_t)i;
     }
-    check_together(fake, requests, 4);
+    fake_check_together(fake, requests, 4);
     assert_int_equal(fake->rows, 1 + 299 + 4 * 10);
     fake_close(fake);
 }
@@ -74,7 +40,7 @@ static void equal_prompts_in_flight_are_computed_once(void **state) {
 static void a_long_prompt_holds_up_neither_streams_nor_short_prompts(void **state) {
     (void)state;
     fake_engine *fake = fake_open((fake_setup){.max_rows = 16});
-    generation *blocker = block(fake);
+    generation *blocker = fake_block(fake);
     engine_request lengthy = fake_request(fake_prompt(1, 2000), 2000, 1);
     engine_request brief = fake_request(fake_prompt(2, 24), 24, 20);
     generation *first = fake_submit(fake, &lengthy), *second = fake_submit(fake, &brief);
@@ -109,6 +75,48 @@ static void a_reader_that_stalls_pauses_only_itself_and_gives_up_its_pages(void 
         assert_correct(fake, &stalled, &got);
         fake_close(fake);
     }
+}
+
+static void a_pipeline_is_kept_full_with_even_batches(void **state) {
+    (void)state;
+    engine_request requests[8];
+    for (int i = 0; i < 8; i++)
+        requests[i] = fake_request(fake_prompt((uint64_t)i, 2 + 3 * i), 2 + 3 * i, 60);
+    for (int depth = 2; depth <= 4; depth += 2) {
+        fake_engine *fake = fake_open((fake_setup){.depth = depth, .options.no_lookup = true});
+        fake_check_together(fake, requests, 8);
+        for (int step = 24; step < FAKE_LOGGED_STEPS; step++)
+            assert_true(fake->steps[step].rows == 8 / depth && fake->steps[step].flying == depth - 1);
+        fake_close(fake);
+    }
+    fake_engine *fake = fake_open((fake_setup){.depth = 3});
+    fake_check(fake, fake_request(fake_prompt(1, 1000), 1000, 1));
+    for (int step = 0; step < 15; step++)
+        assert_int_equal(fake->steps[step].flying, MIN(step, 2));
+    fake_close(fake);
+}
+
+static void count_failure(void *context, const error *why) {
+    *(atomic_int *)context += strstr(why->message, "fell off the bus") ? 1 : 100;
+}
+
+static void a_failure_with_batches_in_flight_is_reported_once(void **state) {
+    (void)state;
+    atomic_int failures = 0;
+    fake_engine *fake = fake_open((fake_setup){
+        .depth = 3, .states = 4, .options = {.on_failure = count_failure, .failure_context = &failures}});
+    fake->gate = 2;
+    engine_request request = fake_request(fake_prompt(1, 1000), 1000, 1);
+    generation *gen = fake_submit(fake, &request);
+    fake_run_until(fake, 2);
+    fake->broken = true;
+    fake_run_on(fake);
+    engine_event event;
+    require(generation_read(gen, 100, &event));
+    assert_true(event.kind == EVENT_END && event.finish == FINISH_FAILED);
+    generation_release(gen);
+    fake_close(fake);
+    assert_int_equal(failures, 1);
 }
 
 static void prompt_logprobs_and_no_reply(void **state) {
@@ -226,7 +234,7 @@ static void a_full_queue_is_busy_and_a_broken_backend_fails_everyone(void **stat
     (void)state;
     fake_engine *fake = fake_open((fake_setup){.options = {.max_running = 1, .max_waiting = 1}});
     engine_request request = fake_request(fake_prompt(1, 10), 10, 10);
-    generation *gens[] = {block(fake), fake_submit(fake, &request)};
+    generation *gens[] = {fake_block(fake), fake_submit(fake, &request)};
     error err;
     assert_fails(engine_submit(fake->engine, &request, &err), &err, "queue is full");
     assert_int_equal(err.kind, ERROR_BUSY);
@@ -258,6 +266,8 @@ typedef struct client {
 static void start_client(fake_engine *fake, client *c, uint64_t *random) {
     int size = 1 + (int)(random_next(random) % COUNT_OF(c->prompt));
     memcpy(c->prompt, fake_prompt(random_next(random) % 3, size), (size_t)size * sizeof *c->prompt);
+    for (int i = 50; i < size; i += 70)
+        c->prompt[i] = FAKE_END;
     c->prompt[random_next(random) % COUNT_OF(c->prompt)] = 0;
     c->request = fake_request(c->prompt, size, (int)(random_next(random) % 200));
     c->request.sampling.seed = random_next(random) % 2;
@@ -272,14 +282,26 @@ static void start_client(fake_engine *fake, client *c, uint64_t *random) {
 static void random_traffic_never_gets_a_wrong_answer(void **state) {
     (void)state;
     static client clients[12];
-    for (uint64_t round = 0, random = 1; round < 12; round++) {
+    static int32_t refrain[FAKE_CONTEXT];
+    for (size_t i = 0; i < COUNT_OF(refrain); i++)
+        refrain[i] = (int32_t)(i % 11);
+    for (uint64_t round = 0, random = 1; round < 36; round++) {
+        fake_drafts drafts = (fake_drafts)(round / 12);
         fake_engine *fake =
             fake_open((fake_setup){.pages = 6 + (int)(random_next(&random) % 30),
                                    .max_rows = 8 + (int)(random_next(&random) % 200),
                                    .max_outputs = 2 + (int)(random_next(&random) % 20),
+                                   .script = refrain,
+                                   .script_logit = 13,
+                                   .states = round % 3 ? 1 + (int)(random_next(&random) % 20) : 0,
+                                   .rewind = round % 3 == 2 ? 5 : 0,
+                                   .depth = drafts == FAKE_DRAFT_HEAD ? 0 : (int)(random_next(&random) % 4),
+                                   .drafts = drafts,
+                                   .draft_has_states = drafts == FAKE_DRAFT_MODEL && random_next(&random) % 2,
+                                   .options.min_draft = (int)(random_next(&random) % 8),
                                    .options.cache_dir = round % 4 ? NULL : scratch_path("traffic"),
                                    .options.cache_size = 100000});
-        for (int checked = 0; checked < 60;) {
+        for (int checked = 0; checked < 30;) {
             client *c = &clients[random_next(&random) % COUNT_OF(clients)];
             if (!c->gen)
                 start_client(fake, c, &random);
@@ -289,6 +311,8 @@ static void random_traffic_never_gets_a_wrong_answer(void **state) {
                 transcript_add(&c->got, &event);
             }
             if (c->got.end.kind == EVENT_END) {
+                if (c->got.end.finish == FINISH_FAILED)
+                    fail_msg("round %d: %s", (int)round, c->got.end.failure);
                 assert_correct(fake, &c->request, &c->got);
                 checked++;
             }
@@ -309,6 +333,8 @@ int main(void) {
         cmocka_unit_test(equal_prompts_in_flight_are_computed_once),
         cmocka_unit_test(a_long_prompt_holds_up_neither_streams_nor_short_prompts),
         cmocka_unit_test(a_reader_that_stalls_pauses_only_itself_and_gives_up_its_pages),
+        cmocka_unit_test(a_pipeline_is_kept_full_with_even_batches),
+        cmocka_unit_test(a_failure_with_batches_in_flight_is_reported_once),
         cmocka_unit_test(prompt_logprobs_and_no_reply),
         cmocka_unit_test(the_backend_draws_unless_logits_are_needed),
         cmocka_unit_test(text_is_whole_characters_up_to_the_first_stop),

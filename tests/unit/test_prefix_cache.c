@@ -59,15 +59,6 @@ static void the_least_recently_used_goes_first_and_from_its_end(void **state) {
     fake_close(fake);
 }
 
-/* Runs one request in an engine of its own. */
-static int after_restart(fake_setup setup, engine_request request) {
-    fake_engine *fake = fake_open(setup);
-    int cached = fake_check(fake, request);
-    assert_int_equal(engine_get_stats(fake->engine).disk_tokens, cached);
-    fake_close(fake);
-    return cached;
-}
-
 static fake_setup with_folder(const char *name) {
     return (fake_setup){.options.cache_dir = scratch_path(name)};
 }
@@ -82,7 +73,7 @@ static void assert_reuse(fake_setup setup, const char *folder, const engine_requ
     fake_close(fake);
     setup.options.cache_dir = scratch_path(folder);
     for (size_t i = 0; i < count; i++)
-        assert_int_equal(after_restart(setup, requests[i]), expected[i]);
+        assert_int_equal(fake_after_restart(setup, requests[i]), expected[i]);
 }
 
 static void a_next_turn_reuses_the_reply(void **state) {
@@ -166,14 +157,14 @@ static void other_weights_layouts_and_profiles_miss(void **state) {
     for (int round = 0; round < 2; round++)
         for (size_t i = 0; i < COUNT_OF(setups); i++) {
             setups[i].options.cache_dir = scratch_path("profiles");
-            assert_int_equal(after_restart(setups[i], prompt_of(1, 1000)), round ? 999 : 0);
+            assert_int_equal(fake_after_restart(setups[i], prompt_of(1, 1000)), round ? 999 : 0);
         }
 }
 
 /* Leaves one file in the folder, and returns its contents and, in `path`, its name. */
 static buffer save_one(fake_setup setup, engine_request request, char path[PATH_MAX]) {
     request.max_tokens = 1;
-    after_restart(setup, request);
+    fake_after_restart(setup, request);
     glob_t files = files_in(setup);
     require(files.gl_pathc == 1);
     snprintf(path, PATH_MAX, "%s", files.gl_pathv[0]);
@@ -186,9 +177,9 @@ static buffer save_one(fake_setup setup, engine_request request, char path[PATH_
 static void assert_miss_then_repair(fake_setup setup, const char *path, const buffer *contents,
                                     const char *words) {
     require(atomic_file_save(path, contents->data, contents->size, 0600, NULL));
-    assert_int_equal(after_restart(setup, prompt_of(1, 45)), 0);
+    assert_int_equal(fake_after_restart(setup, prompt_of(1, 45)), 0);
     assert_non_null(strstr(last_warning, words));
-    assert_int_equal(after_restart(setup, prompt_of(1, 45)), 44);
+    assert_int_equal(fake_after_restart(setup, prompt_of(1, 45)), 44);
 }
 
 /* A valid file of another state under the wanted name is what a collision of names would look like. */
@@ -237,7 +228,7 @@ static pid_t start_saving(fake_setup setup, uint64_t first_seed) {
         return child;
     alarm(200); /* in case the test fails first */
     for (uint64_t seed = first_seed;; seed++)
-        after_restart(setup, prompt_of(seed, 1000));
+        fake_after_restart(setup, prompt_of(seed, 1000));
 }
 
 static void kill_and_wait(pid_t child) {
@@ -258,7 +249,7 @@ static void a_writer_that_is_killed_leaves_only_whole_pages(void **state) {
             fake_pause_briefly();
         kill_and_wait(child);
         last_warning[0] = 0;
-        assert_in_range(after_restart(setup, prompt_of(seed * 50, 1000)), seed * PAGE_TOKENS, 999);
+        assert_in_range(fake_after_restart(setup, prompt_of(seed * 50, 1000)), seed * PAGE_TOKENS, 999);
         assert_string_equal(last_warning, "");
     }
 }
@@ -269,7 +260,7 @@ static void two_processes_share_a_small_folder(void **state) {
     setup.options.cache_size = 100000;
     pid_t child = start_saving(setup, 1);
     for (uint64_t seed = 1; seed <= 8; seed++)
-        after_restart(setup, prompt_of(seed, 1000));
+        fake_after_restart(setup, prompt_of(seed, 1000));
     kill_and_wait(child);
     assert_in_range(bytes_in(setup), 1, 100000 + 2 * 100000 / 16);
 }
@@ -283,7 +274,7 @@ static void the_folder_is_capped_and_drops_the_least_recently_used(void **state)
     const int order[] = {0, 1, 0, 2, 0, 1, 3, 3}, expected[] = {0, 0, 249, 0, 249, 64, 0, 9 * 64};
     for (size_t i = 0; i < COUNT_OF(order); i++) {
         requests[order[i]].max_tokens = 1;
-        assert_int_equal(after_restart(setup, requests[order[i]]), expected[i]);
+        assert_int_equal(fake_after_restart(setup, requests[order[i]]), expected[i]);
         assert_in_range(bytes_in(setup), 1, setup.options.cache_size);
     }
 }
@@ -291,7 +282,7 @@ static void the_folder_is_capped_and_drops_the_least_recently_used(void **state)
 static void a_folder_that_others_can_reach_is_refused(void **state) {
     (void)state;
     fake_setup setup = with_folder("open");
-    after_restart(setup, prompt_of(1, 10));
+    fake_after_restart(setup, prompt_of(1, 10));
     struct stat status;
     require(stat(scratch_path("open/states"), &status) == 0);
     assert_int_equal(status.st_mode & 0777, 0700);
