@@ -50,6 +50,7 @@ foreach(isa avx2 avxvnni avx512 avx512vnni)
   endif()
 endforeach()
 
+include(cmake/page.cmake)
 add_library(ingot_core STATIC ${library_sources})
 target_include_directories(ingot_core PUBLIC src include)
 target_link_libraries(ingot_core PUBLIC PkgConfig::DEPS Threads::Threads m ${CMAKE_DL_LIBS})

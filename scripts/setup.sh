@@ -12,6 +12,7 @@ BUILD_PACKAGES="gcc libc6-dev cmake ninja-build pkg-config ca-certificates libcu
 PACKAGING_PACKAGES="dpkg-dev"
 TEST_PACKAGES="$PACKAGING_PACKAGES libcmocka-dev python3 python3-venv openssl mandoc zsh fish
     libopenmpi-dev openmpi-bin iproute2"
+BROWSER=chromium-headless-shell # Ubuntu has none, so the chat page's tests are skipped there
 LINT_PACKAGES="clang-format clang-tidy"
 
 install_packages() {
@@ -62,6 +63,7 @@ package)
     ;;
 test)
     install_packages $BUILD_PACKAGES $TEST_PACKAGES
+    ! apt-cache show $BROWSER >/dev/null 2>&1 || install_packages $BROWSER
     install_python_packages
     install_llama_cpp
     ;;

@@ -10,6 +10,7 @@
 #include "cli/command.h"
 #include "cli/console.h"
 #include "cli/listing.h"
+#include "cluster/mpi_module.h"
 #include "convert/inventory.h"
 #include "hub/http.h"
 #include "hub/hub.h"
@@ -116,6 +117,15 @@ static void check_gpu(finding *out) {
     }
 }
 
+/* Few need it, so its absence is no warning. */
+static void check_mpi(finding *out) {
+    error err;
+    if (mpi_module_load(&err))
+        say(out, "found, for serving from several machines");
+    else
+        report_error(out, HEALTH_OK, &err, NULL);
+}
+
 static void check_blas(finding *out) {
     error err;
     if (algebra_load(&err))
@@ -214,8 +224,9 @@ static const struct {
     const char *name;
     void (*run)(finding *out);
 } checks[] = {
-    {"cpu", check_cpu},   {"threads", check_threads}, {"memory", check_memory}, {"gpu", check_gpu},
-    {"blas", check_blas}, {"disk", check_disk},       {"cache", check_cache},   {"hub", check_hub},
+    {"cpu", check_cpu},   {"threads", check_threads}, {"memory", check_memory},
+    {"gpu", check_gpu},   {"mpi", check_mpi},         {"blas", check_blas},
+    {"disk", check_disk}, {"cache", check_cache},     {"hub", check_hub},
 };
 
 static const char *const health_names[] = {"ok", "warning", "failed"};

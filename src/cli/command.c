@@ -108,6 +108,14 @@ static bool store(parser *p, const option *row, void *field, const char *text, e
     }
 }
 
+static bool gives_model(const command *cmd, const char *name) {
+    static const char *const names[] = {"-m", "--model", "-hf", "--hf-repo"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (strcmp(name, names[i]) == 0)
+            return strncmp(cmd->operands, "MODEL", strlen("MODEL")) == 0;
+    return false;
+}
+
 /* Takes the option at argv[*at], and its value from after '=' or from the next word. */
 static bool take_option(parser *p, int argc, char **argv, int *at, error *err) {
     static const option model_operand = {.kind = OPTION_LIST};
@@ -119,8 +127,7 @@ static bool take_option(parser *p, int argc, char **argv, int *at, error *err) {
     suggestion state = {.typed = name};
     char *field = p->arguments;
     const option *row = find_option(p, p->cmd->options, &state, &field);
-    if (!row && strncmp(p->cmd->operands, "MODEL", 5) == 0 &&
-        (!strcmp(name, "-m") || !strcmp(name, "--model"))) {
+    if (!row && gives_model(p->cmd, name)) {
         row = &model_operand;
         field = (char *)&p->operands;
     }

@@ -59,7 +59,7 @@ typedef struct command {
 } command;
 
 /* Parses the words after the command's name and runs it. Where the first operand is MODEL, llama.cpp's
- * `-m MODEL` gives it too. */
+ * `-m MODEL` and `-hf MODEL` give it too. */
 int command_run(const command *cmd, int argc, char **argv, error *err);
 void command_print_help(const command *cmd, FILE *out);
 

@@ -14,6 +14,7 @@
 #include "server/fields.h"
 #include "server/listener.h"
 #include "server/metrics.h"
+#include "server/page.h"
 #include "server/reply.h"
 #include "server/tokens.h"
 
@@ -47,11 +48,11 @@ typedef struct call call;
 
 typedef struct route {
     const char *method;
-    const char *path; /* one that ends in a slash is followed by a name */
+    const char *path; /* one that ends in a second slash is followed by a name */
     bool (*answer)(call *self);
     const dialect *api; /* of the request and its errors */
     json_t *(*convert)(const runtime *run, const json_t *body, problem *why); /* for answer_tokens() */
-    bool is_probe; /* needs no key, and is answered at every stage */
+    bool is_open; /* needs no key, and is answered at every stage */
 } route;
 
 /* One request, from its headers to its log line. */
@@ -260,6 +261,10 @@ static bool answer_ready(call *self) {
     return check_stage(self, STAGE_SERVING) && answer_health(self);
 }
 
+static bool answer_page(call *self) {
+    return page_answer(self->http);
+}
+
 static const route routes[] = {
     {"POST", "/v1/chat/completions", answer_generation, .api = &openai_chat},
     {"POST", "/v1/completions", answer_generation, .api = &openai_completions},
@@ -274,14 +279,17 @@ static const route routes[] = {
     {"POST", "/detokenize", answer_tokens, .convert = tokens_decode},
     {"GET", "/tokenizer_info", answer_tokens, .convert = tokens_describe},
     {"GET", "/metrics", .answer = answer_metrics},
-    {"GET", "/health", answer_health, .is_probe = true},
-    {"GET", "/readyz", answer_ready, .is_probe = true},
+    {"GET", "/health", answer_health, .is_open = true},
+    {"GET", "/readyz", answer_ready, .is_open = true},
+    {"GET", "/", answer_page, .is_open = true},
+    {"GET", "/page/", answer_page, .is_open = true},
 };
 
 static const route *find_route(const char *path) {
     for (const route *row = routes; row < routes + COUNT_OF(routes); row++) {
         size_t length = strlen(row->path);
-        if (strncmp(path, row->path, length) == 0 && (row->path[length - 1] == '/' || !path[length]))
+        bool takes_name = length > 1 && row->path[length - 1] == '/';
+        if (strncmp(path, row->path, length) == 0 && (takes_name || !path[length]))
             return row;
     }
     return NULL;
@@ -289,11 +297,14 @@ static const route *find_route(const char *path) {
 
 static bool check_browser(call *self) {
     const guard *access = &self->server->options.access;
-    const char *origin = http_header(self->http, "Origin");
+    const char *origin = http_header(self->http, "Origin"), *host = http_header(self->http, "Host");
+    bool is_ours = page_is_origin(origin, host);
     /* On another address the server goes by names that it can't know, and Origin still keeps pages out. */
     bool checks_host = self->server->socket.loopback || access->hosts.count > 0;
-    if ((checks_host && !guard_check_host(access, http_header(self->http, "Host"), self->why)) ||
-        !guard_check_origin(access, origin, self->why))
+    /* But a page whose name was pointed at this server looks like ours, so it needs a known name or a key. */
+    checks_host |= is_ours && access->keys.count == 0 && !guard_check_origin(access, origin, &(problem){0});
+    if ((checks_host && !guard_check_host(access, host, self->why)) ||
+        (!is_ours && !guard_check_origin(access, origin, self->why)))
         return false;
     if (origin) {
         http_add_header(self->http, "Access-Control-Allow-Origin", origin);
@@ -321,9 +332,9 @@ static bool admit(call *self) {
         answer_preflight(http);
         return true;
     }
-    bool is_probe = row && row->is_probe;
-    if (!is_probe && !guard_check_key(&self->server->options.access, http_header(http, "Authorization"),
-                                      http_header(http, "x-api-key"), self->why)) {
+    bool is_open = row && row->is_open;
+    if (!is_open && !guard_check_key(&self->server->options.access, http_header(http, "Authorization"),
+                                     http_header(http, "x-api-key"), self->why)) {
         http_add_header(http, "WWW-Authenticate", "Bearer");
         return false;
     }
@@ -334,7 +345,7 @@ static bool admit(call *self) {
         http_add_header(http, "Allow", row->method);
         return refuse(self->why, 405, "method_not_allowed", "%s takes only %s", row->path, row->method);
     }
-    return is_probe || check_stage(self, STAGE_SERVING);
+    return is_open || check_stage(self, STAGE_SERVING);
 }
 
 static void on_begin(void *context, http_exchange *http) {
@@ -376,7 +387,7 @@ static void log_call(const call *self, int status, double seconds) {
         buffer_printf(&line, " error=%s", self->why->code);
     if (self->why->param[0])
         buffer_printf(&line, " param=%s", self->why->param);
-    bool routine = self->route && (self->route->is_probe || self->route->answer == answer_metrics);
+    bool routine = self->route && (self->route->is_open || self->route->answer == answer_metrics);
     log_line(routine ? LOG_DETAIL : LOG_NOTE, "%s", buffer_text(&line));
     buffer_free(&line);
 }

@@ -53,7 +53,7 @@ def test_an_unknown_instruction_set_is_wrong_usage():
     assert "choose from: c" in ingot("pull", ".", env={"INGOT_ISA": "mmx"}, status=2).stderr
 
 
-@pytest.mark.parametrize("args", [["--", "-x"], ["-m", "-x"], ["--model=-x", "-v"]])
+@pytest.mark.parametrize("args", [["--", "-x"], ["-m", "-x"], ["-hf", "-x"], ["--model=-x", "-v"]])
 def test_ways_to_give_the_model(tmp_path, args):
     (tmp_path / "-x").mkdir()
     assert ingot("pull", *args, cwd=tmp_path).stdout == "-x\n"

@@ -1,0 +1,12 @@
+# Writes the chat page's files as C strings, for src/server/page.c.
+file(GLOB page_files CONFIGURE_DEPENDS src/server/page/*.html src/server/page/*.css src/server/page/*.js)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page_files})
+set(rows "")
+foreach(file ${page_files})
+  get_filename_component(name ${file} NAME)
+  file(READ ${file} bytes HEX)
+  string(REGEX REPLACE "(..)" "\\\\x\\1" bytes "${bytes}")
+  string(APPEND rows "{\"${name}\", \"${bytes}\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT generated/page_files.inc CONTENT "${rows}")
+set_source_files_properties(src/server/page.c PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_BINARY_DIR}/generated)
