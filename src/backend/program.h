@@ -203,6 +203,7 @@ typedef struct program {
     int slot_widths[SLOT_COUNT]; /* the widest use of each */
     bool has_embedding, has_head;
     bool reads_tokens; /* has an OP_EMBED, so a batch needs tokens even if it starts from a stream */
+    bool keeps_hidden; /* leaves the final norm's output for every row, picked or not, in SLOT_BRANCH */
     int given_vectors; /* of `width` values, that a batch may give for a row in place of its token */
     /* An encoder: a query sees its whole segment, which must be a whole sequence. Pages are only scratch
      * space. */

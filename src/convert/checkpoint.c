@@ -42,8 +42,14 @@ bool checkpoint_check_config(const json_t *config, const char *path, error *err)
 }
 
 bool checkpoint_is_scale(const char *name) {
-    static const char *const endings[] = {".weight_scale_inv", ".weight_scale", ".input_scale",
-                                          ".activation_scale", ".k_scale",      ".v_scale"};
+    static const char *const endings[] = {".weight_scale_inv",
+                                          ".weight_scale",
+                                          ".input_scale",
+                                          ".activation_scale",
+                                          ".k_scale",
+                                          ".v_scale",
+                                          ".gate_up_proj_scale_inv",
+                                          ".down_proj_scale_inv"};
     const char *ending = strrchr(name, '.');
     for (size_t i = 0; ending && i < COUNT_OF(endings); i++)
         if (strcmp(ending, endings[i]) == 0)
@@ -109,7 +115,7 @@ static bool bind_scales(stored_matrix *m, const safetensors *set, const json_t *
     if (!m->scales)
         return fail(err, "%s: FP8 tensor %s has no %s; download the model again", t->file->path, t->name,
                     name);
-    size_t columns = stored_columns(t), across = m->scales->dim_count == 2 ? m->scales->shape[1] : 1;
+    size_t columns = stored_columns(t), across = m->scales->dim_count >= 2 ? stored_columns(m->scales) : 1;
     m->block_columns = block_size(config, 1, columns, across);
     if (m->block_columns)
         m->block_rows = block_size(config, 0, t->value_count / columns, m->scales->value_count / across);
@@ -183,9 +189,11 @@ bool stored_matrix_read(const stored_matrix *matrix, size_t first, size_t count,
                         read_scratch *scratch, error *err) {
     size_t columns = matrix->columns;
     if (!matrix->transposed)
-        return read_rectangle(matrix, (rectangle){first, count, 0, columns}, out, scratch, err);
+        return read_rectangle(matrix, (rectangle){matrix->top + first, count, matrix->left, columns}, out,
+                              scratch, err);
     float *block = scratch_take(&scratch->block, count * columns, sizeof *block, err);
-    if (!block || !read_rectangle(matrix, (rectangle){0, columns, first, count}, block, scratch, err))
+    rectangle area = {matrix->top, columns, matrix->left + first, count};
+    if (!block || !read_rectangle(matrix, area, block, scratch, err))
         return false;
     for (size_t row = 0; row < count; row++)
         for (size_t column = 0; column < columns; column++)

@@ -10,6 +10,7 @@ typedef struct stored_matrix {
     const safe_tensor *values;
     size_t rows, columns; /* as it is read, so after any transposition */
     bool transposed;
+    size_t top, left; /* where it begins in the stored tensor, if it is only a part of that */
     /* FP8 only: each value is multiplied by the scale of its block. */
     const safe_tensor *scales;
     size_t block_rows, block_columns; /* as stored */

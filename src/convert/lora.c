@@ -177,11 +177,13 @@ bool lora_add_rows(const lora_change *change, const tensor_spec *spec, size_t fi
                    float *rows, read_scratch *scratch, error *err) {
     size_t rank = change->right.rows, columns = change->right.columns;
     float *left = scratch_take(&scratch->left, rank, sizeof *left, err);
-    float *right = scratch_take(&scratch->right, rank * columns, sizeof *right, err);
+    float *right = scratch_take(&scratch->right, (rank + 1) * columns, sizeof *right, err);
     if (!left || !right || !stored_matrix_read(&change->right, 0, rank, right, scratch, err))
         return false;
+    spec_order_columns(spec, right, rank, right + rank * columns);
     for (size_t row = 0; row < count; row++) {
-        if (!stored_matrix_read(&change->left, spec_source_row(spec, first + row), 1, left, scratch, err))
+        if (!stored_matrix_read(&change->left, reordered(&spec->row_order, first + row), 1, left, scratch,
+                                err))
             return false;
         for (size_t r = 0; r < rank; r++)
             add_scaled(rows + row * columns, right + r * columns, change->scale * left[r], columns);

@@ -87,6 +87,8 @@ static bool plan_shards(mlx_job *job, uint64_t shard_bytes, error *err) {
     if (src->pooled)
         return fail(err, "%s: models for embeddings or ranking cannot be written as MLX; convert to GGUF",
                     src->origin.path);
+    if (src->gguf_only)
+        return fail(err, "%s: this family cannot be written as MLX; convert to GGUF", src->origin.path);
     for (size_t i = 0; type_name(job->float_type)[i]; i++)
         job->dtype[i] = (char)toupper(type_name(job->float_type)[i]);
     job->first_stored = ARENA_NEW(&job->mem, size_t, src->tensors.count);
@@ -114,10 +116,10 @@ static bool plan_shards(mlx_job *job, uint64_t shard_bytes, error *err) {
 static bool put_rows(const mlx_job *job, const row_chunk *chunk, int part, const void *rows, size_t size,
                      error *err) {
     const tensor_spec *spec = job->src->tensors.items[chunk->tensor].spec;
-    size_t row_bytes = size / chunk->count, step = spec->interleaved_head ? 1 : chunk->count;
+    size_t row_bytes = size / chunk->count, step = spec->row_order.span ? 1 : chunk->count;
     for (size_t row = 0; row < chunk->count; row += step)
         if (!safe_writer_put(job->writer, job->first_stored[chunk->tensor] + (size_t)part,
-                             spec_source_row(spec, chunk->first + row) * row_bytes,
+                             reordered(&spec->row_order, chunk->first + row) * row_bytes,
                              (const char *)rows + row * row_bytes, step * row_bytes, err))
             return false;
     return true;
@@ -165,7 +167,7 @@ static bool write_chunk(void *context, const row_chunk *chunk, int worker, error
         return false;
     if (t->info.dim_count == 1) {
         for (size_t i = 0; i < count; i++)
-            values[spec_source_row(t->spec, i)] = chunk->values[i];
+            values[reordered(&t->spec->column_order, i)] = chunk->values[i];
     } else {
         memcpy(values, chunk->values, count * sizeof *values);
     }

@@ -309,11 +309,15 @@ bool plan_check_imatrix(const source *src, const imatrix *matrix, const char *pa
             return false;
     const char *missing = NULL;
     size_t covered = 0, missing_count = 0;
+    /* A layer for multi-token prediction is not run when a matrix is made. */
+    int64_t end = hyperparameter(&src->meta, "block_count", INT32_MAX) -
+                  hyperparameter(&src->meta, "nextn_predict_layers", 0);
     for (size_t i = 0; i < src->tensors.count; i++) {
         const tensor *t = &src->tensors.items[i].info;
         if (plan_importance(matrix, t))
             covered++;
-        else if (plan_is_quantizable(t) && layer_of(t->name) >= 0 && missing_count++ == 0)
+        else if (plan_is_quantizable(t) && layer_of(t->name) >= 0 && layer_of(t->name) < end &&
+                 missing_count++ == 0)
             missing = t->name;
     }
     if (covered == 0)

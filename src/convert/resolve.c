@@ -17,6 +17,7 @@
 #include "base/report.h"
 #include "base/util.h"
 #include "convert/convert.h"
+#include "convert/projector_supply.h"
 
 /* Raise the revision whenever the same source would be converted to other bytes. */
 static const char converter[] = "ingot " INGOT_VERSION " revision 2";
@@ -135,14 +136,16 @@ static int lock_folder(const char *path, error *err) {
     return folder;
 }
 
-/* Conversions to the same quant, of what the source used to be. */
+/* Projectors, and conversions to the same quant, of what the source used to be. */
 static void remove_outdated(const resolver *r) {
     const char *current = file_base_name(r->path), *ending = strchr(current, '-');
     DIR *listing = opendir(r->folder);
     if (!listing)
         return;
     for (const struct dirent *entry; (entry = readdir(listing));)
-        if (file_has_ending(entry->d_name, ending) && strcmp(entry->d_name, current) != 0)
+        if ((file_has_ending(entry->d_name, ending) ||
+             strncmp(entry->d_name, "mmproj-", strlen("mmproj-")) == 0) &&
+            !memmem(entry->d_name, strlen(entry->d_name), current, (size_t)(ending - current)))
             unlinkat(dirfd(listing), entry->d_name, 0);
     closedir(listing);
 }
@@ -178,8 +181,18 @@ static bool fill_cache(const resolver *r, int threads, error *err) {
     return ok;
 }
 
+/* The text model is of use without its vision tower. */
+static bool do_without_images(const error *why, error *err) {
+    if (why->kind == ERROR_CANCELLED)
+        return fail_as(err, why->kind, "%s", why->message);
+    log_line(LOG_WARN, "the model will take no images: %s", why->message);
+    return true;
+}
+
 static bool resolve(resolver *r, const char *model, const char *quant, int threads, error *err) {
-    if (!source_locate(&r->origin, model, quant, &r->mem, err))
+    error why;
+    if (!source_locate(&r->origin, model, quant, &r->mem, err) ||
+        !(projector_fetch(&r->origin, &why) || do_without_images(&why, err)))
         return false;
     bool picked_by_quant = r->origin.repo && !file_has_ending(model, ".gguf");
     if (r->origin.kind == SOURCE_GGUF && (!quant || picked_by_quant)) {
@@ -195,7 +208,8 @@ static bool resolve(resolver *r, const char *model, const char *quant, int threa
     bool ok = r->origin.kind == SOURCE_GGUF ? survey_gguf(r, err) : survey_folder(r, err);
     if (!sha256_finish(&r->state, &state, ok ? err : NULL) || !ok)
         return false;
-    return r->path || (name_conversion(r, &state, err) && (is_cached(r) || fill_cache(r, threads, err)));
+    return r->path || (name_conversion(r, &state, err) && (is_cached(r) || fill_cache(r, threads, err)) &&
+                       (projector_supply(&r->origin, r->path, r->mix, &why) || do_without_images(&why, err)));
 }
 
 char *resolve_model(const char *model, const char *quant, int threads, error *err) {

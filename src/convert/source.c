@@ -1,6 +1,7 @@
 #include "convert/source.h"
 
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -157,15 +158,6 @@ static bool read_encoded(const tensor *t, size_t first, size_t count, float *out
     return true;
 }
 
-static bool read_reordered_vector(const source_tensor *t, float *out, read_scratch *scratch, error *err) {
-    float *stored = scratch_take(&scratch->left, t->matrix.columns, sizeof *stored, err);
-    if (!stored || !stored_matrix_read(&t->matrix, 0, 1, stored, scratch, err))
-        return false;
-    for (size_t i = 0; i < t->matrix.columns; i++)
-        out[i] = stored[spec_source_row(t->spec, i)];
-    return true;
-}
-
 static bool read_experts(const source_tensor *t, size_t first, size_t count, float *out,
                          read_scratch *scratch, error *err) {
     for (size_t rows = t->matrix.rows, done = 0, step; done < count; done += step) {
@@ -178,20 +170,32 @@ static bool read_experts(const source_tensor *t, size_t first, size_t count, flo
     return true;
 }
 
+static bool read_stored(const source_tensor *t, size_t first, size_t count, float *out, read_scratch *scratch,
+                        error *err) {
+    if (t->experts)
+        return read_experts(t, first, count, out, scratch, err);
+    const reordering *order = &t->spec->row_order;
+    for (size_t done = 0, step; done < count; done += step) {
+        size_t row = reordered(order, first + done);
+        for (step = 1; done + step < count && reordered(order, first + done + step) == row + step;)
+            step++;
+        if (!stored_matrix_read(&t->matrix, row, step, out + done * t->matrix.columns, scratch, err))
+            return false;
+    }
+    return true;
+}
+
 static bool read_base(const source_tensor *t, size_t first, size_t count, float *out, read_scratch *scratch,
                       error *err) {
     if (t->info.data)
         return read_encoded(&t->info, first, count, out, &scratch->bytes, err);
-    if (t->experts)
-        return read_experts(t, first, count, out, scratch, err);
-    if (!t->spec->interleaved_head)
-        return stored_matrix_read(&t->matrix, first, count, out, scratch, err);
-    if (t->info.dim_count == 1)
-        return read_reordered_vector(t, out, scratch, err);
-    for (size_t row = 0; row < count; row++)
-        if (!stored_matrix_read(&t->matrix, spec_source_row(t->spec, first + row), 1,
-                                out + row * t->matrix.columns, scratch, err))
-            return false;
+    float *spare = scratch_take(&scratch->left, t->matrix.columns, sizeof *spare, err);
+    if (!spare || !read_stored(t, first, count, out, scratch, err))
+        return false;
+    spec_order_columns(t->spec, out, count, spare);
+    for (size_t i = 0; t->spec->flags & (RULE_PLUS_ONE | RULE_MINUS_EXP) && i < count * t->matrix.columns;
+         i++)
+        out[i] = t->spec->flags & RULE_PLUS_ONE ? out[i] + 1 : -expf(out[i]);
     return true;
 }
 

@@ -20,6 +20,7 @@ typedef struct source {
     model_source origin;
     metadata meta;
     bool pooled;                  /* a folder whose model gives embeddings or scores */
+    bool gguf_only;               /* see `family` */
     ARRAY(source_tensor) tensors; /* in file order */
     path_list files;              /* all that the model is read from */
     gguf *file;                   /* or else `checkpoint` is open */

@@ -1,5 +1,6 @@
 #include "convert/source_folder.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "base/util.h"
@@ -91,23 +92,72 @@ static bool bind_matrix(const binder *b, const tensor_spec *spec, stored_matrix 
     return true;
 }
 
-static bool bind_experts(const binder *b, source_tensor *t, error *err) {
-    arena *mem = &b->src->mem;
-    stored_matrix *experts = ARENA_NEW(mem, stored_matrix, t->spec->dims[2]);
-    if (!experts)
-        return fail_memory(err);
-    for (size_t expert = 0; expert < t->spec->dims[2]; expert++) {
-        tensor_spec one = *t->spec;
-        for (size_t i = 0; i < COUNT_OF(one.sources); i++) {
-            const char *name = one.sources[i];
-            int mark = (int)strcspn(name, "#");
-            one.sources[i] = arena_printf(mem, "%.*s%zu%s", mark, name, expert, name + mark + 1);
-            if (!one.sources[i])
-                return fail_memory(err);
-        }
-        if (!bind_matrix(b, &one, &experts[expert], err))
+/* The spec with `middle` for the '#' in its sources; and unless `keeps_rest`, for what follows as well. */
+static bool fill_mark(const binder *b, const tensor_spec *spec, const char *middle, bool keeps_rest,
+                      tensor_spec *out, error *err) {
+    *out = *spec;
+    for (size_t i = 0; i < COUNT_OF(spec->sources); i++) {
+        const char *name = spec->sources[i];
+        if (!name)
+            continue;
+        int mark = (int)strcspn(name, "#");
+        out->sources[i] =
+            arena_printf(&b->src->mem, "%.*s%s%s", mark, name, middle, keeps_rest ? name + mark + 1 : "");
+        if (!out->sources[i])
+            return fail_memory(err);
+    }
+    return true;
+}
+
+/* One tensor holds every expert's matrix, with gate and up together. As in transformers, the matrices count
+ * as transposed only if they don't fit otherwise. */
+static bool bind_stacked(const binder *b, const tensor_spec *spec, const safe_tensor *stored,
+                         stored_matrix *experts, error *err) {
+    size_t columns = spec->dims[0], rows = spec->dims[1], count = spec->dims[2];
+    size_t all_rows = spec->flags & (RULE_FIRST_HALF | RULE_SECOND_HALF) ? 2 * rows : rows;
+    bool transposed = stored->shape[1] != all_rows;
+    if (stored->dim_count != 3 || stored->shape[0] != count || stored->shape[1 + transposed] != all_rows ||
+        stored->shape[2 - transposed] != columns)
+        return fail(err,
+                    "%s: tensor %s is not %zu by %zu by %zu, as config.json makes it; download both again",
+                    stored->file->path, stored->name, count, all_rows, columns);
+    stored_matrix whole;
+    if (!stored_matrix_bind(&whole, &b->src->checkpoint, stored, transposed, b->config, err))
+        return false;
+    for (size_t expert = 0; expert < count; expert++) {
+        stored_matrix *part = &experts[expert];
+        *part = whole;
+        part->rows = rows;
+        part->columns = columns;
+        part->top = expert * stored->shape[1];
+        *(transposed ? &part->left : &part->top) += spec->flags & RULE_SECOND_HALF ? rows : 0;
+    }
+    return true;
+}
+
+static bool bind_numbered(const binder *b, const tensor_spec *spec, stored_matrix *experts, error *err) {
+    for (size_t expert = 0; expert < spec->dims[2]; expert++) {
+        char number[24];
+        snprintf(number, sizeof number, "%zu", expert);
+        tensor_spec one;
+        if (!fill_mark(b, spec, number, true, &one, err) || !bind_matrix(b, &one, &experts[expert], err))
             return false;
     }
+    return true;
+}
+
+static bool bind_experts(const binder *b, source_tensor *t, error *err) {
+    stored_matrix *experts = ARENA_NEW(&b->src->mem, stored_matrix, t->spec->dims[2]);
+    if (!experts)
+        return fail_memory(err);
+    tensor_spec all;
+    bool is_half = t->spec->flags & (RULE_FIRST_HALF | RULE_SECOND_HALF);
+    if (!fill_mark(b, t->spec, is_half ? "gate_up_proj" : "down_proj", false, &all, err))
+        return false;
+    const safe_tensor *stacked = choose_stored(b, &all);
+    if (!(stacked ? bind_stacked(b, t->spec, stacked, experts, err)
+                  : bind_numbered(b, t->spec, experts, err)))
+        return false;
     t->experts = experts;
     t->matrix = experts[0];
     return true;
@@ -120,7 +170,7 @@ static bool bind_spec(const binder *b, const tensor_spec *spec, error *err) {
     if (!spec->generated &&
         !(spec->dim_count == 3 ? bind_experts(b, &t, err) : bind_matrix(b, spec, &t.matrix, err)))
         return false;
-    bool absent = !spec->generated && !t.matrix.values;
+    bool absent = spec->idle || (!spec->generated && !t.matrix.values);
     return absent || array_push(&b->src->tensors, t) || fail_memory(err);
 }
 
@@ -189,6 +239,7 @@ static bool gather_metadata(source *src, const model_shape *shape, error *err) {
         return fail_memory(err);
     shape_to_metadata(shape, &src->meta);
     src->pooled = shape->pooling != POOLING_NONE;
+    src->gguf_only = shape->family->gguf_only;
     meta_set_string(&src->meta, "general.type", "model");
     meta_set_string(&src->meta, "general.name", name);
     return import_sampling(src, err) &&
@@ -242,11 +293,21 @@ bool source_check_folder(const char *folder, error *err) {
     return ok;
 }
 
+/* transformers saves a model without its predictor, whatever the config says. */
+static bool open_weights(source *src, model_shape *shape, error *err) {
+    if (!safetensors_open_folder(&src->checkpoint, src->origin.path, err))
+        return false;
+    const char *root = shape->family->source_predictor;
+    shape->predictor_layers = 0;
+    for (size_t i = 0; root && i < src->checkpoint.tensors.count; i++)
+        shape->predictor_layers |= strncmp(src->checkpoint.tensors.items[i].name, root, strlen(root)) == 0;
+    return true;
+}
+
 bool source_load_folder(source *src, error *err) {
     model_shape shape;
     json_t *config = read_config(src->origin.path, &shape, err);
-    bool ok = config && shape_read_modules(&shape, src->origin.path, err) &&
-              safetensors_open_folder(&src->checkpoint, src->origin.path, err) &&
+    bool ok = config && shape_read_modules(&shape, src->origin.path, err) && open_weights(src, &shape, err) &&
               bind_tensors(src, config, &shape, err) && gather_metadata(src, &shape, err) &&
               list_files(src, err);
     json_decref(config);

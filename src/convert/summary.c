@@ -47,6 +47,7 @@ static void read_sizes(summary *s) {
     s->vocabulary = tokens ? (int64_t)tokens->count : size_at(s, "vocab_size", 0, INT32_MAX);
     for (int64_t layer = 0; layer < s->layers; layer++)
         s->cached_values += cached_in_layer(s, layer);
+    s->layers -= s->shape.predictor_layers;
 }
 
 static void add_tensor(weight_count *count, const tensor *t) {
@@ -67,6 +68,8 @@ static bool open_gguf(summary *s, const char *path, error *err) {
     }
     model *m = model_open(path, &s->why_not);
     s->supported = m != NULL;
+    if (m)
+        s->shape = m->shape;
     model_close(m);
     return true;
 }
@@ -85,11 +88,10 @@ static bool open_folder(summary *s, const char *folder, error *err) {
     arena mem = {0};
     const char *path = arena_printf(&mem, "%s/config.json", folder);
     json_t *config = path || fail_memory(err) ? json_read_object(path, err) : NULL;
-    model_shape shape;
-    s->supported =
-        config && shape_from_config(&shape, config, path, err) && count_parameters(s, &shape, &mem, err);
+    s->supported = config && shape_from_config(&s->shape, config, path, err) &&
+                   count_parameters(s, &s->shape, &mem, err);
     if (s->supported)
-        shape_to_metadata(&shape, &s->from_config);
+        shape_to_metadata(&s->shape, &s->from_config);
     s->meta = &s->from_config;
     json_decref(config);
     arena_free(&mem);
@@ -111,9 +113,14 @@ void summary_close(summary *s) {
 }
 
 uint64_t summary_cache_bytes(const summary *s, int64_t context, cache_type type) {
-    static const tensor_type stored_as[] = {
-        [CACHE_F16] = TYPE_F16, [CACHE_Q8_0] = TYPE_Q8_0, [CACHE_F32] = TYPE_F32};
-    uint64_t page = type_row_bytes(stored_as[type], s->cached_values * PAGE_TOKENS), bytes;
+    uint64_t page = type_row_bytes(cache_tensor_type(type), s->cached_values * PAGE_TOKENS), bytes;
+    sequence_bytes known = {0};
+    if (s->supported) {
+        known = shape_sequence_bytes(&s->shape, (int)MIN(context, INT32_MAX), type);
+        page = known.token * PAGE_TOKENS;
+    }
     /* Halving the limit leaves room to add the weights. */
-    return checked_mul(page, CEIL_DIV(context, PAGE_TOKENS), &bytes) && bytes < INT64_MAX / 2 ? bytes : 0;
+    return checked_mul(page, CEIL_DIV(context, PAGE_TOKENS), &bytes) && bytes < INT64_MAX / 2
+               ? bytes + known.state
+               : 0;
 }

@@ -4,6 +4,7 @@
 #include "backend/backend.h"
 #include "format/gguf.h"
 #include "hub/hub.h"
+#include "model/family.h"
 
 typedef struct weight_count {
     uint64_t tensors, values, bytes;
@@ -17,8 +18,9 @@ typedef struct summary {
     const char *architecture; /* or NULL */
     int64_t layers, width, vocabulary, context;
     weight_count by_type[TYPE_LIMIT], weights; /* a folder has only weights.values */
-    uint64_t cached_values;                    /* keys and values for one position, over all layers */
+    uint64_t cached_values; /* keys and values for one position, if every layer has plain attention */
     bool supported;
+    model_shape shape; /* if so */
     error why_not;
 } summary;
 
@@ -26,5 +28,5 @@ typedef struct summary {
 bool summary_open(summary *out, const model_source *origin, error *err);
 void summary_close(summary *s);
 
-/* The bytes of cache that one sequence of this length takes, if every layer caches plain attention. */
+/* The bytes of cache and state that one sequence of this length takes. */
 uint64_t summary_cache_bytes(const summary *s, int64_t context, cache_type type);

@@ -89,6 +89,9 @@ static bool read_gguf(imatrix *out, const char *path, error *err) {
     const meta_entry *spans = meta_find_array(&file->meta, IMATRIX_SPANS_KEY, META_U64);
     if (spans)
         meta_set(&out->notes, spans);
+    spans = meta_find_array(&file->meta, IMATRIX_SHORT_SPANS_KEY, META_U32);
+    if (spans)
+        meta_set(&out->notes, spans);
     gguf_close(file);
     return ok && (!out->notes.failed || fail_memory(err));
 }

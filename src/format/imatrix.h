@@ -8,6 +8,7 @@
 
 /* Hashes of the text that a matrix of ours was measured on. Files that are made with it carry the key on. */
 #define IMATRIX_SPANS_KEY "ingot.imatrix.spans"
+#define IMATRIX_SHORT_SPANS_KEY "ingot.imatrix.short_spans"
 
 typedef struct imatrix_entry {
     const char *name;         /* the weight's: "blk.0.attn_q.weight" */
@@ -21,7 +22,7 @@ typedef struct imatrix {
     ARRAY(imatrix_entry) entries; /* sorted by name after imatrix_read() */
     const char *dataset;          /* NULL if unknown */
     uint32_t chunk_count, chunk_size;
-    metadata notes; /* IMATRIX_SPANS_KEY, if it is known */
+    metadata notes; /* the two keys of spans, if they are known */
     arena mem;
 } imatrix;
 

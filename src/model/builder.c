@@ -1,62 +1,72 @@
-#include "model/builder.h"
+#include "model/builder_state.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #include "base/util.h"
-#include "model/model.h"
-#include "model/rope.h"
 #include "model/words.h"
 #include "quant/quant.h"
 
-/* model_open() has checked every tensor, so only memory can run out; that is noted and reported once. */
-struct builder {
-    model *model;
-    const model_shape *shape;
-    bool headless;
-    int layer; /* -1 outside the layers */
-    const rope *turn;
-    ARRAY(op) ops;
-    bool failed;
-};
-
-static const tensor *find(const builder *b, const char *name, const char *suffix) {
+const tensor *builder_tensor(const builder *b, const char *name, const char *suffix) {
     char full[2 * WORD_SIZE];
     if (b->layer < 0)
-        snprintf(full, sizeof full, "%s.%s", name, suffix);
+        snprintf(full, sizeof full, "%s%s", name, suffix);
     else
-        snprintf(full, sizeof full, "blk.%d.%s.%s", b->layer, name, suffix);
+        snprintf(full, sizeof full, "blk.%d.%s%s", b->layer, name, suffix);
     return gguf_find_tensor(b->model->file, full);
 }
 
-static void *allocate(builder *b, size_t count, size_t size) {
+static const tensor *find_weight(const builder *b, const char *name) {
+    return builder_tensor(b, name, ".weight");
+}
+
+bool layer_has(const builder *b, const char *name) {
+    return find_weight(b, name) != NULL;
+}
+
+void *builder_allocate(builder *b, size_t count, size_t size) {
     void *memory = arena_alloc(&b->model->mem, count, size);
     b->failed = b->failed || !memory;
     return memory;
 }
 
-static const float *find_values(builder *b, const char *name, const char *suffix) {
-    const tensor *t = find(b, name, suffix);
-    float *values = t ? allocate(b, t->dims[0] * t->dims[1], sizeof *values) : NULL;
+float *builder_values(builder *b, const char *name, const char *suffix) {
+    const tensor *t = builder_tensor(b, name, suffix);
+    float *values = t ? builder_allocate(b, t->dims[0] * t->dims[1], sizeof *values) : NULL;
     if (values)
         quant_decode(t->type, t->data, values, t->dims[0] * t->dims[1]);
     return values;
 }
 
 static linear find_linear(builder *b, const char *name) {
-    return (linear){find(b, name, "weight"), find_values(b, name, "bias")};
+    return (linear){find_weight(b, name), builder_values(b, name, ".bias")};
 }
 
-static norm find_norm(builder *b, const char *name) {
-    return (norm){find_values(b, name, "weight"), find_values(b, name, "bias"), b->shape->epsilon,
-                  b->shape->family->centered_norms, 0};
+norm builder_norm(builder *b, const char *name) {
+    return (norm){.weight = builder_values(b, name, ".weight"),
+                  .bias = builder_values(b, name, ".bias"),
+                  .epsilon = b->shape->epsilon,
+                  .centered = b->shape->family->centered_norms};
 }
 
-static void emit(builder *b, op next) {
+norm builder_scaled_norm(builder *b, const char *name, const char *suffix, float factor) {
+    float *weight = builder_values(b, name, suffix);
+    for (size_t i = 0, count = weight ? builder_tensor(b, name, suffix)->dims[0] : 0; i < count; i++)
+        weight[i] *= factor;
+    return (norm){.weight = weight, .epsilon = b->shape->epsilon};
+}
+
+static norm plain_norm(builder *b, int width) {
+    float *ones = builder_allocate(b, (size_t)width, sizeof *ones);
+    for (int i = 0; ones && i < width; i++)
+        ones[i] = 1;
+    return (norm){.weight = ones, .epsilon = b->shape->epsilon};
+}
+
+void builder_emit(builder *b, op next) {
     b->failed = !array_push(&b->ops, next) || b->failed;
 }
 
-static op on_stream(const builder *b, op_kind kind, slot in, slot out) {
+op builder_op(const builder *b, op_kind kind, slot in, slot out) {
     return (op){
         .kind = kind, .in = in, .out = out, .in_width = b->shape->width, .out_width = b->shape->width};
 }
@@ -65,141 +75,157 @@ static slot normed_slot(const builder *b) {
     return b->shape->family->encoder ? SLOT_STREAM : SLOT_NORMED;
 }
 
-void emit_norm(builder *b, const char *name) {
-    op next = on_stream(b, OP_NORM, SLOT_STREAM, normed_slot(b));
-    next.norm = find_norm(b, name);
-    emit(b, next);
+static void push_norm(builder *b, const char *name, slot in, slot out, bool add) {
+    op next = builder_op(b, OP_NORM, in, out);
+    next.norm = builder_norm(b, name);
+    next.add = add;
+    builder_emit(b, next);
 }
 
-static void emit_matmul(builder *b, const char *names, slot in, slot out) {
+void set_norm(builder *b, const char *name, slot in, slot out) {
+    push_norm(b, name, in, out, false);
+}
+
+void add_norm(builder *b, const char *name, slot in, slot out) {
+    push_norm(b, name, in, out, true);
+}
+
+/* Between sublayers the stream is all that is live, so this is where rows can be dropped. */
+void emit_norm(builder *b, const char *name) {
+    if (b->pick_due)
+        builder_emit(b, builder_op(b, OP_PICK, SLOT_STREAM, SLOT_STREAM));
+    b->pick_due = false;
+    set_norm(b, name, SLOT_STREAM, normed_slot(b));
+}
+
+int builder_matmul(builder *b, const char *names, slot in, slot out) {
     op next = {.kind = OP_MATMUL, .in = in, .out = out, .add = out == SLOT_STREAM, .matmul.part_count = 0};
     for (char name[WORD_SIZE]; next_word(&names, name);) {
         linear part = find_linear(b, name);
+        if (!part.weight)
+            continue;
         next.matmul.parts[next.matmul.part_count++] = part;
         next.in_width = (int)part.weight->dims[0];
         next.out_width += (int)part.weight->dims[1];
     }
-    emit(b, next);
+    builder_emit(b, next);
+    return next.out_width;
+}
+
+static void emit_mixer(builder *b, op mixer, const char *output, slot out) {
+    mixer.in = SLOT_QKV;
+    mixer.out = SLOT_MIXED;
+    builder_emit(b, mixer);
+    builder_matmul(b, output, SLOT_MIXED, out);
+    b->pick_due = b->layer == b->pick_layer;
+}
+
+void emit_attention_into(builder *b, const char *projections, const char *output, slot out) {
+    const model_shape *s = b->shape;
+    layer_shape own = shape_of_layer(s, b->layer);
+    char queries[WORD_SIZE];
+    bool borrows = own.lender != b->layer && next_word(&projections, queries);
+    int in_width = builder_matmul(b, borrows ? queries : projections, normed_slot(b), SLOT_QKV);
+    b->attention_at[b->layer] = (int)b->ops.count;
+    attention_op spec = {
+        .heads = s->heads,
+        .kv_heads = own.kv_heads,
+        .head_size = own.head_size,
+        .scale = s->attention_scale > 0 ? s->attention_scale : 1 / sqrtf((float)own.head_size),
+        .window = own.window,
+        .query_norm = builder_norm(b, "attn_q_norm"),
+        .turn = own.window ? b->local_turn : b->turn,
+        .gated = s->family->gated_attention,
+        .borrows = b->attention_at[b->layer] - b->attention_at[own.lender],
+    };
+    if (!borrows)
+        spec.key_norm = builder_norm(b, "attn_k_norm");
+    if (!borrows && s->family->normed_values)
+        spec.value_norm = plain_norm(b, own.head_size);
+    op next = {
+        .kind = OP_ATTENTION, .in_width = in_width, .out_width = s->heads * own.head_size, .attention = spec};
+    emit_mixer(b, next, output, out);
 }
 
 void emit_attention(builder *b, const char *projections, const char *output) {
-    const model_shape *s = b->shape;
-    emit_matmul(b, projections, normed_slot(b), SLOT_QKV);
-    emit(b, (op){.kind = OP_ATTENTION,
-                 .in = SLOT_QKV,
-                 .out = SLOT_MIXED,
-                 .in_width = (s->heads + 2 * s->kv_heads) * s->head_size,
-                 .out_width = s->heads * s->head_size,
-                 .attention = {
-                     .heads = s->heads,
-                     .kv_heads = s->kv_heads,
-                     .head_size = s->head_size,
-                     .scale = 1 / sqrtf((float)s->head_size),
-                     .window = s->windowed[b->layer] ? s->window : 0,
-                     .query_norm = find_norm(b, "attn_q_norm"),
-                     .key_norm = find_norm(b, "attn_k_norm"),
-                     .turn = b->turn,
-                 }});
-    emit_matmul(b, output, SLOT_MIXED, SLOT_STREAM);
-    if (b->layer == s->layers - 1 && !b->headless)
-        emit(b, on_stream(b, OP_PICK, SLOT_STREAM, SLOT_STREAM));
+    emit_attention_into(b, projections, output, SLOT_STREAM);
+}
+
+void emit_delta(builder *b, const char *projections, const char *output) {
+    const delta_shape *d = &b->shape->delta;
+    op next = {.kind = OP_DELTA, .out_width = d->value_heads * d->head_size};
+    next.in_width = builder_matmul(b, projections, SLOT_NORMED, SLOT_QKV);
+    next.delta = (delta_op){
+        .key_heads = d->key_heads,
+        .value_heads = d->value_heads,
+        .head_size = d->head_size,
+        .taps = d->taps,
+        .filter = builder_values(b, "ssm_conv1d", ".weight"),
+        .decay = builder_values(b, "ssm_a", ""),
+        .decay_bias = builder_values(b, "ssm_dt", ".bias"),
+        .out_norm = builder_norm(b, "ssm_norm"),
+    };
+    emit_mixer(b, next, output, SLOT_STREAM);
+}
+
+static op feed_forward(const builder *b, op_kind kind, slot out) {
+    op next = builder_op(b, kind, normed_slot(b), out);
+    next.add = out == SLOT_STREAM;
+    return next;
+}
+
+void emit_dense_into(builder *b, activation function, slot out) {
+    bool shared = layer_has(b, "ffn_up_shexp");
+    op next = feed_forward(b, OP_FFN, out);
+    next.ffn = (ffn_op){
+        .gate = find_linear(b, shared ? "ffn_gate_shexp" : "ffn_gate"),
+        .up = find_linear(b, shared ? "ffn_up_shexp" : "ffn_up"),
+        .down = find_linear(b, shared ? "ffn_down_shexp" : "ffn_down"),
+        .function = function,
+        .share = builder_values(b, "ffn_gate_inp_shexp", ".weight"),
+    };
+    if (next.ffn.up.weight->dims[1] != next.ffn.down.weight->dims[0])
+        next.ffn.gate = next.ffn.up;
+    builder_emit(b, next);
+}
+
+void emit_experts_into(builder *b, activation function, slot out) {
+    const tensor *both = find_weight(b, "ffn_gate_up_exps");
+    op next = feed_forward(b, OP_EXPERTS, out);
+    next.experts = (experts_op){
+        .router = find_weight(b, "ffn_gate_inp"),
+        .gate = both ? both : find_weight(b, "ffn_gate_exps"),
+        .up = both ? both : find_weight(b, "ffn_up_exps"),
+        .down = find_weight(b, "ffn_down_exps"),
+        .used = b->shape->experts_used,
+        .among_used = b->shape->shares_among_used,
+        .function = function,
+        .router_norm = builder_scaled_norm(b, "ffn_gate_inp", ".scale", 1 / sqrtf((float)b->shape->width)),
+        .scales = builder_values(b, "ffn_down_exps", ".scale"),
+    };
+    builder_emit(b, next);
 }
 
 void emit_ffn(builder *b, activation function) {
-    const tensor *router = find(b, "ffn_gate_inp", "weight");
-    op next = on_stream(b, router ? OP_EXPERTS : OP_FFN, normed_slot(b), SLOT_STREAM);
-    next.add = true;
-    if (router)
-        next.experts = (experts_op){
-            .router = router,
-            .gate = find(b, "ffn_gate_exps", "weight"),
-            .up = find(b, "ffn_up_exps", "weight"),
-            .down = find(b, "ffn_down_exps", "weight"),
-            .used = b->shape->experts_used,
-            .among_used = b->shape->shares_among_used,
-            .function = function,
-        };
-    else
-        next.ffn = (ffn_op){find_linear(b, "ffn_gate"), find_linear(b, "ffn_up"), find_linear(b, "ffn_down"),
-                            function, NULL};
-    emit(b, next);
+    bool routed = layer_has(b, "ffn_gate_inp");
+    if (routed)
+        emit_experts_into(b, function, SLOT_STREAM);
+    if (!routed || layer_has(b, "ffn_up_shexp"))
+        emit_dense_into(b, function, SLOT_STREAM);
 }
 
-static const rope *make_rope(builder *b) {
-    const rope_settings *settings = &b->shape->rope;
-    rope *turn = allocate(b, 1, sizeof *turn);
-    float *frequencies = allocate(b, (size_t)settings->dims / 2, sizeof *frequencies);
-    if (!turn || !frequencies)
-        return NULL;
-    rope_frequencies(settings, find_values(b, "rope_freqs", "weight"), frequencies);
-    *turn = (rope){settings->dims / 2, b->shape->family->rope_halves, frequencies, settings->attention_factor,
-                   NULL};
-    return turn;
+void emit_side_input(builder *b, const char *gate, activation function, const char *output) {
+    op next = builder_op(b, OP_GATE, SLOT_MIXED, SLOT_MIXED);
+    next.in_width = next.out_width = builder_matmul(b, gate, SLOT_STREAM, SLOT_MIXED);
+    next.gate = (gate_op){.function = function, .column = b->layer * b->shape->side_width};
+    builder_emit(b, next);
+    builder_matmul(b, output, SLOT_MIXED, SLOT_BRANCH);
 }
 
-static void emit_layers(builder *b, int first, int end) {
-    const model_shape *s = b->shape;
-    b->turn = s->family->uses_rope ? make_rope(b) : NULL;
-    if (first == 0) {
-        op next = on_stream(b, OP_EMBED, SLOT_STREAM, SLOT_STREAM);
-        next.embed = (embed_op){find(b, "token_embd", "weight"), find(b, "position_embd", "weight"),
-                                find(b, "token_types", "weight"), 0};
-        emit(b, next);
-        if (s->family->encoder)
-            emit_norm(b, "token_embd_norm");
-    }
-    for (b->layer = first; b->layer < end; b->layer++)
-        s->family->emit_layer(b);
-    b->layer = -1;
-    if (end == s->layers && !b->headless) {
-        emit_norm(b, "output_norm");
-        emit_matmul(b, s->tied ? "token_embd" : "output", SLOT_NORMED, SLOT_LOGITS);
-    }
-}
-
-const program *model_program(model *m, int first, int end, error *err) {
-    return model_build(m, &(program_options){.first = first, .end = end}, err);
-}
-
-const program *model_build(model *m, const program_options *options, error *err) {
-    int first = options->first, end = options->end;
-    bool headless = options->headless || m->headless;
-    if (!headless && !model_check_generates(m, err))
-        return NULL;
-    builder b = {.model = m, .shape = &m->shape, .headless = headless, .layer = -1};
-    emit_layers(&b, first, end);
-    program *prog = allocate(&b, 1, sizeof *prog);
-    op *ops = allocate(&b, b.ops.count, sizeof *ops);
-    if (prog && ops && !b.failed) {
-        *prog = (program){
-            .ops = ops,
-            .op_count = (int)b.ops.count,
-            .width = m->shape.width,
-            .vocabulary = m->shape.vocabulary,
-            .has_embedding = first == 0,
-            .has_head = end == m->shape.layers && !headless,
-            .reads_tokens = first == 0,
-            .bidirectional = m->shape.family->encoder,
-        };
-        for (size_t i = 0; i < b.ops.count; i++) {
-            ops[i] = b.ops.items[i];
-            prog->slot_widths[ops[i].out] = MAX(prog->slot_widths[ops[i].out], ops[i].out_width);
-        }
-    }
-    free(b.ops.items);
-    if (b.failed)
-        fail_memory(err);
-    return b.failed ? NULL : prog;
-}
-
-bool model_pooler(model *m, pooler *out, error *err) {
-    builder b = {.model = m, .shape = &m->shape, .layer = -1};
-    *out = (pooler){
-        .kind = m->shape.pooling,
-        .width = m->shape.width,
-        .last_norm = find_norm(&b, "output_norm"),
-        .hidden = {find_values(&b, "cls", "weight"), find_values(&b, "cls", "bias")},
-        .score = {find_values(&b, "cls.output", "weight"), find_values(&b, "cls.output", "bias")},
-    };
-    return !b.failed || fail_memory(err);
+void emit_scale(builder *b, const char *name) {
+    const float *factor = builder_values(b, name, ".weight");
+    op next = builder_op(b, OP_SCALE, SLOT_STREAM, SLOT_STREAM);
+    next.scale = (scale_op){.factor = factor ? *factor : 1};
+    if (next.scale.factor != 1)
+        builder_emit(b, next);
 }

@@ -1,26 +1,26 @@
 /* From a Hugging Face config.json to a model's shape. */
-#include "model/family.h"
+#include "model/config.h"
 
 #include <limits.h>
 
 #include "base/util.h"
-#include "model/rope.h"
 #include "model/words.h"
 
-static bool read_key(model_shape *shape, const json_t *object, const config_key *key, error *err) {
+static bool read_key(void *fields, const json_t *object, const config_key *key, error *err) {
     const json_t *value = NULL;
     char name[WORD_SIZE] = "";
     for (const char *names = key->names; !value && next_word(&names, name);)
         value = json_member(object, name);
     if (!value && key->fallback == KEY_REQUIRED)
         return fail(err, "%s is missing; take config.json from the model's own repository", key->names);
-    void *field = (char *)shape + key->offset;
-    double number = value ? json_number_value(value) : key->fallback;
+    void *field = (char *)fields + key->offset;
+    bool cleared = key->kind == KEY_INT_OR_NULL && json_is_null(json_object_get(object, name));
+    double number = value || cleared ? json_number_value(value) : key->fallback;
     if (key->kind == KEY_BOOL) {
         *(bool *)field = value ? json_is_true(value) : number != 0;
         return !value || json_is_boolean(value) || fail(err, "%s must be true or false", name);
     }
-    bool whole = key->kind == KEY_INT;
+    bool whole = key->kind != KEY_REAL;
     if (value && !(json_is_number(value) && number >= 0 && number <= (whole ? INT_MAX : 1e30) &&
                    (!whole || number == (int)number)))
         return fail(err, "%s must be a %snumber, neither negative nor huge", name, whole ? "whole " : "");
@@ -31,16 +31,33 @@ static bool read_key(model_shape *shape, const json_t *object, const config_key 
     return true;
 }
 
-static bool read_keys(model_shape *shape, const json_t *object, const config_key *keys, error *err) {
+bool config_read_keys(void *fields, const json_t *object, const config_key *keys, error *err) {
     for (; keys && keys->names; keys++)
-        if (!read_key(shape, object, keys, err))
+        if (!read_key(fields, object, keys, err))
             return false;
     return true;
 }
 
+static bool has_field(const config_key *keys, size_t offset) {
+    while (keys && keys->names && keys->offset != offset)
+        keys++;
+    return keys && keys->names;
+}
+
+static bool read_family_keys(model_shape *shape, const json_t *config, error *err) {
+    const family *fam = shape->family;
+    for (const config_key *key = fam->config; key->names; key++)
+        if (!has_field(fam->own_config, key->offset) && !has_field(fam->expert_config, key->offset) &&
+            !read_key(shape, config, key, err))
+            return false;
+    return config_read_keys(shape, config, fam->own_config, err) &&
+           config_read_keys(shape, config, fam->expert_config, err);
+}
+
 /* A config that asks for what we don't implement would otherwise give wrong answers silently. */
 static bool check_assumptions(const family *fam, const json_t *config, error *err) {
-    const char *function = json_member_string(config, "hidden_act");
+    const char *function = json_member_string(config, "hidden_activation");
+    function = function ? function : json_member_string(config, "hidden_act");
     function = function ? function : json_member_string(config, "activation_function");
     if (function && !has_word(fam->activations, function))
         return fail(err, "the activation '%.80s' is not supported; this family runs: %s", function,
@@ -56,78 +73,46 @@ static bool check_assumptions(const family *fam, const json_t *config, error *er
     return true;
 }
 
-static bool read_yarn(model_shape *shape, const json_t *scaling, error *err) {
-    const config_key keys[] = {
-        {"beta_fast", SHAPE_FIELD(rope.beta_fast), KEY_REAL, 0},
-        {"beta_slow", SHAPE_FIELD(rope.beta_slow), KEY_REAL, 0},
-        {"attention_factor", SHAPE_FIELD(rope.attention_factor), KEY_REAL, 0},
-        {0},
-    };
-    if (!read_keys(shape, scaling, keys, err))
-        return false;
-    rope_settings *r = &shape->rope;
-    r->exact_ramp = json_is_false(json_member(scaling, "truncate"));
-    if (r->factor == 0 && r->original_context)
-        r->factor = (float)shape->context / (float)r->original_context;
-    double part = json_number_value(json_member(scaling, "mscale"));
-    double all = json_number_value(json_member(scaling, "mscale_all_dim"));
-    if (r->attention_factor == 0 && part > 0 && all > 0)
-        r->attention_factor = (float)(yarn_magnitude(r->factor, part) / yarn_magnitude(r->factor, all));
-    return true;
-}
-
-/* transformers 4 writes rope_theta and rope_scaling; 5 gathers both in rope_parameters. */
-static bool read_rope(model_shape *shape, const json_t *config, error *err) {
-    const json_t *parameters = json_member(config, "rope_parameters");
-    const json_t *scaling = json_member(config, "rope_scaling");
-    scaling = scaling ? scaling : parameters;
-    if (scaling && !json_is_object(scaling))
-        return fail(err, "rope_scaling and rope_parameters must be objects");
-    const json_t *places[] = {config, parameters, scaling};
-    shape->rope.base = shape->rope.base > 0 ? shape->rope.base : 10000;
-    for (size_t i = 0; i < COUNT_OF(places); i++) {
-        const config_key base = {"rope_theta", SHAPE_FIELD(rope.base), KEY_REAL, shape->rope.base};
-        const json_t *partial = json_member(places[i], "partial_rotary_factor");
-        if (partial && json_number_value(partial) != 1)
-            return fail(err, "partial_rotary_factor is only supported as 1");
-        if (!read_key(shape, places[i], &base, err))
-            return false;
-    }
-    const char *kind = json_member_string(scaling, "rope_type");
-    kind = kind ? kind : json_member_string(scaling, "type");
-    /* Dynamic scaling starts only past the model's own context. */
-    if (!kind || has_word("default dynamic", kind))
-        return true;
-    if (!rope_scaling_from_name(kind, &shape->rope.scaling, err))
-        return false;
-    bool yarn = shape->rope.scaling == ROPE_YARN;
-    const config_key keys[] = {
-        {"factor", SHAPE_FIELD(rope.factor), KEY_REAL, yarn ? 0 : KEY_REQUIRED},
-        {"original_max_position_embeddings", SHAPE_FIELD(rope.original_context), KEY_INT, shape->context},
-        {"low_freq_factor", SHAPE_FIELD(rope.low_factor), KEY_REAL, 1},
-        {"high_freq_factor", SHAPE_FIELD(rope.high_factor), KEY_REAL, 4},
-        {0},
-    };
-    return read_keys(shape, scaling, keys, err) && (!yarn || read_yarn(shape, scaling, err));
-}
-
-static bool read_windows(model_shape *shape, const json_t *config, error *err) {
-    static const config_key window = {"sliding_window", SHAPE_FIELD(window), KEY_INT, 0};
-    bool switched = shape->family->windows == WINDOWS_SWITCHED;
-    if (shape->family->windows == WINDOWS_NEVER ||
-        (switched && !json_is_true(json_member(config, "use_sliding_window"))))
-        return true;
-    if (!read_key(shape, config, &window, err))
-        return false;
+/* Marks the layers that `layer_types` calls `type`. Without that list, those from `first` on, but not the
+ * last of each `period`. */
+static bool mark_layers(const model_shape *shape, const json_t *config, const char *type, int first,
+                        int period, uint8_t *marks, error *err) {
     const json_t *types = json_member(config, "layer_types");
-    json_int_t first = switched ? json_integer_value(json_member(config, "max_window_layers")) : 0;
-    for (int layer = 0; layer < shape->layers; layer++) {
-        const char *type = json_string_value(json_array_get(types, (size_t)layer));
-        if (types && (!type || !has_word("full_attention sliding_attention", type)))
-            return fail(err, "layer_types must give full_attention or sliding_attention for layer %d", layer);
-        shape->windowed[layer] = shape->window && (type ? type[0] == 's' : layer >= first);
+    for (int layer = 0; layer < MIN(shape->layers, MODEL_MAX_LAYERS); layer++) {
+        const char *listed = json_string_value(json_array_get(types, (size_t)layer));
+        bool is_type = listed && strcmp(listed, type) == 0;
+        if (types && !is_type && !(listed && strcmp(listed, "full_attention") == 0))
+            return fail(err, "layer_types must give full_attention or %s for layer %d", type, layer);
+        marks[layer] = types ? is_type : layer >= first && (!period || (layer + 1) % period);
     }
     return true;
+}
+
+static bool read_count(const json_t *config, const char *name, int fallback, int *out, error *err) {
+    return read_key(out, config, &(config_key){name, 0, KEY_INT, fallback}, err);
+}
+
+static bool read_layer_kinds(model_shape *shape, const json_t *config, error *err) {
+    window_style style = shape->family->windows;
+    int first = 0, period = 0;
+    if (shape->family->has_delta)
+        return read_count(config, "full_attention_interval", 4, &period, err) &&
+               mark_layers(shape, config, "linear_attention", 0, period, shape->recurrent, err);
+    if (style == WINDOWS_SWITCHED && !json_is_true(json_member(config, "use_sliding_window")))
+        shape->window = 0;
+    return !shape->window ||
+           ((style != WINDOWS_SWITCHED || read_count(config, "max_window_layers", 28, &first, err)) &&
+            (style != WINDOWS_PERIODIC || read_count(config, "sliding_window_pattern", 6, &period, err)) &&
+            mark_layers(shape, config, "sliding_attention", first, period, shape->windowed, err));
+}
+
+/* What a config with a `text_config` says outside it. */
+static void read_wrapper(model_shape *shape, const json_t *wrapper) {
+    shape->tied = shape->tied || json_is_true(json_member(wrapper, "tie_word_embeddings"));
+    const json_t *tower = json_member(wrapper, "vision_config");
+    const json_t *taps = json_member(tower, "deepstack_visual_indexes");
+    if (shape->family->has_deepstack && tower)
+        shape->deepstack = taps ? (int)MIN(json_array_size(taps), INT_MAX) : 3;
 }
 
 /* As in sentence-transformers, an encoder whose folder says nothing more gives the mean of its rows. */
@@ -142,16 +127,22 @@ static bool read_task(model_shape *shape, const json_t *config, error *err) {
     return true;
 }
 
-static bool read_shape(model_shape *shape, const json_t *config, error *err) {
-    const char *type = json_member_string(config, "model_type");
+static bool read_shape(model_shape *shape, const json_t *whole, error *err) {
+    const char *type = json_member_string(whole, "model_type");
     if (!type)
         return fail(err, "model_type is missing; take config.json from the model's own repository");
-    const family *fam = family_for_model_type(type, err);
+    const json_t *inner = json_member(whole, "text_config");
+    const family *fam = family_for_model_type(type, inner ? inner : whole, err);
+    const json_t *config = inner && fam && fam->source_towers ? inner : whole;
     *shape = (model_shape){.family = fam};
-    return fam && check_assumptions(fam, config, err) && read_keys(shape, config, fam->config, err) &&
-           read_keys(shape, config, fam->expert_config, err) &&
-           (!fam->uses_rope || read_rope(shape, config, err)) && shape_complete(shape, err) &&
-           read_windows(shape, config, err) && read_task(shape, config, err);
+    if (!fam || !check_assumptions(fam, config, err) || !read_family_keys(shape, config, err))
+        return false;
+    if (config != whole)
+        read_wrapper(shape, whole);
+    return read_layer_kinds(shape, config, err) &&
+           (!fam->uses_rope || config_read_rope(shape, config, err)) &&
+           (!fam->finish_config || fam->finish_config(shape, config, err)) && shape_complete(shape, err) &&
+           config_read_long_rope(shape, config, err) && read_task(shape, config, err);
 }
 
 bool shape_from_config(model_shape *shape, const json_t *config, const char *path, error *err) {

@@ -5,13 +5,16 @@
 
 extern const config_key decoder_config[];
 extern const tensor_rule decoder_tensors[];
+/* The same where the source's norms multiply by 1 + weight. */
+extern const tensor_rule decoder_tensors_plus_one[];
 void emit_decoder_layer(builder *b);
 
-/* The fields of `family` that they share. */
+/* The fields of `family` that they all share, and those that most do. */
+#define DECODER_BASICS                                                                                       \
+    .config = decoder_config, .uses_rope = true, .source_root = "model.", .source_layers = "layers.",        \
+    .source_unused = "rotary_emb.inv_freq"
 #define DECODER_FAMILY                                                                                       \
-    .config = decoder_config, .activations = "silu swish", .uses_rope = true, .source_root = "model.",       \
-    .source_layers = "layers.", .source_unused = "rotary_emb.inv_freq", .tensors = decoder_tensors,          \
-    .emit_layer = emit_decoder_layer
+    DECODER_BASICS, .activations = "silu swish", .tensors = decoder_tensors, .emit_layer = emit_decoder_layer
 
 /* The rows of a layer's table. `qkv` holds the flags of the three projections, and `turned` those that only
  * queries and keys add. */
@@ -23,17 +26,27 @@ void emit_decoder_layer(builder *b);
     {"attn_v", "self_attn.v_proj", EXTENT_WIDTH, EXTENT_KEYS, qkv},                       \
     {"attn_output", "self_attn.o_proj", EXTENT_QUERIES, EXTENT_WIDTH, RULE_OPTIONAL_BIAS}
 
-#define DECODER_FFN_TENSORS                                                               \
-    {"ffn_norm", "post_attention_layernorm", EXTENT_WIDTH, EXTENT_NONE, 0},               \
-    {"ffn_gate", "mlp.gate_proj", EXTENT_WIDTH, EXTENT_FFN, RULE_OPTIONAL_BIAS},          \
-    {"ffn_up", "mlp.up_proj", EXTENT_WIDTH, EXTENT_FFN, RULE_OPTIONAL_BIAS},              \
+#define DECODER_HEAD_NORMS(flags)                                         \
+    {"attn_q_norm", "self_attn.q_norm", EXTENT_HEAD, EXTENT_NONE, flags}, \
+    {"attn_k_norm", "self_attn.k_norm", EXTENT_HEAD, EXTENT_NONE, (flags) | RULE_IF_CACHES}
+
+#define DECODER_FFN_MATRICES                                                     \
+    {"ffn_gate", "mlp.gate_proj", EXTENT_WIDTH, EXTENT_FFN, RULE_OPTIONAL_BIAS}, \
+    {"ffn_up", "mlp.up_proj", EXTENT_WIDTH, EXTENT_FFN, RULE_OPTIONAL_BIAS},     \
     {"ffn_down", "mlp.down_proj", EXTENT_FFN, EXTENT_WIDTH, RULE_OPTIONAL_BIAS}
 
-/* Instead of those; the arguments are the source's names. */
-#define DECODER_EXPERT_TENSORS(block, gate, up, down)                                           \
-    {"ffn_norm", "post_attention_layernorm", EXTENT_WIDTH, EXTENT_NONE, 0},                     \
-    {"ffn_gate_inp", block ".gate", EXTENT_WIDTH, EXTENT_EXPERTS, 0},                           \
-    {"ffn_gate_exps", block ".experts.#." gate, EXTENT_WIDTH, EXTENT_EXPERT_FFN, RULE_EXPERTS}, \
-    {"ffn_up_exps", block ".experts.#." up, EXTENT_WIDTH, EXTENT_EXPERT_FFN, RULE_EXPERTS},     \
-    {"ffn_down_exps", block ".experts.#." down, EXTENT_EXPERT_FFN, EXTENT_WIDTH, RULE_EXPERTS}
+/* The arguments are the source's names. */
+#define DECODER_EXPERT_MATRICES(router, experts, gate, up, down)                                             \
+    {"ffn_gate_inp", router, EXTENT_WIDTH, EXTENT_EXPERTS, 0},                                               \
+    {"ffn_gate_exps", experts ".#." gate, EXTENT_WIDTH, EXTENT_EXPERT_FFN, RULE_EXPERTS | RULE_FIRST_HALF},  \
+    {"ffn_up_exps", experts ".#." up, EXTENT_WIDTH, EXTENT_EXPERT_FFN, RULE_EXPERTS | RULE_SECOND_HALF},     \
+    {"ffn_down_exps", experts ".#." down, EXTENT_EXPERT_FFN, EXTENT_WIDTH, RULE_EXPERTS}
+
+#define DECODER_FFN_TENSORS                                                 \
+    {"ffn_norm", "post_attention_layernorm", EXTENT_WIDTH, EXTENT_NONE, 0}, \
+    DECODER_FFN_MATRICES
+
+#define DECODER_EXPERT_TENSORS(block, gate, up, down)                       \
+    {"ffn_norm", "post_attention_layernorm", EXTENT_WIDTH, EXTENT_NONE, 0}, \
+    DECODER_EXPERT_MATRICES(block ".gate", block ".experts", gate, up, down)
 // clang-format on

@@ -43,20 +43,89 @@ static bool check_tensors(const gguf *file, const tensor_specs *specs, bool *kno
     return !missing || fail(err, "tensor %s is missing; download or convert the model again", missing->name);
 }
 
+/* Files may hold two matrices with the same input as one, the first above the second. */
+static const struct fusion {
+    const char *first, *second, *both;
+} fusions[] = {
+    {"ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_gate_up_exps.weight"},
+    {"attn_qkv.weight", "attn_gate.weight", "attn_qkv_gate.weight"},
+    {"ssm_beta.weight", "ssm_alpha.weight", "ssm_beta_alpha.weight"},
+};
+
+static bool fuse_pair(const gguf *file, tensor_spec *first, const tensor_spec *second) {
+    for (const struct fusion *f = fusions; f < fusions + COUNT_OF(fusions); f++) {
+        if (!file_has_ending(first->name, f->first) || !file_has_ending(second->name, f->second))
+            continue;
+        char name[128];
+        snprintf(name, sizeof name, "%.*s%s", (int)(strlen(first->name) - strlen(f->first)), first->name,
+                 f->both);
+        const tensor *both = gguf_find_tensor(file, name);
+        if (both) {
+            first->name = both->name;
+            first->dims[1] += second->dims[1];
+        }
+        return both != NULL;
+    }
+    return false;
+}
+
+static bool needs_named(const model_shape *s, int first, int end, const char *name) {
+    if (strncmp(name, "blk.", 4) == 0) {
+        long layer = MIN(strtol(name + 4, NULL, 10), s->layers - 1); /* the predictor goes with the last */
+        return layer >= first && layer < end;
+    }
+    if (strcmp(name, "token_embd.weight") == 0)
+        return first == 0 || s->side_width || (s->tied && end == s->layers);
+    if (strncmp(name, "output", 6) == 0 || strncmp(name, "cls", 3) == 0)
+        return end == s->layers;
+    return first == 0 || strncmp(name, "rope_", 5) == 0 || strncmp(name, "per_layer_", 10) == 0;
+}
+
+bool model_layers_need(const model *whole, int first, int end, const tensor *t) {
+    return needs_named(&whole->shape, first, end, t->name);
+}
+
+static void fit_specs_to_file(const model *m, tensor_specs *specs) {
+    size_t kept = 0;
+    for (size_t i = 0; i < specs->count; i++) {
+        tensor_spec spec = specs->items[i];
+        i += i + 1 < specs->count && fuse_pair(m->file, &spec, &specs->items[i + 1]);
+        spec.optional = spec.optional || !needs_named(&m->shape, m->first, m->end, spec.name);
+        specs->items[kept++] = spec;
+    }
+    specs->count = kept;
+}
+
 static bool check_model(model *m, error *err) {
-    const tensor *embedding = gguf_find_tensor(m->file, "token_embd.weight");
-    if (!embedding)
-        return fail(err, "there is no tensor token_embd.weight, so this is not a whole model");
-    m->shape.vocabulary = (int)MIN(embedding->dims[1], INT32_MAX);
     m->shape.tied = !gguf_find_tensor(m->file, "output.weight");
     arena mem = {0};
     tensor_specs specs = {0};
     bool *known = ARENA_NEW(&mem, bool, m->file->tensor_count);
     bool ok = (known || fail_memory(err)) && shape_complete(&m->shape, err) &&
-              shape_list_tensors(&m->shape, &mem, &specs, err) && check_tensors(m->file, &specs, known, err);
+              shape_list_tensors(&m->shape, &mem, &specs, err);
+    if (ok)
+        fit_specs_to_file(m, &specs);
+    ok = ok && check_tensors(m->file, &specs, known, err);
     free(specs.items);
     arena_free(&mem);
     return ok;
+}
+
+static bool check_whole(model *m, error *err) {
+    const tensor *embedding = gguf_find_tensor(m->file, "token_embd.weight");
+    if (!embedding)
+        return fail(err, "there is no tensor token_embd.weight, so this is not a whole model");
+    m->shape.vocabulary = (int)MIN(embedding->dims[1], INT32_MAX);
+    return check_model(m, err);
+}
+
+static bool check_shard(model *m, int first, int end, int vocabulary, error *err) {
+    if (!model_check_range(m, first, end, err))
+        return false;
+    m->first = first;
+    m->end = end;
+    m->shape.vocabulary = vocabulary;
+    return check_model(m, err);
 }
 
 model *model_open(const char *path, error *err) {
@@ -64,7 +133,7 @@ model *model_open(const char *path, error *err) {
     return file ? model_adopt(file, err) : NULL;
 }
 
-model *model_adopt(gguf *file, error *err) {
+static model *read_shape(gguf *file, error *err) {
     model *m = calloc(1, sizeof *m);
     if (!m) {
         gguf_close(file);
@@ -72,21 +141,71 @@ model *model_adopt(gguf *file, error *err) {
         return NULL;
     }
     m->file = file;
-    if (shape_from_metadata(&m->shape, &file->meta, file->path, err) &&
-        (check_model(m, err) || fail_in(err, "%s", file->path)))
-        return m;
+    if (!shape_from_metadata(&m->shape, &file->meta, file->path, err)) {
+        model_close(m);
+        return NULL;
+    }
+    m->end = m->shape.layers;
+    return m;
+}
+
+static model *refuse(model *m, error *err) {
+    fail_in(err, "%s", m->file->path);
     model_close(m);
     return NULL;
 }
 
-bool model_can_cut(const model *m, int layer) {
-    return layer >= 0 && layer <= m->shape.layers;
+model *model_adopt(gguf *file, error *err) {
+    model *m = read_shape(file, err);
+    return !m || check_whole(m, err) ? m : refuse(m, err);
 }
 
-uint64_t shape_cache_bytes(const model_shape *shape, cache_type type) {
-    static const int bytes_for_32[] = {[CACHE_F16] = 64, [CACHE_Q8_0] = 34, [CACHE_F32] = 128};
-    uint64_t values = (uint64_t)2 * shape->layers * shape->kv_heads * shape->head_size;
-    return CEIL_DIV(values, 32) * bytes_for_32[type];
+model *model_adopt_layers(gguf *file, int first, int end, int vocabulary, error *err) {
+    model *m = read_shape(file, err);
+    return !m || check_shard(m, first, end, vocabulary, err) ? m : refuse(m, err);
+}
+
+bool model_can_cut(const model *m, int layer) {
+    const model_shape *s = &m->shape;
+    if (layer <= 0 || layer >= s->layers)
+        return layer == 0 || layer == s->layers;
+    for (int later = MAX(layer, s->layers - s->borrowers); later < s->layers; later++)
+        if (shape_of_layer(s, later).lender < layer)
+            return false;
+    return layer >= s->deepstack;
+}
+
+bool model_check_range(const model *m, int first, int end, error *err) {
+    if (first < m->first || first >= end || end > m->end)
+        return fail(err, "layers %d up to %d are not within the model's %d up to %d", first, end, m->first,
+                    m->end);
+    int bad = !model_can_cut(m, first) ? first : !model_can_cut(m, end) ? end : 0;
+    return !bad || fail(err,
+                        "the model cannot be divided before layer %d: later layers need more than the stream "
+                        "from earlier ones",
+                        bad);
+}
+
+bool model_has_predictor(const model *m) {
+    return m->shape.predictor_layers && m->first == 0 && m->end == m->shape.layers;
+}
+
+sequence_bytes shape_sequence_bytes(const model_shape *shape, int context, cache_type type) {
+    const delta_shape *d = &shape->delta;
+    uint64_t channels = (uint64_t)(2 * d->key_heads + d->value_heads) * d->head_size;
+    uint64_t delta_values = (uint64_t)d->value_heads * d->head_size * d->head_size + channels * (d->taps - 1);
+    sequence_bytes bytes = {0};
+    for (int layer = 0; layer < shape->layers; layer++) {
+        layer_shape own = shape_of_layer(shape, layer);
+        uint64_t row =
+            type_row_bytes(cache_tensor_type(type), ROUND_UP((size_t)2 * own.kv_heads * own.head_size, 32));
+        int ring = ring_pages(&(program){0}, &(attention_op){.window = own.window}, context);
+        if (own.recurrent)
+            bytes.state += delta_values * sizeof(float);
+        else if (own.lender == layer)
+            *(ring ? &bytes.state : &bytes.token) += ring ? row * ring * PAGE_TOKENS : row;
+    }
+    return bytes;
 }
 
 bool model_check_generates(const model *m, error *err) {

@@ -8,6 +8,7 @@
 typedef struct model {
     gguf *file;
     model_shape shape;
+    int first, end; /* the layers that the file holds */
     /* Programs built while this is set stop after the last layer and carry every row through it: for taps and
      * for pooling. */
     bool headless;
@@ -18,6 +19,10 @@ typedef struct model {
 model *model_open(const char *path, error *err);
 /* The same for an open file, which the model takes over even on failure. */
 model *model_adopt(gguf *file, error *err);
+/* The same for a shard: a file with the whole model's keys, but only the tensors that some layers need. */
+model *model_adopt_layers(gguf *file, int first, int end, int vocabulary, error *err);
+/* Whether a program for layers [first, end) needs the tensor. */
+bool model_layers_need(const model *whole, int first, int end, const tensor *t);
 /* After its backends are destroyed. */
 void model_close(model *m);
 
@@ -25,27 +30,51 @@ typedef struct program_options {
     int first, end; /* of the layers; both must be cuts */
     bool headless;  /* stop after the last layer and carry every row through it: for taps and for pooling */
     int context;    /* that it will run with, on which the rope may depend; 0: the model's own */
+    bool keeps_hidden; /* see `program` */
 } program_options;
 
 /* Whether one program may end, and the next begin, before this layer. Only the stream crosses such a cut:
  * every program gets the batch's tokens and coordinates, and only the first gets the vectors of images. */
 bool model_can_cut(const model *m, int layer);
+/* Fails unless the file holds these layers, and both ends are cuts. */
+bool model_check_range(const model *m, int first, int end, error *err);
 /* The program lives until the model is closed. */
 const program *model_build(model *m, const program_options *options, error *err);
 /* The same for layers [first, end), with the other options at their defaults. */
 const program *model_program(model *m, int first, int end, error *err);
+
+/* Multi-token prediction. The predictor is a program of one layer with a cache of its own. Its row at
+ * position p takes the token at p + 1, and as its stream the model's hidden row for p; it gives logits for
+ * the token at p + 2, and a hidden row with which to go on. */
+bool model_has_predictor(const model *m);
+const program *model_predictor(model *m, int context, error *err);
+
+/* The tensor that stretches the rope at this context, without ".weight". NULL unless the model has a choice.
+ */
+const char *model_rope_factors(const model *m, int context);
 
 /* Fails, as ERROR_USAGE, for a model that gives embeddings or scores. Its programs must be headless. */
 bool model_check_generates(const model *m, error *err);
 /* For such a model: what follows its last layer. The weights live until the model is closed. */
 bool model_pooler(model *m, pooler *out, error *err);
 
-/* Loads the weights onto the device that the options ask for. */
+/* Loads the file's layers onto the device that the options ask for. */
 backend *model_start(model *m, const backend_options *options, error *err);
 /* The same with headless programs. */
 backend *model_start_headless(model *m, const backend_options *options, error *err);
-/* Adds to a backend's profile what its context decided in the model. Those two have done it. */
+/* The same with a program that `keeps_hidden`, which is what a predictor feeds on. */
+backend *model_start_keeping_hidden(model *m, const backend_options *options, error *err);
+/* The predictor, on the GPU if that is allowed and it fits there. */
+backend *model_start_predictor(model *m, const backend_options *options, error *err);
+/* Adds to a backend's profile what its context decided in the model. Those above have done it. */
 void model_note_profile(const model *m, backend *compute);
 
-/* What each token adds to a sequence's pages. */
-uint64_t shape_cache_bytes(const model_shape *shape, cache_type type);
+/* What a sequence takes: in pages for each of its tokens, and in its state. Either may be 0. */
+typedef struct sequence_bytes {
+    uint64_t token, state;
+} sequence_bytes;
+
+sequence_bytes shape_sequence_bytes(const model_shape *shape, int context, cache_type type);
+static inline uint64_t shape_cache_bytes(const model_shape *shape, cache_type type) {
+    return shape_sequence_bytes(shape, shape->context, type).token;
+}

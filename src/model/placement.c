@@ -1,6 +1,9 @@
 /* Which device runs a model. */
 #include "model/model.h"
 
+#include <stdio.h>
+#include <string.h>
+
 #include "backend/chain.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/cuda_backend.h"
@@ -20,7 +23,7 @@ typedef struct placement {
     const cuda_module *cuda;
     gpu_report card;
     backend_options options;
-    bool headless;
+    program_options kind; /* without the layers and the context */
     int gpu_layers;
     size_t needed; /* by those layers */
 } placement;
@@ -40,15 +43,25 @@ static bool settle_context(const model *m, backend_options *options, error *err)
 }
 
 static const program *build(const placement *p, int first, int end, error *err) {
-    return model_build(p->model, &(program_options){first, end, p->headless, p->options.context}, err);
+    program_options options = p->kind;
+    options.first = first;
+    options.end = end;
+    options.context = p->options.context;
+    return model_build(p->model, &options, err);
 }
 
 static const program *gpu_program(placement *p, error *err) {
-    int layers = p->model->shape.layers;
-    return build(p, layers - p->gpu_layers, layers, err);
+    return build(p, p->model->end - p->gpu_layers, p->model->end, err);
 }
 
+static int layer_count(const model *m) {
+    return m->end - m->first;
+}
+
+/* Takes more layers if the model cannot be cut there. */
 static bool measure(placement *p, int gpu_layers, error *err) {
+    while (!model_can_cut(p->model, p->model->end - gpu_layers))
+        gpu_layers++;
     p->gpu_layers = gpu_layers;
     const program *prog = gpu_program(p, err);
     return prog && p->cuda->measure(prog, &p->options, &p->needed, err);
@@ -67,19 +80,20 @@ static bool shrink_context(placement *p, error *err) {
     return true;
 }
 
-/* Ends with the most layers that fit, or with one that does not. */
+/* Ends with the most layers that fit, or with the fewest, which do not. */
 static bool shed_layers(placement *p, error *err) {
     int low = 1, high = p->gpu_layers;
     while (high - low > 1) {
-        if (!measure(p, (low + high) / 2, err))
+        int middle = (low + high) / 2;
+        if (!measure(p, middle, err))
             return false;
-        *(fits(p) ? &low : &high) = p->gpu_layers;
+        *(fits(p) ? &low : &high) = middle;
     }
     return measure(p, low, err);
 }
 
 static bool plan_gpu(placement *p, const backend_options *asked, error *err) {
-    int layers = p->model->shape.layers;
+    int layers = layer_count(p->model);
     p->cuda = cuda_module_load(err);
     if (!p->cuda || !p->cuda->inspect(&p->card, err) ||
         !measure(p, asked->gpu_layers ? MIN(asked->gpu_layers, layers) : layers, err))
@@ -103,11 +117,12 @@ static bool plan_gpu(placement *p, const backend_options *asked, error *err) {
 }
 
 static backend *start_on_cpu(const placement *p, int layers, error *err) {
-    const program *prog = build(p, 0, layers, err);
+    const program *prog = build(p, p->model->first, p->model->first + layers, err);
     return prog ? cpu_backend_create(prog, &p->options, err) : NULL;
 }
 
-/* The CPU's share of a program under --cpu-moe: each OP_EXPERTS, after its norm. */
+/* The CPU's share of a program under --cpu-moe: each OP_EXPERTS, after its norm. One that does not add to the
+ * stream replaces it. */
 static backend *start_experts(placement *p, const program *whole, error *err) {
     program *prog = ARENA_NEW(&p->model->mem, program, 1);
     op *ops = ARENA_NEW(&p->model->mem, op, whole->op_count);
@@ -119,7 +134,8 @@ static backend *start_experts(placement *p, const program *whole, error *err) {
     for (const op *o = whole->ops; o < whole->ops + whole->op_count; o++) {
         if (o->kind == OP_EXPERTS) {
             ops[prog->op_count++] = o[-1];
-            ops[prog->op_count++] = *o;
+            ops[prog->op_count] = *o;
+            ops[prog->op_count++].out = SLOT_STREAM;
         }
     }
     backend_options options = p->options;
@@ -134,7 +150,7 @@ static backend *start_on_gpu(placement *p, error *err) {
 }
 
 static backend *start_with_gpu(placement *p, error *err) {
-    int cpu_layers = p->model->shape.layers - p->gpu_layers;
+    int cpu_layers = layer_count(p->model) - p->gpu_layers;
     backend *gpu = start_on_gpu(p, err);
     if (gpu)
         gpu->device_bytes = p->needed;
@@ -148,12 +164,12 @@ static backend *start_with_gpu(placement *p, error *err) {
     return NULL;
 }
 
-static backend *place(model *m, const backend_options *options, bool headless, error *err) {
-    placement settled = {.model = m, .options = *options, .headless = headless};
+static backend *place(model *m, const backend_options *options, program_options kind, error *err) {
+    placement settled = {.model = m, .options = *options, .kind = kind};
     if (!settle_context(m, &settled.options, err))
         return NULL;
     if (options->device == DEVICE_CPU || options->gpu_layers < 0)
-        return start_on_cpu(&settled, m->shape.layers, err);
+        return start_on_cpu(&settled, layer_count(m), err);
     placement p = settled;
     p.options.cpu_moe = options->cpu_moe && m->shape.experts;
     if (p.options.cpu_moe && !options->max_rows)
@@ -171,25 +187,53 @@ static backend *place(model *m, const backend_options *options, bool headless, e
         return NULL;
     }
     log_line(why.kind == ERROR_NOT_FOUND ? LOG_DETAIL : LOG_WARN, "running on the CPU: %s", why.message);
-    return start_on_cpu(&settled, m->shape.layers, err);
+    return start_on_cpu(&settled, layer_count(m), err);
 }
 
 void model_note_profile(const model *m, backend *compute) {
-    (void)m;
-    (void)compute;
+    const char *factors = model_rope_factors(m, compute->context);
+    if (!factors)
+        return;
+    size_t end = MIN(strlen(compute->profile), sizeof compute->profile - strlen(factors) - sizeof ", ");
+    snprintf(compute->profile + end, sizeof compute->profile - end, ", %s", factors);
 }
 
-static backend *start(model *m, const backend_options *options, bool headless, error *err) {
-    backend *compute = place(m, options, headless, err);
+static backend *start(model *m, const backend_options *options, program_options kind, error *err) {
+    backend *compute = place(m, options, kind, err);
     if (compute)
         model_note_profile(m, compute);
     return compute;
 }
 
 backend *model_start(model *m, const backend_options *options, error *err) {
-    return start(m, options, false, err);
+    return start(m, options, (program_options){0}, err);
 }
 
 backend *model_start_headless(model *m, const backend_options *options, error *err) {
-    return start(m, options, true, err);
+    return start(m, options, (program_options){.headless = true}, err);
+}
+
+backend *model_start_keeping_hidden(model *m, const backend_options *options, error *err) {
+    return start(m, options, (program_options){.keeps_hidden = true}, err);
+}
+
+backend *model_start_predictor(model *m, const backend_options *options, error *err) {
+    backend_options settled = *options;
+    settled.context = options->context ? options->context : m->shape.context;
+    settled.cpu_moe = false;
+    const program *prog = model_predictor(m, settled.context, err);
+    if (!prog)
+        return NULL;
+    error why;
+    bool may_use_gpu = options->device != DEVICE_CPU && options->gpu_layers >= 0;
+    const cuda_module *cuda = may_use_gpu ? cuda_module_load(&why) : NULL;
+    gpu_report card;
+    size_t needed;
+    if (!cuda || !cuda->inspect(&card, &why) || !cuda->measure(prog, &settled, &needed, &why) ||
+        needed > card.free_bytes)
+        return cpu_backend_create(prog, &settled, err);
+    backend *gpu = cuda->create(prog, &settled, NULL, err);
+    if (gpu)
+        gpu->device_bytes = needed;
+    return gpu;
 }

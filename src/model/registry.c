@@ -5,30 +5,41 @@
 
 extern const family llama_family, mistral_family, qwen2_family, qwen3_family, gpt2_family;
 extern const family mixtral_family, qwen3_moe_family, bert_family, nomic_bert_family;
+extern const family qwen3_vl_family, qwen3_vl_moe_family, qwen3_5_family, qwen3_5_moe_family;
+extern const family gemma3_family, gemma4_moe_family, gemma4_family, phi3_family;
 
 /* Where two share a GGUF architecture, the first one that agrees about experts runs the file. */
 static const family *const families[] = {
-    &llama_family,   &mistral_family,   &qwen2_family, &qwen3_family,      &gpt2_family,
-    &mixtral_family, &qwen3_moe_family, &bert_family,  &nomic_bert_family,
+    &llama_family,        &mistral_family,   &qwen2_family,       &qwen3_family,      &gpt2_family,
+    &mixtral_family,      &qwen3_moe_family, &bert_family,        &nomic_bert_family, &qwen3_vl_family,
+    &qwen3_vl_moe_family, &qwen3_5_family,   &qwen3_5_moe_family, &gemma3_family,     &gemma4_moe_family,
+    &gemma4_family,       &phi3_family,
 };
 
-static const family *find(const char *name, bool in_gguf, bool has_experts, error *err) {
-    char known[512] = "";
+static bool suits(const family *fam, const json_t *config, bool has_experts) {
+    if (!config)
+        return has_experts == (fam->expert_config != NULL);
+    return !fam->model_switch || json_is_true(json_member(config, fam->model_switch));
+}
+
+/* `config` is NULL for a GGUF. */
+static const family *find(const char *name, const json_t *config, bool has_experts, error *err) {
+    char known[512] = "", first[WORD_SIZE];
     for (size_t i = 0; i < COUNT_OF(families); i++) {
-        const char *names = in_gguf ? families[i]->architecture : families[i]->model_types;
-        if (has_word(names, name) && (!in_gguf || has_experts == (families[i]->expert_config != NULL)))
+        const char *names = config ? families[i]->model_types : families[i]->architecture;
+        if (has_word(names, name) && suits(families[i], config, has_experts))
             return families[i];
-        if (!has_word(known, names))
-            snprintf(known + strlen(known), sizeof known - strlen(known), "%s%s", i ? " " : "", names);
+        if (next_word(&names, first) && !has_word(known, first))
+            snprintf(known + strlen(known), sizeof known - strlen(known), "%s%s", i ? " " : "", first);
     }
     fail(err, "the architecture '%.80s' is not supported; choose a model of one of these: %s", name, known);
     return NULL;
 }
 
-const family *family_for_model_type(const char *name, error *err) {
-    return find(name, false, false, err);
+const family *family_for_model_type(const char *name, const json_t *config, error *err) {
+    return find(name, config, false, err);
 }
 
 const family *family_for_architecture(const char *name, bool has_experts, error *err) {
-    return find(name, true, has_experts, err);
+    return find(name, NULL, has_experts, err);
 }

@@ -5,7 +5,7 @@
 
 #include "base/util.h"
 
-static const char *const scaling_names[] = {"none", "linear", "yarn", "llama3"};
+static const char *const scaling_names[] = {"none", "linear", "yarn", "longrope", "llama3", "proportional"};
 
 bool rope_scaling_from_name(const char *name, rope_scaling *out, error *err) {
     for (size_t i = 0; i < COUNT_OF(scaling_names); i++) {
@@ -14,7 +14,9 @@ bool rope_scaling_from_name(const char *name, rope_scaling *out, error *err) {
             return true;
         }
     }
-    return fail(err, "the rope scaling '%.80s' is not supported; linear, yarn and llama3 are", name);
+    return fail(
+        err, "the rope scaling '%.80s' is not supported; linear, yarn, longrope, llama3 and proportional are",
+        name);
 }
 
 const char *rope_scaling_name(rope_scaling scaling) {
@@ -30,8 +32,12 @@ static bool is_sane(float value) {
 }
 
 bool rope_complete(rope_settings *r, int head_size, error *err) {
-    r->dims = r->dims ? r->dims : head_size;
-    if (r->dims % 2 || r->dims > head_size)
+    if (r->fraction > 1)
+        return fail(err, "partial_rotary_factor is %g, but must be at most 1", r->fraction);
+    bool is_partial = r->fraction > 0 && r->scaling != ROPE_PROPORTIONAL;
+    if (!r->dims)
+        r->dims = is_partial ? (int)((float)head_size * r->fraction) : head_size;
+    if (!r->dims || r->dims % 2 || r->dims > head_size)
         return fail(err, "rope cannot turn %d values of a head of %d", r->dims, head_size);
     if (r->scaling == ROPE_PLAIN || r->factor == 0)
         r->factor = 1;
@@ -59,12 +65,28 @@ static double clamp01(double value) {
 
 /* Pairs that turn often within the original context keep their speed, slow ones are slowed by the whole
  * factor, and those between are blended. */
-void rope_llama3_divisors(const rope_settings *r, float *divisors) {
+static void llama3_divisors(const rope_settings *r, float *divisors) {
     for (int pair = 0; pair < r->dims / 2; pair++) {
         double turns = r->original_context * (double)plain_frequency(r, pair) / (2 * M_PI);
         double kept = clamp01((turns - r->low_factor) / (r->high_factor - r->low_factor));
         divisors[pair] = (float)(1 / ((1 - kept) / r->factor + kept));
     }
+}
+
+void rope_divisors(const rope_settings *r, float *divisors) {
+    if (r->scaling == ROPE_LLAMA3) {
+        llama3_divisors(r, divisors);
+        return;
+    }
+    int turned = (int)((float)r->dims * (r->fraction > 0 ? r->fraction : 1)) / 2;
+    for (int pair = 0; pair < r->dims / 2; pair++)
+        divisors[pair] = pair < turned ? r->factor : 1e30f;
+}
+
+/* The axes take pairs in turn until their sections are used up, and the first has the rest. */
+void rope_axes(const rope_settings *r, uint8_t *axes) {
+    for (int pair = 0; pair < r->dims / 2; pair++)
+        axes[pair] = (uint8_t)(pair / ROPE_AXES < r->sections[pair % ROPE_AXES] ? pair % ROPE_AXES : 0);
 }
 
 /* The pair, as a real number, that makes this many turns within the original context. */

@@ -12,7 +12,9 @@ bool rope_complete(rope_settings *r, int head_size, error *err);
 /* How much YaRN enlarges queries and keys; `weight` is 1 unless a config says otherwise. */
 double yarn_magnitude(double factor, double weight);
 
-/* Llama 3's scaling, as the dims / 2 numbers that divide the plain frequencies. */
-void rope_llama3_divisors(const rope_settings *r, float *divisors);
+/* ROPE_LLAMA3 or ROPE_PROPORTIONAL, as the dims / 2 numbers that divide the plain frequencies. */
+void rope_divisors(const rope_settings *r, float *divisors);
+/* The axis that each pair follows, if there are sections. */
+void rope_axes(const rope_settings *r, uint8_t *axes);
 /* Writes dims / 2 frequencies. `divisors` may be NULL. */
 void rope_frequencies(const rope_settings *r, const float *divisors, float *frequencies);

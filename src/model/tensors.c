@@ -6,93 +6,166 @@
 
 typedef struct lister {
     const model_shape *shape;
+    layer_shape own;
+    bool borrows;
     arena *mem;
     tensor_specs *out;
+    const char *root;
     char prefix[WORD_SIZE], source_prefix[WORD_SIZE];
 } lister;
 
-static uint64_t extent_size(const model_shape *s, extent which) {
+static uint64_t extent_size(const lister *l, extent which) {
+    const model_shape *s = l->shape;
+    const delta_shape *d = &s->delta;
+    int head = l->own.head_size;
     const int sizes[] = {
         [EXTENT_NONE] = 1,
         [EXTENT_WIDTH] = s->width,
-        [EXTENT_FFN] = s->ffn_width,
+        [EXTENT_FFN] = l->own.ffn_width,
         [EXTENT_VOCABULARY] = s->vocabulary,
         [EXTENT_CONTEXT] = s->context,
-        [EXTENT_HEAD] = s->head_size,
-        [EXTENT_QUERIES] = s->heads * s->head_size,
-        [EXTENT_KEYS] = s->kv_heads * s->head_size,
+        [EXTENT_HEAD] = head,
+        [EXTENT_QUERIES] = s->heads * head,
+        [EXTENT_KEYS] = l->own.kv_heads * head,
+        [EXTENT_QKV] = (s->heads + 2 * l->own.kv_heads) * head,
         [EXTENT_EXPERTS] = s->experts,
         [EXTENT_EXPERT_FFN] = s->expert_width,
         [EXTENT_TOKEN_TYPES] = s->token_types,
         [EXTENT_ONE] = 1,
-        [EXTENT_QKV] = (s->heads + 2 * s->kv_heads) * s->head_size,
+        [EXTENT_TWO_WIDTHS] = 2 * s->width,
+        [EXTENT_TWO_FFNS] = 2 * l->own.ffn_width,
+        [EXTENT_GATED_QUERIES] = 2 * s->heads * head,
+        [EXTENT_SIDE] = s->side_width,
+        [EXTENT_ALL_SIDES] = s->layers * s->side_width,
+        [EXTENT_DELTA_HEAD] = d->head_size,
+        [EXTENT_TAPS] = d->taps,
+        [EXTENT_DELTA_HEADS] = d->value_heads,
+        [EXTENT_DELTA_VALUES] = d->value_heads * d->head_size,
+        [EXTENT_DELTA_QKV] = (2 * d->key_heads + d->value_heads) * d->head_size,
     };
     return (uint64_t)sizes[which];
 }
 
+static reordering order_along(const lister *l, extent which, unsigned flags) {
+    if (flags & RULE_INTERLEAVED && (which == EXTENT_QUERIES || which == EXTENT_KEYS))
+        return (reordering){.span = (size_t)l->own.head_size, .unit = 1, .ways = 2};
+    const delta_shape *d = &l->shape->delta;
+    if (which < EXTENT_DELTA_HEADS || d->key_heads == d->value_heads)
+        return (reordering){0};
+    size_t unit = which == EXTENT_DELTA_HEADS ? 1 : (size_t)d->head_size,
+           span = unit * (size_t)d->value_heads;
+    return (reordering){extent_size(l, which) - span, span, unit, (size_t)d->key_heads};
+}
+
+/* The last two are for a text model inside another, as transformers 5 and 4 name it. */
+static bool name_sources(const lister *l, const tensor_rule *rule, const char *suffix, tensor_spec *spec) {
+    bool outside_root = rule->flags & RULE_UNLESS_TIED; /* the head is not part of the base model */
+    const char *rooted = arena_printf(l->mem, "%s%s%s%s", l->root, l->source_prefix, rule->source, suffix);
+    if (!rooted)
+        return false;
+    const char *bare = rooted + strlen(l->root);
+    spec->sources[outside_root] = rooted;
+    if (l->root != l->shape->family->source_root)
+        return true;
+    spec->sources[!outside_root] = bare;
+    if (!l->shape->family->source_towers)
+        return true;
+    spec->sources[2] = arena_printf(l->mem, "%slanguage_model.%s", l->root, bare);
+    spec->sources[3] = arena_printf(l->mem, "language_model.%s", spec->sources[0]);
+    return spec->sources[2] && spec->sources[3];
+}
+
 static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
     const model_shape *s = l->shape;
-    const char *suffix = is_bias ? "bias" : "weight";
-    bool is_matrix = rule->rows != EXTENT_NONE && !is_bias;
-    extent length = is_bias && rule->rows != EXTENT_NONE ? rule->rows : rule->columns;
+    unsigned flags = rule->flags;
+    const char *suffix = is_bias ? ".bias" : flags & RULE_WHOLE_NAMES ? "" : ".weight";
+    bool is_matrix = rule->rows != EXTENT_NONE && !is_bias, idle = flags & RULE_IF_CACHES && l->borrows;
+    extent columns = is_bias && rule->rows != EXTENT_NONE ? rule->rows : rule->columns;
+    extent rows = is_matrix ? rule->rows : EXTENT_NONE;
     tensor_spec spec = {
-        .name = arena_printf(l->mem, "%s%s.%s", l->prefix, rule->name, suffix),
+        .name = arena_printf(l->mem, "%s%s%s", l->prefix, rule->name, suffix),
         .dim_count = is_matrix ? 2 : 1,
-        .dims = {extent_size(s, length), is_matrix ? extent_size(s, rule->rows) : 1, 1, 1},
-        .optional = is_bias ? !(rule->flags & RULE_BIAS) : rule->flags & RULE_UNLESS_TIED && s->tied,
-        .transposed = is_matrix && rule->flags & RULE_TRANSPOSED,
-        .interleaved_head = rule->flags & RULE_INTERLEAVED ? s->head_size : 0,
+        .dims = {extent_size(l, columns), extent_size(l, rows), 1, 1},
+        .optional = idle || (is_bias && !(flags & RULE_BIAS)) || (flags & RULE_UNLESS_TIED && s->tied) ||
+                    (flags & RULE_UNLESS_KEYS_ARE_VALUES && s->keys_are_values && !l->own.window),
+        .idle = idle,
+        .transposed = is_matrix && flags & RULE_TRANSPOSED,
+        .flags = flags,
+        .row_order = order_along(l, rows, flags),
+        .column_order = order_along(l, columns, flags),
     };
-    if (rule->flags & RULE_EXPERTS)
+    if (flags & RULE_EXPERTS)
         spec.dims[spec.dim_count++] = (uint64_t)s->experts;
-    const char *root = s->family->source_root;
-    const char *source = arena_printf(l->mem, "%s%s%s.%s", root, l->source_prefix, rule->source, suffix);
-    if (!spec.name || !source)
-        return false;
-    bool outside_root = rule->flags & RULE_UNLESS_TIED; /* the head is not part of the base model */
-    spec.sources[outside_root] = source;
-    spec.sources[!outside_root] = source + strlen(root);
-    return array_push(l->out, spec);
+    return spec.name && name_sources(l, rule, suffix, &spec) && array_push(l->out, spec);
 }
 
 static bool add_rules(lister *l, const tensor_rule *rules) {
+    unsigned unmet =
+        (l->own.recurrent ? RULE_IF_ATTENDS : RULE_IF_RECURRENT) | (l->shape->side_width ? 0 : RULE_IF_SIDE);
     for (const tensor_rule *rule = rules; rule->name; rule++)
-        if (!add_spec(l, rule, false) ||
-            (rule->flags & (RULE_BIAS | RULE_OPTIONAL_BIAS) && !add_spec(l, rule, true)))
+        if (!(rule->flags & unmet) &&
+            (!add_spec(l, rule, false) ||
+             (rule->flags & (RULE_BIAS | RULE_OPTIONAL_BIAS) && !add_spec(l, rule, true))))
             return false;
     return true;
 }
 
-static bool add_rope_divisors(lister *l) {
-    const rope_settings *r = &l->shape->rope;
+/* Optional if there are no `values`. */
+static bool add_divisors(lister *l, const char *name, const float *values) {
+    size_t pairs = (size_t)l->shape->rope.dims / 2;
+    float *copy = values ? ARENA_NEW(l->mem, float, pairs) : NULL;
+    if (copy)
+        memcpy(copy, values, pairs * sizeof *copy);
     tensor_spec spec = {
-        .name = "rope_freqs.weight",
-        .dim_count = 1,
-        .dims = {(uint64_t)r->dims / 2, 1, 1, 1},
-        .optional = r->scaling != ROPE_LLAMA3,
-    };
-    if (!spec.optional) {
-        float *divisors = ARENA_NEW(l->mem, float, spec.dims[0]);
-        if (!divisors)
-            return false;
-        rope_llama3_divisors(r, divisors);
-        spec.generated = divisors;
-    }
-    return array_push(l->out, spec);
+        .name = name, .dim_count = 1, .dims = {pairs, 1, 1, 1}, .optional = !values, .generated = copy};
+    return (copy || !values) && array_push(l->out, spec);
+}
+
+static bool add_rope(lister *l) {
+    const model_shape *s = l->shape;
+    float divisors[MODEL_MAX_PAIRS];
+    bool divided = s->rope.scaling >= ROPE_LLAMA3, is_long = s->rope.scaling == ROPE_LONG;
+    if (divided)
+        rope_divisors(&s->rope, divisors);
+    return add_divisors(l, "rope_freqs.weight", divided ? divisors : NULL) &&
+           add_divisors(l, "rope_factors_long.weight", is_long ? s->long_rope[1] : NULL) &&
+           add_divisors(l, "rope_factors_short.weight", is_long ? s->long_rope[0] : NULL);
+}
+
+static bool add_layer(lister *l, int layer, int source_layer) {
+    const family *fam = l->shape->family;
+    l->own = shape_of_layer(l->shape, layer);
+    l->borrows = l->own.lender != layer;
+    snprintf(l->prefix, sizeof l->prefix, "blk.%d.", layer);
+    snprintf(l->source_prefix, sizeof l->source_prefix, "%s%d.", fam->source_layers, source_layer);
+    return add_rules(l, fam->layer_tensors);
+}
+
+static bool add_predictor(lister *l) {
+    l->root = l->shape->family->source_predictor;
+    bool ok = add_layer(l, l->shape->layers, 0);
+    l->source_prefix[0] = 0;
+    return ok && add_rules(l, l->shape->family->predictor_tensors);
 }
 
 bool shape_list_tensors(const model_shape *shape, arena *mem, tensor_specs *out, error *err) {
     const family *fam = shape->family;
-    lister l = {.shape = shape, .mem = mem, .out = out};
-    bool ok = (!fam->uses_rope || add_rope_divisors(&l)) && add_rules(&l, fam->tensors);
+    lister l = {.shape = shape, .mem = mem, .out = out, .root = fam->source_root};
+    bool ok = (!fam->uses_rope || add_rope(&l)) && add_rules(&l, fam->tensors);
     if (ok && shape->pooling == POOLING_RANK)
         ok = add_rules(&l, fam->classifier_tensors);
-    for (int layer = 0; ok && layer < shape->layers; layer++) {
-        snprintf(l.prefix, sizeof l.prefix, "blk.%d.", layer);
-        snprintf(l.source_prefix, sizeof l.source_prefix, "%s%d.", fam->source_layers, layer);
-        ok = add_rules(&l, fam->layer_tensors);
+    for (int layer = 0; ok && layer < shape->layers; layer++)
+        ok = add_layer(&l, layer, layer);
+    return (ok && (!shape->predictor_layers || add_predictor(&l))) || fail_memory(err);
+}
+
+void spec_order_columns(const tensor_spec *spec, float *rows, size_t count, float *spare) {
+    size_t columns = spec->dims[0];
+    for (float *row = rows; spec->column_order.span && row < rows + count * columns; row += columns) {
+        memcpy(spare, row, columns * sizeof *row);
+        for (size_t i = 0; i < columns; i++)
+            row[i] = spare[reordered(&spec->column_order, i)];
     }
-    return ok || fail_memory(err);
 }
 
 bool family_ignores_source(const family *fam, const char *source_name) {
@@ -101,5 +174,8 @@ bool family_ignores_source(const family *fam, const char *source_name) {
     for (const char *list = fam->source_unused; next_word(&list, ending);)
         if (length >= strlen(ending) && strcmp(source_name + length - strlen(ending), ending) == 0)
             return true;
-    return false;
+    const char *module = source_name + (strncmp(source_name, "model.", 6) == 0 ? 6 : 0);
+    char tower[WORD_SIZE];
+    snprintf(tower, sizeof tower, "%.*s", (int)strcspn(module, "."), module);
+    return has_word(fam->source_towers, tower);
 }

@@ -32,11 +32,76 @@ LLAMA3_ROPE = PLAIN_ROPE | {
     "original_max_position_embeddings": 64,
 }
 YARN = PLAIN_ROPE | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LONG_ROPE = PLAIN_ROPE | {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.2, 1.5, 2.0, 3.0, 4.0, 5.0],
+    "partial_rotary_factor": 0.75,
+}
+AXES = PLAIN_ROPE | {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
+
+HYBRID = DECODER | {
+    "num_hidden_layers": 4,
+    "head_dim": 64,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "rope_parameters": AXES | {"partial_rotary_factor": 0.5},
+    "initializer_range": 0.1,
+}
+HYBRID_EXPERTS = EXPERTS | {
+    "head_dim": 64,
+    "moe_intermediate_size": 96,
+    "shared_expert_intermediate_size": 32,
+}
+GEMMA = DECODER | {"num_hidden_layers": 6, "head_dim": 32, "sliding_window": 20, "initializer_range": 0.1}
+GEMMA3 = GEMMA | {"query_pre_attn_scalar": 32}
+GEMMA3_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 50000.0},
+    "sliding_attention": PLAIN_ROPE | {"rope_theta": 300.0},
+}
+GEMMA4 = GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_hidden_layers": 4,
+    "global_head_dim": 64,
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_SMALL = {
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_hidden_layers": 6,
+    "hidden_size_per_layer_input": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+GEMMA4_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 12,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 32,
+}
+PHI3 = DECODER | {"pad_token_id": None, "original_max_position_embeddings": 256}
+
+QWEN_TOWER = {
+    "depth": 2,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_heads": 2,
+    "patch_size": 4,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 16,
+}
+DEEP_TOWER = QWEN_TOWER | {"deepstack_visual_indexes": [0]}
+GEMMA_TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 
 
 @dataclass
 class Variant:
-    """`off` changes config.json, and `flat` names weights to neutralise, so that the feature is gone."""
+    """`off` changes config.json, and `flat` names weights to neutralise, so that the feature is gone.
+    With a `tower`, the rest describes the `text_config` of a model that also sees images."""
 
     model_type: str
     config: dict = field(default_factory=dict)
@@ -44,6 +109,7 @@ class Variant:
     flat: str = ""
     base: dict = field(default_factory=lambda: DECODER)
     in_llama_cpp: bool = True  # False where llama.cpp does not implement the feature
+    tower: dict | None = None
 
 
 def rope(parameters, off=PLAIN_ROPE, model_type="llama", **options):
@@ -81,6 +147,56 @@ VARIANTS = {
     "mixtral": Variant("mixtral", {"num_local_experts": 8}, {"num_experts_per_tok": 1}),
     "qwen3-moe": Variant("qwen3_moe", EXPERTS | {"norm_topk_prob": True}, {"norm_topk_prob": False}),
     "qwen3-moe-plain-shares": Variant("qwen3_moe", EXPERTS, {"norm_topk_prob": True}, in_llama_cpp=False),
+    "qwen3-vl": Variant(
+        "qwen3_vl", {"head_dim": 32, "rope_parameters": AXES}, flat="k_norm.weight", tower=DEEP_TOWER
+    ),
+    "qwen3-vl-moe": Variant(
+        "qwen3_vl_moe",
+        EXPERTS | {"moe_intermediate_size": 96, "rope_parameters": AXES},
+        {"num_experts_per_tok": 2},
+        tower=DEEP_TOWER,
+    ),
+    "qwen3.5": Variant("qwen3_5_text", flat="A_log", base=HYBRID),
+    "qwen3.5-tower": Variant(
+        "qwen3_5",
+        {"linear_num_value_heads": 2},
+        {"rope_parameters": AXES | {"partial_rotary_factor": 1.0}},
+        base=HYBRID,
+        tower=QWEN_TOWER,
+    ),
+    "qwen3.5-moe": Variant("qwen3_5_moe_text", HYBRID_EXPERTS, flat="shared_expert_gate.weight", base=HYBRID),
+    "gemma3": Variant("gemma3_text", {"final_logit_softcapping": 3.0}, {"sliding_window": 21}, base=GEMMA3),
+    "gemma3-tower": Variant(
+        "gemma3",
+        {"rope_parameters": GEMMA3_ROPES},
+        {"rope_parameters": GEMMA3_ROPES | {"sliding_attention": PLAIN_ROPE}},
+        base=GEMMA3,
+        tower=GEMMA_TOWER,
+    ),
+    "gemma3-scale": Variant(
+        "gemma3_text", {"query_pre_attn_scalar": 20}, GEMMA3, base=GEMMA, in_llama_cpp=False
+    ),
+    "gemma4": Variant("gemma4_text", off={"final_logit_softcapping": None}, base=GEMMA4),
+    "gemma4-small": Variant("gemma4_text", GEMMA4_SMALL, flat="embed_tokens_per_layer.weight", base=GEMMA4),
+    "gemma4-tower": Variant(
+        "gemma4",
+        GEMMA4_LARGE,
+        flat="layer_scalar",
+        base=GEMMA4,
+        tower=GEMMA_TOWER | {"position_embedding_size": 4},
+    ),
+    "gemma4-unified": Variant("gemma4_unified_text", GEMMA4_LARGE, {"sliding_window": 21}, base=GEMMA4),
+    "gemma4-moe": Variant("gemma4_text", GEMMA4_LARGE | GEMMA4_EXPERTS, flat="per_expert_scale", base=GEMMA4),
+    "phi3": Variant("phi3", flat="input_layernorm.weight", base=PHI3),
+    "phi3-window": Variant(
+        "phi3", {"sliding_window": 20}, {"sliding_window": None}, base=PHI3, in_llama_cpp=False
+    ),
+    "phi3-longrope": Variant(
+        "phi3",
+        {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64},
+        {"rope_parameters": LONG_ROPE | {"long_factor": LONG_ROPE["short_factor"]}},
+        base=PHI3,
+    ),
     "gpt2": Variant("gpt2", flat="wpe.weight", base=GPT2),
     "gpt2-untied": Variant(
         "gpt2", {"tie_word_embeddings": False, "n_inner": 80}, flat="ln_2.bias", base=GPT2
@@ -88,20 +204,33 @@ VARIANTS = {
 }
 
 
+def usual_value(name, variant):
+    """Around which a vector's values lie."""
+    if name.endswith("A_log"):
+        return -2.0  # a state that lasts for tens of tokens
+    adds_one = variant.model_type.startswith(("gemma3", "qwen3_5")) and "visual" not in name
+    if name.endswith("bias") or (adds_one and not name.endswith("linear_attn.norm.weight")):
+        return 0.0
+    return 0.5 if variant.model_type.startswith("gemma4") and "_attn" in name else 1.0  # scores are unscaled
+
+
 def save_model(variant, folder):
     """Returns the transformers model too. Norms and biases are random, so that leaving one out shows."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
     settings = {"vocab_size": VOCABULARY, "bos_token_id": VOCABULARY - 4, "eos_token_id": VOCABULARY - 1}
     settings |= {"initializer_range": 0.2, **variant.base, **variant.config}
+    if variant.tower:
+        settings = {"text_config": settings, "vision_config": variant.tower}
     config = AutoConfig.for_model(variant.model_type, **json.loads(json.dumps(settings)))
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    kind = AutoModelForImageTextToText if variant.tower else AutoModelForCausalLM
+    model = kind.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in model.state_dict().items():
             if parameter.ndim == 1:
-                parameter.normal_(0.0 if name.endswith("bias") else 1.0, 0.3)
+                parameter.normal_(usual_value(name, variant), 0.3)
     model.save_pretrained(folder)
     make_model.write_tokenizer(folder, VOCABULARY)
     return model
@@ -112,11 +241,12 @@ def copy_with_feature_off(variant, source, folder):
 
     shutil.copytree(source, folder)
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | variant.off))
+    config.get("text_config", config).update(variant.off)
+    (folder / "config.json").write_text(json.dumps(config))
     weights = load_file(folder / "model.safetensors")
     for name in weights:
         if variant.flat and name.endswith(variant.flat):
-            weights[name] = np.full_like(weights[name], 1 if "norm.weight" in name else 0)
+            weights[name] = np.full_like(weights[name], 1 if "norm.weight" in name or "scal" in name else 0)
     save_file(weights, folder / "model.safetensors")
     return folder
 

@@ -32,6 +32,7 @@ typedef struct reply_options {
     json_t *tools;
     tool_choice choice;    /* TOOLS_REQUIRED needs tools */
     const char *only_tool; /* with TOOLS_REQUIRED: one call, of this one among them */
+    json_t *allowed;       /* NULL, or an object whose keys name the only tools that may be called */
     bool single_call;
     constraint answer;  /* on the text; with tools, the reply is either that or calls */
     const char *effort; /* NULL, or one of REPLY_EFFORTS */

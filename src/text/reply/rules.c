@@ -111,6 +111,8 @@ static piece calls(rule_writer *w, const reply_options *options) {
     size_t count = 0;
     for (size_t i = 0; each && !w->failed && i < json_array_size(options->tools); i++) {
         const json_t *tool = json_array_get(options->tools, i);
+        if (options->allowed && !json_object_get(options->allowed, function_name(tool)))
+            continue;
         if (!options->only_tool || strcmp(options->only_tool, function_name(tool)) == 0)
             each[count++] =
                 PIECE_SEQUENCE(b, piece_literal(b, function_name(tool)), middle, rules_arguments(w, tool));

@@ -1,0 +1,32 @@
+/* What builder.c, which emits the inside of a layer, shares with programs.c, which emits the rest. */
+#pragma once
+
+#include "model/builder.h"
+#include "model/model.h"
+
+/* model_open() has checked every tensor, so only memory can run out; that is noted and reported once. */
+struct builder {
+    model *model;
+    const model_shape *shape;
+    int layer;                     /* -1 outside the layers */
+    const rope *turn, *local_turn; /* the second for windowed layers */
+    int pick_layer;                /* OP_PICK follows this layer's mixing of rows */
+    bool pick_due;
+    int attention_at[MODEL_MAX_LAYERS + 1]; /* each layer's op */
+    ARRAY(op) ops;
+    bool failed;
+};
+
+/* These look in the current layer, if there is one. What is absent is NULL. */
+const tensor *builder_tensor(const builder *b, const char *name, const char *suffix);
+float *builder_values(builder *b, const char *name, const char *suffix);
+norm builder_norm(builder *b, const char *name);
+/* The same, with the weight multiplied by `factor`. */
+norm builder_scaled_norm(builder *b, const char *name, const char *suffix, float factor);
+
+void *builder_allocate(builder *b, size_t count, size_t size);
+/* An op whose input and output are as wide as the stream. */
+op builder_op(const builder *b, op_kind kind, slot in, slot out);
+void builder_emit(builder *b, op next);
+/* Adds if `out` is the stream. Returns the output's width. */
+int builder_matmul(builder *b, const char *names, slot in, slot out);

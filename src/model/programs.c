@@ -1,0 +1,220 @@
+/* Whole programs: what comes before a family's layers, and after them. */
+#include "model/builder_state.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/util.h"
+#include "model/rope.h"
+#include "quant/quant.h"
+
+const char *model_rope_factors(const model *m, int context) {
+    if (!gguf_find_tensor(m->file, "rope_factors_long.weight"))
+        return NULL;
+    bool is_long = (context ? context : m->shape.context) > m->shape.rope.original_context;
+    return is_long ? "rope_factors_long" : "rope_factors_short";
+}
+
+static const rope *make_rope(builder *b, const rope_settings *settings, const float *divisors) {
+    size_t pairs = (size_t)settings->dims / 2;
+    rope *turn = builder_allocate(b, 1, sizeof *turn);
+    float *frequencies = builder_allocate(b, pairs, sizeof *frequencies);
+    uint8_t *axes = b->shape->sees_images ? builder_allocate(b, pairs, sizeof *axes) : NULL;
+    if (!turn || !frequencies)
+        return NULL;
+    rope_frequencies(settings, divisors, frequencies);
+    if (axes)
+        rope_axes(settings, axes);
+    *turn = (rope){(int)pairs, b->shape->family->rope_halves, frequencies, settings->attention_factor, axes};
+    return turn;
+}
+
+static void begin(builder *b, model *m, int context) {
+    const model_shape *s = &m->shape;
+    *b = (builder){.model = m, .shape = s, .layer = -1, .pick_layer = -1};
+    if (!s->family->uses_rope)
+        return;
+    const char *factors = model_rope_factors(m, context);
+    b->turn = make_rope(b, &s->rope, builder_values(b, factors ? factors : "rope_freqs", ".weight"));
+    b->local_turn = s->family->windows == WINDOWS_PERIODIC ? make_rope(b, &s->local.rope, NULL) : b->turn;
+}
+
+static void emit_embedding(builder *b, slot out) {
+    op next = builder_op(b, OP_EMBED, out, out);
+    next.embed = (embed_op){
+        .tokens = builder_tensor(b, "token_embd", ".weight"),
+        .positions = builder_tensor(b, "position_embd", ".weight"),
+        .types = builder_tensor(b, "token_types", ".weight"),
+        .scale = b->shape->family->scaled_embedding ? sqrtf((float)b->shape->width) : 0,
+    };
+    builder_emit(b, next);
+}
+
+/* SLOT_SIDE = (table[token] * sqrt(side) + norm(projection(embedding) / sqrt(width))) / sqrt(2), with a norm
+ * for each layer's part. Dividing a norm's input is the same as enlarging its epsilon. */
+static void emit_side_inputs(builder *b, slot embedded) {
+    const model_shape *s = b->shape;
+    int width = builder_matmul(b, "per_layer_model_proj", embedded, SLOT_BRANCH);
+    op next = {.kind = OP_EMBED, .in = SLOT_SIDE, .out = SLOT_SIDE, .in_width = width, .out_width = width};
+    next.embed = (embed_op){.tokens = builder_tensor(b, "per_layer_token_embd", ".weight"),
+                            .scale = sqrtf((float)s->side_width / 2)};
+    builder_emit(b, next);
+    next.kind = OP_NORM;
+    next.in = SLOT_BRANCH;
+    next.add = true;
+    next.norm = builder_scaled_norm(b, "per_layer_proj_norm", ".weight", sqrtf(0.5f));
+    next.norm.epsilon *= (float)s->width;
+    next.norm.group = s->side_width;
+    builder_emit(b, next);
+}
+
+static void emit_inputs(builder *b, bool is_first) {
+    const model_shape *s = b->shape;
+    slot embedded = is_first ? SLOT_STREAM : SLOT_NORMED;
+    if (is_first || s->side_width)
+        emit_embedding(b, embedded);
+    if (is_first && s->family->encoder)
+        emit_norm(b, "token_embd_norm");
+    if (s->side_width)
+        emit_side_inputs(b, embedded);
+}
+
+static void emit_layers(builder *b, int first, int end) {
+    for (b->layer = first; b->layer < end; b->layer++) {
+        b->shape->family->emit_layer(b);
+        if (b->layer < b->shape->deepstack) {
+            op next = builder_op(b, OP_INJECT, SLOT_STREAM, SLOT_STREAM);
+            next.inject.index = b->layer + 1;
+            builder_emit(b, next);
+        }
+    }
+    b->layer = -1;
+}
+
+static void emit_logits(builder *b) {
+    const model_shape *s = b->shape;
+    op cap = builder_op(b, OP_SCALE, SLOT_LOGITS, SLOT_LOGITS);
+    cap.in_width = cap.out_width =
+        builder_matmul(b, s->tied ? "token_embd" : "output", SLOT_NORMED, SLOT_LOGITS);
+    cap.scale = (scale_op){.factor = 1, .cap = s->logit_cap};
+    if (s->logit_cap > 0)
+        builder_emit(b, cap);
+}
+
+static const program *finish(builder *b, program outline, error *err) {
+    program *prog = builder_allocate(b, 1, sizeof *prog);
+    op *ops = builder_allocate(b, b->ops.count, sizeof *ops);
+    if (prog && ops && !b->failed) {
+        *prog = outline;
+        prog->ops = ops;
+        prog->op_count = (int)b->ops.count;
+        prog->width = prog->slot_widths[SLOT_STREAM] = b->shape->width;
+        prog->vocabulary = b->shape->vocabulary;
+        for (size_t i = 0; i < b->ops.count; i++) {
+            ops[i] = b->ops.items[i];
+            prog->slot_widths[ops[i].out] = MAX(prog->slot_widths[ops[i].out], ops[i].out_width);
+            prog->reads_tokens = prog->reads_tokens || ops[i].kind == OP_EMBED;
+        }
+    }
+    free(b->ops.items);
+    if (b->failed)
+        fail_memory(err);
+    return b->failed ? NULL : prog;
+}
+
+const program *model_build(model *m, const program_options *options, error *err) {
+    const model_shape *s = &m->shape;
+    int first = options->first, end = options->end;
+    bool headless = options->headless || m->headless;
+    if ((!headless && !model_check_generates(m, err)) || !model_check_range(m, first, end, err))
+        return NULL;
+    bool has_head = end == s->layers && !headless, keeps_hidden = has_head && options->keeps_hidden;
+    bool picks_early = has_head && !keeps_hidden && s->deepstack < s->layers;
+    builder b;
+    begin(&b, m, options->context);
+    b.pick_layer = picks_early ? end - 1 : -1;
+    emit_inputs(&b, first == 0);
+    emit_layers(&b, first, end);
+    if (keeps_hidden)
+        set_norm(&b, "output_norm", SLOT_STREAM, SLOT_BRANCH);
+    if (has_head) {
+        b.pick_due = !picks_early;
+        emit_norm(&b, "output_norm");
+        emit_logits(&b);
+    }
+    program outline = {
+        .has_embedding = first == 0,
+        .has_head = has_head,
+        .keeps_hidden = keeps_hidden,
+        .given_vectors = s->sees_images && first == 0 ? 1 + s->deepstack : 0,
+        .bidirectional = s->family->encoder,
+    };
+    return finish(&b, outline, err);
+}
+
+const program *model_program(model *m, int first, int end, error *err) {
+    return model_build(m, &(program_options){.first = first, .end = end}, err);
+}
+
+/* A copy of the left or right half of a matrix; as f32 if the middle of a row is inside a block. */
+static const tensor *half_of(builder *b, const tensor *whole, size_t side) {
+    size_t columns = whole->dims[0] / 2, whole_bytes = type_row_bytes(whole->type, whole->dims[0]);
+    tensor_type type = columns % (size_t)type_layout_of(whole->type)->block_values ? TYPE_F32 : whole->type;
+    size_t bytes = type_row_bytes(type, columns);
+    tensor *half = builder_allocate(b, 1, sizeof *half);
+    uint8_t *data = builder_allocate(b, whole->dims[1], bytes);
+    float *decoded = builder_allocate(b, whole->dims[0], sizeof *decoded);
+    if (!half || !data || !decoded)
+        return NULL;
+    for (size_t row = 0; row < whole->dims[1]; row++) {
+        const uint8_t *from = (const uint8_t *)whole->data + row * whole_bytes;
+        if (type != whole->type) {
+            quant_decode(whole->type, from, decoded, whole->dims[0]);
+            from = (const uint8_t *)decoded;
+        }
+        memcpy(data + row * bytes, from + side * bytes, bytes);
+    }
+    *half =
+        (tensor){whole->name, type, 2, {columns, whole->dims[1], 1, 1}, whole->dims[1] * bytes, .data = data};
+    return half;
+}
+
+/* The predictor's stream is eh_proj(enorm(embedding) beside hnorm(hidden)): the sum of two halves. */
+static void emit_predictor_half(builder *b, const char *norm_name, slot in, size_t side) {
+    set_norm(b, norm_name, in, SLOT_NORMED);
+    op next = builder_op(b, OP_MATMUL, SLOT_NORMED, SLOT_STREAM);
+    next.matmul = (matmul_op){{{half_of(b, builder_tensor(b, "nextn.eh_proj", ".weight"), side), NULL}}, 1};
+    next.add = in != SLOT_STREAM;
+    builder_emit(b, next);
+}
+
+const program *model_predictor(model *m, int context, error *err) {
+    if (!model_has_predictor(m)) {
+        fail_as(err, ERROR_USAGE, "%s: has no layer for multi-token prediction", m->file->path);
+        return NULL;
+    }
+    builder b;
+    begin(&b, m, context);
+    emit_embedding(&b, SLOT_BRANCH);
+    b.layer = b.pick_layer = m->shape.layers;
+    emit_predictor_half(&b, "nextn.hnorm", SLOT_STREAM, 1);
+    emit_predictor_half(&b, "nextn.enorm", SLOT_BRANCH, 0);
+    m->shape.family->emit_layer(&b);
+    emit_norm(&b, "nextn.shared_head_norm");
+    b.layer = -1;
+    emit_logits(&b);
+    return finish(&b, (program){.has_head = true}, err);
+}
+
+bool model_pooler(model *m, pooler *out, error *err) {
+    builder b = {.model = m, .shape = &m->shape, .layer = -1};
+    *out = (pooler){
+        .kind = m->shape.pooling,
+        .width = m->shape.width,
+        .last_norm = builder_norm(&b, "output_norm"),
+        .hidden = {builder_values(&b, "cls", ".weight"), builder_values(&b, "cls", ".bias")},
+        .score = {builder_values(&b, "cls.output", ".weight"), builder_values(&b, "cls.output", ".bias")},
+    };
+    return !b.failed || fail_memory(err);
+}
