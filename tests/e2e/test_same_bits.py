@@ -1,0 +1,130 @@
+"""For every family: batches, preemption, caches and speculation change no token or log probability."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import tiny
+from convert_support import convert
+from serving import Server, answers, cached_tokens, random_tokens
+from support import ingot
+
+END = tiny.VOCABULARY - 1
+HEADER = [END - 2, 60, 61, END - 3, 62]  # of a reply, which opens its thinking
+FEW_WORDS = {str(token): 30 for token in (70, 71, 72)}  # so that a random model repeats itself
+
+
+def kind_of(variant):
+    """Variants of one kind hold their state in the same way."""
+    windows = {key: value for key, value in variant.config.items() if "window" in key and value}
+    return variant.model_type, json.dumps(windows, sort_keys=True)
+
+
+NAMES = sorted({kind_of(variant): name for name, variant in tiny.VARIANTS.items()}.values())
+
+
+def turn(messages, seed=0, **extra):
+    """A conversation whose earlier replies have lost their thinking. Three messages outgrow any window."""
+    prompt = [token for index in range(messages) for token in [*random_tokens(seed + index, 99), END]]
+    sampled = {"seed": seed, "temperature": 1, "max_tokens": 40, "ignore_eos": True, "logprobs": 3}
+    return {"prompt": prompt + HEADER, **sampled, **extra}
+
+
+REQUESTS = [
+    turn(3, logit_bias=FEW_WORDS),
+    turn(4, logit_bias=FEW_WORDS, frequency_penalty=0.2),
+    turn(3, seed=10, n=2),
+    turn(1, seed=20, temperature=0, logprobs=None, max_tokens=150),
+    turn(1, seed=30, logit_bias=FEW_WORDS, max_tokens=150, n=4),  # more than the small pool holds
+]
+
+
+@dataclass
+class Family:
+    folder: Path
+    gguf: Path
+    alone: list
+
+    def serve(self, *flags):
+        return Server(self.gguf, "-c", 512, *flags)
+
+    def check(self, server, index):
+        """Returns how many tokens came from a cache."""
+        reply = server.complete(**REQUESTS[index])
+        assert answers(reply) == self.alone[index]
+        return cached_tokens(reply)
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def family(request, tmp_path_factory):
+    folder, variant = tmp_path_factory.mktemp(request.param), tiny.VARIANTS[request.param]
+    if "n_positions" in variant.base:
+        variant = replace(variant, base=variant.base | {"n_positions": 512})
+    tiny.save_model(variant, folder / "source")
+    made = Family(folder, convert(folder / "source", folder / "model.gguf", "q8_0"), [])
+    with made.serve("--no-prefix-cache", "--no-speculation", "-t", 1) as server:
+        made.alone = [answers(server.complete(**body)) for body in REQUESTS]
+        assert server.metric("drafted_tokens_total") == 0
+    return made
+
+
+def test_among_others_with_drafts_and_preemption(family):
+    flags = ["--pool-tokens", 576, "-b", 37, "--draft-min", 5]
+    with family.serve(*flags) as server, ThreadPoolExecutor(8) as clients:
+        list(clients.map(lambda index: family.check(server, index), [4, 3, 3, 0, 1, 2]))
+        assert server.metric("preemptions_total") > 0
+        assert 0 < server.metric("accepted_tokens_total") < server.metric("drafted_tokens_total")
+
+
+def test_a_follow_up_resumes_from_memory_and_from_disk(family, tmp_path):
+    with family.serve("--cache-dir", tmp_path, "--draft-min", 5) as server:
+        assert family.check(server, 0) == 0
+        assert family.check(server, 1) >= 300
+        assert family.check(server, 0) == 304
+        assert family.check(server, 2) == 0
+    with family.serve("--cache-dir", tmp_path) as server:
+        assert family.check(server, 1) == server.metric("disk_tokens_total") == 404
+        assert family.check(server, 2) == 304
+
+
+def test_a_draft_model_changes_nothing(family):
+    draft = convert(family.folder / "source", family.folder / "draft.gguf", "q4_0")
+    with family.serve(
+        "-md", draft, "--spec-type", "draft-simple", "--draft-min", 3, "--draft-max", 3
+    ) as server:
+        family.check(server, 0)
+        assert family.check(server, 1) >= 300
+        family.check(server, 3)
+        assert 0 < server.metric("accepted_tokens_total") < server.metric("drafted_tokens_total")
+
+
+def test_drafts_keep_to_a_grammar_and_its_stops(chat_model):
+    body = {"seed": 1, "temperature": 1, "max_tokens": 200, "logprobs": True}
+    bodies = [
+        body | {"grammar": 'root ::= ("abcabd" | "abcabe")+ "never so long"{9}'},
+        body | {"logit_bias": FEW_WORDS, "stop": "ghighi"},
+    ]
+    replies = []
+    for flags in (["--no-speculation"], ["--draft-min", 8]):
+        with Server(chat_model, "-c", 512, *flags) as server:
+            replies.append([server.chat(**body)["choices"] for body in bodies])
+            assert (server.metric("accepted_tokens_total") > 0) == ("--draft-min" in flags)
+    assert replies[0] == replies[1]
+
+
+def test_a_draft_model_with_other_tokens_is_refused(chat_model, tmp_path):
+    from make_model import make_model
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 300}
+    folder = make_model(
+        tmp_path / "other", "smollm2-135m", **sizes, num_attention_heads=1, num_key_value_heads=1
+    )
+    draft = convert(folder, tmp_path / "other.gguf", "q8_0")
+    for flags, words in [
+        (["--draft", draft], "the same tokenizer"),
+        (["--spec-type", "draft-simple"], "name one with --draft"),
+        (["--spec-type", "draft-mtp"], "no multi-token-prediction head"),
+    ]:
+        assert words in ingot("run", chat_model, "-p", "x", *flags, status=2).stderr
