@@ -22,6 +22,21 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+QWEN3_5 = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "mtp_num_hidden_layers": 1,
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "rope_theta": 10000000.0,
+    "tie_word_embeddings": True,
+}
 MODELS: dict[str, dict[str, Any]] = {
     "smollm2-135m": {
         "hidden_size": 576,
@@ -58,6 +73,57 @@ MODELS: dict[str, dict[str, Any]] = {
         "rope_scaling": {**LLAMA3_ROPE, "factor": 8.0},
         "tie_word_embeddings": False,
     },
+    "qwen3-30b-a3b": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1000000.0,
+        "tie_word_embeddings": False,
+    },
+    "qwen3.5-2b": {
+        **QWEN3_5,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+    },
+    "qwen3.5-4b": {
+        **QWEN3_5,
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 32,
+    },
+    "gemma-3-1b": {
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "hidden_activation": "gelu_pytorch_tanh",
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "sliding_window": 512,
+        "vocab_size": 262144,
+        "max_position_embeddings": 32768,
+        "tie_word_embeddings": True,
+    },
 }
 
 BOS, EOS = "<|begin_of_text|>", "<|eot_id|>"
@@ -75,26 +141,82 @@ SHARD_BYTES = 5 * 10**9
 CHUNK_VALUES = 1 << 18
 
 
-def tensor_shapes(config: dict[str, Any]) -> Shapes:
-    width, ffn, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
-    layer: Shapes = {
-        "input_layernorm": (width,),
-        "self_attn.q_proj": (width, width),
-        "self_attn.k_proj": (keys, width),
-        "self_attn.v_proj": (keys, width),
-        "self_attn.o_proj": (width, width),
-        "post_attention_layernorm": (width,),
-        "mlp.gate_proj": (ffn, width),
-        "mlp.up_proj": (ffn, width),
-        "mlp.down_proj": (width, ffn),
+def within(prefix: str, shapes: Shapes, suffix: str = "") -> Shapes:
+    return {f"{prefix}{name}{suffix}": shape for name, shape in shapes.items()}
+
+
+def attention_shapes(config: dict[str, Any]) -> Shapes:
+    width, heads, family = config["hidden_size"], config["num_attention_heads"], config["model_type"]
+    head = config.get("head_dim", width // heads)
+    keys, gated = head * config["num_key_value_heads"], family == "qwen3_5_text"
+    shapes: Shapes = {
+        "q_proj": (heads * head * (1 + gated), width),
+        "k_proj": (keys, width),
+        "v_proj": (keys, width),
+        "o_proj": (width, heads * head),
     }
+    if family.startswith(("qwen3", "gemma")):
+        shapes |= {"q_norm": (head,), "k_norm": (head,)}
+    return within("self_attn.", shapes, ".weight")
+
+
+def delta_shapes(config: dict[str, Any]) -> Shapes:
+    width, head, heads = (
+        config["hidden_size"],
+        config["linear_key_head_dim"],
+        config["linear_num_value_heads"],
+    )
+    channels = (2 * config["linear_num_key_heads"] + heads) * head
+    weights: Shapes = {
+        "in_proj_qkv": (channels, width),
+        "in_proj_z": (heads * head, width),
+        "in_proj_b": (heads, width),
+        "in_proj_a": (heads, width),
+        "conv1d": (channels, 1, config["linear_conv_kernel_dim"]),
+        "norm": (head,),
+        "out_proj": (width, heads * head),
+    }
+    return within("linear_attn.", within("", weights, ".weight") | {"A_log": (heads,), "dt_bias": (heads,)})
+
+
+def ffn_shapes(config: dict[str, Any]) -> Shapes:
+    width, ffn, experts = config["hidden_size"], config["intermediate_size"], config.get("num_experts")
+    if not experts:
+        dense: Shapes = {"gate_proj": (ffn, width), "up_proj": (ffn, width), "down_proj": (width, ffn)}
+        return within("mlp.", dense, ".weight")
+    return {
+        "mlp.gate.weight": (experts, width),
+        "mlp.experts.gate_up_proj": (experts, 2 * config["moe_intermediate_size"], width),
+        "mlp.experts.down_proj": (experts, width, config["moe_intermediate_size"]),
+    }
+
+
+def norm_shapes(config: dict[str, Any], *names: str) -> Shapes:
+    return {f"{name}.weight": (config["hidden_size"],) for name in names}
+
+
+def layer_shapes(config: dict[str, Any], recurrent: bool) -> Shapes:
+    shapes = norm_shapes(config, "input_layernorm") | (delta_shapes if recurrent else attention_shapes)(
+        config
+    )
+    shapes |= norm_shapes(config, "post_attention_layernorm") | ffn_shapes(config)
+    if config["model_type"] == "gemma3_text":
+        shapes |= norm_shapes(config, "pre_feedforward_layernorm", "post_feedforward_layernorm")
+    return shapes
+
+
+def tensor_shapes(config: dict[str, Any]) -> Shapes:
+    width, vocabulary = config["hidden_size"], config["vocab_size"]
     shapes: Shapes = {"model.embed_tokens.weight": (vocabulary, width)}
     for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}.weight": shape for name, shape in layer.items()}
-    shapes["model.norm.weight"] = (width,)
+        recurrent = (index + 1) % config.get("full_attention_interval", 1) != 0
+        shapes |= within(f"model.layers.{index}.", layer_shapes(config, recurrent))
+    shapes |= norm_shapes(config, "model.norm")
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (vocabulary, width)
+    if config.get("mtp_num_hidden_layers"):
+        shapes |= within("mtp.", norm_shapes(config, "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"))
+        shapes |= within("mtp.layers.0.", layer_shapes(config, False)) | {"mtp.fc.weight": (width, 2 * width)}
     return shapes
 
 
