@@ -50,9 +50,10 @@ typedef struct backend_options {
     int64_t cache_tokens;  /* the pool's size; 0: what fits in memory. Pages cost host memory once touched. */
     bool cache_is_a_guess; /* from the host's memory, so a GPU with less room may size the pool itself */
     int states;            /* how many to hold, if the program needs them; 0: a few. Likewise lazy. */
-    bool exact;            /* a GPU too keeps the same-bits rule, at some cost in speed */
-    int gpu_layers;        /* 0: as many as fit; negative: none */
-    bool cpu_moe;          /* routed experts stay on the CPU */
+    uint64_t weight_memory; /* on the CPU; weights past it stay in the mapped file. 0: what fits */
+    bool exact;             /* a GPU too keeps the same-bits rule, at some cost in speed */
+    int gpu_layers;         /* 0: as many as fit; negative: none */
+    bool cpu_moe;           /* routed experts stay on the CPU */
 } backend_options;
 
 /* Consecutive rows that continue one sequence. */

@@ -27,6 +27,8 @@ const option backend_option_group[] = {
      OPTION_INT, BACKEND(max_rows), .max = 1 << 16},
     {"--pool-tokens", "N", "cache positions for all sequences together (default: what fits in memory)",
      OPTION_LONG, BACKEND(cache_tokens), .max = 1 << 30},
+    {"--weight-memory", "SIZE", "read the weights past this from the file at each step (default: what fits)",
+     OPTION_SIZE, BACKEND(weight_memory)},
     {0},
 };
 

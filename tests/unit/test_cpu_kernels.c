@@ -32,13 +32,14 @@ static float *copy_of(const float *values, size_t count) {
 }
 
 static float *run_matmul(const kernels *tier, const tensor *weights, const float *bias, const float *in,
-                         int rows) {
+                         int rows, bool mapped) {
     error err;
     cpu_context cpu = {tier, pool_create(1, &err)};
     matrix m;
-    size_t size = matrix_plan(&m, weights, tier);
-    m.packed = size ? arena_alloc(&mem, size, 1) : NULL;
-    assert_ok(cpu.workers && matrices_pack(&m, 1, cpu.workers, &err), &err);
+    matrix_plan(&m, weights, tier);
+    size_t size = matrices_place(&m, 1, mapped ? 0 : UINT64_MAX, NULL);
+    matrices_place(&m, 1, size, arena_alloc(&mem, size + 1, 1));
+    assert_ok(cpu.workers && matrices_pack(&m, 1, tier, cpu.workers, &err), &err);
     operand x = {.int8s = ARENA_NEW(&mem, int8_block, rows * m.blocks),
                  .floats = ARENA_NEW(&mem, float_block, rows * m.blocks)};
     projection part = {&m, bias};
@@ -72,21 +73,24 @@ static void assert_near_exact(const float *out, const tensor *t, const float *bi
 
 static void check_matmul(const tensor *weights, const float *in, int rows) {
     const float *bias = random_floats(&mem, &seed, weights->dims[1], 0.1f);
-    const float *expected = run_matmul(&kernels_c, weights, bias, in, rows);
+    const float *expected = run_matmul(&kernels_c, weights, bias, in, rows, false);
     assert_near_exact(expected, weights, bias, in, rows);
     FOR_EACH_VECTOR_TIER (tier) {
-        assert_same(run_matmul(tier, weights, bias, in, rows), expected,
-                    rows * weights->dims[1] * sizeof(float), id, type_name(weights->type));
+        for (int mapped = 0; mapped < 2; mapped++)
+            assert_same(run_matmul(tier, weights, bias, in, rows, mapped), expected,
+                        rows * weights->dims[1] * sizeof(float), id, type_name(weights->type));
     }
 }
 
 static void matmuls_of_every_type_match(void **state) {
     (void)state;
-    static const int row_counts[] = {1, 2, 7, 13, STRIP + 6};
+    static const int row_counts[] = {1, 2, 3, 7, 13, STRIP + 6};
     for (int type = 0; type < TYPE_LIMIT; type++) {
         for (size_t i = 0; quant_can_decode(type) && i < COUNT_OF(row_counts); i++) {
             int block = type_layout_of(type)->block_values;
             int columns = block == 1 ? 77 : block * (block == SUPER_BLOCK ? 2 : 5), rows = row_counts[i];
+            if (rows == 3) /* more than one piece of mapped weights */
+                columns += 16 * SUPER_BLOCK;
             const tensor *weights = random_tensor(&mem, &seed, type, columns, i % 2 ? 37 : 64);
             check_matmul(weights, random_floats(&mem, &seed, (size_t)rows * columns, 1), rows);
         }

@@ -7,6 +7,8 @@
 
 #include "backend/cpu/pack.h"
 #include "backend/cpu/state.h"
+#include "base/report.h"
+#include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
 
@@ -46,7 +48,8 @@ static projection add_projection(cpu_backend *self, const linear *part, size_t i
         view->size = size;
         view->data = (const uint8_t *)whole->data + (expert * shares + index) * size;
         view->offset += (expert * shares + index) * size;
-        self->packed_bytes += matrix_plan(&self->matrices[self->matrix_count++], view, self->cpu.tier);
+        matrix_plan(&self->matrices[self->matrix_count], view, self->cpu.tier);
+        self->matrices[self->matrix_count++].is_expert = whole->dims[2] > 1;
         self->base.weight_bytes += size;
     }
     return added;
@@ -163,8 +166,27 @@ static void lay_out_scratch(cpu_backend *self) {
     self->hidden_copy = take(self, operand_blocks, sizeof(float_block));
 }
 
+/* Weights that do not all fit take half of the memory. The others are read from the file's mapping at every
+ * step, and the system caches what it can of them. */
+static uint64_t weight_budget(cpu_backend *self, const backend_options *options) {
+    uint64_t whole = matrices_place(self->matrices, self->matrix_count, UINT64_MAX, NULL);
+    if (options->weight_memory)
+        return options->weight_memory;
+    uint64_t available = system_available_memory();
+    if (whole + self->scratch_bytes <= available / 10 * 9)
+        return whole;
+    char sizes[2][16];
+    log_line(LOG_WARN,
+             "the weights take %s but %s of memory is free, so they will be read from the file as needed, "
+             "slowly; a smaller quant would be faster",
+             format_size(whole, sizes[0]), format_size(available, sizes[1]));
+    return available / 2;
+}
+
 static bool load(cpu_backend *self, const backend_options *options, error *err) {
     lay_out_scratch(self);
+    uint64_t budget = weight_budget(self, options);
+    self->packed_bytes = matrices_place(self->matrices, self->matrix_count, budget, NULL);
     self->weights = system_alloc_pages(self->packed_bytes, true);
     self->scratch = system_alloc_pages(self->scratch_bytes, true);
     if (self->scratch)
@@ -176,13 +198,8 @@ static bool load(cpu_backend *self, const backend_options *options, error *err) 
     for (int i = 0; i < self->prog->op_count; i++)
         if (self->prog->ops[i].kind == OP_DELTA)
             delta_prepare(&self->prog->ops[i].delta, self->steps[i].constants);
-    uint8_t *next = self->weights;
-    for (matrix *m = self->matrices; m < self->matrices + self->matrix_count; m++) {
-        size_t size = matrix_plan(m, m->source, self->cpu.tier);
-        m->packed = size ? next : NULL;
-        next += size;
-    }
-    return matrices_pack(self->matrices, self->matrix_count, self->cpu.workers, err);
+    matrices_place(self->matrices, self->matrix_count, budget, self->weights);
+    return matrices_pack(self->matrices, self->matrix_count, self->cpu.tier, self->cpu.workers, err);
 }
 
 static void destroy(backend *base) {

@@ -7,7 +7,7 @@
 #include "base/cpu.h"
 
 enum {
-    KERNEL_VERSION = 2, /* part of the numerical profile: raise it when any result changes */
+    KERNEL_VERSION = 3, /* part of the numerical profile: raise it when any result changes */
     BLOCK = 32,         /* inputs that a matmul takes at a time */
     PANEL = 32, /* outputs that one tile computes; as many as BLOCK, so they can feed the next matmul */
     BAND = 16,  /* rows of weights that are interleaved; a panel is two bands */
@@ -15,10 +15,14 @@ enum {
     NORM_PARTIALS = 16, /* a norm adds value i to partial sum i % 16, then adds those pairwise */
 };
 
-/* BLOCK activations as scale * code. The sums of the codes let a kernel multiply by unsigned weights. */
+/* BLOCK activations as scale * code, in one cache line. */
 typedef struct int8_block {
     int8_t codes[BLOCK];
-    float scale, sum, half_sums[2];
+    float scale, total, half_totals[2]; /* a total is scale * the sum of the codes */
+    /* For kernels that multiply by unsigned codes around a center of 8, 16 or, half a block at a time, 32. An
+     * origin is two 16-bit numbers: -center * the sum of the first two codes of every four, and the same for
+     * the last two. */
+    int32_t origin_8, origin_16, half_origins[2];
 } int8_block;
 
 typedef struct float_block {
@@ -31,8 +35,9 @@ typedef struct float_block {
 typedef struct matrix {
     const tensor *source;
     int rows, blocks, panels; /* outputs; inputs in BLOCKs; outputs in PANELs */
-    uint8_t *packed;          /* NULL for a kernel that reads the source */
+    uint8_t *packed;          /* NULL if the weights stay in the source */
     size_t band_bytes;
+    bool is_expert;
 } matrix;
 
 static inline uint8_t *matrix_band(const matrix *m, int panel, int half) {
@@ -91,7 +96,8 @@ typedef struct recurrence {
 } recurrence;
 
 typedef struct kernels {
-    bool packs; /* whether `tiles` read packed weights */
+    /* The last step of packing a band; NULL if `tiles` read the weights as the file holds them. */
+    void (*recode)(uint8_t *band, size_t size, tensor_type type);
     tile_kernel *tiles[TYPE_LIMIT];
     /* Block i of `in` goes to out[i * stride]. */
     void (*quantize)(const float *in, int blocks, int8_block *out, size_t stride);

@@ -15,14 +15,22 @@ static const uint8_t *source_row(const matrix *m, int row) {
 }
 
 static float add_group(float sum, const coded_block *w, int at, const int8_block *a) {
-    int dot = 0, g = at / w->group;
+    int dot = 0;
     for (int i = 0; i < w->group; i += 16)
         for (int k = 0; k < 16; k++)
             dot += w->levels[at + i + k] * a->codes[at % BLOCK + i + k];
-    float term = (float)dot * w->steps[g];
-    if (w->has_offsets)
-        term = fmaf(w->offsets[g], w->group == BLOCK ? a->sum : a->half_sums[g % 2], term);
-    return fmaf(term, a->scale, sum);
+    return fmaf((float)dot, w->steps[at / w->group] * a->scale, sum);
+}
+
+/* All of a stored block's offsets come before its codes. `stride` is the distance between a row's BLOCKs. */
+static float add_block(float sum, const coded_block *w, const int8_block *a, size_t stride) {
+    for (int at = 0, g = 0; w->has_offsets && at < w->count; at += w->group, g++) {
+        const int8_block *input = &a[at / BLOCK * stride];
+        sum = fmaf(w->offsets[g], w->group == BLOCK ? input->total : input->half_totals[g % 2], sum);
+    }
+    for (int at = 0; at < w->count; at += w->group)
+        sum = add_group(sum, w, at, &a[at / BLOCK * stride]);
+    return sum;
 }
 
 static void tile_int8(const matrix *m, int panel, const void *input, int rows, float (*sums)[PANEL]) {
@@ -34,11 +42,9 @@ static void tile_int8(const matrix *m, int panel, const void *input, int rows, f
             coded_block w;
             unpack(stored, &w);
             stored += layout->block_bytes;
-            for (int at = 0; at < w.count; at += w.group) {
-                const int8_block *a = (const int8_block *)input + (size_t)((column + at) / BLOCK) * rows;
-                for (int row = 0; row < rows; row++)
-                    sums[row][out] = add_group(sums[row][out], &w, at, &a[row]);
-            }
+            const int8_block *a = (const int8_block *)input + (size_t)(column / BLOCK) * rows;
+            for (int row = 0; row < rows; row++)
+                sums[row][out] = add_block(sums[row][out], &w, a + row, (size_t)rows);
         }
     }
 }
@@ -73,15 +79,12 @@ static void quantize(const float *in, int blocks, int8_block *out, size_t stride
         for (int i = 0; i < BLOCK; i++)
             largest = MAX(largest, fabsf(in[i]));
         float inverse = largest < QUANTIZE_SMALLEST ? 0 : 127 / largest;
-        int sums[2] = {0};
+        int pair_sums[2][2] = {0};
         for (int i = 0; i < BLOCK; i++) {
             out->codes[i] = (int8_t)lrintf(in[i] * inverse);
-            sums[i / (BLOCK / 2)] += out->codes[i];
+            pair_sums[i / (BLOCK / 2)][i / 2 % 2] += out->codes[i];
         }
-        out->scale = largest * (1.0f / 127);
-        out->sum = (float)(sums[0] + sums[1]);
-        out->half_sums[0] = (float)sums[0];
-        out->half_sums[1] = (float)sums[1];
+        finish_block(out, largest, pair_sums);
     }
 }
 

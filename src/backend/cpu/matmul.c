@@ -2,12 +2,13 @@
 
 #include <string.h>
 
+#include "backend/cpu/pack.h"
 #include "base/util.h"
 #include "quant/coded.h"
 #include "quant/quant.h"
 
 enum {
-    FILL_ROWS = 8, /* rows a task; a multiple of 4, so that two threads never write one cache line */
+    FILL_ROWS = 8, /* rows a task */
 };
 
 typedef float tile_sums[STRIP][PANEL];
@@ -96,13 +97,25 @@ static void tile_decoded(const kernels *tier, const matrix *m, int panel, const 
                              (const uint8_t *)t->data + row * row_bytes + type_row_bytes(t->type, column),
                              values, count);
             for (size_t k = 0; k < count; k++)
-                piece[tier->packs ? (out / BAND * count + k) * BAND + out % BAND : out * count + k] =
+                piece[tier->recode ? (out / BAND * count + k) * BAND + out % BAND : out * count + k] =
                     values[k];
         }
         tensor plain = {.type = TYPE_F32, .dims = {count, PANEL, 1, 1}, .data = piece};
         matrix decoded = {
-            &plain, PANEL, (int)count / BLOCK, 1, (uint8_t *)piece, BAND * count * sizeof *piece};
+            &plain, PANEL, (int)count / BLOCK, 1, (uint8_t *)piece, BAND * count * sizeof *piece, false};
         tier->tiles[TYPE_F32](&decoded, 0, input + column / BLOCK * rows, rows, sums);
+    }
+}
+
+/* For weights that there was no memory to pack. */
+static void tile_mapped(const kernels *tier, const matrix *m, int panel, const void *input, int rows,
+                        tile_sums sums) {
+    piece_room room;
+    size_t stride = rows * (reads_int8s(m) ? sizeof(int8_block) : sizeof(float_block));
+    for (int block = 0; block < m->blocks;) {
+        matrix piece = matrix_pack_piece(m, panel, (size_t)block * BLOCK, tier, &room);
+        tier->tiles[m->source->type](&piece, 0, (const uint8_t *)input + block * stride, rows, sums);
+        block += piece.blocks;
     }
 }
 
@@ -119,12 +132,13 @@ static void compute_tile(const kernels *tier, const operand *x, const strip *pie
     for (int row = 0; part->bias && row < rows; row++)
         memcpy(sums[row], part->bias + panel * PANEL, panel_width(m, panel) * sizeof(float));
     tile_kernel *tile = tier->tiles[m->source->type];
+    const void *input = reads_int8s(m) ? (const void *)(x->int8s + at) : x->floats + at;
     if (!tile)
-        tile_decoded(tier, m, panel, x->floats + at, rows, sums);
-    else if (reads_int8s(m))
-        tile(m, panel, x->int8s + at, rows, sums);
+        tile_decoded(tier, m, panel, input, rows, sums);
+    else if (tier->recode && !m->packed)
+        tile_mapped(tier, m, panel, input, rows, sums);
     else
-        tile(m, panel, x->floats + at, rows, sums);
+        tile(m, panel, input, rows, sums);
 }
 
 /* A loop over every strip and panel. */

@@ -17,39 +17,39 @@ enum {
  * interleaved one by one. */
 typedef struct interleaving {
     int lead, trail, narrow; /* in bytes */
-    int fifth_bits;          /* where a word with one bit a code lies, or 0 */
 } interleaving;
 
 static const interleaving interleavings[TYPE_LIMIT] = {
-    [TYPE_F32] = {0, 0, 2, 0},
-    [TYPE_F16] = {2, 0, 2, 0},
-    [TYPE_BF16] = {2, 0, 2, 0},
-    [TYPE_Q4_0] = {2, 0, 2, 0},
-    [TYPE_Q4_1] = {4, 0, 2, 0},
-    [TYPE_Q5_0] = {2, 0, 2, offsetof(block_q5_0, qh)},
-    [TYPE_Q5_1] = {4, 0, 2, offsetof(block_q5_1, qh)},
-    [TYPE_Q8_0] = {2, 0, 2, 0},
-    [TYPE_Q2_K] = {0, 4, 2, 0},
-    [TYPE_Q3_K] = {0, 2, 2, 0},
-    [TYPE_Q4_K] = {4, 0, 2, 0},
-    [TYPE_Q5_K] = {4, 0, 2, 0},
-    [TYPE_Q6_K] = {0, 2, 2, 0},
-    [TYPE_IQ4_NL] = {2, 0, 2, 0},
-    [TYPE_IQ4_XS] = {4, 0, 2, 0},
-    [TYPE_MXFP4] = {1, 0, 1, 0},
+    [TYPE_F32] = {0, 0, 2},  [TYPE_F16] = {2, 0, 2},    [TYPE_BF16] = {2, 0, 2},   [TYPE_Q4_0] = {2, 0, 2},
+    [TYPE_Q4_1] = {4, 0, 2}, [TYPE_Q5_0] = {2, 0, 2},   [TYPE_Q5_1] = {4, 0, 2},   [TYPE_Q8_0] = {2, 0, 2},
+    [TYPE_Q2_K] = {0, 4, 2}, [TYPE_Q3_K] = {0, 2, 2},   [TYPE_Q4_K] = {4, 0, 2},   [TYPE_Q5_K] = {4, 0, 2},
+    [TYPE_Q6_K] = {0, 2, 2}, [TYPE_IQ4_NL] = {2, 0, 2}, [TYPE_IQ4_XS] = {4, 0, 2}, [TYPE_MXFP4] = {1, 0, 1},
 };
 
-size_t matrix_plan(matrix *m, const tensor *source, const kernels *tier) {
+void matrix_plan(matrix *m, const tensor *source, const kernels *tier) {
     *m = (matrix){
         .source = source,
         .rows = (int)source->dims[1],
         .blocks = (int)CEIL_DIV(source->dims[0], BLOCK),
         .panels = (int)CEIL_DIV(source->dims[1], PANEL),
     };
-    if (!tier->packs || !tier->tiles[source->type])
-        return 0;
+    if (!tier->recode || !tier->tiles[source->type])
+        return;
     m->band_bytes = BAND * type_row_bytes(source->type, (size_t)m->blocks * BLOCK);
-    return ROUND_UP(2 * (size_t)m->panels * m->band_bytes, 64);
+}
+
+size_t matrices_place(matrix *matrices, size_t count, uint64_t budget, uint8_t *memory) {
+    size_t used = 0;
+    for (int experts = 0; experts < 2; experts++) {
+        for (matrix *m = matrices; m < matrices + count; m++) {
+            size_t size = ROUND_UP(2 * (size_t)m->panels * m->band_bytes, 64);
+            if (m->is_expert != experts || size == 0 || size > budget - used)
+                continue;
+            m->packed = memory ? memory + used : NULL;
+            used += size;
+        }
+    }
+    return used;
 }
 
 /* Bytes [from, to) of each row, in fields of `size` bytes. */
@@ -62,24 +62,12 @@ ALWAYS_INLINE void interleave(uint8_t *restrict band, const uint8_t *restrict ro
     }
 }
 
-/* Moves bit 4q + i of each word to bit q of byte i, so that one shift and mask gives quad q its fifth bits.
- */
-static void spread_fifth_bits(uint8_t *words) {
-    uint32_t before[BAND], after[BAND] = {0};
-    memcpy(before, words, sizeof before);
-    for (int q = 0; q < 8; q++) {
-        for (int row = 0; row < BAND; row++) {
-            uint32_t quad = before[row] >> 4 * q & 15;
-            after[row] |= ((quad | quad << 7 | quad << 14 | quad << 21) & 0x01010101) << q;
-        }
-    }
-    memcpy(words, after, sizeof after);
-}
-
-static void pack_band(uint8_t *band, const uint8_t *rows, size_t row_bytes, tensor_type type) {
+/* Packs the first `size` bytes of BAND rows. */
+static void pack_band(uint8_t *band, const uint8_t *rows, size_t row_bytes, size_t size, tensor_type type,
+                      const kernels *tier) {
     const interleaving *how = &interleavings[type];
     size_t block_bytes = (size_t)type_layout_of(type)->block_bytes;
-    for (size_t at = 0; at < row_bytes; at += block_bytes) {
+    for (size_t at = 0; at < size; at += block_bytes) {
         size_t codes = at + how->lead, trail = at + block_bytes - how->trail;
         if (how->narrow == 1)
             interleave(band, rows, row_bytes, at, codes, 1);
@@ -87,13 +75,34 @@ static void pack_band(uint8_t *band, const uint8_t *rows, size_t row_bytes, tens
             interleave(band, rows, row_bytes, at, codes, 2);
         interleave(band, rows, row_bytes, codes, trail, 4);
         interleave(band, rows, row_bytes, trail, at + block_bytes, 2);
-        if (how->fifth_bits)
-            spread_fifth_bits(band + BAND * (at + how->fifth_bits));
     }
+    tier->recode(band, BAND * size, type);
+}
+
+matrix matrix_pack_piece(const matrix *m, int panel, size_t column, const kernels *tier, piece_room *room) {
+    const tensor *t = m->source;
+    size_t columns =
+        MIN(PIECE_ROW_BYTES / type_row_bytes(t->type, SUPER_BLOCK) * SUPER_BLOCK, t->dims[0] - column);
+    size_t size = type_row_bytes(t->type, columns),
+           padded = type_row_bytes(t->type, ROUND_UP(columns, BLOCK));
+    size_t stride = type_row_bytes(t->type, t->dims[0]), first = (size_t)panel * PANEL;
+    const uint8_t *rows = (const uint8_t *)t->data + first * stride + type_row_bytes(t->type, column);
+    if (size < padded || first + PANEL > t->dims[1]) {
+        memset(room->padded, 0, PANEL * padded);
+        for (size_t row = 0; row < MIN(PANEL, t->dims[1] - first); row++)
+            memcpy(room->padded + row * padded, rows + row * stride, size);
+        rows = room->padded;
+        stride = padded;
+    }
+    matrix piece = {t, PANEL, (int)CEIL_DIV(columns, BLOCK), 1, room->packed, BAND * padded, false};
+    for (int half = 0; half < 2; half++)
+        pack_band(matrix_band(&piece, 0, half), rows + (size_t)half * BAND * stride, stride, padded, t->type,
+                  tier);
+    return piece;
 }
 
 /* `rows` is scratch for one panel as the file holds it. */
-static bool pack_panel(const matrix *m, int panel, uint8_t *rows, error *err) {
+static bool pack_panel(const matrix *m, int panel, uint8_t *rows, const kernels *tier, error *err) {
     const tensor *t = m->source;
     size_t row_bytes = type_row_bytes(t->type, t->dims[0]);
     size_t start = (size_t)panel * PANEL * row_bytes, size = MIN(PANEL * row_bytes, t->size - start);
@@ -103,7 +112,8 @@ static bool pack_panel(const matrix *m, int panel, uint8_t *rows, error *err) {
         return false;
     memset(rows + size, 0, PANEL * row_bytes - size);
     for (int half = 0; half < 2; half++)
-        pack_band(matrix_band(m, panel, half), rows + (size_t)half * BAND * row_bytes, row_bytes, t->type);
+        pack_band(matrix_band(m, panel, half), rows + (size_t)half * BAND * row_bytes, row_bytes, row_bytes,
+                  t->type, tier);
     return true;
 }
 
@@ -115,6 +125,7 @@ typedef struct panel_range {
 typedef struct packing {
     ARRAY(panel_range) ranges;
     size_t next; /* the range that task 0 stands for */
+    const kernels *tier;
     atomic_bool failed;
     error *err;
 } packing;
@@ -127,7 +138,7 @@ static void pack_range(void *context, size_t task, int worker) {
     error err;
     bool ok = rows || fail_memory(&err);
     for (int panel = range->first; ok && panel < range->end; panel++)
-        ok = pack_panel(range->weights, panel, rows, &err);
+        ok = pack_panel(range->weights, panel, rows, job->tier, &err);
     free(rows);
     if (!ok && !atomic_exchange(&job->failed, true) && job->err)
         *job->err = err;
@@ -137,8 +148,8 @@ static size_t range_bytes(const panel_range *range) {
     return (size_t)(range->end - range->first) * 2 * range->weights->band_bytes;
 }
 
-bool matrices_pack(const matrix *matrices, size_t count, pool *workers, error *err) {
-    packing job = {.err = err};
+bool matrices_pack(const matrix *matrices, size_t count, const kernels *tier, pool *workers, error *err) {
+    packing job = {.tier = tier, .err = err};
     progress shown = {.label = "loading"};
     bool ok = true;
     for (const matrix *m = matrices; m < matrices + count; m++) {

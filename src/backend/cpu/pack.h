@@ -5,9 +5,25 @@
 #include "backend/cpu/kernels.h"
 #include "base/pool.h"
 
-/* Fills in all but `packed`, and returns the bytes that it needs: 0 if these kernels read the source. */
-size_t matrix_plan(matrix *m, const tensor *source, const kernels *tier);
+/* Fills in all but `packed`. */
+void matrix_plan(matrix *m, const tensor *source, const kernels *tier);
+
+/* Shares out at most `budget` bytes of `memory`, and returns how many; with NULL it only counts. Experts come
+ * last, since a step reads few of them. The rest stay in the source. */
+size_t matrices_place(matrix *matrices, size_t count, uint64_t budget, uint8_t *memory);
 
 /* Fills the zeroed memory that each matrix was given. Sources are read with file_read_at(), so the file does
  * not stay resident beside its packed copy. */
-bool matrices_pack(const matrix *matrices, size_t count, pool *workers, error *err);
+bool matrices_pack(const matrix *matrices, size_t count, const kernels *tier, pool *workers, error *err);
+
+enum {
+    PIECE_ROW_BYTES = 1024, /* a SUPER_BLOCK of f32 */
+};
+
+typedef struct piece_room {
+    _Alignas(64) uint8_t packed[PANEL * PIECE_ROW_BYTES], padded[PANEL * PIECE_ROW_BYTES];
+} piece_room;
+
+/* For weights that stay in the file's mapping: packs as much of a panel, from `column` on, as `room` holds.
+ */
+matrix matrix_pack_piece(const matrix *m, int panel, size_t column, const kernels *tier, piece_room *room);

@@ -74,3 +74,20 @@ static inline void scale_values(float *values, size_t count, float factor) {
     for (; at < count; at++)
         values[at] *= factor;
 }
+
+static inline int32_t origin_of(int first, int second, int center) {
+    return (int32_t)((uint16_t)(-center * first) | (uint32_t)(-center * second) << 16);
+}
+
+/* Fills all but the codes, from the sums of each half's even and odd pairs of them. */
+static inline void finish_block(int8_block *out, float largest, int pair_sums[2][2]) {
+    int even = pair_sums[0][0] + pair_sums[1][0], odd = pair_sums[0][1] + pair_sums[1][1];
+    out->scale = largest * (1.0f / 127);
+    out->total = out->scale * (float)(even + odd);
+    out->origin_8 = origin_of(even, odd, 8);
+    out->origin_16 = origin_of(even, odd, 16);
+    for (int half = 0; half < 2; half++) {
+        out->half_totals[half] = out->scale * (float)(pair_sums[half][0] + pair_sums[half][1]);
+        out->half_origins[half] = origin_of(pair_sums[half][0], pair_sums[half][1], 32);
+    }
+}

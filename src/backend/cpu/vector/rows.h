@@ -20,11 +20,10 @@ static void quantize(const float *in, int blocks, int8_block *out, size_t stride
         UNROLL
         for (int v = 0; v < BLOCK_VECTORS; v++)
             vi_store_i8(out->codes + v * LANES, vi_round(vf_mul(vf_load(in + v * LANES), inverse)));
-        int first = sum_of_16_bytes(out->codes), second = sum_of_16_bytes(out->codes + BLOCK / 2);
-        out->scale = largest * (1.0f / 127);
-        out->sum = (float)(first + second);
-        out->half_sums[0] = (float)first;
-        out->half_sums[1] = (float)second;
+        int pair_sums[2][2];
+        sum_byte_pairs(out->codes, pair_sums[0]);
+        sum_byte_pairs(out->codes + BLOCK / 2, pair_sums[1]);
+        finish_block(out, largest, pair_sums);
     }
 }
 

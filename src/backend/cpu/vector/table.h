@@ -2,6 +2,8 @@
 #pragma once
 
 #include "backend/cpu/vector/attend.h"
+#include "backend/cpu/vector/float_tiles.h"
+#include "backend/cpu/vector/recode.h"
 #include "backend/cpu/vector/recur.h"
 #include "backend/cpu/vector/tiles.h"
 
@@ -51,7 +53,7 @@ static uint64_t multiply_add(uint64_t rounds, uint32_t *sink) {
 
 #define VECTOR_KERNELS                                                                                       \
     {                                                                                                        \
-        .packs = true,                                                                                       \
+        .recode = recode,                                                                                    \
         .tiles = {[TYPE_F32] = tile_f32,                                                                     \
                   [TYPE_F16] = tile_f16,                                                                     \
                   [TYPE_BF16] = tile_bf16,                                                                   \

@@ -1,5 +1,5 @@
-/* The matmul tiles. A block of weights is unpacked into registers once and stays there while the batch's rows
- * stream past, so one loop serves one row and many, and reads each weight once. */
+/* The matmul tiles for quantized weights. A block of weights is unpacked into registers once and stays there
+ * while the batch's rows stream past, so one loop serves one row and many, and reads each weight once. */
 #pragma once
 
 #include <string.h>
@@ -7,16 +7,9 @@
 #include "backend/cpu/vector/unpack.h"
 
 enum {
-    MOST_VECTORS = REGISTERS / 16, /* of weight rows at a time: each takes a dozen registers */
-    MOST_ROWS = DOT_CHAINS,
-    PREFETCH_AHEAD = 2560, /* bytes; the hardware's prefetcher stops at each 4 KiB boundary */
+    MOST_VECTORS = 2,
+    MOST_ROWS = 4,
 };
-
-ALWAYS_INLINE void prefetch_ahead(const uint8_t *at, int bytes) {
-    UNROLL
-    for (int line = 0; line < bytes; line += 64)
-        __builtin_prefetch(at + PREFETCH_AHEAD + line);
-}
 
 ALWAYS_INLINE vi broadcast_quad(const int8_t *codes, int q) {
     int32_t quad;
@@ -29,25 +22,55 @@ ALWAYS_INLINE bool is_split(code_format f) {
     return 2 * 127 * f.largest > DOT_LIMIT;
 }
 
-typedef vi tile_sums[MOST_ROWS][2];
+/* A pass over the batch's rows: what is held in registers, and how many rows meet it at once. A split type
+ * takes two vectors for one. */
+typedef struct pass_shape {
+    int vectors, quads, rows;
+} pass_shape;
 
-/* totals[row][v] = quads [first, first + count) of w[v] times those of a[row], and times weights[v]. */
-ALWAYS_INLINE void dot_quads(tile_sums totals, const unpacked *w, int vectors, const int8_block *a, int rows,
-                             int first, int count, int largest, int second_weight) {
-    int fit = DOT_LIMIT / (2 * 127 * largest);
-    int run = fit >= count ? count : fit >= 4 ? 4 : 2;
+ALWAYS_INLINE int output_vectors(pass_shape shape, code_format f) {
+    return is_split(f) ? 1 : shape.vectors;
+}
+
+typedef struct pass {
+    vi codes[MOST_VECTORS][QUADS];
+    vf steps[MOST_VECTORS][2], offsets[MOST_VECTORS];
+    int first_quad;
+} pass;
+
+typedef vi tile_sums[MOST_ROWS][MOST_VECTORS];
+
+/* What a group's running sum starts from, to take the center off. */
+ALWAYS_INLINE vi dot_center(const int8_block *a, int group, code_format f) {
+    if (f.group < BLOCK)
+        return dot_origin(vi_set(a->half_origins[group]), 32, f.center);
+    if (f.center == 16)
+        return dot_origin(vi_set(a->origin_16), 16, 16);
+    return dot_origin(vi_set(a->origin_8), 8, is_split(f) ? 8 : f.center);
+}
+
+/* totals[row][v] = `count` quads of (w->codes[v] - center) times those of a[row]. A running sum may wrap on
+ * the way, as long as its end fits. */
+ALWAYS_INLINE void dot_quads(vi (*totals)[MOST_VECTORS], const pass *w, const int8_block *a, int rows,
+                             int first, int count, pass_shape shape, code_format f) {
+    const int reach = is_split(f) ? 15 : f.center ? f.center : f.largest;
+    const int run = DOT_LIMIT / (2 * 127 * reach) >= count ? count : 4;
     tile_sums sums;
     UNROLL
     for (int i = 0; i < count; i++) {
+        const int quad = first + i;
         UNROLL
         for (int row = 0; row < rows; row++) {
-            vi inputs = broadcast_quad(a[row].codes, first + i);
+            vi inputs = broadcast_quad(a[row].codes, quad);
             UNROLL
-            for (int v = 0; v < vectors; v++) {
-                vi codes = w[v].codes[first + i];
-                sums[row][v] = i % run ? dot_add(sums[row][v], codes, inputs) : dot_start(codes, inputs);
+            for (int v = 0; v < shape.vectors; v++) {
+                vi codes = w->codes[v][quad], *sum = &sums[row][v];
+                if (4 * quad % f.group == 0 && f.center && (v || !is_split(f)))
+                    *sum = dot_add(dot_center(&a[row], 4 * quad / f.group, f), codes, inputs);
+                else
+                    *sum = i % run ? dot_add(*sum, codes, inputs) : dot_start(codes, inputs);
                 if (i % run == run - 1) {
-                    vi total = dot_total(sums[row][v], v ? second_weight : 1);
+                    vi total = dot_total(*sum, v && is_split(f) ? 16 : 1);
                     totals[row][v] = i < run ? total : vi_add(totals[row][v], total);
                 }
             }
@@ -55,163 +78,172 @@ ALWAYS_INLINE void dot_quads(tile_sums totals, const unpacked *w, int vectors, c
     }
 }
 
-/* kernels_c.c's add_group(), for each group of a block. Taking the center off in floats is exact. */
-ALWAYS_INLINE void add_block(float (*sums)[PANEL], int out, const unpacked *w, int vectors,
-                             const int8_block *a, int rows, code_format f) {
+/* kernels_c.c's add_group(). `carried` takes a dot from one pass to the next where a group needs two. */
+ALWAYS_INLINE void add_rows(float *sums, vi *carried, const pass *w, const int8_block *a, pass_shape shape,
+                            code_format f) {
+    const int count = MIN(shape.quads, f.group / 4), end = w->first_quad + shape.quads;
     vf results[MOST_ROWS][MOST_VECTORS];
     UNROLL
-    for (int g = 0; g < BLOCK / f.group; g++) {
+    for (int first = w->first_quad; first < end; first += count) {
         tile_sums dots;
-        if (is_split(f))
-            dot_quads(dots, w, 2, a, rows, g * f.group / 4, f.group / 4, 15, 16);
-        else
-            dot_quads(dots, w, vectors, a, rows, g * f.group / 4, f.group / 4, f.largest, 1);
         UNROLL
-        for (int row = 0; row < rows; row++) {
-            vf input_sum = vf_set(f.group == BLOCK ? a[row].sum : a[row].half_sums[g]);
+        for (int row = 0; row < shape.rows; row += DOT_CHAINS)
+            dot_quads(dots + row, w, a + row, MIN(DOT_CHAINS, shape.rows - row), first, count, shape, f);
+        UNROLL
+        for (int row = 0; row < shape.rows; row++) {
             UNROLL
-            for (int v = 0; v < vectors; v++) {
-                float *sum = &sums[row][out + v * LANES];
-                vf term = vf_from_int(is_split(f) ? vi_add(dots[row][0], dots[row][1]) : dots[row][v]);
-                if (f.center)
-                    term = vf_fma(input_sum, vf_set((float)-f.center), term);
-                term = vf_mul(term, w[v].steps[g]);
-                if (f.has_offsets)
-                    term = vf_fma(w[v].offsets[g], input_sum, term);
-                results[row][v] = vf_fma(term, vf_set(a[row].scale), g ? results[row][v] : vf_load(sum));
-                if (g == BLOCK / f.group - 1)
+            for (int v = 0; v < output_vectors(shape, f); v++) {
+                vi dot = is_split(f) ? vi_add(dots[row][0], dots[row][1]) : dots[row][v];
+                if (4 * first % f.group)
+                    dot = vi_add(dot, carried[row]);
+                if (4 * (first + count) % f.group) {
+                    carried[row] = dot;
+                    continue;
+                }
+                float *sum = sums + row * PANEL + v * LANES;
+                vf result = first >= w->first_quad + f.group / 4 ? results[row][v] : vf_load(sum);
+                if (f.has_offsets && f.parts == 1)
+                    result = vf_fma(w->offsets[v], vf_set(a[row].total), result);
+                vf step = vf_mul(w->steps[v][4 * first / f.group], vf_set(a[row].scale));
+                results[row][v] = vf_fma(vf_from_int(dot), step, result);
+                if (first + count == end)
                     vf_store(sum, results[row][v]);
             }
         }
     }
 }
 
-ALWAYS_INLINE void split_codes(unpacked w[2]) {
-    UNROLL
-    for (int q = 0; q < QUADS; q++) {
-        w[1].codes[q] = byte_bits(w[0].codes[q], 4, 4, 0);
-        w[0].codes[q] = byte_bits(w[0].codes[q], 0, 4, 0);
-    }
-}
-
-/* One BLOCK of a whole panel, times every row. */
-ALWAYS_INLINE void add_part(float (*sums)[PANEL], const uint8_t *stored, size_t to_second, int part,
-                            const int8_block *a, int rows, code_format f) {
-    const int vectors = is_split(f) ? 1 : MOST_VECTORS, share = BAND * f.bytes / f.parts;
-    const int rows_at_once = MAX(DOT_CHAINS / (is_split(f) ? 2 : vectors), 1);
-    prefetch_ahead(stored + part * share, share);
-    prefetch_ahead(stored + part * share + to_second, share);
-    for (int out = 0; out < PANEL; out += vectors * LANES) {
-        unpacked w[2];
-        UNROLL
-        for (int v = 0, at = out; v < vectors; v++, at += LANES)
-            f.unpack(&w[v], (packed_block){stored + at / BAND * to_second, at % BAND}, part);
-        if (is_split(f))
-            split_codes(w);
-        int row = 0;
-        for (; row + rows_at_once <= rows; row += rows_at_once)
-            add_block(sums + row, out, w, vectors, a + row, rows_at_once, f);
-        for (; rows_at_once > 1 && row < rows; row++)
-            add_block(sums + row, out, w, vectors, a + row, 1, f);
-    }
-}
-
-/* With one row, unpacking is half of the work, so that case is unrolled until every shift is a constant. */
-ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, int rows,
-                             float (*restrict sums)[PANEL], code_format f) {
-    const uint8_t *stored = matrix_band(m, panel, 0);
-    const size_t to_second = (size_t)(matrix_band(m, panel, 1) - stored);
-    const uint8_t *end = stored + m->band_bytes;
-    for (; rows == 1 && stored < end; stored += BAND * f.bytes) {
-        UNROLL
-        for (int part = 0; part < f.parts; part++) {
-            if (f.largest > 15) /* else the compiler keeps both planes' words for later parts, and spills */
-                __asm__("" : "+r"(stored));
-            add_part(sums, stored, to_second, part, a++, 1, f);
-        }
-    }
-    for (; stored < end; stored += BAND * f.bytes) {
-#pragma GCC unroll 1
-        for (int part = 0; part < f.parts; part++, a += rows)
-            add_part(sums, stored, to_second, part, a, rows, f);
-    }
-}
-
-#define DEFINE_TILE(name, TYPE, ...)                                                                         \
-    static void tile_##name(const matrix *m, int panel, const void *input, int rows, float(*sums)[PANEL]) {  \
-        tile_int8(m, panel, input, rows, sums,                                                               \
-                  (code_format){unpack_##name, sizeof(block_##name), __VA_ARGS__});                          \
-    }
-EACH_CODED_TYPE(DEFINE_TILE)
-
-ALWAYS_INLINE vf load_weights(const uint8_t *at, tensor_type type) {
-    return type == TYPE_F32   ? vf_load(at)
-           : type == TYPE_F16 ? vf_load_f16(at)
-                              : vf_from_bits(vi_left(vi_load_u16(at), 16));
-}
-
-enum {
-    PANEL_VECTORS = PANEL / LANES,
-    FLOAT_ROWS = (REGISTERS - 4) * 2 / 3 / PANEL_VECTORS, /* batch rows whose sums are in registers at once */
-};
-
-/* With floats there is nothing to unpack, so it is the sums that stay in registers. */
-ALWAYS_INLINE void add_float_block(float (*sums)[PANEL], const uint8_t *stored, size_t to_second,
-                                   const float_block *a, int rows, tensor_type type, bool prefetch) {
-    const int size = type == TYPE_F32 ? 4 : 2;
-    vf results[FLOAT_ROWS][PANEL_VECTORS];
+/* The offsets of a whole stored block. `stride` is the distance between a row's BLOCKs. */
+ALWAYS_INLINE void add_offsets(float (*sums)[PANEL], const grid *grids, const int8_block *a, size_t stride,
+                               int rows, code_format f) {
+    const int groups = BLOCK / f.group;
+    vf results[MOST_ROWS][PANEL_VECTORS];
     UNROLL
     for (int i = 0; i < rows * PANEL_VECTORS; i++)
-        results[i / PANEL_VECTORS][i % PANEL_VECTORS] = vf_set(0);
+        results[i / PANEL_VECTORS][i % PANEL_VECTORS] = vf_load(sums[0] + i * LANES);
 #pragma GCC unroll 2
-    for (int k = 0; k < BLOCK; k++, stored += BAND * size) {
-        if (prefetch) {
-            prefetch_ahead(stored, 1);
-            prefetch_ahead(stored + to_second, 1);
-        }
+    for (int g = 0; g < f.parts * groups; g++) {
         UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++) {
-            vf w = load_weights(stored + v * LANES / BAND * to_second + v * LANES % BAND * size, type);
-            UNROLL
-            for (int row = 0; row < rows; row++)
-                results[row][v] = vf_fma(w, vf_set(a[row].values[k]), results[row][v]);
+        for (int i = 0; i < rows * PANEL_VECTORS; i++) {
+            const int8_block *input = &a[g / groups * stride + i / PANEL_VECTORS];
+            vf *result = &results[i / PANEL_VECTORS][i % PANEL_VECTORS];
+            *result = vf_fma(grids[i % PANEL_VECTORS].offsets[g],
+                             vf_set(groups == 1 ? input->total : input->half_totals[g % 2]), *result);
         }
     }
     UNROLL
-    for (int i = 0; i < rows * PANEL_VECTORS; i++) {
-        float *sum = &sums[i / PANEL_VECTORS][i % PANEL_VECTORS * LANES];
-        vf_store(sum, vf_add(vf_load(sum), results[i / PANEL_VECTORS][i % PANEL_VECTORS]));
+    for (int i = 0; i < rows * PANEL_VECTORS; i++)
+        vf_store(sums[0] + i * LANES, results[i / PANEL_VECTORS][i % PANEL_VECTORS]);
+}
+
+/* The vector of a panel's outputs that begins at `out`. */
+ALWAYS_INLINE packed_block block_of(const uint8_t *stored, size_t to_second, size_t out) {
+    return (packed_block){stored + out / BAND * to_second, (ptrdiff_t)(out % BAND)};
+}
+
+ALWAYS_INLINE void unpack_vector(pass *w, int v, packed_block b, const grid *g, ptrdiff_t part,
+                                 pass_shape shape, code_format f) {
+    const uint8_t *words = part_words(b, part, f);
+    UNROLL
+    for (int q = w->first_quad; q < w->first_quad + shape.quads; q++) {
+        vi quad = read_quad(words, q, f);
+        if (!is_split(f)) {
+            w->codes[v][q] = f.levels ? look_up_levels(quad, 0, 8, f) : quad;
+            continue;
+        }
+        UNROLL
+        for (int half = 0; half < 2; half++)
+            w->codes[half][q] =
+                f.levels ? look_up_levels(quad, 4 * half, 4, f) : byte_bits(quad, 4 * half, 4, 0);
+    }
+    UNROLL
+    for (int i = 0; i < BLOCK / f.group; i++)
+        w->steps[v][i] = g->steps[part * (BLOCK / f.group) + i];
+    if (f.has_offsets && f.parts == 1)
+        w->offsets[v] = g->offsets[0];
+}
+
+/* One BLOCK of the outputs from `out` on, times every row. */
+ALWAYS_INLINE void add_vectors(float (*sums)[PANEL], size_t out, const uint8_t *stored, size_t to_second,
+                               const grid *grids, ptrdiff_t part, const int8_block *a, size_t rows,
+                               pass_shape shape, code_format f) {
+    vi carried[STRIP];
+    UNROLL
+    for (int first = 0; first < QUADS; first += shape.quads) {
+        pass w;
+        w.first_quad = first;
+        UNROLL
+        for (int v = 0; v < output_vectors(shape, f); v++)
+            unpack_vector(&w, v, block_of(stored, to_second, out + v * LANES), grids + out / LANES + v, part,
+                          shape, f);
+        size_t row = 0;
+#pragma GCC unroll 1
+        for (; row + shape.rows <= rows; row += shape.rows)
+            add_rows(sums[row] + out, carried + row, &w, a + row, shape, f);
+        UNROLL
+        for (int few = 2; few > 0; few /= 2) {
+            if (few < shape.rows && (rows % shape.rows & few)) {
+                add_rows(sums[row] + out, carried + row, &w, a + row,
+                         (pass_shape){shape.vectors, shape.quads, few}, f);
+                row += few;
+            }
+        }
     }
 }
 
-ALWAYS_INLINE void tile_float(const matrix *m, int panel, const float_block *a, int rows,
-                              float (*sums)[PANEL], tensor_type type) {
-    enum {
-        MANY = MIN(FLOAT_ROWS, 8),
-        FEW = MIN(MANY, 3)
-    };
-    const uint8_t *stored = matrix_band(m, panel, 0);
+ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, size_t rows,
+                             float (*restrict sums)[PANEL], pass_shape shape, code_format f) {
+    const uint8_t *stored = matrix_band(m, panel, 0), *end = stored + m->band_bytes;
     const size_t to_second = (size_t)(matrix_band(m, panel, 1) - stored);
-    for (int block = 0; block < m->blocks; block++, a += rows) {
-        int row = 0;
-        for (; row + MANY <= rows; row += MANY)
-            add_float_block(sums + row, stored, to_second, a + row, MANY, type, row == 0);
-        for (; FEW < MANY && row + FEW <= rows; row += FEW)
-            add_float_block(sums + row, stored, to_second, a + row, FEW, type, row == 0);
-        for (; row < rows; row++)
-            add_float_block(sums + row, stored, to_second, a + row, 1, type, row == 0);
-        stored += BLOCK * BAND * (type == TYPE_F32 ? 4 : 2);
+    const int share = BAND * f.bytes / f.parts, width = output_vectors(shape, f) * LANES;
+    for (; stored < end; stored += BAND * f.bytes) {
+        grid grids[PANEL_VECTORS];
+        UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++)
+            f.read_grid(&grids[v], block_of(stored, to_second, v * LANES));
+        if (f.has_offsets && f.parts > 1) {
+            enum {
+                AT_ONCE = MAX(8 / PANEL_VECTORS, 1)
+            };
+            size_t row = 0;
+            for (; row + AT_ONCE <= rows; row += AT_ONCE)
+                add_offsets(sums + row, grids, a + row, rows, AT_ONCE, f);
+            for (; row < rows; row++)
+                add_offsets(sums + row, grids, a + row, rows, 1, f);
+        }
+#pragma GCC unroll 1
+        for (ptrdiff_t part = 0; part < f.parts; part++, a += rows) {
+            prefetch_ahead(stored + part * share, share);
+            prefetch_ahead(stored + part * share + to_second, share);
+            if (shape.rows == 1) {
+                UNROLL
+                for (size_t out = 0; out < PANEL; out += width)
+                    add_vectors(sums, out, stored, to_second, grids, part, a, rows, shape, f);
+            } else {
+#pragma GCC unroll 1
+                for (size_t out = 0; out < PANEL; out += width)
+                    add_vectors(sums, out, stored, to_second, grids, part, a, rows, shape, f);
+            }
+        }
     }
 }
 
-static void tile_f32(const matrix *m, int panel, const void *input, int rows, float (*sums)[PANEL]) {
-    tile_float(m, panel, input, rows, sums, TYPE_F32);
+/* Half of the registers hold codes. With only eight for them, two vectors of half a block take half the
+ * broadcasts that one vector of a whole block does, and cost nothing where a group ends there anyway. */
+ALWAYS_INLINE pass_shape shape_for(bool one_row, code_format f) {
+    if (REGISTERS >= 32)
+        return (pass_shape){2, QUADS, one_row ? 1 : 4};
+    if (is_split(f) || (!one_row && f.group < BLOCK))
+        return (pass_shape){2, QUADS / 2, one_row ? 1 : 2};
+    return (pass_shape){1, QUADS, one_row ? 1 : 4};
 }
 
-static void tile_f16(const matrix *m, int panel, const void *input, int rows, float (*sums)[PANEL]) {
-    tile_float(m, panel, input, rows, sums, TYPE_F16);
-}
-
-static void tile_bf16(const matrix *m, int panel, const void *input, int rows, float (*sums)[PANEL]) {
-    tile_float(m, panel, input, rows, sums, TYPE_BF16);
-}
+#define DEFINE_TILE(name, ...)                                                                               \
+    static void tile_##name(const matrix *m, int panel, const void *input, int rows, float(*sums)[PANEL]) {  \
+        const code_format f = CODE_FORMAT(name, __VA_ARGS__);                                                \
+        if (rows == 1)                                                                                       \
+            tile_int8(m, panel, input, 1, sums, shape_for(true, f), f);                                      \
+        else                                                                                                 \
+            tile_int8(m, panel, input, (size_t)rows, sums, shape_for(false, f), f);                          \
+    }
+EACH_CODED_TYPE(DEFINE_TILE)

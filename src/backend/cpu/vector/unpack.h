@@ -14,27 +14,34 @@
 
 enum {
     QUADS = BLOCK / 4,
+    MOST_GROUPS = SUPER_BLOCK / 16,
+    PANEL_VECTORS = PANEL / LANES,
+    PREFETCH_AHEAD = 2560, /* bytes; the hardware's prefetcher stops at each 4 KiB boundary */
 };
 
-/* BLOCK weights of LANES rows: value = step * (code - center) + offset. */
-typedef struct unpacked {
-    vi codes[QUADS];         /* four unsigned bytes a lane */
-    vf steps[2], offsets[2]; /* one a group */
-} unpacked;
+ALWAYS_INLINE void prefetch_ahead(const uint8_t *at, int bytes) {
+    UNROLL
+    for (int line = 0; line < bytes; line += 64)
+        __builtin_prefetch(at + PREFETCH_AHEAD + line);
+}
+
+/* One stored block of LANES rows: value = step * (code - center) + offset, with one of each a group. */
+typedef struct grid {
+    vf steps[MOST_GROUPS], offsets[MOST_GROUPS];
+} grid;
 
 /* An interleaved block, and the first of the band's rows to read. */
 typedef struct packed_block {
     const uint8_t *bytes;
-    int lane;
+    ptrdiff_t lane;
 } packed_block;
 
-/* `part` counts BLOCKs within a stored block. */
-typedef void unpacker(unpacked *w, packed_block b, int part);
-
 typedef struct code_format {
-    unpacker *unpack;
-    int bytes, parts; /* of a stored block */
-    int group;        /* codes that share a step */
+    void (*read_grid)(grid *out, packed_block b);
+    int bytes, parts;     /* of a stored block; a part is a BLOCK */
+    int codes_at, bits;   /* where its codes begin, and the width of one */
+    const int8_t *levels; /* NULL, or the 16 values that the codes stand for, less the center */
+    int group;            /* codes that share a step */
     int largest, center;
     bool has_offsets;
 } code_format;
@@ -52,178 +59,151 @@ ALWAYS_INLINE vf half_at(packed_block b, ptrdiff_t offset) {
 /* In each byte, the `count` bits from `shift` up, moved to `position`. */
 ALWAYS_INLINE vi byte_bits(vi word, int shift, int count, int position) {
     return vi_and(position ? vi_slide(word, shift, position) : vi_right(word, shift),
-                  vi_set(0x01010101 * (((1 << count) - 1) << position)));
+                  vi_set((int)(0x01010101u * (((1u << count) - 1) << position))));
 }
 
-/* The same, once a lane. */
-ALWAYS_INLINE vi lane_bits(vi word, int shift, int count, int position) {
-    return vi_left(vi_and(vi_right(word, shift), vi_set((1 << count) - 1)), position);
+/* Whatever the file's order, a packed BLOCK is `bits` words, and each byte of a word belongs to one of a
+ * quad's four codes. Most quads lie whole in one word, and the others are strung through the top bits that
+ * this leaves. A piece is as much of a quad as one word holds. */
+typedef struct code_piece {
+    int word, shift, count;
+} code_piece;
+
+ALWAYS_INLINE code_piece find_piece(int bits, int quad, int position) {
+    int whole = 8 / bits * bits, spare = 8 - whole;
+    if (quad < whole || !spare)
+        return (code_piece){quad % bits, quad / bits * bits, bits};
+    int at = (quad - whole) * bits + position;
+    return (code_piece){at / spare, whole + at % spare, MIN(spare - at % spare, bits - position)};
 }
 
-ALWAYS_INLINE vf scaled(vf d, vi scale, int center) {
-    return vf_mul(d, vf_from_int(vi_add(scale, vi_set(-center))));
+#define FOR_EACH_PIECE(piece, position, bits, quad)                                                          \
+    UNROLL                                                                                                   \
+    for (int n = 0, (position) = 0; n < 3; n++)                                                              \
+        for (code_piece(piece) = find_piece(bits, quad, position); (piece).count > 0 && (position) < (bits); \
+             (position) += (piece).count, (piece).count = 0)
+
+ALWAYS_INLINE const uint8_t *part_words(packed_block b, ptrdiff_t part, code_format f) {
+    const uint8_t *words = b.bytes + BAND * (f.codes_at + 4 * f.bits * part) + 4 * b.lane;
+    __asm__("" : "+r"(words)); /* or the compiler keeps a register for each word's address */
+    return words;
 }
 
-/* Sets the codes from 16 bytes that hold two each. */
-ALWAYS_INLINE void read_nibbles(unpacked *w, packed_block b, ptrdiff_t offset) {
-    UNROLL
-    for (int q = 0; q < QUADS; q++)
-        w->codes[q] = byte_bits(word_at(b, offset + q % 4 * 4), q / 4 * 4, 4, 0);
-}
-
-/* Sets the codes, or with a `position` adds higher bits to them, from a plane of 32 x `count`. */
-ALWAYS_INLINE void read_plane(unpacked *w, packed_block b, ptrdiff_t offset, int shift, int count,
-                              int position) {
-    UNROLL
-    for (int q = 0; q < QUADS; q++) {
-        vi bits = byte_bits(word_at(b, offset + 4 * q), shift, count, position);
-        w->codes[q] = position ? vi_or(w->codes[q], bits) : bits;
+ALWAYS_INLINE vi read_quad(const uint8_t *words, int quad, code_format f) {
+    vi codes = vi_set(0);
+    FOR_EACH_PIECE(piece, position, f.bits, quad) {
+        vi word = vi_load(words + 4 * BAND * piece.word);
+        codes = vi_or(codes, f.bits == 8 ? word : byte_bits(word, piece.shift, piece.count, position));
     }
+    return codes;
 }
 
-/* Packing has put the fifth bits of quad q at bit q of each byte. */
-ALWAYS_INLINE void read_fifth_bits(unpacked *w, vi high) {
-    UNROLL
-    for (int q = 0; q < QUADS; q++)
-        w->codes[q] = vi_or(w->codes[q], byte_bits(high, q, 1, 4));
-}
-
-ALWAYS_INLINE void look_up_codes(unpacked *w, const int8_t levels[16], int center) {
+/* The `count` bits from `shift` up of each of `codes`' levels, counted from the lowest. */
+ALWAYS_INLINE vi look_up_levels(vi codes, int shift, int count, code_format f) {
     int8_t table[16];
     UNROLL
     for (int i = 0; i < 16; i++)
-        table[i] = (int8_t)(levels[i] + center);
+        table[i] = (int8_t)((f.levels[i] + f.center) >> shift & ((1 << count) - 1));
+    return vi_look_up(table, codes);
+}
+
+/* out[i] = d * byte i of each lane, for four bytes. */
+ALWAYS_INLINE void scale_by_bytes(vf out[4], vf d, vi bytes, bool is_signed) {
     UNROLL
-    for (int q = 0; q < QUADS; q++)
-        w->codes[q] = vi_look_up(table, w->codes[q]);
-}
-
-ALWAYS_INLINE void unpack_q4_0(unpacked *w, packed_block b, int part) {
-    (void)part;
-    read_nibbles(w, b, AT(q4_0, qs));
-    w->steps[0] = half_at(b, AT(q4_0, d));
-}
-
-ALWAYS_INLINE void unpack_q4_1(unpacked *w, packed_block b, int part) {
-    (void)part;
-    read_nibbles(w, b, AT(q4_1, qs));
-    w->steps[0] = half_at(b, AT(q4_1, d));
-    w->offsets[0] = half_at(b, AT(q4_1, m));
-}
-
-ALWAYS_INLINE void unpack_q5_0(unpacked *w, packed_block b, int part) {
-    (void)part;
-    read_nibbles(w, b, AT(q5_0, qs));
-    read_fifth_bits(w, word_at(b, AT(q5_0, qh)));
-    w->steps[0] = half_at(b, AT(q5_0, d));
-}
-
-ALWAYS_INLINE void unpack_q5_1(unpacked *w, packed_block b, int part) {
-    (void)part;
-    read_nibbles(w, b, AT(q5_1, qs));
-    read_fifth_bits(w, word_at(b, AT(q5_1, qh)));
-    w->steps[0] = half_at(b, AT(q5_1, d));
-    w->offsets[0] = half_at(b, AT(q5_1, m));
-}
-
-ALWAYS_INLINE void unpack_q8_0(unpacked *w, packed_block b, int part) {
-    (void)part;
-    UNROLL
-    for (int q = 0; q < QUADS; q++)
-        w->codes[q] = vi_xor(word_at(b, AT(q8_0, qs) + 4 * q), vi_set((int)0x80808080));
-    w->steps[0] = half_at(b, AT(q8_0, d));
-}
-
-ALWAYS_INLINE void unpack_q2_k(unpacked *w, packed_block b, int part) {
-    read_plane(w, b, AT(q2_k, qs) + part / 4 * 32, part % 4 * 2, 2, 0);
-    vi scales = vi_right(word_at(b, AT(q2_k, scales) + part / 2 * 4), part % 2 * 16);
-    vf d = half_at(b, AT(q2_k, d)), minus_dmin = vf_mul(half_at(b, AT(q2_k, dmin)), vf_set(-1));
-    UNROLL
-    for (int g = 0; g < 2; g++) {
-        w->steps[g] = scaled(d, lane_bits(scales, 8 * g, 4, 0), 0);
-        w->offsets[g] = scaled(minus_dmin, lane_bits(scales, 8 * g + 4, 4, 0), 0);
+    for (int i = 0; i < 4; i++) {
+        vi byte = is_signed ? vi_right_signed(vi_left(bytes, 24 - 8 * i), 24)
+                  : i == 3  ? vi_right(bytes, 24)
+                            : vi_and(vi_right(bytes, 8 * i), vi_set(255));
+        out[i] = vf_mul(d, vf_from_int(byte));
     }
 }
 
-ALWAYS_INLINE void unpack_q3_k(unpacked *w, packed_block b, int part) {
-    read_plane(w, b, AT(q3_k, qs) + part / 4 * 32, part % 4 * 2, 2, 0);
-    read_plane(w, b, AT(q3_k, hmask), part, 1, 2);
-    vi low = byte_bits(word_at(b, AT(q3_k, scales) + part / 2 % 2 * 4), part % 2 * 16 + part / 4 * 4, 4, 0);
-    vi high = byte_bits(word_at(b, AT(q3_k, scales) + 8), part % 2 * 16 + part / 2 * 2, 2, 4);
+/* From bytes below 64 to signed bytes that are 32 less. */
+ALWAYS_INLINE vi less_32(vi bytes) {
+    return vi_xor(vi_add(bytes, vi_set(0x60606060)), vi_set((int)0x80808080));
+}
+
+ALWAYS_INLINE void grid_step(grid *out, packed_block b) {
+    out->steps[0] = half_at(b, 0);
+}
+
+ALWAYS_INLINE void grid_step_and_offset(grid *out, packed_block b) {
+    out->steps[0] = half_at(b, AT(q4_1, d));
+    out->offsets[0] = half_at(b, AT(q4_1, m));
+}
+
+ALWAYS_INLINE void grid_q2_k(grid *out, packed_block b) {
+    vf d = half_at(b, AT(q2_k, d)), minus_dmin = vf_mul(half_at(b, AT(q2_k, dmin)), vf_set(-1));
     UNROLL
-    for (int g = 0; g < 2; g++)
-        w->steps[g] = scaled(half_at(b, AT(q3_k, d)), lane_bits(vi_or(low, high), 8 * g, 6, 0), 32);
+    for (int g = 0; g < 16; g += 4) {
+        vi scales = word_at(b, AT(q2_k, scales) + g);
+        scale_by_bytes(out->steps + g, d, byte_bits(scales, 0, 4, 0), false);
+        scale_by_bytes(out->offsets + g, minus_dmin, byte_bits(scales, 4, 4, 0), false);
+    }
+}
+
+ALWAYS_INLINE void grid_q3_k(grid *out, packed_block b) {
+    UNROLL
+    for (int g = 0; g < 16; g += 4) {
+        vi low = byte_bits(word_at(b, AT(q3_k, scales) + g % 8), g / 8 * 4, 4, 0);
+        vi high = byte_bits(word_at(b, AT(q3_k, scales) + 8), g / 2, 2, 4);
+        scale_by_bytes(out->steps + g, half_at(b, AT(q3_k, d)), less_32(vi_or(low, high)), true);
+    }
 }
 
 /* k_scale() and k_min(), a row a lane. q4_k and q5_k begin alike. */
-ALWAYS_INLINE void read_k_scales(unpacked *w, packed_block b, int part) {
-    int shift = part % 4 * 8;
-    vi scale = vi_right(word_at(b, AT(q4_k, scales)), shift);
-    vi min = vi_right(word_at(b, AT(q4_k, scales) + 4), shift);
-    if (part >= 4) {
-        vi low = vi_right(word_at(b, AT(q4_k, scales) + 8), shift);
-        scale = vi_or(lane_bits(low, 0, 4, 0), vi_and(vi_right(scale, 2), vi_set(0x30)));
-        min = vi_or(lane_bits(low, 4, 4, 0), vi_and(vi_right(min, 2), vi_set(0x30)));
-    }
-    w->steps[0] = scaled(half_at(b, AT(q4_k, d)), lane_bits(scale, 0, 6, 0), 0);
-    w->offsets[0] = scaled(vf_mul(half_at(b, AT(q4_k, dmin)), vf_set(-1)), lane_bits(min, 0, 6, 0), 0);
-}
-
-ALWAYS_INLINE void unpack_q4_k(unpacked *w, packed_block b, int part) {
-    read_k_scales(w, b, part);
-    read_plane(w, b, AT(q4_k, qs) + part / 2 * 32, part % 2 * 4, 4, 0);
-}
-
-ALWAYS_INLINE void unpack_q5_k(unpacked *w, packed_block b, int part) {
-    read_k_scales(w, b, part);
-    read_plane(w, b, AT(q5_k, qs) + part / 2 * 32, part % 2 * 4, 4, 0);
-    read_plane(w, b, AT(q5_k, qh), part, 1, 4);
-}
-
-ALWAYS_INLINE void unpack_q6_k(unpacked *w, packed_block b, int part) {
-    read_plane(w, b, AT(q6_k, ql) + part / 4 * 64 + part % 2 * 32, part / 2 % 2 * 4, 4, 0);
-    read_plane(w, b, AT(q6_k, qh) + part / 4 * 32, part % 4 * 2, 2, 4);
-    vi scales = vi_right(word_at(b, AT(q6_k, scales) + part / 2 * 4), part % 2 * 16);
+ALWAYS_INLINE void grid_q4_k(grid *out, packed_block b) {
+    vf factors[2] = {half_at(b, AT(q4_k, d)), vf_mul(half_at(b, AT(q4_k, dmin)), vf_set(-1))};
+    vi later = word_at(b, AT(q4_k, scales) + 8);
     UNROLL
-    for (int g = 0; g < 2; g++)
-        w->steps[g] = scaled(half_at(b, AT(q6_k, d)), vi_right_signed(vi_left(scales, 24 - 8 * g), 24), 0);
+    for (int i = 0; i < 2; i++) {
+        vf *row = i ? out->offsets : out->steps;
+        vi word = word_at(b, AT(q4_k, scales) + 4 * i);
+        scale_by_bytes(row, factors[i], byte_bits(word, 0, 6, 0), false);
+        scale_by_bytes(row + 4, factors[i], vi_or(byte_bits(later, 4 * i, 4, 0), byte_bits(word, 6, 2, 4)),
+                       false);
+    }
 }
 
-ALWAYS_INLINE void unpack_iq4_nl(unpacked *w, packed_block b, int part) {
-    unpack_q4_0(w, b, part);
-    look_up_codes(w, iq4_levels, 128);
+ALWAYS_INLINE void grid_q6_k(grid *out, packed_block b) {
+    UNROLL
+    for (int g = 0; g < 16; g += 4)
+        scale_by_bytes(out->steps + g, half_at(b, AT(q6_k, d)), word_at(b, AT(q6_k, scales) + g), true);
 }
 
-ALWAYS_INLINE void unpack_iq4_xs(unpacked *w, packed_block b, int part) {
-    read_nibbles(w, b, AT(iq4_xs, qs) + 16 * part);
-    look_up_codes(w, iq4_levels, 128);
-    vi high = lane_bits(vi_load_u16(b.bytes + BAND * AT(iq4_xs, scales_h) + 2 * b.lane), 2 * part, 2, 4);
-    vi low = lane_bits(word_at(b, AT(iq4_xs, scales_l)), 4 * part, 4, 0);
-    w->steps[0] = scaled(half_at(b, AT(iq4_xs, d)), vi_or(low, high), 32);
+ALWAYS_INLINE void grid_iq4_xs(grid *out, packed_block b) {
+    vi highs = vi_load_u16(b.bytes + BAND * AT(iq4_xs, scales_h) + 2 * b.lane);
+    vi lows = word_at(b, AT(iq4_xs, scales_l));
+    UNROLL
+    for (int g = 0; g < 8; g++) {
+        vi scale =
+            vi_or(vi_and(vi_right(lows, 4 * g), vi_set(15)), vi_and(vi_slide(highs, 2 * g, 4), vi_set(48)));
+        out->steps[g] = vf_mul(half_at(b, AT(iq4_xs, d)), vf_from_int(vi_add(scale, vi_set(-32))));
+    }
 }
 
-ALWAYS_INLINE void unpack_mxfp4(unpacked *w, packed_block b, int part) {
-    (void)part;
-    read_nibbles(w, b, AT(mxfp4, qs));
-    look_up_codes(w, fp4_levels, 12);
-    vi e = lane_bits(vi_load_i8(b.bytes + b.lane), 0, 8, 0);
+ALWAYS_INLINE void grid_mxfp4(grid *out, packed_block b) {
+    vi e = vi_and(vi_load_i8(b.bytes + b.lane), vi_set(255));
     vf normal = vf_from_bits(vi_left(vi_add(e, vi_set(-1)), 23));
     vf subnormal = vf_from_bits(vi_left(vi_add(e, vi_set(1)), 21));
-    w->steps[0] = vf_if_at_least(vf_from_int(e), vf_set(2), normal, subnormal);
+    out->steps[0] = vf_if_at_least(vf_from_int(e), vf_set(2), normal, subnormal);
 }
 
-/* name, TYPE, then the rest of a code_format: parts, group, largest code, center, has offsets. */
+/* name, TYPE, grid, first field of codes, parts, bits, levels, group, largest code, center, has offsets */
 #define EACH_CODED_TYPE(X)                                                                                   \
-    X(q4_0, Q4_0, 1, 32, 15, 8, false)                                                                       \
-    X(q4_1, Q4_1, 1, 32, 15, 0, true)                                                                        \
-    X(q5_0, Q5_0, 1, 32, 31, 16, false)                                                                      \
-    X(q5_1, Q5_1, 1, 32, 31, 0, true)                                                                        \
-    X(q8_0, Q8_0, 1, 32, 255, 128, false)                                                                    \
-    X(q2_k, Q2_K, 8, 16, 3, 0, true)                                                                         \
-    X(q3_k, Q3_K, 8, 16, 7, 4, false)                                                                        \
-    X(q4_k, Q4_K, 8, 32, 15, 0, true)                                                                        \
-    X(q5_k, Q5_K, 8, 32, 31, 0, true)                                                                        \
-    X(q6_k, Q6_K, 8, 16, 63, 32, false)                                                                      \
-    X(iq4_nl, IQ4_NL, 1, 32, 255, 128, false)                                                                \
-    X(iq4_xs, IQ4_XS, 8, 32, 255, 128, false)                                                                \
-    X(mxfp4, MXFP4, 1, 32, 24, 12, false)
+    X(q4_0, Q4_0, step, qs, 1, 4, NULL, 32, 15, 8, false)                                                    \
+    X(q4_1, Q4_1, step_and_offset, qs, 1, 4, NULL, 32, 15, 0, true)                                          \
+    X(q5_0, Q5_0, step, qh, 1, 5, NULL, 32, 31, 16, false)                                                   \
+    X(q5_1, Q5_1, step_and_offset, qh, 1, 5, NULL, 32, 31, 0, true)                                          \
+    X(q8_0, Q8_0, step, qs, 1, 8, NULL, 32, 255, 128, false)                                                 \
+    X(q2_k, Q2_K, q2_k, qs, 8, 2, NULL, 16, 3, 0, true)                                                      \
+    X(q3_k, Q3_K, q3_k, hmask, 8, 3, NULL, 16, 7, 4, false)                                                  \
+    X(q4_k, Q4_K, q4_k, qs, 8, 4, NULL, 32, 15, 0, true)                                                     \
+    X(q5_k, Q5_K, q4_k, qh, 8, 5, NULL, 32, 31, 0, true)                                                     \
+    X(q6_k, Q6_K, q6_k, ql, 8, 6, NULL, 16, 63, 32, false)                                                   \
+    X(iq4_nl, IQ4_NL, step, qs, 1, 4, iq4_levels, 32, 255, 128, false)                                       \
+    X(iq4_xs, IQ4_XS, iq4_xs, qs, 8, 4, iq4_levels, 32, 255, 128, false)                                     \
+    X(mxfp4, MXFP4, mxfp4, qs, 1, 4, fp4_levels, 32, 31, 16, false)
+
+#define CODE_FORMAT(name, TYPE, grid, field, parts, ...)                                                     \
+    ((code_format){grid_##grid, sizeof(block_##name), parts, AT(name, field), __VA_ARGS__})

@@ -123,18 +123,22 @@ ALWAYS_INLINE vi vi_slide(vi x, int from, int to) {
     return from >= to ? vi_right(x, from - to) : vi_left(x, to - from);
 }
 
-ALWAYS_INLINE int sum_of_16_bytes(const int8_t *p) {
-    __m128i biased = _mm_xor_si128(_mm_loadu_si128((const void *)p), _mm_set1_epi8(-128));
-    __m128i sums = _mm_sad_epu8(biased, _mm_setzero_si128());
-    return _mm_cvtsi128_si32(sums) + _mm_extract_epi16(sums, 4) - 16 * 128;
+/* Of 16 bytes, the sum of the first two of every four, and that of the last two. */
+ALWAYS_INLINE void sum_byte_pairs(const int8_t *p, int sums[2]) {
+    __m128i pairs = _mm_maddubs_epi16(_mm_set1_epi8(1), _mm_loadu_si128((const void *)p));
+    pairs = _mm_add_epi16(pairs, _mm_unpackhi_epi64(pairs, pairs));
+    int both = _mm_cvtsi128_si32(_mm_add_epi16(pairs, _mm_srli_epi64(pairs, 32)));
+    sums[0] = (int16_t)both;
+    sums[1] = (int16_t)(both >> 16);
 }
 
 /* Makes the compiler treat a value as unknown, so that it neither regroups nor drops what is done with it. */
 #define V_OPAQUE(x) __asm__ volatile("" : "+v"(x))
 
 /* dot_add() adds the products of each lane's four unsigned `codes` and four signed `inputs` to a running sum,
- * and dot_total() gives that sum as 32-bit integers. DOT_LIMIT is the most that a running sum may reach with
- * two products a step; DOT_CHAINS sums in flight keep the multipliers busy. */
+ * and dot_total() gives that sum as 32-bit integers, times a `weight` of 1 or 16. dot_origin() makes a
+ * running sum of an int8_block's origin, for another center if need be. DOT_LIMIT is the most that a running
+ * sum may reach with two products a step; DOT_CHAINS sums in flight keep the multipliers busy. */
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #define DOT_LIMIT INT32_MAX
 #define DOT_CHAINS (REGISTERS / 4)
@@ -153,24 +157,45 @@ ALWAYS_INLINE vi dot_start(vi codes, vi inputs) {
     return dot_add(vi_set(0), codes, inputs);
 }
 
+ALWAYS_INLINE vi dot_origin(vi origin, int made_for, int center) {
+    vi sum = V(madd_epi16)(origin, V(set1_epi16)((short)MAX(center / made_for, 1)));
+    return center < made_for ? vi_right_signed(sum, __builtin_ctz(made_for / center)) : sum;
+}
+
 ALWAYS_INLINE vi dot_total(vi sum, int weight) {
     return vi_left(sum, __builtin_ctz(weight));
 }
 #else
 #define DOT_LIMIT INT16_MAX
 #define DOT_CHAINS 2
+#define REPEAT_8(x) x, x, x, x, x, x, x, x
+#define REPEAT_32(x) REPEAT_8(x), REPEAT_8(x), REPEAT_8(x), REPEAT_8(x)
 
 ALWAYS_INLINE vi dot_start(vi codes, vi inputs) {
-    return V(maddubs_epi16)(codes, inputs);
+    vi products;
+    __asm__ volatile("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(codes), "v"(inputs));
+    return products;
 }
 
 ALWAYS_INLINE vi dot_add(vi sum, vi codes, vi inputs) {
-    sum = V(add_epi16)(sum, dot_start(codes, inputs));
-    V_OPAQUE(sum); /* regrouped, the products would all be held at once, and spill */
+    /* With intrinsics, GCC regroups the additions, holds all the products at once, and spills. */
+    vi products;
+    __asm__ volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+                     : "+v"(sum), "=v"(products)
+                     : "v"(codes), "v"(inputs));
     return sum;
 }
 
+ALWAYS_INLINE vi dot_origin(vi origin, int made_for, int center) {
+    return center < made_for ? V(srai_epi16)(origin, __builtin_ctz(made_for / center)) : origin;
+}
+
 ALWAYS_INLINE vi dot_total(vi sum, int weight) {
-    return V(madd_epi16)(sum, V(set1_epi16)((short)weight));
+    /* From memory, since the tiles have no register to spare. */
+    static const struct {
+        _Alignas(64) int16_t lanes[32];
+    } weights[2] = {{{REPEAT_32(1)}}, {{REPEAT_32(16)}}};
+    __asm__ volatile("vpmaddwd %1, %0, %0" : "+v"(sum) : "m"(weights[weight > 1]));
+    return sum;
 }
 #endif
