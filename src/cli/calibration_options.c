@@ -73,7 +73,23 @@ json_t *calibration_json(const calibration_result *result) {
                       : json_object();
     if (!isnan(result->predicted_kl))
         json_object_set_new(out, "predicted_kl", json_real(result->predicted_kl));
+    if (result->experts)
+        json_object_set_new(out, "experts", calibration_describe_experts(result));
     return out;
+}
+
+static void print_unreached(const calibration_result *result) {
+    json_t *experts = calibration_describe_experts(result), *layer, *number;
+    printf("  the text reached all but %.0f of %.0f experts\n", json_member_number(experts, "unreached"),
+           json_member_number(experts, "count"));
+    size_t i, k;
+    json_array_foreach (json_member(experts, "unreached_by_layer"), i, layer) {
+        printf("    layer %.0f:", json_member_number(layer, "layer"));
+        json_array_foreach (json_member(layer, "experts"), k, number)
+            printf(" %.0f", json_number_value(number));
+        putchar('\n');
+    }
+    json_decref(experts);
 }
 
 void calibration_print(const calibration_result *result) {
@@ -83,4 +99,6 @@ void calibration_print(const calibration_result *result) {
         printf(
             "  KL %.4g +/- %.2g measured on %d held-out tokens; %.4g with plain rounding of the same types\n",
             result->kl, result->kl_error, result->held_out_tokens, result->plain_kl);
+    if (result->experts)
+        print_unreached(result);
 }

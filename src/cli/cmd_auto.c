@@ -8,10 +8,12 @@
 #include "cli/runtime_options.h"
 #include "cli/verdict.h"
 #include "measure/auto/candidates.h"
+#include "measure/auto/mmproj.h"
 #include "measure/auto/page.h"
 #include "measure/contract/benchmark.h"
 #include "measure/contract/receipt.h"
 #include "measure/contract/selection.h"
+#include "model/vision/companion.h"
 
 typedef struct arguments {
     const char *output, *contract;
@@ -53,7 +55,7 @@ static const option options[] = {
 typedef struct session {
     const arguments *args;
     model_source origin;
-    const char *winner_path, *lossless_type;
+    const char *winner_path, *lossless_type, *mmproj_path;
     contract terms;
     workspace space;
     arena mem;
@@ -172,6 +174,37 @@ static bool copy_file(const char *from, const char *to, error *err) {
     return ok;
 }
 
+/* A tower that cannot be converted stops only a contract that needs it. */
+static bool provide_tower(session *s, const source *src, error *err) {
+    bool needed = s->terms.regimes[REGIME_MULTIMODAL_PREFILL].required;
+    error why = {0};
+    if (mmproj_provide(&s->space, src, &s->mmproj_path, &why))
+        return s->mmproj_path || !needed ||
+               fail(err,
+                    "%s: multimodal_prefill needs the model's vision tower, or its mmproj file beside it",
+                    s->origin.path);
+    if (needed || why.kind == ERROR_CANCELLED)
+        return fail_as(err, why.kind, "%s", why.message);
+    log_line(LOG_WARN, "the winner will take no images: %s", why.message);
+    return true;
+}
+
+/* Beside the winner, under a name by which that finds it. */
+static bool publish_tower(session *s, json_t *verdict, error *err) {
+    if (!s->mmproj_path)
+        return true;
+    gguf *file = gguf_open(s->mmproj_path, err);
+    if (!file)
+        return false;
+    const tensor *largest = file->tensors;
+    for (const tensor *t = file->tensors; t < file->tensors + file->tensor_count; t++)
+        largest = t->size > largest->size ? t : largest;
+    const char *path = companion_path(s->winner_path, "", largest->type, &s->mem);
+    gguf_close(file);
+    return (path || fail_memory(err)) && copy_file(s->mmproj_path, path, err) &&
+           set_member(verdict, "mmproj", json_text(path, strlen(path)), err);
+}
+
 static bool publish_winner(session *s, json_t *verdict, error *err) {
     const char *name = json_member_string(json_member(verdict, "winner"), "artifact");
     if (!name) {
@@ -180,7 +213,7 @@ static bool publish_winner(session *s, json_t *verdict, error *err) {
         return true;
     }
     const char *from = workspace_path(&s->space, name, "", err);
-    return from && copy_file(from, s->winner_path, err) &&
+    return from && copy_file(from, s->winner_path, err) && publish_tower(s, verdict, err) &&
            set_member(verdict, "output", json_text(s->winner_path, strlen(s->winner_path)), err);
 }
 
@@ -205,13 +238,15 @@ static int run(void *given, word_list operands, error *err) {
     console_catch_interrupts();
     session s = {.args = given};
     source *src = prepare(&s, operands.items[0], err) ? source_open(&s.origin, NULL, err) : NULL;
+    bool ok = src && provide_tower(&s, src, err);
     candidate_search search = {.space = &s.space,
+                               .mmproj_path = s.mmproj_path,
                                .src = src,
                                .lossless_type = s.lossless_type,
                                .terms = &s.terms,
                                .backend = s.args->backend,
                                .most_calibrated = s.args->most_calibrated};
-    bool ok = src && candidates_search(&search, err) && conclude(&s, &search, err);
+    ok = ok && candidates_search(&search, err) && conclude(&s, &search, err);
     free(search.receipts.items);
     json_decref(search.notes);
     source_close(src);

@@ -71,11 +71,13 @@ static void report(json_t *results, const workload *load, const speed *s, const 
     const char *kind = load->is_decode ? "decode" : "prefill", *which = NULL;
     double share = top->arithmetic ? share_of_ceiling(load, s, top, &which) : 0;
     if (results) {
-        json_array_append_new(results, json_pack("{ss si si si sf sf sf ss? so?}", "workload", kind, "tokens",
-                                                 load->tokens, "depth", load->depth, "users", load->users,
-                                                 "tokens_per_second", s->median, "slowest", s->slowest,
-                                                 "fastest", s->fastest, "ceiling", which, "share",
-                                                 which ? json_real(share) : NULL));
+        json_array_append_new(results,
+                              json_pack("{ss si si si sf sf sf sf so? ss? so?}", "workload", kind, "tokens",
+                                        load->tokens, "depth", load->depth, "users", load->users,
+                                        "tokens_per_second", s->median, "slowest", s->slowest, "fastest",
+                                        s->fastest, "operations_per_token", s->operations, "bytes_per_token",
+                                        load->is_decode ? json_real(s->bytes) : NULL, "ceiling", which,
+                                        "share", which ? json_real(share) : NULL));
         return;
     }
     printf("%-8s %7d %7d %6d %10.1f %8.1f%%", kind, load->tokens, load->depth, load->users, s->median,
@@ -94,7 +96,7 @@ static void print_heading(const backend *runner, const ceilings *top) {
     printf("\n%-8s %7s %7s %6s %10s %9s\n", "workload", "tokens", "depth", "users", "tokens/s", "spread");
 }
 
-static bool measure_all(const bench_arguments *args, const schedule *todo, const model *m, backend *runner,
+static bool measure_all(const bench_arguments *args, const schedule *todo, model *m, backend *runner,
                         error *err) {
     ceilings top = {0};
     if (!args->skip_ceilings && runner->calls->measure_ceilings &&
@@ -105,7 +107,7 @@ static bool measure_all(const bench_arguments *args, const schedule *todo, const
         print_heading(runner, &top);
     for (const workload *load = todo->loads; load < todo->loads + todo->count; load++) {
         speed s;
-        if (!speed_measure(m, runner, load, args->runs, &s, err)) {
+        if (!speed_measure(m, runner, args->backend.cache, load, args->runs, &s, err)) {
             json_decref(results);
             return false;
         }
@@ -123,17 +125,29 @@ static bool measure_all(const bench_arguments *args, const schedule *todo, const
                               err);
 }
 
+/* A model that gives embeddings or scores has only prefills, which come first. */
+static backend *start(model *m, schedule *todo, backend_options *options, error *err) {
+    while (m->shape.pooling && todo->count && todo->loads[todo->count - 1].is_decode)
+        todo->count--;
+    if (m->shape.pooling && !todo->count) {
+        fail_as(err, ERROR_USAGE,
+                "this model cannot generate text, so only its prefill can be timed; give -p");
+        return NULL;
+    }
+    for (int i = 0; i < todo->count; i++)
+        workload_fit_options(&todo->loads[i], options);
+    return (m->shape.pooling ? model_start_headless : model_start)(m, options, err);
+}
+
 static int run_bench(void *arguments, word_list operands, error *err) {
     bench_arguments *args = arguments;
     schedule todo = {0};
     if (!plan(args, &todo, err))
         return EXIT_USAGE;
-    for (int i = 0; i < todo.count; i++)
-        workload_fit_options(&todo.loads[i], &args->backend);
     console_catch_interrupts();
     char *path = resolve_model(operands.items[0], args->quant, args->backend.threads, err);
     model *m = path ? model_open(path, err) : NULL;
-    backend *runner = m ? model_start(m, &args->backend, err) : NULL;
+    backend *runner = m ? start(m, &todo, &args->backend, err) : NULL;
     bool ok = runner && measure_all(args, &todo, m, runner, err);
     backend_destroy(runner);
     model_close(m);

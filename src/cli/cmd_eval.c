@@ -26,6 +26,9 @@ static const option options[] = {
      OPTION_TEXT, AT(job.receipt_path)},
     {"--calibration", "FILE", "the text that the file was calibrated on, if it does not record that",
      OPTION_TEXT, AT(job.calibration_path)},
+    {"--mmproj -mm", "FILE",
+     "the vision tower, for multimodal_prefill (default: the mmproj file beside the model)", OPTION_TEXT,
+     AT(job.mmproj_path)},
     {"-q --quant", "TYPE", "convert to this type first", OPTION_TEXT, AT(quant)},
     {"--json", NULL, "print the result as JSON", OPTION_FLAG, AT(json)},
     {.kind = OPTION_GROUP, AT(job.backend), .group = backend_option_group},
@@ -49,11 +52,11 @@ static void print_quality(const json_t *q, const json_t *leakage) {
 }
 
 static void print_benchmarks(const json_t *list) {
-    printf("\n%-13s %10s %12s %12s %7s\n", "regime", "tokens/s", "first token", "peak memory", "checks");
+    printf("\n%-18s %10s %12s %12s %7s\n", "regime", "tokens/s", "first token", "peak memory", "checks");
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *b = json_array_get(list, i);
         char size[16];
-        printf("%-13s %10.1f %10.3f s %12s %4.0f/%.0f\n", json_member_string(b, "regime"),
+        printf("%-18s %10.1f %10.3f s %12s %4.0f/%.0f\n", json_member_string(b, "regime"),
                json_member_number(b, "tokens_per_second"), json_member_number(b, "first_token_seconds"),
                format_size((uint64_t)json_member_number(b, "peak_memory"), size),
                json_member_number(b, "checks_passed"), json_member_number(b, "checks"));

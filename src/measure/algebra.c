@@ -97,6 +97,20 @@ typedef struct operands {
     float factor;
 } operands;
 
+static void apply_band(void *context, size_t band, int worker) {
+    (void)worker;
+    const operands *o = context;
+    matrix_view out = part(o->out, 0, SIZE_MAX, band * BAND, BAND);
+    matrix_view weights = part(o->b, band * BAND, BAND, 0, SIZE_MAX);
+    blas.gemm(ROW_MAJOR, PLAIN, TRANSPOSED, (int)out.rows, (int)out.columns, (int)weights.columns, 1,
+              o->a.values, (int)o->a.stride, weights.values, (int)weights.stride, 0, out.values,
+              (int)out.stride);
+}
+
+void algebra_apply(pool *workers, matrix_view out, matrix_view inputs, matrix_view weights) {
+    pool_run(workers, CEIL_DIV(out.columns, BAND), apply_band, &(operands){out, inputs, weights, 1});
+}
+
 static void cross_band(void *context, size_t band, int worker) {
     (void)worker;
     const operands *o = context;

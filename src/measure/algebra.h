@@ -18,6 +18,8 @@ static inline matrix_view dense(float *values, size_t rows, size_t columns) {
 
 /* out += a b, on the calling thread. */
 void algebra_add_product(matrix_view out, matrix_view a, matrix_view b);
+/* out = inputs weights' */
+void algebra_apply(pool *workers, matrix_view out, matrix_view inputs, matrix_view weights);
 /* out += a' b */
 void algebra_add_cross(pool *workers, matrix_view out, matrix_view a, matrix_view b);
 /* out += factor * a' a, in the upper triangle only. */

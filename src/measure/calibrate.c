@@ -13,6 +13,9 @@
 #include "measure/refit.h"
 #include "measure/survey.h"
 
+/* For matrices that only draft tokens, and so have no effect on the KL. */
+#define UNMEASURED_TYPE TYPE_Q4_K
+
 struct calibration {
     cut_model model;
     calibration_text text;
@@ -102,6 +105,8 @@ static void fill_menus(budgeted *b) {
             add_offer(b, i, t->type);
         } else if (b->named[i] != TYPE_LIMIT) {
             add_offer(b, i, mix_fit_rows(b->named[i], t->dims[0]));
+        } else if (!cut_model_uses(&b->cal->model, i)) {
+            add_offer(b, i, mix_fit_rows(UNMEASURED_TYPE, t->dims[0]));
         } else {
             add_offer(b, i, t->type == TYPE_BF16 ? TYPE_BF16 : TYPE_F16);
             for (tensor_type type = 0; type < TYPE_LIMIT; type++)
@@ -213,6 +218,38 @@ double calibration_predict(const calibration *cal, const conversion_output *out)
     return kl;
 }
 
+json_t *calibration_describe_experts(const calibration_result *result) {
+    if (!result->experts)
+        return NULL;
+    json_t *layers = json_array();
+    json_int_t count = 0, unreached = 0;
+    for (int layer = 0; layer < result->layers; layer++) {
+        json_t *list = json_array();
+        for (int expert = 0; expert < result->experts; expert++)
+            if (!result->expert_tokens[layer * result->experts + expert])
+                json_array_append_new(list, json_integer(expert));
+        size_t missed = json_array_size(list);
+        bool is_dense = missed == (size_t)result->experts;
+        count += is_dense ? 0 : result->experts;
+        unreached += is_dense ? 0 : (json_int_t)missed;
+        if (missed && !is_dense)
+            json_array_append_new(layers, json_pack("{si sO}", "layer", layer, "experts", list));
+        json_decref(list);
+    }
+    return json_pack("{sI sI so}", "count", count, "unreached", unreached, "unreached_by_layer", layers);
+}
+
+static void warn_of_unreached(const calibration_result *result, const char *path) {
+    json_t *experts = calibration_describe_experts(result);
+    double unreached = json_member_number(experts, "unreached");
+    if (unreached > 0)
+        log_line(LOG_WARN,
+                 "%s: the text never reached %.0f of %.0f experts, so they were rounded on tokens that go to "
+                 "others; give more, or more varied, text",
+                 path, unreached, json_member_number(experts, "count"));
+    json_decref(experts);
+}
+
 static calibration_result judge(const calibration *cal, const conversion_output *out,
                                 const refit_verdict *v) {
     double count = v->calibrated.count, mean = v->calibrated.sum / count;
@@ -222,7 +259,11 @@ static calibration_result judge(const calibration *cal, const conversion_output 
         .kl_error = sqrt(MAX(v->calibrated.squares / count - mean * mean, 0) / count),
         .plain_kl = v->plain.sum / count,
         .held_out_tokens = v->calibrated.count,
+        .expert_tokens = v->expert_tokens,
+        .layers = cal->model.model->shape.layers,
+        .experts = cal->model.model->shape.experts,
     };
+    warn_of_unreached(&result, gguf_writer_part_path(out->writer, 0));
     if (result.kl - 2 * result.kl_error > result.plain_kl)
         log_line(LOG_WARN,
                  "%s: calibration raised the KL from %.4g to %.4g; give it more, and more varied, text",
@@ -234,9 +275,12 @@ bool calibration_run(calibration *cal, conversion *c, calibration_result *result
     if (!conversion_start(c, err) || !measure(cal, false, err))
         return false;
     for (size_t i = 0; i < c->outputs.count; i++) {
-        refit_verdict verdict;
+        const model_shape *shape = &cal->model.model->shape;
+        refit_verdict verdict = {.expert_tokens = ARENA_NEW(
+                                     &c->mem, uint32_t, (size_t)shape->layers * (size_t)shape->experts + 1)};
         conversion_output *out = &c->outputs.items[i];
-        if (!refit_run(&cal->model, cal->text, &cal->measured.embedding, out, &verdict, cal->workers, err))
+        if (!(verdict.expert_tokens || fail_memory(err)) ||
+            !refit_run(&cal->model, cal->text, &cal->measured.embedding, out, &verdict, cal->workers, err))
             return false;
         results[i] = judge(cal, out, &verdict);
     }

@@ -18,7 +18,14 @@ typedef struct calibration_result {
     double kl, kl_error; /* of the whole model on the held-out tokens, and its standard error */
     double plain_kl;     /* likewise, had the same types been rounded without calibration */
     int held_out_tokens;
+    /* [layer][expert]: the fitted tokens that went to each; all 0 in a dense layer. It lasts as long as the
+     * conversion. */
+    const uint32_t *expert_tokens;
+    int layers, experts;
 } calibration_result;
+
+/* The report's "experts": their count, and those that no token reached. NULL for a dense model. */
+json_t *calibration_describe_experts(const calibration_result *result);
 
 typedef struct calibration calibration;
 

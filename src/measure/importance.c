@@ -98,9 +98,7 @@ static bool start_device(calibration *c, const importance_options *options, erro
         return fail_memory(err);
     for (int i = 0; i < c->chunk_size; i++)
         c->counting[i] = i;
-    c->model->headless = !options->with_output;
-    c->device = model_start(c->model, &settings, err);
-    c->model->headless = false;
+    c->device = (options->with_output ? model_start : model_start_headless)(c->model, &settings, err);
     return c->device;
 }
 
@@ -172,8 +170,7 @@ static bool store_sums(imatrix *out, const calibration *c, error *err) {
 
 static bool record_text(imatrix *out, const calibration *c, error *err) {
     size_t size = (size_t)c->chunk_size;
-    leakage_record_as(&out->notes, IMATRIX_SPANS_KEY, c->text.tokens.items + c->first_chunk * size,
-                      c->chunk_count * size);
+    leakage_record_imatrix(&out->notes, c->text.tokens.items + c->first_chunk * size, c->chunk_count * size);
     return !out->notes.failed || fail_memory(err);
 }
 

@@ -14,15 +14,34 @@ static uint64_t hash_span(const int32_t *tokens) {
     return fnv1a(FNV1A_START, tokens, LEAKAGE_SPAN * sizeof *tokens);
 }
 
-void leakage_record_as(metadata *meta, const char *key, const int32_t *tokens, size_t count) {
-    size_t spans = count / LEAKAGE_SPAN;
+static uint32_t hash_short_span(const int32_t *tokens) {
+    return (uint32_t)mix64(fnv1a(FNV1A_START, tokens, LEAKAGE_SHORT_SPAN * sizeof *tokens));
+}
+
+static void record(metadata *meta, const char *key, const char *short_key, const int32_t *tokens,
+                   size_t count) {
+    size_t spans = count / LEAKAGE_SPAN, short_spans = count / LEAKAGE_SHORT_SPAN;
     uint64_t *hashes = calloc(spans + 1, sizeof *hashes);
-    meta->failed |= !hashes;
-    for (size_t i = 0; hashes && i < spans; i++)
-        hashes[i] = hash_span(tokens + i * LEAKAGE_SPAN);
-    if (hashes)
+    uint32_t *short_hashes = calloc(short_spans + 1, sizeof *short_hashes);
+    if (hashes && short_hashes) {
+        for (size_t i = 0; i < spans; i++)
+            hashes[i] = hash_span(tokens + i * LEAKAGE_SPAN);
+        for (size_t i = 0; i < short_spans; i++)
+            short_hashes[i] = hash_short_span(tokens + i * LEAKAGE_SHORT_SPAN);
         meta_set_array(meta, key, META_U64, hashes, spans);
+        meta_set_array(meta, short_key, META_U32, short_hashes, short_spans);
+    }
+    meta->failed |= !hashes || !short_hashes;
     free(hashes);
+    free(short_hashes);
+}
+
+void leakage_record(metadata *meta, const int32_t *tokens, size_t count) {
+    record(meta, LEAKAGE_KEY, LEAKAGE_SHORT_KEY, tokens, count);
+}
+
+void leakage_record_imatrix(metadata *meta, const int32_t *tokens, size_t count) {
+    record(meta, IMATRIX_SPANS_KEY, IMATRIX_SHORT_SPANS_KEY, tokens, count);
 }
 
 static int ascending(const void *a, const void *b) {
@@ -58,6 +77,27 @@ static int count_leaked(const passage *text, const hash_list *recorded, const ha
     return leaked;
 }
 
+/* The first token is left out, because either text may have had a BOS put there. */
+static bool is_recorded_whole(const passage *text, const metadata *meta, const char *key) {
+    const meta_entry *entry = meta_find_array(meta, key, META_U32);
+    if (!entry || text->length < LEAKAGE_LEAST_LENGTH || text->length - text->prompt >= 2 * LEAKAGE_SPAN - 1)
+        return false;
+    const uint32_t *recorded = entry->values;
+    for (int start = 1; start <= LEAKAGE_SHORT_SPAN; start++) {
+        size_t spans = (size_t)(text->length - start) / LEAKAGE_SHORT_SPAN;
+        uint32_t first = hash_short_span(text->tokens + start);
+        for (size_t at = 0; at + spans <= entry->count; at++) {
+            size_t same = recorded[at] == first;
+            while (same && same < spans &&
+                   recorded[at + same] == hash_short_span(text->tokens + start + same * LEAKAGE_SHORT_SPAN))
+                same++;
+            if (same == spans)
+                return true;
+        }
+    }
+    return false;
+}
+
 static bool add_recorded(hash_list *list, const metadata *meta, const char *key) {
     const meta_entry *entry = meta_find_array(meta, key, META_U64);
     for (size_t i = 0; entry && i < entry->count; i++)
@@ -74,8 +114,11 @@ bool leakage_count(const metadata *meta, const passage *list, size_t count, int 
             ok = array_push(&own, hash_span(list[i].tokens + at));
     sort(&recorded);
     sort(&own);
-    for (size_t i = 0; ok && i < count; i++)
-        leaked[i] = count_leaked(&list[i], &recorded, &own);
+    for (size_t i = 0; ok && i < count; i++) {
+        bool whole = is_recorded_whole(&list[i], meta, LEAKAGE_SHORT_KEY) ||
+                     is_recorded_whole(&list[i], meta, IMATRIX_SHORT_SPANS_KEY);
+        leaked[i] = whole ? list[i].length - list[i].prompt : count_leaked(&list[i], &recorded, &own);
+    }
     free(recorded.items);
     free(own.items);
     return ok || fail_memory(err);

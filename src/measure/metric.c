@@ -16,8 +16,10 @@
 #define RIDGE_BY_SCARCITY 2
 
 bool metric_open(metric *m, size_t columns, error *err) {
-    *m = (metric){.columns = columns, .hessian = calloc(columns * columns, sizeof(float))};
-    return m->hessian || fail_memory(err);
+    *m = (metric){.columns = columns,
+                  .hessian = calloc(columns * columns, sizeof(float)),
+                  .noise = calloc(2 * columns, sizeof(float))};
+    return (m->hessian && m->noise) || fail_memory(err);
 }
 
 static void drop_order(rounding_order *order) {
@@ -34,11 +36,26 @@ static void drop_orders(metric *m) {
 void metric_close(metric *m) {
     drop_orders(m);
     free(m->hessian);
+    free(m->noise);
     *m = (metric){0};
+}
+
+static void add_rounding_noise(float *noise, matrix_view rows, size_t block) {
+    for (size_t at = 0; rows.columns % block == 0 && at < rows.rows * rows.columns; at += block) {
+        const float *x = rows.values + at;
+        float most = 0, *sums = noise + at % rows.columns;
+        for (size_t j = 0; j < block; j++)
+            most = MAX(most, fabsf(x[j]));
+        float variance = most * most / (127 * 127 * 12);
+        for (size_t j = 0; j < block; j++)
+            sums[j] += MIN(variance, x[j] * x[j]);
+    }
 }
 
 void metric_add(metric *m, matrix_view inputs, pool *workers) {
     algebra_add_gram(workers, dense(m->hessian, m->columns, m->columns), inputs, 1);
+    add_rounding_noise(m->noise, inputs, SMALL_BLOCK);
+    add_rounding_noise(m->noise + m->columns, inputs, SUPER_BLOCK);
     m->samples += inputs.rows;
 }
 

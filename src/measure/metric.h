@@ -17,6 +17,10 @@ typedef struct metric {
     size_t columns;
     float *hessian; /* its upper triangle */
     size_t samples;
+    /* Runtimes round an input to 8 bits in blocks as long as the weights' own, which buries small values that
+     * share a block with an outlier. The squared error of each column: in small blocks, then in super-blocks.
+     */
+    float *noise;
     rounding_order orders[2]; /* for groups of 16 and of 32; made when first needed */
 } metric;
 
@@ -24,7 +28,7 @@ typedef struct metric {
 bool metric_open(metric *m, size_t columns, error *err);
 void metric_close(metric *m);
 
-/* Adds rows of inputs. */
+/* Adds rows of inputs, which must be dense. */
 void metric_add(metric *m, matrix_view inputs, pool *workers);
 /* Ends the adding. A few samples make some directions look free by chance, so H is drawn toward its diagonal.
  * Fails if an input was not finite. */

@@ -152,6 +152,10 @@ bool passes_write(backend *runner, passage *list, size_t count, const writing_ru
         for (int i = 0; ok && i < work->output_count; i++) {
             passage *text = w.drawing[i];
             int length = text->length;
+            if (result.drawn[i] == DRAW_DAMAGED) {
+                ok = fail(err, "the model gives NaN, so it is damaged; download or convert it again");
+                break;
+            }
             text->tokens[text->prompt++] = result.drawn[i];
             if (rule->after_token)
                 rule->after_token(rule->context, text, (size_t)(text - list));

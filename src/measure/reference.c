@@ -34,6 +34,13 @@ static model *open_lossless(const model_source *origin, int threads, error *err)
     return m;
 }
 
+bool reference_check_predicts(const model_shape *shape, error *err) {
+    return !shape->pooling ||
+           fail_as(err, ERROR_USAGE,
+                   "this model gives embeddings or scores, so it has no predictions of text to measure; "
+                   "`ingot convert -q`, `ingot imatrix` and `ingot bench` work with it");
+}
+
 reference *reference_open(const model_source *origin, const reference_options *options, error *err) {
     reference *ref = calloc(1, sizeof *ref);
     if (!ref) {
@@ -43,7 +50,9 @@ reference *reference_open(const model_source *origin, const reference_options *o
     ref->options = *options;
     ref->converted = origin->kind == SOURCE_FOLDER;
     ref->model = open_lossless(origin, options->threads, err);
-    ref->tok = ref->model ? tokenizer_load(&ref->model->file->meta, err) : NULL;
+    ref->tok = ref->model && reference_check_predicts(&ref->model->shape, err)
+                   ? tokenizer_load(&ref->model->file->meta, err)
+                   : NULL;
     if (ref->tok) {
         ref->chat = chat_template_load(&ref->model->file->meta, NULL);
         return ref;

@@ -20,6 +20,9 @@ typedef struct reference {
     bool converted; /* from a folder */
 } reference;
 
+/* Fails, as ERROR_USAGE, for a model that gives embeddings or scores. */
+bool reference_check_predicts(const model_shape *shape, error *err);
+
 /* A folder is converted without loss, once, into ingot's cache. No weights are loaded. */
 reference *reference_open(const model_source *origin, const reference_options *options, error *err);
 void reference_close(reference *ref);

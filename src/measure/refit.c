@@ -5,6 +5,7 @@
 
 #include "base/report.h"
 #include "base/util.h"
+#include "measure/experts.h"
 #include "measure/rounding.h"
 
 enum {
@@ -25,10 +26,11 @@ typedef struct refitter {
     conversion_output *out;
     pool *workers;
     size_t width, sequence_size; /* in floats */
-    float *streams[VERSIONS];    /* PLAIN has only the held-out sequences; its other pages stay untouched */
+    flow flows[VERSIONS];        /* PLAIN has only the held-out sequences; its other pages stay untouched */
     sublayer_run runs[VERSIONS];
     void *tied; /* the rounded embedding, kept for the head */
     bool at_head;
+    refit_verdict *verdict;
 } refitter;
 
 /* What the fitted sequences say about one input of a sublayer. The drift is how far the rounded model has
@@ -40,14 +42,13 @@ typedef struct evidence {
     arena mem;
 } evidence;
 
-static float *stream_of(const refitter *r, int version, int sequence) {
-    return r->streams[version] + (size_t)sequence * r->sequence_size;
+static flow flow_of(const refitter *r, int version, int sequence) {
+    return flow_at(r->model, r->flows[version], (size_t)sequence * (size_t)r->text.length);
 }
 
 static bool advance(refitter *r, int version, int first, error *err) {
-    float *stream = stream_of(r, version, first);
-    return sublayer_advance(&r->runs[version], r->text.tokens + (size_t)first * r->text.length, stream,
-                            stream, r->text.length, r->text.count - first, err);
+    flow rows = flow_of(r, version, first);
+    return sublayer_advance(&r->runs[version], rows, rows.stream, r->text.length, r->text.count - first, err);
 }
 
 static bool evidence_open(evidence *e, const refitter *r, int input, error *err) {
@@ -69,14 +70,14 @@ static bool observe(refitter *r, evidence *e, int input, int sequence, error *er
     bool adds = s->inputs[input].adds_to_stream, advances = input + 1 == s->input_count && !r->at_head;
     float *after[2];
     for (int version = EXACT; version <= ROUNDED; version++) {
-        sublayer_work work = {r->text.length, NULL, stream_of(r, version, sequence), e->inputs[version],
-                              !adds && !(advances && version == EXACT)};
+        sublayer_work work = {r->text.length, flow_of(r, version, sequence), e->inputs[version],
+                              !adds && !(advances && version == EXACT), NULL};
         after[version] = sublayer_apply(&r->runs[version], &work, err);
         if (!after[version])
             return false;
     }
     if (advances)
-        memcpy(stream_of(r, EXACT, sequence), after[EXACT], r->sequence_size * sizeof(float));
+        memcpy(flow_of(r, EXACT, sequence).stream, after[EXACT], r->sequence_size * sizeof(float));
 
     size_t rows = (size_t)r->text.length;
     matrix_view seen = dense(e->inputs[ROUNDED][input], rows, e->cost.columns);
@@ -97,16 +98,50 @@ static tensor_type type_of(const refitter *r, int weight) {
     return r->out->tensors[r->runs[EXACT].sublayer->weights[weight]].type;
 }
 
-static bool round_weight(refitter *r, int weight, correction change, metric *cost, error *err) {
-    sublayer_run *run = &r->runs[ROUNDED];
+static bool write_weight(refitter *r, int weight, error *err) {
+    const sublayer_run *run = &r->runs[ROUNDED];
     size_t index = run->sublayer->weights[weight];
-    if (!quant_grid(type_of(r, weight)))
-        return true;
-    if (!round_into_sublayer(run, weight, change, cost, type_of(r, weight), r->workers, err))
-        return false;
     r->out->written[index] = true;
     return gguf_writer_put(r->out->writer, index, 0, run->weights[weight].data, run->weights[weight].size,
                            err);
+}
+
+static bool round_weight(refitter *r, int weight, correction change, metric *cost, error *err) {
+    tensor_type type = type_of(r, weight);
+    return !quant_grid(type) ||
+           (round_into_sublayer(&r->runs[ROUNDED], weight, change, cost, type, r->workers, err) &&
+            write_weight(r, weight, err));
+}
+
+static void count_routes(const refitter *r, const routed_text *text) {
+    const model_shape *shape = &r->model->model->shape;
+    const char *name = text->exact->weights[text->exact->sublayer->routed.first].name;
+    long layer = strtol(name + strlen("blk."), NULL, 10);
+    routed_count(text, r->verdict->expert_tokens + layer * shape->experts);
+}
+
+/* The rounded model's own router decides which rows each expert is fitted to. */
+static bool refit_experts(refitter *r, error *err) {
+    const sublayer_input *routed = &r->runs[EXACT].sublayer->routed;
+    int length = r->text.length, count = fitted_count(r->text);
+    experts_job job = {0};
+    for (int weight = routed->first; weight < routed->end; weight++)
+        job.types[weight] = type_of(r, weight);
+    routed_text text;
+    bool ok = routed_open(&text, &r->runs[EXACT], (size_t)length * (size_t)count, true, err) &&
+              routed_observe_exact(&text, &r->runs[EXACT], r->flows[EXACT], length, count, err) &&
+              routed_observe(&text, &r->runs[ROUNDED], r->flows[ROUNDED], length, count, err) &&
+              experts_round(&text, &job, r->workers, err);
+    if (ok)
+        count_routes(r, &text);
+    routed_close(&text);
+    for (int weight = routed->first; weight < routed->end; weight++) {
+        if (!job.blocks[weight])
+            continue;
+        sublayer_give(&r->runs[ROUNDED], weight, job.types[weight], job.blocks[weight]);
+        ok = ok && write_weight(r, weight, err);
+    }
+    return ok;
 }
 
 static bool refit_input(refitter *r, int input, error *err) {
@@ -133,9 +168,10 @@ static bool open_sublayer(refitter *r, size_t index, error *err) {
         tensor_type type = type_of(r, weight);
         if (type == TYPE_F32 || type == r->runs[EXACT].weights[weight].type)
             continue;
-        /* Narrowing to 16 bits is not calibrated, but its error counts. */
+        /* Narrowing to 16 bits is not calibrated, nor is a second table, but their errors count. */
+        bool calibrated = quant_grid(type) && (index > 0 || weight == 0);
         if (!sublayer_encode(&r->runs[PLAIN], weight, type, err) ||
-            (!quant_grid(type) && !sublayer_encode(&r->runs[ROUNDED], weight, type, err)))
+            (!calibrated && !sublayer_encode(&r->runs[ROUNDED], weight, type, err)))
             return false;
     }
     return true;
@@ -150,16 +186,20 @@ static bool refit_embedding(refitter *r, metric *embedding, error *err) {
     return true;
 }
 
+/* Routed experts go first, so that a shared one can make up for them. */
 static bool refit_layer(refitter *r, error *err) {
-    for (int input = 0; input < r->runs[EXACT].sublayer->input_count; input++)
+    const sublayer *s = r->runs[EXACT].sublayer;
+    if (s->routed.end && !refit_experts(r, err))
+        return false;
+    for (int input = 0; input < s->input_count; input++)
         if (!refit_input(r, input, err))
             return false;
     int held_out = fitted_count(r->text);
-    return advance(r, EXACT, held_out, err) && advance(r, ROUNDED, 0, err) &&
+    return advance(r, EXACT, s->input_count ? held_out : 0, err) && advance(r, ROUNDED, 0, err) &&
            advance(r, PLAIN, held_out, err);
 }
 
-static bool refit_head(refitter *r, refit_verdict *verdict, error *err) {
+static bool refit_head(refitter *r, error *err) {
     r->at_head = true;
     if (r->tied)
         sublayer_give(&r->runs[ROUNDED], 0, type_of(r, 0), r->tied);
@@ -170,12 +210,12 @@ static bool refit_head(refitter *r, refit_verdict *verdict, error *err) {
     for (size_t row = (size_t)fitted_count(r->text) * length; ok && row < end; row += step) {
         kl_base against;
         size_t at = row * r->width;
-        ok =
-            kl_base_open(&against, &r->runs[EXACT], r->streams[EXACT] + at, (int)MIN(step, end - row), err) &&
-            kl_base_compare(&against, &r->runs[ROUNDED], r->streams[ROUNDED] + at, &verdict->calibrated,
-                            r->workers, err) &&
-            kl_base_compare(&against, &r->runs[PLAIN], r->streams[PLAIN] + at, &verdict->plain, r->workers,
-                            err);
+        ok = kl_base_open(&against, &r->runs[EXACT], r->flows[EXACT].stream + at, (int)MIN(step, end - row),
+                          err) &&
+             kl_base_compare(&against, &r->runs[ROUNDED], r->flows[ROUNDED].stream + at,
+                             &r->verdict->calibrated, r->workers, err) &&
+             kl_base_compare(&against, &r->runs[PLAIN], r->flows[PLAIN].stream + at, &r->verdict->plain,
+                             r->workers, err);
         kl_base_close(&against);
     }
     return ok;
@@ -183,27 +223,27 @@ static bool refit_head(refitter *r, refit_verdict *verdict, error *err) {
 
 bool refit_run(const cut_model *m, calibration_text text, metric *embedding, conversion_output *out,
                refit_verdict *verdict, pool *workers, error *err) {
-    size_t width = (size_t)m->model->shape.width, count = m->sublayers.count;
-    refitter r = {m, text, out, workers, width, .sequence_size = (size_t)text.length * width};
-    *verdict = (refit_verdict){0};
+    size_t width = m->width, count = m->sublayers.count;
+    refitter r = {
+        m, text, out, workers, width, .sequence_size = (size_t)text.length * width, .verdict = verdict};
+    arena mem = {0};
     progress job = {.label = "calibrating", .unit = "tokens", .total = (uint64_t)text.count * text.length};
     bool ok = progress_set(&job, 0, err);
     for (int version = 0; ok && version < VERSIONS; version++) {
-        r.streams[version] = calloc((size_t)text.count, r.sequence_size * sizeof(float));
-        ok = r.streams[version] || fail_memory(err);
+        r.flows[version].tokens = text.tokens;
+        ok = flow_fill(&r.flows[version], m, job.total, &mem, err);
     }
     for (size_t i = 0; ok && i < count; i++) {
         ok = open_sublayer(&r, i, err) &&
              (i == 0          ? refit_embedding(&r, embedding, err)
               : i + 1 < count ? refit_layer(&r, err)
-                              : refit_head(&r, verdict, err)) &&
+                              : refit_head(&r, err)) &&
              progress_set(&job, job.total * (i + 1) / count, err);
         for (int version = VERSIONS; version-- > 0;)
             sublayer_close(&r.runs[version]);
     }
     progress_end(&job);
     free(r.tied);
-    for (int version = 0; version < VERSIONS; version++)
-        free(r.streams[version]);
+    arena_free(&mem);
     return ok;
 }

@@ -7,10 +7,11 @@
 #include "measure/metric.h"
 #include "measure/sequences.h"
 
-/* KL from the source on the held-out sequences. */
+/* It starts as zeros. */
 typedef struct refit_verdict {
-    kl_sums calibrated;
-    kl_sums plain; /* the same types, each weight rounded by itself */
+    kl_sums calibrated;      /* KL from the source on the held-out sequences */
+    kl_sums plain;           /* the same types, each weight rounded by itself */
+    uint32_t *expert_tokens; /* the caller's, [layer][expert]: the fitted tokens that went to each */
 } refit_verdict;
 
 /* Puts every tensor of a block type into the output's started writer. `embedding` is the survey's. */

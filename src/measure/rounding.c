@@ -85,8 +85,9 @@ static void pack_row(const strip *s, size_t row, tensor_type type, uint8_t *out)
 typedef struct rounding_job {
     metric *cost;
     const tensor_type *types;
-    /* For a tensor, a task is a strip of it. */
+    /* For a matrix, a task is a strip of it. */
     const source_tensor *tensor;
+    size_t matrix;
     correction change;
     uint8_t *blocks;
     /* For a sample, a task is a type. */
@@ -152,8 +153,9 @@ static bool check_losses(const strip *s, tensor_type type, error *err) {
 
 static bool round_strip(const rounding_job *job, size_t task, strip *s, error *err) {
     tensor_type type = job->types[0];
-    size_t first = task * SEARCH_ROWS, count = MIN(SEARCH_ROWS, tensor_rows(&job->tensor->info) - first);
-    if (!source_read_rows(job->tensor, first, count, s->rows, &s->scratch, err))
+    size_t rows = job->tensor->info.dims[1], first = task * SEARCH_ROWS,
+           count = MIN(SEARCH_ROWS, rows - first);
+    if (!source_read_rows(job->tensor, job->matrix * rows + first, count, s->rows, &s->scratch, err))
         return false;
     correct(s, job->change, first, count);
     search_strip(s, s->corrected, type, order_for(job->cost, type, NULL, NULL));
@@ -164,18 +166,23 @@ static bool round_strip(const rounding_job *job, size_t task, strip *s, error *e
     return true;
 }
 
-bool round_tensor(const source_tensor *t, correction change, metric *cost, tensor_type type, void *blocks,
-                  pool *workers, error *err) {
-    rounding_job job = {
-        .cost = cost, .types = &type, .tensor = t, .change = change, .blocks = blocks, .work = round_strip};
-    return run_job(&job, 1, CEIL_DIV(tensor_rows(&t->info), SEARCH_ROWS), workers, err);
+bool round_matrix(const source_tensor *t, size_t matrix, correction change, metric *cost, tensor_type type,
+                  void *blocks, pool *workers, error *err) {
+    rounding_job job = {.cost = cost,
+                        .types = &type,
+                        .tensor = t,
+                        .matrix = matrix,
+                        .change = change,
+                        .blocks = blocks,
+                        .work = round_strip};
+    return run_job(&job, 1, CEIL_DIV(t->info.dims[1], SEARCH_ROWS), workers, err);
 }
 
 bool round_into_sublayer(sublayer_run *run, int weight, correction change, metric *cost, tensor_type type,
                          pool *workers, error *err) {
     const source_tensor *t = sublayer_source(run, weight);
     void *blocks = sublayer_retype(run, weight, type, err);
-    return blocks && (round_tensor(t, change, cost, type, blocks, workers, err) || sublayer_blame(t, err));
+    return blocks && (round_matrix(t, 0, change, cost, type, blocks, workers, err) || sublayer_blame(t, err));
 }
 
 static bool try_type(const rounding_job *job, size_t task, strip *s, error *err) {

@@ -12,9 +12,10 @@ typedef struct correction {
     bool of_inputs; /* W += W values, rather than W += values */
 } correction;
 
-/* Writes the whole tensor's blocks. The type is one that quant_grid() knows. */
-bool round_tensor(const source_tensor *t, correction change, metric *cost, tensor_type type, void *blocks,
-                  pool *workers, error *err);
+/* Writes the blocks of one of a tensor's matrices: 0, or an expert's. The type is one that quant_grid()
+ * knows. */
+bool round_matrix(const source_tensor *t, size_t matrix, correction change, metric *cost, tensor_type type,
+                  void *blocks, pool *workers, error *err);
 
 /* The same for one of a sublayer's weights, which the result replaces. */
 bool round_into_sublayer(sublayer_run *run, int weight, correction change, metric *cost, tensor_type type,

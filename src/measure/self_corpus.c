@@ -7,6 +7,11 @@
 #include "engine/runtime.h"
 #include "measure/seeds.h"
 
+enum {
+    LEAST_PASSAGES = 32, /* of calibration text, so that the fitted seven eighths have every prompt */
+    LEAST_LENGTH = 64,
+};
+
 typedef struct author {
     const reference *ref;
     token_list prompts[SEED_COUNT];
@@ -34,9 +39,14 @@ static bool encode_seed(const reference *ref, const seed_prompt *seed, token_lis
     return ok && (out->count > 0 || fail(err, "the tokenizer makes nothing of a built-in prompt"));
 }
 
+/* Each round of the prompts starts one later, so that no prompt falls always on a held-out sequence. */
+static const token_list *prompt_of(const author *a, size_t number) {
+    return &a->prompts[(number + number / SEED_COUNT) % SEED_COUNT];
+}
+
 /* A prompt that is longer than `room` loses its start. */
 static void append_prompt(const author *a, size_t number, passage *text, int room) {
-    const token_list *prompt = &a->prompts[number % SEED_COUNT];
+    const token_list *prompt = prompt_of(a, number);
     size_t count = MIN(prompt->count, (size_t)room);
     memcpy(text->tokens + text->prompt, prompt->items + prompt->count - count, count * sizeof(int32_t));
     text->prompt += (int)count;
@@ -90,13 +100,17 @@ static passage *write_part(const reference *ref, corpus_part part, int length, s
     ok = runner && passes_write(runner, list, count, &rule, err);
     backend_destroy(runner);
     for (size_t i = 0; ok && i < count; i++)
-        list[i].prompt = (int)MIN(a.prompts[i % SEED_COUNT].count, (size_t)MAX(length / 2, 1));
+        list[i].prompt = (int)MIN(prompt_of(&a, i)->count, (size_t)MAX(length / 2, 1));
     for (size_t i = 0; i < SEED_COUNT; i++)
         free(a.prompts[i].items);
     return ok ? list : NULL;
 }
 
+/* Few sequences are each made of several passages. Otherwise most kinds of text would be missing, and the
+ * held-out sequence would be of a kind that nothing was fitted to. */
 bool self_corpus_for_calibration(const reference *ref, int length, int count, token_list *out, error *err) {
+    for (; count < LEAST_PASSAGES && length % 2 == 0 && length / 2 >= LEAST_LENGTH; count *= 2)
+        length /= 2;
     arena mem = {0};
     size_t total = (size_t)length * (size_t)count;
     const passage *list = write_part(ref, PART_CALIBRATION, length, (size_t)count, &mem, err);

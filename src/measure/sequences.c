@@ -3,14 +3,12 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "model/family.h"
+#include "measure/reference.h"
 
 bool calibration_shape(calibration_text *out, const metadata *meta, size_t tokens, error *err) {
     model_shape shape = {0};
-    if (!shape_from_metadata(&shape, meta, "the model", err))
+    if (!shape_from_metadata(&shape, meta, "the model", err) || !reference_check_predicts(&shape, err))
         return false;
-    if (shape.experts)
-        return fail(err, "a mixture of experts cannot be calibrated; use -q with --imatrix");
     if (tokens < CALIBRATION_LEAST_TOKENS)
         return fail(
             err,

@@ -1,16 +1,18 @@
 #include "measure/speed.h"
 
-#include <string.h>
+#include <math.h>
 
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
 #include "measure/quantile.h"
+#include "measure/sites.h"
 
 typedef struct trial {
     backend *runner;
     const workload *load;
     int vocabulary, pages_each;
+    bool has_head;
     int32_t *pages, *tokens, *outputs;
     segment *segments;
     draw *greedy;
@@ -24,7 +26,7 @@ static int pages_each(const workload *load) {
 void workload_fit_options(const workload *load, backend_options *options) {
     options->context = MAX(options->context, load->depth + load->tokens);
     options->cache_tokens = MAX(options->cache_tokens, (int64_t)load->users * pages_each(load) * PAGE_TOKENS);
-    options->states = MAX(options->states, load->users);
+    options->states = MAX(options->states, load->users + 1);
     options->max_outputs = MAX(options->max_outputs, load->users);
 }
 
@@ -35,8 +37,8 @@ static bool step(trial *t, int users, int position, int rows, bool wants_token, 
                   .rows = users * rows,
                   .tokens = t->tokens,
                   .outputs = t->outputs,
-                  .output_count = wants_token ? users : 0,
-                  .draws = t->greedy};
+                  .output_count = wants_token && t->has_head ? users : 0,
+                  .draws = t->has_head ? t->greedy : NULL};
     for (int user = 0; user < users; user++) {
         t->segments[user] = (segment){.rows = rows,
                                       .position = position,
@@ -76,8 +78,9 @@ static bool warm_up(trial *t, error *err) {
     bool ok = prefill(t, 0, MIN(PAGE_TOKENS, load->depth + load->tokens), err);
     for (int page = 1; ok && page < load->users * t->pages_each; page++)
         ok = t->runner->calls->copy_page(t->runner, page, 0, err);
-    for (int user = 1; ok && t->runner->state_count && user < load->users; user++)
-        ok = t->runner->calls->copy_state(t->runner, user, 0, err);
+    /* By way of a spare one, so that all of the first user's is written too. */
+    for (int user = load->users; ok && t->runner->state_count && user >= 0; user--)
+        ok = t->runner->calls->copy_state(t->runner, user, user == load->users ? 0 : load->users, err);
     return ok && run_once(t, MIN(load->tokens, load->is_decode ? 4 : t->runner->max_rows), err);
 }
 
@@ -94,20 +97,59 @@ static bool time_runs(trial *t, int runs, speed *out, error *err) {
     return true;
 }
 
-/* Of a mixture, only the experts that one token uses count. */
-static void count_costs(const model *m, const backend *runner, const workload *load, speed *out) {
-    double weights = (double)runner->weight_bytes;
-    for (const tensor *t = m->file->tensors; t < m->file->tensors + m->file->tensor_count; t++) {
-        double active = t->dims[2] > 1 ? m->shape.experts_used / (double)t->dims[2] : 1;
-        weights -= (1 - active) * (double)t->size;
-        if (t->dim_count > 1 && strncmp(t->name, "blk.", 4) == 0)
-            out->operations += 2 * active * (double)t->dims[0] * (double)tensor_rows(t);
+/* Users share one reading of each matrix, and of each expert that any of them is sent to. A table is not
+ * read. */
+static void count_weights(op o, int users, speed *out) {
+    weight_site sites[MATMUL_MAX_PARTS];
+    int count = o.kind == OP_EMBED ? 0 : sites_of(&o, sites);
+    double active = o.kind == OP_EXPERTS ? o.experts.used / (double)o.experts.down->dims[2] : 1;
+    if (o.kind == OP_EXPERTS)
+        sites[count++].weight = &o.experts.router;
+    for (int i = 0; i < count; i++) {
+        const tensor *t = *sites[i].weight;
+        double share = t->dims[2] > 1 ? active : 1;
+        if (i > 0 && t == *sites[i - 1].weight)
+            continue;
+        out->bytes += (1 - pow(1 - share, users)) * (double)t->size / users;
+        if (o.out != SLOT_LOGITS)
+            out->operations += 2 * share * (double)t->dims[0] * (double)tensor_rows(t);
     }
-    double cached = (load->depth + load->tokens / 2.0) * (double)runner->page_bytes / PAGE_TOKENS;
-    out->bytes = weights / load->users + cached;
 }
 
-bool speed_measure(const model *m, backend *runner, const workload *load, int runs, speed *out, error *err) {
+/* The mean of the positions that a query sees. */
+static double mean_span(const workload *load, int window) {
+    double sum = 0;
+    for (int seen = load->depth + 1; seen <= load->depth + load->tokens; seen++)
+        sum += window ? MIN(seen, window) : seen;
+    return sum / load->tokens;
+}
+
+static double memory_traffic(const op *o, const workload *load, cache_type cache) {
+    if (o->kind == OP_ATTENTION) {
+        const type_layout *layout = type_layout_of(cache_tensor_type(cache));
+        int head_bytes = CEIL_DIV(o->attention.head_size, layout->block_values) * layout->block_bytes;
+        return 2.0 * o->attention.kv_heads * head_bytes * mean_span(load, o->attention.window);
+    }
+    if (o->kind != OP_DELTA)
+        return 0;
+    const delta_op *d = &o->delta;
+    double earlier_rows = (d->taps - 1.0) * (2 * d->key_heads + d->value_heads) * d->head_size;
+    double matrices = (double)d->value_heads * d->head_size * d->head_size;
+    return 2 * sizeof(float) * (matrices + earlier_rows); /* read, and written back */
+}
+
+static bool count_costs(model *m, const workload *load, cache_type cache, speed *out, error *err) {
+    const program *prog =
+        model_build(m, &(program_options){.end = m->shape.layers, .headless = m->shape.pooling}, err);
+    for (int i = 0; prog && i < prog->op_count; i++) {
+        count_weights(prog->ops[i], load->users, out);
+        out->bytes += memory_traffic(&prog->ops[i], load, cache);
+    }
+    return prog != NULL;
+}
+
+bool speed_measure(model *m, backend *runner, cache_type cache, const workload *load, int runs, speed *out,
+                   error *err) {
     arena mem = {0};
     size_t users = (size_t)load->users, pages = users * (size_t)pages_each(load);
     trial t = {
@@ -115,6 +157,7 @@ bool speed_measure(const model *m, backend *runner, const workload *load, int ru
         .load = load,
         .vocabulary = m->shape.vocabulary,
         .pages_each = pages_each(load),
+        .has_head = !m->shape.pooling,
         .pages = ARENA_NEW(&mem, int32_t, pages),
         .tokens = ARENA_NEW(&mem, int32_t, (size_t)runner->max_rows),
         .outputs = ARENA_NEW(&mem, int32_t, users),
@@ -124,13 +167,12 @@ bool speed_measure(const model *m, backend *runner, const workload *load, int ru
     bool ok = (t.pages && t.tokens && t.outputs && t.segments && t.greedy) || fail_memory(err);
     if (ok && pages > (size_t)runner->page_count)
         ok = fail(err, "the workload needs %zu cache pages, but there are %d", pages, runner->page_count);
-    if (ok && runner->state_count && load->users > runner->state_count)
-        ok = fail(err, "the workload needs %d states, but there are %d", load->users, runner->state_count);
+    if (ok && runner->state_count && load->users >= runner->state_count)
+        ok =
+            fail(err, "the workload needs %d states, but there are %d", load->users + 1, runner->state_count);
     for (size_t i = 0; ok && i < pages; i++)
         t.pages[i] = (int32_t)i;
-    ok = ok && warm_up(&t, err) && time_runs(&t, runs, out, err);
-    if (ok)
-        count_costs(m, runner, load, out);
+    ok = ok && warm_up(&t, err) && time_runs(&t, runs, out, err) && count_costs(m, load, cache, out, err);
     arena_free(&mem);
     return ok;
 }

@@ -17,13 +17,16 @@ typedef struct workload {
 
 typedef struct speed {
     double median, slowest, fastest; /* tokens a second, over all users */
-    /* What one token costs at least: two operations for each weight of the layers, and a share of one reading
-     * of the weights and of the cache. */
+    /* What one token costs at least. Operations: two for each weight of the layers that it uses. Bytes, when
+     * decoding: its share of one reading of the weights in use, the cache within each layer's window, and
+     * reading and writing each recurrent state. */
     double operations, bytes;
 } speed;
 
 /* Raises the options' context, pool, states and outputs to what the workload needs. */
 void workload_fit_options(const workload *load, backend_options *options);
 
-/* A short warm-up, then `runs` timed runs. A decode step includes picking the most likely token. */
-bool speed_measure(const model *m, backend *runner, const workload *load, int runs, speed *out, error *err);
+/* A short warm-up, then `runs` timed runs. A decode step includes picking the most likely token. For a model
+ * that gives embeddings or scores, the backend is headless and the workload is a prefill. */
+bool speed_measure(model *m, backend *runner, cache_type cache, const workload *load, int runs, speed *out,
+                   error *err);

@@ -108,8 +108,11 @@ static bool plan_stages(staged *self, model *m, uint64_t weight_bytes, error *er
     int each = (int)MIN(MAX(weight_bytes / layer_bytes, 1), layers);
     int in_last = (int)MIN(MAX((weight_bytes - MIN(largest, weight_bytes)) / layer_bytes, 1), layers);
     for (int first = 0, end, last = m->shape.layers - in_last; first < m->shape.layers; first = end) {
-        end = first == last ? m->shape.layers : MIN(first + each, last);
-        stage next = {.prog = model_program(m, first, end, err)};
+        end = first >= last ? m->shape.layers : MIN(first + each, last);
+        while (end < m->shape.layers && !model_can_cut(m, end))
+            end++;
+        stage next = {
+            .prog = model_build(m, &(program_options){first, end, .context = self->options.context}, err)};
         if (!next.prog || !(array_push(&self->stages, next) || fail_memory(err)))
             return false;
     }
@@ -138,6 +141,7 @@ backend *staged_create(model *m, const backend_options *options, uint64_t weight
     if ((self->stream || fail_memory(err)) && plan_stages(self, m, weight_bytes, err) &&
         load(self, self->stages.items, err)) {
         memcpy(self->base.profile, self->loaded->profile, sizeof self->base.profile);
+        model_note_profile(m, &self->base);
         return &self->base;
     }
     destroy(&self->base);

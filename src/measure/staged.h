@@ -4,6 +4,6 @@
 
 #include "model/model.h"
 
-/* A stage holds at most `weight_bytes` of weights, or one layer. The options must give the context, the
- * pool and the states. The backend has only run() and destroy(). */
+/* A stage holds at most `weight_bytes` of weights, or the fewest layers that can be cut out. The options must
+ * give the context, the pool and the states. The backend has only run() and destroy(). */
 backend *staged_create(model *m, const backend_options *options, uint64_t weight_bytes, error *err);

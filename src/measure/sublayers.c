@@ -10,142 +10,25 @@
 #include "convert/mix.h"
 #include "quant/quant.h"
 
-enum {
-    READ_ROWS = 256,
-};
-
-static bool read_as(const source_tensor *t, tensor_type type, void *out, error *err) {
-    read_scratch scratch = {0};
-    size_t rows = tensor_rows(&t->info), columns = t->info.dims[0];
-    float *values = malloc(MIN(READ_ROWS, rows) * columns * sizeof *values);
-    bool ok = values || fail_memory(err);
-    for (size_t first = 0; ok && first < rows; first += READ_ROWS) {
-        size_t count = MIN(READ_ROWS, rows - first);
-        ok = source_read_rows(t, first, count, values, &scratch, err);
-        if (ok && !quant_all_finite(values, count * columns))
-            ok =
-                fail(err, "holds NaN or infinity; the weights are damaged, so download or save them again") ||
-                source_blame(t, err);
-        if (ok)
-            quant_encode(type, values, (uint8_t *)out + first * type_row_bytes(type, columns), count, columns,
-                         NULL);
-    }
-    free(values);
-    read_scratch_free(&scratch);
-    return ok;
+bool flow_fill(flow *f, const cut_model *m, size_t rows, arena *mem, error *err) {
+    f->stream = f->stream ? f->stream : ARENA_NEW(mem, float, (rows * m->width));
+    f->side = f->side ? f->side : ARENA_NEW(mem, float, (rows * m->side_width + 1));
+    f->lent = f->lent ? f->lent : ARENA_NEW(mem, float, (rows * m->lent_width + 1));
+    return (f->stream && f->side && f->lent) || fail_memory(err);
 }
 
-static void point_at(tensor *t, tensor_type type, const void *data) {
-    t->type = type;
-    t->size = type_row_bytes(type, t->dims[0]) * tensor_rows(t);
-    t->data = data;
-    t->file = NULL;
-}
-
-/* Building a program reads the vectors, and only points at the matrices. */
-static bool open_model(cut_model *m, error *err) {
-    const source *src = m->src;
-    tensor *tensors = calloc(src->tensors.count, sizeof *tensors);
-    if (!tensors)
-        return fail_memory(err);
-    for (size_t i = 0; i < src->tensors.count; i++)
-        tensors[i] = src->tensors.items[i].info;
-    gguf *file = gguf_adopt(src->origin.path, &src->meta, tensors, src->tensors.count, err);
-    m->model = file ? model_adopt(file, err) : NULL;
-    for (size_t i = 0; m->model && i < src->tensors.count; i++) {
-        if (tensor_rows(&tensors[i]) > 1)
-            continue;
-        float *values = ARENA_NEW(&m->model->mem, float, tensors[i].dims[0]);
-        if (!values)
-            return fail_memory(err);
-        if (!read_as(&src->tensors.items[i], TYPE_F32, values, err))
+/* In 16 bits if that loses nothing, because a layer's experts are large. */
+static bool load_exactly(sublayer_run *run, int weight, error *err) {
+    static const tensor_type halves[] = {TYPE_BF16, TYPE_F16};
+    for (size_t i = 0; i < COUNT_OF(halves); i++) {
+        bool lossless = false;
+        void *data = sublayer_retype(run, weight, halves[i], err);
+        if (!data || !cut_read_tensor(sublayer_source(run, weight), halves[i], data, &lossless, err))
             return false;
-        point_at(&tensors[i], TYPE_F32, values);
+        if (lossless)
+            return true;
     }
-    return m->model != NULL;
-}
-
-/* Where an op names its matrices. */
-typedef struct weight_site {
-    const tensor **weight;
-    bool new_input, adds_to_stream;
-} weight_site;
-
-static int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]) {
-    bool adds = o->add && o->out == SLOT_STREAM;
-    int count = 0;
-    switch (o->kind) {
-    case OP_EMBED:
-        out[count++] = (weight_site){.weight = &o->embed.tokens};
-        if (o->embed.positions)
-            out[count++] = (weight_site){.weight = &o->embed.positions};
-        break;
-    case OP_MATMUL:
-        for (; count < o->matmul.part_count; count++)
-            out[count] =
-                (weight_site){&o->matmul.parts[count].weight, count == 0, adds && o->matmul.part_count == 1};
-        break;
-    case OP_FFN:
-        if (o->ffn.gate.weight)
-            out[count++] = (weight_site){&o->ffn.gate.weight, true, false};
-        out[count++] = (weight_site){&o->ffn.up.weight, !o->ffn.gate.weight, false};
-        out[count++] = (weight_site){&o->ffn.down.weight, true, adds};
-        break;
-    case OP_EXPERTS: /* add_op() refuses it */
-    default:
-        break;
-    }
-    return count;
-}
-
-static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
-    weight_site sites[MATMUL_MAX_PARTS];
-    int count = sites_of(&next, sites);
-    if (next.kind == OP_EXPERTS || s->op_count == SUBLAYER_MAX_OPS ||
-        s->weight_count + count > SUBLAYER_MAX_WEIGHTS)
-        return fail(err, "%s: this architecture cannot be calibrated; use -q with --imatrix",
-                    m->src->origin.path);
-    s->ops[s->op_count++] = next;
-    for (const weight_site *site = sites; site < sites + count; site++) {
-        if (site->new_input)
-            s->inputs[s->input_count++] = (sublayer_input){s->weight_count, 0, site->adds_to_stream};
-        s->weights[s->weight_count++] = (size_t)(*site->weight - m->model->file->tensors);
-        if (s->input_count)
-            s->inputs[s->input_count - 1].end = s->weight_count;
-    }
-    return true;
-}
-
-/* A sublayer starts wherever the stream is normed afresh. Every row passes through every layer, so the pick
- * moves to the head. */
-static bool cut(cut_model *m, const program *whole, error *err) {
-    op pick = {0};
-    for (const op *o = whole->ops, *end = o + whole->op_count; o < end; o++) {
-        if (o->kind == OP_PICK) {
-            pick = *o;
-            continue;
-        }
-        bool starts = o == whole->ops || (o->in == SLOT_STREAM && o[-1].out == SLOT_STREAM);
-        if (starts && !array_push(&m->sublayers, (sublayer){.op_count = 0}))
-            return fail_memory(err);
-        sublayer *s = &m->sublayers.items[m->sublayers.count - 1];
-        if ((o + 2 == end && !add_op(m, s, pick, err)) || !add_op(m, s, *o, err))
-            return false;
-    }
-    return true;
-}
-
-bool cut_model_open(cut_model *m, const source *src, int length, int threads, error *err) {
-    *m = (cut_model){.src = src, .threads = threads, .length = length};
-    const program *whole =
-        open_model(m, err) ? model_program(m->model, 0, m->model->shape.layers, err) : NULL;
-    return whole && cut(m, whole, err);
-}
-
-void cut_model_close(cut_model *m) {
-    model_close(m->model);
-    free(m->sublayers.items);
-    *m = (cut_model){0};
+    return sublayer_encode(run, weight, TYPE_F32, err);
 }
 
 bool sublayer_open(sublayer_run *run, const cut_model *m, size_t index, error *err) {
@@ -154,7 +37,7 @@ bool sublayer_open(sublayer_run *run, const cut_model *m, size_t index, error *e
         const source_tensor *t = sublayer_source(run, i);
         run->weights[i] = t->info;
         bool usable = source_is_verbatim(t) && !type_is_quantized(t->info.type);
-        if (!usable && !sublayer_encode(run, i, TYPE_F32, err))
+        if (!usable && !load_exactly(run, i, err))
             return false;
     }
     return true;
@@ -183,7 +66,7 @@ void sublayer_give(sublayer_run *run, int weight, tensor_type type, void *data) 
     stop(run);
     free(run->owned[weight]);
     run->owned[weight] = data;
-    point_at(&run->weights[weight], type, data);
+    cut_point_tensor(&run->weights[weight], type, data);
 }
 
 void *sublayer_take(sublayer_run *run, int weight) {
@@ -204,7 +87,7 @@ void *sublayer_retype(sublayer_run *run, int weight, tensor_type type, error *er
 
 bool sublayer_encode(sublayer_run *run, int weight, tensor_type type, error *err) {
     void *data = sublayer_retype(run, weight, type, err);
-    return data && read_as(sublayer_source(run, weight), type, data, err);
+    return data && cut_read_tensor(sublayer_source(run, weight), type, data, NULL, err);
 }
 
 static bool start(sublayer_run *run, error *err) {
@@ -218,13 +101,11 @@ static bool start(sublayer_run *run, error *err) {
         .has_embedding = s == m->sublayers.items,
         .has_head = s == m->sublayers.items + m->sublayers.count - 1,
     };
-    const tensor *next = run->weights;
-    for (int i = 0; i < s->op_count; i++) {
-        op *o = &run->ops[i];
-        *o = s->ops[i];
-        weight_site sites[MATMUL_MAX_PARTS];
-        for (int k = 0, count = sites_of(o, sites); k < count; k++)
-            *sites[k].weight = next++;
+    run->prog.reads_tokens = run->prog.has_embedding;
+    run->prog.slot_widths[SLOT_SIDE] = s->reads_side ? (int)m->side_width : 0;
+    cut_bind_ops(m, s, run->weights, run->ops);
+    for (const op *o = run->ops; o < run->ops + s->op_count; o++) {
+        run->prog.slot_widths[o->in] = MAX(run->prog.slot_widths[o->in], o->in_width);
         run->prog.slot_widths[o->out] = MAX(run->prog.slot_widths[o->out], o->out_width);
     }
     stop(run);
@@ -246,21 +127,65 @@ static bool start(sublayer_run *run, error *err) {
 
 typedef struct watcher {
     const sublayer_run *run;
-    float *const *copies;
+    const sublayer_work *work;
 } watcher;
 
 static void copy_input(void *context, const tensor *weight, const float *input, int rows) {
     const watcher *w = context;
     const sublayer *s = w->run->sublayer;
-    for (int i = 0; i < s->input_count; i++)
-        if (w->copies[i] && weight == &w->run->weights[s->inputs[i].first])
-            memcpy(w->copies[i], input, (size_t)rows * weight->dims[0] * sizeof *input);
+    float *const *copies = w->work->inputs;
+    for (int i = 0; copies && i < s->input_count; i++)
+        if (copies[i] && weight == &w->run->weights[s->inputs[i].first])
+            memcpy(copies[i], input, (size_t)rows * weight->dims[0] * sizeof *input);
+}
+
+static void copy_route(void *context, int row, int rank, int expert, float share, const float *input) {
+    const watcher *w = context;
+    const route_copy *copy = w->work->routes;
+    const op *o = &w->run->ops[w->run->sublayer->routed_op];
+    if (rank == 0)
+        memcpy(copy->inputs + (size_t)row * o->in_width, input, (size_t)o->in_width * sizeof *input);
+    if (copy->experts) {
+        copy->experts[row * o->experts.used + rank] = expert;
+        copy->shares[row * o->experts.used + rank] = share;
+    }
+}
+
+/* Just before the attention: a lender's keys and values go to the flow, and a borrower's come from there. */
+static void exchange_loan(const sublayer_run *run, const sublayer_work *work) {
+    const loan *shared = &run->sublayer->shared;
+    const op *o = &run->ops[shared->op];
+    float *qkv = cpu_backend_slot(run->device, o->in);
+    size_t width = (size_t)o->in_width, queries = width - (size_t)shared->width;
+    for (size_t row = (size_t)work->rows; row-- > 0;) {
+        float *lent = work->in.lent + row * run->owner->lent_width + shared->column;
+        float *own = qkv + row * width + queries;
+        if (shared->borrows)
+            memmove(qkv + row * width, qkv + row * queries, queries * sizeof *qkv);
+        memcpy(shared->borrows ? own : lent, shared->borrows ? lent : own,
+               (size_t)shared->width * sizeof *own);
+    }
+}
+
+static bool run_ops(sublayer_run *run, const sublayer_work *work, batch b, batch_result *result, error *err) {
+    const sublayer *s = run->sublayer;
+    bool ends_at_once = b.tap_until && b.tap_until == &run->weights[s->inputs[0].first];
+    if (s->shared.width && !ends_at_once) {
+        b.op_count = s->shared.op;
+        if (!run->device->calls->run(run->device, &b, result, err))
+            return false;
+        exchange_loan(run, work);
+        b.first_op = s->shared.op;
+        b.op_count = s->op_count - s->shared.op;
+    }
+    return run->device->calls->run(run->device, &b, result, err);
 }
 
 float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) {
     if (!run->device && !start(run, err))
         return NULL;
-    tap watch = {.see = copy_input, .context = &(watcher){run, work->inputs}};
+    tap watch = {
+        .see = copy_input, .context = &(watcher){run, work}, .see_route = work->routes ? copy_route : NULL};
     const tensor *last = NULL;
     for (int i = 0; work->inputs_only && i < run->sublayer->input_count; i++)
         if (work->inputs[i])
@@ -269,28 +194,33 @@ float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) 
         .segments = &(segment){.rows = work->rows, .pages = run->counting},
         .segment_count = 1,
         .rows = work->rows,
-        .tokens = work->tokens,
-        .stream = work->stream,
+        .tokens = work->in.tokens,
+        .stream = work->in.stream,
         .outputs = run->counting,
         .output_count = run->prog.has_head ? work->rows : 0,
-        .tap = work->inputs ? &watch : NULL,
+        .tap = work->inputs || work->routes ? &watch : NULL,
         .tap_until = last,
     };
+    float *side = cpu_backend_slot(run->device, SLOT_SIDE);
+    size_t side_bytes = (size_t)work->rows * run->owner->side_width * sizeof *side;
+    if (run->sublayer->reads_side)
+        memcpy(side, work->in.side, side_bytes);
     batch_result result;
-    if (!report_continue(err) || !run->device->calls->run(run->device, &b, &result, err))
+    if (!report_continue(err) || !run_ops(run, work, b, &result, err))
         return NULL;
+    if (run->prog.has_embedding && side_bytes)
+        memcpy(work->in.side, side, side_bytes);
     return run->prog.has_head ? result.logits : (float *)result.stream;
 }
 
-bool sublayer_advance(sublayer_run *run, const int32_t *tokens, const float *in, float *out, int length,
-                      int count, error *err) {
-    size_t size = (size_t)length * run->owner->model->shape.width;
-    for (size_t i = 0; i < (size_t)count; i++) {
-        sublayer_work work = {.rows = length, .tokens = tokens + i * length, .stream = in + i * size};
-        const float *after = sublayer_apply(run, &work, err);
+bool sublayer_advance(sublayer_run *run, flow in, float *out, int length, int count, error *err) {
+    size_t rows = (size_t)length, width = run->owner->width;
+    for (size_t at = 0; at < rows * (size_t)count; at += rows) {
+        const float *after =
+            sublayer_apply(run, &(sublayer_work){.rows = length, .in = flow_at(run->owner, in, at)}, err);
         if (!after)
             return false;
-        memcpy(out + i * size, after, size * sizeof *out);
+        memcpy(out + at * width, after, rows * width * sizeof *out);
     }
     return true;
 }

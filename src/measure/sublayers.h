@@ -1,42 +1,24 @@
-/* A source model cut into sublayers that run one at a time: the embedding, each attention and each FFN, and
- * the head. Only the residual stream passes between them, so only one sublayer's weights need be in memory.
- */
+/* Running one sublayer of a cut model, with the source's weights or with others. */
 #pragma once
 
-#include "convert/source.h"
 #include "measure/algebra.h"
-#include "model/model.h"
+#include "measure/cut.h"
 
-enum {
-    SUBLAYER_MAX_WEIGHTS = 8,
-    SUBLAYER_MAX_OPS = 8,
-};
+/* Rows on their way through the model: all that passes from one sublayer to the next. */
+typedef struct flow {
+    const int32_t *tokens;
+    float *stream;
+    float *side; /* SLOT_SIDE, which the first sublayer writes */
+    float *lent; /* see `loan`; each run of a lender writes it */
+} flow;
 
-/* Matrices that multiply the same values: a sublayer's weights from `first` up to `end`. */
-typedef struct sublayer_input {
-    int first, end;
-    bool adds_to_stream; /* the product does, as it is */
-} sublayer_input;
+/* Allocates whichever of its arrays are NULL. */
+bool flow_fill(flow *f, const cut_model *m, size_t rows, arena *mem, error *err);
 
-typedef struct sublayer {
-    op ops[SUBLAYER_MAX_OPS];
-    size_t weights[SUBLAYER_MAX_WEIGHTS]; /* indexes of the source's tensors */
-    sublayer_input inputs[SUBLAYER_MAX_WEIGHTS];
-    int op_count, weight_count, input_count;
-} sublayer;
-
-/* A zeroed one is closed. */
-typedef struct cut_model {
-    const source *src;
-    model *model; /* has the vectors, but no matrices */
-    ARRAY(sublayer) sublayers;
-    int threads;
-    int length; /* the most rows that run at once */
-} cut_model;
-
-/* Close it whether this succeeds or not. */
-bool cut_model_open(cut_model *m, const source *src, int length, int threads, error *err);
-void cut_model_close(cut_model *m);
+static inline flow flow_at(const cut_model *m, flow f, size_t row) {
+    return (flow){f.tokens ? f.tokens + row : NULL, f.stream + row * m->width, f.side + row * m->side_width,
+                  f.lent + row * m->lent_width};
+}
 
 /* A sublayer with particular weights. A zeroed one is closed, and an open one must not move. */
 typedef struct sublayer_run {
@@ -68,14 +50,21 @@ static inline const source_tensor *sublayer_source(const sublayer_run *run, int 
     return &run->owner->src->tensors.items[run->sublayer->weights[weight]];
 }
 
+/* Room for what the routed experts see. */
+typedef struct route_copy {
+    float *inputs;    /* one a row */
+    int32_t *experts; /* NULL, or with the shares: [row][rank] */
+    float *shares;
+} route_copy;
+
 /* One sequence, or for the head any rows. */
 typedef struct sublayer_work {
     int rows;
-    const int32_t *tokens; /* for the first sublayer */
-    const float *stream;   /* for the others */
+    flow in; /* the head needs only the stream */
     /* NULL, or for each of the sublayer's inputs NULL or room for a copy of it. */
     float *const *inputs;
-    bool inputs_only; /* stop at the last input that is wanted */
+    bool inputs_only;         /* stop at the last input that is wanted */
+    const route_copy *routes; /* or NULL */
 } sublayer_work;
 
 /* Returns the stream after the sublayer, or the head's logits, valid until the next call; NULL on failure. */
@@ -85,6 +74,5 @@ bool sublayer_blame(const source_tensor *t, error *err);
 /* Divides each row by the size of the same row of the stream. The next norm does that to whatever is added to
  * the stream, so a few tokens with huge values must not count for more than the rest. */
 void sublayer_weigh_rows(matrix_view rows, matrix_view stream);
-/* Takes `count` sequences of `length` rows through a sublayer before the head. `in` may be `out`. */
-bool sublayer_advance(sublayer_run *run, const int32_t *tokens, const float *in, float *out, int length,
-                      int count, error *err);
+/* Takes `count` sequences of `length` rows through a sublayer before the head. `out` may be `in.stream`. */
+bool sublayer_advance(sublayer_run *run, flow in, float *out, int length, int count, error *err);

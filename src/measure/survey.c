@@ -8,7 +8,9 @@
 #include "base/util.h"
 #include "convert/plan.h"
 #include "measure/divergence.h"
+#include "measure/experts.h"
 #include "measure/rounding.h"
+#include "quant/quant.h"
 
 #define PROBE_TYPE TYPE_Q4_0
 
@@ -20,25 +22,18 @@ enum {
     MOST_PIECES = 16,
     SAMPLE_RUN = 8, /* neighbouring rows, which a transposed source reads much faster */
     LEAST_GATHERED = 4,
+    SAMPLED_EXPERTS = 8, /* of a tensor, whose rows are rounded to every type */
 };
 
 /* Sequences on their way through the model. */
 typedef struct travellers {
-    int32_t *tokens;
-    float *stream;
+    flow rows;
     int length, count;
 } travellers;
 
-/* What is known of one input of a sublayer. Runtimes round it to 8 bits in blocks as long as the weights'
- * own, which buries small values that share a block with an outlier. */
-typedef struct input_facts {
-    metric cost;
-    float *noise[2]; /* squared error a column, in small blocks and in super-blocks */
-} input_facts;
-
 typedef struct probe {
     size_t tensor;
-    float *stream;
+    flow rows;
     double loss; /* on the sample of rows, as the tensor's `costs` are at first */
     double kl;
 } probe;
@@ -51,7 +46,7 @@ typedef struct surveyor {
     travellers gathered, pieces; /* the first give Hessians; the second are what probes start from */
     float *before;               /* the pieces' stream before the current sublayer */
     ARRAY(probe) probes;
-    input_facts inputs[SUBLAYER_MAX_WEIGHTS];
+    metric inputs[SUBLAYER_MAX_WEIGHTS];
     arena mem, sublayer_mem;
 } surveyor;
 
@@ -63,49 +58,35 @@ bool survey_tries(const tensor *t, tensor_type type) {
     return quant_grid(type) && t->dims[0] % (size_t)type_layout_of(type)->block_values == 0;
 }
 
-static float *new_stream(surveyor *s, const travellers *t) {
-    return ARENA_NEW(&s->mem, float, (size_t)t->count * t->length * s->width);
+static size_t row_count(const travellers *t) {
+    return (size_t)t->count * (size_t)t->length;
 }
 
 /* Takes the beginnings of evenly spaced sequences. `phase` is the share of a space to skip first. */
-static bool recruit(surveyor *s, travellers *t, calibration_text text, int length, int count, double phase) {
+static bool recruit(surveyor *s, travellers *t, calibration_text text, int length, int count, double phase,
+                    error *err) {
     *t = (travellers){.length = MIN(length, text.length), .count = MIN(count, fitted_count(text))};
-    t->tokens = ARENA_NEW(&s->mem, int32_t, (size_t)t->count * t->length);
-    t->stream = new_stream(s, t);
-    for (int i = 0; t->tokens && i < t->count; i++) {
+    int32_t *tokens = ARENA_NEW(&s->mem, int32_t, row_count(t));
+    if (!tokens)
+        return fail_memory(err);
+    for (int i = 0; i < t->count; i++) {
         size_t from = (size_t)((i + phase) * fitted_count(text) / t->count);
-        memcpy(t->tokens + (size_t)i * t->length, text.tokens + from * text.length,
-               (size_t)t->length * sizeof *t->tokens);
+        memcpy(tokens + (size_t)i * t->length, text.tokens + from * text.length,
+               (size_t)t->length * sizeof *tokens);
     }
-    return t->tokens && t->stream;
+    t->rows.tokens = tokens;
+    return flow_fill(&t->rows, s->model, row_count(t), &s->mem, err);
 }
 
 static const source_tensor *tensor_at(const surveyor *s, size_t index) {
     return &s->model->src->tensors.items[index];
 }
 
-static void add_rounding_noise(float *noise, matrix_view rows, size_t block) {
-    for (size_t at = 0; rows.columns % block == 0 && at < rows.rows * rows.columns; at += block) {
-        const float *x = rows.values + at;
-        float most = 0, *sums = noise + at % rows.columns;
-        for (size_t j = 0; j < block; j++)
-            most = MAX(most, fabsf(x[j]));
-        float variance = most * most / (127 * 127 * 12);
-        for (size_t j = 0; j < block; j++)
-            sums[j] += MIN(variance, x[j] * x[j]);
-    }
-}
-
 static bool open_inputs(surveyor *s, const sublayer_run *run, float **copies, error *err) {
     for (int i = 0; i < run->sublayer->input_count; i++) {
-        input_facts *facts = &s->inputs[i];
         size_t columns = run->weights[run->sublayer->inputs[i].first].dims[0];
         copies[i] = ARENA_NEW(&s->sublayer_mem, float, (size_t)s->gathered.length *columns);
-        for (int k = 0; k < 2; k++)
-            facts->noise[k] = ARENA_NEW(&s->sublayer_mem, float, columns);
-        if (!copies[i] || !facts->noise[0] || !facts->noise[1])
-            return fail_memory(err);
-        if (!metric_open(&facts->cost, columns, err))
+        if (!(copies[i] || fail_memory(err)) || !metric_open(&s->inputs[i], columns, err))
             return false;
     }
     return true;
@@ -113,7 +94,7 @@ static bool open_inputs(surveyor *s, const sublayer_run *run, float **copies, er
 
 static void close_inputs(surveyor *s) {
     for (size_t i = 0; i < COUNT_OF(s->inputs); i++)
-        metric_close(&s->inputs[i].cost);
+        metric_close(&s->inputs[i]);
     arena_free(&s->sublayer_mem);
 }
 
@@ -125,43 +106,41 @@ static bool gather(surveyor *s, sublayer_run *run, bool is_head, error *err) {
         return false;
     size_t rows = (size_t)s->gathered.length;
     for (size_t k = 0; k < (size_t)s->gathered.count; k++) {
-        float *stream = s->gathered.stream + k * rows * s->width;
-        const float *after =
-            sublayer_apply(run, &(sublayer_work){(int)rows, NULL, stream, copies, is_head}, err);
+        flow in = flow_at(s->model, s->gathered.rows, k * rows);
+        float *stream = in.stream;
+        const float *after = sublayer_apply(run, &(sublayer_work){(int)rows, in, copies, is_head, NULL}, err);
         if (!after)
             return false;
         if (!is_head)
             memcpy(stream, after, rows * s->width * sizeof *stream);
         for (int i = 0; i < st->input_count; i++) {
-            matrix_view input = dense(copies[i], rows, s->inputs[i].cost.columns);
+            matrix_view input = dense(copies[i], rows, s->inputs[i].columns);
             if (st->inputs[i].adds_to_stream)
                 sublayer_weigh_rows(input, dense(stream, rows, s->width));
-            metric_add(&s->inputs[i].cost, input, s->workers);
-            add_rounding_noise(s->inputs[i].noise[0], input, SMALL_BLOCK);
-            add_rounding_noise(s->inputs[i].noise[1], input, SUPER_BLOCK);
+            metric_add(&s->inputs[i], input, s->workers);
         }
     }
     for (int i = 0; i < st->input_count; i++)
-        if (!metric_settle(&s->inputs[i].cost, err))
+        if (!metric_settle(&s->inputs[i], err))
             return source_blame(tensor_at(s, st->weights[st->inputs[i].first]), err);
     return true;
 }
 
-static float *read_sample(surveyor *s, const source_tensor *t, error *err) {
-    size_t columns = t->info.dims[0], rows = tensor_rows(&t->info);
+static float *read_sample(surveyor *s, const source_tensor *t, size_t matrix, error *err) {
+    size_t columns = t->info.dims[0], rows = t->info.dims[1];
     float *sample = ARENA_NEW(&s->sublayer_mem, float, (size_t)SEARCH_ROWS *columns);
     read_scratch scratch = {0};
     bool ok = sample || fail_memory(err);
     size_t run = rows < SEARCH_ROWS ? 1 : SAMPLE_RUN, slack = MAX(rows / (SEARCH_ROWS / run), run) - run + 1;
     for (size_t i = 0; ok && i < SEARCH_ROWS; i += run)
-        ok = source_read_rows(t, i * rows / SEARCH_ROWS + mix64(i + 1) % slack, run, sample + i * columns,
-                              &scratch, err);
+        ok = source_read_rows(t, matrix * rows + i * rows / SEARCH_ROWS + mix64(i + 1) % slack, run,
+                              sample + i * columns, &scratch, err);
     read_scratch_free(&scratch);
     return ok ? sample : NULL;
 }
 
-/* Sets a tensor's costs to what its sample loses in each type. `noise` may be NULL. */
-static bool try_types(surveyor *s, size_t index, metric *cost, float *const noise[2], error *err) {
+/* Adds to a tensor's costs what a sample of one of its matrices loses in each type. */
+static bool try_types(surveyor *s, size_t index, size_t matrix, metric *cost, error *err) {
     const source_tensor *t = tensor_at(s, index);
     tensor_type types[TYPE_LIMIT];
     double losses[TYPE_LIMIT], noise_losses[2] = {0};
@@ -169,75 +148,141 @@ static bool try_types(surveyor *s, size_t index, metric *cost, float *const nois
     for (tensor_type type = 0; type < TYPE_LIMIT; type++)
         if (survey_tries(&t->info, type))
             types[count++] = type;
-    const float *sample = read_sample(s, t, err);
+    const float *sample = read_sample(s, t, matrix, err);
     if (!sample)
         return false;
     if (!round_sample(sample, cost, types, count, losses, s->workers, err))
         return sublayer_blame(t, err);
-    for (size_t row = 0; noise && row < SEARCH_ROWS; row++, sample += cost->columns)
+    for (size_t row = 0; row < SEARCH_ROWS; row++, sample += cost->columns)
         for (size_t j = 0; j < cost->columns; j++)
-            for (int k = 0; k < 2; k++)
-                noise_losses[k] += (double)sample[j] * sample[j] * noise[k][j];
+            for (size_t k = 0; k < 2; k++)
+                noise_losses[k] += (double)sample[j] * sample[j] * cost->noise[k * cost->columns + j];
     for (size_t i = 0; i < count; i++)
-        s->out->costs[index][types[i]] =
+        s->out->costs[index][types[i]] +=
             losses[i] + noise_losses[type_layout_of(types[i])->block_values == SUPER_BLOCK];
     return true;
 }
 
-/* Adds a probe, and makes `changed` the sublayer with that weight in the probe type. */
-static probe *begin_probe(surveyor *s, sublayer_run *changed, int weight, metric *cost, float *const noise[2],
-                          error *err) {
+/* The same for a tensor that is rounded plainly. */
+static bool try_types_plainly(surveyor *s, size_t index, error *err) {
+    const source_tensor *t = tensor_at(s, index);
+    size_t columns = t->info.dims[0], count = SEARCH_ROWS * columns;
+    const float *sample = read_sample(s, t, 0, err);
+    float *blocks = ARENA_NEW(&s->sublayer_mem, float, count),
+          *back = ARENA_NEW(&s->sublayer_mem, float, count);
+    if (!sample || !((blocks && back) || fail_memory(err)))
+        return false;
+    for (tensor_type type = 0; type < TYPE_LIMIT; type++) {
+        if (!survey_tries(&t->info, type))
+            continue;
+        quant_encode(type, sample, blocks, SEARCH_ROWS, columns, NULL);
+        quant_decode(type, blocks, back, count);
+        for (size_t i = 0; i < count; i++)
+            s->out->costs[index][type] += (double)(back[i] - sample[i]) * (back[i] - sample[i]);
+    }
+    return true;
+}
+
+/* Sets a weight's costs, and gives it the probe type in `changed`. Without a metric it is rounded plainly. */
+static bool change_weight(surveyor *s, sublayer_run *changed, int weight, metric *cost, error *err) {
     size_t index = changed->sublayer->weights[weight];
-    if (!try_types(s, index, cost, noise, err) ||
-        !round_into_sublayer(changed, weight, (correction){0}, cost, PROBE_TYPE, s->workers, err))
-        return NULL;
-    probe next = {index, new_stream(s, &s->pieces), s->out->costs[index][PROBE_TYPE], 0};
-    if (next.stream && array_push(&s->probes, next))
-        return &s->probes.items[s->probes.count - 1];
-    fail_memory(err);
-    return NULL;
+    if (!cost)
+        return try_types_plainly(s, index, err) && sublayer_encode(changed, weight, PROBE_TYPE, err);
+    return try_types(s, index, 0, cost, err) &&
+           round_into_sublayer(changed, weight, (correction){0}, cost, PROBE_TYPE, s->workers, err);
 }
 
-static bool advance(sublayer_run *run, const travellers *t, const float *in, float *out, error *err) {
-    return sublayer_advance(run, t->tokens, in, out, t->length, t->count, err);
+/* Adds a probe for a weight that has been changed, and takes it through that sublayer unless it is the head.
+ */
+static bool launch(surveyor *s, sublayer_run *changed, int weight, error *err) {
+    const cut_model *m = s->model;
+    size_t index = changed->sublayer->weights[weight], rows = row_count(&s->pieces);
+    probe next = {index, {.tokens = s->pieces.rows.tokens}, s->out->costs[index][PROBE_TYPE], 0};
+    if (changed->sublayer != m->sublayers.items)
+        next.rows.side = s->pieces.rows.side;
+    if (!flow_fill(&next.rows, m, rows, &s->mem, err) || !(array_push(&s->probes, next) || fail_memory(err)))
+        return false;
+    memcpy(next.rows.lent, s->pieces.rows.lent, rows * m->lent_width * sizeof(float));
+    flow in = next.rows;
+    in.stream = s->before;
+    return changed->sublayer == m->sublayers.items + m->sublayers.count - 1 ||
+           sublayer_advance(changed, in, next.rows.stream, s->pieces.length, s->pieces.count, err);
 }
 
-static bool send_probe(surveyor *s, const sublayer_run *exact, int weight, metric *cost,
-                       float *const noise[2], error *err) {
+static bool send_probe(surveyor *s, const sublayer_run *exact, int weight, metric *cost, error *err) {
     if (!survey_covers(&exact->weights[weight]))
         return true;
     sublayer_run changed;
     sublayer_copy(&changed, exact);
-    const probe *p = begin_probe(s, &changed, weight, cost, noise, err);
-    bool ok = p && advance(&changed, &s->pieces, s->before, p->stream, err);
+    bool ok = change_weight(s, &changed, weight, cost, err) && launch(s, &changed, weight, err);
     sublayer_close(&changed);
     return ok;
 }
 
+typedef struct expert_sampler {
+    surveyor *owner;
+    const sublayer_run *exact;
+} expert_sampler;
+
+static bool sample_expert(void *context, int weight, size_t expert, metric *cost, error *err) {
+    const expert_sampler *e = context;
+    return expert % CEIL_DIV(e->exact->weights[weight].dims[2], SAMPLED_EXPERTS) ||
+           try_types(e->owner, e->exact->sublayer->weights[weight], expert, cost, err);
+}
+
+/* A GGUF gives all the experts of a tensor one type, so they are one probe. */
+static bool send_expert_probes(surveyor *s, sublayer_run *exact, error *err) {
+    const sublayer_input *routed = &exact->sublayer->routed;
+    experts_job job = {.inspect = sample_expert, .context = &(expert_sampler){s, exact}};
+    for (int w = routed->first; w < routed->end; w++)
+        job.types[w] = survey_covers(&exact->weights[w]) ? PROBE_TYPE : TYPE_F32;
+    routed_text text;
+    bool ok = routed_open(&text, exact, row_count(&s->gathered), false, err) &&
+              routed_observe(&text, exact, s->gathered.rows, s->gathered.length, s->gathered.count, err) &&
+              experts_round(&text, &job, s->workers, err);
+    routed_close(&text);
+    for (int w = routed->first; w < routed->end; w++) {
+        if (!job.blocks[w])
+            continue;
+        sublayer_run changed;
+        sublayer_copy(&changed, exact);
+        sublayer_give(&changed, w, PROBE_TYPE, job.blocks[w]);
+        ok = ok && launch(s, &changed, w, err);
+        sublayer_close(&changed);
+    }
+    return ok;
+}
+
+static bool advance(sublayer_run *run, const travellers *t, flow rows, error *err) {
+    return sublayer_advance(run, rows, rows.stream, t->length, t->count, err);
+}
+
 static bool advance_pieces(surveyor *s, sublayer_run *exact, error *err) {
-    float *spare = s->before;
-    s->before = s->pieces.stream;
-    s->pieces.stream = spare;
+    memcpy(s->before, s->pieces.rows.stream, row_count(&s->pieces) * s->width * sizeof *s->before);
     for (size_t i = 0; i < s->probes.count; i++)
-        if (!advance(exact, &s->pieces, s->probes.items[i].stream, s->probes.items[i].stream, err))
+        if (!advance(exact, &s->pieces, s->probes.items[i].rows, err))
             return false;
-    return advance(exact, &s->pieces, s->before, s->pieces.stream, err);
+    return advance(exact, &s->pieces, s->pieces.rows, err);
 }
 
 static bool survey_embedding(surveyor *s, sublayer_run *exact, error *err) {
-    return advance(exact, &s->gathered, s->gathered.stream, s->gathered.stream, err) &&
-           advance_pieces(s, exact, err) && send_probe(s, exact, 0, &s->out->embedding, NULL, err);
+    bool ok = advance(exact, &s->gathered, s->gathered.rows, err) && advance_pieces(s, exact, err) &&
+              send_probe(s, exact, 0, &s->out->embedding, err);
+    for (int w = 1; ok && s->out->complete && w < exact->sublayer->weight_count; w++)
+        ok = send_probe(s, exact, w, NULL, err);
+    return ok;
 }
 
 static bool survey_layer(surveyor *s, sublayer_run *exact, error *err) {
     if (!advance_pieces(s, exact, err))
         return false;
     if (!s->out->complete)
-        return advance(exact, &s->gathered, s->gathered.stream, s->gathered.stream, err);
-    bool ok = gather(s, exact, false, err);
+        return advance(exact, &s->gathered, s->gathered.rows, err);
+    bool ok =
+        (!exact->sublayer->routed.end || send_expert_probes(s, exact, err)) && gather(s, exact, false, err);
     for (int i = 0; ok && i < exact->sublayer->input_count; i++)
         for (int w = exact->sublayer->inputs[i].first; ok && w < exact->sublayer->inputs[i].end; w++)
-            ok = send_probe(s, exact, w, &s->inputs[i].cost, s->inputs[i].noise, err);
+            ok = send_probe(s, exact, w, &s->inputs[i], err);
     return ok;
 }
 
@@ -245,13 +290,13 @@ static bool survey_layer(surveyor *s, sublayer_run *exact, error *err) {
 static bool score_piece(surveyor *s, sublayer_run *exact, sublayer_run *changed, int piece, error *err) {
     int skipped = s->pieces.length / 4, rows = s->pieces.length - skipped; /* those have little context */
     size_t at = ((size_t)piece * s->pieces.length + skipped) * s->width;
-    const float *base = s->pieces.stream + at;
+    float *base = s->pieces.rows.stream + at;
     kl_base against;
     bool ok = kl_base_open(&against, exact, base, rows, err);
     for (probe *p = s->probes.items, *end = p + s->probes.count; ok && p < end; p++) {
         kl_sums sums = {0};
         ok = p + 1 == end ? kl_base_compare(&against, changed, base, &sums, s->workers, err)
-                          : kl_base_compare(&against, exact, p->stream + at, &sums, s->workers, err);
+                          : kl_base_compare(&against, exact, p->rows.stream + at, &sums, s->workers, err);
         p->kl += sums.sum / rows / s->pieces.count;
     }
     kl_base_close(&against);
@@ -267,20 +312,22 @@ static bool join_uses(surveyor *s, probe *embedding, const probe *head, error *e
     metric *joined = &s->out->embedding;
     if (kl_a_loss(head) > 0) {
         metric_close(joined);
-        *joined = s->inputs[0].cost;
-        s->inputs[0].cost = (metric){0};
+        *joined = s->inputs[0];
+        s->inputs[0] = (metric){0};
         metric_blend(joined, 1, (float)(kl_a_loss(embedding) / kl_a_loss(head)));
     }
     /* The head's probe now scales the costs alone, so this one must leave them as they are. */
     *embedding = (probe){.tensor = head->tensor, .loss = 1, .kl = 1};
-    return try_types(s, head->tensor, joined, s->inputs[0].noise, err);
+    memset(s->out->costs[head->tensor], 0, sizeof(type_costs));
+    return try_types(s, head->tensor, 0, joined, err);
 }
 
 static bool survey_head(surveyor *s, sublayer_run *exact, error *err) {
     sublayer_run changed;
     sublayer_copy(&changed, exact);
-    bool ok = gather(s, exact, true, err) &&
-              begin_probe(s, &changed, 0, &s->inputs[0].cost, s->inputs[0].noise, err);
+    memset(s->out->costs[exact->sublayer->weights[0]], 0, sizeof(type_costs)); /* a tied one has been tried */
+    bool ok = gather(s, exact, true, err) && change_weight(s, &changed, 0, &s->inputs[0], err) &&
+              launch(s, &changed, 0, err);
     for (int piece = 0; ok && piece < s->pieces.count; piece++)
         ok = score_piece(s, exact, &changed, piece, err);
     sublayer_close(&changed);
@@ -314,7 +361,7 @@ static bool survey_sublayers(surveyor *s, error *err) {
 bool survey_run(survey *out, const cut_model *m, calibration_text text, bool complete, pool *workers,
                 error *err) {
     *out = (survey){.costs = calloc(m->src->tensors.count, sizeof *out->costs), .complete = complete};
-    surveyor s = {.out = out, .model = m, .workers = workers, .width = (size_t)m->model->shape.width};
+    surveyor s = {.out = out, .model = m, .workers = workers, .width = m->width};
     if (!(out->costs || fail_memory(err)) || !metric_open(&out->embedding, s.width, err))
         return false;
     metric_blend(&out->embedding, 0, 1); /* a row that is looked up meets no input: its columns count alike */
@@ -326,10 +373,10 @@ bool survey_run(survey *out, const cut_model *m, calibration_text text, bool com
                     "use -q f16",
                     m->src->origin.path, s.width);
     int pieces = MIN(MAX(text.count * text.length / TOKENS_A_PIECE, LEAST_PIECES), MOST_PIECES);
-    bool ok = recruit(&s, &s.gathered, text, text.length, MAX(text.count / 4, LEAST_GATHERED), 0) &&
-              recruit(&s, &s.pieces, text, PIECE_LENGTH, pieces, 0.8);
-    s.before = ok ? new_stream(&s, &s.pieces) : NULL;
-    ok = (s.before || fail_memory(err)) && survey_sublayers(&s, err);
+    bool ok = recruit(&s, &s.gathered, text, text.length, MAX(text.count / 4, LEAST_GATHERED), 0, err) &&
+              recruit(&s, &s.pieces, text, PIECE_LENGTH, pieces, 0.8, err);
+    s.before = ok ? ARENA_NEW(&s.mem, float, row_count(&s.pieces) * s.width) : NULL;
+    ok = ok && (s.before || fail_memory(err)) && survey_sublayers(&s, err);
     free(s.probes.items);
     arena_free(&s.mem);
     return ok;

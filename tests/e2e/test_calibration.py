@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
     return bf16_folder(tmp_path_factory.mktemp("calibration") / "model", num_hidden_layers=1)
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "gpt2-untied", "qwen2", "qwen3"])
+@pytest.mark.parametrize("variant", ["gpt2", "gpt2-untied", "qwen2", "qwen3", "mixtral"])
 def test_the_reported_kl_is_the_files_kl_from_transformers(variant, tmp_path):
     model = tiny.save_model(tiny.VARIANTS[variant], tmp_path / "model")
     plain = convert(tmp_path / "model", tmp_path / "plain.gguf", "q4_0", "--pure")
@@ -45,6 +45,7 @@ def test_the_reported_kl_is_the_files_kl_from_transformers(variant, tmp_path):
         held_out[0] = tokens[0]
     exact = tiny.transformers_logits(model, held_out)
     kl, plain_kl = (tiny.mean_kl(exact, tiny.our_logits(path, held_out, tmp_path)) for path in (out, plain))
+    assert ("experts" in made["calibration"]) == (variant == "mixtral")
     assert made["calibration"]["kl"] == pytest.approx(kl, rel=0.02)
     assert made["calibration"]["plain_kl"] == pytest.approx(plain_kl, rel=0.02)
     assert kl < 0.85 * plain_kl
@@ -110,6 +111,67 @@ def test_bits_go_where_they_matter(tmp_path):
     assert types["blk.0.ffn_down.weight"] not in {"q2_k", "q3_k"}
 
 
+def unseen_kl(model, path, tmp_path):
+    """On the half of the chat that calibrate_on_half() leaves."""
+    tokens = json.loads(ingot("tokenize", path, input=CHAT.read_text()[3000:]).stdout)
+    pieces = [tokens[at : at + 200] for at in range(0, 1200, 200)]
+    kls = [
+        tiny.mean_kl(tiny.transformers_logits(model, p), tiny.our_logits(path, p, tmp_path)) for p in pieces
+    ]
+    return np.mean(kls)
+
+
+def calibrate_on_half(tmp_path, *options):
+    (tmp_path / "seen.txt").write_text(CHAT.read_text()[:3000])
+    out = tmp_path / "out.gguf"
+    return out, calibrate(tmp_path / "model", out, *options, corpus=tmp_path / "seen.txt", tokens=2048)[0]
+
+
+@pytest.mark.parametrize("experts", [12, 128])
+def test_a_mixture_beats_the_plain_mix_of_its_size(experts, tmp_path):
+    settings = tiny.EXPERTS | {"num_experts": experts, "norm_topk_prob": True, "initializer_range": 0.1}
+    model = tiny.save_model(tiny.Variant("qwen3_moe", settings), tmp_path / "model")
+    plain = convert(tmp_path / "model", tmp_path / "plain.gguf", "q5_0")
+    out, made = calibrate_on_half(tmp_path, "--size", plain.stat().st_size)
+    assert out.stat().st_size <= plain.stat().st_size
+    routers = {name: t for name, t in stored_tensors(out).items() if "ffn_gate_inp" in name}
+    assert len(routers) == 2 and routers.items() <= stored_tensors(plain).items()
+    assert unseen_kl(model, out, tmp_path) < 0.8 * unseen_kl(model, plain, tmp_path)
+
+
+def test_an_expert_that_is_never_reached_is_reported_and_still_rounded_well(tmp_path):
+    import gguf
+    import torch
+
+    model = tiny.save_model(tiny.VARIANTS["qwen3-moe"], tmp_path / "model")
+    block = model.model.layers[1].mlp
+    with torch.no_grad():
+        block.gate.weight[7:11] = block.gate.weight[7]  # ties go to the first three
+    model.save_pretrained(tmp_path / "model")
+    out, made = calibrate_on_half(tmp_path, "-q", "q4_0", "--pure", "--calibrate")
+    unreached = [{"layer": 1, "experts": [10]}]
+    assert made["calibration"]["experts"] == {"count": 24, "unreached": 1, "unreached_by_layer": unreached}
+    words = ["--calibrate", "--corpus", tmp_path / "seen.txt", "-o", tmp_path / "again.gguf", "-t", 3]
+    said = ingot("convert", tmp_path / "model", "-q", "q4_0", "--pure", *words, "--calibration-tokens", 2048)
+    assert "layer 1: 10\n" in said.stdout and "never reached 1 of 24 experts" in said.stderr
+    assert stored_tensors(tmp_path / "again.gguf") == stored_tensors(out)
+
+    inputs = []
+    block.register_forward_pre_hook(lambda _, given: inputs.append(given[0][0].numpy()))
+    tiny.transformers_logits(
+        model, json.loads(ingot("tokenize", out, input=CHAT.read_text()[3000:3200]).stdout)
+    )
+
+    def outputs(path):
+        found = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+        gate, up, down = (found[f"blk.1.ffn_{part}_exps.weight"][10].T for part in ("gate", "up", "down"))
+        gates = inputs[0] @ gate
+        return (gates / (1 + np.exp(-gates)) * (inputs[0] @ up)) @ down
+
+    exact, plain = (outputs(convert(tmp_path / "model", tmp_path / q, q, "--pure")) for q in ("f32", "q4_0"))
+    assert np.square(outputs(out) - exact).sum() < np.square(plain - exact).sum()
+
+
 def test_named_types_stay_and_parts_fit_the_size(folder, tmp_path):
     pins = ["--tensor-type", "attn_k=f16", "--output-tensor-type", "q5_1", "--split-max-size", "100k"]
     [made] = calibrate(folder, tmp_path / "m.gguf", "--size", "350k", *pins, tokens=256)
@@ -165,8 +227,6 @@ def test_bad_input_is_named_and_nothing_is_written(folder, tmp_path):
     assert "short.txt/m.gguf" in calibrate(folder, nowhere, "--bpw", 4, corpus=tmp_path / "unread", status=1)
     quantized = convert(folder, tmp_path / "q8.gguf", "q8_0")
     assert "--allow-requantize" in calibrate(quantized, out, "--bpw", 4, status=1)
-    tiny.save_model(tiny.VARIANTS["mixtral"], tmp_path / "experts")
-    assert "-q with --imatrix" in calibrate(tmp_path / "experts", out, "--bpw", 5, corpus=None, status=1)
     weights = f32_folder(tmp_path / "damaged")
     weights["model.layers.1.mlp.up_proj.weight"][3, 4] = np.nan
     save_weights(tmp_path / "damaged", weights)

@@ -183,6 +183,14 @@ def test_a_receipt_whose_artifact_has_changed_is_refused(tmp_path, receipt):
     assert codes(select(tmp_path, CONTRACT, receipt, status=1)[0]["nearest_miss"]) == ["artifact_changed"]
 
 
+def test_a_file_from_another_source_is_rejected_whatever_its_teacher(home, tmp_path, receipt):
+    contract = CONTRACT | {"source": receipt["source"]["sha256"]}
+    other = bf16_folder(tmp_path / "other", tie_word_embeddings=False, rms_norm_eps=1e-4)
+    said = evaluate(home, tmp_path, contract, model=convert(other, tmp_path / "o.gguf", "q8_0")).stdout
+    assert "wrong_source" in said and "was converted from" in said
+    select(tmp_path, contract, sealed(edited(receipt, {"recipe.inputs": []})), status=0)  # not ingot's
+
+
 def test_a_figure_at_its_limit_passes(tmp_path, receipt):
     decode = receipt["benchmarks"][1]
     limits = {name: receipt[name]["sha256"] for name in ("source", "teacher", "build", "hardware")} | {

@@ -68,7 +68,7 @@ static bool try_rounding(const float *weights, correction change, tensor_type ty
                          pool *workers, error *err) {
     source_tensor t = {
         .info = {"w", TYPE_F32, 2, {COLUMNS, ROWS, 1, 1}, sizeof(float[ROWS][COLUMNS]), .data = weights}};
-    return round_tensor(&t, change, &the.cost, type, blocks, workers, err);
+    return round_matrix(&t, 0, change, &the.cost, type, blocks, workers, err);
 }
 
 static float *decoded(tensor_type type, const void *blocks) {

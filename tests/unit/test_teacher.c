@@ -171,6 +171,31 @@ static void a_shared_run_is_found_at_any_offset_unless_it_is_boilerplate(void **
     meta_free(&meta);
 }
 
+static void a_short_passage_is_found_at_any_offset_but_a_shared_opening_is_not(void **state) {
+    (void)state;
+    error err;
+    uint64_t seed = 2;
+    int32_t calibration[TEXT], whole[TEXT], opening[TEXT];
+    metadata meta = {0};
+    fill(calibration, &seed);
+    leakage_record(&meta, calibration, TEXT);
+    for (int length = LEAKAGE_LEAST_LENGTH; length <= SURE_RUN; length++) {
+        for (int offset = 0; offset < LEAKAGE_SPAN; offset++) {
+            fill(whole, &seed);
+            fill(opening, &seed);
+            memcpy(whole + 1, calibration + offset, (size_t)(length - 1) * sizeof(int32_t));
+            memcpy(opening, calibration + offset,
+                   (size_t)MIN(length - LEAKAGE_SHORT_SPAN, LEAKAGE_SPAN) * sizeof(int32_t));
+            int leaked[2];
+            assert_ok(
+                leakage_count(&meta, (passage[]){{whole, length, 1}, {opening, length, 1}}, 2, leaked, &err),
+                &err);
+            assert_memory_equal(leaked, ((int[]){length - 1, 0}), sizeof leaked);
+        }
+    }
+    meta_free(&meta);
+}
+
 static void overlapping_passages_leave_the_plan(void **state) {
     (void)state;
     error err;
@@ -201,6 +226,7 @@ int main(void) {
         cmocka_unit_test(every_changed_byte_is_refused),
         cmocka_unit_test(a_forged_header_or_plan_is_refused),
         cmocka_unit_test(a_shared_run_is_found_at_any_offset_unless_it_is_boilerplate),
+        cmocka_unit_test(a_short_passage_is_found_at_any_offset_but_a_shared_opening_is_not),
         cmocka_unit_test(overlapping_passages_leave_the_plan),
         cmocka_unit_test(quantiles_interpolate),
     };

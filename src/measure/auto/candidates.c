@@ -73,6 +73,7 @@ static bool measure(searcher *s, const char *name, const char *path, error *err)
     candidate_search *search = s->search;
     evaluation job = {.gguf_path = path,
                       .teacher = &search->space->targets,
+                      .mmproj_path = search->mmproj_path,
                       .backend = search->backend,
                       .contract = search->terms,
                       .receipt_path = workspace_path(search->space, name, ".receipt.json", err),

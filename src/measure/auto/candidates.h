@@ -9,6 +9,7 @@ typedef struct candidate_search {
     workspace *space;
     const source *src;
     const char *lossless_type; /* the quant that keeps the source's weights */
+    const char *mmproj_path;   /* or NULL */
     const contract *terms;
     backend_options backend;
     int most_calibrated;

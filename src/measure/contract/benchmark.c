@@ -6,6 +6,7 @@
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "measure/contract/picture.h"
 #include "measure/quantile.h"
 
 /* A prompt is the filler, repeated from a different place for each user, and then the closing words, after
@@ -34,7 +35,8 @@ typedef struct bench {
     regime kind;
     const regime_terms *terms;
     token_list filler, closing;
-    int32_t *prompt;
+    token_list prompts[REGIME_MOST_USERS];
+    album images[REGIME_MOST_USERS];
     user users[REGIME_MOST_USERS];
     generation *replies[REGIME_MOST_USERS];
     ARRAY(double) token_times; /* of all users, in this run */
@@ -45,12 +47,17 @@ typedef struct bench {
 bool benchmark_workload_hash(regime kind, const regime_terms *terms, char out[DIGEST_HEX_SIZE], error *err) {
     json_t *facts = json_pack("[s iii ss i]", regime_names[kind], terms->prompt_tokens, terms->output_tokens,
                               terms->users, filler, closing, USER_STRIDE);
+    if (terms->image_width)
+        facts = json_appended(facts, json_pack("[ii]", terms->image_width, terms->image_height));
     bool ok = json_hash(facts, out, err);
     json_decref(facts);
     return ok;
 }
 
 bool benchmark_check_fit(const contract *c, const model *m, error *err) {
+    if (c->regimes[REGIME_MULTIMODAL_PREFILL].required && !m->shape.sees_images)
+        return fail_as(err, ERROR_USAGE,
+                       "this model takes only text; remove multimodal_prefill from the contract");
     for (regime r = 0; r < REGIME_COUNT; r++) {
         int needed = c->regimes[r].prompt_tokens + c->regimes[r].output_tokens;
         if (c->regimes[r].required && needed > m->shape.context)
@@ -77,26 +84,45 @@ int benchmark_next_event(generation *const *list, int count, engine_event *event
     return -1;
 }
 
-/* Prompts differ, so that no two users share a prefill. */
-static void write_prompt(bench *b, size_t who) {
+/* Prompts differ, so that no two users share a prefill. An image goes first, and since its album keeps what
+ * the tower made of it, each run has new albums. */
+static bool write_prompt(bench *b, size_t who, error *err) {
+    token_list *prompt = &b->prompts[who];
     size_t count = (size_t)b->terms->prompt_tokens, tail = MIN(b->closing.count, count - 1);
-    for (size_t i = 0; i < count - tail; i++)
-        b->prompt[i] =
+    bool has_bos = tokenizer_adds_bos(b->run->tok) && count > 2;
+    prompt->count = 0;
+    if (has_bos && !array_push(prompt, tokenizer_bos(b->run->tok)))
+        return fail_memory(err);
+    if (b->terms->image_width && !picture_add(&b->images[who], b->run, b->terms, who, prompt, err))
+        return false;
+    if (!array_reserve(prompt, prompt->count + count))
+        return fail_memory(err);
+    for (size_t i = has_bos; i < count - tail; i++)
+        prompt->items[prompt->count++] =
             b->filler.items[(who * USER_STRIDE + i * (1 + who / b->filler.count)) % b->filler.count];
-    memcpy(b->prompt + count - tail, b->closing.items + b->closing.count - tail, tail * sizeof(int32_t));
-    if (tokenizer_adds_bos(b->run->tok) && count > 2)
-        b->prompt[0] = tokenizer_bos(b->run->tok);
+    memcpy(prompt->items + prompt->count, b->closing.items + b->closing.count - tail, tail * sizeof(int32_t));
+    prompt->count += tail;
+    int needed = (int)prompt->count + b->terms->output_tokens;
+    return needed <= b->run->model->shape.context ||
+           fail_as(err, ERROR_USAGE,
+                   "the contract's %s regime needs a context of %d tokens, but the model has %d; make its "
+                   "image smaller",
+                   regime_names[b->kind], needed, b->run->model->shape.context);
 }
 
 static bool submit_all(bench *b, error *err) {
-    engine_request request = {.prompt = b->prompt,
-                              .prompt_size = (size_t)b->terms->prompt_tokens,
-                              .max_tokens = b->terms->output_tokens,
-                              .sampling = {.top_p = 1, .repetition_penalty = 1},
-                              .ignore_eos = true};
+    for (size_t i = 0; i < (size_t)b->terms->users; i++)
+        if (!write_prompt(b, i, err))
+            return false;
     double start = system_seconds();
     for (int i = 0; i < b->terms->users; i++) {
-        write_prompt(b, (size_t)i);
+        engine_request request = {.prompt = b->prompts[i].items,
+                                  .prompt_size = b->prompts[i].count,
+                                  .max_tokens = b->terms->output_tokens,
+                                  .sampling = {.top_p = 1, .repetition_penalty = 1},
+                                  .ignore_eos = true,
+                                  .images = b->images[i].spans.items,
+                                  .image_count = b->images[i].spans.count};
         b->users[i] = (user){.submitted = system_seconds() - start,
                              .tokens_hash = FNV1A_START,
                              .first_run_hash = b->users[i].first_run_hash};
@@ -137,6 +163,10 @@ static bool read_all(bench *b, error *err) {
     return true;
 }
 
+static bool counts_prompts(regime kind) {
+    return kind == REGIME_PREFILL || kind == REGIME_MULTIMODAL_PREFILL;
+}
+
 /* Prefill lasts until every user has a first token, and decoding is what comes after that. */
 static void score_run(bench *b, int number) {
     const regime_terms *terms = b->terms;
@@ -147,8 +177,8 @@ static void score_run(bench *b, int number) {
         ended = MAX(ended, b->token_times.items[i]);
         decoded += b->token_times.items[i] > started;
     }
-    double tokens = b->kind == REGIME_PREFILL ? (double)terms->prompt_tokens * terms->users : decoded;
-    double seconds = b->kind == REGIME_PREFILL ? started : ended - started;
+    double tokens = counts_prompts(b->kind) ? (double)b->prompts->count * terms->users : decoded;
+    double seconds = counts_prompts(b->kind) ? started : ended - started;
     b->rates[number] = seconds > 0 ? tokens / seconds : 0;
     for (int i = 0; i < terms->users; i++) {
         user *u = &b->users[i];
@@ -172,6 +202,7 @@ static bool run_all(bench *b, error *err) {
         for (int i = 0; i < terms->users; i++) {
             generation_release(b->replies[i]);
             b->replies[i] = NULL;
+            album_free(&b->images[i]);
         }
     }
     progress_end(&job);
@@ -184,13 +215,16 @@ static json_t *describe(bench *b, uint64_t held_memory, error *err) {
     if (!benchmark_workload_hash(b->kind, t, workload, err))
         return NULL;
     json_int_t tokens =
-        (json_int_t)t->users * (b->kind == REGIME_PREFILL ? t->prompt_tokens : t->output_tokens);
+        (json_int_t)t->users * (counts_prompts(b->kind) ? (int)b->prompts->count : t->output_tokens);
     uint64_t peak = system_peak_memory();
     uint64_t memory = peak - MIN(held_memory, peak) + b->run->device->device_bytes;
-    return json_made(json_pack("{ss s{ss si si si} sf sf sI si si sI si si}", "regime", regime_names[b->kind],
-                               "workload", "sha256", workload, "prompt_tokens", t->prompt_tokens,
-                               "output_tokens", t->output_tokens, "users", t->users, "tokens_per_second",
-                               quantile(b->rates, (size_t)t->runs, 0.5), "first_token_seconds",
+    return json_made(json_pack("{ss s{ss si si si so* so*} sf sf sI si si sI si si}", "regime",
+                               regime_names[b->kind], "workload", "sha256", workload, "prompt_tokens",
+                               t->prompt_tokens, "output_tokens", t->output_tokens, "users", t->users,
+                               "image_width", t->image_width ? json_integer(t->image_width) : NULL,
+                               "image_height", t->image_height ? json_integer(t->image_height) : NULL,
+                               "tokens_per_second", quantile(b->rates, (size_t)t->runs, 0.5),
+                               "first_token_seconds",
                                quantile(b->waits, (size_t)t->runs * (size_t)t->users, 0.5), "peak_memory",
                                (json_int_t)memory, "warmups", t->warmups, "runs", t->runs, "tokens", tokens,
                                "checks", CHECKS * t->runs * t->users, "checks_passed", b->checks_passed),
@@ -199,10 +233,9 @@ static json_t *describe(bench *b, uint64_t held_memory, error *err) {
 
 static bool prepare(bench *b, arena *mem, error *err) {
     const tokenizer *tok = b->run->tok;
-    b->prompt = ARENA_NEW(mem, int32_t, (size_t)b->terms->prompt_tokens);
     b->rates = ARENA_NEW(mem, double, (size_t)b->terms->runs);
     b->waits = ARENA_NEW(mem, double, (size_t)b->terms->runs *(size_t)b->terms->users);
-    if (!b->prompt || !b->rates || !b->waits)
+    if (!b->rates || !b->waits)
         return fail_memory(err);
     if (!tokenizer_encode(tok, filler, strlen(filler), (encode_options){0}, &b->filler, err) ||
         !tokenizer_encode(tok, closing, strlen(closing), (encode_options){0}, &b->closing, err))
@@ -210,19 +243,26 @@ static bool prepare(bench *b, arena *mem, error *err) {
     return (b->filler.count && b->closing.count) || fail(err, "the tokenizer makes nothing of English text");
 }
 
-json_t *benchmark_run(const char *gguf_path, regime kind, const regime_terms *terms, backend_options options,
-                      uint64_t held_memory, error *err) {
+json_t *benchmark_run(const char *gguf_path, const char *mmproj_path, regime kind, const regime_terms *terms,
+                      backend_options options, uint64_t held_memory, error *err) {
     options.context = terms->prompt_tokens + terms->output_tokens;
+    if (terms->image_width && !picture_add_context(gguf_path, mmproj_path, terms, &options.context, err))
+        return NULL;
     options.cache_tokens = (int64_t)terms->users * (ROUND_UP(options.context, PAGE_TOKENS) + PAGE_TOKENS);
     options.max_outputs = terms->users;
-    runtime_options how = {.backend = options,
-                           .engine = {.max_running = terms->users, .no_prefix_cache = true}};
+    runtime_options how = {
+        .backend = options,
+        .no_speculation = true,
+        .vision = {.path = terms->image_width ? mmproj_path : NULL, .off = !terms->image_width},
+        .engine = {.max_running = terms->users, .no_prefix_cache = true}};
     system_reset_peak_memory();
     runtime *run = runtime_open(gguf_path, &how, err);
     bench b = {.run = run, .kind = kind, .terms = terms};
     arena mem = {0};
     json_t *result =
         run && prepare(&b, &mem, err) && run_all(&b, err) ? describe(&b, held_memory, err) : NULL;
+    for (int i = 0; i < terms->users; i++)
+        free(b.prompts[i].items);
     free(b.filler.items);
     free(b.closing.items);
     free(b.token_times.items);

@@ -16,7 +16,8 @@ enum {
     DEFAULT_CASE_TOKENS = 64,
 };
 
-const char *const regime_names[REGIME_COUNT] = {"prefill", "decode", "many_users", "long_context"};
+const char *const regime_names[REGIME_COUNT] = {"prefill", "decode", "many_users", "long_context",
+                                                "multimodal_prefill"};
 const char *const identity_names[IDENTITY_COUNT] = {"source", "teacher", "build", "hardware"};
 
 regime regime_find(const char *name) {
@@ -132,6 +133,8 @@ static bool read_regime(regime_terms *t, regime kind, json_t *object, uint64_t m
         [REGIME_DECODE] = {.prompt_tokens = 32, .output_tokens = 64, .users = 1},
         [REGIME_MANY_USERS] = {.prompt_tokens = 32, .output_tokens = 64, .users = 8},
         [REGIME_LONG_CONTEXT] = {.prompt_tokens = 4096, .output_tokens = 64, .users = 1},
+        [REGIME_MULTIMODAL_PREFILL] =
+            {.prompt_tokens = 32, .output_tokens = 8, .users = 1, .image_width = 512, .image_height = 512},
     };
     *t = usual[kind];
     t->required = object != NULL;
@@ -148,6 +151,9 @@ static bool read_regime(regime_terms *t, regime kind, json_t *object, uint64_t m
         {"min_tokens_per_second", FIELD_REAL, &t->min_tokens_per_second, 0, 1e12},
         {"max_first_token_seconds", FIELD_REAL, &t->max_first_token_seconds, 1e-9, 1e9},
         {"max_memory", FIELD_SIZE, .out = &t->max_memory},
+        /* Without an image the table ends here. */
+        {t->image_width ? "image_width" : NULL, FIELD_INT, &t->image_width, 1, REGIME_MOST_IMAGE_SIDE},
+        {"image_height", FIELD_INT, &t->image_height, 1, REGIME_MOST_IMAGE_SIDE},
         {0},
     };
     return read_fields(object, fields, err) || fail_in(err, "%s", regime_names[kind]);
@@ -165,8 +171,8 @@ static bool read_regimes(contract *c, json_t *object, const char *primary, uint6
         return fail_in(err, "regimes");
     c->primary = regime_find(primary);
     if (c->primary == REGIME_COUNT)
-        return refuse(err, "\"primary\" must name the regime to rank by: prefill, decode, many_users or "
-                           "long_context");
+        return refuse(err, "\"primary\" must name the regime to rank by: prefill, decode, many_users, "
+                           "long_context or multimodal_prefill");
     return c->regimes[c->primary].required ||
            refuse(err, "the primary regime is not a required one; add \"%s\": {} to \"regimes\"", primary);
 }

@@ -10,6 +10,7 @@ enum {
     CONTRACT_VERSION = 1,
     REGIME_MOST_USERS = 256,
     REGIME_MOST_RUNS = 1000,
+    REGIME_MOST_IMAGE_SIDE = 8192,
 };
 
 typedef enum regime {
@@ -17,6 +18,7 @@ typedef enum regime {
     REGIME_DECODE,
     REGIME_MANY_USERS,
     REGIME_LONG_CONTEXT,
+    REGIME_MULTIMODAL_PREFILL,
     REGIME_COUNT,
 } regime;
 
@@ -54,6 +56,7 @@ static inline bool gate_is_ceiling(const gate *g) {
 typedef struct regime_terms {
     bool required;
     int prompt_tokens, output_tokens, users;
+    int image_width, image_height; /* in pixels; 0 in a regime without an image */
     int warmups, runs, min_tokens;
     double min_tokens_per_second, max_first_token_seconds; /* 0: no limit, as for the memory */
     uint64_t max_memory;

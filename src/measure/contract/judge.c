@@ -77,6 +77,23 @@ static bool check_hash(judgement *j, const json_t *object, const char *member) {
     return valid;
 }
 
+/* A file of ours lists the hashes of what it was converted from, and a source's hash is the hash of those. */
+static void judge_lineage(judgement *j, const json_t *inputs, const char *wanted) {
+    sha256 all = {0};
+    for (size_t i = 0; i < json_array_size(inputs); i++) {
+        const json_t *hex = json_array_get(inputs, i);
+        if (json_is_string(hex))
+            sha256_add(&all, json_string_value(hex), json_string_length(hex));
+    }
+    digest source = {0};
+    char hex[DIGEST_HEX_SIZE];
+    sha256_finish(&all, &source, NULL);
+    if (json_array_size(inputs) && strcmp(digest_hex(&source, hex), wanted) != 0)
+        reject(j, REJECT_WRONG_SOURCE, 0,
+               "the file was converted from %s, but the contract's source is %s; convert it from that", hex,
+               wanted);
+}
+
 static void judge_bindings(judgement *j, const contract *c, const json_t *receipt, const char *path) {
     error why = {0};
     if (!seal_is_intact(receipt))
@@ -91,6 +108,9 @@ static void judge_bindings(judgement *j, const contract *c, const json_t *receip
             reject(j, REJECT_WRONG_SOURCE + i, 0, "the %s is %s, but the contract's is %s", name, stated,
                    c->pins[i]);
     }
+    const char *source = c->pins[IDENTITY_SOURCE];
+    if (source && strcmp(source, receipt_identity(receipt, "source")) == 0)
+        judge_lineage(j, json_member(json_member(receipt, "recipe"), "inputs"), source);
 }
 
 static void judge_quality(judgement *j, const contract *c, const json_t *quality) {
@@ -173,8 +193,9 @@ static void judge_regime(judgement *j, regime kind, const regime_terms *terms, c
     benchmark_workload_hash(kind, terms, workload, NULL);
     if (strcmp(workload, receipt_identity(entry, "workload")) != 0)
         reject(j, REJECT_WRONG_WORKLOAD, 0,
-               "%s: the workload was not the contract's (%d prompt tokens, %d output tokens, %d at once)",
-               name, terms->prompt_tokens, terms->output_tokens, terms->users);
+               "%s: the workload was not the contract's (%d prompt tokens, %d output tokens, %d at once%s)",
+               name, terms->prompt_tokens, terms->output_tokens, terms->users,
+               terms->image_width ? ", and its image's size" : "");
     judge_count(j, REJECT_TOO_FEW_WARMUPS, name, entry, "warmups", terms->warmups);
     judge_count(j, REJECT_TOO_FEW_RUNS, name, entry, "runs", terms->runs);
     judge_count(j, REJECT_TOO_FEW_TOKENS, name, entry, "tokens", terms->min_tokens);

@@ -12,6 +12,7 @@
 #include "measure/contract/benchmark.h"
 #include "measure/contract/suites.h"
 #include "measure/teacher/quality.h"
+#include "model/vision/companion.h"
 
 static json_t *text_value(const char *text) {
     return json_text(text, strlen(text));
@@ -35,8 +36,6 @@ json_t *receipt_describe_build(error *err) {
 }
 
 json_t *receipt_describe_hardware(const backend_options *options, error *err) {
-    static const char *const cache_names[] = {
-        [CACHE_F16] = "f16", [CACHE_Q8_0] = "q8_0", [CACHE_F32] = "f32"};
     char cpu[64];
     cpu_name(cpu);
     const cuda_module *cuda =
@@ -51,7 +50,8 @@ json_t *receipt_describe_hardware(const backend_options *options, error *err) {
     return json_made(
         seal(json_pack("{so ss si so ss si}", "cpu", text_value(cpu), "isa", isa_name(isa_active()),
                        "threads", options->threads ? options->threads : system_thread_count(), "gpu", gpu,
-                       "kv_type", cache_names[options->cache], "batch_size", options->max_rows)),
+                       "kv_type", type_name(cache_tensor_type(options->cache)), "batch_size",
+                       options->max_rows)),
         err);
 }
 
@@ -145,11 +145,27 @@ static bool put_bindings(json_t *receipt, const evaluation *job, const gguf *fil
            put(receipt, "hardware", receipt_describe_hardware(&job->backend, err), err);
 }
 
-static bool put_quality(json_t *result, const evaluation *job, error *err) {
+/* The tower's speed is part of a regime with an image, so the receipt is bound to its file too. */
+static bool put_mmproj(json_t *receipt, evaluation *job, const model *m, arena *mem, error *err) {
+    if (!job->contract->regimes[REGIME_MULTIMODAL_PREFILL].required)
+        return true;
+    if (!job->mmproj_path && !(job->mmproj_path = companion_find(m, mem)))
+        return fail_as(err, ERROR_USAGE,
+                       "%s: multimodal_prefill needs the model's mmproj file, which is not beside it; name "
+                       "it with --mmproj",
+                       job->gguf_path);
+    gguf *file = gguf_open(job->mmproj_path, err);
+    bool ok = file && put(receipt, "mmproj", describe_artifact(file, job->receipt_path, err), err);
+    gguf_close(file);
+    return ok;
+}
+
+static bool put_quality(json_t *result, evaluation *job, arena *mem, error *err) {
     model *m = model_open(job->gguf_path, err);
-    bool ok = m &&
+    bool ok = m && reference_check_predicts(&m->shape, err) &&
               (!job->contract ||
-               (benchmark_check_fit(job->contract, m, err) && put_bindings(result, job, m->file, err))) &&
+               (benchmark_check_fit(job->contract, m, err) && put_mmproj(result, job, m, mem, err) &&
+                put_bindings(result, job, m->file, err))) &&
               put(result, "leakage", quality_leakage(m, job->teacher, job->calibration_path, err), err) &&
               put(result, "quality", quality_measure(m, job->teacher, job->backend, err), err);
     model_close(m);
@@ -163,7 +179,8 @@ static bool put_benchmarks(json_t *receipt, const evaluation *job, error *err) {
         const regime_terms *terms = &job->contract->regimes[r];
         if (!terms->required)
             continue;
-        json_t *entry = benchmark_run(job->gguf_path, r, terms, job->backend, job->held_memory, err);
+        json_t *entry =
+            benchmark_run(job->gguf_path, job->mmproj_path, r, terms, job->backend, job->held_memory, err);
         ok = entry && (json_array_append_new(list, entry) == 0 || fail_memory(err));
     }
     return ok;
@@ -179,9 +196,14 @@ static bool finish_receipt(json_t *receipt, const evaluation *job, error *err) {
            json_save(job->receipt_path, receipt, err);
 }
 
-json_t *evaluate(const evaluation *job, error *err) {
+json_t *evaluate(const evaluation *given, error *err) {
+    evaluation job = *given;
+    arena mem = {0};
     json_t *result = json_made(json_object(), err);
-    if (result && put_quality(result, job, err) && (!job->contract || finish_receipt(result, job, err)))
+    bool ok = result && put_quality(result, &job, &mem, err) &&
+              (!job.contract || finish_receipt(result, &job, err));
+    arena_free(&mem);
+    if (ok)
         return result;
     json_decref(result);
     return NULL;
@@ -204,8 +226,8 @@ json_t *receipt_read(const char *path, error *err) {
     return NULL;
 }
 
-bool receipt_check_artifact(const json_t *receipt, const char *receipt_path, error *err) {
-    const json_t *artifact = json_member(receipt, "artifact");
+static bool check_file(const json_t *receipt, const char *member, const char *receipt_path, error *err) {
+    const json_t *artifact = json_member(receipt, member);
     const char *name = json_member_string(artifact, "path");
     if (!name)
         return fail(err, "the receipt names no file");
@@ -215,8 +237,13 @@ bool receipt_check_artifact(const json_t *receipt, const char *receipt_path, err
     gguf *file = gguf_open(beside(receipt_path, name, path), err);
     bool ok = file && hash_artifact(file, &hash, &bytes, err);
     gguf_close(file);
-    if (ok && (strcmp(digest_hex(&hash, hex), receipt_identity(receipt, "artifact")) != 0 ||
+    if (ok && (strcmp(digest_hex(&hash, hex), receipt_identity(receipt, member)) != 0 ||
                (json_int_t)bytes != json_integer_value(json_member(artifact, "bytes"))))
         return fail(err, "%s has changed since it was measured; evaluate it again", path);
     return ok;
+}
+
+bool receipt_check_artifact(const json_t *receipt, const char *receipt_path, error *err) {
+    return check_file(receipt, "artifact", receipt_path, err) &&
+           (!json_member(receipt, "mmproj") || check_file(receipt, "mmproj", receipt_path, err));
 }

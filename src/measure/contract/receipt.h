@@ -15,6 +15,7 @@ typedef struct evaluation {
     const char *gguf_path;
     const teacher *teacher;
     const char *calibration_path; /* text that the file was calibrated on, or NULL */
+    const char *mmproj_path;      /* for a regime with an image; NULL to look beside the file */
     backend_options backend;
     /* With a contract the result is a receipt, and is saved. Without, it has only quality and leakage. */
     const contract *contract;
@@ -22,11 +23,12 @@ typedef struct evaluation {
     uint64_t held_memory; /* that the process holds for other work, and so is not the model's */
 } evaluation;
 
-json_t *evaluate(const evaluation *job, error *err);
+json_t *evaluate(const evaluation *given, error *err);
 
 /* Fails only if the file is no receipt of this version; whether it holds up is for selection.h to say. */
 json_t *receipt_read(const char *path, error *err);
-/* Fails unless the receipt's artifact is still there, with the same bytes. */
+/* Fails unless the receipt's artifact, and its mmproj if it names one, are still there, with the same bytes.
+ */
 bool receipt_check_artifact(const json_t *receipt, const char *receipt_path, error *err);
 
 /* A receipt's "build" and "hardware", as they would be now. */

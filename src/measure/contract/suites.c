@@ -81,7 +81,7 @@ json_t *suites_run(const char *gguf_path, const contract *c, backend_options opt
     json_t *results = json_made(json_array(), err);
     if (!results || !c->suite_count)
         return results;
-    runtime *run = runtime_open(gguf_path, &(runtime_options){.backend = options}, err);
+    runtime *run = runtime_open(gguf_path, &(runtime_options){.backend = options, .vision.off = true}, err);
     bool ok = run != NULL;
     for (size_t i = 0; ok && i < c->suite_count; i++) {
         json_t *result = run_suite(run, &c->suites[i], err);

@@ -1,0 +1,14 @@
+/* Where an op names its matrices. */
+#pragma once
+
+#include "backend/program.h"
+
+/* Two sites may name the same matrix. */
+typedef struct weight_site {
+    const tensor **weight;
+    bool new_input;      /* it multiplies other values than the site before; never for tables and experts */
+    bool adds_to_stream; /* the product does, as it is */
+} weight_site;
+
+/* Returns how many. Routers and tables of positions are left out. */
+int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]);
