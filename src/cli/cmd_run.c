@@ -280,8 +280,9 @@ static bool converse(conversation *chat, error *err) {
 
 static bool start_conversation(conversation *chat, const char *name, error *err) {
     const run_arguments *args = chat->args;
-    char *path = resolve_model(name, args->quant, args->runtime.backend.threads, err);
-    chat->run = path ? runtime_open(path, &args->runtime, err) : NULL;
+    runtime_options options = args->runtime;
+    char *path = resolve_model(name, args->quant, options.backend.threads, err);
+    chat->run = path && runtime_options_resolve(&options, err) ? runtime_open(path, &options, err) : NULL;
     free(path);
     if (!chat->run || args->raw)
         return chat->run != NULL;

@@ -23,7 +23,7 @@ void image_free(image *picture);
 /* Reads a PNG or a JPEG, turns it as its EXIF data says, and lays it on white where it is transparent. The
  * bytes are not trusted; whatever is wrong with them is an ERROR_USAGE. */
 bool image_decode(image *out, const void *data, size_t size, error *err);
-/* Bicubic, with the filter widened when it shrinks. The bytes are Pillow's. */
+/* Bicubic, with the filter widened when it shrinks. Each pass gives Pillow's bytes. */
 bool image_resize(image *out, const image *from, int width, int height, error *err);
 /* Appends a PNG file. */
 bool image_encode_png(buffer *out, const image *picture, error *err);

@@ -25,7 +25,7 @@ static bool add_image(api_request *out, const json_t *part, const char *field, b
     bool taken = images_read_part(part, field, out, &mark, &refusal);
     json_t *line = taken ? json_pack("[s]", buffer_text(&mark)) : NULL;
     buffer_free(&mark);
-    if (!taken && (!is_result || refusal.status != 400 || refusal.code)) {
+    if (!taken && (!is_result || strcmp(refusal.code, "invalid_value") != 0)) {
         *why = refusal;
         return false;
     }
@@ -232,15 +232,52 @@ bool conversation_choose_tool(api_request *out, const char *mode, const char *na
            refuse_field(why, "tool_choice", "requires a call, but there are no tools");
 }
 
+static const char *chosen_name(const json_t *choice) {
+    return function_name(choice) ? function_name(choice) : json_member_string(choice, "name");
+}
+
+/* The prompt lists every tool all the same, so that it stays cached. Tools that were skipped are skipped
+ * here.
+ */
+static bool allow_tools(const json_t *choice, api_request *out, problem *why) {
+    const json_t *list = json_member(choice, "tools");
+    bool required = field_is(choice, "mode", "required");
+    if (!json_is_array(list) || !(required || field_is(choice, "mode", "auto")))
+        return refuse_field(why, "tool_choice", "needs the mode auto or required, and an array of tools");
+    json_t **allowed = &out->wanted.allowed;
+    *allowed = json_object();
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const json_t *tool = json_array_get(list, i);
+        const char *name = chosen_name(tool);
+        if (!name && json_member_string(tool, "type") && !field_is(tool, "type", "function"))
+            continue;
+        if (!name || !tools_find(out->wanted.tools, name))
+            return refuse_field(why, "tool_choice", "allows '%.100s', which is not among the tools",
+                                name ? name : "");
+        json_put(allowed, name, json_true());
+    }
+    if (!*allowed)
+        return refuse_memory(why);
+    if (required && !json_object_size(*allowed))
+        return refuse_field(why, "tool_choice", "requires a call, but allows no tool");
+    return conversation_choose_tool(out,
+                                    required                     ? "required"
+                                    : json_object_size(*allowed) ? "auto"
+                                                                 : "none",
+                                    NULL, why);
+}
+
 bool conversation_read_choice(const json_t *body, api_request *out, problem *why) {
     const json_t *choice = json_member(body, "tool_choice");
     const char *mode = json_is_string(choice) ? json_string_value(choice) : "";
-    const char *name = function_name(choice) ? function_name(choice) : json_member_string(choice, "name");
     bool parallel = true;
     if (!field_bool(body, "parallel_tool_calls", &parallel, why))
         return false;
     out->wanted.single_call = !parallel;
-    return !choice || conversation_choose_tool(out, mode, name, why);
+    const json_t *nested = json_member(choice, "allowed_tools");
+    if (field_is(choice, "type", "allowed_tools"))
+        return allow_tools(nested ? nested : choice, out, why);
+    return !choice || conversation_choose_tool(out, mode, chosen_name(choice), why);
 }
 
 static bool set_constraint(api_request *out, constraint_kind kind, const json_t *value, const char *field,

@@ -22,7 +22,7 @@ typedef struct api_request {
     json_t *prompts; /* owned */
     bool echo;       /* a choice starts with its prompt */
 
-    reply_options wanted;    /* its tools are owned */
+    reply_options wanted;    /* its tools and `allowed` are owned */
     json_t *call_fields;     /* owned, or NULL: by a tool's name, what a dialect says in each call of it */
     engine_request settings; /* all but the prompt */
     int choices;             /* for each prompt */

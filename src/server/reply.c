@@ -140,9 +140,12 @@ static bool submit(reply *self, problem *why) {
     api_request *request = &self->request;
     size_t prompts = request->messages ? 1 : json_array_size(request->prompts);
     size_t count = prompts * (size_t)request->choices;
-    if (count > REPLY_MAX_CHOICES)
-        return refuse_field(why, "prompt", "times 'n' makes %zu choices, and one request may have %d", count,
-                            REPLY_MAX_CHOICES);
+    /* More than the engine's queue holds would be refused as busy, however often it came again. */
+    int most = (int)MIN(REPLY_MAX_CHOICES, engine_capacity(self->run->engine));
+    if (count > (size_t)most)
+        return refuse_field(why, prompts > 1 ? "prompt" : "n",
+                            "%smakes %zu choices, and one request may have %d",
+                            prompts > 1 ? "times 'n' " : "", count, most);
     self->generations = ARENA_NEW(&request->mem, generation *, count);
     self->pieces = ARENA_NEW(&request->mem, reply_piece, count);
     self->states = ARENA_NEW(&request->mem, choice_state, count);
@@ -221,6 +224,7 @@ void reply_free(reply *self) {
     }
     reply_plan_release(self->plan);
     json_decref(self->request.wanted.tools);
+    json_decref(self->request.wanted.allowed);
     json_decref(self->request.call_fields);
     json_decref(self->request.messages);
     json_decref(self->request.prompts);

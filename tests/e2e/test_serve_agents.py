@@ -134,6 +134,65 @@ def test_tool_choice(request, which, validate):
         validate("CreateChatCompletionStreamResponse", chunk)
 
 
+def test_allowed_tools_narrow_the_calls_but_not_the_prompt(server):
+    def allowing(mode, *names):
+        listed = [{"type": "function", "function": {"name": name}} for name in names]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": listed}}
+
+    def called(choice, **more):
+        replies = (outcome(server, tools=TOOLS, tool_choice=choice, seed=seed, **more) for seed in range(4))
+        return {name for reply in replies for name, _ in reply[2]}
+
+    eager = {"response_format": FORMAT, "logit_bias": favour(server, "<"), "parallel_tool_calls": False}
+    assert called(allowing("required", *SCHEMAS)) == set(SCHEMAS)
+    for name in SCHEMAS:
+        assert called(allowing("required", name)) == called(allowing("auto", name), **eager) == {name}
+    assert called(allowing("auto"), **eager) == set()
+    usages = [
+        server.chat(tools=TOOLS, tool_choice=c, max_tokens=1)["usage"]
+        for c in ("auto", allowing("auto", "note"))
+    ]
+    assert usages[0]["prompt_tokens"] == usages[1]["prompt_tokens"]
+    for choice in (allowing("required"), allowing("auto", "other"), allowing("none", "note")):
+        error = server.post(CHAT, {"messages": HELLO, "tools": TOOLS, "tool_choice": choice}).refusal(400)
+        assert error["param"] == "tool_choice"
+    listed = [{"type": "web_search"}, {"type": "function", "name": "mcp__note"}]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": listed}
+    assert {item["name"] for item in server.call(RESPONSES, **CODEX, tool_choice=choice)["output"]} == {
+        "note"
+    }
+
+
+def test_a_requests_tools_share_one_budget_of_work(server):
+    costly = closed(**{c: {"type": "string", "pattern": f"^[a-f]*{c}[a-f]{{20}}$"} for c in "abcd"})
+    last = closed(word={"type": "string", "pattern": "^[ab]*b[ab]{11}$"})
+    others = [chat_tool(f"t{index}", costly) for index in range(5)]
+
+    def ask(tools, **more):
+        request = {"messages": HELLO, "max_tokens": 1, "tools": [*tools, chat_tool("last", last, **more)]}
+        return server.post(CHAT, request)
+
+    assert ask([], strict=True).status == 200
+    assert re.search("strict tool last.*too", ask(others, strict=True).refusal(400)["message"])
+    assert ask(others).status == 200 and "not enforced in the tools' schemas: t" in server.log
+
+
+def test_generic_calls_follow_the_lead_of_an_answer(chat_model, tmp_path):
+    """This template writes its answers in a channel, and knows no tools."""
+    lead = "<|channel|>final<|message|>"
+    (tmp_path / "t.jinja").write_text(
+        "{# <|channel|>analysis #}{% for m in messages %}{{ m.content }}{% endfor %}<|start|>assistant"
+    )
+    with Server(chat_model, "-c", 4096, "--chat-template-file", tmp_path / "t.jinja") as running:
+        request = {"tools": TOOLS, "thinking_budget": 2, "parallel_tool_calls": False, "temperature": 1}
+        for more in ({"tool_choice": "required"}, {"response_format": FORMAT}):
+            replies = [outcome(running, **request, **more, seed=seed) for seed in range(12)]
+            assert any(calls for _, _, calls, _ in replies)
+            for _, text, calls, finish in replies:
+                assert lead not in text and finish == ("tool_calls" if calls else "stop")
+                check_calls(calls) if calls else jsonschema.validate(json.loads(text), PLACE)
+
+
 def test_with_tools_and_a_format_the_reply_is_one_or_the_other(server):
     both = {"tools": TOOLS, "response_format": FORMAT, "parallel_tool_calls": False}
     check_calls(outcome(server, **both, logit_bias=favour(server, "<"))[2])
@@ -346,6 +405,28 @@ def test_messages_stops_prefills_and_refuses_in_its_own_way(thinker):
         "invalid_request_error",
     )
     assert refusal.json["error"]["message"].startswith("prompt is too long")
+
+
+def test_messages_takes_constraints(thinker):
+    def reply(**fields):
+        return thinker.post(MESSAGES, {"messages": HELLO, "max_tokens": 500, "seed": 1, **fields})
+
+    form = {"type": "json_schema", "schema": PLACE}
+    thinking = {"thinking": {"type": "enabled", "budget_tokens": 9}}
+    for fields in ({"output_format": form}, {"output_config": {"format": form}, **thinking}):
+        whole = reply(**fields).json
+        kinds = [block["type"] for block in whole["content"]]
+        assert (kinds, whole["stop_reason"]) == (["thinking"] * ("thinking" in fields) + ["text"], "end_turn")
+        jsonschema.validate(json.loads(whole["content"][-1]["text"]), PLACE)
+        deltas = [event.get("delta", {}) for event in named_events(reply(**fields, stream=True))]
+        assert "".join(delta.get("text", "") for delta in deltas) == whole["content"][-1]["text"]
+    assert re.fullmatch(r"\d{3}", reply(regex=r"\d{3}").json["content"][0]["text"])
+    for fields, words in [
+        ({"output_format": form | {"schema": ODD}}, "output_format.*uniqueItems"),
+        ({"output_format": form, "regex": "a"}, "regex.*output_format"),
+    ]:
+        refusal = reply(**fields)
+        assert refusal.status == 400 and re.search(words, refusal.json["error"]["message"])
 
 
 def test_very_many_blocks_are_joined(thinker):

@@ -24,6 +24,14 @@ def server(chat_model):
         yield running
 
 
+def test_choices_that_could_never_fit_the_queue_are_the_requests_fault(server):
+    assert server.post(COMPLETIONS, {**SHORT, "n": 5}).refusal(400)["param"] == "n"
+    assert "may have 4" in server.post(COMPLETIONS, {"prompt": ["a"] * 3, "n": 2}).refusal(400)["message"]
+    server.wait_until_idle()
+    assert len(server.call(COMPLETIONS, **SHORT, n=4)["choices"]) == 4
+    server.wait_until_idle()
+
+
 def test_only_this_machines_names_are_accepted_as_host(server):
     for host in ("localhost:1", "127.0.0.1", "[::1]:8080", "PROXY.test:443"):
         assert server.get("/v1/models", {"Host": host}).status == 200
