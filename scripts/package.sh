@@ -48,7 +48,7 @@ architecture=$(dpkg --print-architecture)
     echo "Depends: $depends, ca-certificates"
     echo "Recommends: libopenblas0"
     [ ! -f $usr/lib/ingot/libingot-mpi.so ] ||
-        echo "Suggests: $(needs --ignore-missing-info $usr/lib/ingot/libingot-mpi.so), mpi-default-bin"
+        echo "Suggests: $(needs -xlibc6 --ignore-missing-info $usr/lib/ingot/libingot-mpi.so), mpi-default-bin"
     echo "Description: converts, measures and serves language models"
     echo " ingot turns Hugging Face models into GGUF files, measures their quality and"
     echo " speed, and serves them behind the OpenAI and Anthropic APIs. The package also"

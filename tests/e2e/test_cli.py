@@ -4,25 +4,42 @@ import re
 import subprocess
 
 import pytest
+from help_text import FLAG, commands, flags
 from support import INGOT, ingot
 
 
 def test_every_command_has_help():
-    overview = ingot("--help").stdout
-    assert ingot("help").stdout == ingot(status=2).stderr == overview
-    names = re.findall(r"^  ([a-z]+) ", overview, re.MULTILINE)
-    assert "pull" in names
-    for name in names:
-        text = ingot(name, "--help").stdout
-        assert text == ingot("help", name).stdout
-        assert text.startswith(f"usage: ingot {name} ") and f"ingot {name}" in text.split("example:")[1]
-        spellings = re.findall(r"(?:^  |, )(--?[a-z][\w-]*)(?=,| |$)", options_column(text), re.MULTILINE)
-        assert len(spellings) == len(set(spellings)) >= 4, f"{name} has an option twice"
+    assert ingot("help").stdout == ingot(status=2).stderr == ingot("--help").stdout
+    assert {"pull", "cache", "doctor"} < set(commands())
+    for name, text in commands().items():
+        assert text == ingot("help", name).stdout and text.startswith(f"usage: ingot {name} ")
+        assert len(flags(name)) == len(set(flags(name))) >= 4, f"{name} has an option twice"
+        example = text.split("example:")[1].split(f"ingot {name}")[1]
+        assert set(re.findall(FLAG, example)) <= set(flags(name))
 
 
-def options_column(text):
-    rows = text.split("options:\n")[1].splitlines()
-    return "\n".join("  " + row[2:].split("  ")[0] for row in rows if row.startswith("  -"))
+def swapped(word):
+    return word[:-2] + word[-1] + word[-2] if word[-1] != word[-2] else word[:-1]
+
+
+def test_every_mistyped_command_and_flag_gets_a_suggestion():
+    tried = set()
+    for name in commands():
+        assert f"did you mean {name}?" in ingot(swapped(name), status=2).stderr
+        # Commands share most flags, so each is tried where it first appears.
+        for flag in {flag for flag in flags(name) if flag.startswith("--")} - tried | {"--help"}:
+            assert f"did you mean {flag}?" in ingot(name, flag[:3] + "_" + flag[3:], status=2).stderr
+            tried.add(flag)
+
+
+def test_a_mistyped_quant_gets_a_suggestion(chat_folder, tmp_path):
+    takers = [name for name in commands() if "--quant" in flags(name) and name != "eval"]  # needs a teacher
+    assert {"convert", "run", "serve", "bench"} <= set(takers)
+    more = {"serve": ["--port", 0]}
+    for name in takers:
+        result = ingot(name, chat_folder, "-q", "Q4_KM", *more.get(name, []), status=2, cwd=tmp_path)
+        assert "did you mean q4_k_m?" in result.stderr, name
+    assert "did you mean q8_0?" in ingot("run", f"{chat_folder}:q80", status=2).stderr
 
 
 def test_version():
@@ -34,6 +51,9 @@ def test_version():
     [
         (["plul"], "did you mean pull?"),
         (["help", "pulll"], "did you mean pull?"),
+        (["--verison"], "did you mean --version?"),
+        (["cache", "lsit"], "did you mean list?"),
+        (["run", ".", "--device", "cdua"], "did you mean cuda?"),
         (["frobnicate"], "see `ingot --help`"),
         (["x\n\x1b[2J"], "'x??[2J'"),
         (["pull"], "pull needs MODEL; for example: ingot pull"),

@@ -1,19 +1,16 @@
 """`ingot run` and the C library."""
 
-import os
-import pty
 import re
-import select
 import shutil
 import signal
 import struct
-import subprocess
 import time
 
 import gguf
 import pytest
 from convert_support import bf16_folder, edit_json
 from support import INGOT, SMOLLM2, hub_folder, ingot, tool
+from terminal import CTRL_C, Terminal
 
 SPEED = re.compile(r"prompt: (\d+) tokens(?: \((\d+) cached\))?, [\d.]+ tokens/s; reply: (\d+) tokens")
 QUESTION = "What is the capital of France?"
@@ -154,47 +151,13 @@ def test_a_model_that_computes_nan_is_reported(options, tiny, tmp_path):
     assert "computes NaN" in result.stderr and not result.stdout.strip()
 
 
-class Terminal:
-    """A program on a pseudo-terminal."""
-
-    def __init__(self, *args):
-        self.fd, child = pty.openpty()
-        streams = dict.fromkeys(["stdin", "stdout", "stderr"], child)
-        self.process = subprocess.Popen(
-            list(map(str, args)), env={**os.environ, "TERM": "xterm"}, start_new_session=True, **streams
-        )
-        os.close(child)
-        self.unread = b""
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
-        os.close(self.fd)
-
-    def type(self, text):
-        os.write(self.fd, text.encode())
-
-    def expect(self, pattern):
-        deadline = time.monotonic() + 60
-        while not (match := re.search(pattern.encode(), self.unread, re.DOTALL)):
-            assert select.select([self.fd], [], [], max(deadline - time.monotonic(), 0))[0], self.unread[
-                -500:
-            ]
-            self.unread += os.read(self.fd, 4096)
-        self.unread = self.unread[match.end() :]
-        return match
-
-
 def test_ctrl_c_ends_a_reply_or_a_line_but_not_the_chat(tiny):
     with Terminal(INGOT, "run", tiny, "--ignore-eos", "-c", 8192, "-s", 1) as chat:
 
         def interrupted_reply(keys):
             chat.type(keys)
             chat.expect("héllo.{100}")
-            chat.process.send_signal(signal.SIGINT)
+            chat.type(CTRL_C)
             return counts(chat.expect("prompt: .*> ").group().decode(errors="replace"))[0]
 
         chat.expect("leaves.*> ")
@@ -203,13 +166,28 @@ def test_ctrl_c_ends_a_reply_or_a_line_but_not_the_chat(tiny):
         chat.type("never sent")
         chat.expect("sent")
         time.sleep(0.5)  # libedit misses a signal that comes between two reads
-        chat.process.send_signal(signal.SIGINT)
+        chat.type(CTRL_C)
         chat.expect("> ")
         chat.type("/clear\n")
         chat.expect("/clear.*> ")
         up = "\x1b[A"
         assert interrupted_reply(up + up + "\n")[:2] == (prompt, prompt - 1)
         chat.type("\x04")
+        assert chat.process.wait(60) == 0
+
+
+def test_ctrl_c_while_the_terminal_takes_no_output(tiny):
+    with Terminal(INGOT, "run", tiny, "--ignore-eos", "-c", 8192, "-s", 1) as chat:
+        chat.expect("leaves.*> ")
+        chat.type("héllo\n")
+        chat.expect("héllo.{100}")
+        chat.type("\x13")  # Ctrl-S
+        time.sleep(0.3)
+        chat.process.send_signal(signal.SIGINT)
+        time.sleep(0.1)
+        chat.type("\x11")  # Ctrl-Q
+        chat.expect("prompt: .*> ")
+        chat.type("/exit\n")
         assert chat.process.wait(60) == 0
 
 
