@@ -118,7 +118,7 @@ typedef struct batch {
 typedef struct batch_result {
     float *logits;        /* output_count x vocabulary */
     const int32_t *drawn; /* output_count; each a token or DRAW_DAMAGED */
-    const float *hidden;  /* output_count x width: the final norm's output, if wanted */
+    const float *hidden;  /* if wanted, the final norm's output: for each output, or row if `keeps_hidden` */
     const float *stream;  /* for a program without the head: rows x width */
 } batch_result;
 

@@ -129,6 +129,8 @@ static int32_t race_in_nucleus(const row *r, const draw *how, float top_k_floor,
 }
 
 int32_t draw_token(const draw *how, const float *logits, int count, float *scratch) {
+    if (isnan(logits[0]))
+        return DRAW_DAMAGED;
     row r = {.logits = logits, .count = count, .temperature = how->temperature};
     r.best = most_likely(&r);
     if (how->temperature == 0 || !isfinite(logits[r.best]))

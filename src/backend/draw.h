@@ -1,5 +1,6 @@
 /* Drawing a token. Every backend follows this one definition:
  *
+ * 0. If token 0's logit is NaN, give DRAW_DAMAGED: a NaN in the stream reaches every logit.
  * 1. With temperature 0, take the largest logit; on a tie, the lowest token.
  * 2. Let s = (logit - largest logit) / temperature. Each filter is a threshold on s, so equal logits stay or
  * go together: top_k keeps the k largest; top_p then keeps the fewest that hold that share of the remaining
@@ -24,5 +25,5 @@ static inline float draw_noise(uint64_t key, int32_t token) {
     return -logf(-logf(draw_unit(key, token)));
 }
 
-/* `scratch` holds `count` floats. A logit of -infinity or NaN is never drawn, unless all are. */
+/* `scratch` holds `count` floats. A logit of -infinity, or a later NaN, is never drawn, unless all are. */
 int32_t draw_token(const draw *how, const float *logits, int count, float *scratch);

@@ -210,7 +210,7 @@ static void attention_products_match(void **state) {
 static void softmax_matches_and_ignores_hidden_scores(void **state) {
     (void)state;
     for (int round = 0; round < 16; round++) {
-        int count = NORM_PARTIALS * (round + 1);
+        int count = BLOCK * (round + 1);
         float *scores = random_floats(&mem, &seed, count, 8 * (float)round);
         for (int k = 0; k < count; k += round + 1)
             scores[k] = -INFINITY;
@@ -218,7 +218,7 @@ static void softmax_matches_and_ignores_hidden_scores(void **state) {
         softmax_total expected = kernels_c.softmax(weights, count);
         double sum = 0;
         for (int k = 0; k < count; sum += weights[k++])
-            assert_true(fabs(weights[k] - exp((double)scores[k] - expected.max)) <=
+            assert_true(fabs(weights[k] - exp2((double)scores[k] - expected.max)) <=
                         (isfinite(scores[k]) ? 1e-6 : 0));
         assert_true(fabs(sum - expected.sum) < 1e-5 && (round ? sum >= 1 : sum == 0));
         FOR_EACH_VECTOR_TIER (tier) {
@@ -248,6 +248,24 @@ static void logistic_curves_match_and_keep_a_nan(void **state) {
         tier->logistic(got, COUNT, &curve);
         assert_true(isnan(got[0]));
         assert_same(got + 1, expected + 1, (COUNT - 1) * sizeof *got, id, "logistic");
+    }
+}
+
+static void narrowing_matches_and_stays_finite(void **state) {
+    (void)state;
+    enum {
+        COUNT = 8 * BLOCK
+    };
+    float *in = random_floats(&mem, &seed, COUNT, 1);
+    for (int i = 0; i < COUNT; i++)
+        in[i] = ldexpf(in[i], i / 4 - 32);
+    uint16_t expected[COUNT], got[COUNT];
+    kernels_c.narrow_f16(in, expected, COUNT);
+    for (int i = 0; i < COUNT; i++)
+        assert_true(isfinite(f16_to_f32(expected[i])));
+    FOR_EACH_VECTOR_TIER (tier) {
+        tier->narrow_f16(in, got, COUNT);
+        assert_same(got, expected, sizeof got, id, "narrow");
     }
 }
 
@@ -284,6 +302,7 @@ int main(void) {
         cmocka_unit_test(attention_products_match),
         cmocka_unit_test(softmax_matches_and_ignores_hidden_scores),
         cmocka_unit_test(logistic_curves_match_and_keep_a_nan),
+        cmocka_unit_test(narrowing_matches_and_stays_finite),
         cmocka_unit_test(widening_matches),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);

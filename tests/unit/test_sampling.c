@@ -68,9 +68,9 @@ static void odd_logits_give_a_valid_token(void **state) {
     float scratch[4];
     for (int i = 0; i < 100; i++) {
         draw how = {.temperature = (float)(i % 2), .top_p = 0.9f, .top_k = i % 4, .key = (uint64_t)i};
-        assert_int_equal(draw_token(&how, (float[]){NAN, -INFINITY, -5, NAN}, 4, scratch), 2);
+        assert_int_equal(draw_token(&how, (float[]){-INFINITY, NAN, -5, NAN}, 4, scratch), 2);
         assert_int_equal(draw_token(&how, (float[]){1, INFINITY, 2, INFINITY}, 4, scratch), 1);
-        assert_int_equal(draw_token(&how, (float[]){NAN, -INFINITY, NAN, NAN}, 4, scratch), 0);
+        assert_int_equal(draw_token(&how, (float[]){NAN, -INFINITY, NAN, NAN}, 4, scratch), DRAW_DAMAGED);
     }
     assert_int_equal(draw_token(&(draw){.top_p = 1}, (float[]){1, 3, 3, 2}, 4, scratch), 1);
 }

@@ -1,11 +1,7 @@
 #include "backend/cpu/cache.h"
 
-#include <math.h>
-
-#include "base/half.h"
+#include "backend/cpu/scalar.h"
 #include "base/util.h"
-
-#define F16_LARGEST 65504.0f
 
 enum {
     HALF_BLOCK = BLOCK / 2,
@@ -34,11 +30,6 @@ void cache_rotate(const cache_layout *layout, float *values, int heads) {
         butterflies(b, a, 1);
         butterflies(values + at, b, 1 / sqrtf(BLOCK));
     }
-}
-
-/* Never infinite: a masked position is multiplied by zero, and must give zero. */
-static uint16_t finite_half(float value) {
-    return f32_to_f16(MAX(MIN(value, F16_LARGEST), -F16_LARGEST));
 }
 
 static uint8_t nibble(float value, float scale) {
@@ -82,9 +73,15 @@ static void store_vector(const cache_layout *layout, const kernels *tier, uint8_
     if (layout->type == CACHE_F32) {
         for (int i = 0; i < layout->padded; i++)
             ((float *)array)[first + i * stride] = values[i];
+    } else if (layout->type == CACHE_F16 && !is_key) {
+        tier->narrow_f16(values, (uint16_t *)array + first, layout->padded);
     } else if (layout->type == CACHE_F16) {
-        for (int i = 0; i < layout->padded; i++)
-            ((uint16_t *)array)[first + i * stride] = finite_half(values[i]);
+        for (int at = 0; at < layout->padded; at += BLOCK) {
+            uint16_t halves[BLOCK], *column = (uint16_t *)array + first + at * PAGE_TOKENS;
+            tier->narrow_f16(values + at, halves, BLOCK);
+            for (int i = 0; i < BLOCK; i++)
+                column[i * PAGE_TOKENS] = halves[i];
+        }
     } else {
         const int bytes = block_code_bytes(layout);
         uint16_t *scale =

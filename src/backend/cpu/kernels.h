@@ -7,7 +7,7 @@
 #include "base/cpu.h"
 
 enum {
-    KERNEL_VERSION = 3, /* part of the numerical profile: raise it when any result changes */
+    KERNEL_VERSION = 4, /* part of the numerical profile: raise it when any result changes */
     BLOCK = 32,         /* inputs that a matmul takes at a time */
     PANEL = 32, /* outputs that one tile computes; as many as BLOCK, so they can feed the next matmul */
     BAND = 16,  /* rows of weights that are interleaved; a panel is two bands */
@@ -63,7 +63,7 @@ typedef struct product {
     size_t next_bytes;
 } product;
 
-/* The largest of some scores, and the sum of exp(score - max). */
+/* The largest of some scores, and the sum of 2^(score - max). */
 typedef struct softmax_total {
     float max, sum;
 } softmax_total;
@@ -105,12 +105,12 @@ typedef struct kernels {
     /* values = function(values) * gates; `gates` may be NULL. `count` is a multiple of BLOCK. */
     void (*activate)(float *values, const float *gates, int count, activation function);
     void (*multiply)(const product *job);
-    /* Turns scores into exp(score - max). `count` is a multiple of NORM_PARTIALS; they are summed as in a
-     * norm. */
+    /* Turns scores into 2^(score - max), and sums those as a norm does. For these four, `count` is a multiple
+     * of BLOCK. */
     softmax_total (*softmax)(float *scores, int count);
-    /* For these two, `count` is a multiple of BLOCK. */
     void (*logistic)(float *values, int count, const logistic_curve *curve);
     void (*widen_f16)(const uint16_t *in, float *out, int count);
+    void (*narrow_f16)(const float *in, uint16_t *out, int count); /* as finite_half() */
     void (*widen_codes)(const coded_array *in, float *out);
     void (*recur)(const recurrence *job);
     /* For the ceilings. The first reads `size` bytes, a multiple of 4096. The second does nothing but the

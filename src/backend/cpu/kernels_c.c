@@ -147,12 +147,20 @@ static void multiply(const product *job) {
     }
 }
 
+static float power_of_two(float x) {
+    x = MAX(x, EXP2_LOWEST);
+    float rounded = x + EXP_ROUNDER, rest = x - (rounded - EXP_ROUNDER), sum = exp2_terms[0];
+    for (size_t i = 1; i < COUNT_OF(exp2_terms); i++)
+        sum = fmaf(sum, rest, exp2_terms[i]);
+    return float_from_bits(float_bits(sum) + (float_bits(rounded) << 23));
+}
+
 static softmax_total softmax(float *scores, int count) {
     float max = -FLT_MAX, partials[NORM_PARTIALS] = {0};
     for (int i = 0; i < count; i++)
         max = MAX(max, scores[i]);
     for (int i = 0; i < count; i++) {
-        scores[i] = exponential(scores[i] - max);
+        scores[i] = power_of_two(scores[i] - max);
         partials[i % NORM_PARTIALS] += scores[i];
     }
     return (softmax_total){max, add_partials(partials)};
@@ -161,6 +169,11 @@ static softmax_total softmax(float *scores, int count) {
 static void widen_f16(const uint16_t *in, float *out, int count) {
     for (int i = 0; i < count; i++)
         out[i] = f16_to_f32(in[i]);
+}
+
+static void narrow_f16(const float *in, uint16_t *out, int count) {
+    for (int i = 0; i < count; i++)
+        out[i] = finite_half(in[i]);
 }
 
 static void widen_codes(const coded_array *in, float *out) {
@@ -241,6 +254,7 @@ const kernels kernels_c = {
     .softmax = softmax,
     .logistic = logistic,
     .widen_f16 = widen_f16,
+    .narrow_f16 = narrow_f16,
     .widen_codes = widen_codes,
     .recur = recur,
     .read_memory = read_memory,

@@ -173,7 +173,8 @@ bool cpu_run(backend *base, const batch *work, batch_result *result, error *err)
         *result = (batch_result){.stream = self->slots[SLOT_STREAM]};
         return true;
     }
-    *result = (batch_result){.hidden = work->wants_hidden ? self->slots[SLOT_NORMED] : NULL};
+    *result = (batch_result){
+        .hidden = work->wants_hidden ? self->slots[prog->keeps_hidden ? SLOT_BRANCH : SLOT_NORMED] : NULL};
     if (work->draws) {
         pool_run(self->cpu.workers, (size_t)work->output_count, draw_output, &p);
         result->drawn = self->drawn;

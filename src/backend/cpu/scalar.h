@@ -4,6 +4,8 @@
 #include <math.h>
 
 #include "backend/cpu/kernels.h"
+#include "base/half.h"
+#include "base/util.h"
 
 /* exp(x) = 2^n * exp(r), with n = round(x / ln 2) and a Taylor polynomial in what is left. Below EXP_LOWEST
  * the result is exactly 0, so that nothing is ever subnormal. */
@@ -14,6 +16,12 @@
 #define EXP_LN2_LOW 0x1.7f7d1cp-20f
 #define EXP_ROUNDER 0x1.8p23f /* adding it leaves round(x) in the low bits */
 static const float exp_terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+
+/* Attention's softmax has a cheaper one: 2^x = 2^n * p(x - n) for x <= 0, fitted to within 1e-7. At
+ * EXP2_LOWEST the exponent's bits run out, which leaves exactly 0. */
+#define EXP2_LOWEST (-127.0f)
+static const float exp2_terms[] = {0.00132647273f, 0.00967151299f, 0.0555073358f,
+                                   0.240222424f,   0.693147004f,   1};
 
 /* GELU's tanh form is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x^2)). */
 #define GELU_LINEAR 1.5957691216f
@@ -26,6 +34,13 @@ static const float gelu_erf_terms[] = {3.4681753e-09f,   -2.61222596e-07f, 7.857
 
 /* A block whose values are all below this counts as zero: 127 / largest must stay finite. */
 #define QUANTIZE_SMALLEST 1e-30f
+
+#define F16_LARGEST 65504.0f
+
+/* Never infinite: a masked position is multiplied by zero, and must give zero. */
+static inline uint16_t finite_half(float value) {
+    return f32_to_f16(MAX(MIN(value, F16_LARGEST), -F16_LARGEST));
+}
 
 static inline float add_partials(const float partials[NORM_PARTIALS]) {
     float sums[NORM_PARTIALS / 2];

@@ -8,8 +8,10 @@
 #include "base/util.h"
 
 enum {
-    BLOCK_QUERIES = 96,        /* that share one reading of a page */
-    WIDEN_FROM = 12,           /* queries from which widening a page once beats widening it in each product */
+    BLOCK_QUERIES = 96, /* that share one reading of a page */
+    WIDEN_FROM = 12,    /* queries from which widening a page once beats widening it in each product */
+    LOOKAHEAD =
+        2, /* arrays: a product reads across the whole of one at once, so the next must have arrived */
     SCORES_STRIDE = SPAN + 16, /* so that the queries' scores fall into different sets of the L1 cache */
 };
 
@@ -135,7 +137,7 @@ void spans_begin(const head_task *t) {
         turn_head(t, t->queries + q * layout->padded, q / group_size(spec));
         totals_of(t, t->total)[q] = (softmax_total){-FLT_MAX, 0};
     }
-    scale_values(t->queries, (size_t)queries * layout->padded, spec->scale);
+    scale_values(t->queries, (size_t)queries * layout->padded, spec->scale * EXP_LOG2_E);
     cache_rotate(layout, t->queries, queries);
     memset(t->total, 0, (size_t)queries * layout->padded * sizeof(float));
 }
@@ -160,8 +162,8 @@ static int clamp(int value, int least, int most) {
  * see. */
 static void weigh(const head_task *t, int start, int first, int end, softmax_total *totals) {
     const int group = group_size(t->job->spec);
-    first -= first % NORM_PARTIALS;
-    end = ROUND_UP(end, NORM_PARTIALS);
+    first -= first % BLOCK;
+    end = ROUND_UP(end, BLOCK);
     for (int row = 0, q = 0; row < t->block->rows; row++) {
         int from = clamp(spans_first_seen(t->job, t->block, row) - start, first, end);
         int to = clamp(spans_end_seen(t->job, t->block, row) - start, first, end);
@@ -182,9 +184,17 @@ void spans_attend(const head_task *t, int span, float *result) {
     const int end_seen = spans_end_seen(t->job, t->block, t->block->rows - 1) - start;
     const int first = MAX(spans_first_seen(t->job, t->block, 0) - start, 0), end = MIN(end_seen, SPAN);
     const int first_page = first / PAGE_TOKENS, last_page = (end - 1) / PAGE_TOKENS;
-    const uint8_t *keys[SPAN / PAGE_TOKENS] = {0};
-    for (int page = first_page; page <= last_page; page++)
-        keys[page] = cached_head(t, start_page + page);
+    const uint8_t *arrays[2 * SPAN / PAGE_TOKENS + LOOKAHEAD] = {0},
+                                                   **array = arrays; /* in the order of reading */
+    const int pages = last_page + 1 - first_page;
+    for (int i = 0; i < pages; i++) {
+        arrays[i] = cached_head(t, start_page + first_page + i);
+        arrays[pages + i] = arrays[i] + layout->array_bytes;
+    }
+    for (int i = 0; i < LOOKAHEAD; i++)
+        arrays[2 * pages + i] = SPAN + i * PAGE_TOKENS < end_seen
+                                    ? cached_head(t, start_page + last_page + 1 + i)
+                                    : arrays[2 * pages - 1];
     for (int page = first_page; page <= last_page; page++) {
         product scoring = {.a = t->queries,
                            .a_stride = layout->padded,
@@ -193,12 +203,10 @@ void spans_attend(const head_task *t, int span, float *result) {
                            .width = PAGE_TOKENS,
                            .out = t->scores + page * PAGE_TOKENS,
                            .out_stride = SCORES_STRIDE,
-                           .next =
-                               page < last_page ? keys[page + 1] : keys[first_page] + layout->array_bytes};
-        multiply_cached(t, &scoring, keys[page], true);
+                           .next = array[LOOKAHEAD]};
+        multiply_cached(t, &scoring, *array++, true);
     }
     weigh(t, start, first, end, totals_of(t, result));
-    const uint8_t *after = end_seen > SPAN ? cached_head(t, start_page + last_page + 1) : keys[last_page];
     for (int page = first_page; page <= last_page; page++) {
         product mixing = {.a = t->scores + page * PAGE_TOKENS,
                           .a_stride = SCORES_STRIDE,
@@ -209,8 +217,8 @@ void spans_attend(const head_task *t, int span, float *result) {
                           .adds = page > first_page,
                           .out = result,
                           .out_stride = layout->padded,
-                          .next = page < last_page ? keys[page + 1] + layout->array_bytes : after};
-        multiply_cached(t, &mixing, keys[page] + layout->array_bytes, false);
+                          .next = array[LOOKAHEAD]};
+        multiply_cached(t, &mixing, *array++, false);
     }
 }
 
@@ -221,7 +229,7 @@ void spans_merge(const head_task *t, const float *result) {
     for (int q = 0, queries = query_count(t); q < queries; q++, total++, part++) {
         if (part->sum == 0) /* the row sees nothing of the span; in another block it would not have met it */
             continue;
-        float gap = fabsf(part->max - total->max), lesser = gap < 60 ? expf(-gap) : 0;
+        float gap = fabsf(part->max - total->max), lesser = gap < 80 ? exp2f(-gap) : 0;
         float keep = part->max > total->max ? lesser : 1, take = part->max > total->max ? 1 : lesser;
         *total = (softmax_total){MAX(part->max, total->max), total->sum * keep + part->sum * take};
         blend_values(t->total + q * padded, result + q * padded, padded, keep, take);

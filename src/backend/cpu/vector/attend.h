@@ -66,12 +66,13 @@ ALWAYS_INLINE void multiply_tile(const product *job, lookahead *ahead, int query
 }
 
 ALWAYS_INLINE void multiply_queries(const product *job, lookahead *ahead, int query, int queries, bool f16) {
-    const int vectors = queries <= 2 ? MOST_OUTPUT_VECTORS : REGISTERS / 8;
-    int column = 0;
-    for (; column + vectors * LANES <= job->width; column += vectors * LANES)
-        multiply_tile(job, ahead, query, queries, column, vectors, f16);
-    if (vectors * LANES > BLOCK && column < job->width)
-        multiply_tile(job, ahead, query, queries, column, vectors / 2, f16);
+    /* As wide as the registers allow: eight sums in flight are only just enough for the multipliers. */
+    const int vectors = MIN((REGISTERS - 1) / (queries + 1), MOST_OUTPUT_VECTORS);
+    int left = job->width / LANES;
+    for (; left >= vectors && left != vectors + 1; left -= vectors)
+        multiply_tile(job, ahead, query, queries, job->width - left * LANES, vectors, f16);
+    for (; vectors > 2 && left > 0; left -= 2)
+        multiply_tile(job, ahead, query, queries, job->width - left * LANES, 2, f16);
 }
 
 ALWAYS_INLINE void multiply_all(const product *job, bool f16) {
@@ -93,34 +94,65 @@ static void multiply(const product *job) {
         multiply_all(job, false);
 }
 
+/* Each step is taken for a whole BLOCK: one vector's chain is too long for a core to overlap with the next.
+ */
+ALWAYS_INLINE void powers_of_two(vf x[BLOCK_VECTORS]) {
+    vf rounded[BLOCK_VECTORS], rest[BLOCK_VECTORS];
+    UNROLL
+    for (int v = 0; v < BLOCK_VECTORS; v++) {
+        rest[v] = vf_max(x[v], vf_set(EXP2_LOWEST));
+        rounded[v] = vf_add(rest[v], vf_set(EXP_ROUNDER));
+        x[v] = vf_set(exp2_terms[0]);
+    }
+    UNROLL
+    for (int v = 0; v < BLOCK_VECTORS; v++)
+        rest[v] = vf_sub(rest[v], vf_sub(rounded[v], vf_set(EXP_ROUNDER)));
+    UNROLL
+    for (size_t i = 1; i < COUNT_OF(exp2_terms); i++) {
+        UNROLL
+        for (int v = 0; v < BLOCK_VECTORS; v++) {
+            x[v] = vf_fma(x[v], rest[v], vf_set(exp2_terms[i]));
+            V_OPAQUE(x[v]);
+        }
+    }
+    UNROLL
+    for (int v = 0; v < BLOCK_VECTORS; v++)
+        x[v] = vf_from_bits(vi_add(vi_bits(x[v]), vi_left(vi_bits(rounded[v]), 23)));
+}
+
 static softmax_total softmax(float *scores, int count) {
-    vf largest[PARTIAL_VECTORS], sums[PARTIAL_VECTORS];
+    vf largest = vf_set(-FLT_MAX), sums[PARTIAL_VECTORS], x[BLOCK_VECTORS];
+    for (int i = 0; i < count; i += BLOCK) {
+        vf here = vf_load(scores + i);
+        UNROLL
+        for (int v = 1; v < BLOCK_VECTORS; v++)
+            here = vf_max(here, vf_load(scores + i + v * LANES));
+        largest = vf_max(largest, here);
+    }
+    float max = vf_largest(largest), partials[NORM_PARTIALS];
     UNROLL
-    for (int v = 0; v < PARTIAL_VECTORS; v++) {
-        largest[v] = vf_set(-FLT_MAX);
+    for (int v = 0; v < PARTIAL_VECTORS; v++)
         sums[v] = vf_set(0);
-    }
-    for (int i = 0; i < count; i += NORM_PARTIALS) {
+    for (int i = 0; i < count; i += BLOCK) {
         UNROLL
-        for (int v = 0; v < PARTIAL_VECTORS; v++)
-            largest[v] = vf_max(largest[v], vf_load(scores + i + v * LANES));
-    }
-    UNROLL
-    for (int v = 1; v < PARTIAL_VECTORS; v++)
-        largest[0] = vf_max(largest[0], largest[v]);
-    float max = vf_largest(largest[0]), partials[NORM_PARTIALS];
-    for (int i = 0; i < count; i += NORM_PARTIALS) {
+        for (int v = 0; v < BLOCK_VECTORS; v++)
+            x[v] = vf_sub(vf_load(scores + i + v * LANES), vf_set(max));
+        powers_of_two(x);
         UNROLL
-        for (int v = 0; v < PARTIAL_VECTORS; v++) {
-            vf weights = exponential(vf_sub(vf_load(scores + i + v * LANES), vf_set(max)));
-            vf_store(scores + i + v * LANES, weights);
-            sums[v] = vf_add(sums[v], weights);
+        for (int v = 0; v < BLOCK_VECTORS; v++) {
+            vf_store(scores + i + v * LANES, x[v]);
+            sums[v % PARTIAL_VECTORS] = vf_add(sums[v % PARTIAL_VECTORS], x[v]);
         }
     }
     UNROLL
     for (int v = 0; v < PARTIAL_VECTORS; v++)
         vf_store(partials + v * LANES, sums[v]);
     return (softmax_total){max, add_partials(partials)};
+}
+
+static void narrow_f16(const float *in, uint16_t *out, int count) {
+    for (int i = 0; i < count; i += LANES)
+        vf_store_f16(out + i, vf_max(vf_min(vf_load(in + i), vf_set(F16_LARGEST)), vf_set(-F16_LARGEST)));
 }
 
 static void widen_f16(const uint16_t *in, float *out, int count) {

@@ -27,6 +27,10 @@ ALWAYS_INLINE vi vi_load_i8(const void *p) {
     return _mm512_cvtepi8_epi32(_mm_loadu_si128(p));
 }
 
+ALWAYS_INLINE void vf_store_f16(void *p, vf x) {
+    _mm256_storeu_si256(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
 ALWAYS_INLINE void vi_store_i8(void *p, vi x) {
     _mm_storeu_si128(p, _mm512_cvtepi32_epi8(x));
 }
@@ -62,6 +66,10 @@ ALWAYS_INLINE vi vi_load_u16(const void *p) {
 
 ALWAYS_INLINE vi vi_load_i8(const void *p) {
     return _mm256_cvtepi8_epi32(_mm_loadl_epi64(p));
+}
+
+ALWAYS_INLINE void vf_store_f16(void *p, vf x) {
+    _mm_storeu_si128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
 ALWAYS_INLINE void vi_store_i8(void *p, vi x) {
