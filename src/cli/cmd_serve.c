@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "cli/console.h"
 #include "cli/runtime_options.h"
+#include "cluster/cluster.h"
 #include "convert/resolve.h"
 #include "hub/hub.h"
 #include "server/server.h"
@@ -12,6 +13,7 @@
 typedef struct serve_arguments {
     server_options server;
     runtime_options runtime;
+    cluster_options stages;
     word_list aliases, keys, origins, hosts;
     const char *quant;
     uint64_t memory_budget;
@@ -47,6 +49,10 @@ static const option options[] = {
      FIELD(server.limits.idle_seconds), .min = 0.1, .max = 1e6},
     {"--drain-timeout", "SECONDS", "how long requests may go on after SIGTERM (default: 30)", OPTION_REAL,
      FIELD(server.drain_seconds), .max = 1e6},
+    {"--split-id", "ID", "the split to serve, if MODEL has several or it was given a name", OPTION_TEXT,
+     FIELD(stages.split_id)},
+    {"--stage-timeout", "SECONDS", "how long a stage of a split may be silent (default: 15)", OPTION_REAL,
+     FIELD(stages.timeout), .min = 0.5, .max = 1e6},
     {"--jinja", NULL, "accepted for llama.cpp's sake; templates are always Jinja", OPTION_FLAG, FIELD(jinja)},
     {0},
 };
@@ -56,6 +62,7 @@ static const serve_arguments defaults = {
                .port = 8080,
                .limits = {.body_size = 8000000, .connections = 256, .idle_seconds = 60},
                .drain_seconds = 30},
+    .stages = {.timeout = 15},
 };
 
 static name_list as_names(word_list words) {
@@ -95,6 +102,13 @@ static const char *default_name(const char *operand, arena *mem) {
     return arena_copy(mem, operand + start, end - start);
 }
 
+static bool name_model(model_listing *listing, const serve_arguments *args, word_list operands, size_t index,
+                       arena *mem, error *err) {
+    listing->name =
+        args->aliases.count ? args->aliases.items[index] : default_name(operands.items[index], mem);
+    return listing->name || fail_memory(err);
+}
+
 static registry *open_models(const serve_arguments *args, word_list operands, arena *mem, error *err) {
     model_listing *models = ARENA_NEW(mem, model_listing, operands.count);
     bool ok = models || fail_memory(err);
@@ -103,11 +117,54 @@ static registry *open_models(const serve_arguments *args, word_list operands, ar
         if (!path)
             return NULL;
         models[i].path = arena_copy(mem, path, strlen(path));
-        models[i].name = args->aliases.count ? args->aliases.items[i] : default_name(operands.items[i], mem);
         free(path);
-        ok = (models[i].path && models[i].name) || fail_memory(err);
+        ok = (models[i].path || fail_memory(err)) && name_model(&models[i], args, operands, i, mem, err);
     }
     return ok ? registry_create(models, (int)operands.count, &args->runtime, args->memory_budget, err) : NULL;
+}
+
+static registry *open_split(const serve_arguments *args, word_list operands, cluster *job, arena *mem,
+                            error *err) {
+    model_listing listing = {0};
+    model_supply *supply = ARENA_NEW(mem, model_supply, 1);
+    runtime_options in_stages = args->runtime;
+    in_stages.supply = supply;
+    bool ok = (supply || fail_memory(err)) && name_model(&listing, args, operands, 0, mem, err) &&
+              cluster_lead(job, supply, err);
+    return ok ? registry_create(&listing, 1, &in_stages, 0, err) : NULL;
+}
+
+/* `job` is NULL for whole models. */
+static bool serve(serve_arguments *args, word_list operands, cluster *job, error *err) {
+    server *service = server_start(&args->server, err);
+    if (!service)
+        return false;
+    arena mem = {0};
+    registry *models = NULL;
+    if (runtime_options_resolve(&args->runtime, err))
+        models = job ? open_split(args, operands, job, &mem, err) : open_models(args, operands, &mem, err);
+    bool ok = models && server_run(service, models, err);
+    server_stop(service);
+    registry_destroy(models);
+    arena_free(&mem);
+    return ok;
+}
+
+static bool serve_split(serve_arguments *args, word_list operands, error *err) {
+    if (operands.count > 1)
+        return fail_as(err, ERROR_USAGE, "a split is served alone; give only one MODEL");
+    if (args->quant || args->memory_budget)
+        return fail_as(err, ERROR_USAGE, "%s",
+                       args->quant
+                           ? "a split has the quant that it was cut with; leave out -q"
+                           : "--memory-budget is not for a split; limit its cache with --pool-tokens");
+    cluster *job = cluster_join(&args->stages, err);
+    if (!job)
+        return false;
+    bool ok = cluster_leads(job) ? serve(args, operands, job, err)
+                                 : cluster_follow(job, &args->runtime.backend, err);
+    cluster_leave(job, ok ? NULL : err);
+    return ok;
 }
 
 static int run(void *arguments, word_list operands, error *err) {
@@ -121,16 +178,10 @@ static int run(void *arguments, word_list operands, error *err) {
         return EXIT_USAGE;
     signal(SIGPIPE, SIG_IGN);
     console_catch_interrupts();
-    server *service = server_start(&args->server, err);
-    if (!service)
-        return EXIT_FAILED;
-    arena mem = {0};
-    registry *models = open_models(args, operands, &mem, err);
-    int status = models && server_run(service, models, err) ? EXIT_DONE : EXIT_FAILED;
-    server_stop(service);
-    registry_destroy(models);
-    arena_free(&mem);
-    return status;
+    args->stages.split = operands.items[0];
+    bool ok = cluster_is_wanted(&args->stages) ? serve_split(args, operands, err)
+                                               : serve(args, operands, NULL, err);
+    return ok ? EXIT_DONE : EXIT_FAILED;
 }
 
 const command serve_command = {

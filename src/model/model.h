@@ -75,6 +75,3 @@ typedef struct sequence_bytes {
 } sequence_bytes;
 
 sequence_bytes shape_sequence_bytes(const model_shape *shape, int context, cache_type type);
-static inline uint64_t shape_cache_bytes(const model_shape *shape, cache_type type) {
-    return shape_sequence_bytes(shape, shape->context, type).token;
-}

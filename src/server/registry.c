@@ -12,12 +12,14 @@
 
 enum {
     MAX_POOL_CONTEXTS = 8, /* the most that one of several models takes, in whole contexts */
+    MAX_STATES = 256,
     WAIT_NANOSECONDS = 100 * 1000 * 1000,
 };
 
 typedef struct entry {
     model_listing listing;
     int64_t pool_tokens; /* 0: the backend's choice */
+    int states;          /* likewise */
     uint64_t bytes;      /* its share of the budget while it is loaded */
 
     /* Under the lock. */
@@ -39,20 +41,27 @@ struct registry {
     entry entries[];
 };
 
+/* Recurrent layers and sliding windows get up to half of what the weights leave of the model's share. */
+static uint64_t plan_states(const registry *self, entry *e, uint64_t weights, uint64_t state_bytes) {
+    uint64_t share = self->budget / self->count, spare = share > weights ? share - weights : 0;
+    e->states = state_bytes ? (int)MIN(MAX(spare / 2 / state_bytes, 1), MAX_STATES) : 0;
+    return e->states * state_bytes;
+}
+
 /* A pool gets the model's even share of the budget, but at least one context if the whole budget has room. */
-static bool plan_pool(const registry *self, entry *e, uint64_t weights, uint64_t token_bytes, error *err) {
+static bool plan_pool(const registry *self, entry *e, uint64_t fixed, uint64_t token_bytes, error *err) {
     uint64_t context = ROUND_UP((uint64_t)e->context, PAGE_TOKENS), share = self->budget / self->count;
     uint64_t tokens = (uint64_t)self->options.backend.cache_tokens;
     if (tokens == 0) {
-        tokens = share > weights ? (share - weights) / token_bytes : 0;
+        tokens = share > fixed ? (share - fixed) / token_bytes : 0;
         tokens = MAX(tokens, context);
         if (self->count > 1)
             tokens = MIN(tokens, MAX_POOL_CONTEXTS * context);
-        tokens = MIN(tokens, self->budget > weights ? (self->budget - weights) / token_bytes : 0);
+        tokens = MIN(tokens, self->budget > fixed ? (self->budget - fixed) / token_bytes : 0);
         tokens = MAX(tokens - tokens % PAGE_TOKENS, PAGE_TOKENS);
     }
     e->pool_tokens = (int64_t)tokens;
-    e->bytes = weights + tokens * token_bytes;
+    e->bytes = fixed + tokens * token_bytes;
     char needed[16], budget[16];
     return e->bytes <= self->budget ||
            fail(err, "%s needs %s but the memory budget is %s; raise --memory-budget or use a smaller model",
@@ -67,11 +76,13 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
         return false;
     e->context = wanted->context ? wanted->context : m->shape.context;
     e->pool_tokens = wanted->cache_tokens;
-    uint64_t weights = 0, token_bytes = MAX(shape_cache_bytes(&m->shape, wanted->cache), 1);
+    uint64_t weights = 0;
+    sequence_bytes cache = shape_sequence_bytes(&m->shape, e->context, wanted->cache);
     for (size_t i = 0; i < m->file->part_count; i++)
         weights += m->file->parts[i].size;
     model_close(m);
-    return !budgeted || plan_pool(self, e, weights, token_bytes, err);
+    return !budgeted ||
+           plan_pool(self, e, weights + plan_states(self, e, weights, cache.state), MAX(cache.token, 1), err);
 }
 
 /* Waits, with the lock held, for a change or for a moment. */
@@ -121,6 +132,7 @@ static bool load(registry *self, entry *e, error *err) {
     options.may_embed = true;
     options.backend.cache_is_a_guess = !options.backend.cache_tokens;
     options.backend.cache_tokens = e->pool_tokens;
+    options.backend.states = e->states;
     pthread_mutex_unlock(&self->lock);
     runtime *run = runtime_open(e->listing.path, &options, err);
     if (run)
