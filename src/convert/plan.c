@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/report.h"
+#include "base/spelling.h"
 #include "base/util.h"
 #include "quant/quant.h"
 
@@ -30,9 +31,15 @@ static bool parse_type(const char *name, tensor_type *out, error *err) {
     if (!name || (type_from_name(name, out) && quant_can_encode(*out)))
         return true;
     buffer known = {0};
-    for (tensor_type type = 0; type < TYPE_LIMIT; type++)
-        if (type_layout_of(type) && quant_can_encode(type))
-            buffer_printf(&known, "%s%s", known.size ? ", " : "", type_name(type));
+    suggestion near = {.typed = name};
+    for (tensor_type type = 0; type < TYPE_LIMIT; type++) {
+        if (!type_layout_of(type) || !quant_can_encode(type))
+            continue;
+        buffer_printf(&known, "%s%s", known.size ? ", " : "", type_name(type));
+        suggestion_offer(&near, type_name(type));
+    }
+    if (near.best)
+        buffer_printf(&known, "; did you mean %s?", near.best);
     fail_as(err, ERROR_USAGE, "'%s' is not a tensor type that ingot writes; choose from %s", name,
             buffer_text(&known));
     buffer_free(&known);

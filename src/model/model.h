@@ -9,10 +9,7 @@ typedef struct model {
     gguf *file;
     model_shape shape;
     int first, end; /* the layers that the file holds */
-    /* Programs built while this is set stop after the last layer and carry every row through it: for taps and
-     * for pooling. */
-    bool headless;
-    arena mem; /* programs, which backends point into */
+    arena mem;      /* programs, which backends point into */
 } model;
 
 /* Checks every tensor's name and shape against the family. No weights are read. */
@@ -66,7 +63,8 @@ backend *model_start_headless(model *m, const backend_options *options, error *e
 backend *model_start_keeping_hidden(model *m, const backend_options *options, error *err);
 /* The predictor, on the GPU if that is allowed and it fits there. */
 backend *model_start_predictor(model *m, const backend_options *options, error *err);
-/* Adds to a backend's profile what its context decided in the model. Those above have done it. */
+/* Adds to a backend's profile what its context decided in the model, if its programs were built for that
+ * context. Those above have done it. */
 void model_note_profile(const model *m, backend *compute);
 
 /* What a sequence takes: in pages for each of its tokens, and in its state. Either may be 0. */

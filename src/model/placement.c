@@ -116,9 +116,23 @@ static bool plan_gpu(placement *p, const backend_options *asked, error *err) {
                    format_size(p->card.free_bytes, sizes[1]));
 }
 
+/* The context is the program's: a backend may settle for less, to fit its pool. */
+static backend *note_context(const model *m, int context, backend *compute) {
+    const char *factors = model_rope_factors(m, context);
+    if (compute && factors) {
+        size_t end = MIN(strlen(compute->profile), sizeof compute->profile - strlen(factors) - sizeof ", ");
+        snprintf(compute->profile + end, sizeof compute->profile - end, ", %s", factors);
+    }
+    return compute;
+}
+
 static backend *start_on_cpu(const placement *p, int layers, error *err) {
     const program *prog = build(p, p->model->first, p->model->first + layers, err);
     return prog ? cpu_backend_create(prog, &p->options, err) : NULL;
+}
+
+static backend *start_without_gpu(const placement *p, error *err) {
+    return note_context(p->model, p->options.context, start_on_cpu(p, layer_count(p->model), err));
 }
 
 /* The CPU's share of a program under --cpu-moe: each OP_EXPERTS, after its norm. One that does not add to the
@@ -164,12 +178,12 @@ static backend *start_with_gpu(placement *p, error *err) {
     return NULL;
 }
 
-static backend *place(model *m, const backend_options *options, program_options kind, error *err) {
+static backend *start(model *m, const backend_options *options, program_options kind, error *err) {
     placement settled = {.model = m, .options = *options, .kind = kind};
     if (!settle_context(m, &settled.options, err))
         return NULL;
     if (options->device == DEVICE_CPU || options->gpu_layers < 0)
-        return start_on_cpu(&settled, layer_count(m), err);
+        return start_without_gpu(&settled, err);
     placement p = settled;
     p.options.cpu_moe = options->cpu_moe && m->shape.experts;
     if (p.options.cpu_moe && !options->max_rows)
@@ -179,7 +193,7 @@ static backend *place(model *m, const backend_options *options, program_options 
         if (p.options.context < settled.options.context)
             log_line(LOG_NOTE, "the context is %d tokens, to fit the GPU; --context sets another",
                      p.options.context);
-        return start_with_gpu(&p, err);
+        return note_context(m, p.options.context, start_with_gpu(&p, err));
     }
     /* Scripts pass --gpu-layers 99 whatever the machine, so only --device insists on there being a GPU. */
     if (options->device == DEVICE_CUDA || (options->gpu_layers && why.kind == ERROR_MEMORY)) {
@@ -187,22 +201,11 @@ static backend *place(model *m, const backend_options *options, program_options 
         return NULL;
     }
     log_line(why.kind == ERROR_NOT_FOUND ? LOG_DETAIL : LOG_WARN, "running on the CPU: %s", why.message);
-    return start_on_cpu(&settled, layer_count(m), err);
+    return start_without_gpu(&settled, err);
 }
 
 void model_note_profile(const model *m, backend *compute) {
-    const char *factors = model_rope_factors(m, compute->context);
-    if (!factors)
-        return;
-    size_t end = MIN(strlen(compute->profile), sizeof compute->profile - strlen(factors) - sizeof ", ");
-    snprintf(compute->profile + end, sizeof compute->profile - end, ", %s", factors);
-}
-
-static backend *start(model *m, const backend_options *options, program_options kind, error *err) {
-    backend *compute = place(m, options, kind, err);
-    if (compute)
-        model_note_profile(m, compute);
-    return compute;
+    note_context(m, compute->context, compute);
 }
 
 backend *model_start(model *m, const backend_options *options, error *err) {

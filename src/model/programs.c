@@ -126,7 +126,7 @@ static const program *finish(builder *b, program outline, error *err) {
 const program *model_build(model *m, const program_options *options, error *err) {
     const model_shape *s = &m->shape;
     int first = options->first, end = options->end;
-    bool headless = options->headless || m->headless;
+    bool headless = options->headless;
     if ((!headless && !model_check_generates(m, err)) || !model_check_range(m, first, end, err))
         return NULL;
     bool has_head = end == s->layers && !headless, keeps_hidden = has_head && options->keeps_hidden;

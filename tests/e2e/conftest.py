@@ -1,8 +1,11 @@
+import functools
 import json
 import os
 
 import pytest
 import serving
+import tiny
+from convert_support import convert
 from support import ingot, outside_data
 
 # The tests run two at a time, and the models are tiny: a thread pool in each would only spin.
@@ -21,6 +24,19 @@ def chat_folder(tmp_path_factory):
 def chat_model(chat_folder):
     ingot("convert", chat_folder, "-q", "q8_0", "-o", chat_folder.with_suffix(".gguf"))
     return chat_folder.with_suffix(".gguf")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder, the f32 GGUF and the transformers model of one of tiny.VARIANTS."""
+
+    @functools.cache
+    def build(name):
+        folder = tmp_path_factory.mktemp(name)
+        model = tiny.save_model(tiny.VARIANTS[name], folder / "source")
+        return folder / "source", convert(folder / "source", folder / "f32.gguf", "f32"), model
+
+    return build
 
 
 def honour_nullable(node):

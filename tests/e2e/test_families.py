@@ -1,6 +1,5 @@
 """Each family's logits against transformers and llama.cpp."""
 
-import functools
 import json
 import shutil
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 import tiny
 from convert_support import convert, edit_json
-from support import GPT2, SMOLLM2, hub_folder, ingot, llama_cpp, llama_cpp_says, outside_data
+from support import GPT2, SMOLLM2, hub_folder, ingot, llama_cpp_says, outside_data
 
 TOLERANCE = 1e-3
 # No repeats: they drive GPT-2's logits past 300, where transformers' f32 is itself 2e-3 from its f64.
@@ -18,19 +17,6 @@ PROSE = (
     "Today a single crystal of silicon, grown slowly from a seed, goes by the same name; it is sliced into "
     "wafers, polished, and sent on to become processors."
 )
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """A variant's folder, its f32 GGUF and its transformers model."""
-
-    @functools.cache
-    def build(name):
-        folder = tmp_path_factory.mktemp(name)
-        model = tiny.save_model(tiny.VARIANTS[name], folder / "source")
-        return folder / "source", convert(folder / "source", folder / "f32.gguf", "f32"), model
-
-    return build
 
 
 def token_ids(model, text, *flags):
@@ -51,15 +37,7 @@ def test_logits_match_transformers_and_only_with_the_feature_on(name, saved, tmp
 
 @pytest.mark.parametrize("name", [name for name, variant in tiny.VARIANTS.items() if variant.in_llama_cpp])
 def test_llama_cpp_loads_our_file_and_agrees(name, saved, tmp_path):
-    _, gguf, _ = saved(name)
-    text = "The quick brown fox jumps over the lazy dog, 1234567890 times. " * 2
-    flags = ["-c", 256, "-t", 1, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
-    llama_cpp("llama-debug", "-m", gguf, "-p", text, *flags, "--save-logits", "--logits-output-dir", tmp_path)
-    theirs = np.fromfile(tmp_path / "llamacpp-f32.bin", np.float32)
-    tokens = np.fromfile(tmp_path / "llamacpp-f32-tokens.bin", np.int32).tolist()
-    assert tokens == token_ids(gguf, text) and len(tokens) > 64
-    # llama.cpp looks GELU up in a table of f16 values.
-    assert np.abs(tiny.our_logits(gguf, tokens, tmp_path)[-1] - theirs).max() < 10 * TOLERANCE
+    tiny.assert_llama_cpp_agrees(saved(name)[1], tmp_path)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-linear", "llama-llama3", "llama-yarn", "qwen2-window"])
@@ -90,6 +68,14 @@ def test_the_older_config_spelling_gives_the_same_logits(name, saved, tmp_path):
         ("llama", {"num_key_value_heads": 3}, "cannot share"),
         ("llama", {"rope_scaling": {"type": "wavy"}}, "'wavy' is not supported"),
         ("llama", {"rope_parameters": {"rope_theta": 0}}, "rope settings"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen3.5", {"linear_num_key_heads": 4}, "cannot share 4 key heads"),
+        ("qwen3.5", {"linear_value_head_dim": 16}, "linear_value_head_dim"),
+        ("qwen3.5", {"layer_types": ["linear_attention"]}, "for layer 1"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "no earlier layer of its kind"),
+        ("phi3-longrope", {"rope_parameters": tiny.LONG_ROPE | {"long_factor": [1]}}, "must list 6"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )
@@ -99,6 +85,15 @@ def test_a_config_that_we_cannot_follow_is_refused(name, changes, words, saved, 
     message = ingot("convert", folder, "-q", "f32", "-o", tmp_path / "out.gguf", status=1).stderr
     assert words in message and "config.json" in message
     assert not (tmp_path / "out.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3.5-moe", "gemma3", "gemma4-small", "gemma4-moe", "phi3-window", "qwen3-vl"]
+)
+def test_each_kind_of_layer_has_the_same_bits_for_any_threads_and_chunks(name, saved, tmp_path):
+    gguf, tokens = convert(saved(name)[0], tmp_path / "q8_0.gguf", "q8_0"), tiny.random_tokens(256)
+    ways = [(1, 256), (1, 1), (3, 17)]
+    assert len({tiny.our_logits(gguf, tokens, tmp_path, *way, "f16").tobytes() for way in ways}) == 1
 
 
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])

@@ -69,3 +69,14 @@ def test_a_fault_fails_the_request_and_ends_the_server(model):
         assert "the fake GPU failed" in reply.refusal(500)["message"]
         assert server.process.wait(PATIENCE) == 1
         server.kill()
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "note"),
+    [("gemma4-small", 1, "4 layers run on the GPU and 2"), ("qwen3.5", 2, "2 layers run on the GPU and 2")],
+)
+def test_a_model_is_divided_only_where_the_stream_is_all_that_crosses(name, asked, note, saved):
+    """Gemma 4's last two layers read the caches of the two before them."""
+    arguments = ["run", saved(name)[1], "--raw", "-p", "hello " * 9, "-n", 20, "--temp", 0, "-t", 1]
+    divided = ingot(*arguments, "-ngl", asked, env=FAKE)
+    assert note in divided.stderr and divided.stdout == ingot(*arguments, "--device", "cpu").stdout

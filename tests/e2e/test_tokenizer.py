@@ -208,3 +208,13 @@ def test_an_unknown_step_is_an_error(base, part, value, words, tmp_path):
 def test_an_unknown_sentencepiece_setting_is_an_error(change, words, tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(samples.train_sentencepiece(**change))
     assert words in ingot("tokenize", tmp_path, status=1).stderr
+
+
+def test_markers_that_llama_cpp_must_show_stay_control_tokens_for_us(tmp_path):
+    reference = samples.sentencepiece_json("unprefixed")
+    reference.add_special_tokens(['<|"|>', "<|turn>"])
+    saved = tmp_path / "vocabulary.gguf"
+    drive(save(reference, tmp_path), [], saved)
+    kinds = gguf.GGUFReader(saved).fields["tokenizer.ggml.token_type"].contents()
+    assert kinds[-2:] == [gguf.TokenType.USER_DEFINED, gguf.TokenType.CONTROL]
+    assert_matches(saved, reference, ['<|turn>a:<|"|>b<|"|>'])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from convert_support import make_model
-from support import tool
+from support import ingot, llama_cpp, tool
 
 VOCABULARY = 320
 LENGTH = 150  # past two cache pages, every window and every original context
@@ -266,6 +266,17 @@ def our_logits(gguf, tokens, scratch, threads=1, chunk=256, cache="f32", **optio
     out = scratch / "logits.f32"
     tool("logits", gguf, out, threads, chunk, cache, *tokens, **options)
     return np.fromfile(out, np.float32).reshape(len(tokens), -1)
+
+
+def assert_llama_cpp_agrees(gguf, scratch):
+    text = "The quick brown fox jumps over the lazy dog, 1234567890 times. " * 2
+    flags = ["-c", 256, "-t", 1, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
+    llama_cpp("llama-debug", "-m", gguf, "-p", text, *flags, "--save-logits", "--logits-output-dir", scratch)
+    theirs = np.fromfile(scratch / f"llamacpp-{gguf.stem}.bin", np.float32)
+    tokens = np.fromfile(scratch / f"llamacpp-{gguf.stem}-tokens.bin", np.int32).tolist()
+    assert tokens == json.loads(ingot("tokenize", gguf, input=text).stdout) and len(tokens) > 64
+    # llama.cpp looks GELU up in a table of f16 values.
+    assert np.abs(our_logits(gguf, tokens, scratch)[-1] - theirs).max() < 0.01
 
 
 def log_softmax(logits):

@@ -237,6 +237,17 @@ static void spell(buffer *out, const draft *d, size_t id) {
     }
 }
 
+/* llama.cpp leaves control tokens out of a reply, and its parser of tool calls needs to see these. */
+static bool must_show(const draft_token *token) {
+    static const char *const shown[] = {"<|channel>",   "<channel|>",       "<|tool_call>",
+                                        "<tool_call|>", "<|tool_response>", "<tool_response|>",
+                                        "<|\"|>"};
+    for (size_t i = 0; token->kind == TOKEN_CONTROL && i < COUNT_OF(shown); i++)
+        if (token->text.size == strlen(shown[i]) && memcmp(token->text.data, shown[i], token->text.size) == 0)
+            return true;
+    return false;
+}
+
 static bool store_vocabulary(draft *d, error *err) {
     size_t count = d->tokens.count;
     meta_string *texts = ARENA_NEW(&d->mem, meta_string, count);
@@ -255,6 +266,10 @@ static bool store_vocabulary(draft *d, error *err) {
         /* Where merges gave the scores, a token that none makes comes last. */
         scores[id] = d->merges.count && token->score == 0 ? -1e9f : token->score;
         matching[id] = token->kind == TOKEN_CONTROL ? token->matching & ~MATCH_NORMALIZED : token->matching;
+        if (must_show(token)) {
+            kinds[id] = TOKEN_USER_DEFINED;
+            matching[id] |= MATCH_CONTROL;
+        }
         any_matching |= matching[id];
     }
     buffer_free(&text);

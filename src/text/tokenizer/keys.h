@@ -45,6 +45,7 @@ enum {
     MATCH_STRIP_RIGHT = 2, /* and after it */
     MATCH_WHOLE_WORD = 4,  /* only where no word touches it */
     MATCH_NORMALIZED = 8,  /* in the normalized text instead of the raw one */
+    MATCH_CONTROL = 16,    /* only as a control token is, although KEY_KINDS says user-defined */
 };
 
 enum {

@@ -10,19 +10,28 @@ static const algorithm *const algorithms[] = {&byte_level_algorithm, &sentencepi
 
 /* Many files name one end token and leave the end of a turn to be known by its spelling. */
 static const char *const end_names[] = {
-    "<|endoftext|>", "<|end_of_text|>",
-    "<|im_end|>",    "<|eot_id|>",
-    "<|eom_id|>",    "<|eot|>",
-    "<|end|>",       "<|return|>",
-    "<|call|>",      "<end_of_turn>",
-    "<turn|>",       "<eos>",
-    "<EOT>",         "<｜end▁of▁sentence｜>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<eos>",
+    "<EOT>",
+    "<｜end▁of▁sentence｜>",
+    "<|tool_response>",
 };
 
 typedef struct loader {
     tokenizer *tok;
     const metadata *meta;
     const meta_string *spellings;
+    const void *matching; /* or NULL */
     token_index by_spelling;
     arena mem; /* for what the tokenizer does not keep */
     buffer text;
@@ -67,6 +76,10 @@ static void append_token_bytes(loader *load, token_kind kind, meta_string spelli
         buffer_append(&load->text, spelling.data, spelling.size);
 }
 
+static uint8_t matching_of(const loader *load, size_t id) {
+    return load->matching ? ((const uint8_t *)load->matching)[id] : 0;
+}
+
 static bool load_vocabulary(loader *load, error *err) {
     tokenizer *tok = load->tok;
     const meta_entry *tokens = meta_find_array(load->meta, KEY_TOKENS, META_STRING);
@@ -80,7 +93,8 @@ static bool load_vocabulary(loader *load, error *err) {
     if (!tok->bytes || !tok->kinds || !tok->ends)
         return fail_memory(err);
     const void *kinds;
-    if (!per_token_array(load, KEY_KINDS, META_I32, &kinds, err))
+    if (!per_token_array(load, KEY_KINDS, META_I32, &kinds, err) ||
+        !per_token_array(load, KEY_MATCHING, META_U8, &load->matching, err))
         return false;
     for (size_t id = 0; id < tok->size; id++) {
         int32_t kind = kinds ? ((const int32_t *)kinds)[id] : TOKEN_NORMAL;
@@ -89,6 +103,8 @@ static bool load_vocabulary(loader *load, error *err) {
         if (load->spellings[id].size > TOKEN_SIZE_LIMIT)
             return fail(err, "token %zu is longer than the limit of %d bytes; check where the file came from",
                         id, TOKEN_SIZE_LIMIT);
+        if (kind == TOKEN_USER_DEFINED && matching_of(load, id) & MATCH_CONTROL)
+            kind = TOKEN_CONTROL;
         tok->kinds[id] = (uint8_t)kind;
         append_token_bytes(load, (token_kind)kind, load->spellings[id]);
         if (!keep_text(load, &tok->bytes[id], err))
@@ -174,12 +190,9 @@ static bool add_token(loader *load, added_token token, error *err) {
 
 static bool load_added(loader *load, error *err) {
     tokenizer *tok = load->tok;
-    const void *matching;
-    if (!per_token_array(load, KEY_MATCHING, META_U8, &matching, err))
-        return false;
     for (int32_t id = 0; id < (int32_t)tok->size; id++) {
         bool is_control = tok->kinds[id] == TOKEN_CONTROL || tok->kinds[id] == TOKEN_UNKNOWN;
-        added_token token = {tok->bytes[id], id, matching ? ((const uint8_t *)matching)[id] : 0, is_control};
+        added_token token = {tok->bytes[id], id, matching_of(load, (size_t)id), is_control};
         if ((is_control || tok->kinds[id] == TOKEN_USER_DEFINED) && token.text.size &&
             !add_token(load, token, err))
             return false;
