@@ -24,6 +24,8 @@ typedef struct ingot_options {
     int threads;           /* 0: one a physical core */
     int context;           /* the most tokens in a sequence; 0: the model's own */
     const char *cache_dir; /* keeps prompt states for later processes */
+    const char *draft;     /* NULL, or a smaller model with the same tokens, which speeds replies up */
+    bool no_speculation;   /* the replies are the same either way */
 } ingot_options;
 
 /* `name` is a GGUF file, a Hugging Face folder, org/repo[:quant] or hf://org/repo@revision[/path]. Whatever

@@ -22,13 +22,17 @@ static bool export_error(bool ok, const error *cause, ingot_error *err) {
 
 static runtime *open_runtime(const char *name, const ingot_options *options, error *err) {
     runtime_options wanted = {.backend = {.threads = options->threads, .context = options->context},
-                              .engine = {.cache_dir = options->cache_dir}};
+                              .engine = {.cache_dir = options->cache_dir},
+                              .no_speculation = options->no_speculation};
     if (options->threads < 0 || options->context < 0) {
         fail_as(err, ERROR_USAGE, "threads and context must be 0 or more");
         return NULL;
     }
     char *path = resolve_model(name, options->quant, options->threads, err);
-    runtime *run = path ? runtime_open(path, &wanted, err) : NULL;
+    char *draft = path && options->draft ? resolve_model(options->draft, NULL, options->threads, err) : NULL;
+    wanted.draft_path = draft;
+    runtime *run = path && (draft || !options->draft) ? runtime_open(path, &wanted, err) : NULL;
+    free(draft);
     free(path);
     return run;
 }

@@ -9,6 +9,12 @@ bool draft_is_wanted(const runtime_options *options, draft_source source) {
     return !options->no_speculation && (options->drafts == DRAFTS_AUTO || options->drafts == source);
 }
 
+/* A pipeline's hidden rows are on another machine. */
+static bool uses_head(const runtime *run, const runtime_options *options) {
+    return !run->draft_model && !options->supply && model_has_predictor(run->model) &&
+           draft_is_wanted(options, DRAFTS_HEAD);
+}
+
 static bool is_text(const tokenizer *tok, int32_t id) {
     return tokenizer_kind(tok, id) == TOKEN_NORMAL || tokenizer_kind(tok, id) == TOKEN_BYTE;
 }
@@ -44,27 +50,39 @@ bool draft_open(runtime *run, const runtime_options *options, error *err) {
         return open_draft_model(run, options->draft_path, err);
     if (insists && options->drafts == DRAFTS_MODEL)
         return fail_as(err, ERROR_USAGE, "--spec-type draft-simple needs a model; name one with --draft");
-    if (insists && options->drafts == DRAFTS_HEAD)
-        return fail_as(err, ERROR_USAGE, "%s has no multi-token-prediction head; use another --spec-type",
+    if (insists && options->drafts == DRAFTS_HEAD && !uses_head(run, options))
+        return fail_as(err, ERROR_USAGE,
+                       "%s has no multi-token-prediction head that can run here; use another --spec-type",
                        run->model->file->path);
     return true;
 }
 
-bool draft_start(runtime *run, const backend_options *options, engine_model *parts, error *err) {
-    if (!run->draft_model)
-        return true;
-    const backend *main_device = run->device;
-    backend_options matching = *options;
+static backend *start_main(runtime *run, const runtime_options *options, const backend_options *wanted,
+                           error *err) {
+    if (options->supply)
+        return options->supply->start(options->supply->context, wanted, err);
+    return (uses_head(run, options) ? model_start_keeping_hidden : model_start)(run->model, wanted, err);
+}
+
+bool draft_start_backends(runtime *run, const runtime_options *options, const backend_options *wanted,
+                          engine_model *parts, error *err) {
+    const backend *main_device = parts->device = run->device = start_main(run, options, wanted, err);
+    bool head = uses_head(run, options);
+    if (!main_device || !(head || run->draft_model))
+        return main_device != NULL;
+    backend_options matching = *wanted;
     matching.context = main_device->context;
     matching.max_rows = main_device->max_rows;
     matching.max_outputs = main_device->max_outputs;
     matching.cache_tokens = (int64_t)main_device->page_count * PAGE_TOKENS;
     matching.cache_is_a_guess = false;
-    matching.states = main_device->state_count ? main_device->state_count : options->states;
-    backend *drafts = model_start(run->draft_model, &matching, err);
+    matching.states = main_device->state_count ? main_device->state_count : wanted->states;
+    model *source = head ? run->model : run->draft_model;
+    backend *drafts = (head ? model_start_predictor : model_start)(source, &matching, err);
     if (!drafts)
-        return fail_in(err, "the draft model");
-    parts->draft = (engine_draft){drafts, run->draft_model->shape.vocabulary, 0};
+        return fail_in(err,
+                       head ? "the prediction head, which --no-speculation leaves out" : "the draft model");
+    parts->draft = (engine_draft){drafts, source->shape.vocabulary, head ? source->shape.width : 0};
     parts->store = run->pair = chain_create(drafts, run->device, err);
     if (!run->pair)
         run->device = NULL; /* the chain has destroyed it */

@@ -4,7 +4,8 @@
 #include "engine/runtime.h"
 
 bool draft_is_wanted(const runtime_options *options, draft_source source);
-/* Before the model's backend starts. A draft model with other tokens is ERROR_USAGE. */
+/* Opens the draft model, if there is one. A draft model with other tokens is ERROR_USAGE. */
 bool draft_open(runtime *run, const runtime_options *options, error *err);
-/* After it has started with these options. Fills in parts->draft and parts->store, if anything drafts. */
-bool draft_start(runtime *run, const backend_options *options, engine_model *parts, error *err);
+/* Starts the model's backend, and the one that drafts for it, if any. Both go into `parts`. */
+bool draft_start_backends(runtime *run, const runtime_options *options, const backend_options *wanted,
+                          engine_model *parts, error *err);

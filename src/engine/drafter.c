@@ -47,10 +47,6 @@ void drafter_destroy(drafter *self) {
     free(self);
 }
 
-bool drafter_has_states(const drafter *self) {
-    return self->device->state_count > 0;
-}
-
 double drafter_step_seconds(const drafter *self) {
     return self->step_seconds;
 }
@@ -114,8 +110,8 @@ bool drafter_draft(drafter *self, sequence *list, error *err) {
         if (!draft_step(self, &work, index, err))
             return false;
     }
-    for (sequence *seq = list; seq && drafter_has_states(self); seq = seq->next)
-        if (asks(seq, 0) &&
+    for (sequence *seq = list; seq && self->device->state_count; seq = seq->next)
+        if (asks(seq, 0) && seq->state.has_backup &&
             !self->device->calls->copy_state(self->device, seq->state.index, seq->state.backup, err))
             return false;
     return true;

@@ -10,12 +10,11 @@ drafter *drafter_create(const engine_model *parts, error *err);
 /* NULL is fine. */
 void drafter_destroy(drafter *self);
 
-/* Then drafting spoils a sequence's state, which must have a backup. */
-bool drafter_has_states(const drafter *self);
 /* Of one drafted token; 0 before any was timed. */
 double drafter_step_seconds(const drafter *self);
 
-/* Fills in the drafts of the planned sequences that ask for it. */
+/* Fills in the drafts of the planned sequences that ask for it. A state that can't be wound back needs a
+ * backup. */
 bool drafter_draft(drafter *self, sequence *list, error *err);
 /* Runs the batch that the model was just given. `result` is the model's, and is read only for a head. */
 bool drafter_follow(drafter *self, const sequence *list, const batch *work, const batch_result *result,

@@ -85,12 +85,8 @@ static bool start_engine(runtime *run, const runtime_options *options, error *er
     int running = wanted.max_running > 0 ? wanted.max_running : ENGINE_DEFAULT_RUNNING;
     if (!device_options.states)
         device_options.states = MIN(running, INT16_MAX) + SNAPSHOTS;
-    if (!draft_open(run, options, err) || !identify_weights(run, options, &parts.weights, err))
-        return false;
-    const model_supply *supply = options->supply;
-    parts.device = run->device = supply ? supply->start(supply->context, &device_options, err)
-                                        : model_start(run->model, &device_options, err);
-    if (!run->device || !draft_start(run, &device_options, &parts, err) || !open_eyes(run, options, err))
+    if (!draft_open(run, options, err) || !identify_weights(run, options, &parts.weights, err) ||
+        !draft_start_backends(run, options, &device_options, &parts, err) || !open_eyes(run, options, err))
         return false;
     parts.given_width = run->eyes ? (1 + run->model->shape.deepstack) * run->model->shape.width : 0;
     run->engine = engine_create(&parts, &wanted, err);

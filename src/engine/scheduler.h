@@ -4,7 +4,7 @@
 #include "engine/sequence.h"
 
 typedef struct step_plan {
-    int rows, prefill_rows, draft_rows;
+    int rows, prefill_rows;
     int outputs;
     int streams; /* the sequences that get a next token of their reply */
     double work; /* the rows but for drafts, weighted by their positions */

@@ -3,7 +3,9 @@
 #include "base/util.h"
 
 /* Costs are in units of the time that a sequence's token takes in a plain step. */
-#define UNMEASURED_ROW_COST 0.25
+#define USUAL_ROW_COST 0.25
+#define PRIOR_ROWS 8.0     /* what a guess at that cost counts for, beside measured rows */
+#define TIMING_MEMORY 0.99 /* what those still count for after each step */
 #define LEAST_ROW_COST 0.04
 #define REPLAY_FACTOR 1.5 /* with recurrent layers, the good part of a bad draft is computed twice */
 #define LEAST_GAIN 1.05   /* below this, the estimates' errors would decide */
@@ -45,13 +47,21 @@ static offer best_offer(const float *chances, int count, int least, double cost)
     return best;
 }
 
-/* Near 1 when the step is bound by arithmetic already, and then no draft pays. */
+static bool needs_backup(const scheduler *s) {
+    return s->states->count && !s->store->state_rewind;
+}
+
+/* Near 1 when the step is bound by arithmetic already, and then no draft pays. A prompt's rows give only a
+ * first guess: in a small step a row may hide behind the reading of the weights, or bring in more experts. */
 static double row_cost(const speculator *self, const scheduler *s, const sequence *seq) {
-    double seconds = scheduler_row_seconds(s, seq->size);
-    double cost =
-        seconds > 0 && self->plain_seconds > 0 ? seconds / self->plain_seconds : UNMEASURED_ROW_COST;
+    double cost = USUAL_ROW_COST, prompt_row = scheduler_row_seconds(s, seq->size);
+    if (self->plain_seconds > 0) {
+        double guess = prompt_row > 0 ? MIN(prompt_row / self->plain_seconds, cost) : cost;
+        cost = (self->extra_seconds / self->plain_seconds + PRIOR_ROWS * guess) /
+               (self->extra_rows + PRIOR_ROWS);
+    }
     cost = MAX(cost * s->step.streams, LEAST_ROW_COST);
-    return s->states->count && !s->store->state_rewind ? cost * REPLAY_FACTOR : cost;
+    return needs_backup(s) ? cost * REPLAY_FACTOR : cost;
 }
 
 static offer drafter_offer(const speculator *self, const scheduler *s, sequence *seq, int most) {
@@ -68,9 +78,9 @@ static int longest_draft(const speculator *self, const scheduler *s, const seque
     const backend *compute = s->device;
     int most = MIN(self->most, MIN(seq->request.max_tokens - seq->counts.generated, seq->room) - 1);
     most = MIN(most, MIN(compute->max_rows - s->step.rows, compute->max_outputs - s->step.outputs));
-    if (s->states->count && s->store->state_rewind)
-        return MIN(most, s->store->state_rewind);
-    return states_available(s->states) && seq->rows <= MOST_REPLAYED ? most : 0;
+    if (needs_backup(s))
+        return states_available(s->states) && seq->rows <= MOST_REPLAYED ? most : 0;
+    return s->states->count ? MIN(most, s->store->state_rewind) : most;
 }
 
 static bool add_draft(speculator *self, scheduler *s, sequence *seq, error *err) {
@@ -80,7 +90,7 @@ static bool add_draft(speculator *self, scheduler *s, sequence *seq, error *err)
         found = lookup_propose(&seq->lookup, seq->tokens, seq->size,
                                seq->counts.prompt + seq->request.max_tokens, most, seq->draft, chances);
     offer best = best_offer(chances, found, self->least, row_cost(self, s, seq));
-    offer other = self->model && states_available(s->states) ? drafter_offer(self, s, seq, most) : (offer){0};
+    offer other = self->model ? drafter_offer(self, s, seq, most) : (offer){0};
     seq->asks_drafter = other.count && (!best.count || other.speed > best.speed);
     int count = seq->asks_drafter ? other.count : best.count;
     if (!count || !pages_reserve(s->pool, &seq->table, seq->size + count))
@@ -88,10 +98,7 @@ static bool add_draft(speculator *self, scheduler *s, sequence *seq, error *err)
     seq->draft_count = count;
     s->step.rows += count;
     s->step.outputs += count;
-    s->step.draft_rows += count;
-    bool scribbles = seq->asks_drafter && drafter_has_states(self->model);
-    return !s->states->count || (s->store->state_rewind && !scribbles) ||
-           states_back_up(s->states, &seq->state, err);
+    return !needs_backup(s) || states_back_up(s->states, &seq->state, err);
 }
 
 bool speculator_plan(speculator *self, scheduler *s, error *err) {
@@ -109,7 +116,14 @@ bool speculator_plan(speculator *self, scheduler *s, error *err) {
 
 void speculator_measure(speculator *self, const step_plan *step, double seconds) {
     self->since_plain++;
-    if (step->prefill_rows || step->rows > step->streams)
+    self->extra_seconds *= TIMING_MEMORY;
+    self->extra_rows *= TIMING_MEMORY;
+    int extra = step->rows - step->streams;
+    if (!step->prefill_rows && extra && step->streams == self->plain_rows) {
+        self->extra_seconds += MIN(MAX(seconds - self->plain_seconds, 0), extra * self->plain_seconds);
+        self->extra_rows += extra;
+    }
+    if (step->prefill_rows || extra)
         return;
     /* A step can be slow by accident, but not fast. */
     bool comparable = step->rows == self->plain_rows && seconds > self->plain_seconds;

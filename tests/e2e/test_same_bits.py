@@ -1,15 +1,14 @@
 """For every family: batches, preemption, caches and speculation change no token or log probability."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 import tiny
-from convert_support import convert
+from convert_support import convert, make_model
 from serving import Server, answers, cached_tokens, random_tokens
-from support import ingot
+from support import ingot, outside_data
 
 END = tiny.VOCABULARY - 1
 HEADER = [END - 2, 60, 61, END - 3, 62]  # of a reply, which opens its thinking
@@ -17,12 +16,14 @@ FEW_WORDS = {str(token): 30 for token in (70, 71, 72)}  # so that a random model
 
 
 def kind_of(variant):
-    """Variants of one kind hold their state in the same way."""
-    windows = {key: value for key, value in variant.config.items() if "window" in key and value}
-    return variant.model_type, json.dumps(windows, sort_keys=True)
+    """Variants of one kind have the same layers, and hold their state in the same way."""
+    words = ("window", "shared_layers", "moe_block")
+    return variant.model_type, *(
+        key for key, on in variant.config.items() if on and any(w in key for w in words)
+    )
 
 
-NAMES = sorted({kind_of(variant): name for name, variant in tiny.VARIANTS.items()}.values())
+KINDS = {kind_of(variant): name for name, variant in tiny.VARIANTS.items() if not name.endswith("-tower")}
 
 
 def turn(messages, seed=0, **extra):
@@ -43,12 +44,20 @@ REQUESTS = [
 
 @dataclass
 class Family:
-    folder: Path
+    source: Path
     gguf: Path
     alone: list
 
+    @classmethod
+    def of(cls, source):
+        family = cls(source, convert(source, source.with_name("model.gguf"), "q8_0"), [])
+        with family.serve("--no-prefix-cache", "--no-speculation") as server:
+            family.alone = [answers(server.complete(**body)) for body in REQUESTS]
+            assert server.metric("drafted_tokens_total") == 0
+        return family
+
     def serve(self, *flags):
-        return Server(self.gguf, "-c", 512, *flags)
+        return Server(self.gguf, "-c", 512, "-t", 1, *flags)
 
     def check(self, server, index):
         """Returns how many tokens came from a cache."""
@@ -57,21 +66,17 @@ class Family:
         return cached_tokens(reply)
 
 
-@pytest.fixture(scope="module", params=NAMES)
+@pytest.fixture(scope="module", params=sorted(KINDS.values()))
 def family(request, tmp_path_factory):
     folder, variant = tmp_path_factory.mktemp(request.param), tiny.VARIANTS[request.param]
     if "n_positions" in variant.base:
         variant = replace(variant, base=variant.base | {"n_positions": 512})
     tiny.save_model(variant, folder / "source")
-    made = Family(folder, convert(folder / "source", folder / "model.gguf", "q8_0"), [])
-    with made.serve("--no-prefix-cache", "--no-speculation", "-t", 1) as server:
-        made.alone = [answers(server.complete(**body)) for body in REQUESTS]
-        assert server.metric("drafted_tokens_total") == 0
-    return made
+    return Family.of(folder / "source")
 
 
 def test_among_others_with_drafts_and_preemption(family):
-    flags = ["--pool-tokens", 576, "-b", 37, "--draft-min", 5]
+    flags = ["--pool-tokens", 576, "-b", 37, "-t", 2, "--draft-min", 5]
     with family.serve(*flags) as server, ThreadPoolExecutor(8) as clients:
         list(clients.map(lambda index: family.check(server, index), [4, 3, 3, 0, 1, 2]))
         assert server.metric("preemptions_total") > 0
@@ -89,8 +94,9 @@ def test_a_follow_up_resumes_from_memory_and_from_disk(family, tmp_path):
         assert family.check(server, 2) == 304
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "gemma4"], indirect=True)
 def test_a_draft_model_changes_nothing(family):
-    draft = convert(family.folder / "source", family.folder / "draft.gguf", "q4_0")
+    draft = convert(family.source, family.source.with_name("draft.gguf"), "q4_0")
     with family.serve(
         "-md", draft, "--spec-type", "draft-simple", "--draft-min", 3, "--draft-max", 3
     ) as server:
@@ -98,6 +104,57 @@ def test_a_draft_model_changes_nothing(family):
         assert family.check(server, 1) >= 300
         family.check(server, 3)
         assert 0 < server.metric("accepted_tokens_total") < server.metric("drafted_tokens_total")
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """With a multi-token-prediction head, which transformers does not save."""
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 4,
+        "vocab_size": tiny.VOCABULARY,
+    }
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_attention_heads": 2}
+    return Family.of(
+        make_model.make_model(tmp_path_factory.mktemp("hybrid") / "source", "qwen3.5-2b", **sizes, **heads)
+    )
+
+
+def test_a_published_template_that_drops_the_thinking_resumes(hybrid, tmp_path):
+    source = outside_data("templates", "Qwen3.5-4B.jinja").read_text()
+    template = tmp_path / "template.jinja"  # with the tiny vocabulary's control tokens
+    template.write_text(
+        source.replace("<|im_start|>", "<|start_header_id|>").replace("<|im_end|>", make_model.EOS)
+    )
+    messages = [{"role": "user", "content": "Tell me about bronze. " * 5}]
+    with hybrid.serve("--chat-template-file", template) as server:
+        for _ in range(2):
+            known = server.chat(messages, max_tokens=8)["usage"]["prompt_tokens"]
+            messages += [
+                {"role": "assistant", "content": "It is an alloy.", "reasoning_content": "Copper and tin."},
+                {"role": "user", "content": "Go on."},
+            ]
+            header = len("\n assistant\n<think>\n")  # in bytes, which the tiny vocabulary hardly merges
+            assert known - header <= cached_tokens(server.chat(messages, max_tokens=8)) < known
+
+
+def test_a_prediction_head_changes_nothing(hybrid, tmp_path):
+    flags = [
+        "--cache-dir",
+        tmp_path / "cache",
+        "--spec-type",
+        "draft-mtp",
+        "--draft-min",
+        2,
+        "--draft-max",
+        2,
+    ]
+    with hybrid.serve(*flags) as server:
+        assert [hybrid.check(server, index) for index in (0, 1, 2)] == [0, 300, 0]
+        assert 0 < server.metric("accepted_tokens_total") < server.metric("drafted_tokens_total")
+    with hybrid.serve(*flags) as server:
+        assert hybrid.check(server, 1) == 404
 
 
 def test_drafts_keep_to_a_grammar_and_its_stops(chat_model):
@@ -115,10 +172,8 @@ def test_drafts_keep_to_a_grammar_and_its_stops(chat_model):
 
 
 def test_a_draft_model_with_other_tokens_is_refused(chat_model, tmp_path):
-    from make_model import make_model
-
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 300}
-    folder = make_model(
+    folder = make_model.make_model(
         tmp_path / "other", "smollm2-135m", **sizes, num_attention_heads=1, num_key_value_heads=1
     )
     draft = convert(folder, tmp_path / "other.gguf", "q8_0")

@@ -40,7 +40,7 @@ def check(server, alone, seed, **extra):
     return cached_tokens(reply)
 
 
-@pytest.mark.parametrize("pool, preempts", [(16384, False), (1024, True)])
+@pytest.mark.parametrize("pool, preempts", [(16384, False), (768, True)])
 def test_among_15_others(chat_model, alone, pool, preempts):
     with Server(chat_model, "-c", 512, "--pool-tokens", pool) as server, ThreadPoolExecutor(16) as clients:
         list(clients.map(lambda seed: check(server, alone, seed), range(16)))

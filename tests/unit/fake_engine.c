@@ -281,7 +281,7 @@ static fake_engine *make_backend(fake_setup setup) {
 static engine_draft add_draft(fake_engine *fake) {
     fake_setup setup = fake->setup;
     setup.states = setup.draft_has_states ? (setup.states ? setup.states : 16) : 0;
-    setup.rewind = setup.depth = 0;
+    setup.depth = 0;
     fake->draft = make_backend(setup);
     fake->draft->is_draft = true;
     fake->store = chain_create(&fake->draft->base, &fake->base, NULL);

@@ -36,7 +36,7 @@ typedef struct fake_setup {
     int states, rewind;    /* a run fails unless its state is that of its pages */
     int depth;             /* if set, it has submit and collect */
     fake_drafts drafts;
-    bool draft_has_states; /* recurrent ones */
+    bool draft_has_states; /* with the same rewind */
     engine_options options;
     const char *const *input_names;
     size_t input_count;

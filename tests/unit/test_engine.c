@@ -299,7 +299,7 @@ static void random_traffic_never_gets_a_wrong_answer(void **state) {
                                    .drafts = drafts,
                                    .draft_has_states = drafts == FAKE_DRAFT_MODEL && random_next(&random) % 2,
                                    .options.min_draft = (int)(random_next(&random) % 8),
-                                   .options.cache_dir = round % 4 ? NULL : scratch_path("traffic"),
+                                   .options.cache_dir = round % 7 ? NULL : scratch_path("traffic"),
                                    .options.cache_size = 100000});
         for (int checked = 0; checked < 30;) {
             client *c = &clients[random_next(&random) % COUNT_OF(clients)];

@@ -114,9 +114,10 @@ static void lookup_takes_the_longest_match_and_learns_its_odds(void **state) {
     lookup_free(&l);
 }
 
-/* The draft for a text whose last `match` tokens occurred before, when a plain step takes as long as `rows`.
+/* The draft for a text whose last `match` tokens occurred before, when a plain step takes as long as `rows`
+ * of a prompt, and a draft's row as long as `row_cost`.
  */
-static int draft_length(int match, double rows, int streams, int prefill_rows) {
+static int draft_length(int match, double rows, int streams, int prefill_rows, double row_cost) {
     int32_t tokens[200], pages[8];
     for (int i = 0; i < 200; i++)
         tokens[i] = i < 200 - match ? i : i - 100;
@@ -140,6 +141,9 @@ static int draft_length(int match, double rows, int streams, int prefill_rows) {
                    .work_seconds = 1};
     speculator policy = speculator_of(&(engine_options){0}, NULL);
     speculator_measure(&policy, &(step_plan){.rows = streams, .streams = streams}, rows);
+    for (int i = 0; i < 10; i++)
+        speculator_measure(&policy, &(step_plan){.rows = streams + 4, .streams = streams},
+                           rows + 4 * row_cost);
     require(speculator_plan(&policy, &s, NULL));
     pages_free(&pool);
     lookup_free(&seq.lookup);
@@ -148,11 +152,12 @@ static int draft_length(int match, double rows, int streams, int prefill_rows) {
 
 static void drafts_are_as_long_as_pays(void **state) {
     (void)state;
-    assert_in_range(draft_length(30, 5, 1, 0), 4, 12);
-    assert_int_equal(draft_length(30, 50, 1, 0), 16);
-    assert_int_equal(draft_length(2, 5, 1, 0), 0);
-    assert_int_equal(draft_length(30, 16, 16, 0), 0);
-    assert_int_equal(draft_length(30, 5, 1, 64), 0);
+    assert_in_range(draft_length(30, 5, 1, 0, 1), 4, 12);
+    assert_int_equal(draft_length(30, 50, 1, 0, 1), 16);
+    assert_int_equal(draft_length(2, 5, 1, 0, 1), 0);
+    assert_int_equal(draft_length(30, 16, 16, 0, 1), 0);
+    assert_int_equal(draft_length(30, 5, 1, 64, 1), 0);
+    assert_int_equal(draft_length(30, 5, 1, 0, 5), 0);
 }
 
 int main(void) {
