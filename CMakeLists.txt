@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.20)
 project(ingot VERSION 0.1.0 LANGUAGES C)
 
 option(INGOT_WERROR "Treat warnings as errors" OFF)

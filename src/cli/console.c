@@ -91,7 +91,8 @@ static void describe(buffer *line, const progress *job, double elapsed) {
 static void print_progress(progress *job) {
     double now = system_seconds(), elapsed = now - job->started;
     bool due = job->shown == 0 ? elapsed > 0.5 : job->finished || now - job->shown > (on_terminal ? 0.1 : 5);
-    if (!due)
+    bool about_to_end = !job->finished && job->total && job->done == job->total;
+    if (!due || (about_to_end && !on_terminal))
         return;
     job->shown = now;
     buffer line = {0};

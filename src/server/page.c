@@ -1,7 +1,6 @@
 #include "server/page.h"
 
 #include <string.h>
-#include <strings.h>
 
 #include "base/file.h"
 #include "base/util.h"
@@ -33,12 +32,4 @@ bool page_answer(http_exchange *http) {
     http_add_header(http, "Cache-Control", "no-cache");
     buffer_puts(&http->reply, text);
     return !http->reply.failed || refuse_memory(&http->why);
-}
-
-bool page_is_origin(const char *origin, const char *host) {
-    static const char *const schemes[] = {"http://", "https://"}; /* a proxy may add TLS */
-    for (size_t i = 0; origin && host && i < COUNT_OF(schemes); i++)
-        if (strncmp(origin, schemes[i], strlen(schemes[i])) == 0)
-            return strcasecmp(origin + strlen(schemes[i]), host) == 0;
-    return false;
 }

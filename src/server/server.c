@@ -14,6 +14,7 @@
 #include "server/fields.h"
 #include "server/listener.h"
 #include "server/metrics.h"
+#include "server/origin.h"
 #include "server/page.h"
 #include "server/reply.h"
 #include "server/tokens.h"
@@ -295,41 +296,14 @@ static const route *find_route(const char *path) {
     return NULL;
 }
 
-static bool check_browser(call *self) {
-    const guard *access = &self->server->options.access;
-    const char *origin = http_header(self->http, "Origin"), *host = http_header(self->http, "Host");
-    bool is_ours = page_is_origin(origin, host);
-    /* On another address the server goes by names that it can't know, and Origin still keeps pages out. */
-    bool checks_host = self->server->socket.loopback || access->hosts.count > 0;
-    /* But a page whose name was pointed at this server looks like ours, so it needs a known name or a key. */
-    checks_host |= is_ours && access->keys.count == 0 && !guard_check_origin(access, origin, &(problem){0});
-    if ((checks_host && !guard_check_host(access, host, self->why)) ||
-        (!is_ours && !guard_check_origin(access, origin, self->why)))
-        return false;
-    if (origin) {
-        http_add_header(self->http, "Access-Control-Allow-Origin", origin);
-        http_add_header(self->http, "Vary", "Origin");
-    }
-    return true;
-}
-
-static void answer_preflight(http_exchange *http) {
-    const char *headers = http_header(http, "Access-Control-Request-Headers");
-    http->status = 204;
-    http_add_header(http, "Access-Control-Allow-Methods", "GET, POST");
-    http_add_header(http, "Access-Control-Max-Age", "600");
-    if (headers)
-        http_add_header(http, "Access-Control-Allow-Headers", headers);
-}
-
 /* Everything that the headers alone decide. */
 static bool admit(call *self) {
     http_exchange *http = self->http;
     const route *row = self->route;
-    if (!check_browser(self))
+    if (!origin_admit(&self->server->options.access, self->server->socket.loopback, http))
         return false;
     if (strcmp(http->method, "OPTIONS") == 0) {
-        answer_preflight(http);
+        origin_answer_preflight(http);
         return true;
     }
     bool is_open = row && row->is_open;

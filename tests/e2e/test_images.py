@@ -10,6 +10,7 @@ import mock_hub
 import numpy as np
 import pytest
 from agents import MESSAGES, RESPONSES
+from browser import Browser
 from pictures import data_url, encoded, in_base64, picture, turned
 from serving import CHAT, Server, cached_tokens
 from support import ingot, llama_cpp_program, run, tool
@@ -348,3 +349,17 @@ def test_a_tower_that_cannot_be_converted_leaves_the_text_model(vl, look, tmp_pa
     ingot("convert", folder, "-o", tmp_path / "odd.gguf", "--mmproj-type", "none")
     assert [path.name for path in tmp_path.glob("*.gguf")] == ["odd.gguf"]
     assert "will take no images" in look(folder, input="Hi\n").stderr
+
+
+def test_the_chat_page_attaches_images(server, tmp_path):
+    (tmp_path / "wide.png").write_bytes(WIDE)
+    (tmp_path / "tall.jpg").write_bytes(TALL)
+    with Browser(tmp_path / "profile") as page:
+        page.open(server.url)
+        page.run("$('max-tokens').value = 3")
+        page.choose_files("#files", tmp_path / "wide.png", tmp_path / "tall.jpg")
+        page.wait("$('attached').children.length == 2")
+        page.type("#prompt", "Alike?")
+        page.wait("$('stop').hidden")
+        assert page.run("$('notice').textContent") == "" and "token" in page.all(".figures")[0]
+        assert page.all(".user img", "naturalWidth") == [200, 330]

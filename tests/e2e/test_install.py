@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 
 import pytest
 from help_text import FLAG, commands, flags
@@ -52,7 +53,7 @@ def test_install_and_uninstall_touch_only_their_own_files(tree, tmp_path):
     assert "nothing is installed" in run(script, "remove", env=env, status=1).stderr
 
 
-def test_modules_are_found_in_the_unpacked_tree(tree, tmp_path):
+def test_modules_are_found_in_the_unpacked_tree(tree, chat_model, tmp_path):
     assert files_in(tree / "lib/ingot") == {module.name for module in BUILD.glob("libingot-*.so")}
     moved = shutil.copytree(tree, tmp_path / "moved here", symlinks=True)
     fakes = BUILD / "tests" / "fake_gpu_libraries"
@@ -64,6 +65,12 @@ def test_modules_are_found_in_the_unpacked_tree(tree, tmp_path):
     checks = json.loads(report.stdout)["checks"]
     assert checks["gpu"]["found"].startswith("fake GPU")
     assert checks["mpi"]["found"].startswith("found") == (BUILD / "libingot-mpi.so").exists()
+    script = "import ctypes, sys; ctypes.CDLL(sys.argv[1]).ingot_open(sys.argv[2].encode(), None, None)\n"
+    script += "print(open('/proc/self/maps').read())"
+    loaded = run(
+        sys.executable, "-c", script, moved / "lib/libingot.so", chat_model, env={"LD_LIBRARY_PATH": tmp_path}
+    )
+    assert str(moved / "lib/ingot/libingot-cuda.so") in loaded.stdout
     for file in ("bin/ingot", "lib/libingot.so"):
         dynamic = run("readelf", "-d", tree / file).stdout
         assert str(BUILD) not in dynamic and not re.search("NEEDED.*(mpi|cuda|blas)", dynamic)

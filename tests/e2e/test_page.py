@@ -173,7 +173,8 @@ def test_a_conversation_with_reasoning(page, server):
 
 
 def test_stop_ends_the_reply_on_the_server_too(page, server):
-    ask(page, "Go on", wait=False, regex="[a-z ]+", ignore_eos=True, thinking_budget=0)
+    letters = server.post("/tokenize", {"content": "x y"}, {"x-api-key": KEY}).json["tokens"]
+    ask(page, "Go on", wait=False, logit_bias=dict.fromkeys(letters, 100))
     size = page.wait("$('log').textContent.includes('tokens/s') && $('log').textContent.length")
     page.wait(f"$('log').textContent.length > {size} + 10")
     page.click("#stop")
