@@ -32,7 +32,7 @@ file(GLOB cuda_sources CONFIGURE_DEPENDS src/backend/cuda/module/*.c src/backend
 add_library(ingot-cuda MODULE ${cuda_sources})
 set_target_properties(ingot-cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden INSTALL_RPATH_USE_LINK_PATH ON)
 # As in C, a multiply and an add fuse only where the source says so.
-set(cuda_options -fmad=false)
+set(cuda_options -fmad=false --extended-lambda)
 if(INGOT_WERROR)
   list(APPEND cuda_options -Werror=all-warnings)
 endif()

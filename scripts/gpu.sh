@@ -4,18 +4,17 @@
 #   scripts/gpu.sh [ops] [sanitizer] [models] [server] [speed]      all five by default
 #
 # INGOT_BUILD is the build folder, PYTHON has the test packages, and PYTEST_ADDOPTS reaches pytest. Logs and
-# the benchmark's model (5 GB; making it takes 21 GB) go to $INGOT_BUILD/gpu.
+# the benchmark's models (30 GB) go to $INGOT_BUILD/gpu.
 set -u
 cd "$(dirname "$0")/.." || exit
 export INGOT_BUILD=${INGOT_BUILD:-$PWD/build}
 python=${PYTHON:-${XDG_CACHE_HOME:-$HOME/.cache}/ingot-dev/venv/bin/python}
 work=$INGOT_BUILD/gpu
-model=$work/llama-3.1-8b-q4_k_m.gguf
 mkdir -p "$work" || exit
 
 # A skipped test must not pass for a run on the GPU.
 check_ops() {
-    "$@" "$INGOT_BUILD/tests/test_cuda" 2>&1 | tee "$work/last.log"
+    ("$@" "$INGOT_BUILD/tests/test_cuda" && "$@" "$INGOT_BUILD/tests/test_cuda_models") 2>&1 | tee "$work/last.log"
     [ "${PIPESTATUS[0]}" = 0 ] && ! grep -q SKIPPED "$work/last.log"
 }
 
@@ -37,21 +36,18 @@ check_server() {
     INGOT_SERVE_ARGS="--device cuda --exact" "$python" -m pytest -q -rs tests/e2e/test_serve_*.py
 }
 
-make_model() {
-    rm -rf "$work/source"
-    "$python" bench/make_model.py llama-3.1-8b "$work/source" &&
-        "$INGOT_BUILD/ingot" convert "$work/source" -q q4_k_m -o "$model" && rm -r "$work/source"
-}
-
 bench() {
-    "$INGOT_BUILD/ingot" bench "$model" --device cuda -n 128 "$@"
+    "$INGOT_BUILD/ingot" bench "$work/$shape.gguf" --device cuda -n 128 "$@"
 }
 
 check_speed() {
-    [ -f "$model" ] || make_model >&2 || return
-    for mode in "" --exact; do
-        bench $mode -p 512,2048 -d 0,8192 || return
-        bench $mode -p 0 -d 256 --users 4,32 --no-ceilings | tail -n 2
+    for shape in llama-3.1-8b qwen3.5-9b qwen3-30b-a3b; do
+        [ -f "$work/$shape.gguf" ] ||
+            "$python" bench/gpu_model.py $shape "$INGOT_BUILD/ingot" "$work/$shape.gguf" >&2 || return
+        for mode in "" --exact; do
+            bench $mode -p 512,2048 -d 0,8192 || return
+            bench $mode -p 0 -d 256 --users 4,32 --no-ceilings | tail -n 2
+        done
     done | tee "$work/speed.txt"
     [ "${PIPESTATUS[0]}" = 0 ]
 }

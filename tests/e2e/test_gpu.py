@@ -6,9 +6,13 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import test_embeddings as embeddings
 import tiny
 from convert_support import convert
-from support import SMOLLM2, hub_folder, ingot
+from pictures import encoded, picture
+from serving import Server
+from support import SMOLLM2, hub_folder, ingot, tool
+from tiny_vision import MODELS, Reference, user
 
 KL_LIMIT = 1e-3
 ON_CPU = {"INGOT_TEST_DEVICE": "cpu"}
@@ -78,8 +82,73 @@ def test_a_real_models_logits_agree_with_the_cpus(tmp_path):
         assert tiny.mean_kl(expected, logits) < KL_LIMIT
 
 
+def distance(expected, got):
+    return np.linalg.norm(np.subtract(expected, got)) / np.linalg.norm(expected)
+
+
+def on_each_device(model, ask, *flags):
+    """A server's answer from the CPU, and from the GPU."""
+    for device in ("cpu", "cuda"):
+        with Server(model, "--device", device, *flags) as server:
+            yield ask(server)
+
+
 @needs_gpu
-@pytest.mark.parametrize(("name", "how"), [("qwen3", "GPU_LAYERS"), ("qwen3-moe", "CPU_MOE")])
+@pytest.mark.parametrize("name", [*embeddings.VARIANTS, "ranker"])
+def test_embeddings_and_ranks_agree_with_the_cpus(name, tmp_path):
+    embeddings.save_model(embeddings.VARIANTS.get(name, embeddings.RANKER), tmp_path / "source")
+
+    def ask(server):
+        if name == "ranker":
+            request = {"query": embeddings.QUERY, "documents": embeddings.TEXTS, "raw_scores": True}
+            results = server.post(embeddings.RERANK, request).json["results"]
+            return [
+                result["relevance_score"] for result in sorted(results, key=lambda result: result["index"])
+            ]
+        return [
+            item["embedding"]
+            for item in server.post(embeddings.EMBEDDINGS, {"input": embeddings.TEXTS}).json["data"]
+        ]
+
+    cpu, gpu = on_each_device(convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), ask)
+    assert 0 < distance(cpu, gpu) < 0.01
+
+
+@needs_gpu
+@pytest.mark.parametrize("model_type", MODELS)
+def test_images_agree_with_the_cpus(model_type, tmp_path):
+    image, gguf = encoded(picture(400, 300, 1)), tmp_path / "m.gguf"
+    ingot("convert", Reference(model_type, tmp_path / "source").folder, "-q", "f32", "-o", gguf)
+    (tmp_path / "image").write_bytes(image)
+    vectors = []
+    for device in ([], ["cuda"]):
+        tool(
+            "image_driver",
+            "tower",
+            tmp_path / "image",
+            tmp_path / "out",
+            gguf,
+            tmp_path / "mmproj-m-f32.gguf",
+            *device,
+        )
+        vectors.append(np.fromfile(tmp_path / "out", np.float32))
+    assert 0 < distance(*vectors) < 0.01
+
+    def ask(server):
+        reply = server.chat(
+            [user("Is ", image, " red?")], temperature=0, max_tokens=1, logprobs=True, top_logprobs=20
+        )
+        return [other["logprob"] for other in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
+
+    assert 0 < distance(*on_each_device(gguf, ask)) < 0.01
+
+
+SPLITS = [(name, "GPU_LAYERS") for name in ("qwen3", "qwen3.5", "gemma3")]
+SPLITS += [(name, "CPU_MOE") for name in ("qwen3-moe", "qwen3.5-moe", "gemma4-moe")]
+
+
+@needs_gpu
+@pytest.mark.parametrize(("name", "how"), SPLITS)
 def test_a_model_split_between_cpu_and_gpu_agrees_with_the_cpu(name, how, tmp_path):
     tiny.save_model(tiny.VARIANTS[name], tmp_path / "source")
     gguf, tokens = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tiny.random_tokens()

@@ -1,19 +1,31 @@
 /* Attention over the paged cache. Long segments go through attend_tiles(), where many queries share each
  * page. Other rows go through attend_alone(), where many blocks share a row's pages; its bits depend only on
  * the row's own sequence and the number of splits. */
+#include <type_traits>
+
 #include "backend/cuda/kernels/softmax.cuh"
 
 namespace {
 
-constexpr int PREPARE_THREADS = 256, TILE_THREADS = 128, LONE_THREADS = 256;
+constexpr int PREPARE_THREADS = 256, LONE_THREADS = 256;
 constexpr float LOG2_E = 1.44269504f;
 
 /* Pages that a block holds at once. */
 template <int D> constexpr int STAGES = D <= 128 ? 2 : 1;
 template <int D> constexpr int TILE_QUERIES = D <= 128 ? 128 : 64;
+/* Warps that share a tile's queries, and divide the values between them. */
+template <int D> constexpr int TILE_SHARES = D <= 256 ? 1 : 2;
+template <int D> constexpr int TILE_THREADS = 128 * TILE_SHARES<D>;
+template <int D>
+constexpr int TILE_BYTES = (TILE_QUERIES<D> + STAGES<D> * 2 * PAGE_KEYS) * D * sizeof(half_bits);
 
 DEVICE unsigned window_of(const attention &work) {
     return work.window ? work.window : INT32_MAX;
+}
+
+/* The last position that the query of row `at`, or `later` rows on, sees. */
+DEVICE int last_visible(const attention &work, const batch_row &at, int later = 0) {
+    return work.bidirectional ? at.end - 1 : at.position + later;
 }
 
 DEVICE int first_visible_page(const attention &work, int position) {
@@ -23,17 +35,40 @@ DEVICE int first_visible_page(const attention &work, int position) {
 DEVICE void put_result(const attention &work, int row, int head, int k, float2 pair, float scale) {
     if (k >= work.head_size)
         return;
+    pair = {pair.x * scale, pair.y * scale};
+    if (work.gated) {
+        const float *gates = input_head(work, row, head) + work.head_size + k;
+        pair = {pair.x * sigmoid(gates[0]), pair.y * sigmoid(gates[1])};
+    }
     half_bits *out = work.operand + (size_t)row * operand_stride(work.heads * work.head_size);
-    *(uint32_t *)(out + operand_place(head * work.head_size + k)) =
-        finite_pair(pair.x * scale, pair.y * scale);
+    *(uint32_t *)(out + operand_place(head * work.head_size + k)) = finite_pair(pair.x, pair.y);
 }
 
-__global__ void compute_turns(const float *frequencies, int pairs, float scale, const batch_row *rows,
-                              float2 *turns) {
+__global__ void compute_turns(turn_rule turn, const batch_row *rows, float2 *turns) {
     await_earlier_kernels();
+    const batch_row &row = rows[blockIdx.x];
     float sine, cosine;
-    sincosf((float)rows[blockIdx.x].position * frequencies[threadIdx.x], &sine, &cosine);
-    turns[(size_t)blockIdx.x * pairs + threadIdx.x] = {cosine * scale, sine * scale};
+    sincosf((float)row.places[turn.axes ? turn.axes[threadIdx.x] : 0] * turn.frequencies[threadIdx.x], &sine,
+            &cosine);
+    turns[(size_t)blockIdx.x * turn.pairs + threadIdx.x] = {cosine * turn.scale, sine * turn.scale};
+}
+
+/* A block moves one head of one spilled page, unless a later page takes its place in the ring. */
+__global__ void unspill_pages(const __grid_constant__ attention work, const int32_t *spill_rows) {
+    await_earlier_kernels();
+    batch_row at = work.rows[spill_rows[blockIdx.x]];
+    int position = (first_spilled_page(at.start) + (int)blockIdx.x - at.spill) * PAGE_KEYS;
+    if (position + work.ring_pages * PAGE_KEYS < at.end)
+        return;
+    const uint4 *from = (const uint4 *)cached_head(work, at, position, blockIdx.y);
+    at.start = position;
+    uint4 *to = (uint4 *)cached_head(work, at, position, blockIdx.y);
+    for (int i = threadIdx.x; i < cached_head_bytes(work.head_size, work.cache_bits) / 16; i += blockDim.x)
+        to[i] = from[i];
+}
+
+HOST_AND_DEVICE int input_heads(const attention &work) {
+    return work.heads + (work.borrows ? 0 : 2 * work.kv_heads);
 }
 
 /* One warp a head: queries go to scratch space, keys and values to the cache. */
@@ -41,7 +76,7 @@ template <int D>
 __global__ void __launch_bounds__(PREPARE_THREADS) prepare_heads(const __grid_constant__ attention work) {
     await_earlier_kernels();
     int row = blockIdx.x, head = (blockIdx.y * PREPARE_THREADS + threadIdx.x) / WARP;
-    if (head >= work.heads + 2 * work.kv_heads)
+    if (head >= input_heads(work))
         return;
     warp_head<D> prepared(work, row, head);
     if (head < work.heads) {
@@ -52,14 +87,14 @@ __global__ void __launch_bounds__(PREPARE_THREADS) prepare_heads(const __grid_co
     batch_row at = work.rows[row];
     int is_value = head >= work.heads + work.kv_heads, kv_head = head - work.heads - is_value * work.kv_heads;
     prepared.store(cached_head(work, at, at.position, kv_head),
-                   is_value * PAGE_KEYS + at.position % PAGE_KEYS, work.quantized);
+                   is_value * PAGE_KEYS + at.position % PAGE_KEYS, work.cache_bits);
 }
 
 /* Pages first, first + step, ... of one head, passing through shared memory. */
 template <int D, int Threads> struct page_stream {
     const attention &work;
     shared_rows<D> memory;
-    batch_row row;
+    const batch_row &row;
     int kv_head, first, step, count;
     int end; /* positions from here on read as zeros */
 
@@ -72,7 +107,7 @@ template <int D, int Threads> struct page_stream {
     DEVICE void fetch(int i) const {
         if (i < count)
             fetch_page<D, Threads>(page(i), cached_head(work, row, position_of(i), kv_head),
-                                   end - position_of(i), work.quantized);
+                                   end - position_of(i), work.cache_bits);
         end_copy_group();
     }
     DEVICE void start() const {
@@ -92,57 +127,78 @@ template <int D, int Threads> struct page_stream {
     }
 };
 
+/* Blocks for each tile of rows and each head of keys. Queries are counted row by row over the heads that
+ * share keys. */
+template <int D> HOST_AND_DEVICE int tile_blocks(const attention &work) {
+    return work.heads / work.kv_heads * (TILE_ROWS / TILE_QUERIES<D>);
+}
+
 template <int D>
-__global__ void __launch_bounds__(TILE_THREADS, 2) attend_tiles(const __grid_constant__ attention work) {
-    constexpr int QUERIES = TILE_QUERIES<D>, WARP_QUERIES = QUERIES / (TILE_THREADS / WARP),
-                  M = WARP_QUERIES / 16;
+__global__ void __launch_bounds__(TILE_THREADS<D>, 2 / TILE_SHARES<D>)
+    attend_tiles(const __grid_constant__ attention work) {
+    constexpr int THREADS = TILE_THREADS<D>, QUERIES = TILE_QUERIES<D>, WARP_QUERIES = QUERIES / 4,
+                  M = WARP_QUERIES / 16, DIMS = D / TILE_SHARES<D>;
     extern __shared__ __align__(128) uint4 shared[];
     await_earlier_kernels();
-    query_tile tile = work.tiles[blockIdx.x / work.kv_heads];
     int kv_head = blockIdx.x % work.kv_heads, group = work.heads / work.kv_heads;
-    int last_query = tile.rows * group - 1;
-    auto row_of = [&](int query) { return min(tile.first_query + query, last_query) / group; };
-    auto head_of = [&](int query) { return kv_head * group + (tile.first_query + query) % group; };
+    int block = blockIdx.x / work.kv_heads, blocks = tile_blocks<D>(work);
+    row_tile tile = work.tiles[block / blocks];
+    int first_query = (blocks - 1 - block % blocks) * QUERIES, last_query = tile.count * group - 1;
+    if (first_query > last_query)
+        return;
+    auto row_of = [&](int query) { return min(first_query + query, last_query) / group; };
+    auto head_of = [&](int query) { return kv_head * group + (first_query + query) % group; };
 
     shared_rows<D> queries = {shared};
-    for (int i = threadIdx.x; i < QUERIES * D / 8; i += TILE_THREADS) {
+    for (int i = threadIdx.x; i < QUERIES * D / 8; i += THREADS) {
         int query = i / (D / 8), unit = i % (D / 8);
-        size_t head = (size_t)(tile.first_row + row_of(query)) * work.heads + head_of(query);
+        size_t head = (size_t)(tile.first + row_of(query)) * work.heads + head_of(query);
         copy_async(shared_address(queries.unit(query, unit)), work.queries + head * D + unit * 8);
     }
-    batch_row start = work.rows[tile.first_row];
-    int lowest = start.position + row_of(0), highest = start.position + row_of(QUERIES - 1);
+    const batch_row &start = work.rows[tile.first];
+    int lowest = last_visible(work, start, row_of(0)),
+        highest = last_visible(work, start, row_of(QUERIES - 1));
     int first_page = first_visible_page(work, lowest), page_count = highest / PAGE_KEYS - first_page + 1;
-    page_stream<D, TILE_THREADS> pages = {
+    page_stream<D, THREADS> pages = {
         work, queries.after(QUERIES), start, kv_head, first_page, 1, page_count, highest + 1};
     pages.start();
 
-    int warp_first = threadIdx.x / WARP * WARP_QUERIES, lane_first = warp_first + threadIdx.x % WARP / 4;
-    running_softmax<D, M, PAGE_KEYS, D> softmax;
+    int warp_first = threadIdx.x / WARP % 4 * WARP_QUERIES, lane_first = warp_first + threadIdx.x % WARP / 4;
+    int first_dim = TILE_SHARES<D> > 1 ? threadIdx.x / WARP / 4 * DIMS : 0;
+    running_softmax<D, M, PAGE_KEYS, DIMS> softmax;
     pages.each([&](shared_rows<D> page, int position) {
         softmax.score(queries.after(warp_first), page);
         if (position + PAGE_KEYS - 1 > lowest || highest - position >= (int)window_of(work)) {
             UNROLL
             for (int q = 0; q < 2 * M; q++)
-                softmax.mask(q, start.position + row_of(lane_first + 8 * q) - position, window_of(work));
+                softmax.mask(q, last_visible(work, start, row_of(lane_first + 8 * q)) - position,
+                             window_of(work));
         }
         softmax.weigh(work.scale * LOG2_E);
-        softmax.add_values(page.after(PAGE_KEYS), 0);
+        softmax.add_values(page.after(PAGE_KEYS), first_dim);
     });
+    if (work.cache_bits == 4)
+        softmax.rotate();
     UNROLL
     for (int q = 0; q < 2 * M; q++) {
-        int query = lane_first + 8 * q, row = tile.first_row + row_of(query), head = head_of(query);
+        int query = lane_first + 8 * q, row = tile.first + row_of(query), head = head_of(query);
         float scale = 1 / softmax.whole_total(q);
-        if (tile.first_query + query <= last_query)
-            softmax.each_result(q, [&](int k, float2 pair) { put_result(work, row, head, k, pair, scale); });
+        if (first_query + query <= last_query)
+            softmax.each_result(
+                q, [&](int k, float2 pair) { put_result(work, row, head, first_dim + k, pair, scale); });
     }
+}
+
+/* Whether attend_alone() itself stores a row's key and value. */
+DEVICE bool stores_own(const attention &work) {
+    return work.independent && !work.borrows;
 }
 
 /* One block's share of a lone row: some heads that share keys, and every `splits`-th page. */
 template <int D> struct lone_block {
     static constexpr int QUARTERS = 4; /* of a page; two warps take each, and half of the values each */
     static constexpr int QUARTER_KEYS = PAGE_KEYS / QUARTERS, SIZE = partial_result<D>::SIZE;
-    static constexpr int ROWS = BLOCK_HEADS + 8 + STAGES<D> * 2 * PAGE_KEYS;
+    static constexpr int BYTES = (BLOCK_HEADS + 8 + STAGES<D> * 2 * PAGE_KEYS) * D * sizeof(half_bits);
 
     const attention &work;
     shared_rows<D> queries; /* then the row's own key and value, then pages */
@@ -151,13 +207,13 @@ template <int D> struct lone_block {
 
     /* For independent rows, which skip prepare_heads(). The block with the last page stores the key and
      * value. */
-    DEVICE void prepare(bool has_last_page) const {
-        for (int i = threadIdx.x / WARP; i < heads + (has_last_page ? 2 : 0); i += LONE_THREADS / WARP) {
+    DEVICE void prepare(bool stores) const {
+        for (int i = threadIdx.x / WARP; i < heads + (stores ? 2 : 0); i += LONE_THREADS / WARP) {
             int own = i - heads, head = own < 0 ? first_head + i : work.heads + own * work.kv_heads + kv_head;
             uint8_t *cached = cached_head(work, at, at.position, kv_head);
             warp_head<D> prepared(work, row, head);
             if (own >= 0)
-                prepared.store(cached, own * PAGE_KEYS + at.position % PAGE_KEYS, work.quantized);
+                prepared.store(cached, own * PAGE_KEYS + at.position % PAGE_KEYS, work.cache_bits);
             prepared.each(
                 [&](int k, half_bits value) { queries.value(own < 0 ? i : BLOCK_HEADS + own, k) = value; });
         }
@@ -182,15 +238,17 @@ template <int D> struct lone_block {
         int warp = threadIdx.x / WARP, quarter = warp % QUARTERS, first_dim = warp / QUARTERS * (D / 2);
         running_softmax<D, 1, QUARTER_KEYS, D / 2> softmax;
         pages.each([&](shared_rows<D> page, int position) {
-            if (work.independent && at.position - position < PAGE_KEYS)
+            if (stores_own(work) && at.position - position < PAGE_KEYS)
                 insert_own(page);
             softmax.score(queries, page.after(quarter * QUARTER_KEYS));
             UNROLL
             for (int q = 0; q < 2; q++)
-                softmax.mask(q, at.position - position - quarter * QUARTER_KEYS, window_of(work));
+                softmax.mask(q, last_visible(work, at) - position - quarter * QUARTER_KEYS, window_of(work));
             softmax.weigh(work.scale * LOG2_E);
             softmax.add_values(page.after(PAGE_KEYS + quarter * QUARTER_KEYS), first_dim);
         });
+        if (work.cache_bits == 4)
+            softmax.rotate();
         UNROLL
         for (int q = 0; q < 2; q++) {
             int head = softmax.lane / 4 + 8 * q;
@@ -236,14 +294,15 @@ template <int D> struct lone_block {
 };
 
 template <int D>
-__global__ void __launch_bounds__(LONE_THREADS, 2) attend_alone(const __grid_constant__ attention work) {
+__global__ void __launch_bounds__(LONE_THREADS, D <= 256 ? 2 : 1)
+    attend_alone(const __grid_constant__ attention work) {
     extern __shared__ __align__(128) uint4 shared[];
     int group = work.heads / work.kv_heads, kv_head = blockIdx.x % work.kv_heads;
     int skipped = blockIdx.x / work.kv_heads * BLOCK_HEADS, lone = blockIdx.y, split = blockIdx.z;
     int row = work.lone_rows[lone];
     batch_row at = work.rows[row];
-    int first_page = first_visible_page(work, at.position),
-        page_count = at.position / PAGE_KEYS - first_page + 1;
+    int last = last_visible(work, at), first_page = first_visible_page(work, last);
+    int page_count = last / PAGE_KEYS - first_page + 1;
     int splits = min(work.splits, CEIL_DIV(page_count, STAGES<D>));
     if (split >= splits)
         return; /* the first split awaits earlier kernels for it */
@@ -259,15 +318,15 @@ __global__ void __launch_bounds__(LONE_THREADS, 2) attend_alone(const __grid_con
                                           first_page + split,
                                           splits,
                                           CEIL_DIV(page_count - split, splits),
-                                          at.position + !work.independent};
+                                          last + !stores_own(work)};
     for (int i = block.heads * D / 8 + threadIdx.x; i < BLOCK_HEADS * D / 8; i += LONE_THREADS)
         shared[i] = {};
-    if (!work.independent)
+    if (!stores_own(work))
         await_earlier_kernels();
     pages.start();
     if (work.independent) {
         await_earlier_kernels(); /* earlier batches wrote all that was fetched */
-        block.prepare((page_count - 1) % splits == split);
+        block.prepare(stores_own(work) && (page_count - 1) % splits == split);
     } else {
         block.load_queries();
     }
@@ -276,35 +335,50 @@ __global__ void __launch_bounds__(LONE_THREADS, 2) attend_alone(const __grid_con
 }
 
 template <int D> void launch_sized(const gpu *on, const attention &work) {
-    constexpr int ROW_BYTES = D * sizeof(half_bits);
     if (!work.independent) {
-        dim3 grid(work.row_count, CEIL_DIV(work.heads + 2 * work.kv_heads, PREPARE_THREADS / WARP));
+        dim3 grid(work.row_count, CEIL_DIV(input_heads(work), PREPARE_THREADS / WARP));
         launch<prepare_heads<D>>(on, grid, PREPARE_THREADS, 0, work);
     }
     if (work.tile_count)
-        launch<attend_tiles<D>>(on, work.tile_count * work.kv_heads, TILE_THREADS,
-                                (TILE_QUERIES<D> + STAGES<D> * 2 * PAGE_KEYS) * ROW_BYTES, work);
+        launch<attend_tiles<D>>(on, work.tile_count * tile_blocks<D>(work) * work.kv_heads, TILE_THREADS<D>,
+                                TILE_BYTES<D>, work);
     if (work.lone_count) {
         dim3 grid(work.kv_heads * CEIL_DIV(work.heads / work.kv_heads, BLOCK_HEADS), work.lone_count,
                   work.splits);
-        launch<attend_alone<D>>(on, grid, LONE_THREADS, lone_block<D>::ROWS * ROW_BYTES, work);
+        launch<attend_alone<D>>(on, grid, LONE_THREADS, lone_block<D>::BYTES, work);
+    }
+}
+
+/* Calls use() with the padded head size, as a constant. */
+template <class Use> auto with_size(int head_size, Use use) {
+    switch (padded_head_size(head_size)) {
+    case 64:
+        return use(std::integral_constant<int, 64>());
+    case 128:
+        return use(std::integral_constant<int, 128>());
+    case 256:
+        return use(std::integral_constant<int, 256>());
+    default:
+        return use(std::integral_constant<int, MAX_HEAD_SIZE>());
     }
 }
 
 } // namespace
 
-void launch_turns(const gpu *on, const float *frequencies, int pairs, float scale, const batch_row *rows,
-                  int count, float *turns) {
-    launch<compute_turns>(on, count, pairs, 0, frequencies, pairs, scale, rows, (float2 *)turns);
+bool attention_fits(const gpu *on, int head_size, bool in_tiles) {
+    return with_size(head_size, [&](auto size) {
+        return (in_tiles ? TILE_BYTES<size.value> : lone_block<size.value>::BYTES) <= on->block_shared;
+    });
+}
+
+void launch_turns(const gpu *on, const turn_rule *turn, const batch_row *rows, int count, float *turns) {
+    launch<compute_turns>(on, count, turn->pairs, 0, *turn, rows, (float2 *)turns);
 }
 
 void launch_attention(const gpu *on, const attention *work) {
-    switch (padded_head_size(work->head_size)) {
-    case 64:
-        return launch_sized<64>(on, *work);
-    case 128:
-        return launch_sized<128>(on, *work);
-    default:
-        return launch_sized<MAX_HEAD_SIZE>(on, *work);
-    }
+    with_size(work->head_size, [&](auto size) { launch_sized<size.value>(on, *work); });
+}
+
+void launch_unspill(const gpu *on, const attention *work, const int32_t *spill_rows, int count) {
+    launch<unspill_pages>(on, dim3(count, work->kv_heads), PREPARE_THREADS, 0, *work, spill_rows);
 }

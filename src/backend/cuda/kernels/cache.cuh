@@ -22,9 +22,29 @@ template <int D> struct shared_rows {
 };
 
 /* One head's part of the page that holds a position. Its rows are the page's keys and then its values. */
-DEVICE uint8_t *cached_head(const attention &work, batch_row row, int position, int kv_head) {
-    return work.cache + work.pages[row.table + position / PAGE_KEYS] * work.page_bytes +
-           kv_head * cached_head_bytes(work.head_size, work.quantized);
+DEVICE uint8_t *cached_head(const attention &work, const batch_row &row, int position, int kv_head) {
+    int page = position / PAGE_KEYS, spilled = page - first_spilled_page(row.start);
+    size_t bytes = cached_head_bytes(work.head_size, work.cache_bits);
+    if (!work.ring_pages)
+        return work.cache + work.pages[row.table + page] * work.cache_stride + kv_head * bytes;
+    if (spilled >= 0)
+        return work.spilled + ((row.spill + spilled) * work.kv_heads + kv_head) * bytes;
+    return work.cache + row.state * work.cache_stride +
+           (page % work.ring_pages * work.kv_heads + kv_head) * bytes;
+}
+
+/* A head as the op's input has it. `head` counts through queries, keys and values. */
+DEVICE const float *input_head(const attention &work, int row, int head) {
+    return work.qkv + (size_t)row * work.qkv_stride +
+           (head + work.gated * min(head, work.heads)) * work.head_size;
+}
+
+constexpr float ROTATION_SCALE = 0.17677669f; /* 1 / sqrt(32) */
+
+/* One round of the 4-bit cache's rotation, between lanes `distance` apart. */
+DEVICE float butterfly(float value, int distance) {
+    float other = __shfl_xor_sync(ALL_LANES, value, distance);
+    return threadIdx.x & distance ? other - value : value + other;
 }
 
 /* One head of one row, spread over a warp: lane l has values l, l + 32, ... */
@@ -32,10 +52,10 @@ template <int D> struct warp_head {
     static constexpr int COUNT = D / WARP;
     float values[COUNT];
 
-    /* `head` counts through queries, keys and values. The first two are normed and turned. */
+    /* The head is normed, turned unless it is a value, and rotated if the cache is. */
     DEVICE warp_head(const attention &work, int row, int head) {
         int lane = threadIdx.x % WARP, size = work.head_size;
-        const float *in = work.qkv + ((size_t)row * (work.heads + 2 * work.kv_heads) + head) * size;
+        const float *in = input_head(work, row, head);
         bool is_value = head >= work.heads + work.kv_heads;
         int pairs = is_value ? 0 : work.turned_pairs;
         int partner[COUNT];
@@ -51,13 +71,24 @@ template <int D> struct warp_head {
             values[i] = k < size ? in[k] : 0;
             others[i] = turned ? in[partner[i]] : 0;
         }
-        const norm_weights &how = head < work.heads ? work.query_norm : work.key_norm;
-        if (how.weight && !is_value)
+        const norm_weights &how = work.norms[(head >= work.heads) + is_value];
+        if (how.weight)
             apply_norm(how, size, others, partner);
         UNROLL
         for (int i = 0; i < COUNT; i++)
             values[i] = fmaf(values[i], turn[i].x,
                              others[i] * (partner[i] > lane + i * WARP ? -turn[i].y : turn[i].y));
+        if (work.cache_bits == 4)
+            rotate();
+    }
+
+    DEVICE void rotate() {
+#pragma unroll 1
+        for (int distance = 1; distance < WARP; distance *= 2) {
+            UNROLL
+            for (int i = 0; i < COUNT; i++)
+                values[i] = butterfly(values[i], distance) * (distance == WARP / 2 ? ROTATION_SCALE : 1);
+        }
     }
 
     DEVICE void apply_norm(const norm_weights &how, int size, float (&others)[COUNT],
@@ -80,23 +111,45 @@ template <int D> struct warp_head {
             values[i] = normed(values[i], lane + i * WARP), others[i] = normed(others[i], partner[i]);
     }
 
+    /* Each writes value `at` of a cached head, and returns it as the cache has it. */
+    DEVICE static float store_byte(uint8_t *head, int at, float value) {
+        float step = warp_reduce(fabsf(value), max_of()) / 127;
+        int8_t code = (int8_t)__float2int_rn(step > 0 ? value / step : 0);
+        ((int8_t *)head)[at] = code;
+        return (float)code * store_step(head + 2 * PAGE_KEYS * D, at, step);
+    }
+
+    DEVICE static float store_nibble(uint8_t *head, int at, float value) {
+        unsigned largest = __ballot_sync(ALL_LANES, fabsf(value) == warp_reduce(fabsf(value), max_of()));
+        float step =
+            store_step(head + PAGE_KEYS * D, at, __shfl_sync(ALL_LANES, value, __ffs(largest) - 1) / -8);
+        int code = min(max(__float2int_rn(step ? value / step : 0), -8), 7);
+        int next = __shfl_xor_sync(ALL_LANES, code, 1);
+        if (at % 2 == 0)
+            head[at / 2] = (code & 15) | (next & 15) << 4;
+        return (float)code * step;
+    }
+
+    DEVICE static float store_step(uint8_t *steps, int at, float step) {
+        half_bits stored = finite_half(step);
+        if (at % WARP == 0)
+            ((half_bits *)steps)[at / WARP] = stored;
+        return half_value(stored);
+    }
+
     /* Writes row `index` of a cached head, and keeps the values as the cache has them. */
-    DEVICE void store(uint8_t *head, int index, bool quantized) {
-        UNROLL
-        for (int i = 0; i < COUNT; i++) {
-            int at = index * D + threadIdx.x % WARP + i * WARP;
-            if (!quantized) {
-                ((half_bits *)head)[at] = finite_half(values[i]);
-                continue;
-            }
-            float step = warp_reduce(fabsf(values[i]), max_of()) / 127;
-            int8_t code = (int8_t)__float2int_rn(step > 0 ? values[i] / step : 0);
-            half_bits stored_step = finite_half(step);
-            ((int8_t *)head)[at] = code;
-            if (at % WARP == 0)
-                ((half_bits *)(head + 2 * PAGE_KEYS * D))[at / WARP] = stored_step;
-            values[i] = (float)code * half_value(stored_step);
+    DEVICE void store(uint8_t *head, int index, int bits) {
+        int first = index * D + threadIdx.x % WARP;
+        if (bits == 16) {
+            UNROLL
+            for (int i = 0; i < COUNT; i++)
+                ((half_bits *)head)[first + i * WARP] = finite_half(values[i]);
+            return;
         }
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            values[i] = bits == 8 ? store_byte(head, first + i * WARP, values[i])
+                                  : store_nibble(head, first + i * WARP, values[i]);
     }
 
     template <class Put> DEVICE void each(Put put) const {
@@ -106,29 +159,43 @@ template <int D> struct warp_head {
     }
 };
 
-DEVICE uint32_t scaled_codes(uint32_t codes, float step) {
-    return finite_pair((float)(int8_t)codes * step, (float)(int8_t)(codes >> 8) * step);
+/* Codes `index` and `index + 1` of a word's signed codes. */
+template <int Bits> DEVICE uint32_t scaled_codes(uint32_t word, int index, float step) {
+    auto code = [&](int i) { return (float)((int32_t)(word << (32 - Bits * (i + 1))) >> (32 - Bits)); };
+    return finite_pair(code(index) * step, code(index + 1) * step);
+}
+
+template <int D, int Threads, int Bits>
+DEVICE void fetch_quantized(shared_rows<D> to, const uint8_t *head, int keys) {
+    constexpr int UNITS = D / 8, LAST = Bits == 8 ? 0 : 4;
+    int unit = threadIdx.x % UNITS, first = threadIdx.x / UNITS;
+#pragma unroll 4
+    for (int i = 0; i < 2 * PAGE_KEYS; i += Threads / UNITS) {
+        int at = threadIdx.x + i * UNITS;
+        uint2 codes;
+        if constexpr (Bits == 8)
+            codes = __ldcg((const uint2 *)head + at);
+        else
+            codes.x = codes.y = __ldcg((const uint32_t *)head + at);
+        float step = half_value(__ldcg((const half_bits *)(head + PAGE_KEYS * D * Bits / 4) + at / 4));
+        step = first + i % PAGE_KEYS < keys ? step : 0;
+        *to.unit(first + i, unit) = {
+            scaled_codes<Bits>(codes.x, 0, step), scaled_codes<Bits>(codes.x, 2, step),
+            scaled_codes<Bits>(codes.y, LAST, step), scaled_codes<Bits>(codes.y, LAST + 2, step)};
+    }
 }
 
 /* Starts bringing a cached head's first `keys` keys and values to `to`, and zeros for the others. */
 template <int D, int Threads>
-DEVICE void fetch_page(shared_rows<D> to, const uint8_t *head, int keys, bool quantized) {
-    constexpr int UNITS = D / 8, ROWS_AT_ONCE = Threads / UNITS;
+DEVICE void fetch_page(shared_rows<D> to, const uint8_t *head, int keys, int bits) {
+    constexpr int UNITS = D / 8;
+    if (bits == 8)
+        return fetch_quantized<D, Threads, 8>(to, head, keys);
+    if (bits == 4)
+        return fetch_quantized<D, Threads, 4>(to, head, keys);
     int unit = threadIdx.x % UNITS, first = threadIdx.x / UNITS;
-    if (!quantized) {
-        UNROLL
-        for (int i = 0; i < 2 * PAGE_KEYS; i += ROWS_AT_ONCE)
-            copy_async(shared_address(to.unit(first + i, unit)),
-                       (const uint4 *)head + threadIdx.x + i * UNITS, first + i % PAGE_KEYS < keys);
-        return;
-    }
-#pragma unroll 4
-    for (int i = 0; i < 2 * PAGE_KEYS; i += ROWS_AT_ONCE) {
-        int at = threadIdx.x + i * UNITS;
-        uint2 codes = __ldcg((const uint2 *)head + at);
-        float step = half_value(__ldcg((const half_bits *)(head + 2 * PAGE_KEYS * D) + at / 4));
-        step = first + i % PAGE_KEYS < keys ? step : 0;
-        *to.unit(first + i, unit) = {scaled_codes(codes.x, step), scaled_codes(codes.x >> 16, step),
-                                     scaled_codes(codes.y, step), scaled_codes(codes.y >> 16, step)};
-    }
+    UNROLL
+    for (int i = 0; i < 2 * PAGE_KEYS; i += Threads / UNITS)
+        copy_async(shared_address(to.unit(first + i, unit)), (const uint4 *)head + threadIdx.x + i * UNITS,
+                   first + i % PAGE_KEYS < keys);
 }

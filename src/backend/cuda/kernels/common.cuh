@@ -41,6 +41,14 @@ DEVICE void await_earlier_kernels() {
 #endif
 }
 
+/* The same, but the next kernel starts only now, so it may at once read what the earlier ones wrote. */
+DEVICE void await_earlier_kernels_for_next_too() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 template <class To, class From> DEVICE To bits_as(From from) {
     To to;
     memcpy(&to, &from, sizeof to);
@@ -51,6 +59,12 @@ template <class To, class From> DEVICE To bits_as(From from) {
 DEVICE uint32_t finite_pair(float low, float high) {
     half2 limit = __float2half2_rn(65504);
     return bits_as<uint32_t>(__hmin2(__hmax2(__floats2half2_rn(low, high), __hneg2(limit)), limit));
+}
+
+/* Never infinite, but NaN stays, so that damage shows in the logits. */
+DEVICE uint32_t saturated_pair(float low, float high) {
+    half2 limit = __float2half2_rn(65504);
+    return bits_as<uint32_t>(__hmin2_nan(__hmax2_nan(__floats2half2_rn(low, high), __hneg2(limit)), limit));
 }
 
 DEVICE half_bits finite_half(float value) {
@@ -121,8 +135,14 @@ DEVICE void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, 
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-DEVICE float activate(float x, bool gelu) {
+DEVICE float sigmoid(float x) {
+    return __fdividef(1, 1 + __expf(-x));
+}
+
+DEVICE float activate(float x, curve function) {
+    if (function == CURVE_GELU_ERF)
+        return 0.5f * x * (1 + erff(x * 0.70710678f));
     /* The tanh form of GELU is also x times a sigmoid. */
-    float steepness = gelu ? fmaf(0.0713548163f * x, x, 1.5957691216f) : 1;
+    float steepness = function == CURVE_GELU_TANH ? fmaf(0.0713548163f * x, x, 1.5957691216f) : 1;
     return __fdividef(x, 1 + __expf(-x * steepness));
 }

@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(THREADS)
     if (rule.temperature >= 0x1p-126f && isfinite(best.value))
         best.token = sample(rule, {row, best.value, rule.temperature});
     if (threadIdx.x == 0)
-        drawn[blockIdx.x] = best.token;
+        drawn[blockIdx.x] = isnan(row.logits[0]) ? DRAWN_DAMAGED : best.token;
 }
 
 } // namespace

@@ -1,58 +1,40 @@
 /* Sending rows to experts, and adding up what those return. */
-#include "backend/cuda/kernels/common.cuh"
+#include "backend/cuda/kernels/choice.cuh"
 
 namespace {
 
-constexpr int ROUTE_THREADS = 1024, COMBINE_THREADS = 128;
-static_assert(MAX_EXPERTS <= ROUTE_THREADS && MAX_USED_EXPERTS <= WARP);
+constexpr int ROUTE_THREADS = 1024, THREADS = 128;
+constexpr int BLOCK_ROWS = ROUTE_THREADS / WARP; /* up to which route_rows() also chooses */
+static_assert(MAX_EXPERTS <= ROUTE_THREADS);
 
-/* A number that grows with the score. Every score has one, so some experts are chosen even among NaN. */
-DEVICE uint32_t order_of(float score) {
-    uint32_t bits = __float_as_uint(score + 0.0f);
-    return bits >> 31 ? ~bits : bits | 1u << 31;
+/* A warp's work. */
+DEVICE void choose_for_row(const routing &work, int row) {
+    if (row >= work.rows)
+        return;
+    expert_route route = choose_experts(work, row, work.used);
+    if (threadIdx.x % WARP < work.used)
+        work.routes[row * work.used + threadIdx.x % WARP] = route;
 }
 
-/* The expert that ranks next after `previous`, or first if that is -1. */
-DEVICE int next_expert(const float *scores, int experts, int previous) {
-    uint32_t limit = previous < 0 ? UINT32_MAX : order_of(scores[previous]), best = 0;
-    int found = INT32_MAX;
-    for (int expert = threadIdx.x % WARP; expert < experts; expert += WARP) {
-        uint32_t order = order_of(scores[expert]);
-        if ((order < limit || (order == limit && expert > previous)) && (order > best || found == INT32_MAX))
-            best = order, found = expert;
-    }
-    return __reduce_min_sync(ALL_LANES, best == __reduce_max_sync(ALL_LANES, best) ? found : INT32_MAX);
-}
-
-/* A warp's work. Lane r returns the row's route of rank r, without its place. */
-DEVICE expert_route choose_experts(const routing &work, const float *scores) {
-    int lane = threadIdx.x % WARP, mine = 0;
-    for (int rank = 0, expert = -1; rank < work.used; rank++) {
-        expert = next_expert(scores, work.experts, expert);
-        mine = lane == rank ? expert : mine;
-    }
-    float top = __shfl_sync(ALL_LANES, scores[mine], 0),
-          weight = lane < work.used ? expf(scores[mine] - top) : 0;
-    float total = work.among_used ? weight : 0;
-    for (int expert = lane; !work.among_used && expert < work.experts; expert += WARP)
-        total += expf(scores[expert] - top);
-    return {mine, 0, weight / warp_reduce(total, sum_of())};
+__global__ void choose_for_rows(routing work) {
+    await_earlier_kernels();
+    choose_for_row(work, (blockIdx.x * THREADS + threadIdx.x) / WARP);
 }
 
 /* One block. Places and groups come out in any order, which no row's result depends on. */
-__global__ void __launch_bounds__(ROUTE_THREADS) route_rows(routing work, int group_rows, int most_groups) {
-    __shared__ int counts[MAX_EXPERTS], next_place[MAX_EXPERTS], places, groups;
-    int expert = threadIdx.x, lane = threadIdx.x % WARP;
-    counts[expert] = places = groups = 0;
+__global__ void __launch_bounds__(ROUTE_THREADS) route_rows(routing work, int most_groups) {
+    __shared__ int counts[ROUTE_THREADS], next_place[MAX_EXPERTS], places, groups;
+    int expert = threadIdx.x, group_rows = work.group_rows;
+    counts[expert] = 0;
+    if (threadIdx.x == 0)
+        places = groups = 0;
     await_earlier_kernels();
+    if (work.rows <= BLOCK_ROWS)
+        choose_for_row(work, threadIdx.x / WARP);
     __syncthreads();
-    for (int row = threadIdx.x / WARP; row < work.rows; row += ROUTE_THREADS / WARP) {
-        expert_route route = choose_experts(work, work.scores + row * work.experts);
-        if (lane < work.used) {
-            work.routes[row * work.used + lane] = route;
-            atomicAdd(&counts[route.expert], 1);
-        }
-    }
+#pragma unroll 4
+    for (int i = threadIdx.x; i < work.rows * work.used; i += ROUTE_THREADS)
+        atomicAdd(&counts[work.routes[i].expert], 1);
     __syncthreads();
     if (int count = counts[expert]) {
         int first = next_place[expert] = atomicAdd(&places, count),
@@ -69,15 +51,17 @@ __global__ void __launch_bounds__(ROUTE_THREADS) route_rows(routing work, int gr
     }
 }
 
-__global__ void combine_rows(routing work, const float *results, int width, float *out) {
+/* route_of(rank) gives the row's routes. */
+template <class Routes>
+DEVICE void combine_row(int count, Routes route_of, const float *results, int width, float *out, bool adds) {
     await_earlier_kernels();
-    int k = blockIdx.y * COMBINE_THREADS + threadIdx.x;
+    int k = blockIdx.y * THREADS + threadIdx.x;
     if (k >= width / 4)
         return;
-    float4 *target = (float4 *)(out + (size_t)blockIdx.x * width) + k, sum = *target;
+    float4 *target = (float4 *)(out + (size_t)blockIdx.x * width) + k, sum = adds ? *target : float4{};
 #pragma unroll 8
-    for (int rank = 0; rank < work.used; rank++) {
-        expert_route route = work.routes[blockIdx.x * work.used + rank];
+    for (int rank = 0; rank < count; rank++) {
+        expert_route route = route_of(rank);
         float4 x = ((const float4 *)(results + (size_t)route.place * width))[k];
         sum = {fmaf(route.share, x.x, sum.x), fmaf(route.share, x.y, sum.y), fmaf(route.share, x.z, sum.z),
                fmaf(route.share, x.w, sum.w)};
@@ -85,13 +69,32 @@ __global__ void combine_rows(routing work, const float *results, int width, floa
     *target = sum;
 }
 
+__global__ void combine_routed(routing work, const float *results, int width, float *out, bool adds) {
+    auto route_of = [&](int rank) { return work.routes[blockIdx.x * work.used + rank]; };
+    combine_row(work.used, route_of, results, width, out, adds);
+}
+
+__global__ void combine_shared(const float *scores, const float *results, int width, float *out, bool adds) {
+    auto route_of = [&](int) { return expert_route{0, (int)blockIdx.x, sigmoid(scores[blockIdx.x])}; };
+    combine_row(1, route_of, results, width, out, adds);
+}
+
 } // namespace
 
 void launch_route(const gpu *on, const routing *work) {
-    launch<route_rows>(on, 1, ROUTE_THREADS, 0, *work, routed_group_rows(work), routed_groups(work));
+    if (work->rows > BLOCK_ROWS)
+        launch<choose_for_rows>(on, CEIL_DIV(work->rows, THREADS / WARP), THREADS, 0, *work);
+    launch<route_rows>(on, 1, ROUTE_THREADS, 0, *work, routed_groups(work));
 }
 
-void launch_combine(const gpu *on, const routing *work, const float *results, int width, float *out) {
-    dim3 grid(work->rows, CEIL_DIV(width / 4, COMBINE_THREADS));
-    launch<combine_rows>(on, grid, COMBINE_THREADS, 0, *work, results, width, out);
+void launch_combine(const gpu *on, const routing *work, const float *results, int width, float *out,
+                    bool adds) {
+    dim3 grid(work->rows, CEIL_DIV(width / 4, THREADS));
+    launch<combine_routed>(on, grid, THREADS, 0, *work, results, width, out, adds);
+}
+
+void launch_combine_shared(const gpu *on, const float *scores, const float *results, int rows, int width,
+                           float *out, bool adds) {
+    launch<combine_shared>(on, dim3(rows, CEIL_DIV(width / 4, THREADS)), THREADS, 0, scores, results, width,
+                           out, adds);
 }

@@ -18,14 +18,23 @@ typedef uint16_t half_bits;
 enum {
     TILE_OUTPUTS = 16, /* weights are packed in tiles of this many outputs by this many inputs */
     TILE_INPUTS = 256,
-    PRODUCT_MAX_PARTS = 3,
+    PRODUCT_MAX_PARTS = 4,
     MAX_EXPERTS = 1024,
     MAX_USED_EXPERTS = 32,
+    ROW_AXES = 3,
     PAGE_KEYS = 64,
-    MAX_HEAD_SIZE = 256,
+    MAX_HEAD_SIZE = 512,
     MAX_SPLITS = 32,  /* blocks that share one query's keys */
     BLOCK_HEADS = 16, /* query heads that one such block serves */
+    TILE_ROWS = 128,
+    DELTA_SIZE = 128, /* what the delta rule's heads are padded to */
 };
+
+typedef enum curve {
+    CURVE_SILU,
+    CURVE_GELU_TANH,
+    CURVE_GELU_ERF,
+} curve;
 
 /* A feed-forward block's hidden values can pass f16's range, so they are stored divided by this. */
 #define HIDDEN_SCALE 16.0f
@@ -48,12 +57,24 @@ HOST_AND_DEVICE int operand_stride(int width) {
     return (width + TILE_INPUTS - 1) / TILE_INPUTS * TILE_INPUTS;
 }
 
+typedef struct batch_row {
+    int32_t token, type;
+    int32_t given; /* its number among the rows that have given vectors, or -1 */
+    int32_t position, places[ROW_AXES];
+    /* Of its segment: */
+    int32_t start, end; /* the first position, and one past the last */
+    int32_t table;      /* where the pages start in the batch's list */
+    int32_t state;
+    int32_t spill; /* the first of its spilled pages */
+} batch_row;
+
 /* Weights (weights.cu) */
 
 typedef struct packed_matrix {
     const uint8_t *tiles; /* of one expert after another, if there are any */
     const float *bias;    /* or NULL */
     int inputs, outputs;
+    int column; /* of its first output, among a product's */
     int layout, tile_bytes;
     uint32_t levels[4]; /* for layouts that look codes up: 16 bytes, each a level plus 128 */
 } packed_matrix;
@@ -72,14 +93,19 @@ void launch_pack(const gpu *on, const packed_matrix *matrix, stored_matrix from,
 /* Writes each output's weights as one row of an operand. */
 void launch_unpack(const gpu *on, const packed_matrix *matrix, half_bits *out);
 
-typedef struct batch_row {
-    int32_t token, position;
-    int32_t table; /* where its sequence's pages start in the batch's list */
-} batch_row;
+typedef struct given_vectors {
+    const float *values; /* NULL, or the wanted vector of the first row that has any */
+    int stride;
+} given_vectors;
 
-/* `positions.data` may be NULL. */
-void launch_embed(const gpu *on, stored_matrix tokens, stored_matrix positions, const batch_row *rows,
-                  int count, int width, float *out);
+typedef struct embedding {
+    stored_matrix tokens, positions, types; /* the last two may have no data */
+    float scale;
+    given_vectors given;
+} embedding;
+
+void launch_embed(const gpu *on, const embedding *tables, const batch_row *rows, int count, int width,
+                  float *out);
 
 /* Work on single rows (rows.cu) */
 
@@ -89,11 +115,24 @@ typedef struct norm_weights {
     bool centered;
 } norm_weights;
 
-/* `unrounded` is NULL, or also gets the result. */
-void launch_norm(const gpu *on, norm_weights how, const float *in, int rows, int width, half_bits *operand,
-                 float *unrounded);
+typedef struct norm_job {
+    norm_weights how;
+    const float *in;
+    int width;
+    half_bits *operand; /* or NULL */
+    float *out;         /* or NULL; may be `in` */
+    bool adds;          /* to `out`; the operand gets the sum */
+} norm_job;
+
+void launch_norm(const gpu *on, const norm_job *job, int rows);
+void launch_round(const gpu *on, const float *in, int rows, int width, half_bits *operand);
 void launch_pick(const gpu *on, const float *in, const int32_t *picks, int count, int width, float *out);
 void launch_add_bias(const gpu *on, const float *bias, int count, float *out, int rows, int stride);
+void launch_scale(const gpu *on, float factor, float cap, float *values, int rows, int width);
+void launch_gate(const gpu *on, curve function, const float *side, int side_stride, float *values, int rows,
+                 int width);
+void launch_inject(const gpu *on, given_vectors given, const batch_row *rows, int count, int width,
+                   float *out);
 
 /* Routing to experts (experts.cu) */
 
@@ -111,29 +150,30 @@ typedef struct row_group {
 typedef struct routing {
     int rows, experts, used;
     bool among_used;
-    const float *scores;  /* rows x experts */
+    const float *scales; /* NULL, or one an expert */
+    const float *scores;
+    int score_stride;
+    int group_rows;       /* the most in a group */
     expert_route *routes; /* rows x used */
     int32_t *sources;     /* the row that each place belongs to */
     row_group *groups;    /* routed_groups() of them; the last may be empty */
 } routing;
 
-/* The most rows in a group: more than the average expert gets, if the matmul kernel has such a size. */
-HOST_AND_DEVICE int routed_group_rows(const routing *work) {
-    int average = work->rows * work->used / work->experts;
-    return average < 5 ? 8 : average < 12 ? 16 : 32;
-}
-
 HOST_AND_DEVICE int routed_groups(const routing *work) {
     int routes = work->rows * work->used, firsts = MIN(routes, work->experts);
-    return firsts + (routes - firsts) / routed_group_rows(work);
+    return firsts + (routes - firsts) / work->group_rows;
 }
 
 /* Fills the routes, sources and groups. */
 void launch_route(const gpu *on, const routing *work);
-/* Adds to each row its experts' results, times their shares. */
-void launch_combine(const gpu *on, const routing *work, const float *results, int width, float *out);
+/* Sums each row's experts' results, times their shares. */
+void launch_combine(const gpu *on, const routing *work, const float *results, int width, float *out,
+                    bool adds);
+/* Likewise for a shared expert, whose share is the sigmoid of the row's one score. */
+void launch_combine_shared(const gpu *on, const float *scores, const float *results, int rows, int width,
+                           float *out, bool adds);
 
-/* Matrix products (matmul.cu) */
+/* Matrix products. A row's bits depend neither on the other rows nor on which of these kernels runs. */
 
 typedef enum product_end {
     END_STORE,    /* the parts side by side, as f32 */
@@ -146,7 +186,7 @@ typedef struct product {
     int part_count;
     float scale; /* of the input */
     product_end end;
-    bool gelu; /* rather than SiLU */
+    curve function;
     int rows;
     const half_bits *operand;
     void *out;
@@ -155,33 +195,68 @@ typedef struct product {
     bool gathers;   /* but the operand still has the batch's rows */
 } product;
 
-/* A row's result does not depend on the other rows or on their number. */
-void launch_product(const gpu *on, const product *work);
+/* A few rows that share each reading of the weights (matmul.cu). */
+void launch_bands(const gpu *on, const product *work);
+/* Many rows (panels.cu). */
+bool suits_panels(const gpu *on, const product *work);
+void launch_panels(const gpu *on, const product *work);
+/* So few rows and weights that only latency counts (single.cu). Unless `before` is NULL, that norm makes the
+ * operand in the same kernel; it must write nothing else. */
+bool suits_single(const gpu *on, const product *work);
+void launch_single(const gpu *on, const product *work, const norm_job *before);
 /* END_ACTIVATE for a product that cuBLAS left in `parts`: f16, side by side, without biases. */
 void launch_activate(const gpu *on, const product *work, const half_bits *parts);
 
+/* All that follows a router, for rows so few that they seldom share an expert (single.cu). */
+typedef struct mixture {
+    routing routed;  /* without routes, sources and groups */
+    bool has_shared; /* a row's last score is then the shared expert's */
+    struct {
+        packed_matrix gate, up, down;
+    } kinds[2]; /* routed and shared */
+    curve function;
+    const half_bits *operand;
+    half_bits *hidden; /* scratch: rows x experts in use x hidden_stride */
+    int hidden_stride;
+    float *out;
+    bool adds;
+} mixture;
+
+bool suits_mixture(const gpu *on, const mixture *work);
+void launch_mixture(const gpu *on, const mixture *work);
+
 /* Attention (attention.cu) */
 
-/* Up to attention_tile_size() queries of one segment, counted row by row over the heads that share keys. */
-typedef struct query_tile {
-    int32_t first_row, rows; /* the segment's */
-    int32_t first_query;
-} query_tile;
+/* Up to TILE_ROWS rows of one segment. */
+typedef struct row_tile {
+    int32_t first, count;
+} row_tile;
+
+/* A ring has room for the page that a segment starts in and for the next. Later ones are "spilled": they lie
+ * in scratch space until the batch has read them, and then the last of them enter the ring. */
+HOST_AND_DEVICE int first_spilled_page(int start) {
+    return start / PAGE_KEYS + 2;
+}
 
 typedef struct attention {
     int heads, kv_heads, head_size;
     float scale;
     int window;
-    norm_weights query_norm, key_norm;
+    bool bidirectional, gated;
+    bool borrows;          /* its keys and values are in the cache already */
+    norm_weights norms[3]; /* of queries, keys and values */
     int turned_pairs;
     bool turns_halves;
     const float *turns; /* from launch_turns() */
 
-    uint8_t *cache; /* this layer's part of page 0 */
-    size_t page_bytes;
-    bool quantized;
+    int cache_bits; /* 16, 8 or 4 */
+    int ring_pages; /* 0 if it uses the pool */
+    uint8_t *cache; /* this layer's part of page 0, or else of state 0 */
+    size_t cache_stride;
+    uint8_t *spilled;
 
     const float *qkv;
+    int qkv_stride;
     half_bits *queries; /* scratch: rows x heads x padded_head_size() */
     float *partials;    /* scratch: lone rows x heads x splits x partial_size() */
     int32_t *arrivals;  /* lone rows x heads, zero between launches */
@@ -190,36 +265,88 @@ typedef struct attention {
     const batch_row *rows;
     const int32_t *pages;
     const int32_t *lone_rows; /* those that attend one at a time; tiles cover the others */
-    const query_tile *tiles;
+    const row_tile *tiles;
     int row_count, lone_count, tile_count;
     int splits;
     bool independent; /* every row is a lone one, and of a different sequence */
 } attention;
 
 HOST_AND_DEVICE int padded_head_size(int head_size) {
-    return head_size <= 64 ? 64 : head_size <= 128 ? 128 : MAX_HEAD_SIZE;
+    return head_size <= 64 ? 64 : head_size <= 128 ? 128 : head_size <= 256 ? 256 : MAX_HEAD_SIZE;
 }
 
 HOST_AND_DEVICE int partial_size(int head_size) {
     return padded_head_size(head_size) + 4;
 }
 
-HOST_AND_DEVICE int attention_tile_size(int head_size) {
-    return head_size <= 128 ? 128 : 64;
+/* One head's keys and then its values. If they are quantized, an f16 scale for each 32 follows. */
+HOST_AND_DEVICE int cached_head_bytes(int head_size, int bits) {
+    int values = 2 * PAGE_KEYS * padded_head_size(head_size);
+    return values / 8 * bits + (bits < 16 ? values / 16 : 0);
 }
 
-/* One head's keys and then its values. If they are quantized, an f16 scale for each 32 follows. */
-HOST_AND_DEVICE int cached_head_bytes(int head_size, bool quantized) {
-    int values = 2 * PAGE_KEYS * padded_head_size(head_size);
-    return quantized ? values + values / 16 : values * 2;
-}
+/* Whether the GPU has the shared memory for heads of this size, in tiles or else for lone rows. */
+bool attention_fits(const gpu *on, int head_size, bool in_tiles);
+
+typedef struct turn_rule {
+    int pairs;
+    float scale;
+    const float *frequencies;
+    const uint8_t *axes; /* or NULL */
+} turn_rule;
 
 /* Each row's scaled cosine and sine for each pair. */
-void launch_turns(const gpu *on, const float *frequencies, int pairs, float scale, const batch_row *rows,
-                  int count, float *turns);
+void launch_turns(const gpu *on, const turn_rule *turn, const batch_row *rows, int count, float *turns);
 void launch_attention(const gpu *on, const attention *work);
+/* `spill_rows` has, for each spilled page, a row of its segment. */
+void launch_unspill(const gpu *on, const attention *work, const int32_t *spill_rows, int count);
+
+/* The gated delta rule (delta.cu) */
+
+/* As backend/program.h's delta_op. */
+typedef struct delta_rule {
+    int key_heads, value_heads, head_size, taps;
+    const float *filter, *decay, *decay_bias;
+    norm_weights out_norm;
+} delta_rule;
+
+typedef struct recurrence {
+    delta_rule rule;
+    uint8_t *states; /* this layer's part of state 0 */
+    size_t state_stride;
+
+    const float *in;
+    int in_stride;
+    float *prepared; /* scratch: rows x delta_heads() x PREPARED_SIZE */
+    half_bits *operand;
+
+    const batch_row *rows;
+    const int32_t *first_rows; /* of each segment */
+    int row_count, segment_count;
+} recurrence;
+
+enum {
+    PREPARED_SIZE = DELTA_SIZE + 4,
+};
+
+/* Those of q, k and v. */
+HOST_AND_DEVICE int delta_heads(const delta_rule *rule) {
+    return 2 * rule->key_heads + rule->value_heads;
+}
+
+/* Each value head's matrix, and then the filter's last inputs: that of position p in row p % taps. */
+HOST_AND_DEVICE size_t delta_state_bytes(const delta_rule *rule) {
+    return sizeof(float) * DELTA_SIZE *
+           (size_t)(rule->value_heads * DELTA_SIZE + rule->taps * delta_heads(rule));
+}
+
+void launch_delta(const gpu *on, const recurrence *work);
 
 /* Sampling (draw.cu) */
+
+enum {
+    DRAWN_DAMAGED = -1,
+};
 
 typedef struct draw_rule {
     float temperature, top_p, min_p;

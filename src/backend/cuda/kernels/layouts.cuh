@@ -202,7 +202,10 @@ template <int Id> struct lane_weights {
     }
 };
 
-template <int Id> struct layout_tag { using weights = lane_weights<Id>; };
+template <int Id> struct layout_tag {
+    using weights = lane_weights<Id>;
+    static constexpr int bits = layout_of(Id).bits;
+};
 
 /* Calls use(layout_tag) with the matrix's layout. */
 template <class Use> DEVICE void with_layout(const packed_matrix &matrix, Use use) {

@@ -1,23 +1,19 @@
 /* Packed weights times a few rows, on tensor cores.
  *
- * The grid fills the GPU once, and each block owns a range of "bands": the tiles of 16 outputs. Warp w
- * multiplies tiles w, w + 8, ... of each band, which it streams through its own ring in shared memory, and
- * the block then adds the eight warps' sums in order. None of that depends on the number of rows, so neither
- * do a row's bits. The rings fill while the kernel before is ending, which keeps memory busy between kernels.
- */
+ * The grid fills the GPU once, and each block owns a range of bands. Warp w multiplies strand w of each,
+ * which it streams through its own ring in shared memory, and the block then adds the warps' sums. The rings
+ * fill while the kernel before is ending, which keeps memory busy between kernels. */
 #include <algorithm>
 
-#include "backend/cuda/kernels/bulk.cuh"
-#include "backend/cuda/kernels/layouts.cuh"
+#include "backend/cuda/kernels/product.cuh"
 
 namespace {
 
-constexpr int WARPS = 8, THREADS = WARPS * WARP;
-constexpr int OCTET = 8;                   /* rows in one tensor-core product */
-constexpr int SUMS = TILE_OUTPUTS * OCTET; /* its results */
+constexpr int WARPS = STRANDS, THREADS = WARPS * WARP;
+constexpr int SUMS = TILE_OUTPUTS * OCTET; /* of one tensor-core product */
 constexpr int MAX_STAGES = 4, MAX_PASS_BANDS = 8;
 constexpr int ROUTED_ROUNDS = 4;
-constexpr int RESERVED_BYTES = 1024 + 640; /* of a block's shared memory: the system's, and static */
+constexpr int RESERVED_BYTES = SYSTEM_SHARED + 640; /* of a block's shared memory, with the static part */
 
 struct schedule {
     int bands;
@@ -27,18 +23,13 @@ struct schedule {
 
     int chunks;     /* tiles in a band */
     int pass_bands; /* bands that share one load of the input */
-    int stages, stage_bytes;
-    int sums_at; /* in shared memory, after the rings */
-};
-
-struct band_place {
-    int part, band;
+    int sums_at;    /* in shared memory, after the rings */
 };
 
 DEVICE band_place place_of(const schedule &plan, int band) {
     if (plan.paired)
         return {band & 1, band >> 1};
-    int part = (band >= plan.first_band[1]) + (band >= plan.first_band[2]);
+    int part = (band >= plan.first_band[1]) + (band >= plan.first_band[2]) + (band >= plan.first_band[3]);
     return {part, band - plan.first_band[part]};
 }
 
@@ -48,6 +39,7 @@ struct tile_ring {
     const schedule &plan;
     uint8_t *memory;
     uint32_t barriers;
+    int stages, stage_bytes;
     int warp, first, end, expert;
     int chunks = CEIL_DIV(plan.chunks - warp, WARPS), count = (end - first) * chunks;
     int fetched = 0, stage = 0, parity = 0;
@@ -60,25 +52,24 @@ struct tile_ring {
         int within = index % pass_tiles, chunk = warp + within / bands * WARPS;
         band_place at = place_of(plan, pass + within % bands);
         bytes = work.parts[at.part].tile_bytes;
-        size_t band = (size_t)expert * CEIL_DIV(work.parts[at.part].outputs, TILE_OUTPUTS) + at.band;
-        source = work.parts[at.part].tiles + (band * plan.chunks + chunk) * bytes;
+        source = band_at(work.parts[at.part], expert, at.band) + chunk * bytes;
     }
 
     DEVICE void fetch(int into) {
         if (fetched < count)
-            copy_bulk(shared_address(memory + into * plan.stage_bytes), source, bytes, barriers + 8 * into,
+            copy_bulk(shared_address(memory + into * stage_bytes), source, bytes, barriers + 8 * into,
                       fetched % WARP);
         fetched++;
     }
 
     DEVICE void start() {
-        if (threadIdx.x % WARP < plan.stages)
+        if (threadIdx.x % WARP < stages)
             init_copy_barrier(barriers + 8 * (threadIdx.x % WARP));
         __syncwarp();
         if (count)
             locate();
 #pragma unroll 1
-        for (int i = 0; i < plan.stages; i++)
+        for (int i = 0; i < stages; i++)
             fetch(i);
     }
 
@@ -89,13 +80,13 @@ struct tile_ring {
 
     DEVICE const uint8_t *take() const {
         await_bulk(barriers + 8 * stage, parity);
-        return memory + stage * plan.stage_bytes;
+        return memory + stage * stage_bytes;
     }
 
     DEVICE void refill() {
         __syncwarp();
         fetch(stage);
-        if (++stage == plan.stages)
+        if (++stage == stages)
             stage = 0, parity ^= 1;
     }
 };
@@ -135,27 +126,22 @@ DEVICE int sums_slot(int g, int t) {
 /* Adds a tile's products to this lane's sums, or starts them. */
 template <int Octets, class Weights>
 DEVICE void multiply_tile(const Weights &w, const lane_inputs<Octets> &inputs, float4 *sums, bool starts) {
-    float even[Octets][4], odd[Octets][4] = {}; /* two chains hide the tensor cores' latency */
+    float strand[Octets][4];
     UNROLL
     for (int n = 0; n < Octets; n++) {
         float4 old = starts ? float4{} : sums[n * THREADS];
-        even[n][0] = old.x, even[n][1] = old.y, even[n][2] = old.z, even[n][3] = old.w;
+        strand[n][0] = old.x, strand[n][1] = old.y, strand[n][2] = old.z, strand[n][3] = old.w;
     }
     UNROLL
     for (int k = 0; k < LANE_INPUTS; k += 8) {
-        uint32_t first[4] = {w.pair(k, 0), w.pair(k, 1), w.pair(k + 2, 0), w.pair(k + 2, 1)};
-        uint32_t second[4] = {w.pair(k + 4, 0), w.pair(k + 4, 1), w.pair(k + 6, 0), w.pair(k + 6, 1)};
+        eight_weights eight(w, k);
         UNROLL
-        for (int n = 0; n < Octets; n++) {
-            uint4 x = inputs.eights[n][k / 8];
-            multiply_add(even[n], first, x.x, x.y);
-            multiply_add(odd[n], second, x.z, x.w);
-        }
+        for (int n = 0; n < Octets; n++)
+            eight.multiply(strand[n], inputs.eights[n][k / 8]);
     }
     UNROLL
     for (int n = 0; n < Octets; n++)
-        sums[n * THREADS] = {even[n][0] + odd[n][0], even[n][1] + odd[n][1], even[n][2] + odd[n][2],
-                             even[n][3] + odd[n][3]};
+        sums[n * THREADS] = {strand[n][0], strand[n][1], strand[n][2], strand[n][3]};
 }
 
 /* Multiplies one tile of each band from `band` to `end`, choosing the layout once for as many as it can. */
@@ -179,15 +165,6 @@ DEVICE void multiply_chunk(tile_ring &ring, const lane_inputs<Octets> &inputs, i
     }
 }
 
-DEVICE float total_of(const product &work, const schedule &plan, const float *sums, int part, int output) {
-    float total = 0;
-    UNROLL
-    for (int warp = 0; warp < WARPS; warp++)
-        total += warp < plan.chunks ? sums[warp * SUMS] : 0;
-    const float *bias = work.parts[part].bias;
-    return fmaf(total, work.scale, bias ? bias[output] : 0);
-}
-
 /* Adds up the warps' sums for bands `first` to `end` and writes the results. */
 template <int Octets>
 DEVICE void finish_pass(const product &work, const schedule &plan, const float *sums, int first, int end,
@@ -204,21 +181,21 @@ DEVICE void finish_pass(const product &work, const schedule &plan, const float *
             continue;
         const float *mine = sums + (band - first) * BAND_SUMS + row / OCTET * WARPS * SUMS +
                             sums_slot(column % 8, row % OCTET / 2) * 4 + column / 8 * 2 + row % 2;
-        float value = total_of(work, plan, mine, at.part, output);
-        size_t row_start = (size_t)(group.first + row) * work.out_stride;
-        if (work.end == END_ACTIVATE) {
-            float up = plan.paired ? total_of(work, plan, mine + BAND_SUMS, 1, output) : 1;
-            ((half_bits *)work.out)[row_start + operand_place(output)] =
-                finite_half(activate(value, work.gelu) * up * (1 / HIDDEN_SCALE));
-            continue;
-        }
-        output += (at.part > 0 ? work.parts[0].outputs : 0) + (at.part > 1 ? work.parts[1].outputs : 0);
-        float *out = (float *)work.out + row_start + output;
-        if (work.end == END_ADD)
-            atomicAdd(out, value); /* the only addition to it, and one that need not wait for a load */
-        else
-            *out = value;
+        float up = plan.paired ? output_value(work.parts[1], output,
+                                              add_strands(mine + BAND_SUMS, SUMS, plan.chunks), work.scale)
+                               : 1;
+        put_output(
+            work, at.part, group.first + row, output,
+            output_value(work.parts[at.part], output, add_strands(mine, SUMS, plan.chunks), work.scale), up);
     }
+}
+
+/* The largest tile of bands `first` to `end`. */
+DEVICE int largest_tile(const product &work, const schedule &plan, int first, int end) {
+    int bytes = 0;
+    for (int part = place_of(plan, first).part, last = place_of(plan, end - 1).part; part <= last; part++)
+        bytes = max(bytes, work.parts[part].tile_bytes);
+    return bytes;
 }
 
 template <int Octets>
@@ -238,10 +215,15 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
             return;
     }
     __shared__ uint64_t barriers[WARPS][MAX_STAGES];
+    int stage_bytes = largest_tile(work, plan, first, end), stages = 1;
+    while (stages < MAX_STAGES && (stages + 1) * WARPS * stage_bytes <= plan.sums_at)
+        stages++;
     tile_ring ring = {work,
                       plan,
-                      shared + warp * plan.stages * plan.stage_bytes,
+                      shared + warp * stages * stage_bytes,
                       shared_address(barriers[warp]),
+                      stages,
+                      stage_bytes,
                       warp,
                       first,
                       end,
@@ -266,7 +248,7 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
 
 schedule list_bands(const product *work) {
     schedule plan = {};
-    plan.paired = work->end == END_ACTIVATE && work->part_count == 2;
+    plan.paired = is_paired(*work);
     plan.uniform = true;
 
     plan.chunks = CEIL_DIV(work->parts[0].inputs, TILE_INPUTS);
@@ -277,26 +259,33 @@ schedule list_bands(const product *work) {
             plan.uniform &=
                 work->parts[i].layout == work->parts[0].layout &&
                 !memcmp(work->parts[i].levels, work->parts[0].levels, sizeof work->parts[0].levels);
-            plan.stage_bytes = MAX(plan.stage_bytes, work->parts[i].tile_bytes);
         }
     }
     return plan;
 }
 
-/* Divides a block's shared memory: two stages if they fit, then sums, then more stages. */
-void divide_shared(schedule *plan, int room, int octets, int block_bands) {
-    int band_bytes = octets * WARPS * SUMS * sizeof(float), stage_bytes = WARPS * plan->stage_bytes;
-    int fitting_bands = (room - 2 * stage_bytes) / band_bytes / 2 * 2;
+/* What a warp's ring should hold: two tiles, or one of a part too small for its speed to matter. */
+int least_ring_bytes(const product *work, const schedule &plan) {
+    int bytes = 0;
+    for (const packed_matrix *part = work->parts; part < work->parts + work->part_count; part++)
+        bytes = std::max(bytes, part->tile_bytes * (bands_of(*part) * 64 < plan.bands ? 1 : 2));
+    return bytes;
+}
+
+/* Divides a block's shared memory: the least rings if they fit, then sums, then more for the rings. */
+void divide_shared(schedule *plan, int room, int ring_bytes, int octets, int block_bands) {
+    int band_bytes = octets * WARPS * SUMS * sizeof(float);
+    int fitting_bands = (room - WARPS * ring_bytes) / band_bytes / 2 * 2;
     plan->pass_bands = std::min(block_bands, std::clamp(fitting_bands, 2, MAX_PASS_BANDS));
-    plan->stages = std::min(MAX_STAGES, (room - plan->pass_bands * band_bytes) / stage_bytes);
-    plan->sums_at = plan->stages * stage_bytes;
+    plan->sums_at = (room - plan->pass_bands * band_bytes) / 128 * 128;
 }
 
 template <int Octets> void launch_octets(const gpu *on, const product *work) {
     schedule plan = list_bands(work);
-    /* Two blocks a processor hide more latency, if each has room for two stages. A block takes its whole
+    /* Two blocks a processor hide more latency, if each has room for its rings. A block takes its whole
      * share of the shared memory, or some processors would get more blocks than others. */
-    int wanted = 2 * WARPS * (plan.stage_bytes + SUMS * (int)sizeof(float)) + RESERVED_BYTES;
+    int ring_bytes = least_ring_bytes(work, plan);
+    int wanted = WARPS * (ring_bytes + 2 * SUMS * (int)sizeof(float)) + RESERVED_BYTES;
     int sharing = Octets == 1 && wanted <= on->processor_shared / 2 ? 2 : 1;
     int room = on->processor_shared / sharing - RESERVED_BYTES;
 
@@ -306,14 +295,14 @@ template <int Octets> void launch_octets(const gpu *on, const product *work) {
     int rounds = work->routed.rows > 1 ? ROUTED_ROUNDS : 1, step = plan.paired ? 2 : 1,
         units = plan.bands / step;
     int blocks = std::clamp(on->processors * sharing * rounds / groups, 1, units);
-    divide_shared(&plan, room, Octets, CEIL_DIV(units, blocks) * step);
+    divide_shared(&plan, room, ring_bytes, Octets, CEIL_DIV(units, blocks) * step);
     launch<multiply_bands<Octets>>(on, dim3(blocks, groups), THREADS, room, *work, plan);
 }
 
 } // namespace
 
-void launch_product(const gpu *on, const product *work) {
-    int rows = work->routed.groups ? routed_group_rows(&work->routed) : work->rows;
+void launch_bands(const gpu *on, const product *work) {
+    int rows = work->routed.groups ? work->routed.group_rows : work->rows;
     if (rows <= OCTET)
         launch_octets<1>(on, work);
     else if (rows <= 2 * OCTET)

@@ -1,81 +1,27 @@
 /* Kernels that treat each row by itself. */
-#include "backend/cuda/kernels/common.cuh"
+#include "backend/cuda/kernels/norm.cuh"
 
 namespace {
 
 constexpr int THREADS = 256;
-constexpr int NORM_BATCH = 4; /* vectors that a thread loads before it uses the first */
 
-/* Each batch reads these weights just once, so they would come from device memory. */
-DEVICE void prefetch_norm(const norm_weights &how, int width) {
-    for (int k = threadIdx.x * 32; k < width; k += THREADS * 32)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(how.weight + k));
-}
-
-/* Calls use(i, a[i], b[i]) for this thread's share of the vectors. */
-template <class Use> DEVICE void each_vector(const float *a, const float *b, int width, Use use) {
-    for (int first = threadIdx.x; first < width / 4; first += NORM_BATCH * THREADS) {
-        float4 of_a[NORM_BATCH], of_b[NORM_BATCH];
-        UNROLL
-        for (int n = 0; n < NORM_BATCH; n++) {
-            int i = min(first + n * THREADS, width / 4 - 1);
-            of_a[n] = ((const float4 *)a)[i], of_b[n] = ((const float4 *)b)[i];
-        }
-        UNROLL
-        for (int n = 0; n < NORM_BATCH; n++)
-            if (first + n * THREADS < width / 4)
-                use(first + n * THREADS, of_a[n], of_b[n]);
-    }
-}
-
-/* The whole block calls this. `unrounded` may be NULL. */
-DEVICE void norm_row(const norm_weights &how, const float *in, int width, half_bits *operand,
-                     float *unrounded) {
-    float mean = 0, squares = 0;
-    if (how.centered) {
-        each_vector(in, in, width, [&](int, float4 x, float4) { mean += (x.x + x.y) + (x.z + x.w); });
-        mean = block_reduce<THREADS>(mean, sum_of()) / (float)width;
-    }
-    auto centered = [&](float4 x) { return float4{x.x - mean, x.y - mean, x.z - mean, x.w - mean}; };
-    each_vector(in, in, width, [&](int, float4 x, float4) {
-        x = centered(x);
-        squares = fmaf(x.x, x.x, fmaf(x.y, x.y, fmaf(x.z, x.z, fmaf(x.w, x.w, squares))));
-    });
-    float scale = rsqrtf(block_reduce<THREADS>(squares, sum_of()) / (float)width + how.epsilon);
-    each_vector(in, how.weight, width, [&](int i, float4 x, float4 weight) {
-        float4 bias = how.bias ? ((const float4 *)how.bias)[i] : float4{};
-        x = centered(x);
-        x = {fmaf(x.x * scale, weight.x, bias.x), fmaf(x.y * scale, weight.y, bias.y),
-             fmaf(x.z * scale, weight.z, bias.z), fmaf(x.w * scale, weight.w, bias.w)};
-        *(uint2 *)(operand + operand_place(4 * i)) = {finite_pair(x.x, x.y), finite_pair(x.z, x.w)};
-        if (unrounded)
-            ((float4 *)unrounded)[i] = x;
-    });
-    for (int k = width + threadIdx.x; k < operand_stride(width); k += THREADS)
-        operand[operand_place(k)] = 0;
-}
-
-__global__ void __launch_bounds__(THREADS)
-    norm_rows(norm_weights how, const float *in, int width, half_bits *operand, float *unrounded) {
-    prefetch_norm(how, width);
+__global__ void __launch_bounds__(NORM_THREADS) norm_rows(norm_job job) {
+    prefetch_norm(job);
     await_earlier_kernels();
     size_t row = blockIdx.x;
-    norm_row(how, in + row * width, width, operand + row * operand_stride(width),
-             unrounded ? unrounded + row * width : nullptr);
+    norm_row(job, row, job.operand ? job.operand + row * operand_stride(job.width) : nullptr);
 }
 
-__global__ void pick_rows(const float *in, const int32_t *picks, int width, float *out) {
+template <class Change> __global__ void change_values(int width, Change change) {
     await_earlier_kernels();
     int k = blockIdx.y * THREADS + threadIdx.x;
     if (k < width)
-        out[(size_t)blockIdx.x * width + k] = in[(size_t)picks[blockIdx.x] * width + k];
+        change((size_t)blockIdx.x, k);
 }
 
-__global__ void add_bias(const float *bias, int count, float *out, int stride) {
-    await_earlier_kernels();
-    int k = blockIdx.y * THREADS + threadIdx.x;
-    if (k < count)
-        out[(size_t)blockIdx.x * stride + k] += bias[k];
+/* Calls change(row, k) on the device, for each value. */
+template <class Change> void each_value(const gpu *on, int rows, int width, Change change) {
+    launch<change_values<Change>>(on, dim3(rows, CEIL_DIV(width, THREADS)), THREADS, 0, width, change);
 }
 
 DEVICE void load_eight(float (&values)[8], const half_bits *row, const float *bias, int k) {
@@ -103,24 +49,54 @@ __global__ void activate_rows(const __grid_constant__ product work, const half_b
         load_eight(up, row + width, work.parts[1].bias, k);
     UNROLL
     for (int i = 0; i < 8; i++)
-        x[i] = activate(x[i], work.gelu) * up[i] * (1 / HIDDEN_SCALE);
+        x[i] = activate(x[i], work.function) * up[i] * (1 / HIDDEN_SCALE);
     *(uint4 *)((half_bits *)work.out + (size_t)blockIdx.x * work.out_stride + operand_place(k)) = {
         finite_pair(x[0], x[1]), finite_pair(x[2], x[3]), finite_pair(x[4], x[5]), finite_pair(x[6], x[7])};
 }
 
 } // namespace
 
-void launch_norm(const gpu *on, norm_weights how, const float *in, int rows, int width, half_bits *operand,
-                 float *unrounded) {
-    launch<norm_rows>(on, rows, THREADS, 0, how, in, width, operand, unrounded);
+void launch_norm(const gpu *on, const norm_job *job, int rows) {
+    launch<norm_rows>(on, rows, NORM_THREADS, 0, *job);
+}
+
+void launch_round(const gpu *on, const float *in, int rows, int width, half_bits *operand) {
+    int stride = operand_stride(width);
+    each_value(on, rows, stride, [=] __device__(size_t row, int k) {
+        operand[row * stride + operand_place(k)] = k < width ? finite_half(in[row * width + k]) : 0;
+    });
 }
 
 void launch_pick(const gpu *on, const float *in, const int32_t *picks, int count, int width, float *out) {
-    launch<pick_rows>(on, dim3(count, CEIL_DIV(width, THREADS)), THREADS, 0, in, picks, width, out);
+    each_value(on, count, width, [=] __device__(size_t row, int k) {
+        out[row * width + k] = in[(size_t)picks[row] * width + k];
+    });
 }
 
 void launch_add_bias(const gpu *on, const float *bias, int count, float *out, int rows, int stride) {
-    launch<add_bias>(on, dim3(rows, CEIL_DIV(count, THREADS)), THREADS, 0, bias, count, out, stride);
+    each_value(on, rows, count, [=] __device__(size_t row, int k) { out[row * stride + k] += bias[k]; });
+}
+
+void launch_scale(const gpu *on, float factor, float cap, float *values, int rows, int width) {
+    each_value(on, rows, width, [=] __device__(size_t row, int k) {
+        float x = values[row * width + k] * factor;
+        values[row * width + k] = cap ? cap * tanhf(x / cap) : x;
+    });
+}
+
+void launch_gate(const gpu *on, curve function, const float *side, int side_stride, float *values, int rows,
+                 int width) {
+    each_value(on, rows, width, [=] __device__(size_t row, int k) {
+        values[row * width + k] = activate(values[row * width + k], function) * side[row * side_stride + k];
+    });
+}
+
+void launch_inject(const gpu *on, given_vectors given, const batch_row *rows, int count, int width,
+                   float *out) {
+    each_value(on, count, width, [=] __device__(size_t row, int k) {
+        if (rows[row].given >= 0)
+            out[row * width + k] += given.values[(size_t)rows[row].given * given.stride + k];
+    });
 }
 
 void launch_activate(const gpu *on, const product *work, const half_bits *parts) {

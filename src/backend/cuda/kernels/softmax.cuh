@@ -115,6 +115,29 @@ template <int D, int M, int Keys, int Dims> struct running_softmax {
         }
     }
 
+    /* Undoes the 4-bit cache's rotation. Of each 32 values a lane has two neighbours in each of four units.
+     */
+    DEVICE void rotate() {
+        UNROLL
+        for (int i = 0; i < M * Dims / 32 * 2; i++) {
+            int m = i / (Dims / 16), unit = i % (Dims / 16) / 2 * 4, side = i % 2 * 2;
+            float x[8];
+            UNROLL
+            for (int k = 0; k < 8; k++)
+                x[k] = butterfly(butterfly(results[m][unit + k / 2][side + k % 2], 1), 2);
+            UNROLL
+            for (int round = 0; round < 3 * 8; round++) {
+                int distance = 1 << round / 8, k = round % 8;
+                float low = x[k & ~distance], high = x[k | distance];
+                if (!(k & distance))
+                    x[k] = low + high, x[k | distance] = low - high;
+            }
+            UNROLL
+            for (int k = 0; k < 8; k++)
+                results[m][unit + k / 2][side + k % 2] = x[k] * ROTATION_SCALE;
+        }
+    }
+
     DEVICE float whole_total(int q) const {
         return warp_reduce<4>(total[q], sum_of());
     }

@@ -43,7 +43,7 @@ int level_of(tensor_type type, int i) {
 
 __device__ uint32_t code_of(const packed_matrix &matrix, layout form, stored_weight weight) {
     if (!form.group)
-        return finite_half(weight.d);
+        return (half_bits)saturated_pair(weight.d, 0);
     if (!form.looks_up)
         return weight.level + form.middle();
     int code = 0;
@@ -61,7 +61,7 @@ __device__ void put_fields(uint8_t *tile, layout form, int lane, int k, int side
     for (int which = 0; which < form.group_fields(); which++) {
         uint8_t *fields = tile + form.fields_at() + lane * form.field_words() * 4;
         half_bits *factors = (half_bits *)(tile + form.factors_at()) + lane / 4 * form.factor_words() * 2;
-        half_bits factor = finite_half(which ? -weight.dmin : weight.d);
+        half_bits factor = (half_bits)saturated_pair(which ? -weight.dmin : weight.d, 0);
         int index = (k / form.group * form.group_fields() + which) * 2 + side;
         if (!form.byte_fields) {
             ((half_bits *)fields)[index] = factor;
@@ -123,16 +123,19 @@ __global__ void __launch_bounds__(THREADS)
     });
 }
 
-__global__ void embed_rows(stored_matrix tokens, stored_matrix positions, const batch_row *rows, int width,
-                           float *out) {
+__global__ void embed_rows(embedding tables, const batch_row *rows, int width, float *out) {
     await_earlier_kernels();
     batch_row row = rows[blockIdx.x];
     int k = blockIdx.y * THREADS + threadIdx.x;
     if (k >= width)
         return;
-    float value = read_stored(tokens, row.token, k).value();
-    if (positions.data)
-        value += read_stored(positions, row.position, k).value();
+    float value = tables.given.values && row.given >= 0
+                      ? tables.given.values[(size_t)row.given * tables.given.stride + k]
+                      : read_stored(tables.tokens, row.token, k).value() * tables.scale;
+    if (tables.types.data)
+        value += read_stored(tables.types, row.type, k).value();
+    if (tables.positions.data)
+        value += read_stored(tables.positions, row.position, k).value();
     out[(size_t)blockIdx.x * width + k] = value;
 }
 
@@ -155,10 +158,9 @@ void launch_unpack(const gpu *on, const packed_matrix *matrix, half_bits *out) {
     launch<unpack_tiles>(on, CEIL_DIV(tiles, THREADS / WARP), THREADS, 0, *matrix, tiles, out);
 }
 
-void launch_embed(const gpu *on, stored_matrix tokens, stored_matrix positions, const batch_row *rows,
-                  int count, int width, float *out) {
-    launch<embed_rows>(on, dim3(count, CEIL_DIV(width, THREADS)), THREADS, 0, tokens, positions, rows, width,
-                       out);
+void launch_embed(const gpu *on, const embedding *tables, const batch_row *rows, int count, int width,
+                  float *out) {
+    launch<embed_rows>(on, dim3(count, CEIL_DIV(width, THREADS)), THREADS, 0, *tables, rows, width, out);
 }
 
 int kernels_architecture(void) {

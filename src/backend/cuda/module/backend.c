@@ -9,10 +9,11 @@
 enum {
     DEFAULT_ROWS = 2048,
     DEFAULT_EXACT_ROWS = 512,
-
     DEFAULT_OUTPUTS = 256,
+    DEFAULT_STATES = 4,
+    LEAST_STATES = 2,
     MOST_CONTEXTS = 256, /* in a cache whose size was left to us */
-    KERNEL_VERSION = 1,  /* part of the numerical profile */
+    KERNEL_VERSION = 2,  /* part of the numerical profile */
 };
 
 /* For cuBLAS, graphs, kernels that load on first use and the staging of weights. */
@@ -27,25 +28,41 @@ bool device_finish(cuda_backend *self, error *err) {
     return fail(err, "the GPU failed: %s; start ingot again", cudaGetErrorString(self->status));
 }
 
-static bool move_page(backend *base, void *to, const void *from, error *err) {
-    device_copy((cuda_backend *)base, to, from, base->page_bytes);
+static bool move(backend *base, void *to, const void *from, size_t bytes, error *err) {
+    device_copy((cuda_backend *)base, to, from, bytes);
     return device_finish((cuda_backend *)base, err);
 }
 
 static uint8_t *page_at(backend *base, int page) {
-    return ((cuda_backend *)base)->cache + (size_t)page * base->page_bytes;
+    return ((cuda_backend *)base)->pages + (size_t)page * base->page_bytes;
 }
 
 static bool copy_page(backend *base, int to, int from, error *err) {
-    return move_page(base, page_at(base, to), page_at(base, from), err);
+    return move(base, page_at(base, to), page_at(base, from), base->page_bytes, err);
 }
 
 static bool read_page(backend *base, int page, void *bytes, error *err) {
-    return move_page(base, bytes, page_at(base, page), err);
+    return move(base, bytes, page_at(base, page), base->page_bytes, err);
 }
 
 static bool write_page(backend *base, int page, const void *bytes, error *err) {
-    return move_page(base, page_at(base, page), bytes, err);
+    return move(base, page_at(base, page), bytes, base->page_bytes, err);
+}
+
+static uint8_t *state_at(backend *base, int state) {
+    return ((cuda_backend *)base)->states + (size_t)state * base->state_bytes;
+}
+
+static bool copy_state(backend *base, int to, int from, error *err) {
+    return move(base, state_at(base, to), state_at(base, from), base->state_bytes, err);
+}
+
+static bool read_state(backend *base, int state, void *bytes, error *err) {
+    return move(base, bytes, state_at(base, state), base->state_bytes, err);
+}
+
+static bool write_state(backend *base, int state, const void *bytes, error *err) {
+    return move(base, state_at(base, state), bytes, base->state_bytes, err);
 }
 
 static void destroy(backend *base) {
@@ -69,6 +86,9 @@ static const backend_calls calls = {
     .copy_page = copy_page,
     .read_page = read_page,
     .write_page = write_page,
+    .copy_state = copy_state,
+    .read_state = read_state,
+    .write_state = write_state,
     .measure_ceilings = cuda_measure_ceilings,
     .destroy = destroy,
 };
@@ -97,14 +117,17 @@ static bool inspect(gpu_report *report, error *err) {
                                         : "add it to CMAKE_CUDA_ARCHITECTURES and build again");
 }
 
-static backend limits_for(const backend_options *options) {
+/* An encoder takes a sequence whole. */
+static backend limits_for(const program *prog, const backend_options *options) {
     int usual_rows = options->exact ? DEFAULT_EXACT_ROWS : DEFAULT_ROWS;
-    int rows = options->max_rows ? MIN(options->max_rows, MOST_ROWS) : usual_rows;
+    int rows = options->max_rows ? options->max_rows : usual_rows;
     int outputs = options->max_outputs ? options->max_outputs : DEFAULT_OUTPUTS;
     int64_t tokens = options->cache_tokens ? options->cache_tokens : options->context;
+    int context = (int)MIN(options->context, ROUND_UP(tokens, PAGE_TOKENS));
+    rows = MIN(prog->bidirectional ? MAX(rows, context) : rows, MOST_ROWS);
     return (backend){
         .calls = &calls,
-        .context = (int)MIN(options->context, ROUND_UP(tokens, PAGE_TOKENS)),
+        .context = prog->bidirectional ? MIN(context, rows) : context,
         .max_rows = rows,
         .max_outputs = MIN(outputs, rows),
         .page_count = (int)CEIL_DIV(tokens, PAGE_TOKENS),
@@ -112,13 +135,23 @@ static backend limits_for(const backend_options *options) {
     };
 }
 
+static int wanted_states(const backend_options *options) {
+    return options->states ? options->states : DEFAULT_STATES;
+}
+
 /* A backend that has counted what it needs, and holds nothing on the device. */
 static cuda_backend *count_needs(const program *prog, const backend_options *options, error *err) {
-    if (options->cache == CACHE_F32) {
-        fail(err, "a GPU keeps keys and values as f16 or q8_0; use --device cpu for f32");
+    if (options->cache == CACHE_F32 && !prog->bidirectional) {
+        fail(err, "a GPU keeps keys and values as f16, q8_0 or q4_0; use --device cpu for f32");
         return NULL;
     }
-    if (!check_program(prog, err))
+    gpu on = {
+        .processors = attribute(cudaDevAttrMultiProcessorCount),
+        .block_shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+        .processor_shared = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+        .overlaps = kernels_architecture() >= 90,
+    };
+    if (!check_program(prog, &on, err))
         return NULL;
     cuda_backend *self = calloc(1, sizeof *self);
     step *steps = calloc((size_t)prog->op_count, sizeof *steps);
@@ -128,29 +161,25 @@ static cuda_backend *count_needs(const program *prog, const backend_options *opt
         fail_memory(err);
         return NULL;
     }
-    self->base = limits_for(options);
+    self->base = limits_for(prog, options);
     self->prog = prog;
     self->steps = steps;
     self->exact = options->exact;
     self->cpu_moe = options->cpu_moe;
-    self->quantized_cache = options->cache == CACHE_Q8_0;
-    self->device = (gpu){
-        .processors = attribute(cudaDevAttrMultiProcessorCount),
-        .block_shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-        .processor_shared = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-        .overlaps = kernels_architecture() >= 90,
-    };
+    self->cache = prog->bidirectional ? CACHE_F16 : options->cache;
+    self->device = on;
     self->counting = true;
     load_steps(self);
     load_work_buffers(self);
     self->counting = false;
+    self->base.state_count = self->base.state_bytes ? MIN(wanted_states(options), LEAST_STATES) : 0;
     return self;
 }
 
 static size_t needed_bytes(const cuda_backend *self) {
     const backend *base = &self->base;
     return base->weight_bytes + self->work_bytes + (size_t)base->page_count * base->page_bytes +
-           RESERVED_BYTES;
+           (size_t)base->state_count * base->state_bytes + RESERVED_BYTES;
 }
 
 static bool measure(const program *prog, const backend_options *options, size_t *bytes, error *err) {
@@ -162,19 +191,26 @@ static bool measure(const program *prog, const backend_options *options, size_t 
     return true;
 }
 
-/* Spare memory goes to f16 copies of the weights, if they take at most a third of it, and half of the rest to
- * the cache. The other half is left for other models and programs. */
+/* Spare memory goes to f16 copies of the weights, if they take at most a third of it. Up to a third of the
+ * rest goes to states, and then half to the cache. The other half is left for other models and programs. */
 static void load(cuda_backend *self, const backend_options *options, size_t spare) {
     backend *base = &self->base;
     bool keeps_unpacked = self->unpacked_bytes <= spare / 3;
     if (keeps_unpacked)
         spare -= self->unpacked_bytes;
+    if (base->state_bytes) {
+        size_t more =
+            MIN((size_t)(wanted_states(options) - base->state_count), spare / 3 / base->state_bytes);
+        base->state_count += (int)more;
+        spare -= more * base->state_bytes;
+    }
     size_t pages = (size_t)base->page_count;
     if (!options->cache_tokens && base->page_bytes)
         base->page_count = (int)MIN(pages + spare / 2 / base->page_bytes, pages * MOST_CONTEXTS);
     note(self, cudaStreamCreateWithFlags(&self->device.stream, cudaStreamNonBlocking));
     self->weights = device_buffer(self, base->weight_bytes);
-    self->cache = device_buffer(self, (size_t)base->page_count * base->page_bytes);
+    self->pages = device_buffer(self, (size_t)base->page_count * base->page_bytes);
+    self->states = device_buffer(self, (size_t)base->state_count * base->state_bytes);
     if (self->status != cudaSuccess)
         return;
     load_steps(self);
@@ -196,8 +232,9 @@ bool start_blas(cuda_backend *self, error *err) {
 static void describe(cuda_backend *self, const gpu_report *card) {
     backend *base = &self->base;
     const backend *cpu = self->cpu_experts;
-    snprintf(base->profile, sizeof base->profile, "cuda %d sm_%d %s %s%s", KERNEL_VERSION, card->capability,
-             self->exact ? "exact" : "fast", self->quantized_cache ? "q8_0" : "f16", cpu ? " cpu-moe" : "");
+    snprintf(base->profile, sizeof base->profile, "cuda %d sm_%d %s %s%s%s", KERNEL_VERSION, card->capability,
+             self->exact ? "exact" : "fast", type_name(cache_tensor_type(self->cache)),
+             self->has_rings ? " rings" : "", cpu ? " cpu-moe" : "");
     if (cpu)
         snprintf(base->profile + strlen(base->profile), 64, " %.60s", cpu->profile);
     snprintf(base->description, sizeof base->description, "%s%s%s", card->name, self->exact ? ", exact" : "",

@@ -30,65 +30,99 @@ static half_bits *operand_buffer(cuda_backend *self, int width) {
     return zeroed_buffer(self, (size_t)self->base.max_rows * operand_stride(width) * sizeof(half_bits));
 }
 
-static void load_expert_buffers(cuda_backend *self, size_t experts, size_t used) {
-    size_t rows = (size_t)self->base.max_rows, routes = rows * used;
-    self->scores = device_buffer(self, rows * experts * sizeof(float));
-    self->routes = device_buffer(self, routes * sizeof(expert_route));
-    self->sources = device_buffer(self, routes * sizeof(int32_t));
-    self->groups = device_buffer(self, routes * sizeof(row_group));
-    self->expert_results = device_buffer(self, routes * self->prog->width * sizeof(float));
+static float *values_buffer(cuda_backend *self, int rows, size_t width) {
+    return device_buffer(self, (size_t)rows * width * sizeof(float));
+}
+
+static void load_slot_buffers(cuda_backend *self) {
+    const program *prog = self->prog;
+    int values[SLOT_COUNT] = {[SLOT_STREAM] = prog->width}, operands[SLOT_COUNT] = {0};
+    for (const step *s = self->steps; s < self->steps + prog->op_count; s++) {
+        const op *o = s->source;
+        if (o->in == SLOT_STREAM)
+            values[o->in] = MAX(values[o->in], o->in_width);
+        if (reads_operand(o))
+            operands[o->in] = MAX(operands[o->in], o->in_width);
+        if (writes_operand(o))
+            operands[o->out] = MAX(operands[o->out], o->out_width);
+        else
+            values[o->out] = MAX(values[o->out], o->out_width);
+    }
+    int rows = self->base.max_rows, outputs = prog->has_head ? self->base.max_outputs : 0;
+    for (slot i = 0; i < SLOT_COUNT; i++) {
+        self->values[i] = values_buffer(self, i == SLOT_LOGITS ? outputs : rows, (size_t)values[i]);
+        self->operands[i] = operand_buffer(self, operands[i]);
+        if (i == SLOT_STREAM || i == SLOT_SIDE)
+            self->picked[i] = values_buffer(self, outputs, (size_t)values[i]);
+    }
+    bool fetches_all = !prog->has_head || prog->keeps_hidden || self->cpu_moe;
+    self->host_rows =
+        host_buffer(self, (size_t)(fetches_all ? rows : outputs) * values[SLOT_STREAM] * sizeof(float));
+    self->host_logits = host_buffer(self, (size_t)outputs * prog->vocabulary * sizeof(float));
+    self->host_drawn = host_buffer(self, (size_t)outputs * sizeof(int32_t));
+    self->given = values_buffer(self, rows, (size_t)prog->given_vectors * prog->width);
 }
 
 static void load_projection_buffers(cuda_backend *self) {
-    size_t unpacked = 0;
-    int hidden = 0, gate_and_up = 0, experts = 0, used = 0;
+    size_t unpacked = 0, rows = (size_t)self->base.max_rows;
+    int hidden = 0, gate_and_up = 0, scores = 0, routes = 0, routed_hidden = 0, router_input = 0;
     for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++) {
-        for (int i = 0; i < projection_count(s); i++)
+        for (int i = 0; i < STEP_PROJECTIONS; i++)
             unpacked = MAX(unpacked, unpacked_size(&s->projections[i]));
-        if (projection_count(s) < 2)
+        const projection *first = &s->projections[PROJECT_IN];
+        if (!s->projections[PROJECT_OUT].outputs)
             continue;
-        const projection *first = &s->projections[0];
-        int routes = s->source->kind == OP_EXPERTS ? s->source->experts.used : 0;
-        hidden = MAX(hidden, first->work.out_stride * MAX(routes, 1));
+        hidden = MAX(hidden, first->work.out_stride);
         gate_and_up = MAX(gate_and_up, first->may_unpack ? first->outputs : 0);
-        experts = MAX(experts, s->projections[2].outputs);
-        used = MAX(used, routes);
+        if (!s->projections[PROJECT_SCORES].outputs)
+            continue;
+        /* A shared expert may join the routed ones. */
+        scores = MAX(scores, s->projections[PROJECT_SCORES].outputs + 1);
+        routes = MAX(routes, s->source->kind == OP_EXPERTS ? s->source->experts.used + 1 : 1);
+        routed_hidden = MAX(routed_hidden, first->work.out_stride);
+        router_input = MAX(router_input, s->norm.weight ? self->prog->width : 0);
     }
-    self->hidden = operand_buffer(self, hidden);
+    self->hidden = operand_buffer(self, MAX(hidden, routes * routed_hidden));
+    self->router_input = operand_buffer(self, router_input);
     self->unpacked = device_buffer(self, unpacked);
-    self->gate_and_up = device_buffer(self, (size_t)self->base.max_rows * gate_and_up * sizeof(half_bits));
-    load_expert_buffers(self, (size_t)experts, (size_t)used);
+    self->gate_and_up = device_buffer(self, rows * gate_and_up * sizeof(half_bits));
+    self->scores = device_buffer(self, rows * scores * sizeof(float));
+    self->routes = device_buffer(self, rows * routes * sizeof(expert_route));
+    self->sources = device_buffer(self, rows * routes * sizeof(int32_t));
+    self->groups = device_buffer(self, rows * routes * sizeof(row_group));
+    self->expert_results = device_buffer(self, rows * routes * self->prog->width * sizeof(float));
 }
 
-static void load_attention_buffers(cuda_backend *self) {
-    size_t rows = (size_t)self->base.max_rows, heads = (size_t)self->heads->heads;
-    size_t splits = self->exact ? rows * EXACT_SPLITS : (size_t)self->device.processors * 2;
-    self->queries =
-        device_buffer(self, rows * heads * padded_head_size(self->heads->head_size) * sizeof(half_bits));
-    self->partials =
-        device_buffer(self, splits * heads * partial_size(self->heads->head_size) * sizeof(float));
+/* For attention and the delta rule. */
+static void load_sequence_buffers(cuda_backend *self) {
+    size_t rows = (size_t)self->base.max_rows;
+    int heads = 0, queries = 0, partials = 0, spilled = 0, prepared = 0;
+    for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++) {
+        const attention *a = &s->attend;
+        if (s->source->kind == OP_DELTA)
+            prepared = MAX(prepared, delta_heads(&s->recur.rule) * PREPARED_SIZE);
+        if (s->source->kind != OP_ATTENTION)
+            continue;
+        heads = MAX(heads, a->heads);
+        queries = MAX(queries, a->heads * padded_head_size(a->head_size));
+        partials = MAX(partials, a->heads * partial_size(a->head_size));
+        spilled =
+            MAX(spilled, a->ring_pages ? a->kv_heads * cached_head_bytes(a->head_size, a->cache_bits) : 0);
+    }
+    int splits = self->exact ? self->base.max_rows * EXACT_SPLITS : self->device.processors * 2;
+    self->queries = device_buffer(self, rows * queries * sizeof(half_bits));
+    self->partials = values_buffer(self, self->prog->bidirectional ? 0 : splits, (size_t)partials);
     self->arrivals = zeroed_buffer(self, rows * heads * sizeof(int32_t));
+    self->spill_bytes = rows / PAGE_TOKENS * spilled;
+    self->spilled = device_buffer(self, self->spill_areas * self->spill_bytes);
+    self->prepared = values_buffer(self, self->base.max_rows, (size_t)prepared);
 }
 
 void load_work_buffers(cuda_backend *self) {
-    const program *prog = self->prog;
-    size_t rows = (size_t)self->base.max_rows, outputs = prog->has_head ? (size_t)self->base.max_outputs : 0;
-    size_t row_bytes = (size_t)prog->width * sizeof(float),
-           logit_bytes = outputs * prog->vocabulary * sizeof(float);
-    self->stream = device_buffer(self, rows * row_bytes);
-    self->picked = device_buffer(self, outputs * row_bytes);
-    self->final_norm = device_buffer(self, outputs * row_bytes);
-    self->qkv = device_buffer(self, rows * prog->slot_widths[SLOT_QKV] * sizeof(float));
-    self->logits = device_buffer(self, logit_bytes);
-    self->normed = operand_buffer(self, prog->slot_widths[SLOT_NORMED]);
-    self->mixed = operand_buffer(self, prog->slot_widths[SLOT_MIXED]);
+    load_slot_buffers(self);
     load_projection_buffers(self);
-    if (self->heads)
-        load_attention_buffers(self);
+    load_sequence_buffers(self);
     self->table_capacity = tables_capacity(self);
     self->tables = device_buffer(self, self->table_capacity);
     self->host_tables = host_buffer(self, self->table_capacity);
-    self->host_logits = host_buffer(self, logit_bytes);
-    self->host_drawn = host_buffer(self, outputs * sizeof(int32_t));
-    self->host_rows = host_buffer(self, (prog->has_head && !self->cpu_moe ? outputs : rows) * row_bytes);
 }

@@ -1,55 +1,63 @@
-/* What the kernels cannot run. */
+/* What the kernels cannot run, and in which form each result is read. */
 #include "backend/cuda/module/state.h"
 
-_Static_assert((int)PAGE_KEYS == PAGE_TOKENS && (int)PRODUCT_MAX_PARTS == MATMUL_MAX_PARTS &&
-                   (int)MAX_EXPERTS == EXPERTS_MAX && (int)MAX_USED_EXPERTS == EXPERTS_MAX_USED,
+#define SAME(a, b) ((int)(a) == (int)(b))
+_Static_assert(SAME(PAGE_KEYS, PAGE_TOKENS) && SAME(PRODUCT_MAX_PARTS, MATMUL_MAX_PARTS) &&
+                   SAME(MAX_EXPERTS, EXPERTS_MAX) && SAME(MAX_USED_EXPERTS, EXPERTS_MAX_USED) &&
+                   SAME(ROW_AXES, ROPE_AXES) && SAME(DRAWN_DAMAGED, DRAW_DAMAGED) &&
+                   SAME(CURVE_SILU, ACTIVATION_SILU) && SAME(CURVE_GELU_TANH, ACTIVATION_GELU_TANH) &&
+                   SAME(CURVE_GELU_ERF, ACTIVATION_GELU_ERF),
                "kernels.h is out of date");
 
-/* Norms and attention write f16 operands, which only matmuls read; all other slots hold f32. */
-static bool slots_fit(const op *o, const op *previous) {
-    bool reads_operand = o->in == SLOT_NORMED || o->in == SLOT_MIXED;
-    switch (o->kind) {
-    case OP_EMBED:
-    case OP_PICK:
-        return o->out == SLOT_STREAM;
-    case OP_NORM:
-        return o->in == SLOT_STREAM && o->out == SLOT_NORMED;
-    case OP_ATTENTION:
-        return o->in == SLOT_QKV && o->out == SLOT_MIXED;
-    case OP_EXPERTS:
-        return previous && previous->kind == OP_NORM && o->in == SLOT_NORMED && o->out == SLOT_STREAM;
-    case OP_MATMUL:
-    case OP_FFN:
-        return reads_operand && o->out != SLOT_NORMED && o->out != SLOT_MIXED;
+static bool reads_values(const op *o, slot which) {
+    return (o->in == which && !reads_operand(o) && o->kind != OP_EMBED) || (o->out == which && o->add);
+}
+
+void find_readers(const program *prog, step *s) {
+    const op *o = s->source, *end = prog->ops + prog->op_count, *later = o + 1;
+    s->read_as_values = o->out == SLOT_STREAM || o->out == SLOT_SIDE || o->add;
+    for (; later < end; later++) {
+        s->read_as_operand = s->read_as_operand || (reads_operand(later) && later->in == o->out);
+        s->read_as_values = s->read_as_values || reads_values(later, o->out);
+        if (later->out == o->out)
+            return;
     }
-    return false;
+    s->read_as_values = s->read_as_values || o->kind == OP_NORM; /* a batch may want the hidden states */
 }
 
-static bool check_attention(const attention_op *a, const attention_op *first, error *err) {
-    if (a->head_size > MAX_HEAD_SIZE || a->head_size % 2)
-        return fail(err, "the GPU kernels take even head sizes up to %d, not %d; use --device cpu",
-                    MAX_HEAD_SIZE, a->head_size);
-    return (a->heads == first->heads && a->kv_heads == first->kv_heads && a->head_size == first->head_size) ||
-           fail(err, "the GPU kernels need the same attention heads in every layer; use --device cpu");
+static bool fail_layers(error *err) {
+    return fail(err, "the GPU kernels cannot run this model's layers; use --device cpu");
 }
 
-bool check_program(const program *prog, error *err) {
-    if (prog->bidirectional)
-        return fail(err, "the GPU kernels cannot run an encoder; use --device cpu");
-    const attention_op *first = NULL;
-    for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++) {
-        int width = o->kind == OP_FFN ? (int)o->ffn.up.weight->dims[1] : prog->width;
-        if (!slots_fit(o, o > prog->ops ? o - 1 : NULL) ||
-            (o->kind == OP_FFN && o->ffn.function == ACTIVATION_GELU_ERF))
-            return fail(err, "the GPU kernels cannot run this model's layers; use --device cpu");
-        if (width % 8)
-            return fail(err, "the GPU kernels take widths that are multiples of 8, not %d; use --device cpu",
-                        width);
-        if (o->kind != OP_ATTENTION)
-            continue;
-        first = first ? first : &o->attention;
-        if (!check_attention(&o->attention, first, err))
+static bool check_attention(const program *prog, const op *o, const gpu *on, error *err) {
+    const attention_op *a = &o->attention;
+    int most = attention_fits(on, MAX_HEAD_SIZE, false) ? MAX_HEAD_SIZE : MAX_HEAD_SIZE / 2;
+    if (a->head_size > most || a->head_size % 2)
+        return fail(err, "this GPU's kernels take even head sizes up to %d, not %d; use --device cpu", most,
+                    a->head_size);
+    return !(a->window && prog->bidirectional) || fail_layers(err);
+}
+
+static bool check_op(const program *prog, const op *o, const gpu *on, error *err) {
+    step readers = {.source = o};
+    find_readers(prog, &readers);
+    if (writes_operand(o) && (readers.read_as_values || o->out != SLOT_MIXED))
+        return fail_layers(err);
+    int width = o->kind != OP_NORM ? prog->width : o->norm.group ? o->norm.group : o->in_width;
+    if (width % 4)
+        return fail(err, "the GPU kernels take widths that are multiples of 4, not %d; use --device cpu",
+                    width);
+    if (o->kind == OP_DELTA && o->delta.head_size > DELTA_SIZE)
+        return fail(err, "the GPU kernels take recurrent heads up to %d, not %d; use --device cpu",
+                    DELTA_SIZE, o->delta.head_size);
+    if (o->kind == OP_DELTA && o->delta.out_norm.centered)
+        return fail_layers(err);
+    return o->kind != OP_ATTENTION || check_attention(prog, o, on, err);
+}
+
+bool check_program(const program *prog, const gpu *on, error *err) {
+    for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++)
+        if (!check_op(prog, o, on, err))
             return false;
-    }
     return true;
 }

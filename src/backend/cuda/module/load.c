@@ -1,23 +1,8 @@
-/* Puts a program's weights on the device, or only counts their bytes. */
+/* Turns a program's ops into steps, and lays out a page and a state. */
 #include "backend/cuda/module/state.h"
 
-#define STAGING_BYTES ((size_t)64 << 20)
-
-static uint8_t *weight_room(cuda_backend *self, size_t bytes) {
-    size_t at = self->base.weight_bytes;
-    self->base.weight_bytes += ROUND_UP(bytes, 256);
-    return self->counting ? NULL : self->weights + at;
-}
-
-static const void *load_bytes(cuda_backend *self, const void *data, size_t bytes) {
-    uint8_t *room = data ? weight_room(self, bytes) : NULL;
-    if (room)
-        device_copy(self, room, data, bytes);
-    return room;
-}
-
 static const float *load_floats(cuda_backend *self, const float *values, int count) {
-    return load_bytes(self, values, (size_t)count * sizeof *values);
+    return upload_bytes(self, values, (size_t)count * sizeof *values);
 }
 
 static norm_weights load_norm(cuda_backend *self, const norm *n, int width) {
@@ -28,81 +13,68 @@ static norm_weights load_norm(cuda_backend *self, const norm *n, int width) {
 static stored_matrix load_stored(cuda_backend *self, const tensor *t) {
     if (!t)
         return (stored_matrix){0};
-    return (stored_matrix){load_bytes(self, t->data, t->size), t->type, type_row_bytes(t->type, t->dims[0])};
+    return (stored_matrix){upload_bytes(self, t->data, t->size), t->type,
+                           type_row_bytes(t->type, t->dims[0])};
 }
 
-static size_t packed_size(const packed_matrix *matrix, int rows) {
-    return (size_t)CEIL_DIV(rows, TILE_OUTPUTS) * CEIL_DIV(matrix->inputs, TILE_INPUTS) * matrix->tile_bytes;
+static void add_part(projection *p, const tensor *source, packed_matrix matrix) {
+    matrix.column = p->outputs;
+    p->sources[p->work.part_count] = source;
+    p->work.parts[p->work.part_count++] = matrix;
+    p->outputs += matrix.outputs;
+    p->work.out_stride = p->outputs;
 }
 
-/* A row has at most 2^18 values, so the staging buffer holds at least one band of tiles. */
-static void pack_rows(cuda_backend *self, const packed_matrix *matrix, stored_matrix staged,
-                      const uint8_t *from, uint8_t *tiles) {
-    int most_rows = (int)(STAGING_BYTES / staged.row_bytes / TILE_OUTPUTS * TILE_OUTPUTS);
-    for (int row = 0; row < matrix->outputs; row += most_rows) {
-        int rows = MIN(most_rows, matrix->outputs - row);
-        device_copy(self, (void *)staged.data, from + row * staged.row_bytes, rows * staged.row_bytes);
-        launch_pack(&self->device, matrix, staged, rows, tiles + packed_size(matrix, row));
-    }
-}
-
-static packed_matrix load_matrix(cuda_backend *self, const linear *part, uint8_t *staging) {
-    const tensor *t = part->weight;
-    packed_matrix matrix = {.inputs = (int)t->dims[0], .outputs = (int)t->dims[1]};
-    choose_layout(&matrix, t->type);
-    size_t experts = t->dims[2], each = packed_size(&matrix, matrix.outputs);
-    uint8_t *tiles = weight_room(self, experts * each);
-    matrix.tiles = tiles;
-    matrix.bias = load_floats(self, part->bias, matrix.outputs);
-    stored_matrix staged = {staging, t->type, type_row_bytes(t->type, t->dims[0])};
-    for (size_t i = 0; staging && i < experts; i++)
-        pack_rows(self, &matrix, staged, (const uint8_t *)t->data + i * (t->size / experts),
-                  tiles + i * each);
-    return matrix;
-}
-
-size_t unpacked_size(const projection *p) {
-    return p->may_unpack ? (size_t)p->outputs * operand_stride(p->work.parts[0].inputs) * sizeof(half_bits)
-                         : 0;
-}
-
-static projection load_projection(cuda_backend *self, const op *o, const linear *parts, int count,
-                                  uint8_t *staging) {
-    projection p = {
-        .work = {.part_count = count,
-                 .scale = 1,
-                 .end = o->add ? END_ADD : END_STORE,
-                 .out_stride = o->out_width},
-        /* The output matrix is much the largest and sees few rows, as does each expert. */
-        .may_unpack = !self->exact && o->out != SLOT_LOGITS && o->kind != OP_EXPERTS,
-    };
+static projection load_projection(cuda_backend *self, const linear *parts, int count, uint8_t *staging) {
+    projection p = {.work = {.scale = 1, .end = END_STORE}, .may_unpack = !self->exact};
     for (int i = 0; i < count; i++) {
-        p.work.parts[i] = load_matrix(self, &parts[i], staging);
-        p.outputs += p.work.parts[i].outputs;
+        bool repeats = i && parts[i].weight == parts[i - 1].weight && parts[i].bias == parts[i - 1].bias;
+        add_part(&p, parts[i].weight,
+                 repeats ? p.work.parts[i - 1] : upload_matrix(self, &parts[i], 0, 1, staging));
     }
-    self->unpacked_bytes += unpacked_size(&p);
     return p;
 }
 
+static void load_matmul(cuda_backend *self, step *s, uint8_t *staging) {
+    const op *o = s->source;
+    projection *p = &s->projections[PROJECT_IN];
+    *p = load_projection(self, o->matmul.parts, o->matmul.part_count, staging);
+    p->work.end = o->add ? END_ADD : END_STORE;
+    /* The output matrix is much the largest, and sees few rows. */
+    p->may_unpack = p->may_unpack && o->out != SLOT_LOGITS;
+}
+
 static void load_ffn(cuda_backend *self, step *s, const ffn_op *ffn, uint8_t *staging) {
+    projection *in = &s->projections[PROJECT_IN], *out = &s->projections[PROJECT_OUT];
     const linear parts[] = {ffn->gate, ffn->up};
-    int count = ffn->gate.weight ? 2 : 1;
-    s->projections[0] = load_projection(self, s->source, parts + 2 - count, count, staging);
-    product *first = &s->projections[0].work;
-    first->end = END_ACTIVATE;
-    first->gelu = ffn->function == ACTIVATION_GELU_TANH;
-    first->out_stride = operand_stride(first->parts[0].outputs);
-    s->projections[1] = load_projection(self, s->source, &ffn->down, 1, staging);
-    s->projections[1].work.scale = HIDDEN_SCALE;
+    int pieces = ffn->gate.weight == ffn->up.weight ? 2 : 1;
+    *in = (projection){.work = {.scale = 1, .end = END_ACTIVATE, .function = (curve)ffn->function}};
+    for (int i = ffn->gate.weight ? 0 : 1; i < 2; i++)
+        add_part(in, parts[i].weight, upload_matrix(self, &parts[i], i % pieces, pieces, staging));
+    in->work.out_stride = operand_stride(in->work.parts[0].outputs);
+    in->may_unpack = !self->exact && in->work.parts[0].outputs % 8 == 0;
+    *out = load_projection(self, &ffn->down, 1, staging);
+    out->work.scale = HIDDEN_SCALE;
+    out->work.end = s->source->add && !ffn->share ? END_ADD : END_STORE;
+    if (!ffn->share)
+        return;
+    size_t width = (size_t)s->source->in_width;
+    tensor share = {.type = TYPE_F32, .dims = {width, 1, 1, 1}, .data = ffn->share};
+    s->projections[PROJECT_SCORES] = (projection){.work = {.scale = 1, .end = END_STORE}};
+    add_part(&s->projections[PROJECT_SCORES], NULL,
+             upload_matrix(self, &(linear){&share, NULL}, 0, 1, staging));
 }
 
 static void load_experts(cuda_backend *self, step *s, uint8_t *staging) {
     const experts_op *e = &s->source->experts;
-    load_ffn(self, s, &(ffn_op){{e->gate, NULL}, {e->up, NULL}, {e->down, NULL}, e->function}, staging);
-    s->projections[2] = load_projection(self, s->source, &(linear){e->router, NULL}, 1, staging);
-    s->projections[0].work.gathers = true;
-    s->projections[1].work.end = s->projections[2].work.end = END_STORE;
-    s->projections[2].work.out_stride = s->projections[2].outputs;
+    projection *in = &s->projections[PROJECT_IN], *out = &s->projections[PROJECT_OUT];
+    load_ffn(self, s, &(ffn_op){{e->gate, NULL}, {e->up, NULL}, {e->down, NULL}, e->function, NULL}, staging);
+    in->may_unpack = out->may_unpack = false;
+    in->work.gathers = true;
+    out->work.end = END_STORE;
+    s->projections[PROJECT_SCORES] = load_projection(self, &(linear){e->router, NULL}, 1, staging);
+    s->norm = load_norm(self, &e->router_norm, self->prog->width);
+    s->scales = load_floats(self, e->scales, (int)e->router->dims[1]);
 }
 
 /* Returns where each batch's turns will be. */
@@ -114,47 +86,105 @@ static const float *load_rope(cuda_backend *self, const rope *turn) {
         note(self, cudaErrorNotSupported);
         return NULL;
     }
-    self->ropes[self->rope_count] = (device_rope){
-        .source = turn,
-        .frequencies = load_floats(self, turn->frequencies, turn->pairs),
-        .turns = device_buffer(self, (size_t)self->base.max_rows * turn->pairs * 2 * sizeof(float)),
-    };
-    return self->ropes[self->rope_count++].turns;
+    device_rope *added = &self->ropes[self->rope_count++];
+    *added = (device_rope){
+        turn, {turn->pairs, turn->scale, load_floats(self, turn->frequencies, turn->pairs), NULL}, NULL};
+    added->rule.axes = upload_bytes(self, turn->axes, (size_t)turn->pairs);
+    added->turns = device_buffer(self, (size_t)self->base.max_rows * turn->pairs * 2 * sizeof(float));
+    return added->turns;
+}
+
+/* Where the next `bytes` of page 0 or state 0 are. */
+static uint8_t *take_part(const cuda_backend *self, uint8_t *first, size_t *size, size_t bytes) {
+    *size += bytes;
+    return self->counting ? NULL : first + *size - bytes;
+}
+
+static uint8_t *place_cache(cuda_backend *self, const attention *a) {
+    backend *base = &self->base;
+    size_t bytes = (size_t)a->kv_heads * cached_head_bytes(a->head_size, a->cache_bits);
+    if (a->ring_pages)
+        return take_part(self, self->states, &base->state_bytes, a->ring_pages * bytes);
+    if (!a->bidirectional)
+        return take_part(self, self->pages, &base->page_bytes, bytes);
+    /* An encoder's layers use a page in turn. */
+    base->page_bytes = MAX(base->page_bytes, bytes);
+    return self->pages;
+}
+
+/* Whether a later op borrows the cache that this one reads. */
+static bool is_borrowed_later(const program *prog, const op *o) {
+    for (const op *later = o + 1; later < prog->ops + prog->op_count; later++)
+        if (later->kind == OP_ATTENTION && later - later->attention.borrows == o - o->attention.borrows)
+            return true;
+    return false;
 }
 
 static void load_attention(cuda_backend *self, step *s) {
-    const attention_op *a = self->heads = &s->source->attention;
-    s->attend = (attention){
-        .heads = a->heads,
-        .kv_heads = a->kv_heads,
-        .head_size = a->head_size,
-        .scale = a->scale,
-        .window = a->window,
-        .query_norm = load_norm(self, &a->query_norm, a->head_size),
-        .key_norm = load_norm(self, &a->key_norm, a->head_size),
-        .cache = self->counting ? NULL : self->cache + self->base.page_bytes,
-        .quantized = self->quantized_cache,
+    const attention_op *spec = &s->source->attention;
+    attention *a = &s->attend;
+    *a = (attention){
+        .heads = spec->heads,
+        .kv_heads = spec->kv_heads,
+        .head_size = spec->head_size,
+        .scale = spec->scale,
+        .window = spec->window,
+        .bidirectional = self->prog->bidirectional,
+        .gated = spec->gated,
+        .borrows = spec->borrows != 0,
+        .cache_bits = self->cache == CACHE_Q4_0   ? 4
+                      : self->cache == CACHE_Q8_0 ? 8
+                                                  : 16,
+        .ring_pages = ring_pages(self->prog, spec, self->base.context),
+        .qkv_stride = s->source->in_width,
     };
-    self->base.page_bytes += (size_t)a->kv_heads * cached_head_bytes(a->head_size, self->quantized_cache);
-    if (a->turn && a->turn->pairs) {
-        s->attend.turned_pairs = a->turn->pairs;
-        s->attend.turns_halves = a->turn->halves;
-        s->attend.turns = load_rope(self, a->turn);
+    const norm *norms[] = {&spec->query_norm, &spec->key_norm, &spec->value_norm};
+    for (size_t i = 0; i < COUNT_OF(norms); i++)
+        a->norms[i] = load_norm(self, norms[i], spec->head_size);
+    const step *owner = s - spec->borrows;
+    a->cache = spec->borrows ? owner->attend.cache : place_cache(self, a);
+    s->reads_last = !is_borrowed_later(self->prog, s->source);
+    s->spill_area =
+        a->ring_pages && !spec->borrows && !s->reads_last ? self->spill_areas++ : owner->spill_area;
+    self->has_rings = self->has_rings || a->ring_pages;
+    self->attends_in_tiles = self->attends_in_tiles && attention_fits(&self->device, a->head_size, true);
+    if (spec->turn && spec->turn->pairs) {
+        a->turned_pairs = spec->turn->pairs;
+        a->turns_halves = spec->turn->halves;
+        a->turns = load_rope(self, spec->turn);
     }
+}
+
+static void load_delta(cuda_backend *self, step *s) {
+    const delta_op *spec = &s->source->delta;
+    delta_rule *rule = &s->recur.rule;
+    *rule = (delta_rule){.key_heads = spec->key_heads,
+                         .value_heads = spec->value_heads,
+                         .head_size = spec->head_size,
+                         .taps = spec->taps};
+    rule->filter = load_floats(self, spec->filter, delta_heads(rule) * spec->head_size * spec->taps);
+    rule->decay = load_floats(self, spec->decay, spec->value_heads);
+    rule->decay_bias = load_floats(self, spec->decay_bias, spec->value_heads);
+    rule->out_norm = load_norm(self, &spec->out_norm, spec->head_size);
+    s->recur.in_stride = s->source->in_width;
+    s->recur.states = take_part(self, self->states, &self->base.state_bytes, delta_state_bytes(rule));
+    self->base.state_rewind = 0;
 }
 
 static void load_step(cuda_backend *self, step *s, uint8_t *staging) {
     const op *o = s->source;
     switch (o->kind) {
     case OP_EMBED:
-        s->tokens = load_stored(self, o->embed.tokens);
-        s->positions = load_stored(self, o->embed.positions);
+        s->embed.tokens = load_stored(self, o->embed.tokens);
+        s->embed.positions = load_stored(self, o->embed.positions);
+        s->embed.types = load_stored(self, o->embed.types);
+        s->embed.scale = o->embed.scale ? o->embed.scale : 1;
         break;
     case OP_NORM:
-        s->norm = load_norm(self, &o->norm, o->in_width);
+        s->norm = load_norm(self, &o->norm, o->norm.group ? o->norm.group : o->in_width);
         break;
     case OP_MATMUL:
-        s->projections[0] = load_projection(self, o, o->matmul.parts, o->matmul.part_count, staging);
+        load_matmul(self, s, staging);
         break;
     case OP_FFN:
         load_ffn(self, s, &o->ffn, staging);
@@ -165,45 +195,39 @@ static void load_step(cuda_backend *self, step *s, uint8_t *staging) {
     case OP_ATTENTION:
         load_attention(self, s);
         break;
+    case OP_DELTA:
+        load_delta(self, s);
+        break;
+    case OP_GATE:
+    case OP_SCALE:
+    case OP_INJECT:
     case OP_PICK:
         break;
     }
+    for (int i = 0; i < STEP_PROJECTIONS; i++)
+        self->unpacked_bytes += unpacked_size(&s->projections[i]);
 }
 
 void load_steps(cuda_backend *self) {
-    self->base.weight_bytes = self->base.page_bytes = self->unpacked_bytes = 0;
+    backend *base = &self->base;
+    base->weight_bytes = base->page_bytes = base->state_bytes = self->unpacked_bytes = 0;
+    base->state_rewind = RING_REWIND;
     self->rope_count = 0;
+    self->spill_areas = 1;
+    /* A tile's bits depend on where its segment starts, which in an encoder is always the same. */
+    self->attends_in_tiles = !self->exact || self->prog->bidirectional;
     void *staging = NULL;
     if (!self->counting && !note(self, cudaMalloc(&staging, STAGING_BYTES)))
         return;
     for (int i = 0; i < self->prog->op_count; i++) {
         const op *o = &self->prog->ops[i];
-        bool feeds_experts = i + 1 < self->prog->op_count && o[1].kind == OP_EXPERTS;
-        self->steps[i] =
-            (step){.source = o, .on_cpu = self->cpu_moe && (o->kind == OP_EXPERTS || feeds_experts)};
+        self->steps[i] = (step){.source = o, .on_cpu = self->cpu_moe && o->kind == OP_EXPERTS};
+        find_readers(self->prog, &self->steps[i]);
         if (!self->steps[i].on_cpu)
             load_step(self, &self->steps[i], staging);
     }
     if (staging) {
         note(self, cudaStreamSynchronize(self->device.stream));
         cudaFree(staging);
-    }
-}
-
-int projection_count(const step *s) {
-    op_kind kind = s->source->kind;
-    return s->on_cpu ? 0 : kind == OP_EXPERTS ? 3 : kind == OP_FFN ? 2 : kind == OP_MATMUL;
-}
-
-void load_unpacked(cuda_backend *self) {
-    half_bits *room = device_buffer(self, self->unpacked_bytes);
-    for (step *s = self->steps; room && s < self->steps + self->prog->op_count; s++) {
-        for (projection *p = s->projections; p < s->projections + projection_count(s); p++) {
-            if (!p->may_unpack)
-                continue;
-            unpack_projection(self, p, room);
-            p->unpacked = room;
-            room += unpacked_size(p) / sizeof *room;
-        }
     }
 }

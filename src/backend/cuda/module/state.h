@@ -8,7 +8,7 @@
 
 enum {
     MAX_ROPES = 4,
-    MAX_BUFFERS = 40,
+    MAX_BUFFERS = 64,
     MOST_ROWS = 16384,
     MAX_GRAPHS = 256,
     EXACT_SPLITS = 16, /* under --exact, the blocks that share a row's pages, whatever the batch */
@@ -16,35 +16,48 @@ enum {
 
 typedef struct projection {
     product work; /* without the batch's rows and buffers */
+    const tensor *sources[PRODUCT_MAX_PARTS];
     int outputs;
     bool may_unpack;     /* many rows may go through cuBLAS */
     half_bits *unpacked; /* the weights as cuBLAS takes them, if there was room to keep them */
 } projection;
 
-/* An op, with its weights on the device. */
+/* The projections of a step. A matmul has only the first, and a feed-forward block has scores for its share.
+ */
+enum {
+    PROJECT_IN,
+    PROJECT_OUT,
+    PROJECT_SCORES,
+    STEP_PROJECTIONS,
+};
+
+/* An op, with its weights on the device. A slot has two forms: f32 values, and an operand for products. */
 typedef struct step {
     const op *source;
-    bool on_cpu; /* experts under --cpu-moe, and their norm */
-    union {
-        struct {
-            stored_matrix tokens, positions;
-        };
-        norm_weights norm;
-        projection projections[3]; /* a feed-forward block has two, and experts then their router */
-        attention attend;          /* without the batch's rows and buffers */
+    bool on_cpu;                          /* experts under --cpu-moe */
+    bool read_as_values, read_as_operand; /* its result, by later ops */
+    norm_weights norm;                    /* a norm's, or a router's */
+    const float *scales;                  /* of experts */
+    int spill_area;                       /* attention's: 0, or one to itself if several ops read the ring */
+    bool reads_last;                      /* no later op borrows its cache */
+    projection projections[STEP_PROJECTIONS]; /* those that it lacks have no outputs */
+    union {                                   /* without the batch's rows and buffers */
+        embedding embed;
+        attention attend;
+        recurrence recur;
     };
 } step;
 
 typedef struct device_rope {
     const rope *source;
-    const float *frequencies;
+    turn_rule rule;
     float *turns;
 } device_rope;
 
 /* All about a batch that its launches depend on; the rest is in its tables. */
 typedef struct batch_shape {
-    int rows, outputs, lone_rows, tiles;
-    int independent, draws, wants_hidden; /* flags, as ints so that the struct has no padding */
+    int rows, segments, outputs, lone_rows, tiles, spills;
+    int draws; /* a flag, as an int so that the struct has no padding */
 } batch_shape;
 
 typedef struct recorded_batch {
@@ -56,8 +69,8 @@ typedef struct recorded_batch {
 typedef struct batch_tables {
     draw_rule *draws;
     batch_row *rows;
-    int32_t *outputs, *lone_rows;
-    query_tile *tiles;
+    int32_t *first_rows, *outputs, *lone_rows, *spill_rows;
+    row_tile *tiles;
     int32_t *pages; /* last, because only its length is not in the shape */
 } batch_tables;
 
@@ -71,7 +84,8 @@ typedef struct cuda_backend {
     const program *prog;
     gpu device;
     cublasHandle_t blas;
-    bool exact, quantized_cache, cpu_moe;
+    bool exact, cpu_moe;
+    cache_type cache;
     backend *cpu_experts;
     cudaError_t status; /* the first failure, after which the backend is of no more use */
 
@@ -83,14 +97,18 @@ typedef struct cuda_backend {
     step *steps;
     device_rope ropes[MAX_ROPES];
     int rope_count;
-    const attention_op *heads; /* their number and size, which all layers share; NULL without attention */
-    uint8_t *weights, *cache;
+    bool attends_in_tiles, has_rings;
+    int spill_areas;
+    size_t spill_bytes; /* of each */
+    uint8_t *weights, *pages, *states;
 
-    float *stream, *picked, *qkv, *logits, *final_norm, *partials;
-    half_bits *normed, *mixed, *hidden; /* operands */
+    float *values[SLOT_COUNT], *picked[SLOT_COUNT];
+    half_bits *operands[SLOT_COUNT];
+    half_bits *hidden, *router_input; /* operands too */
     half_bits *queries, *unpacked, *gate_and_up;
+    float *given, *partials, *prepared, *scores, *expert_results;
+    uint8_t *spilled;
     int32_t *arrivals, *sources;
-    float *scores, *expert_results;
     expert_route *routes;
     row_group *groups;
     uint8_t *tables, *host_tables;
@@ -127,16 +145,36 @@ bool cuda_measure_ceilings(backend *base, ceilings *out, error *err);
 /* check.c */
 
 /* Fails if the kernels cannot run the program. */
-bool check_program(const program *prog, error *err);
+bool check_program(const program *prog, const gpu *on, error *err);
+/* Sets a step's read_as_values and read_as_operand. */
+void find_readers(const program *prog, step *s);
+
+/* Whether the op multiplies its input, and whether its result exists only as an operand. */
+static inline bool reads_operand(const op *o) {
+    return o->kind == OP_MATMUL || o->kind == OP_FFN || o->kind == OP_EXPERTS;
+}
+
+static inline bool writes_operand(const op *o) {
+    return o->kind == OP_ATTENTION || o->kind == OP_DELTA;
+}
+
+/* upload.c. Each of these counts into base.weight_bytes. */
+
+#define STAGING_BYTES ((size_t)64 << 20)
+
+/* NULL for NULL. */
+const void *upload_bytes(cuda_backend *self, const void *data, size_t bytes);
+/* Of a tensor's outputs, the `index`-th of `pieces` equal runs. `staging` is on the device. */
+packed_matrix upload_matrix(cuda_backend *self, const linear *part, int index, int pieces, uint8_t *staging);
+size_t unpacked_size(const projection *p);
+void unpack_projection(cuda_backend *self, const projection *weights, half_bits *out);
+/* Keeps every projection that cuBLAS may run as f16 too. */
+void load_unpacked(cuda_backend *self);
 
 /* load.c */
 
-/* Fills the steps and the sizes of the weights and of a page. */
+/* Fills the steps and the sizes of the weights, a page and a state. */
 void load_steps(cuda_backend *self);
-/* Keeps every projection that cuBLAS may run as f16 too. */
-void load_unpacked(cuda_backend *self);
-int projection_count(const step *s);
-size_t unpacked_size(const projection *p);
 
 /* buffers.c */
 
@@ -146,18 +184,17 @@ void load_work_buffers(cuda_backend *self);
 /* tap.c */
 
 /* False if the batch need go no further. */
-bool tap_product(cuda_backend *self, const batch *tapped, const product *work, const linear *parts);
-void tap_experts(cuda_backend *self, const tap *watcher, const step *s, const half_bits *input, int rows);
+bool tap_product(cuda_backend *self, const batch *tapped, const projection *weights, const product *work);
+void tap_experts(cuda_backend *self, const tap *watcher, const step *s, int rows);
 
 /* tables.c */
 
 size_t tables_capacity(const cuda_backend *self);
 batch_tables tables_at(uint8_t *memory, const batch_shape *shape);
-/* Fills the host's tables and starts copying them to the device. */
+/* Fills the host's tables, and starts copying them and the given vectors to the device. */
 bool tables_send(cuda_backend *self, const batch *work, batch_shape *shape, error *err);
 
 /* run.c */
 
 bool cuda_run(backend *base, const batch *work, batch_result *result, error *err);
 void forget_graphs(cuda_backend *self);
-void unpack_projection(cuda_backend *self, const projection *weights, half_bits *out);

@@ -18,45 +18,52 @@ batch_tables tables_at(uint8_t *memory, const batch_shape *shape) {
     batch_tables tables;
     tables.draws = take(&memory, shape->outputs, sizeof(draw_rule));
     tables.rows = take(&memory, shape->rows, sizeof(batch_row));
+    tables.first_rows = take(&memory, shape->segments, sizeof(int32_t));
     tables.outputs = take(&memory, shape->outputs, sizeof(int32_t));
     tables.lone_rows = take(&memory, shape->lone_rows, sizeof(int32_t));
-    tables.tiles = take(&memory, shape->tiles, sizeof(query_tile));
+    tables.spill_rows = take(&memory, shape->spills, sizeof(int32_t));
+    tables.tiles = take(&memory, shape->tiles, sizeof(row_tile));
     tables.pages = take(&memory, 0, sizeof(int32_t));
     return tables;
 }
 
-static int tiles_for(const attention_op *heads, int rows) {
-    return heads ? CEIL_DIV(rows * (heads->heads / heads->kv_heads), attention_tile_size(heads->head_size))
-                 : 0;
-}
-
 size_t tables_capacity(const cuda_backend *self) {
-    size_t rows = (size_t)self->base.max_rows, tiles = (size_t)tiles_for(self->heads, 1);
+    size_t rows = (size_t)self->base.max_rows;
     size_t entries = MIN(rows * CEIL_DIV(self->base.context, PAGE_TOKENS), MOST_PAGE_ENTRIES);
-    return rows * (sizeof(draw_rule) + sizeof(batch_row) + 2 * sizeof(int32_t) + tiles * sizeof(query_tile)) +
+    return rows * (sizeof(draw_rule) + sizeof(batch_row) + 4 * sizeof(int32_t) + sizeof(row_tile)) +
            entries * sizeof(int32_t);
 }
 
 /* 0 if its rows attend one at a time. */
 static int tiles_of(const cuda_backend *self, const segment *part) {
-    return self->exact || part->rows < LEAST_TILED_ROWS ? 0 : tiles_for(self->heads, part->rows);
+    return self->attends_in_tiles && part->rows >= LEAST_TILED_ROWS ? CEIL_DIV(part->rows, TILE_ROWS) : 0;
 }
 
 static int pages_of(const segment *part) {
     return CEIL_DIV(part->position + part->rows, PAGE_TOKENS);
 }
 
+static int spills_of(const cuda_backend *self, const segment *part) {
+    return self->has_rings ? MAX(pages_of(part) - first_spilled_page(part->position), 0) : 0;
+}
+
 static void fill_segments(const cuda_backend *self, const batch *work, batch_tables *to) {
-    int row = 0, entry = 0, lone = 0, tile = 0;
+    int row = 0, entry = 0, lone = 0, tile = 0, spill = 0;
     for (const segment *part = work->segments; part < work->segments + work->segment_count; part++) {
         int tiles = tiles_of(self, part);
         /* Later tiles see more keys, so they start first. */
         for (int i = tiles - 1; i >= 0; i--)
-            to->tiles[tile++] =
-                (query_tile){row, part->rows, i * attention_tile_size(self->heads->head_size)};
-        for (int i = 0; i < part->rows; i++, row++) {
-            to->rows[row] =
-                (batch_row){self->prog->has_embedding ? work->tokens[row] : 0, part->position + i, entry};
+            to->tiles[tile++] = (row_tile){row + i * TILE_ROWS, MIN(part->rows - i * TILE_ROWS, TILE_ROWS)};
+        to->first_rows[part - work->segments] = row;
+        batch_row each = {.start = part->position,
+                          .end = part->position + part->rows,
+                          .table = entry,
+                          .state = part->state,
+                          .spill = spill};
+        for (int i = 0; i < spills_of(self, part); i++)
+            to->spill_rows[spill++] = row;
+        for (each.position = each.start; each.position < each.end; each.position++, row++) {
+            to->rows[row] = each;
             if (!tiles)
                 to->lone_rows[lone++] = row;
         }
@@ -65,18 +72,44 @@ static void fill_segments(const cuda_backend *self, const batch *work, batch_tab
     }
 }
 
+static void fill_inputs(const program *prog, const batch *work, batch_row *rows) {
+    for (int i = 0, given = 0; i < work->rows; i++) {
+        rows[i].token = prog->has_embedding || prog->reads_tokens ? work->tokens[i] : 0;
+        rows[i].type = work->types ? work->types[i] : 0;
+        rows[i].given = work->given && work->given[i] ? given++ : -1;
+        for (int axis = 0; axis < ROPE_AXES; axis++)
+            rows[i].places[axis] = work->places ? work->places[i * ROPE_AXES + axis] : rows[i].position;
+    }
+}
+
+/* An image's rows lie together, and take one copy. */
+static void send_given(cuda_backend *self, const batch *work) {
+    size_t size = (size_t)self->prog->given_vectors * self->prog->width;
+    float *to = self->given;
+    for (int row = 0, count; size && work->given && row < work->rows; row += count) {
+        const float *from = work->given[row];
+        count = 1;
+        if (!from)
+            continue;
+        while (row + count < work->rows && work->given[row + count] == from + count * size)
+            count++;
+        device_copy(self, to, from, count * size * sizeof *to);
+        to += count * size;
+    }
+}
+
 bool tables_send(cuda_backend *self, const batch *work, batch_shape *shape, error *err) {
     *shape = (batch_shape){
         .rows = work->rows,
+        .segments = work->segment_count,
         .outputs = self->prog->has_head ? work->output_count : 0,
-        .independent = work->segment_count == work->rows,
         .draws = work->draws != NULL,
-        .wants_hidden = work->wants_hidden,
     };
     size_t entries = 0;
     for (const segment *part = work->segments; part < work->segments + work->segment_count; part++) {
         shape->tiles += tiles_of(self, part);
         shape->lone_rows += tiles_of(self, part) ? 0 : part->rows;
+        shape->spills += spills_of(self, part);
         entries += (size_t)pages_of(part);
     }
     batch_tables host = tables_at(self->host_tables, shape);
@@ -85,11 +118,13 @@ bool tables_send(cuda_backend *self, const batch *work, batch_shape *shape, erro
         return fail_as(err, ERROR_USAGE, "a batch names %zu cache pages; run fewer sequences at once",
                        entries);
     fill_segments(self, work, &host);
+    fill_inputs(self->prog, work, host.rows);
     for (int i = 0; i < shape->outputs; i++) {
         const draw *how = work->draws ? &work->draws[i] : &(draw){0};
         host.draws[i] = (draw_rule){how->temperature, how->top_p, how->min_p, how->top_k, how->key};
         host.outputs[i] = work->outputs[i];
     }
     device_copy(self, self->tables, self->host_tables, size);
+    send_given(self, work);
     return true;
 }

@@ -29,30 +29,45 @@ static float *download_operand(cuda_backend *self, const half_bits *operand, int
     return values;
 }
 
-bool tap_product(cuda_backend *self, const batch *tapped, const product *work, const linear *parts) {
+bool tap_product(cuda_backend *self, const batch *tapped, const projection *weights, const product *work) {
+    if (!weights->sources[0])
+        return true;
     float *values = download_operand(self, work->operand, work->rows, work);
     bool goes_on = values != NULL;
     for (int i = 0; values && i < work->part_count; i++) {
-        tapped->tap->see(tapped->tap->context, parts[i].weight, values, work->rows);
-        goes_on = goes_on && parts[i].weight != tapped->tap_until;
+        if (i && weights->sources[i] == weights->sources[i - 1])
+            continue;
+        tapped->tap->see(tapped->tap->context, weights->sources[i], values, work->rows);
+        goes_on = goes_on && weights->sources[i] != tapped->tap_until;
     }
     free(values);
     return goes_on;
 }
 
-void tap_experts(cuda_backend *self, const tap *watcher, const step *s, const half_bits *input, int rows) {
-    const experts_op *e = &s->source->experts;
-    int count = rows * e->used;
+static void show_route(const tap *watcher, const experts_op *e, int index, expert_route route,
+                       const float *inputs, const float *hidden) {
+    const float *input = inputs + (size_t)(index / e->used) * e->up->dims[0];
+    if (watcher->see_route)
+        watcher->see_route(watcher->context, index / e->used, index % e->used, route.expert, route.share,
+                           input);
+    if (!watcher->see_expert)
+        return;
+    watcher->see_expert(watcher->context, e->gate, route.expert, input);
+    if (e->up != e->gate)
+        watcher->see_expert(watcher->context, e->up, route.expert, input);
+    watcher->see_expert(watcher->context, e->down, route.expert, hidden + route.place * e->down->dims[0]);
+}
+
+void tap_experts(cuda_backend *self, const tap *watcher, const step *s, int rows) {
+    if (!watcher->see_expert && !watcher->see_route)
+        return;
+    int count = rows * s->source->experts.used;
     expert_route *routes = download(self, self->routes, (size_t)count * sizeof *routes);
-    float *inputs = download_operand(self, input, rows, &s->projections[0].work);
-    float *hidden = download_operand(self, self->hidden, count, &s->projections[1].work);
-    for (int i = 0; routes && inputs && hidden && i < count; i++) {
-        const float *row = inputs + (size_t)(i / e->used) * e->up->dims[0];
-        watcher->see_expert(watcher->context, e->gate, routes[i].expert, row);
-        watcher->see_expert(watcher->context, e->up, routes[i].expert, row);
-        watcher->see_expert(watcher->context, e->down, routes[i].expert,
-                            hidden + routes[i].place * e->down->dims[0]);
-    }
+    float *inputs =
+        download_operand(self, self->operands[s->source->in], rows, &s->projections[PROJECT_IN].work);
+    float *hidden = download_operand(self, self->hidden, count, &s->projections[PROJECT_OUT].work);
+    for (int i = 0; routes && inputs && hidden && i < count; i++)
+        show_route(watcher, &s->source->experts, i, routes[i], inputs, hidden);
     free(routes);
     free(inputs);
     free(hidden);

@@ -1,0 +1,212 @@
+/* Packed weights times many rows: for experts' prompts, and for all prompts under --exact.
+ *
+ * A block takes up to 64 rows, whose inputs pass through shared memory a tile's length at a time. Each warp
+ * takes a "panel" of two bands of one matrix, so that a load of inputs feeds two products and each weight is
+ * unpacked once for all the rows. In a paired product, half of the warps take each part. */
+#include "backend/cuda/kernels/product.cuh"
+
+namespace {
+
+constexpr int MAX_WARPS = 8, PANEL = 2;
+constexpr int CHUNK_UNITS = TILE_INPUTS / 8; /* of 16 bytes, in one row's inputs to a tile */
+constexpr int ROW_UNITS = CHUNK_UNITS + 4;   /* padded, so that two rows' loads share no bank */
+constexpr int STATIC_BYTES = 512;
+
+template <int Octets> struct panel_sums {
+    float values[PANEL][Octets][4] = {};
+
+    /* Calls use(sum, its index, output within the panel, row within the block). */
+    template <class Use> DEVICE void each(Use use) {
+        int lane = threadIdx.x % WARP;
+        UNROLL
+        for (int i = 0; i < PANEL * Octets * 4; i++) {
+            int band = i / 4 / Octets, octet = i / 4 % Octets;
+            use(values[band][octet][i % 4], i, band * TILE_OUTPUTS + i / 2 % 2 * 8 + lane / 4,
+                octet * OCTET + lane % 4 * 2 + i % 2);
+        }
+    }
+
+    DEVICE void take(panel_sums &strand) {
+        strand.each([&](float &sum, int i, int, int) {
+            values[i / 4 / Octets][i / 4 % Octets][i % 4] += sum;
+            sum = 0;
+        });
+    }
+};
+
+/* One warp's two tiles in shared memory. */
+struct panel_tiles {
+    const packed_matrix &matrix;
+    const uint8_t *bands[PANEL];
+    uint8_t *memory;
+    uint32_t barriers;
+
+    DEVICE void fetch(int chunk) const {
+        __syncwarp();
+        if (chunk == chunks_of(matrix))
+            return;
+        UNROLL
+        for (int i = 0; i < PANEL; i++)
+            copy_bulk(shared_address(memory + i * matrix.tile_bytes), bands[i] + chunk * matrix.tile_bytes,
+                      matrix.tile_bytes, barriers + 8 * i, 0);
+    }
+
+    /* Also starts fetching tile `next`: at once, if the registers can hold these tiles meanwhile. */
+    template <int Octets>
+    DEVICE void multiply(panel_sums<Octets> &strand, const uint4 *inputs, int parity, int next) const {
+        int lane = threadIdx.x % WARP;
+        UNROLL
+        for (int i = 0; i < PANEL; i++)
+            await_bulk(barriers + 8 * i, parity);
+        with_layout(matrix, [&](auto tag) {
+            using weights = typename decltype(tag)::weights;
+            weights first(matrix, memory, lane), second(matrix, memory + matrix.tile_bytes, lane);
+            if constexpr (decltype(tag)::bits != 16)
+                fetch(next);
+            UNROLL
+            for (int k = 0; k < LANE_INPUTS; k += 8) {
+                eight_weights eights[PANEL] = {{first, k}, {second, k}};
+                UNROLL
+                for (int n = 0; n < Octets; n++) {
+                    uint4 x = inputs[(n * OCTET + lane / 4) * ROW_UNITS + k / 2 + lane % 4];
+                    UNROLL
+                    for (int i = 0; i < PANEL; i++)
+                        eights[i].multiply(strand.values[i][n], x);
+                }
+            }
+            if constexpr (decltype(tag)::bits == 16)
+                fetch(next);
+        });
+    }
+};
+
+template <int Octets>
+DEVICE void fetch_inputs(const product &work, const int *rows, int chunk, int chunks, uint4 *to) {
+    int lane = threadIdx.x % WARP;
+    const uint4 *from = (const uint4 *)work.operand + chunk * CHUNK_UNITS + lane;
+    if (chunk < chunks) {
+#pragma unroll 4
+        for (int row = threadIdx.x / WARP; row < Octets * OCTET; row += blockDim.x / WARP)
+            copy_async(shared_address(to + row * ROW_UNITS + lane),
+                       from + (size_t)rows[row] * (chunks * CHUNK_UNITS));
+    }
+    end_copy_group();
+}
+
+/* A paired product's second part passes through `exchange`. */
+template <int Octets>
+DEVICE void finish_panel(const product &work, band_place at, row_group group, panel_sums<Octets> &total,
+                         float *exchange) {
+    const packed_matrix &matrix = work.parts[at.part];
+    int first = at.band * TILE_OUTPUTS, half = blockDim.x / 2;
+    total.each([&](float &sum, int, int output, int) {
+        sum = output_value(matrix, min(first + output, matrix.outputs - 1), sum, work.scale);
+    });
+    auto each_present = [&](auto put) {
+        total.each([&](float &sum, int i, int output, int row) {
+            if (row < group.count && first + output < matrix.outputs)
+                put((size_t)(group.first + row) * work.out_stride, first + output, sum, i);
+        });
+    };
+    float *out = (float *)work.out + matrix.column;
+    if (work.end == END_STORE)
+        return each_present([&](size_t row, int output, float sum, int) { out[row + output] = sum; });
+    if (work.end == END_ADD)
+        return each_present(
+            [&](size_t row, int output, float sum, int) { atomicAdd(out + row + output, sum); });
+    bool paired = is_paired(work);
+    __syncthreads();
+    if (at.part)
+        total.each([&](float &sum, int i, int, int) { exchange[i * half + threadIdx.x - half] = sum; });
+    __syncthreads();
+    if (!at.part)
+        each_present([&](size_t row, int output, float sum, int i) {
+            put_hidden((half_bits *)work.out + row, output, work.function, sum,
+                       paired ? exchange[i * half + threadIdx.x] : 1);
+        });
+}
+
+/* Blocks that run together share an expert's inputs, or else a dense matrix's weights. */
+template <int Octets>
+__global__ void __launch_bounds__(MAX_WARPS *WARP, 1)
+    multiply_panels(const __grid_constant__ product work, int tile_bytes) {
+    constexpr int ROWS = Octets * OCTET, STAGE_UNITS = ROWS * ROW_UNITS;
+    extern __shared__ __align__(128) uint4 shared[];
+    __shared__ uint64_t barriers[MAX_WARPS][PANEL];
+    __shared__ int rows[ROWS];
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), warps = blockDim.x / WARP;
+    if (threadIdx.x % WARP < PANEL)
+        init_copy_barrier(shared_address(&barriers[warp][threadIdx.x % WARP]));
+    await_earlier_kernels();
+
+    bool routed = work.routed.groups;
+    row_group group =
+        routed ? work.routed.groups[blockIdx.y]
+               : row_group{0, (int)blockIdx.x * ROWS, min(work.rows - (int)blockIdx.x * ROWS, ROWS)};
+    if (!group.count)
+        return;
+    int part_warps = is_paired(work) ? warps / 2 : warps;
+    band_place at = place_of_block(work, routed ? blockIdx.x : blockIdx.y, part_warps * PANEL);
+    at = {at.part + warp / part_warps, at.band + warp % part_warps * PANEL};
+    const packed_matrix &matrix = work.parts[at.part];
+    int chunks = chunks_of(matrix), last_band = bands_of(matrix) - 1;
+    panel_tiles tiles = {matrix,
+                         {band_at(matrix, group.expert, min(at.band, last_band)),
+                          band_at(matrix, group.expert, min(at.band + 1, last_band))},
+                         (uint8_t *)(shared + 2 * STAGE_UNITS) + warp * PANEL * tile_bytes,
+                         shared_address(barriers[warp])};
+    tiles.fetch(0);
+    if (threadIdx.x < ROWS) {
+        int row = group.first + min((int)threadIdx.x, group.count - 1);
+        rows[threadIdx.x] = work.gathers ? work.routed.sources[row] : row;
+    }
+    __syncthreads();
+    fetch_inputs<Octets>(work, rows, 0, chunks, shared);
+
+    panel_sums<Octets> total, strand;
+    for (int chunk = 0, stage = 0; chunk < chunks; stage ^= 1) {
+        int next = next_chunk(chunk, chunks, 1);
+        await_copies<0>();
+        __syncthreads();
+        fetch_inputs<Octets>(work, rows, next, chunks, shared + (stage ^ 1) * STAGE_UNITS);
+        tiles.multiply(strand, shared + stage * STAGE_UNITS, stage, next);
+        if (chunk + STRANDS >= chunks)
+            total.take(strand);
+        chunk = next;
+    }
+    finish_panel(work, at, group, total, (float *)shared);
+}
+
+struct panel_plan {
+    int rows, warps, groups, blocks, shared_bytes;
+
+    panel_plan(const product &work) {
+        rows = work.routed.groups ? work.routed.group_rows : 64;
+        warps = 4;
+        groups = work.routed.groups ? routed_groups(&work.routed) : CEIL_DIV(work.rows, rows);
+        blocks = blocks_for(work, (is_paired(work) ? warps / 2 : warps) * PANEL);
+        shared_bytes = 2 * rows * ROW_UNITS * (int)sizeof(uint4) + warps * PANEL * largest_tile_of(work);
+    }
+};
+
+} // namespace
+
+bool suits_panels(const gpu *on, const product *work) {
+    panel_plan plan(*work);
+    if (plan.shared_bytes + STATIC_BYTES > on->block_shared)
+        return false;
+    if (work->routed.groups)
+        return plan.rows >= 32;
+    return work->rows > 32 && plan.groups * plan.blocks * 2 >= on->processors;
+}
+
+void launch_panels(const gpu *on, const product *work) {
+    panel_plan plan(*work);
+    dim3 grid = work->routed.groups ? dim3(plan.blocks, plan.groups) : dim3(plan.groups, plan.blocks);
+    if (plan.rows == 32)
+        launch<multiply_panels<4>>(on, grid, plan.warps * WARP, plan.shared_bytes, *work,
+                                   largest_tile_of(*work));
+    else
+        launch<multiply_panels<8>>(on, grid, plan.warps * WARP, plan.shared_bytes, *work,
+                                   largest_tile_of(*work));
+}

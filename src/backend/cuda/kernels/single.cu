@@ -1,0 +1,252 @@
+/* Products for one row at a time, where so few weights are read that the wait between kernels counts for
+ * more. Blocks are small, so that the next kernel's fit beside them and fetch their weights meanwhile. The
+ * steps around a product (the norm, the choice of experts, their sum) are repeated by each block instead of
+ * being kernels of their own. */
+#include <algorithm>
+
+#include "backend/cuda/kernels/choice.cuh"
+#include "backend/cuda/kernels/norm.cuh"
+#include "backend/cuda/kernels/product.cuh"
+
+namespace {
+
+constexpr int THREADS = NORM_THREADS, WARPS = THREADS / WARP;
+constexpr int MAX_STAGES = 4, MAX_ROWS = 8;
+constexpr int MAX_SLOTS = 16; /* experts for one row */
+constexpr int STATIC_BYTES = 9 << 10;
+
+typedef float band_sums[STRANDS][TILE_OUTPUTS];
+
+/* A block's shared memory holds its inputs, and then a ring for each warp. */
+struct block_plan {
+    int input_bytes, warps, stages, stage_bytes;
+    int ways; /* warps that share a band */
+
+    block_plan(int inputs, int bands, int chunks, int tile_bytes)
+        : input_bytes(inputs * (int)sizeof(half_bits)), stage_bytes(tile_bytes) {
+        ways = std::max(WARPS / bands, 1);
+        warps = bands * ways;
+        stages = std::clamp(std::min(CEIL_DIV(chunks, ways), (12 << 10) / tile_bytes), 1, MAX_STAGES);
+    }
+    int shared_bytes() const {
+        return input_bytes + warps * stages * stage_bytes;
+    }
+    bool fits(const gpu *on) const {
+        return shared_bytes() + STATIC_BYTES <= on->block_shared;
+    }
+};
+
+extern __shared__ __align__(128) uint8_t shared[];
+
+/* One warp's strands of one band: `way`, and every plan.ways-th after it. */
+struct strand_stream {
+    const packed_matrix &matrix;
+    const block_plan &plan;
+    const uint8_t *band;
+    int way, chunks, fetching;
+    uint8_t *memory;
+    uint32_t barriers;
+
+    DEVICE strand_stream(const packed_matrix &matrix, const block_plan &plan, int expert, int index, int way)
+        : matrix(matrix), plan(plan), band(band_at(matrix, expert, index)), way(way),
+          chunks(chunks_of(matrix)), fetching(way) {
+        __shared__ uint64_t all_barriers[MAX_SLOTS][MAX_STAGES];
+        int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+        memory = shared + plan.input_bytes + warp * plan.stages * plan.stage_bytes;
+        barriers = shared_address(all_barriers[warp]);
+        if (lane < plan.stages)
+            init_copy_barrier(barriers + 8 * lane);
+#pragma unroll 1
+        for (int i = 0; i < plan.stages; i++)
+            fetch(i);
+    }
+
+    DEVICE void fetch(int stage) {
+        __syncwarp();
+        if (fetching >= chunks)
+            return;
+        copy_bulk(shared_address(memory + stage * plan.stage_bytes), band + fetching * matrix.tile_bytes,
+                  matrix.tile_bytes, barriers + 8 * stage, 0);
+        fetching = next_chunk(fetching, chunks, plan.ways);
+    }
+
+    DEVICE void multiply(const half_bits *inputs, band_sums &sums) {
+        int lane = threadIdx.x % WARP, stage = 0, parity = 0;
+        float strand[4] = {};
+        for (int chunk = way; chunk < chunks; chunk = next_chunk(chunk, chunks, plan.ways)) {
+            const uint4 *eights = (const uint4 *)(inputs + chunk * TILE_INPUTS) + lane % 4;
+            await_bulk(barriers + 8 * stage, parity);
+            with_layout(matrix, [&](auto tag) {
+                typename decltype(tag)::weights weights(matrix, memory + stage * plan.stage_bytes, lane);
+                UNROLL
+                for (int k = 0; k < LANE_INPUTS; k += 8)
+                    eight_weights(weights, k).multiply(strand, eights[k / 2]);
+            });
+            fetch(stage);
+            if (++stage == plan.stages)
+                stage = 0, parity ^= 1;
+            if (chunk + STRANDS < chunks)
+                continue;
+            if (lane % 4 == 0)
+                sums[chunk % STRANDS][lane / 4] = strand[0], sums[chunk % STRANDS][lane / 4 + 8] = strand[2];
+            strand[0] = strand[1] = strand[2] = strand[3] = 0;
+        }
+    }
+};
+
+/* Starts copying the block's inputs; await_inputs() ends that. */
+DEVICE void fetch_inputs(const block_plan &plan, const half_bits *operand, int row) {
+    const uint8_t *from = (const uint8_t *)operand + (size_t)row * plan.input_bytes;
+    for (int at = threadIdx.x * 16; at < plan.input_bytes; at += blockDim.x * 16)
+        copy_async(shared_address(shared + at), from + at);
+    end_copy_group();
+}
+
+DEVICE void await_inputs() {
+    await_copies<0>();
+    __syncthreads();
+}
+
+/* The band's output that belongs to this lane. */
+DEVICE float lane_value(const packed_matrix &matrix, int band, const band_sums &sums, float scale) {
+    int column = threadIdx.x % TILE_OUTPUTS, output = min(band * TILE_OUTPUTS + column, matrix.outputs - 1);
+    return output_value(matrix, output, add_strands(&sums[0][column], TILE_OUTPUTS, chunks_of(matrix)),
+                        scale);
+}
+
+DEVICE bool has_output(const packed_matrix &matrix, int band) {
+    return threadIdx.x < TILE_OUTPUTS && band * TILE_OUTPUTS + (int)threadIdx.x < matrix.outputs;
+}
+
+/* A block takes one row and one band, or one of each paired part. */
+__global__ void __launch_bounds__(THREADS, 4)
+    multiply_row(const __grid_constant__ product work, const __grid_constant__ block_plan plan,
+                 const __grid_constant__ norm_job before) {
+    __shared__ band_sums sums[2];
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), second = warp / plan.ways, row = blockIdx.y;
+    band_place at = place_of_block(work, blockIdx.x, 1);
+    strand_stream stream(work.parts[at.part + second], plan, 0, at.band, warp % plan.ways);
+    if (before.in && blockIdx.x == 0)
+        prefetch_norm(before);
+    await_earlier_kernels();
+    if (before.in)
+        norm_row(before, row, (half_bits *)shared);
+    else
+        fetch_inputs(plan, work.operand, row);
+    await_inputs();
+    for (int i = threadIdx.x; before.in && blockIdx.x == 0 && i < plan.input_bytes / 16; i += THREADS)
+        ((uint4 *)before.operand)[row * (plan.input_bytes / 16) + i] = ((const uint4 *)shared)[i];
+    stream.multiply((const half_bits *)shared, sums[second]);
+    __syncthreads();
+    if (has_output(work.parts[at.part], at.band))
+        put_output(work, at.part, row, at.band * TILE_OUTPUTS + threadIdx.x,
+                   lane_value(work.parts[at.part], at.band, sums[0], work.scale),
+                   is_paired(work) ? lane_value(work.parts[1], at.band, sums[1], work.scale) : 1);
+}
+
+HOST_AND_DEVICE int slots_of(const mixture &work) {
+    return work.routed.used + work.has_shared;
+}
+
+/* A block takes one band of the gate and of up, for one of a row's experts. */
+__global__ void __launch_bounds__(THREADS, 4)
+    enter_experts(const __grid_constant__ mixture work, const __grid_constant__ block_plan plan) {
+    __shared__ band_sums sums[2];
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), second = warp / plan.ways;
+    int band = blockIdx.x, slot = blockIdx.y, row = blockIdx.z;
+    bool is_shared = slot == work.routed.used;
+    const packed_matrix &gate = work.kinds[is_shared].gate, &up = work.kinds[is_shared].up;
+    await_earlier_kernels_for_next_too();
+    if (band >= bands_of(gate))
+        return;
+    fetch_inputs(plan, work.operand, row);
+    int expert =
+        is_shared ? 0 : __shfl_sync(ALL_LANES, choose_experts(work.routed, row, slot + 1).expert, slot);
+    strand_stream stream(second ? up : gate, plan, expert, band, warp % plan.ways);
+    await_inputs();
+    stream.multiply((const half_bits *)shared, sums[second]);
+    __syncthreads();
+    if (has_output(gate, band))
+        put_hidden(work.hidden + (size_t)(row * slots_of(work) + slot) * work.hidden_stride,
+                   band * TILE_OUTPUTS + threadIdx.x, work.function, lane_value(gate, band, sums[0], 1),
+                   lane_value(up, band, sums[1], 1));
+}
+
+/* A block takes one band of down, for all of a row's experts. The scores are there before it starts. */
+__global__ void __launch_bounds__(MAX_SLOTS *WARP, 2)
+    leave_experts(const __grid_constant__ mixture work, const __grid_constant__ block_plan plan) {
+    __shared__ band_sums sums[MAX_SLOTS];
+    const routing &routed = work.routed;
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), slot = warp / plan.ways;
+    int band = blockIdx.x, row = blockIdx.y, width = work.kinds[0].down.outputs;
+    expert_route route = choose_experts(routed, row, routed.used);
+    if (work.has_shared && threadIdx.x % WARP == routed.used)
+        route = {0, 0, sigmoid(__ldcg(routed.scores + row * routed.score_stride + routed.experts))};
+    strand_stream stream(work.kinds[slot == routed.used].down, plan,
+                         __shfl_sync(ALL_LANES, route.expert, slot), band, warp % plan.ways);
+    await_earlier_kernels();
+    fetch_inputs(plan, work.hidden, row);
+    float *out = work.out + (size_t)row * width + band * TILE_OUTPUTS + threadIdx.x;
+    bool writes = has_output(work.kinds[0].down, band);
+    float sum = writes && work.adds ? *out : 0;
+    await_inputs();
+    stream.multiply((const half_bits *)shared + slot * work.hidden_stride, sums[slot]);
+    __syncthreads();
+    if (warp)
+        return;
+#pragma unroll 4
+    for (int i = 0; i < slots_of(work); i++)
+        sum = fmaf(__shfl_sync(ALL_LANES, route.share, i),
+                   lane_value(work.kinds[i == routed.used].down, band, sums[i], HIDDEN_SCALE), sum);
+    if (writes)
+        *out = sum;
+}
+
+block_plan plan_row(const product &work) {
+    const packed_matrix &first = work.parts[0];
+    return {operand_stride(first.inputs), is_paired(work) ? 2 : 1, chunks_of(first), largest_tile_of(work)};
+}
+
+block_plan plan_entering(const mixture &work) {
+    const auto &routed = work.kinds[0], &other = work.kinds[work.has_shared];
+    return {
+        operand_stride(routed.gate.inputs), 2, chunks_of(routed.gate),
+        std::max({routed.gate.tile_bytes, routed.up.tile_bytes, other.gate.tile_bytes, other.up.tile_bytes})};
+}
+
+block_plan plan_leaving(const mixture &work) {
+    return {slots_of(work) * work.hidden_stride, slots_of(work), work.hidden_stride / TILE_INPUTS,
+            std::max(work.kinds[0].down.tile_bytes, work.kinds[work.has_shared].down.tile_bytes)};
+}
+
+} // namespace
+
+bool suits_single(const gpu *on, const product *work) {
+    size_t tiles = 0;
+    for (int i = 0; i < work->part_count; i++)
+        tiles += (size_t)bands_of(work->parts[i]) * chunks_of(work->parts[i]);
+    return !work->routed.groups && work->rows <= MAX_ROWS &&
+           tiles * work->rows <= (size_t)on->processors * 32 && plan_row(*work).fits(on);
+}
+
+void launch_single(const gpu *on, const product *work, const norm_job *before) {
+    block_plan plan = plan_row(*work);
+    launch<multiply_row>(on, dim3(blocks_for(*work, 1), work->rows), THREADS, plan.shared_bytes(), *work,
+                         plan, before ? *before : norm_job{});
+}
+
+bool suits_mixture(const gpu *on, const mixture *work) {
+    const routing &routed = work->routed;
+    return routed.rows <= MAX_ROWS && (routed.rows == 1 || 2 * routed.rows * routed.used <= routed.experts) &&
+           slots_of(*work) <= MAX_SLOTS && work->hidden_stride <= 16 * TILE_INPUTS &&
+           plan_entering(*work).fits(on) && plan_leaving(*work).fits(on);
+}
+
+void launch_mixture(const gpu *on, const mixture *work) {
+    block_plan entering = plan_entering(*work), leaving = plan_leaving(*work);
+    int bands = std::max(bands_of(work->kinds[0].gate), bands_of(work->kinds[work->has_shared].gate));
+    launch<enter_experts>(on, dim3(bands, slots_of(*work), work->routed.rows), THREADS,
+                          entering.shared_bytes(), *work, entering);
+    launch<leave_experts>(on, dim3(bands_of(work->kinds[0].down), work->routed.rows), leaving.warps * WARP,
+                          leaving.shared_bytes(), *work, leaving);
+}

@@ -1,0 +1,192 @@
+/* Launches each step's kernels. */
+#include <string.h>
+
+#include "backend/cuda/module/pass.h"
+
+static given_vectors given_at(const cuda_backend *self, int index) {
+    const program *prog = self->prog;
+    if (!prog->given_vectors)
+        return (given_vectors){0};
+    return (given_vectors){self->given + (size_t)index * prog->width, prog->given_vectors * prog->width};
+}
+
+static void run_embed(const pass *p, const step *s) {
+    const op *o = s->source;
+    embedding tables = s->embed;
+    if (o->out == SLOT_STREAM)
+        tables.given = given_at(p->self, 0);
+    launch_embed(&p->self->device, &tables, p->tables.rows, p->rows, o->out_width, p->values[o->out]);
+}
+
+/* Returns whether it makes the operand. That of SLOT_MIXED must stay finite, since attention leaves its
+ * padding as it is. */
+static bool run_norm(pass *p, const step *s) {
+    const op *o = s->source;
+    bool makes_operand = s->read_as_operand && !o->norm.group && o->out != SLOT_MIXED;
+    norm_job job = {
+        .how = s->norm,
+        .in = p->values[o->in],
+        .width = o->norm.group ? o->norm.group : o->in_width,
+        .operand = makes_operand ? p->self->operands[o->out] : NULL,
+        .out = s->read_as_values || !makes_operand ? p->values[o->out] : NULL,
+        .adds = o->add,
+    };
+    const step *next = p->next;
+    if (!job.out && next < p->end && reads_operand(next->source) && next->source->in == o->out &&
+        !next->on_cpu)
+        p->deferred = job;
+    else
+        launch_norm(&p->self->device, &job, p->rows * (o->in_width / job.width));
+    return makes_operand;
+}
+
+/* Enough to give every processor two blocks. An encoder's lone rows have few keys. */
+static int splits_for(const pass *p, const attention *work) {
+    if (work->bidirectional)
+        return 1;
+    if (p->self->exact)
+        return EXACT_SPLITS;
+    int blocks = MAX(p->shape.lone_rows, 1) * work->kv_heads;
+    int splits = 2 * p->self->device.processors / blocks;
+    return MAX(1, MIN(splits, MAX_SPLITS));
+}
+
+static void run_attention(pass *p, const step *s) {
+    cuda_backend *self = p->self;
+    attention work = s->attend;
+    work.cache_stride = work.ring_pages ? self->base.state_bytes : self->base.page_bytes;
+    work.spilled = work.ring_pages ? self->spilled + s->spill_area * self->spill_bytes : NULL;
+    work.qkv = p->values[s->source->in];
+    work.queries = self->queries;
+    work.partials = self->partials;
+    work.arrivals = self->arrivals;
+    work.operand = self->operands[s->source->out];
+    work.rows = p->tables.rows;
+    work.pages = p->tables.pages;
+    work.lone_rows = p->tables.lone_rows;
+    work.tiles = p->tables.tiles;
+    work.row_count = p->rows;
+    work.lone_count = p->shape.lone_rows;
+    work.tile_count = p->shape.tiles;
+    work.splits = splits_for(p, &work);
+    work.independent = p->shape.segments == p->rows;
+    launch_attention(&self->device, &work);
+    if (work.ring_pages && s->reads_last && p->shape.spills)
+        launch_unspill(&self->device, &work, p->tables.spill_rows, p->shape.spills);
+}
+
+static void run_delta(const pass *p, const step *s) {
+    cuda_backend *self = p->self;
+    recurrence work = s->recur;
+    work.state_stride = self->base.state_bytes;
+    work.in = p->values[s->source->in];
+    work.prepared = self->prepared;
+    work.operand = self->operands[s->source->out];
+    work.rows = p->tables.rows;
+    work.first_rows = p->tables.first_rows;
+    work.row_count = p->rows;
+    work.segment_count = p->shape.segments;
+    launch_delta(&self->device, &work);
+}
+
+/* The stream goes to the host and back. There it is one segment, whose pages no op reads. */
+static void run_experts_on_cpu(pass *p, const op *o) {
+    static const int32_t pages[MOST_ROWS / PAGE_TOKENS];
+    cuda_backend *self = p->self;
+    size_t bytes = (size_t)p->rows * self->prog->width * sizeof(float);
+    batch work = {
+        .segments = &(segment){p->rows, 0, pages, 0},
+        .segment_count = 1,
+        .rows = p->rows,
+        .stream = self->host_rows,
+        .tap = p->tapped ? p->tapped->tap : NULL,
+        .first_op = p->cpu_ops,
+        .op_count = 2,
+    };
+    p->cpu_ops += work.op_count;
+    batch_result result;
+    device_copy(self, self->host_rows, p->values[SLOT_STREAM], bytes);
+    if (device_finish(self, NULL) && self->cpu_experts->calls->run(self->cpu_experts, &work, &result, NULL))
+        device_copy(self, p->values[o->out], result.stream, bytes);
+    else
+        note(self, cudaErrorUnknown);
+}
+
+static void pick_slot(pass *p, slot which, int width) {
+    float *picked = p->self->picked[which];
+    if (!picked)
+        return;
+    launch_pick(&p->self->device, p->values[which], p->tables.outputs, p->shape.outputs, width, picked);
+    p->values[which] = picked;
+}
+
+static void run_pick(pass *p) {
+    const program *prog = p->self->prog;
+    if (p->shape.outputs && p->shape.outputs < p->rows) {
+        pick_slot(p, SLOT_STREAM, prog->width);
+        pick_slot(p, SLOT_SIDE, prog->slot_widths[SLOT_SIDE]);
+    }
+    p->rows = p->shape.outputs;
+}
+
+static void run_step(pass *p, const step *s) {
+    const gpu *on = &p->self->device;
+    const op *o = s->source;
+    float *out = p->values[o->out];
+    bool makes_operand = writes_operand(o);
+    switch (o->kind) {
+    case OP_EMBED:
+        run_embed(p, s);
+        break;
+    case OP_NORM:
+        makes_operand = run_norm(p, s);
+        break;
+    case OP_MATMUL:
+        run_matmul(p, s);
+        break;
+    case OP_ATTENTION:
+        run_attention(p, s);
+        break;
+    case OP_FFN:
+        run_ffn(p, s);
+        break;
+    case OP_EXPERTS:
+        if (s->on_cpu)
+            run_experts_on_cpu(p, o);
+        else
+            run_experts(p, s);
+        break;
+    case OP_DELTA:
+        run_delta(p, s);
+        break;
+    case OP_GATE:
+        launch_gate(on, (curve)o->gate.function, p->values[SLOT_SIDE] + o->gate.column,
+                    p->self->prog->slot_widths[SLOT_SIDE], out, p->rows, o->out_width);
+        break;
+    case OP_SCALE:
+        launch_scale(on, o->scale.factor, o->scale.cap, out, p->rows, o->out_width);
+        break;
+    case OP_INJECT:
+        if (p->self->prog->given_vectors)
+            launch_inject(on, given_at(p->self, o->inject.index), p->tables.rows, p->rows, o->out_width, out);
+        break;
+    case OP_PICK:
+        run_pick(p);
+        break;
+    }
+    p->has_operand[o->out] = makes_operand;
+}
+
+void launch_steps(cuda_backend *self, const batch *work, const batch_shape *shape) {
+    pass p = {self, *shape, tables_at(self->tables, shape), work->tap ? work : NULL, .rows = shape->rows};
+    p.next = self->steps + (work->op_count ? work->first_op : 0);
+    p.end = p.next + (work->op_count ? work->op_count : self->prog->op_count);
+    memcpy(p.values, self->values, sizeof p.values);
+    for (const device_rope *r = self->ropes; r < self->ropes + self->rope_count; r++)
+        launch_turns(&self->device, &r->rule, p.tables.rows, p.rows, r->turns);
+    while (p.next < p.end && p.rows)
+        run_step(&p, p.next++);
+    if (p.rows && shape->outputs && shape->draws)
+        launch_draw(&self->device, p.tables.draws, self->values[SLOT_LOGITS], shape->outputs,
+                    self->prog->vocabulary, self->host_drawn);
+}
