@@ -100,6 +100,10 @@ void fake_check_together(fake_engine *fake, const engine_request *requests, int 
 generation *fake_block(fake_engine *fake);
 /* Runs and checks one request in an engine of its own, and returns how many tokens came from the disk. */
 int fake_after_restart(fake_setup setup, engine_request request);
+/* The cached tokens of each request in turn must be as expected, in one engine and with a restart after each.
+ */
+void fake_assert_reuse(fake_setup setup, const char *folder, const engine_request *requests,
+                       const int *expected, size_t count);
 
 /* All that a generation told. */
 typedef struct transcript {

@@ -63,19 +63,6 @@ static fake_setup with_folder(const char *name) {
     return (fake_setup){.options.cache_dir = scratch_path(name)};
 }
 
-/* The cached tokens of each request in turn must be as expected, in one engine and with a restart after each.
- */
-static void assert_reuse(fake_setup setup, const char *folder, const engine_request *requests,
-                         const int *expected, size_t count) {
-    fake_engine *fake = fake_open(setup);
-    for (size_t i = 0; i < count; i++)
-        assert_int_equal(fake_check(fake, requests[i]), expected[i]);
-    fake_close(fake);
-    setup.options.cache_dir = scratch_path(folder);
-    for (size_t i = 0; i < count; i++)
-        assert_int_equal(fake_after_restart(setup, requests[i]), expected[i]);
-}
-
 static void a_next_turn_reuses_the_reply(void **state) {
     (void)state;
     int32_t *conversation = fake_prompt(1, 300);
@@ -85,7 +72,7 @@ static void a_next_turn_reuses_the_reply(void **state) {
     fake_close(fake);
     memcpy(conversation + 100, reply.tokens, 70 * sizeof *conversation);
     const engine_request requests[] = {first, first, fake_request(conversation, 300, 4), prompt_of(1, 128)};
-    assert_reuse((fake_setup){0}, "turns", requests, (int[]){0, 99, 169, 100}, 4);
+    fake_assert_reuse((fake_setup){0}, "turns", requests, (int[]){0, 99, 169, 100}, 4);
 }
 
 static void salts_keep_tenants_apart(void **state) {
@@ -93,7 +80,7 @@ static void salts_keep_tenants_apart(void **state) {
     engine_request requests[] = {prompt_of(1, 128), prompt_of(1, 128), prompt_of(1, 128), prompt_of(1, 128)};
     requests[0].salt = requests[3].salt = "a";
     requests[1].salt = "b";
-    assert_reuse((fake_setup){0}, "salts", requests, (int[]){0, 0, 0, 127}, 4);
+    fake_assert_reuse((fake_setup){0}, "salts", requests, (int[]){0, 0, 0, 127}, 4);
 }
 
 static void inputs_must_be_declared_and_equal_in_full(void **state) {
@@ -117,9 +104,9 @@ static void inputs_must_be_declared_and_equal_in_full(void **state) {
     requests[7].input_count = requests[8].input_count = 2;
     inputs[7][1].name = inputs[8][1].name = "adapter";
     fake_setup setup = {.input_names = (const char *[]){"image"}, .input_count = 1};
-    assert_reuse(setup, "inputs", requests, (int[]){0, 99, 0, 0, 0, 0, 0}, 7);
+    fake_assert_reuse(setup, "inputs", requests, (int[]){0, 99, 0, 0, 0, 0, 0}, 7);
     assert_non_null(strstr(last_warning, "'image' is missing"));
-    assert_reuse(setup, "inputs", requests + 7, (int[]){0, 0}, 2);
+    fake_assert_reuse(setup, "inputs", requests + 7, (int[]){0, 0}, 2);
     assert_non_null(strstr(last_warning, "'adapter' is not one that the model declares"));
 }
 
@@ -127,7 +114,7 @@ static void a_model_may_need_the_whole_input_equal(void **state) {
     (void)state;
     const engine_request requests[] = {prompt_of(1, 200), prompt_of(1, 201), prompt_of(1, 199),
                                        prompt_of(1, 200)};
-    assert_reuse((fake_setup){.needs_whole_input = true}, "whole", requests, (int[]){0, 0, 0, 199}, 4);
+    fake_assert_reuse((fake_setup){.needs_whole_input = true}, "whole", requests, (int[]){0, 0, 0, 199}, 4);
 }
 
 static glob_t files_in(fake_setup setup) {

@@ -26,21 +26,10 @@ static engine_request turn(int messages) {
     return fake_request(conversation(messages, 100 * messages + 6), 100 * messages + 6, 40);
 }
 
-static void assert_resumes(fake_setup setup, const char *folder, const engine_request *requests,
-                           const int *expected, size_t count) {
-    fake_engine *fake = fake_open(setup);
-    for (size_t i = 0; i < count; i++)
-        assert_int_equal(fake_check(fake, requests[i]), expected[i]);
-    fake_close(fake);
-    setup.options.cache_dir = scratch_path(folder);
-    for (size_t i = 0; i < count; i++)
-        assert_int_equal(fake_after_restart(setup, requests[i]), expected[i]);
-}
-
 static void a_turn_that_drops_the_thinking_resumes_at_the_last_message(void **state) {
     (void)state;
     const engine_request requests[] = {turn(2), turn(2), turn(4), turn(6), turn(1)};
-    assert_resumes(recurrent, "turns", requests, (int[]){0, 205, 200, 400, 100}, COUNT_OF(requests));
+    fake_assert_reuse(recurrent, "turns", requests, (int[]){0, 205, 200, 400, 100}, COUNT_OF(requests));
 }
 
 static void a_turn_that_keeps_the_reply_resumes_after_it(void **state) {
@@ -53,7 +42,7 @@ static void a_turn_that_keeps_the_reply_resumes_after_it(void **state) {
     memcpy(next, requests[0].prompt, 206 * sizeof *next);
     memcpy(next + 206, reply.tokens, 40 * sizeof *next);
     requests[1].prompt = next;
-    assert_resumes(recurrent, "reply", requests, (int[]){0, 245}, 2);
+    fake_assert_reuse(recurrent, "reply", requests, (int[]){0, 245}, 2);
 }
 
 static int after_parting_at(fake_engine *fake, int position, int32_t token) {
