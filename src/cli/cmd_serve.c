@@ -163,8 +163,7 @@ static bool serve_split(serve_arguments *args, word_list operands, error *err) {
         return false;
     bool ok = cluster_leads(job) ? serve(args, operands, job, err)
                                  : cluster_follow(job, &args->runtime.backend, err);
-    cluster_leave(job, ok ? NULL : err);
-    return ok;
+    return cluster_leave(job, ok ? NULL : err);
 }
 
 static int run(void *arguments, word_list operands, error *err) {

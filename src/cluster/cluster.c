@@ -224,11 +224,13 @@ bool cluster_follow(cluster *self, const backend_options *options, error *err) {
     return ok;
 }
 
-void cluster_leave(cluster *self, const error *failure) {
+bool cluster_leave(cluster *self, error *failure) {
     if (self->ranks && failure)
         world_fail(self->ranks, failure);
-    if (self->ranks)
-        world_leave(self->ranks);
+    bool left = !self->ranks || world_leave(self->ranks);
+    if (!left && failure)
+        failure->message[0] = 0;
     arena_free(&self->mem);
     free(self);
+    return left && !failure;
 }

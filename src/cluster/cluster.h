@@ -24,5 +24,6 @@ bool cluster_lead(cluster *self, model_supply *out, error *err);
  * of device and threads is this rank's own. */
 bool cluster_follow(cluster *self, const backend_options *options, error *err);
 /* After the backend is destroyed. If `failure` is not NULL, or another stage has failed, a job of several
- * processes ends here with status 1. */
-void cluster_leave(cluster *self, const error *failure);
+ * processes ends here with status 1. Where it does return false, a failure that it has logged is left empty.
+ */
+bool cluster_leave(cluster *self, error *failure);

@@ -8,6 +8,7 @@
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "cluster/courier.h"
 
 #define PULSE_SECONDS 0.1
 /* When a rank dies, mpirun sends the others SIGTERM, and SIGKILL a second later: that is all the time there
@@ -15,59 +16,52 @@
 #define TIMEOUT_WHILE_STOPPING 0.6
 #define LONE_SIGNAL_SECONDS 1.5 /* a stage that was signalled waits so long to hear that rank 0 was too */
 #define LONGEST_TICK 0.25       /* time for which this process was held up does not count against others */
+#define CHECK_SECONDS 0.05      /* between a waiting caller's own looks at the clock */
+#define HANDOVER_SECONDS 2e-3   /* a sender lends the thread its core for at most this long */
 
-/* A wait sleeps for a small share of its length so far, which is also the delay that sleeping adds. */
+/* While a caller waits, the thread sleeps for a small share of the wait so far, which is also the delay that
+ * sleeping adds. Otherwise it depends on whether messages are under way, or were lately. */
 #define NAP_SHARE (1.0 / 128)
 #define SHORTEST_NAP 20e-6
 #define LONGEST_NAP 5e-3
-/* The thread's: while a message is under way, while the job is at work, and while it is idle. */
 #define NAP_MOVING 250e-6
-#define NAP_WORKING 3e-3
 #define NAP_IDLE 25e-3
 
 enum {
-    TAG_PULSE = CHANNEL_COUNT,
-    TAG_FAILURE,
+    TAG_FAILURE = TAG_PULSE + 1,
+    TAG_FAREWELL,
     TIMEOUTS_FOR_A_STEP = 20,
 };
 
-/* What a pulse says. */
-typedef enum mood {
-    MOOD_RUNNING,
-    MOOD_STOPPING, /* it was signalled */
-    MOOD_GONE,     /* this is its last message */
-} mood;
-
-typedef struct parcel {
-    envelope label;
-    buffer bytes;
-    transfer moving;
-    bool outgoing, done;
-    struct parcel *next;
-} parcel;
-
 typedef struct peer {
     double heard;
-    mood said;
+    bool stopping; /* it was signalled */
+    bool gone;
 } peer;
 
-/* Times are on `clock`. */
 struct world {
-    const mpi_module *mpi;
     int rank, size;
     double timeout;
     pthread_t thread;
+    courier carrier; /* the thread's */
 
-    pthread_mutex_t lock; /* over MPI, and all that follows */
-    parcel *parcels;      /* in the order in which they began */
-    double clock, last_tick, pulsed, worked, signalled, failed_at;
-    bool waiting, leaving, finished, failed;
+    pthread_mutex_t lock; /* over all that follows */
+    pthread_cond_t for_thread, for_caller;
+    parcel *outbox, *inbox;
+    double clock, last_tick;
+    double carried, pulsed, worked, unsignalled, waiting_since, ends_at; /* on that clock */
+    bool waiting, leaving, left, failed, reported;
     error failure;
     peer peers[];
 };
 
-static void nap(double seconds) {
-    nanosleep(&(struct timespec){.tv_nsec = (long)(seconds * 1e9)}, NULL);
+static void wait_for(world *self, pthread_cond_t *signal, double seconds) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_nsec += (long)(seconds * 1e9);
+    until.tv_sec += until.tv_nsec / 1000000000;
+    until.tv_nsec %= 1000000000;
+    pthread_cond_timedwait(signal, &self->lock, &until);
 }
 
 /* Two ranks watch each other if messages pass between them. */
@@ -75,161 +69,139 @@ static bool is_watched(const world *self, int other) {
     return other != self->rank && (self->rank == 0 || other == 0 || abs(other - self->rank) == 1);
 }
 
-static bool begin_transfer(world *self, envelope label, buffer *bytes, bool outgoing, error *err) {
-    parcel *fresh = bytes->failed ? NULL : calloc(1, sizeof *fresh);
-    if (!fresh || !(outgoing ? self->mpi->send(label, bytes->data, &fresh->moving, err)
-                             : self->mpi->receive(label, bytes->data, &fresh->moving, err))) {
-        if (!fresh)
-            fail_memory(err);
-        free(fresh);
-        buffer_free(bytes);
-        return false;
-    }
-    fresh->label = label;
-    fresh->bytes = *bytes;
-    fresh->outgoing = outgoing;
-    *bytes = (buffer){0};
-    parcel **end = &self->parcels;
-    while (*end)
-        end = &(*end)->next;
-    *end = fresh;
-    if (label.tag < CHANNEL_COUNT)
-        self->worked = self->clock;
-    return true;
-}
-
 static bool post(world *self, int to, int tag, const void *data, size_t size, error *err) {
     buffer bytes = {0};
     buffer_append(&bytes, data, size);
-    return begin_transfer(self, (envelope){to, tag, size}, &bytes, true, err);
+    return parcels_add(&self->outbox, (envelope){to, tag, size}, &bytes, err);
 }
 
 static void declare_failure(world *self, const char *message) {
     if (self->failed)
         return;
     self->failed = true;
-    self->failed_at = self->clock;
+    self->ends_at = self->clock + WORLD_GRACE_SECONDS;
     error_set(&self->failure, ERROR_FAILED, "%s", message);
     report_cancel(true);
+    pthread_cond_signal(&self->for_caller);
     if (self->rank == 0)
         return;
     error_prefix(&self->failure, "stage %d", self->rank);
     post(self, 0, TAG_FAILURE, self->failure.message, strlen(self->failure.message), NULL);
 }
 
-static void drop(parcel **link) {
-    parcel *old = *link;
-    *link = old->next;
-    buffer_free(&old->bytes);
-    free(old);
-}
-
-static bool accept_messages(world *self, error *err) {
-    for (envelope label; self->mpi->probe(&label, err);) {
-        if (label.peer < 0)
-            return true;
-        buffer bytes = {0};
-        buffer_extend(&bytes, label.size);
-        if (!begin_transfer(self, label, &bytes, false, err))
-            break;
-        self->peers[label.peer].heard = self->clock;
-    }
-    return false;
-}
-
-static void read_notice(world *self, const parcel *notice) {
-    peer *from = &self->peers[notice->label.peer];
-    if (notice->label.tag == TAG_FAILURE)
-        declare_failure(self, buffer_text(&notice->bytes));
-    else
-        from->said = MAX(from->said, (mood)buffer_text(&notice->bytes)[0]);
-}
-
-static bool finish_transfers(world *self, error *err) {
-    for (parcel **link = &self->parcels, *p; (p = *link);) {
-        if (!p->done && !self->mpi->test(&p->moving, &p->done, err))
-            return false;
-        bool is_notice = !p->outgoing && p->label.tag >= CHANNEL_COUNT;
-        if (p->done && is_notice)
-            read_notice(self, p);
-        if (p->done && (p->outgoing || is_notice))
-            drop(link);
-        else
-            link = &p->next;
-    }
-    return true;
-}
-
-static bool send_pulses(world *self, mood now, error *err) {
-    self->pulsed = self->clock;
+static void tell_watchers(world *self, int tag) {
+    error err;
     for (int other = 0; other < self->size; other++)
-        if (is_watched(self, other) && !post(self, other, TAG_PULSE, &(char){(char)now}, 1, err))
-            return false;
-    return true;
+        if (is_watched(self, other) && !post(self, other, tag, &(bool){report_cancelled()}, 1, &err))
+            declare_failure(self, err.message);
 }
 
 static bool check_peers(world *self, error *err) {
-    bool hurried = self->rank == 0 && self->waiting && report_cancelled();
+    double limit =
+        self->rank == 0 && self->waiting && report_cancelled() ? TIMEOUT_WHILE_STOPPING : self->timeout;
     for (int other = 0; other < self->size; other++) {
         double silence = self->clock - self->peers[other].heard;
-        if (is_watched(self, other) && self->peers[other].said != MOOD_GONE &&
-            silence > (hurried ? TIMEOUT_WHILE_STOPPING : self->timeout))
-            return fail(err, "stage %d has been silent for %.1f seconds; it is dead or cannot be reached",
-                        other, silence);
+        if (!is_watched(self, other) || self->peers[other].gone || silence <= limit)
+            continue;
+        if (self->clock - self->carried > limit / 2)
+            return fail(err, "MPI has been silent for %.1f seconds; a stage has probably died", silence);
+        return fail(err, "stage %d has been silent for %.1f seconds; it is dead or cannot be reached", other,
+                    silence);
     }
-    if (self->rank == 0 || !report_cancelled() || self->peers[0].said != MOOD_RUNNING)
-        self->signalled = self->clock;
-    return self->clock - self->signalled < LONE_SIGNAL_SECONDS || fail(err, "was stopped by a signal");
+    if (self->rank == 0 || !report_cancelled() || self->peers[0].stopping)
+        self->unsignalled = self->clock;
+    return self->clock - self->unsignalled < LONE_SIGNAL_SECONDS || fail(err, "was stopped by a signal");
 }
 
-/* Does whatever is due, without waiting. */
-static void pump(world *self) {
+/* Moves the clock on, and judges the others by it. */
+static void tick(world *self) {
     double now = system_seconds();
     self->clock += MIN(now - self->last_tick, LONGEST_TICK);
     self->last_tick = now;
-    bool pulse_due = !self->leaving && self->clock - self->pulsed >= PULSE_SECONDS;
     error err;
-    if (!accept_messages(self, &err) || !finish_transfers(self, &err) ||
-        (pulse_due && !send_pulses(self, report_cancelled() ? MOOD_STOPPING : MOOD_RUNNING, &err)) ||
-        !check_peers(self, &err))
+    if (!check_peers(self, &err))
         declare_failure(self, err.message);
 }
 
-static bool is_moving(const world *self) {
-    for (const parcel *p = self->parcels; p; p = p->next)
-        if (!p->done && (self->leaving || p->label.tag < CHANNEL_COUNT))
-            return true;
-    return false;
+static void deliver(world *self, parcel *arrived) {
+    for (parcel **link = &arrived, *p; (p = *link);) {
+        peer *from = &self->peers[p->label.peer];
+        from->heard = self->clock;
+        if (p->label.tag < CHANNEL_COUNT) {
+            self->worked = self->clock;
+            link = &p->next;
+            continue;
+        }
+        if (p->label.tag == TAG_FAILURE)
+            declare_failure(self, buffer_text(&p->bytes));
+        else
+            from->stopping |= buffer_text(&p->bytes)[0];
+        from->gone |= p->label.tag == TAG_FAREWELL;
+        parcels_drop(link);
+    }
+    parcels_append(&self->inbox, arrived);
+}
+
+/* Drops the lock meanwhile. */
+static void make_round(world *self) {
+    if (!self->leaving && self->clock - self->pulsed >= PULSE_SECONDS) {
+        self->pulsed = self->clock;
+        tell_watchers(self, TAG_PULSE);
+    }
+    parcel *outgoing = self->outbox, *arrived = NULL;
+    bool is_news = outgoing != NULL;
+    self->outbox = NULL;
+    pthread_mutex_unlock(&self->lock);
+    error err;
+    bool ok = courier_carry(&self->carrier, outgoing, &arrived, &err);
+    pthread_mutex_lock(&self->lock);
+    if (is_news || arrived)
+        pthread_cond_signal(&self->for_caller);
+    self->carried = self->clock;
+    deliver(self, arrived);
+    if (!ok)
+        declare_failure(self, err.message);
+    tick(self);
+}
+
+static double choose_nap(const world *self) {
+    if (courier_is_busy(&self->carrier))
+        return self->waiting ? SHORTEST_NAP : NAP_MOVING;
+    if (self->waiting)
+        return MAX(MIN((self->clock - self->waiting_since) * NAP_SHARE, LONGEST_NAP), SHORTEST_NAP);
+    return self->clock - self->worked < 1 ? LONGEST_NAP : NAP_IDLE;
 }
 
 static bool all_have_left(const world *self) {
     for (int other = 0; other < self->size; other++)
-        if (is_watched(self, other) && self->peers[other].said != MOOD_GONE)
+        if (is_watched(self, other) && !self->peers[other].gone)
             return false;
-    return !is_moving(self);
+    return self->leaving && !self->failed && !self->outbox && !self->carrier.under_way;
 }
 
-static void end_job(const world *self) {
-    log_line(LOG_NOTE, "ingot: %s", self->failure.message);
-    self->mpi->abort();
+static void report_failure(world *self) {
+    if (!self->reported)
+        log_line(LOG_NOTE, "ingot: %s", self->failure.message);
+    self->reported = true;
 }
 
-static void *watch(void *context) {
+static void *carry_messages(void *context) {
     world *self = context;
-    for (;;) {
-        pthread_mutex_lock(&self->lock);
-        pump(self);
-        if (self->failed && self->clock - self->failed_at > WORLD_GRACE_SECONDS)
-            end_job(self);
-        bool finished = self->finished;
-        double seconds = is_moving(self)                  ? NAP_MOVING
-                         : self->clock - self->worked < 1 ? NAP_WORKING
-                                                          : NAP_IDLE;
-        pthread_mutex_unlock(&self->lock);
-        if (finished)
+    pthread_mutex_lock(&self->lock);
+    for (make_round(self); !all_have_left(self); make_round(self)) {
+        if (self->failed && self->clock >= self->ends_at) {
+            report_failure(self);
+            pthread_mutex_unlock(&self->lock);
+            self->carrier.mpi->abort();
             return NULL;
-        nap(seconds);
+        }
+        if (!self->outbox)
+            wait_for(self, &self->for_thread, choose_nap(self));
     }
+    self->left = true;
+    pthread_cond_signal(&self->for_caller);
+    pthread_mutex_unlock(&self->lock);
+    return NULL;
 }
 
 world *world_join(const mpi_module *mpi, double timeout, error *err) {
@@ -241,10 +213,15 @@ world *world_join(const mpi_module *mpi, double timeout, error *err) {
         fail_memory(err);
         return NULL;
     }
-    *self = (world){.mpi = mpi, .rank = rank, .size = size, .timeout = timeout};
-    self->last_tick = system_seconds();
-    pthread_mutex_init(&self->lock, NULL);
-    int status = pthread_create(&self->thread, NULL, watch, self);
+    *self = (world){.rank = rank,
+                    .size = size,
+                    .timeout = timeout,
+                    .carrier.mpi = mpi,
+                    .lock = PTHREAD_MUTEX_INITIALIZER,
+                    .for_thread = PTHREAD_COND_INITIALIZER,
+                    .for_caller = PTHREAD_COND_INITIALIZER,
+                    .last_tick = system_seconds()};
+    int status = pthread_create(&self->thread, NULL, carry_messages, self);
     if (status == 0)
         return self;
     fail(err, "cannot start a thread: %s", strerror(status));
@@ -252,28 +229,33 @@ world *world_join(const mpi_module *mpi, double timeout, error *err) {
     return NULL;
 }
 
-void world_leave(world *self) {
+bool world_leave(world *self) {
     pthread_mutex_lock(&self->lock);
-    error err;
     self->leaving = !self->failed;
-    if (self->leaving && !send_pulses(self, MOOD_GONE, &err))
-        declare_failure(self, err.message);
-    /* After a failure the other ranks wait here, for rank 0 or their own thread to end the job. */
-    for (; self->failed || !all_have_left(self); pump(self)) {
-        if (self->failed && self->rank == 0)
-            end_job(self);
-        pthread_mutex_unlock(&self->lock);
-        nap(LONGEST_NAP);
-        pthread_mutex_lock(&self->lock);
+    if (self->leaving)
+        tell_watchers(self, TAG_FAREWELL);
+    /* After a failure, rank 0 has now told its clients. The others leave it the time for that. */
+    while (!self->left && !(self->failed && self->clock > self->ends_at + 1)) {
+        if (self->failed && self->rank == 0) {
+            self->ends_at = MIN(self->ends_at, self->clock);
+            report_failure(self);
+        }
+        pthread_cond_signal(&self->for_thread);
+        wait_for(self, &self->for_caller, CHECK_SECONDS);
+        tick(self);
     }
-    self->finished = true;
+    bool left = self->left;
+    if (!left)
+        report_failure(self);
     pthread_mutex_unlock(&self->lock);
+    if (!left)
+        return false; /* the thread is caught in MPI, and keeps the memory */
     pthread_join(self->thread, NULL);
-    self->mpi->finish();
-    while (self->parcels)
-        drop(&self->parcels);
-    pthread_mutex_destroy(&self->lock);
+    self->carrier.mpi->finish();
+    while (self->inbox)
+        parcels_drop(&self->inbox);
     free(self);
+    return true;
 }
 
 int world_rank(const world *self) {
@@ -294,10 +276,12 @@ static bool conclude(world *self, error *err) {
 bool world_send(world *self, int to, channel way, buffer *message, error *err) {
     error why;
     pthread_mutex_lock(&self->lock);
-    if (!self->failed && !begin_transfer(self, (envelope){to, way, message->size}, message, true, &why))
+    if (!self->failed && !parcels_add(&self->outbox, (envelope){to, way, message->size}, message, &why))
         declare_failure(self, why.message);
     buffer_free(message);
-    pump(self);
+    self->worked = self->clock;
+    pthread_cond_signal(&self->for_thread);
+    wait_for(self, &self->for_caller, HANDOVER_SECONDS);
     return conclude(self, err);
 }
 
@@ -307,15 +291,20 @@ bool world_send_copy(world *self, int to, channel way, const void *data, size_t 
     return world_send(self, to, way, &message, err);
 }
 
-static parcel **find_parcel(world *self, int from, channel way) {
-    parcel **link = &self->parcels;
-    while (*link && ((*link)->outgoing || (*link)->label.peer != from || (*link)->label.tag != (int)way))
+static bool take_parcel(world *self, int from, channel way, buffer *out) {
+    parcel **link = &self->inbox;
+    while (*link && ((*link)->label.peer != from || (*link)->label.tag != (int)way))
         link = &(*link)->next;
-    return link;
+    if (!*link)
+        return false;
+    *out = (*link)->bytes;
+    (*link)->bytes = (buffer){0};
+    parcels_drop(link);
+    return true;
 }
 
 static bool may_still_come(const world *self, int from, channel way, double waited, error *err) {
-    if (self->peers[from].said == MOOD_GONE)
+    if (self->peers[from].gone)
         return fail(err, "stage %d left the job early", from);
     return self->rank > 0 || way == CHANNEL_SETUP || waited < TIMEOUTS_FOR_A_STEP * self->timeout ||
            fail(err,
@@ -327,23 +316,15 @@ static bool may_still_come(const world *self, int from, channel way, double wait
 bool world_receive(world *self, int from, channel way, buffer *out, error *err) {
     buffer_free(out);
     pthread_mutex_lock(&self->lock);
-    pump(self);
     self->waiting = true;
-    for (double start = self->clock; !self->failed; pump(self)) {
-        parcel **link = find_parcel(self, from, way);
+    self->waiting_since = self->clock;
+    while (!self->failed && !take_parcel(self, from, way, out)) {
         error why;
-        if (*link && (*link)->done) {
-            *out = (*link)->bytes;
-            (*link)->bytes = (buffer){0};
-            drop(link);
-            break;
-        }
-        if (!*link && !may_still_come(self, from, way, self->clock - start, &why))
+        if (!may_still_come(self, from, way, self->clock - self->waiting_since, &why))
             declare_failure(self, why.message);
-        double seconds = *link ? 0 : MIN((self->clock - start) * NAP_SHARE, LONGEST_NAP);
-        pthread_mutex_unlock(&self->lock);
-        nap(MAX(seconds, SHORTEST_NAP));
-        pthread_mutex_lock(&self->lock);
+        pthread_cond_signal(&self->for_thread);
+        wait_for(self, &self->for_caller, CHECK_SECONDS);
+        tick(self);
     }
     self->waiting = false;
     return conclude(self, err);

@@ -1,6 +1,6 @@
-/* The ranks of an MPI job, as one of them sees them. MPI's own waits keep a core busy and never give up, so
- * these poll and sleep instead, and a thread keeps messages moving while the stage computes. The same thread
- * notices ranks that have fallen silent.
+/* The ranks of an MPI job, as one of them sees them. One thread makes all MPI calls, so messages move while
+ * the stage computes, and no caller is caught in a call that never returns. It polls and sleeps, because
+ * MPI's own waits keep a core busy. It also sends pulses, by which ranks notice that one has fallen silent.
  *
  * The first failure is final: every later call returns it, report_cancel() is set, and the whole job ends
  * within WORLD_GRACE_SECONDS, in which rank 0 can tell its clients. */
@@ -24,8 +24,9 @@ typedef struct world world;
 
 /* A rank that is not heard from for `timeout` seconds has failed. */
 world *world_join(const mpi_module *mpi, double timeout, error *err);
-/* Waits for the others to leave too. If the job has failed, it logs why and ends the job instead. */
-void world_leave(world *self);
+/* Waits for the others to leave too. If the job has failed, it logs why and ends the job instead; should MPI
+ * not even do that, the result is false and the caller must exit. */
+bool world_leave(world *self);
 
 int world_rank(const world *self);
 int world_size(const world *self);

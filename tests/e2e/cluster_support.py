@@ -17,6 +17,10 @@ from support import BUILD, INGOT, ingot, run
 # Naming the transports spares Open MPI a second of looking for others.
 MPIRUN = shlex.split("mpirun --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1")
 ON_ONE_HOST = shlex.split("--mca btl self,vader --mca oob_tcp_if_include lo")
+# Without these, mpirun outlives the ranks by minutes when it cannot reach a host.
+KEEPALIVE = shlex.split(
+    "--mca oob_tcp_keepalive_time 1 --mca oob_tcp_keepalive_intvl 1 --mca oob_tcp_keepalive_probes 2"
+)
 CLONE_NEWNET = 0x40000000
 
 needs_mpi = pytest.mark.skipif(
@@ -180,6 +184,7 @@ class Hosts:
             "node0",
             *MPIRUN,
             *over_tcp,
+            *KEEPALIVE,
             "--mca",
             "plm_rsh_no_tree_spawn",
             "1",
