@@ -9,7 +9,7 @@
 #include "base/util.h"
 
 enum {
-    TASKS_A_THREAD = 3, /* that a split aims at */
+    TASKS_A_THREAD = 2, /* that a split aims at; each starts on cold memory, so more are slower */
     SPLIT_ROWS = 2,     /* whose spans' results there is room for, at the end of the context */
     LEAST_PARTIAL_FLOATS = 1 << 20,
 };

@@ -8,10 +8,8 @@
 #include "base/util.h"
 
 enum {
-    BLOCK_QUERIES = 96, /* that share one reading of a page */
-    WIDEN_FROM = 12,    /* queries from which widening a page once beats widening it in each product */
-    LOOKAHEAD =
-        2, /* arrays: a product reads across the whole of one at once, so the next must have arrived */
+    BLOCK_QUERIES = 96,        /* that share one reading of a page */
+    WIDEN_FROM = 12,           /* queries from which widening a page once beats widening it in each product */
     SCORES_STRIDE = SPAN + 16, /* so that the queries' scores fall into different sets of the L1 cache */
 };
 
@@ -184,17 +182,15 @@ void spans_attend(const head_task *t, int span, float *result) {
     const int end_seen = spans_end_seen(t->job, t->block, t->block->rows - 1) - start;
     const int first = MAX(spans_first_seen(t->job, t->block, 0) - start, 0), end = MIN(end_seen, SPAN);
     const int first_page = first / PAGE_TOKENS, last_page = (end - 1) / PAGE_TOKENS;
-    const uint8_t *arrays[2 * SPAN / PAGE_TOKENS + LOOKAHEAD] = {0},
-                                                   **array = arrays; /* in the order of reading */
+    /* What is read, in order: keys, values, and the next span's first keys. Each product prefetches the
+     * next's. */
+    const uint8_t *arrays[2 * SPAN / PAGE_TOKENS + 1] = {0}, **array = arrays;
     const int pages = last_page + 1 - first_page;
     for (int i = 0; i < pages; i++) {
         arrays[i] = cached_head(t, start_page + first_page + i);
         arrays[pages + i] = arrays[i] + layout->array_bytes;
     }
-    for (int i = 0; i < LOOKAHEAD; i++)
-        arrays[2 * pages + i] = SPAN + i * PAGE_TOKENS < end_seen
-                                    ? cached_head(t, start_page + last_page + 1 + i)
-                                    : arrays[2 * pages - 1];
+    arrays[2 * pages] = end_seen > SPAN ? cached_head(t, start_page + last_page + 1) : arrays[0];
     for (int page = first_page; page <= last_page; page++) {
         product scoring = {.a = t->queries,
                            .a_stride = layout->padded,
@@ -203,7 +199,7 @@ void spans_attend(const head_task *t, int span, float *result) {
                            .width = PAGE_TOKENS,
                            .out = t->scores + page * PAGE_TOKENS,
                            .out_stride = SCORES_STRIDE,
-                           .next = array[LOOKAHEAD]};
+                           .next = array[1]};
         multiply_cached(t, &scoring, *array++, true);
     }
     weigh(t, start, first, end, totals_of(t, result));
@@ -217,7 +213,7 @@ void spans_attend(const head_task *t, int span, float *result) {
                           .adds = page > first_page,
                           .out = result,
                           .out_stride = layout->padded,
-                          .next = array[LOOKAHEAD]};
+                          .next = array[1]};
         multiply_cached(t, &mixing, *array++, false);
     }
 }
