@@ -54,11 +54,11 @@ struct embedder {
 backend *embedder_start_backend(model *m, const backend_options *options, error *err) {
     backend_options settings = *options;
     if (m->shape.family->encoder) {
-        /* Its keys and values last for one layer of one step, so rounding them would save nothing. */
+        /* Its keys and values last for one layer of one step, so rounding them would save nothing.
+         * A GPU takes f16 for an encoder regardless. */
         int context = options->context ? options->context : m->shape.context;
         settings.cache_tokens = (int64_t)context + STEP_INPUTS * PAGE_TOKENS;
-        settings.cache = options->device == DEVICE_CUDA ? options->cache : CACHE_F32;
-        settings.device = options->device == DEVICE_CUDA ? DEVICE_CUDA : DEVICE_CPU;
+        settings.cache = CACHE_F32;
     }
     backend *compute = model_start_headless(m, &settings, err);
     return compute;
