@@ -1,5 +1,6 @@
 #include "backend/cpu/matmul.h"
 
+#include <stdatomic.h>
 #include <string.h>
 
 #include "backend/cpu/pack.h"
@@ -8,6 +9,7 @@
 #include "quant/quant.h"
 
 enum {
+    MOST_SHARES = 64,
     FILL_ROWS = 8, /* rows a task */
 };
 
@@ -141,12 +143,19 @@ static void compute_tile(const kernels *tier, const operand *x, const strip *pie
         tile(m, panel, input, rows, sums);
 }
 
+/* A thread's run of neighbouring tiles. It takes them from the front, so the weights stream without a break;
+ * a thread that has finished its own takes from the back, so all finish together. */
+typedef struct share {
+    _Alignas(64) atomic_uint_least64_t taken; /* from the front, plus from the back << 32 */
+} share;
+
 /* A loop over every strip and panel. */
 typedef struct sweep {
     const kernels *tier;
     const operand *x;
     const projection *parts;
-    int part_count, panels, threads;
+    int part_count, panels, share_count;
+    share *shares;
     void (*visit)(const struct sweep *job, const strip *piece, int panel);
     float *out;
     int width;
@@ -155,38 +164,40 @@ typedef struct sweep {
     const operand *hidden;
 } sweep;
 
-/* Each round gives every thread one run of neighbouring tiles, and together half of what is left. Long runs
- * keep the weights streaming, and the short last ones let the threads finish together. */
-static size_t run_length(size_t left, int threads) {
-    return threads == 1 ? left : CEIL_DIV(left, 2 * (size_t)threads);
+static size_t tiles_taken(uint64_t taken) {
+    return (uint32_t)taken + (size_t)(taken >> 32);
 }
 
-static size_t tile_count(const sweep *job) {
-    return (size_t)job->x->plan->strip_count * job->panels;
+static void work_on_share(const sweep *job, int index, bool from_back) {
+    size_t count = (size_t)job->x->plan->strip_count * job->panels;
+    size_t first = count * index / job->share_count, end = count * (index + 1) / job->share_count;
+    atomic_uint_least64_t *counter = &job->shares[index].taken;
+    /* Looking first keeps the threads from fighting over the counters of finished shares. */
+    while (tiles_taken(atomic_load_explicit(counter, memory_order_relaxed)) < end - first) {
+        uint64_t taken =
+            atomic_fetch_add_explicit(counter, (uint64_t)1 << (from_back ? 32 : 0), memory_order_relaxed);
+        if (tiles_taken(taken) >= end - first)
+            return;
+        size_t tile = from_back ? end - 1 - (size_t)(taken >> 32) : first + (uint32_t)taken;
+        job->visit(job, &job->x->plan->strips[tile / job->panels], (int)(tile % job->panels));
+    }
 }
 
 static void sweep_run(void *context, size_t task, int worker) {
     (void)worker;
     const sweep *job = context;
-    size_t count = tile_count(job), first = 0;
-    for (size_t round = task / job->threads; round > 0; round--)
-        first += job->threads * run_length(count - first, job->threads);
-    size_t length = run_length(count - first, job->threads);
-    first += task % job->threads * length;
-    for (size_t tile = first; tile < MIN(first + length, count); tile++)
-        job->visit(job, &job->x->plan->strips[tile / job->panels], (int)(tile % job->panels));
+    for (int i = 0; i < job->share_count; i++)
+        work_on_share(job, (int)(task + i) % job->share_count, i > 0);
 }
 
 static void sweep_all(const cpu_context *cpu, sweep *job) {
+    share shares[MOST_SHARES];
     job->tier = cpu->tier;
-    job->threads = pool_size(cpu->workers);
-    size_t tasks = 0;
-    for (size_t left = tile_count(job); left > 0; tasks++) {
-        size_t length = run_length(left, job->threads);
-        tasks += MIN((size_t)job->threads, left) - 1;
-        left -= MIN(job->threads * length, left);
-    }
-    pool_run(cpu->workers, tasks, sweep_run, job);
+    job->shares = shares;
+    job->share_count = MIN(pool_size(cpu->workers), MOST_SHARES);
+    for (int i = 0; i < job->share_count; i++)
+        atomic_init(&shares[i].taken, 0);
+    pool_run(cpu->workers, (size_t)pool_size(cpu->workers), sweep_run, job);
 }
 
 ALWAYS_INLINE void put_sums(float *restrict out, const float *restrict sums, int count, bool add) {
