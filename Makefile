@@ -7,7 +7,8 @@ PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
 
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
-PYTHON_TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ingot-dev/venv/bin
+TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ingot-dev
+PYTHON_TOOLS := $(TOOLS)/venv/bin
 C_FILES = $(shell find examples include src tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(CMAKE_FLAGS) $(2)
 
@@ -16,7 +17,7 @@ export MODEL PROMPT PORT PREFIX DESTDIR
 # Without its bytecode, torch takes half a minute to import, each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: all run test gpu sanitize lint format install uninstall package clean
+.PHONY: all run test gpu arm sanitize lint format install uninstall package clean
 
 all:
 	@scripts/setup.sh build
@@ -40,6 +41,14 @@ gpu:
 	$(call configure,build,-DINGOT_TESTS=ON -DINGOT_CUDA=ON)
 	cmake --build build
 	scripts/gpu.sh
+
+# The Arm kernels against the plain C ones, cross-compiled and run under qemu.
+arm: export ARM64_ROOT = $(TOOLS)/arm64
+arm:
+	@scripts/setup.sh arm
+	$(call configure,build/arm64,--toolchain cmake/arm64.cmake -DINGOT_TESTS=ON -DINGOT_CUDA=OFF -DINGOT_MPI=OFF)
+	cmake --build build/arm64 --target ingot test_cpu_kernels
+	ctest --test-dir build/arm64 --verbose -R test_cpu_kernels
 
 # The unit tests under ASan and UBSan, then the server's soak test under ThreadSanitizer.
 sanitize:

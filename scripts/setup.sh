@@ -1,14 +1,15 @@
 #!/bin/sh
-# setup.sh build|package|test|lint: installs what that job needs and is missing. Debian and Ubuntu packages come
+# setup.sh build|package|test|arm|lint: installs what that job needs and is missing. Debian and Ubuntu packages come
 # from apt; Python packages and the reference llama.cpp go under ~/.cache/ingot-dev.
 set -eu
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/ingot-dev
 
-BUILD_PACKAGES="gcc libc6-dev cmake ninja-build pkg-config ca-certificates libcurl4-openssl-dev
-    libmicrohttpd-dev libjansson-dev libssl-dev libpcre2-dev libutf8proc-dev libedit-dev libopenblas0
-    libpng-dev libjpeg-dev"
+LIBRARIES="libc6-dev libcurl4-openssl-dev libmicrohttpd-dev libjansson-dev libssl-dev libpcre2-dev libutf8proc-dev
+    libedit-dev libpng-dev libjpeg-dev"
+BUILD_PACKAGES="gcc cmake ninja-build pkg-config ca-certificates libopenblas0 $LIBRARIES"
+ARM_PACKAGES="gcc-aarch64-linux-gnu qemu-user"
 PACKAGING_PACKAGES="dpkg-dev"
 TEST_PACKAGES="$PACKAGING_PACKAGES libcmocka-dev python3 python3-venv openssl mandoc zsh fish
     libopenmpi-dev openmpi-bin iproute2"
@@ -54,6 +55,25 @@ install_llama_cpp() {
     fi
 }
 
+# Unpacks Debian's Arm libraries into a folder of their own, so that the system's packages stay as they are.
+install_arm_libraries() {
+    arm=$tools/arm64
+    [ "$(cat "$arm/libraries" 2>/dev/null)" != "$LIBRARIES" ] || return 0
+    echo "setup: unpacking Arm libraries in $arm" >&2
+    rm -rf "$arm"
+    mkdir -p "$arm/apt/lists/partial" "$arm/apt/archives/partial"
+    apt="apt-get -qq -oAPT::Architecture=arm64 -oAPT::Architectures=arm64 -oDir::State=$arm/apt -oDir::Cache=$arm/apt
+        -oDir::State::status=/dev/null -oDebug::NoLocking=1 -oAPT::Sandbox::User=$(id -un)"
+    $apt update
+    $apt install -y --download-only --no-install-recommends $LIBRARIES libcmocka-dev
+    for package in "$arm"/apt/archives/*.deb; do
+        dpkg-deb -x "$package" "$arm"
+    done
+    rm -r "$arm/apt"
+    find "$arm" -lname '/*' -exec sh -c 'ln -sfn "$0$(readlink "$1")" "$1"' "$arm" {} \;
+    echo "$LIBRARIES" >"$arm/libraries"
+}
+
 case ${1:-} in
 build)
     install_packages $BUILD_PACKAGES
@@ -67,12 +87,16 @@ test)
     install_python_packages
     install_llama_cpp
     ;;
+arm)
+    install_packages $BUILD_PACKAGES $ARM_PACKAGES
+    install_arm_libraries
+    ;;
 lint)
     install_packages $BUILD_PACKAGES $TEST_PACKAGES $LINT_PACKAGES
     install_python_packages
     ;;
 *)
-    echo "usage: $0 build|package|test|lint" >&2
+    echo "usage: $0 build|package|test|arm|lint" >&2
     exit 2
     ;;
 esac

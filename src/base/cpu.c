@@ -7,10 +7,15 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 const char *isa_name(isa tier) {
-    static const char *const names[ISA_COUNT] = {"c", "avx2", "avxvnni", "avx512", "avx512vnni"};
+    static const char *const names[ISA_COUNT] = {"c",          "avx2",    "avxvnni", "avx512",
+                                                 "avx512vnni", "dotprod", "i8mm"};
     return names[tier];
 }
 
@@ -27,6 +32,24 @@ static unsigned detect_tiers(void) {
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
         tiers |= 1u << ISA_AVX512 | (__builtin_cpu_supports("avx512vnni") ? 1u << ISA_AVX512VNNI : 0);
     return tiers;
+}
+#elif defined(__aarch64__)
+#ifdef __APPLE__
+static bool has_feature(const char *name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, NULL, 0) == 0 && value;
+}
+#endif
+
+static unsigned detect_tiers(void) {
+#ifdef __APPLE__
+    bool dotprod = has_feature("hw.optional.arm.FEAT_DotProd"),
+         i8mm = has_feature("hw.optional.arm.FEAT_I8MM");
+#else
+    bool dotprod = getauxval(AT_HWCAP) & 1 << 20, i8mm = getauxval(AT_HWCAP2) & 1 << 13;
+#endif
+    return 1u << ISA_C | (unsigned)dotprod << ISA_DOTPROD | (unsigned)(dotprod && i8mm) << ISA_I8MM;
 }
 #else
 static unsigned detect_tiers(void) {
@@ -74,6 +97,10 @@ void cpu_name(char out[64]) {
 #ifdef __x86_64__
     for (unsigned i = 0, *w = words; i < 3; i++, w += 4)
         __get_cpuid(0x80000002 + i, w, w + 1, w + 2, w + 3);
+#elif defined(__APPLE__)
+    sysctlbyname("machdep.cpu.brand_string", words, &(size_t){sizeof words - 1}, NULL, 0);
+#elif defined(__aarch64__)
+    snprintf((char *)words, sizeof words, "Arm");
 #endif
     const char *name = (const char *)words;
     name += strspn(name, " ");

@@ -119,6 +119,7 @@ typedef struct kernels {
     uint64_t (*multiply_add)(uint64_t rounds, uint32_t *sink);
 } kernels;
 
-extern const kernels kernels_c, kernels_avx2, kernels_avxvnni, kernels_avx512, kernels_avx512vnni;
+extern const kernels kernels_c, kernels_avx2, kernels_avxvnni, kernels_avx512, kernels_avx512vnni,
+    kernels_dotprod, kernels_i8mm;
 
 const kernels *kernels_for(isa tier);

@@ -267,6 +267,9 @@ const kernels *kernels_for(isa tier) {
 #ifdef __x86_64__
         [ISA_AVX2] = &kernels_avx2,     [ISA_AVXVNNI] = &kernels_avxvnni,
         [ISA_AVX512] = &kernels_avx512, [ISA_AVX512VNNI] = &kernels_avx512vnni,
+#elif defined(__aarch64__)
+        [ISA_DOTPROD] = &kernels_dotprod,
+        [ISA_I8MM] = &kernels_i8mm,
 #endif
     };
     return tables[tier];

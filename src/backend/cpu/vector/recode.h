@@ -19,7 +19,7 @@ ALWAYS_INLINE vi five_bit_quad(packed_block b, int quad, code_format f) {
 ALWAYS_INLINE vi stored_quad(packed_block b, int part, int quad, tensor_type type, code_format f) {
     switch (type) {
     case TYPE_Q8_0:
-        return vi_xor(word_at(b, AT(q8_0, qs) + 4 * quad), vi_set((int)0x80808080));
+        return vi_xor(word_at(b, AT(q8_0, qs) + 4 * quad), vi_set((int)(0x01010101u * BYTE_CENTER)));
     case TYPE_Q2_K:
         return plane_bits(b, AT(q2_k, qs) + part / 4 * 32, quad, part % 4 * 2, 2, 0);
     case TYPE_Q3_K:

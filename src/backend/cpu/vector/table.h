@@ -38,7 +38,7 @@ static uint64_t multiply_add(uint64_t rounds, uint32_t *sink) {
         UNROLL
         for (int i = 0; i < CHAINS; i++) {
             V_OPAQUE(codes);
-            sums[i] = dot_add(sums[i], codes, inputs);
+            sums[i] = dot_peak(sums[i], codes, inputs);
             V_OPAQUE(sums[i]);
         }
     }
@@ -46,7 +46,7 @@ static uint64_t multiply_add(uint64_t rounds, uint32_t *sink) {
     for (int i = 0; i < CHAINS; i++)
         all = vi_xor(all, sums[i]);
     *sink = (uint32_t)vf_largest(vf_from_int(vi_right(all, 8)));
-    return rounds * CHAINS * sizeof(vi);
+    return rounds * CHAINS * DOT_PEAK_PRODUCTS;
 }
 
 #define TILE_ENTRY(name, TYPE, ...) [TYPE_##TYPE] = tile_##name,

@@ -2,20 +2,12 @@
  * while the batch's rows stream past, so one loop serves one row and many, and reads each weight once. */
 #pragma once
 
-#include <string.h>
-
 #include "backend/cpu/vector/unpack.h"
 
 enum {
     MOST_VECTORS = 2,
     MOST_ROWS = 4,
 };
-
-ALWAYS_INLINE vi broadcast_quad(const int8_t *codes, int q) {
-    int32_t quad;
-    memcpy(&quad, codes + 4 * q, sizeof quad);
-    return vi_set(quad);
-}
 
 /* Without 32-bit running sums, full bytes would overflow, so they are multiplied a half at a time. */
 ALWAYS_INLINE bool is_split(code_format f) {
@@ -49,10 +41,35 @@ ALWAYS_INLINE vi dot_center(const int8_block *a, int group, code_format f) {
     return dot_origin(vi_set(a->origin_8), 8, is_split(f) ? 8 : f.center);
 }
 
+#ifdef DOT_TWO_ROWS
+ALWAYS_INLINE void dot_row_pairs(vi (*totals)[MOST_VECTORS], const pass *w, const int8_block *a, int rows,
+                                 int first, int count, pass_shape shape, code_format f) {
+    UNROLL
+    for (int row = 0; row < rows; row += 2) {
+        const int8_t *const inputs[2] = {a[row].codes + 4 * first, a[row + 1].codes + 4 * first};
+        UNROLL
+        for (int v = 0; v < shape.vectors; v++) {
+            vi pair[2];
+            dot_two_rows(pair, w->codes[v] + first, inputs, count);
+            UNROLL
+            for (int i = 0; i < 2; i++)
+                totals[row + i][v] =
+                    f.center ? vi_add(pair[i], dot_center(&a[row + i], 4 * first / f.group, f)) : pair[i];
+        }
+    }
+}
+#endif
+
 /* totals[row][v] = `count` quads of (w->codes[v] - center) times those of a[row]. A running sum may wrap on
  * the way, as long as its end fits. */
 ALWAYS_INLINE void dot_quads(vi (*totals)[MOST_VECTORS], const pass *w, const int8_block *a, int rows,
                              int first, int count, pass_shape shape, code_format f) {
+#ifdef DOT_TWO_ROWS
+    if (rows % 2 == 0) {
+        dot_row_pairs(totals, w, a, rows, first, count, shape, f);
+        return;
+    }
+#endif
     const int reach = is_split(f) ? 15 : f.center ? f.center : f.largest;
     const int run = DOT_LIMIT / (2 * 127 * reach) >= count ? count : 4;
     tile_sums sums;
@@ -61,7 +78,7 @@ ALWAYS_INLINE void dot_quads(vi (*totals)[MOST_VECTORS], const pass *w, const in
         const int quad = first + i;
         UNROLL
         for (int row = 0; row < rows; row++) {
-            vi inputs = broadcast_quad(a[row].codes, quad);
+            quad_inputs inputs = load_quad(a[row].codes, quad);
             UNROLL
             for (int v = 0; v < shape.vectors; v++) {
                 vi codes = w->codes[v][quad], *sum = &sums[row][v];

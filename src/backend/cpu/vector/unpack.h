@@ -195,14 +195,14 @@ ALWAYS_INLINE void grid_mxfp4(grid *out, packed_block b) {
     X(q4_1, Q4_1, step_and_offset, qs, 1, 4, NULL, 32, 15, 0, true)                                          \
     X(q5_0, Q5_0, step, qh, 1, 5, NULL, 32, 31, 16, false)                                                   \
     X(q5_1, Q5_1, step_and_offset, qh, 1, 5, NULL, 32, 31, 0, true)                                          \
-    X(q8_0, Q8_0, step, qs, 1, 8, NULL, 32, 255, 128, false)                                                 \
+    X(q8_0, Q8_0, step, qs, 1, 8, NULL, 32, 255, BYTE_CENTER, false)                                         \
     X(q2_k, Q2_K, q2_k, qs, 8, 2, NULL, 16, 3, 0, true)                                                      \
     X(q3_k, Q3_K, q3_k, hmask, 8, 3, NULL, 16, 7, 4, false)                                                  \
     X(q4_k, Q4_K, q4_k, qs, 8, 4, NULL, 32, 15, 0, true)                                                     \
     X(q5_k, Q5_K, q4_k, qh, 8, 5, NULL, 32, 31, 0, true)                                                     \
     X(q6_k, Q6_K, q6_k, ql, 8, 6, NULL, 16, 63, 32, false)                                                   \
-    X(iq4_nl, IQ4_NL, step, qs, 1, 4, iq4_levels, 32, 255, 128, false)                                       \
-    X(iq4_xs, IQ4_XS, iq4_xs, qs, 8, 4, iq4_levels, 32, 255, 128, false)                                     \
+    X(iq4_nl, IQ4_NL, step, qs, 1, 4, iq4_levels, 32, 255, BYTE_CENTER, false)                               \
+    X(iq4_xs, IQ4_XS, iq4_xs, qs, 8, 4, iq4_levels, 32, 255, BYTE_CENTER, false)                             \
     X(mxfp4, MXFP4, mxfp4, qs, 1, 4, fp4_levels, 32, 31, 16, false)
 
 #define CODE_FORMAT(name, TYPE, grid, field, parts, ...)                                                     \

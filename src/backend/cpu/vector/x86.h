@@ -3,6 +3,7 @@
 #pragma once
 
 #include <immintrin.h>
+#include <string.h>
 
 #include "base/util.h"
 
@@ -143,6 +144,17 @@ ALWAYS_INLINE void sum_byte_pairs(const int8_t *p, int sums[2]) {
 /* Makes the compiler treat a value as unknown, so that it neither regroups nor drops what is done with it. */
 #define V_OPAQUE(x) __asm__ volatile("" : "+v"(x))
 
+#define BYTE_CENTER 128 /* what makes a whole byte's code fit for a dot */
+
+/* Four inputs, in every lane. */
+typedef vi quad_inputs;
+
+ALWAYS_INLINE quad_inputs load_quad(const int8_t *codes, int quad) {
+    int32_t bytes;
+    memcpy(&bytes, codes + 4 * quad, sizeof bytes);
+    return vi_set(bytes);
+}
+
 /* dot_add() adds the products of each lane's four unsigned `codes` and four signed `inputs` to a running sum,
  * and dot_total() gives that sum as 32-bit integers, times a `weight` of 1 or 16. dot_origin() makes a
  * running sum of an int8_block's origin, for another center if need be. DOT_LIMIT is the most that a running
@@ -207,3 +219,7 @@ ALWAYS_INLINE vi dot_total(vi sum, int weight) {
     return sum;
 }
 #endif
+
+/* The fastest multiply-add, for the ceiling. */
+#define dot_peak dot_add
+#define DOT_PEAK_PRODUCTS sizeof(vi)

@@ -1,0 +1,5 @@
+#include "backend/cpu/vector/arm.h"
+
+#include "backend/cpu/vector/table.h"
+
+const kernels kernels_dotprod = VECTOR_KERNELS;
