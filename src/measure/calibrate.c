@@ -13,7 +13,7 @@
 #include "measure/refit.h"
 #include "measure/survey.h"
 
-/* For matrices that only draft tokens, and so have no effect on the KL. */
+/* For matrices that have no effect on the KL, such as those that only draft tokens. */
 #define UNMEASURED_TYPE TYPE_Q4_K
 
 struct calibration {

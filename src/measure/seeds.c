@@ -61,3 +61,14 @@ const seed_prompt seed_prompts[PART_COUNT][SEED_COUNT] = {
             {false, "Московское метро открылось в тридцатые годы, и с тех пор"},
         },
 };
+
+const seed_prompt held_out_prompts[HELD_OUT_SEED_COUNT] = {
+    {false, "Migrating birds find their way by several means at once. The best understood is"},
+    {true, "What should I check before I buy a used bicycle?"},
+    {false, "function groupBy(items, key) {\n  // Returns an object of arrays.\n  const"},
+    {false, "Il mercato del sabato occupa tutta la piazza, e fin dal mattino"},
+    {false, "Nobody in the village could remember who had built the wall, but"},
+    {true, "A tank fills in 6 hours and drains in 9. How long does it take with the drain open?"},
+    {false, "def merge_intervals(intervals):\n    \"\"\"Join the ranges that overlap."},
+    {false, "每到秋天，山里的村民都会开始准备过冬，"},
+};

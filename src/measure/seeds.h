@@ -16,7 +16,10 @@ typedef struct seed_prompt {
 
 enum {
     SEED_COUNT = 24,
+    HELD_OUT_SEED_COUNT = 8,
 };
 
 /* The parts share no prompt. Any four in a row are prose, a chat, code and a language other than English. */
 extern const seed_prompt seed_prompts[PART_COUNT][SEED_COUNT];
+/* For the sequences that calibration holds out; the same holds of them. */
+extern const seed_prompt held_out_prompts[HELD_OUT_SEED_COUNT];

@@ -5,8 +5,8 @@
 #include "measure/passes.h"
 #include "measure/reference.h"
 
-/* Appends `count` sequences of exactly `length` tokens. A new prompt follows wherever the model ends a text.
- */
+/* Appends `count` sequences of exactly `length` tokens. Those that calibration will hold out have prompts of
+ * their own. A new prompt follows wherever the model ends a text. */
 bool self_corpus_for_calibration(const reference *ref, int length, int count, token_list *out, error *err);
 
 /* `count` passages in `mem`, each a prompt and the model's text up to its end token or `length` tokens. */

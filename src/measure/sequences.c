@@ -28,10 +28,9 @@ bool calibration_cut(calibration_text *out, const corpus *text, const tokenizer 
     if (!tokens)
         return fail_memory(err);
     out->tokens = tokens;
-    /* Every eighth is held out, so that both sets see each part of a mixed corpus. */
     size_t fitted = 0, held = (size_t)fitted_count(*out);
     for (size_t i = 0; i < count; i++) {
-        int32_t *sequence = tokens + length * ((count - 1 - i) % 8 ? fitted++ : held++);
+        int32_t *sequence = tokens + length * (is_held_out(i, count) ? held++ : fitted++);
         memcpy(sequence, text->tokens.items + text->tokens.count / count * i, length * sizeof *sequence);
         if (tokenizer_adds_bos(tok))
             sequence[0] = tokenizer_bos(tok);

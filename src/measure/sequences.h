@@ -17,6 +17,12 @@ typedef struct calibration_text {
     int length, count;
 } calibration_text;
 
+/* Of a corpus's sequences, in its order. Every eighth is, so that both sets see each part of a mixed corpus.
+ */
+static inline bool is_held_out(size_t index, size_t count) {
+    return (count - 1 - index) % 8 == 0;
+}
+
 /* The sequences before those that are held out. */
 static inline int fitted_count(calibration_text text) {
     return text.count - (text.count + 7) / 8;

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from html.parser import HTMLParser
 
+import gguf
 import pytest
 from convert_support import bf16_folder
 from measure_support import CONTRACT, measure, write_json, write_prose
@@ -150,6 +151,17 @@ def test_a_file_calibrated_on_the_evaluation_text_is_rejected(home, tmp_path):
     )
     given = "--teacher", "t", "--contract", home / "contract.json"
     assert "calibration_leak" in measure("eval", "m.gguf", *given, cache=home, cwd=tmp_path).stdout
+
+
+def test_own_text_fits_every_prompt_and_holds_out_several_others(home, tmp_path):
+    auto(home, tmp_path / "out", "--calibration-tokens", 4096, "--max-memory", 1000, status=1)
+    vocabulary = gguf.GGUFReader(tmp_path / "out" / "q8_0.gguf").fields["tokenizer.ggml.tokens"].contents()
+    text = [
+        vocabulary[token].replace("Ġ", " ") for token in read(tmp_path / "out" / "calibration-tokens.json")
+    ]
+    fitted, held_out = "".join(text[: 7 * 512]), "".join(text[7 * 512 :])
+    assert all(words in fitted for words in ("fifteenth century", "Sourdough", "weather-station"))
+    assert all(words in held_out and words not in fitted for words in ("at once.", "bicycle", "mattino"))
 
 
 def test_a_folder_with_other_work_is_left_alone(home, out, tmp_path):

@@ -112,7 +112,7 @@ def test_bits_go_where_they_matter(tmp_path):
 
 
 def unseen_kl(model, path, tmp_path):
-    """On the half of the chat that calibrate_on_half() leaves."""
+    """On the part of the chat that calibrate_on_start() leaves."""
     tokens = json.loads(ingot("tokenize", path, input=CHAT.read_text()[3000:]).stdout)
     pieces = [tokens[at : at + 200] for at in range(0, 1200, 200)]
     kls = [
@@ -121,7 +121,7 @@ def unseen_kl(model, path, tmp_path):
     return np.mean(kls)
 
 
-def calibrate_on_half(tmp_path, *options):
+def calibrate_on_start(tmp_path, *options):
     (tmp_path / "seen.txt").write_text(CHAT.read_text()[:3000])
     out = tmp_path / "out.gguf"
     return out, calibrate(tmp_path / "model", out, *options, corpus=tmp_path / "seen.txt", tokens=2048)[0]
@@ -132,7 +132,7 @@ def test_a_mixture_beats_the_plain_mix_of_its_size(experts, tmp_path):
     settings = tiny.EXPERTS | {"num_experts": experts, "norm_topk_prob": True, "initializer_range": 0.1}
     model = tiny.save_model(tiny.Variant("qwen3_moe", settings), tmp_path / "model")
     plain = convert(tmp_path / "model", tmp_path / "plain.gguf", "q5_0")
-    out, made = calibrate_on_half(tmp_path, "--size", plain.stat().st_size)
+    out, made = calibrate_on_start(tmp_path, "--size", plain.stat().st_size)
     assert out.stat().st_size <= plain.stat().st_size
     routers = {name: t for name, t in stored_tensors(out).items() if "ffn_gate_inp" in name}
     assert len(routers) == 2 and routers.items() <= stored_tensors(plain).items()
@@ -148,7 +148,7 @@ def test_an_expert_that_is_never_reached_is_reported_and_still_rounded_well(tmp_
     with torch.no_grad():
         block.gate.weight[7:11] = block.gate.weight[7]  # ties go to the first three
     model.save_pretrained(tmp_path / "model")
-    out, made = calibrate_on_half(tmp_path, "-q", "q4_0", "--pure", "--calibrate")
+    out, made = calibrate_on_start(tmp_path, "-q", "q4_0", "--pure", "--calibrate")
     unreached = [{"layer": 1, "experts": [10]}]
     assert made["calibration"]["experts"] == {"count": 24, "unreached": 1, "unreached_by_layer": unreached}
     words = ["--calibrate", "--corpus", tmp_path / "seen.txt", "-o", tmp_path / "again.gguf", "-t", 3]

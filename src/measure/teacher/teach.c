@@ -1,8 +1,17 @@
 #include "measure/teacher/teach.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "base/report.h"
+
+/* The size of a state depends on how many layers are loaded at once, and changes no result. */
+static void copy_profile(teacher_origin *origin, const char *profile) {
+    const char *size = strstr(profile, " state="), *end = profile + strlen(profile);
+    const char *rest = size ? size + 1 + strcspn(size + 1, " ,") : end;
+    snprintf(origin->profile, sizeof origin->profile, "%.*s%s", (int)((size ? size : end) - profile), profile,
+             rest);
+}
 
 static bool store_rows(void *context, const scored_points *some, error *err) {
     teacher_writer *w = context;
@@ -19,7 +28,7 @@ static bool begin(teacher_writer *w, const reference *ref, const digest *source,
     const gguf *file = ref->model->file;
     const char *name = meta_get_string(&file->meta, "general.name");
     snprintf(origin.name, sizeof origin.name, "%.127s", name ? name : file_base_name(file->path));
-    snprintf(origin.profile, sizeof origin.profile, "%s", runner->profile);
+    copy_profile(&origin, runner->profile);
     if (runner->device_bytes)
         log_line(LOG_WARN,
                  "a GPU rounds activations, so this teacher is close to the f32 source but not exact");
