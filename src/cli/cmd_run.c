@@ -97,7 +97,11 @@ static bool print_text(FILE *stream, const char *text, size_t size, error *err) 
         putc(hidden ? '?' : c, stream);
         i += hidden > 1;
     }
-    return fflush(stream) == 0 || stream != stdout || fail_errno(err, "cannot write to standard output");
+    bool written = fflush(stream) == 0;
+    if (report_cancelled()) /* Ctrl-C breaks off a write that was waiting for the terminal */
+        clearerr(stream);
+    return written || report_cancelled() || stream != stdout ||
+           fail_errno(err, "cannot write to standard output");
 }
 
 /* The thinking goes to stderr, so that a pipe gets only the answer. Each part ends with a newline. */

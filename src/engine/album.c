@@ -83,8 +83,10 @@ bool eyes_open(eyes **out, error *why_not, const model *m, const tokenizer *tok,
     error why;
     if (path)
         *out = open_file(path, m, tok, options, where, cache_dir, options->path ? err : &why);
-    if (path && !*out && !options->path)
+    if (path && !*out && !options->path) {
+        log_line(LOG_WARN, "the model will take no images: %s", why.message);
         fail_as(why_not, ERROR_USAGE, "%s", why.message);
+    }
     arena_free(&mem);
     return *out || !options->path;
 }

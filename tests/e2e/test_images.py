@@ -4,6 +4,11 @@ import copy
 import json
 import re
 import shutil
+import socket
+import subprocess
+from contextlib import suppress
+from urllib.error import URLError
+from urllib.request import urlopen
 
 import gguf
 import mock_hub
@@ -12,8 +17,8 @@ import pytest
 from agents import MESSAGES, RESPONSES
 from browser import Browser
 from pictures import data_url, encoded, in_base64, picture, turned
-from serving import CHAT, Server, cached_tokens
-from support import ingot, llama_cpp_program, run, tool
+from serving import CHAT, PATIENCE, Server, cached_tokens, wait_until
+from support import ingot, llama_cpp_program, tool
 from tiny_vision import MODELS, Reference, user
 
 WIDE = encoded(picture(200, 110, 1))
@@ -113,32 +118,51 @@ def test_each_feature_counts(vl, server):
     assert distance(vl, reply, position_ids=torch.arange(reply["usage"]["total_tokens"])[None]) > 0.01
 
 
-def test_llama_cpp_takes_our_files_and_agrees(vl, server, tmp_path):
-    """The picture needs no resizing, which llama.cpp does in its own way."""
-    data = encoded(picture(160, 96, 4))
-    (tmp_path / "a.png").write_bytes(data)
-    letters = [vl.tokenizer.convert_tokens_to_ids(letter) for letter in "abcdefghijklmnopqrstuvwxyz"]
-    ours = server.chat(
-        [user(data, "Hi")], temperature=0, max_tokens=12, logit_bias=dict.fromkeys(letters, 50)
-    )
+def ask_llama_server(reference, request):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
     flags = [
         "-m",
-        vl.gguf,
+        reference.gguf,
         "--mmproj",
-        vl.mmproj,
-        "--image",
-        tmp_path / "a.png",
-        "-p",
-        "<__media__>Hi",
+        reference.mmproj,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
         "-t",
         1,
     ]
-    flags += ["--temp", 0, "-n", 12, "-c", 256, "--no-warmup", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
-    flags += [word for token in letters for word in ("-l", f"{token}+50")]
-    text = ours["choices"][0]["message"]["content"]
-    assert len(set(text)) > 3
-    # On a busy machine it can exit before its logging thread has printed everything.
-    assert any(text in run(llama_cpp_program("llama-mtmd-cli"), *flags).stdout for _ in range(3))
+    flags += ["-c", 256, "-np", 1, "--no-warmup", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+
+    def reply():
+        assert process.poll() is None
+        url, body = f"http://127.0.0.1:{port}{CHAT}", json.dumps(request).encode()
+        with suppress(URLError), urlopen(url, body, PATIENCE) as answer:  # it refuses until it has loaded
+            return json.load(answer)
+
+    with subprocess.Popen([llama_cpp_program("llama-server"), *map(str, flags)]) as process:
+        try:
+            return wait_until(reply, "llama-server")
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5"])
+def test_llama_cpp_takes_our_files_and_agrees(references, model_type):
+    """The pictures are as large as the learned positions, which 9222 stretches unlike transformers."""
+    reference = references(model_type)
+    letter = reference.token_of(b"a")  # it scores no token that is part of a character
+    request = SCORED | {"max_tokens": 3, "logit_bias": {letter: 100}}
+    asks = [[user(encoded(picture(160, 160, seed)), "Hi")] for seed in (4, 5)]
+    theirs = ask_llama_server(reference, request | {"messages": asks[0]})
+    with Server(reference.gguf, *EXACT) as running:
+        replies = [theirs, *(running.chat(ask, **request) for ask in asks)]
+    expected, same, other = (
+        np.array([[top["logprob"] for top in score["top_logprobs"]] for score in scores(reply)])
+        for reply in replies
+    )
+    assert np.abs(same - expected).max() < 0.005 and np.abs(other - expected).max() > 0.05
 
 
 def test_our_names_are_the_gguf_packages(vl):

@@ -23,7 +23,7 @@ TOWER = {
     "num_heads": 4,
     "intermediate_size": 80,
     "patch_size": 16,
-    "num_position_embeddings": 25,
+    "num_position_embeddings": 100,
     "out_hidden_size": 64,
 }
 TEXT = {

@@ -41,8 +41,8 @@ bool vision_check_fit(const vision_shape *shape, const model_shape *text, error 
 
 typedef struct vision_tensor {
     char name[VISION_NAME_SIZE], source[VISION_NAME_SIZE];
-    int dim_count;
     uint64_t dims[TENSOR_MAX_DIMS];
+    int dim_count;
     bool is_matrix; /* it may have any type; the others are written as f32 */
     /* The source has `frames` planes of dims[0] x dims[1] values for each of ours, which is number `frame`.
      */

@@ -173,13 +173,13 @@ static bool add_modules(vision_tensors *out, const char *prefix, const char *sou
 bool vision_list_tensors(const vision_shape *s, vision_tensors *out, error *err) {
     const int w = s->width, merged = w * VISION_MERGE * VISION_MERGE, p = s->patch;
     const vision_tensor inputs[] = {
-        {"v.patch_embd.weight", "patch_embed.proj.weight", 4, {p, p, 3, w}, false, 0, VISION_FRAMES},
-        {"v.patch_embd.weight.1", "patch_embed.proj.weight", 4, {p, p, 3, w}, false, 1, VISION_FRAMES},
-        {"v.patch_embd.bias", "patch_embed.proj.bias", 1, {w, 1, 1, 1}, false, 0, 1},
+        {"v.patch_embd.weight", "patch_embed.proj.weight", {p, p, 3, w}, 4, false, 0, VISION_FRAMES},
+        {"v.patch_embd.weight.1", "patch_embed.proj.weight", {p, p, 3, w}, 4, false, 1, VISION_FRAMES},
+        {"v.patch_embd.bias", "patch_embed.proj.bias", {w, 1, 1, 1}, 1, false, 0, 1},
         {"v.position_embd.weight",
          "pos_embed.weight",
-         2,
          {w, (uint64_t)s->table_side * s->table_side, 1, 1},
+         2,
          false,
          0,
          1},
