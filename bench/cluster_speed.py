@@ -2,7 +2,8 @@
 
 python bench/cluster_speed.py MODEL.gguf [--stages 2] [--users 8]
 
-It needs an idle core for each stage. The stages talk over TCP on loopback.
+It needs an idle core for each stage. The stages talk over TCP on loopback. `cores_ratio` is what as many
+independent processes reach together: unless it is near their number, the cores are shared and `ratio` is low.
 """
 
 import argparse
@@ -10,6 +11,8 @@ import json
 import statistics
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 from serve_speed import complete, serve, throughput
@@ -19,22 +22,26 @@ LOOPBACK = "--mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
 
 
 def measure(args: argparse.Namespace, folder: str) -> dict[str, float]:
-    """The two servers take turns, so that a machine whose speed drifts favours neither."""
+    """The servers take turns, so that a machine whose speed drifts favours none."""
     flags = ["-t", str(args.threads), "--no-prefix-cache", "--no-speculation"]
-    one = [str(args.ingot), "serve", args.model, *flags]
     launcher = [*MPIRUN.split(), *LOOPBACK.split(), "-n", str(args.stages)]
-    rates: tuple[list[float], list[float]] = ([], [])
-    with serve(one) as whole, serve([*launcher, str(args.ingot), "serve", folder, *flags]) as staged:
-        for port in (whole, staged):
+
+    def rate(port: int) -> float:
+        return throughput(port, range(args.users), args.prompt, args.tokens)
+
+    with ExitStack() as servers, ThreadPoolExecutor(args.stages) as pool:
+        whole = [str(args.ingot), "serve", args.model, *flags]
+        copies = [servers.enter_context(serve(whole)) for _ in range(args.stages)]
+        staged = servers.enter_context(serve([*launcher, str(args.ingot), "serve", folder, *flags]))
+        for port in (*copies, staged):
             complete(port, 0, args.prompt, 2)
-        for _ in range(args.repeats):
-            for port, found in zip((whole, staged), rates, strict=True):
-                found.append(throughput(port, range(args.users), args.prompt, args.tokens))
-    alone, together = map(statistics.median, rates)
+        rounds = [(rate(copies[0]), rate(staged), sum(pool.map(rate, copies))) for _ in range(args.repeats)]
+    alone, in_stages, side_by_side = map(statistics.median, zip(*rounds, strict=True))
     return {
         "one_process_tokens_per_second": alone,
-        "stages_tokens_per_second": together,
-        "ratio": together / alone,
+        "stages_tokens_per_second": in_stages,
+        "ratio": in_stages / alone,
+        "cores_ratio": side_by_side / alone,
     }
 
 

@@ -2,17 +2,27 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/util.h"
 
-static bool add_tensor(range_costs *costs, const model *whole, const tensor *t, error *err) {
+/* Tables are only looked up, a token goes to a few experts, and stages do not run a prediction head. */
+static uint64_t products_of(const model_shape *shape, const tensor *t) {
+    bool predicts = strncmp(t->name, "blk.", 4) == 0 && strtol(t->name + 4, NULL, 10) >= shape->layers;
+    if (predicts || file_has_ending(t->name, "_embd.weight"))
+        return 0;
+    return t->dims[0] * t->dims[1] * (t->dims[2] > 1 ? (uint64_t)shape->experts_used : 1);
+}
+
+static bool add_tensor(range_costs *costs, const model *whole, const tensor *t, balance goal, error *err) {
+    uint64_t cost = goal == BALANCE_SIZE ? t->size : products_of(&whole->shape, t);
     int next = -1;
     /* It counts for the ranges from `first` that reach the next layer to need it. */
     for (int first = costs->layers - 1; first >= 0; first--) {
         if (model_layers_need(whole, first, first + 1, t))
             next = first;
         if (next >= 0)
-            *range_cost(costs, first, next + 1) += t->size;
+            *range_cost(costs, first, next + 1) += cost;
     }
     return next >= 0 ||
            fail(err, "%s: tensor %s belongs to no stage, and would be lost", whole->file->path, t->name);
@@ -22,18 +32,18 @@ bool cuts_measure(range_costs *out, const model *whole, balance goal, arena *mem
     int layers = whole->shape.layers;
     *out = (range_costs){layers, ARENA_NEW(mem, uint64_t, (size_t)layers * (layers + 1)),
                          ARENA_NEW(mem, bool, layers)};
-    if (!out->bytes || !out->may_cut)
+    if (!out->table || !out->may_cut)
         return fail_memory(err);
     for (size_t i = 0; i < whole->file->tensor_count; i++)
-        if (!add_tensor(out, whole, &whole->file->tensors[i], err))
+        if (!add_tensor(out, whole, &whole->file->tensors[i], goal, err))
             return false;
     for (int first = 0; first < layers; first++) {
         out->may_cut[first] = first == 0 || model_can_cut(whole, first);
         for (int end = first + 1; end <= layers; end++)
             *range_cost(out, first, end) += *range_cost(out, first, end - 1);
     }
-    for (int end = 1; goal == BALANCE_SPEED && end < layers; end++)
-        *range_cost(out, 0, end) -= gguf_find_tensor(whole->file, "token_embd.weight")->size;
+    for (int first = 0; goal == BALANCE_SPEED && whole->shape.tied && first < layers; first++)
+        *range_cost(out, first, layers) += (uint64_t)whole->shape.vocabulary * whole->shape.width;
     return true;
 }
 

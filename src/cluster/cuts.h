@@ -5,7 +5,7 @@
 
 typedef enum balance {
     BALANCE_SIZE,  /* the bytes in each stage's file */
-    BALANCE_SPEED, /* the bytes that a step reads: not those of a table that is only looked up */
+    BALANCE_SPEED, /* the weights that a token is multiplied by */
 } balance;
 
 #define BALANCE_NAMES "size|speed"
@@ -13,12 +13,12 @@ typedef enum balance {
 /* The cost of every range of layers. */
 typedef struct range_costs {
     int layers;
-    uint64_t *bytes; /* that of [first, end) is at first * (layers + 1) + end */
+    uint64_t *table; /* that of [first, end) is at first * (layers + 1) + end */
     bool *may_cut;   /* whether a stage may start at each layer */
 } range_costs;
 
 static inline uint64_t *range_cost(const range_costs *costs, int first, int end) {
-    return &costs->bytes[first * (costs->layers + 1) + end];
+    return &costs->table[first * (costs->layers + 1) + end];
 }
 
 bool cuts_measure(range_costs *out, const model *whole, balance goal, arena *mem, error *err);

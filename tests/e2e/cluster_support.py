@@ -114,6 +114,11 @@ class Job(Server):
         super().kill()
 
 
+def refusal_to_start(ranks, *args, **options):
+    """mpirun is spared its pauses before it kills the other ranks."""
+    return complaint(Job(ranks, *args, env={"OMPI_MCA_odls_base_sigkill_timeout": "0"}, **options).failure())
+
+
 class Hosts:
     """Machines on a switch. Each has its own network, host name and `self.disk`; nothing else can be reached
     from them. Open MPI starts its daemons on them as it would over ssh."""

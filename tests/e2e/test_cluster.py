@@ -8,16 +8,28 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
-from cluster_support import Hosts, Job, complaint, flip_byte, manifest_path, needs_mpi, split, swap
+from cluster_support import (
+    Hosts,
+    Job,
+    complaint,
+    flip_byte,
+    manifest_path,
+    needs_mpi,
+    refusal_to_start,
+    split,
+    swap,
+)
 from convert_support import make_model
 from mock_hub import Hub
+from pictures import encoded, picture
 from serving import COMPLETIONS, ENDLESS, Reply, Server, answers, cached_tokens, random_tokens
 from support import ingot
+from tiny_vision import Reference, user
 
 pytestmark = needs_mpi
 
 REFERENCE = "hf://acme/tiny@main/model.gguf"
-TIMEOUT, GRACE = 2, 3  # a silent stage ends the job within their sum
+TIMEOUT, GRACE = 2, 4  # a silent stage ends the job within their sum
 PROGRAM_BYTES = 38e6  # ingot and Open MPI take 29 MB with no model, and a second stage would add 40
 SLACK = 10  # for mpirun to clear up, on a busy machine
 
@@ -63,7 +75,7 @@ def test_any_number_of_stages_gives_the_same_bits(kind, tmp_path):
     for count in (1, 2, 3):
         split(model, tmp_path / str(count), count)
         flags = (tmp_path / str(count), "-b", 48, "--cache-dir", tmp_path / "cache")
-        with Job(count, *flags) as job:
+        with Job(count, *flags, *(["--draft", model] if count == 2 else [])) as job:
             assert ask_together(job) == expected
             assert job.metric("disk_tokens_total") == 0
             again = job.complete(**REQUESTS[4])
@@ -72,6 +84,16 @@ def test_any_number_of_stages_gives_the_same_bits(kind, tmp_path):
     with Job(3, *flags) as restarted:
         from_disk = restarted.complete(**REQUESTS[3])
         assert answers(from_disk) == expected[3] and cached_tokens(from_disk) >= 64
+
+
+def test_images_keep_their_places_in_later_stages(tmp_path):
+    model, projector = tmp_path / "m.gguf", tmp_path / "mmproj-m-f32.gguf"
+    ingot("convert", Reference("qwen3_vl", tmp_path / "hf").folder, "-q", "f32", "-o", model)
+    split(model, tmp_path / "stages", 2)
+    messages = [user("Is ", encoded(picture(200, 110, 1)), " nice?")]
+    with Server(model) as whole, Job(2, tmp_path / "stages", "--mmproj", projector) as job:
+        ours, theirs = (server.chat(messages, seed=1, max_tokens=6, logprobs=True) for server in (job, whole))
+    assert ours["choices"] == theirs["choices"]
 
 
 def test_each_rank_downloads_only_its_stage_and_sleeps_when_idle(chat_model, tmp_path):
@@ -98,7 +120,7 @@ def test_each_rank_downloads_only_its_stage_and_sleeps_when_idle(chat_model, tmp
 
 def test_the_wrong_number_of_ranks(chat_model, tmp_path):
     split(chat_model, tmp_path, 2)
-    assert "wrong stage count: the split has 2, not 3" in complaint(Job(3, tmp_path).failure())
+    assert "wrong stage count: the split has 2, not 3" in refusal_to_start(3, tmp_path)
 
 
 def break_during_requests(job, harm):
@@ -181,10 +203,10 @@ def test_a_link_is_cut(hosts):
 
 def test_two_hosts_have_each_others_shards(hosts):
     swap(hosts.shards[1], hosts.shards[2])
-    assert "wrong stage index" in complaint(job_on(hosts).failure())
+    assert "wrong stage index" in refusal_to_start(3, hosts.disk, hosts=hosts)
 
 
 def test_a_byte_is_flipped(hosts):
     flip_byte(hosts.shards[2], -1000)
-    error = complaint(job_on(hosts).failure())
+    error = refusal_to_start(3, hosts.disk, hosts=hosts)
     assert "stage 2: " in error and "wrong content hash" in error

@@ -89,7 +89,7 @@ def test_stages_hold_what_they_need_and_join_again(request, tmp_path, kind, coun
 
 
 def test_balance(tied, tmp_path):
-    """The embedding is as large as two layers, and a step reads it only in the last stage."""
+    """The embedding is as large as two layers, and only the last stage multiplies by it."""
     assert ranges(split(tied, tmp_path / "a", 3)) == [[0, 1], [1, 5], [5, 6]]
     assert ranges(split(tied, tmp_path / "b", 2)) == [[0, 3], [3, 6]]
     assert ranges(split(tied, tmp_path / "c", 2, "--memory", "24G,16G")) == [[0, 4], [4, 6]]
