@@ -1,5 +1,6 @@
 #include "engine/drafter.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -11,6 +12,7 @@ struct drafter {
     backend *device;
     int vocabulary; /* that both models have */
     size_t width;   /* of a head's hidden rows; 0 for a model of its own */
+    sampler scorer; /* without scratch space, which scoring does not need */
     double step_seconds;
     arena mem;
     sequence **members; /* of a drafting step, one a segment */
@@ -26,6 +28,7 @@ drafter *drafter_create(const engine_model *parts, error *err) {
         size_t rows = (size_t)parts->device->max_rows;
         self->device = parts->draft.device;
         self->vocabulary = MIN(parts->vocabulary, parts->draft.vocabulary);
+        self->scorer.vocabulary = parts->draft.vocabulary;
         self->width = (size_t)parts->draft.hidden_width;
         self->members = ARENA_NEW(&self->mem, sequence *, rows);
         self->segments = ARENA_NEW(&self->mem, segment, rows);
@@ -74,47 +77,44 @@ static void add_member(drafter *self, batch *work, sequence *seq, int index) {
     self->outputs[work->output_count++] = work->rows - 1;
 }
 
-static bool draft_step(drafter *self, const batch *work, int index, error *err) {
+static float confidence_of(const drafter *self, const batch_result *result, int output) {
+    if (!result->logits || result->drawn[output] < 0)
+        return -1;
+    engine_event scored = {.token = result->drawn[output]};
+    sampler_score(&self->scorer, result->logits + (size_t)output * (size_t)self->scorer.vocabulary, 0,
+                  &scored);
+    return expf(scored.logprob);
+}
+
+bool drafter_draft(drafter *self, sequence *list, int index, error *err) {
+    batch work = {.segments = self->segments,
+                  .tokens = self->tokens,
+                  .stream = self->width ? self->stream : NULL,
+                  .outputs = self->outputs,
+                  .draws = self->draws,
+                  .wants_hidden = self->width > 0};
+    for (sequence *seq = list; seq; seq = seq->next)
+        if (drafter_is_asked(seq, index))
+            add_member(self, &work, seq, index);
     batch_result result = {0};
     double start = system_seconds();
-    if (!self->device->calls->run(self->device, work, &result, err))
+    if (!self->device->calls->run(self->device, &work, &result, err))
         return false;
-    double seconds = system_seconds() - start;
-    self->step_seconds = self->step_seconds > 0 ? MIN(seconds, 1.1 * self->step_seconds) : seconds;
-    for (int i = 0; i < work->segment_count; i++) {
+    for (int i = 0; i < work.segment_count; i++) {
         sequence *seq = self->members[i];
         seq->draft[index] = shared_token(self, result.drawn[i]);
+        seq->modelled.confidences[index] = confidence_of(self, &result, i);
         if (self->width)
             copy_rows(self, seq->hidden + self->width, result.hidden + (size_t)i * self->width, 1);
     }
+    double seconds = system_seconds() - start;
+    self->step_seconds = self->step_seconds > 0 ? MIN(seconds, 1.1 * self->step_seconds) : seconds;
     return true;
 }
 
-static bool asks(const sequence *seq, int index) {
-    return seq->rows && seq->asks_drafter && index < seq->draft_count;
-}
-
-bool drafter_draft(drafter *self, sequence *list, error *err) {
-    for (int index = 0;; index++) {
-        batch work = {.segments = self->segments,
-                      .tokens = self->tokens,
-                      .stream = self->width ? self->stream : NULL,
-                      .outputs = self->outputs,
-                      .draws = self->draws,
-                      .wants_hidden = self->width > 0};
-        for (sequence *seq = list; seq; seq = seq->next)
-            if (asks(seq, index))
-                add_member(self, &work, seq, index);
-        if (!work.rows)
-            break;
-        if (!draft_step(self, &work, index, err))
-            return false;
-    }
-    for (sequence *seq = list; seq && self->device->state_count; seq = seq->next)
-        if (asks(seq, 0) && seq->state.has_backup &&
-            !self->device->calls->copy_state(self->device, seq->state.index, seq->state.backup, err))
-            return false;
-    return true;
+bool drafter_undo(drafter *self, const sequence *seq, error *err) {
+    return !self->device->state_count || !seq->state.has_backup ||
+           self->device->calls->copy_state(self->device, seq->state.index, seq->state.backup, err);
 }
 
 bool drafter_follow(drafter *self, const sequence *list, const batch *work, const batch_result *result,

@@ -13,9 +13,14 @@ void drafter_destroy(drafter *self);
 /* Of one drafted token; 0 before any was timed. */
 double drafter_step_seconds(const drafter *self);
 
-/* Fills in the drafts of the planned sequences that ask for it. A state that can't be wound back needs a
- * backup. */
-bool drafter_draft(drafter *self, sequence *list, error *err);
+static inline bool drafter_is_asked(const sequence *seq, int index) {
+    return seq->rows && seq->modelled.asked && index < seq->draft_count;
+}
+
+/* Draws token number `index` of each planned draft that asks for it. */
+bool drafter_draft(drafter *self, sequence *list, int index, error *err);
+/* After a sequence's draft: takes the drafter's part of the state back from the backup, if there is one. */
+bool drafter_undo(drafter *self, const sequence *seq, error *err);
 /* Runs the batch that the model was just given. `result` is the model's, and is read only for a head. */
 bool drafter_follow(drafter *self, const sequence *list, const batch *work, const batch_result *result,
                     error *err);

@@ -4,9 +4,6 @@
 
 #include "base/util.h"
 
-#define PRIOR_TRIES 4.0f /* what the usual odds count for */
-#define MEMORY 0.96f     /* what a try still counts for after the next one */
-
 enum {
     CHAINS = 1 << 12,
     CANDIDATES = 64, /* the latest places of a pair that are compared */
@@ -69,11 +66,8 @@ static bool catch_up(lookup *l, const int32_t *tokens, int size, int longest) {
         return false;
     for (; l->seen < size; l->seen++) {
         bool hit = l->length && tokens[l->source] == tokens[l->seen];
-        if (l->length) {
-            int index = class_of(l->length);
-            l->hits[index] = l->hits[index] * MEMORY + (float)hit;
-            l->tries[index] = l->tries[index] * MEMORY + 1;
-        }
+        if (l->length)
+            odds_add(&l->by_length[class_of(l->length)], hit);
         l->source++;
         l->length++;
         if (!hit)
@@ -91,8 +85,7 @@ int lookup_propose(lookup *l, const int32_t *tokens, int size, int longest, int 
         draft[count] = from < size ? tokens[from] : draft[from - size];
         if (draft[count] < 0) /* an image */
             return count;
-        chances[count] =
-            (l->hits[index] + PRIOR_TRIES * classes[index].chance) / (l->tries[index] + PRIOR_TRIES);
+        chances[count] = odds_chance(&l->by_length[index], classes[index].chance);
     }
     return most;
 }

@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "engine/odds.h"
+
 enum {
     LOOKUP_CLASSES = 6, /* of matches, by length */
 };
@@ -14,7 +16,7 @@ typedef struct lookup {
     int32_t *latest, *earlier; /* chains of the positions that follow each pair of tokens; 0 ends one */
     int seen, indexed;         /* tokens */
     int source, length;        /* the match ends before `source`; its length is 0 if there is none */
-    float hits[LOOKUP_CLASSES], tries[LOOKUP_CLASSES];
+    odds by_length[LOOKUP_CLASSES];
 } lookup;
 
 void lookup_free(lookup *l);

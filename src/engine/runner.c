@@ -164,9 +164,9 @@ static void count_draft(runner *r, sequence *seq, int accepted) {
     r->accepted += (uint64_t)accepted;
     seq->counts.drafted += seq->draft_count;
     seq->counts.accepted += accepted;
-    if (seq->asks_drafter) {
-        seq->drafter_hits += (float)accepted;
-        seq->drafter_tries += (float)MIN(accepted + 1, seq->draft_count);
+    if (seq->modelled.asked) {
+        seq->modelled.checked = MIN(accepted + 1, seq->draft_count);
+        seq->modelled.accepted = accepted;
     }
     seq->draft_count = 0;
 }

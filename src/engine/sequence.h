@@ -9,6 +9,16 @@
 #include "engine/states.h"
 #include "text/reply/guide.h"
 
+/* About a draft that a second model makes, a token at a time. */
+typedef struct model_draft {
+    bool asked;            /* for this step */
+    int checked, accepted; /* of the last one's tokens, until the odds have learned from them */
+    odds odds;             /* of any token */
+    float reach;           /* the chance that all of its tokens so far are right */
+    float least_to_check, least_to_go_on; /* reaches, below which the time is not worth it */
+    float confidences[ENGINE_MAX_DRAFT];  /* the drafter's own probability of each token; -1 if unknown */
+} model_draft;
+
 /* Callers know it as a `generation`. */
 typedef struct generation {
     mailbox box;
@@ -47,9 +57,8 @@ typedef struct generation {
     /* Speculation's. */
     int32_t draft[ENGINE_MAX_DRAFT];
     int draft_count; /* from the planning of a step until it is collected */
-    bool asks_drafter;
-    float drafter_hits, drafter_tries;
     lookup lookup;
+    model_draft modelled;
     float *hidden; /* for a prediction head: the rows before table.filled and before the last token */
 } sequence;
 

@@ -10,11 +10,7 @@
 #define REPLAY_FACTOR 1.5 /* with recurrent layers, the good part of a bad draft is computed twice */
 #define LEAST_GAIN 1.05   /* below this, the estimates' errors would decide */
 
-/* A drafter's chance of being right starts here, and drifts back while it rests, so that it is tried again.
- */
-#define USUAL_CHANCE 0.7f
-#define PRIOR_TRIES 3.0f
-#define MEMORY 0.97f
+#define USUAL_CHANCE 0.7f /* that a drafter's token is right */
 
 enum {
     DEFAULT_DRAFT = 16,
@@ -64,14 +60,42 @@ static double row_cost(const speculator *self, const scheduler *s, const sequenc
     return needs_backup(s) ? cost * REPLAY_FACTOR : cost;
 }
 
-static offer drafter_offer(const speculator *self, const scheduler *s, sequence *seq, int most) {
-    seq->drafter_hits *= MEMORY;
-    seq->drafter_tries *= MEMORY;
-    float chances[ENGINE_MAX_DRAFT];
+/* Confidences that are unknown have a class of their own. */
+static const struct {
+    float confidence, chance;
+} classes[CONFIDENCE_CLASSES] = {
+    {-1, USUAL_CHANCE}, {0, 0.35f}, {0.25f, 0.55f}, {0.5f, 0.75f}, {0.8f, 0.95f}};
+
+static int class_of(float confidence) {
+    int index = CONFIDENCE_CLASSES - 1;
+    while (index && !(confidence >= classes[index].confidence))
+        index--;
+    return index;
+}
+
+static void learn_from_last_draft(speculator *self, model_draft *last) {
+    for (int i = 0; i < last->checked; i++) {
+        odds_add(&last->odds, i < last->accepted);
+        odds_add(&self->by_confidence[class_of(last->confidences[i])], i < last->accepted);
+    }
+    if (!last->checked)
+        odds_fade(&last->odds); /* so that a drafter that rests is tried again */
+    last->checked = 0;
+}
+
+/* Its count leaves room for a drafter that turns out to be sure of itself. */
+static offer drafter_offer(speculator *self, model_draft *next, int most, double cost) {
+    learn_from_last_draft(self, next);
+    float chances[ENGINE_MAX_DRAFT], chance = odds_chance(&next->odds, USUAL_CHANCE);
     for (int i = 0; i < most; i++)
-        chances[i] = (seq->drafter_hits + PRIOR_TRIES * USUAL_CHANCE) / (seq->drafter_tries + PRIOR_TRIES);
+        chances[i] = chance;
     double drafting = self->plain_seconds > 0 ? drafter_step_seconds(self->model) / self->plain_seconds : 0;
-    return best_offer(chances, most, self->least, row_cost(self, s, seq) + drafting);
+    offer best = best_offer(chances, most, self->least, cost + drafting);
+    next->reach = 1;
+    next->least_to_check = (float)(best.speed * cost);
+    next->least_to_go_on = (float)(best.speed * (cost + drafting)) / chance;
+    best.count = best.count ? MIN(2 * best.count + 2, most) : 0;
+    return best;
 }
 
 static int longest_draft(const speculator *self, const scheduler *s, const sequence *seq) {
@@ -83,22 +107,61 @@ static int longest_draft(const speculator *self, const scheduler *s, const seque
     return s->states->count ? MIN(most, s->store->state_rewind) : most;
 }
 
+static void set_draft_count(scheduler *s, sequence *seq, int count) {
+    s->step.rows += count - seq->draft_count;
+    s->step.outputs += count - seq->draft_count;
+    seq->draft_count = count;
+}
+
 static bool add_draft(speculator *self, scheduler *s, sequence *seq, error *err) {
     int most = longest_draft(self, s, seq), found = 0;
     float chances[ENGINE_MAX_DRAFT];
     if (self->looks_up && most > 0)
         found = lookup_propose(&seq->lookup, seq->tokens, seq->size,
                                seq->counts.prompt + seq->request.max_tokens, most, seq->draft, chances);
-    offer best = best_offer(chances, found, self->least, row_cost(self, s, seq));
-    offer other = self->model ? drafter_offer(self, s, seq, most) : (offer){0};
-    seq->asks_drafter = other.count && (!best.count || other.speed > best.speed);
-    int count = seq->asks_drafter ? other.count : best.count;
+    double cost = row_cost(self, s, seq);
+    offer best = best_offer(chances, found, self->least, cost);
+    offer other = self->model ? drafter_offer(self, &seq->modelled, most, cost) : (offer){0};
+    seq->modelled.asked = other.count && (!best.count || other.speed > best.speed);
+    int count = seq->modelled.asked ? other.count : best.count;
     if (!count || !pages_reserve(s->pool, &seq->table, seq->size + count))
         return true;
-    seq->draft_count = count;
-    s->step.rows += count;
-    s->step.outputs += count;
+    set_draft_count(s, seq, count);
     return !needs_backup(s) || states_back_up(s->states, &seq->state, err);
+}
+
+/* The length of a draft, now that the drafter has drawn its token number `index`. */
+static int judge_token(const speculator *self, sequence *seq, int index) {
+    model_draft *draft = &seq->modelled;
+    int kind = class_of(draft->confidences[index]);
+    float chance = odds_chance(&self->by_confidence[kind], classes[kind].chance);
+    draft->reach *= chance;
+    if (index >= self->least && draft->reach < draft->least_to_check) {
+        odds_add(&draft->odds, chance);
+        return index;
+    }
+    return index + 1 >= self->least && draft->reach < draft->least_to_go_on ? index + 1 : seq->draft_count;
+}
+
+static bool run_drafter(speculator *self, scheduler *s, error *err) {
+    for (int index = 0;; index++) {
+        sequence *seq = s->list;
+        while (seq && !drafter_is_asked(seq, index))
+            seq = seq->next;
+        if (!seq)
+            return true;
+        if (!drafter_draft(self->model, seq, index, err))
+            return false;
+        for (; seq; seq = seq->next) {
+            if (!drafter_is_asked(seq, index))
+                continue;
+            set_draft_count(s, seq, judge_token(self, seq, index));
+            if (seq->draft_count <= index + 1 && !drafter_undo(self->model, seq, err))
+                return false;
+            if (!seq->draft_count)
+                states_settle(s->states, &seq->state, false);
+        }
+    }
 }
 
 bool speculator_plan(speculator *self, scheduler *s, error *err) {
@@ -111,7 +174,7 @@ bool speculator_plan(speculator *self, scheduler *s, error *err) {
         if (seq->replying && seq->rows && seq->rows == sequence_rows_left(seq) &&
             !add_draft(self, s, seq, err))
             return false;
-    return !self->model || drafter_draft(self->model, s->list, err);
+    return !self->model || run_drafter(self, s, err);
 }
 
 void speculator_measure(speculator *self, const step_plan *step, double seconds) {

@@ -4,14 +4,19 @@
 #include "engine/drafter.h"
 #include "engine/scheduler.h"
 
+enum {
+    CONFIDENCE_CLASSES = 5,
+};
+
 typedef struct speculator {
     bool looks_up;
-    drafter *model;                   /* or NULL */
-    int least, most;                  /* tokens in a draft */
-    double plain_seconds;             /* of a step that only decodes, */
-    int plain_rows;                   /* with this many rows; 0 at first */
-    int since_plain;                  /* steps */
-    double extra_seconds, extra_rows; /* that drafts have lately added to such steps */
+    drafter *model;                         /* or NULL */
+    odds by_confidence[CONFIDENCE_CLASSES]; /* of its tokens */
+    int least, most;                        /* tokens in a draft */
+    double plain_seconds;                   /* of a step that only decodes, */
+    int plain_rows;                         /* with this many rows; 0 at first */
+    int since_plain;                        /* steps */
+    double extra_seconds, extra_rows;       /* that drafts have lately added to such steps */
 } speculator;
 
 speculator speculator_of(const engine_options *options, drafter *model);

@@ -146,6 +146,8 @@ static bool run(backend *self, const batch *work, batch_result *result, error *e
         }
     }
     *result = work->draws ? (batch_result){.drawn = fake->drawn + first} : (batch_result){.logits = logits};
+    if (fake->is_draft)
+        result->logits = logits;
     result->hidden = work->wants_hidden ? fake->hidden : NULL;
     return true;
 }
