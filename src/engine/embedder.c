@@ -60,8 +60,7 @@ backend *embedder_start_backend(model *m, const backend_options *options, error 
         settings.cache_tokens = (int64_t)context + STEP_INPUTS * PAGE_TOKENS;
         settings.cache = CACHE_F32;
     }
-    backend *compute = model_start_headless(m, &settings, err);
-    return compute;
+    return model_start_headless(m, &settings, err);
 }
 
 embedder *embedder_create(model *m, backend *compute, error *err) {

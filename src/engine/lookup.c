@@ -57,7 +57,7 @@ static void search(lookup *l, const int32_t *tokens, int size) {
 static bool catch_up(lookup *l, const int32_t *tokens, int size, int longest) {
     if (!l->seen) {
         l->latest = calloc(CHAINS, sizeof *l->latest);
-        l->earlier = malloc((size_t)longest * sizeof *l->earlier);
+        l->earlier = calloc((size_t)longest, sizeof *l->earlier);
         l->seen = size;
         if (l->latest && l->earlier)
             search(l, tokens, size);
