@@ -83,7 +83,7 @@ package)
     ;;
 test)
     install_packages $BUILD_PACKAGES $TEST_PACKAGES
-    ! apt-cache show $BROWSER >/dev/null 2>&1 || install_packages $BROWSER
+    ! apt-cache show $BROWSER 2>/dev/null | grep -q ^Package || install_packages $BROWSER
     install_python_packages
     install_llama_cpp
     ;;

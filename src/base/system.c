@@ -31,6 +31,13 @@ double system_seconds(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
+struct timespec system_deadline(double seconds) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    int64_t nanoseconds = now.tv_nsec + (int64_t)(MIN(MAX(seconds, 0), 1e8) * 1e9);
+    return (struct timespec){now.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+}
+
 uint64_t system_random(void) {
     uint64_t value;
     if (getentropy(&value, sizeof value) == 0)

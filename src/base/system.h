@@ -4,9 +4,12 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <time.h>
 
 /* Seconds on a monotonic clock. */
 double system_seconds(void);
+/* That many seconds from now, as pthread_cond_timedwait() takes it. */
+struct timespec system_deadline(double seconds);
 uint64_t system_random(void);
 
 /* The threads worth running: one a physical core in the affinity mask, within the cgroup's CPU quota. */

@@ -117,13 +117,15 @@ static void check_gpu(finding *out) {
     }
 }
 
-/* Few need it, so its absence is no warning. */
 static void check_mpi(finding *out) {
     error err;
-    if (mpi_module_load(&err))
+    if (mpi_module_load(&err)) {
         say(out, "found, for serving from several machines");
-    else
-        report_error(out, HEALTH_OK, &err, NULL);
+        return;
+    }
+    say(out, "optional, and not available: %.*s", (int)strcspn(err.message, ";"), err.message);
+    advise(out, HEALTH_OK,
+           "to serve from several machines, install Open MPI; a build also needs its headers");
 }
 
 static void check_blas(finding *out) {
@@ -202,15 +204,14 @@ static void check_hub(finding *out) {
     error err;
     arena mem = {0};
     hub_settings hub;
-    if (!hub_settings_read(&hub, &mem, &err)) {
-        report_error(out, HEALTH_FAILED, &err, NULL);
-    } else if (hub.offline) {
+    bool readable = hub_settings_read(&hub, &mem, &err);
+    if (readable && hub.offline) {
         say(out, "offline, so only cached and local models can be used");
         advise(out, HEALTH_WARNING, "unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to download");
-    } else if (ask_hub(&hub, &mem, &err)) {
+    } else if (readable && ask_hub(&hub, &mem, &err)) {
         say(out, "%s answers, %s a token", host_of(hub.endpoint), hub.token ? "with" : "without");
         advise(out, HEALTH_OK, hub.token ? NULL : "for gated and private models, set HF_TOKEN");
-    } else if (err.kind == ERROR_NOT_FOUND) {
+    } else if (readable && err.kind == ERROR_NOT_FOUND) {
         say(out, "%s answers, but does not have " PROBED_REPO, host_of(hub.endpoint));
         advise(out, HEALTH_WARNING,
                "unless it is a mirror of only some models, check HF_ENDPOINT and HF_TOKEN");
