@@ -43,6 +43,10 @@ ALWAYS_INLINE vf vf_load_f16(const void *p) {
     return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p)));
 }
 
+ALWAYS_INLINE void vf_store_f16(void *p, vf x) {
+    vst1_u8(p, vreinterpret_u8_f16(vcvt_f16_f32(x)));
+}
+
 ALWAYS_INLINE vi vi_load_u16(const void *p) {
     return vreinterpretq_s32_u32(vmovl_u16(vreinterpret_u16_u8(vld1_u8(p))));
 }
