@@ -9,12 +9,15 @@ extern const tensor_rule decoder_tensors[];
 extern const tensor_rule decoder_tensors_plus_one[];
 void emit_decoder_layer(builder *b);
 
-/* The fields of `family` that they all share, and those that most do. */
+/* The fields of `family` that they all share, those that most do, and those of both kinds of Qwen3-VL. */
 #define DECODER_BASICS                                                                                       \
     .config = decoder_config, .uses_rope = true, .source_root = "model.", .source_layers = "layers.",        \
     .source_unused = "rotary_emb.inv_freq"
 #define DECODER_FAMILY                                                                                       \
     DECODER_BASICS, .activations = "silu swish", .tensors = decoder_tensors, .emit_layer = emit_decoder_layer
+#define QWEN3_VL_FAMILY                                                                                      \
+    DECODER_FAMILY, .rope_halves = true, .rope_sections = {24, 20, 20}, .has_deepstack = true,               \
+                    .gguf_only = true, .source_towers = "visual"
 
 /* The rows of a layer's table. `qkv` holds the flags of the three projections, and `turned` those that only
  * queries and keys add. */

@@ -157,7 +157,12 @@ static model *refuse(model *m, error *err) {
 
 model *model_adopt(gguf *file, error *err) {
     model *m = read_shape(file, err);
-    return !m || check_whole(m, err) ? m : refuse(m, err);
+    if (!m || check_whole(m, err))
+        return m;
+    if (meta_find(&file->meta, MODEL_SHARD_KEY))
+        fail(err, "is one stage of a split; serve its folder with mpirun, or restore the model with `ingot "
+                  "split --join`");
+    return refuse(m, err);
 }
 
 model *model_adopt_layers(gguf *file, int first, int end, int vocabulary, error *err) {

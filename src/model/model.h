@@ -5,6 +5,8 @@
 #include "format/gguf.h"
 #include "model/pooler.h"
 
+#define MODEL_SHARD_KEY "ingot.stage.manifest" /* which only a shard has */
+
 typedef struct model {
     gguf *file;
     model_shape shape;

@@ -35,14 +35,6 @@ const family qwen3_family = {
 };
 
 const family qwen3_vl_family = {
-    DECODER_FAMILY,
-    .architecture = "qwen3vl",
-    .model_types = "qwen3_vl qwen3_vl_text",
-    .own_config = vl_config,
-    .rope_halves = true,
-    .rope_sections = {24, 20, 20},
-    .has_deepstack = true,
-    .gguf_only = true,
-    .source_towers = "visual",
-    .layer_tensors = layer_tensors,
+    QWEN3_VL_FAMILY,         .architecture = "qwen3vl",      .model_types = "qwen3_vl qwen3_vl_text",
+    .own_config = vl_config, .layer_tensors = layer_tensors,
 };

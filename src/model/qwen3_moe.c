@@ -40,14 +40,9 @@ const family qwen3_moe_family = {
 };
 
 const family qwen3_vl_moe_family = {
-    DECODER_FAMILY,
+    QWEN3_VL_FAMILY,
     .architecture = "qwen3vlmoe",
     .model_types = "qwen3_vl_moe qwen3_vl_moe_text",
     .expert_config = vl_config,
-    .rope_halves = true,
-    .rope_sections = {24, 20, 20},
-    .has_deepstack = true,
-    .gguf_only = true,
-    .source_towers = "visual",
     .layer_tensors = layer_tensors,
 };

@@ -32,7 +32,11 @@ static const family *find(const char *name, const json_t *config, bool has_exper
         if (next_word(&names, first) && !has_word(known, first))
             snprintf(known + strlen(known), sizeof known - strlen(known), "%s%s", i ? " " : "", first);
     }
-    fail(err, "the architecture '%.80s' is not supported; choose a model of one of these: %s", name, known);
+    if (!config && strcmp(name, "clip") == 0)
+        fail(err, "this is a model's vision tower; run the model, and name this file with --mmproj");
+    else
+        fail(err, "the architecture '%.80s' is not supported; choose a model of one of these: %s", name,
+             known);
     return NULL;
 }
 

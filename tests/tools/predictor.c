@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/cpu/cpu_backend.h"
 #include "model/model.h"
 
 enum {
@@ -19,10 +18,15 @@ static bool predict(backend *whole, backend *predictor, char **words, int rows, 
         numbers[i] = i;
     }
     segment part = {.rows = rows, .pages = numbers};
-    batch work = {.segments = &part, .segment_count = 1, .rows = rows, .tokens = tokens, .outputs = numbers};
+    batch work = {.segments = &part,
+                  .segment_count = 1,
+                  .rows = rows,
+                  .tokens = tokens,
+                  .outputs = numbers,
+                  .wants_hidden = true};
     if (!whole->calls->run(whole, &work, result, err))
         return false;
-    work.stream = cpu_backend_slot(whole, SLOT_BRANCH);
+    work.stream = result->hidden;
     work.tokens++;
     work.output_count = rows;
     return predictor->calls->run(predictor, &work, result, err);
