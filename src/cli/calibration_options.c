@@ -80,7 +80,7 @@ json_t *calibration_json(const calibration_result *result) {
 
 static void print_unreached(const calibration_result *result) {
     json_t *experts = calibration_describe_experts(result), *layer, *number;
-    printf("  the text reached all but %.0f of %.0f experts\n", json_member_number(experts, "unreached"),
+    printf("  experts that the text never reached: %.0f of %.0f\n", json_member_number(experts, "unreached"),
            json_member_number(experts, "count"));
     size_t i, k;
     json_array_foreach (json_member(experts, "unreached_by_layer"), i, layer) {

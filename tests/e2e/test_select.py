@@ -183,6 +183,11 @@ def test_a_receipt_whose_artifact_has_changed_is_refused(tmp_path, receipt):
     assert codes(select(tmp_path, CONTRACT, receipt, status=1)[0]["nearest_miss"]) == ["artifact_changed"]
 
 
+def test_a_text_model_is_not_timed_on_images(home, tmp_path):
+    contract = edited(CONTRACT, {"regimes.multimodal_prefill": QUICK})
+    assert "takes only text" in evaluate(home, tmp_path, contract, status=2).stderr
+
+
 def test_a_file_from_another_source_is_rejected_whatever_its_teacher(home, tmp_path, receipt):
     contract = CONTRACT | {"source": receipt["source"]["sha256"]}
     other = bf16_folder(tmp_path / "other", tie_word_embeddings=False, rms_norm_eps=1e-4)
@@ -312,6 +317,8 @@ def test_a_receipt_replaces_nothing_else(home, tmp_path):
         ({"quality.min_top1_agreement": 90}, "from 0 to 1"),
         ({"regimes.decode.runs": 0}, "regimes: decode: runs: must be a whole number"),
         ({"regimes.decode.users": 2}, "users"),
+        ({"regimes.decode.image_width": 64}, 'unknown key "image_width"'),
+        ({"regimes.multimodal_prefill.image_height": 0}, "image_height: must be a whole number"),
         ({"max_memory": "lots"}, "max_memory"),
         ({"source": "abc"}, "SHA-256"),
         ({"version": 2}, "version"),
