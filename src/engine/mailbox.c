@@ -140,20 +140,13 @@ static int find_oldest(const void *list, int count, mailbox_getter *box_at, pthr
     return oldest;
 }
 
-static struct timespec deadline_in(double seconds) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    int64_t nanoseconds = now.tv_nsec + (int64_t)(fmin(fmax(seconds, 0), 1e8) * 1e9);
-    return (struct timespec){now.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
-}
-
 int mailbox_read_any(const void *list, int count, mailbox_getter *box_at, double timeout, engine_event *out) {
     const mailbox *any = NULL;
     for (int i = 0; i < count && !any; i++)
         any = box_at(list, i);
     if (!any)
         return -1;
-    struct timespec deadline = deadline_in(timeout);
+    struct timespec deadline = system_deadline(timeout);
     pthread_cond_t reader = PTHREAD_COND_INITIALIZER;
     pthread_mutex_lock(&any->bell->lock);
     while (find_oldest(list, count, box_at, &reader) < 0 && timeout > 0 &&
