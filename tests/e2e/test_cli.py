@@ -14,7 +14,7 @@ def test_every_command_has_help():
     for name, text in commands().items():
         assert text == ingot("help", name).stdout and text.startswith(f"usage: ingot {name} ")
         assert len(flags(name)) == len(set(flags(name))) >= 4, f"{name} has an option twice"
-        example = text.split("example:")[1].split(f"ingot {name}")[1]
+        example = text.split("example:")[1].split(f"ingot {name}")[1].split("&&")[0]
         assert set(re.findall(FLAG, example)) <= set(flags(name))
 
 
