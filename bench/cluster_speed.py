@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--balance", default="size", help="as `ingot split` takes it")
     parser.add_argument("--threads", type=int, default=1, help="of each process")
     parser.add_argument("--users", type=int, default=8)
-    parser.add_argument("--prompt", type=int, default=32, help="tokens in each user's prompt")
+    parser.add_argument("--prompt", type=int, default=8, help="tokens in each user's prompt")
     parser.add_argument("--tokens", type=int, default=64, help="that each user generates")
     parser.add_argument("--repeats", type=int, default=3, help="medians are shown")
     args = parser.parse_args()

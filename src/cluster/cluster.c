@@ -128,14 +128,18 @@ static model *open_shard(cluster *self, const manifest *stage, error *err) {
 
 /* Stages on one host share its cores and its memory. */
 static backend *start_stage(model *shard, backend_options options, int on_host, error *err) {
-    if (!options.threads && on_host > 1)
+    if (on_host <= 1)
+        return model_start(shard, &options, err);
+    if (!options.threads)
         options.threads = MAX(system_thread_count() / on_host, 1);
     backend *stage = model_start(shard, &options, err);
-    if (stage && !options.cache_tokens && !stage->device_bytes) {
+    if (!stage || stage->device_bytes)
+        return stage;
+    if (!options.cache_tokens) {
         int least = MIN(CEIL_DIV(stage->context, PAGE_TOKENS) + 1, stage->page_count);
         stage->page_count = MAX(stage->page_count / on_host, least);
     }
-    if (stage && stage->state_count < options.states && !stage->device_bytes)
+    if (stage->state_count < options.states)
         stage->state_count = CEIL_DIV(stage->state_count, on_host);
     return stage;
 }

@@ -3,7 +3,6 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/report.h"
 #include "base/system.h"
@@ -56,11 +55,7 @@ struct world {
 };
 
 static void wait_for(world *self, pthread_cond_t *signal, double seconds) {
-    struct timespec until;
-    clock_gettime(CLOCK_REALTIME, &until);
-    until.tv_nsec += (long)(seconds * 1e9);
-    until.tv_sec += until.tv_nsec / 1000000000;
-    until.tv_nsec %= 1000000000;
+    struct timespec until = system_deadline(seconds);
     pthread_cond_timedwait(signal, &self->lock, &until);
 }
 
@@ -306,7 +301,9 @@ static bool take_parcel(world *self, int from, channel way, buffer *out) {
 static bool may_still_come(const world *self, int from, channel way, double waited, error *err) {
     if (self->peers[from].gone)
         return fail(err, "stage %d left the job early", from);
-    return self->rank > 0 || way == CHANNEL_SETUP || waited < TIMEOUTS_FOR_A_STEP * self->timeout ||
+    if (way == CHANNEL_SETUP)
+        return report_continue(err);
+    return self->rank > 0 || waited < TIMEOUTS_FOR_A_STEP * self->timeout ||
            fail(err,
                 "a step has taken %.0f seconds, so a stage is stuck; if it is only slow, raise "
                 "--stage-timeout",

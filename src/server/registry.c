@@ -3,17 +3,17 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/report.h"
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
 
+#define WAIT_SECONDS 0.1
+
 enum {
     MAX_POOL_CONTEXTS = 8, /* the most that one of several models takes, in whole contexts */
     MAX_STATES = 256,
-    WAIT_NANOSECONDS = 100 * 1000 * 1000,
 };
 
 typedef struct entry {
@@ -87,11 +87,7 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
 
 /* Waits, with the lock held, for a change or for a moment. */
 static bool wait_for_change(registry *self, patience wait, error *err) {
-    struct timespec until;
-    clock_gettime(CLOCK_REALTIME, &until);
-    until.tv_nsec += WAIT_NANOSECONDS;
-    until.tv_sec += until.tv_nsec / 1000000000;
-    until.tv_nsec %= 1000000000;
+    struct timespec until = system_deadline(WAIT_SECONDS);
     pthread_cond_timedwait(&self->changed, &self->lock, &until);
     return !wait.ran_out(wait.context) || fail_as(err, ERROR_CANCELLED, "stopped waiting for the model");
 }

@@ -64,13 +64,13 @@ def complaint(log):
 
 
 class Job(Server):
-    """`mpirun -n RANKS ingot serve`. Each rank has a hub cache of its own."""
+    """`mpirun -n RANKS ingot serve`. Each rank has its own hub cache, and first runs `prelude`."""
 
-    def __init__(self, ranks, *args, hosts=None, env=None):
+    def __init__(self, ranks, *args, hosts=None, env=None, prelude=":"):
         self.hosts = hosts
         self.notes = tempfile.TemporaryDirectory()
         own = f"{self.notes.name}/$OMPI_COMM_WORLD_RANK"
-        script = f'echo $$ >{own}.pid; export HF_HOME={own}; exec "$@"'
+        script = f'echo $$ >{own}.pid; export HF_HOME={own}; {prelude}; exec "$@"'
         mpirun = hosts.mpirun() if hosts else [*MPIRUN, *ON_ONE_HOST]
         launcher = [*mpirun, "-n", str(ranks), "sh", "-c", script, "rank"]
         super().__init__(*args, "-t", 1, env={"TMPDIR": self.notes.name, **(env or {})}, launcher=launcher)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ from convert_support import make_model
 from mock_hub import Hub
 from pictures import encoded, picture
 from serving import COMPLETIONS, ENDLESS, Reply, Server, answers, cached_tokens, random_tokens
-from support import ingot
+from support import BUILD, ingot
 from tiny_vision import Reference, user
 
 pytestmark = needs_mpi
@@ -146,6 +147,17 @@ def test_a_stage_stops(chat_model, tmp_path, number, words):
     split(chat_model, tmp_path, 2)
     with Job(2, tmp_path, "--stage-timeout", TIMEOUT) as job:
         assert words in break_during_requests(job, lambda: os.kill(job.pid(1), number))
+
+
+def test_one_rank_has_a_gpu_and_it_fails(chat_model, tmp_path):
+    split(chat_model, tmp_path, 2)
+    gpu = f"export LD_LIBRARY_PATH={shlex.quote(str(BUILD / 'tests/fake_gpu_libraries'))}"
+    prelude = f'[ "$OMPI_COMM_WORLD_RANK" = 0 ] || {gpu}'
+    with Job(2, tmp_path, "-c", 512, env={"FAKE_GPU_FAULT_AT": "20"}, prelude=prelude) as job:
+        assert job.complete("hello", max_tokens=4, ignore_eos=True)["usage"]["completion_tokens"] == 4
+        reply = job.post(COMPLETIONS, {"prompt": "hello", "max_tokens": 50, "ignore_eos": True})
+        assert "stage 1: the fake GPU failed" in reply.refusal(500)["message"]
+        assert complaint(job.failure()) == "ingot: stage 1: the fake GPU failed"
 
 
 def test_a_stage_stops_while_the_job_is_idle(chat_model, tmp_path):
