@@ -6,11 +6,10 @@
 #include "format/gguf_writer.h"
 #include "hub/hub.h"
 
-#define MANIFEST_KEY "ingot.stage.manifest"
 #define ORDER_KEY "ingot.stage.tensor_order" /* where each tensor stood in the source */
 
 static bool is_stage_key(const char *key) {
-    return strcmp(key, MANIFEST_KEY) == 0 || strcmp(key, ORDER_KEY) == 0;
+    return strcmp(key, MODEL_SHARD_KEY) == 0 || strcmp(key, ORDER_KEY) == 0;
 }
 
 /* A vocabulary takes megabytes, and only the first stage reads text. */
@@ -27,7 +26,7 @@ static void set_manifest(metadata *meta, const manifest *stage) {
     json_t *value = manifest_to_json(stage);
     buffer text = {0};
     json_write(&text, value, 0);
-    meta_set_string(meta, MANIFEST_KEY, buffer_text(&text));
+    meta_set_string(meta, MODEL_SHARD_KEY, buffer_text(&text));
     meta->failed |= !value || text.failed;
     json_decref(value);
     buffer_free(&text);
@@ -61,8 +60,8 @@ bool shard_write(const char *path, const model *whole, manifest *stage, error *e
 }
 
 static bool read_own_manifest(manifest *out, const gguf *file, error *err) {
-    const char *text = meta_get_string(&file->meta, MANIFEST_KEY);
-    json_t *value = text ? json_parse(text, strlen(text), MANIFEST_KEY, NULL) : NULL;
+    const char *text = meta_get_string(&file->meta, MODEL_SHARD_KEY);
+    json_t *value = text ? json_parse(text, strlen(text), MODEL_SHARD_KEY, NULL) : NULL;
     bool ok = value && manifest_from_json(out, value, NULL);
     json_decref(value);
     return ok || fail(err, "%s: is not a stage that this ingot can read; split the model again", file->path);
