@@ -38,14 +38,16 @@ static bool add_download(inventory *self, const char *path, error *err) {
 
 static bool add_conversion(inventory *self, const char *folder, const char *path, error *err) {
     const char *source = file_base_name(folder), *file_name = file_base_name(path);
+    const char *tower = strncmp(file_name, "mmproj-", strlen("mmproj-")) == 0 ? "mmproj-" : "";
+    file_name += strlen(tower);
     int source_size = (int)strlen(source) - TAG_SIZE;
     int quant_size = (int)strlen(file_name) - TAG_SIZE - (int)strlen(".gguf");
     if (source_size <= 0 || quant_size <= 0 || !file_has_ending(path, ".gguf"))
         return true;
     gguf *file = gguf_open(path, NULL);
     const char *repo = file ? meta_get_string(&file->meta, "ingot.source.repo") : NULL;
-    const char *name = arena_printf(&self->mem, "%.*s:%.*s", repo ? 200 : source_size, repo ? repo : source,
-                                    quant_size, file_name + TAG_SIZE);
+    const char *name = arena_printf(&self->mem, "%.*s:%s%.*s", repo ? 200 : source_size, repo ? repo : source,
+                                    tower, quant_size, file_name + TAG_SIZE);
     gguf_close(file);
     return add(self, STORED_CONVERSION, name, path, err);
 }

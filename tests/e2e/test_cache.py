@@ -64,6 +64,13 @@ def test_list_and_size(paths):
     assert names("list", "org/tiny", "--conversions") == NAMES[2:4]
 
 
+def test_a_vision_tower_is_named_as_one(hub, tmp_path):
+    folder = tmp_path / "ingot" / "models" / f"seer-{'a' * 16}"
+    folder.mkdir(parents=True)
+    (folder / f"mmproj-{'b' * 16}-f16.gguf").touch()
+    assert names("list", "seer") == ["seer:mmproj-f16"]
+
+
 def test_remove_takes_only_what_is_named(paths, chat_folder, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine" / "file").write_text("kept")
