@@ -16,7 +16,8 @@ static bool is_stage_key(const char *key) {
 static void copy_keys(metadata *to, const metadata *from, bool with_tokenizer) {
     for (size_t i = 0; i < from->entries.count; i++) {
         const meta_entry *entry = &from->entries.items[i];
-        bool is_tokenizer = strncmp(entry->key, "tokenizer.", strlen("tokenizer.")) == 0;
+        bool is_tokenizer = strncmp(entry->key, "tokenizer.", strlen("tokenizer.")) == 0 &&
+                            strcmp(entry->key, MODEL_SUPPRESSED_KEY) != 0;
         if (!is_stage_key(entry->key) && (with_tokenizer || !is_tokenizer))
             meta_set(to, entry);
     }

@@ -8,6 +8,7 @@
 #include "base/report.h"
 #include "base/spelling.h"
 #include "base/util.h"
+#include "model/model.h"
 #include "quant/quant.h"
 
 #define TYPE_UNSET TYPE_LIMIT
@@ -295,12 +296,18 @@ static size_t inputs_of(const tensor *t) {
 
 const imatrix_entry *plan_importance(const imatrix *matrix, const tensor *t) {
     const imatrix_entry *entry = matrix ? imatrix_find(matrix, t->name) : NULL;
+    char twin[TENSOR_NAME_SIZE];
+    if (matrix && !entry && model_fusion_twin(t->name, twin))
+        entry = imatrix_find(matrix, twin);
     return entry && entry->columns * entry->matrices == inputs_of(t) ? entry : NULL;
 }
 
 static bool check_entry(const source *src, const imatrix_entry *entry, const char *path, error *err) {
     static const char remedy[] = "it was computed on another model, so make a new one with `ingot imatrix`";
     const source_tensor *t = source_find(src, entry->name);
+    char twin[TENSOR_NAME_SIZE];
+    if (!t && model_fusion_twin(entry->name, twin))
+        t = source_find(src, twin);
     size_t inputs = entry->columns * entry->matrices;
     if (!t && layer_of(entry->name) >= 0)
         return fail(err, "%s: has tensor %s, which this model lacks; %s", path, entry->name, remedy);

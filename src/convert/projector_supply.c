@@ -66,19 +66,25 @@ static bool lacks_projector(const char *path, arena *mem) {
     return lacks;
 }
 
-/* The best of those in the model's own folder of the repository. */
-static const char *choose_remote(const hub_repo *repo, const char *model_path, arena *mem) {
-    const char *snapshot = strstr(model_path, repo->commit), *best = NULL, *name;
-    const char *folder = snapshot ? snapshot + COMMIT_DIGITS + 1 : "", *model_name = file_base_name(folder);
-    size_t folder_size = (size_t)(model_name - folder);
+/* The best of those in the folder that `path`, a model's within the repository, starts with. */
+static const char *best_in(const hub_repo *repo, const char *path, size_t folder_size) {
+    const char *best = NULL, *name;
     int best_rank = 0;
     json_t *file;
     json_object_foreach (repo->files, name, file) {
-        bool beside = file_base_name(name) == name + folder_size && strncmp(name, folder, folder_size) == 0;
-        int rank = beside ? companion_rank(name + folder_size, model_name) : 0;
+        bool beside = strncmp(name, path, folder_size) == 0 && file_base_name(name) == name + folder_size;
+        int rank = beside ? companion_rank(name + folder_size, file_base_name(path)) : 0;
         best = rank > best_rank ? name : best;
         best_rank = MAX(rank, best_rank);
     }
+    return best;
+}
+
+static const char *choose_remote(const hub_repo *repo, const char *model_path, arena *mem) {
+    const char *snapshot = strstr(model_path, repo->commit);
+    const char *path = snapshot ? snapshot + COMMIT_DIGITS + 1 : "";
+    const char *best = best_in(repo, path, (size_t)(file_base_name(path) - path));
+    best = best ? best : best_in(repo, path, companion_outer_folder(path));
     return best ? arena_copy(mem, best, strlen(best)) : NULL;
 }
 

@@ -20,7 +20,7 @@
 #include "convert/projector_supply.h"
 
 /* Raise the revision whenever the same source would be converted to other bytes. */
-static const char converter[] = "ingot " INGOT_VERSION " revision 2";
+static const char converter[] = "ingot " INGOT_VERSION " revision 3";
 
 typedef struct resolver {
     model_source origin;

@@ -4,7 +4,9 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "model/model.h"
 #include "text/template/chat_template.h"
+#include "text/tokenizer/keys.h"
 #include "text/tokenizer/tokenizer.h"
 
 static const char *const settings_files[] = {
@@ -223,12 +225,30 @@ static bool set_sampling_defaults(metadata *meta, const json_t *settings, const 
     return true;
 }
 
+static bool set_suppressed(source *src, const json_t *settings, const char *path, error *err) {
+    const json_t *list = json_member(settings, "suppress_tokens");
+    size_t count = json_array_size(list);
+    int32_t *ids = ARENA_NEW(&src->mem, int32_t, count);
+    if (!ids)
+        return fail_memory(err);
+    for (size_t i = 0; i < count; i++) {
+        json_int_t id = json_integer_value(json_array_get(list, i));
+        if (!json_is_integer(json_array_get(list, i)) || id < 0 || id > INT32_MAX)
+            return fail(err, "%s: suppress_tokens must list the ids of tokens", path);
+        ids[i] = (int32_t)id;
+    }
+    if (count)
+        meta_set_array(&src->meta, MODEL_SUPPRESSED_KEY, META_I32, ids, count);
+    return true;
+}
+
 static bool import_sampling(source *src, error *err) {
     const char *path = arena_printf(&src->mem, "%s/generation_config.json", src->origin.path);
     if (!path || !file_exists(path))
         return path || fail_memory(err);
     json_t *settings = json_read_object(path, err);
-    bool ok = settings && set_sampling_defaults(&src->meta, settings, path, err);
+    bool ok = settings && set_sampling_defaults(&src->meta, settings, path, err) &&
+              set_suppressed(src, settings, path, err);
     json_decref(settings);
     return ok;
 }
@@ -242,9 +262,12 @@ static bool gather_metadata(source *src, const model_shape *shape, error *err) {
     src->gguf_only = shape->family->gguf_only;
     meta_set_string(&src->meta, "general.type", "model");
     meta_set_string(&src->meta, "general.name", name);
-    return import_sampling(src, err) &&
-           tokenizer_import(&src->meta, src->origin.path, (size_t)shape->vocabulary, err) &&
-           chat_template_import(&src->meta, src->origin.path, err);
+    if (!import_sampling(src, err) ||
+        !tokenizer_import(&src->meta, src->origin.path, (size_t)shape->vocabulary, err))
+        return false;
+    if (shape->family->needs_bos)
+        meta_set_bool(&src->meta, KEY_ADD_BOS, true);
+    return chat_template_import(&src->meta, src->origin.path, err);
 }
 
 static bool list_files(source *src, error *err) {

@@ -198,6 +198,7 @@ struct family {
     bool gated_attention, normed_values; /* see attention_op */
     bool scaled_embedding;               /* by the root of the width */
     bool encoder;   /* attends in both directions, and norms the stream itself; has no head */
+    bool needs_bos; /* before any text, even if its tokenizer leaves that to the chat template */
     bool gguf_only; /* cannot be written as MLX */
     window_style windows;
     const char *source_root;   /* "model.": checkpoints may leave it out */

@@ -135,7 +135,7 @@ static void emit_layer(builder *b) {
     GEMMA_FAMILY,                                                                                            \
         .architecture = "gemma4", .model_types = "gemma4 gemma4_text gemma4_unified gemma4_unified_text",    \
         .own_config = own_config, .finish_config = finish_config, .finish_metadata = finish_metadata,        \
-        .normed_values = true, .tensors = tensors, .emit_layer = emit_layer
+        .normed_values = true, .needs_bos = true, .tensors = tensors, .emit_layer = emit_layer
 
 const family gemma4_family = {GEMMA4_FAMILY, .layer_tensors = dense_tensors};
 

@@ -52,13 +52,28 @@ static const struct fusion {
     {"ssm_beta.weight", "ssm_alpha.weight", "ssm_beta_alpha.weight"},
 };
 
+/* NULL if the name has another ending. */
+static const char *swap_ending(const char *name, const char *old, const char *new,
+                               char out[TENSOR_NAME_SIZE]) {
+    if (!file_has_ending(name, old))
+        return NULL;
+    snprintf(out, TENSOR_NAME_SIZE, "%.*s%s", (int)(strlen(name) - strlen(old)), name, new);
+    return out;
+}
+
+const char *model_fusion_twin(const char *name, char out[TENSOR_NAME_SIZE]) {
+    for (const struct fusion *f = fusions; f < fusions + COUNT_OF(fusions); f++)
+        if (swap_ending(name, f->both, f->first, out) || swap_ending(name, f->first, f->both, out) ||
+            swap_ending(name, f->second, f->both, out))
+            return out;
+    return NULL;
+}
+
 static bool fuse_pair(const gguf *file, tensor_spec *first, const tensor_spec *second) {
     for (const struct fusion *f = fusions; f < fusions + COUNT_OF(fusions); f++) {
-        if (!file_has_ending(first->name, f->first) || !file_has_ending(second->name, f->second))
+        char name[TENSOR_NAME_SIZE];
+        if (!file_has_ending(second->name, f->second) || !swap_ending(first->name, f->first, f->both, name))
             continue;
-        char name[128];
-        snprintf(name, sizeof name, "%.*s%s", (int)(strlen(first->name) - strlen(f->first)), first->name,
-                 f->both);
         const tensor *both = gguf_find_tensor(file, name);
         if (both) {
             first->name = both->name;

@@ -7,6 +7,13 @@
 
 #define MODEL_SHARD_KEY "ingot.stage.manifest" /* which only a shard has */
 
+/* Tokens that the model must never generate, as an array of ids. Their logits are lowered out of reach. */
+#define MODEL_SUPPRESSED_KEY "tokenizer.ggml.suppress_tokens"
+
+enum {
+    TENSOR_NAME_SIZE = 128, /* holds the name of any tensor of ours */
+};
+
 typedef struct model {
     gguf *file;
     model_shape shape;
@@ -22,6 +29,9 @@ model *model_adopt(gguf *file, error *err);
 model *model_adopt_layers(gguf *file, int first, int end, int vocabulary, error *err);
 /* Whether a program for layers [first, end) needs the tensor. */
 bool model_layers_need(const model *whole, int first, int end, const tensor *t);
+/* The name under which other files hold a matrix with this one's input: the two fused, or one of the fused
+ * two. NULL if there is none; else `out`. */
+const char *model_fusion_twin(const char *name, char out[TENSOR_NAME_SIZE]);
 /* After its backends are destroyed. */
 void model_close(model *m);
 

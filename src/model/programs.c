@@ -92,11 +92,25 @@ static void emit_layers(builder *b, int first, int end) {
     b->layer = -1;
 }
 
+/* As a bias of the logits, it holds on every backend, in drafts and in draws on a device. NULL for none. */
+static const float *suppression(builder *b) {
+    const meta_entry *ids = meta_find_array(&b->model->file->meta, MODEL_SUPPRESSED_KEY, META_I32);
+    float *bias = ids ? builder_allocate(b, (size_t)b->shape->vocabulary, sizeof *bias) : NULL;
+    int64_t id;
+    for (size_t i = 0; bias && meta_int_at(ids, i, &id); i++)
+        if (id >= 0 && id < b->shape->vocabulary)
+            bias[id] = -1e4f;
+    return bias;
+}
+
 static void emit_logits(builder *b) {
     const model_shape *s = b->shape;
+    op head = builder_op(b, OP_MATMUL, SLOT_NORMED, SLOT_LOGITS);
     op cap = builder_op(b, OP_SCALE, SLOT_LOGITS, SLOT_LOGITS);
-    cap.in_width = cap.out_width =
-        builder_matmul(b, s->tied ? "token_embd" : "output", SLOT_NORMED, SLOT_LOGITS);
+    const tensor *weight = builder_tensor(b, s->tied ? "token_embd" : "output", ".weight");
+    head.matmul = (matmul_op){{{weight, suppression(b)}}, 1};
+    head.out_width = cap.in_width = cap.out_width = s->vocabulary;
+    builder_emit(b, head);
     cap.scale = (scale_op){.factor = 1, .cap = s->logit_cap};
     if (s->logit_cap > 0)
         builder_emit(b, cap);

@@ -1,6 +1,7 @@
 /* Qwen3.5, dense and with experts: most layers have the gated delta rule, and the others gated attention. */
 #include "model/builder.h"
 #include "model/decoder.h"
+#include "model/words.h"
 
 static const config_key own_config[] = {
     {"max_position_embeddings", SHAPE_FIELD(context), KEY_INT, 32768},
@@ -26,6 +27,9 @@ static const config_key expert_config[] = {
 };
 
 static bool finish_config(model_shape *shape, const json_t *config, error *err) {
+    const char *gate = json_member_string(config, "output_gate_type");
+    if (gate && !has_word(shape->family->activations, gate))
+        return fail(err, "output_gate_type is only supported as silu or swish");
     const json_t *size = json_member(config, "linear_value_head_dim");
     return (size ? json_integer_value(size) : 128) == shape->delta.head_size ||
            fail(err, "linear_value_head_dim is only supported as equal to linear_key_head_dim");

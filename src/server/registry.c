@@ -76,7 +76,7 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
         return false;
     e->context = wanted->context ? wanted->context : m->shape.context;
     e->pool_tokens = wanted->cache_tokens;
-    uint64_t weights = 0;
+    uint64_t weights = budgeted ? tower_bytes(m, &self->options.vision) : 0;
     sequence_bytes cache = shape_sequence_bytes(&m->shape, e->context, wanted->cache);
     for (size_t i = 0; i < m->file->part_count; i++)
         weights += m->file->parts[i].size;

@@ -72,6 +72,7 @@ def test_the_older_config_spelling_gives_the_same_logits(name, saved, tmp_path):
         ("qwen3.5", {"linear_num_key_heads": 4}, "cannot share 4 key heads"),
         ("qwen3.5", {"linear_value_head_dim": 16}, "linear_value_head_dim"),
         ("qwen3.5", {"layer_types": ["linear_attention"]}, "for layer 1"),
+        ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 3}, "no earlier layer of its kind"),

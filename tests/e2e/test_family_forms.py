@@ -14,6 +14,8 @@ from convert_support import (
     finish_gguf,
     make_model,
     metadata,
+    random_importance,
+    save_imatrix,
     save_weights,
     stored_tensors,
     tensor_values,
@@ -102,15 +104,58 @@ OPTIONAL_KEYS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIONAL_KEYS)
-def test_a_gguf_may_fuse_matrices_and_leave_out_keys_as_llama_cpps_do(name, saved, tmp_path):
-    ours = saved(name)[1]
-    tensors = tensor_values(ours)
+def fused(tensors):
     for both, (first, second) in FUSIONS.items():
         for key in [key for key in tensors if key.endswith(f".{second}.weight")]:
             halves = [tensors.pop(key.replace(second, first)), tensors.pop(key)]
             tensors[key.replace(second, both)] = np.concatenate(halves, axis=-2)
-    assert_same_logits(rewrite(ours, tmp_path / "theirs.gguf", tensors, OPTIONAL_KEYS[name]), ours, tmp_path)
+    return tensors
+
+
+@pytest.mark.parametrize("name", OPTIONAL_KEYS)
+def test_a_gguf_may_fuse_matrices_and_leave_out_keys_as_llama_cpps_do(name, saved, tmp_path):
+    ours = saved(name)[1]
+    theirs = rewrite(ours, tmp_path / "theirs.gguf", fused(tensor_values(ours)), OPTIONAL_KEYS[name])
+    assert_same_logits(theirs, ours, tmp_path)
+
+
+def test_an_imatrix_serves_whether_it_or_the_model_has_fused_matrices(saved, tmp_path):
+    apart = saved("qwen3.5-moe")[1]
+    together = rewrite(apart, tmp_path / "together.gguf", fused(tensor_values(apart)))
+    entries, split = random_importance(together), {}
+    for name, entry in entries.items():
+        module = name.split(".")[2]
+        split |= {name.replace(module, part): entry for part in FUSIONS.get(module, [module])}
+    matrices = [save_imatrix(tmp_path / f"{i}.imatrix", each) for i, each in enumerate([entries, split])]
+    for model in (apart, together):
+        results = [
+            stored_tensors(convert(model, tmp_path / f"{i}.gguf", "q4_0", "--imatrix", matrix))
+            for i, matrix in enumerate(matrices)
+        ]
+        assert_same_tensors(*results)
+
+
+@pytest.mark.parametrize(("name", "added"), [("gemma4", 1), ("qwen3", 0)])
+def test_gemma4_gets_bos_even_if_its_tokenizer_adds_none(name, added, saved, tmp_path):
+    folder = shutil.copytree(saved(name)[0], tmp_path / "model")
+    edit_json(folder / "tokenizer.json", post_processor=None)
+    edit_json(folder / "tokenizer_config.json", add_bos_token=False)
+    ours = convert(folder, tmp_path / "ours.gguf", "f32")
+    bos = metadata(ours)["tokenizer.ggml.bos_token_id"]
+    assert json.loads(ingot("tokenize", ours, input="").stdout) == [bos] * added
+
+
+def test_suppressed_tokens_sink_and_the_others_keep_their_logits(saved, tmp_path):
+    source, plain, _ = saved("gemma4-unified")
+    folder, banned = shutil.copytree(source, tmp_path / "model"), [7, 300]
+    edit_json(folder / "generation_config.json", suppress_tokens=[*banned, 10**6])
+    ours = convert(folder, tmp_path / "ours.gguf", "f32")
+    assert metadata(ours)["tokenizer.ggml.suppress_tokens"][:2] == banned
+    expected = tiny.our_logits(plain, TOKENS, tmp_path)
+    expected[:, banned] = -tiny.GEMMA4["final_logit_softcapping"]
+    assert np.array_equal(tiny.our_logits(ours, TOKENS, tmp_path), expected)
+    edit_json(folder / "generation_config.json", suppress_tokens=["7"])
+    assert "suppress_tokens" in ingot("convert", folder, "-o", tmp_path / "bad.gguf", status=1).stderr
 
 
 def test_layers_that_share_a_cache_may_hold_keys_of_their_own_to_no_purpose(saved, tmp_path):

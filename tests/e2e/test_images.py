@@ -148,7 +148,7 @@ def ask_llama_server(reference, request):
             process.kill()
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5", "qwen3_5_moe"])
 def test_llama_cpp_takes_our_files_and_agrees(references, model_type):
     """The pictures are as large as the learned positions, which 9222 stretches unlike transformers."""
     reference = references(model_type)
@@ -338,11 +338,22 @@ def test_a_model_finds_its_own_projector(vl, references, chat_model, look, tmp_p
     assert "takes only text" in look(chat_model, status=2).stderr
 
 
+def test_the_memory_budget_counts_the_tower(vl):
+    def needed(*flags):
+        complaint = ingot("serve", vl.gguf, "--port", 0, "--memory-budget", 1, *flags, status=1).stderr
+        number, unit = complaint.split("needs ")[1].split()[:2]
+        return float(number) * {"kB": 1e3, "MB": 1e6}[unit]
+
+    alone, usual, large = needed("--no-mmproj"), needed(), needed("--image-max-tokens", 1024)
+    assert alone + vl.mmproj.stat().st_size < usual < large / 2
+
+
 def test_a_repository_brings_its_projector(vl, look, tmp_path):
     text = look(vl.gguf).stdout
     with mock_hub.Hub() as hub:
         files = {"M-Q4_K_M.gguf": vl.gguf.read_bytes(), "mmproj-F16.gguf": vl.mmproj.read_bytes()}
         hub.publish("org/gguf", files | {"mmproj-Q8_0.gguf": b"unwanted"})
+        hub.publish("org/deep", {name.replace("M-", "Q4_K_M/M-"): data for name, data in files.items()})
         hub.publish("org/source", {path.name: path.read_bytes() for path in vl.folder.iterdir()})
         env = {
             "HF_ENDPOINT": hub.url,
@@ -351,6 +362,7 @@ def test_a_repository_brings_its_projector(vl, look, tmp_path):
             "HF_HUB_OFFLINE": 0,
         }
         assert look("org/gguf", env=env).stdout == look("org/source:f32", env=env).stdout == text
+        assert look("org/deep", env=env).stdout == text
         assert not hub.asked("Q8_0")
     assert look("org/gguf", env=env | {"HF_HUB_OFFLINE": 1}).stdout == text
 

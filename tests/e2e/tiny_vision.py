@@ -55,6 +55,7 @@ MODELS = {
     "qwen3_vl": (TEXT, TOWER | {"deepstack_visual_indexes": [0, 2]}),
     "qwen3_vl_moe": (TEXT | EXPERTS, TOWER | {"deepstack_visual_indexes": [3]}),
     "qwen3_5": (TEXT | HYBRID, TOWER),
+    "qwen3_5_moe": (TEXT | HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32}, TOWER),
 }
 PROCESSOR = {
     "patch_size": 16,

@@ -114,6 +114,10 @@ static void a_projector_goes_with_the_model_that_it_is_named_for(void **unused) 
         assert_int_equal(companion_rank(others[i], name), 0);
     assert_true(companion_rank("mmproj-a-f32.gguf", "a-f32.gguf") >
                 companion_rank("mmproj-a-f16.gguf", "a-f32.gguf"));
+    assert_int_equal(companion_outer_folder("d/Q8_0/a-q8_0-00001-of-00003.gguf"), strlen("d/"));
+    assert_int_equal(companion_outer_folder("a-Q8_0/a-Q8_0.gguf"), 0);
+    assert_int_equal(companion_outer_folder("d/a/a-Q8_0.gguf"), strlen("d/a/"));
+    assert_int_equal(companion_outer_folder("/a.gguf"), strlen("/"));
     arena mem = {0};
     const char *written[] = {"d/a.gguf", "d/a-Q8_0.gguf", "d/a-q8_0-00001-of-00003.gguf", "d/a"};
     for (size_t i = 0; i < COUNT_OF(written); i++) {

@@ -70,9 +70,26 @@ static bool fits(const char *path, const model *m) {
     return ok;
 }
 
-const char *companion_find(const model *m, arena *mem) {
+/* Of a model's name, without the ending and the number of a part. */
+static size_t stem_size(const char *name) {
+    if (fnmatch(PART_PATTERN, name, 0) == 0)
+        return strlen(name) - strlen("-00001-of-00002.gguf");
+    return strlen(name) - (file_has_ending(name, ".gguf") ? strlen(".gguf") : 0);
+}
+
+size_t companion_outer_folder(const char *model_path) {
+    const char *name = file_base_name(model_path);
+    size_t own = (size_t)(name - model_path), outer = own ? own - 1 : 0;
+    while (outer > 0 && model_path[outer - 1] != '/')
+        outer--;
+    size_t size = own ? own - 1 - outer : 0, stem = stem_size(name);
+    return size && size <= stem && strncasecmp(name + stem - size, model_path + outer, size) == 0 ? outer
+                                                                                                  : own;
+}
+
+static const char *find_in(const model *m, size_t folder_size, arena *mem) {
     const char *path = m->file->path, *name = file_base_name(path), *best = NULL;
-    const char *folder = arena_printf(mem, "%.*s", (int)(name - path), path);
+    const char *folder = arena_printf(mem, "%.*s", (int)folder_size, path);
     struct dirent **entries;
     int count = folder ? scandir(*folder ? folder : ".", &entries, NULL, alphasort) : -1, best_rank = 0;
     for (int i = 0; i < count; i++) {
@@ -89,13 +106,16 @@ const char *companion_find(const model *m, arena *mem) {
     return best;
 }
 
+const char *companion_find(const model *m, arena *mem) {
+    const char *path = m->file->path;
+    size_t own = (size_t)(file_base_name(path) - path), outer = companion_outer_folder(path);
+    const char *found = find_in(m, own, mem);
+    return found || outer == own ? found : find_in(m, outer, mem);
+}
+
 const char *companion_path(const char *model_path, const char *quant, tensor_type type, arena *mem) {
     const char *name = file_base_name(model_path);
-    size_t size = strlen(name), quant_size = strlen(quant);
-    if (fnmatch(PART_PATTERN, name, 0) == 0)
-        size -= strlen("-00001-of-00002.gguf");
-    else if (file_has_ending(name, ".gguf"))
-        size -= strlen(".gguf");
+    size_t size = stem_size(name), quant_size = strlen(quant);
     if (size > quant_size && strchr("-_.", name[size - quant_size - 1]) &&
         strncasecmp(name + size - quant_size, quant, quant_size) == 0)
         size -= quant_size + 1;

@@ -8,6 +8,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "base/report.h"
 #include "base/util.h"
+#include "model/vision/companion.h"
 #include "model/vision/patches.h"
 #include "model/vision/pieces.h"
 #include "quant/quant.h"
@@ -157,6 +158,31 @@ static bool run_on_patches(tower *self, vision_job *job, const float *input, int
 
 static size_t token_values(const tower *self) {
     return (size_t)(1 + self->shape.taps) * self->shape.out_width;
+}
+
+static uint64_t most_bytes(const tower *self) {
+    const vision_shape *s = &self->shape;
+    uint64_t tokens = (uint64_t)self->limits.max_pixels / token_side(self) / token_side(self);
+    /* A patch has about twelve rows as wide as the stream: in slots, operands, the cache and the job. */
+    uint64_t patch = 12 * s->width + s->ffn_width + 2 * 3 * s->patch * s->patch;
+    uint64_t bytes = tokens * (VISION_MERGE * VISION_MERGE * patch + token_values(self)) * sizeof(float);
+    for (size_t i = 0; i < self->file->part_count; i++)
+        bytes += self->file->parts[i].size;
+    return bytes;
+}
+
+uint64_t tower_bytes(const model *text, const vision_options *options) {
+    if (options->off || !text->shape.sees_images)
+        return 0;
+    arena mem = {0};
+    error ignored;
+    const char *path = options->path ? options->path : companion_find(text, &mem);
+    const backend_options where = {.device = DEVICE_CPU};
+    tower *self = path ? tower_open(path, &text->shape, options, &where, &ignored) : NULL;
+    uint64_t bytes = self ? most_bytes(self) : 0;
+    tower_close(self);
+    arena_free(&mem);
+    return bytes;
 }
 
 bool tower_begin(tower *self, vision_job *job, const image *picture, error *err) {

@@ -29,6 +29,10 @@ tower *tower_open(const char *path, const model_shape *text, const vision_option
                   const backend_options *where, error *err);
 void tower_close(tower *self);
 
+/* About the most memory that a model's tower takes on the CPU, with one picture of the largest size on its
+ * way. 0 if the model has none that can be used. */
+uint64_t tower_bytes(const model *text, const vision_options *options);
+
 const gguf *tower_file(const tower *self);
 bool tower_is_on_gpu(const tower *self);
 /* The tokens that a picture of this many pixels becomes. */
