@@ -93,6 +93,13 @@ def test_published_cases(name):
     assert json.loads(ingot("tokenize", model, "--plain", input=texts[-1]).stdout) == expected[-1]
 
 
+def test_phi3s_marks_swallow_the_line_break_in_llama_cpps_files_too():
+    model = outside_data("tokenizers", "ggml-vocab-phi-3.gguf")
+    text = "<|system|>\nBe brief.<|end|>\n<|user|>\n Hi<|end|>\n<|endoftext|>\n<|assistant|>\n"
+    theirs = llama_cpp("llama-tokenize", "-m", model, "-p", text, "--ids", "--log-disable").stdout
+    assert json.loads(ingot("tokenize", model, input=text).stdout) == json.loads(theirs)
+
+
 def test_tokenizer_model_matches_sentencepiece(tmp_path):
     reference = sentencepiece.SentencePieceProcessor(model_proto=samples.trained_sentencepiece())
     for text, ours in zip(TEXTS, drive(folder_of("tokenizer.model", tmp_path), TEXTS), strict=True):

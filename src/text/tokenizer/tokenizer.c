@@ -146,6 +146,8 @@ static void load_roles(const loader *load) {
     tok->unknown = read_id(load, KEY_UNKNOWN, tok->unknown);
     meta_get_bool(load->meta, KEY_ADD_BOS, &tok->add_bos);
     meta_get_bool(load->meta, KEY_ADD_EOS, &tok->add_eos);
+    /* The first files of this kind say false, although their models need it. */
+    tok->add_bos = tok->add_bos || tok->algorithm == &ranked_pieces_algorithm;
     tok->add_bos = tok->add_bos && tok->bos != TOKEN_NONE;
 }
 
@@ -188,11 +190,31 @@ static bool add_token(loader *load, added_token token, error *err) {
     return !token.text.size || array_push(&set->tokens, token) || fail_memory(err);
 }
 
+static bool has_spelling(const loader *load, const char *spelling) {
+    return index_find(&load->by_spelling, spelling, strlen(spelling)) != TOKEN_NONE;
+}
+
+/* In the one SentencePiece vocabulary with these tokens, the marks of a chat swallow the line break that its
+ * template puts after them. Other converters' files have no key to say so. */
+static bool marks_strip_right(const loader *load) {
+    const tokenizer *tok = load->tok;
+    return tok->algorithm == &sentencepiece_algorithm && !meta_find(load->meta, KEY_ENDS) &&
+           has_spelling(load, "<|assistant|>") && has_spelling(load, "<|end|>") &&
+           has_spelling(load, "<|endoftext|>");
+}
+
+static bool is_chat_mark(meta_string text) {
+    return strncmp(text.data, "<|", 2) == 0 && strcmp(text.data, "<|endoftext|>") != 0;
+}
+
 static bool load_added(loader *load, error *err) {
     tokenizer *tok = load->tok;
+    bool strips = marks_strip_right(load);
     for (int32_t id = 0; id < (int32_t)tok->size; id++) {
         bool is_control = tok->kinds[id] == TOKEN_CONTROL || tok->kinds[id] == TOKEN_UNKNOWN;
         added_token token = {tok->bytes[id], id, matching_of(load, (size_t)id), is_control};
+        if (strips && is_chat_mark(token.text))
+            token.matching |= MATCH_STRIP_RIGHT;
         if ((is_control || tok->kinds[id] == TOKEN_USER_DEFINED) && token.text.size &&
             !add_token(load, token, err))
             return false;
