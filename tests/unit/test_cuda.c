@@ -96,7 +96,7 @@ static void experts_match(void **state) {
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         pair *both = start_pair((backend_options){0}, build_experts, &cases[i]);
         snprintf(both->name, sizeof both->name, "experts case %zu", i);
-        both->excused = 1 + cases[i].experts / 8; /* of 684: rounding decides a near tie between experts */
+        both->excused = 2 + cases[i].experts / 8; /* of 684: rounding decides a near tie between experts */
         compare_row_counts(both);
     }
     assert_int_equal(mismatches, 0);

@@ -207,15 +207,20 @@ template <int D> struct lone_block {
 
     /* For independent rows, which skip prepare_heads(). The block with the last page stores the key and
      * value. */
-    DEVICE void prepare(bool stores) const {
-        for (int i = threadIdx.x / WARP; i < heads + (stores ? 2 : 0); i += LONE_THREADS / WARP) {
-            int own = i - heads, head = own < 0 ? first_head + i : work.heads + own * work.kv_heads + kv_head;
-            uint8_t *cached = cached_head(work, at, at.position, kv_head);
-            warp_head<D> prepared(work, row, head);
-            if (own >= 0)
+    DEVICE void prepare(bool stores, uint8_t *cached) const {
+        constexpr int WARPS = LONE_THREADS / WARP;
+        int first = threadIdx.x / WARP - (stores ? 2 : 0); /* the key and the value count as -2 and -1 */
+        if (first + WARPS < heads)
+            asm volatile("prefetch.global.L1 [%0];" ::"l"(input_head(work, row, first_head + first + WARPS) +
+                                                          threadIdx.x % WARP * work.head_size / WARP));
+        for (int i = first; i < heads; i += WARPS) {
+            int own = i + 2;
+            warp_head<D> prepared(work, row,
+                                  i < 0 ? work.heads + own * work.kv_heads + kv_head : first_head + i);
+            if (i < 0)
                 prepared.store(cached, own * PAGE_KEYS + at.position % PAGE_KEYS, work.cache_bits);
             prepared.each(
-                [&](int k, half_bits value) { queries.value(own < 0 ? i : BLOCK_HEADS + own, k) = value; });
+                [&](int k, half_bits value) { queries.value(i < 0 ? BLOCK_HEADS + own : i, k) = value; });
         }
     }
 
@@ -321,15 +326,19 @@ __global__ void __launch_bounds__(LONE_THREADS, D <= 256 ? 2 : 1)
                                           last + !stores_own(work)};
     for (int i = block.heads * D / 8 + threadIdx.x; i < BLOCK_HEADS * D / 8; i += LONE_THREADS)
         shared[i] = {};
+    if (threadIdx.x < 3 * WARP && work.norms[threadIdx.x / WARP].weight)
+        prefetch(work.norms[threadIdx.x / WARP].weight + threadIdx.x % WARP * work.head_size / WARP);
+    uint8_t *cached = cached_head(work, at, at.position, kv_head);
+    /* Earlier batches wrote all that a row which stores its own key has to fetch. */
     if (!stores_own(work))
-        await_earlier_kernels();
+        await_earlier_kernels_for_next_too();
     pages.start();
-    if (work.independent) {
-        await_earlier_kernels(); /* earlier batches wrote all that was fetched */
-        block.prepare(stores_own(work) && (page_count - 1) % splits == split);
-    } else {
+    if (stores_own(work))
+        await_earlier_kernels_for_next_too();
+    if (work.independent)
+        block.prepare(stores_own(work) && (page_count - 1) % splits == split, cached);
+    else
         block.load_queries();
-    }
     block.attend(pages, (float *)shared);
     block.finish((const float *)shared);
 }

@@ -52,32 +52,35 @@ template <int D> struct warp_head {
     static constexpr int COUNT = D / WARP;
     float values[COUNT];
 
-    /* The head is normed, turned unless it is a value, and rotated if the cache is. */
+    /* The head is normed, turned unless it is a value, and rotated if the cache is. No load is conditional,
+     * so that all are in flight at once. */
     DEVICE warp_head(const attention &work, int row, int head) {
         int lane = threadIdx.x % WARP, size = work.head_size;
-        const float *in = input_head(work, row, head);
-        bool is_value = head >= work.heads + work.kv_heads;
+        bool is_value = head >= work.heads + work.kv_heads, halves = work.turns_halves;
         int pairs = is_value ? 0 : work.turned_pairs;
-        int partner[COUNT];
-        float others[COUNT];
-        float2 turn[COUNT];
+        const norm_weights &how = work.norms[(head >= work.heads) + is_value];
+        const float *in = input_head(work, row, head), *weights = how.weight ? how.weight : in;
+        const float2 *turns = (const float2 *)(pairs ? work.turns + (size_t)row * pairs * 2 : work.qkv);
+        bool norms = how.weight;
+        float squares = 0;
         UNROLL
         for (int i = 0; i < COUNT; i++) {
-            int k = lane + i * WARP;
-            bool turned = k < 2 * pairs;
-            partner[i] = !turned ? k : !work.turns_halves ? k ^ 1 : k < pairs ? k + pairs : k - pairs;
-            int pair = work.turns_halves ? min(k, partner[i]) : k / 2;
-            turn[i] = turned ? ((const float2 *)work.turns)[(size_t)row * pairs + pair] : float2{1, 0};
-            values[i] = k < size ? in[k] : 0;
-            others[i] = turned ? in[partner[i]] : 0;
+            int k = min(lane + i * WARP, size - 1);
+            bool turned = k < 2 * pairs, second = halves ? k >= pairs : k % 2;
+            int partner = !turned ? k : !halves ? k ^ 1 : second ? k - pairs : k + pairs;
+            float2 turn = turns[!turned ? 0 : halves ? min(k, partner) : k / 2];
+            float own = in[k], other = in[partner], own_weight = weights[k], other_weight = weights[partner];
+            float present = lane + i * WARP < size;
+            squares = fmaf(own * present, own, squares);
+            own *= norms ? own_weight : 1, other *= norms ? other_weight : 1;
+            values[i] = present * (turned ? fmaf(own, turn.x, other * (second ? turn.y : -turn.y)) : own);
         }
-        const norm_weights &how = work.norms[(head >= work.heads) + is_value];
-        if (how.weight)
-            apply_norm(how, size, others, partner);
-        UNROLL
-        for (int i = 0; i < COUNT; i++)
-            values[i] = fmaf(values[i], turn[i].x,
-                             others[i] * (partner[i] > lane + i * WARP ? -turn[i].y : turn[i].y));
+        if (norms) {
+            float scale = rsqrtf(__fdividef(warp_reduce(squares, sum_of()), (float)size) + how.epsilon);
+            UNROLL
+            for (int i = 0; i < COUNT; i++)
+                values[i] *= scale;
+        }
         if (work.cache_bits == 4)
             rotate();
     }
@@ -89,26 +92,6 @@ template <int D> struct warp_head {
             for (int i = 0; i < COUNT; i++)
                 values[i] = butterfly(values[i], distance) * (distance == WARP / 2 ? ROTATION_SCALE : 1);
         }
-    }
-
-    DEVICE void apply_norm(const norm_weights &how, int size, float (&others)[COUNT],
-                           const int (&partner)[COUNT]) {
-        int lane = threadIdx.x % WARP;
-        float sum = 0, squares = 0;
-        UNROLL
-        for (int i = 0; i < COUNT; i++)
-            sum += values[i];
-        float mean = how.centered ? warp_reduce(sum, sum_of()) / (float)size : 0;
-        UNROLL
-        for (int i = 0; i < COUNT; i++)
-            squares += lane + i * WARP < size ? (values[i] - mean) * (values[i] - mean) : 0;
-        float scale = rsqrtf(warp_reduce(squares, sum_of()) / (float)size + how.epsilon);
-        auto normed = [&](float x, int k) {
-            return k < size ? fmaf((x - mean) * scale, how.weight[k], how.bias ? how.bias[k] : 0) : 0;
-        };
-        UNROLL
-        for (int i = 0; i < COUNT; i++)
-            values[i] = normed(values[i], lane + i * WARP), others[i] = normed(others[i], partner[i]);
     }
 
     /* Each writes value `at` of a cached head, and returns it as the cache has it. */

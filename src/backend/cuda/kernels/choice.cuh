@@ -22,7 +22,10 @@ template <int Count> DEVICE expert_route choose_among(const routing &work, const
     uint32_t orders[Count], my_order = 0;
     UNROLL
     for (int i = 0; i < Count; i++)
-        orders[i] = lane + i * WARP < work.experts ? order_of(__ldcg(scores + lane + i * WARP)) : 0;
+        orders[i] = __float_as_uint(__ldcg(scores + min(lane + i * WARP, work.experts - 1)));
+    UNROLL
+    for (int i = 0; i < Count; i++)
+        orders[i] = order_of(__uint_as_float(orders[i])) * (lane + i * WARP < work.experts);
     for (int rank = 0; rank < ranks; rank++) {
         uint32_t best = 0;
         int found = INT32_MAX;

@@ -41,12 +41,18 @@ DEVICE void await_earlier_kernels() {
 #endif
 }
 
-/* The same, but the next kernel starts only now, so it may at once read what the earlier ones wrote. */
+/* The same, but the next kernel starts only now. So it may at once read what the earlier ones wrote, and its
+ * blocks spread evenly instead of crowding onto the processors that come free first. */
 DEVICE void await_earlier_kernels_for_next_too() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+/* Into the L2 cache. */
+DEVICE void prefetch(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 template <class To, class From> DEVICE To bits_as(From from) {

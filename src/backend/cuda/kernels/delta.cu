@@ -27,29 +27,33 @@ struct head_channels {
 
     /* Lanes past the head's end repeat its last channel. */
     DEVICE int channel(int i) const {
-        return head * size + min(lane + i * WARP, size - 1);
+        return min(lane + i * WARP, size - 1);
     }
-    DEVICE const float &input(int back, int i) const {
-        return work.in[(size_t)(row - back) * work.in_stride + channel(i)];
+    DEVICE const float *inputs(int back) const {
+        return work.in + (size_t)(row - back) * work.in_stride + head * size;
     }
-    DEVICE float &kept(int position, int i) const {
-        int kept_head = work.rule.value_heads * DELTA_SIZE + position % taps * delta_heads(&work.rule) + head;
-        return state_of(work, at)[kept_head * DELTA_SIZE + lane + i * WARP];
+    DEVICE float tap(int index, int i) const {
+        return work.rule.filter[(index * delta_heads(&work.rule) + head) * size + channel(i)];
+    }
+    DEVICE float *kept(int position) const {
+        int row = position % DELTA_KEPT_ROWS * delta_heads(&work.rule);
+        return state_of(work, at) + (work.rule.value_heads * DELTA_SIZE + row + head) * DELTA_SIZE;
     }
 
     /* For a segment's first row, this reads nothing that the batch writes. */
     DEVICE void filter_past() {
         UNROLL
         for (int i = 0; i < COUNT; i++)
-            sums[i] = 0, last_taps[i] = work.rule.filter[channel(i) * taps + taps - 1];
-#pragma unroll 3
-        for (int back = taps - 1; back > 0; back--) {
+            sums[i] = 0, last_taps[i] = tap(taps - 1, i);
+        UNROLL
+        for (int back = DELTA_KEPT_ROWS - 1; back > 0; back--) {
             int position = at.position - back;
+            bool counts = back < taps && position >= 0;
+            const float *past = position >= at.start ? inputs(back) : kept(max(position, 0));
             UNROLL
             for (int i = 0; i < COUNT; i++) {
-                const float *x = position >= at.start ? &input(back, i) : &kept(max(position, 0), i);
-                sums[i] = fmaf(work.rule.filter[channel(i) * taps + taps - 1 - back], position < 0 ? 0 : *x,
-                               sums[i]);
+                float x = past[channel(i)], weight = tap(max(taps - 1 - back, 0), i);
+                sums[i] = fmaf(weight, counts ? x : 0, sums[i]);
             }
         }
     }
@@ -58,7 +62,7 @@ struct head_channels {
         float squares = 0;
         UNROLL
         for (int i = 0; i < COUNT; i++) {
-            float x = activate(fmaf(last_taps[i], input(0, i), sums[i]), CURVE_SILU);
+            float x = activate(fmaf(last_taps[i], inputs(0)[channel(i)], sums[i]), CURVE_SILU);
             sums[i] = lane + i * WARP < size ? x : 0;
             squares = fmaf(sums[i], sums[i], squares);
         }
@@ -72,9 +76,13 @@ struct head_channels {
     }
 
     DEVICE void keep() const {
+        float values[COUNT];
         UNROLL
         for (int i = 0; i < COUNT; i++)
-            kept(at.position, i) = input(0, i);
+            values[i] = inputs(0)[channel(i)];
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            kept(at.position)[lane + i * WARP] = values[i];
     }
 };
 
@@ -102,14 +110,13 @@ struct head_rates {
 struct head_ending {
     const recurrence &work;
     int row, head, size = work.rule.head_size, lane = threadIdx.x % WARP;
-    float weights[COUNT], biases[COUNT], gates[COUNT];
+    float weights[COUNT], gates[COUNT];
 
     DEVICE void load() {
-        const norm_weights &how = work.rule.out_norm;
         UNROLL
         for (int i = 0; i < COUNT; i++) {
             int k = min(lane + i * WARP, size - 1);
-            weights[i] = how.weight[k], biases[i] = how.bias ? how.bias[k] : 0;
+            weights[i] = work.rule.out_norm.weight[k];
             gates[i] = gates_of(work, row)[head * size + k];
         }
     }
@@ -121,13 +128,14 @@ struct head_ending {
             values[i] = results[lane + i * WARP];
             squares = fmaf(values[i], values[i], squares);
         }
-        float scale = rsqrtf(warp_reduce(squares, sum_of()) / (float)size + work.rule.out_norm.epsilon);
+        float scale =
+            rsqrtf(__fdividef(warp_reduce(squares, sum_of()), (float)size) + work.rule.out_norm.epsilon);
         half_bits *out = work.operand + (size_t)row * operand_stride(work.rule.value_heads * size);
         UNROLL
         for (int i = 0; i < COUNT; i++)
             if (lane + i * WARP < size)
-                out[operand_place(head * size + lane + i * WARP)] = finite_half(
-                    fmaf(values[i] * scale, weights[i], biases[i]) * activate(gates[i], CURVE_SILU));
+                out[operand_place(head * size + lane + i * WARP)] =
+                    finite_half(values[i] * scale * weights[i] * activate(gates[i], CURVE_SILU));
     }
 };
 
@@ -199,21 +207,20 @@ __global__ void __launch_bounds__(HEAD_THREADS) step_rows(const __grid_constant_
     if (warp < 3) {
         head_channels channels = {work, row, source_head(work.rule, warp, head)};
         channels.filter_past();
-        await_earlier_kernels();
+        await_earlier_kernels_for_next_too();
         channels.finish(heads[warp]);
         if (warp == 2 || head < work.rule.key_heads)
             channels.keep();
     } else if (warp == 3) {
         head_rates own(work.rule, head);
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(work.rule.out_norm.weight +
-                                                      threadIdx.x % WARP * work.rule.head_size / WARP));
-        await_earlier_kernels();
+        prefetch(work.rule.out_norm.weight + threadIdx.x % WARP * work.rule.head_size / WARP);
+        await_earlier_kernels_for_next_too();
         ending.load();
         float2 now = own.of_row(work, row, head);
         if (threadIdx.x % WARP == 0)
             rates = now;
     } else {
-        await_earlier_kernels();
+        await_earlier_kernels_for_next_too();
     }
     __syncthreads();
     float2 results = pair.step(heads[0], heads[1], *(const float2 *)&heads[2][pair.first], rates);
@@ -301,7 +308,7 @@ __global__ void __launch_bounds__(THREADS) finish_rows(const __grid_constant__ r
     head_ending ending = {work, row, head};
     ending.load();
     ending.finish(prepared_head(work, row, source_head(work.rule, 2, head)));
-    if (work.rows[row].end - work.rows[row].position > work.rule.taps)
+    if (work.rows[row].end - work.rows[row].position > DELTA_KEPT_ROWS)
         return;
     for (int kept = head; kept < delta_heads(&work.rule); kept += work.rule.value_heads)
         head_channels{work, row, kept}.keep();
@@ -315,6 +322,10 @@ void launch_delta(const gpu *on, const recurrence *work) {
         return launch<step_rows>(on, dim3(heads, rows), HEAD_THREADS, 0, *work);
     launch<prepare_rows>(on, dim3(CEIL_DIV(delta_heads(&work->rule), THREADS / WARP), rows), THREADS, 0,
                          *work);
-    launch<walk_segments>(on, dim3(HEAD_THREADS / THREADS, heads, work->segment_count), THREADS, 0, *work);
+    /* Blocks that started early would crowd onto the processors that came free first. */
+    gpu in_turn = *on;
+    in_turn.overlaps = false;
+    launch<walk_segments>(&in_turn, dim3(HEAD_THREADS / THREADS, heads, work->segment_count), THREADS, 0,
+                          *work);
     launch<finish_rows>(on, dim3(CEIL_DIV(heads, THREADS / WARP), rows), THREADS, 0, *work);
 }

@@ -27,7 +27,8 @@ enum {
     MAX_SPLITS = 32,  /* blocks that share one query's keys */
     BLOCK_HEADS = 16, /* query heads that one such block serves */
     TILE_ROWS = 128,
-    DELTA_SIZE = 128, /* what the delta rule's heads are padded to */
+    DELTA_SIZE = 128,    /* what the delta rule's heads are padded to */
+    DELTA_KEPT_ROWS = 4, /* and the most taps of its filter */
 };
 
 typedef enum curve {
@@ -303,7 +304,7 @@ void launch_unspill(const gpu *on, const attention *work, const int32_t *spill_r
 
 /* The gated delta rule (delta.cu) */
 
-/* As backend/program.h's delta_op. */
+/* As backend/program.h's delta_op, but the filter lies tap by tap. */
 typedef struct delta_rule {
     int key_heads, value_heads, head_size, taps;
     const float *filter, *decay, *decay_bias;
@@ -334,10 +335,11 @@ HOST_AND_DEVICE int delta_heads(const delta_rule *rule) {
     return 2 * rule->key_heads + rule->value_heads;
 }
 
-/* Each value head's matrix, and then the filter's last inputs: that of position p in row p % taps. */
+/* Each value head's matrix, and then the filter's last inputs: that of position p in row p % DELTA_KEPT_ROWS.
+ */
 HOST_AND_DEVICE size_t delta_state_bytes(const delta_rule *rule) {
     return sizeof(float) * DELTA_SIZE *
-           (size_t)(rule->value_heads * DELTA_SIZE + rule->taps * delta_heads(rule));
+           (size_t)(rule->value_heads * DELTA_SIZE + DELTA_KEPT_ROWS * delta_heads(rule));
 }
 
 void launch_delta(const gpu *on, const recurrence *work);

@@ -7,9 +7,11 @@
 
 namespace {
 
-constexpr int MAX_WARPS = 8, PANEL = 2;
-constexpr int CHUNK_UNITS = TILE_INPUTS / 8; /* of 16 bytes, in one row's inputs to a tile */
-constexpr int ROW_UNITS = CHUNK_UNITS + 4;   /* padded, so that two rows' loads share no bank */
+constexpr int WARPS = 4, THREADS = WARPS * WARP, PANEL = 2;
+constexpr int BLOCK_OUTPUTS = WARPS * PANEL * TILE_OUTPUTS;
+constexpr int TOTALS_STRIDE = BLOCK_OUTPUTS + 4; /* free of bank conflicts */
+constexpr int CHUNK_UNITS = TILE_INPUTS / 8;     /* of 16 bytes, in one row's inputs to a tile */
+constexpr int ROW_UNITS = CHUNK_UNITS + 4;       /* padded, so that two rows' loads share no bank */
 constexpr int STATIC_BYTES = 512;
 
 template <int Octets> struct panel_sums {
@@ -85,56 +87,60 @@ DEVICE void fetch_inputs(const product &work, const int *rows, int chunk, int ch
     int lane = threadIdx.x % WARP;
     const uint4 *from = (const uint4 *)work.operand + chunk * CHUNK_UNITS + lane;
     if (chunk < chunks) {
-#pragma unroll 4
-        for (int row = threadIdx.x / WARP; row < Octets * OCTET; row += blockDim.x / WARP)
+        UNROLL
+        for (int i = 0, row = threadIdx.x / WARP; i < Octets * OCTET / WARPS; i++, row += WARPS)
             copy_async(shared_address(to + row * ROW_UNITS + lane),
                        from + (size_t)rows[row] * (chunks * CHUNK_UNITS));
     }
     end_copy_group();
 }
 
-/* A paired product's second part passes through `exchange`. */
-template <int Octets>
-DEVICE void finish_panel(const product &work, band_place at, row_group group, panel_sums<Octets> &total,
-                         float *exchange) {
+/* Writes the block's results from its totals, four neighbours a thread. `at` is the block's first band. */
+DEVICE void finish_block(const product &work, band_place at, row_group group, const float *totals) {
     const packed_matrix &matrix = work.parts[at.part];
-    int first = at.band * TILE_OUTPUTS, half = blockDim.x / 2;
-    total.each([&](float &sum, int, int output, int) {
-        sum = output_value(matrix, min(first + output, matrix.outputs - 1), sum, work.scale);
-    });
-    auto each_present = [&](auto put) {
-        total.each([&](float &sum, int i, int output, int row) {
-            if (row < group.count && first + output < matrix.outputs)
-                put((size_t)(group.first + row) * work.out_stride, first + output, sum, i);
-        });
-    };
-    float *out = (float *)work.out + matrix.column;
-    if (work.end == END_STORE)
-        return each_present([&](size_t row, int output, float sum, int) { out[row + output] = sum; });
-    if (work.end == END_ADD)
-        return each_present(
-            [&](size_t row, int output, float sum, int) { atomicAdd(out + row + output, sum); });
     bool paired = is_paired(work);
-    __syncthreads();
-    if (at.part)
-        total.each([&](float &sum, int i, int, int) { exchange[i * half + threadIdx.x - half] = sum; });
-    __syncthreads();
-    if (!at.part)
-        each_present([&](size_t row, int output, float sum, int i) {
-            put_hidden((half_bits *)work.out + row, output, work.function, sum,
-                       paired ? exchange[i * half + threadIdx.x] : 1);
-        });
+    int row_threads = BLOCK_OUTPUTS / (paired ? 8 : 4), column = threadIdx.x % row_threads * 4;
+    int first = at.band * TILE_OUTPUTS + column, count = min(matrix.outputs - first, 4);
+    bool stores_vectors = count == 4 && work.end == END_STORE && (work.out_stride | matrix.column) % 4 == 0;
+    auto values_at = [&](const packed_matrix &part, const float *from, float(&values)[4]) {
+        *(float4 *)values = *(const float4 *)from;
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            values[i] = output_value(part, first + min(i, count - 1), values[i], work.scale);
+    };
+#pragma unroll 1
+    for (int row = threadIdx.x / row_threads; count > 0 && row < group.count; row += THREADS / row_threads) {
+        __align__(16) float values[4], ups[4] = {1, 1, 1, 1};
+        values_at(matrix, totals + row * TOTALS_STRIDE + column, values);
+        if (paired)
+            values_at(work.parts[1], totals + row * TOTALS_STRIDE + column + BLOCK_OUTPUTS / 2, ups);
+        size_t start = (size_t)(group.first + row) * work.out_stride;
+        if (stores_vectors) {
+            *(float4 *)((float *)work.out + start + matrix.column + first) = *(const float4 *)values;
+        } else if (work.end == END_ACTIVATE) {
+            auto hidden = [&](int i) {
+                return i < count ? hidden_value(work.function, values[i], ups[i]) : 0;
+            };
+            *(uint2 *)((half_bits *)work.out + start + operand_place(first)) = {
+                finite_pair(hidden(0), hidden(1)), finite_pair(hidden(2), hidden(3))};
+        } else {
+            UNROLL
+            for (int i = 0; i < 4; i++)
+                if (i < count)
+                    put_sum(work, at.part, group.first + row, first + i, values[i]);
+        }
+    }
 }
 
 /* Blocks that run together share an expert's inputs, or else a dense matrix's weights. */
 template <int Octets>
-__global__ void __launch_bounds__(MAX_WARPS *WARP, 1)
+__global__ void __launch_bounds__(THREADS, Octets == 4 ? 3 : 2)
     multiply_panels(const __grid_constant__ product work, int tile_bytes) {
     constexpr int ROWS = Octets * OCTET, STAGE_UNITS = ROWS * ROW_UNITS;
     extern __shared__ __align__(128) uint4 shared[];
-    __shared__ uint64_t barriers[MAX_WARPS][PANEL];
+    __shared__ uint64_t barriers[WARPS][PANEL];
     __shared__ int rows[ROWS];
-    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), warps = blockDim.x / WARP;
+    int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
     if (threadIdx.x % WARP < PANEL)
         init_copy_barrier(shared_address(&barriers[warp][threadIdx.x % WARP]));
     await_earlier_kernels();
@@ -145,9 +151,9 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 1)
                : row_group{0, (int)blockIdx.x * ROWS, min(work.rows - (int)blockIdx.x * ROWS, ROWS)};
     if (!group.count)
         return;
-    int part_warps = is_paired(work) ? warps / 2 : warps;
-    band_place at = place_of_block(work, routed ? blockIdx.x : blockIdx.y, part_warps * PANEL);
-    at = {at.part + warp / part_warps, at.band + warp % part_warps * PANEL};
+    int part_warps = is_paired(work) ? WARPS / 2 : WARPS;
+    band_place first = place_of_block(work, routed ? blockIdx.x : blockIdx.y, part_warps * PANEL);
+    band_place at = {first.part + warp / part_warps, first.band + warp % part_warps * PANEL};
     const packed_matrix &matrix = work.parts[at.part];
     int chunks = chunks_of(matrix), last_band = bands_of(matrix) - 1;
     panel_tiles tiles = {matrix,
@@ -174,18 +180,23 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP, 1)
             total.take(strand);
         chunk = next;
     }
-    finish_panel(work, at, group, total, (float *)shared);
+    float *totals = (float *)shared;
+    __syncthreads();
+    total.each([&](float &sum, int, int output, int row) {
+        totals[row * TOTALS_STRIDE + warp * PANEL * TILE_OUTPUTS + output] = sum;
+    });
+    __syncthreads();
+    finish_block(work, first, group, totals);
 }
 
 struct panel_plan {
-    int rows, warps, groups, blocks, shared_bytes;
+    int rows, groups, blocks, shared_bytes;
 
     panel_plan(const product &work) {
         rows = work.routed.groups ? work.routed.group_rows : 64;
-        warps = 4;
         groups = work.routed.groups ? routed_groups(&work.routed) : CEIL_DIV(work.rows, rows);
-        blocks = blocks_for(work, (is_paired(work) ? warps / 2 : warps) * PANEL);
-        shared_bytes = 2 * rows * ROW_UNITS * (int)sizeof(uint4) + warps * PANEL * largest_tile_of(work);
+        blocks = blocks_for(work, (is_paired(work) ? WARPS / 2 : WARPS) * PANEL);
+        shared_bytes = 2 * rows * ROW_UNITS * (int)sizeof(uint4) + WARPS * PANEL * largest_tile_of(work);
     }
 };
 
@@ -204,9 +215,7 @@ void launch_panels(const gpu *on, const product *work) {
     panel_plan plan(*work);
     dim3 grid = work->routed.groups ? dim3(plan.blocks, plan.groups) : dim3(plan.groups, plan.blocks);
     if (plan.rows == 32)
-        launch<multiply_panels<4>>(on, grid, plan.warps * WARP, plan.shared_bytes, *work,
-                                   largest_tile_of(*work));
+        launch<multiply_panels<4>>(on, grid, THREADS, plan.shared_bytes, *work, largest_tile_of(*work));
     else
-        launch<multiply_panels<8>>(on, grid, plan.warps * WARP, plan.shared_bytes, *work,
-                                   largest_tile_of(*work));
+        launch<multiply_panels<8>>(on, grid, THREADS, plan.shared_bytes, *work, largest_tile_of(*work));
 }

@@ -77,20 +77,28 @@ DEVICE float output_value(const packed_matrix &matrix, int output, float total, 
     return fmaf(total, scale, matrix.bias ? matrix.bias[output] : 0);
 }
 
-DEVICE void put_hidden(half_bits *row, int output, curve function, float value, float up) {
-    row[operand_place(output)] = finite_half(activate(value, function) * up * (1 / HIDDEN_SCALE));
+DEVICE float hidden_value(curve function, float value, float up) {
+    return activate(value, function) * up * (1 / HIDDEN_SCALE);
 }
 
-/* `up` is the value of a paired product's second part, or else 1. */
-DEVICE void put_output(const product &work, int part, int row, int output, float value, float up) {
-    size_t row_start = (size_t)row * work.out_stride;
-    if (work.end == END_ACTIVATE)
-        return put_hidden((half_bits *)work.out + row_start, output, work.function, value, up);
-    float *out = (float *)work.out + row_start + work.parts[part].column + output;
+DEVICE void put_hidden(half_bits *row, int output, curve function, float value, float up) {
+    row[operand_place(output)] = finite_half(hidden_value(function, value, up));
+}
+
+DEVICE void put_sum(const product &work, int part, int row, int output, float value) {
+    float *out = (float *)work.out + (size_t)row * work.out_stride + work.parts[part].column + output;
     if (work.end == END_ADD)
         atomicAdd(out, value); /* the only addition to it, and one that need not wait for a load */
     else
         *out = value;
+}
+
+/* `up` is the value of a paired product's second part, or else 1. */
+DEVICE void put_output(const product &work, int part, int row, int output, float value, float up) {
+    if (work.end == END_ACTIVATE)
+        put_hidden((half_bits *)work.out + (size_t)row * work.out_stride, output, work.function, value, up);
+    else
+        put_sum(work, part, row, output, value);
 }
 
 /* The part and the band that a block starts at, if each takes `block_bands` of one part. */

@@ -5,11 +5,12 @@ namespace {
 
 constexpr int THREADS = 256;
 
-__global__ void __launch_bounds__(NORM_THREADS) norm_rows(norm_job job) {
-    prefetch_norm(job);
+__global__ void __launch_bounds__(NORM_THREADS) norm_rows(const __grid_constant__ norm_job job) {
+    row_norm norming = {job};
+    norming.preload();
     await_earlier_kernels();
     size_t row = blockIdx.x;
-    norm_row(job, row, job.operand ? job.operand + row * operand_stride(job.width) : nullptr);
+    norming.apply(row, job.operand ? job.operand + row * operand_stride(job.width) : nullptr);
 }
 
 template <class Change> __global__ void change_values(int width, Change change) {

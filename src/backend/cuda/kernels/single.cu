@@ -11,8 +11,10 @@
 namespace {
 
 constexpr int THREADS = NORM_THREADS, WARPS = THREADS / WARP;
-constexpr int MAX_STAGES = 4, MAX_ROWS = 8;
-constexpr int MAX_SLOTS = 16; /* experts for one row */
+constexpr int MAX_STAGES = 4, RING_BYTES = 8 << 10;
+constexpr int MAX_ROWS = 8;
+constexpr int PROCESSOR_TILES = 24; /* past which matmul.cu is faster */
+constexpr int MAX_SLOTS = 12;       /* experts for one row */
 constexpr int STATIC_BYTES = 9 << 10;
 
 typedef float band_sums[STRANDS][TILE_OUTPUTS];
@@ -26,7 +28,7 @@ struct block_plan {
         : input_bytes(inputs * (int)sizeof(half_bits)), stage_bytes(tile_bytes) {
         ways = std::max(WARPS / bands, 1);
         warps = bands * ways;
-        stages = std::clamp(std::min(CEIL_DIV(chunks, ways), (12 << 10) / tile_bytes), 1, MAX_STAGES);
+        stages = std::clamp(std::min(CEIL_DIV(chunks, ways), RING_BYTES / tile_bytes), 1, MAX_STAGES);
     }
     int shared_bytes() const {
         return input_bytes + warps * stages * stage_bytes;
@@ -47,24 +49,34 @@ struct strand_stream {
     uint8_t *memory;
     uint32_t barriers;
 
-    DEVICE strand_stream(const packed_matrix &matrix, const block_plan &plan, int expert, int index, int way)
-        : matrix(matrix), plan(plan), band(band_at(matrix, expert, index)), way(way),
-          chunks(chunks_of(matrix)), fetching(way) {
+    DEVICE strand_stream(const packed_matrix &matrix, const block_plan &plan, int way)
+        : matrix(matrix), plan(plan), way(way), chunks(chunks_of(matrix)), fetching(way) {
         __shared__ uint64_t all_barriers[MAX_SLOTS][MAX_STAGES];
         int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
         memory = shared + plan.input_bytes + warp * plan.stages * plan.stage_bytes;
         barriers = shared_address(all_barriers[warp]);
         if (lane < plan.stages)
             init_copy_barrier(barriers + 8 * lane);
+    }
+
+    DEVICE void start(int expert, int index) {
+        band = band_at(matrix, expert, index);
 #pragma unroll 1
         for (int i = 0; i < plan.stages; i++)
             fetch(i);
     }
 
+    /* What the ring has no room for can wait in the L2 cache. */
+    DEVICE void prefetch_rest() const {
+        for (int chunk = fetching; chunk < chunks; chunk = next_chunk(chunk, chunks, plan.ways))
+            for (int at = threadIdx.x % WARP * 128; at < matrix.tile_bytes; at += WARP * 128)
+                prefetch(band + chunk * matrix.tile_bytes + at);
+    }
+
     DEVICE void fetch(int stage) {
-        __syncwarp();
         if (fetching >= chunks)
             return;
+        __syncwarp();
         copy_bulk(shared_address(memory + stage * plan.stage_bytes), band + fetching * matrix.tile_bytes,
                   matrix.tile_bytes, barriers + 8 * stage, 0);
         fetching = next_chunk(fetching, chunks, plan.ways);
@@ -72,25 +84,26 @@ struct strand_stream {
 
     DEVICE void multiply(const half_bits *inputs, band_sums &sums) {
         int lane = threadIdx.x % WARP, stage = 0, parity = 0;
-        float strand[4] = {};
-        for (int chunk = way; chunk < chunks; chunk = next_chunk(chunk, chunks, plan.ways)) {
-            const uint4 *eights = (const uint4 *)(inputs + chunk * TILE_INPUTS) + lane % 4;
-            await_bulk(barriers + 8 * stage, parity);
-            with_layout(matrix, [&](auto tag) {
-                typename decltype(tag)::weights weights(matrix, memory + stage * plan.stage_bytes, lane);
-                UNROLL
-                for (int k = 0; k < LANE_INPUTS; k += 8)
-                    eight_weights(weights, k).multiply(strand, eights[k / 2]);
-            });
-            fetch(stage);
-            if (++stage == plan.stages)
-                stage = 0, parity ^= 1;
-            if (chunk + STRANDS < chunks)
-                continue;
-            if (lane % 4 == 0)
-                sums[chunk % STRANDS][lane / 4] = strand[0], sums[chunk % STRANDS][lane / 4 + 8] = strand[2];
-            strand[0] = strand[1] = strand[2] = strand[3] = 0;
-        }
+        with_layout(matrix, [&](auto tag) {
+#pragma unroll 1
+            for (int first = way; first < min(chunks, STRANDS); first += plan.ways) {
+                float strand[4] = {};
+#pragma unroll 1
+                for (int chunk = first; chunk < chunks; chunk += STRANDS) {
+                    const uint4 *eights = (const uint4 *)(inputs + chunk * TILE_INPUTS) + lane % 4;
+                    await_bulk(barriers + 8 * stage, parity);
+                    typename decltype(tag)::weights weights(matrix, memory + stage * plan.stage_bytes, lane);
+                    UNROLL
+                    for (int k = 0; k < LANE_INPUTS; k += 8)
+                        eight_weights(weights, k).multiply(strand, eights[k / 2]);
+                    fetch(stage);
+                    if (++stage == plan.stages)
+                        stage = 0, parity ^= 1;
+                }
+                if (lane % 4 == 0)
+                    sums[first][lane / 4] = strand[0], sums[first][lane / 4 + 8] = strand[2];
+            }
+        });
     }
 };
 
@@ -125,23 +138,26 @@ __global__ void __launch_bounds__(THREADS, 4)
     __shared__ band_sums sums[2];
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), second = warp / plan.ways, row = blockIdx.y;
     band_place at = place_of_block(work, blockIdx.x, 1);
-    strand_stream stream(work.parts[at.part + second], plan, 0, at.band, warp % plan.ways);
-    if (before.in && blockIdx.x == 0)
-        prefetch_norm(before);
-    await_earlier_kernels();
+    strand_stream stream(work.parts[at.part + second], plan, warp % plan.ways);
+    stream.start(0, at.band);
+    row_norm norming = {before};
     if (before.in)
-        norm_row(before, row, (half_bits *)shared);
+        norming.preload();
+    await_earlier_kernels_for_next_too();
+    if (before.in)
+        norming.apply(row, (half_bits *)shared);
     else
         fetch_inputs(plan, work.operand, row);
     await_inputs();
-    for (int i = threadIdx.x; before.in && blockIdx.x == 0 && i < plan.input_bytes / 16; i += THREADS)
-        ((uint4 *)before.operand)[row * (plan.input_bytes / 16) + i] = ((const uint4 *)shared)[i];
     stream.multiply((const half_bits *)shared, sums[second]);
     __syncthreads();
     if (has_output(work.parts[at.part], at.band))
         put_output(work, at.part, row, at.band * TILE_OUTPUTS + threadIdx.x,
                    lane_value(work.parts[at.part], at.band, sums[0], work.scale),
                    is_paired(work) ? lane_value(work.parts[1], at.band, sums[1], work.scale) : 1);
+    else if (before.in && blockIdx.x == 0 && warp)
+        for (int i = threadIdx.x - WARP; i < plan.input_bytes / 16; i += THREADS - WARP)
+            ((uint4 *)before.operand)[row * (plan.input_bytes / 16) + i] = ((const uint4 *)shared)[i];
 }
 
 HOST_AND_DEVICE int slots_of(const mixture &work) {
@@ -154,16 +170,21 @@ __global__ void __launch_bounds__(THREADS, 4)
     __shared__ band_sums sums[2];
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), second = warp / plan.ways;
     int band = blockIdx.x, slot = blockIdx.y, row = blockIdx.z;
+    __shared__ int expert;
     bool is_shared = slot == work.routed.used;
     const packed_matrix &gate = work.kinds[is_shared].gate, &up = work.kinds[is_shared].up;
+    strand_stream stream(second ? up : gate, plan, warp % plan.ways);
     await_earlier_kernels_for_next_too();
     if (band >= bands_of(gate))
         return;
     fetch_inputs(plan, work.operand, row);
-    int expert =
-        is_shared ? 0 : __shfl_sync(ALL_LANES, choose_experts(work.routed, row, slot + 1).expert, slot);
-    strand_stream stream(second ? up : gate, plan, expert, band, warp % plan.ways);
+    if (warp == 0) {
+        int found = is_shared ? 0 : choose_experts(work.routed, row, slot + 1).expert;
+        if (threadIdx.x == slot)
+            expert = found;
+    }
     await_inputs();
+    stream.start(expert, band);
     stream.multiply((const half_bits *)shared, sums[second]);
     __syncthreads();
     if (has_output(gate, band))
@@ -173,33 +194,40 @@ __global__ void __launch_bounds__(THREADS, 4)
 }
 
 /* A block takes one band of down, for all of a row's experts. The scores are there before it starts. */
-__global__ void __launch_bounds__(MAX_SLOTS *WARP, 2)
+__global__ void __launch_bounds__(16 * WARP, 2) /* for 64 registers */
     leave_experts(const __grid_constant__ mixture work, const __grid_constant__ block_plan plan) {
     __shared__ band_sums sums[MAX_SLOTS];
+    __shared__ float2 results[MAX_SLOTS][TILE_OUTPUTS];
     const routing &routed = work.routed;
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), slot = warp / plan.ways;
     int band = blockIdx.x, row = blockIdx.y, width = work.kinds[0].down.outputs;
     expert_route route = choose_experts(routed, row, routed.used);
     if (work.has_shared && threadIdx.x % WARP == routed.used)
         route = {0, 0, sigmoid(__ldcg(routed.scores + row * routed.score_stride + routed.experts))};
-    strand_stream stream(work.kinds[slot == routed.used].down, plan,
-                         __shfl_sync(ALL_LANES, route.expert, slot), band, warp % plan.ways);
-    await_earlier_kernels();
-    fetch_inputs(plan, work.hidden, row);
+    strand_stream stream(work.kinds[slot == routed.used].down, plan, warp % plan.ways);
+    stream.start(__shfl_sync(ALL_LANES, route.expert, slot), band);
+    stream.prefetch_rest();
+    float share = __shfl_sync(ALL_LANES, route.share, slot);
     float *out = work.out + (size_t)row * width + band * TILE_OUTPUTS + threadIdx.x;
     bool writes = has_output(work.kinds[0].down, band);
+    await_earlier_kernels_for_next_too();
+    fetch_inputs(plan, work.hidden, row);
     float sum = writes && work.adds ? *out : 0;
     await_inputs();
     stream.multiply((const half_bits *)shared + slot * work.hidden_stride, sums[slot]);
     __syncthreads();
-    if (warp)
+    if (warp % plan.ways == 0 && threadIdx.x % WARP < TILE_OUTPUTS)
+        results[slot][threadIdx.x % WARP] = {share,
+                                             lane_value(stream.matrix, band, sums[slot], HIDDEN_SCALE)};
+    __syncthreads();
+    if (!writes)
         return;
-#pragma unroll 4
-    for (int i = 0; i < slots_of(work); i++)
-        sum = fmaf(__shfl_sync(ALL_LANES, route.share, i),
-                   lane_value(work.kinds[i == routed.used].down, band, sums[i], HIDDEN_SCALE), sum);
-    if (writes)
-        *out = sum;
+    UNROLL
+    for (int i = 0; i < MAX_SLOTS; i++) {
+        float2 result = results[min(i, slots_of(work) - 1)][threadIdx.x];
+        sum = i < slots_of(work) ? fmaf(result.x, result.y, sum) : sum;
+    }
+    *out = sum;
 }
 
 block_plan plan_row(const product &work) {
@@ -226,7 +254,7 @@ bool suits_single(const gpu *on, const product *work) {
     for (int i = 0; i < work->part_count; i++)
         tiles += (size_t)bands_of(work->parts[i]) * chunks_of(work->parts[i]);
     return !work->routed.groups && work->rows <= MAX_ROWS &&
-           tiles * work->rows <= (size_t)on->processors * 32 && plan_row(*work).fits(on);
+           tiles * work->rows <= (size_t)on->processors * PROCESSOR_TILES && plan_row(*work).fits(on);
 }
 
 void launch_single(const gpu *on, const product *work, const norm_job *before) {

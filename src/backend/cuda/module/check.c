@@ -29,12 +29,20 @@ static bool fail_layers(error *err) {
     return fail(err, "the GPU kernels cannot run this model's layers; use --device cpu");
 }
 
+static bool is_plain(const norm *n) {
+    return !n->centered && !n->bias;
+}
+
 static bool check_attention(const program *prog, const op *o, const gpu *on, error *err) {
     const attention_op *a = &o->attention;
     int most = attention_fits(on, MAX_HEAD_SIZE, false) ? MAX_HEAD_SIZE : MAX_HEAD_SIZE / 2;
     if (a->head_size > most || a->head_size % 2)
         return fail(err, "this GPU's kernels take even head sizes up to %d, not %d; use --device cpu", most,
                     a->head_size);
+    const norm *norms[] = {&a->query_norm, &a->key_norm, &a->value_norm};
+    for (size_t i = 0; i < COUNT_OF(norms); i++)
+        if (norms[i]->weight && !is_plain(norms[i]))
+            return fail_layers(err);
     return !(a->window && prog->bidirectional) || fail_layers(err);
 }
 
@@ -50,7 +58,7 @@ static bool check_op(const program *prog, const op *o, const gpu *on, error *err
     if (o->kind == OP_DELTA && o->delta.head_size > DELTA_SIZE)
         return fail(err, "the GPU kernels take recurrent heads up to %d, not %d; use --device cpu",
                     DELTA_SIZE, o->delta.head_size);
-    if (o->kind == OP_DELTA && o->delta.out_norm.centered)
+    if (o->kind == OP_DELTA && (!is_plain(&o->delta.out_norm) || o->delta.taps > DELTA_KEPT_ROWS))
         return fail_layers(err);
     return o->kind != OP_ATTENTION || check_attention(prog, o, on, err);
 }

@@ -1,4 +1,6 @@
 /* Turns a program's ops into steps, and lays out a page and a state. */
+#include <stdlib.h>
+
 #include "backend/cuda/module/state.h"
 
 static const float *load_floats(cuda_backend *self, const float *values, int count) {
@@ -155,6 +157,16 @@ static void load_attention(cuda_backend *self, step *s) {
     }
 }
 
+static const float *load_transposed(cuda_backend *self, const float *values, int rows, int columns) {
+    float *turned = malloc((size_t)rows * columns * sizeof *turned);
+    note(self, turned ? cudaSuccess : cudaErrorMemoryAllocation);
+    for (int i = 0; turned && !self->counting && i < rows * columns; i++)
+        turned[i] = values[i % rows * columns + i / rows];
+    const float *loaded = load_floats(self, turned, rows * columns);
+    free(turned); /* a copy from pageable memory has read it by now */
+    return loaded;
+}
+
 static void load_delta(cuda_backend *self, step *s) {
     const delta_op *spec = &s->source->delta;
     delta_rule *rule = &s->recur.rule;
@@ -162,7 +174,7 @@ static void load_delta(cuda_backend *self, step *s) {
                          .value_heads = spec->value_heads,
                          .head_size = spec->head_size,
                          .taps = spec->taps};
-    rule->filter = load_floats(self, spec->filter, delta_heads(rule) * spec->head_size * spec->taps);
+    rule->filter = load_transposed(self, spec->filter, delta_heads(rule) * spec->head_size, spec->taps);
     rule->decay = load_floats(self, spec->decay, spec->value_heads);
     rule->decay_bias = load_floats(self, spec->decay_bias, spec->value_heads);
     rule->out_norm = load_norm(self, &spec->out_norm, spec->head_size);

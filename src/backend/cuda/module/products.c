@@ -171,7 +171,7 @@ static void run_experts_in_groups(pass *p, const step *s) {
         return;
     routing routed = routing_of(p, s);
     int average = routed.rows * routed.used / routed.experts;
-    routed.group_rows = average < 5 ? 8 : average < 10 ? 16 : average < 28 ? 32 : 64;
+    routed.group_rows = average < 5 ? 8 : average < 40 ? 32 : 64;
     routed.routes = self->routes;
     routed.sources = self->sources;
     routed.groups = self->groups;
