@@ -315,8 +315,12 @@ static bool read_prompt(const run_arguments *args, buffer *prompt, error *err) {
         if (strcmp(args->images.items[i], "-") != 0 && !file_exists(args->images.items[i]))
             return fail_errno(err, "%s: cannot open", args->images.items[i]);
     buffer_puts(prompt, args->prompt ? args->prompt : "");
-    return buffer_ok(prompt, err) &&
-           (!args->file || file_read_text(prompt, args->file, PROMPT_FILE_LIMIT, err));
+    if (args->file && !file_read_text(prompt, args->file, PROMPT_FILE_LIMIT, err))
+        return false;
+    /* A file's last newline is the editor's, and llama.cpp drops it too. */
+    if (args->file && prompt->size && prompt->data[prompt->size - 1] == '\n')
+        buffer_truncate(prompt, prompt->size - 1);
+    return buffer_ok(prompt, err);
 }
 
 static int run_model(void *arguments, word_list operands, error *err) {

@@ -320,10 +320,10 @@ bool source_check_folder(const char *folder, error *err) {
 static bool open_weights(source *src, model_shape *shape, error *err) {
     if (!safetensors_open_folder(&src->checkpoint, src->origin.path, err))
         return false;
-    const char *root = shape->family->source_predictor;
     shape->predictor_layers = 0;
-    for (size_t i = 0; root && i < src->checkpoint.tensors.count; i++)
-        shape->predictor_layers |= strncmp(src->checkpoint.tensors.items[i].name, root, strlen(root)) == 0;
+    for (size_t i = 0; i < src->checkpoint.tensors.count; i++)
+        shape->predictor_layers |=
+            family_source_is_predictors(shape->family, src->checkpoint.tensors.items[i].name);
     return true;
 }
 

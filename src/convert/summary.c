@@ -47,7 +47,7 @@ static void read_sizes(summary *s) {
     s->vocabulary = tokens ? (int64_t)tokens->count : size_at(s, "vocab_size", 0, INT32_MAX);
     for (int64_t layer = 0; layer < s->layers; layer++)
         s->cached_values += cached_in_layer(s, layer);
-    s->layers -= s->shape.predictor_layers;
+    s->layers = s->supported ? s->shape.layers : s->layers;
 }
 
 static void add_tensor(weight_count *count, const tensor *t) {

@@ -265,6 +265,7 @@ typedef ARRAY(tensor_spec) tensor_specs;
 bool shape_list_tensors(const model_shape *shape, arena *mem, tensor_specs *out, error *err);
 /* Whether a checkpoint's tensor may be left out. Any other that no spec names is an unsupported feature. */
 bool family_ignores_source(const family *fam, const char *source_name);
+bool family_source_is_predictors(const family *fam, const char *source_name);
 
 /* Puts each row's values in GGUF's order. `spare` has room for one row. */
 void spec_order_columns(const tensor_spec *spec, float *rows, size_t count, float *spare);

@@ -111,7 +111,15 @@ static void fit_specs_to_file(const model *m, tensor_specs *specs) {
     specs->count = kept;
 }
 
+/* llama.cpp's converter counts a predictor that the config names, also if the checkpoint has lost it. */
+static bool holds_predictor(const model *m) {
+    char name[TENSOR_NAME_SIZE];
+    snprintf(name, sizeof name, "blk.%d.nextn.eh_proj.weight", m->shape.layers);
+    return gguf_find_tensor(m->file, name) != NULL;
+}
+
 static bool check_model(model *m, error *err) {
+    m->shape.predictor_layers = holds_predictor(m) ? m->shape.predictor_layers : 0;
     m->shape.tied = !gguf_find_tensor(m->file, "output.weight");
     arena mem = {0};
     tensor_specs specs = {0};

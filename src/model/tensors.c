@@ -65,8 +65,10 @@ static bool name_sources(const lister *l, const tensor_rule *rule, const char *s
         return false;
     const char *bare = rooted + strlen(l->root);
     spec->sources[outside_root] = rooted;
-    if (l->root != l->shape->family->source_root)
-        return true;
+    if (l->root != l->shape->family->source_root) { /* a predictor lies beside the model, or within it */
+        spec->sources[1] = arena_printf(l->mem, "%s%s", l->shape->family->source_root, rooted);
+        return spec->sources[1] != NULL;
+    }
     spec->sources[!outside_root] = bare;
     if (!l->shape->family->source_towers)
         return true;
@@ -178,4 +180,11 @@ bool family_ignores_source(const family *fam, const char *source_name) {
     char tower[WORD_SIZE];
     snprintf(tower, sizeof tower, "%.*s", (int)strcspn(module, "."), module);
     return has_word(fam->source_towers, tower);
+}
+
+bool family_source_is_predictors(const family *fam, const char *source_name) {
+    size_t root = strlen(fam->source_root);
+    const char *module = source_name + (strncmp(source_name, fam->source_root, root) == 0 ? root : 0);
+    return fam->source_predictor &&
+           strncmp(module, fam->source_predictor, strlen(fam->source_predictor)) == 0;
 }

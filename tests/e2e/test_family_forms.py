@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import tiny
+from cluster_support import split
 from convert_support import (
     assert_same_tensors,
     convert,
@@ -27,7 +28,7 @@ TOKENS = tiny.random_tokens()
 
 
 def rewrite(source, out, tensors, dropped_keys=(), **changed_keys):
-    """Keys are named without the architecture."""
+    """Keys are named without the architecture. New ones are whole numbers."""
     reader = gguf.GGUFReader(source)
     architecture = reader.fields["general.architecture"].contents()
     writer = gguf.GGUFWriter(out, architecture)
@@ -35,8 +36,10 @@ def rewrite(source, out, tensors, dropped_keys=(), **changed_keys):
         name = key.removeprefix(architecture + ".")
         if name != key and name not in dropped_keys:
             writer.add_key_value(
-                key, changed_keys.get(name, field.contents()), field.types[0], field.types[-1]
+                key, changed_keys.pop(name, field.contents()), field.types[0], field.types[-1]
             )
+    for name, value in changed_keys.items():
+        writer.add_uint32(f"{architecture}.{name}", value)
     finish_gguf(writer, tensors)
     return out
 
@@ -154,8 +157,43 @@ def test_suppressed_tokens_sink_and_the_others_keep_their_logits(saved, tmp_path
     expected = tiny.our_logits(plain, TOKENS, tmp_path)
     expected[:, banned] = -tiny.GEMMA4["final_logit_softcapping"]
     assert np.array_equal(tiny.our_logits(ours, TOKENS, tmp_path), expected)
+    assert "tokenizer.ggml.suppress_tokens" in metadata(split(ours, tmp_path / "stages", 2)[-1]["path"])
     edit_json(folder / "generation_config.json", suppress_tokens=["7"])
     assert "suppress_tokens" in ingot("convert", folder, "-o", tmp_path / "bad.gguf", status=1).stderr
+
+
+def test_gemma3_27bs_scale_is_known_by_its_depth(tmp_path):
+    sizes = {"num_hidden_layers": 62, "query_pre_attn_scalar": 16}  # the width over the heads
+    tiny.save_model(tiny.Variant("gemma3_text", sizes, base=tiny.GEMMA), tmp_path / "model")
+    ours = convert(tmp_path / "model", tmp_path / "ours.gguf", "f32")
+    theirs = rewrite(ours, tmp_path / "theirs.gguf", tensor_values(ours), ["attention.scale"])
+    assert_same_logits(theirs, ours, tmp_path)
+
+
+LONG_CONTEXT = {"max_position_embeddings": 1024, "num_attention_heads": 2, "num_key_value_heads": 1}
+RELEASED_HEADS = {
+    "gemma4-small": {"head_dim": 256, "global_head_dim": 512, "sliding_window": 512},
+    "qwen3.5": {
+        "head_dim": 256,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 3,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    },
+    "phi3-window": {"hidden_size": 192, "sliding_window": 511, "initializer_range": 0.1},
+}
+
+
+@pytest.mark.parametrize("name", RELEASED_HEADS)
+def test_heads_of_released_sizes_over_several_spans_and_a_turn_of_the_ring(name, tmp_path):
+    variant = tiny.VARIANTS[name]
+    config = variant.config | LONG_CONTEXT | RELEASED_HEADS[name]
+    model = tiny.save_model(tiny.Variant(variant.model_type, config, base=variant.base), tmp_path / "model")
+    ours, tokens = convert(tmp_path / "model", tmp_path / "ours.gguf", "f32"), tiny.random_tokens(900)
+    logits = tiny.our_logits(ours, tokens, tmp_path)
+    assert np.abs(logits - tiny.transformers_logits(model, tokens)).max() < 1e-3
+    assert logits.tobytes() == tiny.our_logits(ours, tokens, tmp_path, threads=3, chunk=7).tobytes()
 
 
 def test_layers_that_share_a_cache_may_hold_keys_of_their_own_to_no_purpose(saved, tmp_path):
@@ -276,7 +314,8 @@ def test_the_predictor_is_one_more_layer_over_the_next_token_and_the_hidden_row(
         expected = model.lm_head(head.norm(stream))[0].numpy()
 
     folder = shutil.copytree(source, tmp_path / "model")
-    added = {f"mtp.{key}": value.numpy() for key, value in head.state_dict().items()}
+    root = "model.mtp" if "moe" in name else "mtp"
+    added = {f"{root}.{key}": value.numpy() for key, value in head.state_dict().items()}
     save_weights(folder, load_file(folder / "model.safetensors") | added)
 
     def predicted(quant):
@@ -292,6 +331,16 @@ def test_a_config_may_name_a_predictor_that_the_weights_lack(saved, tmp_path):
     folder = shutil.copytree(saved("qwen3.5")[0], tmp_path / "model")
     edit_json(folder / "config.json", mtp_num_hidden_layers=1)
     assert metadata(convert(folder, tmp_path / "ours.gguf", "f32"))["qwen35.block_count"] == 4
+
+
+def test_a_gguf_may_count_a_predictor_that_it_lacks(saved, tmp_path):
+    ours = saved("qwen3.5")[1]
+    theirs = rewrite(
+        ours, tmp_path / "theirs.gguf", tensor_values(ours), block_count=5, nextn_predict_layers=1
+    )
+    assert metadata(theirs)["qwen35.nextn_predict_layers"] == 1
+    assert_same_logits(theirs, ours, tmp_path)
+    assert json.loads(ingot("info", theirs, "--json").stdout)["layers"] == 4
 
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}

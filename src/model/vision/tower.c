@@ -166,13 +166,16 @@ static uint64_t most_bytes(const tower *self) {
     /* A patch has about twelve rows as wide as the stream: in slots, operands, the cache and the job. */
     uint64_t patch = 12 * s->width + s->ffn_width + 2 * 3 * s->patch * s->patch;
     uint64_t bytes = tokens * (VISION_MERGE * VISION_MERGE * patch + token_values(self)) * sizeof(float);
+    /* The learned positions, and three copies of the patches' weights, are also held as f32. */
+    bytes +=
+        (uint64_t)(s->table_side * s->table_side + 3 * 3 * s->patch * s->patch) * s->width * sizeof(float);
     for (size_t i = 0; i < self->file->part_count; i++)
         bytes += self->file->parts[i].size;
     return bytes;
 }
 
 uint64_t tower_bytes(const model *text, const vision_options *options) {
-    if (options->off || !text->shape.sees_images)
+    if (options->off || !text->shape.sees_images || text->shape.pooling)
         return 0;
     arena mem = {0};
     error ignored;
