@@ -22,6 +22,7 @@ foreach(file ${unit_sources} ${tool_sources})
   endif()
 endforeach()
 target_link_libraries(library_client PRIVATE libingot)
+target_link_options(test_world PRIVATE LINKER:--wrap=system_seconds)
 
 # With this folder in LD_LIBRARY_PATH, a program finds a driver and a CUDA module that need no GPU.
 add_library(fake_gpu MODULE fake_gpu/module.c)

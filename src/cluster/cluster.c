@@ -219,6 +219,7 @@ bool cluster_follow(cluster *self, const backend_options *options, error *err) {
         shared.threads = options->threads;
         shared.gpu_layers = options->gpu_layers;
         shared.cpu_moe = options->cpu_moe;
+        shared.weight_memory = options->weight_memory;
         stage = start_stage(shard, shared, on_host, err);
     }
     bool ok = stage && world_send_copy(self->ranks, 0, CHANNEL_SETUP, stage, sizeof *stage, err) &&

@@ -21,7 +21,7 @@ bool cluster_leads(const cluster *self);
  * all the stages. */
 bool cluster_lead(cluster *self, model_supply *out, error *err);
 /* For the others: loads this rank's stage and runs it until rank 0 is done. Of the options, only the choice
- * of device and threads is this rank's own. */
+ * of device, threads and memory for weights is this rank's own. */
 bool cluster_follow(cluster *self, const backend_options *options, error *err);
 /* After the backend is destroyed. If `failure` is not NULL, or another stage has failed, a job of several
  * processes ends here with status 1. Where it does return false, a failure that it has logged is left empty.

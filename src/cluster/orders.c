@@ -10,13 +10,8 @@ enum {
 
 typedef struct batch_header {
     int segment_count, rows, output_count;
-    bool has_places, has_draws, wants_hidden;
+    int has_places, has_draws, wants_hidden; /* not bools, whose padding would go out unset */
 } batch_header;
-
-typedef struct result_header {
-    int output_count;
-    bool has_drawn, has_hidden;
-} result_header;
 
 static void put(buffer *out, const void *items, size_t count, size_t size) {
     static const char padding[ALIGNMENT];
@@ -94,8 +89,12 @@ bool orders_get_batch(batch *out, buffer *message, row_sizes sizes, error *err) 
     return (!r.damaged && !r.left) || fail_damaged(err);
 }
 
+result_form orders_form_of(const batch *work) {
+    return (result_form){work->output_count, work->draws != NULL, work->wants_hidden};
+}
+
 void orders_put_result(buffer *out, const batch *work, const batch_result *result, row_sizes sizes) {
-    result_header header = {work->output_count, work->draws != NULL, work->wants_hidden};
+    result_form header = orders_form_of(work);
     put(out, &header, 1, sizeof header);
     if (header.has_drawn)
         put(out, result->drawn, work->output_count, sizeof(int32_t));
@@ -105,10 +104,10 @@ void orders_put_result(buffer *out, const batch *work, const batch_result *resul
         put(out, result->hidden, work->output_count, sizes.width * sizeof(float));
 }
 
-bool orders_get_result(batch_result *out, buffer *message, row_sizes sizes, error *err) {
+bool orders_get_result(batch_result *out, buffer *message, result_form due, row_sizes sizes, error *err) {
     reader r = {message->data, message->size, false};
-    const result_header *header = take(&r, 1, sizeof *header);
-    if (!header)
+    const result_form *header = take(&r, 1, sizeof *header);
+    if (!header || memcmp(header, &due, sizeof due) != 0)
         return fail_damaged(err);
     *out = (batch_result){0};
     if (header->has_drawn)
@@ -117,6 +116,8 @@ bool orders_get_result(batch_result *out, buffer *message, row_sizes sizes, erro
         out->logits = take(&r, header->output_count, sizes.vocabulary * sizeof(float));
     if (header->has_hidden)
         out->hidden = take(&r, header->output_count, sizes.width * sizeof(float));
+    for (int i = 0; out->drawn && i < header->output_count; i++)
+        r.damaged |= out->drawn[i] < DRAW_DAMAGED || out->drawn[i] >= sizes.vocabulary;
     return (!r.damaged && !r.left) || fail_damaged(err);
 }
 

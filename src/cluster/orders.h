@@ -23,6 +23,13 @@ typedef struct row_sizes {
     int width, vocabulary;
 } row_sizes;
 
+/* What a batch asks of the last stage, and what starts its answer. It has no padding. */
+typedef struct result_form {
+    int output_count, has_drawn, has_hidden;
+} result_form;
+
+result_form orders_form_of(const batch *work);
+
 /* Both append, and leave it to the caller to check the buffer. The batch must have `tokens` and `stream`. */
 void orders_put_batch(buffer *out, const batch *work, row_sizes sizes);
 /* With draws, the logits stay behind. */
@@ -31,7 +38,7 @@ void orders_put_result(buffer *out, const batch *work, const batch_result *resul
 bool orders_get(order *out, const buffer *message, error *err);
 /* What these two give points into the message. A stage may overwrite the stream there, and send it on. */
 bool orders_get_batch(batch *out, buffer *message, row_sizes sizes, error *err);
-bool orders_get_result(batch_result *out, buffer *message, row_sizes sizes, error *err);
+bool orders_get_result(batch_result *out, buffer *message, result_form due, row_sizes sizes, error *err);
 
 /* A stage's part of the page or state that an order is about, in bytes. With none, it has nothing to do. */
 size_t order_bytes(const order *what, const backend *stage);

@@ -15,6 +15,8 @@ typedef struct pipeline {
     const backend *stages;
     row_sizes sizes;
     buffer collected; /* what the latest result points into */
+    int oldest, flying;
+    result_form due[]; /* a ring, for the batches in flight */
 } pipeline;
 
 /* The stages cannot go on without each other, so any failure is the job's. */
@@ -30,6 +32,7 @@ static bool submit(backend *base, const batch *work, error *err) {
     error why;
     if (!settle(self, order_run(work, self->first, false, &result, &why), &why, err))
         return false;
+    self->due[(self->oldest + self->flying++) % base->depth] = orders_form_of(work);
     batch rest = *work;
     rest.stream = result.stream;
     buffer message = {0};
@@ -39,9 +42,12 @@ static bool submit(backend *base, const batch *work, error *err) {
 
 static bool collect(backend *base, batch_result *result, error *err) {
     pipeline *self = (pipeline *)base;
+    result_form due = self->due[self->oldest];
+    self->oldest = (self->oldest + 1) % base->depth;
+    self->flying--;
     error why;
     bool ok = world_receive(self->ranks, base->depth - 1, CHANNEL_RESULT, &self->collected, &why) &&
-              orders_get_result(result, &self->collected, self->sizes, &why);
+              orders_get_result(result, &self->collected, due, self->sizes, &why);
     return settle(self, ok, &why, err);
 }
 
@@ -109,7 +115,7 @@ backend *pipeline_create(world *ranks, backend *first, const backend *stages, ro
                                         .read_state = read_state,
                                         .write_state = write_state,
                                         .destroy = destroy};
-    pipeline *self = malloc(sizeof *self);
+    pipeline *self = malloc(sizeof *self + (size_t)world_size(ranks) * sizeof(result_form));
     if (!self) {
         backend_destroy(first);
         fail_memory(err);

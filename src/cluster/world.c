@@ -243,8 +243,10 @@ bool world_leave(world *self) {
     if (!left)
         report_failure(self);
     pthread_mutex_unlock(&self->lock);
-    if (!left)
-        return false; /* the thread is caught in MPI, and keeps the memory */
+    if (!left) { /* the thread is caught in MPI, and keeps the memory */
+        pthread_detach(self->thread);
+        return false;
+    }
     pthread_join(self->thread, NULL);
     self->carrier.mpi->finish();
     while (self->inbox)

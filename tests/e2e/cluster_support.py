@@ -21,6 +21,8 @@ ON_ONE_HOST = shlex.split("--mca btl self,vader --mca oob_tcp_if_include lo")
 KEEPALIVE = shlex.split(
     "--mca oob_tcp_keepalive_time 1 --mca oob_tcp_keepalive_intvl 1 --mca oob_tcp_keepalive_probes 2"
 )
+# Where ingot ends the job itself, mpirun need not pause before it kills the ranks.
+NO_PAUSES = {"OMPI_MCA_odls_base_sigkill_timeout": "0"}
 CLONE_NEWNET = 0x40000000
 
 needs_mpi = pytest.mark.skipif(
@@ -115,8 +117,7 @@ class Job(Server):
 
 
 def refusal_to_start(ranks, *args, **options):
-    """mpirun is spared its pauses before it kills the other ranks."""
-    return complaint(Job(ranks, *args, env={"OMPI_MCA_odls_base_sigkill_timeout": "0"}, **options).failure())
+    return complaint(Job(ranks, *args, env=NO_PAUSES, **options).failure())
 
 
 class Hosts:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import tiny
 from cluster_support import (
+    NO_PAUSES,
     Hosts,
     Job,
     complaint,
@@ -145,7 +146,7 @@ def break_during_requests(job, harm):
 )
 def test_a_stage_stops(chat_model, tmp_path, number, words):
     split(chat_model, tmp_path, 2)
-    with Job(2, tmp_path, "--stage-timeout", TIMEOUT) as job:
+    with Job(2, tmp_path, "--stage-timeout", TIMEOUT, env=NO_PAUSES) as job:
         assert words in break_during_requests(job, lambda: os.kill(job.pid(1), number))
 
 
@@ -162,7 +163,7 @@ def test_one_rank_has_a_gpu_and_it_fails(chat_model, tmp_path):
 
 def test_a_stage_stops_while_the_job_is_idle(chat_model, tmp_path):
     split(chat_model, tmp_path, 2)
-    with Job(2, tmp_path, "--stage-timeout", TIMEOUT) as job:
+    with Job(2, tmp_path, "--stage-timeout", TIMEOUT, env=NO_PAUSES) as job:
         os.kill(job.pid(1), signal.SIGSTOP)
         assert "stage 1 has been silent" in complaint(job.failure())
 

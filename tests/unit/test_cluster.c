@@ -106,11 +106,32 @@ static void a_batch_survives_the_trip_and_no_part_of_one_does(void **state) {
     buffer_free(&message);
 }
 
+static bool result_passes(const batch *answered, const batch *asked, int32_t token) {
+    const row_sizes sizes = {WIDTH, 7};
+    buffer message = {0};
+    batch_result sent = {.drawn = (int32_t[]){0, token}, .logits = (float[2 * 7]){0}}, got;
+    orders_put_result(&message, answered, &sent, sizes);
+    bool passes = orders_get_result(&got, &message, orders_form_of(asked), sizes, NULL);
+    buffer_free(&message);
+    return passes;
+}
+
+static void a_result_must_answer_its_batch(void **state) {
+    (void)state;
+    const batch drawing = {.output_count = 2, .draws = &(draw){0}}, plain = {.output_count = 2};
+    assert_true(result_passes(&drawing, &drawing, 6) && result_passes(&drawing, &drawing, DRAW_DAMAGED));
+    assert_true(result_passes(&plain, &plain, 0));
+    assert_false(result_passes(&drawing, &drawing, 7) || result_passes(&drawing, &drawing, -2));
+    assert_false(result_passes(&drawing, &plain, 0) || result_passes(&plain, &drawing, 0));
+    assert_false(result_passes(&(batch){.output_count = 1}, &plain, 0));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_spelling_of_a_reference_has_one_identity),
         cmocka_unit_test(cuts_are_the_best_legal_ones),
         cmocka_unit_test(a_batch_survives_the_trip_and_no_part_of_one_does),
+        cmocka_unit_test(a_result_must_answer_its_batch),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
