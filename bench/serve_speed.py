@@ -134,7 +134,7 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     args = parser.parse_intermixed_args()
 
-    command = [str(args.ingot), "serve", args.model, "-t", str(args.threads), *args.flags]
+    command = [str(args.ingot), "serve", args.model, "-t", str(args.threads), "--no-speculation", *args.flags]
     results = {}
     if args.only != "cache":
         results.update(measure_users(command, args))

@@ -72,6 +72,7 @@ typedef struct ingot_result {
     int prompt_tokens;
     int cached_tokens; /* of the prompt's, those that an earlier request had computed */
     int reply_tokens;
+    int drafted_tokens, accepted_tokens; /* that speculation proposed, and those of them that were right */
 } ingot_result;
 
 typedef struct ingot_message {

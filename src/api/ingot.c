@@ -23,15 +23,17 @@ static bool export_error(bool ok, const error *cause, ingot_error *err) {
 static runtime *open_runtime(const char *name, const ingot_options *options, error *err) {
     runtime_options wanted = {.backend = {.threads = options->threads, .context = options->context},
                               .engine = {.cache_dir = options->cache_dir},
-                              .no_speculation = options->no_speculation};
+                              .no_speculation = options->no_speculation,
+                              .vision.off = true}; /* a message here has no images */
     if (options->threads < 0 || options->context < 0) {
         fail_as(err, ERROR_USAGE, "threads and context must be 0 or more");
         return NULL;
     }
     char *path = resolve_model(name, options->quant, options->threads, err);
-    char *draft = path && options->draft ? resolve_model(options->draft, NULL, options->threads, err) : NULL;
+    bool drafts = options->draft && !options->no_speculation;
+    char *draft = path && drafts ? resolve_model(options->draft, NULL, options->threads, err) : NULL;
     wanted.draft_path = draft;
-    runtime *run = path && (draft || !options->draft) ? runtime_open(path, &wanted, err) : NULL;
+    runtime *run = path && (draft || !drafts) ? runtime_open(path, &wanted, err) : NULL;
     free(draft);
     free(path);
     return run;
@@ -113,8 +115,12 @@ static bool generate(const runtime *run, const token_list *prompt, const ingot_s
             wanted = settings->on_text(settings->user, event.text.data, event.text.size);
     ingot_finish ending = event.finish == FINISH_LENGTH ? INGOT_FINISH_LENGTH : INGOT_FINISH_STOP;
     if (result)
-        *result = (ingot_result){wanted ? ending : INGOT_FINISH_CALLBACK, event.counts.prompt,
-                                 event.counts.cached, event.counts.generated};
+        *result = (ingot_result){wanted ? ending : INGOT_FINISH_CALLBACK,
+                                 event.counts.prompt,
+                                 event.counts.cached,
+                                 event.counts.generated,
+                                 event.counts.drafted,
+                                 event.counts.accepted};
     bool ok = event.kind != EVENT_END || event.finish != FINISH_FAILED || fail(err, "%s", event.failure);
     generation_release(gen);
     return ok;

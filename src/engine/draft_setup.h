@@ -4,6 +4,9 @@
 #include "engine/runtime.h"
 
 bool draft_is_wanted(const runtime_options *options, draft_source source);
+/* Adds the memory that drafting for this model will take. */
+bool draft_measure(const model *m, const runtime_options *options, int context, uint64_t *weights,
+                   sequence_bytes *cache, error *err);
 /* Opens the draft model, if there is one. A draft model with other tokens is ERROR_USAGE. */
 bool draft_open(runtime *run, const runtime_options *options, error *err);
 /* Starts the model's backend, and the one that drafts for it, if any. Both go into `parts`. */

@@ -25,8 +25,6 @@ struct engine {
     int64_t capacity; /* requests in flight */
     pthread_t thread;
     bell bell;
-    void (*on_failure)(void *context, const error *why);
-    void *failure_context;
 
     /* Under the bell's lock. */
     sequence *arrivals, **arrivals_end;
@@ -224,8 +222,6 @@ static void give_up(engine *eng) {
     log_line(LOG_WARN, "%s", eng->failure.message);
     eng->runner.flying = 0;
     retire_ended(eng);
-    if (eng->on_failure)
-        eng->on_failure(eng->failure_context, &eng->failure);
 }
 
 static void *engine_thread(void *context) {
@@ -296,8 +292,6 @@ engine *engine_create(const engine_model *parts, const engine_options *options, 
         .capacity =
             (int64_t)max_running + (options->max_waiting > 0 ? options->max_waiting : DEFAULT_WAITING),
         .bell = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, false},
-        .on_failure = options->on_failure,
-        .failure_context = options->failure_context,
         .arrivals_end = &eng->arrivals,
         .scheduler = {.device = compute,
                       .store = store,

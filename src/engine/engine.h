@@ -26,13 +26,9 @@ typedef struct engine_options {
     bool no_lookup;      /* never draft tokens from the context */
     int max_draft;       /* tokens in one draft; 0: 16 */
     int min_draft; /* tokens that are drafted, where there are any, even if that is expected to cost time */
-    /* May be NULL. Called once, on the engine's thread, after a backend failure has failed the open requests.
-     */
-    void (*on_failure)(void *context, const error *why);
-    void *failure_context;
 } engine_options;
 
-/* A model that proposes tokens. Its limits, pages and states are at least the main backend's. */
+/* A model that proposes tokens. Its batches may be as large as the main backend's. */
 typedef struct engine_draft {
     backend *device; /* NULL if there is none */
     int vocabulary;

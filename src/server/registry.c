@@ -8,6 +8,7 @@
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "engine/draft_setup.h"
 
 #define WAIT_SECONDS 0.1
 
@@ -80,9 +81,11 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
     sequence_bytes cache = shape_sequence_bytes(&m->shape, e->context, wanted->cache);
     for (size_t i = 0; i < m->file->part_count; i++)
         weights += m->file->parts[i].size;
+    bool ok = draft_measure(m, &self->options, e->context, &weights, &cache, err);
     model_close(m);
-    return !budgeted ||
-           plan_pool(self, e, weights + plan_states(self, e, weights, cache.state), MAX(cache.token, 1), err);
+    if (!ok || !budgeted)
+        return ok;
+    return plan_pool(self, e, weights + plan_states(self, e, weights, cache.state), MAX(cache.token, 1), err);
 }
 
 /* Waits, with the lock held, for a change or for a moment. */
@@ -133,7 +136,8 @@ static bool load(registry *self, entry *e, error *err) {
     runtime *run = runtime_open(e->listing.path, &options, err);
     if (run)
         log_line(LOG_NOTE, "loaded %s: a context of %d tokens and a pool of %lld, on %s", e->listing.name,
-                 runtime_context(run), (long long)run->device->page_count * PAGE_TOKENS,
+                 runtime_context(run),
+                 (long long)(run->pair ? run->pair : run->device)->page_count * PAGE_TOKENS,
                  run->device->description);
     pthread_mutex_lock(&self->lock);
     if (!run)

@@ -57,8 +57,12 @@ def test_the_context_shrinks_before_layers_leave_and_the_text_stays_the_same(mod
     assert shrunk.stdout == divided.stdout == generate("--device", "cpu").stdout
 
 
-def test_a_pool_planned_from_host_memory_does_not_push_layers_off_the_gpu(model):
-    with Server(model, "-c", 512, "--memory-budget", "1G", env=FAKE | {"FAKE_GPU_BYTES": "4000"}) as server:
+@pytest.mark.parametrize("drafts", [False, True])
+def test_a_pool_planned_from_host_memory_does_not_push_layers_off_the_gpu(model, drafts):
+    flags = ["--draft", model] if drafts else []
+    with Server(
+        model, "-c", 512, "--memory-budget", "1G", *flags, env=FAKE | {"FAKE_GPU_BYTES": "4000"}
+    ) as server:
         assert server.complete("hello", max_tokens=2)["choices"]
         assert "on the CPU" not in server.log
 

@@ -66,8 +66,19 @@ def test_the_library_chats_and_continues(smollm2):
     assert header == "5 of 512"
     assert "Paris" in chat[0] and chat[0] != whole[0]
     assert whole[0].startswith(" Paris") and whole[2] == "0"
-    assert stopped[1:] == ["callback", "4", "2"] and whole[0].startswith(stopped[0])
+    assert stopped[1:4] == ["callback", "4", "2"] and whole[0].startswith(stopped[0])
     assert "missing.gguf" in tool("library_client", "./missing.gguf", "", status=1).stderr
+
+
+def test_the_library_drafts_unless_told_not_to(smollm2, tiny):
+    def replies(*options):
+        lines = tool("library_client", smollm2, QUESTION, *options).stdout.splitlines()
+        return [line.split("\t") for line in lines[1:3]]
+
+    drafted, plain = replies(smollm2), replies(tiny, "plain")
+    assert [reply[:4] for reply in drafted] == [reply[:4] for reply in plain]
+    assert 0 < int(drafted[0][5]) <= int(drafted[0][4]) and plain[0][4:] == plain[1][4:] == ["0", "0"]
+    assert "the same tokenizer" in tool("library_client", smollm2, QUESTION, tiny, status=1).stderr
 
 
 def test_a_seed_fixes_the_reply_whatever_computes_it(tiny, tmp_path):

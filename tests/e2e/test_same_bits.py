@@ -157,6 +157,14 @@ def test_a_prediction_head_changes_nothing(hybrid, tmp_path):
         assert hybrid.check(server, 1) == 404
 
 
+def test_the_budget_counts_a_prediction_head(hybrid):
+    def needs(*flags):
+        flags = ["--port", 0, "--memory-budget", 1, "--pool-tokens", 1 << 16, *flags]
+        return float(ingot("serve", hybrid.gguf, *flags, status=1).stderr.split("needs ")[1].split(" MB")[0])
+
+    assert needs() > 1.5 * needs("--no-speculation")  # one layer in its four has pages
+
+
 def test_drafts_keep_to_a_grammar_and_its_stops(chat_model):
     body = {"seed": 1, "temperature": 1, "max_tokens": 200, "logprobs": True}
     bodies = [

@@ -5,7 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from serving import CHAT, COMPLETIONS, HELLO, Server, answers, wait_until
+from serving import CHAT, COMPLETIONS, HELLO, PATIENCE, Server, answers, wait_until
 from support import ingot
 
 REQUEST = {"prompt": "Hello", "seed": 1, "max_tokens": 20, "ignore_eos": True, "logprobs": 1}
@@ -55,6 +55,21 @@ def test_models_take_turns_under_load(models):
         assert expected[0] != expected[1] != expected[2]
         with ThreadPoolExecutor(8) as clients:
             assert list(clients.map(ask, "abc" * 10)) == expected * 10
+
+
+def test_the_budget_counts_a_draft_model(models):
+    flags = [models[0], *FLAGS, "--memory-budget", budget_for(models, 1), "--draft", models[1]]
+    assert "raise --memory-budget" in ingot("serve", *flags, "--port", 0, status=1, timeout=PATIENCE).stderr
+    with Server(*flags, "--no-speculation"), Server(*flags, "--memory-budget", budget_for(models, 2)):
+        pass
+
+
+def test_a_draft_models_cache_comes_out_of_the_pool(models):
+    def pool(*flags):
+        with Server(models[0], "-c", 256, *flags) as server:
+            return int(server.log.split("a pool of ")[1].split(",")[0])
+
+    assert 0.3 < pool("--draft", models[1]) / pool() < 0.7
 
 
 def test_a_request_can_name_only_a_listed_model(models):

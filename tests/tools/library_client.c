@@ -1,5 +1,5 @@
-/* Uses only the public header: library_client MODEL PROMPT. Prints the prompt's token count, then one line
- * for each way of generating. */
+/* Uses only the public header: library_client MODEL PROMPT [DRAFT [plain]]. Prints the prompt's token count,
+ * then one line for each way of generating. */
 #include <ingot.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,7 +13,8 @@ static bool print_piece(void *user, const char *text, size_t size) {
 
 static bool print_result(const ingot_result *result) {
     const char *const endings[] = {"stop", "length", "callback"};
-    return printf("\t%s\t%d\t%d\n", endings[result->finish], result->cached_tokens, result->reply_tokens) > 0;
+    return printf("\t%s\t%d\t%d\t%d\t%d\n", endings[result->finish], result->cached_tokens,
+                  result->reply_tokens, result->drafted_tokens, result->accepted_tokens) > 0;
 }
 
 static bool exercise(ingot_model *model, const char *prompt, ingot_error *err) {
@@ -40,8 +41,9 @@ static bool exercise(ingot_model *model, const char *prompt, ingot_error *err) {
 }
 
 int main(int argc, char **argv) {
-    ingot_error err = {"usage: library_client MODEL PROMPT"};
-    ingot_model *model = argc == 3 ? ingot_open(argv[1], &(ingot_options){.context = 512}, &err) : NULL;
+    ingot_error err = {"usage: library_client MODEL PROMPT [DRAFT [plain]]"};
+    ingot_options options = {.context = 512, .draft = argc > 3 ? argv[3] : NULL, .no_speculation = argc > 4};
+    ingot_model *model = argc >= 3 ? ingot_open(argv[1], &options, &err) : NULL;
     bool ok = model && exercise(model, argv[2], &err);
     ingot_close(model);
     if (!ok)

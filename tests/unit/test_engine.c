@@ -96,15 +96,9 @@ static void a_pipeline_is_kept_full_with_even_batches(void **state) {
     fake_close(fake);
 }
 
-static void count_failure(void *context, const error *why) {
-    *(atomic_int *)context += strstr(why->message, "fell off the bus") ? 1 : 100;
-}
-
-static void a_failure_with_batches_in_flight_is_reported_once(void **state) {
+static void a_failure_with_batches_in_flight_ends_their_requests(void **state) {
     (void)state;
-    atomic_int failures = 0;
-    fake_engine *fake = fake_open((fake_setup){
-        .depth = 3, .states = 4, .options = {.on_failure = count_failure, .failure_context = &failures}});
+    fake_engine *fake = fake_open((fake_setup){.depth = 3, .states = 4});
     fake->gate = 2;
     engine_request request = fake_request(fake_prompt(1, 1000), 1000, 1);
     generation *gen = fake_submit(fake, &request);
@@ -114,9 +108,11 @@ static void a_failure_with_batches_in_flight_is_reported_once(void **state) {
     engine_event event;
     require(generation_read(gen, 100, &event));
     assert_true(event.kind == EVENT_END && event.finish == FINISH_FAILED);
+    assert_non_null(strstr(event.failure, "fell off the bus"));
+    engine_stats stats = engine_get_stats(fake->engine);
+    assert_true(!stats.healthy && !stats.running && !stats.pages_in_use);
     generation_release(gen);
     fake_close(fake);
-    assert_int_equal(failures, 1);
 }
 
 static void prompt_logprobs_and_no_reply(void **state) {
@@ -260,7 +256,18 @@ typedef struct client {
     engine_request request;
     int32_t prompt[320];
     transcript got;
+    image_span span;
 } client;
+
+static fake_image pictures[2];
+
+static void add_picture(client *c, int which) {
+    c->span = (image_span){60, 5, 10, .identity.bytes[0] = which, .source = &pictures[which].source};
+    for (int i = 0; i < c->span.height * c->span.width; i++)
+        c->prompt[c->span.start + i] = FAKE_CONTROL;
+    c->request.images = &c->span;
+    c->request.image_count = 1;
+}
 
 /* Prompts from a few families, which branch at random places. */
 static void start_client(fake_engine *fake, client *c, uint64_t *random) {
@@ -275,6 +282,8 @@ static void start_client(fake_engine *fake, client *c, uint64_t *random) {
     c->request.logprobs = random_next(random) % 4 == 0;
     c->request.prompt_logprobs = random_next(random) % 8 == 0;
     c->request.salt = random_next(random) % 4 ? NULL : "tenant";
+    if (size >= 110 && !c->request.prompt_logprobs && random_next(random) % 3 == 0)
+        add_picture(c, (int)(random_next(random) % COUNT_OF(pictures)));
     c->got = (transcript){0};
     c->gen = fake_submit(fake, &c->request);
 }
@@ -285,6 +294,8 @@ static void random_traffic_never_gets_a_wrong_answer(void **state) {
     static int32_t refrain[FAKE_CONTEXT];
     for (size_t i = 0; i < COUNT_OF(refrain); i++)
         refrain[i] = (int32_t)(i % 11);
+    for (size_t i = 0; i < COUNT_OF(pictures); i++)
+        fake_image_at(&pictures[i], (uint8_t)i, 0, 0, 0);
     for (uint64_t round = 0, random = 1; round < 36; round++) {
         fake_drafts drafts = (fake_drafts)(round / 12);
         fake_engine *fake =
@@ -324,6 +335,7 @@ static void random_traffic_never_gets_a_wrong_answer(void **state) {
         for (client *c = clients; c < clients + COUNT_OF(clients); c->gen = NULL, c++)
             generation_release(c->gen);
         fake_close(fake);
+        assert_true(!pictures[0].users && !pictures[1].users);
     }
 }
 
@@ -334,7 +346,7 @@ int main(void) {
         cmocka_unit_test(a_long_prompt_holds_up_neither_streams_nor_short_prompts),
         cmocka_unit_test(a_reader_that_stalls_pauses_only_itself_and_gives_up_its_pages),
         cmocka_unit_test(a_pipeline_is_kept_full_with_even_batches),
-        cmocka_unit_test(a_failure_with_batches_in_flight_is_reported_once),
+        cmocka_unit_test(a_failure_with_batches_in_flight_ends_their_requests),
         cmocka_unit_test(prompt_logprobs_and_no_reply),
         cmocka_unit_test(the_backend_draws_unless_logits_are_needed),
         cmocka_unit_test(text_is_whole_characters_up_to_the_first_stop),
