@@ -125,6 +125,13 @@ void atomic_file_discard(atomic_file *file) {
     *file = (atomic_file){0};
 }
 
+bool atomic_file_check(const char *path, error *err) {
+    atomic_file trial;
+    bool ok = atomic_file_create(&trial, path, 0, 0600, err);
+    atomic_file_discard(&trial);
+    return ok;
+}
+
 bool atomic_file_save(const char *path, const void *data, size_t size, unsigned mode, error *err) {
     atomic_file file;
     bool ok = atomic_file_create(&file, path, size, mode, err) && atomic_file_write(&file, data, size, err) &&

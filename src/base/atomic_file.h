@@ -27,5 +27,8 @@ bool atomic_file_commit(atomic_file *file, bool replace, error *err);
 /* Drops an uncommitted file; does nothing to a closed one. */
 void atomic_file_discard(atomic_file *file);
 
+/* Fails as atomic_file_create() would, and leaves nothing: for work that writes only at its end. */
+bool atomic_file_check(const char *path, error *err);
+
 /* Create, write and commit in one call, replacing any earlier file. */
 bool atomic_file_save(const char *path, const void *data, size_t size, unsigned mode, error *err);

@@ -1,6 +1,5 @@
 #include "base/atomic_folder.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -10,25 +9,17 @@
 
 #include "base/atomic_file.h"
 #include "base/file.h"
+#include "base/folder.h"
 #include "base/system.h"
 
-static const char *next_name(DIR *listing) {
-    for (const struct dirent *entry; (entry = readdir(listing));)
-        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-            return entry->d_name;
-    return NULL;
-}
-
 /* A rename can take the place of neither a link nor ".". */
-static bool is_free(const char *path) {
+static bool is_free(const char *path, arena *mem) {
     struct stat status;
     if (lstat(path, &status) != 0)
         return true;
-    DIR *listing = S_ISDIR(status.st_mode) && strcmp(file_base_name(path), ".") != 0 ? opendir(path) : NULL;
-    bool empty = listing && !next_name(listing);
-    if (listing)
-        closedir(listing);
-    return empty;
+    folder_listing inside;
+    return S_ISDIR(status.st_mode) && strcmp(file_base_name(path), ".") != 0 &&
+           folder_list(&inside, path, mem, NULL) && !inside.count;
 }
 
 bool atomic_folder_create(atomic_folder *folder, const char *path, error *err) {
@@ -39,7 +30,7 @@ bool atomic_folder_create(atomic_folder *folder, const char *path, error *err) {
     folder->path = arena_copy(&folder->mem, path, length);
     if (!folder->path)
         return fail_memory(err);
-    if (!is_free(folder->path))
+    if (!is_free(folder->path, &folder->mem))
         return fail(err, "%s: already exists; remove it, or name a new folder", folder->path);
     int parent = (int)(file_base_name(folder->path) - folder->path);
     const char *temporary =
@@ -83,13 +74,8 @@ bool atomic_folder_commit(atomic_folder *folder, error *err) {
 }
 
 void atomic_folder_discard(atomic_folder *folder) {
-    DIR *listing = folder->temporary ? opendir(folder->temporary) : NULL;
-    if (listing) {
-        for (const char *name; (name = next_name(listing));)
-            unlinkat(dirfd(listing), name, 0);
-        closedir(listing);
-        rmdir(folder->temporary);
-    }
+    if (folder->temporary)
+        folder_remove(folder->temporary, NULL);
     arena_free(&folder->mem);
     *folder = (atomic_folder){0};
 }

@@ -80,18 +80,20 @@ bool file_has_ending(const char *path, const char *ending) {
 static bool read_all(buffer *out, int fd, const char *label, size_t limit, error *err) {
     char chunk[1 << 16];
     size_t start = out->size;
-    for (;;) {
+    struct stat status;
+    bool too_large = fstat(fd, &status) == 0 && S_ISREG(status.st_mode) && (uint64_t)status.st_size > limit;
+    while (!too_large) {
         ssize_t got = read(fd, chunk, sizeof chunk);
         if (got < 0 && errno == EINTR)
             continue;
         if (got < 0)
             return fail_errno(err, "%s: cannot read", label);
-        if ((size_t)got > limit - (out->size - start))
-            return fail(err, "%s: is larger than the limit of %zu bytes", label, limit);
-        buffer_append(out, chunk, (size_t)got);
+        too_large = (size_t)got > limit - (out->size - start);
+        buffer_append(out, chunk, too_large ? 0 : (size_t)got);
         if (got == 0 || out->failed)
             return buffer_ok(out, err);
     }
+    return fail(err, "%s: is larger than the limit of %zu bytes", label, limit);
 }
 
 bool file_read(buffer *out, const char *path, size_t limit, error *err) {

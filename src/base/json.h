@@ -3,7 +3,8 @@
  *   an integer past 64 bits       becomes a real
  *   \u0000                        is kept, in keys too (see json_keys.h)
  *   a lone surrogate              becomes U+FFFD
- *   NaN, Infinity (files only)    become null and the largest finite real */
+ *   NaN, Infinity (files only)    become the string "NaN" and the largest finite real; null would pass for
+ * absent */
 #pragma once
 
 #include <jansson.h>
@@ -32,6 +33,8 @@ void json_write_real(buffer *out, double value);
 
 /* A string value from bytes that need not be valid UTF-8. */
 json_t *json_text(const char *text, size_t size);
+/* The same from a C string; JSON's null for NULL. */
+json_t *json_text_of(const char *text);
 
 /* Returns the array with the item added, taking over both. It is NULL if either is or if memory runs out, so
  * a loop that builds an array needs no checks. */

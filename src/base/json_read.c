@@ -85,7 +85,7 @@ static bool rewrite(rewriter *r, bool python_words) {
         } else if (c == '-' || isdigit((unsigned char)c)) {
             rewrite_number(r);
         } else if (python_words && c == 'N' && looking_at(r, "NaN")) {
-            replace(r, 3, "null");
+            replace(r, 3, "\"NaN\"");
         } else if (python_words && c == 'I' && looking_at(r, "Infinity")) {
             replace(r, 8, "1.7976931348623157e308");
         } else {

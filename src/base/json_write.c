@@ -111,3 +111,7 @@ json_t *json_text(const char *text, size_t size) {
     buffer_free(&repaired);
     return value;
 }
+
+json_t *json_text_of(const char *text) {
+    return text ? json_text(text, strlen(text)) : json_null();
+}

@@ -3,7 +3,6 @@
 #include <openssl/evp.h>
 #include <stdio.h>
 
-#include "base/file.h"
 #include "base/util.h"
 
 void sha256_add(sha256 *hash, const void *data, size_t size) {
@@ -12,6 +11,17 @@ void sha256_add(sha256 *hash, const void *data, size_t size) {
         hash->failed = !hash->state || !EVP_DigestInit_ex(hash->state, EVP_sha256(), NULL);
     }
     hash->failed = hash->failed || !EVP_DigestUpdate(hash->state, data, size);
+}
+
+bool sha256_add_file(sha256 *hash, const mapped_file *file, uint64_t size, progress *job, error *err) {
+    char chunk[1 << 17];
+    for (uint64_t at = 0; at < size; at += sizeof chunk) {
+        size_t some = MIN(sizeof chunk, size - at);
+        if (!file_read_at(file, at, chunk, some, err) || (job && !progress_set(job, job->done + some, err)))
+            return false;
+        sha256_add(hash, chunk, some);
+    }
+    return true;
 }
 
 bool sha256_finish(sha256 *hash, digest *out, error *err) {
@@ -33,13 +43,7 @@ bool sha256_file(const char *path, digest *out, error *err) {
     if (!file_map(&file, path, err))
         return false;
     sha256 hash = {0};
-    char chunk[1 << 17];
-    bool ok = true;
-    for (size_t at = 0; ok && at < file.size; at += sizeof chunk) {
-        size_t size = MIN(sizeof chunk, file.size - at);
-        ok = file_read_at(&file, at, chunk, size, err);
-        sha256_add(&hash, chunk, ok ? size : 0);
-    }
+    bool ok = sha256_add_file(&hash, &file, file.size, NULL, err);
     file_unmap(&file);
     return sha256_finish(&hash, out, ok ? err : NULL) && ok;
 }

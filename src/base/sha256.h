@@ -4,7 +4,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/error.h"
+#include "base/file.h"
+#include "base/report.h"
 
 typedef struct digest {
     uint8_t bytes[32];
@@ -21,6 +22,8 @@ typedef struct sha256 {
 } sha256;
 
 void sha256_add(sha256 *hash, const void *data, size_t size);
+/* Adds a file's first `size` bytes, and counts them in `job` unless that is NULL. */
+bool sha256_add_file(sha256 *hash, const mapped_file *file, uint64_t size, progress *job, error *err);
 bool sha256_finish(sha256 *hash, digest *out, error *err);
 bool sha256_bytes(const void *data, size_t size, digest *out, error *err);
 bool sha256_file(const char *path, digest *out, error *err);

@@ -139,11 +139,8 @@ static bool open_workspace(session *s, const reference *ref, error *err) {
 }
 
 static bool check_not_the_source(const char *output, const char *source_path, error *err) {
-    char *written = realpath(output, NULL), *read = realpath(source_path, NULL);
-    bool same = written && read && strcmp(written, read) == 0;
-    free(written);
-    free(read);
-    return !same || fail(err, "%s: is the source; choose another name for the output", output);
+    return !file_is_same(output, source_path) ||
+           fail(err, "%s: is the source; choose another name for the output", output);
 }
 
 static bool prepare(session *s, const char *model_name, error *err) {
@@ -202,7 +199,7 @@ static bool publish_tower(session *s, json_t *verdict, error *err) {
     const char *path = companion_path(s->winner_path, "", largest->type, &s->mem);
     gguf_close(file);
     return (path || fail_memory(err)) && copy_file(s->mmproj_path, path, err) &&
-           set_member(verdict, "mmproj", json_text(path, strlen(path)), err);
+           set_member(verdict, "mmproj", json_text_of(path), err);
 }
 
 static bool publish_winner(session *s, json_t *verdict, error *err) {
@@ -214,7 +211,7 @@ static bool publish_winner(session *s, json_t *verdict, error *err) {
     }
     const char *from = workspace_path(&s->space, name, "", err);
     return from && copy_file(from, s->winner_path, err) && publish_tower(s, verdict, err) &&
-           set_member(verdict, "output", json_text(s->winner_path, strlen(s->winner_path)), err);
+           set_member(verdict, "output", json_text_of(s->winner_path), err);
 }
 
 static bool conclude(session *s, const candidate_search *search, error *err) {
@@ -223,7 +220,7 @@ static bool conclude(session *s, const candidate_search *search, error *err) {
         page ? selection_decide(&s->terms, search->receipts.items, search->receipts.count, err) : NULL;
     bool ok = verdict && publish_winner(s, verdict, err) &&
               page_write(page, &s->terms, verdict, search->notes, err) &&
-              set_member(verdict, "report", json_text(page, strlen(page)), err) &&
+              set_member(verdict, "report", json_text_of(page), err) &&
               set_member(verdict, "notes", json_incref(search->notes), err);
     if (ok)
         log_line(LOG_NOTE, "wrote %s", page);

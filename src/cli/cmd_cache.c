@@ -23,10 +23,6 @@ typedef struct cache_arguments {
 
 static const char *const kind_names[STORED_KINDS] = {"download", "conversion"};
 
-static json_t *text_json(const char *text) {
-    return json_text(text, strlen(text));
-}
-
 static bool is_of_kind(const cache_arguments *args, const stored_model *model) {
     return args->conversions == args->downloads || (model->kind == STORED_CONVERSION) == args->conversions;
 }
@@ -69,14 +65,15 @@ static bool show_sizes(const inventory *stock, bool as_json, error *err) {
     for (stored_kind kind = 0; kind < STORED_KINDS; kind++) {
         uint64_t bytes = inventory_size(stock, kind);
         total += bytes;
-        json_put(&result, kind == STORED_DOWNLOAD ? "downloads" : "conversions",
-                 json_pack("{sI so}", "bytes", (json_int_t)bytes, "path", text_json(stock->folders[kind])));
+        json_put(
+            &result, kind == STORED_DOWNLOAD ? "downloads" : "conversions",
+            json_pack("{sI so}", "bytes", (json_int_t)bytes, "path", json_text_of(stock->folders[kind])));
         if (!as_json)
             printf("%9s  %ss, in %s\n", format_size(bytes, size), kind_names[kind], stock->folders[kind]);
     }
     json_put(&result, "bytes", json_integer((json_int_t)total));
     if (as_json)
-        return result ? console_print_json(result, err) : fail_memory(err);
+        return console_print_json(result, err);
     json_decref(result);
     printf("%9s  in all\n", format_size(total, size));
     return true;
@@ -109,10 +106,10 @@ static void print_row(const stored_model *model, const char *status, const char 
 }
 
 static json_t *row_json(const stored_model *model, const char *status, const char *problem) {
-    return json_pack("{so ss so sI sI ss* so*}", "name", text_json(model->name), "kind",
-                     kind_names[model->kind], "path", text_json(model->path), "bytes",
+    return json_pack("{so ss so sI sI ss* so*}", "name", json_text_of(model->name), "kind",
+                     kind_names[model->kind], "path", json_text_of(model->path), "bytes",
                      (json_int_t)model->usage.bytes, "modified", (json_int_t)model->usage.modified, "status",
-                     status, "problem", problem ? text_json(problem) : NULL);
+                     status, "problem", problem ? json_text_of(problem) : NULL);
 }
 
 static bool act_on_all(const inventory *stock, action what, const cache_arguments *args, error *err) {
@@ -130,7 +127,7 @@ static bool act_on_all(const inventory *stock, action what, const cache_argument
     }
     if (!args->json)
         json_decref(rows);
-    else if (rows ? !console_print_json(rows, err) : !fail_memory(err))
+    else if (!console_print_json(rows, err))
         return false;
     if (what == ACTION_VERIFY && failures)
         return fail(err, "damaged: %zu; `ingot cache remove NAME` makes the next use start afresh", failures);

@@ -44,8 +44,8 @@ static json_t *count_json(const byte_count *count) {
 
 static json_t *pair_json(const tensor_diff *d) {
     const char *name = (d->a ? d->a : d->b)->name;
-    json_t *pair = json_pack("{so ss so so}", "name", json_text(name, strlen(name)), "status",
-                             verdicts[d->verdict].code, "a", tensor_json(d->a), "b", tensor_json(d->b));
+    json_t *pair = json_pack("{so ss so so}", "name", json_text_of(name), "status", verdicts[d->verdict].code,
+                             "a", tensor_json(d->a), "b", tensor_json(d->b));
     if (d->verdict <= TENSORS_DIFFER)
         json_put(&pair, "differing_bytes", json_integer((json_int_t)d->differing_bytes));
     if (d->has_values) {

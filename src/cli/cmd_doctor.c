@@ -168,10 +168,10 @@ static void check_room(finding *out, const char *folder, const char *purpose, co
 static void check_disk(finding *out) {
     error err;
     arena mem = {0};
-    hub_settings hub;
-    const char *ours = hub_settings_read(&hub, &mem, &err) ? hub_ingot_cache(&mem, &err) : NULL;
+    const char *downloads = hub_download_cache(&mem, &err);
+    const char *ours = downloads ? hub_ingot_cache(&mem, &err) : NULL;
     if (ours) {
-        check_room(out, hub.cache, "downloads", "set HF_HUB_CACHE to a folder that you can write to");
+        check_room(out, downloads, "downloads", "set HF_HUB_CACHE to a folder that you can write to");
         say(out, ", ");
         check_room(out, ours, "conversions", "set INGOT_CACHE to a folder that you can write to");
     } else {
@@ -244,9 +244,8 @@ static void print_finding(const char *name, const finding *found) {
 }
 
 static json_t *finding_json(const finding *found) {
-    return json_pack("{ss so so?}", "status", health_names[found->status], "found",
-                     json_text(found->text, strlen(found->text)), "remedy",
-                     found->remedy ? json_text(found->remedy, strlen(found->remedy)) : NULL);
+    return json_pack("{ss so so}", "status", health_names[found->status], "found", json_text_of(found->text),
+                     "remedy", json_text_of(found->remedy));
 }
 
 static int run_doctor(void *arguments, word_list operands, error *err) {
@@ -266,7 +265,7 @@ static int run_doctor(void *arguments, word_list operands, error *err) {
     }
     json_t *result = json_pack("{ss sb so}", "version", INGOT_VERSION, "ok", ok, "checks", all);
     if (args->json)
-        ok &= result ? console_print_json(result, err) : fail_memory(err);
+        ok &= console_print_json(result, err);
     else
         json_decref(result);
     return ok ? EXIT_DONE : EXIT_FAILED;

@@ -48,19 +48,16 @@ static bool check_output(const arguments *args, const gguf *model_file, error *e
         is_input |= file_is_same(args->output, model_file->parts[i].path);
     if (is_input)
         return fail_as(err, ERROR_USAGE, "%s: is an input; give -o another name", args->output);
-    atomic_file trial;
-    bool ok = atomic_file_create(&trial, args->output, 0, 0666, err);
-    atomic_file_discard(&trial);
-    return ok;
+    return atomic_file_check(args->output, err);
 }
 
 static bool report(const imatrix *matrix, const arguments *args, error *err) {
     if (args->json)
-        return console_print_json(
-            json_pack("{so sI sI sI}", "file", json_text(args->output, strlen(args->output)), "matrices",
-                      (json_int_t)matrix->entries.count, "chunks", (json_int_t)matrix->chunk_count,
-                      "chunk_size", (json_int_t)matrix->chunk_size),
-            err);
+        return console_print_json(json_pack("{so sI sI sI}", "file", json_text_of(args->output), "matrices",
+                                            (json_int_t)matrix->entries.count, "chunks",
+                                            (json_int_t)matrix->chunk_count, "chunk_size",
+                                            (json_int_t)matrix->chunk_size),
+                                  err);
     printf("%s: %zu matrices, from %" PRIu32 " x %" PRIu32 " tokens\n", args->output, matrix->entries.count,
            matrix->chunk_count, matrix->chunk_size);
     return true;

@@ -34,10 +34,6 @@ static double bits_per_weight(const weight_count *count) {
     return count->values ? 8.0 * (double)count->bytes / (double)count->values : 0;
 }
 
-static json_t *known_text(const char *text) {
-    return text ? json_text(text, strlen(text)) : json_null();
-}
-
 static json_t *known_size(uint64_t size) {
     return size ? json_integer((json_int_t)size) : json_null();
 }
@@ -65,7 +61,7 @@ static json_t *memory_json(const summary *s, const arguments *args) {
 static void add_file_json(json_t **out, const summary *s, const arguments *args) {
     json_t *files = json_array(), *tensors = args->tensors ? json_array() : NULL;
     for (size_t i = 0; i < s->file->part_count; i++)
-        files = json_appended(files, known_text(s->file->parts[i].path));
+        files = json_appended(files, json_text_of(s->file->parts[i].path));
     for (size_t i = 0; args->tensors && i < s->file->tensor_count; i++)
         tensors = json_appended(tensors, tensor_json(&s->file->tensors[i]));
     json_put(out, "files", files);
@@ -86,10 +82,10 @@ static json_t *metadata_json(const metadata *meta) {
 
 static json_t *summary_json(const summary *s, const arguments *args) {
     json_t *out = json_object();
-    json_put(&out, "name", known_text(meta_get_string(s->meta, "general.name")));
-    json_put(&out, "family", known_text(s->architecture));
+    json_put(&out, "name", json_text_of(meta_get_string(s->meta, "general.name")));
+    json_put(&out, "family", json_text_of(s->architecture));
     json_put(&out, "supported", json_boolean(s->supported));
-    json_put(&out, "why_unsupported", known_text(s->supported ? NULL : s->why_not.message));
+    json_put(&out, "why_unsupported", json_text_of(s->supported ? NULL : s->why_not.message));
     json_put(&out, "parameters", json_integer((json_int_t)s->weights.values));
     json_put(&out, "layers", known_size(s->layers));
     json_put(&out, "width", known_size(s->width));

@@ -10,9 +10,9 @@ typedef struct pull_arguments {
 
 static bool print_json(const model_source *source, error *err) {
     json_t *result = json_pack("{ss so ss? ss? ss?}", "kind", source->kind == SOURCE_GGUF ? "gguf" : "folder",
-                               "path", json_text(source->path, strlen(source->path)), "repo", source->repo,
-                               "commit", source->commit, "quant", source->quant);
-    return result ? console_print_json(result, err) : fail_memory(err);
+                               "path", json_text_of(source->path), "repo", source->repo, "commit",
+                               source->commit, "quant", source->quant);
+    return console_print_json(result, err);
 }
 
 static int run_pull(void *arguments, word_list operands, error *err) {

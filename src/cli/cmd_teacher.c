@@ -45,11 +45,11 @@ static bool report(const arguments *args, const teacher_header *h, const digest 
     const char *path = args->request.path;
     if (args->json) {
         json_t *result =
-            json_pack("{so sI sI sI sI so so so}", "path", json_text(path, strlen(path)), "bytes",
-                      (json_int_t)t->size, "points", (json_int_t)t->rows, "prompts", (json_int_t)t->passages,
-                      "tokens", (json_int_t)t->tokens, "source", json_digest(&h->origin.source), "plan",
+            json_pack("{so sI sI sI sI so so so}", "path", json_text_of(path), "bytes", (json_int_t)t->size,
+                      "points", (json_int_t)t->rows, "prompts", (json_int_t)t->passages, "tokens",
+                      (json_int_t)t->tokens, "source", json_digest(&h->origin.source), "plan",
                       json_digest(&t->plan), "teacher", json_digest(identity));
-        return json_made(result, err) && console_print_json(result, err);
+        return console_print_json(result, err);
     }
     char size[16], hex[2][DIGEST_HEX_SIZE];
     printf("%s: %" PRIu64 " points and %" PRIu64 " prompts, %s\nsource  %s\nteacher %s\n", path, t->rows,
@@ -84,10 +84,7 @@ static bool check_output(const teacher_request *request, error *err) {
         return fail(err, "%s: is a model; choose another name for the teacher", path);
     if (!request->replace && file_exists(path) && !file_is_folder(path))
         return fail(err, "%s: already exists; give --force to replace it", path);
-    atomic_file trial;
-    bool ok = atomic_file_create(&trial, path, 0, 0600, err);
-    atomic_file_discard(&trial);
-    return ok;
+    return atomic_file_check(path, err);
 }
 
 static int run(void *given, word_list operands, error *err) {

@@ -33,8 +33,7 @@ typedef struct opened_template {
 
 static bool open_file(opened_template *out, const char *path, error *err) {
     buffer source = {0};
-    if (file_read_text(&source, path, CHAT_TEMPLATE_SIZE_LIMIT, err) &&
-        file_reject_lfs_pointer(path, buffer_text(&source), source.size, err))
+    if (file_read_text(&source, path, CHAT_TEMPLATE_SIZE_LIMIT, err))
         out->chat = chat_template_compile(buffer_text(&source), source.size, path, err);
     buffer_free(&source);
     return out->chat;

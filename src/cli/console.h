@@ -10,7 +10,7 @@ void console_show_details(void);
  */
 void console_catch_interrupts(void);
 
-/* Prints a command's --json result and releases it. */
+/* Prints a command's --json result and releases it. NULL means that memory ran out. */
 bool console_print_json(json_t *value, error *err);
 /* Prints text from an untrusted file to stdout, with control characters escaped. */
 void console_print_untrusted(const char *text, size_t size);

@@ -16,7 +16,7 @@ enum {
 struct line_input {
     EditLine *editor; /* NULL without a terminal */
     History *history;
-    bool continuing;
+    bool continuing, begun;
 };
 
 static const char *prompt_of(EditLine *editor) {
@@ -83,6 +83,16 @@ static void append_plain_line(buffer *turn) {
         buffer_putc(turn, (char)c);
 }
 
+/* A file of turns may come from any editor. */
+static bool check_first_line(line_input *input, buffer *turn, error *err) {
+    const char *text = buffer_text(turn);
+    input->begun = true;
+    if (strncmp(text, "\xff\xfe", 2) == 0 || strncmp(text, "\xfe\xff", 2) == 0)
+        return fail(err, "standard input is UTF-16; save it as UTF-8");
+    buffer_consume(turn, strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0);
+    return true;
+}
+
 static bool strip_last(buffer *turn, size_t line_start, char c) {
     bool found = turn->size > line_start && turn->data[turn->size - 1] == c;
     buffer_truncate(turn, turn->size - found);
@@ -100,7 +110,8 @@ line_result line_input_read(line_input *input, buffer *turn, error *err) {
         if (report_cancelled())
             return LINE_INTERRUPTED;
         bool ok =
-            buffer_ok(turn, err) && (!ferror(stdin) || fail_errno(err, "cannot read standard input")) &&
+            buffer_ok(turn, err) && (input->begun || check_first_line(input, turn, err)) &&
+            (!ferror(stdin) || fail_errno(err, "cannot read standard input")) &&
             (turn->size <= TURN_LIMIT || fail(err, "standard input has a line of over %d bytes", TURN_LIMIT));
         if (!ok)
             return LINE_FAILED;

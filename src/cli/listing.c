@@ -65,7 +65,7 @@ json_t *tensor_json(const tensor *t) {
     json_t *shape = json_array();
     for (int d = 0; d < t->dim_count; d++)
         shape = json_appended(shape, json_integer((json_int_t)t->dims[d]));
-    return json_pack("{so so ss sI}", "name", json_text(t->name, strlen(t->name)), "shape", shape, "type",
+    return json_pack("{so so ss sI}", "name", json_text_of(t->name), "shape", shape, "type",
                      type_name(t->type), "bytes", (json_int_t)t->size);
 }
 

@@ -32,6 +32,19 @@ static void print_overview(FILE *out) {
         out);
 }
 
+/* What other programs call the same thing. */
+static const char *usual_name(const char *typed) {
+    static const char *const names[][2] = {
+        {"chat", "run"},        {"generate", "run"},    {"quantize", "convert"},
+        {"download", "pull"},   {"list", "cache list"}, {"ls", "cache list"},
+        {"rm", "cache remove"}, {"show", "info"},       {"perplexity", "eval"},
+    };
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (strcmp(typed, names[i][0]) == 0)
+            return names[i][1];
+    return NULL;
+}
+
 static int dispatch(int argc, char **argv, error *err) {
     if (argc < 2) {
         print_overview(stderr);
@@ -64,6 +77,8 @@ static int dispatch(int argc, char **argv, error *err) {
             return isa_check_environment(err) ? command_run(*cmd, argc - 2, argv + 2, err) : EXIT_FAILED;
         }
     }
+    if (usual_name(state.typed))
+        state.best = usual_name(state.typed);
     if (state.best)
         fail(err, "unknown command '%s'; did you mean %s?", state.typed, state.best);
     else

@@ -68,11 +68,11 @@ static int by_name(const void *a, const void *b) {
 
 bool inventory_open(inventory *out, error *err) {
     *out = (inventory){0};
-    hub_settings hub;
-    const char *ours = hub_settings_read(&hub, &out->mem, err) ? hub_ingot_cache(&out->mem, err) : NULL;
+    const char *downloads = hub_download_cache(&out->mem, err);
+    const char *ours = downloads ? hub_ingot_cache(&out->mem, err) : NULL;
     if (!ours)
         return false;
-    out->folders[STORED_DOWNLOAD] = hub.cache;
+    out->folders[STORED_DOWNLOAD] = downloads;
     out->folders[STORED_CONVERSION] = arena_printf(&out->mem, "%s/models", ours);
     bool ok = out->folders[STORED_CONVERSION] || fail_memory(err);
     for (stored_kind kind = 0; ok && kind < STORED_KINDS; kind++) {

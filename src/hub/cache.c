@@ -67,8 +67,8 @@ static bool wait_for_lock(int fd, const char *path, error *err) {
     for (int tries = 0; flock(fd, LOCK_EX | LOCK_NB) != 0; tries++) {
         if (errno != EWOULDBLOCK)
             return fail_errno(err, "set HF_HUB_CACHE to a file system with locks: %s: cannot lock", path);
-        if (report_cancelled())
-            return fail_as(err, ERROR_CANCELLED, "interrupted");
+        if (!report_continue(err))
+            return false;
         if (tries == 10)
             log_line(LOG_NOTE, "waiting for another process that is downloading the same file");
         usleep(50000);

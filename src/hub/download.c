@@ -2,9 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
-#include <openssl/evp.h>
-#include <string.h>
+#include <stdio.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -13,6 +11,7 @@
 #include "base/report.h"
 #include "base/spelling.h"
 #include "base/util.h"
+#include "hub/blob.h"
 
 enum {
     WORTH_A_NOTE = 1 << 20,
@@ -25,7 +24,7 @@ typedef struct transfer {
     uint64_t size;
     char blob[CACHE_PATH_SIZE], partial[CACHE_PATH_SIZE];
     atomic_file file; /* lends its writer only */
-    EVP_MD_CTX *hasher;
+    blob_check check;
     progress job;
     bool worthless; /* the partial file is not to be kept */
 } transfer;
@@ -54,27 +53,16 @@ static uint64_t resumable_size(const transfer *item) {
     return stat(item->partial, &status) == 0 && (uint64_t)status.st_size <= item->size ? status.st_size : 0;
 }
 
-static bool hash_more(transfer *item, const void *data, size_t size, error *err) {
-    return EVP_DigestUpdate(item->hasher, data, size) || fail(err, "libcrypto could not compute a hash");
-}
-
-/* Starts the hash and the file again, from the first `kept` bytes on the disk. */
+/* Cuts the file to its first `kept` bytes, and adds those to the check. */
 static bool rewind_to(transfer *item, uint64_t kept, error *err) {
-    bool lfs = strlen(item->hash) == SHA256_DIGITS;
-    if (!EVP_DigestInit_ex(item->hasher, lfs ? EVP_sha256() : EVP_sha1(), NULL))
-        return fail(err, "libcrypto could not compute a hash");
     char chunk[1 << 16];
-    int git_header = snprintf(chunk, sizeof chunk, "blob %" PRIu64, item->size) + 1;
-    if (!lfs && !hash_more(item, chunk, (size_t)git_header, err))
-        return false;
     if (ftruncate(item->file.fd, (off_t)kept) != 0)
         return fail_errno(err, "%s: cannot write", item->partial);
     for (item->file.end = 0; item->file.end < kept;) {
         ssize_t got = pread(item->file.fd, chunk, sizeof chunk, (off_t)item->file.end);
         if (got <= 0)
             return fail_errno(err, "%s: cannot read", item->partial);
-        if (!hash_more(item, chunk, (size_t)got, err))
-            return false;
+        blob_check_add(&item->check, chunk, (size_t)got);
         item->file.end += (uint64_t)got;
     }
     return true;
@@ -83,15 +71,8 @@ static bool rewind_to(transfer *item, uint64_t kept, error *err) {
 static bool receive(void *context, const void *data, size_t size, error *err) {
     transfer *item = context;
     item->worthless = !atomic_file_write(&item->file, data, size, err); /* a full disk needs the room back */
-    return !item->worthless && hash_more(item, data, size, err) &&
-           progress_set(&item->job, item->file.end, err);
-}
-
-static bool has_expected_hash(transfer *item) {
-    digest found = {0};
-    char hex[DIGEST_HEX_SIZE];
-    return EVP_DigestFinal_ex(item->hasher, found.bytes, NULL) &&
-           strncmp(digest_hex(&found, hex), item->hash, strlen(item->hash)) == 0;
+    blob_check_add(&item->check, data, size);
+    return !item->worthless && progress_set(&item->job, item->file.end, err);
 }
 
 static bool receive_from(hub_repo *repo, transfer *item, uint64_t offset, error *err) {
@@ -99,18 +80,21 @@ static bool receive_from(hub_repo *repo, transfer *item, uint64_t offset, error 
     buffer_printf(&url, "%s/%s/resolve/%s/", repo->settings.endpoint, repo->name, repo->commit);
     http_escape(&url, item->name, "/");
     item->job = (progress){.label = item->name, .total = item->size};
+    blob_check_start(&item->check, item->hash, item->size);
     bool ok = buffer_ok(&url, err) && rewind_to(item, offset, err) &&
               http_download(&repo->http, url.data, offset, item->size, receive, item, err);
     progress_end(&item->job);
     buffer_free(&url);
-    if (!ok || has_expected_hash(item))
+    bool matches;
+    ok = blob_check_finish(&item->check, &matches, ok ? err : NULL) && ok;
+    if (!ok || matches)
         return ok;
     if (offset) /* the fault may lie in what an earlier run left */
         return receive_from(repo, item, 0, err);
     item->worthless = true;
     return fail(
         err, "the download does not match its %s and was discarded; try again, and check any proxy or mirror",
-        strlen(item->hash) == SHA256_DIGITS ? "SHA-256" : "Git hash");
+        blob_hash_kind(item->hash));
 }
 
 static bool download_blob(hub_repo *repo, transfer *item, error *err) {
@@ -119,13 +103,11 @@ static bool download_blob(hub_repo *repo, transfer *item, error *err) {
     if (fd < 0)
         return fail_errno(err, "%s: cannot create", item->partial);
     item->file = (atomic_file){.path = item->partial, .fd = fd};
-    item->hasher = EVP_MD_CTX_new();
-    bool ok = item->hasher ? receive_from(repo, item, offset, err) : fail_memory(err);
+    bool ok = receive_from(repo, item, offset, err);
     if (ok && (fsync(fd) != 0 || rename(item->partial, item->blob) != 0)) {
         ok = fail_errno(err, "%s: cannot write", item->blob);
         item->worthless = true;
     }
-    EVP_MD_CTX_free(item->hasher);
     close(fd);
     if (ok)
         cache_mark_verified(item->blob, item->hash);

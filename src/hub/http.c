@@ -179,8 +179,8 @@ static void configure(request *req, const char *url) {
 }
 
 static bool transport_failure(const request *req, CURLcode code) {
-    if (report_cancelled())
-        return fail_as(req->err, ERROR_CANCELLED, "interrupted");
+    if (!report_continue(req->err))
+        return false;
     if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE)
         return fail(req->err,
                     "cannot verify the certificate of %s: %s; set SSL_CERT_FILE to your network's CA bundle",
@@ -262,7 +262,7 @@ static bool follow(request *req, const char *url, int redirects) {
 static bool pause_for(double seconds, error *err) {
     for (double end = system_seconds() + seconds; system_seconds() < end && !report_cancelled();)
         usleep(20000);
-    return !report_cancelled() || fail_as(err, ERROR_CANCELLED, "interrupted");
+    return report_continue(err);
 }
 
 static void start_libcurl(void) {

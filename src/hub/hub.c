@@ -36,7 +36,7 @@ static bool fail_no_file(const hub_repo *repo, const char *name, error *err) {
 }
 
 static const char *fetch_parts(hub_repo *repo, const char *name, arena *mem, error *err) {
-    name_list parts = {0};
+    file_names parts = {0};
     bool ok = (select_parts(&parts, repo->files, name, err) || fail_to_select(repo, err)) &&
               download_files(repo, parts.items, parts.count, err);
     const char *path = ok ? snapshot_path(repo, parts.items[0], mem, err) : NULL;
@@ -44,7 +44,7 @@ static const char *fetch_parts(hub_repo *repo, const char *name, arena *mem, err
     return path;
 }
 
-static bool choose_weights(name_list *names, hub_repo *repo, const char *folder, arena *mem, error *err) {
+static bool choose_weights(file_names *names, hub_repo *repo, const char *folder, arena *mem, error *err) {
     const char *index_name = select_index(repo->files, folder);
     json_t *index = NULL;
     if (index_name) {
@@ -60,7 +60,7 @@ static bool choose_weights(name_list *names, hub_repo *repo, const char *folder,
 
 static bool fetch_folder(const model_source *out, hub_repo *repo, const char *folder, hub_wishes wishes,
                          arena *mem, error *err) {
-    name_list names = {0};
+    file_names names = {0};
     bool ok = select_metadata(&names, repo->files, folder, err);
     size_t settings = names.count;
     ok = ok && (wishes.need == HUB_NO_WEIGHTS || choose_weights(&names, repo, folder, mem, err));

@@ -63,7 +63,7 @@ static bool any_matches(json_t *files, const char *folder, const char *const *pa
     return false;
 }
 
-static bool add_matches(name_list *out, json_t *files, const char *folder, const char *const *patterns,
+static bool add_matches(file_names *out, json_t *files, const char *folder, const char *const *patterns,
                         error *err) {
     FOR_EACH_NAME(files, name) {
         if (matches(name, folder, patterns) && !array_push(out, name))
@@ -97,12 +97,12 @@ bool select_has_safetensors(json_t *files, const char *folder) {
     return any_matches(files, folder, whole_weights) || select_index(files, folder);
 }
 
-bool select_metadata(name_list *out, json_t *files, const char *folder, error *err) {
+bool select_metadata(file_names *out, json_t *files, const char *folder, error *err) {
     return add_matches(out, files, folder, metadata_files, err) &&
            (find(files, folder, "tokenizer.json") || add_matches(out, files, folder, vocabulary_files, err));
 }
 
-static bool add_shards(name_list *out, json_t *files, const char *folder, json_t *weight_map, error *err) {
+static bool add_shards(file_names *out, json_t *files, const char *folder, json_t *weight_map, error *err) {
     if (!json_object_size(weight_map))
         return fail(err, "model.safetensors.index.json has no weight_map; the upload is damaged");
     size_t first = out->count;
@@ -124,7 +124,7 @@ static bool add_shards(name_list *out, json_t *files, const char *folder, json_t
     return true;
 }
 
-bool select_weights(name_list *out, json_t *files, const char *folder, const json_t *index, error *err) {
+bool select_weights(file_names *out, json_t *files, const char *folder, const json_t *index, error *err) {
     if (select_has_safetensors(files, folder))
         return (!index || add_shards(out, files, folder, json_object_get(index, "weight_map"), err)) &&
                add_matches(out, files, folder, whole_weights, err) &&
@@ -145,7 +145,7 @@ static const char *part_suffix(const char *name) {
     return name + strlen(name) - PART_SUFFIX_SIZE;
 }
 
-bool select_parts(name_list *out, json_t *files, const char *name, error *err) {
+bool select_parts(file_names *out, json_t *files, const char *name, error *err) {
     const char *suffix = part_suffix(name);
     long count = suffix ? strtol(suffix + PART_COUNT_AT, NULL, 10) : 0;
     if (!count)

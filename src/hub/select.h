@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 
-typedef ARRAY(const char *) name_list;
+typedef ARRAY(const char *) file_names;
 
 bool select_has_folder(json_t *files, const char *folder);
 bool select_has_safetensors(json_t *files, const char *folder);
@@ -13,11 +13,11 @@ bool select_has_gguf(json_t *files, const char *folder);
 /* The one GGUF of this quant, or the first of its parts. */
 const char *select_gguf(json_t *files, const char *folder, const char *quant, error *err);
 /* Adds a file, or if it is a part of a split GGUF then all the parts, in order. */
-bool select_parts(name_list *out, json_t *files, const char *name, error *err);
+bool select_parts(file_names *out, json_t *files, const char *name, error *err);
 
 /* Adds the configuration, tokenizer and template files. */
-bool select_metadata(name_list *out, json_t *files, const char *folder, error *err);
+bool select_metadata(file_names *out, json_t *files, const char *folder, error *err);
 /* The index of sharded weights, or NULL if none is needed. */
 const char *select_index(json_t *files, const char *folder);
 /* Adds the safetensors files. `index` is the contents of select_index()'s file, or NULL. */
-bool select_weights(name_list *out, json_t *files, const char *folder, const json_t *index, error *err);
+bool select_weights(file_names *out, json_t *files, const char *folder, const json_t *index, error *err);

@@ -72,6 +72,19 @@ const char *hub_ingot_cache(arena *mem, error *err) {
     return path_setting("INGOT_CACHE", user_cache(), "ingot", mem, err);
 }
 
+static const char *in_hf_home(const char *name, const char *child, arena *mem, error *err) {
+    const char *hf_home = path_setting("HF_HOME", user_cache(), "huggingface", mem, err);
+    return hf_home ? path_setting(name, hf_home, child, mem, err) : NULL;
+}
+
+const char *hub_download_cache(arena *mem, error *err) {
+    const char *path = in_hf_home(preferred("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), "hub", mem, err);
+    if (!path || strlen(path) <= LONGEST_CACHE_PATH)
+        return path;
+    fail(err, "the path of the hub cache is too long; set HF_HUB_CACHE to a shorter one");
+    return NULL;
+}
+
 static bool keep_token(hub_settings *out, const char *text, const char *origin, arena *mem, error *err) {
     static const char blank[] = " \t\r\n";
     text += strspn(text, blank);
@@ -84,11 +97,11 @@ static bool keep_token(hub_settings *out, const char *text, const char *origin, 
     return !size || out->token || fail_memory(err);
 }
 
-static bool read_token(hub_settings *out, const char *hf_home, arena *mem, error *err) {
+static bool read_token(hub_settings *out, arena *mem, error *err) {
     const char *name = preferred("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
     if (variable(name))
         return keep_token(out, variable(name), name, mem, err);
-    const char *path = path_setting("HF_TOKEN_PATH", hf_home, "token", mem, err);
+    const char *path = in_hf_home("HF_TOKEN_PATH", "token", mem, err);
     if (!path || !file_exists(path))
         return path != NULL;
     buffer text = {0};
@@ -98,10 +111,11 @@ static bool read_token(hub_settings *out, const char *hf_home, arena *mem, error
     return ok;
 }
 
+/* The address may hold a password, so no message quotes it. */
 static bool read_endpoint(hub_settings *out, arena *mem, error *err) {
     const char *url = variable("HF_ENDPOINT") ? variable("HF_ENDPOINT") : "https://huggingface.co";
     if (strncasecmp(url, "https://", 8) != 0 && strncasecmp(url, "http://", 7) != 0)
-        return fail(err, "HF_ENDPOINT is '%s'; it must start with https:// or http://", url);
+        return fail(err, "HF_ENDPOINT is not a URL; it must start with https:// or http://");
     size_t size = strlen(url);
     while (url[size - 1] == '/')
         size--;
@@ -119,14 +133,7 @@ bool hub_settings_read(hub_settings *out, arena *mem, error *err) {
         .download_timeout = timeout("HF_HUB_DOWNLOAD_TIMEOUT"),
         .offline = flag(preferred("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")),
     };
-    const char *hf_home = path_setting("HF_HOME", user_cache(), "huggingface", mem, err);
-    if (!hf_home)
-        return false;
-    out->cache = path_setting(preferred("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), hf_home, "hub", mem, err);
-    if (!out->cache)
-        return false;
-    if (strlen(out->cache) > LONGEST_CACHE_PATH)
-        return fail(err, "the path of the hub cache is too long; set HF_HUB_CACHE to a shorter one");
-    return read_endpoint(out, mem, err) &&
-           (out->offline || flag("HF_HUB_DISABLE_IMPLICIT_TOKEN") || read_token(out, hf_home, mem, err));
+    out->cache = hub_download_cache(mem, err);
+    return out->cache && read_endpoint(out, mem, err) &&
+           (out->offline || flag("HF_HUB_DISABLE_IMPLICIT_TOKEN") || read_token(out, mem, err));
 }

@@ -18,3 +18,5 @@ typedef struct hub_settings {
 } hub_settings;
 
 bool hub_settings_read(hub_settings *out, arena *mem, error *err);
+/* Only `cache`, for work that a wrong endpoint or token must not stop. */
+const char *hub_download_cache(arena *mem, error *err);

@@ -22,8 +22,8 @@ typedef struct reader {
 } reader;
 
 static bool begin_document(reader *r, error *err) {
-    if (report_cancelled())
-        return fail_as(err, ERROR_CANCELLED, "interrupted");
+    if (!report_continue(err))
+        return false;
     return array_push(&r->out->starts, r->out->tokens.count) || fail_memory(err);
 }
 

@@ -49,8 +49,8 @@ static bool step(trial *t, int users, int position, int rows, bool wants_token, 
     for (int row = 0; row < MIN(work.rows, t->runner->max_rows); row++)
         t->tokens[row] = (int32_t)(random_next(&t->seed) % (uint64_t)t->vocabulary);
     batch_result result;
-    if (report_cancelled())
-        return fail_as(err, ERROR_CANCELLED, "interrupted");
+    if (!report_continue(err))
+        return false;
     return t->runner->calls->run(t->runner, &work, &result, err);
 }
 

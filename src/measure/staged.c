@@ -72,8 +72,8 @@ static bool run(backend *base, const batch *work, batch_result *result, error *e
     if (!batch_check(base, self->stages.items[0].prog, work, err))
         return false;
     for (stage *s = self->stages.items; s < self->stages.items + self->stages.count; s++) {
-        if (report_cancelled())
-            return fail_as(err, ERROR_CANCELLED, "interrupted");
+        if (!report_continue(err))
+            return false;
         if (!load(self, s, err) || !move_pages(self->loaded, s, work, false, err) ||
             !move_states(self->loaded, s, work, false, err) ||
             !self->loaded->calls->run(self->loaded, &next, result, err) ||

@@ -50,7 +50,7 @@ typedef struct surveyor {
     arena mem, sublayer_mem;
 } surveyor;
 
-bool survey_covers(const tensor *t) {
+static bool survey_covers(const tensor *t) {
     return plan_is_quantizable(t) && t->dims[0] % SMALL_BLOCK == 0;
 }
 

@@ -21,9 +21,7 @@ typedef struct survey {
     metric embedding;
 } survey;
 
-/* Whether a tensor is a matrix whose rows divide into blocks. */
-bool survey_covers(const tensor *t);
-/* Whether a type can be searched, and its blocks fit the rows of such a tensor. */
+/* Whether a type can be searched, and its blocks fit the rows of this matrix. */
 bool survey_tries(const tensor *t, tensor_type type);
 
 /* Free `out` whether this succeeds or not. */

@@ -164,7 +164,7 @@ static json_t *message_object(const reply_header *header, const reply_piece *end
     json_put(&message, "id", json_sprintf("msg_%s", header->id));
     json_put(&message, "type", json_string("message"));
     json_put(&message, "role", json_string("assistant"));
-    json_put(&message, "model", json_text(header->model, strlen(header->model)));
+    json_put(&message, "model", json_text_of(header->model));
     json_put(&message, "content", content);
     json_put(&message, "usage", usage_object(header->usage));
     return message;

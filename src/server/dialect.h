@@ -78,7 +78,7 @@ typedef struct dialect {
     void (*write_piece)(buffer *out, reply_header *header, const reply_piece *piece);
     /* Ends a stream. `why` is NULL unless it broke off. */
     void (*write_end)(buffer *out, reply_header *header, const problem *why);
-    void (*write_problem)(buffer *out, const problem *why);
+    problem_writer *write_problem;
 } dialect;
 
 extern const dialect openai_chat, openai_completions, openai_responses, anthropic_messages;

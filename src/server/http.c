@@ -82,9 +82,9 @@ static bool start_working(connection *conn) {
 }
 
 /* libmicrohttpd can't answer in the middle of a request, so these last words go straight to the socket. */
-static void send_farewell(int fd, const problem *why) {
+static void send_farewell(int fd, const problem *why, problem_writer *write) {
     buffer body = {0}, message = {0};
-    problem_write(&body, why);
+    (write ? write : problem_write)(&body, why);
     buffer_printf(&message,
                   "HTTP/1.1 %d %s\r\nConnection: close\r\nContent-Type: application/json\r\n"
                   "Content-Length: %zu\r\n\r\n%s",
@@ -110,7 +110,7 @@ void http_expire(http_server *self) {
         if (conn->phase == PHASE_RECEIVING) {
             problem why;
             describe_timeout(self, &why);
-            send_farewell(conn->fd, &why);
+            send_farewell(conn->fd, &why, NULL);
             conn->timed_out = true;
         }
         conn->phase = PHASE_CUT;
@@ -250,7 +250,7 @@ static enum MHD_Result take_body(connection *conn, const char *data, size_t size
     conn->received += size;
     if (!check_size(conn->server, conn->received, &exchange->why)) {
         if (start_working(conn))
-            send_farewell(conn->fd, &exchange->why);
+            send_farewell(conn->fd, &exchange->why, exchange->write_problem);
         return MHD_NO;
     }
     if (!exchange->status)

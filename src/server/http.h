@@ -17,9 +17,9 @@ typedef struct http_exchange {
     int status;
     const char *content_type;
     buffer reply;
-    bool streamed; /* the handler's `more` gives the reply, piece by piece */
-    problem why;   /* of a refusal, or of a stream that broke off */
-    void (*write_problem)(buffer *out, const problem *why); /* NULL for problem_write() */
+    bool streamed;                 /* the handler's `more` gives the reply, piece by piece */
+    problem why;                   /* of a refusal, or of a stream that broke off */
+    problem_writer *write_problem; /* NULL for problem_write() */
 
     void *state; /* the handler's */
 } http_exchange;

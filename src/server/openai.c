@@ -143,10 +143,9 @@ static json_t *usage_object(const reply_header *header) {
 /* `usage` is NULL to leave it out. */
 static void write_object(buffer *out, const char *id_prefix, const char *kind, const reply_header *header,
                          json_t *choices, json_t *usage) {
-    json_t *object =
-        json_pack("{s:s+, s:s, s:I, s:o, s:o, s:o*}", "id", id_prefix, header->id, "object", kind, "created",
-                  (json_int_t)header->created, "model", json_text(header->model, strlen(header->model)),
-                  "choices", choices, "usage", usage);
+    json_t *object = json_pack("{s:s+, s:s, s:I, s:o, s:o, s:o*}", "id", id_prefix, header->id, "object",
+                               kind, "created", (json_int_t)header->created, "model",
+                               json_text_of(header->model), "choices", choices, "usage", usage);
     events_write_json(out, object);
 }
 

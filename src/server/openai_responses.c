@@ -242,9 +242,9 @@ static json_t *response_object(const reply_header *header, const char *status) {
     json_t *response =
         json_pack("{s:s+, s:s, s:I, s:s, s:o, s:o, s:n, s:o, s:o*, s:o, s:b}", "id", "resp_", header->id,
                   "object", "response", "created_at", (json_int_t)header->created, "status", status, "model",
-                  json_text(header->model, strlen(header->model)), "output", output, "error",
-                  "incomplete_details", cut, "usage", ended ? usage_object(header) : NULL, "tools",
-                  echoed_tools(json_member(body, "tools")), "store", false);
+                  json_text_of(header->model), "output", output, "error", "incomplete_details", cut, "usage",
+                  ended ? usage_object(header) : NULL, "tools", echoed_tools(json_member(body, "tools")),
+                  "store", false);
     echo(&response, body, "instructions", json_null());
     echo(&response, body, "max_output_tokens", json_null());
     echo(&response, body, "metadata", json_object());
@@ -344,7 +344,7 @@ static void write_end(buffer *out, reply_header *header, const problem *why) {
     if (why)
         json_put(&response, "error",
                  json_pack("{s:s, s:o}", "code", why->status == 400 ? "invalid_prompt" : "server_error",
-                           "message", json_text(why->message, strlen(why->message))));
+                           "message", json_text_of(why->message)));
     write_start(out, header);
     write_state(out, header, status, response);
 }

@@ -36,9 +36,8 @@ void problem_set_error(problem *why, const error *err) {
 }
 
 void problem_write(buffer *out, const problem *why) {
-    json_t *object = json_pack("{s:{s:o, s:s, s:s?, s:s?}}", "error", "message",
-                               json_text(why->message, strlen(why->message)), "type",
-                               why->status >= 500 ? "server_error" : "invalid_request_error", "param",
+    json_t *object = json_pack("{s:{s:o, s:s, s:s?, s:s?}}", "error", "message", json_text_of(why->message),
+                               "type", why->status >= 500 ? "server_error" : "invalid_request_error", "param",
                                why->param[0] ? why->param : NULL, "code", why->code);
     json_write(out, object, 0);
     json_decref(object);

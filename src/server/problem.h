@@ -23,5 +23,6 @@ void problem_set_error(problem *why, const error *err);
 #define refuse_model(why, reason) refuse(why, 400, "model_not_supported", "%s", reason)
 #define refuse_memory(why) refuse(why, 503, "out_of_memory", "the server is out of memory; try again later")
 
+typedef void problem_writer(buffer *out, const problem *why);
 /* Appends OpenAI's error object. */
 void problem_write(buffer *out, const problem *why);

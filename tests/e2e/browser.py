@@ -117,4 +117,5 @@ class Browser:
         """Only if INGOT_SCREENSHOTS names a folder."""
         if folder := os.environ.get("INGOT_SCREENSHOTS"):
             image = self.call("Page.captureScreenshot")["data"]
+            Path(folder).mkdir(parents=True, exist_ok=True)
             Path(folder, f"{name}.png").write_bytes(base64.b64decode(image))

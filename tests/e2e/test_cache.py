@@ -135,6 +135,14 @@ def test_doctor_on_a_healthy_machine_tells_no_secret(hub):
     assert "with a token" in text and "sesame" not in text and all(f" {name} " in text for name in checks)
 
 
+@pytest.mark.parametrize("wrong", [{"HF_ENDPOINT": "me:sesame@127.0.0.1"}, {"HF_TOKEN": "open sesame"}])
+def test_a_wrong_hub_setting_fails_only_the_hub_and_stays_secret(hub, wrong):
+    checks = doctor(1, **wrong)
+    assert [name for name, check in checks.items() if check.startswith("failed")] == ["hub"]
+    assert next(iter(wrong)) in checks["hub"] and "sesame" not in checks["hub"]
+    ingot("cache", "size", env=wrong)
+
+
 def test_doctor_gives_remedies(hub, tmp_path):
     assert doctor()["hub"].startswith("warning")
     hub.faults["revision"] = [lambda client: client.reply(503), lambda client: client.reply(200, {})]

@@ -54,6 +54,8 @@ def test_version():
         (["--verison"], "did you mean --version?"),
         (["cache", "lsit"], "did you mean list?"),
         (["run", ".", "--device", "cdua"], "did you mean cuda?"),
+        (["quantize"], "did you mean convert?"),
+        (["rm", "x"], "did you mean cache remove?"),
         (["frobnicate"], "see `ingot --help`"),
         (["x\n\x1b[2J"], "'x??[2J'"),
         (["pull"], "pull needs MODEL; for example: ingot pull"),

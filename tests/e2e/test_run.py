@@ -106,6 +106,14 @@ def test_piped_lines_are_turns_of_one_chat(tiny):
     assert again[:2] == (first[0], first[0] - 1)
 
 
+def test_piped_turns_as_editors_save_them(tiny):
+    def sizes(data):
+        return counts(ingot("run", tiny, "-n", 2, "--temp", 0, input=data).stderr)
+
+    assert sizes("one\r\ntwo\r\n".encode("utf-8-sig")) == sizes("one\ntwo\n") != []
+    assert "is UTF-16" in ingot("run", tiny, input="one\n".encode("utf-16"), status=1).stderr
+
+
 def test_bos_comes_once_and_spelled_control_tokens_stay_text(tiny):
     def size(*options):
         return counts(ingot("run", tiny, "-n", 0, *options).stderr)[0][0]

@@ -123,17 +123,18 @@ def test_a_large_body_is_refused_before_it_is_sent(server):
 
 
 def test_a_chunked_body_is_limited_too(server):
-    def send(body):
+    def send(body, path=COMPLETIONS):
         with server.connect() as sock:
             headers = {"Content-Length": None, "Transfer-Encoding": "chunked"}
             with contextlib.suppress(ConnectionError):
                 sock.sendall(
-                    server.encode("POST", COMPLETIONS, b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body), headers)
+                    server.encode("POST", path, b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body), headers)
                 )
             return Reply.read(sock)
 
     assert send(b'{"prompt": "a"}').status == 200
     assert send(b" " * 2_000_001).refusal(413)
+    assert send(b" " * 2_000_001, "/v1/messages").json["error"]["type"] == "request_too_large"
 
 
 def test_other_limits_on_a_request(server):

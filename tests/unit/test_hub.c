@@ -94,7 +94,7 @@ static void a_quant_is_a_whole_word_and_brings_all_parts(void **state) {
     error err;
     const char *first = select_gguf(files, "", "f16", &err);
     assert_ok(first, &err);
-    name_list parts = {0};
+    file_names parts = {0};
     assert_ok(select_parts(&parts, files, first, &err), &err);
     require(parts.count == 2);
     assert_string_equal(parts.items[0], "F16/m-00001-of-00002.gguf");

@@ -38,7 +38,7 @@ static void python_words_are_for_files_only(void **state) {
                  "body: not valid JSON at line 1");
     json_t *value = json_read_object(scratch_file("config.json", text, strlen(text)), &err);
     assert_ok(value, &err);
-    assert_null(json_member(value, "a"));
+    assert_string_equal(json_member_string(value, "a"), "NaN");
     assert_true(json_real_value(json_member(value, "b")) == -DBL_MAX);
     assert_string_equal(json_member_string(value, "c"), "NaN");
     json_decref(value);

@@ -33,7 +33,7 @@ static bool note(const searcher *s, const char *what, const error *why, error *e
     char text[sizeof why->message + 128];
     snprintf(text, sizeof text, "%.100s left out: %s", what, why->message);
     log_line(LOG_WARN, "%s", text);
-    return json_array_append_new(s->search->notes, json_text(text, strlen(text))) == 0 || fail_memory(err);
+    return json_array_append_new(s->search->notes, json_text_of(text)) == 0 || fail_memory(err);
 }
 
 static void learn(searcher *s, const json_t *receipt, const judgement *judged) {

@@ -71,7 +71,7 @@ bool benchmark_check_fit(const contract *c, const model *m, error *err) {
 }
 
 int benchmark_next_event(generation *const *list, int count, engine_event *event, error *err) {
-    while (!report_cancelled()) {
+    while (report_continue(err)) {
         int index = generation_read_any(list, count, 0.2, event);
         if (index >= 0 && event->kind == EVENT_END && event->finish == FINISH_FAILED) {
             fail(err, "%s", event->failure);
@@ -80,7 +80,6 @@ int benchmark_next_event(generation *const *list, int count, engine_event *event
         if (index >= 0)
             return index;
     }
-    fail_as(err, ERROR_CANCELLED, "interrupted");
     return -1;
 }
 

@@ -8,6 +8,7 @@
 #include "base/spelling.h"
 #include "base/util.h"
 #include "convert/pattern.h"
+#include "hub/names.h"
 #include "model/family.h"
 
 #define refuse(err, ...) fail_as(err, ERROR_USAGE, __VA_ARGS__)
@@ -79,7 +80,7 @@ static bool read_value(const field *f, json_t *value, error *err) {
         return json_is_string(value) || refuse(err, "must be a string");
     case FIELD_DIGEST:
         *(const char **)f->out = json_string_value(value);
-        return is_digest_text(json_string_value(value)) ||
+        return name_is_hex(json_string_value(value), SHA256_DIGITS) ||
                refuse(err, "must be a SHA-256 in 64 lower-case hex digits; copy it from a receipt");
     case FIELD_OBJECT:
         *(json_t **)f->out = value;

@@ -8,6 +8,7 @@
 
 #include "base/spelling.h"
 #include "base/util.h"
+#include "hub/names.h"
 #include "measure/contract/benchmark.h"
 
 static const char *const codes[REJECT_COUNT] = {
@@ -43,8 +44,8 @@ static void PRINTF_LIKE(4, 5) reject(judgement *j, rejection code, double miss, 
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    j->reasons = json_appended(j->reasons, json_pack("{ss so}", "code", codes[code], "message",
-                                                     json_text(message, strlen(message))));
+    j->reasons = json_appended(j->reasons,
+                               json_pack("{ss so}", "code", codes[code], "message", json_text_of(message)));
     j->unsound += code < REJECT_QUALITY_GATE;
     j->too_rough |= code == REJECT_QUALITY_GATE || code == REJECT_SUITE_FAILED;
     j->miss += miss;
@@ -71,7 +72,7 @@ static bool check_figure(judgement *j, const char *where, const json_t *object, 
 }
 
 static bool check_hash(judgement *j, const json_t *object, const char *member) {
-    bool valid = is_digest_text(receipt_identity(object, member));
+    bool valid = name_is_hex(receipt_identity(object, member), SHA256_DIGITS);
     if (!valid)
         reject(j, REJECT_INVALID_MEASUREMENT, 0, "the %s's hash is not a SHA-256", member);
     return valid;

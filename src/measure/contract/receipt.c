@@ -14,10 +14,6 @@
 #include "measure/teacher/quality.h"
 #include "model/vision/companion.h"
 
-static json_t *text_value(const char *text) {
-    return json_text(text, strlen(text));
-}
-
 /* Takes over the value. If that is NULL, *err already says why. */
 static bool put(json_t *object, const char *key, json_t *value, error *err) {
     return value && (json_object_set_new(object, key, value) == 0 || fail_memory(err));
@@ -44,11 +40,11 @@ json_t *receipt_describe_hardware(const backend_options *options, error *err) {
     error no_card;
     json_t *gpu =
         cuda && cuda->inspect(&card, &no_card)
-            ? json_pack("{so sI si sb}", "name", text_value(card.name), "memory",
+            ? json_pack("{so sI si sb}", "name", json_text_of(card.name), "memory",
                         (json_int_t)card.total_bytes, "layers", options->gpu_layers, "exact", options->exact)
             : json_null();
     return json_made(
-        seal(json_pack("{so ss si so ss si}", "cpu", text_value(cpu), "isa", isa_name(isa_active()),
+        seal(json_pack("{so ss si so ss si}", "cpu", json_text_of(cpu), "isa", isa_name(isa_active()),
                        "threads", options->threads ? options->threads : system_thread_count(), "gpu", gpu,
                        "kv_type", type_name(cache_tensor_type(options->cache)), "batch_size",
                        options->max_rows)),
@@ -58,16 +54,10 @@ json_t *receipt_describe_hardware(const backend_options *options, error *err) {
 /* The parts of a split file are hashed end to end. */
 static bool hash_artifact(const gguf *file, digest *out, uint64_t *bytes, error *err) {
     sha256 hash = {0};
-    char chunk[1 << 16];
     bool ok = true;
     *bytes = 0;
     for (const mapped_file *part = file->parts; part < file->parts + file->part_count; part++) {
-        for (uint64_t at = 0; ok && at < part->size; at += sizeof chunk) {
-            size_t size = MIN(sizeof chunk, part->size - at);
-            ok = file_read_at(part, at, chunk, size, err);
-            if (ok)
-                sha256_add(&hash, chunk, size);
-        }
+        ok = ok && sha256_add_file(&hash, part, part->size, NULL, err);
         *bytes += part->size;
     }
     return sha256_finish(&hash, out, ok ? err : NULL) && ok;
@@ -96,7 +86,7 @@ static json_t *describe_artifact(const gguf *file, const char *receipt_path, err
     if (strcmp(folder, receipt_folder) != 0)
         buffer_printf(&path, "%s/", folder);
     buffer_puts(&path, file_base_name(file->path));
-    json_t *artifact = json_pack("{so sI so}", "path", path.failed ? NULL : text_value(path.data), "bytes",
+    json_t *artifact = json_pack("{so sI so}", "path", path.failed ? NULL : json_text_of(path.data), "bytes",
                                  (json_int_t)bytes, "sha256", json_digest(&hash));
     buffer_free(&path);
     return json_made(artifact, err);
@@ -106,7 +96,7 @@ static json_t *string_list(const metadata *meta, const char *key) {
     const meta_entry *entry = meta_find_array(meta, key, META_STRING);
     json_t *list = json_array();
     for (size_t i = 0; entry && i < entry->count; i++)
-        list = json_appended(list, text_value(((const meta_string *)entry->values)[i].data));
+        list = json_appended(list, json_text_of(((const meta_string *)entry->values)[i].data));
     return list;
 }
 
@@ -123,20 +113,19 @@ static json_t *describe_recipe(const gguf *file, error *err) {
     digest hash;
     const char *options = meta_get_string(&file->meta, "ingot.recipe");
     bool ok = sha256_finish(&layout, &hash, NULL);
-    return json_made(
-        seal(json_pack("{so so so so so}", "options", options ? text_value(options) : json_null(), "inputs",
-                       string_list(&file->meta, "ingot.source.sha256"), "imatrix",
-                       string_list(&file->meta, "ingot.imatrix.sha256"), "types", types, "layout",
-                       ok ? json_digest(&hash) : NULL)),
-        err);
+    return json_made(seal(json_pack("{so so so so so}", "options", json_text_of(options), "inputs",
+                                    string_list(&file->meta, "ingot.source.sha256"), "imatrix",
+                                    string_list(&file->meta, "ingot.imatrix.sha256"), "types", types,
+                                    "layout", ok ? json_digest(&hash) : NULL)),
+                     err);
 }
 
 static bool put_bindings(json_t *receipt, const evaluation *job, const gguf *file, error *err) {
     const teacher_header *h = &job->teacher->header;
     json_t *fixed =
         json_pack("{ss si s{so so} s{so so so}}", "format", RECEIPT_FORMAT, "version", RECEIPT_VERSION,
-                  "source", "name", text_value(h->origin.name), "sha256", json_digest(&h->origin.source),
-                  "teacher", "plan", json_digest(&h->terms.plan), "profile", text_value(h->origin.profile),
+                  "source", "name", json_text_of(h->origin.name), "sha256", json_digest(&h->origin.source),
+                  "teacher", "plan", json_digest(&h->terms.plan), "profile", json_text_of(h->origin.profile),
                   "sha256", json_digest(&job->teacher->identity));
     return (json_object_update_new(receipt, fixed) == 0 || fail_memory(err)) &&
            put(receipt, "artifact", describe_artifact(file, job->receipt_path, err), err) &&

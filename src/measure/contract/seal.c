@@ -10,10 +10,6 @@ json_t *json_digest(const digest *value) {
     return json_string(digest_hex(value, hex));
 }
 
-bool is_digest_text(const char *text) {
-    return text && strspn(text, "0123456789abcdef") == DIGEST_HEX_SIZE - 1 && !text[DIGEST_HEX_SIZE - 1];
-}
-
 /* Only Jansson's printer sorts, and only ours prints reals as other languages do. */
 static json_t *with_sorted_keys(const json_t *value, error *err) {
     char *text = json_dumps(value, JSON_SORT_KEYS | JSON_ENCODE_ANY);

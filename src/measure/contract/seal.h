@@ -6,8 +6,6 @@
 
 /* A digest as a JSON string. */
 json_t *json_digest(const digest *value);
-/* Whether the text, which may be NULL, is 64 lower-case hex digits. */
-bool is_digest_text(const char *text);
 
 /* The SHA-256 of a value as compact JSON, with sorted keys. */
 bool json_hash(const json_t *value, char out[DIGEST_HEX_SIZE], error *err);

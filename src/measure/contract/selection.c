@@ -86,10 +86,10 @@ static json_t *describe(const candidate *c, const candidate *best) {
     const char *why = NULL;
     if (passes(c) && c != best)
         compare_merit(best, c, &why);
-    return json_pack("{so sO? ss sb so ss? sI sO? sf sf sO}", "receipt", json_text(c->path, strlen(c->path)),
-                     "artifact", json_member(json_member(c->receipt, "artifact"), "path"), "id", c->id,
-                     "passed", passes(c), "rank", passes(c) ? json_integer(c - best + 1) : json_null(),
-                     "lost_because", why, "bytes", c->bytes, "kl_mean",
+    return json_pack("{so sO? ss sb so ss? sI sO? sf sf sO}", "receipt", json_text_of(c->path), "artifact",
+                     json_member(json_member(c->receipt, "artifact"), "path"), "id", c->id, "passed",
+                     passes(c), "rank", passes(c) ? json_integer(c - best + 1) : json_null(), "lost_because",
+                     why, "bytes", c->bytes, "kl_mean",
                      json_member(json_member(c->receipt, "quality"), "kl_mean"), "tokens_per_second",
                      c->judged.tokens_per_second, "first_token_seconds", c->judged.first_token_seconds,
                      "reasons", c->judged.reasons);

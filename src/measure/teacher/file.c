@@ -63,14 +63,7 @@ static bool verify_contents(const mapped_file *file, digest *identity, error *er
     uint64_t end = file->size - sizeof(digest);
     progress job = {.label = "verifying the teacher", .total = end};
     sha256 hash = {0};
-    char chunk[1 << 16];
-    bool ok = true;
-    for (uint64_t at = 0; ok && at < end; at += sizeof chunk) {
-        size_t size = MIN(sizeof chunk, end - at);
-        ok = file_read_at(file, at, chunk, size, err) && progress_set(&job, at + size, err);
-        if (ok)
-            sha256_add(&hash, chunk, size);
-    }
+    bool ok = sha256_add_file(&hash, file, end, &job, err);
     progress_end(&job);
     digest stored;
     if (!sha256_finish(&hash, identity, ok ? err : NULL) || !ok ||

@@ -3,8 +3,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/report.h"
-
 /* The size of a state depends on how many layers are loaded at once, and changes no result. */
 static void copy_profile(teacher_origin *origin, const char *profile) {
     const char *size = strstr(profile, " state="), *end = profile + strlen(profile);
@@ -29,9 +27,6 @@ static bool begin(teacher_writer *w, const reference *ref, const digest *source,
     const char *name = meta_get_string(&file->meta, "general.name");
     snprintf(origin.name, sizeof origin.name, "%.127s", name ? name : file_base_name(file->path));
     copy_profile(&origin, runner->profile);
-    if (runner->device_bytes)
-        log_line(LOG_WARN,
-                 "a GPU rounds activations, so this teacher is close to the f32 source but not exact");
     return teacher_plan_spelling(plan, ref->tok, &origin.spelling, err) &&
            teacher_begin(w, plan, &origin, err);
 }

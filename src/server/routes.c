@@ -1,0 +1,237 @@
+#include "server/routes.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/report.h"
+#include "base/system.h"
+#include "base/util.h"
+#include "server/embeddings.h"
+#include "server/fields.h"
+#include "server/page.h"
+#include "server/tokens.h"
+
+enum {
+    KEEP_ALIVE_SECONDS = 10, /* a silent stream gets a comment, so that proxies keep it open */
+};
+
+static bool send_json(call *self, json_t *value) {
+    json_write(&self->http->reply, value, 0);
+    json_decref(value);
+    return !self->why->status && (!self->http->reply.failed || refuse_memory(self->why));
+}
+
+/* False, with the reason, once nobody should wait for this request any longer. */
+static bool still_wanted(call *self) {
+    if (self->server->stage == STAGE_ABORTING)
+        return refuse(self->why, 503, "shutting_down", "the server shut down before the reply was complete");
+    return !http_client_left(self->http) ||
+           refuse(self->why, STATUS_CLIENT_LEFT, "client_left", "the client closed the connection");
+}
+
+static bool patience_ran_out(void *self) {
+    return !still_wanted(self);
+}
+
+static bool find_model(call *self, const char *name) {
+    self->model = registry_find(self->server->models, name);
+    if (self->model >= 0)
+        return true;
+    refuse(self->why, 404, "model_not_found", "there is no model '%.100s'; GET /v1/models lists them", name);
+    snprintf(self->why->param, sizeof self->why->param, "model");
+    return false;
+}
+
+static bool read_body(call *self) {
+    static const char bom[] = "\xef\xbb\xbf";
+    buffer *text = &self->http->body;
+    for (; !allowance_take(&self->server->bodies, text, &self->share); sleep_a_tick())
+        if (!still_wanted(self))
+            return false;
+    if (strncmp(buffer_text(text), bom, strlen(bom)) == 0)
+        buffer_consume(text, strlen(bom));
+    error err;
+    self->body = json_parse(text->data, text->size, "the request's body", &err);
+    buffer_free(text);
+    if (!self->body)
+        return refuse_error(self->why, &err);
+    return json_is_object(self->body) ||
+           refuse(self->why, 400, "invalid_request", "the request's body must be a JSON object");
+}
+
+/* Reads the body, if the route takes one, and acquires the model that it names. */
+static bool prepare(call *self) {
+    const char *name = NULL;
+    if ((strcmp(self->route->method, "POST") == 0 && !read_body(self)) ||
+        !field_string(self->body, "model", &name, self->why) || !find_model(self, name))
+        return false;
+    error err;
+    self->run = registry_acquire(self->server->models, self->model, (patience){patience_ran_out, self}, &err);
+    if (self->run || self->why->status)
+        return self->run;
+    log_line(LOG_WARN, "%s", err.message); /* it names files, which are no business of the client's */
+    return refuse(self->why, 503, "model_not_loaded",
+                  "the model could not be loaded; the server's log says why");
+}
+
+static bool advance(call *self) {
+    return still_wanted(self) && reply_advance(self->reply, TICK_SECONDS, &self->http->reply, self->why);
+}
+
+static bool prepare_to_generate(call *self) {
+    error err;
+    return prepare(self) &&
+           (model_check_generates(self->run->model, &err) || refuse_model(self->why, err.message));
+}
+
+static bool answer_generation(call *self) {
+    if (!prepare_to_generate(self))
+        return false;
+    const char *name = registry_name(self->server->models, self->model);
+    self->reply = reply_start(self->route->api, self->body, self->run, name, self->why);
+    allowance_return(&self->server->bodies, &self->share, self->share.lasting);
+    if (!self->reply)
+        return false;
+    if (reply_is_streamed(self->reply)) {
+        self->http->streamed = true;
+        self->http->content_type = "text/event-stream; charset=utf-8";
+        http_add_header(self->http, "Cache-Control", "no-cache");
+        http_add_header(self->http, "X-Accel-Buffering", "no"); /* or nginx holds the stream back */
+        return true;
+    }
+    while (!reply_is_complete(self->reply))
+        if (!advance(self))
+            return false;
+    return true;
+}
+
+bool route_continue_stream(http_exchange *http) {
+    call *self = http->state;
+    double since = system_seconds();
+    while (http->reply.size == 0 && !http->reply.failed) {
+        if (!advance(self)) {
+            reply_break_off(self->reply, self->why, &http->reply);
+            return false;
+        }
+        if (http->reply.size == 0 && system_seconds() - since > KEEP_ALIVE_SECONDS)
+            buffer_puts(&http->reply, ": waiting\n\n");
+    }
+    return !reply_is_complete(self->reply);
+}
+
+static bool answer_count(call *self) {
+    size_t count;
+    return prepare_to_generate(self) &&
+           reply_count_prompt(self->route->api, self->body, self->run, &count, self->why) &&
+           send_json(self, json_pack("{s:I}", "input_tokens", (json_int_t)count));
+}
+
+static bool answer_tokens(call *self) {
+    return prepare(self) && send_json(self, self->route->convert(self->run, self->body, self->why));
+}
+
+static bool answer_pooled(call *self, bool (*answer)(const pooled_call *call)) {
+    return prepare(self) && answer(&(pooled_call){self->run,
+                                                  registry_name(self->server->models, self->model),
+                                                  self->body,
+                                                  {patience_ran_out, self},
+                                                  &self->http->reply,
+                                                  self->why});
+}
+
+static bool answer_embeddings(call *self) {
+    return answer_pooled(self, embeddings_answer);
+}
+
+static bool answer_rerank(call *self) {
+    return answer_pooled(self, rerank_answer);
+}
+
+static json_t *model_object(const server *self, int index) {
+    const char *name = registry_name(self->models, index);
+    model_status status = registry_status(self->models, index);
+    return json_pack("{s:o, s:s, s:I, s:s, s:i, s:b}", "id", json_text_of(name), "object", "model", "created",
+                     (json_int_t)self->started, "owned_by", "ingot", "max_model_len", status.context,
+                     "loaded", status.loaded);
+}
+
+static bool answer_models(call *self) {
+    json_t *list = json_array();
+    for (int i = 0; i < registry_count(self->server->models); i++)
+        list = json_appended(list, model_object(self->server, i));
+    return send_json(self, json_pack("{s:s, s:o}", "object", "list", "data", list));
+}
+
+static bool answer_model(call *self) {
+    return find_model(self, self->http->path + strlen(self->route->path)) &&
+           send_json(self, model_object(self->server, self->model));
+}
+
+static bool answer_metrics(call *self) {
+    server *owner = self->server;
+    self->http->content_type = "text/plain; version=0.0.4; charset=utf-8";
+    metrics_write(owner->counters, owner->models, http_connection_count(owner->http), &self->http->reply);
+    return true;
+}
+
+bool call_check_stage(call *self, stage latest) {
+    stage now = self->server->stage;
+    if (now == STAGE_LOADING)
+        return refuse(self->why, 503, "loading", "the model is still loading");
+    return now <= latest || refuse(self->why, 503, "shutting_down", "the server is shutting down");
+}
+
+bool server_has_failed_backend(const server *self) {
+    for (int i = 0; i < registry_count(self->models); i++) {
+        model_status status = registry_status(self->models, i);
+        if (status.loaded && !status.engine.healthy)
+            return true;
+    }
+    return false;
+}
+
+static bool answer_health(call *self) {
+    if (!call_check_stage(self, STAGE_DRAINING))
+        return false;
+    if (server_has_failed_backend(self->server))
+        return refuse(self->why, 503, "backend_failed", "a model's backend has failed; restart the server");
+    return send_json(self, json_pack("{s:s}", "status", "ok"));
+}
+
+static bool answer_ready(call *self) {
+    return call_check_stage(self, STAGE_SERVING) && answer_health(self);
+}
+
+static bool answer_page(call *self) {
+    return page_answer(self->http);
+}
+
+static const route routes[] = {
+    {"POST", "/v1/chat/completions", answer_generation, .api = &openai_chat},
+    {"POST", "/v1/completions", answer_generation, .api = &openai_completions},
+    {"POST", "/v1/responses", answer_generation, .api = &openai_responses},
+    {"POST", "/v1/messages", answer_generation, .api = &anthropic_messages},
+    {"POST", "/v1/messages/count_tokens", answer_count, .api = &anthropic_messages},
+    {"POST", "/v1/embeddings", .answer = answer_embeddings},
+    {"POST", "/v1/rerank", .answer = answer_rerank},
+    {"GET", "/v1/models", .answer = answer_models},
+    {"GET", "/v1/models/", .answer = answer_model},
+    {"POST", "/tokenize", answer_tokens, .convert = tokens_encode},
+    {"POST", "/detokenize", answer_tokens, .convert = tokens_decode},
+    {"GET", "/tokenizer_info", answer_tokens, .convert = tokens_describe},
+    {"GET", "/metrics", answer_metrics, .is_routine = true},
+    {"GET", "/health", answer_health, .is_open = true},
+    {"GET", "/readyz", answer_ready, .is_open = true},
+    {"GET", "/", answer_page, .is_open = true},
+    {"GET", "/page/", answer_page, .is_open = true},
+};
+
+const route *route_find(const char *path) {
+    for (const route *row = routes; row < routes + COUNT_OF(routes); row++) {
+        size_t length = strlen(row->path);
+        bool takes_name = length > 1 && row->path[length - 1] == '/';
+        if (strncmp(path, row->path, length) == 0 && (takes_name || !path[length]))
+            return row;
+    }
+    return NULL;
+}

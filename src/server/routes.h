@@ -1,0 +1,76 @@
+/* What each path answers, and the state that this shares with server.c, which lets requests in and ends them.
+ */
+#pragma once
+
+#include <stdatomic.h>
+#include <time.h>
+
+#include "server/allowance.h"
+#include "server/listener.h"
+#include "server/metrics.h"
+#include "server/reply.h"
+#include "server/server.h"
+
+#define TICK_SECONDS 0.1 /* how soon a deadline, a signal or a client that left is noticed */
+
+enum {
+    STATUS_CLIENT_LEFT = 499,
+};
+
+typedef enum stage {
+    STAGE_LOADING,
+    STAGE_SERVING,
+    STAGE_DRAINING,
+    STAGE_ABORTING, /* the time to drain is over */
+} stage;
+
+struct server {
+    server_options options;
+    listener socket;
+    http_server *http;
+    metrics *counters;
+    allowance bodies;
+    time_t started;
+    registry *models; /* set before the stage leaves STAGE_LOADING */
+    _Atomic stage stage;
+    atomic_int in_flight;
+};
+
+typedef struct call call;
+
+typedef struct route {
+    const char *method;
+    const char *path; /* one that ends in a second slash is followed by a name */
+    bool (*answer)(call *self);
+    const dialect *api; /* of the request and its errors */
+    json_t *(*convert)(const runtime *run, const json_t *body, problem *why); /* for answer_tokens() */
+    bool is_open;    /* needs no key, and is answered at every stage */
+    bool is_routine; /* logged only as a detail, as open ones are */
+} route;
+
+/* One request, from its headers to its log line. */
+struct call {
+    server *server;
+    http_exchange *http;
+    problem *why;
+    const route *route; /* NULL if there is none for the path */
+    char label[96];     /* the method and path */
+    json_t *body;
+    allowance_share share;
+    int model;
+    runtime *run; /* acquired, or NULL */
+    reply *reply;
+};
+
+/* NULL if the path has none. */
+const route *route_find(const char *path);
+/* An http_handler's `more`. */
+bool route_continue_stream(http_exchange *http);
+
+/* Refuses unless the server has its models and has not gone past `latest`. */
+bool call_check_stage(call *self, stage latest);
+bool server_has_failed_backend(const server *self);
+
+static inline void sleep_a_tick(void) {
+    nanosleep(&(struct timespec){.tv_nsec = (long)(TICK_SECONDS * 1e9)}, NULL);
+}
