@@ -96,6 +96,7 @@ def main() -> None:
     parser.add_argument("-d", "--depths", type=numbers, default=[], help="also decode at these depths")
     parser.add_argument("--users", type=numbers, default=[], help="also decode for these many users")
     parser.add_argument("-r", "--rounds", type=int, default=3)
+    parser.add_argument("--long-rounds", type=int, default=1, help="for prompts and depths past 1,024")
     args = parser.parse_args()
 
     loads = [Workload(prompt=length) for length in args.prompts]
@@ -105,12 +106,12 @@ def main() -> None:
     for number, peer in enumerate(args.peer, 1):
         print(f"peer {number}: {peer}")
     names = [f"peer {number}" for number in range(1, len(args.peer) + 1)]
-    print(f"\nMedian tokens/s of {args.rounds} alternating rounds.\n")
+    print(f"\nMedian tokens/s of {args.rounds} alternating rounds ({args.long_rounds} if long).\n")
     print(f"| workload | ingot | {' | '.join(names)} | ingot / best peer |\n|{' --- |' * (len(names) + 3)}")
     for load in loads:
         rounds = [
             [time_ingot(args, load), *(time_peer(args, peer, load) for peer in args.peer)]
-            for _ in range(args.rounds)
+            for _ in range(args.long_rounds if max(load.prompt, load.depth) > 1024 else args.rounds)
         ]
         medians = [statistics.median(rates) for rates in zip(*rounds, strict=True)]
         cells = " | ".join(f"{rate:.1f}" for rate in medians)

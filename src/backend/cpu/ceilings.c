@@ -10,7 +10,7 @@
 enum {
     PIECE = 8 << 20,
     PIECES = 128, /* a gigabyte: well past any processor's cache */
-    READ_TRIES = 3,
+    READ_TRIES = 4,
     MOST_STREAMS = 8,
     ROUNDS = 1 << 17,
     TASKS_A_THREAD = 64,
@@ -21,6 +21,7 @@ typedef struct probe {
     const kernels *tier;
     uint8_t *memory;
     int streams;
+    bool prefetch;
     atomic_uint_fast64_t products;
     atomic_uint sink;
 } probe;
@@ -33,7 +34,7 @@ static void fill_piece(void *context, size_t piece, int worker) {
 static void read_piece(void *context, size_t piece, int worker) {
     (void)worker;
     probe *p = context;
-    p->sink += p->tier->read_memory(p->memory + piece * PIECE, PIECE, p->streams);
+    p->sink += p->tier->read_memory(p->memory + piece * PIECE, PIECE, p->streams, p->prefetch);
 }
 
 static void multiply(void *context, size_t task, int worker) {
@@ -59,6 +60,7 @@ bool cpu_measure_ceilings(backend *base, ceilings *out, error *err) {
     *out = (ceilings){.arithmetic = "int8"};
     pool_run(cpu->workers, pieces, fill_piece, &p);
     for (int i = 0; i < READ_TRIES; i++) {
+        p.prefetch = i % 2; /* some processors read faster without it */
         for (p.streams = 1; p.streams <= MOST_STREAMS; p.streams *= 2) {
             double rate = (double)(pieces * PIECE) / time_tasks(cpu->workers, pieces, read_piece, &p);
             out->bytes_per_second = MAX(out->bytes_per_second, rate);

@@ -40,6 +40,14 @@ typedef struct matrix {
     bool is_expert;
 } matrix;
 
+/* The bytes that follow a stored block's codes. Packing moves them to its front, since they are read first.
+ */
+enum {
+    TAIL_q2_k = 4,
+    TAIL_q3_k = 14,
+    TAIL_q6_k = 18,
+};
+
 static inline uint8_t *matrix_band(const matrix *m, int panel, int half) {
     return m->packed + ((size_t)half * (size_t)m->panels + (size_t)panel) * m->band_bytes;
 }
@@ -115,7 +123,7 @@ typedef struct kernels {
     void (*recur)(const recurrence *job);
     /* For the ceilings. The first reads `size` bytes, a multiple of 4096. The second does nothing but the
      * int8 multiply-adds of the tiles, and returns how many; *sink keeps the compiler from dropping them. */
-    uint32_t (*read_memory)(const void *data, size_t size, int streams);
+    uint32_t (*read_memory)(const void *data, size_t size, int streams, bool prefetch);
     uint64_t (*multiply_add)(uint64_t rounds, uint32_t *sink);
 } kernels;
 

@@ -204,7 +204,8 @@ static void recur(const recurrence *job) {
     }
 }
 
-static uint32_t read_memory(const void *data, size_t size, int streams) {
+static uint32_t read_memory(const void *data, size_t size, int streams, bool prefetch) {
+    (void)prefetch;
     const uint64_t *words = data;
     size_t length = size / sizeof *words / (size_t)streams;
     uint64_t sum = 0;

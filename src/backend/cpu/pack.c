@@ -17,13 +17,16 @@ enum {
  * interleaved one by one. */
 typedef struct interleaving {
     int lead, trail, narrow; /* in bytes */
+    int tail;                /* see TAIL_q2_k */
 } interleaving;
 
 static const interleaving interleavings[TYPE_LIMIT] = {
-    [TYPE_F32] = {0, 0, 2},  [TYPE_F16] = {2, 0, 2},    [TYPE_BF16] = {2, 0, 2},   [TYPE_Q4_0] = {2, 0, 2},
-    [TYPE_Q4_1] = {4, 0, 2}, [TYPE_Q5_0] = {2, 0, 2},   [TYPE_Q5_1] = {4, 0, 2},   [TYPE_Q8_0] = {2, 0, 2},
-    [TYPE_Q2_K] = {0, 4, 2}, [TYPE_Q3_K] = {0, 2, 2},   [TYPE_Q4_K] = {4, 0, 2},   [TYPE_Q5_K] = {4, 0, 2},
-    [TYPE_Q6_K] = {0, 2, 2}, [TYPE_IQ4_NL] = {2, 0, 2}, [TYPE_IQ4_XS] = {4, 0, 2}, [TYPE_MXFP4] = {1, 0, 1},
+    [TYPE_F32] = {0, 0, 2, 0},          [TYPE_F16] = {2, 0, 2, 0},    [TYPE_BF16] = {2, 0, 2, 0},
+    [TYPE_Q4_0] = {2, 0, 2, 0},         [TYPE_Q4_1] = {4, 0, 2, 0},   [TYPE_Q5_0] = {2, 0, 2, 0},
+    [TYPE_Q5_1] = {4, 0, 2, 0},         [TYPE_Q8_0] = {2, 0, 2, 0},   [TYPE_Q2_K] = {0, 4, 2, TAIL_q2_k},
+    [TYPE_Q3_K] = {0, 2, 2, TAIL_q3_k}, [TYPE_Q4_K] = {4, 0, 2, 0},   [TYPE_Q5_K] = {4, 0, 2, 0},
+    [TYPE_Q6_K] = {0, 2, 2, TAIL_q6_k}, [TYPE_IQ4_NL] = {2, 0, 2, 0}, [TYPE_IQ4_XS] = {4, 0, 2, 0},
+    [TYPE_MXFP4] = {1, 0, 1, 0},
 };
 
 void matrix_plan(matrix *m, const tensor *source, const kernels *tier) {
@@ -52,10 +55,10 @@ size_t matrices_place(matrix *matrices, size_t count, uint64_t budget, uint8_t *
     return used;
 }
 
-/* Bytes [from, to) of each row, in fields of `size` bytes. */
+/* The first `count` bytes of each row, in fields of `size` bytes. */
 ALWAYS_INLINE void interleave(uint8_t *restrict band, const uint8_t *restrict rows, size_t row_bytes,
-                              size_t from, size_t to, size_t size) {
-    for (size_t at = from; at < to; at += size) {
+                              size_t count, size_t size) {
+    for (size_t at = 0; at < count; at += size) {
 #pragma GCC unroll 16
         for (size_t row = 0; row < BAND; row++)
             memcpy(band + BAND * at + row * size, rows + row * row_bytes + at, size);
@@ -68,13 +71,17 @@ static void pack_band(uint8_t *band, const uint8_t *rows, size_t row_bytes, size
     const interleaving *how = &interleavings[type];
     size_t block_bytes = (size_t)type_layout_of(type)->block_bytes;
     for (size_t at = 0; at < size; at += block_bytes) {
-        size_t codes = at + how->lead, trail = at + block_bytes - how->trail;
+        size_t codes = at + how->lead, end = at + block_bytes, tail = end - how->tail,
+               trail = end - how->trail;
+        const uint8_t *from = rows + at;
+        uint8_t *body = band + BAND * (at + how->tail), *front = band + BAND * at;
         if (how->narrow == 1)
-            interleave(band, rows, row_bytes, at, codes, 1);
+            interleave(body, from, row_bytes, codes - at, 1);
         else
-            interleave(band, rows, row_bytes, at, codes, 2);
-        interleave(band, rows, row_bytes, codes, trail, 4);
-        interleave(band, rows, row_bytes, trail, at + block_bytes, 2);
+            interleave(body, from, row_bytes, codes - at, 2);
+        interleave(body + BAND * how->lead, rows + codes, row_bytes, tail - codes, 4);
+        interleave(front, rows + tail, row_bytes, trail - tail, 4);
+        interleave(front + BAND * (trail - tail), rows + trail, row_bytes, end - trail, 2);
     }
     tier->recode(band, BAND * size, type);
 }

@@ -10,10 +10,10 @@ ALWAYS_INLINE vi plane_bits(packed_block b, int offset, int quad, int shift, int
 }
 
 ALWAYS_INLINE vi five_bit_quad(packed_block b, int quad, code_format f) {
-    vi high = vi_and(vi_right(word_at(b, f.codes_at), 4 * quad), vi_set(15));
+    vi high = vi_and(vi_right(word_at(b, codes_at(f)), 4 * quad), vi_set(15));
     high = vi_or(high, vi_left(high, 7));
     high = vi_or(high, vi_left(high, 14));
-    return vi_or(plane_bits(b, f.codes_at + 4, quad % 4, quad / 4 * 4, 4, 0), byte_bits(high, 0, 1, 4));
+    return vi_or(plane_bits(b, codes_at(f) + 4, quad % 4, quad / 4 * 4, 4, 0), byte_bits(high, 0, 1, 4));
 }
 
 ALWAYS_INLINE vi stored_quad(packed_block b, int part, int quad, tensor_type type, code_format f) {
@@ -21,10 +21,10 @@ ALWAYS_INLINE vi stored_quad(packed_block b, int part, int quad, tensor_type typ
     case TYPE_Q8_0:
         return vi_xor(word_at(b, AT(q8_0, qs) + 4 * quad), vi_set((int)(0x01010101u * BYTE_CENTER)));
     case TYPE_Q2_K:
-        return plane_bits(b, AT(q2_k, qs) + part / 4 * 32, quad, part % 4 * 2, 2, 0);
+        return plane_bits(b, MOVED(q2_k, qs) + part / 4 * 32, quad, part % 4 * 2, 2, 0);
     case TYPE_Q3_K:
-        return vi_or(plane_bits(b, AT(q3_k, qs) + part / 4 * 32, quad, part % 4 * 2, 2, 0),
-                     plane_bits(b, AT(q3_k, hmask), quad, part, 1, 2));
+        return vi_or(plane_bits(b, MOVED(q3_k, qs) + part / 4 * 32, quad, part % 4 * 2, 2, 0),
+                     plane_bits(b, MOVED(q3_k, hmask), quad, part, 1, 2));
     case TYPE_Q4_K:
         return plane_bits(b, AT(q4_k, qs) + part / 2 * 32, quad, part % 2 * 4, 4, 0);
     case TYPE_Q5_K:
@@ -32,8 +32,8 @@ ALWAYS_INLINE vi stored_quad(packed_block b, int part, int quad, tensor_type typ
                      plane_bits(b, AT(q5_k, qh), quad, part, 1, 4));
     case TYPE_Q6_K:
         return vi_or(
-            plane_bits(b, AT(q6_k, ql) + part / 4 * 64 + part % 2 * 32, quad, part / 2 % 2 * 4, 4, 0),
-            plane_bits(b, AT(q6_k, qh) + part / 4 * 32, quad, part % 4 * 2, 2, 4));
+            plane_bits(b, MOVED(q6_k, ql) + part / 4 * 64 + part % 2 * 32, quad, part / 2 % 2 * 4, 4, 0),
+            plane_bits(b, MOVED(q6_k, qh) + part / 4 * 32, quad, part % 4 * 2, 2, 4));
     default:
         return five_bit_quad(b, quad, f);
     }
@@ -57,7 +57,7 @@ ALWAYS_INLINE void recode_block(uint8_t *block, int lane, tensor_type type, code
     for (int part = 0; part < f.parts; part++) {
         UNROLL
         for (int i = 0; i < f.bits; i++)
-            vf_store((float *)(block + BAND * (f.codes_at + 4 * (part * f.bits + i))) + lane,
+            vf_store((float *)(block + BAND * (codes_at(f) + 4 * (part * f.bits + i))) + lane,
                      vf_from_bits(words[part][i]));
     }
 }

@@ -7,13 +7,14 @@
 #include "backend/cpu/vector/recur.h"
 #include "backend/cpu/vector/tiles.h"
 
-static uint32_t read_memory(const void *data, size_t size, int streams) {
+static uint32_t read_memory(const void *data, size_t size, int streams, bool prefetch) {
     size_t length = size / (size_t)streams;
     vi sum = vi_set(0);
     for (size_t at = 0; at < length; at += 256) {
         for (int stream = 0; stream < streams; stream++) {
             const uint8_t *lines = (const uint8_t *)data + stream * length + at;
-            prefetch_ahead(lines, 256);
+            if (prefetch)
+                prefetch_ahead(lines, 256);
             UNROLL
             for (int i = 0; i < 256; i += sizeof(vi))
                 sum = vi_xor(sum, vi_load(lines + i));

@@ -184,6 +184,12 @@ ALWAYS_INLINE void unpack_vector(pass *w, int v, packed_block b, const grid *g, 
 ALWAYS_INLINE void add_vectors(float (*sums)[PANEL], size_t out, const uint8_t *stored, size_t to_second,
                                const grid *grids, ptrdiff_t part, const int8_block *a, size_t rows,
                                pass_shape shape, code_format f) {
+    /* These outputs' share of the weights ahead. In longer bursts, prefetches stall the arithmetic. */
+    const int width = output_vectors(shape, f) * LANES, share = MIN(width, BAND) * f.bytes / f.parts;
+    UNROLL
+    for (int band = 0; band < width; band += BAND)
+        prefetch_ahead(
+            stored + (out + band) / BAND * to_second + (part * BAND + out % BAND) * f.bytes / f.parts, share);
     vi carried[STRIP];
     UNROLL
     for (int first = 0; first < QUADS; first += shape.quads) {
@@ -212,7 +218,7 @@ ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, si
                              float (*restrict sums)[PANEL], pass_shape shape, code_format f) {
     const uint8_t *stored = matrix_band(m, panel, 0), *end = stored + m->band_bytes;
     const size_t to_second = (size_t)(matrix_band(m, panel, 1) - stored);
-    const int share = BAND * f.bytes / f.parts, width = output_vectors(shape, f) * LANES;
+    const int width = output_vectors(shape, f) * LANES;
     for (; stored < end; stored += BAND * f.bytes) {
         grid grids[PANEL_VECTORS];
         UNROLL
@@ -230,8 +236,6 @@ ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, si
         }
 #pragma GCC unroll 1
         for (ptrdiff_t part = 0; part < f.parts; part++, a += rows) {
-            prefetch_ahead(stored + part * share, share);
-            prefetch_ahead(stored + part * share + to_second, share);
             if (shape.rows == 1) {
                 UNROLL
                 for (size_t out = 0; out < PANEL; out += width)

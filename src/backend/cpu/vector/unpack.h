@@ -16,7 +16,7 @@ enum {
     QUADS = BLOCK / 4,
     MOST_GROUPS = SUPER_BLOCK / 16,
     PANEL_VECTORS = PANEL / LANES,
-    PREFETCH_AHEAD = 2560, /* bytes; the hardware's prefetcher stops at each 4 KiB boundary */
+    PREFETCH_AHEAD = 2048, /* bytes; the hardware's prefetcher stops at each 4 KiB boundary */
 };
 
 ALWAYS_INLINE void prefetch_ahead(const uint8_t *at, int bytes) {
@@ -39,7 +39,7 @@ typedef struct packed_block {
 typedef struct code_format {
     void (*read_grid)(grid *out, packed_block b);
     int bytes, parts;     /* of a stored block; a part is a BLOCK */
-    int codes_at, bits;   /* where its codes begin, and the width of one */
+    int bits;             /* of a code */
     const int8_t *levels; /* NULL, or the 16 values that the codes stand for, less the center */
     int group;            /* codes that share a step */
     int largest, center;
@@ -47,6 +47,7 @@ typedef struct code_format {
 } code_format;
 
 #define AT(type, field) ((int)offsetof(block_##type, field))
+#define MOVED(type, field) ((AT(type, field) + TAIL_##type) % (int)sizeof(block_##type))
 
 ALWAYS_INLINE vi word_at(packed_block b, ptrdiff_t offset) {
     return vi_load(b.bytes + BAND * offset + 4 * b.lane);
@@ -60,6 +61,10 @@ ALWAYS_INLINE vf half_at(packed_block b, ptrdiff_t offset) {
 ALWAYS_INLINE vi byte_bits(vi word, int shift, int count, int position) {
     return vi_and(position ? vi_slide(word, shift, position) : vi_right(word, shift),
                   vi_set((int)(0x01010101u * (((1u << count) - 1) << position))));
+}
+
+ALWAYS_INLINE int codes_at(code_format f) {
+    return f.bytes - 4 * f.bits * f.parts;
 }
 
 /* Whatever the file's order, a packed BLOCK is `bits` words, and each byte of a word belongs to one of a
@@ -84,7 +89,7 @@ ALWAYS_INLINE code_piece find_piece(int bits, int quad, int position) {
              (position) += (piece).count, (piece).count = 0)
 
 ALWAYS_INLINE const uint8_t *part_words(packed_block b, ptrdiff_t part, code_format f) {
-    const uint8_t *words = b.bytes + BAND * (f.codes_at + 4 * f.bits * part) + 4 * b.lane;
+    const uint8_t *words = b.bytes + BAND * (codes_at(f) + 4 * f.bits * part) + 4 * b.lane;
     __asm__("" : "+r"(words)); /* or the compiler keeps a register for each word's address */
     return words;
 }
@@ -133,10 +138,10 @@ ALWAYS_INLINE void grid_step_and_offset(grid *out, packed_block b) {
 }
 
 ALWAYS_INLINE void grid_q2_k(grid *out, packed_block b) {
-    vf d = half_at(b, AT(q2_k, d)), minus_dmin = vf_mul(half_at(b, AT(q2_k, dmin)), vf_set(-1));
+    vf d = half_at(b, MOVED(q2_k, d)), minus_dmin = vf_mul(half_at(b, MOVED(q2_k, dmin)), vf_set(-1));
     UNROLL
     for (int g = 0; g < 16; g += 4) {
-        vi scales = word_at(b, AT(q2_k, scales) + g);
+        vi scales = word_at(b, MOVED(q2_k, scales) + g);
         scale_by_bytes(out->steps + g, d, byte_bits(scales, 0, 4, 0), false);
         scale_by_bytes(out->offsets + g, minus_dmin, byte_bits(scales, 4, 4, 0), false);
     }
@@ -145,9 +150,9 @@ ALWAYS_INLINE void grid_q2_k(grid *out, packed_block b) {
 ALWAYS_INLINE void grid_q3_k(grid *out, packed_block b) {
     UNROLL
     for (int g = 0; g < 16; g += 4) {
-        vi low = byte_bits(word_at(b, AT(q3_k, scales) + g % 8), g / 8 * 4, 4, 0);
-        vi high = byte_bits(word_at(b, AT(q3_k, scales) + 8), g / 2, 2, 4);
-        scale_by_bytes(out->steps + g, half_at(b, AT(q3_k, d)), less_32(vi_or(low, high)), true);
+        vi low = byte_bits(word_at(b, MOVED(q3_k, scales) + g % 8), g / 8 * 4, 4, 0);
+        vi high = byte_bits(word_at(b, MOVED(q3_k, scales) + 8), g / 2, 2, 4);
+        scale_by_bytes(out->steps + g, half_at(b, MOVED(q3_k, d)), less_32(vi_or(low, high)), true);
     }
 }
 
@@ -168,7 +173,7 @@ ALWAYS_INLINE void grid_q4_k(grid *out, packed_block b) {
 ALWAYS_INLINE void grid_q6_k(grid *out, packed_block b) {
     UNROLL
     for (int g = 0; g < 16; g += 4)
-        scale_by_bytes(out->steps + g, half_at(b, AT(q6_k, d)), word_at(b, AT(q6_k, scales) + g), true);
+        scale_by_bytes(out->steps + g, half_at(b, MOVED(q6_k, d)), word_at(b, MOVED(q6_k, scales) + g), true);
 }
 
 ALWAYS_INLINE void grid_iq4_xs(grid *out, packed_block b) {
@@ -189,21 +194,20 @@ ALWAYS_INLINE void grid_mxfp4(grid *out, packed_block b) {
     out->steps[0] = vf_if_at_least(vf_from_int(e), vf_set(2), normal, subnormal);
 }
 
-/* name, TYPE, grid, first field of codes, parts, bits, levels, group, largest code, center, has offsets */
+/* name, TYPE, grid, parts, bits, levels, group, largest code, center, has offsets */
 #define EACH_CODED_TYPE(X)                                                                                   \
-    X(q4_0, Q4_0, step, qs, 1, 4, NULL, 32, 15, 8, false)                                                    \
-    X(q4_1, Q4_1, step_and_offset, qs, 1, 4, NULL, 32, 15, 0, true)                                          \
-    X(q5_0, Q5_0, step, qh, 1, 5, NULL, 32, 31, 16, false)                                                   \
-    X(q5_1, Q5_1, step_and_offset, qh, 1, 5, NULL, 32, 31, 0, true)                                          \
-    X(q8_0, Q8_0, step, qs, 1, 8, NULL, 32, 255, BYTE_CENTER, false)                                         \
-    X(q2_k, Q2_K, q2_k, qs, 8, 2, NULL, 16, 3, 0, true)                                                      \
-    X(q3_k, Q3_K, q3_k, hmask, 8, 3, NULL, 16, 7, 4, false)                                                  \
-    X(q4_k, Q4_K, q4_k, qs, 8, 4, NULL, 32, 15, 0, true)                                                     \
-    X(q5_k, Q5_K, q4_k, qh, 8, 5, NULL, 32, 31, 0, true)                                                     \
-    X(q6_k, Q6_K, q6_k, ql, 8, 6, NULL, 16, 63, 32, false)                                                   \
-    X(iq4_nl, IQ4_NL, step, qs, 1, 4, iq4_levels, 32, 255, BYTE_CENTER, false)                               \
-    X(iq4_xs, IQ4_XS, iq4_xs, qs, 8, 4, iq4_levels, 32, 255, BYTE_CENTER, false)                             \
-    X(mxfp4, MXFP4, mxfp4, qs, 1, 4, fp4_levels, 32, 31, 16, false)
+    X(q4_0, Q4_0, step, 1, 4, NULL, 32, 15, 8, false)                                                        \
+    X(q4_1, Q4_1, step_and_offset, 1, 4, NULL, 32, 15, 0, true)                                              \
+    X(q5_0, Q5_0, step, 1, 5, NULL, 32, 31, 16, false)                                                       \
+    X(q5_1, Q5_1, step_and_offset, 1, 5, NULL, 32, 31, 0, true)                                              \
+    X(q8_0, Q8_0, step, 1, 8, NULL, 32, 255, BYTE_CENTER, false)                                             \
+    X(q2_k, Q2_K, q2_k, 8, 2, NULL, 16, 3, 0, true)                                                          \
+    X(q3_k, Q3_K, q3_k, 8, 3, NULL, 16, 7, 4, false)                                                         \
+    X(q4_k, Q4_K, q4_k, 8, 4, NULL, 32, 15, 0, true)                                                         \
+    X(q5_k, Q5_K, q4_k, 8, 5, NULL, 32, 31, 0, true)                                                         \
+    X(q6_k, Q6_K, q6_k, 8, 6, NULL, 16, 63, 32, false)                                                       \
+    X(iq4_nl, IQ4_NL, step, 1, 4, iq4_levels, 32, 255, BYTE_CENTER, false)                                   \
+    X(iq4_xs, IQ4_XS, iq4_xs, 8, 4, iq4_levels, 32, 255, BYTE_CENTER, false)                                 \
+    X(mxfp4, MXFP4, mxfp4, 1, 4, fp4_levels, 32, 31, 16, false)
 
-#define CODE_FORMAT(name, TYPE, grid, field, parts, ...)                                                     \
-    ((code_format){grid_##grid, sizeof(block_##name), parts, AT(name, field), __VA_ARGS__})
+#define CODE_FORMAT(name, TYPE, grid, ...) ((code_format){grid_##grid, sizeof(block_##name), __VA_ARGS__})
