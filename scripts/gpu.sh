@@ -18,14 +18,11 @@ check_ops() {
     [ "${PIPESTATUS[0]}" = 0 ] && ! grep -q SKIPPED "$work/last.log"
 }
 
-# racecheck reports hazards inside cuBLAS's nvjet kernels, and faults if told to leave them out; so its log is
-# searched for hazards in any other kernel.
 check_sanitizer() {
     for tool in memcheck synccheck; do
         check_ops compute-sanitizer --tool $tool --error-exitcode 1 || return
     done
-    check_ops compute-sanitizer --tool racecheck --print-limit 0 &&
-        ! grep 'access at' "$work/last.log" | grep -qv nvjet
+    compute-sanitizer --tool racecheck --error-exitcode 1 "$INGOT_BUILD/tests/test_cuda_models" 'small_*'
 }
 
 check_models() {
@@ -33,7 +30,7 @@ check_models() {
 }
 
 check_server() {
-    INGOT_SERVE_ARGS="--device cuda --exact" "$python" -m pytest -q -rs tests/e2e/test_serve_*.py
+    INGOT_SERVE_ARGS="--device cuda --exact" "$python" -m pytest -q -rs tests/e2e/test_s{erve_*,ame_bits}.py
 }
 
 bench() {

@@ -215,7 +215,10 @@ static void what_the_kernels_cannot_do_is_refused(void **state) {
     arena_free(&p.mem);
 }
 
-int main(void) {
+/* An argument is a pattern for the tests to run. */
+int main(int argc, char **argv) {
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_embeds_and_multiplies),
         cmocka_unit_test(feed_forward_blocks_match),

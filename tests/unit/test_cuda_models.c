@@ -58,6 +58,23 @@ static void hybrids_match(void **state) {
     assert_int_equal(mismatches, 0);
 }
 
+/* Reaches every kernel that uses shared memory, and not cuBLAS: what racecheck can do in seconds. */
+static void small_batches_match(void **state) {
+    (void)state;
+    need_gpu();
+    static const int batches[][SEQUENCES] = {{1}, {60, 3}, {1, 1}, {64}, {12}, {1}};
+    for (int i = 0; i < 2; i++) {
+        pair *both = start_pair((backend_options){0}, i ? build_hybrid : build_model, &hybrids[0]);
+        both->tolerance = 3 * TOLERANCE;
+        both->excused = 3;
+        snprintf(both->name, sizeof both->name, "small batches %d", i);
+        for (size_t b = 0; b < COUNT_OF(batches); b++)
+            compare_batch(both, batches[b], 1);
+        stop_pair(both);
+    }
+    assert_int_equal(mismatches, 0);
+}
+
 typedef struct recording {
     float values[1 << 16];
     int count;
@@ -197,10 +214,14 @@ static void damaged_weights_draw_no_token(void **state) {
     stop(&r);
 }
 
-int main(void) {
+/* An argument is a pattern for the tests to run. */
+int main(int argc, char **argv) {
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_model_gives_the_logits_of_the_rows_asked_for),
         cmocka_unit_test(hybrids_match),
+        cmocka_unit_test(small_batches_match),
         cmocka_unit_test(taps_and_hidden_states_match),
         cmocka_unit_test(exact_bits_depend_on_the_sequence_alone),
         cmocka_unit_test(draws_follow_the_definition),

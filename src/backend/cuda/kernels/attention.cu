@@ -210,9 +210,6 @@ template <int D> struct lone_block {
     DEVICE void prepare(bool stores, uint8_t *cached) const {
         constexpr int WARPS = LONE_THREADS / WARP;
         int first = threadIdx.x / WARP - (stores ? 2 : 0); /* the key and the value count as -2 and -1 */
-        if (first + WARPS < heads)
-            asm volatile("prefetch.global.L1 [%0];" ::"l"(input_head(work, row, first_head + first + WARPS) +
-                                                          threadIdx.x % WARP * work.head_size / WARP));
         for (int i = first; i < heads; i += WARPS) {
             int own = i + 2;
             warp_head<D> prepared(work, row,
@@ -326,6 +323,7 @@ __global__ void __launch_bounds__(LONE_THREADS, D <= 256 ? 2 : 1)
                                           last + !stores_own(work)};
     for (int i = block.heads * D / 8 + threadIdx.x; i < BLOCK_HEADS * D / 8; i += LONE_THREADS)
         shared[i] = {};
+    preload_argument(work);
     if (threadIdx.x < 3 * WARP && work.norms[threadIdx.x / WARP].weight)
         prefetch(work.norms[threadIdx.x / WARP].weight + threadIdx.x % WARP * work.head_size / WARP);
     uint8_t *cached = cached_head(work, at, at.position, kv_head);

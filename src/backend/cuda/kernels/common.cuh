@@ -50,6 +50,17 @@ DEVICE void await_earlier_kernels_for_next_too() {
 #endif
 }
 
+/* Reads each line of a kernel's argument while the kernel waits anyway, so that it is cached for later. */
+template <class T> DEVICE void preload_argument(const T &argument) {
+    constexpr int WORDS = sizeof argument / 4, LINE = 16;
+    int seen = 0;
+    UNROLL
+    for (int i = 0; i < WORDS + LINE - 1; i += LINE)
+        seen += ((const int *)&argument)[min(i, WORDS - 1)];
+    if (seen == 0x5eed5eed) /* any use that the compiler cannot drop */
+        __nanosleep(0);
+}
+
 /* Into the L2 cache. */
 DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

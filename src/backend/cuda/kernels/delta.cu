@@ -197,11 +197,25 @@ DEVICE int source_head(const delta_rule &rule, int which, int value_head) {
     return which * rule.key_heads + (which < 2 ? value_head % rule.key_heads : value_head);
 }
 
+/* The next layer's blocks start too late to wait for device memory, so this block fetches its share of their
+ * state and filter. Those outlast the weights in between, which are marked to leave the L2 cache first. */
+DEVICE void prefetch_next_layer(const recurrence &work, const batch_row &at) {
+    auto share = [&](const uint8_t *from, int bytes) {
+        for (int i = (blockIdx.x * HEAD_THREADS + threadIdx.x) * 128; i < bytes;
+             i += gridDim.x * HEAD_THREADS * 128)
+            prefetch(from + i);
+    };
+    share(work.next_states + at.state * work.state_stride, (int)delta_state_bytes(&work.rule));
+    share((const uint8_t *)work.next_filter,
+          delta_heads(&work.rule) * work.rule.head_size * work.rule.taps * 4);
+}
+
 /* A block takes one value head of one row. Three warps prepare q, k and v, and a fourth finishes. */
 __global__ void __launch_bounds__(HEAD_THREADS) step_rows(const __grid_constant__ recurrence work) {
     __shared__ __align__(16) float heads[4][DELTA_SIZE];
     __shared__ float2 rates;
     int head = blockIdx.x, row = blockIdx.y, warp = threadIdx.x / WARP;
+    preload_argument(work);
     column_pair pair(work, work.rows[row], head, threadIdx.x);
     head_ending ending = {work, row, head};
     if (warp < 3) {
@@ -230,6 +244,8 @@ __global__ void __launch_bounds__(HEAD_THREADS) step_rows(const __grid_constant_
     if (warp == 3)
         ending.finish(heads[3]);
     pair.store();
+    if (work.next_states && work.row_count == 1)
+        prefetch_next_layer(work, work.rows[row]);
 }
 
 /* A value head's rates follow its values. Its results then replace the values. */

@@ -315,6 +315,9 @@ typedef struct recurrence {
     delta_rule rule;
     uint8_t *states; /* this layer's part of state 0 */
     size_t state_stride;
+    /* Those of the next such layer, or NULL. */
+    const uint8_t *next_states;
+    const float *next_filter;
 
     const float *in;
     int in_stride;

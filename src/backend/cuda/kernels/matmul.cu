@@ -229,6 +229,7 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
                       end,
                       group.expert};
     ring.start();
+    preload_argument(work);
     await_earlier_kernels();
 
     float4 *sums = (float4 *)(shared + plan.sums_at);

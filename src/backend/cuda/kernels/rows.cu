@@ -7,6 +7,7 @@ constexpr int THREADS = 256;
 
 __global__ void __launch_bounds__(NORM_THREADS) norm_rows(const __grid_constant__ norm_job job) {
     row_norm norming = {job};
+    preload_argument(job);
     norming.preload();
     await_earlier_kernels();
     size_t row = blockIdx.x;

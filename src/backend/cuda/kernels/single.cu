@@ -16,6 +16,7 @@ constexpr int MAX_ROWS = 8;
 constexpr int PROCESSOR_TILES = 24; /* past which matmul.cu is faster */
 constexpr int MAX_SLOTS = 12;       /* experts for one row */
 constexpr int STATIC_BYTES = 9 << 10;
+static_assert(MAX_SLOTS <= 2 * WARPS);
 
 typedef float band_sums[STRANDS][TILE_OUTPUTS];
 
@@ -140,6 +141,8 @@ __global__ void __launch_bounds__(THREADS, 4)
     band_place at = place_of_block(work, blockIdx.x, 1);
     strand_stream stream(work.parts[at.part + second], plan, warp % plan.ways);
     stream.start(0, at.band);
+    preload_argument(work);
+    preload_argument(before);
     row_norm norming = {before};
     if (before.in)
         norming.preload();
@@ -173,6 +176,7 @@ __global__ void __launch_bounds__(THREADS, 4)
     __shared__ int expert;
     bool is_shared = slot == work.routed.used;
     const packed_matrix &gate = work.kinds[is_shared].gate, &up = work.kinds[is_shared].up;
+    preload_argument(work);
     strand_stream stream(second ? up : gate, plan, warp % plan.ways);
     await_earlier_kernels_for_next_too();
     if (band >= bands_of(gate))
@@ -194,7 +198,7 @@ __global__ void __launch_bounds__(THREADS, 4)
 }
 
 /* A block takes one band of down, for all of a row's experts. The scores are there before it starts. */
-__global__ void __launch_bounds__(16 * WARP, 2) /* for 64 registers */
+__global__ void __launch_bounds__(2 * THREADS, 2)
     leave_experts(const __grid_constant__ mixture work, const __grid_constant__ block_plan plan) {
     __shared__ band_sums sums[MAX_SLOTS];
     __shared__ float2 results[MAX_SLOTS][TILE_OUTPUTS];
@@ -210,6 +214,7 @@ __global__ void __launch_bounds__(16 * WARP, 2) /* for 64 registers */
     float share = __shfl_sync(ALL_LANES, route.share, slot);
     float *out = work.out + (size_t)row * width + band * TILE_OUTPUTS + threadIdx.x;
     bool writes = has_output(work.kinds[0].down, band);
+    preload_argument(work);
     await_earlier_kernels_for_next_too();
     fetch_inputs(plan, work.hidden, row);
     float sum = writes && work.adds ? *out : 0;
@@ -253,8 +258,10 @@ bool suits_single(const gpu *on, const product *work) {
     size_t tiles = 0;
     for (int i = 0; i < work->part_count; i++)
         tiles += (size_t)bands_of(work->parts[i]) * chunks_of(work->parts[i]);
+    block_plan plan = plan_row(*work);
     return !work->routed.groups && work->rows <= MAX_ROWS &&
-           tiles * work->rows <= (size_t)on->processors * PROCESSOR_TILES && plan_row(*work).fits(on);
+           tiles * work->rows <= (size_t)on->processors * PROCESSOR_TILES &&
+           chunks_of(work->parts[0]) <= plan.ways * plan.stages && plan.fits(on);
 }
 
 void launch_single(const gpu *on, const product *work, const norm_job *before) {

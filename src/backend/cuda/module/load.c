@@ -220,6 +220,21 @@ static void load_step(cuda_backend *self, step *s, uint8_t *staging) {
         self->unpacked_bytes += unpacked_size(&s->projections[i]);
 }
 
+/* The last recurrent layer is followed by the next batch's first. */
+static void link_recurrences(cuda_backend *self) {
+    const recurrence *next = NULL;
+    for (int i = 2 * self->prog->op_count - 1; i >= 0; i--) {
+        step *s = &self->steps[i % self->prog->op_count];
+        if (s->source->kind != OP_DELTA)
+            continue;
+        if (next && delta_state_bytes(&next->rule) == delta_state_bytes(&s->recur.rule)) {
+            s->recur.next_states = next->states;
+            s->recur.next_filter = next->rule.filter;
+        }
+        next = &s->recur;
+    }
+}
+
 void load_steps(cuda_backend *self) {
     backend *base = &self->base;
     base->weight_bytes = base->page_bytes = base->state_bytes = self->unpacked_bytes = 0;
@@ -238,6 +253,7 @@ void load_steps(cuda_backend *self) {
         if (!self->steps[i].on_cpu)
             load_step(self, &self->steps[i], staging);
     }
+    link_recurrences(self);
     if (staging) {
         note(self, cudaStreamSynchronize(self->device.stream));
         cudaFree(staging);
