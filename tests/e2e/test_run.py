@@ -81,6 +81,12 @@ def test_the_library_drafts_unless_told_not_to(smollm2, tiny):
     assert "the same tokenizer" in tool("library_client", smollm2, QUESTION, tiny, status=1).stderr
 
 
+def test_a_model_that_drafts_for_itself_is_always_right(tiny):
+    flags = ["--draft", tiny, "--spec-type", "draft-simple", "--draft-min", 3, "--draft-max", 3]
+    result = ingot("run", tiny, "-p", "Hi", "-n", 21, "--ignore-eos", "--temp", 1, *flags)
+    assert "15 of 15 drafted tokens accepted" in result.stderr
+
+
 def test_a_seed_fixes_the_reply_whatever_computes_it(tiny, tmp_path):
     def reply(*options, seed=5):
         result = ingot(
