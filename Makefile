@@ -5,6 +5,7 @@ PROMPT ?= In two sentences, what is an ingot?
 PORT ?= 8080
 PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
+FUZZ_SECONDS ?= 600
 
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ingot-dev
@@ -17,7 +18,7 @@ export MODEL PROMPT PORT PREFIX DESTDIR
 # Without its bytecode, torch takes half a minute to import, each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: all run test gpu arm sanitize lint format install uninstall package clean
+.PHONY: all run test gpu arm sanitize fuzz lint format install uninstall package clean
 
 all:
 	@scripts/setup.sh build
@@ -50,7 +51,7 @@ arm:
 	cmake --build build/arm64 --target ingot test_cpu_kernels
 	ctest --test-dir build/arm64 --verbose -R test_cpu_kernels
 
-# The unit tests under ASan and UBSan, then the server's soak test under ThreadSanitizer.
+# The unit tests and short fuzz runs under ASan and UBSan, then the server's soak test under ThreadSanitizer.
 sanitize:
 	@scripts/setup.sh test
 	$(call configure,build/asan,-DINGOT_TESTS=ON -DINGOT_CUDA=OFF -DINGOT_SANITIZE=address$(COMMA)undefined)
@@ -60,6 +61,11 @@ sanitize:
 	cmake --build build/tsan --target ingot
 	INGOT_BUILD=build/tsan $(PYTHON_TOOLS)/pytest -q tests/e2e/test_serve_soak.py
 COMMA := ,
+
+# Each parser under libFuzzer, for FUZZ_SECONDS.
+fuzz:
+	@scripts/setup.sh fuzz
+	scripts/fuzz.sh $(FUZZ_SECONDS)
 
 lint:
 	@scripts/setup.sh lint

@@ -1,5 +1,5 @@
 #!/bin/sh
-# setup.sh build|package|test|arm|lint: installs what that job needs and is missing. Debian and Ubuntu packages come
+# setup.sh build|package|test|arm|fuzz|lint: installs what that job needs and is missing. Debian and Ubuntu packages come
 # from apt; Python packages and the reference llama.cpp go under ~/.cache/ingot-dev.
 set -eu
 
@@ -14,6 +14,7 @@ PACKAGING_PACKAGES="dpkg-dev"
 TEST_PACKAGES="$PACKAGING_PACKAGES libcmocka-dev python3 python3-venv openssl mandoc zsh fish
     libopenmpi-dev openmpi-bin iproute2"
 BROWSER=chromium-headless-shell # Ubuntu has none, so the chat page's tests are skipped there
+FUZZ_PACKAGES="libcmocka-dev clang libclang-rt-dev"
 LINT_PACKAGES="clang-format clang-tidy"
 
 install_packages() {
@@ -91,12 +92,15 @@ arm)
     install_packages $BUILD_PACKAGES $ARM_PACKAGES
     install_arm_libraries
     ;;
+fuzz)
+    install_packages $BUILD_PACKAGES $FUZZ_PACKAGES
+    ;;
 lint)
     install_packages $BUILD_PACKAGES $TEST_PACKAGES $LINT_PACKAGES
     install_python_packages
     ;;
 *)
-    echo "usage: $0 build|package|test|arm|lint" >&2
+    echo "usage: $0 build|package|test|arm|fuzz|lint" >&2
     exit 2
     ;;
 esac

@@ -23,6 +23,7 @@ foreach(file ${unit_sources} ${tool_sources})
 endforeach()
 target_link_libraries(library_client PRIVATE libingot)
 target_link_options(test_world PRIVATE LINKER:--wrap=system_seconds)
+target_compile_definitions(test_stored_states PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
 # With this folder in LD_LIBRARY_PATH, a program finds a driver and a CUDA module that need no GPU.
 add_library(fake_gpu MODULE fake_gpu/module.c)
@@ -30,3 +31,7 @@ target_link_libraries(fake_gpu PRIVATE ingot_core)
 set_target_properties(fake_gpu PROPERTIES OUTPUT_NAME ingot-cuda LIBRARY_OUTPUT_DIRECTORY fake_gpu_libraries)
 add_custom_command(TARGET fake_gpu POST_BUILD
                    COMMAND ${CMAKE_COMMAND} -E create_symlink libingot-cuda.so fake_gpu_libraries/libcuda.so.1)
+
+if(CMAKE_SYSTEM_NAME STREQUAL Linux) # the targets need its linker's --wrap
+  add_subdirectory(fuzz)
+endif()

@@ -76,13 +76,18 @@ static json_t *read_header(const mapped_file *file, uint64_t *data_start, error 
     if (file->size > sizeof size)
         memcpy(&size, file->data, sizeof size);
     *data_start = sizeof size + size;
-    if (size == 0 || size > HEADER_LIMIT || file->data[sizeof size] != '{') {
+    if (size == 0 || file->data[sizeof size] != '{') {
         fail(err, "%s: is not a safetensors file; download it again", file->path);
         return NULL;
     }
-    if (*data_start > file->size) {
+    if (size > file->size - sizeof size) {
         fail(err, "%s: the header runs past the end of the file (%zu bytes); download it again", file->path,
              file->size);
+        return NULL;
+    }
+    if (size > HEADER_LIMIT) {
+        fail(err, "%s: the header is above the format's limit of %d bytes; download it again", file->path,
+             HEADER_LIMIT);
         return NULL;
     }
     error cause;

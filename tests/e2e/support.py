@@ -10,6 +10,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("INGOT_BUILD", ROOT / "build")).resolve()
 INGOT = BUILD / "ingot"
+FIXTURES = ROOT / "tests" / "fixtures"
 TOOLS = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "ingot-dev"
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -20,12 +20,16 @@ static void write_bytes(runtime *rt, block *b, const char *text, size_t size, co
 }
 
 /* Without a `mask`, every byte gets `masked`. */
+static void require_room(runtime *rt, bool fits) {
+    if (!fits)
+        runtime_fail(rt, "a text grows past %d MiB; shorten the conversation or fix the template",
+                     TEMPLATE_TEXT_LIMIT >> 20);
+}
+
 static void append(runtime *rt, value *s, const char *text, size_t size, const char *mask, bool masked) {
     if (!size)
         return;
-    if (size > TEMPLATE_TEXT_LIMIT - s->count)
-        runtime_fail(rt, "a text grows past %d MiB; shorten the conversation or fix the template",
-                     TEMPLATE_TEXT_LIMIT >> 20);
+    require_room(rt, size <= TEMPLATE_TEXT_LIMIT - s->count);
     block *b = s->owner;
     if (!b || s->text + s->count != (char *)b->slots + b->used || b->capacity - b->used < size) {
         b = runtime_allocate(rt, s->count + s->count / 2 + size + 16, true);
@@ -62,6 +66,7 @@ void str_take_scratch(runtime *rt, value *s, bool masked) {
 
 value str_repeat(runtime *rt, value s, int64_t times) {
     value out = value_literal("");
+    require_room(rt, !s.count || times <= (int64_t)(TEMPLATE_TEXT_LIMIT / s.count));
     for (; s.count && times > 0; times /= 2) {
         if (times % 2)
             str_append(rt, &out, s);

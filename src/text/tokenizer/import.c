@@ -117,8 +117,8 @@ static const json_t *model_setting(const importer *imp, const char *key) {
 static int32_t listed_id(const draft *d, const json_t *value, size_t index) {
     if (json_is_array(value) || index)
         value = json_array_get(value, index);
-    return json_is_integer(value) && is_id(d, json_integer_value(value)) ? (int32_t)json_integer_value(value)
-                                                                         : TOKEN_NONE;
+    double id = json_is_number(value) ? json_number_value(value) : -1;
+    return id >= 0 && id < (double)d->tokens.count && id == (int32_t)id ? (int32_t)id : TOKEN_NONE;
 }
 
 /* The tokenizer's settings name a role's token; failing that its own file does, and then the model's. */
@@ -174,6 +174,10 @@ static bool store_ends(importer *imp, error *err) {
         return fail_memory(err);
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         for (size_t k = 0; k < MAX(json_array_size(lists[i]), 1); k++) {
+            if (json_is_string(json_is_array(lists[i]) ? json_array_get(lists[i], k) : lists[i]))
+                return fail(err,
+                            "%s/%sconfig.json: eos_token_id must be one or more token ids, without quotes",
+                            imp->folder, i ? "" : "generation_");
             int32_t id = listed_id(d, lists[i], k);
             if (id == TOKEN_NONE || id == d->eos || seen[id])
                 continue;
