@@ -53,8 +53,10 @@ def time_ingot(args: argparse.Namespace, load: Workload) -> float:
 
 def time_peer_users(args: argparse.Namespace, peer: list[str], load: Workload) -> float:
     # llama-bench gives its switches a value; the other tools take some of them bare, and lack the rest.
-    switches = {flag for flag, value in zip(peer[1::2], peer[2::2], strict=False) if value == "1"}
-    flags = sorted(switches & {"-rtr", "-thp", "-mqkv"})
+    given = dict(zip(peer[1::2], peer[2::2], strict=False))
+    flags = [flag for flag in ("-rtr", "-thp", "-mqkv", "-muge") if given.get(flag) == "1"]
+    if "-fa" in given:
+        flags += ["-fa", "on" if given["-fa"] == "1" else "off"]
     prompt = max(load.depth, 1)
     sizes = ["-npp", prompt, "-ntg", load.generated, "-npl", load.users]
     context = max(load.users * (prompt + load.generated + 32), 512)

@@ -161,17 +161,20 @@ ALWAYS_INLINE packed_block block_of(const uint8_t *stored, size_t to_second, siz
 ALWAYS_INLINE void unpack_vector(pass *w, int v, packed_block b, const grid *g, ptrdiff_t part,
                                  pass_shape shape, code_format f) {
     const uint8_t *words = part_words(b, part, f);
+    const int8_t *table = f.levels;
+    if (f.levels) /* or the compiler keeps the table in registers that the rows need */
+        __asm__ volatile("" : "+r"(table));
     UNROLL
     for (int q = w->first_quad; q < w->first_quad + shape.quads; q++) {
         vi quad = read_quad(words, q, f);
         if (!is_split(f)) {
-            w->codes[v][q] = f.levels ? look_up_levels(quad, 0, 8, f) : quad;
+            w->codes[v][q] = f.levels ? vi_look_up(table, quad) : quad;
             continue;
         }
         UNROLL
         for (int half = 0; half < 2; half++)
             w->codes[half][q] =
-                f.levels ? look_up_levels(quad, 4 * half, 4, f) : byte_bits(quad, 4 * half, 4, 0);
+                f.levels ? vi_look_up(table + 16 * half, quad) : byte_bits(quad, 4 * half, 4, 0);
     }
     UNROLL
     for (int i = 0; i < BLOCK / f.group; i++)
@@ -214,11 +217,27 @@ ALWAYS_INLINE void add_vectors(float (*sums)[PANEL], size_t out, const uint8_t *
     }
 }
 
+/* The levels as a dot takes them: around the center and, if split, as 16 low and 16 high halves. */
+ALWAYS_INLINE void prepare_levels(int8_t table[32], code_format f) {
+    UNROLL
+    for (int i = 0; i < 16; i++) {
+        int level = f.levels[i] + f.center;
+        table[i] = (int8_t)(is_split(f) ? level & 15 : level);
+        table[16 + i] = (int8_t)(level >> 4);
+    }
+    __asm__("" : : "r"(table) : "memory");
+}
+
 ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, size_t rows,
                              float (*restrict sums)[PANEL], pass_shape shape, code_format f) {
     const uint8_t *stored = matrix_band(m, panel, 0), *end = stored + m->band_bytes;
     const size_t to_second = (size_t)(matrix_band(m, panel, 1) - stored);
     const int width = output_vectors(shape, f) * LANES;
+    int8_t table[32];
+    if (f.levels) {
+        prepare_levels(table, f);
+        f.levels = table;
+    }
     for (; stored < end; stored += BAND * f.bytes) {
         grid grids[PANEL_VECTORS];
         UNROLL

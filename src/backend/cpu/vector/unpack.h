@@ -103,15 +103,6 @@ ALWAYS_INLINE vi read_quad(const uint8_t *words, int quad, code_format f) {
     return codes;
 }
 
-/* The `count` bits from `shift` up of each of `codes`' levels, counted from the lowest. */
-ALWAYS_INLINE vi look_up_levels(vi codes, int shift, int count, code_format f) {
-    int8_t table[16];
-    UNROLL
-    for (int i = 0; i < 16; i++)
-        table[i] = (int8_t)((f.levels[i] + f.center) >> shift & ((1 << count) - 1));
-    return vi_look_up(table, codes);
-}
-
 /* out[i] = d * byte i of each lane, for four bytes. */
 ALWAYS_INLINE void scale_by_bytes(vf out[4], vf d, vi bytes, bool is_signed) {
     UNROLL
