@@ -3,8 +3,7 @@
  *   an integer past 64 bits       becomes a real
  *   \u0000                        is kept, in keys too (see json_keys.h)
  *   a lone surrogate              becomes U+FFFD
- *   NaN, Infinity (files only)    become the string "NaN" and the largest finite real; null would pass for
- * absent */
+ *   NaN, Infinity (files only)    become the string "NaN" and the largest finite real */
 #pragma once
 
 #include <jansson.h>

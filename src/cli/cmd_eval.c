@@ -8,6 +8,7 @@
 #include "cli/verdict.h"
 #include "convert/resolve.h"
 #include "measure/contract/judge.h"
+#include "measure/contract/evaluation.h"
 
 typedef struct arguments {
     const char *teacher, *contract, *quant;

@@ -2,28 +2,15 @@
  * docs/measuring.md gives the format. */
 #pragma once
 
+#include "backend/backend.h"
+#include "format/gguf.h"
 #include "measure/contract/contract.h"
-#include "measure/teacher/file.h"
 
 #define RECEIPT_FORMAT "ingot receipt"
 
 enum {
     RECEIPT_VERSION = 1,
 };
-
-typedef struct evaluation {
-    const char *gguf_path;
-    const teacher *teacher;
-    const char *calibration_path; /* text that the file was calibrated on, or NULL */
-    const char *mmproj_path;      /* for a regime with an image; NULL to look beside the file */
-    backend_options backend;
-    /* With a contract the result is a receipt, and is saved. Without, it has only quality and leakage. */
-    const contract *contract;
-    const char *receipt_path;
-    uint64_t held_memory; /* that the process holds for other work, and so is not the model's */
-} evaluation;
-
-json_t *evaluate(const evaluation *given, error *err);
 
 /* Fails only if the file is no receipt of this version; whether it holds up is for selection.h to say. */
 json_t *receipt_read(const char *path, error *err);
@@ -35,6 +22,9 @@ bool receipt_check_artifact(const json_t *receipt, const char *receipt_path, err
 json_t *receipt_describe_build(error *err);
 json_t *receipt_describe_hardware(const backend_options *options, error *err);
 
+/* Its "artifact" or "mmproj", and its "recipe". */
+json_t *receipt_describe_artifact(const gguf *file, const char *receipt_path, error *err);
+json_t *receipt_describe_recipe(const gguf *file, error *err);
 /* The hash that one of its members states, or "". */
 static inline const char *receipt_identity(const json_t *receipt, const char *member) {
     const char *hex = json_member_string(json_member(receipt, member), "sha256");
