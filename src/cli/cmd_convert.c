@@ -1,11 +1,10 @@
-#include <inttypes.h>
 #include <string.h>
 
 #include "base/atomic_file.h"
 #include "base/spelling.h"
 #include "cli/calibration_options.h"
 #include "cli/console.h"
-#include "cli/listing.h"
+#include "cli/convert_report.h"
 #include "convert/convert.h"
 #include "convert/mlx.h"
 #include "convert/projector.h"
@@ -123,33 +122,6 @@ static const char *output_path(const char *given, const source *src, const char 
     return several ? arena_printf(mem, "%.*s-%s.gguf", (int)stem, given, label) : given;
 }
 
-static double bits_per_weight(const conversion *c, const conversion_output *out) {
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < c->src->tensors.count; i++)
-        bytes += out->tensors[i].size;
-    return 8.0 * (double)bytes / (double)source_parameter_count(c->src);
-}
-
-static json_t *output_json(const conversion *c, const conversion_output *out) {
-    json_t *files = json_array(), *tensors = json_array();
-    for (size_t i = 0; i < gguf_writer_part_count(out->writer); i++) {
-        const char *path = gguf_writer_part_path(out->writer, i);
-        json_array_append_new(files, json_text(path, strlen(path)));
-    }
-    for (size_t i = 0; i < c->src->tensors.count; i++)
-        json_array_append_new(tensors, tensor_json(&out->tensors[i]));
-    return json_pack("{ss so sI sf so}", "quant", out->mix->name, "files", files, "bytes",
-                     (json_int_t)gguf_writer_size(out->writer), "bits_per_weight", bits_per_weight(c, out),
-                     "tensors", tensors);
-}
-
-typedef struct projector_file {
-    const char *path; /* NULL if the model has none */
-    tensor_type type;
-    uint64_t bytes;
-    bool repeated; /* an earlier output has the same */
-} projector_file;
-
 static bool write_projectors(conversion *c, const arguments *args, projector_file *files, error *err) {
     static const tensor_type types[] = {TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_Q8_0};
     for (size_t i = 0; args->tower.present && i < c->outputs.count; i++) {
@@ -171,55 +143,12 @@ static bool write_projectors(conversion *c, const arguments *args, projector_fil
     return true;
 }
 
-static bool print_json(const conversion *c, const calibration_result *results,
-                       const projector_file *projectors, bool dry_run, error *err) {
-    json_t *outputs = json_array();
-    for (size_t i = 0; i < c->outputs.count; i++) {
-        json_t *output = output_json(c, &c->outputs.items[i]);
-        if (results)
-            json_object_set_new(output, "calibration", calibration_json(&results[i]));
-        const projector_file *file = &projectors[i];
-        if (file->path)
-            json_object_set_new(output, "mmproj",
-                                json_pack("{so ss sI}", "file", json_text(file->path, strlen(file->path)),
-                                          "type", type_name(file->type), "bytes", (json_int_t)file->bytes));
-        json_array_append_new(outputs, output);
-    }
-    json_t *result = json_pack("{sb sI so}", "dry_run", dry_run, "parameters",
-                               (json_int_t)source_parameter_count(c->src), "outputs", outputs);
-    return result ? console_print_json(result, err) : fail_memory(err);
-}
-
-static void print_output(const conversion *c, const conversion_output *out, bool with_tensors) {
-    for (size_t i = 0; with_tensors && i < c->src->tensors.count; i++)
-        print_tensor(&out->tensors[i]);
-    char size[16];
-    uint64_t bytes = gguf_writer_size(out->writer);
-    printf("%s: %s, %" PRIu64 " bytes (%s)", gguf_writer_part_path(out->writer, 0), out->mix->name, bytes,
-           format_size(bytes, size));
-    if (gguf_writer_part_count(out->writer) > 1)
-        printf(" in %zu parts", gguf_writer_part_count(out->writer));
-    printf(", %.2f bits a weight\n", bits_per_weight(c, out));
-}
-
 /* Writes the vision tower, and reports. `results` is NULL without calibration. */
 static bool finish(conversion *c, const calibration_result *results, const arguments *args, error *err) {
     projector_file *projectors = ARENA_NEW(&c->mem, projector_file, c->outputs.count);
     if (!(projectors || fail_memory(err)) || !write_projectors(c, args, projectors, err))
         return false;
-    if (args->json)
-        return print_json(c, results, projectors, args->dry_run, err);
-    for (size_t i = 0; i < c->outputs.count; i++) {
-        print_output(c, &c->outputs.items[i], args->dry_run);
-        if (results)
-            calibration_print(&results[i]);
-        char size[16];
-        const projector_file *file = &projectors[i];
-        if (file->path && !file->repeated)
-            printf("%s: the vision tower, %s, %" PRIu64 " bytes (%s)\n", file->path, type_name(file->type),
-                   file->bytes, format_size(file->bytes, size));
-    }
-    return true;
+    return convert_report(c, results, projectors, args->dry_run, args->json, err);
 }
 
 static gguf_split split_of(const arguments *args) {
@@ -262,10 +191,7 @@ static bool plan_budgets(conversion *c, calibration *cal, const arguments *args,
 /* Writing starts only after the measuring, which is too late to learn that it cannot. */
 static bool check_writable(conversion *c, const arguments *args, error *err) {
     const char *path = output_path(args->output, c->src, "calibrated", false, &c->mem);
-    atomic_file trial = {0};
-    bool ok = path ? atomic_file_create(&trial, path, 0, 0600, err) : fail_memory(err);
-    atomic_file_discard(&trial);
-    return ok;
+    return path ? atomic_file_check(path, err) : fail_memory(err);
 }
 
 static bool convert_calibrated(conversion *c, arguments *args, const mix_list *mixes, error *err) {
@@ -312,21 +238,8 @@ static bool convert_to_mlx(const source *src, const arguments *args, arena *mem,
     if (!folder && name)
         folder = arena_printf(mem, "%s-mlx-%dbit", name, layout.bits);
     mlx_result made;
-    if (!(folder || fail_memory(err)) || !mlx_convert(src, &args->mlx, folder, &made, err))
-        return false;
-    uint64_t parameters = source_parameter_count(src);
-    double bits = 8.0 * (double)made.bytes / (double)parameters;
-    if (args->json)
-        return console_print_json(
-            json_pack("{sb sI so si si sI sI sf}", "dry_run", args->dry_run, "parameters",
-                      (json_int_t)parameters, "folder", json_text(folder, strlen(folder)), "bits",
-                      layout.bits, "group_size", layout.group_size, "shards", (json_int_t)made.shards,
-                      "bytes", (json_int_t)made.bytes, "bits_per_weight", bits),
-            err);
-    char size[16];
-    printf("%s: MLX, %d bits in groups of %d, %" PRIu64 " bytes (%s), %.2f bits a weight\n", folder,
-           layout.bits, layout.group_size, made.bytes, format_size(made.bytes, size), bits);
-    return true;
+    return (folder || fail_memory(err)) && mlx_convert(src, &args->mlx, folder, &made, err) &&
+           convert_report_mlx(src, &args->mlx, folder, &made, args->json, err);
 }
 
 /* An option of the other format is refused, not ignored. */

@@ -2,19 +2,17 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/report.h"
 #include "base/system.h"
-#include "base/utf8.h"
 #include "base/util.h"
 #include "cli/console.h"
 #include "cli/line_input.h"
+#include "cli/printer.h"
 #include "cli/reply_flags.h"
 #include "cli/runtime_options.h"
 #include "convert/resolve.h"
 #include "engine/runtime.h"
-#include "text/reply/parser.h"
 
 #define IMAGE_COMMAND "/image "
 
@@ -43,12 +41,6 @@ typedef struct conversation {
     album images;
     buffer marks; /* of the images that go with the next turn */
 } conversation;
-
-/* A reply on its way to the terminal. */
-typedef struct printer {
-    reply_parser parser;
-    size_t part, offset; /* the next byte to print */
-} printer;
 
 static float chosen(double given, float fallback) {
     return given < 0 ? fallback : (float)given;
@@ -88,55 +80,6 @@ static generation *submit(const conversation *chat, const token_list *prompt, re
     return engine_submit(chat->run->engine, &request, err);
 }
 
-/* A model may repeat whatever it was given, so on a terminal it doesn't get to send escape sequences. */
-static bool print_text(FILE *stream, const char *text, size_t size, error *err) {
-    bool on_terminal = isatty(fileno(stream));
-    for (size_t i = 0; i < size; i++) {
-        char c = text[i];
-        size_t hidden = on_terminal && c != '\n' && c != '\t' ? utf8_control_size(text + i, size - i) : 0;
-        putc(hidden ? '?' : c, stream);
-        i += hidden > 1;
-    }
-    bool written = fflush(stream) == 0;
-    if (report_cancelled()) /* Ctrl-C breaks off a write that was waiting for the terminal */
-        clearerr(stream);
-    return written || report_cancelled() || stream != stdout ||
-           fail_errno(err, "cannot write to standard output");
-}
-
-/* The thinking goes to stderr, so that a pipe gets only the answer. Each part ends with a newline. */
-static bool print_parts(printer *out, bool last, error *err) {
-    size_t count = out->parser.parts.count;
-    for (; out->part < count; out->part++, out->offset = 0) {
-        const reply_part *part = &out->parser.parts.items[out->part];
-        FILE *stream = part->kind == PART_REASONING ? stderr : stdout;
-        if (!print_text(stream, part->text.data + out->offset, part->text.size - out->offset, err))
-            return false;
-        out->offset = part->text.size;
-        if (out->part + 1 == count && !last)
-            return true;
-        if (part->text.data[part->text.size - 1] != '\n' && !print_text(stream, "\n", 1, err))
-            return false;
-    }
-    return count || !last || print_text(stdout, "\n", 1, err);
-}
-
-static void log_speed(const engine_event *last, double first_seconds) {
-    token_counts counts = last->counts;
-    buffer line = {0};
-    buffer_printf(&line, "prompt: %d tokens", counts.prompt);
-    if (counts.cached)
-        buffer_printf(&line, " (%d cached)", counts.cached);
-    buffer_printf(&line, ", %.1f tokens/s; reply: %d tokens", (counts.prompt - counts.cached) / first_seconds,
-                  counts.generated);
-    if (counts.generated > 1)
-        buffer_printf(&line, ", %.1f tokens/s", (counts.generated - 1) / (last->seconds - first_seconds));
-    if (counts.drafted)
-        buffer_printf(&line, ", %d of %d drafted tokens accepted", counts.accepted, counts.drafted);
-    log_line(LOG_NOTE, "%s", buffer_text(&line));
-    buffer_free(&line);
-}
-
 /* Prints a reply as it comes, until it ends or Ctrl-C is pressed. */
 static bool stream_reply(const conversation *chat, generation *gen, printer *out, error *err) {
     engine_event event = {0};
@@ -147,11 +90,11 @@ static bool stream_reply(const conversation *chat, generation *gen, printer *out
         first_seconds = first_seconds > 0 ? first_seconds : event.seconds;
         reply_parser_add_text(&out->parser, event.text.data, event.text.size);
         reply_parser_add_token(&out->parser, event.token);
-        if (out->parser.failed ? !fail_memory(err) : !print_parts(out, false, err))
+        if (out->parser.failed ? !fail_memory(err) : !printer_flush(out, false, err))
             return false;
     }
     reply_parser_finish(&out->parser);
-    if (out->parser.failed ? !fail_memory(err) : !print_parts(out, true, err))
+    if (out->parser.failed ? !fail_memory(err) : !printer_flush(out, true, err))
         return false;
     if (event.kind == EVENT_END && event.finish == FINISH_FAILED)
         return fail(err, "%s", event.failure);
@@ -161,7 +104,7 @@ static bool stream_reply(const conversation *chat, generation *gen, printer *out
     else if (event.finish == FINISH_LENGTH && chat->wishes.options.answer.kind != CONSTRAINT_NONE)
         log_line(LOG_WARN, "the reply was cut off before it was complete; raise -n");
     if (first_seconds > 0)
-        log_speed(&event, first_seconds);
+        printer_log_speed(&event, first_seconds);
     return true;
 }
 
@@ -174,6 +117,23 @@ static bool attach_image(conversation *chat, const char *path, error *err) {
               (album_add(&chat->images, chat->run->eyes, file.data, file.size, &chat->marks, err) ||
                fail_in(err, "%s", file_label(path)));
     buffer_free(&file);
+    return ok;
+}
+
+/* No shell reads this path, and a terminal puts quotes and a space around a file that is dropped on it. */
+static bool attach_typed_image(conversation *chat, const char *typed, error *err) {
+    typed += strspn(typed, " ");
+    size_t size = strlen(typed);
+    while (size && typed[size - 1] == ' ')
+        size--;
+    bool quoted = size > 1 && (*typed == '\'' || *typed == '"') && typed[size - 1] == *typed;
+    const char *home = strncmp(typed, "~/", 2) == 0 ? getenv("HOME") : NULL;
+    size_t skipped = quoted || home;
+    buffer path = {0};
+    buffer_puts(&path, home ? home : "");
+    buffer_append(&path, typed + skipped, size - skipped - quoted);
+    bool ok = buffer_ok(&path, err) && attach_image(chat, path.data, err);
+    buffer_free(&path);
     return ok;
 }
 
@@ -243,7 +203,7 @@ static bool take_turn(conversation *chat, const buffer *turn, bool interactive, 
         return true;
     }
     if (strncmp(buffer_text(turn), IMAGE_COMMAND, strlen(IMAGE_COMMAND)) == 0 && chat->run->eyes) {
-        if (attach_image(chat, buffer_text(turn) + strlen(IMAGE_COMMAND), err))
+        if (attach_typed_image(chat, buffer_text(turn) + strlen(IMAGE_COMMAND), err))
             return true;
         if (interactive)
             log_line(LOG_NOTE, "%s", err->message);
@@ -333,7 +293,7 @@ static int run_model(void *arguments, word_list operands, error *err) {
     for (size_t i = 0; ok && i < args->images.count; i++)
         ok = attach_image(&chat, args->images.items[i], err);
     ok = ok && (args->prompt || args->file ? answer(&chat, &prompt, err) : converse(&chat, err)) &&
-         (!report_cancelled() || fail_as(err, ERROR_CANCELLED, "interrupted"));
+         report_continue(err);
     json_decref(chat.messages);
     album_free(&chat.images);
     buffer_free(&chat.marks);

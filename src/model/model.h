@@ -49,8 +49,6 @@ bool model_can_cut(const model *m, int layer);
 bool model_check_range(const model *m, int first, int end, error *err);
 /* The program lives until the model is closed. */
 const program *model_build(model *m, const program_options *options, error *err);
-/* The same for layers [first, end), with the other options at their defaults. */
-const program *model_program(model *m, int first, int end, error *err);
 
 /* Multi-token prediction. The predictor is a program of one layer with a cache of its own. Its row at
  * position p takes the token at p + 1, and as its stream the model's hidden row for p; it gives logits for

@@ -167,10 +167,6 @@ const program *model_build(model *m, const program_options *options, error *err)
     return finish(&b, outline, err);
 }
 
-const program *model_program(model *m, int first, int end, error *err) {
-    return model_build(m, &(program_options){.first = first, .end = end}, err);
-}
-
 /* A copy of the left or right half of a matrix; as f32 if the middle of a row is inside a block. */
 static const tensor *half_of(builder *b, const tensor *whole, size_t side) {
     size_t columns = whole->dims[0] / 2, whole_bytes = type_row_bytes(whole->type, whole->dims[0]);

@@ -313,7 +313,9 @@ def test_run(vl, server, look, tmp_path):
     text = look(vl.gguf).stdout
     assert text.strip() == reply["choices"][0]["message"]["content"].strip()
     turn = f"/image {tmp_path / 'wide.png'}\nHi\n"
-    assert look(vl.gguf, input=f"{turn}/clear\n{turn}").stdout == text * 2
+    dropped = f"/image '{tmp_path / 'wide.png'}' \nHi\n"
+    assert look(vl.gguf, input=f"{turn}/clear\n{dropped}").stdout == text * 2
+    assert look(vl.gguf, input="/image ~/wide.png\nHi\n", env={"HOME": tmp_path}).stdout == text
     words = tokens() - 6 * 3
     assert (tokens("--image-max-tokens", 2), tokens("--image-min-tokens", 100)) == (words + 1, words + 14 * 8)
     assert "none.png: cannot open" in look(vl.gguf, "--image", "none.png", status=1).stderr
