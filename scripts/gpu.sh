@@ -41,9 +41,11 @@ check_speed() {
     for shape in llama-3.1-8b qwen3.5-9b qwen3-30b-a3b; do
         [ -f "$work/$shape.gguf" ] ||
             "$python" bench/gpu_model.py $shape "$INGOT_BUILD/ingot" "$work/$shape.gguf" >&2 || return
+        # At a depth, users start from one copied context, and random routers would send them the same way.
+        [ $shape = qwen3-30b-a3b ] && depth=0 || depth=256
         for mode in "" --exact; do
             bench $mode -p 512,2048 -d 0,8192 || return
-            bench $mode -p 0 -d 256 --users 4,32 --no-ceilings | tail -n 2
+            bench $mode -p 0 -d $depth --users 4,32 --no-ceilings | tail -n 2
         done
     done | tee "$work/speed.txt"
     [ "${PIPESTATUS[0]}" = 0 ]

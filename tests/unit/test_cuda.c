@@ -212,6 +212,9 @@ static void what_the_kernels_cannot_do_is_refused(void **state) {
     assert_fails(cuda->measure(&p.prog, &(backend_options){.context = 64}, &bytes, &err), &err, "not 640");
     assert_fails(cuda->create(&p.prog, &(backend_options){.context = 64, .cache = CACHE_F32}, NULL, &err),
                  &err, "f32");
+    p.prog.bidirectional = true;
+    assert_fails(cuda->measure(&p.prog, &(backend_options){.context = 20000}, &bytes, &err), &err,
+                 "not 20000");
     arena_free(&p.mem);
 }
 

@@ -127,7 +127,7 @@ static backend limits_for(const program *prog, const backend_options *options) {
     rows = MIN(prog->bidirectional ? MAX(rows, context) : rows, MOST_ROWS);
     return (backend){
         .calls = &calls,
-        .context = prog->bidirectional ? MIN(context, rows) : context,
+        .context = context,
         .max_rows = rows,
         .max_outputs = MIN(outputs, rows),
         .page_count = (int)CEIL_DIV(tokens, PAGE_TOKENS),
@@ -143,6 +143,11 @@ static int wanted_states(const backend_options *options) {
 static cuda_backend *count_needs(const program *prog, const backend_options *options, error *err) {
     if (options->cache == CACHE_F32 && !prog->bidirectional) {
         fail(err, "a GPU keeps keys and values as f16, q8_0 or q4_0; use --device cpu for f32");
+        return NULL;
+    }
+    if (prog->bidirectional && options->context > MOST_ROWS) {
+        fail(err, "a GPU encodes up to %d positions at once, not %d; lower --context or --image-max-tokens",
+             MOST_ROWS, options->context);
         return NULL;
     }
     gpu on = {
