@@ -7,15 +7,17 @@ import struct
 import zlib
 
 import pytest
+from serving import CHAT, HELLO, Server
 from support import FIXTURES, ingot
 
 MODEL = FIXTURES / "tiny-q8_0.gguf"
-CHAT = '{"messages": [{"role": "user", "content": "a"}]}'
+CAP = 256 << 20
+REQUEST = json.dumps({"messages": HELLO})
 
 
 def refused(words, *args, **options):
     def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (256 << 20, 256 << 20))
+        resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
         resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 
     result = ingot(*args, status=None, preexec_fn=cap, **options)
@@ -47,7 +49,7 @@ def test_the_cap_holds(tmp_path):
 )
 def test_files(tmp_path, limit, args):
     refused(
-        f"limit of {limit} bytes", *args, hollow(tmp_path / "a.jinja", limit + 1), input=CHAT, cwd=tmp_path
+        f"limit of {limit} bytes", *args, hollow(tmp_path / "a.jinja", limit + 1), input=REQUEST, cwd=tmp_path
     )
 
 
@@ -116,7 +118,7 @@ def test_safetensors_and_tokenizers(chat_folder, tmp_path):
 )
 def test_templates(tmp_path, words, source):
     (tmp_path / "a.jinja").write_text(source)
-    refused(words, "template", tmp_path / "a.jinja", input=CHAT)
+    refused(words, "template", tmp_path / "a.jinja", input=REQUEST)
 
 
 @pytest.mark.parametrize(
@@ -142,3 +144,21 @@ def test_pixels(tmp_path):
     refused(
         "60000 x 60000", "run", MODEL, "-t", 1, "--pool-tokens", 256, "-p", "a", "--image", tmp_path / "a.png"
     )
+
+
+def test_requests():
+    chat, sizes = {"messages": HELLO}, ["--pool-tokens", 1024, "--parallel", 2]
+    tools = [{"type": "function", "function": {"name": f"f{i}"}} for i in range(1025)]
+    with Server(MODEL, *sizes, launcher=["prlimit", f"--data={CAP}"]) as server:
+        assert server.request("POST", CHAT, headers={"Content-Length": 1 << 40}).status == 413
+        for words, body in [
+            ("128 levels", b"[" * 7_000_000),
+            ("context", {"messages": [{"role": "user", "content": "a " * 1_000_000}]}),
+            ("1024", chat | {"tools": tools}),
+            ("64", chat | {"stop": ["a"] * 65}),
+            ("128", chat | {"n": 1 << 30}),
+            ("20", chat | {"logprobs": True, "top_logprobs": 21}),
+        ]:
+            reply = server.post(CHAT, body)
+            assert reply.status == 400 and words in reply.json["error"]["message"], reply.data
+        assert server.post(CHAT, chat | {"max_tokens": 1}).status == 200

@@ -2,7 +2,7 @@
  * a contract. All hashes are mended first. */
 #include "fuzz.h"
 
-#include "measure/contract/receipt.h"
+#include "measure/contract/evaluation.h"
 #include "measure/contract/selection.h"
 
 static digest claimed_plan;

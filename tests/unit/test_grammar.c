@@ -193,7 +193,7 @@ static void pieces_compose(void **state) {
     piece unused;
     assert_fails(piece_try_schema(b, json_false(), (schema_options){0}, &unused, &err), &err,
                  "unsatisfiable");
-    expect(grammar_finish(b, PIECE_SEQUENCE(b, piece_whitespace(b), piece_any_object(b)), &err),
+    expect(grammar_finish(b, PIECE_SEQUENCE(b, piece_literal(b, "\n"), piece_any_object(b)), &err),
            "+\n{'a': []}", "-1");
 
     b = grammar_begin();

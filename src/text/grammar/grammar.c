@@ -112,11 +112,6 @@ piece piece_text_without(grammar_builder *builder, const char *end) {
     return end_piece(builder, term_text(store, dfa_without(term_workshop(store), end), false, 0, UNBOUNDED));
 }
 
-piece piece_whitespace(grammar_builder *builder) {
-    term_store *store = begin_piece(builder);
-    return store ? end_piece(builder, json_whitespace(store)) : TERM_DEAD;
-}
-
 piece piece_gbnf(grammar_builder *builder, const char *text, size_t size, const tokenizer *tok) {
     term_store *store = begin_piece(builder);
     return store ? end_piece(builder, gbnf_compile(store, text, size, tok, &builder->failure)) : TERM_DEAD;

@@ -60,8 +60,6 @@ piece piece_token(grammar_builder *builder, int32_t id);
 piece piece_regex(grammar_builder *builder, const char *pattern, size_t size);
 /* Any UTF-8 text, the empty one too, that does not contain `end`. */
 piece piece_text_without(grammar_builder *builder, const char *end);
-/* What may stand between two parts of JSON: nothing, or a bounded run of whitespace. */
-piece piece_whitespace(grammar_builder *builder);
 piece piece_gbnf(grammar_builder *builder, const char *text, size_t size, const tokenizer *tok);
 piece piece_any_object(grammar_builder *builder);
 piece piece_schema(grammar_builder *builder, const json_t *schema, schema_options options);

@@ -169,7 +169,7 @@ value list_reverse(runtime *rt, value list) {
     return reversed;
 }
 
-value list_pair(runtime *rt, value first, value second) {
+static value list_pair(runtime *rt, value first, value second) {
     value pair = value_empty(VALUE_TUPLE);
     append_items(rt, &pair, (value[]){first, second}, 2);
     return pair;

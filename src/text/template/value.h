@@ -169,7 +169,6 @@ void list_push(runtime *rt, value *list, value item);
 void list_extend(runtime *rt, value *list, value more);
 value list_slice(value list, size_t start, size_t end);
 value list_reverse(runtime *rt, value list);
-value list_pair(runtime *rt, value first, value second);
 
 /* Absent if there is no such key. */
 value dict_get(runtime *rt, value dict, value key);
