@@ -79,9 +79,15 @@ static bool set_guard(serve_arguments *args, const char **from_environment, erro
     if (access->keys.count == 0 && *from_environment)
         access->keys = (name_list){from_environment, 1};
     /* An empty key is most likely a variable that was never set, and must not leave the server open. */
-    for (size_t i = 0; i < access->keys.count; i++)
-        if (!access->keys.items[i][0])
+    for (size_t i = 0; i < access->keys.count; i++) {
+        const char *key = access->keys.items[i];
+        if (!*key)
             return fail_as(err, ERROR_USAGE, "the API key is empty; set one, or unset it to serve without");
+        if (strpbrk(key, "\r\n") || *key == ' ' || file_has_ending(key, " "))
+            return fail_as(
+                err, ERROR_USAGE,
+                "the API key has a line end or an outer space, which no client can send; remove it");
+    }
     return true;
 }
 
@@ -186,7 +192,7 @@ static int run(void *arguments, word_list operands, error *err) {
 const command serve_command = {
     .name = "serve",
     .operands = "MODEL...",
-    .summary = "Serve models behind the OpenAI API",
+    .summary = "Serve models behind the OpenAI and Anthropic APIs, with a chat page at /",
     .example = "ingot serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8080",
     .min_operands = 1,
     .max_operands = 1024,

@@ -161,11 +161,6 @@ static bool complete_input(const runtime *run, chat_input *input, error *err) {
     return run->chat || fail_as(err, ERROR_USAGE, "%s", run->no_chat.message);
 }
 
-bool runtime_encode_turn(const runtime *run, const chat_input *input, const reply_options *options,
-                         token_list *out, reply_setting *setting, error *err) {
-    return runtime_encode_album(run, input, options, NULL, out, setting, err);
-}
-
 bool runtime_encode_album(const runtime *run, const chat_input *input, const reply_options *options,
                           album *images, token_list *out, reply_setting *setting, error *err) {
     chat_input complete = *input;

@@ -69,10 +69,8 @@ bool runtime_add_message(json_t *messages, const char *role, const char *content
  * is NULL, receives the rendered prompt. */
 bool runtime_encode_chat(const runtime *run, const chat_input *input, token_list *out, buffer *text,
                          error *err);
-/* The same for a conversation that may have tools, results and thinking. `setting` is for its plan. */
-bool runtime_encode_turn(const runtime *run, const chat_input *input, const reply_options *options,
-                         token_list *out, reply_setting *setting, error *err);
-/* The same for one whose texts may hold the marks of `images`, whose spans are then set for the request. */
+/* The same for a conversation that may have tools, results, thinking and the marks of `images`, whose spans
+ * are then set for the request. `setting` is for its plan. */
 bool runtime_encode_album(const runtime *run, const chat_input *input, const reply_options *options,
                           album *images, token_list *out, reply_setting *setting, error *err);
 /* Appends the tokens of a raw prompt: BOS if the model asks for one, and control tokens as they are spelled.

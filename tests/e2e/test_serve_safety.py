@@ -92,6 +92,7 @@ def test_mistakes_on_the_command_line(server, chat_model, tmp_path):
 
     assert "choose another --port" in complaint(chat_model, "--port", server.port, status=1)
     assert "API key is empty" in complaint(chat_model, "--api-key", "", status=2)
+    assert "line end" in complaint(chat_model, "--api-key", "from a CRLF file\r", status=2)
     assert "--alias" in complaint(chat_model, chat_model, status=2)
     assert "--alias" in complaint(chat_model, "--alias", "a", "--alias", "b", status=2)
     assert "--memory-budget" in complaint(chat_model, "--memory-budget", "1k", status=1)
