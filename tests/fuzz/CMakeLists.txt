@@ -33,7 +33,8 @@ target_link_libraries(fuzz_replay PRIVATE fuzz_targets)
 add_dependencies(unit_tests fuzz_replay)
 
 # Each target, and the number of mutants that take it about a second under ASan.
-foreach(pair folder:200 gguf:400 grammar:300 request:200 shard:200 state:500 teacher:200 template:1000 tokenizer:400)
+foreach(pair folder:200 gguf:400 grammar:400 request:600 shard:200 state:500 teacher:400 template:4000
+             tokenizer:800)
   string(REPLACE ":" ";" pair ${pair})
   list(GET pair 0 target)
   file(GLOB seeds CONFIGURE_DEPENDS seeds/${target}/*)

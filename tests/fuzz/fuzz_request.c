@@ -11,11 +11,13 @@
 #include "server/tokens.h"
 
 enum {
-    MOST_GENERATED = 48,
+    MOST_GENERATED = 96,
     PATIENCE_SECONDS = 60,
 };
 
 static runtime *generator, *encoder, *ranker;
+/* The generator, with a template for each of three ways of writing a call. */
+static runtime callers[3];
 
 static runtime *open_runtime(const char *path) {
     runtime_options options = {.backend = {.device = DEVICE_CPU, .threads = 1, .cache_tokens = 4096},
@@ -65,6 +67,17 @@ static bool run_nothing(backend *self, const batch *work, batch_result *result, 
     return true;
 }
 
+static runtime with_template(const char *path) {
+    runtime run = *generator;
+    buffer source = {0};
+    check(file_read_text(&source, path, CHAT_TEMPLATE_SIZE_LIMIT, &failure));
+    run.chat = chat_template_compile(source.data, source.size, path, &failure);
+    run.style = run.chat ? reply_style_create(run.tok, run.chat, &failure) : NULL;
+    check(run.style && run.style->calls.name);
+    buffer_free(&source);
+    return run;
+}
+
 static void open_runtimes(void) {
     static backend_calls calls;
     generator = open_runtime(FIXTURE_MODEL);
@@ -72,6 +85,9 @@ static void open_runtimes(void) {
     calls = *generator->device->calls;
     calls.run = run_nothing;
     generator->device->calls = &calls;
+    callers[0] = *generator;
+    callers[1] = with_template(FIXTURE("../fuzz/seeds/template/tagged.jinja"));
+    callers[2] = with_template(FIXTURE("../fuzz/seeds/template/bare.jinja"));
     encoder = open_encoder(POOLING_MEAN);
     ranker = open_encoder(POOLING_RANK);
 }
@@ -93,10 +109,10 @@ static void check_refusal(const problem *why, void (*write)(buffer *out, const p
     buffer_free(&out);
 }
 
-static void generate(const dialect *api, const json_t *body) {
+static void generate(const dialect *api, runtime *run, const json_t *body) {
     problem why = {0};
     buffer out = {0};
-    reply *answer = reply_start(api, body, generator, "tiny", &why);
+    reply *answer = reply_start(api, body, run, "tiny", &why);
     bool ok = answer;
     while (ok && !reply_is_complete(answer) && reply_counts(answer).generated < MOST_GENERATED)
         ok = reply_advance(answer, PATIENCE_SECONDS, &out, &why);
@@ -128,7 +144,8 @@ static void try_body(const json_t *body) {
     if (!generator)
         open_runtimes();
     for (size_t i = 0; i < COUNT_OF(dialects); i++)
-        generate(dialects[i], body);
+        for (size_t k = 0; k < (json_member(body, "tools") ? COUNT_OF(callers) : 1); k++)
+            generate(dialects[i], &callers[k], body);
     pool(embeddings_answer, encoder, body);
     pool(rerank_answer, ranker, body);
     json_decref(tokens_encode(generator, body, &(problem){0}));
