@@ -44,15 +44,15 @@ typedef struct backend_options {
     device device;
     int threads; /* 0: as many as the machine offers */
     cache_type cache;
-    int context;           /* positions that a sequence may reach; 0: the model's own */
-    int max_rows;          /* in one batch; 0: what suits the device */
-    int max_outputs;       /* in one batch; 0: likewise */
-    int64_t cache_tokens;  /* the pool's size; 0: what fits in memory. Pages cost host memory once touched. */
-    bool cache_is_a_guess; /* from the host's memory, so a GPU with less room may size the pool itself */
-    int states;            /* how many to hold, if the program needs them; 0: a few. Likewise lazy. */
+    int context;          /* positions that a sequence may reach; 0: the model's own */
+    int max_rows;         /* in one batch; 0: what suits the device */
+    int max_outputs;      /* in one batch; 0: likewise */
+    int64_t cache_tokens; /* the pool's size; 0: what fits in memory. Pages cost host memory once touched. */
     uint64_t weight_memory; /* on the CPU; weights past it stay in the mapped file. 0: what fits */
-    bool exact;             /* a GPU too keeps the same-bits rule, at some cost in speed */
+    int states;             /* how many to hold, if the program needs them; 0: a few. Likewise lazy. */
     int gpu_layers;         /* 0: as many as fit; negative: none */
+    bool cache_is_a_guess;  /* cache_tokens suits the host; a GPU with less room may size the pool itself */
+    bool exact;             /* a GPU too keeps the same-bits rule, at some cost in speed */
     bool cpu_moe;           /* routed experts stay on the CPU */
 } backend_options;
 

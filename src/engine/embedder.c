@@ -59,6 +59,8 @@ backend *embedder_start_backend(model *m, const backend_options *options, error 
         int context = options->context ? options->context : m->shape.context;
         settings.cache_tokens = (int64_t)context + STEP_INPUTS * PAGE_TOKENS;
         settings.cache = CACHE_F32;
+        if (options->cache == CACHE_F32 && options->device == DEVICE_AUTO)
+            settings.device = DEVICE_CPU;
     }
     return model_start_headless(m, &settings, err);
 }

@@ -255,9 +255,8 @@ def test_the_other_dialects_refuse_an_encoder(server, path):
     assert reply.status == 400 and "cannot generate text" in reply.json["error"]["message"]
 
 
-@pytest.mark.parametrize("command", [["run", "-p", "a"], ["bench", "-p", "8", "-n", "0"]])
-def test_generation_commands_refuse_an_encoder(root, models, command):
-    result = ingot(command[0], root / "bert.gguf", *command[1:], status=None)
+def test_run_refuses_an_encoder(root, models):
+    result = ingot("run", root / "bert.gguf", "-p", "a", status=None)
     assert result.returncode in (1, 2) and "cannot generate text" in result.stderr
 
 

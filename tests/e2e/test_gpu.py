@@ -72,6 +72,16 @@ def test_each_familys_logits_agree_with_the_cpus(name, tmp_path):
 
 
 @needs_gpu
+def test_suppressed_tokens_sink_on_the_gpu_too(tmp_path):
+    tiny.save_model(tiny.VARIANTS["gemma4"], tmp_path / "source")
+    (tmp_path / "source" / "generation_config.json").write_text(json.dumps({"suppress_tokens": [7, 300]}))
+    gguf = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32")
+    for chunk in (1, tiny.LENGTH):
+        logits = tiny.our_logits(gguf, tiny.random_tokens(), tmp_path, chunk=chunk, cache="f16", env=ON_GPU)
+        assert abs(logits[:, [7, 300]] + tiny.GEMMA4["final_logit_softcapping"]).max() < 1e-3
+
+
+@needs_gpu
 def test_a_real_models_logits_agree_with_the_cpus(tmp_path):
     """Real models have the outliers that could overflow f16."""
     gguf = convert(hub_folder(SMOLLM2), tmp_path / "model.gguf", "bf16")

@@ -65,8 +65,10 @@ def test_the_budget_counts_a_draft_model(models):
 
 
 def test_a_draft_models_cache_comes_out_of_the_pool(models):
+    """In host memory: a GPU has room for the largest pool that so small a model gets."""
+
     def pool(*flags):
-        with Server(models[0], "-c", 256, *flags) as server:
+        with Server(models[0], "-c", 256, "-ngl", 0, *flags) as server:
             return int(server.log.split("a pool of ")[1].split(",")[0])
 
     assert 0.3 < pool("--draft", models[1]) / pool() < 0.7

@@ -144,8 +144,9 @@ static void release_image(image_source *self) {
 image_span fake_image_at(fake_image *image, uint8_t seed, int start, int height, int width) {
     *image = (fake_image){.source = {advance_image, retain_image, release_image}};
     require(height * width <= (int)COUNT_OF(image->rows));
+    size_t first = seed * COUNT_OF(image->rows);
     for (size_t i = 0; i < COUNT_OF(image->rows); i++)
-        image->rows[i] = (float)(seed * COUNT_OF(image->rows) + i);
+        image->rows[i] = (float)(first + i);
     return (image_span){start, height, width, .identity.bytes[31] = seed, .source = &image->source};
 }
 

@@ -99,7 +99,7 @@ ALWAYS_INLINE void dot_quads(vi (*totals)[MOST_VECTORS], const pass *w, const in
 ALWAYS_INLINE void add_rows(float *sums, vi *carried, const pass *w, const int8_block *a, pass_shape shape,
                             code_format f) {
     const int count = MIN(shape.quads, f.group / 4), end = w->first_quad + shape.quads;
-    vf results[MOST_ROWS][MOST_VECTORS];
+    vf results[MOST_ROWS][MOST_VECTORS] = {0};
     UNROLL
     for (int first = w->first_quad; first < end; first += count) {
         tile_sums dots;
