@@ -7,6 +7,21 @@
 
 #include "base/util.h"
 
+/* ASan knows only the chunks, so it is told which bytes are given out, and a gap follows each allocation. */
+#if defined(__has_feature) && !defined(__SANITIZE_ADDRESS__)
+#if __has_feature(address_sanitizer)
+#define __SANITIZE_ADDRESS__ 1
+#endif
+#endif
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define GAP 1
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)0)
+#define GAP 0
+#endif
+
 enum {
     FIRST_CHUNK = 4096,
     LARGEST_CHUNK = 1 << 20,
@@ -29,6 +44,7 @@ static struct arena_chunk *add_chunk(arena *mem, size_t bytes) {
     if (!chunk)
         return NULL;
     chunk->size = size;
+    ASAN_POISON_MEMORY_REGION(chunk->data, size);
     mem->total += size;
     /* A chunk made for one large request is full at once, so the current one stays in front. */
     struct arena_chunk **link = bytes >= usual && mem->chunks ? &mem->chunks->next : &mem->chunks;
@@ -41,12 +57,13 @@ void *arena_alloc(arena *mem, size_t count, size_t size) {
     size_t bytes;
     if (!checked_mul(count, size, &bytes) || bytes > SIZE_MAX / 4)
         return NULL;
-    bytes = ROUND_UP(bytes, 16);
+    bytes = ROUND_UP(bytes + GAP * !mem->limit, 16);
     struct arena_chunk *chunk = mem->chunks;
     if (!chunk || chunk->size - chunk->used < bytes)
         chunk = add_chunk(mem, bytes);
     if (!chunk)
         return NULL;
+    ASAN_UNPOISON_MEMORY_REGION(chunk->data + chunk->used, count * size);
     chunk->used += bytes;
     return chunk->data + chunk->used - bytes;
 }
