@@ -50,6 +50,7 @@ arm:
 	$(call configure,build/arm64,--toolchain cmake/arm64.cmake -DINGOT_TESTS=ON -DINGOT_CUDA=OFF -DINGOT_MPI=OFF)
 	cmake --build build/arm64 --target ingot test_cpu_kernels
 	ctest --test-dir build/arm64 --verbose -R test_cpu_kernels
+	clang-tidy -p build/arm64 --quiet src/backend/cpu/kernels_dotprod.c src/backend/cpu/kernels_i8mm.c
 
 # The unit tests and short fuzz runs under ASan and UBSan, then the server's soak test under ThreadSanitizer.
 sanitize:
@@ -77,6 +78,7 @@ lint:
 	$(PYTHON_TOOLS)/python scripts/check_layers.py
 	grep -o '"file": ".*\.c"' build/compile_commands.json | cut -d ' ' -f 2- | sort -u | \
 	    xargs -P $(JOBS) -n 4 clang-tidy -p build --quiet
+	clang-tidy --quiet examples/chat.c tests/fuzz/main_libfuzzer.c -- -D_GNU_SOURCE -Iinclude -Isrc
 
 format:
 	@scripts/setup.sh lint

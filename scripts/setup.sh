@@ -9,7 +9,7 @@ tools=${XDG_CACHE_HOME:-$HOME/.cache}/ingot-dev
 LIBRARIES="libc6-dev libcurl4-openssl-dev libmicrohttpd-dev libjansson-dev libssl-dev libpcre2-dev libutf8proc-dev
     libedit-dev libpng-dev libjpeg-dev"
 BUILD_PACKAGES="gcc cmake ninja-build pkg-config ca-certificates libopenblas0 $LIBRARIES"
-ARM_PACKAGES="gcc-aarch64-linux-gnu qemu-user"
+ARM_PACKAGES="gcc-aarch64-linux-gnu qemu-user clang-tidy"
 PACKAGING_PACKAGES="dpkg-dev"
 TEST_PACKAGES="$PACKAGING_PACKAGES libcmocka-dev python3 python3-venv openssl mandoc zsh fish
     libopenmpi-dev openmpi-bin iproute2"
