@@ -9,8 +9,8 @@
 #include "base/system.h"
 #include "base/util.h"
 #include "measure/calibrate.h"
-#include "measure/contract/judge.h"
 #include "measure/contract/evaluation.h"
+#include "measure/contract/judge.h"
 
 static const double aim = 0.9;          /* of the KL limit, since a prediction is only near */
 static const double near_enough = 0.8;  /* a passing file this close to the aim ends the search */

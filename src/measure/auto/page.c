@@ -2,11 +2,11 @@
 
 #include <string.h>
 
+#include "base/atomic_file.h"
 #include "base/spelling.h"
 #include "base/util.h"
 #include "measure/auto/plot.h"
 #include "measure/contract/receipt.h"
-#include "base/atomic_file.h"
 
 static const char style[] =
     ":root{color-scheme:light dark;--line:#8884;--winner:#15884a;--passed:#3573d9;--rejected:#cc5430}\n"
