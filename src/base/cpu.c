@@ -92,6 +92,14 @@ bool isa_check_environment(error *err) {
     return fail_as(err, ERROR_USAGE, "INGOT_ISA=%s is not a tier of this CPU; choose from:%s", name, list);
 }
 
+bool cpu_has_fast_bf16(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#else
+    return false;
+#endif
+}
+
 void cpu_name(char out[64]) {
     unsigned words[13] = {0};
 #ifdef __x86_64__

@@ -40,8 +40,8 @@ static float *run_matmul(const kernels *tier, const tensor *weights, const float
     size_t size = matrices_place(&m, 1, mapped ? 0 : UINT64_MAX, NULL);
     matrices_place(&m, 1, size, arena_alloc(&mem, size + 1, 1));
     assert_ok(cpu.workers && matrices_pack(&m, 1, tier, cpu.workers, &err), &err);
-    operand x = {.int8s = ARENA_NEW(&mem, int8_block, rows * m.blocks),
-                 .floats = ARENA_NEW(&mem, float_block, rows * m.blocks)};
+    operand x = {0};
+    x.forms[m.form] = arena_alloc(&mem, (size_t)rows * m.blocks, form_bytes(m.form));
     projection part = {&m, bias};
     float *out = random_floats(&mem, &seed, (size_t)rows * m.rows, 1);
     row_plan plan = {.strips = ARENA_NEW(&mem, strip, rows)};
@@ -96,6 +96,27 @@ static void matmuls_of_every_type_match(void **state) {
         }
         arena_free(&mem);
     }
+}
+
+static void the_bf16_tile_only_rounds_its_inputs(void **state) {
+    (void)state;
+    if (!cpu_has_fast_bf16())
+        skip();
+#ifdef __x86_64__
+    kernels paired = kernels_avx512vnni;
+    kernels_use_pairs(&paired);
+    for (int rows = 1; rows < STRIP + 6; rows++) {
+        int columns = rows == 3 ? 17 * SUPER_BLOCK : 77, outputs = rows % 2 ? 37 : 64;
+        const tensor *weights = random_tensor(&mem, &seed, TYPE_BF16, columns, outputs);
+        float *in = random_floats(&mem, &seed, (size_t)rows * columns, 1);
+        const float *got = run_matmul(&paired, weights, NULL, in, rows, rows % 3 == 0);
+        for (int i = 0; i < rows * columns; i++)
+            in[i] = bf16_to_f32(f32_to_bf16(in[i]));
+        assert_same(got, run_matmul(&kernels_c, weights, NULL, in, rows, false),
+                    (size_t)rows * outputs * sizeof *got, ISA_AVX512VNNI, "bf16 pairs");
+        arena_free(&mem);
+    }
+#endif
 }
 
 /* The largest codes times the largest inputs is where a 16-bit running sum would overflow. */
@@ -295,6 +316,7 @@ int main(void) {
                       isa_supported(tier) ? "checked" : "skipped, this CPU lacks it");
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(matmuls_of_every_type_match),
+        cmocka_unit_test(the_bf16_tile_only_rounds_its_inputs),
         cmocka_unit_test(extreme_codes_do_not_overflow),
         cmocka_unit_test(quantizing_matches),
         cmocka_unit_test(norms_match),

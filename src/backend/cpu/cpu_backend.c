@@ -148,8 +148,8 @@ static void lay_out_scratch(cpu_backend *self) {
         self->slots[i] =
             take(self, (i == SLOT_LOGITS ? outputs : rows) * MAX(prog->slot_widths[i], prog->width),
                  sizeof(float));
-    self->input.int8s = take(self, operand_blocks, sizeof(int8_block));
-    self->hidden.int8s = take(self, operand_blocks, sizeof(int8_block));
+    self->input.forms[FORM_INT8] = take(self, operand_blocks, sizeof(int8_block));
+    self->hidden.forms[FORM_INT8] = take(self, operand_blocks, sizeof(int8_block));
     self->dense.strips = take(self, rows, sizeof(strip));
     self->routes.plan.strips = take(self, routes, sizeof(strip));
     self->routes.choices = take(self, routes, sizeof(route));
@@ -161,8 +161,10 @@ static void lay_out_scratch(cpu_backend *self) {
     lay_out_sequence_ops(self);
     self->draw_scratch = take(self, threads * prog->vocabulary, sizeof(float));
     self->drawn = take(self, outputs, sizeof(int32_t));
-    self->input.floats = take(self, operand_blocks, sizeof(float_block));
-    self->hidden.floats = take(self, operand_blocks, sizeof(float_block));
+    self->input.forms[FORM_FLOAT] = take(self, operand_blocks, sizeof(float_block));
+    self->hidden.forms[FORM_FLOAT] = take(self, operand_blocks, sizeof(float_block));
+    self->input.forms[FORM_PAIRS] = take(self, operand_blocks, sizeof(pair_block));
+    self->hidden.forms[FORM_PAIRS] = take(self, operand_blocks, sizeof(pair_block));
     self->hidden_copy = take(self, operand_blocks, sizeof(float_block));
 }
 
@@ -214,6 +216,19 @@ static void destroy(backend *base) {
     free(self);
 }
 
+/* Returns what the numerical profile must say of them, beside the tier. An f32 cache asks for exact results.
+ */
+static const char *choose_kernels(cpu_backend *self) {
+    self->table = *kernels_for(isa_active());
+#ifdef __x86_64__
+    if (isa_active() == ISA_AVX512VNNI && cpu_has_fast_bf16() && self->cache_type != CACHE_F32) {
+        kernels_use_pairs(&self->table);
+        return "+bf16";
+    }
+#endif
+    return "";
+}
+
 backend *cpu_backend_create(const program *prog, const backend_options *options, error *err) {
     static const backend_calls calls = {.run = cpu_run,
                                         .copy_page = cpu_copy_page,
@@ -237,7 +252,8 @@ backend *cpu_backend_create(const program *prog, const backend_options *options,
     base->max_outputs = MIN(options->max_outputs ? options->max_outputs : DEFAULT_OUTPUTS, base->max_rows);
     self->prog = prog;
     self->cache_type = options->cache;
-    self->cpu = (cpu_context){kernels_for(isa_active()), pool_create(options->threads, err)};
+    const char *departures = choose_kernels(self);
+    self->cpu = (cpu_context){&self->table, pool_create(options->threads, err)};
     if (!self->cpu.workers || !plan_steps(self, err) || !load(self, options, err)) {
         destroy(base);
         return NULL;
@@ -247,8 +263,8 @@ backend *cpu_backend_create(const program *prog, const backend_options *options,
     int threads = pool_size(self->cpu.workers);
     snprintf(base->description, sizeof base->description, "%s, %s, %d thread%s", name, isa_name(isa_active()),
              threads, threads == 1 ? "" : "s");
-    snprintf(base->profile, sizeof base->profile, "cpu %s kernels=%d cache=%d state=%zu",
-             isa_name(isa_active()), KERNEL_VERSION, options->cache, base->state_bytes);
+    snprintf(base->profile, sizeof base->profile, "cpu %s%s kernels=%d cache=%d state=%zu",
+             isa_name(isa_active()), departures, KERNEL_VERSION, options->cache, base->state_bytes);
     return base;
 }
 

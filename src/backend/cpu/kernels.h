@@ -29,6 +29,25 @@ typedef struct float_block {
     float values[BLOCK];
 } float_block;
 
+/* BLOCK activations as bf16, with the two of each pair swapped. */
+typedef struct pair_block {
+    int32_t pairs[BLOCK / 2];
+} pair_block;
+
+/* Which of these three a tile reads. */
+typedef enum input_form {
+    FORM_INT8,
+    FORM_FLOAT,
+    FORM_PAIRS,
+    FORM_COUNT,
+} input_form;
+
+static inline size_t form_bytes(input_form form) {
+    return form == FORM_INT8    ? sizeof(int8_block)
+           : form == FORM_FLOAT ? sizeof(float_block)
+                                : sizeof(pair_block);
+}
+
 /* Packed, a band holds its rows' blocks one after the other, each interleaved: what lay at byte b of a row's
  * block is at BAND * b, beside the same field of the other rows (see pack.c). All first bands come before all
  * second bands, so consecutive panels are read as two unbroken streams. Padding is zero. */
@@ -37,6 +56,7 @@ typedef struct matrix {
     int rows, blocks, panels; /* outputs; inputs in BLOCKs; outputs in PANELs */
     uint8_t *packed;          /* NULL if the weights stay in the source */
     size_t band_bytes;
+    input_form form;
     bool is_expert;
 } matrix;
 
@@ -52,8 +72,8 @@ static inline uint8_t *matrix_band(const matrix *m, int panel, int half) {
     return m->packed + ((size_t)half * (size_t)m->panels + (size_t)panel) * m->band_bytes;
 }
 
-/* sums[row][output] += a panel of weights times `rows` batch rows. `input` is [block][row] of int8_block
- * where quant_unpacker() knows the type, and otherwise of float_block. */
+/* sums[row][output] += a panel of weights times `rows` batch rows. `input` is [block][row] in the
+ * matrix's form. */
 typedef void tile_kernel(const matrix *weights, int panel, const void *input, int rows, float (*sums)[PANEL]);
 
 /* out[query][0..width) = the sum over k from `first` to before `end` of a[query][k] * b[k], with k ascending.
@@ -109,6 +129,8 @@ typedef struct kernels {
     tile_kernel *tiles[TYPE_LIMIT];
     /* Block i of `in` goes to out[i * stride]. */
     void (*quantize)(const float *in, int blocks, int8_block *out, size_t stride);
+    /* Likewise; NULL unless the bf16 tile reads this form. */
+    void (*pair)(const float *in, int blocks, pair_block *out, size_t stride);
     void (*normalize)(const float *in, float *out, int count, const norm *how);
     /* values = function(values) * gates; `gates` may be NULL. `count` is a multiple of BLOCK. */
     void (*activate)(float *values, const float *gates, int count, activation function);
@@ -131,3 +153,7 @@ extern const kernels kernels_c, kernels_avx2, kernels_avxvnni, kernels_avx512, k
     kernels_dotprod, kernels_i8mm;
 
 const kernels *kernels_for(isa tier);
+
+/* The one departure from kernels_c.c: makes an AVX-512 table round the inputs of bf16 weights to bf16. Needs
+ * cpu_has_fast_bf16(). */
+void kernels_use_pairs(kernels *table);

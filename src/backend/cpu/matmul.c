@@ -5,7 +5,7 @@
 
 #include "backend/cpu/pack.h"
 #include "base/util.h"
-#include "quant/coded.h"
+#include "quant/blocks.h"
 #include "quant/quant.h"
 
 enum {
@@ -14,10 +14,6 @@ enum {
 };
 
 typedef float tile_sums[STRIP][PANEL];
-
-static bool reads_int8s(const matrix *m) {
-    return quant_unpacker(m->source->type) != NULL;
-}
 
 void row_plan_add(row_plan *plan, int rows, int expert) {
     int length = rows ? ROUND_UP(CEIL_DIV(rows, CEIL_DIV(rows, STRIP)), 4) : 0;
@@ -29,18 +25,21 @@ void row_plan_add(row_plan *plan, int rows, int expert) {
 void operand_begin(operand *x, const row_plan *plan, const projection *readers, int count) {
     x->plan = plan;
     x->blocks = readers->weights->blocks;
-    x->has_int8s = x->has_floats = false;
+    memset(x->has, 0, sizeof x->has);
     for (int i = 0; i < count; i++)
-        *(reads_int8s(readers[i].weights) ? &x->has_int8s : &x->has_floats) = true;
+        x->has[readers[i].weights->form] = true;
 }
 
 /* Stores `count` blocks of values at index `at` and every `stride` after it. */
 static void operand_store(const kernels *tier, const operand *x, const float *values, int count, size_t at,
                           size_t stride) {
-    if (x->has_int8s)
-        tier->quantize(values, count, x->int8s + at, stride);
-    for (int i = 0; x->has_floats && i < count; i++)
-        memcpy(&x->floats[at + i * stride], values + i * BLOCK, sizeof(float_block));
+    if (x->has[FORM_INT8])
+        tier->quantize(values, count, (int8_block *)x->forms[FORM_INT8] + at, stride);
+    if (x->has[FORM_PAIRS])
+        tier->pair(values, count, (pair_block *)x->forms[FORM_PAIRS] + at, stride);
+    for (int i = 0; x->has[FORM_FLOAT] && i < count; i++)
+        memcpy((float_block *)x->forms[FORM_FLOAT] + at + i * stride, values + i * BLOCK,
+               sizeof(float_block));
 }
 
 typedef struct filling {
@@ -104,7 +103,8 @@ static void tile_decoded(const kernels *tier, const matrix *m, int panel, const 
         }
         tensor plain = {.type = TYPE_F32, .dims = {count, PANEL, 1, 1}, .data = piece};
         matrix decoded = {
-            &plain, PANEL, (int)count / BLOCK, 1, (uint8_t *)piece, BAND * count * sizeof *piece, false};
+            &plain,     PANEL, (int)count / BLOCK, 1, (uint8_t *)piece, BAND * count * sizeof *piece,
+            FORM_FLOAT, false};
         tier->tiles[TYPE_F32](&decoded, 0, input + column / BLOCK * rows, rows, sums);
     }
 }
@@ -113,7 +113,7 @@ static void tile_decoded(const kernels *tier, const matrix *m, int panel, const 
 static void tile_mapped(const kernels *tier, const matrix *m, int panel, const void *input, int rows,
                         tile_sums sums) {
     piece_room room;
-    size_t stride = rows * (reads_int8s(m) ? sizeof(int8_block) : sizeof(float_block));
+    size_t stride = rows * form_bytes(m->form);
     for (int block = 0; block < m->blocks;) {
         matrix piece = matrix_pack_piece(m, panel, (size_t)block * BLOCK, tier, &room);
         tier->tiles[m->source->type](&piece, 0, (const uint8_t *)input + block * stride, rows, sums);
@@ -134,7 +134,7 @@ static void compute_tile(const kernels *tier, const operand *x, const strip *pie
     for (int row = 0; part->bias && row < rows; row++)
         memcpy(sums[row], part->bias + panel * PANEL, panel_width(m, panel) * sizeof(float));
     tile_kernel *tile = tier->tiles[m->source->type];
-    const void *input = reads_int8s(m) ? (const void *)(x->int8s + at) : x->floats + at;
+    const void *input = (const uint8_t *)x->forms[m->form] + at * form_bytes(m->form);
     if (!tile)
         tile_decoded(tier, m, panel, input, rows, sums);
     else if (tier->recode && !m->packed)

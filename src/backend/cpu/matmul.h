@@ -28,9 +28,8 @@ void row_plan_add(row_plan *plan, int rows, int expert);
 
 /* A matmul's input, in the forms that its tiles read: strip after strip, each [block][row]. */
 typedef struct operand {
-    int8_block *int8s;   /* room for the largest input */
-    float_block *floats; /* likewise */
-    bool has_int8s, has_floats;
+    void *forms[FORM_COUNT]; /* each with room for the largest input */
+    bool has[FORM_COUNT];
     const row_plan *plan;
     int blocks;
 } operand;

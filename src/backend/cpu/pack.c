@@ -7,6 +7,7 @@
 #include "base/report.h"
 #include "base/util.h"
 #include "quant/blocks.h"
+#include "quant/coded.h"
 
 enum {
     TASK_BYTES = 2 << 20,     /* a huge page of each stream's, so that two threads seldom wait on one fault */
@@ -35,7 +36,10 @@ void matrix_plan(matrix *m, const tensor *source, const kernels *tier) {
         .rows = (int)source->dims[1],
         .blocks = (int)CEIL_DIV(source->dims[0], BLOCK),
         .panels = (int)CEIL_DIV(source->dims[1], PANEL),
+        .form = quant_unpacker(source->type) ? FORM_INT8 : FORM_FLOAT,
     };
+    if (source->type == TYPE_BF16 && tier->pair)
+        m->form = FORM_PAIRS;
     if (!tier->recode || !tier->tiles[source->type])
         return;
     m->band_bytes = BAND * type_row_bytes(source->type, (size_t)m->blocks * BLOCK);
@@ -101,7 +105,7 @@ matrix matrix_pack_piece(const matrix *m, int panel, size_t column, const kernel
         rows = room->padded;
         stride = padded;
     }
-    matrix piece = {t, PANEL, (int)CEIL_DIV(columns, BLOCK), 1, room->packed, BAND * padded, false};
+    matrix piece = {t, PANEL, (int)CEIL_DIV(columns, BLOCK), 1, room->packed, BAND * padded, m->form, false};
     for (int half = 0; half < 2; half++)
         pack_band(matrix_band(&piece, 0, half), rows + (size_t)half * BAND * stride, stride, padded, t->type,
                   tier);

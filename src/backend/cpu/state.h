@@ -25,6 +25,7 @@ typedef struct step {
 typedef struct cpu_backend {
     backend base;
     const program *prog;
+    kernels table;
     cpu_context cpu;
     cache_type cache_type;
     step *steps;
