@@ -22,7 +22,7 @@ static const option options[] = {
      AT(output)},
     {"--memory", "SIZE,...", "each machine's memory, such as 24G,16G; stages are cut in proportion",
      OPTION_TEXT, AT(memory)},
-    {"--balance", BALANCE_NAMES, "even out the stages' bytes, or their arithmetic (default: size)",
+    {"--balance", BALANCE_NAMES, "even out the stages' bytes, or those that a step reads (default: size)",
      OPTION_CHOICE, AT(request.goal)},
     {"--split-id", "ID", "the split's name (default: derived from the model's)", OPTION_TEXT,
      AT(request.split_id)},

@@ -7,15 +7,15 @@
 #include "base/util.h"
 
 /* Tables are only looked up, a token goes to a few experts, and stages do not run a prediction head. */
-static uint64_t products_of(const model_shape *shape, const tensor *t) {
+static uint64_t bytes_read(const model_shape *shape, const tensor *t) {
     bool predicts = strncmp(t->name, "blk.", 4) == 0 && strtol(t->name + 4, NULL, 10) >= shape->layers;
     if (predicts || file_has_ending(t->name, "_embd.weight"))
         return 0;
-    return t->dims[0] * t->dims[1] * (t->dims[2] > 1 ? (uint64_t)shape->experts_used : 1);
+    return t->dims[2] > 1 ? t->size / t->dims[2] * (uint64_t)shape->experts_used : t->size;
 }
 
 static bool add_tensor(range_costs *costs, const model *whole, const tensor *t, balance goal, error *err) {
-    uint64_t cost = goal == BALANCE_SIZE ? t->size : products_of(&whole->shape, t);
+    uint64_t cost = goal == BALANCE_SIZE ? t->size : bytes_read(&whole->shape, t);
     int next = -1;
     /* It counts for the ranges from `first` that reach the next layer to need it. */
     for (int first = costs->layers - 1; first >= 0; first--) {
@@ -24,6 +24,9 @@ static bool add_tensor(range_costs *costs, const model *whole, const tensor *t, 
         if (next >= 0)
             *range_cost(costs, first, next + 1) += cost;
     }
+    if (goal == BALANCE_SPEED && whole->shape.tied && strcmp(t->name, "token_embd.weight") == 0)
+        for (int first = 0; first < costs->layers; first++) /* it is the output matrix too */
+            *range_cost(costs, first, costs->layers) += t->size;
     return next >= 0 ||
            fail(err, "%s: tensor %s belongs to no stage, and would be lost", whole->file->path, t->name);
 }
@@ -42,8 +45,6 @@ bool cuts_measure(range_costs *out, const model *whole, balance goal, arena *mem
         for (int end = first + 1; end <= layers; end++)
             *range_cost(out, first, end) += *range_cost(out, first, end - 1);
     }
-    for (int first = 0; goal == BALANCE_SPEED && whole->shape.tied && first < layers; first++)
-        *range_cost(out, first, layers) += (uint64_t)whole->shape.vocabulary * whole->shape.width;
     return true;
 }
 

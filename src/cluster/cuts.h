@@ -5,7 +5,7 @@
 
 typedef enum balance {
     BALANCE_SIZE,  /* the bytes in each stage's file */
-    BALANCE_SPEED, /* the weights that a token is multiplied by */
+    BALANCE_SPEED, /* the bytes that a step reads */
 } balance;
 
 #define BALANCE_NAMES "size|speed"
