@@ -83,7 +83,24 @@ static bool read_file(reader *r, image *out, int *orientation) {
     return true;
 }
 
+/* libpng allocates what a chunk claims to hold before it reads any of it. */
+static bool check_chunks(const uint8_t *data, size_t size, error *err) {
+    enum {
+        SIGNATURE = 8,
+        HEAD = 8, /* a chunk's length and name */
+        CHECKSUM = 4,
+    };
+    for (size_t at = SIGNATURE; at + HEAD <= size && memcmp(data + at + 4, "IEND", 4) != 0;) {
+        at += HEAD + (size_t)png_get_uint_32(data + at) + CHECKSUM;
+        if (at > size)
+            return fail_as(err, ERROR_USAGE, "the PNG can't be read: it is cut short");
+    }
+    return true;
+}
+
 bool image_read_png(image *out, int *orientation, const uint8_t *data, size_t size, error *err) {
+    if (!check_chunks(data, size, err))
+        return false;
     reader r = {.data = data, .left = size, .err = err};
     r.png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &r, on_error, on_warning);
     r.info = r.png ? png_create_info_struct(r.png) : NULL;

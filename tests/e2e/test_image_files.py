@@ -102,6 +102,7 @@ def test_what_is_wrong_is_named(decode):
         (b"RIFF\0\0\0\0WEBPVP8 ", "is WebP"),
         (png[: len(png) // 2], "cut short"),
         (png[:20], "cut short"),
+        (png[:33] + struct.pack(">I", 2**31 - 1) + b"eXIf" + png[33:], "cut short"),
         (png[:100] + bytes(10) + png[110:], "PNG can't be read"),
         (jpeg[:-200], "cut short"),
         (jpeg[:-200] + b"\xff\xd9", "cut short"),
