@@ -1,8 +1,9 @@
 # The MPI module, libingot-mpi.so.
+# -DINGOT_MPI=ON or OFF decides. What is found is not cached, since `make test` may install MPI after a first build.
 if(NOT DEFINED INGOT_MPI)
   find_package(MPI QUIET COMPONENTS C)
+  set(INGOT_MPI ${MPI_C_FOUND})
 endif()
-option(INGOT_MPI "Build the module that serves a model from several machines" ${MPI_C_FOUND})
 if(NOT INGOT_MPI)
   return()
 endif()
