@@ -180,7 +180,7 @@ def test_the_memory_of_a_large_body_goes_back_to_the_system(chat_model):
 def test_a_full_queue_is_a_503(server):
     with server.begin(COMPLETIONS, {**ENDLESS, "n": 2}):
         server.wait_for("sequences_running", 2)
-        with server.begin(COMPLETIONS, SHORT):
+        with server.begin(COMPLETIONS, ENDLESS):
             server.wait_for("sequences_waiting", 1)
             reply = server.post(COMPLETIONS, {**SHORT, "n": 2, "stream": True})
             assert reply.refusal(503)["code"] == "server_busy" and reply.headers["Retry-After"]
@@ -257,7 +257,10 @@ def test_sigterm_lets_requests_finish(chat_model):
         with server.begin(COMPLETIONS, ENDLESS):
             server.wait_for("sequences_running", 1)
             queued = server.begin(COMPLETIONS, {**SHORT, "ignore_eos": True})
-            server.wait_for("sequences_waiting", 1)
+            # On a busy machine the first reply's reader may fall behind, and the second then takes its place.
+            wait_until(
+                lambda: server.metric("sequences_waiting") or select.select([queued], [], [], 0)[0], "a place"
+            )
             server.process.terminate()
             wait_until(lambda: server.get("/readyz").status == 503, "the drain")
             assert server.get("/health").status == 200
