@@ -128,10 +128,15 @@ static void generate(const dialect *api, runtime *run, const json_t *body) {
     buffer_free(&out);
 }
 
+static bool never(void *context) {
+    (void)context;
+    return false;
+}
+
 static void pool(bool (*answer)(const pooled_call *call), const runtime *run, const json_t *body) {
     problem why = {0};
     buffer out = {0};
-    if (answer(&(pooled_call){run, "tiny", body, {0}, &out, &why}))
+    if (answer(&(pooled_call){run, "tiny", body, {.ran_out = never}, &out, &why}))
         check_json(&out);
     else
         check_refusal(&why, NULL);
