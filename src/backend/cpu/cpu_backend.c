@@ -216,8 +216,7 @@ static void destroy(backend *base) {
     free(self);
 }
 
-/* Returns what the numerical profile must say of them, beside the tier. An f32 cache asks for exact results.
- */
+/* Returns the suffix for the tier's name in the profile. An f32 cache asks for exact results. */
 static const char *choose_kernels(cpu_backend *self) {
     self->table = *kernels_for(isa_active());
 #ifdef __x86_64__

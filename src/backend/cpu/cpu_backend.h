@@ -1,4 +1,5 @@
-/* The CPU backend. It always keeps the same-bits rule, and every instruction set gives the same bits too. */
+/* The CPU backend. It always keeps the same-bits rule, and every instruction set gives the same bits too,
+ * unless the profile says +bf16. */
 #pragma once
 
 #include "backend/backend.h"

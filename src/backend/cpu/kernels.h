@@ -1,6 +1,6 @@
 /* The CPU's kernels: one table an instruction set. kernels_c.c defines each result, and every other table
  * gives the same bits. That works because a vector lane always owns one output, so that no sum crosses lanes
- * (the norm's is the exception, and fixes its order). */
+ * (the norm's is the exception, and fixes its order). Only kernels_use_pairs() changes a result. */
 #pragma once
 
 #include "backend/backend.h"
