@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 ORDER = [
-    "base", "format", "quant", "hub", "text", "image", "backend", "model",
-    "engine", "convert", "measure", "cluster", "server", "api", "cli",
+    "base", "format", "quant", "hub", "image", "tokenizer", "jinja", "grammar", "chat", "backend", "model",
+    "kvcache", "engine", "session", "convert", "corpus", "calibrate", "eval", "search", "cluster", "server",
+    "api", "cli",
 ]  # fmt: skip
 
 

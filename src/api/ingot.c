@@ -8,7 +8,7 @@
 #include "base/system.h"
 #include "base/util.h"
 #include "convert/resolve.h"
-#include "engine/runtime.h"
+#include "session/session.h"
 
 struct ingot_model {
     runtime *run;

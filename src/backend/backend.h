@@ -79,7 +79,7 @@ typedef struct tap {
     void (*see_route)(void *context, int row, int rank, int expert, float share, const float *input);
 } tap;
 
-/* How to draw a token from one row of logits; backend/draw.h defines the result. */
+/* How to draw a token from one row of logits; backend/sample.h defines the result. */
 typedef struct draw {
     float temperature; /* 0: the most likely token */
     float top_p, min_p;

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/spelling.h"
-#include "measure/self_corpus.h"
+#include "corpus/self_corpus.h"
 
 #define AT(field) .offset = offsetof(calibration_options, field)
 

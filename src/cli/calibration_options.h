@@ -3,7 +3,7 @@
 
 #include "base/json.h"
 #include "cli/command.h"
-#include "measure/calibrate.h"
+#include "calibrate/calibrate.h"
 
 typedef struct calibration_options {
     word_list sizes, corpora;

@@ -7,12 +7,12 @@
 #include "cli/console.h"
 #include "cli/runtime_options.h"
 #include "cli/verdict.h"
-#include "measure/auto/candidates.h"
-#include "measure/auto/mmproj.h"
-#include "measure/auto/page.h"
-#include "measure/contract/benchmark.h"
-#include "measure/contract/receipt.h"
-#include "measure/contract/selection.h"
+#include "search/candidates.h"
+#include "search/mmproj.h"
+#include "search/page.h"
+#include "eval/contract/benchmark.h"
+#include "eval/contract/receipt.h"
+#include "eval/contract/selection.h"
 #include "model/vision/companion.h"
 
 typedef struct arguments {

@@ -5,7 +5,7 @@
 #include "cli/console.h"
 #include "cli/runtime_options.h"
 #include "convert/resolve.h"
-#include "measure/speed.h"
+#include "eval/speed.h"
 
 enum {
     MOST_NUMBERS = 8,

@@ -14,7 +14,7 @@
 #include "convert/inventory.h"
 #include "hub/http.h"
 #include "hub/hub.h"
-#include "measure/algebra.h"
+#include "calibrate/algebra.h"
 
 #define PROBED_REPO "HuggingFaceTB/SmolLM2-135M-Instruct"
 #define LITTLE_MEMORY UINT64_C(2000000000)

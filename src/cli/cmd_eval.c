@@ -7,8 +7,8 @@
 #include "cli/runtime_options.h"
 #include "cli/verdict.h"
 #include "convert/resolve.h"
-#include "measure/contract/evaluation.h"
-#include "measure/contract/judge.h"
+#include "eval/contract/evaluation.h"
+#include "eval/contract/judge.h"
 
 typedef struct arguments {
     const char *teacher, *contract, *quant;

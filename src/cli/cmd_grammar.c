@@ -5,7 +5,7 @@
 #include "base/report.h"
 #include "base/utf8.h"
 #include "cli/command.h"
-#include "text/grammar/matcher.h"
+#include "grammar/matcher.h"
 
 enum {
     GRAMMAR_LIMIT = 16 << 20,

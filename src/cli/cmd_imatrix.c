@@ -7,7 +7,7 @@
 #include "cli/command.h"
 #include "cli/console.h"
 #include "convert/unquantized.h"
-#include "measure/importance.h"
+#include "calibrate/importance.h"
 
 typedef struct arguments {
     importance_options how;

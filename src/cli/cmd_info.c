@@ -9,7 +9,7 @@
 #include "convert/provenance.h"
 #include "convert/summary.h"
 #include "model/family.h"
-#include "text/template/chat_template.h"
+#include "chat/chat_template.h"
 
 typedef struct arguments {
     int64_t context;

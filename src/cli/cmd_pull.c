@@ -1,6 +1,6 @@
 #include "cli/command.h"
 #include "cli/console.h"
-#include "convert/projector_supply.h"
+#include "convert/projector_provider.h"
 
 #include <string.h>
 

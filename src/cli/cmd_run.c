@@ -12,7 +12,7 @@
 #include "cli/reply_flags.h"
 #include "cli/runtime_options.h"
 #include "convert/resolve.h"
-#include "engine/runtime.h"
+#include "session/session.h"
 
 #define IMAGE_COMMAND "/image "
 

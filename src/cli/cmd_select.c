@@ -1,6 +1,6 @@
 #include "cli/command.h"
 #include "cli/verdict.h"
-#include "measure/contract/selection.h"
+#include "eval/contract/selection.h"
 
 typedef struct arguments {
     const char *contract;

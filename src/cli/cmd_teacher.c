@@ -5,8 +5,8 @@
 #include "cli/command.h"
 #include "cli/console.h"
 #include "convert/source.h"
-#include "measure/contract/seal.h"
-#include "measure/teacher/teach.h"
+#include "eval/contract/content_hash.h"
+#include "eval/teacher/teach.h"
 
 typedef struct arguments {
     word_list corpora;

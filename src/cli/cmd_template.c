@@ -7,8 +7,8 @@
 #include "cli/console.h"
 #include "format/gguf.h"
 #include "hub/hub.h"
-#include "text/template/chat_template.h"
-#include "text/tokenizer/tokenizer.h"
+#include "chat/chat_template.h"
+#include "tokenizer/tokenizer.h"
 
 typedef struct template_arguments {
     const char *file;

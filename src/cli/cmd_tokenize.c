@@ -6,7 +6,7 @@
 #include "cli/command.h"
 #include "format/gguf.h"
 #include "hub/hub.h"
-#include "text/tokenizer/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 enum {
     INPUT_LIMIT = 1 << 30,

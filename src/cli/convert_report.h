@@ -2,7 +2,7 @@
 #pragma once
 
 #include "convert/mlx.h"
-#include "measure/calibrate.h"
+#include "calibrate/calibrate.h"
 
 typedef struct projector_file {
     const char *path; /* NULL if the model has none */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/engine.h"
-#include "text/reply/parser.h"
+#include "chat/parser.h"
 
 typedef struct printer {
     reply_parser parser;

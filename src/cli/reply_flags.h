@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/command.h"
-#include "text/reply/options.h"
+#include "chat/options.h"
 
 typedef struct reply_flags {
     const char *schema, *schema_file, *grammar, *grammar_file, *regex;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/command.h"
-#include "engine/runtime.h"
+#include "session/session.h"
 
 extern const option backend_option_group[]; /* fills a backend_options */
 extern const option runtime_option_group[]; /* fills a runtime_options, its backend_options included */

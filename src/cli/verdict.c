@@ -4,7 +4,7 @@
 
 #include "base/spelling.h"
 #include "cli/console.h"
-#include "measure/contract/selection.h"
+#include "eval/contract/selection.h"
 
 static void print_member(const json_t *object, const char *key) {
     const json_t *text = json_member(object, key);

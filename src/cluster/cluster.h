@@ -1,7 +1,7 @@
 /* One process of a job that serves a split: rank i runs stage i, and rank 0 has the engine too. */
 #pragma once
 
-#include "engine/runtime.h"
+#include "session/session.h"
 
 typedef struct cluster cluster;
 

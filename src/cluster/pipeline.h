@@ -2,7 +2,7 @@
  * order in which they were made, and the last one sends results straight back. */
 #pragma once
 
-#include "cluster/orders.h"
+#include "cluster/rpc.h"
 #include "cluster/world.h"
 
 /* For rank 0: all the stages as one backend, with a batch in flight for each. It owns `first`, even on

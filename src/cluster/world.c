@@ -7,7 +7,7 @@
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
-#include "cluster/courier.h"
+#include "cluster/mpi_transport.h"
 
 #define PULSE_SECONDS 0.1
 /* When a rank dies, mpirun sends the others SIGTERM, and SIGKILL a second later: that is all the time there

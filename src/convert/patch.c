@@ -13,7 +13,7 @@
 #include "base/utf8.h"
 #include "base/util.h"
 #include "format/gguf_writer.h"
-#include "text/template/chat_template.h"
+#include "chat/chat_template.h"
 
 #define TYPE_HINT "u8 i8 u16 i16 u32 i32 u64 i64 f32 f64 bool string"
 

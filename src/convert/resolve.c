@@ -17,7 +17,7 @@
 #include "base/report.h"
 #include "base/util.h"
 #include "convert/convert.h"
-#include "convert/projector_supply.h"
+#include "convert/projector_provider.h"
 
 /* Raise the revision whenever the same source would be converted to other bytes. */
 static const char converter[] = "ingot " INGOT_VERSION " revision 3";

@@ -5,9 +5,9 @@
 
 #include "base/util.h"
 #include "model/model.h"
-#include "text/template/chat_template.h"
-#include "text/tokenizer/keys.h"
-#include "text/tokenizer/tokenizer.h"
+#include "chat/chat_template.h"
+#include "tokenizer/keys.h"
+#include "tokenizer/tokenizer.h"
 
 static const char *const settings_files[] = {
     "config.json",

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "engine/engine.h"
-#include "engine/patience.h"
+#include "base/cancel_token.h"
 #include "model/model.h"
 
 typedef struct embedder embedder;

@@ -6,9 +6,9 @@
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
-#include "engine/disk_cache.h"
+#include "kvcache/disk_cache.h"
 #include "engine/runner.h"
-#include "engine/speculation.h"
+#include "engine/speculative/speculation.h"
 
 #define RESTORE_SECONDS 0.1 /* of reading states from disk, between two steps */
 #define IMAGE_SECONDS 0.1   /* of encoding images, likewise */

@@ -3,7 +3,7 @@
 
 #include "base/sha256.h"
 #include "format/tensor.h"
-#include "text/tokenizer/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 enum {
     REQUEST_MAX_TOP_LOGPROBS = 20,

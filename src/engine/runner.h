@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "engine/drafter.h"
+#include "engine/speculative/drafter.h"
 #include "engine/sampler.h"
 #include "engine/scheduler.h"
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/draw.h"
+#include "backend/sample.h"
 
 typedef struct real_setting {
     const char *name, *key; /* in a request, and in a model's metadata */

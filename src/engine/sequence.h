@@ -3,11 +3,11 @@
 
 #include "base/arena.h"
 #include "engine/images.h"
-#include "engine/landmarks.h"
-#include "engine/lookup.h"
+#include "engine/checkpoint_positions.h"
+#include "engine/speculative/ngram_draft.h"
 #include "engine/mailbox.h"
-#include "engine/states.h"
-#include "text/reply/guide.h"
+#include "kvcache/states.h"
+#include "chat/grammar_sampler.h"
 
 /* About a draft that a second model makes, a token at a time. */
 typedef struct model_draft {

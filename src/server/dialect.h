@@ -4,9 +4,9 @@
 #include <time.h>
 
 #include "base/arena.h"
-#include "engine/runtime.h"
+#include "session/session.h"
 #include "server/problem.h"
-#include "text/reply/parser.h"
+#include "chat/parser.h"
 
 /* It may point into the request's JSON, which outlives it. */
 typedef struct api_request {

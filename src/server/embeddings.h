@@ -1,7 +1,7 @@
 /* The endpoints of models that give embeddings or scores. */
 #pragma once
 
-#include "engine/runtime.h"
+#include "session/session.h"
 #include "server/problem.h"
 
 typedef struct pooled_call {

@@ -8,7 +8,7 @@
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
-#include "engine/draft_setup.h"
+#include "session/draft_setup.h"
 
 #define WAIT_SECONDS 0.1
 

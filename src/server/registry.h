@@ -2,7 +2,7 @@
  * request only ever picks from this list. */
 #pragma once
 
-#include "engine/runtime.h"
+#include "session/session.h"
 
 typedef struct registry registry;
 

@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <time.h>
 
-#include "server/allowance.h"
+#include "server/body_budget.h"
 #include "server/listener.h"
 #include "server/metrics.h"
 #include "server/reply.h"

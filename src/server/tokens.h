@@ -2,7 +2,7 @@
  * NULL with *why filled, or NULL alone when memory runs out. */
 #pragma once
 
-#include "engine/runtime.h"
+#include "session/session.h"
 #include "server/problem.h"
 
 json_t *tokens_encode(const runtime *run, const json_t *body, problem *why);

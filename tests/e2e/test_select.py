@@ -155,7 +155,7 @@ def test_each_rejection_alone(tmp_path, receipt, code, in_contract, in_receipt):
 
 
 def test_every_code_is_tested_and_documented():
-    source = set(re.findall(r'\] = "(\w+)"', (ROOT / "src/measure/contract/judge.c").read_text()))
+    source = set(re.findall(r'\] = "(\w+)"', (ROOT / "src/eval/contract/judge.c").read_text()))
     assert source == {code for code, _, _ in REJECTIONS} | {"receipt_changed"}
     manual = (ROOT / "docs/measuring.md").read_text()
     assert [code for code in source if f"`{code}`" not in manual] == []

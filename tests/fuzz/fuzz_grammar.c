@@ -2,7 +2,7 @@
  * masks. */
 #include "fuzz.h"
 
-#include "text/grammar/matcher.h"
+#include "grammar/matcher.h"
 
 enum {
     STEPS = 24,

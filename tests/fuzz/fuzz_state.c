@@ -2,7 +2,7 @@
  * what the reader gives back goes into a backend, which runs on from it. */
 #include "fuzz.h"
 
-#include "engine/state_file.h"
+#include "kvcache/state_file.h"
 
 typedef struct label_start {
     state_header header;

@@ -2,8 +2,8 @@
  * a contract. All hashes are mended first. */
 #include "fuzz.h"
 
-#include "measure/contract/evaluation.h"
-#include "measure/contract/selection.h"
+#include "eval/contract/evaluation.h"
+#include "eval/contract/selection.h"
 
 static digest claimed_plan;
 

@@ -1,7 +1,7 @@
 /* A chat template: compiled, probed for its way of calling tools, and rendered. */
 #include "fuzz.h"
 
-#include "text/reply/prompt.h"
+#include "chat/prompt.h"
 
 static const char conversation[] =
     "{\"messages\": [{\"role\": \"system\", \"content\": \" Ünï <&> 'x'\\n\"},"

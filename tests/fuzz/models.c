@@ -3,7 +3,7 @@
 
 #include "engine/embedder.h"
 #include "quant/quant.h"
-#include "text/reply/style.h"
+#include "chat/chat_format.h"
 
 enum {
     ROWS = 5,

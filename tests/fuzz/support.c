@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/folder.h"
-#include "text/tokenizer/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 error failure;
 arena input_memory;

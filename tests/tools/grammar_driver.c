@@ -13,7 +13,7 @@
 #include "base/system.h"
 #include "base/util.h"
 #include "format/gguf.h"
-#include "text/grammar/matcher.h"
+#include "grammar/matcher.h"
 
 enum {
     WALK_LIMIT = 800,

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "text/reply/guide.h"
-#include "text/reply/parser.h"
+#include "chat/grammar_sampler.h"
+#include "chat/parser.h"
 
 static error err;
 

@@ -6,7 +6,7 @@
 
 #include "base/json.h"
 #include "format/gguf_writer.h"
-#include "text/tokenizer/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 static error err;
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/draw.h"
+#include "backend/sample.h"
 
 #define STATE_BYTES (PAGE_TOKENS * sizeof(uint64_t))
 

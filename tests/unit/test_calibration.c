@@ -6,8 +6,8 @@
 
 #include "base/cpu.h"
 #include "base/util.h"
-#include "measure/allocate.h"
-#include "measure/rounding.h"
+#include "calibrate/allocate.h"
+#include "calibrate/gptq.h"
 #include "quant/quant.h"
 #include "random_model.h"
 

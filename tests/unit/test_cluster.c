@@ -5,7 +5,7 @@
 
 #include "base/util.h"
 #include "cluster/cuts.h"
-#include "cluster/orders.h"
+#include "cluster/rpc.h"
 #include "cluster/place.h"
 
 enum {

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "backend/draw.h"
+#include "backend/sample.h"
 #include "gpu_pair.h"
 #include "random_model.h"
 #include "support.h"

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "text/grammar/matcher.h"
+#include "grammar/matcher.h"
 
 static error err;
 

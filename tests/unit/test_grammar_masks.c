@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "text/grammar/matcher.h"
-#include "text/tokenizer/keys.h"
+#include "grammar/matcher.h"
+#include "tokenizer/keys.h"
 
 /* The tokens below these are bytes, and those after them are made of `fragments`. */
 enum {

@@ -11,7 +11,7 @@
 #include "base/atomic_file.h"
 #include "base/report.h"
 #include "base/util.h"
-#include "engine/cache_folder.h"
+#include "kvcache/cache_folder.h"
 #include "fake_engine.h"
 
 static char last_warning[1024];

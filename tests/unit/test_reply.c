@@ -5,9 +5,9 @@
 
 #include "base/util.h"
 #include "fake_engine.h"
-#include "text/grammar/matcher.h"
-#include "text/reply/guide.h"
-#include "text/reply/parser.h"
+#include "grammar/matcher.h"
+#include "chat/grammar_sampler.h"
+#include "chat/parser.h"
 
 /* For each call syntax, in the table's order: what its template writes when it is probed, and a way to think.
  */

@@ -1,7 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/draw.h"
+#include "backend/sample.h"
 #include "engine/sampler.h"
 #include "engine/stops.h"
 #include "support.h"

@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "engine/lookup.h"
-#include "engine/speculation.h"
+#include "engine/speculative/ngram_draft.h"
+#include "engine/speculative/speculation.h"
 #include "fake_engine.h"
 
 enum {

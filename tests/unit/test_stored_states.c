@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "engine/state_file.h"
+#include "kvcache/state_file.h"
 
 enum {
     PROMPT_TOKENS = 80,

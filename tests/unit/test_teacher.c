@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "measure/leakage.h"
-#include "measure/quantile.h"
-#include "measure/teacher/file.h"
+#include "corpus/leakage.h"
+#include "base/quantile.h"
+#include "eval/teacher/file.h"
 
 enum {
     VOCABULARY = 5,

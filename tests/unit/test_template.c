@@ -6,7 +6,7 @@
 #include "base/file.h"
 #include "base/util.h"
 #include "support.h"
-#include "text/template/chat_template.h"
+#include "chat/chat_template.h"
 
 static const char request_text[] = "{\"messages\": [{\"role\": \"user\", \"content\": \" a,\\\"\u00e9 \"}, "
                                    "{\"role\": \"end\", \"content\": \"b\"}],"

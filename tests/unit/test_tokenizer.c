@@ -6,8 +6,8 @@
 
 #include "base/utf8.h"
 #include "base/util.h"
-#include "text/tokenizer/keys.h"
-#include "text/tokenizer/tokenizer.h"
+#include "tokenizer/keys.h"
+#include "tokenizer/tokenizer.h"
 
 /* Both test vocabularies: 256 bytes, then these. */
 enum {

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "text/tokenizer/keys.h"
-#include "text/tokenizer/tokenizer.h"
+#include "tokenizer/keys.h"
+#include "tokenizer/tokenizer.h"
 
 static error err;
 

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/report.h"
-#include "cluster/courier.h"
+#include "cluster/mpi_transport.h"
 #include "cluster/world.h"
 #include "support.h"
 

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "backend/draw.h"
+#include "backend/sample.h"
 
 /* A sequence starts from zeros, which also keeps another's bytes out of a saved state. */
 static void clear_new_state(void *context, size_t index, int worker) {

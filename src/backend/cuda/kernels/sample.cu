@@ -1,0 +1,148 @@
+/* Drawing tokens as backend/sample.h defines, one block a row. Sums are of integers, so their order is free. */
+#include "backend/cuda/kernels/common.cuh"
+
+namespace {
+
+typedef unsigned long long wide;
+
+constexpr int THREADS = 1024, BATCH = 16;
+constexpr int DIGIT_BITS = 10, DIGITS = 3, BINS = 1 << DIGIT_BITS;
+/* A token's "depth" is -s in fixed point. Past s = -32 it has no weight, and no noise lifts it to the top. */
+constexpr uint32_t DEEPEST = (1u << DIGIT_BITS * DIGITS) - 1;
+constexpr float DEPTH_UNITS = (float)(DEEPEST + 1) / 32;
+static_assert(BINS == THREADS);
+
+struct logit_row {
+    const float *logits;
+    int count;
+
+    /* Calls use(token, logit) for this thread's share. */
+    template <class Use> DEVICE void each(Use use) const {
+        for (int first = threadIdx.x; first < count; first += BATCH * THREADS) {
+            float values[BATCH];
+            UNROLL
+            for (int i = 0; i < BATCH; i++)
+                values[i] = first + i * THREADS < count ? logits[first + i * THREADS] : NAN;
+            UNROLL
+            for (int i = 0; i < BATCH; i++)
+                use(first + i * THREADS, values[i]);
+        }
+    }
+};
+
+/* The largest value and, on a tie, the lowest token. */
+struct best_token {
+    float value = -INFINITY;
+    int token = 0;
+
+    DEVICE void offer(int other_token, float other) {
+        if (other > value)
+            value = other, token = other_token;
+    }
+    DEVICE best_token of_block() const {
+        float top = block_reduce<THREADS>(value, max_of());
+        return {top, -block_reduce<THREADS>(value == top ? -token : -INT32_MAX, max_of())};
+    }
+};
+
+struct scaled_row {
+    logit_row row;
+    float top, temperature;
+
+    /* Calls use(token, s, depth) for this thread's tokens that are no deeper than `limit`. */
+    template <class Use> DEVICE void each(uint32_t limit, Use use) const {
+        row.each([&](int token, float logit) {
+            float s = __fdividef(logit - top, temperature);
+            if (s > -32 && (uint32_t)(-s * DEPTH_UNITS) <= limit)
+                use(token, s, (uint32_t)(-s * DEPTH_UNITS));
+        });
+    }
+};
+
+/* The sum of `value` over this thread and those before it. */
+DEVICE wide running_sum(wide value) {
+    __shared__ wide of_warp[THREADS / WARP];
+    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        wide before = __shfl_up_sync(ALL_LANES, value, distance);
+        value += lane >= distance ? before : 0;
+    }
+    if (lane == WARP - 1)
+        of_warp[warp] = value;
+    __syncthreads();
+    return value + warp_reduce(lane < warp ? of_warp[lane] : 0, sum_of());
+}
+
+/* The least depth down to which tokens weigh goal(the weight of all down to `limit`), found a digit at a
+ * time. */
+template <class Weigh, class Goal>
+DEVICE uint32_t depth_that_holds(scaled_row row, uint32_t limit, Weigh weigh, Goal goal) {
+    __shared__ wide bins[BINS];
+    uint32_t found = 0;
+    wide missing = 0;
+#pragma unroll 1
+    for (int digit = 0; digit < DIGITS; digit++) {
+        int shift = (DIGITS - 1 - digit) * DIGIT_BITS;
+        bins[threadIdx.x] = 0;
+        __syncthreads();
+        row.each(limit, [&](int, float s, uint32_t depth) {
+            if (depth >> shift >> DIGIT_BITS == found)
+                atomicAdd(&bins[depth >> shift & (BINS - 1)], weigh(s));
+        });
+        __syncthreads();
+        wide mine = bins[threadIdx.x], through = running_sum(mine);
+        if (digit == 0)
+            missing = goal(block_reduce<THREADS>(mine, sum_of()));
+        int short_bins = __syncthreads_count(through < missing);
+        if (short_bins == BINS)
+            return limit;
+        missing -= block_reduce<THREADS>(through < missing ? mine : 0, sum_of());
+        found = found << DIGIT_BITS | short_bins;
+    }
+    return found;
+}
+
+/* draw_noise() of backend/sample.h, which is not C++. */
+DEVICE float noise_of(uint64_t key, int token) {
+    uint64_t bits = mix64(key + 0x9e3779b97f4a7c15u * (uint64_t)token);
+    return -logf(-logf(((float)(bits >> 41) + 0.5f) * 0x1p-23f));
+}
+
+DEVICE int sample(draw_rule rule, scaled_row row) {
+    uint32_t limit = DEEPEST;
+    if (rule.top_k > 0)
+        limit = depth_that_holds(
+            row, limit, [](float) { return (wide)1; }, [&](wide) { return (wide)rule.top_k; });
+    if (rule.top_p < 1)
+        limit = depth_that_holds(
+            row, limit, [](float s) { return (wide)(__expf(s) * 0x1p40f); },
+            [&](wide all) { return max((wide)((double)all * rule.top_p), (wide)1); });
+    float least = rule.min_p > 0 ? fminf(logf(rule.min_p), 0) : -INFINITY;
+    best_token best;
+    row.each(limit, [&](int token, float s, uint32_t) {
+        if (s >= least)
+            best.offer(token, s + noise_of(rule.key, token));
+    });
+    return best.of_block().token;
+}
+
+__global__ void __launch_bounds__(THREADS)
+    draw_tokens(const draw_rule *rules, const float *logits, int count, int32_t *drawn) {
+    draw_rule rule = rules[blockIdx.x];
+    await_earlier_kernels();
+    logit_row row = {logits + (size_t)blockIdx.x * count, count};
+    best_token best;
+    row.each([&](int token, float logit) { best.offer(token, logit); });
+    best = best.of_block();
+    if (rule.temperature >= 0x1p-126f && isfinite(best.value))
+        best.token = sample(rule, {row, best.value, rule.temperature});
+    if (threadIdx.x == 0)
+        drawn[blockIdx.x] = isnan(row.logits[0]) ? DRAWN_DAMAGED : best.token;
+}
+
+} // namespace
+
+void launch_draw(const gpu *on, const draw_rule *rules, const float *logits, int rows, int vocabulary,
+                 int32_t *drawn) {
+    launch<draw_tokens>(on, rows, THREADS, 0, rules, logits, vocabulary, drawn);
+}

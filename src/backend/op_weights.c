@@ -1,0 +1,23 @@
+#include "backend/op_weights.h"
+
+int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]) {
+    bool adds = o->add && o->out == SLOT_STREAM;
+    int count = 0;
+    if (o->kind == OP_EMBED)
+        out[count++] = (weight_site){.weight = &o->embed.tokens};
+    for (; o->kind == OP_MATMUL && count < o->matmul.part_count; count++)
+        out[count] =
+            (weight_site){&o->matmul.parts[count].weight, count == 0, adds && o->matmul.part_count == 1};
+    if (o->kind == OP_FFN) {
+        if (o->ffn.gate.weight)
+            out[count++] = (weight_site){&o->ffn.gate.weight, true, false};
+        out[count++] = (weight_site){&o->ffn.up.weight, !o->ffn.gate.weight, false};
+        out[count++] = (weight_site){&o->ffn.down.weight, true, adds && !o->ffn.share};
+    }
+    if (o->kind == OP_EXPERTS) {
+        out[count++] = (weight_site){.weight = &o->experts.gate};
+        out[count++] = (weight_site){.weight = &o->experts.up};
+        out[count++] = (weight_site){.weight = &o->experts.down};
+    }
+    return count;
+}

@@ -1,0 +1,142 @@
+#include "backend/sample.h"
+
+#include "base/half.h"
+
+#define NOISE_LIMIT 16.7f  /* above every draw_noise() */
+#define NEGLIGIBLE (-32.f) /* millions of tokens below this s add less than a rounding error to the mass */
+
+typedef struct row {
+    const float *logits;
+    int count;
+    int32_t best;
+    float temperature;
+} row;
+
+/* The first token from `at` on whose logit is above the bound, or `count`. Every pass goes through here, and
+ * most blocks hold no such token: the fixed-size loop becomes a few vector compares. */
+ALWAYS_INLINE int next_above(const row *r, int at, float bound) {
+    enum {
+        BLOCK = 16
+    };
+    while (at < r->count) {
+        if (at % BLOCK == 0 && at + BLOCK <= r->count) {
+            const float *block = r->logits + at;
+            int found = 0;
+            for (int i = 0; i < BLOCK; i++)
+                found |= -(block[i] > bound);
+            if (!found) {
+                at += BLOCK;
+                continue;
+            }
+        }
+        if (r->logits[at] > bound)
+            break;
+        at++;
+    }
+    return at;
+}
+
+static int32_t most_likely(const row *r) {
+    int32_t best = 0;
+    for (int at = next_above(r, 0, -INFINITY); at < r->count; at = next_above(r, at + 1, r->logits[at]))
+        best = at;
+    return best;
+}
+
+static float scaled(const row *r, float logit) {
+    return (logit - r->logits[r->best]) / r->temperature;
+}
+
+/* A logit below all whose s reaches `floor`, with room for rounding. */
+static float logit_below(const row *r, float floor) {
+    return nextafterf(r->logits[r->best] + floor * r->temperature * 1.001f, -INFINITY);
+}
+
+static void replace_least(float *heap, int size, float value) {
+    int at = 0;
+    for (int child = 1; child < size; at = child, child = 2 * at + 1) {
+        child += child + 1 < size && heap[child + 1] < heap[child];
+        if (heap[child] >= value)
+            break;
+        heap[at] = heap[child];
+    }
+    heap[at] = value;
+}
+
+static float kth_largest(const row *r, int k, float *heap) {
+    for (int i = 0; i < k; i++)
+        heap[i] = -INFINITY;
+    for (int at = next_above(r, 0, heap[0]); at < r->count; at = next_above(r, at + 1, heap[0]))
+        replace_least(heap, k, r->logits[at]);
+    return heap[0];
+}
+
+/* The sum of exp(s) over the tokens whose s reaches `floor`. */
+static double mass(const row *r, float floor) {
+    double sum = 0;
+    float bound = logit_below(r, floor);
+    for (int at = next_above(r, 0, bound); at < r->count; at = next_above(r, at + 1, bound)) {
+        float s = scaled(r, r->logits[at]);
+        sum += s >= floor ? expf(s) : 0;
+    }
+    return sum;
+}
+
+/* An upper limit on draw_noise() that needs no logarithm: the noise is at most -log(1 - unit). */
+static float noise_ceiling(uint64_t key, int32_t token) {
+    int halvings = 127 - (int)(float_bits(1 - draw_unit(key, token)) >> 23);
+    return 0.6932f * (float)halvings + 0.01f;
+}
+
+/* The token with the largest s + noise among those whose s reaches `floor`. */
+static int32_t race(const row *r, uint64_t key, float floor) {
+    int32_t winner = r->best;
+    float record = draw_noise(key, winner);
+    float bound = logit_below(r, fmaxf(floor, record - NOISE_LIMIT));
+    for (int at = next_above(r, 0, bound); at < r->count; at = next_above(r, at + 1, bound)) {
+        float s = scaled(r, r->logits[at]);
+        if (s + noise_ceiling(key, at) < record || s < floor)
+            continue;
+        float score = s + draw_noise(key, at);
+        if (score > record || (score == record && at < winner)) {
+            winner = at;
+            record = score;
+        }
+    }
+    return winner;
+}
+
+/* top_p's threshold is never computed. The race is run without it, and its winner stands if the tokens above
+ * it hold less than the share. Otherwise all from the winner down are out, and the rest race again. */
+static int32_t race_in_nucleus(const row *r, const draw *how, float top_k_floor, float floor) {
+    double total = 0;
+    for (;;) {
+        int32_t winner = race(r, how->key, floor);
+        float s = scaled(r, r->logits[winner]);
+        if (s == 0)
+            return winner;
+        floor = nextafterf(s, 0);
+        double above = mass(r, floor);
+        if (total == 0) {
+            /* The winner's near neighbours mostly settle it, without the long tail. */
+            if (above < how->top_p * mass(r, fmaxf(top_k_floor, s - 3)))
+                return winner;
+            total = mass(r, fmaxf(top_k_floor, NEGLIGIBLE));
+        }
+        if (above < how->top_p * total)
+            return winner;
+    }
+}
+
+int32_t draw_token(const draw *how, const float *logits, int count, float *scratch) {
+    if (isnan(logits[0]))
+        return DRAW_DAMAGED;
+    row r = {.logits = logits, .count = count, .temperature = how->temperature};
+    r.best = most_likely(&r);
+    if (how->temperature == 0 || !isfinite(logits[r.best]))
+        return r.best;
+    bool limited = how->top_k > 0 && how->top_k < count;
+    float top_k_floor = limited ? scaled(&r, kth_largest(&r, how->top_k, scratch)) : -INFINITY;
+    float floor = how->min_p > 0 ? fmaxf(top_k_floor, logf(how->min_p)) : top_k_floor;
+    return how->top_p < 1 ? race_in_nucleus(&r, how, top_k_floor, floor) : race(&r, how->key, floor);
+}

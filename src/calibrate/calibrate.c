@@ -1,0 +1,288 @@
+#include "calibrate/calibrate.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/report.h"
+#include "base/sha256.h"
+#include "base/spelling.h"
+#include "base/util.h"
+#include "calibrate/allocate.h"
+#include "corpus/leakage.h"
+#include "calibrate/sequential.h"
+#include "calibrate/sensitivity.h"
+
+/* For matrices that have no effect on the KL, such as those that only draft tokens. */
+#define UNMEASURED_TYPE TYPE_Q4_K
+
+struct calibration {
+    cut_model model;
+    calibration_text text;
+    metadata notes; /* what a file says about that text */
+    pool *workers;
+    survey measured; /* empty until it is needed */
+};
+
+static bool describe_text(metadata *notes, calibration_text text, error *err) {
+    size_t count = (size_t)text.count * text.length;
+    digest hash;
+    char hex[DIGEST_HEX_SIZE];
+    if (!sha256_bytes(text.tokens, count * sizeof *text.tokens, &hash, err))
+        return false;
+    meta_set_u32(notes, "ingot.calibration.tokens", (uint32_t)count);
+    meta_set_string(notes, "ingot.calibration.sha256", digest_hex(&hash, hex));
+    leakage_record(notes, text.tokens, count);
+    return !notes->failed || fail_memory(err);
+}
+
+calibration *calibration_open(const source *src, calibration_text text, int threads, error *err) {
+    if (text.count < CALIBRATION_LEAST_SEQUENCES || text.length < 1 || text.count > INT32_MAX / text.length) {
+        fail(err, "calibration needs at least %d sequences, and fewer than 2^31 tokens",
+             CALIBRATION_LEAST_SEQUENCES);
+        return NULL;
+    }
+    calibration *cal = calloc(1, sizeof *cal);
+    if (!cal) {
+        fail_memory(err);
+        return NULL;
+    }
+    cal->text = text;
+    cal->workers = pool_create(threads, err);
+    if (cal->workers && algebra_load(err) && cut_model_open(&cal->model, src, text.length, threads, err) &&
+        describe_text(&cal->notes, text, err))
+        return cal;
+    calibration_close(cal);
+    return NULL;
+}
+
+void calibration_close(calibration *cal) {
+    if (!cal)
+        return;
+    survey_free(&cal->measured);
+    cut_model_close(&cal->model);
+    meta_free(&cal->notes);
+    pool_destroy(cal->workers);
+    free(cal);
+}
+
+static bool measure(calibration *cal, bool every_matrix, error *err) {
+    if (cal->measured.costs && (cal->measured.complete || !every_matrix))
+        return true;
+    survey_free(&cal->measured);
+    if (survey_run(&cal->measured, &cal->model, cal->text, every_matrix, cal->workers, err))
+        return true;
+    survey_free(&cal->measured);
+    return false;
+}
+
+/* Planning one file to a budget. */
+typedef struct budgeted {
+    calibration *cal;
+    conversion *c;
+    recipe recipe;
+    const char *path;
+    gguf_split split;
+    tensor_type *named, *types; /* one for each tensor, like the menus */
+    menu *menus;
+    size_t count;
+    arena mem;
+} budgeted;
+
+static void add_offer(budgeted *b, size_t index, tensor_type type) {
+    const tensor *t = &b->c->src->tensors.items[index].info;
+    const survey *measured = &b->cal->measured;
+    menu *m = &b->menus[index];
+    m->offers[m->count++] = (offer){type, type_row_bytes(type, t->dims[0]) * tensor_rows(t),
+                                    measured->complete ? measured->costs[index][type] : 0};
+}
+
+static void fill_menus(budgeted *b) {
+    for (size_t i = 0; i < b->count; i++) {
+        const tensor *t = &b->c->src->tensors.items[i].info;
+        b->menus[i].count = 0;
+        if (!plan_is_quantizable(t)) {
+            add_offer(b, i, t->type);
+        } else if (b->named[i] != TYPE_LIMIT) {
+            add_offer(b, i, mix_fit_rows(b->named[i], t->dims[0]));
+        } else if (!cut_model_uses(&b->cal->model, i)) {
+            add_offer(b, i, mix_fit_rows(UNMEASURED_TYPE, t->dims[0]));
+        } else {
+            add_offer(b, i, t->type == TYPE_BF16 ? TYPE_BF16 : TYPE_F16);
+            for (tensor_type type = 0; type < TYPE_LIMIT; type++)
+                if (survey_tries(t, type))
+                    add_offer(b, i, type);
+        }
+    }
+}
+
+/* A file names one quant, so it names the type that most weights have. */
+static const mix *commonest_mix(const budgeted *b) {
+    uint64_t weights[TYPE_LIMIT] = {0};
+    tensor_type commonest = TYPE_F16;
+    for (size_t i = 0; i < b->count; i++) {
+        const tensor *t = &b->c->src->tensors.items[i].info;
+        weights[b->types[i]] += plan_is_quantizable(t) ? t->dims[0] * tensor_rows(t) : 0;
+        if (weights[b->types[i]] > weights[commonest])
+            commonest = b->types[i];
+    }
+    return mix_find(type_name(commonest), NULL);
+}
+
+/* Adds the best output whose tensors take at most `bytes`, and sets the file's size. */
+static bool plan_within(budgeted *b, uint64_t bytes, uint64_t *size, error *err) {
+    fill_menus(b);
+    if (!allocate_types(b->menus, b->count, bytes, err))
+        return false;
+    for (size_t i = 0; i < b->count; i++)
+        b->types[i] = b->menus[i].offers[b->menus[i].chosen].type;
+    b->recipe.mix = commonest_mix(b);
+    if (!conversion_add(b->c, &b->recipe, b->path, b->split, err))
+        return false;
+    *size = gguf_writer_size(b->c->outputs.items[b->c->outputs.count - 1].writer);
+    return true;
+}
+
+static void drop_plan(budgeted *b) {
+    gguf_writer_free(b->c->outputs.items[--b->c->outputs.count].writer);
+}
+
+/* The smallest file is planned first: it shows mistakes before the long work, and what the headers take. */
+static bool plan_to_budget(budgeted *b, uint64_t most_size, uint64_t most_bytes, error *err) {
+    uint64_t size;
+    b->recipe.tentative = true;
+    if (!plan_within(b, 0, &size, err))
+        return false;
+    drop_plan(b);
+    uint64_t least = allocated_bytes(b->menus, b->count);
+    if (size > most_size || least > most_bytes) {
+        char words[16];
+        return fail_as(err, ERROR_USAGE,
+                       "the smallest file of this model is %" PRIu64 " bytes (%s), at %.2f bits a weight; "
+                       "ask for at least that",
+                       size, format_size(size, words),
+                       ceil(800.0 * (double)least / (double)source_parameter_count(b->c->src)) / 100);
+    }
+    if (!measure(b->cal, true, err))
+        return false;
+    b->recipe.tentative = false;
+    uint64_t bytes = MIN(most_bytes, most_size - (size - least));
+    while (plan_within(b, bytes, &size, err)) {
+        if (size <= most_size)
+            return true;
+        drop_plan(b); /* padding, or the header of another part, did not fit */
+        bytes = allocated_bytes(b->menus, b->count);
+        bytes -= MIN(bytes, size - most_size);
+    }
+    return false;
+}
+
+static bool add_budgeted(budgeted *b, const char *option, uint64_t most_size, uint64_t most_bytes,
+                         error *err) {
+    b->count = b->c->src->tensors.count;
+    b->named = ARENA_NEW(&b->mem, tensor_type, b->count);
+    b->recipe.measured = b->types = ARENA_NEW(&b->mem, tensor_type, b->count);
+    b->menus = ARENA_NEW(&b->mem, menu, b->count);
+    b->recipe.calibration = option;
+    b->recipe.notes = &b->cal->notes;
+    bool ok = ((b->named && b->types && b->menus && b->recipe.calibration) || fail_memory(err)) &&
+              plan_named_types(b->c->src, &b->recipe, b->named, err) &&
+              plan_to_budget(b, most_size, most_bytes, err);
+    arena_free(&b->mem);
+    return ok;
+}
+
+bool calibration_add(calibration *cal, conversion *c, const recipe *r, uint64_t size, const char *path,
+                     gguf_split split, error *err) {
+    budgeted b = {cal, c, *r, path, .split = split};
+    if (size)
+        return add_budgeted(&b, arena_printf(&b.mem, "--size %" PRIu64, size), size, UINT64_MAX, err);
+    b.recipe.calibration = "--calibrate";
+    b.recipe.notes = &cal->notes;
+    return conversion_add(c, &b.recipe, path, split, err);
+}
+
+bool calibration_add_bits(calibration *cal, conversion *c, const recipe *r, double bits, const char *path,
+                          gguf_split split, error *err) {
+    budgeted b = {cal, c, *r, path, .split = split};
+    uint64_t bytes = (uint64_t)(bits * (double)source_parameter_count(c->src) / 8);
+    return add_budgeted(&b, arena_printf(&b.mem, "--bpw %g", bits), UINT64_MAX, bytes, err);
+}
+
+double calibration_predict(const calibration *cal, const conversion_output *out) {
+    if (!cal->measured.complete)
+        return NAN;
+    double kl = 0;
+    for (size_t i = 0; i < cal->model.src->tensors.count; i++)
+        kl += cal->measured.costs[i][out->tensors[i].type];
+    return kl;
+}
+
+json_t *calibration_describe_experts(const calibration_result *result) {
+    if (!result->experts)
+        return NULL;
+    json_t *layers = json_array();
+    json_int_t count = 0, unreached = 0;
+    for (int layer = 0; layer < result->layers; layer++) {
+        json_t *list = json_array();
+        for (int expert = 0; expert < result->experts; expert++)
+            if (!result->expert_tokens[layer * result->experts + expert])
+                json_array_append_new(list, json_integer(expert));
+        size_t missed = json_array_size(list);
+        bool is_dense = missed == (size_t)result->experts;
+        count += is_dense ? 0 : result->experts;
+        unreached += is_dense ? 0 : (json_int_t)missed;
+        if (missed && !is_dense)
+            json_array_append_new(layers, json_pack("{si sO}", "layer", layer, "experts", list));
+        json_decref(list);
+    }
+    return json_pack("{sI sI so}", "count", count, "unreached", unreached, "unreached_by_layer", layers);
+}
+
+static void warn_of_unreached(const calibration_result *result, const char *path) {
+    json_t *experts = calibration_describe_experts(result);
+    double unreached = json_member_number(experts, "unreached");
+    if (unreached > 0)
+        log_line(LOG_WARN,
+                 "%s: the text never reached %.0f of %.0f experts, so they were rounded on tokens that go to "
+                 "others; give more, or more varied, text",
+                 path, unreached, json_member_number(experts, "count"));
+    json_decref(experts);
+}
+
+static calibration_result judge(const calibration *cal, const conversion_output *out,
+                                const refit_verdict *v) {
+    double count = v->calibrated.count, mean = v->calibrated.sum / count;
+    calibration_result result = {
+        .predicted_kl = calibration_predict(cal, out),
+        .kl = mean,
+        .kl_error = sqrt(MAX(v->calibrated.squares / count - mean * mean, 0) / count),
+        .plain_kl = v->plain.sum / count,
+        .held_out_tokens = v->calibrated.count,
+        .expert_tokens = v->expert_tokens,
+        .layers = cal->model.model->shape.layers,
+        .experts = cal->model.model->shape.experts,
+    };
+    warn_of_unreached(&result, gguf_writer_part_path(out->writer, 0));
+    if (result.kl - 2 * result.kl_error > result.plain_kl)
+        log_line(LOG_WARN,
+                 "%s: calibration raised the KL from %.4g to %.4g; give it more, and more varied, text",
+                 gguf_writer_part_path(out->writer, 0), result.plain_kl, result.kl);
+    return result;
+}
+
+bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err) {
+    if (!conversion_start(c, err) || !measure(cal, false, err))
+        return false;
+    for (size_t i = 0; i < c->outputs.count; i++) {
+        const model_shape *shape = &cal->model.model->shape;
+        refit_verdict verdict = {.expert_tokens = ARENA_NEW(
+                                     &c->mem, uint32_t, (size_t)shape->layers * (size_t)shape->experts + 1)};
+        conversion_output *out = &c->outputs.items[i];
+        if (!(verdict.expert_tokens || fail_memory(err)) ||
+            !refit_run(&cal->model, cal->text, &cal->measured.embedding, out, &verdict, cal->workers, err))
+            return false;
+        results[i] = judge(cal, out, &verdict);
+    }
+    return conversion_run(c, cal->model.threads, err);
+}

@@ -1,0 +1,46 @@
+/* Calibrated conversion: each matrix gets the type that buys the least KL for its bytes, and is rounded so
+ * that the model's outputs, rather than its weights, stay close to the source's.
+ *
+ *     calibration_open(), then for each file or group of files:
+ *     conversion_open(), calibration_add() for each, calibration_run(), conversion_close()
+ *
+ * The first calibration_add() with a size measures every matrix. Later ones reuse that and take no time, so a
+ * search over sizes can plan many and run few. Running costs about four forward passes over the tokens for
+ * each file. */
+#pragma once
+
+#include "convert/convert.h"
+#include "corpus/sequences.h"
+
+/* Mean KL from the source, in nats a token. */
+typedef struct calibration_result {
+    double predicted_kl; /* see calibration_predict() */
+    double kl, kl_error; /* of the whole model on the held-out tokens, and its standard error */
+    double plain_kl;     /* likewise, had the same types been rounded without calibration */
+    int held_out_tokens;
+    /* [layer][expert]: the fitted tokens that went to each; all 0 in a dense layer. It lasts as long as the
+     * conversion. */
+    const uint32_t *expert_tokens;
+    int layers, experts;
+} calibration_result;
+
+/* The report's "experts": their count, and those that no token reached. NULL for a dense model. */
+json_t *calibration_describe_experts(const calibration_result *result);
+
+typedef struct calibration calibration;
+
+/* Does no heavy work yet. The source and the tokens must outlive it. 0 threads means all. */
+calibration *calibration_open(const source *src, calibration_text text, int threads, error *err);
+void calibration_close(calibration *cal);
+
+/* conversion_add() for a calibrated file of at most `size` bytes, in which only the types that the recipe
+ * names are fixed and `r->mix` is ignored. With a size of 0, the recipe decides every type. */
+bool calibration_add(calibration *cal, conversion *c, const recipe *r, uint64_t size, const char *path,
+                     gguf_split split, error *err);
+/* Likewise for a file whose tensors take at most this many bits a weight. */
+bool calibration_add_bits(calibration *cal, conversion *c, const recipe *r, double bits, const char *path,
+                          gguf_split split, error *err);
+/* The sum of each matrix's own effect on KL; NaN until some output was planned by size. */
+double calibration_predict(const calibration *cal, const conversion_output *out);
+/* conversion_run() for outputs that calibration_add() planned. `results` has room for one an output. */
+bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err);

@@ -1,0 +1,204 @@
+#include "calibrate/cut.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/util.h"
+#include "convert/plan.h"
+#include "backend/op_weights.h"
+#include "quant/quant.h"
+
+enum {
+    READ_ROWS = 256,
+};
+
+bool cut_read_tensor(const source_tensor *t, tensor_type type, void *out, bool *lossless, error *err) {
+    read_scratch scratch = {0};
+    size_t rows = tensor_rows(&t->info), columns = t->info.dims[0], most = MIN(READ_ROWS, rows) * columns;
+    float *values = malloc(2 * most * sizeof *values);
+    bool ok = values || fail_memory(err), same = true;
+    for (size_t first = 0; ok && same && first < rows; first += READ_ROWS) {
+        size_t count = MIN(READ_ROWS, rows - first);
+        uint8_t *encoded = (uint8_t *)out + first * type_row_bytes(type, columns);
+        ok = source_read_rows(t, first, count, values, &scratch, err);
+        if (ok && !quant_all_finite(values, count * columns))
+            ok =
+                fail(err, "holds NaN or infinity; the weights are damaged, so download or save them again") ||
+                source_blame(t, err);
+        if (ok)
+            quant_encode(type, values, encoded, count, columns, NULL);
+        if (ok && lossless) {
+            quant_decode(type, encoded, values + most, count * columns);
+            *lossless = same = memcmp(values, values + most, count * columns * sizeof *values) == 0;
+        }
+    }
+    free(values);
+    read_scratch_free(&scratch);
+    return ok;
+}
+
+void cut_point_tensor(tensor *t, tensor_type type, const void *data) {
+    t->type = type;
+    t->size = type_row_bytes(type, t->dims[0]) * tensor_rows(t);
+    t->data = data;
+    t->file = NULL;
+}
+
+/* Building a program reads the small tensors, and only points at the matrices. */
+static bool open_model(cut_model *m, error *err) {
+    const source *src = m->src;
+    tensor *tensors = calloc(src->tensors.count, sizeof *tensors);
+    if (!tensors)
+        return fail_memory(err);
+    for (size_t i = 0; i < src->tensors.count; i++)
+        tensors[i] = src->tensors.items[i].info;
+    gguf *file = gguf_adopt(src->origin.path, &src->meta, tensors, src->tensors.count, err);
+    m->model = file ? model_adopt(file, err) : NULL;
+    for (size_t i = 0; m->model && i < src->tensors.count; i++) {
+        if (plan_is_quantizable(&tensors[i]))
+            continue;
+        float *values = ARENA_NEW(&m->model->mem, float, tensors[i].dims[0] * tensor_rows(&tensors[i]));
+        if (!values)
+            return fail_memory(err);
+        if (!cut_read_tensor(&src->tensors.items[i], TYPE_F32, values, NULL, err))
+            return false;
+        cut_point_tensor(&tensors[i], TYPE_F32, values);
+    }
+    return m->model != NULL;
+}
+
+/* -1 if the sublayer does not have it. */
+static int find_weight(const sublayer *s, size_t tensor_index) {
+    int found = s->weight_count - 1;
+    while (found >= 0 && s->weights[found] != tensor_index)
+        found--;
+    return found;
+}
+
+bool cut_model_uses(const cut_model *m, size_t tensor_index) {
+    for (size_t i = 0; i < m->sublayers.count; i++)
+        if (find_weight(&m->sublayers.items[i], tensor_index) >= 0)
+            return true;
+    return false;
+}
+
+void cut_bind_ops(const cut_model *m, const sublayer *s, const tensor *weights, op *out) {
+    for (int i = 0; i < s->op_count; i++) {
+        out[i] = s->ops[i];
+        weight_site sites[MATMUL_MAX_PARTS];
+        for (int k = sites_of(&out[i], sites); k-- > 0;) {
+            int found = find_weight(s, (size_t)(*sites[k].weight - m->model->file->tensors));
+            if (found >= 0)
+                *sites[k].weight = &weights[found];
+        }
+    }
+}
+
+static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
+    weight_site sites[MATMUL_MAX_PARTS];
+    int count = sites_of(&next, sites), first = s->weight_count;
+    if (s->op_count == SUBLAYER_MAX_OPS || first + count > SUBLAYER_MAX_WEIGHTS ||
+        (next.kind == OP_EXPERTS && s->routed.end))
+        return fail(err, "%s: this architecture cannot be calibrated; use -q with --imatrix",
+                    m->src->origin.path);
+    bool has_inputs = s != m->sublayers.items && next.kind != OP_EXPERTS, opens = false;
+    for (const weight_site *site = sites; site < sites + count; site++) {
+        size_t index = (size_t)(*site->weight - m->model->file->tensors);
+        opens |= site->new_input;
+        if (!plan_is_quantizable(*site->weight) || find_weight(s, index) >= 0)
+            continue;
+        if (has_inputs && opens)
+            s->inputs[s->input_count++] = (sublayer_input){s->weight_count, 0, site->adds_to_stream};
+        opens = false;
+        s->weights[s->weight_count++] = index;
+        if (has_inputs)
+            s->inputs[s->input_count - 1].end = s->weight_count;
+    }
+    if (next.kind == OP_EXPERTS) {
+        s->routed = (sublayer_input){first, s->weight_count, next.add && next.out == SLOT_STREAM};
+        s->routed_op = s->op_count;
+    }
+    s->reads_side |= next.kind == OP_GATE;
+    s->ops[s->op_count++] = next;
+    return true;
+}
+
+/* A sublayer starts at an op that reads the stream while no other slot holds anything that is still needed.
+ * SLOT_SIDE travels with the stream, and the first sublayer makes all of it. */
+static bool starts_sublayer(const op *o, const op *end) {
+    unsigned written = 1u << SLOT_STREAM | 1u << SLOT_SIDE;
+    if (o->in != SLOT_STREAM)
+        return false;
+    for (; o < end; o++) {
+        unsigned read = (o->kind == OP_EMBED ? 0 : 1u << o->in) | (o->add ? 1u << o->out : 0);
+        if (o->out == SLOT_SIDE || read & ~written)
+            return false;
+        written |= 1u << o->out;
+    }
+    return true;
+}
+
+static bool is_lender(const op *o, const op *end) {
+    for (const op *later = o + 1; later < end; later++)
+        if (later->kind == OP_ATTENTION && later - later->attention.borrows == o)
+            return true;
+    return false;
+}
+
+static int keys_and_values(const op *o) {
+    return 2 * o->attention.kv_heads * o->attention.head_size;
+}
+
+/* A borrower becomes an ordinary attention, whose keys and values are put beside its queries. */
+static void settle_loan(cut_model *m, sublayer *s, const op *o, const program *whole) {
+    const op *lender = o - o->attention.borrows, *end = whole->ops + whole->op_count;
+    if (!is_lender(lender, end))
+        return;
+    s->shared = (loan){.op = s->op_count - 1, .width = keys_and_values(lender), .borrows = lender != o};
+    for (const op *earlier = whole->ops; earlier < lender; earlier++)
+        if (earlier->kind == OP_ATTENTION && is_lender(earlier, end))
+            s->shared.column += keys_and_values(earlier);
+    m->lent_width = MAX(m->lent_width, (size_t)(s->shared.column + s->shared.width));
+    op *own = &s->ops[s->shared.op];
+    own->in_width = lender->in_width;
+    own->attention.borrows = 0;
+    own->attention.key_norm = lender->attention.key_norm;
+    own->attention.value_norm = lender->attention.value_norm;
+}
+
+/* Every row passes through every layer, so the pick moves to the head. Text has nothing to inject. */
+static bool cut(cut_model *m, const program *whole, error *err) {
+    op pick = {0};
+    for (const op *o = whole->ops, *end = o + whole->op_count; o < end; o++) {
+        pick = o->kind == OP_PICK ? *o : pick;
+        if (o->kind == OP_PICK || o->kind == OP_INJECT)
+            continue;
+        if ((o == whole->ops || starts_sublayer(o, end)) &&
+            !array_push(&m->sublayers, (sublayer){.op_count = 0}))
+            return fail_memory(err);
+        sublayer *s = &m->sublayers.items[m->sublayers.count - 1];
+        bool norms_for_head = o + 1 < end && o[1].kind == OP_MATMUL && o[1].out == SLOT_LOGITS;
+        if ((norms_for_head && !add_op(m, s, pick, err)) || !add_op(m, s, *o, err))
+            return false;
+        if (o->kind == OP_ATTENTION)
+            settle_loan(m, s, o, whole);
+    }
+    m->width = (size_t)whole->width;
+    m->side_width = (size_t)whole->slot_widths[SLOT_SIDE];
+    return true;
+}
+
+bool cut_model_open(cut_model *m, const source *src, int length, int threads, error *err) {
+    *m = (cut_model){.src = src, .threads = threads, .length = length};
+    if (!open_model(m, err))
+        return false;
+    const program *whole =
+        model_build(m->model, &(program_options){.end = m->model->shape.layers, .context = length}, err);
+    return whole && cut(m, whole, err);
+}
+
+void cut_model_close(cut_model *m) {
+    model_close(m->model);
+    free(m->sublayers.items);
+    *m = (cut_model){0};
+}

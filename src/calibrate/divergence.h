@@ -1,0 +1,22 @@
+/* KL divergence between the predictions that heads make from rows of the stream. */
+#pragma once
+
+#include "calibrate/sublayers.h"
+
+/* The source model's predictions for some rows. */
+typedef struct kl_base {
+    size_t rows, vocabulary;
+    float *probabilities;
+    double *entropies, *divergences;
+} kl_base;
+
+typedef struct kl_sums {
+    double sum, squares;
+    int count;
+} kl_sums;
+
+/* Close it whether this succeeds or not. */
+bool kl_base_open(kl_base *r, sublayer_run *head, float *stream, int rows, error *err);
+void kl_base_close(kl_base *r);
+/* Adds the KL of each row of another stream, through this or another head. */
+bool kl_base_compare(kl_base *r, sublayer_run *head, float *stream, kl_sums *sums, pool *workers, error *err);

@@ -1,0 +1,389 @@
+#include "calibrate/sensitivity.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/report.h"
+#include "base/util.h"
+#include "convert/plan.h"
+#include "calibrate/divergence.h"
+#include "calibrate/experts.h"
+#include "calibrate/gptq.h"
+#include "quant/quant.h"
+
+#define PROBE_TYPE TYPE_Q4_0
+
+/* A cost that is 30% off misplaces a fifth of a bit, so a few hundred tokens a probe are enough. */
+enum {
+    PIECE_LENGTH = 64,
+    TOKENS_A_PIECE = 2560, /* of the whole text */
+    LEAST_PIECES = 2,
+    MOST_PIECES = 16,
+    SAMPLE_RUN = 8, /* neighbouring rows, which a transposed source reads much faster */
+    LEAST_GATHERED = 4,
+    SAMPLED_EXPERTS = 8, /* of a tensor, whose rows are rounded to every type */
+};
+
+/* Sequences on their way through the model. */
+typedef struct travellers {
+    flow rows;
+    int length, count;
+} travellers;
+
+typedef struct probe {
+    size_t tensor;
+    flow rows;
+    double loss; /* on the sample of rows, as the tensor's `costs` are at first */
+    double kl;
+} probe;
+
+typedef struct surveyor {
+    survey *out;
+    const cut_model *model;
+    pool *workers;
+    size_t width;
+    travellers gathered, pieces; /* the first give Hessians; the second are what probes start from */
+    float *before;               /* the pieces' stream before the current sublayer */
+    ARRAY(probe) probes;
+    metric inputs[SUBLAYER_MAX_WEIGHTS];
+    arena mem, sublayer_mem;
+} surveyor;
+
+static bool survey_covers(const tensor *t) {
+    return plan_is_quantizable(t) && t->dims[0] % SMALL_BLOCK == 0;
+}
+
+bool survey_tries(const tensor *t, tensor_type type) {
+    return quant_grid(type) && t->dims[0] % (size_t)type_layout_of(type)->block_values == 0;
+}
+
+static size_t row_count(const travellers *t) {
+    return (size_t)t->count * (size_t)t->length;
+}
+
+/* Takes the beginnings of evenly spaced sequences. `phase` is the share of a space to skip first. */
+static bool recruit(surveyor *s, travellers *t, calibration_text text, int length, int count, double phase,
+                    error *err) {
+    *t = (travellers){.length = MIN(length, text.length), .count = MIN(count, fitted_count(text))};
+    int32_t *tokens = ARENA_NEW(&s->mem, int32_t, row_count(t));
+    if (!tokens)
+        return fail_memory(err);
+    for (int i = 0; i < t->count; i++) {
+        size_t from = (size_t)((i + phase) * fitted_count(text) / t->count);
+        memcpy(tokens + (size_t)i * t->length, text.tokens + from * text.length,
+               (size_t)t->length * sizeof *tokens);
+    }
+    t->rows.tokens = tokens;
+    return flow_fill(&t->rows, s->model, row_count(t), &s->mem, err);
+}
+
+static const source_tensor *tensor_at(const surveyor *s, size_t index) {
+    return &s->model->src->tensors.items[index];
+}
+
+static bool open_inputs(surveyor *s, const sublayer_run *run, float **copies, error *err) {
+    for (int i = 0; i < run->sublayer->input_count; i++) {
+        size_t columns = run->weights[run->sublayer->inputs[i].first].dims[0];
+        copies[i] = ARENA_NEW(&s->sublayer_mem, float, (size_t)s->gathered.length *columns);
+        if (!(copies[i] || fail_memory(err)) || !metric_open(&s->inputs[i], columns, err))
+            return false;
+    }
+    return true;
+}
+
+static void close_inputs(surveyor *s) {
+    for (size_t i = 0; i < COUNT_OF(s->inputs); i++)
+        metric_close(&s->inputs[i]);
+    arena_free(&s->sublayer_mem);
+}
+
+/* Takes the gathered sequences through a sublayer, or up to the head's matrix, and notes the inputs. */
+static bool gather(surveyor *s, sublayer_run *run, bool is_head, error *err) {
+    const sublayer *st = run->sublayer;
+    float *copies[SUBLAYER_MAX_WEIGHTS] = {0};
+    if (!open_inputs(s, run, copies, err))
+        return false;
+    size_t rows = (size_t)s->gathered.length;
+    for (size_t k = 0; k < (size_t)s->gathered.count; k++) {
+        flow in = flow_at(s->model, s->gathered.rows, k * rows);
+        float *stream = in.stream;
+        const float *after = sublayer_apply(run, &(sublayer_work){(int)rows, in, copies, is_head, NULL}, err);
+        if (!after)
+            return false;
+        if (!is_head)
+            memcpy(stream, after, rows * s->width * sizeof *stream);
+        for (int i = 0; i < st->input_count; i++) {
+            matrix_view input = dense(copies[i], rows, s->inputs[i].columns);
+            if (st->inputs[i].adds_to_stream)
+                sublayer_weigh_rows(input, dense(stream, rows, s->width));
+            metric_add(&s->inputs[i], input, s->workers);
+        }
+    }
+    for (int i = 0; i < st->input_count; i++)
+        if (!metric_settle(&s->inputs[i], err))
+            return source_blame(tensor_at(s, st->weights[st->inputs[i].first]), err);
+    return true;
+}
+
+static float *read_sample(surveyor *s, const source_tensor *t, size_t matrix, error *err) {
+    size_t columns = t->info.dims[0], rows = t->info.dims[1];
+    float *sample = ARENA_NEW(&s->sublayer_mem, float, (size_t)SEARCH_ROWS *columns);
+    read_scratch scratch = {0};
+    bool ok = sample || fail_memory(err);
+    size_t run = rows < SEARCH_ROWS ? 1 : SAMPLE_RUN, slack = MAX(rows / (SEARCH_ROWS / run), run) - run + 1;
+    for (size_t i = 0; ok && i < SEARCH_ROWS; i += run)
+        ok = source_read_rows(t, matrix * rows + i * rows / SEARCH_ROWS + mix64(i + 1) % slack, run,
+                              sample + i * columns, &scratch, err);
+    read_scratch_free(&scratch);
+    return ok ? sample : NULL;
+}
+
+/* Adds to a tensor's costs what a sample of one of its matrices loses in each type. */
+static bool try_types(surveyor *s, size_t index, size_t matrix, metric *cost, error *err) {
+    const source_tensor *t = tensor_at(s, index);
+    tensor_type types[TYPE_LIMIT];
+    double losses[TYPE_LIMIT], noise_losses[2] = {0};
+    size_t count = 0;
+    for (tensor_type type = 0; type < TYPE_LIMIT; type++)
+        if (survey_tries(&t->info, type))
+            types[count++] = type;
+    const float *sample = read_sample(s, t, matrix, err);
+    if (!sample)
+        return false;
+    if (!round_sample(sample, cost, types, count, losses, s->workers, err))
+        return sublayer_blame(t, err);
+    for (size_t row = 0; row < SEARCH_ROWS; row++, sample += cost->columns)
+        for (size_t j = 0; j < cost->columns; j++)
+            for (size_t k = 0; k < 2; k++)
+                noise_losses[k] += (double)sample[j] * sample[j] * cost->noise[k * cost->columns + j];
+    for (size_t i = 0; i < count; i++)
+        s->out->costs[index][types[i]] +=
+            losses[i] + noise_losses[type_layout_of(types[i])->block_values == SUPER_BLOCK];
+    return true;
+}
+
+/* The same for a tensor that is rounded plainly. */
+static bool try_types_plainly(surveyor *s, size_t index, error *err) {
+    const source_tensor *t = tensor_at(s, index);
+    size_t columns = t->info.dims[0], count = SEARCH_ROWS * columns;
+    const float *sample = read_sample(s, t, 0, err);
+    float *blocks = ARENA_NEW(&s->sublayer_mem, float, count),
+          *back = ARENA_NEW(&s->sublayer_mem, float, count);
+    if (!sample || !((blocks && back) || fail_memory(err)))
+        return false;
+    for (tensor_type type = 0; type < TYPE_LIMIT; type++) {
+        if (!survey_tries(&t->info, type))
+            continue;
+        quant_encode(type, sample, blocks, SEARCH_ROWS, columns, NULL);
+        quant_decode(type, blocks, back, count);
+        for (size_t i = 0; i < count; i++)
+            s->out->costs[index][type] += (double)(back[i] - sample[i]) * (back[i] - sample[i]);
+    }
+    return true;
+}
+
+/* Sets a weight's costs, and gives it the probe type in `changed`. Without a metric it is rounded plainly. */
+static bool change_weight(surveyor *s, sublayer_run *changed, int weight, metric *cost, error *err) {
+    size_t index = changed->sublayer->weights[weight];
+    if (!cost)
+        return try_types_plainly(s, index, err) && sublayer_encode(changed, weight, PROBE_TYPE, err);
+    return try_types(s, index, 0, cost, err) &&
+           round_into_sublayer(changed, weight, (correction){0}, cost, PROBE_TYPE, s->workers, err);
+}
+
+/* Adds a probe for a weight that has been changed, and takes it through that sublayer unless it is the head.
+ */
+static bool launch(surveyor *s, sublayer_run *changed, int weight, error *err) {
+    const cut_model *m = s->model;
+    size_t index = changed->sublayer->weights[weight], rows = row_count(&s->pieces);
+    probe next = {index, {.tokens = s->pieces.rows.tokens}, s->out->costs[index][PROBE_TYPE], 0};
+    if (changed->sublayer != m->sublayers.items)
+        next.rows.side = s->pieces.rows.side;
+    if (!flow_fill(&next.rows, m, rows, &s->mem, err) || !(array_push(&s->probes, next) || fail_memory(err)))
+        return false;
+    memcpy(next.rows.lent, s->pieces.rows.lent, rows * m->lent_width * sizeof(float));
+    flow in = next.rows;
+    in.stream = s->before;
+    return changed->sublayer == m->sublayers.items + m->sublayers.count - 1 ||
+           sublayer_advance(changed, in, next.rows.stream, s->pieces.length, s->pieces.count, err);
+}
+
+static bool send_probe(surveyor *s, const sublayer_run *exact, int weight, metric *cost, error *err) {
+    if (!survey_covers(&exact->weights[weight]))
+        return true;
+    sublayer_run changed;
+    sublayer_copy(&changed, exact);
+    bool ok = change_weight(s, &changed, weight, cost, err) && launch(s, &changed, weight, err);
+    sublayer_close(&changed);
+    return ok;
+}
+
+typedef struct expert_sampler {
+    surveyor *owner;
+    const sublayer_run *exact;
+} expert_sampler;
+
+static bool sample_expert(void *context, int weight, size_t expert, metric *cost, error *err) {
+    const expert_sampler *e = context;
+    return expert % CEIL_DIV(e->exact->weights[weight].dims[2], SAMPLED_EXPERTS) ||
+           try_types(e->owner, e->exact->sublayer->weights[weight], expert, cost, err);
+}
+
+/* A GGUF gives all the experts of a tensor one type, so they are one probe. */
+static bool send_expert_probes(surveyor *s, sublayer_run *exact, error *err) {
+    const sublayer_input *routed = &exact->sublayer->routed;
+    experts_job job = {.inspect = sample_expert, .context = &(expert_sampler){s, exact}};
+    for (int w = routed->first; w < routed->end; w++)
+        job.types[w] = survey_covers(&exact->weights[w]) ? PROBE_TYPE : TYPE_F32;
+    routed_text text;
+    bool ok = routed_open(&text, exact, row_count(&s->gathered), false, err) &&
+              routed_observe(&text, exact, s->gathered.rows, s->gathered.length, s->gathered.count, err) &&
+              experts_round(&text, &job, s->workers, err);
+    routed_close(&text);
+    for (int w = routed->first; w < routed->end; w++) {
+        if (!job.blocks[w])
+            continue;
+        sublayer_run changed;
+        sublayer_copy(&changed, exact);
+        sublayer_give(&changed, w, PROBE_TYPE, job.blocks[w]);
+        ok = ok && launch(s, &changed, w, err);
+        sublayer_close(&changed);
+    }
+    return ok;
+}
+
+static bool advance(sublayer_run *run, const travellers *t, flow rows, error *err) {
+    return sublayer_advance(run, rows, rows.stream, t->length, t->count, err);
+}
+
+static bool advance_pieces(surveyor *s, sublayer_run *exact, error *err) {
+    memcpy(s->before, s->pieces.rows.stream, row_count(&s->pieces) * s->width * sizeof *s->before);
+    for (size_t i = 0; i < s->probes.count; i++)
+        if (!advance(exact, &s->pieces, s->probes.items[i].rows, err))
+            return false;
+    return advance(exact, &s->pieces, s->pieces.rows, err);
+}
+
+static bool survey_embedding(surveyor *s, sublayer_run *exact, error *err) {
+    bool ok = advance(exact, &s->gathered, s->gathered.rows, err) && advance_pieces(s, exact, err) &&
+              send_probe(s, exact, 0, &s->out->embedding, err);
+    for (int w = 1; ok && s->out->complete && w < exact->sublayer->weight_count; w++)
+        ok = send_probe(s, exact, w, NULL, err);
+    return ok;
+}
+
+static bool survey_layer(surveyor *s, sublayer_run *exact, error *err) {
+    if (!advance_pieces(s, exact, err))
+        return false;
+    if (!s->out->complete)
+        return advance(exact, &s->gathered, s->gathered.rows, err);
+    bool ok =
+        (!exact->sublayer->routed.end || send_expert_probes(s, exact, err)) && gather(s, exact, false, err);
+    for (int i = 0; ok && i < exact->sublayer->input_count; i++)
+        for (int w = exact->sublayer->inputs[i].first; ok && w < exact->sublayer->inputs[i].end; w++)
+            ok = send_probe(s, exact, w, &s->inputs[i], err);
+    return ok;
+}
+
+/* Adds to each probe's KL its share from one piece. The last probe is the head's own. */
+static bool score_piece(surveyor *s, sublayer_run *exact, sublayer_run *changed, int piece, error *err) {
+    int skipped = s->pieces.length / 4, rows = s->pieces.length - skipped; /* those have little context */
+    size_t at = ((size_t)piece * s->pieces.length + skipped) * s->width;
+    float *base = s->pieces.rows.stream + at;
+    kl_base against;
+    bool ok = kl_base_open(&against, exact, base, rows, err);
+    for (probe *p = s->probes.items, *end = p + s->probes.count; ok && p < end; p++) {
+        kl_sums sums = {0};
+        ok = p + 1 == end ? kl_base_compare(&against, changed, base, &sums, s->workers, err)
+                          : kl_base_compare(&against, exact, p->rows.stream + at, &sums, s->workers, err);
+        p->kl += sums.sum / rows / s->pieces.count;
+    }
+    kl_base_close(&against);
+    return ok;
+}
+
+static double kl_a_loss(const probe *p) {
+    return p->loss > 0 ? p->kl / p->loss : 0;
+}
+
+/* The two uses of a tied matrix become one metric, in units of the head's. */
+static bool join_uses(surveyor *s, probe *embedding, const probe *head, error *err) {
+    metric *joined = &s->out->embedding;
+    if (kl_a_loss(head) > 0) {
+        metric_close(joined);
+        *joined = s->inputs[0];
+        s->inputs[0] = (metric){0};
+        metric_blend(joined, 1, (float)(kl_a_loss(embedding) / kl_a_loss(head)));
+    }
+    /* The head's probe now scales the costs alone, so this one must leave them as they are. */
+    *embedding = (probe){.tensor = head->tensor, .loss = 1, .kl = 1};
+    memset(s->out->costs[head->tensor], 0, sizeof(type_costs));
+    return try_types(s, head->tensor, 0, joined, err);
+}
+
+static bool survey_head(surveyor *s, sublayer_run *exact, error *err) {
+    sublayer_run changed;
+    sublayer_copy(&changed, exact);
+    memset(s->out->costs[exact->sublayer->weights[0]], 0, sizeof(type_costs)); /* a tied one has been tried */
+    bool ok = gather(s, exact, true, err) && change_weight(s, &changed, 0, &s->inputs[0], err) &&
+              launch(s, &changed, 0, err);
+    for (int piece = 0; ok && piece < s->pieces.count; piece++)
+        ok = score_piece(s, exact, &changed, piece, err);
+    sublayer_close(&changed);
+    if (ok && s->model->model->shape.tied)
+        ok = join_uses(s, s->probes.items, s->probes.items + s->probes.count - 1, err);
+    for (size_t i = 0; ok && i < s->probes.count; i++)
+        for (tensor_type type = 0; type < TYPE_LIMIT; type++)
+            s->out->costs[s->probes.items[i].tensor][type] *= kl_a_loss(&s->probes.items[i]);
+    return ok;
+}
+
+static bool survey_sublayers(surveyor *s, error *err) {
+    size_t count = s->model->sublayers.count;
+    progress job = {
+        .label = "measuring", .unit = "tokens", .total = (uint64_t)s->gathered.count * s->gathered.length};
+    bool ok = progress_set(&job, 0, err);
+    for (size_t i = 0; ok && i < count; i++) {
+        sublayer_run exact;
+        ok = sublayer_open(&exact, s->model, i, err) &&
+             (i == 0          ? survey_embedding
+              : i + 1 < count ? survey_layer
+                              : survey_head)(s, &exact, err) &&
+             progress_set(&job, job.total * (i + 1) / count, err);
+        sublayer_close(&exact);
+        close_inputs(s);
+    }
+    progress_end(&job);
+    return ok;
+}
+
+bool survey_run(survey *out, const cut_model *m, calibration_text text, bool complete, pool *workers,
+                error *err) {
+    *out = (survey){.costs = calloc(m->src->tensors.count, sizeof *out->costs), .complete = complete};
+    surveyor s = {.out = out, .model = m, .workers = workers, .width = m->width};
+    if (!(out->costs || fail_memory(err)) || !metric_open(&out->embedding, s.width, err))
+        return false;
+    metric_blend(&out->embedding, 0, 1); /* a row that is looked up meets no input: its columns count alike */
+    if (!complete && (!m->model->shape.tied || s.width % SMALL_BLOCK))
+        return true;
+    if (s.width % SMALL_BLOCK)
+        return fail(err,
+                    "%s: rows of %zu weights don't divide into blocks, so there are no types to choose from; "
+                    "use -q f16",
+                    m->src->origin.path, s.width);
+    int pieces = MIN(MAX(text.count * text.length / TOKENS_A_PIECE, LEAST_PIECES), MOST_PIECES);
+    bool ok = recruit(&s, &s.gathered, text, text.length, MAX(text.count / 4, LEAST_GATHERED), 0, err) &&
+              recruit(&s, &s.pieces, text, PIECE_LENGTH, pieces, 0.8, err);
+    s.before = ok ? ARENA_NEW(&s.mem, float, row_count(&s.pieces) * s.width) : NULL;
+    ok = ok && (s.before || fail_memory(err)) && survey_sublayers(&s, err);
+    free(s.probes.items);
+    arena_free(&s.mem);
+    return ok;
+}
+
+void survey_free(survey *s) {
+    free(s->costs);
+    metric_close(&s->embedding);
+    *s = (survey){0};
+}

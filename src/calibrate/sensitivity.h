@@ -1,0 +1,30 @@
+/* What each type would cost each matrix, in KL.
+ *
+ * One matrix at a time is rounded to a probe type, and a few tokens go on from there through the rest of the
+ * source model. That measures the KL of a unit of the matrix's error; rounding a sample of its rows to every
+ * type then tells how many units each one leaves. All probes travel together, so the model is read once. */
+#pragma once
+
+#include "calibrate/hessian.h"
+#include "corpus/sequences.h"
+#include "calibrate/sublayers.h"
+
+/* The KL of a model in which only this tensor has each type; 0 for the float types. */
+typedef double type_costs[TYPE_LIMIT];
+
+/* A zeroed one is empty. */
+typedef struct survey {
+    type_costs *costs; /* one for each of the source's tensors */
+    bool complete;     /* otherwise only the embedding was measured */
+    /* The embedding is rounded before the head's inputs are known. If it is the head too, this weighs both
+     * uses. */
+    metric embedding;
+} survey;
+
+/* Whether a type can be searched, and its blocks fit the rows of this matrix. */
+bool survey_tries(const tensor *t, tensor_type type);
+
+/* Free `out` whether this succeeds or not. */
+bool survey_run(survey *out, const cut_model *m, calibration_text text, bool complete, pool *workers,
+                error *err);
+void survey_free(survey *s);

@@ -1,0 +1,249 @@
+#include "calibrate/sequential.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/report.h"
+#include "base/util.h"
+#include "calibrate/experts.h"
+#include "calibrate/gptq.h"
+
+enum {
+    SCORED_ROWS = 128, /* at a time, since a row of logits is large */
+};
+
+/* The model as the source has it, as it is being written, and with plain rounding. */
+enum {
+    EXACT,
+    ROUNDED,
+    PLAIN,
+    VERSIONS,
+};
+
+typedef struct refitter {
+    const cut_model *model;
+    calibration_text text;
+    conversion_output *out;
+    pool *workers;
+    size_t width, sequence_size; /* in floats */
+    flow flows[VERSIONS];        /* PLAIN has only the held-out sequences; its other pages stay untouched */
+    sublayer_run runs[VERSIONS];
+    void *tied; /* the rounded embedding, kept for the head */
+    bool at_head;
+    refit_verdict *verdict;
+} refitter;
+
+/* What the fitted sequences say about one input of a sublayer. The drift is how far the rounded model has
+ * strayed: in the input, or for a matrix that adds to the stream, in the stream after it. */
+typedef struct evidence {
+    metric cost;
+    matrix_view drift_sums;                 /* of drift' * input */
+    float *inputs[2][SUBLAYER_MAX_WEIGHTS]; /* one sequence's, for EXACT and ROUNDED */
+    arena mem;
+} evidence;
+
+static flow flow_of(const refitter *r, int version, int sequence) {
+    return flow_at(r->model, r->flows[version], (size_t)sequence * (size_t)r->text.length);
+}
+
+static bool advance(refitter *r, int version, int first, error *err) {
+    flow rows = flow_of(r, version, first);
+    return sublayer_advance(&r->runs[version], rows, rows.stream, r->text.length, r->text.count - first, err);
+}
+
+static bool evidence_open(evidence *e, const refitter *r, int input, error *err) {
+    const sublayer_run *run = &r->runs[EXACT];
+    const sublayer_input *in = &run->sublayer->inputs[input];
+    size_t columns = run->weights[in->first].dims[0], drifts = in->adds_to_stream ? r->width : columns;
+    *e = (evidence){0};
+    e->drift_sums = dense(ARENA_NEW(&e->mem, float, (drifts * columns)), drifts, columns);
+    for (int version = EXACT; version <= ROUNDED; version++)
+        e->inputs[version][input] = ARENA_NEW(&e->mem, float, (size_t)r->text.length *columns);
+    if (!e->drift_sums.values || !e->inputs[EXACT][input] || !e->inputs[ROUNDED][input])
+        return fail_memory(err);
+    return metric_open(&e->cost, columns, err);
+}
+
+/* The run for a sublayer's last input also takes the exact stream through it. */
+static bool observe(refitter *r, evidence *e, int input, int sequence, error *err) {
+    const sublayer *s = r->runs[EXACT].sublayer;
+    bool adds = s->inputs[input].adds_to_stream, advances = input + 1 == s->input_count && !r->at_head;
+    float *after[2];
+    for (int version = EXACT; version <= ROUNDED; version++) {
+        sublayer_work work = {r->text.length, flow_of(r, version, sequence), e->inputs[version],
+                              !adds && !(advances && version == EXACT), NULL};
+        after[version] = sublayer_apply(&r->runs[version], &work, err);
+        if (!after[version])
+            return false;
+    }
+    if (advances)
+        memcpy(flow_of(r, EXACT, sequence).stream, after[EXACT], r->sequence_size * sizeof(float));
+
+    size_t rows = (size_t)r->text.length;
+    matrix_view seen = dense(e->inputs[ROUNDED][input], rows, e->cost.columns);
+    matrix_view drift = dense(adds ? after[ROUNDED] : e->inputs[EXACT][input], rows, e->drift_sums.rows);
+    const float *wanted = adds ? after[EXACT] : drift.values, *got = adds ? drift.values : seen.values;
+    for (size_t i = 0; i < rows * drift.columns; i++)
+        drift.values[i] = wanted[i] - got[i];
+    if (adds) {
+        sublayer_weigh_rows(seen, dense(after[EXACT], rows, r->width));
+        sublayer_weigh_rows(drift, dense(after[EXACT], rows, r->width));
+    }
+    metric_add(&e->cost, seen, r->workers);
+    algebra_add_cross(r->workers, e->drift_sums, drift, seen);
+    return true;
+}
+
+static tensor_type type_of(const refitter *r, int weight) {
+    return r->out->tensors[r->runs[EXACT].sublayer->weights[weight]].type;
+}
+
+static bool write_weight(refitter *r, int weight, error *err) {
+    const sublayer_run *run = &r->runs[ROUNDED];
+    size_t index = run->sublayer->weights[weight];
+    r->out->written[index] = true;
+    return gguf_writer_put(r->out->writer, index, 0, run->weights[weight].data, run->weights[weight].size,
+                           err);
+}
+
+static bool round_weight(refitter *r, int weight, correction change, metric *cost, error *err) {
+    tensor_type type = type_of(r, weight);
+    return !quant_grid(type) ||
+           (round_into_sublayer(&r->runs[ROUNDED], weight, change, cost, type, r->workers, err) &&
+            write_weight(r, weight, err));
+}
+
+static void count_routes(const refitter *r, const routed_text *text) {
+    const model_shape *shape = &r->model->model->shape;
+    const char *name = text->exact->weights[text->exact->sublayer->routed.first].name;
+    long layer = strtol(name + strlen("blk."), NULL, 10);
+    routed_count(text, r->verdict->expert_tokens + layer * shape->experts);
+}
+
+/* The rounded model's own router decides which rows each expert is fitted to. */
+static bool refit_experts(refitter *r, error *err) {
+    const sublayer_input *routed = &r->runs[EXACT].sublayer->routed;
+    int length = r->text.length, count = fitted_count(r->text);
+    experts_job job = {0};
+    for (int weight = routed->first; weight < routed->end; weight++)
+        job.types[weight] = type_of(r, weight);
+    routed_text text;
+    bool ok = routed_open(&text, &r->runs[EXACT], (size_t)length * (size_t)count, true, err) &&
+              routed_observe_exact(&text, &r->runs[EXACT], r->flows[EXACT], length, count, err) &&
+              routed_observe(&text, &r->runs[ROUNDED], r->flows[ROUNDED], length, count, err) &&
+              experts_round(&text, &job, r->workers, err);
+    if (ok)
+        count_routes(r, &text);
+    routed_close(&text);
+    for (int weight = routed->first; weight < routed->end; weight++) {
+        if (!job.blocks[weight])
+            continue;
+        sublayer_give(&r->runs[ROUNDED], weight, job.types[weight], job.blocks[weight]);
+        ok = ok && write_weight(r, weight, err);
+    }
+    return ok;
+}
+
+static bool refit_input(refitter *r, int input, error *err) {
+    const sublayer_input *in = &r->runs[EXACT].sublayer->inputs[input];
+    evidence e;
+    bool ok = evidence_open(&e, r, input, err);
+    for (int sequence = 0; ok && sequence < fitted_count(r->text); sequence++)
+        ok = observe(r, &e, input, sequence, err);
+    ok = ok && ((metric_settle(&e.cost, err) && metric_regress(&e.cost, e.drift_sums, r->workers, err)) ||
+                sublayer_blame(sublayer_source(&r->runs[EXACT], in->first), err));
+    for (int weight = in->first; ok && weight < in->end; weight++)
+        ok = round_weight(r, weight, (correction){e.drift_sums.values, !in->adds_to_stream}, &e.cost, err);
+    metric_close(&e.cost);
+    arena_free(&e.mem);
+    return ok;
+}
+
+static bool open_sublayer(refitter *r, size_t index, error *err) {
+    if (!sublayer_open(&r->runs[EXACT], r->model, index, err))
+        return false;
+    sublayer_copy(&r->runs[ROUNDED], &r->runs[EXACT]);
+    sublayer_copy(&r->runs[PLAIN], &r->runs[EXACT]);
+    for (int weight = 0; weight < r->runs[EXACT].sublayer->weight_count; weight++) {
+        tensor_type type = type_of(r, weight);
+        if (type == TYPE_F32 || type == r->runs[EXACT].weights[weight].type)
+            continue;
+        /* Narrowing to 16 bits is not calibrated, nor is a second table, but their errors count. */
+        bool calibrated = quant_grid(type) && (index > 0 || weight == 0);
+        if (!sublayer_encode(&r->runs[PLAIN], weight, type, err) ||
+            (!calibrated && !sublayer_encode(&r->runs[ROUNDED], weight, type, err)))
+            return false;
+    }
+    return true;
+}
+
+static bool refit_embedding(refitter *r, metric *embedding, error *err) {
+    if (!round_weight(r, 0, (correction){0}, embedding, err) || !advance(r, EXACT, 0, err) ||
+        !advance(r, ROUNDED, 0, err) || !advance(r, PLAIN, fitted_count(r->text), err))
+        return false;
+    if (r->model->model->shape.tied)
+        r->tied = sublayer_take(&r->runs[ROUNDED], 0);
+    return true;
+}
+
+/* Routed experts go first, so that a shared one can make up for them. */
+static bool refit_layer(refitter *r, error *err) {
+    const sublayer *s = r->runs[EXACT].sublayer;
+    if (s->routed.end && !refit_experts(r, err))
+        return false;
+    for (int input = 0; input < s->input_count; input++)
+        if (!refit_input(r, input, err))
+            return false;
+    int held_out = fitted_count(r->text);
+    return advance(r, EXACT, s->input_count ? held_out : 0, err) && advance(r, ROUNDED, 0, err) &&
+           advance(r, PLAIN, held_out, err);
+}
+
+static bool refit_head(refitter *r, error *err) {
+    r->at_head = true;
+    if (r->tied)
+        sublayer_give(&r->runs[ROUNDED], 0, type_of(r, 0), r->tied);
+    r->tied = NULL;
+    bool ok = r->model->model->shape.tied || refit_input(r, 0, err);
+    size_t length = (size_t)r->text.length, end = (size_t)r->text.count * length;
+    size_t step = MIN(SCORED_ROWS, length);
+    for (size_t row = (size_t)fitted_count(r->text) * length; ok && row < end; row += step) {
+        kl_base against;
+        size_t at = row * r->width;
+        ok = kl_base_open(&against, &r->runs[EXACT], r->flows[EXACT].stream + at, (int)MIN(step, end - row),
+                          err) &&
+             kl_base_compare(&against, &r->runs[ROUNDED], r->flows[ROUNDED].stream + at,
+                             &r->verdict->calibrated, r->workers, err) &&
+             kl_base_compare(&against, &r->runs[PLAIN], r->flows[PLAIN].stream + at, &r->verdict->plain,
+                             r->workers, err);
+        kl_base_close(&against);
+    }
+    return ok;
+}
+
+bool refit_run(const cut_model *m, calibration_text text, metric *embedding, conversion_output *out,
+               refit_verdict *verdict, pool *workers, error *err) {
+    size_t width = m->width, count = m->sublayers.count;
+    refitter r = {
+        m, text, out, workers, width, .sequence_size = (size_t)text.length * width, .verdict = verdict};
+    arena mem = {0};
+    progress job = {.label = "calibrating", .unit = "tokens", .total = (uint64_t)text.count * text.length};
+    bool ok = progress_set(&job, 0, err);
+    for (int version = 0; ok && version < VERSIONS; version++) {
+        r.flows[version].tokens = text.tokens;
+        ok = flow_fill(&r.flows[version], m, job.total, &mem, err);
+    }
+    for (size_t i = 0; ok && i < count; i++) {
+        ok = open_sublayer(&r, i, err) &&
+             (i == 0          ? refit_embedding(&r, embedding, err)
+              : i + 1 < count ? refit_layer(&r, err)
+                              : refit_head(&r, err)) &&
+             progress_set(&job, job.total * (i + 1) / count, err);
+        for (int version = VERSIONS; version-- > 0;)
+            sublayer_close(&r.runs[version]);
+    }
+    progress_end(&job);
+    free(r.tied);
+    arena_free(&mem);
+    return ok;
+}

@@ -1,0 +1,242 @@
+#include "calibrate/sublayers.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cpu/cpu_backend.h"
+#include "base/report.h"
+#include "base/util.h"
+#include "convert/mix.h"
+#include "quant/quant.h"
+
+bool flow_fill(flow *f, const cut_model *m, size_t rows, arena *mem, error *err) {
+    f->stream = f->stream ? f->stream : ARENA_NEW(mem, float, (rows * m->width));
+    f->side = f->side ? f->side : ARENA_NEW(mem, float, (rows * m->side_width + 1));
+    f->lent = f->lent ? f->lent : ARENA_NEW(mem, float, (rows * m->lent_width + 1));
+    return (f->stream && f->side && f->lent) || fail_memory(err);
+}
+
+/* In 16 bits if that loses nothing, because a layer's experts are large. */
+static bool load_exactly(sublayer_run *run, int weight, error *err) {
+    static const tensor_type halves[] = {TYPE_BF16, TYPE_F16};
+    for (size_t i = 0; i < COUNT_OF(halves); i++) {
+        bool lossless = false;
+        void *data = sublayer_retype(run, weight, halves[i], err);
+        if (!data || !cut_read_tensor(sublayer_source(run, weight), halves[i], data, &lossless, err))
+            return false;
+        if (lossless)
+            return true;
+    }
+    return sublayer_encode(run, weight, TYPE_F32, err);
+}
+
+bool sublayer_open(sublayer_run *run, const cut_model *m, size_t index, error *err) {
+    *run = (sublayer_run){.owner = m, .sublayer = &m->sublayers.items[index]};
+    for (int i = 0; i < run->sublayer->weight_count; i++) {
+        const source_tensor *t = sublayer_source(run, i);
+        run->weights[i] = t->info;
+        bool usable = source_is_verbatim(t) && !type_is_quantized(t->info.type);
+        if (!usable && !load_exactly(run, i, err))
+            return false;
+    }
+    return true;
+}
+
+void sublayer_copy(sublayer_run *run, const sublayer_run *other) {
+    *run = (sublayer_run){.owner = other->owner, .sublayer = other->sublayer};
+    memcpy(run->weights, other->weights, sizeof run->weights);
+}
+
+static void stop(sublayer_run *run) {
+    backend_destroy(run->device);
+    free(run->counting);
+    run->device = NULL;
+    run->counting = NULL;
+}
+
+void sublayer_close(sublayer_run *run) {
+    stop(run);
+    for (int i = 0; i < SUBLAYER_MAX_WEIGHTS; i++)
+        free(run->owned[i]);
+    *run = (sublayer_run){0};
+}
+
+void sublayer_give(sublayer_run *run, int weight, tensor_type type, void *data) {
+    stop(run);
+    free(run->owned[weight]);
+    run->owned[weight] = data;
+    cut_point_tensor(&run->weights[weight], type, data);
+}
+
+void *sublayer_take(sublayer_run *run, int weight) {
+    void *data = run->owned[weight];
+    run->owned[weight] = NULL;
+    return data;
+}
+
+void *sublayer_retype(sublayer_run *run, int weight, tensor_type type, error *err) {
+    const tensor *t = &run->weights[weight];
+    void *data = calloc(tensor_rows(t), type_row_bytes(type, t->dims[0]));
+    if (data)
+        sublayer_give(run, weight, type, data);
+    else
+        fail_memory(err);
+    return data;
+}
+
+bool sublayer_encode(sublayer_run *run, int weight, tensor_type type, error *err) {
+    void *data = sublayer_retype(run, weight, type, err);
+    return data && cut_read_tensor(sublayer_source(run, weight), type, data, NULL, err);
+}
+
+static bool start(sublayer_run *run, error *err) {
+    const cut_model *m = run->owner;
+    const sublayer *s = run->sublayer;
+    run->prog = (program){
+        .ops = run->ops,
+        .op_count = s->op_count,
+        .width = m->model->shape.width,
+        .vocabulary = m->model->shape.vocabulary,
+        .has_embedding = s == m->sublayers.items,
+        .has_head = s == m->sublayers.items + m->sublayers.count - 1,
+    };
+    run->prog.reads_tokens = run->prog.has_embedding;
+    run->prog.slot_widths[SLOT_SIDE] = s->reads_side ? (int)m->side_width : 0;
+    cut_bind_ops(m, s, run->weights, run->ops);
+    for (const op *o = run->ops; o < run->ops + s->op_count; o++) {
+        run->prog.slot_widths[o->in] = MAX(run->prog.slot_widths[o->in], o->in_width);
+        run->prog.slot_widths[o->out] = MAX(run->prog.slot_widths[o->out], o->out_width);
+    }
+    stop(run);
+    run->counting = calloc((size_t)m->length, sizeof *run->counting);
+    if (!run->counting)
+        return fail_memory(err);
+    for (int i = 0; i < m->length; i++)
+        run->counting[i] = i;
+    backend_options options = {.threads = m->threads,
+                               .cache = CACHE_F32,
+                               .context = m->length,
+                               .max_rows = m->length,
+                               .max_outputs = m->length,
+                               .cache_tokens = m->length,
+                               .states = 1};
+    run->device = cpu_backend_create(&run->prog, &options, err);
+    return run->device != NULL;
+}
+
+typedef struct watcher {
+    const sublayer_run *run;
+    const sublayer_work *work;
+} watcher;
+
+static void copy_input(void *context, const tensor *weight, const float *input, int rows) {
+    const watcher *w = context;
+    const sublayer *s = w->run->sublayer;
+    float *const *copies = w->work->inputs;
+    for (int i = 0; copies && i < s->input_count; i++)
+        if (copies[i] && weight == &w->run->weights[s->inputs[i].first])
+            memcpy(copies[i], input, (size_t)rows * weight->dims[0] * sizeof *input);
+}
+
+static void copy_route(void *context, int row, int rank, int expert, float share, const float *input) {
+    const watcher *w = context;
+    const route_copy *copy = w->work->routes;
+    const op *o = &w->run->ops[w->run->sublayer->routed_op];
+    if (rank == 0)
+        memcpy(copy->inputs + (size_t)row * o->in_width, input, (size_t)o->in_width * sizeof *input);
+    if (copy->experts) {
+        copy->experts[row * o->experts.used + rank] = expert;
+        copy->shares[row * o->experts.used + rank] = share;
+    }
+}
+
+/* Just before the attention: a lender's keys and values go to the flow, and a borrower's come from there. */
+static void exchange_loan(const sublayer_run *run, const sublayer_work *work) {
+    const loan *shared = &run->sublayer->shared;
+    const op *o = &run->ops[shared->op];
+    float *qkv = cpu_backend_slot(run->device, o->in);
+    size_t width = (size_t)o->in_width, queries = width - (size_t)shared->width;
+    for (size_t row = (size_t)work->rows; row-- > 0;) {
+        float *lent = work->in.lent + row * run->owner->lent_width + shared->column;
+        float *own = qkv + row * width + queries;
+        if (shared->borrows)
+            memmove(qkv + row * width, qkv + row * queries, queries * sizeof *qkv);
+        memcpy(shared->borrows ? own : lent, shared->borrows ? lent : own,
+               (size_t)shared->width * sizeof *own);
+    }
+}
+
+static bool run_ops(sublayer_run *run, const sublayer_work *work, batch b, batch_result *result, error *err) {
+    const sublayer *s = run->sublayer;
+    bool ends_at_once = b.tap_until && b.tap_until == &run->weights[s->inputs[0].first];
+    if (s->shared.width && !ends_at_once) {
+        b.op_count = s->shared.op;
+        if (!run->device->calls->run(run->device, &b, result, err))
+            return false;
+        exchange_loan(run, work);
+        b.first_op = s->shared.op;
+        b.op_count = s->op_count - s->shared.op;
+    }
+    return run->device->calls->run(run->device, &b, result, err);
+}
+
+float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) {
+    if (!run->device && !start(run, err))
+        return NULL;
+    tap watch = {
+        .see = copy_input, .context = &(watcher){run, work}, .see_route = work->routes ? copy_route : NULL};
+    const tensor *last = NULL;
+    for (int i = 0; work->inputs_only && i < run->sublayer->input_count; i++)
+        if (work->inputs[i])
+            last = &run->weights[run->sublayer->inputs[i].first];
+    batch b = {
+        .segments = &(segment){.rows = work->rows, .pages = run->counting},
+        .segment_count = 1,
+        .rows = work->rows,
+        .tokens = work->in.tokens,
+        .stream = work->in.stream,
+        .outputs = run->counting,
+        .output_count = run->prog.has_head ? work->rows : 0,
+        .tap = work->inputs || work->routes ? &watch : NULL,
+        .tap_until = last,
+    };
+    float *side = cpu_backend_slot(run->device, SLOT_SIDE);
+    size_t side_bytes = (size_t)work->rows * run->owner->side_width * sizeof *side;
+    if (run->sublayer->reads_side)
+        memcpy(side, work->in.side, side_bytes);
+    batch_result result;
+    if (!report_continue(err) || !run_ops(run, work, b, &result, err))
+        return NULL;
+    if (run->prog.has_embedding && side_bytes)
+        memcpy(work->in.side, side, side_bytes);
+    return run->prog.has_head ? result.logits : (float *)result.stream;
+}
+
+bool sublayer_advance(sublayer_run *run, flow in, float *out, int length, int count, error *err) {
+    size_t rows = (size_t)length, width = run->owner->width;
+    for (size_t at = 0; at < rows * (size_t)count; at += rows) {
+        const float *after =
+            sublayer_apply(run, &(sublayer_work){.rows = length, .in = flow_at(run->owner, in, at)}, err);
+        if (!after)
+            return false;
+        memcpy(out + at * width, after, rows * width * sizeof *out);
+    }
+    return true;
+}
+
+void sublayer_weigh_rows(matrix_view rows, matrix_view stream) {
+    for (size_t i = 0; i < rows.rows; i++) {
+        const float *beside = stream.values + i * stream.stride;
+        float squares = 0;
+        for (size_t j = 0; j < stream.columns; j++)
+            squares += beside[j] * beside[j];
+        float factor = squares > 0 ? sqrtf((float)stream.columns / squares) : 0;
+        for (size_t j = 0; j < rows.columns; j++)
+            rows.values[i * rows.stride + j] *= factor;
+    }
+}
+
+bool sublayer_blame(const source_tensor *t, error *err) {
+    return err && err->kind == ERROR_FAILED && source_blame(t, err);
+}

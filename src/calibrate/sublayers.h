@@ -1,0 +1,78 @@
+/* Running one sublayer of a cut model, with the source's weights or with others. */
+#pragma once
+
+#include "calibrate/algebra.h"
+#include "calibrate/cut.h"
+
+/* Rows on their way through the model: all that passes from one sublayer to the next. */
+typedef struct flow {
+    const int32_t *tokens;
+    float *stream;
+    float *side; /* SLOT_SIDE, which the first sublayer writes */
+    float *lent; /* see `loan`; each run of a lender writes it */
+} flow;
+
+/* Allocates whichever of its arrays are NULL. */
+bool flow_fill(flow *f, const cut_model *m, size_t rows, arena *mem, error *err);
+
+static inline flow flow_at(const cut_model *m, flow f, size_t row) {
+    return (flow){f.tokens ? f.tokens + row : NULL, f.stream + row * m->width, f.side + row * m->side_width,
+                  f.lent + row * m->lent_width};
+}
+
+/* A sublayer with particular weights. A zeroed one is closed, and an open one must not move. */
+typedef struct sublayer_run {
+    const cut_model *owner;
+    const sublayer *sublayer;
+    tensor weights[SUBLAYER_MAX_WEIGHTS];
+    void *owned[SUBLAYER_MAX_WEIGHTS];
+    op ops[SUBLAYER_MAX_OPS];
+    program prog;
+    backend *device;   /* NULL until it runs, and after a weight changes */
+    int32_t *counting; /* 0, 1, 2 and so on */
+} sublayer_run;
+
+/* With the source's weights. Close the run whether this succeeds or not. */
+bool sublayer_open(sublayer_run *run, const cut_model *m, size_t index, error *err);
+/* With the weights of another run, which must outlive this one. */
+void sublayer_copy(sublayer_run *run, const sublayer_run *other);
+void sublayer_close(sublayer_run *run);
+/* Hands a weight's data, which came from malloc(), to the run. */
+void sublayer_give(sublayer_run *run, int weight, tensor_type type, void *data);
+/* Takes it back, which leaves the run fit only to be closed. NULL if the data is not the run's own. */
+void *sublayer_take(sublayer_run *run, int weight);
+/* Gives one weight another type, and returns room for its data, to be filled before the next run. */
+void *sublayer_retype(sublayer_run *run, int weight, tensor_type type, error *err);
+/* Likewise, and fills it as a plain conversion would. */
+bool sublayer_encode(sublayer_run *run, int weight, tensor_type type, error *err);
+
+static inline const source_tensor *sublayer_source(const sublayer_run *run, int weight) {
+    return &run->owner->src->tensors.items[run->sublayer->weights[weight]];
+}
+
+/* Room for what the routed experts see. */
+typedef struct route_copy {
+    float *inputs;    /* one a row */
+    int32_t *experts; /* NULL, or with the shares: [row][rank] */
+    float *shares;
+} route_copy;
+
+/* One sequence, or for the head any rows. */
+typedef struct sublayer_work {
+    int rows;
+    flow in; /* the head needs only the stream */
+    /* NULL, or for each of the sublayer's inputs NULL or room for a copy of it. */
+    float *const *inputs;
+    bool inputs_only;         /* stop at the last input that is wanted */
+    const route_copy *routes; /* or NULL */
+} sublayer_work;
+
+/* Returns the stream after the sublayer, or the head's logits, valid until the next call; NULL on failure. */
+float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err);
+/* source_blame(), except for a failure that is not the tensor's. */
+bool sublayer_blame(const source_tensor *t, error *err);
+/* Divides each row by the size of the same row of the stream. The next norm does that to whatever is added to
+ * the stream, so a few tokens with huge values must not count for more than the rest. */
+void sublayer_weigh_rows(matrix_view rows, matrix_view stream);
+/* Takes `count` sequences of `length` rows through a sublayer before the head. `out` may be `in.stream`. */
+bool sublayer_advance(sublayer_run *run, flow in, float *out, int length, int count, error *err);

@@ -1,0 +1,133 @@
+#include "chat/chat_format.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/report.h"
+#include "base/util.h"
+#include "grammar/matcher.h"
+#include "chat/parser.h"
+
+/* Renders a conversation, which it takes over, and returns the text from `mark` on, or NULL. A template that
+ * refuses the probe lacks what was probed for, which is no error. */
+static const char *probe(const chat_template *chat, json_t *messages, const json_t *tools, const char *mark,
+                         chat_prompt *prompt) {
+    chat_input input = {.messages = messages, .tools = tools, .bos_token = "", .eos_token = ""};
+    error ignored;
+    bool rendered = messages && chat_template_render(chat, &input, prompt, &ignored);
+    json_decref(messages);
+    return rendered ? strstr(buffer_text(&prompt->text), mark) : NULL;
+}
+
+static json_t *message(const char *role, const char *content) {
+    return json_pack("{s:s, s:s}", "role", role, "content", content);
+}
+
+static void probe_system(reply_style *style, const chat_template *chat) {
+    chat_prompt prompt = {0};
+    json_t *first = json_pack("[oo]", message("system", "FIRST_NOTE"), message("user", "a"));
+    style->takes_system = probe(chat, first, NULL, "FIRST_NOTE", &prompt);
+    json_t *late = json_pack("[ooooo]", message("system", "a"), message("user", "QUESTION"),
+                             message("assistant", "b"), message("system", "LATE_NOTE"), message("user", "c"));
+    const char *rest = probe(chat, late, NULL, "QUESTION", &prompt);
+    style->takes_late_system = rest && strstr(rest, "LATE_NOTE");
+    chat_prompt_free(&prompt);
+}
+
+/* Whether parsing the text with this syntax gives the arguments back. */
+static bool reads_back(const call_syntax *syntax, const char *text, json_t *tools, const json_t *arguments) {
+    reply_style plain = {0};
+    reply_plan plan = {.style = &plain, .calls = syntax, .tools = tools};
+    reply_parser parser = {.plan = &plan};
+    reply_parser_add_text(&parser, text, strlen(text));
+    reply_parser_finish(&parser);
+    bool same = false;
+    for (size_t i = 0; i < parser.parts.count && !same; i++) {
+        const reply_part *part = &parser.parts.items[i];
+        json_t *found = part->kind == PART_CALL ? reply_part_arguments(part) : NULL;
+        same = json_equal(found, arguments);
+        json_decref(found);
+    }
+    reply_parser_free(&parser);
+    return same;
+}
+
+/* A template knows tools if it both lists them and writes a call that one of the syntaxes reads back. */
+static const call_syntax *probe_calls(const chat_template *chat) {
+    json_t *arguments = json_pack("{s:s}", "city", "Lima");
+    json_t *tools =
+        json_pack("[{s:s, s:{s:s, s:s, s:{s:s, s:{s:{s:s, s:s}}, s:[s]}}}]", "type", "function", "function",
+                  "name", "locate", "description", "TOOL_NOTE", "parameters", "type", "object", "properties",
+                  "city", "type", "string", "description", "a", "required", "city");
+    json_t *messages =
+        json_pack("[o, {s:s, s:s, s:[{s:s, s:s, s:{s:s, s:O}}]}, {s:s, s:s, s:s, s:s}]",
+                  message("user", "QUESTION"), "role", "assistant", "content", "", "tool_calls", "id",
+                  "a1b2c3d4e", "type", "function", "function", "name", "locate", "arguments", arguments,
+                  "role", "tool", "tool_call_id", "a1b2c3d4e", "name", "locate", "content", "b");
+    chat_prompt prompt = {0};
+    const char *rest = probe(chat, messages, tools, "QUESTION", &prompt);
+    const call_syntax *found = NULL;
+    if (rest && strstr(buffer_text(&prompt.text), "TOOL_NOTE"))
+        for (const call_syntax *row = call_syntaxes; row->name && !found; row++)
+            found = reads_back(row, rest, tools, arguments) ? row : NULL;
+    chat_prompt_free(&prompt);
+    json_decref(tools);
+    json_decref(arguments);
+    return found;
+}
+
+static bool study(reply_style *style, const chat_template *chat) {
+    const char *source = chat_template_source(chat, false);
+    for (const thinking_syntax *row = thinking_syntaxes; row->evidence; row++) {
+        if (!style->spelled_thinking && strstr(source, row->evidence)) {
+            style->spelled_thinking = row;
+            style->thinking = *row;
+        }
+    }
+    style->takes_effort = strstr(source, "reasoning_effort");
+    probe_system(style, chat);
+    const call_syntax *found = probe_calls(chat);
+    log_line(LOG_DETAIL, "tool calls: %s", found ? found->name : "generic");
+    if (found)
+        style->calls = *found;
+    thinking_syntax *thinking = &style->thinking;
+    call_syntax *calls = &style->calls;
+    phrase *phrases[] = {&thinking->open, &thinking->close,  &thinking->answer, &calls->open,  &calls->head,
+                         &calls->middle,  &calls->tail,      &calls->between,   &calls->close, &calls->key,
+                         &calls->value,   &calls->value_end, &calls->quote};
+    for (size_t i = 0; i < COUNT_OF(phrases); i++)
+        if (!phrase_resolve(phrases[i], style->tok, &style->symbols, &style->mem))
+            return false;
+    return true;
+}
+
+reply_style *reply_style_create(const tokenizer *tok, const chat_template *chat, error *err) {
+    reply_style *style = malloc(sizeof *style);
+    if (style) {
+        *style = (reply_style){.tok = tok, .lock = PTHREAD_MUTEX_INITIALIZER};
+        if (!chat || study(style, chat))
+            return style;
+    }
+    reply_style_free(style);
+    fail_memory(err);
+    return NULL;
+}
+
+void reply_style_free(reply_style *style) {
+    if (!style)
+        return;
+    if (style->trie)
+        token_trie_free(style->trie);
+    pthread_mutex_destroy(&style->lock);
+    arena_free(&style->mem);
+    free(style);
+}
+
+const token_trie *reply_style_trie(reply_style *style, error *err) {
+    pthread_mutex_lock(&style->lock);
+    if (!style->trie)
+        style->trie = token_trie_create(style->tok, err);
+    const token_trie *trie = style->trie;
+    pthread_mutex_unlock(&style->lock);
+    return trie;
+}

@@ -1,0 +1,28 @@
+/* How one model thinks and calls tools, found by reading and probing its chat template. */
+#pragma once
+
+#include <pthread.h>
+
+#include "chat/syntax.h"
+#include "chat/chat_template.h"
+
+/* Any number of threads may share one. */
+typedef struct reply_style {
+    const tokenizer *tok;
+    symbol_table symbols;
+    const thinking_syntax *spelled_thinking; /* as a prompt's text has it; NULL if the model doesn't think */
+    thinking_syntax thinking;                /* this and `calls` have symbols for control tokens */
+    call_syntax calls;                       /* zeroed if the template knows no tools */
+    bool takes_system;                       /* as the first message */
+    bool takes_late_system;                  /* anywhere */
+    bool takes_effort;                       /* the template reads reasoning_effort */
+    arena mem;
+    pthread_mutex_t lock;
+    struct token_trie *trie; /* under the lock */
+} reply_style;
+
+/* `chat` may be NULL. `tok` must outlast the style, and the style its plans. */
+reply_style *reply_style_create(const tokenizer *tok, const chat_template *chat, error *err);
+void reply_style_free(reply_style *style);
+/* Built for the first constrained request, so that others never pay for it. */
+const struct token_trie *reply_style_trie(reply_style *style, error *err);

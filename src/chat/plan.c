@@ -1,0 +1,78 @@
+#include "chat/plan.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "chat/rules.h"
+
+static int thinking_budget(const reply_style *style, const reply_options *options, reply_opening opening) {
+    if (opening != OPENING_MAY_THINK && opening != OPENING_THINKING)
+        return INT_MAX;
+    if (options->limits_thinking)
+        return options->thinking_budget;
+    int tokens = options->effort ? reply_effort_tokens(options->effort) : INT_MAX;
+    return tokens > 0 && style->takes_effort ? INT_MAX : tokens;
+}
+
+/* Unlike encoding, this never adds the space that some tokenizers put before a text. */
+static bool spell_closing(reply_plan *plan, error *err) {
+    const reply_style *style = plan->style;
+    const char *text = style->thinking.close.forms[0];
+    for (size_t size; *text; text += size) {
+        int32_t token = is_symbol(*text) ? symbol_token(&style->symbols, *text) : TOKEN_NONE;
+        size = token == TOKEN_NONE ? strlen(text) : 1;
+        while (token == TOKEN_NONE && size && (token = tokenizer_find(style->tok, text, size)) == TOKEN_NONE)
+            size--;
+        if (!size)
+            return fail_as(err, ERROR_USAGE, "the model has no token to end its thinking; set no budget");
+        if (!array_push(&plan->closing, token))
+            return fail_memory(err);
+    }
+    return true;
+}
+
+static bool fill(reply_plan *plan, reply_style *style, const reply_options *options, reply_setting setting,
+                 error *err) {
+    constraint_kind kind = options->answer.kind;
+    const call_syntax *syntax = setting.generic_calls ? call_syntaxes : &style->calls;
+    plan->style = style;
+    plan->opening = setting.opening;
+    plan->tools = json_incref(options->tools);
+    plan->calls = options->tools && options->choice != TOOLS_NONE ? syntax : NULL;
+    plan->calls_start_answer = syntax->starts_answer || kind != CONSTRAINT_NONE;
+    plan->answer_is_json = kind == CONSTRAINT_OBJECT || kind == CONSTRAINT_SCHEMA;
+    plan->thinking_budget = thinking_budget(style, options, setting.opening);
+    if (plan->thinking_budget < INT_MAX) {
+        if (!spell_closing(plan, err))
+            return false;
+    } else if (!options->tools && kind == CONSTRAINT_NONE) {
+        return true;
+    }
+    plan->rules = rules_compile(plan, syntax, options, err);
+    plan->trie = plan->rules ? reply_style_trie(style, err) : NULL;
+    return plan->trie != NULL;
+}
+
+reply_plan *reply_plan_create(reply_style *style, const reply_options *options, reply_setting setting,
+                              error *err) {
+    reply_plan *plan = calloc(1, sizeof *plan);
+    if (!plan) {
+        fail_memory(err);
+        return NULL;
+    }
+    atomic_init(&plan->references, 1);
+    if (fill(plan, style, options, setting, err))
+        return plan;
+    reply_plan_release(plan);
+    return NULL;
+}
+
+void reply_plan_release(reply_plan *plan) {
+    if (!plan || atomic_fetch_sub(&plan->references, 1) > 1)
+        return;
+    grammar_free(plan->rules);
+    json_decref(plan->tools);
+    free(plan->closing.items);
+    free(plan);
+}

@@ -1,0 +1,28 @@
+/* What one request's replies may look like: all that a parser needs to take one apart, and a guide to keep
+ * one in bounds. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "chat/prompt.h"
+
+/* Never changes once made, so any number of threads may share it. */
+typedef struct reply_plan {
+    atomic_int references;
+    const reply_style *style;
+    reply_opening opening;
+    const call_syntax *calls; /* NULL if there can be none */
+    bool calls_start_answer;  /* no text comes before them */
+    json_t *tools;
+    bool answer_is_json;
+    struct grammar *rules; /* of the whole reply, thinking included; NULL if it is free */
+    const struct token_trie *trie;
+    int thinking_budget; /* INT_MAX for none */
+    token_list closing;  /* what ends the thinking once that is spent */
+} reply_plan;
+
+/* Compiles the constraints; what can't be enforced is ERROR_USAGE. Only the style must outlast the plan. */
+reply_plan *reply_plan_create(reply_style *style, const reply_options *options, reply_setting setting,
+                              error *err);
+/* Guides keep their plan alive. Takes NULL. */
+void reply_plan_release(reply_plan *plan);

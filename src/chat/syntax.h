@@ -1,0 +1,35 @@
+/* How models write their thinking and their tool calls. One row gives both the parser and the grammar. */
+#pragma once
+
+#include "chat/phrase.h"
+
+enum {
+    NEWLINES_AFTER_THINKING = 2, /* up to this many belong to neither the thinking nor the answer */
+    SHORT_ID_SIZE = 9,
+};
+
+typedef struct thinking_syntax {
+    const char *evidence; /* in the template's source */
+    phrase open, close;
+    phrase answer; /* if set, it starts any answer that is not a call */
+} thinking_syntax;
+
+/* open  head NAME middle ARGUMENTS tail  (between  head NAME middle ARGUMENTS tail)...  close
+ *
+ * ARGUMENTS is a JSON object, unless `key` or `quote` is set. */
+typedef struct call_syntax {
+    const char *name;
+    phrase open, head, middle, tail;
+    phrase between; /* not set if a reply has one call at most */
+    phrase close;
+    /* Each argument is: key KEY value VALUE value_end member_end. A string is bare, anything else JSON. */
+    phrase key, value, value_end, member_end;
+    /* The object's keys are bare, and its strings stand unescaped between two of these. */
+    phrase quote;
+    bool starts_answer; /* `open` could be ordinary text, and begins a call only at the start of an answer */
+    bool short_ids;     /* the template insists on ids of SHORT_ID_SIZE letters and digits */
+} call_syntax;
+
+/* Both end with a zeroed row. The first call syntax is also taught to models that have none. */
+extern const thinking_syntax thinking_syntaxes[];
+extern const call_syntax call_syntaxes[];

@@ -1,0 +1,8 @@
+/* What transformers' apply_chat_template() does around the template: prepares the variables, and cuts the
+ * prompt short when the final message is to be continued. */
+#pragma once
+
+#include "chat/chat_template.h"
+#include "jinja/syntax.h"
+
+value conversation_render(runtime *rt, const node *statements, const chat_input *input);

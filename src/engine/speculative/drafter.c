@@ -1,0 +1,149 @@
+#include "engine/speculative/drafter.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/system.h"
+#include "base/util.h"
+#include "engine/sampler.h"
+
+struct drafter {
+    backend *device;
+    int vocabulary; /* that both models have */
+    size_t width;   /* of a head's hidden rows; 0 for a model of its own */
+    sampler scorer; /* without scratch space, which scoring does not need */
+    double step_seconds;
+    arena mem;
+    sequence **members; /* of a drafting step, one a segment */
+    segment *segments;
+    int32_t *tokens, *outputs;
+    draw *draws;
+    float *stream;
+};
+
+drafter *drafter_create(const engine_model *parts, error *err) {
+    drafter *self = calloc(1, sizeof *self);
+    if (self) {
+        size_t rows = (size_t)parts->device->max_rows;
+        self->device = parts->draft.device;
+        self->vocabulary = MIN(parts->vocabulary, parts->draft.vocabulary);
+        self->scorer.vocabulary = parts->draft.vocabulary;
+        self->width = (size_t)parts->draft.hidden_width;
+        self->members = ARENA_NEW(&self->mem, sequence *, rows);
+        self->segments = ARENA_NEW(&self->mem, segment, rows);
+        self->tokens = ARENA_NEW(&self->mem, int32_t, rows);
+        self->outputs = ARENA_NEW(&self->mem, int32_t, rows);
+        self->draws = ARENA_NEW(&self->mem, draw, rows);
+        self->stream = ARENA_NEW(&self->mem, float, rows * self->width);
+        if (self->members && self->segments && self->tokens && self->outputs && self->draws && self->stream)
+            return self;
+    }
+    drafter_destroy(self);
+    fail_memory(err);
+    return NULL;
+}
+
+void drafter_destroy(drafter *self) {
+    if (self)
+        arena_free(&self->mem);
+    free(self);
+}
+
+double drafter_step_seconds(const drafter *self) {
+    return self->step_seconds;
+}
+
+/* Vocabularies may differ in their padding. Any token does for a draft: a wrong one is only rejected. */
+static int32_t shared_token(const drafter *self, int32_t token) {
+    return token >= 0 && token < self->vocabulary ? token : 0;
+}
+
+static void copy_rows(const drafter *self, float *to, const float *from, int rows) {
+    memcpy(to, from, (size_t)rows * self->width * sizeof *to);
+}
+
+/* Adds the rows that give a sequence's draft token number `index`. */
+static void add_member(drafter *self, batch *work, sequence *seq, int index) {
+    int end = seq->size + index, start = index || self->width ? end - 1 : seq->table.filled;
+    if (self->width)
+        copy_rows(self, self->stream + (size_t)work->rows * self->width, seq->hidden + self->width, 1);
+    for (int position = start; position < end; position++)
+        self->tokens[work->rows++] = shared_token(self, sequence_token(seq, position));
+    self->members[work->segment_count] = seq;
+    self->segments[work->segment_count++] = (segment){end - start, start, seq->table.pages, seq->state.index};
+    /* With the noise that the model's own draw will have, the two agree wherever their odds are close. */
+    self->draws[work->output_count] = sampling_draw(&seq->request.sampling, seq->counts.generated + index);
+    self->outputs[work->output_count++] = work->rows - 1;
+}
+
+static float confidence_of(const drafter *self, const batch_result *result, int output) {
+    if (!result->logits || result->drawn[output] < 0)
+        return -1;
+    engine_event scored = {.token = result->drawn[output]};
+    sampler_score(&self->scorer, result->logits + (size_t)output * (size_t)self->scorer.vocabulary, 0,
+                  &scored);
+    return expf(scored.logprob);
+}
+
+bool drafter_draft(drafter *self, sequence *list, int index, error *err) {
+    batch work = {.segments = self->segments,
+                  .tokens = self->tokens,
+                  .stream = self->width ? self->stream : NULL,
+                  .outputs = self->outputs,
+                  .draws = self->draws,
+                  .wants_hidden = self->width > 0};
+    for (sequence *seq = list; seq; seq = seq->next)
+        if (drafter_is_asked(seq, index))
+            add_member(self, &work, seq, index);
+    batch_result result = {0};
+    double start = system_seconds();
+    if (!self->device->calls->run(self->device, &work, &result, err))
+        return false;
+    for (int i = 0; i < work.segment_count; i++) {
+        sequence *seq = self->members[i];
+        seq->draft[index] = shared_token(self, result.drawn[i]);
+        seq->modelled.confidences[index] = confidence_of(self, &result, i);
+        if (self->width)
+            copy_rows(self, seq->hidden + self->width, result.hidden + (size_t)i * self->width, 1);
+    }
+    double seconds = system_seconds() - start;
+    self->step_seconds = self->step_seconds > 0 ? MIN(seconds, 1.1 * self->step_seconds) : seconds;
+    return true;
+}
+
+bool drafter_undo(drafter *self, const sequence *seq, error *err) {
+    return !self->device->state_count || !seq->state.has_backup ||
+           self->device->calls->copy_state(self->device, seq->state.index, seq->state.backup, err);
+}
+
+bool drafter_follow(drafter *self, const sequence *list, const batch *work, const batch_result *result,
+                    error *err) {
+    batch copy = {.segments = work->segments,
+                  .segment_count = work->segment_count,
+                  .rows = work->rows,
+                  .tokens = self->tokens,
+                  .stream = self->width ? self->stream : NULL};
+    for (int row = 0; row < work->rows; row++)
+        self->tokens[row] = shared_token(self, work->tokens[row]);
+    /* A head's row has a token and the hidden row before it, so its pages depend on no later token. */
+    size_t at = 0;
+    for (const sequence *seq = list; seq && self->width; seq = seq->next) {
+        int rows = seq->rows ? seq->rows + seq->draft_count : 0;
+        if (rows) {
+            copy_rows(self, self->stream + at, seq->hidden, 1);
+            copy_rows(self, self->stream + at + self->width, result->hidden + at, rows - 1);
+        }
+        at += (size_t)rows * self->width;
+    }
+    return self->device->calls->run(self->device, &copy, &(batch_result){0}, err);
+}
+
+void drafter_remember(const drafter *self, sequence *seq, const float *hidden, int position, int valid) {
+    if (!self->width)
+        return;
+    hidden += (size_t)(valid - 1) * self->width;
+    if (seq->table.filled == position + valid)
+        copy_rows(self, seq->hidden, hidden, 1);
+    copy_rows(self, seq->hidden + self->width, hidden, 1);
+}

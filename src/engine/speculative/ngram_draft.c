@@ -1,0 +1,91 @@
+#include "engine/speculative/ngram_draft.h"
+
+#include <stdlib.h>
+
+#include "base/util.h"
+
+enum {
+    CHAINS = 1 << 12,
+    CANDIDATES = 64, /* the latest places of a pair that are compared */
+    LEAST_MATCH = 2,
+    LONGEST_COMPARED = 32,
+};
+
+static const struct {
+    int length;
+    float chance;
+} classes[LOOKUP_CLASSES] = {{LEAST_MATCH, 0.2f}, {3, 0.3f}, {4, 0.45f}, {6, 0.6f}, {10, 0.8f}, {20, 0.92f}};
+
+static int class_of(int length) {
+    int index = LOOKUP_CLASSES - 1;
+    while (index && classes[index].length > length)
+        index--;
+    return index;
+}
+
+void lookup_free(lookup *l) {
+    free(l->latest);
+    free(l->earlier);
+}
+
+static int32_t *chain_before(const lookup *l, const int32_t *tokens, int position) {
+    uint64_t pair = (uint64_t)(uint32_t)tokens[position - 2] << 32 | (uint32_t)tokens[position - 1];
+    return &l->latest[mix64(pair) % CHAINS];
+}
+
+static void search(lookup *l, const int32_t *tokens, int size) {
+    l->length = 0;
+    if (size <= LEAST_MATCH)
+        return;
+    for (l->indexed = MAX(l->indexed, LEAST_MATCH); l->indexed < size; l->indexed++) {
+        int32_t *chain = chain_before(l, tokens, l->indexed);
+        l->earlier[l->indexed] = *chain;
+        *chain = l->indexed;
+    }
+    int at = *chain_before(l, tokens, size);
+    for (int left = CANDIDATES; at && left; left--, at = l->earlier[at]) {
+        int length = 0;
+        while (length < MIN(at, LONGEST_COMPARED) && tokens[at - 1 - length] == tokens[size - 1 - length])
+            length++;
+        if (length >= LEAST_MATCH && length > l->length) {
+            l->source = at;
+            l->length = length;
+        }
+    }
+}
+
+static bool catch_up(lookup *l, const int32_t *tokens, int size, int longest) {
+    if (!l->seen) {
+        l->latest = calloc(CHAINS, sizeof *l->latest);
+        l->earlier = calloc((size_t)longest, sizeof *l->earlier);
+        l->seen = size;
+        if (l->latest && l->earlier)
+            search(l, tokens, size);
+    }
+    if (!l->latest || !l->earlier)
+        return false;
+    for (; l->seen < size; l->seen++) {
+        bool hit = l->length && tokens[l->source] == tokens[l->seen];
+        if (l->length)
+            odds_add(&l->by_length[class_of(l->length)], hit);
+        l->source++;
+        l->length++;
+        if (!hit)
+            search(l, tokens, l->seen + 1);
+    }
+    return true;
+}
+
+int lookup_propose(lookup *l, const int32_t *tokens, int size, int longest, int most, int32_t *draft,
+                   float *chances) {
+    if (!catch_up(l, tokens, size, longest) || !l->length)
+        return 0;
+    for (int count = 0; count < most; count++) {
+        int from = l->source + count, index = class_of(l->length + count);
+        draft[count] = from < size ? tokens[from] : draft[from - size];
+        if (draft[count] < 0) /* an image */
+            return count;
+        chances[count] = odds_chance(&l->by_length[index], classes[index].chance);
+    }
+    return most;
+}

@@ -1,0 +1,197 @@
+#include "engine/speculative/speculation.h"
+
+#include "base/util.h"
+
+/* Costs are in units of the time that a sequence's token takes in a plain step. */
+#define USUAL_ROW_COST 0.25
+#define PRIOR_ROWS 8.0     /* what a guess at that cost counts for, beside measured rows */
+#define TIMING_MEMORY 0.99 /* what those still count for after each step */
+#define LEAST_ROW_COST 0.04
+#define REPLAY_FACTOR 1.5 /* with recurrent layers, the good part of a bad draft is computed twice */
+#define LEAST_GAIN 1.05   /* below this, the estimates' errors would decide */
+
+#define USUAL_CHANCE 0.7f /* that a drafter's token is right */
+
+enum {
+    DEFAULT_DRAFT = 16,
+    MOST_REPLAYED = 4,  /* rows, for a step to carry another draft */
+    MEASURE_EVERY = 64, /* steps with drafts, one goes without */
+};
+
+speculator speculator_of(const engine_options *options, drafter *model) {
+    int most = MIN(options->max_draft > 0 ? options->max_draft : DEFAULT_DRAFT, ENGINE_MAX_DRAFT);
+    return (speculator){
+        .looks_up = !options->no_lookup, .model = model, .least = options->min_draft, .most = most};
+}
+
+typedef struct offer {
+    int count;
+    double speed; /* tokens in a unit of time */
+} offer;
+
+/* The length of draft that gives the most tokens in a given time. */
+static offer best_offer(const float *chances, int count, int least, double cost) {
+    offer best = {0, LEAST_GAIN};
+    double tokens = 1, reach = 1;
+    for (int length = 1; length <= count; length++) {
+        reach *= chances[length - 1];
+        tokens += reach;
+        double speed = tokens / (1 + length * cost);
+        if (length <= least || speed > best.speed)
+            best = (offer){length, speed};
+    }
+    return best;
+}
+
+static bool needs_backup(const scheduler *s) {
+    return s->states->count && !s->store->state_rewind;
+}
+
+/* Near 1 when the step is bound by arithmetic already, and then no draft pays. A prompt's rows give only a
+ * first guess: in a small step a row may hide behind the reading of the weights, or bring in more experts. */
+static double row_cost(const speculator *self, const scheduler *s, const sequence *seq) {
+    double cost = USUAL_ROW_COST, prompt_row = scheduler_row_seconds(s, seq->size);
+    if (self->plain_seconds > 0) {
+        double guess = prompt_row > 0 ? MIN(prompt_row / self->plain_seconds, cost) : cost;
+        cost = (self->extra_seconds / self->plain_seconds + PRIOR_ROWS * guess) /
+               (self->extra_rows + PRIOR_ROWS);
+    }
+    cost = MAX(cost * s->step.streams, LEAST_ROW_COST);
+    return needs_backup(s) ? cost * REPLAY_FACTOR : cost;
+}
+
+/* Confidences that are unknown have a class of their own. */
+static const struct {
+    float confidence, chance;
+} classes[CONFIDENCE_CLASSES] = {
+    {-1, USUAL_CHANCE}, {0, 0.35f}, {0.25f, 0.55f}, {0.5f, 0.75f}, {0.8f, 0.95f}};
+
+static int class_of(float confidence) {
+    int index = CONFIDENCE_CLASSES - 1;
+    while (index && !(confidence >= classes[index].confidence))
+        index--;
+    return index;
+}
+
+static void learn_from_last_draft(speculator *self, model_draft *last) {
+    for (int i = 0; i < last->checked; i++) {
+        odds_add(&last->odds, i < last->accepted);
+        odds_add(&self->by_confidence[class_of(last->confidences[i])], i < last->accepted);
+    }
+    if (!last->checked)
+        odds_fade(&last->odds); /* so that a drafter that rests is tried again */
+    last->checked = 0;
+}
+
+/* Its count leaves room for a drafter that turns out to be sure of itself. */
+static offer drafter_offer(speculator *self, model_draft *next, int most, double cost) {
+    learn_from_last_draft(self, next);
+    float chances[ENGINE_MAX_DRAFT], chance = odds_chance(&next->odds, USUAL_CHANCE);
+    for (int i = 0; i < most; i++)
+        chances[i] = chance;
+    double drafting = self->plain_seconds > 0 ? drafter_step_seconds(self->model) / self->plain_seconds : 0;
+    offer best = best_offer(chances, most, self->least, cost + drafting);
+    next->reach = 1;
+    next->least_to_check = (float)(best.speed * cost);
+    next->least_to_go_on = (float)(best.speed * (cost + drafting)) / chance;
+    best.count = best.count ? MIN(2 * best.count + 2, most) : 0;
+    return best;
+}
+
+static int longest_draft(const speculator *self, const scheduler *s, const sequence *seq) {
+    const backend *compute = s->device;
+    int most = MIN(self->most, MIN(seq->request.max_tokens - seq->counts.generated, seq->room) - 1);
+    most = MIN(most, MIN(compute->max_rows - s->step.rows, compute->max_outputs - s->step.outputs));
+    if (needs_backup(s))
+        return states_available(s->states) && seq->rows <= MOST_REPLAYED ? most : 0;
+    return s->states->count ? MIN(most, s->store->state_rewind) : most;
+}
+
+static void set_draft_count(scheduler *s, sequence *seq, int count) {
+    s->step.rows += count - seq->draft_count;
+    s->step.outputs += count - seq->draft_count;
+    seq->draft_count = count;
+}
+
+static bool add_draft(speculator *self, scheduler *s, sequence *seq, error *err) {
+    int most = longest_draft(self, s, seq), found = 0;
+    float chances[ENGINE_MAX_DRAFT];
+    if (self->looks_up && most > 0)
+        found = lookup_propose(&seq->lookup, seq->tokens, seq->size,
+                               seq->counts.prompt + seq->request.max_tokens, most, seq->draft, chances);
+    double cost = row_cost(self, s, seq);
+    offer best = best_offer(chances, found, self->least, cost);
+    offer other = self->model ? drafter_offer(self, &seq->modelled, most, cost) : (offer){0};
+    seq->modelled.asked = other.count && (!best.count || other.speed > best.speed);
+    int count = seq->modelled.asked ? other.count : best.count;
+    if (!count || !pages_reserve(s->pool, &seq->table, seq->size + count))
+        return true;
+    set_draft_count(s, seq, count);
+    return !needs_backup(s) || states_back_up(s->states, &seq->state, err);
+}
+
+/* The length of a draft, now that the drafter has drawn its token number `index`. */
+static int judge_token(const speculator *self, sequence *seq, int index) {
+    model_draft *draft = &seq->modelled;
+    int kind = class_of(draft->confidences[index]);
+    float chance = odds_chance(&self->by_confidence[kind], classes[kind].chance);
+    draft->reach *= chance;
+    if (index >= self->least && draft->reach < draft->least_to_check) {
+        odds_add(&draft->odds, chance);
+        return index;
+    }
+    return index + 1 >= self->least && draft->reach < draft->least_to_go_on ? index + 1 : seq->draft_count;
+}
+
+static bool run_drafter(speculator *self, scheduler *s, error *err) {
+    for (int index = 0;; index++) {
+        sequence *seq = s->list;
+        while (seq && !drafter_is_asked(seq, index))
+            seq = seq->next;
+        if (!seq)
+            return true;
+        if (!drafter_draft(self->model, seq, index, err))
+            return false;
+        for (; seq; seq = seq->next) {
+            if (!drafter_is_asked(seq, index))
+                continue;
+            set_draft_count(s, seq, judge_token(self, seq, index));
+            if (seq->draft_count <= index + 1 && !drafter_undo(self->model, seq, err))
+                return false;
+            if (!seq->draft_count)
+                states_settle(s->states, &seq->state, false);
+        }
+    }
+}
+
+bool speculator_plan(speculator *self, scheduler *s, error *err) {
+    int rows = s->step.rows;
+    bool measured = self->since_plain < MEASURE_EVERY && s->step.streams <= 2 * self->plain_rows &&
+                    2 * rows >= self->plain_rows;
+    if (!self->least && (s->step.prefill_rows || !measured))
+        return true;
+    for (sequence *seq = s->list; seq; seq = seq->next)
+        if (seq->replying && seq->rows && seq->rows == sequence_rows_left(seq) &&
+            !add_draft(self, s, seq, err))
+            return false;
+    return !self->model || run_drafter(self, s, err);
+}
+
+void speculator_measure(speculator *self, const step_plan *step, double seconds) {
+    self->since_plain++;
+    self->extra_seconds *= TIMING_MEMORY;
+    self->extra_rows *= TIMING_MEMORY;
+    int extra = step->rows - step->streams;
+    if (!step->prefill_rows && extra && step->streams == self->plain_rows) {
+        self->extra_seconds += MIN(MAX(seconds - self->plain_seconds, 0), extra * self->plain_seconds);
+        self->extra_rows += extra;
+    }
+    if (step->prefill_rows || extra)
+        return;
+    /* A step can be slow by accident, but not fast. */
+    bool comparable = step->rows == self->plain_rows && seconds > self->plain_seconds;
+    self->plain_seconds =
+        comparable ? MIN(0.75 * self->plain_seconds + 0.25 * seconds, 1.25 * self->plain_seconds) : seconds;
+    self->plain_rows = step->rows;
+    self->since_plain = 0;
+}

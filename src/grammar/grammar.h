@@ -1,0 +1,80 @@
+/* Compiles what a reply must look like: a JSON Schema, a GBNF grammar, a regex, or pieces of those put
+ * together. matcher.h follows a sequence through the result.
+ *
+ * Every input is untrusted: time and memory are bounded, and bad input is ERROR_USAGE with the place named.
+ * A grammar has no dead ends: whatever it allows so far can be finished. */
+#pragma once
+
+#include "base/json.h"
+#include "tokenizer/tokenizer.h"
+
+/* Never changes once built, so any number of threads and matchers may share it. */
+typedef struct grammar grammar;
+
+/* A zeroed one is strict: a keyword that can't be enforced is refused by name and path. */
+typedef struct schema_options {
+    /* Not NULL means lenient: the rest is enforced, and each keyword left out is appended here as a line,
+     * "uniqueItems at #/properties/tags". A schema that nothing satisfies is still refused. */
+    buffer *dropped;
+    bool in_order; /* properties must come in the schema's order, as OpenAI's do; otherwise in any order */
+    const json_t *document; /* where $ref points, if the schema is part of a larger one */
+    /* Not NULL: if the value itself is a string, it is written without quotes or escapes and never contains
+     * this text, which is what will follow it. Strings within arrays and objects stay JSON. */
+    const char *bare_string_end;
+} schema_options;
+
+/* One JSON value, with no whitespace before or after. */
+grammar *grammar_from_schema(const json_t *schema, schema_options options, error *err);
+grammar *grammar_from_any_object(error *err);
+/* llama.cpp's dialect, starting at the rule `root`. `tok` resolves tokens named as <think>; it may be NULL.
+ */
+grammar *grammar_from_gbnf(const char *text, size_t size, const tokenizer *tok, error *err);
+/* ECMAScript syntax. The whole text must match. */
+grammar *grammar_from_regex(const char *pattern, size_t size, error *err);
+/* Matchers keep their grammar alive, so this may be called as soon as they exist. Takes NULL. */
+void grammar_free(grammar *rules);
+
+/* Composing. A builder remembers its first failure and ignores later calls, so check once, at
+ * grammar_finish(). Nothing that is passed in needs to outlast the call.
+ *
+ *     grammar_builder *b = grammar_begin();
+ *     piece call = PIECE_SEQUENCE(b, piece_literal(b, "<tool_call>{\"name\": \"f\", \"arguments\": "),
+ *                                 piece_schema(b, parameters, options), piece_literal(b, "}</tool_call>"));
+ *     grammar *calls = grammar_finish(b, piece_repeat(b, call, 1, PIECE_UNBOUNDED), err); */
+typedef struct grammar_builder grammar_builder;
+/* Belongs to its builder, and may be used in any number of places. */
+typedef uint32_t piece;
+
+#define PIECE_UNBOUNDED UINT32_MAX
+
+/* NULL if memory ran out, which every call below takes as a failed builder. */
+grammar_builder *grammar_begin(void);
+/* Frees the builder, whatever the result. */
+grammar *grammar_finish(grammar_builder *builder, piece root, error *err);
+
+/* Text, in whatever tokens spell it. User-defined tokens such as <tool_call> are text; control tokens are
+ * not. */
+piece piece_literal(grammar_builder *builder, const char *text);
+/* Exactly this token: the only way to allow a control token. */
+piece piece_token(grammar_builder *builder, int32_t id);
+piece piece_regex(grammar_builder *builder, const char *pattern, size_t size);
+/* Any UTF-8 text, the empty one too, that does not contain `end`. */
+piece piece_text_without(grammar_builder *builder, const char *end);
+piece piece_gbnf(grammar_builder *builder, const char *text, size_t size, const tokenizer *tok);
+piece piece_any_object(grammar_builder *builder);
+piece piece_schema(grammar_builder *builder, const json_t *schema, schema_options options);
+/* The same, but a refusal goes to *err and leaves the builder usable: the caller can say which tool it was,
+ * or fall back on piece_any_object(). */
+bool piece_try_schema(grammar_builder *builder, const json_t *schema, schema_options options, piece *out,
+                      error *err);
+
+piece piece_sequence(grammar_builder *builder, const piece *parts, size_t count);
+piece piece_choice(grammar_builder *builder, const piece *parts, size_t count);
+piece piece_repeat(grammar_builder *builder, piece part, uint32_t min, uint32_t max);
+/* The parts in any order, each at most once and the required ones without fail. None may match the empty
+ * text. */
+piece piece_any_order(grammar_builder *builder, const piece *parts, const bool *required, size_t count);
+
+#define PIECE_LIST(...) (const piece[]){__VA_ARGS__}, sizeof((const piece[]){__VA_ARGS__}) / sizeof(piece)
+#define PIECE_SEQUENCE(builder, ...) piece_sequence(builder, PIECE_LIST(__VA_ARGS__))
+#define PIECE_CHOICE(builder, ...) piece_choice(builder, PIECE_LIST(__VA_ARGS__))

@@ -1,0 +1,117 @@
+/* The values of one shape that are outside another. What can't be said as a shape is left out: a number that
+ * is no multiple, an item after the first that is out of line, a wrong key that nobody names. */
+#include "base/util.h"
+#include "grammar/schema/compiler.h"
+
+static shape only(const shape *s, unsigned types) {
+    shape part = *s;
+    part.types &= types;
+    return part;
+}
+
+/* Adds `part` with the count at *range, which is within it, below and then above the banned range. */
+static void add_other_counts(compiler *c, shape *part, count_range *range, count_range banned,
+                             outcomes *out) {
+    count_range own = *range;
+    if (banned.min > own.min) {
+        *range = (count_range){own.min, MIN(own.max, banned.min - 1)};
+        shapes_add(c, &out->usual, *part);
+    }
+    if (banned.max < own.max) {
+        *range = (count_range){MAX(own.min, banned.max + 1), own.max};
+        shapes_add(c, &out->usual, *part);
+    }
+    *range = own;
+}
+
+static void subtract_numbers(compiler *c, shape part, const shape *banned, outcomes *out) {
+    if (banned->min > part.min) {
+        shape lower = part;
+        lower.max = MIN(part.max, number_below(banned->min));
+        shapes_add(c, &out->usual, lower);
+    }
+    if (banned->max < part.max) {
+        part.min = MAX(part.min, number_above(banned->max));
+        shapes_add(c, &out->usual, part);
+    }
+}
+
+static void subtract_strings(compiler *c, shape part, const shape *banned, outcomes *out) {
+    add_other_counts(c, &part, &part.length, banned->length, out);
+    part.strings = dfa_subtract(c->shop, part.strings, banned->strings);
+    shapes_add(c, &out->usual, part);
+}
+
+/* The values of `own` that fail one claim of `banned`; NODE_NOTHING if there are sure to be none. */
+static node_id failing(compiler *c, node_id own, node_id banned, size_t index) {
+    claim opposite = node_claim(c, banned, index);
+    opposite.denied = !opposite.denied;
+    node_id values = own == banned ? NODE_NOTHING : node_and(c, own, node_from_claim(c, opposite));
+    return node_is_void(c, values, AT_MOST) ? NODE_NOTHING : values;
+}
+
+static void add_with_item(compiler *c, const shape *part, uint32_t index, node_id value, shape_list *out) {
+    node_id *prefix = value == NODE_NOTHING ? NULL : COMPILER_NEW(c, node_id, index + 1);
+    if (!prefix)
+        return;
+    prefix[index] = value;
+    shape item = shape_any;
+    item.prefix = prefix;
+    item.prefix_count = item.item_count.min = index + 1;
+    shapes_add(c, out, shape_meet(c, part, &item));
+}
+
+static void subtract_arrays(compiler *c, shape part, const shape *banned, outcomes *out) {
+    add_other_counts(c, &part, &part.item_count, banned->item_count, out);
+    for (uint32_t i = 0; i <= banned->prefix_count && !c->cost->spent; i++)
+        for (size_t j = 0; j < node_at(c, shape_item(banned, i))->claim_count; j++)
+            add_with_item(c, &part, i, failing(c, shape_item(&part, i), shape_item(banned, i), j),
+                          &out->usual);
+}
+
+static void subtract_property(compiler *c, const shape *part, property own, property banned, outcomes *out) {
+    if (banned.required && !own.required)
+        shapes_add(c, &out->usual, shape_with_property(c, part, (property){own.name, NODE_NOTHING, false}));
+    for (size_t i = 0; i < node_at(c, banned.value)->claim_count; i++) {
+        property wrong = {own.name, failing(c, own.value, banned.value, i), true};
+        /* A key that only the banned shape knows, with a value that it rejects, is of use to nobody. */
+        bool rare = own.value == NODE_ANY && !own.required && banned.value != NODE_NOTHING;
+        if (wrong.value != NODE_NOTHING)
+            shapes_add(c, rare ? &out->rare : &out->usual, shape_with_property(c, part, wrong));
+    }
+}
+
+static bool allows_no_member(compiler *c, const shape *s) {
+    for (uint32_t i = 0; i < s->region_count; i++)
+        if (!node_is_void(c, s->regions[i].value, AT_LEAST))
+            return false;
+    for (uint32_t i = 0; i < s->property_count; i++)
+        if (!node_is_void(c, s->properties[i].value, AT_LEAST))
+            return false;
+    return true;
+}
+
+static void subtract_objects(compiler *c, shape part, const shape *banned, outcomes *out) {
+    shape both = shape_meet(c, &part, banned);
+    /* A key written twice would be counted twice, so the only "too many" that is safe is "any". */
+    bool only_empty = !banned->member_count.max || allows_no_member(c, &both);
+    add_other_counts(c, &part, &part.member_count,
+                     (count_range){banned->member_count.min, only_empty ? 0 : UNBOUNDED}, out);
+    for (uint32_t i = 0; i < both.property_count && !only_empty; i++) {
+        uint32_t name = both.properties[i].name;
+        subtract_property(c, &part, shape_property(c, &part, name), shape_property(c, banned, name), out);
+    }
+}
+
+void shape_subtract(compiler *c, const shape *s, const shape *banned, outcomes *out) {
+    unsigned shared = s->types & banned->types;
+    shapes_add(c, &out->usual, only(s, ~shared));
+    if (shared & TYPE_NUMBER)
+        subtract_numbers(c, only(s, shared & TYPE_NUMBER), banned, out);
+    if (shared & TYPE_STRING)
+        subtract_strings(c, only(s, TYPE_STRING), banned, out);
+    if (shared & TYPE_ARRAY)
+        subtract_arrays(c, only(s, TYPE_ARRAY), banned, out);
+    if (shared & TYPE_OBJECT)
+        subtract_objects(c, only(s, TYPE_OBJECT), banned, out);
+}

@@ -1,0 +1,66 @@
+/* Terms for null, booleans, numbers and strings. */
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "grammar/lexeme.h"
+#include "grammar/schema/compiler.h"
+
+#define WHOLE "-?(0|[1-9]\\d*)"
+
+/* Exponents stop short of what would overflow a double. */
+static const char *number_syntax(unsigned types) {
+    if (types == TYPE_INTEGER)
+        return WHOLE;
+    if (types == TYPE_FRACTION)
+        return WHOLE "\\.\\d*[1-9]\\d*";
+    return WHOLE "(\\.\\d+)?([eE][+-]?\\d\\d?)?|-?\\d(\\.\\d+)?[eE](-\\d{3}|\\+?([0-2]\\d\\d|30[0-7]))";
+}
+
+static term build_numbers(compiler *c, const shape *s, unsigned types) {
+    const char *syntax = number_syntax(types);
+    const dfa *set = compiler_regex(c, (meta_string){syntax, strlen(syntax)}, REGEX_WHOLE, NULL);
+    set = dfa_intersect(c->shop, set, numbers_within(c->shop, s->min, false));
+    set = dfa_intersect(c->shop, set, numbers_within(c->shop, s->max, true));
+    set = dfa_intersect(c->shop, set, numbers_in_step(c->shop, s->step));
+    budget_require(c->cost, set != NULL);
+    /* Rounding to a double must not turn a fraction into an integer, or move a multiple off its step. */
+    bool delicate = types == TYPE_FRACTION || (types != TYPE_INTEGER && s->step.units);
+    return term_text(c->store, set, false, 0, delicate ? NUMBER_EXACT_DIGITS : NUMBER_LENGTH_LIMIT);
+}
+
+static term emit_numbers(compiler *c, const shape *s) {
+    unsigned types = s->types & TYPE_NUMBER;
+    char key[128];
+    if (types == TYPE_INTEGER && s->min == s->max && fabsl(s->min) < 1e30L && !s->step.units)
+        return term_literal(c->store, key, (size_t)snprintf(key, sizeof key, "%.0Lf", s->min));
+    int size =
+        snprintf(key, sizeof key, "%u %La %La %u %u", types, s->min, s->max, s->step.units, s->step.decimals);
+    term *known = compiler_memo(c, MEMO_NUMBERS, key, (size_t)size, sizeof *known);
+    if (known && !*known)
+        *known = build_numbers(c, s, types);
+    return known ? *known : TERM_DEAD;
+}
+
+term emit_string(compiler *c, const dfa *set, count_range length) {
+    term quote = term_byte(c->store, '"');
+    return TERM_SEQUENCE(c->store, quote, term_text(c->store, set, true, length.min, length.max), quote);
+}
+
+term emit_scalars(compiler *c, const shape *s, const char *bare_end) {
+    static const char *const words[] = {"null", "true", "false"};
+    term_store *store = c->store;
+    size_t begun = choice_begin(store);
+    for (int i = 0; i < 3; i++)
+        if (s->types & TYPE_NULL << i)
+            choice_add(store, term_literal(store, words[i], strlen(words[i])));
+    if (s->types & TYPE_NUMBER)
+        choice_add(store, emit_numbers(c, s));
+    if ((s->types & TYPE_STRING) && bare_end) {
+        const dfa *set = dfa_intersect(c->shop, s->strings, dfa_without(c->shop, bare_end));
+        choice_add(store, term_text(store, set, false, s->length.min, s->length.max));
+    } else if (s->types & TYPE_STRING) {
+        choice_add(store, emit_string(c, s->strings, s->length));
+    }
+    return choice_end(store, begun);
+}

@@ -1,0 +1,176 @@
+/* A term is a set of texts. A grammar is one, and so is what remains of it after any prefix: its derivative.
+ * Equal terms are stored once and derivatives are remembered, so terms are the states of an automaton that
+ * is built as far as it is used. A term's sequences are the parser's stack, and choices share their common
+ * beginnings and ends, so ambiguity costs little.
+ *
+ * Every term but TERM_DEAD matches some text: that is why a grammar has no dead ends. Once the budget is
+ * spent, results are meaningless but safe to use. */
+#pragma once
+
+#include "grammar/dfa.h"
+
+typedef uint32_t term;
+
+enum {
+    TERM_DEAD,  /* no text */
+    TERM_EMPTY, /* the empty text */
+};
+
+enum {
+    SYMBOL_TOKEN = 256, /* a symbol is a byte, or this plus a token's id */
+    TOKEN_LAST = INT32_MAX - SYMBOL_TOKEN - 1,
+};
+
+typedef enum term_kind {
+    KIND_CONSTANT,
+    KIND_SYMBOL,   /* one from `min` to `max` */
+    KIND_CHAR,     /* what is left of a character from `min` to `max`; `index` is a char_phase */
+    KIND_TEXT,     /* `min` to `max` characters that lexeme `index` accepts from `state` */
+    KIND_SEQUENCE, /* `left`, then `right` */
+    KIND_CHOICE,   /* `left` or `right`; only `right` can be another choice */
+    KIND_REPEAT,   /* `left`, `min` to `max` times */
+    KIND_RULE,     /* the body of rule `state`: the one way to recurse */
+    KIND_MEMBERS,  /* the rest of member list `index`; see members.c */
+    KIND_BITS,     /* no text, but a node of a bit set */
+} term_kind;
+
+typedef struct term_node {
+    uint8_t kind;
+    bool nullable; /* matches the empty text */
+    uint16_t index;
+    term left, right; /* always older than this term */
+    uint32_t state, min, max;
+    /* Caches, 0 until they are needed. */
+    uint32_t first; /* in term_store.byte_sets */
+    term unfolded;
+} term_node;
+
+typedef struct byte_set {
+    uint64_t words[4];
+} byte_set;
+
+static inline bool byte_set_has(const byte_set *set, unsigned byte) {
+    return set->words[byte >> 6] >> (byte & 63) & 1;
+}
+
+static inline void byte_set_add(byte_set *set, int first, int last) {
+    for (int word = first >> 6; first <= last; first = ++word << 6)
+        set->words[word] |=
+            UINT64_MAX << (first & 63) & UINT64_MAX >> (word == last >> 6 ? 63 - (last & 63) : 0);
+}
+
+/* An automaton and the way in which its characters are written. */
+typedef struct lexeme {
+    const dfa *set;
+    bool json;
+    /* Row k - 1 gives for each state the length of the shortest accepted text of at least k characters. */
+    const uint32_t *shortest;
+} lexeme;
+
+/* Members that may each come once, such as an object's properties. */
+typedef struct member_list {
+    const term *members;
+    const bool *required;
+    uint32_t count;
+    term extra; /* a member that may come any number of times */
+    term separator;
+    uint32_t min, max; /* members in all */
+    bool in_order;
+} member_list;
+
+/* What terms refer to by number. It stays as it is once a grammar is built. */
+typedef struct term_tables {
+    ARRAY(term) rules;
+    ARRAY(lexeme) lexemes;
+    ARRAY(member_list) member_lists;
+    arena mem;
+} term_tables;
+
+typedef struct derivative {
+    term from, to;
+    uint32_t symbol;
+} derivative;
+
+typedef struct branch {
+    term head, tail, whole;
+} branch;
+
+typedef struct term_store {
+    term_tables *tables;
+    budget cost;
+    ARRAY(term_node) nodes;
+    term *slots; /* a hash table of the nodes */
+    size_t slot_count;
+    ARRAY(byte_set) byte_sets;
+    derivative *memo;
+    size_t memo_count, memo_slots;
+    ARRAY(branch) branches; /* of the choices being built */
+    term left_recursive;    /* a rule that term_first() found to begin with itself */
+} term_store;
+
+/* term.c */
+
+/* Both leave a store that can be freed even if they fail. A copy shares the tables. */
+bool term_store_create(term_store *store, term_tables *tables);
+bool term_store_copy(term_store *copy, const term_store *store);
+void term_store_free(term_store *store);
+/* Rebuilds `t` in `to`. Both stores are copies of one that had `shared` terms. */
+term term_move(term_store *to, const term_store *from, term t, size_t shared);
+
+/* By value, since making a term moves the nodes. */
+static inline term_node term_get(const term_store *store, term t) {
+    return store->nodes.items[t];
+}
+
+static inline bool term_nullable(const term_store *store, term t) {
+    return store->nodes.items[t].nullable;
+}
+
+static inline workshop term_workshop(term_store *store) {
+    return (workshop){&store->tables->mem, &store->cost};
+}
+
+term term_make(term_store *store, term_node node);
+term term_symbols(term_store *store, uint32_t first, uint32_t last);
+term term_literal(term_store *store, const char *text, size_t size);
+term term_then(term_store *store, term head, term tail);
+term term_sequence(term_store *store, const term *parts, size_t count);
+term term_repeat(term_store *store, term part, uint32_t min, uint32_t max);
+/* A new rule, whose body is to be set before anything is matched. */
+term term_rule(term_store *store);
+void term_set_rule(term_store *store, term rule, term body);
+/* Splits a term into a first part that is no sequence, and the rest. */
+branch term_split(term_store *store, term t);
+
+/* A choice of any size: begin, add, end. Choices may be built while another is open. */
+static inline size_t choice_begin(const term_store *store) {
+    return store->branches.count;
+}
+
+void choice_add(term_store *store, term t);
+term choice_end(term_store *store, size_t begun);
+term term_or(term_store *store, term a, term b);
+
+/* Takes the first alternative off *rest, which is TERM_DEAD after the last. */
+static inline term choice_next(const term_store *store, term *rest) {
+    const term_node *node = &store->nodes.items[*rest];
+    term first = node->kind == KIND_CHOICE ? node->left : *rest;
+    *rest = node->kind == KIND_CHOICE ? node->right : TERM_DEAD;
+    return first;
+}
+
+#define TERM_SEQUENCE(store, ...)                                                                            \
+    term_sequence(store, (const term[]){__VA_ARGS__}, sizeof((const term[]){__VA_ARGS__}) / sizeof(term))
+
+static inline term term_byte(term_store *store, char byte) {
+    return term_symbols(store, (uint8_t)byte, (uint8_t)byte);
+}
+
+/* derive.c */
+
+/* Exactly the bytes that a text of the term can begin with. */
+byte_set term_first(term_store *store, term t);
+/* What may follow the symbol. */
+term term_derive(term_store *store, term t, uint32_t symbol);
+/* The body of a rule, or the choices that a member list has next. */
+term term_unfold(term_store *store, term t);

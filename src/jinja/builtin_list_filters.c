@@ -1,0 +1,245 @@
+/* The filters that walk a sequence. Where Jinja gives a generator so do these, because templates can tell:
+ * one is always true, has no length and can be read once. */
+#include "jinja/builtins.h"
+#include "jinja/operators.h"
+#include "jinja/print.h"
+
+enum {
+    REJECTS = 1,
+    BY_ATTRIBUTE = 2,
+};
+
+/* A step of an attribute path is an index if it is all digits. */
+static value path_key(value step) {
+    int64_t index = 0;
+    for (size_t i = 0; i < step.count; i++) {
+        if (step.text[i] < '0' || step.text[i] > '9' || i == 18)
+            return step;
+        index = index * 10 + step.text[i] - '0';
+    }
+    return step.count ? value_int(index) : step;
+}
+
+/* Follows a path such as "function.name" or "0", if there is one. */
+static value follow(runtime *rt, value item, value path, value fallback) {
+    if (path.kind != VALUE_STRING)
+        return value_is_given(path) ? value_subscript(rt, item, path) : item;
+    for (size_t start = 0, end; start <= path.count; start = end + 1) {
+        end = str_find(rt, path, value_literal("."), start);
+        end = end == STR_NOT_FOUND ? path.count : end;
+        item = value_subscript(rt, item, path_key(str_slice(path, start, end)));
+        if (item.kind == VALUE_UNDEFINED && value_is_given(fallback))
+            item = fallback;
+    }
+    return item;
+}
+
+static value attributes_of(runtime *rt, value items, value path, value fallback) {
+    value found = value_empty(VALUE_LIST);
+    for (size_t i = 0; i < items.count; i++)
+        list_push(rt, &found, follow(rt, items.items[i], path, fallback));
+    return found;
+}
+
+/* What an item is compared by. */
+static value key_of(runtime *rt, value item, value path, value case_sensitive) {
+    value key = follow(rt, item, path, value_empty(VALUE_ABSENT));
+    return key.kind == VALUE_STRING && !value_truth(case_sensitive) ? str_change_case(rt, key, CASE_LOWER)
+                                                                    : key;
+}
+
+static value length(runtime *rt, const builtin_call *call) {
+    value v = call->self;
+    if (!value_has_length(v))
+        value_reject(rt, v, "something with a length");
+    return value_int((int64_t)(v.kind == VALUE_STRING      ? str_length(rt, v)
+                               : v.kind == VALUE_UNDEFINED ? 0
+                                                           : v.count));
+}
+
+static value to_list(runtime *rt, const builtin_call *call) {
+    return value_iterate(rt, call->self);
+}
+
+static value end_item(runtime *rt, const builtin_call *call) {
+    value v = call->self, items = v.kind == VALUE_STRING ? v : value_iterate(rt, v);
+    if (v.kind == VALUE_GENERATOR && call->variant)
+        value_reject(rt, v, "a sequence");
+    if (v.kind == VALUE_GENERATOR)
+        value_store(rt, &v.items[0], list_slice(items, 1, items.count));
+    return value_subscript(rt, items, value_int(call->variant));
+}
+
+static value reverse(runtime *rt, const builtin_call *call) {
+    value reversed = list_reverse(rt, value_iterate(rt, call->self));
+    if (call->self.kind == VALUE_STRING)
+        return str_join(rt, value_literal(""), reversed);
+    return call->self.kind == VALUE_GENERATOR ? reversed : value_generator(rt, reversed);
+}
+
+static value join(runtime *rt, const builtin_call *call) {
+    value items = value_iterate(rt, call->self), strings = value_empty(VALUE_LIST);
+    for (size_t i = 0; i < items.count; i++)
+        list_push(rt, &strings,
+                  value_str(rt, follow(rt, items.items[i], call->args[1], value_empty(VALUE_ABSENT))));
+    return str_join(rt, value_str(rt, value_or(call->args[0], value_literal(""))), strings);
+}
+
+static value sum(runtime *rt, const builtin_call *call) {
+    value items = attributes_of(rt, value_iterate(rt, call->self), call->args[0], value_empty(VALUE_ABSENT));
+    value total = value_or(call->args[1], value_int(0));
+    for (size_t i = 0; i < items.count; i++)
+        total = value_operate(rt, OPERATOR_ADD, total, items.items[i]);
+    return total;
+}
+
+static value pairs_of(runtime *rt, value dict) {
+    if (dict.kind != VALUE_DICT)
+        value_reject(rt, dict, "a dict");
+    value pairs = dict_view(rt, dict, VALUE_ITEMS);
+    pairs.kind = VALUE_LIST;
+    return pairs;
+}
+
+static value to_items(runtime *rt, const builtin_call *call) {
+    return value_generator(rt, call->self.kind == VALUE_UNDEFINED ? value_empty(VALUE_LIST)
+                                                                  : pairs_of(rt, call->self));
+}
+
+static value sort_dict(runtime *rt, const builtin_call *call) {
+    value pairs = pairs_of(rt, call->self), keys = value_empty(VALUE_LIST);
+    value by = value_or(call->args[1], value_literal("key"));
+    if (!value_is_word(by, "key") && !value_is_word(by, "value"))
+        runtime_fail(rt, "dictsort sorts by key or by value");
+    for (size_t i = 0; i < pairs.count; i++)
+        list_push(rt, &keys,
+                  key_of(rt, pairs.items[i], value_int(value_is_word(by, "value")), call->args[0]));
+    return list_sort(rt, pairs, keys, value_truth(call->args[2]));
+}
+
+static value sort(runtime *rt, const builtin_call *call) {
+    value items = value_iterate(rt, call->self), keys = value_empty(VALUE_LIST),
+          paths = value_empty(VALUE_LIST);
+    if (call->args[2].kind == VALUE_STRING)
+        paths = str_split(rt, call->args[2], value_literal(","), -1, false);
+    else
+        list_push(rt, &paths, call->args[2]);
+    for (size_t i = 0; i < items.count; i++) {
+        value key = value_empty(VALUE_LIST);
+        for (size_t j = 0; j < paths.count; j++)
+            list_push(rt, &key, key_of(rt, items.items[i], paths.items[j], call->args[1]));
+        list_push(rt, &keys, key);
+    }
+    return list_sort(rt, items, keys, value_truth(call->args[0]));
+}
+
+static value extreme(runtime *rt, const builtin_call *call) {
+    value items = value_iterate(rt, call->self), best = value_empty(VALUE_UNDEFINED), best_key = best;
+    runtime_spend(rt, items.count);
+    for (size_t i = 0; i < items.count; i++) {
+        value key = key_of(rt, items.items[i], call->args[1], call->args[0]);
+        if (!i || value_truth(value_operate(rt, (operator_kind)call->variant, key, best_key))) {
+            best = items.items[i];
+            best_key = key;
+        }
+    }
+    return best;
+}
+
+static value unique(runtime *rt, const builtin_call *call) {
+    value items = value_iterate(rt, call->self), firsts = value_empty(VALUE_DICT);
+    runtime_spend(rt, items.count);
+    for (size_t i = 0; i < items.count; i++) {
+        value key = key_of(rt, items.items[i], call->args[1], call->args[0]);
+        if (dict_get(rt, firsts, key).kind == VALUE_ABSENT)
+            dict_add(rt, &firsts, key, items.items[i]);
+    }
+    return value_generator(rt, value_iterate(rt, dict_view(rt, firsts, VALUE_VALUES)));
+}
+
+static value batch(runtime *rt, const builtin_call *call) {
+    value items = value_iterate(rt, call->self), rows = value_empty(VALUE_LIST);
+    if (value_need_integer(rt, call->args[0]) < 1)
+        runtime_fail(rt, "a batch needs at least one item");
+    size_t size = (size_t)call->args[0].integer;
+    for (size_t at = 0; at < items.count; at += size) {
+        value row = list_slice(items, at, items.count - at < size ? items.count : at + size);
+        while (row.count < size && value_is_given(call->args[1]))
+            list_push(rt, &row, call->args[1]);
+        list_push(rt, &rows, row);
+    }
+    return value_generator(rt, rows);
+}
+
+/* Jinja does not loop over what is false, so None passes as empty. */
+static value items_if_true(runtime *rt, value v) {
+    return value_truth(v) ? value_iterate(rt, v) : value_empty(VALUE_LIST);
+}
+
+static value shift(runtime *rt, call_arguments *arguments) {
+    value all = arguments->positional;
+    if (!all.count)
+        runtime_fail(rt, "the name of a filter or of an attribute is missing");
+    arguments->positional = list_slice(all, 1, all.count);
+    return all.items[0];
+}
+
+static value map(runtime *rt, const builtin_call *call) {
+    value items = items_if_true(rt, call->self), mapped = value_empty(VALUE_LIST);
+    call_arguments rest = call->rest;
+    value path = dict_get(rt, rest.named, value_literal("attribute"));
+    if (!rest.positional.count && path.kind != VALUE_ABSENT)
+        return value_generator(
+            rt, attributes_of(rt, items, path, dict_get(rt, rest.named, value_literal("default"))));
+    value name = shift(rt, &rest);
+    const builtin *filter = builtin_filter(name);
+    if (!filter)
+        builtin_fail_unknown(rt, "filter", name);
+    for (size_t i = 0; i < items.count; i++)
+        list_push(rt, &mapped, builtin_run(rt, filter, items.items[i], rest));
+    return value_generator(rt, mapped);
+}
+
+static value choose(runtime *rt, const builtin_call *call) {
+    value items = items_if_true(rt, call->self), kept = value_empty(VALUE_LIST);
+    call_arguments rest = call->rest;
+    value path = call->variant & BY_ATTRIBUTE ? shift(rt, &rest) : value_empty(VALUE_ABSENT);
+    const builtin *test = NULL;
+    if (rest.positional.count && items.count) {
+        value name = shift(rt, &rest);
+        test = builtin_test(name);
+        if (!test)
+            builtin_fail_unknown(rt, "test", name);
+    }
+    runtime_spend(rt, items.count);
+    for (size_t i = 0; i < items.count; i++) {
+        value subject = follow(rt, items.items[i], path, value_empty(VALUE_ABSENT));
+        if (value_truth(test ? builtin_run(rt, test, subject, rest) : subject) != (call->variant & REJECTS))
+            list_push(rt, &kept, items.items[i]);
+    }
+    return value_generator(rt, kept);
+}
+
+const builtin jinja_list_filters[] = {
+    {"length", length, "", 0},
+    {"count", length, "", 0},
+    {"list", to_list, "", 0},
+    {"first", end_item, "", 0},
+    {"last", end_item, "", -1},
+    {"reverse", reverse, "", 0},
+    {"join", join, "?d ?attribute", 0},
+    {"sum", sum, "?attribute ?start", 0},
+    {"items", to_items, "", 0},
+    {"dictsort", sort_dict, "?case_sensitive ?by ?reverse", 0},
+    {"sort", sort, "?reverse ?case_sensitive ?attribute", 0},
+    {"min", extreme, "?case_sensitive ?attribute", OPERATOR_LESS},
+    {"max", extreme, "?case_sensitive ?attribute", OPERATOR_GREATER},
+    {"unique", unique, "?case_sensitive ?attribute", 0},
+    {"batch", batch, "linecount ?fill_with", 0},
+    {"map", map, "*", 0},
+    {"select", choose, "*", 0},
+    {"reject", choose, "*", REJECTS},
+    {"selectattr", choose, "*", BY_ATTRIBUTE},
+    {"rejectattr", choose, "*", BY_ATTRIBUTE | REJECTS},
+    {0},
+};

@@ -1,0 +1,75 @@
+#include "jinja/builtins.h"
+
+#include "jinja/str.h"
+
+static const builtin *find(const builtin *table, value name) {
+    for (; name.kind == VALUE_STRING && name.count && table->name; table++)
+        if (table->name[0] == name.text[0] && value_is_word(name, table->name))
+            return table;
+    return NULL;
+}
+
+const builtin *builtin_filter(value name) {
+    const builtin *found = find(jinja_value_filters, name);
+    return found ? found : find(jinja_list_filters, name);
+}
+
+const builtin *builtin_test(value name) {
+    return find(jinja_tests, name);
+}
+
+value builtin_function(value name) {
+    const builtin *found = find(jinja_functions, name);
+    return (value){.kind = found ? VALUE_FUNCTION : VALUE_ABSENT, .builtin = found};
+}
+
+value builtin_method(runtime *rt, value self, value name) {
+    const builtin *found = self.kind == VALUE_STRING ? find(jinja_string_methods, name)
+                           : self.kind == VALUE_DICT ? find(jinja_dict_methods, name)
+                           : self.kind == VALUE_LOOP ? find(jinja_loop_methods, name)
+                           : value_is_array(self)    ? find(jinja_list_methods, name)
+                                                     : NULL;
+    if (!found)
+        return value_empty(VALUE_ABSENT);
+    if (!found->run)
+        return value_undefined(name);
+    value method = value_with_slots(rt, VALUE_FUNCTION, 1);
+    value_store(rt, &method.items[0], self);
+    method.builtin = found;
+    return method;
+}
+
+static void bind_arguments(runtime *rt, const builtin *function, call_arguments given, value *args) {
+    size_t index = 0, named = 0;
+    for (const char *at = function->parameters; *at; index++) {
+        bool optional = *at == '?';
+        value name = {.kind = VALUE_STRING, .text = at + optional, .count = strcspn(at + optional, " ")};
+        at = name.text + name.count + (name.text[name.count] == ' ');
+        if (index < given.positional.count) {
+            args[index] = given.positional.items[index];
+            continue;
+        }
+        args[index] = dict_get(rt, given.named, name);
+        if (args[index].kind != VALUE_ABSENT)
+            named++;
+        else if (!optional)
+            runtime_fail(rt, "%s needs the argument '%.*s'", function->name, str_shown(name), name.text);
+    }
+    if (given.positional.count > index || given.named.count > named)
+        runtime_fail(rt, "%s was given an argument that it does not take", function->name);
+}
+
+value builtin_run(runtime *rt, const builtin *function, value self, call_arguments arguments) {
+    builtin_call call = {.self = self, .rest = arguments, .variant = function->variant};
+    if (function->parameters[0] != '*')
+        bind_arguments(rt, function, arguments, call.args);
+    runtime_enter(rt);
+    value result = function->run(rt, &call);
+    runtime_leave(rt);
+    return result;
+}
+
+void builtin_fail_unknown(runtime *rt, const char *kind, value name) {
+    name = value_need_string(rt, name);
+    runtime_fail(rt, "the %s '%.*s' is unknown or not supported", kind, str_shown(name), name.text);
+}

@@ -1,0 +1,186 @@
+#include "jinja/print.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <utf8proc.h>
+
+#include "jinja/operators.h"
+
+enum {
+    REAL_STEPS = 100,      /* finding the shortest digits is slow */
+    LONGEST_RUN = 1 << 16, /* keeps the scratch buffer small, since the memory limit does not count it */
+};
+
+static bool is_printable(int32_t code) {
+    utf8proc_category_t category = utf8proc_category(code);
+    return code == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
+}
+
+static void write_quoted(runtime *rt, value *out, value s) {
+    const char *quote = memchr(s.text, '\'', s.count) && !memchr(s.text, '"', s.count) ? "\"" : "'";
+    str_append_word(rt, out, quote);
+    for (size_t at = 0; at < s.count; at = str_next(s, at)) {
+        int32_t code = str_code(s, at);
+        if (code == *quote || code == '\\')
+            buffer_printf(&rt->scratch, "\\%c", code);
+        else if (code == '\n' || code == '\r' || code == '\t')
+            buffer_puts(&rt->scratch, code == '\n' ? "\\n" : code == '\r' ? "\\r" : "\\t");
+        else if (is_printable(code))
+            buffer_append(&rt->scratch, s.text + at, str_next(s, at) - at);
+        else
+            buffer_printf(&rt->scratch,
+                          code < 0x100     ? "\\x%02x"
+                          : code < 0x10000 ? "\\u%04x"
+                                           : "\\U%08x",
+                          (unsigned)code);
+        str_take_scratch(rt, out, str_is_masked(s, at));
+    }
+    str_append_word(rt, out, quote);
+}
+
+static void write_number(runtime *rt, value *out, value v) {
+    if (v.kind == VALUE_REAL) {
+        runtime_spend(rt, REAL_STEPS);
+        json_write_real(&rt->scratch, v.real);
+    } else {
+        buffer_printf(&rt->scratch, "%" PRId64, v.integer);
+    }
+    str_take_scratch(rt, out, false);
+}
+
+static void write_repr(runtime *rt, value *out, value v);
+
+static void write_container(runtime *rt, value *out, const char *open, value v, const char *close) {
+    bool is_dict = v.kind == VALUE_DICT;
+    str_append_word(rt, out, open);
+    for (size_t i = 0; i < (is_dict ? 2 * v.count : v.count); i++) {
+        if (i)
+            str_append_word(rt, out, is_dict && i % 2 ? ": " : ", ");
+        write_repr(rt, out, v.items[i]);
+    }
+    str_append_word(rt, out, close);
+}
+
+static void write_repr(runtime *rt, value *out, value v) {
+    runtime_enter(rt);
+    switch (v.kind) {
+    case VALUE_BOOL:
+        str_append_word(rt, out, v.integer ? "True" : "False");
+        break;
+    case VALUE_INT:
+    case VALUE_REAL:
+        write_number(rt, out, v);
+        break;
+    case VALUE_STRING:
+        write_quoted(rt, out, v);
+        break;
+    case VALUE_LIST:
+        write_container(rt, out, "[", v, "]");
+        break;
+    case VALUE_TUPLE:
+        write_container(rt, out, "(", v, v.count == 1 ? ",)" : ")");
+        break;
+    case VALUE_KEYS:
+    case VALUE_VALUES:
+    case VALUE_ITEMS:
+        str_append_word(rt, out, value_type_name(v));
+        write_container(rt, out, "([", v, "])");
+        break;
+    case VALUE_DICT:
+        write_container(rt, out, "{", v, "}");
+        break;
+    case VALUE_NAMESPACE:
+        write_container(rt, out, "<Namespace {", v.items[0], "}>");
+        break;
+    case VALUE_UNDEFINED:
+    case VALUE_NONE:
+        str_append_word(rt, out, value_type_name(v));
+        break;
+    default: /* Python would add an address, which nothing can depend on */
+        buffer_printf(&rt->scratch, "<%s>", value_type_name(v));
+        str_take_scratch(rt, out, false);
+    }
+    runtime_leave(rt);
+}
+
+value value_repr(runtime *rt, value v) {
+    value out = value_literal("");
+    write_repr(rt, &out, v);
+    return out;
+}
+
+value value_str(runtime *rt, value v) {
+    return v.kind == VALUE_STRING ? v : v.kind == VALUE_UNDEFINED ? value_literal("") : value_repr(rt, v);
+}
+
+static void write_json_string(runtime *rt, value *out, value s, bool ascii) {
+    runtime_spend(rt, s.count / 4);
+    str_append_word(rt, out, "\"");
+    for (size_t start = 0, end = 0; start < s.count; start = end) {
+        while (end < s.count && end - start < LONGEST_RUN && str_is_masked(s, end) == str_is_masked(s, start))
+            end = str_next(s, end);
+        json_write_string(&rt->scratch, s.text + start, end - start, ascii);
+        buffer_consume(&rt->scratch, 1); /* the runs share one pair of quotes */
+        buffer_truncate(&rt->scratch, rt->scratch.size - 1);
+        str_take_scratch(rt, out, str_is_masked(s, start));
+    }
+    str_append_word(rt, out, "\"");
+}
+
+static value json_scalar(runtime *rt, value v) {
+    if (v.kind == VALUE_NONE || v.kind == VALUE_BOOL)
+        return value_literal(v.kind == VALUE_NONE ? "null" : v.integer ? "true" : "false");
+    if (!value_is_number(v))
+        value_reject(rt, v, "something that JSON can hold");
+    if (v.kind == VALUE_REAL && !isfinite(v.real))
+        return value_literal(isnan(v.real) ? "NaN" : v.real < 0 ? "-Infinity" : "Infinity");
+    return value_repr(rt, v);
+}
+
+static void new_line(runtime *rt, value *out, const json_style *style, int level) {
+    if (style->indent.kind == VALUE_ABSENT)
+        return;
+    runtime_spend(rt, (size_t)level);
+    str_append_word(rt, out, "\n");
+    for (int i = 0; i < level; i++)
+        str_append(rt, out, style->indent);
+}
+
+static void write_json(runtime *rt, value *out, value v, const json_style *style, int level) {
+    bool is_dict = v.kind == VALUE_DICT;
+    if (v.kind == VALUE_STRING) {
+        write_json_string(rt, out, v, style->ascii);
+        return;
+    }
+    if (!is_dict && !value_is_array(v)) {
+        str_append(rt, out, json_scalar(rt, v));
+        return;
+    }
+    value members = is_dict ? dict_view(rt, v, VALUE_ITEMS) : v;
+    if (is_dict && style->sort_keys)
+        members = list_sort(rt, members, dict_view(rt, v, VALUE_KEYS), false);
+    runtime_enter(rt);
+    str_append_word(rt, out, is_dict ? "{" : "[");
+    for (size_t i = 0; i < members.count; i++) {
+        value member = members.items[i];
+        if (i)
+            str_append(rt, out, style->comma);
+        new_line(rt, out, style, level + 1);
+        if (is_dict) {
+            value key = member.items[0];
+            write_json_string(rt, out, key.kind == VALUE_STRING ? key : json_scalar(rt, key), style->ascii);
+            str_append(rt, out, style->colon);
+        }
+        write_json(rt, out, is_dict ? member.items[1] : member, style, level + 1);
+    }
+    if (members.count)
+        new_line(rt, out, style, level);
+    str_append_word(rt, out, is_dict ? "}" : "]");
+    runtime_leave(rt);
+}
+
+value value_to_json(runtime *rt, value v, const json_style *style) {
+    value out = value_literal("");
+    write_json(rt, &out, v, style, 0);
+    return out;
+}

@@ -1,0 +1,21 @@
+/* Values as text: Python's str(), repr(), json.dumps() and two kinds of format string. Every byte keeps the
+ * mask of the string that it came from. */
+#pragma once
+
+#include "jinja/str.h"
+
+value value_str(runtime *rt, value v);
+value value_repr(runtime *rt, value v);
+
+typedef struct json_style {
+    value indent; /* a string, or absent for one line */
+    value comma, colon;
+    bool ascii, sort_keys;
+} json_style;
+
+value value_to_json(runtime *rt, value v, const json_style *style);
+
+/* format % operand */
+value str_percent(runtime *rt, value format, value operand);
+/* format.format(*positional, **named) */
+value str_format(runtime *rt, value format, value positional, value named);

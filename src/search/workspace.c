@@ -1,0 +1,169 @@
+#include "search/workspace.h"
+
+#include <dirent.h>
+#include <stdlib.h>
+
+#include "base/report.h"
+#include "base/util.h"
+#include "eval/contract/content_hash.h"
+#include "corpus/self_corpus.h"
+#include "eval/teacher/teach.h"
+
+enum {
+    WORKSPACE_VERSION = 1,
+    EVALUATION_SHARE = 3, /* evaluation takes at most a third of a corpus */
+};
+
+const char *workspace_path(workspace *w, const char *name, const char *ending, error *err) {
+    const char *slash = file_has_ending(w->folder, "/") ? "" : "/";
+    const char *path = arena_printf(&w->mem, "%s%s%s%s", w->folder, slash, name, ending);
+    if (!path)
+        fail_memory(err);
+    return path;
+}
+
+static bool has_visible_files(const char *folder) {
+    DIR *listing = opendir(folder);
+    bool found = false;
+    for (const struct dirent *entry; listing && !found && (entry = readdir(listing));)
+        found = entry->d_name[0] != '.';
+    if (listing)
+        closedir(listing);
+    return found;
+}
+
+static bool check_inputs(const char *path, json_t *inputs, const char *folder, error *err) {
+    json_t *earlier = json_read_object(path, err), *value;
+    const char *key;
+    bool ok = earlier != NULL;
+    json_object_foreach (inputs, key, value) {
+        if (ok && !json_equal(value, json_object_get(earlier, key)))
+            ok = fail(err, "%s: holds a run whose %s differs; remove it or choose another -o", folder, key);
+    }
+    json_decref(earlier);
+    return ok;
+}
+
+/* inputs.json says what the folder's files were made from, and that they are ours to use and replace. */
+static bool claim_folder(workspace *w, const workspace_request *request, const digest *source,
+                         const corpus *given, error *err) {
+    sha256 hash = {0};
+    digest text;
+    if (request->corpus_count) {
+        sha256_add(&hash, given->tokens.items, given->tokens.count * sizeof *given->tokens.items);
+        sha256_add(&hash, given->starts.items, given->starts.count * sizeof *given->starts.items);
+    }
+    const char *path = sha256_finish(&hash, &text, err) ? workspace_path(w, "inputs", ".json", err) : NULL;
+    if (!path || !file_make_folders(w->folder, 0777, err))
+        return false;
+    bool resumes = file_exists(path);
+    if (!resumes && has_visible_files(w->folder))
+        return fail(err, "%s: holds other files; give -o a new or empty folder", w->folder);
+    json_t *inputs =
+        json_pack("{si so so si si}", "version", WORKSPACE_VERSION, "source", json_digest(source), "corpus",
+                  request->corpus_count ? json_digest(&text) : json_null(), "tokens",
+                  request->evaluation_tokens, "calibration_tokens", request->calibration_tokens);
+    bool ok = json_made(inputs, err) &&
+              (resumes ? check_inputs(path, inputs, w->folder, err) : json_save(path, inputs, err));
+    json_decref(inputs);
+    if (ok && resumes)
+        log_line(LOG_NOTE, "resuming in %s", w->folder);
+    return ok;
+}
+
+static bool load_tokens(const char *path, int vocabulary, token_list *out, error *err) {
+    json_t *list = json_read_file(path, err);
+    bool ok = list != NULL;
+    for (size_t i = 0; ok && i < json_array_size(list); i++) {
+        json_int_t token = json_integer_value(json_array_get(list, i));
+        ok = token >= 0 && token < vocabulary ? array_push(out, (int32_t)token) || fail_memory(err)
+                                              : fail(err, "%s: is damaged; remove it", path);
+    }
+    json_decref(list);
+    return ok;
+}
+
+static bool save_tokens(const char *path, const token_list *tokens, error *err) {
+    json_t *list = json_array();
+    for (size_t i = 0; i < tokens->count; i++)
+        list = json_appended(list, json_integer(tokens->items[i]));
+    bool ok = json_made(list, err) && json_save(path, list, err);
+    json_decref(list);
+    return ok;
+}
+
+static bool write_own_text(workspace *w, const reference *ref, calibration_text shape, token_list *out,
+                           error *err) {
+    const char *path = workspace_path(w, "calibration-tokens", ".json", err);
+    if (path && file_exists(path))
+        return load_tokens(path, ref->model->shape.vocabulary, out, err);
+    return path && self_corpus_for_calibration(ref, shape.length, shape.count, out, err) &&
+           save_tokens(path, out, err);
+}
+
+/* From what evaluation left of the user's corpus or, if that is NULL, by the model. */
+static bool prepare_text(workspace *w, const reference *ref, size_t tokens, const token_list *unused,
+                         error *err) {
+    const metadata *meta = &ref->model->file->meta;
+    calibration_text shape;
+    if (!calibration_shape(&shape, meta, unused ? MIN(unused->count, tokens) : tokens, &w->no_text))
+        return true;
+    corpus own = {0};
+    bool ok = (unused || write_own_text(w, ref, shape, &own.tokens, err)) &&
+              calibration_cut(&w->text, unused ? &(corpus){.tokens = *unused} : &own, ref->tok, meta, tokens,
+                              &w->mem, err);
+    corpus_free(&own);
+    return ok;
+}
+
+static bool make_teacher(workspace *w, const reference *ref, const digest *source, teacher_plan *plan,
+                         const char *path, error *err) {
+    size_t dropped;
+    if (!teacher_plan_exclude(plan, w->text.tokens, (size_t)w->text.length * (size_t)w->text.count, &dropped,
+                              err))
+        return false;
+    if (dropped)
+        log_line(LOG_NOTE, "%zu evaluation passages overlap the calibration text, and are left out", dropped);
+    teacher_header header;
+    digest written;
+    return teacher_make(ref, source, plan, &(teacher_request){.path = path, .limits = TEACHER_DEFAULT_LIMITS},
+                        &header, &written, err);
+}
+
+static bool prepare(workspace *w, const workspace_request *request, const reference *ref,
+                    const digest *source, const corpus *given, error *err) {
+    const char *path = workspace_path(w, "teacher", "", err);
+    if (!path)
+        return false;
+    bool has_teacher = file_exists(path);
+    size_t tokens = (size_t)request->evaluation_tokens;
+    if (given)
+        tokens = MIN(tokens, MAX(given->tokens.count / EVALUATION_SHARE, PLAN_LEAST_LENGTH));
+    teacher_plan plan = {0};
+    bool ok = ((has_teacher && !given) ||
+               teacher_plan_make(&plan, ref, given, (int)tokens, PLAN_DEFAULT_LENGTH, err)) &&
+              (!request->calibrates ||
+               prepare_text(w, ref, (size_t)request->calibration_tokens, given ? &plan.unused : NULL, err)) &&
+              (has_teacher || make_teacher(w, ref, source, &plan, path, err));
+    teacher_plan_free(&plan);
+    return ok && teacher_open(&w->targets, path, err);
+}
+
+bool workspace_open(workspace *w, const workspace_request *request, const reference *ref, error *err) {
+    *w = (workspace){.folder = request->folder};
+    corpus given = {0};
+    digest source;
+    bool ok = reference_identify(ref, &source, err);
+    for (size_t i = 0; ok && i < request->corpus_count; i++)
+        ok = corpus_read(&given, request->corpora[i], ref->tok, &ref->model->file->meta, false, err);
+    ok = ok && claim_folder(w, request, &source, &given, err) &&
+         prepare(w, request, ref, &source, request->corpus_count ? &given : NULL, err);
+    corpus_free(&given);
+    return ok;
+}
+
+void workspace_close(workspace *w) {
+    teacher_close(&w->targets);
+    arena_free(&w->mem);
+    *w = (workspace){0};
+}

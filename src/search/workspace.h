@@ -1,0 +1,30 @@
+/* The folder of one `ingot auto`, and the text and teacher that all its candidates share. Every file in it
+ * appears whole, so a later run resumes by using what is there. */
+#pragma once
+
+#include "corpus/sequences.h"
+#include "eval/teacher/file.h"
+
+typedef struct workspace_request {
+    const char *folder;
+    const char *const *corpora; /* with none, the model writes its own */
+    size_t corpus_count;
+    int evaluation_tokens, calibration_tokens;
+    bool calibrates;
+} workspace_request;
+
+/* A zeroed one is closed. */
+typedef struct workspace {
+    const char *folder;
+    teacher targets;
+    calibration_text text; /* without tokens if there is to be no calibration, or can be none */
+    error no_text;         /* then why there can be none, or an empty message */
+    arena mem;
+} workspace;
+
+/* Makes whatever is missing. Fails if the folder holds other work. Close it whether this succeeds or not. */
+bool workspace_open(workspace *w, const workspace_request *request, const reference *ref, error *err);
+void workspace_close(workspace *w);
+
+/* The path of NAME and ENDING in the folder. NULL, with *err set, if memory runs out. */
+const char *workspace_path(workspace *w, const char *name, const char *ending, error *err);

@@ -1,8 +1,0 @@
-/* What transformers' apply_chat_template() does around the template: prepares the variables, and cuts the
- * prompt short when the final message is to be continued. */
-#pragma once
-
-#include "text/template/chat_template.h"
-#include "text/template/syntax.h"
-
-value conversation_render(runtime *rt, const node *statements, const chat_input *input);
