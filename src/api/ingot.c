@@ -11,7 +11,7 @@
 #include "session/session.h"
 
 struct ingot_model {
-    runtime *run;
+    session *run;
 };
 
 static bool export_error(bool ok, const error *cause, ingot_error *err) {
@@ -20,8 +20,8 @@ static bool export_error(bool ok, const error *cause, ingot_error *err) {
     return ok;
 }
 
-static runtime *open_runtime(const char *name, const ingot_options *options, error *err) {
-    runtime_options wanted = {.backend = {.threads = options->threads, .context = options->context},
+static session *open_session(const char *name, const ingot_options *options, error *err) {
+    session_options wanted = {.backend = {.threads = options->threads, .context = options->context},
                               .engine = {.cache_dir = options->cache_dir},
                               .no_speculation = options->no_speculation,
                               .vision.off = true}; /* a message here has no images */
@@ -33,7 +33,7 @@ static runtime *open_runtime(const char *name, const ingot_options *options, err
     bool drafts = options->draft && !options->no_speculation;
     char *draft = path && drafts ? resolve_model(options->draft, NULL, options->threads, err) : NULL;
     wanted.draft_path = draft;
-    runtime *run = path && (draft || !drafts) ? runtime_open(path, &wanted, err) : NULL;
+    session *run = path && (draft || !drafts) ? session_open(path, &wanted, err) : NULL;
     free(draft);
     free(path);
     return run;
@@ -43,7 +43,7 @@ ingot_model *ingot_open(const char *name, const ingot_options *options, ingot_er
     error cause = {0};
     ingot_model *handle = calloc(1, sizeof *handle);
     if (handle)
-        handle->run = open_runtime(name, options ? options : &(ingot_options){0}, &cause);
+        handle->run = open_session(name, options ? options : &(ingot_options){0}, &cause);
     if (export_error(handle ? handle->run != NULL : fail_memory(&cause), &cause, err))
         return handle;
     free(handle);
@@ -52,7 +52,7 @@ ingot_model *ingot_open(const char *name, const ingot_options *options, ingot_er
 
 void ingot_close(ingot_model *handle) {
     if (handle)
-        runtime_close(handle->run);
+        session_close(handle->run);
     free(handle);
 }
 
@@ -64,7 +64,7 @@ bool ingot_tokenize(const ingot_model *handle, const char *text, int32_t **token
                     ingot_error *err) {
     error cause = {0};
     token_list list = {0};
-    bool ok = runtime_encode_text(handle->run, text, strlen(text), &list, &cause);
+    bool ok = session_encode_text(handle->run, text, strlen(text), &list, &cause);
     if (!ok)
         free(list.items);
     *tokens = ok ? list.items : NULL;
@@ -83,7 +83,7 @@ ingot_settings ingot_default_settings(const ingot_model *handle) {
                             .seed = system_random()};
 }
 
-static generation *submit(const runtime *run, const token_list *prompt, const ingot_settings *settings,
+static generation *submit(const session *run, const token_list *prompt, const ingot_settings *settings,
                           error *err) {
     meta_string stops[REQUEST_MAX_STOPS]; /* the engine refuses more before it reads any */
     for (size_t i = 0; i < MIN(settings->stop_count, COUNT_OF(stops)); i++)
@@ -103,7 +103,7 @@ static generation *submit(const runtime *run, const token_list *prompt, const in
     return engine_submit(run->engine, &request, err);
 }
 
-static bool generate(const runtime *run, const token_list *prompt, const ingot_settings *settings,
+static bool generate(const session *run, const token_list *prompt, const ingot_settings *settings,
                      ingot_result *result, error *err) {
     generation *gen = submit(run, prompt, settings, err);
     if (!gen)
@@ -130,7 +130,7 @@ bool ingot_generate(ingot_model *handle, const char *prompt, const ingot_setting
                     ingot_result *result, ingot_error *err) {
     error cause = {0};
     token_list tokens = {0};
-    bool ok = runtime_encode_text(handle->run, prompt, strlen(prompt), &tokens, &cause) &&
+    bool ok = session_encode_text(handle->run, prompt, strlen(prompt), &tokens, &cause) &&
               generate(handle->run, &tokens, settings, result, &cause);
     free(tokens.items);
     return export_error(ok, &cause, err);
@@ -142,11 +142,11 @@ bool ingot_chat(ingot_model *handle, const ingot_message *messages, size_t count
     json_t *conversation = json_array();
     bool ok = count > 0 || fail_as(&cause, ERROR_USAGE, "a conversation needs at least one message");
     for (size_t i = 0; ok && i < count; i++)
-        ok = runtime_add_message(conversation, messages[i].role, messages[i].content,
+        ok = session_add_message(conversation, messages[i].role, messages[i].content,
                                  strlen(messages[i].content), &cause);
     token_list tokens = {0};
     chat_input input = {.messages = conversation, .add_generation_prompt = true};
-    ok = ok && runtime_encode_chat(handle->run, &input, &tokens, NULL, &cause) &&
+    ok = ok && session_encode_chat(handle->run, &input, &tokens, NULL, &cause) &&
          generate(handle->run, &tokens, settings, result, &cause);
     free(tokens.items);
     json_decref(conversation);

@@ -5,9 +5,9 @@
 #include "backend/program.h"
 
 enum {
-    PAGE_TOKENS = 64,  /* positions in one cache page, for every layer */
-    RING_REWIND = 64,  /* the state_rewind of a backend whose states hold only windows */
-    DRAW_DAMAGED = -1, /* drawn instead of a token from logits that are NaN */
+    PAGE_TOKENS = 64,    /* positions in one cache page, for every layer */
+    RING_REWIND = 64,    /* the state_rewind of a backend whose states hold only windows */
+    SAMPLE_DAMAGED = -1, /* drawn instead of a token from logits that are NaN */
 };
 
 typedef enum cache_type {
@@ -80,31 +80,31 @@ typedef struct tap {
 } tap;
 
 /* How to draw a token from one row of logits; backend/sample.h defines the result. */
-typedef struct draw {
+typedef struct sample_params {
     float temperature; /* 0: the most likely token */
     float top_p, min_p;
     int top_k;    /* 0: no limit */
     uint64_t key; /* all the randomness of this one draw */
-} draw;
+} sample_params;
 
 typedef struct batch {
     const segment *segments;
     int segment_count;
     int rows;
     const int32_t *tokens; /* one a row, each below the vocabulary size */
-    const float *stream;   /* instead, for a program without the embedding: rows x width */
+    const float *residual; /* instead, for a program without the embedding: rows x width */
     const uint8_t *types;  /* of the tokens, for an embedding that has them; NULL if all are 0 */
     /* NULL, or one a row: NULL for a plain token, or else what stands in for the token's embedding, such as a
-     * piece of an image: `width` values for each of the program's `given_vectors`. The
+     * piece of an image: `width` values for each of the program's `input_embed_count`. The
      * row's token must still be valid. */
-    const float *const *given;
+    const float *const *input_embeds;
     /* NULL, or rows x ROPE_AXES: what a rope turns by, instead of the row's position on every axis. */
-    const int32_t *places;
+    const int32_t *mrope_positions;
     const int32_t *outputs; /* the rows whose logits are wanted, ascending */
     int output_count;
-    /* NULL, or one an output. The result then has `drawn`, and a device may save the copy of `logits`.
+    /* NULL, or one an output. The result then has `sampled`, and a device may save the copy of `logits`.
      */
-    const draw *draws;
+    const sample_params *sampling_params;
     bool wants_hidden;
     const tap *tap; /* or NULL */
     /* NULL, or a weight: once the tap has seen its input the run may end, and the result means nothing. */
@@ -116,10 +116,10 @@ typedef struct batch {
 
 /* Valid until the next run. The caller may overwrite the logits. */
 typedef struct batch_result {
-    float *logits;        /* output_count x vocabulary */
-    const int32_t *drawn; /* output_count; each a token or DRAW_DAMAGED */
-    const float *hidden;  /* if wanted, the final norm's output: for each output, or row if `keeps_hidden` */
-    const float *stream;  /* for a program without the head: rows x width */
+    float *logits;          /* output_count x vocabulary */
+    const int32_t *sampled; /* output_count; each a token or SAMPLE_DAMAGED */
+    const float *hidden;   /* if wanted, the final norm's output: for each output, or row if `keeps_hidden` */
+    const float *residual; /* for a program without the head: rows x width */
 } batch_result;
 
 /* The most that the device can do, measured. A multiply-add counts as two operations. */

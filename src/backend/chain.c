@@ -14,11 +14,11 @@ static bool run(backend *base, const batch *work, batch_result *result, error *e
     chain *self = (chain *)base;
     batch early = *work, late = *work;
     early.output_count = 0;
-    early.draws = NULL;
+    early.sampling_params = NULL;
     early.wants_hidden = false;
     if (!self->first->calls->run(self->first, &early, result, err))
         return false;
-    late.stream = result->stream;
+    late.residual = result->residual;
     return self->second->calls->run(self->second, &late, result, err);
 }
 

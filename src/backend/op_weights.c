@@ -1,7 +1,7 @@
 #include "backend/op_weights.h"
 
 int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]) {
-    bool adds = o->add && o->out == SLOT_STREAM;
+    bool adds = o->add && o->out == SLOT_RESIDUAL;
     int count = 0;
     if (o->kind == OP_EMBED)
         out[count++] = (weight_site){.weight = &o->embed.tokens};

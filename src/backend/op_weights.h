@@ -6,8 +6,8 @@
 /* Two sites may name the same matrix. */
 typedef struct weight_site {
     const tensor **weight;
-    bool new_input;      /* it multiplies other values than the site before; never for tables and experts */
-    bool adds_to_stream; /* the product does, as it is */
+    bool new_input;        /* it multiplies other values than the site before; never for tables and experts */
+    bool adds_to_residual; /* the product does, as it is */
 } weight_site;
 
 /* Returns how many. Routers and tables of positions are left out. */

@@ -5,7 +5,7 @@
 #include "format/tensor.h"
 
 typedef enum slot {
-    SLOT_STREAM, /* the residual stream: all that passes from one layer to the next */
+    SLOT_RESIDUAL, /* the residual stream: all that passes from one layer to the next */
     SLOT_NORMED,
     SLOT_QKV,
     SLOT_MIXED,
@@ -35,7 +35,7 @@ enum {
 
 /* Turns pair i of a head by the f32 angle position * frequencies[i], and scales it. Values from 2 * pairs on
  * stay as they are. */
-typedef struct rope {
+typedef struct rope_spec {
     int pairs;
     bool halves; /* pair i is (i, i + pairs) rather than (2i, 2i + 1) */
     const float *frequencies;
@@ -43,7 +43,7 @@ typedef struct rope {
     /* NULL, or one a pair, below ROPE_AXES. If the batch gives its rows coordinates, pair i takes the one on
      * axes[i] for the position. */
     const uint8_t *axes;
-} rope;
+} rope_spec;
 
 typedef enum activation {
     ACTIVATION_SILU,
@@ -52,7 +52,7 @@ typedef enum activation {
 } activation;
 
 /* out = tokens[token] * scale + positions[position] + types[token type]. It may come anywhere before OP_PICK,
- * also in a program that starts from a stream. Into SLOT_STREAM, a row for which the batch gives vectors (a
+ * also in a program that starts from a stream. Into SLOT_RESIDUAL, a row for which the batch gives vectors (a
  * piece of an image) takes the first of them instead, unscaled. */
 typedef struct embed_op {
     const tensor *tokens;
@@ -78,14 +78,14 @@ typedef struct attention_op {
     float scale;
     int window;                /* positions that a query sees, its own included; 0 for all */
     norm query_norm, key_norm; /* absent if the weight is NULL */
-    const rope *turn;          /* or NULL; layers with equal settings share one */
+    const rope_spec *rope;     /* or NULL; layers with equal settings share one */
     norm value_norm;           /* likewise a head at a time, before the cache */
     /* Each query head in `in` is followed by head_size gates g, and its result is multiplied by sigmoid(g).
      */
     bool gated;
     /* If not 0, `in` is only queries, and the op has no cache: it reads that of the op this many places
      * before it, which has the same sizes and window. */
-    int borrows;
+    int shared_kv;
 } attention_op;
 
 enum {
@@ -136,7 +136,7 @@ typedef struct experts_op {
     int used;
     bool among_used;
     activation function;
-    norm router_norm;    /* if it has a weight, the router reads router_norm(SLOT_STREAM) rather than `in` */
+    norm router_norm; /* if it has a weight, the router reads router_norm(SLOT_RESIDUAL) rather than `in` */
     const float *scales; /* NULL, or one an expert: its share is multiplied by it, after the softmax */
 } experts_op;
 
@@ -154,7 +154,7 @@ typedef struct scale_op {
 
 /* In place, before OP_PICK: a row for which the batch gives vectors adds the one of this index. */
 typedef struct inject_op {
-    int index; /* from 1, below the program's given_vectors */
+    int index; /* from 1, below the program's input_embed_count */
 } inject_op;
 
 typedef enum op_kind {
@@ -202,9 +202,9 @@ typedef struct program {
     int vocabulary;
     int slot_widths[SLOT_COUNT]; /* the widest use of each */
     bool has_embedding, has_head;
-    bool reads_tokens; /* has an OP_EMBED, so a batch needs tokens even if it starts from a stream */
-    bool keeps_hidden; /* leaves the final norm's output for every row, picked or not, in SLOT_BRANCH */
-    int given_vectors; /* of `width` values, that a batch may give for a row in place of its token */
+    bool reads_tokens;     /* has an OP_EMBED, so a batch needs tokens even if it starts from a stream */
+    bool keeps_hidden;     /* leaves the final norm's output for every row, picked or not, in SLOT_BRANCH */
+    int input_embed_count; /* of `width` values, that a batch may give for a row in place of its token */
     /* An encoder: a query sees its whole segment, which must be a whole sequence. Pages are only scratch
      * space. */
     bool bidirectional;

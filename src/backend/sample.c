@@ -2,7 +2,7 @@
 
 #include "base/half.h"
 
-#define NOISE_LIMIT 16.7f  /* above every draw_noise() */
+#define NOISE_LIMIT 16.7f  /* above every gumbel_noise() */
 #define NEGLIGIBLE (-32.f) /* millions of tokens below this s add less than a rounding error to the mass */
 
 typedef struct row {
@@ -82,22 +82,22 @@ static double mass(const row *r, float floor) {
     return sum;
 }
 
-/* An upper limit on draw_noise() that needs no logarithm: the noise is at most -log(1 - unit). */
+/* An upper limit on gumbel_noise() that needs no logarithm: the noise is at most -log(1 - unit). */
 static float noise_ceiling(uint64_t key, int32_t token) {
-    int halvings = 127 - (int)(float_bits(1 - draw_unit(key, token)) >> 23);
+    int halvings = 127 - (int)(float_bits(1 - sample_uniform(key, token)) >> 23);
     return 0.6932f * (float)halvings + 0.01f;
 }
 
 /* The token with the largest s + noise among those whose s reaches `floor`. */
 static int32_t race(const row *r, uint64_t key, float floor) {
     int32_t winner = r->best;
-    float record = draw_noise(key, winner);
+    float record = gumbel_noise(key, winner);
     float bound = logit_below(r, fmaxf(floor, record - NOISE_LIMIT));
     for (int at = next_above(r, 0, bound); at < r->count; at = next_above(r, at + 1, bound)) {
         float s = scaled(r, r->logits[at]);
         if (s + noise_ceiling(key, at) < record || s < floor)
             continue;
-        float score = s + draw_noise(key, at);
+        float score = s + gumbel_noise(key, at);
         if (score > record || (score == record && at < winner)) {
             winner = at;
             record = score;
@@ -108,7 +108,7 @@ static int32_t race(const row *r, uint64_t key, float floor) {
 
 /* top_p's threshold is never computed. The race is run without it, and its winner stands if the tokens above
  * it hold less than the share. Otherwise all from the winner down are out, and the rest race again. */
-static int32_t race_in_nucleus(const row *r, const draw *how, float top_k_floor, float floor) {
+static int32_t race_in_nucleus(const row *r, const sample_params *how, float top_k_floor, float floor) {
     double total = 0;
     for (;;) {
         int32_t winner = race(r, how->key, floor);
@@ -128,9 +128,9 @@ static int32_t race_in_nucleus(const row *r, const draw *how, float top_k_floor,
     }
 }
 
-int32_t draw_token(const draw *how, const float *logits, int count, float *scratch) {
+int32_t sample_token(const sample_params *how, const float *logits, int count, float *scratch) {
     if (isnan(logits[0]))
-        return DRAW_DAMAGED;
+        return SAMPLE_DAMAGED;
     row r = {.logits = logits, .count = count, .temperature = how->temperature};
     r.best = most_likely(&r);
     if (how->temperature == 0 || !isfinite(logits[r.best]))

@@ -1,11 +1,11 @@
 /* Drawing a token. Every backend follows this one definition:
  *
- * 0. If token 0's logit is NaN, give DRAW_DAMAGED: a NaN in the stream reaches every logit.
+ * 0. If token 0's logit is NaN, give SAMPLE_DAMAGED: a NaN in the stream reaches every logit.
  * 1. With temperature 0, take the largest logit; on a tie, the lowest token.
  * 2. Let s = (logit - largest logit) / temperature. Each filter is a threshold on s, so equal logits stay or
  * go together: top_k keeps the k largest; top_p then keeps the fewest that hold that share of the remaining
  *    exp(s); min_p keeps exp(s) >= min_p.
- * 3. Take the kept token with the largest s + draw_noise(key, token); on a tie, the lowest.
+ * 3. Take the kept token with the largest s + gumbel_noise(key, token); on a tie, the lowest.
  *
  * Step 3 is the Gumbel-max trick: it samples the softmax exactly, needs neither a sort nor a running sum, and
  * depends on no earlier draw. */
@@ -17,13 +17,13 @@
 #include "base/util.h"
 
 /* Uniform, and strictly between 0 and 1. */
-static inline float draw_unit(uint64_t key, int32_t token) {
+static inline float sample_uniform(uint64_t key, int32_t token) {
     return ((float)(mix64(key + 0x9e3779b97f4a7c15u * (uint64_t)token) >> 41) + 0.5f) * 0x1p-23f;
 }
 
-static inline float draw_noise(uint64_t key, int32_t token) {
-    return -logf(-logf(draw_unit(key, token)));
+static inline float gumbel_noise(uint64_t key, int32_t token) {
+    return -logf(-logf(sample_uniform(key, token)));
 }
 
 /* `scratch` holds `count` floats. A logit of -infinity, or a later NaN, is never drawn, unless all are. */
-int32_t draw_token(const draw *how, const float *logits, int count, float *scratch);
+int32_t sample_token(const sample_params *how, const float *logits, int count, float *scratch);

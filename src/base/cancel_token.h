@@ -4,7 +4,7 @@
 #include <stdbool.h>
 
 /* Asked now and then during a wait; true ends it with ERROR_CANCELLED. */
-typedef struct patience {
-    bool (*ran_out)(void *context);
+typedef struct cancel_token {
+    bool (*is_cancelled)(void *context);
     void *context;
-} patience;
+} cancel_token;

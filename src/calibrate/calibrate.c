@@ -9,9 +9,9 @@
 #include "base/spelling.h"
 #include "base/util.h"
 #include "calibrate/allocate.h"
-#include "corpus/leakage.h"
-#include "calibrate/sequential.h"
 #include "calibrate/sensitivity.h"
+#include "calibrate/sequential.h"
+#include "corpus/leakage.h"
 
 /* For matrices that have no effect on the KL, such as those that only draft tokens. */
 #define UNMEASURED_TYPE TYPE_Q4_K
@@ -21,7 +21,7 @@ struct calibration {
     calibration_text text;
     metadata notes; /* what a file says about that text */
     pool *workers;
-    survey measured; /* empty until it is needed */
+    sensitivity measured; /* empty until it is needed */
 };
 
 static bool describe_text(metadata *notes, calibration_text text, error *err) {
@@ -59,7 +59,7 @@ calibration *calibration_open(const source *src, calibration_text text, int thre
 void calibration_close(calibration *cal) {
     if (!cal)
         return;
-    survey_free(&cal->measured);
+    sensitivity_free(&cal->measured);
     cut_model_close(&cal->model);
     meta_free(&cal->notes);
     pool_destroy(cal->workers);
@@ -69,10 +69,10 @@ void calibration_close(calibration *cal) {
 static bool measure(calibration *cal, bool every_matrix, error *err) {
     if (cal->measured.costs && (cal->measured.complete || !every_matrix))
         return true;
-    survey_free(&cal->measured);
-    if (survey_run(&cal->measured, &cal->model, cal->text, every_matrix, cal->workers, err))
+    sensitivity_free(&cal->measured);
+    if (sensitivity_run(&cal->measured, &cal->model, cal->text, every_matrix, cal->workers, err))
         return true;
-    survey_free(&cal->measured);
+    sensitivity_free(&cal->measured);
     return false;
 }
 
@@ -91,7 +91,7 @@ typedef struct budgeted {
 
 static void add_offer(budgeted *b, size_t index, tensor_type type) {
     const tensor *t = &b->c->src->tensors.items[index].info;
-    const survey *measured = &b->cal->measured;
+    const sensitivity *measured = &b->cal->measured;
     menu *m = &b->menus[index];
     m->offers[m->count++] = (offer){type, type_row_bytes(type, t->dims[0]) * tensor_rows(t),
                                     measured->complete ? measured->costs[index][type] : 0};
@@ -110,7 +110,7 @@ static void fill_menus(budgeted *b) {
         } else {
             add_offer(b, i, t->type == TYPE_BF16 ? TYPE_BF16 : TYPE_F16);
             for (tensor_type type = 0; type < TYPE_LIMIT; type++)
-                if (survey_tries(t, type))
+                if (sensitivity_tries(t, type))
                     add_offer(b, i, type);
         }
     }
@@ -251,7 +251,7 @@ static void warn_of_unreached(const calibration_result *result, const char *path
 }
 
 static calibration_result judge(const calibration *cal, const conversion_output *out,
-                                const refit_verdict *v) {
+                                const sequential_verdict *v) {
     double count = v->calibrated.count, mean = v->calibrated.sum / count;
     calibration_result result = {
         .predicted_kl = calibration_predict(cal, out),
@@ -276,11 +276,13 @@ bool calibration_run(calibration *cal, conversion *c, calibration_result *result
         return false;
     for (size_t i = 0; i < c->outputs.count; i++) {
         const model_shape *shape = &cal->model.model->shape;
-        refit_verdict verdict = {.expert_tokens = ARENA_NEW(
-                                     &c->mem, uint32_t, (size_t)shape->layers * (size_t)shape->experts + 1)};
+        sequential_verdict verdict = {
+            .expert_tokens =
+                ARENA_NEW(&c->mem, uint32_t, (size_t)shape->layers * (size_t)shape->experts + 1)};
         conversion_output *out = &c->outputs.items[i];
         if (!(verdict.expert_tokens || fail_memory(err)) ||
-            !refit_run(&cal->model, cal->text, &cal->measured.embedding, out, &verdict, cal->workers, err))
+            !sequential_run(&cal->model, cal->text, &cal->measured.embedding, out, &verdict, cal->workers,
+                            err))
             return false;
         results[i] = judge(cal, out, &verdict);
     }

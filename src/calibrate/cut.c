@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/op_weights.h"
 #include "base/util.h"
 #include "convert/plan.h"
-#include "backend/op_weights.h"
 #include "quant/quant.h"
 
 enum {
@@ -108,14 +108,14 @@ static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
         if (!plan_is_quantizable(*site->weight) || find_weight(s, index) >= 0)
             continue;
         if (has_inputs && opens)
-            s->inputs[s->input_count++] = (sublayer_input){s->weight_count, 0, site->adds_to_stream};
+            s->inputs[s->input_count++] = (sublayer_input){s->weight_count, 0, site->adds_to_residual};
         opens = false;
         s->weights[s->weight_count++] = index;
         if (has_inputs)
             s->inputs[s->input_count - 1].end = s->weight_count;
     }
     if (next.kind == OP_EXPERTS) {
-        s->routed = (sublayer_input){first, s->weight_count, next.add && next.out == SLOT_STREAM};
+        s->routed = (sublayer_input){first, s->weight_count, next.add && next.out == SLOT_RESIDUAL};
         s->routed_op = s->op_count;
     }
     s->reads_side |= next.kind == OP_GATE;
@@ -126,8 +126,8 @@ static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
 /* A sublayer starts at an op that reads the stream while no other slot holds anything that is still needed.
  * SLOT_SIDE travels with the stream, and the first sublayer makes all of it. */
 static bool starts_sublayer(const op *o, const op *end) {
-    unsigned written = 1u << SLOT_STREAM | 1u << SLOT_SIDE;
-    if (o->in != SLOT_STREAM)
+    unsigned written = 1u << SLOT_RESIDUAL | 1u << SLOT_SIDE;
+    if (o->in != SLOT_RESIDUAL)
         return false;
     for (; o < end; o++) {
         unsigned read = (o->kind == OP_EMBED ? 0 : 1u << o->in) | (o->add ? 1u << o->out : 0);
@@ -138,9 +138,9 @@ static bool starts_sublayer(const op *o, const op *end) {
     return true;
 }
 
-static bool is_lender(const op *o, const op *end) {
+static bool is_kv_source(const op *o, const op *end) {
     for (const op *later = o + 1; later < end; later++)
-        if (later->kind == OP_ATTENTION && later - later->attention.borrows == o)
+        if (later->kind == OP_ATTENTION && later - later->attention.shared_kv == o)
             return true;
     return false;
 }
@@ -150,20 +150,21 @@ static int keys_and_values(const op *o) {
 }
 
 /* A borrower becomes an ordinary attention, whose keys and values are put beside its queries. */
-static void settle_loan(cut_model *m, sublayer *s, const op *o, const program *whole) {
-    const op *lender = o - o->attention.borrows, *end = whole->ops + whole->op_count;
-    if (!is_lender(lender, end))
+static void settle_shared_kv(cut_model *m, sublayer *s, const op *o, const program *whole) {
+    const op *kv_source_layer = o - o->attention.shared_kv, *end = whole->ops + whole->op_count;
+    if (!is_kv_source(kv_source_layer, end))
         return;
-    s->shared = (loan){.op = s->op_count - 1, .width = keys_and_values(lender), .borrows = lender != o};
-    for (const op *earlier = whole->ops; earlier < lender; earlier++)
-        if (earlier->kind == OP_ATTENTION && is_lender(earlier, end))
+    s->shared = (shared_kv){
+        .op = s->op_count - 1, .width = keys_and_values(kv_source_layer), .shared_kv = kv_source_layer != o};
+    for (const op *earlier = whole->ops; earlier < kv_source_layer; earlier++)
+        if (earlier->kind == OP_ATTENTION && is_kv_source(earlier, end))
             s->shared.column += keys_and_values(earlier);
     m->lent_width = MAX(m->lent_width, (size_t)(s->shared.column + s->shared.width));
     op *own = &s->ops[s->shared.op];
-    own->in_width = lender->in_width;
-    own->attention.borrows = 0;
-    own->attention.key_norm = lender->attention.key_norm;
-    own->attention.value_norm = lender->attention.value_norm;
+    own->in_width = kv_source_layer->in_width;
+    own->attention.shared_kv = 0;
+    own->attention.key_norm = kv_source_layer->attention.key_norm;
+    own->attention.value_norm = kv_source_layer->attention.value_norm;
 }
 
 /* Every row passes through every layer, so the pick moves to the head. Text has nothing to inject. */
@@ -181,7 +182,7 @@ static bool cut(cut_model *m, const program *whole, error *err) {
         if ((norms_for_head && !add_op(m, s, pick, err)) || !add_op(m, s, *o, err))
             return false;
         if (o->kind == OP_ATTENTION)
-            settle_loan(m, s, o, whole);
+            settle_shared_kv(m, s, o, whole);
     }
     m->width = (size_t)whole->width;
     m->side_width = (size_t)whole->slot_widths[SLOT_SIDE];

@@ -13,16 +13,16 @@ enum {
 /* Matrices that multiply the same values: a sublayer's weights from `first` up to `end`. */
 typedef struct sublayer_input {
     int first, end;
-    bool adds_to_stream; /* the product does, as it is */
+    bool adds_to_residual; /* the product does, as it is */
 } sublayer_input;
 
 /* Keys and values that one attention computes and later ones read. They travel beside the stream, so that
  * each of those can run alone. */
-typedef struct loan {
+typedef struct shared_kv {
     int op;            /* the attention, which is never the sublayer's first op */
     int column, width; /* in a flow's `lent`; the width is 0 if there is no loan */
-    bool borrows;
-} loan;
+    bool shared_kv;
+} shared_kv;
 
 typedef struct sublayer {
     op ops[SUBLAYER_MAX_OPS];
@@ -32,7 +32,7 @@ typedef struct sublayer {
     int op_count, weight_count, input_count;
     sublayer_input routed; /* the routed experts' weights, `down` last; empty if there are none */
     int routed_op;
-    loan shared;
+    shared_kv shared;
     bool reads_side;
 } sublayer;
 

@@ -39,14 +39,14 @@ static double divergence(const float *p, double entropy, const float *logits, si
     return kl < 0 ? 0 : kl;
 }
 
-bool kl_base_open(kl_base *r, sublayer_run *head, float *stream, int rows, error *err) {
+bool kl_base_open(kl_base *r, sublayer_run *head, float *residual, int rows, error *err) {
     *r = (kl_base){.rows = (size_t)rows, .vocabulary = head->weights[0].dims[1]};
     r->probabilities = calloc(r->rows * r->vocabulary, sizeof *r->probabilities);
     r->entropies = calloc(r->rows, sizeof *r->entropies);
     r->divergences = calloc(r->rows, sizeof *r->divergences);
     if (!r->probabilities || !r->entropies || !r->divergences)
         return fail_memory(err);
-    const float *logits = sublayer_apply(head, &(sublayer_work){.rows = rows, .in.stream = stream}, err);
+    const float *logits = sublayer_apply(head, &(sublayer_work){.rows = rows, .in.residual = residual}, err);
     if (!logits)
         return false;
     memcpy(r->probabilities, logits, r->rows * r->vocabulary * sizeof *logits);
@@ -75,10 +75,10 @@ static void compare_row(void *context, size_t row, int worker) {
     r->divergences[row] = divergence(r->probabilities + at, r->entropies[row], c->logits + at, r->vocabulary);
 }
 
-bool kl_base_compare(kl_base *r, sublayer_run *head, float *stream, kl_sums *sums, pool *workers,
+bool kl_base_compare(kl_base *r, sublayer_run *head, float *residual, kl_sums *sums, pool *workers,
                      error *err) {
     const float *logits =
-        sublayer_apply(head, &(sublayer_work){.rows = (int)r->rows, .in.stream = stream}, err);
+        sublayer_apply(head, &(sublayer_work){.rows = (int)r->rows, .in.residual = residual}, err);
     if (!logits)
         return false;
     pool_run(workers, r->rows, compare_row, &(comparison){r, logits});

@@ -55,7 +55,7 @@ bool routed_observe(routed_text *r, sublayer_run *run, flow in, int length, int 
         float *after = sublayer_apply(run, &work, err);
         if (!after)
             return false;
-        if (run->sublayer->routed.adds_to_stream)
+        if (run->sublayer->routed.adds_to_residual)
             sublayer_weigh_rows(dense(part.shares, rows, r->used), dense(after, rows, run->owner->width));
     }
     return true;
@@ -164,13 +164,13 @@ static matrix_view compute_inputs(rounder *r, int side, const sample *first, siz
 }
 
 /* Fills the metric and, if there is drift, the correction that undoes what it can of it. */
-static bool weigh(rounder *r, bool of_down, metric *cost, error *err) {
+static bool weigh(rounder *r, bool of_down, hessian *cost, error *err) {
     matrix_view sums = dense(r->drift_sums, cost->columns, cost->columns);
     memset(sums.values, 0, sums.rows * sums.columns * sizeof *sums.values);
     for (size_t at = 0; at < r->sample_count; at += CHUNK) {
         size_t count = MIN(CHUNK, r->sample_count - at);
         matrix_view seen = compute_inputs(r, SEEN, r->samples + at, count, of_down);
-        metric_add(cost, seen, r->workers);
+        hessian_add(cost, seen, r->workers);
         if (!r->text->exact_inputs)
             continue;
         matrix_view drift = compute_inputs(r, WANTED, r->samples + at, count, of_down);
@@ -179,8 +179,8 @@ static bool weigh(rounder *r, bool of_down, metric *cost, error *err) {
         algebra_add_cross(r->workers, sums, drift, seen);
     }
     cost->samples = effective_samples(r);
-    return metric_settle(cost, err) &&
-           (!r->text->exact_inputs || metric_regress(cost, sums, r->workers, err));
+    return hessian_damp(cost, err) &&
+           (!r->text->exact_inputs || hessian_regress(cost, sums, r->workers, err));
 }
 
 static uint8_t *blocks_of(const rounder *r, int weight) {
@@ -194,19 +194,20 @@ static bool round_readers(rounder *r, int first, int end, bool is_down, error *e
     const experts_job *job = r->job;
     const sublayer_run *run = r->text->exact;
     correction change = {r->text->exact_inputs ? r->drift_sums : NULL, true};
-    metric cost = {0};
+    hessian cost = {0};
     bool ok = true;
     for (int weight = first; ok && weight < end; weight++) {
         const source_tensor *t = sublayer_source(run, weight);
         if (!job->blocks[weight])
             continue;
-        ok = ((cost.hessian || (metric_open(&cost, t->info.dims[0], err) && weigh(r, is_down, &cost, err))) &&
-              round_matrix(t, r->expert, change, &cost, job->types[weight], blocks_of(r, weight), r->workers,
-                           err)) ||
-             sublayer_blame(t, err);
+        ok =
+            ((cost.hessian || (hessian_open(&cost, t->info.dims[0], err) && weigh(r, is_down, &cost, err))) &&
+             round_matrix(t, r->expert, change, &cost, job->types[weight], blocks_of(r, weight), r->workers,
+                          err)) ||
+            sublayer_blame(t, err);
         ok = ok && (!job->inspect || job->inspect(job->context, weight, r->expert, &cost, err));
     }
-    metric_close(&cost);
+    hessian_close(&cost);
     return ok;
 }
 

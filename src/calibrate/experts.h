@@ -30,7 +30,7 @@ typedef struct experts_job {
     tensor_type types[SUBLAYER_MAX_WEIGHTS]; /* one that quant_grid() does not know leaves its weight alone */
     void *blocks[SUBLAYER_MAX_WEIGHTS]; /* the results, from malloc(); the caller's even after a failure */
     /* NULL, or sees the metric of each matrix that is rounded. */
-    bool (*inspect)(void *context, int weight, size_t expert, metric *cost, error *err);
+    bool (*inspect)(void *context, int weight, size_t expert, hessian *cost, error *err);
     void *context;
 } experts_job;
 

@@ -36,7 +36,7 @@ static bool strip_open(strip *s, size_t columns, error *err) {
     return true;
 }
 
-static void search_strip(strip *s, const float *rows, tensor_type type, const rounding_order *order) {
+static void search_strip(strip *s, const float *rows, tensor_type type, const gptq_order *order) {
     const code_grid *grid = quant_grid(type);
     size_t n = s->columns, group = (size_t)grid->group, block = (size_t)type_layout_of(type)->block_values;
     for (size_t j = 0; j < n; j++)
@@ -82,8 +82,8 @@ static void pack_row(const strip *s, size_t row, tensor_type type, uint8_t *out)
     }
 }
 
-typedef struct rounding_job {
-    metric *cost;
+typedef struct gptq_job {
+    hessian *cost;
     const tensor_type *types;
     /* For a matrix, a task is a strip of it. */
     const source_tensor *tensor;
@@ -94,18 +94,18 @@ typedef struct rounding_job {
     const float *sample;
     double *losses;
 
-    bool (*work)(const struct rounding_job *job, size_t task, strip *s, error *err);
+    bool (*work)(const struct gptq_job *job, size_t task, strip *s, error *err);
     strip *strips; /* one for each thread */
     atomic_bool failed;
     error *err; /* belongs to the first task that fails */
-} rounding_job;
+} gptq_job;
 
-static const rounding_order *order_for(metric *cost, tensor_type type, pool *workers, error *err) {
-    return metric_order(cost, quant_grid(type)->group, workers, err);
+static const gptq_order *order_for(hessian *cost, tensor_type type, pool *workers, error *err) {
+    return hessian_order(cost, quant_grid(type)->group, workers, err);
 }
 
 static void run_task(void *context, size_t task, int worker) {
-    rounding_job *job = context;
+    gptq_job *job = context;
     strip *s = &job->strips[worker];
     error err;
     if (job->failed)
@@ -116,7 +116,7 @@ static void run_task(void *context, size_t task, int worker) {
         *job->err = err;
 }
 
-static bool run_job(rounding_job *job, size_t type_count, size_t tasks, pool *workers, error *err) {
+static bool run_job(gptq_job *job, size_t type_count, size_t tasks, pool *workers, error *err) {
     for (size_t i = 0; i < type_count; i++) /* so that tasks only look the orders up */
         if (!order_for(job->cost, job->types[i], workers, err))
             return false;
@@ -151,7 +151,7 @@ static bool check_losses(const strip *s, tensor_type type, error *err) {
                 type_name(type));
 }
 
-static bool round_strip(const rounding_job *job, size_t task, strip *s, error *err) {
+static bool round_strip(const gptq_job *job, size_t task, strip *s, error *err) {
     tensor_type type = job->types[0];
     size_t rows = job->tensor->info.dims[1], first = task * SEARCH_ROWS,
            count = MIN(SEARCH_ROWS, rows - first);
@@ -166,26 +166,26 @@ static bool round_strip(const rounding_job *job, size_t task, strip *s, error *e
     return true;
 }
 
-bool round_matrix(const source_tensor *t, size_t matrix, correction change, metric *cost, tensor_type type,
+bool round_matrix(const source_tensor *t, size_t matrix, correction change, hessian *cost, tensor_type type,
                   void *blocks, pool *workers, error *err) {
-    rounding_job job = {.cost = cost,
-                        .types = &type,
-                        .tensor = t,
-                        .matrix = matrix,
-                        .change = change,
-                        .blocks = blocks,
-                        .work = round_strip};
+    gptq_job job = {.cost = cost,
+                    .types = &type,
+                    .tensor = t,
+                    .matrix = matrix,
+                    .change = change,
+                    .blocks = blocks,
+                    .work = round_strip};
     return run_job(&job, 1, CEIL_DIV(t->info.dims[1], SEARCH_ROWS), workers, err);
 }
 
-bool round_into_sublayer(sublayer_run *run, int weight, correction change, metric *cost, tensor_type type,
+bool round_into_sublayer(sublayer_run *run, int weight, correction change, hessian *cost, tensor_type type,
                          pool *workers, error *err) {
     const source_tensor *t = sublayer_source(run, weight);
     void *blocks = sublayer_retype(run, weight, type, err);
     return blocks && (round_matrix(t, 0, change, cost, type, blocks, workers, err) || sublayer_blame(t, err));
 }
 
-static bool try_type(const rounding_job *job, size_t task, strip *s, error *err) {
+static bool try_type(const gptq_job *job, size_t task, strip *s, error *err) {
     search_strip(s, job->sample, job->types[task], order_for(job->cost, job->types[task], NULL, NULL));
     job->losses[task] = 0;
     for (size_t row = 0; row < SEARCH_ROWS; row++)
@@ -193,8 +193,8 @@ static bool try_type(const rounding_job *job, size_t task, strip *s, error *err)
     return check_losses(s, job->types[task], err);
 }
 
-bool round_sample(const float *rows, metric *cost, const tensor_type *types, size_t count, double *losses,
+bool round_sample(const float *rows, hessian *cost, const tensor_type *types, size_t count, double *losses,
                   pool *workers, error *err) {
-    rounding_job job = {.cost = cost, .types = types, .sample = rows, .losses = losses, .work = try_type};
+    gptq_job job = {.cost = cost, .types = types, .sample = rows, .losses = losses, .work = try_type};
     return run_job(&job, count, count, workers, err);
 }

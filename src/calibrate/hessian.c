@@ -15,29 +15,29 @@
 #define RIDGE 0.02f
 #define RIDGE_BY_SCARCITY 2
 
-bool metric_open(metric *m, size_t columns, error *err) {
-    *m = (metric){.columns = columns,
-                  .hessian = calloc(columns * columns, sizeof(float)),
-                  .noise = calloc(2 * columns, sizeof(float))};
+bool hessian_open(hessian *m, size_t columns, error *err) {
+    *m = (hessian){.columns = columns,
+                   .hessian = calloc(columns * columns, sizeof(float)),
+                   .noise = calloc(2 * columns, sizeof(float))};
     return (m->hessian && m->noise) || fail_memory(err);
 }
 
-static void drop_order(rounding_order *order) {
+static void drop_order(gptq_order *order) {
     free(order->columns);
     free(order->feedback);
-    *order = (rounding_order){0};
+    *order = (gptq_order){0};
 }
 
-static void drop_orders(metric *m) {
+static void drop_orders(hessian *m) {
     for (size_t i = 0; i < COUNT_OF(m->orders); i++)
         drop_order(&m->orders[i]);
 }
 
-void metric_close(metric *m) {
+void hessian_close(hessian *m) {
     drop_orders(m);
     free(m->hessian);
     free(m->noise);
-    *m = (metric){0};
+    *m = (hessian){0};
 }
 
 static void add_rounding_noise(float *noise, matrix_view rows, size_t block) {
@@ -52,22 +52,22 @@ static void add_rounding_noise(float *noise, matrix_view rows, size_t block) {
     }
 }
 
-void metric_add(metric *m, matrix_view inputs, pool *workers) {
+void hessian_add(hessian *m, matrix_view inputs, pool *workers) {
     algebra_add_gram(workers, dense(m->hessian, m->columns, m->columns), inputs, 1);
     add_rounding_noise(m->noise, inputs, SMALL_BLOCK);
     add_rounding_noise(m->noise + m->columns, inputs, SUPER_BLOCK);
     m->samples += inputs.rows;
 }
 
-static float *diagonal(const metric *m, size_t column) {
+static float *diagonal(const hessian *m, size_t column) {
     return m->hessian + column * (m->columns + 1);
 }
 
-static float scarcity(const metric *m) {
+static float scarcity(const hessian *m) {
     return (float)m->columns / (float)MAX(m->samples, 1);
 }
 
-bool metric_settle(metric *m, error *err) {
+bool hessian_damp(hessian *m, error *err) {
     double mean = 0;
     for (size_t j = 0; j < m->columns; j++)
         mean += *diagonal(m, j) / (double)m->columns;
@@ -79,7 +79,7 @@ bool metric_settle(metric *m, error *err) {
     return true;
 }
 
-void metric_blend(metric *m, float factor, float plain) {
+void hessian_blend(hessian *m, float factor, float plain) {
     drop_orders(m);
     for (size_t i = 0; i < m->columns * m->columns; i++)
         m->hessian[i] *= factor;
@@ -101,7 +101,7 @@ static int compare_ranks(const void *a, const void *b) {
 }
 
 /* The costliest go first, while the most columns are left to make up for them. */
-static void rank_columns(const metric *m, size_t group, ranked_column *ranks, uint32_t *out) {
+static void rank_columns(const hessian *m, size_t group, ranked_column *ranks, uint32_t *out) {
     for (size_t first = 0; first < m->columns; first += group) {
         float sum = 0;
         for (size_t j = first; j < first + group; j++)
@@ -120,7 +120,7 @@ static bool factor(float *values, size_t n, pool *workers, error *err) {
 }
 
 /* With H = U' U the cost is |U e|^2, and row j of U says how column j can cancel the errors after it. */
-static bool fill_feedback(const metric *m, rounding_order *order, pool *workers, error *err) {
+static bool fill_feedback(const hessian *m, gptq_order *order, pool *workers, error *err) {
     size_t n = m->columns;
     for (size_t j = 0; j < n; j++) {
         for (size_t i = j; i < n; i++) {
@@ -139,8 +139,8 @@ static bool fill_feedback(const metric *m, rounding_order *order, pool *workers,
     return true;
 }
 
-const rounding_order *metric_order(metric *m, int group, pool *workers, error *err) {
-    rounding_order *order = &m->orders[group == SMALL_BLOCK];
+const gptq_order *hessian_order(hessian *m, int group, pool *workers, error *err) {
+    gptq_order *order = &m->orders[group == SMALL_BLOCK];
     if (order->columns)
         return order;
     ranked_column *ranks = calloc(m->columns, sizeof *ranks);
@@ -156,7 +156,7 @@ const rounding_order *metric_order(metric *m, int group, pool *workers, error *e
     return NULL;
 }
 
-bool metric_regress(const metric *m, matrix_view sums, pool *workers, error *err) {
+bool hessian_regress(const hessian *m, matrix_view sums, pool *workers, error *err) {
     size_t n = m->columns;
     float *ridged = malloc(n * n * sizeof *ridged);
     if (!ridged)

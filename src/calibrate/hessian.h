@@ -7,13 +7,13 @@
 #include "calibrate/algebra.h"
 
 /* H in the form that rounding reads. */
-typedef struct rounding_order {
+typedef struct gptq_order {
     uint32_t *columns; /* are rounded from last to first, and a group's stay together */
     float *feedback;   /* in that order, as group_search describes it */
-} rounding_order;
+} gptq_order;
 
 /* A zeroed one is closed. */
-typedef struct metric {
+typedef struct hessian {
     size_t columns;
     float *hessian; /* its upper triangle */
     size_t samples;
@@ -21,22 +21,22 @@ typedef struct metric {
      * share a block with an outlier. The squared error of each column: in small blocks, then in super-blocks.
      */
     float *noise;
-    rounding_order orders[2]; /* for groups of 16 and of 32; made when first needed */
-} metric;
+    gptq_order orders[2]; /* for groups of 16 and of 32; made when first needed */
+} hessian;
 
 /* H starts as zeros. */
-bool metric_open(metric *m, size_t columns, error *err);
-void metric_close(metric *m);
+bool hessian_open(hessian *m, size_t columns, error *err);
+void hessian_close(hessian *m);
 
 /* Adds rows of inputs, which must be dense. */
-void metric_add(metric *m, matrix_view inputs, pool *workers);
+void hessian_add(hessian *m, matrix_view inputs, pool *workers);
 /* Ends the adding. A few samples make some directions look free by chance, so H is drawn toward its diagonal.
  * Fails if an input was not finite. */
-bool metric_settle(metric *m, error *err);
+bool hessian_damp(hessian *m, error *err);
 /* H = factor * H + plain * I */
-void metric_blend(metric *m, float factor, float plain);
+void hessian_blend(hessian *m, float factor, float plain);
 
 /* NULL on failure. */
-const rounding_order *metric_order(metric *m, int group, pool *workers, error *err);
+const gptq_order *hessian_order(hessian *m, int group, pool *workers, error *err);
 /* Turns sums of target' * input into the weights that best predict the targets from the inputs. */
-bool metric_regress(const metric *m, matrix_view sums, pool *workers, error *err);
+bool hessian_regress(const hessian *m, matrix_view sums, pool *workers, error *err);

@@ -6,10 +6,10 @@
 
 #include "base/report.h"
 #include "base/util.h"
-#include "convert/plan.h"
 #include "calibrate/divergence.h"
 #include "calibrate/experts.h"
 #include "calibrate/gptq.h"
+#include "convert/plan.h"
 #include "quant/quant.h"
 
 #define PROBE_TYPE TYPE_Q4_0
@@ -38,23 +38,23 @@ typedef struct probe {
     double kl;
 } probe;
 
-typedef struct surveyor {
-    survey *out;
+typedef struct sensitivity_pass {
+    sensitivity *out;
     const cut_model *model;
     pool *workers;
     size_t width;
     travellers gathered, pieces; /* the first give Hessians; the second are what probes start from */
     float *before;               /* the pieces' stream before the current sublayer */
     ARRAY(probe) probes;
-    metric inputs[SUBLAYER_MAX_WEIGHTS];
+    hessian inputs[SUBLAYER_MAX_WEIGHTS];
     arena mem, sublayer_mem;
-} surveyor;
+} sensitivity_pass;
 
-static bool survey_covers(const tensor *t) {
+static bool sensitivity_covers(const tensor *t) {
     return plan_is_quantizable(t) && t->dims[0] % SMALL_BLOCK == 0;
 }
 
-bool survey_tries(const tensor *t, tensor_type type) {
+bool sensitivity_tries(const tensor *t, tensor_type type) {
     return quant_grid(type) && t->dims[0] % (size_t)type_layout_of(type)->block_values == 0;
 }
 
@@ -63,8 +63,8 @@ static size_t row_count(const travellers *t) {
 }
 
 /* Takes the beginnings of evenly spaced sequences. `phase` is the share of a space to skip first. */
-static bool recruit(surveyor *s, travellers *t, calibration_text text, int length, int count, double phase,
-                    error *err) {
+static bool recruit(sensitivity_pass *s, travellers *t, calibration_text text, int length, int count,
+                    double phase, error *err) {
     *t = (travellers){.length = MIN(length, text.length), .count = MIN(count, fitted_count(text))};
     int32_t *tokens = ARENA_NEW(&s->mem, int32_t, row_count(t));
     if (!tokens)
@@ -78,28 +78,28 @@ static bool recruit(surveyor *s, travellers *t, calibration_text text, int lengt
     return flow_fill(&t->rows, s->model, row_count(t), &s->mem, err);
 }
 
-static const source_tensor *tensor_at(const surveyor *s, size_t index) {
+static const source_tensor *tensor_at(const sensitivity_pass *s, size_t index) {
     return &s->model->src->tensors.items[index];
 }
 
-static bool open_inputs(surveyor *s, const sublayer_run *run, float **copies, error *err) {
+static bool open_inputs(sensitivity_pass *s, const sublayer_run *run, float **copies, error *err) {
     for (int i = 0; i < run->sublayer->input_count; i++) {
         size_t columns = run->weights[run->sublayer->inputs[i].first].dims[0];
         copies[i] = ARENA_NEW(&s->sublayer_mem, float, (size_t)s->gathered.length *columns);
-        if (!(copies[i] || fail_memory(err)) || !metric_open(&s->inputs[i], columns, err))
+        if (!(copies[i] || fail_memory(err)) || !hessian_open(&s->inputs[i], columns, err))
             return false;
     }
     return true;
 }
 
-static void close_inputs(surveyor *s) {
+static void close_inputs(sensitivity_pass *s) {
     for (size_t i = 0; i < COUNT_OF(s->inputs); i++)
-        metric_close(&s->inputs[i]);
+        hessian_close(&s->inputs[i]);
     arena_free(&s->sublayer_mem);
 }
 
 /* Takes the gathered sequences through a sublayer, or up to the head's matrix, and notes the inputs. */
-static bool gather(surveyor *s, sublayer_run *run, bool is_head, error *err) {
+static bool gather(sensitivity_pass *s, sublayer_run *run, bool is_head, error *err) {
     const sublayer *st = run->sublayer;
     float *copies[SUBLAYER_MAX_WEIGHTS] = {0};
     if (!open_inputs(s, run, copies, err))
@@ -107,26 +107,26 @@ static bool gather(surveyor *s, sublayer_run *run, bool is_head, error *err) {
     size_t rows = (size_t)s->gathered.length;
     for (size_t k = 0; k < (size_t)s->gathered.count; k++) {
         flow in = flow_at(s->model, s->gathered.rows, k * rows);
-        float *stream = in.stream;
+        float *residual = in.residual;
         const float *after = sublayer_apply(run, &(sublayer_work){(int)rows, in, copies, is_head, NULL}, err);
         if (!after)
             return false;
         if (!is_head)
-            memcpy(stream, after, rows * s->width * sizeof *stream);
+            memcpy(residual, after, rows * s->width * sizeof *residual);
         for (int i = 0; i < st->input_count; i++) {
             matrix_view input = dense(copies[i], rows, s->inputs[i].columns);
-            if (st->inputs[i].adds_to_stream)
-                sublayer_weigh_rows(input, dense(stream, rows, s->width));
-            metric_add(&s->inputs[i], input, s->workers);
+            if (st->inputs[i].adds_to_residual)
+                sublayer_weigh_rows(input, dense(residual, rows, s->width));
+            hessian_add(&s->inputs[i], input, s->workers);
         }
     }
     for (int i = 0; i < st->input_count; i++)
-        if (!metric_settle(&s->inputs[i], err))
+        if (!hessian_damp(&s->inputs[i], err))
             return source_blame(tensor_at(s, st->weights[st->inputs[i].first]), err);
     return true;
 }
 
-static float *read_sample(surveyor *s, const source_tensor *t, size_t matrix, error *err) {
+static float *read_sample(sensitivity_pass *s, const source_tensor *t, size_t matrix, error *err) {
     size_t columns = t->info.dims[0], rows = t->info.dims[1];
     float *sample = ARENA_NEW(&s->sublayer_mem, float, (size_t)SEARCH_ROWS *columns);
     read_scratch scratch = {0};
@@ -140,13 +140,13 @@ static float *read_sample(surveyor *s, const source_tensor *t, size_t matrix, er
 }
 
 /* Adds to a tensor's costs what a sample of one of its matrices loses in each type. */
-static bool try_types(surveyor *s, size_t index, size_t matrix, metric *cost, error *err) {
+static bool try_types(sensitivity_pass *s, size_t index, size_t matrix, hessian *cost, error *err) {
     const source_tensor *t = tensor_at(s, index);
     tensor_type types[TYPE_LIMIT];
     double losses[TYPE_LIMIT], noise_losses[2] = {0};
     size_t count = 0;
     for (tensor_type type = 0; type < TYPE_LIMIT; type++)
-        if (survey_tries(&t->info, type))
+        if (sensitivity_tries(&t->info, type))
             types[count++] = type;
     const float *sample = read_sample(s, t, matrix, err);
     if (!sample)
@@ -164,7 +164,7 @@ static bool try_types(surveyor *s, size_t index, size_t matrix, metric *cost, er
 }
 
 /* The same for a tensor that is rounded plainly. */
-static bool try_types_plainly(surveyor *s, size_t index, error *err) {
+static bool try_types_plainly(sensitivity_pass *s, size_t index, error *err) {
     const source_tensor *t = tensor_at(s, index);
     size_t columns = t->info.dims[0], count = SEARCH_ROWS * columns;
     const float *sample = read_sample(s, t, 0, err);
@@ -173,7 +173,7 @@ static bool try_types_plainly(surveyor *s, size_t index, error *err) {
     if (!sample || !((blocks && back) || fail_memory(err)))
         return false;
     for (tensor_type type = 0; type < TYPE_LIMIT; type++) {
-        if (!survey_tries(&t->info, type))
+        if (!sensitivity_tries(&t->info, type))
             continue;
         quant_encode(type, sample, blocks, SEARCH_ROWS, columns, NULL);
         quant_decode(type, blocks, back, count);
@@ -184,7 +184,7 @@ static bool try_types_plainly(surveyor *s, size_t index, error *err) {
 }
 
 /* Sets a weight's costs, and gives it the probe type in `changed`. Without a metric it is rounded plainly. */
-static bool change_weight(surveyor *s, sublayer_run *changed, int weight, metric *cost, error *err) {
+static bool change_weight(sensitivity_pass *s, sublayer_run *changed, int weight, hessian *cost, error *err) {
     size_t index = changed->sublayer->weights[weight];
     if (!cost)
         return try_types_plainly(s, index, err) && sublayer_encode(changed, weight, PROBE_TYPE, err);
@@ -194,7 +194,7 @@ static bool change_weight(surveyor *s, sublayer_run *changed, int weight, metric
 
 /* Adds a probe for a weight that has been changed, and takes it through that sublayer unless it is the head.
  */
-static bool launch(surveyor *s, sublayer_run *changed, int weight, error *err) {
+static bool launch(sensitivity_pass *s, sublayer_run *changed, int weight, error *err) {
     const cut_model *m = s->model;
     size_t index = changed->sublayer->weights[weight], rows = row_count(&s->pieces);
     probe next = {index, {.tokens = s->pieces.rows.tokens}, s->out->costs[index][PROBE_TYPE], 0};
@@ -204,13 +204,14 @@ static bool launch(surveyor *s, sublayer_run *changed, int weight, error *err) {
         return false;
     memcpy(next.rows.lent, s->pieces.rows.lent, rows * m->lent_width * sizeof(float));
     flow in = next.rows;
-    in.stream = s->before;
+    in.residual = s->before;
     return changed->sublayer == m->sublayers.items + m->sublayers.count - 1 ||
-           sublayer_advance(changed, in, next.rows.stream, s->pieces.length, s->pieces.count, err);
+           sublayer_advance(changed, in, next.rows.residual, s->pieces.length, s->pieces.count, err);
 }
 
-static bool send_probe(surveyor *s, const sublayer_run *exact, int weight, metric *cost, error *err) {
-    if (!survey_covers(&exact->weights[weight]))
+static bool send_probe(sensitivity_pass *s, const sublayer_run *exact, int weight, hessian *cost,
+                       error *err) {
+    if (!sensitivity_covers(&exact->weights[weight]))
         return true;
     sublayer_run changed;
     sublayer_copy(&changed, exact);
@@ -220,22 +221,22 @@ static bool send_probe(surveyor *s, const sublayer_run *exact, int weight, metri
 }
 
 typedef struct expert_sampler {
-    surveyor *owner;
+    sensitivity_pass *owner;
     const sublayer_run *exact;
 } expert_sampler;
 
-static bool sample_expert(void *context, int weight, size_t expert, metric *cost, error *err) {
+static bool sample_expert(void *context, int weight, size_t expert, hessian *cost, error *err) {
     const expert_sampler *e = context;
     return expert % CEIL_DIV(e->exact->weights[weight].dims[2], SAMPLED_EXPERTS) ||
            try_types(e->owner, e->exact->sublayer->weights[weight], expert, cost, err);
 }
 
 /* A GGUF gives all the experts of a tensor one type, so they are one probe. */
-static bool send_expert_probes(surveyor *s, sublayer_run *exact, error *err) {
+static bool send_expert_probes(sensitivity_pass *s, sublayer_run *exact, error *err) {
     const sublayer_input *routed = &exact->sublayer->routed;
     experts_job job = {.inspect = sample_expert, .context = &(expert_sampler){s, exact}};
     for (int w = routed->first; w < routed->end; w++)
-        job.types[w] = survey_covers(&exact->weights[w]) ? PROBE_TYPE : TYPE_F32;
+        job.types[w] = sensitivity_covers(&exact->weights[w]) ? PROBE_TYPE : TYPE_F32;
     routed_text text;
     bool ok = routed_open(&text, exact, row_count(&s->gathered), false, err) &&
               routed_observe(&text, exact, s->gathered.rows, s->gathered.length, s->gathered.count, err) &&
@@ -254,18 +255,18 @@ static bool send_expert_probes(surveyor *s, sublayer_run *exact, error *err) {
 }
 
 static bool advance(sublayer_run *run, const travellers *t, flow rows, error *err) {
-    return sublayer_advance(run, rows, rows.stream, t->length, t->count, err);
+    return sublayer_advance(run, rows, rows.residual, t->length, t->count, err);
 }
 
-static bool advance_pieces(surveyor *s, sublayer_run *exact, error *err) {
-    memcpy(s->before, s->pieces.rows.stream, row_count(&s->pieces) * s->width * sizeof *s->before);
+static bool advance_pieces(sensitivity_pass *s, sublayer_run *exact, error *err) {
+    memcpy(s->before, s->pieces.rows.residual, row_count(&s->pieces) * s->width * sizeof *s->before);
     for (size_t i = 0; i < s->probes.count; i++)
         if (!advance(exact, &s->pieces, s->probes.items[i].rows, err))
             return false;
     return advance(exact, &s->pieces, s->pieces.rows, err);
 }
 
-static bool survey_embedding(surveyor *s, sublayer_run *exact, error *err) {
+static bool sensitivity_embedding(sensitivity_pass *s, sublayer_run *exact, error *err) {
     bool ok = advance(exact, &s->gathered, s->gathered.rows, err) && advance_pieces(s, exact, err) &&
               send_probe(s, exact, 0, &s->out->embedding, err);
     for (int w = 1; ok && s->out->complete && w < exact->sublayer->weight_count; w++)
@@ -273,7 +274,7 @@ static bool survey_embedding(surveyor *s, sublayer_run *exact, error *err) {
     return ok;
 }
 
-static bool survey_layer(surveyor *s, sublayer_run *exact, error *err) {
+static bool sensitivity_layer(sensitivity_pass *s, sublayer_run *exact, error *err) {
     if (!advance_pieces(s, exact, err))
         return false;
     if (!s->out->complete)
@@ -287,16 +288,17 @@ static bool survey_layer(surveyor *s, sublayer_run *exact, error *err) {
 }
 
 /* Adds to each probe's KL its share from one piece. The last probe is the head's own. */
-static bool score_piece(surveyor *s, sublayer_run *exact, sublayer_run *changed, int piece, error *err) {
+static bool score_piece(sensitivity_pass *s, sublayer_run *exact, sublayer_run *changed, int piece,
+                        error *err) {
     int skipped = s->pieces.length / 4, rows = s->pieces.length - skipped; /* those have little context */
     size_t at = ((size_t)piece * s->pieces.length + skipped) * s->width;
-    float *base = s->pieces.rows.stream + at;
+    float *base = s->pieces.rows.residual + at;
     kl_base against;
     bool ok = kl_base_open(&against, exact, base, rows, err);
     for (probe *p = s->probes.items, *end = p + s->probes.count; ok && p < end; p++) {
         kl_sums sums = {0};
         ok = p + 1 == end ? kl_base_compare(&against, changed, base, &sums, s->workers, err)
-                          : kl_base_compare(&against, exact, p->rows.stream + at, &sums, s->workers, err);
+                          : kl_base_compare(&against, exact, p->rows.residual + at, &sums, s->workers, err);
         p->kl += sums.sum / rows / s->pieces.count;
     }
     kl_base_close(&against);
@@ -308,13 +310,13 @@ static double kl_a_loss(const probe *p) {
 }
 
 /* The two uses of a tied matrix become one metric, in units of the head's. */
-static bool join_uses(surveyor *s, probe *embedding, const probe *head, error *err) {
-    metric *joined = &s->out->embedding;
+static bool join_uses(sensitivity_pass *s, probe *embedding, const probe *head, error *err) {
+    hessian *joined = &s->out->embedding;
     if (kl_a_loss(head) > 0) {
-        metric_close(joined);
+        hessian_close(joined);
         *joined = s->inputs[0];
-        s->inputs[0] = (metric){0};
-        metric_blend(joined, 1, (float)(kl_a_loss(embedding) / kl_a_loss(head)));
+        s->inputs[0] = (hessian){0};
+        hessian_blend(joined, 1, (float)(kl_a_loss(embedding) / kl_a_loss(head)));
     }
     /* The head's probe now scales the costs alone, so this one must leave them as they are. */
     *embedding = (probe){.tensor = head->tensor, .loss = 1, .kl = 1};
@@ -322,7 +324,7 @@ static bool join_uses(surveyor *s, probe *embedding, const probe *head, error *e
     return try_types(s, head->tensor, 0, joined, err);
 }
 
-static bool survey_head(surveyor *s, sublayer_run *exact, error *err) {
+static bool sensitivity_head(sensitivity_pass *s, sublayer_run *exact, error *err) {
     sublayer_run changed;
     sublayer_copy(&changed, exact);
     memset(s->out->costs[exact->sublayer->weights[0]], 0, sizeof(type_costs)); /* a tied one has been tried */
@@ -339,7 +341,7 @@ static bool survey_head(surveyor *s, sublayer_run *exact, error *err) {
     return ok;
 }
 
-static bool survey_sublayers(surveyor *s, error *err) {
+static bool sensitivity_sublayers(sensitivity_pass *s, error *err) {
     size_t count = s->model->sublayers.count;
     progress job = {
         .label = "measuring", .unit = "tokens", .total = (uint64_t)s->gathered.count * s->gathered.length};
@@ -347,9 +349,9 @@ static bool survey_sublayers(surveyor *s, error *err) {
     for (size_t i = 0; ok && i < count; i++) {
         sublayer_run exact;
         ok = sublayer_open(&exact, s->model, i, err) &&
-             (i == 0          ? survey_embedding
-              : i + 1 < count ? survey_layer
-                              : survey_head)(s, &exact, err) &&
+             (i == 0          ? sensitivity_embedding
+              : i + 1 < count ? sensitivity_layer
+                              : sensitivity_head)(s, &exact, err) &&
              progress_set(&job, job.total * (i + 1) / count, err);
         sublayer_close(&exact);
         close_inputs(s);
@@ -358,13 +360,14 @@ static bool survey_sublayers(surveyor *s, error *err) {
     return ok;
 }
 
-bool survey_run(survey *out, const cut_model *m, calibration_text text, bool complete, pool *workers,
-                error *err) {
-    *out = (survey){.costs = calloc(m->src->tensors.count, sizeof *out->costs), .complete = complete};
-    surveyor s = {.out = out, .model = m, .workers = workers, .width = m->width};
-    if (!(out->costs || fail_memory(err)) || !metric_open(&out->embedding, s.width, err))
+bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text, bool complete,
+                     pool *workers, error *err) {
+    *out = (sensitivity){.costs = calloc(m->src->tensors.count, sizeof *out->costs), .complete = complete};
+    sensitivity_pass s = {.out = out, .model = m, .workers = workers, .width = m->width};
+    if (!(out->costs || fail_memory(err)) || !hessian_open(&out->embedding, s.width, err))
         return false;
-    metric_blend(&out->embedding, 0, 1); /* a row that is looked up meets no input: its columns count alike */
+    hessian_blend(&out->embedding, 0,
+                  1); /* a row that is looked up meets no input: its columns count alike */
     if (!complete && (!m->model->shape.tied || s.width % SMALL_BLOCK))
         return true;
     if (s.width % SMALL_BLOCK)
@@ -376,14 +379,14 @@ bool survey_run(survey *out, const cut_model *m, calibration_text text, bool com
     bool ok = recruit(&s, &s.gathered, text, text.length, MAX(text.count / 4, LEAST_GATHERED), 0, err) &&
               recruit(&s, &s.pieces, text, PIECE_LENGTH, pieces, 0.8, err);
     s.before = ok ? ARENA_NEW(&s.mem, float, row_count(&s.pieces) * s.width) : NULL;
-    ok = ok && (s.before || fail_memory(err)) && survey_sublayers(&s, err);
+    ok = ok && (s.before || fail_memory(err)) && sensitivity_sublayers(&s, err);
     free(s.probes.items);
     arena_free(&s.mem);
     return ok;
 }
 
-void survey_free(survey *s) {
+void sensitivity_free(sensitivity *s) {
     free(s->costs);
-    metric_close(&s->embedding);
-    *s = (survey){0};
+    hessian_close(&s->embedding);
+    *s = (sensitivity){0};
 }

@@ -6,25 +6,25 @@
 #pragma once
 
 #include "calibrate/hessian.h"
-#include "corpus/sequences.h"
 #include "calibrate/sublayers.h"
+#include "corpus/sequences.h"
 
 /* The KL of a model in which only this tensor has each type; 0 for the float types. */
 typedef double type_costs[TYPE_LIMIT];
 
 /* A zeroed one is empty. */
-typedef struct survey {
+typedef struct sensitivity {
     type_costs *costs; /* one for each of the source's tensors */
     bool complete;     /* otherwise only the embedding was measured */
     /* The embedding is rounded before the head's inputs are known. If it is the head too, this weighs both
      * uses. */
-    metric embedding;
-} survey;
+    hessian embedding;
+} sensitivity;
 
 /* Whether a type can be searched, and its blocks fit the rows of this matrix. */
-bool survey_tries(const tensor *t, tensor_type type);
+bool sensitivity_tries(const tensor *t, tensor_type type);
 
 /* Free `out` whether this succeeds or not. */
-bool survey_run(survey *out, const cut_model *m, calibration_text text, bool complete, pool *workers,
-                error *err);
-void survey_free(survey *s);
+bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text, bool complete,
+                     pool *workers, error *err);
+void sensitivity_free(sensitivity *s);

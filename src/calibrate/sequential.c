@@ -20,7 +20,7 @@ enum {
     VERSIONS,
 };
 
-typedef struct refitter {
+typedef struct sequential_pass {
     const cut_model *model;
     calibration_text text;
     conversion_output *out;
@@ -30,44 +30,45 @@ typedef struct refitter {
     sublayer_run runs[VERSIONS];
     void *tied; /* the rounded embedding, kept for the head */
     bool at_head;
-    refit_verdict *verdict;
-} refitter;
+    sequential_verdict *verdict;
+} sequential_pass;
 
 /* What the fitted sequences say about one input of a sublayer. The drift is how far the rounded model has
  * strayed: in the input, or for a matrix that adds to the stream, in the stream after it. */
 typedef struct evidence {
-    metric cost;
+    hessian cost;
     matrix_view drift_sums;                 /* of drift' * input */
     float *inputs[2][SUBLAYER_MAX_WEIGHTS]; /* one sequence's, for EXACT and ROUNDED */
     arena mem;
 } evidence;
 
-static flow flow_of(const refitter *r, int version, int sequence) {
+static flow flow_of(const sequential_pass *r, int version, int sequence) {
     return flow_at(r->model, r->flows[version], (size_t)sequence * (size_t)r->text.length);
 }
 
-static bool advance(refitter *r, int version, int first, error *err) {
+static bool advance(sequential_pass *r, int version, int first, error *err) {
     flow rows = flow_of(r, version, first);
-    return sublayer_advance(&r->runs[version], rows, rows.stream, r->text.length, r->text.count - first, err);
+    return sublayer_advance(&r->runs[version], rows, rows.residual, r->text.length, r->text.count - first,
+                            err);
 }
 
-static bool evidence_open(evidence *e, const refitter *r, int input, error *err) {
+static bool evidence_open(evidence *e, const sequential_pass *r, int input, error *err) {
     const sublayer_run *run = &r->runs[EXACT];
     const sublayer_input *in = &run->sublayer->inputs[input];
-    size_t columns = run->weights[in->first].dims[0], drifts = in->adds_to_stream ? r->width : columns;
+    size_t columns = run->weights[in->first].dims[0], drifts = in->adds_to_residual ? r->width : columns;
     *e = (evidence){0};
     e->drift_sums = dense(ARENA_NEW(&e->mem, float, (drifts * columns)), drifts, columns);
     for (int version = EXACT; version <= ROUNDED; version++)
         e->inputs[version][input] = ARENA_NEW(&e->mem, float, (size_t)r->text.length *columns);
     if (!e->drift_sums.values || !e->inputs[EXACT][input] || !e->inputs[ROUNDED][input])
         return fail_memory(err);
-    return metric_open(&e->cost, columns, err);
+    return hessian_open(&e->cost, columns, err);
 }
 
 /* The run for a sublayer's last input also takes the exact stream through it. */
-static bool observe(refitter *r, evidence *e, int input, int sequence, error *err) {
+static bool observe(sequential_pass *r, evidence *e, int input, int sequence, error *err) {
     const sublayer *s = r->runs[EXACT].sublayer;
-    bool adds = s->inputs[input].adds_to_stream, advances = input + 1 == s->input_count && !r->at_head;
+    bool adds = s->inputs[input].adds_to_residual, advances = input + 1 == s->input_count && !r->at_head;
     float *after[2];
     for (int version = EXACT; version <= ROUNDED; version++) {
         sublayer_work work = {r->text.length, flow_of(r, version, sequence), e->inputs[version],
@@ -77,7 +78,7 @@ static bool observe(refitter *r, evidence *e, int input, int sequence, error *er
             return false;
     }
     if (advances)
-        memcpy(flow_of(r, EXACT, sequence).stream, after[EXACT], r->sequence_size * sizeof(float));
+        memcpy(flow_of(r, EXACT, sequence).residual, after[EXACT], r->sequence_size * sizeof(float));
 
     size_t rows = (size_t)r->text.length;
     matrix_view seen = dense(e->inputs[ROUNDED][input], rows, e->cost.columns);
@@ -89,16 +90,16 @@ static bool observe(refitter *r, evidence *e, int input, int sequence, error *er
         sublayer_weigh_rows(seen, dense(after[EXACT], rows, r->width));
         sublayer_weigh_rows(drift, dense(after[EXACT], rows, r->width));
     }
-    metric_add(&e->cost, seen, r->workers);
+    hessian_add(&e->cost, seen, r->workers);
     algebra_add_cross(r->workers, e->drift_sums, drift, seen);
     return true;
 }
 
-static tensor_type type_of(const refitter *r, int weight) {
+static tensor_type type_of(const sequential_pass *r, int weight) {
     return r->out->tensors[r->runs[EXACT].sublayer->weights[weight]].type;
 }
 
-static bool write_weight(refitter *r, int weight, error *err) {
+static bool write_weight(sequential_pass *r, int weight, error *err) {
     const sublayer_run *run = &r->runs[ROUNDED];
     size_t index = run->sublayer->weights[weight];
     r->out->written[index] = true;
@@ -106,14 +107,14 @@ static bool write_weight(refitter *r, int weight, error *err) {
                            err);
 }
 
-static bool round_weight(refitter *r, int weight, correction change, metric *cost, error *err) {
+static bool round_weight(sequential_pass *r, int weight, correction change, hessian *cost, error *err) {
     tensor_type type = type_of(r, weight);
     return !quant_grid(type) ||
            (round_into_sublayer(&r->runs[ROUNDED], weight, change, cost, type, r->workers, err) &&
             write_weight(r, weight, err));
 }
 
-static void count_routes(const refitter *r, const routed_text *text) {
+static void count_routes(const sequential_pass *r, const routed_text *text) {
     const model_shape *shape = &r->model->model->shape;
     const char *name = text->exact->weights[text->exact->sublayer->routed.first].name;
     long layer = strtol(name + strlen("blk."), NULL, 10);
@@ -121,7 +122,7 @@ static void count_routes(const refitter *r, const routed_text *text) {
 }
 
 /* The rounded model's own router decides which rows each expert is fitted to. */
-static bool refit_experts(refitter *r, error *err) {
+static bool sequential_experts(sequential_pass *r, error *err) {
     const sublayer_input *routed = &r->runs[EXACT].sublayer->routed;
     int length = r->text.length, count = fitted_count(r->text);
     experts_job job = {0};
@@ -144,22 +145,22 @@ static bool refit_experts(refitter *r, error *err) {
     return ok;
 }
 
-static bool refit_input(refitter *r, int input, error *err) {
+static bool sequential_input(sequential_pass *r, int input, error *err) {
     const sublayer_input *in = &r->runs[EXACT].sublayer->inputs[input];
     evidence e;
     bool ok = evidence_open(&e, r, input, err);
     for (int sequence = 0; ok && sequence < fitted_count(r->text); sequence++)
         ok = observe(r, &e, input, sequence, err);
-    ok = ok && ((metric_settle(&e.cost, err) && metric_regress(&e.cost, e.drift_sums, r->workers, err)) ||
+    ok = ok && ((hessian_damp(&e.cost, err) && hessian_regress(&e.cost, e.drift_sums, r->workers, err)) ||
                 sublayer_blame(sublayer_source(&r->runs[EXACT], in->first), err));
     for (int weight = in->first; ok && weight < in->end; weight++)
-        ok = round_weight(r, weight, (correction){e.drift_sums.values, !in->adds_to_stream}, &e.cost, err);
-    metric_close(&e.cost);
+        ok = round_weight(r, weight, (correction){e.drift_sums.values, !in->adds_to_residual}, &e.cost, err);
+    hessian_close(&e.cost);
     arena_free(&e.mem);
     return ok;
 }
 
-static bool open_sublayer(refitter *r, size_t index, error *err) {
+static bool open_sublayer(sequential_pass *r, size_t index, error *err) {
     if (!sublayer_open(&r->runs[EXACT], r->model, index, err))
         return false;
     sublayer_copy(&r->runs[ROUNDED], &r->runs[EXACT]);
@@ -177,7 +178,7 @@ static bool open_sublayer(refitter *r, size_t index, error *err) {
     return true;
 }
 
-static bool refit_embedding(refitter *r, metric *embedding, error *err) {
+static bool sequential_embedding(sequential_pass *r, hessian *embedding, error *err) {
     if (!round_weight(r, 0, (correction){0}, embedding, err) || !advance(r, EXACT, 0, err) ||
         !advance(r, ROUNDED, 0, err) || !advance(r, PLAIN, fitted_count(r->text), err))
         return false;
@@ -187,44 +188,44 @@ static bool refit_embedding(refitter *r, metric *embedding, error *err) {
 }
 
 /* Routed experts go first, so that a shared one can make up for them. */
-static bool refit_layer(refitter *r, error *err) {
+static bool sequential_layer(sequential_pass *r, error *err) {
     const sublayer *s = r->runs[EXACT].sublayer;
-    if (s->routed.end && !refit_experts(r, err))
+    if (s->routed.end && !sequential_experts(r, err))
         return false;
     for (int input = 0; input < s->input_count; input++)
-        if (!refit_input(r, input, err))
+        if (!sequential_input(r, input, err))
             return false;
     int held_out = fitted_count(r->text);
     return advance(r, EXACT, s->input_count ? held_out : 0, err) && advance(r, ROUNDED, 0, err) &&
            advance(r, PLAIN, held_out, err);
 }
 
-static bool refit_head(refitter *r, error *err) {
+static bool sequential_head(sequential_pass *r, error *err) {
     r->at_head = true;
     if (r->tied)
         sublayer_give(&r->runs[ROUNDED], 0, type_of(r, 0), r->tied);
     r->tied = NULL;
-    bool ok = r->model->model->shape.tied || refit_input(r, 0, err);
+    bool ok = r->model->model->shape.tied || sequential_input(r, 0, err);
     size_t length = (size_t)r->text.length, end = (size_t)r->text.count * length;
     size_t step = MIN(SCORED_ROWS, length);
     for (size_t row = (size_t)fitted_count(r->text) * length; ok && row < end; row += step) {
         kl_base against;
         size_t at = row * r->width;
-        ok = kl_base_open(&against, &r->runs[EXACT], r->flows[EXACT].stream + at, (int)MIN(step, end - row),
+        ok = kl_base_open(&against, &r->runs[EXACT], r->flows[EXACT].residual + at, (int)MIN(step, end - row),
                           err) &&
-             kl_base_compare(&against, &r->runs[ROUNDED], r->flows[ROUNDED].stream + at,
+             kl_base_compare(&against, &r->runs[ROUNDED], r->flows[ROUNDED].residual + at,
                              &r->verdict->calibrated, r->workers, err) &&
-             kl_base_compare(&against, &r->runs[PLAIN], r->flows[PLAIN].stream + at, &r->verdict->plain,
+             kl_base_compare(&against, &r->runs[PLAIN], r->flows[PLAIN].residual + at, &r->verdict->plain,
                              r->workers, err);
         kl_base_close(&against);
     }
     return ok;
 }
 
-bool refit_run(const cut_model *m, calibration_text text, metric *embedding, conversion_output *out,
-               refit_verdict *verdict, pool *workers, error *err) {
+bool sequential_run(const cut_model *m, calibration_text text, hessian *embedding, conversion_output *out,
+                    sequential_verdict *verdict, pool *workers, error *err) {
     size_t width = m->width, count = m->sublayers.count;
-    refitter r = {
+    sequential_pass r = {
         m, text, out, workers, width, .sequence_size = (size_t)text.length * width, .verdict = verdict};
     arena mem = {0};
     progress job = {.label = "calibrating", .unit = "tokens", .total = (uint64_t)text.count * text.length};
@@ -235,9 +236,9 @@ bool refit_run(const cut_model *m, calibration_text text, metric *embedding, con
     }
     for (size_t i = 0; ok && i < count; i++) {
         ok = open_sublayer(&r, i, err) &&
-             (i == 0          ? refit_embedding(&r, embedding, err)
-              : i + 1 < count ? refit_layer(&r, err)
-                              : refit_head(&r, err)) &&
+             (i == 0          ? sequential_embedding(&r, embedding, err)
+              : i + 1 < count ? sequential_layer(&r, err)
+                              : sequential_head(&r, err)) &&
              progress_set(&job, job.total * (i + 1) / count, err);
         for (int version = VERSIONS; version-- > 0;)
             sublayer_close(&r.runs[version]);

@@ -11,10 +11,10 @@
 #include "quant/quant.h"
 
 bool flow_fill(flow *f, const cut_model *m, size_t rows, arena *mem, error *err) {
-    f->stream = f->stream ? f->stream : ARENA_NEW(mem, float, (rows * m->width));
+    f->residual = f->residual ? f->residual : ARENA_NEW(mem, float, (rows * m->width));
     f->side = f->side ? f->side : ARENA_NEW(mem, float, (rows * m->side_width + 1));
     f->lent = f->lent ? f->lent : ARENA_NEW(mem, float, (rows * m->lent_width + 1));
-    return (f->stream && f->side && f->lent) || fail_memory(err);
+    return (f->residual && f->side && f->lent) || fail_memory(err);
 }
 
 /* In 16 bits if that loses nothing, because a layer's experts are large. */
@@ -152,17 +152,17 @@ static void copy_route(void *context, int row, int rank, int expert, float share
 }
 
 /* Just before the attention: a lender's keys and values go to the flow, and a borrower's come from there. */
-static void exchange_loan(const sublayer_run *run, const sublayer_work *work) {
-    const loan *shared = &run->sublayer->shared;
+static void exchange_shared_kv(const sublayer_run *run, const sublayer_work *work) {
+    const shared_kv *shared = &run->sublayer->shared;
     const op *o = &run->ops[shared->op];
     float *qkv = cpu_backend_slot(run->device, o->in);
     size_t width = (size_t)o->in_width, queries = width - (size_t)shared->width;
     for (size_t row = (size_t)work->rows; row-- > 0;) {
         float *lent = work->in.lent + row * run->owner->lent_width + shared->column;
         float *own = qkv + row * width + queries;
-        if (shared->borrows)
+        if (shared->shared_kv)
             memmove(qkv + row * width, qkv + row * queries, queries * sizeof *qkv);
-        memcpy(shared->borrows ? own : lent, shared->borrows ? lent : own,
+        memcpy(shared->shared_kv ? own : lent, shared->shared_kv ? lent : own,
                (size_t)shared->width * sizeof *own);
     }
 }
@@ -174,7 +174,7 @@ static bool run_ops(sublayer_run *run, const sublayer_work *work, batch b, batch
         b.op_count = s->shared.op;
         if (!run->device->calls->run(run->device, &b, result, err))
             return false;
-        exchange_loan(run, work);
+        exchange_shared_kv(run, work);
         b.first_op = s->shared.op;
         b.op_count = s->op_count - s->shared.op;
     }
@@ -195,7 +195,7 @@ float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) 
         .segment_count = 1,
         .rows = work->rows,
         .tokens = work->in.tokens,
-        .stream = work->in.stream,
+        .residual = work->in.residual,
         .outputs = run->counting,
         .output_count = run->prog.has_head ? work->rows : 0,
         .tap = work->inputs || work->routes ? &watch : NULL,
@@ -210,7 +210,7 @@ float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) 
         return NULL;
     if (run->prog.has_embedding && side_bytes)
         memcpy(work->in.side, side, side_bytes);
-    return run->prog.has_head ? result.logits : (float *)result.stream;
+    return run->prog.has_head ? result.logits : (float *)result.residual;
 }
 
 bool sublayer_advance(sublayer_run *run, flow in, float *out, int length, int count, error *err) {
@@ -225,13 +225,13 @@ bool sublayer_advance(sublayer_run *run, flow in, float *out, int length, int co
     return true;
 }
 
-void sublayer_weigh_rows(matrix_view rows, matrix_view stream) {
+void sublayer_weigh_rows(matrix_view rows, matrix_view residual) {
     for (size_t i = 0; i < rows.rows; i++) {
-        const float *beside = stream.values + i * stream.stride;
+        const float *beside = residual.values + i * residual.stride;
         float squares = 0;
-        for (size_t j = 0; j < stream.columns; j++)
+        for (size_t j = 0; j < residual.columns; j++)
             squares += beside[j] * beside[j];
-        float factor = squares > 0 ? sqrtf((float)stream.columns / squares) : 0;
+        float factor = squares > 0 ? sqrtf((float)residual.columns / squares) : 0;
         for (size_t j = 0; j < rows.columns; j++)
             rows.values[i * rows.stride + j] *= factor;
     }

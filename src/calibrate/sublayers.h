@@ -7,16 +7,16 @@
 /* Rows on their way through the model: all that passes from one sublayer to the next. */
 typedef struct flow {
     const int32_t *tokens;
-    float *stream;
+    float *residual;
     float *side; /* SLOT_SIDE, which the first sublayer writes */
-    float *lent; /* see `loan`; each run of a lender writes it */
+    float *lent; /* see `shared_kv`; each run of a lender writes it */
 } flow;
 
 /* Allocates whichever of its arrays are NULL. */
 bool flow_fill(flow *f, const cut_model *m, size_t rows, arena *mem, error *err);
 
 static inline flow flow_at(const cut_model *m, flow f, size_t row) {
-    return (flow){f.tokens ? f.tokens + row : NULL, f.stream + row * m->width, f.side + row * m->side_width,
+    return (flow){f.tokens ? f.tokens + row : NULL, f.residual + row * m->width, f.side + row * m->side_width,
                   f.lent + row * m->lent_width};
 }
 
@@ -73,6 +73,6 @@ float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err);
 bool sublayer_blame(const source_tensor *t, error *err);
 /* Divides each row by the size of the same row of the stream. The next norm does that to whatever is added to
  * the stream, so a few tokens with huge values must not count for more than the rest. */
-void sublayer_weigh_rows(matrix_view rows, matrix_view stream);
+void sublayer_weigh_rows(matrix_view rows, matrix_view residual);
 /* Takes `count` sequences of `length` rows through a sublayer before the head. `out` may be `in.stream`. */
 bool sublayer_advance(sublayer_run *run, flow in, float *out, int length, int count, error *err);

@@ -5,8 +5,8 @@
 
 #include "base/report.h"
 #include "base/util.h"
-#include "grammar/matcher.h"
 #include "chat/parser.h"
+#include "grammar/matcher.h"
 
 /* Renders a conversation, which it takes over, and returns the text from `mark` on, or NULL. A template that
  * refuses the probe lacks what was probed for, which is no error. */
@@ -23,21 +23,21 @@ static json_t *message(const char *role, const char *content) {
     return json_pack("{s:s, s:s}", "role", role, "content", content);
 }
 
-static void probe_system(reply_style *style, const chat_template *chat) {
+static void probe_system(chat_format *format, const chat_template *chat) {
     chat_prompt prompt = {0};
     json_t *first = json_pack("[oo]", message("system", "FIRST_NOTE"), message("user", "a"));
-    style->takes_system = probe(chat, first, NULL, "FIRST_NOTE", &prompt);
+    format->takes_system = probe(chat, first, NULL, "FIRST_NOTE", &prompt);
     json_t *late = json_pack("[ooooo]", message("system", "a"), message("user", "QUESTION"),
                              message("assistant", "b"), message("system", "LATE_NOTE"), message("user", "c"));
     const char *rest = probe(chat, late, NULL, "QUESTION", &prompt);
-    style->takes_late_system = rest && strstr(rest, "LATE_NOTE");
+    format->takes_late_system = rest && strstr(rest, "LATE_NOTE");
     chat_prompt_free(&prompt);
 }
 
 /* Whether parsing the text with this syntax gives the arguments back. */
 static bool reads_back(const call_syntax *syntax, const char *text, json_t *tools, const json_t *arguments) {
-    reply_style plain = {0};
-    reply_plan plan = {.style = &plain, .calls = syntax, .tools = tools};
+    chat_format plain = {0};
+    reply_plan plan = {.format = &plain, .calls = syntax, .tools = tools};
     reply_parser parser = {.plan = &plan};
     reply_parser_add_text(&parser, text, strlen(text));
     reply_parser_finish(&parser);
@@ -76,58 +76,58 @@ static const call_syntax *probe_calls(const chat_template *chat) {
     return found;
 }
 
-static bool study(reply_style *style, const chat_template *chat) {
+static bool study(chat_format *format, const chat_template *chat) {
     const char *source = chat_template_source(chat, false);
     for (const thinking_syntax *row = thinking_syntaxes; row->evidence; row++) {
-        if (!style->spelled_thinking && strstr(source, row->evidence)) {
-            style->spelled_thinking = row;
-            style->thinking = *row;
+        if (!format->spelled_thinking && strstr(source, row->evidence)) {
+            format->spelled_thinking = row;
+            format->thinking = *row;
         }
     }
-    style->takes_effort = strstr(source, "reasoning_effort");
-    probe_system(style, chat);
+    format->takes_effort = strstr(source, "reasoning_effort");
+    probe_system(format, chat);
     const call_syntax *found = probe_calls(chat);
     log_line(LOG_DETAIL, "tool calls: %s", found ? found->name : "generic");
     if (found)
-        style->calls = *found;
-    thinking_syntax *thinking = &style->thinking;
-    call_syntax *calls = &style->calls;
+        format->calls = *found;
+    thinking_syntax *thinking = &format->thinking;
+    call_syntax *calls = &format->calls;
     phrase *phrases[] = {&thinking->open, &thinking->close,  &thinking->answer, &calls->open,  &calls->head,
                          &calls->middle,  &calls->tail,      &calls->between,   &calls->close, &calls->key,
                          &calls->value,   &calls->value_end, &calls->quote};
     for (size_t i = 0; i < COUNT_OF(phrases); i++)
-        if (!phrase_resolve(phrases[i], style->tok, &style->symbols, &style->mem))
+        if (!phrase_resolve(phrases[i], format->tok, &format->symbols, &format->mem))
             return false;
     return true;
 }
 
-reply_style *reply_style_create(const tokenizer *tok, const chat_template *chat, error *err) {
-    reply_style *style = malloc(sizeof *style);
-    if (style) {
-        *style = (reply_style){.tok = tok, .lock = PTHREAD_MUTEX_INITIALIZER};
-        if (!chat || study(style, chat))
-            return style;
+chat_format *chat_format_create(const tokenizer *tok, const chat_template *chat, error *err) {
+    chat_format *format = malloc(sizeof *format);
+    if (format) {
+        *format = (chat_format){.tok = tok, .lock = PTHREAD_MUTEX_INITIALIZER};
+        if (!chat || study(format, chat))
+            return format;
     }
-    reply_style_free(style);
+    chat_format_free(format);
     fail_memory(err);
     return NULL;
 }
 
-void reply_style_free(reply_style *style) {
-    if (!style)
+void chat_format_free(chat_format *format) {
+    if (!format)
         return;
-    if (style->trie)
-        token_trie_free(style->trie);
-    pthread_mutex_destroy(&style->lock);
-    arena_free(&style->mem);
-    free(style);
+    if (format->trie)
+        token_trie_free(format->trie);
+    pthread_mutex_destroy(&format->lock);
+    arena_free(&format->mem);
+    free(format);
 }
 
-const token_trie *reply_style_trie(reply_style *style, error *err) {
-    pthread_mutex_lock(&style->lock);
-    if (!style->trie)
-        style->trie = token_trie_create(style->tok, err);
-    const token_trie *trie = style->trie;
-    pthread_mutex_unlock(&style->lock);
+const token_trie *chat_format_trie(chat_format *format, error *err) {
+    pthread_mutex_lock(&format->lock);
+    if (!format->trie)
+        format->trie = token_trie_create(format->tok, err);
+    const token_trie *trie = format->trie;
+    pthread_mutex_unlock(&format->lock);
     return trie;
 }

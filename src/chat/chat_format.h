@@ -3,11 +3,11 @@
 
 #include <pthread.h>
 
-#include "chat/syntax.h"
 #include "chat/chat_template.h"
+#include "chat/syntax.h"
 
 /* Any number of threads may share one. */
-typedef struct reply_style {
+typedef struct chat_format {
     const tokenizer *tok;
     symbol_table symbols;
     const thinking_syntax *spelled_thinking; /* as a prompt's text has it; NULL if the model doesn't think */
@@ -19,10 +19,10 @@ typedef struct reply_style {
     arena mem;
     pthread_mutex_t lock;
     struct token_trie *trie; /* under the lock */
-} reply_style;
+} chat_format;
 
 /* `chat` may be NULL. `tok` must outlast the style, and the style its plans. */
-reply_style *reply_style_create(const tokenizer *tok, const chat_template *chat, error *err);
-void reply_style_free(reply_style *style);
+chat_format *chat_format_create(const tokenizer *tok, const chat_template *chat, error *err);
+void chat_format_free(chat_format *format);
 /* Built for the first constrained request, so that others never pay for it. */
-const struct token_trie *reply_style_trie(reply_style *style, error *err);
+const struct token_trie *chat_format_trie(chat_format *format, error *err);

@@ -75,7 +75,7 @@ const char *chat_template_source(const chat_template *chat, bool with_tools) {
     return choose(chat, with_tools)->source;
 }
 
-static bool render(runtime *rt, const node *statements, const chat_input *input, chat_prompt *out) {
+static bool render(interpreter *rt, const node *statements, const chat_input *input, chat_prompt *out) {
     if (setjmp(rt->escape))
         return false;
     value prompt = conversation_render(rt, statements, input);
@@ -88,10 +88,10 @@ static bool render(runtime *rt, const node *statements, const chat_input *input,
 
 bool chat_template_render(const chat_template *chat, const chat_input *input, chat_prompt *out, error *err) {
     const compiled *chosen = choose(chat, json_is_array(input->tools));
-    runtime rt = {.err = err, .step_limit = TEMPLATE_STEP_LIMIT};
+    interpreter rt = {.err = err, .step_limit = TEMPLATE_STEP_LIMIT};
     chat_prompt_free(out);
     bool ok = render(&rt, chosen->statements, input, out);
-    runtime_free(&rt);
+    interpreter_free(&rt);
     return ok || fail_in(err, "%s", chosen->name);
 }
 

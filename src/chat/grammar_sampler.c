@@ -6,8 +6,8 @@
 #include <time.h>
 
 #include "base/util.h"
-#include "grammar/matcher.h"
 #include "chat/parser.h"
+#include "grammar/matcher.h"
 
 /* The processor time that a grammar may take from everyone's step: at once, and in the long run. An ordinary
  * one needs about a hundredth of the latter. */
@@ -16,7 +16,7 @@
 /* A request's choices share that time, but each needs some to build its own automaton. */
 #define MOST_SHARES 8
 
-struct reply_guide {
+struct grammar_sampler {
     reply_plan *plan;
     token_decoder decoder;
     buffer text;
@@ -28,38 +28,38 @@ struct reply_guide {
     size_t closed; /* of the plan's closing tokens, those that were forced */
 };
 
-reply_guide *reply_guide_create(reply_plan *plan, error *err) {
-    reply_guide *guide = malloc(sizeof *guide);
-    if (!guide) {
+grammar_sampler *grammar_sampler_create(reply_plan *plan, error *err) {
+    grammar_sampler *sampler = malloc(sizeof *sampler);
+    if (!sampler) {
         fail_memory(err);
         return NULL;
     }
     atomic_fetch_add(&plan->references, 1);
-    *guide = (reply_guide){
-        .plan = plan, .decoder.tok = plan->style->tok, .parser.plan = plan, .seconds_left = BURST_SECONDS};
+    *sampler = (grammar_sampler){
+        .plan = plan, .decoder.tok = plan->format->tok, .parser.plan = plan, .seconds_left = BURST_SECONDS};
     if (!plan->rules)
-        return guide;
-    guide->mask = calloc(token_trie_mask_words(plan->trie), sizeof *guide->mask);
-    guide->match = matcher_create(plan->rules, plan->trie, err);
-    if (guide->match && (guide->mask || fail_memory(err)))
-        return guide;
-    reply_guide_free(guide);
+        return sampler;
+    sampler->mask = calloc(token_trie_mask_words(plan->trie), sizeof *sampler->mask);
+    sampler->match = matcher_create(plan->rules, plan->trie, err);
+    if (sampler->match && (sampler->mask || fail_memory(err)))
+        return sampler;
+    grammar_sampler_free(sampler);
     return NULL;
 }
 
-void reply_guide_free(reply_guide *guide) {
-    if (!guide)
+void grammar_sampler_free(grammar_sampler *sampler) {
+    if (!sampler)
         return;
-    matcher_free(guide->match);
-    reply_parser_free(&guide->parser);
-    reply_plan_release(guide->plan);
-    buffer_free(&guide->text);
-    free(guide->mask);
-    free(guide);
+    matcher_free(sampler->match);
+    reply_parser_free(&sampler->parser);
+    reply_plan_release(sampler->plan);
+    buffer_free(&sampler->text);
+    free(sampler->mask);
+    free(sampler);
 }
 
-bool reply_guide_restricts(const reply_guide *guide) {
-    return guide && guide->match;
+bool grammar_sampler_restricts(const grammar_sampler *sampler) {
+    return sampler && sampler->match;
 }
 
 /* Unlike the wall clock, this doesn't blame a grammar for a busy machine. */
@@ -69,61 +69,62 @@ static double thread_seconds(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
-static bool charge_since(reply_guide *guide, double start, error *err) {
-    int choices = atomic_load(&guide->plan->references) - 1;
-    guide->seconds_left -= (thread_seconds() - start) * MAX(MIN(choices, MOST_SHARES), 1);
-    return guide->seconds_left > 0 ||
+static bool charge_since(grammar_sampler *sampler, double start, error *err) {
+    int choices = atomic_load(&sampler->plan->references) - 1;
+    sampler->seconds_left -= (thread_seconds() - start) * MAX(MIN(choices, MOST_SHARES), 1);
+    return sampler->seconds_left > 0 ||
            fail_as(err, ERROR_USAGE,
                    "the grammar takes too long to follow; make its alternatives differ sooner");
 }
 
 /* The token that ends the thinking, once its budget is spent. */
-static int32_t forced_token(const reply_guide *guide) {
-    const reply_plan *plan = guide->plan;
-    bool due = guide->thought >= plan->thinking_budget && guide->closed < plan->closing.count &&
-               reply_parser_is_thinking(&guide->parser);
-    return due ? plan->closing.items[guide->closed] : TOKEN_NONE;
+static int32_t forced_token(const grammar_sampler *sampler) {
+    const reply_plan *plan = sampler->plan;
+    bool due = sampler->thought >= plan->thinking_budget && sampler->closed < plan->closing.count &&
+               reply_parser_is_thinking(&sampler->parser);
+    return due ? plan->closing.items[sampler->closed] : TOKEN_NONE;
 }
 
-bool reply_guide_restrict(reply_guide *guide, const float *logits, int count, float *out, error *err) {
+bool grammar_sampler_restrict(grammar_sampler *sampler, const float *logits, int count, float *out,
+                              error *err) {
     double start = thread_seconds();
-    if (!matcher_fill_mask(guide->match, guide->mask, err) || !charge_since(guide, start, err))
+    if (!matcher_fill_mask(sampler->match, sampler->mask, err) || !charge_since(sampler, start, err))
         return false;
-    int32_t forced = forced_token(guide);
-    if (forced != TOKEN_NONE && mask_allows(guide->mask, forced)) { /* but not within a character */
-        memset(guide->mask, 0, token_trie_mask_words(guide->plan->trie) * sizeof *guide->mask);
-        guide->mask[forced / 64] = UINT64_C(1) << forced % 64;
+    int32_t forced = forced_token(sampler);
+    if (forced != TOKEN_NONE && mask_allows(sampler->mask, forced)) { /* but not within a character */
+        memset(sampler->mask, 0, token_trie_mask_words(sampler->plan->trie) * sizeof *sampler->mask);
+        sampler->mask[forced / 64] = UINT64_C(1) << forced % 64;
     }
-    int known = (int)tokenizer_size(guide->decoder.tok);
+    int known = (int)tokenizer_size(sampler->decoder.tok);
     for (int32_t token = 0; token < count; token++)
-        out[token] = token < known && mask_allows(guide->mask, token) ? logits[token] : -INFINITY;
+        out[token] = token < known && mask_allows(sampler->mask, token) ? logits[token] : -INFINITY;
     return true;
 }
 
-bool reply_guide_accept(reply_guide *guide, int32_t token, error *err) {
-    if (guide->match) {
+bool grammar_sampler_accept(grammar_sampler *sampler, int32_t token, error *err) {
+    if (sampler->match) {
         double start = thread_seconds();
-        guide->seconds_left = MIN(guide->seconds_left + SECONDS_A_TOKEN, BURST_SECONDS);
-        if (!matcher_accept_token(guide->match, token, err) || !charge_since(guide, start, err))
+        sampler->seconds_left = MIN(sampler->seconds_left + SECONDS_A_TOKEN, BURST_SECONDS);
+        if (!matcher_accept_token(sampler->match, token, err) || !charge_since(sampler, start, err))
             return false;
     }
-    guide->closed += token == forced_token(guide);
-    guide->thought += reply_parser_is_thinking(&guide->parser);
-    buffer_truncate(&guide->text, 0);
-    token_decoder_push(&guide->decoder, token, &guide->text);
-    reply_parser_add_text(&guide->parser, buffer_text(&guide->text), guide->text.size);
-    reply_parser_add_token(&guide->parser, token);
-    return !(guide->text.failed || guide->parser.failed) || fail_memory(err);
+    sampler->closed += token == forced_token(sampler);
+    sampler->thought += reply_parser_is_thinking(&sampler->parser);
+    buffer_truncate(&sampler->text, 0);
+    token_decoder_push(&sampler->decoder, token, &sampler->text);
+    reply_parser_add_text(&sampler->parser, buffer_text(&sampler->text), sampler->text.size);
+    reply_parser_add_token(&sampler->parser, token);
+    return !(sampler->text.failed || sampler->parser.failed) || fail_memory(err);
 }
 
-bool reply_guide_is_complete(const reply_guide *guide) {
-    return guide->match && matcher_must_end(guide->match);
+bool grammar_sampler_is_complete(const grammar_sampler *sampler) {
+    return sampler->match && matcher_must_end(sampler->match);
 }
 
-stop_rule reply_guide_stop_rule(const reply_guide *guide) {
-    reply_phase phase = guide->parser.phase;
-    if (guide->plan->answer_is_json ||
+stop_rule grammar_sampler_stop_rule(const grammar_sampler *sampler) {
+    reply_phase phase = sampler->parser.phase;
+    if (sampler->plan->answer_is_json ||
         (phase != PHASE_MAY_THINK && phase != PHASE_ANSWER_START && phase != PHASE_TEXT))
         return STOPS_IGNORED;
-    return guide->parser.pending.size ? STOPS_WAIT : STOPS_APPLY;
+    return sampler->parser.pending.size ? STOPS_WAIT : STOPS_APPLY;
 }

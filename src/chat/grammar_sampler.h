@@ -5,20 +5,21 @@
 #include "chat/plan.h"
 
 /* Used by one thread at a time. */
-typedef struct reply_guide reply_guide;
+typedef struct grammar_sampler grammar_sampler;
 
-reply_guide *reply_guide_create(reply_plan *plan, error *err);
-void reply_guide_free(reply_guide *guide);
+grammar_sampler *grammar_sampler_create(reply_plan *plan, error *err);
+void grammar_sampler_free(grammar_sampler *sampler);
 
-/* Whether reply_guide_restrict() is needed. Takes NULL. */
-bool reply_guide_restricts(const reply_guide *guide);
+/* Whether grammar_sampler_restrict() is needed. Takes NULL. */
+bool grammar_sampler_restricts(const grammar_sampler *sampler);
 /* Copies `count` logits, with -infinity for each token that may not come next. This and the next fail with
  * ERROR_USAGE if the grammar is too ambiguous or takes too much time. */
-bool reply_guide_restrict(reply_guide *guide, const float *logits, int count, float *out, error *err);
-bool reply_guide_accept(reply_guide *guide, int32_t token, error *err);
+bool grammar_sampler_restrict(grammar_sampler *sampler, const float *logits, int count, float *out,
+                              error *err);
+bool grammar_sampler_accept(grammar_sampler *sampler, int32_t token, error *err);
 
 /* Whether nothing more can follow. */
-bool reply_guide_is_complete(const reply_guide *guide);
+bool grammar_sampler_is_complete(const grammar_sampler *sampler);
 
 typedef enum stop_rule {
     STOPS_APPLY,
@@ -26,4 +27,4 @@ typedef enum stop_rule {
     STOPS_IGNORED, /* in the thinking, a call or a JSON answer */
 } stop_rule;
 
-stop_rule reply_guide_stop_rule(const reply_guide *guide);
+stop_rule grammar_sampler_stop_rule(const grammar_sampler *sampler);

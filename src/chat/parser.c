@@ -86,14 +86,14 @@ static presence begin_call(reply_parser *parser, unread *in, const phrase *opene
 /* Each step takes something from the text or changes the phase, and is false if it must wait. */
 
 static bool step_may_think(reply_parser *parser, unread *in) {
-    presence found = unread_take(in, &parser->plan->style->thinking.open);
+    presence found = unread_take(in, &parser->plan->format->thinking.open);
     if (found != UNDECIDED)
         parser->phase = found == PRESENT ? PHASE_THINKING : PHASE_ANSWER_START;
     return found != UNDECIDED;
 }
 
 static bool step_thinking(reply_parser *parser, unread *in) {
-    const phrase *close = &parser->plan->style->thinking.close;
+    const phrase *close = &parser->plan->format->thinking.close;
     take_text(parser, PART_REASONING, in, unread_before(*in, close));
     if (unread_take(in, close) != PRESENT)
         return false;
@@ -115,7 +115,7 @@ static bool step_answer_start(reply_parser *parser, unread *in) {
     presence found = plan->calls ? begin_call(parser, in, &plan->calls->open) : ABSENT;
     if (found != ABSENT)
         return found == PRESENT;
-    if (unread_take(in, &plan->style->thinking.answer) == UNDECIDED)
+    if (unread_take(in, &plan->format->thinking.answer) == UNDECIDED)
         return false;
     parser->phase = PHASE_TEXT;
     return true;
@@ -197,7 +197,7 @@ void reply_parser_add_text(reply_parser *parser, const char *text, size_t size) 
 }
 
 void reply_parser_add_token(reply_parser *parser, int32_t token) {
-    char symbol = symbol_of(&parser->plan->style->symbols, token);
+    char symbol = symbol_of(&parser->plan->format->symbols, token);
     if (!symbol)
         return;
     take_characters(parser, true);

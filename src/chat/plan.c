@@ -6,23 +6,23 @@
 
 #include "chat/rules.h"
 
-static int thinking_budget(const reply_style *style, const reply_options *options, reply_opening opening) {
+static int thinking_budget(const chat_format *format, const reply_options *options, reply_opening opening) {
     if (opening != OPENING_MAY_THINK && opening != OPENING_THINKING)
         return INT_MAX;
     if (options->limits_thinking)
         return options->thinking_budget;
     int tokens = options->effort ? reply_effort_tokens(options->effort) : INT_MAX;
-    return tokens > 0 && style->takes_effort ? INT_MAX : tokens;
+    return tokens > 0 && format->takes_effort ? INT_MAX : tokens;
 }
 
 /* Unlike encoding, this never adds the space that some tokenizers put before a text. */
 static bool spell_closing(reply_plan *plan, error *err) {
-    const reply_style *style = plan->style;
-    const char *text = style->thinking.close.forms[0];
+    const chat_format *format = plan->format;
+    const char *text = format->thinking.close.forms[0];
     for (size_t size; *text; text += size) {
-        int32_t token = is_symbol(*text) ? symbol_token(&style->symbols, *text) : TOKEN_NONE;
+        int32_t token = is_symbol(*text) ? symbol_token(&format->symbols, *text) : TOKEN_NONE;
         size = token == TOKEN_NONE ? strlen(text) : 1;
-        while (token == TOKEN_NONE && size && (token = tokenizer_find(style->tok, text, size)) == TOKEN_NONE)
+        while (token == TOKEN_NONE && size && (token = tokenizer_find(format->tok, text, size)) == TOKEN_NONE)
             size--;
         if (!size)
             return fail_as(err, ERROR_USAGE, "the model has no token to end its thinking; set no budget");
@@ -32,17 +32,17 @@ static bool spell_closing(reply_plan *plan, error *err) {
     return true;
 }
 
-static bool fill(reply_plan *plan, reply_style *style, const reply_options *options, reply_setting setting,
+static bool fill(reply_plan *plan, chat_format *format, const reply_options *options, reply_setting setting,
                  error *err) {
     constraint_kind kind = options->answer.kind;
-    const call_syntax *syntax = setting.generic_calls ? call_syntaxes : &style->calls;
-    plan->style = style;
+    const call_syntax *syntax = setting.generic_calls ? call_syntaxes : &format->calls;
+    plan->format = format;
     plan->opening = setting.opening;
     plan->tools = json_incref(options->tools);
     plan->calls = options->tools && options->choice != TOOLS_NONE ? syntax : NULL;
     plan->calls_start_answer = syntax->starts_answer || kind != CONSTRAINT_NONE;
     plan->answer_is_json = kind == CONSTRAINT_OBJECT || kind == CONSTRAINT_SCHEMA;
-    plan->thinking_budget = thinking_budget(style, options, setting.opening);
+    plan->thinking_budget = thinking_budget(format, options, setting.opening);
     if (plan->thinking_budget < INT_MAX) {
         if (!spell_closing(plan, err))
             return false;
@@ -50,11 +50,11 @@ static bool fill(reply_plan *plan, reply_style *style, const reply_options *opti
         return true;
     }
     plan->rules = rules_compile(plan, syntax, options, err);
-    plan->trie = plan->rules ? reply_style_trie(style, err) : NULL;
+    plan->trie = plan->rules ? chat_format_trie(format, err) : NULL;
     return plan->trie != NULL;
 }
 
-reply_plan *reply_plan_create(reply_style *style, const reply_options *options, reply_setting setting,
+reply_plan *reply_plan_create(chat_format *format, const reply_options *options, reply_setting setting,
                               error *err) {
     reply_plan *plan = calloc(1, sizeof *plan);
     if (!plan) {
@@ -62,7 +62,7 @@ reply_plan *reply_plan_create(reply_style *style, const reply_options *options, 
         return NULL;
     }
     atomic_init(&plan->references, 1);
-    if (fill(plan, style, options, setting, err))
+    if (fill(plan, format, options, setting, err))
         return plan;
     reply_plan_release(plan);
     return NULL;

@@ -9,7 +9,7 @@
 /* Never changes once made, so any number of threads may share it. */
 typedef struct reply_plan {
     atomic_int references;
-    const reply_style *style;
+    const chat_format *format;
     reply_opening opening;
     const call_syntax *calls; /* NULL if there can be none */
     bool calls_start_answer;  /* no text comes before them */
@@ -22,7 +22,7 @@ typedef struct reply_plan {
 } reply_plan;
 
 /* Compiles the constraints; what can't be enforced is ERROR_USAGE. Only the style must outlast the plan. */
-reply_plan *reply_plan_create(reply_style *style, const reply_options *options, reply_setting setting,
+reply_plan *reply_plan_create(chat_format *format, const reply_options *options, reply_setting setting,
                               error *err);
 /* Guides keep their plan alive. Takes NULL. */
 void reply_plan_release(reply_plan *plan);

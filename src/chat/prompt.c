@@ -9,7 +9,7 @@
 #include "base/util.h"
 
 typedef struct adapter {
-    const reply_style *style;
+    const chat_format *format;
     bool generic;
     json_t *messages;   /* the result; NULL once memory has run out */
     json_t *call_names; /* by id */
@@ -70,13 +70,13 @@ static void add_as_user(adapter *self, buffer *text) {
 
 /* A late one stays in its place: moving it to the top would change the prompt's start, and miss the cache. */
 static void add_system(adapter *self, buffer *text, bool leading) {
-    if (!self->style->takes_system || !(leading || self->style->takes_late_system)) {
+    if (!self->format->takes_system || !(leading || self->format->takes_late_system)) {
         add_as_user(self, text);
         return;
     }
     json_t *message = json_pack("{s:s}", "role", "system");
     put_content(&message, text);
-    add(self, message, self->generic || !self->style->takes_late_system);
+    add(self, message, self->generic || !self->format->takes_late_system);
 }
 
 static void write_generic_call(buffer *out, const char *name, const char *arguments) {
@@ -100,7 +100,7 @@ static void describe_tools(adapter *self, const json_t *tools) {
 
 static void shorten_id(const adapter *self, json_t **holder, const char *key) {
     const char *id = json_member_string(*holder, key);
-    if (!id || !self->style->calls.short_ids)
+    if (!id || !self->format->calls.short_ids)
         return;
     char digits[17];
     snprintf(digits, sizeof digits, "%016" PRIx64, mix64(fnv1a(FNV1A_START, id, strlen(id))));
@@ -175,10 +175,10 @@ static void adapt_message(adapter *self, json_t *original, bool leading) {
     }
 }
 
-static json_t *adapt_messages(const reply_style *style, const json_t *messages, const json_t *tools,
+static json_t *adapt_messages(const chat_format *format, const json_t *messages, const json_t *tools,
                               bool generic) {
     adapter self = {
-        .style = style, .generic = generic, .messages = json_array(), .call_names = json_object()};
+        .format = format, .generic = generic, .messages = json_array(), .call_names = json_object()};
     size_t at = 0;
     for (; has_role(json_array_get(messages, at), "system"); at++)
         adapt_message(&self, json_array_get(messages, at), true);
@@ -203,9 +203,9 @@ static json_t *make_variables(const json_t *given, const char *effort) {
     return NULL;
 }
 
-static bool render(const reply_style *style, const chat_template *chat, chat_input input,
+static bool render(const chat_format *format, const chat_template *chat, chat_input input,
                    const reply_options *options, bool generic, chat_prompt *out, error *err) {
-    json_t *messages = adapt_messages(style, input.messages, options->tools, generic);
+    json_t *messages = adapt_messages(format, input.messages, options->tools, generic);
     json_t *variables = make_variables(input.variables, options->effort);
     input.messages = messages;
     input.variables = variables;
@@ -236,19 +236,19 @@ static reply_opening find_opening(const thinking_syntax *syntax, const chat_inpu
     return closed ? OPENING_AFTER_THINKING : OPENING_MAY_THINK;
 }
 
-bool reply_render_prompt(const reply_style *style, const chat_template *chat, const chat_input *input,
+bool reply_render_prompt(const chat_format *format, const chat_template *chat, const chat_input *input,
                          const reply_options *options, chat_prompt *out, reply_setting *setting, error *err) {
-    setting->generic_calls = !style->calls.name;
-    if (!render(style, chat, *input, options, setting->generic_calls, out, err)) {
+    setting->generic_calls = !format->calls.name;
+    if (!render(format, chat, *input, options, setting->generic_calls, out, err)) {
         /* Templates trip over schemas and histories that their authors didn't foresee. */
         error again;
         if (setting->generic_calls || !options->tools ||
-            !render(style, chat, *input, options, true, out, &again))
+            !render(format, chat, *input, options, true, out, &again))
             return false;
         log_line(LOG_WARN,
                  "the chat template refused the tools or their calls, so they are in the generic form");
         setting->generic_calls = true;
     }
-    setting->opening = find_opening(style->spelled_thinking, input, out);
+    setting->opening = find_opening(format->spelled_thinking, input, out);
     return true;
 }

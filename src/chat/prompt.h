@@ -1,8 +1,8 @@
 /* Fits a conversation to what a model's template can take, and sees where its prompt leaves the reply. */
 #pragma once
 
-#include "chat/options.h"
 #include "chat/chat_format.h"
+#include "chat/options.h"
 
 typedef enum reply_opening {
     OPENING_ANSWER,         /* the model doesn't think here */
@@ -19,5 +19,5 @@ typedef struct reply_setting {
 
 /* Renders `input` with the tools and the effort of `options`. Assistant messages may have "tool_calls", whose
  * arguments are objects, and the results are messages of the role "tool" with a "tool_call_id". */
-bool reply_render_prompt(const reply_style *style, const chat_template *chat, const chat_input *input,
+bool reply_render_prompt(const chat_format *format, const chat_template *chat, const chat_input *input,
                          const reply_options *options, chat_prompt *out, reply_setting *setting, error *err);

@@ -24,7 +24,7 @@ static piece form_piece(rule_writer *w, const char *form, size_t size) {
     piece *parts = rules_alloc(w, size, sizeof *parts);
     for (size_t i = 0; parts && i < size; i++) {
         if (is_symbol(form[i]))
-            parts[i] = piece_token(w->builder, symbol_token(&w->style->symbols, form[i]));
+            parts[i] = piece_token(w->builder, symbol_token(&w->format->symbols, form[i]));
         else if (form[i] == PHRASE_WILDCARD)
             parts[i] = pattern(w, "[A-Za-z0-9]");
         else
@@ -44,7 +44,7 @@ piece rules_phrase(rule_writer *w, const phrase *words) {
 const char *rules_leading_text(rule_writer *w, const phrase *words) {
     const char *form = words->forms[0];
     if (is_symbol(form[0]))
-        return tokenizer_bytes(w->style->tok, symbol_token(&w->style->symbols, form[0])).data;
+        return tokenizer_bytes(w->format->tok, symbol_token(&w->format->symbols, form[0])).data;
     size_t size = 0;
     while (form[size] && !is_symbol(form[size]))
         size++;
@@ -84,12 +84,12 @@ static piece constrained_text(rule_writer *w, const constraint *wanted) {
     if (wanted->kind == CONSTRAINT_SCHEMA)
         return piece_schema(w->builder, wanted->schema, (schema_options){.in_order = true});
     if (wanted->kind == CONSTRAINT_GBNF)
-        return piece_gbnf(w->builder, source.data, source.size, w->style->tok);
+        return piece_gbnf(w->builder, source.data, source.size, w->format->tok);
     return piece_regex(w->builder, source.data, source.size);
 }
 
 static piece answer_text(rule_writer *w, const reply_plan *plan, const reply_options *options) {
-    const phrase *lead = &w->style->thinking.answer;
+    const phrase *lead = &w->format->thinking.answer;
     bool has_lead = plan->opening != OPENING_ANSWER && phrase_is_set(lead);
     piece text;
     if (options->answer.kind != CONSTRAINT_NONE)
@@ -139,7 +139,7 @@ static piece answer(rule_writer *w, const reply_plan *plan, const reply_options 
 
 static piece thinking(rule_writer *w, reply_opening opening) {
     grammar_builder *b = w->builder;
-    const thinking_syntax *syntax = &w->style->thinking;
+    const thinking_syntax *syntax = &w->format->thinking;
     if (opening == OPENING_ANSWER)
         return piece_literal(b, "");
     piece gap = piece_repeat(b, piece_literal(b, "\n"), 0, NEWLINES_AFTER_THINKING);
@@ -153,7 +153,7 @@ static piece thinking(rule_writer *w, reply_opening opening) {
 
 grammar *rules_compile(const reply_plan *plan, const call_syntax *syntax, const reply_options *options,
                        error *err) {
-    rule_writer w = {.builder = grammar_begin(), .style = plan->style, .syntax = syntax, .err = err};
+    rule_writer w = {.builder = grammar_begin(), .format = plan->format, .syntax = syntax, .err = err};
     piece before = thinking(&w, plan->opening), after = answer(&w, plan, options);
     error cause;
     grammar *rules = grammar_finish(w.builder, PIECE_SEQUENCE(w.builder, before, after), &cause);

@@ -2,15 +2,15 @@
  * the start of a call or of the answer is checked like any other. */
 #pragma once
 
-#include "grammar/grammar.h"
 #include "chat/plan.h"
+#include "grammar/grammar.h"
 
 grammar *rules_compile(const reply_plan *plan, const call_syntax *syntax, const reply_options *options,
                        error *err);
 
 typedef struct rule_writer {
     grammar_builder *builder;
-    const reply_style *style;
+    const chat_format *format;
     const call_syntax *syntax;
     arena mem;
     int schemas;       /* compiled so far */

@@ -13,15 +13,15 @@ static const char continue_tag[] = "CONTINUE_FINAL_MESSAGE_TAG ";
 static const char *const known_roles[] = {"system",   "developer", "user",  "assistant",  "tool",
                                           "function", "ipython",   "model", "observation"};
 
-static value masked_string(runtime *rt, const char *text, size_t size) {
+static value masked_string(interpreter *rt, const char *text, size_t size) {
     value s = value_literal("");
     str_append_bytes(rt, &s, text, size, true);
     return s;
 }
 
-static value from_json(runtime *rt, const json_t *json);
+static value from_json(interpreter *rt, const json_t *json);
 
-static value from_object(runtime *rt, const json_t *object, bool keep_nulls) {
+static value from_object(interpreter *rt, const json_t *object, bool keep_nulls) {
     value dict = value_empty(VALUE_DICT);
     const char *key;
     size_t size;
@@ -32,7 +32,7 @@ static value from_object(runtime *rt, const json_t *object, bool keep_nulls) {
     return dict;
 }
 
-static value from_json(runtime *rt, const json_t *json) {
+static value from_json(interpreter *rt, const json_t *json) {
     if (!json || json_is_null(json))
         return value_empty(VALUE_NONE);
     if (json_is_string(json))
@@ -41,16 +41,16 @@ static value from_json(runtime *rt, const json_t *json) {
         return json_is_real(json) ? value_real(json_real_value(json)) : value_int(json_integer_value(json));
     if (json_is_boolean(json))
         return value_bool(json_is_true(json));
-    runtime_enter(rt);
+    interpreter_enter(rt);
     value v = json_is_object(json) ? from_object(rt, json, true) : value_empty(VALUE_LIST);
     for (size_t i = 0; i < json_array_size(json); i++)
         list_push(rt, &v, from_json(rt, json_array_get(json, i)));
-    runtime_leave(rt);
+    interpreter_leave(rt);
     return v;
 }
 
 /* Templates read a message's reasoning as `reasoning_content` or `thinking`, whichever name it came under. */
-static value alias_reasoning(runtime *rt, value message) {
+static value alias_reasoning(interpreter *rt, value message) {
     static const char *const names[] = {"reasoning_content", "thinking", "reasoning"};
     value reasoning = value_empty(VALUE_ABSENT), aliased = value_empty(VALUE_DICT);
     for (size_t i = 0; i < COUNT_OF(names); i++)
@@ -64,13 +64,13 @@ static value alias_reasoning(runtime *rt, value message) {
     return aliased;
 }
 
-static value read_messages(runtime *rt, const json_t *json) {
+static value read_messages(interpreter *rt, const json_t *json) {
     if (!json_array_size(json))
-        runtime_fail(rt, "messages must be an array with at least one message");
+        interpreter_fail(rt, "messages must be an array with at least one message");
     value messages = value_empty(VALUE_LIST);
     for (size_t i = 0; i < json_array_size(json); i++) {
         if (!json_is_object(json_array_get(json, i)))
-            runtime_fail(rt, "messages[%zu] must be an object", i);
+            interpreter_fail(rt, "messages[%zu] must be an object", i);
         value message = alias_reasoning(rt, from_object(rt, json_array_get(json, i), false));
         value role = dict_get(rt, message, value_literal("role"));
         for (size_t r = 0; r < COUNT_OF(known_roles); r++)
@@ -81,18 +81,18 @@ static value read_messages(runtime *rt, const json_t *json) {
     return messages;
 }
 
-static value read_tools(runtime *rt, const json_t *json) {
+static value read_tools(interpreter *rt, const json_t *json) {
     value tools = from_json(rt, json);
     if (tools.kind != VALUE_NONE && tools.kind != VALUE_LIST)
-        runtime_fail(rt, "tools must be an array");
+        interpreter_fail(rt, "tools must be an array");
     for (size_t i = 0; i < tools.count; i++)
         if (tools.items[i].kind != VALUE_DICT)
-            runtime_fail(rt, "tools[%zu] must be an object", i);
+            interpreter_fail(rt, "tools[%zu] must be an object", i);
     return tools;
 }
 
 /* Tags the message's content, or its last text part, and returns that text as it was. */
-static value tag_message(runtime *rt, value holder) {
+static value tag_message(interpreter *rt, value holder) {
     value key = value_literal("content"), text = dict_get(rt, holder, key), parts = text;
     for (size_t i = parts.kind == VALUE_LIST ? parts.count : 0; i-- > 0 && text.kind != VALUE_STRING;) {
         holder = parts.items[i];
@@ -100,34 +100,34 @@ static value tag_message(runtime *rt, value holder) {
         text = holder.kind == VALUE_DICT ? dict_get(rt, holder, key) : parts;
     }
     if (text.kind != VALUE_STRING)
-        runtime_fail(rt, "continue_final_message is set, but the final message has no text to continue");
+        interpreter_fail(rt, "continue_final_message is set, but the final message has no text to continue");
     value tagged = value_hold(rt, text);
     str_append_word(rt, &tagged, continue_tag);
     dict_set(rt, &holder, key, tagged);
     return text;
 }
 
-static value cut_at_tag(runtime *rt, value prompt, value continued) {
+static value cut_at_tag(interpreter *rt, value prompt, value continued) {
     value spaces = value_empty(VALUE_ABSENT),
           tag = str_strip(rt, value_literal(continue_tag), spaces, SIDE_RIGHT);
     size_t at = str_find_last(rt, prompt, tag);
     if (at == STR_NOT_FOUND ||
         str_find(rt, prompt, str_strip(rt, continued, spaces, SIDE_BOTH), 0) == STR_NOT_FOUND)
-        runtime_fail(rt,
-                     "continue_final_message is set, but the template drops or changes the final message");
+        interpreter_fail(
+            rt, "continue_final_message is set, but the template drops or changes the final message");
     bool trimmed = at + tag.count == prompt.count || prompt.text[at + tag.count] != ' ';
     prompt.count = at;
     return trimmed ? str_strip(rt, prompt, spaces, SIDE_RIGHT) : prompt;
 }
 
-static void set_default(runtime *rt, value *variables, const char *name, value v) {
+static void set_default(interpreter *rt, value *variables, const char *name, value v) {
     if (dict_get(rt, *variables, value_literal(name)).kind == VALUE_ABSENT)
         dict_add(rt, variables, value_literal(name), v);
 }
 
-static value make_scope(runtime *rt, const chat_input *input, value messages) {
+static value make_scope(interpreter *rt, const chat_input *input, value messages) {
     if (input->variables && !json_is_object(input->variables))
-        runtime_fail(rt, "the template's variables must be an object");
+        interpreter_fail(rt, "the template's variables must be an object");
     value variables = from_object(rt, input->variables, true);
     dict_set(rt, &variables, value_literal("messages"), messages);
     dict_set(rt, &variables, value_literal("tools"), read_tools(rt, input->tools));
@@ -145,19 +145,20 @@ static value make_scope(runtime *rt, const chat_input *input, value messages) {
 
 /* The steps that reading the request took measure its size. A limit in proportion stops a runaway template
  * soon, and leaves room for those that compare every message with every other. */
-static value render_request(runtime *rt, const node *statements, const chat_input *input, value messages) {
+static value render_request(interpreter *rt, const node *statements, const chat_input *input,
+                            value messages) {
     value scope = make_scope(rt, input, messages);
     uint64_t earned = TEMPLATE_FREE_STEPS + (uint64_t)rt->steps * TEMPLATE_STEPS_PER_INPUT_STEP;
     rt->step_limit = MIN(earned, rt->step_limit);
     return jinja_render(rt, statements, scope);
 }
 
-value conversation_render(runtime *rt, const node *statements, const chat_input *input) {
+value conversation_render(interpreter *rt, const node *statements, const chat_input *input) {
     value messages = read_messages(rt, input->messages);
     if (!input->continue_final_message)
         return render_request(rt, statements, input, messages);
     if (input->add_generation_prompt)
-        runtime_fail(rt, "continue_final_message and add_generation_prompt are both set; choose one");
+        interpreter_fail(rt, "continue_final_message and add_generation_prompt are both set; choose one");
     value continued = tag_message(rt, messages.items[messages.count - 1]);
     value prompt = render_request(rt, statements, input, messages);
     rt->line = 0;

@@ -5,4 +5,4 @@
 #include "chat/chat_template.h"
 #include "jinja/syntax.h"
 
-value conversation_render(runtime *rt, const node *statements, const chat_input *input);
+value conversation_render(interpreter *rt, const node *statements, const chat_input *input);

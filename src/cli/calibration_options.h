@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/json.h"
-#include "cli/command.h"
 #include "calibrate/calibrate.h"
+#include "cli/command.h"
 
 typedef struct calibration_options {
     word_list sizes, corpora;

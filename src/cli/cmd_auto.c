@@ -5,15 +5,15 @@
 #include "base/util.h"
 #include "cli/command.h"
 #include "cli/console.h"
-#include "cli/runtime_options.h"
+#include "cli/session_options.h"
 #include "cli/verdict.h"
-#include "search/candidates.h"
-#include "search/mmproj.h"
-#include "search/page.h"
 #include "eval/contract/benchmark.h"
 #include "eval/contract/receipt.h"
 #include "eval/contract/selection.h"
 #include "model/vision/companion.h"
+#include "search/candidates.h"
+#include "search/mmproj.h"
+#include "search/page.h"
 
 typedef struct arguments {
     const char *output, *contract;
@@ -52,14 +52,14 @@ static const option options[] = {
 };
 
 /* A zeroed one is closed. */
-typedef struct session {
+typedef struct search_run {
     const arguments *args;
     model_source origin;
     const char *winner_path, *lossless_type, *mmproj_path;
     contract terms;
     workspace space;
     arena mem;
-} session;
+} search_run;
 
 static json_t *default_contract(const model_shape *shape) {
     return json_pack("{si s{sf} ss s{s{si} s{si}}}", "version", CONTRACT_VERSION, "quality", "max_kl_mean",
@@ -97,7 +97,7 @@ static bool apply_limits(contract *terms, const arguments *args, error *err) {
 
 /* What the user left open is pinned to this run, so that receipts from before an upgrade, or from other
  * settings, are measured again. */
-static bool pin_identities(session *s, error *err) {
+static bool pin_identities(search_run *s, error *err) {
     const teacher *t = &s->space.targets;
     json_t *build = receipt_describe_build(err);
     json_t *hardware = build ? receipt_describe_hardware(&s->args->backend, err) : NULL;
@@ -123,7 +123,7 @@ static bool pin_identities(session *s, error *err) {
     return path && reread(&s->terms, err) && json_save(path, s->terms.document, err);
 }
 
-static bool open_workspace(session *s, const reference *ref, error *err) {
+static bool open_workspace(search_run *s, const reference *ref, error *err) {
     const char *out = s->args->output;
     bool names_winner = file_has_ending(out, ".gguf");
     workspace_request request = s->args->work;
@@ -143,7 +143,7 @@ static bool check_not_the_source(const char *output, const char *source_path, er
            fail(err, "%s: is the source; choose another name for the output", output);
 }
 
-static bool prepare(session *s, const char *model_name, error *err) {
+static bool prepare(search_run *s, const char *model_name, error *err) {
     const arguments *args = s->args;
     if (!args->output || !args->output[0])
         return fail_as(err, ERROR_USAGE, "auto needs -o OUT, a folder or a name that ends in .gguf");
@@ -172,7 +172,7 @@ static bool copy_file(const char *from, const char *to, error *err) {
 }
 
 /* A tower that cannot be converted stops only a contract that needs it. */
-static bool provide_tower(session *s, const source *src, error *err) {
+static bool provide_tower(search_run *s, const source *src, error *err) {
     bool needed = s->terms.regimes[REGIME_MULTIMODAL_PREFILL].required;
     error why = {0};
     if (mmproj_provide(&s->space, src, &s->mmproj_path, &why))
@@ -187,7 +187,7 @@ static bool provide_tower(session *s, const source *src, error *err) {
 }
 
 /* Beside the winner, under a name by which that finds it. */
-static bool publish_tower(session *s, json_t *verdict, error *err) {
+static bool publish_tower(search_run *s, json_t *verdict, error *err) {
     if (!s->mmproj_path)
         return true;
     gguf *file = gguf_open(s->mmproj_path, err);
@@ -202,7 +202,7 @@ static bool publish_tower(session *s, json_t *verdict, error *err) {
            set_member(verdict, "mmproj", json_text_of(path), err);
 }
 
-static bool publish_winner(session *s, json_t *verdict, error *err) {
+static bool publish_winner(search_run *s, json_t *verdict, error *err) {
     const char *name = json_member_string(json_member(verdict, "winner"), "artifact");
     if (!name) {
         if (file_exists(s->winner_path))
@@ -214,7 +214,7 @@ static bool publish_winner(session *s, json_t *verdict, error *err) {
            set_member(verdict, "output", json_text_of(s->winner_path), err);
 }
 
-static bool conclude(session *s, const candidate_search *search, error *err) {
+static bool conclude(search_run *s, const candidate_search *search, error *err) {
     const char *page = workspace_path(&s->space, "report", ".html", err);
     json_t *verdict =
         page ? selection_decide(&s->terms, search->receipts.items, search->receipts.count, err) : NULL;
@@ -233,7 +233,7 @@ static bool conclude(session *s, const candidate_search *search, error *err) {
 
 static int run(void *given, word_list operands, error *err) {
     console_catch_interrupts();
-    session s = {.args = given};
+    search_run s = {.args = given};
     source *src = prepare(&s, operands.items[0], err) ? source_open(&s.origin, NULL, err) : NULL;
     bool ok = src && provide_tower(&s, src, err);
     candidate_search search = {.space = &s.space,

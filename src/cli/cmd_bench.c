@@ -3,7 +3,7 @@
 #include "base/util.h"
 #include "cli/command.h"
 #include "cli/console.h"
-#include "cli/runtime_options.h"
+#include "cli/session_options.h"
 #include "convert/resolve.h"
 #include "eval/speed.h"
 

@@ -7,6 +7,7 @@
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "calibrate/algebra.h"
 #include "cli/command.h"
 #include "cli/console.h"
 #include "cli/listing.h"
@@ -14,7 +15,6 @@
 #include "convert/inventory.h"
 #include "hub/http.h"
 #include "hub/hub.h"
-#include "calibrate/algebra.h"
 
 #define PROBED_REPO "HuggingFaceTB/SmolLM2-135M-Instruct"
 #define LITTLE_MEMORY UINT64_C(2000000000)

@@ -4,7 +4,7 @@
 #include "base/spelling.h"
 #include "cli/command.h"
 #include "cli/console.h"
-#include "cli/runtime_options.h"
+#include "cli/session_options.h"
 #include "cli/verdict.h"
 #include "convert/resolve.h"
 #include "eval/contract/evaluation.h"

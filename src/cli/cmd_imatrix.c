@@ -4,10 +4,10 @@
 #include <string.h>
 
 #include "base/atomic_file.h"
+#include "calibrate/importance.h"
 #include "cli/command.h"
 #include "cli/console.h"
 #include "convert/unquantized.h"
-#include "calibrate/importance.h"
 
 typedef struct arguments {
     importance_options how;

@@ -3,13 +3,13 @@
 #include <string.h>
 
 #include "base/spelling.h"
+#include "chat/chat_template.h"
 #include "cli/command.h"
 #include "cli/console.h"
 #include "cli/listing.h"
 #include "convert/provenance.h"
 #include "convert/summary.h"
 #include "model/family.h"
-#include "chat/chat_template.h"
 
 typedef struct arguments {
     int64_t context;

@@ -10,7 +10,7 @@
 #include "cli/line_input.h"
 #include "cli/printer.h"
 #include "cli/reply_flags.h"
-#include "cli/runtime_options.h"
+#include "cli/session_options.h"
 #include "convert/resolve.h"
 #include "session/session.h"
 
@@ -30,15 +30,15 @@ typedef struct run_arguments {
     int64_t seed;
     word_list stops, images;
     reply_flags reply;
-    runtime_options runtime;
+    session_options session;
 } run_arguments;
 
 typedef struct conversation {
     const run_arguments *args;
-    runtime *run;
+    session *run;
     json_t *messages; /* NULL if each prompt is continued as it is */
     reply_wishes wishes;
-    album images;
+    image_inputs images;
     buffer marks; /* of the images that go with the next turn */
 } conversation;
 
@@ -109,12 +109,14 @@ static bool stream_reply(const conversation *chat, generation *gen, printer *out
 }
 
 static bool attach_image(conversation *chat, const char *path, error *err) {
-    if (!chat->run->eyes || !chat->messages)
+    if (!chat->run->vision_encoder || !chat->messages)
         return fail_as(err, ERROR_USAGE, "%s: %s", path,
-                       chat->run->eyes ? "an image needs the chat template" : chat->run->no_images.message);
+                       chat->run->vision_encoder ? "an image needs the chat template"
+                                                 : chat->run->no_images.message);
     buffer file = {0};
     bool ok = file_read(&file, path, PROMPT_FILE_LIMIT, err) &&
-              (album_add(&chat->images, chat->run->eyes, file.data, file.size, &chat->marks, err) ||
+              (image_inputs_add(&chat->images, chat->run->vision_encoder, file.data, file.size, &chat->marks,
+                                err) ||
                fail_in(err, "%s", file_label(path)));
     buffer_free(&file);
     return ok;
@@ -143,7 +145,7 @@ static bool add_turn(conversation *chat, const buffer *text, error *err) {
     buffer_append(&content, buffer_text(text), text->size);
     buffer_truncate(&chat->marks, 0);
     bool ok = buffer_ok(&content, err) &&
-              runtime_add_message(chat->messages, "user", buffer_text(&content), content.size, err);
+              session_add_message(chat->messages, "user", buffer_text(&content), content.size, err);
     buffer_free(&content);
     return ok;
 }
@@ -153,11 +155,11 @@ static reply_plan *plan_turn(conversation *chat, const buffer *text, token_list 
     chat_input input = {
         .messages = chat->messages, .variables = chat->wishes.variables, .add_generation_prompt = true};
     reply_setting setting = {0};
-    bool ok = chat->messages
-                  ? add_turn(chat, text, err) &&
-                        runtime_encode_album(chat->run, &input, wanted, &chat->images, prompt, &setting, err)
-                  : runtime_encode_text(chat->run, buffer_text(text), text->size, prompt, err);
-    return ok ? reply_plan_create(chat->run->style, wanted, setting, err) : NULL;
+    bool ok = chat->messages ? add_turn(chat, text, err) &&
+                                   session_encode_conversation(chat->run, &input, wanted, &chat->images,
+                                                               prompt, &setting, err)
+                             : session_encode_text(chat->run, buffer_text(text), text->size, prompt, err);
+    return ok ? reply_plan_create(chat->run->format, wanted, setting, err) : NULL;
 }
 
 static bool remember_reply(json_t *messages, const reply_parser *parser, error *err) {
@@ -198,11 +200,11 @@ static bool answer(conversation *chat, const buffer *text, error *err) {
 static bool take_turn(conversation *chat, const buffer *turn, bool interactive, error *err) {
     if (strcmp(buffer_text(turn), "/clear") == 0) {
         forget_after(chat->messages, chat->args->system ? 1 : 0);
-        album_truncate(&chat->images, 0);
+        image_inputs_truncate(&chat->images, 0);
         buffer_truncate(&chat->marks, 0);
         return true;
     }
-    if (strncmp(buffer_text(turn), IMAGE_COMMAND, strlen(IMAGE_COMMAND)) == 0 && chat->run->eyes) {
+    if (strncmp(buffer_text(turn), IMAGE_COMMAND, strlen(IMAGE_COMMAND)) == 0 && chat->run->vision_encoder) {
         if (attach_typed_image(chat, buffer_text(turn) + strlen(IMAGE_COMMAND), err))
             return true;
         if (interactive)
@@ -225,7 +227,7 @@ static bool converse(conversation *chat, error *err) {
     if (interactive) {
         signal(SIGTERM, SIG_DFL); /* only Ctrl-C is forgiven */
         log_line(LOG_NOTE, "Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.");
-        if (chat->run->eyes)
+        if (chat->run->vision_encoder)
             log_line(LOG_NOTE, IMAGE_COMMAND "FILE adds a picture to your next message.");
     }
     buffer turn = {0};
@@ -244,9 +246,9 @@ static bool converse(conversation *chat, error *err) {
 
 static bool start_conversation(conversation *chat, const char *name, error *err) {
     const run_arguments *args = chat->args;
-    runtime_options options = args->runtime;
+    session_options options = args->session;
     char *path = resolve_model(name, args->quant, options.backend.threads, err);
-    chat->run = path && runtime_options_resolve(&options, err) ? runtime_open(path, &options, err) : NULL;
+    chat->run = path && session_options_resolve(&options, err) ? session_open(path, &options, err) : NULL;
     free(path);
     if (!chat->run || args->raw)
         return chat->run != NULL;
@@ -260,7 +262,7 @@ static bool start_conversation(conversation *chat, const char *name, error *err)
     if (!chat->messages)
         return fail_memory(err);
     return !args->system ||
-           runtime_add_message(chat->messages, "system", args->system, strlen(args->system), err);
+           session_add_message(chat->messages, "system", args->system, strlen(args->system), err);
 }
 
 /* Before the model is loaded, which can take long. */
@@ -295,9 +297,9 @@ static int run_model(void *arguments, word_list operands, error *err) {
     ok = ok && (args->prompt || args->file ? answer(&chat, &prompt, err) : converse(&chat, err)) &&
          report_continue(err);
     json_decref(chat.messages);
-    album_free(&chat.images);
+    image_inputs_free(&chat.images);
     buffer_free(&chat.marks);
-    runtime_close(chat.run);
+    session_close(chat.run);
     reply_wishes_free(&chat.wishes);
     buffer_free(&prompt);
     return ok ? EXIT_DONE : EXIT_FAILED;
@@ -339,7 +341,7 @@ static const option options[] = {
      FIELD(seed), .min = -1, .max = (double)INT64_MAX},
     {.kind = OPTION_GROUP, FIELD(reply), .group = reply_flag_group},
     {"-q --quant", "TYPE", "convert the model to this type, unless it has it", OPTION_TEXT, FIELD(quant)},
-    {.kind = OPTION_GROUP, FIELD(runtime), .group = runtime_option_group},
+    {.kind = OPTION_GROUP, FIELD(session), .group = session_option_group},
     {0},
 };
 

@@ -4,7 +4,7 @@
 
 #include "base/file.h"
 #include "cli/console.h"
-#include "cli/runtime_options.h"
+#include "cli/session_options.h"
 #include "cluster/cluster.h"
 #include "convert/resolve.h"
 #include "hub/hub.h"
@@ -12,7 +12,7 @@
 
 typedef struct serve_arguments {
     server_options server;
-    runtime_options runtime;
+    session_options session;
     cluster_options stages;
     word_list aliases, keys, origins, hosts;
     const char *quant;
@@ -34,13 +34,13 @@ static const option options[] = {
      FIELD(origins)},
     {"--allow-host", "NAME", "accept this name in the Host header; may be repeated", OPTION_LIST,
      FIELD(hosts)},
-    {.kind = OPTION_GROUP, FIELD(runtime), .group = runtime_option_group},
+    {.kind = OPTION_GROUP, FIELD(session), .group = session_option_group},
     {"--memory-budget", "SIZE", "for all loaded models' weights and pools (default: 80% of what is free)",
      OPTION_SIZE, FIELD(memory_budget)},
     {"-np --parallel", "N", "the most sequences that run together (default: 64)", OPTION_INT,
-     FIELD(runtime.engine.max_running), .min = 1, .max = 4096},
+     FIELD(session.engine.max_running), .min = 1, .max = 4096},
     {"--max-queue", "N", "further sequences that may wait (default: 1024)", OPTION_INT,
-     FIELD(runtime.engine.max_waiting), .min = 1, .max = 1 << 20},
+     FIELD(session.engine.max_waiting), .min = 1, .max = 1 << 20},
     {"--max-connections", "N", "the most open connections (default: 256)", OPTION_INT,
      FIELD(server.limits.connections), .min = 1, .max = 16384},
     {"--max-body", "SIZE", "the largest request body (default: 8M)", OPTION_SIZE,
@@ -119,24 +119,24 @@ static registry *open_models(const serve_arguments *args, word_list operands, ar
     model_listing *models = ARENA_NEW(mem, model_listing, operands.count);
     bool ok = models || fail_memory(err);
     for (size_t i = 0; ok && i < operands.count; i++) {
-        char *path = resolve_model(operands.items[i], args->quant, args->runtime.backend.threads, err);
+        char *path = resolve_model(operands.items[i], args->quant, args->session.backend.threads, err);
         if (!path)
             return NULL;
         models[i].path = arena_copy(mem, path, strlen(path));
         free(path);
         ok = (models[i].path || fail_memory(err)) && name_model(&models[i], args, operands, i, mem, err);
     }
-    return ok ? registry_create(models, (int)operands.count, &args->runtime, args->memory_budget, err) : NULL;
+    return ok ? registry_create(models, (int)operands.count, &args->session, args->memory_budget, err) : NULL;
 }
 
 static registry *open_split(const serve_arguments *args, word_list operands, cluster *job, arena *mem,
                             error *err) {
     model_listing listing = {0};
-    model_supply *supply = ARENA_NEW(mem, model_supply, 1);
-    runtime_options in_stages = args->runtime;
-    in_stages.supply = supply;
-    bool ok = (supply || fail_memory(err)) && name_model(&listing, args, operands, 0, mem, err) &&
-              cluster_lead(job, supply, err);
+    model_provider *provider = ARENA_NEW(mem, model_provider, 1);
+    session_options in_stages = args->session;
+    in_stages.provider = provider;
+    bool ok = (provider || fail_memory(err)) && name_model(&listing, args, operands, 0, mem, err) &&
+              cluster_lead(job, provider, err);
     return ok ? registry_create(&listing, 1, &in_stages, 0, err) : NULL;
 }
 
@@ -147,7 +147,7 @@ static bool serve(serve_arguments *args, word_list operands, cluster *job, error
         return false;
     arena mem = {0};
     registry *models = NULL;
-    if (runtime_options_resolve(&args->runtime, err))
+    if (session_options_resolve(&args->session, err))
         models = job ? open_split(args, operands, job, &mem, err) : open_models(args, operands, &mem, err);
     bool ok = models && server_run(service, models, err);
     server_stop(service);
@@ -168,7 +168,7 @@ static bool serve_split(serve_arguments *args, word_list operands, error *err) {
     if (!job)
         return false;
     bool ok = cluster_leads(job) ? serve(args, operands, job, err)
-                                 : cluster_follow(job, &args->runtime.backend, err);
+                                 : cluster_follow(job, &args->session.backend, err);
     return cluster_leave(job, ok ? NULL : err);
 }
 

@@ -3,11 +3,11 @@
 #include <strings.h>
 
 #include "base/file.h"
+#include "chat/chat_template.h"
 #include "cli/command.h"
 #include "cli/console.h"
 #include "format/gguf.h"
 #include "hub/hub.h"
-#include "chat/chat_template.h"
 #include "tokenizer/tokenizer.h"
 
 typedef struct template_arguments {

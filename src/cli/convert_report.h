@@ -1,8 +1,8 @@
 /* What `convert` says of the files that it wrote, or would write. */
 #pragma once
 
-#include "convert/mlx.h"
 #include "calibrate/calibrate.h"
+#include "convert/mlx.h"
 
 typedef struct projector_file {
     const char *path; /* NULL if the model has none */

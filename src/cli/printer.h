@@ -1,8 +1,8 @@
 /* A reply on its way to the terminal. */
 #pragma once
 
-#include "engine/engine.h"
 #include "chat/parser.h"
+#include "engine/engine.h"
 
 typedef struct printer {
     reply_parser parser;

@@ -1,8 +1,8 @@
 /* The flags that say what a reply must look like, and how long the model may think. */
 #pragma once
 
-#include "cli/command.h"
 #include "chat/options.h"
+#include "cli/command.h"
 
 typedef struct reply_flags {
     const char *schema, *schema_file, *grammar, *grammar_file, *regex;

@@ -91,7 +91,7 @@ static void prepare_greeting(cluster *self, greeting *out) {
     memset(out, 0, sizeof *out);
     snprintf(out->version, sizeof out->version, "%s", INGOT_VERSION);
     gethostname(out->host, sizeof out->host - 1);
-    out->struct_sizes = sizeof(segment) + sizeof(draw) + sizeof(batch) + sizeof(backend);
+    out->struct_sizes = sizeof(segment) + sizeof(sample_params) + sizeof(batch) + sizeof(backend);
     out->has_manifest =
         place_find(&self->place, self->options.split, self->options.split_id, &self->mem, &out->why_not) &&
         place_read_manifest(&out->stage, &self->place, self->rank, &self->mem, &out->why_not);
@@ -179,8 +179,8 @@ static backend *start_stages(void *context, const backend_options *options, erro
     return NULL;
 }
 
-bool cluster_lead(cluster *self, model_supply *out, error *err) {
-    *out = (model_supply){.start = start_stages, .context = self};
+bool cluster_lead(cluster *self, model_provider *out, error *err) {
+    *out = (model_provider){.start = start_stages, .context = self};
     manifest *set = ARENA_NEW(&self->mem, manifest, self->size);
     self->greetings = ARENA_NEW(&self->mem, greeting, self->size);
     if (!set || !self->greetings)

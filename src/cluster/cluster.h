@@ -19,7 +19,7 @@ cluster *cluster_join(const cluster_options *options, error *err);
 bool cluster_leads(const cluster *self);
 /* For rank 0: checks every stage's manifest, and opens the first shard. Starting the supply's backend loads
  * all the stages. */
-bool cluster_lead(cluster *self, model_supply *out, error *err);
+bool cluster_lead(cluster *self, model_provider *out, error *err);
 /* For the others: loads this rank's stage and runs it until rank 0 is done. Of the options, only the choice
  * of device, threads and memory for weights is this rank's own. */
 bool cluster_follow(cluster *self, const backend_options *options, error *err);

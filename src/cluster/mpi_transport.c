@@ -34,7 +34,7 @@ void parcels_drop(parcel **link) {
 }
 
 /* One that cannot be sent does not keep the others back: they may tell of the failure. */
-static bool begin_sends(courier *self, parcel *list, error *err) {
+static bool begin_sends(mpi_transport *self, parcel *list, error *err) {
     bool ok = true;
     while (list) {
         list->outgoing = true;
@@ -48,7 +48,7 @@ static bool begin_sends(courier *self, parcel *list, error *err) {
     return ok;
 }
 
-static bool begin_receives(courier *self, error *err) {
+static bool begin_receives(mpi_transport *self, error *err) {
     for (envelope label; self->mpi->probe(&label, err);) {
         if (label.peer < 0)
             return true;
@@ -66,14 +66,14 @@ static bool begin_receives(courier *self, error *err) {
     return false;
 }
 
-static bool waits_its_turn(const courier *self, const parcel *incoming) {
+static bool waits_its_turn(const mpi_transport *self, const parcel *incoming) {
     for (const parcel *earlier = self->under_way; earlier != incoming; earlier = earlier->next)
         if (!earlier->outgoing && earlier->label.peer == incoming->label.peer)
             return incoming->label.tag != TAG_PULSE;
     return false;
 }
 
-bool courier_carry(courier *self, parcel *outgoing, parcel **arrived, error *err) {
+bool mpi_transport_progress(mpi_transport *self, parcel *outgoing, parcel **arrived, error *err) {
     if (!begin_sends(self, outgoing, err) || !begin_receives(self, err))
         return false;
     for (parcel **link = &self->under_way, *p; (p = *link);) {
@@ -89,7 +89,7 @@ bool courier_carry(courier *self, parcel *outgoing, parcel **arrived, error *err
     return true;
 }
 
-bool courier_is_busy(const courier *self) {
+bool mpi_transport_is_busy(const mpi_transport *self) {
     for (const parcel *p = self->under_way; p; p = p->next)
         if (p->label.tag != TAG_PULSE)
             return true;

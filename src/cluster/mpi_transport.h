@@ -22,13 +22,13 @@ void parcels_append(parcel **list, parcel *more);
 /* Frees the one that `link` points to, and closes the gap. */
 void parcels_drop(parcel **link);
 
-typedef struct courier {
+typedef struct mpi_transport {
     const mpi_module *mpi;
     parcel *under_way; /* in the order in which they began */
-} courier;
+} mpi_transport;
 
 /* Begins to send a list of parcels, which it takes over, moves all transfers on, and appends the messages
  * that have come in whole. MPI may hold it up for long once a rank has died. */
-bool courier_carry(courier *self, parcel *outgoing, parcel **arrived, error *err);
+bool mpi_transport_progress(mpi_transport *self, parcel *outgoing, parcel **arrived, error *err);
 /* Whether anything but pulses is under way. */
-bool courier_is_busy(const courier *self);
+bool mpi_transport_is_busy(const mpi_transport *self);

@@ -30,13 +30,13 @@ static bool submit(backend *base, const batch *work, error *err) {
     pipeline *self = (pipeline *)base;
     batch_result result;
     error why;
-    if (!settle(self, order_run(work, self->first, false, &result, &why), &why, err))
+    if (!settle(self, rpc_run(work, self->first, false, &result, &why), &why, err))
         return false;
-    self->due[(self->oldest + self->flying++) % base->depth] = orders_form_of(work);
+    self->due[(self->oldest + self->flying++) % base->depth] = rpc_form_of(work);
     batch rest = *work;
-    rest.stream = result.stream;
+    rest.residual = result.residual;
     buffer message = {0};
-    orders_put_batch(&message, &rest, self->sizes);
+    rpc_put_batch(&message, &rest, self->sizes);
     return world_send(self->ranks, 1, CHANNEL_WORK, &message, err);
 }
 
@@ -47,7 +47,7 @@ static bool collect(backend *base, batch_result *result, error *err) {
     self->flying--;
     error why;
     bool ok = world_receive(self->ranks, base->depth - 1, CHANNEL_RESULT, &self->collected, &why) &&
-              orders_get_result(result, &self->collected, due, self->sizes, &why);
+              rpc_get_result(result, &self->collected, due, self->sizes, &why);
     return settle(self, ok, &why, err);
 }
 
@@ -56,15 +56,15 @@ static bool run(backend *base, const batch *work, batch_result *result, error *e
 }
 
 /* A page or a state is the stages' parts side by side. */
-static bool command(backend *base, order what, char *bytes, error *err) {
+static bool command(backend *base, rpc_call what, char *bytes, error *err) {
     pipeline *self = (pipeline *)base;
     error why;
     bool ok = world_send_copy(self->ranks, 1, CHANNEL_WORK, &what, sizeof what, &why) &&
-              order_apply(&what, self->first, bytes, &why);
-    for (int rank = 1; ok && what.kind != ORDER_COPY && rank < base->depth; rank++) {
-        size_t size = order_bytes(&what, &self->stages[rank]);
-        bytes += order_bytes(&what, &self->stages[rank - 1]);
-        if (size && what.kind == ORDER_READ)
+              rpc_apply(&what, self->first, bytes, &why);
+    for (int rank = 1; ok && what.kind != RPC_COPY && rank < base->depth; rank++) {
+        size_t size = rpc_bytes(&what, &self->stages[rank]);
+        bytes += rpc_bytes(&what, &self->stages[rank - 1]);
+        if (size && what.kind == RPC_READ)
             ok = world_receive_copy(self->ranks, rank, CHANNEL_BYTES, bytes, size, &why);
         else if (size)
             ok = world_send_copy(self->ranks, rank, CHANNEL_BYTES, bytes, size, &why);
@@ -73,32 +73,32 @@ static bool command(backend *base, order what, char *bytes, error *err) {
 }
 
 static bool copy_page(backend *base, int to, int from, error *err) {
-    return command(base, (order){ORDER_COPY, false, to, from}, NULL, err);
+    return command(base, (rpc_call){RPC_COPY, false, to, from}, NULL, err);
 }
 
 static bool read_page(backend *base, int page, void *bytes, error *err) {
-    return command(base, (order){ORDER_READ, false, page, 0}, bytes, err);
+    return command(base, (rpc_call){RPC_READ, false, page, 0}, bytes, err);
 }
 
 static bool write_page(backend *base, int page, const void *bytes, error *err) {
-    return command(base, (order){ORDER_WRITE, false, page, 0}, (char *)bytes, err);
+    return command(base, (rpc_call){RPC_WRITE, false, page, 0}, (char *)bytes, err);
 }
 
 static bool copy_state(backend *base, int to, int from, error *err) {
-    return command(base, (order){ORDER_COPY, true, to, from}, NULL, err);
+    return command(base, (rpc_call){RPC_COPY, true, to, from}, NULL, err);
 }
 
 static bool read_state(backend *base, int state, void *bytes, error *err) {
-    return command(base, (order){ORDER_READ, true, state, 0}, bytes, err);
+    return command(base, (rpc_call){RPC_READ, true, state, 0}, bytes, err);
 }
 
 static bool write_state(backend *base, int state, const void *bytes, error *err) {
-    return command(base, (order){ORDER_WRITE, true, state, 0}, (char *)bytes, err);
+    return command(base, (rpc_call){RPC_WRITE, true, state, 0}, (char *)bytes, err);
 }
 
 static void destroy(backend *base) {
     pipeline *self = (pipeline *)base;
-    world_send_copy(self->ranks, 1, CHANNEL_WORK, &(order){.kind = ORDER_STOP}, sizeof(order), NULL);
+    world_send_copy(self->ranks, 1, CHANNEL_WORK, &(rpc_call){.kind = RPC_STOP}, sizeof(rpc_call), NULL);
     backend_destroy(self->first);
     buffer_free(&self->collected);
     free(self);
@@ -141,46 +141,46 @@ static bool follow_batch(world *ranks, backend *own, buffer *message, row_sizes 
     bool is_last = next == world_size(ranks);
     batch work;
     batch_result result;
-    if (!orders_get_batch(&work, message, sizes, err) || !order_run(&work, own, is_last, &result, err))
+    if (!rpc_get_batch(&work, message, sizes, err) || !rpc_run(&work, own, is_last, &result, err))
         return false;
     if (!is_last) {
-        memcpy((float *)work.stream, result.stream, (size_t)work.rows * sizes.width * sizeof(float));
+        memcpy((float *)work.residual, result.residual, (size_t)work.rows * sizes.width * sizeof(float));
         return world_send(ranks, next, CHANNEL_WORK, message, err);
     }
     buffer reply = {0};
-    orders_put_result(&reply, &work, &result, sizes);
+    rpc_put_result(&reply, &work, &result, sizes);
     return world_send(ranks, 0, CHANNEL_RESULT, &reply, err);
 }
 
-static bool follow_command(world *ranks, backend *own, const order *what, error *err) {
+static bool follow_command(world *ranks, backend *own, const rpc_call *what, error *err) {
     int next = world_rank(ranks) + 1;
     if (next < world_size(ranks) && !world_send_copy(ranks, next, CHANNEL_WORK, what, sizeof *what, err))
         return false;
-    size_t size = order_bytes(what, own);
-    if (what->kind == ORDER_STOP || !size)
+    size_t size = rpc_bytes(what, own);
+    if (what->kind == RPC_STOP || !size)
         return true;
-    if (what->kind == ORDER_COPY)
-        return order_apply(what, own, NULL, err);
+    if (what->kind == RPC_COPY)
+        return rpc_apply(what, own, NULL, err);
     buffer part = {0};
     bool ok = buffer_extend(&part, size) || fail_memory(err);
-    if (what->kind == ORDER_READ)
-        ok = ok && order_apply(what, own, part.data, err) && world_send(ranks, 0, CHANNEL_BYTES, &part, err);
+    if (what->kind == RPC_READ)
+        ok = ok && rpc_apply(what, own, part.data, err) && world_send(ranks, 0, CHANNEL_BYTES, &part, err);
     else
         ok = ok && world_receive_copy(ranks, 0, CHANNEL_BYTES, part.data, size, err) &&
-             order_apply(what, own, part.data, err);
+             rpc_apply(what, own, part.data, err);
     buffer_free(&part);
     return ok;
 }
 
 bool pipeline_follow(world *ranks, backend *own, row_sizes sizes, error *err) {
     buffer message = {0};
-    order what = {.kind = ORDER_RUN};
+    rpc_call what = {.kind = RPC_RUN};
     bool ok = true;
-    while (ok && what.kind != ORDER_STOP)
+    while (ok && what.kind != RPC_STOP)
         ok = world_receive(ranks, world_rank(ranks) - 1, CHANNEL_WORK, &message, err) &&
-             orders_get(&what, &message, err) &&
-             (what.kind == ORDER_RUN ? follow_batch(ranks, own, &message, sizes, err)
-                                     : follow_command(ranks, own, &what, err));
+             rpc_get(&what, &message, err) &&
+             (what.kind == RPC_RUN ? follow_batch(ranks, own, &message, sizes, err)
+                                   : follow_command(ranks, own, &what, err));
     buffer_free(&message);
     return ok;
 }

@@ -10,7 +10,8 @@ enum {
 
 typedef struct batch_header {
     int segment_count, rows, output_count;
-    int has_places, has_draws, wants_hidden; /* not bools, whose padding would go out unset */
+    int has_mrope_positions, has_sampling_params,
+        wants_hidden; /* not bools, whose padding would go out unset */
 } batch_header;
 
 static void put(buffer *out, const void *items, size_t count, size_t size) {
@@ -45,31 +46,32 @@ static int64_t pages_of(const segment *part) {
     return CEIL_DIV((int64_t)part->position + part->rows, PAGE_TOKENS);
 }
 
-void orders_put_batch(buffer *out, const batch *work, row_sizes sizes) {
-    batch_header header = {work->segment_count,  work->rows,          work->output_count,
-                           work->places != NULL, work->draws != NULL, work->wants_hidden};
-    put(out, &(order){.kind = ORDER_RUN}, 1, sizeof(order));
+void rpc_put_batch(buffer *out, const batch *work, row_sizes sizes) {
+    batch_header header = {
+        work->segment_count,           work->rows,        work->output_count, work->mrope_positions != NULL,
+        work->sampling_params != NULL, work->wants_hidden};
+    put(out, &(rpc_call){.kind = RPC_RUN}, 1, sizeof(rpc_call));
     put(out, &header, 1, sizeof header);
     put(out, work->segments, work->segment_count, sizeof(segment));
     for (int i = 0; i < work->segment_count; i++)
         put(out, work->segments[i].pages, pages_of(&work->segments[i]), sizeof(int32_t));
     put(out, work->tokens, work->rows, sizeof(int32_t));
-    put(out, work->places, work->rows, ROPE_AXES * sizeof(int32_t));
+    put(out, work->mrope_positions, work->rows, ROPE_AXES * sizeof(int32_t));
     put(out, work->outputs, work->output_count, sizeof(int32_t));
-    put(out, work->draws, work->output_count, sizeof(draw));
-    put(out, work->stream, work->rows, sizes.width * sizeof(float));
+    put(out, work->sampling_params, work->output_count, sizeof(sample_params));
+    put(out, work->residual, work->rows, sizes.width * sizeof(float));
 }
 
-bool orders_get(order *out, const buffer *message, error *err) {
+bool rpc_get(rpc_call *out, const buffer *message, error *err) {
     if (message->size < sizeof *out)
         return fail_damaged(err);
     memcpy(out, message->data, sizeof *out);
-    return (unsigned)out->kind <= ORDER_STOP || fail_damaged(err);
+    return (unsigned)out->kind <= RPC_STOP || fail_damaged(err);
 }
 
-bool orders_get_batch(batch *out, buffer *message, row_sizes sizes, error *err) {
+bool rpc_get_batch(batch *out, buffer *message, row_sizes sizes, error *err) {
     reader r = {message->data, message->size, false};
-    take(&r, 1, sizeof(order));
+    take(&r, 1, sizeof(rpc_call));
     const batch_header *header = take(&r, 1, sizeof *header);
     segment *segments = header ? take(&r, header->segment_count, sizeof *segments) : NULL;
     if (!segments)
@@ -82,70 +84,72 @@ bool orders_get_batch(batch *out, buffer *message, row_sizes sizes, error *err) 
     for (int i = 0; i < out->segment_count; i++)
         segments[i].pages = take(&r, pages_of(&segments[i]), sizeof(int32_t));
     out->tokens = take(&r, out->rows, sizeof(int32_t));
-    out->places = header->has_places ? take(&r, out->rows, ROPE_AXES * sizeof(int32_t)) : NULL;
+    out->mrope_positions =
+        header->has_mrope_positions ? take(&r, out->rows, ROPE_AXES * sizeof(int32_t)) : NULL;
     out->outputs = take(&r, out->output_count, sizeof(int32_t));
-    out->draws = header->has_draws ? take(&r, out->output_count, sizeof(draw)) : NULL;
-    out->stream = take(&r, out->rows, sizes.width * sizeof(float));
+    out->sampling_params =
+        header->has_sampling_params ? take(&r, out->output_count, sizeof(sample_params)) : NULL;
+    out->residual = take(&r, out->rows, sizes.width * sizeof(float));
     return (!r.damaged && !r.left) || fail_damaged(err);
 }
 
-result_form orders_form_of(const batch *work) {
-    return (result_form){work->output_count, work->draws != NULL, work->wants_hidden};
+result_form rpc_form_of(const batch *work) {
+    return (result_form){work->output_count, work->sampling_params != NULL, work->wants_hidden};
 }
 
-void orders_put_result(buffer *out, const batch *work, const batch_result *result, row_sizes sizes) {
-    result_form header = orders_form_of(work);
+void rpc_put_result(buffer *out, const batch *work, const batch_result *result, row_sizes sizes) {
+    result_form header = rpc_form_of(work);
     put(out, &header, 1, sizeof header);
-    if (header.has_drawn)
-        put(out, result->drawn, work->output_count, sizeof(int32_t));
+    if (header.has_sampled)
+        put(out, result->sampled, work->output_count, sizeof(int32_t));
     else
         put(out, result->logits, work->output_count, sizes.vocabulary * sizeof(float));
     if (header.has_hidden)
         put(out, result->hidden, work->output_count, sizes.width * sizeof(float));
 }
 
-bool orders_get_result(batch_result *out, buffer *message, result_form due, row_sizes sizes, error *err) {
+bool rpc_get_result(batch_result *out, buffer *message, result_form due, row_sizes sizes, error *err) {
     reader r = {message->data, message->size, false};
     const result_form *header = take(&r, 1, sizeof *header);
     if (!header || memcmp(header, &due, sizeof due) != 0)
         return fail_damaged(err);
     *out = (batch_result){0};
-    if (header->has_drawn)
-        out->drawn = take(&r, header->output_count, sizeof(int32_t));
+    if (header->has_sampled)
+        out->sampled = take(&r, header->output_count, sizeof(int32_t));
     else
         out->logits = take(&r, header->output_count, sizes.vocabulary * sizeof(float));
     if (header->has_hidden)
         out->hidden = take(&r, header->output_count, sizes.width * sizeof(float));
-    for (int i = 0; out->drawn && i < header->output_count; i++)
-        r.damaged |= out->drawn[i] < DRAW_DAMAGED || out->drawn[i] >= sizes.vocabulary;
+    for (int i = 0; out->sampled && i < header->output_count; i++)
+        r.damaged |= out->sampled[i] < SAMPLE_DAMAGED || out->sampled[i] >= sizes.vocabulary;
     return (!r.damaged && !r.left) || fail_damaged(err);
 }
 
-size_t order_bytes(const order *what, const backend *stage) {
+size_t rpc_bytes(const rpc_call *what, const backend *stage) {
     if (what->of_state)
         return stage->state_count ? stage->state_bytes : 0;
     return stage->page_bytes;
 }
 
-bool order_apply(const order *what, backend *stage, void *bytes, error *err) {
+bool rpc_apply(const rpc_call *what, backend *stage, void *bytes, error *err) {
     const backend_calls *calls = stage->calls;
     int count = what->of_state ? stage->state_count : stage->page_count;
-    if (!order_bytes(what, stage))
+    if (!rpc_bytes(what, stage))
         return true;
     if (MIN(what->index, what->from) < 0 || MAX(what->index, what->from) >= count)
         return fail_damaged(err);
-    if (what->kind == ORDER_COPY)
+    if (what->kind == RPC_COPY)
         return (what->of_state ? calls->copy_state : calls->copy_page)(stage, what->index, what->from, err);
-    if (what->kind == ORDER_READ)
+    if (what->kind == RPC_READ)
         return (what->of_state ? calls->read_state : calls->read_page)(stage, what->index, bytes, err);
     return (what->of_state ? calls->write_state : calls->write_page)(stage, what->index, bytes, err);
 }
 
-bool order_run(const batch *work, backend *stage, bool is_last, batch_result *result, error *err) {
+bool rpc_run(const batch *work, backend *stage, bool is_last, batch_result *result, error *err) {
     batch own = *work;
     if (!is_last) {
         own.output_count = 0;
-        own.draws = NULL;
+        own.sampling_params = NULL;
         own.wants_hidden = false;
     }
     return stage->calls->run(stage, &own, result, err);

@@ -6,10 +6,10 @@
 #include "format/gguf_writer.h"
 #include "hub/hub.h"
 
-#define ORDER_KEY "ingot.stage.tensor_order" /* where each tensor stood in the source */
+#define RPC_KEY "ingot.stage.tensor_order" /* where each tensor stood in the source */
 
 static bool is_stage_key(const char *key) {
-    return strcmp(key, MODEL_SHARD_KEY) == 0 || strcmp(key, ORDER_KEY) == 0;
+    return strcmp(key, MODEL_SHARD_KEY) == 0 || strcmp(key, RPC_KEY) == 0;
 }
 
 /* A vocabulary takes megabytes, and only the first stage reads text. */
@@ -49,7 +49,7 @@ bool shard_write(const char *path, const model *whole, manifest *stage, error *e
     stage->content[0] = 0;
     copy_keys(&meta, &file->meta, stage->index == 0);
     set_manifest(&meta, stage);
-    meta_set_array(&meta, ORDER_KEY, META_U32, order, count);
+    meta_set_array(&meta, RPC_KEY, META_U32, order, count);
     digest content;
     ok = ok && gguf_save(path, &meta, tensors, count, err) && sha256_file(path, &content, err);
     if (ok)
@@ -93,11 +93,11 @@ model *shard_open(const char *path, const manifest *stage, error *err) {
 
 /* Puts each tensor where it stood in the source. One that several stages hold lands on itself. */
 static bool gather_tensors(tensor *all, size_t room, size_t *count, const gguf *file, error *err) {
-    const meta_entry *order = meta_find_array(&file->meta, ORDER_KEY, META_U32);
+    const meta_entry *order = meta_find_array(&file->meta, RPC_KEY, META_U32);
     for (size_t i = 0; i < file->tensor_count; i++) {
         size_t at = order && i < order->count ? ((const uint32_t *)order->values)[i] : room;
         if (at >= room || (all[at].name && strcmp(all[at].name, file->tensors[i].name) != 0))
-            return fail(err, "%s: " ORDER_KEY " is damaged; split the model again", file->path);
+            return fail(err, "%s: " RPC_KEY " is damaged; split the model again", file->path);
         *count += !all[at].name;
         all[at] = file->tensors[i];
     }

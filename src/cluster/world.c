@@ -42,7 +42,7 @@ struct world {
     int rank, size;
     double timeout;
     pthread_t thread;
-    courier carrier; /* the thread's */
+    mpi_transport carrier; /* the thread's */
 
     pthread_mutex_t lock; /* over all that follows */
     pthread_cond_t for_thread, for_caller;
@@ -148,7 +148,7 @@ static void make_round(world *self) {
     self->outbox = NULL;
     pthread_mutex_unlock(&self->lock);
     error err;
-    bool ok = courier_carry(&self->carrier, outgoing, &arrived, &err);
+    bool ok = mpi_transport_progress(&self->carrier, outgoing, &arrived, &err);
     pthread_mutex_lock(&self->lock);
     if (is_news || arrived)
         pthread_cond_signal(&self->for_caller);
@@ -160,7 +160,7 @@ static void make_round(world *self) {
 }
 
 static double choose_nap(const world *self) {
-    if (courier_is_busy(&self->carrier))
+    if (mpi_transport_is_busy(&self->carrier))
         return self->waiting ? SHORTEST_NAP : NAP_MOVING;
     if (self->waiting)
         return MAX(MIN((self->clock - self->waiting_since) * NAP_SHARE, LONGEST_NAP), SHORTEST_NAP);

@@ -12,8 +12,8 @@
 #include "base/spelling.h"
 #include "base/utf8.h"
 #include "base/util.h"
-#include "format/gguf_writer.h"
 #include "chat/chat_template.h"
+#include "format/gguf_writer.h"
 
 #define TYPE_HINT "u8 i8 u16 i16 u32 i32 u64 i64 f32 f64 bool string"
 

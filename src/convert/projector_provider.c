@@ -46,7 +46,7 @@ static bool takes_images(const char *path) {
     return sees;
 }
 
-bool projector_supply(const model_source *origin, const char *converted, const mix *m, error *err) {
+bool projector_provide(const model_source *origin, const char *converted, const mix *m, error *err) {
     arena mem = {0};
     const char *path = companion_path(converted, m->name, projector_type_for(m), &mem);
     gguf *whole = path ? gguf_open(path, NULL) : NULL;

@@ -6,6 +6,6 @@
 
 /* For a model that `origin` was converted to in ingot's cache: puts its projector beside it, unless it is
  * there. The source is opened only then. */
-bool projector_supply(const model_source *origin, const char *converted, const mix *m, error *err);
+bool projector_provide(const model_source *origin, const char *converted, const mix *m, error *err);
 /* For a GGUF from the hub that takes images: downloads its repository's mmproj file, if there is one. */
 bool projector_fetch(const model_source *origin, error *err);

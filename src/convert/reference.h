@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/sha256.h"
+#include "chat/chat_template.h"
 #include "hub/hub.h"
 #include "model/model.h"
-#include "chat/chat_template.h"
 #include "tokenizer/tokenizer.h"
 
 typedef struct reference_options {

@@ -208,8 +208,9 @@ static bool resolve(resolver *r, const char *model, const char *quant, int threa
     bool ok = r->origin.kind == SOURCE_GGUF ? survey_gguf(r, err) : survey_folder(r, err);
     if (!sha256_finish(&r->state, &state, ok ? err : NULL) || !ok)
         return false;
-    return r->path || (name_conversion(r, &state, err) && (is_cached(r) || fill_cache(r, threads, err)) &&
-                       (projector_supply(&r->origin, r->path, r->mix, &why) || do_without_images(&why, err)));
+    return r->path ||
+           (name_conversion(r, &state, err) && (is_cached(r) || fill_cache(r, threads, err)) &&
+            (projector_provide(&r->origin, r->path, r->mix, &why) || do_without_images(&why, err)));
 }
 
 char *resolve_model(const char *model, const char *quant, int threads, error *err) {

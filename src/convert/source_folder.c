@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "model/model.h"
 #include "chat/chat_template.h"
+#include "model/model.h"
 #include "tokenizer/keys.h"
 #include "tokenizer/tokenizer.h"
 
@@ -320,10 +320,9 @@ bool source_check_folder(const char *folder, error *err) {
 static bool open_weights(source *src, model_shape *shape, error *err) {
     if (!safetensors_open_folder(&src->checkpoint, src->origin.path, err))
         return false;
-    shape->predictor_layers = 0;
+    shape->mtp_layers = 0;
     for (size_t i = 0; i < src->checkpoint.tensors.count; i++)
-        shape->predictor_layers |=
-            family_source_is_predictors(shape->family, src->checkpoint.tensors.items[i].name);
+        shape->mtp_layers |= family_source_is_mtp(shape->family, src->checkpoint.tensors.items[i].name);
     return true;
 }
 

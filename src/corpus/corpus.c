@@ -37,10 +37,10 @@ static bool add_chat(reader *r, const json_t *messages, const json_t *tools, err
     if (!r->chat)
         r->chat = chat_template_load(r->meta, err);
     /* Encoding uses only these two parts of a runtime, and changes neither. */
-    const runtime encoder = {.tok = (tokenizer *)r->tok, .chat = r->chat};
+    const session encoder = {.tok = (tokenizer *)r->tok, .chat = r->chat};
     chat_input input = {.messages = messages, .tools = tools};
     return r->chat && begin_document(r, err) &&
-           runtime_encode_chat(&encoder, &input, &r->out->tokens, NULL, err);
+           session_encode_chat(&encoder, &input, &r->out->tokens, NULL, err);
 }
 
 static bool add_record(reader *r, const json_t *record, error *err) {

@@ -3,8 +3,8 @@
  * of short spans, in order, find the passages that are shorter than that. */
 #pragma once
 
-#include "format/imatrix.h"
 #include "engine/passes.h"
+#include "format/imatrix.h"
 
 #define LEAKAGE_KEY "ingot.calibration.spans"
 #define LEAKAGE_SHORT_KEY "ingot.calibration.short_spans"

@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "session/session.h"
 #include "corpus/seeds.h"
 #include "corpus/sequences.h"
+#include "session/session.h"
 
 enum {
     LEAST_PASSAGES = 32, /* of calibration text, so that the fitted seven eighths have every prompt */
@@ -19,24 +19,24 @@ typedef struct author {
     size_t first_held_out; /* of the passages */
 } author;
 
-static bool encode_chat(const runtime *encoder, const char *text, token_list *out) {
+static bool encode_chat(const session *encoder, const char *text, token_list *out) {
     json_t *messages = json_array();
     chat_input input = {.messages = messages, .add_generation_prompt = true};
-    bool ok = runtime_add_message(messages, "user", text, strlen(text), NULL) &&
-              runtime_encode_chat(encoder, &input, out, NULL, NULL);
+    bool ok = session_add_message(messages, "user", text, strlen(text), NULL) &&
+              session_encode_chat(encoder, &input, out, NULL, NULL);
     json_decref(messages);
     return ok && out->count > 0;
 }
 
 /* Where the model has no template that takes a lone message, a chat becomes a question and an answer. */
 static bool encode_seed(const reference *ref, const seed_prompt *seed, token_list *out, error *err) {
-    const runtime encoder = {.tok = ref->tok, .chat = ref->chat};
+    const session encoder = {.tok = ref->tok, .chat = ref->chat};
     if (seed->is_chat && encode_chat(&encoder, seed->text, out))
         return true;
     out->count = 0;
     buffer text = {0};
     buffer_printf(&text, seed->is_chat ? "Question: %s\nAnswer:" : "%s", seed->text);
-    bool ok = buffer_ok(&text, err) && runtime_encode_text(&encoder, text.data, text.size, out, err);
+    bool ok = buffer_ok(&text, err) && session_encode_text(&encoder, text.data, text.size, out, err);
     buffer_free(&text);
     return ok && (out->count > 0 || fail(err, "the tokenizer makes nothing of a built-in prompt"));
 }

@@ -2,8 +2,8 @@
  * profile it is always the same. The two parts start from different prompts. */
 #pragma once
 
-#include "engine/passes.h"
 #include "convert/reference.h"
+#include "engine/passes.h"
 
 /* Appends `count` sequences of exactly `length` tokens. Those that calibration will hold out have prompts of
  * their own. A new prompt follows wherever the model ends a text. */

@@ -23,7 +23,8 @@ static bool is_boundary(const tokenizer *tok, const int32_t *tokens, int at) {
     return true;
 }
 
-bool landmarks_find(landmarks *out, const tokenizer *tok, const int32_t *prompt, int size, arena *mem) {
+bool checkpoint_positions_find(checkpoint_positions *out, const tokenizer *tok, const int32_t *prompt,
+                               int size, arena *mem) {
     int *positions = ARENA_NEW(mem, int, size / OLDER_SPACING + 4), count = 0, first = 0;
     if (!positions)
         return false;
@@ -32,22 +33,22 @@ bool landmarks_find(landmarks *out, const tokenizer *tok, const int32_t *prompt,
         if (!is_boundary(tok, prompt, at))
             continue;
         /* The last message's end and start are for a next turn and for an edit. */
-        int spacing = count == 1 ? 0 : count == 2 ? LANDMARK_SPACING : OLDER_SPACING;
+        int spacing = count == 1 ? 0 : count == 2 ? CHECKPOINT_SPACING : OLDER_SPACING;
         if (positions[count - 1] - (at + 1) >= spacing)
             positions[count++] = at + 1;
-        if (at >= LANDMARK_SPACING)
+        if (at >= CHECKPOINT_SPACING)
             first = at + 1;
     }
     if (first && first < positions[count - 1]) /* a system prompt's end */
         positions[count++] = first;
-    *out = (landmarks){positions, count};
+    *out = (checkpoint_positions){positions, count};
     return true;
 }
 
-int landmarks_next(const landmarks *marks, int from, int last_snapshot) {
+int checkpoint_positions_next(const checkpoint_positions *marks, int from, int last_snapshot) {
     for (int i = marks->count - 1; i >= 0; i--) {
         int position = marks->positions[i];
-        if (position >= from && position - last_snapshot >= (i < ESSENTIAL ? 1 : LANDMARK_SPACING))
+        if (position >= from && position - last_snapshot >= (i < ESSENTIAL ? 1 : CHECKPOINT_SPACING))
             return position;
     }
     return INT_MAX;

@@ -6,14 +6,15 @@
 #include "tokenizer/tokenizer.h"
 
 enum {
-    LANDMARK_SPACING = 32, /* fewer tokens than this are cheaper to compute again than to stop for */
+    CHECKPOINT_SPACING = 32, /* fewer tokens than this are cheaper to compute again than to stop for */
 };
 
-typedef struct landmarks {
+typedef struct checkpoint_positions {
     int *positions; /* descending */
     int count;
-} landmarks;
+} checkpoint_positions;
 
-bool landmarks_find(landmarks *out, const tokenizer *tok, const int32_t *prompt, int size, arena *mem);
+bool checkpoint_positions_find(checkpoint_positions *out, const tokenizer *tok, const int32_t *prompt,
+                               int size, arena *mem);
 /* The first one at or after `from` that is worth a snapshot, or INT_MAX. */
-int landmarks_next(const landmarks *marks, int from, int last_snapshot);
+int checkpoint_positions_next(const checkpoint_positions *marks, int from, int last_snapshot);

@@ -158,7 +158,7 @@ static bool run_batch(embedder *self, error *err) {
     batch_result result;
     if (!self->device->calls->run(self->device, &work, &result, err))
         return false;
-    const float *row = result.stream;
+    const float *row = result.residual;
     for (int i = 0; i < work.segment_count; i++) {
         placed_input *p = &self->placed[i];
         for (int k = 0; k < parts[i].rows; k++, row += self->pool.width)
@@ -220,7 +220,7 @@ static bool check_input(const embedder *self, const embedder_input *input, error
     return true;
 }
 
-bool embedder_run(embedder *self, const embedder_input *inputs, size_t count, float *out, patience wait,
+bool embedder_run(embedder *self, const embedder_input *inputs, size_t count, float *out, cancel_token wait,
                   error *err) {
     for (size_t i = 0; i < count; i++)
         if (!check_input(self, &inputs[i], err))
@@ -233,7 +233,7 @@ bool embedder_run(embedder *self, const embedder_input *inputs, size_t count, fl
             pthread_cond_wait(&self->stepped, &self->lock);
         else
             step(self);
-        own.cancelled = own.cancelled || (own.done < count && wait.ran_out(wait.context));
+        own.cancelled = own.cancelled || (own.done < count && wait.is_cancelled(wait.context));
     }
     remove_job(self, &own);
     bool healthy = self->stats.healthy;

@@ -2,8 +2,8 @@
  * free packs one batch from everybody's inputs, and runs it. */
 #pragma once
 
-#include "engine/engine.h"
 #include "base/cancel_token.h"
+#include "engine/engine.h"
 #include "model/model.h"
 
 typedef struct embedder embedder;
@@ -29,5 +29,5 @@ typedef struct embedder_input {
 
 /* Writes one result an input, not yet normalized. Each depends on its own input only. An input that is empty,
  * too long or outside the vocabulary is ERROR_USAGE. */
-bool embedder_run(embedder *self, const embedder_input *inputs, size_t count, float *out, patience wait,
+bool embedder_run(embedder *self, const embedder_input *inputs, size_t count, float *out, cancel_token wait,
                   error *err);

@@ -6,9 +6,9 @@
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
-#include "kvcache/disk_cache.h"
 #include "engine/runner.h"
 #include "engine/speculative/speculation.h"
+#include "kvcache/disk_cache.h"
 
 #define RESTORE_SECONDS 0.1 /* of reading states from disk, between two steps */
 #define IMAGE_SECONDS 0.1   /* of encoding images, likewise */
@@ -24,7 +24,7 @@ struct engine {
     int context;
     int64_t capacity; /* requests in flight */
     pthread_t thread;
-    bell bell;
+    wakeup wakeup;
 
     /* Under the bell's lock. */
     sequence *arrivals, **arrivals_end;
@@ -33,7 +33,7 @@ struct engine {
     engine_stats published;
 
     /* The engine thread's. Others may read `failure` once the published stats say that there is one. */
-    scope *scopes;
+    cache_namespace *cache_namespaces;
     image_numbers image_numbers;
     page_pool pool;
     state_pool states;
@@ -51,19 +51,20 @@ static bool take_arrivals(engine *eng) {
     sequence **end = &eng->scheduler.list;
     while (*end)
         end = &(*end)->next;
-    pthread_mutex_lock(&eng->bell.lock);
+    pthread_mutex_lock(&eng->wakeup.lock);
     *end = eng->arrivals;
     eng->arrivals = NULL;
     eng->arrivals_end = &eng->arrivals;
     bool stopping = eng->stopping;
-    pthread_mutex_unlock(&eng->bell.lock);
+    pthread_mutex_unlock(&eng->wakeup.lock);
     for (sequence *seq = *end; seq; seq = seq->next) {
         if (!images_number(&seq->images, &eng->image_numbers, seq->tokens)) {
-            scope_release(seq->table.scope);
-            seq->table.scope = NULL;
+            cache_namespace_release(seq->table.cache_namespace);
+            seq->table.cache_namespace = NULL;
         }
-        if (seq->table.scope)
-            seq->table.scope = scope_intern(&eng->scopes, seq->table.scope);
+        if (seq->table.cache_namespace)
+            seq->table.cache_namespace =
+                cache_namespace_intern(&eng->cache_namespaces, seq->table.cache_namespace);
     }
     return stopping;
 }
@@ -87,14 +88,14 @@ static void publish_stats(engine *eng, int retired) {
     stats->drafted_tokens = eng->runner.drafted;
     stats->accepted_tokens = eng->runner.accepted;
     stats->snapshots = eng->states.kept;
-    pthread_mutex_lock(&eng->bell.lock);
+    pthread_mutex_lock(&eng->wakeup.lock);
     eng->in_flight -= retired;
     eng->published = *stats;
-    pthread_mutex_unlock(&eng->bell.lock);
+    pthread_mutex_unlock(&eng->wakeup.lock);
 }
 
 static void save_state(engine *eng, const sequence *seq) {
-    if (eng->disk && seq->table.scope && seq->table.filled && eng->stats.healthy)
+    if (eng->disk && seq->table.cache_namespace && seq->table.filled && eng->stats.healthy)
         disk_cache_save(eng->disk, seq);
 }
 
@@ -112,7 +113,7 @@ static void retire_ended(engine *eng) {
         }
         save_state(eng, seq);
         scheduler_stop(&eng->scheduler, seq);
-        scope_release(seq->table.scope);
+        cache_namespace_release(seq->table.cache_namespace);
         *link = seq->next;
         seq->next = ended;
         ended = seq;
@@ -129,7 +130,7 @@ static void retire_ended(engine *eng) {
 static bool restore_states(engine *eng, bool *busy, error *err) {
     double deadline = system_seconds() + RESTORE_SECONDS;
     for (sequence *seq = eng->scheduler.list; seq; seq = seq->next) {
-        if (!eng->disk || !seq->table.scope)
+        if (!eng->disk || !seq->table.cache_namespace)
             seq->restoring = false;
         if (!seq->restoring)
             continue;
@@ -194,7 +195,7 @@ static bool start_step(engine *eng, bool *busy, error *err) {
 }
 
 static bool finish_step(engine *eng, error *err) {
-    const flight *landed = runner_collect(&eng->runner, &eng->scheduler, err);
+    const inflight_batch *landed = runner_collect(&eng->runner, &eng->scheduler, err);
     if (!landed)
         return false;
     double now = system_seconds();
@@ -241,7 +242,7 @@ static void *engine_thread(void *context) {
             !(eng->stats.healthy && eng->disk && disk_cache_has_backlog(eng->disk)))
             return NULL;
         if (!busy)
-            bell_wait(&eng->bell);
+            wakeup_wait(&eng->wakeup);
     }
 }
 
@@ -251,8 +252,8 @@ static void free_engine(engine *eng) {
     states_free(&eng->states);
     image_numbers_free(&eng->image_numbers);
     runner_free(&eng->runner);
-    pthread_cond_destroy(&eng->bell.sound);
-    pthread_mutex_destroy(&eng->bell.lock);
+    pthread_cond_destroy(&eng->wakeup.sound);
+    pthread_mutex_destroy(&eng->wakeup.lock);
     free(eng);
 }
 
@@ -266,7 +267,7 @@ static bool start(engine *eng, const engine_options *options, error *err) {
         return false;
     eng->speculator = speculator_of(options, eng->runner.drafter);
     if (options->cache_dir && eng->shares_states) {
-        eng->disk = disk_cache_open(&eng->parts, options, &eng->pool, &eng->states, &eng->bell, err);
+        eng->disk = disk_cache_open(&eng->parts, options, &eng->pool, &eng->states, &eng->wakeup, err);
         if (!eng->disk)
             return false;
     }
@@ -291,7 +292,7 @@ engine *engine_create(const engine_model *parts, const engine_options *options, 
         .context = (int)MIN(compute->context, (int64_t)store->page_count * PAGE_TOKENS),
         .capacity =
             (int64_t)max_running + (options->max_waiting > 0 ? options->max_waiting : DEFAULT_WAITING),
-        .bell = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, false},
+        .wakeup = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, false},
         .arrivals_end = &eng->arrivals,
         .scheduler = {.device = compute,
                       .store = store,
@@ -311,10 +312,10 @@ engine *engine_create(const engine_model *parts, const engine_options *options, 
 void engine_destroy(engine *eng) {
     if (!eng)
         return;
-    pthread_mutex_lock(&eng->bell.lock);
+    pthread_mutex_lock(&eng->wakeup.lock);
     eng->stopping = true;
-    pthread_mutex_unlock(&eng->bell.lock);
-    bell_ring(&eng->bell);
+    pthread_mutex_unlock(&eng->wakeup.lock);
+    wakeup_signal(&eng->wakeup);
     pthread_join(eng->thread, NULL);
     free_engine(eng);
 }
@@ -337,30 +338,31 @@ bool engine_check_length(const engine *eng, size_t prompt_size, int max_tokens, 
 }
 
 static bool enqueue(engine *eng, sequence *seq, error *err) {
-    pthread_mutex_lock(&eng->bell.lock);
+    pthread_mutex_lock(&eng->wakeup.lock);
     bool healthy = eng->published.healthy, accepted = healthy && eng->in_flight < eng->capacity;
     if (accepted) {
         eng->in_flight++;
         *eng->arrivals_end = seq;
         eng->arrivals_end = &seq->next;
     }
-    pthread_mutex_unlock(&eng->bell.lock);
+    pthread_mutex_unlock(&eng->wakeup.lock);
     if (!healthy)
         return fail(err, "%s", eng->failure.message);
     if (!accepted)
         return fail_as(err, ERROR_BUSY, "the queue is full with %lld requests; try again later",
                        (long long)eng->capacity);
-    bell_ring(&eng->bell);
+    wakeup_signal(&eng->wakeup);
     return true;
 }
 
 generation *engine_submit(engine *eng, const engine_request *request, error *err) {
     if (!engine_check_length(eng, request->prompt_size, request->max_tokens, err))
         return NULL;
-    sequence *seq = sequence_create(&eng->parts, request, eng->context, eng->shares_states, &eng->bell, err);
+    sequence *seq =
+        sequence_create(&eng->parts, request, eng->context, eng->shares_states, &eng->wakeup, err);
     if (!seq || enqueue(eng, seq, err))
         return seq;
-    scope_release(seq->table.scope);
+    cache_namespace_release(seq->table.cache_namespace);
     sequence_free(seq);
     return NULL;
 }
@@ -380,9 +382,9 @@ void generation_release(generation *gen) {
 }
 
 engine_stats engine_get_stats(engine *eng) {
-    pthread_mutex_lock(&eng->bell.lock);
+    pthread_mutex_lock(&eng->wakeup.lock);
     engine_stats stats = eng->published;
     stats.waiting = eng->in_flight - stats.running;
-    pthread_mutex_unlock(&eng->bell.lock);
+    pthread_mutex_unlock(&eng->wakeup.lock);
     return stats;
 }

@@ -23,7 +23,7 @@ typedef struct engine_options {
     uint64_t cache_size;   /* the most bytes in that folder; 0: 10 GB */
     uint64_t
         snapshot_memory; /* bytes for snapshots of recurrent and window state; 0: a share of what is free */
-    bool no_lookup;      /* never draft tokens from the context */
+    bool no_ngram_draft; /* never draft tokens from the context */
     int max_draft;       /* tokens in one draft; 0: 16 */
     int min_draft; /* tokens that are drafted, where there are any, even if that is expected to cost time */
 } engine_options;
@@ -44,8 +44,8 @@ typedef struct engine_model {
     backend *store; /* with a draft: a chain of both, whose pages and states are those of the two together */
     const tokenizer *tok;
     int vocabulary;
-    int given_width; /* of a row of an image's embeddings; 0 if the model takes no images */
-    digest weights;  /* their identity; needed only with a cache_dir */
+    int input_embeds_width; /* of a row of an image's embeddings; 0 if the model takes no images */
+    digest weights;         /* their identity; needed only with a cache_dir */
     /* The non-token inputs that shape this model's state. A request that lacks one of them, or that has
      * another, neither takes from the prefix cache nor adds to it. */
     const char *const *input_names;

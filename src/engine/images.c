@@ -14,8 +14,8 @@ static int end_of(const image_mark *mark) {
     return mark->start + mark->height * mark->width;
 }
 
-static bool check_images(const engine_request *request, int given_width, error *err) {
-    if (!given_width)
+static bool check_images(const engine_request *request, int input_embeds_width, error *err) {
+    if (!input_embeds_width)
         return fail_as(err, ERROR_USAGE, "this model takes no images");
     if (request->prompt_logprobs)
         return fail_as(err, ERROR_USAGE, "a prompt with images has no log probabilities");
@@ -33,14 +33,15 @@ static bool check_images(const engine_request *request, int given_width, error *
     return true;
 }
 
-bool images_copy(image_list *out, const engine_request *request, int given_width, arena *mem, error *err) {
+bool images_copy(image_list *out, const engine_request *request, int input_embeds_width, arena *mem,
+                 error *err) {
     if (!request->image_count)
         return true;
-    if (!check_images(request, given_width, err))
+    if (!check_images(request, input_embeds_width, err))
         return false;
     *out = (image_list){.marks = ARENA_NEW(mem, image_mark, request->image_count),
                         .feeds = ARENA_NEW(mem, struct image_feed, request->image_count),
-                        .given_width = given_width};
+                        .input_embeds_width = input_embeds_width};
     if (!out->marks || !out->feeds)
         return fail_memory(err);
     for (; out->count < (int)request->image_count; out->count++) {
@@ -121,25 +122,25 @@ bool images_advance(image_list *list, int from, error *err) {
     return feed->source->advance(feed->source, &feed->rows, err);
 }
 
-void images_describe(const image_list *list, int position, int rows, int32_t *tokens, const float **given,
-                     int32_t *places) {
+void images_describe(const image_list *list, int position, int rows, int32_t *tokens,
+                     const float **input_embeds, int32_t *mrope_positions) {
     int next = 0,
         saved = 0; /* the first image that has not ended, and the places that those before it saved */
-    for (int row = 0; row < rows; row++, position++, places += ROPE_AXES) {
+    for (int row = 0; row < rows; row++, position++, mrope_positions += ROPE_AXES) {
         for (; next < list->count && end_of(&list->marks[next]) <= position; next++) {
             const image_mark *past = &list->marks[next];
             saved += past->height * past->width - MAX(past->height, past->width);
         }
-        given[row] = NULL;
-        places[0] = places[1] = places[2] = position - saved;
+        input_embeds[row] = NULL;
+        mrope_positions[0] = mrope_positions[1] = mrope_positions[2] = position - saved;
         if (next == list->count || position < list->marks[next].start)
             continue;
         const image_mark *mark = &list->marks[next];
         int index = position - mark->start;
         tokens[row] = list->feeds[next].placeholder;
-        given[row] = list->feeds[next].rows + (size_t)index * (size_t)list->given_width;
-        places[0] = mark->start - saved;
-        places[1] = places[0] + index / mark->width;
-        places[2] = places[0] + index % mark->width;
+        input_embeds[row] = list->feeds[next].rows + (size_t)index * (size_t)list->input_embeds_width;
+        mrope_positions[0] = mark->start - saved;
+        mrope_positions[1] = mrope_positions[0] + index / mark->width;
+        mrope_positions[2] = mrope_positions[0] + index % mark->width;
     }
 }

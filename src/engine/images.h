@@ -19,7 +19,7 @@ typedef struct image_list {
         const float *rows;    /* NULL until they are made */
         int32_t placeholder;
     } * feeds;
-    int given_width;
+    int input_embeds_width;
 } image_list;
 
 /* The numbers of the latest images. One that was forgotten gets a new number, which is only a miss. */
@@ -29,7 +29,8 @@ typedef struct image_numbers {
 } image_numbers;
 
 /* Checks a request's images, and retains their sources. */
-bool images_copy(image_list *out, const engine_request *request, int given_width, arena *mem, error *err);
+bool images_copy(image_list *out, const engine_request *request, int input_embeds_width, arena *mem,
+                 error *err);
 void images_release(image_list *list);
 
 /* Puts the images' numbers in `tokens`. False if there were none to give, and the state may not be shared. */
@@ -43,6 +44,7 @@ int images_ready_until(const image_list *list, int from);
 /* Does a slice of the work for that position. */
 bool images_advance(image_list *list, int from, error *err);
 
-/* Fills in a batch's `given` and `places` for `rows` rows from `position`, and mends its `tokens`. */
-void images_describe(const image_list *list, int position, int rows, int32_t *tokens, const float **given,
-                     int32_t *places);
+/* Fills in a batch's `input_embeds` and `mrope_positions` for `rows` rows from `position`, and mends its
+ * `tokens`. */
+void images_describe(const image_list *list, int position, int rows, int32_t *tokens,
+                     const float **input_embeds, int32_t *mrope_positions);

@@ -10,18 +10,18 @@ enum {
     RING_SIZE = MAILBOX_EVENTS + 1,
 };
 
-static void ring_locked(bell *b) {
+static void ring_locked(wakeup *b) {
     b->rung = true;
     pthread_cond_signal(&b->sound);
 }
 
-void bell_ring(bell *b) {
+void wakeup_signal(wakeup *b) {
     pthread_mutex_lock(&b->lock);
     ring_locked(b);
     pthread_mutex_unlock(&b->lock);
 }
 
-void bell_wait(bell *b) {
+void wakeup_wait(wakeup *b) {
     pthread_mutex_lock(&b->lock);
     while (!b->rung)
         pthread_cond_wait(&b->sound, &b->lock);
@@ -29,9 +29,10 @@ void bell_wait(bell *b) {
     pthread_mutex_unlock(&b->lock);
 }
 
-bool mailbox_open(mailbox *box, bell *engine_bell, error *err) {
-    *box = (mailbox){
-        .bell = engine_bell, .opened = system_seconds(), .events = malloc(RING_SIZE * sizeof *box->events)};
+bool mailbox_open(mailbox *box, wakeup *engine_wakeup, error *err) {
+    *box = (mailbox){.wakeup = engine_wakeup,
+                     .opened = system_seconds(),
+                     .events = malloc(RING_SIZE * sizeof *box->events)};
     return box->events || fail_memory(err);
 }
 
@@ -42,9 +43,9 @@ void mailbox_free(mailbox *box) {
 }
 
 mailbox_status mailbox_check(mailbox *box) {
-    pthread_mutex_lock(&box->bell->lock);
+    pthread_mutex_lock(&box->wakeup->lock);
     mailbox_status status = {box->paused ? 0 : MAILBOX_EVENTS - box->count, box->abandoned};
-    pthread_mutex_unlock(&box->bell->lock);
+    pthread_mutex_unlock(&box->wakeup->lock);
     return status;
 }
 
@@ -72,16 +73,16 @@ static engine_event *push(mailbox *box, const engine_event *event) {
 }
 
 bool mailbox_post(mailbox *box, const engine_event *event) {
-    pthread_mutex_lock(&box->bell->lock);
+    pthread_mutex_lock(&box->wakeup->lock);
     bool stored = store_text(box, event->text);
     if (stored)
         push(box, event);
-    pthread_mutex_unlock(&box->bell->lock);
+    pthread_mutex_unlock(&box->wakeup->lock);
     return stored;
 }
 
 bool mailbox_close(mailbox *box, const engine_event *end) {
-    bell *b = box->bell;
+    wakeup *b = box->wakeup;
     pthread_mutex_lock(&b->lock);
     engine_event *place = push(box, end);
     if (!store_text(box, end->text))
@@ -93,7 +94,7 @@ bool mailbox_close(mailbox *box, const engine_event *end) {
 }
 
 bool mailbox_abandon(mailbox *box) {
-    bell *b = box->bell;
+    wakeup *b = box->wakeup;
     pthread_mutex_lock(&b->lock);
     box->abandoned = true;
     bool last = box->closed;
@@ -117,7 +118,7 @@ static void pop(mailbox *box, engine_event *out) {
         make_failure(out);
     if (box->paused && box->count <= MAILBOX_EVENTS / 2) {
         box->paused = false;
-        ring_locked(box->bell);
+        ring_locked(box->wakeup);
     }
 }
 
@@ -148,14 +149,14 @@ int mailbox_read_any(const void *list, int count, mailbox_getter *box_at, double
         return -1;
     struct timespec deadline = system_deadline(timeout);
     pthread_cond_t reader = PTHREAD_COND_INITIALIZER;
-    pthread_mutex_lock(&any->bell->lock);
+    pthread_mutex_lock(&any->wakeup->lock);
     while (find_oldest(list, count, box_at, &reader) < 0 && timeout > 0 &&
-           pthread_cond_timedwait(&reader, &any->bell->lock, &deadline) == 0) {
+           pthread_cond_timedwait(&reader, &any->wakeup->lock, &deadline) == 0) {
     }
     int index = find_oldest(list, count, box_at, NULL);
     if (index >= 0)
         pop(box_at(list, index), out);
-    pthread_mutex_unlock(&any->bell->lock);
+    pthread_mutex_unlock(&any->wakeup->lock);
     pthread_cond_destroy(&reader);
     return index;
 }

@@ -11,18 +11,18 @@ enum {
 };
 
 /* Its lock also guards every mailbox that points to it. */
-typedef struct bell {
+typedef struct wakeup {
     pthread_mutex_t lock;
     pthread_cond_t sound;
     bool rung;
-} bell;
+} wakeup;
 
-void bell_ring(bell *b);
+void wakeup_signal(wakeup *b);
 /* Returns at once if the bell was rung since the last call. */
-void bell_wait(bell *b);
+void wakeup_wait(wakeup *b);
 
 typedef struct mailbox {
-    bell *bell;
+    wakeup *wakeup;
     double opened;        /* system_seconds() */
     engine_event *events; /* a ring of MAILBOX_EVENTS + 1, so that EVENT_END always has a place */
     int first, count;
@@ -32,7 +32,7 @@ typedef struct mailbox {
     pthread_cond_t *reader; /* whoever waits for it */
 } mailbox;
 
-bool mailbox_open(mailbox *box, bell *engine_bell, error *err);
+bool mailbox_open(mailbox *box, wakeup *engine_wakeup, error *err);
 void mailbox_free(mailbox *box);
 
 /* The engine's side. */

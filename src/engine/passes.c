@@ -110,7 +110,7 @@ typedef struct writer {
     passage *active[MOST_LANES];
     int fed[MOST_LANES];
     passage *drawing[MOST_LANES]; /* one for each output of the batch */
-    draw draws[MOST_LANES];
+    sample_params sampling_params[MOST_LANES];
 } writer;
 
 static bool is_written(const passage *text) {
@@ -121,7 +121,7 @@ static bool is_written(const passage *text) {
 static void gather(writer *w) {
     batch *work = &w->batch.work;
     begin_batch(&w->batch);
-    work->draws = w->draws;
+    work->sampling_params = w->sampling_params;
     for (int lane = 0; lane < w->batch.lanes; lane++) {
         for (; is_written(w->active[lane]) && w->next < w->count; w->fed[lane] = 0)
             w->active[lane] = &w->list[w->next++];
@@ -133,8 +133,9 @@ static void gather(writer *w) {
         if (work->output_count == output)
             continue;
         w->drawing[output] = text;
-        w->draws[output] = w->rule->how;
-        w->draws[output].key = mix64(mix64(w->rule->how.key + (uint64_t)(text - w->list)) + text->prompt);
+        w->sampling_params[output] = w->rule->how;
+        w->sampling_params[output].key =
+            mix64(mix64(w->rule->how.key + (uint64_t)(text - w->list)) + text->prompt);
     }
 }
 
@@ -152,11 +153,11 @@ bool passes_write(backend *runner, passage *list, size_t count, const writing_ru
         for (int i = 0; ok && i < work->output_count; i++) {
             passage *text = w.drawing[i];
             int length = text->length;
-            if (result.drawn[i] == DRAW_DAMAGED) {
+            if (result.sampled[i] == SAMPLE_DAMAGED) {
                 ok = fail(err, "the model gives NaN, so it is damaged; download or convert it again");
                 break;
             }
-            text->tokens[text->prompt++] = result.drawn[i];
+            text->tokens[text->prompt++] = result.sampled[i];
             if (rule->after_token)
                 rule->after_token(rule->context, text, (size_t)(text - list));
             job.total -= (uint64_t)(length - text->length);

@@ -28,7 +28,7 @@ bool passes_score(backend *runner, const passage *list, size_t count, const char
 
 typedef struct writing_rule {
     const char *label; /* for the progress */
-    draw how;          /* a token depends on this, its passage's index and its position alone */
+    sample_params how; /* a token depends on this, its passage's index and its position alone */
     /* NULL, or called after each drawn token. It may append tokens to the prompt, or cut the length. */
     void (*after_token)(void *context, passage *p, size_t index);
     void *context;

@@ -16,17 +16,17 @@ bool runner_init(runner *r, const engine_model *parts, error *err) {
     r->segments = ARENA_NEW(&r->mem, segment, rows);
     r->tokens = ARENA_NEW(&r->mem, int32_t, rows);
     r->outputs = ARENA_NEW(&r->mem, int32_t, rows);
-    r->places = ARENA_NEW(&r->mem, int32_t, rows * ROPE_AXES);
-    r->given = ARENA_NEW(&r->mem, const float *, rows);
-    r->draws = ARENA_NEW(&r->mem, draw, rows);
+    r->mrope_positions = ARENA_NEW(&r->mem, int32_t, rows * ROPE_AXES);
+    r->input_embeds = ARENA_NEW(&r->mem, const float *, rows);
+    r->sampling_params = ARENA_NEW(&r->mem, sample_params, rows);
     r->allowed = ARENA_NEW(&r->mem, float, parts->vocabulary);
-    r->flights = ARENA_NEW(&r->mem, flight, r->depth);
-    flight_part *places = ARENA_NEW(&r->mem, flight_part, rows * (size_t)r->depth);
-    if (!r->segments || !r->tokens || !r->outputs || !r->places || !r->given || !r->draws || !r->allowed ||
-        !r->flights || !places)
+    r->inflight_batches = ARENA_NEW(&r->mem, inflight_batch, r->depth);
+    inflight_part *mrope_positions = ARENA_NEW(&r->mem, inflight_part, rows * (size_t)r->depth);
+    if (!r->segments || !r->tokens || !r->outputs || !r->mrope_positions || !r->input_embeds ||
+        !r->sampling_params || !r->allowed || !r->inflight_batches || !mrope_positions)
         return fail_memory(err);
     for (int i = 0; i < r->depth; i++)
-        r->flights[i].parts = places + (size_t)i * rows;
+        r->inflight_batches[i].parts = mrope_positions + (size_t)i * rows;
     if (parts->draft.device)
         r->drafter = drafter_create(parts, err);
     return (r->drafter || !parts->draft.device) && sampler_init(&r->sampler, parts->vocabulary, err);
@@ -38,50 +38,51 @@ void runner_free(runner *r) {
     arena_free(&r->mem);
 }
 
-static flight_part part_of(sequence *seq) {
+static inflight_part part_of(sequence *seq) {
     int position = seq->table.filled, rows = seq->rows + seq->draft_count;
     int first = MAX(position, sequence_first_output(seq));
     int end = MIN(position + rows, seq->request.max_tokens ? INT32_MAX : seq->size - 1);
-    return (flight_part){seq, position, rows, MAX(end - first, 0), first};
+    return (inflight_part){seq, position, rows, MAX(end - first, 0), first};
 }
 
 /* A grammar may come into force in the middle of a draft. */
-static bool needs_logits(const flight_part *part) {
+static bool needs_logits(const inflight_part *part) {
     const sequence *seq = part->seq;
     return part->first_output < seq->size - 1 || seq->request.logprobs ||
-           sampling_adjusts(&seq->request.sampling) || reply_guide_restricts(seq->guide) ||
-           (seq->guide && seq->draft_count);
+           sampling_adjusts(&seq->request.sampling) || grammar_sampler_restricts(seq->grammar_sampler) ||
+           (seq->grammar_sampler && seq->draft_count);
 }
 
-static void add_part(runner *r, batch *work, const flight_part *part) {
+static void add_part(runner *r, batch *work, const inflight_part *part) {
     const sequence *seq = part->seq;
     if (part->outputs && needs_logits(part))
-        work->draws = NULL;
+        work->sampling_params = NULL;
     for (int i = 0; i < part->outputs; i++) {
-        r->draws[work->output_count] = sampling_draw(&seq->request.sampling, seq->counts.generated + i);
+        r->sampling_params[work->output_count] =
+            sampling_at(&seq->request.sampling, seq->counts.generated + i);
         r->outputs[work->output_count++] = work->rows + part->first_output + i - part->position;
     }
     r->segments[work->segment_count++] =
         (segment){part->rows, part->position, seq->table.pages, seq->state.index};
     for (int i = 0; i < part->rows; i++)
         r->tokens[work->rows + i] = sequence_token(seq, part->position + i);
-    images_describe(&seq->images, part->position, part->rows, r->tokens + work->rows, r->given + work->rows,
-                    r->places + (size_t)work->rows * ROPE_AXES);
+    images_describe(&seq->images, part->position, part->rows, r->tokens + work->rows,
+                    r->input_embeds + work->rows, r->mrope_positions + (size_t)work->rows * ROPE_AXES);
     for (int i = 0; i < part->rows; i++)
-        if (r->given[work->rows + i])
-            work->given = r->given;
+        if (r->input_embeds[work->rows + i])
+            work->input_embeds = r->input_embeds;
     if (seq->images.count)
-        work->places = r->places;
+        work->mrope_positions = r->mrope_positions;
     work->rows += part->rows;
 }
 
 bool runner_submit(runner *r, scheduler *s, error *err) {
-    flight *next = &r->flights[(r->oldest + r->flying++) % r->depth];
-    *next = (flight){.plan = s->step, .started = system_seconds(), .parts = next->parts};
+    inflight_batch *next = &r->inflight_batches[(r->oldest + r->flying++) % r->depth];
+    *next = (inflight_batch){.plan = s->step, .started = system_seconds(), .parts = next->parts};
     batch work = {.segments = r->segments,
                   .tokens = r->tokens,
                   .outputs = r->outputs,
-                  .draws = r->draws,
+                  .sampling_params = r->sampling_params,
                   .wants_hidden = r->hidden_width > 0};
     for (sequence *seq = s->list; seq; seq = seq->next) {
         if (!seq->rows)
@@ -89,14 +90,14 @@ bool runner_submit(runner *r, scheduler *s, error *err) {
         next->parts[next->part_count] = part_of(seq);
         add_part(r, &work, &next->parts[next->part_count++]);
     }
-    next->drew = work.draws != NULL;
+    next->drew = work.sampling_params != NULL;
     const backend_calls *calls = r->device->calls;
     if (!(calls->submit ? calls->submit(r->device, &work, err)
                         : calls->run(r->device, &work, &next->result, err)) ||
         (r->drafter && !drafter_follow(r->drafter, s->list, &work, &next->result, err)))
         return false;
     /* Whatever uses these pages next comes after this batch, so they count as filled already. */
-    for (const flight_part *part = next->parts; part < next->parts + next->part_count; part++) {
+    for (const inflight_part *part = next->parts; part < next->parts + next->part_count; part++) {
         part->seq->in_flight++;
         if (!part->seq->draft_count)
             scheduler_record(s, part->seq, part->position + part->rows, part->position + part->rows);
@@ -107,9 +108,10 @@ bool runner_submit(runner *r, scheduler *s, error *err) {
 static void take_logits(runner *r, sequence *seq, int position, const float *logits) {
     const engine_request *request = &seq->request;
     bool in_prompt = position < seq->size - 1;
-    bool restricted = !in_prompt && reply_guide_restricts(seq->guide);
+    bool restricted = !in_prompt && grammar_sampler_restricts(seq->grammar_sampler);
     error err;
-    if (restricted && !reply_guide_restrict(seq->guide, logits, r->sampler.vocabulary, r->allowed, &err)) {
+    if (restricted &&
+        !grammar_sampler_restrict(seq->grammar_sampler, logits, r->sampler.vocabulary, r->allowed, &err)) {
         sequence_fail(seq, &err);
         return;
     }
@@ -129,21 +131,21 @@ static void take_logits(runner *r, sequence *seq, int position, const float *log
         sequence_extend(seq, &event);
 }
 
-static void take_output(runner *r, const flight *landed, sequence *seq, int position, size_t output) {
+static void take_output(runner *r, const inflight_batch *landed, sequence *seq, int position, size_t output) {
     const batch_result *result = &landed->result;
     const float *logits = result->logits ? result->logits + output * (size_t)r->sampler.vocabulary : NULL;
     /* A NaN in the stream reaches every logit, and would draw token 0 until the context is full. */
-    if ((logits && isnan(logits[0])) || (landed->drew && result->drawn[output] == DRAW_DAMAGED))
+    if ((logits && isnan(logits[0])) || (landed->drew && result->sampled[output] == SAMPLE_DAMAGED))
         sequence_end(seq, FINISH_FAILED, NAN_FAILURE);
     else if (landed->drew)
-        sequence_extend(seq, &(engine_event){.token = result->drawn[output]});
+        sequence_extend(seq, &(engine_event){.token = result->sampled[output]});
     else
         take_logits(r, seq, position, logits);
 }
 
 /* Each token is drawn as it would be without a draft. The draft only decides whether the next row's logits
  * are for the tokens that really came. Returns how many of its tokens were right. */
-static int take_outputs(runner *r, const flight *landed, const flight_part *part, size_t output) {
+static int take_outputs(runner *r, const inflight_batch *landed, const inflight_part *part, size_t output) {
     sequence *seq = part->seq;
     int before = seq->size, accepted = 0;
     for (int i = 0; i < part->outputs && !seq->ended; i++) {
@@ -171,14 +173,14 @@ static void count_draft(runner *r, sequence *seq, int accepted) {
     seq->draft_count = 0;
 }
 
-const flight *runner_collect(runner *r, scheduler *s, error *err) {
-    flight *landed = &r->flights[r->oldest];
+const inflight_batch *runner_collect(runner *r, scheduler *s, error *err) {
+    inflight_batch *landed = &r->inflight_batches[r->oldest];
     r->oldest = (r->oldest + 1) % r->depth;
     r->flying--;
     if (r->device->calls->submit && !r->device->calls->collect(r->device, &landed->result, err))
         return NULL;
     size_t output = 0, row = 0;
-    for (const flight_part *part = landed->parts; part < landed->parts + landed->part_count; part++) {
+    for (const inflight_part *part = landed->parts; part < landed->parts + landed->part_count; part++) {
         sequence *seq = part->seq;
         int accepted = take_outputs(r, landed, part, output);
         int valid = part->rows - seq->draft_count + accepted;

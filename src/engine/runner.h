@@ -2,27 +2,27 @@
  */
 #pragma once
 
-#include "engine/speculative/drafter.h"
 #include "engine/sampler.h"
 #include "engine/scheduler.h"
+#include "engine/speculative/drafter.h"
 
 /* One sequence's rows in a batch. */
-typedef struct flight_part {
+typedef struct inflight_part {
     sequence *seq;
     int position, rows; /* the draft's included */
     int outputs;        /* how many of them give logits, */
     int first_output;   /* from this position on */
-} flight_part;
+} inflight_part;
 
 /* A batch whose results have not been taken. */
-typedef struct flight {
+typedef struct inflight_batch {
     step_plan plan;
     double started;
-    flight_part *parts;
+    inflight_part *parts;
     int part_count;
     bool drew;
     batch_result result; /* at once, from a backend that runs one batch at a time */
-} flight;
+} inflight_batch;
 
 /* Holds a batch at its largest, so that a step allocates nothing. */
 typedef struct runner {
@@ -32,11 +32,11 @@ typedef struct runner {
     sampler sampler;
     arena mem;
     segment *segments;
-    int32_t *tokens, *outputs, *places;
-    const float **given;
-    draw *draws;
-    float *allowed;  /* a row of logits, as a grammar leaves it */
-    flight *flights; /* a ring */
+    int32_t *tokens, *outputs, *mrope_positions;
+    const float **input_embeds;
+    sample_params *sampling_params;
+    float *allowed;                   /* a row of logits, as a grammar leaves it */
+    inflight_batch *inflight_batches; /* a ring */
     int depth, oldest, flying;
     uint64_t generated, drafted, accepted; /* tokens, in all */
 } runner;
@@ -46,4 +46,4 @@ void runner_free(runner *r);
 /* Starts the planned step, while fewer than `depth` are flying. Only a backend can fail, in both of these. */
 bool runner_submit(runner *r, scheduler *s, error *err);
 /* Finishes the oldest step, and returns it until the next is started. */
-const flight *runner_collect(runner *r, scheduler *s, error *err);
+const inflight_batch *runner_collect(runner *r, scheduler *s, error *err);

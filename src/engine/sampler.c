@@ -69,12 +69,12 @@ bool sampling_adjusts(const sampling *how) {
            how->frequency_penalty != 0;
 }
 
-draw sampling_draw(const sampling *how, int index) {
-    return (draw){.temperature = how->temperature,
-                  .top_p = how->top_p,
-                  .min_p = how->min_p,
-                  .top_k = how->top_k,
-                  .key = mix64(mix64(how->seed) + (uint64_t)index + 1)};
+sample_params sampling_at(const sampling *how, int index) {
+    return (sample_params){.temperature = how->temperature,
+                           .top_p = how->top_p,
+                           .min_p = how->min_p,
+                           .top_k = how->top_k,
+                           .key = mix64(mix64(how->seed) + (uint64_t)index + 1)};
 }
 
 bool sampler_init(sampler *s, int vocabulary, error *err) {
@@ -120,8 +120,8 @@ int32_t sampler_pick(sampler *s, const sampling *how, history past, const float 
         penalise(s, past.tokens + past.prompt_size, generated, 1, how->presence_penalty,
                  how->frequency_penalty);
     }
-    draw next = sampling_draw(how, generated);
-    return draw_token(&next, logits, s->vocabulary, s->scratch);
+    sample_params next = sampling_at(how, generated);
+    return sample_token(&next, logits, s->vocabulary, s->scratch);
 }
 
 /* Fills `top` with logits, the largest first, and returns how many it found. */

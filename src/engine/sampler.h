@@ -22,7 +22,7 @@ bool sampling_check(const sampling *how, int vocabulary, error *err);
 /* Whether penalties or biases change the logits, so that a backend can't draw by itself. */
 bool sampling_adjusts(const sampling *how);
 /* The draw for the generated token with this index. */
-draw sampling_draw(const sampling *how, int index);
+sample_params sampling_at(const sampling *how, int index);
 
 bool sampler_init(sampler *s, int vocabulary, error *err);
 void sampler_free(sampler *s);

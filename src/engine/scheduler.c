@@ -45,10 +45,10 @@ static bool preempt(scheduler *s, bool only_paused) {
 }
 
 /* The first position from `from` on where the sequence must stop for a snapshot, or INT_MAX. */
-static int next_landmark(const scheduler *s, const sequence *seq, int from) {
-    if (!s->states->count || !seq->table.scope)
+static int next_checkpoint(const scheduler *s, const sequence *seq, int from) {
+    if (!s->states->count || !seq->table.cache_namespace)
         return INT_MAX;
-    int next = landmarks_next(&seq->landmarks, from, seq->state.last_snapshot);
+    int next = checkpoint_positions_next(&seq->checkpoint_positions, from, seq->state.last_snapshot);
     next = seq->branch >= from ? MIN(next, seq->branch) : next;
     return seq->meeting >= from ? MIN(next, seq->meeting) : next;
 }
@@ -57,18 +57,18 @@ static bool take_snapshot(scheduler *s, sequence *seq, error *err) {
     int filled = seq->table.filled, since = filled - seq->state.last_snapshot;
     if (!seq->running || seq->draft_count || !since)
         return true;
-    bool at_landmark = next_landmark(s, seq, filled) == filled;
-    return (!at_landmark && since < SNAPSHOT_INTERVAL) ||
+    bool at_checkpoint = next_checkpoint(s, seq, filled) == filled;
+    return (!at_checkpoint && since < SNAPSHOT_INTERVAL) ||
            states_keep(s->states, &seq->state, &seq->table, seq->tokens,
-                       at_landmark ? WORTH_LANDMARK : WORTH_INTERVAL, err);
+                       at_checkpoint ? WORTH_CHECKPOINT : WORTH_INTERVAL, err);
 }
 
 /* Whether a running sequence is about to compute state that this one could then share. */
 static bool follows_another(scheduler *s, const sequence *seq) {
     int limit = sequence_first_output(seq);
-    for (sequence *leader = s->list; leader && seq->table.scope; leader = leader->next) {
+    for (sequence *leader = s->list; leader && seq->table.cache_namespace; leader = leader->next) {
         if (!leader->running || leader->ended || is_paused(leader) ||
-            leader->table.scope != seq->table.scope || sequence_rows_left(leader) == 1 ||
+            leader->table.cache_namespace != seq->table.cache_namespace || sequence_rows_left(leader) == 1 ||
             leader->table.filled >= limit)
             continue;
         int shared = common_prefix(leader->tokens, seq->tokens, MIN(leader->size, limit));
@@ -89,9 +89,10 @@ static int find_room(scheduler *s, sequence *seq) {
         return -1;
     page_table *table = &seq->table;
     do {
-        int paged = pages_reach(s->pool, table->scope, seq->tokens, sequence_first_output(seq)).tokens;
-        int start = states_reach(s->states, table->scope, seq->tokens, paged);
-        seq->branch = paged - start >= LANDMARK_SPACING ? paged : 0;
+        int paged =
+            pages_reach(s->pool, table->cache_namespace, seq->tokens, sequence_first_output(seq)).tokens;
+        int start = states_reach(s->states, table->cache_namespace, seq->tokens, paged);
+        seq->branch = paged - start >= CHECKPOINT_SPACING ? paged : 0;
         pages_share(s->pool, table, seq->tokens, start);
         if (states_available(s->states) && pages_suffice(s->pool, table, seq->size, CEIL_DIV(s->running, 4)))
             return start;
@@ -157,7 +158,7 @@ static bool is_active(const sequence *seq) {
     return seq->running && !seq->ended && !seq->restoring && !is_paused(seq);
 }
 
-static bool is_stream(const sequence *seq) {
+static bool is_decoding(const sequence *seq) {
     return is_active(seq) && (seq->replying || sequence_rows_left(seq) <= 1);
 }
 
@@ -168,8 +169,9 @@ static int rows_possible(const scheduler *s, const sequence *seq) {
     int filled = seq->table.filled, at = filled + seq->rows, first_output = sequence_first_output(seq);
     int outputs = s->device->max_outputs - s->step.outputs;
     int end = MIN(first_output + seq->room, MAX(at, first_output) + outputs);
-    int landmark = next_landmark(s, seq, filled + 1), ready = images_ready_until(&seq->images, filled);
-    end = MIN(MIN(end, seq->table.count * PAGE_TOKENS), MIN(landmark, ready));
+    int checkpoint_position = next_checkpoint(s, seq, filled + 1),
+        ready = images_ready_until(&seq->images, filled);
+    end = MIN(MIN(end, seq->table.count * PAGE_TOKENS), MIN(checkpoint_position, ready));
     return MAX(MIN(end, seq->size) - at, 0);
 }
 
@@ -194,24 +196,24 @@ static int step_rows(const scheduler *s, int position, bool beside_streams, int 
 static sequence *least_backlog(const scheduler *s) {
     sequence *best = NULL;
     for (sequence *seq = s->list; seq; seq = seq->next)
-        if (!is_stream(seq) && (!best || seq->backlog < best->backlog) && rows_possible(s, seq) > 0)
+        if (!is_decoding(seq) && (!best || seq->backlog < best->backlog) && rows_possible(s, seq) > 0)
             best = seq;
     return best;
 }
 
 /* The slowest batch sets a pipeline's pace, so each gets an even share. Returns whether there are any. */
 static bool plan_streams(scheduler *s, int depth, int flying) {
-    int streams = 0, ready = 0;
+    int decode_count = 0, ready = 0;
     for (sequence *seq = s->list; seq; seq = seq->next) {
         seq->rows = 0;
-        streams += is_stream(seq);
-        ready += is_stream(seq) && rows_possible(s, seq) > 0;
+        decode_count += is_decoding(seq);
+        ready += is_decoding(seq) && rows_possible(s, seq) > 0;
     }
-    int share = MIN(CEIL_DIV(streams, depth), CEIL_DIV(ready, depth - flying));
-    for (sequence *seq = s->list; seq && s->step.streams < share; seq = seq->next)
-        if (is_stream(seq))
-            s->step.streams += grant(s, seq, s->device->max_rows - s->step.rows) > 0;
-    return streams > 0;
+    int share = MIN(CEIL_DIV(decode_count, depth), CEIL_DIV(ready, depth - flying));
+    for (sequence *seq = s->list; seq && s->step.decode_count < share; seq = seq->next)
+        if (is_decoding(seq))
+            s->step.decode_count += grant(s, seq, s->device->max_rows - s->step.rows) > 0;
+    return decode_count > 0;
 }
 
 void scheduler_plan(scheduler *s, int depth, int flying) {
@@ -221,7 +223,7 @@ void scheduler_plan(scheduler *s, int depth, int flying) {
     int64_t waiting_rows = 0;
     sequence *oldest = NULL;
     for (sequence *seq = s->list; seq; seq = seq->next) {
-        if (is_stream(seq) || !rows_possible(s, seq))
+        if (is_decoding(seq) || !rows_possible(s, seq))
             continue;
         oldest = oldest ? oldest : seq;
         position = MAX(position, seq->table.filled);

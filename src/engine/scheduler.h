@@ -6,8 +6,8 @@
 typedef struct step_plan {
     int rows, prefill_rows;
     int outputs;
-    int streams; /* the sequences that get a next token of their reply */
-    double work; /* the rows but for drafts, weighted by their positions */
+    int decode_count; /* the sequences that get a next token of their reply */
+    double work;      /* the rows but for drafts, weighted by their positions */
 } step_plan;
 
 typedef struct scheduler {

@@ -78,19 +78,20 @@ static bool copy_request(sequence *seq, const engine_request *request, int conte
 static bool prepare(sequence *seq, const engine_model *parts) {
     seq->hidden = ARENA_NEW(&seq->mem, float, 2 * (size_t)parts->draft.hidden_width);
     images_spell(&seq->images, seq->tokens, seq->size, seq->tokens); /* placeholders are no boundaries */
-    return seq->hidden && (!parts->store->state_count ||
-                           landmarks_find(&seq->landmarks, parts->tok, seq->tokens, seq->size, &seq->mem));
+    return seq->hidden &&
+           (!parts->store->state_count || checkpoint_positions_find(&seq->checkpoint_positions, parts->tok,
+                                                                    seq->tokens, seq->size, &seq->mem));
 }
 
-static bool start_guide(sequence *seq, reply_plan *plan, error *err) {
+static bool start_grammar_sampler(sequence *seq, reply_plan *plan, error *err) {
     if (!plan || (!plan->rules && plan->opening == OPENING_ANSWER))
         return true;
-    seq->guide = reply_guide_create(plan, err);
-    return seq->guide != NULL;
+    seq->grammar_sampler = grammar_sampler_create(plan, err);
+    return seq->grammar_sampler != NULL;
 }
 
 sequence *sequence_create(const engine_model *parts, const engine_request *request, int context, bool shared,
-                          bell *engine_bell, error *err) {
+                          wakeup *engine_wakeup, error *err) {
     if (!check_request(request, parts->vocabulary, err))
         return NULL;
     sequence *seq = calloc(1, sizeof *seq);
@@ -100,12 +101,12 @@ sequence *sequence_create(const engine_model *parts, const engine_request *reque
     }
     seq->size = seq->counts.prompt = (int)request->prompt_size;
     seq->decoder = (token_decoder){.tok = parts->tok, .show_control = request->show_control};
-    if (!mailbox_open(&seq->box, engine_bell, err) ||
+    if (!mailbox_open(&seq->box, engine_wakeup, err) ||
         !(copy_request(seq, request, context) || fail_memory(err)) ||
-        !images_copy(&seq->images, request, parts->given_width, &seq->mem, err) ||
-        !(prepare(seq, parts) || fail_memory(err)) || !start_guide(seq, request->plan, err) ||
-        (shared && !scope_create(&seq->table.scope, parts, request, err))) {
-        scope_release(seq->table.scope);
+        !images_copy(&seq->images, request, parts->input_embeds_width, &seq->mem, err) ||
+        !(prepare(seq, parts) || fail_memory(err)) || !start_grammar_sampler(seq, request->plan, err) ||
+        (shared && !cache_namespace_create(&seq->table.cache_namespace, parts, request, err))) {
+        cache_namespace_release(seq->table.cache_namespace);
         sequence_free(seq);
         return NULL;
     }
@@ -116,9 +117,9 @@ sequence *sequence_create(const engine_model *parts, const engine_request *reque
 
 void sequence_free(sequence *seq) {
     mailbox_free(&seq->box);
-    reply_guide_free(seq->guide);
+    grammar_sampler_free(seq->grammar_sampler);
     images_release(&seq->images);
-    lookup_free(&seq->lookup);
+    ngram_draft_free(&seq->ngram_draft);
     arena_free(&seq->mem);
     buffer_free(&seq->held);
     free(seq->tokens);
@@ -141,9 +142,10 @@ void sequence_echo(sequence *seq, engine_event *event) {
 static stop_result find_stop(const sequence *seq, int32_t token) {
     const engine_request *request = &seq->request;
     stop_rule rule = STOPS_APPLY;
-    if (seq->guide && request->stop_count)
-        rule = tokenizer_kind(seq->decoder.tok, token) == TOKEN_CONTROL ? STOPS_IGNORED
-                                                                        : reply_guide_stop_rule(seq->guide);
+    if (seq->grammar_sampler && request->stop_count)
+        rule = tokenizer_kind(seq->decoder.tok, token) == TOKEN_CONTROL
+                   ? STOPS_IGNORED
+                   : grammar_sampler_stop_rule(seq->grammar_sampler);
     if (rule == STOPS_APPLY)
         return stops_search(request->stops, request->stop_count, buffer_text(&seq->held), seq->held.size);
     return (stop_result){.index = -1, .clear = rule == STOPS_WAIT ? 0 : seq->held.size};
@@ -153,9 +155,9 @@ void sequence_extend(sequence *seq, engine_event *event) {
     const engine_request *request = &seq->request;
     seq->tokens[seq->size++] = event->token;
     seq->counts.generated++;
-    bool heeds_end = !request->ignore_eos || reply_guide_restricts(seq->guide);
+    bool heeds_end = !request->ignore_eos || grammar_sampler_restricts(seq->grammar_sampler);
     error err;
-    if (seq->guide && !reply_guide_accept(seq->guide, event->token, &err)) {
+    if (seq->grammar_sampler && !grammar_sampler_accept(seq->grammar_sampler, event->token, &err)) {
         sequence_fail(seq, &err);
         return;
     }
@@ -170,7 +172,7 @@ void sequence_extend(sequence *seq, engine_event *event) {
     if (stop.index >= 0) {
         sequence_end(seq, FINISH_STOP_STRING, NULL);
         seq->end.stop_index = stop.index;
-    } else if (seq->guide && reply_guide_is_complete(seq->guide)) {
+    } else if (seq->grammar_sampler && grammar_sampler_is_complete(seq->grammar_sampler)) {
         sequence_end(seq, FINISH_END_TOKEN, NULL);
     } else if (seq->counts.generated == request->max_tokens) {
         sequence_end(seq, FINISH_LENGTH, NULL);

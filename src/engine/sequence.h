@@ -2,19 +2,19 @@
 #pragma once
 
 #include "base/arena.h"
-#include "engine/images.h"
-#include "engine/checkpoint_positions.h"
-#include "engine/speculative/ngram_draft.h"
-#include "engine/mailbox.h"
-#include "kvcache/states.h"
 #include "chat/grammar_sampler.h"
+#include "engine/checkpoint_positions.h"
+#include "engine/images.h"
+#include "engine/mailbox.h"
+#include "engine/speculative/ngram_draft.h"
+#include "kvcache/states.h"
 
 /* About a draft that a second model makes, a token at a time. */
 typedef struct model_draft {
-    bool asked;            /* for this step */
-    int checked, accepted; /* of the last one's tokens, until the odds have learned from them */
-    odds odds;             /* of any token */
-    float reach;           /* the chance that all of its tokens so far are right */
+    bool asked;                      /* for this step */
+    int checked, accepted;           /* of the last one's tokens, until the odds have learned from them */
+    acceptance_rate acceptance_rate; /* of any token */
+    float reach;                     /* the chance that all of its tokens so far are right */
     float least_to_check, least_to_go_on; /* reaches, below which the time is not worth it */
     float confidences[ENGINE_MAX_DRAFT];  /* the drafter's own probability of each token; -1 if unknown */
 } model_draft;
@@ -30,8 +30,8 @@ typedef struct generation {
     int echoed; /* prompt tokens that were sent as events */
     token_counts counts;
     token_decoder decoder;
-    reply_guide *guide; /* or NULL */
-    buffer held;        /* text that may be the start of a stop string */
+    grammar_sampler *grammar_sampler; /* or NULL */
+    buffer held;                      /* text that may be the start of a stop string */
     bool ended;
     engine_event end;
 
@@ -39,7 +39,7 @@ typedef struct generation {
     struct generation *next;
     page_table table;
     state_hold state;
-    landmarks landmarks;
+    checkpoint_positions checkpoint_positions;
     int branch;     /* where it parts from the cached pages, if no snapshot is near; else 0 */
     int meeting;    /* the first position at which a sequence that waits for its state parts from it */
     bool running;   /* it has pages for its tokens */
@@ -57,14 +57,14 @@ typedef struct generation {
     /* Speculation's. */
     int32_t draft[ENGINE_MAX_DRAFT];
     int draft_count; /* from the planning of a step until it is collected */
-    lookup lookup;
+    ngram_draft ngram_draft;
     model_draft modelled;
     float *hidden; /* for a prediction head: the rows before table.filled and before the last token */
 } sequence;
 
 /* Checks and copies a request whose prompt fits in `context`. With `shared` it may use the prefix cache. */
 sequence *sequence_create(const engine_model *parts, const engine_request *request, int context, bool shared,
-                          bell *engine_bell, error *err);
+                          wakeup *engine_wakeup, error *err);
 /* After its table and its scope are released. */
 void sequence_free(sequence *seq);
 

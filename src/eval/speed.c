@@ -2,11 +2,11 @@
 
 #include <math.h>
 
+#include "backend/op_weights.h"
+#include "base/quantile.h"
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
-#include "base/quantile.h"
-#include "backend/op_weights.h"
 
 typedef struct trial {
     backend *runner;
@@ -15,7 +15,7 @@ typedef struct trial {
     bool has_head;
     int32_t *pages, *tokens, *outputs;
     segment *segments;
-    draw *greedy;
+    sample_params *greedy;
     uint64_t seed;
 } trial;
 
@@ -38,7 +38,7 @@ static bool step(trial *t, int users, int position, int rows, bool wants_token, 
                   .tokens = t->tokens,
                   .outputs = t->outputs,
                   .output_count = wants_token && t->has_head ? users : 0,
-                  .draws = t->has_head ? t->greedy : NULL};
+                  .sampling_params = t->has_head ? t->greedy : NULL};
     for (int user = 0; user < users; user++) {
         t->segments[user] = (segment){.rows = rows,
                                       .position = position,
@@ -162,7 +162,7 @@ bool speed_measure(model *m, backend *runner, cache_type cache, const workload *
         .tokens = ARENA_NEW(&mem, int32_t, (size_t)runner->max_rows),
         .outputs = ARENA_NEW(&mem, int32_t, users),
         .segments = ARENA_NEW(&mem, segment, users),
-        .greedy = ARENA_NEW(&mem, draw, users),
+        .greedy = ARENA_NEW(&mem, sample_params, users),
     };
     bool ok = (t.pages && t.tokens && t.outputs && t.segments && t.greedy) || fail_memory(err);
     if (ok && pages > (size_t)runner->page_count)

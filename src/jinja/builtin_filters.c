@@ -14,54 +14,54 @@ enum {
     ROUNDED_DIGITS = 100,
 };
 
-static value to_default(runtime *rt, const builtin_call *call) {
+static value to_default(interpreter *rt, const builtin_call *call) {
     (void)rt;
     bool replaced =
         value_truth(call->args[1]) ? !value_truth(call->self) : call->self.kind == VALUE_UNDEFINED;
     return replaced ? value_or(call->args[0], value_literal("")) : call->self;
 }
 
-static value to_string(runtime *rt, const builtin_call *call) {
+static value to_string(interpreter *rt, const builtin_call *call) {
     value s = value_str(rt, call->self);
     s.markup = s.markup || call->variant;
     return s;
 }
 
-static value escape(runtime *rt, const builtin_call *call) {
+static value escape(interpreter *rt, const builtin_call *call) {
     return str_escape(rt, value_str(rt, call->self));
 }
 
-static value change_case(runtime *rt, const builtin_call *call) {
+static value change_case(interpreter *rt, const builtin_call *call) {
     return str_change_case(rt, value_str(rt, call->self), (str_casing)call->variant);
 }
 
-static value trim(runtime *rt, const builtin_call *call) {
+static value trim(interpreter *rt, const builtin_call *call) {
     return str_strip(rt, value_str(rt, call->self), call->args[0], SIDE_BOTH);
 }
 
-static value replace(runtime *rt, const builtin_call *call) {
+static value replace(interpreter *rt, const builtin_call *call) {
     return str_replace(rt, value_str(rt, call->self), value_str(rt, call->args[0]),
                        value_str(rt, call->args[1]),
                        value_is_given(call->args[2]) ? value_need_integer(rt, call->args[2]) : -1);
 }
 
-static value center(runtime *rt, const builtin_call *call) {
+static value center(interpreter *rt, const builtin_call *call) {
     int64_t width = value_need_integer(rt, value_or(call->args[0], value_int(80)));
     return str_pad(rt, value_str(rt, call->self), width, value_literal(" "), SIDE_BOTH);
 }
 
-static value format(runtime *rt, const builtin_call *call) {
+static value format(interpreter *rt, const builtin_call *call) {
     return str_percent(rt, value_str(rt, call->self),
                        call->rest.named.count ? call->rest.named : call->rest.positional);
 }
 
 /* An indentation is given as a string or as a number of spaces. */
-static value indentation(runtime *rt, value width) {
+static value indentation(interpreter *rt, value width) {
     return width.kind == VALUE_STRING ? width
                                       : str_repeat(rt, value_literal(" "), value_need_integer(rt, width));
 }
 
-static value indent(runtime *rt, const builtin_call *call) {
+static value indent(interpreter *rt, const builtin_call *call) {
     value prefix = indentation(rt, value_or(call->args[0], value_int(4)));
     value s = value_need_string(rt, call->self), out = value_literal("");
     str_append_word(rt, &s, "\n"); /* so that a final line end is kept */
@@ -76,13 +76,13 @@ static value indent(runtime *rt, const builtin_call *call) {
     return out;
 }
 
-static value shorten(runtime *rt, const builtin_call *call) {
+static value shorten(interpreter *rt, const builtin_call *call) {
     value s = value_need_string(rt, call->self);
     value end = value_need_string(rt, value_or(call->args[2], value_literal("...")));
     int64_t length = value_need_integer(rt, value_or(call->args[0], value_int(255)));
     int64_t leeway = value_is_given(call->args[3]) ? value_need_integer(rt, call->args[3]) : 5;
     if (length < (int64_t)str_length(rt, end) || leeway < 0)
-        runtime_fail(rt, "truncate needs a length that holds its ending, and a leeway of 0 or more");
+        interpreter_fail(rt, "truncate needs a length that holds its ending, and a leeway of 0 or more");
     if ((int64_t)str_length(rt, s) - length <= leeway)
         return s;
     s.count = str_offset(rt, s, (size_t)length - str_length(rt, end));
@@ -92,7 +92,7 @@ static value shorten(runtime *rt, const builtin_call *call) {
     return s;
 }
 
-static value to_json(runtime *rt, const builtin_call *call) {
+static value to_json(interpreter *rt, const builtin_call *call) {
     bool indented = value_is_given(call->args[1]);
     json_style style = {
         .indent = indented ? indentation(rt, call->args[1]) : value_empty(VALUE_ABSENT),
@@ -104,7 +104,7 @@ static value to_json(runtime *rt, const builtin_call *call) {
     if (value_is_given(call->args[2])) {
         value separators = value_iterate(rt, call->args[2]);
         if (separators.count != 2)
-            runtime_fail(rt, "tojson needs two separators");
+            interpreter_fail(rt, "tojson needs two separators");
         style.comma = value_need_string(rt, separators.items[0]);
         style.colon = value_need_string(rt, separators.items[1]);
     }
@@ -112,7 +112,7 @@ static value to_json(runtime *rt, const builtin_call *call) {
 }
 
 /* Copies a string for strtod() or strtoll(), without the spaces and underscores that Python allows. */
-static bool number_text(runtime *rt, value v, char out[NUMBER_SIZE]) {
+static bool number_text(interpreter *rt, value v, char out[NUMBER_SIZE]) {
     if (v.kind == VALUE_UNDEFINED)
         value_reject(rt, v, "a number");
     if (v.kind != VALUE_STRING)
@@ -120,7 +120,7 @@ static bool number_text(runtime *rt, value v, char out[NUMBER_SIZE]) {
     v = str_strip(rt, v, value_empty(VALUE_ABSENT), SIDE_BOTH);
     if (!v.count || v.count >= NUMBER_SIZE || memchr(v.text, 0, v.count))
         return false;
-    runtime_spend(rt, v.count);
+    interpreter_spend(rt, v.count);
     for (size_t i = 0; i < v.count; i++)
         if (v.text[i] != '_' || !i || i + 1 == v.count || v.text[i - 1] == '_')
             *out++ = v.text[i];
@@ -128,7 +128,7 @@ static bool number_text(runtime *rt, value v, char out[NUMBER_SIZE]) {
     return true;
 }
 
-static bool read_real(runtime *rt, value v, double *real) {
+static bool read_real(interpreter *rt, value v, double *real) {
     char text[NUMBER_SIZE], *end;
     if (value_is_number(v)) {
         *real = value_need_number(rt, v);
@@ -140,12 +140,12 @@ static bool read_real(runtime *rt, value v, double *real) {
     return !*end;
 }
 
-static value to_real(runtime *rt, const builtin_call *call) {
+static value to_real(interpreter *rt, const builtin_call *call) {
     double real;
     return read_real(rt, call->self, &real) ? value_real(real) : value_or(call->args[0], value_real(0));
 }
 
-static value to_integer(runtime *rt, const builtin_call *call) {
+static value to_integer(interpreter *rt, const builtin_call *call) {
     if (value_is_integer(call->self))
         return value_int(call->self.integer);
     int64_t base = value_need_integer(rt, value_or(call->args[1], value_int(10)));
@@ -162,12 +162,12 @@ static value to_integer(runtime *rt, const builtin_call *call) {
     return value_or(call->args[0], value_int(0));
 }
 
-static value absolute(runtime *rt, const builtin_call *call) {
+static value absolute(interpreter *rt, const builtin_call *call) {
     bool negative = signbit(value_need_number(rt, call->self));
     return value_operate(rt, OPERATOR_MULTIPLY, call->self, value_int(negative ? -1 : 1));
 }
 
-static value round_number(runtime *rt, const builtin_call *call) {
+static value round_number(interpreter *rt, const builtin_call *call) {
     int64_t digits = value_need_integer(rt, value_or(call->args[0], value_int(0)));
     double real = value_need_number(rt, call->self), scale = pow(10, (double)digits);
     value method = value_or(call->args[1], value_literal("common"));
@@ -175,7 +175,7 @@ static value round_number(runtime *rt, const builtin_call *call) {
         return value_real((value_is_word(method, "ceil") ? ceil(real * scale) : floor(real * scale)) / scale +
                           0.0);
     if (!value_is_word(method, "common"))
-        runtime_fail(rt, "round's method must be common, ceil or floor");
+        interpreter_fail(rt, "round's method must be common, ceil or floor");
     if (digits < 0) {
         double unit = pow(10, -(double)digits);
         real = nearbyint(real / unit) * unit;
@@ -184,7 +184,7 @@ static value round_number(runtime *rt, const builtin_call *call) {
     if (call->self.kind != VALUE_REAL)
         return value_int(call->self.integer);
     char text[NUMBER_SIZE]; /* printing rounds the exact value, as Python does; scaling would round twice */
-    runtime_spend(rt, 100);
+    interpreter_spend(rt, 100);
     snprintf(text, sizeof text, "%.*f", (int)MIN(digits, ROUNDED_DIGITS), real);
     return value_real(strtod(text, NULL));
 }

@@ -10,17 +10,17 @@ enum {
     LONGEST_RANGE = 100000, /* as in Jinja's sandbox */
 };
 
-static value make_range(runtime *rt, const builtin_call *call) {
+static value make_range(interpreter *rt, const builtin_call *call) {
     bool has_start = call->args[1].kind != VALUE_ABSENT;
     int64_t at = has_start ? value_need_integer(rt, call->args[0]) : 0;
     int64_t stop = value_need_integer(rt, call->args[has_start]);
     int64_t step = value_need_integer(rt, value_or(call->args[2], value_int(1)));
     if (!step)
-        runtime_fail(rt, "a range's step can't be zero");
+        interpreter_fail(rt, "a range's step can't be zero");
     value range = value_empty(VALUE_LIST);
     while (step > 0 ? at < stop : at > stop) {
         if (range.count == LONGEST_RANGE)
-            runtime_fail(rt, "a range has more than %d items", LONGEST_RANGE);
+            interpreter_fail(rt, "a range has more than %d items", LONGEST_RANGE);
         list_push(rt, &range, value_int(at));
         if (!checked_add(at, step, &at))
             break;
@@ -28,51 +28,51 @@ static value make_range(runtime *rt, const builtin_call *call) {
     return range;
 }
 
-static void set_pairs(runtime *rt, value *dict, value source) {
+static void set_pairs(interpreter *rt, value *dict, value source) {
     value pairs = source.kind == VALUE_DICT ? dict_view(rt, source, VALUE_ITEMS) : value_iterate(rt, source);
     for (size_t i = 0; i < pairs.count; i++) {
         value pair = value_iterate(rt, pairs.items[i]);
         if (pair.count != 2)
-            runtime_fail(rt, "a dict is made of pairs, not of %zu values", pair.count);
+            interpreter_fail(rt, "a dict is made of pairs, not of %zu values", pair.count);
         dict_set(rt, dict, pair.items[0], pair.items[1]);
     }
 }
 
-static value make_dict(runtime *rt, const builtin_call *call) {
+static value make_dict(interpreter *rt, const builtin_call *call) {
     value dict = value_empty(VALUE_DICT);
     if (call->rest.positional.count > 1)
-        runtime_fail(rt, "a dict or namespace takes at most one argument without a name");
+        interpreter_fail(rt, "a dict or namespace takes at most one argument without a name");
     if (call->rest.positional.count)
         set_pairs(rt, &dict, call->rest.positional.items[0]);
     set_pairs(rt, &dict, call->rest.named);
     return dict;
 }
 
-static value make_namespace(runtime *rt, const builtin_call *call) {
+static value make_namespace(interpreter *rt, const builtin_call *call) {
     value space = namespace_create(rt, value_empty(VALUE_ABSENT));
     value_store(rt, &space.items[0], make_dict(rt, call));
     return space;
 }
 
-static value raise_exception(runtime *rt, const builtin_call *call) {
+static value raise_exception(interpreter *rt, const builtin_call *call) {
     value message = value_str(rt, call->args[0]);
-    runtime_fail(rt, "%.*s", str_shown(message), message.text);
+    interpreter_fail(rt, "%.*s", str_shown(message), message.text);
 }
 
-static value strftime_now(runtime *rt, const builtin_call *call) {
+static value strftime_now(interpreter *rt, const builtin_call *call) {
     const char *epoch = getenv("SOURCE_DATE_EPOCH");
     bool fixed = epoch && *epoch;
     time_t now = fixed ? (time_t)strtoll(epoch, NULL, 10) : time(NULL);
     struct tm parts;
     if (!(fixed ? gmtime_r(&now, &parts) : localtime_r(&now, &parts)))
-        runtime_fail(rt, "the time is out of range; check SOURCE_DATE_EPOCH");
+        interpreter_fail(rt, "the time is out of range; check SOURCE_DATE_EPOCH");
 
     value format = value_need_string(rt, call->args[0]), out = value_literal("");
     char pattern[256] = {0}, text[1024];
     if (format.count >= sizeof pattern)
-        runtime_fail(rt, "a time format is longer than %zu bytes", sizeof pattern - 1);
+        interpreter_fail(rt, "a time format is longer than %zu bytes", sizeof pattern - 1);
     memcpy(pattern, format.text, format.count);
-    runtime_spend(rt, 100);
+    interpreter_spend(rt, 100);
     bool masked = str_mask(format) && memchr(str_mask(format), 1, format.count);
     str_append_bytes(rt, &out, text, strftime(text, sizeof text, pattern, &parts), masked);
     return out;

@@ -21,7 +21,7 @@ static value path_key(value step) {
 }
 
 /* Follows a path such as "function.name" or "0", if there is one. */
-static value follow(runtime *rt, value item, value path, value fallback) {
+static value follow(interpreter *rt, value item, value path, value fallback) {
     if (path.kind != VALUE_STRING)
         return value_is_given(path) ? value_subscript(rt, item, path) : item;
     for (size_t start = 0, end; start <= path.count; start = end + 1) {
@@ -34,7 +34,7 @@ static value follow(runtime *rt, value item, value path, value fallback) {
     return item;
 }
 
-static value attributes_of(runtime *rt, value items, value path, value fallback) {
+static value attributes_of(interpreter *rt, value items, value path, value fallback) {
     value found = value_empty(VALUE_LIST);
     for (size_t i = 0; i < items.count; i++)
         list_push(rt, &found, follow(rt, items.items[i], path, fallback));
@@ -42,13 +42,13 @@ static value attributes_of(runtime *rt, value items, value path, value fallback)
 }
 
 /* What an item is compared by. */
-static value key_of(runtime *rt, value item, value path, value case_sensitive) {
+static value key_of(interpreter *rt, value item, value path, value case_sensitive) {
     value key = follow(rt, item, path, value_empty(VALUE_ABSENT));
     return key.kind == VALUE_STRING && !value_truth(case_sensitive) ? str_change_case(rt, key, CASE_LOWER)
                                                                     : key;
 }
 
-static value length(runtime *rt, const builtin_call *call) {
+static value length(interpreter *rt, const builtin_call *call) {
     value v = call->self;
     if (!value_has_length(v))
         value_reject(rt, v, "something with a length");
@@ -57,11 +57,11 @@ static value length(runtime *rt, const builtin_call *call) {
                                                            : v.count));
 }
 
-static value to_list(runtime *rt, const builtin_call *call) {
+static value to_list(interpreter *rt, const builtin_call *call) {
     return value_iterate(rt, call->self);
 }
 
-static value end_item(runtime *rt, const builtin_call *call) {
+static value end_item(interpreter *rt, const builtin_call *call) {
     value v = call->self, items = v.kind == VALUE_STRING ? v : value_iterate(rt, v);
     if (v.kind == VALUE_GENERATOR && call->variant)
         value_reject(rt, v, "a sequence");
@@ -70,14 +70,14 @@ static value end_item(runtime *rt, const builtin_call *call) {
     return value_subscript(rt, items, value_int(call->variant));
 }
 
-static value reverse(runtime *rt, const builtin_call *call) {
+static value reverse(interpreter *rt, const builtin_call *call) {
     value reversed = list_reverse(rt, value_iterate(rt, call->self));
     if (call->self.kind == VALUE_STRING)
         return str_join(rt, value_literal(""), reversed);
     return call->self.kind == VALUE_GENERATOR ? reversed : value_generator(rt, reversed);
 }
 
-static value join(runtime *rt, const builtin_call *call) {
+static value join(interpreter *rt, const builtin_call *call) {
     value items = value_iterate(rt, call->self), strings = value_empty(VALUE_LIST);
     for (size_t i = 0; i < items.count; i++)
         list_push(rt, &strings,
@@ -85,7 +85,7 @@ static value join(runtime *rt, const builtin_call *call) {
     return str_join(rt, value_str(rt, value_or(call->args[0], value_literal(""))), strings);
 }
 
-static value sum(runtime *rt, const builtin_call *call) {
+static value sum(interpreter *rt, const builtin_call *call) {
     value items = attributes_of(rt, value_iterate(rt, call->self), call->args[0], value_empty(VALUE_ABSENT));
     value total = value_or(call->args[1], value_int(0));
     for (size_t i = 0; i < items.count; i++)
@@ -93,7 +93,7 @@ static value sum(runtime *rt, const builtin_call *call) {
     return total;
 }
 
-static value pairs_of(runtime *rt, value dict) {
+static value pairs_of(interpreter *rt, value dict) {
     if (dict.kind != VALUE_DICT)
         value_reject(rt, dict, "a dict");
     value pairs = dict_view(rt, dict, VALUE_ITEMS);
@@ -101,23 +101,23 @@ static value pairs_of(runtime *rt, value dict) {
     return pairs;
 }
 
-static value to_items(runtime *rt, const builtin_call *call) {
+static value to_items(interpreter *rt, const builtin_call *call) {
     return value_generator(rt, call->self.kind == VALUE_UNDEFINED ? value_empty(VALUE_LIST)
                                                                   : pairs_of(rt, call->self));
 }
 
-static value sort_dict(runtime *rt, const builtin_call *call) {
+static value sort_dict(interpreter *rt, const builtin_call *call) {
     value pairs = pairs_of(rt, call->self), keys = value_empty(VALUE_LIST);
     value by = value_or(call->args[1], value_literal("key"));
     if (!value_is_word(by, "key") && !value_is_word(by, "value"))
-        runtime_fail(rt, "dictsort sorts by key or by value");
+        interpreter_fail(rt, "dictsort sorts by key or by value");
     for (size_t i = 0; i < pairs.count; i++)
         list_push(rt, &keys,
                   key_of(rt, pairs.items[i], value_int(value_is_word(by, "value")), call->args[0]));
     return list_sort(rt, pairs, keys, value_truth(call->args[2]));
 }
 
-static value sort(runtime *rt, const builtin_call *call) {
+static value sort(interpreter *rt, const builtin_call *call) {
     value items = value_iterate(rt, call->self), keys = value_empty(VALUE_LIST),
           paths = value_empty(VALUE_LIST);
     if (call->args[2].kind == VALUE_STRING)
@@ -133,9 +133,9 @@ static value sort(runtime *rt, const builtin_call *call) {
     return list_sort(rt, items, keys, value_truth(call->args[0]));
 }
 
-static value extreme(runtime *rt, const builtin_call *call) {
+static value extreme(interpreter *rt, const builtin_call *call) {
     value items = value_iterate(rt, call->self), best = value_empty(VALUE_UNDEFINED), best_key = best;
-    runtime_spend(rt, items.count);
+    interpreter_spend(rt, items.count);
     for (size_t i = 0; i < items.count; i++) {
         value key = key_of(rt, items.items[i], call->args[1], call->args[0]);
         if (!i || value_truth(value_operate(rt, (operator_kind)call->variant, key, best_key))) {
@@ -146,9 +146,9 @@ static value extreme(runtime *rt, const builtin_call *call) {
     return best;
 }
 
-static value unique(runtime *rt, const builtin_call *call) {
+static value unique(interpreter *rt, const builtin_call *call) {
     value items = value_iterate(rt, call->self), firsts = value_empty(VALUE_DICT);
-    runtime_spend(rt, items.count);
+    interpreter_spend(rt, items.count);
     for (size_t i = 0; i < items.count; i++) {
         value key = key_of(rt, items.items[i], call->args[1], call->args[0]);
         if (dict_get(rt, firsts, key).kind == VALUE_ABSENT)
@@ -157,10 +157,10 @@ static value unique(runtime *rt, const builtin_call *call) {
     return value_generator(rt, value_iterate(rt, dict_view(rt, firsts, VALUE_VALUES)));
 }
 
-static value batch(runtime *rt, const builtin_call *call) {
+static value batch(interpreter *rt, const builtin_call *call) {
     value items = value_iterate(rt, call->self), rows = value_empty(VALUE_LIST);
     if (value_need_integer(rt, call->args[0]) < 1)
-        runtime_fail(rt, "a batch needs at least one item");
+        interpreter_fail(rt, "a batch needs at least one item");
     size_t size = (size_t)call->args[0].integer;
     for (size_t at = 0; at < items.count; at += size) {
         value row = list_slice(items, at, items.count - at < size ? items.count : at + size);
@@ -172,19 +172,19 @@ static value batch(runtime *rt, const builtin_call *call) {
 }
 
 /* Jinja does not loop over what is false, so None passes as empty. */
-static value items_if_true(runtime *rt, value v) {
+static value items_if_true(interpreter *rt, value v) {
     return value_truth(v) ? value_iterate(rt, v) : value_empty(VALUE_LIST);
 }
 
-static value shift(runtime *rt, call_arguments *arguments) {
+static value shift(interpreter *rt, call_arguments *arguments) {
     value all = arguments->positional;
     if (!all.count)
-        runtime_fail(rt, "the name of a filter or of an attribute is missing");
+        interpreter_fail(rt, "the name of a filter or of an attribute is missing");
     arguments->positional = list_slice(all, 1, all.count);
     return all.items[0];
 }
 
-static value map(runtime *rt, const builtin_call *call) {
+static value map(interpreter *rt, const builtin_call *call) {
     value items = items_if_true(rt, call->self), mapped = value_empty(VALUE_LIST);
     call_arguments rest = call->rest;
     value path = dict_get(rt, rest.named, value_literal("attribute"));
@@ -200,7 +200,7 @@ static value map(runtime *rt, const builtin_call *call) {
     return value_generator(rt, mapped);
 }
 
-static value choose(runtime *rt, const builtin_call *call) {
+static value choose(interpreter *rt, const builtin_call *call) {
     value items = items_if_true(rt, call->self), kept = value_empty(VALUE_LIST);
     call_arguments rest = call->rest;
     value path = call->variant & BY_ATTRIBUTE ? shift(rt, &rest) : value_empty(VALUE_ABSENT);
@@ -211,7 +211,7 @@ static value choose(runtime *rt, const builtin_call *call) {
         if (!test)
             builtin_fail_unknown(rt, "test", name);
     }
-    runtime_spend(rt, items.count);
+    interpreter_spend(rt, items.count);
     for (size_t i = 0; i < items.count; i++) {
         value subject = follow(rt, items.items[i], path, value_empty(VALUE_ABSENT));
         if (value_truth(test ? builtin_run(rt, test, subject, rest) : subject) != (call->variant & REJECTS))

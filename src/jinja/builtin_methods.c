@@ -17,23 +17,23 @@ enum {
     CLASS_NUMBER = 8,
 };
 
-static int64_t limit_of(runtime *rt, value limit) {
+static int64_t limit_of(interpreter *rt, value limit) {
     return value_need_integer(rt, value_or(limit, value_int(-1)));
 }
 
-static value strip(runtime *rt, const builtin_call *call) {
+static value strip(interpreter *rt, const builtin_call *call) {
     return str_strip(rt, call->self, call->args[0], (str_sides)call->variant);
 }
 
-static value split(runtime *rt, const builtin_call *call) {
+static value split(interpreter *rt, const builtin_call *call) {
     return str_split(rt, call->self, call->args[0], limit_of(rt, call->args[1]), call->variant);
 }
 
-static value split_lines(runtime *rt, const builtin_call *call) {
+static value split_lines(interpreter *rt, const builtin_call *call) {
     return str_split_lines(rt, call->self, value_truth(call->args[0]));
 }
 
-static value partition(runtime *rt, const builtin_call *call) {
+static value partition(interpreter *rt, const builtin_call *call) {
     value parts = str_split(rt, call->self, value_need_string(rt, call->args[0]), 1, call->variant);
     value s = call->self, out = value_empty(VALUE_TUPLE);
     size_t start = parts.count == 2 ? parts.items[0].count : call->variant ? 0 : s.count;
@@ -44,24 +44,24 @@ static value partition(runtime *rt, const builtin_call *call) {
     return out;
 }
 
-static value join(runtime *rt, const builtin_call *call) {
+static value join(interpreter *rt, const builtin_call *call) {
     return str_join(rt, call->self, value_iterate(rt, call->args[0]));
 }
 
-static value replace(runtime *rt, const builtin_call *call) {
+static value replace(interpreter *rt, const builtin_call *call) {
     return str_replace(rt, call->self, value_need_string(rt, call->args[0]),
                        value_need_string(rt, call->args[1]), limit_of(rt, call->args[2]));
 }
 
-static value format(runtime *rt, const builtin_call *call) {
+static value format(interpreter *rt, const builtin_call *call) {
     return str_format(rt, call->self, call->rest.positional, call->rest.named);
 }
 
-static value change_case(runtime *rt, const builtin_call *call) {
+static value change_case(interpreter *rt, const builtin_call *call) {
     return str_change_case(rt, call->self, (str_casing)call->variant);
 }
 
-static value has_case(runtime *rt, const builtin_call *call) {
+static value has_case(interpreter *rt, const builtin_call *call) {
     return value_bool(str_has_case(rt, call->self, (str_casing)call->variant));
 }
 
@@ -74,69 +74,69 @@ static int class_of(int32_t code) {
     return str_is_space(code) ? CLASS_SPACE : 0;
 }
 
-static value has_class(runtime *rt, const builtin_call *call) {
+static value has_class(interpreter *rt, const builtin_call *call) {
     value s = call->self;
     size_t at = 0;
     while (at < s.count && (class_of(str_code(s, at)) & call->variant))
         at = str_next(s, at);
-    runtime_spend(rt, at);
+    interpreter_spend(rt, at);
     return value_bool(s.count && at == s.count);
 }
 
 /* The part of the string between the optional second and third arguments. */
-static value window(runtime *rt, const builtin_call *call) {
+static value window(interpreter *rt, const builtin_call *call) {
     if (!value_is_given(call->args[1]) && !value_is_given(call->args[2]))
         return call->self;
     return value_slice(rt, call->self, call->args[1], call->args[2], value_empty(VALUE_ABSENT));
 }
 
-static bool has_affix(runtime *rt, value s, value affix, bool at_end) {
+static bool has_affix(interpreter *rt, value s, value affix, bool at_end) {
     if (value_need_string(rt, affix).count > s.count)
         return false;
     size_t start = at_end ? s.count - affix.count : 0;
     return value_equal(rt, str_slice(s, start, start + affix.count), affix);
 }
 
-static value has_any_affix(runtime *rt, const builtin_call *call) {
+static value has_any_affix(interpreter *rt, const builtin_call *call) {
     value s = window(rt, call), affixes = call->args[0];
     if (affixes.kind != VALUE_TUPLE)
         return value_bool(has_affix(rt, s, affixes, call->variant));
-    runtime_spend(rt, affixes.count);
+    interpreter_spend(rt, affixes.count);
     for (size_t i = 0; i < affixes.count; i++)
         if (has_affix(rt, s, affixes.items[i], call->variant))
             return value_bool(true);
     return value_bool(false);
 }
 
-static value remove_affix(runtime *rt, const builtin_call *call) {
+static value remove_affix(interpreter *rt, const builtin_call *call) {
     value s = call->self;
     size_t size = has_affix(rt, s, call->args[0], call->variant) ? call->args[0].count : 0;
     return call->variant ? str_slice(s, 0, s.count - size) : str_slice(s, size, s.count);
 }
 
-static value find(runtime *rt, const builtin_call *call) {
+static value find(interpreter *rt, const builtin_call *call) {
     value s = window(rt, call), part = value_need_string(rt, call->args[0]);
     size_t at = call->variant & FROM_RIGHT ? str_find_last(rt, s, part) : str_find(rt, s, part, 0);
     if (at != STR_NOT_FOUND)
         return value_int(
             (int64_t)str_length(rt, str_slice(call->self, 0, (size_t)(s.text - call->self.text) + at)));
     if (call->variant & MUST_FIND)
-        runtime_fail(rt, "index() did not find the substring");
+        interpreter_fail(rt, "index() did not find the substring");
     return value_int(-1);
 }
 
-static value count_parts(runtime *rt, const builtin_call *call) {
+static value count_parts(interpreter *rt, const builtin_call *call) {
     value s = window(rt, call), part = value_need_string(rt, call->args[0]);
     return value_int(
         (int64_t)(part.count ? str_split(rt, s, part, -1, false).count - 1 : str_length(rt, s) + 1));
 }
 
-static value pad(runtime *rt, const builtin_call *call) {
+static value pad(interpreter *rt, const builtin_call *call) {
     value fill = value_need_string(rt, value_or(call->args[1], value_literal(" ")));
     return str_pad(rt, call->self, value_need_integer(rt, call->args[0]), fill, (str_sides)call->variant);
 }
 
-static value zero_fill(runtime *rt, const builtin_call *call) {
+static value zero_fill(interpreter *rt, const builtin_call *call) {
     value s = call->self, out = str_slice(s, 0, s.count && (s.text[0] == '-' || s.text[0] == '+'));
     int64_t width = value_need_integer(rt, call->args[0]);
     width -= width > 0 && out.count;
@@ -184,12 +184,12 @@ const builtin jinja_string_methods[] = {
     {0},
 };
 
-static value copy(runtime *rt, const builtin_call *call) {
+static value copy(interpreter *rt, const builtin_call *call) {
     (void)rt;
     return call->self;
 }
 
-static value search_items(runtime *rt, const builtin_call *call) {
+static value search_items(interpreter *rt, const builtin_call *call) {
     int64_t count = 0;
     for (size_t i = 0; i < call->self.count; i++) {
         count += value_equal(rt, call->self.items[i], call->args[0]);
@@ -197,7 +197,7 @@ static value search_items(runtime *rt, const builtin_call *call) {
             return value_int((int64_t)i);
     }
     if (call->variant == MUST_FIND)
-        runtime_fail(rt, "index() did not find the item");
+        interpreter_fail(rt, "index() did not find the item");
     return value_int(count);
 }
 
@@ -208,12 +208,12 @@ const builtin jinja_list_methods[] = {
     {0},
 };
 
-static value get(runtime *rt, const builtin_call *call) {
+static value get(interpreter *rt, const builtin_call *call) {
     return value_or(dict_get(rt, call->self, call->args[0]),
                     value_or(call->args[1], value_empty(VALUE_NONE)));
 }
 
-static value view(runtime *rt, const builtin_call *call) {
+static value view(interpreter *rt, const builtin_call *call) {
     return dict_view(rt, call->self, (value_kind)call->variant);
 }
 

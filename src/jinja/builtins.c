@@ -23,7 +23,7 @@ value builtin_function(value name) {
     return (value){.kind = found ? VALUE_FUNCTION : VALUE_ABSENT, .builtin = found};
 }
 
-value builtin_method(runtime *rt, value self, value name) {
+value builtin_method(interpreter *rt, value self, value name) {
     const builtin *found = self.kind == VALUE_STRING ? find(jinja_string_methods, name)
                            : self.kind == VALUE_DICT ? find(jinja_dict_methods, name)
                            : self.kind == VALUE_LOOP ? find(jinja_loop_methods, name)
@@ -39,7 +39,7 @@ value builtin_method(runtime *rt, value self, value name) {
     return method;
 }
 
-static void bind_arguments(runtime *rt, const builtin *function, call_arguments given, value *args) {
+static void bind_arguments(interpreter *rt, const builtin *function, call_arguments given, value *args) {
     size_t index = 0, named = 0;
     for (const char *at = function->parameters; *at; index++) {
         bool optional = *at == '?';
@@ -53,23 +53,23 @@ static void bind_arguments(runtime *rt, const builtin *function, call_arguments 
         if (args[index].kind != VALUE_ABSENT)
             named++;
         else if (!optional)
-            runtime_fail(rt, "%s needs the argument '%.*s'", function->name, str_shown(name), name.text);
+            interpreter_fail(rt, "%s needs the argument '%.*s'", function->name, str_shown(name), name.text);
     }
     if (given.positional.count > index || given.named.count > named)
-        runtime_fail(rt, "%s was given an argument that it does not take", function->name);
+        interpreter_fail(rt, "%s was given an argument that it does not take", function->name);
 }
 
-value builtin_run(runtime *rt, const builtin *function, value self, call_arguments arguments) {
+value builtin_run(interpreter *rt, const builtin *function, value self, call_arguments arguments) {
     builtin_call call = {.self = self, .rest = arguments, .variant = function->variant};
     if (function->parameters[0] != '*')
         bind_arguments(rt, function, arguments, call.args);
-    runtime_enter(rt);
+    interpreter_enter(rt);
     value result = function->run(rt, &call);
-    runtime_leave(rt);
+    interpreter_leave(rt);
     return result;
 }
 
-void builtin_fail_unknown(runtime *rt, const char *kind, value name) {
+void builtin_fail_unknown(interpreter *rt, const char *kind, value name) {
     name = value_need_string(rt, name);
-    runtime_fail(rt, "the %s '%.*s' is unknown or not supported", kind, str_shown(name), name.text);
+    interpreter_fail(rt, "the %s '%.*s' is unknown or not supported", kind, str_shown(name), name.text);
 }

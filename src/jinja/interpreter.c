@@ -10,38 +10,38 @@ value jinja_closure_scope(value closure) {
     return (value){.kind = VALUE_NAMESPACE, .owner = closure.owner, .items = closure.owner->slots};
 }
 
-jinja_frame jinja_capture(runtime *rt, value scope) {
+jinja_frame jinja_capture(interpreter *rt, value scope) {
     jinja_frame frame = {scope, value_with_slots(rt, VALUE_LIST, 1).items};
     value_store(rt, frame.output, value_literal(""));
     return frame;
 }
 
-value jinja_render(runtime *rt, const node *statements, value scope) {
+value jinja_render(interpreter *rt, const node *statements, value scope) {
     jinja_frame frame = jinja_capture(rt, scope);
     jinja_execute(rt, statements, frame);
     return *frame.output;
 }
 
-static value look_up(runtime *rt, value name, value scope) {
+static value look_up(interpreter *rt, value name, value scope) {
     value found = namespace_get(rt, scope, name);
     return found.kind == VALUE_ABSENT ? value_or(builtin_function(name), value_undefined(name)) : found;
 }
 
-static value evaluate_sequence(runtime *rt, const node *n, value_kind kind, value scope) {
+static value evaluate_sequence(interpreter *rt, const node *n, value_kind kind, value scope) {
     value list = value_empty(kind);
     for (const node *item = n->arguments; item; item = item->next)
         list_push(rt, &list, jinja_evaluate(rt, item, scope));
     return list;
 }
 
-static value evaluate_dict(runtime *rt, const node *n, value scope) {
+static value evaluate_dict(interpreter *rt, const node *n, value scope) {
     value flat = evaluate_sequence(rt, n, VALUE_LIST, scope), dict = value_empty(VALUE_DICT);
     for (size_t i = 0; i < flat.count; i += 2)
         dict_set(rt, &dict, flat.items[i], flat.items[i + 1]);
     return dict;
 }
 
-static call_arguments evaluate_arguments(runtime *rt, const node *call, value scope) {
+static call_arguments evaluate_arguments(interpreter *rt, const node *call, value scope) {
     call_arguments out = {value_empty(VALUE_TUPLE), value_empty(VALUE_DICT)};
     for (const node *n = call->arguments; n; n = n->next) {
         bool is_wrapped = n->kind == NODE_KEYWORD || n->kind == NODE_SPREAD || n->kind == NODE_SPREAD_DICT;
@@ -61,25 +61,25 @@ static call_arguments evaluate_arguments(runtime *rt, const node *call, value sc
     return out;
 }
 
-static bool has_parameter(runtime *rt, const node *parameters, value name) {
+static bool has_parameter(interpreter *rt, const node *parameters, value name) {
     while (parameters && !value_equal(rt, parameters->constant, name))
         parameters = parameters->next;
     return parameters;
 }
 
 /* Sets `varargs` and `kwargs` from the arguments that no parameter took. */
-static void bind_extras(runtime *rt, const node *macro, value positional, value named, value scope) {
+static void bind_extras(interpreter *rt, const node *macro, value positional, value named, value scope) {
     if ((positional.count && !(macro->flags & NODE_USES_VARARGS)) ||
         (named.count && !(macro->flags & NODE_USES_KWARGS)))
-        runtime_fail(rt, "the macro %.*s was given an argument that it does not take",
-                     str_shown(macro->constant), macro->constant.text);
+        interpreter_fail(rt, "the macro %.*s was given an argument that it does not take",
+                         str_shown(macro->constant), macro->constant.text);
     if (macro->flags & NODE_USES_VARARGS)
         namespace_set(rt, scope, value_literal("varargs"), positional);
     if (macro->flags & NODE_USES_KWARGS)
         namespace_set(rt, scope, value_literal("kwargs"), named);
 }
 
-static value call_macro(runtime *rt, value closure, call_arguments given) {
+static value call_macro(interpreter *rt, value closure, call_arguments given) {
     const node *macro = closure.node;
     value scope = namespace_create(rt, jinja_closure_scope(closure));
     value positional = given.positional, unclaimed = value_empty(VALUE_DICT);
@@ -104,7 +104,7 @@ static value call_macro(runtime *rt, value closure, call_arguments given) {
     return jinja_render(rt, macro->body, scope);
 }
 
-static value evaluate_call(runtime *rt, const node *n, value subject, value scope) {
+static value evaluate_call(interpreter *rt, const node *n, value subject, value scope) {
     call_arguments arguments = evaluate_arguments(rt, n, scope);
     if (n->kind != NODE_CALL) {
         if (!n->builtin)
@@ -120,7 +120,7 @@ static value evaluate_call(runtime *rt, const node *n, value subject, value scop
     return builtin_run(rt, subject.builtin, subject.owner ? subject.owner->slots[0] : subject, arguments);
 }
 
-static value evaluate_comparison(runtime *rt, const node *n, value left, value scope) {
+static value evaluate_comparison(interpreter *rt, const node *n, value left, value scope) {
     for (const node *link = n->arguments; link; link = link->next) {
         value right = jinja_evaluate(rt, link->arguments, scope);
         rt->line = link->line;
@@ -132,7 +132,7 @@ static value evaluate_comparison(runtime *rt, const node *n, value left, value s
 }
 
 /* The kinds of node that begin by evaluating their subject. */
-static value apply(runtime *rt, const node *n, value subject, value scope) {
+static value apply(interpreter *rt, const node *n, value subject, value scope) {
     value operand;
     rt->line = n->line;
     switch (n->kind) {
@@ -162,7 +162,7 @@ static value apply(runtime *rt, const node *n, value subject, value scope) {
     }
 }
 
-static value evaluate(runtime *rt, const node *n, value scope) {
+static value evaluate(interpreter *rt, const node *n, value scope) {
     switch (n->kind) {
     case NODE_LITERAL:
         return n->constant;
@@ -186,14 +186,14 @@ static value evaluate(runtime *rt, const node *n, value scope) {
     }
 }
 
-value jinja_evaluate(runtime *rt, const node *n, value scope) {
-    runtime_enter(rt);
+value jinja_evaluate(interpreter *rt, const node *n, value scope) {
+    interpreter_enter(rt);
     value result = evaluate(rt, n, scope);
-    runtime_leave(rt);
+    interpreter_leave(rt);
     return result;
 }
 
-void jinja_assign(runtime *rt, const node *target, value v, value scope) {
+void jinja_assign(interpreter *rt, const node *target, value v, value scope) {
     if (target->kind == NODE_TUPLE) {
         value items = value_iterate(rt, v);
         size_t count = 0;
@@ -201,7 +201,7 @@ void jinja_assign(runtime *rt, const node *target, value v, value scope) {
             if (count < items.count)
                 jinja_assign(rt, part, items.items[count], scope);
         if (count != items.count)
-            runtime_fail(rt, "expected %zu values to unpack, not %zu", count, items.count);
+            interpreter_fail(rt, "expected %zu values to unpack, not %zu", count, items.count);
         return;
     }
     value space = target->kind == NODE_ATTRIBUTE ? jinja_evaluate(rt, target->subject, scope) : scope;
@@ -210,13 +210,13 @@ void jinja_assign(runtime *rt, const node *target, value v, value scope) {
     namespace_set(rt, space, target->constant, v);
 }
 
-static void write_output(runtime *rt, const node *n, jinja_frame frame) {
+static void write_output(interpreter *rt, const node *n, jinja_frame frame) {
     value piece = value_str(rt, jinja_evaluate(rt, n->subject, frame.scope)), text = *frame.output;
     str_append(rt, &text, piece);
     value_store(rt, frame.output, text);
 }
 
-static jinja_flow execute_if(runtime *rt, const node *n, jinja_frame frame) {
+static jinja_flow execute_if(interpreter *rt, const node *n, jinja_frame frame) {
     while (!value_truth(jinja_evaluate(rt, n->condition, frame.scope))) {
         n = n->otherwise;
         if (!n || n->kind != NODE_IF || n->next) /* anything but an elif, which needs no recursion */
@@ -225,14 +225,14 @@ static jinja_flow execute_if(runtime *rt, const node *n, jinja_frame frame) {
     return jinja_execute(rt, n->body, frame);
 }
 
-static jinja_flow execute_with(runtime *rt, const node *n, jinja_frame frame) {
+static jinja_flow execute_with(interpreter *rt, const node *n, jinja_frame frame) {
     value inner = namespace_create(rt, frame.scope);
     for (const node *set = n->arguments; set; set = set->next)
         jinja_assign(rt, set->target, jinja_evaluate(rt, set->subject, frame.scope), inner);
     return jinja_execute(rt, n->body, (jinja_frame){inner, frame.output});
 }
 
-static jinja_flow execute(runtime *rt, const node *n, jinja_frame frame) {
+static jinja_flow execute(interpreter *rt, const node *n, jinja_frame frame) {
     switch (n->kind) {
     case NODE_OUTPUT:
         write_output(rt, n, frame);
@@ -251,15 +251,15 @@ static jinja_flow execute(runtime *rt, const node *n, jinja_frame frame) {
     }
 }
 
-jinja_flow jinja_execute(runtime *rt, const node *statements, jinja_frame frame) {
+jinja_flow jinja_execute(interpreter *rt, const node *statements, jinja_frame frame) {
     jinja_flow flow = FLOW_NEXT;
     size_t mark = rt->held.count;
-    runtime_enter(rt);
+    interpreter_enter(rt);
     for (const node *n = statements; n && flow == FLOW_NEXT; n = n->next) {
         rt->line = n->line;
         flow = execute(rt, n, frame);
-        runtime_release(rt, mark);
+        interpreter_release(rt, mark);
     }
-    runtime_leave(rt);
+    interpreter_leave(rt);
     return flow;
 }

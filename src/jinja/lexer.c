@@ -13,7 +13,7 @@ static value keep_scratch(lexer *lex) {
     value s = {.kind = VALUE_STRING, .count = scratch->size};
     s.text = scratch->failed ? NULL : arena_copy(lex->mem, scratch->data, scratch->size);
     if (!s.text)
-        runtime_fail_memory(&lex->rt);
+        interpreter_fail_memory(&lex->rt);
     buffer_truncate(scratch, 0);
     return s;
 }
@@ -21,7 +21,7 @@ static value keep_scratch(lexer *lex) {
 void lexer_start(lexer *lex, const char *source, size_t size) {
     size_t valid = utf8_valid_prefix(source, size);
     if (valid < size)
-        runtime_fail(&lex->rt, "byte %zu is not UTF-8; save the template as UTF-8", valid);
+        interpreter_fail(&lex->rt, "byte %zu is not UTF-8; save the template as UTF-8", valid);
     for (size_t i = 0; i < size; i++)
         if (source[i] != '\r' || i + 1 == size || source[i + 1] != '\n')
             buffer_putc(&lex->rt.scratch, source[i] == '\r' ? '\n' : source[i]);
@@ -91,7 +91,7 @@ static void skip_comment(lexer *lex) {
             return;
         }
     }
-    runtime_fail(&lex->rt, "a comment is never closed with #}");
+    interpreter_fail(&lex->rt, "a comment is never closed with #}");
 }
 
 static value take_raw(lexer *lex, size_t start) {
@@ -105,7 +105,7 @@ static value take_raw(lexer *lex, size_t start) {
             return text;
         }
     }
-    runtime_fail(&lex->rt, "raw is never closed with endraw");
+    interpreter_fail(&lex->rt, "raw is never closed with endraw");
 }
 
 static bool opens_tag(const lexer *lex, size_t at) {
@@ -157,7 +157,7 @@ static size_t read_escape(lexer *lex, size_t at) {
     for (at += wanted > 0; digits < (wanted ? wanted : 3) && digit_value(text[at]) < base; digits++)
         code = code * base + digit_value(text[at++]);
     if (digits < wanted || code > 0x10ffff)
-        runtime_fail(&lex->rt, "a string holds a malformed escape");
+        interpreter_fail(&lex->rt, "a string holds a malformed escape");
     utf8_append(&lex->rt.scratch, code >= 0xd800 && code < 0xe000 ? UTF8_REPLACEMENT : (int32_t)code);
     return at;
 }
@@ -167,7 +167,7 @@ static value read_string(lexer *lex) {
     size_t at = lex->at + 1;
     while (text[at] != text[lex->at]) {
         if (at == lex->source.count)
-            runtime_fail(&lex->rt, "a string is never closed");
+            interpreter_fail(&lex->rt, "a string is never closed");
         if (text[at] == '\\')
             at = read_escape(lex, at + 1);
         else
@@ -194,7 +194,7 @@ static value read_number(lexer *lex) {
     int mark = text[lex->at] == '0' ? tolower((uint8_t)text[lex->at + 1]) : 0;
     int base = mark == 'x' ? 16 : mark == 'o' ? 8 : mark == 'b' ? 2 : 10;
     if (!read_digits(lex, base == 10 ? 0 : 2, base))
-        runtime_fail(&lex->rt, "a number has no digits");
+        interpreter_fail(&lex->rt, "a number has no digits");
     if (base == 10 && !is_index) {
         is_real = text[lex->at] == '.' && read_digits(lex, 1, 10);
         if (tolower((uint8_t)text[lex->at]) == 'e' &&
@@ -207,7 +207,7 @@ static value read_number(lexer *lex) {
     errno = 0;
     int64_t integer = strtoll(base == 10 ? digits : digits + 2, NULL, base);
     if (errno)
-        runtime_fail(&lex->rt, "an integer does not fit 64 bits");
+        interpreter_fail(&lex->rt, "an integer does not fit 64 bits");
     return value_int(integer);
 }
 
@@ -226,7 +226,7 @@ static value read_symbol(lexer *lex) {
     size_t start = lex->at;
     char c = lex->source.text[start];
     if (!c || !strchr("+-*/%~[](){}=!<>.:|,", c))
-        runtime_fail(&lex->rt, "unexpected character '%c'", isgraph((uint8_t)c) ? c : '?');
+        interpreter_fail(&lex->rt, "unexpected character '%c'", isgraph((uint8_t)c) ? c : '?');
     char after = lex->source.text[start + 1];
     lex->at += 1 + ((strchr("*/", c) && after == c) || (strchr("=!<>", c) && after == '='));
     lex->brackets += strchr("([{", c) ? 1 : strchr(")]}", c) ? -1 : 0;

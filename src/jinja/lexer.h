@@ -21,7 +21,7 @@ typedef struct lexeme {
 
 /* Set `mem` and the runtime's `err` and `escape`, then call lexer_start(). */
 typedef struct lexer {
-    runtime rt; /* for errors and the string functions */
+    interpreter rt; /* for errors and the string functions */
     arena *mem;
     value source;
     size_t at;

@@ -5,7 +5,7 @@
 
 #include "jinja/value.h"
 
-void runtime_free(runtime *rt) {
+void interpreter_free(interpreter *rt) {
     while (rt->blocks) {
         block *next = rt->blocks->next;
         free(rt->blocks);
@@ -15,7 +15,7 @@ void runtime_free(runtime *rt) {
     buffer_free(&rt->scratch);
 }
 
-void runtime_fail(runtime *rt, const char *format, ...) {
+void interpreter_fail(interpreter *rt, const char *format, ...) {
     char message[800];
     va_list args;
     va_start(args, format);
@@ -28,26 +28,27 @@ void runtime_fail(runtime *rt, const char *format, ...) {
     longjmp(rt->escape, 1);
 }
 
-void runtime_fail_memory(runtime *rt) {
+void interpreter_fail_memory(interpreter *rt) {
     (void)fail_memory(rt->err);
     longjmp(rt->escape, 1);
 }
 
-void runtime_spend(runtime *rt, size_t steps) {
+void interpreter_spend(interpreter *rt, size_t steps) {
     if (steps > rt->step_limit - rt->steps)
-        runtime_fail(rt, "rendering takes more than %zu steps; shorten the conversation or fix the template",
-                     rt->step_limit);
+        interpreter_fail(rt,
+                         "rendering takes more than %zu steps; shorten the conversation or fix the template",
+                         rt->step_limit);
     rt->steps += steps;
 }
 
-void runtime_enter(runtime *rt) {
-    runtime_spend(rt, 1);
+void interpreter_enter(interpreter *rt) {
+    interpreter_spend(rt, 1);
     if (++rt->depth > TEMPLATE_DEPTH_LIMIT)
-        runtime_fail(rt, "calls or values nest more than %d deep; look for endless recursion",
-                     TEMPLATE_DEPTH_LIMIT);
+        interpreter_fail(rt, "calls or values nest more than %d deep; look for endless recursion",
+                         TEMPLATE_DEPTH_LIMIT);
 }
 
-void runtime_leave(runtime *rt) {
+void interpreter_leave(interpreter *rt) {
     rt->depth--;
 }
 
@@ -55,23 +56,23 @@ static size_t block_bytes(size_t capacity, bool is_text) {
     return sizeof(block) + capacity * (is_text ? 2 : sizeof(value));
 }
 
-static void hold(runtime *rt, block *b) {
+static void hold(interpreter *rt, block *b) {
     if (!array_push(&rt->held, b))
-        runtime_fail_memory(rt);
+        interpreter_fail_memory(rt);
     b->references++;
 }
 
-block *runtime_allocate(runtime *rt, size_t capacity, bool is_text) {
+block *interpreter_allocate(interpreter *rt, size_t capacity, bool is_text) {
     size_t bytes = block_bytes(capacity, is_text);
     if (capacity > TEMPLATE_MEMORY_LIMIT ||
         rt->memory + rt->held.count * sizeof(block *) + bytes > TEMPLATE_MEMORY_LIMIT)
-        runtime_fail(
+        interpreter_fail(
             rt, "rendering takes more than %d MiB of memory; shorten the conversation or fix the template",
             TEMPLATE_MEMORY_LIMIT >> 20);
-    runtime_spend(rt, 1);
+    interpreter_spend(rt, 1);
     block *b = malloc(bytes);
     if (!b)
-        runtime_fail_memory(rt);
+        interpreter_fail_memory(rt);
     *b = (block){.next = rt->blocks, .capacity = capacity, .is_text = is_text};
     if (b->next)
         b->next->previous = b;
@@ -82,7 +83,7 @@ block *runtime_allocate(runtime *rt, size_t capacity, bool is_text) {
 }
 
 /* Drops a reference, and moves the block to the `dead` list if that was the last. */
-static void drop(runtime *rt, block *b, block **dead) {
+static void drop(interpreter *rt, block *b, block **dead) {
     if (!b || --b->references)
         return;
     *(b->previous ? &b->previous->next : &rt->blocks) = b->next;
@@ -93,7 +94,7 @@ static void drop(runtime *rt, block *b, block **dead) {
 }
 
 /* Without recursion, since a loop can nest lists a million deep. */
-static void release(runtime *rt, block *first) {
+static void release(interpreter *rt, block *first) {
     block *dead = NULL;
     drop(rt, first, &dead);
     while (dead) {
@@ -106,18 +107,18 @@ static void release(runtime *rt, block *first) {
     }
 }
 
-void runtime_release(runtime *rt, size_t mark) {
+void interpreter_release(interpreter *rt, size_t mark) {
     while (rt->held.count > mark)
         release(rt, rt->held.items[--rt->held.count]);
 }
 
-value value_hold(runtime *rt, value v) {
+value value_hold(interpreter *rt, value v) {
     if (v.owner)
         hold(rt, v.owner);
     return v;
 }
 
-void value_store(runtime *rt, value *slot, value v) {
+void value_store(interpreter *rt, value *slot, value v) {
     block *old = slot->owner;
     if (v.owner)
         v.owner->references++;
@@ -125,8 +126,8 @@ void value_store(runtime *rt, value *slot, value v) {
     release(rt, old);
 }
 
-value value_with_slots(runtime *rt, value_kind kind, size_t count) {
-    block *b = runtime_allocate(rt, count, false);
+value value_with_slots(interpreter *rt, value_kind kind, size_t count) {
+    block *b = interpreter_allocate(rt, count, false);
     memset(b->slots, 0, count * sizeof(value));
     b->used = count;
     return (value){.kind = kind, .owner = b, .count = count, .items = b->slots};

@@ -13,7 +13,7 @@ enum {
 };
 
 /* Tries items until `wanted` have passed or none is left, and returns how many have. */
-static size_t gather(runtime *rt, value *slots, size_t wanted) {
+static size_t gather(interpreter *rt, value *slots, size_t wanted) {
     const node *n = slots[SLOT_CODE].node;
     size_t mark = rt->held.count;
     while (slots[SLOT_ITEMS].count < wanted && slots[SLOT_PENDING].count) {
@@ -26,12 +26,12 @@ static size_t gather(runtime *rt, value *slots, size_t wanted) {
             list_push(rt, &items, pending.items[0]);
             value_store(rt, &slots[SLOT_ITEMS], items);
         }
-        runtime_release(rt, mark);
+        interpreter_release(rt, mark);
     }
     return slots[SLOT_ITEMS].count;
 }
 
-static jinja_flow run_loop(runtime *rt, const node *n, value subject, int64_t depth, jinja_frame frame) {
+static jinja_flow run_loop(interpreter *rt, const node *n, value subject, int64_t depth, jinja_frame frame) {
     value loop = value_with_slots(rt, VALUE_LOOP, SLOT_COUNT), *slots = loop.items;
     value_store(rt, &slots[SLOT_CODE], jinja_closure(n, frame.scope));
     value_store(rt, &slots[SLOT_ITEMS], value_empty(VALUE_LIST));
@@ -49,27 +49,27 @@ static jinja_flow run_loop(runtime *rt, const node *n, value subject, int64_t de
         jinja_assign(rt, n->target, slots[SLOT_ITEMS].items[i], scope);
         flow = jinja_execute(rt, n->body, (jinja_frame){scope, frame.output});
         finished_a_pass = finished_a_pass || flow == FLOW_NEXT;
-        runtime_release(rt, mark);
+        interpreter_release(rt, mark);
     }
     if (finished_a_pass || !n->otherwise)
         return FLOW_NEXT;
     return jinja_execute(rt, n->otherwise, (jinja_frame){namespace_create(rt, frame.scope), frame.output});
 }
 
-jinja_flow loop_execute(runtime *rt, const node *n, jinja_frame frame) {
+jinja_flow loop_execute(interpreter *rt, const node *n, jinja_frame frame) {
     return run_loop(rt, n, jinja_evaluate(rt, n->subject, frame.scope), 0, frame);
 }
 
-value loop_recurse(runtime *rt, value loop, call_arguments arguments) {
+value loop_recurse(interpreter *rt, value loop, call_arguments arguments) {
     value code = loop.items[SLOT_CODE];
     if (!(code.node->flags & NODE_IS_RECURSIVE) || arguments.positional.count != 1)
-        runtime_fail(rt, "loop() takes one argument, in a loop that is marked recursive");
+        interpreter_fail(rt, "loop() takes one argument, in a loop that is marked recursive");
     jinja_frame frame = jinja_capture(rt, jinja_closure_scope(code));
     run_loop(rt, code.node, arguments.positional.items[0], loop.items[SLOT_DEPTH].integer + 1, frame);
     return *frame.output;
 }
 
-value loop_attribute(runtime *rt, value loop, value name) {
+value loop_attribute(interpreter *rt, value loop, value name) {
     value *slots = loop.items;
     int64_t index = slots[SLOT_INDEX].integer;
     size_t after = (size_t)index + 1;
@@ -92,14 +92,14 @@ value loop_attribute(runtime *rt, value loop, value name) {
     return value_empty(VALUE_ABSENT);
 }
 
-static value cycle(runtime *rt, const builtin_call *call) {
+static value cycle(interpreter *rt, const builtin_call *call) {
     value choices = call->rest.positional;
     if (!choices.count)
-        runtime_fail(rt, "loop.cycle() needs something to cycle through");
+        interpreter_fail(rt, "loop.cycle() needs something to cycle through");
     return choices.items[(size_t)call->self.items[SLOT_INDEX].integer % choices.count];
 }
 
-static value changed(runtime *rt, const builtin_call *call) {
+static value changed(interpreter *rt, const builtin_call *call) {
     value *last = &call->self.items[SLOT_CHANGED];
     bool differs = !value_equal(rt, *last, call->rest.positional);
     value_store(rt, last, call->rest.positional);

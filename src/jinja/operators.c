@@ -59,25 +59,25 @@ static double real_arithmetic(operator_kind op, double a, double b) {
     }
 }
 
-static value arithmetic(runtime *rt, operator_kind op, value a, value b) {
+static value arithmetic(interpreter *rt, operator_kind op, value a, value b) {
     double x = value_need_number(rt, a), y = value_need_number(rt, b);
     bool divides = op == OPERATOR_DIVIDE || op == OPERATOR_FLOOR_DIVIDE || op == OPERATOR_MODULO;
     bool inverts = op == OPERATOR_POWER && y < 0;
     if ((divides && !value_truth(b)) || (inverts && x == 0))
-        runtime_fail(rt, "division by zero");
+        interpreter_fail(rt, "division by zero");
     if (a.kind == VALUE_REAL || b.kind == VALUE_REAL || op == OPERATOR_DIVIDE || inverts)
         return value_real(real_arithmetic(op, x, y));
     int64_t result;
     if (!integer_arithmetic(op, a.integer, b.integer, &result))
-        runtime_fail(rt, "an integer does not fit 64 bits");
+        interpreter_fail(rt, "an integer does not fit 64 bits");
     return value_int(result);
 }
 
-value value_negate(runtime *rt, value v) {
+value value_negate(interpreter *rt, value v) {
     return arithmetic(rt, OPERATOR_MULTIPLY, v, value_int(-1));
 }
 
-static value add(runtime *rt, value a, value b) {
+static value add(interpreter *rt, value a, value b) {
     if (a.kind != VALUE_STRING && !value_is_array(a))
         return arithmetic(rt, OPERATOR_ADD, a, b);
     if (b.kind != a.kind)
@@ -95,7 +95,7 @@ static value add(runtime *rt, value a, value b) {
     return a;
 }
 
-static value multiply(runtime *rt, value a, value b) {
+static value multiply(interpreter *rt, value a, value b) {
     value sequence = value_is_number(a) ? b : a, times = value_is_number(a) ? a : b;
     if (sequence.kind == VALUE_STRING)
         return str_repeat(rt, sequence, value_need_integer(rt, times));
@@ -108,7 +108,7 @@ static value multiply(runtime *rt, value a, value b) {
 }
 
 /* Negative, zero or positive; NaN if there is no order. */
-static double compare(runtime *rt, value a, value b) {
+static double compare(interpreter *rt, value a, value b) {
     if (value_is_integer(a) && value_is_integer(b))
         return (a.integer > b.integer) - (a.integer < b.integer);
     if (value_is_number(a))
@@ -120,13 +120,13 @@ static double compare(runtime *rt, value a, value b) {
     size_t i = 0, common = MIN(a.count, b.count);
     while (i < common && value_equal(rt, a.items[i], b.items[i]))
         i++;
-    runtime_enter(rt);
+    interpreter_enter(rt);
     double order = i < common ? compare(rt, a.items[i], b.items[i]) : (double)a.count - (double)b.count;
-    runtime_leave(rt);
+    interpreter_leave(rt);
     return order;
 }
 
-static bool contains(runtime *rt, value container, value item) {
+static bool contains(interpreter *rt, value container, value item) {
     if (container.kind == VALUE_STRING)
         return str_find(rt, container, value_need_string(rt, item), 0) != STR_NOT_FOUND;
     if (container.kind == VALUE_DICT)
@@ -142,7 +142,7 @@ static bool contains(runtime *rt, value container, value item) {
     return false;
 }
 
-value value_operate(runtime *rt, operator_kind op, value a, value b) {
+value value_operate(interpreter *rt, operator_kind op, value a, value b) {
     switch (op) {
     case OPERATOR_ADD:
         return add(rt, a, b);
@@ -174,7 +174,7 @@ value value_operate(runtime *rt, operator_kind op, value a, value b) {
 }
 
 /* The positions from `start` to `end` in the order of their keys, by merging. */
-static value sorted_positions(runtime *rt, value keys, size_t start, size_t end, bool reverse) {
+static value sorted_positions(interpreter *rt, value keys, size_t start, size_t end, bool reverse) {
     value merged = value_empty(VALUE_LIST);
     if (end - start == 1)
         list_push(rt, &merged, value_int((int64_t)start));
@@ -192,7 +192,7 @@ static value sorted_positions(runtime *rt, value keys, size_t start, size_t end,
     return merged;
 }
 
-value list_sort(runtime *rt, value items, value keys, bool reverse) {
+value list_sort(interpreter *rt, value items, value keys, bool reverse) {
     value order = sorted_positions(rt, keys, 0, keys.count, reverse), sorted = value_empty(VALUE_LIST);
     for (size_t i = 0; i < order.count; i++)
         list_push(rt, &sorted, items.items[order.items[i].integer]);
@@ -200,7 +200,7 @@ value list_sort(runtime *rt, value items, value keys, bool reverse) {
 }
 
 /* What Python's getattr() finds, or absent. */
-static value own_attribute(runtime *rt, value v, value name) {
+static value own_attribute(interpreter *rt, value v, value name) {
     if (name.kind != VALUE_STRING)
         return value_empty(VALUE_ABSENT);
     if (v.kind == VALUE_NAMESPACE)
@@ -210,7 +210,7 @@ static value own_attribute(runtime *rt, value v, value name) {
 }
 
 /* What Python's v[key] finds, or absent. */
-static value own_item(runtime *rt, value v, value key) {
+static value own_item(interpreter *rt, value v, value key) {
     if (v.kind == VALUE_UNDEFINED)
         value_reject(rt, v, "something with attributes or items");
     if (v.kind == VALUE_DICT && key.kind != VALUE_LIST && key.kind != VALUE_DICT)
@@ -226,31 +226,31 @@ static value own_item(runtime *rt, value v, value key) {
     return v.kind == VALUE_STRING ? str_slice(v, at, str_next(v, at)) : v.items[at];
 }
 
-value value_attribute(runtime *rt, value v, value name) {
+value value_attribute(interpreter *rt, value v, value name) {
     value found = own_attribute(rt, v, name);
     return found.kind == VALUE_ABSENT ? value_or(own_item(rt, v, name), value_undefined(name)) : found;
 }
 
-value value_subscript(runtime *rt, value v, value key) {
+value value_subscript(interpreter *rt, value v, value key) {
     value found = own_item(rt, v, key);
     return found.kind == VALUE_ABSENT ? value_or(own_attribute(rt, v, key), value_undefined(key)) : found;
 }
 
-static int64_t slice_bound(runtime *rt, value bound, int64_t length, bool backward, int64_t fallback) {
+static int64_t slice_bound(interpreter *rt, value bound, int64_t length, bool backward, int64_t fallback) {
     if (!value_is_given(bound))
         return fallback;
     int64_t at = value_need_integer(rt, bound) < 0 ? bound.integer + length : bound.integer;
     return MAX(MIN(at, length - backward), -(int64_t)backward);
 }
 
-value value_slice(runtime *rt, value v, value start, value stop, value step) {
+value value_slice(interpreter *rt, value v, value start, value stop, value step) {
     bool is_string = v.kind == VALUE_STRING;
     if (!is_string && !value_is_array(v))
         value_reject(rt, v, "a string or a list to slice");
     int64_t length = (int64_t)(is_string ? str_length(rt, v) : v.count);
     int64_t stride = value_is_given(step) ? value_need_integer(rt, step) : 1;
     if (!stride)
-        runtime_fail(rt, "a slice's step can't be zero");
+        interpreter_fail(rt, "a slice's step can't be zero");
     stride = MIN(stride, length + 1);
     int64_t from = slice_bound(rt, start, length, stride < 0, stride < 0 ? length - 1 : 0);
     int64_t to = slice_bound(rt, stop, length, stride < 0, stride < 0 ? -1 : length);

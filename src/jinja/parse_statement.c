@@ -173,7 +173,7 @@ static node *parse_call(parser *p) {
 
 static node *parse_jump(parser *p, node_kind kind) {
     if (!p->in_loop)
-        runtime_fail(&p->lex.rt, "break and continue must be directly inside a loop");
+        interpreter_fail(&p->lex.rt, "break and continue must be directly inside a loop");
     return parser_node(p, kind, NULL);
 }
 
@@ -234,6 +234,6 @@ static bool parse_template(parser *p, const char *source, size_t size, const nod
 bool jinja_parse(const node **out, const char *source, size_t size, arena *mem, error *err) {
     parser p = {.lex = {.rt = {.err = err}, .mem = mem}};
     bool ok = parse_template(&p, source, size, out);
-    runtime_free(&p.lex.rt);
+    interpreter_free(&p.lex.rt);
     return ok;
 }

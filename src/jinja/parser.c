@@ -9,22 +9,22 @@ enum {
 void parser_reject(parser *p, const char *wanted) {
     value found = p->current.content;
     if (p->current.kind == LEXEME_END)
-        runtime_fail(&p->lex.rt, "expected %s, not the end of the template", wanted);
+        interpreter_fail(&p->lex.rt, "expected %s, not the end of the template", wanted);
     if (p->current.kind == LEXEME_LITERAL)
-        runtime_fail(&p->lex.rt, "expected %s, not a %s", wanted,
-                     found.kind == VALUE_STRING ? "string" : "number");
-    runtime_fail(&p->lex.rt, "expected %s, not '%.*s'", wanted, str_shown(found), found.text);
+        interpreter_fail(&p->lex.rt, "expected %s, not a %s", wanted,
+                         found.kind == VALUE_STRING ? "string" : "number");
+    interpreter_fail(&p->lex.rt, "expected %s, not '%.*s'", wanted, str_shown(found), found.text);
 }
 
 void parser_descend(parser *p) {
     if (++p->depth > NESTING_LIMIT)
-        runtime_fail(&p->lex.rt, "blocks or expressions nest more than %d deep", NESTING_LIMIT);
+        interpreter_fail(&p->lex.rt, "blocks or expressions nest more than %d deep", NESTING_LIMIT);
 }
 
 node *parser_node(parser *p, node_kind kind, node *subject) {
     node *n = ARENA_NEW(p->lex.mem, node, 1);
     if (!n)
-        runtime_fail_memory(&p->lex.rt);
+        interpreter_fail_memory(&p->lex.rt);
     *n = (node){.kind = kind, .line = p->current.line, .subject = subject};
     return n;
 }

@@ -16,7 +16,7 @@ static bool is_printable(int32_t code) {
     return code == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
 }
 
-static void write_quoted(runtime *rt, value *out, value s) {
+static void write_quoted(interpreter *rt, value *out, value s) {
     const char *quote = memchr(s.text, '\'', s.count) && !memchr(s.text, '"', s.count) ? "\"" : "'";
     str_append_word(rt, out, quote);
     for (size_t at = 0; at < s.count; at = str_next(s, at)) {
@@ -38,9 +38,9 @@ static void write_quoted(runtime *rt, value *out, value s) {
     str_append_word(rt, out, quote);
 }
 
-static void write_number(runtime *rt, value *out, value v) {
+static void write_number(interpreter *rt, value *out, value v) {
     if (v.kind == VALUE_REAL) {
-        runtime_spend(rt, REAL_STEPS);
+        interpreter_spend(rt, REAL_STEPS);
         json_write_real(&rt->scratch, v.real);
     } else {
         buffer_printf(&rt->scratch, "%" PRId64, v.integer);
@@ -48,9 +48,9 @@ static void write_number(runtime *rt, value *out, value v) {
     str_take_scratch(rt, out, false);
 }
 
-static void write_repr(runtime *rt, value *out, value v);
+static void write_repr(interpreter *rt, value *out, value v);
 
-static void write_container(runtime *rt, value *out, const char *open, value v, const char *close) {
+static void write_container(interpreter *rt, value *out, const char *open, value v, const char *close) {
     bool is_dict = v.kind == VALUE_DICT;
     str_append_word(rt, out, open);
     for (size_t i = 0; i < (is_dict ? 2 * v.count : v.count); i++) {
@@ -61,8 +61,8 @@ static void write_container(runtime *rt, value *out, const char *open, value v, 
     str_append_word(rt, out, close);
 }
 
-static void write_repr(runtime *rt, value *out, value v) {
-    runtime_enter(rt);
+static void write_repr(interpreter *rt, value *out, value v) {
+    interpreter_enter(rt);
     switch (v.kind) {
     case VALUE_BOOL:
         str_append_word(rt, out, v.integer ? "True" : "False");
@@ -100,21 +100,21 @@ static void write_repr(runtime *rt, value *out, value v) {
         buffer_printf(&rt->scratch, "<%s>", value_type_name(v));
         str_take_scratch(rt, out, false);
     }
-    runtime_leave(rt);
+    interpreter_leave(rt);
 }
 
-value value_repr(runtime *rt, value v) {
+value value_repr(interpreter *rt, value v) {
     value out = value_literal("");
     write_repr(rt, &out, v);
     return out;
 }
 
-value value_str(runtime *rt, value v) {
+value value_str(interpreter *rt, value v) {
     return v.kind == VALUE_STRING ? v : v.kind == VALUE_UNDEFINED ? value_literal("") : value_repr(rt, v);
 }
 
-static void write_json_string(runtime *rt, value *out, value s, bool ascii) {
-    runtime_spend(rt, s.count / 4);
+static void write_json_string(interpreter *rt, value *out, value s, bool ascii) {
+    interpreter_spend(rt, s.count / 4);
     str_append_word(rt, out, "\"");
     for (size_t start = 0, end = 0; start < s.count; start = end) {
         while (end < s.count && end - start < LONGEST_RUN && str_is_masked(s, end) == str_is_masked(s, start))
@@ -127,7 +127,7 @@ static void write_json_string(runtime *rt, value *out, value s, bool ascii) {
     str_append_word(rt, out, "\"");
 }
 
-static value json_scalar(runtime *rt, value v) {
+static value json_scalar(interpreter *rt, value v) {
     if (v.kind == VALUE_NONE || v.kind == VALUE_BOOL)
         return value_literal(v.kind == VALUE_NONE ? "null" : v.integer ? "true" : "false");
     if (!value_is_number(v))
@@ -137,16 +137,16 @@ static value json_scalar(runtime *rt, value v) {
     return value_repr(rt, v);
 }
 
-static void new_line(runtime *rt, value *out, const json_style *style, int level) {
+static void new_line(interpreter *rt, value *out, const json_style *style, int level) {
     if (style->indent.kind == VALUE_ABSENT)
         return;
-    runtime_spend(rt, (size_t)level);
+    interpreter_spend(rt, (size_t)level);
     str_append_word(rt, out, "\n");
     for (int i = 0; i < level; i++)
         str_append(rt, out, style->indent);
 }
 
-static void write_json(runtime *rt, value *out, value v, const json_style *style, int level) {
+static void write_json(interpreter *rt, value *out, value v, const json_style *style, int level) {
     bool is_dict = v.kind == VALUE_DICT;
     if (v.kind == VALUE_STRING) {
         write_json_string(rt, out, v, style->ascii);
@@ -159,7 +159,7 @@ static void write_json(runtime *rt, value *out, value v, const json_style *style
     value members = is_dict ? dict_view(rt, v, VALUE_ITEMS) : v;
     if (is_dict && style->sort_keys)
         members = list_sort(rt, members, dict_view(rt, v, VALUE_KEYS), false);
-    runtime_enter(rt);
+    interpreter_enter(rt);
     str_append_word(rt, out, is_dict ? "{" : "[");
     for (size_t i = 0; i < members.count; i++) {
         value member = members.items[i];
@@ -176,10 +176,10 @@ static void write_json(runtime *rt, value *out, value v, const json_style *style
     if (members.count)
         new_line(rt, out, style, level);
     str_append_word(rt, out, is_dict ? "}" : "]");
-    runtime_leave(rt);
+    interpreter_leave(rt);
 }
 
-value value_to_json(runtime *rt, value v, const json_style *style) {
+value value_to_json(interpreter *rt, value v, const json_style *style) {
     value out = value_literal("");
     write_json(rt, &out, v, style, 0);
     return out;

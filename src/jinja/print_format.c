@@ -26,12 +26,12 @@ static char take(value *rest, const char *choices) {
     return rest->text[-1];
 }
 
-static int take_number(runtime *rt, value *rest) {
+static int take_number(interpreter *rt, value *rest) {
     int number = 0;
     for (char digit; (digit = take(rest, "0123456789"));) {
         number = number * 10 + digit - '0';
         if (number > LARGEST_WIDTH)
-            runtime_fail(rt, "a number in a format is larger than %d", LARGEST_WIDTH);
+            interpreter_fail(rt, "a number in a format is larger than %d", LARGEST_WIDTH);
     }
     return number;
 }
@@ -46,11 +46,11 @@ static value take_until(value *rest, const char *stops) {
     return before;
 }
 
-static value format_magnitude(runtime *rt, value v, const field *f) {
+static value format_magnitude(interpreter *rt, value v, const field *f) {
     double real = fabs(value_need_number(rt, v));
     int precision = f->precision < 0 ? 6 : f->precision;
     char type = (char)tolower(f->type);
-    runtime_spend(rt, 20 + (size_t)precision);
+    interpreter_spend(rt, 20 + (size_t)precision);
     if (type == 'd' || type == 'x' || type == 'o') {
         uint64_t whole = value_need_integer(rt, v) < 0 ? -(uint64_t)v.integer : (uint64_t)v.integer;
         buffer_printf(&rt->scratch,
@@ -70,7 +70,7 @@ static value format_magnitude(runtime *rt, value v, const field *f) {
     return type == f->type ? digits : str_change_case(rt, digits, CASE_UPPER);
 }
 
-static value format_field(runtime *rt, value v, field f) {
+static value format_field(interpreter *rt, value v, field f) {
     value text = value_literal("");
     if (!f.type && v.kind == VALUE_INT)
         f.type = 'd';
@@ -92,22 +92,22 @@ static value format_field(runtime *rt, value v, field f) {
     return str_pad(rt, text, f.width, f.fill, f.align == '<' || f.align == '^' ? SIDE_RIGHT : SIDE_LEFT);
 }
 
-static value argument_at(runtime *rt, value arguments, size_t index) {
+static value argument_at(interpreter *rt, value arguments, size_t index) {
     if (index >= arguments.count)
-        runtime_fail(rt, "a format has more fields than arguments");
+        interpreter_fail(rt, "a format has more fields than arguments");
     return arguments.items[index];
 }
 
-static value argument_named(runtime *rt, value arguments, value name) {
+static value argument_named(interpreter *rt, value arguments, value name) {
     if (arguments.kind != VALUE_DICT)
         value_reject(rt, arguments, "a dict");
     value found = dict_get(rt, arguments, name);
     if (found.kind == VALUE_ABSENT)
-        runtime_fail(rt, "a format has no argument named '%.*s'", str_shown(name), name.text);
+        interpreter_fail(rt, "a format has no argument named '%.*s'", str_shown(name), name.text);
     return found;
 }
 
-static value percent_field(runtime *rt, value *rest, value v) {
+static value percent_field(interpreter *rt, value *rest, value v) {
     field f = {.fill = value_literal(" "), .align = '>'};
     for (char flag; (flag = take(rest, "-+ 0"));) {
         if (flag == '-' || (flag == '0' && f.align != '<'))
@@ -119,7 +119,7 @@ static value percent_field(runtime *rt, value *rest, value v) {
     f.precision = take(rest, ".") ? take_number(rt, rest) : -1;
     f.type = take(rest, "srdixXoeEfFgG");
     if (!f.type)
-        runtime_fail(rt, "this kind of %% format is not supported");
+        interpreter_fail(rt, "this kind of %% format is not supported");
     if (f.type == 'r' || f.type == 's') {
         v = f.type == 'r' ? value_repr(rt, v) : v;
         f.type = 's';
@@ -133,14 +133,14 @@ static value percent_field(runtime *rt, value *rest, value v) {
     return format_field(rt, v, f);
 }
 
-value str_percent(runtime *rt, value format, value operand) {
+value str_percent(interpreter *rt, value format, value operand) {
     value out = value_literal(""), arguments = operand;
     if (operand.kind != VALUE_TUPLE) {
         arguments = value_empty(VALUE_TUPLE);
         list_push(rt, &arguments, operand);
     }
     size_t used = 0;
-    runtime_spend(rt, format.count);
+    interpreter_spend(rt, format.count);
     for (str_append(rt, &out, take_until(&format, "%")); take(&format, "%");
          str_append(rt, &out, take_until(&format, "%"))) {
         if (take(&format, "%")) {
@@ -154,11 +154,11 @@ value str_percent(runtime *rt, value format, value operand) {
         }
     }
     if (used < arguments.count && operand.kind != VALUE_DICT && operand.kind != VALUE_LIST)
-        runtime_fail(rt, "a format has fewer fields than arguments");
+        interpreter_fail(rt, "a format has fewer fields than arguments");
     return out;
 }
 
-static field take_specification(runtime *rt, value *rest) {
+static field take_specification(interpreter *rt, value *rest) {
     field f = {.fill = value_literal(" ")};
     size_t first = rest->count ? str_next(*rest, 0) : 0;
     value after_fill = str_slice(*rest, first, rest->count);
@@ -180,10 +180,10 @@ static field take_specification(runtime *rt, value *rest) {
     return f;
 }
 
-value str_format(runtime *rt, value format, value positional, value named) {
+value str_format(interpreter *rt, value format, value positional, value named) {
     value out = value_literal("");
     size_t used = 0;
-    runtime_spend(rt, format.count);
+    interpreter_spend(rt, format.count);
     for (str_append(rt, &out, take_until(&format, "{}")); format.count;
          str_append(rt, &out, take_until(&format, "{}"))) {
         value brace = str_slice(format, 0, 1);
@@ -200,7 +200,7 @@ value str_format(runtime *rt, value format, value positional, value named) {
         take(&format, ":");
         field f = take_specification(rt, &format);
         if (!opens || !take(&format, "}"))
-            runtime_fail(rt, "this kind of {} format is not supported");
+            interpreter_fail(rt, "this kind of {} format is not supported");
         str_append(rt, &out, format_field(rt, v, f));
     }
     return out;

@@ -8,9 +8,10 @@ enum {
     SCANNED_PER_STEP = 8, /* when they are walked one character at a time */
 };
 
-static void write_bytes(runtime *rt, block *b, const char *text, size_t size, const char *mask, bool masked) {
+static void write_bytes(interpreter *rt, block *b, const char *text, size_t size, const char *mask,
+                        bool masked) {
     char *end = (char *)b->slots + b->used;
-    runtime_spend(rt, 1 + size / BYTES_PER_STEP);
+    interpreter_spend(rt, 1 + size / BYTES_PER_STEP);
     memcpy(end, text, size);
     if (mask)
         memcpy(end + b->capacity, mask, size);
@@ -20,19 +21,19 @@ static void write_bytes(runtime *rt, block *b, const char *text, size_t size, co
 }
 
 /* Without a `mask`, every byte gets `masked`. */
-static void require_room(runtime *rt, bool fits) {
+static void require_room(interpreter *rt, bool fits) {
     if (!fits)
-        runtime_fail(rt, "a text grows past %d MiB; shorten the conversation or fix the template",
-                     TEMPLATE_TEXT_LIMIT >> 20);
+        interpreter_fail(rt, "a text grows past %d MiB; shorten the conversation or fix the template",
+                         TEMPLATE_TEXT_LIMIT >> 20);
 }
 
-static void append(runtime *rt, value *s, const char *text, size_t size, const char *mask, bool masked) {
+static void append(interpreter *rt, value *s, const char *text, size_t size, const char *mask, bool masked) {
     if (!size)
         return;
     require_room(rt, size <= TEMPLATE_TEXT_LIMIT - s->count);
     block *b = s->owner;
     if (!b || s->text + s->count != (char *)b->slots + b->used || b->capacity - b->used < size) {
-        b = runtime_allocate(rt, s->count + s->count / 2 + size + 16, true);
+        b = interpreter_allocate(rt, s->count + s->count / 2 + size + 16, true);
         write_bytes(rt, b, s->text, s->count, str_mask(*s), false);
         s->owner = b;
         s->text = (char *)b->slots;
@@ -41,7 +42,7 @@ static void append(runtime *rt, value *s, const char *text, size_t size, const c
     s->count += size;
 }
 
-void str_append(runtime *rt, value *s, value more) {
+void str_append(interpreter *rt, value *s, value more) {
     if (s->count)
         append(rt, s, more.text, more.count, str_mask(more), false);
     else
@@ -49,22 +50,22 @@ void str_append(runtime *rt, value *s, value more) {
     s->markup = false;
 }
 
-void str_append_bytes(runtime *rt, value *s, const char *text, size_t size, bool masked) {
+void str_append_bytes(interpreter *rt, value *s, const char *text, size_t size, bool masked) {
     append(rt, s, text, size, NULL, masked);
 }
 
-void str_append_word(runtime *rt, value *s, const char *word) {
+void str_append_word(interpreter *rt, value *s, const char *word) {
     str_append(rt, s, value_literal(word));
 }
 
-void str_take_scratch(runtime *rt, value *s, bool masked) {
+void str_take_scratch(interpreter *rt, value *s, bool masked) {
     if (rt->scratch.failed)
-        runtime_fail_memory(rt);
+        interpreter_fail_memory(rt);
     str_append_bytes(rt, s, rt->scratch.data, rt->scratch.size, masked);
     buffer_truncate(&rt->scratch, 0);
 }
 
-value str_repeat(runtime *rt, value s, int64_t times) {
+value str_repeat(interpreter *rt, value s, int64_t times) {
     value out = value_literal("");
     require_room(rt, !s.count || times <= (int64_t)(TEMPLATE_TEXT_LIMIT / s.count));
     for (; s.count && times > 0; times /= 2) {
@@ -107,53 +108,53 @@ bool str_is_space(int32_t code) {
            code == 0x2028 || code == 0x2029 || code == 0x202f || code == 0x205f || code == 0x3000;
 }
 
-size_t str_length(runtime *rt, value s) {
+size_t str_length(interpreter *rt, value s) {
     size_t length = 0;
-    runtime_spend(rt, s.count / SCANNED_PER_STEP);
+    interpreter_spend(rt, s.count / SCANNED_PER_STEP);
     for (size_t at = 0; at < s.count; at = str_next(s, at))
         length++;
     return length;
 }
 
-size_t str_offset(runtime *rt, value s, size_t characters) {
+size_t str_offset(interpreter *rt, value s, size_t characters) {
     size_t at = 0;
     for (; characters && at < s.count; characters--)
         at = str_next(s, at);
-    runtime_spend(rt, at / SCANNED_PER_STEP);
+    interpreter_spend(rt, at / SCANNED_PER_STEP);
     return at;
 }
 
-int str_compare(runtime *rt, value a, value b) {
+int str_compare(interpreter *rt, value a, value b) {
     size_t common = MIN(a.count, b.count);
-    runtime_spend(rt, common / BYTES_PER_STEP);
+    interpreter_spend(rt, common / BYTES_PER_STEP);
     int order = memcmp(a.text, b.text, common);
     return order ? order : (a.count > b.count) - (a.count < b.count);
 }
 
-size_t str_find(runtime *rt, value s, value part, size_t from) {
+size_t str_find(interpreter *rt, value s, value part, size_t from) {
     const char *found =
         part.count ? memmem(s.text + from, s.count - from, part.text, part.count) : s.text + from;
     size_t at = found ? (size_t)(found - s.text) : STR_NOT_FOUND;
-    runtime_spend(rt, 1 + ((found ? at + part.count : s.count) - from) / BYTES_PER_STEP);
+    interpreter_spend(rt, 1 + ((found ? at + part.count : s.count) - from) / BYTES_PER_STEP);
     return at;
 }
 
-size_t str_find_last(runtime *rt, value s, value part) {
+size_t str_find_last(interpreter *rt, value s, value part) {
     for (size_t end = s.count + 1; end-- > part.count;)
         if (value_equal(rt, str_slice(s, end - part.count, end), part))
             return end - part.count;
     return STR_NOT_FOUND;
 }
 
-static bool is_stripped(runtime *rt, value s, size_t at, value characters) {
-    runtime_spend(rt, 1);
+static bool is_stripped(interpreter *rt, value s, size_t at, value characters) {
+    interpreter_spend(rt, 1);
     if (!value_is_given(characters))
         return str_is_space(str_code(s, at));
     return str_find(rt, value_need_string(rt, characters), str_slice(s, at, str_next(s, at)), 0) !=
            STR_NOT_FOUND;
 }
 
-value str_strip(runtime *rt, value s, value characters, str_sides sides) {
+value str_strip(interpreter *rt, value s, value characters, str_sides sides) {
     while ((sides & SIDE_LEFT) && s.count && is_stripped(rt, s, 0, characters))
         s = str_slice(s, str_next(s, 0), s.count);
     while ((sides & SIDE_RIGHT) && s.count && is_stripped(rt, s, str_previous(s, s.count), characters))
@@ -162,20 +163,20 @@ value str_strip(runtime *rt, value s, value characters, str_sides sides) {
 }
 
 /* The first or the last white space character, or STR_NOT_FOUND. */
-static size_t find_space(runtime *rt, value s, bool from_right) {
+static size_t find_space(interpreter *rt, value s, bool from_right) {
     for (size_t i = 0; i < s.count; i++) {
         size_t at = from_right ? s.count - 1 - i : i;
-        runtime_spend(rt, 1);
+        interpreter_spend(rt, 1);
         if (str_is_space(str_code(s, at)))
             return at;
     }
     return STR_NOT_FOUND;
 }
 
-value str_split(runtime *rt, value s, value separator, int64_t limit, bool from_right) {
+value str_split(interpreter *rt, value s, value separator, int64_t limit, bool from_right) {
     bool at_spaces = !value_is_given(separator);
     if (!at_spaces && !value_need_string(rt, separator).count)
-        runtime_fail(rt, "can't split at an empty separator");
+        interpreter_fail(rt, "can't split at an empty separator");
     value parts = value_empty(VALUE_LIST);
     for (;;) {
         if (at_spaces)
@@ -201,10 +202,10 @@ static bool is_line_end(int32_t code) {
            code == 0x2028 || code == 0x2029;
 }
 
-value str_split_lines(runtime *rt, value s, bool keep_ends) {
+value str_split_lines(interpreter *rt, value s, bool keep_ends) {
     value lines = value_empty(VALUE_LIST);
     size_t start = 0;
-    runtime_spend(rt, s.count / SCANNED_PER_STEP);
+    interpreter_spend(rt, s.count / SCANNED_PER_STEP);
     for (size_t at = 0, next; at < s.count; at = next) {
         next = str_next(s, at);
         if (!is_line_end(str_code(s, at)))
@@ -218,9 +219,9 @@ value str_split_lines(runtime *rt, value s, bool keep_ends) {
     return lines;
 }
 
-value str_join(runtime *rt, value separator, value strings) {
+value str_join(interpreter *rt, value separator, value strings) {
     value out = value_literal("");
-    runtime_spend(rt, strings.count);
+    interpreter_spend(rt, strings.count);
     for (size_t i = 0; i < strings.count; i++) {
         if (i)
             str_append(rt, &out, separator);
@@ -229,7 +230,7 @@ value str_join(runtime *rt, value separator, value strings) {
     return out;
 }
 
-value str_replace(runtime *rt, value s, value old, value replacement, int64_t limit) {
+value str_replace(interpreter *rt, value s, value old, value replacement, int64_t limit) {
     value out = value_literal("");
     size_t copied = 0;
     for (size_t from = 0, done = 0; from <= s.count && done != (uint64_t)limit; done++) {
@@ -245,7 +246,7 @@ value str_replace(runtime *rt, value s, value old, value replacement, int64_t li
     return out;
 }
 
-value str_pad(runtime *rt, value s, int64_t width, value fill, str_sides sides) {
+value str_pad(interpreter *rt, value s, int64_t width, value fill, str_sides sides) {
     int64_t missing = MAX(width, 0) - (int64_t)str_length(rt, s);
     if (missing <= 0)
         return s;
@@ -258,7 +259,7 @@ value str_pad(runtime *rt, value s, int64_t width, value fill, str_sides sides) 
     return out;
 }
 
-value str_escape(runtime *rt, value s) {
+value str_escape(interpreter *rt, value s) {
     static const char special[] = "&<>'\"", *const entities[] = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
     if (s.markup)
         return s;

@@ -51,7 +51,7 @@ static bool goes_up(str_casing casing, int32_t before) {
     }
 }
 
-value str_change_case(runtime *rt, value s, str_casing casing) {
+value str_change_case(interpreter *rt, value s, str_casing casing) {
     value out = value_literal("");
     int32_t before = -1;
     for (size_t at = 0, next; at < s.count; at = next) {
@@ -69,10 +69,10 @@ value str_change_case(runtime *rt, value s, str_casing casing) {
     return out;
 }
 
-bool str_has_case(runtime *rt, value s, str_casing casing) {
+bool str_has_case(interpreter *rt, value s, str_casing casing) {
     utf8proc_category_t wanted = casing == CASE_UPPER ? UTF8PROC_CATEGORY_LU : UTF8PROC_CATEGORY_LL;
     bool found = false;
-    runtime_spend(rt, s.count);
+    interpreter_spend(rt, s.count);
     for (size_t at = 0; at < s.count; at = str_next(s, at)) {
         int32_t code = str_code(s, at);
         if (is_cased(code) && utf8proc_category(code) != wanted)

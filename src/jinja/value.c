@@ -41,50 +41,50 @@ bool value_truth(value v) {
     return !value_has_length(v) || v.count > 0;
 }
 
-void value_reject(runtime *rt, value v, const char *wanted) {
+void value_reject(interpreter *rt, value v, const char *wanted) {
     if (v.kind != VALUE_UNDEFINED)
-        runtime_fail(rt, "expected %s, not %s", wanted, value_type_name(v));
+        interpreter_fail(rt, "expected %s, not %s", wanted, value_type_name(v));
     if (!v.count)
-        runtime_fail(rt, "expected %s, not an undefined value", wanted);
-    runtime_fail(rt, "'%.*s' is undefined", str_shown(v), v.text);
+        interpreter_fail(rt, "expected %s, not an undefined value", wanted);
+    interpreter_fail(rt, "'%.*s' is undefined", str_shown(v), v.text);
 }
 
-int64_t value_need_integer(runtime *rt, value v) {
+int64_t value_need_integer(interpreter *rt, value v) {
     if (!value_is_integer(v))
         value_reject(rt, v, "an integer");
     return v.integer;
 }
 
-double value_need_number(runtime *rt, value v) {
+double value_need_number(interpreter *rt, value v) {
     if (!value_is_number(v))
         value_reject(rt, v, "a number");
     return v.kind == VALUE_REAL ? v.real : (double)v.integer;
 }
 
-value value_need_string(runtime *rt, value v) {
+value value_need_string(interpreter *rt, value v) {
     if (v.kind != VALUE_STRING)
         value_reject(rt, v, "a string");
     return v;
 }
 
-value value_truncate(runtime *rt, double real) {
+value value_truncate(interpreter *rt, double real) {
     if (!(real >= -0x1p63 && real < 0x1p63))
-        runtime_fail(rt, "%g does not fit a 64-bit integer", real);
+        interpreter_fail(rt, "%g does not fit a 64-bit integer", real);
     return value_int((int64_t)real);
 }
 
-static bool containers_equal(runtime *rt, value a, value b) {
+static bool containers_equal(interpreter *rt, value a, value b) {
     bool equal = a.count == b.count;
-    runtime_enter(rt);
+    interpreter_enter(rt);
     for (size_t i = 0; equal && a.items != b.items && i < a.count; i++)
         equal = a.kind == VALUE_DICT ? value_equal(rt, a.items[2 * i + 1], dict_get(rt, b, a.items[2 * i]))
                                      : value_equal(rt, a.items[i], b.items[i]);
-    runtime_leave(rt);
+    interpreter_leave(rt);
     return equal;
 }
 
-bool value_equal(runtime *rt, value a, value b) {
-    runtime_spend(rt, 1);
+bool value_equal(interpreter *rt, value a, value b) {
+    interpreter_spend(rt, 1);
     if (value_is_integer(a) && value_is_integer(b))
         return a.integer == b.integer;
     if (value_is_number(a) && value_is_number(b))
@@ -100,7 +100,7 @@ bool value_equal(runtime *rt, value a, value b) {
     return a.owner == b.owner && a.items == b.items;
 }
 
-value value_iterate(runtime *rt, value v) {
+value value_iterate(interpreter *rt, value v) {
     value list = value_empty(VALUE_LIST);
     if (v.kind == VALUE_STRING) {
         for (size_t at = 0; at < v.count; at = str_next(v, at))
@@ -119,14 +119,14 @@ value value_iterate(runtime *rt, value v) {
     return list;
 }
 
-value value_generator(runtime *rt, value list) {
+value value_generator(interpreter *rt, value list) {
     value generator = value_with_slots(rt, VALUE_GENERATOR, 1);
     value_store(rt, &generator.items[0], list);
     return generator;
 }
 
-static void add_slots(runtime *rt, block *b, const value *items, size_t count) {
-    runtime_spend(rt, count);
+static void add_slots(interpreter *rt, block *b, const value *items, size_t count) {
+    interpreter_spend(rt, count);
     for (size_t i = 0; i < count; i++) {
         if (items[i].owner)
             items[i].owner->references++;
@@ -134,10 +134,10 @@ static void add_slots(runtime *rt, block *b, const value *items, size_t count) {
     }
 }
 
-static void append_items(runtime *rt, value *list, const value *items, size_t count) {
+static void append_items(interpreter *rt, value *list, const value *items, size_t count) {
     block *b = list->owner;
     if (!b || list->items + list->count != b->slots + b->used || b->capacity - b->used < count) {
-        b = runtime_allocate(rt, MAX(list->count + list->count / 2 + count, (size_t)4), false);
+        b = interpreter_allocate(rt, MAX(list->count + list->count / 2 + count, (size_t)4), false);
         add_slots(rt, b, list->items, list->count);
         list->owner = b;
         list->items = b->slots;
@@ -146,11 +146,11 @@ static void append_items(runtime *rt, value *list, const value *items, size_t co
     list->count += count;
 }
 
-void list_push(runtime *rt, value *list, value item) {
+void list_push(interpreter *rt, value *list, value item) {
     append_items(rt, list, &item, 1);
 }
 
-void list_extend(runtime *rt, value *list, value more) {
+void list_extend(interpreter *rt, value *list, value more) {
     append_items(rt, list, more.items, more.count);
 }
 
@@ -162,23 +162,23 @@ value list_slice(value list, size_t start, size_t end) {
     return list;
 }
 
-value list_reverse(runtime *rt, value list) {
+value list_reverse(interpreter *rt, value list) {
     value reversed = value_empty(VALUE_LIST);
     for (size_t i = list.count; i-- > 0;)
         list_push(rt, &reversed, list.items[i]);
     return reversed;
 }
 
-static value list_pair(runtime *rt, value first, value second) {
+static value list_pair(interpreter *rt, value first, value second) {
     value pair = value_empty(VALUE_TUPLE);
     append_items(rt, &pair, (value[]){first, second}, 2);
     return pair;
 }
 
-static value *dict_find(runtime *rt, value dict, value key) {
+static value *dict_find(interpreter *rt, value dict, value key) {
     if (key.kind == VALUE_LIST || key.kind == VALUE_DICT)
         value_reject(rt, key, "a string, a number or a tuple as a key");
-    runtime_spend(rt, dict.count / 8);
+    interpreter_spend(rt, dict.count / 8);
     for (value *entry = dict.items; dict.count--; entry += 2) {
         /* Most lookups are of a name, and most names differ in length or in their first byte. */
         if (key.kind == VALUE_STRING && entry->kind == VALUE_STRING &&
@@ -190,18 +190,18 @@ static value *dict_find(runtime *rt, value dict, value key) {
     return NULL;
 }
 
-value dict_get(runtime *rt, value dict, value key) {
+value dict_get(interpreter *rt, value dict, value key) {
     const value *found = dict_find(rt, dict, key);
     return found ? *found : value_empty(VALUE_ABSENT);
 }
 
-void dict_add(runtime *rt, value *dict, value key, value item) {
+void dict_add(interpreter *rt, value *dict, value key, value item) {
     dict->count *= 2;
     append_items(rt, dict, (value[]){key, item}, 2);
     dict->count /= 2;
 }
 
-void dict_set(runtime *rt, value *dict, value key, value item) {
+void dict_set(interpreter *rt, value *dict, value key, value item) {
     value *found = dict_find(rt, *dict, key);
     if (found)
         value_store(rt, found, item);
@@ -209,7 +209,7 @@ void dict_set(runtime *rt, value *dict, value key, value item) {
         dict_add(rt, dict, key, item);
 }
 
-value dict_view(runtime *rt, value dict, value_kind kind) {
+value dict_view(interpreter *rt, value dict, value_kind kind) {
     value view = value_empty(kind);
     for (size_t i = 0; i < dict.count; i++) {
         value key = dict.items[2 * i], item = dict.items[2 * i + 1];
@@ -221,14 +221,14 @@ value dict_view(runtime *rt, value dict, value_kind kind) {
     return view;
 }
 
-value namespace_create(runtime *rt, value outer) {
+value namespace_create(interpreter *rt, value outer) {
     value space = value_with_slots(rt, VALUE_NAMESPACE, 2);
     value_store(rt, &space.items[0], value_empty(VALUE_DICT));
     value_store(rt, &space.items[1], outer);
     return space;
 }
 
-value namespace_get(runtime *rt, value space, value name) {
+value namespace_get(interpreter *rt, value space, value name) {
     for (; space.kind == VALUE_NAMESPACE; space = space.items[1]) {
         const value *found = dict_find(rt, space.items[0], name);
         if (found)
@@ -237,7 +237,7 @@ value namespace_get(runtime *rt, value space, value name) {
     return value_empty(VALUE_ABSENT);
 }
 
-void namespace_set(runtime *rt, value space, value name, value item) {
+void namespace_set(interpreter *rt, value space, value name, value item) {
     value names = space.items[0];
     dict_set(rt, &names, name, item);
     value_store(rt, &space.items[0], names);

@@ -2,7 +2,7 @@
  *
  * Memory is counted by reference, but only containers and slots count: whatever a function makes is also
  * held until the template's current statement ends, so temporaries need no care. An error jumps to
- * `runtime.escape`, and runtime_free() then frees everything, cycles included. */
+ * `runtime.escape`, and interpreter_free() then frees everything, cycles included. */
 #pragma once
 
 #include <setjmp.h>
@@ -67,7 +67,7 @@ typedef struct block {
 } block;
 
 /* Set `err`, `escape` and `step_limit`, and zero the rest. */
-typedef struct runtime {
+typedef struct interpreter {
     error *err;
     jmp_buf escape;
     int line, depth;
@@ -75,20 +75,20 @@ typedef struct runtime {
     block *blocks;
     ARRAY(block *) held;
     buffer scratch; /* for formatting; see str_take_scratch() */
-} runtime;
+} interpreter;
 
-void runtime_free(runtime *rt);
+void interpreter_free(interpreter *rt);
 /* Ends the rendering with ERROR_USAGE and a message that names the line. */
-_Noreturn void runtime_fail(runtime *rt, const char *format, ...) PRINTF_LIKE(2, 3);
-_Noreturn void runtime_fail_memory(runtime *rt);
+_Noreturn void interpreter_fail(interpreter *rt, const char *format, ...) PRINTF_LIKE(2, 3);
+_Noreturn void interpreter_fail_memory(interpreter *rt);
 /* A step is about the work of one operator, one item of a list or 32 bytes of text. */
-void runtime_spend(runtime *rt, size_t steps);
+void interpreter_spend(interpreter *rt, size_t steps);
 /* Every recursion that a template controls goes between these two. */
-void runtime_enter(runtime *rt);
-void runtime_leave(runtime *rt);
+void interpreter_enter(interpreter *rt);
+void interpreter_leave(interpreter *rt);
 /* Lets go of what was held since `held.count` was `mark`. */
-void runtime_release(runtime *rt, size_t mark);
-block *runtime_allocate(runtime *rt, size_t capacity, bool is_text);
+void interpreter_release(interpreter *rt, size_t mark);
+block *interpreter_allocate(interpreter *rt, size_t capacity, bool is_text);
 
 static inline value value_empty(value_kind kind) {
     return (value){.kind = kind, .text = ""};
@@ -147,39 +147,39 @@ const char *value_type_name(value v);
 bool value_truth(value v);
 
 /* Fails with "expected WANTED, not TYPE", or says that the value is undefined. */
-_Noreturn void value_reject(runtime *rt, value v, const char *wanted);
-int64_t value_need_integer(runtime *rt, value v);
-double value_need_number(runtime *rt, value v);
-value value_need_string(runtime *rt, value v);
+_Noreturn void value_reject(interpreter *rt, value v, const char *wanted);
+int64_t value_need_integer(interpreter *rt, value v);
+double value_need_number(interpreter *rt, value v);
+value value_need_string(interpreter *rt, value v);
 /* Python's int() of a float. */
-value value_truncate(runtime *rt, double real);
+value value_truncate(interpreter *rt, double real);
 
 /* A value with `count` slots that can be stored to, all absent at first. */
-value value_with_slots(runtime *rt, value_kind kind, size_t count);
-void value_store(runtime *rt, value *slot, value v);
+value value_with_slots(interpreter *rt, value_kind kind, size_t count);
+void value_store(interpreter *rt, value *slot, value v);
 /* Keeps a value alive until the statement ends, even if the slot that it was read from changes. */
-value value_hold(runtime *rt, value v);
+value value_hold(interpreter *rt, value v);
 
-bool value_equal(runtime *rt, value a, value b);
+bool value_equal(interpreter *rt, value a, value b);
 /* The list that a loop over the value would see. It uses a generator up. */
-value value_iterate(runtime *rt, value v);
-value value_generator(runtime *rt, value list);
+value value_iterate(interpreter *rt, value v);
+value value_generator(interpreter *rt, value list);
 
-void list_push(runtime *rt, value *list, value item);
-void list_extend(runtime *rt, value *list, value more);
+void list_push(interpreter *rt, value *list, value item);
+void list_extend(interpreter *rt, value *list, value more);
 value list_slice(value list, size_t start, size_t end);
-value list_reverse(runtime *rt, value list);
+value list_reverse(interpreter *rt, value list);
 
 /* Absent if there is no such key. */
-value dict_get(runtime *rt, value dict, value key);
+value dict_get(interpreter *rt, value dict, value key);
 /* These two are for a dict that no template has seen yet. The key that is added must be new. */
-void dict_add(runtime *rt, value *dict, value key, value item);
-void dict_set(runtime *rt, value *dict, value key, value item);
+void dict_add(interpreter *rt, value *dict, value key, value item);
+void dict_set(interpreter *rt, value *dict, value key, value item);
 /* `kind` is VALUE_KEYS, VALUE_VALUES or VALUE_ITEMS. */
-value dict_view(runtime *rt, value dict, value_kind kind);
+value dict_view(interpreter *rt, value dict, value_kind kind);
 
 /* `outer` is absent for a template's own namespace() and for the outermost scope. */
-value namespace_create(runtime *rt, value outer);
+value namespace_create(interpreter *rt, value outer);
 /* Looks in the outer ones too. Absent if none has the name. */
-value namespace_get(runtime *rt, value space, value name);
-void namespace_set(runtime *rt, value space, value name, value item);
+value namespace_get(interpreter *rt, value space, value name);
+void namespace_set(interpreter *rt, value space, value name, value item);

@@ -55,11 +55,12 @@ static void append_input(buffer *key, const tensor *input) {
     append_field(key, input->data, input->size);
 }
 
-bool scope_create(scope **out, const engine_model *parts, const engine_request *request, error *err) {
+bool cache_namespace_create(cache_namespace **out, const engine_model *parts, const engine_request *request,
+                            error *err) {
     *out = NULL;
     if (!inputs_are_known(parts, request))
         return true;
-    scope *s = *out = calloc(1, sizeof *s);
+    cache_namespace *s = *out = calloc(1, sizeof *s);
     if (!s)
         return fail_memory(err);
     s->users = 1;
@@ -71,11 +72,11 @@ bool scope_create(scope **out, const engine_model *parts, const engine_request *
     return buffer_ok(&s->key, err);
 }
 
-scope *scope_intern(scope **list, scope *fresh) {
-    for (scope *s = *list; s; s = s->next) {
+cache_namespace *cache_namespace_intern(cache_namespace **list, cache_namespace *fresh) {
+    for (cache_namespace *s = *list; s; s = s->next) {
         if (s->key.size == fresh->key.size && memcmp(s->key.data, fresh->key.data, s->key.size) == 0) {
-            scope_release(fresh);
-            return scope_hold(s);
+            cache_namespace_release(fresh);
+            return cache_namespace_hold(s);
         }
     }
     fresh->next = *list;
@@ -85,12 +86,12 @@ scope *scope_intern(scope **list, scope *fresh) {
     return *list = fresh;
 }
 
-scope *scope_hold(scope *s) {
+cache_namespace *cache_namespace_hold(cache_namespace *s) {
     s->users++;
     return s;
 }
 
-void scope_release(scope *s) {
+void cache_namespace_release(cache_namespace *s) {
     if (!s || --s->users)
         return;
     if (s->link)

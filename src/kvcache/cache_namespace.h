@@ -4,17 +4,18 @@
 
 #include "engine/engine.h"
 
-typedef struct scope {
+typedef struct cache_namespace {
     buffer key; /* all of those in full, so that equal bytes mean equal inputs */
     int users;
     struct page *first_pages; /* the roots of its tree of cached pages */
-    struct scope *next, **link;
-} scope;
+    struct cache_namespace *next, **link;
+} cache_namespace;
 
 /* Leaves *out NULL, and logs why, if the request's state may not be shared. */
-bool scope_create(scope **out, const engine_model *parts, const engine_request *request, error *err);
+bool cache_namespace_create(cache_namespace **out, const engine_model *parts, const engine_request *request,
+                            error *err);
 /* Puts a new scope in the list, or gives it up for the equal one that is there. */
-scope *scope_intern(scope **list, scope *fresh);
-scope *scope_hold(scope *s);
+cache_namespace *cache_namespace_intern(cache_namespace **list, cache_namespace *fresh);
+cache_namespace *cache_namespace_hold(cache_namespace *s);
 /* NULL is fine. */
-void scope_release(scope *s);
+void cache_namespace_release(cache_namespace *s);

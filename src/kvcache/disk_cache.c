@@ -17,7 +17,7 @@ enum {
 };
 
 typedef struct save_job {
-    scope *scope;
+    cache_namespace *cache_namespace;
     state_key key;                     /* of the whole sequence */
     int32_t *tokens;                   /* as the pools know them */
     int end, saved;                    /* the tokens whose pages are to be saved, and those that are */
@@ -41,7 +41,7 @@ struct disk_cache {
 };
 
 disk_cache *disk_cache_open(const engine_model *parts, const engine_options *options, page_pool *pool,
-                            state_pool *states, bell *engine_bell, error *err) {
+                            state_pool *states, wakeup *engine_wakeup, error *err) {
     disk_cache *disk = malloc(sizeof *disk);
     if (!disk) {
         fail_memory(err);
@@ -50,7 +50,7 @@ disk_cache *disk_cache_open(const engine_model *parts, const engine_options *opt
     *disk = (disk_cache){
         .device = parts->store, .pool = pool, .states = states, .header = state_header_of(parts)};
     if (cache_folder_open(&disk->folder, options->cache_dir, options->cache_size, err))
-        disk->writer = state_writer_start(&disk->folder, engine_bell, err);
+        disk->writer = state_writer_start(&disk->folder, engine_wakeup, err);
     if (disk->writer)
         return disk;
     free(disk);
@@ -63,7 +63,7 @@ bool disk_cache_has_backlog(const disk_cache *disk) {
 
 static void finish_job(disk_cache *disk) {
     save_job *job = disk->backlog[disk->finished++ % MAX_BACKLOG];
-    scope_release(job->scope);
+    cache_namespace_release(job->cache_namespace);
     free(job);
 }
 
@@ -84,7 +84,7 @@ static const char *path_of(const disk_cache *disk, uint64_t name, bool with_stat
 }
 
 static uint64_t name_of(const state_key *key, int count) {
-    return state_name_extend(state_name_start(key->header, key->scope), key->tokens, count);
+    return state_name_extend(state_name_start(key->header, key->cache_namespace), key->tokens, count);
 }
 
 static bool is_saved(const disk_cache *disk, uint64_t name, bool with_state) {
@@ -191,7 +191,7 @@ static bool restore_snapshot(disk_cache *disk, sequence *seq, state_key key, dou
     seq->state.floor = key.count;
     return disk->device->calls->write_state(disk->device, seq->state.index, bytes + disk->header.page_bytes,
                                             err) &&
-           states_keep(disk->states, &seq->state, table, seq->tokens, WORTH_LANDMARK, err);
+           states_keep(disk->states, &seq->state, table, seq->tokens, WORTH_CHECKPOINT, err);
 }
 
 bool disk_cache_restore(disk_cache *disk, sequence *seq, double deadline, error *err) {
@@ -201,8 +201,8 @@ bool disk_cache_restore(disk_cache *disk, sequence *seq, double deadline, error 
         return true;
     }
     images_spell(&seq->images, seq->tokens, seq->size, spelled);
-    state_key key = {&disk->header,     seq->table.scope,  spelled, 0,
-                     seq->images.marks, seq->images.count, false};
+    state_key key = {&disk->header,     seq->table.cache_namespace, spelled, 0,
+                     seq->images.marks, seq->images.count,          false};
     bool ok = (disk->states->count ? restore_snapshot : restore_pages)(disk, seq, key, deadline, err);
     free(spelled);
     return ok;
@@ -221,15 +221,15 @@ void disk_cache_save(disk_cache *disk, const sequence *seq) {
     int32_t *spelled = job->storage + count;
     image_mark *marks = (image_mark *)(spelled + count);
     /* A snapshot's file has its last page. */
-    *job =
-        (save_job){.scope = scope_hold(seq->table.scope),
-                   .key = {&disk->header, seq->table.scope, spelled, count, marks, seq->images.count, false},
-                   .tokens = job->storage,
-                   .end = disk->states->count ? (count - 1) / PAGE_TOKENS * PAGE_TOKENS : count,
-                   .snapshot_limit = disk->states->count ? count : 0,
-                   .last_snapshot = count,
-                   .name = state_name_start(&disk->header, seq->table.scope),
-                   .used = cache_folder_now()};
+    *job = (save_job){
+        .cache_namespace = cache_namespace_hold(seq->table.cache_namespace),
+        .key = {&disk->header, seq->table.cache_namespace, spelled, count, marks, seq->images.count, false},
+        .tokens = job->storage,
+        .end = disk->states->count ? (count - 1) / PAGE_TOKENS * PAGE_TOKENS : count,
+        .snapshot_limit = disk->states->count ? count : 0,
+        .last_snapshot = count,
+        .name = state_name_start(&disk->header, seq->table.cache_namespace),
+        .used = cache_folder_now()};
     memcpy(job->tokens, seq->tokens, size);
     images_spell(&seq->images, seq->tokens, count, spelled);
     if (images)
@@ -284,7 +284,7 @@ static bool save_pages(disk_cache *disk, save_job *job, error *err) {
     for (int start = 0; job->saved < job->end && (place = state_writer_place(disk->writer));
          start += PAGE_TOKENS) {
         int size = MIN(PAGE_TOKENS, job->end - start);
-        match = pages_find(disk->pool, job->scope, match.page, job->tokens + start, size);
+        match = pages_find(disk->pool, job->cache_namespace, match.page, job->tokens + start, size);
         if (match.tokens < size)
             cut_short(job);
         else if (start == job->saved && !save_page(disk, job, match.page, place, err))
@@ -294,14 +294,14 @@ static bool save_pages(disk_cache *disk, save_job *job, error *err) {
 }
 
 static bool save_next_snapshot(disk_cache *disk, save_job *job, state_write *place, error *err) {
-    const snapshot *next = states_find(disk->states, job->scope, job->tokens, job->snapshot_limit);
+    const snapshot *next = states_find(disk->states, job->cache_namespace, job->tokens, job->snapshot_limit);
     job->snapshot_limit = next ? next->count - 1 : 0;
-    if (!next || (next->worth < WORTH_LANDMARK && job->last_snapshot - next->count < SAVED_INTERVAL))
+    if (!next || (next->worth < WORTH_CHECKPOINT && job->last_snapshot - next->count < SAVED_INTERVAL))
         return true;
     state_key key = job->key;
     key.count = job->last_snapshot = next->count;
     key.snapshot = true;
-    page_match last = pages_reach(disk->pool, job->scope, job->tokens, key.count);
+    page_match last = pages_reach(disk->pool, job->cache_namespace, job->tokens, key.count);
     char *bytes;
     if (last.tokens < key.count || !start_file(disk, job, name_of(&key, key.count), &key, place, &bytes) ||
         !bytes)

@@ -7,7 +7,7 @@
 typedef struct disk_cache disk_cache;
 
 disk_cache *disk_cache_open(const engine_model *parts, const engine_options *options, page_pool *pool,
-                            state_pool *states, bell *engine_bell, error *err);
+                            state_pool *states, wakeup *engine_wakeup, error *err);
 /* Waits for the pages that were pumped, and drops the backlog. NULL is fine. */
 void disk_cache_close(disk_cache *disk);
 

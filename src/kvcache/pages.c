@@ -8,7 +8,7 @@
 typedef struct page {
     int holders;
     int size; /* of `tokens`; 0 unless the page is in a tree. It grows while its one holder writes. */
-    scope *scope;
+    cache_namespace *cache_namespace;
     struct page *children;
     struct page *sibling,
         **link; /* `link` is the pointer that leads here; `sibling` also chains free pages */
@@ -39,7 +39,7 @@ static void make_free(page_pool *pool, page *p) {
         *p->link = p->sibling;
         if (p->sibling)
             p->sibling->link = p->link;
-        scope_release(p->scope);
+        cache_namespace_release(p->cache_namespace);
     }
     p->size = 0;
     p->sibling = pool->free;
@@ -98,8 +98,8 @@ void pages_free(page_pool *pool) {
     free(pool->pages);
 }
 
-page_match pages_find(const page_pool *pool, const scope *within, int32_t parent, const int32_t *tokens,
-                      int count) {
+page_match pages_find(const page_pool *pool, const cache_namespace *within, int32_t parent,
+                      const int32_t *tokens, int count) {
     page_match best = {.page = -1};
     const page *p = parent < 0 ? within->first_pages : pool->pages[parent].children;
     for (; p && best.tokens < MIN(count, PAGE_TOKENS); p = p->sibling) {
@@ -111,13 +111,14 @@ page_match pages_find(const page_pool *pool, const scope *within, int32_t parent
 }
 
 page_match pages_find_next(const page_pool *pool, const page_table *table, const int32_t *tokens, int limit) {
-    if (!table->scope)
+    if (!table->cache_namespace)
         return (page_match){.page = -1};
     int32_t parent = table->filled ? table->pages[table->filled / PAGE_TOKENS - 1] : -1;
-    return pages_find(pool, table->scope, parent, tokens + table->filled, limit - table->filled);
+    return pages_find(pool, table->cache_namespace, parent, tokens + table->filled, limit - table->filled);
 }
 
-page_match pages_reach(const page_pool *pool, const scope *within, const int32_t *tokens, int limit) {
+page_match pages_reach(const page_pool *pool, const cache_namespace *within, const int32_t *tokens,
+                       int limit) {
     page_match reach = {.page = -1};
     while (within && reach.tokens % PAGE_TOKENS == 0) {
         page_match next = pages_find(pool, within, reach.page, tokens + reach.tokens, limit - reach.tokens);
@@ -154,7 +155,7 @@ bool pages_reserve(page_pool *pool, page_table *table, int size) {
 }
 
 static page **siblings_at(page_pool *pool, const page_table *table, int index) {
-    return index ? &pool->pages[table->pages[index - 1]].children : &table->scope->first_pages;
+    return index ? &pool->pages[table->pages[index - 1]].children : &table->cache_namespace->first_pages;
 }
 
 /* For a page that has stopped growing: returns a sibling that holds all that it holds, or else drops the
@@ -174,7 +175,7 @@ static page *settle(page_pool *pool, page *siblings, const page *p) {
 static void record_page(page_pool *pool, page_table *table, int index, const int32_t *tokens, int size) {
     page *p = &pool->pages[table->pages[index]], **siblings = siblings_at(pool, table, index);
     if (!p->size) {
-        p->scope = scope_hold(table->scope);
+        p->cache_namespace = cache_namespace_hold(table->cache_namespace);
         p->sibling = *siblings;
         p->link = siblings;
         if (p->sibling)
@@ -192,7 +193,7 @@ static void record_page(page_pool *pool, page_table *table, int index, const int
 }
 
 void pages_record(page_pool *pool, page_table *table, const int32_t *tokens, int filled) {
-    while (table->scope && table->filled < filled) {
+    while (table->cache_namespace && table->filled < filled) {
         int index = table->filled / PAGE_TOKENS, start = index * PAGE_TOKENS;
         table->filled = MIN(filled, start + PAGE_TOKENS);
         record_page(pool, table, index, tokens + start, table->filled - start);

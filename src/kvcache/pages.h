@@ -17,8 +17,8 @@ typedef struct page_pool {
 
 /* One sequence's state. */
 typedef struct page_table {
-    scope *scope;   /* NULL if the state is never shared */
-    int32_t *pages; /* with room for the sequence at its longest */
+    cache_namespace *cache_namespace; /* NULL if the state is never shared */
+    int32_t *pages;                   /* with room for the sequence at its longest */
     int count;
     int filled; /* positions whose state the pages hold */
 } page_table;
@@ -34,12 +34,13 @@ bool pages_init(page_pool *pool, int count, error *err);
 void pages_free(page_pool *pool);
 
 /* The page that agrees longest with `count` tokens, among those that follow `parent` (-1 at the start). */
-page_match pages_find(const page_pool *pool, const scope *within, int32_t parent, const int32_t *tokens,
-                      int count);
+page_match pages_find(const page_pool *pool, const cache_namespace *within, int32_t parent,
+                      const int32_t *tokens, int count);
 
 /* How many of the first `limit` tokens the pages have, and the page with the last of those. `within` may be
  * NULL. */
-page_match pages_reach(const page_pool *pool, const scope *within, const int32_t *tokens, int limit);
+page_match pages_reach(const page_pool *pool, const cache_namespace *within, const int32_t *tokens,
+                       int limit);
 
 /* Starts an empty table with the full pages that exist for the first `limit` tokens. */
 void pages_share(page_pool *pool, page_table *table, const int32_t *tokens, int limit);

@@ -42,7 +42,7 @@ static uint64_t checksum(const void *data, size_t size) {
     return sum;
 }
 
-uint64_t state_name_start(const state_header *header, const scope *within) {
+uint64_t state_name_start(const state_header *header, const cache_namespace *within) {
     return mix64(checksum(header, sizeof *header)) + checksum(within->key.data, within->key.size);
 }
 
@@ -62,10 +62,10 @@ static void describe(label *out, const state_key *key) {
     size_t images = (size_t)key->image_count;
     while (images && key->images[images - 1].start >= key->count)
         images--;
-    *out = (label){.sizes = {key->scope->key.size, (uint64_t)key->count, images, key->snapshot},
+    *out = (label){.sizes = {key->cache_namespace->key.size, (uint64_t)key->count, images, key->snapshot},
                    .fields = {{(const char *)key->header, sizeof *key->header},
                               {(const char *)out->sizes, sizeof out->sizes},
-                              {key->scope->key.data, key->scope->key.size},
+                              {key->cache_namespace->key.data, key->cache_namespace->key.size},
                               {(const char *)key->tokens, (size_t)key->count * sizeof *key->tokens},
                               {images ? (const char *)key->images : "", images * sizeof *key->images}}};
     for (int i = 0; i < LABEL_FIELDS; i++)
@@ -99,7 +99,7 @@ void *state_file_start(buffer *image, const state_key *key) {
     return image->data + wanted.page_offset;
 }
 
-void state_file_seal(buffer *image) {
+void state_file_add_hash(buffer *image) {
     uint64_t sum = checksum(image->data, image->size - sizeof sum);
     memcpy(image->data + image->size - sizeof sum, &sum, sizeof sum);
 }

@@ -19,7 +19,7 @@ typedef struct state_header {
 /* The state after `count` tokens. The file holds the page with the last of them. */
 typedef struct state_key {
     const state_header *header;
-    const scope *scope;
+    const cache_namespace *cache_namespace;
     const int32_t *tokens; /* from images_spell() */
     int count;
     const image_mark *images;
@@ -30,13 +30,13 @@ typedef struct state_key {
 state_header state_header_of(const engine_model *parts);
 
 /* A name is built up a token at a time, from the name of the empty state. */
-uint64_t state_name_start(const state_header *header, const scope *within);
+uint64_t state_name_start(const state_header *header, const cache_namespace *within);
 uint64_t state_name_extend(uint64_t name, const int32_t *tokens, int count);
 
 size_t state_file_size(const state_key *key);
 /* Replaces `image` with the file, and returns the place where its page goes; NULL if memory ran out. */
 void *state_file_start(buffer *image, const state_key *key);
 /* Adds the checksum, once the page is in place. */
-void state_file_seal(buffer *image);
+void state_file_add_hash(buffer *image);
 /* Reads a file into `image` and returns its page, or NULL unless the file is whole and is the key's. */
 const void *state_file_read(buffer *image, const char *path, const state_key *key, error *err);

@@ -9,13 +9,13 @@
 #include "kvcache/state_file.h"
 
 enum {
-    PLACES = 64,
+    MROPE_POSITIONS = 64,
     STAGING_BYTES = 32 << 20, /* on their way to the disk; two files may be, whatever their size */
 };
 
 struct state_writer {
     cache_folder *folder;
-    bell *engine_bell;
+    wakeup *engine_wakeup;
     pthread_t thread;
     bool failing; /* the last write failed, and that was logged */
     pthread_mutex_t lock;
@@ -23,13 +23,13 @@ struct state_writer {
     size_t sent, written; /* under the lock, like `stopping` */
     bool stopping;
     size_t staged; /* bytes, under the lock too */
-    state_write places[PLACES];
+    state_write places[MROPE_POSITIONS];
 };
 
 static void write_state(state_writer *writer, state_write *job) {
     if (cache_folder_touch(job->path, job->used))
         return; /* an earlier job or another process was faster */
-    state_file_seal(&job->image);
+    state_file_add_hash(&job->image);
     cache_folder_make_room(writer->folder, job->image.size);
     error err;
     bool ok = atomic_file_save(job->path, job->image.data, job->image.size, 0600, &err);
@@ -46,7 +46,7 @@ static state_write *wait_for_job(state_writer *writer) {
         pthread_cond_wait(&writer->changed, &writer->lock);
     bool any = writer->written < writer->sent;
     pthread_mutex_unlock(&writer->lock);
-    return any ? &writer->places[writer->written % PLACES] : NULL;
+    return any ? &writer->places[writer->written % MROPE_POSITIONS] : NULL;
 }
 
 static void *writer_thread(void *context) {
@@ -55,26 +55,26 @@ static void *writer_thread(void *context) {
     for (state_write *job; (job = wait_for_job(writer));) {
         write_state(writer, job);
         size_t size = job->image.size;
-        if (size > STAGING_BYTES / PLACES)
+        if (size > STAGING_BYTES / MROPE_POSITIONS)
             buffer_free(&job->image);
         pthread_mutex_lock(&writer->lock);
         writer->written++;
         writer->staged -= size;
         pthread_mutex_unlock(&writer->lock);
-        bell_ring(writer->engine_bell);
+        wakeup_signal(writer->engine_wakeup);
     }
     cache_folder_trim(writer->folder, 0);
     return NULL;
 }
 
-state_writer *state_writer_start(cache_folder *folder, bell *engine_bell, error *err) {
+state_writer *state_writer_start(cache_folder *folder, wakeup *engine_wakeup, error *err) {
     state_writer *writer = calloc(1, sizeof *writer);
     if (!writer) {
         fail_memory(err);
         return NULL;
     }
     *writer = (state_writer){.folder = folder,
-                             .engine_bell = engine_bell,
+                             .engine_wakeup = engine_wakeup,
                              .lock = PTHREAD_MUTEX_INITIALIZER,
                              .changed = PTHREAD_COND_INITIALIZER};
     int status = pthread_create(&writer->thread, NULL, writer_thread, writer);
@@ -93,7 +93,7 @@ void state_writer_stop(state_writer *writer) {
     pthread_cond_signal(&writer->changed);
     pthread_mutex_unlock(&writer->lock);
     pthread_join(writer->thread, NULL);
-    for (size_t i = 0; i < PLACES; i++)
+    for (size_t i = 0; i < MROPE_POSITIONS; i++)
         buffer_free(&writer->places[i].image);
     pthread_cond_destroy(&writer->changed);
     pthread_mutex_destroy(&writer->lock);
@@ -103,14 +103,14 @@ void state_writer_stop(state_writer *writer) {
 state_write *state_writer_place(state_writer *writer) {
     pthread_mutex_lock(&writer->lock);
     size_t taken = writer->sent - writer->written;
-    bool full = taken == PLACES || (taken >= 2 && writer->staged >= STAGING_BYTES);
+    bool full = taken == MROPE_POSITIONS || (taken >= 2 && writer->staged >= STAGING_BYTES);
     pthread_mutex_unlock(&writer->lock);
-    return full ? NULL : &writer->places[writer->sent % PLACES];
+    return full ? NULL : &writer->places[writer->sent % MROPE_POSITIONS];
 }
 
 void state_writer_send(state_writer *writer) {
     pthread_mutex_lock(&writer->lock);
-    writer->staged += writer->places[writer->sent++ % PLACES].image.size;
+    writer->staged += writer->places[writer->sent++ % MROPE_POSITIONS].image.size;
     pthread_cond_signal(&writer->changed);
     pthread_mutex_unlock(&writer->lock);
 }

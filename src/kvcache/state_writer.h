@@ -1,8 +1,8 @@
 /* The thread that writes state files, so that the engine never waits for a disk. */
 #pragma once
 
-#include "kvcache/cache_folder.h"
 #include "engine/mailbox.h"
+#include "kvcache/cache_folder.h"
 
 typedef struct state_writer state_writer;
 
@@ -13,7 +13,7 @@ typedef struct state_write {
 } state_write;
 
 /* From here on the folder's counts are the writer's. It rings the bell whenever a place comes free. */
-state_writer *state_writer_start(cache_folder *folder, bell *engine_bell, error *err);
+state_writer *state_writer_start(cache_folder *folder, wakeup *engine_wakeup, error *err);
 /* Finishes the writes that were sent. NULL is fine. */
 void state_writer_stop(state_writer *writer);
 

@@ -22,16 +22,16 @@ bool states_init(state_pool *pool, backend *store, uint64_t memory, error *err) 
     return true;
 }
 
-static bool begins(const snapshot *s, const scope *within, const int32_t *tokens, int limit) {
-    return within && s->scope == within && s->count <= limit &&
+static bool begins(const snapshot *s, const cache_namespace *within, const int32_t *tokens, int limit) {
+    return within && s->cache_namespace == within && s->count <= limit &&
            memcmp(s->tokens, tokens, (size_t)s->count * sizeof *tokens) == 0;
 }
 
 static void drop(state_pool *pool, snapshot *gone) {
     for (snapshot *s = pool->slots; s < pool->slots + pool->count; s++)
-        if (s->base == gone->count && begins(gone, s->scope, s->tokens, s->count))
+        if (s->base == gone->count && begins(gone, s->cache_namespace, s->tokens, s->count))
             s->base = gone->base;
-    scope_release(gone->scope);
+    cache_namespace_release(gone->cache_namespace);
     free(gone->tokens);
     *gone = (snapshot){0};
     pool->kept--;
@@ -39,7 +39,7 @@ static void drop(state_pool *pool, snapshot *gone) {
 
 void states_free(state_pool *pool) {
     for (snapshot *s = pool->slots; pool->kept; s++)
-        if (s->scope)
+        if (s->cache_namespace)
             drop(pool, s);
     free(pool->slots);
 }
@@ -54,7 +54,7 @@ static double value_of(const state_pool *pool, const snapshot *s) {
 static snapshot *least_valuable(state_pool *pool, const snapshot *spared) {
     snapshot *least = NULL;
     for (snapshot *s = pool->slots; s < pool->slots + pool->count; s++)
-        if (s->scope &&
+        if (s->cache_namespace &&
             (!least || least == spared || (s != spared && value_of(pool, s) < value_of(pool, least))))
             least = s;
     return least;
@@ -65,7 +65,7 @@ static int take(state_pool *pool, const snapshot *spared) {
     if (pool->held + pool->kept == pool->count)
         drop(pool, least_valuable(pool, spared));
     int index = 0;
-    while (pool->slots[index].held || pool->slots[index].scope)
+    while (pool->slots[index].held || pool->slots[index].cache_namespace)
         index++;
     pool->slots[index].held = true;
     pool->held++;
@@ -77,13 +77,13 @@ static void give_back(state_pool *pool, int index) {
     pool->held--;
 }
 
-static snapshot *furthest(const state_pool *pool, const scope *within, const int32_t *tokens, int limit,
-                          int *reach) {
+static snapshot *furthest(const state_pool *pool, const cache_namespace *within, const int32_t *tokens,
+                          int limit, int *reach) {
     snapshot *best = NULL;
     *reach = 0;
     for (int i = 0; within && i < pool->count; i++) {
         snapshot *s = &pool->slots[i];
-        if (s->scope != within || s->floor > limit || s->count <= *reach)
+        if (s->cache_namespace != within || s->floor > limit || s->count <= *reach)
             continue;
         int same = common_prefix(s->tokens, tokens, MIN(s->count, limit));
         if (same >= s->floor && same > *reach) {
@@ -94,14 +94,15 @@ static snapshot *furthest(const state_pool *pool, const scope *within, const int
     return best;
 }
 
-int states_reach(const state_pool *pool, const scope *within, const int32_t *tokens, int limit) {
+int states_reach(const state_pool *pool, const cache_namespace *within, const int32_t *tokens, int limit) {
     int reach = limit;
     if (pool->count)
         furthest(pool, within, tokens, limit, &reach);
     return reach;
 }
 
-const snapshot *states_find(const state_pool *pool, const scope *within, const int32_t *tokens, int limit) {
+const snapshot *states_find(const state_pool *pool, const cache_namespace *within, const int32_t *tokens,
+                            int limit) {
     const snapshot *best = NULL;
     for (int i = 0; i < pool->count; i++)
         if ((!best || pool->slots[i].count > best->count) && begins(&pool->slots[i], within, tokens, limit))
@@ -119,10 +120,10 @@ bool states_start(state_pool *pool, state_hold *hold, const page_table *table, c
     if (!pool->count)
         return true;
     int reach;
-    snapshot *source = furthest(pool, table->scope, tokens, table->filled, &reach);
+    snapshot *source = furthest(pool, table->cache_namespace, tokens, table->filled, &reach);
     *hold = (state_hold){.floor = source ? source->floor : 0, .last_snapshot = reach};
     if (source)
-        touch(pool, source, WORTH_LANDMARK);
+        touch(pool, source, WORTH_CHECKPOINT);
     hold->index = take(pool, source);
     int from = source ? (int)(source - pool->slots) : hold->index;
     return from == hold->index || pool->store->calls->copy_state(pool->store, hold->index, from, err);
@@ -134,9 +135,9 @@ void states_advance(const state_pool *pool, state_hold *hold, int end) {
 
 /* Whether the table's state should become a snapshot. If it is one already, that one counts as used. */
 static bool is_new(state_pool *pool, const page_table *table, const int32_t *tokens, snapshot_worth worth) {
-    const snapshot *known = states_find(pool, table->scope, tokens, table->filled);
+    const snapshot *known = states_find(pool, table->cache_namespace, tokens, table->filled);
     if (!known || known->count < table->filled)
-        return table->scope && table->filled;
+        return table->cache_namespace && table->filled;
     touch(pool, pool->slots + (known - pool->slots), worth);
     return false;
 }
@@ -147,8 +148,8 @@ static void label(state_pool *pool, int index, const state_hold *hold, const pag
     int32_t *copy = malloc(size);
     if (!copy)
         return;
-    const snapshot *earlier = states_find(pool, table->scope, tokens, table->filled);
-    pool->slots[index] = (snapshot){.scope = scope_hold(table->scope),
+    const snapshot *earlier = states_find(pool, table->cache_namespace, tokens, table->filled);
+    pool->slots[index] = (snapshot){.cache_namespace = cache_namespace_hold(table->cache_namespace),
                                     .tokens = memcpy(copy, tokens, size),
                                     .count = table->filled,
                                     .floor = hold->floor,
@@ -179,9 +180,9 @@ void states_stop(state_pool *pool, state_hold *hold, const page_table *table, co
         return;
     states_settle(pool, hold, true);
     give_back(pool, hold->index);
-    if (is_new(pool, table, tokens, WORTH_LANDMARK)) {
+    if (is_new(pool, table, tokens, WORTH_CHECKPOINT)) {
         keep_to_budget(pool);
-        label(pool, hold->index, hold, table, tokens, WORTH_LANDMARK);
+        label(pool, hold->index, hold, table, tokens, WORTH_CHECKPOINT);
     }
 }
 

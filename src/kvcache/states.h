@@ -7,12 +7,12 @@
 /* How likely a snapshot is to be wanted, in proportion. */
 typedef enum snapshot_worth {
     WORTH_NOTHING = 0,
-    WORTH_INTERVAL = 1, /* wherever a step happened to end */
-    WORTH_LANDMARK = 8, /* where prompts are known, or likely, to part */
+    WORTH_INTERVAL = 1,   /* wherever a step happened to end */
+    WORTH_CHECKPOINT = 8, /* where prompts are known, or likely, to part */
 } snapshot_worth;
 
 typedef struct snapshot {
-    scope *scope; /* NULL unless the state is a snapshot */
+    cache_namespace *cache_namespace; /* NULL unless the state is a snapshot */
     int32_t *tokens;
     int count;
     int floor; /* the lowest position from which the state can go on */
@@ -48,9 +48,10 @@ static inline bool states_available(const state_pool *pool) {
 }
 
 /* The furthest position, up to `limit`, from which a snapshot lets these tokens go on. */
-int states_reach(const state_pool *pool, const scope *within, const int32_t *tokens, int limit);
+int states_reach(const state_pool *pool, const cache_namespace *within, const int32_t *tokens, int limit);
 /* The longest snapshot of a prefix of `limit` tokens, or NULL. Its state is its index in `slots`. */
-const snapshot *states_find(const state_pool *pool, const scope *within, const int32_t *tokens, int limit);
+const snapshot *states_find(const state_pool *pool, const cache_namespace *within, const int32_t *tokens,
+                            int limit);
 
 /* Gives a state to a table that was filled to what states_reach() said. One must be available. */
 bool states_start(state_pool *pool, state_hold *hold, const page_table *table, const int32_t *tokens,

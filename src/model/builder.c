@@ -72,7 +72,7 @@ op builder_op(const builder *b, op_kind kind, slot in, slot out) {
 }
 
 static slot normed_slot(const builder *b) {
-    return b->shape->family->encoder ? SLOT_STREAM : SLOT_NORMED;
+    return b->shape->family->encoder ? SLOT_RESIDUAL : SLOT_NORMED;
 }
 
 static void push_norm(builder *b, const char *name, slot in, slot out, bool add) {
@@ -93,13 +93,13 @@ void add_norm(builder *b, const char *name, slot in, slot out) {
 /* Between sublayers the stream is all that is live, so this is where rows can be dropped. */
 void emit_norm(builder *b, const char *name) {
     if (b->pick_due)
-        builder_emit(b, builder_op(b, OP_PICK, SLOT_STREAM, SLOT_STREAM));
+        builder_emit(b, builder_op(b, OP_PICK, SLOT_RESIDUAL, SLOT_RESIDUAL));
     b->pick_due = false;
-    set_norm(b, name, SLOT_STREAM, normed_slot(b));
+    set_norm(b, name, SLOT_RESIDUAL, normed_slot(b));
 }
 
 int builder_matmul(builder *b, const char *names, slot in, slot out) {
-    op next = {.kind = OP_MATMUL, .in = in, .out = out, .add = out == SLOT_STREAM, .matmul.part_count = 0};
+    op next = {.kind = OP_MATMUL, .in = in, .out = out, .add = out == SLOT_RESIDUAL, .matmul.part_count = 0};
     for (char name[WORD_SIZE]; next_word(&names, name);) {
         linear part = find_linear(b, name);
         if (!part.weight)
@@ -124,8 +124,8 @@ void emit_attention_into(builder *b, const char *projections, const char *output
     const model_shape *s = b->shape;
     layer_shape own = shape_of_layer(s, b->layer);
     char queries[WORD_SIZE];
-    bool borrows = own.lender != b->layer && next_word(&projections, queries);
-    int in_width = builder_matmul(b, borrows ? queries : projections, normed_slot(b), SLOT_QKV);
+    bool shared_kv = own.kv_source_layer != b->layer && next_word(&projections, queries);
+    int in_width = builder_matmul(b, shared_kv ? queries : projections, normed_slot(b), SLOT_QKV);
     b->attention_at[b->layer] = (int)b->ops.count;
     attention_op spec = {
         .heads = s->heads,
@@ -134,13 +134,13 @@ void emit_attention_into(builder *b, const char *projections, const char *output
         .scale = s->attention_scale > 0 ? s->attention_scale : 1 / sqrtf((float)own.head_size),
         .window = own.window,
         .query_norm = builder_norm(b, "attn_q_norm"),
-        .turn = own.window ? b->local_turn : b->turn,
+        .rope = own.window ? b->local_rope : b->rope,
         .gated = s->family->gated_attention,
-        .borrows = b->attention_at[b->layer] - b->attention_at[own.lender],
+        .shared_kv = b->attention_at[b->layer] - b->attention_at[own.kv_source_layer],
     };
-    if (!borrows)
+    if (!shared_kv)
         spec.key_norm = builder_norm(b, "attn_k_norm");
-    if (!borrows && s->family->normed_values)
+    if (!shared_kv && s->family->normed_values)
         spec.value_norm = plain_norm(b, own.head_size);
     op next = {
         .kind = OP_ATTENTION, .in_width = in_width, .out_width = s->heads * own.head_size, .attention = spec};
@@ -148,7 +148,7 @@ void emit_attention_into(builder *b, const char *projections, const char *output
 }
 
 void emit_attention(builder *b, const char *projections, const char *output) {
-    emit_attention_into(b, projections, output, SLOT_STREAM);
+    emit_attention_into(b, projections, output, SLOT_RESIDUAL);
 }
 
 void emit_delta(builder *b, const char *projections, const char *output) {
@@ -165,12 +165,12 @@ void emit_delta(builder *b, const char *projections, const char *output) {
         .decay_bias = builder_values(b, "ssm_dt", ".bias"),
         .out_norm = builder_norm(b, "ssm_norm"),
     };
-    emit_mixer(b, next, output, SLOT_STREAM);
+    emit_mixer(b, next, output, SLOT_RESIDUAL);
 }
 
 static op feed_forward(const builder *b, op_kind kind, slot out) {
     op next = builder_op(b, kind, normed_slot(b), out);
-    next.add = out == SLOT_STREAM;
+    next.add = out == SLOT_RESIDUAL;
     return next;
 }
 
@@ -209,14 +209,14 @@ void emit_experts_into(builder *b, activation function, slot out) {
 void emit_ffn(builder *b, activation function) {
     bool routed = layer_has(b, "ffn_gate_inp");
     if (routed)
-        emit_experts_into(b, function, SLOT_STREAM);
+        emit_experts_into(b, function, SLOT_RESIDUAL);
     if (!routed || layer_has(b, "ffn_up_shexp"))
-        emit_dense_into(b, function, SLOT_STREAM);
+        emit_dense_into(b, function, SLOT_RESIDUAL);
 }
 
 void emit_side_input(builder *b, const char *gate, activation function, const char *output) {
     op next = builder_op(b, OP_GATE, SLOT_MIXED, SLOT_MIXED);
-    next.in_width = next.out_width = builder_matmul(b, gate, SLOT_STREAM, SLOT_MIXED);
+    next.in_width = next.out_width = builder_matmul(b, gate, SLOT_RESIDUAL, SLOT_MIXED);
     next.gate = (gate_op){.function = function, .column = b->layer * b->shape->side_width};
     builder_emit(b, next);
     builder_matmul(b, output, SLOT_MIXED, SLOT_BRANCH);
@@ -224,7 +224,7 @@ void emit_side_input(builder *b, const char *gate, activation function, const ch
 
 void emit_scale(builder *b, const char *name) {
     const float *factor = builder_values(b, name, ".weight");
-    op next = builder_op(b, OP_SCALE, SLOT_STREAM, SLOT_STREAM);
+    op next = builder_op(b, OP_SCALE, SLOT_RESIDUAL, SLOT_RESIDUAL);
     next.scale = (scale_op){.factor = factor ? *factor : 1};
     if (next.scale.factor != 1)
         builder_emit(b, next);

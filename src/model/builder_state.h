@@ -8,9 +8,9 @@
 struct builder {
     model *model;
     const model_shape *shape;
-    int layer;                     /* -1 outside the layers */
-    const rope *turn, *local_turn; /* the second for windowed layers */
-    int pick_layer;                /* OP_PICK follows this layer's mixing of rows */
+    int layer;                          /* -1 outside the layers */
+    const rope_spec *rope, *local_rope; /* the second for windowed layers */
+    int pick_layer;                     /* OP_PICK follows this layer's mixing of rows */
     bool pick_due;
     int attention_at[MODEL_MAX_LAYERS + 1]; /* each layer's op */
     ARRAY(op) ops;

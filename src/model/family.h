@@ -83,18 +83,19 @@ typedef struct model_shape {
     delta_shape delta;
     /* Which layers see only the window, and which have the delta rule in place of attention. */
     uint8_t windowed[MODEL_MAX_LAYERS + 1], recurrent[MODEL_MAX_LAYERS + 1];
-    bool keys_are_values;   /* layers without the window need no matrix for values */
-    int borrowers;          /* this many last layers read the cache of the last earlier one of their kind */
-    int borrower_ffn_width; /* of those layers */
-    int side_width;         /* of the input that each layer gets from the token itself */
-    int predictor_layers;   /* 0 or 1: a layer after the last one, which guesses the token after the next */
+    bool keys_are_values;      /* layers without the window need no matrix for values */
+    int shared_kv_layer_count; /* this many last layers read the cache of the last earlier one of their kind
+                                */
+    int shared_kv_ffn_width;   /* of those layers */
+    int side_width;            /* of the input that each layer gets from the token itself */
+    int mtp_layers; /* 0 or 1: a layer after the last one, which guesses the token after the next */
 } model_shape;
 
 /* What differs from one layer to the next. */
 typedef struct layer_shape {
     int kv_heads, head_size, ffn_width, window;
     bool recurrent;
-    int lender; /* the layer whose cache it reads: usually itself */
+    int kv_source_layer; /* the layer whose cache it reads: usually itself */
 } layer_shape;
 
 layer_shape shape_of_layer(const model_shape *shape, int layer);
@@ -206,10 +207,10 @@ struct family {
     const char *source_unused; /* endings of source tensors that are not weights */
     /* NULL, or the modules beside the text model in a checkpoint whose config has a `text_config`. */
     const char *source_towers;
-    const char *source_predictor; /* NULL, or the root of the predictor's tensors */
+    const char *source_mtp; /* NULL, or the root of the predictor's tensors */
     const tensor_rule *tensors, *layer_tensors;
     const tensor_rule *classifier_tensors; /* what POOLING_RANK adds; NULL if it is not supported */
-    const tensor_rule *predictor_tensors;  /* what the predictor has beyond a layer's */
+    const tensor_rule *mtp_tensors;        /* what the predictor has beyond a layer's */
     void (*emit_layer)(builder *b);
 };
 
@@ -265,7 +266,7 @@ typedef ARRAY(tensor_spec) tensor_specs;
 bool shape_list_tensors(const model_shape *shape, arena *mem, tensor_specs *out, error *err);
 /* Whether a checkpoint's tensor may be left out. Any other that no spec names is an unsupported feature. */
 bool family_ignores_source(const family *fam, const char *source_name);
-bool family_source_is_predictors(const family *fam, const char *source_name);
+bool family_source_is_mtp(const family *fam, const char *source_name);
 
 /* Puts each row's values in GGUF's order. `spare` has room for one row. */
 void spec_order_columns(const tensor_spec *spec, float *rows, size_t count, float *spare);

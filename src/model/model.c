@@ -112,14 +112,14 @@ static void fit_specs_to_file(const model *m, tensor_specs *specs) {
 }
 
 /* llama.cpp's converter counts a predictor that the config names, also if the checkpoint has lost it. */
-static bool holds_predictor(const model *m) {
+static bool holds_mtp(const model *m) {
     char name[TENSOR_NAME_SIZE];
     snprintf(name, sizeof name, "blk.%d.nextn.eh_proj.weight", m->shape.layers);
     return gguf_find_tensor(m->file, name) != NULL;
 }
 
 static bool check_model(model *m, error *err) {
-    m->shape.predictor_layers = holds_predictor(m) ? m->shape.predictor_layers : 0;
+    m->shape.mtp_layers = holds_mtp(m) ? m->shape.mtp_layers : 0;
     m->shape.tied = !gguf_find_tensor(m->file, "output.weight");
     arena mem = {0};
     tensor_specs specs = {0};
@@ -197,8 +197,8 @@ bool model_can_cut(const model *m, int layer) {
     const model_shape *s = &m->shape;
     if (layer <= 0 || layer >= s->layers)
         return layer == 0 || layer == s->layers;
-    for (int later = MAX(layer, s->layers - s->borrowers); later < s->layers; later++)
-        if (shape_of_layer(s, later).lender < layer)
+    for (int later = MAX(layer, s->layers - s->shared_kv_layer_count); later < s->layers; later++)
+        if (shape_of_layer(s, later).kv_source_layer < layer)
             return false;
     return layer >= s->deepstack;
 }
@@ -214,8 +214,8 @@ bool model_check_range(const model *m, int first, int end, error *err) {
                         bad);
 }
 
-bool model_has_predictor(const model *m) {
-    return m->shape.predictor_layers && m->first == 0 && m->end == m->shape.layers;
+bool model_has_mtp(const model *m) {
+    return m->shape.mtp_layers && m->first == 0 && m->end == m->shape.layers;
 }
 
 sequence_bytes shape_sequence_bytes(const model_shape *shape, int context, cache_type type) {
@@ -230,7 +230,7 @@ sequence_bytes shape_sequence_bytes(const model_shape *shape, int context, cache
         int ring = ring_pages(&(program){0}, &(attention_op){.window = own.window}, context);
         if (own.recurrent)
             bytes.state += delta_values * sizeof(float);
-        else if (own.lender == layer)
+        else if (own.kv_source_layer == layer)
             *(ring ? &bytes.state : &bytes.token) += ring ? row * ring * PAGE_TOKENS : row;
     }
     return bytes;

@@ -53,8 +53,8 @@ const program *model_build(model *m, const program_options *options, error *err)
 /* Multi-token prediction. The predictor is a program of one layer with a cache of its own. Its row at
  * position p takes the token at p + 1, and as its stream the model's hidden row for p; it gives logits for
  * the token at p + 2, and a hidden row with which to go on. */
-bool model_has_predictor(const model *m);
-const program *model_predictor(model *m, int context, error *err);
+bool model_has_mtp(const model *m);
+const program *model_mtp(model *m, int context, error *err);
 
 /* The tensor that stretches the rope at this context, without ".weight". NULL unless the model has a choice.
  */
@@ -72,7 +72,7 @@ backend *model_start_headless(model *m, const backend_options *options, error *e
 /* The same with a program that `keeps_hidden`, which is what a predictor feeds on. */
 backend *model_start_keeping_hidden(model *m, const backend_options *options, error *err);
 /* The predictor, on the GPU if that is allowed and it fits there. */
-backend *model_start_predictor(model *m, const backend_options *options, error *err);
+backend *model_start_mtp(model *m, const backend_options *options, error *err);
 /* Adds to a backend's profile what its context decided in the model, if its programs were built for that
  * context. Those above have done it. */
 void model_note_profile(const model *m, backend *compute);

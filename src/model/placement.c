@@ -149,7 +149,7 @@ static backend *start_experts(placement *p, const program *whole, error *err) {
         if (o->kind == OP_EXPERTS) {
             ops[prog->op_count++] = o[-1];
             ops[prog->op_count] = *o;
-            ops[prog->op_count++].out = SLOT_STREAM;
+            ops[prog->op_count++].out = SLOT_RESIDUAL;
         }
     }
     backend_options options = p->options;
@@ -220,11 +220,11 @@ backend *model_start_keeping_hidden(model *m, const backend_options *options, er
     return start(m, options, (program_options){.keeps_hidden = true}, err);
 }
 
-backend *model_start_predictor(model *m, const backend_options *options, error *err) {
+backend *model_start_mtp(model *m, const backend_options *options, error *err) {
     backend_options settled = *options;
     settled.context = options->context ? options->context : m->shape.context;
     settled.cpu_moe = false;
-    const program *prog = model_predictor(m, settled.context, err);
+    const program *prog = model_mtp(m, settled.context, err);
     if (!prog)
         return NULL;
     error why;

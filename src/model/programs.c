@@ -16,18 +16,19 @@ const char *model_rope_factors(const model *m, int context) {
     return is_long ? "rope_factors_long" : "rope_factors_short";
 }
 
-static const rope *make_rope(builder *b, const rope_settings *settings, const float *divisors) {
+static const rope_spec *make_rope(builder *b, const rope_settings *settings, const float *divisors) {
     size_t pairs = (size_t)settings->dims / 2;
-    rope *turn = builder_allocate(b, 1, sizeof *turn);
+    rope_spec *rope = builder_allocate(b, 1, sizeof *rope);
     float *frequencies = builder_allocate(b, pairs, sizeof *frequencies);
     uint8_t *axes = b->shape->sees_images ? builder_allocate(b, pairs, sizeof *axes) : NULL;
-    if (!turn || !frequencies)
+    if (!rope || !frequencies)
         return NULL;
     rope_frequencies(settings, divisors, frequencies);
     if (axes)
         rope_axes(settings, axes);
-    *turn = (rope){(int)pairs, b->shape->family->rope_halves, frequencies, settings->attention_factor, axes};
-    return turn;
+    *rope =
+        (rope_spec){(int)pairs, b->shape->family->rope_halves, frequencies, settings->attention_factor, axes};
+    return rope;
 }
 
 static void begin(builder *b, model *m, int context) {
@@ -36,8 +37,8 @@ static void begin(builder *b, model *m, int context) {
     if (!s->family->uses_rope)
         return;
     const char *factors = model_rope_factors(m, context);
-    b->turn = make_rope(b, &s->rope, builder_values(b, factors ? factors : "rope_freqs", ".weight"));
-    b->local_turn = s->family->windows == WINDOWS_PERIODIC ? make_rope(b, &s->local.rope, NULL) : b->turn;
+    b->rope = make_rope(b, &s->rope, builder_values(b, factors ? factors : "rope_freqs", ".weight"));
+    b->local_rope = s->family->windows == WINDOWS_PERIODIC ? make_rope(b, &s->local.rope, NULL) : b->rope;
 }
 
 static void emit_embedding(builder *b, slot out) {
@@ -71,7 +72,7 @@ static void emit_side_inputs(builder *b, slot embedded) {
 
 static void emit_inputs(builder *b, bool is_first) {
     const model_shape *s = b->shape;
-    slot embedded = is_first ? SLOT_STREAM : SLOT_NORMED;
+    slot embedded = is_first ? SLOT_RESIDUAL : SLOT_NORMED;
     if (is_first || s->side_width)
         emit_embedding(b, embedded);
     if (is_first && s->family->encoder)
@@ -84,7 +85,7 @@ static void emit_layers(builder *b, int first, int end) {
     for (b->layer = first; b->layer < end; b->layer++) {
         b->shape->family->emit_layer(b);
         if (b->layer < b->shape->deepstack) {
-            op next = builder_op(b, OP_INJECT, SLOT_STREAM, SLOT_STREAM);
+            op next = builder_op(b, OP_INJECT, SLOT_RESIDUAL, SLOT_RESIDUAL);
             next.inject.index = b->layer + 1;
             builder_emit(b, next);
         }
@@ -123,7 +124,7 @@ static const program *finish(builder *b, program outline, error *err) {
         *prog = outline;
         prog->ops = ops;
         prog->op_count = (int)b->ops.count;
-        prog->width = prog->slot_widths[SLOT_STREAM] = b->shape->width;
+        prog->width = prog->slot_widths[SLOT_RESIDUAL] = b->shape->width;
         prog->vocabulary = b->shape->vocabulary;
         for (size_t i = 0; i < b->ops.count; i++) {
             ops[i] = b->ops.items[i];
@@ -151,7 +152,7 @@ const program *model_build(model *m, const program_options *options, error *err)
     emit_inputs(&b, first == 0);
     emit_layers(&b, first, end);
     if (keeps_hidden)
-        set_norm(&b, "output_norm", SLOT_STREAM, SLOT_BRANCH);
+        set_norm(&b, "output_norm", SLOT_RESIDUAL, SLOT_BRANCH);
     if (has_head) {
         b.pick_due = !picks_early;
         emit_norm(&b, "output_norm");
@@ -161,7 +162,7 @@ const program *model_build(model *m, const program_options *options, error *err)
         .has_embedding = first == 0,
         .has_head = has_head,
         .keeps_hidden = keeps_hidden,
-        .given_vectors = s->sees_images && first == 0 ? 1 + s->deepstack : 0,
+        .input_embed_count = s->sees_images && first == 0 ? 1 + s->deepstack : 0,
         .bidirectional = s->family->encoder,
     };
     return finish(&b, outline, err);
@@ -191,16 +192,16 @@ static const tensor *half_of(builder *b, const tensor *whole, size_t side) {
 }
 
 /* The predictor's stream is eh_proj(enorm(embedding) beside hnorm(hidden)): the sum of two halves. */
-static void emit_predictor_half(builder *b, const char *norm_name, slot in, size_t side) {
+static void emit_mtp_half(builder *b, const char *norm_name, slot in, size_t side) {
     set_norm(b, norm_name, in, SLOT_NORMED);
-    op next = builder_op(b, OP_MATMUL, SLOT_NORMED, SLOT_STREAM);
+    op next = builder_op(b, OP_MATMUL, SLOT_NORMED, SLOT_RESIDUAL);
     next.matmul = (matmul_op){{{half_of(b, builder_tensor(b, "nextn.eh_proj", ".weight"), side), NULL}}, 1};
-    next.add = in != SLOT_STREAM;
+    next.add = in != SLOT_RESIDUAL;
     builder_emit(b, next);
 }
 
-const program *model_predictor(model *m, int context, error *err) {
-    if (!model_has_predictor(m)) {
+const program *model_mtp(model *m, int context, error *err) {
+    if (!model_has_mtp(m)) {
         fail_as(err, ERROR_USAGE, "%s: has no layer for multi-token prediction", m->file->path);
         return NULL;
     }
@@ -208,8 +209,8 @@ const program *model_predictor(model *m, int context, error *err) {
     begin(&b, m, context);
     emit_embedding(&b, SLOT_BRANCH);
     b.layer = b.pick_layer = m->shape.layers;
-    emit_predictor_half(&b, "nextn.hnorm", SLOT_STREAM, 1);
-    emit_predictor_half(&b, "nextn.enorm", SLOT_BRANCH, 0);
+    emit_mtp_half(&b, "nextn.hnorm", SLOT_RESIDUAL, 1);
+    emit_mtp_half(&b, "nextn.enorm", SLOT_BRANCH, 0);
     m->shape.family->emit_layer(&b);
     emit_norm(&b, "nextn.shared_head_norm");
     b.layer = -1;

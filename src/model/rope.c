@@ -90,13 +90,13 @@ void rope_axes(const rope_settings *r, uint8_t *axes) {
 }
 
 /* The pair, as a real number, that makes this many turns within the original context. */
-static double pair_with_turns(const rope_settings *r, double turns) {
+static double pair_with_rope(const rope_settings *r, double turns) {
     return r->dims * log(r->original_context / (turns * 2 * M_PI)) / (2 * log((double)r->base));
 }
 
 /* The share of a pair's frequency that YaRN slows. */
 static double yarn_ramp(const rope_settings *r, int pair) {
-    double low = pair_with_turns(r, r->beta_fast), high = pair_with_turns(r, r->beta_slow);
+    double low = pair_with_rope(r, r->beta_fast), high = pair_with_rope(r, r->beta_slow);
     low = fmax(r->exact_ramp ? low : floor(low), 0);
     high = fmin(r->exact_ramp ? high : ceil(high), r->dims - 1);
     return clamp01((pair - low) / (high == low ? 0.001 : high - low));

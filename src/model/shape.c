@@ -7,17 +7,18 @@
 #include "model/rope.h"
 
 layer_shape shape_of_layer(const model_shape *s, int layer) {
-    bool windowed = s->windowed[layer], borrows = layer >= s->layers - s->borrowers && layer < s->layers;
-    int lender = borrows ? s->layers - s->borrowers - 1 : layer;
-    while (lender >= 0 && s->windowed[lender] != windowed)
-        lender--;
+    bool windowed = s->windowed[layer],
+         shared_kv = layer >= s->layers - s->shared_kv_layer_count && layer < s->layers;
+    int kv_source_layer = shared_kv ? s->layers - s->shared_kv_layer_count - 1 : layer;
+    while (kv_source_layer >= 0 && s->windowed[kv_source_layer] != windowed)
+        kv_source_layer--;
     return (layer_shape){
         .kv_heads = windowed ? s->local.kv_heads : s->kv_heads,
         .head_size = windowed ? s->local.head_size : s->head_size,
-        .ffn_width = borrows ? s->borrower_ffn_width : s->ffn_width,
+        .ffn_width = shared_kv ? s->shared_kv_ffn_width : s->ffn_width,
         .window = windowed ? s->window : 0,
         .recurrent = s->recurrent[layer],
-        .lender = lender,
+        .kv_source_layer = kv_source_layer,
     };
 }
 
@@ -74,18 +75,18 @@ static bool check_delta(const delta_shape *d, error *err) {
 
 /* What only some models have, and is 0 in the others. */
 static bool check_extras(const model_shape *s, error *err) {
-    if (s->predictor_layers > (s->family->predictor_tensors != NULL))
-        return fail(err, "%d layers for multi-token prediction are not supported", s->predictor_layers);
+    if (s->mtp_layers > (s->family->mtp_tensors != NULL))
+        return fail(err, "%d layers for multi-token prediction are not supported", s->mtp_layers);
     if (!(s->attention_scale >= 0 && s->logit_cap >= 0))
         return fail(err, "the attention's scale and the logits' cap cannot be negative");
     if ((s->deepstack && !check_range("the number of deepstack layers", s->deepstack, s->layers, err)) ||
         (s->side_width &&
          !check_range("the size of a layer's own input", s->side_width, MODEL_MAX_WIDTH / s->layers, err)) ||
-        (s->borrowers &&
-         !check_range("the number of layers that share a cache", s->borrowers, s->layers, err)))
+        (s->shared_kv_layer_count &&
+         !check_range("the number of layers that share a cache", s->shared_kv_layer_count, s->layers, err)))
         return false;
-    for (int layer = s->layers - s->borrowers; layer < s->layers; layer++)
-        if (shape_of_layer(s, layer).lender < 0)
+    for (int layer = s->layers - s->shared_kv_layer_count; layer < s->layers; layer++)
+        if (shape_of_layer(s, layer).kv_source_layer < 0)
             return fail(err, "layer %d shares a cache, but no earlier layer of its kind has one", layer);
     return true;
 }
@@ -97,9 +98,9 @@ bool shape_complete(model_shape *s, error *err) {
         !check_range("the number of heads", s->heads, MODEL_MAX_WIDTH, err))
         return false;
     s->ffn_width = s->ffn_width ? s->ffn_width : 4 * s->width;
-    s->borrower_ffn_width = s->borrower_ffn_width ? s->borrower_ffn_width : s->ffn_width;
+    s->shared_kv_ffn_width = s->shared_kv_ffn_width ? s->shared_kv_ffn_width : s->ffn_width;
     s->sees_images = fam->rope_sections[0] != 0;
-    if (!check_range("the FFN's size", MAX(s->ffn_width, s->borrower_ffn_width), MODEL_MAX_WIDTH, err) ||
+    if (!check_range("the FFN's size", MAX(s->ffn_width, s->shared_kv_ffn_width), MODEL_MAX_WIDTH, err) ||
         !check_range("the vocabulary size", s->vocabulary, MODEL_MAX_VOCABULARY, err) ||
         !check_range("the context length", s->context, MODEL_MAX_CONTEXT, err) ||
         (s->window && !check_range("the sliding window", s->window, MODEL_MAX_CONTEXT, err)))

@@ -31,7 +31,7 @@ typedef enum key_use {
     WITH_LOCAL,
     WITH_DELTA,
     WITH_DEEPSTACK,
-    WITH_PREDICTOR,
+    WITH_MTP,
 } key_use;
 
 /* A key under the architecture's name. */
@@ -56,7 +56,7 @@ static const shape_key keys[] = {
     {"attention.value_length_swa", SHAPE_FIELD(local.head_size), META_U32, WITH_LOCAL, false},
     {"attention.key_length_swa", SHAPE_FIELD(local.head_size), META_U32, WITH_LOCAL, false},
     {"attention.scale", SHAPE_FIELD(attention_scale), META_F32, WITH_LOCAL, false},
-    {"attention.shared_kv_layers", SHAPE_FIELD(borrowers), META_U32, WITH_LOCAL, false},
+    {"attention.shared_kv_layers", SHAPE_FIELD(shared_kv_layer_count), META_U32, WITH_LOCAL, false},
     {"embedding_length_per_layer_input", SHAPE_FIELD(side_width), META_U32, WITH_LOCAL, false},
     {"final_logit_softcapping", SHAPE_FIELD(logit_cap), META_F32, WITH_LOCAL, false},
     {"rope.dimension_count_swa", SHAPE_FIELD(local.rope.dims), META_U32, WITH_LOCAL, false},
@@ -66,7 +66,7 @@ static const shape_key keys[] = {
     {"ssm.group_count", SHAPE_FIELD(delta.key_heads), META_U32, WITH_DELTA, true},
     {"ssm.time_step_rank", SHAPE_FIELD(delta.value_heads), META_U32, WITH_DELTA, true},
     {"n_deepstack_layers", SHAPE_FIELD(deepstack), META_U32, WITH_DEEPSTACK, false},
-    {"nextn_predict_layers", SHAPE_FIELD(predictor_layers), META_U32, WITH_PREDICTOR, false},
+    {"nextn_predict_layers", SHAPE_FIELD(mtp_layers), META_U32, WITH_MTP, false},
     {"expert_shared_feed_forward_length", SHAPE_FIELD(ffn_width), META_U32, WITH_SHARED_EXPERT, false},
     {"expert_count", SHAPE_FIELD(experts), META_U32, WITH_EXPERTS, true},
     {"expert_used_count", SHAPE_FIELD(experts_used), META_U32, WITH_EXPERTS, true},
@@ -98,14 +98,14 @@ static bool is_used(const model_shape *s, key_use use) {
         [WITH_LOCAL] = s->family->windows == WINDOWS_PERIODIC,
         [WITH_DELTA] = s->family->has_delta,
         [WITH_DEEPSTACK] = s->family->has_deepstack,
-        [WITH_PREDICTOR] = s->predictor_layers > 0,
+        [WITH_MTP] = s->mtp_layers > 0,
     };
     return used[use];
 }
 
 /* Some keys are their own switch. */
 static bool is_read(const model_shape *s, key_use use) {
-    return use == WITH_WINDOW || use == WITH_ORIGINAL_CONTEXT || use == WITH_PREDICTOR || is_used(s, use);
+    return use == WITH_WINDOW || use == WITH_ORIGINAL_CONTEXT || use == WITH_MTP || is_used(s, use);
 }
 
 typedef char key_text[128];
@@ -149,7 +149,7 @@ static void write_by_layer(const model_shape *s, metadata *meta, const char *nam
 
 static void write_layers(const model_shape *s, metadata *meta) {
     key_text key;
-    size_t blocks = (size_t)s->layers + (size_t)s->predictor_layers;
+    size_t blocks = (size_t)s->layers + (size_t)s->mtp_layers;
     meta_set_u32(meta, full_key(s, "block_count", key), (uint32_t)blocks);
     write_by_layer(s, meta, KEY_FFN, offsetof(layer_shape, ffn_width));
     write_by_layer(s, meta, KEY_KV_HEADS, offsetof(layer_shape, kv_heads));
@@ -236,19 +236,19 @@ static bool read_by_layer(const model_shape *s, const metadata *meta, const char
 
 static bool read_layers(model_shape *s, const metadata *meta, error *err) {
     const family *fam = s->family;
-    s->layers -= s->predictor_layers;
+    s->layers -= s->mtp_layers;
     if (s->layers < 1 || s->layers > MODEL_MAX_LAYERS)
         return true; /* shape_complete() says so */
     int period = fam->windows == WINDOWS_PERIODIC ? 6 : fam->windows != WINDOWS_EVERYWHERE;
     read_marks(s, meta, KEY_WINDOWED, KEY_WINDOWED, period, s->windowed);
     if (fam->has_delta)
         read_marks(s, meta, KEY_RECURRENT, KEY_INTERVAL, 4, s->recurrent);
-    uint8_t borrows[MODEL_MAX_LAYERS];
+    uint8_t shared_kv[MODEL_MAX_LAYERS];
     for (int layer = 0; layer < s->layers; layer++)
-        borrows[layer] = layer >= s->layers - s->borrowers;
+        shared_kv[layer] = layer >= s->layers - s->shared_kv_layer_count;
     return read_by_layer(s, meta, KEY_KV_HEADS, s->windowed, &s->kv_heads, &s->local.kv_heads, err) &&
            (s->ffn_width ||
-            read_by_layer(s, meta, KEY_FFN, borrows, &s->ffn_width, &s->borrower_ffn_width, err));
+            read_by_layer(s, meta, KEY_FFN, shared_kv, &s->ffn_width, &s->shared_kv_ffn_width, err));
 }
 
 static bool read_sections(model_shape *s, const metadata *meta, error *err) {

@@ -24,7 +24,7 @@ typedef struct staged {
     backend_options options;
     ARRAY(stage) stages;
     backend *loaded; /* outlives a run, because it owns the result */
-    float *stream;
+    float *residual;
 } staged;
 
 static bool load(staged *self, stage *s, error *err) {
@@ -68,7 +68,7 @@ static bool move_pages(backend *runner, const stage *s, const batch *work, bool 
 static bool run(backend *base, const batch *work, batch_result *result, error *err) {
     staged *self = (staged *)base;
     batch next = *work;
-    next.stream = self->stream;
+    next.residual = self->residual;
     if (!batch_check(base, self->stages.items[0].prog, work, err))
         return false;
     for (stage *s = self->stages.items; s < self->stages.items + self->stages.count; s++) {
@@ -80,7 +80,8 @@ static bool run(backend *base, const batch *work, batch_result *result, error *e
             !move_pages(self->loaded, s, work, true, err) || !move_states(self->loaded, s, work, true, err))
             return false;
         if (!s->prog->has_head)
-            memcpy(self->stream, result->stream, (size_t)work->rows * (size_t)s->prog->width * sizeof(float));
+            memcpy(self->residual, result->residual,
+                   (size_t)work->rows * (size_t)s->prog->width * sizeof(float));
     }
     return true;
 }
@@ -93,7 +94,7 @@ static void destroy(backend *base) {
         system_free_pages(s->states, s->state_bytes * (size_t)base->state_count);
     }
     free(self->stages.items);
-    free(self->stream);
+    free(self->residual);
     free(self);
 }
 
@@ -137,8 +138,8 @@ backend *staged_create(model *m, const backend_options *options, uint64_t weight
                            .page_count = (int)CEIL_DIV(options->cache_tokens, PAGE_TOKENS),
                            .state_count = options->states,
                            .same_bits = true};
-    self->stream = calloc((size_t)STAGED_ROWS * (size_t)m->shape.width, sizeof(float));
-    if ((self->stream || fail_memory(err)) && plan_stages(self, m, weight_bytes, err) &&
+    self->residual = calloc((size_t)STAGED_ROWS * (size_t)m->shape.width, sizeof(float));
+    if ((self->residual || fail_memory(err)) && plan_stages(self, m, weight_bytes, err) &&
         load(self, self->stages.items, err)) {
         memcpy(self->base.profile, self->loaded->profile, sizeof self->base.profile);
         model_note_profile(m, &self->base);

@@ -7,7 +7,7 @@
 typedef struct lister {
     const model_shape *shape;
     layer_shape own;
-    bool borrows;
+    bool shared_kv;
     arena *mem;
     tensor_specs *out;
     const char *root;
@@ -81,7 +81,7 @@ static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
     const model_shape *s = l->shape;
     unsigned flags = rule->flags;
     const char *suffix = is_bias ? ".bias" : flags & RULE_WHOLE_NAMES ? "" : ".weight";
-    bool is_matrix = rule->rows != EXTENT_NONE && !is_bias, idle = flags & RULE_IF_CACHES && l->borrows;
+    bool is_matrix = rule->rows != EXTENT_NONE && !is_bias, idle = flags & RULE_IF_CACHES && l->shared_kv;
     extent columns = is_bias && rule->rows != EXTENT_NONE ? rule->rows : rule->columns;
     extent rows = is_matrix ? rule->rows : EXTENT_NONE;
     tensor_spec spec = {
@@ -137,17 +137,17 @@ static bool add_rope(lister *l) {
 static bool add_layer(lister *l, int layer, int source_layer) {
     const family *fam = l->shape->family;
     l->own = shape_of_layer(l->shape, layer);
-    l->borrows = l->own.lender != layer;
+    l->shared_kv = l->own.kv_source_layer != layer;
     snprintf(l->prefix, sizeof l->prefix, "blk.%d.", layer);
     snprintf(l->source_prefix, sizeof l->source_prefix, "%s%d.", fam->source_layers, source_layer);
     return add_rules(l, fam->layer_tensors);
 }
 
-static bool add_predictor(lister *l) {
-    l->root = l->shape->family->source_predictor;
+static bool add_mtp(lister *l) {
+    l->root = l->shape->family->source_mtp;
     bool ok = add_layer(l, l->shape->layers, 0);
     l->source_prefix[0] = 0;
-    return ok && add_rules(l, l->shape->family->predictor_tensors);
+    return ok && add_rules(l, l->shape->family->mtp_tensors);
 }
 
 bool shape_list_tensors(const model_shape *shape, arena *mem, tensor_specs *out, error *err) {
@@ -158,7 +158,7 @@ bool shape_list_tensors(const model_shape *shape, arena *mem, tensor_specs *out,
         ok = add_rules(&l, fam->classifier_tensors);
     for (int layer = 0; ok && layer < shape->layers; layer++)
         ok = add_layer(&l, layer, layer);
-    return (ok && (!shape->predictor_layers || add_predictor(&l))) || fail_memory(err);
+    return (ok && (!shape->mtp_layers || add_mtp(&l))) || fail_memory(err);
 }
 
 void spec_order_columns(const tensor_spec *spec, float *rows, size_t count, float *spare) {
@@ -182,9 +182,8 @@ bool family_ignores_source(const family *fam, const char *source_name) {
     return has_word(fam->source_towers, tower);
 }
 
-bool family_source_is_predictors(const family *fam, const char *source_name) {
+bool family_source_is_mtp(const family *fam, const char *source_name) {
     size_t root = strlen(fam->source_root);
     const char *module = source_name + (strncmp(source_name, fam->source_root, root) == 0 ? root : 0);
-    return fam->source_predictor &&
-           strncmp(module, fam->source_predictor, strlen(fam->source_predictor)) == 0;
+    return fam->source_mtp && strncmp(module, fam->source_mtp, strlen(fam->source_mtp)) == 0;
 }

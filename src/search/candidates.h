@@ -2,8 +2,8 @@
 #pragma once
 
 #include "convert/source.h"
-#include "search/workspace.h"
 #include "eval/contract/contract.h"
+#include "search/workspace.h"
 
 typedef struct candidate_search {
     workspace *space;

@@ -5,8 +5,8 @@
 #include "base/atomic_file.h"
 #include "base/spelling.h"
 #include "base/util.h"
-#include "search/plot.h"
 #include "eval/contract/receipt.h"
+#include "search/plot.h"
 
 static const char style[] =
     ":root{color-scheme:light dark;--line:#8884;--winner:#15884a;--passed:#3573d9;--rejected:#cc5430}\n"

@@ -5,8 +5,8 @@
 
 #include "base/report.h"
 #include "base/util.h"
-#include "eval/contract/content_hash.h"
 #include "corpus/self_corpus.h"
+#include "eval/contract/content_hash.h"
 #include "eval/teacher/teach.h"
 
 enum {

@@ -16,7 +16,7 @@ static uint64_t count_values(const buffer *body) {
     return count;
 }
 
-bool allowance_take(allowance *self, const buffer *body, allowance_share *share) {
+bool body_budget_take(body_budget *self, const buffer *body, body_budget_share *share) {
     if (body->size <= SMALL_BODY)
         return true;
     uint64_t taken = self->taken;
@@ -25,11 +25,11 @@ bool allowance_take(allowance *self, const buffer *body, allowance_share *share)
             return false;
     } while (!atomic_compare_exchange_weak(&self->taken, &taken, taken + body->size));
     uint64_t lasting = count_values(body) * DENSEST_VALUE;
-    *share = (allowance_share){body->size, MIN(lasting, body->size)};
+    *share = (body_budget_share){body->size, MIN(lasting, body->size)};
     return true;
 }
 
-void allowance_return(allowance *self, allowance_share *share, uint64_t kept) {
+void body_budget_return(body_budget *self, body_budget_share *share, uint64_t kept) {
     if (share->held == kept)
         return;
     system_trim_heap(); /* or each thread's heap would stay at its peak, and the peaks would add up */

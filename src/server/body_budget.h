@@ -8,18 +8,18 @@
 
 #include "base/buffer.h"
 
-typedef struct allowance {
+typedef struct body_budget {
     uint64_t limit;
     _Atomic uint64_t taken;
-} allowance;
+} body_budget;
 
 /* A zeroed one holds nothing. */
-typedef struct allowance_share {
+typedef struct body_budget_share {
     uint64_t held;
     uint64_t lasting; /* what the parsed body needs, once the work on it is done */
-} allowance_share;
+} body_budget_share;
 
 /* False, with nothing taken, if the body must wait. A small one never does. */
-bool allowance_take(allowance *self, const buffer *body, allowance_share *share);
+bool body_budget_take(body_budget *self, const buffer *body, body_budget_share *share);
 /* Gives back all but `kept` of a share. */
-void allowance_return(allowance *self, allowance_share *share, uint64_t kept);
+void body_budget_return(body_budget *self, body_budget_share *share, uint64_t kept);

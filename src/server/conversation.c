@@ -22,7 +22,7 @@ static bool add_image(api_request *out, const json_t *part, const char *field, b
         *why = refusal;
         return false;
     }
-    if (!taken && out->run->eyes)
+    if (!taken && out->run->vision_encoder)
         log_line(LOG_NOTE, "left out of a tool's result: %s", refusal.message);
     return json_array_append_new(lines, taken ? line : json_string(LEFT_OUT)) == 0 || refuse_memory(why);
 }
@@ -44,7 +44,7 @@ static bool add_part(api_request *out, const json_t *message, const json_t *part
         return json_array_append_new(lines, json_string(LEFT_OUT)) == 0 || refuse_memory(why);
     if (type && !is_text)
         return refuse_field(why, field, "has a part of type '%.40s', but only text %s supported", type,
-                            out->run->eyes ? "and images are" : "is");
+                            out->run->vision_encoder ? "and images are" : "is");
     json_t *words = json_member(part, field_is(part, "type", "refusal") ? "refusal" : "text");
     if (!type || !json_is_string(words))
         return refuse_field(why, field, "has a part that is not {\"type\": \"text\", \"text\": STRING}");

@@ -4,20 +4,20 @@
 #include <time.h>
 
 #include "base/arena.h"
-#include "session/session.h"
-#include "server/problem.h"
 #include "chat/parser.h"
+#include "server/problem.h"
+#include "session/session.h"
 
 /* It may point into the request's JSON, which outlives it. */
 typedef struct api_request {
     const json_t *body;
-    const runtime *run;
+    const session *run;
     size_t vocabulary; /* the model's, to check token ids against */
 
     /* Either a conversation... */
-    json_t *messages; /* owned; as a chat template takes them */
-    album images;     /* owned; the messages hold their marks */
-    chat_input chat;  /* the rest of the template's input */
+    json_t *messages;    /* owned; as a chat template takes them */
+    image_inputs images; /* owned; the messages hold their marks */
+    chat_input chat;     /* the rest of the template's input */
     /* ...or raw prompts, each a string or an array of token ids. */
     json_t *prompts; /* owned */
     bool echo;       /* a choice starts with its prompt */

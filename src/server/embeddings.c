@@ -42,7 +42,7 @@ static bool add_text(input_set *set, const json_t *text) {
 /* Makes one input of the tokens that were added since the last. */
 static bool end_input(input_set *set, size_t second_text) {
     problem *why = set->call->why;
-    size_t size = set->tokens.count - set->start, context = (size_t)runtime_context(set->call->run);
+    size_t size = set->tokens.count - set->start, context = (size_t)session_context(set->call->run);
     set->start = set->tokens.count;
     if (size == 0)
         return refuse_field(why, set->field, "is empty at index %zu", set->inputs.count);

@@ -1,14 +1,14 @@
 /* The endpoints of models that give embeddings or scores. */
 #pragma once
 
-#include "session/session.h"
 #include "server/problem.h"
+#include "session/session.h"
 
 typedef struct pooled_call {
-    const runtime *run;
+    const session *run;
     const char *model;
     const json_t *body;
-    patience wait; /* when it runs out, it has filled *why */
+    cancel_token wait; /* when it runs out, it has filled *why */
     buffer *reply;
     problem *why;
 } pooled_call;

@@ -71,7 +71,8 @@ static bool find_base64(const json_t *part, const char *field, meta_string *out,
 
 static bool add_file(const buffer *file, const char *field, api_request *out, buffer *text, problem *why) {
     error err;
-    if (buffer_ok(file, &err) && album_add(&out->images, out->run->eyes, file->data, file->size, text, &err))
+    if (buffer_ok(file, &err) &&
+        image_inputs_add(&out->images, out->run->vision_encoder, file->data, file->size, text, &err))
         return true;
     return err.kind == ERROR_USAGE
                ? refuse_field(why, field, "has an image that was refused: %s", err.message)
@@ -79,12 +80,12 @@ static bool add_file(const buffer *file, const char *field, api_request *out, bu
 }
 
 bool images_read_part(const json_t *part, const char *field, api_request *out, buffer *text, problem *why) {
-    if (!out->run->eyes)
+    if (!out->run->vision_encoder)
         return refuse_field(why, field, "has an image, but %s", out->run->no_images.message);
     /* The prompt would be refused later in any case; this spares the decoding. */
-    if (out->images.tokens > (size_t)runtime_context(out->run)) {
+    if (out->images.tokens > (size_t)session_context(out->run)) {
         refuse_field(why, field, "has an image after %zu tokens of others, but the context is %d",
-                     out->images.tokens, runtime_context(out->run));
+                     out->images.tokens, session_context(out->run));
         why->code = "context_length_exceeded";
         return false;
     }

@@ -24,7 +24,7 @@ typedef struct entry {
     uint64_t bytes;      /* its share of the budget while it is loaded */
 
     /* Under the lock. */
-    runtime *run;
+    session *run;
     int context;
     bool retiring; /* to be unloaded once it has no users */
     int users, waiters;
@@ -32,7 +32,7 @@ typedef struct entry {
 } entry;
 
 struct registry {
-    runtime_options options;
+    session_options options;
     uint64_t budget;
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -89,10 +89,10 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
 }
 
 /* Waits, with the lock held, for a change or for a moment. */
-static bool wait_for_change(registry *self, patience wait, error *err) {
+static bool wait_for_change(registry *self, cancel_token wait, error *err) {
     struct timespec until = system_deadline(WAIT_SECONDS);
     pthread_cond_timedwait(&self->changed, &self->lock, &until);
-    return !wait.ran_out(wait.context) || fail_as(err, ERROR_CANCELLED, "stopped waiting for the model");
+    return !wait.is_cancelled(wait.context) || fail_as(err, ERROR_CANCELLED, "stopped waiting for the model");
 }
 
 /* The loaded model to give up so that `bytes` fit, or NULL if they do. Idle ones go first. */
@@ -109,7 +109,7 @@ static entry *pick_victim(registry *self, uint64_t bytes) {
 }
 
 /* This and load() drop the lock while they work. */
-static bool unload(registry *self, entry *e, patience wait, error *err) {
+static bool unload(registry *self, entry *e, cancel_token wait, error *err) {
     bool ok = true;
     e->retiring = true;
     while (ok && e->users > 0)
@@ -117,38 +117,38 @@ static bool unload(registry *self, entry *e, patience wait, error *err) {
     e->retiring = false;
     if (!ok)
         return false;
-    runtime *run = e->run;
+    session *run = e->run;
     e->run = NULL;
     pthread_mutex_unlock(&self->lock);
-    runtime_close(run);
+    session_close(run);
     log_line(LOG_NOTE, "unloaded %s", e->listing.name);
     pthread_mutex_lock(&self->lock);
     return true;
 }
 
 static bool load(registry *self, entry *e, error *err) {
-    runtime_options options = self->options;
+    session_options options = self->options;
     options.may_embed = true;
     options.backend.cache_is_a_guess = !options.backend.cache_tokens;
     options.backend.cache_tokens = e->pool_tokens;
     options.backend.states = e->states;
     pthread_mutex_unlock(&self->lock);
-    runtime *run = runtime_open(e->listing.path, &options, err);
+    session *run = session_open(e->listing.path, &options, err);
     if (run)
         log_line(LOG_NOTE, "loaded %s: a context of %d tokens and a pool of %lld, on %s", e->listing.name,
-                 runtime_context(run),
+                 session_context(run),
                  (long long)(run->pair ? run->pair : run->device)->page_count * PAGE_TOKENS,
                  run->device->description);
     pthread_mutex_lock(&self->lock);
     if (!run)
         return false;
     e->run = run;
-    e->context = runtime_context(run);
+    e->context = session_context(run);
     e->loads++;
     return true;
 }
 
-static bool bring_in(registry *self, entry *e, patience wait, error *err) {
+static bool bring_in(registry *self, entry *e, cancel_token wait, error *err) {
     self->switching = true;
     bool ok = true;
     for (entry *victim; ok && (victim = pick_victim(self, e->bytes));)
@@ -167,7 +167,7 @@ static bool may_switch(const registry *self) {
     return !self->switching;
 }
 
-runtime *registry_acquire(registry *self, int index, patience wait, error *err) {
+session *registry_acquire(registry *self, int index, cancel_token wait, error *err) {
     entry *e = &self->entries[index];
     bool ok = true;
     pthread_mutex_lock(&self->lock);
@@ -176,7 +176,7 @@ runtime *registry_acquire(registry *self, int index, patience wait, error *err) 
         ok = may_switch(self) ? bring_in(self, e, wait, err) : wait_for_change(self, wait, err);
     e->waiters--;
     e->users += ok;
-    runtime *run = ok ? e->run : NULL;
+    session *run = ok ? e->run : NULL;
     pthread_mutex_unlock(&self->lock);
     return run;
 }
@@ -199,7 +199,7 @@ static bool check_names(const model_listing *models, int count, error *err) {
     return true;
 }
 
-registry *registry_create(const model_listing *models, int count, const runtime_options *options,
+registry *registry_create(const model_listing *models, int count, const session_options *options,
                           uint64_t budget, error *err) {
     registry *self = calloc(1, sizeof *self + (size_t)count * sizeof(entry));
     if (!self) {
@@ -214,7 +214,7 @@ registry *registry_create(const model_listing *models, int count, const runtime_
     bool ok = check_names(models, count, err);
     for (int i = 0; ok && i < count; i++) {
         self->entries[i].listing = models[i];
-        ok = options->supply || examine(self, &self->entries[i], budget || count > 1, err);
+        ok = options->provider || examine(self, &self->entries[i], budget || count > 1, err);
     }
     pthread_mutex_lock(&self->lock);
     ok = ok && load(self, &self->entries[0], err);
@@ -229,7 +229,7 @@ void registry_destroy(registry *self) {
     if (!self)
         return;
     for (int i = 0; i < self->count; i++)
-        runtime_close(self->entries[i].run);
+        session_close(self->entries[i].run);
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);
     free(self);
@@ -257,7 +257,7 @@ model_status registry_status(registry *self, int index) {
     pthread_mutex_lock(&self->lock);
     model_status status = {.loaded = e->run, .context = e->context, .loads = e->loads};
     if (e->run)
-        status.engine = runtime_stats(e->run);
+        status.engine = session_stats(e->run);
     pthread_mutex_unlock(&self->lock);
     return status;
 }

@@ -14,7 +14,7 @@ typedef struct model_listing {
 
 /* Checks every file and loads the first. `budget` is in bytes, for weights and cache pools together; 0 means
  * most of the available memory. With `options->supply` there is one model, without a path or a budget. */
-registry *registry_create(const model_listing *models, int count, const runtime_options *options,
+registry *registry_create(const model_listing *models, int count, const session_options *options,
                           uint64_t budget, error *err);
 /* After every model is released. NULL is fine. */
 void registry_destroy(registry *self);
@@ -26,7 +26,7 @@ int registry_find(const registry *self, const char *name);
 
 /* Returns a model that stays loaded until it is released. To make room for it, the least recently used
  * models take no new requests, finish those that they have, and are unloaded. */
-runtime *registry_acquire(registry *self, int index, patience wait, error *err);
+session *registry_acquire(registry *self, int index, cancel_token wait, error *err);
 void registry_release(registry *self, int index);
 
 typedef struct model_status {

@@ -29,7 +29,7 @@ typedef struct choice_state {
 
 struct reply {
     const dialect *api;
-    runtime *run;
+    session *run;
     api_request request;
     reply_header header;
     reply_setting setting;
@@ -57,10 +57,10 @@ static bool encode(reply *self, const json_t *prompt, token_list *out, problem *
     error err;
     chat_input chat = self->request.chat;
     chat.messages = self->request.messages;
-    bool ok = prompt ? runtime_encode_text(self->run, json_string_value(prompt), json_string_length(prompt),
+    bool ok = prompt ? session_encode_text(self->run, json_string_value(prompt), json_string_length(prompt),
                                            out, &err)
-                     : runtime_encode_album(self->run, &chat, &self->request.wanted, &self->request.images,
-                                            out, &self->setting, &err);
+                     : session_encode_conversation(self->run, &chat, &self->request.wanted,
+                                                   &self->request.images, out, &self->setting, &err);
     return ok || refuse_error(why, &err);
 }
 
@@ -84,7 +84,7 @@ static bool make_plan(reply *self, problem *why) {
     const reply_options *wanted = &self->request.wanted;
     error err;
     if (!self->plan)
-        self->plan = reply_plan_create(self->run->style, wanted, self->setting, &err);
+        self->plan = reply_plan_create(self->run->format, wanted, self->setting, &err);
     if (self->plan)
         return true;
     refuse_error(why, &err);
@@ -165,7 +165,7 @@ static bool submit(reply *self, problem *why) {
     return ok;
 }
 
-static reply *read_request(const dialect *api, const json_t *body, runtime *run, problem *why) {
+static reply *read_request(const dialect *api, const json_t *body, session *run, problem *why) {
     reply *self = calloc(1, sizeof *self);
     if (!self) {
         refuse_memory(why);
@@ -187,7 +187,7 @@ static reply *read_request(const dialect *api, const json_t *body, runtime *run,
     return NULL;
 }
 
-bool reply_count_prompt(const dialect *api, const json_t *body, runtime *run, size_t *count, problem *why) {
+bool reply_count_prompt(const dialect *api, const json_t *body, session *run, size_t *count, problem *why) {
     reply *self = read_request(api, body, run, why);
     token_list tokens = {0};
     bool ok = self && encode(self, NULL, &tokens, why);
@@ -197,7 +197,7 @@ bool reply_count_prompt(const dialect *api, const json_t *body, runtime *run, si
     return ok;
 }
 
-reply *reply_start(const dialect *api, const json_t *body, runtime *run, const char *model_name,
+reply *reply_start(const dialect *api, const json_t *body, session *run, const char *model_name,
                    problem *why) {
     reply *self = read_request(api, body, run, why);
     if (!self)
@@ -228,7 +228,7 @@ void reply_free(reply *self) {
     json_decref(self->request.call_fields);
     json_decref(self->request.messages);
     json_decref(self->request.prompts);
-    album_free(&self->request.images);
+    image_inputs_free(&self->request.images);
     arena_free(&self->request.mem);
     buffer_free(&self->scratch);
     free(self);

@@ -10,10 +10,10 @@ enum {
 typedef struct reply reply;
 
 /* Reads the body and submits every sequence, or none. The body, the model and its name must outlive it. */
-reply *reply_start(const dialect *api, const json_t *body, runtime *run, const char *model_name,
+reply *reply_start(const dialect *api, const json_t *body, session *run, const char *model_name,
                    problem *why);
 /* The tokens that the prompt of a conversation would have. */
-bool reply_count_prompt(const dialect *api, const json_t *body, runtime *run, size_t *count, problem *why);
+bool reply_count_prompt(const dialect *api, const json_t *body, session *run, size_t *count, problem *why);
 /* Cancels whatever still runs. NULL is fine. */
 void reply_free(reply *self);
 

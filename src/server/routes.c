@@ -29,7 +29,7 @@ static bool still_wanted(call *self) {
            refuse(self->why, STATUS_CLIENT_LEFT, "client_left", "the client closed the connection");
 }
 
-static bool patience_ran_out(void *self) {
+static bool cancel_requested(void *self) {
     return !still_wanted(self);
 }
 
@@ -45,7 +45,7 @@ static bool find_model(call *self, const char *name) {
 static bool read_body(call *self) {
     static const char bom[] = "\xef\xbb\xbf";
     buffer *text = &self->http->body;
-    for (; !allowance_take(&self->server->bodies, text, &self->share); sleep_a_tick())
+    for (; !body_budget_take(&self->server->bodies, text, &self->share); sleep_a_tick())
         if (!still_wanted(self))
             return false;
     if (strncmp(buffer_text(text), bom, strlen(bom)) == 0)
@@ -66,7 +66,8 @@ static bool prepare(call *self) {
         !field_string(self->body, "model", &name, self->why) || !find_model(self, name))
         return false;
     error err;
-    self->run = registry_acquire(self->server->models, self->model, (patience){patience_ran_out, self}, &err);
+    self->run =
+        registry_acquire(self->server->models, self->model, (cancel_token){cancel_requested, self}, &err);
     if (self->run || self->why->status)
         return self->run;
     log_line(LOG_WARN, "%s", err.message); /* it names files, which are no business of the client's */
@@ -89,7 +90,7 @@ static bool answer_generation(call *self) {
         return false;
     const char *name = registry_name(self->server->models, self->model);
     self->reply = reply_start(self->route->api, self->body, self->run, name, self->why);
-    allowance_return(&self->server->bodies, &self->share, self->share.lasting);
+    body_budget_return(&self->server->bodies, &self->share, self->share.lasting);
     if (!self->reply)
         return false;
     if (reply_is_streamed(self->reply)) {
@@ -134,7 +135,7 @@ static bool answer_pooled(call *self, bool (*answer)(const pooled_call *call)) {
     return prepare(self) && answer(&(pooled_call){self->run,
                                                   registry_name(self->server->models, self->model),
                                                   self->body,
-                                                  {patience_ran_out, self},
+                                                  {cancel_requested, self},
                                                   &self->http->reply,
                                                   self->why});
 }

@@ -29,7 +29,7 @@ struct server {
     listener socket;
     http_server *http;
     metrics *counters;
-    allowance bodies;
+    body_budget bodies;
     time_t started;
     registry *models; /* set before the stage leaves STAGE_LOADING */
     _Atomic stage stage;
@@ -43,7 +43,7 @@ typedef struct route {
     const char *path; /* one that ends in a second slash is followed by a name */
     bool (*answer)(call *self);
     const dialect *api; /* of the request and its errors */
-    json_t *(*convert)(const runtime *run, const json_t *body, problem *why); /* for answer_tokens() */
+    json_t *(*convert)(const session *run, const json_t *body, problem *why); /* for answer_tokens() */
     bool is_open;    /* needs no key, and is answered at every stage */
     bool is_routine; /* logged only as a detail, as open ones are */
 } route;
@@ -56,9 +56,9 @@ struct call {
     const route *route; /* NULL if there is none for the path */
     char label[96];     /* the method and path */
     json_t *body;
-    allowance_share share;
+    body_budget_share share;
     int model;
-    runtime *run; /* acquired, or NULL */
+    session *run; /* acquired, or NULL */
     reply *reply;
 };
 

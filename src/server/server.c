@@ -99,7 +99,7 @@ static void on_end(http_exchange *http, bool delivered) {
     if (self->run)
         registry_release(owner->models, self->model);
     json_decref(self->body);
-    allowance_return(&owner->bodies, &self->share, 0);
+    body_budget_return(&owner->bodies, &self->share, 0);
     free(self);
     owner->in_flight--;
 }

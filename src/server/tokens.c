@@ -16,7 +16,7 @@ bool tokens_read_ids(const json_t *ids, const char *field, const tokenizer *tok,
     return ok || refuse_field(why, field, "must hold token ids from 0 to %zu", tokenizer_size(tok) - 1);
 }
 
-static bool encode_text(const runtime *run, const json_t *body, token_list *out, problem *why) {
+static bool encode_text(const session *run, const json_t *body, token_list *out, problem *why) {
     /* Each spelling keeps its own default: vLLM adds BOS to a "prompt", llama.cpp adds none to "content". */
     const json_t *prompt = json_member(body, "prompt"),
                  *text = prompt ? prompt : json_member(body, "content");
@@ -33,17 +33,17 @@ static bool encode_text(const runtime *run, const json_t *body, token_list *out,
            refuse_error(why, &err);
 }
 
-json_t *tokens_encode(const runtime *run, const json_t *body, problem *why) {
+json_t *tokens_encode(const session *run, const json_t *body, problem *why) {
     token_list tokens = {0};
     json_t *ids = encode_text(run, body, &tokens, why) ? json_array() : NULL;
     for (size_t i = 0; i < tokens.count; i++)
         ids = json_appended(ids, json_integer(tokens.items[i]));
     free(tokens.items);
     return json_pack("{s:o, s:I, s:i}", "tokens", ids, "count", (json_int_t)tokens.count, "max_model_len",
-                     runtime_context(run));
+                     session_context(run));
 }
 
-json_t *tokens_decode(const runtime *run, const json_t *body, problem *why) {
+json_t *tokens_decode(const session *run, const json_t *body, problem *why) {
     token_list tokens = {0};
     buffer text = {0};
     bool ok = tokens_read_ids(json_member(body, "tokens"), "tokens", run->tok, &tokens, why);
@@ -60,7 +60,7 @@ static json_t *token_text(const tokenizer *tok, int32_t token) {
     return token == TOKEN_NONE ? json_null() : json_text(bytes.data, bytes.size);
 }
 
-json_t *tokens_describe(const runtime *run, const json_t *body, problem *why) {
+json_t *tokens_describe(const session *run, const json_t *body, problem *why) {
     (void)body, (void)why;
     return json_pack("{s:o, s:o}", "bos_token", token_text(run->tok, tokenizer_bos(run->tok)), "eos_token",
                      token_text(run->tok, tokenizer_eos(run->tok)));

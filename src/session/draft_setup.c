@@ -5,18 +5,18 @@
 #include "backend/chain.h"
 #include "base/util.h"
 
-bool draft_is_wanted(const runtime_options *options, draft_source source) {
+bool draft_is_wanted(const session_options *options, draft_source source) {
     return !options->no_speculation && (options->drafts == DRAFTS_AUTO || options->drafts == source);
 }
 
-static bool uses_model(const runtime_options *options) {
+static bool uses_model(const session_options *options) {
     return options->draft_path && draft_is_wanted(options, DRAFTS_MODEL);
 }
 
 /* A pipeline's hidden rows are on another machine. */
-static bool uses_head(const model *m, const runtime_options *options) {
-    return !uses_model(options) && !options->supply && model_has_predictor(m) &&
-           draft_is_wanted(options, DRAFTS_HEAD);
+static bool uses_head(const model *m, const session_options *options) {
+    return !uses_model(options) && !options->provider && model_has_mtp(m) &&
+           draft_is_wanted(options, DRAFTS_MTP);
 }
 
 static sequence_bytes head_bytes(const model_shape *shape, int context, cache_type type) {
@@ -27,7 +27,7 @@ static sequence_bytes head_bytes(const model_shape *shape, int context, cache_ty
     return (sequence_bytes){with.token - without.token, with.state - without.state};
 }
 
-bool draft_measure(const model *m, const runtime_options *options, int context, uint64_t *weights,
+bool draft_measure(const model *m, const session_options *options, int context, uint64_t *weights,
                    sequence_bytes *cache, error *err) {
     sequence_bytes more = {0};
     if (uses_head(m, options)) { /* its layer is in the file, but it packs the output matrix again */
@@ -66,7 +66,7 @@ static bool check_tokens(const tokenizer *tok, const tokenizer *other, error *er
     return true;
 }
 
-static bool open_draft_model(runtime *run, const char *path, error *err) {
+static bool open_draft_model(session *run, const char *path, error *err) {
     run->draft_model = model_open(path, err);
     if (!run->draft_model)
         return false;
@@ -78,30 +78,30 @@ static bool open_draft_model(runtime *run, const char *path, error *err) {
     return ok;
 }
 
-bool draft_open(runtime *run, const runtime_options *options, error *err) {
+bool draft_open(session *run, const session_options *options, error *err) {
     bool insists = !options->no_speculation;
     if (uses_model(options))
         return open_draft_model(run, options->draft_path, err);
     if (insists && options->drafts == DRAFTS_MODEL)
         return fail_as(err, ERROR_USAGE, "--spec-type draft-simple needs a model; name one with --draft");
-    if (insists && options->drafts == DRAFTS_HEAD && !uses_head(run->model, options))
+    if (insists && options->drafts == DRAFTS_MTP && !uses_head(run->model, options))
         return fail_as(err, ERROR_USAGE,
                        "%s has no multi-token-prediction head that can run here; use another --spec-type",
                        run->model->file->path);
     return true;
 }
 
-static backend *start_main(runtime *run, const runtime_options *options, const backend_options *wanted,
+static backend *start_main(session *run, const session_options *options, const backend_options *wanted,
                            error *err) {
-    if (options->supply)
-        return options->supply->start(options->supply->context, wanted, err);
+    if (options->provider)
+        return options->provider->start(options->provider->context, wanted, err);
     return (uses_head(run->model, options) ? model_start_keeping_hidden : model_start)(run->model, wanted,
                                                                                        err);
 }
 
 /* A pool that the CPU sized for the model alone would take more than its share of the memory once the drafter
  * has as many pages. Pages cost nothing until they are used, and the smaller pool limits both. */
-static int64_t draft_pages(const runtime *run, const backend_options *wanted) {
+static int64_t draft_pages(const session *run, const backend_options *wanted) {
     const backend *main_device = run->device;
     if (wanted->cache_tokens || main_device->device_bytes)
         return main_device->page_count;
@@ -115,7 +115,7 @@ static int64_t draft_pages(const runtime *run, const backend_options *wanted) {
     return MIN(MAX(pages, CEIL_DIV(context, PAGE_TOKENS) + 1), main_device->page_count);
 }
 
-bool draft_start_backends(runtime *run, const runtime_options *options, const backend_options *wanted,
+bool draft_start_backends(session *run, const session_options *options, const backend_options *wanted,
                           engine_model *parts, error *err) {
     const backend *main_device = parts->device = run->device = start_main(run, options, wanted, err);
     bool head = uses_head(run->model, options);
@@ -129,7 +129,7 @@ bool draft_start_backends(runtime *run, const runtime_options *options, const ba
     matching.cache_is_a_guess |= !wanted->cache_tokens;
     matching.states = main_device->state_count ? main_device->state_count : wanted->states;
     model *source = head ? run->model : run->draft_model;
-    backend *drafts = (head ? model_start_predictor : model_start)(source, &matching, err);
+    backend *drafts = (head ? model_start_mtp : model_start)(source, &matching, err);
     if (!drafts)
         return fail_in(err,
                        head ? "the prediction head, which --no-speculation leaves out" : "the draft model");

@@ -3,12 +3,12 @@
 
 #include "session/session.h"
 
-bool draft_is_wanted(const runtime_options *options, draft_source source);
+bool draft_is_wanted(const session_options *options, draft_source source);
 /* Adds the memory that drafting for this model will take. */
-bool draft_measure(const model *m, const runtime_options *options, int context, uint64_t *weights,
+bool draft_measure(const model *m, const session_options *options, int context, uint64_t *weights,
                    sequence_bytes *cache, error *err);
 /* Opens the draft model, if there is one. A draft model with other tokens is ERROR_USAGE. */
-bool draft_open(runtime *run, const runtime_options *options, error *err);
+bool draft_open(session *run, const session_options *options, error *err);
 /* Starts the model's backend, and the one that drafts for it, if any. Both go into `parts`. */
-bool draft_start_backends(runtime *run, const runtime_options *options, const backend_options *wanted,
+bool draft_start_backends(session *run, const session_options *options, const backend_options *wanted,
                           engine_model *parts, error *err);

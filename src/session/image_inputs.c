@@ -17,7 +17,7 @@ enum {
     INDEX_DIGITS = 8, /* hex, at a mark's end */
 };
 
-struct eyes {
+struct vision_encoder {
     tower *tower;
     digest weights; /* zeros if no state outlives the process */
     int32_t before, piece, after;
@@ -35,7 +35,7 @@ typedef struct picture {
     uint8_t file[];
 } picture;
 
-static bool find_tokens(eyes *self, const tokenizer *tok, error *err) {
+static bool find_tokens(vision_encoder *self, const tokenizer *tok, error *err) {
     int32_t *ids[] = {&self->before, &self->piece, &self->after};
     for (size_t i = 0; i < COUNT_OF(ids); i++) {
         *ids[i] = tokenizer_find(tok, vision_token_names[i], strlen(vision_token_names[i]));
@@ -45,29 +45,30 @@ static bool find_tokens(eyes *self, const tokenizer *tok, error *err) {
     return true;
 }
 
-static eyes *open_file(const char *path, const model *m, const tokenizer *tok, const vision_options *options,
-                       const backend_options *where, const char *cache_dir, error *err) {
-    eyes *self = malloc(sizeof *self);
+static vision_encoder *open_file(const char *path, const model *m, const tokenizer *tok,
+                                 const vision_options *options, const backend_options *where,
+                                 const char *cache_dir, error *err) {
+    vision_encoder *self = malloc(sizeof *self);
     if (!self) {
         fail_memory(err);
         return NULL;
     }
-    *self = (eyes){.tower = tower_open(path, &m->shape, options, where, err),
-                   .checking = PTHREAD_MUTEX_INITIALIZER};
+    *self = (vision_encoder){.tower = tower_open(path, &m->shape, options, where, err),
+                             .checking = PTHREAD_MUTEX_INITIALIZER};
     cache_folder folder;
     if (!self->tower || !find_tokens(self, tok, err) ||
         (cache_dir && !(cache_folder_open(&folder, cache_dir, 0, err) &&
                         cache_folder_identify(&folder, tower_file(self->tower), &self->weights, err)))) {
-        eyes_close(self);
+        vision_encoder_close(self);
         return NULL;
     }
     log_line(LOG_NOTE, "images go through %s", file_base_name(path));
     return self;
 }
 
-bool eyes_open(eyes **out, error *why_not, const model *m, const tokenizer *tok,
-               const vision_options *options, const backend_options *where, const char *cache_dir,
-               error *err) {
+bool vision_encoder_open(vision_encoder **out, error *why_not, const model *m, const tokenizer *tok,
+                         const vision_options *options, const backend_options *where, const char *cache_dir,
+                         error *err) {
     *out = NULL;
     if (options->max_tokens && options->min_tokens > options->max_tokens)
         return fail_as(err, ERROR_USAGE, "--image-min-tokens is more than --image-max-tokens");
@@ -91,7 +92,7 @@ bool eyes_open(eyes **out, error *why_not, const model *m, const tokenizer *tok,
     return *out || !options->path;
 }
 
-void eyes_close(eyes *self) {
+void vision_encoder_close(vision_encoder *self) {
     if (!self)
         return;
     tower_close(self->tower);
@@ -129,7 +130,7 @@ static void release(image_source *base) {
     free(self);
 }
 
-static bool describe(image_span *out, eyes *viewer, const void *file, size_t size, error *err) {
+static bool describe(image_span *out, vision_encoder *viewer, const void *file, size_t size, error *err) {
     image pixels;
     pthread_mutex_lock(&viewer->checking);
     bool ok = image_decode(&pixels, file, size, err);
@@ -147,7 +148,8 @@ static bool describe(image_span *out, eyes *viewer, const void *file, size_t siz
     return sha256_finish(&hash, &out->identity, err);
 }
 
-bool album_add(album *self, eyes *viewer, const void *file, size_t size, buffer *text, error *err) {
+bool image_inputs_add(image_inputs *self, vision_encoder *viewer, const void *file, size_t size, buffer *text,
+                      error *err) {
     image_span added;
     if (!describe(&added, viewer, file, size, err))
         return false;
@@ -167,7 +169,7 @@ bool album_add(album *self, eyes *viewer, const void *file, size_t size, buffer 
     return buffer_ok(text, err);
 }
 
-void album_truncate(album *self, size_t count) {
+void image_inputs_truncate(image_inputs *self, size_t count) {
     self->spans.count = 0;
     while (self->images.count > count) {
         const image_span *last = &self->images.items[--self->images.count];
@@ -176,15 +178,15 @@ void album_truncate(album *self, size_t count) {
     }
 }
 
-void album_free(album *self) {
-    album_truncate(self, 0);
+void image_inputs_free(image_inputs *self) {
+    image_inputs_truncate(self, 0);
     free(self->images.items);
     free(self->spans.items);
-    *self = (album){0};
+    *self = (image_inputs){0};
 }
 
 /* `digits` follow a mark, in a NUL-terminated text. */
-static bool add_image_tokens(album *self, const char *digits, token_list *out, error *err) {
+static bool add_image_tokens(image_inputs *self, const char *digits, token_list *out, error *err) {
     char number[INDEX_DIGITS + 1], *end;
     snprintf(number, sizeof number, "%s", digits);
     size_t index = strtoul(number, &end, 16);
@@ -204,7 +206,8 @@ static bool add_image_tokens(album *self, const char *digits, token_list *out, e
     return true;
 }
 
-bool album_encode(album *self, const tokenizer *tok, const chat_prompt *prompt, token_list *out, error *err) {
+bool image_inputs_encode(image_inputs *self, const tokenizer *tok, const chat_prompt *prompt, token_list *out,
+                         error *err) {
     const char *text = buffer_text(&prompt->text);
     size_t mark_size = self ? strlen(self->mark) : 0;
     if (self)

@@ -13,7 +13,7 @@ enum {
     SNAPSHOTS = 256, /* at most; memory decides, and a state costs none until it is used */
 };
 
-static bool load_tokenizer(runtime *run, error *err) {
+static bool load_tokenizer(session *run, error *err) {
     const gguf *file = run->model->file;
     run->tok = tokenizer_load(&file->meta, err);
     if (!run->tok)
@@ -25,7 +25,7 @@ static bool load_tokenizer(runtime *run, error *err) {
 }
 
 /* A model without a usable template can still continue a text, so that error waits for the first chat. */
-static bool load_template(runtime *run, const char *path, error *err) {
+static bool load_template(session *run, const char *path, error *err) {
     if (path) {
         buffer source = {0};
         if (file_read_text(&source, path, TEMPLATE_FILE_LIMIT, err))
@@ -46,30 +46,30 @@ static bool load_template(runtime *run, const char *path, error *err) {
     return true;
 }
 
-static bool load_style(runtime *run, error *err) {
-    run->style = reply_style_create(run->tok, run->chat, err);
-    return run->style != NULL;
+static bool load_format(session *run, error *err) {
+    run->format = chat_format_create(run->tok, run->chat, err);
+    return run->format != NULL;
 }
 
 /* The tower goes where the model went. */
-static bool open_eyes(runtime *run, const runtime_options *options, error *err) {
+static bool open_vision_encoder(session *run, const session_options *options, error *err) {
     backend_options where = options->backend;
     where.device = run->device->device_bytes ? DEVICE_CUDA : DEVICE_CPU;
     const char *cache_dir = options->engine.no_prefix_cache ? NULL : options->engine.cache_dir;
-    return eyes_open(&run->eyes, &run->no_images, run->model, run->tok, &options->vision, &where, cache_dir,
-                     err);
+    return vision_encoder_open(&run->vision_encoder, &run->no_images, run->model, run->tok, &options->vision,
+                               &where, cache_dir, err);
 }
 
 /* Saved pages hold a draft model's keys and values too, so its weights count. */
-static bool identify_weights(const runtime *run, const runtime_options *options, digest *out, error *err) {
+static bool identify_weights(const session *run, const session_options *options, digest *out, error *err) {
     const engine_options *wanted = &options->engine;
     if (!wanted->cache_dir || wanted->no_prefix_cache)
         return true;
     cache_folder folder;
     if (!cache_folder_open(&folder, wanted->cache_dir, wanted->cache_size, err))
         return false;
-    if (options->supply)
-        *out = options->supply->weights;
+    if (options->provider)
+        *out = options->provider->weights;
     else if (!cache_folder_identify(&folder, run->model->file, out, err))
         return false;
     digest both[2] = {*out};
@@ -77,18 +77,20 @@ static bool identify_weights(const runtime *run, const runtime_options *options,
                                  sha256_bytes(both, sizeof both, out, err));
 }
 
-static bool start_engine(runtime *run, const runtime_options *options, error *err) {
+static bool start_engine(session *run, const session_options *options, error *err) {
     engine_model parts = {.tok = run->tok, .vocabulary = run->model->shape.vocabulary};
     engine_options wanted = options->engine;
-    wanted.no_lookup |= !draft_is_wanted(options, DRAFTS_LOOKUP);
+    wanted.no_ngram_draft |= !draft_is_wanted(options, DRAFTS_NGRAM);
     backend_options device_options = options->backend;
     int running = wanted.max_running > 0 ? wanted.max_running : ENGINE_DEFAULT_RUNNING;
     if (!device_options.states)
         device_options.states = MIN(running, INT16_MAX) + SNAPSHOTS;
     if (!draft_open(run, options, err) || !identify_weights(run, options, &parts.weights, err) ||
-        !draft_start_backends(run, options, &device_options, &parts, err) || !open_eyes(run, options, err))
+        !draft_start_backends(run, options, &device_options, &parts, err) ||
+        !open_vision_encoder(run, options, err))
         return false;
-    parts.given_width = run->eyes ? (1 + run->model->shape.deepstack) * run->model->shape.width : 0;
+    parts.input_embeds_width =
+        run->vision_encoder ? (1 + run->model->shape.deepstack) * run->model->shape.width : 0;
     run->engine = engine_create(&parts, &wanted, err);
     if (run->engine && engine_context(run->engine) < run->device->context)
         log_line(LOG_NOTE, "the cache's pool limits the context to %d of %d tokens",
@@ -96,40 +98,40 @@ static bool start_engine(runtime *run, const runtime_options *options, error *er
     return run->engine != NULL;
 }
 
-static bool start_embedder(runtime *run, const runtime_options *options, error *err) {
+static bool start_embedder(session *run, const session_options *options, error *err) {
     run->device = embedder_start_backend(run->model, &options->backend, err);
     run->embedder = run->device ? embedder_create(run->model, run->device, err) : NULL;
     return run->embedder != NULL;
 }
 
-runtime *runtime_open(const char *gguf_path, const runtime_options *options, error *err) {
-    runtime *run = calloc(1, sizeof *run);
+session *session_open(const char *gguf_path, const session_options *options, error *err) {
+    session *run = calloc(1, sizeof *run);
     if (!run) {
-        model_close(options->supply ? options->supply->model : NULL);
+        model_close(options->provider ? options->provider->model : NULL);
         fail_memory(err);
         return NULL;
     }
-    run->model = options->supply ? options->supply->model : model_open(gguf_path, err);
+    run->model = options->provider ? options->provider->model : model_open(gguf_path, err);
     if (!run->model || !(options->may_embed || model_check_generates(run->model, err)) ||
         !load_tokenizer(run, err) || !load_template(run, options->template_path, err) ||
-        !load_style(run, err) ||
+        !load_format(run, err) ||
         !(run->model->shape.pooling ? start_embedder : start_engine)(run, options, err)) {
-        runtime_close(run);
+        session_close(run);
         return NULL;
     }
     run->defaults = sampling_defaults(&run->model->file->meta);
     return run;
 }
 
-void runtime_close(runtime *run) {
+void session_close(session *run) {
     if (!run)
         return;
     engine_destroy(run->engine);
-    eyes_close(run->eyes);
+    vision_encoder_close(run->vision_encoder);
     embedder_destroy(run->embedder);
     backend_destroy(run->pair ? run->pair : run->device);
     model_close(run->draft_model);
-    reply_style_free(run->style);
+    chat_format_free(run->format);
     chat_template_free(run->chat);
     tokenizer_free(run->tok);
     if (run->model)
@@ -137,15 +139,15 @@ void runtime_close(runtime *run) {
     free(run);
 }
 
-int runtime_context(const runtime *run) {
+int session_context(const session *run) {
     return run->engine ? engine_context(run->engine) : embedder_context(run->embedder);
 }
 
-engine_stats runtime_stats(const runtime *run) {
+engine_stats session_stats(const session *run) {
     return run->engine ? engine_get_stats(run->engine) : embedder_get_stats(run->embedder);
 }
 
-bool runtime_add_message(json_t *messages, const char *role, const char *content, size_t size, error *err) {
+bool session_add_message(json_t *messages, const char *role, const char *content, size_t size, error *err) {
     json_t *message =
         json_pack("{soso}", "role", json_text(role, strlen(role)), "content", json_text(content, size));
     return json_array_append_new(messages, message) == 0 || fail_memory(err);
@@ -155,30 +157,30 @@ static const char *token_text(const tokenizer *tok, int32_t id) {
     return id == TOKEN_NONE ? NULL : tokenizer_bytes(tok, id).data;
 }
 
-static bool complete_input(const runtime *run, chat_input *input, error *err) {
+static bool complete_input(const session *run, chat_input *input, error *err) {
     input->bos_token = token_text(run->tok, tokenizer_bos(run->tok));
     input->eos_token = token_text(run->tok, tokenizer_eos(run->tok));
     return run->chat || fail_as(err, ERROR_USAGE, "%s", run->no_chat.message);
 }
 
-bool runtime_encode_album(const runtime *run, const chat_input *input, const reply_options *options,
-                          album *images, token_list *out, reply_setting *setting, error *err) {
+bool session_encode_conversation(const session *run, const chat_input *input, const reply_options *options,
+                                 image_inputs *images, token_list *out, reply_setting *setting, error *err) {
     chat_input complete = *input;
     chat_prompt prompt = {0};
     bool ok = complete_input(run, &complete, err) &&
-              reply_render_prompt(run->style, run->chat, &complete, options, &prompt, setting, err) &&
-              album_encode(images, run->tok, &prompt, out, err);
+              reply_render_prompt(run->format, run->chat, &complete, options, &prompt, setting, err) &&
+              image_inputs_encode(images, run->tok, &prompt, out, err);
     chat_prompt_free(&prompt);
     return ok;
 }
 
-bool runtime_encode_chat(const runtime *run, const chat_input *input, token_list *out, buffer *text,
+bool session_encode_chat(const session *run, const chat_input *input, token_list *out, buffer *text,
                          error *err) {
     chat_input complete = *input;
     chat_prompt prompt = {0};
     bool ok = complete_input(run, &complete, err) &&
               chat_template_render(run->chat, &complete, &prompt, err) &&
-              album_encode(NULL, run->tok, &prompt, out, err);
+              image_inputs_encode(NULL, run->tok, &prompt, out, err);
     if (ok && text) {
         buffer_append(text, buffer_text(&prompt.text), prompt.text.size);
         ok = buffer_ok(text, err);
@@ -187,7 +189,7 @@ bool runtime_encode_chat(const runtime *run, const chat_input *input, token_list
     return ok;
 }
 
-bool runtime_encode_text(const runtime *run, const char *text, size_t size, token_list *out, error *err) {
+bool session_encode_text(const session *run, const char *text, size_t size, token_list *out, error *err) {
     size_t before = out->count;
     encode_options how = {.add_special = true, .parse_special = true};
     if (!tokenizer_encode(run->tok, text, size, how, out, err))

@@ -1,78 +1,78 @@
 /* A GGUF file made ready to generate: its model, tokenizer, chat template, backend and engine. */
 #pragma once
 
-#include "session/image_inputs.h"
-#include "engine/embedder.h"
 #include "chat/plan.h"
+#include "engine/embedder.h"
+#include "session/image_inputs.h"
 
 /* A model that does not simply run from one file on this machine. */
-typedef struct model_supply {
-    model *model; /* may hold only the first layers; runtime_open() takes it over, even on failure */
+typedef struct model_provider {
+    model *model; /* may hold only the first layers; session_open() takes it over, even on failure */
     /* Stands in for model_start(). */
     backend *(*start)(void *context, const backend_options *options, error *err);
     void *context;
     digest weights; /* the identity of them all */
-} model_supply;
+} model_provider;
 
 /* Where drafts come from. */
 typedef enum draft_source {
     DRAFTS_AUTO, /* the context, and the draft model or else the model's prediction head, if there is one */
     DRAFTS_NONE,
-    DRAFTS_LOOKUP,
+    DRAFTS_NGRAM,
     DRAFTS_MODEL,
-    DRAFTS_HEAD,
+    DRAFTS_MTP,
 } draft_source;
 
 #define DRAFT_SOURCE_NAMES "auto|none|ngram-simple|draft-simple|draft-mtp"
 
-typedef struct runtime_options {
+typedef struct session_options {
     backend_options backend;
     engine_options engine;
     const char *template_path; /* a Jinja file to use instead of the model's chat template, or NULL */
     draft_source drafts;
-    bool no_speculation;        /* whatever `drafts` says */
-    const char *draft_path;     /* of a smaller GGUF with the same tokens, or NULL */
-    bool may_embed;             /* else a model that cannot generate is refused */
-    const model_supply *supply; /* NULL, or what to run instead of the file */
+    bool no_speculation;            /* whatever `drafts` says */
+    const char *draft_path;         /* of a smaller GGUF with the same tokens, or NULL */
+    bool may_embed;                 /* else a model that cannot generate is refused */
+    const model_provider *provider; /* NULL, or what to run instead of the file */
     vision_options vision;
-} runtime_options;
+} session_options;
 
 /* Any number of threads may use one at once. */
-typedef struct runtime {
+typedef struct session {
     model *model;
     tokenizer *tok;
     chat_template *chat; /* NULL if the model has no usable one */
     error no_chat;       /* then why, as an ERROR_USAGE */
-    reply_style *style;
-    eyes *eyes;         /* NULL if it takes no images */
-    error no_images;    /* then why, as an ERROR_USAGE */
-    backend *device;    /* the engine's: only read its fields */
-    model *draft_model; /* or NULL */
-    backend *pair;      /* NULL, or what owns `device` together with the backend that drafts */
-    engine *engine;     /* NULL if the model gives embeddings or scores, */
-    embedder *embedder; /* and then this is set */
+    chat_format *format;
+    vision_encoder *vision_encoder; /* NULL if it takes no images */
+    error no_images;                /* then why, as an ERROR_USAGE */
+    backend *device;                /* the engine's: only read its fields */
+    model *draft_model;             /* or NULL */
+    backend *pair;                  /* NULL, or what owns `device` together with the backend that drafts */
+    engine *engine;                 /* NULL if the model gives embeddings or scores, */
+    embedder *embedder;             /* and then this is set */
     sampling defaults;
-} runtime;
+} session;
 
-runtime *runtime_open(const char *gguf_path, const runtime_options *options, error *err);
+session *session_open(const char *gguf_path, const session_options *options, error *err);
 /* After every generation is released. NULL is fine. */
-void runtime_close(runtime *run);
+void session_close(session *run);
 
 /* The most tokens in one sequence. */
-int runtime_context(const runtime *run);
-engine_stats runtime_stats(const runtime *run);
+int session_context(const session *run);
+engine_stats session_stats(const session *run);
 
 /* Appends a plain message to a JSON array. Bad UTF-8 becomes U+FFFD. */
-bool runtime_add_message(json_t *messages, const char *role, const char *content, size_t size, error *err);
+bool session_add_message(json_t *messages, const char *role, const char *content, size_t size, error *err);
 /* Appends the tokens of a conversation's prompt. The input's bos_token and eos_token are filled in here.
  * Control tokens spelled inside a message stay text, and BOS comes only from the template. `text`, unless it
  * is NULL, receives the rendered prompt. */
-bool runtime_encode_chat(const runtime *run, const chat_input *input, token_list *out, buffer *text,
+bool session_encode_chat(const session *run, const chat_input *input, token_list *out, buffer *text,
                          error *err);
 /* The same for a conversation that may have tools, results, thinking and the marks of `images`, whose spans
  * are then set for the request. `setting` is for its plan. */
-bool runtime_encode_album(const runtime *run, const chat_input *input, const reply_options *options,
-                          album *images, token_list *out, reply_setting *setting, error *err);
+bool session_encode_conversation(const session *run, const chat_input *input, const reply_options *options,
+                                 image_inputs *images, token_list *out, reply_setting *setting, error *err);
 /* Appends the tokens of a raw prompt: BOS if the model asks for one, and control tokens as they are spelled.
  * An empty text gives the token that starts a document. */
-bool runtime_encode_text(const runtime *run, const char *text, size_t size, token_list *out, error *err);
+bool session_encode_text(const session *run, const char *text, size_t size, token_list *out, error *err);

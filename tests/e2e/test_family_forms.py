@@ -319,7 +319,7 @@ def test_the_predictor_is_one_more_layer_over_the_next_token_and_the_hidden_row(
     save_weights(folder, load_file(folder / "model.safetensors") | added)
 
     def predicted(quant):
-        tool("predictor", convert(folder, tmp_path / f"{quant}.gguf", quant), tmp_path / "out", *TOKENS)
+        tool("mtp", convert(folder, tmp_path / f"{quant}.gguf", quant), tmp_path / "out", *TOKENS)
         return np.fromfile(tmp_path / "out", np.float32).reshape(rows, -1)
 
     assert np.abs(predicted("f32") - expected).max() < 1e-3

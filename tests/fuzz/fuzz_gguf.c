@@ -70,16 +70,16 @@ static void try_imatrix(const char *path) {
 }
 
 static void try_tower(const char *path) {
-    tower *eyes = tower_open(path, &fixture_model()->shape, &(vision_options){.max_tokens = 16},
-                             &small_backend, &failure);
-    if (!explained(eyes))
+    tower *vision_encoder = tower_open(path, &fixture_model()->shape, &(vision_options){.max_tokens = 16},
+                                       &small_backend, &failure);
+    if (!explained(vision_encoder))
         return;
     image picture = {13, 7, (uint8_t[13 * 7 * 3]){1, 2, 3}};
     vision_job job = {0};
-    for (bool ok = tower_begin(eyes, &job, &picture, &failure); explained(ok) && !job.done;)
-        ok = tower_advance(eyes, &job, &failure);
+    for (bool ok = tower_begin(vision_encoder, &job, &picture, &failure); explained(ok) && !job.done;)
+        ok = tower_advance(vision_encoder, &job, &failure);
     vision_job_free(&job);
-    tower_close(eyes);
+    tower_close(vision_encoder);
 }
 
 void fuzz_gguf(const uint8_t *data, size_t size, json_t *json) {

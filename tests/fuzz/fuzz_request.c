@@ -15,21 +15,21 @@ enum {
     PATIENCE_SECONDS = 60,
 };
 
-static runtime *generator, *encoder, *ranker;
+static session *generator, *encoder, *ranker;
 /* The generator, with a template for each of three ways of writing a call. */
-static runtime callers[3];
+static session callers[3];
 
-static runtime *open_runtime(const char *path) {
-    runtime_options options = {.backend = {.device = DEVICE_CPU, .threads = 1, .cache_tokens = 4096},
+static session *open_session(const char *path) {
+    session_options options = {.backend = {.device = DEVICE_CPU, .threads = 1, .cache_tokens = 4096},
                                .engine = {.max_running = 4, .max_waiting = 4, .snapshot_memory = 1 << 16},
                                .vision.max_tokens = 16,
                                .may_embed = true};
-    runtime *run = runtime_open(path, &options, &failure);
+    session *run = session_open(path, &options, &failure);
     check(run);
     return run;
 }
 
-static runtime *open_encoder(pooling kind) {
+static session *open_encoder(pooling kind) {
     const model *fixture = fixture_model();
     metadata meta = {0};
     meta_set_all(&meta, &fixture->file->meta);
@@ -46,42 +46,42 @@ static runtime *open_encoder(pooling kind) {
     model_close(m);
     json_decref(config);
     meta_free(&meta);
-    return open_runtime(path);
+    return open_session(path);
 }
 
 /* Stands in for the model's arithmetic, which would take nine tenths of the time. */
 static bool run_nothing(backend *self, const batch *work, batch_result *result, error *err) {
     (void)self, (void)err;
     static ARRAY(float) logits;
-    static ARRAY(int32_t) drawn;
+    static ARRAY(int32_t) sampled;
     size_t vocabulary = tokenizer_size(generator->tok), outputs = (size_t)work->output_count;
-    check(array_reserve(&logits, outputs * vocabulary) && array_reserve(&drawn, outputs));
+    check(array_reserve(&logits, outputs * vocabulary) && array_reserve(&sampled, outputs));
     for (int row = 0; row < work->rows; row++)
         check((size_t)work->tokens[row] < vocabulary);
     uint64_t random = (uint64_t)work->tokens[0] << 32 | (uint64_t)work->segments->position;
     for (size_t i = 0; i < outputs * vocabulary; i++)
         logits.items[i] = 8 * random_unit(&random);
     for (size_t i = 0; i < outputs; i++)
-        drawn.items[i] = (int32_t)(random_next(&random) % vocabulary);
-    *result = (batch_result){.logits = logits.items, .drawn = drawn.items};
+        sampled.items[i] = (int32_t)(random_next(&random) % vocabulary);
+    *result = (batch_result){.logits = logits.items, .sampled = sampled.items};
     return true;
 }
 
-static runtime with_template(const char *path) {
-    runtime run = *generator;
+static session with_template(const char *path) {
+    session run = *generator;
     buffer source = {0};
     check(file_read_text(&source, path, CHAT_TEMPLATE_SIZE_LIMIT, &failure));
     run.chat = chat_template_compile(source.data, source.size, path, &failure);
-    run.style = run.chat ? reply_style_create(run.tok, run.chat, &failure) : NULL;
-    check(run.style && run.style->calls.name);
+    run.format = run.chat ? chat_format_create(run.tok, run.chat, &failure) : NULL;
+    check(run.format && run.format->calls.name);
     buffer_free(&source);
     return run;
 }
 
-static void open_runtimes(void) {
+static void open_sessions(void) {
     static backend_calls calls;
-    generator = open_runtime(FIXTURE_MODEL);
-    check(generator->eyes);
+    generator = open_session(FIXTURE_MODEL);
+    check(generator->vision_encoder);
     calls = *generator->device->calls;
     calls.run = run_nothing;
     generator->device->calls = &calls;
@@ -109,7 +109,7 @@ static void check_refusal(const problem *why, void (*write)(buffer *out, const p
     buffer_free(&out);
 }
 
-static void generate(const dialect *api, runtime *run, const json_t *body) {
+static void generate(const dialect *api, session *run, const json_t *body) {
     problem why = {0};
     buffer out = {0};
     reply *answer = reply_start(api, body, run, "tiny", &why);
@@ -133,10 +133,10 @@ static bool never(void *context) {
     return false;
 }
 
-static void pool(bool (*answer)(const pooled_call *call), const runtime *run, const json_t *body) {
+static void pool(bool (*answer)(const pooled_call *call), const session *run, const json_t *body) {
     problem why = {0};
     buffer out = {0};
-    if (answer(&(pooled_call){run, "tiny", body, {.ran_out = never}, &out, &why}))
+    if (answer(&(pooled_call){run, "tiny", body, {.is_cancelled = never}, &out, &why}))
         check_json(&out);
     else
         check_refusal(&why, NULL);
@@ -147,7 +147,7 @@ static void try_body(const json_t *body) {
     static const dialect *const dialects[] = {&openai_chat, &openai_completions, &openai_responses,
                                               &anthropic_messages};
     if (!generator)
-        open_runtimes();
+        open_sessions();
     for (size_t i = 0; i < COUNT_OF(dialects); i++)
         for (size_t k = 0; k < (json_member(body, "tools") ? COUNT_OF(callers) : 1); k++)
             generate(dialects[i], &callers[k], body);

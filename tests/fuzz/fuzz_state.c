@@ -6,7 +6,7 @@
 
 typedef struct label_start {
     state_header header;
-    uint64_t scope_size, tokens, images, snapshot;
+    uint64_t cache_namespace_size, tokens, images, snapshot;
 } label_start;
 
 static void run_on(const state_key *key, const char *page) {
@@ -29,26 +29,27 @@ void fuzz_state(const uint8_t *data, size_t size, json_t *json) {
         return;
     memcpy(&label, data, sizeof label);
     /* A key comes from the engine, not from the file, so its sizes are real ones. */
-    size_t rest = size - sizeof label, scope_size = label.scope_size % rest;
+    size_t rest = size - sizeof label, cache_namespace_size = label.cache_namespace_size % rest;
     label.header.page_bytes %= 2 * size;
     label.header.state_bytes %= 2 * size;
     int count = (int)(label.tokens % (rest / 4 + 1)), images = (int)(label.images % 4);
     size_t token_bytes = count * sizeof(int32_t), image_bytes = images * sizeof(image_mark);
-    if (scope_size + token_bytes + image_bytes > rest)
+    if (cache_namespace_size + token_bytes + image_bytes > rest)
         return;
     const uint8_t *fields = data + sizeof label;
-    scope within = {.key = {arena_copy(&input_memory, fields, scope_size), .size = scope_size}};
+    cache_namespace within = {
+        .key = {arena_copy(&input_memory, fields, cache_namespace_size), .size = cache_namespace_size}};
     int32_t *tokens = ARENA_NEW(&input_memory, int32_t, count);
     image_mark *marks = ARENA_NEW(&input_memory, image_mark, images);
-    memcpy(tokens, fields + scope_size, token_bytes);
-    memcpy(marks, fields + scope_size + token_bytes, image_bytes);
+    memcpy(tokens, fields + cache_namespace_size, token_bytes);
+    memcpy(marks, fields + cache_namespace_size + token_bytes, image_bytes);
     state_key key = {&label.header, &within, tokens, count, marks, images, label.snapshot != 0};
 
     buffer image = {0}, sealed = {0};
     bool was_read = state_file_read(&image, scratch_file("a.state", data, size), &key, &failure);
     buffer_append(&sealed, data, size);
     check(!sealed.failed);
-    state_file_seal(&sealed);
+    state_file_add_hash(&sealed);
     check(!was_read || memcmp(sealed.data, data, size) == 0);
     const char *page = state_file_read(&image, scratch_file("b.state", sealed.data, size), &key, &failure);
     if (explained(page))

@@ -41,15 +41,15 @@ static void try_teacher(const uint8_t *data, size_t size) {
     teacher_close(&t);
 }
 
-static void reseal(json_t *object) {
+static void rehash(json_t *object) {
     if (json_object_del(object, "sha256") == 0)
-        json_decref(seal(json_incref(object)));
+        json_decref(content_hash_add(json_incref(object)));
 }
 
 static const char *write_receipt(json_t *receipt) {
-    reseal(json_object_get(receipt, "recipe"));
-    reseal(json_object_get(receipt, "hardware"));
-    reseal(receipt);
+    rehash(json_object_get(receipt, "recipe"));
+    rehash(json_object_get(receipt, "hardware"));
+    rehash(receipt);
     const mapped_file *artifact = fixture_model()->file->parts;
     scratch_file(file_base_name(FIXTURE_MODEL), artifact->data, artifact->size);
     return scratch_json("receipt.json", receipt);

@@ -35,12 +35,12 @@ void fuzz_template(const uint8_t *data, size_t size, json_t *json) {
     chat_prompt prompt = {0};
     if (explained(chat_template_render(chat, &input, &prompt, &failure))) {
         check(prompt.mask.size == prompt.text.size);
-        reply_style *style = reply_style_create(fixture_tokenizer(), chat, &failure);
-        check(style);
+        chat_format *format = chat_format_create(fixture_tokenizer(), chat, &failure);
+        check(format);
         reply_setting setting;
         reply_options options = {.tools = json_member(given, "tools")};
-        explained(reply_render_prompt(style, chat, &input, &options, &prompt, &setting, &failure));
-        reply_style_free(style);
+        explained(reply_render_prompt(format, chat, &input, &options, &prompt, &setting, &failure));
+        chat_format_free(format);
     }
     chat_prompt_free(&prompt);
     chat_template_free(chat);

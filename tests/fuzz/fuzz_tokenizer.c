@@ -3,8 +3,8 @@
 #include "fuzz.h"
 
 #include "base/utf8.h"
-#include "corpus/corpus.h"
 #include "chat/chat_template.h"
+#include "corpus/corpus.h"
 
 static void round_trip(const uint8_t *data, size_t size) {
     token_list tokens = {0};

@@ -1,9 +1,9 @@
 /* What a file that was accepted goes on to do: a fault in its checks often shows only there. */
 #include "fuzz.h"
 
+#include "chat/chat_format.h"
 #include "engine/embedder.h"
 #include "quant/quant.h"
-#include "chat/chat_format.h"
 
 enum {
     ROWS = 5,
@@ -62,14 +62,14 @@ model *model_invent(const metadata *meta, int vocabulary, tensor_type type, uint
 void backend_exercise(backend *runner, const model *m, int position) {
     static const int32_t pages[] = {0, 1, 2, 3};
     const int32_t tokens[ROWS] = {0, m->shape.vocabulary - 1};
-    const float *stream = ARENA_NEW(&input_memory, float, (size_t)ROWS * m->shape.width);
+    const float *residual = ARENA_NEW(&input_memory, float, (size_t)ROWS * m->shape.width);
     for (int rows = ROWS; rows > 0; position += rows, rows -= ROWS - 1) {
         segment part = {.rows = rows, .position = position, .pages = pages};
         batch work = {.segments = &part,
                       .segment_count = 1,
                       .rows = rows,
                       .tokens = tokens,
-                      .stream = m->first ? stream : NULL,
+                      .residual = m->first ? residual : NULL,
                       .outputs = &(int32_t){rows - 1},
                       .output_count = m->end == m->shape.layers};
         batch_result result;
@@ -84,7 +84,7 @@ static void embed(backend *runner, model *m) {
         return;
     embedder_input input = {(const int32_t[]){0, m->shape.vocabulary - 1, 0}, 3, 2};
     float *out = ARENA_NEW(&input_memory, float, embedder_size(pooled));
-    explained(embedder_run(pooled, &input, 1, out, (patience){0}, &failure));
+    explained(embedder_run(pooled, &input, 1, out, (cancel_token){0}, &failure));
     embedder_destroy(pooled);
 }
 
@@ -100,8 +100,8 @@ void model_exercise(model *m) {
     else
         backend_exercise(runner, m, 0);
     backend_destroy(runner);
-    if (model_has_predictor(m))
-        explained(model_predictor(m, options.context, &failure));
+    if (model_has_mtp(m))
+        explained(model_mtp(m, options.context, &failure));
 }
 
 static void use_tokenizer(const tokenizer *tok) {
@@ -131,10 +131,10 @@ void tokenizer_exercise(const metadata *meta) {
         return;
     use_tokenizer(tok);
     chat_template *chat = chat_template_load(meta, NULL);
-    reply_style *style = reply_style_create(tok, chat, &failure);
-    if (explained(style))
-        explained(reply_style_trie(style, &failure));
-    reply_style_free(style);
+    chat_format *format = chat_format_create(tok, chat, &failure);
+    if (explained(format))
+        explained(chat_format_trie(format, &failure));
+    chat_format_free(format);
     chat_template_free(chat);
     tokenizer_free(tok);
 }

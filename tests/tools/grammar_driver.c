@@ -74,7 +74,7 @@ static bool accepts_tokens(grammar *rules, const json_t *ids, json_t *seconds) {
 }
 
 /* Half of the draws favour the bytes that close something, or most walks would never end. */
-static int32_t draw(uint64_t *seed) {
+static int32_t sample_params(uint64_t *seed) {
     static const char closers[] = "\"\"}],:-.@";
     for (int tries = random_next(seed) % 2 ? 3 : 0; tries; tries--) {
         int32_t id = tokenizer_find(tok, &closers[random_next(seed) % (sizeof closers - 1)], 1);
@@ -111,7 +111,7 @@ static void walk(grammar *rules, const json_t *hints, uint64_t seed, json_t *wal
         if (random_next(&seed) % 2)
             try_hint(m, hints, &seed, &text);
         check(matcher_fill_mask(m, mask, &err));
-        int32_t id = draw(&seed);
+        int32_t id = sample_params(&seed);
         check(matcher_accept_token(m, id, &err));
         if (tokenizer_is_end(tok, id)) {
             json_t *finished = json_stringn(buffer_text(&text), text.size);

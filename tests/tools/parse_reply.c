@@ -21,18 +21,18 @@ static json_t *play(reply_plan *plan, const tokenizer *tok, const json_t *reply)
     token_list tokens = {0};
     encode_options how = {.parse_special = true};
     check(tokenizer_encode(tok, json_string_value(reply), json_string_length(reply), how, &tokens, &err));
-    reply_guide *guide = reply_guide_create(plan, &err);
-    check(guide);
+    grammar_sampler *sampler = grammar_sampler_create(plan, &err);
+    check(sampler);
     reply_parser parser = {.plan = plan};
     for (size_t i = 0; i < tokens.count; i++) {
         meta_string bytes = tokenizer_bytes(tok, tokens.items[i]);
-        check(reply_guide_accept(guide, tokens.items[i], &err) ||
+        check(grammar_sampler_accept(sampler, tokens.items[i], &err) ||
               fail_in(&err, "token %zu, %s", i, bytes.data));
         if (tokenizer_kind(tok, tokens.items[i]) != TOKEN_CONTROL)
             reply_parser_add_text(&parser, bytes.data, bytes.size);
         reply_parser_add_token(&parser, tokens.items[i]);
     }
-    check(reply_guide_accept(guide, tokenizer_eos(tok), &err));
+    check(grammar_sampler_accept(sampler, tokenizer_eos(tok), &err));
     reply_parser_finish(&parser);
     json_t *parts = json_array();
     for (size_t i = 0; i < parser.parts.count; i++) {
@@ -42,7 +42,7 @@ static json_t *play(reply_plan *plan, const tokenizer *tok, const json_t *reply)
         parts = json_appended(parts, json_pack("[s, o?]", part->name ? part->name : label, value));
     }
     reply_parser_free(&parser);
-    reply_guide_free(guide);
+    grammar_sampler_free(sampler);
     free(tokens.items);
     return parts;
 }
@@ -55,8 +55,8 @@ int main(int argc, char **argv) {
     tokenizer *tok = tokenizer_load(&meta, &err);
     chat_template *chat = chat_template_compile(source.data, source.size, argv[2], &err);
     json_t *request = json_read_object("-", &err);
-    reply_style *style = tok && chat && request ? reply_style_create(tok, chat, &err) : NULL;
-    check(style);
+    chat_format *format = tok && chat && request ? chat_format_create(tok, chat, &err) : NULL;
+    check(format);
     chat_input input = {.messages = json_member(request, "messages"),
                         .variables = json_member(request, "variables"),
                         .add_generation_prompt = true,
@@ -65,8 +65,8 @@ int main(int argc, char **argv) {
     reply_options options = {.tools = json_member(request, "tools")};
     chat_prompt prompt = {0};
     reply_setting setting;
-    check(reply_render_prompt(style, chat, &input, &options, &prompt, &setting, &err));
-    reply_plan *plan = reply_plan_create(style, &options, setting, &err);
+    check(reply_render_prompt(format, chat, &input, &options, &prompt, &setting, &err));
+    reply_plan *plan = reply_plan_create(format, &options, setting, &err);
     check(plan);
     const json_t *reply = json_member(request, "reply");
     json_t *result =
@@ -77,7 +77,7 @@ int main(int argc, char **argv) {
     json_decref(result);
     reply_plan_release(plan);
     chat_prompt_free(&prompt);
-    reply_style_free(style);
+    chat_format_free(format);
     json_decref(request);
     chat_template_free(chat);
     tokenizer_free(tok);

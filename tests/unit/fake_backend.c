@@ -23,10 +23,10 @@ uint64_t fake_next_state(const fake_engine *fake, uint64_t earlier, uint64_t inp
     return mix64(earlier + fake->setup.weights + input + 1);
 }
 
-uint64_t fake_input(int32_t token, int position, const float *given, const int32_t *places) {
-    uint64_t input = (uint64_t)token + (given ? mix64((uint64_t)*given + 1) : 0);
-    for (int axis = 0; places && axis < ROPE_AXES; axis++)
-        input += mix64((uint64_t)(position - places[axis]) << (16 * axis));
+uint64_t fake_input(int32_t token, int position, const float *input_embeds, const int32_t *mrope_positions) {
+    uint64_t input = (uint64_t)token + (input_embeds ? mix64((uint64_t)*input_embeds + 1) : 0);
+    for (int axis = 0; mrope_positions && axis < ROPE_AXES; axis++)
+        input += mix64((uint64_t)(position - mrope_positions[axis]) << (16 * axis));
     return input;
 }
 
@@ -93,10 +93,11 @@ static bool run_segment(fake_engine *fake, const batch *work, const segment *par
     for (int position = part->position; position < part->position + part->rows; position++, row++) {
         if (work->tokens[row] < 0 || work->tokens[row] >= FAKE_VOCABULARY)
             return fail_as(err, ERROR_FAILED, "there is no token %d", work->tokens[row]);
-        if (work->stream)
-            earlier = spelled_hash(work->stream + row * FAKE_WIDTH);
-        uint64_t input = fake_input(work->tokens[row], position, work->given ? work->given[row] : NULL,
-                                    work->places ? work->places + row * ROPE_AXES : NULL);
+        if (work->residual)
+            earlier = spelled_hash(work->residual + row * FAKE_WIDTH);
+        uint64_t input =
+            fake_input(work->tokens[row], position, work->input_embeds ? work->input_embeds[row] : NULL,
+                       work->mrope_positions ? work->mrope_positions + row * ROPE_AXES : NULL);
         *state_at(fake, part, position) = fake_next_state(fake, earlier, input);
         hashes[row] = earlier = mix64(earlier ^ *state_at(fake, part, position));
         if (fake->base.state_count) {
@@ -112,7 +113,7 @@ static bool pass_gate(fake_engine *fake, const batch *work, error *err) {
     int step = fake->entered;
     if (step < FAKE_LOGGED_STEPS)
         fake->steps[step] = (fake_step){work->rows, work->segment_count, work->output_count,
-                                        work->draws != NULL, fake->submitted - fake->collected};
+                                        work->sampling_params != NULL, fake->submitted - fake->collected};
     fake->entered++;
     while (fake->gate <= step)
         fake_pause_briefly();
@@ -139,13 +140,14 @@ static bool run(backend *self, const batch *work, batch_result *result, error *e
                 continue;
             float *own = logits + output * FAKE_VOCABULARY;
             fake_logits(fake, hashes[row], position, own);
-            if (work->draws)
-                fake->drawn[first + output] =
-                    draw_token(&work->draws[output], own, FAKE_VOCABULARY, fake->scratch);
+            if (work->sampling_params)
+                fake->sampled[first + output] =
+                    sample_token(&work->sampling_params[output], own, FAKE_VOCABULARY, fake->scratch);
             output++;
         }
     }
-    *result = work->draws ? (batch_result){.drawn = fake->drawn + first} : (batch_result){.logits = logits};
+    *result = work->sampling_params ? (batch_result){.sampled = fake->sampled + first}
+                                    : (batch_result){.logits = logits};
     if (fake->is_draft)
         result->logits = logits;
     result->hidden = work->wants_hidden ? fake->hidden : NULL;
@@ -213,7 +215,7 @@ static void destroy(backend *self) {
     free(fake->states);
     free(fake->logits);
     free(fake->hidden);
-    free(fake->drawn);
+    free(fake->sampled);
     free(fake);
 }
 
@@ -247,7 +249,7 @@ fake_engine *fake_backend_create(fake_setup setup) {
     fake->states = calloc((size_t)setup.states + 1, sizeof *fake->states);
     fake->logits = calloc(outputs * FAKE_VOCABULARY, sizeof *fake->logits);
     fake->hidden = calloc((size_t)base->max_rows * FAKE_WIDTH, sizeof *fake->hidden);
-    fake->drawn = calloc(outputs, sizeof *fake->drawn);
+    fake->sampled = calloc(outputs, sizeof *fake->sampled);
     fake->store = base;
     return fake;
 }

@@ -54,7 +54,7 @@ fake_engine *fake_try_open(fake_setup setup, error *err) {
     engine_model parts = {.device = &fake->base,
                           .draft = draft,
                           .store = fake->store,
-                          .given_width = 1,
+                          .input_embeds_width = 1,
                           .tok = fake->tok,
                           .vocabulary = FAKE_VOCABULARY,
                           .input_names = setup.input_names,

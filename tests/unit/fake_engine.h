@@ -61,7 +61,7 @@ typedef struct fake_engine {
     uint64_t *pages;
     struct fake_state *states;
     float *logits, *hidden, scratch[FAKE_VOCABULARY];
-    int32_t *drawn;
+    int32_t *sampled;
     batch_result results[FAKE_MAX_DEPTH];
     int submitted, collected;
     bool is_draft;

@@ -50,7 +50,7 @@ static void scatter(runner *r, bool on_gpu) {
 }
 
 static size_t input_width(const program *prog) {
-    return (size_t)MAX(prog->slot_widths[SLOT_STREAM], prog->width * MAX(prog->given_vectors, 1));
+    return (size_t)MAX(prog->slot_widths[SLOT_RESIDUAL], prog->width * MAX(prog->input_embed_count, 1));
 }
 
 void start(runner *r, bool on_gpu, backend_options options, program_builder *build, const void *how) {
@@ -64,8 +64,8 @@ void start(runner *r, bool on_gpu, backend_options options, program_builder *bui
     error err;
     r->on = on_gpu ? cuda->create(prog, &options, NULL, &err) : cpu_backend_create(prog, &options, &err);
     assert_ok(r->on, &err);
-    r->stream = ARENA_NEW(&r->built.mem, float, MAX_ROWS *input_width(prog));
-    require(r->stream);
+    r->residual = ARENA_NEW(&r->built.mem, float, MAX_ROWS *input_width(prog));
+    require(r->residual);
     scatter(r, on_gpu);
 }
 
@@ -77,12 +77,12 @@ void stop(runner *r) {
 static void fill_row(runner *r, int row, int sequence, int position) {
     const program *prog = &r->built.prog;
     uint64_t seed = mix64((uint64_t)sequence * CONTEXT + position);
-    float *input = r->stream + row * input_width(prog);
+    float *input = r->residual + row * input_width(prog);
     r->tokens[row] = (int32_t)(seed % (uint64_t)MAX(prog->vocabulary, 1));
     r->types[row] = position % 3 == 1;
-    r->given[row] = position % 7 > 3 ? input : NULL;
+    r->input_embeds[row] = position % 7 > 3 ? input : NULL;
     for (int axis = 0; axis < ROPE_AXES; axis++)
-        r->places[row][axis] = position + axis * (position % 5);
+        r->mrope_positions[row][axis] = position + axis * (position % 5);
     for (size_t k = 0; k < input_width(prog); k++)
         input[k] = 0.02f * random_unit(&seed) - 0.009f;
 }
@@ -92,12 +92,12 @@ batch *next_batch(runner *r, const int counts[SEQUENCES], int stride) {
     batch *work = &r->work;
     *work = (batch){.segments = r->segments,
                     .tokens = r->tokens,
-                    .stream = r->stream,
+                    .residual = r->residual,
                     .types = r->types,
                     .outputs = r->outputs};
-    if (prog->given_vectors) {
-        work->given = r->given;
-        work->places = r->places[0];
+    if (prog->input_embed_count) {
+        work->input_embeds = r->input_embeds;
+        work->mrope_positions = r->mrope_positions[0];
     }
     for (int s = 0; s < SEQUENCES; s++) {
         r->lengths[s] = prog->bidirectional ? 0 : r->lengths[s];
@@ -158,7 +158,7 @@ void compare_batch(pair *both, const int counts[SEQUENCES], int stride) {
     if (prog->has_head)
         compare(both, got.logits, wanted.logits, work->output_count, prog->vocabulary);
     else
-        compare(both, got.stream, wanted.stream, work->rows, prog->width);
+        compare(both, got.residual, wanted.residual, work->rows, prog->width);
 }
 
 void compare_row_counts(pair *both) {

@@ -23,10 +23,10 @@ typedef struct runner {
     int lengths[SEQUENCES], states[SEQUENCES];
     int32_t pages[SEQUENCES][SEQUENCE_PAGES];
     segment segments[SEQUENCES];
-    int32_t tokens[MAX_ROWS], outputs[MAX_ROWS], places[MAX_ROWS][ROPE_AXES];
+    int32_t tokens[MAX_ROWS], outputs[MAX_ROWS], mrope_positions[MAX_ROWS][ROPE_AXES];
     uint8_t types[MAX_ROWS];
-    const float *given[MAX_ROWS];
-    float *stream;
+    const float *input_embeds[MAX_ROWS];
+    float *residual;
     batch work;
 } runner;
 

@@ -43,11 +43,11 @@ static norm random_norm(op_builder *p, int width, bool centered) {
 static op *add_op(op_builder *p, op_kind kind, slot in, int in_width, slot out, int out_width) {
     require(p->prog.op_count < MOST_BUILT_OPS);
     p->prog.ops = p->ops;
-    p->prog.slot_widths[SLOT_STREAM] = p->prog.width;
+    p->prog.slot_widths[SLOT_RESIDUAL] = p->prog.width;
     p->prog.slot_widths[out] = MAX(p->prog.slot_widths[out], out_width);
     op *next = &p->ops[p->prog.op_count++];
     *next = (op){.kind = kind, .in = in, .out = out, .in_width = in_width, .out_width = out_width};
-    next->add = out == SLOT_STREAM && in != SLOT_STREAM;
+    next->add = out == SLOT_RESIDUAL && in != SLOT_RESIDUAL;
     return next;
 }
 
@@ -58,7 +58,7 @@ static void add_linear(op_builder *p, tensor_type type, slot in, int inputs, slo
 
 void add_embedding(op_builder *p, tensor_type type, int vocabulary, int positions) {
     int width = p->prog.width;
-    embed_op *embed = &add_op(p, OP_EMBED, SLOT_STREAM, width, SLOT_STREAM, width)->embed;
+    embed_op *embed = &add_op(p, OP_EMBED, SLOT_RESIDUAL, width, SLOT_RESIDUAL, width)->embed;
     embed->tokens = random_matrix(p, type, width, vocabulary);
     embed->positions = positions ? random_matrix(p, TYPE_F16, width, positions) : NULL;
     p->prog.vocabulary = vocabulary;
@@ -67,13 +67,13 @@ void add_embedding(op_builder *p, tensor_type type, int vocabulary, int position
 
 void add_norm(op_builder *p, bool centered) {
     int width = p->prog.width;
-    add_op(p, OP_NORM, SLOT_STREAM, width, SLOT_NORMED, width)->norm = random_norm(p, width, centered);
+    add_op(p, OP_NORM, SLOT_RESIDUAL, width, SLOT_NORMED, width)->norm = random_norm(p, width, centered);
 }
 
 void add_matmul(op_builder *p, const tensor_type types[3]) {
     int width = p->prog.width, outputs[3] = {width - 60, 7, 53};
     add_norm(p, false);
-    matmul_op *matmul = &add_op(p, OP_MATMUL, SLOT_NORMED, width, SLOT_STREAM, width)->matmul;
+    matmul_op *matmul = &add_op(p, OP_MATMUL, SLOT_NORMED, width, SLOT_RESIDUAL, width)->matmul;
     for (int i = 0; i < 3; i++)
         matmul->parts[matmul->part_count++] = random_linear(p, types[i], width, outputs[i], i == 1);
 }
@@ -81,7 +81,7 @@ void add_matmul(op_builder *p, const tensor_type types[3]) {
 void add_ffn(op_builder *p, const tensor_type types[3], int width, activation function, bool biased) {
     int outer = p->prog.width;
     add_norm(p, biased);
-    ffn_op *ffn = &add_op(p, OP_FFN, SLOT_NORMED, outer, SLOT_STREAM, outer)->ffn;
+    ffn_op *ffn = &add_op(p, OP_FFN, SLOT_NORMED, outer, SLOT_RESIDUAL, outer)->ffn;
     ffn->gate = types[0] == TYPE_LIMIT ? (linear){0} : random_linear(p, types[0], outer, width, biased);
     ffn->up = random_linear(p, types[1], outer, width, biased);
     ffn->down = random_linear(p, types[2], width, outer, biased);
@@ -103,22 +103,22 @@ void add_experts(op_builder *p, experts_op spec, const tensor_type types[3], int
     spec.gate = random_experts(p, types[0], outer, width, experts);
     spec.up = random_experts(p, types[1], outer, width, experts);
     spec.down = random_experts(p, types[2], width, outer, experts);
-    add_op(p, OP_EXPERTS, SLOT_NORMED, outer, SLOT_STREAM, outer)->experts = spec;
+    add_op(p, OP_EXPERTS, SLOT_NORMED, outer, SLOT_RESIDUAL, outer)->experts = spec;
 }
 
-static const rope *make_rope(op_builder *p, rope turn) {
-    float *frequencies = allocate(p, (size_t)turn.pairs, sizeof *frequencies);
-    for (int i = 0; i < turn.pairs; i++)
-        frequencies[i] = powf(10000, -(float)i / (float)turn.pairs);
-    turn.frequencies = frequencies;
-    return memcpy(allocate(p, 1, sizeof turn), &turn, sizeof turn);
+static const rope_spec *make_rope(op_builder *p, rope_spec rope) {
+    float *frequencies = allocate(p, (size_t)rope.pairs, sizeof *frequencies);
+    for (int i = 0; i < rope.pairs; i++)
+        frequencies[i] = powf(10000, -(float)i / (float)rope.pairs);
+    rope.frequencies = frequencies;
+    return memcpy(allocate(p, 1, sizeof rope), &rope, sizeof rope);
 }
 
-void add_attention(op_builder *p, attention_op heads, rope turn) {
+void add_attention(op_builder *p, attention_op heads, rope_spec rope) {
     int width = p->prog.width, mixed = heads.heads * heads.head_size;
     int qkv = mixed + 2 * heads.kv_heads * heads.head_size;
     heads.scale = 1 / sqrtf((float)heads.head_size);
-    heads.turn = turn.pairs ? make_rope(p, turn) : NULL;
+    heads.rope = rope.pairs ? make_rope(p, rope) : NULL;
     if (heads.query_norm.epsilon > 0) {
         heads.query_norm = random_norm(p, heads.head_size, false);
         heads.key_norm = random_norm(p, heads.head_size, false);
@@ -126,12 +126,12 @@ void add_attention(op_builder *p, attention_op heads, rope turn) {
     add_norm(p, false);
     add_linear(p, TYPE_F16, SLOT_NORMED, width, SLOT_QKV, qkv);
     add_op(p, OP_ATTENTION, SLOT_QKV, qkv, SLOT_MIXED, mixed)->attention = heads;
-    add_linear(p, TYPE_F16, SLOT_MIXED, mixed, SLOT_STREAM, width);
+    add_linear(p, TYPE_F16, SLOT_MIXED, mixed, SLOT_RESIDUAL, width);
 }
 
 void add_head(op_builder *p, tensor_type type, int vocabulary) {
     int width = p->prog.width;
-    add_op(p, OP_PICK, SLOT_STREAM, width, SLOT_STREAM, width);
+    add_op(p, OP_PICK, SLOT_RESIDUAL, width, SLOT_RESIDUAL, width);
     add_norm(p, false);
     add_linear(p, type, SLOT_NORMED, width, SLOT_LOGITS, vocabulary);
     p->prog.vocabulary = vocabulary;

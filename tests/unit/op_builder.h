@@ -27,5 +27,5 @@ void add_ffn(op_builder *p, const tensor_type types[3], int width, activation fu
 /* `spec` needs no tensors. */
 void add_experts(op_builder *p, experts_op spec, const tensor_type types[3], int experts, int width);
 /* Fills in the scale, the norms' weights if they have an epsilon, and a rope if `turn.pairs` is not 0. */
-void add_attention(op_builder *p, attention_op heads, rope turn);
+void add_attention(op_builder *p, attention_op heads, rope_spec rope);
 void add_head(op_builder *p, tensor_type type, int vocabulary);

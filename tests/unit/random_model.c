@@ -94,14 +94,14 @@ static norm make_norm(const maker *m, int width, bool centered) {
 static op *add_op(const maker *m, op_kind kind, slot in, int in_width, slot out, int out_width) {
     op *next = &m->prog->ops[m->prog->op_count++];
     *next = (op){.kind = kind, .in = in, .out = out, .in_width = in_width, .out_width = out_width};
-    next->add = out == SLOT_STREAM && in != SLOT_STREAM;
+    next->add = out == SLOT_RESIDUAL && in != SLOT_RESIDUAL;
     m->prog->slot_widths[out] = MAX(m->prog->slot_widths[out], out_width);
     return next;
 }
 
 static void add_norm(const maker *m, bool centered) {
     int width = m->recipe->width;
-    add_op(m, OP_NORM, SLOT_STREAM, width, SLOT_NORMED, width)->norm = make_norm(m, width, centered);
+    add_op(m, OP_NORM, SLOT_RESIDUAL, width, SLOT_NORMED, width)->norm = make_norm(m, width, centered);
 }
 
 static const tensor *make_experts(const maker *m, int inputs, int outputs) {
@@ -114,7 +114,7 @@ static const tensor *make_experts(const maker *m, int inputs, int outputs) {
 
 static void add_experts(const maker *m, bool among_used) {
     const program_recipe *r = m->recipe;
-    add_op(m, OP_EXPERTS, SLOT_NORMED, r->width, SLOT_STREAM, r->width)->experts = (experts_op){
+    add_op(m, OP_EXPERTS, SLOT_NORMED, r->width, SLOT_RESIDUAL, r->width)->experts = (experts_op){
         .router = random_tensor(m->mem, m->seed, TYPE_F32, r->width, r->experts),
         .gate = make_experts(m, r->width, r->ffn_width),
         .up = make_experts(m, r->width, r->ffn_width),
@@ -134,9 +134,10 @@ static void add_layer(const maker *m, int layer) {
             : (matmul_op){{make_linear(m, width, queries, false), make_linear(m, width, keys, true),
                            make_linear(m, width, keys, false)},
                           3};
-    rope *turn = ARENA_NEW(m->mem, rope, 1);
-    require(turn);
-    *turn = (rope){r->head_size / 2, !odd, random_floats(m->mem, m->seed, r->head_size / 2, 1), 1.1f, NULL};
+    rope_spec *rope = ARENA_NEW(m->mem, rope_spec, 1);
+    require(rope);
+    *rope =
+        (rope_spec){r->head_size / 2, !odd, random_floats(m->mem, m->seed, r->head_size / 2, 1), 1.1f, NULL};
     add_op(m, OP_ATTENTION, SLOT_QKV, queries + 2 * keys, SLOT_MIXED, queries)->attention =
         (attention_op){.heads = r->heads,
                        .kv_heads = r->kv_heads,
@@ -145,17 +146,17 @@ static void add_layer(const maker *m, int layer) {
                        .window = odd ? 0 : r->window,
                        .query_norm = odd ? (norm){0} : make_norm(m, r->head_size, false),
                        .key_norm = odd ? (norm){0} : make_norm(m, r->head_size, false),
-                       .turn = turn};
-    add_op(m, OP_MATMUL, SLOT_MIXED, queries, SLOT_STREAM, width)->matmul =
+                       .rope = rope};
+    add_op(m, OP_MATMUL, SLOT_MIXED, queries, SLOT_RESIDUAL, width)->matmul =
         (matmul_op){{make_linear(m, queries, width, odd)}, 1};
     if (layer == r->layers - 1)
-        add_op(m, OP_PICK, SLOT_STREAM, width, SLOT_STREAM, width);
+        add_op(m, OP_PICK, SLOT_RESIDUAL, width, SLOT_RESIDUAL, width);
     add_norm(m, odd);
     if (r->experts && !odd) {
         add_experts(m, layer == 0);
         return;
     }
-    add_op(m, OP_FFN, SLOT_NORMED, width, SLOT_STREAM, width)->ffn =
+    add_op(m, OP_FFN, SLOT_NORMED, width, SLOT_RESIDUAL, width)->ffn =
         (ffn_op){.gate = odd ? (linear){0} : make_linear(m, width, r->ffn_width, false),
                  .up = make_linear(m, width, r->ffn_width, odd),
                  .down = make_linear(m, r->ffn_width, width, odd),
@@ -172,7 +173,7 @@ static maker begin_program(arena *mem, uint64_t *seed, const program_recipe *r, 
                         .has_head = true,
                         .reads_tokens = true};
     require(m.prog->ops);
-    add_op(&m, OP_EMBED, SLOT_STREAM, r->width, SLOT_STREAM, r->width)->embed.tokens =
+    add_op(&m, OP_EMBED, SLOT_RESIDUAL, r->width, SLOT_RESIDUAL, r->width)->embed.tokens =
         make_linear(&m, r->width, r->vocabulary, false).weight;
     return m;
 }
@@ -209,33 +210,39 @@ static void add_delta_layer(const maker *m) {
     d->filter = random_floats(m->mem, m->seed, (size_t)filtered * d->taps, 1);
     d->decay_bias = random_floats(m->mem, m->seed, r->heads, 1);
     d->out_norm = make_norm(m, r->head_size, false);
-    add_linear(m, SLOT_MIXED, values, SLOT_STREAM, r->width);
+    add_linear(m, SLOT_MIXED, values, SLOT_RESIDUAL, r->width);
 }
 
 /* Norms SLOT_BRANCH, and adds it to the stream. */
 static void add_branch(const maker *m) {
     int width = m->recipe->width;
-    add_op(m, OP_NORM, SLOT_BRANCH, width, SLOT_STREAM, width)->norm = make_norm(m, width, false);
+    add_op(m, OP_NORM, SLOT_BRANCH, width, SLOT_RESIDUAL, width)->norm = make_norm(m, width, false);
 }
 
-/* Returns the op's index. With a `lender` other than 0, it borrows that op's cache. */
-static int add_gated_attention(const maker *m, const rope *turn, int window, int lender) {
+/* Returns the op's index. With a `kv_source_layer` other than 0, it borrows that op's cache. */
+static int add_gated_attention(const maker *m, const rope_spec *rope, int window, int kv_source_layer) {
     const program_recipe *r = m->recipe;
     const int queries = r->heads * r->head_size, keys = r->kv_heads * r->head_size;
-    const int inputs = lender ? queries : 2 * queries + 2 * keys;
+    const int inputs = kv_source_layer ? queries : 2 * queries + 2 * keys;
     add_norm(m, false);
     matmul_op *qkv = &add_op(m, OP_MATMUL, SLOT_NORMED, r->width, SLOT_QKV, inputs)->matmul;
-    qkv->parts[qkv->part_count++] = make_linear(m, r->width, lender ? queries : 2 * queries, false);
-    if (!lender) {
+    qkv->parts[qkv->part_count++] = make_linear(m, r->width, kv_source_layer ? queries : 2 * queries, false);
+    if (!kv_source_layer) {
         qkv->parts[1] = qkv->parts[2] = make_linear(m, r->width, keys, false);
         qkv->part_count = 3;
     }
     int index = m->prog->op_count;
     attention_op *a = &add_op(m, OP_ATTENTION, SLOT_QKV, inputs, SLOT_MIXED, queries)->attention;
-    *a = (attention_op){r->heads, r->kv_heads,  r->head_size,     1 / sqrtf((float)r->head_size),
-                        window,   .turn = turn, .gated = !lender, .borrows = lender ? index - lender : 0};
+    *a = (attention_op){r->heads,
+                        r->kv_heads,
+                        r->head_size,
+                        1 / sqrtf((float)r->head_size),
+                        window,
+                        .rope = rope,
+                        .gated = !kv_source_layer,
+                        .shared_kv = kv_source_layer ? index - kv_source_layer : 0};
     a->query_norm = make_norm(m, r->head_size, false);
-    a->value_norm = lender ? (norm){0} : make_norm(m, r->head_size, false);
+    a->value_norm = kv_source_layer ? (norm){0} : make_norm(m, r->head_size, false);
     add_linear(m, SLOT_MIXED, queries, SLOT_BRANCH, r->width);
     add_branch(m);
     return index;
@@ -261,31 +268,31 @@ static void add_shared_experts(const maker *m) {
 program *random_hybrid(arena *mem, uint64_t *seed, const program_recipe *r, bool recurrent) {
     maker m = begin_program(mem, seed, r, 48);
     const int width = r->width, pairs = r->head_size / 4;
-    m.prog->given_vectors = 2;
+    m.prog->input_embed_count = 2;
     m.prog->ops->embed.scale = 3;
     add_op(&m, OP_EMBED, SLOT_SIDE, 2 * width, SLOT_SIDE, 2 * width)->embed.tokens =
         make_linear(&m, 2 * width, r->vocabulary, false).weight;
     norm *grouped = &add_op(&m, OP_NORM, SLOT_SIDE, 2 * width, SLOT_SIDE, 2 * width)->norm;
     *grouped = make_norm(&m, width, false);
     grouped->group = width;
-    rope *turn = ARENA_NEW(mem, rope, 1);
+    rope_spec *rope = ARENA_NEW(mem, rope_spec, 1);
     uint8_t *axes = ARENA_NEW(mem, uint8_t, pairs);
-    require(turn && axes);
+    require(rope && axes);
     for (int i = 0; i < pairs; i++)
         axes[i] = (uint8_t)(i % ROPE_AXES);
-    *turn = (rope){pairs, true, random_floats(mem, seed, pairs, 1), 1, axes};
+    *rope = (rope_spec){pairs, true, random_floats(mem, seed, pairs, 1), 1, axes};
     if (recurrent)
         add_delta_layer(&m);
-    int lender = add_gated_attention(&m, turn, r->window, 0);
-    add_op(&m, OP_INJECT, SLOT_STREAM, width, SLOT_STREAM, width)->inject.index = 1;
+    int kv_source_layer = add_gated_attention(&m, rope, r->window, 0);
+    add_op(&m, OP_INJECT, SLOT_RESIDUAL, width, SLOT_RESIDUAL, width)->inject.index = 1;
     add_gated_attention(&m, NULL, r->window / 2, 0);
-    add_gated_attention(&m, turn, r->window, lender);
-    add_op(&m, OP_PICK, SLOT_STREAM, width, SLOT_STREAM, width);
+    add_gated_attention(&m, rope, r->window, kv_source_layer);
+    add_op(&m, OP_PICK, SLOT_RESIDUAL, width, SLOT_RESIDUAL, width);
     add_shared_experts(&m);
-    add_linear(&m, SLOT_STREAM, width, SLOT_MIXED, width);
+    add_linear(&m, SLOT_RESIDUAL, width, SLOT_MIXED, width);
     add_op(&m, OP_GATE, SLOT_MIXED, width, SLOT_MIXED, width)->gate = (gate_op){ACTIVATION_GELU_TANH, width};
-    add_linear(&m, SLOT_MIXED, width, SLOT_STREAM, width);
-    add_op(&m, OP_SCALE, SLOT_STREAM, width, SLOT_STREAM, width)->scale.factor = 0.7f;
+    add_linear(&m, SLOT_MIXED, width, SLOT_RESIDUAL, width);
+    add_op(&m, OP_SCALE, SLOT_RESIDUAL, width, SLOT_RESIDUAL, width)->scale.factor = 0.7f;
     add_tied_head(&m);
     add_op(&m, OP_SCALE, SLOT_LOGITS, r->vocabulary, SLOT_LOGITS, r->vocabulary)->scale = (scale_op){1.5f, 3};
     return m.prog;

@@ -23,7 +23,7 @@ static struct {
     arena mem;
     pool *one, *three;
     float *weights, *inputs, *fresh_inputs;
-    metric cost;
+    hessian cost;
 } the;
 
 /* A few strong shared factors and weak noise, as activations have. */
@@ -49,15 +49,15 @@ static int set_up(void **state) {
     const float *loadings = random_floats(&the.mem, &seed, FACTORS * COLUMNS, 1);
     the.inputs = correlated_inputs(loadings, 2);
     the.fresh_inputs = correlated_inputs(loadings, 3);
-    assert_ok(metric_open(&the.cost, COLUMNS, &err), &err);
-    metric_add(&the.cost, dense(the.inputs, SAMPLES, COLUMNS), the.three);
-    assert_ok(metric_settle(&the.cost, &err), &err);
+    assert_ok(hessian_open(&the.cost, COLUMNS, &err), &err);
+    hessian_add(&the.cost, dense(the.inputs, SAMPLES, COLUMNS), the.three);
+    assert_ok(hessian_damp(&the.cost, &err), &err);
     return 0;
 }
 
 static int tear_down(void **state) {
     (void)state;
-    metric_close(&the.cost);
+    hessian_close(&the.cost);
     pool_destroy(the.one);
     pool_destroy(the.three);
     arena_free(&the.mem);
@@ -204,18 +204,18 @@ static void solving_undoes_multiplying(void **state) {
     require(!algebra_factor(the.three, dense(full, N, N)));
 }
 
-static void a_metric_survives_dead_inputs_and_refuses_nan(void **state) {
+static void a_hessian_survives_dead_inputs_and_refuses_nan(void **state) {
     (void)state;
     float inputs[SMALL_BLOCK] = {0};
-    metric m;
+    hessian m;
     error err;
-    assert_ok(metric_open(&m, SMALL_BLOCK, &err), &err);
-    metric_add(&m, dense(inputs, 1, SMALL_BLOCK), the.one);
-    assert_ok(metric_settle(&m, &err) && metric_order(&m, SMALL_BLOCK, the.one, &err), &err);
+    assert_ok(hessian_open(&m, SMALL_BLOCK, &err), &err);
+    hessian_add(&m, dense(inputs, 1, SMALL_BLOCK), the.one);
+    assert_ok(hessian_damp(&m, &err) && hessian_order(&m, SMALL_BLOCK, the.one, &err), &err);
     inputs[3] = NAN;
-    metric_add(&m, dense(inputs, 1, SMALL_BLOCK), the.one);
-    assert_fails(metric_settle(&m, &err), &err, "NaN");
-    metric_close(&m);
+    hessian_add(&m, dense(inputs, 1, SMALL_BLOCK), the.one);
+    assert_fails(hessian_damp(&m, &err), &err, "NaN");
+    hessian_close(&m);
 }
 
 /* By trying every choice. */
@@ -260,7 +260,7 @@ int main(void) {
         cmocka_unit_test(corrections_move_the_target),
         cmocka_unit_test(awkward_weights_stay_finite_and_huge_ones_fail),
         cmocka_unit_test(solving_undoes_multiplying),
-        cmocka_unit_test(a_metric_survives_dead_inputs_and_refuses_nan),
+        cmocka_unit_test(a_hessian_survives_dead_inputs_and_refuses_nan),
         cmocka_unit_test(allocation_fits_and_is_as_good_as_exhaustive_search),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);

@@ -5,8 +5,8 @@
 
 #include "base/util.h"
 #include "cluster/cuts.h"
-#include "cluster/rpc.h"
 #include "cluster/place.h"
+#include "cluster/rpc.h"
 
 enum {
     MOST_LAYERS = 9,
@@ -77,49 +77,50 @@ static void a_batch_survives_the_trip_and_no_part_of_one_does(void **state) {
     (void)state;
     const row_sizes sizes = {WIDTH, 7};
     const int32_t pages[] = {4, 9, 2}, tokens[] = {1, 2, 3}, outputs[] = {2};
-    const int32_t places[3 * ROPE_AXES] = {[1] = 8, [3 * ROPE_AXES - 1] = 6};
-    const float stream[3 * WIDTH] = {[0] = -1, [3 * WIDTH - 1] = 0.5f};
+    const int32_t mrope_positions[3 * ROPE_AXES] = {[1] = 8, [3 * ROPE_AXES - 1] = 6};
+    const float residual[3 * WIDTH] = {[0] = -1, [3 * WIDTH - 1] = 0.5f};
     const segment segments[] = {{2, PAGE_TOKENS - 1, pages, 3}, {1, 0, pages + 2, 5}};
     batch sent = {.segments = segments,
                   .segment_count = 2,
                   .rows = 3,
                   .tokens = tokens,
-                  .stream = stream,
-                  .places = places,
+                  .residual = residual,
+                  .mrope_positions = mrope_positions,
                   .outputs = outputs,
                   .output_count = 1,
-                  .draws = &(draw){.key = 77}},
+                  .sampling_params = &(sample_params){.key = 77}},
           got;
     buffer message = {0};
     error err;
-    orders_put_batch(&message, &sent, sizes);
-    assert_ok(orders_get_batch(&got, &message, sizes, &err), &err);
+    rpc_put_batch(&message, &sent, sizes);
+    assert_ok(rpc_get_batch(&got, &message, sizes, &err), &err);
     assert_true(got.rows == 3 && got.segment_count == 2 && got.output_count == 1 && got.outputs[0] == 2);
     assert_true(got.segments[0].position == PAGE_TOKENS - 1 && got.segments[1].state == 5);
-    assert_true(got.segments[1].pages[0] == 2 && got.draws->key == 77);
+    assert_true(got.segments[1].pages[0] == 2 && got.sampling_params->key == 77);
     assert_memory_equal(got.segments[0].pages, pages, 2 * sizeof *pages);
     assert_memory_equal(got.tokens, tokens, sizeof tokens);
-    assert_memory_equal(got.places, places, sizeof places);
-    assert_memory_equal(got.stream, stream, sizeof stream);
+    assert_memory_equal(got.mrope_positions, mrope_positions, sizeof mrope_positions);
+    assert_memory_equal(got.residual, residual, sizeof residual);
     while (message.size--)
-        assert_fails(orders_get_batch(&got, &message, sizes, &err), &err, "malformed");
+        assert_fails(rpc_get_batch(&got, &message, sizes, &err), &err, "malformed");
     buffer_free(&message);
 }
 
 static bool result_passes(const batch *answered, const batch *asked, int32_t token) {
     const row_sizes sizes = {WIDTH, 7};
     buffer message = {0};
-    batch_result sent = {.drawn = (int32_t[]){0, token}, .logits = (float[2 * 7]){0}}, got;
-    orders_put_result(&message, answered, &sent, sizes);
-    bool passes = orders_get_result(&got, &message, orders_form_of(asked), sizes, NULL);
+    batch_result sent = {.sampled = (int32_t[]){0, token}, .logits = (float[2 * 7]){0}}, got;
+    rpc_put_result(&message, answered, &sent, sizes);
+    bool passes = rpc_get_result(&got, &message, rpc_form_of(asked), sizes, NULL);
     buffer_free(&message);
     return passes;
 }
 
 static void a_result_must_answer_its_batch(void **state) {
     (void)state;
-    const batch drawing = {.output_count = 2, .draws = &(draw){0}}, plain = {.output_count = 2};
-    assert_true(result_passes(&drawing, &drawing, 6) && result_passes(&drawing, &drawing, DRAW_DAMAGED));
+    const batch drawing = {.output_count = 2, .sampling_params = &(sample_params){0}},
+                plain = {.output_count = 2};
+    assert_true(result_passes(&drawing, &drawing, 6) && result_passes(&drawing, &drawing, SAMPLE_DAMAGED));
     assert_true(result_passes(&plain, &plain, 0));
     assert_false(result_passes(&drawing, &drawing, 7) || result_passes(&drawing, &drawing, -2));
     assert_false(result_passes(&drawing, &plain, 0) || result_passes(&plain, &drawing, 0));

@@ -41,22 +41,22 @@ static backend *start(const program *prog, cache_type cache, int threads) {
 static void advance(backend *self, int done[SEQUENCES], const int counts[SEQUENCES], all_logits out) {
     static const int32_t pages[SEQUENCES][PAGES_EACH] = {
         {4, 0, 8, 9, 17, 12}, {7, 2, 3, 16, 10, 13}, {1, 6, 5, 11, 15, 14}};
-    int32_t tokens[ALL_ROWS], outputs[ALL_ROWS], places[ALL_ROWS * ROPE_AXES];
-    const float *given[ALL_ROWS];
+    int32_t tokens[ALL_ROWS], outputs[ALL_ROWS], mrope_positions[ALL_ROWS * ROPE_AXES];
+    const float *input_embeds[ALL_ROWS];
     segment parts[SEQUENCES];
     batch work = {.segments = parts,
                   .tokens = tokens,
                   .outputs = outputs,
-                  .given = given,
-                  .places = image ? places : NULL};
+                  .input_embeds = input_embeds,
+                  .mrope_positions = image ? mrope_positions : NULL};
     for (int s = 0; s < SEQUENCES; s++) {
         if (counts[s])
             parts[work.segment_count++] = (segment){counts[s], done[s], pages[s], s};
         for (int i = 0; i < counts[s]; i++, work.rows++) {
             tokens[work.rows] = (int32_t)(mix64(s * LENGTH + done[s] + i) % VOCABULARY);
-            given[work.rows] = image && (done[s] + i) % 5 == 1 ? image + tokens[work.rows] : NULL;
+            input_embeds[work.rows] = image && (done[s] + i) % 5 == 1 ? image + tokens[work.rows] : NULL;
             for (int axis = 0; axis < ROPE_AXES; axis++)
-                places[work.rows * ROPE_AXES + axis] = (done[s] + i) / (axis + 1);
+                mrope_positions[work.rows * ROPE_AXES + axis] = (done[s] + i) / (axis + 1);
             outputs[work.output_count++] = work.rows;
         }
     }
@@ -97,8 +97,8 @@ static void poison_cache(backend *self) {
 static void check_program(const program *prog, cache_type cache) {
     static const int most_rows[] = {1, 9, 90, LENGTH};
     static all_logits expected, got;
-    image = prog->given_vectors
-                ? random_floats(&mem, &seed, prog->given_vectors * prog->width + VOCABULARY, 1)
+    image = prog->input_embed_count
+                ? random_floats(&mem, &seed, prog->input_embed_count * prog->width + VOCABULARY, 1)
                 : NULL;
     setenv("INGOT_ISA", "c", 1);
     backend *self = start(prog, cache, 1);

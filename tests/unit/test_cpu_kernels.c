@@ -256,7 +256,7 @@ static void logistic_curves_match_and_keep_a_nan(void **state) {
     enum {
         COUNT = 4 * BLOCK
     };
-    const logistic_curve curve = {2.0f / 30, 60, -30};
+    const logistic_activation curve = {2.0f / 30, 60, -30};
     float *in = random_floats(&mem, &seed, COUNT, 100);
     in[0] = NAN;
     float *expected = copy_of(in, COUNT);

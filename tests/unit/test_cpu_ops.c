@@ -32,19 +32,20 @@ static double relative_error(op only, const float *in, cache_type cache, const d
                    .dims = {OUTPUTS, OUTPUTS, 1, 1},
                    .size = sizeof(float) * OUTPUTS * OUTPUTS,
                    .data = identity};
-    op ops[] = {only, {OP_MATMUL, SLOT_MIXED, SLOT_STREAM, OUTPUTS, OUTPUTS, .matmul = {{{&copy, NULL}}, 1}}};
+    op ops[] = {only,
+                {OP_MATMUL, SLOT_MIXED, SLOT_RESIDUAL, OUTPUTS, OUTPUTS, .matmul = {{{&copy, NULL}}, 1}}};
     program prog = {ops, 2, .width = only.in_width};
     error err;
     backend_options options = {
         .threads = 1, .cache = cache, .context = ROWS, .max_rows = ROWS, .cache_tokens = ROWS};
     backend *self = cpu_backend_create(&prog, &options, &err);
     assert_ok(self, &err);
-    batch work = {&(segment){ROWS, 0, pages, 0}, 1, ROWS, .stream = in};
+    batch work = {&(segment){ROWS, 0, pages, 0}, 1, ROWS, .residual = in};
     batch_result result;
     assert_ok(self->calls->run(self, &work, &result, &err), &err);
     double errors = 0, squares = 0;
     for (int i = 0; i < ROWS * OUTPUTS; i++) {
-        errors += pow(result.stream[i] - expected[i], 2);
+        errors += pow(result.residual[i] - expected[i], 2);
         squares += pow(expected[i], 2);
     }
     backend_destroy(self);

@@ -104,7 +104,7 @@ static void experts_match(void **state) {
 
 typedef struct attention_case {
     attention_op heads;
-    rope turn;
+    rope_spec rope;
     bool bidirectional;
 } attention_case;
 
@@ -131,7 +131,7 @@ static void build_attention(op_builder *p, const void *how) {
     const attention_case *c = how;
     p->prog.width = 136;
     p->prog.bidirectional = c->bidirectional;
-    add_attention(p, c->heads, c->turn);
+    add_attention(p, c->heads, c->rope);
 }
 
 static void attention_matches(void **state) {
@@ -176,7 +176,7 @@ static void build_pieces(op_builder *p, const void *how) {
     p->prog.width = 64;
     p->prog.bidirectional = true;
     for (op *o = p->ops; o < p->ops + p->prog.op_count; o++) {
-        o->in = o->out = SLOT_STREAM;
+        o->in = o->out = SLOT_RESIDUAL;
         o->add = false;
     }
 }
@@ -193,7 +193,7 @@ static void pieces_of_a_program_match(void **state) {
             batch *work = next_batch(r, (int[SEQUENCES]){rows}, 1);
             work->first_op = i / 2;
             work->op_count = 1;
-            results[side] = run_batch(r, work).stream;
+            results[side] = run_batch(r, work).residual;
         }
         snprintf(both->name, sizeof both->name, "piece %d", i / 2);
         compare(both, results[0], results[1], rows, both->gpu.built.ops[i / 2].out_width);
@@ -206,7 +206,7 @@ static void what_the_kernels_cannot_do_is_refused(void **state) {
     (void)state;
     need_gpu();
     op_builder p = {.prog.width = 64};
-    add_attention(&p, (attention_op){.heads = 1, .kv_heads = 1, .head_size = 640}, (rope){0});
+    add_attention(&p, (attention_op){.heads = 1, .kv_heads = 1, .head_size = 640}, (rope_spec){0});
     size_t bytes;
     error err;
     assert_fails(cuda->measure(&p.prog, &(backend_options){.context = 64}, &bytes, &err), &err, "not 640");

@@ -14,7 +14,7 @@ static void build_model(op_builder *p, const void *how) {
     add_embedding(p, TYPE_Q6_K, VOCABULARY, 0);
     for (int layer = 0; layer < 2; layer++) {
         add_attention(p, (attention_op){.heads = 9, .kv_heads = 3, .head_size = 64, .query_norm.epsilon = 1},
-                      (rope){.pairs = 32, .halves = true, .scale = 1.1f});
+                      (rope_spec){.pairs = 32, .halves = true, .scale = 1.1f});
         add_ffn(p, (tensor_type[]){TYPE_Q6_K, TYPE_Q8_0, TYPE_Q3_K}, 2560, ACTIVATION_SILU, false);
     }
     if (how) {
@@ -173,28 +173,28 @@ static void exact_bits_depend_on_the_sequence_alone(void **state) {
     assert_int_equal(mismatches, 0);
 }
 
-static void draws_follow_the_definition(void **state) {
+static void samples_follow_the_definition(void **state) {
     (void)state;
     need_gpu();
     static runner r;
-    static draw draws[MAX_ROWS];
+    static sample_params sampling_params[MAX_ROWS];
     static int32_t wanted[MAX_ROWS];
     static float scratch[VOCABULARY];
     start(&r, true, (backend_options){.exact = true}, build_model, NULL);
     batch *work = next_batch(&r, (int[SEQUENCES]){MAX_ROWS}, 1);
     const float *logits = run_batch(&r, work).logits;
     for (int i = 0; i < MAX_ROWS; i++) {
-        draws[i] = (draw){
+        sampling_params[i] = (sample_params){
             .temperature = (float[]){0, 0.05f, 0.7f, 1, 30}[i % 5],
             .top_k = (int[]){0, 0, 1, 3, 40, 900, VOCABULARY + 1}[i % 7],
             .top_p = (float[]){1, 0.9f, 0.3f}[i % 3],
             .min_p = i % 4 ? 0 : 0.2f,
             .key = mix64((uint64_t)i),
         };
-        wanted[i] = draw_token(&draws[i], logits + (size_t)i * VOCABULARY, VOCABULARY, scratch);
+        wanted[i] = sample_token(&sampling_params[i], logits + (size_t)i * VOCABULARY, VOCABULARY, scratch);
     }
-    work->draws = draws;
-    assert_memory_equal(run_batch(&r, work).drawn, wanted, sizeof wanted);
+    work->sampling_params = sampling_params;
+    assert_memory_equal(run_batch(&r, work).sampled, wanted, sizeof wanted);
     stop(&r);
 }
 
@@ -203,14 +203,14 @@ static void build_damaged(op_builder *p, const void *how) {
     memset((void *)p->ops[p->prog.op_count - 4].ffn.down.weight->data, 0xff, 256); /* a whole block */
 }
 
-static void damaged_weights_draw_no_token(void **state) {
+static void damaged_weights_sample_no_token(void **state) {
     (void)state;
     need_gpu();
     static runner r;
     start(&r, true, (backend_options){0}, build_damaged, NULL);
     batch *work = next_batch(&r, (int[SEQUENCES]){1}, 1);
-    work->draws = &(draw){.temperature = 1, .top_p = 1};
-    assert_int_equal(run_batch(&r, work).drawn[0], DRAW_DAMAGED);
+    work->sampling_params = &(sample_params){.temperature = 1, .top_p = 1};
+    assert_int_equal(run_batch(&r, work).sampled[0], SAMPLE_DAMAGED);
     stop(&r);
 }
 
@@ -224,8 +224,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(small_batches_match),
         cmocka_unit_test(taps_and_hidden_states_match),
         cmocka_unit_test(exact_bits_depend_on_the_sequence_alone),
-        cmocka_unit_test(draws_follow_the_definition),
-        cmocka_unit_test(damaged_weights_draw_no_token),
+        cmocka_unit_test(samples_follow_the_definition),
+        cmocka_unit_test(damaged_weights_sample_no_token),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

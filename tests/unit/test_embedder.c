@@ -30,7 +30,7 @@ static bool say(void *answer) {
     return *(const bool *)answer;
 }
 
-static const patience endless = {say, &(bool){false}};
+static const cancel_token endless = {say, &(bool){false}};
 
 /* Two layers, up to where the head would start. An encoder's norms work on the stream itself. */
 static const program *make_program(bool encoder) {
@@ -40,8 +40,8 @@ static const program *make_program(bool encoder) {
     prog->bidirectional = encoder;
     prog->op_count = 0;
     for (op *o = prog->ops; o->kind != OP_PICK; o++, prog->op_count++) {
-        o->in = encoder && o->in == SLOT_NORMED ? SLOT_STREAM : o->in;
-        o->out = encoder && o->out == SLOT_NORMED ? SLOT_STREAM : o->out;
+        o->in = encoder && o->in == SLOT_NORMED ? SLOT_RESIDUAL : o->in;
+        o->out = encoder && o->out == SLOT_NORMED ? SLOT_RESIDUAL : o->out;
     }
     return prog;
 }
@@ -159,8 +159,8 @@ static void refusals_leave_it_usable(void **state) {
     assert_fails(
         embedder_run(r.embedder, &(embedder_input){&(int32_t){VOCABULARY}, 1, 0}, 1, out, endless, &err),
         &err, "vocabulary");
-    assert_fails(embedder_run(r.embedder, inputs, INPUTS, out, (patience){say, &(bool){true}}, &err), &err,
-                 "cancelled");
+    assert_fails(embedder_run(r.embedder, inputs, INPUTS, out, (cancel_token){say, &(bool){true}}, &err),
+                 &err, "cancelled");
     assert_int_equal(embedder_get_stats(r.embedder).steps, 1);
     batch rest = {
         .segments = &(segment){1, 1, &(int32_t){0}, 0}, .segment_count = 1, .rows = 1, .tokens = tokens};

@@ -83,7 +83,7 @@ static void a_pipeline_is_kept_full_with_even_batches(void **state) {
     for (int i = 0; i < 8; i++)
         requests[i] = fake_request(fake_prompt((uint64_t)i, 2 + 3 * i), 2 + 3 * i, 60);
     for (int depth = 2; depth <= 4; depth += 2) {
-        fake_engine *fake = fake_open((fake_setup){.depth = depth, .options.no_lookup = true});
+        fake_engine *fake = fake_open((fake_setup){.depth = depth, .options.no_ngram_draft = true});
         fake_check_together(fake, requests, 8);
         for (int step = 24; step < FAKE_LOGGED_STEPS; step++)
             assert_true(fake->steps[step].rows == 8 / depth && fake->steps[step].flying == depth - 1);
@@ -130,7 +130,7 @@ static void prompt_logprobs_and_no_reply(void **state) {
     fake_close(fake);
 }
 
-static void the_backend_draws_unless_logits_are_needed(void **state) {
+static void the_backend_samples_unless_logits_are_needed(void **state) {
     (void)state;
     fake_engine *fake = fake_open((fake_setup){0});
     engine_request request = fake_request(fake_prompt(1, 5), 5, 1);
@@ -351,7 +351,7 @@ int main(void) {
         cmocka_unit_test(a_pipeline_is_kept_full_with_even_batches),
         cmocka_unit_test(a_failure_with_batches_in_flight_ends_their_requests),
         cmocka_unit_test(prompt_logprobs_and_no_reply),
-        cmocka_unit_test(the_backend_draws_unless_logits_are_needed),
+        cmocka_unit_test(the_backend_samples_unless_logits_are_needed),
         cmocka_unit_test(text_is_whole_characters_up_to_the_first_stop),
         cmocka_unit_test(lengths_are_limited_by_the_context_and_the_pool),
         cmocka_unit_test(bad_values_are_named),

@@ -144,11 +144,11 @@ static void a_damaged_byte_never_points_outside_the_file(void **state) {
     buffer_free(&bytes);
 }
 
-/* Opens the sample with one byte changed, `offset` bytes after the start of `landmark`. */
-static gguf *open_changed(const char *landmark, size_t offset, char value, error *err) {
+/* Opens the sample with one byte changed, `offset` bytes after the start of `checkpoint_position`. */
+static gguf *open_changed(const char *checkpoint_position, size_t offset, char value, error *err) {
     buffer bytes = {0};
     read_sample(&bytes);
-    char *found = memmem(bytes.data, bytes.size, landmark, strlen(landmark));
+    char *found = memmem(bytes.data, bytes.size, checkpoint_position, strlen(checkpoint_position));
     require(found);
     found[offset] = value;
     const char *path = scratch_file("changed.gguf", bytes.data, bytes.size);

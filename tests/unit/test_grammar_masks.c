@@ -79,7 +79,7 @@ static bool fits(matcher *m, int32_t id) {
     return fitting == bytes.size;
 }
 
-static int32_t draw(const uint64_t *mask, uint64_t *seed) {
+static int32_t sample_params(const uint64_t *mask, uint64_t *seed) {
     for (int tries = 0;; tries++) {
         int32_t id = (int32_t)(random_next(seed) % SIZE);
         if (mask_allows(mask, id) && (id >= END || tries > 20))
@@ -102,7 +102,7 @@ static void check_walks(grammar *rules) {
                 more |= id != END && mask_allows(mask, id);
             }
             assert_int_equal(matcher_must_end(m), !more);
-            id = draw(mask, &seed);
+            id = sample_params(mask, &seed);
             assert_ok(matcher_accept_token(m, id, &err), &err);
         }
         matcher_free(m);

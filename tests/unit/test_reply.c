@@ -4,10 +4,10 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "fake_engine.h"
-#include "grammar/matcher.h"
 #include "chat/grammar_sampler.h"
 #include "chat/parser.h"
+#include "fake_engine.h"
+#include "grammar/matcher.h"
 
 /* For each call syntax, in the table's order: what its template writes when it is probed, and a way to think.
  */
@@ -59,7 +59,7 @@ static error err;
 
 typedef struct fixture {
     tokenizer *tok;
-    reply_style *style;
+    chat_format *format;
     json_t *tools;
     reply_plan *plan;
 } fixture;
@@ -99,18 +99,18 @@ static fixture open_fixture(size_t index, token_kind marker_kind, reply_options 
     snprintf(source, sizeof source, "{{ tools | tojson }}{{ messages[0].content }}%s{# %s #}",
              models[index][0], models[index][1]);
     chat_template *chat = chat_template_compile(source, strlen(source), "test", &err);
-    assert_ok(chat && f.tools && (f.style = reply_style_create(f.tok, chat, &err)), &err);
+    assert_ok(chat && f.tools && (f.format = chat_format_create(f.tok, chat, &err)), &err);
     chat_template_free(chat);
-    require(f.style->calls.name == call_syntaxes[index].name);
+    require(f.format->calls.name == call_syntaxes[index].name);
     options.tools = f.tools;
-    reply_setting setting = {.opening = f.style->spelled_thinking ? opening : OPENING_ANSWER};
-    assert_ok(f.plan = reply_plan_create(f.style, &options, setting, &err), &err);
+    reply_setting setting = {.opening = f.format->spelled_thinking ? opening : OPENING_ANSWER};
+    assert_ok(f.plan = reply_plan_create(f.format, &options, setting, &err), &err);
     return f;
 }
 
 static void close_fixture(fixture *f) {
     reply_plan_release(f->plan);
-    reply_style_free(f->style);
+    chat_format_free(f->format);
     tokenizer_free(f->tok);
     json_decref(f->tools);
 }
@@ -132,22 +132,22 @@ static void write_token(written *reply, const tokenizer *tok, int32_t id) {
 
 /* Takes allowed tokens at random, and favours markers so that things begin and end. */
 static void write_randomly(written *reply, const fixture *f, uint64_t seed) {
-    reply_guide *guide = reply_guide_create(f->plan, &err);
-    assert_ok(guide, &err);
+    grammar_sampler *sampler = grammar_sampler_create(f->plan, &err);
+    assert_ok(sampler, &err);
     reply->count = reply->complete = 0;
     for (int step = 0; step < LONGEST && !reply->complete; step++) {
         float logits[VOCABULARY];
         for (int id = 0; id < VOCABULARY; id++)
             logits[id] = (id < END ? 0 : 3) - logf(-logf(random_unit(&seed) + 1e-9f));
-        assert_ok(reply_guide_restrict(guide, logits, VOCABULARY, logits, &err), &err);
+        assert_ok(grammar_sampler_restrict(sampler, logits, VOCABULARY, logits, &err), &err);
         int32_t best = 0;
         for (int id = 0; id < VOCABULARY; id++)
             best = logits[id] > logits[best] ? id : best;
-        assert_ok(reply_guide_accept(guide, best, &err), &err);
+        assert_ok(grammar_sampler_accept(sampler, best, &err), &err);
         write_token(reply, f->tok, best);
-        reply->complete = tokenizer_is_end(f->tok, best) || reply_guide_is_complete(guide);
+        reply->complete = tokenizer_is_end(f->tok, best) || grammar_sampler_is_complete(sampler);
     }
-    reply_guide_free(guide);
+    grammar_sampler_free(sampler);
 }
 
 /* Cuts the text at `cut`, and after every `stride` bytes. */
@@ -190,7 +190,7 @@ static void assert_same_at_every_cut(const fixture *f, const written *reply) {
     for (size_t cut = 0; cut <= reply->count; cut++) {
         describe(parse(f, reply, cut, cut == reply->count ? 1 : SIZE_MAX), &pieces);
         if (whole.size != pieces.size || memcmp(buffer_text(&whole), buffer_text(&pieces), whole.size) != 0)
-            fail_msg("%s, cut at %zu:\n%s\n%s", f->style->calls.name, cut, buffer_text(&whole),
+            fail_msg("%s, cut at %zu:\n%s\n%s", f->format->calls.name, cut, buffer_text(&whole),
                      buffer_text(&pieces));
     }
     buffer_free(&whole);
@@ -228,7 +228,7 @@ static void assert_fits_schema(const fixture *f, const reply_part *call) {
     assert_ok(m, &err);
     if (!matcher_accept_bytes(m, buffer_text(&call->text), call->text.size, NULL, &err) ||
         !matcher_may_end(m))
-        fail_msg("%s: %s(%s)", f->style->calls.name, call->name, buffer_text(&call->text));
+        fail_msg("%s: %s(%s)", f->format->calls.name, call->name, buffer_text(&call->text));
     matcher_free(m);
     grammar_free(rules);
 }
@@ -254,7 +254,7 @@ static void whatever_the_grammar_allows_is_a_call_that_fits_its_schema(void **st
             reply_parser_free(&parser);
         }
         if (checked < 20)
-            fail_msg("%s: only %d replies ended in a call", f.style->calls.name, checked);
+            fail_msg("%s: only %d replies ended in a call", f.format->calls.name, checked);
         close_fixture(&f);
     }
 }
@@ -300,9 +300,9 @@ static void replies_are_taken_apart(void **state) {
     buffer_free(&parts);
 }
 
-static reply_plan *regex_plan(reply_style *style, const char *pattern) {
+static reply_plan *regex_plan(chat_format *format, const char *pattern) {
     reply_options options = {.answer = {CONSTRAINT_REGEX, "regex", .source = {pattern, strlen(pattern)}}};
-    reply_plan *plan = reply_plan_create(style, &options, (reply_setting){0}, &err);
+    reply_plan *plan = reply_plan_create(format, &options, (reply_setting){0}, &err);
     assert_ok(plan, &err);
     return plan;
 }
@@ -312,9 +312,9 @@ static void constrained_output_survives_preemption_and_a_failing_neighbour(void 
     uint64_t hashes[12];
     for (int pages = 256; pages >= 8; pages /= 32) {
         fake_engine *fake = fake_open((fake_setup){.pages = pages});
-        reply_style *style = reply_style_create(fake->tok, NULL, &err);
-        assert_ok(style, &err);
-        reply_plan *plan = regex_plan(style, "([a-z]{3}-){30}"), *banned = regex_plan(style, "aax");
+        chat_format *format = chat_format_create(fake->tok, NULL, &err);
+        assert_ok(format, &err);
+        reply_plan *plan = regex_plan(format, "([a-z]{3}-){30}"), *banned = regex_plan(format, "aax");
         generation *running[COUNT_OF(hashes)];
         fake->gate = 0; /* until all are in flight */
         for (int i = 0; i < (int)COUNT_OF(hashes); i++) {
@@ -343,7 +343,7 @@ static void constrained_output_survives_preemption_and_a_failing_neighbour(void 
             hashes[i] = got.hash;
         }
         assert_int_equal(engine_get_stats(fake->engine).preemptions > 0, pages == 8);
-        reply_style_free(style);
+        chat_format_free(format);
         fake_close(fake);
     }
 }

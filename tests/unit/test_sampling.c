@@ -15,7 +15,7 @@ static int descending(const void *a, const void *b) {
 }
 
 /* The definition in draw.h, word for word. */
-static int32_t draw_by_sorting(const draw *how, const float *logits, int count) {
+static int32_t sample_by_sorting(const sample_params *how, const float *logits, int count) {
     float sorted[MOST_TOKENS];
     memcpy(sorted, logits, (size_t)count * sizeof *logits);
     qsort(sorted, (size_t)count, sizeof *sorted, descending);
@@ -33,7 +33,7 @@ static int32_t draw_by_sorting(const draw *how, const float *logits, int count) 
     int32_t winner = -1;
     float record = -INFINITY;
     for (int token = 0; token < count; token++) {
-        float s = (logits[token] - largest) / how->temperature, score = s + draw_noise(how->key, token);
+        float s = (logits[token] - largest) / how->temperature, score = s + gumbel_noise(how->key, token);
         if (logits[token] >= sorted[last] && expf(s) >= how->min_p && score > record) {
             winner = token;
             record = score;
@@ -42,7 +42,7 @@ static int32_t draw_by_sorting(const draw *how, const float *logits, int count) 
     return winner;
 }
 
-static void draws_follow_the_definition(void **state) {
+static void samples_follow_the_definition(void **state) {
     (void)state;
     uint64_t random = 1;
     float logits[MOST_TOKENS], scratch[MOST_TOKENS];
@@ -54,12 +54,12 @@ static void draws_follow_the_definition(void **state) {
             logits[i] = round % 5 ? logits[i] : roundf(logits[i]);
             logits[i] = i && random_next(&random) % 50 == 0 ? -INFINITY : logits[i];
         }
-        draw how = {.temperature = 0.01f + 2 * random_unit(&random),
-                    .top_p = random_next(&random) % 2 ? 1 : random_unit(&random),
-                    .min_p = random_next(&random) % 3 ? 0 : random_unit(&random),
-                    .top_k = random_next(&random) % 2 ? 0 : (int)(random_next(&random) % 100),
-                    .key = random_next(&random)};
-        assert_int_equal(draw_token(&how, logits, count, scratch), draw_by_sorting(&how, logits, count));
+        sample_params how = {.temperature = 0.01f + 2 * random_unit(&random),
+                             .top_p = random_next(&random) % 2 ? 1 : random_unit(&random),
+                             .min_p = random_next(&random) % 3 ? 0 : random_unit(&random),
+                             .top_k = random_next(&random) % 2 ? 0 : (int)(random_next(&random) % 100),
+                             .key = random_next(&random)};
+        assert_int_equal(sample_token(&how, logits, count, scratch), sample_by_sorting(&how, logits, count));
     }
 }
 
@@ -67,28 +67,29 @@ static void odd_logits_give_a_valid_token(void **state) {
     (void)state;
     float scratch[4];
     for (int i = 0; i < 100; i++) {
-        draw how = {.temperature = (float)(i % 2), .top_p = 0.9f, .top_k = i % 4, .key = (uint64_t)i};
-        assert_int_equal(draw_token(&how, (float[]){-INFINITY, NAN, -5, NAN}, 4, scratch), 2);
-        assert_int_equal(draw_token(&how, (float[]){1, INFINITY, 2, INFINITY}, 4, scratch), 1);
-        assert_int_equal(draw_token(&how, (float[]){NAN, -INFINITY, NAN, NAN}, 4, scratch), DRAW_DAMAGED);
+        sample_params how = {
+            .temperature = (float)(i % 2), .top_p = 0.9f, .top_k = i % 4, .key = (uint64_t)i};
+        assert_int_equal(sample_token(&how, (float[]){-INFINITY, NAN, -5, NAN}, 4, scratch), 2);
+        assert_int_equal(sample_token(&how, (float[]){1, INFINITY, 2, INFINITY}, 4, scratch), 1);
+        assert_int_equal(sample_token(&how, (float[]){NAN, -INFINITY, NAN, NAN}, 4, scratch), SAMPLE_DAMAGED);
     }
-    assert_int_equal(draw_token(&(draw){.top_p = 1}, (float[]){1, 3, 3, 2}, 4, scratch), 1);
+    assert_int_equal(sample_token(&(sample_params){.top_p = 1}, (float[]){1, 3, 3, 2}, 4, scratch), 1);
 }
 
-static void successive_draws_follow_the_softmax(void **state) {
+static void successive_samples_follow_the_softmax(void **state) {
     (void)state;
     const float shares[] = {0.5f, 0.3f, 0.15f, 0.05f};
     float logits[4], scratch[4];
     for (int i = 0; i < 4; i++)
         logits[i] = 0.7f * logf(shares[i]);
     sampling how = {.temperature = 0.7f, .top_p = 0.9f};
-    int counts[4] = {0}, draws = 40000;
-    for (int i = 0; i < draws; i++) {
-        draw next = sampling_draw(&how, i);
-        counts[draw_token(&next, logits, 4, scratch)]++;
+    int counts[4] = {0}, sampling_params = 40000;
+    for (int i = 0; i < sampling_params; i++) {
+        sample_params next = sampling_at(&how, i);
+        counts[sample_token(&next, logits, 4, scratch)]++;
     }
     for (int i = 0; i < 3; i++)
-        assert_float_equal((float)counts[i] / (float)draws, shares[i] / 0.95f, 0.01);
+        assert_float_equal((float)counts[i] / (float)sampling_params, shares[i] / 0.95f, 0.01);
     assert_int_equal(counts[3], 0);
 }
 
@@ -166,9 +167,9 @@ static void stops_do_not_depend_on_where_the_text_is_cut(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(draws_follow_the_definition),
+        cmocka_unit_test(samples_follow_the_definition),
         cmocka_unit_test(odd_logits_give_a_valid_token),
-        cmocka_unit_test(successive_draws_follow_the_softmax),
+        cmocka_unit_test(successive_samples_follow_the_softmax),
         cmocka_unit_test(penalties_and_biases_adjust_a_copy),
         cmocka_unit_test(logprobs_are_the_log_softmax),
         cmocka_unit_test(defaults_come_from_the_model_if_they_are_valid),

@@ -76,7 +76,7 @@ static void prompts_in_flight_share_their_common_start(void **state) {
     (void)state;
     for (int parting = 150; parting <= 299; parting += 149) {
         fake_setup setup = recurrent;
-        setup.options.no_lookup = true;
+        setup.options.no_ngram_draft = true;
         fake_engine *fake = fake_open(setup);
         engine_request requests[4];
         for (int i = 0; i < 4; i++) {
@@ -93,7 +93,7 @@ static void prompts_in_flight_share_their_common_start(void **state) {
 static void a_preempted_sequence_goes_on_from_its_own_state(void **state) {
     (void)state;
     fake_engine *fake =
-        fake_open((fake_setup){.states = 8, .options = {.max_running = 1, .no_lookup = true}});
+        fake_open((fake_setup){.states = 8, .options = {.max_running = 1, .no_ngram_draft = true}});
     engine_request stalled = fake_request(fake_prompt(1, 100), 100, 400);
     generation *gen = fake_submit(fake, &stalled);
     fake_check(fake, fake_request(fake_prompt(2, 400), 400, 100));

@@ -28,7 +28,7 @@ static token_counts counts_of(fake_engine *fake, engine_request request) {
     return got.end.counts;
 }
 
-static void lookup_changes_no_token_whatever_the_sampling(void **state) {
+static void ngram_drafts_change_no_token_whatever_the_sampling(void **state) {
     (void)state;
     for (size_t i = 0; i < COUNT_OF(kinds); i++) {
         fake_setup setup = kinds[i];
@@ -78,7 +78,7 @@ static void a_second_model_or_a_head_stays_in_step(void **state) {
         fake_setup setup = kinds[i / 3];
         setup.drafts = i % 3 == 2 && !setup.depth ? FAKE_DRAFT_HEAD : FAKE_DRAFT_MODEL;
         setup.draft_has_states = i % 3 == 1;
-        setup.options = (engine_options){.no_lookup = true, .min_draft = 3, .max_draft = 3};
+        setup.options = (engine_options){.no_ngram_draft = true, .min_draft = 3, .max_draft = 3};
         fake_engine *fake = fake_open(setup);
         for (int size = 100; size <= 200; size += 100) {
             token_counts counts = counts_of(fake, fake_request(fake_prompt(1, size), size, REPLY));
@@ -89,35 +89,35 @@ static void a_second_model_or_a_head_stays_in_step(void **state) {
     }
 }
 
-static float first_chance(lookup *l, const int32_t *tokens, int size, int32_t *draft) {
+static float first_chance(ngram_draft *l, const int32_t *tokens, int size, int32_t *draft) {
     float chances[4] = {0};
-    return lookup_propose(l, tokens, size, FAKE_CONTEXT, 4, draft, chances) ? chances[0] : 0;
+    return ngram_draft_propose(l, tokens, size, FAKE_CONTEXT, 4, draft, chances) ? chances[0] : 0;
 }
 
-static void lookup_takes_the_longest_match_and_learns_its_odds(void **state) {
+static void ngram_drafts_take_the_longest_match_and_learn_their_rate(void **state) {
     (void)state;
     int32_t draft[4];
-    lookup l = {0};
+    ngram_draft l = {0};
     const int32_t text[] = {1, 2, 3, 4, 5, -7, 9, 2, 3, 8, 1, 2, 3};
-    assert_int_equal(lookup_propose(&l, text, COUNT_OF(text), FAKE_CONTEXT, 4, draft, (float[4]){0}), 2);
+    assert_int_equal(ngram_draft_propose(&l, text, COUNT_OF(text), FAKE_CONTEXT, 4, draft, (float[4]){0}), 2);
     assert_true(draft[0] == 4 && draft[1] == 5);
-    lookup_free(&l);
+    ngram_draft_free(&l);
 
     /* A phrase of twelve that always goes on differently, and then a text that does repeat. */
     int32_t tokens[1000];
     for (int i = 0; i < 1000; i++)
         tokens[i] = i % 13 == 12 && i < 520 ? 100 + i : i % 13;
-    l = (lookup){0};
+    l = (ngram_draft){0};
     float at_first = first_chance(&l, tokens, 25, draft), after_misses = first_chance(&l, tokens, 519, draft);
     assert_true(after_misses < at_first && first_chance(&l, tokens, 999, draft) > 0.98f);
     assert_true(draft[0] == 11 && draft[1] == 12 && draft[2] == 0);
-    lookup_free(&l);
+    ngram_draft_free(&l);
 }
 
 /* The draft for a text whose last `match` tokens occurred before, when a plain step takes as long as `rows`
  * of a prompt, and a draft's row as long as `row_cost`.
  */
-static int draft_length(int match, double rows, int streams, int prefill_rows, double row_cost) {
+static int draft_length(int match, double rows, int decode_count, int prefill_rows, double row_cost) {
     int32_t tokens[200], pages[8];
     for (int i = 0; i < 200; i++)
         tokens[i] = i < 200 - match ? i : i - 100;
@@ -137,16 +137,16 @@ static int draft_length(int match, double rows, int streams, int prefill_rows, d
                    .pool = &pool,
                    .states = &(state_pool){0},
                    .list = &seq,
-                   .step = {.rows = streams, .streams = streams, .prefill_rows = prefill_rows},
+                   .step = {.rows = decode_count, .decode_count = decode_count, .prefill_rows = prefill_rows},
                    .work_seconds = 1};
     speculator policy = speculator_of(&(engine_options){0}, NULL);
-    speculator_measure(&policy, &(step_plan){.rows = streams, .streams = streams}, rows);
+    speculator_measure(&policy, &(step_plan){.rows = decode_count, .decode_count = decode_count}, rows);
     for (int i = 0; i < 10; i++)
-        speculator_measure(&policy, &(step_plan){.rows = streams + 4, .streams = streams},
+        speculator_measure(&policy, &(step_plan){.rows = decode_count + 4, .decode_count = decode_count},
                            rows + 4 * row_cost);
     require(speculator_plan(&policy, &s, NULL));
     pages_free(&pool);
-    lookup_free(&seq.lookup);
+    ngram_draft_free(&seq.ngram_draft);
     return seq.draft_count;
 }
 
@@ -162,10 +162,10 @@ static void drafts_are_as_long_as_pays(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(lookup_changes_no_token_whatever_the_sampling),
+        cmocka_unit_test(ngram_drafts_change_no_token_whatever_the_sampling),
         cmocka_unit_test(a_stop_inside_a_draft_ends_the_reply_there),
         cmocka_unit_test(a_second_model_or_a_head_stays_in_step),
-        cmocka_unit_test(lookup_takes_the_longest_match_and_learns_its_odds),
+        cmocka_unit_test(ngram_drafts_take_the_longest_match_and_learn_their_rate),
         cmocka_unit_test(drafts_are_as_long_as_pays),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -27,8 +27,9 @@ static void assert_opens(const char *path, int count, bool snapshot) {
     int32_t tokens[PROMPT_TOKENS];
     for (int i = 0; i < PROMPT_TOKENS; i++)
         tokens[i] = TOKEN_OF_ZERO + i % 10;
-    scope *within;
-    assert_ok(scope_create(&within, &parts, &(engine_request){tokens, .prompt_size = count}, &err), &err);
+    cache_namespace *within;
+    assert_ok(cache_namespace_create(&within, &parts, &(engine_request){tokens, .prompt_size = count}, &err),
+              &err);
     state_key key = {&header, within, tokens, count, .snapshot = snapshot};
     const char *page = state_file_read(&image, path, &key, &err);
     assert_ok(page, &err);
@@ -37,7 +38,7 @@ static void assert_opens(const char *path, int count, bool snapshot) {
 
     tokens[count - 1]++;
     assert_fails(state_file_read(&image, path, &key, &err), &err, "holds another state");
-    scope_release(within);
+    cache_namespace_release(within);
     buffer_free(&image);
     buffer_free(&file);
 }

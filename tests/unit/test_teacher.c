@@ -2,9 +2,9 @@
 
 #include <string.h>
 
+#include "base/quantile.h"
 #include "base/util.h"
 #include "corpus/leakage.h"
-#include "base/quantile.h"
 #include "eval/teacher/file.h"
 
 enum {

@@ -5,8 +5,8 @@
 
 #include "base/file.h"
 #include "base/util.h"
-#include "support.h"
 #include "chat/chat_template.h"
+#include "support.h"
 
 static const char request_text[] = "{\"messages\": [{\"role\": \"user\", \"content\": \" a,\\\"\u00e9 \"}, "
                                    "{\"role\": \"end\", \"content\": \"b\"}],"

@@ -24,12 +24,12 @@ void attention_reserve(attention_space *space, const attention_op *spec, const b
     space->counter_count = MAX(space->counter_count, rows * spec->kv_heads);
 }
 
-void rope_fill(const rope *turn, int position, const int32_t *places, float *out) {
-    for (int i = 0; i < turn->pairs; i++) {
-        float angle =
-            (float)(places ? places[turn->axes ? turn->axes[i] : 0] : position) * turn->frequencies[i];
-        out[i] = cosf(angle) * turn->scale;
-        out[turn->pairs + i] = sinf(angle) * turn->scale;
+void rope_fill(const rope_spec *rope, int position, const int32_t *mrope_positions, float *out) {
+    for (int i = 0; i < rope->pairs; i++) {
+        float angle = (float)(mrope_positions ? mrope_positions[rope->axes ? rope->axes[i] : 0] : position) *
+                      rope->frequencies[i];
+        out[i] = cosf(angle) * rope->scale;
+        out[rope->pairs + i] = sinf(angle) * rope->scale;
     }
 }
 
@@ -138,7 +138,7 @@ static void cut_pieces(plan *p, int64_t spans, int threads) {
 }
 
 void attention_run(const cpu_context *cpu, const attention_job *job, const batch *work) {
-    plan p = {.job = job, .tier = cpu->tier, .stores = !job->spec->borrows};
+    plan p = {.job = job, .tier = cpu->tier, .stores = !job->spec->shared_kv};
     cut_pieces(&p, cut_blocks(&p, work), pool_size(cpu->workers));
     size_t tasks = (size_t)p.piece_count * job->spec->kv_heads;
     if (p.stores && p.block_count > work->segment_count) { /* some block reads what another stores */

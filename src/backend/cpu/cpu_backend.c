@@ -110,7 +110,7 @@ static void lay_out_sequence_ops(cpu_backend *self) {
         const op *o = &prog->ops[i];
         step *s = &self->steps[i];
         if (o->kind == OP_ATTENTION) {
-            pairs = MAX(pairs, o->attention.turn ? (size_t)o->attention.turn->pairs : 0);
+            pairs = MAX(pairs, o->attention.rope ? (size_t)o->attention.rope->pairs : 0);
             attention_reserve(space, &o->attention, &self->base, (int)threads);
             ring_page = MAX(ring_page, s->state_bytes / MAX(s->cache.ring_pages, 1));
         } else if (o->kind == OP_DELTA) {
@@ -118,7 +118,7 @@ static void lay_out_sequence_ops(cpu_backend *self) {
             s->constants = take(self, delta_constant_floats(&o->delta), sizeof(float));
         }
     }
-    self->turns = take(self, rows * 2 * pairs, sizeof(float));
+    self->rope_table = take(self, rows * 2 * pairs, sizeof(float));
     self->delta_scratch = take(self, threads * delta, sizeof(float));
     space->blocks = take(self, rows, sizeof(query_block));
     space->pieces = take(self, space->piece_count, sizeof(block_piece));
@@ -159,8 +159,8 @@ static void lay_out_scratch(cpu_backend *self) {
     self->spare = take(self, rows * widest, sizeof(float));
     self->stored_row = take(self, widest, sizeof(float));
     lay_out_sequence_ops(self);
-    self->draw_scratch = take(self, threads * prog->vocabulary, sizeof(float));
-    self->drawn = take(self, outputs, sizeof(int32_t));
+    self->sample_scratch = take(self, threads * prog->vocabulary, sizeof(float));
+    self->sampled = take(self, outputs, sizeof(int32_t));
     self->input.forms[FORM_FLOAT] = take(self, operand_blocks, sizeof(float_block));
     self->hidden.forms[FORM_FLOAT] = take(self, operand_blocks, sizeof(float_block));
     self->input.forms[FORM_PAIRS] = take(self, operand_blocks, sizeof(pair_block));

@@ -105,9 +105,9 @@ typedef struct coded_array {
 } coded_array;
 
 /* base + height / (1 + exp(-slope * x)) */
-typedef struct logistic_curve {
+typedef struct logistic_activation {
     float slope, height, base;
-} logistic_curve;
+} logistic_activation;
 
 typedef struct delta_gates {
     float decay, rate;
@@ -138,7 +138,7 @@ typedef struct kernels {
     /* Turns scores into 2^(score - max), and sums those as a norm does. For these four, `count` is a multiple
      * of BLOCK. */
     softmax_total (*softmax)(float *scores, int count);
-    void (*logistic)(float *values, int count, const logistic_curve *curve);
+    void (*logistic)(float *values, int count, const logistic_activation *curve);
     void (*widen_f16)(const uint16_t *in, float *out, int count);
     void (*narrow_f16)(const float *in, uint16_t *out, int count); /* as finite_half() */
     void (*widen_codes)(const coded_array *in, float *out);

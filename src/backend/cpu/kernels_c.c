@@ -125,7 +125,7 @@ static void activate(float *values, const float *gates, int count, activation fu
 }
 
 /* x * 0 keeps a NaN, which the exponential would lose. */
-static void logistic(float *values, int count, const logistic_curve *curve) {
+static void logistic(float *values, int count, const logistic_activation *curve) {
     for (int i = 0; i < count; i++)
         values[i] =
             curve->height / (1 + exponential(values[i] * -curve->slope)) + fmaf(values[i], 0, curve->base);

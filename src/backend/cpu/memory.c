@@ -15,8 +15,8 @@ enum {
 static void plan_attention(cpu_backend *self, int index) {
     const attention_op *spec = &self->prog->ops[index].attention;
     step *s = &self->steps[index];
-    self->steps[index - spec->borrows].last_reader = index;
-    if (spec->borrows)
+    self->steps[index - spec->shared_kv].last_reader = index;
+    if (spec->shared_kv)
         return;
     s->cache.layout = cache_layout_for(self->cache_type, spec->head_size);
     s->cache.ring_pages = ring_pages(self->prog, spec, self->base.context);

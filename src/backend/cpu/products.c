@@ -113,7 +113,7 @@ void pass_experts(pass *p) {
     const projection *router = &p->step->parts[0], *gate_and_up = router + 1, *down = router + 3;
     const row_plan *plan = &self->routes.plan;
     if (o->experts.router_norm.weight)
-        prepare_rows(p, 1, self->slots[SLOT_STREAM], &o->experts.router_norm, self->spare);
+        prepare_rows(p, 1, self->slots[SLOT_RESIDUAL], &o->experts.router_norm, self->spare);
     else
         prepare_input(p, 1);
     if (p->rows == 0)

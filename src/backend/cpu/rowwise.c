@@ -29,8 +29,8 @@ static void add_row(const cpu_backend *self, const tensor *table, int row, float
     add_scaled(out, values, width, 1);
 }
 
-static const float *given_to(const pass *p, int row) {
-    return p->work->given ? p->work->given[row] : NULL;
+static const float *input_embeds_of(const pass *p, int row) {
+    return p->work->input_embeds ? p->work->input_embeds[row] : NULL;
 }
 
 bool pass_embed(const pass *p, error *err) {
@@ -38,8 +38,8 @@ bool pass_embed(const pass *p, error *err) {
     const op *o = p->op;
     float *out = self->slots[o->out];
     for (int row = 0; row < p->rows; row++, out += o->out_width) {
-        if (o->out == SLOT_STREAM && given_to(p, row)) {
-            memcpy(out, given_to(p, row), o->out_width * sizeof *out);
+        if (o->out == SLOT_RESIDUAL && input_embeds_of(p, row)) {
+            memcpy(out, input_embeds_of(p, row), o->out_width * sizeof *out);
             continue;
         }
         if (!read_row(self, o->embed.tokens, p->work->tokens[row], out, err))
@@ -57,9 +57,9 @@ bool pass_embed(const pass *p, error *err) {
 void pass_inject(const pass *p) {
     size_t width = (size_t)p->op->out_width;
     for (int row = 0; row < p->rows; row++)
-        if (given_to(p, row))
+        if (input_embeds_of(p, row))
             add_scaled(p->self->slots[p->op->out] + row * width,
-                       given_to(p, row) + p->op->inject.index * width, width, 1);
+                       input_embeds_of(p, row) + p->op->inject.index * width, width, 1);
 }
 
 typedef struct row_loop {
@@ -118,7 +118,8 @@ static void scale_row(const pass *p, size_t row) {
         scale_values(values, (size_t)o->out_width, o->scale.factor);
         return;
     }
-    logistic_curve curve = {2 * o->scale.factor / cap, 2 * cap, -cap}; /* tanh(y) = 2 * sigmoid(2y) - 1 */
+    logistic_activation curve = {2 * o->scale.factor / cap, 2 * cap,
+                                 -cap}; /* tanh(y) = 2 * sigmoid(2y) - 1 */
     p->self->cpu.tier->logistic(values, whole, &curve);
     memcpy(end, values + whole, rest * sizeof *end);
     p->self->cpu.tier->logistic(end, BLOCK, &curve);

@@ -24,21 +24,21 @@ static void clear_new_states(pass *p) {
     }
 }
 
-static void fill_turns(void *context, size_t row, int worker) {
+static void fill_rope_table(void *context, size_t row, int worker) {
     (void)worker;
     const pass *p = context;
-    const int32_t *places = p->work->places;
-    rope_fill(p->turned, p->self->positions[row], places ? places + row * ROPE_AXES : NULL,
-              p->self->turns + row * 2 * p->turned->pairs);
+    const int32_t *mrope_positions = p->work->mrope_positions;
+    rope_fill(p->turned, p->self->positions[row], mrope_positions ? mrope_positions + row * ROPE_AXES : NULL,
+              p->self->rope_table + row * 2 * p->turned->pairs);
 }
 
 static void attention(pass *p) {
     cpu_backend *self = p->self;
     const op *o = p->op;
-    const step *owner = p->step - o->attention.borrows;
-    if (o->attention.turn && o->attention.turn != p->turned) {
-        p->turned = o->attention.turn;
-        pool_run(self->cpu.workers, (size_t)p->rows, fill_turns, p);
+    const step *owner = p->step - o->attention.shared_kv;
+    if (o->attention.rope && o->attention.rope != p->turned) {
+        p->turned = o->attention.rope;
+        pool_run(self->cpu.workers, (size_t)p->rows, fill_rope_table, p);
     }
     attention_job job = {
         .spec = &o->attention,
@@ -48,7 +48,7 @@ static void attention(pass *p) {
         .in = self->slots[o->in],
         .in_width = o->in_width,
         .out = self->slots[o->out],
-        .turns = self->turns,
+        .rope_table = self->rope_table,
     };
     attention_run(&self->cpu, &job, p->work);
     if (&self->steps[owner->last_reader] == p->step)
@@ -76,17 +76,18 @@ static void pick_rows(float *rows, size_t width, const batch *work) {
 }
 
 static void pick(pass *p) {
-    pick_rows(p->self->slots[SLOT_STREAM], (size_t)p->op->in_width, p->work);
+    pick_rows(p->self->slots[SLOT_RESIDUAL], (size_t)p->op->in_width, p->work);
     pick_rows(p->self->slots[SLOT_SIDE], (size_t)p->self->prog->slot_widths[SLOT_SIDE], p->work);
     p->rows = p->work->output_count;
 }
 
-static void draw_output(void *context, size_t output, int worker) {
+static void sample_output(void *context, size_t output, int worker) {
     const pass *p = context;
     const cpu_backend *self = p->self;
     size_t vocabulary = (size_t)self->prog->vocabulary;
-    self->drawn[output] = draw_token(&p->work->draws[output], self->slots[SLOT_LOGITS] + output * vocabulary,
-                                     (int)vocabulary, self->draw_scratch + worker * vocabulary);
+    self->sampled[output] =
+        sample_token(&p->work->sampling_params[output], self->slots[SLOT_LOGITS] + output * vocabulary,
+                     (int)vocabulary, self->sample_scratch + worker * vocabulary);
 }
 
 /* Whether the op is a norm that the next one can apply as it reads its input. */
@@ -150,10 +151,10 @@ static bool run_ops(pass *p, error *err) {
     return true;
 }
 
-static size_t stream_width(const program *prog, const batch *work) {
+static size_t residual_width(const program *prog, const batch *work) {
     const op *first = work->op_count ? &prog->ops[work->first_op] : NULL;
-    return (size_t)(first && first->in == SLOT_STREAM && first->kind != OP_EMBED ? first->in_width
-                                                                                 : prog->width);
+    return (size_t)(first && first->in == SLOT_RESIDUAL && first->kind != OP_EMBED ? first->in_width
+                                                                                   : prog->width);
 }
 
 bool cpu_run(backend *base, const batch *work, batch_result *result, error *err) {
@@ -165,19 +166,20 @@ bool cpu_run(backend *base, const batch *work, batch_result *result, error *err)
         for (int k = 0; k < work->segments[i].rows; k++)
             self->positions[row++] = work->segments[i].position + k;
     if (!prog->has_embedding)
-        memcpy(self->slots[SLOT_STREAM], work->stream, work->rows * stream_width(prog, work) * sizeof(float));
+        memcpy(self->slots[SLOT_RESIDUAL], work->residual,
+               work->rows * residual_width(prog, work) * sizeof(float));
     pass p = {.self = self, .work = work, .rows = work->rows};
     if (!run_ops(&p, err))
         return false;
     if (!prog->has_head) {
-        *result = (batch_result){.stream = self->slots[SLOT_STREAM]};
+        *result = (batch_result){.residual = self->slots[SLOT_RESIDUAL]};
         return true;
     }
     *result = (batch_result){
         .hidden = work->wants_hidden ? self->slots[prog->keeps_hidden ? SLOT_BRANCH : SLOT_NORMED] : NULL};
-    if (work->draws) {
-        pool_run(self->cpu.workers, (size_t)work->output_count, draw_output, &p);
-        result->drawn = self->drawn;
+    if (work->sampling_params) {
+        pool_run(self->cpu.workers, (size_t)work->output_count, sample_output, &p);
+        result->sampled = self->sampled;
     }
     result->logits = self->slots[SLOT_LOGITS];
     return true;

@@ -88,12 +88,12 @@ static void read_head(const head_task *t, float *out, int row, int head, const n
         out[i] = 0;
 }
 
-static void turn_head(const head_task *t, float *restrict head, int row) {
-    const rope *turn = t->job->spec->turn;
-    if (!turn)
+static void rope_head(const head_task *t, float *restrict head, int row) {
+    const rope_spec *rope = t->job->spec->rope;
+    if (!rope)
         return;
-    int pairs = turn->pairs, step = turn->halves ? 1 : 2, apart = turn->halves ? pairs : 1;
-    const float *cosines = t->job->turns + (size_t)(t->block->first_row + row) * 2 * pairs,
+    int pairs = rope->pairs, step = rope->halves ? 1 : 2, apart = rope->halves ? pairs : 1;
+    const float *cosines = t->job->rope_table + (size_t)(t->block->first_row + row) * 2 * pairs,
                 *sines = cosines + pairs;
     for (int i = 0; i < pairs; i++, head += step) {
         float x = head[0], y = head[apart];
@@ -111,7 +111,7 @@ void spans_store(const head_task *t, int first_span, int spans) {
         if (position / SPAN < first_span || position / SPAN >= first_span + spans)
             continue;
         read_head(t, key, row, head, &spec->key_norm);
-        turn_head(t, key, row);
+        rope_head(t, key, row);
         read_head(t, value, row, head + spec->kv_heads, &spec->value_norm);
         cache_store(&t->job->cache->layout, t->tier, cached_head(t, position / PAGE_TOKENS),
                     position % PAGE_TOKENS, key, value);
@@ -132,7 +132,7 @@ void spans_begin(const head_task *t) {
     for (int q = 0; q < queries; q++) {
         read_head(t, t->queries + q * layout->padded, q / group_size(spec), query_head(t, q),
                   &spec->query_norm);
-        turn_head(t, t->queries + q * layout->padded, q / group_size(spec));
+        rope_head(t, t->queries + q * layout->padded, q / group_size(spec));
         totals_of(t, t->total)[q] = (softmax_total){-FLT_MAX, 0};
     }
     scale_values(t->queries, (size_t)queries * layout->padded, spec->scale * EXP_LOG2_E);
@@ -244,7 +244,7 @@ void spans_finish(const head_task *t) {
         scale_values(values, (size_t)layout->padded, 1 / totals_of(t, t->total)[q].sum);
         if (spec->gated) {
             read_head(t, gates, q / group, query_head(t, q) + 1, NULL);
-            t->tier->logistic(gates, layout->padded, &(logistic_curve){1, 1, 0});
+            t->tier->logistic(gates, layout->padded, &(logistic_activation){1, 1, 0});
             for (int i = 0; i < spec->head_size; i++)
                 values[i] *= gates[i];
         }

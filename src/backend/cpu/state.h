@@ -42,13 +42,13 @@ typedef struct cpu_backend {
     operand input, hidden;
     float *hidden_copy; /* touched only for a tap */
     int32_t *positions;
-    float *turns;
+    float *rope_table;
     attention_space attention;
     float *delta_scratch;
     float *spare;        /* rows of any slot but the logits', within one op */
     uint8_t *stored_row; /* of an embedding */
-    float *draw_scratch;
-    int32_t *drawn;
+    float *sample_scratch;
+    int32_t *sampled;
 } cpu_backend;
 
 /* Decides where each op's cache or state lies, and the size of a page and of a state. */

@@ -18,8 +18,8 @@ struct drafter {
     sequence **members; /* of a drafting step, one a segment */
     segment *segments;
     int32_t *tokens, *outputs;
-    draw *draws;
-    float *stream;
+    sample_params *sampling_params;
+    float *residual;
 };
 
 drafter *drafter_create(const engine_model *parts, error *err) {
@@ -34,9 +34,10 @@ drafter *drafter_create(const engine_model *parts, error *err) {
         self->segments = ARENA_NEW(&self->mem, segment, rows);
         self->tokens = ARENA_NEW(&self->mem, int32_t, rows);
         self->outputs = ARENA_NEW(&self->mem, int32_t, rows);
-        self->draws = ARENA_NEW(&self->mem, draw, rows);
-        self->stream = ARENA_NEW(&self->mem, float, rows * self->width);
-        if (self->members && self->segments && self->tokens && self->outputs && self->draws && self->stream)
+        self->sampling_params = ARENA_NEW(&self->mem, sample_params, rows);
+        self->residual = ARENA_NEW(&self->mem, float, rows * self->width);
+        if (self->members && self->segments && self->tokens && self->outputs && self->sampling_params &&
+            self->residual)
             return self;
     }
     drafter_destroy(self);
@@ -67,20 +68,21 @@ static void copy_rows(const drafter *self, float *to, const float *from, int row
 static void add_member(drafter *self, batch *work, sequence *seq, int index) {
     int end = seq->size + index, start = index || self->width ? end - 1 : seq->table.filled;
     if (self->width)
-        copy_rows(self, self->stream + (size_t)work->rows * self->width, seq->hidden + self->width, 1);
+        copy_rows(self, self->residual + (size_t)work->rows * self->width, seq->hidden + self->width, 1);
     for (int position = start; position < end; position++)
         self->tokens[work->rows++] = shared_token(self, sequence_token(seq, position));
     self->members[work->segment_count] = seq;
     self->segments[work->segment_count++] = (segment){end - start, start, seq->table.pages, seq->state.index};
     /* With the noise that the model's own draw will have, the two agree wherever their odds are close. */
-    self->draws[work->output_count] = sampling_draw(&seq->request.sampling, seq->counts.generated + index);
+    self->sampling_params[work->output_count] =
+        sampling_at(&seq->request.sampling, seq->counts.generated + index);
     self->outputs[work->output_count++] = work->rows - 1;
 }
 
 static float confidence_of(const drafter *self, const batch_result *result, int output) {
-    if (!result->logits || result->drawn[output] < 0)
+    if (!result->logits || result->sampled[output] < 0)
         return -1;
-    engine_event scored = {.token = result->drawn[output]};
+    engine_event scored = {.token = result->sampled[output]};
     sampler_score(&self->scorer, result->logits + (size_t)output * (size_t)self->scorer.vocabulary, 0,
                   &scored);
     return expf(scored.logprob);
@@ -89,9 +91,9 @@ static float confidence_of(const drafter *self, const batch_result *result, int 
 bool drafter_draft(drafter *self, sequence *list, int index, error *err) {
     batch work = {.segments = self->segments,
                   .tokens = self->tokens,
-                  .stream = self->width ? self->stream : NULL,
+                  .residual = self->width ? self->residual : NULL,
                   .outputs = self->outputs,
-                  .draws = self->draws,
+                  .sampling_params = self->sampling_params,
                   .wants_hidden = self->width > 0};
     for (sequence *seq = list; seq; seq = seq->next)
         if (drafter_is_asked(seq, index))
@@ -102,7 +104,7 @@ bool drafter_draft(drafter *self, sequence *list, int index, error *err) {
         return false;
     for (int i = 0; i < work.segment_count; i++) {
         sequence *seq = self->members[i];
-        seq->draft[index] = shared_token(self, result.drawn[i]);
+        seq->draft[index] = shared_token(self, result.sampled[i]);
         seq->modelled.confidences[index] = confidence_of(self, &result, i);
         if (self->width)
             copy_rows(self, seq->hidden + self->width, result.hidden + (size_t)i * self->width, 1);
@@ -123,7 +125,7 @@ bool drafter_follow(drafter *self, const sequence *list, const batch *work, cons
                   .segment_count = work->segment_count,
                   .rows = work->rows,
                   .tokens = self->tokens,
-                  .stream = self->width ? self->stream : NULL};
+                  .residual = self->width ? self->residual : NULL};
     for (int row = 0; row < work->rows; row++)
         self->tokens[row] = shared_token(self, work->tokens[row]);
     /* A head's row has a token and the hidden row before it, so its pages depend on no later token. */
@@ -131,8 +133,8 @@ bool drafter_follow(drafter *self, const sequence *list, const batch *work, cons
     for (const sequence *seq = list; seq && self->width; seq = seq->next) {
         int rows = seq->rows ? seq->rows + seq->draft_count : 0;
         if (rows) {
-            copy_rows(self, self->stream + at, seq->hidden, 1);
-            copy_rows(self, self->stream + at + self->width, result->hidden + at, rows - 1);
+            copy_rows(self, self->residual + at, seq->hidden, 1);
+            copy_rows(self, self->residual + at + self->width, result->hidden + at, rows - 1);
         }
         at += (size_t)rows * self->width;
     }

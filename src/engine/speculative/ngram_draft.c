@@ -14,26 +14,26 @@ enum {
 static const struct {
     int length;
     float chance;
-} classes[LOOKUP_CLASSES] = {{LEAST_MATCH, 0.2f}, {3, 0.3f}, {4, 0.45f}, {6, 0.6f}, {10, 0.8f}, {20, 0.92f}};
+} classes[NGRAM_CLASSES] = {{LEAST_MATCH, 0.2f}, {3, 0.3f}, {4, 0.45f}, {6, 0.6f}, {10, 0.8f}, {20, 0.92f}};
 
 static int class_of(int length) {
-    int index = LOOKUP_CLASSES - 1;
+    int index = NGRAM_CLASSES - 1;
     while (index && classes[index].length > length)
         index--;
     return index;
 }
 
-void lookup_free(lookup *l) {
+void ngram_draft_free(ngram_draft *l) {
     free(l->latest);
     free(l->earlier);
 }
 
-static int32_t *chain_before(const lookup *l, const int32_t *tokens, int position) {
+static int32_t *chain_before(const ngram_draft *l, const int32_t *tokens, int position) {
     uint64_t pair = (uint64_t)(uint32_t)tokens[position - 2] << 32 | (uint32_t)tokens[position - 1];
     return &l->latest[mix64(pair) % CHAINS];
 }
 
-static void search(lookup *l, const int32_t *tokens, int size) {
+static void search(ngram_draft *l, const int32_t *tokens, int size) {
     l->length = 0;
     if (size <= LEAST_MATCH)
         return;
@@ -54,7 +54,7 @@ static void search(lookup *l, const int32_t *tokens, int size) {
     }
 }
 
-static bool catch_up(lookup *l, const int32_t *tokens, int size, int longest) {
+static bool catch_up(ngram_draft *l, const int32_t *tokens, int size, int longest) {
     if (!l->seen) {
         l->latest = calloc(CHAINS, sizeof *l->latest);
         l->earlier = calloc((size_t)longest, sizeof *l->earlier);
@@ -67,7 +67,7 @@ static bool catch_up(lookup *l, const int32_t *tokens, int size, int longest) {
     for (; l->seen < size; l->seen++) {
         bool hit = l->length && tokens[l->source] == tokens[l->seen];
         if (l->length)
-            odds_add(&l->by_length[class_of(l->length)], hit);
+            acceptance_rate_add(&l->by_length[class_of(l->length)], hit);
         l->source++;
         l->length++;
         if (!hit)
@@ -76,8 +76,8 @@ static bool catch_up(lookup *l, const int32_t *tokens, int size, int longest) {
     return true;
 }
 
-int lookup_propose(lookup *l, const int32_t *tokens, int size, int longest, int most, int32_t *draft,
-                   float *chances) {
+int ngram_draft_propose(ngram_draft *l, const int32_t *tokens, int size, int longest, int most,
+                        int32_t *draft, float *chances) {
     if (!catch_up(l, tokens, size, longest) || !l->length)
         return 0;
     for (int count = 0; count < most; count++) {
@@ -85,7 +85,7 @@ int lookup_propose(lookup *l, const int32_t *tokens, int size, int longest, int 
         draft[count] = from < size ? tokens[from] : draft[from - size];
         if (draft[count] < 0) /* an image */
             return count;
-        chances[count] = odds_chance(&l->by_length[index], classes[index].chance);
+        chances[count] = acceptance_rate_estimate(&l->by_length[index], classes[index].chance);
     }
     return most;
 }

@@ -8,19 +8,19 @@
 #include "engine/speculative/acceptance_rate.h"
 
 enum {
-    LOOKUP_CLASSES = 6, /* of matches, by length */
+    NGRAM_CLASSES = 6, /* of matches, by length */
 };
 
 /* A zeroed one is ready. */
-typedef struct lookup {
+typedef struct ngram_draft {
     int32_t *latest, *earlier; /* chains of the positions that follow each pair of tokens; 0 ends one */
     int seen, indexed;         /* tokens */
     int source, length;        /* the match ends before `source`; its length is 0 if there is none */
-    odds by_length[LOOKUP_CLASSES];
-} lookup;
+    acceptance_rate by_length[NGRAM_CLASSES];
+} ngram_draft;
 
-void lookup_free(lookup *l);
+void ngram_draft_free(ngram_draft *l);
 /* Writes up to `most` tokens that may follow, each with its chance if those before it are right, and returns
  * how many. Between calls the tokens only grow, to at most `longest`. */
-int lookup_propose(lookup *l, const int32_t *tokens, int size, int longest, int most, int32_t *draft,
-                   float *chances);
+int ngram_draft_propose(ngram_draft *l, const int32_t *tokens, int size, int longest, int most,
+                        int32_t *draft, float *chances);

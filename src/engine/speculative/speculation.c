@@ -21,7 +21,7 @@ enum {
 speculator speculator_of(const engine_options *options, drafter *model) {
     int most = MIN(options->max_draft > 0 ? options->max_draft : DEFAULT_DRAFT, ENGINE_MAX_DRAFT);
     return (speculator){
-        .looks_up = !options->no_lookup, .model = model, .least = options->min_draft, .most = most};
+        .looks_up = !options->no_ngram_draft, .model = model, .least = options->min_draft, .most = most};
 }
 
 typedef struct offer {
@@ -56,7 +56,7 @@ static double row_cost(const speculator *self, const scheduler *s, const sequenc
         cost = (self->extra_seconds / self->plain_seconds + PRIOR_ROWS * guess) /
                (self->extra_rows + PRIOR_ROWS);
     }
-    cost = MAX(cost * s->step.streams, LEAST_ROW_COST);
+    cost = MAX(cost * s->step.decode_count, LEAST_ROW_COST);
     return needs_backup(s) ? cost * REPLAY_FACTOR : cost;
 }
 
@@ -75,18 +75,18 @@ static int class_of(float confidence) {
 
 static void learn_from_last_draft(speculator *self, model_draft *last) {
     for (int i = 0; i < last->checked; i++) {
-        odds_add(&last->odds, i < last->accepted);
-        odds_add(&self->by_confidence[class_of(last->confidences[i])], i < last->accepted);
+        acceptance_rate_add(&last->acceptance_rate, i < last->accepted);
+        acceptance_rate_add(&self->by_confidence[class_of(last->confidences[i])], i < last->accepted);
     }
     if (!last->checked)
-        odds_fade(&last->odds); /* so that a drafter that rests is tried again */
+        acceptance_rate_fade(&last->acceptance_rate); /* so that a drafter that rests is tried again */
     last->checked = 0;
 }
 
 /* Its count leaves room for a drafter that turns out to be sure of itself. */
 static offer drafter_offer(speculator *self, model_draft *next, int most, double cost) {
     learn_from_last_draft(self, next);
-    float chances[ENGINE_MAX_DRAFT], chance = odds_chance(&next->odds, USUAL_CHANCE);
+    float chances[ENGINE_MAX_DRAFT], chance = acceptance_rate_estimate(&next->acceptance_rate, USUAL_CHANCE);
     for (int i = 0; i < most; i++)
         chances[i] = chance;
     double drafting = self->plain_seconds > 0 ? drafter_step_seconds(self->model) / self->plain_seconds : 0;
@@ -117,8 +117,8 @@ static bool add_draft(speculator *self, scheduler *s, sequence *seq, error *err)
     int most = longest_draft(self, s, seq), found = 0;
     float chances[ENGINE_MAX_DRAFT];
     if (self->looks_up && most > 0)
-        found = lookup_propose(&seq->lookup, seq->tokens, seq->size,
-                               seq->counts.prompt + seq->request.max_tokens, most, seq->draft, chances);
+        found = ngram_draft_propose(&seq->ngram_draft, seq->tokens, seq->size,
+                                    seq->counts.prompt + seq->request.max_tokens, most, seq->draft, chances);
     double cost = row_cost(self, s, seq);
     offer best = best_offer(chances, found, self->least, cost);
     offer other = self->model ? drafter_offer(self, &seq->modelled, most, cost) : (offer){0};
@@ -134,10 +134,10 @@ static bool add_draft(speculator *self, scheduler *s, sequence *seq, error *err)
 static int judge_token(const speculator *self, sequence *seq, int index) {
     model_draft *draft = &seq->modelled;
     int kind = class_of(draft->confidences[index]);
-    float chance = odds_chance(&self->by_confidence[kind], classes[kind].chance);
+    float chance = acceptance_rate_estimate(&self->by_confidence[kind], classes[kind].chance);
     draft->reach *= chance;
     if (index >= self->least && draft->reach < draft->least_to_check) {
-        odds_add(&draft->odds, chance);
+        acceptance_rate_add(&draft->acceptance_rate, chance);
         return index;
     }
     return index + 1 >= self->least && draft->reach < draft->least_to_go_on ? index + 1 : seq->draft_count;
@@ -166,7 +166,7 @@ static bool run_drafter(speculator *self, scheduler *s, error *err) {
 
 bool speculator_plan(speculator *self, scheduler *s, error *err) {
     int rows = s->step.rows;
-    bool measured = self->since_plain < MEASURE_EVERY && s->step.streams <= 2 * self->plain_rows &&
+    bool measured = self->since_plain < MEASURE_EVERY && s->step.decode_count <= 2 * self->plain_rows &&
                     2 * rows >= self->plain_rows;
     if (!self->least && (s->step.prefill_rows || !measured))
         return true;
@@ -181,8 +181,8 @@ void speculator_measure(speculator *self, const step_plan *step, double seconds)
     self->since_plain++;
     self->extra_seconds *= TIMING_MEMORY;
     self->extra_rows *= TIMING_MEMORY;
-    int extra = step->rows - step->streams;
-    if (!step->prefill_rows && extra && step->streams == self->plain_rows) {
+    int extra = step->rows - step->decode_count;
+    if (!step->prefill_rows && extra && step->decode_count == self->plain_rows) {
         self->extra_seconds += MIN(MAX(seconds - self->plain_seconds, 0), extra * self->plain_seconds);
         self->extra_rows += extra;
     }

@@ -1,8 +1,8 @@
 /* Which drafts a step verifies: those that are expected to save more time than their rows cost. */
 #pragma once
 
-#include "engine/speculative/drafter.h"
 #include "engine/scheduler.h"
+#include "engine/speculative/drafter.h"
 
 enum {
     CONFIDENCE_CLASSES = 5,
@@ -10,13 +10,13 @@ enum {
 
 typedef struct speculator {
     bool looks_up;
-    drafter *model;                         /* or NULL */
-    odds by_confidence[CONFIDENCE_CLASSES]; /* of its tokens */
-    int least, most;                        /* tokens in a draft */
-    double plain_seconds;                   /* of a step that only decodes, */
-    int plain_rows;                         /* with this many rows; 0 at first */
-    int since_plain;                        /* steps */
-    double extra_seconds, extra_rows;       /* that drafts have lately added to such steps */
+    drafter *model;                                    /* or NULL */
+    acceptance_rate by_confidence[CONFIDENCE_CLASSES]; /* of its tokens */
+    int least, most;                                   /* tokens in a draft */
+    double plain_seconds;                              /* of a step that only decodes, */
+    int plain_rows;                                    /* with this many rows; 0 at first */
+    int since_plain;                                   /* steps */
+    double extra_seconds, extra_rows;                  /* that drafts have lately added to such steps */
 } speculator;
 
 speculator speculator_of(const engine_options *options, drafter *model);

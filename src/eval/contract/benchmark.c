@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/quantile.h"
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
 #include "eval/contract/picture.h"
-#include "base/quantile.h"
 
 /* A prompt is the filler, repeated from a different place for each user, and then the closing words, after
  * which any working model writes something visible. */
@@ -31,12 +31,12 @@ typedef struct user {
 } user;
 
 typedef struct bench {
-    const runtime *run;
+    const session *run;
     regime kind;
     const regime_terms *terms;
     token_list filler, closing;
     token_list prompts[REGIME_MOST_USERS];
-    album images[REGIME_MOST_USERS];
+    image_inputs images[REGIME_MOST_USERS];
     user users[REGIME_MOST_USERS];
     generation *replies[REGIME_MOST_USERS];
     ARRAY(double) token_times; /* of all users, in this run */
@@ -201,7 +201,7 @@ static bool run_all(bench *b, error *err) {
         for (int i = 0; i < terms->users; i++) {
             generation_release(b->replies[i]);
             b->replies[i] = NULL;
-            album_free(&b->images[i]);
+            image_inputs_free(&b->images[i]);
         }
     }
     progress_end(&job);
@@ -249,13 +249,13 @@ json_t *benchmark_run(const char *gguf_path, const char *mmproj_path, regime kin
         return NULL;
     options.cache_tokens = (int64_t)terms->users * (ROUND_UP(options.context, PAGE_TOKENS) + PAGE_TOKENS);
     options.max_outputs = terms->users;
-    runtime_options how = {
+    session_options how = {
         .backend = options,
         .no_speculation = true,
         .vision = {.path = terms->image_width ? mmproj_path : NULL, .off = !terms->image_width},
         .engine = {.max_running = terms->users, .no_prefix_cache = true}};
     system_reset_peak_memory();
-    runtime *run = runtime_open(gguf_path, &how, err);
+    session *run = session_open(gguf_path, &how, err);
     bench b = {.run = run, .kind = kind, .terms = terms};
     arena mem = {0};
     json_t *result =
@@ -266,6 +266,6 @@ json_t *benchmark_run(const char *gguf_path, const char *mmproj_path, regime kin
     free(b.closing.items);
     free(b.token_times.items);
     arena_free(&mem);
-    runtime_close(run);
+    session_close(run);
     return result;
 }

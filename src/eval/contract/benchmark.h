@@ -1,8 +1,8 @@
 /* Timing a model as a user meets it: real text through the engine, with checks on what comes out. */
 #pragma once
 
-#include "session/session.h"
 #include "eval/contract/contract.h"
+#include "session/session.h"
 
 /* Stands for the regime, its sizes and the text of its prompts. */
 bool benchmark_workload_hash(regime kind, const regime_terms *terms, char out[DIGEST_HEX_SIZE], error *err);

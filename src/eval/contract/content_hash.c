@@ -33,7 +33,7 @@ bool json_hash(const json_t *value, char out[DIGEST_HEX_SIZE], error *err) {
     return ok;
 }
 
-json_t *seal(json_t *object) {
+json_t *content_hash_add(json_t *object) {
     char hex[DIGEST_HEX_SIZE];
     if (json_hash(object, hex, NULL) && json_object_set_new(object, "sha256", json_string(hex)) == 0)
         return object;
@@ -41,7 +41,7 @@ json_t *seal(json_t *object) {
     return NULL;
 }
 
-bool seal_is_intact(const json_t *object) {
+bool content_hash_matches(const json_t *object) {
     const char *stated = json_member_string(object, "sha256");
     json_t *rest = json_deep_copy(object);
     json_object_del(rest, "sha256");

@@ -10,9 +10,9 @@ json_t *json_digest(const digest *value);
 /* The SHA-256 of a value as compact JSON, with sorted keys. */
 bool json_hash(const json_t *value, char out[DIGEST_HEX_SIZE], error *err);
 /* Adds to an object its own hash, as "sha256", and returns it. NULL, in or out, means that memory ran out. */
-json_t *seal(json_t *object);
+json_t *content_hash_add(json_t *object);
 /* Whether an object's "sha256" is the hash of its other members. */
-bool seal_is_intact(const json_t *object);
+bool content_hash_matches(const json_t *object);
 
 /* Returns the value, and reports that memory ran out if it is NULL. */
 json_t *json_made(json_t *value, error *err);

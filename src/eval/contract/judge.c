@@ -8,8 +8,8 @@
 
 #include "base/spelling.h"
 #include "base/util.h"
-#include "hub/names.h"
 #include "eval/contract/benchmark.h"
+#include "hub/names.h"
 
 static const char *const codes[REJECT_COUNT] = {
     [REJECT_RECEIPT_CHANGED] = "receipt_changed",
@@ -97,7 +97,7 @@ static void judge_lineage(judgement *j, const json_t *inputs, const char *wanted
 
 static void judge_bindings(judgement *j, const contract *c, const json_t *receipt, const char *path) {
     error why = {0};
-    if (!seal_is_intact(receipt))
+    if (!content_hash_matches(receipt))
         reject(j, REJECT_RECEIPT_CHANGED, 0,
                "the receipt does not match its own hash; evaluate the file again");
     if (!receipt_check_artifact(receipt, path, &why))

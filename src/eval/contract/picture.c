@@ -35,8 +35,8 @@ static void paint(image *picture, uint64_t seed) {
     }
 }
 
-bool picture_add(album *images, const runtime *run, const regime_terms *terms, uint64_t seed, token_list *out,
-                 error *err) {
+bool picture_add(image_inputs *images, const session *run, const regime_terms *terms, uint64_t seed,
+                 token_list *out, error *err) {
     image picture = {0};
     buffer png = {0};
     chat_prompt prompt = {0};
@@ -44,8 +44,8 @@ bool picture_add(album *images, const runtime *run, const regime_terms *terms, u
     if (ok)
         paint(&picture, seed);
     ok = ok && image_encode_png(&png, &picture, err) &&
-         album_add(images, run->eyes, png.data, png.size, &prompt.text, err) &&
-         album_encode(images, run->tok, &prompt, out, err);
+         image_inputs_add(images, run->vision_encoder, png.data, png.size, &prompt.text, err) &&
+         image_inputs_encode(images, run->tok, &prompt, out, err);
     chat_prompt_free(&prompt);
     buffer_free(&png);
     image_free(&picture);

@@ -35,10 +35,10 @@ json_t *receipt_describe_hardware(const backend_options *options, error *err) {
                         (json_int_t)card.total_bytes, "layers", options->gpu_layers, "exact", options->exact)
             : json_null();
     return json_made(
-        seal(json_pack("{so ss si so ss si}", "cpu", json_text_of(cpu), "isa", isa_name(isa_active()),
-                       "threads", options->threads ? options->threads : system_thread_count(), "gpu", gpu,
-                       "kv_type", type_name(cache_tensor_type(options->cache)), "batch_size",
-                       options->max_rows)),
+        content_hash_add(json_pack(
+            "{so ss si so ss si}", "cpu", json_text_of(cpu), "isa", isa_name(isa_active()), "threads",
+            options->threads ? options->threads : system_thread_count(), "gpu", gpu, "kv_type",
+            type_name(cache_tensor_type(options->cache)), "batch_size", options->max_rows)),
         err);
 }
 
@@ -104,10 +104,10 @@ json_t *receipt_describe_recipe(const gguf *file, error *err) {
     digest hash;
     const char *options = meta_get_string(&file->meta, "ingot.recipe");
     bool ok = sha256_finish(&layout, &hash, NULL);
-    return json_made(seal(json_pack("{so so so so so}", "options", json_text_of(options), "inputs",
-                                    string_list(&file->meta, "ingot.source.sha256"), "imatrix",
-                                    string_list(&file->meta, "ingot.imatrix.sha256"), "types", types,
-                                    "layout", ok ? json_digest(&hash) : NULL)),
+    return json_made(content_hash_add(json_pack("{so so so so so}", "options", json_text_of(options),
+                                                "inputs", string_list(&file->meta, "ingot.source.sha256"),
+                                                "imatrix", string_list(&file->meta, "ingot.imatrix.sha256"),
+                                                "types", types, "layout", ok ? json_digest(&hash) : NULL)),
                      err);
 }
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "format/gguf.h"
 #include "eval/contract/contract.h"
+#include "format/gguf.h"
 
 #define RECEIPT_FORMAT "ingot receipt"
 

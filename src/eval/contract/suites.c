@@ -13,11 +13,11 @@ enum {
     SHOWN_ANSWER = 500, /* bytes of a wrong answer that the receipt keeps */
 };
 
-static generation *ask(const runtime *run, const suite_case *c, error *err) {
+static generation *ask(const session *run, const suite_case *c, error *err) {
     token_list prompt = {0};
     chat_input chat = {.messages = c->messages, .add_generation_prompt = true};
-    bool ok = c->prompt ? runtime_encode_text(run, c->prompt, strlen(c->prompt), &prompt, err)
-                        : runtime_encode_chat(run, &chat, &prompt, NULL, err);
+    bool ok = c->prompt ? session_encode_text(run, c->prompt, strlen(c->prompt), &prompt, err)
+                        : session_encode_chat(run, &chat, &prompt, NULL, err);
     engine_request request = {.prompt = prompt.items,
                               .prompt_size = prompt.count,
                               .max_tokens = c->max_tokens,
@@ -28,7 +28,7 @@ static generation *ask(const runtime *run, const suite_case *c, error *err) {
 }
 
 /* Appends the answer without the white space around it. */
-static bool get_answer(const runtime *run, const suite_case *c, buffer *out, error *err) {
+static bool get_answer(const session *run, const suite_case *c, buffer *out, error *err) {
     generation *reply = ask(run, c, err);
     bool ok = reply != NULL;
     for (engine_event event = {.kind = EVENT_TOKEN}; ok && event.kind != EVENT_END;) {
@@ -51,7 +51,7 @@ static bool is_expected(const suite_case *c, const char *answer) {
            (!c->contains || strstr(answer, c->contains));
 }
 
-static json_t *run_suite(const runtime *run, const suite *s, error *err) {
+static json_t *run_suite(const session *run, const suite *s, error *err) {
     progress job = {.label = s->name, .unit = "cases", .total = s->count};
     json_t *failures = json_array();
     bool ok = true;
@@ -81,13 +81,13 @@ json_t *suites_run(const char *gguf_path, const contract *c, backend_options opt
     json_t *results = json_made(json_array(), err);
     if (!results || !c->suite_count)
         return results;
-    runtime *run = runtime_open(gguf_path, &(runtime_options){.backend = options, .vision.off = true}, err);
+    session *run = session_open(gguf_path, &(session_options){.backend = options, .vision.off = true}, err);
     bool ok = run != NULL;
     for (size_t i = 0; ok && i < c->suite_count; i++) {
         json_t *result = run_suite(run, &c->suites[i], err);
         ok = result && (json_array_append_new(results, result) == 0 || fail_memory(err));
     }
-    runtime_close(run);
+    session_close(run);
     if (!ok)
         json_decref(results);
     return ok ? results : NULL;

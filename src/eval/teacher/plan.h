@@ -2,9 +2,9 @@
  * prediction point, and every prompt gets a greedy continuation. */
 #pragma once
 
+#include "convert/reference.h"
 #include "corpus/corpus.h"
 #include "engine/passes.h"
-#include "convert/reference.h"
 
 enum {
     CONTINUATION_TOKENS = 32,

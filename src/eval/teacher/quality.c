@@ -6,9 +6,9 @@
 #include <string.h>
 
 #include "base/pool.h"
+#include "base/quantile.h"
 #include "base/util.h"
 #include "corpus/leakage.h"
-#include "base/quantile.h"
 
 /* One point. A loss is minus the log probability of the token that really comes next. */
 typedef struct point {

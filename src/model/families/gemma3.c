@@ -35,7 +35,7 @@ static bool finish_config(model_shape *shape, const json_t *config, error *err) 
 /* llama.cpp's files don't hold the scale. Only the 27B model has an unusual one, and is known by its depth.
  */
 static void finish_metadata(model_shape *shape) {
-    shape->side_width = shape->borrowers = 0; /* these keys are Gemma 4's */
+    shape->side_width = shape->shared_kv_layer_count = 0; /* these keys are Gemma 4's */
     if (shape->attention_scale == 0 && shape->layers == 62)
         shape->attention_scale = sqrtf((float)shape->heads / (float)shape->width);
 }
@@ -45,7 +45,7 @@ static const tensor_rule layer_tensors[] = {GEMMA_LAYER_TENSORS(RULE_PLUS_ONE, 0
 void emit_gemma_attention(builder *b, const char *projections) {
     emit_norm(b, "attn_norm");
     emit_attention_into(b, projections, "attn_output", SLOT_BRANCH);
-    add_norm(b, "post_attention_norm", SLOT_BRANCH, SLOT_STREAM);
+    add_norm(b, "post_attention_norm", SLOT_BRANCH, SLOT_RESIDUAL);
 }
 
 void emit_gemma_ffn(builder *b) {
@@ -56,7 +56,7 @@ void emit_gemma_ffn(builder *b) {
 static void emit_layer(builder *b) {
     emit_gemma_attention(b, "attn_q attn_k attn_v");
     emit_gemma_ffn(b);
-    add_norm(b, "post_ffw_norm", SLOT_BRANCH, SLOT_STREAM);
+    add_norm(b, "post_ffw_norm", SLOT_BRANCH, SLOT_RESIDUAL);
 }
 
 const family gemma3_family = {

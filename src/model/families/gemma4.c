@@ -12,7 +12,7 @@ static const config_key own_config[] = {
     {"vocab_size", SHAPE_FIELD(vocabulary), KEY_INT, 262144},
     {"sliding_window", SHAPE_FIELD(window), KEY_INT, 512},
     {"attention_k_eq_v", SHAPE_FIELD(keys_are_values), KEY_BOOL, false},
-    {"num_kv_shared_layers", SHAPE_FIELD(borrowers), KEY_INT, 0},
+    {"num_kv_shared_layers", SHAPE_FIELD(shared_kv_layer_count), KEY_INT, 0},
     {"hidden_size_per_layer_input", SHAPE_FIELD(side_width), KEY_INT_OR_NULL, 256},
     {"", SHAPE_FIELD(attention_scale), KEY_REAL, 1},
     {0},
@@ -63,7 +63,7 @@ static bool finish_config(model_shape *s, const json_t *config, error *err) {
     if (s->layers >= 1 && s->layers <= MODEL_MAX_LAYERS)
         s->windowed[s->layers - 1] = false; /* as transformers has it, whatever the config says */
     if (json_is_true(json_member(config, "use_double_wide_mlp")))
-        s->borrower_ffn_width = 2 * MIN(s->ffn_width, MODEL_MAX_WIDTH);
+        s->shared_kv_ffn_width = 2 * MIN(s->ffn_width, MODEL_MAX_WIDTH);
     const char *type = json_member_string(config, "model_type");
     if (type && strstr(type, "unified"))
         s->side_width = 0;
@@ -123,10 +123,10 @@ static void emit_layer(builder *b) {
         emit_experts_into(b, ACTIVATION_GELU_TANH, SLOT_BRANCH);
         add_norm(b, "post_ffw_norm_2", SLOT_BRANCH, SLOT_MIXED);
     }
-    add_norm(b, "post_ffw_norm", has_experts ? SLOT_MIXED : SLOT_BRANCH, SLOT_STREAM);
+    add_norm(b, "post_ffw_norm", has_experts ? SLOT_MIXED : SLOT_BRANCH, SLOT_RESIDUAL);
     if (layer_has(b, "inp_gate")) {
         emit_side_input(b, "inp_gate", ACTIVATION_GELU_TANH, "proj");
-        add_norm(b, "post_norm", SLOT_BRANCH, SLOT_STREAM);
+        add_norm(b, "post_norm", SLOT_BRANCH, SLOT_RESIDUAL);
     }
     emit_scale(b, "layer_output_scale");
 }

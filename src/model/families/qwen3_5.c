@@ -11,7 +11,7 @@ static const config_key own_config[] = {
     {"linear_num_value_heads", SHAPE_FIELD(delta.value_heads), KEY_INT, 32},
     {"linear_key_head_dim", SHAPE_FIELD(delta.head_size), KEY_INT, 128},
     {"linear_conv_kernel_dim", SHAPE_FIELD(delta.taps), KEY_INT, 4},
-    {"mtp_num_hidden_layers", SHAPE_FIELD(predictor_layers), KEY_INT, 0},
+    {"mtp_num_hidden_layers", SHAPE_FIELD(mtp_layers), KEY_INT, 0},
     {"num_key_value_heads", SHAPE_FIELD(kv_heads), KEY_INT_OR_NULL, 4},
     {0},
 };
@@ -69,7 +69,7 @@ static const tensor_rule expert_tensors[] = {
     {0},
 };
 
-static const tensor_rule predictor_tensors[] = {
+static const tensor_rule mtp_tensors[] = {
     {"nextn.enorm", "pre_fc_norm_embedding", EXTENT_WIDTH, EXTENT_NONE, RULE_PLUS_ONE},
     {"nextn.hnorm", "pre_fc_norm_hidden", EXTENT_WIDTH, EXTENT_NONE, RULE_PLUS_ONE},
     {"nextn.eh_proj", "fc", EXTENT_TWO_WIDTHS, EXTENT_WIDTH, 0},
@@ -91,8 +91,8 @@ static void emit_layer(builder *b) {
     DECODER_BASICS, .own_config = own_config, .activations = "silu swish", .finish_config = finish_config,   \
                     .rope_halves = true, .rope_sections = {11, 11, 10}, .has_delta = true,                   \
                     .gated_attention = true, .gguf_only = true, .source_towers = "visual",                   \
-                    .source_predictor = "mtp.", .tensors = decoder_tensors_plus_one,                         \
-                    .predictor_tensors = predictor_tensors, .emit_layer = emit_layer
+                    .source_mtp = "mtp.", .tensors = decoder_tensors_plus_one, .mtp_tensors = mtp_tensors,   \
+                    .emit_layer = emit_layer
 
 const family qwen3_5_family = {
     QWEN3_5_FAMILY,

@@ -19,9 +19,9 @@ static inline int patches_count(vision_grid grid) {
 }
 
 /* Fills in each patch's row and column, as `batch.places` has them. */
-void patches_place(int32_t *places, vision_grid grid);
+void patches_place(int32_t *mrope_positions, vision_grid grid);
 /* Normalised values, a channel at a time, of a picture that has the grid's size. */
-void patches_cut(float *out, const image *picture, const int32_t *places, const vision_shape *shape);
+void patches_cut(float *out, const image *picture, const int32_t *mrope_positions, const vision_shape *shape);
 /* Adds the learned positions, stretched bilinearly from corner to corner of the grid. */
-void patches_add_positions(float *stream, vision_grid grid, const int32_t *places, const float *table,
-                           const vision_shape *shape);
+void patches_add_positions(float *residual, vision_grid grid, const int32_t *mrope_positions,
+                           const float *table, const vision_shape *shape);

@@ -53,7 +53,7 @@ static op *add_op(assembly *a, op_kind kind, slot in, int in_width, slot out, in
     widths[out] = MAX(widths[out], out_width);
     op *added = &a->prog->ops[a->prog->op_count++];
     *added = (op){.kind = kind, .in = in, .out = out, .in_width = in_width, .out_width = out_width};
-    added->add = out == SLOT_STREAM && in != SLOT_STREAM;
+    added->add = out == SLOT_RESIDUAL && in != SLOT_RESIDUAL;
     return added;
 }
 
@@ -64,7 +64,8 @@ static void add_matmul(assembly *a, linear by, slot in, slot out) {
 
 static void add_ffn(assembly *a, const char *up, const char *down, activation function, slot in) {
     ffn_op ffn = {.up = linear_of(a, up), .down = linear_of(a, down), .function = function};
-    add_op(a, OP_FFN, in, (int)ffn.up.weight->dims[0], SLOT_STREAM, (int)ffn.down.weight->dims[1])->ffn = ffn;
+    add_op(a, OP_FFN, in, (int)ffn.up.weight->dims[0], SLOT_RESIDUAL, (int)ffn.down.weight->dims[1])->ffn =
+        ffn;
 }
 
 /* Both frames are the same picture, so their weights add up. */
@@ -83,14 +84,14 @@ static void add_patches(assembly *a) {
                        .dims = {inputs, a->shape->width, 1, 1},
                        .size = count * sizeof *sum,
                        .data = sum};
-    add_matmul(a, (linear){weight, as_floats(a, part_of(a, "v.patch_embd", "bias"))}, SLOT_STREAM,
-               SLOT_STREAM);
+    add_matmul(a, (linear){weight, as_floats(a, part_of(a, "v.patch_embd", "bias"))}, SLOT_RESIDUAL,
+               SLOT_RESIDUAL);
 }
 
 /* Half of a head's pairs turn by the patch's row, and the others, at the same frequencies, by its column. */
-static const rope *make_rope(assembly *a) {
+static const rope_spec *make_rope(assembly *a) {
     int pairs = a->shape->width / a->shape->heads / 2, half = pairs / 2;
-    rope *turn = reserve(a, 1, sizeof *turn);
+    rope_spec *rope = reserve(a, 1, sizeof *rope);
     float *frequencies = reserve(a, pairs, sizeof *frequencies);
     uint8_t *axes = reserve(a, pairs, sizeof *axes);
     if (a->failed)
@@ -99,27 +100,27 @@ static const rope *make_rope(assembly *a) {
         frequencies[i] = 1 / powf(VISION_ROPE_BASE, (float)(i % half) / (float)half);
         axes[i] = i < half ? 1 : 2;
     }
-    *turn = (rope){.pairs = pairs, .halves = true, .frequencies = frequencies, .scale = 1, .axes = axes};
-    return turn;
+    *rope = (rope_spec){.pairs = pairs, .halves = true, .frequencies = frequencies, .scale = 1, .axes = axes};
+    return rope;
 }
 
-static void add_layer(assembly *a, const rope *turn) {
+static void add_layer(assembly *a, const rope_spec *rope) {
     int width = a->shape->width, heads = a->shape->heads, head_size = width / heads;
-    add_op(a, OP_NORM, SLOT_STREAM, width, SLOT_NORMED, width)->norm = norm_of(a, "ln1");
+    add_op(a, OP_NORM, SLOT_RESIDUAL, width, SLOT_NORMED, width)->norm = norm_of(a, "ln1");
     add_matmul(a, linear_of(a, "attn_qkv"), SLOT_NORMED, SLOT_QKV);
     add_op(a, OP_ATTENTION, SLOT_QKV, 3 * width, SLOT_MIXED, width)->attention =
         (attention_op){.heads = heads,
                        .kv_heads = heads,
                        .head_size = head_size,
                        .scale = 1 / sqrtf((float)head_size),
-                       .turn = turn};
-    add_matmul(a, linear_of(a, "attn_out"), SLOT_MIXED, SLOT_STREAM);
-    add_op(a, OP_NORM, SLOT_STREAM, width, SLOT_NORMED, width)->norm = norm_of(a, "ln2");
+                       .rope = rope};
+    add_matmul(a, linear_of(a, "attn_out"), SLOT_MIXED, SLOT_RESIDUAL);
+    add_op(a, OP_NORM, SLOT_RESIDUAL, width, SLOT_NORMED, width)->norm = norm_of(a, "ln2");
     add_ffn(a, "ffn_up", "ffn_down", ACTIVATION_GELU_TANH, SLOT_NORMED);
 }
 
 static merger add_merger(assembly *a, const char *norm_name, const char *up, const char *down) {
-    add_ffn(a, up, down, ACTIVATION_GELU_ERF, SLOT_STREAM);
+    add_ffn(a, up, down, ACTIVATION_GELU_ERF, SLOT_RESIDUAL);
     return (merger){norm_of(a, norm_name), (int)part_of(a, norm_name, "weight")->dims[0],
                     a->prog->op_count - 1};
 }
@@ -135,10 +136,10 @@ bool tower_pieces_build(tower_pieces *out, const gguf *file, const vision_shape 
         return fail_memory(err);
     out->positions = as_floats(&a, part_of(&a, "v.position_embd", "weight"));
     add_patches(&a);
-    const rope *turn = make_rope(&a);
+    const rope_spec *rope = make_rope(&a);
     for (int i = 0; i < shape->layers; i++) {
         snprintf(a.prefix, sizeof a.prefix, "v.blk.%d.", i);
-        add_layer(&a, turn);
+        add_layer(&a, rope);
     }
     a.prefix[0] = 0;
     merger *next = out->mergers;

@@ -140,19 +140,22 @@ static const float *run_piece(tower *self, batch work, error *err) {
     work.segments = &whole;
     work.segment_count = 1;
     batch_result result;
-    return self->device->calls->run(self->device, &work, &result, err) ? result.stream : NULL;
+    return self->device->calls->run(self->device, &work, &result, err) ? result.residual : NULL;
 }
 
 /* Ops that keep a row a patch. */
 static bool run_on_patches(tower *self, vision_job *job, const float *input, int first, int count,
                            error *err) {
     int rows = patches_count(job->grid);
-    const float *output = run_piece(
-        self,
-        (batch){.rows = rows, .stream = input, .places = job->places, .first_op = first, .op_count = count},
-        err);
+    const float *output = run_piece(self,
+                                    (batch){.rows = rows,
+                                            .residual = input,
+                                            .mrope_positions = job->mrope_positions,
+                                            .first_op = first,
+                                            .op_count = count},
+                                    err);
     if (output)
-        memcpy(job->stream, output, (size_t)rows * self->shape.width * sizeof *output);
+        memcpy(job->residual, output, (size_t)rows * self->shape.width * sizeof *output);
     return output != NULL;
 }
 
@@ -194,21 +197,21 @@ bool tower_begin(tower *self, vision_job *job, const image *picture, error *err)
     size_t patches = patches_count(grid);
     *job = (vision_job){.grid = grid,
                         .rows = calloc((size_t)grid.height * grid.width, token_values(self) * sizeof(float)),
-                        .stream = calloc(patches, s->width * sizeof(float)),
+                        .residual = calloc(patches, s->width * sizeof(float)),
                         .normed = calloc(patches, MAX(s->width, 3 * s->patch * s->patch) * sizeof(float)),
-                        .places = calloc(patches, ROPE_AXES * sizeof(int32_t))};
-    if (!job->rows || !job->stream || !job->normed || !job->places)
+                        .mrope_positions = calloc(patches, ROPE_AXES * sizeof(int32_t))};
+    if (!job->rows || !job->residual || !job->normed || !job->mrope_positions)
         return fail_memory(err);
     image resized;
     if (!(self->device || load(self, err)) ||
         !image_resize(&resized, picture, grid.width * token_side(self), grid.height * token_side(self), err))
         return false;
-    patches_place(job->places, grid);
-    patches_cut(job->normed, &resized, job->places, s);
+    patches_place(job->mrope_positions, grid);
+    patches_cut(job->normed, &resized, job->mrope_positions, s);
     image_free(&resized);
     if (!run_on_patches(self, job, job->normed, TOWER_PATCH_OP, 1, err))
         return false;
-    patches_add_positions(job->stream, grid, job->places, self->pieces.positions, s);
+    patches_add_positions(job->residual, grid, job->mrope_positions, self->pieces.positions, s);
     return true;
 }
 
@@ -217,10 +220,10 @@ static bool merge(tower *self, vision_job *job, int index, error *err) {
     const merger *m = &self->pieces.mergers[index];
     size_t values = (size_t)patches_count(job->grid) * self->shape.width, width = self->shape.out_width;
     for (size_t at = 0; at < values; at += m->norm_width)
-        kernels_for(isa_active())->normalize(job->stream + at, job->normed + at, m->norm_width, &m->before);
+        kernels_for(isa_active())->normalize(job->residual + at, job->normed + at, m->norm_width, &m->before);
     int tokens = job->grid.height * job->grid.width;
     const float *output = run_piece(
-        self, (batch){.rows = tokens, .stream = job->normed, .first_op = m->op, .op_count = 1}, err);
+        self, (batch){.rows = tokens, .residual = job->normed, .first_op = m->op, .op_count = 1}, err);
     if (!output)
         return false;
     for (size_t i = 0; i < (size_t)tokens; i++)
@@ -232,9 +235,9 @@ static bool merge(tower *self, vision_job *job, int index, error *err) {
 }
 
 static void free_scratch(vision_job *job) {
-    free(job->stream);
+    free(job->residual);
     free(job->normed);
-    free(job->places);
+    free(job->mrope_positions);
     *job = (vision_job){.grid = job->grid, .rows = job->rows, .done = true};
 }
 
@@ -246,7 +249,7 @@ bool tower_advance(tower *self, vision_job *job, error *err) {
         last++;
     for (int i = 0; i <= last; i++)
         taps += s->tapped[i];
-    if (!run_on_patches(self, job, job->stream, TOWER_FIRST_LAYER_OP + first * TOWER_LAYER_OPS,
+    if (!run_on_patches(self, job, job->residual, TOWER_FIRST_LAYER_OP + first * TOWER_LAYER_OPS,
                         (last + 1 - first) * TOWER_LAYER_OPS, err) ||
         (s->tapped[last] && !merge(self, job, taps, err)))
         return false;

@@ -45,8 +45,8 @@ typedef struct vision_job {
     /* Once it is done: for each token, row by row, the vectors that `batch.given` takes. */
     float *rows;
     bool done;
-    float *stream, *normed;
-    int32_t *places;
+    float *residual, *normed;
+    int32_t *mrope_positions;
 } vision_job;
 
 /* One thread at a time may call these two, but it may switch between jobs. Free the job whatever they return.

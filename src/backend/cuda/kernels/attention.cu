@@ -44,13 +44,14 @@ DEVICE void put_result(const attention &work, int row, int head, int k, float2 p
     *(uint32_t *)(out + operand_place(head * work.head_size + k)) = finite_pair(pair.x, pair.y);
 }
 
-__global__ void compute_turns(turn_rule turn, const batch_row *rows, float2 *turns) {
+__global__ void compute_rope_table(rope_rule rope, const batch_row *rows, float2 *rope_table) {
     await_earlier_kernels();
     const batch_row &row = rows[blockIdx.x];
     float sine, cosine;
-    sincosf((float)row.places[turn.axes ? turn.axes[threadIdx.x] : 0] * turn.frequencies[threadIdx.x], &sine,
-            &cosine);
-    turns[(size_t)blockIdx.x * turn.pairs + threadIdx.x] = {cosine * turn.scale, sine * turn.scale};
+    sincosf((float)row.mrope_positions[rope.axes ? rope.axes[threadIdx.x] : 0] *
+                rope.frequencies[threadIdx.x],
+            &sine, &cosine);
+    rope_table[(size_t)blockIdx.x * rope.pairs + threadIdx.x] = {cosine * rope.scale, sine * rope.scale};
 }
 
 /* A block moves one head of one spilled page, unless a later page takes its place in the ring. */
@@ -68,7 +69,7 @@ __global__ void unspill_pages(const __grid_constant__ attention work, const int3
 }
 
 HOST_AND_DEVICE int input_heads(const attention &work) {
-    return work.heads + (work.borrows ? 0 : 2 * work.kv_heads);
+    return work.heads + (work.shared_kv ? 0 : 2 * work.kv_heads);
 }
 
 /* One warp a head: queries go to scratch space, keys and values to the cache. */
@@ -191,7 +192,7 @@ __global__ void __launch_bounds__(TILE_THREADS<D>, 2 / TILE_SHARES<D>)
 
 /* Whether attend_alone() itself stores a row's key and value. */
 DEVICE bool stores_own(const attention &work) {
-    return work.independent && !work.borrows;
+    return work.independent && !work.shared_kv;
 }
 
 /* One block's share of a lone row: some heads that share keys, and every `splits`-th page. */
@@ -378,8 +379,9 @@ bool attention_fits(const gpu *on, int head_size, bool in_tiles) {
     });
 }
 
-void launch_turns(const gpu *on, const turn_rule *turn, const batch_row *rows, int count, float *turns) {
-    launch<compute_turns>(on, count, turn->pairs, 0, *turn, rows, (float2 *)turns);
+void launch_rope_table(const gpu *on, const rope_rule *rope, const batch_row *rows, int count,
+                       float *rope_table) {
+    launch<compute_rope_table>(on, count, rope->pairs, 0, *rope, rows, (float2 *)rope_table);
 }
 
 void launch_attention(const gpu *on, const attention *work) {

@@ -56,11 +56,12 @@ template <int D> struct warp_head {
      * so that all are in flight at once. */
     DEVICE warp_head(const attention &work, int row, int head) {
         int lane = threadIdx.x % WARP, size = work.head_size;
-        bool is_value = head >= work.heads + work.kv_heads, halves = work.turns_halves;
-        int pairs = is_value ? 0 : work.turned_pairs;
+        bool is_value = head >= work.heads + work.kv_heads, halves = work.rope_halves;
+        int pairs = is_value ? 0 : work.rope_pairs;
         const norm_weights &how = work.norms[(head >= work.heads) + is_value];
         const float *in = input_head(work, row, head), *weights = how.weight ? how.weight : in;
-        const float2 *turns = (const float2 *)(pairs ? work.turns + (size_t)row * pairs * 2 : work.qkv);
+        const float2 *rope_table =
+            (const float2 *)(pairs ? work.rope_table + (size_t)row * pairs * 2 : work.qkv);
         bool norms = how.weight;
         float squares = 0;
         UNROLL
@@ -68,12 +69,12 @@ template <int D> struct warp_head {
             int k = min(lane + i * WARP, size - 1);
             bool turned = k < 2 * pairs, second = halves ? k >= pairs : k % 2;
             int partner = !turned ? k : !halves ? k ^ 1 : second ? k - pairs : k + pairs;
-            float2 turn = turns[!turned ? 0 : halves ? min(k, partner) : k / 2];
+            float2 rope = rope_table[!turned ? 0 : halves ? min(k, partner) : k / 2];
             float own = in[k], other = in[partner], own_weight = weights[k], other_weight = weights[partner];
             float present = lane + i * WARP < size;
             squares = fmaf(own * present, own, squares);
             own *= norms ? own_weight : 1, other *= norms ? other_weight : 1;
-            values[i] = present * (turned ? fmaf(own, turn.x, other * (second ? turn.y : -turn.y)) : own);
+            values[i] = present * (turned ? fmaf(own, rope.x, other * (second ? rope.y : -rope.y)) : own);
         }
         if (norms) {
             float scale = rsqrtf(__fdividef(warp_reduce(squares, sum_of()), (float)size) + how.epsilon);

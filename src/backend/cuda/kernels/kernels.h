@@ -60,8 +60,8 @@ HOST_AND_DEVICE int operand_stride(int width) {
 
 typedef struct batch_row {
     int32_t token, type;
-    int32_t given; /* its number among the rows that have given vectors, or -1 */
-    int32_t position, places[ROW_AXES];
+    int32_t input_embeds; /* its number among the rows that have given vectors, or -1 */
+    int32_t position, mrope_positions[ROW_AXES];
     /* Of its segment: */
     int32_t start, end; /* the first position, and one past the last */
     int32_t table;      /* where the pages start in the batch's list */
@@ -94,15 +94,15 @@ void launch_pack(const gpu *on, const packed_matrix *matrix, stored_matrix from,
 /* Writes each output's weights as one row of an operand. */
 void launch_unpack(const gpu *on, const packed_matrix *matrix, half_bits *out);
 
-typedef struct given_vectors {
+typedef struct input_embed_rows {
     const float *values; /* NULL, or the wanted vector of the first row that has any */
     int stride;
-} given_vectors;
+} input_embed_rows;
 
 typedef struct embedding {
     stored_matrix tokens, positions, types; /* the last two may have no data */
     float scale;
-    given_vectors given;
+    input_embed_rows input_embeds;
 } embedding;
 
 void launch_embed(const gpu *on, const embedding *tables, const batch_row *rows, int count, int width,
@@ -132,7 +132,7 @@ void launch_add_bias(const gpu *on, const float *bias, int count, float *out, in
 void launch_scale(const gpu *on, float factor, float cap, float *values, int rows, int width);
 void launch_gate(const gpu *on, curve function, const float *side, int side_stride, float *values, int rows,
                  int width);
-void launch_inject(const gpu *on, given_vectors given, const batch_row *rows, int count, int width,
+void launch_inject(const gpu *on, input_embed_rows input_embeds, const batch_row *rows, int count, int width,
                    float *out);
 
 /* Routing to experts (experts.cu) */
@@ -244,11 +244,11 @@ typedef struct attention {
     float scale;
     int window;
     bool bidirectional, gated;
-    bool borrows;          /* its keys and values are in the cache already */
+    bool shared_kv;        /* its keys and values are in the cache already */
     norm_weights norms[3]; /* of queries, keys and values */
-    int turned_pairs;
-    bool turns_halves;
-    const float *turns; /* from launch_turns() */
+    int rope_pairs;
+    bool rope_halves;
+    const float *rope_table; /* from launch_rope_table() */
 
     int cache_bits; /* 16, 8 or 4 */
     int ring_pages; /* 0 if it uses the pool */
@@ -289,15 +289,16 @@ HOST_AND_DEVICE int cached_head_bytes(int head_size, int bits) {
 /* Whether the GPU has the shared memory for heads of this size, in tiles or else for lone rows. */
 bool attention_fits(const gpu *on, int head_size, bool in_tiles);
 
-typedef struct turn_rule {
+typedef struct rope_rule {
     int pairs;
     float scale;
     const float *frequencies;
     const uint8_t *axes; /* or NULL */
-} turn_rule;
+} rope_rule;
 
 /* Each row's scaled cosine and sine for each pair. */
-void launch_turns(const gpu *on, const turn_rule *turn, const batch_row *rows, int count, float *turns);
+void launch_rope_table(const gpu *on, const rope_rule *rope, const batch_row *rows, int count,
+                       float *rope_table);
 void launch_attention(const gpu *on, const attention *work);
 /* `spill_rows` has, for each spilled page, a row of its segment. */
 void launch_unspill(const gpu *on, const attention *work, const int32_t *spill_rows, int count);
@@ -350,17 +351,17 @@ void launch_delta(const gpu *on, const recurrence *work);
 /* Sampling (draw.cu) */
 
 enum {
-    DRAWN_DAMAGED = -1,
+    SAMPLED_DAMAGED = -1,
 };
 
-typedef struct draw_rule {
+typedef struct sample_rule {
     float temperature, top_p, min_p;
     int32_t top_k;
     uint64_t key;
-} draw_rule;
+} sample_rule;
 
-void launch_draw(const gpu *on, const draw_rule *rules, const float *logits, int rows, int vocabulary,
-                 int32_t *drawn);
+void launch_sample(const gpu *on, const sample_rule *rules, const float *logits, int rows, int vocabulary,
+                   int32_t *sampled);
 
 /* The compute capability, times ten, that the code which this device runs was compiled for; 0 if none runs.
  */

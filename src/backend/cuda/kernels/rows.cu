@@ -93,11 +93,12 @@ void launch_gate(const gpu *on, curve function, const float *side, int side_stri
     });
 }
 
-void launch_inject(const gpu *on, given_vectors given, const batch_row *rows, int count, int width,
+void launch_inject(const gpu *on, input_embed_rows input_embeds, const batch_row *rows, int count, int width,
                    float *out) {
     each_value(on, count, width, [=] __device__(size_t row, int k) {
-        if (rows[row].given >= 0)
-            out[row * width + k] += given.values[(size_t)rows[row].given * given.stride + k];
+        if (rows[row].input_embeds >= 0)
+            out[row * width + k] +=
+                input_embeds.values[(size_t)rows[row].input_embeds * input_embeds.stride + k];
     });
 }
 

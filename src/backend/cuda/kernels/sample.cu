@@ -1,4 +1,5 @@
-/* Drawing tokens as backend/sample.h defines, one block a row. Sums are of integers, so their order is free. */
+/* Drawing tokens as backend/sample.h defines, one block a row. Sums are of integers, so their order is free.
+ */
 #include "backend/cuda/kernels/common.cuh"
 
 namespace {
@@ -102,13 +103,13 @@ DEVICE uint32_t depth_that_holds(scaled_row row, uint32_t limit, Weigh weigh, Go
     return found;
 }
 
-/* draw_noise() of backend/sample.h, which is not C++. */
+/* gumbel_noise() of backend/sample.h, which is not C++. */
 DEVICE float noise_of(uint64_t key, int token) {
     uint64_t bits = mix64(key + 0x9e3779b97f4a7c15u * (uint64_t)token);
     return -logf(-logf(((float)(bits >> 41) + 0.5f) * 0x1p-23f));
 }
 
-DEVICE int sample(draw_rule rule, scaled_row row) {
+DEVICE int sample(sample_rule rule, scaled_row row) {
     uint32_t limit = DEEPEST;
     if (rule.top_k > 0)
         limit = depth_that_holds(
@@ -127,8 +128,8 @@ DEVICE int sample(draw_rule rule, scaled_row row) {
 }
 
 __global__ void __launch_bounds__(THREADS)
-    draw_tokens(const draw_rule *rules, const float *logits, int count, int32_t *drawn) {
-    draw_rule rule = rules[blockIdx.x];
+    sample_tokens(const sample_rule *rules, const float *logits, int count, int32_t *sampled) {
+    sample_rule rule = rules[blockIdx.x];
     await_earlier_kernels();
     logit_row row = {logits + (size_t)blockIdx.x * count, count};
     best_token best;
@@ -137,12 +138,12 @@ __global__ void __launch_bounds__(THREADS)
     if (rule.temperature >= 0x1p-126f && isfinite(best.value))
         best.token = sample(rule, {row, best.value, rule.temperature});
     if (threadIdx.x == 0)
-        drawn[blockIdx.x] = isnan(row.logits[0]) ? DRAWN_DAMAGED : best.token;
+        sampled[blockIdx.x] = isnan(row.logits[0]) ? SAMPLED_DAMAGED : best.token;
 }
 
 } // namespace
 
-void launch_draw(const gpu *on, const draw_rule *rules, const float *logits, int rows, int vocabulary,
-                 int32_t *drawn) {
-    launch<draw_tokens>(on, rows, THREADS, 0, rules, logits, vocabulary, drawn);
+void launch_sample(const gpu *on, const sample_rule *rules, const float *logits, int rows, int vocabulary,
+                   int32_t *sampled) {
+    launch<sample_tokens>(on, rows, THREADS, 0, rules, logits, vocabulary, sampled);
 }

@@ -129,8 +129,8 @@ __global__ void embed_rows(embedding tables, const batch_row *rows, int width, f
     int k = blockIdx.y * THREADS + threadIdx.x;
     if (k >= width)
         return;
-    float value = tables.given.values && row.given >= 0
-                      ? tables.given.values[(size_t)row.given * tables.given.stride + k]
+    float value = tables.input_embeds.values && row.input_embeds >= 0
+                      ? tables.input_embeds.values[(size_t)row.input_embeds * tables.input_embeds.stride + k]
                       : read_stored(tables.tokens, row.token, k).value() * tables.scale;
     if (tables.types.data)
         value += read_stored(tables.types, row.type, k).value();

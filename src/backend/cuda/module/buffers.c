@@ -36,10 +36,10 @@ static float *values_buffer(cuda_backend *self, int rows, size_t width) {
 
 static void load_slot_buffers(cuda_backend *self) {
     const program *prog = self->prog;
-    int values[SLOT_COUNT] = {[SLOT_STREAM] = prog->width}, operands[SLOT_COUNT] = {0};
+    int values[SLOT_COUNT] = {[SLOT_RESIDUAL] = prog->width}, operands[SLOT_COUNT] = {0};
     for (const step *s = self->steps; s < self->steps + prog->op_count; s++) {
         const op *o = s->source;
-        if (o->in == SLOT_STREAM)
+        if (o->in == SLOT_RESIDUAL)
             values[o->in] = MAX(values[o->in], o->in_width);
         if (reads_operand(o))
             operands[o->in] = MAX(operands[o->in], o->in_width);
@@ -52,15 +52,15 @@ static void load_slot_buffers(cuda_backend *self) {
     for (slot i = 0; i < SLOT_COUNT; i++) {
         self->values[i] = values_buffer(self, i == SLOT_LOGITS ? outputs : rows, (size_t)values[i]);
         self->operands[i] = operand_buffer(self, operands[i]);
-        if (i == SLOT_STREAM || i == SLOT_SIDE)
+        if (i == SLOT_RESIDUAL || i == SLOT_SIDE)
             self->picked[i] = values_buffer(self, outputs, (size_t)values[i]);
     }
     bool fetches_all = !prog->has_head || prog->keeps_hidden || self->cpu_moe;
     self->host_rows =
-        host_buffer(self, (size_t)(fetches_all ? rows : outputs) * values[SLOT_STREAM] * sizeof(float));
+        host_buffer(self, (size_t)(fetches_all ? rows : outputs) * values[SLOT_RESIDUAL] * sizeof(float));
     self->host_logits = host_buffer(self, (size_t)outputs * prog->vocabulary * sizeof(float));
-    self->host_drawn = host_buffer(self, (size_t)outputs * sizeof(int32_t));
-    self->given = values_buffer(self, rows, (size_t)prog->given_vectors * prog->width);
+    self->host_sampled = host_buffer(self, (size_t)outputs * sizeof(int32_t));
+    self->input_embeds = values_buffer(self, rows, (size_t)prog->input_embed_count * prog->width);
 }
 
 static void load_projection_buffers(cuda_backend *self) {

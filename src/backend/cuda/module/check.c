@@ -4,7 +4,7 @@
 #define SAME(a, b) ((int)(a) == (int)(b))
 _Static_assert(SAME(PAGE_KEYS, PAGE_TOKENS) && SAME(PRODUCT_MAX_PARTS, MATMUL_MAX_PARTS) &&
                    SAME(MAX_EXPERTS, EXPERTS_MAX) && SAME(MAX_USED_EXPERTS, EXPERTS_MAX_USED) &&
-                   SAME(ROW_AXES, ROPE_AXES) && SAME(DRAWN_DAMAGED, DRAW_DAMAGED) &&
+                   SAME(ROW_AXES, ROPE_AXES) && SAME(SAMPLED_DAMAGED, SAMPLE_DAMAGED) &&
                    SAME(CURVE_SILU, ACTIVATION_SILU) && SAME(CURVE_GELU_TANH, ACTIVATION_GELU_TANH) &&
                    SAME(CURVE_GELU_ERF, ACTIVATION_GELU_ERF),
                "kernels.h is out of date");
@@ -15,7 +15,7 @@ static bool reads_values(const op *o, slot which) {
 
 void find_readers(const program *prog, step *s) {
     const op *o = s->source, *end = prog->ops + prog->op_count, *later = o + 1;
-    s->read_as_values = o->out == SLOT_STREAM || o->out == SLOT_SIDE || o->add;
+    s->read_as_values = o->out == SLOT_RESIDUAL || o->out == SLOT_SIDE || o->add;
     for (; later < end; later++) {
         s->read_as_operand = s->read_as_operand || (reads_operand(later) && later->in == o->out);
         s->read_as_values = s->read_as_values || reads_values(later, o->out);

@@ -80,20 +80,20 @@ static void load_experts(cuda_backend *self, step *s, uint8_t *staging) {
 }
 
 /* Returns where each batch's turns will be. */
-static const float *load_rope(cuda_backend *self, const rope *turn) {
+static const float *load_rope(cuda_backend *self, const rope_spec *rope) {
     for (int i = 0; i < self->rope_count; i++)
-        if (self->ropes[i].source == turn)
-            return self->ropes[i].turns;
+        if (self->ropes[i].source == rope)
+            return self->ropes[i].rope_table;
     if (self->rope_count == MAX_ROPES) {
         note(self, cudaErrorNotSupported);
         return NULL;
     }
     device_rope *added = &self->ropes[self->rope_count++];
     *added = (device_rope){
-        turn, {turn->pairs, turn->scale, load_floats(self, turn->frequencies, turn->pairs), NULL}, NULL};
-    added->rule.axes = upload_bytes(self, turn->axes, (size_t)turn->pairs);
-    added->turns = device_buffer(self, (size_t)self->base.max_rows * turn->pairs * 2 * sizeof(float));
-    return added->turns;
+        rope, {rope->pairs, rope->scale, load_floats(self, rope->frequencies, rope->pairs), NULL}, NULL};
+    added->rule.axes = upload_bytes(self, rope->axes, (size_t)rope->pairs);
+    added->rope_table = device_buffer(self, (size_t)self->base.max_rows * rope->pairs * 2 * sizeof(float));
+    return added->rope_table;
 }
 
 /* Where the next `bytes` of page 0 or state 0 are. */
@@ -115,9 +115,9 @@ static uint8_t *place_cache(cuda_backend *self, const attention *a) {
 }
 
 /* Whether a later op borrows the cache that this one reads. */
-static bool is_borrowed_later(const program *prog, const op *o) {
+static bool kv_is_shared_later(const program *prog, const op *o) {
     for (const op *later = o + 1; later < prog->ops + prog->op_count; later++)
-        if (later->kind == OP_ATTENTION && later - later->attention.borrows == o - o->attention.borrows)
+        if (later->kind == OP_ATTENTION && later - later->attention.shared_kv == o - o->attention.shared_kv)
             return true;
     return false;
 }
@@ -133,7 +133,7 @@ static void load_attention(cuda_backend *self, step *s) {
         .window = spec->window,
         .bidirectional = self->prog->bidirectional,
         .gated = spec->gated,
-        .borrows = spec->borrows != 0,
+        .shared_kv = spec->shared_kv != 0,
         .cache_bits = self->cache == CACHE_Q4_0   ? 4
                       : self->cache == CACHE_Q8_0 ? 8
                                                   : 16,
@@ -143,17 +143,17 @@ static void load_attention(cuda_backend *self, step *s) {
     const norm *norms[] = {&spec->query_norm, &spec->key_norm, &spec->value_norm};
     for (size_t i = 0; i < COUNT_OF(norms); i++)
         a->norms[i] = load_norm(self, norms[i], spec->head_size);
-    const step *owner = s - spec->borrows;
-    a->cache = spec->borrows ? owner->attend.cache : place_cache(self, a);
-    s->reads_last = !is_borrowed_later(self->prog, s->source);
+    const step *owner = s - spec->shared_kv;
+    a->cache = spec->shared_kv ? owner->attend.cache : place_cache(self, a);
+    s->reads_last = !kv_is_shared_later(self->prog, s->source);
     s->spill_area =
-        a->ring_pages && !spec->borrows && !s->reads_last ? self->spill_areas++ : owner->spill_area;
+        a->ring_pages && !spec->shared_kv && !s->reads_last ? self->spill_areas++ : owner->spill_area;
     self->has_rings = self->has_rings || a->ring_pages;
     self->attends_in_tiles = self->attends_in_tiles && attention_fits(&self->device, a->head_size, true);
-    if (spec->turn && spec->turn->pairs) {
-        a->turned_pairs = spec->turn->pairs;
-        a->turns_halves = spec->turn->halves;
-        a->turns = load_rope(self, spec->turn);
+    if (spec->rope && spec->rope->pairs) {
+        a->rope_pairs = spec->rope->pairs;
+        a->rope_halves = spec->rope->halves;
+        a->rope_table = load_rope(self, spec->rope);
     }
 }
 

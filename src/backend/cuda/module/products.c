@@ -97,7 +97,7 @@ static void score_experts(pass *p, const step *s, const projection *router) {
             launch_norm(&self->device, &input.before, p->rows);
         input = (product_input){
             self->router_input,
-            {s->norm, p->values[SLOT_STREAM], self->prog->width, .operand = self->router_input}};
+            {s->norm, p->values[SLOT_RESIDUAL], self->prog->width, .operand = self->router_input}};
     }
     project(p, router, input, self->scores);
 }

@@ -44,11 +44,11 @@ static void fetch_results(cuda_backend *self, const batch *work, batch_result *r
     *result = (batch_result){0};
     if (!prog->has_head) {
         int width = work->op_count ? prog->ops[work->first_op + work->op_count - 1].out_width : prog->width;
-        result->stream = fetch_rows(self, SLOT_STREAM, work->rows, width);
+        result->residual = fetch_rows(self, SLOT_RESIDUAL, work->rows, width);
         return;
     }
-    if (work->draws) {
-        result->drawn = self->host_drawn;
+    if (work->sampling_params) {
+        result->sampled = self->host_sampled;
     } else {
         device_copy(self, self->host_logits, self->values[SLOT_LOGITS],
                     (size_t)work->output_count * prog->vocabulary * sizeof(float));
@@ -59,10 +59,11 @@ static void fetch_results(cuda_backend *self, const batch *work, batch_result *r
                                             : fetch_rows(self, SLOT_NORMED, work->output_count, prog->width);
 }
 
-static void send_stream(cuda_backend *self, const batch *work) {
+static void send_residual(cuda_backend *self, const batch *work) {
     const op *first = &self->prog->ops[work->first_op];
-    int width = work->op_count && first->in == SLOT_STREAM ? first->in_width : self->prog->width;
-    device_copy(self, self->values[SLOT_STREAM], work->stream, (size_t)work->rows * width * sizeof(float));
+    int width = work->op_count && first->in == SLOT_RESIDUAL ? first->in_width : self->prog->width;
+    device_copy(self, self->values[SLOT_RESIDUAL], work->residual,
+                (size_t)work->rows * width * sizeof(float));
 }
 
 bool cuda_run(backend *base, const batch *work, batch_result *result, error *err) {
@@ -73,7 +74,7 @@ bool cuda_run(backend *base, const batch *work, batch_result *result, error *err
     if (!batch_check(base, self->prog, work, err) || !tables_send(self, work, &shape, err))
         return false;
     if (!self->prog->has_embedding)
-        send_stream(self, work);
+        send_residual(self, work);
     if (!is_worth_recording(self, work, &shape)) {
         launch_steps(self, work, &shape);
     } else {

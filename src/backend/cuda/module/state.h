@@ -49,15 +49,15 @@ typedef struct step {
 } step;
 
 typedef struct device_rope {
-    const rope *source;
-    turn_rule rule;
-    float *turns;
+    const rope_spec *source;
+    rope_rule rule;
+    float *rope_table;
 } device_rope;
 
 /* All about a batch that its launches depend on; the rest is in its tables. */
 typedef struct batch_shape {
     int rows, segments, outputs, lone_rows, tiles, spills;
-    int draws; /* a flag, as an int so that the struct has no padding */
+    int sampling_params; /* a flag, as an int so that the struct has no padding */
 } batch_shape;
 
 typedef struct recorded_batch {
@@ -67,7 +67,7 @@ typedef struct recorded_batch {
 
 /* A batch as the kernels read it: one block of memory, with a copy on each side. */
 typedef struct batch_tables {
-    draw_rule *draws;
+    sample_rule *sampling_params;
     batch_row *rows;
     int32_t *first_rows, *outputs, *lone_rows, *spill_rows;
     row_tile *tiles;
@@ -106,7 +106,7 @@ typedef struct cuda_backend {
     half_bits *operands[SLOT_COUNT];
     half_bits *hidden, *router_input; /* operands too */
     half_bits *queries, *unpacked, *gate_and_up;
-    float *given, *partials, *prepared, *scores, *expert_results;
+    float *input_embeds, *partials, *prepared, *scores, *expert_results;
     uint8_t *spilled;
     int32_t *arrivals, *sources;
     expert_route *routes;
@@ -114,7 +114,7 @@ typedef struct cuda_backend {
     uint8_t *tables, *host_tables;
     size_t table_capacity;
     float *host_logits, *host_rows;
-    int32_t *host_drawn;
+    int32_t *host_sampled;
 
     recorded_batch graphs[MAX_GRAPHS];
     int graph_count;

@@ -3,18 +3,19 @@
 
 #include "backend/cuda/module/pass.h"
 
-static given_vectors given_at(const cuda_backend *self, int index) {
+static input_embed_rows input_embeds_at(const cuda_backend *self, int index) {
     const program *prog = self->prog;
-    if (!prog->given_vectors)
-        return (given_vectors){0};
-    return (given_vectors){self->given + (size_t)index * prog->width, prog->given_vectors * prog->width};
+    if (!prog->input_embed_count)
+        return (input_embed_rows){0};
+    return (input_embed_rows){self->input_embeds + (size_t)index * prog->width,
+                              prog->input_embed_count * prog->width};
 }
 
 static void run_embed(const pass *p, const step *s) {
     const op *o = s->source;
     embedding tables = s->embed;
-    if (o->out == SLOT_STREAM)
-        tables.given = given_at(p->self, 0);
+    if (o->out == SLOT_RESIDUAL)
+        tables.input_embeds = input_embeds_at(p->self, 0);
     launch_embed(&p->self->device, &tables, p->tables.rows, p->rows, o->out_width, p->values[o->out]);
 }
 
@@ -98,16 +99,16 @@ static void run_experts_on_cpu(pass *p, const op *o) {
         .segments = &(segment){p->rows, 0, pages, 0},
         .segment_count = 1,
         .rows = p->rows,
-        .stream = self->host_rows,
+        .residual = self->host_rows,
         .tap = p->tapped ? p->tapped->tap : NULL,
         .first_op = p->cpu_ops,
         .op_count = 2,
     };
     p->cpu_ops += work.op_count;
     batch_result result;
-    device_copy(self, self->host_rows, p->values[SLOT_STREAM], bytes);
+    device_copy(self, self->host_rows, p->values[SLOT_RESIDUAL], bytes);
     if (device_finish(self, NULL) && self->cpu_experts->calls->run(self->cpu_experts, &work, &result, NULL))
-        device_copy(self, p->values[o->out], result.stream, bytes);
+        device_copy(self, p->values[o->out], result.residual, bytes);
     else
         note(self, cudaErrorUnknown);
 }
@@ -123,7 +124,7 @@ static void pick_slot(pass *p, slot which, int width) {
 static void run_pick(pass *p) {
     const program *prog = p->self->prog;
     if (p->shape.outputs && p->shape.outputs < p->rows) {
-        pick_slot(p, SLOT_STREAM, prog->width);
+        pick_slot(p, SLOT_RESIDUAL, prog->width);
         pick_slot(p, SLOT_SIDE, prog->slot_widths[SLOT_SIDE]);
     }
     p->rows = p->shape.outputs;
@@ -167,8 +168,9 @@ static void run_step(pass *p, const step *s) {
         launch_scale(on, o->scale.factor, o->scale.cap, out, p->rows, o->out_width);
         break;
     case OP_INJECT:
-        if (p->self->prog->given_vectors)
-            launch_inject(on, given_at(p->self, o->inject.index), p->tables.rows, p->rows, o->out_width, out);
+        if (p->self->prog->input_embed_count)
+            launch_inject(on, input_embeds_at(p->self, o->inject.index), p->tables.rows, p->rows,
+                          o->out_width, out);
         break;
     case OP_PICK:
         run_pick(p);
@@ -183,10 +185,10 @@ void launch_steps(cuda_backend *self, const batch *work, const batch_shape *shap
     p.end = p.next + (work->op_count ? work->op_count : self->prog->op_count);
     memcpy(p.values, self->values, sizeof p.values);
     for (const device_rope *r = self->ropes; r < self->ropes + self->rope_count; r++)
-        launch_turns(&self->device, &r->rule, p.tables.rows, p.rows, r->turns);
+        launch_rope_table(&self->device, &r->rule, p.tables.rows, p.rows, r->rope_table);
     while (p.next < p.end && p.rows)
         run_step(&p, p.next++);
-    if (p.rows && shape->outputs && shape->draws)
-        launch_draw(&self->device, p.tables.draws, self->values[SLOT_LOGITS], shape->outputs,
-                    self->prog->vocabulary, self->host_drawn);
+    if (p.rows && shape->outputs && shape->sampling_params)
+        launch_sample(&self->device, p.tables.sampling_params, self->values[SLOT_LOGITS], shape->outputs,
+                      self->prog->vocabulary, self->host_sampled);
 }

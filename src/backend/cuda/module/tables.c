@@ -16,7 +16,7 @@ static void *take(uint8_t **memory, int count, size_t size) {
 
 batch_tables tables_at(uint8_t *memory, const batch_shape *shape) {
     batch_tables tables;
-    tables.draws = take(&memory, shape->outputs, sizeof(draw_rule));
+    tables.sampling_params = take(&memory, shape->outputs, sizeof(sample_rule));
     tables.rows = take(&memory, shape->rows, sizeof(batch_row));
     tables.first_rows = take(&memory, shape->segments, sizeof(int32_t));
     tables.outputs = take(&memory, shape->outputs, sizeof(int32_t));
@@ -30,7 +30,7 @@ batch_tables tables_at(uint8_t *memory, const batch_shape *shape) {
 size_t tables_capacity(const cuda_backend *self) {
     size_t rows = (size_t)self->base.max_rows;
     size_t entries = MIN(rows * CEIL_DIV(self->base.context, PAGE_TOKENS), MOST_PAGE_ENTRIES);
-    return rows * (sizeof(draw_rule) + sizeof(batch_row) + 4 * sizeof(int32_t) + sizeof(row_tile)) +
+    return rows * (sizeof(sample_rule) + sizeof(batch_row) + 4 * sizeof(int32_t) + sizeof(row_tile)) +
            entries * sizeof(int32_t);
 }
 
@@ -73,25 +73,26 @@ static void fill_segments(const cuda_backend *self, const batch *work, batch_tab
 }
 
 static void fill_inputs(const program *prog, const batch *work, batch_row *rows) {
-    for (int i = 0, given = 0; i < work->rows; i++) {
+    for (int i = 0, input_embeds = 0; i < work->rows; i++) {
         rows[i].token = prog->has_embedding || prog->reads_tokens ? work->tokens[i] : 0;
         rows[i].type = work->types ? work->types[i] : 0;
-        rows[i].given = work->given && work->given[i] ? given++ : -1;
+        rows[i].input_embeds = work->input_embeds && work->input_embeds[i] ? input_embeds++ : -1;
         for (int axis = 0; axis < ROPE_AXES; axis++)
-            rows[i].places[axis] = work->places ? work->places[i * ROPE_AXES + axis] : rows[i].position;
+            rows[i].mrope_positions[axis] =
+                work->mrope_positions ? work->mrope_positions[i * ROPE_AXES + axis] : rows[i].position;
     }
 }
 
 /* An image's rows lie together, and take one copy. */
-static void send_given(cuda_backend *self, const batch *work) {
-    size_t size = (size_t)self->prog->given_vectors * self->prog->width;
-    float *to = self->given;
-    for (int row = 0, count; size && work->given && row < work->rows; row += count) {
-        const float *from = work->given[row];
+static void send_input_embeds(cuda_backend *self, const batch *work) {
+    size_t size = (size_t)self->prog->input_embed_count * self->prog->width;
+    float *to = self->input_embeds;
+    for (int row = 0, count; size && work->input_embeds && row < work->rows; row += count) {
+        const float *from = work->input_embeds[row];
         count = 1;
         if (!from)
             continue;
-        while (row + count < work->rows && work->given[row + count] == from + count * size)
+        while (row + count < work->rows && work->input_embeds[row + count] == from + count * size)
             count++;
         device_copy(self, to, from, count * size * sizeof *to);
         to += count * size;
@@ -103,7 +104,7 @@ bool tables_send(cuda_backend *self, const batch *work, batch_shape *shape, erro
         .rows = work->rows,
         .segments = work->segment_count,
         .outputs = self->prog->has_head ? work->output_count : 0,
-        .draws = work->draws != NULL,
+        .sampling_params = work->sampling_params != NULL,
     };
     size_t entries = 0;
     for (const segment *part = work->segments; part < work->segments + work->segment_count; part++) {
@@ -120,11 +121,12 @@ bool tables_send(cuda_backend *self, const batch *work, batch_shape *shape, erro
     fill_segments(self, work, &host);
     fill_inputs(self->prog, work, host.rows);
     for (int i = 0; i < shape->outputs; i++) {
-        const draw *how = work->draws ? &work->draws[i] : &(draw){0};
-        host.draws[i] = (draw_rule){how->temperature, how->top_p, how->min_p, how->top_k, how->key};
+        const sample_params *how = work->sampling_params ? &work->sampling_params[i] : &(sample_params){0};
+        host.sampling_params[i] =
+            (sample_rule){how->temperature, how->top_p, how->min_p, how->top_k, how->key};
         host.outputs[i] = work->outputs[i];
     }
     device_copy(self, self->tables, self->host_tables, size);
-    send_given(self, work);
+    send_input_embeds(self, work);
     return true;
 }

@@ -1,4 +1,4 @@
-#include "cli/runtime_options.h"
+#include "cli/session_options.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -7,7 +7,7 @@
 #include "convert/resolve.h"
 
 #define BACKEND(field) .offset = offsetof(backend_options, field)
-#define RUNTIME(field) .offset = offsetof(runtime_options, field)
+#define SESSION(field) .offset = offsetof(session_options, field)
 
 const option backend_option_group[] = {
     {"-t --threads", "N", "CPU threads (default: one a physical core)", OPTION_INT, BACKEND(threads),
@@ -32,40 +32,40 @@ const option backend_option_group[] = {
     {0},
 };
 
-const option runtime_option_group[] = {
-    {.kind = OPTION_GROUP, RUNTIME(backend), .group = backend_option_group},
+const option session_option_group[] = {
+    {.kind = OPTION_GROUP, SESSION(backend), .group = backend_option_group},
     {"--chat-template-file", "FILE", "a Jinja template to use instead of the model's", OPTION_TEXT,
-     RUNTIME(template_path)},
+     SESSION(template_path)},
     {"--mmproj -mm", "FILE", "the vision tower, for images (default: the mmproj file beside the model)",
-     OPTION_TEXT, RUNTIME(vision.path)},
-    {"--no-mmproj", NULL, "take no images", OPTION_FLAG, RUNTIME(vision.off)},
+     OPTION_TEXT, SESSION(vision.path)},
+    {"--no-mmproj", NULL, "take no images", OPTION_FLAG, SESSION(vision.off)},
     {"--image-min-tokens", "N", "enlarge an image to at least this (default: the model's)", OPTION_INT,
-     RUNTIME(vision.min_tokens), .max = VISION_MOST_TOKENS},
+     SESSION(vision.min_tokens), .max = VISION_MOST_TOKENS},
     {"--image-max-tokens", "N", "shrink an image to at most this (default: 1024, or 4096 on a GPU)",
-     OPTION_INT, RUNTIME(vision.max_tokens), .max = VISION_MOST_TOKENS},
+     OPTION_INT, SESSION(vision.max_tokens), .max = VISION_MOST_TOKENS},
     {"--cache-dir", "DIR", "keep prompt states here, to reuse after a restart", OPTION_TEXT,
-     RUNTIME(engine.cache_dir)},
+     SESSION(engine.cache_dir)},
     {"--cache-size", "SIZE", "the most that this folder may hold (default: 10G)", OPTION_SIZE,
-     RUNTIME(engine.cache_size)},
+     SESSION(engine.cache_size)},
     {"--no-prefix-cache --no-cache-prompt", NULL, "compute every prompt from its start", OPTION_FLAG,
-     RUNTIME(engine.no_prefix_cache)},
+     SESSION(engine.no_prefix_cache)},
     {"--snapshot-memory", "SIZE",
      "for snapshots of recurrent and window state (default: a quarter of what is free)", OPTION_SIZE,
-     RUNTIME(engine.snapshot_memory)},
+     SESSION(engine.snapshot_memory)},
     {"--draft -md --model-draft --spec-draft-model", "MODEL",
-     "a smaller model with the same tokens, to draft replies", OPTION_TEXT, RUNTIME(draft_path)},
+     "a smaller model with the same tokens, to draft replies", OPTION_TEXT, SESSION(draft_path)},
     {"--draft-max --draft-n --spec-draft-n-max", "N", "the most tokens in a draft (default: 16)", OPTION_INT,
-     RUNTIME(engine.max_draft), .min = 1, .max = ENGINE_MAX_DRAFT},
+     SESSION(engine.max_draft), .min = 1, .max = ENGINE_MAX_DRAFT},
     {"--draft-min --draft-n-min --spec-draft-n-min", "N",
-     "draft this many tokens even where that is expected to cost time", OPTION_INT, RUNTIME(engine.min_draft),
+     "draft this many tokens even where that is expected to cost time", OPTION_INT, SESSION(engine.min_draft),
      .max = ENGINE_MAX_DRAFT},
     {"--spec-type", DRAFT_SOURCE_NAMES, "take drafts from one source only (default: auto)", OPTION_CHOICE,
-     RUNTIME(drafts)},
-    {"--no-speculation", NULL, "draft no tokens, as --spec-type none", OPTION_FLAG, RUNTIME(no_speculation)},
+     SESSION(drafts)},
+    {"--no-speculation", NULL, "draft no tokens, as --spec-type none", OPTION_FLAG, SESSION(no_speculation)},
     {0},
 };
 
-bool runtime_options_resolve(runtime_options *options, error *err) {
+bool session_options_resolve(session_options *options, error *err) {
     static char resolved[PATH_MAX];
     if (!options->draft_path)
         return true;

@@ -10,8 +10,7 @@ enum {
     MOST_TOKENS = 256,
 };
 
-static bool predict(backend *whole, backend *predictor, char **words, int rows, batch_result *result,
-                    error *err) {
+static bool predict(backend *whole, backend *mtp, char **words, int rows, batch_result *result, error *err) {
     int32_t tokens[MOST_TOKENS + 1], numbers[MOST_TOKENS + 1];
     for (int i = 0; i <= rows; i++) {
         tokens[i] = (int32_t)strtol(words[i], NULL, 10);
@@ -26,10 +25,10 @@ static bool predict(backend *whole, backend *predictor, char **words, int rows, 
                   .wants_hidden = true};
     if (!whole->calls->run(whole, &work, result, err))
         return false;
-    work.stream = result->hidden;
+    work.residual = result->hidden;
     work.tokens++;
     work.output_count = rows;
-    return predictor->calls->run(predictor, &work, result, err);
+    return mtp->calls->run(mtp, &work, result, err);
 }
 
 int main(int argc, char **argv) {
@@ -46,13 +45,13 @@ int main(int argc, char **argv) {
     FILE *out = fopen(argv[2], "wb");
     model *m = out ? model_open(argv[1], &err) : NULL;
     backend *whole = m ? model_start_keeping_hidden(m, &options, &err) : NULL;
-    backend *predictor = whole ? model_start_predictor(m, &options, &err) : NULL;
+    backend *mtp = whole ? model_start_mtp(m, &options, &err) : NULL;
     batch_result result;
-    bool ok = predictor && predict(whole, predictor, argv + FIRST_TOKEN, rows, &result, &err) &&
+    bool ok = mtp && predict(whole, mtp, argv + FIRST_TOKEN, rows, &result, &err) &&
               fwrite(result.logits, sizeof(float) * m->shape.vocabulary, rows, out) == (size_t)rows;
     if (!ok)
         fprintf(stderr, "%s\n", err.message);
-    backend_destroy(predictor);
+    backend_destroy(mtp);
     backend_destroy(whole);
     model_close(m);
     return out && fclose(out) == 0 && ok ? 0 : 1;

@@ -5,7 +5,7 @@
 #include "session/session.h"
 
 extern const option backend_option_group[]; /* fills a backend_options */
-extern const option runtime_option_group[]; /* fills a runtime_options, its backend_options included */
+extern const option session_option_group[]; /* fills a session_options, its backend_options included */
 
 /* Turns the name of a draft model into the path of a GGUF, which lasts until the next call. */
-bool runtime_options_resolve(runtime_options *options, error *err);
+bool session_options_resolve(session_options *options, error *err);
