@@ -39,6 +39,8 @@ typedef enum tensor_type {
     TYPE_MXFP4 = 39,
     TYPE_NVFP4 = 40,
     TYPE_Q1_0 = 41,
+    TYPE_Q2_0 = 42,
+    TYPE_F8_E4M3 = 43,
     TYPE_LIMIT,
 } tensor_type;
 

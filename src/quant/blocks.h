@@ -117,6 +117,12 @@ typedef struct STORED block_q1_0 {
     uint8_t qs[16]; /* plane 1 x 1 */
 } block_q1_0;
 
+/* 64 values: d * (code - 1) */
+typedef struct STORED block_q2_0 {
+    uint16_t d;
+    uint8_t qs[16]; /* plane 1 x 2 */
+} block_q2_0;
+
 /* d * (code - 1). A byte is a base-3 fraction of 256, whose digits lie as a plane's fields do. */
 typedef struct STORED block_tq1_0 {
     uint8_t qs[48]; /* five digits a byte: a run of 32, then a run of 16 */
@@ -218,4 +224,11 @@ FORMAT_FUNCTION int k_min(const uint8_t scales[12], int group) {
 /* The bits of the float 2^(e - 128), which is subnormal for the two lowest. */
 FORMAT_FUNCTION uint32_t mxfp4_scale_bits(uint8_t e) {
     return e < 2 ? 0x200000u << e : (uint32_t)(e - 1) << 23;
+}
+
+/* f8_e4m3 has no blocks: a byte is a sign, 4 bits of exponent and 3 of fraction, with no infinity, and 0x7f
+ * and 0xff are NaN. This gives the bits of the f16 that is its value over F8_E4M3_FACTOR. */
+#define F8_E4M3_FACTOR 256.0f
+FORMAT_FUNCTION uint16_t f8_e4m3_half_bits(uint8_t code) {
+    return (uint16_t)((code & 0x80) << 8 | (code & 0x7f) << 7 | ((code & 0x7f) == 0x7f) << 14);
 }

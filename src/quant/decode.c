@@ -217,6 +217,17 @@ void decode_q1_0(const void *restrict block, float *restrict out) {
         out[i] = b->qs[i / 8] >> i % 8 & 1 ? d : -d;
 }
 
+void decode_q2_0(const void *restrict block, float *restrict out) {
+    const block_q2_0 *b = block;
+    uint8_t codes[64] = {0};
+    plane_read(codes, b->qs, sizeof b->qs, 1, 2, 0);
+    expand_centered(out, codes, sizeof codes, f16_to_f32(b->d), 1);
+}
+
+void decode_f8_e4m3(const void *restrict block, float *restrict out) {
+    *out = f16_to_f32(f8_e4m3_half_bits(*(const uint8_t *)block)) * F8_E4M3_FACTOR;
+}
+
 /* Multiplying a fraction by three moves its leading digit out of the byte. */
 static void read_ternary_digits(uint8_t *restrict codes, const uint8_t *restrict run, int width, int digits) {
     for (int i = 0; i < width; i++) {

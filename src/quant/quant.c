@@ -6,7 +6,7 @@
 #include "quant/decode.h"
 #include "quant/kernels.h"
 
-/* The float types have no blocks, and so no row. */
+/* f32, f16 and bf16 are converted many values at a time, and have no row. */
 static const struct {
     block_decoder *decode;
     block_encoding encoding;
@@ -26,6 +26,8 @@ static const struct {
     [TYPE_MXFP4] = {.decode = decode_mxfp4},
     [TYPE_NVFP4] = {.decode = decode_nvfp4},
     [TYPE_Q1_0] = {.decode = decode_q1_0},
+    [TYPE_Q2_0] = {.decode = decode_q2_0},
+    [TYPE_F8_E4M3] = {.decode = decode_f8_e4m3},
     [TYPE_TQ1_0] = {.decode = decode_tq1_0},
     [TYPE_TQ2_0] = {.decode = decode_tq2_0},
     [TYPE_IQ1_S] = {.decode = decode_iq1_s},

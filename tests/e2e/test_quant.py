@@ -11,6 +11,8 @@ from support import llama_cpp_program, tool
 
 ENCODED = "f32 f16 bf16 q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs".split()  # noqa: SIM905
 ONLY_DECODED = "mxfp4 nvfp4 q1_0 tq1_0 tq2_0 iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s".split()  # noqa: SIM905
+NEWEST = ["q2_0", "f8_e4m3"]  # only decoded too; llama.cpp 9222 lacks them
+ONLY_DECODED += NEWEST
 COLUMNS = 768
 
 
@@ -117,12 +119,18 @@ def test_encoder_writes_llama_cpps_bytes(name, importance):
     assert differing_kinds(name, *awkward_rows(), importance_of(importance)) == []
 
 
+def llama_cpp_lacks(name):
+    return name in NEWEST and not hasattr(ggml(), "dequantize_row_" + name)
+
+
 def test_types_are_llama_cpps():
     for name, (number, block_values, block_bytes, decodes, encodes) in our_types().items():
+        assert (decodes, encodes) == (name in ENCODED + ONLY_DECODED, name in ENCODED)
+        if llama_cpp_lacks(name):
+            continue
         assert ggml().ggml_type_name(number).decode().lower() == name
         assert (ggml().ggml_blck_size(number), ggml().ggml_type_size(number)) == (block_values, block_bytes)
-        assert (decodes, encodes) == (name in ENCODED + ONLY_DECODED, name in ENCODED)
-    numbers = range(max(row[0] for row in our_types().values()) + 1)
+    numbers = range(max(row[0] for name, row in our_types().items() if not llama_cpp_lacks(name)) + 1)
     stored = {ggml().ggml_type_name(n).decode().lower() for n in numbers if ggml().ggml_blck_size(n)}
     assert stored - set(our_types()) == {"q8_1", "q8_k"}  # these two only ever hold activations
 
@@ -144,13 +152,17 @@ def assert_same_floats(actual, expected):
 
 @pytest.mark.parametrize("name", [name for name in ENCODED + ONLY_DECODED if name != "q1_0"])
 def test_decoder_matches_the_gguf_package(name):
+    if name in NEWEST and name.upper() not in Type.__members__:
+        pytest.skip(f"this gguf package has no {name}")
     blocks, actual = random_blocks(name)
     with np.errstate(all="ignore"):
         assert_same_floats(actual, gguf.dequantize(blocks, Type[name.upper()]).ravel())
 
 
-@pytest.mark.parametrize("name", [name for name in ENCODED + ONLY_DECODED if "q" in name or "fp4" in name])
+@pytest.mark.parametrize("name", [name for name in ENCODED + ONLY_DECODED if name not in ENCODED[:3]])
 def test_decoder_matches_llama_cpp(name):
+    if llama_cpp_lacks(name):
+        pytest.skip(f"this llama.cpp has no {name}")
     blocks, actual = random_blocks(name)
     expected = np.empty_like(actual)
     decode = getattr(ggml(), "dequantize_row_" + name.replace("_k", "_K"))

@@ -51,7 +51,7 @@ tensor *random_tensor(arena *mem, uint64_t *seed, tensor_type type, int columns,
                   .dims = {columns, rows, 1, 1},
                   .size = size,
                   .data = data};
-    if (type_layout_of(type)->block_values == 1) {
+    if (type_layout_of(type)->block_values == 1 && quant_can_encode(type)) {
         quant_encode(type, random_floats(mem, seed, size / block, 0.15f), data, rows, columns, NULL);
         return t;
     }

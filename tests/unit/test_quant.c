@@ -205,6 +205,20 @@ static void any_block_decodes_to_exactly_its_values(void **state) {
     }
 }
 
+/* The values that the OCP's 8-bit float specification lists for E4M3, and each code of q2_0. */
+static void f8_e4m3_and_q2_0_decode_to_known_values(void **state) {
+    (void)state;
+    const uint8_t bytes[] = {0x00, 0x01, 0x07, 0x08, 0x38, 0x7e, 0x80, 0xb9, 0xfe, 0x7f, 0xff};
+    const float expected[] = {0, 0x1p-9f, 0.875f * 0x1p-6f, 0x1p-6f, 1, 448, -0.0f, -1.125f, -448};
+    quant_decode(TYPE_F8_E4M3, bytes, values, sizeof bytes);
+    assert_memory_equal(values, expected, sizeof expected);
+    require(isnan(values[9]) && isnan(values[10]));
+    const uint8_t block[18] = {0x00, 0x38, 0xe4, [17] = 0xc0}; /* d is 0.5 */
+    quant_decode(TYPE_Q2_0, block, values, 64);
+    assert_memory_equal(values, ((float[]){-0.5f, 0, 0.5f, 1, -0.5f}), 5 * sizeof(float));
+    require(values[62] == -0.5f && values[63] == 1);
+}
+
 static void refuses_other_types(void **state) {
     (void)state;
     const int numbers[] = {TYPE_I32, 4, 15, TYPE_LIMIT, 1000, -1};
@@ -220,6 +234,7 @@ int main(void) {
         cmocka_unit_test_teardown(halves_match_the_scalar_conversions, use_best_tier),
         cmocka_unit_test_teardown(finds_a_nan_or_infinity_at_any_place, use_best_tier),
         cmocka_unit_test(any_block_decodes_to_exactly_its_values),
+        cmocka_unit_test(f8_e4m3_and_q2_0_decode_to_known_values),
         cmocka_unit_test(refuses_other_types),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -235,6 +235,7 @@ const kernels kernels_c = {
     .tiles = {[TYPE_F32] = tile_float,
               [TYPE_F16] = tile_float,
               [TYPE_BF16] = tile_float,
+              [TYPE_F8_E4M3] = tile_float,
               [TYPE_Q4_0] = tile_int8,
               [TYPE_Q4_1] = tile_int8,
               [TYPE_Q5_0] = tile_int8,

@@ -22,12 +22,12 @@ typedef struct interleaving {
 } interleaving;
 
 static const interleaving interleavings[TYPE_LIMIT] = {
-    [TYPE_F32] = {0, 0, 2, 0},          [TYPE_F16] = {2, 0, 2, 0},    [TYPE_BF16] = {2, 0, 2, 0},
-    [TYPE_Q4_0] = {2, 0, 2, 0},         [TYPE_Q4_1] = {4, 0, 2, 0},   [TYPE_Q5_0] = {2, 0, 2, 0},
-    [TYPE_Q5_1] = {4, 0, 2, 0},         [TYPE_Q8_0] = {2, 0, 2, 0},   [TYPE_Q2_K] = {0, 4, 2, TAIL_q2_k},
-    [TYPE_Q3_K] = {0, 2, 2, TAIL_q3_k}, [TYPE_Q4_K] = {4, 0, 2, 0},   [TYPE_Q5_K] = {4, 0, 2, 0},
-    [TYPE_Q6_K] = {0, 2, 2, TAIL_q6_k}, [TYPE_IQ4_NL] = {2, 0, 2, 0}, [TYPE_IQ4_XS] = {4, 0, 2, 0},
-    [TYPE_MXFP4] = {1, 0, 1, 0},
+    [TYPE_F32] = {0, 0, 2, 0},          [TYPE_F16] = {2, 0, 2, 0},     [TYPE_BF16] = {2, 0, 2, 0},
+    [TYPE_Q4_0] = {2, 0, 2, 0},         [TYPE_Q4_1] = {4, 0, 2, 0},    [TYPE_Q5_0] = {2, 0, 2, 0},
+    [TYPE_Q5_1] = {4, 0, 2, 0},         [TYPE_Q8_0] = {2, 0, 2, 0},    [TYPE_Q2_K] = {0, 4, 2, TAIL_q2_k},
+    [TYPE_Q3_K] = {0, 2, 2, TAIL_q3_k}, [TYPE_Q4_K] = {4, 0, 2, 0},    [TYPE_Q5_K] = {4, 0, 2, 0},
+    [TYPE_Q6_K] = {0, 2, 2, TAIL_q6_k}, [TYPE_IQ4_NL] = {2, 0, 2, 0},  [TYPE_IQ4_XS] = {4, 0, 2, 0},
+    [TYPE_MXFP4] = {1, 0, 1, 0},        [TYPE_F8_E4M3] = {1, 0, 1, 0},
 };
 
 void matrix_plan(matrix *m, const tensor *source, const kernels *tier) {

@@ -43,6 +43,13 @@ ALWAYS_INLINE vf vf_load_f16(const void *p) {
     return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(p)));
 }
 
+ALWAYS_INLINE vf vf_load_f8(const void *p, size_t first) {
+    int16x8_t moved = vshll_n_s8(vld1_s8((const int8_t *)p + first / 8 * 8), 7);
+    int16x8_t carried = vandq_s16(vaddq_s16(moved, vdupq_n_s16(0x80)), vdupq_n_s16(0x4000));
+    float16x8_t halves = vreinterpretq_f16_s16(veorq_s16(moved, carried));
+    return first % 8 ? vcvt_high_f32_f16(halves) : vcvt_f32_f16(vget_low_f16(halves));
+}
+
 ALWAYS_INLINE void vf_store_f16(void *p, vf x) {
     vst1_u8(p, vreinterpret_u8_f16(vcvt_f16_f32(x)));
 }

@@ -1,5 +1,5 @@
-/* The matmul tiles for f32, f16 and bf16 weights. There is little to unpack, so it is the sums that stay in
- * registers. */
+/* The matmul tiles for f32, f16, bf16 and f8_e4m3 weights. There is little to unpack, so it is the sums that
+ * stay in registers. */
 #pragma once
 
 #include "backend/cpu/vector/unpack.h"
@@ -19,17 +19,21 @@ typedef struct float_weights {
 } float_weights;
 
 ALWAYS_INLINE size_t float_size(tensor_type type) {
-    return type == TYPE_F32 ? 4 : 2;
+    return type == TYPE_F32 ? 4 : type == TYPE_F8_E4M3 ? 1 : 2;
 }
 
 ALWAYS_INLINE vf load_weights(float_weights w, size_t k, size_t out) {
     const uint8_t *at = w.bytes + out / BAND * w.to_second + (k * BAND + out % BAND) * float_size(w.type);
+    if (w.type == TYPE_F8_E4M3)
+        return vf_mul(vf_load_f8(at - out % BAND, out % BAND), vf_set(F8_E4M3_FACTOR));
     return w.type == TYPE_F32   ? vf_load(at)
            : w.type == TYPE_F16 ? vf_load_f16(at)
                                 : vf_from_bits(vi_left(vi_load_u16(at), 16));
 }
 
 ALWAYS_INLINE void prefetch_weights(float_weights w, size_t k) {
+    if (w.type == TYPE_F8_E4M3 && k % 4)
+        return;
     prefetch_ahead(w.bytes + k * BAND * float_size(w.type), 1);
     prefetch_ahead(w.bytes + k * BAND * float_size(w.type) + w.to_second, 1);
 }
@@ -122,4 +126,8 @@ static void tile_f16(const matrix *m, int panel, const void *input, int rows, fl
 
 static void tile_bf16(const matrix *m, int panel, const void *input, int rows, float (*sums)[PANEL]) {
     tile_float(m, panel, input, rows, sums, TYPE_BF16);
+}
+
+static void tile_f8_e4m3(const matrix *m, int panel, const void *input, int rows, float (*sums)[PANEL]) {
+    tile_float(m, panel, input, rows, sums, TYPE_F8_E4M3);
 }

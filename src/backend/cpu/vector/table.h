@@ -58,6 +58,7 @@ static uint64_t multiply_add(uint64_t rounds, uint32_t *sink) {
         .tiles = {[TYPE_F32] = tile_f32,                                                                     \
                   [TYPE_F16] = tile_f16,                                                                     \
                   [TYPE_BF16] = tile_bf16,                                                                   \
+                  [TYPE_F8_E4M3] = tile_f8_e4m3,                                                             \
                   EACH_CODED_TYPE(TILE_ENTRY)},                                                              \
         .quantize = quantize, .normalize = normalize, .activate = activate, .multiply = multiply,            \
         .softmax = softmax, .logistic = logistic, .widen_f16 = widen_f16, .narrow_f16 = narrow_f16,          \

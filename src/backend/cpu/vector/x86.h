@@ -7,6 +7,13 @@
 
 #include "base/util.h"
 
+/* f8_e4m3_half_bits() of 16 bytes. Only a NaN carries into bit 14, which holds a copy of the sign. */
+ALWAYS_INLINE __m256i f8_halves(const void *p) {
+    __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(p)), 7);
+    __m256i carried = _mm256_add_epi16(moved, _mm256_set1_epi16(0x80));
+    return _mm256_xor_si256(moved, _mm256_and_si256(carried, _mm256_set1_epi16(0x4000)));
+}
+
 #ifdef __AVX512F__
 #define LANES 16
 #define REGISTERS 32
@@ -18,6 +25,12 @@ typedef __m512 vf;
 /* These load LANES narrow values and widen them. */
 ALWAYS_INLINE vf vf_load_f16(const void *p) {
     return _mm512_cvtph_ps(_mm256_loadu_si256(p));
+}
+
+/* Of 16 bytes of f8_e4m3, those from `first` on, over F8_E4M3_FACTOR. */
+ALWAYS_INLINE vf vf_load_f8(const void *p, size_t first) {
+    (void)first;
+    return _mm512_cvtph_ps(f8_halves(p));
 }
 
 ALWAYS_INLINE vi vi_load_u16(const void *p) {
@@ -59,6 +72,11 @@ typedef __m256 vf;
 
 ALWAYS_INLINE vf vf_load_f16(const void *p) {
     return _mm256_cvtph_ps(_mm_loadu_si128(p));
+}
+
+ALWAYS_INLINE vf vf_load_f8(const void *p, size_t first) {
+    __m256i halves = f8_halves(p);
+    return _mm256_cvtph_ps(first ? _mm256_extracti128_si256(halves, 1) : _mm256_castsi256_si128(halves));
 }
 
 ALWAYS_INLINE vi vi_load_u16(const void *p) {
