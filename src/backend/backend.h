@@ -67,7 +67,13 @@ typedef struct segment {
      * sliding windows) after exactly `position` tokens. The run advances it, and it must be this segment's
      * alone. At position 0 its contents do not matter. */
     int state;
+    /* Of the whole sequence, if later batches bring more of it; else it may be 0. See `short_context`. */
+    int length;
 } segment;
+
+static inline int segment_length(const segment *part) {
+    return part->length > part->position + part->rows ? part->length : part->position + part->rows;
+}
 
 /* Sees the f32 input of every matmul, for calibration: `rows` rows of weight->dims[0] values. */
 typedef struct tap {
@@ -152,6 +158,9 @@ typedef struct backend_calls {
 struct backend {
     const backend_calls *calls;
     int context, max_rows, max_outputs;
+    /* If not 0, a sequence that is longer than this has other RoPE frequencies at every position (LongRoPE).
+     * One that grows past it must be run again from position 0. */
+    int short_context;
     int page_count;
     size_t page_bytes; /* 0 if states hold everything; pages are then only numbers */
     int state_count;   /* 0 if pages hold everything */
@@ -181,6 +190,9 @@ static inline int ring_pages(const program *prog, const attention_op *spec, int 
     int pages = (spec->window - 1) / PAGE_TOKENS + 2 + RING_REWIND / PAGE_TOKENS;
     return spec->window && !prog->bidirectional && pages <= (context - 1) / PAGE_TOKENS ? pages : 0;
 }
+
+/* The `short_context` of a backend that runs this program. */
+int program_short_context(const program *prog);
 
 /* Fails unless the batch keeps to the backend's limits and names only tokens, pages and states that exist. */
 bool batch_check(const backend *self, const program *prog, const batch *work, error *err);

@@ -2,6 +2,13 @@
 
 #include "base/util.h"
 
+int program_short_context(const program *prog) {
+    for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++)
+        if (o->kind == OP_ATTENTION && o->attention.rope && o->attention.rope->long_frequencies)
+            return o->attention.rope->short_context;
+    return 0;
+}
+
 static bool check_segment(const backend *self, const segment *part, error *err) {
     if (part->rows < 1 || part->position < 0 || part->rows > self->context - part->position)
         return fail(err, "a batch has %d rows at position %d, but the context is %d", part->rows,

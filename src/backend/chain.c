@@ -82,6 +82,7 @@ static const backend_calls calls = {
 
 void chain_merge(backend *sum, const backend *next) {
     sum->context = MIN(sum->context, next->context);
+    sum->short_context = MAX(sum->short_context, next->short_context);
     sum->max_rows = MIN(sum->max_rows, next->max_rows);
     sum->max_outputs = next->max_outputs;
     sum->page_count = MIN(sum->page_count, next->page_count);

@@ -43,6 +43,9 @@ typedef struct rope_spec {
     /* NULL, or one a pair, below ROPE_AXES. If the batch gives its rows coordinates, pair i takes the one on
      * axes[i] for the position. */
     const uint8_t *axes;
+    /* LongRoPE: NULL, or the frequencies for every row of a sequence that is longer than short_context. */
+    const float *long_frequencies;
+    int short_context;
 } rope_spec;
 
 typedef enum activation {

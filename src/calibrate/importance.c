@@ -108,7 +108,10 @@ static bool run_chunk(calibration *c, size_t index, bool with_output, progress *
         tokens[0] = c->bos;
     int step = with_output ? c->device->max_outputs : c->device->max_rows;
     for (int at = 0; at < c->chunk_size; at += step) {
-        segment part = {.rows = MIN(step, c->chunk_size - at), .position = at, .pages = c->counting};
+        segment part = {.rows = MIN(step, c->chunk_size - at),
+                        .position = at,
+                        .pages = c->counting,
+                        .length = c->chunk_size};
         batch work = {
             .segments = &part,
             .segment_count = 1,

@@ -149,7 +149,7 @@ static bool run_batch(embedder *self, error *err) {
                   .types = self->shape->token_types > 1 ? self->types : NULL};
     for (const placed_input *p = self->placed; p < self->placed + self->placed_count; p++) {
         int rows = MIN(p->input->size - p->done, self->device->max_rows);
-        parts[work.segment_count++] = (segment){rows, p->done, p->pages, 0};
+        parts[work.segment_count++] = (segment){rows, p->done, p->pages, 0, p->input->size};
         for (int at = p->done; at < p->done + rows; at++, work.rows++) {
             self->tokens[work.rows] = p->input->tokens[at];
             self->types[work.rows] = p->input->second_text && at >= p->input->second_text;

@@ -126,6 +126,21 @@ static void retire_ended(engine *eng) {
     }
 }
 
+/* With LongRoPE, all that a sequence computed while it was short is of no use once it is long. It starts
+ * again from position 0, as in transformers, and in a namespace where only long sequences share state. */
+static void restart_long_sequences(engine *eng) {
+    int short_context = eng->parts.device->short_context;
+    for (sequence *seq = eng->scheduler.list; seq && short_context; seq = seq->next) {
+        if (seq->is_long || seq->size <= short_context)
+            continue;
+        save_state(eng, seq);
+        scheduler_stop(&eng->scheduler, seq);
+        seq->is_long = true;
+        seq->table.cache_namespace =
+            cache_namespace_for_long(&eng->cache_namespaces, seq->table.cache_namespace);
+    }
+}
+
 /* Continues newly placed sequences from the disk. Sets *busy if some are left for the next turn. */
 static bool restore_states(engine *eng, bool *busy, error *err) {
     double deadline = system_seconds() + RESTORE_SECONDS;
@@ -176,6 +191,7 @@ static void count_first_steps(engine *eng) {
 /* Leaves the scheduler's step without rows if there is nothing to start. */
 static bool start_step(engine *eng, bool *busy, error *err) {
     scheduler *plan = &eng->scheduler;
+    restart_long_sequences(eng);
     if (!scheduler_place(plan, err) || !restore_states(eng, busy, err))
         return false;
     *busy |= encode_images(eng);

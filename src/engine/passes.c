@@ -49,8 +49,8 @@ static void begin_batch(packer *p) {
 }
 
 /* Adds as many of the positions [from, end) as fit, and returns how many. Each from the prompt's last token
- * on is an output. */
-static int add_rows(packer *p, int lane, const passage *text, int from, int end) {
+ * on is an output. `length` is the segment's. */
+static int add_rows(packer *p, int lane, const passage *text, int from, int end, int length) {
     batch *work = &p->work;
     int at = from;
     for (; at < end && work->rows < p->runner->max_rows; at++) {
@@ -66,7 +66,8 @@ static int add_rows(packer *p, int lane, const passage *text, int from, int end)
         p->segments[work->segment_count++] = (segment){.rows = at - from,
                                                        .position = from,
                                                        .pages = p->pages + (size_t)lane * p->lane_pages,
-                                                       .state = lane};
+                                                       .state = lane,
+                                                       .length = length};
     return at - from;
 }
 
@@ -87,7 +88,8 @@ bool passes_score(backend *runner, const passage *list, size_t count, const char
         begin_batch(&p);
         p.work.wants_hidden = true;
         for (; next < count && p.work.segment_count < p.lanes; next++, fed = 0) {
-            fed += add_rows(&p, (int)(next % (size_t)p.lanes), &list[next], fed, list[next].length - 1);
+            fed += add_rows(&p, (int)(next % (size_t)p.lanes), &list[next], fed, list[next].length - 1,
+                            list[next].length);
             if (fed < list[next].length - 1)
                 break;
         }
@@ -109,6 +111,7 @@ typedef struct writer {
     size_t count, next;
     passage *active[MOST_LANES];
     int fed[MOST_LANES];
+    bool is_long[MOST_LANES];     /* what was fed belongs to a sequence past the backend's short_context */
     passage *drawing[MOST_LANES]; /* one for each output of the batch */
     sample_params sampling_params[MOST_LANES];
 } writer;
@@ -128,8 +131,12 @@ static void gather(writer *w) {
         passage *text = w->active[lane];
         if (is_written(text))
             continue;
+        bool is_long = w->batch.runner->short_context && text->prompt > w->batch.runner->short_context;
+        if (is_long != w->is_long[lane])
+            w->fed[lane] = 0;
+        w->is_long[lane] = is_long;
         int output = work->output_count;
-        w->fed[lane] += add_rows(&w->batch, lane, text, w->fed[lane], text->prompt);
+        w->fed[lane] += add_rows(&w->batch, lane, text, w->fed[lane], text->prompt, text->prompt);
         if (work->output_count == output)
             continue;
         w->drawing[output] = text;

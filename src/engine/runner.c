@@ -63,7 +63,7 @@ static void add_part(runner *r, batch *work, const inflight_part *part) {
         r->outputs[work->output_count++] = work->rows + part->first_output + i - part->position;
     }
     r->segments[work->segment_count++] =
-        (segment){part->rows, part->position, seq->table.pages, seq->state.index};
+        (segment){part->rows, part->position, seq->table.pages, seq->state.index, seq->size};
     for (int i = 0; i < part->rows; i++)
         r->tokens[work->rows + i] = sequence_token(seq, part->position + i);
     images_describe(&seq->images, part->position, part->rows, r->tokens + work->rows,

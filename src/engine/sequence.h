@@ -46,6 +46,7 @@ typedef struct generation {
     bool restoring; /* the disk may have more of its state */
     bool started;   /* it has been in a step */
     bool replying;  /* it has generated a token since it was last placed */
+    bool is_long;   /* it has outgrown the backend's short_context */
     int in_flight;  /* steps */
     int from_disk;  /* tokens */
     int disk_goal,

@@ -86,6 +86,21 @@ cache_namespace *cache_namespace_intern(cache_namespace **list, cache_namespace 
     return *list = fresh;
 }
 
+cache_namespace *cache_namespace_for_long(cache_namespace **list, cache_namespace *of_short) {
+    static const char mark[] = "long rope";
+    cache_namespace *twin = of_short ? calloc(1, sizeof *twin) : NULL;
+    if (twin) {
+        twin->users = 1;
+        buffer_append(&twin->key, of_short->key.data, of_short->key.size);
+        append_field(&twin->key, mark, strlen(mark));
+    }
+    cache_namespace_release(of_short);
+    if (twin && !twin->key.failed)
+        return cache_namespace_intern(list, twin);
+    cache_namespace_release(twin);
+    return NULL;
+}
+
 cache_namespace *cache_namespace_hold(cache_namespace *s) {
     s->users++;
     return s;

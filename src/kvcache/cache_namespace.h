@@ -16,6 +16,9 @@ bool cache_namespace_create(cache_namespace **out, const engine_model *parts, co
                             error *err);
 /* Puts a new scope in the list, or gives it up for the equal one that is there. */
 cache_namespace *cache_namespace_intern(cache_namespace **list, cache_namespace *fresh);
+/* Gives up a namespace for its twin in the list, which holds the states of sequences that are past the
+ * backend's short_context. NULL, so that nothing is shared, for NULL or if memory runs out. */
+cache_namespace *cache_namespace_for_long(cache_namespace **list, cache_namespace *of_short);
 cache_namespace *cache_namespace_hold(cache_namespace *s);
 /* NULL is fine. */
 void cache_namespace_release(cache_namespace *s);

@@ -39,7 +39,8 @@ static bool read_scaling(rope_settings *r, const json_t *scaling, int context, e
         return fail(err, "rope_scaling and rope_parameters must be objects");
     const char *kind = json_member_string(scaling, "rope_type");
     kind = kind ? kind : json_member_string(scaling, "type");
-    /* Dynamic scaling starts only past the model's own context. */
+    if (kind && strcmp(kind, "dynamic") == 0)
+        r->dynamic_after = context;
     if (!kind || has_word("default dynamic mrope", kind))
         return true;
     if (json_member(scaling, "long_factor") && has_word("su yarn", kind))
@@ -91,7 +92,7 @@ static bool read_local(model_shape *shape, const json_t *config, error *err) {
     rope_settings *r = &shape->local.rope;
     const json_t *own = json_member(json_member(config, "rope_parameters"), "sliding_attention");
     return read_basics(r, own, err) && read_scaling(r, own, shape->context, err) &&
-           (r->scaling == ROPE_PLAIN ||
+           ((r->scaling == ROPE_PLAIN && !r->dynamic_after) ||
             fail(err, "the rope of sliding_attention is only supported as default"));
 }
 

@@ -33,6 +33,8 @@ typedef struct rope_settings {
     rope_scaling scaling;
     float factor;
     int original_context;
+    /* If not 0, dynamic NTK scaling starts past this length, so no context may be longer. */
+    int dynamic_after;
     float beta_fast, beta_slow, attention_factor; /* YaRN */
     bool exact_ramp;                              /* YaRN: the ramp's ends are not rounded */
     float low_factor, high_factor;                /* Llama 3 */

@@ -38,7 +38,7 @@ void model_close(model *m);
 typedef struct program_options {
     int first, end; /* of the layers; both must be cuts */
     bool headless;  /* stop after the last layer and carry every row through it: for taps and for pooling */
-    int context;    /* that it will run with, on which the rope may depend; 0: the model's own */
+    int context;    /* that it will run with, which the model must allow; 0: the model's own */
     bool keeps_hidden; /* see `program` */
 } program_options;
 
@@ -56,10 +56,6 @@ const program *model_build(model *m, const program_options *options, error *err)
 bool model_has_mtp(const model *m);
 const program *model_mtp(model *m, int context, error *err);
 
-/* The tensor that stretches the rope at this context, without ".weight". NULL unless the model has a choice.
- */
-const char *model_rope_factors(const model *m, int context);
-
 /* Fails, as ERROR_USAGE, for a model that gives embeddings or scores. Its programs must be headless. */
 bool model_check_generates(const model *m, error *err);
 /* For such a model: what follows its last layer. The weights live until the model is closed. */
@@ -73,9 +69,6 @@ backend *model_start_headless(model *m, const backend_options *options, error *e
 backend *model_start_keeping_hidden(model *m, const backend_options *options, error *err);
 /* The predictor, on the GPU if that is allowed and it fits there. */
 backend *model_start_mtp(model *m, const backend_options *options, error *err);
-/* Adds to a backend's profile what its context decided in the model, if its programs were built for that
- * context. Those above have done it. */
-void model_note_profile(const model *m, backend *compute);
 
 /* What a sequence takes: in pages for each of its tokens, and in its state. Either may be 0. */
 typedef struct sequence_bytes {

@@ -116,23 +116,13 @@ static bool plan_gpu(placement *p, const backend_options *asked, error *err) {
                    format_size(p->card.free_bytes, sizes[1]));
 }
 
-/* The context is the program's: a backend may settle for less, to fit its pool. */
-static backend *note_context(const model *m, int context, backend *compute) {
-    const char *factors = model_rope_factors(m, context);
-    if (compute && factors) {
-        size_t end = MIN(strlen(compute->profile), sizeof compute->profile - strlen(factors) - sizeof ", ");
-        snprintf(compute->profile + end, sizeof compute->profile - end, ", %s", factors);
-    }
-    return compute;
-}
-
 static backend *start_on_cpu(const placement *p, int layers, error *err) {
     const program *prog = build(p, p->model->first, p->model->first + layers, err);
     return prog ? cpu_backend_create(prog, &p->options, err) : NULL;
 }
 
 static backend *start_without_gpu(const placement *p, error *err) {
-    return note_context(p->model, p->options.context, start_on_cpu(p, layer_count(p->model), err));
+    return start_on_cpu(p, layer_count(p->model), err);
 }
 
 /* The CPU's share of a program under --cpu-moe: each OP_EXPERTS, after its norm. One that does not add to the
@@ -193,7 +183,7 @@ static backend *start(model *m, const backend_options *options, program_options 
         if (p.options.context < settled.options.context)
             log_line(LOG_NOTE, "the context is %d tokens, to fit the GPU; --context sets another",
                      p.options.context);
-        return note_context(m, p.options.context, start_with_gpu(&p, err));
+        return start_with_gpu(&p, err);
     }
     /* Scripts pass --gpu-layers 99 whatever the machine, so only --device insists on there being a GPU. */
     if (options->device == DEVICE_CUDA || (options->gpu_layers && why.kind == ERROR_MEMORY)) {
@@ -202,10 +192,6 @@ static backend *start(model *m, const backend_options *options, program_options 
     }
     log_line(why.kind == ERROR_NOT_FOUND ? LOG_DETAIL : LOG_WARN, "running on the CPU: %s", why.message);
     return start_without_gpu(&settled, err);
-}
-
-void model_note_profile(const model *m, backend *compute) {
-    note_context(m, compute->context, compute);
 }
 
 backend *model_start(model *m, const backend_options *options, error *err) {

@@ -9,36 +9,53 @@
 #include "model/rope.h"
 #include "quant/quant.h"
 
-const char *model_rope_factors(const model *m, int context) {
-    if (!gguf_find_tensor(m->file, "rope_factors_long.weight"))
-        return NULL;
-    bool is_long = (context ? context : m->shape.context) > m->shape.rope.original_context;
-    return is_long ? "rope_factors_long" : "rope_factors_short";
+static const float *make_frequencies(builder *b, const rope_settings *settings, const float *divisors) {
+    float *frequencies = builder_allocate(b, (size_t)settings->dims / 2, sizeof *frequencies);
+    if (frequencies)
+        rope_frequencies(settings, divisors, frequencies);
+    return frequencies;
 }
 
-static const rope_spec *make_rope(builder *b, const rope_settings *settings, const float *divisors) {
-    size_t pairs = (size_t)settings->dims / 2;
+/* With `from_file`, the file's tensors divide the frequencies. */
+static const rope_spec *make_rope(builder *b, const rope_settings *settings, bool from_file) {
+    const float *long_divisors = from_file ? builder_values(b, "rope_factors_long", ".weight") : NULL;
+    const char *name = long_divisors ? "rope_factors_short" : "rope_freqs";
+    const float *divisors = from_file ? builder_values(b, name, ".weight") : NULL;
+    int pairs = settings->dims / 2;
     rope_spec *rope = builder_allocate(b, 1, sizeof *rope);
-    float *frequencies = builder_allocate(b, pairs, sizeof *frequencies);
-    uint8_t *axes = b->shape->sees_images ? builder_allocate(b, pairs, sizeof *axes) : NULL;
-    if (!rope || !frequencies)
+    uint8_t *axes = b->shape->sees_images ? builder_allocate(b, (size_t)pairs, sizeof *axes) : NULL;
+    if (!rope)
         return NULL;
-    rope_frequencies(settings, divisors, frequencies);
     if (axes)
         rope_axes(settings, axes);
-    *rope =
-        (rope_spec){(int)pairs, b->shape->family->rope_halves, frequencies, settings->attention_factor, axes};
+    *rope = (rope_spec){
+        .pairs = pairs,
+        .halves = b->shape->family->rope_halves,
+        .frequencies = make_frequencies(b, settings, divisors),
+        .scale = settings->attention_factor,
+        .axes = axes,
+        .long_frequencies = long_divisors ? make_frequencies(b, settings, long_divisors) : NULL,
+        .short_context = settings->original_context,
+    };
     return rope;
 }
 
-static void begin(builder *b, model *m, int context) {
+static bool check_context(const model *m, int context, error *err) {
+    int most = m->shape.rope.dynamic_after;
+    return !most || (context ? context : m->shape.context) <= most ||
+           fail_as(err, ERROR_USAGE,
+                   "%s: has dynamic RoPE scaling, which is not supported past %d tokens; set --context to "
+                   "that or less",
+                   m->file->path, most);
+}
+
+static void begin(builder *b, model *m) {
     const model_shape *s = &m->shape;
     *b = (builder){.model = m, .shape = s, .layer = -1, .pick_layer = -1};
     if (!s->family->uses_rope)
         return;
-    const char *factors = model_rope_factors(m, context);
-    b->rope = make_rope(b, &s->rope, builder_values(b, factors ? factors : "rope_freqs", ".weight"));
-    b->local_rope = s->family->windows == WINDOWS_PERIODIC ? make_rope(b, &s->local.rope, NULL) : b->rope;
+    b->rope = make_rope(b, &s->rope, true);
+    b->local_rope = s->family->windows == WINDOWS_PERIODIC ? make_rope(b, &s->local.rope, false) : b->rope;
 }
 
 static void emit_embedding(builder *b, slot out) {
@@ -142,12 +159,13 @@ const program *model_build(model *m, const program_options *options, error *err)
     const model_shape *s = &m->shape;
     int first = options->first, end = options->end;
     bool headless = options->headless;
-    if ((!headless && !model_check_generates(m, err)) || !model_check_range(m, first, end, err))
+    if ((!headless && !model_check_generates(m, err)) || !model_check_range(m, first, end, err) ||
+        !check_context(m, options->context, err))
         return NULL;
     bool has_head = end == s->layers && !headless, keeps_hidden = has_head && options->keeps_hidden;
     bool picks_early = has_head && !keeps_hidden && s->deepstack < s->layers;
     builder b;
-    begin(&b, m, options->context);
+    begin(&b, m);
     b.pick_layer = picks_early ? end - 1 : -1;
     emit_inputs(&b, first == 0);
     emit_layers(&b, first, end);
@@ -205,8 +223,10 @@ const program *model_mtp(model *m, int context, error *err) {
         fail_as(err, ERROR_USAGE, "%s: has no layer for multi-token prediction", m->file->path);
         return NULL;
     }
+    if (!check_context(m, context, err))
+        return NULL;
     builder b;
-    begin(&b, m, context);
+    begin(&b, m);
     emit_embedding(&b, SLOT_BRANCH);
     b.layer = b.pick_layer = m->shape.layers;
     emit_mtp_half(&b, "nextn.hnorm", SLOT_RESIDUAL, 1);

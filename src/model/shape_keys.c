@@ -24,6 +24,7 @@ typedef enum key_use {
     WITH_ROPE,
     WITH_SCALING,
     WITH_YARN,
+    WITH_DYNAMIC_ROPE,
     WITH_WINDOW,
     WITH_EXPERTS,
     WITH_SHARED_EXPERT,
@@ -77,6 +78,7 @@ static const shape_key keys[] = {
     {"rope.scaling.factor", SHAPE_FIELD(rope.factor), META_F32, WITH_SCALING, false},
     {"rope.scaling.original_context_length", SHAPE_FIELD(rope.original_context), META_U32,
      WITH_ORIGINAL_CONTEXT, false},
+    {"rope.scaling.dynamic_after", SHAPE_FIELD(rope.dynamic_after), META_U32, WITH_DYNAMIC_ROPE, false},
     {"rope.scaling.yarn_beta_fast", SHAPE_FIELD(rope.beta_fast), META_F32, WITH_YARN, false},
     {"rope.scaling.yarn_beta_slow", SHAPE_FIELD(rope.beta_slow), META_F32, WITH_YARN, false},
     {"rope.scaling.yarn_attn_factor", SHAPE_FIELD(rope.attention_factor), META_F32, WITH_YARN, false},
@@ -91,6 +93,7 @@ static bool is_used(const model_shape *s, key_use use) {
         [WITH_ROPE] = s->family->uses_rope,
         [WITH_SCALING] = s->rope.scaling == ROPE_LINEAR || s->rope.scaling == ROPE_YARN,
         [WITH_YARN] = s->rope.scaling == ROPE_YARN,
+        [WITH_DYNAMIC_ROPE] = s->rope.dynamic_after > 0,
         [WITH_EXPERTS] = s->family->expert_config != NULL,
         [WITH_WINDOW] = memchr(s->windowed, 1, sizeof s->windowed) != NULL,
         [WITH_SHARED_EXPERT] = s->family->expert_config && s->family->has_delta,
@@ -105,7 +108,8 @@ static bool is_used(const model_shape *s, key_use use) {
 
 /* Some keys are their own switch. */
 static bool is_read(const model_shape *s, key_use use) {
-    return use == WITH_WINDOW || use == WITH_ORIGINAL_CONTEXT || use == WITH_MTP || is_used(s, use);
+    return use == WITH_WINDOW || use == WITH_ORIGINAL_CONTEXT || use == WITH_MTP ||
+           use == WITH_DYNAMIC_ROPE || is_used(s, use);
 }
 
 typedef char key_text[128];

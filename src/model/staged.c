@@ -142,7 +142,9 @@ backend *staged_create(model *m, const backend_options *options, uint64_t weight
     if ((self->residual || fail_memory(err)) && plan_stages(self, m, weight_bytes, err) &&
         load(self, self->stages.items, err)) {
         memcpy(self->base.profile, self->loaded->profile, sizeof self->base.profile);
-        model_note_profile(m, &self->base);
+        for (size_t i = 0; i < self->stages.count; i++)
+            self->base.short_context =
+                MAX(self->base.short_context, program_short_context(self->stages.items[i].prog));
         return &self->base;
     }
     destroy(&self->base);

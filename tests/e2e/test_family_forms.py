@@ -246,32 +246,6 @@ def test_absent_keys_mean_what_they_do_to_transformers(model_type, keys, tmp_pat
     assert sparse["metadata"] and sparse == described()
 
 
-def test_the_context_chooses_the_long_rope_and_the_profile_says_so(saved, tmp_path):
-    _, ours, model = saved("phi3-longrope")
-    short = rewrite(ours, tmp_path / "short.gguf", tensor_values(ours), context_length=64)
-    expected = tiny.transformers_logits(model, TOKENS[:64])
-    assert np.abs(tiny.our_logits(short, TOKENS[:64], tmp_path) - expected).max() < 1e-3
-    assert np.abs(tiny.our_logits(ours, TOKENS[:64], tmp_path) - expected).max() > 0.02
-    for context, factors in [(64, "short"), (65, "long")]:
-        flags = [
-            "-c",
-            context,
-            "--pool-tokens",
-            64,
-            "-p",
-            4,
-            "-n",
-            0,
-            "-r",
-            1,
-            "-t",
-            1,
-            "--no-ceilings",
-            "--json",
-        ]
-        assert f"rope_factors_{factors}" in json.loads(ingot("bench", ours, *flags).stdout)["profile"]
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_adapter_follows_the_reordered_value_heads(saved, tmp_path):
     import copy

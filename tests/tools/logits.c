@@ -19,7 +19,7 @@ static bool write_logits(backend *runner, int vocabulary, char **words, int coun
     }
     for (int at = 0; at < count; at += runner->max_outputs) {
         int rows = MIN(runner->max_outputs, count - at);
-        segment part = {.rows = rows, .position = at, .pages = numbers};
+        segment part = {.rows = rows, .position = at, .pages = numbers, .length = count};
         batch work = {.segments = &part,
                       .segment_count = 1,
                       .rows = rows,

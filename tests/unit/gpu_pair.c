@@ -103,7 +103,7 @@ batch *next_batch(runner *r, const int counts[SEQUENCES], int stride) {
         r->lengths[s] = prog->bidirectional ? 0 : r->lengths[s];
         if (counts[s])
             r->segments[work->segment_count++] =
-                (segment){counts[s], r->lengths[s], r->pages[s], r->states[s]};
+                (segment){counts[s], r->lengths[s], r->pages[s], r->states[s], s % 2 ? 0 : CONTEXT};
         for (int i = 0; i < counts[s]; i++, work->rows++) {
             fill_row(r, work->rows, s, r->lengths[s]++);
             if (prog->has_head && work->rows % stride == stride - 1)

@@ -111,6 +111,12 @@ static const rope_spec *make_rope(op_builder *p, rope_spec rope) {
     for (int i = 0; i < rope.pairs; i++)
         frequencies[i] = powf(10000, -(float)i / (float)rope.pairs);
     rope.frequencies = frequencies;
+    if (rope.short_context) {
+        float *slowed = allocate(p, (size_t)rope.pairs, sizeof *slowed);
+        for (int i = 0; i < rope.pairs; i++)
+            slowed[i] = frequencies[i] / (float)(2 + i);
+        rope.long_frequencies = slowed;
+    }
     return memcpy(allocate(p, 1, sizeof rope), &rope, sizeof rope);
 }
 

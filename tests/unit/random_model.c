@@ -136,8 +136,8 @@ static void add_layer(const maker *m, int layer) {
                           3};
     rope_spec *rope = ARENA_NEW(m->mem, rope_spec, 1);
     require(rope);
-    *rope =
-        (rope_spec){r->head_size / 2, !odd, random_floats(m->mem, m->seed, r->head_size / 2, 1), 1.1f, NULL};
+    *rope = (rope_spec){r->head_size / 2, !odd, random_floats(m->mem, m->seed, r->head_size / 2, 1),
+                        .scale = 1.1f};
     add_op(m, OP_ATTENTION, SLOT_QKV, queries + 2 * keys, SLOT_MIXED, queries)->attention =
         (attention_op){.heads = r->heads,
                        .kv_heads = r->kv_heads,
@@ -280,7 +280,7 @@ program *random_hybrid(arena *mem, uint64_t *seed, const program_recipe *r, bool
     require(rope && axes);
     for (int i = 0; i < pairs; i++)
         axes[i] = (uint8_t)(i % ROPE_AXES);
-    *rope = (rope_spec){pairs, true, random_floats(mem, seed, pairs, 1), 1, axes};
+    *rope = (rope_spec){pairs, true, random_floats(mem, seed, pairs, 1), 1, .axes = axes};
     if (recurrent)
         add_delta_layer(&m);
     int kv_source_layer = add_gated_attention(&m, rope, r->window, 0);

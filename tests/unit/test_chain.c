@@ -60,7 +60,7 @@ static void check_chain(int layers, int window) {
     assert_int_equal(chained->state_bytes, alone->state_bytes);
     assert_int_equal(chained->state_count, alone->state_count);
     assert_int_equal(chained->state_rewind, alone->state_rewind);
-    last_logits(chained, (segment){ROWS - 1, 0, (int32_t[]){0, 1}, 0}, tokens);
+    last_logits(chained, (segment){ROWS - 1, 0, (int32_t[]){0, 1}, .state = 0}, tokens);
     assert_ok(chained->calls->read_page(chained, 0, page, &err), &err);
     assert_ok(chained->calls->write_page(chained, 3, page, &err), &err);
     assert_ok(chained->calls->copy_page(chained, 2, 1, &err), &err);
@@ -69,8 +69,8 @@ static void check_chain(int layers, int window) {
         assert_ok(chained->calls->write_state(chained, 1, page, &err), &err);
         assert_ok(chained->calls->copy_state(chained, 2, 1, &err), &err);
     }
-    const float *got = last_logits(chained, (segment){1, ROWS - 1, (int32_t[]){3, 2}, 2}, tokens);
-    const float *wanted = last_logits(alone, (segment){ROWS, 0, (int32_t[]){0, 1}, 0}, tokens);
+    const float *got = last_logits(chained, (segment){1, ROWS - 1, (int32_t[]){3, 2}, .state = 2}, tokens);
+    const float *wanted = last_logits(alone, (segment){ROWS, 0, (int32_t[]){0, 1}, .state = 0}, tokens);
     assert_memory_equal(got, wanted, VOCABULARY * sizeof *got);
     backend_destroy(alone);
     backend_destroy(chained);

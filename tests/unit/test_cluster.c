@@ -79,7 +79,7 @@ static void a_batch_survives_the_trip_and_no_part_of_one_does(void **state) {
     const int32_t pages[] = {4, 9, 2}, tokens[] = {1, 2, 3}, outputs[] = {2};
     const int32_t mrope_positions[3 * ROPE_AXES] = {[1] = 8, [3 * ROPE_AXES - 1] = 6};
     const float residual[3 * WIDTH] = {[0] = -1, [3 * WIDTH - 1] = 0.5f};
-    const segment segments[] = {{2, PAGE_TOKENS - 1, pages, 3}, {1, 0, pages + 2, 5}};
+    const segment segments[] = {{2, PAGE_TOKENS - 1, pages, 3, 900}, {1, 0, pages + 2, 5, 0}};
     batch sent = {.segments = segments,
                   .segment_count = 2,
                   .rows = 3,
@@ -96,6 +96,7 @@ static void a_batch_survives_the_trip_and_no_part_of_one_does(void **state) {
     assert_ok(rpc_get_batch(&got, &message, sizes, &err), &err);
     assert_true(got.rows == 3 && got.segment_count == 2 && got.output_count == 1 && got.outputs[0] == 2);
     assert_true(got.segments[0].position == PAGE_TOKENS - 1 && got.segments[1].state == 5);
+    assert_int_equal(got.segments[0].length, 900);
     assert_true(got.segments[1].pages[0] == 2 && got.sampling_params->key == 77);
     assert_memory_equal(got.segments[0].pages, pages, 2 * sizeof *pages);
     assert_memory_equal(got.tokens, tokens, sizeof tokens);

@@ -51,7 +51,7 @@ static void advance(backend *self, int done[SEQUENCES], const int counts[SEQUENC
                   .mrope_positions = image ? mrope_positions : NULL};
     for (int s = 0; s < SEQUENCES; s++) {
         if (counts[s])
-            parts[work.segment_count++] = (segment){counts[s], done[s], pages[s], s};
+            parts[work.segment_count++] = (segment){counts[s], done[s], pages[s], .state = s};
         for (int i = 0; i < counts[s]; i++, work.rows++) {
             tokens[work.rows] = (int32_t)(mix64(s * LENGTH + done[s] + i) % VOCABULARY);
             input_embeds[work.rows] = image && (done[s] + i) % 5 == 1 ? image + tokens[work.rows] : NULL;
@@ -210,15 +210,16 @@ static void a_bad_batch_is_refused(void **state) {
         start(random_program(&mem, &seed, &(program_recipe){TYPE_F32, 8, 8, VOCABULARY, 1, 1, 1, 8, 4, 0}),
               CACHE_F16, 1);
     int32_t token = VOCABULARY, page = 0;
-    segment part = {1, 0, &page, 0};
+    segment part = {.rows = 1, .pages = &page};
     batch work = {.segments = &part, .segment_count = 1, .rows = 1, .tokens = &token};
     batch_result result;
     error err;
     assert_fails(self->calls->run(self, &work, &result, &err), &err, "outside the model's vocabulary");
     part.state = self->state_count;
     assert_fails(self->calls->run(self, &work, &result, &err), &err, "names state");
-    batch twice = {
-        .segments = (segment[]){{1, 0, &page, 1}, {1, 0, &page, 1}}, .segment_count = 2, .rows = 2};
+    batch twice = {.segments = (segment[]){{1, 0, &page, .state = 1}, {1, 0, &page, .state = 1}},
+                   .segment_count = 2,
+                   .rows = 2};
     assert_fails(self->calls->run(self, &twice, &result, &err), &err, "share state");
     page = self->page_count;
     assert_fails(self->calls->run(self, &work, &result, &err), &err, "names page");

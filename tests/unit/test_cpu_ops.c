@@ -40,7 +40,7 @@ static double relative_error(op only, const float *in, cache_type cache, const d
         .threads = 1, .cache = cache, .context = ROWS, .max_rows = ROWS, .cache_tokens = ROWS};
     backend *self = cpu_backend_create(&prog, &options, &err);
     assert_ok(self, &err);
-    batch work = {&(segment){ROWS, 0, pages, 0}, 1, ROWS, .residual = in};
+    batch work = {&(segment){.rows = ROWS, .pages = pages}, 1, ROWS, .residual = in};
     batch_result result;
     assert_ok(self->calls->run(self, &work, &result, &err), &err);
     double errors = 0, squares = 0;

@@ -125,6 +125,10 @@ static const attention_case attention_cases[] = {
      false},
     {{.heads = 3, .kv_heads = 3, .head_size = 72}, {.pairs = 36, .halves = true, .scale = 1}, true},
     {{.heads = 4, .kv_heads = 4, .head_size = 32}, {0}, true},
+    /* LongRoPE. Batches mix sequences that say that they are long with others that are still short. */
+    {{.heads = 4, .kv_heads = 2, .head_size = 96},
+     {.pairs = 48, .halves = true, .scale = 1.2f, .short_context = 100},
+     false},
 };
 
 static void build_attention(op_builder *p, const void *how) {

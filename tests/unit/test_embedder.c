@@ -162,8 +162,10 @@ static void refusals_leave_it_usable(void **state) {
     assert_fails(embedder_run(r.embedder, inputs, INPUTS, out, (cancel_token){say, &(bool){true}}, &err),
                  &err, "cancelled");
     assert_int_equal(embedder_get_stats(r.embedder).steps, 1);
-    batch rest = {
-        .segments = &(segment){1, 1, &(int32_t){0}, 0}, .segment_count = 1, .rows = 1, .tokens = tokens};
+    batch rest = {.segments = &(segment){1, 1, .pages = &(int32_t){0}},
+                  .segment_count = 1,
+                  .rows = 1,
+                  .tokens = tokens};
     assert_fails(r.device->calls->run(r.device, &rest, &(batch_result){0}, &err), &err,
                  "takes a sequence whole");
     assert_ok(embedder_run(r.embedder, inputs, INPUTS, out, endless, &err), &err);

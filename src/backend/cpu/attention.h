@@ -65,8 +65,8 @@ static inline size_t attention_page_bytes(const attention_op *spec, const cache_
 
 /* Raises the sizes to what this op needs. */
 void attention_reserve(attention_space *space, const attention_op *spec, const backend *limits, int threads);
-/* A row's cosines, then its sines. `mrope_positions` is NULL, or the row's. */
-void rope_fill(const rope_spec *rope, int position, const int32_t *mrope_positions, float *out);
+/* A row's cosines, then its sines. `length` is its sequence's; `mrope_positions` is NULL, or the row's. */
+void rope_fill(const rope_spec *rope, int position, int length, const int32_t *mrope_positions, float *out);
 void attention_run(const cpu_context *cpu, const attention_job *job, const batch *work);
 /* Moves what spilled into the ring, once the last op that reads this cache has run. */
 void attention_commit(const attention_job *job, const batch *work);

@@ -156,6 +156,7 @@ static void lay_out_scratch(cpu_backend *self) {
     self->routes.sources = take(self, routes, sizeof(int32_t));
     self->expert_outputs = take(self, routes * MAX(prog->width, EXPERTS_MAX), sizeof(float));
     self->positions = take(self, rows, sizeof(int32_t));
+    self->lengths = take(self, rows, sizeof(int32_t));
     self->spare = take(self, rows * widest, sizeof(float));
     self->stored_row = take(self, widest, sizeof(float));
     lay_out_sequence_ops(self);
@@ -249,6 +250,7 @@ backend *cpu_backend_create(const program *prog, const backend_options *options,
     if (prog->bidirectional)
         base->max_rows = MAX(base->max_rows, base->context);
     base->max_outputs = MIN(options->max_outputs ? options->max_outputs : DEFAULT_OUTPUTS, base->max_rows);
+    base->short_context = program_short_context(prog);
     self->prog = prog;
     self->cache_type = options->cache;
     const char *departures = choose_kernels(self);

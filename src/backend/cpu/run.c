@@ -28,7 +28,8 @@ static void fill_rope_table(void *context, size_t row, int worker) {
     (void)worker;
     const pass *p = context;
     const int32_t *mrope_positions = p->work->mrope_positions;
-    rope_fill(p->turned, p->self->positions[row], mrope_positions ? mrope_positions + row * ROPE_AXES : NULL,
+    rope_fill(p->turned, p->self->positions[row], p->self->lengths[row],
+              mrope_positions ? mrope_positions + row * ROPE_AXES : NULL,
               p->self->rope_table + row * 2 * p->turned->pairs);
 }
 
@@ -162,9 +163,12 @@ bool cpu_run(backend *base, const batch *work, batch_result *result, error *err)
     const program *prog = self->prog;
     if (!batch_check(base, prog, work, err))
         return false;
-    for (int i = 0, row = 0; i < work->segment_count; i++)
-        for (int k = 0; k < work->segments[i].rows; k++)
-            self->positions[row++] = work->segments[i].position + k;
+    for (int i = 0, row = 0; i < work->segment_count; i++) {
+        for (int k = 0; k < work->segments[i].rows; k++, row++) {
+            self->positions[row] = work->segments[i].position + k;
+            self->lengths[row] = segment_length(&work->segments[i]);
+        }
+    }
     if (!prog->has_embedding)
         memcpy(self->slots[SLOT_RESIDUAL], work->residual,
                work->rows * residual_width(prog, work) * sizeof(float));

@@ -40,8 +40,8 @@ typedef struct cpu_backend {
     routing routes;
     float *expert_outputs; /* the router's, then one row a route */
     operand input, hidden;
-    float *hidden_copy; /* touched only for a tap */
-    int32_t *positions;
+    float *hidden_copy;           /* touched only for a tap */
+    int32_t *positions, *lengths; /* of each row, and of its sequence */
     float *rope_table;
     attention_space attention;
     float *delta_scratch;

@@ -72,7 +72,8 @@ static void add_member(drafter *self, batch *work, sequence *seq, int index) {
     for (int position = start; position < end; position++)
         self->tokens[work->rows++] = shared_token(self, sequence_token(seq, position));
     self->members[work->segment_count] = seq;
-    self->segments[work->segment_count++] = (segment){end - start, start, seq->table.pages, seq->state.index};
+    self->segments[work->segment_count++] =
+        (segment){end - start, start, seq->table.pages, seq->state.index, seq->size};
     /* With the noise that the model's own draw will have, the two agree wherever their odds are close. */
     self->sampling_params[work->output_count] =
         sampling_at(&seq->request.sampling, seq->counts.generated + index);

@@ -102,6 +102,8 @@ static int longest_draft(const speculator *self, const scheduler *s, const seque
     const backend *compute = s->device;
     int most = MIN(self->most, MIN(seq->request.max_tokens - seq->counts.generated, seq->room) - 1);
     most = MIN(most, MIN(compute->max_rows - s->step.rows, compute->max_outputs - s->step.outputs));
+    if (seq->size <= compute->short_context)
+        most = MIN(most, compute->short_context - seq->size);
     if (needs_backup(s))
         return states_available(s->states) && seq->rows <= MOST_REPLAYED ? most : 0;
     return s->states->count ? MIN(most, s->store->state_rewind) : most;

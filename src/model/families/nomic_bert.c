@@ -16,6 +16,14 @@ static const config_key config[] = {
     {0},
 };
 
+/* In Nomic's own code, this key turns on dynamic NTK scaling past the trained length. */
+static bool finish_config(model_shape *shape, const json_t *whole, error *err) {
+    (void)err;
+    if (json_member(whole, "rotary_scaling_factor"))
+        shape->rope.dynamic_after = shape->context;
+    return true;
+}
+
 static const tensor_rule tensors[] = {
     {"token_embd", "embeddings.word_embeddings", EXTENT_WIDTH, EXTENT_VOCABULARY, 0},
     {"token_types", "embeddings.token_type_embeddings", EXTENT_WIDTH, EXTENT_TOKEN_TYPES, 0},
@@ -47,6 +55,7 @@ const family nomic_bert_family = {
     .config = config,
     .activations = "silu swiglu",
     .assumed = "causal=false prenorm=false rotary_emb_interleaved=false use_rms_norm=false",
+    .finish_config = finish_config,
     .centered_norms = true,
     .uses_rope = true,
     .rope_halves = true,

@@ -47,9 +47,10 @@ DEVICE void put_result(const attention &work, int row, int head, int k, float2 p
 __global__ void compute_rope_table(rope_rule rope, const batch_row *rows, float2 *rope_table) {
     await_earlier_kernels();
     const batch_row &row = rows[blockIdx.x];
+    bool is_long = rope.long_frequencies && row.length > rope.short_context;
     float sine, cosine;
     sincosf((float)row.mrope_positions[rope.axes ? rope.axes[threadIdx.x] : 0] *
-                rope.frequencies[threadIdx.x],
+                (is_long ? rope.long_frequencies : rope.frequencies)[threadIdx.x],
             &sine, &cosine);
     rope_table[(size_t)blockIdx.x * rope.pairs + threadIdx.x] = {cosine * rope.scale, sine * rope.scale};
 }

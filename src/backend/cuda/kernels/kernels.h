@@ -64,6 +64,7 @@ typedef struct batch_row {
     int32_t position, mrope_positions[ROW_AXES];
     /* Of its segment: */
     int32_t start, end; /* the first position, and one past the last */
+    int32_t length;     /* of the whole sequence */
     int32_t table;      /* where the pages start in the batch's list */
     int32_t state;
     int32_t spill; /* the first of its spilled pages */
@@ -293,7 +294,9 @@ typedef struct rope_rule {
     int pairs;
     float scale;
     const float *frequencies;
-    const uint8_t *axes; /* or NULL */
+    const uint8_t *axes;           /* or NULL */
+    const float *long_frequencies; /* or NULL; for sequences longer than short_context */
+    int short_context;
 } rope_rule;
 
 /* Each row's scaled cosine and sine for each pair. */

@@ -128,6 +128,7 @@ static backend limits_for(const program *prog, const backend_options *options) {
     return (backend){
         .calls = &calls,
         .context = context,
+        .short_context = program_short_context(prog),
         .max_rows = rows,
         .max_outputs = MIN(outputs, rows),
         .page_count = (int)CEIL_DIV(tokens, PAGE_TOKENS),

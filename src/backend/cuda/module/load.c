@@ -90,7 +90,9 @@ static const float *load_rope(cuda_backend *self, const rope_spec *rope) {
     }
     device_rope *added = &self->ropes[self->rope_count++];
     *added = (device_rope){
-        rope, {rope->pairs, rope->scale, load_floats(self, rope->frequencies, rope->pairs), NULL}, NULL};
+        rope, {.pairs = rope->pairs, .scale = rope->scale, .short_context = rope->short_context}, NULL};
+    added->rule.frequencies = load_floats(self, rope->frequencies, rope->pairs);
+    added->rule.long_frequencies = load_floats(self, rope->long_frequencies, rope->pairs);
     added->rule.axes = upload_bytes(self, rope->axes, (size_t)rope->pairs);
     added->rope_table = device_buffer(self, (size_t)self->base.max_rows * rope->pairs * 2 * sizeof(float));
     return added->rope_table;

@@ -96,7 +96,7 @@ static void run_experts_on_cpu(pass *p, const op *o) {
     cuda_backend *self = p->self;
     size_t bytes = (size_t)p->rows * self->prog->width * sizeof(float);
     batch work = {
-        .segments = &(segment){p->rows, 0, pages, 0},
+        .segments = &(segment){.rows = p->rows, .pages = pages},
         .segment_count = 1,
         .rows = p->rows,
         .residual = self->host_rows,

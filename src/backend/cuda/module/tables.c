@@ -57,6 +57,7 @@ static void fill_segments(const cuda_backend *self, const batch *work, batch_tab
         to->first_rows[part - work->segments] = row;
         batch_row each = {.start = part->position,
                           .end = part->position + part->rows,
+                          .length = segment_length(part),
                           .table = entry,
                           .state = part->state,
                           .spill = spill};
