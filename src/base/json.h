@@ -1,6 +1,6 @@
 /* JSON in and out. Values are Jansson's; parsing and printing go through here, because real input holds what
  * Jansson refuses:
- *   an integer past 64 bits       becomes a real
+ *   an integer past 64 bits       is a real that keeps its digits, and is printed with them (json_big.h)
  *   \u0000                        is kept, in keys too (see json_keys.h)
  *   a lone surrogate              becomes U+FFFD
  *   NaN, Infinity (files only)    become the string "NaN" and the largest finite real */
@@ -9,6 +9,7 @@
 #include <jansson.h>
 
 #include "base/buffer.h"
+#include "base/json_big.h"
 #include "base/json_keys.h"
 
 enum {

@@ -16,7 +16,9 @@ typedef struct rewriter {
     size_t size, at;
     size_t copied; /* text before this is already in `out` */
     buffer out;
-    bool has_stand_in;
+    bool python_words; /* NaN and Infinity are allowed */
+    bool quotes_big;   /* an integer past 64 bits becomes a string, and not 0.0 */
+    bool has_stand_in, has_big;
 } rewriter;
 
 static void replace(rewriter *r, size_t length, const char *with) {
@@ -72,11 +74,21 @@ static void rewrite_number(rewriter *r) {
     char digits[24] = {0};
     memcpy(digits, r->text + start, r->at - start < 23 ? r->at - start : 23);
     errno = 0;
-    if (strtoll(digits, NULL, 10) && errno == ERANGE)
-        replace(r, 0, ".0");
+    if (!strtoll(digits, NULL, 10) || errno != ERANGE || digits[digits[0] == '-'] == '0')
+        return;
+    size_t length = r->at - start;
+    r->has_big = true;
+    r->at = start;
+    if (!r->quotes_big) {
+        replace(r, length, "0.0");
+        return;
+    }
+    replace(r, 0, "\"");
+    r->at += length;
+    replace(r, 0, "\"");
 }
 
-static bool rewrite(rewriter *r, bool python_words) {
+static bool rewrite(rewriter *r) {
     int depth = 0;
     while (r->at < r->size) {
         char c = r->text[r->at];
@@ -84,9 +96,9 @@ static bool rewrite(rewriter *r, bool python_words) {
             rewrite_string(r);
         } else if (c == '-' || isdigit((unsigned char)c)) {
             rewrite_number(r);
-        } else if (python_words && c == 'N' && looking_at(r, "NaN")) {
+        } else if (r->python_words && c == 'N' && looking_at(r, "NaN")) {
             replace(r, 3, "\"NaN\"");
-        } else if (python_words && c == 'I' && looking_at(r, "Infinity")) {
+        } else if (r->python_words && c == 'I' && looking_at(r, "Infinity")) {
             replace(r, 8, "1.7976931348623157e308");
         } else {
             depth += (c == '[' || c == '{') - (c == ']' || c == '}');
@@ -128,20 +140,49 @@ static json_t *restore_keys(json_t *value) {
     return NULL;
 }
 
-static json_t *parse(const char *text, size_t size, const char *name, bool python_words, error *err) {
-    rewriter r = {.text = text ? text : "", .size = size};
+static json_t *load(rewriter *r, const char *name, error *err) {
     json_t *value = NULL;
-    if (!rewrite(&r, python_words)) {
+    if (!rewrite(r)) {
         fail_as(err, ERROR_USAGE, "%s: JSON is nested more than %d levels deep", name, JSON_DEPTH_LIMIT);
-    } else if (buffer_ok(&r.out, err)) {
+    } else if (buffer_ok(&r->out, err)) {
         json_error_t cause;
-        value = json_loadb(r.copied ? r.out.data : r.text, r.copied ? r.out.size : size,
+        value = json_loadb(r->copied ? r->out.data : r->text, r->copied ? r->out.size : r->size,
                            JSON_DECODE_ANY | JSON_ALLOW_NUL, &cause);
         if (!value)
             fail_as(err, ERROR_USAGE, "%s: not valid JSON at line %d, column %d: %s", name, cause.line,
                     cause.column, cause.text);
     }
-    buffer_free(&r.out);
+    buffer_free(&r->out);
+    return value;
+}
+
+/* `quoted` is the same document with its big integers as strings, so those are where the types differ. */
+static bool restore_big_integers(json_t *value, const json_t *quoted) {
+    if (json_is_real(value) && json_is_string(quoted))
+        return json_big_set(value, json_string_value(quoted));
+    bool ok = true;
+    for (size_t i = 0; ok && i < json_array_size(value); i++)
+        ok = restore_big_integers(json_array_get(value, i), json_array_get(quoted, i));
+    const char *key;
+    json_t *member;
+    json_object_foreach (value, key, member)
+        ok = ok && restore_big_integers(member, json_object_get(quoted, key));
+    return ok;
+}
+
+static json_t *parse(const char *text, size_t size, const char *name, bool python_words, error *err) {
+    rewriter r = {.text = text ? text : "", .size = size, .python_words = python_words}, again = r;
+    json_t *value = load(&r, name, err);
+    if (value && r.has_big) {
+        again.quotes_big = true;
+        json_t *quoted = load(&again, name, err);
+        bool ok = quoted && (restore_big_integers(value, quoted) || fail_memory(err));
+        json_decref(quoted);
+        if (!ok) {
+            json_decref(value);
+            return NULL;
+        }
+    }
     if (!value || !r.has_stand_in || !JSON_KEYS_HOLD_NUL)
         return value;
     json_t *restored = restore_keys(value);

@@ -93,6 +93,8 @@ static void write_value(buffer *out, const json_t *value, int indent, int depth)
         json_write_string(out, json_string_value(value), json_string_length(value), false);
     else if (json_is_integer(value))
         buffer_printf(out, "%" JSON_INTEGER_FORMAT, json_integer_value(value));
+    else if (json_big_digits(value))
+        buffer_puts(out, json_big_digits(value));
     else if (json_is_real(value))
         json_write_real(out, json_real_value(value));
     else

@@ -37,6 +37,9 @@ static value from_json(interpreter *rt, const json_t *json) {
         return value_empty(VALUE_NONE);
     if (json_is_string(json))
         return masked_string(rt, json_string_value(json), json_string_length(json));
+    const char *digits = json_big_digits(json);
+    if (digits)
+        return (value){.kind = VALUE_BIG_INT, .text = digits, .count = strlen(digits)};
     if (json_is_number(json))
         return json_is_real(json) ? value_real(json_real_value(json)) : value_int(json_integer_value(json));
     if (json_is_boolean(json))

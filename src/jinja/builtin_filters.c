@@ -146,6 +146,8 @@ static value to_real(interpreter *rt, const builtin_call *call) {
 }
 
 static value to_integer(interpreter *rt, const builtin_call *call) {
+    if (call->self.kind == VALUE_BIG_INT)
+        return call->self;
     if (value_is_integer(call->self))
         return value_int(call->self.integer);
     int64_t base = value_need_integer(rt, value_or(call->args[1], value_int(10)));
@@ -182,7 +184,7 @@ static value round_number(interpreter *rt, const builtin_call *call) {
         return call->self.kind == VALUE_REAL ? value_real(real) : value_truncate(rt, real);
     }
     if (call->self.kind != VALUE_REAL)
-        return value_int(call->self.integer);
+        return call->self.kind == VALUE_BIG_INT ? call->self : value_int(call->self.integer);
     char text[NUMBER_SIZE]; /* printing rounds the exact value, as Python does; scaling would round twice */
     interpreter_spend(rt, 100);
     snprintf(text, sizeof text, "%.*f", (int)MIN(digits, ROUNDED_DIGITS), real);

@@ -68,7 +68,7 @@ static value arithmetic(interpreter *rt, operator_kind op, value a, value b) {
     if (a.kind == VALUE_REAL || b.kind == VALUE_REAL || op == OPERATOR_DIVIDE || inverts)
         return value_real(real_arithmetic(op, x, y));
     int64_t result;
-    if (!integer_arithmetic(op, a.integer, b.integer, &result))
+    if (!integer_arithmetic(op, value_need_integer(rt, a), value_need_integer(rt, b), &result))
         interpreter_fail(rt, "an integer does not fit 64 bits");
     return value_int(result);
 }
@@ -111,6 +111,10 @@ static value multiply(interpreter *rt, value a, value b) {
 static double compare(interpreter *rt, value a, value b) {
     if (value_is_integer(a) && value_is_integer(b))
         return (a.integer > b.integer) - (a.integer < b.integer);
+    if (a.kind == VALUE_BIG_INT && b.kind == VALUE_BIG_INT) {
+        interpreter_spend(rt, (a.count + b.count) / 32);
+        return compare_decimal_integers(a.text, b.text);
+    }
     if (value_is_number(a))
         return value_equal(rt, a, b) ? 0 : value_need_number(rt, a) - value_need_number(rt, b);
     if (a.kind == VALUE_STRING)

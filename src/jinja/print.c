@@ -71,6 +71,9 @@ static void write_repr(interpreter *rt, value *out, value v) {
     case VALUE_REAL:
         write_number(rt, out, v);
         break;
+    case VALUE_BIG_INT:
+        str_append_word(rt, out, v.text);
+        break;
     case VALUE_STRING:
         write_quoted(rt, out, v);
         break;

@@ -51,6 +51,8 @@ static value format_magnitude(interpreter *rt, value v, const field *f) {
     int precision = f->precision < 0 ? 6 : f->precision;
     char type = (char)tolower(f->type);
     interpreter_spend(rt, 20 + (size_t)precision);
+    if (type == 'd' && v.kind == VALUE_BIG_INT)
+        return value_literal(v.text + (v.text[0] == '-'));
     if (type == 'd' || type == 'x' || type == 'o') {
         uint64_t whole = value_need_integer(rt, v) < 0 ? -(uint64_t)v.integer : (uint64_t)v.integer;
         buffer_printf(&rt->scratch,
@@ -72,7 +74,7 @@ static value format_magnitude(interpreter *rt, value v, const field *f) {
 
 static value format_field(interpreter *rt, value v, field f) {
     value text = value_literal("");
-    if (!f.type && v.kind == VALUE_INT)
+    if (!f.type && (v.kind == VALUE_INT || v.kind == VALUE_BIG_INT))
         f.type = 'd';
     if (f.type == 's' || (!f.type && v.kind != VALUE_REAL)) {
         text = value_str(rt, v);

@@ -1,5 +1,7 @@
 #include "jinja/value.h"
 
+#include <stdlib.h>
+
 #include "base/util.h"
 #include "jinja/str.h"
 
@@ -16,6 +18,7 @@ const char *value_type_name(value v) {
         [VALUE_NONE] = "None",
         [VALUE_BOOL] = "bool",
         [VALUE_INT] = "int",
+        [VALUE_BIG_INT] = "int",
         [VALUE_REAL] = "float",
         [VALUE_STRING] = "str",
         [VALUE_LIST] = "list",
@@ -36,7 +39,7 @@ const char *value_type_name(value v) {
 bool value_truth(value v) {
     if (v.kind <= VALUE_NONE)
         return false;
-    if (value_is_number(v))
+    if (value_is_integer(v) || v.kind == VALUE_REAL)
         return v.kind == VALUE_REAL ? v.real != 0 : v.integer != 0;
     return !value_has_length(v) || v.count > 0;
 }
@@ -50,6 +53,8 @@ void value_reject(interpreter *rt, value v, const char *wanted) {
 }
 
 int64_t value_need_integer(interpreter *rt, value v) {
+    if (v.kind == VALUE_BIG_INT)
+        interpreter_fail(rt, "an integer does not fit 64 bits");
     if (!value_is_integer(v))
         value_reject(rt, v, "an integer");
     return v.integer;
@@ -58,6 +63,10 @@ int64_t value_need_integer(interpreter *rt, value v) {
 double value_need_number(interpreter *rt, value v) {
     if (!value_is_number(v))
         value_reject(rt, v, "a number");
+    if (v.kind == VALUE_BIG_INT) {
+        interpreter_spend(rt, v.count);
+        return strtod(v.text, NULL);
+    }
     return v.kind == VALUE_REAL ? v.real : (double)v.integer;
 }
 
@@ -87,13 +96,13 @@ bool value_equal(interpreter *rt, value a, value b) {
     interpreter_spend(rt, 1);
     if (value_is_integer(a) && value_is_integer(b))
         return a.integer == b.integer;
-    if (value_is_number(a) && value_is_number(b))
+    if (value_is_number(a) && value_is_number(b) && (a.kind == VALUE_REAL || b.kind == VALUE_REAL))
         return value_need_number(rt, a) == value_need_number(rt, b);
     if (a.kind != b.kind)
         return false;
     if (a.kind <= VALUE_NONE)
         return true;
-    if (a.kind == VALUE_STRING)
+    if (a.kind == VALUE_STRING || a.kind == VALUE_BIG_INT)
         return a.count == b.count && str_compare(rt, a, b) == 0;
     if (value_has_length(a))
         return containers_equal(rt, a, b);

@@ -26,6 +26,7 @@ typedef enum value_kind {
     VALUE_NONE,
     VALUE_BOOL,
     VALUE_INT,
+    VALUE_BIG_INT, /* past 64 bits, from the request: `text` is its digits, and arithmetic on it fails */
     VALUE_REAL,
     VALUE_STRING,
     VALUE_LIST,
@@ -120,7 +121,7 @@ static inline bool value_is_integer(value v) {
 }
 
 static inline bool value_is_number(value v) {
-    return value_is_integer(v) || v.kind == VALUE_REAL;
+    return value_is_integer(v) || v.kind == VALUE_BIG_INT || v.kind == VALUE_REAL;
 }
 
 static inline bool value_is_array(value v) {

@@ -2,6 +2,7 @@
 
 #include <limits.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/util.h"
@@ -56,10 +57,14 @@ bool field_seed(const json_t *object, const char *name, uint64_t *out, problem *
     double number = json_number_value(value);
     if (!value || number == -1)
         return true;
-    if (!is_whole(value) || number < -0x1p63 || number > 0x1p64)
+    const char *digits = json_big_digits(value);
+    bool overflows = digits && (number < 0 || compare_decimal_integers(digits, "18446744073709551615") > 0);
+    if (!is_whole(value) || number < -0x1p63 || number > 0x1p64 || overflows)
         return refuse_field(why, name, "must be a whole number that fits in 64 bits");
     if (json_is_integer(value))
         *out = (uint64_t)json_integer_value(value);
+    else if (digits)
+        *out = strtoull(digits, NULL, 10);
     else if (number < 0)
         *out = (uint64_t)(int64_t)number;
     else

@@ -68,6 +68,24 @@ def test_every_real_schema_that_is_refused_for_a_keyword_compiles_leniently(real
     assert any("uniqueItems at #/" in result.get("dropped", "") for result in results)
 
 
+def test_integers_past_64_bits_are_exact_in_schemas():
+    rng = random.Random(1)
+    edges = [2**63, 2**64 - 1, 2**64, 10**20, 10**20 - 1, 2**128, *(rng.getrandbits(140) for _ in range(4))]
+    cases = []
+    for n in (sign * edge for edge in edges for sign in (1, -1)):
+        keywords = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "const")
+        schemas = [{keyword: n} for keyword in keywords]
+        schemas += [
+            {"enum": [n - 1, n + 1]},
+            {"not": {"const": n}},
+            {"minimum": n - 1, "exclusiveMaximum": n + 1},
+        ]
+        texts = [str(n + step) for step in range(-2, 3)]
+        cases += [{"schema": {"type": "integer", **schema}, "texts": texts} for schema in schemas]
+    for case, result in zip(cases, drive(cases), strict=True):
+        assert result["accepted"] == [validator(case["schema"]).is_valid(int(t)) for t in case["texts"]], case
+
+
 def key_hints(schema):
     lists = re.findall(r'"required": (\[[^]\\]*\])', json.dumps(schema))
     return sorted({json.dumps(name) + ":" for names in lists for name in json.loads(names)})

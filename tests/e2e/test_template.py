@@ -95,6 +95,20 @@ def test_what_jinja_refuses(source, reference, tmp_path):
     assert result.returncode in (1, 2) and "case.jinja: line 1: " in result.stderr
 
 
+def test_integers_past_64_bits(reference, tmp_path):
+    source = (
+        "{{ [n, n[0]|string, n|tojson, n|sort, n|max, n[0]|int, n[0]|float, '%d' % n[2],"
+        " '{:>45}'.format(n[1]), n[0] == n[1], n[0] in n, n[0] > 1, n[0] is integer, n[0] is float,"
+        " n[0] is number, not n[0], n[0] / 2] }}"
+    )
+    request = {**HELLO, "n": [12345678901234567891, 12345678901234567890, -(2**130), 3]}
+    path = tmp_path / "case.jinja"
+    path.write_text(source)
+    assert render(path, request).stdout == reference(source, request)
+    path.write_text("{{ n[0] + 1 }}")
+    assert "64 bits" in render(path, request, status=2).stderr
+
+
 def test_published_templates_mask_control_tokens_in_requests():
     token = "<|smuggled|>"
     tool = json.loads(json.dumps(cases.TOOLS[0]).replace("Where", token).replace("The weather", token))

@@ -22,12 +22,34 @@ static void assert_rewritten(const char *text, const char *expected) {
 static void accepts_what_jansson_refuses(void **state) {
     (void)state;
     assert_rewritten("[1000000000000000019884624838656, 9223372036854775807, -9223372036854775809]",
-                     "[1e+30,9223372036854775807,-9.223372036854776e+18]");
+                     "[1000000000000000019884624838656,9223372036854775807,-9223372036854775809]");
     assert_rewritten("{\"a\\u0000b\" : [\"\\u0000\", {\"\\u0000\": 1}]}",
                      JSON_KEYS_HOLD_NUL ? "{\"a\\u0000b\":[\"\\u0000\",{\"\\u0000\":1}]}"
                                         : "{\"a\ufdd0\ufdefb\":[\"\\u0000\",{\"\ufdd0\ufdef\":1}]}");
     assert_rewritten("\"\\ud83d \\ude00 \\ud83d\\ude00 \\\\ud83d\"",
                      "\"\ufffd \ufffd \U0001F600 \\\\ud83d\"");
+}
+
+static void integers_of_any_size_stay_exact(void **state) {
+    (void)state;
+    const char *mixed = "{\"a\":[12345678901234567891,\"12345678901234567891\",1.2345678901234567e+19,0.0]}";
+    assert_rewritten(mixed, mixed);
+    error err;
+    json_t *kept = json_parse("18446744073709551615", 20, "text", &err);
+    /* So many come and go that the table of digits is swept, and addresses are used again. */
+    buffer text = {0};
+    for (int i = 0; i < 500; i++) {
+        buffer_printf(&text, "%d", 1 + i * 7 % 9);
+        assert_rewritten(text.data, text.data);
+        assert_rewritten("1e+30", "1e+30");
+    }
+    buffer_free(&text);
+    assert_string_equal(json_big_digits(kept), "18446744073709551615");
+    require(json_number_value(kept) == 0x1p64);
+    json_decref(kept);
+    const char *invalid[] = {"{12345678901234567891: 1}", "012345678901234567891", "-012345678901234567891"};
+    for (size_t i = 0; i < COUNT_OF(invalid); i++)
+        assert_fails(json_parse(invalid[i], strlen(invalid[i]), "text", &err), &err, "not valid JSON");
 }
 
 static void python_words_are_for_files_only(void **state) {
@@ -82,6 +104,7 @@ static void every_cut_of_a_document_is_an_error(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(accepts_what_jansson_refuses),
+        cmocka_unit_test(integers_of_any_size_stay_exact),
         cmocka_unit_test(python_words_are_for_files_only),
         cmocka_unit_test(nesting_is_limited),
         cmocka_unit_test(reals_print_as_in_python),

@@ -57,7 +57,7 @@ typedef struct key_region {
 typedef struct shape {
     unsigned types;
 
-    long double min, max;
+    number_limit min, max;
     number_step step;
 
     const dfa *strings;

@@ -24,7 +24,7 @@ static bool is_upper(const reading *r) {
 }
 
 static long double number_of(const json_t *value) {
-    return json_is_integer(value) ? (long double)json_integer_value(value) : json_real_value(value);
+    return limit_of(value).value;
 }
 
 static unsigned type_named(const json_t *name) {
@@ -64,10 +64,8 @@ static bool read_limit(reading *r) {
     }
     if (!json_is_number(limit))
         return malformed(r, "a number");
-    long double value = number_of(limit);
-    *(upper ? &r->out.max : &r->out.min) = !strict ? value
-                                           : upper ? number_below(value)
-                                                   : number_above(value);
+    number_limit value = limit_of(limit);
+    *(upper ? &r->out.max : &r->out.min) = strict ? limit_exclude(r->c->shop, value, upper) : value;
     return true;
 }
 
@@ -325,14 +323,14 @@ static unsigned type_of(const json_t *value) {
         [JSON_INTEGER] = TYPE_INTEGER, [JSON_REAL] = TYPE_NUMBER, [JSON_TRUE] = TYPE_TRUE,
         [JSON_FALSE] = TYPE_FALSE,     [JSON_NULL] = TYPE_NULL,
     };
-    return types[json_typeof(value)];
+    return json_is_any_integer(value) ? TYPE_INTEGER : types[json_typeof(value)];
 }
 
 static shape constant_shape(compiler *c, const json_t *value) {
     shape s = shape_any;
     s.types = type_of(value);
     if (json_is_number(value)) {
-        s.min = s.max = number_of(value);
+        s.min = s.max = limit_of(value);
     } else if (json_is_string(value)) {
         s.strings = dfa_from_texts(c->shop, (meta_string[]){string_of(value)}, 1);
     } else if (json_is_array(value)) {

@@ -25,13 +25,13 @@ static void add_other_counts(compiler *c, shape *part, count_range *range, count
 }
 
 static void subtract_numbers(compiler *c, shape part, const shape *banned, outcomes *out) {
-    if (banned->min > part.min) {
+    if (limit_compare(banned->min, part.min) > 0) {
         shape lower = part;
-        lower.max = MIN(part.max, number_below(banned->min));
+        lower.max = limit_lower(part.max, limit_exclude(c->shop, banned->min, true));
         shapes_add(c, &out->usual, lower);
     }
-    if (banned->max < part.max) {
-        part.min = MAX(part.min, number_above(banned->max));
+    if (limit_compare(banned->max, part.max) < 0) {
+        part.min = limit_higher(part.min, limit_exclude(c->shop, banned->max, false));
         shapes_add(c, &out->usual, part);
     }
 }

@@ -1,5 +1,6 @@
 #include "grammar/schema/numbers.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,14 +9,47 @@
 #include "base/json.h"
 #include "base/util.h"
 
-long double number_above(long double limit) {
+number_limit limit_of(const json_t *number) {
+    const char *digits = json_big_digits(number);
+    if (digits)
+        return (number_limit){fmaxl(-DBL_MAX, fminl(strtold(digits, NULL), DBL_MAX)), digits};
+    if (json_is_integer(number))
+        return (number_limit){.value = (long double)json_integer_value(number)};
+    return (number_limit){.value = json_real_value(number)};
+}
+
+int limit_compare(number_limit a, number_limit b) {
+    if (a.value != b.value || (!a.digits && !b.digits))
+        return (a.value > b.value) - (a.value < b.value);
+    char spelled[DBL_MAX_10_EXP + 3] = "";
+    if (!a.digits || !b.digits)
+        snprintf(spelled, sizeof spelled, "%.0Lf", a.value);
+    return compare_decimal_integers(a.digits ? a.digits : spelled, b.digits ? b.digits : spelled);
+}
+
+static long double number_above(long double limit) {
     if (fabsl(limit) < 0x1p53L)
         return nextafter((double)limit, INFINITY);
     return fmaxl(limit + 1, nextafterl(limit, INFINITY));
 }
 
-long double number_below(long double limit) {
-    return -number_above(-limit);
+number_limit limit_exclude(workshop shop, number_limit limit, bool upper) {
+    size_t size = limit.digits ? strlen(limit.digits) : 0;
+    /* No number that we write is near a longer one. */
+    char *text = size && size <= NUMBER_LENGTH_LIMIT + 1
+                     ? arena_printf(shop.mem, "-0%s", limit.digits + (limit.value < 0))
+                     : NULL;
+    if (!size || size > NUMBER_LENGTH_LIMIT + 1 || !budget_got(shop.cost, text != NULL))
+        return (number_limit){.value = upper ? -number_above(-limit.value) : number_above(limit.value)};
+    bool grows = upper == (limit.value < 0);
+    char *digit = text + strlen(text) - 1;
+    for (; *digit == (grows ? '9' : '0'); digit--)
+        *digit = grows ? '0' : '9';
+    *digit += grows ? 1 : -1;
+    text += strspn(text, "-0");
+    if (limit.value < 0)
+        *--text = '-';
+    return (number_limit){strtold(text, NULL), text};
 }
 
 /* A magnitude without an exponent, cut off where no number that we write reaches. */
@@ -187,11 +221,13 @@ static bool explore_limit(dfa_builder *builder, const void *key, size_t size, vo
     return passes(context, *(const comparison *)key);
 }
 
-const dfa *numbers_within(workshop shop, long double limit, bool upper) {
-    limit_test test = {.limit = limit, .upper = upper};
-    if (isinf(limit))
-        return upper == (limit > 0) ? &dfa_everything : &dfa_nothing;
-    if (!budget_got(shop.cost, spell(limit, &test.digits)))
+const dfa *numbers_within(workshop shop, number_limit limit, bool upper) {
+    limit_test test = {.limit = limit.value, .upper = upper};
+    if (isinf(limit.value))
+        return upper == (limit.value > 0) ? &dfa_everything : &dfa_nothing;
+    if (limit.digits)
+        snprintf(test.digits.whole, sizeof test.digits.whole, "%s", limit.digits + (limit.value < 0));
+    else if (!budget_got(shop.cost, spell(limit.value, &test.digits)))
         return NULL;
     return dfa_explore(shop, &(comparison){0}, sizeof(comparison), explore_limit, &test);
 }

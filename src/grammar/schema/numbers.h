@@ -1,6 +1,7 @@
 /* JSON numbers within limits, as automata over their digits. */
 #pragma once
 
+#include "base/json.h"
 #include "grammar/dfa.h"
 
 enum {
@@ -14,9 +15,26 @@ typedef struct number_step {
     uint32_t units, decimals;
 } number_step;
 
-/* Where a strict limit lies, as the nearest number that a reader of doubles can tell from it. */
-long double number_above(long double limit);
-long double number_below(long double limit);
+/* A minimum or a maximum. */
+typedef struct number_limit {
+    long double value;
+    const char *digits; /* of an integer past 64 bits, which `value` may round; otherwise NULL */
+} number_limit;
+
+/* It may point into the JSON. */
+number_limit limit_of(const json_t *number);
+/* Negative, zero or positive, as strcmp(). */
+int limit_compare(number_limit a, number_limit b);
+/* Where a strict limit lies: the nearest number below or above it that a reader can tell from it. */
+number_limit limit_exclude(workshop shop, number_limit limit, bool upper);
+
+static inline number_limit limit_lower(number_limit a, number_limit b) {
+    return limit_compare(a, b) < 0 ? a : b;
+}
+
+static inline number_limit limit_higher(number_limit a, number_limit b) {
+    return limit_compare(a, b) > 0 ? a : b;
+}
 
 /* False if the step is not positive or has too many digits. */
 bool step_from_number(long double value, number_step *step);
@@ -24,5 +42,5 @@ bool step_from_number(long double value, number_step *step);
 number_step step_combine(number_step a, number_step b);
 
 /* These take the syntax on trust: intersect them with it. They may leave out spellings with an exponent. */
-const dfa *numbers_within(workshop shop, long double limit, bool upper);
+const dfa *numbers_within(workshop shop, number_limit limit, bool upper);
 const dfa *numbers_in_step(workshop shop, number_step step);

@@ -31,11 +31,16 @@ static term build_numbers(compiler *c, const shape *s, unsigned types) {
 
 static term emit_numbers(compiler *c, const shape *s) {
     unsigned types = s->types & TYPE_NUMBER;
-    char key[128];
-    if (types == TYPE_INTEGER && s->min == s->max && fabsl(s->min) < 1e30L && !s->step.units)
-        return term_literal(c->store, key, (size_t)snprintf(key, sizeof key, "%.0Lf", s->min));
-    int size =
-        snprintf(key, sizeof key, "%u %La %La %u %u", types, s->min, s->max, s->step.units, s->step.decimals);
+    char key[256];
+    if (types == TYPE_INTEGER && limit_compare(s->min, s->max) == 0 && !s->step.units) {
+        if (s->min.digits)
+            return term_literal(c->store, s->min.digits, strlen(s->min.digits));
+        if (fabsl(s->min.value) < 1e30L)
+            return term_literal(c->store, key, (size_t)snprintf(key, sizeof key, "%.0Lf", s->min.value));
+    }
+    int size = snprintf(key, sizeof key, "%u %La %La %.50s %.50s %u %u", types, s->min.value, s->max.value,
+                        s->min.digits ? s->min.digits : "", s->max.digits ? s->max.digits : "", s->step.units,
+                        s->step.decimals);
     term *known = compiler_memo(c, MEMO_NUMBERS, key, (size_t)size, sizeof *known);
     if (known && !*known)
         *known = build_numbers(c, s, types);

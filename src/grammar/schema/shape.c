@@ -14,8 +14,8 @@ static const key_region any_key = {&dfa_everything, NODE_ANY};
 
 const shape shape_any = {
     .types = TYPE_ANY,
-    .min = -INFINITY,
-    .max = INFINITY,
+    .min.value = -INFINITY,
+    .max.value = INFINITY,
     .strings = &dfa_everything,
     .length.max = UNBOUNDED,
     .item_count.max = UNBOUNDED,
@@ -127,8 +127,8 @@ shape shape_meet(compiler *c, const shape *a, const shape *b) {
     shape out = shape_any;
     out.types = budget_spend(c->cost, 4) ? a->types & b->types : 0;
     if (out.types & TYPE_NUMBER) {
-        out.min = MAX(a->min, b->min);
-        out.max = MIN(a->max, b->max);
+        out.min = limit_higher(a->min, b->min);
+        out.max = limit_lower(a->max, b->max);
         out.step = step_combine(a->step, b->step);
     }
     if (out.types & TYPE_STRING) {
@@ -155,9 +155,10 @@ shape shape_with_property(compiler *c, const shape *s, property added) {
 
 static unsigned possible_types(const shape *s) {
     unsigned types = s->types;
-    if ((types & TYPE_INTEGER) && ceill(s->min) > s->max)
+    if ((types & TYPE_INTEGER) && ceill(s->min.value) > s->max.value)
         types &= ~TYPE_INTEGER;
-    if (s->min > s->max || (!(types & TYPE_INTEGER) && s->min == s->max && s->min == floorl(s->min)))
+    if (limit_compare(s->min, s->max) > 0 ||
+        (!(types & TYPE_INTEGER) && s->min.value == s->max.value && s->min.value == floorl(s->min.value)))
         types &= ~TYPE_NUMBER;
     if (!s->strings->start ||
         MAX(s->length.min, s->strings->states[s->strings->start].distance) > s->length.max)
