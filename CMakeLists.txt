@@ -61,21 +61,17 @@ add_library(ingot_core STATIC ${library_sources})
 target_include_directories(ingot_core PUBLIC src include)
 target_link_libraries(ingot_core PUBLIC PkgConfig::DEPS Threads::Threads m ${CMAKE_DL_LIBS})
 
-# The optional modules, which programs in the build folder find by this path.
-set(CMAKE_BUILD_RPATH "${CMAKE_BINARY_DIR}")
-set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+# Everything is linked with its final RUNPATH. CMake would otherwise pad it with empty entries, to rewrite it when
+# installing, and the loader takes an empty entry for the working folder.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 include(cmake/cuda.cmake)
 include(cmake/mpi.cmake)
 
-# The soname changes with the minor version until 1.0, because the structs in ingot.h may.
 file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.c)
-add_library(libingot SHARED ${api_sources})
-set_target_properties(libingot PROPERTIES OUTPUT_NAME ingot C_VISIBILITY_PRESET default VERSION ${PROJECT_VERSION}
-                                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
-target_link_libraries(libingot PRIVATE ingot_core)
-if(NOT APPLE)
-  target_link_options(libingot PRIVATE LINKER:--as-needed)
-endif()
+add_library(api_objects OBJECT ${api_sources})
+set_target_properties(api_objects PROPERTIES C_VISIBILITY_PRESET default)
+target_link_libraries(api_objects PUBLIC ingot_core)
 
 # Each src/cli/cmd_NAME.c defines NAME_command; commands.inc lists them for main.c.
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
@@ -86,12 +82,32 @@ foreach(file ${cli_sources})
   endif()
 endforeach()
 file(CONFIGURE OUTPUT generated/commands.inc CONTENT "${command_list}")
-add_executable(ingot ${cli_sources})
-target_include_directories(ingot PRIVATE ${CMAKE_BINARY_DIR}/generated)
-target_link_libraries(ingot PRIVATE ingot_core PkgConfig::EDIT)
+add_library(cli_objects OBJECT ${cli_sources})
+target_include_directories(cli_objects PRIVATE ${CMAKE_BINARY_DIR}/generated)
+target_link_libraries(cli_objects PUBLIC ingot_core PkgConfig::EDIT)
+
+# Links the program and the library into `folder`. dlopen() finds the optional modules along their RUNPATHs.
+function(link_products suffix folder program_runpath library_runpath)
+  add_executable(ingot${suffix})
+  target_link_libraries(ingot${suffix} PRIVATE cli_objects)
+  set_target_properties(ingot${suffix} PROPERTIES OUTPUT_NAME ingot RUNTIME_OUTPUT_DIRECTORY ${folder}
+                                                  INSTALL_RPATH ${program_runpath})
+  # The soname changes with the minor version until 1.0, because the structs in ingot.h may.
+  add_library(libingot${suffix} SHARED)
+  target_link_libraries(libingot${suffix} PRIVATE api_objects)
+  set_target_properties(libingot${suffix} PROPERTIES OUTPUT_NAME ingot LIBRARY_OUTPUT_DIRECTORY ${folder}
+                        INSTALL_RPATH ${library_runpath} VERSION ${PROJECT_VERSION}
+                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  if(NOT APPLE) # nodelete, because the library's SIGBUS handler must outlive dlclose()
+    target_link_options(libingot${suffix} PRIVATE LINKER:--as-needed LINKER:-z,nodelete)
+  endif()
+endfunction()
+
+link_products("" ${CMAKE_BINARY_DIR} "$ORIGIN" "$ORIGIN")
+link_products(_installed ${CMAKE_BINARY_DIR}/installed "$ORIGIN/../lib/ingot" "$ORIGIN/ingot")
 
 # All that is installed, without the tests.
-add_custom_target(program ALL DEPENDS ingot libingot)
+add_custom_target(program ALL DEPENDS ingot libingot ingot_installed libingot_installed)
 include(cmake/install.cmake)
 
 if(INGOT_TESTS)

@@ -1,9 +1,6 @@
 # What `make install` puts under the prefix. Every path in it is relative, so the tree can be moved.
 
-# dlopen() finds the optional modules along these paths.
-set_target_properties(ingot PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/ingot")
-set_target_properties(libingot PROPERTIES INSTALL_RPATH "$ORIGIN/ingot")
-install(TARGETS ingot libingot RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
+install(TARGETS ingot_installed libingot_installed RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
 foreach(module ingot-cuda ingot-mpi)
   if(TARGET ${module})
     add_dependencies(program ${module})

@@ -10,6 +10,8 @@ list(REMOVE_ITEM support_sources ${unit_sources})
 add_library(test_support STATIC ${support_sources})
 target_link_libraries(test_support PUBLIC ingot_core PkgConfig::CMOCKA)
 
+set(CMAKE_INSTALL_RPATH "$ORIGIN/..") # where the library and the modules are
+
 add_custom_target(unit_tests)
 foreach(file ${unit_sources} ${tool_sources})
   get_filename_component(name ${file} NAME_WE)

@@ -76,6 +76,29 @@ def test_modules_are_found_in_the_unpacked_tree(tree, chat_model, tmp_path):
         assert str(BUILD) not in dynamic and not re.search("NEEDED.*(mpi|cuda|blas)", dynamic)
 
 
+def test_no_binary_looks_for_libraries_in_the_working_folder(tree):
+    built = [BUILD / "ingot", *BUILD.glob("*.so"), *BUILD.glob("tests/test_*"), *BUILD.glob("tests/*/*.so")]
+    for file in [*built, tree / "bin/ingot", *tree.glob("lib/**/*.so")]:
+        for paths in re.findall(r"\((?:RPATH|RUNPATH)\).*\[(.*)\]", run("readelf", "-d", file).stdout):
+            for entry in paths.split(":"):
+                assert entry.startswith(("$ORIGIN", "/")) and not entry.startswith(str(BUILD)), (file, paths)
+
+
+def test_a_moved_build_finds_its_modules_beside_it(tmp_path):
+    moved, driver, here = (tmp_path / name for name in ("moved", "driver", "here"))
+    for folder in (moved, driver, here):
+        folder.mkdir()
+    fakes = BUILD / "tests" / "fake_gpu_libraries"
+    shutil.copy(BUILD / "ingot", moved)
+    shutil.copy(fakes / "libingot-cuda.so", moved)
+    shutil.copy(fakes / "libcuda.so.1", driver)
+    for junk in ("libjansson.so.4", "libingot-cuda.so", "libingot-mpi.so"):
+        (here / junk).write_text("junk")
+    report = run(moved / "ingot", "doctor", "--json", env={**OFFLINE, "LD_LIBRARY_PATH": driver}, cwd=here)
+    checks = json.loads(report.stdout)["checks"]
+    assert checks["gpu"]["found"].startswith("fake GPU") and not checks["mpi"]["found"].startswith("found")
+
+
 def test_the_library_exports_its_header_and_runs_the_example(tree, chat_model, tmp_path):
     declared = set(
         re.findall(r"^(?!typedef)\w[\w *]*\b(ingot_\w+)\(", (tree / "include/ingot.h").read_text(), re.M)
