@@ -1,8 +1,11 @@
 #include "server/images.h"
 
 #include <ctype.h>
+#include <limits.h>
+#include <openssl/evp.h>
 #include <string.h>
 
+#include "base/util.h"
 #include "server/fields.h"
 
 #define DATA_URL "data:image/png;base64,..."
@@ -12,38 +15,28 @@ bool images_is_part(const json_t *part) {
            field_is(part, "type", "image");
 }
 
-/* Of either alphabet, or -1. */
-static int digit_value(char c) {
-    return c >= 'A' && c <= 'Z'   ? c - 'A'
-           : c >= 'a' && c <= 'z' ? c - 'a' + 26
-           : c >= '0' && c <= '9' ? c - '0' + 52
-           : c == '+' || c == '-' ? 62
-           : c == '/' || c == '_' ? 63
-                                  : -1;
-}
-
-/* Line breaks may be anywhere, and the padding may be left out. */
+/* Either alphabet will do, line breaks may be anywhere, and the padding may be left out. libcrypto takes only
+ * the standard form, so the text is first rewritten into that. */
 static bool decode_base64(buffer *out, meta_string text) {
-    uint8_t *start = buffer_extend(out, text.size / 4 * 3 + 2);
-    size_t size = 0;
-    uint32_t bits = 0, held = 0;
-    bool padded = false;
-    for (const char *c = text.data; start && c < text.data + text.size; c++) {
-        int value = digit_value(*c);
-        padded |= *c == '=';
-        if (value < 0 && (*c == '=' || isspace((uint8_t)*c)))
-            continue;
-        if (value < 0 || padded)
-            return false;
-        bits = bits << 6 | (uint32_t)value;
-        held += 6;
-        if (held >= 8) {
-            held -= 8;
-            start[size++] = (uint8_t)(bits >> held);
-        }
+    buffer plain = {0};
+    char *start = buffer_extend(&plain, text.size + 3), *end = start;
+    for (const char *c = text.data; start && c < text.data + text.size; c++)
+        if (!isspace((uint8_t)*c))
+            *end++ = *c == '-' ? '+' : *c == '_' ? '/' : *c;
+    while (end > start && end[-1] == '=')
+        end--;
+    size_t digits = start ? (size_t)(end - start) : 0, padded = ROUND_UP(digits, 4);
+    uint8_t *bytes = start ? buffer_extend(out, padded / 4 * 3) : NULL;
+    out->failed |= plain.failed;
+    bool ok = true;
+    if (bytes) {
+        memset(end, '=', padded - digits);
+        ok = padded <= INT_MAX && !memchr(start, '=', digits) &&
+             EVP_DecodeBlock(bytes, (const uint8_t *)start, (int)padded) == (int)(padded / 4 * 3);
+        buffer_truncate(out, digits * 3 / 4);
     }
-    buffer_truncate(out, size);
-    return true;
+    buffer_free(&plain);
+    return ok;
 }
 
 /* The bytes say what format they are, so the media type is not read. */
