@@ -27,7 +27,7 @@ void need_gpu(void) {
     if (cuda && cuda->inspect(&card, &err))
         return;
     printf("There is no GPU to test: %s\n", err.message);
-    skip();
+    skip_without_hardware("an NVIDIA GPU");
 }
 
 /* Pages and states are scattered, and start full of NaN. */

@@ -24,6 +24,10 @@ void _fail(const char *file, int line) __attribute__((noreturn)); // NOLINT(read
 /* assert_true() that the analyzer understands. */
 #define require(condition) ((condition) ? (void)0 : fail_msg("%s", #condition))
 
+/* A unit test may be skipped only for hardware that the machine lacks, and must name it. */
+#undef skip
+#define skip_without_hardware(what) (print_message("skipped without %s\n", what), _skip(__FILE__, __LINE__))
+
 void assert_message(bool failed, const error *err, const char *words, const char *file, int line);
 
 /* A path in a folder that is removed, with the string, when the program ends. */

@@ -101,7 +101,7 @@ static void matmuls_of_every_type_match(void **state) {
 static void the_bf16_tile_only_rounds_its_inputs(void **state) {
     (void)state;
     if (!cpu_has_fast_bf16())
-        skip();
+        skip_without_hardware("fast bf16 dot products");
 #ifdef __x86_64__
     kernels paired = kernels_avx512vnni;
     kernels_use_pairs(&paired);
