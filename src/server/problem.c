@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/report.h"
 
 void problem_set(problem *why, int status, const char *code, const char *format, ...) {
     *why = (problem){.status = status, .code = code};
@@ -24,15 +25,34 @@ void problem_set_field(problem *why, const char *field, const char *format, ...)
     va_end(args);
 }
 
+/* A message is a chain of clauses, as in "PATH: what failed: why". Any clause that may hold a path goes. */
+static void drop_paths(char *out, size_t size, const char *message) {
+    *out = 0;
+    for (const char *clause = message; *clause;) {
+        const char *colon = strstr(clause, ": ");
+        size_t length = colon ? (size_t)(colon - clause) : strlen(clause), used = strlen(out);
+        if (!memchr(clause, '/', length) && !memmem(clause, length, ".gguf", strlen(".gguf")))
+            snprintf(out + used, size - used, "%s%.*s", used ? ": " : "", (int)length, clause);
+        clause += colon ? length + 2 : length;
+    }
+}
+
 void problem_set_error(problem *why, const error *err) {
-    if (err->kind == ERROR_USAGE)
+    if (err->kind == ERROR_USAGE) {
         problem_set(why, 400, "invalid_request", "%s", err->message);
-    else if (err->kind == ERROR_BUSY)
-        problem_set(why, 503, "server_busy", "%s", err->message);
+        return;
+    }
+    char told[sizeof err->message];
+    drop_paths(told, sizeof told, err->message);
+    if (strcmp(told, err->message) != 0)
+        log_line(LOG_WARN, "%s", err->message);
+    const char *message = *told ? told : "the request failed; the server's log says why";
+    if (err->kind == ERROR_BUSY)
+        problem_set(why, 503, "server_busy", "%s", message);
     else if (err->kind == ERROR_MEMORY)
-        problem_set(why, 503, "out_of_memory", "%s", err->message);
+        problem_set(why, 503, "out_of_memory", "%s", message);
     else
-        problem_set(why, 500, "internal_error", "%s", err->message);
+        problem_set(why, 500, "internal_error", "%s", message);
 }
 
 void problem_write(buffer *out, const problem *why) {

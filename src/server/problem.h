@@ -12,6 +12,8 @@ typedef struct problem {
 
 void problem_set(problem *why, int status, const char *code, const char *format, ...) PRINTF_LIKE(4, 5);
 void problem_set_field(problem *why, const char *field, const char *format, ...) PRINTF_LIKE(3, 4);
+/* An ERROR_USAGE is about the request and is told as it is, so it must name no path. From any other kind the
+ * paths are removed, and the whole message goes to the log. */
 void problem_set_error(problem *why, const error *err);
 
 /* Like fail(), these fill *why and are false. */

@@ -86,7 +86,7 @@ bool vision_encoder_open(vision_encoder **out, error *why_not, const model *m, c
         *out = open_file(path, m, tok, options, where, cache_dir, options->path ? err : &why);
     if (path && !*out && !options->path) {
         log_line(LOG_WARN, "the model will take no images: %s", why.message);
-        fail_as(why_not, ERROR_USAGE, "%s", why.message);
+        fail_as(why_not, ERROR_USAGE, "the model's mmproj file could not be loaded; the log says why");
     }
     arena_free(&mem);
     return *out || !options->path;

@@ -28,8 +28,9 @@ static bool load_tokenizer(session *run, error *err) {
 static bool load_template(session *run, const char *path, error *err) {
     if (path) {
         buffer source = {0};
+        /* The name appears in errors that reach a server's clients, so it is not the path. */
         if (file_read_text(&source, path, TEMPLATE_FILE_LIMIT, err))
-            run->chat = chat_template_compile(buffer_text(&source), source.size, path, err);
+            run->chat = chat_template_compile(buffer_text(&source), source.size, file_base_name(path), err);
         buffer_free(&source);
         return run->chat != NULL;
     }
