@@ -7,7 +7,7 @@
 
 #include "base/util.h"
 
-/* ASan knows only the chunks, so it is told which bytes are given out, and a gap follows each allocation. */
+/* ASan sees only whole chunks, so unused bytes are poisoned and a red zone follows each allocation. */
 #if defined(__has_feature) && !defined(__SANITIZE_ADDRESS__)
 #if __has_feature(address_sanitizer)
 #define __SANITIZE_ADDRESS__ 1
@@ -46,7 +46,7 @@ static struct arena_chunk *add_chunk(arena *mem, size_t bytes) {
     chunk->size = size;
     ASAN_POISON_MEMORY_REGION(chunk->data, size);
     mem->total += size;
-    /* A chunk made for one large request is full at once, so the current one stays in front. */
+    /* A chunk for one large request has no room left, so it goes behind the chunk that is being filled. */
     struct arena_chunk **link = bytes >= usual && mem->chunks ? &mem->chunks->next : &mem->chunks;
     chunk->next = *link;
     *link = chunk;

@@ -12,7 +12,7 @@
 #include "base/folder.h"
 #include "base/system.h"
 
-/* A rename can take the place of neither a link nor ".". */
+/* rename() cannot replace a symbolic link or "." with a folder, so neither counts as free. */
 static bool is_free(const char *path, arena *mem) {
     struct stat status;
     if (lstat(path, &status) != 0)

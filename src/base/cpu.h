@@ -22,7 +22,7 @@ isa isa_active(void);
 /* Fails if INGOT_ISA names a tier that is unknown or that this CPU lacks; isa_active() ignores those. */
 bool isa_check_environment(error *err);
 
-/* Whether AVX-512's bf16 dot product is there, and known to outrun two f32 multiply-adds: on AMD. */
+/* Whether the CPU has AVX-512 BF16 and it is faster than two f32 FMAs, which is so on AMD. */
 bool cpu_has_fast_bf16(void);
 
 /* The CPU's brand name, or "unknown CPU". */

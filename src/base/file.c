@@ -2,13 +2,17 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <iconv.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/file_watch.h"
 #include "base/utf8.h"
+#include "base/util.h"
 
 static bool map_open_file(mapped_file *file, error *err) {
     struct stat status;
@@ -43,6 +47,7 @@ bool file_map(mapped_file *file, const char *path, error *err) {
 }
 
 void file_unmap(mapped_file *file) {
+    file_watch_stop(file);
     if (file->data)
         munmap((void *)file->data, file->size);
     if (file->path)
@@ -55,12 +60,13 @@ bool file_read_at(const mapped_file *file, uint64_t offset, void *out, size_t si
     for (size_t done = 0; done < size;) {
         ssize_t got = pread(file->fd, (char *)out + done, size - done, (off_t)(offset + done));
         if (got == 0)
-            return fail(err, "%s: the file became shorter while it was being read", file->path);
+            return file_check_unchanged(file, err) &&
+                   fail(err, "%s: the file became shorter while it was being read", file->path);
         if (got < 0 && errno != EINTR)
             return fail_errno(err, "%s: cannot read", file->path);
         done += got < 0 ? 0 : (size_t)got;
     }
-    return true;
+    return file_check_unchanged(file, err);
 }
 
 const char *file_label(const char *path) {
@@ -111,32 +117,47 @@ static bool starts_with(const void *data, size_t size, const char *prefix) {
     return size >= strlen(prefix) && memcmp(data, prefix, strlen(prefix)) == 0;
 }
 
-/* Rewrites UTF-16 as UTF-8. Without a BOM, a NUL beside an ASCII first character gives it away. */
-static void decode_utf16(buffer *text) {
-    const uint8_t *bytes = (const uint8_t *)text->data;
-    if (text->size < 2 || text->size % 2 || (bytes[0] == 0 && bytes[1] == 0))
-        return;
-    int big = starts_with(bytes, text->size, "\xfe\xff") || bytes[0] == 0;
-    if (!big && !starts_with(bytes, text->size, "\xff\xfe") && bytes[1] != 0)
-        return;
-    buffer decoded = {0};
-    for (size_t i = 0; i < text->size; i += 2) {
-        int32_t code = bytes[i + big] | bytes[i + !big] << 8;
-        int32_t next = i + 2 < text->size ? bytes[i + 2 + big] | bytes[i + 2 + !big] << 8 : 0;
-        if (code >> 10 == 0x36 && next >> 10 == 0x37) {
-            code = 0x10000 + ((code & 0x3ff) << 10 | (next & 0x3ff));
-            i += 2;
-        }
-        utf8_append(&decoded, code);
-    }
+/* The encoding that a BOM names, or NULL for UTF-8. */
+static const char *marked_encoding(const buffer *text) {
+    static const struct {
+        const char *bom, *encoding;
+        size_t size;
+    } marks[] = {{"\xff\xfe\0\0", "UTF-32LE", 4},
+                 {"\0\0\xfe\xff", "UTF-32BE", 4},
+                 {"\xff\xfe", "UTF-16LE", 2},
+                 {"\xfe\xff", "UTF-16BE", 2}};
+    for (size_t i = 0; i < COUNT_OF(marks); i++)
+        if (text->size >= marks[i].size && memcmp(text->data, marks[i].bom, marks[i].size) == 0)
+            return marks[i].encoding;
+    return NULL;
+}
+
+static bool convert_to_utf8(buffer *text, const char *encoding, const char *label, error *err) {
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1)
+        return fail(err, "%s: this system cannot read %s; save the file as UTF-8", label, encoding);
+    buffer converted = {0};
+    size_t left = text->size, room = text->size / 2 * 3;
+    char *in = text->data, *out = buffer_extend(&converted, room);
+    bool ok = buffer_ok(&converted, err) && (iconv(converter, &in, &left, &out, &room) != (size_t)-1 ||
+                                             fail(err, "%s: byte %zu is not valid %s; save the file as UTF-8",
+                                                  label, text->size - left + 1, encoding));
+    iconv_close(converter);
+    buffer_truncate(&converted, ok ? converted.size - room : 0);
     buffer_free(text);
-    *text = decoded;
+    *text = converted;
+    return ok;
 }
 
 static bool append_text(buffer *out, buffer *raw, const char *label, error *err) {
-    decode_utf16(raw);
-    if (!buffer_ok(raw, err) || !file_reject_lfs_pointer(label, raw->data, raw->size, err))
+    const char *encoding = marked_encoding(raw);
+    if ((encoding && !convert_to_utf8(raw, encoding, label, err)) ||
+        !file_reject_lfs_pointer(label, raw->data, raw->size, err))
         return false;
+    /* A NUL is valid UTF-8 and may be anywhere else in a corpus, but no text begins with one. */
+    if (raw->size >= 2 && memchr(raw->data, 0, 2))
+        return fail(err, "%s: begins with NUL bytes, as UTF-16 without a BOM does; save the file as UTF-8",
+                    label);
     size_t valid = utf8_valid_prefix(raw->data, raw->size), kept = 0, line = 1;
     for (size_t i = starts_with(raw->data, raw->size, "\xef\xbb\xbf") ? 3 : 0; i < valid; i++) {
         line += raw->data[i] == '\n';
@@ -176,6 +197,31 @@ bool file_is_folder(const char *path) {
 bool file_is_same(const char *a, const char *b) {
     struct stat x, y;
     return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+}
+
+void file_hold(const char *path) {
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    /* file_is_held() has the exclusive lock for an instant, so one try is not enough. */
+    for (int tries = 0; fd >= 0 && tries < 100; tries++, usleep(10000)) {
+        if (flock(fd, LOCK_SH | LOCK_NB) == 0)
+            return;
+        if (errno != EWOULDBLOCK)
+            break;
+    }
+    if (fd >= 0)
+        close(fd);
+}
+
+bool file_is_held(const char *path) {
+    /* NFS grants an exclusive lock only to a writer. Opening for writing changes nothing in the file. */
+    int fd = open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0)
+        fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0)
+        return false;
+    bool held = flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    close(fd);
+    return held;
 }
 
 bool file_make_folders(const char *path, unsigned mode, error *err) {

@@ -11,6 +11,7 @@ typedef struct mapped_file {
     const uint8_t *data;
     size_t size;
     int fd;
+    struct file_watch *watch; /* NULL unless file_watch_start() was called */
 } mapped_file;
 
 bool file_map(mapped_file *file, const char *path, error *err);
@@ -20,7 +21,7 @@ bool file_read_at(const mapped_file *file, uint64_t offset, void *out, size_t si
 
 /* Appends a file's bytes; "-" is standard input. More than `limit` bytes is an error. */
 bool file_read(buffer *out, const char *path, size_t limit, error *err);
-/* Reads text as editors save it (a BOM, UTF-16, CRLF) and appends it as UTF-8 with \n line ends. */
+/* Appends a text file as UTF-8 with \n line ends. It is UTF-8, unless a BOM says UTF-16 or UTF-32. */
 bool file_read_text(buffer *out, const char *path, size_t limit, error *err);
 /* The name of a path in messages: "standard input" for "-". */
 const char *file_label(const char *path);
@@ -35,5 +36,9 @@ bool file_exists(const char *path);
 bool file_is_folder(const char *path);
 /* Whether two paths name one existing file. */
 bool file_is_same(const char *a, const char *b);
+/* Takes a shared lock that lasts until the process ends, so that ingot's caches do not remove the file. */
+void file_hold(const char *path);
+/* Whether some process holds the file, or has any other flock() on it. */
+bool file_is_held(const char *path);
 /* Like mkdir -p. */
 bool file_make_folders(const char *path, unsigned mode, error *err);

@@ -201,7 +201,8 @@ json_t *json_read_file(const char *path, error *err) {
     json_t *value = NULL;
     if (file_read_text(&text, path, JSON_FILE_LIMIT, err)) {
         value = parse(text.data, text.size, file_label(path), true, err);
-        if (!value && err && err->kind == ERROR_USAGE) /* a damaged file is not a mistyped command */
+        if (!value && err &&
+            err->kind == ERROR_USAGE) /* a bad file exits with 1, not with the 2 of wrong usage */
             fail(err, "%s; correct it%s", err->message, strcmp(path, "-") ? " or download it again" : "");
     }
     buffer_free(&text);

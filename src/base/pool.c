@@ -22,9 +22,9 @@ typedef struct member {
     int index;
 } member;
 
-/* A loop ends when its tasks are done, not when every worker has checked in: a worker that has lost its core
- * holds nobody up. A task is claimed by counting `unclaimed` down, and only a claim gives the right to read
- * the loop's fields. */
+/* There is no barrier: a loop ends when its tasks are done, so a preempted worker without a task delays
+ * nobody. A worker claims a task by decrementing `unclaimed`, and may read the loop's fields only after a
+ * claim. */
 struct pool {
     _Alignas(64) atomic_long unclaimed;
     pool_task *run;
@@ -112,6 +112,7 @@ pool *pool_create(int threads, error *err) {
 
     sigset_t all, before; /* signals are for the application's threads */
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* a fault while this is blocked would kill the process; see file_watch.h */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int status = 0;
     for (workers->size = 1; workers->size < threads && !status; workers->size += !status) {

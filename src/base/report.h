@@ -17,7 +17,7 @@ typedef struct progress {
     const char *unit; /* NULL for bytes */
     uint64_t total;   /* 0 if unknown */
     uint64_t done;
-    uint64_t first;        /* `done` at the first call: a resumed job's rate leaves it out */
+    uint64_t first;        /* `done` at the first call, which a resumed job's rate excludes */
     double started, shown; /* system_seconds() */
     bool finished;
 } progress;

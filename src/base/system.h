@@ -12,13 +12,13 @@ double system_seconds(void);
 struct timespec system_deadline(double seconds);
 uint64_t system_random(void);
 
-/* The threads worth running: one a physical core in the affinity mask, within the cgroup's CPU quota. */
+/* One thread for each physical core in the affinity mask, capped by the cgroup's CPU quota. */
 int system_thread_count(void);
 /* Bytes that could still be allocated, within the cgroup's limit. */
 uint64_t system_available_memory(void);
 /* This process's highest resident size so far, in bytes. */
 uint64_t system_peak_memory(void);
-/* Lets that start again from the present size, where the system allows it. */
+/* Resets that peak to the present size, where the system allows it. */
 void system_reset_peak_memory(void);
 /* Hands memory that was freed back to the system, where the allocator would keep it. */
 void system_trim_heap(void);
@@ -29,11 +29,11 @@ bool system_program_path(char *out, size_t size);
  * which stream faster. */
 void *system_alloc_pages(size_t size, bool huge);
 void system_free_pages(void *pages, size_t size);
-/* Takes a range of a read-only file mapping out of resident memory; reading it again is fine. */
+/* MADV_DONTNEED on a range of a read-only file mapping; reading it again faults it back in. */
 void system_drop_mapped(const void *data, size_t size);
 
-/* For atomic_file.c: a file without a name (-1 where there is no such thing), naming it, and giving a file
- * its blocks and size. The last two set errno. */
+/* For atomic_file.c: O_TMPFILE (-1 where it is not supported), linkat() of such a file, and fallocate().
+ * The last two set errno. */
 int system_open_unnamed(const char *folder, unsigned mode);
 bool system_name_file(int fd, const char *path);
 bool system_reserve_file(int fd, uint64_t size);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/watched.h"
 #include "base/report.h"
 #include "base/system.h"
 #include "convert/mix.h"
@@ -121,5 +122,6 @@ backend *reference_start(const reference *ref, int context, size_t count, error 
         if (whole || why.kind != ERROR_MEMORY)
             return whole;
     }
-    return staged_create(ref->model, &options, limit ? limit : system_available_memory() / 2, err);
+    backend *staged = staged_create(ref->model, &options, limit ? limit : system_available_memory() / 2, err);
+    return backend_watch_file(staged, ref->model->file, err);
 }

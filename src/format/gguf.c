@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file_watch.h"
 #include "base/system.h"
 #include "base/util.h"
 
@@ -12,7 +13,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "model files are read 
 
 enum {
     NAME_LIMIT = 65535,
-    SMALLEST_KEY = 13, /* bytes that one takes in the header, to bound a count by the file's size */
+    SMALLEST_KEY = 13, /* in bytes; these bound a count in the header by the file's size */
     SMALLEST_TENSOR = 24,
 };
 
@@ -174,13 +175,14 @@ static bool take_header(cursor *c, gguf *file, metadata *meta) {
 
 static bool read_part(gguf *file, const char *path, metadata *meta, error *err) {
     mapped_file *part = &file->parts[file->part_count++];
-    if (!file_map(part, path, err) || !file_reject_lfs_pointer(path, part->data, part->size, err))
+    if (!file_map(part, path, err) || !file_watch_start(part, err) ||
+        !file_reject_lfs_pointer(path, part->data, part->size, err))
         return false;
     cursor c = {.file = part, .names = &file->mem, .err = err};
     if (!take_header(&c, file, meta))
         return fail_in(err, "%s", path);
     system_drop_mapped(part->data, c.at);
-    return true;
+    return file_check_unchanged(part, err);
 }
 
 static int64_t int_or(const metadata *meta, const char *key, int64_t fallback) {
@@ -298,6 +300,22 @@ const tensor *gguf_find_tensor(const gguf *file, const char *name) {
     return found ? *found : NULL;
 }
 
+bool gguf_probe_tensors(const gguf *file, error *err) {
+    if (!file->part_count || file_watch_has_probes(file->parts))
+        return true;
+    for (const tensor *t = file->tensors; t < file->tensors + file->tensor_count; t++)
+        if (t->file && !file_watch_add_probe(t->file, t->offset + t->size / 2, err))
+            return false;
+    return file_watch_add_probe(file->parts, 0, err);
+}
+
+bool gguf_check_unchanged(const gguf *file, error *err) {
+    for (size_t i = 0; i < file->part_count; i++)
+        if (!file_check_unchanged(&file->parts[i], err))
+            return false;
+    return true;
+}
+
 bool gguf_has_magic(const char *path) {
     mapped_file file;
     if (!file_map(&file, path, NULL))
@@ -310,7 +328,7 @@ bool gguf_has_magic(const char *path) {
 bool gguf_alignment(const metadata *meta, uint64_t *out, error *err) {
     static const char key[] = "general.alignment";
     int64_t value = meta_find(meta, key) ? int_or(meta, key, 0) : GGUF_DEFAULT_ALIGNMENT;
-    /* Below 8, values could not be read in place. */
+    /* With less than 8, the mapped values could be misaligned. */
     if (value < 8 || value > 1 << 30 || (value & (value - 1)))
         return fail(err, "%s must be a power of two from 8 up", key);
     *out = (uint64_t)value;

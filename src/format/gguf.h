@@ -28,6 +28,12 @@ gguf *gguf_adopt(const char *label, const metadata *meta, tensor *tensors, size_
 void gguf_close(gguf *file);
 const tensor *gguf_find_tensor(const gguf *file, const char *name);
 
+/* Fails if a part was written to or truncated since it was opened. Whoever reads a tensor's `data` must call
+ * this before using the result; tensor_read() checks by itself. See base/file_watch.h. */
+bool gguf_check_unchanged(const gguf *file, error *err);
+/* Samples every tensor, once, so that the check also sees a write that restores the modification time. */
+bool gguf_probe_tensors(const gguf *file, error *err);
+
 /* Whether a path is a readable file that begins as a GGUF does. */
 bool gguf_has_magic(const char *path);
 /* The alignment of tensor data that this metadata asks for. */

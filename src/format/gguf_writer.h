@@ -27,7 +27,7 @@ bool gguf_writer_start(gguf_writer *writer, error *err);
 /* Writes a range of one tensor's bytes. Safe from several threads at once. */
 bool gguf_writer_put(const gguf_writer *writer, size_t tensor_index, uint64_t offset, const void *data,
                      size_t size, error *err);
-/* Sets keys again, to values of the same length: for hashes that are known only at the end. */
+/* Overwrites keys with values of the same length, for hashes that are known only at the end. */
 void gguf_writer_amend(gguf_writer *writer, const metadata *changes);
 /* Writes the headers and publishes the parts, the first one last. */
 bool gguf_writer_commit(gguf_writer *writer, error *err);

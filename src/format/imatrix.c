@@ -96,7 +96,7 @@ static bool read_gguf(imatrix *out, const char *path, error *err) {
     return ok && (!out->notes.failed || fail_memory(err));
 }
 
-/* What is left of a .dat file. */
+/* The unread part of a .dat file. */
 typedef struct dat_rest {
     const uint8_t *data;
     size_t size;
@@ -143,7 +143,7 @@ static bool parse_dat(imatrix *out, dat_rest rest, const char *path, error *err)
         if (!entry)
             return fail_memory(err);
         memcpy(entry->sums, sums, columns * sizeof(float));
-        entry->counts[0] = (float)MAX(calls, 1u); /* with no calls, the values are means already */
+        entry->counts[0] = (float)MAX(calls, 1u); /* a call count of 0 marks values that are means */
     }
     if (take_count(&rest, &out->chunk_count)) /* the oldest files end before this */
         out->dataset = take_text(&rest, &out->mem);

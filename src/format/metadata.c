@@ -56,7 +56,7 @@ static bool make_room(metadata *meta) {
     if (wanted > UINT32_MAX || !array_reserve(&meta->slots, wanted))
         return false;
     meta->slots.count = wanted;
-    meta->seed = system_random(); /* a file picks the keys, so it must not be able to predict the slots */
+    meta->seed = system_random(); /* a random seed stops hash flooding by a crafted file */
     fill_slots(meta);
     return true;
 }

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file_watch.h"
 #include "base/json.h"
 #include "base/util.h"
 
@@ -99,7 +100,8 @@ static json_t *read_header(const mapped_file *file, uint64_t *data_start, error 
 
 static bool add_file(safetensors *set, const char *path, error *err) {
     mapped_file *file = &set->files[set->file_count++];
-    if (!file_map(file, path, err) || !file_reject_lfs_pointer(path, file->data, file->size, err))
+    if (!file_map(file, path, err) || !file_watch_start(file, err) ||
+        !file_reject_lfs_pointer(path, file->data, file->size, err))
         return false;
     uint64_t data_start;
     json_t *header = read_header(file, &data_start, err), *entry;

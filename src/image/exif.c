@@ -36,7 +36,7 @@ int exif_orientation(const uint8_t *data, size_t size) {
 bool exif_turn_upright(image *picture, int orientation, error *err) {
     if (orientation == ORIENTATION_UPRIGHT)
         return true;
-    /* Whether a stored row is shown as a column, and which way the stored rows and columns then run. */
+    /* An orientation is a transpose or none, combined with a flip of either axis or both. */
     bool swaps = orientation >= 5;
     bool from_right = orientation == 2 || orientation == 3 || orientation == 7 || orientation == 8;
     bool from_bottom = orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;

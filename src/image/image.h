@@ -20,10 +20,10 @@ typedef struct image {
 bool image_allocate(image *out, uint32_t width, uint32_t height, error *err);
 void image_free(image *picture);
 
-/* Reads a PNG or a JPEG, turns it as its EXIF data says, and lays it on white where it is transparent. The
+/* Reads a PNG or a JPEG, applies its EXIF orientation, and composites any transparency over white. The
  * bytes are not trusted; whatever is wrong with them is an ERROR_USAGE. */
 bool image_decode(image *out, const void *data, size_t size, error *err);
-/* Bicubic, with the filter widened when it shrinks. Each pass gives Pillow's bytes. */
+/* Bicubic, with antialiasing when it shrinks. Each pass gives the same bytes as Pillow's. */
 bool image_resize(image *out, const image *from, int width, int height, error *err);
 /* Appends a PNG file. */
 bool image_encode_png(buffer *out, const image *picture, error *err);

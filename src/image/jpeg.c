@@ -9,10 +9,10 @@
 #include <jerror.h>
 
 enum {
-    MOST_SCANS = 100, /* encoders write about ten; each may take a few bytes, and a pass over every block */
+    MOST_SCANS = 100, /* encoders write about ten; a scan of a few bytes can cost a pass over the image */
 };
 
-/* It lies outside the function that calls setjmp(), so it is intact after the jump. */
+/* Kept outside the function that calls setjmp(), whose locals longjmp() may clobber. */
 typedef struct reader {
     struct jpeg_decompress_struct jpeg;
     struct jpeg_error_mgr errors;
@@ -33,7 +33,7 @@ static void on_error(j_common_ptr jpeg) {
     give_up(jpeg, message);
 }
 
-/* The library would go on, and fill in what is missing with grey. */
+/* A warning about corrupt data is an error here: libjpeg would fill the missing part with grey. */
 static void on_warning(j_common_ptr jpeg, int level) {
     if (level < 0 && (jpeg->err->msg_code == JWRN_JPEG_EOF || jpeg->err->msg_code == JWRN_HIT_MARKER))
         give_up(jpeg, "it is cut short");
@@ -53,7 +53,7 @@ static int find_orientation(const struct jpeg_marker_struct *marker) {
     return ORIENTATION_UPRIGHT;
 }
 
-/* Inks are stored as Adobe has them: 255 is none. */
+/* CMYK is stored inverted, as Adobe writes it: 255 is no ink. */
 static void inks_to_rgb(uint8_t *rgb, const uint8_t *inks, int width) {
     for (; width > 0; width--, inks += 4)
         for (int channel = 0; channel < 3; channel++)

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* It lies outside the function that calls setjmp(), so it is intact after the jump. */
+/* Kept outside the function that calls setjmp(), whose locals longjmp() may clobber. */
 typedef struct reader {
     png_structp png;
     png_infop info;
@@ -66,8 +66,8 @@ static bool read_file(reader *r, image *out, int *orientation) {
     if (setjmp(png_jmpbuf(r->png)))
         return false;
     png_set_read_fn(r->png, r, take_bytes);
-    png_set_user_limits(r->png, PNG_UINT_31_MAX, PNG_UINT_31_MAX); /* image_allocate() has the last word */
-    /* Texts and colour profiles are compressed too, and could grow without bound. */
+    png_set_user_limits(r->png, PNG_UINT_31_MAX, PNG_UINT_31_MAX); /* image_allocate() checks the size */
+    /* Text and ICC chunks are skipped: they are compressed, and could be decompression bombs. */
     png_set_keep_unknown_chunks(r->png, PNG_HANDLE_CHUNK_NEVER, NULL, -1);
     png_set_keep_unknown_chunks(r->png, PNG_HANDLE_CHUNK_AS_DEFAULT, (const uint8_t *)"eXIf", 1);
     png_read_info(r->png, r->info);
@@ -83,7 +83,7 @@ static bool read_file(reader *r, image *out, int *orientation) {
     return true;
 }
 
-/* libpng allocates what a chunk claims to hold before it reads any of it. */
+/* Checks each chunk's length against the file, since libpng allocates that much before reading it. */
 static bool check_chunks(const uint8_t *data, size_t size, error *err) {
     enum {
         SIGNATURE = 8,

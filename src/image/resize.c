@@ -1,4 +1,4 @@
-/* Two passes, across and then down, each rounded to bytes. Weights are in fixed point. */
+/* A horizontal pass and then a vertical one, each rounded to bytes. Weights are in fixed point. */
 #include "image/image.h"
 
 #include <math.h>
@@ -10,13 +10,13 @@ enum {
     WEIGHT_BITS = 22,
 };
 
-/* The inputs that make one output along an axis. */
+/* The filter taps of one output pixel along an axis. */
 typedef struct taps {
     int first, count;
     int32_t *weights;
 } taps;
 
-/* Keys' kernel, with a = -0.5. */
+/* The cubic convolution kernel of Keys (1981), with a = -0.5. */
 static double cubic(double x) {
     x = fabs(x);
     if (x < 1)
@@ -42,7 +42,7 @@ static uint8_t filter(const taps *t, const uint8_t *first, size_t stride) {
     return (uint8_t)MIN(MAX(sum, 0) >> WEIGHT_BITS, 255);
 }
 
-/* The bytes are lines x inputs x run, and become lines x outputs x run. */
+/* Resizes the middle axis: `in` is [lines][inputs][run], and `out` is [lines][outputs][run]. */
 static bool resize_axis(uint8_t *out, const uint8_t *in, size_t lines, int inputs, int outputs, size_t run,
                         error *err) {
     double step = (double)inputs / outputs;

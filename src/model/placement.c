@@ -7,6 +7,7 @@
 #include "backend/chain.h"
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/cuda_backend.h"
+#include "backend/watched.h"
 #include "base/report.h"
 #include "base/spelling.h"
 #include "base/util.h"
@@ -195,15 +196,15 @@ static backend *start(model *m, const backend_options *options, program_options 
 }
 
 backend *model_start(model *m, const backend_options *options, error *err) {
-    return start(m, options, (program_options){0}, err);
+    return backend_watch_file(start(m, options, (program_options){0}, err), m->file, err);
 }
 
 backend *model_start_headless(model *m, const backend_options *options, error *err) {
-    return start(m, options, (program_options){.headless = true}, err);
+    return backend_watch_file(start(m, options, (program_options){.headless = true}, err), m->file, err);
 }
 
 backend *model_start_keeping_hidden(model *m, const backend_options *options, error *err) {
-    return start(m, options, (program_options){.keeps_hidden = true}, err);
+    return backend_watch_file(start(m, options, (program_options){.keeps_hidden = true}, err), m->file, err);
 }
 
 backend *model_start_mtp(model *m, const backend_options *options, error *err) {
@@ -220,9 +221,9 @@ backend *model_start_mtp(model *m, const backend_options *options, error *err) {
     size_t needed;
     if (!cuda || !cuda->inspect(&card, &why) || !cuda->measure(prog, &settled, &needed, &why) ||
         needed > card.free_bytes)
-        return cpu_backend_create(prog, &settled, err);
+        return backend_watch_file(cpu_backend_create(prog, &settled, err), m->file, err);
     backend *gpu = cuda->create(prog, &settled, NULL, err);
     if (gpu)
         gpu->device_bytes = needed;
-    return gpu;
+    return backend_watch_file(gpu, m->file, err);
 }

@@ -11,7 +11,7 @@ MODEL = FIXTURES / "tiny-q8_0.gguf"
 FORMS = {
     "bom-crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
 }
 forms = pytest.mark.parametrize("form", FORMS)
 

@@ -6,6 +6,7 @@
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cuda/cuda_backend.h"
+#include "backend/watched.h"
 #include "base/report.h"
 #include "base/util.h"
 #include "model/vision/companion.h"
@@ -90,7 +91,7 @@ tower *tower_open(const char *path, const model_shape *text, const vision_option
         return NULL;
     }
     self->file = gguf_open(path, err);
-    if (!self->file || !check_file(self, text, err) ||
+    if (!self->file || !gguf_probe_tensors(self->file, err) || !check_file(self, text, err) ||
         !tower_pieces_build(&self->pieces, self->file, &self->shape, &self->mem, err)) {
         tower_close(self);
         return NULL;
@@ -131,6 +132,7 @@ static bool load(tower *self, error *err) {
     const program *prog = &self->pieces.prog;
     self->device = self->cuda ? self->cuda->create(prog, &self->options, NULL, err)
                               : cpu_backend_create(prog, &self->options, err);
+    self->device = backend_watch_file(self->device, self->file, err);
     return self->device || fail_in(err, "%s", self->file->path);
 }
 
