@@ -5,9 +5,7 @@
 #include "backend/program.h"
 
 enum {
-    PAGE_TOKENS = 64,    /* positions in one cache page, for every layer */
-    RING_REWIND = 64,    /* the state_rewind of a backend whose states hold only windows */
-    SAMPLE_DAMAGED = -1, /* drawn instead of a token from logits that are NaN */
+    RING_REWIND = 64, /* the state_rewind of a backend whose states hold only windows */
 };
 
 typedef enum cache_type {
@@ -84,14 +82,6 @@ typedef struct tap {
     /* May be NULL. Sees where each row is routed, and what those experts read. */
     void (*see_route)(void *context, int row, int rank, int expert, float share, const float *input);
 } tap;
-
-/* How to draw a token from one row of logits; backend/sample.h defines the result. */
-typedef struct sample_params {
-    float temperature; /* 0: the most likely token */
-    float top_p, min_p;
-    int top_k;    /* 0: no limit */
-    uint64_t key; /* all the randomness of this one draw */
-} sample_params;
 
 typedef struct batch {
     const segment *segments;

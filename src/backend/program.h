@@ -2,6 +2,7 @@
  * A slot keeps its values until an op writes it, and several ops may read them. */
 #pragma once
 
+#include "backend/constants.h"
 #include "format/tensor.h"
 
 typedef enum slot {
@@ -29,10 +30,6 @@ typedef struct norm {
     int group; /* OP_NORM only. If not 0, each run of this many values is normed alone, by the same weight. */
 } norm;
 
-enum {
-    ROPE_AXES = 3, /* time, height, width */
-};
-
 /* Turns pair i of a head by the f32 angle position * frequencies[i], and scales it. Values from 2 * pairs on
  * stay as they are. */
 typedef struct rope_spec {
@@ -48,12 +45,6 @@ typedef struct rope_spec {
     int short_context;
 } rope_spec;
 
-typedef enum activation {
-    ACTIVATION_SILU,
-    ACTIVATION_GELU_TANH,
-    ACTIVATION_GELU_ERF,
-} activation;
-
 /* out = tokens[token] * scale + positions[position] + types[token type]. It may come anywhere before OP_PICK,
  * also in a program that starts from a stream. Into SLOT_RESIDUAL, a row for which the batch gives vectors (a
  * piece of an image) takes the first of them instead, unscaled. */
@@ -62,10 +53,6 @@ typedef struct embed_op {
     const tensor *positions, *types; /* or NULL */
     float scale;                     /* 0 stands for 1 */
 } embed_op;
-
-enum {
-    MATMUL_MAX_PARTS = 4,
-};
 
 /* out = the parts applied to `in`, side by side. Two of them may be the same tensor. */
 typedef struct matmul_op {
@@ -124,11 +111,6 @@ typedef struct ffn_op {
     activation function;
     const float *share; /* NULL, or in_width weights: the result is multiplied by sigmoid(share . in) */
 } ffn_op;
-
-enum {
-    EXPERTS_MAX = 1024,
-    EXPERTS_MAX_USED = 32,
-};
 
 /* A row goes to the `used` experts with the largest router(in), the lower first on a tie. out = the sum, in
  * that order, of each one's gated FFN times its share of the softmax: over those experts alone, or else over

@@ -13,15 +13,15 @@
 
 #include <math.h>
 
-#include "backend/backend.h"
+#include "backend/constants.h"
 #include "base/util.h"
 
 /* Uniform, and strictly between 0 and 1. */
-static inline float sample_uniform(uint64_t key, int32_t token) {
+HOST_AND_DEVICE float sample_uniform(uint64_t key, int32_t token) {
     return ((float)(mix64(key + 0x9e3779b97f4a7c15u * (uint64_t)token) >> 41) + 0.5f) * 0x1p-23f;
 }
 
-static inline float gumbel_noise(uint64_t key, int32_t token) {
+HOST_AND_DEVICE float gumbel_noise(uint64_t key, int32_t token) {
     return -logf(-logf(sample_uniform(key, token)));
 }
 

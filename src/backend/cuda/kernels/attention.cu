@@ -17,7 +17,7 @@ template <int D> constexpr int TILE_QUERIES = D <= 128 ? 128 : 64;
 template <int D> constexpr int TILE_SHARES = D <= 256 ? 1 : 2;
 template <int D> constexpr int TILE_THREADS = 128 * TILE_SHARES<D>;
 template <int D>
-constexpr int TILE_BYTES = (TILE_QUERIES<D> + STAGES<D> * 2 * PAGE_KEYS) * D * sizeof(half_bits);
+constexpr int TILE_BYTES = (TILE_QUERIES<D> + STAGES<D> * 2 * PAGE_TOKENS) * D * sizeof(half_bits);
 
 DEVICE unsigned window_of(const attention &work) {
     return work.window ? work.window : INT32_MAX;
@@ -29,7 +29,7 @@ DEVICE int last_visible(const attention &work, const batch_row &at, int later = 
 }
 
 DEVICE int first_visible_page(const attention &work, int position) {
-    return max(0, position + 1 - (int)window_of(work)) / PAGE_KEYS;
+    return max(0, position + 1 - (int)window_of(work)) / PAGE_TOKENS;
 }
 
 DEVICE void put_result(const attention &work, int row, int head, int k, float2 pair, float scale) {
@@ -59,8 +59,8 @@ __global__ void compute_rope_table(rope_rule rope, const batch_row *rows, float2
 __global__ void unspill_pages(const __grid_constant__ attention work, const int32_t *spill_rows) {
     await_earlier_kernels();
     batch_row at = work.rows[spill_rows[blockIdx.x]];
-    int position = (first_spilled_page(at.start) + (int)blockIdx.x - at.spill) * PAGE_KEYS;
-    if (position + work.ring_pages * PAGE_KEYS < at.end)
+    int position = (first_spilled_page(at.start) + (int)blockIdx.x - at.spill) * PAGE_TOKENS;
+    if (position + work.ring_pages * PAGE_TOKENS < at.end)
         return;
     const uint4 *from = (const uint4 *)cached_head(work, at, position, blockIdx.y);
     at.start = position;
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(PREPARE_THREADS) prepare_heads(const __grid_co
     batch_row at = work.rows[row];
     int is_value = head >= work.heads + work.kv_heads, kv_head = head - work.heads - is_value * work.kv_heads;
     prepared.store(cached_head(work, at, at.position, kv_head),
-                   is_value * PAGE_KEYS + at.position % PAGE_KEYS, work.cache_bits);
+                   is_value * PAGE_TOKENS + at.position % PAGE_TOKENS, work.cache_bits);
 }
 
 /* Pages first, first + step, ... of one head, passing through shared memory. */
@@ -101,10 +101,10 @@ template <int D, int Threads> struct page_stream {
     int end; /* positions from here on read as zeros */
 
     DEVICE int position_of(int i) const {
-        return (first + i * step) * PAGE_KEYS;
+        return (first + i * step) * PAGE_TOKENS;
     }
     DEVICE shared_rows<D> page(int i) const {
-        return memory.after(i % STAGES<D> * 2 * PAGE_KEYS);
+        return memory.after(i % STAGES<D> * 2 * PAGE_TOKENS);
     }
     DEVICE void fetch(int i) const {
         if (i < count)
@@ -160,24 +160,24 @@ __global__ void __launch_bounds__(TILE_THREADS<D>, 2 / TILE_SHARES<D>)
     const batch_row &start = work.rows[tile.first];
     int lowest = last_visible(work, start, row_of(0)),
         highest = last_visible(work, start, row_of(QUERIES - 1));
-    int first_page = first_visible_page(work, lowest), page_count = highest / PAGE_KEYS - first_page + 1;
+    int first_page = first_visible_page(work, lowest), page_count = highest / PAGE_TOKENS - first_page + 1;
     page_stream<D, THREADS> pages = {
         work, queries.after(QUERIES), start, kv_head, first_page, 1, page_count, highest + 1};
     pages.start();
 
     int warp_first = threadIdx.x / WARP % 4 * WARP_QUERIES, lane_first = warp_first + threadIdx.x % WARP / 4;
     int first_dim = TILE_SHARES<D> > 1 ? threadIdx.x / WARP / 4 * DIMS : 0;
-    running_softmax<D, M, PAGE_KEYS, DIMS> softmax;
+    running_softmax<D, M, PAGE_TOKENS, DIMS> softmax;
     pages.each([&](shared_rows<D> page, int position) {
         softmax.score(queries.after(warp_first), page);
-        if (position + PAGE_KEYS - 1 > lowest || highest - position >= (int)window_of(work)) {
+        if (position + PAGE_TOKENS - 1 > lowest || highest - position >= (int)window_of(work)) {
             UNROLL
             for (int q = 0; q < 2 * M; q++)
                 softmax.mask(q, last_visible(work, start, row_of(lane_first + 8 * q)) - position,
                              window_of(work));
         }
         softmax.weigh(work.scale * LOG2_E);
-        softmax.add_values(page.after(PAGE_KEYS), first_dim);
+        softmax.add_values(page.after(PAGE_TOKENS), first_dim);
     });
     if (work.cache_bits == 4)
         softmax.rotate();
@@ -199,8 +199,8 @@ DEVICE bool stores_own(const attention &work) {
 /* One block's share of a lone row: some heads that share keys, and every `splits`-th page. */
 template <int D> struct lone_block {
     static constexpr int QUARTERS = 4; /* of a page; two warps take each, and half of the values each */
-    static constexpr int QUARTER_KEYS = PAGE_KEYS / QUARTERS, SIZE = partial_result<D>::SIZE;
-    static constexpr int BYTES = (BLOCK_HEADS + 8 + STAGES<D> * 2 * PAGE_KEYS) * D * sizeof(half_bits);
+    static constexpr int QUARTER_KEYS = PAGE_TOKENS / QUARTERS, SIZE = partial_result<D>::SIZE;
+    static constexpr int BYTES = (BLOCK_HEADS + 8 + STAGES<D> * 2 * PAGE_TOKENS) * D * sizeof(half_bits);
 
     const attention &work;
     shared_rows<D> queries; /* then the row's own key and value, then pages */
@@ -217,7 +217,7 @@ template <int D> struct lone_block {
             warp_head<D> prepared(work, row,
                                   i < 0 ? work.heads + own * work.kv_heads + kv_head : first_head + i);
             if (i < 0)
-                prepared.store(cached, own * PAGE_KEYS + at.position % PAGE_KEYS, work.cache_bits);
+                prepared.store(cached, own * PAGE_TOKENS + at.position % PAGE_TOKENS, work.cache_bits);
             prepared.each(
                 [&](int k, half_bits value) { queries.value(i < 0 ? BLOCK_HEADS + own : i, k) = value; });
         }
@@ -232,7 +232,7 @@ template <int D> struct lone_block {
     DEVICE void insert_own(shared_rows<D> page) const {
         int own = threadIdx.x / (D / 8), unit = threadIdx.x % (D / 8);
         if (own < 2)
-            *page.unit(own * PAGE_KEYS + at.position % PAGE_KEYS, unit) =
+            *page.unit(own * PAGE_TOKENS + at.position % PAGE_TOKENS, unit) =
                 *queries.unit(BLOCK_HEADS + own, unit);
         __syncthreads();
     }
@@ -242,14 +242,14 @@ template <int D> struct lone_block {
         int warp = threadIdx.x / WARP, quarter = warp % QUARTERS, first_dim = warp / QUARTERS * (D / 2);
         running_softmax<D, 1, QUARTER_KEYS, D / 2> softmax;
         pages.each([&](shared_rows<D> page, int position) {
-            if (stores_own(work) && at.position - position < PAGE_KEYS)
+            if (stores_own(work) && at.position - position < PAGE_TOKENS)
                 insert_own(page);
             softmax.score(queries, page.after(quarter * QUARTER_KEYS));
             UNROLL
             for (int q = 0; q < 2; q++)
                 softmax.mask(q, last_visible(work, at) - position - quarter * QUARTER_KEYS, window_of(work));
             softmax.weigh(work.scale * LOG2_E);
-            softmax.add_values(page.after(PAGE_KEYS + quarter * QUARTER_KEYS), first_dim);
+            softmax.add_values(page.after(PAGE_TOKENS + quarter * QUARTER_KEYS), first_dim);
         });
         if (work.cache_bits == 4)
             softmax.rotate();
@@ -306,7 +306,7 @@ __global__ void __launch_bounds__(LONE_THREADS, D <= 256 ? 2 : 1)
     int row = work.lone_rows[lone];
     batch_row at = work.rows[row];
     int last = last_visible(work, at), first_page = first_visible_page(work, last);
-    int page_count = last / PAGE_KEYS - first_page + 1;
+    int page_count = last / PAGE_TOKENS - first_page + 1;
     int splits = min(work.splits, CEIL_DIV(page_count, STAGES<D>));
     if (split >= splits)
         return; /* the first split awaits earlier kernels for it */

@@ -23,7 +23,7 @@ template <int D> struct shared_rows {
 
 /* One head's part of the page that holds a position. Its rows are the page's keys and then its values. */
 DEVICE uint8_t *cached_head(const attention &work, const batch_row &row, int position, int kv_head) {
-    int page = position / PAGE_KEYS, spilled = page - first_spilled_page(row.start);
+    int page = position / PAGE_TOKENS, spilled = page - first_spilled_page(row.start);
     size_t bytes = cached_head_bytes(work.head_size, work.cache_bits);
     if (!work.ring_pages)
         return work.cache + work.pages[row.table + page] * work.cache_stride + kv_head * bytes;
@@ -100,13 +100,13 @@ template <int D> struct warp_head {
         float step = warp_reduce(fabsf(value), max_of()) / 127;
         int8_t code = (int8_t)__float2int_rn(step > 0 ? value / step : 0);
         ((int8_t *)head)[at] = code;
-        return (float)code * store_step(head + 2 * PAGE_KEYS * D, at, step);
+        return (float)code * store_step(head + 2 * PAGE_TOKENS * D, at, step);
     }
 
     DEVICE static float store_nibble(uint8_t *head, int at, float value) {
         unsigned largest = __ballot_sync(ALL_LANES, fabsf(value) == warp_reduce(fabsf(value), max_of()));
         float step =
-            store_step(head + PAGE_KEYS * D, at, __shfl_sync(ALL_LANES, value, __ffs(largest) - 1) / -8);
+            store_step(head + PAGE_TOKENS * D, at, __shfl_sync(ALL_LANES, value, __ffs(largest) - 1) / -8);
         int code = min(max(__float2int_rn(step ? value / step : 0), -8), 7);
         int next = __shfl_xor_sync(ALL_LANES, code, 1);
         if (at % 2 == 0)
@@ -154,15 +154,15 @@ DEVICE void fetch_quantized(shared_rows<D> to, const uint8_t *head, int keys) {
     constexpr int UNITS = D / 8, LAST = Bits == 8 ? 0 : 4;
     int unit = threadIdx.x % UNITS, first = threadIdx.x / UNITS;
 #pragma unroll 4
-    for (int i = 0; i < 2 * PAGE_KEYS; i += Threads / UNITS) {
+    for (int i = 0; i < 2 * PAGE_TOKENS; i += Threads / UNITS) {
         int at = threadIdx.x + i * UNITS;
         uint2 codes;
         if constexpr (Bits == 8)
             codes = __ldcg((const uint2 *)head + at);
         else
             codes.x = codes.y = __ldcg((const uint32_t *)head + at);
-        float step = half_value(__ldcg((const half_bits *)(head + PAGE_KEYS * D * Bits / 4) + at / 4));
-        step = first + i % PAGE_KEYS < keys ? step : 0;
+        float step = half_value(__ldcg((const half_bits *)(head + PAGE_TOKENS * D * Bits / 4) + at / 4));
+        step = first + i % PAGE_TOKENS < keys ? step : 0;
         *to.unit(first + i, unit) = {
             scaled_codes<Bits>(codes.x, 0, step), scaled_codes<Bits>(codes.x, 2, step),
             scaled_codes<Bits>(codes.y, LAST, step), scaled_codes<Bits>(codes.y, LAST + 2, step)};
@@ -179,7 +179,7 @@ DEVICE void fetch_page(shared_rows<D> to, const uint8_t *head, int keys, int bit
         return fetch_quantized<D, Threads, 4>(to, head, keys);
     int unit = threadIdx.x % UNITS, first = threadIdx.x / UNITS;
     UNROLL
-    for (int i = 0; i < 2 * PAGE_KEYS; i += Threads / UNITS)
+    for (int i = 0; i < 2 * PAGE_TOKENS; i += Threads / UNITS)
         copy_async(shared_address(to.unit(first + i, unit)), (const uint4 *)head + threadIdx.x + i * UNITS,
-                   first + i % PAGE_KEYS < keys);
+                   first + i % PAGE_TOKENS < keys);
 }

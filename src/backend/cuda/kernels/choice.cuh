@@ -3,7 +3,7 @@
 
 #include "backend/cuda/kernels/common.cuh"
 
-static_assert(MAX_USED_EXPERTS <= WARP);
+static_assert(EXPERTS_MAX_USED <= WARP);
 
 /* A positive number that grows with the score. Every score has one, so some experts are chosen even among
  * NaN. */
@@ -58,5 +58,5 @@ DEVICE expert_route choose_experts(const routing &work, int row, int ranks) {
         return choose_among<4>(work, scores, ranks);
     if (work.experts <= 8 * WARP)
         return choose_among<8>(work, scores, ranks);
-    return choose_among<MAX_EXPERTS / WARP>(work, scores, ranks);
+    return choose_among<EXPERTS_MAX / WARP>(work, scores, ranks);
 }

@@ -156,10 +156,10 @@ DEVICE float sigmoid(float x) {
     return __fdividef(1, 1 + __expf(-x));
 }
 
-DEVICE float activate(float x, curve function) {
-    if (function == CURVE_GELU_ERF)
+DEVICE float activate(float x, activation function) {
+    if (function == ACTIVATION_GELU_ERF)
         return 0.5f * x * (1 + erff(x * 0.70710678f));
     /* The tanh form of GELU is also x times a sigmoid. */
-    float steepness = function == CURVE_GELU_TANH ? fmaf(0.0713548163f * x, x, 1.5957691216f) : 1;
+    float steepness = function == ACTIVATION_GELU_TANH ? fmaf(0.0713548163f * x, x, 1.5957691216f) : 1;
     return __fdividef(x, 1 + __expf(-x * steepness));
 }

@@ -62,7 +62,7 @@ struct head_channels {
         float squares = 0;
         UNROLL
         for (int i = 0; i < COUNT; i++) {
-            float x = activate(fmaf(last_taps[i], inputs(0)[channel(i)], sums[i]), CURVE_SILU);
+            float x = activate(fmaf(last_taps[i], inputs(0)[channel(i)], sums[i]), ACTIVATION_SILU);
             sums[i] = lane + i * WARP < size ? x : 0;
             squares = fmaf(sums[i], sums[i], squares);
         }
@@ -135,7 +135,7 @@ struct head_ending {
         for (int i = 0; i < COUNT; i++)
             if (lane + i * WARP < size)
                 out[operand_place(head * size + lane + i * WARP)] =
-                    finite_half(values[i] * scale * weights[i] * activate(gates[i], CURVE_SILU));
+                    finite_half(values[i] * scale * weights[i] * activate(gates[i], ACTIVATION_SILU));
     }
 };
 

@@ -5,7 +5,7 @@ namespace {
 
 constexpr int ROUTE_THREADS = 1024, THREADS = 128;
 constexpr int BLOCK_ROWS = ROUTE_THREADS / WARP; /* up to which route_rows() also chooses */
-static_assert(MAX_EXPERTS <= ROUTE_THREADS);
+static_assert(EXPERTS_MAX <= ROUTE_THREADS);
 
 /* A warp's work. */
 DEVICE void choose_for_row(const routing &work, int row) {
@@ -23,7 +23,7 @@ __global__ void choose_for_rows(routing work) {
 
 /* One block. Places and groups come out in any order, which no row's result depends on. */
 __global__ void __launch_bounds__(ROUTE_THREADS) route_rows(routing work, int most_groups) {
-    __shared__ int counts[ROUTE_THREADS], next_place[MAX_EXPERTS], places, groups;
+    __shared__ int counts[ROUTE_THREADS], next_place[EXPERTS_MAX], places, groups;
     int expert = threadIdx.x, group_rows = work.group_rows;
     counts[expert] = 0;
     if (threadIdx.x == 0)

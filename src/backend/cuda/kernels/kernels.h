@@ -10,6 +10,7 @@
 extern "C" {
 #endif
 
+#include "backend/constants.h"
 #include "base/util.h"
 #include "format/tensor.h"
 
@@ -18,11 +19,6 @@ typedef uint16_t half_bits;
 enum {
     TILE_OUTPUTS = 16, /* weights are packed in tiles of this many outputs by this many inputs */
     TILE_INPUTS = 256,
-    PRODUCT_MAX_PARTS = 4,
-    MAX_EXPERTS = 1024,
-    MAX_USED_EXPERTS = 32,
-    ROW_AXES = 3,
-    PAGE_KEYS = 64,
     MAX_HEAD_SIZE = 512,
     MAX_SPLITS = 32,  /* blocks that share one query's keys */
     BLOCK_HEADS = 16, /* query heads that one such block serves */
@@ -30,12 +26,6 @@ enum {
     DELTA_SIZE = 128,    /* what the delta rule's heads are padded to */
     DELTA_KEPT_ROWS = 4, /* and the most taps of its filter */
 };
-
-typedef enum curve {
-    CURVE_SILU,
-    CURVE_GELU_TANH,
-    CURVE_GELU_ERF,
-} curve;
 
 /* A feed-forward block's hidden values can pass f16's range, so they are stored divided by this. */
 #define HIDDEN_SCALE 16.0f
@@ -61,7 +51,7 @@ HOST_AND_DEVICE int operand_stride(int width) {
 typedef struct batch_row {
     int32_t token, type;
     int32_t input_embeds; /* its number among the rows that have given vectors, or -1 */
-    int32_t position, mrope_positions[ROW_AXES];
+    int32_t position, mrope_positions[ROPE_AXES];
     /* Of its segment: */
     int32_t start, end; /* the first position, and one past the last */
     int32_t length;     /* of the whole sequence */
@@ -131,8 +121,8 @@ void launch_round(const gpu *on, const float *in, int rows, int width, half_bits
 void launch_pick(const gpu *on, const float *in, const int32_t *picks, int count, int width, float *out);
 void launch_add_bias(const gpu *on, const float *bias, int count, float *out, int rows, int stride);
 void launch_scale(const gpu *on, float factor, float cap, float *values, int rows, int width);
-void launch_gate(const gpu *on, curve function, const float *side, int side_stride, float *values, int rows,
-                 int width);
+void launch_gate(const gpu *on, activation function, const float *side, int side_stride, float *values,
+                 int rows, int width);
 void launch_inject(const gpu *on, input_embed_rows input_embeds, const batch_row *rows, int count, int width,
                    float *out);
 
@@ -184,11 +174,11 @@ typedef enum product_end {
 } product_end;
 
 typedef struct product {
-    packed_matrix parts[PRODUCT_MAX_PARTS];
+    packed_matrix parts[MATMUL_MAX_PARTS];
     int part_count;
     float scale; /* of the input */
     product_end end;
-    curve function;
+    activation function;
     int rows;
     const half_bits *operand;
     void *out;
@@ -216,7 +206,7 @@ typedef struct mixture {
     struct {
         packed_matrix gate, up, down;
     } kinds[2]; /* routed and shared */
-    curve function;
+    activation function;
     const half_bits *operand;
     half_bits *hidden; /* scratch: rows x experts in use x hidden_stride */
     int hidden_stride;
@@ -237,7 +227,7 @@ typedef struct row_tile {
 /* A ring has room for the page that a segment starts in and for the next. Later ones are "spilled": they lie
  * in scratch space until the batch has read them, and then the last of them enter the ring. */
 HOST_AND_DEVICE int first_spilled_page(int start) {
-    return start / PAGE_KEYS + 2;
+    return start / PAGE_TOKENS + 2;
 }
 
 typedef struct attention {
@@ -283,7 +273,7 @@ HOST_AND_DEVICE int partial_size(int head_size) {
 
 /* One head's keys and then its values. If they are quantized, an f16 scale for each 32 follows. */
 HOST_AND_DEVICE int cached_head_bytes(int head_size, int bits) {
-    int values = 2 * PAGE_KEYS * padded_head_size(head_size);
+    int values = 2 * PAGE_TOKENS * padded_head_size(head_size);
     return values / 8 * bits + (bits < 16 ? values / 16 : 0);
 }
 
@@ -351,19 +341,9 @@ HOST_AND_DEVICE size_t delta_state_bytes(const delta_rule *rule) {
 
 void launch_delta(const gpu *on, const recurrence *work);
 
-/* Sampling (draw.cu) */
+/* Sampling (sample.cu) */
 
-enum {
-    SAMPLED_DAMAGED = -1,
-};
-
-typedef struct sample_rule {
-    float temperature, top_p, min_p;
-    int32_t top_k;
-    uint64_t key;
-} sample_rule;
-
-void launch_sample(const gpu *on, const sample_rule *rules, const float *logits, int rows, int vocabulary,
+void launch_sample(const gpu *on, const sample_params *rules, const float *logits, int rows, int vocabulary,
                    int32_t *sampled);
 
 /* The compute capability, times ten, that the code which this device runs was compiled for; 0 if none runs.

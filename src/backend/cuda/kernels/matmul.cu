@@ -17,7 +17,7 @@ constexpr int RESERVED_BYTES = SYSTEM_SHARED + 640; /* of a block's shared memor
 
 struct schedule {
     int bands;
-    int first_band[PRODUCT_MAX_PARTS];
+    int first_band[MATMUL_MAX_PARTS];
     bool paired;  /* the bands of two parts alternate instead, to meet in the activation */
     bool uniform; /* all parts are decoded alike */
 
@@ -253,7 +253,7 @@ schedule list_bands(const product *work) {
     plan.uniform = true;
 
     plan.chunks = CEIL_DIV(work->parts[0].inputs, TILE_INPUTS);
-    for (int i = 0; i < PRODUCT_MAX_PARTS; i++) {
+    for (int i = 0; i < MATMUL_MAX_PARTS; i++) {
         plan.first_band[i] = plan.bands;
         if (i < work->part_count) {
             plan.bands += CEIL_DIV(work->parts[i].outputs, TILE_OUTPUTS);

@@ -77,11 +77,11 @@ DEVICE float output_value(const packed_matrix &matrix, int output, float total, 
     return fmaf(total, scale, matrix.bias ? matrix.bias[output] : 0);
 }
 
-DEVICE float hidden_value(curve function, float value, float up) {
+DEVICE float hidden_value(activation function, float value, float up) {
     return activate(value, function) * up * (1 / HIDDEN_SCALE);
 }
 
-DEVICE void put_hidden(half_bits *row, int output, curve function, float value, float up) {
+DEVICE void put_hidden(half_bits *row, int output, activation function, float value, float up) {
     row[operand_place(output)] = finite_half(hidden_value(function, value, up));
 }
 

@@ -86,8 +86,8 @@ void launch_scale(const gpu *on, float factor, float cap, float *values, int row
     });
 }
 
-void launch_gate(const gpu *on, curve function, const float *side, int side_stride, float *values, int rows,
-                 int width) {
+void launch_gate(const gpu *on, activation function, const float *side, int side_stride, float *values,
+                 int rows, int width) {
     each_value(on, rows, width, [=] __device__(size_t row, int k) {
         values[row * width + k] = activate(values[row * width + k], function) * side[row * side_stride + k];
     });

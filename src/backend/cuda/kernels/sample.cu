@@ -1,6 +1,6 @@
-/* Drawing tokens as backend/sample.h defines, one block a row. Sums are of integers, so their order is free.
- */
+/* Sampling as backend/sample.h defines it, one block a row. Sums are of integers, so their order is free. */
 #include "backend/cuda/kernels/common.cuh"
+#include "backend/sample.h"
 
 namespace {
 
@@ -103,13 +103,7 @@ DEVICE uint32_t depth_that_holds(scaled_row row, uint32_t limit, Weigh weigh, Go
     return found;
 }
 
-/* gumbel_noise() of backend/sample.h, which is not C++. */
-DEVICE float noise_of(uint64_t key, int token) {
-    uint64_t bits = mix64(key + 0x9e3779b97f4a7c15u * (uint64_t)token);
-    return -logf(-logf(((float)(bits >> 41) + 0.5f) * 0x1p-23f));
-}
-
-DEVICE int sample(sample_rule rule, scaled_row row) {
+DEVICE int sample(sample_params rule, scaled_row row) {
     uint32_t limit = DEEPEST;
     if (rule.top_k > 0)
         limit = depth_that_holds(
@@ -122,14 +116,14 @@ DEVICE int sample(sample_rule rule, scaled_row row) {
     best_token best;
     row.each(limit, [&](int token, float s, uint32_t) {
         if (s >= least)
-            best.offer(token, s + noise_of(rule.key, token));
+            best.offer(token, s + gumbel_noise(rule.key, token));
     });
     return best.of_block().token;
 }
 
 __global__ void __launch_bounds__(THREADS)
-    sample_tokens(const sample_rule *rules, const float *logits, int count, int32_t *sampled) {
-    sample_rule rule = rules[blockIdx.x];
+    sample_tokens(const sample_params *rules, const float *logits, int count, int32_t *sampled) {
+    sample_params rule = rules[blockIdx.x];
     await_earlier_kernels();
     logit_row row = {logits + (size_t)blockIdx.x * count, count};
     best_token best;
@@ -138,12 +132,12 @@ __global__ void __launch_bounds__(THREADS)
     if (rule.temperature >= 0x1p-126f && isfinite(best.value))
         best.token = sample(rule, {row, best.value, rule.temperature});
     if (threadIdx.x == 0)
-        sampled[blockIdx.x] = isnan(row.logits[0]) ? SAMPLED_DAMAGED : best.token;
+        sampled[blockIdx.x] = isnan(row.logits[0]) ? SAMPLE_DAMAGED : best.token;
 }
 
 } // namespace
 
-void launch_sample(const gpu *on, const sample_rule *rules, const float *logits, int rows, int vocabulary,
+void launch_sample(const gpu *on, const sample_params *rules, const float *logits, int rows, int vocabulary,
                    int32_t *sampled) {
     launch<sample_tokens>(on, rows, THREADS, 0, rules, logits, vocabulary, sampled);
 }

@@ -1,14 +1,6 @@
 /* What the kernels cannot run, and in which form each result is read. */
 #include "backend/cuda/module/state.h"
 
-#define SAME(a, b) ((int)(a) == (int)(b))
-_Static_assert(SAME(PAGE_KEYS, PAGE_TOKENS) && SAME(PRODUCT_MAX_PARTS, MATMUL_MAX_PARTS) &&
-                   SAME(MAX_EXPERTS, EXPERTS_MAX) && SAME(MAX_USED_EXPERTS, EXPERTS_MAX_USED) &&
-                   SAME(ROW_AXES, ROPE_AXES) && SAME(SAMPLED_DAMAGED, SAMPLE_DAMAGED) &&
-                   SAME(CURVE_SILU, ACTIVATION_SILU) && SAME(CURVE_GELU_TANH, ACTIVATION_GELU_TANH) &&
-                   SAME(CURVE_GELU_ERF, ACTIVATION_GELU_ERF),
-               "kernels.h is out of date");
-
 static bool reads_values(const op *o, slot which) {
     return (o->in == which && !reads_operand(o) && o->kind != OP_EMBED) || (o->out == which && o->add);
 }

@@ -50,7 +50,7 @@ static void load_ffn(cuda_backend *self, step *s, const ffn_op *ffn, uint8_t *st
     projection *in = &s->projections[PROJECT_IN], *out = &s->projections[PROJECT_OUT];
     const linear parts[] = {ffn->gate, ffn->up};
     int pieces = ffn->gate.weight == ffn->up.weight ? 2 : 1;
-    *in = (projection){.work = {.scale = 1, .end = END_ACTIVATE, .function = (curve)ffn->function}};
+    *in = (projection){.work = {.scale = 1, .end = END_ACTIVATE, .function = ffn->function}};
     for (int i = ffn->gate.weight ? 0 : 1; i < 2; i++)
         add_part(in, parts[i].weight, upload_matrix(self, &parts[i], i % pieces, pieces, staging));
     in->work.out_stride = operand_stride(in->work.parts[0].outputs);

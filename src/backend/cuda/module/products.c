@@ -131,7 +131,7 @@ static bool run_experts_by_row(pass *p, const step *s) {
     mixture work = {
         .routed = routing_of(p, s),
         .has_shared = shared_follows(p, s),
-        .function = (curve)o->experts.function,
+        .function = o->experts.function,
         .operand = p->self->operands[o->in],
         .hidden = p->self->hidden,
         .out = p->values[o->out],

@@ -16,7 +16,7 @@ enum {
 
 typedef struct projection {
     product work; /* without the batch's rows and buffers */
-    const tensor *sources[PRODUCT_MAX_PARTS];
+    const tensor *sources[MATMUL_MAX_PARTS];
     int outputs;
     bool may_unpack;     /* many rows may go through cuBLAS */
     half_bits *unpacked; /* the weights as cuBLAS takes them, if there was room to keep them */
@@ -67,7 +67,7 @@ typedef struct recorded_batch {
 
 /* A batch as the kernels read it: one block of memory, with a copy on each side. */
 typedef struct batch_tables {
-    sample_rule *sampling_params;
+    sample_params *sampling_params;
     batch_row *rows;
     int32_t *first_rows, *outputs, *lone_rows, *spill_rows;
     row_tile *tiles;

@@ -161,7 +161,7 @@ static void run_step(pass *p, const step *s) {
         run_delta(p, s);
         break;
     case OP_GATE:
-        launch_gate(on, (curve)o->gate.function, p->values[SLOT_SIDE] + o->gate.column,
+        launch_gate(on, o->gate.function, p->values[SLOT_SIDE] + o->gate.column,
                     p->self->prog->slot_widths[SLOT_SIDE], out, p->rows, o->out_width);
         break;
     case OP_SCALE:

@@ -16,7 +16,7 @@ static void *take(uint8_t **memory, int count, size_t size) {
 
 batch_tables tables_at(uint8_t *memory, const batch_shape *shape) {
     batch_tables tables;
-    tables.sampling_params = take(&memory, shape->outputs, sizeof(sample_rule));
+    tables.sampling_params = take(&memory, shape->outputs, sizeof(sample_params));
     tables.rows = take(&memory, shape->rows, sizeof(batch_row));
     tables.first_rows = take(&memory, shape->segments, sizeof(int32_t));
     tables.outputs = take(&memory, shape->outputs, sizeof(int32_t));
@@ -30,7 +30,7 @@ batch_tables tables_at(uint8_t *memory, const batch_shape *shape) {
 size_t tables_capacity(const cuda_backend *self) {
     size_t rows = (size_t)self->base.max_rows;
     size_t entries = MIN(rows * CEIL_DIV(self->base.context, PAGE_TOKENS), MOST_PAGE_ENTRIES);
-    return rows * (sizeof(sample_rule) + sizeof(batch_row) + 4 * sizeof(int32_t) + sizeof(row_tile)) +
+    return rows * (sizeof(sample_params) + sizeof(batch_row) + 4 * sizeof(int32_t) + sizeof(row_tile)) +
            entries * sizeof(int32_t);
 }
 
@@ -122,9 +122,7 @@ bool tables_send(cuda_backend *self, const batch *work, batch_shape *shape, erro
     fill_segments(self, work, &host);
     fill_inputs(self->prog, work, host.rows);
     for (int i = 0; i < shape->outputs; i++) {
-        const sample_params *how = work->sampling_params ? &work->sampling_params[i] : &(sample_params){0};
-        host.sampling_params[i] =
-            (sample_rule){how->temperature, how->top_p, how->min_p, how->top_k, how->key};
+        host.sampling_params[i] = work->sampling_params ? work->sampling_params[i] : (sample_params){0};
         host.outputs[i] = work->outputs[i];
     }
     device_copy(self, self->tables, self->host_tables, size);
