@@ -28,7 +28,7 @@ void blob_check_add(blob_check *check, const void *data, size_t size) {
 bool blob_check_finish(blob_check *check, bool *matches, error *err) {
     digest found = {0};
     char hex[DIGEST_HEX_SIZE];
-    bool ok = !check->failed && EVP_DigestFinal_ex(check->state, found.bytes, NULL);
+    bool ok = check->state && !check->failed && EVP_DigestFinal_ex(check->state, found.bytes, NULL);
     *matches = ok && strncmp(digest_hex(&found, hex), check->name, strlen(check->name)) == 0;
     EVP_MD_CTX_free(check->state);
     *check = (blob_check){0};

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 
-/* Every check that was started must be finished, which frees it. */
+/* Every check that was started must be finished, which frees it. Finishing a zeroed one only fails. */
 typedef struct blob_check {
     const char *name;
     void *state;

@@ -87,7 +87,8 @@ bool cache_lock(const repo_cache *cache, const char *hash, int *fd, error *err) 
             return fail_errno(err, "%s: cannot create", path);
         bool locked = wait_for_lock(*fd, path, err);
         struct stat status;
-        /* Python's filelock may remove the file as it lets go, and a lock on that one keeps nobody out. */
+        /* Python's filelock may unlink the file on release, and a lock on an unlinked file excludes nobody.
+         */
         if (locked && (fstat(*fd, &status) != 0 || status.st_nlink > 0))
             return true;
         close(*fd);
@@ -119,8 +120,8 @@ bool cache_link(const repo_cache *cache, const char *commit, const char *name, c
     return ok;
 }
 
-/* The mark of a verified blob is the nanoseconds of its modification time. Any write erases it, and it needs
- * no file of ours in a cache that another program cleans. */
+/* A verified blob is marked by a hash in the nanoseconds of its modification time. Any write erases the mark,
+ * and it needs no extra file in a cache that huggingface_hub also manages. */
 static long verified_mark(const struct stat *status, const char *hash) {
     uint64_t state = fnv1a(FNV1A_START, hash, strlen(hash));
     return (long)(mix64(mix64(state + (uint64_t)status->st_size) + (uint64_t)status->st_mtime) % 1000000000);

@@ -17,13 +17,13 @@ enum {
     WORTH_A_NOTE = 1 << 20,
 };
 
-/* A blob on its way. Its file has a name from the start, unlike other files that we write, so that a later
- * run can resume it. */
+/* A blob that is being downloaded. Unlike other files that we write, it has a name from the start, so that a
+ * later run can resume it. */
 typedef struct transfer {
     const char *name, *hash;
     uint64_t size;
     char blob[CACHE_PATH_SIZE], partial[CACHE_PATH_SIZE];
-    atomic_file file; /* lends its writer only */
+    atomic_file file; /* only for atomic_file_write(); it is never committed */
     blob_check check;
     progress job;
     bool worthless; /* the partial file is not to be kept */
@@ -53,9 +53,11 @@ static uint64_t resumable_size(const transfer *item) {
     return stat(item->partial, &status) == 0 && (uint64_t)status.st_size <= item->size ? status.st_size : 0;
 }
 
-/* Cuts the file to its first `kept` bytes, and adds those to the check. */
+/* Cuts the file to its first `kept` bytes, and starts its hash again from those. */
 static bool rewind_to(transfer *item, uint64_t kept, error *err) {
     char chunk[1 << 16];
+    blob_check_finish(&item->check, &(bool){false}, NULL);
+    blob_check_start(&item->check, item->hash, item->size);
     if (ftruncate(item->file.fd, (off_t)kept) != 0)
         return fail_errno(err, "%s: cannot write", item->partial);
     for (item->file.end = 0; item->file.end < kept;) {
@@ -68,8 +70,10 @@ static bool rewind_to(transfer *item, uint64_t kept, error *err) {
     return true;
 }
 
-static bool receive(void *context, const void *data, size_t size, error *err) {
+static bool receive(void *context, uint64_t at, const void *data, size_t size, error *err) {
     transfer *item = context;
+    if (at != item->file.end && !rewind_to(item, at, err))
+        return false;
     item->worthless = !atomic_file_write(&item->file, data, size, err); /* a full disk needs the room back */
     blob_check_add(&item->check, data, size);
     return !item->worthless && progress_set(&item->job, item->file.end, err);
@@ -80,7 +84,6 @@ static bool receive_from(hub_repo *repo, transfer *item, uint64_t offset, error 
     buffer_printf(&url, "%s/%s/resolve/%s/", repo->settings.endpoint, repo->name, repo->commit);
     http_escape(&url, item->name, "/");
     item->job = (progress){.label = item->name, .total = item->size};
-    blob_check_start(&item->check, item->hash, item->size);
     bool ok = buffer_ok(&url, err) && rewind_to(item, offset, err) &&
               http_download(&repo->http, url.data, offset, item->size, receive, item, err);
     progress_end(&item->job);

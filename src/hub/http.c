@@ -15,8 +15,9 @@
 
 enum {
     MOST_REDIRECTS = 10,
-    MOST_RETRIES = 4, /* in a row, without a new byte */
-    LONGEST_PAUSE = 60,
+    MOST_RETRIES = 4,        /* in a row, without a new byte */
+    LONGEST_PAUSE = 600,     /* seconds; the hub counts requests in windows of 300 */
+    LARGEST_RANGE = 1 << 30, /* the hub does not send a very large file in one response */
     LARGEST_ANSWER = 64 << 20,
     LARGEST_IGNORED_BODY = 1 << 20,
     ORIGIN_SIZE = 320,
@@ -25,7 +26,9 @@ enum {
 static const double first_pause = 0.25;
 
 typedef struct response {
-    long status, retry_after;
+    long status, retry_after, limit_reset; /* the last two in seconds */
+    uint64_t range_start, range_total;     /* of Content-Range; the total is 0 if unknown */
+    bool has_range, is_html;
     char origin[ORIGIN_SIZE];
     bool from_hub, sink_failed;
     char error_code[64], error_message[256];
@@ -92,6 +95,30 @@ static void find_next_page(buffer *out, const char *links) {
     }
 }
 
+/* Reads `"api";r=0;t=55`, or a list of such: r requests are left until the quota is reset in t seconds. */
+static void read_rate_limit(response *last, char *quotas) {
+    char *rest;
+    for (char *quota = strtok_r(quotas, ",", &rest); quota; quota = strtok_r(NULL, ",", &rest)) {
+        long left = 0, reset = -1;
+        for (const char *at = strchr(quota, ';'); at; at = strchr(at + 1, ';')) {
+            const char *name = at + 1 + strspn(at + 1, " "), *equals = strchr(name, '=');
+            if (equals && strcspn(name, " =") == 1 && (*name == 'r' || *name == 't'))
+                *(*name == 'r' ? &left : &reset) = strtol(equals + 1, NULL, 10);
+        }
+        /* One second more, because t is rounded. */
+        if (left == 0 && reset >= 0)
+            last->limit_reset = MAX(last->limit_reset, MIN(reset, LONGEST_PAUSE) + 1);
+    }
+}
+
+/* Reads `bytes 100-199/200`. */
+static void read_content_range(response *last, const char *range) {
+    const char *slash = strchr(range, '/');
+    last->has_range = true;
+    last->range_start = strtoull(range + strcspn(range, "0123456789"), NULL, 10);
+    last->range_total = slash ? strtoull(slash + 1, NULL, 10) : 0;
+}
+
 static size_t on_header(char *data, size_t unit, size_t size, void *context) {
     request *req = context;
     char line[8192];
@@ -99,6 +126,14 @@ static size_t on_header(char *data, size_t unit, size_t size, void *context) {
     line[strcspn(line, "\r\n")] = 0;
     const char *code = header_value(line, "X-Error-Code"), *message = header_value(line, "X-Error-Message");
     const char *pause = header_value(line, "Retry-After"), *links = header_value(line, "Link");
+    const char *type = header_value(line, "Content-Type"), *range = header_value(line, "Content-Range");
+    const char *quotas = header_value(line, "RateLimit");
+    if (type)
+        req->last.is_html = strncasecmp(type, "text/html", strlen("text/html")) == 0;
+    if (range)
+        read_content_range(&req->last, range);
+    if (quotas)
+        read_rate_limit(&req->last, line + (quotas - line));
     if (code)
         snprintf(req->last.error_code, sizeof req->last.error_code, "%.60s", code);
     if (message)
@@ -114,7 +149,27 @@ static bool succeeded(long status) {
     return status == 200 || status == 206;
 }
 
+static bool fail_other_answer(const request *req) {
+    return fail_as(req->err, ERROR_BUSY,
+                   "%s sent something other than the file of %" PRIu64
+                   " bytes; check whether the network or a proxy needs a login, and run this again to resume",
+                   req->last.origin, req->size);
+}
+
+/* Judged by the headers, so that no byte of another answer reaches the file. */
+static bool may_be_the_file(const request *req) {
+    const response *last = &req->last;
+    curl_off_t length = -1;
+    curl_easy_getinfo(req->client->curl, CURLINFO_CONTENT_LENGTH_DOWNLOAD_T, &length);
+    if (last->status == 206)
+        return last->has_range && last->range_start == req->first &&
+               (!last->range_total || last->range_total == req->size);
+    return length < 0 ? !last->is_html : (uint64_t)length == req->size;
+}
+
 static bool deliver(request *req, const char *data, size_t size) {
+    if (req->sink && !may_be_the_file(req))
+        return fail_other_answer(req);
     /* A server that ignores the range starts again from the first byte. */
     uint64_t end = (req->last.status == 206 ? req->first : 0) + req->last.seen;
     if (end > req->size)
@@ -126,7 +181,7 @@ static bool deliver(request *req, const char *data, size_t size) {
     }
     size_t fresh = end > req->delivered ? (size_t)(end - req->delivered) : 0;
     req->delivered += fresh;
-    return req->sink(req->context, data + size - fresh, fresh, req->err);
+    return req->sink(req->context, req->delivered - fresh, data + size - fresh, fresh, req->err);
 }
 
 static size_t on_body(char *data, size_t unit, size_t size, void *context) {
@@ -171,9 +226,12 @@ static void configure(request *req, const char *url) {
         curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
         curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings->token);
     }
-    if (req->first) {
-        char range[32];
-        snprintf(range, sizeof range, "%" PRIu64 "-", req->first);
+    if (req->first || req->size > LARGEST_RANGE) {
+        char range[48];
+        int used = snprintf(range, sizeof range, "%" PRIu64 "-", req->first);
+        if (req->size > LARGEST_RANGE)
+            snprintf(range + used, sizeof range - (size_t)used, "%" PRIu64,
+                     MIN(req->first + LARGEST_RANGE, req->size) - 1);
         curl_easy_setopt(curl, CURLOPT_RANGE, range);
     }
 }
@@ -208,6 +266,7 @@ static bool exchange(request *req, const char *url) {
     configure(req, url);
     CURLcode code = curl_easy_perform(req->client->curl);
     curl_easy_getinfo(req->client->curl, CURLINFO_RESPONSE_CODE, &req->last.status);
+    req->client->rate_limited = req->last.status == 429;
     if (req->last.sink_failed)
         return false;
     return code == CURLE_OK || code == CURLE_WRITE_ERROR || transport_failure(req, code);
@@ -218,12 +277,26 @@ bool http_fail_gated(const hub_settings *settings, error *err) {
                 settings->token ? "with the account that your token belongs to" : "then set HF_TOKEN");
 }
 
-static bool judge_status(const request *req) {
+/* A response ended without a network error. A range may stop anywhere; a whole file must be whole. */
+static bool judge_download(request *req) {
+    if (req->delivered == req->size || (req->last.status == 206 && req->delivered > req->first))
+        return true;
+    /* A short body without a length is a page in the file's place; a long one is the file, cut off. */
+    if (req->delivered > req->first && req->last.seen <= LARGEST_IGNORED_BODY) {
+        req->delivered = req->first;
+        if (!req->sink(req->context, req->first, "", 0, req->err))
+            return false;
+    }
+    return fail_other_answer(req);
+}
+
+static bool judge_status(request *req) {
     const response *last = &req->last;
     const hub_settings *settings = req->client->settings;
     long status = last->status;
-    /* 416: there is nothing after what we have, and the caller's check of the contents says the rest. */
-    if (succeeded(status) || (status == 416 && req->sink))
+    if (req->sink && (succeeded(status) || status == 416))
+        return judge_download(req);
+    if (succeeded(status))
         return true;
     if (status == 408 || status == 429 || status >= 500)
         return fail_as(req->err, ERROR_BUSY, "%s answered HTTP %ld%s; try again later", last->origin, status,
@@ -283,18 +356,21 @@ static bool perform(request *req, const char *url, int most_retries) {
         retries = req->delivered > before ? 0 : retries;
         if (req->err->kind != ERROR_BUSY || retries == most_retries)
             return false;
-        double seconds = MAX(first_pause * (1 << retries), MIN(req->last.retry_after, LONGEST_PAUSE));
+        long asked = MAX(req->last.retry_after, req->last.status == 429 ? req->last.limit_reset : 0);
+        double seconds = MAX(first_pause * (1 << retries), MIN(asked, LONGEST_PAUSE));
         log_line(seconds > 2 ? LOG_NOTE : LOG_DETAIL, "retrying in %g s: %s", seconds, req->err->message);
         if (!pause_for(seconds, req->err))
             return false;
     }
 }
 
-/* A failed attempt that a retry makes good must leave no message behind. */
-static bool get(request req, const char *url, int most_retries, error *err) {
+/* Sets *err only if the last attempt fails, so that a retry that succeeds leaves no message behind. */
+static bool get(request *req, const char *url, int most_retries, error *err) {
     error failure = {0};
-    req.err = &failure;
-    return perform(&req, url, most_retries) || fail_as(err, failure.kind, "%s", failure.message);
+    req->err = &failure;
+    bool ok = perform(req, url, most_retries);
+    req->err = NULL;
+    return ok || fail_as(err, failure.kind, "%s", failure.message);
 }
 
 bool http_download(http_client *client, const char *url, uint64_t offset, uint64_t size, http_sink *sink,
@@ -305,7 +381,10 @@ bool http_download(http_client *client, const char *url, uint64_t offset, uint64
                    .context = context,
                    .delivered = offset,
                    .size = size};
-    return offset == size || get(req, url, MOST_RETRIES, err);
+    while (req.delivered < size)
+        if (!get(&req, url, MOST_RETRIES, err))
+            return false;
+    return true;
 }
 
 json_t *http_query(http_client *client, const char *url, bool retry, buffer *next, error *err) {
@@ -316,7 +395,7 @@ json_t *http_query(http_client *client, const char *url, bool retry, buffer *nex
                    .next_page = &next_page,
                    .size = LARGEST_ANSWER};
     json_t *value = NULL;
-    if (get(req, url, retry ? MOST_RETRIES : 0, err) && buffer_ok(&next_page, err)) {
+    if (get(&req, url, retry ? MOST_RETRIES : 0, err) && buffer_ok(&next_page, err)) {
         value = json_parse(buffer_text(&answer), answer.size, "the answer", NULL);
         if (!value)
             fail(err,

@@ -9,12 +9,16 @@
 
 typedef struct http_client {
     const hub_settings *settings;
-    void *curl; /* made by the first request, and kept for its connections */
+    void *curl;        /* made by the first request, and kept for its connections */
+    bool rate_limited; /* the last answer was HTTP 429 */
 } http_client;
 
-typedef bool http_sink(void *context, const void *data, size_t size, error *err);
+/* `at` is where the bytes belong. It follows on from the last call, unless bytes that came before are to be
+ * dropped because they were not the file's. */
+typedef bool http_sink(void *context, uint64_t at, const void *data, size_t size, error *err);
 
-/* Gives `sink` the bytes from `offset` on, each once, and never more than `size` in all. */
+/* Gives `sink` the bytes from `offset` to `size`. An answer that cannot be the file, such as a proxy's login
+ * page, counts as a network error. */
 bool http_download(http_client *client, const char *url, uint64_t offset, uint64_t size, http_sink *sink,
                    void *context, error *err);
 /* `next`, unless NULL, gets the URL of the next page, or is emptied; it may hold `url`. */

@@ -10,8 +10,6 @@
 #include "hub/download.h"
 #include "hub/select.h"
 
-static const char default_quant[] = "q4_k_m";
-
 /* `name` is NULL for the snapshot itself. */
 static const char *snapshot_path(const hub_repo *repo, const char *name, arena *mem, error *err) {
     char path[CACHE_PATH_SIZE];
@@ -83,7 +81,7 @@ static bool fetch_model(model_source *out, hub_repo *repo, const hub_reference *
     if (ref->path && !file && !select_has_folder(repo->files, folder))
         return fail_no_file(repo, ref->path, err);
     if (!file && !select_has_safetensors(repo->files, folder) && select_has_gguf(repo->files, folder)) {
-        file = select_gguf(repo->files, folder, ref->quant ? ref->quant : default_quant, err);
+        file = select_gguf(repo->files, folder, ref->quant, err);
         if (!file)
             return fail_to_select(repo, err);
     }
@@ -100,11 +98,16 @@ static bool finish(hub_repo *repo, const hub_reference *ref, bool ok, error *err
     return ok || fail_in(err, "%s%s%s", ref->repo, on_main ? "" : "@", on_main ? "" : ref->revision);
 }
 
+static bool fetch_file(hub_repo *repo, const char *name, error *err) {
+    return (json_object_get(repo->files, name) || fail_no_file(repo, name, err)) &&
+           download_files(repo, &name, 1, err);
+}
+
 const char *hub_fetch_file(const hub_reference *ref, arena *mem, error *err) {
     hub_repo repo;
     bool ok = repo_open(&repo, ref, mem, err) &&
-              (json_object_get(repo.files, ref->path) || fail_no_file(&repo, ref->path, err)) &&
-              download_files(&repo, &ref->path, 1, err);
+              (fetch_file(&repo, ref->path, err) ||
+               (repo_wait_for_hub(&repo, err) && fetch_file(&repo, ref->path, err)));
     const char *path = ok ? snapshot_path(&repo, ref->path, mem, err) : NULL;
     return finish(&repo, ref, path != NULL, err) ? path : NULL;
 }
@@ -122,7 +125,9 @@ static bool resolve_remote(model_source *out, const char *model, hub_wishes wish
     }
     *out = (model_source){.repo = ref.repo, .quant = ref.quant};
     hub_repo repo;
-    bool ok = repo_open(&repo, &ref, mem, err) && fetch_model(out, &repo, &ref, wishes, mem, err);
+    bool ok = repo_open(&repo, &ref, mem, err) &&
+              (fetch_model(out, &repo, &ref, wishes, mem, err) ||
+               (repo_wait_for_hub(&repo, err) && fetch_model(out, &repo, &ref, wishes, mem, err)));
     return finish(&repo, &ref, ok, err);
 }
 

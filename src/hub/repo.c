@@ -180,7 +180,7 @@ bool repo_open(hub_repo *repo, const hub_reference *ref, arena *mem, error *err)
         return false;
     cache_open(&repo->cache, repo->settings.cache, repo->name);
 
-    /* With a copy at hand, a hub that is down is not worth waiting for. */
+    /* Requests are retried only if there is no cached snapshot to fall back on. */
     char snapshot[CACHE_PATH_SIZE];
     error *why = &repo->why_offline;
     if (open_online(repo, !find_snapshot(repo, snapshot), why))
@@ -195,6 +195,15 @@ bool repo_open(hub_repo *repo, const hub_reference *ref, arena *mem, error *err)
         return true;
     repo->files = json_object();
     return (repo->files && scan_snapshot(repo->files, snapshot, strlen(snapshot) + 1, 0)) || fail_memory(err);
+}
+
+bool repo_wait_for_hub(hub_repo *repo, error *err) {
+    if (!repo->offline || !repo->http.rate_limited)
+        return false;
+    json_decref(repo->files);
+    repo->files = NULL;
+    repo->offline = false;
+    return open_online(repo, true, err);
 }
 
 void repo_remember_revision(const hub_repo *repo) {

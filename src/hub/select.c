@@ -5,6 +5,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/file.h"
+#include "base/util.h"
 #include "hub/names.h"
 
 #define FIVE_DIGITS "[0-9][0-9][0-9][0-9][0-9]"
@@ -16,6 +18,8 @@ enum {
     PART_SUFFIX_SIZE = sizeof "-00001-of-00002.gguf" - 1,
     PART_COUNT_AT = sizeof "-00001-of-" - 1,
 };
+
+static const char default_quant[] = "q4_k_m";
 
 /* Shell patterns, relative to the model's folder. Numbered folders are sentence-transformers' modules. */
 static const char *const metadata_files[] = {
@@ -214,28 +218,88 @@ static bool has_whole_twin(json_t *files, const char *name, size_t stem) {
     return part_suffix(name) && find(files, "", whole);
 }
 
-const char *select_gguf(json_t *files, const char *folder, const char *quant, error *err) {
-    buffer offered = {0}, matching = {0};
-    const char *found = NULL;
-    size_t count = 0;
+/* What a GGUF's name says that it is. */
+typedef enum gguf_role {
+    ROLE_MODEL,
+    ROLE_IMATRIX_QUANT, /* M-imatrix-Q4_0.gguf: a model, but M-Q4_0.gguf wins over it */
+    ROLE_MAYBE_HEAD,    /* M-MTP-Q4_0.gguf: a draft head, unless all the models are named so */
+    ROLE_NO_MODEL,      /* mtp-M-Q4_0.gguf, imatrix.gguf */
+} gguf_role;
+
+static bool has_word(const char *name, const char *word) {
+    for (const char *at = strcasestr(name, word); at; at = strcasestr(at + 1, word))
+        if ((at == name || strchr("-._/", at[-1])) && strchr("-._/", at[strlen(word)]))
+            return true;
+    return false;
+}
+
+static gguf_role role_of(const char *name, const char *folder) {
+    static const char *const heads[] = {"mtp", "dflash", "eagle3", "dspark"};
+    const char *base = file_base_name(name);
+    bool names_head = false;
+    for (size_t i = 0; i < COUNT_OF(heads); i++) {
+        size_t size = strlen(heads[i]);
+        if (strncasecmp(base, heads[i], size) == 0 && strchr("-._", base[size]))
+            return ROLE_NO_MODEL;
+        names_head |= has_word(name + strlen(folder), heads[i]);
+    }
+    const char *imatrix = strcasestr(base, "imatrix");
+    bool is_quantized = fnmatch("*[-._]q[1-8]*", base, FNM_CASEFOLD) == 0 ||
+                        fnmatch("*[-._]iq[1-4]*", base, FNM_CASEFOLD) == 0;
+    if (imatrix && (imatrix == base || !is_quantized || strcasestr(base, ".imatrix.gguf")))
+        return ROLE_NO_MODEL;
+    return names_head ? ROLE_MAYBE_HEAD : imatrix ? ROLE_IMATRIX_QUANT : ROLE_MODEL;
+}
+
+typedef struct choice {
+    size_t count;
+    const char *last;
+    buffer names, quants; /* for messages */
+} choice;
+
+static void choice_free(choice *self) {
+    buffer_free(&self->names);
+    buffer_free(&self->quants);
+}
+
+/* The files whose role is `worst` or better, of this quant or (NULL) of any. */
+static choice gather(json_t *files, const char *folder, gguf_role worst, const char *quant) {
+    choice found = {0};
     FOR_EACH_NAME(files, name) {
         size_t stem = gguf_stem(name, folder);
-        if (!stem || has_whole_twin(files, name, stem))
+        if (!stem || role_of(name, folder) > worst || has_whole_twin(files, name, stem) ||
+            (quant && !names_quant(name, stem, quant)))
             continue;
-        list_quant(&offered, name, stem);
-        if (names_quant(name, stem, quant)) {
-            list_word(&matching, name, strlen(name));
-            found = name;
-            count++;
-        }
+        list_quant(&found.quants, name, stem);
+        list_word(&found.names, name, strlen(name));
+        found.last = name;
+        found.count++;
     }
-    if (!count)
+    return found;
+}
+
+const char *select_gguf(json_t *files, const char *folder, const char *quant, error *err) {
+    gguf_role worst = ROLE_IMATRIX_QUANT;
+    choice models = gather(files, folder, worst, NULL);
+    if (!models.count)
+        models = gather(files, folder, worst = ROLE_MAYBE_HEAD, NULL);
+    if (!quant && models.count != 1)
+        quant = default_quant;
+    choice matching = gather(files, folder, ROLE_MODEL, quant);
+    if (!matching.count)
+        matching = gather(files, folder, worst, quant);
+    if (!models.count)
+        fail_as(err, ERROR_NOT_FOUND,
+                "has only draft heads or importance matrices, and no model; name one of its files as "
+                "hf://org/repo@revision/file");
+    else if (!matching.count)
         fail_as(err, ERROR_NOT_FOUND, "has no %s GGUF; add one of these after a colon: %s", quant,
-                buffer_text(&offered));
-    if (count > 1)
+                buffer_text(&models.quants));
+    else if (matching.count > 1)
         fail(err, "has several %s GGUFs; name one as hf://org/repo@revision/file: %s", quant,
-             buffer_text(&matching));
-    buffer_free(&offered);
-    buffer_free(&matching);
-    return count == 1 ? found : NULL;
+             buffer_text(&matching.names));
+    const char *found = matching.count == 1 ? matching.last : NULL;
+    choice_free(&models);
+    choice_free(&matching);
+    return found;
 }

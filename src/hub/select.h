@@ -10,7 +10,8 @@ bool select_has_folder(json_t *files, const char *folder);
 bool select_has_safetensors(json_t *files, const char *folder);
 bool select_has_gguf(json_t *files, const char *folder);
 
-/* The one GGUF of this quant, or the first of its parts. */
+/* The one model of this quant, or the first of its parts. Without a quant (NULL), the only model there is, or
+ * else the one in q4_k_m. Projectors, draft heads and importance matrices are not models. */
 const char *select_gguf(json_t *files, const char *folder, const char *quant, error *err);
 /* Adds a file, or if it is a part of a split GGUF then all the parts, in order. */
 bool select_parts(file_names *out, json_t *files, const char *name, error *err);

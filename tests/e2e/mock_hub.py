@@ -60,10 +60,11 @@ class Handler(BaseHTTPRequestHandler):
         self.close_connection = cut is not None
 
     def send_file(self, data, headers=None, cut=None):
-        start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
-        if start:
-            headers = {**(headers or {}), "Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"}
-        self.reply(206 if start else 200, data[start:], headers, cut)
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        start, end = (int(asked[1]), min(int(asked[2] or len(data)) + 1, len(data))) if asked else (0, None)
+        if asked:
+            headers = {**(headers or {}), "Content-Range": f"bytes {start}-{end - 1}/{len(data)}"}
+        self.reply(206 if asked else 200, data[start:end], headers, cut)
 
     def do_GET(self):
         server = self.server

@@ -186,6 +186,41 @@ def test_refusals_come_before_any_large_download(hub, files, model, words):
     assert not hub.store.requests
 
 
+HEADS = [f"{kind}-M-Q4_0.gguf" for kind in ("MTP/mtp", "mtp", "dflash", "eagle3", "DSpark")]
+NO_MODELS = [
+    *HEADS,
+    "imatrix.gguf",
+    "M.imatrix.gguf",
+    "imatrix-M-Q4_0.gguf",
+    "M-BF16-imatrix.gguf",
+    "mmproj.gguf",
+]
+
+
+@pytest.mark.parametrize(
+    ("names", "quant", "chosen"),
+    [
+        (["M-Q4_0.gguf", "M-Q8_0.gguf", "M-mtp-Q4_0.gguf", "MTP/M-Q4_0.gguf"], ":q4_0", "M-Q4_0.gguf"),
+        (["M-Q4_K_M.gguf", "M-mtp-Q4_0.gguf"], ":q4_0", "after a colon: Q4_K_M"),
+        (["M-Q8_0.gguf", "M-Q6_K.gguf"], "", "after a colon: Q8_0, Q6_K"),
+        (["M-Q8_0.gguf"], "", "M-Q8_0.gguf"),
+        (["model.gguf"], "", "model.gguf"),
+        (["M-Q8_0-00002-of-00002.gguf", "M-Q8_0-00001-of-00002.gguf"], "", "M-Q8_0-00001-of-00002.gguf"),
+        (["M-MTP-Q4_0.gguf", "M-MTP-Q8_0.gguf"], ":q4_0", "M-MTP-Q4_0.gguf"),
+        (["M-imatrix-Q4_0.gguf", "M-Q8_0.gguf"], ":q4_0", "M-imatrix-Q4_0.gguf"),
+        (["M-imatrix-Q4_0.gguf", "M-Q4_0.gguf"], ":q4_0", "M-Q4_0.gguf"),
+        ([], ":q4_0", "name one of its files as hf://org/repo@revision/file"),
+    ],
+)
+def test_draft_heads_and_importance_matrices_are_not_the_model(hub, names, quant, chosen):
+    hub.publish(REPO, named(*NO_MODELS, *names))
+    if chosen in names:
+        assert pull(REPO + quant).read_text() == chosen
+    else:
+        assert refusal(REPO + quant).endswith(chosen)
+    assert pull(f"hf://{REPO}@main/{HEADS[0]}").read_text() == HEADS[0]
+
+
 def test_local_paths_never_reach_the_hub(hub):
     Path(REPO).mkdir(parents=True)
     Path("x.gguf").touch()
@@ -257,6 +292,85 @@ def test_cuts_are_resumed_and_server_errors_retried(hub):
     assert ranges == [None, "bytes=1000-", "bytes=1000-", "bytes=5000-"]
 
 
+PAGE = b"<html>Please log in to the proxy</html>"
+
+
+def page_without_a_length(client):
+    client.wfile.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n" + PAGE)
+    client.close_connection = True
+
+
+WRONG_ANSWERS = [
+    lambda client: client.reply(200, PAGE, {"Content-Type": "text/html"}),
+    page_without_a_length,
+    lambda client: client.reply(206, PAGE, {"Content-Range": f"bytes 0-38/{len(PAGE)}"}),
+    lambda client: client.reply(416),
+    lambda client: client.reply(200),
+]
+
+
+def test_a_page_in_place_of_the_file_loses_nothing(hub):
+    hub.store.faults[BLOB] = [
+        lambda client: client.send_file(WEIGHTS, cut=291_000),
+        *WRONG_ANSWERS[:4],
+    ]
+    assert "needs a login" in refusal(REPO)
+    assert (hub.folder / "blobs" / f"{BLOB}.incomplete").read_bytes() == WEIGHTS[:291_000]
+    hub.store.faults[BLOB] = WRONG_ANSWERS[4:]
+    assert contents(pull(REPO)) == MODEL
+    assert {request.headers["Range"] for request in hub.store.requests[1:]} == {"bytes=291000-"}
+
+
+def test_a_page_before_the_first_byte_is_not_kept(hub):
+    hub.store.faults[BLOB] = [page_without_a_length]
+    assert contents(pull(REPO)) == MODEL and len(hub.store.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("word", "header", "pause"),
+    [
+        ("/revision/", '"api";r=0;t=55', 56),
+        ("config.json", '"pages";r=9;t=280, "resolvers"; t=200; r=0', 201),
+    ],
+)
+def test_the_pause_is_the_one_that_the_rate_limit_names(hub, word, header, pause):
+    hub.faults[word] = [lambda client: client.reply(429, b"{}", {"RateLimit": header})]
+    with start_pull() as process:
+        assert f"retrying in {pause} s" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert "interrupted" in process.communicate()[1]
+
+
+def test_a_rate_limit_is_waited_out_only_for_what_the_cache_lacks(hub):
+    pull(REPO, "--no-weights")
+    limited = [lambda client: client.reply(429, b"{}", {"RateLimit": '"api";r=0;t=0'})]
+    hub.faults["/revision/"] = limited * 3
+    pull(REPO, "--no-weights")
+    assert len(hub.faults["/revision/"]) == 2
+    assert contents(pull(REPO)) == MODEL
+
+
+def test_a_very_large_file_comes_in_bounded_ranges(hub):
+    size = 2**30 + 1500
+    entry = tree_entry("M.gguf", b"") | {"size": size}
+    hub.faults["/tree/"] = [lambda client: client.reply(200, [entry])]
+    hub.faults["M.gguf"] = [
+        lambda client: client.reply(206, bytes(1000), {"Content-Range": f"bytes 0-999/{size}"}),
+        lambda client: client.reply(206, bytes(1000), {"Content-Range": f"bytes 1000-1999/{size}"}),
+        lambda client: client.reply(403),
+    ]
+    assert "HTTP 403" in refusal(REPO)
+    expected = [f"bytes=0-{2**30 - 1}", f"bytes=1000-{2**30 + 999}", f"bytes=2000-{size - 1}"]
+    assert [request.headers["Range"] for request in hub.asked("M.gguf")] == expected
+
+
+def test_a_range_that_ends_early_is_continued(hub):
+    hub.store.faults[BLOB] = [
+        lambda client: client.reply(206, WEIGHTS[:1000], {"Content-Range": f"bytes 0-999/{len(WEIGHTS)}"})
+    ]
+    assert contents(pull(REPO)) == MODEL and hub.store.requests[1].headers["Range"] == "bytes=1000-"
+
+
 def test_retries_end(hub):
     hub.store.faults[BLOB] = [lambda client: client.reply(500)] * 9
     message = refusal(REPO)
@@ -292,14 +406,14 @@ def test_leftovers_are_repaired(hub, suffix, data):
     ("name", "data", "words"),
     [
         ("model.safetensors", WEIGHTS[:-1] + b"\0", "does not match its SHA-256"),
-        ("model.safetensors", WEIGHTS[:-1], "does not match its SHA-256"),
+        ("model.safetensors", WEIGHTS[:-1], "HTTP 403"),
         ("tokenizer.json", b"[]", "does not match its Git hash"),
-        ("tokenizer.json", b"{} and more", "more than the expected 2 bytes"),
+        ("tokenizer.json", b"{} and more", "HTTP 403"),
     ],
     ids=["changed", "short", "small changed", "long"],
 )
 def test_corrupt_data_is_not_kept(hub, name, data, words):
-    hub.faults[name] = [lambda client: client.reply(200, data)]
+    hub.faults[name] = [lambda client: client.reply(200, data), lambda client: client.reply(403)]
     assert words in refusal(REPO)
     assert not list(hub.folder.glob(f"blobs/{blob_name(name, MODEL[name])}*"))
     assert not list(hub.folder.glob(f"snapshots/*/{name}")) and not (hub.folder / "refs").exists()
