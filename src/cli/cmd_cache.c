@@ -86,6 +86,8 @@ static const char *act_on(const inventory *stock, const stored_model *model, act
         return dry_run ? "would go" : stored_remove(stock, model, problem) ? "removed" : "kept";
     if (what != ACTION_VERIFY)
         return NULL;
+    if (model->is_orphans)
+        return "unused";
     return !stored_verify(model, problem) ? "damaged" : model->kind == STORED_DOWNLOAD ? "verified" : "opens";
 }
 

@@ -6,6 +6,7 @@
 #include "cli/console.h"
 #include "cli/session_options.h"
 #include "cluster/cluster.h"
+#include "convert/projector_provider.h"
 #include "convert/resolve.h"
 #include "hub/hub.h"
 #include "server/server.h"
@@ -122,10 +123,17 @@ static registry *open_models(const serve_arguments *args, word_list operands, ar
         char *path = resolve_model(operands.items[i], args->quant, args->session.backend.threads, err);
         if (!path)
             return NULL;
+        /* A listed model may be loaded at any later time, so no other process may remove it. */
+        file_hold(path);
+        projector_hold(path);
         models[i].path = arena_copy(mem, path, strlen(path));
         free(path);
         ok = (models[i].path || fail_memory(err)) && name_model(&models[i], args, operands, i, mem, err);
     }
+    if (args->session.draft_path)
+        file_hold(args->session.draft_path);
+    if (args->session.vision.path)
+        file_hold(args->session.vision.path);
     return ok ? registry_create(models, (int)operands.count, &args->session, args->memory_budget, err) : NULL;
 }
 

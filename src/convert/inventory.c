@@ -9,19 +9,48 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/util.h"
 #include "format/gguf.h"
 #include "hub/hub.h"
+#include "hub/names.h"
 #include "hub/settings.h"
 #include "hub/verify.h"
 
 enum {
+    DEEPEST_FOLDER = 16,
     TAG_SIZE = 17, /* a dash and 16 hex digits, in the names that resolve.c gives */
 };
 
+static bool owns(const inventory *self, const stored_model *model, const shared_blob *blob) {
+    return model->kind == STORED_DOWNLOAD &&
+           shared_blob_belongs_to(&self->shared, blob, model->is_orphans ? NULL : model->path);
+}
+
+static void count_shared_blobs(const inventory *self, stored_model *model) {
+    for (size_t i = 0; i < self->shared.blobs.count; i++) {
+        const shared_blob *blob = &self->shared.blobs.items[i];
+        if (owns(self, model, blob)) {
+            model->shared_bytes += blob->usage.bytes;
+            model->usage.modified = MAX(model->usage.modified, blob->usage.modified);
+        }
+    }
+    model->usage.bytes += model->shared_bytes;
+}
+
 static bool add(inventory *self, stored_kind kind, const char *name, const char *path, error *err) {
     stored_model model = {.kind = kind, .name = name, .path = path};
+    count_shared_blobs(self, &model);
     return folder_measure(path, &model.usage, err) &&
            ((name && array_push(&self->models, model)) || fail_memory(err));
+}
+
+static bool add_orphans(inventory *self, error *err) {
+    stored_model model = {.kind = STORED_DOWNLOAD,
+                          .name = "unused-blobs",
+                          .is_orphans = true,
+                          .path = arena_printf(&self->mem, "%s/blobs", self->folders[STORED_DOWNLOAD])};
+    count_shared_blobs(self, &model);
+    return !model.shared_bytes || (model.path && array_push(&self->models, model)) || fail_memory(err);
 }
 
 static bool add_download(inventory *self, const char *path, error *err) {
@@ -36,6 +65,17 @@ static bool add_download(inventory *self, const char *path, error *err) {
     return add(self, STORED_DOWNLOAD, name, path, err);
 }
 
+/* A snapshot that was converted by its path records no repository, and its folder is named by the commit. */
+static const char *repo_of_snapshot(inventory *self, const char *source, int size) {
+    for (size_t i = 0; size == COMMIT_DIGITS && i < self->models.count; i++) {
+        const stored_model *model = &self->models.items[i];
+        const char *snapshot = arena_printf(&self->mem, "%s/snapshots/%.*s", model->path, size, source);
+        if (snapshot && file_is_folder(snapshot))
+            return model->name;
+    }
+    return NULL;
+}
+
 static bool add_conversion(inventory *self, const char *folder, const char *path, error *err) {
     const char *source = file_base_name(folder), *file_name = file_base_name(path);
     const char *tower = strncmp(file_name, "mmproj-", strlen("mmproj-")) == 0 ? "mmproj-" : "";
@@ -46,6 +86,8 @@ static bool add_conversion(inventory *self, const char *folder, const char *path
         return true;
     gguf *file = gguf_open(path, NULL);
     const char *repo = file ? meta_get_string(&file->meta, "ingot.source.repo") : NULL;
+    if (!repo)
+        repo = repo_of_snapshot(self, source, source_size);
     const char *name = arena_printf(&self->mem, "%.*s:%s%.*s", repo ? 200 : source_size, repo ? repo : source,
                                     tower, quant_size, file_name + TAG_SIZE);
     gguf_close(file);
@@ -74,7 +116,8 @@ bool inventory_open(inventory *out, error *err) {
         return false;
     out->folders[STORED_DOWNLOAD] = downloads;
     out->folders[STORED_CONVERSION] = arena_printf(&out->mem, "%s/models", ours);
-    bool ok = out->folders[STORED_CONVERSION] || fail_memory(err);
+    bool ok = (out->folders[STORED_CONVERSION] || fail_memory(err)) &&
+              shared_blobs_scan(&out->shared, downloads, err) && add_orphans(out, err);
     for (stored_kind kind = 0; ok && kind < STORED_KINDS; kind++) {
         folder_listing top;
         ok = folder_list(&top, out->folders[kind], &out->mem, err);
@@ -88,14 +131,22 @@ bool inventory_open(inventory *out, error *err) {
 
 void inventory_close(inventory *self) {
     free(self->models.items);
+    shared_blobs_free(&self->shared);
     arena_free(&self->mem);
     *self = (inventory){0};
 }
 
 uint64_t inventory_size(const inventory *self, stored_kind kind) {
     uint64_t bytes = 0;
+    const stored_model *models = self->models.items;
     for (size_t i = 0; i < self->models.count; i++)
-        bytes += self->models.items[i].kind == kind ? self->models.items[i].usage.bytes : 0;
+        bytes += models[i].kind == kind ? models[i].usage.bytes - models[i].shared_bytes : 0;
+    for (size_t k = 0; kind == STORED_DOWNLOAD && k < self->shared.blobs.count; k++) {
+        bool listed = false;
+        for (size_t i = 0; !listed && i < self->models.count; i++)
+            listed = owns(self, &models[i], &self->shared.blobs.items[k]);
+        bytes += listed ? self->shared.blobs.items[k].usage.bytes : 0;
+    }
     return bytes;
 }
 
@@ -115,6 +166,17 @@ static bool try_lock(const char *path, int *fd, error *err) {
            fail_as(err, ERROR_BUSY, "another process is writing it; try again when that has ended");
 }
 
+/* A server may load any model that it lists at any time, so it holds their files. Links are followed. */
+static bool check_not_held(const char *path, int depth, arena *mem, error *err) {
+    if (file_is_held(path))
+        return fail_as(err, ERROR_BUSY, "a running server lists it; stop that server first");
+    folder_listing inside = {0};
+    bool ok = depth == DEEPEST_FOLDER || folder_list(&inside, path, mem, err);
+    for (size_t i = 0; ok && i < inside.count; i++)
+        ok = check_not_held(inside.paths[i], depth + 1, mem, err);
+    return ok;
+}
+
 static bool remove_download(const char *cache, const char *path, arena *mem, error *err) {
     const char *folder = arena_printf(mem, "%s/.locks/%s", cache, file_base_name(path));
     folder_listing locks = {0};
@@ -125,7 +187,9 @@ static bool remove_download(const char *cache, const char *path, arena *mem, err
         if (fd >= 0)
             close(fd);
     }
-    return ok && folder_remove(path, err);
+    const char *snapshots = arena_printf(mem, "%s/snapshots", path);
+    return ok && (snapshots || fail_memory(err)) && check_not_held(snapshots, 0, mem, err) &&
+           folder_remove(path, err);
 }
 
 static bool remove_conversion(const char *path, arena *mem, error *err) {
@@ -133,7 +197,7 @@ static bool remove_conversion(const char *path, arena *mem, error *err) {
     if (!folder)
         return fail_memory(err);
     int fd;
-    bool ok = try_lock(folder, &fd, err) && folder_remove(path, err);
+    bool ok = try_lock(folder, &fd, err) && check_not_held(path, 0, mem, err) && folder_remove(path, err);
     if (ok)
         rmdir(folder); /* unless it has other quants */
     if (fd >= 0)
@@ -142,9 +206,12 @@ static bool remove_conversion(const char *path, arena *mem, error *err) {
 }
 
 bool stored_remove(const inventory *self, const stored_model *model, error *err) {
+    if (model->is_orphans)
+        return shared_blobs_release(&self->shared, NULL, err);
     arena mem = {0};
     bool ok = model->kind == STORED_DOWNLOAD
-                  ? remove_download(self->folders[STORED_DOWNLOAD], model->path, &mem, err)
+                  ? remove_download(self->folders[STORED_DOWNLOAD], model->path, &mem, err) &&
+                        shared_blobs_release(&self->shared, model->path, err)
                   : remove_conversion(model->path, &mem, err);
     arena_free(&mem);
     return ok;

@@ -102,3 +102,13 @@ bool projector_fetch(const model_source *origin, error *err) {
     arena_free(&mem);
     return ok;
 }
+
+void projector_hold(const char *model_path) {
+    arena mem = {0};
+    model *m = model_open(model_path, NULL);
+    const char *path = m && m->shape.sees_images ? companion_find(m, &mem) : NULL;
+    if (path)
+        file_hold(path);
+    model_close(m);
+    arena_free(&mem);
+}

@@ -9,3 +9,5 @@
 bool projector_provide(const model_source *origin, const char *converted, const mix *m, error *err);
 /* For a GGUF from the hub that takes images: downloads its repository's mmproj file, if there is one. */
 bool projector_fetch(const model_source *origin, error *err);
+/* Calls file_hold() on the projector that lies beside a GGUF, if it has one. */
+void projector_hold(const char *model_path);

@@ -29,7 +29,7 @@ static model *open_lossless(const model_source *origin, int threads, error *err)
     if (origin->kind == SOURCE_GGUF)
         return model_open(origin->path, err);
     const char *type = lossless_type(origin, err);
-    char *path = type ? resolve_model(origin->path, type, threads, err) : NULL;
+    char *path = type ? resolve_folder(origin, type, threads, err) : NULL;
     model *m = path ? model_open(path, err) : NULL;
     free(path);
     return m;

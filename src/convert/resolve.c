@@ -136,17 +136,22 @@ static int lock_folder(const char *path, error *err) {
     return folder;
 }
 
-/* Projectors, and conversions to the same quant, of what the source used to be. */
+/* Removes the projectors, and the conversions to the same quant, of earlier states of the source. Those that
+ * a running server lists stay. */
 static void remove_outdated(const resolver *r) {
     const char *current = file_base_name(r->path), *ending = strchr(current, '-');
     DIR *listing = opendir(r->folder);
     if (!listing)
         return;
-    for (const struct dirent *entry; (entry = readdir(listing));)
+    for (const struct dirent *entry; (entry = readdir(listing));) {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%s/%s", r->folder, entry->d_name);
         if ((file_has_ending(entry->d_name, ending) ||
              strncmp(entry->d_name, "mmproj-", strlen("mmproj-")) == 0) &&
-            !memmem(entry->d_name, strlen(entry->d_name), current, (size_t)(ending - current)))
-            unlinkat(dirfd(listing), entry->d_name, 0);
+            !memmem(entry->d_name, strlen(entry->d_name), current, (size_t)(ending - current)) &&
+            !file_is_held(path))
+            unlink(path);
+    }
     closedir(listing);
 }
 
@@ -189,17 +194,8 @@ static bool do_without_images(const error *why, error *err) {
     return true;
 }
 
-static bool resolve(resolver *r, const char *model, const char *quant, int threads, error *err) {
+static bool convert_once(resolver *r, const char *quant, int threads, error *err) {
     error why;
-    if (!source_locate(&r->origin, model, quant, &r->mem, err) ||
-        !(projector_fetch(&r->origin, &why) || do_without_images(&why, err)))
-        return false;
-    bool picked_by_quant = r->origin.repo && !file_has_ending(model, ".gguf");
-    if (r->origin.kind == SOURCE_GGUF && (!quant || picked_by_quant)) {
-        r->path = r->origin.path;
-        return true;
-    }
-    quant = quant ? quant : r->origin.quant;
     r->mix = quant ? mix_find(quant, err) : NULL;
     if (quant && !r->mix)
         return false;
@@ -213,14 +209,33 @@ static bool resolve(resolver *r, const char *model, const char *quant, int threa
             (projector_provide(&r->origin, r->path, r->mix, &why) || do_without_images(&why, err)));
 }
 
+static bool resolve(resolver *r, const char *model, const char *quant, int threads, error *err) {
+    error why;
+    if (!source_locate(&r->origin, model, quant, &r->mem, err) ||
+        !(projector_fetch(&r->origin, &why) || do_without_images(&why, err)))
+        return false;
+    bool picked_by_quant = r->origin.repo && !file_has_ending(model, ".gguf");
+    if (r->origin.kind == SOURCE_GGUF && (!quant || picked_by_quant)) {
+        r->path = r->origin.path;
+        return true;
+    }
+    return convert_once(r, quant ? quant : r->origin.quant, threads, err);
+}
+
+static char *take_path(resolver *r, bool ok, error *err) {
+    char *path = ok ? strdup(r->path) : NULL;
+    if (ok && !path)
+        fail_memory(err);
+    arena_free(&r->mem);
+    return path;
+}
+
 char *resolve_model(const char *model, const char *quant, int threads, error *err) {
     resolver r = {0};
-    char *path = NULL;
-    if (resolve(&r, model, quant, threads, err)) {
-        path = strdup(r.path);
-        if (!path)
-            fail_memory(err);
-    }
-    arena_free(&r.mem);
-    return path;
+    return take_path(&r, resolve(&r, model, quant, threads, err), err);
+}
+
+char *resolve_folder(const model_source *origin, const char *quant, int threads, error *err) {
+    resolver r = {.origin = *origin};
+    return take_path(&r, convert_once(&r, quant, threads, err), err);
 }

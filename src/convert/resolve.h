@@ -1,7 +1,7 @@
 /* From whatever the user calls a model to a GGUF that can be run. */
 #pragma once
 
-#include "base/error.h"
+#include "hub/hub.h"
 
 /* Returns the path of a GGUF, which the caller frees. `model` is a GGUF, a Hugging Face folder or a hub
  * reference. A GGUF is returned as it is unless a quant is asked for; anything else is converted once, into
@@ -10,3 +10,5 @@
  * `quant` may be NULL, and overrides a `:quant` in `model`. The default is q8_0 under a billion parameters
  * and q4_k_m from there up. 0 threads means all. */
 char *resolve_model(const char *model, const char *quant, int threads, error *err);
+/* The same for a folder that source_locate() found. The result is cached under the repository's name. */
+char *resolve_folder(const model_source *origin, const char *quant, int threads, error *err);

@@ -3,11 +3,14 @@
 import fcntl
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 from huggingface_hub import scan_cache_dir
-from mock_hub import Hub
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+from mock_hub import Hub, blob_name
+from serving import Server
 from support import BUILD, ingot
 
 PROBED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,6 +102,55 @@ def test_remove_keeps_what_is_being_written(paths):
     for fd in held:
         os.close(fd)
     assert all("another process" in row["problem"] for row in rows) and names() == NAMES
+
+
+def test_shared_blobs_are_counted_once_and_go_with_their_last_user(hub):
+    weights, xet_hash = bytes(100_000), "ab" * 32
+    for repo in ("org/a", "org/b", "org/c"):
+        hub.publish(repo, {"m.gguf": weights})
+        blob = Path(ingot("pull", repo).stdout.strip()).parents[2] / "blobs" / blob_name("m.gguf", weights)
+        root = blob.parents[2]
+        assert publish_blob_to_shared_store(
+            blob_path=str(blob), xet_hash=xet_hash, cache_dir=root, expected_size=len(weights)
+        )
+    shared = blob.resolve()
+    assert [row["bytes"] // len(weights) for row in cache()] == [1] * 3
+    assert cache("size")["bytes"] // len(weights) == 1 == cache("size", "org/b")["bytes"] // len(weights)
+    assert [row["status"] for row in cache("verify")] == ["verified"] * 3
+
+    data_set = (root / "models--org--c").rename(root / "datasets--org--c")
+    assert names("remove", "org/a", "org/b") and shared.exists() and not cache()
+    data_set.rename(root / "models--org--c")
+    saved = shutil.copytree(root / "blobs", root.parent / "saved")
+    assert names("remove", "org/c") and not shared.exists() and not scan_cache_dir(root).warnings
+
+    shutil.copytree(saved, root / "blobs", dirs_exist_ok=True)
+    assert [(row["name"], row["bytes"]) for row in cache()] == [("unused-blobs", len(weights))]
+    assert names("remove", "unused-blobs") and not shared.exists() and not cache()
+
+
+def test_the_full_size_copy_of_a_measurement_goes_with_its_repository(hub, chat_folder, tmp_path):
+    files = {file.name: file.read_bytes() for file in chat_folder.iterdir()}
+    hub.publish("org/tiny", files | {f"sub/{name}": data for name, data in files.items()})
+    ingot("teacher", "hf://org/tiny@main/sub", "--tokens", 256, "-t", 1, "-o", tmp_path / "teacher")
+    ingot("run", ingot("pull", "org/tiny").stdout.strip(), "-p", "a", "-n", 1, "-c", 64)
+    assert names("remove", "org/tiny") == ["org/tiny", "org/tiny:bf16", "org/tiny:q8_0"]
+    assert not list((tmp_path / "ingot").rglob("*.gguf"))
+
+
+def test_what_a_server_lists_is_not_removed(hub, chat_folder, chat_model, tmp_path):
+    hub.publish("org/gguf", {"m.gguf": chat_model.read_bytes()})
+    folder = shutil.copytree(chat_folder, tmp_path / "tuned")
+    env = {"INGOT_CACHE": os.environ["INGOT_CACHE"]}
+    with Server(chat_model, folder, "org/gguf", "-c", 64, env=env) as server:
+        os.utime(folder / "config.json")
+        ingot("run", folder, "-p", "a", "-n", 1, "-c", 64)
+        rows = cache("remove", "tuned", "org/gguf", status=1)
+        assert sorted(row["status"] for row in rows) == ["kept", "kept", "removed"]
+        assert all("a running server" in row["problem"] for row in rows if row["status"] == "kept")
+        for name in ("tuned", "org/gguf"):
+            assert server.complete("a", model=name, max_tokens=1)["model"] == name
+    assert names("remove", "tuned", "org/gguf") == ["org/gguf", "tuned:q8_0"]
 
 
 @pytest.mark.parametrize(("name", "words"), [("config.json", "Git hash"), ("*.safetensors", "SHA-256")])
