@@ -136,7 +136,7 @@ class Hosts:
             self.build()
         except AssertionError as refusal:
             self.__exit__()
-            pytest.skip(f"network namespaces are not permitted here: {refusal}")
+            pytest.skip(f"hardware: network namespaces are not permitted here: {refusal}")
         return self
 
     def __exit__(self, *_):

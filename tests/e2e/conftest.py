@@ -6,6 +6,7 @@ import pytest
 import serving
 import tiny
 from convert_support import convert
+from skip_policy import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 from support import ingot, outside_data
 
 # The tests run two at a time, and the models are tiny: a thread pool in each would only spin.

@@ -69,7 +69,7 @@ def llama_cpp_says(pattern, name, *args):
 def outside_data(*parts):
     """A path under INGOT_TEST_DATA, or skips the test."""
     if not os.environ.get("INGOT_TEST_DATA"):
-        pytest.skip("INGOT_TEST_DATA is not set")
+        pytest.skip("opt-in: INGOT_TEST_DATA is not set")
     return Path(os.environ["INGOT_TEST_DATA"], *parts)
 
 

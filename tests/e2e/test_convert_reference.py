@@ -154,6 +154,6 @@ def real_imatrix(real_f16):
 @pytest.mark.parametrize("quant", QUANTS)
 def test_every_mix_on_a_real_model(quant, weighted, request, tmp_path):
     if (weighted or quant not in ["q4_0", "q4_k_m"]) and not os.environ.get("INGOT_TEST_SLOW"):
-        pytest.skip("the whole set takes minutes: set INGOT_TEST_SLOW=1")
+        pytest.skip("opt-in: the whole set takes minutes: set INGOT_TEST_SLOW=1")
     options = ["--imatrix", request.getfixturevalue("real_imatrix")] if weighted else []
     compare(request.getfixturevalue("real_weights"), tmp_path, [quant], *options)

@@ -28,7 +28,7 @@ def load_driver():
 
 
 DRIVER = load_driver()
-needs_gpu = pytest.mark.skipif(not DRIVER, reason="there is no NVIDIA GPU")
+needs_gpu = pytest.mark.skipif(not DRIVER, reason="hardware: there is no NVIDIA GPU")
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def test_ipv6_loopback_is_guarded_too(chat_model):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
-        pytest.skip("this machine has no IPv6")
+        pytest.skip("hardware: this machine has no IPv6")
     with Server(chat_model, "-c", 256, "--host", "::1") as server:
         assert server.url.startswith("http://[::1]:") and "anyone" not in server.log
         assert server.post(COMPLETIONS, SHORT, {"Host": f"[::1]:{server.port}"}).status == 200
