@@ -191,7 +191,7 @@ static bool cut(cut_model *m, const program *whole, error *err) {
 
 bool cut_model_open(cut_model *m, const source *src, int length, int threads, error *err) {
     *m = (cut_model){.src = src, .threads = threads, .length = length};
-    if (!open_model(m, err))
+    if (!open_model(m, err) || !model_check_unscaled(m->model, "calibration", err))
         return false;
     const program *whole =
         model_build(m->model, &(program_options){.end = m->model->shape.layers, .context = length}, err);

@@ -69,7 +69,8 @@ static bool load_gguf(source *src, error *err) {
 /* An adapter knows tensors by their Hugging Face names, which only the family can tell. */
 static bool find_gguf_specs(source *src, error *err) {
     model *m = model_open(src->origin.path, err);
-    bool ok = m && shape_list_tensors(&m->shape, &src->mem, &src->specs, err);
+    bool ok = m && model_check_unscaled(m, "--lora", err) &&
+              shape_list_tensors(&m->shape, &src->mem, &src->specs, err);
     model_close(m);
     for (size_t i = 0; ok && i < src->specs.count; i++) {
         const tensor *t = gguf_find_tensor(src->file, src->specs.items[i].name);

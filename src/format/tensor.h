@@ -77,6 +77,9 @@ typedef struct tensor {
     const void *data;
     const mapped_file *file; /* what `data` points into; NULL for a tensor in ordinary memory */
     uint64_t offset;         /* of `data` in that file */
+    /* NULL, or a factor for each of the dims[2] matrices, which `data` leaves out. Opening a model sets it,
+     * and a backend multiplies each product by it, before any bias. */
+    const float *scales;
 } tensor;
 
 static inline size_t tensor_rows(const tensor *t) {

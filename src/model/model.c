@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "model/scales.h"
 #include "quant/quant.h"
 
 #define DIMS_FORMAT "%" PRIu64 " x %" PRIu64 " x %" PRIu64
@@ -23,7 +24,8 @@ static bool check_tensor(const tensor *t, const tensor_spec *spec, error *err) {
 }
 
 /* A tensor that the family does not know stands for a feature that we would silently leave out. */
-static bool check_tensors(const gguf *file, const tensor_specs *specs, bool *known, error *err) {
+static bool check_tensors(model *m, const tensor_specs *specs, bool *known, error *err) {
+    const gguf *file = m->file;
     const tensor_spec *missing = NULL;
     for (const tensor_spec *spec = specs->items; spec < specs->items + specs->count; spec++) {
         const tensor *t = gguf_find_tensor(file, spec->name);
@@ -34,6 +36,8 @@ static bool check_tensors(const gguf *file, const tensor_specs *specs, bool *kno
         else if (!spec->optional && !missing)
             missing = spec;
     }
+    if (!scales_attach(m, known, err))
+        return false;
     for (size_t i = 0; i < file->tensor_count; i++)
         if (!known[i])
             return fail(err,
@@ -128,7 +132,7 @@ static bool check_model(model *m, error *err) {
               shape_list_tensors(&m->shape, &mem, &specs, err);
     if (ok)
         fit_specs_to_file(m, &specs);
-    ok = ok && check_tensors(m->file, &specs, known, err);
+    ok = ok && check_tensors(m, &specs, known, err);
     free(specs.items);
     arena_free(&mem);
     return ok;

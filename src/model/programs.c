@@ -204,8 +204,13 @@ static const tensor *half_of(builder *b, const tensor *whole, size_t side) {
         }
         memcpy(data + row * bytes, from + side * bytes, bytes);
     }
-    *half =
-        (tensor){whole->name, type, 2, {columns, whole->dims[1], 1, 1}, whole->dims[1] * bytes, .data = data};
+    *half = (tensor){whole->name,
+                     type,
+                     2,
+                     {columns, whole->dims[1], 1, 1},
+                     whole->dims[1] * bytes,
+                     .data = data,
+                     .scales = whole->scales};
     return half;
 }
 

@@ -30,8 +30,16 @@ static tensor *random_matrix(op_builder *p, tensor_type type, int inputs, int ou
     return t;
 }
 
+static const tensor *with_scales(op_builder *p, tensor *t) {
+    float *scales = p->scaled ? allocate(p, t->dims[2], sizeof *scales) : NULL;
+    for (size_t i = 0; scales && i < t->dims[2]; i++)
+        scales[i] = 0.3f + 0.2f * (float)((i + t->dims[1]) % 7);
+    t->scales = scales;
+    return t;
+}
+
 static linear random_linear(op_builder *p, tensor_type type, int inputs, int outputs, bool biased) {
-    const tensor *weight = random_matrix(p, type, inputs, outputs);
+    const tensor *weight = with_scales(p, random_matrix(p, type, inputs, outputs));
     return (linear){weight, biased ? random_vector(p, outputs, 1) : NULL};
 }
 
@@ -93,7 +101,7 @@ static const tensor *random_experts(op_builder *p, tensor_type type, int inputs,
     t->dim_count = 3;
     t->dims[1] = outputs;
     t->dims[2] = experts;
-    return t;
+    return with_scales(p, t);
 }
 
 void add_experts(op_builder *p, experts_op spec, const tensor_type types[3], int experts, int width) {

@@ -13,6 +13,7 @@ enum {
 typedef struct op_builder {
     uint64_t seed;
     bool decoded; /* weights are stored as the f32 values that their type gives */
+    bool scaled;  /* the matrices of matmuls, FFNs and experts have `scales` */
     program prog;
     op ops[MOST_BUILT_OPS];
     arena mem;

@@ -102,6 +102,31 @@ static void experts_match(void **state) {
     assert_int_equal(mismatches, 0);
 }
 
+static void build_scaled(op_builder *p, const void *routed) {
+    const tensor_type types[] = {TYPE_NVFP4, TYPE_F8_E4M3, TYPE_NVFP4};
+    p->prog.width = 512;
+    p->scaled = true;
+    if (*(const bool *)routed) {
+        add_experts(p, (experts_op){.used = 4, .among_used = true}, types, 40, 256);
+        return;
+    }
+    add_matmul(p, types);
+    add_ffn(p, types, 1024, ACTIVATION_SILU, true);
+}
+
+static void matrices_with_scales_match(void **state) {
+    (void)state;
+    need_gpu();
+    static const bool routed[] = {false, true};
+    for (size_t i = 0; i < COUNT_OF(routed); i++) {
+        pair *both = start_pair((backend_options){0}, build_scaled, &routed[i]);
+        snprintf(both->name, sizeof both->name, "scaled %s", routed[i] ? "experts" : "matrices");
+        both->excused = routed[i] ? 7 : 0; /* rounding decides a near tie between experts */
+        compare_row_counts(both);
+    }
+    assert_int_equal(mismatches, 0);
+}
+
 typedef struct attention_case {
     attention_op heads;
     rope_spec rope;
@@ -230,6 +255,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(every_type_embeds_and_multiplies),
         cmocka_unit_test(feed_forward_blocks_match),
         cmocka_unit_test(experts_match),
+        cmocka_unit_test(matrices_with_scales_match),
         cmocka_unit_test(attention_matches),
         cmocka_unit_test(a_window_goes_on_from_an_earlier_position),
         cmocka_unit_test(pieces_of_a_program_match),

@@ -48,6 +48,7 @@ static projection add_projection(cpu_backend *self, const linear *part, size_t i
         view->size = size;
         view->data = (const uint8_t *)whole->data + (expert * shares + index) * size;
         view->offset += (expert * shares + index) * size;
+        view->scales = whole->scales ? whole->scales + expert : NULL;
         matrix_plan(&self->matrices[self->matrix_count], view, self->cpu.tier);
         self->matrices[self->matrix_count++].is_expert = whole->dims[2] > 1;
         self->base.weight_bytes += size;

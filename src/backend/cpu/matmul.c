@@ -125,13 +125,19 @@ static int panel_width(const matrix *m, int panel) {
     return MIN(PANEL, m->rows - panel * PANEL);
 }
 
+static void scale_sums(tile_sums sums, int rows, int count, float scale, const float *bias) {
+    for (int row = 0; row < rows; row++)
+        for (int i = 0; i < count; i++)
+            sums[row][i] = sums[row][i] * scale + (bias ? bias[i] : 0);
+}
+
 static void compute_tile(const kernels *tier, const operand *x, const strip *piece, const projection *part,
                          int panel, tile_sums sums) {
     const matrix *m = part->weights + piece->expert;
     int rows = piece->rows;
     size_t at = (size_t)piece->first * x->blocks;
     memset(sums, 0, rows * sizeof *sums);
-    for (int row = 0; part->bias && row < rows; row++)
+    for (int row = 0; part->bias && !m->source->scales && row < rows; row++)
         memcpy(sums[row], part->bias + panel * PANEL, panel_width(m, panel) * sizeof(float));
     tile_kernel *tile = tier->tiles[m->source->type];
     const void *input = (const uint8_t *)x->forms[m->form] + at * form_bytes(m->form);
@@ -141,6 +147,9 @@ static void compute_tile(const kernels *tier, const operand *x, const strip *pie
         tile_mapped(tier, m, panel, input, rows, sums);
     else
         tile(m, panel, input, rows, sums);
+    if (m->source->scales)
+        scale_sums(sums, rows, panel_width(m, panel), *m->source->scales,
+                   part->bias ? part->bias + panel * PANEL : NULL);
 }
 
 /* A thread's run of neighbouring tiles. It takes them from the front, so the weights stream without a break;

@@ -65,6 +65,7 @@ typedef struct batch_row {
 typedef struct packed_matrix {
     const uint8_t *tiles; /* of one expert after another, if there are any */
     const float *bias;    /* or NULL */
+    const float *scales;  /* NULL, or one an expert: a factor that the tiles leave out */
     int inputs, outputs;
     int column; /* of its first output, among a product's */
     int layout, tile_bytes;

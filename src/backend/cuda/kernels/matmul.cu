@@ -181,12 +181,13 @@ DEVICE void finish_pass(const product &work, const schedule &plan, const float *
             continue;
         const float *mine = sums + (band - first) * BAND_SUMS + row / OCTET * WARPS * SUMS +
                             sums_slot(column % 8, row % OCTET / 2) * 4 + column / 8 * 2 + row % 2;
-        float up = plan.paired ? output_value(work.parts[1], output,
+        float up = plan.paired ? output_value(work.parts[1], group.expert, output,
                                               add_strands(mine + BAND_SUMS, SUMS, plan.chunks), work.scale)
                                : 1;
-        put_output(
-            work, at.part, group.first + row, output,
-            output_value(work.parts[at.part], output, add_strands(mine, SUMS, plan.chunks), work.scale), up);
+        put_output(work, at.part, group.first + row, output,
+                   output_value(work.parts[at.part], group.expert, output,
+                                add_strands(mine, SUMS, plan.chunks), work.scale),
+                   up);
     }
 }
 

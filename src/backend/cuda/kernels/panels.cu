@@ -106,7 +106,7 @@ DEVICE void finish_block(const product &work, band_place at, row_group group, co
         *(float4 *)values = *(const float4 *)from;
         UNROLL
         for (int i = 0; i < 4; i++)
-            values[i] = output_value(part, first + min(i, count - 1), values[i], work.scale);
+            values[i] = output_value(part, group.expert, first + min(i, count - 1), values[i], work.scale);
     };
 #pragma unroll 1
     for (int row = threadIdx.x / row_threads; count > 0 && row < group.count; row += THREADS / row_threads) {

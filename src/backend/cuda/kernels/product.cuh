@@ -73,8 +73,9 @@ DEVICE float add_strands(const float *sums, int stride, int chunks) {
     return total;
 }
 
-DEVICE float output_value(const packed_matrix &matrix, int output, float total, float scale) {
-    return fmaf(total, scale, matrix.bias ? matrix.bias[output] : 0);
+DEVICE float output_value(const packed_matrix &matrix, int expert, int output, float total, float scale) {
+    return fmaf(total, matrix.scales ? scale * matrix.scales[expert] : scale,
+                matrix.bias ? matrix.bias[output] : 0);
 }
 
 DEVICE float hidden_value(activation function, float value, float up) {

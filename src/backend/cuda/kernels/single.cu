@@ -122,10 +122,11 @@ DEVICE void await_inputs() {
 }
 
 /* The band's output that belongs to this lane. */
-DEVICE float lane_value(const packed_matrix &matrix, int band, const band_sums &sums, float scale) {
+DEVICE float lane_value(const packed_matrix &matrix, int expert, int band, const band_sums &sums,
+                        float scale) {
     int column = threadIdx.x % TILE_OUTPUTS, output = min(band * TILE_OUTPUTS + column, matrix.outputs - 1);
-    return output_value(matrix, output, add_strands(&sums[0][column], TILE_OUTPUTS, chunks_of(matrix)),
-                        scale);
+    return output_value(matrix, expert, output,
+                        add_strands(&sums[0][column], TILE_OUTPUTS, chunks_of(matrix)), scale);
 }
 
 DEVICE bool has_output(const packed_matrix &matrix, int band) {
@@ -156,8 +157,8 @@ __global__ void __launch_bounds__(THREADS, 4)
     __syncthreads();
     if (has_output(work.parts[at.part], at.band))
         put_output(work, at.part, row, at.band * TILE_OUTPUTS + threadIdx.x,
-                   lane_value(work.parts[at.part], at.band, sums[0], work.scale),
-                   is_paired(work) ? lane_value(work.parts[1], at.band, sums[1], work.scale) : 1);
+                   lane_value(work.parts[at.part], 0, at.band, sums[0], work.scale),
+                   is_paired(work) ? lane_value(work.parts[1], 0, at.band, sums[1], work.scale) : 1);
     else if (before.in && blockIdx.x == 0 && warp)
         for (int i = threadIdx.x - WARP; i < plan.input_bytes / 16; i += THREADS - WARP)
             ((uint4 *)before.operand)[row * (plan.input_bytes / 16) + i] = ((const uint4 *)shared)[i];
@@ -193,8 +194,8 @@ __global__ void __launch_bounds__(THREADS, 4)
     __syncthreads();
     if (has_output(gate, band))
         put_hidden(work.hidden + (size_t)(row * slots_of(work) + slot) * work.hidden_stride,
-                   band * TILE_OUTPUTS + threadIdx.x, work.function, lane_value(gate, band, sums[0], 1),
-                   lane_value(up, band, sums[1], 1));
+                   band * TILE_OUTPUTS + threadIdx.x, work.function,
+                   lane_value(gate, expert, band, sums[0], 1), lane_value(up, expert, band, sums[1], 1));
 }
 
 /* A block takes one band of down, for all of a row's experts. The scores are there before it starts. */
@@ -209,7 +210,8 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     if (work.has_shared && threadIdx.x % WARP == routed.used)
         route = {0, 0, sigmoid(__ldcg(routed.scores + row * routed.score_stride + routed.experts))};
     strand_stream stream(work.kinds[slot == routed.used].down, plan, warp % plan.ways);
-    stream.start(__shfl_sync(ALL_LANES, route.expert, slot), band);
+    int expert = __shfl_sync(ALL_LANES, route.expert, slot);
+    stream.start(expert, band);
     stream.prefetch_rest();
     float share = __shfl_sync(ALL_LANES, route.share, slot);
     float *out = work.out + (size_t)row * width + band * TILE_OUTPUTS + threadIdx.x;
@@ -222,8 +224,8 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     stream.multiply((const half_bits *)shared + slot * work.hidden_stride, sums[slot]);
     __syncthreads();
     if (warp % plan.ways == 0 && threadIdx.x % WARP < TILE_OUTPUTS)
-        results[slot][threadIdx.x % WARP] = {share,
-                                             lane_value(stream.matrix, band, sums[slot], HIDDEN_SCALE)};
+        results[slot][threadIdx.x % WARP] = {
+            share, lane_value(stream.matrix, expert, band, sums[slot], HIDDEN_SCALE)};
     __syncthreads();
     if (!writes)
         return;

@@ -109,12 +109,18 @@ __global__ void __launch_bounds__(THREADS)
     with_layout(matrix, [&](auto tag) {
         typename decltype(tag)::weights weights(matrix, matrix.tiles + (size_t)index * matrix.tile_bytes,
                                                 lane);
+        auto pair = [&](int k, int side) {
+            uint32_t bits = weights.pair(k, side);
+            if (!matrix.scales)
+                return bits;
+            float2 both = __half22float2(bits_as<half2>(bits));
+            return bits_as<uint32_t>(__floats2half2_rn(both.x * *matrix.scales, both.y * *matrix.scales));
+        };
         uint4 values[2][LANE_INPUTS / 8];
         UNROLL
         for (int i = 0; i < LANE_INPUTS / 4; i++) {
             int side = i % 2, k = i / 2 * 8;
-            values[side][k / 8] = {weights.pair(k, side), weights.pair(k + 2, side),
-                                   weights.pair(k + 4, side), weights.pair(k + 6, side)};
+            values[side][k / 8] = {pair(k, side), pair(k + 2, side), pair(k + 4, side), pair(k + 6, side)};
         }
         UNROLL
         for (int i = 0; i < LANE_INPUTS / 4; i++)

@@ -39,6 +39,7 @@ packed_matrix upload_matrix(cuda_backend *self, const linear *part, int index, i
     matrix.tiles = tiles;
     matrix.bias =
         upload_bytes(self, part->bias ? part->bias + skipped : NULL, matrix.outputs * sizeof(float));
+    matrix.scales = upload_bytes(self, t->scales, experts * sizeof(float));
     stored_matrix staged = {staging, t->type, type_row_bytes(t->type, t->dims[0])};
     /* Experts that fill whole bands pack as one tall matrix. */
     size_t together = pieces == 1 && matrix.outputs % TILE_OUTPUTS == 0 ? experts : 1;
