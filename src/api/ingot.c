@@ -146,7 +146,10 @@ bool ingot_chat(ingot_model *handle, const ingot_message *messages, size_t count
                                  strlen(messages[i].content), &cause);
     token_list tokens = {0};
     chat_input input = {.messages = conversation, .add_generation_prompt = true};
-    ok = ok && session_encode_chat(handle->run, &input, &tokens, NULL, &cause) &&
+    reply_setting setting;
+    ok = ok &&
+         session_encode_conversation(handle->run, &input, &(reply_options){0}, NULL, &tokens, &setting,
+                                     &cause) &&
          generate(handle->run, &tokens, settings, result, &cause);
     free(tokens.items);
     json_decref(conversation);

@@ -23,17 +23,6 @@ static json_t *message(const char *role, const char *content) {
     return json_pack("{s:s, s:s}", "role", role, "content", content);
 }
 
-static void probe_system(chat_format *format, const chat_template *chat) {
-    chat_prompt prompt = {0};
-    json_t *first = json_pack("[oo]", message("system", "FIRST_NOTE"), message("user", "a"));
-    format->takes_system = probe(chat, first, NULL, "FIRST_NOTE", &prompt);
-    json_t *late = json_pack("[ooooo]", message("system", "a"), message("user", "QUESTION"),
-                             message("assistant", "b"), message("system", "LATE_NOTE"), message("user", "c"));
-    const char *rest = probe(chat, late, NULL, "QUESTION", &prompt);
-    format->takes_late_system = rest && strstr(rest, "LATE_NOTE");
-    chat_prompt_free(&prompt);
-}
-
 /* Whether parsing the text with this syntax gives the arguments back. */
 static bool reads_back(const call_syntax *syntax, const char *text, json_t *tools, const json_t *arguments) {
     chat_format plain = {0};
@@ -85,7 +74,9 @@ static bool study(chat_format *format, const chat_template *chat) {
         }
     }
     format->takes_effort = strstr(source, "reasoning_effort");
-    probe_system(format, chat);
+    traits_probe_efforts(chat, format->efforts);
+    format->traits[0] = traits_probe(chat, false);
+    format->traits[1] = traits_probe(chat, true);
     const call_syntax *found = probe_calls(chat);
     log_line(LOG_DETAIL, "tool calls: %s", found ? found->name : "generic");
     if (found)

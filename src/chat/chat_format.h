@@ -5,6 +5,7 @@
 
 #include "chat/chat_template.h"
 #include "chat/syntax.h"
+#include "chat/traits.h"
 
 /* Any number of threads may share one. */
 typedef struct chat_format {
@@ -13,8 +14,8 @@ typedef struct chat_format {
     const thinking_syntax *spelled_thinking; /* as a prompt's text has it; NULL if the model doesn't think */
     thinking_syntax thinking;                /* this and `calls` have symbols for control tokens */
     call_syntax calls;                       /* zeroed if the template knows no tools */
-    bool takes_system;                       /* as the first message */
-    bool takes_late_system;                  /* anywhere */
+    template_traits traits[2];               /* without tools, and with them */
+    const char *efforts[EFFORT_COUNT];       /* by rank: what the template is given for an effort */
     bool takes_effort;                       /* the template reads reasoning_effort */
     arena mem;
     pthread_mutex_t lock;

@@ -17,7 +17,7 @@ typedef struct reply_setting {
     bool generic_calls; /* the tools were written into the messages, rather than by the template */
 } reply_setting;
 
-/* Renders `input` with the tools and the effort of `options`. Assistant messages may have "tool_calls", whose
- * arguments are objects, and the results are messages of the role "tool" with a "tool_call_id". */
+/* Renders `input` with the tools and the effort of `options`. The messages have the shape of OpenAI's chat
+ * completions; history.h and adapter.h say what becomes of them. */
 bool reply_render_prompt(const chat_format *format, const chat_template *chat, const chat_input *input,
                          const reply_options *options, chat_prompt *out, reply_setting *setting, error *err);

@@ -348,8 +348,7 @@ bool engine_check_length(const engine *eng, size_t prompt_size, int max_tokens, 
     size_t context = (size_t)eng->context;
     if (prompt_size < context || (prompt_size == context && max_tokens == 0))
         return true;
-    return fail_as(err, ERROR_USAGE,
-                   "the prompt has %zu tokens but the context holds %zu%s; shorten the prompt", prompt_size,
+    return fail_as(err, ERROR_USAGE, PROMPT_TOO_LONG "%s", prompt_size, context - (prompt_size == context),
                    context, prompt_size == context ? ", the reply included" : "");
 }
 

@@ -65,6 +65,9 @@ int64_t engine_capacity(const engine *eng);
  * and gives both numbers. engine_submit() checks this too; call it first to tell this case from the others.
  */
 bool engine_check_length(const engine *eng, size_t prompt_size, int max_tokens, error *err);
+/* Its message. Claude Code, litellm and LangChain recognise a full context by these words. */
+#define PROMPT_TOO_LONG                                                                                      \
+    "prompt is too long: %zu tokens > %zu maximum; this model's maximum context length is %zu tokens"
 
 /* ERROR_USAGE for a value out of range, which it names; ERROR_BUSY if the queue is full; ERROR_FAILED once
  * the backend has failed. Requests with equal prompts that are in flight together share one prefill. */

@@ -10,6 +10,8 @@
 
 /* Claude Code starts its system prompt with a line that changes each time, and would defeat the cache. */
 #define BILLING_LINE "x-anthropic-billing-header:"
+/* How the types of the tool searches that Anthropic runs start. */
+#define TOOL_SEARCH "tool_search_tool"
 
 static bool read_system(const json_t *body, api_request *out, problem *why) {
     const json_t *system = json_member(body, "system");
@@ -33,11 +35,50 @@ static json_t *turn_of(api_request *out, const char *role, problem *why) {
     return field_is(last, "role", role) ? last : conversation_add(out, role, why);
 }
 
+static bool is_providers(const json_t *tool) {
+    return json_member(tool, "type") && !field_is(tool, "type", "custom");
+}
+
+static bool read_tool(const json_t *tool, api_request *out, problem *why) {
+    if (is_providers(tool))
+        return conversation_skip_tool(tool);
+    return conversation_add_tool(out, json_member_string(tool, "name"), tool, "input_schema", why);
+}
+
+static bool read_tools(const json_t *body, api_request *out, problem *why) {
+    if (!conversation_read_each(body, "tools", read_tool, out, why))
+        return false;
+    const json_t *tools = json_member(body, "tools");
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const char *type = json_member_string(json_array_get(tools, i), "type");
+        if (type && strncmp(type, TOOL_SEARCH, strlen(TOOL_SEARCH)) == 0)
+            conversation_list_deferred_tools(out);
+    }
+    return true;
+}
+
+/* A "tool_addition" or a "tool_removal" block. */
+static bool read_tool_change(const json_t *block, json_t *message, api_request *out, problem *why) {
+    const json_t *tool = json_member(block, "tool"), *definition = json_member(tool, "definition");
+    if (definition ? is_providers(definition) : !field_is(tool, "type", "tool_reference"))
+        return conversation_skip_tool(definition ? definition : tool);
+    const char *name;
+    if (!field_needed(definition ? definition : tool, "name", &name, why) ||
+        (definition && !conversation_load_tool(out, name, definition, "input_schema", why)))
+        return false;
+    json_t *line = field_is(block, "type", "tool_addition")
+                       ? conversation_describe_tool(out, name)
+                       : json_sprintf("The tool %s is no longer available.", name);
+    bool ok = line ? conversation_extend(out, message, "content", line, "content", why) : refuse_memory(why);
+    json_decref(line);
+    return ok;
+}
+
 static bool read_block(const json_t *block, const char *role, api_request *out, problem *why) {
     const char *id, *name;
     if (field_is(block, "type", "tool_result"))
         return field_needed(block, "tool_use_id", &id, why) &&
-               conversation_add_result(out, id, json_member(block, "content"), "content", why);
+               conversation_add_result(out, id, block, "content", why);
     if (field_is(block, "type", "redacted_thinking"))
         return true;
     json_t *message = turn_of(out, role, why);
@@ -49,6 +90,8 @@ static bool read_block(const json_t *block, const char *role, api_request *out, 
     if (field_is(block, "type", "tool_use"))
         return field_needed(block, "id", &id, why) && field_needed(block, "name", &name, why) &&
                conversation_add_call(message, id, name, json_member(block, "input"), why);
+    if (field_is(block, "type", "tool_addition") || field_is(block, "type", "tool_removal"))
+        return read_tool_change(block, message, out, why);
     return conversation_extend(out, message, "content", block, "content", why);
 }
 
@@ -63,12 +106,6 @@ static bool read_message(const json_t *message, api_request *out, problem *why) 
         if (!read_block(json_array_get(content, i), role, out, why))
             return false;
     return true;
-}
-
-static bool read_tool(const json_t *tool, api_request *out, problem *why) {
-    if (json_member(tool, "type") && !field_is(tool, "type", "custom"))
-        return conversation_skip_tool(tool);
-    return conversation_add_tool(out, json_member_string(tool, "name"), tool, "input_schema", why);
 }
 
 static bool read_choice(const json_t *body, api_request *out, problem *why) {
@@ -91,16 +128,17 @@ static bool read_thinking(const json_t *body, api_request *out, problem *why) {
     if (!field_object(body, "thinking", &thinking, why) ||
         !conversation_read_thinking(body, json_member(body, "output_config"), "effort", out, why))
         return false;
-    if (!thinking || field_is(thinking, "type", "disabled"))
-        wanted->effort = "none";
-    else if (!wanted->effort)
-        wanted->effort = "high";
+    wanted->thinking = !thinking || field_is(thinking, "type", "disabled") ? THINKING_OFF : THINKING_ON;
+    if (wanted->thinking == THINKING_OFF && !wanted->limits_thinking) {
+        wanted->limits_thinking = true;
+        wanted->thinking_budget = 0;
+    }
     wanted->limits_thinking |= json_member(thinking, "budget_tokens") != NULL;
     return field_int(thinking, "budget_tokens", 0, INT_MAX, &wanted->thinking_budget, why);
 }
 
 static bool read_conversation(const json_t *body, api_request *out, problem *why) {
-    if (!read_system(body, out, why) || !conversation_read_each(body, "messages", read_message, out, why))
+    if (!read_system(body, out, why) || !conversation_read_history(body, "messages", read_message, out, why))
         return false;
     const json_t *last = conversation_last(out);
     if (!last || json_array_size(json_member(body, "messages")) == 0)
@@ -113,8 +151,8 @@ static bool read_conversation(const json_t *body, api_request *out, problem *why
 
 static bool read_request(const json_t *body, api_request *out, problem *why) {
     static const unsupported_field unsupported[] = {{"mcp_servers", {"[]"}}, {"container", {NULL}}, {0}};
-    return fields_check_unsupported(body, unsupported, why) && read_conversation(body, out, why) &&
-           conversation_read_each(body, "tools", read_tool, out, why) && read_choice(body, out, why) &&
+    return fields_check_unsupported(body, unsupported, why) && read_tools(body, out, why) &&
+           read_conversation(body, out, why) && read_choice(body, out, why) &&
            read_thinking(body, out, why) && openai_read_sampling(body, "stop_sequences", out, why) &&
            conversation_read_format(json_member(body, "output_format"), "output_format", out, why) &&
            conversation_read_format(json_member(json_member(body, "output_config"), "format"),
@@ -143,18 +181,22 @@ static json_t *usage_object(token_counts usage) {
                      "output_tokens", usage.generated);
 }
 
+static const char *stop_reason(const reply_header *header, const reply_piece *ended) {
+    if (events_awaits_results(ended))
+        return "tool_use";
+    if (ended->finish != FINISH_LENGTH)
+        return ended->finish == FINISH_STOP_STRING ? "stop_sequence" : "end_turn";
+    return header->usage.generated < header->request->settings.max_tokens ? "model_context_window_exceeded"
+                                                                          : "max_tokens";
+}
+
 /* `ended` is NULL until the reply has ended. */
 static json_t *stop_fields(const reply_header *header, const reply_piece *ended) {
-    static const char *const reasons[] = {[FINISH_END_TOKEN] = "end_turn",
-                                          [FINISH_STOP_STRING] = "stop_sequence",
-                                          [FINISH_LENGTH] = "max_tokens"};
     if (!ended)
         return json_pack("{s:n, s:n}", "stop_reason", "stop_sequence");
     const char *stop =
         ended->finish == FINISH_STOP_STRING ? header->request->settings.stops[ended->stop_index].data : NULL;
-    return json_pack("{s:s, s:s?}", "stop_reason",
-                     events_awaits_results(ended) ? "tool_use" : reasons[ended->finish], "stop_sequence",
-                     stop);
+    return json_pack("{s:s, s:s?}", "stop_reason", stop_reason(header, ended), "stop_sequence", stop);
 }
 
 static json_t *message_object(const reply_header *header, const reply_piece *ended) {
@@ -209,14 +251,8 @@ static json_t *error_object(const problem *why) {
     const char *type = "invalid_request_error";
     for (size_t i = 0; i < COUNT_OF(types); i++)
         type = types[i].status == why->status ? types[i].type : type;
-    buffer message = {0};
-    bool too_long = why->code && strcmp(why->code, "context_length_exceeded") == 0;
-    /* This API has no codes, so its clients know that error by these words. */
-    buffer_printf(&message, "%s%s", too_long ? "prompt is too long: " : "", why->message);
-    json_t *object = json_pack("{s:s, s:{s:s, s:o}}", "type", "error", "error", "type", type, "message",
-                               json_text(message.data, message.size));
-    buffer_free(&message);
-    return object;
+    return json_pack("{s:s, s:{s:s, s:o}}", "type", "error", "error", "type", type, "message",
+                     json_text_of(why->message));
 }
 
 static void write_problem(buffer *out, const problem *why) {
@@ -234,4 +270,10 @@ static void write_end(buffer *out, reply_header *header, const problem *why) {
     events_write(out, "message_stop", json_object());
 }
 
-const dialect anthropic_messages = {read_request, write_whole, write_piece, write_end, write_problem};
+const dialect anthropic_messages = {
+    .read = read_request,
+    .write_whole = write_whole,
+    .write_piece = write_piece,
+    .write_end = write_end,
+    .write_problem = write_problem,
+};

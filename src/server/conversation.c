@@ -8,57 +8,98 @@
 #include "server/fields.h"
 #include "server/images.h"
 
-#define LEFT_OUT "[This part of the result is not text, and was left out.]"
+#define LEFT_OUT "[%s was here, but could not be read.]"
 
-/* A mark is kept in an array of its own, since no line break goes beside it. */
-static bool add_image(api_request *out, const json_t *part, const char *field, bool is_result, json_t *lines,
-                      problem *why) {
-    buffer mark = {0};
-    problem refusal = {0};
-    bool taken = images_read_part(part, field, out, &mark, &refusal);
-    json_t *line = taken ? json_pack("[s]", buffer_text(&mark)) : NULL;
-    buffer_free(&mark);
-    if (!taken && (!is_result || strcmp(refusal.code, "invalid_value") != 0)) {
-        *why = refusal;
-        return false;
-    }
-    if (!taken && out->run->vision_encoder)
-        log_line(LOG_NOTE, "left out of a tool's result: %s", refusal.message);
-    return json_array_append_new(lines, taken ? line : json_string(LEFT_OUT)) == 0 || refuse_memory(why);
+static bool add_line(json_t *lines, json_t *line, problem *why) {
+    return json_array_append_new(lines, line) == 0 || refuse_memory(why);
 }
 
-static bool add_part(api_request *out, const json_t *message, const json_t *part, const char *field,
-                     json_t *lines, problem *why) {
+/* A mark is kept in an array of its own, since no line break goes beside it. */
+static bool add_image(api_request *out, const json_t *message, const json_t *part, const char *field,
+                      json_t *lines, problem *why) {
+    if (!field_is(message, "role", "tool") && !field_is(message, "role", "user"))
+        return refuse_field(why, field, "has an image, which only a user's message or a tool's result may");
+    buffer mark = {0};
+    bool ok = images_read_part(part, field, out, &mark, why) &&
+              add_line(lines, json_pack("[s]", buffer_text(&mark)), why);
+    buffer_free(&mark);
+    return ok;
+}
+
+static bool add_parts(api_request *out, const json_t *message, const json_t *content, const char *field,
+                      json_t *lines, problem *why);
+
+/* Anthropic's "document" with text in it, or its "search_result". */
+static bool add_document(api_request *out, const json_t *message, const json_t *part, const char *field,
+                         json_t *lines, problem *why) {
+    static const char *const headings[] = {"title", "source", "context"};
+    const json_t *source = json_member(part, "source");
+    const json_t *body = field_is(source, "type", "text")
+                             ? json_member(source, "data")
+                             : json_member(json_is_object(source) ? source : part, "content");
+    if (!body)
+        return refuse_field(why, field, "has a document that is not text; send a source of the type text");
+    if (!add_line(lines, json_string("<document>"), why))
+        return false;
+    for (size_t i = 0; i < COUNT_OF(headings); i++) {
+        const char *text = json_member_string(part, headings[i]);
+        if (text && !add_line(lines, json_sprintf("%s: %s", headings[i], text), why))
+            return false;
+    }
+    return add_parts(out, message, body, field, lines, why) &&
+           add_line(lines, json_string("</document>"), why);
+}
+
+static bool add_tool_reference(const api_request *out, const json_t *part, json_t *lines, problem *why) {
+    const char *name;
+    return field_needed(part, "tool_name", &name, why) &&
+           add_line(lines, conversation_describe_tool(out, name), why);
+}
+
+static bool add_usable_part(api_request *out, const json_t *message, const json_t *part, const char *field,
+                            json_t *lines, problem *why) {
     static const char *const text_types[] = {"text",         "input_text",     "output_text",
                                              "summary_text", "reasoning_text", "refusal"};
     const char *type = json_member_string(part, "type");
-    bool is_result = field_is(message, "role", "tool"), is_text = false;
     if (images_is_part(part))
-        return is_result || field_is(message, "role", "user")
-                   ? add_image(out, part, field, is_result, lines, why)
-                   : refuse_field(why, field,
-                                  "has an image, which only a user's message or a tool's result may");
+        return add_image(out, message, part, field, lines, why);
+    if (field_is(part, "type", "document") || field_is(part, "type", "search_result"))
+        return add_document(out, message, part, field, lines, why);
+    if (field_is(part, "type", "tool_reference"))
+        return add_tool_reference(out, part, lines, why);
     for (size_t i = 0; i < COUNT_OF(text_types); i++)
-        is_text |= field_is(part, "type", text_types[i]);
-    if (type && !is_text && is_result)
-        return json_array_append_new(lines, json_string(LEFT_OUT)) == 0 || refuse_memory(why);
-    if (type && !is_text)
+        if (field_is(part, "type", text_types[i]))
+            type = NULL;
+    if (type)
         return refuse_field(why, field, "has a part of type '%.40s', but only text %s supported", type,
                             out->run->vision_encoder ? "and images are" : "is");
     json_t *words = json_member(part, field_is(part, "type", "refusal") ? "refusal" : "text");
-    if (!type || !json_is_string(words))
+    if (!json_member_string(part, "type") || !json_is_string(words))
         return refuse_field(why, field, "has a part that is not {\"type\": \"text\", \"text\": STRING}");
-    return json_array_append(lines, words) == 0 || refuse_memory(why);
+    return add_line(lines, json_incref(words), why);
 }
 
-/* Until conversation_finish(), a text is an array of its lines, so that adding one copies nothing. */
-bool conversation_extend(api_request *out, json_t *message, const char *key, const json_t *content,
-                         const char *field, problem *why) {
-    if (!json_is_array(json_object_get(message, key)) && json_object_set_new(message, key, json_array()) != 0)
-        return refuse_memory(why);
-    json_t *lines = json_object_get(message, key);
+/* A client sends a tool's result or an earlier turn again with every request, so refusing a part of one would
+ * end the conversation. */
+static bool add_part(api_request *out, const json_t *message, const json_t *part, const char *field,
+                     json_t *lines, problem *why) {
+    problem refusal;
+    if (add_usable_part(out, message, part, field, lines, &refusal))
+        return true;
+    const char *type = json_member_string(part, "type");
+    bool is_lasting = out->in_earlier_turn || field_is(message, "role", "tool");
+    if (!is_lasting || !type || strstr(type, "text") || strcmp(refusal.code, "invalid_value") != 0) {
+        *why = refusal;
+        return false;
+    }
+    log_line(out->run->vision_encoder ? LOG_NOTE : LOG_DETAIL, "left out of the prompt: %s", refusal.message);
+    return add_line(lines, json_sprintf(LEFT_OUT, images_is_part(part) ? "An image" : "An attachment"), why);
+}
+
+static bool add_parts(api_request *out, const json_t *message, const json_t *content, const char *field,
+                      json_t *lines, problem *why) {
     if (json_is_string(content))
-        return json_array_append(lines, (json_t *)content) == 0 || refuse_memory(why);
+        return add_line(lines, json_incref((json_t *)content), why);
     if (json_is_object(content))
         return add_part(out, message, content, field, lines, why);
     if (!json_is_array(content))
@@ -67,6 +108,14 @@ bool conversation_extend(api_request *out, json_t *message, const char *key, con
         if (!add_part(out, message, json_array_get(content, i), field, lines, why))
             return false;
     return true;
+}
+
+/* Until conversation_finish(), a text is an array of its lines, so that adding one copies nothing. */
+bool conversation_extend(api_request *out, json_t *message, const char *key, const json_t *content,
+                         const char *field, problem *why) {
+    if (!json_is_array(json_object_get(message, key)) && json_object_set_new(message, key, json_array()) != 0)
+        return refuse_memory(why);
+    return add_parts(out, message, content, field, json_object_get(message, key), why);
 }
 
 static bool join_lines(json_t *message, const char *key) {
@@ -125,40 +174,31 @@ json_t *conversation_last(const api_request *out) {
     return json_array_get(out->messages, json_array_size(out->messages) - 1);
 }
 
-bool conversation_add_result(api_request *out, const char *call_id, const json_t *content, const char *field,
+bool conversation_add_result(api_request *out, const char *call_id, const json_t *result, const char *key,
                              problem *why) {
-    json_t *message = conversation_add(out, "tool", why);
-    return message &&
-           (json_object_set_new(message, "tool_call_id", json_string(call_id)) == 0 || refuse_memory(why)) &&
-           (!content || conversation_extend(out, message, "content", content, field, why));
-}
-
-/* A call that was cut off comes back with every later request, so bad JSON is kept rather than refused. */
-static json_t *as_object(const json_t *arguments) {
-    if (json_is_object(arguments))
-        return json_incref((json_t *)arguments);
-    if (json_string_length(arguments) == 0)
-        return json_object();
-    error ignored;
-    json_t *parsed =
-        json_parse(json_string_value(arguments), json_string_length(arguments), "arguments", &ignored);
-    if (json_is_object(parsed))
-        return parsed;
-    json_decref(parsed);
-    return json_pack("{s:O}", "invalid_json", arguments);
+    bool is_error = field_is(result, "status", "failed");
+    json_t *message =
+        field_bool(result, "is_error", &is_error, why) ? conversation_add(out, "tool", why) : NULL;
+    if (!message)
+        return false;
+    if (json_object_update_new(message,
+                               json_pack("{s:s, s:b}", "tool_call_id", call_id, "is_error", is_error)) != 0)
+        return refuse_memory(why);
+    const json_t *content = json_member(result, key);
+    return !content || conversation_extend(out, message, "content", content, key, why);
 }
 
 bool conversation_add_call(json_t *message, const char *id, const char *name, const json_t *arguments,
                            problem *why) {
-    json_t *call = json_pack("{s:s, s:s, s:{s:s, s:o}}", "id", id, "type", "function", "function", "name",
-                             name, "arguments", as_object(arguments));
+    json_t *call = json_pack("{s:s, s:s, s:{s:s, s:O*}}", "id", id, "type", "function", "function", "name",
+                             name, "arguments", arguments);
     if (!json_object_get(message, "tool_calls"))
         json_object_set_new(message, "tool_calls", json_array());
     return json_array_append_new(json_object_get(message, "tool_calls"), call) == 0 || refuse_memory(why);
 }
 
 static bool blame_item(problem *why, const char *list, size_t index) {
-    if (why->status != 400)
+    if (why->status != 400 || why->message[0] != '\'')
         return false;
     problem inner = *why;
     char field[sizeof inner.param];
@@ -168,13 +208,35 @@ static bool blame_item(problem *why, const char *list, size_t index) {
     return false;
 }
 
-bool conversation_read_each(const json_t *body, const char *field, item_reader *read, api_request *out,
-                            problem *why) {
+/* The items before `current` are earlier turns. */
+static bool read_items(const json_t *body, const char *field, item_reader *read, size_t current,
+                       api_request *out, problem *why) {
     const json_t *list = json_member(body, field);
     if (list && !json_is_array(list))
         return refuse_field(why, field, "must be an array");
-    for (size_t i = 0; i < json_array_size(list); i++)
+    bool outer = out->in_earlier_turn;
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        out->in_earlier_turn = outer || i < current;
         if (!read(json_array_get(list, i), out, why))
             return blame_item(why, field, i);
+    }
+    out->in_earlier_turn = outer;
     return true;
+}
+
+bool conversation_read_each(const json_t *body, const char *field, item_reader *read, api_request *out,
+                            problem *why) {
+    return read_items(body, field, read, 0, out, why);
+}
+
+/* The current turn is the last message, apart from a reply to be continued and from system messages. */
+bool conversation_read_history(const json_t *body, const char *field, item_reader *read, api_request *out,
+                               problem *why) {
+    const json_t *list = json_member(body, field);
+    size_t current = MAX(json_array_size(list), 1) - 1;
+    current -= current && field_is(json_array_get(list, current), "role", "assistant");
+    while (current && (field_is(json_array_get(list, current), "role", "system") ||
+                       field_is(json_array_get(list, current), "role", "developer")))
+        current--;
+    return read_items(body, field, read, current, out, why);
 }

@@ -5,19 +5,20 @@
 
 /* The role as templates know it, or NULL. */
 const char *conversation_role(const char *role);
-/* Appends an empty message, and lends it; NULL if memory ran out. */
+/* Appends an empty message and returns it (not a new reference); NULL if memory ran out. */
 json_t *conversation_add(api_request *out, const char *role, problem *why);
 /* NULL if there is none yet. */
 json_t *conversation_last(const api_request *out);
 /* Adds a string, a part or an array of them to a message's "content" or "reasoning_content": texts a line
- * each, and images as their marks. `field` is blamed for a part that can't be used, except in a tool's
- * result: an agent can't take that back, so there a note stands in for it. */
+ * each, and images as their marks. A part that can't be used is a 400 that names `field`, or a note in a
+ * tool's result or an earlier turn. */
 bool conversation_extend(api_request *out, json_t *message, const char *key, const json_t *content,
                          const char *field, problem *why);
-/* These two append a whole message. A result's `content` may be NULL. */
+/* Appends a whole message. */
 bool conversation_add_text(api_request *out, const char *role, const json_t *content, const char *field,
                            problem *why);
-bool conversation_add_result(api_request *out, const char *call_id, const json_t *content, const char *field,
+/* `result` has its content, if any, under `key`, and may have "is_error". */
+bool conversation_add_result(api_request *out, const char *call_id, const json_t *result, const char *key,
                              problem *why);
 /* `arguments` is an object, or its JSON text. */
 bool conversation_add_call(json_t *message, const char *id, const char *name, const json_t *arguments,
@@ -29,10 +30,21 @@ bool conversation_finish(api_request *out, problem *why);
 typedef bool item_reader(const json_t *item, api_request *out, problem *why);
 bool conversation_read_each(const json_t *body, const char *field, item_reader *read, api_request *out,
                             problem *why);
+/* The same for the messages, of which it tells the earlier turns from the current one. */
+bool conversation_read_history(const json_t *body, const char *field, item_reader *read, api_request *out,
+                               problem *why);
 
-/* `definition` has "description", "strict" and the schema, which is under `schema_key`. */
+/* `definition` has "description", "strict", "defer_loading" and the schema, which is under `schema_key`. */
 bool conversation_add_tool(api_request *out, const char *name, const json_t *definition,
                            const char *schema_key, problem *why);
+/* The same for a tool that the messages bring in. It is deferred, and replaces a deferred one of its name. */
+bool conversation_load_tool(api_request *out, const char *name, const json_t *definition,
+                            const char *schema_key, problem *why);
+/* A line of text that shows the model a tool where the conversation loads it. NULL if memory ran out. */
+json_t *conversation_describe_tool(const api_request *out, const char *name);
+/* Lists the deferred tools like the others. For a request that counts on the provider's tool search, which is
+ * not run here. */
+void conversation_list_deferred_tools(api_request *out);
 /* For a tool that the provider would run, such as a web search: agents offer those unasked. Always true. */
 bool conversation_skip_tool(const json_t *tool);
 /* `mode` is auto, none or required; a `name` asks for one call of that tool. Call it after the tools. */

@@ -15,29 +15,79 @@ enum {
     MAX_NAME_SIZE = 128,
 };
 
-bool conversation_add_tool(api_request *out, const char *name, const json_t *definition,
-                           const char *schema_key, problem *why) {
-    json_t **tools = &out->wanted.tools;
-    if (!name || !*name || strlen(name) > MAX_NAME_SIZE || name[strspn(name, NAME_CHARACTERS)])
-        return refuse_field(why, "name", "must be 1 to %d letters, digits or any of _-.:/", MAX_NAME_SIZE);
-    if (tools_find(*tools, name))
-        return refuse_field(why, "name", "is '%s', like that of an earlier tool", name);
-    if (json_array_size(*tools) == MAX_TOOLS)
-        return refuse_field(why, "name", "is one tool more than the %d that a request may have", MAX_TOOLS);
+static json_t *make_tool(const char *name, const json_t *definition, const char *schema_key, bool deferred,
+                         problem *why) {
     const char *description = "";
     const json_t *schema = NULL;
-    bool strict = false;
+    bool strict = false, asks_to_defer = false;
+    if (!name || !*name || strlen(name) > MAX_NAME_SIZE || name[strspn(name, NAME_CHARACTERS)]) {
+        refuse_field(why, "name", "must be 1 to %d letters, digits or any of _-.:/", MAX_NAME_SIZE);
+        return NULL;
+    }
     if (!field_string(definition, "description", &description, why) ||
         !field_object(definition, schema_key, &schema, why) ||
-        !field_bool(definition, "strict", &strict, why))
-        return false;
+        !field_bool(definition, "strict", &strict, why) ||
+        !field_bool(definition, "defer_loading", &asks_to_defer, why))
+        return NULL;
     json_t *parameters = json_object_size(schema) ? json_incref((json_t *)schema)
                                                   : json_pack("{s:s, s:{}}", "type", "object", "properties");
-    json_t *tool = json_pack("{s:s, s:{s:s, s:s, s:o, s:o*}}", "type", "function", "function", "name", name,
-                             "description", description, "parameters", parameters, "strict",
-                             strict ? json_true() : NULL);
+    json_t *tool =
+        json_pack("{s:s, s:{s:s, s:s, s:o, s:o*}, s:o*}", "type", "function", "function", "name", name,
+                  "description", description, "parameters", parameters, "strict", strict ? json_true() : NULL,
+                  "defer_loading", deferred || asks_to_defer ? json_true() : NULL);
+    if (!tool)
+        refuse_memory(why);
+    return tool;
+}
+
+/* Takes over the tool. */
+static bool append_tool(api_request *out, json_t *tool, problem *why) {
+    json_t **tools = &out->wanted.tools;
     *tools = json_appended(*tools ? *tools : json_array(), tool);
+    if (json_array_size(*tools) > MAX_TOOLS)
+        return refuse_field(why, "name", "is one tool more than the %d that a request may have", MAX_TOOLS);
     return *tools || refuse_memory(why);
+}
+
+bool conversation_add_tool(api_request *out, const char *name, const json_t *definition,
+                           const char *schema_key, problem *why) {
+    if (name && tools_find(out->wanted.tools, name))
+        return refuse_field(why, "name", "is '%s', like that of an earlier tool", name);
+    json_t *tool = make_tool(name, definition, schema_key, false, why);
+    return tool && append_tool(out, tool, why);
+}
+
+bool conversation_load_tool(api_request *out, const char *name, const json_t *definition,
+                            const char *schema_key, problem *why) {
+    json_t *tool = make_tool(name, definition, schema_key, true, why);
+    json_t *known = tool ? (json_t *)tools_find(out->wanted.tools, name) : NULL;
+    if (!known)
+        return tool && append_tool(out, tool, why);
+    bool ok = !json_member(known, "defer_loading") || json_object_update(known, tool) == 0;
+    json_decref(tool);
+    return ok || refuse_memory(why);
+}
+
+/* Only the first mention of a tool has its definition. Otherwise a small request could make a huge prompt. */
+json_t *conversation_describe_tool(const api_request *out, const char *name) {
+    const json_t *tool = tools_find(out->wanted.tools, name);
+    if (!tool)
+        return json_sprintf("The tool %s is not available.", name);
+    json_t *function = json_member(tool, "function");
+    if (json_object_get(out->described_tools, name) == function)
+        return json_sprintf("You can call the tool %s, as described above.", name);
+    buffer text = {0};
+    buffer_puts(&text, "You can now call this tool: ");
+    json_write(&text, function, 0);
+    text.failed |= json_object_set(out->described_tools, name, function) != 0;
+    json_t *line = text.failed ? NULL : json_text(text.data, text.size);
+    buffer_free(&text);
+    return line;
+}
+
+void conversation_list_deferred_tools(api_request *out) {
+    for (size_t i = 0; i < json_array_size(out->wanted.tools); i++)
+        json_object_del(json_array_get(out->wanted.tools, i), "defer_loading");
 }
 
 bool conversation_skip_tool(const json_t *tool) {
@@ -65,8 +115,7 @@ static const char *chosen_name(const json_t *choice) {
     return function_name(choice) ? function_name(choice) : json_member_string(choice, "name");
 }
 
-/* The prompt lists every tool all the same, so that it stays cached. Tools that were skipped are skipped
- * here.
+/* The prompt still lists every tool, so that it stays cached. Tools that the provider would run are ignored.
  */
 static bool allow_tools(const json_t *choice, api_request *out, problem *why) {
     const json_t *list = json_member(choice, "tools");

@@ -15,15 +15,17 @@ typedef struct api_request {
     size_t vocabulary; /* the model's, to check token ids against */
 
     /* Either a conversation... */
-    json_t *messages;    /* owned; as a chat template takes them */
-    image_inputs images; /* owned; the messages hold their marks */
-    chat_input chat;     /* the rest of the template's input */
+    json_t *messages;     /* owned; as a chat template takes them */
+    image_inputs images;  /* owned; the messages hold their marks */
+    bool in_earlier_turn; /* while the messages are read: the client can no longer take this one back */
+    chat_input chat;      /* the rest of the template's input */
     /* ...or raw prompts, each a string or an array of token ids. */
     json_t *prompts; /* owned */
     bool echo;       /* a choice starts with its prompt */
 
     reply_options wanted;    /* its tools and `allowed` are owned */
     json_t *call_fields;     /* owned, or NULL: by a tool's name, what a dialect says in each call of it */
+    json_t *described_tools; /* owned: by name, the definitions that the messages have shown so far */
     engine_request settings; /* all but the prompt */
     int choices;             /* for each prompt */
     bool stream, stream_usage;
@@ -71,7 +73,7 @@ typedef struct reply_header {
 } reply_header;
 
 typedef struct dialect {
-    /* `out` comes with the runtime, the vocabulary, the model's sampling defaults, a fresh seed and one
+    /* `out` comes with the session, the vocabulary, the model's sampling defaults, a fresh seed and one
      * choice. */
     bool (*read)(const json_t *body, api_request *out, problem *why);
     void (*write_whole)(buffer *out, const reply_header *header, const reply_piece *choices, int count);
@@ -79,6 +81,10 @@ typedef struct dialect {
     /* Ends a stream. `why` is NULL unless it broke off. */
     void (*write_end)(buffer *out, reply_header *header, const problem *why);
     problem_writer *write_problem;
+    /* Keeps a silent stream open. NULL for a comment line. */
+    void (*write_waiting)(buffer *out, reply_header *header);
+    /* The "object" of a reply that counts a prompt's tokens, or NULL. */
+    const char *count_object;
 } dialect;
 
 extern const dialect openai_chat, openai_completions, openai_responses, anthropic_messages;

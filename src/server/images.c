@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <limits.h>
 #include <openssl/evp.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/util.h"
@@ -39,7 +40,7 @@ static bool decode_base64(buffer *out, meta_string text) {
     return ok;
 }
 
-/* The bytes say what format they are, so the media type is not read. */
+/* The format is found from the bytes, so the media type is ignored. */
 static bool find_base64(const json_t *part, const char *field, meta_string *out, problem *why) {
     const json_t *source = json_member(part, "source"), *url = json_member(part, "image_url");
     const json_t *data = json_member(source, "data");
@@ -76,10 +77,10 @@ bool images_read_part(const json_t *part, const char *field, api_request *out, b
     if (!out->run->vision_encoder)
         return refuse_field(why, field, "has an image, but %s", out->run->no_images.message);
     /* The prompt would be refused later in any case; this spares the decoding. */
-    if (out->images.tokens > (size_t)session_context(out->run)) {
-        refuse_field(why, field, "has an image after %zu tokens of others, but the context is %d",
-                     out->images.tokens, session_context(out->run));
-        why->code = "context_length_exceeded";
+    size_t context = (size_t)session_context(out->run);
+    if (out->images.tokens > context) {
+        refuse(why, 400, "context_length_exceeded", PROMPT_TOO_LONG, out->images.tokens, context, context);
+        snprintf(why->param, sizeof why->param, "%s", field);
         return false;
     }
     meta_string encoded;

@@ -21,7 +21,6 @@ enum {
 static const unsupported_field unsupported[] = {
     {"functions", {"[]"}},
     {"function_call", {"\"none\"", "\"auto\""}},
-    {"verbosity", {"\"medium\""}},
     {"modalities", {"[\"text\"]"}},
     {"audio", {NULL}},
     {"web_search_options", {NULL}},

@@ -30,7 +30,7 @@ static bool read_message(const json_t *given, api_request *out, problem *why) {
     const json_t *content = json_member(given, "content");
     if (field_is(given, "role", "tool"))
         return field_needed(given, "tool_call_id", &id, why) &&
-               conversation_add_result(out, id, content, "content", why);
+               conversation_add_result(out, id, given, "content", why);
     if (!role)
         return refuse_field(why, "role", "must be system, developer, user, assistant or tool");
     if (!fields_check_unsupported(given, unsupported_in_message, why) ||
@@ -53,16 +53,21 @@ static bool read_tool(const json_t *tool, api_request *out, problem *why) {
 static bool read_conversation(const json_t *body, api_request *out, problem *why) {
     if (json_array_size(json_member(body, "messages")) == 0)
         return refuse_field(why, "messages", "must be an array of at least one message");
-    if (!conversation_read_each(body, "messages", read_message, out, why) ||
-        !conversation_read_each(body, "tools", read_tool, out, why) ||
+    if (!conversation_read_each(body, "tools", read_tool, out, why) ||
+        !conversation_read_history(body, "messages", read_message, out, why) ||
         !conversation_read_choice(body, out, why))
         return false;
     chat_input *chat = &out->chat;
     if (!field_bool(body, "continue_final_message", &chat->continue_final_message, why))
         return false;
     chat->add_generation_prompt = !chat->continue_final_message;
+    /* This API can't load a tool later. */
+    conversation_list_deferred_tools(out);
+    /* OpenRouter's clients send the effort as /v1/responses does. */
+    bool nested = !json_member(body, "reasoning_effort");
     return field_bool(body, "add_generation_prompt", &chat->add_generation_prompt, why) &&
-           conversation_read_thinking(body, body, "reasoning_effort", out, why);
+           conversation_read_thinking(body, nested ? json_member(body, "reasoning") : body,
+                                      nested ? "effort" : "reasoning_effort", out, why);
 }
 
 static bool read_request(const json_t *body, api_request *out, problem *why) {
@@ -190,4 +195,10 @@ static void write_end(buffer *out, reply_header *header, const problem *why) {
     openai_write_end(out, &names, header, why);
 }
 
-const dialect openai_chat = {read_request, write_whole, write_piece, write_end, problem_write};
+const dialect openai_chat = {
+    .read = read_request,
+    .write_whole = write_whole,
+    .write_piece = write_piece,
+    .write_end = write_end,
+    .write_problem = problem_write,
+};

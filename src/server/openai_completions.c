@@ -103,4 +103,10 @@ static void write_end(buffer *out, reply_header *header, const problem *why) {
     openai_write_end(out, &names, header, why);
 }
 
-const dialect openai_completions = {read_request, write_whole, write_piece, write_end, problem_write};
+const dialect openai_completions = {
+    .read = read_request,
+    .write_whole = write_whole,
+    .write_piece = write_piece,
+    .write_end = write_end,
+    .write_problem = problem_write,
+};

@@ -11,7 +11,9 @@ static const unsupported_field unsupported[] = {
     {"background", {"false"}},        {"top_logprobs", {"0"}},  {0},
 };
 
-/* Models know no namespaces, so a tool in one goes by both names. NULL if memory ran out. */
+#define TOOL_SEARCH "tool_search" /* the name under which the model knows that tool */
+
+/* Chat templates have no namespaces, so the two names are joined. NULL if memory ran out. */
 static const char *full_name(api_request *out, const char *space, const char *name) {
     return space && name ? arena_printf(&out->mem, "%s__%s", space, name) : name;
 }
@@ -25,40 +27,91 @@ static json_t *custom_as_function(const json_t *tool) {
         json_put(&input, "pattern", json_sprintf("^(?:%s)$", definition));
     else if (definition)
         json_put(&input, "description", json_sprintf("The whole input, in this grammar:\n%s", definition));
-    return json_pack("{s:O*, s:{s:s, s:{s:o}, s:[s], s:b}}", "description", json_member(tool, "description"),
+    return json_pack("{s:O*, s:O*, s:{s:s, s:{s:o}, s:[s], s:b}}", "description",
+                     json_member(tool, "description"), "defer_loading", json_member(tool, "defer_loading"),
                      "parameters", "type", "object", "properties", "input", input, "required", "input",
                      "additionalProperties", false);
 }
 
-static bool add_tool(const json_t *tool, const char *space, api_request *out, problem *why) {
-    bool custom = field_is(tool, "type", "custom");
+static const char *call_type(const json_t *tool) {
+    if (field_is(tool, "type", "tool_search"))
+        return field_is(tool, "execution", "client") ? "tool_search_call" : NULL;
+    return field_is(tool, "type", "custom")     ? "custom_tool_call"
+           : field_is(tool, "type", "function") ? "function_call"
+                                                : NULL;
+}
+
+/* `shown_in` is NULL for one of the request's tools, or else the message that loads this one. */
+static bool add_tool(const json_t *tool, const char *space, json_t *shown_in, api_request *out,
+                     problem *why) {
+    const char *type = call_type(tool);
     if (!json_member_string(tool, "type"))
         return refuse_field(why, "type", "must be a string, such as \"function\"");
-    if (!custom && !field_is(tool, "type", "function"))
+    if (!type)
         return conversation_skip_tool(tool);
-    const char *name = json_member_string(tool, "name"), *known_as = full_name(out, space, name);
-    json_t *function = custom ? custom_as_function(tool) : json_incref((json_t *)tool);
-    bool ok =
-        function ? conversation_add_tool(out, known_as, function, "parameters", why) : refuse_memory(why);
+    bool searches = field_is(tool, "type", "tool_search");
+    const char *name = searches ? TOOL_SEARCH : json_member_string(tool, "name"),
+               *known_as = full_name(out, space, name);
+    json_t *function =
+        field_is(tool, "type", "custom") ? custom_as_function(tool) : json_incref((json_t *)tool);
+    bool ok = function ? (shown_in ? conversation_load_tool : conversation_add_tool)(out, known_as, function,
+                                                                                     "parameters", why)
+                       : refuse_memory(why);
     json_decref(function);
     if (!ok)
         return false;
     if (!out->call_fields)
         out->call_fields = json_object();
     json_put(&out->call_fields, known_as,
-             json_pack("{s:s, s:s, s:s*}", "type", custom ? "custom_tool_call" : "function_call", "name",
-                       name, "namespace", space));
-    return out->call_fields || refuse_memory(why);
+             searches ? json_pack("{s:s, s:s}", "type", type, "execution", "client")
+                      : json_pack("{s:s, s:s, s:s*}", "type", type, "name", name, "namespace", space));
+    json_t *line = shown_in ? conversation_describe_tool(out, known_as) : NULL;
+    ok = out->call_fields && (line || !shown_in)
+             ? !line || conversation_extend(out, shown_in, "content", line, "tools", why)
+             : refuse_memory(why);
+    json_decref(line);
+    return ok;
+}
+
+static bool add_tool_or_namespace(const json_t *tool, json_t *shown_in, api_request *out, problem *why) {
+    if (!field_is(tool, "type", "namespace"))
+        return add_tool(tool, NULL, shown_in, out, why);
+    const json_t *members = json_member(tool, "tools");
+    for (size_t i = 0; i < json_array_size(members); i++)
+        if (!add_tool(json_array_get(members, i), json_member_string(tool, "name"), shown_in, out, why))
+            return false;
+    return true;
 }
 
 static bool read_tool(const json_t *tool, api_request *out, problem *why) {
-    if (!field_is(tool, "type", "namespace"))
-        return add_tool(tool, NULL, out, why);
-    const json_t *members = json_member(tool, "tools");
-    for (size_t i = 0; i < json_array_size(members); i++)
-        if (!add_tool(json_array_get(members, i), json_member_string(tool, "name"), out, why))
-            return false;
+    return add_tool_or_namespace(tool, NULL, out, why);
+}
+
+static bool load_tool(const json_t *tool, api_request *out, problem *why) {
+    return add_tool_or_namespace(tool, conversation_last(out), out, why);
+}
+
+static bool read_tools(const json_t *holder, api_request *out, problem *why) {
+    if (!conversation_read_each(holder, "tools", read_tool, out, why))
+        return false;
+    const json_t *tools = json_member(holder, "tools");
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        if (field_is(json_array_get(tools, i), "type", "tool_search") && !call_type(json_array_get(tools, i)))
+            conversation_list_deferred_tools(out);
     return true;
+}
+
+/* A request without tools of its own may open with them in this form, and the template then lists them. */
+static bool read_additional_tools(const json_t *item, api_request *out, problem *why) {
+    if (!out->wanted.tools)
+        return read_tools(item, out, why);
+    return conversation_add(out, "system", why) && conversation_read_each(item, "tools", load_tool, out, why);
+}
+
+/* A search that the provider ran has no call id. */
+static const char *search_id(const json_t *item) {
+    const char *id = json_member_string(item, "call_id");
+    return id ? id : TOOL_SEARCH;
 }
 
 /* The reasoning, the text and the calls of one reply come back as items of their own. */
@@ -112,7 +165,16 @@ static bool read_item(const json_t *item, api_request *out, problem *why) {
         return read_call(item, out, why);
     if (field_is(item, "type", "function_call_output") || field_is(item, "type", "custom_tool_call_output"))
         return field_needed(item, "call_id", &id, why) &&
-               conversation_add_result(out, id, json_member(item, "output"), "output", why);
+               conversation_add_result(out, id, item, "output", why);
+    if (field_is(item, "type", "additional_tools"))
+        return read_additional_tools(item, out, why);
+    if (field_is(item, "type", "tool_search_call"))
+        return assistant_turn(out, why) &&
+               conversation_add_call(conversation_last(out), search_id(item), TOOL_SEARCH,
+                                     json_member(item, "arguments"), why);
+    if (field_is(item, "type", "tool_search_output"))
+        return conversation_add_result(out, search_id(item), item, "output", why) &&
+               conversation_read_each(item, "tools", load_tool, out, why);
     if (field_is(item, "type", "web_search_call")) /* it has no result to show */
         return true;
     return refuse_field(why, "type",
@@ -128,16 +190,15 @@ static bool read_input(const json_t *body, api_request *out, problem *why) {
         return false;
     if (json_is_string(input))
         return conversation_add_text(out, "user", input, "input", why);
-    return conversation_read_each(body, "input", read_item, out, why) &&
+    return conversation_read_history(body, "input", read_item, out, why) &&
            (out->messages || refuse_field(why, "input", "must be a string, or an array with a message"));
 }
 
 static bool read_request(const json_t *body, api_request *out, problem *why) {
     const char *instructions = NULL;
     return fields_check_unsupported(body, unsupported, why) &&
-           field_string(body, "instructions", &instructions, why) && read_input(body, out, why) &&
-           conversation_read_each(body, "tools", read_tool, out, why) &&
-           conversation_read_choice(body, out, why) &&
+           field_string(body, "instructions", &instructions, why) && read_tools(body, out, why) &&
+           read_input(body, out, why) && conversation_read_choice(body, out, why) &&
            conversation_read_thinking(body, json_member(body, "reasoning"), "effort", out, why) &&
            conversation_read_format(json_member(json_member(body, "text"), "format"), "text.format", out,
                                     why) &&
@@ -147,19 +208,23 @@ static bool read_request(const json_t *body, api_request *out, problem *why) {
 
 typedef struct item_names {
     const char *id_prefix;
-    const char *events; /* response.EVENTS.delta and response.EVENTS.done; also the type of its content */
+    const char *events; /* response.EVENTS.delta and response.EVENTS.done; also the type of its content; NULL
+                           if it has none */
     const char *key;    /* of its whole text */
 } item_names;
 
 static const item_names reasoning_names = {"rs", "reasoning_text", "text"},
                         text_names = {"msg", "output_text", "text"},
                         function_names = {"fc", "function_call_arguments", "arguments"},
-                        custom_names = {"ctc", "custom_tool_call_input", "input"};
+                        custom_names = {"ctc", "custom_tool_call_input", "input"},
+                        search_names = {"tsc", NULL, "arguments"};
 
 static const item_names *names_of(const reply_header *header, const reply_part *part) {
     if (part->kind != PART_CALL)
         return part->kind == PART_TEXT ? &text_names : &reasoning_names;
     const json_t *fields = json_object_get(header->request->call_fields, part->name);
+    if (field_is(fields, "type", "tool_search_call"))
+        return &search_names;
     return field_is(fields, "type", "function_call") ? &function_names : &custom_names;
 }
 
@@ -188,7 +253,12 @@ static json_t *item_object(const reply_header *header, size_t index, bool empty)
     if (part->kind == PART_CALL) {
         item = json_copy(json_object_get(header->request->call_fields, part->name));
         json_put(&item, "call_id", events_part_id("call", header, 0, index));
-        json_put(&item, names->key, empty ? json_string("") : whole_text(names, part));
+        if (names == &search_names) {
+            json_t *arguments = empty ? NULL : reply_part_arguments(part);
+            json_put(&item, names->key, arguments ? arguments : json_object());
+        } else {
+            json_put(&item, names->key, empty ? json_string("") : whole_text(names, part));
+        }
     } else {
         item = part->kind == PART_TEXT ? json_pack("{s:s, s:s}", "type", "message", "role", "assistant")
                                        : json_pack("{s:s, s:[]}", "type", "reasoning", "summary");
@@ -306,15 +376,16 @@ static void write_growth(buffer *out, reply_header *header, const part_growth *g
         write_event(out, header, "content_part", "added",
                     within(header, grown, "part", content_object(part, true)));
     /* A custom tool's input is known only once the JSON around it is whole. */
-    if (names == &custom_names ? grown->ends : grown->text.size > 0) {
+    if (names->events && (names == &custom_names ? grown->ends : grown->text.size > 0)) {
         json_t *delta =
             names == &custom_names ? whole_text(names, part) : json_text(grown->text.data, grown->text.size);
         write_event(out, header, names->events, "delta", within(header, grown, "delta", delta));
     }
     if (!grown->ends)
         return;
-    write_event(out, header, names->events, "done",
-                within(header, grown, names->key, whole_text(names, part)));
+    if (names->events)
+        write_event(out, header, names->events, "done",
+                    within(header, grown, names->key, whole_text(names, part)));
     if (has_content)
         write_event(out, header, "content_part", "done",
                     within(header, grown, "part", content_object(part, false)));
@@ -330,6 +401,13 @@ static void write_start(buffer *out, reply_header *header) {
         return;
     write_state(out, header, "created", response_object(header, "in_progress"));
     write_state(out, header, "in_progress", response_object(header, "in_progress"));
+}
+
+/* Codex ignores comment lines, and gives up after five minutes without an event. */
+static void write_waiting(buffer *out, reply_header *header) {
+    if (header->events_sent > 0)
+        write_state(out, header, "in_progress", response_object(header, "in_progress"));
+    write_start(out, header);
 }
 
 static void write_piece(buffer *out, reply_header *header, const reply_piece *piece) {
@@ -349,4 +427,12 @@ static void write_end(buffer *out, reply_header *header, const problem *why) {
     write_state(out, header, status, response);
 }
 
-const dialect openai_responses = {read_request, write_whole, write_piece, write_end, problem_write};
+const dialect openai_responses = {
+    .read = read_request,
+    .write_whole = write_whole,
+    .write_piece = write_piece,
+    .write_end = write_end,
+    .write_problem = problem_write,
+    .write_waiting = write_waiting,
+    .count_object = "response.input_tokens",
+};

@@ -19,6 +19,7 @@ enum {
 
 typedef struct entry {
     model_listing listing;
+    model_job job;
     int64_t pool_tokens; /* 0: the backend's choice */
     int states;          /* likewise */
     uint64_t bytes;      /* its share of the budget while it is loaded */
@@ -76,6 +77,7 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
     if (!m)
         return false;
     e->context = wanted->context ? wanted->context : m->shape.context;
+    e->job = !m->shape.pooling ? JOB_GENERATE : m->shape.pooling == POOLING_RANK ? JOB_RERANK : JOB_EMBED;
     e->pool_tokens = wanted->cache_tokens;
     uint64_t weights = budgeted ? tower_bytes(m, &self->options.vision) : 0;
     sequence_bytes cache = shape_sequence_bytes(&m->shape, e->context, wanted->cache);
@@ -243,13 +245,15 @@ const char *registry_name(const registry *self, int index) {
     return self->entries[index].listing.name;
 }
 
-int registry_find(const registry *self, const char *name) {
-    if (self->count == 1 || !name || !*name)
-        return 0;
-    for (int i = 0; i < self->count; i++)
-        if (strcmp(registry_name(self, i), name) == 0)
+int registry_find(const registry *self, const char *name, model_job job) {
+    int first = 0, able = 0;
+    for (int i = 0; i < self->count; i++) {
+        if (name && strcmp(registry_name(self, i), name) == 0)
             return i;
-    return -1;
+        if ((job == JOB_ANY || self->entries[i].job == job) && !able++)
+            first = i;
+    }
+    return able == 1 || self->count == 1 || !name || !*name ? first : -1;
 }
 
 model_status registry_status(registry *self, int index) {

@@ -21,8 +21,17 @@ void registry_destroy(registry *self);
 
 int registry_count(const registry *self);
 const char *registry_name(const registry *self, int index);
-/* The model that a request means by `name`, which may be NULL, or -1. With one model, every name means it. */
-int registry_find(const registry *self, const char *name);
+
+typedef enum model_job {
+    JOB_ANY,
+    JOB_GENERATE,
+    JOB_EMBED,
+    JOB_RERANK,
+} model_job;
+
+/* The model of that name, or -1. An unknown name means the only model, or the only one that does the job. No
+ * name (NULL or "") means the first that does the job. */
+int registry_find(const registry *self, const char *name, model_job job);
 
 /* Returns a model that stays loaded until it is released. To make room for it, the least recently used
  * models take no new requests, finish those that they have, and are unloaded. */

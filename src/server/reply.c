@@ -178,6 +178,7 @@ static reply *read_request(const dialect *api, const json_t *body, session *run,
         .run = run,
         .vocabulary = tokenizer_size(run->tok),
         .settings = {.sampling = run->defaults, .max_tokens = INT_MAX},
+        .described_tools = json_object(),
         .choices = 1,
     };
     self->request.settings.sampling.seed = system_random();
@@ -226,6 +227,7 @@ void reply_free(reply *self) {
     json_decref(self->request.wanted.tools);
     json_decref(self->request.wanted.allowed);
     json_decref(self->request.call_fields);
+    json_decref(self->request.described_tools);
     json_decref(self->request.messages);
     json_decref(self->request.prompts);
     image_inputs_free(&self->request.images);
@@ -348,6 +350,13 @@ bool reply_advance(reply *self, double timeout, buffer *out, problem *why) {
     else
         self->api->write_whole(out, &self->header, self->pieces, self->count);
     return !out->failed || refuse_memory(why);
+}
+
+void reply_keep_alive(reply *self, buffer *out) {
+    if (self->api->write_waiting)
+        self->api->write_waiting(out, &self->header);
+    else
+        buffer_puts(out, ": waiting\n\n");
 }
 
 void reply_break_off(reply *self, const problem *why, buffer *out) {

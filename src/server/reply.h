@@ -21,6 +21,8 @@ bool reply_is_streamed(const reply *self);
 bool reply_is_complete(const reply *self);
 /* Waits up to `timeout` seconds, takes the events that are ready and appends what can be sent now. */
 bool reply_advance(reply *self, double timeout, buffer *out, problem *why);
+/* Appends something that keeps a silent stream open. */
+void reply_keep_alive(reply *self, buffer *out);
 /* Appends the end of a stream that can't go on. */
 void reply_break_off(reply *self, const problem *why, buffer *out);
 

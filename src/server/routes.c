@@ -12,7 +12,8 @@
 #include "server/tokens.h"
 
 enum {
-    KEEP_ALIVE_SECONDS = 10, /* a silent stream gets a comment, so that proxies keep it open */
+    KEEP_ALIVE_SECONDS =
+        5, /* the longest that a stream is silent, so that proxies and clients keep it open */
 };
 
 static bool send_json(call *self, json_t *value) {
@@ -34,7 +35,7 @@ static bool cancel_requested(void *self) {
 }
 
 static bool find_model(call *self, const char *name) {
-    self->model = registry_find(self->server->models, name);
+    self->model = registry_find(self->server->models, name, self->route->job);
     if (self->model >= 0)
         return true;
     refuse(self->why, 404, "model_not_found", "there is no model '%.100s'; GET /v1/models lists them", name);
@@ -115,7 +116,7 @@ bool route_continue_stream(http_exchange *http) {
             return false;
         }
         if (http->reply.size == 0 && system_seconds() - since > KEEP_ALIVE_SECONDS)
-            buffer_puts(&http->reply, ": waiting\n\n");
+            reply_keep_alive(self->reply, &http->reply);
     }
     return !reply_is_complete(self->reply);
 }
@@ -124,7 +125,8 @@ static bool answer_count(call *self) {
     size_t count;
     return prepare_to_generate(self) &&
            reply_count_prompt(self->route->api, self->body, self->run, &count, self->why) &&
-           send_json(self, json_pack("{s:I}", "input_tokens", (json_int_t)count));
+           send_json(self, json_pack("{s:s*, s:I}", "object", self->route->api->count_object, "input_tokens",
+                                     (json_int_t)count));
 }
 
 static bool answer_tokens(call *self) {
@@ -148,19 +150,27 @@ static bool answer_rerank(call *self) {
     return answer_pooled(self, rerank_answer);
 }
 
+/* Has OpenAI's fields and Anthropic's, since both APIs use this path. */
 static json_t *model_object(const server *self, int index) {
     const char *name = registry_name(self->models, index);
     model_status status = registry_status(self->models, index);
-    return json_pack("{s:o, s:s, s:I, s:s, s:i, s:b}", "id", json_text_of(name), "object", "model", "created",
-                     (json_int_t)self->started, "owned_by", "ingot", "max_model_len", status.context,
-                     "loaded", status.loaded);
+    char created[32];
+    strftime(created, sizeof created, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&self->started, &(struct tm){0}));
+    return json_pack("{s:o, s:s, s:I, s:s, s:i, s:b, s:s, s:o, s:s, s:s, s:i, s:i}", "id", json_text_of(name),
+                     "object", "model", "created", (json_int_t)self->started, "owned_by", "ingot",
+                     "max_model_len", status.context, "loaded", status.loaded, "type", "model",
+                     "display_name", json_text_of(name), "created_at", created, "lifecycle", "active",
+                     "max_input_tokens", status.context, "max_tokens", status.context);
 }
 
 static bool answer_models(call *self) {
+    const registry *models = self->server->models;
     json_t *list = json_array();
-    for (int i = 0; i < registry_count(self->server->models); i++)
+    for (int i = 0; i < registry_count(models); i++)
         list = json_appended(list, model_object(self->server, i));
-    return send_json(self, json_pack("{s:s, s:o}", "object", "list", "data", list));
+    return send_json(self, json_pack("{s:s, s:o, s:b, s:o, s:o}", "object", "list", "data", list, "has_more",
+                                     false, "first_id", json_text_of(registry_name(models, 0)), "last_id",
+                                     json_text_of(registry_name(models, registry_count(models) - 1))));
 }
 
 static bool answer_model(call *self) {
@@ -208,13 +218,14 @@ static bool answer_page(call *self) {
 }
 
 static const route routes[] = {
-    {"POST", "/v1/chat/completions", answer_generation, .api = &openai_chat},
-    {"POST", "/v1/completions", answer_generation, .api = &openai_completions},
-    {"POST", "/v1/responses", answer_generation, .api = &openai_responses},
-    {"POST", "/v1/messages", answer_generation, .api = &anthropic_messages},
-    {"POST", "/v1/messages/count_tokens", answer_count, .api = &anthropic_messages},
-    {"POST", "/v1/embeddings", .answer = answer_embeddings},
-    {"POST", "/v1/rerank", .answer = answer_rerank},
+    {"POST", "/v1/chat/completions", answer_generation, .api = &openai_chat, .job = JOB_GENERATE},
+    {"POST", "/v1/completions", answer_generation, .api = &openai_completions, .job = JOB_GENERATE},
+    {"POST", "/v1/responses", answer_generation, .api = &openai_responses, .job = JOB_GENERATE},
+    {"POST", "/v1/responses/input_tokens", answer_count, .api = &openai_responses, .job = JOB_GENERATE},
+    {"POST", "/v1/messages", answer_generation, .api = &anthropic_messages, .job = JOB_GENERATE},
+    {"POST", "/v1/messages/count_tokens", answer_count, .api = &anthropic_messages, .job = JOB_GENERATE},
+    {"POST", "/v1/embeddings", answer_embeddings, .job = JOB_EMBED},
+    {"POST", "/v1/rerank", answer_rerank, .job = JOB_RERANK},
     {"GET", "/v1/models", .answer = answer_models},
     {"GET", "/v1/models/", .answer = answer_model},
     {"POST", "/tokenize", answer_tokens, .convert = tokens_encode},

@@ -44,6 +44,7 @@ typedef struct route {
     bool (*answer)(call *self);
     const dialect *api; /* of the request and its errors */
     json_t *(*convert)(const session *run, const json_t *body, problem *why); /* for answer_tokens() */
+    model_job job;
     bool is_open;    /* needs no key, and is answered at every stage */
     bool is_routine; /* logged only as a detail, as open ones are */
 } route;

@@ -262,7 +262,7 @@ def test_a_tools_result_may_be_an_image(server):
         return server.call(RESPONSES, input=items, max_output_tokens=1)["usage"]["input_tokens"]
 
     assert reply(TALL) - reply(WIDE) == 13 * 6 - 6 * 3
-    assert reply(b"GIF89a") and re.search("left out of a tool's result.*GIF", server.log)
+    assert reply(b"GIF89a") and re.search("left out of the prompt.*GIF", server.log)
 
 
 def test_bad_images_are_refused_by_name(server):

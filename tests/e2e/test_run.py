@@ -147,7 +147,7 @@ def test_a_model_without_a_template_continues_text(tmp_path):
 @pytest.mark.parametrize(
     ("options", "status", "words"),
     [
-        (["--raw", "-p", "1" * 100, "-c", 64], 2, "tokens but the context holds 64"),
+        (["--raw", "-p", "1" * 100, "-c", 64], 2, "maximum context length is 64"),
         (["-p", "a", "-f", "b"], 2, "not both"),
         (["-f", "missing.txt"], 1, "missing.txt"),
         (["-p", "a", "--stop", ""], 2, "stop string"),
@@ -220,6 +220,6 @@ def test_a_turn_that_is_too_long_is_dropped_at_a_terminal(tiny):
     with Terminal(INGOT, "run", tiny, "-c", 64, "-n", 1) as chat:
         chat.expect("leaves.*> ")
         chat.type("1" * 70 + "\n")
-        chat.expect("context holds 64.*/clear.*> ")
+        chat.expect("context length is 64.*/clear.*> ")
         chat.type("hi\n")
         chat.expect("reply: 1 tokens")

@@ -191,7 +191,7 @@ static void lengths_are_limited_by_the_context_and_the_pool(void **state) {
     assert_int_equal(engine_context(fake->engine), 128);
     engine_request request = fake_request(fake_prompt(1, 129), 129, 1);
     assert_fails(engine_submit(fake->engine, &request, &err), &err,
-                 "has 129 tokens but the context holds 128");
+                 "prompt is too long: 129 tokens > 128 maximum");
     assert_fails(engine_check_length(fake->engine, 128, 1, &err), &err, "the reply included");
     fake_check(fake, fake_request(request.prompt, 128, 0));
     fake_check(fake, fake_request(request.prompt, 100, 1000));

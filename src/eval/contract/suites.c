@@ -17,7 +17,8 @@ static generation *ask(const session *run, const suite_case *c, error *err) {
     token_list prompt = {0};
     chat_input chat = {.messages = c->messages, .add_generation_prompt = true};
     bool ok = c->prompt ? session_encode_text(run, c->prompt, strlen(c->prompt), &prompt, err)
-                        : session_encode_chat(run, &chat, &prompt, NULL, err);
+                        : session_encode_conversation(run, &chat, &(reply_options){0}, NULL, &prompt,
+                                                      &(reply_setting){0}, err);
     engine_request request = {.prompt = prompt.items,
                               .prompt_size = prompt.count,
                               .max_tokens = c->max_tokens,

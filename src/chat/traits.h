@@ -1,0 +1,27 @@
+/* Which conversations a chat template refuses or garbles, found by rendering samples. */
+#pragma once
+
+#include "chat/chat_template.h"
+#include "chat/options.h"
+
+/* A zeroed one takes everything. "Takes" means that each message is in the prompt, and in its order. */
+typedef struct template_traits {
+    bool no_system;
+    bool no_late_system; /* or a second one */
+    bool no_repeated_user;
+    bool no_assistant_first;
+    bool no_system_alone;
+    bool no_empty_message;
+    bool no_calls;
+    bool no_parallel_calls;
+    bool no_user_after_result;
+    bool no_text_with_calls;
+    bool no_text_with_calls_and_reasoning;
+    char call_lead[64]; /* what it writes between the place of a reply's text and the first call's name */
+} template_traits;
+
+/* Many templates, and a model's template for tool use, behave differently once they are given tools. */
+template_traits traits_probe(const chat_template *chat, bool with_tools);
+
+/* For each effort, by its rank: the nearest value of `reasoning_effort` that the template knows. */
+void traits_probe_efforts(const chat_template *chat, const char *nearest[EFFORT_COUNT]);
