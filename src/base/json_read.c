@@ -10,14 +10,19 @@
 /* Jansson refuses a NUL in a key, so it is parsed as these two noncharacters and put back afterwards. */
 #define NUL_STAND_IN "\xef\xb7\x90\xef\xb7\xaf"
 
+enum {
+    MOST_FILE_VALUES = 16000000, /* one can take over 200 bytes in Jansson; a large tokenizer has 2 million */
+};
+
 /* Rewrites a text into one that Jansson accepts. Line numbers stay as they were. */
 typedef struct rewriter {
     const char *text;
     size_t size, at;
     size_t copied; /* text before this is already in `out` */
+    size_t values; /* about how many the text has */
     buffer out;
-    bool python_words; /* NaN and Infinity are allowed */
-    bool quotes_big;   /* an integer past 64 bits becomes a string, and not 0.0 */
+    bool is_file;    /* so NaN and Infinity are allowed, and the values are limited */
+    bool quotes_big; /* an integer past 64 bits becomes a string, and not 0.0 */
     bool has_stand_in, has_big;
 } rewriter;
 
@@ -96,12 +101,13 @@ static bool rewrite(rewriter *r) {
             rewrite_string(r);
         } else if (c == '-' || isdigit((unsigned char)c)) {
             rewrite_number(r);
-        } else if (r->python_words && c == 'N' && looking_at(r, "NaN")) {
+        } else if (r->is_file && c == 'N' && looking_at(r, "NaN")) {
             replace(r, 3, "\"NaN\"");
-        } else if (r->python_words && c == 'I' && looking_at(r, "Infinity")) {
+        } else if (r->is_file && c == 'I' && looking_at(r, "Infinity")) {
             replace(r, 8, "1.7976931348623157e308");
         } else {
             depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+            r->values += c == ',' || c == '[' || c == '{';
             if (depth > JSON_DEPTH_LIMIT)
                 return false;
             r->at++;
@@ -144,6 +150,8 @@ static json_t *load(rewriter *r, const char *name, error *err) {
     json_t *value = NULL;
     if (!rewrite(r)) {
         fail_as(err, ERROR_USAGE, "%s: JSON is nested more than %d levels deep", name, JSON_DEPTH_LIMIT);
+    } else if (r->is_file && r->values > MOST_FILE_VALUES) {
+        fail_as(err, ERROR_USAGE, "%s: JSON has more than the limit of %d values", name, MOST_FILE_VALUES);
     } else if (buffer_ok(&r->out, err)) {
         json_error_t cause;
         value = json_loadb(r->copied ? r->out.data : r->text, r->copied ? r->out.size : r->size,
@@ -170,8 +178,8 @@ static bool restore_big_integers(json_t *value, const json_t *quoted) {
     return ok;
 }
 
-static json_t *parse(const char *text, size_t size, const char *name, bool python_words, error *err) {
-    rewriter r = {.text = text ? text : "", .size = size, .python_words = python_words}, again = r;
+static json_t *parse(const char *text, size_t size, const char *name, bool is_file, error *err) {
+    rewriter r = {.text = text ? text : "", .size = size, .is_file = is_file}, again = r;
     json_t *value = load(&r, name, err);
     if (value && r.has_big) {
         again.quotes_big = true;
@@ -201,8 +209,8 @@ json_t *json_read_file(const char *path, error *err) {
     json_t *value = NULL;
     if (file_read_text(&text, path, JSON_FILE_LIMIT, err)) {
         value = parse(text.data, text.size, file_label(path), true, err);
-        if (!value && err &&
-            err->kind == ERROR_USAGE) /* a bad file exits with 1, not with the 2 of wrong usage */
+        /* A bad file exits with 1, not with the 2 of wrong usage. */
+        if (!value && err && err->kind == ERROR_USAGE)
             fail(err, "%s; correct it%s", err->message, strcmp(path, "-") ? " or download it again" : "");
     }
     buffer_free(&text);

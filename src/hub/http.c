@@ -175,7 +175,7 @@ static bool deliver(request *req, const char *data, size_t size) {
     if (end > req->size)
         return fail(req->err, "%s sent more than the expected %" PRIu64 " bytes; try again later",
                     req->last.origin, req->size);
-    if (req->answer) {
+    if (!req->sink) {
         buffer_append(req->answer, data, size);
         return buffer_ok(req->answer, req->err);
     }

@@ -1,4 +1,4 @@
-/* From a MODEL as people type it to files on this machine. Downloads go to huggingface_hub's cache. */
+/* Resolves a MODEL argument to files on this machine. Downloads go to huggingface_hub's cache. */
 #pragma once
 
 #include "base/arena.h"
@@ -43,7 +43,7 @@ bool hub_resolve(model_source *out, const char *model, hub_need need, arena *mem
 typedef struct hub_wishes {
     hub_need need;
     const char *quant; /* if not NULL, stands in for a repository's `:quant` */
-    /* If not NULL, may refuse a repository's folder once all but its weights has arrived. */
+    /* If not NULL, checks the config and tokenizer before the weights are downloaded, and may refuse them. */
     bool (*vet)(const model_source *folder, error *err);
 } hub_wishes;
 

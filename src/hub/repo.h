@@ -24,7 +24,7 @@ bool repo_open(hub_repo *repo, const hub_reference *ref, arena *mem, error *err)
 /* Call when the cache lacks a file. If only the hub's rate limit made the repository fall back on the cache,
  * this waits it out and opens the repository again. Otherwise it is false, and leaves *err alone. */
 bool repo_wait_for_hub(hub_repo *repo, error *err);
-/* Call once the wanted files are there: until then, the revision keeps its earlier, whole snapshot. */
+/* Updates refs/REVISION. Call it after the downloads, so that the ref never names a partial snapshot. */
 void repo_remember_revision(const hub_repo *repo);
 void repo_close(hub_repo *repo);
 

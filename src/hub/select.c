@@ -199,7 +199,7 @@ static void list_word(buffer *list, const char *word, size_t size) {
     buffer_printf(list, "%s%.*s", list->size ? ", " : "", (int)size, word);
 }
 
-/* By custom the quant is the last word of the file's name, or else of its folder's. */
+/* By convention the quant is the last word of the file's name, or else of its folder's. */
 static void list_quant(buffer *list, const char *name, size_t end) {
     size_t start = end;
     while (start && !strchr("-./", name[start - 1]))

@@ -53,6 +53,11 @@ def test_files(tmp_path, limit, args):
     )
 
 
+def test_a_json_file_of_countless_small_values(tmp_path):
+    (tmp_path / "config.json").write_text('{"a": [' + "{}," * 8_000_000 + "{}]}")
+    refused("more than the limit of 16000000 values", "info", tmp_path)
+
+
 def gguf_header(tensors, keys, rest=b""):
     return b"GGUF" + struct.pack("<IQQ", 3, tensors, keys) + rest + bytes(64)
 
