@@ -153,7 +153,7 @@ def assert_same_floats(actual, expected):
 @pytest.mark.parametrize("name", [name for name in ENCODED + ONLY_DECODED if name != "q1_0"])
 def test_decoder_matches_the_gguf_package(name):
     if name in NEWEST and name.upper() not in Type.__members__:
-        pytest.skip(f"this gguf package has no {name}")
+        pytest.skip(f"opt-in: no released gguf package has {name}; put llama.cpp's gguf-py on PYTHONPATH")
     blocks, actual = random_blocks(name)
     with np.errstate(all="ignore"):
         assert_same_floats(actual, gguf.dequantize(blocks, Type[name.upper()]).ravel())
@@ -162,7 +162,7 @@ def test_decoder_matches_the_gguf_package(name):
 @pytest.mark.parametrize("name", [name for name in ENCODED + ONLY_DECODED if name not in ENCODED[:3]])
 def test_decoder_matches_llama_cpp(name):
     if llama_cpp_lacks(name):
-        pytest.skip(f"this llama.cpp has no {name}")
+        pytest.skip(f"opt-in: llama.cpp 9222 has no {name}; set INGOT_LLAMA_CPP to a newer one")
     blocks, actual = random_blocks(name)
     expected = np.empty_like(actual)
     decode = getattr(ggml(), "dequantize_row_" + name.replace("_k", "_K"))
