@@ -4,6 +4,7 @@ import datetime
 import ipaddress
 import itertools
 import json
+import math
 import random
 import re
 import uuid
@@ -154,6 +155,26 @@ def test_numeric_limits_are_exact():
         valid = [validator(schema).is_valid(json.loads(text)) for text in texts + near]
         assert result["accepted"][: len(texts)] == valid[: len(texts)], schema
         assert all(ok or not accepted for ok, accepted in zip(valid, result["accepted"], strict=True)), schema
+
+
+def test_floats_as_python_prints_them_are_allowed_exactly_within_their_limits():
+    rng = random.Random(0)
+    sizes = [0.0, 0.1 + 0.2, 0.5, 1.0, 1e-05, 2.5e-05, 1e-10, 1e-300, 5e-324, 1e16, 1.25e22, 1e100]
+    sizes += [math.nextafter(size, way) for size in sizes[1:] for way in (0, math.inf)]
+    values = [sign * size for size in sizes for sign in (1, -1) if size or sign > 0]
+    values = [value for value in values if abs(value) < 1e15 or "e" in repr(value)]
+    schemas = []
+    for _ in range(60):
+        low, high = sorted(rng.sample(values, 2))
+        lower, upper = (
+            rng.choice(["minimum", "exclusiveMinimum"]),
+            rng.choice(["maximum", "exclusiveMaximum"]),
+        )
+        schemas += [{"type": "number", lower: low, upper: high}] * (math.nextafter(low, high) != high)
+    results = drive({"schema": schema, "texts": [repr(value) for value in values]} for schema in schemas)
+    for schema, result in zip(schemas, results, strict=True):
+        check = validator(schema).is_valid
+        assert [v for v, ok in zip(values, result["accepted"], strict=True) if ok != check(v)] == [], schema
 
 
 def test_regexes_agree_with_python():

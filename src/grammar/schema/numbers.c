@@ -1,5 +1,6 @@
 #include "grammar/schema/numbers.h"
 
+#include <ctype.h>
 #include <float.h>
 #include <math.h>
 #include <stdio.h>
@@ -112,99 +113,137 @@ typedef struct limit_test {
     long double limit;
     bool upper;
     decimal digits;
+    /* In scientific notation, as the nearest double that keeps the limit: its significant digits, and the
+     * sign and digits of its exponent, which has none if it is 0. */
+    char mantissa[DBL_DECIMAL_DIG + 1], exponent[8];
+    int exponent_sign;
+    bool is_zero;
 } limit_test;
+
+static void spell_scientific(limit_test *test) {
+    double value = (double)test->limit;
+    if (test->upper ? value > test->limit : value < test->limit)
+        value = nextafter(value, test->upper ? -INFINITY : INFINITY);
+    value = fmin(fabs(value), DBL_MAX);
+    char text[32];
+    for (int decimals = 0; decimals < DBL_DECIMAL_DIG; decimals++) {
+        snprintf(text, sizeof text, "%.*e", decimals, value);
+        if (strtod(text, NULL) == value)
+            break;
+    }
+    const char *c = text;
+    for (size_t size = 0; *c != 'e'; c++)
+        if (isdigit((uint8_t)*c))
+            test->mantissa[size++] = *c;
+    int exponent = (int)strtol(c + 1, NULL, 10);
+    snprintf(test->exponent, sizeof test->exponent, "%.0d", abs(exponent) % 1000);
+    test->exponent_sign = (exponent > 0) - (exponent < 0);
+    test->is_zero = value == 0;
+}
 
 typedef enum number_phase {
     IN_WHOLE,
     IN_FRACTION,
     IN_EXPONENT,
-    PASSED, /* an exponent of two digits that keeps the limit */
 } number_phase;
 
-/* How the digits so far compare with the limit's. Bytes only, as it is a key. */
+/* How a run of digits compares with one of the limit's, as far as it has been read. */
+typedef struct digit_order {
+    uint8_t position; /* counted only as far as it matters */
+    int8_t order;
+} digit_order;
+
+/* The automaton's state. It has only bytes, and so no padding, as it is a key. */
 typedef struct comparison {
     uint8_t phase;
-    bool negative;
-    bool scientific;  /* one digit before the point and that not 0, so that an exponent gives the decade */
-    uint8_t position; /* digits read in this phase, as far as they matter */
-    int8_t order;     /* of the magnitudes */
-    int8_t exponent_sign, exponent;
+    bool negative, negative_exponent;
+    bool scientific;      /* there is one digit before the point, and it is not 0 */
+    digit_order run;      /* of the digits of this phase */
+    digit_order mantissa; /* of all digits before the exponent, while `scientific` holds */
 } comparison;
 
-static int whole_order(const limit_test *test, comparison now) {
-    size_t size = strlen(test->digits.whole);
-    return now.position == size ? now.order : now.position < size ? -1 : 1;
+static int8_t order_of(char digit, const char *digits, size_t position) {
+    int wanted = position < strlen(digits) ? digits[position] : '0';
+    return (int8_t)((digit > wanted) - (digit < wanted));
 }
 
-/* An exponent is allowed only where its whole decade keeps the limit. */
-static bool decade_passes(const limit_test *test, comparison now, int exponent) {
-    long double near = powl(10, now.exponent_sign < 0 ? -exponent : exponent) * 0.999L, far = near * 10.02L;
-    long double lowest = now.negative ? -far : near, highest = now.negative ? -near : far;
-    return test->upper ? highest <= test->limit : lowest >= test->limit;
+/* For digits that are aligned at the left, as after a point. */
+static void step_left_aligned(digit_order *now, char digit, const char *digits) {
+    if (!now->order)
+        now->order = order_of(digit, digits, now->position);
+    now->position = now->order ? 0 : now->position + (now->position < strlen(digits));
+}
+
+static int left_aligned_order(digit_order now, const char *digits) {
+    return !now.order && now.position < strlen(digits) ? -1 : now.order;
+}
+
+/* For the digits of an integer, which are counted up to `most`. */
+static void step_integer(digit_order *now, char digit, const char *digits, size_t most) {
+    if (!now->order)
+        now->order = order_of(digit, digits, now->position);
+    now->position += now->position <= MAX(strlen(digits), most);
+    if (now->position > strlen(digits))
+        now->order = 1;
+}
+
+static int integer_order(digit_order now, const char *digits) {
+    return now.position < strlen(digits) ? -1 : now.order;
+}
+
+static int magnitude_order(const limit_test *test, comparison now) {
+    if (now.phase == IN_WHOLE)
+        now.run = (digit_order){.order = (int8_t)integer_order(now.run, test->digits.whole)};
+    if (now.phase != IN_EXPONENT)
+        return left_aligned_order(now.run, test->digits.fraction);
+    int sign = !now.run.position ? 0 : now.negative_exponent ? -1 : 1;
+    int order = sign != test->exponent_sign ? sign - test->exponent_sign
+                                            : sign * integer_order(now.run, test->exponent);
+    return test->is_zero ? 1 : order ? order : now.mantissa.order;
 }
 
 static bool passes(const limit_test *test, comparison now) {
-    if (now.phase >= IN_EXPONENT)
-        return now.phase == PASSED || (now.position && decade_passes(test, now, now.exponent));
-    int order = now.phase == IN_WHOLE ? whole_order(test, now) : now.order;
-    if (!order && (now.phase == IN_WHOLE ? 0 : now.position) < strlen(test->digits.fraction))
-        order = -1;
-    if (test->limit != 0 && now.negative != (test->limit < 0))
-        order = 1;
+    int order = test->limit != 0 && now.negative != (test->limit < 0) ? 1 : magnitude_order(test, now);
     order = now.negative ? -order : order;
     return test->upper ? order <= 0 : order >= 0;
 }
 
-static bool step_exponent(const limit_test *test, comparison *now, char c) {
-    if (c == '+' || c == '-') {
-        now->exponent_sign = c == '-' ? -1 : 0;
-        return !now->position;
-    }
-    if (c < '0' || c > '9')
-        return false;
-    if (!now->position++) {
-        now->exponent = (int8_t)(c - '0');
-        return true;
-    }
-    bool passed = decade_passes(test, *now, now->exponent * 10 + c - '0');
-    *now = (comparison){.phase = PASSED};
-    return passed;
-}
-
-static void step_digit(const limit_test *test, comparison *now, char c) {
-    const char *digits = now->phase == IN_WHOLE ? test->digits.whole : test->digits.fraction;
-    size_t size = strlen(digits);
-    int wanted = now->position < size ? digits[now->position] : '0';
-    if (!now->order)
-        now->order = (int8_t)((c > wanted) - (c < wanted));
-    if (now->phase == IN_FRACTION) {
-        now->position = now->order ? 0 : now->position + (now->position < size);
+static void step_digit(const limit_test *test, comparison *now, char digit) {
+    if (now->phase == IN_EXPONENT) {
+        if (digit != '0' || now->run.position)
+            step_integer(&now->run, digit, test->exponent, 0);
         return;
     }
-    now->scientific = !now->position && c != '0';
-    now->position += now->position <= MAX(size, (size_t)NUMBER_EXACT_DIGITS);
-    if (now->position > size)
-        now->order = 1;
+    if (now->phase == IN_FRACTION) {
+        step_left_aligned(&now->run, digit, test->digits.fraction);
+    } else {
+        now->scientific = !now->run.position && digit != '0';
+        step_integer(&now->run, digit, test->digits.whole, NUMBER_EXACT_DIGITS);
+    }
+    if (now->scientific)
+        step_left_aligned(&now->mantissa, digit, test->mantissa);
+    else
+        now->mantissa = (digit_order){0};
 }
 
+/* False if no number goes on with this character. */
 static bool step_comparison(const limit_test *test, comparison *now, char c) {
-    if (now->phase >= IN_EXPONENT)
-        return now->phase == IN_EXPONENT && step_exponent(test, now, c);
     comparison was = *now;
     switch (c) {
     case '+':
-        return false;
+        return was.phase == IN_EXPONENT;
     case '-':
-        now->negative = true;
-        return was.phase == IN_WHOLE && !was.position;
+        *(was.phase == IN_EXPONENT ? &now->negative_exponent : &now->negative) = true;
+        return was.phase != IN_FRACTION && !was.run.position;
     case '.':
         /* A reader rounds a number with a point to a double, which could carry a long one past the limit. */
-        *now =
-            (comparison){IN_FRACTION, was.negative, was.scientific, .order = (int8_t)whole_order(test, was)};
-        return was.phase == IN_WHOLE && was.position <= NUMBER_EXACT_DIGITS;
+        now->phase = IN_FRACTION;
+        now->run = (digit_order){.order = (int8_t)integer_order(was.run, test->digits.whole)};
+        return was.phase == IN_WHOLE && was.run.position <= NUMBER_EXACT_DIGITS;
     case 'E':
     case 'e':
-        *now = (comparison){.phase = IN_EXPONENT, .negative = was.negative};
+        *now = (comparison){IN_EXPONENT, was.negative,
+                            .mantissa.order = (int8_t)left_aligned_order(was.mantissa, test->mantissa)};
         return was.scientific;
     default:
         step_digit(test, now, c);
@@ -229,6 +268,7 @@ const dfa *numbers_within(workshop shop, number_limit limit, bool upper) {
         snprintf(test.digits.whole, sizeof test.digits.whole, "%s", limit.digits + (limit.value < 0));
     else if (!budget_got(shop.cost, spell(limit.value, &test.digits)))
         return NULL;
+    spell_scientific(&test);
     return dfa_explore(shop, &(comparison){0}, sizeof(comparison), explore_limit, &test);
 }
 
