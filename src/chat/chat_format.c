@@ -25,6 +25,8 @@ static json_t *message(const char *role, const char *content) {
 
 /* Whether parsing the text with this syntax gives the arguments back. */
 static bool reads_back(const call_syntax *syntax, const char *text, json_t *tools, const json_t *arguments) {
+    if (syntax->evidence && !strstr(text, syntax->evidence))
+        return false;
     chat_format plain = {0};
     reply_plan plan = {.format = &plain, .calls = syntax, .tools = tools};
     reply_parser parser = {.plan = &plan};
@@ -65,14 +67,29 @@ static const call_syntax *probe_calls(const chat_template *chat) {
     return found;
 }
 
+/* A model that was fine-tuned to think often keeps the template of one that wasn't. */
+static const thinking_syntax *find_thinking(const chat_template *chat, const tokenizer *tok) {
+    const thinking_syntax *in_vocabulary = NULL;
+    for (const thinking_syntax *row = thinking_syntaxes; row->markers[0]; row++) {
+        size_t tokens = 0;
+        for (size_t i = 0; i < COUNT_OF(row->markers); i++) {
+            const char *marker = row->markers[i];
+            if (strstr(chat_template_source(chat, false), marker) ||
+                strstr(chat_template_source(chat, true), marker))
+                return row;
+            tokens += tokenizer_find(tok, marker, strlen(marker)) != TOKEN_NONE;
+        }
+        if (tokens == COUNT_OF(row->markers) && !in_vocabulary)
+            in_vocabulary = row;
+    }
+    return in_vocabulary;
+}
+
 static bool study(chat_format *format, const chat_template *chat) {
     const char *source = chat_template_source(chat, false);
-    for (const thinking_syntax *row = thinking_syntaxes; row->evidence; row++) {
-        if (!format->spelled_thinking && strstr(source, row->evidence)) {
-            format->spelled_thinking = row;
-            format->thinking = *row;
-        }
-    }
+    format->spelled_thinking = find_thinking(chat, format->tok);
+    if (format->spelled_thinking)
+        format->thinking = *format->spelled_thinking;
     format->takes_effort = strstr(source, "reasoning_effort");
     traits_probe_efforts(chat, format->efforts);
     format->traits[0] = traits_probe(chat, false);

@@ -22,7 +22,7 @@ typedef struct chat_format {
     struct token_trie *trie; /* under the lock */
 } chat_format;
 
-/* `chat` may be NULL. `tok` must outlast the style, and the style its plans. */
+/* `chat` may be NULL. `tok` must outlast the format, and the format its plans. */
 chat_format *chat_format_create(const tokenizer *tok, const chat_template *chat, error *err);
 void chat_format_free(chat_format *format);
 /* Built for the first constrained request, so that others never pay for it. */

@@ -108,8 +108,12 @@ bool grammar_sampler_accept(grammar_sampler *sampler, int32_t token, error *err)
         if (!matcher_accept_token(sampler->match, token, err) || !charge_since(sampler, start, err))
             return false;
     }
-    sampler->closed += token == forced_token(sampler);
-    sampler->thought += reply_parser_is_thinking(&sampler->parser);
+    /* From the first call on, nothing here depends on the parser. */
+    if (sampler->parser.phase >= PHASE_ARGUMENTS)
+        return true;
+    bool thinking = reply_parser_is_thinking(&sampler->parser);
+    sampler->closed = thinking ? sampler->closed + (token == forced_token(sampler)) : 0;
+    sampler->thought += thinking;
     buffer_truncate(&sampler->text, 0);
     token_decoder_push(&sampler->decoder, token, &sampler->text);
     reply_parser_add_text(&sampler->parser, buffer_text(&sampler->text), sampler->text.size);

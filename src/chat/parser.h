@@ -1,5 +1,8 @@
 /* Takes a reply apart as it arrives: its thinking, then its text, then its tool calls. Parts only ever grow,
- * and the result does not depend on where the text was cut, so a stream adds up to the whole reply. */
+ * and the result does not depend on where the text was cut, so a stream adds up to the whole reply. If the
+ * model can think again within its answer, thinking and text may alternate.
+ *
+ * The parts leave out what a continued message already holds, except for a call that it stops within. */
 #pragma once
 
 #include "chat/arguments.h"
@@ -36,10 +39,12 @@ typedef struct reply_parser {
     bool failed;             /* memory ran out */
 
     reply_phase phase;
-    buffer partial; /* an unfinished character */
-    buffer pending; /* text and symbols whose meaning depends on what follows */
-    buffer spaces;  /* that are dropped if the part ends here */
-    int newlines;   /* dropped after the thinking */
+    buffer partial;   /* an unfinished character */
+    buffer pending;   /* text and symbols whose meaning depends on what follows */
+    buffer spaces;    /* that are dropped if the part ends here */
+    size_t inherited; /* the leading bytes of `pending` that came from the continued message */
+    bool thought_begun, text_begun;
+    int newlines; /* dropped after the thinking */
     argument_reader arguments;
 } reply_parser;
 
@@ -51,5 +56,7 @@ void reply_parser_finish(reply_parser *parser);
 void reply_parser_free(reply_parser *parser);
 
 bool reply_parser_is_thinking(const reply_parser *parser);
+/* All the thinking or all the text so far, as a new string. */
+json_t *reply_parser_joined(const reply_parser *parser, part_kind kind);
 /* A call's arguments as a new object; NULL if the call was cut off. */
 json_t *reply_part_arguments(const reply_part *part);

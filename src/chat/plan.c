@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "chat/parser.h"
 #include "chat/rules.h"
 
 static int thinking_budget(const chat_format *format, const reply_options *options, reply_opening opening) {
@@ -38,6 +39,12 @@ static bool fill(reply_plan *plan, chat_format *format, const reply_options *opt
     const call_syntax *syntax = setting.generic_calls ? call_syntaxes : &format->calls;
     plan->format = format;
     plan->opening = setting.opening;
+    plan->thinks_again =
+        format->thinking.reopens && setting.opening != OPENING_ANSWER && kind == CONSTRAINT_NONE;
+    if (setting.continued.size)
+        buffer_append(&plan->continued, setting.continued.data, setting.continued.size);
+    if (!buffer_ok(&plan->continued, err))
+        return false;
     plan->tools = json_incref(options->tools);
     plan->calls = options->tools && options->choice != TOOLS_NONE ? syntax : NULL;
     plan->calls_start_answer = syntax->starts_answer || kind != CONSTRAINT_NONE;
@@ -54,6 +61,15 @@ static bool fill(reply_plan *plan, chat_format *format, const reply_options *opt
     return plan->trie != NULL;
 }
 
+static bool find_start(reply_plan *plan, error *err) {
+    reply_parser parser = {.plan = plan};
+    reply_parser_add_text(&parser, "", 0);
+    plan->starts_thinking = reply_parser_is_thinking(&parser);
+    bool ok = !parser.failed || fail_memory(err);
+    reply_parser_free(&parser);
+    return ok;
+}
+
 reply_plan *reply_plan_create(chat_format *format, const reply_options *options, reply_setting setting,
                               error *err) {
     reply_plan *plan = calloc(1, sizeof *plan);
@@ -62,7 +78,7 @@ reply_plan *reply_plan_create(chat_format *format, const reply_options *options,
         return NULL;
     }
     atomic_init(&plan->references, 1);
-    if (fill(plan, format, options, setting, err))
+    if (fill(plan, format, options, setting, err) && find_start(plan, err))
         return plan;
     reply_plan_release(plan);
     return NULL;
@@ -73,6 +89,8 @@ void reply_plan_release(reply_plan *plan) {
         return;
     grammar_free(plan->rules);
     json_decref(plan->tools);
+    buffer_free(&plan->continued);
+    free(plan->json_arguments);
     free(plan->closing.items);
     free(plan);
 }

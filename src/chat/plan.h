@@ -1,5 +1,5 @@
-/* What one request's replies may look like: all that a parser needs to take one apart, and a guide to keep
- * one in bounds. */
+/* What one request's replies may look like: all that the parser needs to take one apart, and the grammar
+ * that constrains it. */
 #pragma once
 
 #include <stdatomic.h>
@@ -11,18 +11,23 @@ typedef struct reply_plan {
     atomic_int references;
     const chat_format *format;
     reply_opening opening;
+    buffer continued;         /* the part of the reply that the prompt already holds */
+    bool starts_thinking;     /* the first token is part of a thought */
+    bool thinks_again;        /* a thought may begin in the middle of the answer */
     const call_syntax *calls; /* NULL if there can be none */
     bool calls_start_answer;  /* no text comes before them */
     json_t *tools;
     bool answer_is_json;
     struct grammar *rules; /* of the whole reply, thinking included; NULL if it is free */
+    /* With tagged arguments, a piece of `rules` for each tool: its arguments as JSON. Otherwise NULL. */
+    uint32_t *json_arguments;
     const struct token_trie *trie;
     int thinking_budget; /* INT_MAX for none */
     token_list closing;  /* what ends the thinking once that is spent */
 } reply_plan;
 
-/* Compiles the constraints; what can't be enforced is ERROR_USAGE. Only the style must outlast the plan. */
+/* Compiles the constraints; what can't be enforced is ERROR_USAGE. Only the format must outlast the plan. */
 reply_plan *reply_plan_create(chat_format *format, const reply_options *options, reply_setting setting,
                               error *err);
-/* Guides keep their plan alive. Takes NULL. */
+/* Grammar samplers keep their plan alive. Takes NULL. */
 void reply_plan_release(reply_plan *plan);

@@ -1,8 +1,5 @@
 #include "chat/prompt.h"
 
-#include <ctype.h>
-#include <string.h>
-
 #include "base/report.h"
 #include "chat/adapter.h"
 #include "chat/history.h"
@@ -66,26 +63,6 @@ static bool render_in_either_form(const chat_format *format, const chat_template
     return true;
 }
 
-/* Whether the template's own text ends the prompt with this, whitespace aside. */
-static bool ends_with(const chat_prompt *prompt, const char *ending) {
-    size_t end = prompt->text.size, size = strlen(ending);
-    while (end && isspace((uint8_t)prompt->text.data[end - 1]))
-        end--;
-    return end >= size && memcmp(prompt->text.data + end - size, ending, size) == 0 &&
-           !prompt->mask.data[end - size];
-}
-
-static reply_opening find_opening(const thinking_syntax *syntax, const chat_input *input,
-                                  const chat_prompt *prompt) {
-    if (!syntax || input->continue_final_message)
-        return OPENING_ANSWER;
-    if (ends_with(prompt, syntax->open.forms[0]))
-        return OPENING_THINKING;
-    /* Where every message of a reply ends alike, that ending also precedes the first. */
-    bool closed = !phrase_is_set(&syntax->answer) && ends_with(prompt, syntax->close.forms[0]);
-    return closed ? OPENING_AFTER_THINKING : OPENING_MAY_THINK;
-}
-
 bool reply_render_prompt(const chat_format *format, const chat_template *chat, const chat_input *input,
                          const reply_options *options, chat_prompt *out, reply_setting *setting, error *err) {
     json_t *history = history_normalise(input->messages, input->add_generation_prompt);
@@ -102,6 +79,6 @@ bool reply_render_prompt(const chat_format *format, const chat_template *chat, c
     json_decref(tools);
     if (!ok)
         return false;
-    setting->opening = find_opening(format->spelled_thinking, input, out);
+    reply_find_opening(format, input, out, setting);
     return true;
 }

@@ -1,6 +1,6 @@
 #include "chat/rules.h"
 
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/report.h"
@@ -8,20 +8,34 @@
 
 #define ANY_TEXT "[\\s\\S]*"
 
-void *rules_alloc(rule_writer *w, size_t count, size_t size) {
-    void *memory = w->failed ? NULL : arena_alloc(&w->mem, count + 1, size);
-    if (!memory && !w->failed)
+enum {
+    /* Text that spells the start of a call up to its arguments must be a call. With many tools, fewer bytes
+     * of each name decide that, so that the automaton stays small. */
+    NAME_BYTES_IN_ALL = 4096,
+    MIN_NAME_BYTES = 8,
+};
+
+typedef ARRAY(meta_string) text_list;
+
+static bool allocated(rule_writer *w, bool ok) {
+    if (!ok && !w->failed)
         w->failed = !fail_memory(w->err);
-    return memory;
+    return ok;
+}
+
+/* Room for a list that lasts as long as the writer, or NULL. */
+static piece *new_pieces(rule_writer *w, size_t count) {
+    piece *list = ARENA_NEW(&w->mem, piece, count + 1);
+    return allocated(w, list) ? list : NULL;
 }
 
 static piece pattern(rule_writer *w, const char *regex) {
     return piece_regex(w->builder, regex, strlen(regex));
 }
 
-/* The first `size` bytes of a form. */
-static piece form_piece(rule_writer *w, const char *form, size_t size) {
-    piece *parts = rules_alloc(w, size, sizeof *parts);
+static piece form_piece(rule_writer *w, const char *form) {
+    size_t size = strlen(form);
+    piece *parts = new_pieces(w, size);
     for (size_t i = 0; parts && i < size; i++) {
         if (is_symbol(form[i]))
             parts[i] = piece_token(w->builder, symbol_token(&w->format->symbols, form[i]));
@@ -37,44 +51,89 @@ piece rules_phrase(rule_writer *w, const phrase *words) {
     piece forms[PHRASE_FORMS];
     size_t count = 0;
     for (; count < PHRASE_FORMS && words->forms[count]; count++)
-        forms[count] = form_piece(w, words->forms[count], strlen(words->forms[count]));
+        forms[count] = form_piece(w, words->forms[count]);
     return count ? piece_choice(w->builder, forms, count) : piece_literal(w->builder, "");
 }
 
-const char *rules_leading_text(rule_writer *w, const phrase *words) {
-    const char *form = words->forms[0];
-    if (is_symbol(form[0]))
-        return tokenizer_bytes(w->format->tok, symbol_token(&w->format->symbols, form[0])).data;
-    size_t size = 0;
-    while (form[size] && !is_symbol(form[size]))
-        size++;
-    char *text = rules_alloc(w, size, 1);
-    return text ? memcpy(text, form, size) : "?";
+/* Text can't contain a control token, so a part that has one needs no ban. */
+static void ban(rule_writer *w, text_list *banned, const char *text, size_t size) {
+    for (size_t i = 0; i < size; i++)
+        if (is_symbol(text[i]))
+            return;
+    allocated(w, array_push(banned, (meta_string){text, size}));
 }
 
-/* Any text up to the phrase. */
-static piece text_before(rule_writer *w, const phrase *words) {
-    return is_symbol(words->forms[0][0]) ? pattern(w, ANY_TEXT)
-                                         : piece_text_without(w->builder, rules_leading_text(w, words));
-}
-
-/* Text that follows a form for `size` bytes, and there ends or leaves every form. */
-static piece text_leaving(rule_writer *w, const phrase *words, const char *form, size_t size) {
-    char regex[64] = "([^";
-    size_t used = strlen(regex);
+static void ban_phrase(rule_writer *w, text_list *banned, const phrase *words) {
     for (int i = 0; i < PHRASE_FORMS && words->forms[i]; i++)
-        if (strncmp(words->forms[i], form, size) == 0 && !is_symbol(words->forms[i][size]))
-            used += (size_t)snprintf(regex + used, sizeof regex - used, "\\x%02x", words->forms[i][size]);
-    snprintf(regex + used, sizeof regex - used, "]" ANY_TEXT ")?");
-    return PIECE_SEQUENCE(w->builder, form_piece(w, form, size), pattern(w, regex));
+        ban(w, banned, words->forms[i], strlen(words->forms[i]));
 }
 
-static piece text_not_starting_with(rule_writer *w, const phrase *words) {
-    piece text = piece_literal(w->builder, "");
-    for (int i = 0; i < PHRASE_FORMS && words->forms[i]; i++)
-        for (size_t size = 0; words->forms[i][size] && !is_symbol(words->forms[i][size]); size++)
-            text = PIECE_CHOICE(w->builder, text, text_leaving(w, words, words->forms[i], size));
+static int form_count(const phrase *words) {
+    int count = 1;
+    while (count < PHRASE_FORMS && words->forms[count])
+        count++;
+    return count;
+}
+
+static const char *form_at(const phrase *words, int index) {
+    return phrase_is_set(words) ? words->forms[index] : "";
+}
+
+/* Bans whatever the parser would take for the start of a call. */
+static void ban_calls(rule_writer *w, text_list *banned, const reply_plan *plan) {
+    const call_syntax *syntax = w->syntax;
+    size_t tools = plan->calls ? json_array_size(plan->tools) : 0;
+    int opens = form_count(&syntax->open), heads = form_count(&syntax->head);
+    for (int way = 0; way < opens * heads * form_count(&syntax->middle); way++) {
+        const char *open = form_at(&syntax->open, way % opens),
+                   *head = form_at(&syntax->head, way / opens % heads),
+                   *middle = form_at(&syntax->middle, way / opens / heads);
+        for (size_t i = 0; i < tools && !w->failed; i++) {
+            const char *name = function_name(json_array_get(plan->tools, i));
+            int fixed = (int)strcspn(middle, (char[]){PHRASE_WILDCARD, 0});
+            char *text = arena_printf(&w->mem, "%s%s%s%.*s", open, head, name, fixed, middle);
+            size_t most =
+                strlen(open) + strlen(head) + MAX(NAME_BYTES_IN_ALL / tools, (size_t)MIN_NAME_BYTES);
+            if (allocated(w, text))
+                ban(w, banned, text, MIN(strlen(text), most));
+        }
+    }
+}
+
+/* Frees the list. */
+static piece text_without(rule_writer *w, text_list banned, bool at_start) {
+    piece text = piece_text_without(w->builder, banned.items, banned.count, at_start);
+    free(banned.items);
     return text;
+}
+
+piece rules_text_before(rule_writer *w, const phrase *words) {
+    text_list banned = {0};
+    ban_phrase(w, &banned, words);
+    return text_without(w, banned, false);
+}
+
+/* The inside of a thought, which its closing or a call ends. */
+static piece thought(rule_writer *w, const reply_plan *plan) {
+    text_list banned = {0};
+    ban_phrase(w, &banned, &w->format->thinking.close);
+    ban_calls(w, &banned, plan);
+    return text_without(w, banned, false);
+}
+
+/* An unconstrained answer that holds no call. */
+static piece free_text(rule_writer *w, const reply_plan *plan) {
+    text_list banned = {0};
+    const char *marker = w->syntax->open.forms[0];
+    ban_calls(w, &banned, plan);
+    if (plan->tools && !w->syntax->starts_answer) {
+        ban(w, &banned, marker, strcspn(marker, "\n"));
+    } else if (plan->calls && plan->opening != OPENING_ANSWER) {
+        /* The parser would look for a call after these too. */
+        ban_phrase(w, &banned, &w->format->thinking.open);
+        ban(w, &banned, "\n", 1);
+    }
+    return text_without(w, banned, w->syntax->starts_answer);
 }
 
 static piece constrained_text(rule_writer *w, const constraint *wanted) {
@@ -94,28 +153,33 @@ static piece answer_text(rule_writer *w, const reply_plan *plan, const reply_opt
     piece text;
     if (options->answer.kind != CONSTRAINT_NONE)
         text = constrained_text(w, &options->answer);
-    else if (!options->tools || (w->syntax->starts_answer && (has_lead || !plan->calls)))
-        text = pattern(w, ANY_TEXT);
-    else if (w->syntax->starts_answer)
-        text = text_not_starting_with(w, &w->syntax->open);
     else
-        text = text_before(w, &w->syntax->open);
+        text = has_lead && w->syntax->starts_answer ? pattern(w, ANY_TEXT) : free_text(w, plan);
     return has_lead ? PIECE_SEQUENCE(w->builder, rules_phrase(w, lead), text) : text;
 }
 
-static piece calls(rule_writer *w, const reply_options *options) {
+static bool may_call(const reply_options *options, const char *name) {
+    return (!options->allowed || json_object_get(options->allowed, name)) &&
+           (!options->only_tool || strcmp(options->only_tool, name) == 0);
+}
+
+static piece call_list(rule_writer *w, reply_plan *plan, const reply_options *options) {
     grammar_builder *b = w->builder;
     const call_syntax *syntax = w->syntax;
-    piece *each = rules_alloc(w, json_array_size(options->tools), sizeof *each);
-    piece middle = rules_phrase(w, &syntax->middle);
-    size_t count = 0;
-    for (size_t i = 0; each && !w->failed && i < json_array_size(options->tools); i++) {
+    size_t tools = json_array_size(options->tools), count = 0;
+    piece *each = new_pieces(w, tools), middle = rules_phrase(w, &syntax->middle);
+    if (phrase_is_set(&syntax->key)) {
+        plan->json_arguments = calloc(tools + 1, sizeof *plan->json_arguments);
+        allocated(w, plan->json_arguments);
+    }
+    rules_begin_arguments(w);
+    for (size_t i = 0; each && !w->failed && i < tools; i++) {
         const json_t *tool = json_array_get(options->tools, i);
-        if (options->allowed && !json_object_get(options->allowed, function_name(tool)))
+        if (!may_call(options, function_name(tool)))
             continue;
-        if (!options->only_tool || strcmp(options->only_tool, function_name(tool)) == 0)
-            each[count++] =
-                PIECE_SEQUENCE(b, piece_literal(b, function_name(tool)), middle, rules_arguments(w, tool));
+        piece unused,
+            arguments = rules_arguments(w, tool, plan->json_arguments ? &plan->json_arguments[i] : &unused);
+        each[count++] = PIECE_SEQUENCE(b, piece_literal(b, function_name(tool)), middle, arguments);
     }
     piece call = PIECE_SEQUENCE(b, rules_phrase(w, &syntax->head), piece_choice(b, each, count),
                                 rules_phrase(w, &syntax->tail));
@@ -126,37 +190,67 @@ static piece calls(rule_writer *w, const reply_options *options) {
     return PIECE_SEQUENCE(b, rules_phrase(w, &syntax->open), call, rules_phrase(w, &syntax->close));
 }
 
-static piece answer(rule_writer *w, const reply_plan *plan, const reply_options *options) {
+/* What a reply is put together from. A piece that the request rules out is PIECE_NOTHING. */
+typedef struct reply_pieces {
+    piece thought, text, calls;
+} reply_pieces;
+
+static piece answer(rule_writer *w, const reply_plan *plan, reply_pieces parts) {
     grammar_builder *b = w->builder;
-    if (options->choice == TOOLS_REQUIRED)
-        return calls(w, options);
-    piece text = answer_text(w, plan, options);
-    if (!plan->calls)
-        return text;
-    return plan->calls_start_answer ? PIECE_CHOICE(b, text, calls(w, options))
-                                    : PIECE_SEQUENCE(b, text, piece_repeat(b, calls(w, options), 0, 1));
+    const thinking_syntax *syntax = &w->format->thinking;
+    if (!parts.text || (plan->calls && plan->calls_start_answer))
+        return PIECE_CHOICE(b, parts.text, parts.calls);
+    if (plan->thinks_again) {
+        piece opened = PIECE_SEQUENCE(b, rules_phrase(w, &syntax->open), parts.thought);
+        piece more = PIECE_SEQUENCE(b, opened, rules_phrase(w, &syntax->close), parts.text);
+        parts.text = PIECE_SEQUENCE(b, parts.text, piece_repeat(b, more, 0, PIECE_UNBOUNDED));
+        parts.calls = PIECE_SEQUENCE(b, piece_repeat(b, opened, 0, 1), parts.calls);
+    }
+    return PIECE_SEQUENCE(b, parts.text, piece_repeat(b, parts.calls, 0, 1));
 }
 
-static piece thinking(rule_writer *w, reply_opening opening) {
+static piece with_thinking(rule_writer *w, reply_opening opening, reply_pieces parts, piece answer) {
     grammar_builder *b = w->builder;
     const thinking_syntax *syntax = &w->format->thinking;
     if (opening == OPENING_ANSWER)
-        return piece_literal(b, "");
+        return answer;
     piece gap = piece_repeat(b, piece_literal(b, "\n"), 0, NEWLINES_AFTER_THINKING);
+    piece after = PIECE_SEQUENCE(b, gap, answer);
     if (opening == OPENING_AFTER_THINKING)
-        return gap;
-    piece rest = PIECE_SEQUENCE(b, text_before(w, &syntax->close), rules_phrase(w, &syntax->close), gap);
+        return after;
+    piece closed = PIECE_SEQUENCE(b, rules_phrase(w, &syntax->close), after);
+    piece rest = PIECE_SEQUENCE(b, parts.thought, PIECE_CHOICE(b, closed, parts.calls));
     if (opening == OPENING_THINKING)
         return rest;
-    return piece_repeat(b, PIECE_SEQUENCE(b, rules_phrase(w, &syntax->open), rest), 0, 1);
+    return PIECE_CHOICE(b, answer, PIECE_SEQUENCE(b, rules_phrase(w, &syntax->open), rest));
 }
 
-grammar *rules_compile(const reply_plan *plan, const call_syntax *syntax, const reply_options *options,
+static piece whole_reply(rule_writer *w, reply_plan *plan, const reply_options *options) {
+    reply_pieces parts = {PIECE_NOTHING, PIECE_NOTHING, PIECE_NOTHING};
+    if (plan->opening != OPENING_ANSWER)
+        parts.thought = thought(w, plan);
+    if (options->choice != TOOLS_REQUIRED)
+        parts.text = answer_text(w, plan, options);
+    if (plan->calls)
+        parts.calls = call_list(w, plan, options);
+    piece last = answer(w, plan, parts), whole = with_thinking(w, plan->opening, parts, last);
+    meta_string continued = {buffer_text(&plan->continued), plan->continued.size};
+    if (w->failed || !continued.size || piece_skip_text(w->builder, &whole, continued))
+        return whole;
+    if (parts.text && options->answer.kind != CONSTRAINT_NONE)
+        w->failed = !fail_as(w->err, ERROR_USAGE,
+                             "%s: the message to be continued is not the beginning of an answer that fits it",
+                             options->answer.name ? options->answer.name : "the constraint");
+    buffer_free(&plan->continued);
+    plan->opening = OPENING_ANSWER;
+    return last;
+}
+
+grammar *rules_compile(reply_plan *plan, const call_syntax *syntax, const reply_options *options,
                        error *err) {
     rule_writer w = {.builder = grammar_begin(), .format = plan->format, .syntax = syntax, .err = err};
-    piece before = thinking(&w, plan->opening), after = answer(&w, plan, options);
     error cause;
-    grammar *rules = grammar_finish(w.builder, PIECE_SEQUENCE(w.builder, before, after), &cause);
+    grammar *rules = grammar_finish(w.builder, whole_reply(&w, plan, options), &cause);
     if (w.failed) {
         grammar_free(rules);
         rules = NULL;

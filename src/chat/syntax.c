@@ -1,12 +1,17 @@
 #include "chat/syntax.h"
 
 const thinking_syntax thinking_syntaxes[] = {
-    {"</think>", .open = {{"<think>", "\n<think>"}}, .close = {{"</think>"}}},
-    {"[/THINK]", .open = {{"[THINK]"}}, .close = {{"[/THINK]"}}},
-    {"<|channel>thought", .open = {{"<|channel>thought"}}, .close = {{"<channel|>"}}},
-    {"<|channel|>analysis", .open = {{"<|channel|>analysis<|message|>"}},
-     .close = {{"<|end|><|start|>assistant"}}, .answer = {{"<|channel|>final<|message|>"}}},
-    {0},
+    {{"<think>", "</think>"}, .open = {{"<think>", "\n<think>", "\n\n<think>"}}, .close = {{"</think>"}}},
+    {{"[THINK]", "[/THINK]"}, .open = {{"[THINK]"}}, .close = {{"[/THINK]"}}},
+    {{"<|channel>", "<channel|>"},
+     .open = {{"<|channel>thought"}},
+     .close = {{"<channel|>"}},
+     .reopens = true},
+    {{"<|channel|>analysis", "analysis<|message|>"},
+     .open = {{"<|channel|>analysis<|message|>"}},
+     .close = {{"<|end|><|start|>assistant"}},
+     .answer = {{"<|channel|>final<|message|>"}}},
+    {.markers = {NULL}},
 };
 
 const call_syntax call_syntaxes[] = {
@@ -20,16 +25,16 @@ const call_syntax call_syntaxes[] = {
         .close = {{"", "\n"}},
     },
     {
+        /* Qwen3-Coder often leaves out the outer tags. */
         "XML parameters",
-        .open = {{"<tool_call>"}},
-        .head = {{"\n<function="}},
+        .open = {{"<tool_call>\n<function=", "<function="}},
         .middle = {{">\n"}},
         .key = {{"<parameter="}},
         .value = {{">\n"}},
         .value_end = {{"\n</parameter>"}},
         .member_end = {{"\n"}},
-        .tail = {{"</function>\n</tool_call>"}},
-        .between = {{"\n<tool_call>"}},
+        .tail = {{"</function>\n</tool_call>", "</function>"}},
+        .between = {{"\n<tool_call>\n<function=", "\n<function="}},
         .close = {{"", "\n"}},
     },
     {
@@ -45,11 +50,21 @@ const call_syntax call_syntaxes[] = {
         .close = {{"", "\n"}},
     },
     {
+        "XML keys and values on one line",
+        .open = {{"<tool_call>"}},
+        .key = {{"<arg_key>"}},
+        .value = {{"</arg_key><arg_value>"}},
+        .value_end = {{"</arg_value>"}},
+        .tail = {{"</tool_call>"}},
+        .between = {{"<tool_call>"}},
+    },
+    {
         "bare JSON",
         .open = {{"{\"name\": \"", "{\"type\": \"function\", \"name\": \"", "<|python_tag|>{\"name\": \"",
                   "<|python_tag|>{\"type\": \"function\", \"name\": \""}},
-        .middle = {{"\", \"parameters\": "}},
+        .middle = {{"\", \"parameters\": ", "\", \"arguments\": "}},
         .tail = {{"}"}},
+        .evidence = "\"parameters\": {\"city\"",
         .starts_answer = true,
     },
     {
@@ -76,6 +91,7 @@ const call_syntax call_syntaxes[] = {
         .quote = {{"<|\"|>"}},
         .tail = {{"<tool_call|>"}},
         .between = {{"<|tool_call>"}},
+        .close = {{"", "<|channel>thought\n<channel|>", "<|channel>thought<channel|>"}},
     },
     {
         "channels",

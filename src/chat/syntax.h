@@ -9,9 +9,11 @@ enum {
 };
 
 typedef struct thinking_syntax {
-    const char *evidence; /* in the template's source */
+    /* A model thinks so if its template mentions one of these, or else if its vocabulary has both. */
+    const char *markers[2];
     phrase open, close;
     phrase answer; /* if set, it starts any answer that is not a call */
+    bool reopens;  /* another thought may begin in the middle of the answer */
 } thinking_syntax;
 
 /* open  head NAME middle ARGUMENTS tail  (between  head NAME middle ARGUMENTS tail)...  close
@@ -19,13 +21,16 @@ typedef struct thinking_syntax {
  * ARGUMENTS is a JSON object, unless `key` or `quote` is set. */
 typedef struct call_syntax {
     const char *name;
+    /* The first line of open's usual form is the call marker: in an answer, a call must follow it. */
     phrase open, head, middle, tail;
     phrase between; /* not set if a reply has one call at most */
     phrase close;
-    /* Each argument is: key KEY value VALUE value_end member_end. A string is bare, anything else JSON. */
+    /* Each argument is: key KEY value VALUE value_end member_end. Strings have no quotes; arrays and objects
+     * are JSON. */
     phrase key, value, value_end, member_end;
     /* The object's keys are bare, and its strings stand unescaped between two of these. */
     phrase quote;
+    const char *evidence; /* if set, a template has this syntax only if its sample call contains this */
     bool starts_answer; /* `open` could be ordinary text, and begins a call only at the start of an answer */
     bool short_ids;     /* the template insists on ids of SHORT_ID_SIZE letters and digits */
 } call_syntax;

@@ -167,7 +167,7 @@ static bool remember_reply(json_t *messages, const reply_parser *parser, error *
     for (size_t i = 0; i < parser->parts.count; i++) {
         const reply_part *part = &parser->parts.items[i];
         json_put(&message, part->kind == PART_TEXT ? "content" : "reasoning_content",
-                 json_text(part->text.data, part->text.size));
+                 reply_parser_joined(parser, part->kind));
     }
     return json_array_append_new(messages, message) == 0 || fail_memory(err);
 }

@@ -174,3 +174,9 @@ term term_derive(term_store *store, term t, uint32_t symbol) {
     }
     return result;
 }
+
+term term_derive_text(term_store *store, term t, const char *text, size_t size) {
+    for (size_t i = 0; i < size && t; i++)
+        t = term_derive(store, t, (uint8_t)text[i]);
+    return t;
+}

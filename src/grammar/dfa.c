@@ -6,6 +6,10 @@
 #include "base/utf8.h"
 #include "base/util.h"
 
+enum {
+    OVERLAP_LIMIT = 64, /* beginnings of banned parts that one text can end with */
+};
+
 static const dfa_state constant_states[] = {{.distance = UNBOUNDED},
                                             {.edges = 1, .safe = UNBOUNDED, .free = true}};
 static const dfa_edge constant_edges[] = {{CODE_LAST, 0}, {CODE_LAST, 1}};
@@ -139,51 +143,47 @@ const dfa *dfa_from_lengths(workshop shop, uint32_t min, uint32_t max) {
                                     : dfa_explore(shop, start, sizeof start, explore_lengths, NULL);
 }
 
-typedef struct banned_part {
-    meta_string text;
-    code_set letters;
+typedef struct banned_parts {
+    const dfa *trie;
+    uint32_t restart; /* the trie's state in which a part may begin at every character, or 0 */
     budget *cost;
-} banned_part;
+} banned_parts;
 
-/* The longest beginning of the part that ends its first `matched` bytes followed by `code`. */
-static size_t match_more(meta_string part, size_t matched, int32_t code) {
-    for (size_t kept = matched + 1; kept--;) {
-        int32_t next;
-        size_t length = utf8_decode(part.data + kept, part.size - kept, &next);
-        if (next == code && !memcmp(part.data, part.data + matched - kept, kept))
-            return kept + length;
-    }
-    return 0;
-}
-
+/* The subset construction: a key lists the trie's states for the parts that the text may be in the middle of.
+ */
 static bool explore_without(dfa_builder *builder, const void *key, size_t size, void *context) {
-    const banned_part *part = context;
-    const size_t matched = *(const size_t *)key, none = 0;
-    int32_t code = 0;
-    for (size_t i = 0; i < part->letters.count; i++) {
-        code_range letters = part->letters.items[i];
-        dfa_add_edge(builder, code, letters.first - 1, &none, size);
-        for (code = letters.first; code <= letters.last && budget_spend(part->cost, matched); code++) {
-            size_t next = match_more(part->text, matched, code);
-            if (next < part->text.size)
-                dfa_add_edge(builder, code, code, &next, size);
+    const banned_parts *parts = context;
+    const dfa *trie = parts->trie;
+    const dfa_edge *edges[OVERLAP_LIMIT];
+    size_t count = size / sizeof(uint32_t);
+    if (!budget_require(parts->cost, count < OVERLAP_LIMIT))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        edges[i] = trie->edges + trie->states[((const uint32_t *)key)[i]].edges;
+    for (int32_t first = 0; first <= CODE_LAST && budget_spend(parts->cost, count);) {
+        uint32_t next[OVERLAP_LIMIT] = {parts->restart}, live = 1;
+        int32_t last = CODE_LAST;
+        bool completes = false;
+        for (size_t i = 0; i < count; i++) {
+            edges[i] += edges[i]->last < first;
+            last = MIN(last, edges[i]->last);
+            completes |= !trie->states[edges[i]->to].distance;
+            if (edges[i]->to)
+                next[live++] = edges[i]->to;
         }
+        if (!completes)
+            dfa_add_edge(builder, first, last, next, live * sizeof *next);
+        first = last + 1;
     }
-    dfa_add_edge(builder, code, CODE_LAST, &none, size);
     return true;
 }
 
-const dfa *dfa_without(workshop shop, const char *part) {
-    banned_part banned = {.text = {part, strlen(part)}, .cost = shop.cost};
-    if (!banned.text.size)
+const dfa *dfa_without(workshop shop, meta_string *parts, size_t count, bool at_start) {
+    if (!count)
         return &dfa_everything;
-    for (size_t at = 0; at < banned.text.size;) {
-        int32_t code;
-        at += utf8_decode(part + at, banned.text.size - at, &code);
-        code_set_add(&banned.letters, MAX(code, 0), code, shop.cost);
-    }
-    code_set_tidy(&banned.letters);
-    const dfa *result = dfa_explore(shop, &(size_t){0}, sizeof(size_t), explore_without, &banned);
-    free(banned.letters.items);
-    return result;
+    const dfa *trie = dfa_from_texts(shop, parts, count);
+    if (!trie)
+        return NULL;
+    banned_parts banned = {trie, at_start ? 0 : trie->start, shop.cost};
+    return dfa_explore(shop, &trie->start, sizeof trie->start, explore_without, &banned);
 }

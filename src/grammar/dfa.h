@@ -51,8 +51,9 @@ const dfa *dfa_subtract(workshop shop, const dfa *a, const dfa *b);
 const dfa *dfa_from_texts(workshop shop, meta_string *texts, size_t count);
 /* The texts of `min` to `max` characters. */
 const dfa *dfa_from_lengths(workshop shop, uint32_t min, uint32_t max);
-/* The texts that do not contain `part`. */
-const dfa *dfa_without(workshop shop, const char *part);
+/* The texts that contain none of the parts or, with `at_start`, begin with none. It sorts the parts, which
+ * must not be empty. */
+const dfa *dfa_without(workshop shop, meta_string *parts, size_t count, bool at_start);
 
 /* Building by exploration. A state is named by a key of any bytes; the empty key is the dead state. The
  * callback adds the edges of one state in ascending order, and returns whether the state accepts. */

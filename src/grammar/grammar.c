@@ -7,7 +7,6 @@
 #include "grammar/compiled.h"
 #include "grammar/gbnf.h"
 #include "grammar/lexeme.h"
-#include "grammar/members.h"
 #include "grammar/regex.h"
 #include "grammar/schema/schema.h"
 
@@ -105,11 +104,12 @@ piece piece_regex(grammar_builder *builder, const char *pattern, size_t size) {
     return end_piece(builder, term_text(store, set, false, 0, UNBOUNDED));
 }
 
-piece piece_text_without(grammar_builder *builder, const char *end) {
+piece piece_text_without(grammar_builder *builder, meta_string *parts, size_t count, bool at_start) {
     term_store *store = begin_piece(builder);
     if (!store)
         return TERM_DEAD;
-    return end_piece(builder, term_text(store, dfa_without(term_workshop(store), end), false, 0, UNBOUNDED));
+    const dfa *set = dfa_without(term_workshop(store), parts, count, at_start);
+    return end_piece(builder, term_text(store, set, false, 0, UNBOUNDED));
 }
 
 piece piece_gbnf(grammar_builder *builder, const char *text, size_t size, const tokenizer *tok) {
@@ -173,23 +173,14 @@ piece piece_repeat(grammar_builder *builder, piece part, uint32_t min, uint32_t 
     return store ? end_piece(builder, term_repeat(store, part, min, max)) : TERM_DEAD;
 }
 
-piece piece_any_order(grammar_builder *builder, const piece *parts, const bool *required, size_t count) {
+bool piece_skip_text(grammar_builder *builder, piece *whole, meta_string text) {
     term_store *store = begin_piece(builder);
     if (!store)
-        return TERM_DEAD;
-    term *members = BUDGET_NEW(&store->cost, &store->tables->mem, term, count);
-    bool *needed = BUDGET_NEW(&store->cost, &store->tables->mem, bool, count);
-    if (!members || !needed)
-        return end_piece(builder, TERM_DEAD);
-    for (size_t i = 0; i < count; i++) {
-        if (parts[i] == TERM_DEAD || term_nullable(store, parts[i]))
-            return refuse_piece(builder,
-                                "a part that may come in any order matches nothing, or the empty text");
-        members[i] = parts[i];
-        needed[i] = required[i];
-    }
-    member_list list = {members, needed, (uint32_t)count, .separator = TERM_EMPTY, .max = UNBOUNDED};
-    return end_piece(builder, term_members(store, list));
+        return true;
+    term rest = term_derive_text(store, *whole, text.data, text.size);
+    if (end_piece(builder, rest))
+        *whole = rest;
+    return rest || builder->failed;
 }
 
 /* Cuts the token ids at both ends of every range that a term names. */

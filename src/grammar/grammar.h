@@ -11,16 +11,36 @@
 /* Never changes once built, so any number of threads and matchers may share it. */
 typedef struct grammar grammar;
 
+/* A part of a grammar that is being composed; see grammar_begin(). It belongs to its builder, and may be used
+ * in any number of places. */
+typedef uint32_t piece;
+
+/* Text that is written as it is, without escapes, between two pieces. */
+typedef struct raw_text {
+    piece open, close;
+    piece allowed; /* what can stand between them; it must come from piece_regex() or piece_text_without() */
+} raw_text;
+
+/* How values are spelled where that is not JSON. Besides JSON's constants, None, True and False are allowed,
+ * and there is no whitespace. */
+typedef struct notation {
+    raw_text key, string;
+    char key_end; /* the first byte of key.close, or 0 if that is a token */
+    /* If 0, arrays and objects have JSON's brackets and commas, and a key may also be a string and a colon.
+     * Otherwise the outermost object is just its members, each followed by this, and the arrays and objects
+     * within it are JSON. */
+    piece member_end;
+} notation;
+
 /* A zeroed one is strict: a keyword that can't be enforced is refused by name and path. */
 typedef struct schema_options {
     /* Not NULL means lenient: the rest is enforced, and each keyword left out is appended here as a line,
      * "uniqueItems at #/properties/tags". A schema that nothing satisfies is still refused. */
     buffer *dropped;
     bool in_order; /* properties must come in the schema's order, as OpenAI's do; otherwise in any order */
-    const json_t *document; /* where $ref points, if the schema is part of a larger one */
-    /* Not NULL: if the value itself is a string, it is written without quotes or escapes and never contains
-     * this text, which is what will follow it. Strings within arrays and objects stay JSON. */
-    const char *bare_string_end;
+    bool only_objects;        /* of the values that the schema allows */
+    const notation *notation; /* NULL for JSON; it needs `only_objects` */
+    piece *as_json;           /* with a notation that has `member_end`: gets the same values as JSON */
 } schema_options;
 
 /* One JSON value, with no whitespace before or after. */
@@ -42,10 +62,9 @@ void grammar_free(grammar *rules);
  *                                 piece_schema(b, parameters, options), piece_literal(b, "}</tool_call>"));
  *     grammar *calls = grammar_finish(b, piece_repeat(b, call, 1, PIECE_UNBOUNDED), err); */
 typedef struct grammar_builder grammar_builder;
-/* Belongs to its builder, and may be used in any number of places. */
-typedef uint32_t piece;
 
 #define PIECE_UNBOUNDED UINT32_MAX
+#define PIECE_NOTHING 0 /* the piece that matches no text */
 
 /* NULL if memory ran out, which every call below takes as a failed builder. */
 grammar_builder *grammar_begin(void);
@@ -58,22 +77,22 @@ piece piece_literal(grammar_builder *builder, const char *text);
 /* Exactly this token: the only way to allow a control token. */
 piece piece_token(grammar_builder *builder, int32_t id);
 piece piece_regex(grammar_builder *builder, const char *pattern, size_t size);
-/* Any UTF-8 text, the empty one too, that does not contain `end`. */
-piece piece_text_without(grammar_builder *builder, const char *end);
+/* Any UTF-8 text, the empty one too, that contains none of the parts or, with `at_start`, begins with none.
+ * It sorts the parts, which must not be empty. */
+piece piece_text_without(grammar_builder *builder, meta_string *parts, size_t count, bool at_start);
 piece piece_gbnf(grammar_builder *builder, const char *text, size_t size, const tokenizer *tok);
 piece piece_any_object(grammar_builder *builder);
 piece piece_schema(grammar_builder *builder, const json_t *schema, schema_options options);
 /* The same, but a refusal goes to *err and leaves the builder usable: the caller can say which tool it was,
- * or fall back on piece_any_object(). */
+ * or fall back on a simpler schema. */
 bool piece_try_schema(grammar_builder *builder, const json_t *schema, schema_options options, piece *out,
                       error *err);
 
 piece piece_sequence(grammar_builder *builder, const piece *parts, size_t count);
 piece piece_choice(grammar_builder *builder, const piece *parts, size_t count);
 piece piece_repeat(grammar_builder *builder, piece part, uint32_t min, uint32_t max);
-/* The parts in any order, each at most once and the required ones without fail. None may match the empty
- * text. */
-piece piece_any_order(grammar_builder *builder, const piece *parts, const bool *required, size_t count);
+/* Replaces *whole with what may follow `text` in it. False, with *whole as it was, if it can't begin so. */
+bool piece_skip_text(grammar_builder *builder, piece *whole, meta_string text);
 
 #define PIECE_LIST(...) (const piece[]){__VA_ARGS__}, sizeof((const piece[]){__VA_ARGS__}) / sizeof(piece)
 #define PIECE_SEQUENCE(builder, ...) piece_sequence(builder, PIECE_LIST(__VA_ARGS__))

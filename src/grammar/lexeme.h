@@ -7,6 +7,11 @@
  * are. Takes NULL for a spent budget. */
 term term_text(term_store *store, const dfa *set, bool json, uint32_t min, uint32_t max);
 
+/* The automaton of a term that term_text() made. */
+static inline const dfa *text_set(const term_store *store, term text) {
+    return store->tables->lexemes.items[term_get(store, text).index].set;
+}
+
 void text_first(term_store *store, term_node text, byte_set *first);
 term text_derive(term_store *store, term_node text, uint8_t byte);
 

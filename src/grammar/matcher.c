@@ -141,9 +141,7 @@ static term derive_named_token(matcher *m, int32_t id) {
 bool matcher_accept_token(matcher *m, int32_t id, error *err) {
     begin_step(m, TERM_DEAD, 0);
     meta_string text = trie_token_text(m->masks.trie, id);
-    term next = text.size ? m->state : TERM_DEAD;
-    for (size_t i = 0; i < text.size; i++)
-        next = term_derive(&m->store, next, (uint8_t)text.data[i]);
+    term next = text.size ? term_derive_text(&m->store, m->state, text.data, text.size) : TERM_DEAD;
     next = term_or(&m->store, next, derive_named_token(m, id));
     if (tokenizer_is_end(m->masks.trie->tok, id) && (next || matcher_may_end(m)))
         next = TERM_EMPTY;
@@ -167,6 +165,12 @@ bool matcher_accept_bytes(matcher *m, const char *text, size_t size, size_t *fit
     if (at < size)
         return fail(err, "the grammar does not allow byte %zu of the text", at + 1);
     move_to(m, next);
+    return check_budget(m, err);
+}
+
+bool matcher_advance_piece(matcher *m, piece *rest, const char *text, size_t size, error *err) {
+    m->store.cost.work = STEP_WORK;
+    *rest = term_derive_text(&m->store, *rest, text, size);
     return check_budget(m, err);
 }
 

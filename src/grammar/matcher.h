@@ -34,6 +34,11 @@ bool matcher_accept_token(matcher *m, int32_t id, error *err);
 /* `*fitting`, unless NULL, gets the number of leading bytes that the grammar allows. */
 bool matcher_accept_bytes(matcher *m, const char *text, size_t size, size_t *fitting, error *err);
 
+/* Replaces *rest, a piece of the grammar or an earlier result, with what may follow the text in it:
+ * PIECE_NOTHING if it does not allow the text. Equal results allow the same texts. This follows any number of
+ * texts at once, on a matcher that is used for nothing else. */
+bool matcher_advance_piece(matcher *m, piece *rest, const char *text, size_t size, error *err);
+
 /* Whether the text so far is complete, and whether nothing more can follow it. */
 bool matcher_may_end(const matcher *m);
 bool matcher_must_end(const matcher *m);

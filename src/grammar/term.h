@@ -172,5 +172,6 @@ static inline term term_byte(term_store *store, char byte) {
 byte_set term_first(term_store *store, term t);
 /* What may follow the symbol. */
 term term_derive(term_store *store, term t, uint32_t symbol);
+term term_derive_text(term_store *store, term t, const char *text, size_t size);
 /* The body of a rule, or the choices that a member list has next. */
 term term_unfold(term_store *store, term t);

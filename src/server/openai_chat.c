@@ -126,8 +126,8 @@ static json_t *message_object(const reply_header *header, const reply_piece *pie
         const reply_part *part = &piece->parser.parts.items[i];
         if (part->kind == PART_CALL)
             calls = json_appended(calls, call_object(header, piece, i, events_part_text(part)));
-        else
-            json_put(&message, part_key(part), events_part_text(part));
+        else if (json_string_length(json_object_get(message, part_key(part))) == 0)
+            json_put(&message, part_key(part), reply_parser_joined(&piece->parser, part->kind));
     }
     if (calls && json_array_size(calls) == 0) {
         json_decref(calls);

@@ -2,35 +2,10 @@
 
 import json
 import re
-import shutil
 
 import pytest
-from support import ingot, outside_data, tool
-
-MARKERS = [
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    "<arg_key>",
-    "</arg_key>",
-    "<arg_value>",
-    "</arg_value>",
-    "[TOOL_CALLS]",
-    "[ARGS]",
-    "[CALL_ID]",
-    "<|tool_call>",
-    "<tool_call|>",
-    '<|"|>',
-    "<|channel>",
-    "<channel|>",
-    "<|channel|>",
-    "<|message|>",
-    "<|end|>",
-    "<|start|>",
-    "<|return|>",
-]
-END_OF_TURN = r"<\|im_end\|>|<\|eot_id\|>|<\|observation\|>|<\|call\|>|<\|tool_response>|</s>"
+from replies import END_OF_TURN, NATIVE, make_vocabulary, play_all
+from support import ingot, outside_data
 
 ROW = {"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]}
 PROPERTIES = {
@@ -58,21 +33,6 @@ CALLS = [
 ]
 QUESTION = [{"role": "user", "content": "Write it."}]
 
-# Whether each writes parallel calls, and the thinking before them.
-NATIVE = {
-    "GLM-4.6": (True, True),
-    "Mistral-Small-3.2-24B-Instruct-2506": (True, False),
-    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": (True, False),
-    "Qwen-Qwen2.5-7B-Instruct": (True, False),
-    "Qwen-Qwen3-0.6B": (True, True),
-    "Qwen3-Coder": (True, False),
-    "Qwen3.5-4B": (True, True),
-    "google-gemma-4-31B-it": (True, True),
-    "meta-llama-Llama-3.1-8B-Instruct": (False, False),
-    "meta-llama-Llama-3.2-3B-Instruct": (False, False),
-    "mistralai-Mistral-Nemo-Instruct-2407": (True, False),
-    "openai-gpt-oss-120b": (False, True),
-}
 GENERIC = [
     "HuggingFaceTB-SmolLM3-3B",
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
@@ -85,21 +45,11 @@ GENERIC = [
 
 @pytest.fixture(scope="module", params=[True, False], ids=["control", "text"])
 def vocabulary(request, chat_folder, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vocabulary")
-    shutil.copy(chat_folder / "tokenizer_config.json", folder)
-    tokenizer = json.loads((chat_folder / "tokenizer.json").read_text())
-    last = tokenizer["added_tokens"][-1]
-    tokenizer["added_tokens"] += [
-        {**last, "id": index, "content": text, "special": request.param}
-        for index, text in enumerate(MARKERS, last["id"] + 1)
-    ]
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    return folder
+    return make_vocabulary(chat_folder, tmp_path_factory.mktemp("vocabulary"), control=request.param)
 
 
 def play(vocabulary, name, **request):
-    template = outside_data("templates", f"{name}.jinja")
-    return json.loads(tool("parse_reply", vocabulary, template, input=json.dumps(request)).stdout)
+    return play_all(vocabulary, outside_data("templates", f"{name}.jinja"), [request])[0]
 
 
 def calling(calls, id_prefix="abcdefgh"):
@@ -160,3 +110,112 @@ def test_an_agents_history_reaches_every_model(vocabulary, name):
     if "Nemo" in name:  # it puts the system prompt before the last question
         in_order = in_order[2:]
     assert re.search(".*".join(in_order), result["prompt"], re.S), result["prompt"]
+
+
+LOOK = [{"type": "function", "function": {"name": "look", "description": "Does it.", "parameters": ROW}}]
+FOUND = ["look", {"key": "tin"}]
+XML = "<function=look>\n<parameter=key>\ntin\n</parameter>\n</function>"
+TAGGED = '<tool_call>\n{"name": "look", "arguments": {"key": "tin"}}\n</tool_call>'
+BARE_KEYS = '<|tool_call>call:look{key:<|"|>tin<|"|>}<tool_call|>'
+EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
+GEMMA, LLAMA, QWEN3 = "google-gemma-4-31B-it", "meta-llama-Llama-3.1-8B-Instruct", "Qwen-Qwen3-0.6B"
+HM = ["reasoning", "Hm."]
+
+
+def text(words):
+    return ["text", words]
+
+
+@pytest.mark.parametrize(
+    "name, reply, parts",
+    [
+        ("Qwen3.5-4B", f"Hm.\n\n<tool_call>\n{XML}\n</tool_call>", [HM, FOUND]),
+        ("Qwen3.5-4B", f"Hm.\n{XML}", [HM, FOUND]),
+        ("Qwen3.5-4B", "<function=x>\n</think>\n\nSo.", [["reasoning", "<function=x>"], text("So.")]),
+        (QWEN3, f"<think>\nHm.\n{TAGGED}\n{TAGGED}", [HM, FOUND, FOUND]),
+        (
+            "GLM-4.7-Flash",
+            "Hm.<tool_call>look<arg_key>key</arg_key><arg_value>tin</arg_value></tool_call>",
+            [HM, FOUND],
+        ),
+        (
+            "mistralai-Ministral-3-14B-Reasoning-2512",
+            '[THINK]Hm.[TOOL_CALLS]look[ARGS]{"key": "tin"}',
+            [HM, FOUND],
+        ),
+        (GEMMA, f"<|channel>thought\nHm.{BARE_KEYS}", [HM, FOUND]),
+        ("Qwen3-Coder", f"So.\n\n{XML}\n</tool_call>\n{XML}", [text("So."), FOUND, FOUND]),
+        ("Qwen3-Coder", "Write <function=NAME> to call.", [text("Write <function=NAME> to call.")]),
+        (GEMMA, f"So.{EMPTY_THOUGHT}", [text("So.")]),
+        (GEMMA, f"So {EMPTY_THOUGHT}far.", [text("So far.")]),
+        (GEMMA, f"{EMPTY_THOUGHT}{EMPTY_THOUGHT}{BARE_KEYS}{EMPTY_THOUGHT}", [FOUND]),
+        (GEMMA, f"So.<|channel>thought\nHm.<channel|>{BARE_KEYS}", [text("So."), HM, FOUND]),
+        (LLAMA, '{"name": "Ann", "age": 3}', [text('{"name": "Ann", "age": 3}')]),
+        (LLAMA, '{"name": "look", "use": 1}', [text('{"name": "look", "use": 1}')]),
+        (LLAMA, '{"name": "look", "arguments": {"key": "tin"}}', [FOUND]),
+        ("Qwen-Qwen2.5-7B-Instruct", "<think>Hm.</think>So.", [HM, text("So.")]),
+    ],
+)
+def test_replies_that_depart_from_the_template(vocabulary, name, reply, parts):
+    result = play(
+        vocabulary, name, messages=QUESTION, tools=LOOK, variables={"enable_thinking": True}, reply=reply
+    )
+    assert result.get("parts") == parts, result.get("error")
+
+
+@pytest.mark.parametrize(
+    "name, reply",
+    [
+        (QWEN3, "<think>" + TAGGED.replace('"tin"', "1")),
+        ("Qwen3-Coder", "<function=look>\n</function>"),
+        (LLAMA, '{"name": "look", "parameters": {}}'),
+        (LLAMA, '<think></think>\n{"name": "look", "parameters": {}}'),
+        (LLAMA, '<think>{"name": "look", "parameters": {}}'),
+        (GEMMA, BARE_KEYS.replace("{key", "{key:tin,key")),
+    ],
+)
+def test_a_call_fits_its_schema_wherever_it_begins(vocabulary, name, reply):
+    assert "is masked" in play(vocabulary, name, messages=QUESTION, tools=LOOK, reply=reply)["error"]
+
+
+def test_a_template_that_only_opens_the_thinking(vocabulary, tmp_path):
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}\n{% endfor %}<think>\n")
+    (result,) = play_all(
+        vocabulary, tmp_path / "t.jinja", [{"messages": QUESTION, "reply": "Hm.</think>So."}]
+    )
+    assert result["parts"] == [HM, text("So.")]
+
+
+@pytest.fixture(scope="module")
+def plain_vocabulary(chat_folder, tmp_path_factory):
+    """A request's text never becomes a control token, so only here can a message hold markers."""
+    return make_vocabulary(chat_folder, tmp_path_factory.mktemp("vocabulary"), control=False)
+
+
+@pytest.mark.parametrize(
+    "name, begun, reply, more, parts",
+    [
+        (QWEN3, "<think>\nadd", " them\n</think>\n\nNine.", {}, [["reasoning", " them"], text("Nine.")]),
+        (QWEN3, "<think>\nHm.\n</think>\n\nIt is", " <think>", {}, [text(" <think>")]),
+        (
+            QWEN3,
+            "<think>\nadd",
+            '.</think>{"key": ""}',
+            {"schema": ROW},
+            [["reasoning", "."], text('{"key": ""}')],
+        ),
+        (QWEN3, '{"key":', ' "a"}', {"schema": ROW}, [text(' "a"}')]),
+        (QWEN3, '{"key":', '{"key": "a"}', {"schema": ROW}, "is masked"),
+        (QWEN3, "Here:", "", {"schema": ROW}, "is not the beginning of an answer"),
+        (QWEN3, "a <tool", "s> b", {"tools": LOOK}, [text("s> b")]),
+        (QWEN3, "So. " + TAGGED[:-20], TAGGED[-20:], {"tools": LOOK}, [FOUND]),
+        (QWEN3, TAGGED, "\n" + TAGGED, {"tools": LOOK}, [FOUND]),
+        (QWEN3, "I will look.", TAGGED, {"tools": LOOK, "required": True}, [FOUND]),
+        ("Qwen3.5-4B", "<tool_call>\n" + XML[:-26], XML[-26:], {"tools": LOOK}, [FOUND]),
+        ("openai-gpt-oss-120b", '{"key":', ' "a"}', {"schema": ROW}, [text(' "a"}')]),
+    ],
+)
+def test_a_continued_message_goes_on_where_it_stops(plain_vocabulary, name, begun, reply, more, parts):
+    messages = [*QUESTION, {"role": "assistant", "content": begun}]
+    result = play(plain_vocabulary, name, messages=messages, continues=True, reply=reply, **more)
+    assert parts in result["error"] if isinstance(parts, str) else result.get("parts") == parts, result

@@ -1,5 +1,5 @@
-/* A JSON Schema, strict and lenient; other input is both GBNF and a regex. A random walk then follows the
- * masks. */
+/* A JSON Schema, strict, lenient and in a notation; other input is both GBNF and a regex. A random walk then
+ * follows the masks. */
 #include "fuzz.h"
 
 #include "grammar/matcher.h"
@@ -36,13 +36,23 @@ static void walk(grammar *rules, uint64_t random) {
     grammar_free(rules);
 }
 
+static grammar *in_notation(const json_t *schema, buffer *dropped, bool tagged) {
+    grammar_builder *b = grammar_begin();
+    piece mark = piece_literal(b, "|"), as_json;
+    raw_text text = {mark, mark, piece_text_without(b, &(meta_string){"|", 1}, 1, false)};
+    notation spelling = {text, text, '|', tagged ? mark : PIECE_NOTHING};
+    schema_options options = {dropped, .only_objects = true, .notation = &spelling, .as_json = &as_json};
+    return grammar_finish(b, piece_schema(b, schema, options), &failure);
+}
+
 void fuzz_grammar(const uint8_t *data, size_t size, json_t *json) {
     uint64_t seed = fnv1a(FNV1A_START, data, size);
     if (json) {
         buffer dropped = {0};
-        schema_options lenient = {&dropped, .in_order = true, .bare_string_end = seed % 2 ? "</p>" : NULL};
+        schema_options lenient = {&dropped, .in_order = true};
         walk(grammar_from_schema(json, (schema_options){0}, &failure), seed);
         walk(grammar_from_schema(json, lenient, &failure), seed);
+        walk(in_notation(json, &dropped, seed % 2), seed);
         buffer_free(&dropped);
     } else {
         walk(grammar_from_gbnf((const char *)data, size, fixture_tokenizer(), &failure), seed);

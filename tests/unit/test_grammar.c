@@ -169,25 +169,53 @@ static void gbnf_is_read_as_llama_cpp_reads_it(void **state) {
     assert_fails(regex("((a{999}){999}){999}"), &err, "too complex");
 }
 
-static piece raw_parameter(grammar_builder *b, const char *opening, const char *text) {
+static piece text_without(grammar_builder *b, const char *part, bool at_start) {
+    return piece_text_without(b, (meta_string[]){{part, strlen(part)}, {"zz", 2}}, 2, at_start);
+}
+
+static grammar *in_notation(const char *text, bool tagged) {
+    grammar_builder *b = grammar_begin();
+    piece nothing = piece_literal(b, ""), quote = piece_literal(b, "|"), as_json;
+    notation tags = {{piece_literal(b, "<"), piece_literal(b, ">"), text_without(b, ">", false)},
+                     {nothing, nothing, text_without(b, "</p>", false)},
+                     '>',
+                     piece_literal(b, "</p>")};
+    notation bare = {{nothing, piece_literal(b, ":"), text_without(b, ":", false)},
+                     {quote, quote, text_without(b, "|", false)},
+                     .key_end = ':'};
     json_t *value = parse(text);
-    piece parameter = PIECE_SEQUENCE(b, piece_literal(b, opening),
-                                     piece_schema(b, value, (schema_options){.bare_string_end = "</p>"}),
-                                     piece_literal(b, "</p>"));
+    schema_options options = {.only_objects = true, .notation = tagged ? &tags : &bare, .as_json = &as_json};
+    grammar *rules = grammar_finish(b, piece_schema(b, value, options), &err);
     json_decref(value);
-    return parameter;
+    return rules;
+}
+
+static void a_notation_changes_only_the_spelling(void **state) {
+    (void)state;
+    const char *text = "{'properties': {'a': {'type': 'string'}, 'b': {'enum': ['x', 1, null, ['y']]}},"
+                       "'required': ['a'], 'additionalProperties': {'type': 'boolean'}, 'maxProperties': 2}";
+    expect(in_notation(text, true), "+<b>x</p><a>say '<</p</p>", "+<a></p><b>1</p>", "+<a></p><b>None</p>",
+           "+<a></p><b>[ 'y' ]</p>", "+<c>True</p><a></p>", "-", "-<b>1</p>", "-<a></p></p>",
+           "-<a></p><b>'x'</p>", "-<a></p><c>1</p>", "-<a></p><b>1</p><c>true</p>", "-<a></p>< c>true</p>");
+    expect(in_notation(text, false), "+{b:[|y|],a:|'|}", "+{a:||,|c:|:false}", "+{|a|:||,b:None}", "-{a:'x'}",
+           "-{b:1}", "-{a:||,b:['y']}", "-{a:||, c:true}", "-{a:||,b:1,c:true}", "-1");
+    assert_fails(in_notation("{'properties': {'a': {'const': '</p>'}}, 'required': ['a']}", true), &err,
+                 "#/properties/a needs a key or a string");
+    assert_fails(in_notation("{'type': 'array'}", false), &err, "allows no object");
 }
 
 static void pieces_compose(void **state) {
     (void)state;
     grammar_builder *b = grammar_begin();
-    piece parameters[] = {raw_parameter(b, "<a>", "{'type': 'string'}"),
-                          raw_parameter(b, "<b>", "{'enum': ['x', 1]}")};
-    piece call =
-        PIECE_SEQUENCE(b, piece_literal(b, "aab"), piece_any_order(b, parameters, (bool[]){true, false}, 2));
-    piece all = PIECE_SEQUENCE(b, piece_text_without(b, "aab"), piece_repeat(b, call, 0, 2));
-    expect(grammar_finish(b, all, &err), "+just aa text", "+aaab<b>x</p><a>say '<</p</p>",
-           "+aab<a></p><b>1</p>", "-aaab", "-aab<b>1</p>", "-aab<a></p></p>", "-aab<a></p><b>'x'</p>");
+    piece all =
+        PIECE_SEQUENCE(b, text_without(b, "aab", false), piece_repeat(b, piece_literal(b, "aab!"), 0, 2));
+    expect(grammar_finish(b, all, &err), "+just aa text", "+aaab!aab!", "-aaab", "-aab!aab!aab!", "-a zz");
+
+    b = grammar_begin();
+    all = text_without(b, "aab", true);
+    assert_false(piece_skip_text(b, &all, (meta_string){"zz", 2}));
+    assert_true(piece_skip_text(b, &all, (meta_string){"a", 1}));
+    expect(grammar_finish(b, all, &err), "+", "+aab", "+zz", "-ab", "-abc");
 
     b = grammar_begin();
     piece unused;
@@ -244,6 +272,7 @@ int main(void) {
         cmocka_unit_test(bad_schemas_are_refused_by_place),
         cmocka_unit_test(lenient_schemas_enforce_the_rest),
         cmocka_unit_test(gbnf_is_read_as_llama_cpp_reads_it),
+        cmocka_unit_test(a_notation_changes_only_the_spelling),
         cmocka_unit_test(pieces_compose),
         cmocka_unit_test(long_texts_keep_their_place),
         cmocka_unit_test(a_wildly_ambiguous_grammar_fails_its_own_matcher),

@@ -145,8 +145,10 @@ static void other_masks_equal_brute_force(void **state) {
         check_walks(grammar_from_gbnf(grammars[i], strlen(grammars[i]), NULL, &err));
     check_walks(grammar_from_regex("(\\d+\\.|[^\\d]{2})*é", strlen("(\\d+\\.|[^\\d]{2})*é"), &err));
     grammar_builder *b = grammar_begin();
-    check_walks(
-        grammar_finish(b, PIECE_SEQUENCE(b, piece_text_without(b, "</p>"), piece_literal(b, "</p>1")), &err));
+    check_walks(grammar_finish(b,
+                               PIECE_SEQUENCE(b, piece_text_without(b, &(meta_string){"</p>", 4}, 1, false),
+                                              piece_literal(b, "</p>1")),
+                               &err));
 }
 
 static void tokens_can_be_named(void **state) {

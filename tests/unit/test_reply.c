@@ -16,6 +16,7 @@ static const char *const models[][2] = {
     {"<tool_call>\n<function=locate>\n<parameter=city>\nLima\n</parameter>\n</function>\n</tool_call>",
      "</think>"},
     {"<tool_call>locate\n<arg_key>city</arg_key>\n<arg_value>Lima</arg_value>\n</tool_call>", "</think>"},
+    {"<tool_call>locate<arg_key>city</arg_key><arg_value>Lima</arg_value></tool_call>", "</think>"},
     {"{\"name\": \"locate\", \"parameters\": {\"city\": \"Lima\"}}", ""},
     {"[TOOL_CALLS][{\"name\": \"locate\", \"arguments\": {\"city\": \"Lima\"}}]", ""},
     {"[TOOL_CALLS]locate[ARGS]{\"city\": \"Lima\"}", "[/THINK]"},
@@ -281,10 +282,10 @@ static void replies_are_taken_apart(void **state) {
          "<tool_call>\n<function=f>\n<parameter=s>\nnull\n</parameter>\n<parameter=o>\nnull\n</parameter>\n"
          "<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>",
          "f({\"s\":\"null\",\"o\":null,\"b\":true})"},
-        {3, TOKEN_CONTROL, OPENING_ANSWER, "As in {\"name\": \"f2\", \"parameters\": {}}",
+        {4, TOKEN_CONTROL, OPENING_ANSWER, "As in {\"name\": \"f2\", \"parameters\": {}}",
          "text(As in {\"name\": \"f2\", \"parameters\": {}})"},
-        {5, TOKEN_USER_DEFINED, OPENING_ANSWER, "[TOOL_CALLS]f2[ARGS]{}", "f2({})"},
-        {5, TOKEN_CONTROL, OPENING_ANSWER, "[TOOL_CALLS]f2[ARGS]{}", "text([TOOL_CALLS]f2[ARGS]{})"},
+        {6, TOKEN_USER_DEFINED, OPENING_ANSWER, "[TOOL_CALLS]f2[ARGS]{}", "f2({})"},
+        {6, TOKEN_CONTROL, OPENING_ANSWER, "[TOOL_CALLS]f2[ARGS]{}", "text([TOOL_CALLS]f2[ARGS]{})"},
     };
     static written reply;
     buffer parts = {0};

@@ -111,6 +111,8 @@ typedef enum memo_kind {
     MEMO_PATTERN,
     MEMO_NUMBERS,
     MEMO_OTHER_KEYS,
+    MEMO_RAW_STRINGS,
+    MEMO_RAW_KEYS,
     MEMO_DROPPED,
     MEMO_COUNT,
 } memo_kind;
@@ -126,6 +128,7 @@ typedef struct compiler {
     interner claims, names;
     interner nodes; /* values are nodes */
     interner memos[MEMO_COUNT];
+    term space;  /* JSON's whitespace */
     bool denied; /* some shape was narrowed by a denial */
     bool refused, too_complex;
     error *err;
@@ -226,6 +229,16 @@ term emit_value(compiler *c, node_id root);
 
 /* scalars.c */
 
-/* The shape's values other than arrays and objects. With `bare_end`, see schema_options. */
-term emit_scalars(compiler *c, const shape *s, const char *bare_end);
-term emit_string(compiler *c, const dfa *set, count_range length);
+/* The shape's values other than arrays and objects. */
+term emit_scalars(compiler *c, const shape *s, const notation *how);
+
+/* spelling.c: in each of these, `how` is NULL for JSON. */
+
+term spell_constants(compiler *c, unsigned types, const notation *how);
+term spell_strings(compiler *c, const dfa *set, count_range length, const notation *how);
+/* These two are TERM_DEAD for a text that the notation can't express. */
+term spell_string(compiler *c, meta_string text, const notation *how);
+/* Keys include what stands between them and their value. */
+term spell_key(compiler *c, meta_string name, const notation *how);
+/* The keys of a set that holds none of the shape's properties. */
+term spell_other_keys(compiler *c, const shape *s, const dfa *keys, const notation *how);

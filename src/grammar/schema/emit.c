@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "base/util.h"
-#include "grammar/chars.h"
 #include "grammar/members.h"
 #include "grammar/schema/compiler.h"
 
@@ -16,6 +15,7 @@ enum {
 typedef struct emitter {
     compiler *c;
     ARRAY(node_id) reached;
+    const notation *how; /* of the values within the outermost one; NULL for JSON */
     term space, comma;
 } emitter;
 
@@ -94,7 +94,7 @@ static void explore(emitter *e, node_id id) {
     shape_list shapes = shapes_at(e, id);
     for (size_t i = 0; i < shapes.count && budget_require(c->cost, containers < CONTAINER_LIMIT); i++) {
         shape *s = &shapes.items[i];
-        choice_add(c->store, emit_scalars(c, s, NULL));
+        choice_add(c->store, emit_scalars(c, s, e->how));
         for (uint32_t j = 0; (s->types & TYPE_ARRAY) && j <= s->prefix_count && j < s->item_count.max; j++)
             reach(e, shape_item(s, j));
         if (s->types & TYPE_OBJECT)
@@ -135,7 +135,7 @@ static member_list distinct_items(const emitter *e, const shape *s) {
                         .min = s->item_count.min, .max = s->item_count.max};
     for (size_t i = 0; members && i < most && budget_spend(c->cost, list.count / 16); i++) {
         meta_string text = string_of(json_array_get(s->distinct, i));
-        term item = term_then(c->store, term_json_string(c->store, text), e->space);
+        term item = term_then(c->store, spell_string(c, text, e->how), e->space);
         for (uint32_t j = 0; item && j <= s->prefix_count; j++)
             item = accepts_string(e, shape_item(s, j), text) ? item : TERM_DEAD;
         for (uint32_t j = 0; j < list.count; j++)
@@ -210,6 +210,11 @@ static void refuse_unsatisfiable(emitter *e, node_id id) {
         compiler_refuse(e->c, schema_at(e, id), NULL, "is unsatisfiable: no value meets all its keywords");
 }
 
+static void refuse_inexpressible(const emitter *e, node_id id) {
+    compiler_refuse(e->c, schema_at(e, id), NULL,
+                    "needs a key or a string that the model's syntax can't write");
+}
+
 /* A value and the whitespace after it. */
 static term spaced(const emitter *e, node_id id) {
     return term_then(e->c->store, node_at(e->c, id)->value, e->space);
@@ -235,12 +240,22 @@ static term emit_items(const emitter *e, const shape *s) {
     return rest;
 }
 
-static term emit_member(const emitter *e, term key, node_id value) {
+static term enclose(const emitter *e, char open, term inside, char close) {
     term_store *store = e->c->store;
-    return TERM_SEQUENCE(store, key, e->space, term_byte(store, ':'), e->space, spaced(e, value));
+    return TERM_SEQUENCE(store, term_byte(store, open), e->space, inside, term_byte(store, close));
 }
 
-static term emit_members(const emitter *e, const shape *s) {
+static term emit_node(const emitter *e, node_id id, unsigned types, const notation *how);
+
+static term emit_member(const emitter *e, term key, node_id value, const notation *how) {
+    term_store *store = e->c->store;
+    if (!how || !how->member_end)
+        return term_then(store, key, spaced(e, value));
+    return TERM_SEQUENCE(store, key, emit_node(e, value, TYPE_ANY, how), how->member_end);
+}
+
+/* What stands within an object's braces. */
+static term emit_members(const emitter *e, const shape *s, const notation *how) {
     compiler *c = e->c;
     term *members = BUDGET_NEW(c->cost, c->shop.mem, term, s->property_count);
     bool *required = BUDGET_NEW(c->cost, c->shop.mem, bool, s->property_count);
@@ -248,38 +263,38 @@ static term emit_members(const emitter *e, const shape *s) {
         return TERM_DEAD;
     member_list list = {members,
                         required,
-                        .separator = e->comma,
+                        .separator = how && how->member_end ? TERM_EMPTY : e->comma,
                         .min = s->member_count.min,
                         .max = s->member_count.max,
                         .in_order = c->options.in_order};
     for (const property *p = s->properties; p && p < s->properties + s->property_count; p++) {
-        members[list.count] = emit_member(e, term_json_string(c->store, name_text(c, p->name)), p->value);
+        members[list.count] = emit_member(e, spell_key(c, name_text(c, p->name), how), p->value, how);
+        if (p->required && members[list.count] == TERM_DEAD && !c->cost->spent)
+            refuse_inexpressible(e, p->value);
         required[list.count] = p->required;
         list.count += members[list.count] != TERM_DEAD;
     }
     for (uint32_t i = 0; i < s->region_count; i++) {
-        term key = emit_string(c, s->regions[i].keys, shape_any.length);
-        list.extra = term_or(c->store, list.extra, emit_member(e, key, s->regions[i].value));
+        term key = spell_other_keys(c, s, s->regions[i].keys, how);
+        list.extra = term_or(c->store, list.extra, emit_member(e, key, s->regions[i].value, how));
     }
     return term_members(c->store, list);
 }
 
-static term enclose(const emitter *e, char open, term inside, char close) {
-    term_store *store = e->c->store;
-    return TERM_SEQUENCE(store, term_byte(store, open), e->space, inside, term_byte(store, close));
-}
-
-static term emit_node(const emitter *e, node_id id, const char *bare_end) {
+/* The node's values of these types. `how` spells the scalars; arrays and objects are as the emitter has them.
+ */
+static term emit_node(const emitter *e, node_id id, unsigned types, const notation *how) {
     term_store *store = e->c->store;
     shape_list shapes = shapes_at(e, id);
     size_t begun = choice_begin(store);
     for (size_t i = 0; i < shapes.count && !store->cost.spent; i++) {
-        const shape *s = &shapes.items[i];
-        choice_add(store, emit_scalars(e->c, s, bare_end));
-        if (s->types & TYPE_ARRAY)
-            choice_add(store, enclose(e, '[', emit_items(e, s), ']'));
-        if (s->types & TYPE_OBJECT)
-            choice_add(store, enclose(e, '{', emit_members(e, s), '}'));
+        shape s = shapes.items[i];
+        s.types &= types;
+        choice_add(store, emit_scalars(e->c, &s, how));
+        if (s.types & TYPE_ARRAY)
+            choice_add(store, enclose(e, '[', emit_items(e, &s), ']'));
+        if (s.types & TYPE_OBJECT)
+            choice_add(store, enclose(e, '{', emit_members(e, &s, e->how), '}'));
     }
     return choice_end(store, begun);
 }
@@ -291,26 +306,61 @@ static void emit_rules(const emitter *e) {
             node *n = node_at(e->c, e->reached.items[i]);
             if (!n->satisfiable || !n->has_containers)
                 continue;
-            if (pass)
-                term_set_rule(e->c->store, n->value, emit_node(e, e->reached.items[i], NULL));
-            else
+            if (!pass) {
                 n->value = term_rule(e->c->store);
+                continue;
+            }
+            term body = emit_node(e, e->reached.items[i], TYPE_ANY, e->how);
+            if (body == TERM_DEAD && !e->c->cost->spent)
+                refuse_inexpressible(e, e->reached.items[i]);
+            term_set_rule(e->c->store, n->value, body);
         }
     }
 }
 
+/* The node's objects in a notation that writes only their members. */
+static term emit_unbraced(const emitter *e, node_id id, const notation *how) {
+    term_store *store = e->c->store;
+    shape_list shapes = shapes_at(e, id);
+    size_t begun = choice_begin(store);
+    for (size_t i = 0; i < shapes.count && !store->cost.spent; i++)
+        if (shapes.items[i].types & TYPE_OBJECT)
+            choice_add(store, emit_members(e, &shapes.items[i], how));
+    return choice_end(store, begun);
+}
+
+static term emit_root(const emitter *e, node_id root) {
+    const schema_options *options = &e->c->options;
+    unsigned types = 0;
+    for (size_t i = 0; i < shapes_at(e, root).count; i++)
+        types |= shapes_at(e, root).items[i].types;
+    term value = options->only_objects && types != TYPE_OBJECT ? emit_node(e, root, TYPE_OBJECT, e->how)
+                                                               : node_at(e->c, root)->value;
+    if (value == TERM_DEAD && !e->c->cost->spent)
+        compiler_refuse(e->c, schema_at(e, root), NULL, "allows no object");
+    if (options->notation == e->how)
+        return value;
+    *options->as_json = value;
+    value = emit_unbraced(e, root, options->notation);
+    if (value == TERM_DEAD && !e->c->cost->spent)
+        refuse_inexpressible(e, root);
+    return value;
+}
+
 term emit_value(compiler *c, node_id root) {
-    emitter e = {.c = c, .space = json_whitespace(c->store)};
+    const notation *how = c->options.notation;
+    emitter e = {.c = c, .how = how && !how->member_end ? how : NULL};
+    c->space = json_whitespace(c->store);
+    e.space = e.how ? TERM_EMPTY : c->space;
     e.comma = term_then(c->store, term_byte(c->store, ','), e.space);
     reach(&e, root);
     for (size_t i = 0; i < e.reached.count && !c->cost->spent; i++)
         explore(&e, e.reached.items[i]);
     find_satisfiable(&e);
     emit_rules(&e);
-    term value = c->options.bare_string_end ? emit_node(&e, root, c->options.bare_string_end)
-                                            : node_at(c, root)->value;
-    if (value == TERM_DEAD && !c->cost->spent)
+    if (!satisfiable(&e, root) && !c->cost->spent)
         refuse_unsatisfiable(&e, root);
+    term value = c->cost->spent ? TERM_DEAD : emit_root(&e, root);
     free(e.reached.items);
     return value;
 }

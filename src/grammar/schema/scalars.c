@@ -31,6 +31,9 @@ static term build_numbers(compiler *c, const shape *s, unsigned types) {
 
 static term emit_numbers(compiler *c, const shape *s) {
     unsigned types = s->types & TYPE_NUMBER;
+    /* Where the limits keep integers out, the syntax need not, and so allows exponents and more digits. */
+    if (types == TYPE_FRACTION && ceill(s->min.value) > s->max.value)
+        types = TYPE_NUMBER;
     char key[256];
     if (types == TYPE_INTEGER && limit_compare(s->min, s->max) == 0 && !s->step.units) {
         if (s->min.digits)
@@ -47,25 +50,11 @@ static term emit_numbers(compiler *c, const shape *s) {
     return known ? *known : TERM_DEAD;
 }
 
-term emit_string(compiler *c, const dfa *set, count_range length) {
-    term quote = term_byte(c->store, '"');
-    return TERM_SEQUENCE(c->store, quote, term_text(c->store, set, true, length.min, length.max), quote);
-}
-
-term emit_scalars(compiler *c, const shape *s, const char *bare_end) {
-    static const char *const words[] = {"null", "true", "false"};
-    term_store *store = c->store;
-    size_t begun = choice_begin(store);
-    for (int i = 0; i < 3; i++)
-        if (s->types & TYPE_NULL << i)
-            choice_add(store, term_literal(store, words[i], strlen(words[i])));
+term emit_scalars(compiler *c, const shape *s, const notation *how) {
+    term value = spell_constants(c, s->types, how);
     if (s->types & TYPE_NUMBER)
-        choice_add(store, emit_numbers(c, s));
-    if ((s->types & TYPE_STRING) && bare_end) {
-        const dfa *set = dfa_intersect(c->shop, s->strings, dfa_without(c->shop, bare_end));
-        choice_add(store, term_text(store, set, false, s->length.min, s->length.max));
-    } else if (s->types & TYPE_STRING) {
-        choice_add(store, emit_string(c, s->strings, s->length));
-    }
-    return choice_end(store, begun);
+        value = term_or(c->store, value, emit_numbers(c, s));
+    if (s->types & TYPE_STRING)
+        value = term_or(c->store, value, spell_strings(c, s->strings, s->length, how));
+    return value;
 }

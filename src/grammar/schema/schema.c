@@ -105,7 +105,7 @@ term schema_compile(term_store *store, const json_t *schema, schema_options opti
         .shop = term_workshop(store),
         .options = options,
         .relaxed = relaxed,
-        .doc = {options.document ? options.document : schema, .ids.cost = cost, .bases.cost = cost},
+        .doc = {schema, .ids.cost = cost, .bases.cost = cost},
         .claims.cost = cost,
         .names.cost = cost,
         .nodes.cost = cost,

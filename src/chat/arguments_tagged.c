@@ -1,0 +1,238 @@
+/* Tagged arguments write strings without quotes, so only the schema can say whether 90210 is a string or a
+ * number, and it may take a later argument to settle that. Each possible reading of the text is therefore
+ * turned into JSON and followed through the tool's compiled schema, until the schema has ruled out all but
+ * one or makes no difference between them. Usually that takes a few bytes. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "chat/arguments.h"
+#include "grammar/matcher.h"
+
+enum {
+    MAX_READINGS = 64,
+};
+
+typedef enum reading_place {
+    AT_MEMBER,
+    AT_VALUE,
+    IN_STRING,
+    IN_JSON,
+    AT_VALUE_END,
+    AT_MEMBER_END,
+    AT_END,
+} reading_place;
+
+/* The reader's list has the preferred one first. */
+typedef struct reading {
+    reading_place place;
+    size_t offset;  /* in the unread text */
+    buffer json;    /* what has not been passed on yet */
+    size_t checked; /* bytes of `json` */
+    piece rest;     /* of the schema, after those; PIECE_NOTHING once this reading is ruled out */
+    json_position position;
+    bool has_members;
+} reading;
+
+static void drop(argument_reader *reader, size_t index) {
+    reading *items = reader->readings.items;
+    buffer_free(&items[index].json);
+    memmove(items + index, items + index + 1, (--reader->readings.count - index) * sizeof *items);
+}
+
+void arguments_free_readings(argument_reader *reader) {
+    while (reader->readings.count)
+        drop(reader, reader->readings.count - 1);
+    free(reader->readings.items);
+}
+
+/* Puts a copy of a reading after it. The list has room for one more than MAX_READINGS. */
+static void split(argument_reader *reader, reading *original) {
+    reading *end = reader->readings.items + reader->readings.count++;
+    memmove(original + 1, original, (size_t)(end - original) * sizeof *original);
+    original[1].json = (buffer){0};
+    buffer_append(&original[1].json, buffer_text(&original->json), original->json.size);
+}
+
+/* Each step below takes something from the text or changes the place, and is false if it must wait. */
+
+static bool read_key(const call_syntax *syntax, reading *r, unread *in) {
+    presence found = unread_take(in, &syntax->key);
+    unread ahead = *in;
+    /* A reply that is cut off within a tag leaves the object open. */
+    if (found == ABSENT && (!in->last || unread_take(&ahead, &syntax->tail) == PRESENT)) {
+        buffer_puts(&r->json, r->has_members ? "}" : "{}");
+        r->place = AT_END;
+        return true;
+    }
+    if (found != PRESENT)
+        return false;
+    const char *key = in->text;
+    size_t size = unread_before(*in, &syntax->value);
+    unread_skip(in, size);
+    if (unread_take(in, &syntax->value) != PRESENT)
+        return false;
+    buffer_putc(&r->json, r->has_members ? ',' : '{');
+    json_write_string(&r->json, key, size, false);
+    buffer_putc(&r->json, ':');
+    r->has_members = true;
+    r->place = AT_VALUE;
+    return true;
+}
+
+/* Whether a word is a number as no template prints one, such as the version 1.10 or the hash 4e12. */
+static bool is_unusual_number(meta_string word) {
+    error ignored;
+    json_t *number = json_parse(word.data, word.size, "", &ignored);
+    bool whole = !memchr(word.data, '.', word.size) && !memchr(word.data, 'e', word.size) &&
+                 !memchr(word.data, 'E', word.size);
+    buffer usual = {0};
+    json_write_real(&usual, json_number_value(number));
+    bool unusual = json_is_real(number) && !whole &&
+                   (usual.size != word.size || memcmp(buffer_text(&usual), word.data, word.size) != 0);
+    buffer_free(&usual);
+    json_decref(number);
+    return unusual;
+}
+
+/* A value that could be something other than a string is read both ways. */
+static bool start_value(argument_reader *reader, reading *r, unread in) {
+    meta_string word = {in.text, arguments_word_size(in)};
+    bool is_json = in.text[0] == '{' || in.text[0] == '[';
+    unread_skip(&in, word.size);
+    presence is_word = word.size ? unread_take(&in, &reader->plan->calls->value_end) : ABSENT;
+    if (is_word == UNDECIDED)
+        return false;
+    reading *string = r;
+    if (is_json || is_word == PRESENT) {
+        split(reader, r);
+        bool string_first = !is_json && is_unusual_number(word);
+        reading *other = r + string_first;
+        string = r + !string_first;
+        meta_string meant = arguments_json_word(word);
+        buffer_append(&other->json, meant.data, meant.size);
+        other->offset += word.size;
+        other->place = is_json ? IN_JSON : AT_VALUE_END;
+    }
+    buffer_putc(&string->json, '"');
+    string->place = IN_STRING;
+    return true;
+}
+
+static bool read_string(const call_syntax *syntax, reading *r, unread *in) {
+    presence found = unread_take(in, &syntax->value_end);
+    if (found == ABSENT) {
+        arguments_copy_character(in, &r->json);
+    } else if (found == PRESENT) {
+        buffer_putc(&r->json, '"');
+        r->place = AT_MEMBER_END;
+    }
+    return found != UNDECIDED;
+}
+
+static bool expect(const phrase *words, reading *r, unread *in, reading_place next) {
+    presence found = unread_take(in, words);
+    if (found == ABSENT)
+        r->rest = PIECE_NOTHING;
+    if (found != UNDECIDED)
+        r->place = next;
+    return found != UNDECIDED;
+}
+
+static bool step(argument_reader *reader, reading *r, unread in) {
+    const call_syntax *syntax = reader->plan->calls;
+    unread_skip(&in, r->offset);
+    size_t size = in.size;
+    bool moved = size > 0;
+    if (!moved || r->place == AT_VALUE)
+        return moved && start_value(reader, r, in);
+    if (r->place == AT_MEMBER) {
+        moved = read_key(syntax, r, &in);
+    } else if (r->place == IN_STRING) {
+        moved = read_string(syntax, r, &in);
+    } else if (r->place == IN_JSON) {
+        arguments_copy_json(&r->position, &in, &r->json);
+        r->place = r->position.depth ? IN_JSON : AT_VALUE_END;
+    } else if (r->place == AT_VALUE_END) {
+        moved = expect(&syntax->value_end, r, &in, AT_MEMBER_END);
+    } else {
+        moved = expect(&syntax->member_end, r, &in, AT_MEMBER);
+    }
+    r->offset += moved ? size - in.size : 0;
+    return moved;
+}
+
+/* Follows the schema over what a reading has added. A plan without a grammar rules out every reading. */
+static void check(argument_reader *reader, reading *r) {
+    error ignored;
+    reader->failed |= r->json.failed;
+    if (!r->rest || r->checked == r->json.size)
+        return;
+    if (!reader->schemas)
+        reader->schemas = matcher_create(reader->plan->rules, NULL, &ignored);
+    reader->failed |=
+        !reader->schemas || !matcher_advance_piece(reader->schemas, &r->rest, r->json.data + r->checked,
+                                                   r->json.size - r->checked, &ignored);
+    r->checked = r->json.size;
+}
+
+/* Whether the rest of the text can make no difference between a reading and one that is preferred to it. */
+static bool is_redundant(const reading *items, size_t index) {
+    const reading *r = &items[index];
+    for (size_t i = 0; r->place == AT_VALUE && i < index; i++)
+        if (items[i].place == AT_VALUE && items[i].offset == r->offset && items[i].rest == r->rest)
+            return true;
+    return false;
+}
+
+/* One reading always stays, so that text which no grammar constrained is still read. */
+static void prune(argument_reader *reader) {
+    reading *items = reader->readings.items;
+    for (size_t i = 0; i < reader->readings.count; i++)
+        check(reader, &items[i]);
+    for (size_t i = 0; i < reader->readings.count && reader->readings.count > 1;) {
+        if (!items[i].rest || is_redundant(items, i) || i == MAX_READINGS)
+            drop(reader, i);
+        else
+            i++;
+    }
+}
+
+/* Stepping the one that is furthest behind makes the outcome independent of how much text has arrived. */
+static reading *furthest_behind(const argument_reader *reader) {
+    reading *items = reader->readings.items, *found = items;
+    for (reading *r = items; r < items + reader->readings.count; r++)
+        if (r->place != AT_END && r->offset < found->offset)
+            found = r;
+    return found;
+}
+
+/* Keeps only this reading, and passes on what it has read. */
+static void settle(argument_reader *reader, size_t index, unread *in, buffer *out) {
+    while (reader->readings.count > index + 1)
+        drop(reader, index + 1);
+    while (reader->readings.count > 1)
+        drop(reader, 0);
+    reading *r = reader->readings.items;
+    buffer_append(out, buffer_text(&r->json), r->json.size);
+    buffer_truncate(&r->json, 0);
+    unread_skip(in, r->offset);
+    r->offset = r->checked = 0;
+    reader->finished = r->place == AT_END;
+}
+
+void arguments_read_tagged(argument_reader *reader, unread *in, buffer *out) {
+    if (!reader->readings.count) {
+        reader->failed |= !array_reserve(&reader->readings, MAX_READINGS + 1) ||
+                          !array_push(&reader->readings, (reading){.rest = reader->json_arguments});
+    }
+    if (reader->finished || reader->failed)
+        return;
+    const reading *items = reader->readings.items;
+    while (items[0].place != AT_END && !reader->failed && step(reader, furthest_behind(reader), *in))
+        prune(reader);
+    size_t ended = 0;
+    while (ended < reader->readings.count && items[ended].place != AT_END)
+        ended++;
+    if (reader->readings.count == 1 || ended == 0 || in->last)
+        settle(reader, ended < reader->readings.count ? ended : 0, in, out);
+}

@@ -1,0 +1,138 @@
+"""Whatever a publisher's template writes for a valid call passes the grammar and parses back the same.
+
+INGOT_TEST_ROUNDS multiplies the number of schemas, and INGOT_TEST_SEED draws others.
+"""
+
+import json
+import os
+import random
+import re
+
+import jsonschema
+import pytest
+from call_samples import colliding_calls, pydantic_calls, real_calls
+from replies import END_OF_TURN, NATIVE, make_vocabulary, play_all
+from support import outside_data, tool
+
+ROUNDS, SEED = int(os.environ.get("INGOT_TEST_ROUNDS", 1)), int(os.environ.get("INGOT_TEST_SEED", 0))
+QUESTION = [{"role": "user", "content": "Call it."}]
+TAGGED = ("GLM", "NVIDIA", "Qwen3-Coder", "Qwen3.5")
+
+
+def tools_with(schema):
+    return [{"type": "function", "function": {"name": "f", "description": "Does it.", "parameters": schema}}]
+
+
+# Templates trip over many schemas, and none looks at the schema to write a call.
+SHOWN = tools_with({"type": "object", "properties": {}})
+
+
+def in_json_grammar(calls):
+    cases = "".join(
+        json.dumps({"schema": s, "lenient": True, "texts": [json.dumps(v)]}) + "\n" for s, v in calls
+    )
+    results = map(json.loads, tool("grammar_driver", input=cases).stdout.split("\n")[:-1])
+    return [call for call, result in zip(calls, results, strict=True) if result.get("accepted", [True])[0]]
+
+
+@pytest.fixture(scope="module")
+def calls():
+    """Without the few that docs/constraints.md lists as never written in any syntax; Pydantic has none."""
+    rng = random.Random(SEED)
+    others = [*real_calls(rng, 25 * ROUNDS), *colliding_calls(rng, 40 * ROUNDS)]
+    kept = in_json_grammar(others)
+    assert len(kept) > 0.9 * len(others)
+    return [*pydantic_calls(rng, 80 * ROUNDS), *kept]
+
+
+@pytest.fixture(scope="module")
+def vocabularies(chat_folder, tmp_path_factory):
+    return [
+        make_vocabulary(chat_folder, tmp_path_factory.mktemp("words"), control) for control in (True, False)
+    ]
+
+
+def written_by(template, all_arguments):
+    """The replies that transformers renders for these calls."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    def render(talks, opened):
+        variables = {"enable_thinking": True, "bos_token": "", "eos_token": "</s>"}
+        options = {"chat_template": template.read_text(), "add_generation_prompt": opened, **variables}
+        return [text.split("Call it.")[1] for text in render_jinja_template(talks, tools=SHOWN, **options)[0]]
+
+    def calling(arguments):
+        call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        return [
+            *QUESTION,
+            {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+        ]
+
+    (opening,) = render([QUESTION], True)
+    turns = render([calling(arguments) for arguments in all_arguments], False)
+    return [re.split(END_OF_TURN, turn.removeprefix(opening))[0] for turn in turns]
+
+
+def same(a, b):
+    """Unlike ==, this tells True from 1 and 1 from 1.0."""
+    return json.dumps(a, sort_keys=True) == json.dumps(b, sort_keys=True)
+
+
+def is_ambiguous(schema, meant, got):
+    """Whether they differ only by strings that spell another value that the schema allows there."""
+
+    def spells(text, value):
+        try:
+            constant = {"None": "null", "True": "true", "False": "false"}.get(text, text)
+            exact = not isinstance(value, float) or text == repr(value)
+            return (
+                text == text.strip()
+                and exact
+                and not isinstance(value, str)
+                and same(json.loads(constant), value)
+            )
+        except (AttributeError, TypeError, ValueError):
+            return False
+
+    validator = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)(schema)
+    return (
+        meant.keys() == got.keys()
+        and all(same(meant[key], got[key]) or spells(meant[key], got[key]) for key in meant)
+        and validator.is_valid(got)
+    )
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_any_valid_call_comes_back(name, calls, vocabularies):
+    template = outside_data("templates", f"{name}.jinja")
+    replies = written_by(template, [arguments for _, arguments in calls])
+    cases = [
+        {
+            "messages": QUESTION,
+            "variables": {"enable_thinking": True},
+            "shown": SHOWN,
+            "tools": tools_with(schema),
+            "required": index % 3 == 0,
+            "reply": reply,
+        }
+        for index, ((schema, _), reply) in enumerate(zip(calls, replies, strict=True))
+    ]
+    wrong = []
+    for half, vocabulary in enumerate(vocabularies):
+        results = play_all(vocabulary, template, cases[half::2])
+        for (schema, meant), reply, result in zip(calls[half::2], replies[half::2], results, strict=True):
+            got = [value for label, value in result.get("parts", []) if label != "reasoning"]
+            if same(got, [meant]) or (
+                got and name.startswith(TAGGED) and is_ambiguous(schema, meant, got[0])
+            ):
+                continue
+            wrong.append((result.get("error", got), reply, schema))
+    assert not wrong, f"{len(wrong)} of {len(calls)}: " + "\n".join(str(case)[:1000] for case in wrong[:3])
+
+
+def test_every_template_with_a_known_syntax_is_tested(vocabularies):
+    request = {"messages": QUESTION, "tools": SHOWN}
+    paths = outside_data("templates").glob("*.jinja")
+    assert {
+        path.stem for path in paths if not play_all(vocabularies[0], path, [request])[0]["generic"]
+    } == set(NATIVE)
