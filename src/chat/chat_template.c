@@ -13,6 +13,7 @@ typedef struct compiled {
 struct chat_template {
     arena mem;
     compiled plain, tool_use;
+    template_tokens tokens;
 };
 
 static bool compile(compiled *out, meta_string source, const char *name, arena *mem, error *err) {
@@ -51,11 +52,21 @@ static const meta_string *find_source(const metadata *meta, const char *key) {
     return meta_get_string(meta, key) ? meta_find(meta, key)->values : NULL;
 }
 
+bool chat_template_use_tokens(chat_template *chat, const metadata *meta, error *err) {
+    return template_tokens_read(&chat->tokens, meta, &chat->mem, err);
+}
+
 chat_template *chat_template_load(const metadata *meta, error *err) {
     const meta_string *plain = find_source(meta, CHAT_TEMPLATE_KEY);
     const meta_string *tool_use = find_source(meta, CHAT_TEMPLATE_KEY ".tool_use");
-    if (plain || tool_use)
-        return create(plain ? *plain : *tool_use, "chat template", plain ? tool_use : NULL, err);
+    if (plain || tool_use) {
+        chat_template *chat =
+            create(plain ? *plain : *tool_use, "chat template", plain ? tool_use : NULL, err);
+        if (chat && chat_template_use_tokens(chat, meta, err))
+            return chat;
+        chat_template_free(chat);
+        return NULL;
+    }
     error_set(err, ERROR_NOT_FOUND,
               "the model has no chat template; use a chat or instruct model, or a raw prompt");
     return NULL;
@@ -75,10 +86,11 @@ const char *chat_template_source(const chat_template *chat, bool with_tools) {
     return choose(chat, with_tools)->source;
 }
 
-static bool render(interpreter *rt, const node *statements, const chat_input *input, chat_prompt *out) {
+static bool render(interpreter *rt, const node *statements, const chat_input *input,
+                   const template_tokens *tokens, chat_prompt *out) {
     if (setjmp(rt->escape))
         return false;
-    value prompt = conversation_render(rt, statements, input);
+    value prompt = conversation_render(rt, statements, input, tokens);
     buffer_append(&out->text, prompt.text, prompt.count);
     char *mask = buffer_extend(&out->mask, prompt.count);
     for (size_t i = 0; mask && i < prompt.count; i++)
@@ -90,7 +102,7 @@ bool chat_template_render(const chat_template *chat, const chat_input *input, ch
     const compiled *chosen = choose(chat, json_is_array(input->tools));
     interpreter rt = {.err = err, .step_limit = TEMPLATE_STEP_LIMIT};
     chat_prompt_free(out);
-    bool ok = render(&rt, chosen->statements, input, out);
+    bool ok = render(&rt, chosen->statements, input, &chat->tokens, out);
     interpreter_free(&rt);
     return ok || fail_in(err, "%s", chosen->name);
 }

@@ -36,6 +36,8 @@ bool chat_template_import(metadata *meta, const char *folder, error *err);
 chat_template *chat_template_load(const metadata *meta, error *err);
 /* `name` says in messages what the source is. */
 chat_template *chat_template_compile(const char *source, size_t size, const char *name, error *err);
+/* Gives a compiled template a model's pad_token and so on, before it is shared. A loaded one has them. */
+bool chat_template_use_tokens(chat_template *chat, const metadata *meta, error *err);
 void chat_template_free(chat_template *chat);
 
 /* The source that renders a request with or without tools. */

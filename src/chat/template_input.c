@@ -128,7 +128,19 @@ static void set_default(interpreter *rt, value *variables, const char *name, val
         dict_add(rt, variables, value_literal(name), v);
 }
 
-static value make_scope(interpreter *rt, const chat_input *input, value messages) {
+static void set_special_tokens(interpreter *rt, value *variables, const chat_input *input,
+                               const template_tokens *tokens) {
+    for (size_t i = 0; i < tokens->count; i++)
+        if (*tokens->items[i].text)
+            set_default(rt, variables, tokens->items[i].name, value_literal(tokens->items[i].text));
+    if (input->bos_token && !template_tokens_find(tokens, "bos_token"))
+        set_default(rt, variables, "bos_token", value_literal(input->bos_token));
+    if (input->eos_token && !template_tokens_find(tokens, "eos_token"))
+        set_default(rt, variables, "eos_token", value_literal(input->eos_token));
+}
+
+static value make_scope(interpreter *rt, const chat_input *input, const template_tokens *tokens,
+                        value messages) {
     if (input->variables && !json_is_object(input->variables))
         interpreter_fail(rt, "the template's variables must be an object");
     value variables = from_object(rt, input->variables, true);
@@ -137,10 +149,7 @@ static value make_scope(interpreter *rt, const chat_input *input, value messages
     dict_set(rt, &variables, value_literal("add_generation_prompt"),
              value_bool(input->add_generation_prompt));
     set_default(rt, &variables, "documents", value_empty(VALUE_NONE));
-    if (input->bos_token)
-        set_default(rt, &variables, "bos_token", value_literal(input->bos_token));
-    if (input->eos_token)
-        set_default(rt, &variables, "eos_token", value_literal(input->eos_token));
+    set_special_tokens(rt, &variables, input, tokens);
     value scope = namespace_create(rt, value_empty(VALUE_ABSENT));
     value_store(rt, &scope.items[0], variables);
     return scope;
@@ -149,21 +158,22 @@ static value make_scope(interpreter *rt, const chat_input *input, value messages
 /* The steps that reading the request took measure its size. A limit in proportion stops a runaway template
  * soon, and leaves room for those that compare every message with every other. */
 static value render_request(interpreter *rt, const node *statements, const chat_input *input,
-                            value messages) {
-    value scope = make_scope(rt, input, messages);
+                            const template_tokens *tokens, value messages) {
+    value scope = make_scope(rt, input, tokens, messages);
     uint64_t earned = TEMPLATE_FREE_STEPS + (uint64_t)rt->steps * TEMPLATE_STEPS_PER_INPUT_STEP;
     rt->step_limit = MIN(earned, rt->step_limit);
     return jinja_render(rt, statements, scope);
 }
 
-value conversation_render(interpreter *rt, const node *statements, const chat_input *input) {
+value conversation_render(interpreter *rt, const node *statements, const chat_input *input,
+                          const template_tokens *tokens) {
     value messages = read_messages(rt, input->messages);
     if (!input->continue_final_message)
-        return render_request(rt, statements, input, messages);
+        return render_request(rt, statements, input, tokens, messages);
     if (input->add_generation_prompt)
         interpreter_fail(rt, "continue_final_message and add_generation_prompt are both set; choose one");
     value continued = tag_message(rt, messages.items[messages.count - 1]);
-    value prompt = render_request(rt, statements, input, messages);
+    value prompt = render_request(rt, statements, input, tokens, messages);
     rt->line = 0;
     return cut_at_tag(rt, prompt, continued);
 }

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "chat/chat_template.h"
+#include "chat/template_tokens.h"
 #include "jinja/syntax.h"
 
-value conversation_render(interpreter *rt, const node *statements, const chat_input *input);
+value conversation_render(interpreter *rt, const node *statements, const chat_input *input,
+                          const template_tokens *tokens);

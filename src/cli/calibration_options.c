@@ -44,7 +44,8 @@ static bool write_own_corpus(corpus *out, const source *src, size_t tokens, int 
     calibration_text shape;
     if (!calibration_shape(&shape, &src->meta, tokens, err))
         return false;
-    reference *ref = reference_open(&src->origin, &(reference_options){.threads = threads}, err);
+    reference *ref = reference_open(
+        &src->origin, &(reference_options){.threads = threads, .adapter = src->adapter_folder}, err);
     bool ok = ref && self_corpus_for_calibration(ref, shape.length, shape.count, &out->tokens, err);
     reference_close(ref);
     return ok;

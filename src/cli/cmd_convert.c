@@ -1,7 +1,9 @@
 #include <string.h>
 
 #include "base/atomic_file.h"
+#include "base/output_check.h"
 #include "base/spelling.h"
+#include "base/util.h"
 #include "cli/calibration_options.h"
 #include "cli/console.h"
 #include "cli/convert_report.h"
@@ -30,7 +32,9 @@ typedef struct arguments {
     uint64_t split_bytes;
     int split_tensors, threads;
     bool dry_run, json;
-    projector tower; /* of the source */
+    const char **paths;         /* of the outputs */
+    projector tower;            /* of the source */
+    projector_file *projectors; /* one for each output */
 } arguments;
 
 #define AT(field) offsetof(arguments, field)
@@ -106,33 +110,76 @@ static bool parse_quants(mix_list *list, word_list words, arena *mem, error *err
     return true;
 }
 
+static const char placeholder[] = "{quant}";
+
+/* Whether ingot makes up the file's name, rather than -o giving it. */
+static bool name_is_default(const char *given) {
+    return !given || (!strstr(given, placeholder) && (file_is_folder(given) || file_has_ending(given, "/")));
+}
+
 /* NULL when memory runs out. */
 static const char *output_path(const char *given, const source *src, const char *label, bool several,
                                arena *mem) {
-    static const char placeholder[] = "{quant}";
     const char *hole = given ? strstr(given, placeholder) : NULL;
     if (hole)
         return arena_printf(mem, "%.*s%s%s", (int)(hole - given), given, label, hole + strlen(placeholder));
-    if (!given || file_is_folder(given) || file_has_ending(given, "/")) {
-        const char *name = source_name(&src->origin, mem),
-                   *slash = !given || file_has_ending(given, "/") ? "" : "/";
-        return name ? arena_printf(mem, "%s%s%s-%s.gguf", given ? given : "", slash, name, label) : NULL;
+    if (name_is_default(given)) {
+        const char *slash = !given || file_has_ending(given, "/") ? "" : "/";
+        return arena_printf(mem, "%s%s%s-%s.gguf", given ? given : "", slash, src->name, label);
     }
     size_t stem = strlen(given) - (file_has_ending(given, ".gguf") ? strlen(".gguf") : 0);
     return several ? arena_printf(mem, "%.*s-%s.gguf", (int)stem, given, label) : given;
 }
 
-static bool write_projectors(conversion *c, const arguments *args, projector_file *files, error *err) {
+/* A GGUF source is left to conversion_add(), which knows the names of split outputs. */
+static bool check_not_an_input(const source *src, const arguments *args, const char *path, error *err) {
+    for (size_t i = 0; i < args->calibration.corpora.count; i++)
+        if (!output_check(path, args->calibration.corpora.items[i], err))
+            return false;
+    return (src->file || output_check(path, src->origin.path, err)) && output_check(path, args->lora, err) &&
+           output_check(path, args->imatrix, err);
+}
+
+/* The path of one output, or NULL if writing there would lose an input or another model. */
+static const char *choose_output(conversion *c, const arguments *args, const char *label, bool several,
+                                 error *err) {
+    const char *path = label ? output_path(args->output, c->src, label, several, &c->mem) : NULL;
+    bool may_replace = args->dry_run || !name_is_default(args->output);
+    bool ok = (path || fail_memory(err)) && check_not_an_input(c->src, args, path, err) &&
+              (may_replace || provenance_check_replaces_own(&c->inputs, path, err));
+    return ok ? path : NULL;
+}
+
+/* A vision tower's file may replace another model's only along with the model that -o names. */
+static bool check_projector(conversion *c, const arguments *args, const char *path, const char *model_path,
+                            error *err) {
+    bool may_replace = args->dry_run || (!name_is_default(args->output) && file_exists(model_path));
+    return check_not_an_input(c->src, args, path, err) &&
+           (may_replace || provenance_check_replaces_own(&c->inputs, path, err));
+}
+
+static bool plan_projectors(conversion *c, arguments *args, error *err) {
     static const tensor_type types[] = {TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_Q8_0};
+    args->projectors = ARENA_NEW(&c->mem, projector_file, c->outputs.count);
+    if (!args->projectors)
+        return fail_memory(err);
     for (size_t i = 0; args->tower.present && i < c->outputs.count; i++) {
         const conversion_output *out = &c->outputs.items[i];
-        projector_file *file = &files[i];
+        const char *model_path = gguf_writer_part_path(out->writer, 0);
+        projector_file *file = &args->projectors[i];
         file->type =
             args->mmproj_type ? types[args->mmproj_type - MMPROJ_NONE - 1] : projector_type_for(out->mix);
-        file->path =
-            companion_path(gguf_writer_part_path(out->writer, 0), out->mix->name, file->type, &c->mem);
-        if (!file->path)
-            return fail_memory(err);
+        file->path = companion_path(model_path, out->mix->name, file->type, &c->mem);
+        if (!(file->path || fail_memory(err)) || !check_projector(c, args, file->path, model_path, err))
+            return false;
+    }
+    return true;
+}
+
+static bool write_projectors(conversion *c, const arguments *args, error *err) {
+    projector_file *files = args->projectors;
+    for (size_t i = 0; args->tower.present && i < c->outputs.count; i++) {
+        projector_file *file = &files[i];
         for (size_t earlier = 0; earlier < i; earlier++)
             if (strcmp(files[earlier].path, file->path) == 0)
                 *file = (projector_file){file->path, file->type, files[earlier].bytes, true};
@@ -145,14 +192,29 @@ static bool write_projectors(conversion *c, const arguments *args, projector_fil
 
 /* Writes the vision tower, and reports. `results` is NULL without calibration. */
 static bool finish(conversion *c, const calibration_result *results, const arguments *args, error *err) {
-    projector_file *projectors = ARENA_NEW(&c->mem, projector_file, c->outputs.count);
-    if (!(projectors || fail_memory(err)) || !write_projectors(c, args, projectors, err))
-        return false;
-    return convert_report(c, results, projectors, args->dry_run, args->json, err);
+    return write_projectors(c, args, err) &&
+           convert_report(c, results, args->projectors, args->dry_run, args->json, err);
 }
 
 static gguf_split split_of(const arguments *args) {
     return (gguf_split){args->split_bytes, (size_t)args->split_tensors};
+}
+
+/* One output for each quant, or for each size, or the one that --bpw asks for. All are checked before any
+ * work, because calibration writes only after a long measurement. NULL on failure. */
+static const char **choose_outputs(conversion *c, const arguments *args, const mix_list *mixes, error *err) {
+    const calibration_options *o = &args->calibration;
+    size_t count = calibration_by_budget(o) ? MAX(o->sizes.count, 1) : mixes->count;
+    const char **paths = ARENA_NEW(&c->mem, const char *, count);
+    bool ok = paths || fail_memory(err);
+    for (size_t i = 0; ok && i < count; i++) {
+        const char *label = o->sizes.count             ? o->sizes.items[i]
+                            : calibration_by_budget(o) ? arena_printf(&c->mem, "%gbpw", o->bits)
+                                                       : mixes->items[i]->name;
+        paths[i] = choose_output(c, args, label, count > 1, err);
+        ok = paths[i] && (args->dry_run || !calibration_wanted(o) || atomic_file_check(paths[i], err));
+    }
+    return ok ? paths : NULL;
 }
 
 /* `cal` may be NULL. */
@@ -160,50 +222,35 @@ static bool plan_quants(conversion *c, calibration *cal, arguments *args, const 
     bool ok = true;
     for (size_t i = 0; ok && i < mixes->count; i++) {
         args->recipe.mix = mixes->items[i];
-        const char *path =
-            output_path(args->output, c->src, mixes->items[i]->name, mixes->count > 1, &c->mem);
-        ok = !path ? fail_memory(err)
-             : cal ? calibration_add(cal, c, &args->recipe, 0, path, split_of(args), err)
-                   : conversion_add(c, &args->recipe, path, split_of(args), err);
+        ok = cal ? calibration_add(cal, c, &args->recipe, 0, args->paths[i], split_of(args), err)
+                 : conversion_add(c, &args->recipe, args->paths[i], split_of(args), err);
     }
     return ok;
 }
 
 static bool plan_budgets(conversion *c, calibration *cal, const arguments *args, error *err) {
     word_list sizes = args->calibration.sizes;
-    if (!sizes.count) {
-        const char *label = arena_printf(&c->mem, "%gbpw", args->calibration.bits);
-        const char *path = label ? output_path(args->output, c->src, label, false, &c->mem) : NULL;
-        return path ? calibration_add_bits(cal, c, &args->recipe, args->calibration.bits, path,
-                                           split_of(args), err)
-                    : fail_memory(err);
-    }
+    if (!sizes.count)
+        return calibration_add_bits(cal, c, &args->recipe, args->calibration.bits, args->paths[0],
+                                    split_of(args), err);
     bool ok = true;
     for (size_t i = 0; ok && i < sizes.count; i++) {
         uint64_t size;
-        const char *path = output_path(args->output, c->src, sizes.items[i], sizes.count > 1, &c->mem);
-        ok = (path || fail_memory(err)) && parse_size(sizes.items[i], &size, err) &&
-             calibration_add(cal, c, &args->recipe, size, path, split_of(args), err);
+        ok = parse_size(sizes.items[i], &size, err) &&
+             calibration_add(cal, c, &args->recipe, size, args->paths[i], split_of(args), err);
     }
     return ok;
 }
 
-/* Writing starts only after the measuring, which is too late to learn that it cannot. */
-static bool check_writable(conversion *c, const arguments *args, error *err) {
-    const char *path = output_path(args->output, c->src, "calibrated", false, &c->mem);
-    return path ? atomic_file_check(path, err) : fail_memory(err);
-}
-
 static bool convert_calibrated(conversion *c, arguments *args, const mix_list *mixes, error *err) {
     calibration_text text;
-    if (!(args->dry_run || check_writable(c, args, err)) ||
-        !calibration_read_text(&text, &args->calibration, c->src, args->threads, &c->mem, err))
+    if (!calibration_read_text(&text, &args->calibration, c->src, args->threads, &c->mem, err))
         return false;
     calibration *cal = calibration_open(c->src, text, args->threads, err);
     bool ok = cal && (calibration_by_budget(&args->calibration) ? plan_budgets(c, cal, args, err)
                                                                 : plan_quants(c, cal, args, mixes, err));
     calibration_result *results = ARENA_NEW(&c->mem, calibration_result, c->outputs.count);
-    ok = ok && (results || fail_memory(err));
+    ok = ok && (results || fail_memory(err)) && plan_projectors(c, args, err);
     for (size_t i = 0; ok && i < c->outputs.count; i++)
         results[i].predicted_kl = calibration_predict(cal, &c->outputs.items[i]);
     ok = ok && (args->dry_run || calibration_run(cal, c, results, err)) && finish(c, results, args, err);
@@ -222,10 +269,12 @@ static bool open_tower(const source *src, arguments *args, error *err) {
 static bool convert_to_gguf(const source *src, arguments *args, const mix_list *mixes, error *err) {
     conversion c;
     bool ok = conversion_open(&c, src, args->imatrix, err) && open_tower(src, args, err);
+    args->paths = ok ? choose_outputs(&c, args, mixes, err) : NULL;
+    ok = args->paths != NULL;
     if (calibration_wanted(&args->calibration))
         ok = ok && convert_calibrated(&c, args, mixes, err);
     else
-        ok = ok && plan_quants(&c, NULL, args, mixes, err) &&
+        ok = ok && plan_quants(&c, NULL, args, mixes, err) && plan_projectors(&c, args, err) &&
              (args->dry_run || conversion_run(&c, args->threads, err)) && finish(&c, NULL, args, err);
     projector_close(&args->tower);
     conversion_close(&c);
@@ -234,9 +283,8 @@ static bool convert_to_gguf(const source *src, arguments *args, const mix_list *
 
 static bool convert_to_mlx(const source *src, const arguments *args, arena *mem, error *err) {
     affine_layout layout = args->mlx.layout;
-    const char *folder = args->output, *name = source_name(&src->origin, mem);
-    if (!folder && name)
-        folder = arena_printf(mem, "%s-mlx-%dbit", name, layout.bits);
+    const char *folder =
+        args->output ? args->output : arena_printf(mem, "%s-mlx-%dbit", src->name, layout.bits);
     mlx_result made;
     return (folder || fail_memory(err)) && mlx_convert(src, &args->mlx, folder, &made, err) &&
            convert_report_mlx(src, &args->mlx, folder, &made, args->json, err);
@@ -280,6 +328,7 @@ static bool convert(arguments *args, const char *reference, arena *mem, error *e
         return fail_as(err, ERROR_USAGE, "-o needs a name");
     if (!settle_format(args, err) || !check_calibration(args, err) ||
         !parse_quants(&mixes, args->quants, mem, err) || !recipe_check(&args->recipe, err) ||
+        (args->lora && !lora_check_folder(args->lora, err)) ||
         !source_locate(&origin, reference, NULL, mem, err))
         return false;
     if (args->format == FORMAT_MLX && origin.quant)

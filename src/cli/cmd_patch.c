@@ -1,4 +1,5 @@
 /* ingot patch: change a GGUF's metadata. */
+#include "base/output_check.h"
 #include "cli/command.h"
 #include "cli/console.h"
 #include "convert/patch.h"
@@ -37,7 +38,7 @@ static bool check_arguments(const arguments *args, error *err) {
         return fail_as(err, ERROR_USAGE, "-o needs a name");
     if (!args->assignments.count && !args->removals.count && !args->template_path && !args->output)
         return fail_as(err, ERROR_USAGE, "nothing to change; give --set, --remove or --chat-template-file");
-    return true;
+    return output_check(args->output, args->template_path, err);
 }
 
 static int run(void *given, word_list operands, error *err) {

@@ -1,6 +1,9 @@
 /* ingot split: cut a model into stages for several machines. */
+#include <libgen.h>
+#include <limits.h>
 #include <string.h>
 
+#include "base/output_check.h"
 #include "base/spelling.h"
 #include "cli/command.h"
 #include "cli/console.h"
@@ -76,7 +79,10 @@ static bool join(const split_set *set, const char *path, error *err) {
     for (int i = 0; i < set->count; i++)
         if (file_is_same(path, set->paths[i]))
             return fail_as(err, ERROR_USAGE, "%s: is one of the stages; name another file", path);
-    return shard_join(path, set->shards, set->count, err);
+    /* The manifests lie beside the stages. */
+    char first[PATH_MAX];
+    snprintf(first, sizeof first, "%s", set->paths[0]);
+    return output_check(path, dirname(first), err) && shard_join(path, set->shards, set->count, err);
 }
 
 static bool print_json(const split_set *set, error *err) {

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/atomic_folder.h"
+#include "base/output_check.h"
 #include "base/spelling.h"
 #include "base/util.h"
 #include "cluster/place.h"
@@ -162,8 +163,9 @@ static bool write_stages(split_set *set, const model *whole, const char *folder,
 static bool publish(split_set *set, const model *whole, const char *root, error *err) {
     const char *shards = arena_printf(&set->mem, "%s/" SHARDS_FOLDER, root);
     const char *folder = shards ? arena_printf(&set->mem, "%s/%s", shards, set->stages->split_id) : NULL;
-    return (folder || fail_memory(err)) && check_overwrite(folder, set->stages, &set->mem, err) &&
-           file_make_folders(shards, 0777, err) && write_stages(set, whole, folder, err);
+    return (folder || fail_memory(err)) && output_check_folder(folder, whole->file->path, err) &&
+           check_overwrite(folder, set->stages, &set->mem, err) && file_make_folders(shards, 0777, err) &&
+           write_stages(set, whole, folder, err);
 }
 
 bool split_write(split_set *out, const split_request *request, error *err) {

@@ -57,6 +57,18 @@ bool checkpoint_is_scale(const char *name) {
     return false;
 }
 
+bool checkpoint_same_bytes(const safe_tensor *a, const safe_tensor *b) {
+    char ours[1 << 15], theirs[sizeof ours];
+    uint64_t size = a->value_count * a->value_size;
+    bool same = a->value_count == b->value_count && strcmp(a->dtype, b->dtype) == 0;
+    for (uint64_t at = 0; same && at < size; at += sizeof ours) {
+        size_t step = MIN(sizeof ours, size - at);
+        same = file_read_at(a->file, a->offset + at, ours, step, NULL) &&
+               file_read_at(b->file, b->offset + at, theirs, step, NULL) && memcmp(ours, theirs, step) == 0;
+    }
+    return same;
+}
+
 static float e4m3_values[256], e5m2_values[256], e8m0_values[256];
 
 static void fill_byte_tables(void) {
@@ -90,7 +102,7 @@ static size_t stored_columns(const safe_tensor *t) {
     return t->dim_count ? t->shape[t->dim_count - 1] : 1;
 }
 
-/* The configured block size along an axis if `blocks` of them cover it; else the one that divides it evenly.
+/* The FP8 block size along an axis: the config's, or without one `length / blocks`. 0 if it does not fit.
  */
 static size_t block_size(const json_t *config, size_t axis, size_t length, size_t blocks) {
     const json_t *settings = json_member(config, "quantization_config");

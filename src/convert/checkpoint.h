@@ -29,6 +29,8 @@ void read_scratch_free(read_scratch *scratch);
 bool checkpoint_check_config(const json_t *config, const char *path, error *err);
 /* Whether a tensor only scales FP8 weights or activations. */
 bool checkpoint_is_scale(const char *name);
+/* Whether two tensors have the same type and contents. False if either cannot be read. */
+bool checkpoint_same_bytes(const safe_tensor *a, const safe_tensor *b);
 
 /* `values` is in `set`, which also holds its scales if it has any. `config` is config.json, or NULL. */
 bool stored_matrix_bind(stored_matrix *out, const safetensors *set, const safe_tensor *values,

@@ -12,7 +12,7 @@ enum {
     PIECE_VALUES = 1 << 15, /* whole blocks of every type */
 };
 
-/* The same values of the two tensors. */
+/* The same range of values from each of the two tensors. */
 typedef struct piece {
     uint8_t bytes[2][PIECE_VALUES * sizeof(double)];
     float values[2][PIECE_VALUES];

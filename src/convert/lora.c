@@ -1,9 +1,11 @@
 #include "convert/lora.h"
 
+#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/util.h"
 
@@ -11,26 +13,34 @@ enum {
     NAME_SIZE = 512,
 };
 
-/* These ways of starting an adapter also rewrite the base model, which is not saved with it. */
-static bool rewrites_base(const char *method) {
-    static const char *const methods[] = {"pissa", "olora", "corda", "loftq"};
+/* Other methods, such as PiSSA and LoftQ, also rewrite the base model, which is not saved with the adapter.
+ */
+static bool init_keeps_base(const char *method) {
+    static const char *const methods[] = {"gaussian", "eva", "orthogonal", "mica", "nora"};
     for (size_t i = 0; method && i < COUNT_OF(methods); i++)
-        if (strncmp(method, methods[i], strlen(methods[i])) == 0)
+        if (strcasecmp(method, methods[i]) == 0)
             return true;
-    return false;
+    return !method;
+}
+
+static bool has_type(const json_t *config, const char *wanted) {
+    const char *type = json_member_string(config, "peft_type");
+    return type && strcmp(type, wanted) == 0;
 }
 
 static const char *unsupported_key(const json_t *config) {
-    const char *type = json_member_string(config, "peft_type");
-    if (!type || strcmp(type, "LORA") != 0)
+    static const char *const variants[] = {
+        "use_dora",    "use_qalora",   "use_bdlora",        "lora_bias",         "alora_invocation_tokens",
+        "kasa_config", "arrow_config", "layer_replication", "target_parameters",
+    };
+    if (!has_type(config, "LORA") && !has_type(config, "TRAINABLE_TOKENS"))
         return "peft_type";
-    if (json_is_true(json_member(config, "use_dora")))
-        return "use_dora";
-    if (rewrites_base(json_member_string(config, "init_lora_weights")))
-        return "init_lora_weights";
-    if (json_member(config, "alora_invocation_tokens"))
-        return "alora_invocation_tokens";
-    return json_member(config, "layer_replication") ? "layer_replication" : NULL;
+    for (size_t i = 0; i < COUNT_OF(variants); i++) {
+        const json_t *value = json_member(config, variants[i]);
+        if (value && !json_is_false(value) && !(json_is_array(value) && !json_array_size(value)))
+            return variants[i];
+    }
+    return init_keeps_base(json_member_string(config, "init_lora_weights")) ? NULL : "init_lora_weights";
 }
 
 static bool add_alpha(lora *adapter, const char *modules, const json_t *value, error *err) {
@@ -45,13 +55,16 @@ static bool add_alpha(lora *adapter, const char *modules, const json_t *value, e
     return compiled != NULL;
 }
 
-static bool read_config(lora *adapter, const json_t *config, error *err) {
+static bool read_settings(lora *adapter, const json_t *config, error *err) {
+    if (json_member(config, "lora_parameters"))
+        return fail(err, "%s: is an adapter of mlx-lm; merge it with `mlx_lm.fuse` and convert the result",
+                    adapter->config_path);
     const char *key = unsupported_key(config);
     if (key)
         return fail(err, "%s: this %s is not plain LoRA; merge the adapter with PEFT and convert the result",
                     adapter->config_path, key);
     json_t *alpha = json_member(config, "lora_alpha");
-    if (!json_is_number(alpha))
+    if (!json_is_number(alpha) && has_type(config, "LORA"))
         return fail(err, "%s: lora_alpha must be a number", adapter->config_path);
     adapter->alpha = json_number_value(alpha);
     adapter->rank_stabilized = json_is_true(json_member(config, "use_rslora"));
@@ -61,22 +74,45 @@ static bool read_config(lora *adapter, const json_t *config, error *err) {
     return true;
 }
 
-bool lora_open(lora *adapter, const char *folder, error *err) {
+bool lora_in_folder(const char *folder) {
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s/adapter_config.json", folder) < (int)sizeof path &&
+           file_exists(path);
+}
+
+static bool read_config(lora *adapter, const char *folder, error *err) {
     *adapter = (lora){0};
-    adapter->config_path = arena_printf(&adapter->mem, "%s/adapter_config.json", folder);
-    const char *weights = arena_printf(&adapter->mem, "%s/adapter_model.safetensors", folder);
-    if (!adapter->config_path || !weights)
-        return fail_memory(err);
-    if (!file_exists(adapter->config_path) || !file_exists(weights))
+    if (!lora_in_folder(folder))
         return fail(err,
                     "%s: is not a folder with adapter_config.json and adapter_model.safetensors; "
                     "give what PEFT's save_pretrained() wrote",
                     folder);
-    json_t *config = json_read_object(adapter->config_path, err);
-    bool ok =
-        config && read_config(adapter, config, err) && safetensors_open_file(&adapter->weights, weights, err);
-    json_decref(config);
-    if (!ok)
+    adapter->config_path = arena_printf(&adapter->mem, "%s/adapter_config.json", folder);
+    if (!adapter->config_path)
+        return fail_memory(err);
+    adapter->config = json_read_object(adapter->config_path, err);
+    return adapter->config && read_settings(adapter, adapter->config, err);
+}
+
+bool lora_check_folder(const char *folder, error *err) {
+    lora adapter;
+    bool ok = read_config(&adapter, folder, err);
+    lora_close(&adapter);
+    return ok;
+}
+
+bool lora_open(lora *adapter, const char *folder, error *err) {
+    if (!read_config(adapter, folder, err))
+        return false;
+    const char *weights = arena_printf(&adapter->mem, "%s/adapter_model.safetensors", folder);
+    if (!weights)
+        return fail_memory(err);
+    if (!file_exists(weights))
+        return fail(err,
+                    "%s: has adapter_config.json but no adapter_model.safetensors; save the adapter as "
+                    "safetensors, or remove its config if the model's weights include it already",
+                    folder);
+    if (!safetensors_open_file(&adapter->weights, weights, err))
         return false;
     adapter->used = ARENA_NEW(&adapter->mem, bool, adapter->weights.tensors.count);
     return adapter->used || fail_memory(err);
@@ -86,6 +122,7 @@ void lora_close(lora *adapter) {
     for (size_t i = 0; i < adapter->alphas.count; i++)
         pattern_free(adapter->alphas.items[i].modules);
     free(adapter->alphas.items);
+    json_decref(adapter->config);
     safetensors_close(&adapter->weights);
     arena_free(&adapter->mem);
     *adapter = (lora){0};
@@ -97,10 +134,10 @@ static bool bind_part(lora *adapter, const char *module, const char *infix, cons
     char name[2 * NAME_SIZE];
     snprintf(name, sizeof name, "base_model.model.%s%s%s", module, infix, ending);
     const safe_tensor *t = safetensors_find(&adapter->weights, name);
-    if (!t || out->values)
+    if (!t)
         return true;
     adapter->used[t - adapter->weights.tensors.items] = true;
-    return stored_matrix_bind(out, &adapter->weights, t, transposed, NULL, err);
+    return out->values || stored_matrix_bind(out, &adapter->weights, t, transposed, NULL, err);
 }
 
 static float scale_for(const lora *adapter, const char *module, size_t rank) {
@@ -111,17 +148,74 @@ static float scale_for(const lora *adapter, const char *module, size_t rank) {
     return (float)(alpha / (adapter->rank_stabilized ? sqrt((double)rank) : (double)rank));
 }
 
+/* PEFT saves a module that it trained in full under its own name. After a resize it also saves the embedding
+ * and the output matrix from inside whatever wraps them, and the trained copy wins over the frozen one. */
+static bool bind_replacement(lora *adapter, const char *module, const char *ending, bool transposed,
+                             lora_change *out, error *err) {
+    static const struct {
+        const char *infix;
+        bool frozen;
+    } places[] = {
+        {"", false},           {".modules_to_save", false},         {".original_module", true},
+        {".base_layer", true}, {".token_adapter.base_layer", true},
+    };
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
+        if (!out->replacement.values)
+            out->frozen = places[i].frozen;
+        if (!bind_part(adapter, module, places[i].infix, ending, transposed, &out->replacement, err))
+            return false;
+    }
+    out->frozen = out->frozen && out->replacement.values;
+    return true;
+}
+
+/* The config has one list of ids, or one for each module's name. A tied output matrix uses the embedding's.
+ */
+static const json_t *token_list_for(const lora *adapter, const char *module) {
+    json_t *given = json_member(adapter->config, "trainable_token_indices"), *list, *first = NULL;
+    if (!json_is_object(given))
+        return given ? given : json_member(adapter->config, "token_indices");
+    const char *name;
+    json_object_foreach (given, name, list) {
+        if (file_has_ending(module, name))
+            return list;
+        first = first ? first : list;
+    }
+    return first;
+}
+
+static bool bind_tokens(lora *adapter, const char *module, lora_change *out, error *err) {
+    if (!bind_part(adapter, module, ".token_adapter", ".trainable_tokens_delta", false, &out->tokens, err) ||
+        !bind_part(adapter, module, "", ".trainable_tokens_delta", false, &out->tokens, err))
+        return false;
+    if (!out->tokens.values || out->token_ids)
+        return true;
+    const json_t *list = token_list_for(adapter, module);
+    size_t *ids = ARENA_NEW(&adapter->mem, size_t, json_array_size(list));
+    if (!ids)
+        return fail_memory(err);
+    bool ok = json_array_size(list) == out->tokens.rows;
+    for (size_t i = 0; ok && i < out->tokens.rows; i++) {
+        json_int_t id = json_integer_value(json_array_get(list, i));
+        ok = json_is_integer(json_array_get(list, i)) && id >= 0 && id < MODEL_MAX_VOCABULARY;
+        ids[i] = (size_t)id;
+    }
+    out->token_ids = ids;
+    return ok || fail(err, "%s: trainable_token_indices must list the ids of the %zu tokens in %s",
+                      adapter->config_path, out->tokens.rows, out->tokens.values->name);
+}
+
 static bool bind_name(lora *adapter, const char *source, bool transposed, lora_change *out, error *err) {
     const char *ending = strrchr(source, '.');
     char module[NAME_SIZE];
     snprintf(module, sizeof module, "%.*s", (int)(ending - source), source);
-    if (!bind_part(adapter, module, "", ending, transposed, &out->replacement, err) ||
-        !bind_part(adapter, module, ".base_layer", ending, transposed, &out->replacement, err))
+    if (!bind_replacement(adapter, module, ending, transposed, out, err))
         return false;
     if (strcmp(ending, ".weight") != 0 || out->right.values)
         return true;
     /* An embedding's change is the transpose of a linear layer's. */
-    bool ok = bind_part(adapter, module, ".lora_B", ending, false, &out->left, err) &&
+    bool ok = bind_tokens(adapter, module, out, err) &&
+              bind_part(adapter, module, ".lora_B", ending, false, &out->left, err) &&
               bind_part(adapter, module, ".lora_A", ending, false, &out->right, err) &&
               bind_part(adapter, module, ".lora_embedding_A", "", true, &out->left, err) &&
               bind_part(adapter, module, ".lora_embedding_B", "", true, &out->right, err);
@@ -147,10 +241,20 @@ bool lora_bind(lora *adapter, const tensor_spec *spec, lora_change *out, error *
     if (factor && !(out->left.values && out->right.values))
         return fail(err, "%s: tensor %s lacks its other factor; save the adapter again", factor->file->path,
                     factor->name);
-    size_t rank = out->right.rows;
-    return check_shape(&out->replacement, spec->dims[1], spec->dims[0], err) &&
-           check_shape(&out->left, spec->dims[1], rank, err) &&
-           check_shape(&out->right, rank, spec->dims[0], err);
+    return true;
+}
+
+bool lora_check_change(const lora_change *change, const tensor_spec *spec, error *err) {
+    for (size_t i = 0; i < change->tokens.rows; i++)
+        if (change->token_ids[i] >= spec->dims[1])
+            return fail(err,
+                        "%s: trains token %zu, but the model has only %zu; the adapter is for another one",
+                        change->tokens.values->file->path, change->token_ids[i], (size_t)spec->dims[1]);
+    size_t rank = change->right.rows;
+    return check_shape(&change->replacement, spec->dims[1], spec->dims[0], err) &&
+           check_shape(&change->tokens, change->tokens.rows, spec->dims[0], err) &&
+           check_shape(&change->left, spec->dims[1], rank, err) &&
+           check_shape(&change->right, rank, spec->dims[0], err);
 }
 
 bool lora_check_all_used(const lora *adapter, error *err) {
@@ -173,8 +277,8 @@ static void add_scaled(float *restrict row, const float *restrict other, float f
 }
 
 /* The factors are read again for every chunk: that costs little beside the product, and memory stays flat. */
-bool lora_add_rows(const lora_change *change, const tensor_spec *spec, size_t first, size_t count,
-                   float *rows, read_scratch *scratch, error *err) {
+static bool add_product(const lora_change *change, const tensor_spec *spec, size_t first, size_t count,
+                        float *rows, read_scratch *scratch, error *err) {
     size_t rank = change->right.rows, columns = change->right.columns;
     float *left = scratch_take(&scratch->left, rank, sizeof *left, err);
     float *right = scratch_take(&scratch->right, (rank + 1) * columns, sizeof *right, err);
@@ -189,4 +293,17 @@ bool lora_add_rows(const lora_change *change, const tensor_spec *spec, size_t fi
             add_scaled(rows + row * columns, right + r * columns, change->scale * left[r], columns);
     }
     return true;
+}
+
+bool lora_change_rows(const lora_change *change, const tensor_spec *spec, size_t first, size_t count,
+                      float *rows, read_scratch *scratch, error *err) {
+    /* Despite its name, trainable_tokens_delta holds the tokens' whole rows. */
+    for (size_t i = 0; i < change->tokens.rows; i++) {
+        size_t id = change->token_ids[i];
+        if (id >= first && id < first + count &&
+            !stored_matrix_read(&change->tokens, i, 1, rows + (id - first) * change->tokens.columns, scratch,
+                                err))
+            return false;
+    }
+    return !change->right.values || add_product(change, spec, first, count, rows, scratch, err);
 }

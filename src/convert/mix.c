@@ -15,7 +15,7 @@ typedef enum condition {
     FIRST_EIGHTH_WITH_IMATRIX,
     FIRST_EIGHTH_WITHOUT_IMATRIX,
     ENDS_AND_THIRDS, /* the first and last eighth, and every third between */
-    WIDE_GROUPS,     /* four or more query heads share a key head */
+    WIDE_GROUPS,     /* GQA with four or more query heads for each KV head */
     EIGHT_EXPERTS,
 } condition;
 

@@ -2,8 +2,10 @@
 
 #include <string.h>
 
+#include "chat/chat_template.h"
 #include "format/metadata_json.h"
 #include "model/words.h"
+#include "tokenizer/keys.h"
 
 /* transformers 5 nests these under rope_parameters, where most of mlx-lm does not look. */
 static void lift_rope_settings(json_t **config) {
@@ -26,6 +28,26 @@ static void spell_out_context(json_t **config, const model_shape *shape) {
                 json_put(config, name, json_integer(shape->context));
 }
 
+/* mlx-lm stops only at the ids in the configs, and an adapter's tokenizer may bring a new end token. */
+static void list_end_tokens(json_t **config, const source *src) {
+    const meta_entry *ends = meta_find(&src->meta, KEY_ENDS);
+    if (!src->adapter_folder || !ends || !ends->count)
+        return;
+    json_t *ids = json_array();
+    int64_t id;
+    for (size_t i = 0; meta_int_at(ends, i, &id); i++)
+        ids = json_appended(ids, json_integer(id));
+    json_put(config, "eos_token_id", ids);
+}
+
+static bool write_generation_config(atomic_folder *folder, const source *src, const char *path, error *err) {
+    json_t *config = json_read_object(path, err);
+    if (!config)
+        return false;
+    list_end_tokens(&config, src);
+    return atomic_folder_save_json(folder, "generation_config.json", config, err);
+}
+
 static bool write_config(atomic_folder *folder, const source *src, const char *path, affine_layout layout,
                          error *err) {
     json_t *config = json_read_object(path, err);
@@ -40,6 +62,9 @@ static bool write_config(atomic_folder *folder, const source *src, const char *p
     json_put(&config, "quantization_config", quantization);
     /* mlx-lm's default is not always transformers', and an adapter can untie the two matrices. */
     json_put(&config, "tie_word_embeddings", json_boolean(!source_find(src, "output.weight")));
+    if (src->adapter_folder)
+        json_put(&config, "vocab_size", json_integer((json_int_t)src->vocabulary));
+    list_end_tokens(&config, src);
     lift_rope_settings(&config);
     spell_out_context(&config, &shape);
     return atomic_folder_save_json(folder, "config.json", config, err);
@@ -53,15 +78,44 @@ static bool write_provenance(atomic_folder *folder, const provenance *inputs, er
     return atomic_folder_save_json(folder, "ingot.json", keys, err);
 }
 
-bool mlx_write_settings(atomic_folder *folder, const provenance *inputs, affine_layout layout, error *err) {
-    for (size_t i = 0; i < inputs->inputs.count; i++) {
-        const mapped_file *file = &inputs->inputs.items[i].file;
-        const char *name = file_base_name(file->path);
-        if (inputs->inputs.items[i].kind != INPUT_SOURCE || file_has_ending(name, ".safetensors"))
-            continue;
-        if (strcmp(name, "config.json") == 0 ? !write_config(folder, inputs->src, file->path, layout, err)
-                                             : !atomic_folder_save(folder, name, file->data, file->size, err))
+static bool write_template(atomic_folder *folder, const meta_entry *entry, error *err) {
+    const meta_string *text = entry->values;
+    const char *suffix = entry->key + strlen(CHAT_TEMPLATE_KEY);
+    if (!*suffix)
+        return atomic_folder_save(folder, "chat_template.jinja", text->data, text->size, err);
+    const char *inner = arena_printf(&folder->mem, "%s/additional_chat_templates", folder->temporary);
+    const char *name = arena_printf(&folder->mem, "additional_chat_templates/%s.jinja", suffix + 1);
+    return ((inner && name) || fail_memory(err)) && file_make_folders(inner, 0777, err) &&
+           atomic_folder_save(folder, name, text->data, text->size, err);
+}
+
+/* Templates are written as .jinja files, which win over any in the tokenizer_config.json that is copied. */
+static bool write_templates(atomic_folder *folder, const metadata *meta, error *err) {
+    for (const meta_entry *e = meta->entries.items; e < meta->entries.items + meta->entries.count; e++)
+        if (!e->is_array && strncmp(e->key, CHAT_TEMPLATE_KEY, strlen(CHAT_TEMPLATE_KEY)) == 0 &&
+            !write_template(folder, e, err))
             return false;
-    }
-    return write_provenance(folder, inputs, err);
+    return true;
+}
+
+static bool write_file(atomic_folder *folder, const source *src, const mapped_file *file,
+                       affine_layout layout, error *err) {
+    const char *name = file_base_name(file->path);
+    if (file_has_ending(name, ".safetensors") || strcmp(name, "adapter_config.json") == 0)
+        return true;
+    if (strcmp(name, "config.json") == 0)
+        return write_config(folder, src, file->path, layout, err);
+    if (src->adapter_folder && strcmp(name, "generation_config.json") == 0)
+        return write_generation_config(folder, src, file->path, err);
+    return atomic_folder_save(folder, name, file->data, file->size, err);
+}
+
+bool mlx_write_settings(atomic_folder *folder, const provenance *inputs, affine_layout layout, error *err) {
+    const source *src = inputs->src;
+    for (size_t i = 0; i < inputs->inputs.count; i++)
+        if (!write_file(folder, src, &inputs->inputs.items[i].file, layout, err))
+            return false;
+    bool copies_suffice = !source_separate_adapter(src) && !meta_find(&src->meta, CHAT_TEMPLATE_KEY "s");
+    return (copies_suffice || write_templates(folder, &src->meta, err)) &&
+           write_provenance(folder, inputs, err);
 }

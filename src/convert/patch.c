@@ -89,7 +89,7 @@ static bool parse_real(meta_type type, const char *text, void *out) {
     return end != text && !*end && isfinite(value);
 }
 
-/* A string points into the text. */
+/* A parsed string is not copied: it points into `text`. */
 static bool parse_element(meta_type type, meta_string text, void *out, error *err) {
     bool ok;
     if (type == META_STRING) {

@@ -19,7 +19,7 @@ typedef struct type_override {
     bool used;
 } type_override;
 
-/* A recipe's words, understood. */
+/* A recipe's type names and patterns, parsed. */
 typedef struct choices {
     type_override *overrides;
     size_t override_count;
@@ -147,7 +147,7 @@ static int compare_by_layer(const void *a, const void *b) {
     return x == y ? strcmp(left, right) : x < y ? -1 : 1;
 }
 
-/* The first layer's, where layers differ. */
+/* Reads ARCH.NAME. If it has a value for each layer, the first is returned. */
 static int64_t hyperparameter(const metadata *meta, const char *name, int64_t fallback) {
     char key[256];
     snprintf(key, sizeof key, "%s.%s", meta_get_string(meta, "general.architecture"), name);
@@ -180,7 +180,7 @@ static void describe_model(planner *p, const source *src, bool has_imatrix) {
         p->value_count += role_of(src->tensors.items[i].info.name) == ROLE_VALUE;
 }
 
-/* As in llama-quantize, a tensor's position counts only those before it that the mix was asked about. */
+/* As in llama-quantize, tensors with an explicit type do not count toward the others' positions. */
 static tensor_type ask_mix(planner *p, const char *name, tensor_role role) {
     mix_site site = p->site;
     site.role = role;
@@ -323,7 +323,7 @@ bool plan_check_imatrix(const source *src, const imatrix *matrix, const char *pa
             return false;
     const char *missing = NULL;
     size_t covered = 0, missing_count = 0;
-    /* A layer for multi-token prediction is not run when a matrix is made. */
+    /* An MTP layer is not run when an importance matrix is made. */
     int64_t end = hyperparameter(&src->meta, "block_count", INT32_MAX) -
                   hyperparameter(&src->meta, "nextn_predict_layers", 0);
     for (size_t i = 0; i < src->tensors.count; i++) {

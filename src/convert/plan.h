@@ -5,7 +5,8 @@
 #include "convert/source.h"
 #include "format/imatrix.h"
 
-/* A zeroed one, given a mix, is the plain `-q`. Types are named as the user typed them. */
+/* The options that choose the types. With only `mix` set, it is a plain `-q`. Types are named as the user
+ * typed them. */
 typedef struct recipe {
     const mix *mix;
     bool pure;                       /* the mix's base type everywhere */
@@ -24,7 +25,8 @@ bool recipe_check(const recipe *r, error *err);
 /* Appends the options that ask for this recipe. */
 void recipe_describe(const recipe *r, buffer *out);
 
-/* Whether quantizing applies to a tensor at all. Vectors and small steering matrices stay as they are. */
+/* Whether quantizing applies to a tensor at all. Vectors and small matrices such as expert routers stay as
+ * they are. */
 bool plan_is_quantizable(const tensor *t);
 /* Fills `out` with the name, shape, type and size of each of the source's tensors. */
 bool plan_tensors(const source *src, const recipe *r, bool has_imatrix, tensor *out, error *err);

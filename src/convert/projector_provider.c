@@ -66,7 +66,7 @@ static bool lacks_projector(const char *path, arena *mem) {
     return lacks;
 }
 
-/* The best of those in the folder that `path`, a model's within the repository, starts with. */
+/* The best mmproj file in the repository's folder named by the first `folder_size` bytes of `path`. */
 static const char *best_in(const hub_repo *repo, const char *path, size_t folder_size) {
     const char *best = NULL, *name;
     int best_rank = 0;

@@ -4,7 +4,14 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "base/report.h"
 #include "base/util.h"
+
+static const char *const keys[INPUT_KINDS][2] = {
+    [INPUT_SOURCE] = {"ingot.source.files", "ingot.source.sha256"},
+    [INPUT_LORA] = {"ingot.lora.files", "ingot.lora.sha256"},
+    [INPUT_IMATRIX] = {"ingot.imatrix.files", "ingot.imatrix.sha256"},
+};
 
 static bool add_input(provenance *p, input_kind kind, const char *path, error *err) {
     if (!array_push(&p->inputs, (input_file){.kind = kind}))
@@ -19,10 +26,9 @@ bool provenance_open(provenance *p, const source *src, const char *imatrix_path,
     for (size_t i = 0; i < src->files.count; i++)
         if (!add_input(p, INPUT_SOURCE, src->files.items[i], err))
             return false;
-    const lora *adapter = &src->adapter;
-    if (adapter->config_path && !(add_input(p, INPUT_LORA, adapter->weights.files[0].path, err) &&
-                                  add_input(p, INPUT_LORA, adapter->config_path, err)))
-        return false;
+    for (size_t i = 0; i < src->adapter_files.count; i++)
+        if (!add_input(p, INPUT_LORA, src->adapter_files.items[i], err))
+            return false;
     return !imatrix_path || add_input(p, INPUT_IMATRIX, imatrix_path, err);
 }
 
@@ -55,11 +61,6 @@ bool provenance_advance(provenance *p, size_t input, double share, error *err) {
 }
 
 static void describe_inputs(const provenance *p, input_kind kind, metadata *meta) {
-    static const char *const keys[INPUT_KINDS][2] = {
-        [INPUT_SOURCE] = {"ingot.source.files", "ingot.source.sha256"},
-        [INPUT_LORA] = {"ingot.lora.files", "ingot.lora.sha256"},
-        [INPUT_IMATRIX] = {"ingot.imatrix.files", "ingot.imatrix.sha256"},
-    };
     arena mem = {0};
     meta_string *names = ARENA_NEW(&mem, meta_string, p->inputs.count);
     meta_string *hashes = ARENA_NEW(&mem, meta_string, p->inputs.count);
@@ -104,12 +105,58 @@ bool provenance_reads(const provenance *p, const char *path) {
     return false;
 }
 
+static bool is_weights(input_kind kind, const char *name, bool source_is_gguf) {
+    return file_has_ending(name, ".safetensors") || (kind == INPUT_SOURCE && source_is_gguf);
+}
+
+/* The hashes of the weights, in order, as a file's keys give them. */
+static void list_weights(const metadata *meta, bool source_is_gguf, buffer *out) {
+    for (input_kind kind = INPUT_SOURCE; kind <= INPUT_LORA; kind++) {
+        const meta_entry *names = meta_find_array(meta, keys[kind][0], META_STRING);
+        const meta_entry *hashes = meta_find_array(meta, keys[kind][1], META_STRING);
+        for (size_t i = 0; names && hashes && i < MIN(names->count, hashes->count); i++)
+            if (is_weights(kind, ((const meta_string *)names->values)[i].data, source_is_gguf))
+                buffer_puts(out, ((const meta_string *)hashes->values)[i].data);
+    }
+}
+
+bool provenance_check_replaces_own(provenance *p, const char *path, error *err) {
+    if (!file_exists(path))
+        return true;
+    gguf *existing = gguf_open(path, NULL);
+    bool ok = true;
+    for (size_t i = 0; existing && ok && i < p->inputs.count; i++)
+        ok = report_continue(err) && provenance_advance(p, i, 1, err);
+    metadata meta = {0};
+    buffer ours = {0}, theirs = {0};
+    if (existing && ok) {
+        /* A GGUF passes on the keys of an adapter that was merged into it. */
+        for (size_t i = 0; i < COUNT_OF(keys[INPUT_LORA]); i++)
+            if (meta_find(&p->src->meta, keys[INPUT_LORA][i]))
+                meta_set(&meta, meta_find(&p->src->meta, keys[INPUT_LORA][i]));
+        provenance_to_metadata(p, &meta);
+        list_weights(&meta, p->src->file != NULL, &ours);
+        list_weights(&existing->meta, p->src->file != NULL, &theirs);
+    }
+    if (ok && !(ours.size && strcmp(buffer_text(&ours), buffer_text(&theirs)) == 0))
+        ok = fail(err, "%s: exists, and was not made from these weights; remove it, or name a file with -o",
+                  path);
+    buffer_free(&ours);
+    buffer_free(&theirs);
+    meta_free(&meta);
+    gguf_close(existing);
+    return ok;
+}
+
+static bool begins_with(const char *key, const char *beginning) {
+    return strncmp(key, beginning, strlen(beginning)) == 0;
+}
+
 bool provenance_is_key(const char *key) {
     static const char *const beginnings[] = {"ingot.", "quantize.", "general.source.", "general.base_model.",
                                              "general.quantized_by"};
-    static const char exception[] = "ingot.tokenizer.";
     for (size_t i = 0; i < COUNT_OF(beginnings); i++)
-        if (strncmp(key, beginnings[i], strlen(beginnings[i])) == 0)
-            return strncmp(key, exception, strlen(exception)) != 0;
+        if (begins_with(key, beginnings[i]))
+            return !begins_with(key, "ingot.tokenizer.") && !begins_with(key, "ingot.embedding.");
     return false;
 }

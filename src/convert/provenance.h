@@ -19,7 +19,7 @@ typedef struct input_file {
     digest value; /* zeros until it is done */
 } input_file;
 
-/* Hashing is slow and serial, so it goes in slices beside the real work. A zeroed one is closed. */
+/* Hashing a file is serial, so it is done in slices while other threads quantize. A zeroed one is closed. */
 typedef struct provenance {
     const source *src;
     ARRAY(input_file) inputs;
@@ -29,12 +29,16 @@ typedef struct provenance {
 bool provenance_open(provenance *p, const source *src, const char *imatrix_path, error *err);
 void provenance_close(provenance *p);
 
-/* Hashes one input up to a share of its size; 1 finishes it. Different inputs may go on different threads. */
+/* Hashes one input up to a fraction of its size; 1 finishes it. Different inputs may go on different threads.
+ */
 bool provenance_advance(provenance *p, size_t input, double share, error *err);
 /* Sets the ingot.* keys. They have their final size even before the hashes are done. */
 void provenance_to_metadata(const provenance *p, metadata *meta);
 /* Whether a path names one of the inputs. */
 bool provenance_reads(const provenance *p, const char *path);
+/* For an output whose name the user did not choose: fails if a file is there that was made from other
+ * weights. If one exists, the inputs are hashed to their end. */
+bool provenance_check_replaces_own(provenance *p, const char *path, error *err);
 
 /* Whether a key, ours or another converter's, says where a model came from. */
 bool provenance_is_key(const char *key);

@@ -25,11 +25,34 @@ static const char *lossless_type(const model_source *origin, error *err) {
     return !ok ? NULL : all_bf16 ? "bf16" : all_f16 ? "f16" : "f32";
 }
 
-static model *open_lossless(const model_source *origin, int threads, error *err) {
-    if (origin->kind == SOURCE_GGUF)
+static bool check_unquantized(const gguf *file, error *err) {
+    for (const tensor *t = file->tensors; t < file->tensors + file->tensor_count; t++)
+        if (type_is_quantized(t->type))
+            return fail(err,
+                        "%s: is quantized (%s is %s), so it cannot be the reference; give the Hugging Face "
+                        "model, or an f32, f16 or bf16 GGUF",
+                        file->path, t->name, type_name(t->type));
+    return true;
+}
+
+static bool check_base_unquantized(const char *path, error *err) {
+    gguf *file = gguf_open(path, err);
+    bool ok = file && check_unquantized(file, err);
+    gguf_close(file);
+    return ok;
+}
+
+static model *open_lossless(const model_source *origin, const reference_options *options, error *err) {
+    const char *adapter = options->adapter;
+    if (origin->kind == SOURCE_GGUF && !adapter)
         return model_open(origin->path, err);
-    const char *type = lossless_type(origin, err);
-    char *path = type ? resolve_folder(origin, type, threads, err) : NULL;
+    if (origin->kind == SOURCE_GGUF && !check_base_unquantized(origin->path, err))
+        return NULL;
+    /* Only f32 holds merged weights without rounding. */
+    const char *type = adapter || lora_in_folder(origin->path) ? "f32" : lossless_type(origin, err);
+    if (adapter && file_is_same(adapter, origin->path))
+        adapter = NULL;
+    char *path = type ? resolve_source(origin, adapter, type, options->threads, err) : NULL;
     model *m = path ? model_open(path, err) : NULL;
     free(path);
     return m;
@@ -49,8 +72,8 @@ reference *reference_open(const model_source *origin, const reference_options *o
         return NULL;
     }
     ref->options = *options;
-    ref->converted = origin->kind == SOURCE_FOLDER;
-    ref->model = open_lossless(origin, options->threads, err);
+    ref->converted = origin->kind == SOURCE_FOLDER || options->adapter;
+    ref->model = open_lossless(origin, options, err);
     ref->tok = ref->model && reference_check_predicts(&ref->model->shape, err)
                    ? tokenizer_load(&ref->model->file->meta, err)
                    : NULL;
@@ -77,24 +100,21 @@ const char *reference_type(const reference *ref) {
     return type_name(gguf_find_tensor(ref->model->file, "token_embd.weight")->type);
 }
 
-static bool check_unquantized(const gguf *file, error *err) {
-    for (const tensor *t = file->tensors; t < file->tensors + file->tensor_count; t++)
-        if (type_is_quantized(t->type))
-            return fail(err,
-                        "%s: is quantized (%s is %s), so it cannot be the reference; give the Hugging Face "
-                        "model, or an f32, f16 or bf16 GGUF",
-                        file->path, t->name, type_name(t->type));
-    return true;
+static void add_recorded(sha256 *all, const metadata *meta, const char *key) {
+    const meta_entry *recorded = meta_find_array(meta, key, META_STRING);
+    for (size_t i = 0; recorded && i < recorded->count; i++) {
+        const meta_string *hex = (const meta_string *)recorded->values + i;
+        sha256_add(all, hex->data, hex->size);
+    }
 }
 
 bool reference_identify(const reference *ref, digest *out, error *err) {
     const gguf *file = ref->model->file;
-    const meta_entry *recorded = meta_find_array(&file->meta, "ingot.source.sha256", META_STRING);
     bool ok = check_unquantized(file, err);
     sha256 all = {0};
-    for (size_t i = 0; ok && ref->converted && recorded && i < recorded->count; i++) {
-        const meta_string *hex = (const meta_string *)recorded->values + i;
-        sha256_add(&all, hex->data, hex->size);
+    if (ok && ref->converted) {
+        add_recorded(&all, &file->meta, "ingot.source.sha256");
+        add_recorded(&all, &file->meta, "ingot.lora.sha256");
     }
     for (size_t i = 0; ok && !ref->converted && i < file->part_count; i++) {
         digest part;

@@ -10,6 +10,7 @@
 typedef struct reference_options {
     int threads;         /* 0: all */
     uint64_t max_memory; /* weights past this are read a few layers at a time; 0: what is free */
+    const char *adapter; /* a PEFT folder to merge, or NULL */
 } reference_options;
 
 typedef struct reference {
@@ -17,7 +18,7 @@ typedef struct reference {
     tokenizer *tok;
     chat_template *chat; /* NULL if the model has no usable one */
     reference_options options;
-    bool converted; /* from a folder */
+    bool converted; /* from a folder, or with an adapter */
 } reference;
 
 /* Fails, as ERROR_USAGE, for a model that gives embeddings or scores. */

@@ -5,6 +5,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,17 +15,19 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/folder.h"
 #include "base/report.h"
 #include "base/util.h"
 #include "convert/convert.h"
 #include "convert/projector_provider.h"
 
 /* Raise the revision whenever the same source would be converted to other bytes. */
-static const char converter[] = "ingot " INGOT_VERSION " revision 3";
+static const char converter[] = "ingot " INGOT_VERSION " revision 4";
 
 typedef struct resolver {
     model_source origin;
-    const mix *mix; /* NULL until it is known */
+    const char *adapter; /* or NULL */
+    const mix *mix;      /* NULL until it is known */
     sha256 state;
     const char *folder, *path; /* in the cache */
     arena mem;
@@ -63,14 +66,23 @@ static void note_folder(resolver *r, const char *folder) {
         free(entries);
 }
 
+/* Also notes the subfolders with templates and with sentence-transformers' modules. */
+static bool note_model_folder(resolver *r, const char *folder, error *err) {
+    folder_listing inside;
+    if (!folder_list(&inside, folder, &r->mem, err))
+        return false;
+    note_folder(r, folder);
+    for (size_t i = 0; i < inside.count; i++) {
+        const char *name = file_base_name(inside.paths[i]);
+        if (strcmp(name, "additional_chat_templates") == 0 || fnmatch("[0-9]*_*", name, 0) == 0)
+            note_folder(r, inside.paths[i]);
+    }
+    return true;
+}
+
 static bool survey_folder(resolver *r, error *err) {
-    const char *templates = arena_printf(&r->mem, "%s/additional_chat_templates", r->origin.path);
-    const char *pooling_module = arena_printf(&r->mem, "%s/1_Pooling", r->origin.path);
-    if (!templates || !pooling_module)
-        return fail_memory(err);
-    note_folder(r, r->origin.path);
-    note_folder(r, templates);
-    note_folder(r, pooling_module);
+    if (!note_model_folder(r, r->origin.path, err))
+        return false;
     if (r->mix)
         return true;
     /* If the weights can't be opened, converting them will say why. */
@@ -90,7 +102,8 @@ static bool survey_gguf(resolver *r, error *err) {
     if (!file)
         return false;
     int64_t file_type;
-    if (meta_get_int(&file->meta, "general.file_type", &file_type) && file_type == r->mix->file_type)
+    if (!r->adapter && meta_get_int(&file->meta, "general.file_type", &file_type) &&
+        file_type == r->mix->file_type)
         r->path = r->origin.path;
     for (size_t i = 0; i < file->part_count; i++)
         note_file(r, file->parts[i].path);
@@ -99,12 +112,16 @@ static bool survey_gguf(resolver *r, error *err) {
 }
 
 static bool name_conversion(resolver *r, const digest *state, error *err) {
-    char absolute[PATH_MAX], hex[DIGEST_HEX_SIZE];
+    char absolute[PATH_MAX], adapter[PATH_MAX] = "", hex[DIGEST_HEX_SIZE];
     digest place;
     if (!realpath(r->origin.path, absolute))
         return fail_errno(err, "%s: cannot open", r->origin.path);
-    const char *cache = hub_ingot_cache(&r->mem, err), *name = source_name(&r->origin, &r->mem);
-    if (!cache || !sha256_bytes(absolute, strlen(absolute), &place, err))
+    if (r->adapter && !realpath(r->adapter, adapter))
+        return fail_errno(err, "%s: cannot open", r->adapter);
+    const char *cache = hub_ingot_cache(&r->mem, err);
+    const char *name = source_name_with(&r->origin, r->adapter, &r->mem);
+    const char *paths = arena_printf(&r->mem, "%s%s%s", absolute, r->adapter ? "\n" : "", adapter);
+    if (!cache || !(paths || fail_memory(err)) || !sha256_bytes(paths, strlen(paths), &place, err))
         return false;
     if (name)
         r->folder = arena_printf(&r->mem, "%s/models/%.100s-%.16s", cache, name, digest_hex(&place, hex));
@@ -177,7 +194,7 @@ static bool convert_source(const resolver *r, const source *src, int threads, er
 }
 
 static bool fill_cache(const resolver *r, int threads, error *err) {
-    source *src = source_open(&r->origin, NULL, err);
+    source *src = source_open(&r->origin, r->adapter, err);
     int lock = src ? lock_folder(r->folder, err) : -1;
     bool ok = lock >= 0 && (is_cached(r) || convert_source(r, src, threads, err));
     if (lock >= 0)
@@ -186,7 +203,7 @@ static bool fill_cache(const resolver *r, int threads, error *err) {
     return ok;
 }
 
-/* The text model is of use without its vision tower. */
+/* A failure with the vision tower is only a warning, because the text model works without it. */
 static bool do_without_images(const error *why, error *err) {
     if (why->kind == ERROR_CANCELLED)
         return fail_as(err, why->kind, "%s", why->message);
@@ -201,7 +218,8 @@ static bool convert_once(resolver *r, const char *quant, int threads, error *err
         return false;
     digest state;
     sha256_add(&r->state, converter, sizeof converter);
-    bool ok = r->origin.kind == SOURCE_GGUF ? survey_gguf(r, err) : survey_folder(r, err);
+    bool ok = (r->origin.kind == SOURCE_GGUF ? survey_gguf(r, err) : survey_folder(r, err)) &&
+              (!r->adapter || note_model_folder(r, r->adapter, err));
     if (!sha256_finish(&r->state, &state, ok ? err : NULL) || !ok)
         return false;
     return r->path ||
@@ -235,7 +253,8 @@ char *resolve_model(const char *model, const char *quant, int threads, error *er
     return take_path(&r, resolve(&r, model, quant, threads, err), err);
 }
 
-char *resolve_folder(const model_source *origin, const char *quant, int threads, error *err) {
-    resolver r = {.origin = *origin};
+char *resolve_source(const model_source *origin, const char *adapter, const char *quant, int threads,
+                     error *err) {
+    resolver r = {.origin = *origin, .adapter = adapter};
     return take_path(&r, convert_once(&r, quant, threads, err), err);
 }

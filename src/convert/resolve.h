@@ -10,5 +10,7 @@
  * `quant` may be NULL, and overrides a `:quant` in `model`. The default is q8_0 under a billion parameters
  * and q4_k_m from there up. 0 threads means all. */
 char *resolve_model(const char *model, const char *quant, int threads, error *err);
-/* The same for a folder that source_locate() found. The result is cached under the repository's name. */
-char *resolve_folder(const model_source *origin, const char *quant, int threads, error *err);
+/* The same for what source_locate() found, with a PEFT adapter merged in unless `adapter` is NULL. `quant` is
+ * required. The result is cached under the repository's name. */
+char *resolve_source(const model_source *origin, const char *adapter, const char *quant, int threads,
+                     error *err);

@@ -1,18 +1,40 @@
 #include "convert/source.h"
 
+#include <fnmatch.h>
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/report.h"
 #include "base/util.h"
 #include "convert/mix.h"
+#include "convert/source_adapter.h"
 #include "convert/source_folder.h"
-#include "model/model.h"
+#include "convert/source_settings.h"
 #include "quant/quant.h"
 
+static bool has_weights(const char *folder) {
+    safetensors weights;
+    bool whole = safetensors_open_folder(&weights, folder, NULL);
+    safetensors_close(&weights);
+    return whole;
+}
+
+/* Reads all that a conversion reads but the weights. Once those are here, there is no download to save. */
 static bool vet_folder(const model_source *folder, error *err) {
-    return (!folder->quant || mix_find(folder->quant, err)) && source_check_folder(folder->path, err);
+    if (folder->quant && !mix_find(folder->quant, err))
+        return false;
+    if (has_weights(folder->path))
+        return true;
+    source *src = calloc(1, sizeof *src);
+    if (!src)
+        return fail_memory(err);
+    *src = (source){.origin = *folder, .name = ""};
+    bool ok = source_describe_folder(src, err) && source_import_settings(src, err) &&
+              (!lora_in_folder(folder->path) || lora_check_folder(folder->path, err));
+    source_close(src);
+    return ok;
 }
 
 bool source_locate(model_source *out, const char *reference, const char *quant, arena *mem, error *err) {
@@ -26,6 +48,10 @@ char *source_name(const model_source *origin, arena *mem) {
                        : realpath(origin->path, absolute) ? absolute
                                                           : origin->path;
     const char *name = file_base_name(path);
+    if (path == absolute && name > path + 1 && fnmatch("checkpoint-[0-9]*", name, 0) == 0) {
+        absolute[name - path - 1] = '-';
+        name = file_base_name(absolute);
+    }
     size_t length = strlen(name);
     if (origin->kind == SOURCE_GGUF) {
         const char *part = strstr(name, "-00001-of-");
@@ -33,6 +59,14 @@ char *source_name(const model_source *origin, arena *mem) {
             part ? (size_t)(part - name) : length - (file_has_ending(name, ".gguf") ? strlen(".gguf") : 0);
     }
     return arena_copy(mem, name, length);
+}
+
+char *source_name_with(const model_source *origin, const char *adapter, arena *mem) {
+    char *name = source_name(origin, mem);
+    if (!name || !adapter)
+        return name;
+    const char *own = source_name(&(model_source){SOURCE_FOLDER, .path = adapter}, mem);
+    return own ? arena_printf(mem, "%s-%s", name, own) : NULL;
 }
 
 const source_tensor *source_find(const source *src, const char *name) {
@@ -66,60 +100,21 @@ static bool load_gguf(source *src, error *err) {
     return ok || fail_memory(err);
 }
 
-/* An adapter knows tensors by their Hugging Face names, which only the family can tell. */
-static bool find_gguf_specs(source *src, error *err) {
-    model *m = model_open(src->origin.path, err);
-    bool ok = m && model_check_unscaled(m, "--lora", err) &&
-              shape_list_tensors(&m->shape, &src->mem, &src->specs, err);
-    model_close(m);
-    for (size_t i = 0; ok && i < src->specs.count; i++) {
-        const tensor *t = gguf_find_tensor(src->file, src->specs.items[i].name);
-        if (t)
-            src->tensors.items[t - src->file->tensors].spec = &src->specs.items[i];
-    }
-    return ok;
+static const char *choose_adapter(const model_source *origin, const char *given) {
+    if (origin->kind != SOURCE_FOLDER || !lora_in_folder(origin->path))
+        return given;
+    if (!given || file_is_same(given, origin->path))
+        return origin->path;
+    log_line(LOG_NOTE, "%s: merging %s in place of the adapter that is saved here", origin->path, given);
+    return given;
 }
 
-static bool changes_anything(const lora_change *change) {
-    return change->replacement.values || change->right.values;
-}
-
-/* An adapter changes the embedding and the output matrix apart, so a model that shares them gets both. */
-static bool untie_if_changed(source *src, error *err) {
-    const source_tensor *embedding = source_find(src, "token_embd.weight");
-    const tensor_spec *head = NULL;
-    for (size_t i = 0; i < src->specs.count; i++)
-        if (strcmp(src->specs.items[i].name, "output.weight") == 0)
-            head = &src->specs.items[i];
-    if (!embedding || !head || source_find(src, head->name))
-        return true;
-    source_tensor copy = *embedding;
-    copy.info.name = head->name;
-    copy.spec = head;
-    if (!lora_bind(&src->adapter, head, &copy.change, err))
-        return false;
-    if (!changes_anything(&embedding->change) && !changes_anything(&copy.change))
-        return true;
-    return array_push(&src->tensors, copy) || fail_memory(err);
-}
-
-static bool merge_adapter(source *src, const char *folder, error *err) {
-    if (!lora_open(&src->adapter, folder, err) || (src->file && !find_gguf_specs(src, err)))
-        return false;
-    for (source_tensor *t = src->tensors.items; t < src->tensors.items + src->tensors.count; t++)
-        if (t->spec && !lora_bind(&src->adapter, t->spec, &t->change, err))
-            return false;
-    if (!untie_if_changed(src, err))
-        return false;
-    for (source_tensor *t = src->tensors.items; t < src->tensors.items + src->tensors.count; t++) {
-        if (t->change.replacement.values) {
-            t->matrix = t->change.replacement;
-            t->experts = NULL;
-            t->info.data = NULL;
-            t->info.type = TYPE_F32;
-        }
-    }
-    return lora_check_all_used(&src->adapter, err);
+static bool load(source *src, error *err) {
+    src->name = source_name_with(&src->origin, source_separate_adapter(src), &src->mem);
+    return (src->name || fail_memory(err)) &&
+           (src->origin.kind == SOURCE_GGUF ? load_gguf(src, err) : source_load_folder(src, err)) &&
+           (!src->adapter_folder || source_merge_adapter(src, err)) && source_import_settings(src, err) &&
+           (!src->meta.failed || fail_memory(err));
 }
 
 source *source_open(const model_source *origin, const char *adapter, error *err) {
@@ -129,8 +124,8 @@ source *source_open(const model_source *origin, const char *adapter, error *err)
         return NULL;
     }
     src->origin = *origin;
-    if ((origin->kind == SOURCE_GGUF ? load_gguf(src, err) : source_load_folder(src, err)) &&
-        (!adapter || merge_adapter(src, adapter, err)) && (!src->meta.failed || fail_memory(err)))
+    src->adapter_folder = choose_adapter(origin, adapter);
+    if (load(src, err))
         return src;
     source_close(src);
     return NULL;
@@ -142,6 +137,7 @@ void source_close(source *src) {
     meta_free(&src->meta);
     free(src->tensors.items);
     free(src->files.items);
+    free(src->adapter_files.items);
     free(src->specs.items);
     gguf_close(src->file);
     safetensors_close(&src->checkpoint);
@@ -202,8 +198,10 @@ static bool read_base(const source_tensor *t, size_t first, size_t count, float 
 
 bool source_read_rows(const source_tensor *t, size_t first, size_t count, float *out, read_scratch *scratch,
                       error *err) {
-    return read_base(t, first, count, out, scratch, err) &&
-           (!t->change.right.values || lora_add_rows(&t->change, t->spec, first, count, out, scratch, err));
+    size_t stored_rows = tensor_rows(&t->info) - t->change.added_rows;
+    size_t stored = first < stored_rows ? MIN(count, stored_rows - first) : 0;
+    return (!stored || read_base(t, first, stored, out, scratch, err)) &&
+           lora_change_rows(&t->change, t->spec, first, count, out, scratch, err);
 }
 
 bool source_blame(const source_tensor *t, error *err) {

@@ -4,26 +4,7 @@
 #include <string.h>
 
 #include "base/util.h"
-#include "chat/chat_template.h"
 #include "model/model.h"
-#include "tokenizer/keys.h"
-#include "tokenizer/tokenizer.h"
-
-static const char *const settings_files[] = {
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "vocab.txt",
-    "modules.json",
-};
 
 /* Matches a checkpoint's tensors with a family's. */
 typedef struct binder {
@@ -50,18 +31,6 @@ static const safe_tensor *find_stored_as(const binder *b, const char *gguf_name)
     return NULL;
 }
 
-static bool same_bytes(const safe_tensor *a, const safe_tensor *b) {
-    char ours[1 << 15], theirs[sizeof ours];
-    uint64_t size = a->value_count * a->value_size;
-    bool same = a->value_count == b->value_count && strcmp(a->dtype, b->dtype) == 0;
-    for (uint64_t at = 0; same && at < size; at += sizeof ours) {
-        size_t step = MIN(sizeof ours, size - at);
-        same = file_read_at(a->file, a->offset + at, ours, step, NULL) &&
-               file_read_at(b->file, b->offset + at, theirs, step, NULL) && memcmp(ours, theirs, step) == 0;
-    }
-    return same;
-}
-
 /* A tied model's one matrix may be saved under either name, or twice. Two that differ are both kept, as
  * transformers keeps them. */
 static const safe_tensor *choose_stored(const binder *b, const tensor_spec *spec) {
@@ -72,7 +41,7 @@ static const safe_tensor *choose_stored(const binder *b, const tensor_spec *spec
         return find_stored_as(b, "output.weight");
     if (b->shape->tied && t && strcmp(spec->name, "output.weight") == 0) {
         const safe_tensor *embedding = find_stored_as(b, "token_embd.weight");
-        return embedding && !same_bytes(embedding, t) ? t : NULL;
+        return embedding && !checkpoint_same_bytes(embedding, t) ? t : NULL;
     }
     return t;
 }
@@ -94,7 +63,8 @@ static bool bind_matrix(const binder *b, const tensor_spec *spec, stored_matrix 
     return true;
 }
 
-/* The spec with `middle` for the '#' in its sources; and unless `keeps_rest`, for what follows as well. */
+/* Copies the spec with `middle` in place of the '#' in its source names. What follows the '#' is dropped
+ * unless `keeps_rest`. */
 static bool fill_mark(const binder *b, const tensor_spec *spec, const char *middle, bool keeps_rest,
                       tensor_spec *out, error *err) {
     *out = *spec;
@@ -196,94 +166,8 @@ static bool bind_tensors(source *src, const json_t *config, const model_shape *s
     return true;
 }
 
-static bool set_sampling_defaults(metadata *meta, const json_t *settings, const char *path, error *err) {
-    static const struct {
-        const char *theirs, *ours;
-        meta_type type;
-    } keys[] = {
-        {"temperature", "general.sampling.temp", META_F32},
-        {"top_k", "general.sampling.top_k", META_I32},
-        {"top_p", "general.sampling.top_p", META_F32},
-        {"min_p", "general.sampling.min_p", META_F32},
-        {"repetition_penalty", "general.sampling.penalty_repeat", META_F32},
-    };
-    for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        const json_t *value = json_member(settings, keys[i].theirs);
-        if (!value)
-            continue;
-        double number = MAX(json_number_value(value), 0); /* some models switch top_k off with -1 */
-        if (!json_is_number(value) || number > INT32_MAX)
-            return fail(err, "%s: %s must be a number of ordinary size, without quotes", path,
-                        keys[i].theirs);
-        if (keys[i].type == META_I32)
-            meta_set_scalar(meta, keys[i].ours, META_I32, &(int32_t){(int32_t)number});
-        else
-            meta_set_f32(meta, keys[i].ours, (float)number);
-    }
-    if (json_is_false(json_member(settings, "do_sample")))
-        meta_set_f32(meta, "general.sampling.temp", 0);
-    return true;
-}
-
-static bool set_suppressed(source *src, const json_t *settings, const char *path, error *err) {
-    const json_t *list = json_member(settings, "suppress_tokens");
-    size_t count = json_array_size(list);
-    int32_t *ids = ARENA_NEW(&src->mem, int32_t, count);
-    if (!ids)
-        return fail_memory(err);
-    for (size_t i = 0; i < count; i++) {
-        json_int_t id = json_integer_value(json_array_get(list, i));
-        if (!json_is_integer(json_array_get(list, i)) || id < 0 || id > INT32_MAX)
-            return fail(err, "%s: suppress_tokens must list the ids of tokens", path);
-        ids[i] = (int32_t)id;
-    }
-    if (count)
-        meta_set_array(&src->meta, MODEL_SUPPRESSED_KEY, META_I32, ids, count);
-    return true;
-}
-
-static bool import_sampling(source *src, error *err) {
-    const char *path = arena_printf(&src->mem, "%s/generation_config.json", src->origin.path);
-    if (!path || !file_exists(path))
-        return path || fail_memory(err);
-    json_t *settings = json_read_object(path, err);
-    bool ok = settings && set_sampling_defaults(&src->meta, settings, path, err) &&
-              set_suppressed(src, settings, path, err);
-    json_decref(settings);
-    return ok;
-}
-
-static bool gather_metadata(source *src, const model_shape *shape, error *err) {
-    const char *name = source_name(&src->origin, &src->mem);
-    if (!name)
-        return fail_memory(err);
-    shape_to_metadata(shape, &src->meta);
-    src->pooled = shape->pooling != POOLING_NONE;
-    src->gguf_only = shape->family->gguf_only;
-    meta_set_string(&src->meta, "general.type", "model");
-    meta_set_string(&src->meta, "general.name", name);
-    if (!import_sampling(src, err) ||
-        !tokenizer_import(&src->meta, src->origin.path, (size_t)shape->vocabulary, err))
-        return false;
-    if (shape->family->needs_bos)
-        meta_set_bool(&src->meta, KEY_ADD_BOS, true);
-    return chat_template_import(&src->meta, src->origin.path, err);
-}
-
-static bool list_files(source *src, error *err) {
-    bool ok = true;
-    for (size_t i = 0; ok && i < src->checkpoint.file_count; i++)
-        ok = array_push(&src->files, src->checkpoint.files[i].path);
-    for (size_t i = 0; ok && i < COUNT_OF(settings_files); i++) {
-        const char *path = arena_printf(&src->mem, "%s/%s", src->origin.path, settings_files[i]);
-        ok = path && (!file_exists(path) || array_push(&src->files, path));
-    }
-    return ok || fail_memory(err);
-}
-
-static void explain_no_config(const char *folder, arena *mem, error *err) {
-    const char *adapter = arena_printf(mem, "%s/adapter_config.json", folder);
-    if (adapter && file_exists(adapter))
+static void explain_no_config(const char *folder, error *err) {
+    if (lora_in_folder(folder))
         fail(err, "%s: is an adapter, not a model; give its base model, and this folder as --lora", folder);
     else
         fail(err, "%s: has no config.json; give a Hugging Face model's folder or a GGUF file", folder);
@@ -296,7 +180,7 @@ static json_t *read_config(const char *folder, model_shape *shape, error *err) {
     if (!path)
         fail_memory(err);
     else if (!file_exists(path))
-        explain_no_config(folder, &mem, err);
+        explain_no_config(folder, err);
     else
         config = json_read_object(path, err);
     if (config &&
@@ -308,15 +192,34 @@ static json_t *read_config(const char *folder, model_shape *shape, error *err) {
     return config;
 }
 
-bool source_check_folder(const char *folder, error *err) {
-    model_shape shape;
-    json_t *config = read_config(folder, &shape, err);
-    bool ok = config != NULL;
-    json_decref(config);
-    return ok;
+static void describe_model(source *src, const model_shape *shape) {
+    shape_to_metadata(shape, &src->meta);
+    src->family = shape->family;
+    src->vocabulary = (size_t)shape->vocabulary;
+    src->pooled = shape->pooling != POOLING_NONE;
+    src->gguf_only = shape->family->gguf_only;
+    meta_set_string(&src->meta, "general.type", "model");
 }
 
-/* transformers saves a model without its predictor, whatever the config says. */
+static json_t *read_shape(source *src, model_shape *shape, error *err) {
+    json_t *config = read_config(src->origin.path, shape, err);
+    if (config && shape_read_modules(shape, src->origin.path, err))
+        return config;
+    json_decref(config);
+    return NULL;
+}
+
+bool source_describe_folder(source *src, error *err) {
+    model_shape shape;
+    json_t *config = read_shape(src, &shape, err);
+    if (!config)
+        return false;
+    describe_model(src, &shape);
+    json_decref(config);
+    return true;
+}
+
+/* transformers saves a model without its MTP layer, whatever the config says. */
 static bool open_weights(source *src, model_shape *shape, error *err) {
     if (!safetensors_open_folder(&src->checkpoint, src->origin.path, err))
         return false;
@@ -326,12 +229,26 @@ static bool open_weights(source *src, model_shape *shape, error *err) {
     return true;
 }
 
+/* mlx-lm saves most dense models as transformers does. For the others it renames, stacks or transposes
+ * tensors, so that binding fails. */
+static bool explain_mlx(const source *src, error *err) {
+    if (!src->checkpoint.saved_by_mlx || !err || err->kind == ERROR_MEMORY)
+        return false;
+    return fail(err,
+                "%s: was saved by MLX, which rearranges this family's tensors; convert the original Hugging "
+                "Face model",
+                src->origin.path);
+}
+
 bool source_load_folder(source *src, error *err) {
     model_shape shape;
-    json_t *config = read_config(src->origin.path, &shape, err);
-    bool ok = config && shape_read_modules(&shape, src->origin.path, err) && open_weights(src, &shape, err) &&
-              bind_tensors(src, config, &shape, err) && gather_metadata(src, &shape, err) &&
-              list_files(src, err);
+    json_t *config = read_shape(src, &shape, err);
+    bool ok = config && open_weights(src, &shape, err) &&
+              (bind_tensors(src, config, &shape, err) || explain_mlx(src, err));
     json_decref(config);
+    if (ok)
+        describe_model(src, &shape);
+    for (size_t i = 0; ok && i < src->checkpoint.file_count; i++)
+        ok = array_push(&src->files, src->checkpoint.files[i].path) || fail_memory(err);
     return ok;
 }

@@ -1,9 +1,9 @@
-/* The half of source.c that reads a Hugging Face folder. */
+/* The part of source.c that reads a Hugging Face folder's config and weights. */
 #pragma once
 
 #include "convert/source.h"
 
-/* Fails unless the folder's config.json describes a model that can be converted. */
-bool source_check_folder(const char *folder, error *err);
-/* Fills in the metadata, tensors and files of a source from the folder at src->origin.path. */
+/* Fills in the family and the model's metadata from the folder at src->origin.path. Needs no weights. */
+bool source_describe_folder(source *src, error *err);
+/* The same, and the tensors too. */
 bool source_load_folder(source *src, error *err);

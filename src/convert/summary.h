@@ -13,12 +13,12 @@ typedef struct weight_count {
 /* Sizes that the metadata does not give are 0. */
 typedef struct summary {
     gguf *file;           /* NULL for a Hugging Face folder, of which only config.json is read */
-    metadata from_config; /* then what its GGUF would say of its shape */
+    metadata from_config; /* for a folder: the shape keys that its GGUF would have */
     const metadata *meta;
     const char *architecture; /* or NULL */
     int64_t layers, width, vocabulary, context;
     weight_count by_type[TYPE_LIMIT], weights; /* a folder has only weights.values */
-    uint64_t cached_values; /* keys and values for one position, if every layer has plain attention */
+    uint64_t cached_values; /* KV cache values for one token, if every layer has plain attention */
     bool supported;
     model_shape shape; /* if so */
     error why_not;

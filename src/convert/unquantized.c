@@ -15,23 +15,29 @@ tensor_type source_float_type(const source *src) {
                                                                : TYPE_BF16;
 }
 
-static bool choose_quant(const model_source *origin, const char **quant, error *err) {
+static bool choose_quant(const model_source *origin, const char *adapter, const char **quant, error *err) {
     *quant = origin->kind == SOURCE_GGUF ? NULL : origin->quant;
-    if (origin->kind == SOURCE_GGUF || *quant)
+    if ((origin->kind == SOURCE_GGUF && !adapter) || *quant)
         return true;
-    source *src = source_open(origin, NULL, err);
+    source *src = source_open(origin, adapter, err);
     if (src)
-        *quant = type_name(source_float_type(src));
+        *quant = type_name(src->adapter_folder ? TYPE_F32 : source_float_type(src));
     source_close(src);
     return *quant;
 }
 
 char *resolve_unquantized(const char *model, int threads, error *err) {
+    return resolve_unquantized_adapted(model, NULL, threads, err);
+}
+
+char *resolve_unquantized_adapted(const char *model, const char *adapter, int threads, error *err) {
     arena mem = {0};
     model_source origin;
     const char *quant;
-    bool ok = source_locate(&origin, model, NULL, &mem, err) && choose_quant(&origin, &quant, err);
-    char *path = ok ? resolve_model(model, quant, threads, err) : NULL;
+    bool ok = source_locate(&origin, model, NULL, &mem, err) && choose_quant(&origin, adapter, &quant, err);
+    char *path = !ok       ? NULL
+                 : adapter ? resolve_source(&origin, adapter, quant, threads, err)
+                           : resolve_model(model, quant, threads, err);
     arena_free(&mem);
     return path;
 }

@@ -10,7 +10,7 @@
 
 enum {
     CHUNK_VALUES = 1 << 17,    /* as stored, as floats and encoded, a chunk stays in a core's cache */
-    ROW_GROUP = 16,            /* what fills an encoder's lanes */
+    ROW_GROUP = 16,            /* the quantizers encode this many rows at once, one in each SIMD lane */
     CHUNKS_A_ROUND = 64,       /* for each thread */
     LARGEST_HALF = 0x477fe000, /* the bits of 65504.0f */
 };

@@ -107,6 +107,8 @@ static bool add_file(safetensors *set, const char *path, error *err) {
     json_t *header = read_header(file, &data_start, err), *entry;
     const char *name;
     bool ok = header != NULL;
+    const char *format = json_member_string(json_member(header, "__metadata__"), "format");
+    set->saved_by_mlx |= format && strcmp(format, "mlx") == 0;
     json_object_foreach (header, name, entry)
         ok = ok && (strcmp(name, "__metadata__") == 0 || add_tensor(set, file, data_start, name, entry, err));
     json_decref(header);

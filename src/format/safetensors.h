@@ -24,6 +24,7 @@ typedef struct safetensors {
     ARRAY(safe_tensor) tensors; /* sorted by name */
     mapped_file *files;         /* sorted by name */
     size_t file_count;
+    bool saved_by_mlx; /* a header's metadata gives "mlx" as the format */
     arena mem;
 } safetensors;
 

@@ -4,6 +4,10 @@
 
 #include "model/family.h"
 
+/* sentence-transformers' truncate_dim, and the default prompt that it puts before each text. */
+#define EMBEDDING_DIMENSIONS_KEY "ingot.embedding.dimensions"
+#define EMBEDDING_PROMPT_KEY "ingot.embedding.prompt"
+
 typedef struct dense_layer {
     const float *weight, *bias;
 } dense_layer;

@@ -11,6 +11,10 @@
 #include "server/fields.h"
 #include "server/tokens.h"
 
+#define SEND_TEXT                                                                                            \
+    "if they come from another tokenizer, send the text (in LangChain, set "                                 \
+    "check_embedding_ctx_length=False)"
+
 enum {
     MAX_INPUTS = 2048,
 };
@@ -31,12 +35,42 @@ static void input_set_free(input_set *set) {
     free(set->results);
 }
 
+/* The model's default prompt goes first, as in sentence-transformers. */
 static bool add_text(input_set *set, const json_t *text) {
+    const char *prompt = meta_get_string(&set->call->run->model->file->meta, EMBEDDING_PROMPT_KEY);
+    buffer whole = {0};
+    buffer_puts(&whole, prompt ? prompt : "");
+    buffer_append(&whole, json_string_value(text), json_string_length(text));
     encode_options how = {.add_special = true, .parse_special = true};
     error err;
-    return tokenizer_encode(set->call->run->tok, json_string_value(text), json_string_length(text), how,
-                            &set->tokens, &err) ||
-           refuse_error(set->call->why, &err);
+    bool ok = buffer_ok(&whole, &err) &&
+              tokenizer_encode(set->call->run->tok, buffer_text(&whole), whole.size, how, &set->tokens, &err);
+    buffer_free(&whole);
+    return ok || refuse_error(set->call->why, &err);
+}
+
+/* Some clients send the ids of OpenAI's tokenizer, which would give a meaningless vector. They lack the token
+ * that the model's own tokenizer puts first or, if there is none, last. */
+static bool check_own_ids(const input_set *set) {
+    const tokenizer *tok = set->call->run->tok;
+    bool starts = tokenizer_adds_bos(tok);
+    if (set->tokens.count == set->start || (!starts && !tokenizer_adds_eos(tok)))
+        return true;
+    int32_t wanted = starts ? tokenizer_bos(tok) : tokenizer_eos(tok);
+    return set->tokens.items[starts ? set->start : set->tokens.count - 1] == wanted ||
+           refuse_field(set->call->why, set->field,
+                        "has token ids at index %zu that lack this model's %s token, %d; " SEND_TEXT,
+                        set->inputs.count, starts ? "start" : "end", wanted);
+}
+
+static bool add_ids(input_set *set, const json_t *ids) {
+    size_t size = tokenizer_size(set->call->run->tok);
+    for (size_t i = 0; i < json_array_size(ids); i++)
+        if (json_integer_value(json_array_get(ids, i)) >= (json_int_t)size)
+            return refuse_field(set->call->why, set->field, "must hold token ids from 0 to %zu; " SEND_TEXT,
+                                size - 1);
+    return tokens_read_ids(ids, set->field, set->call->run->tok, &set->tokens, set->call->why) &&
+           check_own_ids(set);
 }
 
 /* Makes one input of the tokens that were added since the last. */
@@ -95,10 +129,7 @@ static bool add_input(input_set *set, const json_t *input) {
     const pooled_call *call = set->call;
     if (!json_is_string(input) && !json_is_array(input))
         return refuse_field(call->why, set->field, "must be a string, token ids, or an array of either");
-    return (json_is_string(input)
-                ? add_text(set, input)
-                : tokens_read_ids(input, set->field, call->run->tok, &set->tokens, call->why)) &&
-           end_input(set, 0);
+    return (json_is_string(input) ? add_text(set, input) : add_ids(set, input)) && end_input(set, 0);
 }
 
 static bool read_inputs(input_set *set) {
@@ -131,14 +162,19 @@ static void write_floats(buffer *out, const float *values, int count) {
     buffer_putc(out, ']');
 }
 
-static bool write_embeddings(const input_set *set, int dimensions, bool as_base64) {
+/* sentence-transformers applies truncate_dim after normalizing, and OpenAI's API applies `dimensions` before.
+ * `asked` is the request's `dimensions`, or 0. */
+static bool write_embeddings(const input_set *set, int asked, bool as_base64) {
     const model_shape *shape = &set->call->run->model->shape;
     buffer *out = set->call->reply;
+    int64_t stored = 0;
+    meta_get_int(&set->call->run->model->file->meta, EMBEDDING_DIMENSIONS_KEY, &stored);
+    int dimensions = asked ? asked : stored > 0 && stored < shape->width ? (int)stored : shape->width;
     begin_reply(set, "data");
     for (size_t i = 0; i < set->inputs.count; i++) {
         float *values = set->results + i * shape->width;
         if (shape->normalizes)
-            vector_normalize(values, dimensions);
+            vector_normalize(values, asked ? asked : shape->width);
         buffer_printf(out, "%s{\"object\":\"embedding\",\"index\":%zu,\"embedding\":", i ? "," : "", i);
         (as_base64 ? write_base64 : write_floats)(out, values, dimensions);
         buffer_putc(out, '}');
@@ -155,7 +191,7 @@ bool embeddings_answer(const pooled_call *call) {
     if (shape->pooling == POOLING_RANK)
         return refuse_model(call->why,
                             "this model is a cross-encoder, and gives no embeddings; use /v1/rerank");
-    int dimensions = shape->width;
+    int dimensions = 0;
     const char *format = "float";
     if (!field_int(call->body, "dimensions", 1, shape->width, &dimensions, call->why) ||
         !field_string(call->body, "encoding_format", &format, call->why))
@@ -174,7 +210,7 @@ static const json_t *document_text(const json_t *documents, size_t index) {
     return json_is_object(document) ? json_member(document, "text") : document;
 }
 
-/* A pair is both texts with their frames, less the second one's start token. */
+/* A pair is [CLS] query [SEP] document [SEP], so the document loses its start token. */
 static bool add_pair(input_set *set, const token_list *query, const json_t *document) {
     token_list *tokens = &set->tokens;
     for (size_t i = 0; i < query->count; i++)

@@ -32,7 +32,7 @@ static bool load_template(session *run, const char *path, error *err) {
         if (file_read_text(&source, path, TEMPLATE_FILE_LIMIT, err))
             run->chat = chat_template_compile(buffer_text(&source), source.size, file_base_name(path), err);
         buffer_free(&source);
-        return run->chat != NULL;
+        return run->chat && chat_template_use_tokens(run->chat, &run->model->file->meta, err);
     }
     error why = {0};
     run->chat = chat_template_load(&run->model->file->meta, &why);

@@ -23,14 +23,14 @@ typedef struct bpe_model {
     int32_t byte_tokens[256];
     bool by_character;     /* merging starts from characters instead of bytes */
     bool ignore_merges;    /* a word that is in the vocabulary is that token */
-    atomic_uchar *reached; /* by id, learnt in use: whether merging the token's own bytes gives the token */
+    atomic_uchar *reached; /* a cache, by id: whether merging the token's own bytes gives the token */
 } bpe_model;
 
 struct tokenizer {
     const struct algorithm *algorithm;
     arena mem;
     size_t size;
-    meta_string *bytes; /* these three by id */
+    meta_string *bytes; /* this and the next two are indexed by token id */
     uint8_t *kinds;
     bool *ends;
     token_index by_bytes;
@@ -42,7 +42,8 @@ struct tokenizer {
     bpe_model bpe;
     splitter *split;
     const uint8_t *joined; /* 256 by 256: whether some token holds these two bytes side by side */
-    bool nfc, split_at_spaces, lowercase, strip_accents;
+    bool nfc, split_at_spaces, lowercase, strip_accents, split_ideographs;
+    bool lowercase_first; /* before the algorithm's own normalizer */
 };
 
 /* The state of one call of tokenizer_encode(). */
@@ -64,7 +65,7 @@ typedef struct algorithm {
     const char *name; /* the value of tokenizer.ggml.model */
     /* Appends the bytes that a normal token's stored spelling stands for. */
     void (*unspell)(buffer *out, meta_string spelling);
-    /* Runs once the vocabulary is in place. Ids and flags that it sets are defaults, which keys override. */
+    /* Runs once the vocabulary is in place. The metadata overrides the ids and flags that it sets. */
     bool (*load)(tokenizer *tok, const metadata *meta, const token_index *by_spelling, error *err);
     /* Both take a text that is not empty. `first` says that nothing came before it. */
     void (*normalize)(const tokenizer *tok, meta_string text, buffer *out);
@@ -73,6 +74,9 @@ typedef struct algorithm {
 
 extern const algorithm byte_level_algorithm, sentencepiece_algorithm, ranked_pieces_algorithm,
     wordpiece_algorithm;
+
+/* Appends the normalized form of a text that is not empty. */
+void tokenizer_normalize(const tokenizer *tok, meta_string text, buffer *out);
 
 /* Appends the text with a space for each SPACE_MARK. */
 void unmark_spaces(buffer *out, meta_string text);

@@ -14,7 +14,7 @@ typedef struct merge_rule {
 /* A part of a word, in a linked list that ends with an empty part. */
 typedef struct symbol {
     int32_t id;     /* TOKEN_NONE for a character that the vocabulary lacks */
-    int32_t merged; /* what this and the next would become */
+    int32_t merged; /* the token that merging this symbol with the next would give */
     uint32_t start, previous, next;
 } symbol;
 
@@ -35,7 +35,8 @@ static size_t rule_slot(const tokenizer *tok, int32_t left, int32_t right) {
     }
 }
 
-/* False for a merge that can never apply. One that would make a control token out of plain text must not. */
+/* False for a merge that must be skipped: it can never apply, or would make a control token from plain text.
+ */
 static bool parse_rule(const tokenizer *tok, const token_index *by_spelling, meta_string line,
                        merge_rule *rule) {
     char joined[TOKEN_SIZE_LIMIT];
@@ -113,8 +114,9 @@ static uint64_t merge_key(const tokenizer *tok, const char *word, symbol *symbol
     return (uint64_t)rank_of_score(tok->bpe.scores[left->merged]) << 32 | at;
 }
 
-/* The tournament is a binary tree in an array: leaves from `count` on, each node the lesser of its two
- * children. Unlike a heap it holds no stale entries, and neighbouring updates share their cache lines. */
+/* The best merge is found with a tournament tree, a binary tree in an array: leaves from `count` on, each
+ * node the lesser of its two children. Unlike a heap it holds no stale entries, and neighbouring updates
+ * share their cache lines. */
 static void set_leaf(uint64_t *tree, size_t count, size_t at, uint64_t key) {
     size_t node = count + at;
     for (tree[node] = key; node > 1; node /= 2) {
@@ -144,7 +146,8 @@ static void merge_symbols(const tokenizer *tok, const char *word, symbol *symbol
     }
 }
 
-/* Returns their number. A byte that has no token is left out, as `tokenizers` does. */
+/* Splits a word into its initial symbols and returns how many there are. A byte that has no token is left
+ * out, as `tokenizers` does. */
 static size_t first_symbols(const tokenizer *tok, const char *word, size_t size, symbol *symbols) {
     uint32_t count = 0;
     for (size_t at = 0, length = 1; at < size; at += length) {
@@ -190,8 +193,8 @@ static void merge_word(encoder *enc, const char *word, size_t size) {
     }
 }
 
-/* Most words are one token. Remembering which makes the vocabulary a word cache that needs no lock and no
- * eviction: threads that race here store the same answer. */
+/* Most words are a single token, so each token records whether merging its bytes gives it back. This cache
+ * needs no lock and no eviction, because threads that race store the same answer. */
 void bpe_encode_word(encoder *enc, const char *word, size_t size) {
     const tokenizer *tok = enc->tok;
     int32_t id = index_find(&tok->by_bytes, word, size);

@@ -76,7 +76,7 @@ static void encode_word(void *enc, const char *word, size_t size) {
     bpe_encode_word(enc, word, size);
 }
 
-/* Some vocabularies lack the bytes that UTF-8 never uses. U+FFFD then shows that something was there. */
+/* Some vocabularies lack the bytes that UTF-8 never uses. Such a byte is encoded as U+FFFD. */
 static void encode_bad_byte(encoder *enc, uint8_t byte) {
     if (enc->tok->bpe.byte_tokens[byte] != TOKEN_NONE)
         encoder_emit(enc, enc->tok->bpe.byte_tokens[byte]);

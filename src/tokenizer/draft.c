@@ -90,7 +90,7 @@ bool draft_add_merge(draft *d, meta_string left, meta_string right, error *err) 
         return fail(
             err, "merge %zu does not join two tokens of the vocabulary into a third; download the file again",
             d->merges.count + 1);
-    /* Spaces are spelled otherwise before merging, so such a merge never applies. */
+    /* Spaces are replaced before merging, so a merge that holds one never applies. */
     if (memchr(joined, ' ', left.size + right.size))
         return true;
     char *line = ARENA_NEW(&d->mem, char, left.size + right.size + 2);
@@ -99,7 +99,8 @@ bool draft_add_merge(draft *d, meta_string left, meta_string right, error *err) 
     memcpy(line, left.data, left.size);
     line[left.size] = ' ';
     memcpy(line + left.size + 1, right.data, right.size);
-    /* A reader that knows only scores then merges in nearly the same order. */
+    /* With this score, a program that ignores the merges, such as llama.cpp, merges in nearly the same order.
+     */
     if (d->tokens.items[result].score == 0)
         d->tokens.items[result].score = -(float)d->merges.count;
     return true;
@@ -123,10 +124,21 @@ void draft_use_byte_level(draft *d, const pre_tokenizer *pre, bool ignore_merges
         meta_set_bool(d->meta, KEY_NFC, true);
 }
 
-void draft_use_wordpiece(draft *d, bool lowercase, bool strip_accents) {
+void draft_use_wordpiece(draft *d, bool lowercase, bool strip_accents, bool split_ideographs) {
     d->model = MODEL_WORDPIECE;
     meta_set_bool(d->meta, KEY_LOWERCASE, lowercase);
     meta_set_bool(d->meta, KEY_STRIP_ACCENTS, strip_accents);
+    if (split_ideographs)
+        meta_remove(d->meta, KEY_SPLIT_IDEOGRAPHS);
+    else
+        meta_set_bool(d->meta, KEY_SPLIT_IDEOGRAPHS, false);
+}
+
+void draft_use_bert_settings(draft *d, const folder_settings *settings) {
+    const json_t *config = settings->tokenizer_config, *strip = json_member(config, "strip_accents");
+    bool lowercase = !json_is_false(json_member(config, "do_lower_case"));
+    draft_use_wordpiece(d, lowercase, strip ? json_is_true(strip) : lowercase,
+                        !json_is_false(json_member(config, "tokenize_chinese_chars")));
 }
 
 void draft_free(draft *d) {

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "tokenizer/algorithm.h"
+#include "tokenizer/unicode.h"
 
 enum {
     TEXT_LIMIT = 1 << 30, /* so that offsets fit in 32 bits even after normalizing */
@@ -21,10 +22,25 @@ static void encode_around(encoder *enc, const added_set *added, meta_string text
     }
 }
 
+void tokenizer_normalize(const tokenizer *tok, meta_string text, buffer *out) {
+    buffer lower = {0};
+    for (size_t at = 0, length; tok->lowercase_first && at < text.size; at += length) {
+        int32_t code;
+        length = utf8_decode(text.data + at, text.size - at, &code);
+        if (code < 0)
+            buffer_append(&lower, text.data + at, length);
+        else
+            unicode_append_lower(&lower, code);
+    }
+    tok->algorithm->normalize(tok, lower.size ? (meta_string){lower.data, lower.size} : text, out);
+    out->failed = out->failed || lower.failed;
+    buffer_free(&lower);
+}
+
 static void normalize_and_encode(encoder *enc, meta_string text, bool first) {
     const tokenizer *tok = enc->tok;
     buffer_truncate(&enc->normalized, 0);
-    tok->algorithm->normalize(tok, text, &enc->normalized);
+    tokenizer_normalize(tok, text, &enc->normalized);
     meta_string normalized = {enc->normalized.data, enc->normalized.size};
     encode_around(enc, &tok->normalized_added, normalized, (encode_options){0}, first,
                   tok->algorithm->encode);

@@ -7,12 +7,13 @@
 #include "base/util.h"
 #include "tokenizer/algorithm.h"
 #include "tokenizer/draft.h"
+#include "tokenizer/roles.h"
 
 typedef struct importer {
     draft draft;
-    const char *folder;
+    tokenizer_folders folders;
+    const char *folder; /* the one that holds the vocabulary */
     folder_settings settings;
-    token_list ends;
 } importer;
 
 /* NULL if the folder has no such file. Running out of memory is recorded in the metadata. */
@@ -21,20 +22,6 @@ static const char *existing_path(importer *imp, const char *name) {
     if (!path)
         imp->draft.meta->failed = true;
     return path && file_exists(path) ? path : NULL;
-}
-
-static bool read_optional(importer *imp, const char *name, json_t **out, error *err) {
-    const char *path = existing_path(imp, name);
-    return !path || (*out = json_read_object(path, err));
-}
-
-static bool read_settings(importer *imp, error *err) {
-    folder_settings *s = &imp->settings;
-    return read_optional(imp, "tokenizer_config.json", &s->tokenizer_config, err) &&
-           read_optional(imp, "special_tokens_map.json", &s->special_tokens_map, err) &&
-           read_optional(imp, "added_tokens.json", &s->added_tokens, err) &&
-           read_optional(imp, "config.json", &s->config, err) &&
-           read_optional(imp, "generation_config.json", &s->generation_config, err);
 }
 
 static bool read_vocabulary(importer *imp, error *err) {
@@ -53,6 +40,16 @@ static bool read_vocabulary(importer *imp, error *err) {
                 imp->folder);
 }
 
+static void apply_normalizer_settings(importer *imp) {
+    draft *d = &imp->draft;
+    bool is_wordpiece = strcmp(d->model, MODEL_WORDPIECE) == 0;
+    if (is_wordpiece && settings_name_bert(&imp->settings))
+        draft_use_bert_settings(d, &imp->settings);
+    /* sentence-transformers lowers the case itself, and leaves accents to the tokenizer. */
+    if (json_is_true(json_member(imp->settings.sentence_config, "do_lower_case")))
+        meta_set_bool(d->meta, is_wordpiece ? KEY_LOWERCASE : KEY_LOWERCASE_FIRST, true);
+}
+
 static bool is_id(const draft *d, int64_t id) {
     return id >= 0 && id < (int64_t)d->tokens.count;
 }
@@ -61,8 +58,8 @@ static bool has_token(const draft *d, int64_t id) {
     return is_id(d, id) && d->tokens.items[id].text.data;
 }
 
-/* tokenizer.json has the last word on its ids. The other formats can't rename a piece or flag it, so there
- * the settings do. */
+/* Adds the tokens that the settings list. They never change a token of tokenizer.json, but may rename or
+ * flag one of the older formats, which have no such fields. */
 static bool add_listed_tokens(importer *imp, error *err) {
     draft *d = &imp->draft;
     bool may_replace = !existing_path(imp, "tokenizer.json");
@@ -77,7 +74,8 @@ static bool add_listed_tokens(importer *imp, error *err) {
             id = TOKEN_NONE;
         bool wanted = known == TOKEN_NONE ? may_replace || !has_token(d, id) : may_replace && known == id;
         if (wanted && !draft_declare(d, id, value, err))
-            return fail_in(err, "%s/tokenizer_config.json", imp->folder);
+            return fail_in(err, "%s/tokenizer_config.json",
+                           tokenizer_folder_of(imp->folders, "tokenizer_config.json"));
     }
     if (!draft_index(d, err))
         return false;
@@ -86,112 +84,24 @@ static bool add_listed_tokens(importer *imp, error *err) {
         meta_string text = {key, strlen(key)};
         if (!has_token(d, id) && draft_find(d, text) == TOKEN_NONE &&
             !draft_set(d, id, text, TOKEN_USER_DEFINED, err))
-            return fail_in(err, "%s/added_tokens.json", imp->folder);
+            return fail_in(err, "%s/added_tokens.json",
+                           tokenizer_folder_of(imp->folders, "added_tokens.json"));
     }
     return draft_index(d, err);
 }
 
-/* Finds a special token, given as its text or as an object, and makes it a control token unless declared. */
-static int32_t claim_special(draft *d, const json_t *name) {
-    int32_t id =
-        draft_find(d, json_meta_string(json_is_object(name) ? json_object_get(name, "content") : name));
-    if (id == TOKEN_NONE)
-        return id;
-    draft_token *token = &d->tokens.items[id];
-    if (!token->declared && (token->kind == TOKEN_NORMAL || token->kind == TOKEN_USER_DEFINED))
-        token->kind = TOKEN_CONTROL;
-    return id;
-}
-
-static const json_t *setting(const importer *imp, const char *key) {
-    const json_t *value = json_member(imp->settings.tokenizer_config, key);
-    return value ? value : json_member(imp->settings.special_tokens_map, key);
-}
-
-static const json_t *model_setting(const importer *imp, const char *key) {
-    const json_t *value = json_member(imp->settings.config, key);
-    return value ? value : json_member(json_member(imp->settings.config, "text_config"), key);
-}
-
-/* A setting such as eos_token_id holds one id or a list. TOKEN_NONE past its end. */
-static int32_t listed_id(const draft *d, const json_t *value, size_t index) {
-    if (json_is_array(value) || index)
-        value = json_array_get(value, index);
-    double id = json_is_number(value) ? json_number_value(value) : -1;
-    return id >= 0 && id < (double)d->tokens.count && id == (int32_t)id ? (int32_t)id : TOKEN_NONE;
-}
-
-/* The tokenizer's settings name a role's token; failing that its own file does, and then the model's. */
-static int32_t role_id(importer *imp, const char *name_key, int32_t own, const char *id_key) {
-    int32_t id = claim_special(&imp->draft, setting(imp, name_key));
-    if (id == TOKEN_NONE)
-        id = own;
-    return id == TOKEN_NONE && id_key ? listed_id(&imp->draft, model_setting(imp, id_key), 0) : id;
-}
-
-static void store_id(metadata *meta, const char *key, int32_t id) {
-    if (id != TOKEN_NONE)
-        meta_set_u32(meta, key, (uint32_t)id);
-}
-
-static void store_roles(importer *imp) {
-    draft *d = &imp->draft;
-    int32_t bos = role_id(imp, "bos_token", d->bos, "bos_token_id");
-    int32_t eos = role_id(imp, "eos_token", d->eos, "eos_token_id");
-    if (!d->framing_known) {
-        const json_t *add_bos = setting(imp, "add_bos_token");
-        d->add_bos = add_bos ? json_is_true(add_bos) : d->add_bos;
-        d->add_eos = json_is_true(setting(imp, "add_eos_token"));
+/* Without its BOS or EOS token the model would be prompted wrongly, or never stop. */
+static bool check_roles_fit(const importer *imp, size_t size, error *err) {
+    static const char *const roles[] = {"bos_token", "eos_token"};
+    for (size_t i = 0; size && i < COUNT_OF(roles); i++) {
+        meta_string text = role_text(settings_of_tokenizer(&imp->settings, roles[i]));
+        int32_t id = draft_find(&imp->draft, text);
+        if (id >= (int32_t)size)
+            return fail(err,
+                        "%s: the %s %.64s has id %d, but the model has embeddings for only %zu tokens; save "
+                        "the model or adapter with its resized embeddings",
+                        imp->folder, roles[i], text.data, id, size);
     }
-    /* What goes around a text can only be stored as BOS and EOS. */
-    d->bos = d->framing_known && d->add_bos ? d->bos : bos;
-    d->eos = d->framing_known && d->add_eos ? d->eos : eos;
-    d->unknown = role_id(imp, "unk_token", d->unknown, NULL);
-    int32_t separator = strcmp(d->model, MODEL_WORDPIECE) == 0 ? d->eos : TOKEN_NONE;
-    store_id(d->meta, KEY_BOS, d->bos);
-    store_id(d->meta, KEY_EOS, d->eos);
-    store_id(d->meta, KEY_UNKNOWN, d->unknown);
-    store_id(d->meta, KEY_SEPARATOR, role_id(imp, "sep_token", separator, NULL));
-    store_id(d->meta, KEY_PADDING, role_id(imp, "pad_token", TOKEN_NONE, "pad_token_id"));
-    store_id(d->meta, KEY_MASK, role_id(imp, "mask_token", TOKEN_NONE, NULL));
-    meta_set_bool(d->meta, KEY_ADD_BOS, d->add_bos && d->bos != TOKEN_NONE);
-    meta_set_bool(d->meta, KEY_ADD_EOS, d->add_eos && d->eos != TOKEN_NONE);
-    if (separator != TOKEN_NONE) /* or llama.cpp puts it twice between the texts of a pair */
-        meta_set_bool(d->meta, KEY_ADD_SEPARATOR, !d->add_eos);
-
-    static const char *const lists[] = {"additional_special_tokens", "extra_special_tokens"};
-    for (size_t i = 0; i < COUNT_OF(lists); i++)
-        for (size_t k = 0; k < json_array_size(setting(imp, lists[i])); k++)
-            claim_special(d, json_array_get(setting(imp, lists[i]), k));
-}
-
-static bool store_ends(importer *imp, error *err) {
-    draft *d = &imp->draft;
-    const json_t *lists[] = {json_member(imp->settings.generation_config, "eos_token_id"),
-                             model_setting(imp, "eos_token_id")};
-    bool *seen = ARENA_NEW(&d->mem, bool, d->tokens.count);
-    if (!seen)
-        return fail_memory(err);
-    for (size_t i = 0; i < COUNT_OF(lists); i++) {
-        for (size_t k = 0; k < MAX(json_array_size(lists[i]), 1); k++) {
-            if (json_is_string(json_is_array(lists[i]) ? json_array_get(lists[i], k) : lists[i]))
-                return fail(err,
-                            "%s/%sconfig.json: eos_token_id must be one or more token ids, without quotes",
-                            imp->folder, i ? "" : "generation_");
-            int32_t id = listed_id(d, lists[i], k);
-            if (id == TOKEN_NONE || id == d->eos || seen[id])
-                continue;
-            seen[id] = true;
-            if (!array_push(&imp->ends, id))
-                return fail_memory(err);
-        }
-    }
-    /* GGUF's own keys have room for one more, which lets other programs stop there too. */
-    if (imp->ends.count)
-        store_id(d->meta, KEY_EOT, imp->ends.items[imp->ends.count - 1]);
-    if (d->eos != TOKEN_NONE && !array_push(&imp->ends, d->eos))
-        return fail_memory(err);
-    meta_set_array(d->meta, KEY_ENDS, META_I32, imp->ends.items, imp->ends.count);
     return true;
 }
 
@@ -208,6 +118,8 @@ static bool fit_vocabulary(importer *imp, size_t size, error *err) {
                         "%s: the tokenizer has %zu tokens but the model only %zu; use the tokenizer that the "
                         "model was trained with",
                         imp->folder, d->tokens.count, size);
+    if (!check_roles_fit(imp, size, err))
+        return false;
     if (size && size < d->tokens.count) {
         log_line(LOG_WARN, "%s: leaving out %zu added tokens that the model has no embedding for",
                  imp->folder, d->tokens.count - size);
@@ -267,7 +179,7 @@ static bool store_vocabulary(draft *d, error *err) {
         texts[id] = (meta_string){arena_copy(&d->mem, text.data, text.size), text.size};
         ok = texts[id].data && !text.failed;
         kinds[id] = token->text.size ? (int32_t)token->kind : TOKEN_UNUSED;
-        /* Where merges gave the scores, a token that none makes comes last. */
+        /* If the scores come from merges, a token that no merge produces gets the lowest score. */
         scores[id] = d->merges.count && token->score == 0 ? -1e9f : token->score;
         matching[id] = token->kind == TOKEN_CONTROL ? token->matching & ~MATCH_NORMALIZED : token->matching;
         if (must_show(token)) {
@@ -293,26 +205,63 @@ static bool store_vocabulary(draft *d, error *err) {
     return true;
 }
 
-static bool import_all(importer *imp, size_t vocab_size, error *err) {
-    if (!read_settings(imp, err) || !read_vocabulary(imp, err) || !add_listed_tokens(imp, err) ||
-        !fit_vocabulary(imp, vocab_size, err))
-        return false;
-    store_roles(imp);
-    return store_ends(imp, err) && store_vocabulary(&imp->draft, err);
+/* Describes a GGUF's special tokens as its config.json did. NULL when memory runs out. */
+static json_t *config_of_gguf(const metadata *meta) {
+    static const char *const single_ends[] = {KEY_EOT, KEY_EOM, KEY_EOS};
+    const meta_entry *listed = meta_find(meta, KEY_ENDS);
+    json_t *config = json_object(), *ends = json_array();
+    int64_t id;
+    for (size_t i = 0; listed && meta_int_at(listed, i, &id); i++)
+        ends = json_appended(ends, json_integer(id));
+    for (size_t i = 0; i < COUNT_OF(single_ends); i++)
+        if (meta_get_int(meta, single_ends[i], &id))
+            ends = json_appended(ends, json_integer(id));
+    json_put(&config, "eos_token_id", ends);
+    if (meta_get_int(meta, KEY_BOS, &id))
+        json_put(&config, "bos_token_id", json_integer(id));
+    return config;
 }
 
-bool tokenizer_import(metadata *meta, const char *folder, size_t vocab_size, error *err) {
+static bool is_tokenizer_key(const char *key) {
+    /* These two describe the model, despite their names. */
+    if (file_has_ending(key, ".suppress_tokens") || file_has_ending(key, ".token_type_count"))
+        return false;
+    return strncmp(key, "tokenizer.ggml.", strlen("tokenizer.ggml.")) == 0 ||
+           strncmp(key, "ingot.tokenizer.", strlen("ingot.tokenizer.")) == 0;
+}
+
+static bool remove_gguf_tokenizer(importer *imp, error *err) {
+    metadata *meta = imp->draft.meta;
+    imp->settings.config = config_of_gguf(meta);
+    for (size_t i = meta->entries.count; i-- > 0;)
+        if (is_tokenizer_key(meta->entries.items[i].key))
+            meta_remove(meta, meta->entries.items[i].key);
+    return imp->settings.config || fail_memory(err);
+}
+
+static bool import_all(importer *imp, size_t vocab_size, error *err) {
+    if (!settings_read(&imp->settings, imp->folders, err) ||
+        !(imp->folders.model || remove_gguf_tokenizer(imp, err)) || !read_vocabulary(imp, err) ||
+        !add_listed_tokens(imp, err) || !fit_vocabulary(imp, vocab_size, err))
+        return false;
+    apply_normalizer_settings(imp);
+    roles_store(&imp->draft, &imp->settings);
+    return roles_store_ends(&imp->draft, &imp->settings, imp->folders, err) &&
+           store_vocabulary(&imp->draft, err);
+}
+
+bool tokenizer_import_folders(metadata *meta, tokenizer_folders folders, size_t vocab_size, error *err) {
     importer imp = {
         .draft = {.meta = meta, .bos = TOKEN_NONE, .eos = TOKEN_NONE, .unknown = TOKEN_NONE},
-        .folder = folder,
+        .folders = folders,
+        .folder = tokenizer_folder_of(folders, "tokenizer.json"),
     };
     bool ok = import_all(&imp, vocab_size, err);
     draft_free(&imp.draft);
-    free(imp.ends.items);
-    json_decref(imp.settings.tokenizer_config);
-    json_decref(imp.settings.special_tokens_map);
-    json_decref(imp.settings.added_tokens);
-    json_decref(imp.settings.config);
-    json_decref(imp.settings.generation_config);
+    settings_free(&imp.settings);
     return meta->failed ? fail_memory(err) : ok;
+}
+
+bool tokenizer_import(metadata *meta, const char *folder, size_t vocab_size, error *err) {
+    return tokenizer_import_folders(meta, (tokenizer_folders){.model = folder}, vocab_size, err);
 }

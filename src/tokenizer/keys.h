@@ -1,4 +1,4 @@
-/* The stored form of a tokenizer: what importing writes and loading reads. docs/tokenizers.md lists it. */
+/* The stored form of a tokenizer: what importing writes and loading reads. See docs/internals/convert.md. */
 #pragma once
 
 #define KEY_MODEL "tokenizer.ggml.model"
@@ -29,6 +29,10 @@
 #define KEY_PIECE_MERGES "ingot.tokenizer.merges"
 #define KEY_PREPEND_SCHEME "ingot.tokenizer.prepend_scheme"
 #define KEY_SPLIT_AT_SPACES "ingot.tokenizer.split_at_spaces"
+#define KEY_LOWERCASE_FIRST "ingot.tokenizer.lowercase"
+#define KEY_SPLIT_IDEOGRAPHS "ingot.tokenizer.split_ideographs"
+/* Followed by a template variable's name, such as pad_token. Empty if the variable is undefined. */
+#define KEY_TEMPLATE_TOKEN "ingot.tokenizer.template."
 
 /* Values of KEY_MODEL. */
 #define MODEL_BYTE_LEVEL "gpt2"

@@ -97,7 +97,7 @@ static bool is_about_spaces(const json_t *step, const char *type) {
     return is_type(step, type) && member_is(json_object_get(step, "pattern"), "String", " ");
 }
 
-/* The older form: the normalizer marks the spaces, which leaves a Split at spaces nothing to do. */
+/* In older files the normalizer replaces spaces with U+2581, so a later Split at spaces has no effect. */
 static bool read_marking_normalizer(draft *d, const pipeline *p, error *err) {
     const json_t *first = step_at(p->normalizer, 0);
     bool prepends = is_type(first, "Prepend") && member_is(first, "prepend", SPACE_MARK);
@@ -174,7 +174,7 @@ static bool read_bpe(draft *d, const pipeline *p, error *err) {
 static bool read_wordpiece(draft *d, const pipeline *p, error *err) {
     const json_t *normalizer = step_at(p->normalizer, 0);
     if (p->normalizer.count != 1 || !is_type(normalizer, "BertNormalizer") ||
-        !flag(normalizer, "clean_text", true) || !flag(normalizer, "handle_chinese_chars", true))
+        !flag(normalizer, "clean_text", true))
         return unsupported("normalizer", p->normalizer.value, err);
     if (p->pre_tokenizer.count != 1 || !is_type(step_at(p->pre_tokenizer, 0), "BertPreTokenizer"))
         return unsupported("pre-tokenizer", p->pre_tokenizer.value, err);
@@ -183,7 +183,8 @@ static bool read_wordpiece(draft *d, const pipeline *p, error *err) {
         return fail(err, "WordPiece is supported only with the prefix ## and words of up to %d characters",
                     WORDPIECE_LONGEST_WORD);
     bool lowercase = flag(normalizer, "lowercase", true);
-    draft_use_wordpiece(d, lowercase, flag(normalizer, "strip_accents", lowercase));
+    draft_use_wordpiece(d, lowercase, flag(normalizer, "strip_accents", lowercase),
+                        flag(normalizer, "handle_chinese_chars", true));
     return true;
 }
 
@@ -206,7 +207,7 @@ static bool read_added_tokens(draft *d, const json_t *list, error *err) {
         const json_t *added = json_array_get(list, i), *given = json_object_get(added, "id");
         meta_string text = json_meta_string(json_object_get(added, "content"));
         int64_t id = draft_find(d, text);
-        /* Runs of marked spaces are listed here too, but it is merging that makes them out of spaces. */
+        /* Gemma lists runs of U+2581 as added tokens, but BPE's merges are what produce them from spaces. */
         if (id != TOKEN_NONE && !flag(added, "special", false) &&
             strcmp(d->model, MODEL_SENTENCEPIECE) == 0 && strstr(text.data, SPACE_MARK))
             continue;

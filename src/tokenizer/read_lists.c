@@ -1,7 +1,6 @@
 /* The oldest formats, which are bare lists: vocab.json with merges.txt, and WordPiece's vocab.txt. They don't
  * say how a text is split, so the tokenizer's class has to. */
 #include <string.h>
-#include <strings.h>
 
 #include "base/file.h"
 #include "base/util.h"
@@ -16,15 +15,6 @@ static const struct {
     {"GPT2", "gpt-2", false},
     {"Qwen2", "qwen2", true},
 };
-
-/* As in `transformers`, a folder that names no class has the one of its model type. */
-static bool has_class(const folder_settings *settings, const char *name) {
-    const char *given = json_member_string(settings->tokenizer_config, "tokenizer_class");
-    if (given)
-        return strncmp(given, name, strlen(name)) == 0 && strncmp(given + strlen(name), "Tokenizer", 9) == 0;
-    given = json_member_string(settings->config, "model_type");
-    return given && strcasecmp(given, name) == 0;
-}
 
 static bool unknown_class(const char *path, error *err) {
     return fail(err,
@@ -74,7 +64,7 @@ static int32_t make_control(draft *d, meta_string text) {
 bool read_vocab_and_merges(draft *d, const char *vocab_path, const char *merges_path,
                            const folder_settings *settings, error *err) {
     for (size_t i = 0; i < COUNT_OF(byte_level_classes); i++)
-        if (has_class(settings, byte_level_classes[i].class_name))
+        if (settings_name_class(settings, byte_level_classes[i].class_name))
             draft_use_byte_level(d, pre_tokenizer_named(byte_level_classes[i].pre), false,
                                  byte_level_classes[i].nfc);
     if (!d->model)
@@ -94,13 +84,11 @@ bool read_vocab_and_merges(draft *d, const char *vocab_path, const char *merges_
 }
 
 bool read_wordpiece_list(draft *d, const char *path, const folder_settings *settings, error *err) {
-    if (!has_class(settings, "Bert") && !has_class(settings, "DistilBert"))
+    if (!settings_name_bert(settings))
         return unknown_class(path, err);
     if (!read_lines(d, path, read_token_line, err) || !draft_index(d, err))
         return false;
-    bool lowercase = !json_is_false(json_object_get(settings->tokenizer_config, "do_lower_case"));
-    const json_t *strip = json_member(settings->tokenizer_config, "strip_accents");
-    draft_use_wordpiece(d, lowercase, strip ? json_is_true(strip) : lowercase);
+    draft_use_bert_settings(d, settings);
     d->bos = make_control(d, LITERAL("[CLS]"));
     d->eos = make_control(d, LITERAL("[SEP]"));
     d->unknown = make_control(d, LITERAL("[UNK]"));

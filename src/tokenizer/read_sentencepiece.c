@@ -50,7 +50,7 @@ static bool take_varint(meta_string *rest, uint64_t *value) {
     return false;
 }
 
-/* Takes the next field off a message. On damage the message is left as it was, and so not empty. */
+/* Consumes a message's next field. A damaged field is not consumed, so the caller sees bytes left over. */
 static bool take_field(meta_string *message, field *out) {
     meta_string rest = *message;
     uint64_t tag, size = 0;
@@ -102,7 +102,7 @@ static bool read_pieces(draft *d, meta_string file, error *err) {
     return file.size || !d->tokens.count ? damaged(err) : draft_index(d, err);
 }
 
-/* The first thing about a model that we don't reproduce, or NULL. */
+/* Names the first of the model's settings that is not implemented, or returns NULL. */
 static const char *unsupported_feature(meta_string trainer, meta_string normalizer) {
     if (find_field(trainer, TRAINER_MODEL_TYPE, 0).value != MODEL_TYPE_BPE)
         return "a model_type other than BPE";

@@ -61,7 +61,7 @@ static bool load_pieces(tokenizer *tok, const metadata *meta, const char *merges
 }
 
 static bool load(tokenizer *tok, const metadata *meta, const token_index *by_spelling, error *err) {
-    /* SentencePiece's default ids, which early GGUF files leave unsaid. */
+    /* SentencePiece's default ids, which early GGUF files do not store. */
     tok->unknown = 0;
     tok->bos = 1;
     tok->eos = 2;

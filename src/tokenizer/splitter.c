@@ -19,8 +19,8 @@
 #define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 #define THREE_DIGIT_PATTERN WORD "|\\p{N}{1,3}|" SYMBOLS "[\\r\\n]*|" SPACES
 
-/* Patterns come from here and never from a file. Each repeats single characters only, which takes no stack
- * however long the run, and gives back a run at most once an alternative, which keeps time linear. */
+/* Patterns come from here and never from a file. They repeat only single characters, so matching needs no
+ * stack, and each alternative backtracks over a run at most once, so time is linear. */
 static const pre_tokenizer known[] = {
     {"gpt-2", "phi-2 mpt olmo jais roberta-bpe exaone4 trillion granite-docling mellum gigachat",
      .patterns = {PATTERN_BYTE_LEVEL}},
@@ -63,7 +63,7 @@ const pre_tokenizer *pre_tokenizer_named(const char *name) {
     return NULL;
 }
 
-/* Some files hold a line end itself where ours has its escape. */
+/* Some tokenizer.json files have a literal CR or LF where our pattern has its backslash escape. */
 static bool same_pattern(const char *ours, const char *theirs) {
     if (!ours || !theirs)
         return ours == theirs;
@@ -97,7 +97,7 @@ struct splitter {
     pcre2_match_context *limits;
 };
 
-/* PCRE2's \s takes in U+180E, which Unicode and `tokenizers` no longer count as a space. */
+/* PCRE2's \s matches U+180E, which Unicode and `tokenizers` no longer count as a space. */
 static void spell_out_spaces(buffer *out, const char *pattern) {
     static const char spaces[] = "\\t-\\r \\x{85}\\p{Z}";
     bool in_class = false;

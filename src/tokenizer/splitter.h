@@ -17,9 +17,10 @@ enum {
 typedef struct pre_tokenizer {
     const char *name;    /* the value of tokenizer.ggml.pre that we write */
     const char *aliases; /* others that mean the same, with spaces between */
-    /* Each cuts the words of the one before, at both ends of every match. Spelled as in tokenizer.json. */
+    /* Each pattern splits the previous one's output at both ends of every match. Spelled as in
+     * tokenizer.json. */
     const char *patterns[SPLIT_STAGES];
-    /* What the name implies where a file says nothing more. */
+    /* The defaults for a GGUF that has this pre-tokenizer and lacks these keys. */
     bool ignore_merges, add_bos;
 } pre_tokenizer;
 
@@ -32,5 +33,5 @@ typedef void word_sink(void *context, const char *word, size_t size);
 
 splitter *splitter_create(const pre_tokenizer *pre, error *err);
 void splitter_free(splitter *split);
-/* Hands over the words of a valid UTF-8 text in order. Safe from many threads; false if memory runs out. */
+/* Calls `sink` for each word of a valid UTF-8 text. Safe from many threads; false if memory runs out. */
 bool splitter_run(const splitter *split, const char *text, size_t size, word_sink *sink, void *context);

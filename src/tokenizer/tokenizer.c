@@ -8,7 +8,7 @@
 static const algorithm *const algorithms[] = {&byte_level_algorithm, &sentencepiece_algorithm,
                                               &ranked_pieces_algorithm, &wordpiece_algorithm};
 
-/* Many files name one end token and leave the end of a turn to be known by its spelling. */
+/* Many files list only one EOS token, so the tokens that end a turn are recognised by name. */
 static const char *const end_names[] = {
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -146,7 +146,7 @@ static void load_roles(const loader *load) {
     tok->unknown = read_id(load, KEY_UNKNOWN, tok->unknown);
     meta_get_bool(load->meta, KEY_ADD_BOS, &tok->add_bos);
     meta_get_bool(load->meta, KEY_ADD_EOS, &tok->add_eos);
-    /* The first files of this kind say false, although their models need it. */
+    /* Early GGUFs with this tokenizer model say not to add BOS, although their models need it. */
     tok->add_bos = tok->add_bos || tok->algorithm == &ranked_pieces_algorithm;
     tok->add_bos = tok->add_bos && tok->bos != TOKEN_NONE;
 }
@@ -183,7 +183,7 @@ static bool add_token(loader *load, added_token token, error *err) {
     /* Control tokens are found in the raw text only, where it is known which bytes are literal. */
     if (token.matching & MATCH_NORMALIZED && !token.is_control) {
         set = &tok->normalized_added;
-        tok->algorithm->normalize(tok, token.text, &load->text);
+        tokenizer_normalize(tok, token.text, &load->text);
         if (!keep_text(load, &token.text, err))
             return false;
     }
@@ -194,8 +194,8 @@ static bool has_spelling(const loader *load, const char *spelling) {
     return index_find(&load->by_spelling, spelling, strlen(spelling)) != TOKEN_NONE;
 }
 
-/* In the one SentencePiece vocabulary with these tokens, the marks of a chat swallow the line break that its
- * template puts after them. Other converters' files have no key to say so. */
+/* This SentencePiece vocabulary's chat tokens have `rstrip`, so they swallow the line break that follows
+ * them. Other converters have no key for that, so it is recognised by its tokens. */
 static bool marks_strip_right(const loader *load) {
     const tokenizer *tok = load->tok;
     return tok->algorithm == &sentencepiece_algorithm && !meta_find(load->meta, KEY_ENDS) &&
@@ -230,6 +230,7 @@ static bool load_all(loader *load, error *err) {
     if (!choose_algorithm(load, err) || !load_vocabulary(load, err) || !index_vocabulary(load, err) ||
         !tok->algorithm->load(tok, load->meta, &load->by_spelling, err))
         return false;
+    meta_get_bool(load->meta, KEY_LOWERCASE_FIRST, &tok->lowercase_first);
     load_roles(load);
     load_ends(load);
     return load_added(load, err);
@@ -282,6 +283,10 @@ int32_t tokenizer_eos(const tokenizer *tok) {
 
 bool tokenizer_adds_bos(const tokenizer *tok) {
     return tok->add_bos;
+}
+
+bool tokenizer_adds_eos(const tokenizer *tok) {
+    return tok->add_eos && tok->eos != TOKEN_NONE;
 }
 
 int32_t tokenizer_find(const tokenizer *tok, const char *text, size_t size) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "format/metadata.h"
+#include "tokenizer/files.h"
 
 /* Never changes once loaded, so any number of threads may share it. */
 typedef struct tokenizer tokenizer;
@@ -27,6 +28,9 @@ typedef enum token_kind {
 /* Sets the tokenizer.ggml.* and ingot.tokenizer.* keys from a Hugging Face folder. The vocabulary is padded
  * to `vocab_size`, and a larger one is an error; 0 leaves it as it is. */
 bool tokenizer_import(metadata *meta, const char *folder, size_t vocab_size, error *err);
+/* The same for a model with an adapter. If the model is a GGUF, `meta` holds its keys: the adapter's
+ * tokenizer replaces the one in there, whose end tokens still end a reply. */
+bool tokenizer_import_folders(metadata *meta, tokenizer_folders folders, size_t vocab_size, error *err);
 
 /* Copies what it needs from `meta`, which is not trusted. The caller adds the file's name to an error. */
 tokenizer *tokenizer_load(const metadata *meta, error *err);
@@ -55,8 +59,9 @@ bool tokenizer_is_end(const tokenizer *tok, int32_t id);
 /* TOKEN_NONE if the model has none. */
 int32_t tokenizer_bos(const tokenizer *tok);
 int32_t tokenizer_eos(const tokenizer *tok);
-/* Whether `add_special` puts BOS first. */
+/* Whether `add_special` puts BOS first, and EOS last. */
 bool tokenizer_adds_bos(const tokenizer *tok);
+bool tokenizer_adds_eos(const tokenizer *tok);
 /* The token with exactly these bytes, or TOKEN_NONE. */
 int32_t tokenizer_find(const tokenizer *tok, const char *text, size_t size);
 

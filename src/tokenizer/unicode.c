@@ -76,7 +76,7 @@ static bool order_marks(code_list *codes) {
     return true;
 }
 
-/* Appends and forgets the decomposed characters. */
+/* Appends the pending code points in the normal form, and empties the list. */
 static void flush(buffer *out, code_list *codes, normal_form form) {
     if (!order_marks(codes))
         out->failed = true;
@@ -99,7 +99,8 @@ static bool decompose(code_list *codes, int32_t code) {
     return true;
 }
 
-/* The length of the leading ASCII, less a last character that a mark might follow. */
+/* The length of the ASCII prefix that normalizing cannot change. A combining mark may change the last letter.
+ */
 static size_t settled_prefix(const char *text, size_t size) {
     size_t length = 0;
     while (length < size && (uint8_t)text[length] < 0x80)
@@ -123,4 +124,15 @@ void unicode_normalize(buffer *out, const char *text, size_t size, normal_form f
     }
     flush(out, &codes, form);
     free(codes.items);
+}
+
+void unicode_append_lower(buffer *out, int32_t code) {
+    enum {
+        DOTTED_CAPITAL_I = 0x130,
+        COMBINING_DOT = 0x307
+    };
+    utf8_append(out, utf8proc_tolower(code));
+    /* This is the only letter whose lower case is two characters. */
+    if (code == DOTTED_CAPITAL_I)
+        utf8_append(out, COMBINING_DOT);
 }

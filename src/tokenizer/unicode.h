@@ -11,6 +11,9 @@ bool unicode_is_punctuation(int32_t code);
 /* Decodes the last character of a non-empty text and returns its length. */
 size_t unicode_decode_last(const char *text, size_t size, int32_t *code);
 
+/* Appends a character's lower case, whatever its neighbours. */
+void unicode_append_lower(buffer *out, int32_t code);
+
 typedef enum normal_form {
     FORM_NFC,
     FORM_NFD,

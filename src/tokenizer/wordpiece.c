@@ -6,20 +6,16 @@
 #include "tokenizer/algorithm.h"
 #include "tokenizer/unicode.h"
 
-enum {
-    DOTTED_CAPITAL_I = 0x130,
-    COMBINING_DOT = 0x307,
-};
-
 static bool load(tokenizer *tok, const metadata *meta, const token_index *by_spelling, error *err) {
     tok->bos = index_find(by_spelling, "[CLS]", 5);
     tok->eos = index_find(by_spelling, "[SEP]", 5);
     tok->unknown = index_find(by_spelling, "[UNK]", 5);
-    tok->add_bos = tok->add_eos = tok->lowercase = true;
+    tok->add_bos = tok->add_eos = tok->lowercase = tok->split_ideographs = true;
     tok->prefix = PREFIX_EACH;
     meta_get_bool(meta, KEY_LOWERCASE, &tok->lowercase);
     tok->strip_accents = tok->lowercase;
     meta_get_bool(meta, KEY_STRIP_ACCENTS, &tok->strip_accents);
+    meta_get_bool(meta, KEY_SPLIT_IDEOGRAPHS, &tok->split_ideographs);
     return tok->unknown != TOKEN_NONE || meta_find(meta, KEY_UNKNOWN) ||
            fail(err, "the WordPiece vocabulary has no token for unknown words; convert the model again");
 }
@@ -41,12 +37,12 @@ static bool is_dropped(int32_t code) {
     return code < 0 || code == UTF8_REPLACEMENT || utf8proc_category(code) >= UTF8PROC_CATEGORY_CC;
 }
 
-/* Leaves valid UTF-8 with one kind of space, in which each ideograph is a word. */
-static void clean(buffer *out, meta_string text) {
+/* Drops control characters, turns all white space into spaces, and puts spaces around CJK ideographs. */
+static void clean(const tokenizer *tok, buffer *out, meta_string text) {
     for (size_t at = 0, length; at < text.size; at += length) {
         int32_t code;
         length = utf8_decode(text.data + at, text.size - at, &code);
-        if (is_ideograph(code))
+        if (tok->split_ideographs && is_ideograph(code))
             buffer_printf(out, " %.*s ", (int)length, text.data + at);
         else if (!is_dropped(code))
             utf8_append(out, unicode_is_space(code) ? ' ' : code);
@@ -59,15 +55,16 @@ static void fold(const tokenizer *tok, buffer *out, const buffer *text) {
         at += utf8_decode(text->data + at, text->size - at, &code);
         if (tok->strip_accents && utf8proc_category(code) == UTF8PROC_CATEGORY_MN)
             continue;
-        utf8_append(out, tok->lowercase ? utf8proc_tolower(code) : code);
-        if (tok->lowercase && code == DOTTED_CAPITAL_I) /* the one letter whose lower case is two */
-            utf8_append(out, COMBINING_DOT);
+        if (tok->lowercase)
+            unicode_append_lower(out, code);
+        else
+            utf8_append(out, code);
     }
 }
 
 static void normalize(const tokenizer *tok, meta_string text, buffer *out) {
     buffer cleaned = {0}, decomposed = {0};
-    clean(&cleaned, text);
+    clean(tok, &cleaned, text);
     if (tok->strip_accents)
         unicode_normalize(&decomposed, cleaned.data, cleaned.size, FORM_NFD);
     fold(tok, out, tok->strip_accents ? &decomposed : &cleaned);

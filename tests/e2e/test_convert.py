@@ -236,6 +236,15 @@ def test_weights_that_cannot_be_converted_are_not_downloaded(hub, model, tmp_pat
     hub.publish("acme/tiny", contents(model))
     hub.publish("acme/odd", {**contents(model), "config.json": b'{"model_type": "unheard_of"}'})
     assert "unheard_of" in ingot("convert", "acme/odd", cwd=tmp_path, status=1).stderr
+    for name, text, words in [
+        ("tokenizer.json", b'{"model": {"type": "Unigram"}}', "Unigram"),
+        ("tokenizer_config.json", b'{"chat_template": 1}', "chat_template must be"),
+        ("generation_config.json", b'{"top_k": "5"}', "top_k must be"),
+        ("modules.json", b'[{"type": "Router"}]', "'Router' is not supported"),
+        ("adapter_config.json", b'{"peft_type": "IA3"}', "peft_type"),
+    ]:
+        hub.publish(f"acme/{name[:-5]}", {**contents(model), name: text})
+        assert words in ingot("convert", f"acme/{name[:-5]}", cwd=tmp_path, status=1).stderr
     assert "choose from" in ingot("convert", "acme/tiny:q9_9", cwd=tmp_path, status=2).stderr
     assert hub.asked("config.json") and not hub.asked("safetensors")
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 import tiny
-from convert_support import make_model
+from convert_support import edit_json, make_model
 from serving import CHAT, COMPLETIONS, HELLO, Server
 from support import hub_folder, ingot, llama_cpp_says
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 MINILM, MARCO = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TOLERANCE = 1e-3
+START = 2  # [CLS]
 QUERY = "How is an ingot made?"
 TEXTS = [
     "Molten metal is poured into a mould and left to cool.",
@@ -59,7 +60,7 @@ def write_wordpiece(folder):
 def write_modules(folder, settings, *more):
     names = ["Transformer", "Pooling", *more]
     modules = [
-        {"path": f"{i}_{name}" if i else "", "type": f"sentence_transformers.models.{name}"}
+        {"name": str(i), "path": f"{i}_{name}" if i else "", "type": f"sentence_transformers.models.{name}"}
         for i, name in enumerate(names)
     ]
     (folder / "modules.json").write_text(json.dumps(modules))
@@ -140,6 +141,7 @@ def test_a_family_matches_transformers(server, models, name):
     import torch
 
     variant, inputs = VARIANTS[name], [tiny.random_tokens(count) for count in (tiny.LENGTH, 1, 64, 7)]
+    inputs = [[START, *ids[1:]] for ids in inputs]
     rows = [models[name](torch.tensor([ids])).last_hidden_state[0].numpy() for ids in inputs]
     expected = np.array([{"cls": r[0], "lasttoken": r[-1]}.get(variant.mode, r.mean(0)) for r in rows])
     expected = unit(expected) if variant.normalizes else expected
@@ -230,8 +232,15 @@ def test_the_openai_client_with_base64_and_dimensions(server):
         (EMBEDDINGS, {"input": []}, "'input' is empty"),
         (EMBEDDINGS, {"input": ["a", None]}, "'input' must be a string"),
         (EMBEDDINGS, {"input": [tiny.VOCABULARY]}, "token ids from 0 to"),
+        (EMBEDDINGS, {"input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
+        (EMBEDDINGS, {"input": [[START, 9, 3], [9, 3]]}, "at index 1 that lack this model's start token, 2"),
+        (EMBEDDINGS, {"input": [9, 3]}, "check_embedding_ctx_length=False"),
         (EMBEDDINGS, {"input": ["a"] * 2049}, "the limit is 2048"),
-        (EMBEDDINGS, {"input": [[5] * 256, [5] * 257]}, "257 tokens at index 1, but the context holds 256"),
+        (
+            EMBEDDINGS,
+            {"input": [[START] * 256, [START] * 257]},
+            "257 tokens at index 1, but the context holds 256",
+        ),
         (EMBEDDINGS, {"input": "a", "dimensions": 65}, "'dimensions'"),
         (EMBEDDINGS, {"input": "a", "encoding_format": "hex"}, "float or base64"),
         (EMBEDDINGS, {"model": "chat", "input": "a"}, "has no pooling"),
@@ -272,6 +281,79 @@ def test_modules_that_would_be_left_out_are_refused(root, models, tmp_path, sett
     folder = shutil.copytree(root / "bert", tmp_path / "model")
     write_modules(folder, settings, *more)
     assert words in ingot("convert", folder, "-o", tmp_path / "out.gguf", status=1).stderr
+
+
+BERT, WHOLE = "sentence_bert_config.json", "config_sentence_transformers.json"
+TOKENIZER, POOLING = "tokenizer_config.json", "1_Pooling/config.json"
+PROMPTS = {"prompts": {"query": "Query: ", "document": ""}}
+SETTINGS = {
+    "lower": ("bert-cls", {TOKENIZER: {"do_lower_case": False}, BERT: {"do_lower_case": True}}),
+    "cased": ("bert-cls", {TOKENIZER: {"do_lower_case": False}}),
+    "accents": ("bert-cls", {TOKENIZER: {"strip_accents": False, "tokenize_chinese_chars": False}}),
+    "arguments": ("bert-cls", {BERT: {"tokenizer_args": {"do_lower_case": False}}}),
+    "short": ("bert-cls", {WHOLE: {"truncate_dim": 10}}),
+    "too-long": ("bert-cls", {WHOLE: {"truncate_dim": 1000}}),
+    "prompt": ("bert-cls", {WHOLE: PROMPTS | {"default_prompt_name": "query"}}),
+    "no-default": ("bert-cls", {WHOLE: PROMPTS}),
+    "lower-decoder": ("qwen3", {TOKENIZER: {"pad_token": make_model.EOS}, BERT: {"do_lower_case": True}}),
+}
+
+
+def with_settings(source, folder, files):
+    shutil.copytree(source, folder)
+    edit_json(folder / POOLING, embedding_dimension=64)
+    for name, settings in files.items():
+        if not (folder / name).exists():
+            (folder / name).write_text("{}")
+        edit_json(folder / name, **settings)
+    return folder
+
+
+def test_settings_give_the_vectors_of_sentence_transformers(root, models, tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from transformers import AutoTokenizer
+
+    # Its tokenizer.json is uncased, so the settings have to override it.
+    bert = shutil.copytree(root / "bert-cls", tmp_path / "source")
+    AutoTokenizer.from_pretrained(bert).backend_tokenizer.save(str(bert / "tokenizer.json"))
+    texts, expected = [*TEXTS[:3], "İSTANBUL ΟΔΟΣ"], {}
+    for name, (base, files) in SETTINGS.items():
+        folder = with_settings(bert if base == "bert-cls" else root / base, tmp_path / name, files)
+        expected[name] = SentenceTransformer(str(folder), device="cpu").encode(texts, batch_size=1)
+    paths = [convert(tmp_path / name, tmp_path / f"{name}.gguf") for name in SETTINGS]
+    aliases = [word for name in SETTINGS for word in ("--alias", name)]
+    with Server(*paths, *aliases, "--kv-type", "f32", "-c", 256) as running:
+        for name, vectors in expected.items():
+            np.testing.assert_allclose(
+                embed(running, name, texts), vectors, atol=TOLERANCE / 10, err_msg=name
+            )
+        assert embed(running, "short", "a", dimensions=20).shape == (1, 20)
+
+
+@pytest.mark.parametrize(
+    "files, words",
+    [
+        ({WHOLE: {"truncate_dim": "8"}}, "truncate_dim must be"),
+        ({WHOLE: {"default_prompt_name": "passage"}}, "prompts does not list"),
+        (
+            {WHOLE: PROMPTS | {"default_prompt_name": "query"}, POOLING: {"include_prompt": False}},
+            "pooled with",
+        ),
+        ({BERT: {"config_args": {"num_hidden_layers": 1}}}, "config_args is not supported"),
+        ({BERT: {"modality_config": {"text": {}, "message": {}}}}, "through the chat template"),
+    ],
+)
+def test_settings_that_would_be_ignored_are_refused(root, models, tmp_path, files, words):
+    folder = with_settings(root / "bert-cls", tmp_path / "model", files)
+    assert words in ingot("convert", folder, "--dry-run", status=1).stderr
+
+
+def test_a_decoder_wants_its_end_token_in_token_ids(root, models, tmp_path):
+    folder = with_settings(root / "qwen3", tmp_path / "m", {TOKENIZER: {"add_eos_token": True}})
+    with Server(convert(folder, tmp_path / "m.gguf")) as running:
+        ids = running.call("/tokenize", prompt=QUERY)["tokens"]
+        assert np.array_equal(embed(running, "m", ids), embed(running, "m", QUERY))
+        assert "end token" in running.post(EMBEDDINGS, {"input": ids[:-1]}).refusal(400)["message"]
 
 
 def test_mlx_is_refused(root, models, tmp_path):
