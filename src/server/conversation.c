@@ -56,10 +56,17 @@ static bool add_tool_reference(const api_request *out, const json_t *part, json_
            add_line(lines, conversation_describe_tool(out, name), why);
 }
 
-static bool add_usable_part(api_request *out, const json_t *message, const json_t *part, const char *field,
-                            json_t *lines, problem *why) {
+static bool is_text_part(const json_t *part) {
     static const char *const text_types[] = {"text",         "input_text",     "output_text",
                                              "summary_text", "reasoning_text", "refusal"};
+    for (size_t i = 0; i < COUNT_OF(text_types); i++)
+        if (field_is(part, "type", text_types[i]))
+            return true;
+    return false;
+}
+
+static bool add_usable_part(api_request *out, const json_t *message, const json_t *part, const char *field,
+                            json_t *lines, problem *why) {
     const char *type = json_member_string(part, "type");
     if (images_is_part(part))
         return add_image(out, message, part, field, lines, why);
@@ -67,14 +74,11 @@ static bool add_usable_part(api_request *out, const json_t *message, const json_
         return add_document(out, message, part, field, lines, why);
     if (field_is(part, "type", "tool_reference"))
         return add_tool_reference(out, part, lines, why);
-    for (size_t i = 0; i < COUNT_OF(text_types); i++)
-        if (field_is(part, "type", text_types[i]))
-            type = NULL;
-    if (type)
+    if (type && !is_text_part(part))
         return refuse_field(why, field, "has a part of type '%.40s', but only text %s supported", type,
                             out->run->vision_encoder ? "and images are" : "is");
     json_t *words = json_member(part, field_is(part, "type", "refusal") ? "refusal" : "text");
-    if (!json_member_string(part, "type") || !json_is_string(words))
+    if (!type || !json_is_string(words))
         return refuse_field(why, field, "has a part that is not {\"type\": \"text\", \"text\": STRING}");
     return add_line(lines, json_incref(words), why);
 }
@@ -88,7 +92,7 @@ static bool add_part(api_request *out, const json_t *message, const json_t *part
         return true;
     const char *type = json_member_string(part, "type");
     bool is_lasting = out->in_earlier_turn || field_is(message, "role", "tool");
-    if (!is_lasting || !type || strstr(type, "text") || strcmp(refusal.code, "invalid_value") != 0) {
+    if (!is_lasting || !type || is_text_part(part) || strcmp(refusal.code, "invalid_value") != 0) {
         *why = refusal;
         return false;
     }

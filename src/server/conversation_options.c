@@ -15,6 +15,10 @@ enum {
     MAX_NAME_SIZE = 128,
 };
 
+static json_t *find_tool(const api_request *out, const char *name) {
+    return json_object_get(out->tools_by_name, name);
+}
+
 static json_t *make_tool(const char *name, const json_t *definition, const char *schema_key, bool deferred,
                          problem *why) {
     const char *description = "";
@@ -43,15 +47,16 @@ static json_t *make_tool(const char *name, const json_t *definition, const char 
 /* Takes over the tool. */
 static bool append_tool(api_request *out, json_t *tool, problem *why) {
     json_t **tools = &out->wanted.tools;
+    bool indexed = json_object_set(out->tools_by_name, function_name(tool), tool) == 0;
     *tools = json_appended(*tools ? *tools : json_array(), tool);
     if (json_array_size(*tools) > MAX_TOOLS)
         return refuse_field(why, "name", "is one tool more than the %d that a request may have", MAX_TOOLS);
-    return *tools || refuse_memory(why);
+    return (*tools && indexed) || refuse_memory(why);
 }
 
 bool conversation_add_tool(api_request *out, const char *name, const json_t *definition,
                            const char *schema_key, problem *why) {
-    if (name && tools_find(out->wanted.tools, name))
+    if (name && find_tool(out, name))
         return refuse_field(why, "name", "is '%s', like that of an earlier tool", name);
     json_t *tool = make_tool(name, definition, schema_key, false, why);
     return tool && append_tool(out, tool, why);
@@ -60,7 +65,7 @@ bool conversation_add_tool(api_request *out, const char *name, const json_t *def
 bool conversation_load_tool(api_request *out, const char *name, const json_t *definition,
                             const char *schema_key, problem *why) {
     json_t *tool = make_tool(name, definition, schema_key, true, why);
-    json_t *known = tool ? (json_t *)tools_find(out->wanted.tools, name) : NULL;
+    json_t *known = tool ? find_tool(out, name) : NULL;
     if (!known)
         return tool && append_tool(out, tool, why);
     bool ok = !json_member(known, "defer_loading") || json_object_update(known, tool) == 0;
@@ -70,7 +75,7 @@ bool conversation_load_tool(api_request *out, const char *name, const json_t *de
 
 /* Only the first mention of a tool has its definition. Otherwise a small request could make a huge prompt. */
 json_t *conversation_describe_tool(const api_request *out, const char *name) {
-    const json_t *tool = tools_find(out->wanted.tools, name);
+    const json_t *tool = find_tool(out, name);
     if (!tool)
         return json_sprintf("The tool %s is not available.", name);
     json_t *function = json_member(tool, "function");
@@ -105,7 +110,7 @@ bool conversation_choose_tool(api_request *out, const char *mode, const char *na
         wanted->choice = TOOLS_NONE;
     else if (strcmp(mode, "auto") != 0)
         return refuse_field(why, "tool_choice", "must be auto, none, required or a named function");
-    if (name && !tools_find(wanted->tools, name))
+    if (name && !find_tool(out, name))
         return refuse_field(why, "tool_choice", "names '%.100s', which is not among the tools", name);
     return wanted->tools || wanted->choice != TOOLS_REQUIRED ||
            refuse_field(why, "tool_choice", "requires a call, but there are no tools");
@@ -129,7 +134,7 @@ static bool allow_tools(const json_t *choice, api_request *out, problem *why) {
         const char *name = chosen_name(tool);
         if (!name && json_member_string(tool, "type") && !field_is(tool, "type", "function"))
             continue;
-        if (!name || !tools_find(out->wanted.tools, name))
+        if (!name || !find_tool(out, name))
             return refuse_field(why, "tool_choice", "allows '%.100s', which is not among the tools",
                                 name ? name : "");
         json_put(allowed, name, json_true());

@@ -25,6 +25,7 @@ typedef struct api_request {
 
     reply_options wanted;    /* its tools and `allowed` are owned */
     json_t *call_fields;     /* owned, or NULL: by a tool's name, what a dialect says in each call of it */
+    json_t *tools_by_name;   /* owned */
     json_t *described_tools; /* owned: by name, the definitions that the messages have shown so far */
     engine_request settings; /* all but the prompt */
     int choices;             /* for each prompt */

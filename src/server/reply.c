@@ -69,7 +69,10 @@ static bool check_size(reply *self, size_t tokens, problem *why) {
     error err;
     if (!engine_check_length(self->run->engine, tokens, request->settings.max_tokens, &err)) {
         refuse(why, 400, "context_length_exceeded", "%s", err.message);
-        snprintf(why->param, sizeof why->param, "%s", request->messages ? "messages" : "prompt");
+        snprintf(why->param, sizeof why->param, "%s",
+                 !request->messages                    ? "prompt"
+                 : json_member(request->body, "input") ? "input"
+                                                       : "messages");
         return false;
     }
     if (request->settings.prompt_logprobs)
@@ -178,6 +181,7 @@ static reply *read_request(const dialect *api, const json_t *body, session *run,
         .run = run,
         .vocabulary = tokenizer_size(run->tok),
         .settings = {.sampling = run->defaults, .max_tokens = INT_MAX},
+        .tools_by_name = json_object(),
         .described_tools = json_object(),
         .choices = 1,
     };
@@ -227,6 +231,7 @@ void reply_free(reply *self) {
     json_decref(self->request.wanted.tools);
     json_decref(self->request.wanted.allowed);
     json_decref(self->request.call_fields);
+    json_decref(self->request.tools_by_name);
     json_decref(self->request.described_tools);
     json_decref(self->request.messages);
     json_decref(self->request.prompts);

@@ -2,10 +2,11 @@
 
 import json
 import re
+import socket
 
 import pytest
 from agents import MESSAGES, RESPONSES, chat_outcome, chat_tool, closed, named_events, streamed_outcome
-from serving import CHAT, COMPLETIONS, HELLO, Server
+from serving import CHAT, COMPLETIONS, ENDLESS, HELLO, Reply, Server, wait_until
 from support import ingot, outside_data
 
 jsonschema = pytest.importorskip("jsonschema")
@@ -442,3 +443,48 @@ def test_dozens_of_tools(server):
         request = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "seed": seed}
         ((name, arguments),) = chat_outcome(server.chat(**request))[2]
         assert name == f"t{json.loads(arguments)['n']}"
+
+
+def test_a_full_context_is_worded_as_clients_expect(server):
+    long = [{"role": "user", "content": "?" * 5000}]
+    count = server.call(f"{RESPONSES}/input_tokens", input=long)
+    assert count["object"] == "response.input_tokens"
+    words = f"prompt is too long: {count['input_tokens']} tokens > 4096 maximum; "
+    words += "this model's maximum context length is 4096 tokens"
+    for path, field in [(CHAT, "messages"), (MESSAGES, "messages"), (RESPONSES, "input")]:
+        refusal = server.post(path, {field: long})
+        assert (refusal.status, refusal.json["error"]["message"]) == (400, words)
+    nearly = [{"role": "user", "content": "?" * (5000 - count["input_tokens"] + 4090)}]
+    for limit, reason in [(6, "max_tokens"), (7, "model_context_window_exceeded")]:
+        request = {"messages": nearly, "max_tokens": limit, "ignore_eos": True}
+        assert server.call(MESSAGES, **request)["stop_reason"] == reason
+        assert (
+            named_events(server.post(MESSAGES, {**request, "stream": True}))[-2]["delta"]["stop_reason"]
+            == reason
+        )
+
+
+def test_hints_and_anthropics_list_of_models(server, validate):
+    anthropic = pytest.importorskip("anthropic")
+    server.chat(verbosity="low", max_tokens=1)
+    server.call(RESPONSES, input="Hi", text={"verbosity": "low"}, max_output_tokens=1)
+    listing = server.get("/v1/models").json
+    validate("ListModelsResponse", listing)
+    model = anthropic.types.ModelInfo.model_validate(listing["data"][0])
+    assert model.max_input_tokens == 4096
+    assert [m.id for m in anthropic.Anthropic(base_url=server.url, api_key="any").models.list()] == [model.id]
+
+
+def test_a_silent_responses_stream_gets_events(chat_model):
+    with (
+        Server(chat_model, "--parallel", 1, "-t", 1) as running,
+        running.begin(COMPLETIONS, ENDLESS | {"n": 8}) as busy,
+    ):
+        running.wait_for("sequences_running", 1)
+        with running.begin(RESPONSES, {"input": "Hi", "stream": True, "max_output_tokens": 1}) as waiting:
+            wait_until(lambda: b"response.in_progress" in waiting.recv(1 << 16, socket.MSG_PEEK), "an event")
+            assert running.metric("sequences_waiting") == 8
+            busy.close()
+            events = named_events(Reply.read(waiting))
+    assert [event["type"] for event in events].count("response.created") == 1
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
