@@ -24,10 +24,3 @@ int reply_effort_tokens(const char *effort) {
     int rank = effort_rank(effort);
     return rank < 0 ? -1 : efforts[rank].tokens;
 }
-
-const json_t *tools_find(const json_t *tools, const char *name) {
-    for (size_t i = 0; i < json_array_size(tools); i++)
-        if (strcmp(function_name(json_array_get(tools, i)), name) == 0)
-            return json_array_get(tools, i);
-    return NULL;
-}

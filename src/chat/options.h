@@ -72,6 +72,3 @@ static inline json_t *function_member(const json_t *holder, const char *key) {
 static inline const char *function_name(const json_t *holder) {
     return json_string_value(function_member(holder, "name"));
 }
-
-/* The tool of that name in an array of them, or NULL. */
-const json_t *tools_find(const json_t *tools, const char *name);

@@ -1,4 +1,4 @@
-/* Fits a conversation to what a model's template can take, and sees where its prompt leaves the reply. */
+/* The one way from a conversation to the prompt that a model answers. */
 #pragma once
 
 #include "chat/opening.h"

@@ -155,8 +155,8 @@ static value make_scope(interpreter *rt, const chat_input *input, const template
     return scope;
 }
 
-/* The steps that reading the request took measure its size. A limit in proportion stops a runaway template
- * soon, and leaves room for those that compare every message with every other. */
+/* The step limit grows with the request's size, measured by the steps that reading it took. That stops a
+ * runaway template soon, and leaves room for templates that are quadratic in the messages. */
 static value render_request(interpreter *rt, const node *statements, const chat_input *input,
                             const template_tokens *tokens, value messages) {
     value scope = make_scope(rt, input, tokens, messages);

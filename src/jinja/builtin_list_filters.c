@@ -1,5 +1,5 @@
-/* The filters that walk a sequence. Where Jinja gives a generator so do these, because templates can tell:
- * one is always true, has no length and can be read once. */
+/* The filters that walk a sequence. They return a generator where Jinja does, because a template can tell it
+ * from a list: a generator is always true, has no length and can be read only once. */
 #include "jinja/builtins.h"
 #include "jinja/operators.h"
 #include "jinja/print.h"
@@ -41,7 +41,7 @@ static value attributes_of(interpreter *rt, value items, value path, value fallb
     return found;
 }
 
-/* What an item is compared by. */
+/* The sort key of an item. */
 static value key_of(interpreter *rt, value item, value path, value case_sensitive) {
     value key = follow(rt, item, path, value_empty(VALUE_ABSENT));
     return key.kind == VALUE_STRING && !value_truth(case_sensitive) ? str_change_case(rt, key, CASE_LOWER)
@@ -171,7 +171,7 @@ static value batch(interpreter *rt, const builtin_call *call) {
     return value_generator(rt, rows);
 }
 
-/* Jinja does not loop over what is false, so None passes as empty. */
+/* Jinja's filters skip a false value, so None counts as an empty list. */
 static value items_if_true(interpreter *rt, value v) {
     return value_truth(v) ? value_iterate(rt, v) : value_empty(VALUE_LIST);
 }

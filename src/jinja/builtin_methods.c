@@ -1,4 +1,4 @@
-/* The methods of Python's str, list and dict that change nothing. */
+/* The methods of Python's str, list and dict that do not mutate their object. */
 #include <utf8proc.h>
 
 #include "jinja/builtins.h"
@@ -223,7 +223,8 @@ const builtin jinja_dict_methods[] = {
     {"keys", view, "", VALUE_KEYS},
     {"values", view, "", VALUE_VALUES},
     {"copy", copy, "", 0},
-    /* Jinja's sandbox makes these undefined, and they still hide a key of the same name. */
+    /* Jinja's sandbox makes the mutating methods undefined. They still shadow a dict's key of the same name.
+     */
     {.name = "clear"},
     {.name = "pop"},
     {.name = "popitem"},

@@ -1,4 +1,4 @@
-/* What may follow `is`. */
+/* Jinja's tests: the names that may follow `is`. */
 #include "jinja/builtins.h"
 #include "jinja/operators.h"
 #include "jinja/print.h"

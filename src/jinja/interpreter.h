@@ -18,7 +18,7 @@ typedef enum jinja_flow {
 /* The text of these statements, run in this scope. */
 value jinja_render(interpreter *rt, const node *statements, value scope);
 
-/* The rest is between interpreter.c and loop.c. */
+/* Only interpreter.c and loop.c use the functions below. */
 value jinja_evaluate(interpreter *rt, const node *n, value scope);
 jinja_flow jinja_execute(interpreter *rt, const node *statements, jinja_frame frame);
 void jinja_assign(interpreter *rt, const node *target, value v, value scope);

@@ -95,8 +95,8 @@ static void skip_comment(lexer *lex) {
 }
 
 static value take_raw(lexer *lex, size_t start) {
-    move_to(lex,
-            start - (has_at(lex, start - 3, "%}\n") && lex->source.text[start - 4] != '-')); /* not trimmed */
+    /* trim_blocks does not apply to {% raw %}, so the line end that was skipped after it is taken back. */
+    move_to(lex, start - (has_at(lex, start - 3, "%}\n") && lex->source.text[start - 4] != '-'));
     for (size_t at = lex->at; at < lex->source.count; at++) {
         size_t end = match_tag(lex, at, "endraw");
         if (end) {
@@ -190,7 +190,8 @@ static bool read_digits(lexer *lex, size_t prefix, int base) {
 
 static value read_number(lexer *lex) {
     const char *text = lex->source.text;
-    bool is_index = text[lex->at - 1] == '.', is_real = false; /* rows.0.1 */
+    /* In rows.0.1, the 0.1 is two subscripts and not a float. */
+    bool is_index = text[lex->at - 1] == '.', is_real = false;
     int mark = text[lex->at] == '0' ? tolower((uint8_t)text[lex->at + 1]) : 0;
     int base = mark == 'x' ? 16 : mark == 'o' ? 8 : mark == 'b' ? 2 : 10;
     if (!read_digits(lex, base == 10 ? 0 : 2, base))

@@ -19,7 +19,7 @@ typedef struct lexeme {
     value content;
 } lexeme;
 
-/* Set `mem` and the runtime's `err` and `escape`, then call lexer_start(). */
+/* Set `mem` and the interpreter's `err` and `escape`, then call lexer_start(). */
 typedef struct lexer {
     interpreter rt; /* for errors and the string functions */
     arena *mem;

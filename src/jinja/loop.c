@@ -1,7 +1,7 @@
 /* {% for %} and its `loop` variable. */
 #include "jinja/interpreter.h"
 
-/* A loop's `if` is tried on an item only when that item is needed, since the body may change the answer. */
+/* A loop's `if` filter is evaluated lazily, as in Jinja, since the body may change what it tests. */
 enum {
     SLOT_CODE,    /* the loop's node and the scope around it */
     SLOT_ITEMS,   /* those that passed the condition */

@@ -43,7 +43,7 @@ static bool is_string(lexeme token) {
     return token.kind == LEXEME_LITERAL && token.content.kind == VALUE_STRING;
 }
 
-/* Strings that follow each other are one. */
+/* Adjacent string literals are concatenated. */
 static node *parse_literal(parser *p) {
     node *n = constant(p, NODE_LITERAL, p->current.content);
     if (!is_string(parser_advance(p)) || !is_string(p->current))
@@ -124,7 +124,7 @@ static node *parse_argument(parser *p) {
     return n;
 }
 
-/* After the opening parenthesis. */
+/* The opening parenthesis has been read. */
 static node *parse_arguments(parser *p, node *call) {
     for (node **tail = &call->arguments; has_item(p, tail == &call->arguments, ")"); tail = &(*tail)->next)
         *tail = parse_argument(p);
@@ -137,7 +137,7 @@ static node *parse_bound(parser *p) {
     return parser_expression(p);
 }
 
-/* After the opening bracket. */
+/* The opening bracket has been read. */
 static node *parse_subscript(parser *p, node *subject) {
     node *n = parser_node(p, NODE_SUBSCRIPT, subject);
     n->arguments = parse_bound(p);
@@ -151,7 +151,7 @@ static node *parse_subscript(parser *p, node *subject) {
     return n;
 }
 
-/* After the dot. */
+/* The dot has been read. */
 static node *parse_attribute(parser *p, node *subject) {
     node *n = parser_node(p, NODE_ATTRIBUTE, subject);
     n->constant = p->current.content.kind == VALUE_INT ? parser_advance(p).content : parser_expect_name(p);
@@ -189,7 +189,7 @@ static bool sees_bare_argument(const parser *p) {
     return p->current.kind == LEXEME_LITERAL || parser_sees(p, "[") || parser_sees(p, "{");
 }
 
-/* After `is`. */
+/* The `is` has been read. */
 static node *parse_test(parser *p, node *subject) {
     bool negated = parser_accept(p, "not");
     node *n = parser_node(p, NODE_TEST, subject);

@@ -177,7 +177,7 @@ static node *parse_jump(parser *p, node_kind kind) {
     return parser_node(p, kind, NULL);
 }
 
-/* NULL for a tag that starts no statement: it is for the enclosing block to judge. */
+/* NULL for a tag that starts no statement, such as endif; the enclosing block handles it. */
 static node *parse_tag(parser *p) {
     static const struct {
         const char *name;

@@ -89,7 +89,7 @@ static value format_field(interpreter *rt, value v, field f) {
         int64_t width = f.align == '=' ? f.width - (int64_t)text.count : 0;
         str_append(rt, &text, str_pad(rt, format_magnitude(rt, v, &f), width, f.fill, SIDE_LEFT));
     }
-    if (f.align == '^') /* an odd one goes to the right, unlike in str.center() */
+    if (f.align == '^') /* odd padding goes to the right, unlike in str.center() */
         text = str_pad(rt, text, (f.width + (int64_t)str_length(rt, text)) / 2, f.fill, SIDE_LEFT);
     return str_pad(rt, text, f.width, f.fill, f.align == '<' || f.align == '^' ? SIDE_RIGHT : SIDE_LEFT);
 }

@@ -20,13 +20,13 @@ static void write_bytes(interpreter *rt, block *b, const char *text, size_t size
     b->used += size;
 }
 
-/* Without a `mask`, every byte gets `masked`. */
 static void require_room(interpreter *rt, bool fits) {
     if (!fits)
         interpreter_fail(rt, "a text grows past %d MiB; shorten the conversation or fix the template",
                          TEMPLATE_TEXT_LIMIT >> 20);
 }
 
+/* Without a `mask`, every byte gets `masked`. */
 static void append(interpreter *rt, value *s, const char *text, size_t size, const char *mask, bool masked) {
     if (!size)
         return;

@@ -35,7 +35,7 @@ static inline value str_slice(value s, size_t start, size_t end) {
     return s;
 }
 
-/* The precision for "%.*s" in a message. */
+/* How many bytes of the string an error message shows, for "%.*s". */
 static inline int str_shown(value s) {
     return s.count < 600 ? (int)s.count : 600;
 }
@@ -52,7 +52,7 @@ size_t str_next(value s, size_t at);
 size_t str_previous(value s, size_t at);
 int32_t str_code(value s, size_t at);
 bool str_is_space(int32_t code);
-/* In characters. */
+/* The length in characters. */
 size_t str_length(interpreter *rt, value s);
 /* The position of a character; the string's size if it has fewer. */
 size_t str_offset(interpreter *rt, value s, size_t characters);

@@ -1,8 +1,8 @@
 /* The values that a template computes with, and the memory and limits of one rendering.
  *
- * Memory is counted by reference, but only containers and slots count: whatever a function makes is also
- * held until the template's current statement ends, so temporaries need no care. An error jumps to
- * `runtime.escape`, and interpreter_free() then frees everything, cycles included. */
+ * Memory is reference-counted, and only containers and slots hold references. A new value is also kept until
+ * the template's current statement ends, so temporaries need no counting. An error calls longjmp() on
+ * `interpreter.escape`, and interpreter_free() then frees everything, cycles included. */
 #pragma once
 
 #include <setjmp.h>
@@ -87,7 +87,7 @@ void interpreter_spend(interpreter *rt, size_t steps);
 /* Every recursion that a template controls goes between these two. */
 void interpreter_enter(interpreter *rt);
 void interpreter_leave(interpreter *rt);
-/* Lets go of what was held since `held.count` was `mark`. */
+/* Releases the temporaries made since `held.count` was `mark`. */
 void interpreter_release(interpreter *rt, size_t mark);
 block *interpreter_allocate(interpreter *rt, size_t capacity, bool is_text);
 
@@ -107,7 +107,7 @@ static inline value value_real(double real) {
     return (value){.kind = VALUE_REAL, .real = real};
 }
 
-/* Unmasked, and not copied. */
+/* A string that counts as the template's own text. It is not copied. */
 static inline value value_literal(const char *text) {
     return (value){.kind = VALUE_STRING, .count = strlen(text), .text = text};
 }
@@ -141,7 +141,7 @@ static inline value value_or(value v, value fallback) {
     return v.kind == VALUE_ABSENT ? fallback : v;
 }
 
-/* What looking for `name` gives when there is nothing. */
+/* Jinja's Undefined, for a `name` that was not found. */
 value value_undefined(value name);
 /* Python's name for its type. */
 const char *value_type_name(value v);
@@ -181,6 +181,6 @@ value dict_view(interpreter *rt, value dict, value_kind kind);
 
 /* `outer` is absent for a template's own namespace() and for the outermost scope. */
 value namespace_create(interpreter *rt, value outer);
-/* Looks in the outer ones too. Absent if none has the name. */
+/* Also searches the enclosing scopes. Absent if none has the name. */
 value namespace_get(interpreter *rt, value space, value name);
 void namespace_set(interpreter *rt, value space, value name, value item);

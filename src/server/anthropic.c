@@ -161,7 +161,7 @@ static bool read_request(const json_t *body, api_request *out, problem *why) {
            field_limit(body, "max_tokens", 0, &out->settings.max_tokens, why);
 }
 
-/* A stream starts each block empty. */
+/* `empty` is for content_block_start, which is sent before the block's text. */
 static json_t *block_object(const reply_header *header, const reply_part *part, size_t index, bool empty) {
     if (part->kind == PART_CALL) {
         json_t *input = empty ? NULL : reply_part_arguments(part);

@@ -1,5 +1,5 @@
 /* Parsing, rendering and tokenizing a body can take 75 times its size in memory, so a limit on each body is
- * not enough. Large bodies share one allowance, counted in bytes of body, and wait for their turn. */
+ * not enough. Large bodies share one budget, counted in bytes of body, and wait for their turn. */
 #pragma once
 
 #include <stdatomic.h>

@@ -15,5 +15,5 @@ static inline json_t *events_part_text(const reply_part *part) {
     return json_text(part->text.data, part->text.size);
 }
 
-/* Whether the choice stopped so that its calls are made. */
+/* Whether the choice ended with a complete tool call. */
 bool events_awaits_results(const reply_piece *piece);

@@ -31,7 +31,7 @@ static bool strip_port(const char *host, char *name, size_t room) {
     return !*port || (*port == ':' && strspn(port + 1, "0123456789") == strlen(port + 1));
 }
 
-/* Whoever controls DNS can't change what these mean. */
+/* localhost and IP addresses are safe from DNS rebinding. */
 static bool is_fixed_name(const char *name) {
     struct in6_addr address;
     const char *dot = strrchr(name, '.');
@@ -54,7 +54,7 @@ bool guard_check_origin(const guard *self, const char *origin, problem *why) {
                   "the Origin '%.100s' is not allowed; start the server with --cors-origin ORIGIN", origin);
 }
 
-/* Digests are compared, and all of them, so that the time tells neither a key's bytes nor its length. */
+/* Compares with the digest of every key, so that timing reveals neither a key's bytes nor its length. */
 static bool is_known_key(name_list keys, const char *offered) {
     digest offer, key;
     if (!sha256_bytes(offered, strlen(offered), &offer, NULL))

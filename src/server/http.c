@@ -81,7 +81,7 @@ static bool start_working(connection *conn) {
     return enter(conn, PHASE_WORKING, 0, 0);
 }
 
-/* libmicrohttpd can't answer in the middle of a request, so these last words go straight to the socket. */
+/* libmicrohttpd can't answer in the middle of a request, so this error is written straight to the socket. */
 static void send_farewell(int fd, const problem *why, problem_writer *write) {
     buffer body = {0}, message = {0};
     (write ? write : problem_write)(&body, why);
@@ -292,7 +292,7 @@ static void on_request_end(void *context, struct MHD_Connection *peer, void **re
     if (!conn)
         return;
     http_exchange *exchange = &conn->exchange;
-    /* Once it is cut, nothing else writes timed_out. */
+    /* Once the connection is cut, no other thread writes timed_out. */
     if (!enter(conn, PHASE_IDLE, system_seconds(), 0) && conn->timed_out)
         describe_timeout(server, &exchange->why);
     if (exchange->method)

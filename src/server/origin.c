@@ -16,9 +16,9 @@ static bool is_same_origin(const char *origin, const char *host) {
 bool origin_admit(const guard *access, bool on_loopback, http_exchange *http) {
     const char *origin = http_header(http, "Origin"), *host = http_header(http, "Host");
     bool is_ours = is_same_origin(origin, host);
-    /* On another address the server goes by names that it can't know, and Origin still keeps pages out. */
+    /* Beyond loopback the server can't know its own host names, so only Origin keeps web pages out. */
     bool checks_host = on_loopback || access->hosts.count > 0;
-    /* But a page whose name was pointed at this server looks like ours, so it needs a known name or a key. */
+    /* After DNS rebinding a hostile page looks like our own, so that needs a known host name or a key. */
     checks_host |= is_ours && access->keys.count == 0 && !guard_check_origin(access, origin, &(problem){0});
     if ((checks_host && !guard_check_host(access, host, &http->why)) ||
         (!is_ours && !guard_check_origin(access, origin, &http->why)))

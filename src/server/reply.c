@@ -125,7 +125,7 @@ static bool submit_choices(reply *self, int first, const json_t *prompt, const t
     for (int i = 0; i < self->request.choices; i++) {
         int choice = first + i;
         error err;
-        /* The first choice keeps the seed, and no other repeats the first choice of a nearby seed. */
+        /* The first choice keeps the seed. Adding i would repeat the reply of a request with seed + i. */
         work.sampling.seed = self->request.settings.sampling.seed ^ mix64((uint64_t)i);
         self->generations[choice] = engine_submit(self->run->engine, &work, &err);
         if (!self->generations[choice])

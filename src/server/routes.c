@@ -22,7 +22,7 @@ static bool send_json(call *self, json_t *value) {
     return !self->why->status && (!self->http->reply.failed || refuse_memory(self->why));
 }
 
-/* False, with the reason, once nobody should wait for this request any longer. */
+/* False, with the reason, once the client has left or the server has stopped draining. */
 static bool still_wanted(call *self) {
     if (self->server->stage == STAGE_ABORTING)
         return refuse(self->why, 503, "shutting_down", "the server shut down before the reply was complete");

@@ -264,6 +264,14 @@ def test_the_other_dialects_refuse_an_encoder(server, path):
     assert reply.status == 400 and "cannot generate text" in reply.json["error"]["message"]
 
 
+def test_an_unknown_name_means_the_only_model_for_the_job(server):
+    for name in ("gpt-4o", None):
+        assert server.chat(model=name, max_tokens=1)["model"] == "chat"
+        assert server.call(RERANK, model=name, query="a", documents=["b"])["results"]
+    assert server.post(EMBEDDINGS, {"model": "text-embedding-3-small", "input": "a"}).refusal(404)
+    assert server.call(EMBEDDINGS, input="a")["data"]
+
+
 def test_run_refuses_an_encoder(root, models):
     result = ingot("run", root / "bert.gguf", "-p", "a", status=None)
     assert result.returncode in (1, 2) and "cannot generate text" in result.stderr

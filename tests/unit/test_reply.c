@@ -223,7 +223,10 @@ static void every_parser_gives_the_same_wherever_the_text_is_cut(void **state) {
 }
 
 static void assert_fits_schema(const fixture *f, const reply_part *call) {
-    grammar *rules = grammar_from_schema(function_member(tools_find(f->tools, call->name), "parameters"),
+    size_t index = 0;
+    while (strcmp(function_name(json_array_get(f->tools, index)), call->name) != 0)
+        index++;
+    grammar *rules = grammar_from_schema(function_member(json_array_get(f->tools, index), "parameters"),
                                          (schema_options){0}, &err);
     matcher *m = rules ? matcher_create(rules, NULL, &err) : NULL;
     assert_ok(m, &err);
