@@ -141,6 +141,12 @@ typedef struct backend_calls {
      * batches submitted before them. */
     bool (*submit)(backend *self, const batch *work, error *err);
     bool (*collect)(backend *self, batch_result *result, error *err);
+    /* These three are for calibration, and may be NULL. After the caller has given one of the program's
+     * tensors another type or other data, `set_weight` makes the next run read it again. */
+    void (*set_weight)(backend *self, const tensor *weight);
+    /* The first `count` values of a slot, between two runs. */
+    bool (*read_slot)(backend *self, slot which, float *values, size_t count, error *err);
+    bool (*write_slot)(backend *self, slot which, const float *values, size_t count, error *err);
     bool (*measure_ceilings)(backend *self, ceilings *out, error *err); /* may be NULL */
     void (*destroy)(backend *self);
 } backend_calls;
@@ -167,6 +173,10 @@ struct backend {
     bool same_bits;
     char description[128]; /* for people: "Intel Xeon, avx512, 2 threads" */
 };
+
+/* The backend that every machine has. It multiplies f32 weights in f32, and has the calls for calibration.
+ * `options->context` is set. The program must outlive the backend. */
+backend *backend_create_on_host(const program *prog, const backend_options *options, error *err);
 
 static inline void backend_destroy(backend *self) {
     if (self)

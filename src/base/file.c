@@ -149,7 +149,7 @@ static bool convert_to_utf8(buffer *text, const char *encoding, const char *labe
     return ok;
 }
 
-static bool append_text(buffer *out, buffer *raw, const char *label, error *err) {
+bool file_decode_text(buffer *out, buffer *raw, const char *label, error *err) {
     const char *encoding = marked_encoding(raw);
     if ((encoding && !convert_to_utf8(raw, encoding, label, err)) ||
         !file_reject_lfs_pointer(label, raw->data, raw->size, err))
@@ -172,7 +172,7 @@ static bool append_text(buffer *out, buffer *raw, const char *label, error *err)
 
 bool file_read_text(buffer *out, const char *path, size_t limit, error *err) {
     buffer raw = {0};
-    bool ok = file_read(&raw, path, limit, err) && append_text(out, &raw, file_label(path), err);
+    bool ok = file_read(&raw, path, limit, err) && file_decode_text(out, &raw, file_label(path), err);
     buffer_free(&raw);
     return ok;
 }

@@ -23,6 +23,8 @@ bool file_read_at(const mapped_file *file, uint64_t offset, void *out, size_t si
 bool file_read(buffer *out, const char *path, size_t limit, error *err);
 /* Appends a text file as UTF-8 with \n line ends. It is UTF-8, unless a BOM says UTF-16 or UTF-32. */
 bool file_read_text(buffer *out, const char *path, size_t limit, error *err);
+/* The same for bytes that were read already, which it changes. */
+bool file_decode_text(buffer *out, buffer *raw, const char *label, error *err);
 /* The name of a path in messages: "standard input" for "-". */
 const char *file_label(const char *path);
 /* What follows a path's last slash. */

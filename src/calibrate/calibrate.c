@@ -5,13 +5,12 @@
 #include <stdlib.h>
 
 #include "base/report.h"
-#include "base/sha256.h"
 #include "base/spelling.h"
 #include "base/util.h"
 #include "calibrate/allocate.h"
 #include "calibrate/sensitivity.h"
 #include "calibrate/sequential.h"
-#include "corpus/leakage.h"
+#include "corpus/overlap.h"
 
 /* For matrices that have no effect on the KL, such as those that only draft tokens. */
 #define UNMEASURED_TYPE TYPE_Q4_K
@@ -19,25 +18,40 @@
 struct calibration {
     cut_model model;
     calibration_text text;
-    metadata notes; /* what a file says about that text */
+    metadata notes;     /* what a file says about that text */
+    window_list fitted; /* the windows of the sequences that are not held out */
+    bool *counts;       /* see sequential_job */
     pool *workers;
     sensitivity measured; /* empty until it is needed */
+    arena mem;
 };
 
-static bool describe_text(metadata *notes, calibration_text text, error *err) {
-    size_t count = (size_t)text.count * text.length;
-    digest hash;
-    char hex[DIGEST_HEX_SIZE];
-    if (!sha256_bytes(text.tokens, count * sizeof *text.tokens, &hash, err))
+static bool describe_text(calibration *cal, error *err) {
+    meta_set_u32(&cal->notes, "ingot.calibration.tokens", (uint32_t)(cal->text.count * cal->text.length));
+    return (!cal->notes.failed || fail_memory(err)) && calibration_windows(&cal->fitted, cal->text, err);
+}
+
+/* A row counts if the token that it predicts does. A sequence's last row goes with the one before it. */
+static bool choose_measured_rows(calibration *cal, error *err) {
+    size_t length = (size_t)cal->text.length, first = (size_t)fitted_count(cal->text);
+    size_t count = (size_t)cal->text.count - first;
+    passage *held_out = ARENA_NEW(&cal->mem, passage, count);
+    cal->counts = ARENA_NEW(&cal->mem, bool, (count * length));
+    if (!held_out || !cal->counts)
+        return fail_memory(err);
+    for (size_t i = 0; i < count; i++)
+        held_out[i] = (passage){(int32_t *)cal->text.tokens + (first + i) * length, (int)length, 1};
+    overlap points;
+    if (!overlap_find(&points, held_out, count, &cal->fitted, &cal->mem, err))
         return false;
-    meta_set_u32(notes, "ingot.calibration.tokens", (uint32_t)count);
-    meta_set_string(notes, "ingot.calibration.sha256", digest_hex(&hash, hex));
-    leakage_record(notes, text.tokens, count);
-    return !notes->failed || fail_memory(err);
+    for (size_t i = 0; i < count; i++)
+        for (size_t row = 0; row < length; row++)
+            cal->counts[i * length + row] = points.counts[i * (length - 1) + MIN(row, length - 2)];
+    return true;
 }
 
 calibration *calibration_open(const source *src, calibration_text text, int threads, error *err) {
-    if (text.count < CALIBRATION_LEAST_SEQUENCES || text.length < 1 || text.count > INT32_MAX / text.length) {
+    if (text.count < CALIBRATION_LEAST_SEQUENCES || text.length < 2 || text.count > INT32_MAX / text.length) {
         fail(err, "calibration needs at least %d sequences, and fewer than 2^31 tokens",
              CALIBRATION_LEAST_SEQUENCES);
         return NULL;
@@ -50,7 +64,7 @@ calibration *calibration_open(const source *src, calibration_text text, int thre
     cal->text = text;
     cal->workers = pool_create(threads, err);
     if (cal->workers && algebra_load(err) && cut_model_open(&cal->model, src, text.length, threads, err) &&
-        describe_text(&cal->notes, text, err))
+        describe_text(cal, err) && choose_measured_rows(cal, err))
         return cal;
     calibration_close(cal);
     return NULL;
@@ -62,6 +76,8 @@ void calibration_close(calibration *cal) {
     sensitivity_free(&cal->measured);
     cut_model_close(&cal->model);
     meta_free(&cal->notes);
+    free(cal->fitted.items);
+    arena_free(&cal->mem);
     pool_destroy(cal->workers);
     free(cal);
 }
@@ -139,12 +155,8 @@ static bool plan_within(budgeted *b, uint64_t bytes, uint64_t *size, error *err)
     b->recipe.mix = commonest_mix(b);
     if (!conversion_add(b->c, &b->recipe, b->path, b->split, err))
         return false;
-    *size = gguf_writer_size(b->c->outputs.items[b->c->outputs.count - 1].writer);
+    *size = conversion_output_size(&b->c->outputs.items[b->c->outputs.count - 1]);
     return true;
-}
-
-static void drop_plan(budgeted *b) {
-    gguf_writer_free(b->c->outputs.items[--b->c->outputs.count].writer);
 }
 
 /* The smallest file is planned first: it shows mistakes before the long work, and what the headers take. */
@@ -153,7 +165,7 @@ static bool plan_to_budget(budgeted *b, uint64_t most_size, uint64_t most_bytes,
     b->recipe.tentative = true;
     if (!plan_within(b, 0, &size, err))
         return false;
-    drop_plan(b);
+    conversion_drop_last(b->c);
     uint64_t least = allocated_bytes(b->menus, b->count);
     if (size > most_size || least > most_bytes) {
         char words[16];
@@ -170,7 +182,7 @@ static bool plan_to_budget(budgeted *b, uint64_t most_size, uint64_t most_bytes,
     while (plan_within(b, bytes, &size, err)) {
         if (size <= most_size)
             return true;
-        drop_plan(b); /* padding, or the header of another part, did not fit */
+        conversion_drop_last(b->c); /* padding, or the header of another part, did not fit */
         bytes = allocated_bytes(b->menus, b->count);
         bytes -= MIN(bytes, size - most_size);
     }
@@ -239,52 +251,85 @@ json_t *calibration_describe_experts(const calibration_result *result) {
     return json_pack("{sI sI so}", "count", count, "unreached", unreached, "unreached_by_layer", layers);
 }
 
-static void warn_of_unreached(const calibration_result *result, const char *path) {
+static void warn_of_unreached(const calibration_result *result) {
     json_t *experts = calibration_describe_experts(result);
     double unreached = json_member_number(experts, "unreached");
     if (unreached > 0)
         log_line(LOG_WARN,
-                 "%s: the text never reached %.0f of %.0f experts, so they were rounded on tokens that go to "
+                 "the text never reached %.0f of %.0f experts, so they were rounded on tokens that go to "
                  "others; give more, or more varied, text",
-                 path, unreached, json_member_number(experts, "count"));
+                 unreached, json_member_number(experts, "count"));
     json_decref(experts);
 }
 
 static calibration_result judge(const calibration *cal, const conversion_output *out,
                                 const sequential_verdict *v) {
-    double count = v->calibrated.count, mean = v->calibrated.sum / count;
     calibration_result result = {
         .predicted_kl = calibration_predict(cal, out),
-        .kl = mean,
-        .kl_error = sqrt(MAX(v->calibrated.squares / count - mean * mean, 0) / count),
-        .plain_kl = v->plain.sum / count,
         .held_out_tokens = v->calibrated.count,
         .expert_tokens = v->expert_tokens,
         .layers = cal->model.model->shape.layers,
         .experts = cal->model.model->shape.experts,
     };
-    warn_of_unreached(&result, gguf_writer_part_path(out->writer, 0));
-    if (result.kl - 2 * result.kl_error > result.plain_kl)
+    warn_of_unreached(&result);
+    if (!result.held_out_tokens) {
         log_line(LOG_WARN,
-                 "%s: calibration raised the KL from %.4g to %.4g; give it more, and more varied, text",
-                 gguf_writer_part_path(out->writer, 0), result.plain_kl, result.kl);
+                 "all the held-out text was calibrated on too, so no KL was measured; give more varied text");
+        return result;
+    }
+    double count = v->calibrated.count;
+    result.kl = v->calibrated.sum / count;
+    result.kl_error = sqrt(MAX(v->calibrated.squares / count - result.kl * result.kl, 0) / count);
+    result.plain_kl = v->plain.sum / count;
+    if (result.kl - 2 * result.kl_error > result.plain_kl)
+        log_line(LOG_WARN, "calibration raised the KL from %.4g to %.4g; give it more, and more varied, text",
+                 result.plain_kl, result.kl);
     return result;
 }
 
-bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err) {
-    if (!conversion_start(c, err) || !measure(cal, false, err))
+/* The tensor_source of one calibration_run(). */
+typedef struct supplier {
+    calibration *cal;
+    const conversion_output *outputs;
+    calibration_result *results;
+    sequential_pass *pass; /* NULL between outputs */
+    sequential_verdict verdict;
+} supplier;
+
+static bool begin_output(supplier *s, size_t output, error *err) {
+    calibration *cal = s->cal;
+    const model_shape *shape = &cal->model.model->shape;
+    s->verdict = (sequential_verdict){
+        .expert_tokens = ARENA_NEW(&cal->mem, uint32_t, (size_t)shape->layers * (size_t)shape->experts + 1)};
+    if (!(s->verdict.expert_tokens || fail_memory(err)) || !measure(cal, false, err))
         return false;
-    for (size_t i = 0; i < c->outputs.count; i++) {
-        const model_shape *shape = &cal->model.model->shape;
-        sequential_verdict verdict = {
-            .expert_tokens =
-                ARENA_NEW(&c->mem, uint32_t, (size_t)shape->layers * (size_t)shape->experts + 1)};
-        conversion_output *out = &c->outputs.items[i];
-        if (!(verdict.expert_tokens || fail_memory(err)) ||
-            !sequential_run(&cal->model, cal->text, &cal->measured.embedding, out, &verdict, cal->workers,
-                            err))
-            return false;
-        results[i] = judge(cal, out, &verdict);
+    sequential_job job = {.model = &cal->model,
+                          .text = cal->text,
+                          .counts = cal->counts,
+                          .embedding = &cal->measured.embedding,
+                          .planned = s->outputs[output].tensors,
+                          .verdict = &s->verdict,
+                          .workers = cal->workers};
+    s->pass = sequential_open(&job, err);
+    return s->pass != NULL;
+}
+
+static bool next_tensor(void *context, size_t output, encoded_tensor *out, error *err) {
+    supplier *s = context;
+    if ((!s->pass && !begin_output(s, output, err)) || !sequential_next(s->pass, out, err))
+        return false;
+    if (!out->data) {
+        sequential_close(s->pass);
+        s->pass = NULL;
+        s->results[output] = judge(s->cal, &s->outputs[output], &s->verdict);
     }
-    return conversion_run(c, cal->model.threads, err);
+    return true;
+}
+
+bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err) {
+    supplier s = {.cal = cal, .outputs = c->outputs.items, .results = results};
+    tensor_source rounded = {.next = next_tensor, .context = &s, .text = &cal->fitted};
+    bool ok = conversion_run_from(c, &rounded, cal->model.threads, err);
+    sequential_close(s.pass);
+    return ok;
 }

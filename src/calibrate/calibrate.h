@@ -17,9 +17,10 @@ typedef struct calibration_result {
     double predicted_kl; /* see calibration_predict() */
     double kl, kl_error; /* of the whole model on the held-out tokens, and its standard error */
     double plain_kl;     /* likewise, had the same types been rounded without calibration */
-    int held_out_tokens;
+    int held_out_tokens; /* less those that repeat or were fitted too; if that leaves none, no KL is measured
+                          */
     /* [layer][expert]: the fitted tokens that went to each; all 0 in a dense layer. It lasts as long as the
-     * conversion. */
+     * calibration. */
     const uint32_t *expert_tokens;
     int layers, experts;
 } calibration_result;

@@ -170,6 +170,7 @@ static void settle_shared_kv(cut_model *m, sublayer *s, const op *o, const progr
 /* Every row passes through every layer, so the pick moves to the head. Text has nothing to inject. */
 static bool cut(cut_model *m, const program *whole, error *err) {
     op pick = {0};
+    int layer = -1;
     for (const op *o = whole->ops, *end = o + whole->op_count; o < end; o++) {
         pick = o->kind == OP_PICK ? *o : pick;
         if (o->kind == OP_PICK || o->kind == OP_INJECT)
@@ -178,6 +179,9 @@ static bool cut(cut_model *m, const program *whole, error *err) {
             !array_push(&m->sublayers, (sublayer){.op_count = 0}))
             return fail_memory(err);
         sublayer *s = &m->sublayers.items[m->sublayers.count - 1];
+        /* Each layer starts with its one mixer. */
+        layer += o->kind == OP_ATTENTION || o->kind == OP_DELTA;
+        s->layer = layer;
         bool norms_for_head = o + 1 < end && o[1].kind == OP_MATMUL && o[1].out == SLOT_LOGITS;
         if ((norms_for_head && !add_op(m, s, pick, err)) || !add_op(m, s, *o, err))
             return false;

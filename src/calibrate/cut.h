@@ -32,6 +32,7 @@ typedef struct sublayer {
     int op_count, weight_count, input_count;
     sublayer_input routed; /* the routed experts' weights, `down` last; empty if there are none */
     int routed_op;
+    int layer; /* that it belongs to; -1 for the embedding */
     shared_kv shared;
     bool reads_side;
 } sublayer;

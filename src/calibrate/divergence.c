@@ -75,19 +75,23 @@ static void compare_row(void *context, size_t row, int worker) {
     r->divergences[row] = divergence(r->probabilities + at, r->entropies[row], c->logits + at, r->vocabulary);
 }
 
-bool kl_base_compare(kl_base *r, sublayer_run *head, float *residual, kl_sums *sums, pool *workers,
-                     error *err) {
+bool kl_base_compare(kl_base *r, sublayer_run *head, float *residual, const bool *counts, kl_sums *sums,
+                     pool *workers, error *err) {
     const float *logits =
         sublayer_apply(head, &(sublayer_work){.rows = (int)r->rows, .in.residual = residual}, err);
     if (!logits)
         return false;
     pool_run(workers, r->rows, compare_row, &(comparison){r, logits});
+    bool is_finite = true;
     for (size_t row = 0; row < r->rows; row++) {
+        is_finite &= isfinite(r->divergences[row]) != 0;
+        if (counts && !counts[row])
+            continue;
         sums->sum += r->divergences[row];
         sums->squares += r->divergences[row] * r->divergences[row];
         sums->count++;
     }
-    return isfinite(sums->sum) ||
+    return is_finite ||
            fail(err, "%s: the model's predictions hold NaN or infinity, so it is damaged; download it again",
                 head->owner->src->origin.path);
 }

@@ -18,6 +18,7 @@ typedef struct kl_sums {
 /* Close it whether this succeeds or not. */
 bool kl_base_open(kl_base *r, sublayer_run *head, float *residual, int rows, error *err);
 void kl_base_close(kl_base *r);
-/* Adds the KL of each row of another stream, through this or another head. */
-bool kl_base_compare(kl_base *r, sublayer_run *head, float *residual, kl_sums *sums, pool *workers,
-                     error *err);
+/* Adds the KL of each row of another residual, through this or another head. `counts` is NULL, or says for
+ * each row whether to add it. */
+bool kl_base_compare(kl_base *r, sublayer_run *head, float *residual, const bool *counts, kl_sums *sums,
+                     pool *workers, error *err);

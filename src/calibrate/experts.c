@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cpu/kernels.h"
 #include "base/util.h"
+#include "calibrate/gating.h"
 #include "calibrate/gptq.h"
 #include "quant/quant.h"
 
@@ -16,7 +16,7 @@
 
 enum {
     ROWS_A_COLUMN = 2,
-    CHUNK = 8 * BLOCK, /* rows at a time */
+    CHUNK = GATING_ROWS, /* rows at a time */
 };
 
 /* The source model, and the one that is being rounded. */
@@ -93,6 +93,7 @@ typedef struct rounder {
     float *readers[SIDES];                      /* the expert's gate, and then its up */
     float *inputs[SIDES], *hidden[SIDES], *ups; /* of one chunk */
     float *drift_sums;
+    gating activate;
     arena mem;
 } rounder;
 
@@ -113,7 +114,8 @@ static bool rounder_open(rounder *r, error *err) {
     for (size_t i = 0; i < text->rows * text->used; i++)
         squares += (double)text->seen.shares[i] * text->seen.shares[i];
     r->stand_in_weight = (float)sqrt(STAND_IN_SHARE * squares / (double)(text->rows * text->used));
-    return (ok && r->ups && r->drift_sums && r->samples) || fail_memory(err);
+    return ((ok && r->ups && r->drift_sums && r->samples) || fail_memory(err)) &&
+           gating_open(&r->activate, spec_of(text)->function, (int)hidden, err);
 }
 
 static void choose_samples(rounder *r) {
@@ -140,8 +142,10 @@ static size_t effective_samples(const rounder *r) {
     return fourths > 0 && isfinite(fourths) ? (size_t)(squares * squares / fourths) : 0;
 }
 
-/* The weighted inputs that some samples give the expert's gate and up, or else its down. */
-static matrix_view compute_inputs(rounder *r, int side, const sample *first, size_t count, bool of_down) {
+/* The weighted inputs that some samples give the expert's gate and up, or else its down. NULL values on
+ * failure. */
+static matrix_view compute_inputs(rounder *r, int side, const sample *first, size_t count, bool of_down,
+                                  error *err) {
     const routed_text *text = r->text;
     const float *all = side == WANTED ? text->exact_inputs : text->seen.inputs;
     size_t width = text->width, hidden = r->hidden_width;
@@ -153,8 +157,8 @@ static matrix_view compute_inputs(rounder *r, int side, const sample *first, siz
         algebra_apply(r->workers, gates, out, dense(r->readers[side], hidden, width));
         algebra_apply(r->workers, dense(r->ups, count, hidden), out,
                       dense(r->readers[side] + hidden * width, hidden, width));
-        kernels_for(isa_active())
-            ->activate(gates.values, r->ups, (int)ROUND_UP(count * hidden, BLOCK), spec_of(text)->function);
+        if (!gating_apply(&r->activate, gates.values, r->ups, count, err))
+            return (matrix_view){0};
         out = gates;
     }
     for (size_t i = 0; i < count; i++)
@@ -169,11 +173,15 @@ static bool weigh(rounder *r, bool of_down, hessian *cost, error *err) {
     memset(sums.values, 0, sums.rows * sums.columns * sizeof *sums.values);
     for (size_t at = 0; at < r->sample_count; at += CHUNK) {
         size_t count = MIN(CHUNK, r->sample_count - at);
-        matrix_view seen = compute_inputs(r, SEEN, r->samples + at, count, of_down);
+        matrix_view seen = compute_inputs(r, SEEN, r->samples + at, count, of_down, err);
+        if (!seen.values)
+            return false;
         hessian_add(cost, seen, r->workers);
         if (!r->text->exact_inputs)
             continue;
-        matrix_view drift = compute_inputs(r, WANTED, r->samples + at, count, of_down);
+        matrix_view drift = compute_inputs(r, WANTED, r->samples + at, count, of_down, err);
+        if (!drift.values)
+            return false;
         for (size_t i = 0; i < count * drift.columns; i++)
             drift.values[i] -= seen.values[i];
         algebra_add_cross(r->workers, sums, drift, seen);
@@ -246,6 +254,7 @@ bool experts_round(const routed_text *text, experts_job *job, pool *workers, err
         ok = round_readers(&r, first, down, false, err) && load_readers(&r, first, down, err) &&
              round_readers(&r, down, down + 1, true, err);
     }
+    gating_close(&r.activate);
     arena_free(&r.mem);
     return ok;
 }

@@ -6,7 +6,7 @@
 #include "base/report.h"
 #include "base/util.h"
 #include "corpus/corpus.h"
-#include "corpus/leakage.h"
+#include "corpus/overlap.h"
 #include "quant/quant.h"
 
 enum {
@@ -68,7 +68,8 @@ static bool read_chunks(calibration *c, const importance_options *options, error
     if (!tok)
         return fail_in(err, "%s", file->path);
     c->bos = tokenizer_adds_bos(tok) ? tokenizer_bos(tok) : TOKEN_NONE;
-    bool ok = corpus_read(&c->text, options->corpus_path, tok, &file->meta, options->parse_special, err);
+    bool ok = corpus_read(&c->text, options->corpora, options->corpus_count, tok, &file->meta,
+                          options->parse_special, err);
     tokenizer_free(tok);
     if (!ok)
         return false;
@@ -77,8 +78,9 @@ static bool read_chunks(calibration *c, const importance_options *options, error
     if (whole <= c->first_chunk)
         return fail(
             err, "%s: has %zu tokens, but chunks of %d need at least %zu; give more text, or a smaller -c%s",
-            file_label(options->corpus_path), c->text.tokens.count, c->chunk_size,
-            (c->first_chunk + 1) * (size_t)c->chunk_size, c->first_chunk ? " or --from-chunk" : "");
+            options->corpus_count > 1 ? "the corpus" : file_label(options->corpora[0]), c->text.tokens.count,
+            c->chunk_size, (c->first_chunk + 1) * (size_t)c->chunk_size,
+            c->first_chunk ? " or --from-chunk" : "");
     c->chunk_count =
         MIN(whole - c->first_chunk, options->max_chunks ? (size_t)options->max_chunks : SIZE_MAX);
     return true;
@@ -171,22 +173,31 @@ static bool store_sums(imatrix *out, const calibration *c, error *err) {
     return true;
 }
 
+/* The record's id is a hash of the sums. */
 static bool record_text(imatrix *out, const calibration *c, error *err) {
     size_t size = (size_t)c->chunk_size;
-    leakage_record_imatrix(&out->notes, c->text.tokens.items + c->first_chunk * size, c->chunk_count * size);
-    return !out->notes.failed || fail_memory(err);
+    sha256 hash = {0};
+    for (const imatrix_entry *e = out->entries.items; e < out->entries.items + out->entries.count; e++)
+        sha256_add(&hash, e->sums, e->columns * e->matrices * sizeof *e->sums);
+    digest id;
+    window_list windows = {0};
+    bool ok = sha256_finish(&hash, &id, err) &&
+              windows_add(&windows, c->text.tokens.items + c->first_chunk * size, c->chunk_count * size, err);
+    if (ok) {
+        text_record_save(&id, &windows);
+        text_record_name(&out->notes, &id);
+    }
+    free(windows.items);
+    return ok && (!out->notes.failed || fail_memory(err));
 }
 
 bool importance_measure(imatrix *out, model *m, const importance_options *options, error *err) {
     int asked = options->backend.context;
     calibration c = {.model = m, .chunk_size = asked ? asked : MIN(m->shape.context, DEFAULT_CHUNK_SIZE)};
-    /* Without its folders, so that the same text gives the same file anywhere. */
-    const char *dataset = file_base_name(file_label(options->corpus_path));
     *out = (imatrix){0};
-    out->dataset = arena_copy(&out->mem, dataset, strlen(dataset));
-    bool ok = (out->dataset || fail_memory(err)) && read_chunks(&c, options, err) &&
-              start_device(&c, options, err) && run_chunks(&c, options->with_output, err) &&
-              store_sums(out, &c, err) && record_text(out, &c, err);
+    bool ok = read_chunks(&c, options, err) && start_device(&c, options, err) &&
+              run_chunks(&c, options->with_output, err) && store_sums(out, &c, err) &&
+              record_text(out, &c, err);
     backend_destroy(c.device);
     corpus_free(&c.text);
     arena_free(&c.mem);

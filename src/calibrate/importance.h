@@ -5,7 +5,8 @@
 #include "model/model.h"
 
 typedef struct importance_options {
-    const char *corpus_path;
+    const char *const *corpora;
+    size_t corpus_count;
     /* `context` is the size of a chunk. By default it is 512, or the model's own if that is shorter. */
     backend_options backend;
     int first_chunk, max_chunks; /* 0 chunks: all */
@@ -14,6 +15,6 @@ typedef struct importance_options {
 } importance_options;
 
 /* Cuts the corpus into chunks as llama-imatrix does, and runs each from an empty cache. Within one numerical
- * profile the result has the same bits for any thread count and batch size. Free `out` whether this succeeds
- * or not. */
+ * profile the result has the same bits for any thread count and batch size. It also keeps the text's private
+ * record. Free `out` whether this succeeds or not. */
 bool importance_measure(imatrix *out, model *m, const importance_options *options, error *err);

@@ -297,8 +297,9 @@ static bool score_piece(sensitivity_pass *s, sublayer_run *exact, sublayer_run *
     bool ok = kl_base_open(&against, exact, base, rows, err);
     for (probe *p = s->probes.items, *end = p + s->probes.count; ok && p < end; p++) {
         kl_sums sums = {0};
-        ok = p + 1 == end ? kl_base_compare(&against, changed, base, &sums, s->workers, err)
-                          : kl_base_compare(&against, exact, p->rows.residual + at, &sums, s->workers, err);
+        ok = p + 1 == end
+                 ? kl_base_compare(&against, changed, base, NULL, &sums, s->workers, err)
+                 : kl_base_compare(&against, exact, p->rows.residual + at, NULL, &sums, s->workers, err);
         p->kl += sums.sum / rows / s->pieces.count;
     }
     kl_base_close(&against);

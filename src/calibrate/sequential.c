@@ -20,10 +20,12 @@ enum {
     VERSIONS,
 };
 
-typedef struct sequential_pass {
+struct sequential_pass {
     const cut_model *model;
     calibration_text text;
-    conversion_output *out;
+    const bool *counts;
+    hessian *embedding;
+    const tensor *planned;
     pool *workers;
     size_t width, sequence_size; /* in floats */
     flow flows[VERSIONS];        /* PLAIN has only the held-out sequences; its other pages stay untouched */
@@ -31,7 +33,12 @@ typedef struct sequential_pass {
     void *tied; /* the rounded embedding, kept for the head */
     bool at_head;
     sequential_verdict *verdict;
-} sequential_pass;
+    size_t done;                                  /* sublayers */
+    encoded_tensor rounded[SUBLAYER_MAX_WEIGHTS]; /* of the latest sublayer, whose runs own the data */
+    int rounded_count, given_count;
+    progress job;
+    arena mem;
+};
 
 /* What the fitted sequences say about one input of a sublayer. The drift is how far the rounded model has
  * strayed: in the input, or for a matrix that adds to the stream, in the stream after it. */
@@ -96,29 +103,29 @@ static bool observe(sequential_pass *r, evidence *e, int input, int sequence, er
 }
 
 static tensor_type type_of(const sequential_pass *r, int weight) {
-    return r->out->tensors[r->runs[EXACT].sublayer->weights[weight]].type;
+    return r->planned[r->runs[EXACT].sublayer->weights[weight]].type;
 }
 
-static bool write_weight(sequential_pass *r, int weight, error *err) {
+static void offer_weight(sequential_pass *r, int weight) {
     const sublayer_run *run = &r->runs[ROUNDED];
-    size_t index = run->sublayer->weights[weight];
-    r->out->written[index] = true;
-    return gguf_writer_put(r->out->writer, index, 0, run->weights[weight].data, run->weights[weight].size,
-                           err);
+    r->rounded[r->rounded_count++] =
+        (encoded_tensor){run->sublayer->weights[weight], run->weights[weight].data};
 }
 
 static bool round_weight(sequential_pass *r, int weight, correction change, hessian *cost, error *err) {
     tensor_type type = type_of(r, weight);
-    return !quant_grid(type) ||
-           (round_into_sublayer(&r->runs[ROUNDED], weight, change, cost, type, r->workers, err) &&
-            write_weight(r, weight, err));
+    if (!quant_grid(type))
+        return true;
+    if (!round_into_sublayer(&r->runs[ROUNDED], weight, change, cost, type, r->workers, err))
+        return false;
+    offer_weight(r, weight);
+    return true;
 }
 
 static void count_routes(const sequential_pass *r, const routed_text *text) {
     const model_shape *shape = &r->model->model->shape;
-    const char *name = text->exact->weights[text->exact->sublayer->routed.first].name;
-    long layer = strtol(name + strlen("blk."), NULL, 10);
-    routed_count(text, r->verdict->expert_tokens + layer * shape->experts);
+    int layer = text->exact->sublayer->layer;
+    routed_count(text, r->verdict->expert_tokens + (size_t)layer * (size_t)shape->experts);
 }
 
 /* The rounded model's own router decides which rows each expert is fitted to. */
@@ -140,7 +147,7 @@ static bool sequential_experts(sequential_pass *r, error *err) {
         if (!job.blocks[weight])
             continue;
         sublayer_give(&r->runs[ROUNDED], weight, job.types[weight], job.blocks[weight]);
-        ok = ok && write_weight(r, weight, err);
+        offer_weight(r, weight);
     }
     return ok;
 }
@@ -178,8 +185,8 @@ static bool open_sublayer(sequential_pass *r, size_t index, error *err) {
     return true;
 }
 
-static bool sequential_embedding(sequential_pass *r, hessian *embedding, error *err) {
-    if (!round_weight(r, 0, (correction){0}, embedding, err) || !advance(r, EXACT, 0, err) ||
+static bool sequential_embedding(sequential_pass *r, error *err) {
+    if (!round_weight(r, 0, (correction){0}, r->embedding, err) || !advance(r, EXACT, 0, err) ||
         !advance(r, ROUNDED, 0, err) || !advance(r, PLAIN, fitted_count(r->text), err))
         return false;
     if (r->model->model->shape.tied)
@@ -208,43 +215,79 @@ static bool sequential_head(sequential_pass *r, error *err) {
     bool ok = r->model->model->shape.tied || sequential_input(r, 0, err);
     size_t length = (size_t)r->text.length, end = (size_t)r->text.count * length;
     size_t step = MIN(SCORED_ROWS, length);
-    for (size_t row = (size_t)fitted_count(r->text) * length; ok && row < end; row += step) {
+    for (size_t first = (size_t)fitted_count(r->text) * length, row = first; ok && row < end; row += step) {
+        const bool *counts = r->counts + (row - first);
         kl_base against;
         size_t at = row * r->width;
         ok = kl_base_open(&against, &r->runs[EXACT], r->flows[EXACT].residual + at, (int)MIN(step, end - row),
                           err) &&
-             kl_base_compare(&against, &r->runs[ROUNDED], r->flows[ROUNDED].residual + at,
+             kl_base_compare(&against, &r->runs[ROUNDED], r->flows[ROUNDED].residual + at, counts,
                              &r->verdict->calibrated, r->workers, err) &&
-             kl_base_compare(&against, &r->runs[PLAIN], r->flows[PLAIN].residual + at, &r->verdict->plain,
-                             r->workers, err);
+             kl_base_compare(&against, &r->runs[PLAIN], r->flows[PLAIN].residual + at, counts,
+                             &r->verdict->plain, r->workers, err);
         kl_base_close(&against);
     }
     return ok;
 }
 
-bool sequential_run(const cut_model *m, calibration_text text, hessian *embedding, conversion_output *out,
-                    sequential_verdict *verdict, pool *workers, error *err) {
-    size_t width = m->width, count = m->sublayers.count;
-    sequential_pass r = {
-        m, text, out, workers, width, .sequence_size = (size_t)text.length * width, .verdict = verdict};
-    arena mem = {0};
-    progress job = {.label = "calibrating", .unit = "tokens", .total = (uint64_t)text.count * text.length};
-    bool ok = progress_set(&job, 0, err);
+sequential_pass *sequential_open(const sequential_job *job, error *err) {
+    sequential_pass *r = malloc(sizeof *r);
+    if (!r) {
+        fail_memory(err);
+        return NULL;
+    }
+    size_t tokens = (size_t)job->text.count * (size_t)job->text.length;
+    *r = (sequential_pass){
+        .model = job->model,
+        .text = job->text,
+        .counts = job->counts,
+        .embedding = job->embedding,
+        .planned = job->planned,
+        .workers = job->workers,
+        .width = job->model->width,
+        .sequence_size = (size_t)job->text.length * job->model->width,
+        .verdict = job->verdict,
+        .job = {.label = "calibrating", .unit = "tokens", .total = tokens},
+    };
+    bool ok = progress_set(&r->job, 0, err);
     for (int version = 0; ok && version < VERSIONS; version++) {
-        r.flows[version].tokens = text.tokens;
-        ok = flow_fill(&r.flows[version], m, job.total, &mem, err);
+        r->flows[version].tokens = r->text.tokens;
+        ok = flow_fill(&r->flows[version], r->model, tokens, &r->mem, err);
     }
-    for (size_t i = 0; ok && i < count; i++) {
-        ok = open_sublayer(&r, i, err) &&
-             (i == 0          ? sequential_embedding(&r, embedding, err)
-              : i + 1 < count ? sequential_layer(&r, err)
-                              : sequential_head(&r, err)) &&
-             progress_set(&job, job.total * (i + 1) / count, err);
-        for (int version = VERSIONS; version-- > 0;)
-            sublayer_close(&r.runs[version]);
+    if (ok)
+        return r;
+    sequential_close(r);
+    return NULL;
+}
+
+static void close_sublayer(sequential_pass *r) {
+    for (int version = VERSIONS; version-- > 0;)
+        sublayer_close(&r->runs[version]);
+    r->rounded_count = r->given_count = 0;
+}
+
+void sequential_close(sequential_pass *r) {
+    if (!r)
+        return;
+    close_sublayer(r);
+    progress_end(&r->job);
+    free(r->tied);
+    arena_free(&r->mem);
+    free(r);
+}
+
+bool sequential_next(sequential_pass *r, encoded_tensor *out, error *err) {
+    size_t count = r->model->sublayers.count;
+    while (r->given_count == r->rounded_count && r->done < count) {
+        size_t i = r->done++;
+        close_sublayer(r);
+        if (!open_sublayer(r, i, err) ||
+            !(i == 0          ? sequential_embedding
+              : i + 1 < count ? sequential_layer
+                              : sequential_head)(r, err) ||
+            !progress_set(&r->job, r->job.total * r->done / count, err))
+            return false;
     }
-    progress_end(&job);
-    free(r.tied);
-    arena_free(&mem);
-    return ok;
+    *out = r->given_count < r->rounded_count ? r->rounded[r->given_count++] : (encoded_tensor){0};
+    return true;
 }

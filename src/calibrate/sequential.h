@@ -14,6 +14,19 @@ typedef struct sequential_verdict {
     uint32_t *expert_tokens; /* the caller's, [layer][expert]: the fitted tokens that went to each */
 } sequential_verdict;
 
-/* Puts every tensor of a block type into the output's started writer. `embedding` is the survey's. */
-bool sequential_run(const cut_model *m, calibration_text text, hessian *embedding, conversion_output *out,
-                    sequential_verdict *verdict, pool *workers, error *err);
+typedef struct sequential_job {
+    const cut_model *model;
+    calibration_text text;
+    const bool *counts;          /* for each held-out token: whether its prediction is measured */
+    hessian *embedding;          /* see sensitivity.h */
+    const tensor *planned;       /* the type of each of the source's tensors */
+    sequential_verdict *verdict; /* complete once the last tensor has been given */
+    pool *workers;
+} sequential_job;
+
+typedef struct sequential_pass sequential_pass;
+
+sequential_pass *sequential_open(const sequential_job *job, error *err);
+void sequential_close(sequential_pass *r);
+/* Gives the matrices that have a block type one by one, as a tensor_source does. */
+bool sequential_next(sequential_pass *r, encoded_tensor *out, error *err);

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cpu/cpu_backend.h"
 #include "base/report.h"
 #include "base/util.h"
 #include "convert/mix.h"
@@ -48,25 +47,21 @@ void sublayer_copy(sublayer_run *run, const sublayer_run *other) {
     memcpy(run->weights, other->weights, sizeof run->weights);
 }
 
-static void stop(sublayer_run *run) {
+void sublayer_close(sublayer_run *run) {
     backend_destroy(run->device);
     free(run->counting);
-    run->device = NULL;
-    run->counting = NULL;
-}
-
-void sublayer_close(sublayer_run *run) {
-    stop(run);
+    free(run->qkv);
     for (int i = 0; i < SUBLAYER_MAX_WEIGHTS; i++)
         free(run->owned[i]);
     *run = (sublayer_run){0};
 }
 
 void sublayer_give(sublayer_run *run, int weight, tensor_type type, void *data) {
-    stop(run);
     free(run->owned[weight]);
     run->owned[weight] = data;
     cut_point_tensor(&run->weights[weight], type, data);
+    if (run->device)
+        run->device->calls->set_weight(run->device, &run->weights[weight]);
 }
 
 void *sublayer_take(sublayer_run *run, int weight) {
@@ -108,9 +103,11 @@ static bool start(sublayer_run *run, error *err) {
         run->prog.slot_widths[o->in] = MAX(run->prog.slot_widths[o->in], o->in_width);
         run->prog.slot_widths[o->out] = MAX(run->prog.slot_widths[o->out], o->out_width);
     }
-    stop(run);
     run->counting = calloc((size_t)m->length, sizeof *run->counting);
-    if (!run->counting)
+    run->qkv = s->shared.width
+                   ? calloc((size_t)m->length * (size_t)run->ops[s->shared.op].in_width, sizeof(float))
+                   : NULL;
+    if (!run->counting || (s->shared.width && !run->qkv))
         return fail_memory(err);
     for (int i = 0; i < m->length; i++)
         run->counting[i] = i;
@@ -121,7 +118,7 @@ static bool start(sublayer_run *run, error *err) {
                                .max_outputs = m->length,
                                .cache_tokens = m->length,
                                .states = 1};
-    run->device = cpu_backend_create(&run->prog, &options, err);
+    run->device = backend_create_on_host(&run->prog, &options, err);
     return run->device != NULL;
 }
 
@@ -151,12 +148,17 @@ static void copy_route(void *context, int row, int rank, int expert, float share
     }
 }
 
-/* Just before the attention: a lender's keys and values go to the flow, and a borrower's come from there. */
-static void exchange_shared_kv(const sublayer_run *run, const sublayer_work *work) {
+/* Runs just before the attention. A KV source layer copies its keys and values to the activations, and a
+ * layer that shares them puts them beside its queries. */
+static bool exchange_shared_kv(const sublayer_run *run, const sublayer_work *work, error *err) {
     const shared_kv *shared = &run->sublayer->shared;
     const op *o = &run->ops[shared->op];
-    float *qkv = cpu_backend_slot(run->device, o->in);
+    backend *compute = run->device;
+    float *qkv = run->qkv;
     size_t width = (size_t)o->in_width, queries = width - (size_t)shared->width;
+    size_t count = (size_t)work->rows * width;
+    if (!compute->calls->read_slot(compute, o->in, qkv, count, err))
+        return false;
     for (size_t row = (size_t)work->rows; row-- > 0;) {
         float *lent = work->in.lent + row * run->owner->lent_width + shared->column;
         float *own = qkv + row * width + queries;
@@ -165,6 +167,7 @@ static void exchange_shared_kv(const sublayer_run *run, const sublayer_work *wor
         memcpy(shared->shared_kv ? own : lent, shared->shared_kv ? lent : own,
                (size_t)shared->width * sizeof *own);
     }
+    return !shared->shared_kv || compute->calls->write_slot(compute, o->in, qkv, count, err);
 }
 
 static bool run_ops(sublayer_run *run, const sublayer_work *work, batch b, batch_result *result, error *err) {
@@ -172,9 +175,8 @@ static bool run_ops(sublayer_run *run, const sublayer_work *work, batch b, batch
     bool ends_at_once = b.tap_until && b.tap_until == &run->weights[s->inputs[0].first];
     if (s->shared.width && !ends_at_once) {
         b.op_count = s->shared.op;
-        if (!run->device->calls->run(run->device, &b, result, err))
+        if (!run->device->calls->run(run->device, &b, result, err) || !exchange_shared_kv(run, work, err))
             return false;
-        exchange_shared_kv(run, work);
         b.first_op = s->shared.op;
         b.op_count = s->op_count - s->shared.op;
     }
@@ -201,15 +203,16 @@ float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) 
         .tap = work->inputs || work->routes ? &watch : NULL,
         .tap_until = last,
     };
-    float *side = cpu_backend_slot(run->device, SLOT_SIDE);
-    size_t side_bytes = (size_t)work->rows * run->owner->side_width * sizeof *side;
-    if (run->sublayer->reads_side)
-        memcpy(side, work->in.side, side_bytes);
+    backend *compute = run->device;
+    size_t side_values = (size_t)work->rows * run->owner->side_width;
+    bool makes_side = run->prog.has_embedding && side_values;
     batch_result result;
-    if (!report_continue(err) || !run_ops(run, work, b, &result, err))
+    if (!report_continue(err) ||
+        (run->sublayer->reads_side &&
+         !compute->calls->write_slot(compute, SLOT_SIDE, work->in.side, side_values, err)) ||
+        !run_ops(run, work, b, &result, err) ||
+        (makes_side && !compute->calls->read_slot(compute, SLOT_SIDE, work->in.side, side_values, err)))
         return NULL;
-    if (run->prog.has_embedding && side_bytes)
-        memcpy(work->in.side, side, side_bytes);
     return run->prog.has_head ? result.logits : (float *)result.residual;
 }
 

@@ -28,8 +28,9 @@ typedef struct sublayer_run {
     void *owned[SUBLAYER_MAX_WEIGHTS];
     op ops[SUBLAYER_MAX_OPS];
     program prog;
-    backend *device;   /* NULL until it runs, and after a weight changes */
-    int32_t *counting; /* 0, 1, 2 and so on */
+    backend *device;   /* NULL until it runs */
+    int32_t *counting; /* 0, 1, 2...: serves as the pages and as the output rows */
+    float *qkv;        /* room for the input of an attention that shares keys and values */
 } sublayer_run;
 
 /* With the source's weights. Close the run whether this succeeds or not. */

@@ -58,9 +58,9 @@ bool calibration_read_text(calibration_text *out, const calibration_options *o, 
     if (!tok)
         return fail_in(err, "%s", src->origin.path);
     corpus text = {0};
-    bool ok = o->corpora.count || write_own_corpus(&text, src, tokens, threads, err);
-    for (size_t i = 0; ok && i < o->corpora.count; i++)
-        ok = corpus_read(&text, o->corpora.items[i], tok, &src->meta, false, err);
+    bool ok = o->corpora.count
+                  ? corpus_read(&text, o->corpora.items, o->corpora.count, tok, &src->meta, false, err)
+                  : write_own_corpus(&text, src, tokens, threads, err);
     ok = ok && calibration_cut(out, &text, tok, &src->meta, tokens, mem, err);
     corpus_free(&text);
     tokenizer_free(tok);

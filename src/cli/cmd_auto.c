@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output_check.h"
 #include "base/report.h"
 #include "base/util.h"
 #include "cli/command.h"
@@ -55,11 +56,39 @@ static const option options[] = {
 typedef struct search_run {
     const arguments *args;
     model_source origin;
-    const char *winner_path, *lossless_type, *mmproj_path;
+    const char *winner_path, *contract_path, *report_path;
+    const char *lossless_type, *mmproj_path;
     contract terms;
     workspace space;
     arena mem;
 } search_run;
+
+/* Fails if writing this file would replace one of the command's inputs. */
+static bool check_output(const search_run *s, const char *path, error *err) {
+    bool ok = output_check(path, s->args->contract, err) && output_check(path, s->origin.path, err);
+    for (size_t i = 0; ok && i < s->args->corpora.count; i++)
+        ok = output_check(path, s->args->corpora.items[i], err);
+    gguf *file = ok && s->origin.kind == SOURCE_GGUF ? gguf_open(s->origin.path, NULL) : NULL;
+    for (size_t i = 0; ok && file && i < file->part_count; i++)
+        ok = output_check(path, file->parts[i].path, err);
+    gguf_close(file);
+    return ok;
+}
+
+/* Chooses the folder and the winner's path. Each run writes the winner, the contract and the report again. */
+static bool name_outputs(search_run *s, error *err) {
+    const char *out = s->args->output;
+    bool names_winner = file_has_ending(out, ".gguf");
+    s->space.folder =
+        names_winner ? arena_printf(&s->mem, "%.*s.auto", (int)(strlen(out) - strlen(".gguf")), out) : out;
+    if (!s->space.folder)
+        return fail_memory(err);
+    s->winner_path = names_winner ? out : workspace_path(&s->space, "winner", ".gguf", err);
+    s->contract_path = workspace_path(&s->space, "contract", ".json", err);
+    s->report_path = workspace_path(&s->space, "report", ".html", err);
+    return s->winner_path && s->contract_path && s->report_path && check_output(s, s->winner_path, err) &&
+           check_output(s, s->contract_path, err) && check_output(s, s->report_path, err);
+}
 
 static json_t *default_contract(const model_shape *shape) {
     return json_pack("{si s{sf} ss s{s{si} s{si}}}", "version", CONTRACT_VERSION, "quality", "max_kl_mean",
@@ -119,28 +148,15 @@ static bool pin_identities(search_run *s, error *err) {
     }
     json_decref(build);
     json_decref(hardware);
-    const char *path = ok ? workspace_path(&s->space, "contract", ".json", err) : NULL;
-    return path && reread(&s->terms, err) && json_save(path, s->terms.document, err);
+    return ok && reread(&s->terms, err) && json_save(s->contract_path, s->terms.document, 0666, err);
 }
 
 static bool open_workspace(search_run *s, const reference *ref, error *err) {
-    const char *out = s->args->output;
-    bool names_winner = file_has_ending(out, ".gguf");
     workspace_request request = s->args->work;
     request.corpora = s->args->corpora.items;
     request.corpus_count = s->args->corpora.count;
     request.calibrates = s->args->most_calibrated > 0;
-    request.folder =
-        names_winner ? arena_printf(&s->mem, "%.*s.auto", (int)(strlen(out) - strlen(".gguf")), out) : out;
-    if (!(request.folder || fail_memory(err)) || !workspace_open(&s->space, &request, ref, err))
-        return false;
-    s->winner_path = names_winner ? out : workspace_path(&s->space, "winner", ".gguf", err);
-    return s->winner_path != NULL;
-}
-
-static bool check_not_the_source(const char *output, const char *source_path, error *err) {
-    return !file_is_same(output, source_path) ||
-           fail(err, "%s: is the source; choose another name for the output", output);
+    return workspace_open(&s->space, &request, ref, err);
 }
 
 static bool prepare(search_run *s, const char *model_name, error *err) {
@@ -148,8 +164,7 @@ static bool prepare(search_run *s, const char *model_name, error *err) {
     if (!args->output || !args->output[0])
         return fail_as(err, ERROR_USAGE, "auto needs -o OUT, a folder or a name that ends in .gguf");
     if ((args->contract && !contract_read(&s->terms, args->contract, err)) ||
-        !source_locate(&s->origin, model_name, NULL, &s->mem, err) ||
-        !check_not_the_source(args->output, s->origin.path, err))
+        !source_locate(&s->origin, model_name, NULL, &s->mem, err) || !name_outputs(s, err))
         return false;
     reference_options how = {.threads = args->backend.threads};
     reference *ref = reference_open(&s->origin, &how, err);
@@ -186,7 +201,7 @@ static bool provide_tower(search_run *s, const source *src, error *err) {
     return true;
 }
 
-/* Beside the winner, under a name by which that finds it. */
+/* Copies the mmproj file beside the winner, under the name that the winner looks for. */
 static bool publish_tower(search_run *s, json_t *verdict, error *err) {
     if (!s->mmproj_path)
         return true;
@@ -198,7 +213,9 @@ static bool publish_tower(search_run *s, json_t *verdict, error *err) {
         largest = t->size > largest->size ? t : largest;
     const char *path = companion_path(s->winner_path, "", largest->type, &s->mem);
     gguf_close(file);
-    return (path || fail_memory(err)) && copy_file(s->mmproj_path, path, err) &&
+    return (path || fail_memory(err)) &&
+           (file_is_same(path, s->mmproj_path) ||
+            (check_output(s, path, err) && copy_file(s->mmproj_path, path, err))) &&
            set_member(verdict, "mmproj", json_text_of(path), err);
 }
 
@@ -215,9 +232,8 @@ static bool publish_winner(search_run *s, json_t *verdict, error *err) {
 }
 
 static bool conclude(search_run *s, const candidate_search *search, error *err) {
-    const char *page = workspace_path(&s->space, "report", ".html", err);
-    json_t *verdict =
-        page ? selection_decide(&s->terms, search->receipts.items, search->receipts.count, err) : NULL;
+    const char *page = s->report_path;
+    json_t *verdict = selection_decide(&s->terms, search->receipts.items, search->receipts.count, err);
     bool ok = verdict && publish_winner(s, verdict, err) &&
               page_write(page, &s->terms, verdict, search->notes, err) &&
               set_member(verdict, "report", json_text_of(page), err) &&

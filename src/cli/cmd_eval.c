@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output_check.h"
 #include "base/spelling.h"
 #include "cli/command.h"
 #include "cli/console.h"
@@ -12,6 +13,7 @@
 
 typedef struct arguments {
     const char *teacher, *contract, *quant;
+    word_list calibration;
     evaluation job;
     bool json;
 } arguments;
@@ -25,8 +27,9 @@ static const option options[] = {
      AT(contract)},
     {"-o --output --receipt", "FILE", "the receipt (default: the model's name and .receipt.json)",
      OPTION_TEXT, AT(job.receipt_path)},
-    {"--calibration", "FILE", "the text that the file was calibrated on, if it does not record that",
-     OPTION_TEXT, AT(job.calibration_path)},
+    {"--calibration", "FILE",
+     "what the file was calibrated on, if this machine has no record of it; may be repeated", OPTION_LIST,
+     AT(calibration)},
     {"--mmproj -mm", "FILE",
      "the vision tower, for multimodal_prefill (default: the mmproj file beside the model)", OPTION_TEXT,
      AT(job.mmproj_path)},
@@ -36,7 +39,7 @@ static const option options[] = {
     {0},
 };
 
-static void print_quality(const json_t *q, const json_t *leakage) {
+static void print_figures(const json_t *q) {
     printf("KL               %.6f ± %.6f (p95 %.5f, max %.4f) over %.0f points\n",
            json_member_number(q, "kl_mean"), json_member_number(q, "kl_standard_error"),
            json_member_number(q, "kl_p95"), json_member_number(q, "kl_max"), json_member_number(q, "points"));
@@ -48,6 +51,16 @@ static void print_quality(const json_t *q, const json_t *leakage) {
     printf("greedy           %.1f%% of %.0f prompts exact, common prefix %.1f%%\n",
            100 * json_member_number(q, "greedy_exact_match"), json_member_number(q, "prompts"),
            100 * json_member_number(q, "greedy_prefix_ratio"));
+}
+
+static void print_quality(const json_t *q, const json_t *leakage) {
+    if (json_member(q, "kl_mean"))
+        print_figures(q);
+    else
+        puts("KL               not measured: no point is left; make a teacher from other text");
+    if (json_member(q, "repeated_points") || json_member(q, "calibrated_points"))
+        printf("left out         %.0f points that repeat, and %.0f that were calibrated on\n",
+               json_member_number(q, "repeated_points"), json_member_number(q, "calibrated_points"));
     printf("leakage          %.0f tokens (calibration text: %s)\n",
            json_member_number(leakage, "leaked_tokens"), json_member_string(leakage, "calibration"));
 }
@@ -79,7 +92,7 @@ static bool print_result(const evaluation *job, const json_t *result, error *err
     return true;
 }
 
-/* A slip of the hand must not replace a model, a teacher or a contract. */
+/* Only an earlier receipt may be replaced. */
 static bool name_receipt(evaluation *job, arena *mem, error *err) {
     const char *name = file_base_name(job->gguf_path);
     int stem = (int)(strlen(name) - (file_has_ending(name, ".gguf") ? strlen(".gguf") : 0));
@@ -89,6 +102,9 @@ static bool name_receipt(evaluation *job, arena *mem, error *err) {
         return fail_memory(err);
     if (!file_exists(job->receipt_path))
         return true;
+    for (size_t i = 0; i < job->calibration.path_count; i++)
+        if (!output_check(job->receipt_path, job->calibration.paths[i], err))
+            return false;
     json_t *earlier = receipt_read(job->receipt_path, NULL);
     bool is_receipt = earlier != NULL;
     json_decref(earlier);
@@ -116,6 +132,7 @@ static int run(void *given, word_list operands, error *err) {
     evaluation job = args->job;
     job.gguf_path = path;
     job.teacher = &targets;
+    job.calibration = (known_text){.paths = args->calibration.items, .path_count = args->calibration.count};
     job.contract = args->contract ? &terms : NULL;
     json_t *result = path && (!job.contract || name_receipt(&job, &mem, err)) ? evaluate(&job, err) : NULL;
     ok = result &&

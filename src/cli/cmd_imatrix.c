@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/atomic_file.h"
+#include "base/output_check.h"
 #include "calibrate/importance.h"
 #include "cli/command.h"
 #include "cli/console.h"
@@ -11,6 +12,7 @@
 
 typedef struct arguments {
     importance_options how;
+    word_list corpora;
     const char *output;
     bool json;
 } arguments;
@@ -18,8 +20,8 @@ typedef struct arguments {
 #define AT(field) .offset = offsetof(arguments, field)
 
 static const option options[] = {
-    {"--corpus -f --file", "FILE", "plain text, or JSON Lines of texts or chats", OPTION_TEXT,
-     AT(how.corpus_path)},
+    {"--corpus -f --file", "FILE", "plain text, or JSON Lines of texts or chats; may be repeated",
+     OPTION_LIST, AT(corpora)},
     {"-o --output --output-file", "OUT", "where to write (default: imatrix.gguf)", OPTION_TEXT, AT(output)},
     {"-c --context --ctx-size", "N", "tokens in a chunk (default: 512)", OPTION_INT, AT(how.backend.context),
      .max = MODEL_MAX_CONTEXT},
@@ -43,11 +45,9 @@ static const option options[] = {
 
 /* Measuring can take hours, so whatever would stop the writing should show first. */
 static bool check_output(const arguments *args, const gguf *model_file, error *err) {
-    bool is_input = file_is_same(args->output, args->how.corpus_path);
     for (size_t i = 0; i < model_file->part_count; i++)
-        is_input |= file_is_same(args->output, model_file->parts[i].path);
-    if (is_input)
-        return fail_as(err, ERROR_USAGE, "%s: is an input; give -o another name", args->output);
+        if (!output_check(args->output, model_file->parts[i].path, err))
+            return false;
     return atomic_file_check(args->output, err);
 }
 
@@ -63,24 +63,38 @@ static bool report(const imatrix *matrix, const arguments *args, error *err) {
     return true;
 }
 
+/* These mistakes show before the model is downloaded. */
 static bool check_arguments(const arguments *args, error *err) {
-    const char *corpus_path = args->how.corpus_path;
-    if (!corpus_path)
+    if (!args->corpora.count)
         return fail_as(err, ERROR_USAGE,
                        "imatrix needs --corpus FILE: text like that which the model will see");
     if (!args->output[0])
         return fail_as(err, ERROR_USAGE, "-o needs a name");
-    /* Before the model is downloaded. */
-    return !strcmp(corpus_path, "-") || file_exists(corpus_path) ||
-           fail_as(err, ERROR_NOT_FOUND, "%s: no such file", corpus_path);
+    for (size_t i = 0; i < args->corpora.count; i++) {
+        const char *path = args->corpora.items[i];
+        if (strcmp(path, "-") != 0 && !file_exists(path))
+            return fail_as(err, ERROR_NOT_FOUND, "%s: no such file", path);
+        if (!output_check(args->output, path, err))
+            return false;
+    }
+    return true;
+}
+
+/* The path of the GGUF to run, which the caller frees. */
+static char *find_model(const arguments *args, const char *name, error *err) {
+    arena mem = {0};
+    model_source origin;
+    bool ok = source_locate(&origin, name, NULL, &mem, err) && output_check(args->output, origin.path, err);
+    arena_free(&mem);
+    return ok ? resolve_unquantized(name, args->how.backend.threads, err) : NULL;
 }
 
 static int run(void *given, word_list operands, error *err) {
-    const arguments *args = given;
+    arguments *args = given;
+    args->how.corpora = args->corpora.items;
+    args->how.corpus_count = args->corpora.count;
     console_catch_interrupts();
-    char *path = check_arguments(args, err)
-                     ? resolve_unquantized(operands.items[0], args->how.backend.threads, err)
-                     : NULL;
+    char *path = check_arguments(args, err) ? find_model(args, operands.items[0], err) : NULL;
     model *m = path ? model_open(path, err) : NULL;
     imatrix matrix = {0};
     bool ok = m && check_output(args, m->file, err) && importance_measure(&matrix, m, &args->how, err) &&

@@ -3,6 +3,7 @@
 #include "cli/command.h"
 #include "cli/console.h"
 #include "convert/patch.h"
+#include "convert/text_record.h"
 
 typedef struct arguments {
     word_list assignments, removals;
@@ -23,10 +24,13 @@ static const option options[] = {
     {0},
 };
 
-static bool apply(metadata *meta, const arguments *args, error *err) {
+static bool apply(gguf *file, const arguments *args, error *err) {
+    metadata *meta = &file->meta;
     for (size_t i = 0; i < args->removals.count; i++)
         if (!patch_remove(meta, args->removals.items[i], err))
             return false;
+    if (!text_record_strip(file, err))
+        return false;
     for (size_t i = 0; i < args->assignments.count; i++)
         if (!patch_set(meta, args->assignments.items[i], err))
             return false;
@@ -36,7 +40,13 @@ static bool apply(metadata *meta, const arguments *args, error *err) {
 static bool check_arguments(const arguments *args, error *err) {
     if (args->output && !args->output[0])
         return fail_as(err, ERROR_USAGE, "-o needs a name");
-    if (!args->assignments.count && !args->removals.count && !args->template_path && !args->output)
+    return true;
+}
+
+/* Without options, a file that holds hashes of its calibration text still loses them. */
+static bool check_has_work(const arguments *args, const gguf *file, error *err) {
+    if (!args->assignments.count && !args->removals.count && !args->template_path && !args->output &&
+        !text_record_is_embedded(&file->meta))
         return fail_as(err, ERROR_USAGE, "nothing to change; give --set, --remove or --chat-template-file");
     return output_check(args->output, args->template_path, err);
 }
@@ -44,7 +54,7 @@ static bool check_arguments(const arguments *args, error *err) {
 static int run(void *given, word_list operands, error *err) {
     const arguments *args = given;
     gguf *file = check_arguments(args, err) ? gguf_open(operands.items[0], err) : NULL;
-    bool ok = file && apply(&file->meta, args, err);
+    bool ok = file && check_has_work(args, file, err) && apply(file, args, err);
     console_catch_interrupts();
     ok = ok && patch_save(file, args->output, err);
     gguf_close(file);

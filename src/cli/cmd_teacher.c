@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/output_check.h"
 #include "base/spelling.h"
 #include "cli/command.h"
 #include "cli/console.h"
@@ -63,9 +64,9 @@ static bool teach(const arguments *args, const reference *ref, error *err) {
     teacher_plan plan = {0};
     teacher_header header;
     digest model_identity, identity;
-    bool ok = reference_identify(ref, &model_identity, err);
-    for (size_t i = 0; ok && i < args->corpora.count; i++)
-        ok = corpus_read(&text, args->corpora.items[i], ref->tok, &ref->model->file->meta, false, err);
+    bool ok = reference_identify(ref, &model_identity, err) &&
+              corpus_read(&text, args->corpora.items, args->corpora.count, ref->tok, &ref->model->file->meta,
+                          false, err);
     ok = ok &&
          teacher_plan_make(&plan, ref, args->corpora.count ? &text : NULL, args->tokens, args->length, err);
     corpus_free(&text);
@@ -76,12 +77,16 @@ static bool teach(const arguments *args, const reference *ref, error *err) {
 }
 
 /* Writing the corpus can take minutes, so a bad name has to show before that. */
-static bool check_output(const teacher_request *request, error *err) {
+static bool check_output(const arguments *args, error *err) {
+    const teacher_request *request = &args->request;
     const char *path = request->path;
     if (!path || !path[0])
         return fail_as(err, ERROR_USAGE, "teacher needs -o FILE");
     if (gguf_has_magic(path))
         return fail(err, "%s: is a model; choose another name for the teacher", path);
+    for (size_t i = 0; i < args->corpora.count; i++)
+        if (!output_check(path, args->corpora.items[i], err))
+            return false;
     if (!request->replace && file_exists(path) && !file_is_folder(path))
         return fail(err, "%s: already exists; give --force to replace it", path);
     return atomic_file_check(path, err);
@@ -92,7 +97,8 @@ static int run(void *given, word_list operands, error *err) {
     console_catch_interrupts();
     arena mem = {0};
     model_source origin;
-    bool ok = check_output(&args->request, err) && source_locate(&origin, operands.items[0], NULL, &mem, err);
+    bool ok = check_output(args, err) && source_locate(&origin, operands.items[0], NULL, &mem, err) &&
+              output_check(args->request.path, origin.path, err);
     reference *ref = ok ? reference_open(&origin, &args->reference, err) : NULL;
     ok = ref && teach(args, ref, err);
     reference_close(ref);

@@ -25,10 +25,12 @@ static void print_candidate(const json_t *c) {
         printf("%-8d", (int)json_integer_value(json_member(c, "rank")));
     else
         printf("rejected");
-    printf(" %10s %10.5f %10.1f %10.3f s  ",
-           format_size((uint64_t)json_integer_value(json_member(c, "bytes")), size),
-           json_member_number(c, "kl_mean"), json_member_number(c, "tokens_per_second"),
-           json_member_number(c, "first_token_seconds"));
+    char kl[32] = "-";
+    if (json_member(c, "kl_mean"))
+        snprintf(kl, sizeof kl, "%.5f", json_member_number(c, "kl_mean"));
+    printf(" %10s %10s %10.1f %10.3f s  ",
+           format_size((uint64_t)json_integer_value(json_member(c, "bytes")), size), kl,
+           json_member_number(c, "tokens_per_second"), json_member_number(c, "first_token_seconds"));
     print_member(c, "artifact");
     putchar('\n');
     verdict_print_reasons(json_member(c, "reasons"));

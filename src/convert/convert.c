@@ -15,12 +15,25 @@ static const imatrix *importance_of(const conversion *c) {
     return c->importance.entries.count ? &c->importance : NULL;
 }
 
+static bool inherit_imatrix_record(conversion *c, const char *path, error *err) {
+    gguf *file = NULL;
+    bool ok = !gguf_has_magic(path) ||
+              ((file = gguf_open(path, err)) && text_record_inherit(&c->text_records, file, err));
+    if (ok && !(file && (meta_find(&file->meta, TEXT_RECORDS_KEY) || text_record_is_embedded(&file->meta))))
+        text_record_name(&c->text_records, NULL);
+    gguf_close(file);
+    return ok;
+}
+
 bool conversion_open(conversion *c, const source *src, const char *imatrix_path, error *err) {
     *c = (conversion){.src = src};
     if (imatrix_path && !(imatrix_read(&c->importance, imatrix_path, err) &&
                           plan_check_imatrix(src, &c->importance, imatrix_path, err)))
         return false;
-    return provenance_open(&c->inputs, src, imatrix_path, err);
+    return (!src->file || text_record_inherit(&c->text_records, src->file, err)) &&
+           (!imatrix_path || inherit_imatrix_record(c, imatrix_path, err)) &&
+           (!c->text_records.failed || fail_memory(err)) &&
+           provenance_open(&c->inputs, src, imatrix_path, err);
 }
 
 void conversion_close(conversion *c) {
@@ -29,12 +42,14 @@ void conversion_close(conversion *c) {
     free(c->outputs.items);
     imatrix_free(&c->importance);
     provenance_close(&c->inputs);
+    meta_free(&c->text_records);
     arena_free(&c->mem);
     *c = (conversion){0};
 }
 
 static void describe_output(const conversion *c, const recipe *r, metadata *meta) {
-    static const char *const about_encoding[] = {"quantize.imatrix.", "ingot.imatrix.", "ingot.calibration."};
+    static const char *const about_encoding[] = {"quantize.imatrix.", "ingot.imatrix.", "ingot.calibration.",
+                                                 TEXT_RECORDS_KEY};
     const metadata *given = &c->src->meta;
     for (const meta_entry *e = given->entries.items; e < given->entries.items + given->entries.count; e++) {
         bool outdated = false;
@@ -46,12 +61,13 @@ static void describe_output(const conversion *c, const recipe *r, metadata *meta
     meta_set_u32(meta, "general.file_type", r->mix->file_type);
     meta_set_u32(meta, "general.quantization_version", QUANTIZATION_VERSION);
     if (importance_of(c)) {
-        if (c->importance.dataset)
-            meta_set_string(meta, "quantize.imatrix.dataset", file_base_name(c->importance.dataset));
         meta_set_u32(meta, "quantize.imatrix.entries_count", (uint32_t)c->importance.entries.count);
         meta_set_u32(meta, "quantize.imatrix.chunks_count", c->importance.chunk_count);
-        meta_set_all(meta, &c->importance.notes);
     }
+    text_record_name_all(meta, &c->text_records);
+    /* The id of this file's own record is known only once its tensors are. */
+    if (r->calibration)
+        text_record_name(meta, &(digest){0});
     if (r->notes)
         meta_set_all(meta, r->notes);
     buffer words = {0};
@@ -64,10 +80,8 @@ static void describe_output(const conversion *c, const recipe *r, metadata *meta
 
 bool conversion_add(conversion *c, const recipe *r, const char *path, gguf_split split, error *err) {
     size_t count = c->src->tensors.count;
-    conversion_output out = {.mix = r->mix,
-                             .tensors = ARENA_NEW(&c->mem, tensor, count),
-                             .written = ARENA_NEW(&c->mem, bool, count)};
-    if (!out.tensors || !out.written || !array_reserve(&c->outputs, c->outputs.count + 1))
+    conversion_output out = {.mix = r->mix, .tensors = ARENA_NEW(&c->mem, tensor, count)};
+    if (!out.tensors || !array_reserve(&c->outputs, c->outputs.count + 1))
         return fail_memory(err);
     if (!plan_tensors(c->src, r, importance_of(c) != NULL, out.tensors, err))
         return false;
@@ -85,12 +99,17 @@ bool conversion_add(conversion *c, const recipe *r, const char *path, gguf_split
     return true;
 }
 
+void conversion_drop_last(conversion *c) {
+    gguf_writer_free(c->outputs.items[--c->outputs.count].writer);
+}
+
 typedef struct encoder_space {
     buffer bytes, importance, decoded;
 } encoder_space;
 
 typedef struct encoder {
     const conversion *c;
+    const bool *supplied;  /* [output][tensor]: those that a tensor_source gave */
     encoder_space *spaces; /* one for each thread */
 } encoder;
 
@@ -132,6 +151,10 @@ static tensor_type type_in(const conversion_output *out, const row_chunk *chunk)
     return out->tensors[chunk->tensor].type;
 }
 
+static bool was_supplied(const encoder *e, const conversion_output *out, const row_chunk *chunk) {
+    return e->supplied[(size_t)(out - e->c->outputs.items) * e->c->src->tensors.count + chunk->tensor];
+}
+
 /* Outputs that give the tensor the same type share one encoding. */
 static bool write_chunk(void *context, const row_chunk *chunk, int worker, error *err) {
     const encoder *e = context;
@@ -139,7 +162,7 @@ static bool write_chunk(void *context, const row_chunk *chunk, int worker, error
     bool written[TYPE_LIMIT] = {0};
     for (const conversion_output *first = begin; first < end; first++) {
         tensor_type type = type_in(first, chunk);
-        if (written[type] || first->written[chunk->tensor])
+        if (written[type] || was_supplied(e, first, chunk))
             continue;
         written[type] = true;
         size_t row_bytes = type_row_bytes(type, first->tensors[chunk->tensor].dims[0]);
@@ -147,7 +170,7 @@ static bool write_chunk(void *context, const row_chunk *chunk, int worker, error
         if (!bytes)
             return false;
         for (const conversion_output *out = first; out < end; out++)
-            if (type_in(out, chunk) == type && !out->written[chunk->tensor] &&
+            if (type_in(out, chunk) == type && !was_supplied(e, out, chunk) &&
                 !gguf_writer_put(out->writer, chunk->tensor, chunk->first * row_bytes, bytes,
                                  chunk->count * row_bytes, err))
                 return false;
@@ -155,8 +178,8 @@ static bool write_chunk(void *context, const row_chunk *chunk, int worker, error
     return true;
 }
 
-static bool write_tensors(conversion *c, pool *workers, error *err) {
-    encoder e = {c, calloc((size_t)pool_size(workers), sizeof *e.spaces)};
+static bool write_tensors(conversion *c, const bool *supplied, pool *workers, error *err) {
+    encoder e = {c, supplied, calloc((size_t)pool_size(workers), sizeof *e.spaces)};
     if (!e.spaces)
         return fail_memory(err);
     bool ok = walk_source(c->src, &c->inputs, workers, write_chunk, &e, err);
@@ -181,19 +204,55 @@ static bool commit_outputs(conversion *c, error *err) {
     return ok;
 }
 
-bool conversion_start(conversion *c, error *err) {
-    for (size_t i = 0; !c->started && i < c->outputs.count; i++)
-        if (!gguf_writer_start(c->outputs.items[i].writer, err))
-            return false;
-    c->started = true;
-    return true;
+/* Keeps the text's record under a hash of the tensors that were fitted to it, and names that in the output.
+ */
+static bool record_text(const conversion *c, conversion_output *out, const window_list *text,
+                        const digest *id, error *err) {
+    metadata ids = {0};
+    text_record_save(id, text);
+    text_record_name_all(&ids, &c->text_records);
+    text_record_name(&ids, id);
+    gguf_writer_amend(out->writer, &ids);
+    bool ok = !ids.failed || fail_memory(err);
+    meta_free(&ids);
+    return ok;
+}
+
+static bool write_supplied(conversion *c, size_t output, const tensor_source *given, bool *supplied,
+                           error *err) {
+    conversion_output *out = &c->outputs.items[output];
+    sha256 hash = {0};
+    size_t count = 0;
+    encoded_tensor next;
+    bool ok;
+    while ((ok = given->next(given->context, output, &next, err)) && next.data) {
+        size_t size = out->tensors[next.index].size;
+        sha256_add(&hash, next.data, size);
+        supplied[next.index] = true;
+        count++;
+        if (!(ok = gguf_writer_put(out->writer, next.index, 0, next.data, size, err)))
+            break;
+    }
+    digest id;
+    /* With no tensor, as in an f16 file, the text has left no trace. */
+    return sha256_finish(&hash, &id, ok ? err : NULL) && ok &&
+           record_text(c, out, count ? given->text : &(window_list){0}, &id, err);
+}
+
+bool conversion_run_from(conversion *c, const tensor_source *given, int threads, error *err) {
+    size_t count = c->src->tensors.count;
+    bool *supplied = ARENA_NEW(&c->mem, bool, (c->outputs.count * count));
+    bool ok = supplied || fail_memory(err);
+    for (size_t i = 0; ok && i < c->outputs.count; i++)
+        ok = gguf_writer_start(c->outputs.items[i].writer, err);
+    for (size_t i = 0; ok && given && i < c->outputs.count; i++)
+        ok = write_supplied(c, i, given, supplied + i * count, err);
+    pool *workers = ok ? pool_create(threads, err) : NULL;
+    ok = workers && write_tensors(c, supplied, workers, err);
+    pool_destroy(workers);
+    return ok && commit_outputs(c, err);
 }
 
 bool conversion_run(conversion *c, int threads, error *err) {
-    if (!conversion_start(c, err))
-        return false;
-    pool *workers = pool_create(threads, err);
-    bool ok = workers && write_tensors(c, workers, err);
-    pool_destroy(workers);
-    return ok && commit_outputs(c, err);
+    return conversion_run_from(c, NULL, threads, err);
 }

@@ -3,21 +3,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/report.h"
 #include "base/util.h"
-#include "session/session.h"
+#include "corpus/chat_encoder.h"
+#include "corpus/corpus_file.h"
+#include "corpus/records.h"
 
 #define BLANKS " \t\r\n"
 
-enum {
-    CORPUS_LIMIT = 1 << 30,
-};
-
 typedef struct reader {
     corpus *out;
-    const tokenizer *tok;
-    const metadata *meta;
-    chat_template *chat; /* loaded for the first chat */
+    chat_encoder chats;
     bool parse_special;
 } reader;
 
@@ -30,27 +27,36 @@ static bool begin_document(reader *r, error *err) {
 static bool add_text(reader *r, const char *text, size_t size, error *err) {
     encode_options how = {.add_special = true, .parse_special = r->parse_special};
     return size == 0 ||
-           (begin_document(r, err) && tokenizer_encode(r->tok, text, size, how, &r->out->tokens, err));
+           (begin_document(r, err) && tokenizer_encode(r->chats.tok, text, size, how, &r->out->tokens, err));
 }
 
-static bool add_chat(reader *r, const json_t *messages, const json_t *tools, error *err) {
-    if (!r->chat)
-        r->chat = chat_template_load(r->meta, err);
-    /* Encoding uses only these two parts of a runtime, and changes neither. */
-    const session encoder = {.tok = (tokenizer *)r->tok, .chat = r->chat};
-    chat_input input = {.messages = messages, .tools = tools};
-    return r->chat && begin_document(r, err) &&
-           session_encode_chat(&encoder, &input, &r->out->tokens, NULL, err);
+static bool add_rendered_chat(reader *r, const char *text, size_t size, error *err) {
+    return begin_document(r, err) &&
+           chat_encode_rendered(&r->chats, text, size, r->parse_special, &r->out->tokens, err);
 }
 
-static bool add_record(reader *r, const json_t *record, error *err) {
-    const json_t *messages = json_is_array(record) ? record : json_member(record, "messages");
-    const json_t *text = json_is_string(record) ? record : json_member(record, "text");
-    if (json_is_array(messages))
-        return json_array_size(messages) == 0 || add_chat(r, messages, json_member(record, "tools"), err);
-    if (json_is_string(text))
-        return add_text(r, json_string_value(text), json_string_length(text), err);
-    return fail(err, "is neither {\"text\": \"...\"} nor {\"messages\": [...]}; rewrite it as one of them");
+static bool add_chat(reader *r, chat_input input, error *err) {
+    if (!r->chats.chat)
+        return fail(err, "%s", r->chats.no_chat.message);
+    return begin_document(r, err) &&
+           chat_encode_messages(r->chats.tok, r->chats.chat, input, &r->out->tokens, err);
+}
+
+static bool add_record(reader *r, const json_t *value, error *err) {
+    record found;
+    bool ok = record_read(&found, value, err);
+    const buffer *text = &found.text;
+    chat_input chat = {.messages = found.messages,
+                       .tools = found.tools,
+                       .variables = json_member(value, "chat_template_kwargs")};
+    if (ok && text->size && chat_is_rendered(&r->chats, text->data, text->size))
+        ok = add_rendered_chat(r, text->data, text->size, err);
+    else if (ok && found.messages && (r->chats.chat || !text->size))
+        ok = add_chat(r, chat, err);
+    else if (ok)
+        ok = add_text(r, text->data, text->size, err);
+    record_free(&found);
+    return ok;
 }
 
 static size_t line_length(const char *text, const char *end) {
@@ -65,9 +71,9 @@ static bool add_lines(reader *r, const char *text, const char *end, error *err) 
         size = line_length(text, end);
         if (strspn(text, " \t") >= size)
             continue;
-        json_t *record = json_parse(text, size, "the record", err);
-        bool ok = record && add_record(r, record, err);
-        json_decref(record);
+        json_t *value = json_parse(text, size, "the record", err);
+        bool ok = value && add_record(r, value, err);
+        json_decref(value);
         if (!ok)
             return fail_in(err, "line %zu", line);
     }
@@ -76,7 +82,7 @@ static bool add_lines(reader *r, const char *text, const char *end, error *err) 
 
 /* A whole file of JSON: an array of records, or just one. */
 static bool add_whole(reader *r, const json_t *whole, error *err) {
-    if (!json_is_array(whole) || json_member(json_array_get(whole, 0), "role"))
+    if (!json_is_array(whole) || record_is_message(json_array_get(whole, 0)))
         return add_record(r, whole, err);
     for (size_t i = 0; i < json_array_size(whole); i++)
         if (!add_record(r, json_array_get(whole, i), err))
@@ -84,47 +90,77 @@ static bool add_whole(reader *r, const json_t *whole, error *err) {
     return true;
 }
 
-/* NULL unless the text is an object, or an array that begins with one. Prose may begin with "[1]". */
+static bool add_plain_file(reader *r, const char *text, size_t size, error *err) {
+    /* llama.cpp drops the last newline too. */
+    if (!chat_is_rendered(&r->chats, text, size))
+        return add_text(r, text, size - (size && text[size - 1] == '\n'), err);
+    for (size_t at = 0, step; at < size; at += step) {
+        step = chat_rendered_size(&r->chats, text + at, size - at);
+        if (!add_rendered_chat(r, text + at, step, err))
+            return false;
+    }
+    return true;
+}
+
+/* NULL unless the text is a record or an array of them. Prose may begin with "[1]". */
 static json_t *parse_structure(const char *text, size_t size) {
     json_t *value = text[0] == '{' || text[0] == '[' ? json_parse(text, size, "", NULL) : NULL;
-    if (json_is_object(value) || json_is_object(json_array_get(value, 0)))
+    if (value && !json_is_number(json_array_get(value, 0)))
         return value;
     json_decref(value);
     return NULL;
 }
 
+/* If a .json file's first line is no record, the file was meant as one value. */
+static bool explain_bad_json(const char *text, size_t size, error *err) {
+    json_t *value = json_parse(text, size, "the JSON", err);
+    bool ok = value && fail(err, "holds neither texts nor chats; give an array of them");
+    json_decref(value);
+    return ok;
+}
+
 static bool add_file(reader *r, const char *path, const char *text, size_t size, error *err) {
     const char *first = text + strspn(text, BLANKS), *end = text + size;
+    bool is_json = corpus_file_has_ending(path, ".json");
     json_t *whole = parse_structure(first, (size_t)(end - first));
     json_t *first_line = whole ? NULL : parse_structure(first, line_length(first, end));
-    bool ok;
+    bool starts_with_record = json_is_object(first_line) || json_is_object(json_array_get(first_line, 0)), ok;
     if (whole)
         ok = add_whole(r, whole, err);
-    else if (first_line || file_has_ending(path, ".jsonl") || file_has_ending(path, ".ndjson") ||
-             file_has_ending(path, ".json"))
+    else if (is_json && !first_line && (*first == '[' || *first == '{'))
+        ok = explain_bad_json(text, size, err);
+    else if (starts_with_record || is_json || corpus_file_has_ending(path, ".jsonl") ||
+             corpus_file_has_ending(path, ".ndjson"))
         ok = add_lines(r, text, end, err);
-    else /* llama.cpp drops the last newline too */
-        ok = add_text(r, text, size - (size && end[-1] == '\n'), err);
+    else
+        ok = add_plain_file(r, text, size, err);
     json_decref(whole);
     json_decref(first_line);
     return ok;
 }
 
-bool corpus_read(corpus *out, const char *path, const tokenizer *tok, const metadata *meta,
-                 bool parse_special, error *err) {
-    reader r = {.out = out, .tok = tok, .meta = meta, .parse_special = parse_special};
+static bool read_file(reader *r, const char *path, error *err) {
     buffer text = {0};
-    size_t before = out->starts.count;
-    bool ok =
-        file_read_text(&text, path, CORPUS_LIMIT, err) &&
-        (add_file(&r, path, buffer_text(&text), text.size, err) || fail_in(err, "%s", file_label(path)));
+    size_t before = r->out->starts.count;
+    bool ok = corpus_file_read(&text, path, err) &&
+              (add_file(r, path, buffer_text(&text), text.size, err) || fail_in(err, "%s", file_label(path)));
+    buffer_free(&text);
+    return ok && (r->out->starts.count > before ||
+                  fail(err, "%s: holds no text; give another corpus", file_label(path)));
+}
+
+bool corpus_read(corpus *out, const char *const *paths, size_t count, const tokenizer *tok,
+                 const metadata *meta, bool parse_special, error *err) {
+    reader r = {.out = out, .parse_special = parse_special};
+    chat_encoder_open(&r.chats, tok, meta);
+    bool ok = true;
+    for (size_t i = 0; ok && i < count; i++)
+        ok = read_file(&r, paths[i], err);
     /* The parser and the template blame their caller, but here the fault is a file's. */
     if (!ok && err && err->kind == ERROR_USAGE)
         err->kind = ERROR_FAILED;
-    chat_template_free(r.chat);
-    buffer_free(&text);
-    return ok && (out->starts.count > before ||
-                  fail(err, "%s: holds no text; give another corpus", file_label(path)));
+    chat_encoder_close(&r.chats);
+    return ok;
 }
 
 void corpus_free(corpus *text) {

@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "corpus/chat_encoder.h"
 #include "corpus/seeds.h"
 #include "corpus/sequences.h"
-#include "session/session.h"
 
 enum {
     LEAST_PASSAGES = 32, /* of calibration text, so that the fitted seven eighths have every prompt */
@@ -19,29 +19,28 @@ typedef struct author {
     size_t first_held_out; /* of the passages */
 } author;
 
-static bool encode_chat(const session *encoder, const char *text, token_list *out) {
-    json_t *messages = json_array();
+static bool encode_chat(const reference *ref, const char *text, token_list *out) {
+    json_t *messages = json_pack("[{ss ss}]", "role", "user", "content", text);
     chat_input input = {.messages = messages, .add_generation_prompt = true};
-    bool ok = session_add_message(messages, "user", text, strlen(text), NULL) &&
-              session_encode_chat(encoder, &input, out, NULL, NULL);
+    bool ok = ref->chat && chat_encode_messages(ref->tok, ref->chat, input, out, NULL);
     json_decref(messages);
     return ok && out->count > 0;
 }
 
 /* Where the model has no template that takes a lone message, a chat becomes a question and an answer. */
 static bool encode_seed(const reference *ref, const seed_prompt *seed, token_list *out, error *err) {
-    const session encoder = {.tok = ref->tok, .chat = ref->chat};
-    if (seed->is_chat && encode_chat(&encoder, seed->text, out))
+    if (seed->is_chat && encode_chat(ref, seed->text, out))
         return true;
     out->count = 0;
     buffer text = {0};
     buffer_printf(&text, seed->is_chat ? "Question: %s\nAnswer:" : "%s", seed->text);
-    bool ok = buffer_ok(&text, err) && session_encode_text(&encoder, text.data, text.size, out, err);
+    bool ok = buffer_ok(&text, err) && tokenizer_encode(ref->tok, text.data, text.size,
+                                                        (encode_options){.add_special = true}, out, err);
     buffer_free(&text);
     return ok && (out->count > 0 || fail(err, "the tokenizer makes nothing of a built-in prompt"));
 }
 
-/* The one that comes `later` prompts after a passage's first. */
+/* The prompt of passage `index` if `later` is 0, or else the one that many places further in its list. */
 static const token_list *prompt_of(const author *a, size_t index, size_t later) {
     if (index < a->first_held_out)
         return &a->prompts[(index + later) % SEED_COUNT];
@@ -84,8 +83,8 @@ static passage *begin_passages(const author *a, int length, size_t count, arena 
     return list;
 }
 
-/* The text is drawn from nearly the model's own distribution: only the far tail, which derails a small model,
- * is cut. */
+/* The text is sampled from nearly the model's own distribution: only the far tail, which derails a small
+ * model, is cut. */
 static passage *write_part(const reference *ref, corpus_part part, int length, size_t count,
                            size_t first_held_out, arena *mem, error *err) {
     author a = {.ref = ref, .first_held_out = first_held_out};

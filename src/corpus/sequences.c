@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "convert/reference.h"
+#include "corpus/overlap.h"
 
 bool calibration_shape(calibration_text *out, const metadata *meta, size_t tokens, error *err) {
     model_shape shape = {0};
@@ -35,5 +36,14 @@ bool calibration_cut(calibration_text *out, const corpus *text, const tokenizer 
         if (tokenizer_adds_bos(tok))
             sequence[0] = tokenizer_bos(tok);
     }
+    return true;
+}
+
+bool calibration_windows(window_list *out, calibration_text text, error *err) {
+    size_t length = (size_t)text.length;
+    for (size_t i = 0; i < (size_t)fitted_count(text); i++)
+        if (!windows_add(out, text.tokens + i * length, length, err))
+            return false;
+    windows_sort(out);
     return true;
 }

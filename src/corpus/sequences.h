@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/arena.h"
+#include "convert/text_record.h"
 #include "corpus/corpus.h"
 
 enum {
@@ -17,8 +18,7 @@ typedef struct calibration_text {
     int length, count;
 } calibration_text;
 
-/* Of a corpus's sequences, in its order. Every eighth is, so that both sets see each part of a mixed corpus.
- */
+/* Every eighth sequence of a corpus is held out, so that both sets see each part of a mixed corpus. */
 static inline bool is_held_out(size_t index, size_t count) {
     return (count - 1 - index) % 8 == 0;
 }
@@ -31,6 +31,8 @@ static inline int fitted_count(calibration_text text) {
 /* Sets the length and count for at most this many tokens. Fails if they are too few, or if the model that
  * `meta` describes cannot be calibrated. */
 bool calibration_shape(calibration_text *out, const metadata *meta, size_t tokens, error *err);
-/* Likewise, and takes the tokens from all over the corpus. */
+/* calibration_shape(), and then takes the tokens from all over the corpus. */
 bool calibration_cut(calibration_text *out, const corpus *text, const tokenizer *tok, const metadata *meta,
                      size_t most_tokens, arena *mem, error *err);
+/* Fills an empty list with the sorted windows of the sequences that are not held out. */
+bool calibration_windows(window_list *out, calibration_text text, error *err);

@@ -79,21 +79,10 @@ static bool read_gguf(imatrix *out, const char *path, error *err) {
         if (suffix && strcmp(suffix, sums_suffix) == 0)
             ok = add_from_gguf(out, file, t, (size_t)(suffix - t->name), err);
     }
-    const meta_entry *datasets = meta_find_array(&file->meta, "imatrix.datasets", META_STRING);
-    if (datasets && datasets->count) {
-        const meta_string *first = datasets->values;
-        out->dataset = arena_copy(&out->mem, first->data, first->size);
-    }
     out->chunk_count = count_key(&file->meta, "imatrix.chunk_count");
     out->chunk_size = count_key(&file->meta, "imatrix.chunk_size");
-    const meta_entry *spans = meta_find_array(&file->meta, IMATRIX_SPANS_KEY, META_U64);
-    if (spans)
-        meta_set(&out->notes, spans);
-    spans = meta_find_array(&file->meta, IMATRIX_SHORT_SPANS_KEY, META_U32);
-    if (spans)
-        meta_set(&out->notes, spans);
     gguf_close(file);
-    return ok && (!out->notes.failed || fail_memory(err));
+    return ok;
 }
 
 /* The unread part of a .dat file. */
@@ -145,8 +134,7 @@ static bool parse_dat(imatrix *out, dat_rest rest, const char *path, error *err)
         memcpy(entry->sums, sums, columns * sizeof(float));
         entry->counts[0] = (float)MAX(calls, 1u); /* a call count of 0 marks values that are means */
     }
-    if (take_count(&rest, &out->chunk_count)) /* the oldest files end before this */
-        out->dataset = take_text(&rest, &out->mem);
+    take_count(&rest, &out->chunk_count); /* the oldest files end before this */
     return true;
 }
 
@@ -190,11 +178,15 @@ static tensor stored_array(const char *name, const float *values, size_t columns
                     .data = values};
 }
 
+void imatrix_set_datasets(metadata *meta) {
+    static const char name[] = "corpus";
+    meta_set_array(meta, IMATRIX_DATASETS_KEY, META_STRING, &(meta_string){name, strlen(name)}, 1);
+}
+
 bool imatrix_write(const imatrix *matrix, const char *path, error *err) {
     metadata meta = {0};
-    const char *dataset = matrix->dataset ? matrix->dataset : "";
     meta_set_string(&meta, "general.type", "imatrix");
-    meta_set_array(&meta, "imatrix.datasets", META_STRING, &(meta_string){dataset, strlen(dataset)}, 1);
+    imatrix_set_datasets(&meta);
     meta_set_u32(&meta, "imatrix.chunk_count", matrix->chunk_count);
     meta_set_u32(&meta, "imatrix.chunk_size", matrix->chunk_size);
     meta_set_all(&meta, &matrix->notes);

@@ -6,9 +6,7 @@
 
 #include "format/metadata.h"
 
-/* Hashes of the text that a matrix of ours was measured on. Files that are made with it carry the key on. */
-#define IMATRIX_SPANS_KEY "ingot.imatrix.spans"
-#define IMATRIX_SHORT_SPANS_KEY "ingot.imatrix.short_spans"
+#define IMATRIX_DATASETS_KEY "imatrix.datasets"
 
 typedef struct imatrix_entry {
     const char *name;         /* the weight's: "blk.0.attn_q.weight" */
@@ -20,9 +18,8 @@ typedef struct imatrix_entry {
 /* A zeroed one is empty. */
 typedef struct imatrix {
     ARRAY(imatrix_entry) entries; /* sorted by name after imatrix_read() */
-    const char *dataset;          /* NULL if unknown */
     uint32_t chunk_count, chunk_size;
-    metadata notes; /* the two keys of spans, if they are known */
+    metadata notes; /* further keys for imatrix_write() */
     arena mem;
 } imatrix;
 
@@ -31,6 +28,8 @@ bool imatrix_read(imatrix *out, const char *path, error *err);
 /* Writes the GGUF form. */
 bool imatrix_write(const imatrix *matrix, const char *path, error *err);
 void imatrix_free(imatrix *matrix);
+/* llama.cpp requires the name of a data set. The real one may be private, so this sets a fixed word. */
+void imatrix_set_datasets(metadata *meta);
 
 /* Appends an entry of zeros; NULL when memory runs out. The entry moves on the next call, its arrays don't.
  */

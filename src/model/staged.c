@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cpu/cpu_backend.h"
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
@@ -29,7 +28,7 @@ typedef struct staged {
 
 static bool load(staged *self, stage *s, error *err) {
     backend_destroy(self->loaded);
-    self->loaded = cpu_backend_create(s->prog, &self->options, err);
+    self->loaded = backend_create_on_host(s->prog, &self->options, err);
     if (self->loaded && !s->pages) {
         s->page_bytes = self->loaded->page_bytes;
         s->state_bytes = self->loaded->state_count ? self->loaded->state_bytes : 0;

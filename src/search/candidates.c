@@ -9,6 +9,7 @@
 #include "base/system.h"
 #include "base/util.h"
 #include "calibrate/calibrate.h"
+#include "convert/patch.h"
 #include "eval/contract/evaluation.h"
 #include "eval/contract/judge.h"
 
@@ -70,10 +71,12 @@ static json_t *sound_receipt(const contract *terms, const char *path, judgement 
     return NULL;
 }
 
-static bool measure(searcher *s, const char *name, const char *path, error *err) {
+/* `fitted` is NULL for a plain quant. */
+static bool measure(searcher *s, const char *name, const char *path, const window_list *fitted, error *err) {
     candidate_search *search = s->search;
     evaluation job = {.gguf_path = path,
                       .teacher = &search->space->targets,
+                      .calibration = {.windows = fitted},
                       .mmproj_path = search->mmproj_path,
                       .backend = search->backend,
                       .contract = search->terms,
@@ -113,7 +116,7 @@ static bool try_plain(searcher *s, const char *quant, error *err) {
                conversion_run(&c, s->search->backend.threads, err));
     conversion_close(&c);
     error why = {0};
-    if (!ok || measure(s, quant, path, &why))
+    if (!ok || measure(s, quant, path, NULL, &why))
         return ok;
     return why.kind == ERROR_MEMORY ? note(s, quant, &why, err) : fail_as(err, why.kind, "%s", why.message);
 }
@@ -213,6 +216,15 @@ static const char *name_round(const calibrator *c, int round, char out[96]) {
     return out;
 }
 
+/* A candidate that version 0.1.0 made holds hashes of its text, which must not reach the winner. */
+static bool strip_candidate(const char *path, error *err) {
+    gguf *file = gguf_open(path, err);
+    bool ok = file && (!text_record_is_embedded(&file->meta) ||
+                       (text_record_strip(file, err) && patch_save(file, NULL, err)));
+    gguf_close(file);
+    return ok;
+}
+
 static bool run_rounds(calibrator *c, error *err) {
     searcher *s = c->s;
     for (int round = 1; round <= s->search->most_calibrated; round++) {
@@ -222,7 +234,7 @@ static bool run_rounds(calibrator *c, error *err) {
             return false;
         if (!file_exists(path))
             break;
-        if (!measure(s, name, path, err))
+        if (!strip_candidate(path, err) || !measure(s, name, path, &s->search->space->fitted, err))
             return false;
         bool fits = (double)s->bytes * memory_room <= s->most_bytes;
         if (fits && !s->too_rough && (isinf(c->target) || s->kl >= near_enough * c->target))

@@ -44,7 +44,8 @@ static bool check_inputs(const char *path, json_t *inputs, const char *folder, e
     return ok;
 }
 
-/* inputs.json says what the folder's files were made from, and that they are ours to use and replace. */
+/* inputs.json says what the folder's files were made from, and that they are ours to use and replace. It is
+ * private, because it has a hash of the corpus. */
 static bool claim_folder(workspace *w, const workspace_request *request, const digest *source,
                          const corpus *given, error *err) {
     sha256 hash = {0};
@@ -64,7 +65,7 @@ static bool claim_folder(workspace *w, const workspace_request *request, const d
                   request->corpus_count ? json_digest(&text) : json_null(), "tokens",
                   request->evaluation_tokens, "calibration_tokens", request->calibration_tokens);
     bool ok = json_made(inputs, err) &&
-              (resumes ? check_inputs(path, inputs, w->folder, err) : json_save(path, inputs, err));
+              (resumes ? check_inputs(path, inputs, w->folder, err) : json_save(path, inputs, 0600, err));
     json_decref(inputs);
     if (ok && resumes)
         log_line(LOG_NOTE, "resuming in %s", w->folder);
@@ -87,7 +88,7 @@ static bool save_tokens(const char *path, const token_list *tokens, error *err) 
     json_t *list = json_array();
     for (size_t i = 0; i < tokens->count; i++)
         list = json_appended(list, json_integer(tokens->items[i]));
-    bool ok = json_made(list, err) && json_save(path, list, err);
+    bool ok = json_made(list, err) && json_save(path, list, 0600, err);
     json_decref(list);
     return ok;
 }
@@ -111,7 +112,8 @@ static bool prepare_text(workspace *w, const reference *ref, size_t tokens, cons
     corpus own = {0};
     bool ok = (unused || write_own_text(w, ref, shape, &own.tokens, err)) &&
               calibration_cut(&w->text, unused ? &(corpus){.tokens = *unused} : &own, ref->tok, meta, tokens,
-                              &w->mem, err);
+                              &w->mem, err) &&
+              calibration_windows(&w->fitted, w->text, err);
     corpus_free(&own);
     return ok;
 }
@@ -119,8 +121,7 @@ static bool prepare_text(workspace *w, const reference *ref, size_t tokens, cons
 static bool make_teacher(workspace *w, const reference *ref, const digest *source, teacher_plan *plan,
                          const char *path, error *err) {
     size_t dropped;
-    if (!teacher_plan_exclude(plan, w->text.tokens, (size_t)w->text.length * (size_t)w->text.count, &dropped,
-                              err))
+    if (!teacher_plan_exclude(plan, &w->fitted, &dropped, err))
         return false;
     if (dropped)
         log_line(LOG_NOTE, "%zu evaluation passages overlap the calibration text, and are left out", dropped);
@@ -150,12 +151,11 @@ static bool prepare(workspace *w, const workspace_request *request, const refere
 }
 
 bool workspace_open(workspace *w, const workspace_request *request, const reference *ref, error *err) {
-    *w = (workspace){.folder = request->folder};
     corpus given = {0};
     digest source;
-    bool ok = reference_identify(ref, &source, err);
-    for (size_t i = 0; ok && i < request->corpus_count; i++)
-        ok = corpus_read(&given, request->corpora[i], ref->tok, &ref->model->file->meta, false, err);
+    bool ok =
+        reference_identify(ref, &source, err) && corpus_read(&given, request->corpora, request->corpus_count,
+                                                             ref->tok, &ref->model->file->meta, false, err);
     ok = ok && claim_folder(w, request, &source, &given, err) &&
          prepare(w, request, ref, &source, request->corpus_count ? &given : NULL, err);
     corpus_free(&given);
@@ -164,6 +164,7 @@ bool workspace_open(workspace *w, const workspace_request *request, const refere
 
 void workspace_close(workspace *w) {
     teacher_close(&w->targets);
+    free(w->fitted.items);
     arena_free(&w->mem);
     *w = (workspace){0};
 }

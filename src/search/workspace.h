@@ -6,7 +6,6 @@
 #include "eval/teacher/file.h"
 
 typedef struct workspace_request {
-    const char *folder;
     const char *const *corpora; /* with none, the model writes its own */
     size_t corpus_count;
     int evaluation_tokens, calibration_tokens;
@@ -18,11 +17,13 @@ typedef struct workspace {
     const char *folder;
     teacher targets;
     calibration_text text; /* without tokens if there is to be no calibration, or can be none */
+    window_list fitted;    /* the windows of that text, less what is held out */
     error no_text;         /* then why there can be none, or an empty message */
     arena mem;
 } workspace;
 
-/* Makes whatever is missing. Fails if the folder holds other work. Close it whether this succeeds or not. */
+/* `w` is zeroed but for its folder and any paths. Makes whatever is missing. Fails if the folder holds other
+ * work. Close it whether this succeeds or not. */
 bool workspace_open(workspace *w, const workspace_request *request, const reference *ref, error *err);
 void workspace_close(workspace *w);
 

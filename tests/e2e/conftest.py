@@ -15,6 +15,12 @@ os.environ.setdefault("MKL_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def scratch_cache(tmp_path_factory):
+    """Keeps conversions and records of calibration text out of the developer's own cache."""
+    os.environ["INGOT_CACHE"] = str(tmp_path_factory.mktemp("ingot-cache"))
+
+
 @pytest.fixture(scope="session")
 def chat_folder(tmp_path_factory):
     """A tiny random model with a chat template, for the server's tests. Making it needs only numpy."""

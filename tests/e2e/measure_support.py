@@ -1,4 +1,4 @@
-"""Teacher files and receipts, read and written from their description in docs/measuring.md."""
+"""Teacher files and receipts, read and written from their description in docs/internals/measuring.md."""
 
 import hashlib
 import json
@@ -45,9 +45,13 @@ class Teacher:
         return cls(passages, *np.hsplit(values, [vocabulary]), continuations.reshape(count, CONTINUATION))
 
 
-def write_prose(path, words=400, seed=0):
+def prose(words, seed=0):
     rng = random.Random(seed)
-    path.write_text(" ".join("".join(rng.choices("etaoinshrdlu", k=rng.randint(2, 7))) for _ in range(words)))
+    return " ".join("".join(rng.choices("etaoinshrdlu", k=rng.randint(2, 7))) for _ in range(words))
+
+
+def write_prose(path, words=400, seed=0):
+    path.write_text(prose(words, seed))
     return path
 
 

@@ -131,7 +131,7 @@ def test_the_file_depends_on_its_inputs_only(model, tmp_path):
     assert hashes == {path.name: sha256(path) for path in model.iterdir()}
     assert found["ingot.imatrix.sha256"] == [sha256(matrix)]
     assert found["ingot.recipe"] == "-q q4_k_m"
-    assert found["quantize.imatrix.dataset"] == "text.txt"
+    assert "quantize.imatrix.dataset" not in found and found["ingot.text_records"] == ["unknown"]
     assert found["ingot.version"] in ingot("--version").stdout
 
 

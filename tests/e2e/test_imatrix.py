@@ -141,7 +141,7 @@ def test_a_bad_corpus_is_named_and_loses_nothing(model, tmp_path, name, content,
 def test_wrong_usage(model, text):
     assert "--corpus" in ingot("imatrix", model, status=2).stderr
     for taken in model, text:
-        assert "is an input" in ingot("imatrix", model, "-f", text, "-o", taken, status=2).stderr
+        assert "is one of the inputs" in ingot("imatrix", model, "-f", text, "-o", taken, status=2).stderr
 
 
 def test_damaged_weights_are_named(model, text, tmp_path):

@@ -277,7 +277,9 @@ def test_leakage_is_counted(run, home, tmp_path):
     model, teacher = home / "q4_0.gguf", home / "t"
     same = quality(run, model, teacher, "--calibration", home / "text.txt")
     assert same["leakage"]["calibration"] == "given"
-    assert 0.5 < same["leakage"]["leaked_tokens"] / same["quality"]["points"] <= 1
+    points = len(Teacher.read(teacher).logits)
+    assert same["leakage"]["leaked_tokens"] == points
+    assert same["quality"] == {"points": 0, "calibrated_points": points}
     other = quality(run, model, teacher, "--calibration", write_prose(tmp_path / "other.txt", seed=1))
     assert other["leakage"]["leaked_tokens"] == 0
 

@@ -27,7 +27,8 @@ void fuzz_tokenizer(const uint8_t *data, size_t size, json_t *json) {
         tokenizer_exercise(&meta);
     meta_free(&meta);
     corpus text = {0};
-    explained(corpus_read(&text, path, fixture_tokenizer(), &fixture_model()->file->meta, false, &failure));
+    explained(
+        corpus_read(&text, &path, 1, fixture_tokenizer(), &fixture_model()->file->meta, false, &failure));
     corpus_free(&text);
     round_trip(data, size);
 }

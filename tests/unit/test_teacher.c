@@ -1,10 +1,11 @@
 #include "support.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/quantile.h"
 #include "base/util.h"
-#include "corpus/leakage.h"
+#include "corpus/overlap.h"
 #include "eval/teacher/file.h"
 
 enum {
@@ -139,61 +140,78 @@ static void a_forged_header_or_plan_is_refused(void **state) {
 
 enum {
     TEXT = 200,
-    SURE_RUN = 2 * LEAKAGE_SPAN - 1,
 };
 
 static void fill(int32_t *tokens, uint64_t *seed) {
     for (int i = 0; i < TEXT; i++)
-        tokens[i] = (int32_t)(random_next(seed) % 1000);
+        tokens[i] = (int32_t)(random_next(seed) % 1000000);
 }
 
-static void a_shared_run_is_found_at_any_offset_unless_it_is_boilerplate(void **state) {
+static window_list windows_of(const int32_t *tokens) {
+    error err;
+    window_list list = {0};
+    assert_ok(windows_add(&list, tokens, TEXT, &err), &err);
+    windows_sort(&list);
+    return list;
+}
+
+static void exactly_the_shared_run_is_left_out_at_any_offset(void **state) {
     (void)state;
     error err;
+    arena mem = {0};
     uint64_t seed = 1;
-    int32_t calibration[TEXT], texts[3][TEXT];
-    const passage list[] = {{texts[0], TEXT, 1}, {texts[1], TEXT, 1}, {texts[2], TEXT, 1}};
-    int leaked[3];
-    metadata meta = {0};
+    int32_t calibration[TEXT], texts[2][TEXT];
+    const passage list[] = {{texts[0], TEXT, 1}, {texts[1], TEXT, 1}};
     fill(calibration, &seed);
-    leakage_record(&meta, calibration, TEXT);
-    for (int offset = 0; offset < 2 * LEAKAGE_SPAN; offset++) {
-        for (int i = 0; i < 3; i++)
-            fill(texts[i], &seed);
-        memcpy(texts[1] + 7, calibration + offset, SURE_RUN * sizeof(int32_t));
-        assert_ok(leakage_count(&meta, list, 3, leaked, &err), &err);
-        assert_memory_equal(leaked, ((int[]){0, LEAKAGE_SPAN, 0}), sizeof leaked);
+    window_list known = windows_of(calibration);
+    for (size_t run = WINDOW_TOKENS - 1; run < 2 * (size_t)LEAK_TOKENS; run++) {
+        size_t from = random_next(&seed) % 100, to = 1 + random_next(&seed) % 100;
+        size_t found = run < WINDOW_TOKENS ? 0 : run;
+        overlap points;
+        fill(texts[0], &seed);
+        fill(texts[1], &seed);
+        memcpy(texts[1] + to, calibration + from, run * sizeof(int32_t));
+        assert_ok(overlap_find(&points, list, 2, &known, &mem, &err), &err);
+        assert_true(points.calibrated == found && !points.repeated);
+        assert_true(!points.leaked[0] && points.leaked[1] == (run < LEAK_TOKENS ? 0 : run));
+        for (size_t i = 1; i < TEXT; i++)
+            assert_int_equal(points.counts[TEXT - 2 + i], i < to || i >= to + found);
+
+        /* In two passages it is a repeat, which is left out of both and is no leak. */
+        memcpy(texts[0] + 7, calibration + from, run * sizeof(int32_t));
+        assert_ok(overlap_find(&points, list, 2, &known, &mem, &err), &err);
+        assert_true(points.repeated == 2 * found && !points.calibrated && !points.leaked[1]);
+        assert_int_equal(points.counted, 2 * (TEXT - 1 - found));
     }
-    for (int i = 0; i < 3; i++)
-        memcpy(texts[i] + 7, calibration, SURE_RUN * sizeof(int32_t));
-    assert_ok(leakage_count(&meta, list, 3, leaked, &err), &err);
-    assert_memory_equal(leaked, ((int[]){0, 0, 0}), sizeof leaked);
-    meta_free(&meta);
+    free(known.items);
+    arena_free(&mem);
 }
 
-static void a_short_passage_is_found_at_any_offset_but_a_shared_opening_is_not(void **state) {
+static void a_short_passage_leaks_whole_and_a_short_opening_repeats(void **state) {
     (void)state;
     error err;
+    arena mem = {0};
     uint64_t seed = 2;
-    int32_t calibration[TEXT], whole[TEXT], opening[TEXT];
-    metadata meta = {0};
+    int32_t calibration[TEXT], texts[2][TEXT];
+    overlap points;
     fill(calibration, &seed);
-    leakage_record(&meta, calibration, TEXT);
-    for (int length = LEAKAGE_LEAST_LENGTH; length <= SURE_RUN; length++) {
-        for (int offset = 0; offset < LEAKAGE_SPAN; offset++) {
-            fill(whole, &seed);
-            fill(opening, &seed);
-            memcpy(whole + 1, calibration + offset, (size_t)(length - 1) * sizeof(int32_t));
-            memcpy(opening, calibration + offset,
-                   (size_t)MIN(length - LEAKAGE_SHORT_SPAN, LEAKAGE_SPAN) * sizeof(int32_t));
-            int leaked[2];
-            assert_ok(
-                leakage_count(&meta, (passage[]){{whole, length, 1}, {opening, length, 1}}, 2, leaked, &err),
-                &err);
-            assert_memory_equal(leaked, ((int[]){length - 1, 0}), sizeof leaked);
-        }
+    window_list known = windows_of(calibration);
+    for (int length = WINDOW_TOKENS; length <= 2 * LEAK_TOKENS; length++) {
+        const passage whole = {calibration + random_next(&seed) % 100, length, 1};
+        assert_ok(overlap_find(&points, &whole, 1, &known, &mem, &err), &err);
+        assert_true(!points.counted && points.leaked[0] == (size_t)length - 1);
     }
-    meta_free(&meta);
+    const passage list[] = {{texts[0], TEXT, 1}, {texts[1], TEXT, 1}};
+    for (size_t opening = WINDOW_TOKENS / 2; opening <= TEXT; opening++) {
+        fill(texts[0], &seed);
+        fill(texts[1], &seed);
+        memcpy(texts[1], texts[0], opening * sizeof(int32_t));
+        assert_ok(overlap_find(&points, list, 2, &known, &mem, &err), &err);
+        /* If the two are equal, the first counts. */
+        assert_int_equal(points.counted, opening < TEXT ? 2 * (TEXT - opening) : TEXT - 1);
+    }
+    free(known.items);
+    arena_free(&mem);
 }
 
 static void overlapping_passages_leave_the_plan(void **state) {
@@ -203,12 +221,15 @@ static void overlapping_passages_leave_the_plan(void **state) {
     int32_t texts[2][TEXT];
     fill(texts[0], &seed);
     fill(texts[1], &seed);
+    window_list first = windows_of(texts[0]), second = windows_of(texts[1]);
     teacher_plan plan = {.passages = (passage[]){{texts[0], TEXT, 1}, {texts[1], TEXT, 1}}, .count = 2};
     size_t dropped;
-    assert_ok(teacher_plan_exclude(&plan, texts[0], TEXT, &dropped, &err), &err);
+    assert_ok(teacher_plan_exclude(&plan, &first, &dropped, &err), &err);
     assert_true(dropped == 1 && plan.count == 1 && plan.passages[0].tokens == texts[1]);
-    assert_fails(teacher_plan_exclude(&plan, texts[1], TEXT, &dropped, &err), &err, "more varied");
+    assert_fails(teacher_plan_exclude(&plan, &second, &dropped, &err), &err, "more varied");
     teacher_plan_free(&plan);
+    free(first.items);
+    free(second.items);
 }
 
 static void quantiles_interpolate(void **state) {
@@ -225,8 +246,8 @@ int main(void) {
         cmocka_unit_test(only_a_whole_verified_file_is_published),
         cmocka_unit_test(every_changed_byte_is_refused),
         cmocka_unit_test(a_forged_header_or_plan_is_refused),
-        cmocka_unit_test(a_shared_run_is_found_at_any_offset_unless_it_is_boilerplate),
-        cmocka_unit_test(a_short_passage_is_found_at_any_offset_but_a_shared_opening_is_not),
+        cmocka_unit_test(exactly_the_shared_run_is_left_out_at_any_offset),
+        cmocka_unit_test(a_short_passage_leaks_whole_and_a_short_opening_repeats),
         cmocka_unit_test(overlapping_passages_leave_the_plan),
         cmocka_unit_test(quantiles_interpolate),
     };

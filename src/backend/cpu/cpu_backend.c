@@ -172,10 +172,10 @@ static void lay_out_scratch(cpu_backend *self) {
 
 /* Weights that do not all fit take half of the memory. The others are read from the file's mapping at every
  * step, and the system caches what it can of them. */
-static uint64_t weight_budget(cpu_backend *self, const backend_options *options) {
+static uint64_t weight_budget(cpu_backend *self) {
     uint64_t whole = matrices_place(self->matrices, self->matrix_count, UINT64_MAX, NULL);
-    if (options->weight_memory)
-        return options->weight_memory;
+    if (self->weight_memory)
+        return self->weight_memory;
     uint64_t available = system_available_memory();
     if (whole + self->scratch_bytes <= available / 10 * 9)
         return whole;
@@ -189,7 +189,7 @@ static uint64_t weight_budget(cpu_backend *self, const backend_options *options)
 
 static bool load(cpu_backend *self, const backend_options *options, error *err) {
     lay_out_scratch(self);
-    uint64_t budget = weight_budget(self, options);
+    uint64_t budget = weight_budget(self);
     self->packed_bytes = matrices_place(self->matrices, self->matrix_count, budget, NULL);
     self->weights = system_alloc_pages(self->packed_bytes, true);
     self->scratch = system_alloc_pages(self->scratch_bytes, true);
@@ -204,6 +204,57 @@ static bool load(cpu_backend *self, const backend_options *options, error *err) 
             delta_prepare(&self->prog->ops[i].delta, self->steps[i].constants);
     matrices_place(self->matrices, self->matrix_count, budget, self->weights);
     return matrices_pack(self->matrices, self->matrix_count, self->cpu.tier, self->cpu.workers, err);
+}
+
+static void set_weight(backend *base, const tensor *weight) {
+    cpu_backend *self = (cpu_backend *)base;
+    for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++)
+        for (int i = 0; i < s->part_count; i++)
+            self->weights_changed |= s->stored[i] == weight;
+}
+
+/* The matrices share one region, so a change to one lays out and packs them all. */
+static bool repack(cpu_backend *self, error *err) {
+    system_free_pages(self->weights, self->packed_bytes);
+    self->matrix_count = self->base.weight_bytes = 0;
+    for (int i = 0; i < self->prog->op_count; i++)
+        add_parts(self, &self->prog->ops[i], &self->steps[i]);
+    uint64_t budget = weight_budget(self);
+    self->packed_bytes = matrices_place(self->matrices, self->matrix_count, budget, NULL);
+    self->weights = system_alloc_pages(self->packed_bytes, true);
+    if (!self->weights)
+        return fail_memory(err);
+    matrices_place(self->matrices, self->matrix_count, budget, self->weights);
+    self->weights_changed =
+        !matrices_pack(self->matrices, self->matrix_count, self->cpu.tier, self->cpu.workers, err);
+    return !self->weights_changed;
+}
+
+static bool run_batch(backend *base, const batch *work, batch_result *result, error *err) {
+    cpu_backend *self = (cpu_backend *)base;
+    return (!self->weights_changed || repack(self, err)) && cpu_run(base, work, result, err);
+}
+
+static bool check_slot(const cpu_backend *self, slot which, size_t count, error *err) {
+    size_t rows = (size_t)(which == SLOT_LOGITS ? self->base.max_outputs : self->base.max_rows);
+    return count <= rows * (size_t)MAX(self->prog->slot_widths[which], self->prog->width) ||
+           fail(err, "slot %d does not hold %zu values", which, count);
+}
+
+static bool read_slot(backend *base, slot which, float *values, size_t count, error *err) {
+    const cpu_backend *self = (cpu_backend *)base;
+    if (!check_slot(self, which, count, err))
+        return false;
+    memcpy(values, self->slots[which], count * sizeof *values);
+    return true;
+}
+
+static bool write_slot(backend *base, slot which, const float *values, size_t count, error *err) {
+    const cpu_backend *self = (cpu_backend *)base;
+    if (!check_slot(self, which, count, err))
+        return false;
+    memcpy(self->slots[which], values, count * sizeof *values);
+    return true;
 }
 
 static void destroy(backend *base) {
@@ -231,13 +282,16 @@ static const char *choose_kernels(cpu_backend *self) {
 }
 
 backend *cpu_backend_create(const program *prog, const backend_options *options, error *err) {
-    static const backend_calls calls = {.run = cpu_run,
+    static const backend_calls calls = {.run = run_batch,
                                         .copy_page = cpu_copy_page,
                                         .read_page = cpu_read_page,
                                         .write_page = cpu_write_page,
                                         .copy_state = cpu_copy_state,
                                         .read_state = cpu_read_state,
                                         .write_state = cpu_write_state,
+                                        .set_weight = set_weight,
+                                        .read_slot = read_slot,
+                                        .write_slot = write_slot,
                                         .measure_ceilings = cpu_measure_ceilings,
                                         .destroy = destroy};
     cpu_backend *self = calloc(1, sizeof *self);
@@ -254,6 +308,7 @@ backend *cpu_backend_create(const program *prog, const backend_options *options,
     base->short_context = program_short_context(prog);
     self->prog = prog;
     self->cache_type = options->cache;
+    self->weight_memory = options->weight_memory;
     const char *departures = choose_kernels(self);
     self->cpu = (cpu_context){&self->table, pool_create(options->threads, err)};
     if (!self->cpu.workers || !plan_steps(self, err) || !load(self, options, err)) {
@@ -268,8 +323,4 @@ backend *cpu_backend_create(const program *prog, const backend_options *options,
     snprintf(base->profile, sizeof base->profile, "cpu %s%s kernels=%d cache=%d state=%zu",
              isa_name(isa_active()), departures, KERNEL_VERSION, options->cache, base->state_bytes);
     return base;
-}
-
-float *cpu_backend_slot(backend *base, slot which) {
-    return ((cpu_backend *)base)->slots[which];
 }

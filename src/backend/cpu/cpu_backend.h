@@ -6,5 +6,3 @@
 
 /* `options->context` is set. The program must outlive the backend. */
 backend *cpu_backend_create(const program *prog, const backend_options *options, error *err);
-/* A slot's rows, which a caller may read or change between two runs of some of the ops. */
-float *cpu_backend_slot(backend *base, slot which);

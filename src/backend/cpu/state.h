@@ -32,6 +32,8 @@ typedef struct cpu_backend {
     matrix *matrices;
     tensor *views; /* for each matrix: its part of a stored tensor */
     size_t matrix_count;
+    uint64_t weight_memory; /* as in the options */
+    bool weights_changed;   /* since they were packed */
 
     uint8_t *weights, *pages, *states, *scratch; /* four regions of memory; the rest lies in the last */
     size_t packed_bytes, scratch_bytes, page_stride;

@@ -57,11 +57,11 @@ json_t *json_made(json_t *value, error *err) {
     return value;
 }
 
-bool json_save(const char *path, const json_t *value, error *err) {
+bool json_save(const char *path, const json_t *value, unsigned mode, error *err) {
     buffer text = {0};
     json_write(&text, value, 2);
     buffer_putc(&text, '\n');
-    bool ok = buffer_ok(&text, err) && atomic_file_save(path, text.data, text.size, 0666, err);
+    bool ok = buffer_ok(&text, err) && atomic_file_save(path, text.data, text.size, mode, err);
     buffer_free(&text);
     return ok;
 }

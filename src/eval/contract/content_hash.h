@@ -16,5 +16,5 @@ bool content_hash_matches(const json_t *object);
 
 /* Returns the value, and reports that memory ran out if it is NULL. */
 json_t *json_made(json_t *value, error *err);
-/* Writes indented JSON, atomically. */
-bool json_save(const char *path, const json_t *value, error *err);
+/* Writes indented JSON, as atomic_file_save() does. */
+bool json_save(const char *path, const json_t *value, unsigned mode, error *err);

@@ -41,12 +41,14 @@ static bool put_mmproj(json_t *receipt, evaluation *job, const model *m, arena *
 
 static bool put_quality(json_t *result, evaluation *job, arena *mem, error *err) {
     model *m = model_open(job->gguf_path, err);
-    bool ok = m && reference_check_predicts(&m->shape, err) &&
-              (!job->contract ||
-               (benchmark_check_fit(job->contract, m, err) && put_mmproj(result, job, m, mem, err) &&
-                put_bindings(result, job, m->file, err))) &&
-              put(result, "leakage", quality_leakage(m, job->teacher, job->calibration_path, err), err) &&
-              put(result, "quality", quality_measure(m, job->teacher, job->backend, err), err);
+    overlap points;
+    bool ok =
+        m && reference_check_predicts(&m->shape, err) &&
+        (!job->contract ||
+         (benchmark_check_fit(job->contract, m, err) && put_mmproj(result, job, m, mem, err) &&
+          put_bindings(result, job, m->file, err))) &&
+        put(result, "leakage", leakage_measure(m, job->teacher, &job->calibration, &points, mem, err), err) &&
+        put(result, "quality", quality_measure(m, job->teacher, &points, job->backend, err), err);
     model_close(m);
     return ok;
 }
@@ -72,7 +74,7 @@ static bool finish_receipt(json_t *receipt, const evaluation *job, error *err) {
            put(receipt, "suites", suites_run(job->gguf_path, job->contract, job->backend, err), err) &&
            receipt_check_artifact(receipt, job->receipt_path, err) && json_hash(receipt, id, err) &&
            put(receipt, "sha256", json_made(json_string(id), err), err) &&
-           json_save(job->receipt_path, receipt, err);
+           json_save(job->receipt_path, receipt, 0666, err);
 }
 
 json_t *evaluate(const evaluation *given, error *err) {

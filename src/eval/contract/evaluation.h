@@ -2,13 +2,13 @@
 #pragma once
 
 #include "eval/contract/receipt.h"
-#include "eval/teacher/file.h"
+#include "eval/teacher/leakage.h"
 
 typedef struct evaluation {
     const char *gguf_path;
     const teacher *teacher;
-    const char *calibration_path; /* text that the file was calibrated on, or NULL */
-    const char *mmproj_path;      /* for a regime with an image; NULL to look beside the file */
+    known_text calibration;
+    const char *mmproj_path; /* for a regime with an image; NULL to look beside the file */
     backend_options backend;
     /* With a contract the result is a receipt, and is saved. Without, it has only quality and leakage. */
     const contract *contract;

@@ -115,6 +115,12 @@ static void judge_bindings(judgement *j, const contract *c, const json_t *receip
 }
 
 static void judge_quality(judgement *j, const contract *c, const json_t *quality) {
+    if (figure(quality, "points") == 0 && figure(quality, "calibrated_points") > 0) {
+        reject(j, REJECT_CALIBRATION_LEAK, whole_miss,
+               "no quality was measured, because all the teacher's text was calibrated on or repeats; make a "
+               "teacher from other text");
+        return;
+    }
     check_figure(j, "quality", quality, "points", 1);
     for (const gate *g = c->gates; g < c->gates + GATE_COUNT; g++) {
         const char *name = g->key + GATE_PREFIX;
@@ -134,9 +140,9 @@ static void judge_leakage(judgement *j, const contract *c, const json_t *leakage
                "%.0f evaluation tokens are in the calibration text too, but at most %d may be", leaked,
                c->max_leaked_tokens);
     if (c->require_known_calibration && (!calibration || strcmp(calibration, "unknown") == 0))
-        reject(
-            j, REJECT_CALIBRATION_UNKNOWN, whole_miss,
-            "the file does not say what it was calibrated on; give that text to `ingot eval --calibration`");
+        reject(j, REJECT_CALIBRATION_UNKNOWN, whole_miss,
+               "there is no record of what the file was calibrated on; give that text to `ingot eval "
+               "--calibration`");
 }
 
 static void judge_suite(judgement *j, const suite *s, const json_t *results) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "convert/reference.h"
+#include "convert/text_record.h"
 #include "corpus/corpus.h"
 #include "engine/passes.h"
 
@@ -29,9 +30,9 @@ bool teacher_plan_make(teacher_plan *plan, const reference *ref, const corpus *t
                        error *err);
 void teacher_plan_free(teacher_plan *plan);
 
-/* Drops the passages that overlap these calibration tokens, and counts them. */
-bool teacher_plan_exclude(teacher_plan *plan, const int32_t *tokens, size_t count, size_t *dropped,
-                          error *err);
+/* Drops the passages that have leaked into the calibration text, whose windows are sorted, and counts them.
+ */
+bool teacher_plan_exclude(teacher_plan *plan, const window_list *calibration, size_t *dropped, error *err);
 
 bool teacher_plan_hash(const teacher_plan *plan, digest *out, error *err);
 /* A hash of what the plan's tokens mean to this tokenizer. */

@@ -8,7 +8,6 @@
 #include "base/pool.h"
 #include "base/quantile.h"
 #include "base/util.h"
-#include "corpus/leakage.h"
 
 /* One point. A loss is minus the log probability of the token that really comes next. */
 typedef struct point {
@@ -18,11 +17,12 @@ typedef struct point {
 
 typedef struct comparison {
     const teacher *teacher;
+    const bool *counts; /* for each of its points */
     pool *workers;
     float *rows; /* one of the teacher's for each worker */
     const scored_points *batch;
     point *points; /* of the batch */
-    size_t done, same_top;
+    size_t done, counted, same_top;
     double *kls, loss, teacher_loss, cosine, least_cosine;
 } comparison;
 
@@ -79,7 +79,9 @@ static bool compare_batch(void *context, const scored_points *some, error *err) 
             return fail(err, "%s: can no longer be read; was it changed?", c->teacher->file.path);
         if (!isfinite(p->kl + p->loss + p->cosine))
             return fail(err, "the model gives NaN or infinity, so it is damaged; convert it again");
-        c->kls[c->done++] = p->kl;
+        if (!c->counts[c->done++])
+            continue;
+        c->kls[c->counted++] = p->kl;
         c->same_top += p->same_top;
         c->loss += p->loss;
         c->teacher_loss += p->teacher_loss;
@@ -94,24 +96,51 @@ static double bounded_exp(double x) {
 }
 
 static json_t *summarize_points(comparison *c) {
-    double count = (double)c->done, mean = 0, squares = 0;
-    for (size_t i = 0; i < c->done; i++)
+    double count = (double)c->counted, mean = 0, squares = 0;
+    for (size_t i = 0; i < c->counted; i++)
         mean += c->kls[i] / count;
-    for (size_t i = 0; i < c->done; i++)
+    for (size_t i = 0; i < c->counted; i++)
         squares += (c->kls[i] - mean) * (c->kls[i] - mean);
-    double p95 = quantile(c->kls, c->done, 0.95);
-    return json_pack("{sI sf sf sf sf sf sf sf sf sf sf}", "points", (json_int_t)c->done, "kl_mean", mean,
+    double p95 = quantile(c->kls, c->counted, 0.95);
+    return json_pack("{sI sf sf sf sf sf sf sf sf sf sf}", "points", (json_int_t)c->counted, "kl_mean", mean,
                      "kl_standard_error", sqrt(squares / MAX(count - 1, 1) / count), "kl_p95", p95, "kl_max",
-                     c->kls[c->done - 1], "top1_agreement", (double)c->same_top / count, "perplexity",
+                     c->kls[c->counted - 1], "top1_agreement", (double)c->same_top / count, "perplexity",
                      bounded_exp(c->loss / count), "teacher_perplexity", bounded_exp(c->teacher_loss / count),
                      "perplexity_ratio", bounded_exp((c->loss - c->teacher_loss) / count), "hidden_cosine",
                      c->cosine / count, "hidden_cosine_min", c->least_cosine);
 }
 
-static json_t *summarize_continuations(const teacher *t, const int32_t *ours) {
-    size_t whole = 0, common = 0, prompts = t->plan.count;
-    for (size_t start = 0; start < prompts * CONTINUATION_TOKENS; start += CONTINUATION_TOKENS) {
-        size_t same = 0;
+static uint64_t hash_prompt(const passage *text) {
+    return fnv1a(FNV1A_START, text->tokens, (size_t)text->prompt * sizeof *text->tokens);
+}
+
+/* A continuation stands in for a passage's first points, so it counts if the first of them does. `leniently`,
+ * any point will do. Equal prompts count once. Returns how many are chosen. */
+static size_t choose_prompts(const teacher_plan *plan, const bool *counts, bool leniently, uint64_t *hashes,
+                             size_t *chosen) {
+    size_t found = 0;
+    for (size_t i = 0; i < plan->count; i++) {
+        size_t points = (size_t)(plan->passages[i].length - plan->passages[i].prompt), same = 0;
+        hashes[found] = hash_prompt(&plan->passages[i]);
+        while (hashes[same] != hashes[found])
+            same++;
+        if (same == found && memchr(counts, true, leniently ? points : 1))
+            chosen[found++] = i;
+        counts += points;
+    }
+    return found;
+}
+
+static json_t *summarize_continuations(const teacher *t, const bool *counts, const int32_t *ours,
+                                       arena *mem) {
+    uint64_t *hashes = ARENA_NEW(mem, uint64_t, t->plan.count);
+    size_t *chosen = ARENA_NEW(mem, size_t, t->plan.count);
+    if (!hashes || !chosen)
+        return NULL;
+    size_t whole = 0, common = 0, prompts = choose_prompts(&t->plan, counts, false, hashes, chosen);
+    prompts = prompts ? prompts : choose_prompts(&t->plan, counts, true, hashes, chosen);
+    for (size_t i = 0; i < prompts; i++) {
+        size_t start = chosen[i] * CONTINUATION_TOKENS, same = 0;
         while (same < CONTINUATION_TOKENS && ours[start + same] == t->continuations[start + same])
             same++;
         whole += same == CONTINUATION_TOKENS;
@@ -122,10 +151,12 @@ static json_t *summarize_continuations(const teacher *t, const int32_t *ours) {
                      (double)common / (double)(prompts * CONTINUATION_TOKENS));
 }
 
-static json_t *compare(const teacher *t, backend *runner, pool *workers, arena *mem, error *err) {
+static json_t *compare(const teacher *t, const bool *counts, backend *runner, pool *workers, arena *mem,
+                       error *err) {
     const teacher_plan *plan = &t->plan;
     size_t row = (size_t)plan->vocabulary + (size_t)plan->width;
     comparison c = {.teacher = t,
+                    .counts = counts,
                     .workers = workers,
                     .rows = ARENA_NEW(mem, float, (size_t)pool_size(workers) * row),
                     .points = ARENA_NEW(mem, point, (size_t)runner->max_outputs),
@@ -138,7 +169,7 @@ static json_t *compare(const teacher *t, backend *runner, pool *workers, arena *
     if (!continuations)
         return NULL;
     json_t *quality = summarize_points(&c);
-    if (json_object_update_new(quality, summarize_continuations(t, continuations)) == 0)
+    if (json_object_update_new(quality, summarize_continuations(t, counts, continuations, mem)) == 0)
         return quality;
     json_decref(quality);
     fail_memory(err);
@@ -161,61 +192,31 @@ static bool check_same_model(const model *m, const teacher *t, error *err) {
                        remedy));
 }
 
-json_t *quality_measure(model *m, const teacher *t, backend_options options, error *err) {
+static json_t *with_left_out(json_t *quality, const overlap *points, error *err) {
+    if (points->repeated)
+        json_put(&quality, "repeated_points", json_integer((json_int_t)points->repeated));
+    if (points->calibrated)
+        json_put(&quality, "calibrated_points", json_integer((json_int_t)points->calibrated));
+    if (!quality)
+        fail_memory(err);
+    return quality;
+}
+
+json_t *quality_measure(model *m, const teacher *t, const overlap *points, backend_options options,
+                        error *err) {
     if (!check_same_model(m, t, err)) {
         fail_in(err, "%s", m->file->path);
         return NULL;
     }
+    if (!points->counted)
+        return with_left_out(json_pack("{si}", "points", 0), points, err);
     passes_fit_options(teacher_plan_context(&t->plan), t->plan.count, &options);
     arena mem = {0};
     backend *runner = model_start(m, &options, err);
     pool *workers = runner ? pool_create(options.threads, err) : NULL;
-    json_t *quality = workers ? compare(t, runner, workers, &mem, err) : NULL;
+    json_t *quality = workers ? compare(t, points->counts, runner, workers, &mem, err) : NULL;
     pool_destroy(workers);
     backend_destroy(runner);
     arena_free(&mem);
-    return quality;
-}
-
-static bool record_given_text(metadata *record, const metadata *meta, const char *path, error *err) {
-    corpus text = {0};
-    tokenizer *tok = tokenizer_load(meta, err);
-    bool ok = tok && corpus_read(&text, path, tok, meta, false, err);
-    if (ok)
-        leakage_record(record, text.tokens.items, text.tokens.count);
-    corpus_free(&text);
-    tokenizer_free(tok);
-    return ok && (!record->failed || fail_memory(err));
-}
-
-/* Only a file of ours can show that it was not calibrated. */
-static const char *calibration_of(const metadata *meta) {
-    if (meta_find(meta, "quantize.imatrix.entries_count"))
-        return meta_find_array(meta, IMATRIX_SPANS_KEY, META_U64) ? "recorded" : "unknown";
-    if (meta_find_array(meta, LEAKAGE_KEY, META_U64))
-        return "recorded";
-    return meta_find(meta, "ingot.recipe") ? "none" : "unknown";
-}
-
-json_t *quality_leakage(const model *m, const teacher *t, const char *calibration_path, error *err) {
-    const teacher_plan *plan = &t->plan;
-    const metadata *meta = &m->file->meta;
-    metadata given = {0};
-    int *leaked = calloc(2 * plan->count, sizeof *leaked);
-    bool ok = (leaked || fail_memory(err)) &&
-              (!calibration_path || record_given_text(&given, meta, calibration_path, err)) &&
-              leakage_count(meta, plan->passages, plan->count, leaked, err) &&
-              leakage_count(&given, plan->passages, plan->count, leaked + plan->count, err);
-    json_int_t tokens = 0;
-    for (size_t i = 0; ok && i < plan->count; i++)
-        tokens += MAX(leaked[i], leaked[plan->count + i]);
-    free(leaked);
-    meta_free(&given);
-    json_t *leakage =
-        ok ? json_pack("{ss sI}", "calibration", calibration_path ? "given" : calibration_of(meta),
-                       "leaked_tokens", tokens)
-           : NULL;
-    if (ok && !leakage)
-        fail_memory(err);
-    return leakage;
+    return quality ? with_left_out(quality, points, err) : NULL;
 }
