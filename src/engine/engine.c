@@ -8,7 +8,6 @@
 #include "base/util.h"
 #include "engine/runner.h"
 #include "engine/speculative/speculation.h"
-#include "kvcache/disk_cache.h"
 
 #define RESTORE_SECONDS 0.1 /* of reading states from disk, between two steps */
 #define IMAGE_SECONDS 0.1   /* of encoding images, likewise */
@@ -26,7 +25,7 @@ struct engine {
     pthread_t thread;
     wakeup wakeup;
 
-    /* Under the bell's lock. */
+    /* Under the wakeup's lock. */
     sequence *arrivals, **arrivals_end;
     int in_flight;
     bool stopping;
@@ -94,9 +93,10 @@ static void publish_stats(engine *eng, int retired) {
     pthread_mutex_unlock(&eng->wakeup.lock);
 }
 
-static void save_state(engine *eng, const sequence *seq) {
+static void save_state(engine *eng, sequence *seq) {
+    cached_sequence view = sequence_cache_view(seq);
     if (eng->disk && seq->table.cache_namespace && seq->table.filled && eng->stats.healthy)
-        disk_cache_save(eng->disk, seq);
+        disk_cache_save(eng->disk, &view);
 }
 
 /* The stats come before EVENT_END, so a caller that has seen it finds its request counted and its place free.
@@ -107,7 +107,7 @@ static void retire_ended(engine *eng) {
     for (sequence **link = &eng->scheduler.list, *seq; (seq = *link);) {
         if (!eng->stats.healthy)
             sequence_end(seq, FINISH_FAILED, eng->failure.message);
-        if (!seq->ended || (seq->in_flight && eng->stats.healthy)) {
+        if (seq->status != SEQUENCE_FINISHED || (seq->in_flight && eng->stats.healthy)) {
             link = &seq->next;
             continue;
         }
@@ -145,15 +145,18 @@ static void restart_long_sequences(engine *eng) {
 static bool restore_states(engine *eng, bool *busy, error *err) {
     double deadline = system_seconds() + RESTORE_SECONDS;
     for (sequence *seq = eng->scheduler.list; seq; seq = seq->next) {
-        if (!eng->disk || !seq->table.cache_namespace)
-            seq->restoring = false;
-        if (!seq->restoring)
+        if (seq->status != SEQUENCE_RESTORING)
             continue;
         int before = seq->table.filled;
-        if (!disk_cache_restore(eng->disk, seq, deadline, err))
+        cached_sequence view = sequence_cache_view(seq);
+        bool uses_disk = eng->disk && seq->table.cache_namespace;
+        if (uses_disk && !disk_cache_restore(eng->disk, &view, &seq->restore, deadline, err))
             return false;
         seq->from_disk += seq->table.filled - before;
-        *busy |= seq->restoring;
+        if (uses_disk && !seq->restore.finished)
+            *busy = true;
+        else
+            seq->status = SEQUENCE_PREFILLING;
     }
     return true;
 }
@@ -163,8 +166,7 @@ static bool encode_images(engine *eng) {
     double deadline = system_seconds() + IMAGE_SECONDS;
     bool worked = false;
     for (sequence *seq = eng->scheduler.list; seq; seq = seq->next) {
-        while (seq->running && !seq->restoring && !seq->ended &&
-               images_ready_until(&seq->images, seq->table.filled) < seq->size) {
+        while (sequence_is_running(seq) && images_ready_until(&seq->images, seq->table.filled) < seq->size) {
             if (worked && system_seconds() > deadline)
                 return true;
             worked = true;
@@ -178,9 +180,8 @@ static bool encode_images(engine *eng) {
 
 static void count_first_steps(engine *eng) {
     for (sequence *seq = eng->scheduler.list; seq; seq = seq->next) {
-        if (!seq->rows || seq->started)
+        if (!seq->rows || seq->steps++ > 0)
             continue;
-        seq->started = true;
         seq->counts.cached = seq->table.filled;
         eng->stats.prompt_tokens += (uint64_t)seq->counts.prompt;
         eng->stats.cached_tokens += (uint64_t)seq->counts.cached;
@@ -204,7 +205,7 @@ static bool start_step(engine *eng, bool *busy, error *err) {
         return false;
     /* The end of a prompt is where a repeat, or a next turn that rewrites the reply, will look for a state.
      */
-    for (const sequence *seq = plan->list; seq; seq = seq->next)
+    for (sequence *seq = plan->list; seq; seq = seq->next)
         if (seq->rows && !seq->draft_count && seq->table.filled == seq->counts.prompt)
             save_state(eng, seq);
     return true;
@@ -268,8 +269,7 @@ static void free_engine(engine *eng) {
     states_free(&eng->states);
     image_numbers_free(&eng->image_numbers);
     runner_free(&eng->runner);
-    pthread_cond_destroy(&eng->wakeup.sound);
-    pthread_mutex_destroy(&eng->wakeup.lock);
+    wakeup_destroy(&eng->wakeup);
     free(eng);
 }
 
@@ -283,7 +283,9 @@ static bool start(engine *eng, const engine_options *options, error *err) {
         return false;
     eng->speculator = speculator_of(options, eng->runner.drafter);
     if (options->cache_dir && eng->shares_states) {
-        eng->disk = disk_cache_open(&eng->parts, options, &eng->pool, &eng->states, &eng->wakeup, err);
+        state_header header = state_header_of(store, eng->parts.device->profile, eng->parts.weights);
+        eng->disk = disk_cache_open(options->cache_dir, options->cache_size, header, &eng->pool, &eng->states,
+                                    &eng->wakeup, err);
         if (!eng->disk)
             return false;
     }
@@ -308,7 +310,7 @@ engine *engine_create(const engine_model *parts, const engine_options *options, 
         .context = (int)MIN(compute->context, (int64_t)store->page_count * PAGE_TOKENS),
         .capacity =
             (int64_t)max_running + (options->max_waiting > 0 ? options->max_waiting : DEFAULT_WAITING),
-        .wakeup = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, false},
+        .wakeup = WAKEUP_INITIALIZER,
         .arrivals_end = &eng->arrivals,
         .scheduler = {.device = compute,
                       .store = store,

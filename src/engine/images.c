@@ -10,10 +10,6 @@ enum {
     REMEMBERED_IMAGES = 4096,
 };
 
-static int end_of(const image_mark *mark) {
-    return mark->start + mark->height * mark->width;
-}
-
 static bool check_images(const engine_request *request, int input_embeds_width, error *err) {
     if (!input_embeds_width)
         return fail_as(err, ERROR_USAGE, "this model takes no images");
@@ -78,16 +74,11 @@ static int32_t number_of(image_numbers *numbers, image_mark mark) {
     return mark.start;
 }
 
-static void fill(const image_mark *mark, int32_t number, int32_t *tokens, int count) {
-    for (int position = mark->start; position < MIN(end_of(mark), count); position++)
-        tokens[position] = -1 - number;
-}
-
 bool images_number(const image_list *list, image_numbers *numbers, int32_t *tokens) {
     bool distinct = true;
     for (int i = 0; i < list->count; i++) {
         int32_t number = number_of(numbers, list->marks[i]);
-        fill(&list->marks[i], number, tokens, INT_MAX);
+        image_mark_fill(&list->marks[i], number, tokens, INT_MAX);
         distinct &= number > 0;
     }
     return distinct;
@@ -97,17 +88,9 @@ void image_numbers_free(image_numbers *numbers) {
     free(numbers->recent);
 }
 
-void images_spell(const image_list *list, const int32_t *tokens, int count, int32_t *out) {
-    memmove(out, tokens, (size_t)count * sizeof *out);
-    for (int i = 0; i < list->count; i++) {
-        const image_mark *mark = &list->marks[i];
-        fill(mark, (int32_t)(mix64(fnv1a(FNV1A_START, mark, sizeof *mark)) >> 33), out, count);
-    }
-}
-
 static int first_missing(const image_list *list, int from) {
     int i = 0;
-    while (i < list->count && (list->feeds[i].rows || end_of(&list->marks[i]) <= from))
+    while (i < list->count && (list->feeds[i].rows || image_mark_end(&list->marks[i]) <= from))
         i++;
     return i;
 }
@@ -127,7 +110,7 @@ void images_describe(const image_list *list, int position, int rows, int32_t *to
     int next = 0,
         saved = 0; /* the first image that has not ended, and the places that those before it saved */
     for (int row = 0; row < rows; row++, position++, mrope_positions += ROPE_AXES) {
-        for (; next < list->count && end_of(&list->marks[next]) <= position; next++) {
+        for (; next < list->count && image_mark_end(&list->marks[next]) <= position; next++) {
             const image_mark *past = &list->marks[next];
             saved += past->height * past->width - MAX(past->height, past->width);
         }

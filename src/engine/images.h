@@ -4,12 +4,7 @@
 
 #include "base/arena.h"
 #include "engine/engine.h"
-
-/* What a state depends on. It has no padding, and is stored in files. */
-typedef struct image_mark {
-    int32_t start, height, width;
-    digest identity;
-} image_mark;
+#include "kvcache/image_mark.h"
 
 typedef struct image_list {
     int count;
@@ -36,8 +31,6 @@ void images_release(image_list *list);
 /* Puts the images' numbers in `tokens`. False if there were none to give, and the state may not be shared. */
 bool images_number(const image_list *list, image_numbers *numbers, int32_t *tokens);
 void image_numbers_free(image_numbers *numbers);
-/* Copies `count` tokens for a file, with numbers that are the same in every process but may collide. */
-void images_spell(const image_list *list, const int32_t *tokens, int count, int32_t *out);
 
 /* The first position from `from` on whose embedding is not made yet, or INT_MAX. */
 int images_ready_until(const image_list *list, int from);

@@ -10,25 +10,6 @@ enum {
     RING_SIZE = MAILBOX_EVENTS + 1,
 };
 
-static void ring_locked(wakeup *b) {
-    b->rung = true;
-    pthread_cond_signal(&b->sound);
-}
-
-void wakeup_signal(wakeup *b) {
-    pthread_mutex_lock(&b->lock);
-    ring_locked(b);
-    pthread_mutex_unlock(&b->lock);
-}
-
-void wakeup_wait(wakeup *b) {
-    pthread_mutex_lock(&b->lock);
-    while (!b->rung)
-        pthread_cond_wait(&b->sound, &b->lock);
-    b->rung = false;
-    pthread_mutex_unlock(&b->lock);
-}
-
 bool mailbox_open(mailbox *box, wakeup *engine_wakeup, error *err) {
     *box = (mailbox){.wakeup = engine_wakeup,
                      .opened = system_seconds(),
@@ -99,7 +80,7 @@ bool mailbox_abandon(mailbox *box) {
     box->abandoned = true;
     bool last = box->closed;
     if (!last)
-        ring_locked(b);
+        wakeup_signal_locked(b);
     pthread_mutex_unlock(&b->lock);
     return last;
 }
@@ -118,7 +99,7 @@ static void pop(mailbox *box, engine_event *out) {
         make_failure(out);
     if (box->paused && box->count <= MAILBOX_EVENTS / 2) {
         box->paused = false;
-        ring_locked(box->wakeup);
+        wakeup_signal_locked(box->wakeup);
     }
 }
 

@@ -1,28 +1,15 @@
-/* How the engine's thread and its callers meet: a bounded queue of events for each sequence, and a bell that
- * wakes the engine. */
+/* The bounded queue that carries one sequence's events from the engine's thread to its reader. */
 #pragma once
 
-#include <pthread.h>
-
+#include "base/wakeup.h"
 #include "engine/request.h"
 
 enum {
     MAILBOX_EVENTS = 128,
 };
 
-/* Its lock also guards every mailbox that points to it. */
-typedef struct wakeup {
-    pthread_mutex_t lock;
-    pthread_cond_t sound;
-    bool rung;
-} wakeup;
-
-void wakeup_signal(wakeup *b);
-/* Returns at once if the bell was rung since the last call. */
-void wakeup_wait(wakeup *b);
-
 typedef struct mailbox {
-    wakeup *wakeup;
+    wakeup *wakeup;       /* the engine's; its lock guards every mailbox */
     double opened;        /* system_seconds() */
     engine_event *events; /* a ring of MAILBOX_EVENTS + 1, so that EVENT_END always has a place */
     int first, count;

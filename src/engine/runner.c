@@ -21,12 +21,12 @@ bool runner_init(runner *r, const engine_model *parts, error *err) {
     r->sampling_params = ARENA_NEW(&r->mem, sample_params, rows);
     r->allowed = ARENA_NEW(&r->mem, float, parts->vocabulary);
     r->inflight_batches = ARENA_NEW(&r->mem, inflight_batch, r->depth);
-    inflight_part *mrope_positions = ARENA_NEW(&r->mem, inflight_part, rows * (size_t)r->depth);
+    inflight_part *all_parts = ARENA_NEW(&r->mem, inflight_part, rows * (size_t)r->depth);
     if (!r->segments || !r->tokens || !r->outputs || !r->mrope_positions || !r->input_embeds ||
-        !r->sampling_params || !r->allowed || !r->inflight_batches || !mrope_positions)
+        !r->sampling_params || !r->allowed || !r->inflight_batches || !all_parts)
         return fail_memory(err);
     for (int i = 0; i < r->depth; i++)
-        r->inflight_batches[i].parts = mrope_positions + (size_t)i * rows;
+        r->inflight_batches[i].parts = all_parts + (size_t)i * rows;
     if (parts->draft.device)
         r->drafter = drafter_create(parts, err);
     return (r->drafter || !parts->draft.device) && sampler_init(&r->sampler, parts->vocabulary, err);
@@ -148,7 +148,7 @@ static void take_output(runner *r, const inflight_batch *landed, sequence *seq, 
 static int take_outputs(runner *r, const inflight_batch *landed, const inflight_part *part, size_t output) {
     sequence *seq = part->seq;
     int before = seq->size, accepted = 0;
-    for (int i = 0; i < part->outputs && !seq->ended; i++) {
+    for (int i = 0; i < part->outputs && seq->status != SEQUENCE_FINISHED; i++) {
         take_output(r, landed, seq, part->first_output + i, output + (size_t)i);
         if (i >= seq->draft_count)
             continue;
@@ -157,7 +157,8 @@ static int take_outputs(runner *r, const inflight_batch *landed, const inflight_
         accepted++;
     }
     r->generated += (uint64_t)(seq->size - before);
-    seq->replying |= seq->size > before;
+    if (seq->size > before && seq->status == SEQUENCE_PREFILLING)
+        seq->status = SEQUENCE_DECODING;
     return accepted;
 }
 

@@ -22,12 +22,18 @@ static bool is_paused(const sequence *seq) {
     return seq->room == 0;
 }
 
+static bool wants_to_grow(const sequence *seq) {
+    return (seq->status == SEQUENCE_RESTORING || sequence_is_running(seq)) && !is_paused(seq);
+}
+
 void scheduler_stop(scheduler *s, sequence *seq) {
-    if (seq->running)
-        states_stop(s->states, &seq->state, &seq->table, seq->tokens);
+    if (!sequence_has_pages(seq))
+        return;
+    states_stop(s->states, &seq->state, &seq->table, seq->tokens);
     pages_release(s->pool, &seq->table);
-    s->running -= seq->running;
-    seq->running = seq->restoring = seq->replying = false;
+    s->running--;
+    if (seq->status != SEQUENCE_FINISHED)
+        seq->status = SEQUENCE_WAITING;
 }
 
 /* Preempts the youngest paused sequence or, failing that and if allowed, the youngest of all. One that is in
@@ -35,7 +41,7 @@ void scheduler_stop(scheduler *s, sequence *seq) {
 static bool preempt(scheduler *s, bool only_paused) {
     sequence *victim = NULL;
     for (sequence *seq = s->list; seq; seq = seq->next)
-        if (seq->running && (is_paused(seq) || (!only_paused && !(victim && is_paused(victim)))))
+        if (sequence_has_pages(seq) && (is_paused(seq) || (!only_paused && !(victim && is_paused(victim)))))
             victim = seq;
     if (!victim || victim->in_flight)
         return false;
@@ -55,7 +61,7 @@ static int next_checkpoint(const scheduler *s, const sequence *seq, int from) {
 
 static bool take_snapshot(scheduler *s, sequence *seq, error *err) {
     int filled = seq->table.filled, since = filled - seq->state.last_snapshot;
-    if (!seq->running || seq->draft_count || !since)
+    if (!sequence_has_pages(seq) || seq->draft_count || !since)
         return true;
     bool at_checkpoint = next_checkpoint(s, seq, filled) == filled;
     return (!at_checkpoint && since < SNAPSHOT_INTERVAL) ||
@@ -67,9 +73,8 @@ static bool take_snapshot(scheduler *s, sequence *seq, error *err) {
 static bool follows_another(scheduler *s, const sequence *seq) {
     int limit = sequence_first_output(seq);
     for (sequence *leader = s->list; leader && seq->table.cache_namespace; leader = leader->next) {
-        if (!leader->running || leader->ended || is_paused(leader) ||
-            leader->table.cache_namespace != seq->table.cache_namespace || sequence_rows_left(leader) == 1 ||
-            leader->table.filled >= limit)
+        if (!wants_to_grow(leader) || leader->table.cache_namespace != seq->table.cache_namespace ||
+            sequence_rows_left(leader) == 1 || leader->table.filled >= limit)
             continue;
         int shared = common_prefix(leader->tokens, seq->tokens, MIN(leader->size, limit));
         int usable = s->states->count ? leader->state.last_snapshot : leader->table.filled;
@@ -110,8 +115,8 @@ static bool start_running(scheduler *s, sequence *seq, int start, error *err) {
     int32_t copy = source < 0 ? source : table->pages[table->count - 1];
     pages_record(s->pool, table, seq->tokens, start);
     pages_reserve(s->pool, table, seq->size);
-    seq->running = seq->restoring = true;
-    seq->disk_goal = 0;
+    seq->status = SEQUENCE_RESTORING;
+    seq->restore = (restore_progress){0};
     s->running++;
     return states_start(s->states, &seq->state, table, seq->tokens, err) &&
            (copy == source || s->store->calls->copy_page(s->store, copy, source, err));
@@ -122,14 +127,13 @@ bool scheduler_place(scheduler *s, error *err) {
     for (sequence *seq = s->list; seq; seq = seq->next) {
         if (!take_snapshot(s, seq, err))
             return false;
-        while (!short_of_pages && seq->running && !seq->ended && !is_paused(seq) &&
-               !pages_reserve(s->pool, &seq->table, seq->size))
+        while (!short_of_pages && wants_to_grow(seq) && !pages_reserve(s->pool, &seq->table, seq->size))
             short_of_pages = !preempt(s, false);
         seq->backlog = sequence_rows_left(seq);
         seq->meeting = INT_MAX;
     }
     for (sequence *seq = s->list; seq && !short_of_pages; seq = seq->next) {
-        if (seq->running || is_paused(seq) || follows_another(s, seq))
+        if (seq->status != SEQUENCE_WAITING || is_paused(seq) || follows_another(s, seq))
             continue;
         int start = find_room(s, seq);
         if (start < 0)
@@ -155,11 +159,11 @@ static double row_work(int position) {
 }
 
 static bool is_active(const sequence *seq) {
-    return seq->running && !seq->ended && !seq->restoring && !is_paused(seq);
+    return sequence_is_running(seq) && !is_paused(seq);
 }
 
 static bool is_decoding(const sequence *seq) {
-    return is_active(seq) && (seq->replying || sequence_rows_left(seq) <= 1);
+    return is_active(seq) && (seq->status == SEQUENCE_DECODING || sequence_rows_left(seq) <= 1);
 }
 
 /* The most rows that a sequence could add to this step. */

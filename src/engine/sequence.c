@@ -77,7 +77,8 @@ static bool copy_request(sequence *seq, const engine_request *request, int conte
 
 static bool prepare(sequence *seq, const engine_model *parts) {
     seq->hidden = ARENA_NEW(&seq->mem, float, 2 * (size_t)parts->draft.hidden_width);
-    images_spell(&seq->images, seq->tokens, seq->size, seq->tokens); /* placeholders are no boundaries */
+    /* An image's placeholders are control tokens, and must not be taken for the bounds of a message. */
+    image_marks_hash_tokens(seq->images.marks, seq->images.count, seq->tokens, seq->size, seq->tokens);
     return seq->hidden &&
            (!parts->store->state_count || checkpoint_positions_find(&seq->checkpoint_positions, parts->tok,
                                                                     seq->tokens, seq->size, &seq->mem));
@@ -88,6 +89,18 @@ static bool start_grammar_sampler(sequence *seq, reply_plan *plan, error *err) {
         return true;
     seq->grammar_sampler = grammar_sampler_create(plan, err);
     return seq->grammar_sampler != NULL;
+}
+
+static bool create_namespace(sequence *seq, const engine_model *parts, const engine_request *request,
+                             error *err) {
+    namespace_fields fields = {.salt = request->salt,
+                               .prompt = request->prompt,
+                               .prompt_size = parts->needs_whole_input ? request->prompt_size : 0,
+                               .inputs = request->inputs,
+                               .input_count = request->input_count,
+                               .declared_inputs = parts->input_names,
+                               .declared_count = parts->input_count};
+    return cache_namespace_create(&seq->table.cache_namespace, &fields, err);
 }
 
 sequence *sequence_create(const engine_model *parts, const engine_request *request, int context, bool shared,
@@ -105,7 +118,7 @@ sequence *sequence_create(const engine_model *parts, const engine_request *reque
         !(copy_request(seq, request, context) || fail_memory(err)) ||
         !images_copy(&seq->images, request, parts->input_embeds_width, &seq->mem, err) ||
         !(prepare(seq, parts) || fail_memory(err)) || !start_grammar_sampler(seq, request->plan, err) ||
-        (shared && !cache_namespace_create(&seq->table.cache_namespace, parts, request, err))) {
+        (shared && !create_namespace(seq, parts, request, err))) {
         cache_namespace_release(seq->table.cache_namespace);
         sequence_free(seq);
         return NULL;
@@ -124,6 +137,16 @@ void sequence_free(sequence *seq) {
     buffer_free(&seq->held);
     free(seq->tokens);
     free(seq);
+}
+
+cached_sequence sequence_cache_view(sequence *seq) {
+    return (cached_sequence){.tokens = seq->tokens,
+                             .size = seq->size,
+                             .limit = sequence_first_output(seq),
+                             .images = seq->images.marks,
+                             .image_count = seq->images.count,
+                             .table = &seq->table,
+                             .state = &seq->state};
 }
 
 static void post(sequence *seq, engine_event *event, event_kind kind, size_t text_size) {
@@ -180,10 +203,10 @@ void sequence_extend(sequence *seq, engine_event *event) {
 }
 
 void sequence_end(sequence *seq, finish_reason reason, const char *failure) {
-    if (!seq->ended)
+    if (seq->status != SEQUENCE_FINISHED)
         seq->end =
             (engine_event){.kind = EVENT_END, .token = TOKEN_NONE, .finish = reason, .failure = failure};
-    seq->ended = true;
+    seq->status = SEQUENCE_FINISHED;
 }
 
 void sequence_fail(sequence *seq, const error *err) {

@@ -7,7 +7,7 @@
 #include "engine/images.h"
 #include "engine/mailbox.h"
 #include "engine/speculative/ngram_draft.h"
-#include "kvcache/states.h"
+#include "kvcache/disk_cache.h"
 
 /* About a draft that a second model makes, a token at a time. */
 typedef struct model_draft {
@@ -19,11 +19,20 @@ typedef struct model_draft {
     float confidences[ENGINE_MAX_DRAFT];  /* the drafter's own probability of each token; -1 if unknown */
 } model_draft;
 
+typedef enum sequence_status {
+    SEQUENCE_WAITING,    /* for pages: it is new, or it was preempted */
+    SEQUENCE_RESTORING,  /* it has pages, and the disk cache may hold more of its prefix */
+    SEQUENCE_PREFILLING, /* it has generated no token since it got its pages */
+    SEQUENCE_DECODING,
+    SEQUENCE_FINISHED, /* `end` says why. It keeps its pages until no batch with it is in flight. */
+} sequence_status;
+
 /* Callers know it as a `generation`. */
 typedef struct generation {
+    sequence_status status;
     mailbox box;
     arena mem;
-    engine_request request; /* a copy, without the salt and the inputs: those are in the table's scope */
+    engine_request request; /* a copy, without the salt and the inputs: those are in the table's namespace */
     int32_t *tokens;        /* the prompt, then the reply */
     int size;
     image_list images;
@@ -32,7 +41,6 @@ typedef struct generation {
     token_decoder decoder;
     grammar_sampler *grammar_sampler; /* or NULL */
     buffer held;                      /* text that may be the start of a stop string */
-    bool ended;
     engine_event end;
 
     /* The scheduler's. */
@@ -40,20 +48,16 @@ typedef struct generation {
     page_table table;
     state_hold state;
     checkpoint_positions checkpoint_positions;
-    int branch;     /* where it parts from the cached pages, if no snapshot is near; else 0 */
-    int meeting;    /* the first position at which a sequence that waits for its state parts from it */
-    bool running;   /* it has pages for its tokens */
-    bool restoring; /* the disk may have more of its state */
-    bool started;   /* it has been in a step */
-    bool replying;  /* it has generated a token since it was last placed */
-    bool is_long;   /* it has outgrown the backend's short_context */
-    int in_flight;  /* steps */
-    int from_disk;  /* tokens */
-    int disk_goal,
-        disk_done; /* the snapshot that it is being restored to, and the tokens of the pages read */
-    int room;      /* in the mailbox, as of this step; 0 means paused */
-    int backlog;   /* the fewest rows that it, or a sequence that waits for its state, still needs */
-    int rows;      /* in this step, without the draft */
+    int branch;    /* where it diverges from the cached pages, if no snapshot is near; else 0 */
+    int meeting;   /* the first position at which a sequence that waits for its prefix diverges from it */
+    bool is_long;  /* it has outgrown the backend's short_context */
+    int steps;     /* that it has been in */
+    int in_flight; /* of those, the ones whose results are still due */
+    int from_disk; /* tokens */
+    restore_progress restore;
+    int room;    /* in the mailbox, as of this step; 0 means paused */
+    int backlog; /* the fewest rows that it, or a sequence that waits for its state, still needs */
+    int rows;    /* in this step, without the draft */
 
     /* Speculation's. */
     int32_t draft[ENGINE_MAX_DRAFT];
@@ -66,8 +70,17 @@ typedef struct generation {
 /* Checks and copies a request whose prompt fits in `context`. With `shared` it may use the prefix cache. */
 sequence *sequence_create(const engine_model *parts, const engine_request *request, int context, bool shared,
                           wakeup *engine_wakeup, error *err);
-/* After its table and its scope are released. */
+/* After its table and its namespace are released. */
 void sequence_free(sequence *seq);
+
+static inline bool sequence_has_pages(const sequence *seq) {
+    return seq->table.count > 0;
+}
+
+/* Whether the scheduler may give it rows. */
+static inline bool sequence_is_running(const sequence *seq) {
+    return seq->status == SEQUENCE_PREFILLING || seq->status == SEQUENCE_DECODING;
+}
 
 /* The first position whose logits are still needed. The state before it may come from a cache. */
 static inline int sequence_first_output(const sequence *seq) {
@@ -82,6 +95,9 @@ static inline int sequence_rows_left(const sequence *seq) {
 static inline int32_t sequence_token(const sequence *seq, int position) {
     return position < seq->size ? seq->tokens[position] : seq->draft[position - seq->size];
 }
+
+/* What the disk cache sees of it. */
+cached_sequence sequence_cache_view(sequence *seq);
 
 /* These two take an event with its token and log probabilities filled in, and send it. */
 void sequence_echo(sequence *seq, engine_event *event);

@@ -5,16 +5,16 @@
 
 #include "base/report.h"
 
-static const tensor *find_input(const engine_request *request, const char *name) {
-    for (size_t i = 0; i < request->input_count; i++)
-        if (strcmp(request->inputs[i].name, name) == 0)
-            return &request->inputs[i];
+static const tensor *find_input(const namespace_fields *fields, const char *name) {
+    for (size_t i = 0; i < fields->input_count; i++)
+        if (strcmp(fields->inputs[i].name, name) == 0)
+            return &fields->inputs[i];
     return NULL;
 }
 
-static bool is_declared(const engine_model *parts, const char *name) {
-    for (size_t i = 0; i < parts->input_count; i++)
-        if (strcmp(parts->input_names[i], name) == 0)
+static bool is_declared(const namespace_fields *fields, const char *name) {
+    for (size_t i = 0; i < fields->declared_count; i++)
+        if (strcmp(fields->declared_inputs[i], name) == 0)
             return true;
     return false;
 }
@@ -24,18 +24,18 @@ static bool refuse_reuse(const char *name, const char *reason) {
     return false;
 }
 
-static bool inputs_are_known(const engine_model *parts, const engine_request *request) {
-    for (size_t i = 0; i < request->input_count; i++) {
-        const tensor *input = &request->inputs[i];
-        if (!is_declared(parts, input->name))
+static bool inputs_are_known(const namespace_fields *fields) {
+    for (size_t i = 0; i < fields->input_count; i++) {
+        const tensor *input = &fields->inputs[i];
+        if (!is_declared(fields, input->name))
             return refuse_reuse(input->name, "is not one that the model declares");
-        if (find_input(request, input->name) != input)
+        if (find_input(fields, input->name) != input)
             return refuse_reuse(input->name, "is given twice");
     }
-    for (size_t i = 0; i < parts->input_count; i++) {
-        const tensor *input = find_input(request, parts->input_names[i]);
+    for (size_t i = 0; i < fields->declared_count; i++) {
+        const tensor *input = find_input(fields, fields->declared_inputs[i]);
         if (!input || (input->size && !input->data))
-            return refuse_reuse(parts->input_names[i], "is missing");
+            return refuse_reuse(fields->declared_inputs[i], "is missing");
     }
     return true;
 }
@@ -55,20 +55,18 @@ static void append_input(buffer *key, const tensor *input) {
     append_field(key, input->data, input->size);
 }
 
-bool cache_namespace_create(cache_namespace **out, const engine_model *parts, const engine_request *request,
-                            error *err) {
+bool cache_namespace_create(cache_namespace **out, const namespace_fields *fields, error *err) {
     *out = NULL;
-    if (!inputs_are_known(parts, request))
+    if (!inputs_are_known(fields))
         return true;
     cache_namespace *s = *out = calloc(1, sizeof *s);
     if (!s)
         return fail_memory(err);
     s->users = 1;
-    append_field(&s->key, request->salt, request->salt ? strlen(request->salt) : 0);
-    append_field(&s->key, request->prompt,
-                 parts->needs_whole_input ? request->prompt_size * sizeof *request->prompt : 0);
-    for (size_t i = 0; i < parts->input_count; i++)
-        append_input(&s->key, find_input(request, parts->input_names[i]));
+    append_field(&s->key, fields->salt, fields->salt ? strlen(fields->salt) : 0);
+    append_field(&s->key, fields->prompt, fields->prompt_size * sizeof *fields->prompt);
+    for (size_t i = 0; i < fields->declared_count; i++)
+        append_input(&s->key, find_input(fields, fields->declared_inputs[i]));
     return buffer_ok(&s->key, err);
 }
 

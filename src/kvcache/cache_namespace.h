@@ -1,8 +1,20 @@
-/* Everything but its tokens that a cached state depends on: the salt, the non-token inputs and, for a model
- * that needs it, the whole prompt. States are shared only within a scope. */
+/* Everything but its tokens that a cached prefix depends on: the salt, the non-token inputs and, for a model
+ * that needs it, the whole prompt. Sequences share pages and snapshots only within one namespace. */
 #pragma once
 
-#include "engine/engine.h"
+#include "backend/backend.h"
+#include "base/buffer.h"
+
+/* What a namespace is made from. A zeroed one is that of a plain request. */
+typedef struct namespace_fields {
+    const char *salt;      /* or NULL */
+    const int32_t *prompt; /* only if the state at a position depends on later tokens too */
+    size_t prompt_size;
+    const tensor *inputs; /* the request's non-token inputs */
+    size_t input_count;
+    const char *const *declared_inputs; /* the names of those that the model takes */
+    size_t declared_count;
+} namespace_fields;
 
 typedef struct cache_namespace {
     buffer key; /* all of those in full, so that equal bytes mean equal inputs */
@@ -12,11 +24,10 @@ typedef struct cache_namespace {
 } cache_namespace;
 
 /* Leaves *out NULL, and logs why, if the request's state may not be shared. */
-bool cache_namespace_create(cache_namespace **out, const engine_model *parts, const engine_request *request,
-                            error *err);
-/* Puts a new scope in the list, or gives it up for the equal one that is there. */
+bool cache_namespace_create(cache_namespace **out, const namespace_fields *fields, error *err);
+/* Puts a new namespace in the list, or gives it up for the equal one that is there. */
 cache_namespace *cache_namespace_intern(cache_namespace **list, cache_namespace *fresh);
-/* Gives up a namespace for its twin in the list, which holds the states of sequences that are past the
+/* Gives up a namespace for its counterpart in the list, which holds the states of sequences that are past the
  * backend's short_context. NULL, so that nothing is shared, for NULL or if memory runs out. */
 cache_namespace *cache_namespace_for_long(cache_namespace **list, cache_namespace *of_short);
 cache_namespace *cache_namespace_hold(cache_namespace *s);

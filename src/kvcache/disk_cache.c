@@ -8,12 +8,11 @@
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
-#include "kvcache/state_file.h"
 #include "kvcache/state_writer.h"
 
 enum {
     MAX_BACKLOG = 256,
-    SAVED_INTERVAL = 2048, /* tokens between saved snapshots that are at no landmark */
+    SAVED_INTERVAL = 2048, /* tokens between saved snapshots that are at no checkpoint position */
 };
 
 typedef struct save_job {
@@ -40,16 +39,15 @@ struct disk_cache {
     size_t added, finished;
 };
 
-disk_cache *disk_cache_open(const engine_model *parts, const engine_options *options, page_pool *pool,
+disk_cache *disk_cache_open(const char *cache_dir, uint64_t size_limit, state_header header, page_pool *pool,
                             state_pool *states, wakeup *engine_wakeup, error *err) {
     disk_cache *disk = malloc(sizeof *disk);
     if (!disk) {
         fail_memory(err);
         return NULL;
     }
-    *disk = (disk_cache){
-        .device = parts->store, .pool = pool, .states = states, .header = state_header_of(parts)};
-    if (cache_folder_open(&disk->folder, options->cache_dir, options->cache_size, err))
+    *disk = (disk_cache){.device = states->store, .pool = pool, .states = states, .header = header};
+    if (cache_folder_open(&disk->folder, cache_dir, size_limit, err))
         disk->writer = state_writer_start(&disk->folder, engine_wakeup, err);
     if (disk->writer)
         return disk;
@@ -104,8 +102,9 @@ static const char *read_saved(disk_cache *disk, uint64_t name, const state_key *
     return bytes;
 }
 
-static bool load_page(disk_cache *disk, const sequence *seq, int position, const void *bytes, error *err) {
-    return disk->device->calls->write_page(disk->device, seq->table.pages[position / PAGE_TOKENS], bytes,
+static bool load_page(disk_cache *disk, const cached_sequence *seq, int position, const void *bytes,
+                      error *err) {
+    return disk->device->calls->write_page(disk->device, seq->table->pages[position / PAGE_TOKENS], bytes,
                                            err);
 }
 
@@ -122,9 +121,10 @@ static const void *read_next_page(disk_cache *disk, uint64_t name, int filled, s
     return NULL;
 }
 
-static bool restore_pages(disk_cache *disk, sequence *seq, state_key key, double deadline, error *err) {
-    page_table *table = &seq->table;
-    int limit = sequence_first_output(seq), start = table->filled / PAGE_TOKENS * PAGE_TOKENS;
+static bool restore_pages(disk_cache *disk, const cached_sequence *seq, restore_progress *so_far,
+                          state_key key, double deadline, error *err) {
+    page_table *table = seq->table;
+    int limit = seq->limit, start = table->filled / PAGE_TOKENS * PAGE_TOKENS;
     uint64_t name = name_of(&key, start);
     while (table->filled < limit) {
         key.count = MIN(start + PAGE_TOKENS, seq->size);
@@ -141,7 +141,7 @@ static bool restore_pages(disk_cache *disk, sequence *seq, state_key key, double
         name = state_name_extend(name, key.tokens + start, PAGE_TOKENS);
         start += PAGE_TOKENS;
     }
-    seq->restoring = false;
+    so_far->finished = true;
     return true;
 }
 
@@ -164,76 +164,77 @@ static int find_snapshot(const disk_cache *disk, const state_key *key, int fille
 }
 
 /* Pages are of no use without the snapshot after them, so none counts as filled until that is read. */
-static bool restore_snapshot(disk_cache *disk, sequence *seq, state_key key, double deadline, error *err) {
-    page_table *table = &seq->table;
-    if (!seq->disk_goal) {
-        seq->disk_goal = find_snapshot(disk, &key, table->filled, sequence_first_output(seq));
-        seq->disk_done = table->filled / PAGE_TOKENS * PAGE_TOKENS;
+static bool restore_snapshot(disk_cache *disk, const cached_sequence *seq, restore_progress *so_far,
+                             state_key key, double deadline, error *err) {
+    page_table *table = seq->table;
+    if (!so_far->goal) {
+        so_far->goal = find_snapshot(disk, &key, table->filled, seq->limit);
+        so_far->loaded = table->filled / PAGE_TOKENS * PAGE_TOKENS;
     }
     const char *bytes = NULL;
-    for (uint64_t name = name_of(&key, seq->disk_done); seq->disk_done < seq->disk_goal;) {
-        key.count = MIN(seq->disk_done + PAGE_TOKENS, seq->disk_goal);
-        key.snapshot = key.count == seq->disk_goal;
-        name = state_name_extend(name, key.tokens + seq->disk_done, key.count - seq->disk_done);
+    for (uint64_t name = name_of(&key, so_far->loaded); so_far->loaded < so_far->goal;) {
+        key.count = MIN(so_far->loaded + PAGE_TOKENS, so_far->goal);
+        key.snapshot = key.count == so_far->goal;
+        name = state_name_extend(name, key.tokens + so_far->loaded, key.count - so_far->loaded);
         bytes = read_saved(disk, name, &key);
         if (!bytes)
             break;
-        if (!load_page(disk, seq, seq->disk_done, bytes, err))
+        if (!load_page(disk, seq, so_far->loaded, bytes, err))
             return false;
-        seq->disk_done = key.count;
+        so_far->loaded = key.count;
         if (!key.snapshot && system_seconds() > deadline)
             return true;
     }
-    seq->restoring = false;
+    so_far->finished = true;
     if (!bytes)
         return true;
     pages_record(disk->pool, table, seq->tokens, key.count);
-    seq->state.floor = key.count;
-    return disk->device->calls->write_state(disk->device, seq->state.index, bytes + disk->header.page_bytes,
+    seq->state->floor = key.count;
+    return disk->device->calls->write_state(disk->device, seq->state->index, bytes + disk->header.page_bytes,
                                             err) &&
-           states_keep(disk->states, &seq->state, table, seq->tokens, WORTH_CHECKPOINT, err);
+           states_keep(disk->states, seq->state, table, seq->tokens, WORTH_CHECKPOINT, err);
 }
 
-bool disk_cache_restore(disk_cache *disk, sequence *seq, double deadline, error *err) {
-    int32_t *spelled = malloc((size_t)seq->size * sizeof *spelled);
-    if (!spelled) {
-        seq->restoring = false;
+bool disk_cache_restore(disk_cache *disk, const cached_sequence *seq, restore_progress *so_far,
+                        double deadline, error *err) {
+    int32_t *hashed = malloc((size_t)seq->size * sizeof *hashed);
+    if (!hashed) {
+        so_far->finished = true;
         return true;
     }
-    images_spell(&seq->images, seq->tokens, seq->size, spelled);
-    state_key key = {&disk->header,     seq->table.cache_namespace, spelled, 0,
-                     seq->images.marks, seq->images.count,          false};
-    bool ok = (disk->states->count ? restore_snapshot : restore_pages)(disk, seq, key, deadline, err);
-    free(spelled);
+    image_marks_hash_tokens(seq->images, seq->image_count, seq->tokens, seq->size, hashed);
+    state_key key = {&disk->header, seq->table->cache_namespace, hashed, 0, seq->images, seq->image_count,
+                     false};
+    bool ok = (disk->states->count ? restore_snapshot : restore_pages)(disk, seq, so_far, key, deadline, err);
+    free(hashed);
     return ok;
 }
 
-void disk_cache_save(disk_cache *disk, const sequence *seq) {
-    int count = seq->table.filled;
-    size_t size = (size_t)count * sizeof *seq->tokens,
-           images = (size_t)seq->images.count * sizeof(image_mark);
+void disk_cache_save(disk_cache *disk, const cached_sequence *seq) {
+    int count = seq->table->filled;
+    size_t size = (size_t)count * sizeof *seq->tokens, images = (size_t)seq->image_count * sizeof(image_mark);
     save_job *job =
         disk->added - disk->finished < MAX_BACKLOG ? malloc(sizeof *job + 2 * size + images) : NULL;
     if (!job) {
         log_line(LOG_DETAIL, "a prompt state is not saved: the disk is too far behind");
         return;
     }
-    int32_t *spelled = job->storage + count;
-    image_mark *marks = (image_mark *)(spelled + count);
+    int32_t *hashed = job->storage + count;
+    image_mark *marks = (image_mark *)(hashed + count);
     /* A snapshot's file has its last page. */
     *job = (save_job){
-        .cache_namespace = cache_namespace_hold(seq->table.cache_namespace),
-        .key = {&disk->header, seq->table.cache_namespace, spelled, count, marks, seq->images.count, false},
+        .cache_namespace = cache_namespace_hold(seq->table->cache_namespace),
+        .key = {&disk->header, seq->table->cache_namespace, hashed, count, marks, seq->image_count, false},
         .tokens = job->storage,
         .end = disk->states->count ? (count - 1) / PAGE_TOKENS * PAGE_TOKENS : count,
         .snapshot_limit = disk->states->count ? count : 0,
         .last_snapshot = count,
-        .name = state_name_start(&disk->header, seq->table.cache_namespace),
+        .name = state_name_start(&disk->header, seq->table->cache_namespace),
         .used = cache_folder_now()};
     memcpy(job->tokens, seq->tokens, size);
-    images_spell(&seq->images, seq->tokens, count, spelled);
+    image_marks_hash_tokens(seq->images, seq->image_count, seq->tokens, count, hashed);
     if (images)
-        memcpy(marks, seq->images.marks, images);
+        memcpy(marks, seq->images, images);
     disk->backlog[disk->added++ % MAX_BACKLOG] = job;
 }
 
@@ -246,26 +247,26 @@ static void cut_short(save_job *job) {
 /* Sets *bytes to where the file's contents go, or to NULL if the folder has them. False if it can't be saved.
  */
 static bool start_file(disk_cache *disk, save_job *job, uint64_t name, const state_key *key,
-                       state_write *place, char **bytes) {
+                       state_write *file, char **bytes) {
     *bytes = NULL;
     job->bytes += state_file_size(key);
     if (job->bytes > cache_folder_budget(&disk->folder))
         return false;
     /* Each file counts as older than those before it, without which it is useless. */
-    place->used = job->used -= 1000;
-    if (cache_folder_touch(path_of(disk, name, key->snapshot, place->path), place->used))
+    file->used = job->used -= 1000;
+    if (cache_folder_touch(path_of(disk, name, key->snapshot, file->path), file->used))
         return true;
-    *bytes = state_file_start(&place->image, key);
+    *bytes = state_file_start(&file->image, key);
     return *bytes != NULL;
 }
 
 /* Sends the job's next page to the writer, unless the folder has it. */
-static bool save_page(disk_cache *disk, save_job *job, int32_t page, state_write *place, error *err) {
+static bool save_page(disk_cache *disk, save_job *job, int32_t page, state_write *file, error *err) {
     state_key key = job->key;
     key.count = MIN(job->saved + PAGE_TOKENS, job->end);
     job->name = state_name_extend(job->name, key.tokens + job->saved, key.count - job->saved);
     char *bytes;
-    if (start_file(disk, job, job->name, &key, place, &bytes))
+    if (start_file(disk, job, job->name, &key, file, &bytes))
         job->saved = key.count;
     else
         cut_short(job);
@@ -280,20 +281,20 @@ static bool save_page(disk_cache *disk, save_job *job, int32_t page, state_write
 /* The pool may have changed since the last turn, so the job's pages are looked up from the start. */
 static bool save_pages(disk_cache *disk, save_job *job, error *err) {
     page_match match = {.page = -1};
-    state_write *place;
-    for (int start = 0; job->saved < job->end && (place = state_writer_place(disk->writer));
+    state_write *file;
+    for (int start = 0; job->saved < job->end && (file = state_writer_next(disk->writer));
          start += PAGE_TOKENS) {
         int size = MIN(PAGE_TOKENS, job->end - start);
         match = pages_find(disk->pool, job->cache_namespace, match.page, job->tokens + start, size);
         if (match.tokens < size)
             cut_short(job);
-        else if (start == job->saved && !save_page(disk, job, match.page, place, err))
+        else if (start == job->saved && !save_page(disk, job, match.page, file, err))
             return false;
     }
     return true;
 }
 
-static bool save_next_snapshot(disk_cache *disk, save_job *job, state_write *place, error *err) {
+static bool save_next_snapshot(disk_cache *disk, save_job *job, state_write *file, error *err) {
     const snapshot *next = states_find(disk->states, job->cache_namespace, job->tokens, job->snapshot_limit);
     job->snapshot_limit = next ? next->count - 1 : 0;
     if (!next || (next->worth < WORTH_CHECKPOINT && job->last_snapshot - next->count < SAVED_INTERVAL))
@@ -303,7 +304,7 @@ static bool save_next_snapshot(disk_cache *disk, save_job *job, state_write *pla
     key.snapshot = true;
     page_match last = pages_reach(disk->pool, job->cache_namespace, job->tokens, key.count);
     char *bytes;
-    if (last.tokens < key.count || !start_file(disk, job, name_of(&key, key.count), &key, place, &bytes) ||
+    if (last.tokens < key.count || !start_file(disk, job, name_of(&key, key.count), &key, file, &bytes) ||
         !bytes)
         return true;
     const backend_calls *calls = disk->device->calls;
@@ -320,9 +321,9 @@ bool disk_cache_pump(disk_cache *disk, error *err) {
         save_job *job = disk->backlog[disk->finished % MAX_BACKLOG];
         if (!save_pages(disk, job, err))
             return false;
-        state_write *place;
-        while (job->saved == job->end && job->snapshot_limit && (place = state_writer_place(disk->writer)))
-            if (!save_next_snapshot(disk, job, place, err))
+        state_write *file;
+        while (job->saved == job->end && job->snapshot_limit && (file = state_writer_next(disk->writer)))
+            if (!save_next_snapshot(disk, job, file, err))
                 return false;
         if (job->saved < job->end || job->snapshot_limit)
             break;

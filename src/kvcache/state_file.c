@@ -3,7 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/util.h"
+#include "format/metadata.h"
 
 enum {
     STATE_VERSION = 2,
@@ -11,15 +13,15 @@ enum {
     PAGE_ALIGNMENT = 64,
 };
 
-state_header state_header_of(const engine_model *parts) {
+state_header state_header_of(const backend *store, const char *profile, digest weights) {
     state_header header = {.magic = "ingotkv",
                            .version = STATE_VERSION,
                            .page_tokens = PAGE_TOKENS,
-                           .page_bytes = parts->store->page_bytes,
-                           .state_bytes = parts->store->state_count ? parts->store->state_bytes : 0,
-                           .weights = parts->weights,
+                           .page_bytes = store->page_bytes,
+                           .state_bytes = store->state_count ? store->state_bytes : 0,
+                           .weights = weights,
                            .program = INGOT_VERSION};
-    snprintf(header.profile, sizeof header.profile, "%s", parts->device->profile);
+    snprintf(header.profile, sizeof header.profile, "%s", profile);
     return header;
 }
 

@@ -3,8 +3,8 @@
  * only finds the candidate. */
 #pragma once
 
-#include "engine/images.h"
 #include "kvcache/cache_namespace.h"
+#include "kvcache/image_mark.h"
 
 /* The part of a label that one engine never changes. */
 typedef struct state_header {
@@ -20,14 +20,15 @@ typedef struct state_header {
 typedef struct state_key {
     const state_header *header;
     const cache_namespace *cache_namespace;
-    const int32_t *tokens; /* from images_spell() */
+    const int32_t *tokens; /* from image_marks_hash_tokens() */
     int count;
     const image_mark *images;
     int image_count; /* of which those that start before `count` matter */
     bool snapshot;   /* the backend's state follows the page */
 } state_key;
 
-state_header state_header_of(const engine_model *parts);
+/* `weights` identifies the files that the backend runs. */
+state_header state_header_of(const backend *store, const char *profile, digest weights);
 
 /* A name is built up a token at a time, from the name of the empty state. */
 uint64_t state_name_start(const state_header *header, const cache_namespace *within);

@@ -9,8 +9,8 @@
 #include "kvcache/state_file.h"
 
 enum {
-    MROPE_POSITIONS = 64,
-    STAGING_BYTES = 32 << 20, /* on their way to the disk; two files may be, whatever their size */
+    QUEUE_SLOTS = 64,
+    STAGING_BYTES = 32 << 20, /* the most that is queued, except that any two files may be */
 };
 
 struct state_writer {
@@ -23,7 +23,7 @@ struct state_writer {
     size_t sent, written; /* under the lock, like `stopping` */
     bool stopping;
     size_t staged; /* bytes, under the lock too */
-    state_write places[MROPE_POSITIONS];
+    state_write queue[QUEUE_SLOTS];
 };
 
 static void write_state(state_writer *writer, state_write *job) {
@@ -46,7 +46,7 @@ static state_write *wait_for_job(state_writer *writer) {
         pthread_cond_wait(&writer->changed, &writer->lock);
     bool any = writer->written < writer->sent;
     pthread_mutex_unlock(&writer->lock);
-    return any ? &writer->places[writer->written % MROPE_POSITIONS] : NULL;
+    return any ? &writer->queue[writer->written % QUEUE_SLOTS] : NULL;
 }
 
 static void *writer_thread(void *context) {
@@ -55,7 +55,7 @@ static void *writer_thread(void *context) {
     for (state_write *job; (job = wait_for_job(writer));) {
         write_state(writer, job);
         size_t size = job->image.size;
-        if (size > STAGING_BYTES / MROPE_POSITIONS)
+        if (size > STAGING_BYTES / QUEUE_SLOTS)
             buffer_free(&job->image);
         pthread_mutex_lock(&writer->lock);
         writer->written++;
@@ -93,24 +93,24 @@ void state_writer_stop(state_writer *writer) {
     pthread_cond_signal(&writer->changed);
     pthread_mutex_unlock(&writer->lock);
     pthread_join(writer->thread, NULL);
-    for (size_t i = 0; i < MROPE_POSITIONS; i++)
-        buffer_free(&writer->places[i].image);
+    for (size_t i = 0; i < QUEUE_SLOTS; i++)
+        buffer_free(&writer->queue[i].image);
     pthread_cond_destroy(&writer->changed);
     pthread_mutex_destroy(&writer->lock);
     free(writer);
 }
 
-state_write *state_writer_place(state_writer *writer) {
+state_write *state_writer_next(state_writer *writer) {
     pthread_mutex_lock(&writer->lock);
     size_t taken = writer->sent - writer->written;
-    bool full = taken == MROPE_POSITIONS || (taken >= 2 && writer->staged >= STAGING_BYTES);
+    bool full = taken == QUEUE_SLOTS || (taken >= 2 && writer->staged >= STAGING_BYTES);
     pthread_mutex_unlock(&writer->lock);
-    return full ? NULL : &writer->places[writer->sent % MROPE_POSITIONS];
+    return full ? NULL : &writer->queue[writer->sent % QUEUE_SLOTS];
 }
 
 void state_writer_send(state_writer *writer) {
     pthread_mutex_lock(&writer->lock);
-    writer->staged += writer->places[writer->sent++ % MROPE_POSITIONS].image.size;
+    writer->staged += writer->queue[writer->sent++ % QUEUE_SLOTS].image.size;
     pthread_cond_signal(&writer->changed);
     pthread_mutex_unlock(&writer->lock);
 }

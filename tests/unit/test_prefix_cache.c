@@ -29,12 +29,12 @@ static void reuse_is_exact_to_the_token(void **state) {
     (void)state;
     fake_engine *fake = fake_open((fake_setup){0});
     assert_int_equal(fake_check(fake, prompt_of(1, 200)), 0);
-    const int mrope_positions[] = {0, 1, 63, 64, 65, 127, 128, 191, 192, 198, 199};
-    for (size_t i = 0; i < COUNT_OF(mrope_positions); i++) {
+    const int positions[] = {0, 1, 63, 64, 65, 127, 128, 191, 192, 198, 199};
+    for (size_t i = 0; i < COUNT_OF(positions); i++) {
         int32_t *prompt = fake_prompt(1, 200);
-        prompt[mrope_positions[i]] = FAKE_WORD;
-        assert_int_equal(fake_check(fake, fake_request(prompt, 200, 4)), mrope_positions[i]);
-        assert_int_equal(fake_check(fake, prompt_of(1, mrope_positions[i] + 1)), mrope_positions[i]);
+        prompt[positions[i]] = FAKE_WORD;
+        assert_int_equal(fake_check(fake, fake_request(prompt, 200, 4)), positions[i]);
+        assert_int_equal(fake_check(fake, prompt_of(1, positions[i] + 1)), positions[i]);
     }
     int pages = engine_get_stats(fake->engine).pages_cached;
     assert_int_equal(fake_check(fake, prompt_of(1, 200)), 199);

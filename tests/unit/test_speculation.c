@@ -126,7 +126,7 @@ static int draft_length(int match, double rows, int decode_count, int prefill_ro
                     .counts.prompt = 200,
                     .request.max_tokens = 100,
                     .room = 100,
-                    .replying = true,
+                    .status = SEQUENCE_DECODING,
                     .rows = 1,
                     .table = {.pages = pages, .filled = 199}};
     page_pool pool;

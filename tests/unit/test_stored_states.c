@@ -19,17 +19,14 @@ static void assert_opens(const char *path, int count, bool snapshot) {
     require(file.size > sizeof stored);
     memcpy(&stored, file.data, sizeof stored);
     backend writer = {.page_bytes = stored.page_bytes, .state_count = 1, .state_bytes = stored.state_bytes};
-    memcpy(writer.profile, stored.profile, sizeof writer.profile);
-    engine_model parts = {.device = &writer, .store = &writer, .weights = stored.weights};
-    state_header header = state_header_of(&parts);
+    state_header header = state_header_of(&writer, stored.profile, stored.weights);
     memcpy(header.program, stored.program, sizeof header.program);
 
     int32_t tokens[PROMPT_TOKENS];
     for (int i = 0; i < PROMPT_TOKENS; i++)
         tokens[i] = TOKEN_OF_ZERO + i % 10;
     cache_namespace *within;
-    assert_ok(cache_namespace_create(&within, &parts, &(engine_request){tokens, .prompt_size = count}, &err),
-              &err);
+    assert_ok(cache_namespace_create(&within, &(namespace_fields){0}, &err), &err);
     state_key key = {&header, within, tokens, count, .snapshot = snapshot};
     const char *page = state_file_read(&image, path, &key, &err);
     assert_ok(page, &err);

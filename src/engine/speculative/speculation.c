@@ -173,7 +173,7 @@ bool speculator_plan(speculator *self, scheduler *s, error *err) {
     if (!self->least && (s->step.prefill_rows || !measured))
         return true;
     for (sequence *seq = s->list; seq; seq = seq->next)
-        if (seq->replying && seq->rows && seq->rows == sequence_rows_left(seq) &&
+        if (seq->status == SEQUENCE_DECODING && seq->rows && seq->rows == sequence_rows_left(seq) &&
             !add_draft(self, s, seq, err))
             return false;
     return !self->model || run_drafter(self, s, err);
