@@ -6,23 +6,25 @@
 #include "format/tensor.h"
 
 typedef enum slot {
-    SLOT_RESIDUAL, /* the residual stream: all that passes from one layer to the next */
+    SLOT_RESIDUAL, /* the residual: all that passes from one layer to the next */
     SLOT_NORMED,
     SLOT_QKV,
     SLOT_MIXED,
     SLOT_BRANCH, /* a sublayer's result, on its way to a norm */
-    SLOT_SIDE,   /* inputs for every layer, which a program makes from the tokens before its first one */
+    SLOT_SIDE,   /* per-layer embeddings, which a program computes from the tokens before its first layer */
     SLOT_LOGITS,
     SLOT_COUNT,
 } slot;
 
-/* weight->dims is {inputs, outputs}. */
+/* y = weight x + bias, with the product multiplied by the tensor's `scales` if it has any. weight->dims is
+ * {inputs, outputs}. */
 typedef struct linear {
     const tensor *weight;
     const float *bias; /* or NULL */
 } linear;
 
-/* y = (x - mean) / sqrt(variance + epsilon) * weight + bias; the mean counts as 0 unless `centered`. */
+/* y = (x - mean) / sqrt(variance + epsilon) * weight + bias. That is LayerNorm if `centered`, and otherwise
+ * RMSNorm, where the mean counts as 0. */
 typedef struct norm {
     const float *weight, *bias; /* bias may be NULL */
     float epsilon;
@@ -30,15 +32,15 @@ typedef struct norm {
     int group; /* OP_NORM only. If not 0, each run of this many values is normed alone, by the same weight. */
 } norm;
 
-/* Turns pair i of a head by the f32 angle position * frequencies[i], and scales it. Values from 2 * pairs on
- * stay as they are. */
+/* RoPE rotates pair i of a head by the f32 angle position * frequencies[i], and scales it. Values from 2 *
+ * pairs on stay as they are. */
 typedef struct rope_spec {
     int pairs;
-    bool halves; /* pair i is (i, i + pairs) rather than (2i, 2i + 1) */
+    bool halves; /* pair i is (i, i + pairs), as in NeoX, rather than (2i, 2i + 1) */
     const float *frequencies;
     float scale;
-    /* NULL, or one a pair, below ROPE_AXES. If the batch gives its rows coordinates, pair i takes the one on
-     * axes[i] for the position. */
+    /* M-RoPE: NULL, or an axis for each pair. If the batch has mrope_positions, pair i takes the row's
+     * position on axes[i]. */
     const uint8_t *axes;
     /* LongRoPE: NULL, or the frequencies for every row of a sequence that is longer than short_context. */
     const float *long_frequencies;
@@ -46,8 +48,8 @@ typedef struct rope_spec {
 } rope_spec;
 
 /* out = tokens[token] * scale + positions[position] + types[token type]. It may come anywhere before OP_PICK,
- * also in a program that starts from a stream. Into SLOT_RESIDUAL, a row for which the batch gives vectors (a
- * piece of an image) takes the first of them instead, unscaled. */
+ * also in a program that starts from a residual. If `out` is SLOT_RESIDUAL, a row that has input embeddings
+ * (from an image) takes the first of them instead, unscaled. */
 typedef struct embed_op {
     const tensor *tokens;
     const tensor *positions, *types; /* or NULL */
@@ -61,19 +63,19 @@ typedef struct matmul_op {
 } matmul_op;
 
 /* `in` is queries, keys and values side by side, and may be overwritten. Queries and keys are normed a head
- * at a time and turned; keys and values go to the cache; each query then attends to the cache, causally
- * unless the program is `bidirectional`. Sizes may differ from one op to the next. */
+ * at a time and rotated by RoPE; keys and values go to the KV cache; each query then attends to the cache,
+ * causally unless the program is `bidirectional`. Sizes may differ from one op to the next. */
 typedef struct attention_op {
-    int heads, kv_heads, head_size;
+    int heads, kv_heads, head_size; /* GQA: each run of heads / kv_heads query heads shares a KV head */
     float scale;
     int window;                /* positions that a query sees, its own included; 0 for all */
     norm query_norm, key_norm; /* absent if the weight is NULL */
     const rope_spec *rope;     /* or NULL; layers with equal settings share one */
-    norm value_norm;           /* likewise a head at a time, before the cache */
+    norm value_norm;           /* applied to each head before it is cached */
     /* Each query head in `in` is followed by head_size gates g, and its result is multiplied by sigmoid(g).
      */
     bool gated;
-    /* If not 0, `in` is only queries, and the op has no cache: it reads that of the op this many places
+    /* If not 0, `in` is only queries, and the op has no KV cache: it reads that of the op this many places
      * before it, which has the same sizes and window. */
     int shared_kv;
 } attention_op;
@@ -109,12 +111,13 @@ typedef struct delta_op {
 typedef struct ffn_op {
     linear gate, up, down;
     activation function;
-    const float *share; /* NULL, or in_width weights: the result is multiplied by sigmoid(share . in) */
+    const float *share; /* a shared expert's gate, or NULL: the result is multiplied by sigmoid(share . in) */
 } ffn_op;
 
 /* A row goes to the `used` experts with the largest router(in), the lower first on a tie. out = the sum, in
- * that order, of each one's gated FFN times its share of the softmax: over those experts alone, or else over
- * all. Gate and up may be the same tensor, with each expert's matrix divided as in ffn_op. */
+ * that order, of each one's gated FFN times its routing weight. That is a softmax over the chosen experts if
+ * `among_used`, or else over all. Gate and up may be the same tensor, with each expert's matrix divided as in
+ * ffn_op. */
 typedef struct experts_op {
     const tensor *router;           /* {inputs, experts} */
     const tensor *gate, *up, *down; /* {inputs, outputs, experts} */
@@ -122,7 +125,7 @@ typedef struct experts_op {
     bool among_used;
     activation function;
     norm router_norm; /* if it has a weight, the router reads router_norm(SLOT_RESIDUAL) rather than `in` */
-    const float *scales; /* NULL, or one an expert: its share is multiplied by it, after the softmax */
+    const float *scales; /* NULL, or one an expert: it multiplies the routing weight, after the softmax */
 } experts_op;
 
 /* In place: x[i] = activation(x[i]) * SLOT_SIDE[column + i]. That slot's rows are slot_widths[SLOT_SIDE]
@@ -132,12 +135,12 @@ typedef struct gate_op {
     int column;
 } gate_op;
 
-/* In place: x = x * factor, and then, unless cap is 0, x = cap * tanh(x / cap). */
+/* In place: x = x * factor, and then, unless cap is 0, soft-capping: x = cap * tanh(x / cap). */
 typedef struct scale_op {
     float factor, cap;
 } scale_op;
 
-/* In place, before OP_PICK: a row for which the batch gives vectors adds the one of this index. */
+/* DeepStack. In place, before OP_PICK: a row that has input embeddings adds the one with this index. */
 typedef struct inject_op {
     int index; /* from 1, below the program's input_embed_count */
 } inject_op;
@@ -153,7 +156,7 @@ typedef enum op_kind {
     OP_GATE,
     OP_SCALE,
     OP_INJECT,
-    /* Keeps only the batch's output rows of the stream and of SLOT_SIDE, in order; later ops run on those
+    /* Keeps only the batch's output rows of the residual and of SLOT_SIDE, in order; later ops run on those
      * alone. It comes as soon as rows have stopped affecting each other. */
     OP_PICK,
 } op_kind;
@@ -183,13 +186,13 @@ typedef struct op {
 typedef struct program {
     op *ops;
     int op_count;
-    int width; /* of the stream */
+    int width; /* of the residual */
     int vocabulary;
     int slot_widths[SLOT_COUNT]; /* the widest use of each */
     bool has_embedding, has_head;
-    bool reads_tokens;     /* has an OP_EMBED, so a batch needs tokens even if it starts from a stream */
+    bool reads_tokens;     /* has an OP_EMBED, so a batch needs tokens even if it starts from a residual */
     bool keeps_hidden;     /* leaves the final norm's output for every row, picked or not, in SLOT_BRANCH */
-    int input_embed_count; /* of `width` values, that a batch may give for a row in place of its token */
+    int input_embed_count; /* how many embeddings a batch may give for a row in place of its token */
     /* An encoder: a query sees its whole segment, which must be a whole sequence. Pages are only scratch
      * space. */
     bool bidirectional;

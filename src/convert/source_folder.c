@@ -5,6 +5,7 @@
 
 #include "base/util.h"
 #include "model/model.h"
+#include "model/unsupported.h"
 
 /* Matches a checkpoint's tensors with a family's. */
 typedef struct binder {
@@ -183,8 +184,8 @@ static json_t *read_config(const char *folder, model_shape *shape, error *err) {
         explain_no_config(folder, err);
     else
         config = json_read_object(path, err);
-    if (config &&
-        !(shape_from_config(shape, config, path, err) && checkpoint_check_config(config, path, err))) {
+    if (config && !(shape_from_config(shape, config, path, err) &&
+                    checkpoint_check_config(config, path, err) && unsupported_check_folder(folder, err))) {
         json_decref(config);
         config = NULL;
     }

@@ -27,6 +27,7 @@ static const char *const metadata_files[] = {
     "generation_config.json",
     "adapter_config.json",
     "quantize_config.json",
+    "hadamard_packing.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",

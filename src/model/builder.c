@@ -19,6 +19,10 @@ static const tensor *find_weight(const builder *b, const char *name) {
     return builder_tensor(b, name, ".weight");
 }
 
+const layer_spec *builder_layer(const builder *b) {
+    return &b->shape->layer_specs[b->layer];
+}
+
 bool layer_has(const builder *b, const char *name) {
     return find_weight(b, name) != NULL;
 }
@@ -55,13 +59,6 @@ norm builder_scaled_norm(builder *b, const char *name, const char *suffix, float
     return (norm){.weight = weight, .epsilon = b->shape->epsilon};
 }
 
-static norm plain_norm(builder *b, int width) {
-    float *ones = builder_allocate(b, (size_t)width, sizeof *ones);
-    for (int i = 0; ones && i < width; i++)
-        ones[i] = 1;
-    return (norm){.weight = ones, .epsilon = b->shape->epsilon};
-}
-
 void builder_emit(builder *b, op next) {
     b->failed = !array_push(&b->ops, next) || b->failed;
 }
@@ -71,7 +68,7 @@ op builder_op(const builder *b, op_kind kind, slot in, slot out) {
         .kind = kind, .in = in, .out = out, .in_width = b->shape->width, .out_width = b->shape->width};
 }
 
-static slot normed_slot(const builder *b) {
+slot builder_normed_slot(const builder *b) {
     return b->shape->family->encoder ? SLOT_RESIDUAL : SLOT_NORMED;
 }
 
@@ -90,12 +87,12 @@ void add_norm(builder *b, const char *name, slot in, slot out) {
     push_norm(b, name, in, out, true);
 }
 
-/* Between sublayers the stream is all that is live, so this is where rows can be dropped. */
+/* Between sublayers only the residual is live, so OP_PICK can drop rows here. */
 void emit_norm(builder *b, const char *name) {
     if (b->pick_due)
         builder_emit(b, builder_op(b, OP_PICK, SLOT_RESIDUAL, SLOT_RESIDUAL));
     b->pick_due = false;
-    set_norm(b, name, SLOT_RESIDUAL, normed_slot(b));
+    set_norm(b, name, SLOT_RESIDUAL, builder_normed_slot(b));
 }
 
 int builder_matmul(builder *b, const char *names, slot in, slot out) {
@@ -112,64 +109,16 @@ int builder_matmul(builder *b, const char *names, slot in, slot out) {
     return next.out_width;
 }
 
-static void emit_mixer(builder *b, op mixer, const char *output, slot out) {
-    mixer.in = SLOT_QKV;
-    mixer.out = SLOT_MIXED;
-    builder_emit(b, mixer);
+void builder_emit_mixer(builder *b, op mixing, const char *output, slot out) {
+    mixing.in = SLOT_QKV;
+    mixing.out = SLOT_MIXED;
+    builder_emit(b, mixing);
     builder_matmul(b, output, SLOT_MIXED, out);
     b->pick_due = b->layer == b->pick_layer;
 }
 
-void emit_attention_into(builder *b, const char *projections, const char *output, slot out) {
-    const model_shape *s = b->shape;
-    layer_shape own = shape_of_layer(s, b->layer);
-    char queries[WORD_SIZE];
-    bool shared_kv = own.kv_source_layer != b->layer && next_word(&projections, queries);
-    int in_width = builder_matmul(b, shared_kv ? queries : projections, normed_slot(b), SLOT_QKV);
-    b->attention_at[b->layer] = (int)b->ops.count;
-    attention_op spec = {
-        .heads = s->heads,
-        .kv_heads = own.kv_heads,
-        .head_size = own.head_size,
-        .scale = s->attention_scale > 0 ? s->attention_scale : 1 / sqrtf((float)own.head_size),
-        .window = own.window,
-        .query_norm = builder_norm(b, "attn_q_norm"),
-        .rope = own.window ? b->local_rope : b->rope,
-        .gated = s->family->gated_attention,
-        .shared_kv = b->attention_at[b->layer] - b->attention_at[own.kv_source_layer],
-    };
-    if (!shared_kv)
-        spec.key_norm = builder_norm(b, "attn_k_norm");
-    if (!shared_kv && s->family->normed_values)
-        spec.value_norm = plain_norm(b, own.head_size);
-    op next = {
-        .kind = OP_ATTENTION, .in_width = in_width, .out_width = s->heads * own.head_size, .attention = spec};
-    emit_mixer(b, next, output, out);
-}
-
-void emit_attention(builder *b, const char *projections, const char *output) {
-    emit_attention_into(b, projections, output, SLOT_RESIDUAL);
-}
-
-void emit_delta(builder *b, const char *projections, const char *output) {
-    const delta_shape *d = &b->shape->delta;
-    op next = {.kind = OP_DELTA, .out_width = d->value_heads * d->head_size};
-    next.in_width = builder_matmul(b, projections, SLOT_NORMED, SLOT_QKV);
-    next.delta = (delta_op){
-        .key_heads = d->key_heads,
-        .value_heads = d->value_heads,
-        .head_size = d->head_size,
-        .taps = d->taps,
-        .filter = builder_values(b, "ssm_conv1d", ".weight"),
-        .decay = builder_values(b, "ssm_a", ""),
-        .decay_bias = builder_values(b, "ssm_dt", ".bias"),
-        .out_norm = builder_norm(b, "ssm_norm"),
-    };
-    emit_mixer(b, next, output, SLOT_RESIDUAL);
-}
-
 static op feed_forward(const builder *b, op_kind kind, slot out) {
-    op next = builder_op(b, kind, normed_slot(b), out);
+    op next = builder_op(b, kind, builder_normed_slot(b), out);
     next.add = out == SLOT_RESIDUAL;
     return next;
 }
@@ -207,7 +156,7 @@ void emit_experts_into(builder *b, activation function, slot out) {
 }
 
 void emit_ffn(builder *b, activation function) {
-    bool routed = layer_has(b, "ffn_gate_inp");
+    bool routed = builder_layer(b)->has_experts;
     if (routed)
         emit_experts_into(b, function, SLOT_RESIDUAL);
     if (!routed || layer_has(b, "ffn_up_shexp"))

@@ -1,4 +1,5 @@
-/* What builder.c, which emits the inside of a layer, shares with programs.c, which emits the rest. */
+/* The builder's insides, for builder.c and mixers/, which emit a layer, and programs.c, which emits the rest.
+ */
 #pragma once
 
 #include "model/builder.h"
@@ -8,11 +9,11 @@
 struct builder {
     model *model;
     const model_shape *shape;
-    int layer;                          /* -1 outside the layers */
-    const rope_spec *rope, *local_rope; /* the second for windowed layers */
-    int pick_layer;                     /* OP_PICK follows this layer's mixing of rows */
-    bool pick_due;
-    int attention_at[MODEL_MAX_LAYERS + 1]; /* each layer's op */
+    int layer; /* -1 outside the layers */
+    const rope_spec *ropes[LAYER_ROPE_COUNT];
+    int pick_layer;                         /* OP_PICK follows this layer's mixer */
+    bool pick_due;                          /* the next emit_norm() emits it */
+    int attention_at[MODEL_MAX_LAYERS + 1]; /* the index of each layer's OP_ATTENTION */
     ARRAY(op) ops;
     bool failed;
 };
@@ -25,8 +26,12 @@ norm builder_norm(builder *b, const char *name);
 norm builder_scaled_norm(builder *b, const char *name, const char *suffix, float factor);
 
 void *builder_allocate(builder *b, size_t count, size_t size);
-/* An op whose input and output are as wide as the stream. */
+/* An op whose input and output are as wide as the residual. */
 op builder_op(const builder *b, op_kind kind, slot in, slot out);
 void builder_emit(builder *b, op next);
-/* Adds if `out` is the stream. Returns the output's width. */
+/* What emit_norm() writes. */
+slot builder_normed_slot(const builder *b);
+/* Emits the op from SLOT_QKV to SLOT_MIXED, and then the output projection. */
+void builder_emit_mixer(builder *b, op mixing, const char *output, slot out);
+/* Adds if `out` is SLOT_RESIDUAL. Returns the output's width. */
 int builder_matmul(builder *b, const char *names, slot in, slot out);

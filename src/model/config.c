@@ -2,6 +2,7 @@
 #include "model/config.h"
 
 #include <limits.h>
+#include <stdlib.h>
 
 #include "base/util.h"
 #include "model/words.h"
@@ -54,36 +55,50 @@ static bool read_family_keys(model_shape *shape, const json_t *config, error *er
            config_read_keys(shape, config, fam->expert_config, err);
 }
 
+/* `expected` is a word of a family's `assumed`. */
+static bool has_value(const json_t *value, const char *expected) {
+    if (json_is_string(value))
+        return strcmp(json_string_value(value), expected) == 0;
+    if (strcmp(expected, "none") == 0)
+        return json_is_array(value) && !json_array_size(value);
+    double number = strcmp(expected, "true") == 0 ? 1 : strtod(expected, NULL);
+    return json_is_boolean(value) ? json_is_true(value) == number
+                                  : json_is_number(value) && json_number_value(value) == number;
+}
+
 /* A config that asks for what we don't implement would otherwise give wrong answers silently. */
 static bool check_assumptions(const family *fam, const json_t *config, error *err) {
-    const char *function = json_member_string(config, "hidden_activation");
-    function = function ? function : json_member_string(config, "hidden_act");
-    function = function ? function : json_member_string(config, "activation_function");
-    if (function && !has_word(fam->activations, function))
-        return fail(err, "the activation '%.80s' is not supported; this family runs: %s", function,
-                    fam->activations);
     char key[WORD_SIZE];
+    for (const char *list = fam->activation_keys ? fam->activation_keys : "hidden_act";
+         next_word(&list, key);) {
+        const char *function = json_member_string(config, key);
+        if (function && !has_word(fam->activations, function))
+            return fail(err, "the activation '%.80s' is not supported; this family runs: %s", function,
+                        fam->activations);
+    }
     for (const char *list = fam->assumed; next_word(&list, key);) {
         char *expected = key + strcspn(key, "=");
         *expected++ = 0;
         const json_t *value = json_member(config, key);
-        if (value && json_is_true(value) != (strcmp(expected, "true") == 0))
+        if (value && !has_value(value, expected))
             return fail(err, "%s is only supported as %s", key, expected);
     }
-    return true;
+    return fam->reads_layer_configs || !json_object_size(json_member(config, "per_layer_config")) ||
+           fail(err, "per_layer_config is not supported for this model_type");
 }
 
-/* Marks the layers that `layer_types` calls `type`. Without that list, those from `first` on, but not the
- * last of each `period`. */
-static bool mark_layers(const model_shape *shape, const json_t *config, const char *type, int first,
-                        int period, uint8_t *marks, error *err) {
+/* Gives the mixer and window of `kind` to the layers that `layer_types` calls `type`. Without that list, to
+ * those from `first` on, but not the last of each `period`. */
+static bool mark_layers(model_shape *shape, const json_t *config, const char *type, int first, int period,
+                        layer_spec kind, error *err) {
     const json_t *types = json_member(config, "layer_types");
-    for (int layer = 0; layer < MIN(shape->layers, MODEL_MAX_LAYERS); layer++) {
+    for (int layer = 0; layer < shape->layers; layer++) {
         const char *listed = json_string_value(json_array_get(types, (size_t)layer));
         bool is_type = listed && strcmp(listed, type) == 0;
-        if (types && !is_type && !(listed && strcmp(listed, "full_attention") == 0))
+        if (types && !is_type && !(listed && strcmp(listed, attention_mixer.layer_type) == 0))
             return fail(err, "layer_types must give full_attention or %s for layer %d", type, layer);
-        marks[layer] = types ? is_type : layer >= first && (!period || (layer + 1) % period);
+        if (types ? is_type : layer >= first && (!period || (layer + 1) % period))
+            shape->layer_specs[layer] = kind;
     }
     return true;
 }
@@ -94,16 +109,21 @@ static bool read_count(const json_t *config, const char *name, int fallback, int
 
 static bool read_layer_kinds(model_shape *shape, const json_t *config, error *err) {
     window_style style = shape->family->windows;
+    const mixer *recurrent = shape->family->recurrent_mixer;
     int first = 0, period = 0;
-    if (shape->family->has_delta)
+    if (!shape_check_size("the number of layers", shape->layers, MODEL_MAX_LAYERS, err))
+        return false;
+    if (recurrent)
         return read_count(config, "full_attention_interval", 4, &period, err) &&
-               mark_layers(shape, config, "linear_attention", 0, period, shape->recurrent, err);
+               mark_layers(shape, config, recurrent->layer_type, 0, period, (layer_spec){.mixer = recurrent},
+                           err);
     if (style == WINDOWS_SWITCHED && !json_is_true(json_member(config, "use_sliding_window")))
         shape->window = 0;
     return !shape->window ||
            ((style != WINDOWS_SWITCHED || read_count(config, "max_window_layers", 28, &first, err)) &&
             (style != WINDOWS_PERIODIC || read_count(config, "sliding_window_pattern", 6, &period, err)) &&
-            mark_layers(shape, config, "sliding_attention", first, period, shape->windowed, err));
+            mark_layers(shape, config, "sliding_attention", first, period,
+                        (layer_spec){.window = shape->window}, err));
 }
 
 /* What a config with a `text_config` says outside it. */

@@ -6,7 +6,7 @@
 /* The keys' offsets count from `fields`. */
 bool config_read_keys(void *fields, const json_t *object, const config_key *keys, error *err);
 
-/* What the shape holds already serves as the default. */
+/* Reads the RoPE settings. What the shape holds already serves as the default. */
 bool config_read_rope(model_shape *shape, const json_t *config, error *err);
 /* LongRoPE's lists, whose length is known once the shape is complete. */
 bool config_read_long_rope(model_shape *shape, const json_t *config, error *err);

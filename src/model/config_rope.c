@@ -1,4 +1,4 @@
-/* The rope settings in a config.json. transformers 4 writes rope_theta and rope_scaling; 5 gathers both in
+/* The RoPE settings in a config.json. transformers 4 writes rope_theta and rope_scaling; 5 gathers both in
  * rope_parameters. */
 #include "model/config.h"
 
@@ -17,7 +17,8 @@ static const json_t *parameters_for(const json_t *config, const char *layer_type
 
 static const json_t *scaling_of(const json_t *config) {
     const json_t *scaling = json_member(config, "rope_scaling");
-    return scaling ? scaling : parameters_for(config, "full_attention");
+    bool is_empty = json_is_object(scaling) && !json_object_size(scaling);
+    return scaling && !is_empty ? scaling : parameters_for(config, "full_attention");
 }
 
 static bool read_yarn(rope_settings *r, const json_t *scaling, error *err) {
@@ -89,11 +90,11 @@ static bool read_sections(model_shape *shape, const json_t *scaling, error *err)
 }
 
 static bool read_local(model_shape *shape, const json_t *config, error *err) {
-    rope_settings *r = &shape->local.rope;
+    rope_settings *r = &shape->local_rope;
     const json_t *own = json_member(json_member(config, "rope_parameters"), "sliding_attention");
     return read_basics(r, own, err) && read_scaling(r, own, shape->context, err) &&
-           ((r->scaling == ROPE_PLAIN && !r->dynamic_after) ||
-            fail(err, "the rope of sliding_attention is only supported as default"));
+           ((r->scaling == ROPE_PLAIN && !r->dynamic_after && (r->fraction == 0 || r->fraction == 1)) ||
+            fail(err, "the rope of sliding_attention is only supported as default, over whole heads"));
 }
 
 bool config_read_rope(model_shape *shape, const json_t *config, error *err) {
@@ -102,6 +103,11 @@ bool config_read_rope(model_shape *shape, const json_t *config, error *err) {
     const json_t *scaling = scaling_of(config);
     bool may_be_partial = r->fraction > 0; /* transformers ignores the factor in families without a default */
     r->base = r->base > 0 ? r->base : 10000;
+    /* Unless each type of layer has its own settings, this key beside them overrides the one among them. */
+    const config_key outer[] = {
+        {"original_max_position_embeddings", FIELD(original_context), KEY_INT, r->original_context}, {0}};
+    if (fam->windows != WINDOWS_PERIODIC && !config_read_keys(r, config, outer, err))
+        return false;
     if (!read_basics(r, config, err) || !read_basics(r, parameters_for(config, "full_attention"), err) ||
         !read_basics(r, scaling, err) || !read_scaling(r, scaling, shape->context, err))
         return false;

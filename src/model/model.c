@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "model/fusions.h"
 #include "model/scales.h"
 #include "quant/quant.h"
 
@@ -47,50 +48,9 @@ static bool check_tensors(model *m, const tensor_specs *specs, bool *known, erro
     return !missing || fail(err, "tensor %s is missing; download or convert the model again", missing->name);
 }
 
-/* Files may hold two matrices with the same input as one, the first above the second. */
-static const struct fusion {
-    const char *first, *second, *both;
-} fusions[] = {
-    {"ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_gate_up_exps.weight"},
-    {"attn_qkv.weight", "attn_gate.weight", "attn_qkv_gate.weight"},
-    {"ssm_beta.weight", "ssm_alpha.weight", "ssm_beta_alpha.weight"},
-};
-
-/* NULL if the name has another ending. */
-static const char *swap_ending(const char *name, const char *old, const char *new,
-                               char out[TENSOR_NAME_SIZE]) {
-    if (!file_has_ending(name, old))
-        return NULL;
-    snprintf(out, TENSOR_NAME_SIZE, "%.*s%s", (int)(strlen(name) - strlen(old)), name, new);
-    return out;
-}
-
-const char *model_fusion_twin(const char *name, char out[TENSOR_NAME_SIZE]) {
-    for (const struct fusion *f = fusions; f < fusions + COUNT_OF(fusions); f++)
-        if (swap_ending(name, f->both, f->first, out) || swap_ending(name, f->first, f->both, out) ||
-            swap_ending(name, f->second, f->both, out))
-            return out;
-    return NULL;
-}
-
-static bool fuse_pair(const gguf *file, tensor_spec *first, const tensor_spec *second) {
-    for (const struct fusion *f = fusions; f < fusions + COUNT_OF(fusions); f++) {
-        char name[TENSOR_NAME_SIZE];
-        if (!file_has_ending(second->name, f->second) || !swap_ending(first->name, f->first, f->both, name))
-            continue;
-        const tensor *both = gguf_find_tensor(file, name);
-        if (both) {
-            first->name = both->name;
-            first->dims[1] += second->dims[1];
-        }
-        return both != NULL;
-    }
-    return false;
-}
-
 static bool needs_named(const model_shape *s, int first, int end, const char *name) {
     if (strncmp(name, "blk.", 4) == 0) {
-        long layer = MIN(strtol(name + 4, NULL, 10), s->layers - 1); /* the predictor goes with the last */
+        long layer = MIN(strtol(name + 4, NULL, 10), s->layers - 1); /* the MTP layer goes with the last */
         return layer >= first && layer < end;
     }
     if (strcmp(name, "token_embd.weight") == 0)
@@ -104,18 +64,21 @@ bool model_layers_need(const model *whole, int first, int end, const tensor *t) 
     return needs_named(&whole->shape, first, end, t->name);
 }
 
-static void fit_specs_to_file(const model *m, tensor_specs *specs) {
-    size_t kept = 0;
-    for (size_t i = 0; i < specs->count; i++) {
-        tensor_spec spec = specs->items[i];
-        i += i + 1 < specs->count && fuse_pair(m->file, &spec, &specs->items[i + 1]);
-        spec.optional = spec.optional || !needs_named(&m->shape, m->first, m->end, spec.name);
-        specs->items[kept++] = spec;
-    }
-    specs->count = kept;
+/* A shard holds only the tensors that its layers need. */
+static void excuse_other_layers(const model *m, tensor_specs *specs) {
+    for (tensor_spec *spec = specs->items; spec < specs->items + specs->count; spec++)
+        spec->optional = spec->optional || !needs_named(&m->shape, m->first, m->end, spec->name);
 }
 
-/* llama.cpp's converter counts a predictor that the config names, also if the checkpoint has lost it. */
+/* LongRoPE's factors make sense only as a pair. */
+static bool check_rope_factors(const gguf *file, error *err) {
+    return !gguf_find_tensor(file, "rope_factors_long.weight") ==
+               !gguf_find_tensor(file, "rope_factors_short.weight") ||
+           fail(err, "only one of the tensors rope_factors_long and rope_factors_short is there; convert the "
+                     "model again");
+}
+
+/* llama.cpp's converter counts an MTP layer that the config names, even if the checkpoint lacks it. */
 static bool holds_mtp(const model *m) {
     char name[TENSOR_NAME_SIZE];
     snprintf(name, sizeof name, "blk.%d.nextn.eh_proj.weight", m->shape.layers);
@@ -129,10 +92,10 @@ static bool check_model(model *m, error *err) {
     tensor_specs specs = {0};
     bool *known = ARENA_NEW(&mem, bool, m->file->tensor_count);
     bool ok = (known || fail_memory(err)) && shape_complete(&m->shape, err) &&
-              shape_list_tensors(&m->shape, &mem, &specs, err);
+              shape_list_tensors(&m->shape, &mem, &specs, err) && fusions_apply(m->file, &specs, &mem, err);
     if (ok)
-        fit_specs_to_file(m, &specs);
-    ok = ok && check_tensors(m, &specs, known, err);
+        excuse_other_layers(m, &specs);
+    ok = ok && check_tensors(m, &specs, known, err) && check_rope_factors(m->file, err);
     free(specs.items);
     arena_free(&mem);
     return ok;
@@ -202,7 +165,7 @@ bool model_can_cut(const model *m, int layer) {
     if (layer <= 0 || layer >= s->layers)
         return layer == 0 || layer == s->layers;
     for (int later = MAX(layer, s->layers - s->shared_kv_layer_count); later < s->layers; later++)
-        if (shape_of_layer(s, later).kv_source_layer < layer)
+        if (s->layer_specs[later].kv_source_layer < layer)
             return false;
     return layer >= s->deepstack;
 }
@@ -212,10 +175,11 @@ bool model_check_range(const model *m, int first, int end, error *err) {
         return fail(err, "layers %d up to %d are not within the model's %d up to %d", first, end, m->first,
                     m->end);
     int bad = !model_can_cut(m, first) ? first : !model_can_cut(m, end) ? end : 0;
-    return !bad || fail(err,
-                        "the model cannot be divided before layer %d: later layers need more than the stream "
-                        "from earlier ones",
-                        bad);
+    return !bad ||
+           fail(err,
+                "the model cannot be divided before layer %d: later layers need more than the residual "
+                "from earlier ones",
+                bad);
 }
 
 bool model_has_mtp(const model *m) {
@@ -223,19 +187,21 @@ bool model_has_mtp(const model *m) {
 }
 
 sequence_bytes shape_sequence_bytes(const model_shape *shape, int context, cache_type type) {
-    const delta_shape *d = &shape->delta;
-    uint64_t channels = (uint64_t)(2 * d->key_heads + d->value_heads) * d->head_size;
-    uint64_t delta_values = (uint64_t)d->value_heads * d->head_size * d->head_size + channels * (d->taps - 1);
     sequence_bytes bytes = {0};
-    for (int layer = 0; layer < shape->layers; layer++) {
-        layer_shape own = shape_of_layer(shape, layer);
-        uint64_t row =
-            type_row_bytes(cache_tensor_type(type), ROUND_UP((size_t)2 * own.kv_heads * own.head_size, 32));
-        int ring = ring_pages(&(program){0}, &(attention_op){.window = own.window}, context);
-        if (own.recurrent)
-            bytes.state += delta_values * sizeof(float);
-        else if (own.kv_source_layer == layer)
+    for (int index = 0; index < shape->layers; index++) {
+        const layer_spec *layer = &shape->layer_specs[index];
+        op mixing = layer->mixer->outline(shape, layer);
+        if (mixing.kind == OP_DELTA) {
+            const delta_op *d = &mixing.delta;
+            uint64_t channels = (uint64_t)(2 * d->key_heads + d->value_heads) * d->head_size;
+            bytes.state +=
+                ((uint64_t)mixing.out_width * d->head_size + channels * (d->taps - 1)) * sizeof(float);
+        } else if (layer->kv_source_layer == index) {
+            uint64_t row = type_row_bytes(cache_tensor_type(type),
+                                          ROUND_UP((size_t)2 * layer->kv_heads * layer->head_size, 32));
+            int ring = ring_pages(&(program){0}, &mixing.attention, context);
             *(ring ? &bytes.state : &bytes.token) += ring ? row * ring * PAGE_TOKENS : row;
+        }
     }
     return bytes;
 }

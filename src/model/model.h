@@ -44,17 +44,18 @@ typedef struct program_options {
     bool keeps_hidden; /* see `program` */
 } program_options;
 
-/* Whether one program may end, and the next begin, before this layer. Only the stream crosses such a cut:
- * every program gets the batch's tokens and coordinates, and only the first gets the vectors of images. */
+/* Whether one program may end, and the next begin, before this layer. Only the residual crosses such a cut:
+ * every program gets the batch's tokens and M-RoPE positions, and only the first gets its input embeddings.
+ */
 bool model_can_cut(const model *m, int layer);
 /* Fails unless the file holds these layers, and both ends are cuts. */
 bool model_check_range(const model *m, int first, int end, error *err);
 /* The program lives until the model is closed. */
 const program *model_build(model *m, const program_options *options, error *err);
 
-/* Multi-token prediction. The predictor is a program of one layer with a cache of its own. Its row at
- * position p takes the token at p + 1, and as its stream the model's hidden row for p; it gives logits for
- * the token at p + 2, and a hidden row with which to go on. */
+/* Multi-token prediction (MTP) is a program of one layer with a KV cache of its own. Its row at position p
+ * takes the token at p + 1, and as its residual the model's hidden state for p. It gives logits for the token
+ * at p + 2, and a hidden state from which it can draft the next. */
 bool model_has_mtp(const model *m);
 const program *model_mtp(model *m, int context, error *err);
 
@@ -67,9 +68,9 @@ bool model_pooler(model *m, pooler *out, error *err);
 backend *model_start(model *m, const backend_options *options, error *err);
 /* The same with headless programs. */
 backend *model_start_headless(model *m, const backend_options *options, error *err);
-/* The same with a program that `keeps_hidden`, which is what a predictor feeds on. */
+/* The same with a program that `keeps_hidden`, which the MTP layer needs. */
 backend *model_start_keeping_hidden(model *m, const backend_options *options, error *err);
-/* The predictor, on the GPU if that is allowed and it fits there. */
+/* The MTP layer, on the GPU if that is allowed and it fits there. */
 backend *model_start_mtp(model *m, const backend_options *options, error *err);
 
 /* What a sequence takes: in pages for each of its tokens, and in its state. Either may be 0. */

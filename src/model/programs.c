@@ -54,8 +54,9 @@ static void begin(builder *b, model *m) {
     *b = (builder){.model = m, .shape = s, .layer = -1, .pick_layer = -1};
     if (!s->family->uses_rope)
         return;
-    b->rope = make_rope(b, &s->rope, true);
-    b->local_rope = s->family->windows == WINDOWS_PERIODIC ? make_rope(b, &s->local.rope, false) : b->rope;
+    b->ropes[LAYER_ROPE_MAIN] = make_rope(b, &s->rope, true);
+    if (s->family->windows == WINDOWS_PERIODIC)
+        b->ropes[LAYER_ROPE_LOCAL] = make_rope(b, &s->local_rope, false);
 }
 
 static void emit_embedding(builder *b, slot out) {
@@ -110,7 +111,8 @@ static void emit_layers(builder *b, int first, int end) {
     b->layer = -1;
 }
 
-/* As a bias of the logits, it holds on every backend, in drafts and in draws on a device. NULL for none. */
+/* Suppressed tokens, as a bias of the logits: that way it also holds in drafts and when a GPU samples. NULL
+ * if there are none. */
 static const float *suppression(builder *b) {
     const meta_entry *ids = meta_find_array(&b->model->file->meta, MODEL_SUPPRESSED_KEY, META_I32);
     float *bias = ids ? builder_allocate(b, (size_t)b->shape->vocabulary, sizeof *bias) : NULL;
@@ -214,7 +216,8 @@ static const tensor *half_of(builder *b, const tensor *whole, size_t side) {
     return half;
 }
 
-/* The predictor's stream is eh_proj(enorm(embedding) beside hnorm(hidden)): the sum of two halves. */
+/* The MTP layer's input is eh_proj(concat(enorm(embedding), hnorm(hidden))). We compute it as a sum of two
+ * matmuls, each with half of eh_proj's columns. */
 static void emit_mtp_half(builder *b, const char *norm_name, slot in, size_t side) {
     set_norm(b, norm_name, in, SLOT_NORMED);
     op next = builder_op(b, OP_MATMUL, SLOT_NORMED, SLOT_RESIDUAL);

@@ -6,14 +6,14 @@
 extern const family llama_family, mistral_family, qwen2_family, qwen3_family, gpt2_family;
 extern const family mixtral_family, qwen3_moe_family, bert_family, nomic_bert_family;
 extern const family qwen3_vl_family, qwen3_vl_moe_family, qwen3_5_family, qwen3_5_moe_family;
-extern const family gemma3_family, gemma4_moe_family, gemma4_family, phi3_family;
+extern const family gemma3_family, gemma4_moe_family, gemma4_family, gemma4_unified_family, phi3_family;
 
 /* Where two share a GGUF architecture, the first one that agrees about experts runs the file. */
 static const family *const families[] = {
-    &llama_family,        &mistral_family,   &qwen2_family,       &qwen3_family,      &gpt2_family,
-    &mixtral_family,      &qwen3_moe_family, &bert_family,        &nomic_bert_family, &qwen3_vl_family,
-    &qwen3_vl_moe_family, &qwen3_5_family,   &qwen3_5_moe_family, &gemma3_family,     &gemma4_moe_family,
-    &gemma4_family,       &phi3_family,
+    &llama_family,        &mistral_family,        &qwen2_family,       &qwen3_family,      &gpt2_family,
+    &mixtral_family,      &qwen3_moe_family,      &bert_family,        &nomic_bert_family, &qwen3_vl_family,
+    &qwen3_vl_moe_family, &qwen3_5_family,        &qwen3_5_moe_family, &gemma3_family,     &gemma4_moe_family,
+    &gemma4_family,       &gemma4_unified_family, &phi3_family,
 };
 
 static bool suits(const family *fam, const json_t *config, bool has_experts) {

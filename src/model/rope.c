@@ -38,7 +38,7 @@ bool rope_complete(rope_settings *r, int head_size, error *err) {
     if (!r->dims)
         r->dims = is_partial ? (int)((float)head_size * r->fraction) : head_size;
     if (!r->dims || r->dims % 2 || r->dims > head_size)
-        return fail(err, "rope cannot turn %d values of a head of %d", r->dims, head_size);
+        return fail(err, "RoPE cannot rotate %d values of a head of %d", r->dims, head_size);
     if (r->scaling == ROPE_PLAIN || r->factor == 0)
         r->factor = 1;
     if (r->beta_fast == 0)
@@ -83,20 +83,21 @@ void rope_divisors(const rope_settings *r, float *divisors) {
         divisors[pair] = pair < turned ? r->factor : 1e30f;
 }
 
-/* The axes take pairs in turn until their sections are used up, and the first has the rest. */
+/* Interleaved M-RoPE: the axes take pairs in turn until their sections are used up, and time has the rest. */
 void rope_axes(const rope_settings *r, uint8_t *axes) {
     for (int pair = 0; pair < r->dims / 2; pair++)
         axes[pair] = (uint8_t)(pair / ROPE_AXES < r->sections[pair % ROPE_AXES] ? pair % ROPE_AXES : 0);
 }
 
 /* The pair, as a real number, that makes this many turns within the original context. */
-static double pair_with_rope(const rope_settings *r, double turns) {
+static double pair_with_turns(const rope_settings *r, double turns) {
     return r->dims * log(r->original_context / (turns * 2 * M_PI)) / (2 * log((double)r->base));
 }
 
-/* The share of a pair's frequency that YaRN slows. */
+/* How far YaRN (Peng et al., 2023) interpolates a pair's frequency: from 0 for not at all to 1 for by the
+ * whole factor. */
 static double yarn_ramp(const rope_settings *r, int pair) {
-    double low = pair_with_rope(r, r->beta_fast), high = pair_with_rope(r, r->beta_slow);
+    double low = pair_with_turns(r, r->beta_fast), high = pair_with_turns(r, r->beta_slow);
     low = fmax(r->exact_ramp ? low : floor(low), 0);
     high = fmin(r->exact_ramp ? high : ceil(high), r->dims - 1);
     return clamp01((pair - low) / (high == low ? 0.001 : high - low));

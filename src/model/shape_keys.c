@@ -8,9 +8,12 @@
 
 #include "base/util.h"
 #include "model/rope.h"
+#include "model/unsupported.h"
 
 #define KEY_TOKEN_TYPES "tokenizer.ggml.token_type_count"
 #define KEY_FFN "feed_forward_length"
+#define KEY_HEADS "attention.head_count"
+#define KEY_YARN_FACTOR "rope.scaling.yarn_attn_factor"
 #define KEY_KV_HEADS "attention.head_count_kv"
 #define KEY_WINDOWED "attention.sliding_window_pattern"
 #define KEY_RECURRENT "attention.recurrent_layers"
@@ -30,7 +33,7 @@ typedef enum key_use {
     WITH_SHARED_EXPERT,
     WITH_ORIGINAL_CONTEXT,
     WITH_LOCAL,
-    WITH_DELTA,
+    WITH_RECURRENT,
     WITH_DEEPSTACK,
     WITH_MTP,
 } key_use;
@@ -41,49 +44,60 @@ typedef struct shape_key {
     size_t offset;
     meta_type type;
     key_use use;
-    bool required;
+    enum {
+        OPTIONAL,
+        REQUIRED,
+        READ_APART
+    } reading; /* the last has code of its own below */
 } shape_key;
 
 static const shape_key keys[] = {
-    {"block_count", SHAPE_FIELD(layers), META_U32, ALWAYS, true},
-    {"context_length", SHAPE_FIELD(context), META_U32, ALWAYS, true},
-    {"embedding_length", SHAPE_FIELD(width), META_U32, ALWAYS, true},
-    {"attention.head_count", SHAPE_FIELD(heads), META_U32, ALWAYS, true},
-    {"attention.value_length", SHAPE_FIELD(head_size), META_U32, ALWAYS, false},
-    {"attention.key_length", SHAPE_FIELD(head_size), META_U32, ALWAYS, false},
-    {"attention.layer_norm_rms_epsilon", SHAPE_FIELD(epsilon), META_F32, WITH_RMS_NORM, true},
-    {"attention.layer_norm_epsilon", SHAPE_FIELD(epsilon), META_F32, WITH_LAYER_NORM, true},
-    {"attention.sliding_window", SHAPE_FIELD(window), META_U32, WITH_WINDOW, false},
-    {"attention.value_length_swa", SHAPE_FIELD(local.head_size), META_U32, WITH_LOCAL, false},
-    {"attention.key_length_swa", SHAPE_FIELD(local.head_size), META_U32, WITH_LOCAL, false},
-    {"attention.scale", SHAPE_FIELD(attention_scale), META_F32, WITH_LOCAL, false},
-    {"attention.shared_kv_layers", SHAPE_FIELD(shared_kv_layer_count), META_U32, WITH_LOCAL, false},
-    {"embedding_length_per_layer_input", SHAPE_FIELD(side_width), META_U32, WITH_LOCAL, false},
-    {"final_logit_softcapping", SHAPE_FIELD(logit_cap), META_F32, WITH_LOCAL, false},
-    {"rope.dimension_count_swa", SHAPE_FIELD(local.rope.dims), META_U32, WITH_LOCAL, false},
-    {"rope.freq_base_swa", SHAPE_FIELD(local.rope.base), META_F32, WITH_LOCAL, false},
-    {"ssm.conv_kernel", SHAPE_FIELD(delta.taps), META_U32, WITH_DELTA, true},
-    {"ssm.state_size", SHAPE_FIELD(delta.head_size), META_U32, WITH_DELTA, true},
-    {"ssm.group_count", SHAPE_FIELD(delta.key_heads), META_U32, WITH_DELTA, true},
-    {"ssm.time_step_rank", SHAPE_FIELD(delta.value_heads), META_U32, WITH_DELTA, true},
-    {"n_deepstack_layers", SHAPE_FIELD(deepstack), META_U32, WITH_DEEPSTACK, false},
-    {"nextn_predict_layers", SHAPE_FIELD(mtp_layers), META_U32, WITH_MTP, false},
-    {"expert_shared_feed_forward_length", SHAPE_FIELD(ffn_width), META_U32, WITH_SHARED_EXPERT, false},
-    {"expert_count", SHAPE_FIELD(experts), META_U32, WITH_EXPERTS, true},
-    {"expert_used_count", SHAPE_FIELD(experts_used), META_U32, WITH_EXPERTS, true},
-    {"expert_feed_forward_length", SHAPE_FIELD(expert_width), META_U32, WITH_EXPERTS, false},
-    {"expert_weights_norm", SHAPE_FIELD(shares_among_used), META_BOOL, WITH_EXPERTS, false},
-    {"rope.dimension_count", SHAPE_FIELD(rope.dims), META_U32, WITH_ROPE, false},
-    {"rope.freq_base", SHAPE_FIELD(rope.base), META_F32, WITH_ROPE, false},
-    {"rope.scaling.factor", SHAPE_FIELD(rope.factor), META_F32, WITH_SCALING, false},
+    {"block_count", SHAPE_FIELD(layers), META_U32, ALWAYS, REQUIRED},
+    {"context_length", SHAPE_FIELD(context), META_U32, ALWAYS, REQUIRED},
+    {"embedding_length", SHAPE_FIELD(width), META_U32, ALWAYS, REQUIRED},
+    {KEY_HEADS, SHAPE_FIELD(heads), META_U32, ALWAYS, READ_APART},
+    {"attention.value_length", SHAPE_FIELD(head_size), META_U32, ALWAYS, OPTIONAL},
+    {"attention.key_length", SHAPE_FIELD(head_size), META_U32, ALWAYS, OPTIONAL},
+    {"attention.layer_norm_rms_epsilon", SHAPE_FIELD(epsilon), META_F32, WITH_RMS_NORM, REQUIRED},
+    {"attention.layer_norm_epsilon", SHAPE_FIELD(epsilon), META_F32, WITH_LAYER_NORM, REQUIRED},
+    {"attention.sliding_window", SHAPE_FIELD(window), META_U32, WITH_WINDOW, OPTIONAL},
+    {"attention.value_length_swa", SHAPE_FIELD(local_head_size), META_U32, WITH_LOCAL, OPTIONAL},
+    {"attention.key_length_swa", SHAPE_FIELD(local_head_size), META_U32, WITH_LOCAL, OPTIONAL},
+    {"attention.scale", SHAPE_FIELD(attention_scale), META_F32, WITH_LOCAL, OPTIONAL},
+    {"attention.shared_kv_layers", SHAPE_FIELD(shared_kv_layer_count), META_U32, WITH_LOCAL, OPTIONAL},
+    {"embedding_length_per_layer_input", SHAPE_FIELD(side_width), META_U32, WITH_LOCAL, OPTIONAL},
+    {"final_logit_softcapping", SHAPE_FIELD(logit_cap), META_F32, WITH_LOCAL, OPTIONAL},
+    {"rope.dimension_count_swa", SHAPE_FIELD(local_rope.dims), META_U32, WITH_LOCAL, OPTIONAL},
+    {"rope.freq_base_swa", SHAPE_FIELD(local_rope.base), META_F32, WITH_LOCAL, OPTIONAL},
+    {"ssm.conv_kernel", SHAPE_FIELD(recurrent.taps), META_U32, WITH_RECURRENT, REQUIRED},
+    {"ssm.state_size", SHAPE_FIELD(recurrent.head_size), META_U32, WITH_RECURRENT, REQUIRED},
+    {"ssm.group_count", SHAPE_FIELD(recurrent.key_heads), META_U32, WITH_RECURRENT, REQUIRED},
+    {"ssm.time_step_rank", SHAPE_FIELD(recurrent.value_heads), META_U32, WITH_RECURRENT, REQUIRED},
+    {"n_deepstack_layers", SHAPE_FIELD(deepstack), META_U32, WITH_DEEPSTACK, OPTIONAL},
+    {"nextn_predict_layers", SHAPE_FIELD(mtp_layers), META_U32, WITH_MTP, OPTIONAL},
+    {"expert_shared_feed_forward_length", SHAPE_FIELD(ffn_width), META_U32, WITH_SHARED_EXPERT, OPTIONAL},
+    {"expert_count", SHAPE_FIELD(experts), META_U32, WITH_EXPERTS, REQUIRED},
+    {"expert_used_count", SHAPE_FIELD(experts_used), META_U32, WITH_EXPERTS, REQUIRED},
+    {"expert_feed_forward_length", SHAPE_FIELD(expert_width), META_U32, WITH_EXPERTS, OPTIONAL},
+    {"expert_weights_norm", SHAPE_FIELD(shares_among_used), META_BOOL, WITH_EXPERTS, OPTIONAL},
+    {"rope.dimension_count", SHAPE_FIELD(rope.dims), META_U32, WITH_ROPE, OPTIONAL},
+    {"rope.freq_base", SHAPE_FIELD(rope.base), META_F32, WITH_ROPE, OPTIONAL},
+    {"rope.scaling.factor", SHAPE_FIELD(rope.factor), META_F32, WITH_SCALING, OPTIONAL},
     {"rope.scaling.original_context_length", SHAPE_FIELD(rope.original_context), META_U32,
-     WITH_ORIGINAL_CONTEXT, false},
-    {"rope.scaling.dynamic_after", SHAPE_FIELD(rope.dynamic_after), META_U32, WITH_DYNAMIC_ROPE, false},
-    {"rope.scaling.yarn_beta_fast", SHAPE_FIELD(rope.beta_fast), META_F32, WITH_YARN, false},
-    {"rope.scaling.yarn_beta_slow", SHAPE_FIELD(rope.beta_slow), META_F32, WITH_YARN, false},
-    {"rope.scaling.yarn_attn_factor", SHAPE_FIELD(rope.attention_factor), META_F32, WITH_YARN, false},
-    {"rope.scaling.yarn_exact_ramp", SHAPE_FIELD(rope.exact_ramp), META_BOOL, WITH_YARN, false},
+     WITH_ORIGINAL_CONTEXT, OPTIONAL},
+    {"rope.scaling.dynamic_after", SHAPE_FIELD(rope.dynamic_after), META_U32, WITH_DYNAMIC_ROPE, OPTIONAL},
+    {"rope.scaling.yarn_beta_fast", SHAPE_FIELD(rope.beta_fast), META_F32, WITH_YARN, OPTIONAL},
+    {"rope.scaling.yarn_beta_slow", SHAPE_FIELD(rope.beta_slow), META_F32, WITH_YARN, OPTIONAL},
+    {KEY_YARN_FACTOR, SHAPE_FIELD(rope.attention_factor), META_F32, WITH_YARN, READ_APART},
+    {"rope.scaling.yarn_exact_ramp", SHAPE_FIELD(rope.exact_ramp), META_BOOL, WITH_YARN, OPTIONAL},
 };
+
+static bool has_windows(const model_shape *s) {
+    for (int layer = 0; layer < MIN(s->layers, MODEL_MAX_LAYERS); layer++)
+        if (s->layer_specs[layer].window)
+            return true;
+    return false;
+}
 
 static bool is_used(const model_shape *s, key_use use) {
     const bool used[] = {
@@ -95,21 +109,22 @@ static bool is_used(const model_shape *s, key_use use) {
         [WITH_YARN] = s->rope.scaling == ROPE_YARN,
         [WITH_DYNAMIC_ROPE] = s->rope.dynamic_after > 0,
         [WITH_EXPERTS] = s->family->expert_config != NULL,
-        [WITH_WINDOW] = memchr(s->windowed, 1, sizeof s->windowed) != NULL,
-        [WITH_SHARED_EXPERT] = s->family->expert_config && s->family->has_delta,
+        [WITH_WINDOW] = has_windows(s),
+        [WITH_SHARED_EXPERT] = s->family->expert_config && s->family->recurrent_mixer,
         [WITH_ORIGINAL_CONTEXT] = s->rope.scaling == ROPE_YARN || s->rope.scaling == ROPE_LONG,
         [WITH_LOCAL] = s->family->windows == WINDOWS_PERIODIC,
-        [WITH_DELTA] = s->family->has_delta,
+        [WITH_RECURRENT] = s->family->recurrent_mixer != NULL,
         [WITH_DEEPSTACK] = s->family->has_deepstack,
         [WITH_MTP] = s->mtp_layers > 0,
     };
     return used[use];
 }
 
-/* Some keys are their own switch. */
+/* Some keys are read whatever the shape holds so far, since only their presence says that they apply. */
 static bool is_read(const model_shape *s, key_use use) {
     return use == WITH_WINDOW || use == WITH_ORIGINAL_CONTEXT || use == WITH_MTP ||
-           use == WITH_DYNAMIC_ROPE || is_used(s, use);
+           use == WITH_DYNAMIC_ROPE || (use == WITH_SCALING && s->rope.scaling == ROPE_LONG) ||
+           is_used(s, use);
 }
 
 typedef char key_text[128];
@@ -135,14 +150,13 @@ static void write_pooling(const model_shape *s, metadata *meta) {
     }
 }
 
-/* One number if the layers agree, else one a layer. `offset` is in layer_shape. */
+/* One number if the layers agree, else one a layer. `offset` is in layer_spec. */
 static void write_by_layer(const model_shape *s, metadata *meta, const char *name, size_t offset) {
     key_text key;
     int32_t sizes[MODEL_MAX_LAYERS] = {0};
     bool agree = true;
     for (int layer = 0; layer < s->layers; layer++) {
-        layer_shape own = shape_of_layer(s, layer);
-        memcpy(&sizes[layer], (const char *)&own + offset, sizeof *sizes);
+        memcpy(&sizes[layer], (const char *)&s->layer_specs[layer] + offset, sizeof *sizes);
         agree = agree && sizes[layer] == sizes[0];
     }
     if (agree)
@@ -155,15 +169,23 @@ static void write_layers(const model_shape *s, metadata *meta) {
     key_text key;
     size_t blocks = (size_t)s->layers + (size_t)s->mtp_layers;
     meta_set_u32(meta, full_key(s, "block_count", key), (uint32_t)blocks);
-    write_by_layer(s, meta, KEY_FFN, offsetof(layer_shape, ffn_width));
-    write_by_layer(s, meta, KEY_KV_HEADS, offsetof(layer_shape, kv_heads));
+    write_by_layer(s, meta, KEY_FFN, offsetof(layer_spec, ffn_width));
+    write_by_layer(s, meta, KEY_KV_HEADS, offsetof(layer_spec, kv_heads));
+    uint8_t windowed[MODEL_MAX_LAYERS + 1], recurrent[MODEL_MAX_LAYERS + 1];
+    for (int layer = 0; layer <= s->layers; layer++) {
+        windowed[layer] = s->layer_specs[layer].window > 0;
+        recurrent[layer] = s->layer_specs[layer].mixer != &attention_mixer;
+    }
     if (is_used(s, WITH_WINDOW))
-        meta_set_array(meta, full_key(s, KEY_WINDOWED, key), META_BOOL, s->windowed, blocks);
-    if (is_used(s, WITH_DELTA)) {
-        meta_set_array(meta, full_key(s, KEY_RECURRENT, key), META_BOOL, s->recurrent, blocks);
-        meta_set_u32(meta, full_key(s, KEY_INTERVAL, key), (uint32_t)strlen((const char *)s->recurrent) + 1);
+        meta_set_array(meta, full_key(s, KEY_WINDOWED, key), META_BOOL, windowed, blocks);
+    if (is_used(s, WITH_RECURRENT)) {
+        meta_set_array(meta, full_key(s, KEY_RECURRENT, key), META_BOOL, recurrent, blocks);
+        uint32_t interval = 1;
+        for (int layer = 0; layer < s->layers && recurrent[layer]; layer++)
+            interval++;
+        meta_set_u32(meta, full_key(s, KEY_INTERVAL, key), interval);
         meta_set_u32(meta, full_key(s, "ssm.inner_size", key),
-                     (uint32_t)(s->delta.value_heads * s->delta.head_size));
+                     (uint32_t)(s->recurrent.value_heads * s->recurrent.head_size));
     }
 }
 
@@ -194,65 +216,121 @@ static bool fail_key(const char *key, error *err) {
     return fail(err, "the key %s has the wrong type or is out of range; convert the model again", key);
 }
 
-static bool read_key(model_shape *s, const metadata *meta, const shape_key *row, error *err) {
-    key_text key;
-    if (!meta_find(meta, full_key(s, row->name, key)))
-        return !row->required || fail(err, "the key %s is missing; convert the model again", key);
-    void *field = (char *)s + row->offset;
-    int64_t whole;
-    double real;
-    if (row->type == META_U32 && meta_get_int(meta, key, &whole) && whole >= 0 && whole <= INT_MAX)
-        *(int *)field = (int)whole;
-    else if (row->type == META_F32 && meta_get_real(meta, key, &real) && fabs(real) < 1e30)
-        *(float *)field = (float)real;
-    else if (row->type != META_BOOL || !meta_get_bool(meta, key, field))
-        return fail_key(key, err);
+/* A size, or a list of equal ones. */
+static bool read_size(const meta_entry *entry, int *out, error *err) {
+    int64_t first, other;
+    if (!meta_int_at(entry, 0, &first) || first < 0 || first > INT_MAX)
+        return fail_key(entry->key, err);
+    for (size_t i = 1; meta_int_at(entry, i, &other); i++)
+        if (other != first)
+            return fail(err, "the key %s differs from layer to layer, which is not supported", entry->key);
+    *out = (int)first;
     return true;
 }
 
-/* A list of flags, or else a period whose last layer is the unmarked one: 0 marks all, and 1 none. */
-static void read_marks(const model_shape *s, const metadata *meta, const char *list_name,
-                       const char *period_name, int64_t period, uint8_t *marks) {
+/* Leaves the field alone if the key is absent. */
+static bool read_value(const model_shape *s, const metadata *meta, const char *name, meta_type type,
+                       void *field, error *err) {
     key_text key;
-    const meta_entry *list = meta_find_array(meta, full_key(s, list_name, key), META_BOOL);
-    meta_get_int(meta, full_key(s, period_name, key), &period);
-    for (int i = 0; i < s->layers; i++)
-        marks[i] = list ? (size_t)i < list->count && ((const uint8_t *)list->values)[i]
-                        : period <= 0 || (i + 1) % period;
+    const meta_entry *entry = meta_find(meta, full_key(s, name, key));
+    double real;
+    if (!entry)
+        return true;
+    if (type == META_U32)
+        return read_size(entry, field, err);
+    if (type == META_BOOL)
+        return meta_get_bool(meta, key, field) || fail_key(key, err);
+    if (!meta_get_real(meta, key, &real) || !(fabs(real) < 1e30))
+        return fail_key(key, err);
+    *(float *)field = (float)real;
+    return true;
 }
 
-/* A size that may be listed by layer. It is `marked` in the marked layers, and `plain` in the others. */
-static bool read_by_layer(const model_shape *s, const metadata *meta, const char *name, const uint8_t *marks,
-                          int *plain, int *marked, error *err) {
+static bool require_key(const model_shape *s, const metadata *meta, const char *name, error *err) {
+    key_text key;
+    return meta_find(meta, full_key(s, name, key)) ||
+           fail(err, "the key %s is missing; convert the model again", key);
+}
+
+static bool read_table(model_shape *s, const metadata *meta, error *err) {
+    for (const shape_key *row = keys; row < keys + COUNT_OF(keys); row++)
+        if (row->reading != READ_APART && is_read(s, row->use) &&
+            ((row->reading == REQUIRED && !require_key(s, meta, row->name, err)) ||
+             !read_value(s, meta, row->name, row->type, (char *)s + row->offset, err)))
+            return false;
+    int value_size = s->head_size;
+    if (!read_value(s, meta, "attention.value_length", META_U32, &value_size, err))
+        return false;
+    return value_size == s->head_size ||
+           fail(err, "attention.value_length is only supported as equal to attention.key_length");
+}
+
+/* A layer's element of a list of numbers or flags, or the one value that holds for all layers. */
+static bool read_element(const meta_entry *entry, int layer, int *out, error *err) {
+    size_t index = entry->is_array ? (size_t)layer : 0;
+    int64_t value = -1;
+    if (entry->type == META_BOOL && index < entry->count)
+        value = ((const uint8_t *)entry->values)[index];
+    else
+        meta_int_at(entry, index, &value);
+    *out = (int)value;
+    return (value >= 0 && value <= INT_MAX) || fail_key(entry->key, err);
+}
+
+/* Gives the mixer and window of `kind` to the layers that `list` flags. Without a list, to all but the last
+ * layer of each period: a period of 0 takes all layers, and one of 1 none. */
+static bool mark_layers(model_shape *s, const meta_entry *list, int period, layer_spec kind, error *err) {
+    for (int layer = 0; layer < s->layers; layer++) {
+        int marked = !period || (layer + 1) % period;
+        if (list && !read_element(list, layer, &marked, err))
+            return false;
+        if (marked)
+            s->layer_specs[layer] = kind;
+    }
+    return true;
+}
+
+static bool read_layer_kinds(model_shape *s, const metadata *meta, error *err) {
+    const family *fam = s->family;
+    key_text key;
+    if (fam->recurrent_mixer) {
+        int interval = 4;
+        return read_value(s, meta, KEY_INTERVAL, META_U32, &interval, err) &&
+               mark_layers(s, meta_find(meta, full_key(s, KEY_RECURRENT, key)), interval,
+                           (layer_spec){.mixer = fam->recurrent_mixer}, err);
+    }
+    /* The pattern is either a list or a period. */
+    const meta_entry *pattern = meta_find(meta, full_key(s, KEY_WINDOWED, key));
+    int period = fam->windows == WINDOWS_PERIODIC ? 6 : fam->windows != WINDOWS_EVERYWHERE;
+    return (!pattern || pattern->is_array || read_size(pattern, &period, err)) &&
+           mark_layers(s, pattern && pattern->is_array ? pattern : NULL, period,
+                       (layer_spec){.window = s->window}, err);
+}
+
+/* A size that may be listed by layer. `offset` is in layer_spec, and `usual` gets the first that is not 0. */
+static bool read_by_layer(model_shape *s, const metadata *meta, const char *name, size_t offset, int *usual,
+                          error *err) {
     key_text key;
     const meta_entry *entry = meta_find(meta, full_key(s, name, key));
     for (int layer = 0; entry && layer < s->layers; layer++) {
-        int64_t size;
-        int *field = marks[layer] ? marked : plain;
-        if (!meta_int_at(entry, entry->is_array ? (size_t)layer : 0, &size) || size < 0 || size > INT_MAX ||
-            (*field && size && *field != size))
-            return fail_key(key, err);
-        *field = size ? (int)size : *field;
+        int size;
+        if (!read_element(entry, layer, &size, err))
+            return false;
+        memcpy((char *)&s->layer_specs[layer] + offset, &size, sizeof size);
+        *usual = *usual ? *usual : size;
     }
-    *plain = *plain ? *plain : *marked;
     return true;
 }
 
 static bool read_layers(model_shape *s, const metadata *meta, error *err) {
-    const family *fam = s->family;
     s->layers -= s->mtp_layers;
-    if (s->layers < 1 || s->layers > MODEL_MAX_LAYERS)
-        return true; /* shape_complete() says so */
-    int period = fam->windows == WINDOWS_PERIODIC ? 6 : fam->windows != WINDOWS_EVERYWHERE;
-    read_marks(s, meta, KEY_WINDOWED, KEY_WINDOWED, period, s->windowed);
-    if (fam->has_delta)
-        read_marks(s, meta, KEY_RECURRENT, KEY_INTERVAL, 4, s->recurrent);
-    uint8_t shared_kv[MODEL_MAX_LAYERS];
-    for (int layer = 0; layer < s->layers; layer++)
-        shared_kv[layer] = layer >= s->layers - s->shared_kv_layer_count;
-    return read_by_layer(s, meta, KEY_KV_HEADS, s->windowed, &s->kv_heads, &s->local.kv_heads, err) &&
+    /* A shared expert's width, if the file has given one, takes the place of the FFN's. */
+    return shape_check_size("the number of layers", s->layers, MODEL_MAX_LAYERS, err) &&
+           read_layer_kinds(s, meta, err) && require_key(s, meta, KEY_HEADS, err) &&
+           read_by_layer(s, meta, KEY_HEADS, offsetof(layer_spec, heads), &s->heads, err) &&
+           read_by_layer(s, meta, KEY_KV_HEADS, offsetof(layer_spec, kv_heads), &s->kv_heads, err) &&
            (s->ffn_width ||
-            read_by_layer(s, meta, KEY_FFN, shared_kv, &s->ffn_width, &s->shared_kv_ffn_width, err));
+            read_by_layer(s, meta, KEY_FFN, offsetof(layer_spec, ffn_width), &s->ffn_width, err));
 }
 
 static bool read_sections(model_shape *s, const metadata *meta, error *err) {
@@ -267,29 +345,49 @@ static bool read_sections(model_shape *s, const metadata *meta, error *err) {
     return true;
 }
 
-/* It decides which other keys count. */
+/* The type of RoPE scaling decides which other keys are read. */
 static bool read_scaling(model_shape *s, const metadata *meta, error *err) {
     key_text key;
     /* A factor without a type is linear. Files older than both keys have rope.scale_linear. */
     const char *scaling = meta_get_string(meta, full_key(s, "rope.scaling.type", key));
-    static const shape_key old_factor = {"rope.scale_linear", SHAPE_FIELD(rope.factor), META_F32, ALWAYS,
-                                         false};
     if (!rope_scaling_from_name(scaling ? scaling : "linear", &s->rope.scaling, err) ||
-        !read_key(s, meta, &old_factor, err))
+        !read_value(s, meta, "rope.scale_linear", META_F32, &s->rope.factor, err))
         return false;
     return s->rope.scaling < ROPE_LLAMA3 || fail(err, "GGUF has no rope scaling type '%s'", scaling);
+}
+
+/* As in llama.cpp, attn_factor multiplies the usual attention factor, and yarn_attn_factor changes nothing:
+ * its converter also fills that key from a config's `attn_factor`, which transformers ignores. Our own files
+ * keep the product there, free of the ratio's rounding error. */
+static bool read_rope_extras(model_shape *s, const metadata *meta, error *err) {
+    float ratio = 1, stated = 0;
+    bool truncates = !s->rope.exact_ramp;
+    if (!read_value(s, meta, "rope.scaling.attn_factor", META_F32, &ratio, err) ||
+        !read_value(s, meta, KEY_YARN_FACTOR, META_F32, &stated, err) ||
+        !read_value(s, meta, "rope.scaling.yarn_truncate", META_BOOL, &truncates, err))
+        return false;
+    double product = fmin(fmax(ratio * usual_magnitude(s), -1), 1e30);
+    s->rope.attention_factor = fabs(stated - product) < 1e-6 * product ? stated : (float)product;
+    s->rope.exact_ramp = !truncates;
+    if (!s->rope.original_context)
+        s->rope.original_context = s->context;
+    return true;
 }
 
 static bool read_pooling(model_shape *s, const metadata *meta, error *err) {
     key_text key;
     bool encoder = s->family->encoder, causal = !encoder;
-    meta_get_bool(meta, full_key(s, "attention.causal", key), &causal);
+    int kind = POOLING_NONE;
+    int64_t types = 0;
+    if (!read_value(s, meta, "attention.causal", META_BOOL, &causal, err) ||
+        !read_value(s, meta, "pooling_type", META_U32, &kind, err))
+        return false;
     if (causal == encoder)
-        return fail(err, "%s is only supported as %s", key, encoder ? "false" : "true");
-    int64_t kind = POOLING_NONE, types = 0;
-    meta_get_int(meta, full_key(s, "pooling_type", key), &kind);
-    if (kind < POOLING_NONE || kind > (s->family->classifier_tensors ? POOLING_RANK : POOLING_LAST))
-        return fail(err, "%s is %lld, which is not supported for this architecture", key, (long long)kind);
+        return fail(err, "%s is only supported as %s", full_key(s, "attention.causal", key),
+                    encoder ? "false" : "true");
+    if (kind > (s->family->classifier_tensors ? POOLING_RANK : POOLING_LAST))
+        return fail(err, "%s is %d, which is not supported for this architecture",
+                    full_key(s, "pooling_type", key), kind);
     s->pooling = encoder && !kind ? POOLING_MEAN : (pooling)kind;
     s->normalizes = true; /* llama.cpp's files don't say, and its server always does */
     meta_get_bool(meta, full_key(s, "pooling_normalize", key), &s->normalizes);
@@ -310,25 +408,14 @@ static bool read_shape(model_shape *s, const metadata *meta, error *err) {
                        .vocabulary = 1,
                        .shares_among_used = true,
                        .rope.base = 10000,
-                       .local.rope.base = 10000};
-    if (!s->family || !read_scaling(s, meta, err) || !read_pooling(s, meta, err))
-        return false;
-    for (const shape_key *row = keys; row < keys + COUNT_OF(keys); row++)
-        if (is_read(s, row->use) && !read_key(s, meta, row, err))
-            return false;
-    if (!read_layers(s, meta, err) || !read_sections(s, meta, err))
-        return false;
-    if (!s->rope.original_context)
-        s->rope.original_context = s->context;
-    double ratio;
-    if (s->rope.attention_factor == 0 &&
-        meta_get_real(meta, full_key(s, "rope.scaling.attn_factor", key), &ratio))
-        s->rope.attention_factor = (float)fmin(fmax(ratio * usual_magnitude(s), -1), 1e30);
-    if (!shape_complete(s, err))
+                       .local_rope.base = 10000};
+    if (!s->family || !unsupported_check_keys(meta, s->family->architecture, err) ||
+        !read_scaling(s, meta, err) || !read_pooling(s, meta, err) || !read_table(s, meta, err) ||
+        !read_layers(s, meta, err) || !read_sections(s, meta, err) || !read_rope_extras(s, meta, err))
         return false;
     if (s->family->finish_metadata)
         s->family->finish_metadata(s);
-    return true;
+    return shape_complete(s, err);
 }
 
 bool shape_from_metadata(model_shape *shape, const metadata *meta, const char *path, error *err) {

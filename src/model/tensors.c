@@ -6,7 +6,7 @@
 
 typedef struct lister {
     const model_shape *shape;
-    layer_shape own;
+    const layer_spec *layer; /* NULL outside the layers */
     bool shared_kv;
     arena *mem;
     tensor_specs *out;
@@ -14,50 +14,14 @@ typedef struct lister {
     char prefix[WORD_SIZE], source_prefix[WORD_SIZE];
 } lister;
 
-static uint64_t extent_size(const lister *l, extent which) {
-    const model_shape *s = l->shape;
-    const delta_shape *d = &s->delta;
-    int head = l->own.head_size;
-    const int sizes[] = {
-        [EXTENT_NONE] = 1,
-        [EXTENT_WIDTH] = s->width,
-        [EXTENT_FFN] = l->own.ffn_width,
-        [EXTENT_VOCABULARY] = s->vocabulary,
-        [EXTENT_CONTEXT] = s->context,
-        [EXTENT_HEAD] = head,
-        [EXTENT_QUERIES] = s->heads * head,
-        [EXTENT_KEYS] = l->own.kv_heads * head,
-        [EXTENT_QKV] = (s->heads + 2 * l->own.kv_heads) * head,
-        [EXTENT_EXPERTS] = s->experts,
-        [EXTENT_EXPERT_FFN] = s->expert_width,
-        [EXTENT_TOKEN_TYPES] = s->token_types,
-        [EXTENT_ONE] = 1,
-        [EXTENT_TWO_WIDTHS] = 2 * s->width,
-        [EXTENT_TWO_FFNS] = 2 * l->own.ffn_width,
-        [EXTENT_GATED_QUERIES] = 2 * s->heads * head,
-        [EXTENT_SIDE] = s->side_width,
-        [EXTENT_ALL_SIDES] = s->layers * s->side_width,
-        [EXTENT_DELTA_HEAD] = d->head_size,
-        [EXTENT_TAPS] = d->taps,
-        [EXTENT_DELTA_HEADS] = d->value_heads,
-        [EXTENT_DELTA_VALUES] = d->value_heads * d->head_size,
-        [EXTENT_DELTA_QKV] = (2 * d->key_heads + d->value_heads) * d->head_size,
-    };
-    return (uint64_t)sizes[which];
+static tensor_axis measure(const lister *l, extent *which, unsigned flags) {
+    tensor_axis along = which ? which((extent_site){l->shape, l->layer}) : axis_of(1);
+    if (l->layer && flags & RULE_INTERLEAVED && (which == extent_queries || which == extent_keys))
+        along.order = (reordering){.span = (size_t)l->layer->head_size, .unit = 1, .ways = 2};
+    return along;
 }
 
-static reordering order_along(const lister *l, extent which, unsigned flags) {
-    if (flags & RULE_INTERLEAVED && (which == EXTENT_QUERIES || which == EXTENT_KEYS))
-        return (reordering){.span = (size_t)l->own.head_size, .unit = 1, .ways = 2};
-    const delta_shape *d = &l->shape->delta;
-    if (which < EXTENT_DELTA_HEADS || d->key_heads == d->value_heads)
-        return (reordering){0};
-    size_t unit = which == EXTENT_DELTA_HEADS ? 1 : (size_t)d->head_size,
-           span = unit * (size_t)d->value_heads;
-    return (reordering){extent_size(l, which) - span, span, unit, (size_t)d->key_heads};
-}
-
-/* The last two are for a text model inside another, as transformers 5 and 4 name it. */
+/* The last two names are for the text model of a multimodal checkpoint, as transformers 5 and 4 save it. */
 static bool name_sources(const lister *l, const tensor_rule *rule, const char *suffix, tensor_spec *spec) {
     bool outside_root = rule->flags & RULE_UNLESS_TIED; /* the head is not part of the base model */
     const char *rooted = arena_printf(l->mem, "%s%s%s%s", l->root, l->source_prefix, rule->source, suffix);
@@ -65,7 +29,7 @@ static bool name_sources(const lister *l, const tensor_rule *rule, const char *s
         return false;
     const char *bare = rooted + strlen(l->root);
     spec->sources[outside_root] = rooted;
-    if (l->root != l->shape->family->source_root) { /* a predictor lies beside the model, or within it */
+    if (l->root != l->shape->family->source_root) { /* the MTP layer lies beside the model, or within it */
         spec->sources[1] = arena_printf(l->mem, "%s%s", l->shape->family->source_root, rooted);
         return spec->sources[1] != NULL;
     }
@@ -81,20 +45,22 @@ static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
     const model_shape *s = l->shape;
     unsigned flags = rule->flags;
     const char *suffix = is_bias ? ".bias" : flags & RULE_WHOLE_NAMES ? "" : ".weight";
-    bool is_matrix = rule->rows != EXTENT_NONE && !is_bias, idle = flags & RULE_IF_CACHES && l->shared_kv;
-    extent columns = is_bias && rule->rows != EXTENT_NONE ? rule->rows : rule->columns;
-    extent rows = is_matrix ? rule->rows : EXTENT_NONE;
+    bool is_matrix = rule->rows && !is_bias, idle = flags & RULE_IF_CACHES && l->shared_kv;
+    tensor_axis columns = measure(l, is_bias && rule->rows ? rule->rows : rule->columns, flags);
+    tensor_axis rows = measure(l, is_matrix ? rule->rows : NULL, flags);
+    if (!columns.size || !rows.size)
+        return true;
     tensor_spec spec = {
         .name = arena_printf(l->mem, "%s%s%s", l->prefix, rule->name, suffix),
         .dim_count = is_matrix ? 2 : 1,
-        .dims = {extent_size(l, columns), extent_size(l, rows), 1, 1},
+        .dims = {(uint64_t)columns.size, (uint64_t)rows.size, 1, 1},
         .optional = idle || (is_bias && !(flags & RULE_BIAS)) || (flags & RULE_UNLESS_TIED && s->tied) ||
-                    (flags & RULE_UNLESS_KEYS_ARE_VALUES && s->keys_are_values && !l->own.window),
+                    (flags & RULE_UNLESS_KEYS_ARE_VALUES && l->layer && l->layer->keys_are_values),
         .idle = idle,
         .transposed = is_matrix && flags & RULE_TRANSPOSED,
         .flags = flags,
-        .row_order = order_along(l, rows, flags),
-        .column_order = order_along(l, columns, flags),
+        .row_order = rows.order,
+        .column_order = columns.order,
     };
     if (flags & RULE_EXPERTS)
         spec.dims[spec.dim_count++] = (uint64_t)s->experts;
@@ -102,12 +68,9 @@ static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
 }
 
 static bool add_rules(lister *l, const tensor_rule *rules) {
-    unsigned unmet =
-        (l->own.recurrent ? RULE_IF_ATTENDS : RULE_IF_RECURRENT) | (l->shape->side_width ? 0 : RULE_IF_SIDE);
-    for (const tensor_rule *rule = rules; rule->name; rule++)
-        if (!(rule->flags & unmet) &&
-            (!add_spec(l, rule, false) ||
-             (rule->flags & (RULE_BIAS | RULE_OPTIONAL_BIAS) && !add_spec(l, rule, true))))
+    for (const tensor_rule *rule = rules; rule && rule->name; rule++)
+        if (!add_spec(l, rule, false) ||
+            (rule->flags & (RULE_BIAS | RULE_OPTIONAL_BIAS) && !add_spec(l, rule, true)))
             return false;
     return true;
 }
@@ -136,11 +99,13 @@ static bool add_rope(lister *l) {
 
 static bool add_layer(lister *l, int layer, int source_layer) {
     const family *fam = l->shape->family;
-    l->own = shape_of_layer(l->shape, layer);
-    l->shared_kv = l->own.kv_source_layer != layer;
+    l->layer = &l->shape->layer_specs[layer];
+    l->shared_kv = l->layer->kv_source_layer != layer;
     snprintf(l->prefix, sizeof l->prefix, "blk.%d.", layer);
     snprintf(l->source_prefix, sizeof l->source_prefix, "%s%d.", fam->source_layers, source_layer);
-    return add_rules(l, fam->layer_tensors);
+    return add_rules(l,
+                     l->layer->mixer == &attention_mixer ? fam->attention_tensors : fam->recurrent_tensors) &&
+           add_rules(l, fam->layer_tensors);
 }
 
 static bool add_mtp(lister *l) {

@@ -122,6 +122,24 @@ def test_a_gguf_may_fuse_matrices_and_leave_out_keys_as_llama_cpps_do(name, save
     assert_same_logits(theirs, ours, tmp_path)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3.5", "gemma3", "gemma4"])
+def test_a_gguf_may_fuse_queries_keys_and_values(name, saved, tmp_path):
+    ours = saved(name)[1]
+    tensors = tensor_values(ours)
+    for key in [key for key in tensors if ".attn_q." in key]:
+        parts = [tensors.pop(key.replace("attn_q", part)) for part in ("attn_q", "attn_k", "attn_v")]
+        tensors[key.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
+    assert_same_logits(rewrite(ours, tmp_path / "theirs.gguf", tensors), ours, tmp_path)
+
+
+def test_a_bias_that_is_not_fused_with_its_matrix_is_refused(saved, tmp_path):
+    ours = saved("llama-attention-bias")[1]
+    tensors = tensor_values(ours)
+    parts = [tensors.pop(f"blk.0.attn_{part}.weight") for part in "qkv"]
+    mixed = rewrite(ours, tmp_path / "mixed.gguf", tensors | {"blk.0.attn_qkv.weight": np.concatenate(parts)})
+    assert ".bias has no place" in ingot("run", mixed, "--raw", "-p", "a", status=1).stderr
+
+
 def test_an_imatrix_serves_whether_it_or_the_model_has_fused_matrices(saved, tmp_path):
     apart = saved("qwen3.5-moe")[1]
     together = rewrite(apart, tmp_path / "together.gguf", fused(tensor_values(apart)))
@@ -227,6 +245,9 @@ SPARSE_CONFIGS = [
     ("qwen3_5_moe_text", {}),
     ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0}),
     ("gemma4_text", {}),
+    ("gemma4_unified_text", {}),
+    ("llama", {"rope_scaling": {"type": "yarn", "factor": 4.0}, "original_max_position_embeddings": 512}),
+    ("llama", {"rope_scaling": {}, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "global_head_dim": 128}),
     ("phi3", {"max_position_embeddings": 8192, "rope_scaling": LONG, "pad_token_id": 0}),
 ]

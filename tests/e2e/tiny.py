@@ -131,6 +131,11 @@ VARIANTS = {
     "llama-yarn-mscale": rope(YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}, YARN),
     "llama-yarn-betas": rope(YARN | {"beta_fast": 3.0, "beta_slow": 0.2}, YARN, in_llama_cpp=False),
     "llama-yarn-exact": rope(YARN | {"truncate": False}, YARN, in_llama_cpp=False),
+    "llama-yarn-outer-length": Variant(
+        "llama",
+        {"rope_parameters": YARN, "original_max_position_embeddings": 32},
+        {"original_max_position_embeddings": 64},
+    ),
     "mistral": Variant("mistral", {"sliding_window": None}, flat="input_layernorm.weight"),
     "mistral-window": Variant(
         "mistral", {"sliding_window": 70}, {"sliding_window": None}, in_llama_cpp=False

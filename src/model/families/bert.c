@@ -14,33 +14,33 @@ static const config_key config[] = {
 };
 
 static const tensor_rule tensors[] = {
-    {"token_embd", "embeddings.word_embeddings", EXTENT_WIDTH, EXTENT_VOCABULARY, 0},
-    {"token_types", "embeddings.token_type_embeddings", EXTENT_WIDTH, EXTENT_TOKEN_TYPES, 0},
-    {"position_embd", "embeddings.position_embeddings", EXTENT_WIDTH, EXTENT_CONTEXT, 0},
-    {"token_embd_norm", "embeddings.LayerNorm", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
+    {"token_embd", "embeddings.word_embeddings", extent_width, extent_vocabulary, 0},
+    {"token_types", "embeddings.token_type_embeddings", extent_width, extent_token_types, 0},
+    {"position_embd", "embeddings.position_embeddings", extent_width, extent_context, 0},
+    {"token_embd_norm", "embeddings.LayerNorm", extent_width, NULL, RULE_BIAS},
     {0},
 };
 
 static const tensor_rule classifier_tensors[] = {
-    {"cls", "pooler.dense", EXTENT_WIDTH, EXTENT_WIDTH, RULE_BIAS},
-    {"cls.output", "classifier", EXTENT_WIDTH, EXTENT_ONE, RULE_BIAS},
+    {"cls", "pooler.dense", extent_width, extent_width, RULE_BIAS},
+    {"cls.output", "classifier", extent_width, extent_one, RULE_BIAS},
     {0},
 };
 
 static const tensor_rule layer_tensors[] = {
-    {"attn_q", "attention.self.query", EXTENT_WIDTH, EXTENT_QUERIES, RULE_BIAS},
-    {"attn_k", "attention.self.key", EXTENT_WIDTH, EXTENT_KEYS, RULE_BIAS},
-    {"attn_v", "attention.self.value", EXTENT_WIDTH, EXTENT_KEYS, RULE_BIAS},
-    {"attn_output", "attention.output.dense", EXTENT_QUERIES, EXTENT_WIDTH, RULE_BIAS},
-    {"attn_output_norm", "attention.output.LayerNorm", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
-    {"ffn_up", "intermediate.dense", EXTENT_WIDTH, EXTENT_FFN, RULE_BIAS},
-    {"ffn_down", "output.dense", EXTENT_FFN, EXTENT_WIDTH, RULE_BIAS},
-    {"layer_output_norm", "output.LayerNorm", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
+    {"attn_q", "attention.self.query", extent_width, extent_queries, RULE_BIAS},
+    {"attn_k", "attention.self.key", extent_width, extent_keys, RULE_BIAS},
+    {"attn_v", "attention.self.value", extent_width, extent_keys, RULE_BIAS},
+    {"attn_output", "attention.output.dense", extent_queries, extent_width, RULE_BIAS},
+    {"attn_output_norm", "attention.output.LayerNorm", extent_width, NULL, RULE_BIAS},
+    {"ffn_up", "intermediate.dense", extent_width, extent_ffn, RULE_BIAS},
+    {"ffn_down", "output.dense", extent_ffn, extent_width, RULE_BIAS},
+    {"layer_output_norm", "output.LayerNorm", extent_width, NULL, RULE_BIAS},
     {0},
 };
 
 static void emit_layer(builder *b) {
-    emit_attention(b, "attn_q attn_k attn_v", "attn_output");
+    emit_attention(b, SEPARATE_OR_FUSED_QKV, "attn_output");
     emit_norm(b, "attn_output_norm");
     emit_ffn(b, ACTIVATION_GELU_ERF);
     emit_norm(b, "layer_output_norm");
@@ -51,7 +51,7 @@ const family bert_family = {
     .model_types = "bert",
     .config = config,
     .activations = "gelu",
-    .assumed = "is_decoder=false",
+    .assumed = "is_decoder=false add_cross_attention=false position_embedding_type=absolute",
     .centered_norms = true,
     .encoder = true,
     .source_root = "bert.",

@@ -17,22 +17,22 @@ const config_key decoder_config[] = {
 };
 
 const tensor_rule decoder_tensors[] = {
-    {"token_embd", "embed_tokens", EXTENT_WIDTH, EXTENT_VOCABULARY, 0},
-    {"output_norm", "norm", EXTENT_WIDTH, EXTENT_NONE, 0},
-    {"output", "lm_head", EXTENT_WIDTH, EXTENT_VOCABULARY, RULE_UNLESS_TIED},
+    {"token_embd", "embed_tokens", extent_width, extent_vocabulary, 0},
+    {"output_norm", "norm", extent_width, NULL, 0},
+    {"output", "lm_head", extent_width, extent_vocabulary, RULE_UNLESS_TIED},
     {0},
 };
 
 const tensor_rule decoder_tensors_plus_one[] = {
-    {"token_embd", "embed_tokens", EXTENT_WIDTH, EXTENT_VOCABULARY, 0},
-    {"output_norm", "norm", EXTENT_WIDTH, EXTENT_NONE, RULE_PLUS_ONE},
-    {"output", "lm_head", EXTENT_WIDTH, EXTENT_VOCABULARY, RULE_UNLESS_TIED},
+    {"token_embd", "embed_tokens", extent_width, extent_vocabulary, 0},
+    {"output_norm", "norm", extent_width, NULL, RULE_PLUS_ONE},
+    {"output", "lm_head", extent_width, extent_vocabulary, RULE_UNLESS_TIED},
     {0},
 };
 
 void emit_decoder_layer(builder *b) {
     emit_norm(b, "attn_norm");
-    emit_attention(b, "attn_qkv attn_q attn_k attn_v", "attn_output");
+    emit_attention(b, SEPARATE_OR_FUSED_QKV, "attn_output");
     emit_norm(b, "ffn_norm");
     emit_ffn(b, ACTIVATION_SILU);
 }

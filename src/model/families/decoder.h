@@ -1,4 +1,5 @@
-/* What the descendants of Llama have in common: RMS norms before rope attention and a gated FFN. */
+/* What the descendants of Llama have in common: RMSNorm before attention with RoPE, and before a gated FFN.
+ */
 #pragma once
 
 #include "model/family.h"
@@ -19,37 +20,37 @@ void emit_decoder_layer(builder *b);
     DECODER_FAMILY, .rope_halves = true, .rope_sections = {24, 20, 20}, .has_deepstack = true,               \
                     .gguf_only = true, .source_towers = "visual"
 
-/* The rows of a layer's table. `qkv` holds the flags of the three projections, and `turned` those that only
+/* The rows of a layer's table. `qkv` holds the flags of the three projections, and `rotated` those that only
  * queries and keys add. */
 // clang-format off
-#define DECODER_ATTENTION_TENSORS(qkv, turned)                                            \
-    {"attn_norm", "input_layernorm", EXTENT_WIDTH, EXTENT_NONE, 0},                       \
-    {"attn_q", "self_attn.q_proj", EXTENT_WIDTH, EXTENT_QUERIES, (qkv) | (turned)},       \
-    {"attn_k", "self_attn.k_proj", EXTENT_WIDTH, EXTENT_KEYS, (qkv) | (turned)},          \
-    {"attn_v", "self_attn.v_proj", EXTENT_WIDTH, EXTENT_KEYS, qkv},                       \
-    {"attn_output", "self_attn.o_proj", EXTENT_QUERIES, EXTENT_WIDTH, RULE_OPTIONAL_BIAS}
+#define DECODER_ATTENTION_TENSORS(qkv, rotated)                                           \
+    {"attn_norm", "input_layernorm", extent_width, NULL, 0},                              \
+    {"attn_q", "self_attn.q_proj", extent_width, extent_queries, (qkv) | (rotated)},      \
+    {"attn_k", "self_attn.k_proj", extent_width, extent_keys, (qkv) | (rotated)},         \
+    {"attn_v", "self_attn.v_proj", extent_width, extent_keys, qkv},                       \
+    {"attn_output", "self_attn.o_proj", extent_queries, extent_width, RULE_OPTIONAL_BIAS}
 
-#define DECODER_HEAD_NORMS(flags)                                         \
-    {"attn_q_norm", "self_attn.q_norm", EXTENT_HEAD, EXTENT_NONE, flags}, \
-    {"attn_k_norm", "self_attn.k_norm", EXTENT_HEAD, EXTENT_NONE, (flags) | RULE_IF_CACHES}
+#define DECODER_HEAD_NORMS(flags)                                                    \
+    {"attn_q_norm", "self_attn.q_norm", extent_head, NULL, flags},                   \
+    {"attn_k_norm", "self_attn.k_norm", extent_head, NULL, (flags) | RULE_IF_CACHES}
 
 #define DECODER_FFN_MATRICES                                                     \
-    {"ffn_gate", "mlp.gate_proj", EXTENT_WIDTH, EXTENT_FFN, RULE_OPTIONAL_BIAS}, \
-    {"ffn_up", "mlp.up_proj", EXTENT_WIDTH, EXTENT_FFN, RULE_OPTIONAL_BIAS},     \
-    {"ffn_down", "mlp.down_proj", EXTENT_FFN, EXTENT_WIDTH, RULE_OPTIONAL_BIAS}
+    {"ffn_gate", "mlp.gate_proj", extent_width, extent_ffn, RULE_OPTIONAL_BIAS}, \
+    {"ffn_up", "mlp.up_proj", extent_width, extent_ffn, RULE_OPTIONAL_BIAS},     \
+    {"ffn_down", "mlp.down_proj", extent_ffn, extent_width, RULE_OPTIONAL_BIAS}
 
 /* The arguments are the source's names. */
-#define DECODER_EXPERT_MATRICES(router, experts, gate, up, down)                                             \
-    {"ffn_gate_inp", router, EXTENT_WIDTH, EXTENT_EXPERTS, 0},                                               \
-    {"ffn_gate_exps", experts ".#." gate, EXTENT_WIDTH, EXTENT_EXPERT_FFN, RULE_EXPERTS | RULE_FIRST_HALF},  \
-    {"ffn_up_exps", experts ".#." up, EXTENT_WIDTH, EXTENT_EXPERT_FFN, RULE_EXPERTS | RULE_SECOND_HALF},     \
-    {"ffn_down_exps", experts ".#." down, EXTENT_EXPERT_FFN, EXTENT_WIDTH, RULE_EXPERTS}
+#define DECODER_EXPERT_MATRICES(router, experts, gate, up, down)                                            \
+    {"ffn_gate_inp", router, extent_width, extent_experts, 0},                                              \
+    {"ffn_gate_exps", experts ".#." gate, extent_width, extent_expert_ffn, RULE_EXPERTS | RULE_FIRST_HALF}, \
+    {"ffn_up_exps", experts ".#." up, extent_width, extent_expert_ffn, RULE_EXPERTS | RULE_SECOND_HALF},    \
+    {"ffn_down_exps", experts ".#." down, extent_expert_ffn, extent_width, RULE_EXPERTS}
 
-#define DECODER_FFN_TENSORS                                                 \
-    {"ffn_norm", "post_attention_layernorm", EXTENT_WIDTH, EXTENT_NONE, 0}, \
+#define DECODER_FFN_TENSORS                                          \
+    {"ffn_norm", "post_attention_layernorm", extent_width, NULL, 0}, \
     DECODER_FFN_MATRICES
 
-#define DECODER_EXPERT_TENSORS(block, gate, up, down)                       \
-    {"ffn_norm", "post_attention_layernorm", EXTENT_WIDTH, EXTENT_NONE, 0}, \
+#define DECODER_EXPERT_TENSORS(block, gate, up, down)                        \
+    {"ffn_norm", "post_attention_layernorm", extent_width, NULL, 0},         \
     DECODER_EXPERT_MATRICES(block ".gate", block ".experts", gate, up, down)
 // clang-format on

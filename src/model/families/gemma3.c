@@ -36,7 +36,7 @@ static bool finish_config(model_shape *shape, const json_t *config, error *err) 
  */
 static void finish_metadata(model_shape *shape) {
     shape->side_width = shape->shared_kv_layer_count = 0; /* these keys are Gemma 4's */
-    if (shape->attention_scale == 0 && shape->layers == 62)
+    if (shape->attention_scale == 0 && shape->layers == 62 && shape->width)
         shape->attention_scale = sqrtf((float)shape->heads / (float)shape->width);
 }
 
@@ -54,7 +54,7 @@ void emit_gemma_ffn(builder *b) {
 }
 
 static void emit_layer(builder *b) {
-    emit_gemma_attention(b, "attn_q attn_k attn_v");
+    emit_gemma_attention(b, SEPARATE_OR_FUSED_QKV);
     emit_gemma_ffn(b);
     add_norm(b, "post_ffw_norm", SLOT_BRANCH, SLOT_RESIDUAL);
 }

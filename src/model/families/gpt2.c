@@ -14,20 +14,20 @@ static const config_key config[] = {
 };
 
 static const tensor_rule tensors[] = {
-    {"token_embd", "wte", EXTENT_WIDTH, EXTENT_VOCABULARY, 0},
-    {"position_embd", "wpe", EXTENT_WIDTH, EXTENT_CONTEXT, 0},
-    {"output_norm", "ln_f", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
-    {"output", "lm_head", EXTENT_WIDTH, EXTENT_VOCABULARY, RULE_UNLESS_TIED},
+    {"token_embd", "wte", extent_width, extent_vocabulary, 0},
+    {"position_embd", "wpe", extent_width, extent_context, 0},
+    {"output_norm", "ln_f", extent_width, NULL, RULE_BIAS},
+    {"output", "lm_head", extent_width, extent_vocabulary, RULE_UNLESS_TIED},
     {0},
 };
 
 static const tensor_rule layer_tensors[] = {
-    {"attn_norm", "ln_1", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
-    {"attn_qkv", "attn.c_attn", EXTENT_WIDTH, EXTENT_QKV, RULE_BIAS | RULE_TRANSPOSED},
-    {"attn_output", "attn.c_proj", EXTENT_QUERIES, EXTENT_WIDTH, RULE_BIAS | RULE_TRANSPOSED},
-    {"ffn_norm", "ln_2", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
-    {"ffn_up", "mlp.c_fc", EXTENT_WIDTH, EXTENT_FFN, RULE_BIAS | RULE_TRANSPOSED},
-    {"ffn_down", "mlp.c_proj", EXTENT_FFN, EXTENT_WIDTH, RULE_BIAS | RULE_TRANSPOSED},
+    {"attn_norm", "ln_1", extent_width, NULL, RULE_BIAS},
+    {"attn_qkv", "attn.c_attn", extent_width, extent_qkv, RULE_BIAS | RULE_TRANSPOSED},
+    {"attn_output", "attn.c_proj", extent_queries, extent_width, RULE_BIAS | RULE_TRANSPOSED},
+    {"ffn_norm", "ln_2", extent_width, NULL, RULE_BIAS},
+    {"ffn_up", "mlp.c_fc", extent_width, extent_ffn, RULE_BIAS | RULE_TRANSPOSED},
+    {"ffn_down", "mlp.c_proj", extent_ffn, extent_width, RULE_BIAS | RULE_TRANSPOSED},
     {0},
 };
 
@@ -43,6 +43,7 @@ const family gpt2_family = {
     .model_types = "gpt2",
     .config = config,
     .activations = "gelu_new gelu_pytorch_tanh gelu_fast",
+    .activation_keys = "activation_function",
     .assumed = "scale_attn_weights=true scale_attn_by_inverse_layer_idx=false add_cross_attention=false",
     .centered_norms = true,
     .source_root = "transformer.",

@@ -1,4 +1,4 @@
-/* Nomic-BERT: an encoder with rope and a gated FFN. A config may use Nomic's keys or those of transformers.
+/* Nomic-BERT: an encoder with RoPE and a gated FFN. A config may use Nomic's keys or those of transformers.
  */
 #include "model/builder.h"
 
@@ -25,20 +25,20 @@ static bool finish_config(model_shape *shape, const json_t *whole, error *err) {
 }
 
 static const tensor_rule tensors[] = {
-    {"token_embd", "embeddings.word_embeddings", EXTENT_WIDTH, EXTENT_VOCABULARY, 0},
-    {"token_types", "embeddings.token_type_embeddings", EXTENT_WIDTH, EXTENT_TOKEN_TYPES, 0},
-    {"token_embd_norm", "emb_ln", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
+    {"token_embd", "embeddings.word_embeddings", extent_width, extent_vocabulary, 0},
+    {"token_types", "embeddings.token_type_embeddings", extent_width, extent_token_types, 0},
+    {"token_embd_norm", "emb_ln", extent_width, NULL, RULE_BIAS},
     {0},
 };
 
 static const tensor_rule layer_tensors[] = {
-    {"attn_qkv", "attn.Wqkv", EXTENT_WIDTH, EXTENT_QKV, 0},
-    {"attn_output", "attn.out_proj", EXTENT_QUERIES, EXTENT_WIDTH, 0},
-    {"attn_output_norm", "norm1", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
-    {"ffn_up", "mlp.fc11", EXTENT_WIDTH, EXTENT_FFN, 0},
-    {"ffn_gate", "mlp.fc12", EXTENT_WIDTH, EXTENT_FFN, 0},
-    {"ffn_down", "mlp.fc2", EXTENT_FFN, EXTENT_WIDTH, 0},
-    {"layer_output_norm", "norm2", EXTENT_WIDTH, EXTENT_NONE, RULE_BIAS},
+    {"attn_qkv", "attn.Wqkv", extent_width, extent_qkv, 0},
+    {"attn_output", "attn.out_proj", extent_queries, extent_width, 0},
+    {"attn_output_norm", "norm1", extent_width, NULL, RULE_BIAS},
+    {"ffn_up", "mlp.fc11", extent_width, extent_ffn, 0},
+    {"ffn_gate", "mlp.fc12", extent_width, extent_ffn, 0},
+    {"ffn_down", "mlp.fc2", extent_ffn, extent_width, 0},
+    {"layer_output_norm", "norm2", extent_width, NULL, RULE_BIAS},
     {0},
 };
 
@@ -54,7 +54,10 @@ const family nomic_bert_family = {
     .model_types = "nomic_bert",
     .config = config,
     .activations = "silu swiglu",
-    .assumed = "causal=false prenorm=false rotary_emb_interleaved=false use_rms_norm=false",
+    .activation_keys = "hidden_act activation_function",
+    .assumed =
+        "causal=false prenorm=false parallel_block=false use_rms_norm=false rotary_emb_interleaved=false "
+        "rotary_emb_fraction=1 rotary_emb_scale_base=none",
     .finish_config = finish_config,
     .centered_norms = true,
     .uses_rope = true,

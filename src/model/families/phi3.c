@@ -1,4 +1,4 @@
-/* Phi-3 and Phi-4: fused projections, and a rope that may depend on the context. */
+/* Phi-3 and Phi-4: fused projections, and often LongRoPE. */
 #include "model/families/decoder.h"
 
 static const config_key own_config[] = {
@@ -10,13 +10,17 @@ static const config_key own_config[] = {
     {0},
 };
 
+static tensor_axis extent_two_ffns(extent_site at) {
+    return axis_of(2 * at.layer->ffn_width);
+}
+
 static const tensor_rule layer_tensors[] = {
-    {"attn_norm", "input_layernorm", EXTENT_WIDTH, EXTENT_NONE, 0},
-    {"attn_qkv", "self_attn.qkv_proj", EXTENT_WIDTH, EXTENT_QKV, 0},
-    {"attn_output", "self_attn.o_proj", EXTENT_QUERIES, EXTENT_WIDTH, 0},
-    {"ffn_norm", "post_attention_layernorm", EXTENT_WIDTH, EXTENT_NONE, 0},
-    {"ffn_up", "mlp.gate_up_proj", EXTENT_WIDTH, EXTENT_TWO_FFNS, 0},
-    {"ffn_down", "mlp.down_proj", EXTENT_FFN, EXTENT_WIDTH, 0},
+    {"attn_norm", "input_layernorm", extent_width, NULL, 0},
+    {"attn_qkv", "self_attn.qkv_proj", extent_width, extent_qkv, 0},
+    {"attn_output", "self_attn.o_proj", extent_queries, extent_width, 0},
+    {"ffn_norm", "post_attention_layernorm", extent_width, NULL, 0},
+    {"ffn_up", "mlp.gate_up_proj", extent_width, extent_two_ffns, 0},
+    {"ffn_down", "mlp.down_proj", extent_ffn, extent_width, 0},
     {0},
 };
 

@@ -1,6 +1,8 @@
 /* Qwen3 with experts in every layer, and the same as Qwen3-VL's text model. */
 #include "model/families/decoder.h"
 
+#define EXPERTS_IN_EVERY_LAYER "decoder_sparse_step=1 mlp_only_layers=none"
+
 static const config_key expert_config[] = {
     {"num_experts num_local_experts", SHAPE_FIELD(experts), KEY_INT, 128},
     {"num_experts_per_tok", SHAPE_FIELD(experts_used), KEY_INT, 8},
@@ -34,7 +36,7 @@ const family qwen3_moe_family = {
     .architecture = "qwen3moe",
     .model_types = "qwen3_moe",
     .expert_config = expert_config,
-    .assumed = "use_sliding_window=false",
+    .assumed = "use_sliding_window=false " EXPERTS_IN_EVERY_LAYER,
     .rope_halves = true,
     .layer_tensors = layer_tensors,
 };
@@ -44,5 +46,6 @@ const family qwen3_vl_moe_family = {
     .architecture = "qwen3vlmoe",
     .model_types = "qwen3_vl_moe qwen3_vl_moe_text",
     .expert_config = vl_config,
+    .assumed = EXPERTS_IN_EVERY_LAYER,
     .layer_tensors = layer_tensors,
 };

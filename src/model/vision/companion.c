@@ -13,7 +13,8 @@
 
 #define PART_PATTERN "*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].gguf"
 
-/* As words, the best last. An unquantized type that the model has too is better still. */
+/* The preferred types of a projector, as words of its name, with the best last. An unquantized type that the
+ * model has too is better still. */
 static const char *const types[] = {"-q8-0-", "-f32-", "-bf16-", "-f16-"};
 
 /* In lower case, with a dash before, between and after the words. */

@@ -9,7 +9,7 @@
 #include "model/model.h"
 
 /* Both are names without a folder. 0 if the first is no projector of that model; else more is better: the
- * longer stem, and then the handier type. */
+ * longer stem, and then the preferred type. */
 int companion_rank(const char *projector_name, const char *model_name);
 /* How much of the path names the folder above the model's, if the model's own is named for its quant, as in
  * Q8_0/M-Q8_0-00001-of-00002.gguf. The projector then lies above, for all quants. Else the model's own. */

@@ -10,7 +10,7 @@
 enum {
     VISION_MAX_LAYERS = 128,
     VISION_MERGE = 2,  /* a token is a square of this many patches a side */
-    VISION_FRAMES = 2, /* that a patch of a video spans; a picture is the same frame each time */
+    VISION_FRAMES = 2, /* temporal_patch_size; a picture is repeated as each frame */
     VISION_ROPE_BASE = 10000,
     VISION_NAME_SIZE = 96,
 };
@@ -21,8 +21,9 @@ typedef struct vision_shape {
     int table_side; /* the learned positions are a square of this many patches a side */
     int out_width;  /* the language model's */
     float epsilon, mean[3], deviation[3];
-    int min_pixels, max_pixels;        /* that a picture is resized to; 0 if the file does not say */
-    uint8_t tapped[VISION_MAX_LAYERS]; /* the layers whose output also goes to the language model */
+    int min_pixels, max_pixels; /* that a picture is resized to; 0 if the file does not say */
+    uint8_t
+        tapped[VISION_MAX_LAYERS]; /* DeepStack: the layers whose output also goes to the language model */
     int taps;
 } vision_shape;
 

@@ -18,7 +18,7 @@ static inline int patches_count(vision_grid grid) {
     return grid.height * grid.width * VISION_MERGE * VISION_MERGE;
 }
 
-/* Fills in each patch's row and column, as `batch.places` has them. */
+/* Fills in each patch's row and column, as `batch.mrope_positions` has them. */
 void patches_place(int32_t *mrope_positions, vision_grid grid);
 /* Normalised values, a channel at a time, of a picture that has the grid's size. */
 void patches_cut(float *out, const image *picture, const int32_t *mrope_positions, const vision_shape *shape);

@@ -88,7 +88,8 @@ static void add_patches(assembly *a) {
                SLOT_RESIDUAL);
 }
 
-/* Half of a head's pairs turn by the patch's row, and the others, at the same frequencies, by its column. */
+/* 2D RoPE: half of a head's pairs follow the patch's row, and the others, at the same frequencies, its
+ * column. */
 static const rope_spec *make_rope(assembly *a) {
     int pairs = a->shape->width / a->shape->heads / 2, half = pairs / 2;
     rope_spec *rope = reserve(a, 1, sizeof *rope);

@@ -18,7 +18,7 @@ typedef struct vision_options {
 
 typedef struct tower tower;
 
-/* In tokens. */
+/* A picture's size in tokens. */
 typedef struct vision_grid {
     int height, width;
 } vision_grid;
@@ -42,7 +42,7 @@ vision_grid tower_grid(const tower *self, int height, int width);
 typedef struct vision_job {
     vision_grid grid;
     int layers_done;
-    /* Once it is done: for each token, row by row, the vectors that `batch.given` takes. */
+    /* Once it is done: for each token, row by row, the embeddings that `batch.input_embeds` takes. */
     float *rows;
     bool done;
     float *residual, *normed;

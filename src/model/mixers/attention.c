@@ -1,0 +1,57 @@
+/* Multi-head attention with GQA, over all earlier positions or a sliding window. */
+#include <math.h>
+
+#include "model/builder_state.h"
+#include "model/words.h"
+
+static bool check(const model_shape *shape, const layer_spec *layer, error *err) {
+    (void)shape;
+    return shape_check_size("the head size", layer->head_size, MODEL_MAX_HEAD_SIZE, err) &&
+           shape_check_size("the size of all heads", (int64_t)layer->heads * layer->head_size,
+                            MODEL_MAX_WIDTH, err) &&
+           (layer->heads % layer->kv_heads == 0 ||
+            fail(err, "%d heads cannot share %d key-value heads evenly", layer->heads, layer->kv_heads));
+}
+
+static op outline(const model_shape *shape, const layer_spec *layer) {
+    attention_op spec = {
+        .heads = layer->heads,
+        .kv_heads = layer->kv_heads,
+        .head_size = layer->head_size,
+        .scale = shape->attention_scale > 0 ? shape->attention_scale : 1 / sqrtf((float)layer->head_size),
+        .window = layer->window,
+        .gated = shape->family->gated_attention,
+    };
+    return (op){.kind = OP_ATTENTION, .out_width = layer->heads * layer->head_size, .attention = spec};
+}
+
+const mixer attention_mixer = {"full_attention", check, outline};
+
+static norm weightless_norm(builder *b, int width) {
+    float *ones = builder_allocate(b, (size_t)width, sizeof *ones);
+    for (int i = 0; ones && i < width; i++)
+        ones[i] = 1;
+    return (norm){.weight = ones, .epsilon = b->shape->epsilon};
+}
+
+void emit_attention_into(builder *b, const char *projections, const char *output, slot out) {
+    const layer_spec *layer = builder_layer(b);
+    char queries[WORD_SIZE];
+    bool shares_kv = layer->kv_source_layer != b->layer && next_word(&projections, queries);
+    op next = outline(b->shape, layer);
+    next.in_width = builder_matmul(b, shares_kv ? queries : projections, builder_normed_slot(b), SLOT_QKV);
+    b->attention_at[b->layer] = (int)b->ops.count;
+    attention_op *spec = &next.attention;
+    spec->query_norm = builder_norm(b, "attn_q_norm");
+    spec->rope = b->ropes[layer->rope];
+    spec->shared_kv = b->attention_at[b->layer] - b->attention_at[layer->kv_source_layer];
+    if (!shares_kv)
+        spec->key_norm = builder_norm(b, "attn_k_norm");
+    if (!shares_kv && b->shape->family->normed_values)
+        spec->value_norm = weightless_norm(b, layer->head_size);
+    builder_emit_mixer(b, next, output, out);
+}
+
+void emit_attention(builder *b, const char *projections, const char *output) {
+    emit_attention_into(b, projections, output, SLOT_RESIDUAL);
+}

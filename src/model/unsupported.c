@@ -1,0 +1,60 @@
+#include "model/unsupported.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/util.h"
+
+#define ROTATION_PREFIX "prism.hadamard."
+
+/* A key under the architecture's name. It is harmless as `text`, as a number in the range, or as false. */
+static const struct refused_key {
+    const char *name, *feature, *text;
+    int least, most;
+} refused_keys[] = {
+    {"expert_group_count", "routing by groups of experts", NULL, 0, 1},
+    {"rope.section_order", "another order of M-RoPE's axes than tyxz", "tyxz", 0, 0},
+    {"classifier.activation", "another activation than tanh in the classifier", "tanh", 0, 0},
+    {"classifier.pooling_type", "a classifier that reads more than the first token", NULL, 2, 2},
+    {"classifier_free_guidance", "classifier-free guidance", NULL, 0, 0},
+};
+
+static bool is_harmless(const metadata *meta, const char *key, const struct refused_key *row) {
+    const char *text = meta_get_string(meta, key);
+    int64_t number;
+    bool flag;
+    if (row->text)
+        return text && strcmp(text, row->text) == 0;
+    if (meta_get_int(meta, key, &number))
+        return number >= row->least && number <= row->most;
+    return meta_get_bool(meta, key, &flag) && !flag;
+}
+
+static bool refuse(const char *key, const char *feature, error *err) {
+    return fail(err, "the key %.100s asks for %s, which is not supported; use another build of the model",
+                key, feature);
+}
+
+bool unsupported_check_folder(const char *folder, error *err) {
+    arena mem = {0};
+    const char *path = arena_printf(&mem, "%s/hadamard_packing.json", folder);
+    bool ok =
+        (path || fail_memory(err)) &&
+        (!file_exists(path) || fail(err, "%s: weights in a Hadamard-rotated basis are not supported", path));
+    arena_free(&mem);
+    return ok;
+}
+
+bool unsupported_check_keys(const metadata *meta, const char *architecture, error *err) {
+    for (size_t i = 0; i < meta->entries.count; i++)
+        if (strncmp(meta->entries.items[i].key, ROTATION_PREFIX, strlen(ROTATION_PREFIX)) == 0)
+            return refuse(meta->entries.items[i].key, "weights in a Hadamard-rotated basis", err);
+    for (const struct refused_key *row = refused_keys; row < refused_keys + COUNT_OF(refused_keys); row++) {
+        char key[128];
+        snprintf(key, sizeof key, "%s.%s", architecture, row->name);
+        if (meta_find(meta, key) && !is_harmless(meta, key, row))
+            return refuse(key, row->feature, err);
+    }
+    return true;
+}
