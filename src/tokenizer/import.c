@@ -105,6 +105,28 @@ static bool check_roles_fit(const importer *imp, size_t size, error *err) {
     return true;
 }
 
+static bool has_role(const importer *imp, int32_t id) {
+    json_t *files[] = {imp->settings.tokenizer_config, imp->settings.special_tokens_map}, *value;
+    const char *name;
+    for (size_t i = 0; i < COUNT_OF(files); i++)
+        json_object_foreach (files[i], name, value)
+            if (file_has_ending(name, "_token") && draft_find(&imp->draft, role_text(value)) == id)
+                return true;
+    return false;
+}
+
+/* An adapter was trained on the tokens that it added, unless they only stand for padding or an image. */
+static bool check_adapter_tokens_fit(const importer *imp, size_t size, error *err) {
+    const draft *d = &imp->draft;
+    for (size_t id = size; size && imp->folder == imp->folders.adapter && id < d->tokens.count; id++)
+        if (d->tokens.items[id].text.size && !has_role(imp, (int32_t)id))
+            return fail(err,
+                        "%s: the token %.64s has id %zu, but the model has embeddings for only %zu tokens; "
+                        "save the adapter with save_embedding_layers=True",
+                        imp->folder, d->tokens.items[id].text.data, id, size);
+    return true;
+}
+
 /* Added tokens that the model has no row for can be left out; a longer vocabulary is another model's. */
 static bool fit_vocabulary(importer *imp, size_t size, error *err) {
     draft *d = &imp->draft;
@@ -118,7 +140,7 @@ static bool fit_vocabulary(importer *imp, size_t size, error *err) {
                         "%s: the tokenizer has %zu tokens but the model only %zu; use the tokenizer that the "
                         "model was trained with",
                         imp->folder, d->tokens.count, size);
-    if (!check_roles_fit(imp, size, err))
+    if (!check_roles_fit(imp, size, err) || !check_adapter_tokens_fit(imp, size, err))
         return false;
     if (size && size < d->tokens.count) {
         log_line(LOG_WARN, "%s: leaving out %zu added tokens that the model has no embedding for",

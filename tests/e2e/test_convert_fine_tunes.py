@@ -8,12 +8,14 @@ import struct
 import numpy as np
 import pytest
 from convert_support import (
+    assert_same_tensors,
     bf16_folder,
     convert,
     edit_json,
     f32_folder,
     hand_made_adapter,
     metadata,
+    stored_tensors,
     tensor_values,
 )
 from safetensors.numpy import load_file, save_file
@@ -185,6 +187,42 @@ def test_new_tokens_need_both_their_embeddings_and_their_tokenizer(bases, grown,
         shutil.copy(file, rowless)
     for adapter, words in [(untold, "but no tokenizer"), (rowless, "eos_token <|end_turn|> has id 320")]:
         assert words in ingot("convert", bases[True][0], "--lora", adapter, "--dry-run", status=1).stderr
+
+
+def test_only_a_padding_token_may_be_added_without_an_embedding(bases, tmp_path):
+    from transformers import AutoTokenizer
+
+    adapter = hand_made_adapter(tmp_path / "adapter", UP, 64, 64)
+    tokenizer = AutoTokenizer.from_pretrained(bases[True][0])
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    tokenizer.save_pretrained(adapter)
+    ingot("convert", bases[True][0], "--lora", adapter, "--dry-run")
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.save_pretrained(adapter)
+    result = ingot("convert", bases[True][0], "--lora", adapter, "--dry-run", status=1)
+    assert "the token <tool> has id 321" in result.stderr
+
+
+def test_calibration_reads_its_corpus_with_the_adapters_tokenizer(bases, grown, tmp_path):
+    """The merged model has the same weights and tokenizer, so it must give the same calibrated tensors."""
+    chats = [{"messages": [{"role": "user", "content": f"{n} {TEXT} {n * n}"}]} for n in range(40)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    options = ["--calibrate", "--corpus", tmp_path / "chats.jsonl", "-t", 1]
+    env = {"INGOT_CACHE": tmp_path / "cache"}
+    merged = convert(bases[True][0], tmp_path / "merged.gguf", "f32", "--lora", grown[0])
+    ours = convert(bases[True][0], tmp_path / "a.gguf", "q4_0", "--lora", grown[0], *options, env=env)
+    expected = convert(merged, tmp_path / "b.gguf", "q4_0", *options, env=env)
+    assert_same_tensors(stored_tensors(ours), stored_tensors(expected))
+
+
+def test_an_mlx_folder_keeps_named_templates(bases, tmp_path):
+    folder = shutil.copytree(bases[True][0], tmp_path / "m")
+    (folder / "chat_template.jinja").write_text("plain")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    ingot("convert", folder, "--format", "mlx", "-o", tmp_path / "out")
+    written = {path.name: path.read_text() for path in (tmp_path / "out").rglob("*.jinja")}
+    assert written == {"chat_template.jinja": "plain", "tool_use.jinja": "tools"}
 
 
 def test_an_mlx_folder_gets_the_adapters_tokenizer(bases, grown, tmp_path):

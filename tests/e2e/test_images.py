@@ -340,6 +340,18 @@ def test_a_model_finds_its_own_projector(vl, references, chat_model, look, tmp_p
     assert "takes only text" in look(chat_model, status=2).stderr
 
 
+def test_a_projector_does_not_replace_another_models(vl, references, tmp_path):
+    other, mmproj = references("qwen3_5").folder, tmp_path / "mmproj-m-f16.gguf"
+    ingot("convert", vl.folder, "-q", "q8_0", "-o", tmp_path / "m-q8_0.gguf")
+    ingot("convert", vl.folder, "-q", "f16", "-o", tmp_path / "m-f16.gguf")
+    before = mmproj.read_bytes()
+    result = ingot("convert", other, "-q", "q4_0", "-o", tmp_path / "m-q4_0.gguf", status=1)
+    assert f"{mmproj}: exists" in result.stderr
+    assert mmproj.read_bytes() == before and not (tmp_path / "m-q4_0.gguf").exists()
+    ingot("convert", other, "-q", "q8_0", "-o", tmp_path / "m-q8_0.gguf")
+    assert mmproj.read_bytes() != before
+
+
 def test_the_memory_budget_counts_the_tower(vl):
     def needed(*flags):
         complaint = ingot("serve", vl.gguf, "--port", 0, "--memory-budget", 1, *flags, status=1).stderr
