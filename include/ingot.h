@@ -64,7 +64,7 @@ ingot_settings ingot_default_settings(const ingot_model *handle);
 typedef enum ingot_finish {
     INGOT_FINISH_STOP,     /* the model ended its reply, or wrote a stop string */
     INGOT_FINISH_LENGTH,   /* max_tokens, or the context is full */
-    INGOT_FINISH_CALLBACK, /* on_text returned false */
+    INGOT_FINISH_CALLBACK, /* a callback returned false */
 } ingot_finish;
 
 typedef struct ingot_result {
@@ -76,16 +76,21 @@ typedef struct ingot_result {
 } ingot_result;
 
 typedef struct ingot_message {
-    const char *role; /* "system", "user" or "assistant" */
+    const char *role; /* "system" (or "developer"), "user" or "assistant" */
     const char *content;
 } ingot_message;
 
 /* Both return when the reply has ended. `result` may be NULL. The first continues a text as it is; the second
- * answers a conversation, through the model's chat template. */
+ * answers a conversation, through the model's chat template: on_text gets what `ingot serve` would send as
+ * the "content", without the model's reasoning. */
 bool ingot_generate(ingot_model *handle, const char *prompt, const ingot_settings *settings,
                     ingot_result *result, ingot_error *err);
 bool ingot_chat(ingot_model *handle, const ingot_message *messages, size_t count,
                 const ingot_settings *settings, ingot_result *result, ingot_error *err);
+/* The same, and `on_reasoning` gets the "reasoning_content", with the settings' `user`. */
+bool ingot_chat_with_reasoning(ingot_model *handle, const ingot_message *messages, size_t count,
+                               const ingot_settings *settings, ingot_text_callback *on_reasoning,
+                               ingot_result *result, ingot_error *err);
 
 #ifdef __cplusplus
 }

@@ -24,6 +24,7 @@ foreach(file ${unit_sources} ${tool_sources})
   endif()
 endforeach()
 target_link_libraries(library_client PRIVATE libingot)
+target_link_libraries(library_chat PRIVATE libingot)
 target_link_options(test_world PRIVATE LINKER:--wrap=system_seconds)
 target_compile_definitions(test_stored_states PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 

@@ -1,14 +1,11 @@
 #include "ingot.h"
 
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/system.h"
-#include "base/util.h"
 #include "convert/resolve.h"
-#include "session/session.h"
+#include "session/submission.h"
 
 struct ingot_model {
     session *run;
@@ -57,14 +54,15 @@ void ingot_close(ingot_model *handle) {
 }
 
 int ingot_context(const ingot_model *handle) {
-    return engine_context(handle->run->engine);
+    return session_context(handle->run);
 }
 
 bool ingot_tokenize(const ingot_model *handle, const char *text, int32_t **tokens, size_t *count,
                     ingot_error *err) {
     error cause = {0};
     token_list list = {0};
-    bool ok = session_encode_text(handle->run, text, strlen(text), &list, &cause);
+    session_request request = {.text = {text, strlen(text)}};
+    bool ok = session_encode(handle->run, &request, &list, &(reply_setting){0}, &cause);
     if (!ok)
         free(list.items);
     *tokens = ok ? list.items : NULL;
@@ -73,85 +71,99 @@ bool ingot_tokenize(const ingot_model *handle, const char *text, int32_t **token
 }
 
 ingot_settings ingot_default_settings(const ingot_model *handle) {
-    const sampling *how = &handle->run->defaults;
-    return (ingot_settings){.max_tokens = INT_MAX,
+    engine_request defaults = session_request_defaults(handle->run).settings;
+    const sampling *how = &defaults.sampling;
+    return (ingot_settings){.max_tokens = defaults.max_tokens,
                             .temperature = how->temperature,
                             .top_k = how->top_k,
                             .top_p = how->top_p,
                             .min_p = how->min_p,
                             .repetition_penalty = how->repetition_penalty,
-                            .seed = system_random()};
+                            .seed = how->seed};
 }
 
-static generation *submit(const session *run, const token_list *prompt, const ingot_settings *settings,
-                          error *err) {
-    meta_string stops[REQUEST_MAX_STOPS]; /* the engine refuses more before it reads any */
-    for (size_t i = 0; i < MIN(settings->stop_count, COUNT_OF(stops)); i++)
-        stops[i] = (meta_string){settings->stops[i], strlen(settings->stops[i])};
-    engine_request request = {.prompt = prompt->items,
-                              .prompt_size = prompt->count,
-                              .max_tokens = settings->max_tokens,
-                              .sampling = run->defaults,
-                              .stops = stops,
-                              .stop_count = settings->stop_count};
-    request.sampling.temperature = settings->temperature;
-    request.sampling.top_k = settings->top_k;
-    request.sampling.top_p = settings->top_p;
-    request.sampling.min_p = settings->min_p;
-    request.sampling.repetition_penalty = settings->repetition_penalty;
-    request.sampling.seed = settings->seed;
-    return engine_submit(run->engine, &request, err);
+typedef struct call {
+    const ingot_settings *settings;
+    ingot_text_callback *on_reasoning;
+    submission work;
+    bool stopped; /* by a callback */
+} call;
+
+static bool pass_on(void *context, const session_event *event, error *err) {
+    (void)err;
+    call *self = context;
+    for (size_t i = 0; i < event->growth.count && !self->stopped; i++) {
+        const part_growth *grown = &event->growth.items[i];
+        ingot_text_callback *receive =
+            grown->part->kind == PART_REASONING ? self->on_reasoning : self->settings->on_text;
+        if (receive && grown->text.size)
+            self->stopped = !receive(self->settings->user, grown->text.data, grown->text.size);
+    }
+    if (self->stopped)
+        session_cancel(&self->work);
+    return true;
 }
 
-static bool generate(const session *run, const token_list *prompt, const ingot_settings *settings,
-                     ingot_result *result, error *err) {
-    generation *gen = submit(run, prompt, settings, err);
-    if (!gen)
-        return false;
-    engine_event event = {0};
-    bool wanted = true;
-    while (wanted && event.kind != EVENT_END)
-        if (generation_read(gen, 60, &event) && event.text.size && settings->on_text)
-            wanted = settings->on_text(settings->user, event.text.data, event.text.size);
-    ingot_finish ending = event.finish == FINISH_LENGTH ? INGOT_FINISH_LENGTH : INGOT_FINISH_STOP;
-    if (result)
-        *result = (ingot_result){wanted ? ending : INGOT_FINISH_CALLBACK,
-                                 event.counts.prompt,
-                                 event.counts.cached,
-                                 event.counts.generated,
-                                 event.counts.drafted,
-                                 event.counts.accepted};
-    bool ok = event.kind != EVENT_END || event.finish != FINISH_FAILED || fail(err, "%s", event.failure);
-    generation_release(gen);
+static ingot_result result_of(const call *self) {
+    const session_reply *reply = &self->work.replies.items[0];
+    ingot_finish ending = reply->finish == FINISH_LENGTH ? INGOT_FINISH_LENGTH : INGOT_FINISH_STOP;
+    return (ingot_result){.finish = self->stopped ? INGOT_FINISH_CALLBACK : ending,
+                          .prompt_tokens = reply->counts.prompt,
+                          .cached_tokens = reply->counts.cached,
+                          .reply_tokens = reply->counts.generated,
+                          .drafted_tokens = reply->counts.drafted,
+                          .accepted_tokens = reply->counts.accepted};
+}
+
+/* `request` has its prompt, and defaults for the rest. */
+static bool generate(const session *run, session_request request, call *self, ingot_result *result,
+                     error *err) {
+    const ingot_settings *settings = self->settings;
+    meta_string stops[REQUEST_MAX_STOPS];
+    session_request_set_stops(&request, stops, settings->stops, settings->stop_count);
+    request.settings.max_tokens = settings->max_tokens;
+    sampling *how = &request.settings.sampling;
+    how->temperature = settings->temperature;
+    how->top_k = settings->top_k;
+    how->top_p = settings->top_p;
+    how->min_p = settings->min_p;
+    how->repetition_penalty = settings->repetition_penalty;
+    how->seed = settings->seed;
+    bool ok =
+        session_submit(run, &request, &self->work, err) && session_read_all(&self->work, pass_on, self, err);
+    if (result && self->work.replies.count)
+        *result = result_of(self);
+    submission_free(&self->work);
     return ok;
 }
 
 bool ingot_generate(ingot_model *handle, const char *prompt, const ingot_settings *settings,
                     ingot_result *result, ingot_error *err) {
     error cause = {0};
-    token_list tokens = {0};
-    bool ok = session_encode_text(handle->run, prompt, strlen(prompt), &tokens, &cause) &&
-              generate(handle->run, &tokens, settings, result, &cause);
-    free(tokens.items);
+    session_request request = session_request_defaults(handle->run);
+    request.text = (meta_string){prompt, strlen(prompt)};
+    bool ok = generate(handle->run, request, &(call){.settings = settings}, result, &cause);
+    return export_error(ok, &cause, err);
+}
+
+bool ingot_chat_with_reasoning(ingot_model *handle, const ingot_message *messages, size_t count,
+                               const ingot_settings *settings, ingot_text_callback *on_reasoning,
+                               ingot_result *result, ingot_error *err) {
+    error cause = {0};
+    json_t *conversation = json_array();
+    bool ok = conversation || fail_memory(&cause);
+    for (size_t i = 0; ok && i < count; i++)
+        ok = session_add_message(conversation, messages[i].role, messages[i].content,
+                                 strlen(messages[i].content), &cause);
+    session_request request = session_request_defaults(handle->run);
+    request.chat.messages = conversation;
+    call self = {.settings = settings, .on_reasoning = on_reasoning};
+    ok = ok && generate(handle->run, request, &self, result, &cause);
+    json_decref(conversation);
     return export_error(ok, &cause, err);
 }
 
 bool ingot_chat(ingot_model *handle, const ingot_message *messages, size_t count,
                 const ingot_settings *settings, ingot_result *result, ingot_error *err) {
-    error cause = {0};
-    json_t *conversation = json_array();
-    bool ok = count > 0 || fail_as(&cause, ERROR_USAGE, "a conversation needs at least one message");
-    for (size_t i = 0; ok && i < count; i++)
-        ok = session_add_message(conversation, messages[i].role, messages[i].content,
-                                 strlen(messages[i].content), &cause);
-    token_list tokens = {0};
-    chat_input input = {.messages = conversation, .add_generation_prompt = true};
-    reply_setting setting;
-    ok = ok &&
-         session_encode_conversation(handle->run, &input, &(reply_options){0}, NULL, &tokens, &setting,
-                                     &cause) &&
-         generate(handle->run, &tokens, settings, result, &cause);
-    free(tokens.items);
-    json_decref(conversation);
-    return export_error(ok, &cause, err);
+    return ingot_chat_with_reasoning(handle, messages, count, settings, NULL, result, err);
 }

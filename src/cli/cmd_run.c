@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/report.h"
-#include "base/system.h"
 #include "base/util.h"
 #include "cli/console.h"
 #include "cli/line_input.h"
@@ -12,7 +11,6 @@
 #include "cli/reply_flags.h"
 #include "cli/session_options.h"
 #include "convert/resolve.h"
-#include "session/session.h"
 
 #define IMAGE_COMMAND "/image "
 
@@ -58,53 +56,43 @@ static sampling sampling_for(const run_arguments *args, sampling how) {
         how.repetition_window = MAX(args->repetition_window, 0);
     how.presence_penalty = (float)args->presence_penalty;
     how.frequency_penalty = (float)args->frequency_penalty;
-    how.seed = args->seed < 0 ? system_random() : (uint64_t)args->seed;
+    how.seed = args->seed < 0 ? how.seed : (uint64_t)args->seed;
     return how;
 }
 
-static generation *submit(const conversation *chat, const token_list *prompt, reply_plan *plan, error *err) {
+/* `text` is the prompt, unless there is a conversation. */
+static bool submit(conversation *chat, const buffer *text, submission *work, error *err) {
     const run_arguments *args = chat->args;
-    meta_string stops[REQUEST_MAX_STOPS]; /* the engine refuses more before it reads any */
-    for (size_t i = 0; i < MIN(args->stops.count, COUNT_OF(stops)); i++)
-        stops[i] = (meta_string){args->stops.items[i], strlen(args->stops.items[i])};
-    engine_request request = {.prompt = prompt->items,
-                              .prompt_size = prompt->count,
-                              .max_tokens = args->max_tokens < 0 ? INT_MAX : args->max_tokens,
-                              .sampling = sampling_for(args, chat->run->defaults),
-                              .stops = stops,
-                              .stop_count = args->stops.count,
-                              .plan = plan,
-                              .images = chat->images.spans.items,
-                              .image_count = chat->images.spans.count,
-                              .ignore_eos = args->ignore_eos};
-    return engine_submit(chat->run->engine, &request, err);
+    session_request request = session_request_defaults(chat->run);
+    request.chat.messages = chat->messages;
+    request.chat.variables = chat->wishes.variables;
+    request.text = (meta_string){buffer_text(text), text->size};
+    request.images = &chat->images;
+    request.wanted = chat->wishes.options;
+    request.settings.sampling = sampling_for(args, request.settings.sampling);
+    request.settings.ignore_eos = args->ignore_eos;
+    if (args->max_tokens >= 0)
+        request.settings.max_tokens = args->max_tokens;
+    meta_string stops[REQUEST_MAX_STOPS];
+    session_request_set_stops(&request, stops, args->stops.items, args->stops.count);
+    return session_submit(chat->run, &request, work, err);
 }
 
 /* Prints a reply as it comes, until it ends or Ctrl-C is pressed. */
-static bool stream_reply(const conversation *chat, generation *gen, printer *out, error *err) {
-    engine_event event = {0};
-    double first_seconds = 0;
-    while (event.kind != EVENT_END && !report_cancelled()) {
-        if (!generation_read(gen, 0.05, &event))
-            continue;
-        first_seconds = first_seconds > 0 ? first_seconds : event.seconds;
-        reply_parser_add_text(&out->parser, event.text.data, event.text.size);
-        reply_parser_add_token(&out->parser, event.token);
-        if (out->parser.failed ? !fail_memory(err) : !printer_flush(out, false, err))
-            return false;
-    }
-    reply_parser_finish(&out->parser);
-    if (out->parser.failed ? !fail_memory(err) : !printer_flush(out, true, err))
+static bool stream_reply(const conversation *chat, submission *work, error *err) {
+    printer out = {0};
+    if (!session_read_all(work, printer_take, &out, err)) {
+        printer_end_line(&out, NULL);
         return false;
-    if (event.kind == EVENT_END && event.finish == FINISH_FAILED)
-        return fail(err, "%s", event.failure);
-    int context = engine_context(chat->run->engine);
-    if (event.finish == FINISH_LENGTH && event.counts.prompt + event.counts.generated == context)
+    }
+    const session_reply *reply = &work->replies.items[0];
+    int context = session_context(chat->run);
+    if (reply->finish == FINISH_LENGTH && reply->counts.prompt + reply->counts.generated == context)
         log_line(LOG_WARN, "the reply was cut off: the context of %d tokens is full", context);
-    else if (event.finish == FINISH_LENGTH && chat->wishes.options.answer.kind != CONSTRAINT_NONE)
+    else if (reply->finish == FINISH_LENGTH && chat->wishes.options.answer.kind != CONSTRAINT_NONE)
         log_line(LOG_WARN, "the reply was cut off before it was complete; raise -n");
-    if (first_seconds > 0)
-        printer_log_speed(&event, first_seconds);
+    if (reply->first_seconds > 0)
+        printer_log_speed(reply);
     return true;
 }
 
@@ -150,18 +138,6 @@ static bool add_turn(conversation *chat, const buffer *text, error *err) {
     return ok;
 }
 
-static reply_plan *plan_turn(conversation *chat, const buffer *text, token_list *prompt, error *err) {
-    const reply_options *wanted = &chat->wishes.options;
-    chat_input input = {
-        .messages = chat->messages, .variables = chat->wishes.variables, .add_generation_prompt = true};
-    reply_setting setting = {0};
-    bool ok = chat->messages ? add_turn(chat, text, err) &&
-                                   session_encode_conversation(chat->run, &input, wanted, &chat->images,
-                                                               prompt, &setting, err)
-                             : session_encode_text(chat->run, buffer_text(text), text->size, prompt, err);
-    return ok ? reply_plan_create(chat->run->format, wanted, setting, err) : NULL;
-}
-
 static bool remember_reply(json_t *messages, const reply_parser *parser, error *err) {
     json_t *message = json_pack("{s:s, s:s}", "role", "assistant", "content", "");
     for (size_t i = 0; i < parser->parts.count; i++) {
@@ -180,19 +156,15 @@ static void forget_after(json_t *messages, size_t count) {
 /* A turn that fails, or that is stopped before any reply, leaves the conversation as it was. */
 static bool answer(conversation *chat, const buffer *text, error *err) {
     size_t earlier = json_array_size(chat->messages);
-    token_list prompt = {0};
-    reply_plan *plan = plan_turn(chat, text, &prompt, err);
-    printer out = {.parser.plan = plan};
-    generation *gen = plan ? submit(chat, &prompt, plan, err) : NULL;
-    bool ok = gen && stream_reply(chat, gen, &out, err);
-    generation_release(gen);
+    submission work = {0};
+    bool ok = (!chat->messages || add_turn(chat, text, err)) && submit(chat, text, &work, err) &&
+              stream_reply(chat, &work, err);
+    const reply_parser *parsed = ok ? &work.replies.items[0].parser : NULL;
     if (ok && chat->messages)
-        ok = remember_reply(chat->messages, &out.parser, err);
-    if (!ok || (report_cancelled() && !out.parser.parts.count))
+        ok = remember_reply(chat->messages, parsed, err);
+    if (!ok || (report_cancelled() && !parsed->parts.count))
         forget_after(chat->messages, earlier);
-    reply_parser_free(&out.parser);
-    reply_plan_release(plan);
-    free(prompt.items);
+    submission_free(&work);
     return ok;
 }
 

@@ -1,6 +1,5 @@
 #include "cli/printer.h"
 
-#include <stdio.h>
 #include <unistd.h>
 
 #include "base/report.h"
@@ -22,24 +21,30 @@ static bool print_text(FILE *stream, const char *text, size_t size, error *err) 
            fail_errno(err, "cannot write to standard output");
 }
 
-bool printer_flush(printer *out, bool last, error *err) {
-    size_t count = out->parser.parts.count;
-    for (; out->part < count; out->part++, out->offset = 0) {
-        const reply_part *part = &out->parser.parts.items[out->part];
-        FILE *stream = part->kind == PART_REASONING ? stderr : stdout;
-        if (!print_text(stream, part->text.data + out->offset, part->text.size - out->offset, err))
-            return false;
-        out->offset = part->text.size;
-        if (out->part + 1 == count && !last)
-            return true;
-        if (part->text.data[part->text.size - 1] != '\n' && !print_text(stream, "\n", 1, err))
-            return false;
-    }
-    return count || !last || print_text(stdout, "\n", 1, err);
+bool printer_end_line(printer *out, error *err) {
+    FILE *stream = out->open_line;
+    out->open_line = NULL;
+    return !stream || print_text(stream, "\n", 1, err);
 }
 
-void printer_log_speed(const engine_event *last, double first_seconds) {
-    token_counts counts = last->counts;
+bool printer_take(void *context, const session_event *event, error *err) {
+    printer *out = context;
+    for (size_t i = 0; i < event->growth.count; i++) {
+        const part_growth *grown = &event->growth.items[i];
+        FILE *stream = grown->part->kind == PART_REASONING ? stderr : stdout;
+        if (grown->text.size)
+            out->open_line = grown->text.data[grown->text.size - 1] == '\n' ? NULL : stream;
+        if (!print_text(stream, grown->text.data, grown->text.size, err) ||
+            (grown->ends && !printer_end_line(out, err)))
+            return false;
+    }
+    bool is_empty = event->raw.kind == EVENT_END && !event->reply->parser.parts.count;
+    return !is_empty || print_text(stdout, "\n", 1, err);
+}
+
+void printer_log_speed(const session_reply *reply) {
+    token_counts counts = reply->counts;
+    double first_seconds = reply->first_seconds;
     buffer line = {0};
     buffer_printf(&line, "prompt: %d tokens", counts.prompt);
     if (counts.cached)
@@ -47,7 +52,8 @@ void printer_log_speed(const engine_event *last, double first_seconds) {
     buffer_printf(&line, ", %.1f tokens/s; reply: %d tokens", (counts.prompt - counts.cached) / first_seconds,
                   counts.generated);
     if (counts.generated > 1)
-        buffer_printf(&line, ", %.1f tokens/s", (counts.generated - 1) / (last->seconds - first_seconds));
+        buffer_printf(&line, ", %.1f tokens/s",
+                      (counts.generated - 1) / (reply->last_seconds - first_seconds));
     if (counts.drafted)
         buffer_printf(&line, ", %d of %d drafted tokens accepted", counts.accepted, counts.drafted);
     log_line(LOG_NOTE, "%s", buffer_text(&line));

@@ -1,16 +1,19 @@
-/* A reply on its way to the terminal. */
+/* Prints a reply to the terminal as it arrives. */
 #pragma once
 
-#include "chat/parser.h"
-#include "engine/engine.h"
+#include <stdio.h>
 
+#include "session/submission.h"
+
+/* Start with a zeroed one. */
 typedef struct printer {
-    reply_parser parser;
-    size_t part, offset; /* the next byte to print */
+    FILE *open_line; /* the stream whose last line has no newline yet, or NULL */
 } printer;
 
-/* Prints what the parser has gained. The thinking goes to stderr, so that a pipe gets only the answer. Each
+/* An event_handler for a printer. The reasoning goes to stderr, so that a pipe gets only the answer. Each
  * part ends with a newline. */
-bool printer_flush(printer *out, bool last, error *err);
+bool printer_take(void *context, const session_event *event, error *err);
+/* For a reply that failed, so that the error starts on a line of its own. */
+bool printer_end_line(printer *out, error *err);
 /* The line of counts and speeds that follows a reply. */
-void printer_log_speed(const engine_event *last, double first_seconds);
+void printer_log_speed(const session_reply *reply);

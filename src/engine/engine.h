@@ -78,10 +78,6 @@ generation *engine_submit(engine *eng, const engine_request *request, error *err
  * generation whose events are not read is paused, and no other waits for it. */
 int generation_read_any(generation *const *list, int count, double timeout, engine_event *out);
 
-static inline bool generation_read(generation *gen, double timeout, engine_event *out) {
-    return generation_read_any(&gen, 1, timeout, out) == 0;
-}
-
 /* Frees a generation, and cancels it if it has not ended. Never waits for a step. NULL is fine. */
 void generation_release(generation *gen);
 

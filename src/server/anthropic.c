@@ -201,8 +201,8 @@ static json_t *stop_fields(const reply_header *header, const reply_piece *ended)
 
 static json_t *message_object(const reply_header *header, const reply_piece *ended) {
     json_t *content = json_array(), *message = stop_fields(header, ended);
-    for (size_t i = 0; ended && i < ended->parser.parts.count; i++)
-        content = json_appended(content, block_object(header, &ended->parser.parts.items[i], i, false));
+    for (size_t i = 0; ended && i < ended->parser->parts.count; i++)
+        content = json_appended(content, block_object(header, &ended->parser->parts.items[i], i, false));
     json_put(&message, "id", json_sprintf("msg_%s", header->id));
     json_put(&message, "type", json_string("message"));
     json_put(&message, "role", json_string("assistant"));

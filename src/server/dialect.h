@@ -4,9 +4,8 @@
 #include <time.h>
 
 #include "base/arena.h"
-#include "chat/parser.h"
 #include "server/problem.h"
-#include "session/session.h"
+#include "session/submission.h"
 
 /* It may point into the request's JSON, which outlives it. */
 typedef struct api_request {
@@ -41,14 +40,6 @@ typedef struct scored_token {
     token_logprob top[REQUEST_MAX_TOP_LOGPROBS];
 } scored_token;
 
-/* What one part of a conversation's reply has gained. */
-typedef struct part_growth {
-    const reply_part *part;
-    size_t index;
-    meta_string text; /* may be empty */
-    bool begins, ends;
-} part_growth;
-
 /* What one choice has gained since its last piece. Without streaming, a choice is one piece. */
 typedef struct reply_piece {
     int choice;
@@ -56,8 +47,8 @@ typedef struct reply_piece {
     finish_reason finish;       /* if it is the last */
     int stop_index;             /* with FINISH_STOP_STRING */
     buffer text;                /* after a raw prompt */
-    reply_parser parser;        /* in a conversation: its parts are the whole choice so far */
-    ARRAY(part_growth) growth;  /* and, in a stream, this is what is new in them */
+    const reply_parser *parser; /* in a conversation: its parts are the whole choice so far */
+    growth_list growth;         /* and, in a stream, this is what is new in them */
     ARRAY(scored_token) tokens; /* if log probabilities were asked for */
 } reply_piece;
 

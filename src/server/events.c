@@ -18,7 +18,7 @@ json_t *events_part_id(const char *prefix, const reply_header *header, int choic
 }
 
 bool events_awaits_results(const reply_piece *piece) {
-    size_t count = piece->parser.parts.count;
+    size_t count = piece->parser->parts.count;
     return piece->finish == FINISH_END_TOKEN && count &&
-           piece->parser.parts.items[count - 1].kind == PART_CALL;
+           piece->parser->parts.items[count - 1].kind == PART_CALL;
 }

@@ -115,19 +115,19 @@ static const char *part_key(const reply_part *part) {
 static json_t *call_object(const reply_header *header, const reply_piece *piece, size_t index,
                            json_t *arguments) {
     return json_pack("{s:o, s:s, s:{s:s, s:o}}", "id", events_part_id("call", header, piece->choice, index),
-                     "type", "function", "function", "name", piece->parser.parts.items[index].name,
+                     "type", "function", "function", "name", piece->parser->parts.items[index].name,
                      "arguments", arguments);
 }
 
 static json_t *message_object(const reply_header *header, const reply_piece *piece) {
     json_t *message = json_pack("{s:s, s:s, s:n}", "role", "assistant", "content", "", "refusal"),
            *calls = json_array();
-    for (size_t i = 0; i < piece->parser.parts.count; i++) {
-        const reply_part *part = &piece->parser.parts.items[i];
+    for (size_t i = 0; i < piece->parser->parts.count; i++) {
+        const reply_part *part = &piece->parser->parts.items[i];
         if (part->kind == PART_CALL)
             calls = json_appended(calls, call_object(header, piece, i, events_part_text(part)));
         else if (json_string_length(json_object_get(message, part_key(part))) == 0)
-            json_put(&message, part_key(part), reply_parser_joined(&piece->parser, part->kind));
+            json_put(&message, part_key(part), reply_parser_joined(piece->parser, part->kind));
     }
     if (calls && json_array_size(calls) == 0) {
         json_decref(calls);
@@ -164,7 +164,7 @@ static json_t *delta_object(const reply_header *header, const reply_piece *piece
     json_t *call = grown->begins ? call_object(header, piece, grown->index, text)
                                  : json_pack("{s:{s:o}}", "function", "arguments", text);
     size_t first_call = 0;
-    while (piece->parser.parts.items[first_call].kind != PART_CALL)
+    while (piece->parser->parts.items[first_call].kind != PART_CALL)
         first_call++;
     json_put(&call, "index", json_integer((json_int_t)(grown->index - first_call)));
     return json_pack("{s:[o]}", "tool_calls", call);

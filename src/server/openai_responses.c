@@ -46,7 +46,7 @@ static json_t *content_object(const reply_part *part, bool empty) {
 /* `empty` is for output_item.added, which is sent before the item's text. */
 static json_t *item_object(const reply_header *header, size_t index, bool empty) {
     const reply_piece *piece = header->choices;
-    const reply_part *part = &piece->parser.parts.items[index];
+    const reply_part *part = &piece->parser->parts.items[index];
     const item_names *names = names_of(header, part);
     json_t *item;
     if (part->kind == PART_CALL) {
@@ -63,7 +63,8 @@ static json_t *item_object(const reply_header *header, size_t index, bool empty)
                                        : json_pack("{s:s, s:[]}", "type", "reasoning", "summary");
         json_put(&item, "content", empty ? json_array() : json_pack("[o]", content_object(part, false)));
     }
-    bool cut_off = index + 1 == piece->parser.parts.count && (!piece->last || piece->finish == FINISH_LENGTH);
+    bool cut_off =
+        index + 1 == piece->parser->parts.count && (!piece->last || piece->finish == FINISH_LENGTH);
     const char *status = cut_off ? "incomplete" : "completed";
     json_put(&item, "id", events_part_id(names->id_prefix, header, 0, index));
     json_put(&item, "status", json_string(empty ? "in_progress" : status));
@@ -104,7 +105,7 @@ static json_t *response_object(const reply_header *header, const char *status) {
     const sampling *how = &header->request->settings.sampling;
     bool ended = strcmp(status, "in_progress") != 0;
     json_t *output = json_array();
-    for (size_t i = 0; ended && i < header->choices->parser.parts.count; i++)
+    for (size_t i = 0; ended && i < header->choices->parser->parts.count; i++)
         output = json_appended(output, item_object(header, i, false));
     json_t *cut =
         strcmp(status, "incomplete") == 0 ? json_pack("{s:s}", "reason", "max_output_tokens") : json_null();

@@ -1,4 +1,4 @@
-/* One request on the engine: its prompts become sequences, and their events become a dialect's reply. */
+/* One HTTP request: its prompts are submitted to a session, and their events become a dialect's reply. */
 #pragma once
 
 #include "server/dialect.h"

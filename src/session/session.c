@@ -1,7 +1,6 @@
 #include "session/session.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/report.h"
 #include "base/util.h"
@@ -52,7 +51,7 @@ static bool load_format(session *run, error *err) {
     return run->format != NULL;
 }
 
-/* The tower goes where the model went. */
+/* The vision encoder runs on the model's device. */
 static bool open_vision_encoder(session *run, const session_options *options, error *err) {
     backend_options where = options->backend;
     where.device = run->device->device_bytes ? DEVICE_CUDA : DEVICE_CPU;
@@ -146,55 +145,4 @@ int session_context(const session *run) {
 
 engine_stats session_stats(const session *run) {
     return run->engine ? engine_get_stats(run->engine) : embedder_get_stats(run->embedder);
-}
-
-bool session_add_message(json_t *messages, const char *role, const char *content, size_t size, error *err) {
-    json_t *message =
-        json_pack("{soso}", "role", json_text(role, strlen(role)), "content", json_text(content, size));
-    return json_array_append_new(messages, message) == 0 || fail_memory(err);
-}
-
-static const char *token_text(const tokenizer *tok, int32_t id) {
-    return id == TOKEN_NONE ? NULL : tokenizer_bytes(tok, id).data;
-}
-
-static bool complete_input(const session *run, chat_input *input, error *err) {
-    input->bos_token = token_text(run->tok, tokenizer_bos(run->tok));
-    input->eos_token = token_text(run->tok, tokenizer_eos(run->tok));
-    return run->chat || fail_as(err, ERROR_USAGE, "%s", run->no_chat.message);
-}
-
-bool session_encode_conversation(const session *run, const chat_input *input, const reply_options *options,
-                                 image_inputs *images, token_list *out, reply_setting *setting, error *err) {
-    chat_input complete = *input;
-    chat_prompt prompt = {0};
-    bool ok = complete_input(run, &complete, err) &&
-              reply_render_prompt(run->format, run->chat, &complete, options, &prompt, setting, err) &&
-              image_inputs_encode(images, run->tok, &prompt, out, err);
-    chat_prompt_free(&prompt);
-    return ok;
-}
-
-bool session_encode_chat(const session *run, const chat_input *input, token_list *out, buffer *text,
-                         error *err) {
-    chat_input complete = *input;
-    chat_prompt prompt = {0};
-    bool ok = complete_input(run, &complete, err) &&
-              chat_template_render(run->chat, &complete, &prompt, err) &&
-              image_inputs_encode(NULL, run->tok, &prompt, out, err);
-    if (ok && text) {
-        buffer_append(text, buffer_text(&prompt.text), prompt.text.size);
-        ok = buffer_ok(text, err);
-    }
-    chat_prompt_free(&prompt);
-    return ok;
-}
-
-bool session_encode_text(const session *run, const char *text, size_t size, token_list *out, error *err) {
-    size_t before = out->count;
-    encode_options how = {.add_special = true, .parse_special = true};
-    if (!tokenizer_encode(run->tok, text, size, how, out, err))
-        return false;
-    int32_t start = tokenizer_bos(run->tok) != TOKEN_NONE ? tokenizer_bos(run->tok) : tokenizer_eos(run->tok);
-    return out->count > before || start == TOKEN_NONE || array_push(out, start) || fail_memory(err);
 }

@@ -1,4 +1,5 @@
-/* A GGUF file made ready to generate: its model, tokenizer, chat template, backend and engine. */
+/* A GGUF file made ready to generate: its model, tokenizer, chat template, backend and engine. To generate,
+ * see submission.h. */
 #pragma once
 
 #include "chat/plan.h"
@@ -55,24 +56,9 @@ typedef struct session {
 } session;
 
 session *session_open(const char *gguf_path, const session_options *options, error *err);
-/* After every generation is released. NULL is fine. */
+/* After every submission is freed. NULL is fine. */
 void session_close(session *run);
 
 /* The most tokens in one sequence. */
 int session_context(const session *run);
 engine_stats session_stats(const session *run);
-
-/* Appends a plain message to a JSON array. Bad UTF-8 becomes U+FFFD. */
-bool session_add_message(json_t *messages, const char *role, const char *content, size_t size, error *err);
-/* Appends the tokens of a conversation's prompt. The input's bos_token and eos_token are filled in here.
- * Control tokens spelled inside a message stay text, and BOS comes only from the template. `text`, unless it
- * is NULL, receives the rendered prompt. */
-bool session_encode_chat(const session *run, const chat_input *input, token_list *out, buffer *text,
-                         error *err);
-/* The same for a conversation that may have tools, results, thinking and the marks of `images`, whose spans
- * are then set for the request. `setting` is for its plan. */
-bool session_encode_conversation(const session *run, const chat_input *input, const reply_options *options,
-                                 image_inputs *images, token_list *out, reply_setting *setting, error *err);
-/* Appends the tokens of a raw prompt: BOS if the model asks for one, and control tokens as they are spelled.
- * An empty text gives the token that starts a document. */
-bool session_encode_text(const session *run, const char *text, size_t size, token_list *out, error *err);

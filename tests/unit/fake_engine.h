@@ -84,6 +84,10 @@ int32_t *fake_prompt(uint64_t seed, int size);
 engine_request fake_request(const int32_t *prompt, int size, int max_tokens);
 generation *fake_submit(fake_engine *fake, const engine_request *request);
 
+static inline bool generation_read(generation *gen, double timeout, engine_event *out) {
+    return generation_read_any(&gen, 1, timeout, out) == 0;
+}
+
 /* An image whose rows are made in three slices. It must outlive its requests. */
 typedef struct fake_image {
     image_source source;

@@ -8,6 +8,7 @@
 #include "base/system.h"
 #include "base/util.h"
 #include "eval/contract/picture.h"
+#include "session/submission.h"
 
 /* A prompt is the filler, repeated from a different place for each user, and then the closing words, after
  * which any working model writes something visible. */
@@ -38,7 +39,7 @@ typedef struct bench {
     token_list prompts[REGIME_MOST_USERS];
     image_inputs images[REGIME_MOST_USERS];
     user users[REGIME_MOST_USERS];
-    generation *replies[REGIME_MOST_USERS];
+    submission work;           /* one reply a user */
     ARRAY(double) token_times; /* of all users, in this run */
     double *rates, *waits;     /* one a measured run, and one for each of its users */
     int checks_passed;
@@ -70,21 +71,8 @@ bool benchmark_check_fit(const contract *c, const model *m, error *err) {
     return true;
 }
 
-int benchmark_next_event(generation *const *list, int count, engine_event *event, error *err) {
-    while (report_continue(err)) {
-        int index = generation_read_any(list, count, 0.2, event);
-        if (index >= 0 && event->kind == EVENT_END && event->finish == FINISH_FAILED) {
-            fail(err, "%s", event->failure);
-            return -1;
-        }
-        if (index >= 0)
-            return index;
-    }
-    return -1;
-}
-
-/* Prompts differ, so that no two users share a prefill. An image goes first, and since its album keeps what
- * the tower made of it, each run has new albums. */
+/* Prompts differ, so that no two users share a prefill. An image goes first, and since image_inputs keeps its
+ * embeddings, each run has new ones. */
 static bool write_prompt(bench *b, size_t who, error *err) {
     token_list *prompt = &b->prompts[who];
     size_t count = (size_t)b->terms->prompt_tokens, tail = MIN(b->closing.count, count - 1);
@@ -115,18 +103,14 @@ static bool submit_all(bench *b, error *err) {
             return false;
     double start = system_seconds();
     for (int i = 0; i < b->terms->users; i++) {
-        engine_request request = {.prompt = b->prompts[i].items,
-                                  .prompt_size = b->prompts[i].count,
-                                  .max_tokens = b->terms->output_tokens,
-                                  .sampling = {.top_p = 1, .repetition_penalty = 1},
-                                  .ignore_eos = true,
-                                  .images = b->images[i].spans.items,
-                                  .image_count = b->images[i].spans.count};
+        session_request request = session_request_greedy(b->run, b->terms->output_tokens);
+        request.tokens = &b->prompts[i];
+        request.images = &b->images[i];
+        request.settings.ignore_eos = true;
         b->users[i] = (user){.submitted = system_seconds() - start,
                              .tokens_hash = FNV1A_START,
                              .first_run_hash = b->users[i].first_run_hash};
-        b->replies[i] = engine_submit(b->run->engine, &request, err);
-        if (!b->replies[i])
+        if (!session_submit(b->run, &request, &b->work, err))
             return false;
     }
     return true;
@@ -139,27 +123,18 @@ static bool is_visible(meta_string text) {
     return false;
 }
 
-static bool read_all(bench *b, error *err) {
-    b->token_times.count = 0;
-    for (int open = b->terms->users; open > 0;) {
-        engine_event event;
-        int index = benchmark_next_event(b->replies, b->terms->users, &event, err);
-        if (index < 0)
-            return false;
-        user *u = &b->users[index];
-        double now = u->submitted + event.seconds;
-        if (u->first_content == 0 && is_visible(event.text))
-            u->first_content = now;
-        open -= event.kind == EVENT_END;
-        if (event.kind != EVENT_TOKEN)
-            continue;
-        if (u->generated++ == 0)
-            u->first_token = now;
-        u->tokens_hash = fnv1a(u->tokens_hash, &event.token, sizeof event.token);
-        if (!array_push(&b->token_times, now))
-            return fail_memory(err);
-    }
-    return true;
+static bool time_event(void *context, const session_event *event, error *err) {
+    bench *b = context;
+    user *u = &b->users[event->index];
+    double now = u->submitted + event->raw.seconds;
+    if (u->first_content == 0 && is_visible(event->raw.text))
+        u->first_content = now;
+    if (event->raw.kind != EVENT_TOKEN)
+        return true;
+    if (u->generated++ == 0)
+        u->first_token = now;
+    u->tokens_hash = fnv1a(u->tokens_hash, &event->raw.token, sizeof event->raw.token);
+    return array_push(&b->token_times, now) || fail_memory(err);
 }
 
 static bool counts_prompts(regime kind) {
@@ -195,14 +170,14 @@ static bool run_all(bench *b, error *err) {
         .label = regime_names[b->kind], .unit = "runs", .total = (uint64_t)terms->warmups + terms->runs};
     bool ok = progress_set(&job, 0, err);
     for (int number = -terms->warmups; ok && number < terms->runs; number++) {
-        ok = submit_all(b, err) && read_all(b, err) && progress_set(&job, job.done + 1, err);
+        b->token_times.count = 0;
+        ok = submit_all(b, err) && session_read_all(&b->work, time_event, b, err) && report_continue(err) &&
+             progress_set(&job, job.done + 1, err);
         if (ok && number >= 0)
             score_run(b, number);
-        for (int i = 0; i < terms->users; i++) {
-            generation_release(b->replies[i]);
-            b->replies[i] = NULL;
+        submission_free(&b->work);
+        for (int i = 0; i < terms->users; i++)
             image_inputs_free(&b->images[i]);
-        }
     }
     progress_end(&job);
     return ok;

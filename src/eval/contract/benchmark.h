@@ -15,6 +15,3 @@ bool benchmark_check_fit(const contract *c, const model *m, error *err);
  * image reads `mmproj_path`. */
 json_t *benchmark_run(const char *gguf_path, const char *mmproj_path, regime kind, const regime_terms *terms,
                       backend_options options, uint64_t held_memory, error *err);
-
-/* Waits for generation_read_any(). -1, with *err set, after an interrupt or if the engine has failed. */
-int benchmark_next_event(generation *const *list, int count, engine_event *event, error *err);

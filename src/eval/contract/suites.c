@@ -1,47 +1,41 @@
 #include "eval/contract/suites.h"
 
 #include <ctype.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/report.h"
 #include "base/util.h"
 #include "convert/pattern.h"
-#include "eval/contract/benchmark.h"
+#include "session/submission.h"
 
 enum {
     SHOWN_ANSWER = 500, /* bytes of a wrong answer that the receipt keeps */
 };
 
-static generation *ask(const session *run, const suite_case *c, error *err) {
-    token_list prompt = {0};
-    chat_input chat = {.messages = c->messages, .add_generation_prompt = true};
-    bool ok = c->prompt ? session_encode_text(run, c->prompt, strlen(c->prompt), &prompt, err)
-                        : session_encode_conversation(run, &chat, &(reply_options){0}, NULL, &prompt,
-                                                      &(reply_setting){0}, err);
-    engine_request request = {.prompt = prompt.items,
-                              .prompt_size = prompt.count,
-                              .max_tokens = c->max_tokens,
-                              .sampling = {.top_p = 1, .repetition_penalty = 1}};
-    generation *reply = ok ? engine_submit(run->engine, &request, err) : NULL;
-    free(prompt.items);
-    return reply;
+static bool collect_text(void *context, const session_event *event, error *err) {
+    buffer *answer = context;
+    for (size_t i = 0; i < event->growth.count; i++) {
+        const part_growth *grown = &event->growth.items[i];
+        if (grown->part->kind == PART_TEXT)
+            buffer_append(answer, grown->text.data, grown->text.size);
+    }
+    return buffer_ok(answer, err);
 }
 
-/* Appends the answer without the white space around it. */
+/* Appends what a server would answer at temperature 0, without its reasoning or the white space around it. */
 static bool get_answer(const session *run, const suite_case *c, buffer *out, error *err) {
-    generation *reply = ask(run, c, err);
-    bool ok = reply != NULL;
-    for (engine_event event = {.kind = EVENT_TOKEN}; ok && event.kind != EVENT_END;) {
-        ok = benchmark_next_event(&reply, 1, &event, err) == 0;
-        if (ok)
-            buffer_append(out, event.text.data, event.text.size);
-    }
-    generation_release(reply);
+    session_request request = session_request_greedy(run, c->max_tokens);
+    request.chat.messages = c->messages;
+    if (c->prompt)
+        request.text = (meta_string){c->prompt, strlen(c->prompt)};
+    submission work = {0};
+    bool ok = session_submit(run, &request, &work, err) && session_read_all(&work, collect_text, out, err) &&
+              report_continue(err);
+    submission_free(&work);
     buffer_consume(out, strspn(buffer_text(out), " \t\r\n"));
     while (out->size && isspace((unsigned char)out->data[out->size - 1]))
         buffer_truncate(out, out->size - 1);
-    return ok && buffer_ok(out, err);
+    return ok;
 }
 
 static bool is_expected(const suite_case *c, const char *answer) {
