@@ -4,7 +4,8 @@
 
 #include "base/util.h"
 
-const code_range plain_ranges[5] = {{' ', '!'}, {'#', '['}, {']', '~'}, {0x80, 0x2027}, {0x202a, CODE_LAST}};
+static const code_range plain_ranges[] = {{' ', '!'}, {'#', '9'}, {';', ';'},     {'=', '='},
+                                          {'?', '['}, {']', '~'}, {0x80, 0x2027}, {0x202a, CODE_LAST}};
 
 bool range_has_plain(int32_t first, int32_t last) {
     for (size_t i = 0; i < COUNT_OF(plain_ranges); i++)

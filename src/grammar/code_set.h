@@ -17,10 +17,9 @@ typedef struct code_range {
 /* Release with free(set.items). */
 typedef ARRAY(code_range) code_set;
 
-/* Plain characters stand for themselves in a JSON string and match `.` in a regex. Most tokens are made of
- * nothing else, which is what makes masks within strings cheap. */
-extern const code_range plain_ranges[5];
-
+/* Plain characters stand for themselves in a JSON string, match `.` in a regex, and are not the `:`, `<` and
+ * `>` that end the keys and strings of tool calls. Most tokens are made of nothing else, which is what makes
+ * masks within strings and keys cheap. */
 bool range_has_plain(int32_t first, int32_t last);
 
 void code_set_add(code_set *set, int32_t first, int32_t last, budget *cost);

@@ -51,9 +51,10 @@ static void walk(const walker *w, uint32_t parent, term t, bool note_exits) {
 }
 
 static bool begins_plain(byte_set first) {
-    const uint64_t plain_low = UINT64_MAX << ' ' & ~((uint64_t)1 << '"');
-    const uint64_t plain_high = UINT64_MAX >> 1 & ~((uint64_t)1 << ('\\' - 64));
-    return (first.words[0] & plain_low) || (first.words[1] & plain_high) || first.words[3];
+    for (int byte = ' '; byte <= '~'; byte++)
+        if (byte_set_has(&first, (unsigned)byte) && range_has_plain(byte, byte))
+            return true;
+    return first.words[3] != 0;
 }
 
 /* Whether each plain character is a whole match of `t`, and the beginning of no other: [^"\\] in GBNF. */
