@@ -228,11 +228,14 @@ void arguments_read_tagged(argument_reader *reader, unread *in, buffer *out) {
     if (reader->finished || reader->failed)
         return;
     const reading *items = reader->readings.items;
-    while (items[0].place != AT_END && !reader->failed && step(reader, furthest_behind(reader), *in))
+    while (items[0].place != AT_END && !reader->failed && step(reader, furthest_behind(reader), *in)) {
         prune(reader);
+        if (reader->readings.count == 1)
+            settle(reader, 0, in, out);
+    }
     size_t ended = 0;
     while (ended < reader->readings.count && items[ended].place != AT_END)
         ended++;
-    if (reader->readings.count == 1 || ended == 0 || in->last)
+    if (ended == 0 || in->last)
         settle(reader, ended < reader->readings.count ? ended : 0, in, out);
 }

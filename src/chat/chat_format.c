@@ -68,7 +68,7 @@ static const call_syntax *probe_calls(const chat_template *chat) {
 }
 
 /* A model that was fine-tuned to think often keeps the template of one that wasn't. */
-static const thinking_syntax *find_thinking(const chat_template *chat, const tokenizer *tok) {
+static const thinking_syntax *find_thinking(const chat_template *chat, const tokenizer *tok, bool *guessed) {
     const thinking_syntax *in_vocabulary = NULL;
     for (const thinking_syntax *row = thinking_syntaxes; row->markers[0]; row++) {
         size_t tokens = 0;
@@ -82,12 +82,13 @@ static const thinking_syntax *find_thinking(const chat_template *chat, const tok
         if (tokens == COUNT_OF(row->markers) && !in_vocabulary)
             in_vocabulary = row;
     }
+    *guessed = in_vocabulary != NULL;
     return in_vocabulary;
 }
 
 static bool study(chat_format *format, const chat_template *chat) {
     const char *source = chat_template_source(chat, false);
-    format->spelled_thinking = find_thinking(chat, format->tok);
+    format->spelled_thinking = find_thinking(chat, format->tok, &format->thinking_guessed);
     if (format->spelled_thinking)
         format->thinking = *format->spelled_thinking;
     format->takes_effort = strstr(source, "reasoning_effort");

@@ -12,6 +12,7 @@ typedef struct chat_format {
     const tokenizer *tok;
     symbol_table symbols;
     const thinking_syntax *spelled_thinking; /* as a prompt's text has it; NULL if the model doesn't think */
+    bool thinking_guessed;                   /* only from the vocabulary, so the model may never think */
     thinking_syntax thinking;                /* this and `calls` have symbols for control tokens */
     call_syntax calls;                       /* zeroed if the template knows no tools */
     template_traits traits[2];               /* without tools, and with them */

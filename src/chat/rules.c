@@ -209,9 +209,21 @@ static piece answer(rule_writer *w, const reply_plan *plan, reply_pieces parts) 
     return PIECE_SEQUENCE(b, parts.text, piece_repeat(b, parts.calls, 0, 1));
 }
 
-static piece with_thinking(rule_writer *w, reply_opening opening, reply_pieces parts, piece answer) {
+/* A model that may never think must open a thought with the marker's own token. Otherwise a constraint that
+ * masks its first choices could lead it into one by way of "<" or a line end. */
+static piece thought_opener(rule_writer *w, const reply_plan *plan) {
+    const thinking_syntax *spelled = w->format->spelled_thinking;
+    if (!w->format->thinking_guessed || plan->continued.size)
+        return rules_phrase(w, &w->format->thinking.open);
+    size_t size = strlen(spelled->markers[0]);
+    piece marker = piece_token(w->builder, tokenizer_find(w->format->tok, spelled->markers[0], size));
+    return PIECE_SEQUENCE(w->builder, marker, piece_literal(w->builder, spelled->open.forms[0] + size));
+}
+
+static piece with_thinking(rule_writer *w, const reply_plan *plan, reply_pieces parts, piece answer) {
     grammar_builder *b = w->builder;
     const thinking_syntax *syntax = &w->format->thinking;
+    reply_opening opening = plan->opening;
     if (opening == OPENING_ANSWER)
         return answer;
     piece gap = piece_repeat(b, piece_literal(b, "\n"), 0, NEWLINES_AFTER_THINKING);
@@ -222,7 +234,7 @@ static piece with_thinking(rule_writer *w, reply_opening opening, reply_pieces p
     piece rest = PIECE_SEQUENCE(b, parts.thought, PIECE_CHOICE(b, closed, parts.calls));
     if (opening == OPENING_THINKING)
         return rest;
-    return PIECE_CHOICE(b, answer, PIECE_SEQUENCE(b, rules_phrase(w, &syntax->open), rest));
+    return PIECE_CHOICE(b, answer, PIECE_SEQUENCE(b, thought_opener(w, plan), rest));
 }
 
 static piece whole_reply(rule_writer *w, reply_plan *plan, const reply_options *options) {
@@ -233,7 +245,7 @@ static piece whole_reply(rule_writer *w, reply_plan *plan, const reply_options *
         parts.text = answer_text(w, plan, options);
     if (plan->calls)
         parts.calls = call_list(w, plan, options);
-    piece last = answer(w, plan, parts), whole = with_thinking(w, plan->opening, parts, last);
+    piece last = answer(w, plan, parts), whole = with_thinking(w, plan, parts, last);
     meta_string continued = {buffer_text(&plan->continued), plan->continued.size};
     if (w->failed || !continued.size || piece_skip_text(w->builder, &whole, continued))
         return whole;

@@ -1,7 +1,7 @@
 #include "chat/syntax.h"
 
 const thinking_syntax thinking_syntaxes[] = {
-    {{"<think>", "</think>"}, .open = {{"<think>", "\n<think>", "\n\n<think>"}}, .close = {{"</think>"}}},
+    {{"<think>", "</think>"}, .open = {{"<think>", "\n<think>"}}, .close = {{"</think>"}}},
     {{"[THINK]", "[/THINK]"}, .open = {{"[THINK]"}}, .close = {{"[/THINK]"}}},
     {{"<|channel>", "<channel|>"},
      .open = {{"<|channel>thought"}},

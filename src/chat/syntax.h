@@ -9,7 +9,8 @@ enum {
 };
 
 typedef struct thinking_syntax {
-    /* A model thinks so if its template mentions one of these, or else if its vocabulary has both. */
+    /* A model thinks so if its template mentions one of these, or else if its vocabulary has both. The usual
+     * form of `open` starts with the first. */
     const char *markers[2];
     phrase open, close;
     phrase answer; /* if set, it starts any answer that is not a call */

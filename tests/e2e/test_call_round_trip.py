@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 from call_samples import colliding_calls, pydantic_calls, real_calls
 from replies import END_OF_TURN, NATIVE, make_vocabulary, play_all
-from support import outside_data, tool
+from support import outside_data
 
 ROUNDS, SEED = int(os.environ.get("INGOT_TEST_ROUNDS", 1)), int(os.environ.get("INGOT_TEST_SEED", 0))
 QUESTION = [{"role": "user", "content": "Call it."}]
@@ -27,22 +27,14 @@ def tools_with(schema):
 SHOWN = tools_with({"type": "object", "properties": {}})
 
 
-def in_json_grammar(calls):
-    cases = "".join(
-        json.dumps({"schema": s, "lenient": True, "texts": [json.dumps(v)]}) + "\n" for s, v in calls
-    )
-    results = map(json.loads, tool("grammar_driver", input=cases).stdout.split("\n")[:-1])
-    return [call for call, result in zip(calls, results, strict=True) if result.get("accepted", [True])[0]]
-
-
 @pytest.fixture(scope="module")
 def calls():
-    """Without the few that docs/constraints.md lists as never written in any syntax; Pydantic has none."""
     rng = random.Random(SEED)
-    others = [*real_calls(rng, 25 * ROUNDS), *colliding_calls(rng, 40 * ROUNDS)]
-    kept = in_json_grammar(others)
-    assert len(kept) > 0.9 * len(others)
-    return [*pydantic_calls(rng, 80 * ROUNDS), *kept]
+    return [
+        *pydantic_calls(rng, 60 * ROUNDS),
+        *real_calls(rng, 15 * ROUNDS),
+        *colliding_calls(rng, 30 * ROUNDS),
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +94,21 @@ def is_ambiguous(schema, meant, got):
     )
 
 
+def has_unwritable_bare_key(value):
+    if isinstance(value, dict):
+        return any(
+            re.match(r'[ \n"}]|[^:]*:.*[][,{}]', key, re.S) for key in value
+        ) or has_unwritable_bare_key(list(value.values()))
+    return isinstance(value, list) and any(map(has_unwritable_bare_key, value))
+
+
+def is_listed_exception(name, schema, meant, got):
+    """See "What a syntax can't express" in docs/tools.md."""
+    if name.startswith(TAGGED):
+        return len(got) == 1 and is_ambiguous(schema, meant, got[0])
+    return "gemma" in name and has_unwritable_bare_key(meant)
+
+
 @pytest.mark.parametrize("name", NATIVE)
 def test_any_valid_call_comes_back(name, calls, vocabularies):
     template = outside_data("templates", f"{name}.jinja")
@@ -122,11 +129,8 @@ def test_any_valid_call_comes_back(name, calls, vocabularies):
         results = play_all(vocabulary, template, cases[half::2])
         for (schema, meant), reply, result in zip(calls[half::2], replies[half::2], results, strict=True):
             got = [value for label, value in result.get("parts", []) if label != "reasoning"]
-            if same(got, [meant]) or (
-                got and name.startswith(TAGGED) and is_ambiguous(schema, meant, got[0])
-            ):
-                continue
-            wrong.append((result.get("error", got), reply, schema))
+            if not same(got, [meant]) and not is_listed_exception(name, schema, meant, got):
+                wrong.append((result.get("error", got), reply, schema))
     assert not wrong, f"{len(wrong)} of {len(calls)}: " + "\n".join(str(case)[:1000] for case in wrong[:3])
 
 

@@ -5,6 +5,7 @@ import ipaddress
 import itertools
 import json
 import math
+import os
 import random
 import re
 import uuid
@@ -131,6 +132,22 @@ def test_random_schemas_allow_only_valid_values_and_nearly_all_of_them(vocabular
         valid += sum(is_valid(json.loads(text)) for text in case["texts"])
         accepted += len(allowed)
     assert accepted > (0.85 if in_order else 0.95) * valid > 2000
+
+
+def test_a_lenient_schema_allows_every_valid_value():
+    rng = random.Random(int(os.environ.get("INGOT_TEST_SEED", 0)))
+    schemas = [random_schema(rng) for _ in range(200 * int(os.environ.get("INGOT_TEST_ROUNDS", 1)))]
+    values = [random_value(rng) for _ in range(40)]
+    valid = [list(filter(validator(schema).is_valid, values)) for schema in schemas]
+    cases = [
+        {"schema": schema, "lenient": True, "texts": [json.dumps(value) for value in listed]}
+        for schema, listed in zip(schemas, valid, strict=True)
+        if listed
+    ]
+    for case, result in zip(cases, drive(cases), strict=True):
+        assert [t for t, ok in zip(case["texts"], result["accepted"], strict=True) if not ok] == [], case[
+            "schema"
+        ]
 
 
 def test_numeric_limits_are_exact():

@@ -178,6 +178,16 @@ def test_a_call_fits_its_schema_wherever_it_begins(vocabulary, name, reply):
     assert "is masked" in play(vocabulary, name, messages=QUESTION, tools=LOOK, reply=reply)["error"]
 
 
+def test_a_constraint_cannot_lead_a_plain_model_into_thinking(vocabulary):
+    def constrained(reply):
+        return play(
+            vocabulary, "Qwen-Qwen2.5-7B-Instruct", messages=QUESTION, schema={"const": 9}, reply=reply
+        )
+
+    assert constrained("<think>Hm.</think>9")["parts"] == [HM, text("9")]
+    assert all(constrained(start)["error"].startswith("token 0") for start in ("<", "\n"))
+
+
 def test_a_template_that_only_opens_the_thinking(vocabulary, tmp_path):
     (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}\n{% endfor %}<think>\n")
     (result,) = play_all(

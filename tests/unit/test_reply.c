@@ -53,6 +53,9 @@ static const char tools_text[] =
     "\"properties\": {\"k\": {\"$ref\": \"#/$defs/word\"}}, \"additionalProperties\": false}}},"
     "\"required\": [\"s\", \"n\"], \"additionalProperties\": false, \"$defs\": {\"word\": {\"enum\": [\"1\", "
     "\"\\\"\"]}}}}},"
+    "{\"function\": {\"name\": \"g\", \"parameters\": {\"propertyNames\": {\"maxLength\": 4}, \"anyOf\": ["
+    "{\"properties\": {\"id\": {\"type\": \"integer\"}, \"kind\": {\"const\": 1}}, \"required\": [\"kind\"]},"
+    "{\"properties\": {\"id\": {\"type\": \"string\"}, \"kind\": {\"const\": \"name\"}}}]}}},"
     "{\"function\": {\"name\": \"f2\", \"parameters\": {\"type\": \"object\", \"properties\": {},"
     "\"additionalProperties\": false}}}]";
 
@@ -279,8 +282,8 @@ static void replies_are_taken_apart(void **state) {
         {0, TOKEN_USER_DEFINED, OPENING_ANSWER,
          "So.\n<tool_call>\n{\"name\": \"f2\", \"arguments\": {\"a\": \"}\\\"\"}}\n</tool_call>",
          "text(So.)f2({\"a\": \"}\\\"\"})"},
-        {0, TOKEN_USER_DEFINED, OPENING_ANSWER, "<tool_call>{\"name\": \"g\"",
-         "text(<tool_call>{\"name\": \"g\")"},
+        {0, TOKEN_USER_DEFINED, OPENING_ANSWER, "<tool_call>{\"name\": \"h\"",
+         "text(<tool_call>{\"name\": \"h\")"},
         {1, TOKEN_USER_DEFINED, OPENING_ANSWER,
          "<tool_call>\n<function=f>\n<parameter=s>\nnull\n</parameter>\n<parameter=o>\nnull\n</parameter>\n"
          "<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call>",
@@ -302,6 +305,26 @@ static void replies_are_taken_apart(void **state) {
         close_fixture(&f);
     }
     buffer_free(&parts);
+}
+
+static void tagged_values_are_passed_on_as_soon_as_the_schema_settles_them(void **state) {
+    (void)state;
+    static const char *const steps[][2] = {
+        {"<function=g>\n<parameter=any>\n[1", "{\"any\":"},
+        {"]\n</parameter>\n<parameter=id>\n", "{\"any\":[1],\"id\":"},
+        {"12\n</parameter>\n<parameter=more>\nlong text", "{\"any\":[1],\"id\":"},
+        {"\n</parameter>\n<parameter=kind>\nname\n</parameter>\n<parameter=last>\n[a b",
+         "{\"any\":[1],\"id\":\"12\",\"more\":\"long text\",\"kind\":\"name\",\"last\":\"[a b"},
+    };
+    fixture f = open_fixture(1, TOKEN_USER_DEFINED, (reply_options){0}, OPENING_ANSWER);
+    reply_parser parser = {.plan = f.plan};
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        reply_parser_add_text(&parser, steps[i][0], strlen(steps[i][0]));
+        require(parser.parts.count == 1);
+        assert_string_equal(buffer_text(&parser.parts.items[0].text), steps[i][1]);
+    }
+    reply_parser_free(&parser);
+    close_fixture(&f);
 }
 
 static reply_plan *regex_plan(chat_format *format, const char *pattern) {
@@ -357,6 +380,7 @@ int main(void) {
         cmocka_unit_test(every_parser_gives_the_same_wherever_the_text_is_cut),
         cmocka_unit_test(whatever_the_grammar_allows_is_a_call_that_fits_its_schema),
         cmocka_unit_test(replies_are_taken_apart),
+        cmocka_unit_test(tagged_values_are_passed_on_as_soon_as_the_schema_settles_them),
         cmocka_unit_test(constrained_output_survives_preemption_and_a_failing_neighbour),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

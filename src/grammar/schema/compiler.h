@@ -142,6 +142,9 @@ typedef struct compiler {
 void compiler_refuse(compiler *c, const json_t *schema, const char *keyword, const char *problem);
 /* Refuses the keyword or, if lenient, reports it as dropped. */
 void compiler_give_up(compiler *c, const json_t *schema, const char *keyword, const char *reason);
+/* Notes that a negation leaves out valid values. A lenient schema must allow them all, so this ends its first
+ * attempt, and it is compiled again without negation. */
+void compiler_leave_out(compiler *c);
 /* If the budget has run out and nothing is blamed yet, blames this. Returns whether all is well. */
 bool compiler_check(compiler *c, const json_t *schema, const char *keyword);
 

@@ -38,6 +38,8 @@ static shape_list gather(compiler *c, outcomes found, size_t given) {
     size_t limit = list.count ? MIN(list.count + RARE_GROWTH, (size_t)RARE_LIMIT) : USUAL_GROWTH;
     for (size_t i = 0; i < found.rare.count && list.count < limit; i++)
         shapes_add(c, &list, found.rare.items[i]);
+    if (list.count < found.usual.count + found.rare.count)
+        compiler_leave_out(c);
     return list;
 }
 
@@ -218,9 +220,9 @@ static shape_list admit_names(step at, shape_list list) {
     return shapes_meet(c, list, shapes_of(&keys));
 }
 
-static shape_list deny_nothing(step at, shape_list list) {
-    (void)at;
+static shape_list deny_names(step at, shape_list list) {
     (void)list;
+    compiler_leave_out(at.c);
     return (shape_list){0};
 }
 
@@ -251,7 +253,7 @@ static const struct applicator {
     {"$ref", TAKES_REFERENCE, admit_reference, deny_reference},
     {"const", TAKES_ANYTHING, admit_constants, deny_constants},
     {"enum", TAKES_LIST, admit_constants, deny_constants},
-    {"propertyNames", TAKES_SCHEMA, admit_names, deny_nothing},
+    {"propertyNames", TAKES_SCHEMA, admit_names, deny_names},
     {"allOf", TAKES_SCHEMAS, admit_all, deny_all},
     {"anyOf", TAKES_SCHEMAS, admit_any, deny_any},
     {"oneOf", TAKES_SCHEMAS, admit_one, deny_one},

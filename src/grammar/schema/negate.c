@@ -25,6 +25,8 @@ static void add_other_counts(compiler *c, shape *part, count_range *range, count
 }
 
 static void subtract_numbers(compiler *c, shape part, const shape *banned, outcomes *out) {
+    if (banned->step.units)
+        compiler_leave_out(c);
     if (limit_compare(banned->min, part.min) > 0) {
         shape lower = part;
         lower.max = limit_lower(part.max, limit_exclude(c->shop, banned->min, true));
@@ -62,6 +64,10 @@ static void add_with_item(compiler *c, const shape *part, uint32_t index, node_i
 }
 
 static void subtract_arrays(compiler *c, shape part, const shape *banned, outcomes *out) {
+    bool later_items = banned->items != NODE_ANY && banned->items != part.items &&
+                       MIN(part.item_count.max, banned->item_count.max) > banned->prefix_count + 1;
+    if (later_items || banned->distinct)
+        compiler_leave_out(c);
     add_other_counts(c, &part, &part.item_count, banned->item_count, out);
     for (uint32_t i = 0; i <= banned->prefix_count && !c->cost->spent; i++)
         for (size_t j = 0; j < node_at(c, shape_item(banned, i))->claim_count; j++)
@@ -91,10 +97,26 @@ static bool allows_no_member(compiler *c, const shape *s) {
     return true;
 }
 
+/* Whether some key that no property names could be valid in `s` and not in `banned`. */
+static bool differ_in_other_keys(compiler *c, const shape *s, const shape *banned) {
+    for (uint32_t i = 0; i < s->region_count; i++) {
+        const dfa *keys = s->regions[i].value == NODE_NOTHING ? &dfa_nothing : s->regions[i].keys;
+        for (uint32_t j = 0; j < banned->region_count; j++)
+            if (banned->regions[j].value == NODE_ANY || banned->regions[j].value == s->regions[i].value)
+                keys = dfa_subtract(c->shop, keys, banned->regions[j].keys);
+        if (!keys || keys->start)
+            return true;
+    }
+    return false;
+}
+
 static void subtract_objects(compiler *c, shape part, const shape *banned, outcomes *out) {
     shape both = shape_meet(c, &part, banned);
     /* A key written twice would be counted twice, so the only "too many" that is safe is "any". */
     bool only_empty = !banned->member_count.max || allows_no_member(c, &both);
+    if (!only_empty && c->options.dropped &&
+        (banned->member_count.max < part.member_count.max || differ_in_other_keys(c, &part, banned)))
+        compiler_leave_out(c);
     add_other_counts(c, &part, &part.member_count,
                      (count_range){banned->member_count.min, only_empty ? 0 : UNBOUNDED}, out);
     for (uint32_t i = 0; i < both.property_count && !only_empty; i++) {

@@ -13,7 +13,7 @@ static const char *number_syntax(unsigned types) {
     if (types == TYPE_INTEGER)
         return WHOLE;
     if (types == TYPE_FRACTION)
-        return WHOLE "\\.\\d*[1-9]\\d*";
+        return WHOLE "\\.\\d*[1-9]\\d*|-?[1-9](\\.\\d+)?[eE]-(0?[1-9]|[1-9]\\d)";
     return WHOLE "(\\.\\d+)?([eE][+-]?\\d\\d?)?|-?\\d(\\.\\d+)?[eE](-\\d{3}|\\+?([0-2]\\d\\d|30[0-7]))";
 }
 

@@ -28,6 +28,13 @@ bool compiler_check(compiler *c, const json_t *schema, const char *keyword) {
     return !c->cost->spent;
 }
 
+void compiler_leave_out(compiler *c) {
+    if (c->options.dropped && !c->cost->spent) {
+        c->cost->spent = true;
+        compiler_check(c, c->doc.root, NULL);
+    }
+}
+
 static void report_dropped(compiler *c, const json_t *schema, const char *keyword) {
     const void *key[] = {schema, keyword};
     bool *reported = compiler_memo(c, MEMO_DROPPED, key, sizeof key, sizeof *reported);

@@ -4,8 +4,9 @@
 #include "grammar/grammar.h"
 #include "grammar/term.h"
 
-/* TERM_DEAD on failure. `relaxed` is for a lenient schema that proved too complex: it also leaves out what
- * only subtracts (not, if, dependencies, and that oneOf means only one). *too_complex says to try that. */
+/* TERM_DEAD on failure. `relaxed` is for a lenient schema that proved too complex to be exact: it also leaves
+ * out what only subtracts (not, if, dependencies, and that oneOf means only one). *too_complex says to try
+ * that. */
 term schema_compile(term_store *store, const json_t *schema, schema_options options, bool relaxed,
                     bool *too_complex, error *err);
 
