@@ -30,7 +30,7 @@ void arguments_begin(argument_reader *reader, const reply_plan *plan, size_t too
 void arguments_read(argument_reader *reader, unread *in, buffer *out);
 void arguments_free(argument_reader *reader);
 
-/* The rest is between arguments.c and arguments_tagged.c. */
+/* The rest is shared by arguments.c and arguments_tagged.c only. */
 
 void arguments_read_tagged(argument_reader *reader, unread *in, buffer *out);
 void arguments_free_readings(argument_reader *reader);

@@ -9,8 +9,8 @@
 #include "chat/parser.h"
 #include "grammar/matcher.h"
 
-/* The processor time that a grammar may take from everyone's step: at once, and in the long run. An ordinary
- * one needs about a hundredth of the latter. */
+/* The processor time that a grammar may use: a reserve, and what each token adds to it. An ordinary grammar
+ * needs about a hundredth of the latter. */
 #define BURST_SECONDS 1.0
 #define SECONDS_A_TOKEN 0.005
 /* A request's choices share that time, but each needs some to build its own automaton. */

@@ -41,7 +41,7 @@ typedef struct reply_parser {
     reply_phase phase;
     buffer partial;   /* an unfinished character */
     buffer pending;   /* text and symbols whose meaning depends on what follows */
-    buffer spaces;    /* that are dropped if the part ends here */
+    buffer spaces;    /* whitespace that is held back, and dropped if the part ends here */
     size_t inherited; /* the leading bytes of `pending` that came from the continued message */
     bool thought_begun, text_begun;
     int newlines; /* dropped after the thinking */
@@ -51,7 +51,7 @@ typedef struct reply_parser {
 void reply_parser_add_text(reply_parser *parser, const char *text, size_t size);
 /* Call it for each token, after the text so far. Only control tokens that the syntax uses have an effect. */
 void reply_parser_add_token(reply_parser *parser, int32_t token);
-/* Settles whatever was held back. */
+/* Parses whatever was held back, now that nothing more will come. */
 void reply_parser_finish(reply_parser *parser);
 void reply_parser_free(reply_parser *parser);
 

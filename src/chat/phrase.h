@@ -14,7 +14,7 @@ enum {
     PHRASE_WILDCARD = '#', /* any letter or digit */
 };
 
-/* Any one of its forms, the usual one first. A zeroed one is the empty text. */
+/* A marker with its alternative spellings, the usual one first. A zeroed one is the empty text. */
 typedef struct phrase {
     const char *forms[PHRASE_FORMS];
 } phrase;
@@ -24,7 +24,7 @@ typedef struct symbol_table {
     int count;
 } symbol_table;
 
-/* What has arrived and is not dealt with yet. */
+/* The text that has arrived and has not been parsed yet. */
 typedef struct unread {
     const char *text;
     size_t size;

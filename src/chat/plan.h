@@ -23,7 +23,7 @@ typedef struct reply_plan {
     uint32_t *json_arguments;
     const struct token_trie *trie;
     int thinking_budget; /* INT_MAX for none */
-    token_list closing;  /* what ends the thinking once that is spent */
+    token_list closing;  /* the tokens that are forced once the budget is spent */
 } reply_plan;
 
 /* Compiles the constraints; what can't be enforced is ERROR_USAGE. Only the format must outlast the plan. */

@@ -22,7 +22,7 @@ typedef struct rule_writer {
 } rule_writer;
 
 piece rules_phrase(rule_writer *w, const phrase *words);
-/* Any text that the phrase can follow and be the first of its kind. */
+/* Any text that does not contain the phrase. */
 piece rules_text_before(rule_writer *w, const phrase *words);
 
 /* Call it once, before rules_arguments(). */

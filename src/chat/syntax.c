@@ -36,6 +36,7 @@ const call_syntax call_syntaxes[] = {
         .tail = {{"</function>\n</tool_call>", "</function>"}},
         .between = {{"\n<tool_call>\n<function=", "\n<function="}},
         .close = {{"", "\n"}},
+        .evidence = "<tool_call>",
     },
     {
         "XML keys and values",
@@ -90,7 +91,7 @@ const call_syntax call_syntaxes[] = {
         .head = {{"call:"}},
         .quote = {{"<|\"|>"}},
         .tail = {{"<tool_call|>"}},
-        .between = {{"<|tool_call>"}},
+        .between = {{"<|tool_call>", "<|channel>thought\n<channel|><|tool_call>"}},
         .close = {{"", "<|channel>thought\n<channel|>", "<|channel>thought<channel|>"}},
     },
     {

@@ -1,5 +1,5 @@
-/* What keeps an untrusted grammar from taking a thread or the machine's memory. Running out is sticky, and
- * everything that builds with a budget then returns a harmless value, so a caller checks once, at the end. */
+/* A limit on the time, memory and recursion that an untrusted grammar may use. Once it is spent it stays so,
+ * and every function that uses it returns a harmless value, so a caller checks once, at the end. */
 #pragma once
 
 #include <stdint.h>
@@ -45,7 +45,7 @@ static inline void *budget_alloc(budget *b, arena *mem, size_t count, size_t siz
 
 #define BUDGET_NEW(b, mem, type, count) ((type *)budget_alloc(b, mem, count, sizeof(type)))
 
-/* Around a recursive step. Leave only if entering succeeded. */
+/* Call this before a recursive step and, if it succeeded, budget_leave() after it. */
 static inline bool budget_enter(budget *b) {
     if (!budget_spend(b, 1) || !budget_require(b, b->depth < BUDGET_DEPTH))
         return false;

@@ -11,6 +11,6 @@ struct grammar {
     term_tables tables;
     term_store store; /* each matcher works in a copy */
     term root;
-    /* Sorted runs of token ids within which the grammar, where it names tokens, makes no difference. */
+    /* Sorted ranges of the token ids that the grammar names. It treats all ids of one range alike. */
     code_set token_runs;
 };

@@ -65,27 +65,27 @@ static bool explore_product(dfa_builder *builder, const void *key, size_t size, 
     return !a->distance && (p->how == SUBTRACT ? b->distance != 0 : !b->distance);
 }
 
-static const dfa *combine(workshop shop, const dfa *a, const dfa *b, operation how) {
+static const dfa *combine(dfa_allocator alloc, const dfa *a, const dfa *b, operation how) {
     if (!a || !b)
         return NULL;
     uint32_t start[] = {a->start, b->start};
-    return dfa_explore(shop, start, sizeof start, explore_product, &(product){a, b, how, shop.cost});
+    return dfa_explore(alloc, start, sizeof start, explore_product, &(product){a, b, how, alloc.cost});
 }
 
-const dfa *dfa_intersect(workshop shop, const dfa *a, const dfa *b) {
+const dfa *dfa_intersect(dfa_allocator alloc, const dfa *a, const dfa *b) {
     if (a == &dfa_everything || a == b)
         return b;
-    return b == &dfa_everything ? a : combine(shop, a, b, INTERSECT);
+    return b == &dfa_everything ? a : combine(alloc, a, b, INTERSECT);
 }
 
-const dfa *dfa_unite(workshop shop, const dfa *a, const dfa *b) {
-    return a == &dfa_nothing ? b : combine(shop, a, b, UNITE);
+const dfa *dfa_unite(dfa_allocator alloc, const dfa *a, const dfa *b) {
+    return a == &dfa_nothing ? b : combine(alloc, a, b, UNITE);
 }
 
-const dfa *dfa_subtract(workshop shop, const dfa *a, const dfa *b) {
+const dfa *dfa_subtract(dfa_allocator alloc, const dfa *a, const dfa *b) {
     if (a == b || b == &dfa_everything)
         return a ? &dfa_nothing : NULL;
-    return b == &dfa_nothing ? a : combine(shop, a, b, SUBTRACT);
+    return b == &dfa_nothing ? a : combine(alloc, a, b, SUBTRACT);
 }
 
 /* The sorted texts from `begin` to before `end`, which share their first `offset` bytes. */
@@ -119,14 +119,14 @@ int compare_texts(const void *left, const void *right) {
     return order ? order : (a->size > b->size) - (a->size < b->size);
 }
 
-const dfa *dfa_from_texts(workshop shop, meta_string *texts, size_t count) {
+const dfa *dfa_from_texts(dfa_allocator alloc, meta_string *texts, size_t count) {
     if (!count)
         return &dfa_nothing;
     for (size_t i = 0; i < count; i++)
-        if (!budget_spend(shop.cost, 8 + texts[i].size))
+        if (!budget_spend(alloc.cost, 8 + texts[i].size))
             return NULL;
     qsort(texts, count, sizeof *texts, compare_texts);
-    return dfa_explore(shop, &(text_span){.end = count}, sizeof(text_span), explore_texts, texts);
+    return dfa_explore(alloc, &(text_span){.end = count}, sizeof(text_span), explore_texts, texts);
 }
 
 static bool explore_lengths(dfa_builder *builder, const void *key, size_t size, void *context) {
@@ -137,10 +137,10 @@ static bool explore_lengths(dfa_builder *builder, const void *key, size_t size, 
     return !min;
 }
 
-const dfa *dfa_from_lengths(workshop shop, uint32_t min, uint32_t max) {
+const dfa *dfa_from_lengths(dfa_allocator alloc, uint32_t min, uint32_t max) {
     uint32_t start[] = {min, max};
     return !min && max == UNBOUNDED ? &dfa_everything
-                                    : dfa_explore(shop, start, sizeof start, explore_lengths, NULL);
+                                    : dfa_explore(alloc, start, sizeof start, explore_lengths, NULL);
 }
 
 typedef struct banned_parts {
@@ -178,12 +178,12 @@ static bool explore_without(dfa_builder *builder, const void *key, size_t size, 
     return true;
 }
 
-const dfa *dfa_without(workshop shop, meta_string *parts, size_t count, bool at_start) {
+const dfa *dfa_without(dfa_allocator alloc, meta_string *parts, size_t count, bool at_start) {
     if (!count)
         return &dfa_everything;
-    const dfa *trie = dfa_from_texts(shop, parts, count);
+    const dfa *trie = dfa_from_texts(alloc, parts, count);
     if (!trie)
         return NULL;
-    banned_parts banned = {trie, at_start ? 0 : trie->start, shop.cost};
-    return dfa_explore(shop, &trie->start, sizeof trie->start, explore_without, &banned);
+    banned_parts banned = {trie, at_start ? 0 : trie->start, alloc.cost};
+    return dfa_explore(alloc, &trie->start, sizeof trie->start, explore_without, &banned);
 }

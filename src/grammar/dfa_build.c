@@ -31,7 +31,7 @@ void dfa_add_edge(dfa_builder *builder, int32_t first, int32_t last, const void 
     cover(builder, last, to);
 }
 
-/* An edge as its target sees it. */
+/* An edge of the reversed graph, in a linked list of those that lead to one state. */
 typedef struct arrival {
     uint32_t from, next; /* `next` is the target's next arrival, or 0 */
     bool plain;
@@ -55,7 +55,7 @@ static void reverse(reversed *graph, const dfa_builder *builder) {
     }
 }
 
-/* Given 0 at the goals and UNBOUNDED elsewhere, fills in each state's distance to a goal. */
+/* Given 0 at the goals and UNBOUNDED elsewhere, a breadth-first search finds each distance to a goal. */
 static void search_back(const reversed *graph, uint32_t *distance, bool plain_only) {
     uint32_t queued = 0;
     for (uint32_t state = 0; state < graph->count; state++)
@@ -91,16 +91,16 @@ static void classify(dfa_state *states, const reversed *graph, uint32_t *distanc
         states[i].free = distance[i] == UNBOUNDED;
 }
 
-static const dfa *finish(workshop shop, dfa_builder *builder, uint32_t start) {
+static const dfa *finish(dfa_allocator alloc, dfa_builder *builder, uint32_t start) {
     uint32_t count = (uint32_t)builder->states.count, edge_count = (uint32_t)builder->edges.count;
     arena *scratch = &builder->keys.keys;
-    reversed graph = {count, BUDGET_NEW(shop.cost, scratch, uint32_t, count),
-                      BUDGET_NEW(shop.cost, scratch, uint32_t, count),
-                      BUDGET_NEW(shop.cost, scratch, arrival, edge_count + 1)};
-    uint32_t *distance = BUDGET_NEW(shop.cost, scratch, uint32_t, count);
-    dfa_state *states = BUDGET_NEW(shop.cost, shop.mem, dfa_state, count);
-    dfa_edge *edges = BUDGET_NEW(shop.cost, shop.mem, dfa_edge, edge_count);
-    dfa *result = BUDGET_NEW(shop.cost, shop.mem, dfa, 1);
+    reversed graph = {count, BUDGET_NEW(alloc.cost, scratch, uint32_t, count),
+                      BUDGET_NEW(alloc.cost, scratch, uint32_t, count),
+                      BUDGET_NEW(alloc.cost, scratch, arrival, edge_count + 1)};
+    uint32_t *distance = BUDGET_NEW(alloc.cost, scratch, uint32_t, count);
+    dfa_state *states = BUDGET_NEW(alloc.cost, alloc.mem, dfa_state, count);
+    dfa_edge *edges = BUDGET_NEW(alloc.cost, alloc.mem, dfa_edge, edge_count);
+    dfa *result = BUDGET_NEW(alloc.cost, alloc.mem, dfa, 1);
     if (!graph.first || !graph.queue || !graph.arrivals || !distance || !states || !edges || !result)
         return NULL;
     for (uint32_t i = 0; i < count; i++)
@@ -116,19 +116,20 @@ static const dfa *finish(workshop shop, dfa_builder *builder, uint32_t start) {
     return states[start].distance == UNBOUNDED ? &dfa_nothing : result;
 }
 
-const dfa *dfa_explore(workshop shop, const void *start, size_t size, dfa_explorer *explore, void *context) {
-    dfa_builder builder = {.keys.cost = shop.cost};
+const dfa *dfa_explore(dfa_allocator alloc, const void *start, size_t size, dfa_explorer *explore,
+                       void *context) {
+    dfa_builder builder = {.keys.cost = alloc.cost};
     uint32_t dead, first = 0;
     bool started = intern(&builder.keys, "", 0, &dead) && intern(&builder.keys, start, size, &first);
-    for (size_t i = 0; started && i < builder.keys.entries.count && !shop.cost->spent; i++) {
+    for (size_t i = 0; started && i < builder.keys.entries.count && !alloc.cost->spent; i++) {
         interned name = builder.keys.entries.items[i];
         dfa_state state = {.edges = (uint32_t)builder.edges.count};
         builder.covered = 0;
         state.distance = name.size && explore(&builder, name.key, name.size, context) ? 0 : UNBOUNDED;
         cover(&builder, CODE_LAST, 0);
-        budget_got(shop.cost, array_push(&builder.states, state));
+        budget_got(alloc.cost, array_push(&builder.states, state));
     }
-    const dfa *result = shop.cost->spent ? NULL : finish(shop, &builder, first);
+    const dfa *result = alloc.cost->spent ? NULL : finish(alloc, &builder, first);
     interner_free(&builder.keys);
     free(builder.states.items);
     free(builder.edges.items);

@@ -31,7 +31,7 @@ typedef struct parser {
     error *err;
 } parser;
 
-/* Spends the budget too, which is what stops every loop. */
+/* Also marks the budget as spent, so that every loop of the parser ends. */
 static term refuse(parser *p, const char *problem) {
     if (!p->store->cost.spent) {
         size_t line = 1, column = 1;
@@ -308,7 +308,7 @@ static bool has_match(term_store *store, term t, const bool *known, bool any_tex
     }
 }
 
-/* Works has_match() out for the terms from `first` on. The caller frees the result. */
+/* Computes has_match() as a fixed point, for the terms from `first` on. The caller frees the result. */
 static bool *find_matches(term_store *store, term first, bool any_text) {
     size_t count = store->nodes.count;
     bool *known = calloc(count, sizeof *known), changed = budget_got(&store->cost, known != NULL);
@@ -329,7 +329,7 @@ static void check_rules(parser *p, term first) {
     for (size_t i = 0; i < p->rules.count && !store->cost.spent; i++)
         if (!p->rules.items[i].defined)
             refuse_rule(p, i, "is not defined");
-    /* Later rules are the likelier cause: the earlier ones only lead to them. */
+    /* Blame the last rule that can never end, since earlier ones often just refer to it. */
     for (size_t i = p->rules.count; ends && i-- && !store->cost.spent;)
         if (!ends[p->rules.items[i].self])
             refuse_rule(p, i, "can never end; give it an alternative that does not recurse");

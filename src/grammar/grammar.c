@@ -98,7 +98,7 @@ piece piece_regex(grammar_builder *builder, const char *pattern, size_t size) {
     term_store *store = begin_piece(builder);
     if (!store)
         return TERM_DEAD;
-    const dfa *set = regex_compile(term_workshop(store), pattern, size, REGEX_WHOLE, &builder->failure);
+    const dfa *set = regex_compile(term_allocator(store), pattern, size, REGEX_WHOLE, &builder->failure);
     if (!set || !set->start)
         return refuse_piece(builder, set ? "the regex is unsatisfiable: no text matches it" : NULL);
     return end_piece(builder, term_text(store, set, false, 0, UNBOUNDED));
@@ -108,7 +108,7 @@ piece piece_text_without(grammar_builder *builder, meta_string *parts, size_t co
     term_store *store = begin_piece(builder);
     if (!store)
         return TERM_DEAD;
-    const dfa *set = dfa_without(term_workshop(store), parts, count, at_start);
+    const dfa *set = dfa_without(term_allocator(store), parts, count, at_start);
     return end_piece(builder, term_text(store, set, false, 0, UNBOUNDED));
 }
 
@@ -183,7 +183,7 @@ bool piece_skip_text(grammar_builder *builder, piece *whole, meta_string text) {
     return rest || builder->failed;
 }
 
-/* Cuts the token ids at both ends of every range that a term names. */
+/* Sets token_runs, by splitting the ids at both ends of every range that a term names. */
 static void find_token_runs(grammar *built) {
     budget *cost = &built->store.cost;
     code_set cuts = {0};

@@ -19,11 +19,11 @@ static bool can_finish(const lexeme *lex, uint32_t state, uint32_t min, uint32_t
 }
 
 /* A pattern can rule out lengths, as (ab)* does the odd ones, so both limits must be checked together. */
-static bool tabulate_lengths(workshop shop, lexeme *lex, uint32_t rows) {
+static bool tabulate_lengths(dfa_allocator alloc, lexeme *lex, uint32_t rows) {
     const dfa *set = lex->set;
-    if (!budget_spend(shop.cost, (size_t)rows * set->edge_count / 4))
+    if (!budget_spend(alloc.cost, (size_t)rows * set->edge_count / 4))
         return false;
-    uint32_t *entry = BUDGET_NEW(shop.cost, shop.mem, uint32_t, (size_t)rows * set->state_count);
+    uint32_t *entry = BUDGET_NEW(alloc.cost, alloc.mem, uint32_t, (size_t)rows * set->state_count);
     if (!entry)
         return false;
     lex->shortest = entry;
@@ -60,7 +60,7 @@ term term_text(term_store *store, const dfa *set, bool json, uint32_t min, uint3
             return make(store, (uint16_t)i, set->start, min, max);
     lexeme lex = {.set = set, .json = json};
     if (!budget_require(&store->cost, count <= UINT16_MAX) ||
-        (needs_table && !tabulate_lengths(term_workshop(store), &lex, min)) ||
+        (needs_table && !tabulate_lengths(term_allocator(store), &lex, min)) ||
         !budget_got(&store->cost, array_push(&tables->lexemes, lex)))
         return TERM_DEAD;
     return make(store, (uint16_t)count, set->start, min, max);
@@ -116,7 +116,7 @@ plain_runs text_plain_runs(const term_store *store, term_node text, uint32_t lon
     const dfa_state *state = &set->states[text.state];
     if (state->free)
         return (plain_runs){text.max, true};
-    /* A run that survives can be ended without passing a state twice, once it is padded to `min`. */
+    /* After a run, reaching `min` and then acceptance takes at most min + state_count more characters. */
     bool roomy = text.max == UNBOUNDED || text.max >= (uint64_t)longest + text.min + set->state_count;
     return (plain_runs){roomy && state->safe >= text.min ? state->safe : 0, false};
 }

@@ -1,6 +1,6 @@
-/* A state is taken apart into heads, such as the rest of a string, and the tails that follow them. Most
- * tokens stay within a head, and heads recur, so those tokens are cached by head. Only the few that run on
- * into a tail are worked out each time. */
+/* Computes token masks. A state is split into heads, such as the rest of a string, and the tails that follow
+ * them. Most tokens stay within a head, and heads recur, so those tokens are kept in an LRU cache by head.
+ * Only the few tokens that run on into a tail are checked at every step. */
 #include "grammar/mask.h"
 
 #include <stdlib.h>
@@ -138,11 +138,12 @@ static int count_bytes(byte_set set) {
     return count;
 }
 
-/* Adds the heads of `t` followed by `tail` to the mask, and what is not worth that to the open choice. */
+/* For `t` followed by `tail`: adds the tokens of its cached heads to the mask, and its other alternatives to
+ * the open choice, which the caller walks. */
 static void take_apart(masker *m, term t, term tail, uint64_t *mask) {
     term_store *store = m->store;
     term_node node = term_get(store, t);
-    /* Digits are few, but their tokens are many. */
+    /* A number starts with few bytes but many tokens, so it is worth caching too; 7 stands for any digit. */
     byte_set first = term_first(store, t);
     bool wide = count_bytes(first) >= WIDE_BYTES || byte_set_has(&first, '7');
     if (!wide || node.kind <= KIND_CHAR || m->splits_left-- <= 0) {

@@ -10,7 +10,7 @@ enum {
 
 typedef ARRAY(uint32_t) node_list;
 
-/* The tokens of one term, whatever comes after it. */
+/* The part of a mask that depends only on one head and the bytes that can follow it. */
 typedef struct cached_mask {
     term head;
     byte_set follow;  /* the bytes that can come after it */

@@ -9,7 +9,7 @@
 
 enum {
     STEP_WORK = 2 << 20,   /* for a mask, besides a few passes over the trie; and for accepting a symbol */
-    SPARE_TERMS = 1 << 18, /* what may pile up before the terms that are out of use are dropped */
+    SPARE_TERMS = 1 << 18, /* new terms that trigger a garbage collection */
 };
 
 struct matcher {

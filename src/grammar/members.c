@@ -6,7 +6,7 @@
 typedef struct tally {
     uint16_t index;
     term taken;       /* a bit set; for a list in order, one word: the first member that may still come */
-    uint32_t count;   /* members so far, counted only as far as the limits care */
+    uint32_t count;   /* members so far; with no maximum it stops at the minimum, so that states repeat */
     uint32_t missing; /* required members to come */
     bool after;       /* a member has just ended; otherwise one must begin */
 } tally;
@@ -83,7 +83,7 @@ static term take(term_store *store, tally now, uint32_t i) {
     return term_then(store, named ? list->members[i] : list->extra, make(store, now));
 }
 
-/* The end, if it may come, or `lead` and another member. */
+/* A choice between ending the list, if it is complete, and `lead` followed by another member. */
 static term end_or_more(term_store *store, tally now, term lead) {
     now.after = false;
     term more =

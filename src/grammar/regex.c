@@ -1,4 +1,4 @@
-/* From a parsed regex to a nondeterministic automaton, and from that to a deterministic one. */
+/* A parsed regex to an NFA by Thompson's construction, and that to a DFA by the subset construction. */
 #include "grammar/regex.h"
 
 #include <stdlib.h>
@@ -92,7 +92,7 @@ static void sort(number_list *list) {
         qsort(list->items, list->count, sizeof *list->items, compare_numbers);
 }
 
-/* Empties the stack into `reached`: the states, sorted, that wait for a character or for the end. */
+/* Sets `reached` to the epsilon closure of the stack: the sorted states that need a character or the end. */
 static void close_over(nfa *n, bool at_start, bool at_end) {
     n->visit++;
     n->reached.count = 0;
@@ -112,7 +112,7 @@ static void close_over(nfa *n, bool at_start, bool at_end) {
     }
     sort(&n->reached);
     if (n->states.items[SKIP_REST].visit == n->visit && n->reached.count > 2)
-        n->reached.count = 2; /* a match is certain, and telling its kinds apart would multiply states */
+        n->reached.count = 2; /* a match is certain, so the other states would only enlarge the DFA */
 }
 
 static bool set_holds(const regex_node *set, int32_t code) {
@@ -127,7 +127,7 @@ static bool set_holds(const regex_node *set, int32_t code) {
     return low < set->range_count && set->ranges[low].first <= code;
 }
 
-/* The code points at which any of the states changes its mind. */
+/* The code points at which a range in any of the states' character sets begins or ends. */
 static void find_cuts(nfa *n, const uint32_t *states, size_t count) {
     n->cuts.count = 0;
     const regex_node *previous = NULL;
@@ -165,9 +165,9 @@ static bool explore(dfa_builder *builder, const void *key, size_t size, void *co
     return n->states.items[MATCH].visit == n->visit;
 }
 
-static const dfa *determinize(workshop shop, const regex_node *root, bool open_start, bool open_end,
+static const dfa *determinize(dfa_allocator alloc, const regex_node *root, bool open_start, bool open_end,
                               error *err) {
-    nfa n = {.cost = shop.cost};
+    nfa n = {.cost = alloc.cost};
     add_state(&n, NULL, MATCH, MATCH);
     add_state(&n, &any_character, MATCH_REST, MATCH_REST);
     add_state(&n, NULL, SKIP_REST, MATCH);
@@ -176,9 +176,9 @@ static const dfa *determinize(workshop shop, const regex_node *root, bool open_s
     const dfa *result = NULL;
     if (n.inner_lookahead) {
         fail_as(err, ERROR_USAGE, "a lookahead is supported only at the start of the regex, right after ^");
-    } else if (!shop.cost->spent && n.states.items) {
+    } else if (!alloc.cost->spent && n.states.items) {
         close_over(&n, true, false);
-        result = dfa_explore(shop, n.reached.items, n.reached.count * sizeof(uint32_t), explore, &n);
+        result = dfa_explore(alloc, n.reached.items, n.reached.count * sizeof(uint32_t), explore, &n);
     }
     free(n.states.items);
     free(n.stack.items);
@@ -193,7 +193,7 @@ static bool is_lookahead(const regex_node *node) {
 
 /* A lookahead at the very start tests the whole text, so it is an automaton of its own. Returns what those
  * allow, and takes them out of the tree. */
-static const dfa *lift_lookaheads(workshop shop, regex_node *root, regex_scope scope, error *err) {
+static const dfa *lift_lookaheads(dfa_allocator alloc, regex_node *root, regex_scope scope, error *err) {
     regex_node *leading = root->child->previous ? NULL : root->child->child;
     bool anchored = false;
     for (regex_node *part = leading; part; part = part->previous) {
@@ -207,22 +207,23 @@ static const dfa *lift_lookaheads(workshop shop, regex_node *root, regex_scope s
     for (; allowed && leading && (anchored || scope == REGEX_WHOLE); leading = leading->previous) {
         if (!is_lookahead(leading))
             continue;
-        const dfa *ahead = determinize(shop, leading->child, false, true, err);
-        allowed = (leading->kind == REGEX_AHEAD ? dfa_intersect : dfa_subtract)(shop, allowed, ahead);
+        const dfa *ahead = determinize(alloc, leading->child, false, true, err);
+        allowed = (leading->kind == REGEX_AHEAD ? dfa_intersect : dfa_subtract)(alloc, allowed, ahead);
         leading->kind = REGEX_BEGIN;
     }
     return allowed;
 }
 
-const dfa *regex_compile(workshop shop, const char *pattern, size_t size, regex_scope scope, error *err) {
+const dfa *regex_compile(dfa_allocator alloc, const char *pattern, size_t size, regex_scope scope,
+                         error *err) {
     arena tree = {0};
-    regex_node *root = regex_parse((workshop){&tree, shop.cost}, pattern, size, err);
-    const dfa *result = root ? lift_lookaheads(shop, root, scope, err) : NULL;
+    regex_node *root = regex_parse((dfa_allocator){&tree, alloc.cost}, pattern, size, err);
+    const dfa *result = root ? lift_lookaheads(alloc, root, scope, err) : NULL;
     bool open = scope == REGEX_ANYWHERE;
     if (result)
-        result = dfa_intersect(shop, result, determinize(shop, root, open, open, err));
+        result = dfa_intersect(alloc, result, determinize(alloc, root, open, open, err));
     arena_free(&tree);
-    if (shop.cost->spent)
+    if (alloc.cost->spent)
         fail_as(err, ERROR_USAGE, "the regex is too complex; use smaller counts or fewer alternatives");
-    return shop.cost->spent ? NULL : result;
+    return alloc.cost->spent ? NULL : result;
 }

@@ -8,9 +8,10 @@ typedef enum regex_scope {
     REGEX_ANYWHERE, /* the texts that contain a match, as in JSON Schema */
 } regex_scope;
 
-const dfa *regex_compile(workshop shop, const char *pattern, size_t size, regex_scope scope, error *err);
+const dfa *regex_compile(dfa_allocator alloc, const char *pattern, size_t size, regex_scope scope,
+                         error *err);
 
-/* The rest is between the parser and the compiler. */
+/* The rest is shared by regex_parse.c and regex.c only. */
 
 typedef enum regex_kind {
     REGEX_SET,
@@ -32,4 +33,4 @@ typedef struct regex_node {
 } regex_node;
 
 /* The result is a choice of sequences. If the budget is spent, *err may be left as it was. */
-regex_node *regex_parse(workshop shop, const char *pattern, size_t size, error *err);
+regex_node *regex_parse(dfa_allocator alloc, const char *pattern, size_t size, error *err);

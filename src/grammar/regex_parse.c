@@ -16,7 +16,7 @@ enum {
 };
 
 typedef struct parser {
-    workshop shop;
+    dfa_allocator alloc;
     const char *start, *at, *end;
     int depth;
     code_set set; /* the one being read */
@@ -50,7 +50,7 @@ static int32_t take_code(parser *p) {
 }
 
 static regex_node *new_node(parser *p, regex_kind kind, regex_node *child) {
-    regex_node *node = BUDGET_NEW(p->shop.cost, p->shop.mem, regex_node, 1);
+    regex_node *node = BUDGET_NEW(p->alloc.cost, p->alloc.mem, regex_node, 1);
     if (node)
         *node = (regex_node){.kind = kind, .child = child};
     return node;
@@ -76,7 +76,7 @@ static bool read_property(parser *p, code_set *set) {
         return false;
     bool letter = take(p, "Letter}");
     if (letter || close - p->at == 1 || close - p->at == 2)
-        add_categories(set, letter ? "L" : p->at, letter ? 1 : (size_t)(close - p->at), p->shop.cost);
+        add_categories(set, letter ? "L" : p->at, letter ? 1 : (size_t)(close - p->at), p->alloc.cost);
     p->at = close + 1;
     return set->count > 0;
 }
@@ -105,11 +105,11 @@ static int32_t read_class(parser *p, int letter) {
                                : kind == 'w' ? word
                                              : spaces;
          kind != 'p' && r->last; r++)
-        code_set_add(&class, r->first, r->last, p->shop.cost);
+        code_set_add(&class, r->first, r->last, p->alloc.cost);
     if (kind != letter)
-        code_set_invert(&class, CODE_LAST, p->shop.cost);
+        code_set_invert(&class, CODE_LAST, p->alloc.cost);
     for (size_t i = 0; i < class.count; i++)
-        code_set_add(&p->set, class.items[i].first, class.items[i].last, p->shop.cost);
+        code_set_add(&p->set, class.items[i].first, class.items[i].last, p->alloc.cost);
     free(class.items);
     return ITEM_CLASS;
 }
@@ -158,20 +158,20 @@ static bool read_brackets(parser *p) {
         int32_t first = read_item(p, true), last = first;
         if (first >= 0 && p->end - p->at > 1 && p->at[1] != ']' && take(p, "-"))
             last = read_item(p, true);
-        if (last == ITEM_FAILED || p->shop.cost->spent)
+        if (last == ITEM_FAILED || p->alloc.cost->spent)
             return false;
         if (first == ITEM_CLASS)
             continue;
         if (last == ITEM_CLASS) { /* [a-\d] holds a hyphen */
-            code_set_add(&p->set, '-', '-', p->shop.cost);
+            code_set_add(&p->set, '-', '-', p->alloc.cost);
             last = first;
         }
         if (last < first)
             return refuse(p, "a range out of order");
-        code_set_add(&p->set, first, last, p->shop.cost);
+        code_set_add(&p->set, first, last, p->alloc.cost);
     }
     if (inverted)
-        code_set_invert(&p->set, CODE_LAST, p->shop.cost);
+        code_set_invert(&p->set, CODE_LAST, p->alloc.cost);
     return true;
 }
 
@@ -179,15 +179,15 @@ static bool read_set(parser *p) {
     if (take(p, "["))
         return read_brackets(p);
     if (take(p, ".")) {
-        code_set_add(&p->set, '\n', '\n', p->shop.cost);
-        code_set_add(&p->set, '\r', '\r', p->shop.cost);
-        code_set_add(&p->set, 0x2028, 0x2029, p->shop.cost);
-        code_set_invert(&p->set, CODE_LAST, p->shop.cost);
+        code_set_add(&p->set, '\n', '\n', p->alloc.cost);
+        code_set_add(&p->set, '\r', '\r', p->alloc.cost);
+        code_set_add(&p->set, 0x2028, 0x2029, p->alloc.cost);
+        code_set_invert(&p->set, CODE_LAST, p->alloc.cost);
         return true;
     }
     int32_t code = read_item(p, false);
     if (code >= 0)
-        code_set_add(&p->set, code, code, p->shop.cost);
+        code_set_add(&p->set, code, code, p->alloc.cost);
     return code != ITEM_FAILED;
 }
 
@@ -197,7 +197,7 @@ static regex_node *parse_set(parser *p) {
         return NULL;
     code_set_tidy(&p->set);
     regex_node *node = new_node(p, REGEX_SET, NULL);
-    code_range *ranges = BUDGET_NEW(p->shop.cost, p->shop.mem, code_range, p->set.count);
+    code_range *ranges = BUDGET_NEW(p->alloc.cost, p->alloc.mem, code_range, p->set.count);
     if (!node || !ranges)
         return NULL;
     for (size_t i = 0; i < p->set.count; i++)
@@ -297,8 +297,8 @@ static regex_node *parse_choice(parser *p) {
     return choice;
 }
 
-regex_node *regex_parse(workshop shop, const char *pattern, size_t size, error *err) {
-    parser p = {.shop = shop, .start = pattern, .at = pattern, .end = pattern + size, .err = err};
+regex_node *regex_parse(dfa_allocator alloc, const char *pattern, size_t size, error *err) {
+    parser p = {.alloc = alloc, .start = pattern, .at = pattern, .end = pattern + size, .err = err};
     regex_node *root = parse_choice(&p);
     free(p.set.items);
     return root && p.at < p.end ? refuse(&p, "an unmatched )") : root;

@@ -1,7 +1,7 @@
-/* A term is a set of texts. A grammar is one, and so is what remains of it after any prefix: its derivative.
- * Equal terms are stored once and derivatives are remembered, so terms are the states of an automaton that
- * is built as far as it is used. A term's sequences are the parser's stack, and choices share their common
- * beginnings and ends, so ambiguity costs little.
+/* A term is a set of texts. A grammar is one, and so is what remains of it after any prefix: its derivative
+ * (Brzozowski, "Derivatives of regular expressions", 1964). Terms are hash-consed and derivatives are
+ * memoised, so terms are the states of a lazily built automaton. A term's sequences are the parser's stack,
+ * and choices share their common beginnings and ends, so ambiguity costs little.
  *
  * Every term but TERM_DEAD matches some text: that is why a grammar has no dead ends. Once the budget is
  * spent, results are meaningless but safe to use. */
@@ -31,7 +31,7 @@ typedef enum term_kind {
     KIND_REPEAT,   /* `left`, `min` to `max` times */
     KIND_RULE,     /* the body of rule `state`: the one way to recurse */
     KIND_MEMBERS,  /* the rest of member list `index`; see members.c */
-    KIND_BITS,     /* no text, but a node of a bit set */
+    KIND_BITS,     /* not a text: a node of the bit set in which KIND_MEMBERS records its members */
 } term_kind;
 
 typedef struct term_node {
@@ -78,7 +78,7 @@ typedef struct member_list {
     bool in_order;
 } member_list;
 
-/* What terms refer to by number. It stays as it is once a grammar is built. */
+/* The tables that terms index into. They never change once the grammar is built. */
 typedef struct term_tables {
     ARRAY(term) rules;
     ARRAY(lexeme) lexemes;
@@ -117,7 +117,7 @@ void term_store_free(term_store *store);
 /* Rebuilds `t` in `to`. Both stores are copies of one that had `shared` terms. */
 term term_move(term_store *to, const term_store *from, term t, size_t shared);
 
-/* By value, since making a term moves the nodes. */
+/* Returns a copy, since making a term may reallocate the nodes. */
 static inline term_node term_get(const term_store *store, term t) {
     return store->nodes.items[t];
 }
@@ -126,8 +126,8 @@ static inline bool term_nullable(const term_store *store, term t) {
     return store->nodes.items[t].nullable;
 }
 
-static inline workshop term_workshop(term_store *store) {
-    return (workshop){&store->tables->mem, &store->cost};
+static inline dfa_allocator term_allocator(term_store *store) {
+    return (dfa_allocator){&store->tables->mem, &store->cost};
 }
 
 term term_make(term_store *store, term_node node);
@@ -168,9 +168,9 @@ static inline term term_byte(term_store *store, char byte) {
 
 /* derive.c */
 
-/* Exactly the bytes that a text of the term can begin with. */
+/* The FIRST set: exactly the bytes that a text of the term can begin with. */
 byte_set term_first(term_store *store, term t);
-/* What may follow the symbol. */
+/* The derivative: what may follow the symbol, or the text. */
 term term_derive(term_store *store, term t, uint32_t symbol);
 term term_derive_text(term_store *store, term t, const char *text, size_t size);
 /* The body of a rule, or the choices that a member list has next. */

@@ -10,7 +10,7 @@ enum {
 
 /* Tokens with the same bytes are siblings, of which only the last has children. */
 typedef struct trie_node {
-    uint32_t children; /* the index of the first; they are side by side */
+    uint32_t children; /* the index of the first child; the others follow it */
     int32_t token;     /* that ends here, or TOKEN_NONE */
     uint32_t child_count;
     uint8_t byte;

@@ -148,7 +148,7 @@ def text(words):
         ("Qwen3-Coder", "Write <function=NAME> to call.", [text("Write <function=NAME> to call.")]),
         (GEMMA, f"So.{EMPTY_THOUGHT}", [text("So.")]),
         (GEMMA, f"So {EMPTY_THOUGHT}far.", [text("So far.")]),
-        (GEMMA, f"{EMPTY_THOUGHT}{EMPTY_THOUGHT}{BARE_KEYS}{EMPTY_THOUGHT}", [FOUND]),
+        (GEMMA, EMPTY_THOUGHT + EMPTY_THOUGHT.join(["", BARE_KEYS, BARE_KEYS, ""]), [FOUND, FOUND]),
         (GEMMA, f"So.<|channel>thought\nHm.<channel|>{BARE_KEYS}", [text("So."), HM, FOUND]),
         (LLAMA, '{"name": "Ann", "age": 3}', [text('{"name": "Ann", "age": 3}')]),
         (LLAMA, '{"name": "look", "use": 1}', [text('{"name": "look", "use": 1}')]),

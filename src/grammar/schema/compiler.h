@@ -5,7 +5,8 @@
  * every applicator ($ref, allOf, oneOf, not, ...) into a list of alternative *shapes*: plain limits for each
  * type, with nodes for the values within. Shapes become terms.
  *
- * Where negation can't be exact, shapes are left out, never added: whatever is allowed validates. */
+ * Where negation can't be exact, a strict schema leaves shapes out, so whatever it allows validates. A
+ * lenient one drops the negation, so it allows whatever validates. */
 #pragma once
 
 #include "grammar/regex.h"
@@ -119,8 +120,8 @@ typedef enum memo_kind {
 
 typedef struct compiler {
     term_store *store;
-    budget *cost; /* a refusal spends it, which is what stops every loop */
-    workshop shop;
+    budget *cost; /* a refusal marks it as spent, so that every loop ends */
+    dfa_allocator alloc;
     arena mem;
     schema_options options;
     bool relaxed, old_draft;
@@ -145,7 +146,7 @@ void compiler_give_up(compiler *c, const json_t *schema, const char *keyword, co
 /* Notes that a negation leaves out valid values. A lenient schema must allow them all, so this ends its first
  * attempt, and it is compiled again without negation. */
 void compiler_leave_out(compiler *c);
-/* If the budget has run out and nothing is blamed yet, blames this. Returns whether all is well. */
+/* False if the budget is spent. If there is no error yet, it then names this keyword as too complex. */
 bool compiler_check(compiler *c, const json_t *schema, const char *keyword);
 
 /* Zeroed memory of `value_size` bytes, the same each time for a kind and key; NULL once the budget is spent.
@@ -219,7 +220,8 @@ shape_list shapes_with_claim(compiler *c, shape_list list, claim one, precision 
 
 /* negate.c */
 
-/* The ways to be outside a shape. `rare` ones need a value that the positive side did not ask for. */
+/* The ways to be outside a shape. `rare` ones need a key that only the negated schema names, and are the
+ * first to be left out. */
 typedef struct outcomes {
     shape_list usual, rare;
 } outcomes;

@@ -113,7 +113,7 @@ const json_t *document_resolve(document *doc, const json_t *schema) {
         return recall(&doc->ids, fragment - 1, strlen(fragment) + 1);
     if (address)
         return follow_pointer(find_resource(doc, base, reference, address), fragment, doc->ids.cost);
-    /* Many schemas give each part an id without meaning to move the base. */
+    /* Many schemas give each part an $id, yet write their pointers from the root, so try both. */
     const json_t *target = follow_pointer(base, fragment, doc->ids.cost);
     return target ? target : follow_pointer(doc->root, fragment, doc->ids.cost);
 }

@@ -54,7 +54,7 @@ static const dfa *unnamed_keys(compiler *c, const shape *s, const dfa *keys) {
     key[count] = (uintptr_t)keys;
     const dfa **known = compiler_memo(c, MEMO_OTHER_KEYS, key, (count + 1) * sizeof *key, sizeof *known);
     if (known && !*known)
-        *known = dfa_subtract(c->shop, keys, dfa_from_texts(c->shop, names, count));
+        *known = dfa_subtract(c->alloc, keys, dfa_from_texts(c->alloc, names, count));
     return known ? *known : NULL;
 }
 
@@ -130,8 +130,8 @@ static bool accepts_string(const emitter *e, node_id id, meta_string text) {
 static member_list distinct_items(const emitter *e, const shape *s) {
     compiler *c = e->c;
     size_t most = json_array_size(s->distinct);
-    term *members = BUDGET_NEW(c->cost, c->shop.mem, term, most);
-    member_list list = {members, BUDGET_NEW(c->cost, c->shop.mem, bool, most), .separator = e->comma,
+    term *members = BUDGET_NEW(c->cost, c->alloc.mem, term, most);
+    member_list list = {members, BUDGET_NEW(c->cost, c->alloc.mem, bool, most), .separator = e->comma,
                         .min = s->item_count.min, .max = s->item_count.max};
     for (size_t i = 0; members && i < most && budget_spend(c->cost, list.count / 16); i++) {
         meta_string text = string_of(json_array_get(s->distinct, i));
@@ -168,7 +168,7 @@ static node_id missing_member(const emitter *e, const shape *s) {
     return possible < s->member_count.min ? NODE_NOTHING : NODE_ANY;
 }
 
-/* NODE_ANY if some array or object fits the node; otherwise a part that is in the way, or NODE_NOTHING. */
+/* NODE_ANY if some array or object fits the node; otherwise a part that nothing fits, or NODE_NOTHING. */
 static node_id missing_part(const emitter *e, node_id id) {
     shape_list shapes = shapes_at(e, id);
     node_id blamed = NODE_NOTHING;
@@ -195,7 +195,7 @@ static void find_satisfiable(emitter *e) {
     }
 }
 
-/* Follows what is in the way down to its cause. */
+/* Follows the unsatisfiable items and properties down to the innermost one, which the error names. */
 static void refuse_unsatisfiable(emitter *e, node_id id) {
     for (node_id part; !node_at(e->c, id)->blamed && (part = missing_part(e, id)) > NODE_NOTHING; id = part)
         node_at(e->c, id)->blamed = true;
@@ -257,8 +257,8 @@ static term emit_member(const emitter *e, term key, node_id value, const notatio
 /* What stands within an object's braces. */
 static term emit_members(const emitter *e, const shape *s, const notation *how) {
     compiler *c = e->c;
-    term *members = BUDGET_NEW(c->cost, c->shop.mem, term, s->property_count);
-    bool *required = BUDGET_NEW(c->cost, c->shop.mem, bool, s->property_count);
+    term *members = BUDGET_NEW(c->cost, c->alloc.mem, term, s->property_count);
+    bool *required = BUDGET_NEW(c->cost, c->alloc.mem, bool, s->property_count);
     if (!members || !required || missing_member(e, s) != NODE_ANY)
         return TERM_DEAD;
     member_list list = {members,

@@ -7,7 +7,7 @@
 
 enum {
     NESTING_LIMIT = 64,
-    /* A denial multiplies shapes. Past these many more than it was given, it leaves the rest out. */
+    /* Negation multiplies shapes. These limit how many it may add; the rest are left out. */
     USUAL_GROWTH = 24,
     RARE_GROWTH = 4,
     RARE_LIMIT = 12,
@@ -64,7 +64,7 @@ static shape_list deny_shapes(compiler *c, shape_list list, shape_list banned) {
     return list;
 }
 
-/* Whether to apply a keyword that only takes values away, at some cost. */
+/* Whether to apply a keyword that needs negation. A relaxed compilation reports it as dropped instead. */
 static bool may_subtract(step at) {
     if (at.how == AT_MOST && at.c->relaxed)
         compiler_give_up(at.c, at.schema, at.keyword, "");
@@ -209,8 +209,8 @@ static shape_list admit_names(step at, shape_list list) {
     key_region *region = COMPILER_NEW(c, key_region, 1);
     const dfa *allowed = &dfa_nothing;
     for (size_t i = 0; i < names.count; i++) {
-        const dfa *lengths = dfa_from_lengths(c->shop, names.items[i].length.min, names.items[i].length.max);
-        allowed = dfa_unite(c->shop, allowed, dfa_intersect(c->shop, names.items[i].strings, lengths));
+        const dfa *lengths = dfa_from_lengths(c->alloc, names.items[i].length.min, names.items[i].length.max);
+        allowed = dfa_unite(c->alloc, allowed, dfa_intersect(c->alloc, names.items[i].strings, lengths));
     }
     if (!region || !allowed)
         return (shape_list){0};

@@ -65,7 +65,7 @@ static bool read_limit(reading *r) {
     if (!json_is_number(limit))
         return malformed(r, "a number");
     number_limit value = limit_of(limit);
-    *(upper ? &r->out.max : &r->out.min) = strict ? limit_exclude(r->c->shop, value, upper) : value;
+    *(upper ? &r->out.max : &r->out.min) = strict ? limit_exclude(r->c->alloc, value, upper) : value;
     return true;
 }
 
@@ -177,7 +177,7 @@ static bool all_schemas(const json_t *object) {
 /* Sets two regions: the keys of the set, and the others. */
 static void split_keys(compiler *c, shape *s, const dfa *keys, node_id inside, node_id outside) {
     key_region *regions = COMPILER_NEW(c, key_region, 2);
-    const dfa *others = dfa_subtract(c->shop, &dfa_everything, keys);
+    const dfa *others = dfa_subtract(c->alloc, &dfa_everything, keys);
     if (!regions || !others)
         return;
     regions[0] = (key_region){keys, inside};
@@ -224,7 +224,7 @@ static bool read_additional(reading *r) {
         const dfa *keys = compiler_regex(r->c, (meta_string){key, size}, REGEX_ANYWHERE, &r->problem);
         if (!keys)
             return false;
-        matched = dfa_unite(r->c->shop, matched, keys);
+        matched = dfa_unite(r->c->alloc, matched, keys);
     }
     set_properties(r->c, &r->out, json_object_get(r->schema, "properties"), false);
     split_keys(r->c, &r->out, matched, NODE_ANY, additional);
@@ -332,7 +332,7 @@ static shape constant_shape(compiler *c, const json_t *value) {
     if (json_is_number(value)) {
         s.min = s.max = limit_of(value);
     } else if (json_is_string(value)) {
-        s.strings = dfa_from_texts(c->shop, (meta_string[]){string_of(value)}, 1);
+        s.strings = dfa_from_texts(c->alloc, (meta_string[]){string_of(value)}, 1);
     } else if (json_is_array(value)) {
         set_prefix(c, &s, value, true);
         s.item_count = (count_range){s.prefix_count, s.prefix_count};
@@ -365,7 +365,7 @@ shape_list enum_shapes(compiler *c, const json_t *values) {
     }
     shape strings = shape_any;
     strings.types = TYPE_STRING;
-    strings.strings = dfa_from_texts(c->shop, texts, count);
+    strings.strings = dfa_from_texts(c->alloc, texts, count);
     shapes_add(c, list, strings);
     return *list;
 }

@@ -1,5 +1,5 @@
 /* The values of one shape that are outside another. What can't be said as a shape is left out: a number that
- * is no multiple, an item after the first that is out of line, a wrong key that nobody names. */
+ * is no multiple, a wrong item after the first, a wrong key that no property names. */
 #include "base/util.h"
 #include "grammar/schema/compiler.h"
 
@@ -29,18 +29,18 @@ static void subtract_numbers(compiler *c, shape part, const shape *banned, outco
         compiler_leave_out(c);
     if (limit_compare(banned->min, part.min) > 0) {
         shape lower = part;
-        lower.max = limit_lower(part.max, limit_exclude(c->shop, banned->min, true));
+        lower.max = limit_lower(part.max, limit_exclude(c->alloc, banned->min, true));
         shapes_add(c, &out->usual, lower);
     }
     if (limit_compare(banned->max, part.max) < 0) {
-        part.min = limit_higher(part.min, limit_exclude(c->shop, banned->max, false));
+        part.min = limit_higher(part.min, limit_exclude(c->alloc, banned->max, false));
         shapes_add(c, &out->usual, part);
     }
 }
 
 static void subtract_strings(compiler *c, shape part, const shape *banned, outcomes *out) {
     add_other_counts(c, &part, &part.length, banned->length, out);
-    part.strings = dfa_subtract(c->shop, part.strings, banned->strings);
+    part.strings = dfa_subtract(c->alloc, part.strings, banned->strings);
     shapes_add(c, &out->usual, part);
 }
 
@@ -80,7 +80,7 @@ static void subtract_property(compiler *c, const shape *part, property own, prop
         shapes_add(c, &out->usual, shape_with_property(c, part, (property){own.name, NODE_NOTHING, false}));
     for (size_t i = 0; i < node_at(c, banned.value)->claim_count; i++) {
         property wrong = {own.name, failing(c, own.value, banned.value, i), true};
-        /* A key that only the banned shape knows, with a value that it rejects, is of use to nobody. */
+        /* A model hardly ever wants a key that only the banned shape names, with a value that it rejects. */
         bool rare = own.value == NODE_ANY && !own.required && banned.value != NODE_NOTHING;
         if (wrong.value != NODE_NOTHING)
             shapes_add(c, rare ? &out->rare : &out->usual, shape_with_property(c, part, wrong));
@@ -103,7 +103,7 @@ static bool differ_in_other_keys(compiler *c, const shape *s, const shape *banne
         const dfa *keys = s->regions[i].value == NODE_NOTHING ? &dfa_nothing : s->regions[i].keys;
         for (uint32_t j = 0; j < banned->region_count; j++)
             if (banned->regions[j].value == NODE_ANY || banned->regions[j].value == s->regions[i].value)
-                keys = dfa_subtract(c->shop, keys, banned->regions[j].keys);
+                keys = dfa_subtract(c->alloc, keys, banned->regions[j].keys);
         if (!keys || keys->start)
             return true;
     }
@@ -112,7 +112,7 @@ static bool differ_in_other_keys(compiler *c, const shape *s, const shape *banne
 
 static void subtract_objects(compiler *c, shape part, const shape *banned, outcomes *out) {
     shape both = shape_meet(c, &part, banned);
-    /* A key written twice would be counted twice, so the only "too many" that is safe is "any". */
+    /* A repeated key would count twice, so exceeding a maximum can be enforced only if that is 0. */
     bool only_empty = !banned->member_count.max || allows_no_member(c, &both);
     if (!only_empty && c->options.dropped &&
         (banned->member_count.max < part.member_count.max || differ_in_other_keys(c, &part, banned)))

@@ -3,7 +3,7 @@
 
 enum {
     ALIAS_LIMIT = 16,
-    PROOF_DEPTH_LIMIT = 48, /* no proof that a node is void is sought from deeper in the stack */
+    PROOF_DEPTH_LIMIT = 48, /* deeper in the recursion than this, a node is assumed to have values */
 };
 
 static node_id intern_node(compiler *c, const uint32_t *claims, size_t count) {

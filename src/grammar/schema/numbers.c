@@ -34,13 +34,13 @@ static long double number_above(long double limit) {
     return fmaxl(limit + 1, nextafterl(limit, INFINITY));
 }
 
-number_limit limit_exclude(workshop shop, number_limit limit, bool upper) {
+number_limit limit_exclude(dfa_allocator alloc, number_limit limit, bool upper) {
     size_t size = limit.digits ? strlen(limit.digits) : 0;
     /* No number that we write is near a longer one. */
     char *text = size && size <= NUMBER_LENGTH_LIMIT + 1
-                     ? arena_printf(shop.mem, "-0%s", limit.digits + (limit.value < 0))
+                     ? arena_printf(alloc.mem, "-0%s", limit.digits + (limit.value < 0))
                      : NULL;
-    if (!size || size > NUMBER_LENGTH_LIMIT + 1 || !budget_got(shop.cost, text != NULL))
+    if (!size || size > NUMBER_LENGTH_LIMIT + 1 || !budget_got(alloc.cost, text != NULL))
         return (number_limit){.value = upper ? -number_above(-limit.value) : number_above(limit.value)};
     bool grows = upper == (limit.value < 0);
     char *digit = text + strlen(text) - 1;
@@ -260,16 +260,16 @@ static bool explore_limit(dfa_builder *builder, const void *key, size_t size, vo
     return passes(context, *(const comparison *)key);
 }
 
-const dfa *numbers_within(workshop shop, number_limit limit, bool upper) {
+const dfa *numbers_within(dfa_allocator alloc, number_limit limit, bool upper) {
     limit_test test = {.limit = limit.value, .upper = upper};
     if (isinf(limit.value))
         return upper == (limit.value > 0) ? &dfa_everything : &dfa_nothing;
     if (limit.digits)
         snprintf(test.digits.whole, sizeof test.digits.whole, "%s", limit.digits + (limit.value < 0));
-    else if (!budget_got(shop.cost, spell(limit.value, &test.digits)))
+    else if (!budget_got(alloc.cost, spell(limit.value, &test.digits)))
         return NULL;
     spell_scientific(&test);
-    return dfa_explore(shop, &(comparison){0}, sizeof(comparison), explore_limit, &test);
+    return dfa_explore(alloc, &(comparison){0}, sizeof(comparison), explore_limit, &test);
 }
 
 typedef struct division {
@@ -297,10 +297,10 @@ static bool explore_step(dfa_builder *builder, const void *key, size_t size, voi
     return !remainder;
 }
 
-const dfa *numbers_in_step(workshop shop, number_step step) {
+const dfa *numbers_in_step(dfa_allocator alloc, number_step step) {
     if (!step.units)
         return &dfa_everything;
-    if (!budget_require(shop.cost, step.units <= STEP_UNITS_LIMIT))
+    if (!budget_require(alloc.cost, step.units <= STEP_UNITS_LIMIT))
         return NULL;
-    return dfa_explore(shop, &(division){.decimals = -1}, sizeof(division), explore_step, &step);
+    return dfa_explore(alloc, &(division){.decimals = -1}, sizeof(division), explore_step, &step);
 }

@@ -26,7 +26,7 @@ number_limit limit_of(const json_t *number);
 /* Negative, zero or positive, as strcmp(). */
 int limit_compare(number_limit a, number_limit b);
 /* Where a strict limit lies: the nearest number below or above it that a reader can tell from it. */
-number_limit limit_exclude(workshop shop, number_limit limit, bool upper);
+number_limit limit_exclude(dfa_allocator alloc, number_limit limit, bool upper);
 
 static inline number_limit limit_lower(number_limit a, number_limit b) {
     return limit_compare(a, b) < 0 ? a : b;
@@ -41,6 +41,6 @@ bool step_from_number(long double value, number_step *step);
 /* The least common multiple. */
 number_step step_combine(number_step a, number_step b);
 
-/* These take the syntax on trust: intersect them with it. They may leave out spellings with an exponent. */
-const dfa *numbers_within(workshop shop, number_limit limit, bool upper);
-const dfa *numbers_in_step(workshop shop, number_step step);
+/* These do not check a number's syntax, so intersect them with it. The second allows no exponent. */
+const dfa *numbers_within(dfa_allocator alloc, number_limit limit, bool upper);
+const dfa *numbers_in_step(dfa_allocator alloc, number_step step);

@@ -20,9 +20,9 @@ static const char *number_syntax(unsigned types) {
 static term build_numbers(compiler *c, const shape *s, unsigned types) {
     const char *syntax = number_syntax(types);
     const dfa *set = compiler_regex(c, (meta_string){syntax, strlen(syntax)}, REGEX_WHOLE, NULL);
-    set = dfa_intersect(c->shop, set, numbers_within(c->shop, s->min, false));
-    set = dfa_intersect(c->shop, set, numbers_within(c->shop, s->max, true));
-    set = dfa_intersect(c->shop, set, numbers_in_step(c->shop, s->step));
+    set = dfa_intersect(c->alloc, set, numbers_within(c->alloc, s->min, false));
+    set = dfa_intersect(c->alloc, set, numbers_within(c->alloc, s->max, true));
+    set = dfa_intersect(c->alloc, set, numbers_in_step(c->alloc, s->step));
     budget_require(c->cost, set != NULL);
     /* Rounding to a double must not turn a fraction into an integer, or move a multiple off its step. */
     bool delicate = types == TYPE_FRACTION || (types != TYPE_INTEGER && s->step.units);

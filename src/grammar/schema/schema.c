@@ -85,7 +85,7 @@ const dfa *compiler_regex(compiler *c, meta_string pattern, regex_scope scope, e
         int64_t allowed = own.work = MIN(own.work, (int64_t)REGEX_WORK);
         error problem;
         known->set =
-            regex_compile((workshop){c->shop.mem, &own}, pattern.data, pattern.size, scope, &problem);
+            regex_compile((dfa_allocator){c->alloc.mem, &own}, pattern.data, pattern.size, scope, &problem);
         known->problem = known->set ? NULL : arena_printf(&c->mem, "%s", problem.message);
         budget_got(c->cost, !own.out_of_memory && (known->set || known->problem));
         budget_spend(c->cost, (size_t)(allowed - MAX(own.work, -1)));
@@ -109,7 +109,7 @@ term schema_compile(term_store *store, const json_t *schema, schema_options opti
     compiler c = {
         .store = store,
         .cost = cost,
-        .shop = term_workshop(store),
+        .alloc = term_allocator(store),
         .options = options,
         .relaxed = relaxed,
         .doc = {schema, .ids.cost = cost, .bases.cost = cost},

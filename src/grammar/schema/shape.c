@@ -95,7 +95,7 @@ static void meet_regions(compiler *c, shape *out, const shape *a, const shape *b
     uint32_t count = 0;
     for (uint32_t i = 0; both && i < a->region_count * b->region_count; i++) {
         key_region x = a->regions[i / b->region_count], y = b->regions[i % b->region_count];
-        key_region met = {dfa_intersect(c->shop, x.keys, y.keys), node_and(c, x.value, y.value)};
+        key_region met = {dfa_intersect(c->alloc, x.keys, y.keys), node_and(c, x.value, y.value)};
         if (met.keys && met.keys->start && met.value != NODE_NOTHING &&
             budget_require(c->cost, count < REGION_LIMIT))
             both[count++] = met;
@@ -132,7 +132,7 @@ shape shape_meet(compiler *c, const shape *a, const shape *b) {
         out.step = step_combine(a->step, b->step);
     }
     if (out.types & TYPE_STRING) {
-        out.strings = dfa_intersect(c->shop, a->strings, b->strings);
+        out.strings = dfa_intersect(c->alloc, a->strings, b->strings);
         out.length = meet_counts(a->length, b->length);
     }
     if (out.types & TYPE_ARRAY)

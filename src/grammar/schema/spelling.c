@@ -26,7 +26,7 @@ static term raw_set(compiler *c, const raw_text *form, const dfa *set, count_ran
     const dfa *key[] = {set, text_set(c->store, form->allowed)};
     const dfa **known = compiler_memo(c, MEMO_RAW_STRINGS, key, sizeof key, sizeof *known);
     if (known && !*known)
-        *known = dfa_intersect(c->shop, key[0], key[1]);
+        *known = dfa_intersect(c->alloc, key[0], key[1]);
     term inside = term_text(c->store, known ? *known : NULL, false, length.min, length.max);
     return TERM_SEQUENCE(c->store, form->open, inside, form->close);
 }
@@ -80,7 +80,7 @@ static const dfa *without_slips(compiler *c, const shape *s, const dfa *keys, ch
         slips[i] = (meta_string){text, name.size + 1};
     }
     memcpy(slips + count, leads, sizeof leads);
-    return dfa_intersect(c->shop, keys, dfa_without(c->shop, slips, count + COUNT_OF(leads), true));
+    return dfa_intersect(c->alloc, keys, dfa_without(c->alloc, slips, count + COUNT_OF(leads), true));
 }
 
 static term other_raw_keys(compiler *c, const shape *s, const dfa *keys, const notation *how) {
@@ -88,7 +88,7 @@ static term other_raw_keys(compiler *c, const shape *s, const dfa *keys, const n
     const dfa *raw = without_slips(c, s, keys, how->key_end);
     if (how->member_end)
         return raw_set(c, &how->key, raw, length);
-    raw = dfa_intersect(c->shop, raw, text_set(c->store, how->string.allowed));
+    raw = dfa_intersect(c->alloc, raw, text_set(c->store, how->string.allowed));
     return term_or(c->store, raw_set(c, &how->key, raw, length),
                    string_as_key(c, spell_strings(c, keys, length, how), how));
 }
