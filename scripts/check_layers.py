@@ -16,8 +16,8 @@ ORDER = [
     "api", "cli",
 ]  # fmt: skip
 
-# GGUF and transformers name kinds of tokenizer after the model that first had each. These files list them.
-TOKENIZER_NAME_LISTS = {"tokenizer/keys.h", "tokenizer/read_lists.c", "tokenizer/splitter.c"}
+# GGUF and transformers name kinds of tokenizer after the model that first had each, as in BertTokenizer.
+MAY_NAME_FAMILIES = {"model", "tokenizer"}
 # The names of other programs and of their files.
 NOT_FAMILIES = re.compile(
     r"llama[._]cpp|llama-(quantize|imatrix|server|cli|bench|perplexity)|LLAMA_API_KEY|sentence_bert_config"
@@ -53,7 +53,7 @@ def faults(name: str, text: str, families: re.Pattern[str]) -> Iterator[str]:
             yield f"{folder} may not include from {top}"
         elif folder != top and within and (top == "backend" or within == ["families"]):
             yield f"only {top} may include {header}"
-    if folder != "model" and name not in TOKENIZER_NAME_LISTS:
+    if folder not in MAY_NAME_FAMILIES:
         for family in sorted(set(families.findall(NOT_FAMILIES.sub("", code)))):
             yield f"only model may name the family {family}"
 

@@ -52,7 +52,7 @@ static bool find_parts(const fusion *f, const char *first_name, const char *suff
         if (!parts[i])
             return false;
     }
-    return true;
+    return parts[0] != NULL;
 }
 
 /* The first part becomes the whole, and the others lose their names. False if memory runs out. */

@@ -30,7 +30,7 @@ def check(root, name, text):
         ("engine/a.c", "bool is_gemma4;", "family gemma"),
         ("backend/cuda/a.cu", "enum { PHI3_WINDOW };", "family PHI3"),
         ("chat/a.c", 'const char *a = "/*", *b = "GPT-2", *c = "*/";', "family GPT-2"),
-        ("tokenizer/a.c", "extern const family bert_family;", "family bert"),
+        ("server/a.c", "extern const family bert_family;", "family bert"),
     ],
 )
 def test_a_fault_is_found(name, text, words, tmp_path):

@@ -267,6 +267,22 @@ def test_absent_keys_mean_what_they_do_to_transformers(model_type, keys, tmp_pat
     assert sparse["metadata"] and sparse == described()
 
 
+@pytest.mark.parametrize(
+    ("model_type", "key", "usual", "other"),
+    [
+        ("bert", "position_embedding_type", "absolute", "relative_key"),
+        ("nomic_bert", "rotary_emb_fraction", 1.0, 0.5),
+        ("nomic_bert", "rotary_emb_scale_base", None, 512),
+        ("nomic_bert", "parallel_block", False, True),
+    ],
+)
+def test_an_encoders_setting_is_taken_only_at_its_usual_value(model_type, key, usual, other, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, key: usual}))
+    assert json.loads(ingot("info", tmp_path, "--json").stdout)["layers"] == 12
+    edit_json(tmp_path / "config.json", **{key: other})
+    assert f"{key} is only supported" in ingot("info", tmp_path, status=1).stderr
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_adapter_follows_the_reordered_value_heads(saved, tmp_path):
     import copy
