@@ -26,7 +26,9 @@ static term build_numbers(compiler *c, const shape *s, unsigned types) {
     budget_require(c->cost, set != NULL);
     /* Rounding to a double must not turn a fraction into an integer, or move a multiple off its step. */
     bool delicate = types == TYPE_FRACTION || (types != TYPE_INTEGER && s->step.units);
-    return term_text(c->store, set, false, 0, delicate ? NUMBER_EXACT_DIGITS : NUMBER_LENGTH_LIMIT);
+    term numbers = term_text(c->store, set, false, 0, delicate ? NUMBER_EXACT_DIGITS : NUMBER_LENGTH_LIMIT);
+    return delicate && types == TYPE_NUMBER ? term_or(c->store, numbers, build_numbers(c, s, TYPE_INTEGER))
+                                            : numbers;
 }
 
 static term emit_numbers(compiler *c, const shape *s) {
