@@ -144,7 +144,7 @@ static void divide_band(void *context, size_t band, int worker) {
     divide(part(o->out, 0, SIZE_MAX, band * BAND, BAND), LEFT, TRANSPOSED, o->a);
 }
 
-bool algebra_factor(pool *workers, matrix_view symmetric) {
+bool algebra_cholesky(pool *workers, matrix_view symmetric) {
     for (size_t first = 0;; first += BAND) {
         matrix_view corner = part(symmetric, first, BAND, first, BAND);
         int size = (int)corner.rows, stride = (int)corner.stride, status;

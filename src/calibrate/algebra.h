@@ -25,8 +25,8 @@ void algebra_add_cross(pool *workers, matrix_view out, matrix_view a, matrix_vie
 /* out += factor * a' a, in the upper triangle only. */
 void algebra_add_gram(pool *workers, matrix_view out, matrix_view a, float factor);
 
-/* Replaces the upper triangle of a symmetric matrix by U, where the matrix is U' U. False if it is not
- * positive definite. */
-bool algebra_factor(pool *workers, matrix_view symmetric);
+/* Cholesky factorization: replaces the upper triangle of a symmetric matrix by U, where the matrix is U' U.
+ * False if it is not positive definite. */
+bool algebra_cholesky(pool *workers, matrix_view symmetric);
 /* x = x inverse(U' U) */
 void algebra_solve(pool *workers, matrix_view x, matrix_view factor);

@@ -5,7 +5,7 @@
 #include "base/util.h"
 
 enum {
-    SLICES = 1 << 15, /* of the spare bytes; each tensor can waste one */
+    SLICES = 1 << 15, /* the knapsack counts the spare bytes in this many equal units */
 };
 
 static const offer *chosen(const menu *m) {

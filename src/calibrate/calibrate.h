@@ -16,7 +16,7 @@
 typedef struct calibration_result {
     double predicted_kl; /* see calibration_predict() */
     double kl, kl_error; /* of the whole model on the held-out tokens, and its standard error */
-    double plain_kl;     /* likewise, had the same types been rounded without calibration */
+    double plain_kl;     /* on the same tokens, had the same types been rounded without calibration */
     int held_out_tokens; /* less those that repeat or were fitted too; if that leaves none, no KL is measured
                           */
     /* [layer][expert]: the fitted tokens that went to each; all 0 in a dense layer. It lasts as long as the
@@ -38,7 +38,7 @@ void calibration_close(calibration *cal);
  * names are fixed and `r->mix` is ignored. With a size of 0, the recipe decides every type. */
 bool calibration_add(calibration *cal, conversion *c, const recipe *r, uint64_t size, const char *path,
                      gguf_split split, error *err);
-/* Likewise for a file whose tensors take at most this many bits a weight. */
+/* calibration_add() for a file whose tensors take at most this many bits a weight. */
 bool calibration_add_bits(calibration *cal, conversion *c, const recipe *r, double bits, const char *path,
                           gguf_split split, error *err);
 /* The sum of each matrix's own effect on KL; NaN until some output was planned by size. */

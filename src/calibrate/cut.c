@@ -123,8 +123,8 @@ static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
     return true;
 }
 
-/* A sublayer starts at an op that reads the stream while no other slot holds anything that is still needed.
- * SLOT_SIDE travels with the stream, and the first sublayer makes all of it. */
+/* A sublayer starts at an op that reads the residual while no other slot holds anything that is still needed.
+ * SLOT_SIDE travels with the residual, and the first sublayer makes all of it. */
 static bool starts_sublayer(const op *o, const op *end) {
     unsigned written = 1u << SLOT_RESIDUAL | 1u << SLOT_SIDE;
     if (o->in != SLOT_RESIDUAL)
@@ -149,17 +149,18 @@ static int keys_and_values(const op *o) {
     return 2 * o->attention.kv_heads * o->attention.head_size;
 }
 
-/* A borrower becomes an ordinary attention, whose keys and values are put beside its queries. */
+/* A layer that shares another's KV cache becomes an ordinary attention, and is given that layer's keys and
+ * values beside its own queries. */
 static void settle_shared_kv(cut_model *m, sublayer *s, const op *o, const program *whole) {
     const op *kv_source_layer = o - o->attention.shared_kv, *end = whole->ops + whole->op_count;
     if (!is_kv_source(kv_source_layer, end))
         return;
     s->shared = (shared_kv){
-        .op = s->op_count - 1, .width = keys_and_values(kv_source_layer), .shared_kv = kv_source_layer != o};
+        .op = s->op_count - 1, .width = keys_and_values(kv_source_layer), .is_reader = kv_source_layer != o};
     for (const op *earlier = whole->ops; earlier < kv_source_layer; earlier++)
         if (earlier->kind == OP_ATTENTION && is_kv_source(earlier, end))
             s->shared.column += keys_and_values(earlier);
-    m->lent_width = MAX(m->lent_width, (size_t)(s->shared.column + s->shared.width));
+    m->kv_width = MAX(m->kv_width, (size_t)(s->shared.column + s->shared.width));
     op *own = &s->ops[s->shared.op];
     own->in_width = kv_source_layer->in_width;
     own->attention.shared_kv = 0;
@@ -167,7 +168,8 @@ static void settle_shared_kv(cut_model *m, sublayer *s, const op *o, const progr
     own->attention.value_norm = kv_source_layer->attention.value_norm;
 }
 
-/* Every row passes through every layer, so the pick moves to the head. Text has nothing to inject. */
+/* Calibration needs every row in every layer, so OP_PICK moves to the head. OP_INJECT is dropped, because the
+ * text has no images. */
 static bool cut(cut_model *m, const program *whole, error *err) {
     op pick = {0};
     int layer = -1;

@@ -13,15 +13,15 @@ enum {
 /* Matrices that multiply the same values: a sublayer's weights from `first` up to `end`. */
 typedef struct sublayer_input {
     int first, end;
-    bool adds_to_residual; /* the product does, as it is */
+    bool adds_to_residual; /* the product is added to the residual unchanged */
 } sublayer_input;
 
-/* Keys and values that one attention computes and later ones read. They travel beside the stream, so that
- * each of those can run alone. */
+/* Keys and values that one attention computes and later ones read. They are kept beside the residual, so that
+ * each of those layers can run alone. */
 typedef struct shared_kv {
     int op;            /* the attention, which is never the sublayer's first op */
-    int column, width; /* in a flow's `lent`; the width is 0 if there is no loan */
-    bool shared_kv;
+    int column, width; /* in the activations' `kv`; the width is 0 if nothing is shared */
+    bool is_reader;    /* rather than the KV source layer */
 } shared_kv;
 
 typedef struct sublayer {
@@ -42,7 +42,7 @@ typedef struct cut_model {
     const source *src;
     model *model; /* has only the tensors that are never quantized */
     ARRAY(sublayer) sublayers;
-    size_t width, side_width, lent_width; /* of a flow's rows */
+    size_t width, side_width, kv_width; /* of the rows of `activations` */
     int threads;
     int length; /* the most rows that run at once */
 } cut_model;

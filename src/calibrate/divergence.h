@@ -1,4 +1,4 @@
-/* KL divergence between the predictions that heads make from rows of the stream. */
+/* KL divergence between the predictions that heads make from rows of the residual. */
 #pragma once
 
 #include "calibrate/sublayers.h"

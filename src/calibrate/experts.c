@@ -11,8 +11,8 @@
 
 /* An expert with fewer than ROWS_A_COLUMN rows for each column of its input gets stand-ins to make up the
  * number: rows from all over the text, put through it as if they had been routed there. Each counts for
- * STAND_IN_SHARE of a real one, so they decide for an expert that was never reached, and fade as it is. */
-#define STAND_IN_SHARE 0.25
+ * STAND_IN_WEIGHT of a real one, so they decide for an expert that was never reached, and fade as it is. */
+#define STAND_IN_WEIGHT 0.25
 
 enum {
     ROWS_A_COLUMN = 2,
@@ -38,7 +38,8 @@ bool routed_open(routed_text *r, const sublayer_run *exact, size_t rows, bool ha
                            ARENA_NEW(&r->mem, int32_t, (rows * r->used)),
                            ARENA_NEW(&r->mem, float, (rows * r->used))};
     r->exact_inputs = has_drift ? ARENA_NEW(&r->mem, float, (rows * r->width)) : NULL;
-    return (r->seen.inputs && r->seen.experts && r->seen.shares && (r->exact_inputs || !has_drift)) ||
+    return (r->seen.inputs && r->seen.experts && r->seen.routing_weights &&
+            (r->exact_inputs || !has_drift)) ||
            fail_memory(err);
 }
 
@@ -47,24 +48,26 @@ void routed_close(routed_text *r) {
     *r = (routed_text){0};
 }
 
-bool routed_observe(routed_text *r, sublayer_run *run, flow in, int length, int count, error *err) {
+bool routed_observe(routed_text *r, sublayer_run *run, activations in, int length, int count, error *err) {
     for (size_t rows = (size_t)length, at = 0; at < rows * (size_t)count; at += rows) {
         route_copy part = {r->seen.inputs + at * r->width, r->seen.experts + at * r->used,
-                           r->seen.shares + at * r->used};
-        sublayer_work work = {.rows = length, .in = flow_at(run->owner, in, at), .routes = &part};
+                           r->seen.routing_weights + at * r->used};
+        sublayer_work work = {.rows = length, .in = activations_at(run->owner, in, at), .routes = &part};
         float *after = sublayer_apply(run, &work, err);
         if (!after)
             return false;
         if (run->sublayer->routed.adds_to_residual)
-            sublayer_weigh_rows(dense(part.shares, rows, r->used), dense(after, rows, run->owner->width));
+            sublayer_weigh_rows(dense(part.routing_weights, rows, r->used),
+                                dense(after, rows, run->owner->width));
     }
     return true;
 }
 
-bool routed_observe_exact(routed_text *r, sublayer_run *run, flow in, int length, int count, error *err) {
+bool routed_observe_exact(routed_text *r, sublayer_run *run, activations in, int length, int count,
+                          error *err) {
     for (size_t rows = (size_t)length, at = 0; at < rows * (size_t)count; at += rows) {
         route_copy part = {.inputs = r->exact_inputs + at * r->width};
-        sublayer_work work = {.rows = length, .in = flow_at(run->owner, in, at), .routes = &part};
+        sublayer_work work = {.rows = length, .in = activations_at(run->owner, in, at), .routes = &part};
         if (!sublayer_apply(run, &work, err))
             return false;
     }
@@ -112,8 +115,8 @@ static bool rounder_open(rounder *r, error *err) {
     r->samples = ARENA_NEW(&r->mem, sample, text->rows * text->used + text->rows);
     double squares = 0;
     for (size_t i = 0; i < text->rows * text->used; i++)
-        squares += (double)text->seen.shares[i] * text->seen.shares[i];
-    r->stand_in_weight = (float)sqrt(STAND_IN_SHARE * squares / (double)(text->rows * text->used));
+        squares += (double)text->seen.routing_weights[i] * text->seen.routing_weights[i];
+    r->stand_in_weight = (float)sqrt(STAND_IN_WEIGHT * squares / (double)(text->rows * text->used));
     return ((ok && r->ups && r->drift_sums && r->samples) || fail_memory(err)) &&
            gating_open(&r->activate, spec_of(text)->function, (int)hidden, err);
 }
@@ -123,7 +126,7 @@ static void choose_samples(rounder *r) {
     r->sample_count = 0;
     for (size_t i = 0; i < text->rows * text->used; i++)
         if ((size_t)text->seen.experts[i] == r->expert)
-            r->samples[r->sample_count++] = (sample){i / text->used, text->seen.shares[i]};
+            r->samples[r->sample_count++] = (sample){i / text->used, text->seen.routing_weights[i]};
     size_t wanted = MIN(ROWS_A_COLUMN * MAX(text->width, r->hidden_width), text->rows);
     size_t missing = wanted - MIN(r->sample_count, wanted), start = mix64(r->expert) % text->rows;
     for (size_t i = 0; i < missing; i++)
@@ -131,7 +134,7 @@ static void choose_samples(rounder *r) {
             (sample){(start + i * text->rows / missing) % text->rows, r->stand_in_weight};
 }
 
-/* How many samples of equal weight would say as much. */
+/* Kish's effective sample size: how many samples of equal weight would say as much. */
 static size_t effective_samples(const rounder *r) {
     double squares = 0, fourths = 0;
     for (const sample *s = r->samples; s < r->samples + r->sample_count; s++) {
@@ -167,16 +170,16 @@ static matrix_view compute_inputs(rounder *r, int side, const sample *first, siz
     return out;
 }
 
-/* Fills the metric and, if there is drift, the correction that undoes what it can of it. */
-static bool weigh(rounder *r, bool of_down, hessian *cost, error *err) {
-    matrix_view sums = dense(r->drift_sums, cost->columns, cost->columns);
+/* Fills the Hessian and, if there is drift, the correction that undoes what it can of it. */
+static bool gather_hessian(rounder *r, bool of_down, hessian *H, error *err) {
+    matrix_view sums = dense(r->drift_sums, H->columns, H->columns);
     memset(sums.values, 0, sums.rows * sums.columns * sizeof *sums.values);
     for (size_t at = 0; at < r->sample_count; at += CHUNK) {
         size_t count = MIN(CHUNK, r->sample_count - at);
         matrix_view seen = compute_inputs(r, SEEN, r->samples + at, count, of_down, err);
         if (!seen.values)
             return false;
-        hessian_add(cost, seen, r->workers);
+        hessian_add(H, seen, r->workers);
         if (!r->text->exact_inputs)
             continue;
         matrix_view drift = compute_inputs(r, WANTED, r->samples + at, count, of_down, err);
@@ -186,9 +189,8 @@ static bool weigh(rounder *r, bool of_down, hessian *cost, error *err) {
             drift.values[i] -= seen.values[i];
         algebra_add_cross(r->workers, sums, drift, seen);
     }
-    cost->samples = effective_samples(r);
-    return hessian_damp(cost, err) &&
-           (!r->text->exact_inputs || hessian_regress(cost, sums, r->workers, err));
+    H->samples = effective_samples(r);
+    return hessian_damp(H, err) && (!r->text->exact_inputs || hessian_regress(H, sums, r->workers, err));
 }
 
 static uint8_t *blocks_of(const rounder *r, int weight) {
@@ -202,20 +204,19 @@ static bool round_readers(rounder *r, int first, int end, bool is_down, error *e
     const experts_job *job = r->job;
     const sublayer_run *run = r->text->exact;
     correction change = {r->text->exact_inputs ? r->drift_sums : NULL, true};
-    hessian cost = {0};
+    hessian H = {0};
     bool ok = true;
     for (int weight = first; ok && weight < end; weight++) {
         const source_tensor *t = sublayer_source(run, weight);
         if (!job->blocks[weight])
             continue;
-        ok =
-            ((cost.hessian || (hessian_open(&cost, t->info.dims[0], err) && weigh(r, is_down, &cost, err))) &&
-             round_matrix(t, r->expert, change, &cost, job->types[weight], blocks_of(r, weight), r->workers,
-                          err)) ||
-            sublayer_blame(t, err);
-        ok = ok && (!job->inspect || job->inspect(job->context, weight, r->expert, &cost, err));
+        ok = ((H.values || (hessian_open(&H, t->info.dims[0], err) && gather_hessian(r, is_down, &H, err))) &&
+              gptq_quantize(t, r->expert, change, &H, job->types[weight], blocks_of(r, weight), r->workers,
+                            err)) ||
+             sublayer_blame(t, err);
+        ok = ok && (!job->inspect || job->inspect(job->context, weight, r->expert, &H, err));
     }
-    hessian_close(&cost);
+    hessian_close(&H);
     return ok;
 }
 

@@ -5,7 +5,7 @@
 #include "calibrate/hessian.h"
 #include "calibrate/sublayers.h"
 
-/* What some text brings to a sublayer's routed experts. A zeroed one is closed. */
+/* The inputs and routes of a sublayer's routed experts on some text. A zeroed one is closed. */
 typedef struct routed_text {
     const sublayer_run *exact; /* the sublayer with the source's weights */
     size_t rows, width, used;
@@ -18,10 +18,12 @@ typedef struct routed_text {
 bool routed_open(routed_text *r, const sublayer_run *exact, size_t rows, bool has_drift, error *err);
 void routed_close(routed_text *r);
 
-/* Runs `count` sequences through the sublayer and notes their routes. The flow's stream is left as it is. */
-bool routed_observe(routed_text *r, sublayer_run *run, flow in, int length, int count, error *err);
-/* Likewise for the source model's inputs, if there is drift. */
-bool routed_observe_exact(routed_text *r, sublayer_run *run, flow in, int length, int count, error *err);
+/* Runs `count` sequences through the sublayer and notes their routes. The residual is left as it is. */
+bool routed_observe(routed_text *r, sublayer_run *run, activations in, int length, int count, error *err);
+/* Notes the experts' inputs in the source model. It needs `has_drift`, which means that the model being
+ * rounded differs from the source. */
+bool routed_observe_exact(routed_text *r, sublayer_run *run, activations in, int length, int count,
+                          error *err);
 /* Adds to counts[e] the rows that go to expert e. */
 void routed_count(const routed_text *r, uint32_t *counts);
 
@@ -29,8 +31,8 @@ void routed_count(const routed_text *r, uint32_t *counts);
 typedef struct experts_job {
     tensor_type types[SUBLAYER_MAX_WEIGHTS]; /* one that quant_grid() does not know leaves its weight alone */
     void *blocks[SUBLAYER_MAX_WEIGHTS]; /* the results, from malloc(); the caller's even after a failure */
-    /* NULL, or sees the metric of each matrix that is rounded. */
-    bool (*inspect)(void *context, int weight, size_t expert, hessian *cost, error *err);
+    /* NULL, or sees the Hessian of each matrix that is rounded. */
+    bool (*inspect)(void *context, int weight, size_t expert, hessian *H, error *err);
     void *context;
 } experts_job;
 

@@ -9,11 +9,11 @@
 #include "base/util.h"
 #include "quant/quant.h"
 
-/* SEARCH_ROWS rows on their way to one type. */
+/* A thread's scratch space for quantizing SEARCH_ROWS rows of W. */
 typedef struct strip {
     size_t columns;
     float *rows, *corrected;
-    search_column *weights;        /* in rounding order */
+    search_column *W; /* in the order of the Cholesky factor; a quantized column holds its error */
     uint8_t (*codes)[SEARCH_ROWS]; /* in the tensor's order, like the next two */
     search_scales *chosen, *units; /* one a group, one a block */
     search_column losses;
@@ -26,39 +26,40 @@ static bool strip_open(strip *s, size_t columns, error *err) {
         return true;
     s->rows = ARENA_NEW(&s->mem, float, (size_t)SEARCH_ROWS *columns);
     s->corrected = ARENA_NEW(&s->mem, float, (size_t)SEARCH_ROWS *columns);
-    s->weights = ARENA_NEW(&s->mem, search_column, columns);
+    s->W = ARENA_NEW(&s->mem, search_column, columns);
     s->codes = arena_alloc(&s->mem, columns, sizeof *s->codes);
     s->chosen = ARENA_NEW(&s->mem, search_scales, columns / 16);
     s->units = ARENA_NEW(&s->mem, search_scales, columns / SMALL_BLOCK);
-    if (!s->rows || !s->corrected || !s->weights || !s->codes || !s->chosen || !s->units)
+    if (!s->rows || !s->corrected || !s->W || !s->codes || !s->chosen || !s->units)
         return fail_memory(err);
     s->columns = columns;
     return true;
 }
 
-static void search_strip(strip *s, const float *rows, tensor_type type, const gptq_order *order) {
+static void search_strip(strip *s, const float *rows, tensor_type type, const gptq_cholesky *factor) {
     const code_grid *grid = quant_grid(type);
     size_t n = s->columns, group = (size_t)grid->group, block = (size_t)type_layout_of(type)->block_values;
     for (size_t j = 0; j < n; j++)
         for (size_t row = 0; row < SEARCH_ROWS; row++)
-            s->weights[j][row] = rows[row * n + order->columns[j]];
+            s->W[j][row] = rows[row * n + factor->perm[j]];
     memset(s->units, 0, n / block * sizeof *s->units);
     memset(s->losses, 0, sizeof s->losses);
     for (size_t first = 0; grid->most_scale && first < n; first += group)
-        quant_widen_units(grid, s->weights + first, &s->units[order->columns[first] / block]);
+        quant_widen_units(grid, s->W + first, &s->units[factor->perm[first] / block]);
 
     for (size_t end = n; end > 0; end -= group) {
-        size_t first = end - group, column = order->columns[first];
+        size_t first = end - group, column = factor->perm[first];
+        /* The paper's lazy batch update: one product brings in the errors of all the groups that are done. */
         search_column inherited[SMALL_BLOCK] = {0};
         uint8_t codes[SMALL_BLOCK][SEARCH_ROWS];
         algebra_add_product(dense(inherited[0], group, SEARCH_ROWS),
-                            (matrix_view){order->feedback + first * n + end, group, n - end, n},
-                            dense((float *)(s->weights + end), n - end, SEARCH_ROWS));
-        quant_search(&(group_search){grid, order->feedback + first * (n + 1), n, inherited,
-                                     &s->units[column / block], s->weights + first, codes,
+                            (matrix_view){factor->U + first * n + end, group, n - end, n},
+                            dense((float *)(s->W + end), n - end, SEARCH_ROWS));
+        quant_search(&(group_search){grid, factor->U + first * (n + 1), n, inherited,
+                                     &s->units[column / block], s->W + first, codes,
                                      &s->chosen[column / group], s->losses});
         for (size_t j = 0; j < group; j++)
-            memcpy(s->codes[order->columns[first + j]], codes[j], SEARCH_ROWS);
+            memcpy(s->codes[factor->perm[first + j]], codes[j], SEARCH_ROWS);
     }
 }
 
@@ -83,7 +84,7 @@ static void pack_row(const strip *s, size_t row, tensor_type type, uint8_t *out)
 }
 
 typedef struct gptq_job {
-    hessian *cost;
+    hessian *H;
     const tensor_type *types;
     /* For a matrix, a task is a strip of it. */
     const source_tensor *tensor;
@@ -100,8 +101,8 @@ typedef struct gptq_job {
     error *err; /* belongs to the first task that fails */
 } gptq_job;
 
-static const gptq_order *order_for(hessian *cost, tensor_type type, pool *workers, error *err) {
-    return hessian_order(cost, quant_grid(type)->group, workers, err);
+static const gptq_cholesky *factor_for(hessian *H, tensor_type type, pool *workers, error *err) {
+    return hessian_cholesky(H, quant_grid(type)->group, workers, err);
 }
 
 static void run_task(void *context, size_t task, int worker) {
@@ -110,15 +111,14 @@ static void run_task(void *context, size_t task, int worker) {
     error err;
     if (job->failed)
         return;
-    bool ok =
-        report_continue(&err) && strip_open(s, job->cost->columns, &err) && job->work(job, task, s, &err);
+    bool ok = report_continue(&err) && strip_open(s, job->H->columns, &err) && job->work(job, task, s, &err);
     if (!ok && !atomic_exchange(&job->failed, true) && job->err)
         *job->err = err;
 }
 
 static bool run_job(gptq_job *job, size_t type_count, size_t tasks, pool *workers, error *err) {
-    for (size_t i = 0; i < type_count; i++) /* so that tasks only look the orders up */
-        if (!order_for(job->cost, job->types[i], workers, err))
+    for (size_t i = 0; i < type_count; i++) /* so that tasks only look the factors up */
+        if (!factor_for(job->H, job->types[i], workers, err))
             return false;
     job->strips = calloc((size_t)pool_size(workers), sizeof *job->strips);
     if (!job->strips)
@@ -144,7 +144,7 @@ static void correct(strip *s, correction change, size_t first, size_t count) {
         s->corrected[i] += change.values[first * n + i];
 }
 
-/* Scales are halves, so huge weights overflow them. */
+/* Scales are f16, so huge weights overflow them. */
 static bool check_losses(const strip *s, tensor_type type, error *err) {
     return quant_all_finite(s->losses, SEARCH_ROWS) ||
            fail(err, "holds NaN or values too large for %s; give it bf16 or f32 with --tensor-type",
@@ -158,7 +158,7 @@ static bool round_strip(const gptq_job *job, size_t task, strip *s, error *err) 
     if (!source_read_rows(job->tensor, job->matrix * rows + first, count, s->rows, &s->scratch, err))
         return false;
     correct(s, job->change, first, count);
-    search_strip(s, s->corrected, type, order_for(job->cost, type, NULL, NULL));
+    search_strip(s, s->corrected, type, factor_for(job->H, type, NULL, NULL));
     if (!check_losses(s, type, err))
         return false;
     for (size_t row = 0; row < count; row++)
@@ -166,9 +166,9 @@ static bool round_strip(const gptq_job *job, size_t task, strip *s, error *err) 
     return true;
 }
 
-bool round_matrix(const source_tensor *t, size_t matrix, correction change, hessian *cost, tensor_type type,
-                  void *blocks, pool *workers, error *err) {
-    gptq_job job = {.cost = cost,
+bool gptq_quantize(const source_tensor *t, size_t matrix, correction change, hessian *H, tensor_type type,
+                   void *blocks, pool *workers, error *err) {
+    gptq_job job = {.H = H,
                     .types = &type,
                     .tensor = t,
                     .matrix = matrix,
@@ -178,23 +178,23 @@ bool round_matrix(const source_tensor *t, size_t matrix, correction change, hess
     return run_job(&job, 1, CEIL_DIV(t->info.dims[1], SEARCH_ROWS), workers, err);
 }
 
-bool round_into_sublayer(sublayer_run *run, int weight, correction change, hessian *cost, tensor_type type,
-                         pool *workers, error *err) {
+bool gptq_quantize_in_place(sublayer_run *run, int weight, correction change, hessian *H, tensor_type type,
+                            pool *workers, error *err) {
     const source_tensor *t = sublayer_source(run, weight);
     void *blocks = sublayer_retype(run, weight, type, err);
-    return blocks && (round_matrix(t, 0, change, cost, type, blocks, workers, err) || sublayer_blame(t, err));
+    return blocks && (gptq_quantize(t, 0, change, H, type, blocks, workers, err) || sublayer_blame(t, err));
 }
 
 static bool try_type(const gptq_job *job, size_t task, strip *s, error *err) {
-    search_strip(s, job->sample, job->types[task], order_for(job->cost, job->types[task], NULL, NULL));
+    search_strip(s, job->sample, job->types[task], factor_for(job->H, job->types[task], NULL, NULL));
     job->losses[task] = 0;
     for (size_t row = 0; row < SEARCH_ROWS; row++)
         job->losses[task] += s->losses[row];
     return check_losses(s, job->types[task], err);
 }
 
-bool round_sample(const float *rows, hessian *cost, const tensor_type *types, size_t count, double *losses,
-                  pool *workers, error *err) {
-    gptq_job job = {.cost = cost, .types = types, .sample = rows, .losses = losses, .work = try_type};
+bool gptq_try_types(const float *rows, hessian *H, const tensor_type *types, size_t count, double *losses,
+                    pool *workers, error *err) {
+    gptq_job job = {.H = H, .types = types, .sample = rows, .losses = losses, .work = try_type};
     return run_job(&job, count, count, workers, err);
 }

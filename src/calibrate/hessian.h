@@ -6,37 +6,41 @@
 
 #include "calibrate/algebra.h"
 
-/* H in the form that rounding reads. */
-typedef struct gptq_order {
-    uint32_t *columns; /* are rounded from last to first, and a group's stay together */
-    float *feedback;   /* in that order, as group_search describes it */
-} gptq_order;
+/* The Cholesky factor that GPTQ reads. The paper inverts H, takes the upper Cholesky factor Hinv of the
+ * result, and goes from the first column to the last. Going from the last to the first with U, where H = U'
+ * U, gives the same weights without an inverse: U is Hinv's inverse, transposed, with rows and columns in
+ * reverse order. */
+typedef struct gptq_cholesky {
+    uint32_t *perm; /* the act-order permutation of the columns, in which a group's stay together */
+    float *U;       /* of the permuted H, with each row scaled as group_search's `feedback` describes */
+} gptq_cholesky;
 
 /* A zeroed one is closed. */
 typedef struct hessian {
     size_t columns;
-    float *hessian; /* its upper triangle */
+    float *values; /* H's upper triangle */
     size_t samples;
     /* Runtimes round an input to 8 bits in blocks as long as the weights' own, which buries small values that
      * share a block with an outlier. The squared error of each column: in small blocks, then in super-blocks.
      */
     float *noise;
-    gptq_order orders[2]; /* for groups of 16 and of 32; made when first needed */
+    gptq_cholesky factors[2]; /* for groups of 16 and of 32; made when first needed */
 } hessian;
 
 /* H starts as zeros. */
-bool hessian_open(hessian *m, size_t columns, error *err);
-void hessian_close(hessian *m);
+bool hessian_open(hessian *H, size_t columns, error *err);
+void hessian_close(hessian *H);
 
 /* Adds rows of inputs, which must be dense. */
-void hessian_add(hessian *m, matrix_view inputs, pool *workers);
-/* Ends the adding. A few samples make some directions look free by chance, so H is drawn toward its diagonal.
- * Fails if an input was not finite. */
-bool hessian_damp(hessian *m, error *err);
+void hessian_add(hessian *H, matrix_view inputs, pool *workers);
+/* Adds `damp` to the diagonal, after the last hessian_add(). A few samples make some directions look free by
+ * chance, so H is drawn toward its diagonal. Fails if an input was not finite. */
+bool hessian_damp(hessian *H, error *err);
 /* H = factor * H + plain * I */
-void hessian_blend(hessian *m, float factor, float plain);
+void hessian_blend(hessian *H, float factor, float plain);
 
-/* NULL on failure. */
-const gptq_order *hessian_order(hessian *m, int group, pool *workers, error *err);
-/* Turns sums of target' * input into the weights that best predict the targets from the inputs. */
-bool hessian_regress(const hessian *m, matrix_view sums, pool *workers, error *err);
+/* For groups of 16 or 32 columns. NULL on failure. */
+const gptq_cholesky *hessian_cholesky(hessian *H, int group, pool *workers, error *err);
+/* Ridge regression: turns sums of target' * input into the weights that best predict the targets from the
+ * inputs. */
+bool hessian_regress(const hessian *H, matrix_view sums, pool *workers, error *err);

@@ -21,7 +21,7 @@ typedef struct input_sums {
     uint64_t *rows;  /* [expert] */
 } input_sums;
 
-typedef struct calibration {
+typedef struct importance_run {
     model *model;
     backend *device;
     corpus text;
@@ -32,7 +32,7 @@ typedef struct calibration {
     input_sums *sums;  /* for each of the file's tensors */
     bool failed;
     arena mem;
-} calibration;
+} importance_run;
 
 static void add_squares(double *restrict sums, const float *restrict row, size_t count) {
     size_t i = 0;
@@ -44,7 +44,7 @@ static void add_squares(double *restrict sums, const float *restrict row, size_t
 }
 
 static void see_row(void *context, const tensor *weight, int expert, const float *input) {
-    calibration *c = context;
+    importance_run *c = context;
     input_sums *sums = &c->sums[weight - c->model->file->tensors];
     size_t columns = weight->dims[0], experts = weight->dims[2];
     if (!sums->squares)
@@ -62,7 +62,7 @@ static void see_input(void *context, const tensor *weight, const float *input, i
         see_row(context, weight, 0, input + row * weight->dims[0]);
 }
 
-static bool read_chunks(calibration *c, const importance_options *options, error *err) {
+static bool read_chunks(importance_run *c, const importance_options *options, error *err) {
     const gguf *file = c->model->file;
     tokenizer *tok = tokenizer_load(&file->meta, err);
     if (!tok)
@@ -86,7 +86,7 @@ static bool read_chunks(calibration *c, const importance_options *options, error
     return true;
 }
 
-static bool start_device(calibration *c, const importance_options *options, error *err) {
+static bool start_device(importance_run *c, const importance_options *options, error *err) {
     backend_options settings = options->backend;
     settings.context = c->chunk_size;
     settings.cache_tokens = ROUND_UP(c->chunk_size, PAGE_TOKENS);
@@ -104,7 +104,7 @@ static bool start_device(calibration *c, const importance_options *options, erro
     return c->device;
 }
 
-static bool run_chunk(calibration *c, size_t index, bool with_output, progress *job, error *err) {
+static bool run_chunk(importance_run *c, size_t index, bool with_output, progress *job, error *err) {
     int32_t *tokens = c->text.tokens.items + index * (size_t)c->chunk_size;
     if (c->bos != TOKEN_NONE)
         tokens[0] = c->bos;
@@ -131,7 +131,7 @@ static bool run_chunk(calibration *c, size_t index, bool with_output, progress *
     return !c->failed || fail_memory(err);
 }
 
-static bool run_chunks(calibration *c, bool with_output, error *err) {
+static bool run_chunks(importance_run *c, bool with_output, error *err) {
     progress job = {
         .label = "calibrating", .unit = "tokens", .total = c->chunk_count * (size_t)c->chunk_size};
     bool ok = progress_set(&job, 0, err);
@@ -141,7 +141,7 @@ static bool run_chunks(calibration *c, bool with_output, error *err) {
     return ok;
 }
 
-static bool store_sums(imatrix *out, const calibration *c, error *err) {
+static bool store_sums(imatrix *out, const importance_run *c, error *err) {
     const gguf *file = c->model->file;
     for (size_t i = 0; i < file->tensor_count; i++) {
         const tensor *t = file->by_name[i];
@@ -174,7 +174,7 @@ static bool store_sums(imatrix *out, const calibration *c, error *err) {
 }
 
 /* The record's id is a hash of the sums. */
-static bool record_text(imatrix *out, const calibration *c, error *err) {
+static bool record_text(imatrix *out, const importance_run *c, error *err) {
     size_t size = (size_t)c->chunk_size;
     sha256 hash = {0};
     for (const imatrix_entry *e = out->entries.items; e < out->entries.items + out->entries.count; e++)
@@ -193,7 +193,7 @@ static bool record_text(imatrix *out, const calibration *c, error *err) {
 
 bool importance_measure(imatrix *out, model *m, const importance_options *options, error *err) {
     int asked = options->backend.context;
-    calibration c = {.model = m, .chunk_size = asked ? asked : MIN(m->shape.context, DEFAULT_CHUNK_SIZE)};
+    importance_run c = {.model = m, .chunk_size = asked ? asked : MIN(m->shape.context, DEFAULT_CHUNK_SIZE)};
     *out = (imatrix){0};
     bool ok = read_chunks(&c, options, err) && start_device(&c, options, err) &&
               run_chunks(&c, options->with_output, err) && store_sums(out, &c, err) &&

@@ -14,7 +14,8 @@
 
 #define PROBE_TYPE TYPE_Q4_0
 
-/* A cost that is 30% off misplaces a fifth of a bit, so a few hundred tokens a probe are enough. */
+/* A cost that is 30% off changes a matrix's best size by only a fifth of a bit a weight, so a few hundred
+ * tokens are enough for each probe. */
 enum {
     PIECE_LENGTH = 64,
     TOKENS_A_PIECE = 2560, /* of the whole text */
@@ -25,15 +26,16 @@ enum {
     SAMPLED_EXPERTS = 8, /* of a tensor, whose rows are rounded to every type */
 };
 
-/* Sequences on their way through the model. */
-typedef struct travellers {
-    flow rows;
+/* Some sequences, and their activations at the current sublayer. */
+typedef struct sequence_set {
+    activations rows;
     int length, count;
-} travellers;
+} sequence_set;
 
+/* The model with one matrix rounded to PROBE_TYPE. */
 typedef struct probe {
     size_t tensor;
-    flow rows;
+    activations rows;
     double loss; /* on the sample of rows, as the tensor's `costs` are at first */
     double kl;
 } probe;
@@ -43,8 +45,8 @@ typedef struct sensitivity_pass {
     const cut_model *model;
     pool *workers;
     size_t width;
-    travellers gathered, pieces; /* the first give Hessians; the second are what probes start from */
-    float *before;               /* the pieces' stream before the current sublayer */
+    sequence_set gathered, pieces; /* the first give Hessians; the second are what probes start from */
+    float *before;                 /* the pieces' residual before the current sublayer */
     ARRAY(probe) probes;
     hessian inputs[SUBLAYER_MAX_WEIGHTS];
     arena mem, sublayer_mem;
@@ -58,14 +60,14 @@ bool sensitivity_tries(const tensor *t, tensor_type type) {
     return quant_grid(type) && t->dims[0] % (size_t)type_layout_of(type)->block_values == 0;
 }
 
-static size_t row_count(const travellers *t) {
+static size_t row_count(const sequence_set *t) {
     return (size_t)t->count * (size_t)t->length;
 }
 
-/* Takes the beginnings of evenly spaced sequences. `phase` is the share of a space to skip first. */
-static bool recruit(sensitivity_pass *s, travellers *t, calibration_text text, int length, int count,
-                    double phase, error *err) {
-    *t = (travellers){.length = MIN(length, text.length), .count = MIN(count, fitted_count(text))};
+/* Takes the beginnings of evenly spaced sequences. `phase` is the fraction of one spacing to skip first. */
+static bool take_sequences(sensitivity_pass *s, sequence_set *t, calibration_text text, int length, int count,
+                           double phase, error *err) {
+    *t = (sequence_set){.length = MIN(length, text.length), .count = MIN(count, fitted_count(text))};
     int32_t *tokens = ARENA_NEW(&s->mem, int32_t, row_count(t));
     if (!tokens)
         return fail_memory(err);
@@ -75,7 +77,7 @@ static bool recruit(sensitivity_pass *s, travellers *t, calibration_text text, i
                (size_t)t->length * sizeof *tokens);
     }
     t->rows.tokens = tokens;
-    return flow_fill(&t->rows, s->model, row_count(t), &s->mem, err);
+    return activations_fill(&t->rows, s->model, row_count(t), &s->mem, err);
 }
 
 static const source_tensor *tensor_at(const sensitivity_pass *s, size_t index) {
@@ -106,7 +108,7 @@ static bool gather(sensitivity_pass *s, sublayer_run *run, bool is_head, error *
         return false;
     size_t rows = (size_t)s->gathered.length;
     for (size_t k = 0; k < (size_t)s->gathered.count; k++) {
-        flow in = flow_at(s->model, s->gathered.rows, k * rows);
+        activations in = activations_at(s->model, s->gathered.rows, k * rows);
         float *residual = in.residual;
         const float *after = sublayer_apply(run, &(sublayer_work){(int)rows, in, copies, is_head, NULL}, err);
         if (!after)
@@ -140,7 +142,7 @@ static float *read_sample(sensitivity_pass *s, const source_tensor *t, size_t ma
 }
 
 /* Adds to a tensor's costs what a sample of one of its matrices loses in each type. */
-static bool try_types(sensitivity_pass *s, size_t index, size_t matrix, hessian *cost, error *err) {
+static bool try_types(sensitivity_pass *s, size_t index, size_t matrix, hessian *H, error *err) {
     const source_tensor *t = tensor_at(s, index);
     tensor_type types[TYPE_LIMIT];
     double losses[TYPE_LIMIT], noise_losses[2] = {0};
@@ -151,19 +153,19 @@ static bool try_types(sensitivity_pass *s, size_t index, size_t matrix, hessian 
     const float *sample = read_sample(s, t, matrix, err);
     if (!sample)
         return false;
-    if (!round_sample(sample, cost, types, count, losses, s->workers, err))
+    if (!gptq_try_types(sample, H, types, count, losses, s->workers, err))
         return sublayer_blame(t, err);
-    for (size_t row = 0; row < SEARCH_ROWS; row++, sample += cost->columns)
-        for (size_t j = 0; j < cost->columns; j++)
+    for (size_t row = 0; row < SEARCH_ROWS; row++, sample += H->columns)
+        for (size_t j = 0; j < H->columns; j++)
             for (size_t k = 0; k < 2; k++)
-                noise_losses[k] += (double)sample[j] * sample[j] * cost->noise[k * cost->columns + j];
+                noise_losses[k] += (double)sample[j] * sample[j] * H->noise[k * H->columns + j];
     for (size_t i = 0; i < count; i++)
         s->out->costs[index][types[i]] +=
             losses[i] + noise_losses[type_layout_of(types[i])->block_values == SUPER_BLOCK];
     return true;
 }
 
-/* The same for a tensor that is rounded plainly. */
+/* try_types() for a tensor that is rounded without a Hessian. */
 static bool try_types_plainly(sensitivity_pass *s, size_t index, error *err) {
     const source_tensor *t = tensor_at(s, index);
     size_t columns = t->info.dims[0], count = SEARCH_ROWS * columns;
@@ -183,39 +185,40 @@ static bool try_types_plainly(sensitivity_pass *s, size_t index, error *err) {
     return true;
 }
 
-/* Sets a weight's costs, and gives it the probe type in `changed`. Without a metric it is rounded plainly. */
-static bool change_weight(sensitivity_pass *s, sublayer_run *changed, int weight, hessian *cost, error *err) {
+/* Sets a weight's costs, and gives it the probe type in `changed`. Without a Hessian it is rounded plainly.
+ */
+static bool change_weight(sensitivity_pass *s, sublayer_run *changed, int weight, hessian *H, error *err) {
     size_t index = changed->sublayer->weights[weight];
-    if (!cost)
+    if (!H)
         return try_types_plainly(s, index, err) && sublayer_encode(changed, weight, PROBE_TYPE, err);
-    return try_types(s, index, 0, cost, err) &&
-           round_into_sublayer(changed, weight, (correction){0}, cost, PROBE_TYPE, s->workers, err);
+    return try_types(s, index, 0, H, err) &&
+           gptq_quantize_in_place(changed, weight, (correction){0}, H, PROBE_TYPE, s->workers, err);
 }
 
 /* Adds a probe for a weight that has been changed, and takes it through that sublayer unless it is the head.
  */
-static bool launch(sensitivity_pass *s, sublayer_run *changed, int weight, error *err) {
+static bool add_probe(sensitivity_pass *s, sublayer_run *changed, int weight, error *err) {
     const cut_model *m = s->model;
     size_t index = changed->sublayer->weights[weight], rows = row_count(&s->pieces);
     probe next = {index, {.tokens = s->pieces.rows.tokens}, s->out->costs[index][PROBE_TYPE], 0};
     if (changed->sublayer != m->sublayers.items)
         next.rows.side = s->pieces.rows.side;
-    if (!flow_fill(&next.rows, m, rows, &s->mem, err) || !(array_push(&s->probes, next) || fail_memory(err)))
+    if (!activations_fill(&next.rows, m, rows, &s->mem, err) ||
+        !(array_push(&s->probes, next) || fail_memory(err)))
         return false;
-    memcpy(next.rows.lent, s->pieces.rows.lent, rows * m->lent_width * sizeof(float));
-    flow in = next.rows;
+    memcpy(next.rows.kv, s->pieces.rows.kv, rows * m->kv_width * sizeof(float));
+    activations in = next.rows;
     in.residual = s->before;
     return changed->sublayer == m->sublayers.items + m->sublayers.count - 1 ||
            sublayer_advance(changed, in, next.rows.residual, s->pieces.length, s->pieces.count, err);
 }
 
-static bool send_probe(sensitivity_pass *s, const sublayer_run *exact, int weight, hessian *cost,
-                       error *err) {
+static bool probe_weight(sensitivity_pass *s, const sublayer_run *exact, int weight, hessian *H, error *err) {
     if (!sensitivity_covers(&exact->weights[weight]))
         return true;
     sublayer_run changed;
     sublayer_copy(&changed, exact);
-    bool ok = change_weight(s, &changed, weight, cost, err) && launch(s, &changed, weight, err);
+    bool ok = change_weight(s, &changed, weight, H, err) && add_probe(s, &changed, weight, err);
     sublayer_close(&changed);
     return ok;
 }
@@ -225,14 +228,14 @@ typedef struct expert_sampler {
     const sublayer_run *exact;
 } expert_sampler;
 
-static bool sample_expert(void *context, int weight, size_t expert, hessian *cost, error *err) {
+static bool sample_expert(void *context, int weight, size_t expert, hessian *H, error *err) {
     const expert_sampler *e = context;
     return expert % CEIL_DIV(e->exact->weights[weight].dims[2], SAMPLED_EXPERTS) ||
-           try_types(e->owner, e->exact->sublayer->weights[weight], expert, cost, err);
+           try_types(e->owner, e->exact->sublayer->weights[weight], expert, H, err);
 }
 
 /* A GGUF gives all the experts of a tensor one type, so they are one probe. */
-static bool send_expert_probes(sensitivity_pass *s, sublayer_run *exact, error *err) {
+static bool probe_experts(sensitivity_pass *s, sublayer_run *exact, error *err) {
     const sublayer_input *routed = &exact->sublayer->routed;
     experts_job job = {.inspect = sample_expert, .context = &(expert_sampler){s, exact}};
     for (int w = routed->first; w < routed->end; w++)
@@ -248,13 +251,13 @@ static bool send_expert_probes(sensitivity_pass *s, sublayer_run *exact, error *
         sublayer_run changed;
         sublayer_copy(&changed, exact);
         sublayer_give(&changed, w, PROBE_TYPE, job.blocks[w]);
-        ok = ok && launch(s, &changed, w, err);
+        ok = ok && add_probe(s, &changed, w, err);
         sublayer_close(&changed);
     }
     return ok;
 }
 
-static bool advance(sublayer_run *run, const travellers *t, flow rows, error *err) {
+static bool advance(sublayer_run *run, const sequence_set *t, activations rows, error *err) {
     return sublayer_advance(run, rows, rows.residual, t->length, t->count, err);
 }
 
@@ -268,9 +271,9 @@ static bool advance_pieces(sensitivity_pass *s, sublayer_run *exact, error *err)
 
 static bool sensitivity_embedding(sensitivity_pass *s, sublayer_run *exact, error *err) {
     bool ok = advance(exact, &s->gathered, s->gathered.rows, err) && advance_pieces(s, exact, err) &&
-              send_probe(s, exact, 0, &s->out->embedding, err);
+              probe_weight(s, exact, 0, &s->out->embedding, err);
     for (int w = 1; ok && s->out->complete && w < exact->sublayer->weight_count; w++)
-        ok = send_probe(s, exact, w, NULL, err);
+        ok = probe_weight(s, exact, w, NULL, err);
     return ok;
 }
 
@@ -279,11 +282,10 @@ static bool sensitivity_layer(sensitivity_pass *s, sublayer_run *exact, error *e
         return false;
     if (!s->out->complete)
         return advance(exact, &s->gathered, s->gathered.rows, err);
-    bool ok =
-        (!exact->sublayer->routed.end || send_expert_probes(s, exact, err)) && gather(s, exact, false, err);
+    bool ok = (!exact->sublayer->routed.end || probe_experts(s, exact, err)) && gather(s, exact, false, err);
     for (int i = 0; ok && i < exact->sublayer->input_count; i++)
         for (int w = exact->sublayer->inputs[i].first; ok && w < exact->sublayer->inputs[i].end; w++)
-            ok = send_probe(s, exact, w, &s->inputs[i], err);
+            ok = probe_weight(s, exact, w, &s->inputs[i], err);
     return ok;
 }
 
@@ -306,18 +308,18 @@ static bool score_piece(sensitivity_pass *s, sublayer_run *exact, sublayer_run *
     return ok;
 }
 
-static double kl_a_loss(const probe *p) {
+static double kl_per_loss(const probe *p) {
     return p->loss > 0 ? p->kl / p->loss : 0;
 }
 
-/* The two uses of a tied matrix become one metric, in units of the head's. */
+/* The two uses of a tied matrix become one Hessian, in units of the head's. */
 static bool join_uses(sensitivity_pass *s, probe *embedding, const probe *head, error *err) {
     hessian *joined = &s->out->embedding;
-    if (kl_a_loss(head) > 0) {
+    if (kl_per_loss(head) > 0) {
         hessian_close(joined);
         *joined = s->inputs[0];
         s->inputs[0] = (hessian){0};
-        hessian_blend(joined, 1, (float)(kl_a_loss(embedding) / kl_a_loss(head)));
+        hessian_blend(joined, 1, (float)(kl_per_loss(embedding) / kl_per_loss(head)));
     }
     /* The head's probe now scales the costs alone, so this one must leave them as they are. */
     *embedding = (probe){.tensor = head->tensor, .loss = 1, .kl = 1};
@@ -328,9 +330,10 @@ static bool join_uses(sensitivity_pass *s, probe *embedding, const probe *head, 
 static bool sensitivity_head(sensitivity_pass *s, sublayer_run *exact, error *err) {
     sublayer_run changed;
     sublayer_copy(&changed, exact);
-    memset(s->out->costs[exact->sublayer->weights[0]], 0, sizeof(type_costs)); /* a tied one has been tried */
+    memset(s->out->costs[exact->sublayer->weights[0]], 0,
+           sizeof(type_costs)); /* a tied head has the embedding's costs so far */
     bool ok = gather(s, exact, true, err) && change_weight(s, &changed, 0, &s->inputs[0], err) &&
-              launch(s, &changed, 0, err);
+              add_probe(s, &changed, 0, err);
     for (int piece = 0; ok && piece < s->pieces.count; piece++)
         ok = score_piece(s, exact, &changed, piece, err);
     sublayer_close(&changed);
@@ -338,7 +341,7 @@ static bool sensitivity_head(sensitivity_pass *s, sublayer_run *exact, error *er
         ok = join_uses(s, s->probes.items, s->probes.items + s->probes.count - 1, err);
     for (size_t i = 0; ok && i < s->probes.count; i++)
         for (tensor_type type = 0; type < TYPE_LIMIT; type++)
-            s->out->costs[s->probes.items[i].tensor][type] *= kl_a_loss(&s->probes.items[i]);
+            s->out->costs[s->probes.items[i].tensor][type] *= kl_per_loss(&s->probes.items[i]);
     return ok;
 }
 
@@ -367,8 +370,8 @@ bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text
     sensitivity_pass s = {.out = out, .model = m, .workers = workers, .width = m->width};
     if (!(out->costs || fail_memory(err)) || !hessian_open(&out->embedding, s.width, err))
         return false;
-    hessian_blend(&out->embedding, 0,
-                  1); /* a row that is looked up meets no input: its columns count alike */
+    /* An embedding's row is looked up, not multiplied, so its H is the identity. */
+    hessian_blend(&out->embedding, 0, 1);
     if (!complete && (!m->model->shape.tied || s.width % SMALL_BLOCK))
         return true;
     if (s.width % SMALL_BLOCK)
@@ -377,8 +380,9 @@ bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text
                     "use -q f16",
                     m->src->origin.path, s.width);
     int pieces = MIN(MAX(text.count * text.length / TOKENS_A_PIECE, LEAST_PIECES), MOST_PIECES);
-    bool ok = recruit(&s, &s.gathered, text, text.length, MAX(text.count / 4, LEAST_GATHERED), 0, err) &&
-              recruit(&s, &s.pieces, text, PIECE_LENGTH, pieces, 0.8, err);
+    bool ok =
+        take_sequences(&s, &s.gathered, text, text.length, MAX(text.count / 4, LEAST_GATHERED), 0, err) &&
+        take_sequences(&s, &s.pieces, text, PIECE_LENGTH, pieces, 0.8, err);
     s.before = ok ? ARENA_NEW(&s.mem, float, row_count(&s.pieces) * s.width) : NULL;
     ok = ok && (s.before || fail_memory(err)) && sensitivity_sublayers(&s, err);
     free(s.probes.items);

@@ -2,7 +2,7 @@
  *
  * One matrix at a time is rounded to a probe type, and a few tokens go on from there through the rest of the
  * source model. That measures the KL of a unit of the matrix's error; rounding a sample of its rows to every
- * type then tells how many units each one leaves. All probes travel together, so the model is read once. */
+ * type then tells how many units each one leaves. All probes advance together, so the model is read once. */
 #pragma once
 
 #include "calibrate/hessian.h"

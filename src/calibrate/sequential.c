@@ -28,7 +28,7 @@ struct sequential_pass {
     const tensor *planned;
     pool *workers;
     size_t width, sequence_size; /* in floats */
-    flow flows[VERSIONS];        /* PLAIN has only the held-out sequences; its other pages stay untouched */
+    activations rows[VERSIONS];  /* PLAIN has only the held-out sequences; its other pages stay untouched */
     sublayer_run runs[VERSIONS];
     void *tied; /* the rounded embedding, kept for the head */
     bool at_head;
@@ -41,54 +41,55 @@ struct sequential_pass {
 };
 
 /* What the fitted sequences say about one input of a sublayer. The drift is how far the rounded model has
- * strayed: in the input, or for a matrix that adds to the stream, in the stream after it. */
-typedef struct evidence {
-    hessian cost;
+ * strayed: in the input, or for a matrix that adds to the residual, in the residual after it. */
+typedef struct input_statistics {
+    hessian H;
     matrix_view drift_sums;                 /* of drift' * input */
     float *inputs[2][SUBLAYER_MAX_WEIGHTS]; /* one sequence's, for EXACT and ROUNDED */
     arena mem;
-} evidence;
+} input_statistics;
 
-static flow flow_of(const sequential_pass *r, int version, int sequence) {
-    return flow_at(r->model, r->flows[version], (size_t)sequence * (size_t)r->text.length);
+static activations activations_of(const sequential_pass *r, int version, int sequence) {
+    return activations_at(r->model, r->rows[version], (size_t)sequence * (size_t)r->text.length);
 }
 
 static bool advance(sequential_pass *r, int version, int first, error *err) {
-    flow rows = flow_of(r, version, first);
+    activations rows = activations_of(r, version, first);
     return sublayer_advance(&r->runs[version], rows, rows.residual, r->text.length, r->text.count - first,
                             err);
 }
 
-static bool evidence_open(evidence *e, const sequential_pass *r, int input, error *err) {
+static bool statistics_open(input_statistics *e, const sequential_pass *r, int input, error *err) {
     const sublayer_run *run = &r->runs[EXACT];
     const sublayer_input *in = &run->sublayer->inputs[input];
     size_t columns = run->weights[in->first].dims[0], drifts = in->adds_to_residual ? r->width : columns;
-    *e = (evidence){0};
+    *e = (input_statistics){0};
     e->drift_sums = dense(ARENA_NEW(&e->mem, float, (drifts * columns)), drifts, columns);
     for (int version = EXACT; version <= ROUNDED; version++)
         e->inputs[version][input] = ARENA_NEW(&e->mem, float, (size_t)r->text.length *columns);
     if (!e->drift_sums.values || !e->inputs[EXACT][input] || !e->inputs[ROUNDED][input])
         return fail_memory(err);
-    return hessian_open(&e->cost, columns, err);
+    return hessian_open(&e->H, columns, err);
 }
 
-/* The run for a sublayer's last input also takes the exact stream through it. */
-static bool observe(sequential_pass *r, evidence *e, int input, int sequence, error *err) {
+/* Adds one sequence to an input's statistics. For a sublayer's last input, it also advances the source
+ * model's residual, which saves a run. */
+static bool observe(sequential_pass *r, input_statistics *e, int input, int sequence, error *err) {
     const sublayer *s = r->runs[EXACT].sublayer;
     bool adds = s->inputs[input].adds_to_residual, advances = input + 1 == s->input_count && !r->at_head;
     float *after[2];
     for (int version = EXACT; version <= ROUNDED; version++) {
-        sublayer_work work = {r->text.length, flow_of(r, version, sequence), e->inputs[version],
+        sublayer_work work = {r->text.length, activations_of(r, version, sequence), e->inputs[version],
                               !adds && !(advances && version == EXACT), NULL};
         after[version] = sublayer_apply(&r->runs[version], &work, err);
         if (!after[version])
             return false;
     }
     if (advances)
-        memcpy(flow_of(r, EXACT, sequence).residual, after[EXACT], r->sequence_size * sizeof(float));
+        memcpy(activations_of(r, EXACT, sequence).residual, after[EXACT], r->sequence_size * sizeof(float));
 
     size_t rows = (size_t)r->text.length;
-    matrix_view seen = dense(e->inputs[ROUNDED][input], rows, e->cost.columns);
+    matrix_view seen = dense(e->inputs[ROUNDED][input], rows, e->H.columns);
     matrix_view drift = dense(adds ? after[ROUNDED] : e->inputs[EXACT][input], rows, e->drift_sums.rows);
     const float *wanted = adds ? after[EXACT] : drift.values, *got = adds ? drift.values : seen.values;
     for (size_t i = 0; i < rows * drift.columns; i++)
@@ -97,7 +98,7 @@ static bool observe(sequential_pass *r, evidence *e, int input, int sequence, er
         sublayer_weigh_rows(seen, dense(after[EXACT], rows, r->width));
         sublayer_weigh_rows(drift, dense(after[EXACT], rows, r->width));
     }
-    hessian_add(&e->cost, seen, r->workers);
+    hessian_add(&e->H, seen, r->workers);
     algebra_add_cross(r->workers, e->drift_sums, drift, seen);
     return true;
 }
@@ -112,11 +113,11 @@ static void offer_weight(sequential_pass *r, int weight) {
         (encoded_tensor){run->sublayer->weights[weight], run->weights[weight].data};
 }
 
-static bool round_weight(sequential_pass *r, int weight, correction change, hessian *cost, error *err) {
+static bool round_weight(sequential_pass *r, int weight, correction change, hessian *H, error *err) {
     tensor_type type = type_of(r, weight);
     if (!quant_grid(type))
         return true;
-    if (!round_into_sublayer(&r->runs[ROUNDED], weight, change, cost, type, r->workers, err))
+    if (!gptq_quantize_in_place(&r->runs[ROUNDED], weight, change, H, type, r->workers, err))
         return false;
     offer_weight(r, weight);
     return true;
@@ -137,8 +138,8 @@ static bool sequential_experts(sequential_pass *r, error *err) {
         job.types[weight] = type_of(r, weight);
     routed_text text;
     bool ok = routed_open(&text, &r->runs[EXACT], (size_t)length * (size_t)count, true, err) &&
-              routed_observe_exact(&text, &r->runs[EXACT], r->flows[EXACT], length, count, err) &&
-              routed_observe(&text, &r->runs[ROUNDED], r->flows[ROUNDED], length, count, err) &&
+              routed_observe_exact(&text, &r->runs[EXACT], r->rows[EXACT], length, count, err) &&
+              routed_observe(&text, &r->runs[ROUNDED], r->rows[ROUNDED], length, count, err) &&
               experts_round(&text, &job, r->workers, err);
     if (ok)
         count_routes(r, &text);
@@ -154,15 +155,15 @@ static bool sequential_experts(sequential_pass *r, error *err) {
 
 static bool sequential_input(sequential_pass *r, int input, error *err) {
     const sublayer_input *in = &r->runs[EXACT].sublayer->inputs[input];
-    evidence e;
-    bool ok = evidence_open(&e, r, input, err);
+    input_statistics e;
+    bool ok = statistics_open(&e, r, input, err);
     for (int sequence = 0; ok && sequence < fitted_count(r->text); sequence++)
         ok = observe(r, &e, input, sequence, err);
-    ok = ok && ((hessian_damp(&e.cost, err) && hessian_regress(&e.cost, e.drift_sums, r->workers, err)) ||
+    ok = ok && ((hessian_damp(&e.H, err) && hessian_regress(&e.H, e.drift_sums, r->workers, err)) ||
                 sublayer_blame(sublayer_source(&r->runs[EXACT], in->first), err));
     for (int weight = in->first; ok && weight < in->end; weight++)
-        ok = round_weight(r, weight, (correction){e.drift_sums.values, !in->adds_to_residual}, &e.cost, err);
-    hessian_close(&e.cost);
+        ok = round_weight(r, weight, (correction){e.drift_sums.values, !in->adds_to_residual}, &e.H, err);
+    hessian_close(&e.H);
     arena_free(&e.mem);
     return ok;
 }
@@ -176,7 +177,8 @@ static bool open_sublayer(sequential_pass *r, size_t index, error *err) {
         tensor_type type = type_of(r, weight);
         if (type == TYPE_F32 || type == r->runs[EXACT].weights[weight].type)
             continue;
-        /* Narrowing to 16 bits is not calibrated, nor is a second table, but their errors count. */
+        /* Narrowing to 16 bits is not calibrated, nor is a table of per-layer inputs, but later matrices see
+         * their errors. */
         bool calibrated = quant_grid(type) && (index > 0 || weight == 0);
         if (!sublayer_encode(&r->runs[PLAIN], weight, type, err) ||
             (!calibrated && !sublayer_encode(&r->runs[ROUNDED], weight, type, err)))
@@ -219,11 +221,11 @@ static bool sequential_head(sequential_pass *r, error *err) {
         const bool *counts = r->counts + (row - first);
         kl_base against;
         size_t at = row * r->width;
-        ok = kl_base_open(&against, &r->runs[EXACT], r->flows[EXACT].residual + at, (int)MIN(step, end - row),
+        ok = kl_base_open(&against, &r->runs[EXACT], r->rows[EXACT].residual + at, (int)MIN(step, end - row),
                           err) &&
-             kl_base_compare(&against, &r->runs[ROUNDED], r->flows[ROUNDED].residual + at, counts,
+             kl_base_compare(&against, &r->runs[ROUNDED], r->rows[ROUNDED].residual + at, counts,
                              &r->verdict->calibrated, r->workers, err) &&
-             kl_base_compare(&against, &r->runs[PLAIN], r->flows[PLAIN].residual + at, counts,
+             kl_base_compare(&against, &r->runs[PLAIN], r->rows[PLAIN].residual + at, counts,
                              &r->verdict->plain, r->workers, err);
         kl_base_close(&against);
     }
@@ -251,8 +253,8 @@ sequential_pass *sequential_open(const sequential_job *job, error *err) {
     };
     bool ok = progress_set(&r->job, 0, err);
     for (int version = 0; ok && version < VERSIONS; version++) {
-        r->flows[version].tokens = r->text.tokens;
-        ok = flow_fill(&r->flows[version], r->model, tokens, &r->mem, err);
+        r->rows[version].tokens = r->text.tokens;
+        ok = activations_fill(&r->rows[version], r->model, tokens, &r->mem, err);
     }
     if (ok)
         return r;

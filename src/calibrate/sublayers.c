@@ -9,14 +9,14 @@
 #include "convert/mix.h"
 #include "quant/quant.h"
 
-bool flow_fill(flow *f, const cut_model *m, size_t rows, arena *mem, error *err) {
+bool activations_fill(activations *f, const cut_model *m, size_t rows, arena *mem, error *err) {
     f->residual = f->residual ? f->residual : ARENA_NEW(mem, float, (rows * m->width));
     f->side = f->side ? f->side : ARENA_NEW(mem, float, (rows * m->side_width + 1));
-    f->lent = f->lent ? f->lent : ARENA_NEW(mem, float, (rows * m->lent_width + 1));
-    return (f->residual && f->side && f->lent) || fail_memory(err);
+    f->kv = f->kv ? f->kv : ARENA_NEW(mem, float, (rows * m->kv_width + 1));
+    return (f->residual && f->side && f->kv) || fail_memory(err);
 }
 
-/* In 16 bits if that loses nothing, because a layer's experts are large. */
+/* Loads a weight without rounding. It tries 16 bits first, because a layer's experts are large. */
 static bool load_exactly(sublayer_run *run, int weight, error *err) {
     static const tensor_type halves[] = {TYPE_BF16, TYPE_F16};
     for (size_t i = 0; i < COUNT_OF(halves); i++) {
@@ -136,7 +136,8 @@ static void copy_input(void *context, const tensor *weight, const float *input, 
             memcpy(copies[i], input, (size_t)rows * weight->dims[0] * sizeof *input);
 }
 
-static void copy_route(void *context, int row, int rank, int expert, float share, const float *input) {
+static void copy_route(void *context, int row, int rank, int expert, float routing_weight,
+                       const float *input) {
     const watcher *w = context;
     const route_copy *copy = w->work->routes;
     const op *o = &w->run->ops[w->run->sublayer->routed_op];
@@ -144,7 +145,7 @@ static void copy_route(void *context, int row, int rank, int expert, float share
         memcpy(copy->inputs + (size_t)row * o->in_width, input, (size_t)o->in_width * sizeof *input);
     if (copy->experts) {
         copy->experts[row * o->experts.used + rank] = expert;
-        copy->shares[row * o->experts.used + rank] = share;
+        copy->routing_weights[row * o->experts.used + rank] = routing_weight;
     }
 }
 
@@ -160,14 +161,14 @@ static bool exchange_shared_kv(const sublayer_run *run, const sublayer_work *wor
     if (!compute->calls->read_slot(compute, o->in, qkv, count, err))
         return false;
     for (size_t row = (size_t)work->rows; row-- > 0;) {
-        float *lent = work->in.lent + row * run->owner->lent_width + shared->column;
+        float *kept = work->in.kv + row * run->owner->kv_width + shared->column;
         float *own = qkv + row * width + queries;
-        if (shared->shared_kv)
+        if (shared->is_reader)
             memmove(qkv + row * width, qkv + row * queries, queries * sizeof *qkv);
-        memcpy(shared->shared_kv ? own : lent, shared->shared_kv ? lent : own,
+        memcpy(shared->is_reader ? own : kept, shared->is_reader ? kept : own,
                (size_t)shared->width * sizeof *own);
     }
-    return !shared->shared_kv || compute->calls->write_slot(compute, o->in, qkv, count, err);
+    return !shared->is_reader || compute->calls->write_slot(compute, o->in, qkv, count, err);
 }
 
 static bool run_ops(sublayer_run *run, const sublayer_work *work, batch b, batch_result *result, error *err) {
@@ -216,11 +217,11 @@ float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) 
     return run->prog.has_head ? result.logits : (float *)result.residual;
 }
 
-bool sublayer_advance(sublayer_run *run, flow in, float *out, int length, int count, error *err) {
+bool sublayer_advance(sublayer_run *run, activations in, float *out, int length, int count, error *err) {
     size_t rows = (size_t)length, width = run->owner->width;
     for (size_t at = 0; at < rows * (size_t)count; at += rows) {
-        const float *after =
-            sublayer_apply(run, &(sublayer_work){.rows = length, .in = flow_at(run->owner, in, at)}, err);
+        const float *after = sublayer_apply(
+            run, &(sublayer_work){.rows = length, .in = activations_at(run->owner, in, at)}, err);
         if (!after)
             return false;
         memcpy(out + at * width, after, rows * width * sizeof *out);

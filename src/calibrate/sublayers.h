@@ -4,20 +4,20 @@
 #include "calibrate/algebra.h"
 #include "calibrate/cut.h"
 
-/* Rows on their way through the model: all that passes from one sublayer to the next. */
-typedef struct flow {
+/* All that passes from one sublayer to the next, for some tokens. */
+typedef struct activations {
     const int32_t *tokens;
     float *residual;
     float *side; /* SLOT_SIDE, which the first sublayer writes */
-    float *lent; /* see `shared_kv`; each run of a lender writes it */
-} flow;
+    float *kv;   /* see `shared_kv`; each run of a KV source layer writes it */
+} activations;
 
 /* Allocates whichever of its arrays are NULL. */
-bool flow_fill(flow *f, const cut_model *m, size_t rows, arena *mem, error *err);
+bool activations_fill(activations *f, const cut_model *m, size_t rows, arena *mem, error *err);
 
-static inline flow flow_at(const cut_model *m, flow f, size_t row) {
-    return (flow){f.tokens ? f.tokens + row : NULL, f.residual + row * m->width, f.side + row * m->side_width,
-                  f.lent + row * m->lent_width};
+static inline activations activations_at(const cut_model *m, activations f, size_t row) {
+    return (activations){f.tokens ? f.tokens + row : NULL, f.residual + row * m->width,
+                         f.side + row * m->side_width, f.kv + row * m->kv_width};
 }
 
 /* A sublayer with particular weights. A zeroed one is closed, and an open one must not move. */
@@ -40,11 +40,12 @@ void sublayer_copy(sublayer_run *run, const sublayer_run *other);
 void sublayer_close(sublayer_run *run);
 /* Hands a weight's data, which came from malloc(), to the run. */
 void sublayer_give(sublayer_run *run, int weight, tensor_type type, void *data);
-/* Takes it back, which leaves the run fit only to be closed. NULL if the data is not the run's own. */
+/* Takes ownership of a weight's data back; the run may then only be closed. NULL if the run does not own it.
+ */
 void *sublayer_take(sublayer_run *run, int weight);
 /* Gives one weight another type, and returns room for its data, to be filled before the next run. */
 void *sublayer_retype(sublayer_run *run, int weight, tensor_type type, error *err);
-/* Likewise, and fills it as a plain conversion would. */
+/* Gives one weight another type, rounded as a plain conversion would. */
 bool sublayer_encode(sublayer_run *run, int weight, tensor_type type, error *err);
 
 static inline const source_tensor *sublayer_source(const sublayer_run *run, int weight) {
@@ -54,26 +55,27 @@ static inline const source_tensor *sublayer_source(const sublayer_run *run, int 
 /* Room for what the routed experts see. */
 typedef struct route_copy {
     float *inputs;    /* one a row */
-    int32_t *experts; /* NULL, or with the shares: [row][rank] */
-    float *shares;
+    int32_t *experts; /* NULL, or [row][rank], like the routing weights */
+    float *routing_weights;
 } route_copy;
 
-/* One sequence, or for the head any rows. */
+/* The input of one run: a sequence, or any rows if the sublayer is the head. */
 typedef struct sublayer_work {
     int rows;
-    flow in; /* the head needs only the stream */
+    activations in; /* the head needs only the residual */
     /* NULL, or for each of the sublayer's inputs NULL or room for a copy of it. */
     float *const *inputs;
     bool inputs_only;         /* stop at the last input that is wanted */
     const route_copy *routes; /* or NULL */
 } sublayer_work;
 
-/* Returns the stream after the sublayer, or the head's logits, valid until the next call; NULL on failure. */
+/* Returns the residual after the sublayer, or the head's logits, valid until the next call; NULL on failure.
+ */
 float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err);
-/* source_blame(), except for a failure that is not the tensor's. */
+/* source_blame(), unless the failure is an interrupt or a lack of memory. Always false. */
 bool sublayer_blame(const source_tensor *t, error *err);
-/* Divides each row by the size of the same row of the stream. The next norm does that to whatever is added to
- * the stream, so a few tokens with huge values must not count for more than the rest. */
+/* Divides each row by the RMS of the same row of the residual. The next norm does that to whatever is added
+ * to the residual, so a few tokens with huge values must not count for more than the rest. */
 void sublayer_weigh_rows(matrix_view rows, matrix_view residual);
-/* Takes `count` sequences of `length` rows through a sublayer before the head. `out` may be `in.stream`. */
-bool sublayer_advance(sublayer_run *run, flow in, float *out, int length, int count, error *err);
+/* Takes `count` sequences of `length` rows through a sublayer before the head. `out` may be `in.residual`. */
+bool sublayer_advance(sublayer_run *run, activations in, float *out, int length, int count, error *err);

@@ -15,9 +15,10 @@
 #include "search/candidates.h"
 #include "search/mmproj.h"
 #include "search/page.h"
+#include "search/source_files.h"
 
 typedef struct arguments {
-    const char *output, *contract;
+    const char *output, *contract, *lora;
     double max_kl, min_rate; /* negative if not given */
     uint64_t max_memory;
     word_list corpora;
@@ -41,6 +42,7 @@ static const option options[] = {
      AT(contract)},
     {"--corpus", "FILE", "text or JSON Lines; may be repeated (default: the model writes its own)",
      OPTION_LIST, AT(corpora)},
+    {"--lora", "FOLDER", "merge a PEFT LoRA adapter into the model first", OPTION_TEXT, AT(lora)},
     {"--tokens", "N", "about how many tokens to evaluate on (4096)", OPTION_INT, AT(work.evaluation_tokens),
      .min = PLAN_LEAST_LENGTH, .max = PLAN_MOST_TOKENS},
     {"--calibration-tokens", "N", "the most tokens to calibrate on (4096)", OPTION_INT,
@@ -65,13 +67,10 @@ typedef struct search_run {
 
 /* Fails if writing this file would replace one of the command's inputs. */
 static bool check_output(const search_run *s, const char *path, error *err) {
-    bool ok = output_check(path, s->args->contract, err) && output_check(path, s->origin.path, err);
+    bool ok = output_check(path, s->args->contract, err) && source_check_output(&s->origin, path, err) &&
+              output_check(path, s->args->lora, err);
     for (size_t i = 0; ok && i < s->args->corpora.count; i++)
         ok = output_check(path, s->args->corpora.items[i], err);
-    gguf *file = ok && s->origin.kind == SOURCE_GGUF ? gguf_open(s->origin.path, NULL) : NULL;
-    for (size_t i = 0; ok && file && i < file->part_count; i++)
-        ok = output_check(path, file->parts[i].path, err);
-    gguf_close(file);
     return ok;
 }
 
@@ -166,7 +165,7 @@ static bool prepare(search_run *s, const char *model_name, error *err) {
     if ((args->contract && !contract_read(&s->terms, args->contract, err)) ||
         !source_locate(&s->origin, model_name, NULL, &s->mem, err) || !name_outputs(s, err))
         return false;
-    reference_options how = {.threads = args->backend.threads};
+    reference_options how = {.threads = args->backend.threads, .adapter = args->lora};
     reference *ref = reference_open(&s->origin, &how, err);
     if (!ref)
         return false;
@@ -250,7 +249,9 @@ static bool conclude(search_run *s, const candidate_search *search, error *err) 
 static int run(void *given, word_list operands, error *err) {
     console_catch_interrupts();
     search_run s = {.args = given};
-    source *src = prepare(&s, operands.items[0], err) ? source_open(&s.origin, NULL, err) : NULL;
+    source *src = prepare(&s, operands.items[0], err) ? source_open(&s.origin, s.args->lora, err) : NULL;
+    if (src)
+        source_files_narrow(src, s.space.source_files);
     bool ok = src && provide_tower(&s, src, err);
     candidate_search search = {.space = &s.space,
                                .mmproj_path = s.mmproj_path,

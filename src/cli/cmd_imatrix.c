@@ -13,7 +13,7 @@
 typedef struct arguments {
     importance_options how;
     word_list corpora;
-    const char *output;
+    const char *output, *lora;
     bool json;
 } arguments;
 
@@ -23,6 +23,7 @@ static const option options[] = {
     {"--corpus -f --file", "FILE", "plain text, or JSON Lines of texts or chats; may be repeated",
      OPTION_LIST, AT(corpora)},
     {"-o --output --output-file", "OUT", "where to write (default: imatrix.gguf)", OPTION_TEXT, AT(output)},
+    {"--lora", "FOLDER", "merge a PEFT LoRA adapter into the model first", OPTION_TEXT, AT(lora)},
     {"-c --context --ctx-size", "N", "tokens in a chunk (default: 512)", OPTION_INT, AT(how.backend.context),
      .max = MODEL_MAX_CONTEXT},
     {"--chunks", "N", "the most chunks to use (default: all)", OPTION_INT, AT(how.max_chunks), .min = 1,
@@ -84,9 +85,10 @@ static bool check_arguments(const arguments *args, error *err) {
 static char *find_model(const arguments *args, const char *name, error *err) {
     arena mem = {0};
     model_source origin;
-    bool ok = source_locate(&origin, name, NULL, &mem, err) && output_check(args->output, origin.path, err);
+    bool ok = output_check(args->output, args->lora, err) && source_locate(&origin, name, NULL, &mem, err) &&
+              source_check_output(&origin, args->output, err);
     arena_free(&mem);
-    return ok ? resolve_unquantized(name, args->how.backend.threads, err) : NULL;
+    return ok ? resolve_unquantized(name, args->lora, args->how.backend.threads, err) : NULL;
 }
 
 static int run(void *given, word_list operands, error *err) {

@@ -23,6 +23,8 @@ static const option options[] = {
     {"-o --output", "FILE", "the teacher file to write (required)", OPTION_TEXT, AT(request.path)},
     {"--corpus -f", "FILE", "text or JSON Lines; may be repeated (default: the model writes its own)",
      OPTION_LIST, AT(corpora)},
+    {"--lora", "FOLDER", "merge a PEFT LoRA adapter into the model first", OPTION_TEXT,
+     AT(reference.adapter)},
     {"--tokens", "N", "about how many tokens to use (4096)", OPTION_INT, AT(tokens), .min = PLAN_LEAST_LENGTH,
      .max = PLAN_MOST_TOKENS},
     {"--length -c", "N", "the most tokens in one passage (256)", OPTION_INT, AT(length),
@@ -87,6 +89,8 @@ static bool check_output(const arguments *args, error *err) {
     for (size_t i = 0; i < args->corpora.count; i++)
         if (!output_check(path, args->corpora.items[i], err))
             return false;
+    if (!output_check(path, args->reference.adapter, err))
+        return false;
     if (!request->replace && file_exists(path) && !file_is_folder(path))
         return fail(err, "%s: already exists; give --force to replace it", path);
     return atomic_file_check(path, err);
@@ -98,7 +102,7 @@ static int run(void *given, word_list operands, error *err) {
     arena mem = {0};
     model_source origin;
     bool ok = check_output(args, err) && source_locate(&origin, operands.items[0], NULL, &mem, err) &&
-              output_check(args->request.path, origin.path, err);
+              source_check_output(&origin, args->request.path, err);
     reference *ref = ok ? reference_open(&origin, &args->reference, err) : NULL;
     ok = ref && teach(args, ref, err);
     reference_close(ref);

@@ -11,6 +11,7 @@
 #include "cluster/place.h"
 #include "cluster/shard.h"
 #include "convert/resolve.h"
+#include "convert/text_record.h"
 
 static bool allocate(split_set *set, int count, error *err) {
     set->stages = ARENA_NEW(&set->mem, manifest, count);
@@ -179,6 +180,11 @@ bool split_write(split_set *out, const split_request *request, error *err) {
     bool ok = whole &&
               (!whole->shape.pooling ||
                fail(err, "%s: only a model that generates text can be served in stages", request->model)) &&
+              (!text_record_is_embedded(&whole->file->meta) ||
+               fail(err,
+                    "%s: holds hashes from which its calibration text can be guessed, and the stages would "
+                    "too; run `ingot patch` on it first",
+                    path)) &&
               plan(out, whole, &common, request, err) && publish(out, whole, request->root, err);
     model_close(whole);
     free(path);

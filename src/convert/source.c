@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output_check.h"
 #include "base/report.h"
 #include "base/util.h"
 #include "convert/mix.h"
@@ -67,6 +68,15 @@ char *source_name_with(const model_source *origin, const char *adapter, arena *m
         return name;
     const char *own = source_name(&(model_source){SOURCE_FOLDER, .path = adapter}, mem);
     return own ? arena_printf(mem, "%s-%s", name, own) : NULL;
+}
+
+bool source_check_output(const model_source *origin, const char *output, error *err) {
+    gguf *file = origin->kind == SOURCE_GGUF ? gguf_open(origin->path, NULL) : NULL;
+    bool ok = output_check(output, origin->path, err);
+    for (size_t i = 0; ok && file && i < file->part_count; i++)
+        ok = output_check(output, file->parts[i].path, err);
+    gguf_close(file);
+    return ok;
 }
 
 const source_tensor *source_find(const source *src, const char *name) {

@@ -39,6 +39,9 @@ typedef struct source {
  * `quant` is NULL or overrides a repository's `:quant`. */
 bool source_locate(model_source *out, const char *reference, const char *quant, arena *mem, error *err);
 
+/* output_check() for a model: a folder's files, or every part of a GGUF. */
+bool source_check_output(const model_source *origin, const char *output, error *err);
+
 /* `adapter` is a PEFT folder, whose tokenizer and chat template replace the model's. With NULL, an adapter
  * saved in the model's own folder is merged, as transformers does. The strings must outlive the source. */
 source *source_open(const model_source *origin, const char *adapter, error *err);

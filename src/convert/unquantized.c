@@ -26,11 +26,7 @@ static bool choose_quant(const model_source *origin, const char *adapter, const 
     return *quant;
 }
 
-char *resolve_unquantized(const char *model, int threads, error *err) {
-    return resolve_unquantized_adapted(model, NULL, threads, err);
-}
-
-char *resolve_unquantized_adapted(const char *model, const char *adapter, int threads, error *err) {
+char *resolve_unquantized(const char *model, const char *adapter, int threads, error *err) {
     arena mem = {0};
     model_source origin;
     const char *quant;

@@ -7,7 +7,6 @@
  */
 tensor_type source_float_type(const source *src);
 
-/* As resolve_model(), but a Hugging Face model keeps its own precision unless it names a `:quant`. */
-char *resolve_unquantized(const char *model, int threads, error *err);
-/* The same with a PEFT adapter, or NULL. Merged weights are f32, which holds them without rounding. */
-char *resolve_unquantized_adapted(const char *model, const char *adapter, int threads, error *err);
+/* As resolve_model(), but a Hugging Face model keeps its own precision unless it names a `:quant`. `adapter`
+ * is a PEFT folder or NULL. Merged weights are f32, which holds them without rounding. */
+char *resolve_unquantized(const char *model, const char *adapter, int threads, error *err);

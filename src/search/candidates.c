@@ -121,7 +121,8 @@ static bool try_plain(searcher *s, const char *quant, error *err) {
     return why.kind == ERROR_MEMORY ? note(s, quant, &why, err) : fail_as(err, why.kind, "%s", why.message);
 }
 
-/* With the source's own type where even q8_0 is too rough, and with smaller quants while they still pass. */
+/* Tries the usual quants; the source's own type if even q8_0 fails the quality gates; and smaller quants for
+ * as long as they pass. */
 static bool try_plain_quants(searcher *s, error *err) {
     static const char *const usual[] = {"q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"};
     static const char *const small[] = {"q3_k_m", "q2_k"};
@@ -136,7 +137,8 @@ static bool try_plain_quants(searcher *s, error *err) {
     return ok;
 }
 
-/* Gates other than the mean KL show only in which files they have stopped. */
+/* The mean KL that a calibrated file should aim at. If another gate is stricter than the one on the mean KL,
+ * this lies between the KLs of the files that passed and of those that failed. */
 static double target_kl(const searcher *s) {
     double limit = s->search->terms->gates[GATE_KL_MEAN].limit;
     if (isnan(s->best_failing_kl) || s->best_failing_kl > limit)
@@ -155,7 +157,7 @@ typedef struct calibrator {
     uint64_t last_bytes;
 } calibrator;
 
-/* Infinite for a size that is too small for the model. */
+/* Predicts the KL of a file of this size. It is infinite if no file is that small. */
 static bool predict(calibrator *c, uint64_t size, const char *path, double *kl, error *err) {
     conversion probe;
     error why = {0};
@@ -207,7 +209,7 @@ static bool make_calibrated(calibrator *c, const char *path, error *err) {
     return ok;
 }
 
-/* A name says what its file aimed at, so a run with another aim makes other files. */
+/* The name holds the target, so that a resumed run with other limits does not reuse the file. */
 static const char *name_round(const calibrator *c, int round, char out[96]) {
     char cap[32] = "";
     if (c->most_bytes < c->s->largest)

@@ -8,6 +8,7 @@
 #include "corpus/self_corpus.h"
 #include "eval/contract/content_hash.h"
 #include "eval/teacher/teach.h"
+#include "search/source_files.h"
 
 enum {
     WORKSPACE_VERSION = 1,
@@ -32,41 +33,56 @@ static bool has_visible_files(const char *folder) {
     return found;
 }
 
-static bool check_inputs(const char *path, json_t *inputs, const char *folder, error *err) {
-    json_t *earlier = json_read_object(path, err), *value;
+static bool check_inputs(const json_t *earlier, json_t *inputs, const char *folder, error *err) {
     const char *key;
-    bool ok = earlier != NULL;
-    json_object_foreach (inputs, key, value) {
-        if (ok && !json_equal(value, json_object_get(earlier, key)))
-            ok = fail(err, "%s: holds a run whose %s differs; remove it or choose another -o", folder, key);
-    }
-    json_decref(earlier);
-    return ok;
+    json_t *value;
+    json_object_foreach (inputs, key, value)
+        if (!json_equal(value, json_object_get(earlier, key)))
+            return fail(err, "%s: holds a run whose %s differs; remove it or choose another -o", folder, key);
+    return true;
 }
 
-/* inputs.json says what the folder's files were made from, and that they are ours to use and replace. It is
- * private, because it has a hash of the corpus. */
-static bool claim_folder(workspace *w, const workspace_request *request, const digest *source,
-                         const corpus *given, error *err) {
+static json_t *describe_inputs(const workspace_request *request, const digest *source_hash,
+                               const corpus *given, error *err) {
     sha256 hash = {0};
     digest text;
     if (request->corpus_count) {
         sha256_add(&hash, given->tokens.items, given->tokens.count * sizeof *given->tokens.items);
         sha256_add(&hash, given->starts.items, given->starts.count * sizeof *given->starts.items);
     }
-    const char *path = sha256_finish(&hash, &text, err) ? workspace_path(w, "inputs", ".json", err) : NULL;
+    if (!sha256_finish(&hash, &text, err))
+        return NULL;
+    return json_made(json_pack("{si so so si si}", "version", WORKSPACE_VERSION, "source",
+                               json_digest(source_hash), "corpus",
+                               request->corpus_count ? json_digest(&text) : json_null(), "tokens",
+                               request->evaluation_tokens, "calibration_tokens", request->calibration_tokens),
+                     err);
+}
+
+/* inputs.json says what the folder's files were made from, and that they are ours to use and replace. It is
+ * private, because it has a hash of the corpus. */
+static bool claim_folder(workspace *w, const workspace_request *request, const reference *ref,
+                         digest *source_hash, const corpus *given, error *err) {
+    const char *path = workspace_path(w, "inputs", ".json", err);
     if (!path || !file_make_folders(w->folder, 0777, err))
         return false;
     bool resumes = file_exists(path);
     if (!resumes && has_visible_files(w->folder))
         return fail(err, "%s: holds other files; give -o a new or empty folder", w->folder);
-    json_t *inputs =
-        json_pack("{si so so si si}", "version", WORKSPACE_VERSION, "source", json_digest(source), "corpus",
-                  request->corpus_count ? json_digest(&text) : json_null(), "tokens",
-                  request->evaluation_tokens, "calibration_tokens", request->calibration_tokens);
-    bool ok = json_made(inputs, err) &&
-              (resumes ? check_inputs(path, inputs, w->folder, err) : json_save(path, inputs, 0600, err));
+    json_t *earlier = resumes ? json_read_object(path, err) : NULL,
+           *first_files = json_member(earlier, "files");
+    json_t *files = earlier || !resumes ? source_files_describe(ref, err) : NULL;
+    json_t *inputs = files && source_files_identify(ref, files, first_files, source_hash, err)
+                         ? describe_inputs(request, source_hash, given, err)
+                         : NULL;
+    bool ok = inputs && (!resumes || check_inputs(earlier, inputs, w->folder, err));
+    if (ok && !first_files)
+        ok = (json_object_set(inputs, "files", files) == 0 || fail_memory(err)) &&
+             json_save(path, inputs, 0600, err);
+    w->source_files = json_incref(first_files ? first_files : files);
     json_decref(inputs);
+    json_decref(files);
+    json_decref(earlier);
     if (ok && resumes)
         log_line(LOG_NOTE, "resuming in %s", w->folder);
     return ok;
@@ -102,7 +118,8 @@ static bool write_own_text(workspace *w, const reference *ref, calibration_text 
            save_tokens(path, out, err);
 }
 
-/* From what evaluation left of the user's corpus or, if that is NULL, by the model. */
+/* Cuts the calibration text from `unused`, which is what evaluation left of the user's corpus. If that is
+ * NULL, the model writes the text. */
 static bool prepare_text(workspace *w, const reference *ref, size_t tokens, const token_list *unused,
                          error *err) {
     const metadata *meta = &ref->model->file->meta;
@@ -118,7 +135,7 @@ static bool prepare_text(workspace *w, const reference *ref, size_t tokens, cons
     return ok;
 }
 
-static bool make_teacher(workspace *w, const reference *ref, const digest *source, teacher_plan *plan,
+static bool make_teacher(workspace *w, const reference *ref, const digest *source_hash, teacher_plan *plan,
                          const char *path, error *err) {
     size_t dropped;
     if (!teacher_plan_exclude(plan, &w->fitted, &dropped, err))
@@ -127,12 +144,13 @@ static bool make_teacher(workspace *w, const reference *ref, const digest *sourc
         log_line(LOG_NOTE, "%zu evaluation passages overlap the calibration text, and are left out", dropped);
     teacher_header header;
     digest written;
-    return teacher_make(ref, source, plan, &(teacher_request){.path = path, .limits = TEACHER_DEFAULT_LIMITS},
-                        &header, &written, err);
+    return teacher_make(ref, source_hash, plan,
+                        &(teacher_request){.path = path, .limits = TEACHER_DEFAULT_LIMITS}, &header, &written,
+                        err);
 }
 
 static bool prepare(workspace *w, const workspace_request *request, const reference *ref,
-                    const digest *source, const corpus *given, error *err) {
+                    const digest *source_hash, const corpus *given, error *err) {
     const char *path = workspace_path(w, "teacher", "", err);
     if (!path)
         return false;
@@ -145,25 +163,26 @@ static bool prepare(workspace *w, const workspace_request *request, const refere
                teacher_plan_make(&plan, ref, given, (int)tokens, PLAN_DEFAULT_LENGTH, err)) &&
               (!request->calibrates ||
                prepare_text(w, ref, (size_t)request->calibration_tokens, given ? &plan.unused : NULL, err)) &&
-              (has_teacher || make_teacher(w, ref, source, &plan, path, err));
+              (has_teacher || make_teacher(w, ref, source_hash, &plan, path, err));
     teacher_plan_free(&plan);
     return ok && teacher_open(&w->targets, path, err);
 }
 
 bool workspace_open(workspace *w, const workspace_request *request, const reference *ref, error *err) {
     corpus given = {0};
-    digest source;
-    bool ok =
-        reference_identify(ref, &source, err) && corpus_read(&given, request->corpora, request->corpus_count,
-                                                             ref->tok, &ref->model->file->meta, false, err);
-    ok = ok && claim_folder(w, request, &source, &given, err) &&
-         prepare(w, request, ref, &source, request->corpus_count ? &given : NULL, err);
+    digest source_hash;
+    bool ok = reference_identify(ref, &source_hash, err) &&
+              corpus_read(&given, request->corpora, request->corpus_count, ref->tok, &ref->model->file->meta,
+                          false, err);
+    ok = ok && claim_folder(w, request, ref, &source_hash, &given, err) &&
+         prepare(w, request, ref, &source_hash, request->corpus_count ? &given : NULL, err);
     corpus_free(&given);
     return ok;
 }
 
 void workspace_close(workspace *w) {
     teacher_close(&w->targets);
+    json_decref(w->source_files);
     free(w->fitted.items);
     arena_free(&w->mem);
     *w = (workspace){0};

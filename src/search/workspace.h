@@ -2,6 +2,7 @@
  * appears whole, so a later run resumes by using what is there. */
 #pragma once
 
+#include "base/json.h"
 #include "corpus/sequences.h"
 #include "eval/teacher/file.h"
 
@@ -15,6 +16,7 @@ typedef struct workspace_request {
 /* A zeroed one is closed. */
 typedef struct workspace {
     const char *folder;
+    json_t *source_files; /* as they were when the run began: see source_files.h */
     teacher targets;
     calibration_text text; /* without tokens if there is to be no calibration, or can be none */
     window_list fitted;    /* the windows of that text, less what is held out */

@@ -8,8 +8,8 @@ from html.parser import HTMLParser
 
 import gguf
 import pytest
-from convert_support import bf16_folder
-from measure_support import CONTRACT, measure, write_json, write_prose
+from convert_support import bf16_folder, convert, edit_json, hand_made_adapter, metadata, stored_tensors
+from measure_support import CONTRACT, Teacher, measure, prose, write_json, write_prose
 from serving import wait_until
 from support import INGOT, ingot
 
@@ -169,3 +169,78 @@ def test_a_folder_with_other_work_is_left_alone(home, out, tmp_path):
     assert "corpus differs" in auto(home, out, "--corpus", write_prose(tmp_path / "text.txt"), status=1)[1]
     assert "holds other files" in auto(home, tmp_path, status=1)[1]
     assert stamps(out, "*") == before
+
+
+def test_a_file_that_is_not_read_does_not_end_a_run(home, out, tmp_path):
+    source = shutil.copytree(home / "m<b>", tmp_path / "m<b>")
+    words = "auto", source, *arguments(home, out)[2:], "--calibrated", 0
+    for name in "vocab.json", "trainer_state.json":
+        (source / name).write_text("{}")
+    (out / "q6_k.gguf").unlink()
+    before = stamps(out, "q8_0*")
+    verdict = json.loads(measure(*words, cache=home).stdout)
+    assert stamps(out, "q8_0*") == before
+    assert {r["code"] for c in verdict["candidates"] for r in c["reasons"]} <= {"quality_gate"}
+    (source / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert "source differs" in measure(*words, cache=home, status=1).stderr
+
+
+def test_an_older_runs_calibrated_file_loses_its_hashes(home, out):
+    options = "--max-kl", kl_of(out, "q4_k_m"), "--calibrated", 1
+    auto(home, out, *options)
+    [candidate] = out.glob("calibrated*.gguf")
+    ingot("patch", candidate, "--set=ingot.calibration.short_spans=u32[]:[1,2]")
+    edit_json(out / "inputs.json", files=None)
+    auto(home, out, *options)
+    assert not any("spans" in key for path in out.glob("*.gguf") for key in metadata(path))
+    assert (out / "inputs.json").stat().st_mode & 0o777 == 0o600
+
+
+def test_an_adapter_is_merged_for_teacher_imatrix_and_auto(home, tmp_path):
+    source, text = home / "m<b>", write_prose(tmp_path / "text.txt", 100)
+    lora = hand_made_adapter(tmp_path / "lora", "model.layers.0.self_attn.v_proj", 128, 256)
+    merged = convert(source, tmp_path / "merged.gguf", "f32", "--lora", lora)
+    found = []
+    for model in [source, "--lora", lora], [merged], [source]:
+        measure("teacher", *model, "-f", text, "--force", "-o", tmp_path / "t", cache=home)
+        measure("imatrix", *model, "-f", text, "-c", 64, "-o", tmp_path / "i.gguf", cache=home)
+        found.append((Teacher.read(tmp_path / "t").logits.tobytes(), stored_tensors(tmp_path / "i.gguf")))
+    assert found[0] == found[1] and all(a != b for a, b in zip(*found[1:], strict=True))
+
+    verdict, _ = auto(home, tmp_path / "out", "--lora", lora, "--calibrated", 0)
+    expected = convert(merged, tmp_path / "q.gguf", verdict["winner"]["artifact"].removesuffix(".gguf"))
+    assert stored_tensors(tmp_path / "out" / "winner.gguf") == stored_tensors(expected)
+    assert "source differs" in auto(home, tmp_path / "out", status=1)[1]
+
+
+def test_a_shared_system_prompt_counts_for_no_candidate(home, tmp_path):
+    turns = [("system", prose(25)), ("user", "Go on.")]
+    chats = [[*turns, ("assistant", prose(8, seed))] for seed in range(1, 30)]
+    corpus = write_json(tmp_path / "c.json", [[{"role": r, "content": c} for r, c in chat] for chat in chats])
+    auto(home, tmp_path / "out", "--corpus", corpus, "--calibrated", 1, "--calibration-tokens", 1024)
+    passages = Teacher.read(tmp_path / "out" / "teacher").passages
+    assert all(prompt > 100 and len(tokens) - prompt < 50 for tokens, prompt in passages)
+    [calibrated] = (tmp_path / "out").glob("calibrated*.receipt.json")
+    assert read(calibrated)["leakage"] == {"calibration": "recorded", "leaked_tokens": 0}
+
+
+def test_no_output_replaces_an_input(home, out, tmp_path):
+    source, text = home / "m<b>", write_prose(tmp_path / "text.gguf")
+    lora = hand_made_adapter(tmp_path / "lora", "model.layers.0.self_attn.v_proj", 128, 256)
+    (tmp_path / "link").symlink_to(text)
+    convert(source, tmp_path / "parts.gguf", "bf16", "--split-max-tensors", 8)
+    first, second = sorted(tmp_path.glob("parts-*"))
+    inputs = [text, second, source / "config.json", lora / "adapter_config.json", out / "contract.json"]
+    before = [path.read_bytes() for path in inputs]
+    commands = [
+        ("auto", source, "--corpus", tmp_path / "link", "-o", text),
+        ("auto", first, "-o", second),
+        ("auto", source, "--contract", out / "contract.json", "-o", out),
+        ("imatrix", first, "-f", text, "-o", second),
+    ]
+    for command in ["teacher", "--force"], ["imatrix"]:
+        outputs = tmp_path / "link", source / "config.json", lora / "adapter_config.json"
+        commands += [(*command, source, "--lora", lora, "-f", text, "-o", path) for path in outputs]
+    for command in commands:
+        assert "is one of the inputs" in measure(*command, cache=home, status=2).stderr, command
+    assert [path.read_bytes() for path in inputs] == before

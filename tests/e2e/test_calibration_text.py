@@ -121,6 +121,11 @@ def test_patch_alone_strips_an_older_file(tmp_path, old):
     assert "nothing to change" in ingot("patch", path, env=env, status=2).stderr
 
 
+def test_an_older_file_is_not_split_into_stages(tmp_path):
+    assert "ingot patch" in ingot("split", OLD_MODEL, "--stages", 2, "-o", tmp_path / "out", status=1).stderr
+    assert not list(tmp_path.iterdir())
+
+
 def old_hash(tokens):
     """Of 8 tokens, as version 0.1.0 computed it: FNV-1a, and the low half of SplitMix64's finalizer."""
     x = 0xCBF29CE484222325

@@ -23,7 +23,7 @@ static struct {
     arena mem;
     pool *one, *three;
     float *weights, *inputs, *fresh_inputs;
-    hessian cost;
+    hessian H;
 } the;
 
 /* A few strong shared factors and weak noise, as activations have. */
@@ -49,15 +49,15 @@ static int set_up(void **state) {
     const float *loadings = random_floats(&the.mem, &seed, FACTORS * COLUMNS, 1);
     the.inputs = correlated_inputs(loadings, 2);
     the.fresh_inputs = correlated_inputs(loadings, 3);
-    assert_ok(hessian_open(&the.cost, COLUMNS, &err), &err);
-    hessian_add(&the.cost, dense(the.inputs, SAMPLES, COLUMNS), the.three);
-    assert_ok(hessian_damp(&the.cost, &err), &err);
+    assert_ok(hessian_open(&the.H, COLUMNS, &err), &err);
+    hessian_add(&the.H, dense(the.inputs, SAMPLES, COLUMNS), the.three);
+    assert_ok(hessian_damp(&the.H, &err), &err);
     return 0;
 }
 
 static int tear_down(void **state) {
     (void)state;
-    hessian_close(&the.cost);
+    hessian_close(&the.H);
     pool_destroy(the.one);
     pool_destroy(the.three);
     arena_free(&the.mem);
@@ -68,7 +68,7 @@ static bool try_rounding(const float *weights, correction change, tensor_type ty
                          pool *workers, error *err) {
     source_tensor t = {
         .info = {"w", TYPE_F32, 2, {COLUMNS, ROWS, 1, 1}, sizeof(float[ROWS][COLUMNS]), .data = weights}};
-    return round_matrix(&t, 0, change, &the.cost, type, blocks, workers, err);
+    return gptq_quantize(&t, 0, change, &the.H, type, blocks, workers, err);
 }
 
 static float *decoded(tensor_type type, const void *blocks) {
@@ -128,14 +128,14 @@ static void the_reported_loss_is_that_of_the_stored_blocks(void **state) {
             continue;
         double reported, actual = 0;
         error err;
-        assert_ok(round_sample(the.weights, &the.cost, &type, 1, &reported, the.one, &err), &err);
+        assert_ok(gptq_try_types(the.weights, &the.H, &type, 1, &reported, the.one, &err), &err);
         float *misses = rounded(the.weights, (correction){0}, type, the.one);
         for (int i = 0; i < ROWS * COLUMNS; i++)
             misses[i] -= the.weights[i];
         for (const float *e = misses; e < misses + SEARCH_ROWS * COLUMNS; e += COLUMNS)
             for (int i = 0; i < COLUMNS; i++)
                 for (int j = i; j < COLUMNS; j++)
-                    actual += (i == j ? 1.0 : 2.0) * e[i] * e[j] * the.cost.hessian[i * COLUMNS + j];
+                    actual += (i == j ? 1.0 : 2.0) * e[i] * e[j] * the.H.values[i * COLUMNS + j];
         if (fabs(reported / actual - 1) > 0.005)
             fail_msg("%s: reported %g, but it is %g", type_name(type), reported, actual);
     }
@@ -196,12 +196,12 @@ static void solving_undoes_multiplying(void **state) {
     algebra_add_gram(the.three, dense(upper, N, N), dense(a, 2 * N, N), 1);
     algebra_add_cross(the.three, dense(full, N, N), dense(a, 2 * N, N), dense(a, 2 * N, N));
     algebra_add_product(dense(product, M, N), dense(x, M, N), dense(full, N, N));
-    require(algebra_factor(the.three, dense(upper, N, N)));
+    require(algebra_cholesky(the.three, dense(upper, N, N)));
     algebra_solve(the.three, dense(product, M, N), dense(upper, N, N));
     for (int i = 0; i < M * N; i++)
         require(fabsf(product[i] - x[i]) < 1e-3f);
     full[N * N - 1] = -1;
-    require(!algebra_factor(the.three, dense(full, N, N)));
+    require(!algebra_cholesky(the.three, dense(full, N, N)));
 }
 
 static void a_hessian_survives_dead_inputs_and_refuses_nan(void **state) {
@@ -211,7 +211,7 @@ static void a_hessian_survives_dead_inputs_and_refuses_nan(void **state) {
     error err;
     assert_ok(hessian_open(&m, SMALL_BLOCK, &err), &err);
     hessian_add(&m, dense(inputs, 1, SMALL_BLOCK), the.one);
-    assert_ok(hessian_damp(&m, &err) && hessian_order(&m, SMALL_BLOCK, the.one, &err), &err);
+    assert_ok(hessian_damp(&m, &err) && hessian_cholesky(&m, SMALL_BLOCK, the.one, &err), &err);
     inputs[3] = NAN;
     hessian_add(&m, dense(inputs, 1, SMALL_BLOCK), the.one);
     assert_fails(hessian_damp(&m, &err), &err, "NaN");

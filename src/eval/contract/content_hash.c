@@ -10,6 +10,14 @@ json_t *json_digest(const digest *value) {
     return json_string(digest_hex(value, hex));
 }
 
+json_t *json_string_list(const metadata *meta, const char *key) {
+    const meta_entry *entry = meta_find_array(meta, key, META_STRING);
+    json_t *list = json_array();
+    for (size_t i = 0; entry && i < entry->count; i++)
+        list = json_appended(list, json_text_of(((const meta_string *)entry->values)[i].data));
+    return list;
+}
+
 /* Only Jansson's printer sorts, and only ours prints reals as other languages do. */
 static json_t *with_sorted_keys(const json_t *value, error *err) {
     char *text = json_dumps(value, JSON_SORT_KEYS | JSON_ENCODE_ANY);

@@ -3,9 +3,12 @@
 
 #include "base/json.h"
 #include "base/sha256.h"
+#include "format/metadata.h"
 
 /* A digest as a JSON string. */
 json_t *json_digest(const digest *value);
+/* A key's strings as a JSON array, which is empty if the key is absent. */
+json_t *json_string_list(const metadata *meta, const char *key);
 
 /* The SHA-256 of a value as compact JSON, with sorted keys. */
 bool json_hash(const json_t *value, char out[DIGEST_HEX_SIZE], error *err);

@@ -78,18 +78,30 @@ static bool check_hash(judgement *j, const json_t *object, const char *member) {
     return valid;
 }
 
-/* A file of ours lists the hashes of what it was converted from, and a source's hash is the hash of those. */
-static void judge_lineage(judgement *j, const json_t *inputs, const char *wanted) {
+/* A file of ours lists the hashes of what it was converted from, and a source's hash is the hash of those:
+ * the model's files, and then any adapter's. */
+static bool is_source(const json_t *recipe, bool with_adapter, const char *wanted,
+                      char hex[DIGEST_HEX_SIZE]) {
+    const json_t *lists[] = {json_member(recipe, "inputs"),
+                             with_adapter ? json_member(recipe, "lora") : NULL};
     sha256 all = {0};
-    for (size_t i = 0; i < json_array_size(inputs); i++) {
-        const json_t *hex = json_array_get(inputs, i);
-        if (json_is_string(hex))
-            sha256_add(&all, json_string_value(hex), json_string_length(hex));
+    for (size_t list = 0; list < COUNT_OF(lists); list++) {
+        for (size_t i = 0; i < json_array_size(lists[list]); i++) {
+            const json_t *input = json_array_get(lists[list], i);
+            if (json_is_string(input))
+                sha256_add(&all, json_string_value(input), json_string_length(input));
+        }
     }
     digest source = {0};
-    char hex[DIGEST_HEX_SIZE];
     sha256_finish(&all, &source, NULL);
-    if (json_array_size(inputs) && strcmp(digest_hex(&source, hex), wanted) != 0)
+    return strcmp(digest_hex(&source, hex), wanted) == 0;
+}
+
+/* A file that was made from a GGUF still names the adapter that had been merged into that GGUF. */
+static void judge_lineage(judgement *j, const json_t *recipe, const char *wanted) {
+    char hex[DIGEST_HEX_SIZE];
+    size_t inputs = json_array_size(json_member(recipe, "inputs"));
+    if (inputs && !is_source(recipe, false, wanted, hex) && !is_source(recipe, true, wanted, hex))
         reject(j, REJECT_WRONG_SOURCE, 0,
                "the file was converted from %s, but the contract's source is %s; convert it from that", hex,
                wanted);
@@ -111,7 +123,7 @@ static void judge_bindings(judgement *j, const contract *c, const json_t *receip
     }
     const char *source = c->pins[IDENTITY_SOURCE];
     if (source && strcmp(source, receipt_identity(receipt, "source")) == 0)
-        judge_lineage(j, json_member(json_member(receipt, "recipe"), "inputs"), source);
+        judge_lineage(j, json_member(receipt, "recipe"), source);
 }
 
 static void judge_quality(judgement *j, const contract *c, const json_t *quality) {

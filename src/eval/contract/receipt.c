@@ -83,14 +83,6 @@ json_t *receipt_describe_artifact(const gguf *file, const char *receipt_path, er
     return json_made(artifact, err);
 }
 
-static json_t *string_list(const metadata *meta, const char *key) {
-    const meta_entry *entry = meta_find_array(meta, key, META_STRING);
-    json_t *list = json_array();
-    for (size_t i = 0; entry && i < entry->count; i++)
-        list = json_appended(list, json_text_of(((const meta_string *)entry->values)[i].data));
-    return list;
-}
-
 /* Every file has tensor types, whoever made it; the rest is what a file of ours says of itself. */
 json_t *receipt_describe_recipe(const gguf *file, error *err) {
     sha256 layout = {0};
@@ -104,11 +96,13 @@ json_t *receipt_describe_recipe(const gguf *file, error *err) {
     digest hash;
     const char *options = meta_get_string(&file->meta, "ingot.recipe");
     bool ok = sha256_finish(&layout, &hash, NULL);
-    return json_made(content_hash_add(json_pack("{so so so so so}", "options", json_text_of(options),
-                                                "inputs", string_list(&file->meta, "ingot.source.sha256"),
-                                                "imatrix", string_list(&file->meta, "ingot.imatrix.sha256"),
-                                                "types", types, "layout", ok ? json_digest(&hash) : NULL)),
-                     err);
+    json_t *recipe = json_pack("{so so so so so}", "options", json_text_of(options), "inputs",
+                               json_string_list(&file->meta, "ingot.source.sha256"), "imatrix",
+                               json_string_list(&file->meta, "ingot.imatrix.sha256"), "types", types,
+                               "layout", ok ? json_digest(&hash) : NULL);
+    if (meta_find(&file->meta, "ingot.lora.sha256"))
+        json_put(&recipe, "lora", json_string_list(&file->meta, "ingot.lora.sha256"));
+    return json_made(content_hash_add(recipe), err);
 }
 
 json_t *receipt_read(const char *path, error *err) {

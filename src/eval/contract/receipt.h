@@ -1,5 +1,5 @@
 /* A receipt: everything that was measured on one file, bound by hashes to what it was measured with.
- * docs/measuring.md gives the format. */
+ * docs/internals/measuring.md gives the format. */
 #pragma once
 
 #include "backend/backend.h"

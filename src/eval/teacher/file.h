@@ -1,5 +1,5 @@
-/* The teacher file, whose layout docs/measuring.md gives: a header, the plan, a row for each point, a
- * continuation for each prompt, and the SHA-256 of all that, which is the teacher's identity. */
+/* The teacher file, whose layout docs/internals/measuring.md gives: a header, the plan, a row for each point,
+ * a continuation for each prompt, and the SHA-256 of all that, which is the teacher's identity. */
 #pragma once
 
 #include "base/atomic_file.h"
