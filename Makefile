@@ -10,7 +10,7 @@ FUZZ_SECONDS ?= 600
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ingot-dev
 PYTHON_TOOLS := $(TOOLS)/venv/bin
-C_FILES = $(shell find examples include src tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+C_FILES = $(shell find bench examples include src tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(CMAKE_FLAGS) $(2)
 
 # The shell reads these from the environment, so that quotes in them stay text.

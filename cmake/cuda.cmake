@@ -20,13 +20,17 @@ if(NOT INGOT_CUDA)
   return()
 endif()
 
-# sm_80's code also runs on sm_86 and sm_89, and the driver compiles sm_90's PTX for newer cards.
+# The driver compiles sm_90's PTX for the cards that are not named. sm_120 takes CUDA 12.8.
+find_package(CUDAToolkit 12 REQUIRED)
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPU architectures to compile for")
+  set(architectures 80-real 86-real 89-real 90)
+  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND architectures 120-real)
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "The GPU architectures to compile for")
 endif()
 set(CMAKE_CUDA_STANDARD 17)
 enable_language(CUDA)
-find_package(CUDAToolkit 12 REQUIRED)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS src/backend/cuda/module/*.c src/backend/cuda/kernels/*.cu)
 add_library(ingot-cuda MODULE ${cuda_sources})
@@ -39,3 +43,7 @@ endif()
 target_compile_options(ingot-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_options}>")
 target_link_libraries(ingot-cuda PRIVATE ingot_core CUDA::cublas)
 target_link_options(ingot-cuda PRIVATE LINKER:--as-needed LINKER:--no-undefined)
+
+add_executable(cuda_pack EXCLUDE_FROM_ALL bench/cuda_pack.c $<FILTER:$<TARGET_OBJECTS:ingot-cuda>,INCLUDE,/weights.cu>)
+set_target_properties(cuda_pack PROPERTIES LINKER_LANGUAGE CUDA)
+target_link_libraries(cuda_pack PRIVATE ingot_core CUDA::cudart_static)

@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs the GPU tests and benchmarks on an existing build, and prints a table. `make gpu` builds first.
 #
-#   scripts/gpu.sh [ops] [sanitizer] [models] [server] [speed]      all five by default
+#   scripts/gpu.sh [ops] [small] [sanitizer] [models] [server] [speed] [types]      all by default
 #
 # INGOT_BUILD is the build folder, PYTHON has the test packages, and PYTEST_ADDOPTS reaches pytest. Logs and
 # the benchmark's models (30 GB) go to $INGOT_BUILD/gpu.
@@ -14,8 +14,15 @@ mkdir -p "$work" || exit
 
 # A skipped test must not pass for a run on the GPU.
 check_ops() {
-    ("$@" "$INGOT_BUILD/tests/test_cuda" && "$@" "$INGOT_BUILD/tests/test_cuda_models") 2>&1 | tee "$work/last.log"
+    (for test in "$INGOT_BUILD"/tests/test_cuda*; do
+        [ "${test##*_}" = layouts ] || "$@" "$test" || exit
+    done) 2>&1 | tee "$work/last.log"
     [ "${PIPESTATUS[0]}" = 0 ] && ! grep -q SKIPPED "$work/last.log"
+}
+
+# With the shared memory of a consumer card.
+check_small() {
+    check_ops env INGOT_CUDA_SHARED_KB=99
 }
 
 check_sanitizer() {
@@ -51,13 +58,24 @@ check_speed() {
     [ "${PIPESTATUS[0]}" = 0 ]
 }
 
-[ $# -gt 0 ] || set -- ops sanitizer models server speed
+check_types() {
+    local types=(iq1_s iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_xs)
+    [ -f "$work/llama-3.2-1b.gguf" ] || "$python" bench/gpu_model.py llama-3.2-1b "$INGOT_BUILD/ingot" \
+        "$work/llama-3.2-1b.gguf" --also "${types[@]}" || return
+    for shape in llama-3.2-1b "${types[@]/#/llama-3.2-1b-}"; do
+        echo "$shape"
+        bench -p 0 --no-ceilings || return
+    done >"$work/types.txt"
+    cmake --build "$INGOT_BUILD" --target cuda_pack && "$INGOT_BUILD/cuda_pack" >>"$work/types.txt"
+}
+
+[ $# -gt 0 ] || set -- ops small sanitizer models server speed types
 status=0
 for part in "$@"; do
     SECONDS=0
     if "check_$part" >"$work/$part.log" 2>&1; then
         printf '%-10s passed  %4d s\n' "$part" $SECONDS
-        [ "$part" != speed ] || cat "$work/speed.txt"
+        [ ! -f "$work/$part.txt" ] || cat "$work/$part.txt"
     else
         printf '%-10s FAILED  %4d s  see %s\n' "$part" $SECONDS "$work/$part.log"
         status=1

@@ -28,6 +28,18 @@ target_link_libraries(library_chat PRIVATE libingot)
 target_link_options(test_world PRIVATE LINKER:--wrap=system_seconds)
 target_compile_definitions(test_stored_states PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
+# The kernels' headers are C++, and this test compiles some of them for the host.
+if(INGOT_CUDA)
+  enable_language(CXX)
+  find_package(CUDAToolkit REQUIRED)
+  add_executable(test_cuda_layouts unit/test_cuda_layouts.cpp)
+  set_target_properties(test_cuda_layouts PROPERTIES CXX_STANDARD 17)
+  target_compile_options(test_cuda_layouts PRIVATE -O0 -Wall -Wextra -Wno-parentheses $<$<BOOL:${INGOT_WERROR}>:-Werror>)
+  target_link_libraries(test_cuda_layouts PRIVATE test_support CUDA::toolkit)
+  add_dependencies(unit_tests test_cuda_layouts)
+  add_test(NAME test_cuda_layouts COMMAND test_cuda_layouts)
+endif()
+
 # With this folder in LD_LIBRARY_PATH, a program finds a driver and a CUDA module that need no GPU.
 add_library(fake_gpu MODULE fake_gpu/module.c)
 target_link_libraries(fake_gpu PRIVATE ingot_core)

@@ -5,7 +5,9 @@
 #include "base/system.h"
 #include "base/util.h"
 
-#define NAN_FAILURE "the model computes NaN, so it is damaged; download it again"
+#define NAN_FAILURE                                                                                          \
+    "the model computes NaN: it is damaged, so download it again, or on a GPU its activations pass the "     \
+    "range of f16, so use --device cpu"
 
 bool runner_init(runner *r, const engine_model *parts, error *err) {
     backend *compute = parts->device;

@@ -194,9 +194,10 @@ typedef struct STORED block_iq1_m {
     uint16_t scales[4]; /* four scales of 3 bits, then 4 bits of d, its lowest first */
 } block_iq1_m;
 
-#ifdef __CUDACC__
-#define FORMAT_TABLE static const __device__
-#define FORMAT_FUNCTION static inline __host__ __device__
+/* The GPU's codebooks are computed from these at compile time. */
+#ifdef __cplusplus
+#define FORMAT_TABLE static constexpr __device__
+#define FORMAT_FUNCTION static constexpr __host__ __device__
 #else
 #define FORMAT_TABLE static const
 #define FORMAT_FUNCTION static inline

@@ -127,6 +127,26 @@ static void matrices_with_scales_match(void **state) {
     assert_int_equal(mismatches, 0);
 }
 
+/* Each matrix has another type, so that several codebooks share a kernel. */
+static void every_type_runs_as_experts(void **state) {
+    (void)state;
+    need_gpu();
+    experts_case c = {256, 256, 5, {TYPE_IQ1_M, TYPE_IQ1_S, TYPE_IQ2_S}, {.used = 5}, 0};
+    for (tensor_type type = 0; type < TYPE_LIMIT; type++) {
+        if (!type_layout_of(type) || !quant_can_decode(type))
+            continue;
+        memmove(c.types + 1, c.types, 2 * sizeof *c.types);
+        c.types[0] = type;
+        pair *both = start_pair((backend_options){.exact = true}, build_experts, &c);
+        snprintf(both->name, sizeof both->name, "%s experts", type_name(type));
+        static const int counts[] = {1, 3, 30, 70};
+        for (size_t i = 0; i < COUNT_OF(counts); i++)
+            compare_batch(both, (int[SEQUENCES]){counts[i]}, 1);
+        stop_pair(both);
+    }
+    assert_int_equal(mismatches, 0);
+}
+
 typedef struct attention_case {
     attention_op heads;
     rope_spec rope;
@@ -163,6 +183,19 @@ static void build_attention(op_builder *p, const void *how) {
     add_attention(p, c->heads, c->rope);
 }
 
+/* A card with 99 KB of shared memory must refuse heads of 512, and nothing else. */
+static bool has_shared_memory_for(const attention_case *c) {
+    op_builder p = {0};
+    build_attention(&p, c);
+    size_t bytes;
+    error err;
+    bool fits = cuda->measure(&p.prog, &(backend_options){.context = 64}, &bytes, &err);
+    if (!fits)
+        assert_fails(fits, &err, "up to 256, not 512");
+    arena_free(&p.mem);
+    return fits;
+}
+
 static void attention_matches(void **state) {
     (void)state;
     need_gpu();
@@ -171,6 +204,8 @@ static void attention_matches(void **state) {
     for (size_t i = 0; i < COUNT_OF(attention_cases) * COUNT_OF(modes); i++) {
         size_t which = i / COUNT_OF(modes), mode = i % COUNT_OF(modes);
         if (attention_cases[which].bidirectional && modes[mode].cache != CACHE_F16)
+            continue;
+        if (!has_shared_memory_for(&attention_cases[which]))
             continue;
         pair *both = start_pair(modes[mode], build_attention, &attention_cases[which]);
         snprintf(both->name, sizeof both->name, "attention case %zu, mode %zu", which, mode);
@@ -255,6 +290,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(every_type_embeds_and_multiplies),
         cmocka_unit_test(feed_forward_blocks_match),
         cmocka_unit_test(experts_match),
+        cmocka_unit_test(every_type_runs_as_experts),
         cmocka_unit_test(matrices_with_scales_match),
         cmocka_unit_test(attention_matches),
         cmocka_unit_test(a_window_goes_on_from_an_earlier_position),

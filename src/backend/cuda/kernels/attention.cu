@@ -32,6 +32,10 @@ DEVICE int first_visible_page(const attention &work, int position) {
     return max(0, position + 1 - (int)window_of(work)) / PAGE_TOKENS;
 }
 
+DEVICE half_bits *result_row(const attention &work, int row) {
+    return work.operand + (size_t)row * operand_stride(work.heads * work.head_size);
+}
+
 DEVICE void put_result(const attention &work, int row, int head, int k, float2 pair, float scale) {
     if (k >= work.head_size)
         return;
@@ -40,8 +44,7 @@ DEVICE void put_result(const attention &work, int row, int head, int k, float2 p
         const float *gates = input_head(work, row, head) + work.head_size + k;
         pair = {pair.x * sigmoid(gates[0]), pair.y * sigmoid(gates[1])};
     }
-    half_bits *out = work.operand + (size_t)row * operand_stride(work.heads * work.head_size);
-    *(uint32_t *)(out + operand_place(head * work.head_size + k)) = finite_pair(pair.x, pair.y);
+    *(uint32_t *)(result_row(work, row) + operand_place(head * work.head_size + k)) = to_pair(pair.x, pair.y);
 }
 
 __global__ void compute_rope_table(rope_rule rope, const batch_row *rows, float2 *rope_table) {
@@ -73,21 +76,30 @@ HOST_AND_DEVICE int input_heads(const attention &work) {
     return work.heads + (work.shared_kv ? 0 : 2 * work.kv_heads);
 }
 
-/* One warp a head: queries go to scratch space, keys and values to the cache. */
+/* A warp takes one head of a row: queries go to scratch space, keys and values to the KV cache.
+ *
+ * Earlier rows of a tile multiply this row's value by a weight of zero, which would spread a NaN to them and
+ * to the requests that share their pages. So a value that f16 cannot hold is stored as zeros, and its key as
+ * NaN, which masking does hide. Each key and its value go to neighbouring warps, and so to one block. */
 template <int D>
 __global__ void __launch_bounds__(PREPARE_THREADS) prepare_heads(const __grid_constant__ attention work) {
     await_earlier_kernels();
-    int row = blockIdx.x, head = (blockIdx.y * PREPARE_THREADS + threadIdx.x) / WARP;
-    if (head >= input_heads(work))
+    int row = blockIdx.x, index = (blockIdx.y * PREPARE_THREADS + threadIdx.x) / WARP;
+    int query = min(index, input_heads(work) - 1) - (input_heads(work) - work.heads);
+    int is_value = index % 2, kv_head = index / 2;
+    if (index == 0)
+        clear_padding(result_row(work, row), work.heads * work.head_size, threadIdx.x, WARP);
+    warp_head<D> prepared(work, row, query >= 0 ? query : work.heads + is_value * work.kv_heads + kv_head);
+    if (__syncthreads_or(query < 0 && is_value && !prepared.fits_f16()))
+        prepared.fill(query < 0 && is_value ? 0 : NAN);
+    if (index >= input_heads(work))
         return;
-    warp_head<D> prepared(work, row, head);
-    if (head < work.heads) {
-        half_bits *out = work.queries + ((size_t)row * work.heads + head) * D;
+    if (query >= 0) {
+        half_bits *out = work.queries + ((size_t)row * work.heads + query) * D;
         prepared.each([&](int k, half_bits value) { out[k] = value; });
         return;
     }
     batch_row at = work.rows[row];
-    int is_value = head >= work.heads + work.kv_heads, kv_head = head - work.heads - is_value * work.kv_heads;
     prepared.store(cached_head(work, at, at.position, kv_head),
                    is_value * PAGE_TOKENS + at.position % PAGE_TOKENS, work.cache_bits);
 }
@@ -335,6 +347,8 @@ __global__ void __launch_bounds__(LONE_THREADS, D <= 256 ? 2 : 1)
     pages.start();
     if (stores_own(work))
         await_earlier_kernels_for_next_too();
+    if (work.independent && blockIdx.x == 0 && split == 0)
+        clear_padding(result_row(work, row), work.heads * work.head_size, threadIdx.x, LONE_THREADS);
     if (work.independent)
         block.prepare(stores_own(work) && (page_count - 1) % splits == split, cached);
     else

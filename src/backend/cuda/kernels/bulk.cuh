@@ -6,6 +6,14 @@
 
 #if __CUDA_ARCH__ >= 900
 
+/* On sm_120 the `cluster` form compiles to a call into the driver. The `cta` form came with CUDA 12.8, as did
+ * sm_120. */
+#if CUDART_VERSION >= 12080
+#define BULK_TARGET "shared::cta"
+#else
+#define BULK_TARGET "shared::cluster"
+#endif
+
 DEVICE void init_copy_barrier(uint32_t barrier) {
     asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -19,7 +27,7 @@ DEVICE void copy_bulk(uint32_t to, const uint8_t *from, int bytes, uint32_t barr
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+    asm volatile("cp.async.bulk." BULK_TARGET ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1], %2, [%3], %4;" ::"r"(to),
                  "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
                  : "memory");

@@ -86,6 +86,21 @@ template <int D> struct warp_head {
             rotate();
     }
 
+    /* Of this lane's values. */
+    DEVICE bool fits_f16() const {
+        bool fits = true;
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            fits &= fabsf(values[i]) <= 65504;
+        return fits;
+    }
+
+    DEVICE void fill(float value) {
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            values[i] = value;
+    }
+
     DEVICE void rotate() {
 #pragma unroll 1
         for (int distance = 1; distance < WARP; distance *= 2) {
@@ -95,16 +110,22 @@ template <int D> struct warp_head {
         }
     }
 
+    /* The bits of the warp's largest magnitude. Unlike fmaxf(), this lets a NaN win. */
+    DEVICE static uint32_t largest_magnitude(float value) {
+        return __reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(value)));
+    }
+
     /* Each writes value `at` of a cached head, and returns it as the cache has it. */
     DEVICE static float store_byte(uint8_t *head, int at, float value) {
-        float step = warp_reduce(fabsf(value), max_of()) / 127;
+        float step = __uint_as_float(largest_magnitude(value)) / 127;
         int8_t code = (int8_t)__float2int_rn(step > 0 ? value / step : 0);
         ((int8_t *)head)[at] = code;
         return (float)code * store_step(head + 2 * PAGE_TOKENS * D, at, step);
     }
 
     DEVICE static float store_nibble(uint8_t *head, int at, float value) {
-        unsigned largest = __ballot_sync(ALL_LANES, fabsf(value) == warp_reduce(fabsf(value), max_of()));
+        unsigned largest =
+            __ballot_sync(ALL_LANES, __float_as_uint(fabsf(value)) == largest_magnitude(value));
         float step =
             store_step(head + PAGE_TOKENS * D, at, __shfl_sync(ALL_LANES, value, __ffs(largest) - 1) / -8);
         int code = min(max(__float2int_rn(step ? value / step : 0), -8), 7);
@@ -115,7 +136,7 @@ template <int D> struct warp_head {
     }
 
     DEVICE static float store_step(uint8_t *steps, int at, float step) {
-        half_bits stored = finite_half(step);
+        half_bits stored = to_half(step);
         if (at % WARP == 0)
             ((half_bits *)steps)[at / WARP] = stored;
         return half_value(stored);
@@ -127,7 +148,7 @@ template <int D> struct warp_head {
         if (bits == 16) {
             UNROLL
             for (int i = 0; i < COUNT; i++)
-                ((half_bits *)head)[first + i * WARP] = finite_half(values[i]);
+                ((half_bits *)head)[first + i * WARP] = to_half(values[i]);
             return;
         }
         UNROLL
@@ -139,14 +160,14 @@ template <int D> struct warp_head {
     template <class Put> DEVICE void each(Put put) const {
         UNROLL
         for (int i = 0; i < COUNT; i++)
-            put(threadIdx.x % WARP + i * WARP, finite_half(values[i]));
+            put(threadIdx.x % WARP + i * WARP, to_half(values[i]));
     }
 };
 
 /* Codes `index` and `index + 1` of a word's signed codes. */
 template <int Bits> DEVICE uint32_t scaled_codes(uint32_t word, int index, float step) {
     auto code = [&](int i) { return (float)((int32_t)(word << (32 - Bits * (i + 1))) >> (32 - Bits)); };
-    return finite_pair(code(index) * step, code(index + 1) * step);
+    return to_pair(code(index) * step, code(index + 1) * step);
 }
 
 template <int D, int Threads, int Bits>
@@ -181,5 +202,5 @@ DEVICE void fetch_page(shared_rows<D> to, const uint8_t *head, int keys, int bit
     UNROLL
     for (int i = 0; i < 2 * PAGE_TOKENS; i += Threads / UNITS)
         copy_async(shared_address(to.unit(first + i, unit)), (const uint4 *)head + threadIdx.x + i * UNITS,
-                   first + i % PAGE_TOKENS < keys);
+                   first + i % PAGE_TOKENS < keys ? 16 : 0);
 }

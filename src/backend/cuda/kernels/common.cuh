@@ -1,14 +1,8 @@
 /* Launching, reductions, and the instructions that CUDA C++ has no name for. */
 #pragma once
 
-#include <cuda_fp16.h>
+#include "backend/cuda/kernels/instructions.cuh"
 
-#include "backend/cuda/kernels/kernels.h"
-
-#define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
-
-constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
 
 /* Kernels can share a processor only if they divide its memory between L1 and shared memory alike. */
@@ -66,30 +60,12 @@ DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-template <class To, class From> DEVICE To bits_as(From from) {
-    To to;
-    memcpy(&to, &from, sizeof to);
-    return to;
-}
-
-/* Never infinite or NaN, so that multiplying by zero always gives zero. */
-DEVICE uint32_t finite_pair(float low, float high) {
-    half2 limit = __float2half2_rn(65504);
-    return bits_as<uint32_t>(__hmin2(__hmax2(__floats2half2_rn(low, high), __hneg2(limit)), limit));
-}
-
-/* Never infinite, but NaN stays, so that damage shows in the logits. */
-DEVICE uint32_t saturated_pair(float low, float high) {
-    half2 limit = __float2half2_rn(65504);
-    return bits_as<uint32_t>(__hmin2_nan(__hmax2_nan(__floats2half2_rn(low, high), __hneg2(limit)), limit));
-}
-
-DEVICE half_bits finite_half(float value) {
-    return (half_bits)finite_pair(value, 0);
-}
-
-DEVICE float half_value(half_bits bits) {
-    return __half2float(__ushort_as_half(bits));
+/* Some `threads` threads, of which this is number `thread`, zero what follows `width` values of an operand's
+ * row. */
+DEVICE void clear_padding(half_bits *row, int width, int thread, int threads) {
+#pragma unroll 1
+    for (int k = width + thread; k < operand_stride(width); k += threads)
+        row[operand_place(k)] = 0;
 }
 
 struct sum_of {
@@ -126,10 +102,9 @@ DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
 
-/* Starts copying 16 bytes to shared memory; unless `present`, it writes zeros. */
-DEVICE void copy_async(uint32_t to, const void *from, bool present = true) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
-                 : "memory");
+/* Starts filling 16 bytes of shared memory: `bytes` are copied, and the rest are zeros. */
+DEVICE void copy_async(uint32_t to, const void *from, int bytes = 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 DEVICE void end_copy_group() {

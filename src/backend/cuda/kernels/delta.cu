@@ -131,11 +131,13 @@ struct head_ending {
         float scale =
             rsqrtf(__fdividef(warp_reduce(squares, sum_of()), (float)size) + work.rule.out_norm.epsilon);
         half_bits *out = work.operand + (size_t)row * operand_stride(work.rule.value_heads * size);
+        if (head == 0)
+            clear_padding(out, work.rule.value_heads * size, lane, WARP);
         UNROLL
         for (int i = 0; i < COUNT; i++)
             if (lane + i * WARP < size)
                 out[operand_place(head * size + lane + i * WARP)] =
-                    finite_half(values[i] * scale * weights[i] * activate(gates[i], ACTIVATION_SILU));
+                    to_half(values[i] * scale * weights[i] * activate(gates[i], ACTIVATION_SILU));
     }
 };
 

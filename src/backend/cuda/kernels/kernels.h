@@ -27,7 +27,7 @@ enum {
     DELTA_KEPT_ROWS = 4, /* and the most taps of its filter */
 };
 
-/* A feed-forward block's hidden values can pass f16's range, so they are stored divided by this. */
+/* An FFN's hidden values can pass f16's range, as Gemma's do, so they are stored divided by this. */
 #define HIDDEN_SCALE 16.0f
 
 typedef struct gpu {
@@ -37,9 +37,9 @@ typedef struct gpu {
     bool overlaps;                      /* a kernel may start before the one before it has ended */
 } gpu;
 
-/* An "operand" is a matmul's input: f16 rows, padded with finite values to whole tiles, with value k at this
- * place. The order lets a lane multiply 64 neighbouring weights, which share their scales, while the warp's
- * loads stay contiguous. */
+/* An "operand" is a matmul's input: f16 rows, with value k at this place. Whatever writes a row pads it with
+ * zeros to whole tiles, since a NaN left there by another request would spread. The order lets a lane
+ * multiply 64 neighbouring weights, which share their scales, while the warp's loads stay contiguous. */
 HOST_AND_DEVICE int operand_place(int k) {
     return (k & ~0xf8) | (k & 0x38) << 2 | (k & 0xc0) >> 3;
 }
@@ -68,8 +68,12 @@ typedef struct packed_matrix {
     const float *scales;  /* NULL, or one an expert: a factor that the tiles leave out */
     int inputs, outputs;
     int column; /* of its first output, among a product's */
-    int layout, tile_bytes;
-    uint32_t levels[4]; /* for layouts that look codes up: 16 bytes, each a level plus 128 */
+    /* From choose_layout(): */
+    tensor_type type; /* whose layout the tiles have */
+    int tile_bytes;
+    const uint32_t *codebook; /* NULL, or a table that kernels copy to shared memory */
+    int codebook_bytes;
+    int codebook_at; /* where a kernel's copy starts, among its codebooks; set at each launch */
 } packed_matrix;
 
 /* A tensor as its file stores it. */
@@ -79,9 +83,12 @@ typedef struct stored_matrix {
     size_t row_bytes;
 } stored_matrix;
 
-/* Sets the last three fields, for any type that quant_can_decode(). */
+/* For any type that quant_can_decode(). */
 void choose_layout(packed_matrix *matrix, tensor_type type);
-/* Packs `rows` stored rows into the tiles that start at `tiles`. */
+/* Packs `rows` stored rows of matrix->inputs weights into the tiles that start at `tiles`, with one kernel
+ * and no allocation or wait. The rows may be any run of whole bands, of one expert or many, in device or
+ * pinned memory; they start a whole number of blocks after a 16-byte boundary. Products fetch their weights
+ * early, so the stream's next kernel must be launched without `overlaps`. */
 void launch_pack(const gpu *on, const packed_matrix *matrix, stored_matrix from, int rows, uint8_t *tiles);
 /* Writes each output's weights as one row of an operand. */
 void launch_unpack(const gpu *on, const packed_matrix *matrix, half_bits *out);
@@ -197,7 +204,8 @@ void launch_panels(const gpu *on, const product *work);
  * operand in the same kernel; it must write nothing else. */
 bool suits_single(const gpu *on, const product *work);
 void launch_single(const gpu *on, const product *work, const norm_job *before);
-/* END_ACTIVATE for a product that cuBLAS left in `parts`: f16, side by side, without biases. */
+/* END_ACTIVATE for a product that cuBLAS left in `parts`: f16 over HIDDEN_SCALE, side by side, without
+ * biases. */
 void launch_activate(const gpu *on, const product *work, const half_bits *parts);
 
 /* All that follows a router, for rows so few that they seldom share an expert (single.cu). */

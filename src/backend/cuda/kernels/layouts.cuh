@@ -1,220 +1,187 @@
-/* How weights lie in device memory, and how they become f16 in registers.
+/* How each type's weights lie in device memory. pack.cuh writes these layouts, and decode.cuh reads them.
  *
  * A matrix is a series of tiles, 16 outputs by 256 inputs, with the inputs varying fastest. Lane 4g + t of a
- * warp owns inputs 64t to 64t + 63 of outputs g and g + 8: its two "sides". A tile holds
+ * warp owns inputs 64t to 64t + 63 of outputs g and g + 8: its two "sides". These 128 weights are 16 "octets"
+ * of eight neighbours, numbered with the sides alternating. A lane's "record" is a string of bits:
  *
- *   codes    `bits` vectors of 16 bytes a lane, vector by vector
- *   fields   lane by lane: for each group of inputs a step and perhaps an offset, each for both sides
- *   factors  for each g, if fields are bytes: the f16 that multiplies steps, and the one for offsets
+ *   codes    one a weight, or else indexes into a codebook
+ *   signs    of the codebook's values
+ *   fields   for each group of inputs and each side: a step, and perhaps an offset
  *
- * A weight is step * level + offset. Its level is its code, less the middle code if there is no offset. */
+ * A tile cuts the records into pieces of 16 bytes, and then at most one each of 8, 4 and 2. It holds all
+ * lanes' first pieces, then their second, and so on. Last come the "factors" for each g: pairs of f16, one
+ * for each side, that multiply the fields. A weight is step * level + offset, and its code gives its level.
+ */
 #pragma once
 
-#include "backend/cuda/kernels/common.cuh"
+#include "backend/cuda/kernels/instructions.cuh"
+#include "quant/grids.h"
 
 #define LAYOUT_FUNCTION __host__ __device__ constexpr
 
-constexpr int LANE_INPUTS = 64;
+constexpr int LANE_INPUTS = 64, LANE_OCTETS = 16;
+
+enum code_form {
+    CODES_F16,
+    CODES_E4M3,
+    CODES_INTEGER, /* the level is the code, less the middle code if there is no offset */
+    CODES_TABLE,   /* the level is level_of(code) */
+    CODES_TRITS,   /* likewise, with five codes in a byte as digits in base 3 */
+    CODES_GRID_8,  /* an index gives eight codes for level_of(), and a minus sign adds 4 to a code */
+    CODES_GRID_4,  /* an index gives four levels' magnitudes */
+};
+
+enum field_form {
+    FIELDS_NONE,    /* the step is a factor */
+    FIELDS_F16,     /* no factors */
+    FIELDS_FLOAT8,  /* no factors; see float8_shift() */
+    FIELDS_SIGNED,  /* a byte less 128, times a factor */
+    FIELDS_INTEGER, /* n, times a factor */
+    FIELDS_ODD,     /* (2n + 1) / 2^odd_shift, times a factor */
+};
 
 struct layout {
-    int bits;
-    int group; /* inputs that share a step; 0 if codes are f16 weights */
-    bool has_offset, byte_fields;
-    bool looks_up; /* levels come from the matrix's table instead */
+    code_form codes;
+    int bits;      /* of a code or an index */
+    int sign_bits; /* in a record: 4 or 16 that whole groups or octets share, or 7 or 8 for each octet */
+    field_form fields;
+    int field_bits, group; /* the inputs that share a step */
+    bool has_offset;
+    int odd_shift;
 
+    LAYOUT_FUNCTION bool has_codebook() const {
+        return codes >= CODES_TRITS;
+    }
+    LAYOUT_FUNCTION int middle() const {
+        return has_offset ? 0 : 1 << (bits - 1);
+    }
+    /* Integer codes of 3, 5 and 6 bits are split into a low and a high plane. */
+    LAYOUT_FUNCTION int low_bits() const {
+        return bits >= 4 ? 4 : 2;
+    }
     LAYOUT_FUNCTION int group_fields() const {
         return has_offset ? 2 : 1;
     }
-    LAYOUT_FUNCTION int field_words() const {
-        return group ? LANE_INPUTS / group * group_fields() / (byte_fields ? 2 : 1) : 0;
+
+    /* Places in a record, in bits. */
+    LAYOUT_FUNCTION int signs_at() const {
+        int each = codes == CODES_GRID_8 ? 8 : codes == CODES_TRITS ? 5 : codes == CODES_GRID_4 ? 4 : 1;
+        return CEIL_DIV(2 * LANE_INPUTS, each) * bits;
     }
-    LAYOUT_FUNCTION int factor_words() const {
-        return byte_fields ? group_fields() : 0;
+    LAYOUT_FUNCTION int shared_sign_at(int octet) const {
+        return signs_at() + octet / (2 * LANE_OCTETS / sign_bits) * 2 + octet % 2;
     }
-    LAYOUT_FUNCTION int fields_at() const {
-        return bits * 16 * WARP;
+    /* Of input k's step (0) or offset (1). One instruction can take both sides' fields. */
+    LAYOUT_FUNCTION int field_at(int which, int k, int side) const {
+        int index = field_bits >= 8 ? (k / group * group_fields() + which) * 2 + side
+                                    : (which * 2 + side) * (LANE_INPUTS / group) + k / group;
+        return signs_at() + sign_bits + index * field_bits;
     }
-    LAYOUT_FUNCTION int factors_at() const {
-        return fields_at() + field_words() * 4 * WARP;
+
+    LAYOUT_FUNCTION int record_bytes() const {
+        return (signs_at() + sign_bits + LANE_INPUTS / group * group_fields() * 2 * field_bits) / 8;
+    }
+    LAYOUT_FUNCTION int factor_count() const {
+        if (codes == CODES_F16 || fields == FIELDS_F16 || fields == FIELDS_FLOAT8)
+            return 0;
+        return fields == FIELDS_NONE ? TILE_INPUTS / group : group_fields();
     }
     LAYOUT_FUNCTION int tile_bytes() const {
-        return factors_at() + factor_words() * 4 * 8;
-    }
-    LAYOUT_FUNCTION int middle() const {
-        return has_offset || looks_up || !group ? 0 : 1 << (bits - 1);
-    }
-    /* Codes of 3, 5 and 6 bits are split into a low and a high plane. */
-    LAYOUT_FUNCTION int low_bits() const {
-        return bits >= 8 ? bits : bits >= 4 ? 4 : 2;
-    }
-    /* Where a plane keeps a lane's input k, in bits from the plane's start. Neighbours lie 16 bits apart and
-     * sides 4, so that one shift and two masks give two f16 pairs. */
-    LAYOUT_FUNCTION int code_at(int plane_bits, int k, int side) const {
-        int pair = k / 2, second = k % 2;
-        if (plane_bits == 16)
-            return pair * 64 + side * 32 + second * 16;
-        if (plane_bits == 8 || looks_up)
-            return (pair * 4 + second * 2 + side) * plane_bits;
-        int within = pair % (8 / plane_bits);
-        return pair / (8 / plane_bits) * 32 + second * 16 + within % 2 * 8 + side * 4 +
-               within / 2 * plane_bits;
+        return record_bytes() * WARP + factor_count() * 4 * 8;
     }
 };
 
 /* clang-format off */
-#define LAYOUTS(X) \
-    /*           bits group offset bytes  looks up */ \
-    X(F16,       16,  0,    false, false, false) \
-    X(Q8_0,      8,   32,   false, false, false) \
-    X(Q6_K,      6,   16,   false, true,  false) \
-    X(Q5_K,      5,   32,   true,  true,  false) \
-    X(Q5_1,      5,   32,   true,  false, false) \
-    X(Q5_0,      5,   32,   false, false, false) \
-    X(Q4_K,      4,   32,   true,  true,  false) \
-    X(Q4_1,      4,   32,   true,  false, false) \
-    X(Q4_0,      4,   32,   false, false, false) \
-    X(Q3_K,      3,   16,   false, true,  false) \
-    X(Q2_K,      2,   16,   true,  true,  false) \
-    X(TABLE_32,  4,   32,   false, false, true) \
-    X(TABLE_16,  4,   16,   false, false, true) \
-    X(TABLE_K,   4,   16,   false, true,  true)
+#define WEIGHT_TYPES(X) \
+    /* type    block    values codes  bits signs fields  bits group offset shift */ \
+    X(F32,     f32,     16,    F16,     16, 0,   NONE,    0,  256,  false, 0) \
+    X(F16,     f16,     16,    F16,     16, 0,   NONE,    0,  256,  false, 0) \
+    X(BF16,    bf16,    16,    F16,     16, 0,   NONE,    0,  256,  false, 0) \
+    X(F8_E4M3, f8_e4m3, 16,    E4M3,    8,  0,   NONE,    0,  256,  false, 0) \
+    X(Q8_0,    q8_0,    32,    INTEGER, 8,  0,   F16,     16, 32,   false, 0) \
+    X(Q6_K,    q6_k,    256,   INTEGER, 6,  0,   SIGNED,  8,  16,   false, 0) \
+    X(Q5_K,    q5_k,    256,   INTEGER, 5,  0,   SIGNED,  8,  32,   true,  0) \
+    X(Q5_1,    q5_1,    32,    INTEGER, 5,  0,   F16,     16, 32,   true,  0) \
+    X(Q5_0,    q5_0,    32,    INTEGER, 5,  0,   F16,     16, 32,   false, 0) \
+    X(Q4_K,    q4_k,    256,   INTEGER, 4,  0,   SIGNED,  8,  32,   true,  0) \
+    X(Q4_1,    q4_1,    32,    INTEGER, 4,  0,   F16,     16, 32,   true,  0) \
+    X(Q4_0,    q4_0,    32,    INTEGER, 4,  0,   F16,     16, 32,   false, 0) \
+    X(Q3_K,    q3_k,    256,   INTEGER, 3,  0,   SIGNED,  8,  16,   false, 0) \
+    X(Q2_K,    q2_k,    256,   INTEGER, 2,  0,   INTEGER, 4,  16,   true,  0) \
+    X(IQ4_NL,  iq4_nl,  32,    TABLE,   4,  0,   F16,     16, 32,   false, 0) \
+    X(IQ4_XS,  iq4_xs,  256,   TABLE,   4,  0,   SIGNED,  8,  32,   false, 0) \
+    X(MXFP4,   mxfp4,   32,    TABLE,   4,  0,   FLOAT8,  8,  32,   false, 0) \
+    X(NVFP4,   nvfp4,   64,    TABLE,   4,  0,   FLOAT8,  8,  16,   false, 0) \
+    X(Q2_0,    q2_0,    64,    TABLE,   2,  0,   F16,     16, 64,   false, 0) \
+    X(TQ2_0,   tq2_0,   256,   TABLE,   2,  0,   NONE,    0,  256,  false, 0) \
+    X(Q1_0,    q1_0,    128,   TABLE,   1,  0,   NONE,    0,  128,  false, 0) \
+    X(TQ1_0,   tq1_0,   256,   TRITS,   8,  0,   NONE,    0,  256,  false, 0) \
+    X(IQ1_S,   iq1_s,   256,   GRID_8,  11, 4,   ODD,     3,  32,   false, 3) \
+    X(IQ1_M,   iq1_m,   256,   GRID_8,  11, 16,  ODD,     4,  16,   false, 3) \
+    X(IQ2_XXS, iq2_xxs, 256,   GRID_8,  8,  112, ODD,     4,  32,   false, 3) \
+    X(IQ2_XS,  iq2_xs,  256,   GRID_8,  9,  112, ODD,     4,  16,   false, 3) \
+    X(IQ2_S,   iq2_s,   256,   GRID_8,  10, 128, ODD,     4,  16,   false, 3) \
+    X(IQ3_XXS, iq3_xxs, 256,   GRID_4,  8,  112, ODD,     4,  32,   false, 2) \
+    X(IQ3_S,   iq3_s,   256,   GRID_4,  9,  128, ODD,     4,  32,   false, 0)
 
-enum {
-#define X(name, ...) LAYOUT_##name,
-    LAYOUTS(X)
-#undef X
-};
-
-LAYOUT_FUNCTION layout layout_of(int id) {
-    switch (id) {
-#define X(name, ...) case LAYOUT_##name: return {__VA_ARGS__};
-    LAYOUTS(X)
+LAYOUT_FUNCTION layout layout_of(int type) {
+    switch (type) {
+#define X(type, block, values, codes, bits, signs, fields, ...) \
+    case TYPE_##type: return {CODES_##codes, bits, signs, FIELDS_##fields, __VA_ARGS__};
+    WEIGHT_TYPES(X)
 #undef X
     }
     return {};
 }
 /* clang-format on */
 
-/* (bits & mask) | rest, which the compiler would make two instructions of. */
-DEVICE uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t rest) {
-    uint32_t result;
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(rest));
-    return result;
+/* The type whose layout this one's weights take. */
+LAYOUT_FUNCTION tensor_type packed_type(tensor_type type) {
+    return layout_of(type).codes == CODES_F16 ? TYPE_F16 : type;
 }
 
-/* __byte_perm() without its masking of the selector. */
-DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
-    uint32_t result;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
-    return result;
+/* A FIELDS_FLOAT8 byte, shifted left by this, is the f16 of the step over 2^float8_factor_exponent(). That is
+ * nvfp4's own E4M3, and for mxfp4 covers the steps from 2^-24 to 2^7. */
+LAYOUT_FUNCTION int float8_shift(tensor_type type) {
+    return type == TYPE_MXFP4 ? 8 : 7;
 }
 
-DEVICE half2 subtract_bits(uint32_t a, uint32_t b) {
-    return __hsub2_rn(bits_as<half2>(a), bits_as<half2>(b));
+LAYOUT_FUNCTION int float8_factor_exponent(tensor_type type) {
+    return type == TYPE_MXFP4 ? -8 : 7;
 }
 
-/* Two bytes, less 128, as f16: under the exponent of 1024, a mantissa counts in ones. */
-DEVICE half2 centered_bytes(uint32_t word, int first, int second) {
-    return subtract_bits(pick_bytes(word, 0x64, 0x4040 | second << 8 | first), 0x64806480);
+LAYOUT_FUNCTION half_bits half_power_of_two(int exponent) {
+    return (half_bits)((15 + exponent) << 10);
 }
 
-/* Item `index` of an array whose items have `Count` words, in one load. */
-template <int Count> DEVICE void load_words(uint32_t *out, const uint8_t *array, int index) {
-    if constexpr (Count == 4) {
-        uint4 item = ((const uint4 *)array)[index];
-        out[0] = item.x, out[1] = item.y, out[2] = item.z, out[3] = item.w;
-    } else if constexpr (Count == 2) {
-        uint2 item = ((const uint2 *)array)[index];
-        out[0] = item.x, out[1] = item.y;
-    } else if constexpr (Count == 1) {
-        out[0] = ((const uint32_t *)array)[index];
-    }
+/* Which nibble of a word holds the code or the sign of an octet's weight i. Each order puts two neighbours
+ * where one instruction can make a pair of them, and the last weight in the top nibble. */
+LAYOUT_FUNCTION int nibble_of(code_form codes, int i) {
+    return codes == CODES_GRID_4 ? i % 2 * 4 + i / 2 : i % 4 * 2 + i / 4;
 }
 
-/* One lane's share of a tile. Loops over it must be unrolled, so that it stays in registers. */
-template <int Id> struct lane_weights {
-    uint32_t codes[64], fields[4], factors[2], levels[4];
-
-    DEVICE lane_weights(const packed_matrix &matrix, const uint8_t *tile, int lane) {
-        constexpr layout L = layout_of(Id);
-        load_words<L.field_words()>(fields, tile + L.fields_at(), lane);
-        load_words<L.factor_words()>(factors, tile + L.factors_at(), lane / 4);
-        UNROLL
-        for (int i = 0; i < L.bits; i++)
-            load_words<4>(codes + 4 * i, tile, i * WARP + lane);
-        UNROLL
-        for (int i = 0; i < 4; i++)
-            levels[i] = matrix.levels[i];
+/* For CODES_TABLE, CODES_TRITS and CODES_GRID_8. IQ1's levels count in eighths, and its sign is its shift's.
+ */
+LAYOUT_FUNCTION int level_of(tensor_type type, int code) {
+    constexpr int8_t iq4[16] = IQ4_LEVELS, fp4[16] = FP4_LEVELS;
+    int sign = code & 4 ? -1 : 1;
+    switch (type) {
+    case TYPE_IQ4_NL:
+    case TYPE_IQ4_XS:
+        return iq4[code];
+    case TYPE_MXFP4:
+    case TYPE_NVFP4:
+        return fp4[code];
+    case TYPE_IQ1_S:
+    case TYPE_IQ1_M:
+        return 8 * iq1_value(code, 0) + sign;
+    case TYPE_IQ2_XXS:
+    case TYPE_IQ2_XS:
+    case TYPE_IQ2_S:
+        return sign * iq2_value(code, 0);
+    case TYPE_Q1_0:
+        return 2 * code - 1;
+    default:
+        return code - 1;
     }
-
-    /* The step (0) or offset (1) of input k, twice. */
-    DEVICE half2 field(int which, int k, int side) const {
-        constexpr layout L = layout_of(Id);
-        int index = k / L.group * L.group_fields() + which;
-        half2 sides;
-        if constexpr (L.byte_fields) {
-            half2 factor = bits_as<half2>(factors[which]);
-            sides = __hmul2_rn(centered_bytes(fields[index / 2], index % 2 * 2, index % 2 * 2 + 1), factor);
-        } else {
-            sides = bits_as<half2>(fields[index]);
-        }
-        return side ? __high2half2(sides) : __low2half2(sides);
-    }
-
-    /* Adds a plane's bits to `rest` from bit `position` up; the second side's lie 4 bits higher. */
-    DEVICE uint32_t with_plane(uint32_t rest, int plane_bits, int position, int k, int side) const {
-        constexpr layout L = layout_of(Id);
-        int at = L.code_at(plane_bits, k, 0), shift = at % 32 - position;
-        uint32_t word = codes[position * 4 + at / 32], mask = ((1 << plane_bits) - 1) * 0x10001;
-        return mask_into(shift >= 0 ? word >> shift : word << -shift, mask << (position + 4 * side), rest);
-    }
-
-    DEVICE uint32_t looked_up_bytes(int k) const {
-        uint32_t word = codes[k / 4], shift = k / 2 % 2 * 16;
-        uint32_t within = (word & 0x77777777) >> shift;
-        uint32_t which = mask_into(word >> 1, 0x44444444, 0x32103210) >> shift;
-        return pick_bytes(pick_bytes(levels[0], levels[1], within), pick_bytes(levels[2], levels[3], within),
-                          which);
-    }
-
-    DEVICE half2 level_pair(int k, int side) const {
-        constexpr layout L = layout_of(Id);
-        if constexpr (L.bits == 8 || L.looks_up) {
-            return centered_bytes(L.looks_up ? looked_up_bytes(k) : codes[k / 2], side, side + 2);
-        } else {
-            uint32_t exponent = side ? 0x54005400 : 0x64006400; /* under 64's, bit 4 counts in ones */
-            uint32_t bits = with_plane(exponent, L.low_bits(), 0, k, side);
-            if constexpr (L.bits > L.low_bits())
-                bits = with_plane(bits, L.bits - L.low_bits(), L.low_bits(), k, side);
-            return subtract_bits(bits, exponent | (L.middle() * 0x10001) << 4 * side);
-        }
-    }
-
-    /* The f16 weights of the lane's inputs k and k + 1; k is even. */
-    DEVICE uint32_t pair(int k, int side) const {
-        constexpr layout L = layout_of(Id);
-        if constexpr (!L.group)
-            return codes[k + side];
-        else if constexpr (L.has_offset)
-            return bits_as<uint32_t>(__hfma2(level_pair(k, side), field(0, k, side), field(1, k, side)));
-        else
-            return bits_as<uint32_t>(__hmul2_rn(level_pair(k, side), field(0, k, side)));
-    }
-};
-
-template <int Id> struct layout_tag {
-    using weights = lane_weights<Id>;
-    static constexpr int bits = layout_of(Id).bits;
-};
-
-/* Calls use(layout_tag) with the matrix's layout. */
-template <class Use> DEVICE void with_layout(const packed_matrix &matrix, Use use) {
-    switch (matrix.layout) {
-#define X(name, ...)                                                                                         \
-    case LAYOUT_##name:                                                                                      \
-        return use(layout_tag<LAYOUT_##name>());
-        LAYOUTS(X)
-#undef X
-    }
-    __builtin_unreachable();
 }

@@ -21,10 +21,13 @@ struct schedule {
     bool paired;  /* the bands of two parts alternate instead, to meet in the activation */
     bool uniform; /* all parts are decoded alike */
 
-    int chunks;     /* tiles in a band */
-    int pass_bands; /* bands that share one load of the input */
-    int sums_at;    /* in shared memory, after the rings */
+    int chunks;                       /* tiles in a band */
+    int pass_bands;                   /* bands that share one load of the input */
+    int sums_at;                      /* in shared memory, after the rings */
+    int codebooks_at, codebook_bytes; /* after the sums */
 };
+
+extern __shared__ __align__(128) uint8_t shared[];
 
 DEVICE band_place place_of(const schedule &plan, int band) {
     if (plan.paired)
@@ -151,11 +154,11 @@ DEVICE void multiply_chunk(tile_ring &ring, const lane_inputs<Octets> &inputs, i
     while (band < end) {
         const packed_matrix &matrix = ring.work.parts[place_of(ring.plan, band).part];
         int run_end = ring.plan.uniform ? min(end, band + ring.located()) : band + 1;
-        with_layout(matrix, [&](auto tag) {
+        with_decoder(matrix.type, [&](auto tag) {
 #pragma unroll 1
             do {
-                multiply_tile(typename decltype(tag)::weights(matrix, ring.take(), threadIdx.x % WARP),
-                              inputs, sums, starts);
+                multiply_tile(read_tile(tag, matrix, ring.take(), shared + ring.plan.codebooks_at), inputs,
+                              sums, starts);
                 ring.refill();
                 sums += Octets * THREADS;
             } while (++band < run_end);
@@ -202,7 +205,6 @@ DEVICE int largest_tile(const product &work, const schedule &plan, int first, in
 template <int Octets>
 __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
     multiply_bands(const __grid_constant__ product work, const __grid_constant__ schedule plan) {
-    extern __shared__ __align__(128) uint8_t shared[];
     int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
     int step = plan.paired ? 2 : 1, units = plan.bands / step;
     int first = blockIdx.x * units / gridDim.x * step, end = (blockIdx.x + 1) * units / gridDim.x * step;
@@ -212,7 +214,10 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
     if (work.routed.groups) {
         await_earlier_kernels();
         group = work.routed.groups[blockIdx.y];
-        if (!group.count)
+        /* A group that has more rows than a block takes is divided along z. */
+        group.first += blockIdx.z * Octets * OCTET;
+        group.count = min(group.count - (int)blockIdx.z * Octets * OCTET, Octets * OCTET);
+        if (group.count <= 0)
             return;
     }
     __shared__ uint64_t barriers[WARPS][MAX_STAGES];
@@ -230,8 +235,17 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
                       end,
                       group.expert};
     ring.start();
+    for (int i = 0; plan.codebook_bytes && i < work.part_count; i++)
+        if (!i || work.parts[i].codebook != work.parts[i - 1].codebook)
+            fetch_codebook(work.parts[i], shared + plan.codebooks_at);
     preload_argument(work);
     await_earlier_kernels();
+    if (plan.codebook_bytes) {
+        await_copies<0>();
+        __syncthreads();
+    }
+    if (blockIdx.x == 0)
+        clear_hidden_padding(work, group);
 
     float4 *sums = (float4 *)(shared + plan.sums_at);
     lane_inputs<Octets> inputs(work, group);
@@ -248,8 +262,9 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
     }
 }
 
-schedule list_bands(const product *work) {
+schedule list_bands(product *work) {
     schedule plan = {};
+    plan.codebook_bytes = place_codebooks(work);
     plan.paired = is_paired(*work);
     plan.uniform = true;
 
@@ -258,9 +273,7 @@ schedule list_bands(const product *work) {
         plan.first_band[i] = plan.bands;
         if (i < work->part_count) {
             plan.bands += CEIL_DIV(work->parts[i].outputs, TILE_OUTPUTS);
-            plan.uniform &=
-                work->parts[i].layout == work->parts[0].layout &&
-                !memcmp(work->parts[i].levels, work->parts[0].levels, sizeof work->parts[0].levels);
+            plan.uniform &= work->parts[i].type == work->parts[0].type;
         }
     }
     return plan;
@@ -277,17 +290,17 @@ int least_ring_bytes(const product *work, const schedule &plan) {
 /* Divides a block's shared memory: the least rings if they fit, then sums, then more for the rings. */
 void divide_shared(schedule *plan, int room, int ring_bytes, int octets, int block_bands) {
     int band_bytes = octets * WARPS * SUMS * sizeof(float);
+    room = plan->codebooks_at = (room - plan->codebook_bytes) / 16 * 16;
     int fitting_bands = (room - WARPS * ring_bytes) / band_bytes / 2 * 2;
     plan->pass_bands = std::min(block_bands, std::clamp(fitting_bands, 2, MAX_PASS_BANDS));
     plan->sums_at = (room - plan->pass_bands * band_bytes) / 128 * 128;
 }
 
-template <int Octets> void launch_octets(const gpu *on, const product *work) {
-    schedule plan = list_bands(work);
+template <int Octets> void launch_octets(const gpu *on, const product *work, schedule plan) {
     /* Two blocks a processor hide more latency, if each has room for its rings. A block takes its whole
      * share of the shared memory, or some processors would get more blocks than others. */
     int ring_bytes = least_ring_bytes(work, plan);
-    int wanted = WARPS * (ring_bytes + 2 * SUMS * (int)sizeof(float)) + RESERVED_BYTES;
+    int wanted = WARPS * (ring_bytes + 2 * SUMS * (int)sizeof(float)) + plan.codebook_bytes + RESERVED_BYTES;
     int sharing = Octets == 1 && wanted <= on->processor_shared / 2 ? 2 : 1;
     int room = on->processor_shared / sharing - RESERVED_BYTES;
 
@@ -298,17 +311,22 @@ template <int Octets> void launch_octets(const gpu *on, const product *work) {
         units = plan.bands / step;
     int blocks = std::clamp(on->processors * sharing * rounds / groups, 1, units);
     divide_shared(&plan, room, ring_bytes, Octets, CEIL_DIV(units, blocks) * step);
-    launch<multiply_bands<Octets>>(on, dim3(blocks, groups), THREADS, room, *work, plan);
+    int pieces = work->routed.groups ? CEIL_DIV(work->routed.group_rows, Octets * OCTET) : 1;
+    launch<multiply_bands<Octets>>(on, dim3(blocks, groups, pieces), THREADS, room, *work, plan);
 }
 
 } // namespace
 
 void launch_bands(const gpu *on, const product *work) {
     int rows = work->routed.groups ? work->routed.group_rows : work->rows;
+    product placed = *work;
+    schedule plan = list_bands(&placed);
+    /* With 99 KB, f16 tiles and a large codebook leave no room for two bands' sums of four octets. */
+    int four_octets = WARPS * (largest_tile_of(*work) + 2 * 4 * SUMS * (int)sizeof(float));
     if (rows <= OCTET)
-        launch_octets<1>(on, work);
-    else if (rows <= 2 * OCTET)
-        launch_octets<2>(on, work);
+        launch_octets<1>(on, &placed, plan);
+    else if (rows <= 2 * OCTET || four_octets + plan.codebook_bytes + RESERVED_BYTES > on->processor_shared)
+        launch_octets<2>(on, &placed, plan);
     else
-        launch_octets<4>(on, work);
+        launch_octets<4>(on, &placed, plan);
 }

@@ -68,12 +68,11 @@ struct row_norm {
             if (job.adds)
                 x = {x.x + out[i].x, x.y + out[i].y, x.z + out[i].z, x.w + out[i].w};
             if (operand)
-                *(uint2 *)(operand + operand_place(4 * i)) = {saturated_pair(x.x, x.y),
-                                                              saturated_pair(x.z, x.w)};
+                *(uint2 *)(operand + operand_place(4 * i)) = {to_pair(x.x, x.y), to_pair(x.z, x.w)};
             if (out)
                 out[i] = x;
         });
-        for (int k = width + threadIdx.x; operand && k < operand_stride(width); k += NORM_THREADS)
-            operand[operand_place(k)] = 0;
+        if (operand)
+            clear_padding(operand, width, threadIdx.x, NORM_THREADS);
     }
 };

@@ -3,6 +3,8 @@
  * A block takes up to 64 rows, whose inputs pass through shared memory a tile's length at a time. Each warp
  * takes a "panel" of two bands of one matrix, so that a load of inputs feeds two products and each weight is
  * unpacked once for all the rows. In a paired product, half of the warps take each part. */
+#include <type_traits>
+
 #include "backend/cuda/kernels/product.cuh"
 
 namespace {
@@ -42,6 +44,7 @@ struct panel_tiles {
     const uint8_t *bands[PANEL];
     uint8_t *memory;
     uint32_t barriers;
+    const uint8_t *codebooks;
 
     DEVICE void fetch(int chunk) const {
         __syncwarp();
@@ -60,10 +63,11 @@ struct panel_tiles {
         UNROLL
         for (int i = 0; i < PANEL; i++)
             await_bulk(barriers + 8 * i, parity);
-        with_layout(matrix, [&](auto tag) {
-            using weights = typename decltype(tag)::weights;
-            weights first(matrix, memory, lane), second(matrix, memory + matrix.tile_bytes, lane);
-            if constexpr (decltype(tag)::bits != 16)
+        with_decoder(matrix.type, [&](auto tag) {
+            auto first = read_tile(tag, matrix, memory, codebooks);
+            auto second = read_tile(tag, matrix, memory + matrix.tile_bytes, codebooks);
+            constexpr bool IN_REGISTERS = !std::is_same_v<decltype(first), lane_weights<TYPE_F16>>;
+            if constexpr (IN_REGISTERS)
                 fetch(next);
             UNROLL
             for (int k = 0; k < LANE_INPUTS; k += 8) {
@@ -76,7 +80,7 @@ struct panel_tiles {
                         eights[i].multiply(strand.values[i][n], x);
                 }
             }
-            if constexpr (decltype(tag)::bits == 16)
+            if constexpr (!IN_REGISTERS)
                 fetch(next);
         });
     }
@@ -121,8 +125,8 @@ DEVICE void finish_block(const product &work, band_place at, row_group group, co
             auto hidden = [&](int i) {
                 return i < count ? hidden_value(work.function, values[i], ups[i]) : 0;
             };
-            *(uint2 *)((half_bits *)work.out + start + operand_place(first)) = {
-                finite_pair(hidden(0), hidden(1)), finite_pair(hidden(2), hidden(3))};
+            *(uint2 *)((half_bits *)work.out + start +
+                       operand_place(first)) = {to_pair(hidden(0), hidden(1)), to_pair(hidden(2), hidden(3))};
         } else {
             UNROLL
             for (int i = 0; i < 4; i++)
@@ -156,12 +160,17 @@ __global__ void __launch_bounds__(THREADS, Octets == 4 ? 3 : 2)
     band_place at = {first.part + warp / part_warps, first.band + warp % part_warps * PANEL};
     const packed_matrix &matrix = work.parts[at.part];
     int chunks = chunks_of(matrix), last_band = bands_of(matrix) - 1;
+    const uint8_t *codebooks = (uint8_t *)(shared + 2 * STAGE_UNITS) + WARPS * PANEL * tile_bytes;
     panel_tiles tiles = {matrix,
                          {band_at(matrix, group.expert, min(at.band, last_band)),
                           band_at(matrix, group.expert, min(at.band + 1, last_band))},
                          (uint8_t *)(shared + 2 * STAGE_UNITS) + warp * PANEL * tile_bytes,
-                         shared_address(barriers[warp])};
+                         shared_address(barriers[warp]),
+                         codebooks};
     tiles.fetch(0);
+    fetch_codebooks(work.parts[first.part], work.parts[first.part + is_paired(work)], codebooks);
+    if (first.band == 0)
+        clear_hidden_padding(work, group);
     if (threadIdx.x < ROWS) {
         int row = group.first + min((int)threadIdx.x, group.count - 1);
         rows[threadIdx.x] = work.gathers ? work.routed.sources[row] : row;
@@ -190,13 +199,15 @@ __global__ void __launch_bounds__(THREADS, Octets == 4 ? 3 : 2)
 }
 
 struct panel_plan {
+    product work;
     int rows, groups, blocks, shared_bytes;
 
-    panel_plan(const product &work) {
+    panel_plan(const product &given) : work(given) {
         rows = work.routed.groups ? work.routed.group_rows : 64;
         groups = work.routed.groups ? routed_groups(&work.routed) : CEIL_DIV(work.rows, rows);
         blocks = blocks_for(work, (is_paired(work) ? WARPS / 2 : WARPS) * PANEL);
-        shared_bytes = 2 * rows * ROW_UNITS * (int)sizeof(uint4) + WARPS * PANEL * largest_tile_of(work);
+        shared_bytes = 2 * rows * ROW_UNITS * (int)sizeof(uint4) + WARPS * PANEL * largest_tile_of(work) +
+                       place_codebooks(&work);
     }
 };
 
@@ -215,7 +226,7 @@ void launch_panels(const gpu *on, const product *work) {
     panel_plan plan(*work);
     dim3 grid = work->routed.groups ? dim3(plan.blocks, plan.groups) : dim3(plan.groups, plan.blocks);
     if (plan.rows == 32)
-        launch<multiply_panels<4>>(on, grid, THREADS, plan.shared_bytes, *work, largest_tile_of(*work));
+        launch<multiply_panels<4>>(on, grid, THREADS, plan.shared_bytes, plan.work, largest_tile_of(*work));
     else
-        launch<multiply_panels<8>>(on, grid, THREADS, plan.shared_bytes, *work, largest_tile_of(*work));
+        launch<multiply_panels<8>>(on, grid, THREADS, plan.shared_bytes, plan.work, largest_tile_of(*work));
 }

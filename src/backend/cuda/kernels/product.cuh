@@ -5,7 +5,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/bulk.cuh"
-#include "backend/cuda/kernels/layouts.cuh"
+#include "backend/cuda/kernels/decode.cuh"
 
 constexpr int STRANDS = 8;
 constexpr int OCTET = 8;            /* rows in one tensor-core product */
@@ -47,16 +47,60 @@ DEVICE int next_chunk(int chunk, int chunks, int step) {
     return chunk + STRANDS < chunks ? chunk + STRANDS : strand < min(chunks, STRANDS) ? strand : chunks;
 }
 
-/* The weights of a lane's inputs k to k + 7. */
+/* Gives a kernel's matrices their places among its codebooks, and returns the size of those. */
+static inline int place_codebooks(packed_matrix *const *matrices, int count) {
+    int bytes = 0;
+    for (int i = 0; i < count; i++) {
+        int same = 0;
+        while (matrices[same]->codebook != matrices[i]->codebook)
+            same++;
+        matrices[i]->codebook_at = same < i ? matrices[same]->codebook_at : bytes;
+        bytes += same < i ? 0 : matrices[i]->codebook_bytes;
+    }
+    return bytes;
+}
+
+static inline int place_codebooks(product *work) {
+    packed_matrix *parts[MATMUL_MAX_PARTS];
+    for (int i = 0; i < work->part_count; i++)
+        parts[i] = &work->parts[i];
+    return place_codebooks(parts, work->part_count);
+}
+
+/* The whole block starts copying a matrix's codebook to its place among `codebooks`, in shared memory. */
+DEVICE void fetch_codebook(const packed_matrix &matrix, const void *codebooks) {
+    if (!matrix.codebook_bytes)
+        return;
+#pragma unroll 1
+    for (int at = threadIdx.x * 16; at < matrix.codebook_bytes; at += blockDim.x * 16)
+        copy_async(shared_address(codebooks) + matrix.codebook_at + at, matrix.codebook + at / 4);
+    end_copy_group();
+}
+
+DEVICE void fetch_codebooks(const packed_matrix &first, const packed_matrix &second, const void *codebooks) {
+    fetch_codebook(first, codebooks);
+    if (second.codebook != first.codebook)
+        fetch_codebook(second, codebooks);
+}
+
+/* This lane's share of a tile, for the decoder that with_decoder() chose. */
+template <class Weights>
+DEVICE Weights read_tile(decoder_tag<Weights>, const packed_matrix &matrix, const uint8_t *tile,
+                         const void *codebooks) {
+    return {matrix.type, tile, shared_address(codebooks) + matrix.codebook_at, (int)threadIdx.x % WARP};
+}
+
+/* The weights of a lane's inputs k to k + 7, for both sides, as two tensor-core products take them. */
 struct eight_weights {
     uint32_t first[4], second[4];
 
-    template <class Weights>
-    DEVICE eight_weights(const Weights &w, int k)
-        : first{w.pair(k, 0), w.pair(k, 1), w.pair(k + 2, 0), w.pair(k + 2, 1)}, second{w.pair(k + 4, 0),
-                                                                                        w.pair(k + 4, 1),
-                                                                                        w.pair(k + 6, 0),
-                                                                                        w.pair(k + 6, 1)} {
+    template <class Weights> DEVICE eight_weights(const Weights &w, int k) {
+        UNROLL
+        for (int side = 0; side < 2; side++) {
+            octet_pairs octet = w.octet(k, side);
+            first[side] = octet.pairs[0], first[side + 2] = octet.pairs[1];
+            second[side] = octet.pairs[2], second[side + 2] = octet.pairs[3];
+        }
     }
 
     DEVICE void multiply(float (&strand)[4], uint4 inputs) const {
@@ -83,7 +127,7 @@ DEVICE float hidden_value(activation function, float value, float up) {
 }
 
 DEVICE void put_hidden(half_bits *row, int output, activation function, float value, float up) {
-    row[operand_place(output)] = finite_half(hidden_value(function, value, up));
+    row[operand_place(output)] = to_half(hidden_value(function, value, up));
 }
 
 DEVICE void put_sum(const product &work, int part, int row, int output, float value) {
@@ -100,6 +144,16 @@ DEVICE void put_output(const product &work, int part, int row, int output, float
         put_hidden((half_bits *)work.out + (size_t)row * work.out_stride, output, work.function, value, up);
     else
         put_sum(work, part, row, output, value);
+}
+
+/* The whole block zeros the padding of some rows that an activation writes. */
+DEVICE void clear_hidden_padding(const product &work, row_group group) {
+    if (work.end != END_ACTIVATE || work.parts[0].outputs % TILE_INPUTS == 0)
+        return;
+#pragma unroll 1
+    for (int row = threadIdx.x / WARP; row < group.count; row += blockDim.x / WARP)
+        clear_padding((half_bits *)work.out + (size_t)(group.first + row) * work.out_stride,
+                      work.parts[0].outputs, threadIdx.x % WARP, WARP);
 }
 
 /* The part and the band that a block starts at, if each takes `block_bands` of one part. */

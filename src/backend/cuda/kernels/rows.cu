@@ -31,7 +31,7 @@ DEVICE void load_eight(float (&values)[8], const half_bits *row, const float *bi
     uint32_t words[4] = {vector.x, vector.y, vector.z, vector.w};
     UNROLL
     for (int i = 0; i < 8; i++)
-        values[i] = half_value(words[i / 2] >> i % 2 * 16);
+        values[i] = half_value(words[i / 2] >> i % 2 * 16) * HIDDEN_SCALE;
     if (bias) {
         UNROLL
         for (int i = 0; i < 8; i++)
@@ -42,6 +42,9 @@ DEVICE void load_eight(float (&values)[8], const half_bits *row, const float *bi
 __global__ void activate_rows(const __grid_constant__ product work, const half_bits *parts) {
     await_earlier_kernels();
     int width = work.parts[0].outputs, k = (blockIdx.y * THREADS + threadIdx.x) * 8;
+    half_bits *out = (half_bits *)work.out + (size_t)blockIdx.x * work.out_stride;
+    if (blockIdx.y == 0)
+        clear_padding(out, width, threadIdx.x, THREADS);
     if (k >= width)
         return;
     const half_bits *row = parts + (size_t)blockIdx.x * width * work.part_count;
@@ -52,8 +55,8 @@ __global__ void activate_rows(const __grid_constant__ product work, const half_b
     UNROLL
     for (int i = 0; i < 8; i++)
         x[i] = activate(x[i], work.function) * up[i] * (1 / HIDDEN_SCALE);
-    *(uint4 *)((half_bits *)work.out + (size_t)blockIdx.x * work.out_stride + operand_place(k)) = {
-        finite_pair(x[0], x[1]), finite_pair(x[2], x[3]), finite_pair(x[4], x[5]), finite_pair(x[6], x[7])};
+    *(uint4 *)(out + operand_place(k)) = {to_pair(x[0], x[1]), to_pair(x[2], x[3]), to_pair(x[4], x[5]),
+                                          to_pair(x[6], x[7])};
 }
 
 } // namespace
@@ -65,7 +68,7 @@ void launch_norm(const gpu *on, const norm_job *job, int rows) {
 void launch_round(const gpu *on, const float *in, int rows, int width, half_bits *operand) {
     int stride = operand_stride(width);
     each_value(on, rows, stride, [=] __device__(size_t row, int k) {
-        operand[row * stride + operand_place(k)] = k < width ? finite_half(in[row * width + k]) : 0;
+        operand[row * stride + operand_place(k)] = k < width ? to_half(in[row * width + k]) : 0;
     });
 }
 

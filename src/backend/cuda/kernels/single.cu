@@ -20,19 +20,22 @@ static_assert(MAX_SLOTS <= 2 * WARPS);
 
 typedef float band_sums[STRANDS][TILE_OUTPUTS];
 
-/* A block's shared memory holds its inputs, and then a ring for each warp. */
+/* A block's shared memory holds its inputs, a ring of tiles for each warp, and the codebooks. */
 struct block_plan {
-    int input_bytes, warps, stages, stage_bytes;
+    int input_bytes, warps, stages, stage_bytes, codebook_bytes;
     int ways; /* warps that share a band */
 
-    block_plan(int inputs, int bands, int chunks, int tile_bytes)
-        : input_bytes(inputs * (int)sizeof(half_bits)), stage_bytes(tile_bytes) {
+    block_plan(int inputs, int bands, int chunks, int tile_bytes, int codebooks)
+        : input_bytes(inputs * (int)sizeof(half_bits)), stage_bytes(tile_bytes), codebook_bytes(codebooks) {
         ways = std::max(WARPS / bands, 1);
         warps = bands * ways;
         stages = std::clamp(std::min(CEIL_DIV(chunks, ways), RING_BYTES / tile_bytes), 1, MAX_STAGES);
     }
-    int shared_bytes() const {
+    __host__ __device__ int codebooks_at() const {
         return input_bytes + warps * stages * stage_bytes;
+    }
+    int shared_bytes() const {
+        return codebooks_at() + codebook_bytes;
     }
     bool fits(const gpu *on) const {
         return shared_bytes() + STATIC_BYTES <= on->block_shared;
@@ -85,7 +88,7 @@ struct strand_stream {
 
     DEVICE void multiply(const half_bits *inputs, band_sums &sums) {
         int lane = threadIdx.x % WARP, stage = 0, parity = 0;
-        with_layout(matrix, [&](auto tag) {
+        with_decoder(matrix.type, [&](auto tag) {
 #pragma unroll 1
             for (int first = way; first < min(chunks, STRANDS); first += plan.ways) {
                 float strand[4] = {};
@@ -93,7 +96,8 @@ struct strand_stream {
                 for (int chunk = first; chunk < chunks; chunk += STRANDS) {
                     const uint4 *eights = (const uint4 *)(inputs + chunk * TILE_INPUTS) + lane % 4;
                     await_bulk(barriers + 8 * stage, parity);
-                    typename decltype(tag)::weights weights(matrix, memory + stage * plan.stage_bytes, lane);
+                    auto weights = read_tile(tag, matrix, memory + stage * plan.stage_bytes,
+                                             shared + plan.codebooks_at());
                     UNROLL
                     for (int k = 0; k < LANE_INPUTS; k += 8)
                         eight_weights(weights, k).multiply(strand, eights[k / 2]);
@@ -142,6 +146,7 @@ __global__ void __launch_bounds__(THREADS, 4)
     band_place at = place_of_block(work, blockIdx.x, 1);
     strand_stream stream(work.parts[at.part + second], plan, warp % plan.ways);
     stream.start(0, at.band);
+    fetch_codebooks(work.parts[at.part], work.parts[at.part + is_paired(work)], shared + plan.codebooks_at());
     preload_argument(work);
     preload_argument(before);
     row_norm norming = {before};
@@ -152,6 +157,8 @@ __global__ void __launch_bounds__(THREADS, 4)
         norming.apply(row, (half_bits *)shared);
     else
         fetch_inputs(plan, work.operand, row);
+    if (blockIdx.x == 0)
+        clear_hidden_padding(work, {0, row, 1});
     await_inputs();
     stream.multiply((const half_bits *)shared, sums[second]);
     __syncthreads();
@@ -183,6 +190,10 @@ __global__ void __launch_bounds__(THREADS, 4)
     if (band >= bands_of(gate))
         return;
     fetch_inputs(plan, work.operand, row);
+    fetch_codebooks(gate, up, shared + plan.codebooks_at());
+    half_bits *hidden = work.hidden + (size_t)(row * slots_of(work) + slot) * work.hidden_stride;
+    if (band == 0)
+        clear_padding(hidden, gate.outputs, threadIdx.x, THREADS);
     if (warp == 0) {
         int found = is_shared ? 0 : choose_experts(work.routed, row, slot + 1).expert;
         if (threadIdx.x == slot)
@@ -193,8 +204,7 @@ __global__ void __launch_bounds__(THREADS, 4)
     stream.multiply((const half_bits *)shared, sums[second]);
     __syncthreads();
     if (has_output(gate, band))
-        put_hidden(work.hidden + (size_t)(row * slots_of(work) + slot) * work.hidden_stride,
-                   band * TILE_OUTPUTS + threadIdx.x, work.function,
+        put_hidden(hidden, band * TILE_OUTPUTS + threadIdx.x, work.function,
                    lane_value(gate, expert, band, sums[0], 1), lane_value(up, expert, band, sums[1], 1));
 }
 
@@ -213,6 +223,7 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     int expert = __shfl_sync(ALL_LANES, route.expert, slot);
     stream.start(expert, band);
     stream.prefetch_rest();
+    fetch_codebooks(work.kinds[0].down, work.kinds[work.has_shared].down, shared + plan.codebooks_at());
     float share = __shfl_sync(ALL_LANES, route.share, slot);
     float *out = work.out + (size_t)row * width + band * TILE_OUTPUTS + threadIdx.x;
     bool writes = has_output(work.kinds[0].down, band);
@@ -237,21 +248,26 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     *out = sum;
 }
 
-block_plan plan_row(const product &work) {
+/* Each plan also places the codebooks. */
+block_plan plan_row(product &work) {
     const packed_matrix &first = work.parts[0];
-    return {operand_stride(first.inputs), is_paired(work) ? 2 : 1, chunks_of(first), largest_tile_of(work)};
+    return {operand_stride(first.inputs), is_paired(work) ? 2 : 1, chunks_of(first), largest_tile_of(work),
+            place_codebooks(&work)};
 }
 
-block_plan plan_entering(const mixture &work) {
-    const auto &routed = work.kinds[0], &other = work.kinds[work.has_shared];
+block_plan plan_entering(mixture &work) {
+    auto &routed = work.kinds[0], &other = work.kinds[work.has_shared];
+    packed_matrix *matrices[] = {&routed.gate, &routed.up, &other.gate, &other.up};
     return {
         operand_stride(routed.gate.inputs), 2, chunks_of(routed.gate),
-        std::max({routed.gate.tile_bytes, routed.up.tile_bytes, other.gate.tile_bytes, other.up.tile_bytes})};
+        std::max({routed.gate.tile_bytes, routed.up.tile_bytes, other.gate.tile_bytes, other.up.tile_bytes}),
+        place_codebooks(matrices, 4)};
 }
 
-block_plan plan_leaving(const mixture &work) {
+block_plan plan_leaving(mixture &work) {
+    packed_matrix *downs[] = {&work.kinds[0].down, &work.kinds[work.has_shared].down};
     return {slots_of(work) * work.hidden_stride, slots_of(work), work.hidden_stride / TILE_INPUTS,
-            std::max(work.kinds[0].down.tile_bytes, work.kinds[work.has_shared].down.tile_bytes)};
+            std::max(downs[0]->tile_bytes, downs[1]->tile_bytes), place_codebooks(downs, 2)};
 }
 
 } // namespace
@@ -260,30 +276,34 @@ bool suits_single(const gpu *on, const product *work) {
     size_t tiles = 0;
     for (int i = 0; i < work->part_count; i++)
         tiles += (size_t)bands_of(work->parts[i]) * chunks_of(work->parts[i]);
-    block_plan plan = plan_row(*work);
+    product placed = *work;
+    block_plan plan = plan_row(placed);
     return !work->routed.groups && work->rows <= MAX_ROWS &&
            tiles * work->rows <= (size_t)on->processors * PROCESSOR_TILES &&
            chunks_of(work->parts[0]) <= plan.ways * plan.stages && plan.fits(on);
 }
 
 void launch_single(const gpu *on, const product *work, const norm_job *before) {
-    block_plan plan = plan_row(*work);
-    launch<multiply_row>(on, dim3(blocks_for(*work, 1), work->rows), THREADS, plan.shared_bytes(), *work,
+    product placed = *work;
+    block_plan plan = plan_row(placed);
+    launch<multiply_row>(on, dim3(blocks_for(*work, 1), work->rows), THREADS, plan.shared_bytes(), placed,
                          plan, before ? *before : norm_job{});
 }
 
 bool suits_mixture(const gpu *on, const mixture *work) {
     const routing &routed = work->routed;
+    mixture placed = *work;
     return routed.rows <= MAX_ROWS && (routed.rows == 1 || 2 * routed.rows * routed.used <= routed.experts) &&
            slots_of(*work) <= MAX_SLOTS && work->hidden_stride <= 16 * TILE_INPUTS &&
-           plan_entering(*work).fits(on) && plan_leaving(*work).fits(on);
+           plan_entering(placed).fits(on) && plan_leaving(placed).fits(on);
 }
 
 void launch_mixture(const gpu *on, const mixture *work) {
-    block_plan entering = plan_entering(*work), leaving = plan_leaving(*work);
+    mixture placed = *work;
+    block_plan entering = plan_entering(placed), leaving = plan_leaving(placed);
     int bands = std::max(bands_of(work->kinds[0].gate), bands_of(work->kinds[work->has_shared].gate));
     launch<enter_experts>(on, dim3(bands, slots_of(*work), work->routed.rows), THREADS,
-                          entering.shared_bytes(), *work, entering);
+                          entering.shared_bytes(), placed, entering);
     launch<leave_experts>(on, dim3(bands_of(work->kinds[0].down), work->routed.rows), leaving.warps * WARP,
-                          leaving.shared_bytes(), *work, leaving);
+                          leaving.shared_bytes(), placed, leaving);
 }

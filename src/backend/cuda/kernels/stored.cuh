@@ -1,215 +1,294 @@
-/* Reading one weight from a row as its file stores it (see quant/blocks.h). Only loading and the embedding do
- * that, so it is written to be short rather than fast. */
+/* Reading blocks as their file stores them (see quant/blocks.h), for packing and for the embedding. A
+ * quantized type has scales_at() for weight i, and either codes_at() or grid_at(). */
 #pragma once
 
-#include "backend/cuda/kernels/common.cuh"
-#include "quant/grids.h"
+#include "backend/cuda/kernels/codebooks.cuh"
 
-/* The value is d * scale * level - dmin * min. */
-struct stored_weight {
+/* A weight is d * scale * level - dmin * min. For FIELDS_ODD, `scale` is that form's n. */
+struct stored_scales {
     float d;
-    int level = 1, scale = 1;
+    int scale = 1;
     float dmin = 0;
     int min = 1;
+};
 
-    DEVICE float value() const {
-        return d * (float)scale * (float)level - dmin * (float)min;
-    }
+/* The index that covers weight i, and the signs of its octet, the first weight's in the lowest bit. */
+struct grid_point {
+    uint32_t index, signs;
 };
 
 /* Code i of a plane `width` x `bits`. */
-DEVICE int plane_code(const uint8_t *plane, int width, int bits, int i) {
-    int run = width * 8 / bits;
+DEVICE int plane_code(const uint8_t *plane, unsigned width, unsigned bits, unsigned i) {
+    unsigned run = width * 8 / bits;
     return plane[i / run * width + i % width] >> (i % run / width * bits) & ((1 << bits) - 1);
 }
 
-DEVICE int signed_by(int level, unsigned signs, int i) {
-    return signs >> i % 8 & 1 ? -level : level;
+/* Four bytes of an array of blocks, in the widest loads that the blocks' size keeps aligned. */
+template <int BlockBytes> DEVICE uint32_t word_at(const uint8_t *at) {
+    if constexpr (BlockBytes % 4 == 0)
+        return *(const uint32_t *)at;
+    else if constexpr (BlockBytes % 2 == 0)
+        return ((const uint16_t *)at)[0] | (uint32_t)((const uint16_t *)at)[1] << 16;
+    else
+        return at[0] | at[1] << 8 | at[2] << 16 | (uint32_t)at[3] << 24;
 }
 
-DEVICE int ternary_digit(int fraction, int digit) {
-    for (; digit; digit--)
-        fraction = fraction * 3 & 255;
-    return fraction * 3 >> 8;
+/* Codes i to i + 3 of one of a block's planes, a byte each; i is a multiple of 4. */
+template <unsigned Width, unsigned Bits, class Block>
+DEVICE uint32_t plane_codes(const Block &, const uint8_t *plane, unsigned i) {
+    constexpr unsigned RUN = Width * 8 / Bits, MASK = ((1u << Bits) - 1) * 0x01010101;
+    if constexpr (Width == 1) {
+        uint32_t four = plane[i / RUN] >> i % RUN * Bits & ((1 << 4 * Bits) - 1);
+        return (four | four << (8 - Bits) | four << 2 * (8 - Bits) | four << 3 * (8 - Bits)) & MASK;
+    } else {
+        return word_at<sizeof(Block)>(plane + i / RUN * Width + i % Width) >> (i % RUN / Width * Bits) & MASK;
+    }
 }
 
-#define READER(type) DEVICE stored_weight read_block(const block_##type &b, int i)
-
-READER(q4_0) {
-    return {half_value(b.d), plane_code(b.qs, 16, 4, i) - 8};
+DEVICE uint32_t power_of_three(unsigned exponent) {
+    return exponent == 4 ? 81 : 0x1b090301 >> 8 * exponent & 255;
 }
 
-READER(q4_1) {
-    return {half_value(b.d), plane_code(b.qs, 16, 4, i), 1, -half_value(b.m)};
+/* Types without blocks count as blocks of 16 values. */
+struct block_f32 {
+    float values[16];
+};
+struct block_f16 {
+    half_bits values[16];
+};
+struct block_bf16 {
+    uint16_t values[16];
+};
+struct block_f8_e4m3 {
+    uint8_t values[16];
+};
+
+DEVICE float float_at(const block_f32 &b, unsigned i) {
+    return b.values[i];
 }
 
-READER(q5_0) {
-    return {half_value(b.d), (plane_code(b.qs, 16, 4, i) | plane_code(b.qh, 1, 1, i) << 4) - 16};
+DEVICE float float_at(const block_f16 &b, unsigned i) {
+    return half_value(b.values[i]);
 }
 
-READER(q5_1) {
-    return {half_value(b.d), plane_code(b.qs, 16, 4, i) | plane_code(b.qh, 1, 1, i) << 4, 1,
-            -half_value(b.m)};
+DEVICE float float_at(const block_bf16 &b, unsigned i) {
+    return bits_as<float>((uint32_t)b.values[i] << 16);
 }
 
-READER(q8_0) {
-    return {half_value(b.d), b.qs[i]};
+DEVICE float float_at(const block_f8_e4m3 &b, unsigned i) {
+    return half_value(f8_e4m3_half_bits(b.values[i])) * F8_E4M3_FACTOR;
 }
 
-READER(q2_k) {
-    int both = b.scales[i / 16];
-    return {half_value(b.d), plane_code(b.qs, 32, 2, i), both & 15, half_value(b.dmin), both >> 4};
+#define CODES(type) DEVICE uint32_t codes_at(const block_##type &b, unsigned i)
+#define GRID(type) DEVICE grid_point grid_at(const block_##type &b, unsigned i)
+#define SCALES(type) DEVICE stored_scales scales_at(const block_##type &b, [[maybe_unused]] unsigned i)
+
+/* For the types that have only `d`. */
+template <class Block> DEVICE stored_scales scales_at(const Block &b, unsigned) {
+    return {half_value(b.d)};
 }
 
-READER(q3_k) {
+/* For the types whose codes are one plane 16 x 4. */
+template <class Block> DEVICE uint32_t codes_at(const Block &b, unsigned i) {
+    return plane_codes<16, 4>(b, b.qs, i);
+}
+
+CODES(f8_e4m3) {
+    return word_at<1>(b.values + i);
+}
+
+CODES(q8_0) {
+    return word_at<sizeof b>((const uint8_t *)b.qs + i) ^ 0x80808080;
+}
+
+SCALES(q4_1) {
+    return {half_value(b.d), 1, -half_value(b.m)};
+}
+
+CODES(q5_0) {
+    return plane_codes<16, 4>(b, b.qs, i) | plane_codes<1, 1>(b, b.qh, i) << 4;
+}
+
+CODES(q5_1) {
+    return plane_codes<16, 4>(b, b.qs, i) | plane_codes<1, 1>(b, b.qh, i) << 4;
+}
+
+SCALES(q5_1) {
+    return {half_value(b.d), 1, -half_value(b.m)};
+}
+
+CODES(q2_k) {
+    return plane_codes<32, 2>(b, b.qs, i);
+}
+
+SCALES(q2_k) {
+    return {half_value(b.d), b.scales[i / 16] & 15, half_value(b.dmin), b.scales[i / 16] >> 4};
+}
+
+CODES(q3_k) {
+    return plane_codes<32, 2>(b, b.qs, i) | plane_codes<32, 1>(b, b.hmask, i) << 2;
+}
+
+SCALES(q3_k) {
     int scale = plane_code(b.scales, 8, 4, i / 16) | plane_code(b.scales + 8, 4, 2, i / 16) << 4;
-    return {half_value(b.d), (plane_code(b.qs, 32, 2, i) | plane_code(b.hmask, 32, 1, i) << 2) - 4,
-            scale - 32};
+    return {half_value(b.d), scale - 32};
 }
 
-template <class Block> DEVICE stored_weight in_k_group(const Block &b, int i, int level) {
-    return {half_value(b.d), level, k_scale(b.scales, i / 32), half_value(b.dmin), k_min(b.scales, i / 32)};
+CODES(q4_k) {
+    return plane_codes<32, 4>(b, b.qs, i);
 }
 
-READER(q4_k) {
-    return in_k_group(b, i, plane_code(b.qs, 32, 4, i));
+SCALES(q4_k) {
+    return {half_value(b.d), k_scale(b.scales, i / 32), half_value(b.dmin), k_min(b.scales, i / 32)};
 }
 
-READER(q5_k) {
-    return in_k_group(b, i, plane_code(b.qs, 32, 4, i) | plane_code(b.qh, 32, 1, i) << 4);
+CODES(q5_k) {
+    return plane_codes<32, 4>(b, b.qs, i) | plane_codes<32, 1>(b, b.qh, i) << 4;
 }
 
-READER(q6_k) {
-    int code = plane_code(b.ql, 64, 4, i) | plane_code(b.qh, 32, 2, i) << 4;
-    return {half_value(b.d), code - 32, b.scales[i / 16]};
+SCALES(q5_k) {
+    return {half_value(b.d), k_scale(b.scales, i / 32), half_value(b.dmin), k_min(b.scales, i / 32)};
 }
 
-READER(iq4_nl) {
-    return {half_value(b.d), iq4_levels[plane_code(b.qs, 16, 4, i)]};
+CODES(q6_k) {
+    return plane_codes<64, 4>(b, b.ql, i) | plane_codes<32, 2>(b, b.qh, i) << 4;
 }
 
-READER(iq4_xs) {
+SCALES(q6_k) {
+    return {half_value(b.d), b.scales[i / 16]};
+}
+
+SCALES(iq4_xs) {
     int scale = plane_code(b.scales_l, 1, 4, i / 32) | plane_code(b.scales_h, 1, 2, i / 32) << 4;
-    return {half_value(b.d), iq4_levels[plane_code(b.qs, 16, 4, i)], scale - 32};
+    return {half_value(b.d), scale - 32};
 }
 
-READER(mxfp4) {
-    return {__uint_as_float(mxfp4_scale_bits(b.e)), fp4_levels[plane_code(b.qs, 16, 4, i)]};
+SCALES(mxfp4) {
+    return {bits_as<float>(mxfp4_scale_bits(b.e))};
 }
 
-READER(nvfp4) {
+CODES(nvfp4) {
+    return plane_codes<8, 4>(b, b.qs, i);
+}
+
+SCALES(nvfp4) {
     int bits = b.scales[i / 16]; /* E4M3 is f16 with a bias 8 lower */
-    return {bits == 0x7f ? 0 : half_value((bits & 0x7f) << 7) * 128, fp4_levels[plane_code(b.qs, 8, 4, i)]};
+    return {bits == 0x7f ? 0 : half_value((bits & 0x7f) << 7) * 128};
 }
 
-READER(q1_0) {
-    return {half_value(b.d), plane_code(b.qs, 1, 1, i) * 2 - 1};
+CODES(q1_0) {
+    return plane_codes<1, 1>(b, b.qs, i);
 }
 
-READER(tq1_0) {
-    int code = i < 160   ? ternary_digit(b.qs[i % 32], i / 32)
-               : i < 240 ? ternary_digit(b.qs[32 + i % 16], i / 16 - 10)
-                         : ternary_digit(b.qh[i % 4], i / 4 - 60);
-    return {half_value(b.d), code, 1, half_value(b.d)};
+CODES(q2_0) {
+    return plane_codes<1, 2>(b, b.qs, i);
 }
 
-READER(tq2_0) {
-    return {half_value(b.d), plane_code(b.qs, 32, 2, i), 1, half_value(b.d)};
+CODES(tq2_0) {
+    return plane_codes<32, 2>(b, b.qs, i);
 }
 
-/* Levels count in eighths, to be integers. */
-DEVICE stored_weight iq1_weight(half_bits d, int scale, int index, bool shifted_down, int i) {
-    return {half_value(d) / 8, 8 * iq1_value(iq1_grid[index], i % 8) + (shifted_down ? -1 : 1),
-            2 * scale + 1};
+/* Multiplying a base-3 fraction by 3 moves its next digit above the point. Two bytes go at a time. */
+CODES(tq1_0) {
+    uint32_t fractions = word_at<sizeof b>(i < 160 ? b.qs + i % 32 : i < 240 ? b.qs + 32 + i % 16 : b.qh);
+    uint32_t power = power_of_three(i < 160 ? i / 32 : i < 240 ? i / 16 - 10 : i / 4 - 60);
+    auto digits = [&](uint32_t bytes) { return ((bytes & 0xff00ff) * power & 0xff00ff) * 3 & 0x3000300; };
+    return digits(fractions) >> 8 | digits(fractions >> 8);
 }
 
-READER(iq1_s) {
-    int high = b.qh[i / 32];
-    return iq1_weight(b.d, high >> 12 & 7, b.qs[i / 8] | (high >> i / 8 % 4 * 3 & 7) << 8, high >> 15, i);
+GRID(iq1_s) {
+    uint32_t high = b.qh[i / 32];
+    return {b.qs[i / 8] | (high >> i / 8 % 4 * 3 & 7) << 8, (high >> 15) * 255};
 }
 
-READER(iq1_m) {
-    int d = 0, high = plane_code(b.qh, 1, 4, i / 8);
+SCALES(iq1_s) {
+    return {half_value(b.d), b.qh[i / 32] >> 12 & 7};
+}
+
+GRID(iq1_m) {
+    uint32_t high = plane_code(b.qh, 1, 4, i / 8);
+    return {b.qs[i / 8] | (high & 7) << 8, (high >> 3) * 255};
+}
+
+SCALES(iq1_m) {
+    int d = 0;
     for (int part = 0; part < 4; part++)
         d |= b.scales[part] >> 12 << 4 * part;
-    return iq1_weight(d, b.scales[i / 64] >> i / 16 % 4 * 3 & 7, b.qs[i / 8] | (high & 7) << 8, high >> 3, i);
+    return {half_value(d), b.scales[i / 64] >> i / 16 % 4 * 3 & 7};
 }
 
-DEVICE stored_weight iq2_weight(half_bits d, int scale, unsigned point, unsigned signs, int i) {
-    return {half_value(d) / 8, signed_by(iq2_value(point, i % 8), signs, i), 2 * scale + 1};
+GRID(iq2_xxs) {
+    return {b.groups[i / 32].index[i / 8 % 4], full_signs(b.groups[i / 32].signs_and_scale >> i / 8 % 4 * 7)};
 }
 
-READER(iq2_xxs) {
-    uint32_t word = b.groups[i / 32].signs_and_scale;
-    unsigned point = iq2_xxs_grid[b.groups[i / 32].index[i / 8 % 4]];
-    return iq2_weight(b.d, word >> 28, point, full_signs(word >> i / 8 % 4 * 7), i);
+SCALES(iq2_xxs) {
+    return {half_value(b.d), (int)(b.groups[i / 32].signs_and_scale >> 28)};
 }
 
-READER(iq2_xs) {
-    int both = b.qs[i / 8];
-    return iq2_weight(b.d, plane_code(b.scales, 1, 4, i / 16), iq2_xs_grid[both & 511], full_signs(both >> 9),
-                      i);
+GRID(iq2_xs) {
+    return {b.qs[i / 8] & 511u, full_signs(b.qs[i / 8] >> 9)};
 }
 
-READER(iq2_s) {
-    unsigned point = iq2_s_grid[b.qs[i / 8] | plane_code(b.qh, 1, 2, i / 8) << 8];
-    return iq2_weight(b.d, plane_code(b.scales, 1, 4, i / 16), point, b.signs[i / 8], i);
+SCALES(iq2_xs) {
+    return {half_value(b.d), plane_code(b.scales, 1, 4, i / 16)};
 }
 
-READER(iq3_xxs) {
-    uint32_t word = b.signs_and_scale[i / 32];
-    int level =
-        signed_by(iq3_xxs_value(iq3_xxs_grid[b.qs[i / 4]], i % 4), full_signs(word >> i / 8 % 4 * 7), i);
-    return {half_value(b.d) / 4, level, 2 * (int)(word >> 28) + 1};
+GRID(iq2_s) {
+    return {b.qs[i / 8] | (uint32_t)plane_code(b.qh, 1, 2, i / 8) << 8, b.signs[i / 8]};
 }
 
-READER(iq3_s) {
-    int level = iq3_s_value(iq3_s_grid[b.qs[i / 4] | plane_code(b.qh, 1, 1, i / 4) << 8], i % 4);
-    return {half_value(b.d), signed_by(level, b.signs[i / 8], i), 2 * plane_code(b.scales, 1, 4, i / 32) + 1};
+SCALES(iq2_s) {
+    return {half_value(b.d), plane_code(b.scales, 1, 4, i / 16)};
 }
 
-/* clang-format off */
-#define QUANTIZED_TYPES(X) \
-    /* type    block    values layout */ \
-    X(Q4_0,    q4_0,    32,    Q4_0) \
-    X(Q4_1,    q4_1,    32,    Q4_1) \
-    X(Q5_0,    q5_0,    32,    Q5_0) \
-    X(Q5_1,    q5_1,    32,    Q5_1) \
-    X(Q8_0,    q8_0,    32,    Q8_0) \
-    X(Q2_K,    q2_k,    256,   Q2_K) \
-    X(Q3_K,    q3_k,    256,   Q3_K) \
-    X(Q4_K,    q4_k,    256,   Q4_K) \
-    X(Q5_K,    q5_k,    256,   Q5_K) \
-    X(Q6_K,    q6_k,    256,   Q6_K) \
-    X(IQ4_NL,  iq4_nl,  32,    TABLE_32) \
-    X(IQ4_XS,  iq4_xs,  256,   TABLE_K) \
-    X(MXFP4,   mxfp4,   32,    TABLE_32) \
-    X(NVFP4,   nvfp4,   64,    TABLE_16) \
-    X(Q1_0,    q1_0,    128,   Q4_0) \
-    X(TQ1_0,   tq1_0,   256,   Q2_K) \
-    X(TQ2_0,   tq2_0,   256,   Q2_K) \
-    X(IQ1_S,   iq1_s,   256,   TABLE_K) \
-    X(IQ1_M,   iq1_m,   256,   TABLE_K) \
-    X(IQ2_XXS, iq2_xxs, 256,   TABLE_K) \
-    X(IQ2_XS,  iq2_xs,  256,   TABLE_K) \
-    X(IQ2_S,   iq2_s,   256,   TABLE_K) \
-    X(IQ3_XXS, iq3_xxs, 256,   TABLE_K) \
-    X(IQ3_S,   iq3_s,   256,   TABLE_K)
-/* clang-format on */
+GRID(iq3_xxs) {
+    return {b.qs[i / 4], full_signs(b.signs_and_scale[i / 32] >> i / 8 % 4 * 7)};
+}
 
-static __device__ __noinline__ stored_weight read_stored(stored_matrix from, size_t row, unsigned k) {
-    const uint8_t *data = from.data + row * from.row_bytes;
-    switch (from.type) {
-#define X(type, block, values, layout)                                                                       \
-    case TYPE_##type:                                                                                        \
-        return read_block(((const block_##block *)data)[k / values], k % values);
-        QUANTIZED_TYPES(X)
-#undef X
-    case TYPE_F16:
-        return {half_value(((const uint16_t *)data)[k])};
-    case TYPE_BF16:
-        return {__uint_as_float((uint32_t)((const uint16_t *)data)[k] << 16)};
-    default:
-        return {((const float *)data)[k]};
+SCALES(iq3_xxs) {
+    return {half_value(b.d), (int)(b.signs_and_scale[i / 32] >> 28)};
+}
+
+GRID(iq3_s) {
+    return {b.qs[i / 4] | (uint32_t)plane_code(b.qh, 1, 1, i / 4) << 8, b.signs[i / 8]};
+}
+
+SCALES(iq3_s) {
+    return {half_value(b.d), plane_code(b.scales, 1, 4, i / 32)};
+}
+
+#undef CODES
+#undef GRID
+#undef SCALES
+
+/* A type with its block. */
+template <tensor_type Type, class Block, unsigned Values> struct stored_form {
+    using block = Block;
+    static constexpr tensor_type TYPE = Type;
+    static constexpr unsigned VALUES = Values;
+};
+
+/* Weight k of a row, in full precision. */
+template <class Form> DEVICE float stored_value(const uint8_t *row, unsigned k) {
+    constexpr layout L = layout_of(Form::TYPE);
+    const typename Form::block &block = ((const typename Form::block *)row)[k / Form::VALUES];
+    unsigned i = k % Form::VALUES;
+    if constexpr (L.codes == CODES_F16 || L.codes == CODES_E4M3) {
+        return float_at(block, i);
+    } else if constexpr (L.fields == FIELDS_ODD) {
+        constexpr int START = codebook_start(Form::TYPE);
+        grid_point point = grid_at(block, i);
+        int minus = point.signs >> i % 8 & 1;
+        uint32_t entry = all_codebooks.words[START + point.index];
+        int level = L.codes == CODES_GRID_4
+                        ? (int)(entry >> i % 4 * 8 & 255) / 4 * (1 - 2 * minus)
+                        : level_of(Form::TYPE, (entry >> 4 * nibble_of(L.codes, i % 8) & 3) + 4 * minus);
+        stored_scales by = scales_at(block, i);
+        return by.d / (1 << L.odd_shift) * (float)(2 * by.scale + 1) * (float)level;
+    } else {
+        int code = codes_at(block, i & ~3u) >> i % 4 * 8 & 255;
+        int level = L.codes == CODES_INTEGER ? code - L.middle() : level_of(Form::TYPE, code);
+        stored_scales by = scales_at(block, i);
+        return by.d * (float)by.scale * (float)level - by.dmin * (float)by.min;
     }
 }

@@ -12,8 +12,9 @@ enum {
     DEFAULT_OUTPUTS = 256,
     DEFAULT_STATES = 4,
     LEAST_STATES = 2,
-    MOST_CONTEXTS = 256, /* in a cache whose size was left to us */
-    KERNEL_VERSION = 2,  /* part of the numerical profile */
+    MOST_CONTEXTS = 256,  /* in a cache whose size was left to us */
+    LEAST_SHARED_KB = 99, /* that a block can have, on any card that we support */
+    KERNEL_VERSION = 3,   /* part of the numerical profile */
 };
 
 /* For cuBLAS, graphs, kernels that load on first use and the staging of weights. */
@@ -99,6 +100,16 @@ static int attribute(enum cudaDeviceAttr which) {
     return value;
 }
 
+/* INGOT_CUDA_SHARED_KB=99 makes any card run the kernels as a consumer card does, for testing. */
+static void limit_shared_memory(gpu *on) {
+    const char *text = getenv("INGOT_CUDA_SHARED_KB");
+    long kilobytes = text ? strtol(text, NULL, 10) : 0;
+    if (kilobytes < LEAST_SHARED_KB || kilobytes >= on->block_shared >> 10)
+        return;
+    on->processor_shared -= on->block_shared - (int)(kilobytes << 10);
+    on->block_shared = (int)(kilobytes << 10);
+}
+
 static bool inspect(gpu_report *report, error *err) {
     struct cudaDeviceProp properties;
     cudaError_t status = cudaGetDeviceProperties(&properties, 0);
@@ -157,6 +168,7 @@ static cuda_backend *count_needs(const program *prog, const backend_options *opt
         .processor_shared = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
         .overlaps = kernels_architecture() >= 90,
     };
+    limit_shared_memory(&on);
     if (!check_program(prog, &on, err))
         return NULL;
     cuda_backend *self = calloc(1, sizeof *self);

@@ -22,9 +22,9 @@ static void multiply_unpacked(cuda_backend *self, const projection *weights, con
         unpack_projection(self, weights, self->unpacked);
     bool activates = work->end == END_ACTIVATE;
     int inputs = operand_stride(work->parts[0].inputs);
-    float kept = work->end == END_ADD ? 1 : 0;
+    float scale = activates ? work->scale / HIDDEN_SCALE : work->scale, kept = work->end == END_ADD ? 1 : 0;
     cublasStatus_t status = cublasGemmEx(
-        self->blas, CUBLAS_OP_T, CUBLAS_OP_N, weights->outputs, work->rows, inputs, &work->scale,
+        self->blas, CUBLAS_OP_T, CUBLAS_OP_N, weights->outputs, work->rows, inputs, &scale,
         weights->unpacked ? weights->unpacked : self->unpacked, CUDA_R_16F, inputs, work->operand, CUDA_R_16F,
         inputs, &kept, activates ? self->gate_and_up : work->out, activates ? CUDA_R_16F : CUDA_R_32F,
         weights->outputs, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);

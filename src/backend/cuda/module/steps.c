@@ -19,11 +19,10 @@ static void run_embed(const pass *p, const step *s) {
     launch_embed(&p->self->device, &tables, p->tables.rows, p->rows, o->out_width, p->values[o->out]);
 }
 
-/* Returns whether it makes the operand. That of SLOT_MIXED must stay finite, since attention leaves its
- * padding as it is. */
+/* Returns whether it makes the operand. */
 static bool run_norm(pass *p, const step *s) {
     const op *o = s->source;
-    bool makes_operand = s->read_as_operand && !o->norm.group && o->out != SLOT_MIXED;
+    bool makes_operand = s->read_as_operand && !o->norm.group;
     norm_job job = {
         .how = s->norm,
         .in = p->values[o->in],
