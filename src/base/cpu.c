@@ -7,6 +7,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(__aarch64__)
@@ -14,12 +16,28 @@
 #endif
 
 const char *isa_name(isa tier) {
-    static const char *const names[ISA_COUNT] = {"c",          "avx2",    "avxvnni", "avx512",
-                                                 "avx512vnni", "dotprod", "i8mm"};
+    static const char *const names[ISA_COUNT] = {"c",          "avx2", "avxvnni", "avx512",
+                                                 "avx512vnni", "amx",  "dotprod", "i8mm"};
     return names[tier];
 }
 
 #ifdef __x86_64__
+/* Linux lets a process use AMX's registers only after it has asked for them. */
+static bool enable_amx(void) {
+#ifdef __linux__
+    enum {
+        AMX_TILE_AND_INT8 = 3 << 24,
+        REQUEST_PERMISSION = 0x1023, /* ARCH_REQ_XCOMP_PERM */
+        TILE_DATA = 18,
+    };
+    unsigned a = 0, b = 0, c = 0, d = 0;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & AMX_TILE_AND_INT8) == AMX_TILE_AND_INT8 &&
+           syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+    return false;
+#endif
+}
+
 static unsigned detect_tiers(void) {
     unsigned a = 0, b = 0, c = 0, d = 0, tiers = 1u << ISA_C;
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") ||
@@ -31,6 +49,8 @@ static unsigned detect_tiers(void) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
         tiers |= 1u << ISA_AVX512 | (__builtin_cpu_supports("avx512vnni") ? 1u << ISA_AVX512VNNI : 0);
+    if (tiers >> ISA_AVX512VNNI & 1 && enable_amx())
+        tiers |= 1u << ISA_AMX;
     return tiers;
 }
 #elif defined(__aarch64__)

@@ -10,6 +10,7 @@ typedef enum isa {
     ISA_AVXVNNI,    /* AVX2 with 256-bit VNNI */
     ISA_AVX512,     /* F, BW, DQ and VL */
     ISA_AVX512VNNI, /* the same with VNNI */
+    ISA_AMX,        /* the same with AMX's int8 tiles */
     ISA_DOTPROD,    /* NEON with the dot product extension */
     ISA_I8MM,       /* the same with int8 matrix products */
     ISA_COUNT,

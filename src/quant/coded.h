@@ -14,5 +14,5 @@ typedef struct coded_block {
 
 typedef void block_unpacker(const void *restrict block, coded_block *restrict out);
 
-/* NULL for the float types and for those that are only decoded. */
+/* NULL for the types that have no blocks. */
 block_unpacker *quant_unpacker(tensor_type type);

@@ -57,7 +57,7 @@ static const code_grid grids[TYPE_LIMIT] = {
 static const quant_kernels *active_kernels(void) {
 #ifdef __x86_64__
     isa tier = isa_active();
-    if (tier == ISA_AVX512 || tier == ISA_AVX512VNNI)
+    if (tier == ISA_AVX512 || tier == ISA_AVX512VNNI || tier == ISA_AMX)
         return &quant_kernels_avx512;
     if (tier == ISA_AVX2 || tier == ISA_AVXVNNI)
         return &quant_kernels_avx2;

@@ -1,7 +1,8 @@
-/* Choosing scales and codes when one weight's error can be made up for by its neighbours.
+/* Choosing scales and codes under GPTQ's error feedback.
  *
- * A group's columns are rounded from last to first, and each passes a share of its error on to those still to
- * come. Many scales are tried in that way, and each row keeps the one that really lost least. */
+ * A group's columns are rounded from last to first, and each passes part of its rounding error on to those
+ * not yet rounded. Many scales are tried in that way, and each row keeps the one with the least
+ * Hessian-weighted error. */
 #pragma once
 
 #include "format/tensor.h"
@@ -21,8 +22,8 @@ typedef struct code_grid {
     int code_bias;       /* a stored code is its level plus this */
     bool uneven;         /* instead, codes index iq4_levels */
     bool has_offsets;
-    /* The step is a block's d times a whole scale in this range, and the offset is -dmin times a whole min in
-     * the same range. Both 0: a group is a block, and its step and offset are halves. */
+    /* The step is a block's d times an integer scale in this range, and the offset is -dmin times an integer
+     * min in the same range. If both are 0, a group is a block, and its step and offset are f16. */
     int least_scale, most_scale;
     int scale_bias; /* as code_bias */
 } code_grid;
@@ -32,19 +33,21 @@ const code_grid *quant_grid(tensor_type type);
 /* Lays out one block of such a type. */
 void quant_pack(tensor_type type, const block_fields *fields, void *block);
 
-/* A block's d and dmin, or a group's scale and min (without whole scales, its step and offset). */
+/* A block's d and dmin, or a group's scale and min (for a type without integer scales, its step and offset).
+ */
 typedef struct search_scales {
     search_column scale, min;
 } search_scales;
 
 typedef struct group_search {
     const code_grid *grid;
-    /* feedback[j * stride + i] for i > j: the share of column i's error that column j makes up for. For i =
-     * j: the cost of a unit of squared error that is left in column j. */
+    /* From the Cholesky factor of the Hessian. feedback[j * stride + i] for i > j is the fraction of column
+     * i's error that column j compensates. For i = j it is the cost of a unit of squared error left in column
+     * j. */
     const float *feedback;
     size_t stride;
-    const search_column *inherited; /* what each column makes up for in groups that are done */
-    const search_scales *units;     /* of the group's block, if it has whole scales */
+    const search_column *inherited; /* the error that each column takes over from finished groups */
+    const search_scales *units;     /* d and dmin of the group's block, if it has integer scales */
     search_column *weights;         /* replaced by their errors */
     uint8_t (*codes)[SEARCH_ROWS];
     search_scales *chosen;
@@ -52,5 +55,5 @@ typedef struct group_search {
 } group_search;
 
 void quant_search(const group_search *job);
-/* Raises a block's d and dmin so that whole scales can span one of its groups. Start them at 0. */
+/* Raises a block's d and dmin so that integer scales can span one of its groups. Start them at 0. */
 void quant_widen_units(const code_grid *grid, const search_column *weights, search_scales *units);

@@ -38,6 +38,8 @@ static float *run_matmul(const kernels *tier, const tensor *weights, const float
     matrix m;
     matrix_plan(&m, weights, tier);
     size_t size = matrices_place(&m, 1, mapped ? 0 : UINT64_MAX, NULL);
+    if (size && m.rows % PANEL == 0 && weights->dims[0] % BLOCK == 0)
+        assert_int_equal(size, weights->size); /* no type grows in memory */
     matrices_place(&m, 1, size, arena_alloc(&mem, size + 1, 1));
     assert_ok(cpu.workers && matrices_pack(&m, 1, tier, cpu.workers, &err), &err);
     operand x = {0};
@@ -84,11 +86,11 @@ static void check_matmul(const tensor *weights, const float *in, int rows) {
 
 static void matmuls_of_every_type_match(void **state) {
     (void)state;
-    static const int row_counts[] = {1, 2, 3, 7, 13, STRIP + 6};
+    static const int row_counts[] = {1, 2, 3, 7, 13, 32, STRIP - 3, STRIP + 6};
     for (int type = 0; type < TYPE_LIMIT; type++) {
         for (size_t i = 0; quant_can_decode(type) && i < COUNT_OF(row_counts); i++) {
             int block = type_layout_of(type)->block_values;
-            int columns = block == 1 ? 77 : block * (block == SUPER_BLOCK ? 2 : 5), rows = row_counts[i];
+            int columns = block == 1 ? 77 : block * (block == SUPER_BLOCK ? 2 : 11), rows = row_counts[i];
             if (rows == 3) /* more than one piece of mapped weights */
                 columns += 16 * SUPER_BLOCK;
             const tensor *weights = random_tensor(&mem, &seed, type, columns, i % 2 ? 37 : 64);
@@ -123,14 +125,21 @@ static void the_bf16_tile_only_rounds_its_inputs(void **state) {
 static void extreme_codes_do_not_overflow(void **state) {
     (void)state;
     static const uint8_t fillers[] = {0xff, 0x7f, 0x80, 0x77, 0x00};
-    float in[2 * SUPER_BLOCK];
-    for (int i = 0; i < 2 * SUPER_BLOCK; i++)
-        in[i] = i < SUPER_BLOCK ? 1 : -1;
+    enum {
+        ROWS = 4
+    };
+    float in[ROWS * SUPER_BLOCK];
+    for (int i = 0; i < ROWS * SUPER_BLOCK; i++) {
+        /* The last two rows are just within the limit of a bounded block. */
+        int row = i / SUPER_BLOCK,
+            code = row < 2 || i % 16 == 0 || i % 16 == 2 ? 127 : (BOUNDED_SUM - 127) / 7;
+        in[i] = (float)(row % 2 ? -code : code) / 127;
+    }
     for (int type = 0; type < TYPE_LIMIT; type++) {
         for (size_t i = 0; quant_unpacker(type) && i < COUNT_OF(fillers); i++) {
             tensor *weights = random_tensor(&mem, &seed, type, SUPER_BLOCK, 3);
             fill_codes(weights, fillers[i]);
-            check_matmul(weights, in, 2);
+            check_matmul(weights, in, ROWS);
         }
     }
 }
@@ -145,15 +154,25 @@ static void quantizing_matches(void **state) {
         in[i] = i < BLOCK       ? 0
                 : i < 2 * BLOCK ? (i == BLOCK ? 127 : (float)(i - 48) + 0.5f)
                                 : ldexpf(in[i], i / BLOCK * 7 - 160);
-    int8_block expected[BLOCKS], got[BLOCKS];
-    kernels_c.quantize(in, BLOCKS, expected, 1);
-    for (int i = 0; i < BLOCKS * BLOCK; i++) {
-        const int8_block *b = &expected[i / BLOCK];
-        assert_true(fabsf(b->scale * b->codes[i % BLOCK] - in[i]) <= 0.501f * b->scale + 1e-30f);
-    }
-    FOR_EACH_VECTOR_TIER (tier) {
-        tier->quantize(in, BLOCKS, got, 1);
-        assert_same(got, expected, sizeof got, id, "quantize");
+    for (int i = 0; i < BLOCK; i++) /* too flat for a bounded block */
+        in[(BLOCKS - 1) * BLOCK + i] = 100 - (float)i;
+    for (int bounded = 0; bounded < 2; bounded++) {
+        int8_block expected[BLOCKS], got[BLOCKS];
+        kernels_c.quantize(in, BLOCKS, expected, 1, bounded);
+        int magnitudes[BLOCKS][4] = {0};
+        for (int i = 0; i < BLOCKS * BLOCK; i++) {
+            const int8_block *b = &expected[i / BLOCK];
+            assert_true(fabsf(b->scale * b->codes[i % BLOCK] - in[i]) <= 0.501f * b->scale + 1e-30f);
+            int *sum = &magnitudes[i / BLOCK][i / 16 % 2 * 2 + i / 2 % 2];
+            *sum += abs(b->codes[i % BLOCK]);
+            assert_true(!bounded || *sum <= BOUNDED_SUM);
+        }
+        assert_int_equal(expected[1].codes[0], 127);
+        assert_int_equal(expected[BLOCKS - 1].codes[0], bounded ? BOUNDED_CODE : 127);
+        FOR_EACH_VECTOR_TIER (tier) {
+            tier->quantize(in, BLOCKS, got, 1, bounded);
+            assert_same(got, expected, sizeof got, id, "quantize");
+        }
     }
 }
 

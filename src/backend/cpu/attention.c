@@ -1,5 +1,5 @@
-/* Cutting attention into tasks: by blocks of rows, by key-value heads and, where those are too few for the
- * threads, by spans. */
+/* Splits attention into tasks: by blocks of rows, by KV heads and, where those are too few for the threads,
+ * by spans. */
 #include "backend/cpu/attention.h"
 
 #include <math.h>
@@ -9,7 +9,7 @@
 #include "base/util.h"
 
 enum {
-    TASKS_A_THREAD = 2, /* that a split aims at; each starts on cold memory, so more are slower */
+    TASKS_A_THREAD = 2, /* more tasks are slower, since each starts with a cold cache */
     SPLIT_ROWS = 2,     /* whose spans' results there is room for, at the end of the context */
     LEAST_PARTIAL_FLOATS = 1 << 20,
 };
@@ -42,7 +42,7 @@ typedef struct plan {
     bool stores, attends;
 } plan;
 
-/* Whoever finishes a block's last span merges them all, so the split costs no barrier. */
+/* The thread that finishes a block's last span merges them all, so the split needs no barrier. */
 static void attend_shared(const head_task *t, const block_piece *piece) {
     const query_block *block = t->block;
     const attention_job *job = t->job;
@@ -91,7 +91,7 @@ static int spilled_pages(const layer_cache *cache, const segment *part) {
     return cache->ring_pages ? MAX(end - spans_first_spilled(part), 0) : 0;
 }
 
-/* Returns the spans of all blocks together. */
+/* Cuts the batch into blocks of rows, and returns the total number of spans that they attend to. */
 static int64_t cut_blocks(plan *p, const batch *work) {
     const attention_job *job = p->job;
     const size_t page_bytes = attention_page_bytes(job->spec, &job->cache->layout);
@@ -110,14 +110,14 @@ static int64_t cut_blocks(plan *p, const batch *work) {
         row += part->rows;
         if (spilled_pages(job->cache, part)) {
             spill += spilled_pages(job->cache, part) * page_bytes;
-            if (p->stores) /* the rest of the last page goes into the state too, and was another sequence's */
+            if (p->stores) /* the whole last page is copied into the state, so clear stale bytes */
                 memset(spill - page_bytes, 0, page_bytes);
         }
     }
     return spans;
 }
 
-/* Late blocks see the most of the cache, so they go first. */
+/* Blocks late in a sequence attend to the most positions, so they are scheduled first. */
 static void cut_pieces(plan *p, int64_t spans, int threads) {
     const attention_space *space = p->job->space;
     const attention_op *spec = p->job->spec;

@@ -1,6 +1,6 @@
-/* The attention op. A query takes in the cache a span at a time, each with a softmax of its own, and the
- * spans' results are merged in order. Spans lie at fixed positions, so the result depends neither on how the
- * batch was cut nor on which thread took which span. */
+/* The attention op, with an online softmax. A query reads the KV cache a span of positions at a time, each
+ * with its own softmax, and the spans' results are merged in order. Spans lie at fixed positions, so the
+ * result depends neither on how the batch was cut nor on which thread took which span. */
 #pragma once
 
 #include <stdatomic.h>
@@ -12,14 +12,14 @@ enum {
     SPAN = 4 * PAGE_TOKENS,
 };
 
-/* Where one layer's keys and values lie. */
+/* Where one layer's KV cache lies. */
 typedef struct layer_cache {
     cache_layout layout;
-    uint8_t *first; /* its part of page 0, or with a ring, of state 0 */
+    uint8_t *first; /* the layer's part of page 0; for a sliding window's ring buffer, of state 0 */
     size_t stride;  /* to its part of the next one */
     int ring_pages;
-    /* A ring has room for two new pages. A segment's later ones lie here, with room for the batch's
-     * rows / PAGE_TOKENS, until attention_commit(). */
+    /* A sliding window's ring buffer has room for two new pages. A segment's further pages wait here until
+     * attention_commit(). There is room for the batch's rows / PAGE_TOKENS. */
     uint8_t *spill;
 } layer_cache;
 
@@ -28,11 +28,11 @@ typedef struct query_block {
     const segment *part;
     int first_row, rows, position;
     int first_span, spans;
-    uint8_t *spill;  /* the segment's */
+    uint8_t *spill;  /* the segment's part of layer_cache.spill */
     float *partials; /* each span's result, if several tasks share the spans */
 } query_block;
 
-/* Some of a block's spans. */
+/* The range of a block's spans that one task computes. */
 typedef struct block_piece {
     const query_block *block;
     int first_span, spans;
@@ -63,10 +63,11 @@ static inline size_t attention_page_bytes(const attention_op *spec, const cache_
     return 2 * (size_t)spec->kv_heads * layout->array_bytes;
 }
 
-/* Raises the sizes to what this op needs. */
+/* Grows the sizes in `space` to what this op needs. */
 void attention_reserve(attention_space *space, const attention_op *spec, const backend *limits, int threads);
-/* A row's cosines, then its sines. `length` is its sequence's; `mrope_positions` is NULL, or the row's. */
+/* Writes a row's RoPE cosines, then its sines. `length` is the length of its sequence, and `mrope_positions`
+ * is NULL or the row's own. */
 void rope_fill(const rope_spec *rope, int position, int length, const int32_t *mrope_positions, float *out);
 void attention_run(const cpu_context *cpu, const attention_job *job, const batch *work);
-/* Moves what spilled into the ring, once the last op that reads this cache has run. */
+/* Moves the spilled pages into the ring buffer, once the last op that reads this KV cache has run. */
 void attention_commit(const attention_job *job, const batch *work);

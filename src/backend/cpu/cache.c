@@ -13,7 +13,8 @@ cache_layout cache_layout_for(cache_type type, int head_size) {
                           PAGE_TOKENS * type_row_bytes(cache_tensor_type(type), (size_t)padded)};
 }
 
-/* Five such rounds are backend.h's five, in a form that the compiler can vectorize. */
+/* One round of the fast Walsh-Hadamard transform. Five rounds give the rotation that backend.h defines. This
+ * form of it lets the compiler vectorize. */
 static void butterflies(float *restrict out, const float *restrict in, float scale) {
     for (int i = 0; i < HALF_BLOCK; i++) {
         out[i] = (in[2 * i] + in[2 * i + 1]) * scale;
@@ -51,7 +52,7 @@ static uint16_t round_to_q4(const float *values, uint8_t *codes, int stride) {
 
 static uint16_t round_to_q8(const kernels *tier, const float *values, uint8_t *codes, int stride) {
     int8_block rounded;
-    tier->quantize(values, 1, &rounded, 1);
+    tier->quantize(values, 1, &rounded, 1, false);
     for (int i = 0; i < BLOCK; i++)
         codes[i * stride] = (uint8_t)rounded.codes[i];
     return finite_half(rounded.scale);

@@ -1,4 +1,4 @@
-/* How one key-value head's share of a cache page is laid out.
+/* The layout of one KV head's part of a KV cache page.
  *
  * Keys are [value][position] and values are [position][value], so that in both of attention's products a
  * vector lane owns one output. A head is padded with zeros to a multiple of BLOCK. With q8_0 and q4_0, the
@@ -16,7 +16,7 @@ typedef struct cache_layout {
 
 cache_layout cache_layout_for(cache_type type, int head_size);
 
-/* Turns padded heads into the basis that the cache stores, or back from it. */
+/* Applies the Hadamard rotation of a q4_0 cache to padded heads. The rotation is its own inverse. */
 void cache_rotate(const cache_layout *layout, float *values, int heads);
 /* Rounds one position's key and value to the cache type, and stores them. Both are padded, and are
  * overwritten. */

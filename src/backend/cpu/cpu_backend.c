@@ -35,10 +35,10 @@ static int list_linears(const op *o, linear out[STEP_PARTS]) {
     return count;
 }
 
-/* The projection of share `index` of `shares` of each matrix in the tensor. */
-static projection add_projection(cpu_backend *self, const linear *part, size_t index, size_t shares) {
+/* Cuts the rows of each matrix in the tensor into `slices` equal parts, and adds part `index`. */
+static projection add_projection(cpu_backend *self, const linear *part, size_t index, size_t slices) {
     const tensor *whole = part->weight;
-    size_t rows = whole->dims[1] / shares, size = whole->size / whole->dims[2] / shares;
+    size_t rows = whole->dims[1] / slices, size = whole->size / whole->dims[2] / slices;
     projection added = {&self->matrices[self->matrix_count], part->bias ? part->bias + index * rows : NULL};
     for (size_t expert = 0; expert < whole->dims[2]; expert++) {
         tensor *view = &self->views[self->matrix_count];
@@ -46,8 +46,8 @@ static projection add_projection(cpu_backend *self, const linear *part, size_t i
         view->dims[1] = rows;
         view->dims[2] = 1;
         view->size = size;
-        view->data = (const uint8_t *)whole->data + (expert * shares + index) * size;
-        view->offset += (expert * shares + index) * size;
+        view->data = (const uint8_t *)whole->data + (expert * slices + index) * size;
+        view->offset += (expert * slices + index) * size;
         view->scales = whole->scales ? whole->scales + expert : NULL;
         matrix_plan(&self->matrices[self->matrix_count], view, self->cpu.tier);
         self->matrices[self->matrix_count++].is_expert = whole->dims[2] > 1;
@@ -101,7 +101,7 @@ static void *take(cpu_backend *self, size_t count, size_t size) {
     return self->scratch ? self->scratch + at : NULL;
 }
 
-/* Layers share one place to spill to, except those whose cache a later one borrows. */
+/* Layers share one spill buffer, except those whose KV cache a later layer reads. */
 static void lay_out_sequence_ops(cpu_backend *self) {
     const program *prog = self->prog;
     const size_t rows = (size_t)self->base.max_rows, threads = (size_t)pool_size(self->cpu.workers);
@@ -163,6 +163,8 @@ static void lay_out_scratch(cpu_backend *self) {
     lay_out_sequence_ops(self);
     self->sample_scratch = take(self, threads * prog->vocabulary, sizeof(float));
     self->sampled = take(self, outputs, sizeof(int32_t));
+    self->input.forms[FORM_BOUNDED] = take(self, operand_blocks, sizeof(int8_block));
+    self->hidden.forms[FORM_BOUNDED] = take(self, operand_blocks, sizeof(int8_block));
     self->input.forms[FORM_FLOAT] = take(self, operand_blocks, sizeof(float_block));
     self->hidden.forms[FORM_FLOAT] = take(self, operand_blocks, sizeof(float_block));
     self->input.forms[FORM_PAIRS] = take(self, operand_blocks, sizeof(pair_block));

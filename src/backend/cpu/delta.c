@@ -42,7 +42,8 @@ size_t delta_constant_floats(const delta_op *spec) {
     return filter_floats(spec) + 2 * (size_t)spec->head_size;
 }
 
-/* The filter as [head][tap][padded]; then the weights with which an RMS norm scales q and k as it should. */
+/* Writes the convolution's weights as [head][tap][padded], then the RMSNorm weights that normalize and scale
+ * q and k. */
 void delta_prepare(const delta_op *spec, float *constants) {
     const int size = spec->head_size;
     for (int channel = 0; channel < filtered_heads(spec) * size; channel++)
@@ -109,7 +110,7 @@ static delta_gates gates_of(const run *r, int row, int head) {
     const float *b = input_head(r, row, filtered_heads(spec) + spec->value_heads);
     float a = b[spec->value_heads + head] + spec->decay_bias[head];
     float exponent = spec->decay[head] * (a > 20 ? a : log1pf(expf(a)));
-    /* A decay so strong is none to speak of, and would make the state subnormal. */
+    /* A decay factor below e^-40 is rounded to zero, or the state would fill with slow subnormal numbers. */
     return (delta_gates){exponent < -40 ? 0 : expf(exponent), 1 / (1 + expf(-b[head]))};
 }
 

@@ -18,6 +18,6 @@ typedef struct delta_job {
 size_t delta_state_bytes(const delta_op *spec);
 size_t delta_scratch_floats(const delta_op *spec);
 size_t delta_constant_floats(const delta_op *spec);
-/* Lays the filter out for vectors, in zeroed memory. */
+/* Rearranges the convolution's weights for vector loads. `constants` must be zeroed. */
 void delta_prepare(const delta_op *spec, float *constants);
 void delta_run(const cpu_context *cpu, const delta_job *job, const batch *work);

@@ -7,7 +7,7 @@
 #include "base/cpu.h"
 
 enum {
-    KERNEL_VERSION = 4, /* part of the numerical profile: raise it when any result changes */
+    KERNEL_VERSION = 5, /* part of the numerical profile: raise it when any result changes */
     BLOCK = 32,         /* inputs that a matmul takes at a time */
     PANEL = 32, /* outputs that one tile computes; as many as BLOCK, so they can feed the next matmul */
     BAND = 16,  /* rows of weights that are interleaved; a panel is two bands */
@@ -15,13 +15,34 @@ enum {
     NORM_PARTIALS = 16, /* a norm adds value i to partial sum i % 16, then adds those pairwise */
 };
 
+/* IQ2's levels reach 43, so eight products could overflow AVX2's 16-bit sums. Its inputs are therefore
+ * bounded, on every tier: in each half of a block, the magnitudes of the first two codes of every four add up
+ * to at most BOUNDED_SUM, and so do those of the last two. The rare block that breaks this is quantized
+ * again, with codes up to BOUNDED_CODE. */
+enum {
+    BOUNDED_CENTER = 48,
+    BOUNDED_SUM = INT16_MAX / BOUNDED_CENTER,
+    BOUNDED_CODE = BOUNDED_SUM / 8,
+};
+
 /* BLOCK activations as scale * code, in one cache line. */
 typedef struct int8_block {
     int8_t codes[BLOCK];
-    float scale, total, half_totals[2]; /* a total is scale * the sum of the codes */
-    /* For kernels that multiply by unsigned codes around a center of 8, 16 or, half a block at a time, 32. An
-     * origin is two 16-bit numbers: -center * the sum of the first two codes of every four, and the same for
-     * the last two. */
+    float scale;
+    union {
+        /* For weights with offsets: scale * the sum of the codes, of the block and of each half. */
+        struct {
+            float total, half_totals[2];
+        };
+        /* In a bounded block instead: -BOUNDED_CENTER * the same sums. */
+        struct {
+            int32_t bounded_origin, bounded_half_origins[2];
+        };
+    };
+    /* Weights are multiplied as unsigned codes, level + center, so a dot product starts from an origin that
+     * takes the center off again. An origin is two 16-bit numbers: -center * the sum of the first two codes
+     * of every four, and the same for the last two. The center is 8, 16 or, for the halves, 32
+     * (BOUNDED_CENTER in a bounded block). */
     int32_t origin_8, origin_16, half_origins[2];
 } int8_block;
 
@@ -34,18 +55,19 @@ typedef struct pair_block {
     int32_t pairs[BLOCK / 2];
 } pair_block;
 
-/* Which of these three a tile reads. */
+/* The form of input that a tile reads. */
 typedef enum input_form {
     FORM_INT8,
+    FORM_BOUNDED, /* an int8_block too */
     FORM_FLOAT,
     FORM_PAIRS,
     FORM_COUNT,
 } input_form;
 
 static inline size_t form_bytes(input_form form) {
-    return form == FORM_INT8    ? sizeof(int8_block)
-           : form == FORM_FLOAT ? sizeof(float_block)
-                                : sizeof(pair_block);
+    return form == FORM_FLOAT   ? sizeof(float_block)
+           : form == FORM_PAIRS ? sizeof(pair_block)
+                                : sizeof(int8_block);
 }
 
 /* Packed, a band holds its rows' blocks one after the other, each interleaved: what lay at byte b of a row's
@@ -66,6 +88,8 @@ enum {
     TAIL_q2_k = 4,
     TAIL_q3_k = 14,
     TAIL_q6_k = 18,
+    TAIL_tq1_0 = 2,
+    TAIL_tq2_0 = 2,
 };
 
 static inline uint8_t *matrix_band(const matrix *m, int panel, int half) {
@@ -76,8 +100,9 @@ static inline uint8_t *matrix_band(const matrix *m, int panel, int half) {
  * matrix's form. */
 typedef void tile_kernel(const matrix *weights, int panel, const void *input, int rows, float (*sums)[PANEL]);
 
-/* out[query][0..width) = the sum over k from `first` to before `end` of a[query][k] * b[k], with k ascending.
- * `b` is f16 or f32, and `width` is a multiple of BLOCK and the distance between its rows. */
+/* A product of attention: out[query][0..width) = the sum over k from `first` to before `end` of a[query][k] *
+ * b[k], with k ascending. `b` is f16 or f32, and `width` is a multiple of BLOCK and the distance between its
+ * rows. */
 typedef struct product {
     const float *a;
     int a_stride, queries;
@@ -128,8 +153,8 @@ typedef struct kernels {
     void (*recode)(uint8_t *band, size_t size, tensor_type type);
     tile_kernel *tiles[TYPE_LIMIT];
     /* Block i of `in` goes to out[i * stride]. */
-    void (*quantize)(const float *in, int blocks, int8_block *out, size_t stride);
-    /* Likewise; NULL unless the bf16 tile reads this form. */
+    void (*quantize)(const float *in, int blocks, int8_block *out, size_t stride, bool bounded);
+    /* The same for pair_blocks; NULL unless the bf16 tile reads this form. */
     void (*pair)(const float *in, int blocks, pair_block *out, size_t stride);
     void (*normalize)(const float *in, float *out, int count, const norm *how);
     /* values = function(values) * gates; `gates` may be NULL. `count` is a multiple of BLOCK. */
@@ -143,14 +168,15 @@ typedef struct kernels {
     void (*narrow_f16)(const float *in, uint16_t *out, int count); /* as finite_half() */
     void (*widen_codes)(const coded_array *in, float *out);
     void (*recur)(const recurrence *job);
-    /* For the ceilings. The first reads `size` bytes, a multiple of 4096. The second does nothing but the
-     * int8 multiply-adds of the tiles, and returns how many; *sink keeps the compiler from dropping them. */
+    /* For `ingot bench`'s ceilings. read_memory reads `size` bytes, a multiple of 4096. multiply_add runs
+     * only the tier's int8 multiply-add and returns the number of products; *sink keeps the compiler from
+     * dropping them. */
     uint32_t (*read_memory)(const void *data, size_t size, int streams, bool prefetch);
     uint64_t (*multiply_add)(uint64_t rounds, uint32_t *sink);
 } kernels;
 
 extern const kernels kernels_c, kernels_avx2, kernels_avxvnni, kernels_avx512, kernels_avx512vnni,
-    kernels_dotprod, kernels_i8mm;
+    kernels_amx, kernels_dotprod, kernels_i8mm;
 
 const kernels *kernels_for(isa tier);
 

@@ -2,6 +2,8 @@
 #include "backend/cpu/kernels.h"
 
 #include <float.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "backend/cpu/scalar.h"
 #include "base/half.h"
@@ -73,18 +75,34 @@ static void tile_float(const matrix *m, int panel, const void *input, int rows, 
     }
 }
 
-static void quantize(const float *in, int blocks, int8_block *out, size_t stride) {
+/* Rounds a block to codes of at most `limit`, and returns its scale. */
+static float round_codes(const float *in, int8_t *codes, float limit) {
+    float largest = 0;
+    for (int i = 0; i < BLOCK; i++)
+        largest = MAX(largest, fabsf(in[i]));
+    float inverse = largest < QUANTIZE_SMALLEST ? 0 : limit / largest;
+    for (int i = 0; i < BLOCK; i++)
+        codes[i] = (int8_t)lrintf(in[i] * inverse);
+    return largest * (1 / limit);
+}
+
+static void sum_pairs(const int8_t *codes, int sums[2][2], bool magnitudes) {
+    memset(sums, 0, 2 * sizeof *sums);
+    for (int i = 0; i < BLOCK; i++)
+        sums[i / (BLOCK / 2)][i / 2 % 2] += magnitudes ? abs(codes[i]) : codes[i];
+}
+
+static void quantize(const float *in, int blocks, int8_block *out, size_t stride, bool bounded) {
     for (int block = 0; block < blocks; block++, in += BLOCK, out += stride) {
-        float largest = 0;
-        for (int i = 0; i < BLOCK; i++)
-            largest = MAX(largest, fabsf(in[i]));
-        float inverse = largest < QUANTIZE_SMALLEST ? 0 : 127 / largest;
-        int pair_sums[2][2] = {0};
-        for (int i = 0; i < BLOCK; i++) {
-            out->codes[i] = (int8_t)lrintf(in[i] * inverse);
-            pair_sums[i / (BLOCK / 2)][i / 2 % 2] += out->codes[i];
+        float scale = round_codes(in, out->codes, 127);
+        int sums[2][2];
+        if (bounded) {
+            sum_pairs(out->codes, sums, true);
+            if (breaks_bound(sums))
+                scale = round_codes(in, out->codes, BOUNDED_CODE);
         }
-        finish_block(out, largest, pair_sums);
+        sum_pairs(out->codes, sums, false);
+        finish_block(out, scale, sums, bounded);
     }
 }
 
@@ -232,23 +250,16 @@ static uint64_t multiply_add(uint64_t rounds, uint32_t *sink) {
 }
 
 const kernels kernels_c = {
-    .tiles = {[TYPE_F32] = tile_float,
-              [TYPE_F16] = tile_float,
-              [TYPE_BF16] = tile_float,
-              [TYPE_F8_E4M3] = tile_float,
-              [TYPE_Q4_0] = tile_int8,
-              [TYPE_Q4_1] = tile_int8,
-              [TYPE_Q5_0] = tile_int8,
-              [TYPE_Q5_1] = tile_int8,
-              [TYPE_Q8_0] = tile_int8,
-              [TYPE_Q2_K] = tile_int8,
-              [TYPE_Q3_K] = tile_int8,
-              [TYPE_Q4_K] = tile_int8,
-              [TYPE_Q5_K] = tile_int8,
-              [TYPE_Q6_K] = tile_int8,
-              [TYPE_IQ4_NL] = tile_int8,
-              [TYPE_IQ4_XS] = tile_int8,
-              [TYPE_MXFP4] = tile_int8},
+    .tiles = {[TYPE_F32] = tile_float,     [TYPE_F16] = tile_float,   [TYPE_BF16] = tile_float,
+              [TYPE_F8_E4M3] = tile_float, [TYPE_Q4_0] = tile_int8,   [TYPE_Q4_1] = tile_int8,
+              [TYPE_Q5_0] = tile_int8,     [TYPE_Q5_1] = tile_int8,   [TYPE_Q8_0] = tile_int8,
+              [TYPE_Q2_K] = tile_int8,     [TYPE_Q3_K] = tile_int8,   [TYPE_Q4_K] = tile_int8,
+              [TYPE_Q5_K] = tile_int8,     [TYPE_Q6_K] = tile_int8,   [TYPE_IQ4_NL] = tile_int8,
+              [TYPE_IQ4_XS] = tile_int8,   [TYPE_MXFP4] = tile_int8,  [TYPE_NVFP4] = tile_int8,
+              [TYPE_Q1_0] = tile_int8,     [TYPE_Q2_0] = tile_int8,   [TYPE_TQ1_0] = tile_int8,
+              [TYPE_TQ2_0] = tile_int8,    [TYPE_IQ1_S] = tile_int8,  [TYPE_IQ1_M] = tile_int8,
+              [TYPE_IQ2_XXS] = tile_int8,  [TYPE_IQ2_XS] = tile_int8, [TYPE_IQ2_S] = tile_int8,
+              [TYPE_IQ3_XXS] = tile_int8,  [TYPE_IQ3_S] = tile_int8},
     .quantize = quantize,
     .normalize = normalize,
     .activate = activate,
@@ -269,6 +280,7 @@ const kernels *kernels_for(isa tier) {
 #ifdef __x86_64__
         [ISA_AVX2] = &kernels_avx2,     [ISA_AVXVNNI] = &kernels_avxvnni,
         [ISA_AVX512] = &kernels_avx512, [ISA_AVX512VNNI] = &kernels_avx512vnni,
+        [ISA_AMX] = &kernels_amx,
 #elif defined(__aarch64__)
         [ISA_DOTPROD] = &kernels_dotprod,
         [ISA_I8MM] = &kernels_i8mm,

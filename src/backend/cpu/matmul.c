@@ -5,11 +5,9 @@
 
 #include "backend/cpu/pack.h"
 #include "base/util.h"
-#include "quant/blocks.h"
-#include "quant/quant.h"
 
 enum {
-    MOST_SHARES = 64,
+    MOST_RANGES = 64,
     FILL_ROWS = 8, /* rows a task */
 };
 
@@ -33,8 +31,9 @@ void operand_begin(operand *x, const row_plan *plan, const projection *readers, 
 /* Stores `count` blocks of values at index `at` and every `stride` after it. */
 static void operand_store(const kernels *tier, const operand *x, const float *values, int count, size_t at,
                           size_t stride) {
-    if (x->has[FORM_INT8])
-        tier->quantize(values, count, (int8_block *)x->forms[FORM_INT8] + at, stride);
+    for (input_form form = FORM_INT8; form <= FORM_BOUNDED; form++)
+        if (x->has[form])
+            tier->quantize(values, count, (int8_block *)x->forms[form] + at, stride, form == FORM_BOUNDED);
     if (x->has[FORM_PAIRS])
         tier->pair(values, count, (pair_block *)x->forms[FORM_PAIRS] + at, stride);
     for (int i = 0; x->has[FORM_FLOAT] && i < count; i++)
@@ -82,34 +81,7 @@ void operand_fill(const cpu_context *cpu, operand *x, const float *in, int width
     pool_run(cpu->workers, (size_t)CEIL_DIV(x->plan->rows, FILL_ROWS), fill_rows, &job);
 }
 
-/* For the types without a tile: decodes a piece of the panel at a time, and runs the f32 tile on that. */
-static void tile_decoded(const kernels *tier, const matrix *m, int panel, const float_block *input, int rows,
-                         tile_sums sums) {
-    const tensor *t = m->source;
-    _Alignas(64) float piece[PANEL * SUPER_BLOCK];
-    size_t row_bytes = type_row_bytes(t->type, t->dims[0]);
-    for (size_t column = 0; column < t->dims[0]; column += SUPER_BLOCK) {
-        size_t count = MIN(SUPER_BLOCK, t->dims[0] - column);
-        for (size_t out = 0; out < PANEL; out++) {
-            float values[SUPER_BLOCK] = {0};
-            size_t row = (size_t)panel * PANEL + out;
-            if (row < (size_t)m->rows)
-                quant_decode(t->type,
-                             (const uint8_t *)t->data + row * row_bytes + type_row_bytes(t->type, column),
-                             values, count);
-            for (size_t k = 0; k < count; k++)
-                piece[tier->recode ? (out / BAND * count + k) * BAND + out % BAND : out * count + k] =
-                    values[k];
-        }
-        tensor plain = {.type = TYPE_F32, .dims = {count, PANEL, 1, 1}, .data = piece};
-        matrix decoded = {
-            &plain,     PANEL, (int)count / BLOCK, 1, (uint8_t *)piece, BAND * count * sizeof *piece,
-            FORM_FLOAT, false};
-        tier->tiles[TYPE_F32](&decoded, 0, input + column / BLOCK * rows, rows, sums);
-    }
-}
-
-/* For weights that there was no memory to pack. */
+/* For weights that stay in the file's mapping: packs a piece at a time, then runs the tile on it. */
 static void tile_mapped(const kernels *tier, const matrix *m, int panel, const void *input, int rows,
                         tile_sums sums) {
     piece_room room;
@@ -139,32 +111,29 @@ static void compute_tile(const kernels *tier, const operand *x, const strip *pie
     memset(sums, 0, rows * sizeof *sums);
     for (int row = 0; part->bias && !m->source->scales && row < rows; row++)
         memcpy(sums[row], part->bias + panel * PANEL, panel_width(m, panel) * sizeof(float));
-    tile_kernel *tile = tier->tiles[m->source->type];
     const void *input = (const uint8_t *)x->forms[m->form] + at * form_bytes(m->form);
-    if (!tile)
-        tile_decoded(tier, m, panel, input, rows, sums);
-    else if (tier->recode && !m->packed)
+    if (tier->recode && !m->packed)
         tile_mapped(tier, m, panel, input, rows, sums);
     else
-        tile(m, panel, input, rows, sums);
+        tier->tiles[m->source->type](m, panel, input, rows, sums);
     if (m->source->scales)
         scale_sums(sums, rows, panel_width(m, panel), *m->source->scales,
                    part->bias ? part->bias + panel * PANEL : NULL);
 }
 
-/* A thread's run of neighbouring tiles. It takes them from the front, so the weights stream without a break;
- * a thread that has finished its own takes from the back, so all finish together. */
-typedef struct share {
+/* A thread's range of neighbouring tiles, for work stealing. Its owner takes them from the front, so the
+ * weights stream without a break. A thread that has finished its own range steals from the back. */
+typedef struct tile_range {
     _Alignas(64) atomic_uint_least64_t taken; /* from the front, plus from the back << 32 */
-} share;
+} tile_range;
 
 /* A loop over every strip and panel. */
 typedef struct sweep {
     const kernels *tier;
     const operand *x;
     const projection *parts;
-    int part_count, panels, share_count;
-    share *shares;
+    int part_count, panels, range_count;
+    tile_range *ranges;
     void (*visit)(const struct sweep *job, const strip *piece, int panel);
     float *out;
     int width;
@@ -177,11 +146,11 @@ static size_t tiles_taken(uint64_t taken) {
     return (uint32_t)taken + (size_t)(taken >> 32);
 }
 
-static void work_on_share(const sweep *job, int index, bool from_back) {
+static void work_on_range(const sweep *job, int index, bool from_back) {
     size_t count = (size_t)job->x->plan->strip_count * job->panels;
-    size_t first = count * index / job->share_count, end = count * (index + 1) / job->share_count;
-    atomic_uint_least64_t *counter = &job->shares[index].taken;
-    /* Looking first keeps the threads from fighting over the counters of finished shares. */
+    size_t first = count * index / job->range_count, end = count * (index + 1) / job->range_count;
+    atomic_uint_least64_t *counter = &job->ranges[index].taken;
+    /* Reading before the atomic add avoids contention on the counters of finished ranges. */
     while (tiles_taken(atomic_load_explicit(counter, memory_order_relaxed)) < end - first) {
         uint64_t taken =
             atomic_fetch_add_explicit(counter, (uint64_t)1 << (from_back ? 32 : 0), memory_order_relaxed);
@@ -195,17 +164,17 @@ static void work_on_share(const sweep *job, int index, bool from_back) {
 static void sweep_run(void *context, size_t task, int worker) {
     (void)worker;
     const sweep *job = context;
-    for (int i = 0; i < job->share_count; i++)
-        work_on_share(job, (int)(task + i) % job->share_count, i > 0);
+    for (int i = 0; i < job->range_count; i++)
+        work_on_range(job, (int)(task + i) % job->range_count, i > 0);
 }
 
 static void sweep_all(const cpu_context *cpu, sweep *job) {
-    share shares[MOST_SHARES];
+    tile_range ranges[MOST_RANGES];
     job->tier = cpu->tier;
-    job->shares = shares;
-    job->share_count = MIN(pool_size(cpu->workers), MOST_SHARES);
-    for (int i = 0; i < job->share_count; i++)
-        atomic_init(&shares[i].taken, 0);
+    job->ranges = ranges;
+    job->range_count = MIN(pool_size(cpu->workers), MOST_RANGES);
+    for (int i = 0; i < job->range_count; i++)
+        atomic_init(&ranges[i].taken, 0);
     pool_run(cpu->workers, (size_t)pool_size(cpu->workers), sweep_run, job);
 }
 

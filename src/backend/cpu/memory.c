@@ -1,4 +1,4 @@
-/* What sequences keep on the CPU: the pool of pages, and the states. Both cost memory only once touched. */
+/* The CPU's KV cache pages and per-sequence states. Both take memory only once touched. */
 #include "backend/cpu/state.h"
 
 #include <string.h>
@@ -9,7 +9,7 @@
 enum {
     MOST_PAGES = 1 << 16, /* by default: four million tokens */
     DEFAULT_STATES = 8,
-    COPY_BYTES = 1 << 20, /* a task */
+    COPY_BYTES = 1 << 20, /* bytes that one task copies */
 };
 
 static void plan_attention(cpu_backend *self, int index) {
@@ -45,14 +45,13 @@ void memory_plan(cpu_backend *self) {
             s->offset = base->state_bytes;
         base->state_bytes += s->state_bytes;
     }
-    /* Were pages a large power of two apart, all of a head's would compete for the same sets of each cache.
-     */
+    /* If pages lay a large power of two apart, all of a head's would map to the same CPU cache sets. */
     self->page_stride = base->page_bytes + (base->page_bytes % (1 << 18) ? 0 : base->page_bytes / 128);
 }
 
 /* By default the pool may grow into half of the memory that the weights leave, or up to nine tenths of it if
  * one whole context needs that. States may take three quarters of the rest. */
-static bool count_places(cpu_backend *self, const backend_options *options, error *err) {
+static bool count_pages_and_states(cpu_backend *self, const backend_options *options, error *err) {
     backend *base = &self->base;
     uint64_t available = system_available_memory();
     uint64_t fixed = self->packed_bytes + self->scratch_bytes + base->state_bytes;
@@ -78,7 +77,7 @@ static bool count_places(cpu_backend *self, const backend_options *options, erro
 }
 
 bool memory_map(cpu_backend *self, const backend_options *options, error *err) {
-    if (!count_places(self, options, err))
+    if (!count_pages_and_states(self, options, err))
         return false;
     self->pages = system_alloc_pages(self->base.page_count * self->page_stride, true);
     self->states = system_alloc_pages(self->base.state_count * self->base.state_bytes, true);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/cpu/codebooks.h"
 #include "base/report.h"
 #include "base/util.h"
 #include "quant/blocks.h"
@@ -22,27 +23,56 @@ typedef struct interleaving {
 } interleaving;
 
 static const interleaving interleavings[TYPE_LIMIT] = {
-    [TYPE_F32] = {0, 0, 2, 0},          [TYPE_F16] = {2, 0, 2, 0},     [TYPE_BF16] = {2, 0, 2, 0},
-    [TYPE_Q4_0] = {2, 0, 2, 0},         [TYPE_Q4_1] = {4, 0, 2, 0},    [TYPE_Q5_0] = {2, 0, 2, 0},
-    [TYPE_Q5_1] = {4, 0, 2, 0},         [TYPE_Q8_0] = {2, 0, 2, 0},    [TYPE_Q2_K] = {0, 4, 2, TAIL_q2_k},
-    [TYPE_Q3_K] = {0, 2, 2, TAIL_q3_k}, [TYPE_Q4_K] = {4, 0, 2, 0},    [TYPE_Q5_K] = {4, 0, 2, 0},
-    [TYPE_Q6_K] = {0, 2, 2, TAIL_q6_k}, [TYPE_IQ4_NL] = {2, 0, 2, 0},  [TYPE_IQ4_XS] = {4, 0, 2, 0},
-    [TYPE_MXFP4] = {1, 0, 1, 0},        [TYPE_F8_E4M3] = {1, 0, 1, 0},
+    [TYPE_F32] = {0, 0, 2, 0},
+    [TYPE_F16] = {2, 0, 2, 0},
+    [TYPE_BF16] = {2, 0, 2, 0},
+    [TYPE_Q4_0] = {2, 0, 2, 0},
+    [TYPE_Q4_1] = {4, 0, 2, 0},
+    [TYPE_Q5_0] = {2, 0, 2, 0},
+    [TYPE_Q5_1] = {4, 0, 2, 0},
+    [TYPE_Q8_0] = {2, 0, 2, 0},
+    [TYPE_Q2_K] = {0, 4, 2, TAIL_q2_k},
+    [TYPE_Q3_K] = {0, 2, 2, TAIL_q3_k},
+    [TYPE_Q4_K] = {4, 0, 2, 0},
+    [TYPE_Q5_K] = {4, 0, 2, 0},
+    [TYPE_Q6_K] = {0, 2, 2, TAIL_q6_k},
+    [TYPE_IQ4_NL] = {2, 0, 2, 0},
+    [TYPE_IQ4_XS] = {4, 0, 2, 0},
+    [TYPE_MXFP4] = {1, 0, 1, 0},
+    [TYPE_F8_E4M3] = {1, 0, 1, 0},
+    [TYPE_NVFP4] = {0, 0, 2, 0},
+    [TYPE_Q1_0] = {2, 0, 2, 0},
+    [TYPE_Q2_0] = {2, 0, 2, 0},
+    [TYPE_TQ1_0] = {0, 2, 2, TAIL_tq1_0},
+    [TYPE_TQ2_0] = {0, 2, 2, TAIL_tq2_0},
+    [TYPE_IQ1_S] = {2, 0, 2, 0},
+    [TYPE_IQ1_M] = {0, 0, 2, 0},
+    [TYPE_IQ2_XXS] = {2, 0, 2, 0},
+    [TYPE_IQ2_XS] = {2, 0, 2, 0},
+    [TYPE_IQ2_S] = {2, 0, 2, 0},
+    [TYPE_IQ3_XXS] = {2, 0, 2, 0},
+    [TYPE_IQ3_S] = {2, 0, 2, 0},
 };
 
+static input_form form_for(tensor_type type, const kernels *tier) {
+    if (type == TYPE_IQ2_XXS || type == TYPE_IQ2_XS || type == TYPE_IQ2_S)
+        return FORM_BOUNDED;
+    if (type == TYPE_BF16 && tier->pair)
+        return FORM_PAIRS;
+    return quant_unpacker(type) ? FORM_INT8 : FORM_FLOAT;
+}
+
 void matrix_plan(matrix *m, const tensor *source, const kernels *tier) {
+    codebooks_prepare();
     *m = (matrix){
         .source = source,
         .rows = (int)source->dims[1],
         .blocks = (int)CEIL_DIV(source->dims[0], BLOCK),
         .panels = (int)CEIL_DIV(source->dims[1], PANEL),
-        .form = quant_unpacker(source->type) ? FORM_INT8 : FORM_FLOAT,
+        .form = form_for(source->type, tier),
     };
-    if (source->type == TYPE_BF16 && tier->pair)
-        m->form = FORM_PAIRS;
-    if (!tier->recode || !tier->tiles[source->type])
-        return;
-    m->band_bytes = BAND * type_row_bytes(source->type, (size_t)m->blocks * BLOCK);
+    if (tier->recode)
+        m->band_bytes = BAND * type_row_bytes(source->type, (size_t)m->blocks * BLOCK);
 }
 
 size_t matrices_place(matrix *matrices, size_t count, uint64_t budget, uint8_t *memory) {

@@ -20,7 +20,7 @@ static void pair(const float *in, int blocks, pair_block *out, size_t stride) {
     }
 }
 
-/* From two columns of a band, one after the other. */
+/* Interleaves two neighbouring columns of a band into pairs. */
 ALWAYS_INLINE vi pair_weights(const uint8_t *columns) {
     const vi lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
     prefetch_ahead(columns, 1);

@@ -9,9 +9,9 @@ typedef struct pass {
     const batch *work;
     const op *op; /* the one that is running */
     const step *step;
-    int rows;                /* fewer after OP_PICK; 0 ends the run */
-    const op *deferred;      /* a norm that this op applies while it prepares its input */
-    const rope_spec *turned; /* what self->turns holds */
+    int rows;                    /* fewer after OP_PICK; 0 ends the run */
+    const op *deferred;          /* a norm that this op applies while it prepares its input */
+    const rope_spec *table_rope; /* the RoPE that self->rope_table was filled for */
 } pass;
 
 typedef void row_visit(const pass *p, size_t row);

@@ -21,7 +21,8 @@ static void show_tap(pass *p, int first, int count, const float *input) {
             p->rows = 0;
 }
 
-/* Readies the input of the step's first `count` parts. With a norm, `normed` receives it too. */
+/* Quantizes the input of the step's first `count` parts. With a norm, `normed` also receives the normed rows.
+ */
 static void prepare_rows(pass *p, int count, const float *in, const norm *how, float *normed) {
     cpu_backend *self = p->self;
     self->dense = (row_plan){.strips = self->dense.strips};
@@ -57,14 +58,14 @@ static float dot(const float *a, const float *b, int count) {
     return add_partials(partials);
 }
 
-/* Moves an FFN's result out of the spare rows, times the row's share. */
-static void share_row(const pass *p, size_t row) {
+/* Moves a shared expert's result out of the spare rows, times the row's sigmoid gate. */
+static void gate_shared_expert(const pass *p, size_t row) {
     const op *o = p->op;
-    float share = 1 / (1 + expf(-dot(o->ffn.share, p->self->slots[o->in] + row * o->in_width, o->in_width)));
+    float gate = 1 / (1 + expf(-dot(o->ffn.share, p->self->slots[o->in] + row * o->in_width, o->in_width)));
     float *out = p->self->slots[o->out] + row * o->out_width;
     for (int i = 0; !o->add && i < o->out_width; i++)
         out[i] = 0;
-    add_scaled(out, p->self->spare + row * o->out_width, (size_t)o->out_width, share);
+    add_scaled(out, p->self->spare + row * o->out_width, (size_t)o->out_width, gate);
 }
 
 void pass_ffn(pass *p) {
@@ -84,7 +85,7 @@ void pass_ffn(pass *p) {
     matmul_run(&self->cpu, &self->hidden, down, 1, o->ffn.share ? self->spare : self->slots[o->out],
                o->out_width, o->add && !o->ffn.share);
     if (o->ffn.share)
-        pass_each_row(p, share_row);
+        pass_each_row(p, gate_shared_expert);
 }
 
 static void show_routes(const pass *p) {

@@ -7,10 +7,10 @@
 #include "quant/quant.h"
 
 enum {
-    TASK_VALUES = 8192, /* fewer are not worth waking a thread for */
+    TASK_VALUES = 8192, /* the fewest values that are worth waking a thread for */
 };
 
-/* A copy rather than the mapping, so that a tied embedding is not resident twice. */
+/* Reads the row from the file, not through the mapping, so that a tied embedding is not resident twice. */
 static bool read_row(const cpu_backend *self, const tensor *table, int row, float *out, error *err) {
     size_t size = type_row_bytes(table->type, table->dims[0]), at = (size_t)row * size;
     if (table->file && !file_read_at(table->file, table->offset + at, self->stored_row, size, err))

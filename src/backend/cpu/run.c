@@ -5,7 +5,8 @@
 
 #include "backend/sample.h"
 
-/* A sequence starts from zeros, which also keeps another's bytes out of a saved state. */
+/* A new sequence's state starts from zeros, which also keeps an earlier sequence's data out of a saved state.
+ */
 static void clear_new_state(void *context, size_t index, int worker) {
     (void)worker;
     const pass *p = context;
@@ -28,17 +29,17 @@ static void fill_rope_table(void *context, size_t row, int worker) {
     (void)worker;
     const pass *p = context;
     const int32_t *mrope_positions = p->work->mrope_positions;
-    rope_fill(p->turned, p->self->positions[row], p->self->lengths[row],
+    rope_fill(p->table_rope, p->self->positions[row], p->self->lengths[row],
               mrope_positions ? mrope_positions + row * ROPE_AXES : NULL,
-              p->self->rope_table + row * 2 * p->turned->pairs);
+              p->self->rope_table + row * 2 * p->table_rope->pairs);
 }
 
 static void attention(pass *p) {
     cpu_backend *self = p->self;
     const op *o = p->op;
     const step *owner = p->step - o->attention.shared_kv;
-    if (o->attention.rope && o->attention.rope != p->turned) {
-        p->turned = o->attention.rope;
+    if (o->attention.rope && o->attention.rope != p->table_rope) {
+        p->table_rope = o->attention.rope;
         pool_run(self->cpu.workers, (size_t)p->rows, fill_rope_table, p);
     }
     attention_job job = {

@@ -27,7 +27,8 @@ static const float exp2_terms[] = {0.00132647273f, 0.00967151299f, 0.0555073358f
 #define GELU_LINEAR 1.5957691216f
 #define GELU_CUBIC (1.5957691216f * 0.044715f)
 
-/* Its exact form likewise, with a longer polynomial in min(x^2, GELU_ERF_LIMIT), fitted to within 1e-6. */
+/* GELU's erf form has the same shape, with a longer polynomial in min(x^2, GELU_ERF_LIMIT), fitted to within
+ * 1e-6. */
 #define GELU_ERF_LIMIT 30.25f
 static const float gelu_erf_terms[] = {3.4681753e-09f,   -2.61222596e-07f, 7.85793054e-06f, -0.000109978959f,
                                        -6.76232012e-05f, 0.0726698637f,    1.59576833f};
@@ -37,7 +38,7 @@ static const float gelu_erf_terms[] = {3.4681753e-09f,   -2.61222596e-07f, 7.857
 
 #define F16_LARGEST 65504.0f
 
-/* Never infinite: a masked position is multiplied by zero, and must give zero. */
+/* Rounds to f16, saturating: a masked position is multiplied by zero, and infinity would give NaN. */
 static inline uint16_t finite_half(float value) {
     return f32_to_f16(MAX(MIN(value, F16_LARGEST), -F16_LARGEST));
 }
@@ -95,14 +96,28 @@ static inline int32_t origin_of(int first, int second, int center) {
 }
 
 /* Fills all but the codes, from the sums of each half's even and odd pairs of them. */
-static inline void finish_block(int8_block *out, float largest, int pair_sums[2][2]) {
+static inline void finish_block(int8_block *out, float scale, int pair_sums[2][2], bool bounded) {
     int even = pair_sums[0][0] + pair_sums[1][0], odd = pair_sums[0][1] + pair_sums[1][1];
-    out->scale = largest * (1.0f / 127);
-    out->total = out->scale * (float)(even + odd);
+    out->scale = scale;
+    if (bounded)
+        out->bounded_origin = -BOUNDED_CENTER * (even + odd);
+    else
+        out->total = scale * (float)(even + odd);
     out->origin_8 = origin_of(even, odd, 8);
     out->origin_16 = origin_of(even, odd, 16);
     for (int half = 0; half < 2; half++) {
-        out->half_totals[half] = out->scale * (float)(pair_sums[half][0] + pair_sums[half][1]);
-        out->half_origins[half] = origin_of(pair_sums[half][0], pair_sums[half][1], 32);
+        int sum = pair_sums[half][0] + pair_sums[half][1];
+        if (bounded)
+            out->bounded_half_origins[half] = -BOUNDED_CENTER * sum;
+        else
+            out->half_totals[half] = scale * (float)sum;
+        out->half_origins[half] =
+            origin_of(pair_sums[half][0], pair_sums[half][1], bounded ? BOUNDED_CENTER : 32);
     }
+}
+
+/* Whether the same sums of the codes' magnitudes are too large for a bounded block. */
+static inline bool breaks_bound(int magnitudes[2][2]) {
+    return MAX(MAX(magnitudes[0][0], magnitudes[0][1]), MAX(magnitudes[1][0], magnitudes[1][1])) >
+           BOUNDED_SUM;
 }

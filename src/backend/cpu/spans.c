@@ -8,7 +8,7 @@
 #include "base/util.h"
 
 enum {
-    BLOCK_QUERIES = 96,        /* that share one reading of a page */
+    BLOCK_QUERIES = 96,        /* queries that share one reading of a KV cache page */
     WIDEN_FROM = 12,           /* queries from which widening a page once beats widening it in each product */
     SCORES_STRIDE = SPAN + 16, /* so that the queries' scores fall into different sets of the L1 cache */
 };
@@ -182,8 +182,8 @@ void spans_attend(const head_task *t, int span, float *result) {
     const int end_seen = spans_end_seen(t->job, t->block, t->block->rows - 1) - start;
     const int first = MAX(spans_first_seen(t->job, t->block, 0) - start, 0), end = MIN(end_seen, SPAN);
     const int first_page = first / PAGE_TOKENS, last_page = (end - 1) / PAGE_TOKENS;
-    /* What is read, in order: keys, values, and the next span's first keys. Each product prefetches the
-     * next's. */
+    /* The arrays in the order of reading: keys, values, and the next span's first keys. Each product
+     * prefetches the next array. */
     const uint8_t *arrays[2 * SPAN / PAGE_TOKENS + 1] = {0}, **array = arrays;
     const int pages = last_page + 1 - first_page;
     for (int i = 0; i < pages; i++) {
@@ -223,7 +223,7 @@ void spans_merge(const head_task *t, const float *result) {
     softmax_total *total = totals_of(t, t->total);
     const softmax_total *part = totals_of(t, result);
     for (int q = 0, queries = query_count(t); q < queries; q++, total++, part++) {
-        if (part->sum == 0) /* the row sees nothing of the span; in another block it would not have met it */
+        if (part->sum == 0) /* the whole span is masked for this row */
             continue;
         float gap = fabsf(part->max - total->max), lesser = gap < 80 ? exp2f(-gap) : 0;
         float keep = part->max > total->max ? lesser : 1, take = part->max > total->max ? 1 : lesser;

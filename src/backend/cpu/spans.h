@@ -1,10 +1,9 @@
-/* Attention's arithmetic, for one block of rows and one key-value head. attention.c shares it among threads.
- */
+/* Attention's arithmetic, for one block of rows and one KV head. attention.c spreads it over threads. */
 #pragma once
 
 #include "backend/cpu/attention.h"
 
-/* The result of some spans is a row of `padded` sums a query, then a softmax_total a query. */
+/* A partial result holds `padded` weighted sums for each query, then a softmax_total for each query. */
 typedef struct head_task {
     const attention_job *job;
     const kernels *tier;
@@ -27,7 +26,7 @@ int spans_first_spilled(const segment *part);
 
 /* Stores the keys and values of the block's rows that lie within these spans. */
 void spans_store(const head_task *t, int first_span, int spans);
-/* Readies the queries, and empties the total. */
+/* Normalizes and rotates the queries as the op asks, and zeroes the running result. */
 void spans_begin(const head_task *t);
 void spans_attend(const head_task *t, int span, float *result);
 void spans_merge(const head_task *t, const float *result);

@@ -1,5 +1,5 @@
-/* Encoding rows: consecutive blocks are dealt to the lanes of a tile, a method chooses their scales and
- * codes, and each lane's are packed. */
+/* Encoding rows: each lane of a tile takes one block, a method chooses the scales and codes, and each lane's
+ * block is packed. */
 #pragma once
 
 #include "quant/kernels.h"

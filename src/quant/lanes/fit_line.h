@@ -11,7 +11,7 @@ typedef struct sweep {
     bool absolute; /* judge by absolute, not squared, error */
 } sweep;
 
-/* What every type uses when there are importance weights. */
+/* The candidates that every type tries when there is an importance matrix. */
 static const sweep weighted_sweep = {-0.9f, 0.05f, 37, false};
 
 typedef struct line {

@@ -57,7 +57,8 @@ ALWAYS_INLINE moments centered_moments(group g, const floats *weighted_x, floats
     return m;
 }
 
-/* The peak goes to the negative end, which has one level more, give or take 0.9 of a level. */
+/* Maps the value of the largest magnitude to the negative end, which has one level more, and tries scales
+ * within 0.9 of a level of that. */
 static scale_fit fit_centered(group g, float center) {
     floats weighted_x[MAX_GROUP_SIZE];
     for (int i = 0; i < g.size; i++)
@@ -126,7 +127,8 @@ ALWAYS_INLINE moments level_moments(const level_tables *tables, group g, floats 
     return m;
 }
 
-/* Tries the peak at the positive end, then at the negative end give or take 7. Returns the scale. */
+/* Tries the value of the largest magnitude at the top level, then within 7 of the bottom level. Returns the
+ * scale. */
 static floats fit_levels(const level_tables *tables, group g) {
     float lowest = iq4_levels[0];
     floats peak = extreme(g.x, g.size), multiplier = 1 / (-peak / lowest);

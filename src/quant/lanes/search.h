@@ -21,7 +21,7 @@ typedef struct trial {
 
 typedef struct lane_search {
     const group_search *job;
-    floats aims[SMALL_BLOCK]; /* column j should be aims[j] less its shares of the later columns' values */
+    floats aims[SMALL_BLOCK]; /* column j's target is aims[j] minus the feedback of later columns */
     floats unit, min_unit;
     floats levels[SMALL_BLOCK], values[SMALL_BLOCK][ABREAST]; /* `levels` is of the first trial abreast */
 } lane_search;
@@ -41,7 +41,7 @@ static inline floats covering_step(const code_grid *grid, span s, bool negative)
     return greater(s.low / (float)grid->lowest, s.high / (float)grid->highest);
 }
 
-/* Whole mins can only lower a group. */
+/* An integer min is subtracted, so the lowest level cannot lie above zero. */
 static inline floats reachable_low(const code_grid *grid, span s) {
     return grid->most_scale ? lesser(s.low, splat(0)) : s.low;
 }
@@ -61,7 +61,7 @@ static void widen_units(const code_grid *grid, const search_column *weights, sea
     }
 }
 
-/* Returns the span of the values that would lose nothing. */
+/* Fills `aims`, and returns the range of the values that would give zero error. */
 static span take_aim(lane_search *s, int row) {
     const group_search *job = s->job;
     floats ideal[SMALL_BLOCK];

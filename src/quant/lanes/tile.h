@@ -10,14 +10,14 @@ enum {
 };
 
 typedef struct tile {
-    /* What a method is given. The importance and the row's mean square are set only if `weighted`. */
+    /* A method's input. The importance and the row's mean square are set only if `weighted`. */
     floats x[SUPER_BLOCK];
     floats importance[SUPER_BLOCK];
     floats row_mean_square;
     int bits;
     bool weighted;
 
-    /* What it chooses: the members of block_fields, with d and dmin not yet rounded to f16. */
+    /* A method's output: the members of block_fields, with d and dmin not yet rounded to f16. */
     floats d, dmin;
     ints scales[MAX_GROUPS], mins[MAX_GROUPS];
     ints codes[SUPER_BLOCK];

@@ -104,7 +104,7 @@ ALWAYS_INLINE floats join_bytes(const ints v[4]) {
     return (floats)((words)v[0] | (words)v[1] << 8 | (words)v[2] << 16 | (words)v[3] << 24);
 }
 
-/* The way back, for bytes: out[lane * stride + i] = v[i][lane]. `count` is a multiple of 16. */
+/* The reverse, for bytes: out[lane * stride + i] = v[i][lane]. `count` is a multiple of 16. */
 static inline void scatter_bytes(uint8_t *restrict out, size_t stride, const ints *v, int count) {
     for (int i = 0; i < count; i += 16) {
         floats rows[4];

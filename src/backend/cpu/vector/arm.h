@@ -9,6 +9,7 @@
 
 #define LANES 4
 #define REGISTERS 32
+#define MOST_PERMUTED 0
 typedef int32x4_t vi;
 typedef float32x4_t vf;
 
@@ -82,8 +83,31 @@ ALWAYS_INLINE vi vi_slide(vi x, int from, int to) {
     return from >= to ? vi_right(x, from - to) : vi_left(x, to - from);
 }
 
-ALWAYS_INLINE void sum_byte_pairs(const int8_t *p, int sums[2]) {
-    int16x8_t pairs = vpaddlq_s8(vld1q_s8(p));
+ALWAYS_INLINE vf vf_from_f16_bits(vi x) {
+    return vcvt_f32_f16(vreinterpret_f16_s16(vmovn_s32(x)));
+}
+
+ALWAYS_INLINE void vi_gather_two(vi out[2], const uint32_t *table, const uint8_t *indexes, int bits) {
+    out[0] = out[1] = vi_set(0);
+#pragma GCC unroll 4
+    for (int lane = 0; lane < LANES; lane++) {
+        uint32_t both = 0;
+        memcpy(&both, indexes + 4 * lane, (size_t)bits / 4);
+        out[0][lane] = (int)table[both & ((1u << bits) - 1)];
+        out[1][lane] = (int)table[both >> bits];
+    }
+}
+
+#define vi_as_index(x) vi_and(x, vi_set(0x0f0f0f0f))
+
+ALWAYS_INLINE vi vi_ternary_digits(vi bytes, uint16_t power) {
+    uint8x16_t fractions = vmulq_u8(vreinterpretq_u8_s32(bytes), vdupq_n_u8((uint8_t)power));
+    /* Three quarters of each, rounded down, has the digit in its top two bits. */
+    return vreinterpretq_s32_u8(vshrq_n_u8(vhaddq_u8(fractions, vshrq_n_u8(fractions, 1)), 6));
+}
+
+ALWAYS_INLINE void sum_byte_pairs(const int8_t *p, int sums[2], bool magnitudes) {
+    int16x8_t pairs = vpaddlq_s8(magnitudes ? vabsq_s8(vld1q_s8(p)) : vld1q_s8(p));
     int16x4_t four = vadd_s16(vget_low_s16(pairs), vget_high_s16(pairs));
     sums[0] = four[0] + four[2];
     sums[1] = four[1] + four[3];

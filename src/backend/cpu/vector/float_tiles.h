@@ -52,7 +52,7 @@ ALWAYS_INLINE void add_floats(float (*sums)[PANEL], float_weights w, const float
     for (size_t k = 0; k < BLOCK; k++) {
         if (prefetch)
             prefetch_weights(w, k);
-        /* Whichever of weights and inputs are fewer are held, and the others pass by. */
+        /* The loop order keeps the smaller of the two operands in registers. */
         UNROLL
         for (int i = 0; i < rows * vectors; i++) {
             int row = rows > vectors ? i / vectors : i % rows, v = rows > vectors ? i % vectors : i / rows;

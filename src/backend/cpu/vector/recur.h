@@ -3,8 +3,8 @@
 
 #include "backend/cpu/vector/rows.h"
 
-/* One pass over the state updates it, reads the row's result from it and, unless the row is the last, also
- * what the next row's key recalls. The last row prefetches the BLOCK of columns that follows. */
+/* One pass over the state updates it, multiplies it by the row's query and, unless the row is the last, also
+ * by the next row's key. The last row prefetches the next BLOCK of columns instead. */
 ALWAYS_INLINE void recur_row(const recurrence *job, int row, vf recalled[BLOCK_VECTORS], bool last) {
     const float *query = job->queries + row * job->stride, *key = job->keys + row * job->stride;
     const float *next_key = key + job->stride;

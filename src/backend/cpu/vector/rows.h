@@ -9,21 +9,36 @@ enum {
     PARTIAL_VECTORS = NORM_PARTIALS / LANES,
 };
 
-static void quantize(const float *in, int blocks, int8_block *out, size_t stride) {
+/* Rounds a block to codes of at most `limit`, and returns its scale. */
+ALWAYS_INLINE float round_codes(const float *in, int8_t *codes, float limit) {
+    vf magnitudes = vf_set(0);
+    UNROLL
+    for (int v = 0; v < BLOCK_VECTORS; v++)
+        magnitudes = vf_max(magnitudes, vf_from_bits(vi_and(vi_load(in + v * LANES), vi_set(INT32_MAX))));
+    float largest = vf_largest(magnitudes);
+    vf inverse = vf_set(largest < QUANTIZE_SMALLEST ? 0 : limit / largest);
+    UNROLL
+    for (int v = 0; v < BLOCK_VECTORS; v++)
+        vi_store_i8(codes + v * LANES, vi_round(vf_mul(vf_load(in + v * LANES), inverse)));
+    return largest * (1 / limit);
+}
+
+ALWAYS_INLINE void sum_pairs(const int8_t *codes, int sums[2][2], bool magnitudes) {
+    sum_byte_pairs(codes, sums[0], magnitudes);
+    sum_byte_pairs(codes + BLOCK / 2, sums[1], magnitudes);
+}
+
+static void quantize(const float *in, int blocks, int8_block *out, size_t stride, bool bounded) {
     for (int block = 0; block < blocks; block++, in += BLOCK, out += stride) {
-        vf magnitudes = vf_set(0);
-        UNROLL
-        for (int v = 0; v < BLOCK_VECTORS; v++)
-            magnitudes = vf_max(magnitudes, vf_from_bits(vi_and(vi_load(in + v * LANES), vi_set(INT32_MAX))));
-        float largest = vf_largest(magnitudes);
-        vf inverse = vf_set(largest < QUANTIZE_SMALLEST ? 0 : 127 / largest);
-        UNROLL
-        for (int v = 0; v < BLOCK_VECTORS; v++)
-            vi_store_i8(out->codes + v * LANES, vi_round(vf_mul(vf_load(in + v * LANES), inverse)));
-        int pair_sums[2][2];
-        sum_byte_pairs(out->codes, pair_sums[0]);
-        sum_byte_pairs(out->codes + BLOCK / 2, pair_sums[1]);
-        finish_block(out, largest, pair_sums);
+        float scale = round_codes(in, out->codes, 127);
+        int sums[2][2];
+        if (bounded) {
+            sum_pairs(out->codes, sums, true);
+            if (breaks_bound(sums))
+                scale = round_codes(in, out->codes, BOUNDED_CODE);
+        }
+        sum_pairs(out->codes, sums, false);
+        finish_block(out, scale, sums, bounded);
     }
 }
 

@@ -23,6 +23,11 @@ static uint32_t read_memory(const void *data, size_t size, int streams, bool pre
     return (uint32_t)vf_largest(vf_from_int(vi_right(sum, 8)));
 }
 
+#ifdef __AMX_INT8__
+#define MULTIPLY_ADD amx_multiply_add
+#else
+#define MULTIPLY_ADD multiply_add
+
 static uint64_t multiply_add(uint64_t rounds, uint32_t *sink) {
     enum {
         CHAINS = 12
@@ -49,6 +54,7 @@ static uint64_t multiply_add(uint64_t rounds, uint32_t *sink) {
     *sink = (uint32_t)vf_largest(vf_from_int(vi_right(all, 8)));
     return rounds * CHAINS * DOT_PEAK_PRODUCTS;
 }
+#endif
 
 #define TILE_ENTRY(name, TYPE, ...) [TYPE_##TYPE] = tile_##name,
 
@@ -63,5 +69,5 @@ static uint64_t multiply_add(uint64_t rounds, uint32_t *sink) {
         .quantize = quantize, .normalize = normalize, .activate = activate, .multiply = multiply,            \
         .softmax = softmax, .logistic = logistic, .widen_f16 = widen_f16, .narrow_f16 = narrow_f16,          \
         .widen_codes = widen_codes, .recur = recur, .read_memory = read_memory,                              \
-        .multiply_add = multiply_add,                                                                        \
+        .multiply_add = MULTIPLY_ADD,                                                                        \
     }

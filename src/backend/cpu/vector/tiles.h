@@ -2,7 +2,7 @@
  * while the batch's rows stream past, so one loop serves one row and many, and reads each weight once. */
 #pragma once
 
-#include "backend/cpu/vector/unpack.h"
+#include "backend/cpu/vector/formats.h"
 
 enum {
     MOST_VECTORS = 2,
@@ -32,12 +32,20 @@ typedef struct pass {
 
 typedef vi tile_sums[MOST_ROWS][MOST_VECTORS];
 
-/* What a group's running sum starts from, to take the center off. */
-ALWAYS_INLINE vi dot_center(const int8_block *a, int group, code_format f) {
-    if (f.group < BLOCK)
-        return dot_origin(vi_set(a->half_origins[group]), 32, f.center);
-    if (f.center == 16)
-        return dot_origin(vi_set(a->origin_16), 16, 16);
+/* How many codes one origin serves: a group, or half of it if a 16-bit running sum holds no more. */
+ALWAYS_INLINE int origin_span(code_format f) {
+    return !is_split(f) && 2 * 127 * f.center * QUADS > DOT_LIMIT ? BLOCK / 2 : f.group;
+}
+
+/* What a running sum that begins at `quad` starts from, to take the center off. */
+ALWAYS_INLINE vi dot_center(const int8_block *a, int quad, code_format f) {
+    const bool halves = origin_span(f) < BLOCK, bounded = f.center == BOUNDED_CENTER;
+    if (bounded && DOT_LIMIT == INT32_MAX)
+        return vi_set(halves ? a->bounded_half_origins[quad / 4] : a->bounded_origin);
+    if (halves)
+        return dot_origin(vi_set(a->half_origins[quad / 4]), bounded ? BOUNDED_CENTER : 32, f.center);
+    if (f.center == 16 || f.center == 32)
+        return dot_origin(vi_set(a->origin_16), 16, f.center);
     return dot_origin(vi_set(a->origin_8), 8, is_split(f) ? 8 : f.center);
 }
 
@@ -53,8 +61,7 @@ ALWAYS_INLINE void dot_row_pairs(vi (*totals)[MOST_VECTORS], const pass *w, cons
             dot_two_rows(pair, w->codes[v] + first, inputs, count);
             UNROLL
             for (int i = 0; i < 2; i++)
-                totals[row + i][v] =
-                    f.center ? vi_add(pair[i], dot_center(&a[row + i], 4 * first / f.group, f)) : pair[i];
+                totals[row + i][v] = f.center ? vi_add(pair[i], dot_center(&a[row + i], first, f)) : pair[i];
         }
     }
 }
@@ -82,8 +89,8 @@ ALWAYS_INLINE void dot_quads(vi (*totals)[MOST_VECTORS], const pass *w, const in
             UNROLL
             for (int v = 0; v < shape.vectors; v++) {
                 vi codes = w->codes[v][quad], *sum = &sums[row][v];
-                if (4 * quad % f.group == 0 && f.center && (v || !is_split(f)))
-                    *sum = dot_add(dot_center(&a[row], 4 * quad / f.group, f), codes, inputs);
+                if (4 * quad % origin_span(f) == 0 && f.center && (v || !is_split(f)))
+                    *sum = dot_add(dot_center(&a[row], quad, f), codes, inputs);
                 else
                     *sum = i % run ? dot_add(*sum, codes, inputs) : dot_start(codes, inputs);
                 if (i % run == run - 1) {
@@ -131,8 +138,8 @@ ALWAYS_INLINE void add_rows(float *sums, vi *carried, const pass *w, const int8_
 }
 
 /* The offsets of a whole stored block. `stride` is the distance between a row's BLOCKs. */
-ALWAYS_INLINE void add_offsets(float (*sums)[PANEL], const grid *grids, const int8_block *a, size_t stride,
-                               int rows, code_format f) {
+ALWAYS_INLINE void add_offsets(float (*sums)[PANEL], const group_scales *scales, const int8_block *a,
+                               size_t stride, int rows, code_format f) {
     const int groups = BLOCK / f.group;
     vf results[MOST_ROWS][PANEL_VECTORS];
     UNROLL
@@ -144,7 +151,7 @@ ALWAYS_INLINE void add_offsets(float (*sums)[PANEL], const grid *grids, const in
         for (int i = 0; i < rows * PANEL_VECTORS; i++) {
             const int8_block *input = &a[g / groups * stride + i / PANEL_VECTORS];
             vf *result = &results[i / PANEL_VECTORS][i % PANEL_VECTORS];
-            *result = vf_fma(grids[i % PANEL_VECTORS].offsets[g],
+            *result = vf_fma(scales[i % PANEL_VECTORS].offsets[g],
                              vf_set(groups == 1 ? input->total : input->half_totals[g % 2]), *result);
         }
     }
@@ -158,15 +165,16 @@ ALWAYS_INLINE packed_block block_of(const uint8_t *stored, size_t to_second, siz
     return (packed_block){stored + out / BAND * to_second, (ptrdiff_t)(out % BAND)};
 }
 
-ALWAYS_INLINE void unpack_vector(pass *w, int v, packed_block b, const grid *g, ptrdiff_t part,
+ALWAYS_INLINE void unpack_vector(pass *w, int v, packed_block b, const group_scales *g, ptrdiff_t part,
                                  pass_shape shape, code_format f) {
-    const uint8_t *words = part_words(b, part, f);
+    vi quads[QUADS];
+    read_part(quads, b, g, part, f);
     const int8_t *table = f.levels;
     if (f.levels) /* or the compiler keeps the table in registers that the rows need */
         __asm__ volatile("" : "+r"(table));
     UNROLL
     for (int q = w->first_quad; q < w->first_quad + shape.quads; q++) {
-        vi quad = read_quad(words, q, f);
+        vi quad = quads[q];
         if (!is_split(f)) {
             w->codes[v][q] = f.levels ? vi_look_up(table, quad) : quad;
             continue;
@@ -185,14 +193,18 @@ ALWAYS_INLINE void unpack_vector(pass *w, int v, packed_block b, const grid *g, 
 
 /* One BLOCK of the outputs from `out` on, times every row. */
 ALWAYS_INLINE void add_vectors(float (*sums)[PANEL], size_t out, const uint8_t *stored, size_t to_second,
-                               const grid *grids, ptrdiff_t part, const int8_block *a, size_t rows,
+                               const group_scales *scales, ptrdiff_t part, const int8_block *a, size_t rows,
                                pass_shape shape, code_format f) {
-    /* These outputs' share of the weights ahead. In longer bursts, prefetches stall the arithmetic. */
+    /* Prefetches as many bytes as these outputs consume. In longer bursts, prefetches stall the arithmetic.
+     */
     const int width = output_vectors(shape, f) * LANES, share = MIN(width, BAND) * f.bytes / f.parts;
     UNROLL
     for (int band = 0; band < width; band += BAND)
         prefetch_ahead(
             stored + (out + band) / BAND * to_second + (part * BAND + out % BAND) * f.bytes / f.parts, share);
+    if (f.read_quads &&
+        REGISTERS < 32) /* or the compiler holds the inputs in registers that the lookups need */
+        __asm__ volatile("" : "+r"(a));
     vi carried[STRIP];
     UNROLL
     for (int first = 0; first < QUADS; first += shape.quads) {
@@ -200,7 +212,7 @@ ALWAYS_INLINE void add_vectors(float (*sums)[PANEL], size_t out, const uint8_t *
         w.first_quad = first;
         UNROLL
         for (int v = 0; v < output_vectors(shape, f); v++)
-            unpack_vector(&w, v, block_of(stored, to_second, out + v * LANES), grids + out / LANES + v, part,
+            unpack_vector(&w, v, block_of(stored, to_second, out + v * LANES), scales + out / LANES + v, part,
                           shape, f);
         size_t row = 0;
 #pragma GCC unroll 1
@@ -217,7 +229,8 @@ ALWAYS_INLINE void add_vectors(float (*sums)[PANEL], size_t out, const uint8_t *
     }
 }
 
-/* The levels as a dot takes them: around the center and, if split, as 16 low and 16 high halves. */
+/* Builds the lookup table: each level plus the center or, for a split type, 16 low and 16 high nibbles of
+ * that. */
 ALWAYS_INLINE void prepare_levels(int8_t table[32], code_format f) {
     UNROLL
     for (int i = 0; i < 16; i++) {
@@ -228,10 +241,11 @@ ALWAYS_INLINE void prepare_levels(int8_t table[32], code_format f) {
     __asm__("" : : "r"(table) : "memory");
 }
 
-ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, size_t rows,
-                             float (*restrict sums)[PANEL], pass_shape shape, code_format f) {
-    const uint8_t *stored = matrix_band(m, panel, 0), *end = stored + m->band_bytes;
-    const size_t to_second = (size_t)(matrix_band(m, panel, 1) - stored);
+/* Multiplies by a panel's weights from `stored` to `end` in its first band. The second band's lie `to_second`
+ * bytes further. */
+ALWAYS_INLINE void add_blocks(const uint8_t *stored, const uint8_t *end, size_t to_second,
+                              const int8_block *a, size_t rows, float (*restrict sums)[PANEL],
+                              pass_shape shape, code_format f) {
     const int width = output_vectors(shape, f) * LANES;
     int8_t table[32];
     if (f.levels) {
@@ -239,37 +253,38 @@ ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, si
         f.levels = table;
     }
     for (; stored < end; stored += BAND * f.bytes) {
-        grid grids[PANEL_VECTORS];
+        group_scales scales[PANEL_VECTORS];
         UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++)
-            f.read_grid(&grids[v], block_of(stored, to_second, v * LANES));
+            f.read_scales(&scales[v], block_of(stored, to_second, v * LANES));
         if (f.has_offsets && f.parts > 1) {
             enum {
                 AT_ONCE = MAX(8 / PANEL_VECTORS, 1)
             };
             size_t row = 0;
             for (; row + AT_ONCE <= rows; row += AT_ONCE)
-                add_offsets(sums + row, grids, a + row, rows, AT_ONCE, f);
+                add_offsets(sums + row, scales, a + row, rows, AT_ONCE, f);
             for (; row < rows; row++)
-                add_offsets(sums + row, grids, a + row, rows, 1, f);
+                add_offsets(sums + row, scales, a + row, rows, 1, f);
         }
 #pragma GCC unroll 1
         for (ptrdiff_t part = 0; part < f.parts; part++, a += rows) {
             if (shape.rows == 1) {
                 UNROLL
                 for (size_t out = 0; out < PANEL; out += width)
-                    add_vectors(sums, out, stored, to_second, grids, part, a, rows, shape, f);
+                    add_vectors(sums, out, stored, to_second, scales, part, a, rows, shape, f);
             } else {
 #pragma GCC unroll 1
                 for (size_t out = 0; out < PANEL; out += width)
-                    add_vectors(sums, out, stored, to_second, grids, part, a, rows, shape, f);
+                    add_vectors(sums, out, stored, to_second, scales, part, a, rows, shape, f);
             }
         }
     }
 }
 
-/* Half of the registers hold codes. With only eight for them, two vectors of half a block take half the
- * broadcasts that one vector of a whole block does, and cost nothing where a group ends there anyway. */
+/* Half of the registers hold codes. With 16 registers that is either one vector of a whole block or two
+ * vectors of half a block. The second needs half as many broadcasts, and is used where a group ends at the
+ * half. */
 ALWAYS_INLINE pass_shape shape_for(bool one_row, code_format f) {
     if (REGISTERS >= 32)
         return (pass_shape){2, QUADS, one_row ? 1 : 4};
@@ -278,12 +293,28 @@ ALWAYS_INLINE pass_shape shape_for(bool one_row, code_format f) {
     return (pass_shape){1, QUADS, one_row ? 1 : 4};
 }
 
+#ifdef __AMX_INT8__
+#include "backend/cpu/vector/amx_tiles.h"
+#endif
+
+ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, int rows, float (*sums)[PANEL],
+                             code_format f) {
+    const uint8_t *stored = matrix_band(m, panel, 0), *end = stored + m->band_bytes;
+    const size_t to_second = (size_t)(matrix_band(m, panel, 1) - stored);
+    if (rows == 1) {
+        add_blocks(stored, end, to_second, a, 1, sums, shape_for(true, f), f);
+        return;
+    }
+#ifdef __AMX_INT8__
+    const size_t chunks = amx_suits(rows, f.group) ? (size_t)m->blocks / CHUNK_BLOCKS : 0;
+    stored = add_chunks(stored, chunks, to_second, a, rows, sums, f);
+    a += chunks * CHUNK_BLOCKS * rows;
+#endif
+    add_blocks(stored, end, to_second, a, (size_t)rows, sums, shape_for(false, f), f);
+}
+
 #define DEFINE_TILE(name, ...)                                                                               \
     static void tile_##name(const matrix *m, int panel, const void *input, int rows, float(*sums)[PANEL]) {  \
-        const code_format f = CODE_FORMAT(name, __VA_ARGS__);                                                \
-        if (rows == 1)                                                                                       \
-            tile_int8(m, panel, input, 1, sums, shape_for(true, f), f);                                      \
-        else                                                                                                 \
-            tile_int8(m, panel, input, (size_t)rows, sums, shape_for(false, f), f);                          \
+        tile_int8(m, panel, input, rows, sums, CODE_FORMAT(name, __VA_ARGS__));                              \
     }
 EACH_CODED_TYPE(DEFINE_TILE)

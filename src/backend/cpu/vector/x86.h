@@ -62,9 +62,52 @@ ALWAYS_INLINE vf vf_if_at_least(vf a, vf b, vf yes, vf no) {
 ALWAYS_INLINE float vf_largest(vf x) {
     return _mm512_reduce_max_ps(x);
 }
+
+/* Each lane holds the bits of an f16. */
+ALWAYS_INLINE vf vf_from_f16_bits(vi x) {
+    return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(x));
+}
+
+/* The largest codebook that is read with permutes. Gathers are slow on AMD and on older Intel processors, but
+ * fast on those with AMX. */
+#ifdef __AMX_INT8__
+#define MOST_PERMUTED 256
+#else
+#define MOST_PERMUTED 1024
+#endif
+
+ALWAYS_INLINE vi vi_gather(const uint32_t *table, vi indexes) {
+    return _mm512_i32gather_epi32(indexes, table, sizeof *table);
+}
+
+/* Each 16-bit half of `indexes` picks from a table of `size` entries: 64 at a time, then by its high bits. */
+ALWAYS_INLINE vi vi_permute_halves(const uint16_t *table, int size, vi indexes) {
+    vi found[1024 / 64];
+    __asm__ volatile("" : "+r"(table)); /* or the compiler copies the table to the stack */
+#pragma GCC unroll 16
+    for (int i = 0; i < size / 64; i++)
+        found[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 64 * i), indexes,
+                                             _mm512_loadu_si512(table + 64 * i + 32));
+#pragma GCC unroll 4
+    for (int level = 0; level < __builtin_ctz(size / 64); level++) {
+        __mmask32 upper = _mm512_test_epi16_mask(indexes, _mm512_set1_epi16((short)(64 << level)));
+#pragma GCC unroll 8
+        for (int i = 0; i < size / 128 >> level; i++)
+            found[i] = _mm512_mask_blend_epi16(upper, found[2 * i], found[2 * i + 1]);
+    }
+    return found[0];
+}
+
+/* One half of each lane in both of its halves, the upper copy shifted right by `shift`. */
+ALWAYS_INLINE vi vi_unfold(vi x, int half, int shift) {
+    const vi order = _mm512_set4_epi32(0x0d0c0d0c, 0x09080908, 0x05040504, 0x01000100);
+    vi twice = _mm512_shuffle_epi8(x, _mm512_add_epi32(order, _mm512_set1_epi32(half * 0x02020202)));
+    return _mm512_srlv_epi16(twice, _mm512_set1_epi32(shift << 16));
+}
 #else
 #define LANES 8
 #define REGISTERS 16
+#define MOST_PERMUTED 0
 #define V(name) _mm256_##name
 #define V_WHOLE(name) _mm256_##name##_si256
 typedef __m256i vi;
@@ -109,6 +152,40 @@ ALWAYS_INLINE float vf_largest(vf x) {
     __m128 two = _mm_max_ps(four, _mm_movehl_ps(four, four));
     return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
 }
+
+ALWAYS_INLINE vf vf_from_f16_bits(vi x) {
+    return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)));
+}
+
+/* With intrinsics, GCC loads all the entries into integer registers first, and spills them. */
+ALWAYS_INLINE void insert_entry(__m128i *four, int lane, const uint32_t *entry) {
+    if (lane == 0)
+        __asm__("vmovd %1, %0" : "=x"(*four) : "m"(*entry));
+    else if (lane == 1)
+        __asm__("vpinsrd $1, %1, %0, %0" : "+x"(*four) : "m"(*entry));
+    else if (lane == 2)
+        __asm__("vpinsrd $2, %1, %0, %0" : "+x"(*four) : "m"(*entry));
+    else
+        __asm__("vpinsrd $3, %1, %0, %0" : "+x"(*four) : "m"(*entry));
+}
+
+/* out[i] = table[index i] in each lane. A lane's two indexes, of 8 or 16 `bits`, lie at indexes + 4 * lane.
+ * Separate loads are faster than the gather instruction on AMD, and on Intel with the Downfall microcode. */
+ALWAYS_INLINE void vi_gather_two(vi out[2], const uint32_t *table, const uint8_t *indexes, int bits) {
+    __m128i found[2][2] = {0};
+#pragma GCC unroll 8
+    for (int lane = 0; lane < LANES; lane++) {
+        uint16_t bytes;
+        uint32_t halves;
+        size_t both = bits == 8 ? *(uint16_t *)memcpy(&bytes, indexes + 4 * lane, sizeof bytes)
+                                : *(uint32_t *)memcpy(&halves, indexes + 4 * lane, sizeof halves);
+        __asm__("" : "+r"(both)); /* one load and a shift beat two loads */
+        insert_entry(&found[0][lane / 4], lane % 4, table + (both & ((1u << bits) - 1)));
+        insert_entry(&found[1][lane / 4], lane % 4, table + (both >> bits));
+    }
+    out[0] = _mm256_set_m128i(found[0][1], found[0][0]);
+    out[1] = _mm256_set_m128i(found[1][1], found[1][0]);
+}
 #endif
 
 #define vf_set V(set1_ps)
@@ -150,9 +227,23 @@ ALWAYS_INLINE vi vi_slide(vi x, int from, int to) {
     return from >= to ? vi_right(x, from - to) : vi_left(x, to - from);
 }
 
-/* Of 16 bytes, the sum of the first two of every four, and that of the last two. */
-ALWAYS_INLINE void sum_byte_pairs(const int8_t *p, int sums[2]) {
-    __m128i pairs = _mm_maddubs_epi16(_mm_set1_epi8(1), _mm_loadu_si128((const void *)p));
+/* Makes bytes below 128 fit for vi_look_up() by their low nibbles. The instruction ignores bits 4 to 6. */
+#define vi_as_index(x) (x)
+
+/* Each byte is a base-3 fraction of 256. This gives the digit that multiplying by `power` brings to the
+ * front.
+ */
+ALWAYS_INLINE vi vi_ternary_digits(vi bytes, uint16_t power) {
+    const vi factor = V(set1_epi16)((short)power), three = V(set1_epi16)(3);
+    vi even = V(mullo_epi16)(V(slli_epi16)(bytes, 8), factor);
+    vi odd = V(mullo_epi16)(vi_and(bytes, vi_set((int)0xff00ff00)), factor);
+    return vi_or(V(mulhi_epu16)(even, three), V(slli_epi16)(V(mulhi_epu16)(odd, three), 8));
+}
+
+/* Of 16 bytes or their magnitudes, the sum of the first two of every four, and that of the last two. */
+ALWAYS_INLINE void sum_byte_pairs(const int8_t *p, int sums[2], bool magnitudes) {
+    __m128i bytes = _mm_loadu_si128((const void *)p);
+    __m128i pairs = _mm_maddubs_epi16(_mm_set1_epi8(1), magnitudes ? _mm_abs_epi8(bytes) : bytes);
     pairs = _mm_add_epi16(pairs, _mm_unpackhi_epi64(pairs, pairs));
     int both = _mm_cvtsi128_si32(_mm_add_epi16(pairs, _mm_srli_epi64(pairs, 32)));
     sums[0] = (int16_t)both;
