@@ -51,7 +51,11 @@ typedef struct backend_options {
     int gpu_layers;         /* 0: as many as fit; negative: none */
     bool cache_is_a_guess;  /* cache_tokens suits the host; a GPU with less room may size the pool itself */
     bool exact;             /* a GPU too keeps the same-bits rule, at some cost in speed */
-    bool cpu_moe;           /* routed experts stay on the CPU */
+    bool cpu_moe;           /* routed experts stay in host memory */
+    int cpu_moe_layers;     /* those of at least this many layers do */
+    uint64_t gpu_memory;    /* the most that this process may hold on a GPU; 0: what is free */
+    uint64_t gpu_share;     /* the most of that for this backend; 0: all */
+    uint64_t gpu_reserve;   /* spare GPU memory to leave for a backend that starts later */
 } backend_options;
 
 /* Consecutive rows that continue one sequence. */
@@ -124,6 +128,11 @@ typedef struct ceilings {
     const char *arithmetic; /* the number type that prefill multiplies */
 } ceilings;
 
+/* Of the routes to offloaded experts in small batches, those that found the expert cached on the GPU. */
+typedef struct expert_hits {
+    uint64_t uses, hits;
+} expert_hits;
+
 typedef struct backend backend;
 
 typedef struct backend_calls {
@@ -166,7 +175,11 @@ struct backend {
     int state_rewind;
     int depth; /* with `submit`: the batches that may be in flight */
     size_t weight_bytes;
-    size_t device_bytes; /* that it holds on a GPU */
+    device device;       /* the kind of GPU that it runs on, if it has device_bytes */
+    size_t device_bytes; /* that it holds there */
+    /* If not 0, every step of a prompt pays for streaming weights, and so should have this many rows. */
+    int least_prefill_rows;
+    expert_hits experts; /* so far */
     /* The backend's part of the numerical profile: with equal weights and equal text here, the same tokens
      * give the same bits, provided that `same_bits` is set. */
     char profile[128];
@@ -177,6 +190,8 @@ struct backend {
 /* The backend that every machine has. It multiplies f32 weights in f32, and has the calls for calibration.
  * `options->context` is set. The program must outlive the backend. */
 backend *backend_create_on_host(const program *prog, const backend_options *options, error *err);
+/* One row's norm as that backend computes it, for the little that runs outside a program. */
+void backend_normalize_on_host(const norm *how, const float *row, int width, float *out);
 
 static inline void backend_destroy(backend *self) {
     if (self)

@@ -19,7 +19,9 @@ static bool run(backend *base, const batch *work, batch_result *result, error *e
     if (!self->first->calls->run(self->first, &early, result, err))
         return false;
     late.residual = result->residual;
-    return self->second->calls->run(self->second, &late, result, err);
+    bool ok = self->second->calls->run(self->second, &late, result, err);
+    base->experts = self->second->experts;
+    return ok;
 }
 
 static bool copy_page(backend *base, int to, int from, error *err) {
@@ -94,7 +96,9 @@ void chain_merge(backend *sum, const backend *next) {
         sum->state_bytes += next->state_bytes;
     }
     sum->weight_bytes += next->weight_bytes;
+    sum->device = next->device_bytes ? next->device : sum->device;
     sum->device_bytes += next->device_bytes;
+    sum->least_prefill_rows = MAX(sum->least_prefill_rows, next->least_prefill_rows);
     sum->same_bits = sum->same_bits && next->same_bits;
 }
 

@@ -70,20 +70,24 @@ static double share_of_ceiling(const workload *load, const speed *s, const ceili
 static void report(json_t *results, const workload *load, const speed *s, const ceilings *top) {
     const char *kind = load->is_decode ? "decode" : "prefill", *which = NULL;
     double share = top->arithmetic ? share_of_ceiling(load, s, top, &which) : 0;
+    double hit_rate = s->experts.uses ? (double)s->experts.hits / (double)s->experts.uses : -1;
     if (results) {
         json_array_append_new(results,
-                              json_pack("{ss si si si sf sf sf sf so? ss? so?}", "workload", kind, "tokens",
-                                        load->tokens, "depth", load->depth, "users", load->users,
+                              json_pack("{ss si si si sf sf sf sf so? ss? so? so?}", "workload", kind,
+                                        "tokens", load->tokens, "depth", load->depth, "users", load->users,
                                         "tokens_per_second", s->median, "slowest", s->slowest, "fastest",
                                         s->fastest, "operations_per_token", s->operations, "bytes_per_token",
                                         load->is_decode ? json_real(s->bytes) : NULL, "ceiling", which,
-                                        "share", which ? json_real(share) : NULL));
+                                        "share", which ? json_real(share) : NULL, "expert_hit_rate",
+                                        hit_rate >= 0 ? json_real(hit_rate) : NULL));
         return;
     }
     printf("%-8s %7d %7d %6d %10.1f %8.1f%%", kind, load->tokens, load->depth, load->users, s->median,
            100 * (s->fastest - s->slowest) / s->median);
     if (which)
         printf("  %.0f%% of %s", 100 * share, which);
+    if (hit_rate >= 0)
+        printf("  %.0f%% of offloaded experts were cached", 100 * hit_rate);
     putchar('\n');
     fflush(stdout);
 }

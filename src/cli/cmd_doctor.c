@@ -2,7 +2,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "backend/cuda/cuda_backend.h"
+#include "backend/devices.h"
 #include "base/cpu.h"
 #include "base/spelling.h"
 #include "base/system.h"
@@ -103,17 +103,16 @@ static void check_memory(finding *out) {
 
 static void check_gpu(finding *out) {
     error err;
-    gpu_report card;
+    gpu_device gpu;
     char sizes[2][16];
-    const cuda_module *cuda = cuda_module_load(&err);
-    if (cuda && cuda->inspect(&card, &err)) {
-        say(out, "%s, with %s free of %s", card.name, format_size(card.free_bytes, sizes[0]),
-            format_size(card.total_bytes, sizes[1]));
-    } else if (!cuda && err.kind == ERROR_NOT_FOUND) {
+    if (gpu_open(&gpu, DEVICE_AUTO, &err)) {
+        say(out, "%s, with %s free of %s", gpu.card.name, format_size(gpu.card.free_bytes, sizes[0]),
+            format_size(gpu.card.total_bytes, sizes[1]));
+    } else if (!gpu.module && err.kind == ERROR_NOT_FOUND) {
         say(out, "no NVIDIA driver, so models run on the CPU");
         advise(out, HEALTH_OK, "if this machine has an NVIDIA GPU, install its driver");
     } else {
-        report_error(out, HEALTH_WARNING, &err, cuda ? "see whether nvidia-smi lists the GPU" : NULL);
+        report_error(out, HEALTH_WARNING, &err, gpu.module ? "see whether nvidia-smi lists the GPU" : NULL);
     }
 }
 

@@ -3,17 +3,19 @@
 #include <string.h>
 
 #include "base/spelling.h"
+#include "base/system.h"
 #include "chat/chat_template.h"
 #include "cli/command.h"
 #include "cli/console.h"
 #include "cli/listing.h"
 #include "convert/provenance.h"
 #include "convert/summary.h"
-#include "model/family.h"
+#include "model/placement.h"
 
 typedef struct arguments {
     int64_t context;
     int cache;
+    uint64_t gpu_memory;
     bool metadata, tensors, json;
 } arguments;
 
@@ -24,11 +26,59 @@ static const option options[] = {
      OPTION_LONG, AT(context), .max = MODEL_MAX_CONTEXT},
     {"--kv-type -ctk -ctv --cache-type-k --cache-type-v", CACHE_TYPE_NAMES,
      "how keys and values would be stored (default: f16)", OPTION_CHOICE, AT(cache)},
+    {"--gpu-memory", "SIZE", "the most GPU memory to plan with (default: what is free)", OPTION_SIZE,
+     AT(gpu_memory)},
     {"--metadata", NULL, "also list every key", OPTION_FLAG, AT(metadata)},
     {"--tensors", NULL, "also list every tensor", OPTION_FLAG, AT(tensors)},
     {"--json", NULL, "print the result as JSON", OPTION_FLAG, AT(json)},
     {0},
 };
+
+/* Where `run` and `serve` would put the model on this machine. */
+typedef struct fit {
+    placement plan; /* without a model unless the file can run */
+    uint64_t host_bytes, host_free;
+} fit;
+
+/* A model that cannot be planned for still has a summary, which says why it cannot run. */
+static void find_fit(const summary *s, const arguments *args, fit *out) {
+    backend_options wanted = {
+        .context = (int)args->context, .cache = args->cache, .gpu_memory = args->gpu_memory};
+    model *m = s->file && s->supported ? model_open(s->file->path, NULL) : NULL;
+    placement *p = &out->plan;
+    if (!m || !placement_plan(p, m, &wanted, (program_options){.headless = m->shape.pooling}, NULL)) {
+        model_close(m);
+        *out = (fit){0};
+        return;
+    }
+    uint64_t whole = s->weights.bytes + summary_cache_bytes(s, p->options.context, args->cache);
+    out->host_bytes = p->host.bytes + whole * placement_cpu_layers(p) / m->shape.layers;
+    out->host_free = system_available_memory();
+}
+
+static json_t *fit_json(const fit *f) {
+    const placement *p = &f->plan;
+    if (!p->model)
+        return json_null();
+    return json_pack("{so si si sI sI si sb}", "gpu", json_text_of(p->gpu_layers ? p->gpu.card.name : NULL),
+                     "context", p->options.context, "gpu_layers", p->gpu_layers, "gpu_bytes",
+                     (json_int_t)placement_gpu_bytes(p), "host_bytes", (json_int_t)f->host_bytes,
+                     "cached_experts", p->plan.expert_slots, "fits", f->host_bytes <= f->host_free);
+}
+
+static void print_fit(const fit *f) {
+    const placement *p = &f->plan;
+    char text[PLACEMENT_TEXT_SIZE], sizes[2][16];
+    if (p->gpu_layers)
+        printf("%-14s%s\n", "on the GPU", placement_describe(p, text));
+    else if (p->model && p->no_gpu.kind != ERROR_NOT_FOUND)
+        printf("%-14snothing: %s\n", "on the GPU", p->no_gpu.message);
+    if (f->host_bytes)
+        printf("%-14s%s of the %s that is free%s\n", "on the host", format_size(f->host_bytes, sizes[0]),
+               format_size(f->host_free, sizes[1]),
+               f->host_bytes <= f->host_free ? ""
+                                             : ", so the context shrinks or weights are read from the file");
+}
 
 static double bits_per_weight(const weight_count *count) {
     return count->values ? 8.0 * (double)count->bytes / (double)count->values : 0;
@@ -80,7 +130,7 @@ static json_t *metadata_json(const metadata *meta) {
     return keys;
 }
 
-static json_t *summary_json(const summary *s, const arguments *args) {
+static json_t *summary_json(const summary *s, const fit *f, const arguments *args) {
     json_t *out = json_object();
     json_put(&out, "name", json_text_of(meta_get_string(s->meta, "general.name")));
     json_put(&out, "family", json_text_of(s->architecture));
@@ -92,6 +142,7 @@ static json_t *summary_json(const summary *s, const arguments *args) {
     json_put(&out, "vocabulary", known_size(s->vocabulary));
     json_put(&out, "context", known_size(s->context));
     json_put(&out, "memory", memory_json(s, args));
+    json_put(&out, "placement", fit_json(f));
     if (s->file)
         add_file_json(&out, s, args);
     if (args->metadata)
@@ -162,7 +213,7 @@ static void print_keys(const metadata *meta, bool all) {
     }
 }
 
-static void print_summary(const summary *s, const arguments *args) {
+static void print_summary(const summary *s, const fit *f, const arguments *args) {
     print_text("name", meta_get_string(s->meta, "general.name"));
     print_text("family", s->architecture);
     print_text("cannot run", s->supported ? NULL : s->why_not.message);
@@ -176,6 +227,7 @@ static void print_summary(const summary *s, const arguments *args) {
         print_text("chat template", meta_find(s->meta, CHAT_TEMPLATE_KEY) ? "yes" : "no");
     }
     print_memory(s, args);
+    print_fit(f);
     if (s->weights.tensors)
         printf("\n%-8s %7s %14s %10s %14s\n", "type", "tensors", "parameters", "size", "bits a weight");
     for (tensor_type type = 0; type < TYPE_LIMIT; type++)
@@ -196,12 +248,16 @@ static int run(void *given, word_list operands, error *err) {
     summary s = {0};
     bool ok =
         hub_resolve(&origin, operands.items[0], HUB_NO_WEIGHTS, &mem, err) && summary_open(&s, &origin, err);
+    fit f = {0};
+    if (ok)
+        find_fit(&s, args, &f);
     if (!args->context)
         args->context = s.context;
     if (ok && args->json)
-        ok = console_print_json(summary_json(&s, args), err);
+        ok = console_print_json(summary_json(&s, &f, args), err);
     else if (ok)
-        print_summary(&s, args);
+        print_summary(&s, &f, args);
+    model_close(f.plan.model);
     summary_close(&s);
     arena_free(&mem);
     return ok ? EXIT_DONE : EXIT_FAILED;

@@ -219,6 +219,8 @@ bool cluster_follow(cluster *self, const backend_options *options, error *err) {
         shared.threads = options->threads;
         shared.gpu_layers = options->gpu_layers;
         shared.cpu_moe = options->cpu_moe;
+        shared.cpu_moe_layers = options->cpu_moe_layers;
+        shared.gpu_memory = options->gpu_memory;
         shared.weight_memory = options->weight_memory;
         stage = start_stage(shard, shared, on_host, err);
     }

@@ -192,6 +192,7 @@ static int grant(scheduler *s, sequence *seq, int most) {
 static int step_rows(const scheduler *s, int position, bool beside_streams, int share) {
     double seconds = beside_streams ? PREFILL_SECONDS_BESIDE_STREAMS : PREFILL_SECONDS_ALONE;
     double rows = s->work_seconds > 0 ? seconds / scheduler_row_seconds(s, position) : FIRST_ROWS;
+    rows = MAX(rows, s->device->least_prefill_rows / (beside_streams ? 2 : 1));
     int total = s->step.rows + (int)MIN(rows, share);
     total = MAX(total / ROW_TILE * ROW_TILE, s->step.rows + ROW_TILE);
     return MIN(total, s->device->max_rows);

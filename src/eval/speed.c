@@ -86,6 +86,7 @@ static bool warm_up(trial *t, error *err) {
 
 static bool time_runs(trial *t, int runs, speed *out, error *err) {
     double rates[SPEED_MOST_RUNS];
+    expert_hits before = t->runner->experts;
     for (int i = 0; i < runs; i++) {
         double start = system_seconds();
         if (!run_once(t, t->load->tokens, err))
@@ -94,6 +95,8 @@ static bool time_runs(trial *t, int runs, speed *out, error *err) {
     }
     double median = quantile(rates, (size_t)runs, 0.5);
     *out = (speed){.median = median, .slowest = rates[0], .fastest = rates[runs - 1]};
+    out->experts =
+        (expert_hits){t->runner->experts.uses - before.uses, t->runner->experts.hits - before.hits};
     return true;
 }
 

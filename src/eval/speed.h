@@ -21,6 +21,7 @@ typedef struct speed {
      * decoding: its share of one reading of the weights in use, the cache within each layer's window, and
      * reading and writing each recurrent state. */
     double operations, bytes;
+    expert_hits experts; /* in the timed runs */
 } speed;
 
 /* Raises the options' context, pool, states and outputs to what the workload needs. */

@@ -1,58 +1,41 @@
-/* Which device runs a model. */
-#include "model/model.h"
+/* What does not fit on the GPU leaves it in the order of least harm: first a context that nobody asked for,
+ * then matrices, which can still be streamed to it, and last whole layers with their KV cache. */
+#include "model/placement.h"
 
 #include <stdio.h>
-#include <string.h>
 
-#include "backend/chain.h"
-#include "backend/cpu/cpu_backend.h"
-#include "backend/cuda/cuda_backend.h"
-#include "backend/watched.h"
-#include "base/report.h"
 #include "base/spelling.h"
+#include "base/system.h"
 #include "base/util.h"
 
 enum {
-    CPU_MOE_ROWS = 512,
-    LEAST_CHOSEN_CONTEXT =
-        8192, /* a context that was left to us shrinks this far before layers leave the GPU */
+    /* A context that was left to us shrinks this far before weights leave the GPU. A mixture loses little
+     * speed with the first experts that leave, so it keeps a context that suits an agent. */
+    LEAST_CONTEXT = 8192,
+    LEAST_MIXTURE_CONTEXT = 32768,
+    CRAMPED_ROWS = 512, /* in a batch, where the usual work buffers do not fit */
+    /* A mixture offloads this many times the layers that it must, to cache their best experts instead. */
+    CACHED_LAYERS = 4,
+    SNAPSHOT_STATES = 6, /* that an expert cache leaves room for, within an eighth of its memory */
 };
 
-/* The GPU takes the last layers, and with them the output matrix and the drawing of tokens. */
-typedef struct placement {
-    model *model;
-    const cuda_module *cuda;
-    gpu_report card;
-    backend_options options;
-    program_options kind; /* without the layers and the context */
-    int gpu_layers;
-    size_t needed; /* by those layers */
-} placement;
+/* A search for a placement that fits. */
+typedef struct planner {
+    placement *p;
+    const backend_options *asked;
+    offload_counts least, most, counts;
+    int built_context;
+    bool *offloaded;
+    error *err;
+} planner;
 
 static bool settle_context(const model *m, backend_options *options, error *err) {
     int own = m->shape.context;
     if (!options->context)
         options->context = own;
-    if (options->context <= own)
-        return true;
-    if (!m->shape.family->uses_rope)
-        return fail_as(err, ERROR_USAGE, "%s: has positions for %d tokens, so the context cannot be %d",
-                       m->file->path, own, options->context);
-    log_line(LOG_WARN, "the context of %d is longer than the %d that the model was made for",
-             options->context, own);
-    return true;
-}
-
-static const program *build(const placement *p, int first, int end, error *err) {
-    program_options options = p->kind;
-    options.first = first;
-    options.end = end;
-    options.context = p->options.context;
-    return model_build(p->model, &options, err);
-}
-
-static const program *gpu_program(placement *p, error *err) {
-    return build(p, p->model->end - p->gpu_layers, p->model->end, err);
+    return options->context <= own || m->shape.family->uses_rope ||
+           fail_as(err, ERROR_USAGE, "%s: has positions for %d tokens, so the context cannot be %d",
+                   m->file->path, own, options->context);
 }
 
 static int layer_count(const model *m) {
@@ -60,170 +43,222 @@ static int layer_count(const model *m) {
 }
 
 /* Takes more layers if the model cannot be cut there. */
-static bool measure(placement *p, int gpu_layers, error *err) {
+static bool build(planner *s, int gpu_layers) {
+    placement *p = s->p;
     while (!model_can_cut(p->model, p->model->end - gpu_layers))
         gpu_layers++;
+    if (p->prog && gpu_layers == p->gpu_layers && p->options.context == s->built_context)
+        return true;
+    program_options kind = p->kind;
+    kind.first = p->model->end - gpu_layers;
+    kind.end = p->model->end;
+    kind.context = s->built_context = p->options.context;
     p->gpu_layers = gpu_layers;
-    const program *prog = gpu_program(p, err);
-    return prog && p->cuda->measure(prog, &p->options, &p->needed, err);
+    p->prog = model_build(p->model, &kind, s->err);
+    s->offloaded = p->prog ? ARENA_NEW(&p->model->mem, bool, p->prog->op_count) : NULL;
+    return p->prog && (s->offloaded || fail_memory(s->err));
+}
+
+static bool measure(planner *s, int gpu_layers, offload_counts counts) {
+    placement *p = s->p;
+    if (!build(s, gpu_layers))
+        return false;
+    s->counts = counts;
+    p->host = offload_select(p->prog, counts, s->offloaded);
+    p->plan.offloaded = p->host.bytes ? s->offloaded : NULL;
+    return p->gpu.module->measure(p->prog, &p->options, p->plan.offloaded, &p->needs, s->err);
+}
+
+static bool measure_again(planner *s) {
+    return measure(s, s->p->gpu_layers, s->counts);
 }
 
 static bool fits(const placement *p) {
-    return p->needed <= p->card.free_bytes;
+    return p->needs.bytes <= p->room;
 }
 
-static bool shrink_context(placement *p, error *err) {
-    while (!fits(p) && p->options.context > LEAST_CHOSEN_CONTEXT) {
-        p->options.context = MAX(p->options.context / 2, LEAST_CHOSEN_CONTEXT);
-        if (!measure(p, p->gpu_layers, err))
-            return false;
+static bool may_shrink(const planner *s, int least_context) {
+    return !s->asked->context && !s->p->options.cache_tokens && s->p->options.context > least_context;
+}
+
+/* To the power of two below it. */
+static bool shrink_context(planner *s) {
+    s->p->options.context = 1 << (31 - __builtin_clz((unsigned)s->p->options.context - 1));
+    return measure_again(s);
+}
+
+/* The KV cache takes its memory from the expert cache. */
+static bool fit_mixture_context(planner *s, int longest) {
+    placement *p = s->p;
+    offload_counts experts_out = s->least;
+    experts_out.layers[OFFLOAD_EXPERTS] = layer_count(p->model);
+    p->options.context = longest;
+    bool ok = measure(s, p->gpu_layers, experts_out);
+    while (ok && ((may_shrink(s, LEAST_MIXTURE_CONTEXT) && p->needs.cache_bytes > p->room / 6) ||
+                  (may_shrink(s, LEAST_CONTEXT) && (p->needs.cache_bytes > p->room / 3 || !fits(p)))))
+        ok = shrink_context(s);
+    return ok;
+}
+
+/* Each level offloads one more layer's matrices of one kind, and one kind after another. */
+static bool measure_level(planner *s, int level) {
+    offload_counts counts;
+    for (int kind = 0; kind < OFFLOAD_KINDS; kind++) {
+        int reached = MIN(level - kind * layer_count(s->p->model), s->most.layers[kind]);
+        counts.layers[kind] = MAX(reached, s->least.layers[kind]);
     }
-    return true;
+    return measure(s, s->p->gpu_layers, counts);
 }
 
-/* Ends with the most layers that fit, or with the fewest, which do not. */
-static bool shed_layers(placement *p, error *err) {
-    int low = 1, high = p->gpu_layers;
+static bool measure_shed(planner *s, int cpu_layers) {
+    return measure(s, layer_count(s->p->model) - cpu_layers, s->counts);
+}
+
+/* Ends at the lowest number above `low` at which the placement fits, or else at `high`. */
+static bool find_least(planner *s, bool (*measure_at)(planner *, int), int low, int high) {
     while (high - low > 1) {
         int middle = (low + high) / 2;
-        if (!measure(p, middle, err))
+        if (!measure_at(s, middle))
             return false;
-        *(fits(p) ? &low : &high) = middle;
+        *(fits(s->p) ? &high : &low) = middle;
     }
-    return measure(p, low, err);
+    return measure_at(s, high);
+}
+
+/* The host holds cached experts too, so this stops where it would run short of memory. */
+static bool offload_more_experts(planner *s) {
+    placement *p = s->p;
+    offload_counts counts = s->counts;
+    int *layers = &counts.layers[OFFLOAD_EXPERTS], needed = *layers;
+    uint64_t available = system_available_memory() / 5 * 4;
+    for (*layers = MIN(CACHED_LAYERS * needed, layer_count(p->model)); *layers > needed; --*layers)
+        if (offload_select(p->prog, counts, s->offloaded).bytes <= available)
+            break;
+    return measure(s, p->gpu_layers, counts);
+}
+
+static bool offload_matrices(planner *s) {
+    int levels = OFFLOAD_KINDS * layer_count(s->p->model);
+    if (!measure_level(s, levels))
+        return false;
+    if (!fits(s->p) && !s->asked->max_rows && s->p->host.bytes)
+        s->p->options.max_rows = CRAMPED_ROWS;
+    return find_least(s, measure_level, 0, levels) && (!fits(s->p) || offload_more_experts(s));
+}
+
+/* The layers that stay keep all their matrices but the experts. */
+static bool shed_layers(planner *s) {
+    placement *p = s->p;
+    int layers = layer_count(p->model);
+    s->counts = (offload_counts){.layers[OFFLOAD_EXPERTS] = layers};
+    if (!p->model->shape.experts)
+        p->options.max_rows = s->asked->max_rows;
+    if (s->asked->gpu_layers)
+        return measure(s, MIN(s->asked->gpu_layers, layers), s->counts);
+    return find_least(s, measure_shed, 0, layers - 1);
+}
+
+/* Those who send experts to the host by a flag want the GPU's memory for something else, unless they also
+ * say how much of it to take. */
+static void divide_spare_memory(planner *s, bool was_short) {
+    placement *p = s->p;
+    size_t spare = p->room - p->needs.bytes, states = 0;
+    spare -= MIN(spare, p->options.gpu_reserve);
+    if (p->needs.slot_bytes && (was_short || p->options.gpu_memory)) {
+        if (p->needs.state_bytes)
+            states = MIN(SNAPSHOT_STATES, spare / 8 / p->needs.state_bytes);
+        spare -= states * p->needs.state_bytes;
+        p->plan.expert_slots = (int)MIN(spare / p->needs.slot_bytes, (size_t)p->model->shape.experts);
+        spare -= p->plan.expert_slots * p->needs.slot_bytes;
+    }
+    p->plan.more_states = (int)states;
+    p->plan.spare_bytes = spare;
+}
+
+static void set_bounds(planner *s) {
+    const backend_options *asked = s->asked;
+    int layers = layer_count(s->p->model), left_out = layers - MIN(asked->gpu_layers, layers);
+    for (int kind = 0; kind < OFFLOAD_KINDS; kind++) {
+        s->least.layers[kind] = asked->gpu_layers ? left_out : 0;
+        s->most.layers[kind] = asked->gpu_layers && kind != OFFLOAD_EXPERTS ? left_out : layers;
+    }
+    int *experts = &s->least.layers[OFFLOAD_EXPERTS];
+    *experts = asked->cpu_moe ? layers : MAX(*experts, MIN(asked->cpu_moe_layers, layers));
+}
+
+static bool fail_to_fit(const placement *p, error *err) {
+    char sizes[2][16];
+    return fail_as(err, ERROR_MEMORY,
+                   "%d of the %d layers, with their cache, need %s on the %s, but %s is free%s; lower "
+                   "--gpu-layers, --context or --batch-size, or use --device cpu",
+                   p->gpu_layers, layer_count(p->model), format_size(p->needs.bytes, sizes[0]),
+                   p->gpu.card.name, format_size(p->room, sizes[1]),
+                   p->room < p->gpu.card.free_bytes && p->options.gpu_memory ? " within --gpu-memory" : "");
 }
 
 static bool plan_gpu(placement *p, const backend_options *asked, error *err) {
-    int layers = layer_count(p->model);
-    p->cuda = cuda_module_load(err);
-    if (!p->cuda || !p->cuda->inspect(&p->card, err) ||
-        !measure(p, asked->gpu_layers ? MIN(asked->gpu_layers, layers) : layers, err))
+    planner s = {.p = p, .asked = asked, .err = err};
+    bool is_mixture = p->model->shape.experts;
+    int longest = p->options.context;
+    set_bounds(&s);
+    if (!gpu_open(&p->gpu, asked->device, err) || !measure(&s, layer_count(p->model), s.least))
         return false;
-    if (asked->cache_is_a_guess && p->needed > p->card.free_bytes / 2) {
+    p->room = gpu_room(&p->gpu, asked);
+    bool ok = true;
+    if (asked->cache_is_a_guess && p->needs.bytes > p->room / 2) {
         p->options.cache_tokens = 0;
-        if (!measure(p, p->gpu_layers, err))
-            return false;
+        ok = measure_again(&s);
     }
-    if (!asked->context && !p->options.cache_tokens && !shrink_context(p, err))
+    while (ok && !fits(p) && may_shrink(&s, is_mixture ? LEAST_MIXTURE_CONTEXT : LEAST_CONTEXT))
+        ok = shrink_context(&s);
+    bool is_short = !fits(p);
+    if (ok && is_mixture && (is_short || (p->needs.slot_bytes && asked->gpu_memory)))
+        ok = fit_mixture_context(&s, longest) && measure(&s, p->gpu_layers, s.least);
+    ok = ok && (fits(p) || offload_matrices(&s)) && (fits(p) || shed_layers(&s));
+    if (!ok || !fits(p))
+        return ok && fail_to_fit(p, err);
+    divide_spare_memory(&s, is_short);
+    return true;
+}
+
+bool placement_plan(placement *out, model *m, const backend_options *options, program_options kind,
+                    error *err) {
+    *out = (placement){.model = m, .kind = kind, .options = *options};
+    if (!settle_context(m, &out->options, err))
         return false;
-    if (!fits(p) && !asked->gpu_layers && !shed_layers(p, err))
-        return false;
-    char sizes[2][16];
-    return fits(p) ||
-           fail_as(err, ERROR_MEMORY,
-                   "%d of the %d layers, with their cache, need %s on the %s, but %s is free; lower "
-                   "--gpu-layers, --context or --batch-size, or use --device cpu",
-                   p->gpu_layers, layers, format_size(p->needed, sizes[0]), p->card.name,
-                   format_size(p->card.free_bytes, sizes[1]));
-}
-
-static backend *start_on_cpu(const placement *p, int layers, error *err) {
-    const program *prog = build(p, p->model->first, p->model->first + layers, err);
-    return prog ? cpu_backend_create(prog, &p->options, err) : NULL;
-}
-
-static backend *start_without_gpu(const placement *p, error *err) {
-    return start_on_cpu(p, layer_count(p->model), err);
-}
-
-/* The CPU's share of a program under --cpu-moe: each OP_EXPERTS, after its norm. One that does not add to the
- * stream replaces it. */
-static backend *start_experts(placement *p, const program *whole, error *err) {
-    program *prog = ARENA_NEW(&p->model->mem, program, 1);
-    op *ops = ARENA_NEW(&p->model->mem, op, whole->op_count);
-    if (!prog || !ops) {
-        fail_memory(err);
-        return NULL;
-    }
-    *prog = (program){.ops = ops, .width = whole->width};
-    for (const op *o = whole->ops; o < whole->ops + whole->op_count; o++) {
-        if (o->kind == OP_EXPERTS) {
-            ops[prog->op_count++] = o[-1];
-            ops[prog->op_count] = *o;
-            ops[prog->op_count++].out = SLOT_RESIDUAL;
-        }
-    }
-    backend_options options = p->options;
-    options.cache_tokens = options.context = options.max_rows;
-    return cpu_backend_create(prog, &options, err);
-}
-
-static backend *start_on_gpu(placement *p, error *err) {
-    const program *prog = gpu_program(p, err);
-    backend *experts = prog && p->options.cpu_moe ? start_experts(p, prog, err) : NULL;
-    return prog && (experts || !p->options.cpu_moe) ? p->cuda->create(prog, &p->options, experts, err) : NULL;
-}
-
-static backend *start_with_gpu(placement *p, error *err) {
-    int cpu_layers = layer_count(p->model) - p->gpu_layers;
-    backend *gpu = start_on_gpu(p, err);
-    if (gpu)
-        gpu->device_bytes = p->needed;
-    if (!gpu || !cpu_layers)
-        return gpu;
-    log_line(LOG_NOTE, "%d layers run on the GPU and %d on the CPU", p->gpu_layers, cpu_layers);
-    backend *cpu = start_on_cpu(p, cpu_layers, err);
-    if (cpu)
-        return chain_create(cpu, gpu, err);
-    backend_destroy(gpu);
-    return NULL;
-}
-
-static backend *start(model *m, const backend_options *options, program_options kind, error *err) {
-    placement settled = {.model = m, .options = *options, .kind = kind};
-    if (!settle_context(m, &settled.options, err))
-        return NULL;
-    if (options->device == DEVICE_CPU || options->gpu_layers < 0)
-        return start_without_gpu(&settled, err);
-    placement p = settled;
-    p.options.cpu_moe = options->cpu_moe && m->shape.experts;
-    if (p.options.cpu_moe && !options->max_rows)
-        p.options.max_rows = CPU_MOE_ROWS;
-    error why;
-    if (plan_gpu(&p, options, &why)) {
-        if (p.options.context < settled.options.context)
-            log_line(LOG_NOTE, "the context is %d tokens, to fit the GPU; --context sets another",
-                     p.options.context);
-        return start_with_gpu(&p, err);
+    placement on_gpu = *out;
+    if (!device_allows_gpu(options))
+        return true;
+    if (plan_gpu(&on_gpu, options, &out->no_gpu)) {
+        *out = on_gpu;
+        return true;
     }
     /* Scripts pass --gpu-layers 99 whatever the machine, so only --device insists on there being a GPU. */
-    if (options->device == DEVICE_CUDA || (options->gpu_layers && why.kind == ERROR_MEMORY)) {
-        fail_as(err, why.kind == ERROR_MEMORY ? ERROR_MEMORY : ERROR_FAILED, "%s", why.message);
-        return NULL;
-    }
-    log_line(why.kind == ERROR_NOT_FOUND ? LOG_DETAIL : LOG_WARN, "running on the CPU: %s", why.message);
-    return start_without_gpu(&settled, err);
+    bool is_short = out->no_gpu.kind == ERROR_MEMORY;
+    return (options->device == DEVICE_AUTO && !(options->gpu_layers && is_short)) ||
+           fail_as(err, is_short ? ERROR_MEMORY : ERROR_FAILED, "%s", out->no_gpu.message);
 }
 
-backend *model_start(model *m, const backend_options *options, error *err) {
-    return backend_watch_file(start(m, options, (program_options){0}, err), m->file, err);
-}
-
-backend *model_start_headless(model *m, const backend_options *options, error *err) {
-    return backend_watch_file(start(m, options, (program_options){.headless = true}, err), m->file, err);
-}
-
-backend *model_start_keeping_hidden(model *m, const backend_options *options, error *err) {
-    return backend_watch_file(start(m, options, (program_options){.keeps_hidden = true}, err), m->file, err);
-}
-
-backend *model_start_mtp(model *m, const backend_options *options, error *err) {
-    backend_options settled = *options;
-    settled.context = options->context ? options->context : m->shape.context;
-    settled.cpu_moe = false;
-    const program *prog = model_mtp(m, settled.context, err);
-    if (!prog)
-        return NULL;
-    error why;
-    bool may_use_gpu = options->device != DEVICE_CPU && options->gpu_layers >= 0;
-    const cuda_module *cuda = may_use_gpu ? cuda_module_load(&why) : NULL;
-    gpu_report card;
-    size_t needed;
-    if (!cuda || !cuda->inspect(&card, &why) || !cuda->measure(prog, &settled, &needed, &why) ||
-        needed > card.free_bytes)
-        return backend_watch_file(cpu_backend_create(prog, &settled, err), m->file, err);
-    backend *gpu = cuda->create(prog, &settled, NULL, err);
-    if (gpu)
-        gpu->device_bytes = needed;
-    return backend_watch_file(gpu, m->file, err);
+const char *placement_describe(const placement *p, char out[PLACEMENT_TEXT_SIZE]) {
+    static const char *const kinds[OFFLOAD_KINDS] = {"experts", "FFNs", "projections"};
+    char sizes[3][16];
+    FILE *text = fmemopen(out, PLACEMENT_TEXT_SIZE, "w");
+    if (!text)
+        return "";
+    if (placement_cpu_layers(p))
+        fprintf(text, "%d layers run on the GPU and %d on the CPU; ", p->gpu_layers, placement_cpu_layers(p));
+    fprintf(text, "the %s holds %s of the %s that it may, with %s of KV cache for a context of %d",
+            p->gpu.card.name, format_size(placement_gpu_bytes(p), sizes[0]), format_size(p->room, sizes[1]),
+            format_size(p->needs.cache_bytes, sizes[2]), p->options.context);
+    if (p->host.bytes)
+        fprintf(text, "; %s stay in host memory", format_size(p->host.bytes, sizes[0]));
+    for (int kind = 0, listed = 0; kind < OFFLOAD_KINDS; kind++)
+        if (p->host.found.layers[kind])
+            fprintf(text, "%s the %s of %d of %d layers", listed++ ? "," : ":", kinds[kind],
+                    p->host.found.layers[kind], p->gpu_layers);
+    if (p->plan.expert_slots)
+        fprintf(text, "; the GPU caches %d of each such layer's %d experts", p->plan.expert_slots,
+                p->model->shape.experts);
+    fclose(text);
+    return out;
 }

@@ -3,22 +3,13 @@
 #include <math.h>
 #include <string.h>
 
+#include "backend/backend.h"
+
 static double dot(const float *a, const float *b, int count) {
     double sum = 0;
     for (int i = 0; i < count; i++)
         sum += (double)a[i] * b[i];
     return sum;
-}
-
-static void apply_norm(const norm *how, const float *row, int width, float *out) {
-    double mean = 0, squares = 0;
-    for (int i = 0; how->centered && i < width; i++)
-        mean += (double)row[i] / width;
-    for (int i = 0; i < width; i++)
-        squares += (row[i] - mean) * (row[i] - mean);
-    double factor = 1 / sqrt(squares / width + how->epsilon);
-    for (int i = 0; i < width; i++)
-        out[i] = (float)((row[i] - mean) * factor * how->weight[i] + (how->bias ? how->bias[i] : 0));
 }
 
 static float classify(const pooler *self, const float *row) {
@@ -35,7 +26,7 @@ void pooler_add(const pooler *self, const float *row, int position, int length, 
     if (!averages && position != (self->kind == POOLING_LAST ? length - 1 : 0))
         return;
     if (self->last_norm.weight) {
-        apply_norm(&self->last_norm, row, self->width, scratch);
+        backend_normalize_on_host(&self->last_norm, row, self->width, scratch);
         row = scratch;
     }
     if (self->kind == POOLING_RANK)

@@ -8,6 +8,8 @@
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "model/placement.h"
+#include "server/gpu_shares.h"
 #include "session/draft_setup.h"
 
 #define WAIT_SECONDS 0.1
@@ -20,9 +22,11 @@ enum {
 typedef struct entry {
     model_listing listing;
     model_job job;
-    int64_t pool_tokens; /* 0: the backend's choice */
-    int states;          /* likewise */
-    uint64_t bytes;      /* its share of the budget while it is loaded */
+    int64_t pool_tokens;    /* 0: the backend's choice */
+    int states;             /* likewise */
+    uint64_t weight_memory; /* likewise */
+    uint64_t bytes;         /* its share of the budget while it is loaded */
+    uint64_t gpu_bytes;     /* likewise of the GPU; 0 if it is not planned to run there */
 
     /* Under the lock. */
     session *run;
@@ -34,7 +38,7 @@ typedef struct entry {
 
 struct registry {
     session_options options;
-    uint64_t budget;
+    uint64_t budget, gpu_room;
     pthread_mutex_t lock;
     pthread_cond_t changed;
     bool switching; /* a thread is making room or loading; only one does at a time */
@@ -70,6 +74,36 @@ static bool plan_pool(const registry *self, entry *e, uint64_t fixed, uint64_t t
                 e->listing.name, format_size(e->bytes, needed), format_size(self->budget, budget));
 }
 
+static bool place(const registry *self, model *m, uint64_t gpu_share, placement *out, error *err) {
+    backend_options options = self->options.backend;
+    options.gpu_share = gpu_share;
+    return placement_plan(out, m, &options, (program_options){.headless = m->shape.pooling}, err);
+}
+
+/* Finds what each model would take of the GPU alone, and then each one's share. */
+static bool share_gpu(registry *self, error *err) {
+    uint64_t *needs = calloc(2 * (size_t)self->count, sizeof *needs);
+    bool ok = needs || fail_memory(err);
+    for (int i = 0; ok && i < self->count; i++) {
+        placement p;
+        model *m = model_open(self->entries[i].listing.path, err);
+        ok = m && place(self, m, 0, &p, err);
+        if (ok && p.gpu_layers) {
+            self->gpu_room = p.room;
+            bool takes_all = p.plan.expert_slots || placement_cpu_layers(&p) ||
+                             (p.host.bytes && !self->options.backend.gpu_layers && !p.needs.slot_bytes);
+            needs[i] = takes_all ? p.room : MIN(p.needs.bytes + draft_gpu_bytes(m, &self->options), p.room);
+        }
+        model_close(m);
+    }
+    if (ok)
+        gpu_shares_divide(needs, self->count, self->gpu_room, needs + self->count);
+    for (int i = 0; ok && i < self->count; i++)
+        self->entries[i].gpu_bytes = needs[self->count + i];
+    free(needs);
+    return ok;
+}
+
 /* Opens the file, so that a bad one shows at the start and not at some later request. */
 static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
     const backend_options *wanted = &self->options.backend;
@@ -83,10 +117,19 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
     sequence_bytes cache = shape_sequence_bytes(&m->shape, e->context, wanted->cache);
     for (size_t i = 0; i < m->file->part_count; i++)
         weights += m->file->parts[i].size;
-    bool ok = draft_measure(m, &self->options, e->context, &weights, &cache, err);
+    placement p = {0};
+    bool ok = draft_measure(m, &self->options, e->context, &weights, &cache, err) &&
+              (!e->gpu_bytes || place(self, m, e->gpu_bytes, &p, err));
+    bool cache_is_on_gpu = ok && p.gpu_layers && !placement_cpu_layers(&p);
     model_close(m);
     if (!ok || !budgeted)
         return ok;
+    if (cache_is_on_gpu) { /* offloaded weights past the budget stay in the file */
+        e->bytes = MIN(p.host.bytes, self->budget);
+        e->weight_memory = e->bytes < p.host.bytes ? e->bytes : 0;
+        e->context = p.options.context;
+        return true;
+    }
     return plan_pool(self, e, weights + plan_states(self, e, weights, cache.state), MAX(cache.token, 1), err);
 }
 
@@ -97,17 +140,21 @@ static bool wait_for_change(registry *self, cancel_token wait, error *err) {
     return !wait.is_cancelled(wait.context) || fail_as(err, ERROR_CANCELLED, "stopped waiting for the model");
 }
 
-/* The loaded model to give up so that `bytes` fit, or NULL if they do. Idle ones go first. */
-static entry *pick_victim(registry *self, uint64_t bytes) {
+/* The loaded model to give up so that `wanted` fits, or NULL if it does. Idle ones go first. */
+static entry *pick_victim(registry *self, const entry *wanted) {
+    uint64_t bytes = wanted->bytes, gpu_bytes = wanted->gpu_bytes;
+    for (const entry *e = self->entries; e < self->entries + self->count; e++) {
+        bytes += e->run ? e->bytes : 0;
+        gpu_bytes += e->run ? e->gpu_bytes : 0;
+    }
     entry *victim = NULL;
     for (entry *e = self->entries; e < self->entries + self->count; e++) {
-        if (!e->run)
-            continue;
-        bytes += e->bytes;
-        if (!victim || (!e->users != !victim->users ? !e->users : e->last_use < victim->last_use))
+        bool helps = (bytes > self->budget && e->bytes) || (gpu_bytes > self->gpu_room && e->gpu_bytes);
+        if (e->run && helps &&
+            (!victim || (!e->users != !victim->users ? !e->users : e->last_use < victim->last_use)))
             victim = e;
     }
-    return bytes > self->budget ? victim : NULL;
+    return victim;
 }
 
 /* This and load() drop the lock while they work. */
@@ -134,6 +181,9 @@ static bool load(registry *self, entry *e, error *err) {
     options.backend.cache_is_a_guess = !options.backend.cache_tokens;
     options.backend.cache_tokens = e->pool_tokens;
     options.backend.states = e->states;
+    options.backend.gpu_share = e->gpu_bytes;
+    if (!options.backend.weight_memory)
+        options.backend.weight_memory = e->weight_memory;
     pthread_mutex_unlock(&self->lock);
     session *run = session_open(e->listing.path, &options, err);
     if (run)
@@ -153,7 +203,7 @@ static bool load(registry *self, entry *e, error *err) {
 static bool bring_in(registry *self, entry *e, cancel_token wait, error *err) {
     self->switching = true;
     bool ok = true;
-    for (entry *victim; ok && (victim = pick_victim(self, e->bytes));)
+    for (entry *victim; ok && (victim = pick_victim(self, e));)
         ok = unload(self, victim, wait, err);
     ok = ok && load(self, e, err);
     self->switching = false;
@@ -213,11 +263,14 @@ registry *registry_create(const model_listing *models, int count, const session_
     self->count = count;
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->changed, NULL);
-    bool ok = check_names(models, count, err);
-    for (int i = 0; ok && i < count; i++) {
+    bool budgeted = budget || count > 1;
+    for (int i = 0; i < count; i++)
         self->entries[i].listing = models[i];
-        ok = options->provider || examine(self, &self->entries[i], budget || count > 1, err);
-    }
+    bool ok =
+        check_names(models, count, err) &&
+        (options->provider || !budgeted || !device_allows_gpu(&options->backend) || share_gpu(self, err));
+    for (int i = 0; ok && i < count; i++)
+        ok = options->provider || examine(self, &self->entries[i], budgeted, err);
     pthread_mutex_lock(&self->lock);
     ok = ok && load(self, &self->entries[0], err);
     pthread_mutex_unlock(&self->lock);

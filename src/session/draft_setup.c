@@ -3,7 +3,14 @@
 #include <string.h>
 
 #include "backend/chain.h"
+#include "backend/devices.h"
 #include "base/util.h"
+
+/* What a drafter's GPU memory is estimated for, before the model's own placement is known. */
+enum {
+    ASSUMED_CONTEXT = 32768,
+    ASSUMED_ROWS = 4096,
+};
 
 bool draft_is_wanted(const session_options *options, draft_source source) {
     return !options->no_speculation && (options->drafts == DRAFTS_AUTO || options->drafts == source);
@@ -47,6 +54,26 @@ bool draft_measure(const model *m, const session_options *options, int context, 
     cache->token += more.token;
     cache->state += more.state;
     return true;
+}
+
+uint64_t draft_gpu_bytes(model *m, const session_options *options) {
+    backend_options like = options->backend;
+    gpu_device gpu;
+    bool head = uses_head(m, options);
+    if (m->shape.pooling || !(head || uses_model(options)) || !device_allows_gpu(&like) ||
+        !gpu_open(&gpu, like.device, NULL))
+        return 0;
+    like.context = like.context ? like.context : MIN(m->shape.context, ASSUMED_CONTEXT);
+    like.max_rows = like.max_rows ? like.max_rows : ASSUMED_ROWS;
+    like.cache_tokens = like.cache_is_a_guess ? 0 : like.cache_tokens;
+    model *draft = head ? NULL : model_open(options->draft_path, NULL);
+    const program *prog = head    ? model_mtp(m, like.context, NULL)
+                          : draft ? model_build(draft, &(program_options){.end = draft->end}, NULL)
+                                  : NULL;
+    gpu_needs needs;
+    bool measured = prog && gpu.module->measure(prog, &like, NULL, &needs, NULL);
+    model_close(draft);
+    return measured ? needs.bytes : 0;
 }
 
 static bool is_text(const tokenizer *tok, int32_t id) {
@@ -95,8 +122,9 @@ static backend *start_main(session *run, const session_options *options, const b
                            error *err) {
     if (options->provider)
         return options->provider->start(options->provider->context, wanted, err);
-    return (uses_head(run->model, options) ? model_start_keeping_hidden : model_start)(run->model, wanted,
-                                                                                       err);
+    backend_options own = *wanted;
+    own.gpu_reserve = draft_gpu_bytes(run->model, options);
+    return (uses_head(run->model, options) ? model_start_keeping_hidden : model_start)(run->model, &own, err);
 }
 
 /* A pool that the CPU sized for the model alone would take more than its share of the memory once the drafter

@@ -12,3 +12,5 @@ bool draft_open(session *run, const session_options *options, error *err);
 /* Starts the model's backend, and the one that drafts for it, if any. Both go into `parts`. */
 bool draft_start_backends(session *run, const session_options *options, const backend_options *wanted,
                           engine_model *parts, error *err);
+/* About what the drafter would take on the GPU; 0 if there is none, or it could not run there. */
+uint64_t draft_gpu_bytes(model *m, const session_options *options);

@@ -54,7 +54,7 @@ static bool load_format(session *run, error *err) {
 /* The vision encoder runs on the model's device. */
 static bool open_vision_encoder(session *run, const session_options *options, error *err) {
     backend_options where = options->backend;
-    where.device = run->device->device_bytes ? DEVICE_CUDA : DEVICE_CPU;
+    where.device = run->device->device_bytes ? run->device->device : DEVICE_CPU;
     const char *cache_dir = options->engine.no_prefix_cache ? NULL : options->engine.cache_dir;
     return vision_encoder_open(&run->vision_encoder, &run->no_images, run->model, run->tok, &options->vision,
                                &where, cache_dir, err);

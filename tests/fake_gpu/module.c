@@ -1,11 +1,11 @@
 /* Stands in for the driver and the CUDA module, so that placement and faults are tested without a GPU. The
  * CPU does the work. FAKE_GPU_BYTES is the free memory, of which each layer needs a byte for each cached
- * token; a batch that starts at FAKE_GPU_FAULT_AT or later fails. */
+ * token. With FAKE_GPU_WEIGHTS, each op that multiplies needs that many bytes too, or each of its experts
+ * does. A batch that starts at FAKE_GPU_FAULT_AT or later fails. */
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/cpu/cpu_backend.h"
-#include "backend/cuda/cuda_backend.h"
+#include "backend/devices.h"
 
 static const backend_calls *cpu_calls;
 
@@ -23,14 +23,26 @@ static bool inspect(gpu_report *report, error *err) {
 static int layers_of(const program *prog) {
     int layers = 0;
     for (int i = 0; i < prog->op_count; i++)
-        layers += prog->ops[i].kind == OP_ATTENTION;
+        layers += prog->ops[i].kind == OP_ATTENTION || prog->ops[i].kind == OP_DELTA;
     return layers;
 }
 
-static bool measure(const program *prog, const backend_options *options, size_t *bytes, error *err) {
+static bool measure(const program *prog, const backend_options *options, const bool *offloaded,
+                    gpu_needs *needs, error *err) {
     (void)err;
-    *bytes =
-        (size_t)layers_of(prog) * (size_t)(options->cache_tokens ? options->cache_tokens : options->context);
+    size_t tokens = (size_t)(options->cache_tokens ? options->cache_tokens : options->context);
+    size_t each = getenv("FAKE_GPU_WEIGHTS") ? (size_t)setting("FAKE_GPU_WEIGHTS") : 0;
+    *needs = (gpu_needs){.cache_bytes = (size_t)layers_of(prog) * tokens};
+    needs->bytes = needs->cache_bytes;
+    for (int i = 0; i < prog->op_count; i++) {
+        const op *o = &prog->ops[i];
+        if (offloaded && offloaded[i])
+            needs->slot_bytes += o->kind == OP_EXPERTS ? each : 0;
+        else if (o->kind == OP_EXPERTS)
+            needs->bytes += each * o->experts.down->dims[2];
+        else if (o->kind == OP_FFN || o->kind == OP_MATMUL)
+            needs->bytes += each;
+    }
     return true;
 }
 
@@ -40,19 +52,24 @@ static bool run(backend *self, const batch *work, batch_result *result, error *e
     return cpu_calls->run(self, work, result, err);
 }
 
-static backend *create(const program *prog, const backend_options *options, backend *experts, error *err) {
-    backend_destroy(experts);
+static backend *create(const program *prog, const backend_options *options, const gpu_plan *plan,
+                       host_weights *host, error *err) {
+    gpu_needs needs;
+    measure(prog, options, plan->offloaded, &needs, err);
+    if (host)
+        host->destroy(host);
     static backend_calls calls;
-    backend *self = cpu_backend_create(prog, options, err);
+    backend *self = backend_create_on_host(prog, options, err);
     if (!self)
         return NULL;
     cpu_calls = self->calls;
     calls = *cpu_calls;
     calls.run = run;
     self->calls = &calls;
+    self->device_bytes = needs.bytes;
     snprintf(self->profile, sizeof self->profile, "fake layers=%d", layers_of(prog));
     return self;
 }
 
-__attribute__((visibility("default"))) const cuda_module ingot_cuda_module = {
-    .stamp = CUDA_MODULE_STAMP, .inspect = inspect, .measure = measure, .create = create};
+__attribute__((visibility("default"))) const gpu_module ingot_gpu_module = {
+    .stamp = GPU_MODULE_STAMP, .inspect = inspect, .measure = measure, .create = create};

@@ -50,6 +50,8 @@ int main(int argc, char **argv) {
                                             : CACHE_F16,
         .gpu_layers = gpu_layers ? (int)strtol(gpu_layers, NULL, 10) : 0,
         .cpu_moe = getenv("INGOT_TEST_CPU_MOE") != NULL,
+        .exact = getenv("INGOT_TEST_EXACT") != NULL,
+        .gpu_memory = getenv("INGOT_TEST_EXPERT_CACHE") ? UINT64_MAX : 0,
         .cache_tokens = argc - FIRST_TOKEN,
     };
     error err = {.message = "cannot create the output"};

@@ -9,7 +9,8 @@
 #include "random_model.h"
 #include "support.h"
 
-const cuda_module *cuda;
+gpu_device cuda;
+offload_setting offloading;
 int mismatches;
 
 void add_shared_expert(op_builder *p, tensor_type type, int width) {
@@ -20,11 +21,10 @@ void add_shared_expert(op_builder *p, tensor_type type, int width) {
 }
 
 void need_gpu(void) {
-    gpu_report card;
     error err;
-    cuda = cuda_module_load(&err);
+    offloading = (offload_setting){0};
     mismatches = 0;
-    if (cuda && cuda->inspect(&card, &err))
+    if (gpu_open(&cuda, DEVICE_CUDA, &err))
         return;
     printf("There is no GPU to test: %s\n", err.message);
     skip_without_hardware("an NVIDIA GPU");
@@ -53,6 +53,20 @@ static size_t input_width(const program *prog) {
     return (size_t)MAX(prog->slot_widths[SLOT_RESIDUAL], prog->width * MAX(prog->input_embed_count, 1));
 }
 
+static backend *start_on_gpu(runner *r, const backend_options *options, error *err) {
+    const program *prog = &r->built.prog;
+    bool *offloaded = ARENA_NEW(&r->built.mem, bool, prog->op_count);
+    require(offloaded);
+    gpu_plan plan = {.expert_slots = offloading.expert_slots, .spare_bytes = (size_t)1 << 30};
+    if (!offload_select(prog, offloading.counts, offloaded).bytes)
+        return gpu_start(&cuda, prog, options, &plan, err);
+    plan.offloaded = offloaded;
+    host_weights *host = cpu_host_weights_create(prog, offloaded, options, err);
+    assert_ok(host, err);
+    host->rates = offloading.rates;
+    return cuda.module->create(prog, options, &plan, host, err);
+}
+
 void start(runner *r, bool on_gpu, backend_options options, program_builder *build, const void *how) {
     *r = (runner){.built = {.seed = 7, .decoded = !on_gpu}};
     build(&r->built, how);
@@ -62,7 +76,7 @@ void start(runner *r, bool on_gpu, backend_options options, program_builder *bui
     options.max_rows = options.max_outputs = MAX_ROWS;
     options.states = SEQUENCES;
     error err;
-    r->on = on_gpu ? cuda->create(prog, &options, NULL, &err) : cpu_backend_create(prog, &options, &err);
+    r->on = on_gpu ? start_on_gpu(r, &options, &err) : cpu_backend_create(prog, &options, &err);
     assert_ok(r->on, &err);
     r->residual = ARENA_NEW(&r->built.mem, float, MAX_ROWS *input_width(prog));
     require(r->residual);

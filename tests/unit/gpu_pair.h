@@ -1,7 +1,8 @@
 /* A program on the CUDA backend and on the CPU's, which gets the same weights as f32. */
 #pragma once
 
-#include "backend/cuda/cuda_backend.h"
+#include "backend/devices.h"
+#include "backend/offloaded_ops.h"
 #include "op_builder.h"
 
 enum {
@@ -39,7 +40,15 @@ typedef struct pair {
 
 typedef void program_builder(op_builder *p, const void *how);
 
-extern const cuda_module *cuda;
+/* How start() offloads the next programs. need_gpu() zeroes it. */
+typedef struct offload_setting {
+    offload_counts counts;
+    int expert_slots;
+    offload_rates rates; /* in place of the measured ones, to steer the choice between the CPU and the bus */
+} offload_setting;
+
+extern gpu_device cuda;
+extern offload_setting offloading;
 extern int mismatches;
 
 /* Adds an FFN with a share, on the input of the experts before it. */

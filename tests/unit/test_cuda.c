@@ -187,9 +187,9 @@ static void build_attention(op_builder *p, const void *how) {
 static bool has_shared_memory_for(const attention_case *c) {
     op_builder p = {0};
     build_attention(&p, c);
-    size_t bytes;
+    gpu_needs needs;
     error err;
-    bool fits = cuda->measure(&p.prog, &(backend_options){.context = 64}, &bytes, &err);
+    bool fits = cuda.module->measure(&p.prog, &(backend_options){.context = 64}, NULL, &needs, &err);
     if (!fits)
         assert_fails(fits, &err, "up to 256, not 512");
     arena_free(&p.mem);
@@ -271,14 +271,16 @@ static void what_the_kernels_cannot_do_is_refused(void **state) {
     need_gpu();
     op_builder p = {.prog.width = 64};
     add_attention(&p, (attention_op){.heads = 1, .kv_heads = 1, .head_size = 640}, (rope_spec){0});
-    size_t bytes;
+    gpu_needs needs;
     error err;
-    assert_fails(cuda->measure(&p.prog, &(backend_options){.context = 64}, &bytes, &err), &err, "not 640");
-    assert_fails(cuda->create(&p.prog, &(backend_options){.context = 64, .cache = CACHE_F32}, NULL, &err),
+    assert_fails(cuda.module->measure(&p.prog, &(backend_options){.context = 64}, NULL, &needs, &err), &err,
+                 "not 640");
+    assert_fails(gpu_start(&cuda, &p.prog, &(backend_options){.context = 64, .cache = CACHE_F32},
+                           &(gpu_plan){0}, &err),
                  &err, "f32");
     p.prog.bidirectional = true;
-    assert_fails(cuda->measure(&p.prog, &(backend_options){.context = 20000}, &bytes, &err), &err,
-                 "not 20000");
+    assert_fails(cuda.module->measure(&p.prog, &(backend_options){.context = 20000}, NULL, &needs, &err),
+                 &err, "not 20000");
     arena_free(&p.mem);
 }
 

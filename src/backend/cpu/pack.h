@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/cpu/kernels.h"
+#include "backend/offload/band_code.h"
 #include "base/pool.h"
 
 /* Fills in all but `packed`. */
@@ -27,3 +28,7 @@ typedef struct piece_room {
 /* For weights that stay in the file's mapping: packs as much of a panel, from `column` on, as `room` holds.
  */
 matrix matrix_pack_piece(const matrix *m, int panel, size_t column, const kernels *tier, piece_room *room);
+
+/* How to undo the packing of a type; free() it. NULL if there is no memory, or if packing does more than to
+ * move and flip bits. */
+band_code *band_code_create(tensor_type type, const kernels *tier);

@@ -39,9 +39,14 @@ static void choose_row(void *context, size_t row, int worker) {
 
 void routing_choose(routing *r, pool *workers, const experts_op *spec, const float *scores, int rows) {
     pool_run(workers, (size_t)rows, choose_row, &(routing_job){r, spec, scores, NULL, false});
+    routing_group(r, spec, rows);
+}
+
+void routing_group(routing *r, const experts_op *spec, int rows) {
     int next[EXPERTS_MAX] = {0}, routes = rows * spec->used;
     for (int i = 0; i < routes; i++)
-        next[r->choices[i].expert]++;
+        if (r->choices[i].expert != ROUTE_ELSEWHERE)
+            next[r->choices[i].expert]++;
     r->plan = (row_plan){.strips = r->plan.strips, .sources = r->sources};
     for (int expert = 0; expert < (int)spec->router->dims[1]; expert++) {
         int count = next[expert];
@@ -49,6 +54,8 @@ void routing_choose(routing *r, pool *workers, const experts_op *spec, const flo
         row_plan_add(&r->plan, count, expert);
     }
     for (int i = 0; i < routes; i++) {
+        if (r->choices[i].expert == ROUTE_ELSEWHERE)
+            continue;
         r->choices[i].place = next[r->choices[i].expert]++;
         r->sources[r->choices[i].place] = i / spec->used;
     }
@@ -62,7 +69,9 @@ static void combine_row(void *context, size_t row, int worker) {
     if (!job->add)
         memset(job->out + row * width, 0, width * sizeof(float));
     for (int rank = 0; rank < job->spec->used; rank++)
-        add_scaled(job->out + row * width, job->in + choices[rank].place * width, width, choices[rank].share);
+        if (choices[rank].expert != ROUTE_ELSEWHERE)
+            add_scaled(job->out + row * width, job->in + choices[rank].place * width, width,
+                       choices[rank].share);
 }
 
 void routing_combine(const routing *r, pool *workers, const experts_op *spec, const float *outputs,

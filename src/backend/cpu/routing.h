@@ -3,6 +3,10 @@
 
 #include "backend/cpu/matmul.h"
 
+enum {
+    ROUTE_ELSEWHERE = -1, /* in place of an expert that another device runs */
+};
+
 typedef struct route {
     int expert;
     int place; /* among the rows once they are grouped by expert */
@@ -18,6 +22,8 @@ typedef struct routing {
 
 /* `scores` is the router's output. */
 void routing_choose(routing *r, pool *workers, const experts_op *spec, const float *scores, int rows);
+/* Its second half: gives each of the choices a place, and fills the plan. */
+void routing_group(routing *r, const experts_op *spec, int rows);
 /* `outputs` has one row a route, in the plan's order. */
 void routing_combine(const routing *r, pool *workers, const experts_op *spec, const float *outputs,
                      float *out, int rows, bool add);

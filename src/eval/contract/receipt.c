@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cuda/cuda_backend.h"
+#include "backend/devices.h"
 #include "base/cpu.h"
 #include "base/system.h"
 #include "base/util.h"
@@ -25,15 +25,13 @@ json_t *receipt_describe_build(error *err) {
 json_t *receipt_describe_hardware(const backend_options *options, error *err) {
     char cpu[64];
     cpu_name(cpu);
-    const cuda_module *cuda =
-        options->device != DEVICE_CPU && options->gpu_layers >= 0 ? cuda_module_load(NULL) : NULL;
-    gpu_report card;
+    gpu_device found;
     error no_card;
-    json_t *gpu =
-        cuda && cuda->inspect(&card, &no_card)
-            ? json_pack("{so sI si sb}", "name", json_text_of(card.name), "memory",
-                        (json_int_t)card.total_bytes, "layers", options->gpu_layers, "exact", options->exact)
-            : json_null();
+    json_t *gpu = device_allows_gpu(options) && gpu_open(&found, options->device, &no_card)
+                      ? json_pack("{so sI si sb}", "name", json_text_of(found.card.name), "memory",
+                                  (json_int_t)found.card.total_bytes, "layers", options->gpu_layers, "exact",
+                                  options->exact)
+                      : json_null();
     return json_made(
         content_hash_add(json_pack(
             "{so ss si so ss si}", "cpu", json_text_of(cpu), "isa", isa_name(isa_active()), "threads",

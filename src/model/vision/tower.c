@@ -3,9 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cpu/cpu_backend.h"
-#include "backend/cpu/kernels.h"
-#include "backend/cuda/cuda_backend.h"
+#include "backend/devices.h"
 #include "backend/watched.h"
 #include "base/report.h"
 #include "base/util.h"
@@ -27,8 +25,9 @@ struct tower {
     tower_pieces pieces;
     grid_limits limits;
     backend_options options;
-    const cuda_module *cuda; /* NULL on the CPU */
-    backend *device;         /* NULL until the first picture */
+    bool on_gpu;
+    gpu_device gpu;
+    backend *device; /* NULL until the first picture */
     int32_t *pages;
     arena mem;
 };
@@ -56,25 +55,24 @@ static void set_limits(tower *self, const vision_options *wanted, bool on_gpu) {
     self->options.cache = on_gpu ? CACHE_F16 : CACHE_F32;
 }
 
-static bool choose_gpu(tower *self, error *err) {
-    const cuda_module *cuda = cuda_module_load(err);
-    gpu_report card;
-    size_t needed;
-    if (!cuda || !cuda->inspect(&card, err) ||
-        !cuda->measure(&self->pieces.prog, &self->options, &needed, err))
-        return false;
-    self->cuda = needed <= card.free_bytes ? cuda : NULL;
-    return self->cuda ||
-           fail(err, "the GPU has no room left for it; lower --image-max-tokens or --pool-tokens");
+static bool plan_gpu(tower *self, gpu_plan *plan, error *err) {
+    return gpu_open(&self->gpu, self->options.device, err) &&
+           gpu_plan_whole(&self->gpu, &self->pieces.prog, &self->options, plan, err);
 }
 
 static void place(tower *self, const vision_options *wanted, const backend_options *where) {
-    self->options = (backend_options){.threads = where->threads, .exact = where->exact};
+    self->options = (backend_options){.device = where->device,
+                                      .threads = where->threads,
+                                      .exact = where->exact,
+                                      .gpu_memory = where->gpu_memory};
+    gpu_plan plan;
     error why;
     set_limits(self, wanted, true);
-    if (where->device != DEVICE_CPU && !choose_gpu(self, &why))
-        log_line(LOG_WARN, "the vision tower runs on the CPU: %s", why.message);
-    set_limits(self, wanted, self->cuda != NULL);
+    self->on_gpu = where->device != DEVICE_CPU && plan_gpu(self, &plan, &why);
+    if (where->device != DEVICE_CPU && !self->on_gpu)
+        log_line(LOG_WARN, "the vision tower runs on the CPU: %s%s", why.message,
+                 why.kind == ERROR_MEMORY ? "; lower --image-max-tokens or --pool-tokens" : "");
+    set_limits(self, wanted, self->on_gpu);
 }
 
 static bool check_file(tower *self, const model_shape *text, error *err) {
@@ -114,7 +112,7 @@ const gguf *tower_file(const tower *self) {
 }
 
 bool tower_is_on_gpu(const tower *self) {
-    return self->cuda != NULL;
+    return self->on_gpu;
 }
 
 vision_grid tower_grid(const tower *self, int height, int width) {
@@ -130,8 +128,11 @@ static bool load(tower *self, error *err) {
     for (int i = 0; i < count; i++)
         self->pages[i] = i;
     const program *prog = &self->pieces.prog;
-    self->device = self->cuda ? self->cuda->create(prog, &self->options, NULL, err)
-                              : cpu_backend_create(prog, &self->options, err);
+    gpu_plan plan;
+    if (!self->on_gpu)
+        self->device = backend_create_on_host(prog, &self->options, err);
+    else if (plan_gpu(self, &plan, err))
+        self->device = gpu_start(&self->gpu, prog, &self->options, &plan, err);
     self->device = backend_watch_file(self->device, self->file, err);
     return self->device || fail_in(err, "%s", self->file->path);
 }
@@ -222,7 +223,7 @@ static bool merge(tower *self, vision_job *job, int index, error *err) {
     const merger *m = &self->pieces.mergers[index];
     size_t values = (size_t)patches_count(job->grid) * self->shape.width, width = self->shape.out_width;
     for (size_t at = 0; at < values; at += m->norm_width)
-        kernels_for(isa_active())->normalize(job->residual + at, job->normed + at, m->norm_width, &m->before);
+        backend_normalize_on_host(&m->before, job->residual + at, m->norm_width, job->normed + at);
     int tokens = job->grid.height * job->grid.width;
     const float *output = run_piece(
         self, (batch){.rows = tokens, .residual = job->normed, .first_op = m->op, .op_count = 1}, err);
@@ -247,7 +248,7 @@ static void free_scratch(vision_job *job) {
 bool tower_advance(tower *self, vision_job *job, error *err) {
     const vision_shape *s = &self->shape;
     int first = job->layers_done, last = first, taps = 0;
-    while (self->cuda && !s->tapped[last] && last + 1 < s->layers)
+    while (self->on_gpu && !s->tapped[last] && last + 1 < s->layers)
         last++;
     for (int i = 0; i <= last; i++)
         taps += s->tapped[i];

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(ROUTE_THREADS) route_rows(routing work, int mo
         int first = next_place[expert] = atomicAdd(&places, count),
             group = atomicAdd(&groups, CEIL_DIV(count, group_rows));
         for (int at = 0; at < count; at += group_rows)
-            work.groups[group++] = {expert, first + at, min(group_rows, count - at)};
+            work.groups[group++] = {expert, first + at, min(group_rows, count - at), expert};
     }
     __syncthreads();
     for (int i = groups + threadIdx.x; i < most_groups; i += ROUTE_THREADS)
@@ -62,7 +62,7 @@ DEVICE void combine_row(int count, Routes route_of, const float *results, int wi
 #pragma unroll 8
     for (int rank = 0; rank < count; rank++) {
         expert_route route = route_of(rank);
-        float4 x = ((const float4 *)(results + (size_t)route.place * width))[k];
+        float4 x = route.place < 0 ? float4{} : ((const float4 *)(results + (size_t)route.place * width))[k];
         sum = {fmaf(route.share, x.x, sum.x), fmaf(route.share, x.y, sum.y), fmaf(route.share, x.z, sum.z),
                fmaf(route.share, x.w, sum.w)};
     }

@@ -138,13 +138,14 @@ void launch_inject(const gpu *on, input_embed_rows input_embeds, const batch_row
 
 typedef struct expert_route {
     int32_t expert;
-    int32_t place; /* the row of the experts' products that it takes */
+    int32_t place; /* the row of the experts' products that it takes; negative if the CPU runs it */
     float share;
 } expert_route;
 
 /* Consecutive rows of a product, which use the same weights. */
 typedef struct row_group {
     int32_t expert, first, count;
+    int32_t slot; /* where the expert's tiles are among the matrix's */
 } row_group;
 
 typedef struct routing {
@@ -210,7 +211,9 @@ void launch_activate(const gpu *on, const product *work, const half_bits *parts)
 
 /* All that follows a router, for rows so few that they seldom share an expert (single.cu). */
 typedef struct mixture {
-    routing routed;  /* without routes, sources and groups */
+    routing routed; /* without routes, sources and groups */
+    /* NULL, or one an expert: where its tiles are among the matrices'. A negative one is left out. */
+    const int32_t *slots;
     bool has_shared; /* a row's last score is then the shared expert's */
     struct {
         packed_matrix gate, up, down;

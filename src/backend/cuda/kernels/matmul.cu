@@ -233,7 +233,7 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
                       warp,
                       first,
                       end,
-                      group.expert};
+                      group.slot};
     ring.start();
     for (int i = 0; plan.codebook_bytes && i < work.part_count; i++)
         if (!i || work.parts[i].codebook != work.parts[i - 1].codebook)

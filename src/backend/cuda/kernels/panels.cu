@@ -162,8 +162,8 @@ __global__ void __launch_bounds__(THREADS, Octets == 4 ? 3 : 2)
     int chunks = chunks_of(matrix), last_band = bands_of(matrix) - 1;
     const uint8_t *codebooks = (uint8_t *)(shared + 2 * STAGE_UNITS) + WARPS * PANEL * tile_bytes;
     panel_tiles tiles = {matrix,
-                         {band_at(matrix, group.expert, min(at.band, last_band)),
-                          band_at(matrix, group.expert, min(at.band + 1, last_band))},
+                         {band_at(matrix, group.slot, min(at.band, last_band)),
+                          band_at(matrix, group.slot, min(at.band + 1, last_band))},
                          (uint8_t *)(shared + 2 * STAGE_UNITS) + warp * PANEL * tile_bytes,
                          shared_address(barriers[warp]),
                          codebooks};

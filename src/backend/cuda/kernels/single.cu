@@ -175,6 +175,11 @@ HOST_AND_DEVICE int slots_of(const mixture &work) {
     return work.routed.used + work.has_shared;
 }
 
+/* Negative if the GPU does not hold the expert. */
+DEVICE int tiles_of(const mixture &work, int expert, bool is_shared) {
+    return work.slots && !is_shared ? work.slots[expert] : expert;
+}
+
 /* A block takes one band of the gate and of up, for one of a row's experts. */
 __global__ void __launch_bounds__(THREADS, 4)
     enter_experts(const __grid_constant__ mixture work, const __grid_constant__ block_plan plan) {
@@ -200,7 +205,10 @@ __global__ void __launch_bounds__(THREADS, 4)
             expert = found;
     }
     await_inputs();
-    stream.start(expert, band);
+    int held = tiles_of(work, expert, is_shared);
+    if (held < 0)
+        return;
+    stream.start(held, band);
     stream.multiply((const half_bits *)shared, sums[second]);
     __syncthreads();
     if (has_output(gate, band))
@@ -221,7 +229,10 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
         route = {0, 0, sigmoid(__ldcg(routed.scores + row * routed.score_stride + routed.experts))};
     strand_stream stream(work.kinds[slot == routed.used].down, plan, warp % plan.ways);
     int expert = __shfl_sync(ALL_LANES, route.expert, slot);
-    stream.start(expert, band);
+    int held = tiles_of(work, expert, slot == routed.used);
+    if (held < 0)
+        stream.chunks = 0;
+    stream.start(max(held, 0), band);
     stream.prefetch_rest();
     fetch_codebooks(work.kinds[0].down, work.kinds[work.has_shared].down, shared + plan.codebooks_at());
     float share = __shfl_sync(ALL_LANES, route.share, slot);
@@ -236,7 +247,7 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     __syncthreads();
     if (warp % plan.ways == 0 && threadIdx.x % WARP < TILE_OUTPUTS)
         results[slot][threadIdx.x % WARP] = {
-            share, lane_value(stream.matrix, expert, band, sums[slot], HIDDEN_SCALE)};
+            share, held < 0 ? 0 : lane_value(stream.matrix, expert, band, sums[slot], HIDDEN_SCALE)};
     __syncthreads();
     if (!writes)
         return;

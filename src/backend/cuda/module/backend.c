@@ -1,14 +1,15 @@
 /* The module's entry points, and the backend's life. */
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/module/state.h"
 
 enum {
     DEFAULT_ROWS = 2048,
     DEFAULT_EXACT_ROWS = 512,
+    STREAMED_EXPERT_ROWS = 4096, /* each step of a prompt pays for all of them to cross the bus */
     DEFAULT_OUTPUTS = 256,
     DEFAULT_STATES = 4,
     LEAST_STATES = 2,
@@ -19,6 +20,12 @@ enum {
 
 /* For cuBLAS, graphs, kernels that load on first use and the staging of weights. */
 #define RESERVED_BYTES ((size_t)512 << 20)
+
+/* The most that the driver takes for a process: a fixed part, and a stack for each thread that can run. */
+#define DRIVER_BYTES ((size_t)288 << 20)
+#define THREAD_STACK_BYTES 1024
+
+static atomic_size_t held_by_backends;
 
 bool device_finish(cuda_backend *self, error *err) {
     note(self, cudaGetLastError());
@@ -69,7 +76,8 @@ static bool write_state(backend *base, int state, const void *bytes, error *err)
 static void destroy(backend *base) {
     cuda_backend *self = (cuda_backend *)base;
     forget_graphs(self);
-    backend_destroy(self->cpu_experts);
+    offload_destroy(self->offload);
+    held_by_backends -= self->base.device_bytes ? self->held_bytes : 0;
     if (self->blas)
         cublasDestroy(self->blas);
     for (int i = 0; i < self->on_device.count; i++)
@@ -120,6 +128,9 @@ static bool inspect(gpu_report *report, error *err) {
                        "no GPU can be used: %s; use --device cpu", cudaGetErrorString(status));
     snprintf(report->name, sizeof report->name, "%.63s", properties.name);
     report->capability = properties.major * 10 + properties.minor;
+    size_t threads = (size_t)properties.multiProcessorCount * properties.maxThreadsPerMultiProcessor;
+    report->held_bytes = MIN(report->total_bytes - report->free_bytes,
+                             DRIVER_BYTES + threads * THREAD_STACK_BYTES + held_by_backends);
     if (kernels_architecture())
         return true;
     cudaGetLastError();
@@ -128,10 +139,17 @@ static bool inspect(gpu_report *report, error *err) {
                                         : "add it to CMAKE_CUDA_ARCHITECTURES and build again");
 }
 
+/* Under --exact, attention's scratch space grows fast with the rows. */
+static int usual_rows(const program *prog, const backend_options *options, const bool *offloaded) {
+    for (int i = 0; offloaded && i < prog->op_count; i++)
+        if (offloaded[i] && prog->ops[i].kind == OP_EXPERTS)
+            return options->exact ? DEFAULT_ROWS : STREAMED_EXPERT_ROWS;
+    return options->exact ? DEFAULT_EXACT_ROWS : DEFAULT_ROWS;
+}
+
 /* An encoder takes a sequence whole. */
-static backend limits_for(const program *prog, const backend_options *options) {
-    int usual_rows = options->exact ? DEFAULT_EXACT_ROWS : DEFAULT_ROWS;
-    int rows = options->max_rows ? options->max_rows : usual_rows;
+static backend limits_for(const program *prog, const backend_options *options, const bool *offloaded) {
+    int rows = options->max_rows ? options->max_rows : usual_rows(prog, options, offloaded);
     int outputs = options->max_outputs ? options->max_outputs : DEFAULT_OUTPUTS;
     int64_t tokens = options->cache_tokens ? options->cache_tokens : options->context;
     int context = (int)MIN(options->context, ROUND_UP(tokens, PAGE_TOKENS));
@@ -151,8 +169,25 @@ static int wanted_states(const backend_options *options) {
     return options->states ? options->states : DEFAULT_STATES;
 }
 
+static void count_bytes(cuda_backend *self, const backend_options *options, gpu_needs *needs) {
+    backend *base = &self->base;
+    *needs = (gpu_needs){0};
+    self->counting = true;
+    load_steps(self);
+    load_work_buffers(self);
+    if (self->offload)
+        offload_count(self, needs);
+    self->counting = false;
+    base->state_count = base->state_bytes ? MIN(wanted_states(options), LEAST_STATES) : 0;
+    needs->state_bytes = base->state_bytes;
+    needs->cache_bytes =
+        (size_t)base->page_count * base->page_bytes + (size_t)base->state_count * base->state_bytes;
+    needs->bytes = base->weight_bytes + self->work_bytes + needs->cache_bytes + RESERVED_BYTES;
+}
+
 /* A backend that has counted what it needs, and holds nothing on the device. */
-static cuda_backend *count_needs(const program *prog, const backend_options *options, error *err) {
+static cuda_backend *count_needs(const program *prog, const backend_options *options, const bool *offloaded,
+                                 gpu_needs *needs, error *err) {
     if (options->cache == CACHE_F32 && !prog->bidirectional) {
         fail(err, "a GPU keeps keys and values as f16, q8_0 or q4_0; use --device cpu for f32");
         return NULL;
@@ -179,34 +214,27 @@ static cuda_backend *count_needs(const program *prog, const backend_options *opt
         fail_memory(err);
         return NULL;
     }
-    self->base = limits_for(prog, options);
+    self->base = limits_for(prog, options, offloaded);
     self->prog = prog;
     self->steps = steps;
     self->exact = options->exact;
-    self->cpu_moe = options->cpu_moe;
     self->cache = prog->bidirectional ? CACHE_F16 : options->cache;
     self->device = on;
-    self->counting = true;
-    load_steps(self);
-    load_work_buffers(self);
-    self->counting = false;
-    self->base.state_count = self->base.state_bytes ? MIN(wanted_states(options), LEAST_STATES) : 0;
+    if (offloaded && !offload_create(self, offloaded)) {
+        destroy(&self->base);
+        fail_memory(err);
+        return NULL;
+    }
+    count_bytes(self, options, needs);
     return self;
 }
 
-static size_t needed_bytes(const cuda_backend *self) {
-    const backend *base = &self->base;
-    return base->weight_bytes + self->work_bytes + (size_t)base->page_count * base->page_bytes +
-           (size_t)base->state_count * base->state_bytes + RESERVED_BYTES;
-}
-
-static bool measure(const program *prog, const backend_options *options, size_t *bytes, error *err) {
-    cuda_backend *self = count_needs(prog, options, err);
-    if (!self)
-        return false;
-    *bytes = needed_bytes(self);
-    destroy(&self->base);
-    return true;
+static bool measure(const program *prog, const backend_options *options, const bool *offloaded,
+                    gpu_needs *needs, error *err) {
+    cuda_backend *self = count_needs(prog, options, offloaded, needs, err);
+    if (self)
+        destroy(&self->base);
+    return self != NULL;
 }
 
 /* Spare memory goes to f16 copies of the weights, if they take at most a third of it. Up to a third of the
@@ -225,6 +253,7 @@ static void load(cuda_backend *self, const backend_options *options, size_t spar
     size_t pages = (size_t)base->page_count;
     if (!options->cache_tokens && base->page_bytes)
         base->page_count = (int)MIN(pages + spare / 2 / base->page_bytes, pages * MOST_CONTEXTS);
+    self->spare_bytes = spare - ((size_t)base->page_count - pages) * base->page_bytes;
     note(self, cudaStreamCreateWithFlags(&self->device.stream, cudaStreamNonBlocking));
     self->weights = device_buffer(self, base->weight_bytes);
     self->pages = device_buffer(self, (size_t)base->page_count * base->page_bytes);
@@ -247,34 +276,45 @@ bool start_blas(cuda_backend *self, error *err) {
            fail(err, "cuBLAS did not start: %s; --exact runs without it", cublasGetStatusString(status));
 }
 
+/* Under --exact, offloading changes no bit. */
 static void describe(cuda_backend *self, const gpu_report *card) {
     backend *base = &self->base;
-    const backend *cpu = self->cpu_experts;
     snprintf(base->profile, sizeof base->profile, "cuda %d sm_%d %s %s%s%s", KERNEL_VERSION, card->capability,
              self->exact ? "exact" : "fast", type_name(cache_tensor_type(self->cache)),
-             self->has_rings ? " rings" : "", cpu ? " cpu-moe" : "");
-    if (cpu)
-        snprintf(base->profile + strlen(base->profile), 64, " %.60s", cpu->profile);
-    snprintf(base->description, sizeof base->description, "%s%s%s", card->name, self->exact ? ", exact" : "",
-             cpu ? ", experts on the CPU" : "");
+             self->has_rings ? " rings" : "", self->offload && !self->exact ? " offload" : "");
+    size_t length = (size_t)snprintf(base->description, sizeof base->description, "%s%s", card->name,
+                                     self->exact ? ", exact" : "");
+    if (self->offload)
+        offload_describe(self, base->description + length, sizeof base->description - length);
 }
 
-static backend *create(const program *prog, const backend_options *options, backend *experts, error *err) {
+static backend *create(const program *prog, const backend_options *options, const gpu_plan *plan,
+                       host_weights *host, error *err) {
     gpu_report card;
-    cuda_backend *self = inspect(&card, err) ? count_needs(prog, options, err) : NULL;
+    gpu_needs needs;
+    cuda_backend *self =
+        inspect(&card, err) ? count_needs(prog, options, plan->offloaded, &needs, err) : NULL;
     if (!self) {
-        backend_destroy(experts);
+        if (host)
+            host->destroy(host);
         return NULL;
     }
-    self->cpu_experts = experts;
+    if (host)
+        offload_adopt(self, host);
+    if (self->base.state_bytes)
+        self->base.state_count = MIN(self->base.state_count + plan->more_states, wanted_states(options));
+    load(self, options, plan->spare_bytes);
+    if (!device_finish(self, err) || (host && !offload_load(self, plan->expert_slots, err)) ||
+        !(self->exact || start_blas(self, err))) {
+        destroy(&self->base);
+        return NULL;
+    }
     describe(self, &card);
-    size_t needed = needed_bytes(self);
-    load(self, options, card.free_bytes - MIN(needed, card.free_bytes));
-    if (device_finish(self, err) && (self->exact || start_blas(self, err)))
-        return &self->base;
-    destroy(&self->base);
-    return NULL;
+    self->base.device_bytes = needs.bytes + plan->expert_slots * needs.slot_bytes;
+    self->held_bytes += RESERVED_BYTES;
+    held_by_backends += self->held_bytes;
+    return &self->base;
 }
 
-__attribute__((visibility("default"))) const cuda_module ingot_cuda_module = {
-    .stamp = CUDA_MODULE_STAMP, .inspect = inspect, .measure = measure, .create = create};
+__attribute__((visibility("default"))) const gpu_module ingot_gpu_module = {
+    .stamp = GPU_MODULE_STAMP, .inspect = inspect, .measure = measure, .create = create};

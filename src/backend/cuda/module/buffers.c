@@ -3,10 +3,13 @@
 
 void *device_buffer(cuda_backend *self, size_t bytes) {
     void *memory = NULL;
-    if (self->counting)
-        self->work_bytes += ROUND_UP(bytes, (size_t)2 << 20);
-    else if (bytes && self->status == cudaSuccess && note(self, cudaMalloc(&memory, bytes)))
+    size_t taken = ROUND_UP(bytes, (size_t)2 << 20); /* the driver's granule */
+    if (self->counting) {
+        self->work_bytes += taken;
+    } else if (bytes && self->status == cudaSuccess && note(self, cudaMalloc(&memory, bytes))) {
         self->on_device.items[self->on_device.count++] = memory;
+        self->held_bytes += taken;
+    }
     return memory;
 }
 
@@ -17,8 +20,7 @@ static void *zeroed_buffer(cuda_backend *self, size_t bytes) {
     return memory;
 }
 
-/* Pinned, so that copies are asynchronous and kernels can write it. */
-static void *host_buffer(cuda_backend *self, size_t bytes) {
+void *host_buffer(cuda_backend *self, size_t bytes) {
     void *memory = NULL;
     if (!self->counting && bytes && self->status == cudaSuccess && note(self, cudaMallocHost(&memory, bytes)))
         self->on_host.items[self->on_host.count++] = memory;
@@ -55,7 +57,7 @@ static void load_slot_buffers(cuda_backend *self) {
         if (i == SLOT_RESIDUAL || i == SLOT_SIDE)
             self->picked[i] = values_buffer(self, outputs, (size_t)values[i]);
     }
-    bool fetches_all = !prog->has_head || prog->keeps_hidden || self->cpu_moe;
+    bool fetches_all = !prog->has_head || prog->keeps_hidden;
     self->host_rows =
         host_buffer(self, (size_t)(fetches_all ? rows : outputs) * values[SLOT_RESIDUAL] * sizeof(float));
     self->host_logits = host_buffer(self, (size_t)outputs * prog->vocabulary * sizeof(float));

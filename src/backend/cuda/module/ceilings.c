@@ -55,6 +55,9 @@ static double best_rate(cuda_backend *self, void (*run)(cuda_backend *, half_bit
 bool cuda_measure_ceilings(backend *base, ceilings *out, error *err) {
     cuda_backend *self = (cuda_backend *)base;
     void *matrices = NULL;
+    /* Offloaded weights are bound by neither, and the matrices must not take the process past its limit. */
+    if (self->offload || self->spare_bytes < 4 * MATRIX_BYTES)
+        return true;
     if (!self->blas && !start_blas(self, err))
         return false;
     if (cudaMalloc(&matrices, 4 * MATRIX_BYTES) != cudaSuccess) {

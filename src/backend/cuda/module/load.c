@@ -218,7 +218,7 @@ static void load_step(cuda_backend *self, step *s, uint8_t *staging) {
     case OP_PICK:
         break;
     }
-    for (int i = 0; i < STEP_PROJECTIONS; i++)
+    for (int i = 0; !s->offloaded && i < STEP_PROJECTIONS; i++)
         self->unpacked_bytes += unpacked_size(&s->projections[i]);
 }
 
@@ -250,10 +250,10 @@ void load_steps(cuda_backend *self) {
         return;
     for (int i = 0; i < self->prog->op_count; i++) {
         const op *o = &self->prog->ops[i];
-        self->steps[i] = (step){.source = o, .on_cpu = self->cpu_moe && o->kind == OP_EXPERTS};
+        self->steps[i] = (step){.source = o, .offloaded = self->steps[i].offloaded};
+        self->loading = &self->steps[i];
         find_readers(self->prog, &self->steps[i]);
-        if (!self->steps[i].on_cpu)
-            load_step(self, &self->steps[i], staging);
+        load_step(self, &self->steps[i], staging);
     }
     link_recurrences(self);
     if (staging) {

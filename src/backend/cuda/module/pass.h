@@ -16,7 +16,6 @@ typedef struct pass {
     const batch *tapped;    /* the batch, if it has a tap */
     const step *next, *end; /* the steps still to run */
     int rows;               /* 0 ends the pass */
-    int cpu_ops;            /* of the experts on the CPU, those that have run */
     float *values[SLOT_COUNT];
     bool has_operand[SLOT_COUNT];
     norm_job deferred; /* if it has an input: a norm that the next step's product may take over */
@@ -28,7 +27,38 @@ void launch_steps(cuda_backend *self, const batch *work, const batch_shape *shap
 
 /* products.c */
 
+/* An operand, and the norm that has yet to make it, if that has an input. */
+typedef struct product_input {
+    const half_bits *operand;
+    norm_job before;
+} product_input;
+
+product_input take_input(pass *p, const op *o);
+void multiply_packed(const gpu *on, const product *work);
+/* Does nothing once a tap has ended the pass. */
+void project(pass *p, const projection *weights, product_input input, void *out);
 void run_matmul(pass *p, const step *s);
 void run_ffn(pass *p, const step *s);
+
+/* experts.c */
+
+/* The two products of experts whose rows are grouped. */
+typedef struct grouped_experts {
+    product in, out;
+} grouped_experts;
+
+routing routing_of(const pass *p, const step *s);
+/* False if there are too many rows to take one at a time. The mixture may have the next step's shared expert.
+ */
+bool plan_mixture(const pass *p, const step *s, mixture *work);
+/* Runs the router, and `with_shared` that expert's gate beside it. */
+void score_experts(pass *p, const step *s, bool with_shared);
+/* Chooses each row's experts from the scores, and groups the rows by expert. */
+grouped_experts group_experts(const pass *p, const step *s);
+void combine_experts(const pass *p, const step *s, const grouped_experts *work);
 /* May also take the shared expert that follows. */
 void run_experts(pass *p, const step *s);
+
+/* offload_steps.c */
+
+void run_offloaded(pass *p, const step *s);

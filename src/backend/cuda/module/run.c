@@ -17,7 +17,9 @@ static cudaGraphExec_t graph_for(cuda_backend *self, const batch *work, const ba
         forget_graphs(self);
     if (!note(self, cudaStreamBeginCapture(self->device.stream, cudaStreamCaptureModeThreadLocal)))
         return NULL;
+    self->recording = true;
     launch_steps(self, work, shape);
+    self->recording = false;
     cudaGraph_t recording = NULL;
     cudaGraphExec_t graph = NULL;
     if (note(self, cudaStreamEndCapture(self->device.stream, &recording)) &&
@@ -30,7 +32,7 @@ static cudaGraphExec_t graph_for(cuda_backend *self, const batch *work, const ba
 
 /* Decoding repeats a few shapes, in which every row is an output; prompts seldom repeat one. */
 static bool is_worth_recording(const cuda_backend *self, const batch *work, const batch_shape *shape) {
-    return shape->rows <= PACKED_ROWS && !shape->tiles && !self->cpu_moe && !work->tap && !work->op_count &&
+    return shape->rows <= PACKED_ROWS && !shape->tiles && !work->tap && !work->op_count &&
            !self->prog->bidirectional && (!self->prog->has_head || shape->outputs == shape->rows);
 }
 
@@ -75,13 +77,18 @@ bool cuda_run(backend *base, const batch *work, batch_result *result, error *err
         return false;
     if (!self->prog->has_embedding)
         send_residual(self, work);
-    if (!is_worth_recording(self, work, &shape)) {
+    bool repeats = !self->offload || offload_begin(self, work, &shape);
+    if (!repeats || !is_worth_recording(self, work, &shape)) {
         launch_steps(self, work, &shape);
     } else {
         cudaGraphExec_t graph = graph_for(self, work, &shape);
+        if (graph && self->offload)
+            offload_submit_all(self);
         if (graph)
             note(self, cudaGraphLaunch(graph, self->device.stream));
     }
     fetch_results(self, work, result);
+    if (self->offload)
+        offload_end(self);
     return device_finish(self, err);
 }

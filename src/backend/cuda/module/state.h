@@ -3,12 +3,12 @@
 
 #include <cublas_v2.h>
 
-#include "backend/backend.h"
 #include "backend/cuda/kernels/kernels.h"
+#include "backend/gpu_module.h"
 
 enum {
     MAX_ROPES = 4,
-    MAX_BUFFERS = 64,
+    MAX_BUFFERS = 80,
     MOST_ROWS = 16384,
     MAX_GRAPHS = 256,
     EXACT_SPLITS = 16, /* under --exact, the blocks that share a row's pages, whatever the batch */
@@ -31,10 +31,13 @@ enum {
     STEP_PROJECTIONS,
 };
 
+typedef struct offload offload;
+typedef struct offloaded_step offloaded_step;
+
 /* An op, with its weights on the device. A slot has two forms: f32 values, and an operand for products. */
 typedef struct step {
     const op *source;
-    bool on_cpu;                          /* experts under --cpu-moe */
+    offloaded_step *offloaded;            /* NULL unless its matrices are in host memory */
     bool read_as_values, read_as_operand; /* its result, by later ops */
     norm_weights norm;                    /* a norm's, or a router's */
     const float *scales;                  /* of experts */
@@ -84,14 +87,17 @@ typedef struct cuda_backend {
     const program *prog;
     gpu device;
     cublasHandle_t blas;
-    bool exact, cpu_moe;
+    bool exact;
     cache_type cache;
-    backend *cpu_experts;
+    offload *offload;   /* NULL if the GPU holds every weight */
     cudaError_t status; /* the first failure, after which the backend is of no more use */
 
     /* Loading runs twice. The first time only counts: nothing is allocated, and pointers are NULL. */
     bool counting;
+    const step *loading;
     size_t work_bytes, unpacked_bytes;
+    size_t held_bytes;  /* on the device, with the reserve */
+    size_t spare_bytes; /* that it was allowed and has not taken */
     buffer_list on_device, on_host;
 
     step *steps;
@@ -118,6 +124,7 @@ typedef struct cuda_backend {
 
     recorded_batch graphs[MAX_GRAPHS];
     int graph_count;
+    bool recording; /* launches go into a graph */
 } cuda_backend;
 
 /* Keeps the first failure, so that a series of calls needs one check. */
@@ -164,7 +171,10 @@ static inline bool writes_operand(const op *o) {
 
 /* NULL for NULL. */
 const void *upload_bytes(cuda_backend *self, const void *data, size_t bytes);
-/* Of a tensor's outputs, the `index`-th of `pieces` equal runs. `staging` is on the device. */
+/* The tiles of so many of a matrix's rows. */
+size_t packed_size(const packed_matrix *matrix, int rows);
+/* Of a tensor's outputs, the `index`-th of `pieces` equal runs. `staging` is on the device. A matrix
+ * that the step being loaded keeps in host memory gets no tiles. */
 packed_matrix upload_matrix(cuda_backend *self, const linear *part, int index, int pieces, uint8_t *staging);
 size_t unpacked_size(const projection *p);
 void unpack_projection(cuda_backend *self, const projection *weights, half_bits *out);
@@ -179,7 +189,26 @@ void load_steps(cuda_backend *self);
 /* buffers.c */
 
 void *device_buffer(cuda_backend *self, size_t bytes);
+/* Pinned, so that copies are asynchronous and kernels can reach it. */
+void *host_buffer(cuda_backend *self, size_t bytes);
 void load_work_buffers(cuda_backend *self);
+
+/* offload_load.c. The first two come before and after the counting pass. */
+
+bool offload_create(cuda_backend *self, const bool *offloaded);
+void offload_count(cuda_backend *self, gpu_needs *needs);
+void offload_adopt(cuda_backend *self, host_weights *host);
+bool offload_load(cuda_backend *self, int slots, error *err);
+void offload_describe(const cuda_backend *self, char *out, size_t size);
+void offload_destroy(offload *off);
+
+/* offload_batch.c */
+
+/* Returns whether the batch's launches depend on its shape alone, so that a graph can replay them. */
+bool offload_begin(cuda_backend *self, const batch *work, const batch_shape *shape);
+/* Before a graph is launched. */
+void offload_submit_all(cuda_backend *self);
+void offload_end(cuda_backend *self);
 
 /* tap.c */
 

@@ -32,8 +32,7 @@ static bool run_norm(pass *p, const step *s) {
         .adds = o->add,
     };
     const step *next = p->next;
-    if (!job.out && next < p->end && reads_operand(next->source) && next->source->in == o->out &&
-        !next->on_cpu)
+    if (!job.out && next < p->end && reads_operand(next->source) && next->source->in == o->out)
         p->deferred = job;
     else
         launch_norm(&p->self->device, &job, p->rows * (o->in_width / job.width));
@@ -89,29 +88,6 @@ static void run_delta(const pass *p, const step *s) {
     launch_delta(&self->device, &work);
 }
 
-/* The stream goes to the host and back. There it is one segment, whose pages no op reads. */
-static void run_experts_on_cpu(pass *p, const op *o) {
-    static const int32_t pages[MOST_ROWS / PAGE_TOKENS];
-    cuda_backend *self = p->self;
-    size_t bytes = (size_t)p->rows * self->prog->width * sizeof(float);
-    batch work = {
-        .segments = &(segment){.rows = p->rows, .pages = pages},
-        .segment_count = 1,
-        .rows = p->rows,
-        .residual = self->host_rows,
-        .tap = p->tapped ? p->tapped->tap : NULL,
-        .first_op = p->cpu_ops,
-        .op_count = 2,
-    };
-    p->cpu_ops += work.op_count;
-    batch_result result;
-    device_copy(self, self->host_rows, p->values[SLOT_RESIDUAL], bytes);
-    if (device_finish(self, NULL) && self->cpu_experts->calls->run(self->cpu_experts, &work, &result, NULL))
-        device_copy(self, p->values[o->out], result.residual, bytes);
-    else
-        note(self, cudaErrorUnknown);
-}
-
 static void pick_slot(pass *p, slot which, int width) {
     float *picked = p->self->picked[which];
     if (!picked)
@@ -142,19 +118,16 @@ static void run_step(pass *p, const step *s) {
         makes_operand = run_norm(p, s);
         break;
     case OP_MATMUL:
-        run_matmul(p, s);
+        (s->offloaded ? run_offloaded : run_matmul)(p, s);
         break;
     case OP_ATTENTION:
         run_attention(p, s);
         break;
     case OP_FFN:
-        run_ffn(p, s);
+        (s->offloaded ? run_offloaded : run_ffn)(p, s);
         break;
     case OP_EXPERTS:
-        if (s->on_cpu)
-            run_experts_on_cpu(p, o);
-        else
-            run_experts(p, s);
+        (s->offloaded ? run_offloaded : run_experts)(p, s);
         break;
     case OP_DELTA:
         run_delta(p, s);

@@ -14,7 +14,7 @@ const void *upload_bytes(cuda_backend *self, const void *data, size_t bytes) {
     return room;
 }
 
-static size_t packed_size(const packed_matrix *matrix, int rows) {
+size_t packed_size(const packed_matrix *matrix, int rows) {
     return (size_t)CEIL_DIV(rows, TILE_OUTPUTS) * CEIL_DIV(matrix->inputs, TILE_INPUTS) * matrix->tile_bytes;
 }
 
@@ -29,13 +29,17 @@ static void pack_rows(cuda_backend *self, const packed_matrix *matrix, stored_ma
     }
 }
 
+static bool stays_on_host(const step *s, const tensor *t) {
+    return s->offloaded && (s->source->kind != OP_EXPERTS || t != s->source->experts.router);
+}
+
 packed_matrix upload_matrix(cuda_backend *self, const linear *part, int index, int pieces, uint8_t *staging) {
     const tensor *t = part->weight;
     packed_matrix matrix = {.inputs = (int)t->dims[0], .outputs = (int)t->dims[1] / pieces};
     choose_layout(&matrix, t->type);
     size_t experts = t->dims[2], each = packed_size(&matrix, matrix.outputs),
            skipped = (size_t)index * matrix.outputs;
-    uint8_t *tiles = weight_room(self, experts * each);
+    uint8_t *tiles = stays_on_host(self->loading, t) ? NULL : weight_room(self, experts * each);
     matrix.tiles = tiles;
     matrix.bias =
         upload_bytes(self, part->bias ? part->bias + skipped : NULL, matrix.outputs * sizeof(float));
@@ -43,7 +47,7 @@ packed_matrix upload_matrix(cuda_backend *self, const linear *part, int index, i
     stored_matrix staged = {staging, t->type, type_row_bytes(t->type, t->dims[0])};
     /* Experts that fill whole bands pack as one tall matrix. */
     size_t together = pieces == 1 && matrix.outputs % TILE_OUTPUTS == 0 ? experts : 1;
-    for (size_t i = 0; staging && i < experts; i += together)
+    for (size_t i = 0; tiles && i < experts; i += together)
         pack_rows(self, &matrix, staged,
                   (const uint8_t *)t->data + (i * t->dims[1] + skipped) * staged.row_bytes,
                   (int)together * matrix.outputs, tiles + i * each);
@@ -65,7 +69,7 @@ void load_unpacked(cuda_backend *self) {
     half_bits *room = device_buffer(self, self->unpacked_bytes);
     for (step *s = self->steps; room && s < self->steps + self->prog->op_count; s++) {
         for (projection *p = s->projections; p < s->projections + STEP_PROJECTIONS; p++) {
-            if (!p->may_unpack)
+            if (!p->may_unpack || s->offloaded)
                 continue;
             unpack_projection(self, p, room);
             p->unpacked = room;

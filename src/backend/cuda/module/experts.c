@@ -1,0 +1,114 @@
+/* The steps that route rows to experts. */
+#include "backend/cuda/module/pass.h"
+
+void score_experts(pass *p, const step *s, bool with_shared) {
+    cuda_backend *self = p->self;
+    projection router = s->projections[PROJECT_SCORES];
+    if (with_shared) {
+        packed_matrix *gate = &router.work.parts[router.work.part_count++];
+        *gate = p->next->projections[PROJECT_SCORES].work.parts[0];
+        gate->column = router.outputs;
+        router.work.out_stride++;
+    }
+    product_input input = take_input(p, s->source);
+    if (s->norm.weight) {
+        if (input.before.in)
+            launch_norm(&self->device, &input.before, p->rows);
+        input = (product_input){
+            self->router_input,
+            {s->norm, p->values[SLOT_RESIDUAL], self->prog->width, .operand = self->router_input}};
+    }
+    project(p, &router, input, self->scores);
+}
+
+routing routing_of(const pass *p, const step *s) {
+    int experts = s->projections[PROJECT_SCORES].outputs;
+    return (routing){p->rows,   experts,         s->source->experts.used, s->source->experts.among_used,
+                     s->scales, p->self->scores, .score_stride = experts};
+}
+
+/* Whether the next step is a shared expert that can run as one more of this step's. */
+static bool shared_follows(const pass *p, const step *s) {
+    const op *o = s->source, *next = p->next < p->end ? p->next->source : NULL;
+    return next && next->kind == OP_FFN && next->ffn.share && next->ffn.gate.weight && next->add &&
+           next->in == o->in && next->out == o->out && o->in != o->out &&
+           next->ffn.function == o->experts.function && !s->norm.weight;
+}
+
+static void add_kind(mixture *work, int kind, const step *s) {
+    const product *in = &s->projections[PROJECT_IN].work;
+    work->kinds[kind].gate = in->parts[0];
+    work->kinds[kind].up = in->parts[1];
+    work->kinds[kind].down = s->projections[PROJECT_OUT].work.parts[0];
+    work->hidden_stride = MAX(work->hidden_stride, in->out_stride);
+}
+
+bool plan_mixture(const pass *p, const step *s, mixture *work) {
+    const op *o = s->source;
+    *work = (mixture){
+        .routed = routing_of(p, s),
+        .has_shared = shared_follows(p, s),
+        .function = o->experts.function,
+        .operand = p->self->operands[o->in],
+        .hidden = p->self->hidden,
+        .out = p->values[o->out],
+        .adds = o->add,
+    };
+    add_kind(work, 0, s);
+    if (work->has_shared)
+        add_kind(work, 1, p->next);
+    work->routed.score_stride += work->has_shared;
+    return suits_mixture(&p->self->device, work);
+}
+
+static product routed_product(const projection *weights, routing routed, const half_bits *operand,
+                              void *out) {
+    product work = weights->work;
+    work.routed = routed;
+    work.operand = operand;
+    work.out = out;
+    return work;
+}
+
+/* Groups are somewhat larger than the average expert's rows, if a kernel has such a size. */
+grouped_experts group_experts(const pass *p, const step *s) {
+    cuda_backend *self = p->self;
+    const op *o = s->source;
+    routing routed = routing_of(p, s);
+    int average = routed.rows * routed.used / routed.experts;
+    routed.group_rows = average < 5 ? 8 : average < 40 ? 32 : 64;
+    routed.routes = self->routes;
+    routed.sources = self->sources;
+    routed.groups = self->groups;
+    product in = routed_product(&s->projections[PROJECT_IN], routed, self->operands[o->in], self->hidden);
+    product out = routed_product(&s->projections[PROJECT_OUT], routed, self->hidden, self->expert_results);
+    if (!suits_panels(&self->device, &in) || !suits_panels(&self->device, &out))
+        in.routed.group_rows = out.routed.group_rows = MIN(routed.group_rows, 32);
+    launch_route(&self->device, &in.routed);
+    return (grouped_experts){in, out};
+}
+
+void combine_experts(const pass *p, const step *s, const grouped_experts *work) {
+    cuda_backend *self = p->self;
+    const op *o = s->source;
+    if (p->tapped)
+        tap_experts(self, p->tapped->tap, s, p->rows);
+    launch_combine(&self->device, &work->in.routed, self->expert_results, o->out_width, p->values[o->out],
+                   o->add);
+}
+
+void run_experts(pass *p, const step *s) {
+    const gpu *on = &p->self->device;
+    mixture few;
+    bool by_row = !p->tapped && plan_mixture(p, s, &few);
+    score_experts(p, s, by_row && few.has_shared);
+    if (by_row) {
+        launch_mixture(on, &few);
+        p->next += few.has_shared;
+    } else if (p->rows) {
+        grouped_experts work = group_experts(p, s);
+        multiply_packed(on, &work.in);
+        multiply_packed(on, &work.out);
+        combine_experts(p, s, &work);
+    }
+}

@@ -1,0 +1,76 @@
+/* Loads a model onto the devices that its placement names. */
+#include "backend/chain.h"
+#include "backend/watched.h"
+#include "base/report.h"
+#include "model/placement.h"
+
+static backend *start_on_cpu(const placement *p, error *err) {
+    program_options kind = p->kind;
+    kind.first = p->model->first;
+    kind.end = kind.first + placement_cpu_layers(p);
+    kind.context = p->options.context;
+    const program *prog = model_build(p->model, &kind, err);
+    return prog ? backend_create_on_host(prog, &p->options, err) : NULL;
+}
+
+static backend *start_with_gpu(const placement *p, error *err) {
+    backend *gpu = gpu_start(&p->gpu, p->prog, &p->options, &p->plan, err);
+    if (!gpu || !placement_cpu_layers(p))
+        return gpu;
+    backend *cpu = start_on_cpu(p, err);
+    if (cpu)
+        return chain_create(cpu, gpu, err);
+    backend_destroy(gpu);
+    return NULL;
+}
+
+static void log_placement(const placement *p, const backend_options *asked) {
+    int context = p->options.context, own = p->model->shape.context;
+    char text[PLACEMENT_TEXT_SIZE];
+    if (context > own)
+        log_line(LOG_WARN, "the context of %d is longer than the %d that the model was made for", context,
+                 own);
+    if (!asked->context && context < own)
+        log_line(LOG_NOTE, "the context is %d tokens, to fit the GPU; --context sets another", context);
+    if (p->gpu_layers)
+        log_line(p->host.bytes || placement_cpu_layers(p) ? LOG_NOTE : LOG_DETAIL, "%s",
+                 placement_describe(p, text));
+    else if (device_allows_gpu(asked))
+        log_line(p->no_gpu.kind == ERROR_NOT_FOUND ? LOG_DETAIL : LOG_WARN, "running on the CPU: %s",
+                 p->no_gpu.message);
+}
+
+static backend *start(model *m, const backend_options *options, program_options kind, error *err) {
+    placement p;
+    if (!placement_plan(&p, m, options, kind, err))
+        return NULL;
+    log_placement(&p, options);
+    return backend_watch_file((p.gpu_layers ? start_with_gpu : start_on_cpu)(&p, err), m->file, err);
+}
+
+backend *model_start(model *m, const backend_options *options, error *err) {
+    return start(m, options, (program_options){0}, err);
+}
+
+backend *model_start_headless(model *m, const backend_options *options, error *err) {
+    return start(m, options, (program_options){.headless = true}, err);
+}
+
+backend *model_start_keeping_hidden(model *m, const backend_options *options, error *err) {
+    return start(m, options, (program_options){.keeps_hidden = true}, err);
+}
+
+backend *model_start_mtp(model *m, const backend_options *options, error *err) {
+    backend_options settled = *options;
+    settled.context = options->context ? options->context : m->shape.context;
+    const program *prog = model_mtp(m, settled.context, err);
+    if (!prog)
+        return NULL;
+    gpu_device gpu;
+    gpu_plan plan;
+    bool on_gpu = device_allows_gpu(options) && gpu_open(&gpu, options->device, NULL) &&
+                  gpu_plan_whole(&gpu, prog, &settled, &plan, NULL);
+    return backend_watch_file(on_gpu ? gpu_start(&gpu, prog, &settled, &plan, err)
+                                     : backend_create_on_host(prog, &settled, err),
+                              m->file, err);
+}
