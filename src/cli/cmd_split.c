@@ -9,6 +9,7 @@
 #include "cli/console.h"
 #include "cluster/shard.h"
 #include "cluster/split.h"
+#include "convert/text_record.h"
 
 typedef struct arguments {
     split_request request;
@@ -79,6 +80,7 @@ static bool join(const split_set *set, const char *path, error *err) {
     for (int i = 0; i < set->count; i++)
         if (file_is_same(path, set->paths[i]))
             return fail_as(err, ERROR_USAGE, "%s: is one of the stages; name another file", path);
+    text_record_warn_if_embedded(set->shards[0]->file);
     /* The manifests lie beside the stages. */
     char first[PATH_MAX];
     snprintf(first, sizeof first, "%s", set->paths[0]);

@@ -104,10 +104,11 @@ bool text_record_is_embedded(const metadata *meta) {
 
 void text_record_warn_if_embedded(const gguf *file) {
     if (text_record_is_embedded(&file->meta))
-        log_line(LOG_WARN,
-                 "%s: holds hashes from which its calibration text can be guessed; before you publish it, "
-                 "run `ingot patch` on it",
-                 file->path);
+        log_line(
+            LOG_WARN,
+            "%s: holds hashes from which its calibration text can be guessed; before you publish the model, "
+            "run `ingot patch` on it",
+            file->path);
 }
 
 /* Embedded hashes give one window in eight. *found says whether there were any. */

@@ -5,17 +5,15 @@
 
 #include "base/util.h"
 
-/* ShareGPT's names for the roles. */
+/* ShareGPT's names for the roles, in any case. */
 static const struct {
     const char *given, *role;
 } role_names[] = {
-    {"human", "user"},
-    {"gpt", "assistant"},
-    {"chatgpt", "assistant"},
-    {"bot", "assistant"},
-    {"model", "assistant"},
-    {"observation", "tool"},
-    {"function_call", "assistant"},
+    {"system", "system"},          {"user", "user"},
+    {"assistant", "assistant"},    {"human", "user"},
+    {"gpt", "assistant"},          {"chatgpt", "assistant"},
+    {"bot", "assistant"},          {"model", "assistant"},
+    {"observation", "tool"},       {"function_call", "assistant"},
     {"function_response", "tool"},
 };
 

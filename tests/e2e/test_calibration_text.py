@@ -167,8 +167,9 @@ def test_a_shared_system_prompt_is_not_scored(run, home, tmp_path):
     vocabulary = metadata(home / "m.gguf")["tokenizer.ggml.tokens"]
     for seed, (tokens, prompt) in enumerate(stored.passages, 50):
         scored = "".join(vocabulary[token] for token in tokens[prompt:]).replace("Ġ", " ")
-        assert scored.split("<|")[0] in prose(12, seed) and len(scored) > len(prose(12, seed)) - 4
+        assert scored.split("<|")[0] in prose(12, seed) and len(scored) > 0.75 * len(prose(12, seed))
     result = evaluate(run, "c.gguf")
+    assert result["quality"]["prompts"] == 4
     assert result["leakage"]["leaked_tokens"] == 0 and result["quality"]["points"] > len(stored.logits) - 12
 
 

@@ -87,7 +87,9 @@ def test_the_other_members_of_alpaca_and_sharegpt(home):
     expected = read(home, lines([{"messages": chat("s", "a", "b", "do\n\nthis", "done", roles=roles)}]))
     alpaca = {"system": "s", "history": [["a", "b"]], "instruction": "do", "input": "this", "output": "done"}
     assert read(home, lines([alpaca])) == expected
-    turns = chat("a", "b", "do\n\nthis", "done", keys=("from", "value"), roles=("human", "gpt") * 2)
+    turns = chat(
+        "a", "b", "do\n\nthis", "done", keys=("from", "value"), roles=("Human", "gpt", "User", "ASSISTANT")
+    )
     assert read(home, lines([{"system": "s", "conversations": turns}])) == expected
 
 

@@ -100,9 +100,13 @@ static bool take_piece(sampler *s, teacher_plan *plan, piece from) {
     int offered = length - p.prompt;
     memset(s->repeats, 0, (size_t)length * sizeof *s->repeats);
     windows_mark(&s->windows, 2, tokens, (size_t)from.size, s->repeats + from.needs_bos);
-    int fresh = narrow(&p, s->repeats);
+    int first_point = p.prompt, fresh = narrow(&p, s->repeats);
     if (!fresh)
         return true;
+    /* After a shared opening, the prompt takes some of the passage's own text too, or all prompts would be
+     * equal. */
+    if (p.prompt > first_point)
+        p.prompt += (p.length - p.prompt) / PROMPT_SHARE;
     p.prompt = MIN(p.prompt, s->longest_prompt);
     p.tokens = ARENA_NEW(&plan->mem, int32_t, (size_t)length);
     if (!p.tokens)
@@ -144,7 +148,7 @@ static bool choose_enough(sampler *s, teacher_plan *plan, int tokens, error *err
     if (!choose(s, plan, wanted, err))
         return false;
     /* If everything repeats, overlap_find() will count each text once. */
-    if (!plan->count) {
+    if (!s->kept) {
         s->windows.count = 0;
         return choose(s, plan, wanted, err);
     }
