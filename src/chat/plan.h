@@ -9,21 +9,21 @@
 /* Never changes once made, so any number of threads may share it. */
 typedef struct reply_plan {
     atomic_int references;
-    const chat_format *format;
     reply_opening opening;
+    const chat_format *format;
     buffer continued;         /* the part of the reply that the prompt already holds */
-    bool starts_thinking;     /* the first token is part of a thought */
-    bool thinks_again;        /* a thought may begin in the middle of the answer */
     const call_syntax *calls; /* NULL if there can be none */
-    bool calls_start_answer;  /* no text comes before them */
     json_t *tools;
-    bool answer_is_json;
     struct grammar *rules; /* of the whole reply, thinking included; NULL if it is free */
     /* With tagged arguments, a piece of `rules` for each tool: its arguments as JSON. Otherwise NULL. */
     uint32_t *json_arguments;
     const struct token_trie *trie;
-    int thinking_budget; /* INT_MAX for none */
-    token_list closing;  /* the tokens that are forced once the budget is spent */
+    token_list closing;      /* the tokens that are forced once the thinking budget is spent */
+    int thinking_budget;     /* INT_MAX for none */
+    bool starts_thinking;    /* the first token is part of a thought */
+    bool thinks_again;       /* a thought may begin in the middle of the answer */
+    bool calls_start_answer; /* no text comes before the calls */
+    bool answer_is_json;
 } reply_plan;
 
 /* Compiles the constraints; what can't be enforced is ERROR_USAGE. Only the format must outlast the plan. */

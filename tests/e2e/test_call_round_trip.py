@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 from call_samples import colliding_calls, pydantic_calls, real_calls
 from replies import END_OF_TURN, NATIVE, make_vocabulary, play_all
-from support import outside_data
+from support import outside_data, tool
 
 ROUNDS, SEED = int(os.environ.get("INGOT_TEST_ROUNDS", 1)), int(os.environ.get("INGOT_TEST_SEED", 0))
 QUESTION = [{"role": "user", "content": "Call it."}]
@@ -70,6 +70,11 @@ def same(a, b):
     return json.dumps(a, sort_keys=True) == json.dumps(b, sort_keys=True)
 
 
+def has_unenforced_keyword(schema):
+    case = json.dumps({"schema": schema, "lenient": True})
+    return bool(json.loads(tool("grammar_driver", input=case).stdout)["dropped"])
+
+
 def is_ambiguous(schema, meant, got):
     """Whether they differ only by strings that spell another value that the schema allows there."""
 
@@ -90,7 +95,7 @@ def is_ambiguous(schema, meant, got):
     return (
         meant.keys() == got.keys()
         and all(same(meant[key], got[key]) or spells(meant[key], got[key]) for key in meant)
-        and validator.is_valid(got)
+        and (validator.is_valid(got) or has_unenforced_keyword(schema))
     )
 
 

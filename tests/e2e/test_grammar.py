@@ -137,7 +137,8 @@ def test_random_schemas_allow_only_valid_values_and_nearly_all_of_them(vocabular
 def test_a_lenient_schema_allows_every_valid_value():
     rng = random.Random(int(os.environ.get("INGOT_TEST_SEED", 0)))
     schemas = [random_schema(rng) for _ in range(200 * int(os.environ.get("INGOT_TEST_ROUNDS", 1)))]
-    values = [random_value(rng) for _ in range(40)]
+    schemas.append({"propertyNames": False, "not": {"required": ["a"], "maxItems": 1}})
+    values = [{}, *(random_value(rng) for _ in range(40))]
     valid = [list(filter(validator(schema).is_valid, values)) for schema in schemas]
     cases = [
         {"schema": schema, "lenient": True, "texts": [json.dumps(value) for value in listed]}

@@ -327,6 +327,24 @@ static void tagged_values_are_passed_on_as_soon_as_the_schema_settles_them(void 
     close_fixture(&f);
 }
 
+static void text_and_thinking_that_alternate_can_be_joined(void **state) {
+    (void)state;
+    const char *text = "<|channel>thought\na<channel|>One <|channel>thought\nb<channel|>two.";
+    fixture f = open_fixture(7, TOKEN_USER_DEFINED, (reply_options){0}, OPENING_MAY_THINK);
+    reply_parser parser = {.plan = f.plan};
+    reply_parser_add_text(&parser, text, strlen(text));
+    reply_parser_finish(&parser);
+    json_t *answer = reply_parser_joined(&parser, PART_TEXT),
+           *thinking = reply_parser_joined(&parser, PART_REASONING);
+    assert_int_equal(parser.parts.count, 4);
+    assert_string_equal(json_string_value(answer), "One two.");
+    assert_string_equal(json_string_value(thinking), "ab");
+    json_decref(answer);
+    json_decref(thinking);
+    reply_parser_free(&parser);
+    close_fixture(&f);
+}
+
 static reply_plan *regex_plan(chat_format *format, const char *pattern) {
     reply_options options = {.answer = {CONSTRAINT_REGEX, "regex", .source = {pattern, strlen(pattern)}}};
     reply_plan *plan = reply_plan_create(format, &options, (reply_setting){0}, &err);
@@ -380,6 +398,7 @@ int main(void) {
         cmocka_unit_test(every_parser_gives_the_same_wherever_the_text_is_cut),
         cmocka_unit_test(whatever_the_grammar_allows_is_a_call_that_fits_its_schema),
         cmocka_unit_test(replies_are_taken_apart),
+        cmocka_unit_test(text_and_thinking_that_alternate_can_be_joined),
         cmocka_unit_test(tagged_values_are_passed_on_as_soon_as_the_schema_settles_them),
         cmocka_unit_test(constrained_output_survives_preemption_and_a_failing_neighbour),
     };

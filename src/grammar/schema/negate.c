@@ -114,6 +114,12 @@ static void subtract_objects(compiler *c, shape part, const shape *banned, outco
     shape both = shape_meet(c, &part, banned);
     /* A repeated key would count twice, so exceeding a maximum can be enforced only if that is 0. */
     bool only_empty = !banned->member_count.max || allows_no_member(c, &both);
+    for (uint32_t i = 0; only_empty && i < both.property_count; i++) {
+        if (both.properties[i].required) { /* so not even the empty object is in both */
+            shapes_add(c, &out->usual, part);
+            return;
+        }
+    }
     if (!only_empty && c->options.dropped &&
         (banned->member_count.max < part.member_count.max || differ_in_other_keys(c, &part, banned)))
         compiler_leave_out(c);
