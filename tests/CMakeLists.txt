@@ -26,6 +26,7 @@ endforeach()
 target_link_libraries(library_client PRIVATE libingot)
 target_link_libraries(library_chat PRIVATE libingot)
 target_link_options(test_world PRIVATE LINKER:--wrap=system_seconds)
+target_link_options(test_ceiling_share PRIVATE LINKER:--wrap=speed_measure)
 target_compile_definitions(test_stored_states PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
 # The kernels' headers are C++, and this test compiles some of them for the host.

@@ -1,11 +1,12 @@
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/util.h"
 #include "cli/command.h"
 #include "cli/console.h"
 #include "cli/session_options.h"
 #include "convert/resolve.h"
-#include "eval/speed.h"
+#include "eval/ceiling_share.h"
 
 enum {
     MOST_NUMBERS = 8,
@@ -54,22 +55,22 @@ static bool plan(const bench_arguments *args, schedule *out, error *err) {
             out->loads[out->count++] = (workload){.tokens = prompts.values[i], .users = 1};
     for (int d = 0; args->generated && d < depths.count; d++)
         for (int u = 0; u < users.count; u++)
-            out->loads[out->count++] = (workload){true, args->generated, depths.values[d], users.values[u]};
+            out->loads[out->count++] = (workload){.is_decode = true,
+                                                  .tokens = args->generated,
+                                                  .depth = depths.values[d],
+                                                  .users = users.values[u]};
     return true;
 }
 
-/* Decode is bound by reading the weights until enough users share each reading. */
-static double share_of_ceiling(const workload *load, const speed *s, const ceilings *top,
-                               const char **which) {
-    double arithmetic = s->median * s->operations / top->operations_per_second;
-    double bandwidth = load->is_decode ? s->median * s->bytes / top->bytes_per_second : 0;
-    *which = bandwidth > arithmetic ? "bandwidth" : top->arithmetic;
-    return MAX(bandwidth, arithmetic);
+static void print_share(const ceiling_share *near) {
+    if (strcmp(near->bound, "bandwidth") == 0)
+        printf("  %.0f%% of bandwidth (%.1f GB/s)", 100 * near->share, near->rate / 1e9);
+    else
+        printf("  %.0f%% of %s (%.2f TOP/s)", 100 * near->share, near->bound, near->rate / 1e12);
 }
 
-static void report(json_t *results, const workload *load, const speed *s, const ceilings *top) {
-    const char *kind = load->is_decode ? "decode" : "prefill", *which = NULL;
-    double share = top->arithmetic ? share_of_ceiling(load, s, top, &which) : 0;
+static void report(json_t *results, const workload *load, const speed *s, const ceiling_share *near) {
+    const char *kind = load->is_decode ? "decode" : "prefill", *which = near->bound;
     double hit_rate = s->experts.uses ? (double)s->experts.hits / (double)s->experts.uses : -1;
     if (results) {
         json_array_append_new(results,
@@ -78,44 +79,42 @@ static void report(json_t *results, const workload *load, const speed *s, const 
                                         "tokens_per_second", s->median, "slowest", s->slowest, "fastest",
                                         s->fastest, "operations_per_token", s->operations, "bytes_per_token",
                                         load->is_decode ? json_real(s->bytes) : NULL, "ceiling", which,
-                                        "share", which ? json_real(share) : NULL, "expert_hit_rate",
+                                        "share", which ? json_real(near->share) : NULL, "expert_hit_rate",
                                         hit_rate >= 0 ? json_real(hit_rate) : NULL));
         return;
     }
     printf("%-8s %7d %7d %6d %10.1f %8.1f%%", kind, load->tokens, load->depth, load->users, s->median,
            100 * (s->fastest - s->slowest) / s->median);
     if (which)
-        printf("  %.0f%% of %s", 100 * share, which);
+        print_share(near);
     if (hit_rate >= 0)
         printf("  %.0f%% of offloaded experts were cached", 100 * hit_rate);
     putchar('\n');
     fflush(stdout);
 }
 
-static void print_heading(const backend *runner, const ceilings *top) {
+static void print_heading(const backend *runner) {
     printf("%s\n", runner->description);
-    if (top->arithmetic)
-        printf("ceilings: %.1f GB/s read, %.3f TOP/s %s\n", top->bytes_per_second / 1e9,
-               top->operations_per_second / 1e12, top->arithmetic);
     printf("\n%-8s %7s %7s %6s %10s %9s\n", "workload", "tokens", "depth", "users", "tokens/s", "spread");
 }
 
 static bool measure_all(const bench_arguments *args, const schedule *todo, model *m, backend *runner,
                         error *err) {
     ceilings top = {0};
-    if (!args->skip_ceilings && runner->calls->measure_ceilings &&
-        !runner->calls->measure_ceilings(runner, &top, err))
-        return false;
+    const bool with_ceilings = !args->skip_ceilings && runner->calls->measure_ceilings;
     json_t *results = args->json ? json_array() : NULL;
     if (!args->json)
-        print_heading(runner, &top);
+        print_heading(runner);
     for (const workload *load = todo->loads; load < todo->loads + todo->count; load++) {
         speed s;
-        if (!speed_measure(m, runner, args->backend.cache, load, args->runs, &s, err)) {
+        ceiling_share near = {0};
+        const cache_type cache = args->backend.cache;
+        if (with_ceilings ? !speed_measure_share(m, runner, cache, load, args->runs, &s, &near, &top, err)
+                          : !speed_measure(m, runner, cache, load, args->runs, &s, err)) {
             json_decref(results);
             return false;
         }
-        report(results, load, &s, &top);
+        report(results, load, &s, &near);
     }
     if (!args->json)
         return true;
@@ -169,7 +168,7 @@ static const option options[] = {
     {"-r --repetitions", "N", "timed runs, of which the median is shown (3)", OPTION_INT, FIELD(runs),
      .min = 1, .max = SPEED_MOST_RUNS},
     {"-q --quant", "TYPE", "convert to this type first", OPTION_TEXT, FIELD(quant)},
-    {"--no-ceilings", NULL, "do not measure the machine first", OPTION_FLAG, FIELD(skip_ceilings)},
+    {"--no-ceilings", NULL, "do not measure the machine beside each run", OPTION_FLAG, FIELD(skip_ceilings)},
     {"--json", NULL, "print JSON", OPTION_FLAG, FIELD(json)},
     {.kind = OPTION_GROUP, FIELD(backend), .group = backend_option_group},
     {0},

@@ -158,6 +158,7 @@ bool speed_measure(model *m, backend *runner, cache_type cache, const workload *
     trial t = {
         .runner = runner,
         .load = load,
+        .seed = load->seed,
         .vocabulary = m->shape.vocabulary,
         .pages_each = pages_each(load),
         .has_head = !m->shape.pooling,

@@ -10,9 +10,10 @@ enum {
 
 typedef struct workload {
     bool is_decode;
-    int tokens; /* of the prompt, or generated for each user */
-    int depth;  /* tokens already in each user's cache */
-    int users;  /* 1 for a prefill */
+    int tokens;    /* of the prompt, or generated for each user */
+    int depth;     /* tokens already in each user's cache */
+    int users;     /* 1 for a prefill */
+    uint64_t seed; /* of the random tokens */
 } workload;
 
 typedef struct speed {

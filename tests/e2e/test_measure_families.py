@@ -107,6 +107,20 @@ def test_bench_counts_the_bytes_that_a_token_needs(name, run, tmp_path):
     assert two == pytest.approx((dense + routed * (1 - (9 / 12) ** 2)) / 2 + STATE_BYTES[name])
 
 
+@pytest.mark.parametrize("memory", [[], ["--weight-memory", 1]], ids=["packed", "mapped"])
+def test_bench_gives_each_workload_a_share_of_a_ceiling(run, tmp_path, memory):
+    tiny.save_model(tiny.VARIANTS["llama"], tmp_path / "model")
+    convert(tmp_path / "model", tmp_path / "m.gguf", "q8_0")
+    timed = report(run, "bench", "m.gguf", "-p", 0, "-n", 2, "-r", 1, "-t", 1, *memory)
+    [result], top = timed["results"], timed["ceilings"]
+    shares = {
+        "bandwidth": result["tokens_per_second"] * result["bytes_per_token"] / top["bytes_per_second"],
+        "int8": result["tokens_per_second"] * result["operations_per_token"] / top["operations_per_second"],
+    }
+    assert result["share"] == pytest.approx(shares[result["ceiling"]]) == max(shares.values())
+    assert 0 < result["share"] <= 1
+
+
 def test_auto_times_images_and_gives_the_winner_its_tower(run, tmp_path):
     tiny_vision.Reference("qwen3_5", tmp_path / "model")
     regime = QUICK | {"image_width": 160, "image_height": 96, "runs": 2, "warmups": 0}

@@ -8,18 +8,19 @@
 #include "base/util.h"
 
 enum {
-    PIECE = 8 << 20,
-    PIECES = 128, /* a gigabyte: well past any processor's cache */
-    READ_TRIES = 4,
-    MOST_STREAMS = 8,
+    MOST_BYTES = 1 << 30,   /* read in one pass */
+    LEAST_BYTES = 64 << 20, /* read in one try, which passes over small weights several times */
+    LARGEST_PIECE = 4 << 20,
+    PIECES_A_THREAD = 16,
     ROUNDS = 1 << 17,
     TASKS_A_THREAD = 64,
-    MULTIPLY_TRIES = 8,
+    MULTIPLY_TRIES = 4,
 };
 
 typedef struct probe {
     const kernels *tier;
     uint8_t *memory;
+    size_t piece_bytes, pieces;
     int streams;
     bool prefetch;
     atomic_uint_fast64_t products;
@@ -28,13 +29,15 @@ typedef struct probe {
 
 static void fill_piece(void *context, size_t piece, int worker) {
     (void)worker;
-    memset(((probe *)context)->memory + piece * PIECE, (int)(piece | 1), PIECE);
+    probe *p = context;
+    memset(p->memory + piece * p->piece_bytes, (int)(piece | 1), p->piece_bytes);
 }
 
-static void read_piece(void *context, size_t piece, int worker) {
+static void read_piece(void *context, size_t task, int worker) {
     (void)worker;
     probe *p = context;
-    p->sink += p->tier->read_memory(p->memory + piece * PIECE, PIECE, p->streams, p->prefetch);
+    p->sink += p->tier->read_memory(p->memory + task % p->pieces * p->piece_bytes, p->piece_bytes, p->streams,
+                                    p->prefetch);
 }
 
 static void multiply(void *context, size_t task, int worker) {
@@ -51,22 +54,42 @@ static double time_tasks(pool *workers, size_t count, pool_task *run, probe *p) 
     return system_seconds() - start;
 }
 
+static double best_read_rate(pool *workers, probe *p) {
+    /* Processors differ in how many streams they read best, and some are faster without prefetches. */
+    static const struct {
+        int streams;
+        bool prefetch;
+    } patterns[] = {{2, true}, {2, false}, {4, true}, {8, true}, {8, false}};
+    const size_t tasks = MAX(p->pieces, LEAST_BYTES / p->piece_bytes);
+    double best = 0;
+    for (size_t i = 0; i < COUNT_OF(patterns); i++) {
+        p->streams = patterns[i].streams;
+        p->prefetch = patterns[i].prefetch;
+        double rate = (double)(tasks * p->piece_bytes) / time_tasks(workers, tasks, read_piece, p);
+        best = MAX(best, rate);
+    }
+    return best;
+}
+
+/* The bandwidth is that of reading the packed weights themselves, so it gains as much from huge pages and
+ * from the processor's cache as a decode step does. Without packed weights, a fresh buffer stands in. */
 bool cpu_measure_ceilings(backend *base, ceilings *out, error *err) {
-    const cpu_context *cpu = &((cpu_backend *)base)->cpu;
-    size_t pieces = MIN((size_t)PIECES, system_available_memory() / 2 / PIECE + 1);
-    probe p = {.tier = cpu->tier, .memory = system_alloc_pages(pieces * PIECE, true)};
+    const cpu_backend *self = (cpu_backend *)base;
+    const cpu_context *cpu = &self->cpu;
+    const bool has_weights = self->packed_bytes >= 4096;
+    size_t size = has_weights ? self->packed_bytes : system_available_memory() / 2 + LARGEST_PIECE;
+    size = MIN(size, (size_t)MOST_BYTES);
+    size_t piece = size / PIECES_A_THREAD / (size_t)pool_size(cpu->workers) / 4096 * 4096;
+    probe p = {.tier = cpu->tier, .memory = has_weights ? self->weights : system_alloc_pages(size, true)};
     if (!p.memory)
         return fail_memory(err);
-    *out = (ceilings){.arithmetic = "int8"};
-    pool_run(cpu->workers, pieces, fill_piece, &p);
-    for (int i = 0; i < READ_TRIES; i++) {
-        p.prefetch = i % 2; /* some processors read faster without it */
-        for (p.streams = 1; p.streams <= MOST_STREAMS; p.streams *= 2) {
-            double rate = (double)(pieces * PIECE) / time_tasks(cpu->workers, pieces, read_piece, &p);
-            out->bytes_per_second = MAX(out->bytes_per_second, rate);
-        }
-    }
-    system_free_pages(p.memory, pieces * PIECE);
+    p.piece_bytes = MIN(MAX(piece, (size_t)4096), (size_t)LARGEST_PIECE);
+    p.pieces = size / p.piece_bytes;
+    if (!has_weights)
+        pool_run(cpu->workers, p.pieces, fill_piece, &p);
+    *out = (ceilings){.bytes_per_second = best_read_rate(cpu->workers, &p), .arithmetic = "int8"};
+    if (!has_weights)
+        system_free_pages(p.memory, size);
     for (int i = 0; i < MULTIPLY_TRIES; i++) {
         p.products = 0;
         double seconds =

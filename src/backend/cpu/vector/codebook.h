@@ -15,10 +15,9 @@ static const int8_t iq3_s_levels[16] = {1, -1, 3, -3, 5, -5, 7, -7, 9, -9, 11, -
 /* A set of four indexes for each lane: a BLOCK of IQ1 or IQ2, or half of one of IQ3. Their low bytes are one
  * packed word. Their other bits are four fields of `high`, `stride` bits apart, with zeros above them. */
 typedef struct index_set {
-    int book, book_size;
-    const uint8_t *low;
     vi high;
-    int stride;
+    const uint8_t *low;
+    int stride, book, book_size;
 } index_set;
 
 /* Indexes `first` and `first` + 2, in the two halves of each lane. */
@@ -125,32 +124,33 @@ ALWAYS_INLINE vi spread_bit(vi x, int bit) {
 
 ALWAYS_INLINE index_set indexes_iq1_s(packed_block b, ptrdiff_t i) {
     vi high = vi_and(field_at(b, AT(iq1_s, qh), i, 16), vi_set(0xfff));
-    return (index_set){BOOK_IQ1, 2048, word_address(b, AT(iq1_s, qs) + 4 * i), high, 3};
+    return (index_set){high, word_address(b, AT(iq1_s, qs) + 4 * i), 3, BOOK_IQ1, 2048};
 }
 
 ALWAYS_INLINE index_set indexes_iq1_m(packed_block b, ptrdiff_t i) {
     vi high = field_at(b, AT(iq1_m, qh), i, 16);
-    return (index_set){BOOK_IQ1, 2048, word_address(b, AT(iq1_m, qs) + 4 * i), high, 4};
+    return (index_set){high, word_address(b, AT(iq1_m, qs) + 4 * i), 4, BOOK_IQ1, 2048};
 }
 
 /* Packing gives it iq2_xxs's two words a BLOCK, with the indexes' ninth bits in the scale's place. */
 ALWAYS_INLINE index_set indexes_iq2_xs(packed_block b, ptrdiff_t i) {
     const ptrdiff_t at = AT(iq2_xs, qs) + 8 * i;
-    return (index_set){BOOK_IQ2_XS, 512, word_address(b, at), vi_right(word_at(b, at + 4), 28), 1};
+    return (index_set){vi_right(word_at(b, at + 4), 28), word_address(b, at), 1, BOOK_IQ2_XS, 512};
 }
 
 ALWAYS_INLINE index_set indexes_iq2_s(packed_block b, ptrdiff_t i) {
     vi high = field_at(b, AT(iq2_s, qh), i, 8);
-    return (index_set){BOOK_IQ2_S, 1024, word_address(b, AT(iq2_s, qs) + 4 * i), high, 2};
+    return (index_set){high, word_address(b, AT(iq2_s, qs) + 4 * i), 2, BOOK_IQ2_S, 1024};
 }
 
 ALWAYS_INLINE index_set indexes_iq3_xxs(packed_block b, ptrdiff_t i) {
-    return (index_set){BOOK_IQ3_XXS, 256, .low = word_address(b, AT(iq3_xxs, qs) + 4 * i)};
+    return (index_set){
+        .low = word_address(b, AT(iq3_xxs, qs) + 4 * i), .book = BOOK_IQ3_XXS, .book_size = 256};
 }
 
 ALWAYS_INLINE index_set indexes_iq3_s(packed_block b, ptrdiff_t i) {
     vi high = field_at(b, AT(iq3_s, qh), i, 4);
-    return (index_set){BOOK_IQ3_S, 512, word_address(b, AT(iq3_s, qs) + 4 * i), high, 1};
+    return (index_set){high, word_address(b, AT(iq3_s, qs) + 4 * i), 1, BOOK_IQ3_S, 512};
 }
 
 ALWAYS_INLINE void quads_iq1_s(vi quads[QUADS], packed_block b, const group_scales *scales, ptrdiff_t part) {
@@ -173,8 +173,8 @@ ALWAYS_INLINE void quads_iq1_m(vi quads[QUADS], packed_block b, const group_scal
 ALWAYS_INLINE void quads_iq2_xxs(vi quads[QUADS], packed_block b, const group_scales *scales,
                                  ptrdiff_t part) {
     const ptrdiff_t at = AT(iq2_xxs, groups) + 8 * part;
-    read_iq2(quads, (index_set){BOOK_IQ2_XXS, 256, .low = word_address(b, at)}, scales->indexes[part],
-             complete_signs(word_at(b, at + 4)));
+    read_iq2(quads, (index_set){.low = word_address(b, at), .book = BOOK_IQ2_XXS, .book_size = 256},
+             scales->indexes[part], complete_signs(word_at(b, at + 4)));
 }
 
 ALWAYS_INLINE void quads_iq2_xs(vi quads[QUADS], packed_block b, const group_scales *scales, ptrdiff_t part) {
