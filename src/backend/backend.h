@@ -138,12 +138,14 @@ typedef struct backend backend;
 typedef struct backend_calls {
     bool (*run)(backend *self, const batch *work, batch_result *result, error *err);
     bool (*copy_page)(backend *self, int to, int from, error *err);
-    /* A page as page_bytes opaque bytes, which any backend with the same profile can take back. */
-    bool (*read_page)(backend *self, int page, void *bytes, error *err);
+    /* A page as page_bytes opaque bytes, which any backend with the same profile can take back. Reading
+     * gives its first `filled` positions, and zeros for the rest, where another sequence's may be left. */
+    bool (*read_page)(backend *self, int page, int filled, void *bytes, error *err);
     bool (*write_page)(backend *self, int page, const void *bytes, error *err);
-    /* The same three for a state. May be NULL if state_count is 0. */
+    /* The same three for a state. May be NULL if state_count is 0. Reading gives only what the sequence needs
+     * to go on from `position`, and zeros for the rest, so that copy cannot be rewound. */
     bool (*copy_state)(backend *self, int to, int from, error *err);
-    bool (*read_state)(backend *self, int state, void *bytes, error *err);
+    bool (*read_state)(backend *self, int state, int position, void *bytes, error *err);
     bool (*write_state)(backend *self, int state, const void *bytes, error *err);
     /* NULL, or a run in two halves for a backend that works on several batches at once. `submit` has read all
      * of the batch when it returns; `collect` waits for the oldest one. Other calls take effect after the
@@ -196,14 +198,6 @@ void backend_normalize_on_host(const norm *how, const float *row, int width, flo
 static inline void backend_destroy(backend *self) {
     if (self)
         self->calls->destroy(self);
-}
-
-/* A layer with a sliding window keeps its keys and values in the state, as a ring of this many pages: page p
- * of the sequence is number p % ring_pages(). That leaves room to rewind, and to write a whole page. 0 if the
- * layer uses the pool's pages, because it has no window or the ring would hold the whole context. */
-static inline int ring_pages(const program *prog, const attention_op *spec, int context) {
-    int pages = (spec->window - 1) / PAGE_TOKENS + 2 + RING_REWIND / PAGE_TOKENS;
-    return spec->window && !prog->bidirectional && pages <= (context - 1) / PAGE_TOKENS ? pages : 0;
 }
 
 /* The `short_context` of a backend that runs this program. */

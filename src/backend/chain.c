@@ -30,11 +30,11 @@ static bool copy_page(backend *base, int to, int from, error *err) {
            (!second->page_bytes || second->calls->copy_page(second, to, from, err));
 }
 
-static bool read_page(backend *base, int page, void *bytes, error *err) {
+static bool read_page(backend *base, int page, int filled, void *bytes, error *err) {
     backend *first = ((chain *)base)->first, *second = ((chain *)base)->second;
-    return (!first->page_bytes || first->calls->read_page(first, page, bytes, err)) &&
+    return (!first->page_bytes || first->calls->read_page(first, page, filled, bytes, err)) &&
            (!second->page_bytes ||
-            second->calls->read_page(second, page, (char *)bytes + first->page_bytes, err));
+            second->calls->read_page(second, page, filled, (char *)bytes + first->page_bytes, err));
 }
 
 static bool write_page(backend *base, int page, const void *bytes, error *err) {
@@ -50,11 +50,11 @@ static bool copy_state(backend *base, int to, int from, error *err) {
            (!second->state_bytes || second->calls->copy_state(second, to, from, err));
 }
 
-static bool read_state(backend *base, int state, void *bytes, error *err) {
+static bool read_state(backend *base, int state, int position, void *bytes, error *err) {
     backend *first = ((chain *)base)->first, *second = ((chain *)base)->second;
-    return (!first->state_bytes || first->calls->read_state(first, state, bytes, err)) &&
+    return (!first->state_bytes || first->calls->read_state(first, state, position, bytes, err)) &&
            (!second->state_bytes ||
-            second->calls->read_state(second, state, (char *)bytes + first->state_bytes, err));
+            second->calls->read_state(second, state, position, (char *)bytes + first->state_bytes, err));
 }
 
 static bool write_state(backend *base, int state, const void *bytes, error *err) {

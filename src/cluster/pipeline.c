@@ -73,27 +73,27 @@ static bool command(backend *base, rpc_call what, char *bytes, error *err) {
 }
 
 static bool copy_page(backend *base, int to, int from, error *err) {
-    return command(base, (rpc_call){RPC_COPY, false, to, from}, NULL, err);
+    return command(base, (rpc_call){RPC_COPY, false, to, .from = from}, NULL, err);
 }
 
-static bool read_page(backend *base, int page, void *bytes, error *err) {
-    return command(base, (rpc_call){RPC_READ, false, page, 0}, bytes, err);
+static bool read_page(backend *base, int page, int filled, void *bytes, error *err) {
+    return command(base, (rpc_call){RPC_READ, false, page, .extent = filled}, bytes, err);
 }
 
 static bool write_page(backend *base, int page, const void *bytes, error *err) {
-    return command(base, (rpc_call){RPC_WRITE, false, page, 0}, (char *)bytes, err);
+    return command(base, (rpc_call){RPC_WRITE, false, .index = page}, (char *)bytes, err);
 }
 
 static bool copy_state(backend *base, int to, int from, error *err) {
-    return command(base, (rpc_call){RPC_COPY, true, to, from}, NULL, err);
+    return command(base, (rpc_call){RPC_COPY, true, to, .from = from}, NULL, err);
 }
 
-static bool read_state(backend *base, int state, void *bytes, error *err) {
-    return command(base, (rpc_call){RPC_READ, true, state, 0}, bytes, err);
+static bool read_state(backend *base, int state, int position, void *bytes, error *err) {
+    return command(base, (rpc_call){RPC_READ, true, state, .extent = position}, bytes, err);
 }
 
 static bool write_state(backend *base, int state, const void *bytes, error *err) {
-    return command(base, (rpc_call){RPC_WRITE, true, state, 0}, (char *)bytes, err);
+    return command(base, (rpc_call){RPC_WRITE, true, .index = state}, (char *)bytes, err);
 }
 
 static void destroy(backend *base) {

@@ -141,7 +141,8 @@ bool rpc_apply(const rpc_call *what, backend *stage, void *bytes, error *err) {
     if (what->kind == RPC_COPY)
         return (what->of_state ? calls->copy_state : calls->copy_page)(stage, what->index, what->from, err);
     if (what->kind == RPC_READ)
-        return (what->of_state ? calls->read_state : calls->read_page)(stage, what->index, bytes, err);
+        return (what->of_state ? calls->read_state : calls->read_page)(stage, what->index, what->extent,
+                                                                       bytes, err);
     return (what->of_state ? calls->write_state : calls->write_page)(stage, what->index, bytes, err);
 }
 

@@ -17,6 +17,7 @@ typedef struct rpc_call {
     rpc_kind kind;
     bool of_state;   /* rather than of a page */
     int index, from; /* the page or state, and a copy's source */
+    int extent;      /* of a read: the page's filled positions, or the state's position */
 } rpc_call;
 
 typedef struct row_sizes {

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "backend/cache_layout.h"
 #include "backend/op_weights.h"
 #include "base/quantile.h"
 #include "base/report.h"
@@ -127,18 +128,14 @@ static double mean_span(const workload *load, int window) {
     return sum / load->tokens;
 }
 
+/* Recurrent state is read and written back. */
 static double memory_traffic(const op *o, const workload *load, cache_type cache) {
-    if (o->kind == OP_ATTENTION) {
-        const type_layout *layout = type_layout_of(cache_tensor_type(cache));
-        int head_bytes = CEIL_DIV(o->attention.head_size, layout->block_values) * layout->block_bytes;
-        return 2.0 * o->attention.kv_heads * head_bytes * mean_span(load, o->attention.window);
-    }
-    if (o->kind != OP_DELTA)
-        return 0;
-    const delta_op *d = &o->delta;
-    double earlier_rows = (d->taps - 1.0) * (2 * d->key_heads + d->value_heads) * d->head_size;
-    double matrices = (double)d->value_heads * d->head_size * d->head_size;
-    return 2 * sizeof(float) * (matrices + earlier_rows); /* read, and written back */
+    cache_format format = cache_format_on_host(cache);
+    op_memory memory = op_memory_of(o, &format);
+    double kv = memory.kv_page_bytes
+                    ? mean_span(load, memory.window) * (double)memory.kv_page_bytes / PAGE_TOKENS
+                    : 0;
+    return kv + 2 * (double)memory.recurrent_bytes;
 }
 
 static bool count_costs(model *m, const workload *load, cache_type cache, speed *out, error *err) {

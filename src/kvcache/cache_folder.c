@@ -10,8 +10,10 @@
 #include <unistd.h>
 
 #include "base/atomic_file.h"
+#include "base/folder.h"
 #include "base/report.h"
 #include "base/util.h"
+#include "kvcache/state_file.h"
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
@@ -86,6 +88,24 @@ static void list_states(DIR *listing, state_list *states) {
     }
 }
 
+void cache_folder_remove_retired(const cache_folder *folder) {
+    DIR *listing = opendir(folder->path);
+    if (!listing)
+        return;
+    state_list states = {0};
+    list_states(listing, &states);
+    for (size_t i = 0; i < states.count; i++) {
+        int fd = openat(dirfd(listing), states.items[i].name, O_RDONLY | O_CLOEXEC);
+        if (fd < 0)
+            continue;
+        if (state_file_is_retired(fd))
+            unlinkat(dirfd(listing), states.items[i].name, 0);
+        close(fd);
+    }
+    free(states.items);
+    closedir(listing);
+}
+
 static int by_last_use(const void *a, const void *b) {
     int64_t first = ((const stored_state *)a)->used, second = ((const stored_state *)b)->used;
     return (first > second) - (first < second);
@@ -93,15 +113,16 @@ static int by_last_use(const void *a, const void *b) {
 
 /* Trimming goes this far under the limit, so that it is rare. It is also how much a process adds before it
  * counts again, and so the most by which each further process can overshoot. */
-static uint64_t slack(const cache_folder *folder) {
-    return folder->limit / 16;
+static uint64_t slack(uint64_t limit) {
+    return limit / 16;
 }
 
 uint64_t cache_folder_budget(const cache_folder *folder) {
-    return folder->limit - slack(folder);
+    return folder->limit - slack(folder->limit);
 }
 
-void cache_folder_trim(cache_folder *folder, uint64_t wanted) {
+/* `room` is how much the folder could grow if it had no limit. */
+static void trim(cache_folder *folder, uint64_t wanted, uint64_t room) {
     DIR *listing = opendir(folder->path);
     if (!listing)
         return;
@@ -110,9 +131,10 @@ void cache_folder_trim(cache_folder *folder, uint64_t wanted) {
     folder->size = folder->added = 0;
     for (size_t i = 0; i < states.count; i++)
         folder->size += states.items[i].size;
-    if (states.count && folder->size + wanted > folder->limit) {
+    uint64_t limit = MIN(folder->limit, folder->size + MIN(room, folder->limit));
+    if (states.count && folder->size + wanted > limit && wanted <= limit) {
         qsort(states.items, states.count, sizeof *states.items, by_last_use);
-        for (size_t i = 0; i < states.count && folder->size + wanted > cache_folder_budget(folder); i++) {
+        for (size_t i = 0; i < states.count && folder->size + wanted > limit - slack(limit); i++) {
             unlinkat(dirfd(listing), states.items[i].name, 0);
             folder->size -= states.items[i].size;
         }
@@ -121,8 +143,21 @@ void cache_folder_trim(cache_folder *folder, uint64_t wanted) {
     closedir(listing);
 }
 
+void cache_folder_trim(cache_folder *folder, uint64_t wanted) {
+    trim(folder, wanted, UINT64_MAX);
+}
+
+bool cache_folder_yield_to_full_disk(cache_folder *folder, uint64_t wanted) {
+    uint64_t room;
+    if (!folder_room(folder->path, &room, NULL) || room >= wanted)
+        return false;
+    trim(folder, wanted, room);
+    folder->added = wanted;
+    return true;
+}
+
 void cache_folder_make_room(cache_folder *folder, uint64_t size) {
-    if (folder->added + size > slack(folder) || folder->size + folder->added + size > folder->limit)
+    if (folder->added + size > slack(folder->limit) || folder->size + folder->added + size > folder->limit)
         cache_folder_trim(folder, size);
     folder->added += size;
 }

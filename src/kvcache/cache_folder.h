@@ -19,6 +19,11 @@ typedef struct cache_folder {
 bool cache_folder_open(cache_folder *folder, const char *cache_dir, uint64_t limit, error *err);
 /* Counts the states and, if `wanted` more bytes would pass the limit, removes the least recently used. */
 void cache_folder_trim(cache_folder *folder, uint64_t wanted);
+/* Removes the files of retired formats. */
+void cache_folder_remove_retired(const cache_folder *folder);
+/* For a write that failed. If the disk lacks room for `wanted` bytes, removes the least recently used states
+ * to make it, and returns true. */
+bool cache_folder_yield_to_full_disk(cache_folder *folder, uint64_t wanted);
 /* Call before adding a file; it trims when that is due. */
 void cache_folder_make_room(cache_folder *folder, uint64_t size);
 /* The most that one sequence may take without evicting its own start. */

@@ -260,6 +260,10 @@ static bool start_file(disk_cache *disk, save_job *job, uint64_t name, const sta
     return *bytes != NULL;
 }
 
+static int filled_in_last_page(int tokens) {
+    return (tokens - 1) % PAGE_TOKENS + 1;
+}
+
 /* Sends the job's next page to the writer, unless the folder has it. */
 static bool save_page(disk_cache *disk, save_job *job, int32_t page, state_write *file, error *err) {
     state_key key = job->key;
@@ -272,7 +276,7 @@ static bool save_page(disk_cache *disk, save_job *job, int32_t page, state_write
         cut_short(job);
     if (!bytes)
         return true;
-    if (!disk->device->calls->read_page(disk->device, page, bytes, err))
+    if (!disk->device->calls->read_page(disk->device, page, filled_in_last_page(key.count), bytes, err))
         return false;
     state_writer_send(disk->writer);
     return true;
@@ -308,9 +312,9 @@ static bool save_next_snapshot(disk_cache *disk, save_job *job, state_write *fil
         !bytes)
         return true;
     const backend_calls *calls = disk->device->calls;
-    if (!calls->read_page(disk->device, last.page, bytes, err) ||
-        !calls->read_state(disk->device, (int)(next - disk->states->slots), bytes + disk->header.page_bytes,
-                           err))
+    if (!calls->read_page(disk->device, last.page, filled_in_last_page(key.count), bytes, err) ||
+        !calls->read_state(disk->device, (int)(next - disk->states->slots), key.count,
+                           bytes + disk->header.page_bytes, err))
         return false;
     state_writer_send(disk->writer);
     return true;

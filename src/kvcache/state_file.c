@@ -2,19 +2,24 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "base/util.h"
 #include "format/metadata.h"
 
+#define STATE_MAGIC "ingotkv"
+
 enum {
-    STATE_VERSION = 2,
+    /* Files of version 2 may hold leftovers of other sequences, or state that was computed while the model's
+     * file was being overwritten. Their checksums do not tell. */
+    STATE_VERSION = 3,
     LABEL_FIELDS = 5,
     PAGE_ALIGNMENT = 64,
 };
 
 state_header state_header_of(const backend *store, const char *profile, digest weights) {
-    state_header header = {.magic = "ingotkv",
+    state_header header = {.magic = STATE_MAGIC,
                            .version = STATE_VERSION,
                            .page_tokens = PAGE_TOKENS,
                            .page_bytes = store->page_bytes,
@@ -23,6 +28,13 @@ state_header state_header_of(const backend *store, const char *profile, digest w
                            .program = INGOT_VERSION};
     snprintf(header.profile, sizeof header.profile, "%s", profile);
     return header;
+}
+
+bool state_file_is_retired(int fd) {
+    state_header header;
+    size_t size = offsetof(state_header, page_tokens);
+    return pread(fd, &header, size, 0) == (ssize_t)size &&
+           memcmp(header.magic, STATE_MAGIC, sizeof header.magic) == 0 && header.version < STATE_VERSION;
 }
 
 /* Guards against damage, not forgery: only the user can write to the folder. SHA-256 would take longer than

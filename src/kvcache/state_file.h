@@ -30,6 +30,9 @@ typedef struct state_key {
 /* `weights` identifies the files that the backend runs. */
 state_header state_header_of(const backend *store, const char *profile, digest weights);
 
+/* Whether an open file is a saved state in a format that is no longer read. */
+bool state_file_is_retired(int fd);
+
 /* A name is built up a token at a time, from the name of the empty state. */
 uint64_t state_name_start(const state_header *header, const cache_namespace *within);
 uint64_t state_name_extend(uint64_t name, const int32_t *tokens, int count);

@@ -33,6 +33,8 @@ static void write_state(state_writer *writer, state_write *job) {
     cache_folder_make_room(writer->folder, job->image.size);
     error err;
     bool ok = atomic_file_save(job->path, job->image.data, job->image.size, 0600, &err);
+    if (!ok && cache_folder_yield_to_full_disk(writer->folder, job->image.size))
+        ok = atomic_file_save(job->path, job->image.data, job->image.size, 0600, &err);
     if (ok)
         cache_folder_touch(job->path, job->used);
     else if (!writer->failing)
@@ -51,6 +53,7 @@ static state_write *wait_for_job(state_writer *writer) {
 
 static void *writer_thread(void *context) {
     state_writer *writer = context;
+    cache_folder_remove_retired(writer->folder);
     cache_folder_trim(writer->folder, 0);
     for (state_write *job; (job = wait_for_job(writer));) {
         write_state(writer, job);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/cache_layout.h"
 #include "base/util.h"
 #include "model/fusions.h"
 #include "model/scales.h"
@@ -187,23 +188,14 @@ bool model_has_mtp(const model *m) {
 }
 
 sequence_bytes shape_sequence_bytes(const model_shape *shape, int context, cache_type type) {
-    sequence_bytes bytes = {0};
+    cache_layout layout = cache_layout_start(cache_format_on_host(type), context, false);
     for (int index = 0; index < shape->layers; index++) {
         const layer_spec *layer = &shape->layer_specs[index];
         op mixing = layer->mixer->outline(shape, layer);
-        if (mixing.kind == OP_DELTA) {
-            const delta_op *d = &mixing.delta;
-            uint64_t channels = (uint64_t)(2 * d->key_heads + d->value_heads) * d->head_size;
-            bytes.state +=
-                ((uint64_t)mixing.out_width * d->head_size + channels * (d->taps - 1)) * sizeof(float);
-        } else if (layer->kv_source_layer == index) {
-            uint64_t row = type_row_bytes(cache_tensor_type(type),
-                                          ROUND_UP((size_t)2 * layer->kv_heads * layer->head_size, 32));
-            int ring = ring_pages(&(program){0}, &mixing.attention, context);
-            *(ring ? &bytes.state : &bytes.token) += ring ? row * ring * PAGE_TOKENS : row;
-        }
+        if (mixing.kind != OP_ATTENTION || layer->kv_source_layer == index)
+            cache_layout_add(&layout, &mixing);
     }
-    return bytes;
+    return (sequence_bytes){layout.page_bytes / PAGE_TOKENS, layout.state_bytes};
 }
 
 bool model_check_generates(const model *m, error *err) {

@@ -43,7 +43,7 @@ static bool move_states(backend *runner, const stage *s, const batch *work, bool
     for (int i = 0; s->state_bytes && i < work->segment_count; i++) {
         const segment *part = &work->segments[i];
         uint8_t *kept = s->states + (size_t)part->state * s->state_bytes;
-        if (!(save ? runner->calls->read_state(runner, part->state, kept, err)
+        if (!(save ? runner->calls->read_state(runner, part->state, part->position + part->rows, kept, err)
                    : !part->position || runner->calls->write_state(runner, part->state, kept, err)))
             return false;
     }
@@ -56,7 +56,7 @@ static bool move_pages(backend *runner, const stage *s, const batch *work, bool 
         int end = CEIL_DIV(part->position + (save ? part->rows : 0), PAGE_TOKENS);
         for (int i = save ? part->position / PAGE_TOKENS : 0; i < end; i++) {
             uint8_t *kept = s->pages + (size_t)part->pages[i] * s->page_bytes;
-            if (!(save ? runner->calls->read_page(runner, part->pages[i], kept, err)
+            if (!(save ? runner->calls->read_page(runner, part->pages[i], PAGE_TOKENS, kept, err)
                        : runner->calls->write_page(runner, part->pages[i], kept, err)))
                 return false;
         }

@@ -49,6 +49,16 @@ def test_the_split_joins_to_the_model(tmp_path):
     assert (tmp_path / "joined.gguf").read_bytes() == MODEL.read_bytes()
 
 
+def test_saved_states_of_a_retired_format_are_removed(tmp_path):
+    states = tmp_path / "states"
+    shutil.copytree(FIXTURES / "prefixes", states)
+    states.chmod(0o700)
+    (states / "notes.state").write_text("not a file of ingot's")
+    before = {path.name for path in states.iterdir()}
+    ingot("run", MODEL, "--raw", "-p", "a", "-n", 1, "-t", 1, "--cache-dir", tmp_path)
+    assert before - {path.name for path in states.iterdir()} == {"page.state", "snapshot.state"}
+
+
 def test_the_conversion_cache(tmp_path):
     env = {
         "INGOT_CACHE": shutil.copytree(FIXTURES / "cache", tmp_path / "cache"),

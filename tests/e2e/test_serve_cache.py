@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from serving import COMPLETIONS, Server, answers, cached_tokens, random_tokens, wait_until
+from support import FIXTURES
 
 
 def request(seed, **extra):
@@ -100,6 +101,23 @@ def test_a_hash_collision_is_a_miss(start, alone, tmp_path):
         path.write_bytes(other.read_bytes())
     with start() as server:
         assert check(server, alone, 0) == 0
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0", "q4_0"])
+@pytest.mark.parametrize("family", ["attention", "recurrent"])
+def test_a_saved_file_holds_nothing_of_another_salt(chat_model, tmp_path, family, kv_type):
+    """The pool is so small that the second request gets the pages of the first."""
+    model = chat_model if family == "attention" else FIXTURES / "tiny-q8_0.gguf"
+
+    def saved(folder, *requests):
+        flags = "-c", 128, "--pool-tokens", 128, "--kv-type", kv_type, "--cache-dir", tmp_path / folder
+        with Server(model, *flags, "--no-speculation") as server:
+            for salt, size in requests:
+                server.complete(random_tokens(size, size), max_tokens=1, cache_salt=salt)
+        return {path.name: path.read_bytes() for path in (tmp_path / folder).glob("states/*.state")}
+
+    by_itself = saved("alone", ("ours", 70))
+    assert by_itself and by_itself.items() < saved("after", ("theirs", 127), ("ours", 70)).items()
 
 
 def is_writing(pid, folder):

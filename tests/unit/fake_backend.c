@@ -178,10 +178,10 @@ static bool copy_page(backend *self, int to, int from, error *err) {
     return to != from || fail_as(err, ERROR_FAILED, "a page is copied onto itself");
 }
 
-static bool read_page(backend *self, int page, void *bytes, error *err) {
+static bool read_page(backend *self, int page, int filled, void *bytes, error *err) {
     (void)err;
     memset(bytes, 0, self->page_bytes);
-    memcpy(bytes, page_at(self, page), STATE_BYTES);
+    memcpy(bytes, page_at(self, page), (size_t)filled * sizeof(uint64_t));
     return true;
 }
 
@@ -197,10 +197,13 @@ static bool copy_state(backend *self, int to, int from, error *err) {
     return to != from || fail_as(err, ERROR_FAILED, "a state is copied onto itself");
 }
 
-static bool read_state(backend *self, int state, void *bytes, error *err) {
-    (void)err;
-    memcpy(bytes, &((fake_engine *)self)->states[state], sizeof(fake_state));
-    return true;
+static bool read_state(backend *self, int state, int position, void *bytes, error *err) {
+    const fake_state *kept = &((fake_engine *)self)->states[state];
+    fake_state needed = {.reached = position};
+    needed.before[position % (MAX_REWIND + 1)] = kept->before[position % (MAX_REWIND + 1)];
+    memcpy(bytes, &needed, sizeof needed);
+    return (position <= kept->reached && position >= kept->reached - self->state_rewind) ||
+           fail_as(err, ERROR_FAILED, "a state is read at a position that it cannot go on from");
 }
 
 static bool write_state(backend *self, int state, const void *bytes, error *err) {

@@ -61,11 +61,11 @@ static void check_chain(int layers, int window) {
     assert_int_equal(chained->state_count, alone->state_count);
     assert_int_equal(chained->state_rewind, alone->state_rewind);
     last_logits(chained, (segment){ROWS - 1, 0, (int32_t[]){0, 1}, .state = 0}, tokens);
-    assert_ok(chained->calls->read_page(chained, 0, page, &err), &err);
+    assert_ok(chained->calls->read_page(chained, 0, PAGE_TOKENS, page, &err), &err);
     assert_ok(chained->calls->write_page(chained, 3, page, &err), &err);
     assert_ok(chained->calls->copy_page(chained, 2, 1, &err), &err);
     if (window) {
-        assert_ok(chained->calls->read_state(chained, 0, page, &err), &err);
+        assert_ok(chained->calls->read_state(chained, 0, ROWS - 1, page, &err), &err);
         assert_ok(chained->calls->write_state(chained, 1, page, &err), &err);
         assert_ok(chained->calls->copy_state(chained, 2, 1, &err), &err);
     }

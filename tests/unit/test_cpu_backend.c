@@ -20,10 +20,14 @@ enum {
 
 typedef float all_logits[SEQUENCES][LENGTH][VOCABULARY];
 
+static const int32_t pages[SEQUENCES][PAGES_EACH] = {
+    {4, 0, 8, 9, 17, 12}, {7, 2, 3, 16, 10, 13}, {1, 6, 5, 11, 15, 14}};
+
 static arena mem;
 static uint64_t seed = 7;
 
-static const float *image; /* NULL, or what every fifth row is given; the rows then have places too */
+static const float
+    *image; /* NULL, or what every fifth row is given; the rows then have M-RoPE positions too */
 
 static backend *start(const program *prog, cache_type cache, int threads) {
     backend_options options = {.threads = threads,
@@ -40,8 +44,6 @@ static backend *start(const program *prog, cache_type cache, int threads) {
 
 /* Runs the next counts[i] tokens of each sequence as one batch. */
 static void advance(backend *self, int done[SEQUENCES], const int counts[SEQUENCES], all_logits out) {
-    static const int32_t pages[SEQUENCES][PAGES_EACH] = {
-        {4, 0, 8, 9, 17, 12}, {7, 2, 3, 16, 10, 13}, {1, 6, 5, 11, 15, 14}};
     int32_t tokens[ALL_ROWS], outputs[ALL_ROWS], mrope_positions[ALL_ROWS * ROPE_AXES];
     const float *input_embeds[ALL_ROWS];
     segment parts[SEQUENCES];
@@ -155,10 +157,10 @@ static void a_hybrid_with_every_other_op(void **state) {
     check_program(random_hybrid(&mem, &seed, &awkward, true), CACHE_Q8_0);
 }
 
-static void *saved_state(backend *self, int state) {
+static void *saved_state(backend *self, int state, int position) {
     void *bytes = arena_alloc(&mem, self->state_bytes, 1);
     require(bytes);
-    assert_true(self->calls->read_state(self, state, bytes, NULL));
+    assert_true(self->calls->read_state(self, state, position, bytes, NULL));
     return bytes;
 }
 
@@ -175,16 +177,58 @@ static void a_state_resumes_elsewhere_and_holds_nothing_of_others(void **state) 
     for (size_t i = 0; i < COUNT_OF(lengths); i++) {
         advance(fresh, (int[SEQUENCES]){0}, (int[SEQUENCES]){0, lengths[i]}, got);
         advance(used, (int[SEQUENCES]){0}, (int[SEQUENCES]){0, lengths[i]}, got);
-        assert_memory_equal(saved_state(used, 1), saved_state(fresh, 1), used->state_bytes);
+        assert_memory_equal(saved_state(used, 1, lengths[i]), saved_state(fresh, 1, lengths[i]),
+                            used->state_bytes);
     }
     poison_cache(used);
-    assert_true(used->calls->write_state(used, 2, saved_state(fresh, 1), NULL));
+    assert_true(used->calls->write_state(used, 2, saved_state(fresh, 1, 150), NULL));
     assert_true(used->calls->copy_state(used, 1, 2, NULL));
     advance(used, (int[SEQUENCES]){0, 150}, (int[SEQUENCES]){0, LENGTH - 150}, got);
     assert_memory_equal(got[1], expected[1], sizeof got[1]);
     backend_destroy(fresh);
     backend_destroy(used);
     arena_free(&mem);
+}
+
+/* Sequence 0's last page, and then its state. */
+static uint8_t *saved_end(backend *self, int length) {
+    uint8_t *bytes = arena_alloc(&mem, self->page_bytes + self->state_bytes, 1);
+    int last = (length - 1) / PAGE_TOKENS;
+    require(bytes && self->calls->read_page(self, pages[0][last], length - last * PAGE_TOKENS, bytes, NULL) &&
+            self->calls->read_state(self, 0, length, bytes + self->page_bytes, NULL));
+    return bytes;
+}
+
+/* One backend starts from zeros. The other starts from poison, and runs further, as after a wrong draft. */
+static void check_saved_bytes(const program *prog, cache_type cache, int length) {
+    static all_logits expected, got;
+    backend *fresh = start(prog, cache, 1), *used = start(prog, cache, 1);
+    require(used->page_bytes && used->state_bytes);
+    poison_cache(used);
+    advance(fresh, (int[SEQUENCES]){0}, (int[SEQUENCES]){length}, got);
+    advance(used, (int[SEQUENCES]){0}, (int[SEQUENCES]){length + RING_REWIND}, expected);
+    const uint8_t *saved = saved_end(used, length);
+    assert_memory_equal(saved, saved_end(fresh, length), used->page_bytes + used->state_bytes);
+    require(fresh->calls->write_page(fresh, pages[0][(length - 1) / PAGE_TOKENS], saved, NULL) &&
+            fresh->calls->write_state(fresh, 0, saved + used->page_bytes, NULL));
+    advance(fresh, (int[SEQUENCES]){length}, (int[SEQUENCES]){RING_REWIND}, got);
+    assert_memory_equal(got[0][length], expected[0][length], RING_REWIND * sizeof got[0][0]);
+    backend_destroy(fresh);
+    backend_destroy(used);
+}
+
+static void saved_pages_and_rings_hold_only_their_own_tokens(void **state) {
+    (void)state;
+    static const int lengths[] = {1, 37, 64, 65, 129, 200, 256, 267}, windows[] = {1, 33, 70};
+    for (cache_type cache = CACHE_F16; cache <= CACHE_Q4_0; cache++) {
+        for (size_t w = 0; w < COUNT_OF(windows); w++) {
+            program_recipe recipe = {TYPE_Q8_0, 32, 32, VOCABULARY, 2, 2, 2, 48, windows[w], 0};
+            const program *prog = random_program(&mem, &seed, &recipe);
+            for (size_t i = 0; i < COUNT_OF(lengths); i++)
+                check_saved_bytes(prog, cache, lengths[i]);
+            arena_free(&mem);
+        }
+    }
 }
 
 static void windows_rewind_as_far_as_promised(void **state) {
@@ -274,6 +318,7 @@ int main(void) {
         cmocka_unit_test(a_mixture_of_experts),
         cmocka_unit_test(a_hybrid_with_every_other_op),
         cmocka_unit_test(a_state_resumes_elsewhere_and_holds_nothing_of_others),
+        cmocka_unit_test(saved_pages_and_rings_hold_only_their_own_tokens),
         cmocka_unit_test(windows_rewind_as_far_as_promised),
         cmocka_unit_test(a_bad_batch_is_refused),
         cmocka_unit_test(a_weight_that_is_set_gives_what_a_new_backend_does),

@@ -11,7 +11,8 @@ enum {
     TOKEN_OF_ZERO = 15,
 };
 
-static void assert_opens(const char *path, int count, bool snapshot) {
+/* `refusal` is NULL if the file must open. */
+static void read_stored(const char *path, int count, bool snapshot, const char *refusal) {
     error err;
     buffer file = {0}, image = {0};
     assert_ok(file_read(&file, path, SIZE_MAX, &err), &err);
@@ -29,12 +30,15 @@ static void assert_opens(const char *path, int count, bool snapshot) {
     assert_ok(cache_namespace_create(&within, &(namespace_fields){0}, &err), &err);
     state_key key = {&header, within, tokens, count, .snapshot = snapshot};
     const char *page = state_file_read(&image, path, &key, &err);
-    assert_ok(page, &err);
-    size_t size = stored.page_bytes + (snapshot ? stored.state_bytes : 0);
-    assert_memory_equal(page, file.data + file.size - sizeof(uint64_t) - size, size);
-
-    tokens[count - 1]++;
-    assert_fails(state_file_read(&image, path, &key, &err), &err, "holds another state");
+    if (refusal) {
+        assert_fails(page, &err, refusal);
+    } else {
+        assert_ok(page, &err);
+        size_t size = stored.page_bytes + (snapshot ? stored.state_bytes : 0);
+        assert_memory_equal(page, file.data + file.size - sizeof(uint64_t) - size, size);
+        tokens[count - 1]++;
+        assert_fails(state_file_read(&image, path, &key, &err), &err, "holds another state");
+    }
     cache_namespace_release(within);
     buffer_free(&image);
     buffer_free(&file);
@@ -42,15 +46,22 @@ static void assert_opens(const char *path, int count, bool snapshot) {
 
 static void a_page_opens(void **state) {
     (void)state;
-    assert_opens(FIXTURES "/prefixes/page.state", PAGE_TOKENS, false);
+    read_stored(FIXTURES "/prefixes/page-3.state", PAGE_TOKENS, false, NULL);
 }
 
 static void a_snapshot_opens(void **state) {
     (void)state;
-    assert_opens(FIXTURES "/prefixes/snapshot.state", PROMPT_TOKENS, true);
+    read_stored(FIXTURES "/prefixes/snapshot-3.state", PROMPT_TOKENS, true, NULL);
+}
+
+static void format_2_is_never_read(void **state) {
+    (void)state;
+    read_stored(FIXTURES "/prefixes/page.state", PAGE_TOKENS, false, "holds another state");
+    read_stored(FIXTURES "/prefixes/snapshot.state", PROMPT_TOKENS, true, "holds another state");
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(a_page_opens), cmocka_unit_test(a_snapshot_opens)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(a_page_opens), cmocka_unit_test(a_snapshot_opens),
+                                       cmocka_unit_test(format_2_is_never_read)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -108,11 +108,7 @@ static int64_t cut_blocks(plan *p, const batch *work) {
             spans += b->spans;
         }
         row += part->rows;
-        if (spilled_pages(job->cache, part)) {
-            spill += spilled_pages(job->cache, part) * page_bytes;
-            if (p->stores) /* the whole last page is copied into the state, so clear stale bytes */
-                memset(spill - page_bytes, 0, page_bytes);
-        }
+        spill += spilled_pages(job->cache, part) * page_bytes;
     }
     return spans;
 }

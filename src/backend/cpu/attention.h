@@ -14,7 +14,7 @@ enum {
 
 /* Where one layer's KV cache lies. */
 typedef struct layer_cache {
-    cache_layout layout;
+    head_layout layout;
     uint8_t *first; /* the layer's part of page 0; for a sliding window's ring buffer, of state 0 */
     size_t stride;  /* to its part of the next one */
     int ring_pages;
@@ -59,7 +59,7 @@ typedef struct attention_job {
 } attention_job;
 
 /* The bytes of one page of a layer. */
-static inline size_t attention_page_bytes(const attention_op *spec, const cache_layout *layout) {
+static inline size_t attention_page_bytes(const attention_op *spec, const head_layout *layout) {
     return 2 * (size_t)spec->kv_heads * layout->array_bytes;
 }
 

@@ -1,5 +1,6 @@
 #include "backend/cpu/cache.h"
 
+#include "backend/cache_layout.h"
 #include "backend/cpu/scalar.h"
 #include "base/util.h"
 
@@ -7,10 +8,10 @@ enum {
     HALF_BLOCK = BLOCK / 2,
 };
 
-cache_layout cache_layout_for(cache_type type, int head_size) {
-    int padded = ROUND_UP(head_size, BLOCK);
-    return (cache_layout){type, head_size, padded,
-                          PAGE_TOKENS * type_row_bytes(cache_tensor_type(type), (size_t)padded)};
+head_layout head_layout_for(cache_type type, int head_size) {
+    cache_format format = cache_format_on_host(type);
+    return (head_layout){type, head_size, format.padded_head_size(head_size),
+                         cache_head_bytes(&format, head_size) / 2};
 }
 
 /* One round of the fast Walsh-Hadamard transform. Five rounds give the rotation that backend.h defines. This
@@ -22,7 +23,7 @@ static void butterflies(float *restrict out, const float *restrict in, float sca
     }
 }
 
-void cache_rotate(const cache_layout *layout, float *values, int heads) {
+void cache_rotate(const head_layout *layout, float *values, int heads) {
     for (int at = 0; layout->type == CACHE_Q4_0 && at < heads * layout->padded; at += BLOCK) {
         float a[BLOCK], b[BLOCK];
         butterflies(a, values + at, 1);
@@ -58,15 +59,15 @@ static uint16_t round_to_q8(const kernels *tier, const float *values, uint8_t *c
     return finite_half(rounded.scale);
 }
 
-static int block_code_bytes(const cache_layout *layout) {
+static int block_code_bytes(const head_layout *layout) {
     return layout->type == CACHE_Q4_0 ? HALF_BLOCK : BLOCK;
 }
 
-static size_t scales_offset(const cache_layout *layout) {
+static size_t scales_offset(const head_layout *layout) {
     return (size_t)PAGE_TOKENS * (layout->padded / BLOCK) * block_code_bytes(layout);
 }
 
-static void store_vector(const cache_layout *layout, const kernels *tier, uint8_t *array, const float *values,
+static void store_vector(const head_layout *layout, const kernels *tier, uint8_t *array, const float *values,
                          int position, bool is_key) {
     /* A position's item i, of n, is number i * stride + (is_key ? position : position * n) of the array. */
     const int stride = is_key ? PAGE_TOKENS : 1, blocks = layout->padded / BLOCK;
@@ -94,7 +95,7 @@ static void store_vector(const cache_layout *layout, const kernels *tier, uint8_
     }
 }
 
-void cache_store(const cache_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
+void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
                  float *value) {
     cache_rotate(layout, key, 1);
     cache_rotate(layout, value, 1);
@@ -102,7 +103,7 @@ void cache_store(const cache_layout *layout, const kernels *tier, uint8_t *head,
     store_vector(layout, tier, head + layout->array_bytes, value, position, false);
 }
 
-void cache_widen(const cache_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,
+void cache_widen(const head_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,
                  float *out) {
     if (layout->type == CACHE_F16)
         tier->widen_f16((const uint16_t *)array, out, PAGE_TOKENS * layout->padded);

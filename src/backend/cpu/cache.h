@@ -8,20 +8,20 @@
 
 #include "backend/cpu/kernels.h"
 
-typedef struct cache_layout {
+typedef struct head_layout {
     cache_type type;
     int head_size, padded;
     size_t array_bytes; /* of the keys, which the values follow */
-} cache_layout;
+} head_layout;
 
-cache_layout cache_layout_for(cache_type type, int head_size);
+head_layout head_layout_for(cache_type type, int head_size);
 
 /* Applies the Hadamard rotation of a q4_0 cache to padded heads. The rotation is its own inverse. */
-void cache_rotate(const cache_layout *layout, float *values, int heads);
+void cache_rotate(const head_layout *layout, float *values, int heads);
 /* Rounds one position's key and value to the cache type, and stores them. Both are padded, and are
  * overwritten. */
-void cache_store(const cache_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
+void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
                  float *value);
 /* Writes a whole array as f32. */
-void cache_widen(const cache_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,
+void cache_widen(const head_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,
                  float *out);

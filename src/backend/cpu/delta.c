@@ -29,11 +29,6 @@ static size_t filter_floats(const delta_op *spec) {
     return (size_t)filtered_heads(spec) * spec->taps * padded_size(spec);
 }
 
-size_t delta_state_bytes(const delta_op *spec) {
-    return (history_floats(spec) + (size_t)spec->value_heads * spec->head_size * padded_size(spec)) *
-           sizeof(float);
-}
-
 size_t delta_scratch_floats(const delta_op *spec) {
     return (size_t)(4 * RUN_ROWS + spec->taps - 1) * padded_size(spec);
 }

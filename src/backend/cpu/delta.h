@@ -15,7 +15,6 @@ typedef struct delta_job {
     float *scratch; /* delta_scratch_floats() a worker */
 } delta_job;
 
-size_t delta_state_bytes(const delta_op *spec);
 size_t delta_scratch_floats(const delta_op *spec);
 size_t delta_constant_floats(const delta_op *spec);
 /* Rearranges the convolution's weights for vector loads. `constants` must be zeroed. */

@@ -12,39 +12,26 @@ enum {
     COPY_BYTES = 1 << 20, /* bytes that one task copies */
 };
 
-static void plan_attention(cpu_backend *self, int index) {
-    const attention_op *spec = &self->prog->ops[index].attention;
-    step *s = &self->steps[index];
-    self->steps[index - spec->shared_kv].last_reader = index;
-    if (spec->shared_kv)
-        return;
-    s->cache.layout = cache_layout_for(self->cache_type, spec->head_size);
-    s->cache.ring_pages = ring_pages(self->prog, spec, self->base.context);
-    size_t size = attention_page_bytes(spec, &s->cache.layout);
-    s->state_bytes = s->cache.ring_pages * size;
-    if (s->cache.ring_pages)
-        return;
-    /* No later batch reads an encoder's keys and values, so its layers share one place. */
-    s->offset = self->prog->bidirectional ? 0 : self->base.page_bytes;
-    self->base.page_bytes = MAX(self->base.page_bytes, s->offset + size);
-}
-
 void memory_plan(cpu_backend *self) {
     backend *base = &self->base;
-    base->state_rewind = RING_REWIND;
+    cache_layout *layout = &self->layout;
+    *layout =
+        cache_layout_start(cache_format_on_host(self->cache_type), base->context, self->prog->bidirectional);
     for (int i = 0; i < self->prog->op_count; i++) {
         const op *o = &self->prog->ops[i];
         step *s = &self->steps[i];
-        if (o->kind == OP_ATTENTION)
-            plan_attention(self, i);
-        if (o->kind == OP_DELTA) {
-            s->state_bytes = delta_state_bytes(&o->delta);
-            base->state_rewind = 0;
-        }
-        if (s->state_bytes)
-            s->offset = base->state_bytes;
-        base->state_bytes += s->state_bytes;
+        op_place place = cache_layout_add(layout, o);
+        s->offset = place.offset;
+        s->state_bytes = place.state_bytes;
+        if (o->kind != OP_ATTENTION)
+            continue;
+        self->steps[i - o->attention.shared_kv].last_reader = i;
+        s->cache.layout = head_layout_for(self->cache_type, o->attention.head_size);
+        s->cache.ring_pages = place.ring_pages;
     }
+    base->page_bytes = layout->page_bytes;
+    base->state_bytes = layout->state_bytes;
+    base->state_rewind = layout->state_rewind;
     /* If pages lay a large power of two apart, all of a head's would map to the same CPU cache sets. */
     self->page_stride = base->page_bytes + (base->page_bytes % (1 << 18) ? 0 : base->page_bytes / 128);
 }
@@ -129,8 +116,11 @@ bool cpu_copy_page(backend *base, int to, int from, error *err) {
     return copy(base, page_at(base, to), page_at(base, from), base->page_bytes, err);
 }
 
-bool cpu_read_page(backend *base, int page, void *bytes, error *err) {
-    return copy(base, bytes, page_at(base, page), base->page_bytes, err);
+bool cpu_read_page(backend *base, int page, int filled, void *bytes, error *err) {
+    const cpu_backend *self = (cpu_backend *)base;
+    bool ok = copy(base, bytes, page_at(base, page), base->page_bytes, err);
+    cache_clear_page(&self->layout, self->prog, bytes, filled);
+    return ok;
 }
 
 bool cpu_write_page(backend *base, int page, const void *bytes, error *err) {
@@ -141,8 +131,11 @@ bool cpu_copy_state(backend *base, int to, int from, error *err) {
     return copy(base, state_at(base, to), state_at(base, from), base->state_bytes, err);
 }
 
-bool cpu_read_state(backend *base, int state, void *bytes, error *err) {
-    return copy(base, bytes, state_at(base, state), base->state_bytes, err);
+bool cpu_read_state(backend *base, int state, int position, void *bytes, error *err) {
+    const cpu_backend *self = (cpu_backend *)base;
+    bool ok = copy(base, bytes, state_at(base, state), base->state_bytes, err);
+    cache_clear_state(&self->layout, self->prog, bytes, position);
+    return ok;
 }
 
 bool cpu_write_state(backend *base, int state, const void *bytes, error *err) {

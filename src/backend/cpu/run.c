@@ -5,8 +5,7 @@
 
 #include "backend/sample.h"
 
-/* A new sequence's state starts from zeros, which also keeps an earlier sequence's data out of a saved state.
- */
+/* A recurrent layer starts a sequence from zeros. */
 static void clear_new_state(void *context, size_t index, int worker) {
     (void)worker;
     const pass *p = context;
@@ -100,7 +99,7 @@ static bool can_defer(const op *o, const op *next) {
 }
 
 static bool run_op(pass *p, error *err) {
-    if (p->step->state_bytes)
+    if (p->op->kind == OP_DELTA)
         clear_new_states(p);
     switch (p->op->kind) {
     case OP_EMBED:

@@ -77,7 +77,7 @@ static int query_head(const head_task *t, int query) {
 
 /* Copies a head of the block's row, padded, and normed if `how` has a weight. */
 static void read_head(const head_task *t, float *out, int row, int head, const norm *how) {
-    const cache_layout *layout = &t->job->cache->layout;
+    const head_layout *layout = &t->job->cache->layout;
     const float *in =
         t->job->in + (size_t)(t->block->first_row + row) * t->job->in_width + head * layout->head_size;
     if (how && how->weight)
@@ -127,7 +127,7 @@ static void blend_values(float *restrict out, const float *restrict in, int coun
 
 void spans_begin(const head_task *t) {
     const attention_op *spec = t->job->spec;
-    const cache_layout *layout = &t->job->cache->layout;
+    const head_layout *layout = &t->job->cache->layout;
     const int queries = query_count(t);
     for (int q = 0; q < queries; q++) {
         read_head(t, t->queries + q * layout->padded, q / group_size(spec), query_head(t, q),
@@ -141,7 +141,7 @@ void spans_begin(const head_task *t) {
 }
 
 static void multiply_cached(const head_task *t, product *p, const uint8_t *array, bool is_keys) {
-    const cache_layout *layout = &t->job->cache->layout;
+    const head_layout *layout = &t->job->cache->layout;
     p->b_is_f16 = layout->type == CACHE_F16 && p->queries < WIDEN_FROM;
     p->b = array;
     p->next_bytes = layout->array_bytes;
@@ -177,7 +177,7 @@ static void weigh(const head_task *t, int start, int first, int end, softmax_tot
 }
 
 void spans_attend(const head_task *t, int span, float *result) {
-    const cache_layout *layout = &t->job->cache->layout;
+    const head_layout *layout = &t->job->cache->layout;
     const int start = span * SPAN, start_page = start / PAGE_TOKENS;
     const int end_seen = spans_end_seen(t->job, t->block, t->block->rows - 1) - start;
     const int first = MAX(spans_first_seen(t->job, t->block, 0) - start, 0), end = MIN(end_seen, SPAN);
@@ -234,7 +234,7 @@ void spans_merge(const head_task *t, const float *result) {
 
 void spans_finish(const head_task *t) {
     const attention_op *spec = t->job->spec;
-    const cache_layout *layout = &t->job->cache->layout;
+    const head_layout *layout = &t->job->cache->layout;
     const int group = group_size(spec), queries = query_count(t);
     cache_rotate(layout, t->total, queries);
     for (int q = 0; q < queries; q++) {

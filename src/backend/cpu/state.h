@@ -1,6 +1,7 @@
 /* The CPU backend's own state: cpu_backend.c and memory.c set it up, and run.c steps through it. */
 #pragma once
 
+#include "backend/cache_layout.h"
 #include "backend/cpu/attention.h"
 #include "backend/cpu/delta.h"
 #include "backend/cpu/routing.h"
@@ -28,6 +29,7 @@ typedef struct cpu_backend {
     kernels table;
     cpu_context cpu;
     cache_type cache_type;
+    cache_layout layout;
     step *steps;
     matrix *matrices;
     tensor *views; /* for each matrix: its part of a stored tensor */
@@ -59,10 +61,10 @@ void memory_plan(cpu_backend *self);
 bool memory_map(cpu_backend *self, const backend_options *options, error *err);
 void memory_unmap(cpu_backend *self);
 bool cpu_copy_page(backend *base, int to, int from, error *err);
-bool cpu_read_page(backend *base, int page, void *bytes, error *err);
+bool cpu_read_page(backend *base, int page, int filled, void *bytes, error *err);
 bool cpu_write_page(backend *base, int page, const void *bytes, error *err);
 bool cpu_copy_state(backend *base, int to, int from, error *err);
-bool cpu_read_state(backend *base, int state, void *bytes, error *err);
+bool cpu_read_state(backend *base, int state, int position, void *bytes, error *err);
 bool cpu_write_state(backend *base, int state, const void *bytes, error *err);
 
 bool cpu_run(backend *base, const batch *work, batch_result *result, error *err);

@@ -49,8 +49,12 @@ static bool copy_page(backend *base, int to, int from, error *err) {
     return move(base, page_at(base, to), page_at(base, from), base->page_bytes, err);
 }
 
-static bool read_page(backend *base, int page, void *bytes, error *err) {
-    return move(base, bytes, page_at(base, page), base->page_bytes, err);
+static bool read_page(backend *base, int page, int filled, void *bytes, error *err) {
+    const cuda_backend *self = (cuda_backend *)base;
+    if (!move(base, bytes, page_at(base, page), base->page_bytes, err))
+        return false;
+    cache_clear_page(&self->layout, self->prog, bytes, filled);
+    return true;
 }
 
 static bool write_page(backend *base, int page, const void *bytes, error *err) {
@@ -65,8 +69,12 @@ static bool copy_state(backend *base, int to, int from, error *err) {
     return move(base, state_at(base, to), state_at(base, from), base->state_bytes, err);
 }
 
-static bool read_state(backend *base, int state, void *bytes, error *err) {
-    return move(base, bytes, state_at(base, state), base->state_bytes, err);
+static bool read_state(backend *base, int state, int position, void *bytes, error *err) {
+    const cuda_backend *self = (cuda_backend *)base;
+    if (!move(base, bytes, state_at(base, state), base->state_bytes, err))
+        return false;
+    cache_clear_state(&self->layout, self->prog, bytes, position);
+    return true;
 }
 
 static bool write_state(backend *base, int state, const void *bytes, error *err) {

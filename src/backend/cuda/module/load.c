@@ -98,22 +98,9 @@ static const float *load_rope(cuda_backend *self, const rope_spec *rope) {
     return added->rope_table;
 }
 
-/* Where the next `bytes` of page 0 or state 0 are. */
-static uint8_t *take_part(const cuda_backend *self, uint8_t *first, size_t *size, size_t bytes) {
-    *size += bytes;
-    return self->counting ? NULL : first + *size - bytes;
-}
-
-static uint8_t *place_cache(cuda_backend *self, const attention *a) {
-    backend *base = &self->base;
-    size_t bytes = (size_t)a->kv_heads * cached_head_bytes(a->head_size, a->cache_bits);
-    if (a->ring_pages)
-        return take_part(self, self->states, &base->state_bytes, a->ring_pages * bytes);
-    if (!a->bidirectional)
-        return take_part(self, self->pages, &base->page_bytes, bytes);
-    /* An encoder's layers use a page in turn. */
-    base->page_bytes = MAX(base->page_bytes, bytes);
-    return self->pages;
+/* Where an op's part of page 0 or state 0 is. */
+static uint8_t *address_of(const cuda_backend *self, op_place place) {
+    return self->counting ? NULL : (place.state_bytes ? self->states : self->pages) + place.offset;
 }
 
 /* Whether a later op borrows the cache that this one reads. */
@@ -126,6 +113,7 @@ static bool kv_is_shared_later(const program *prog, const op *o) {
 
 static void load_attention(cuda_backend *self, step *s) {
     const attention_op *spec = &s->source->attention;
+    op_place place = cache_layout_add(&self->layout, s->source);
     attention *a = &s->attend;
     *a = (attention){
         .heads = spec->heads,
@@ -139,14 +127,14 @@ static void load_attention(cuda_backend *self, step *s) {
         .cache_bits = self->cache == CACHE_Q4_0   ? 4
                       : self->cache == CACHE_Q8_0 ? 8
                                                   : 16,
-        .ring_pages = ring_pages(self->prog, spec, self->base.context),
+        .ring_pages = place.ring_pages,
         .qkv_stride = s->source->in_width,
     };
     const norm *norms[] = {&spec->query_norm, &spec->key_norm, &spec->value_norm};
     for (size_t i = 0; i < COUNT_OF(norms); i++)
         a->norms[i] = load_norm(self, norms[i], spec->head_size);
     const step *owner = s - spec->shared_kv;
-    a->cache = spec->shared_kv ? owner->attend.cache : place_cache(self, a);
+    a->cache = spec->shared_kv ? owner->attend.cache : address_of(self, place);
     s->reads_last = !kv_is_shared_later(self->prog, s->source);
     s->spill_area =
         a->ring_pages && !spec->shared_kv && !s->reads_last ? self->spill_areas++ : owner->spill_area;
@@ -181,8 +169,7 @@ static void load_delta(cuda_backend *self, step *s) {
     rule->decay_bias = load_floats(self, spec->decay_bias, spec->value_heads);
     rule->out_norm = load_norm(self, &spec->out_norm, spec->head_size);
     s->recur.in_stride = s->source->in_width;
-    s->recur.states = take_part(self, self->states, &self->base.state_bytes, delta_state_bytes(rule));
-    self->base.state_rewind = 0;
+    s->recur.states = address_of(self, cache_layout_add(&self->layout, s->source));
 }
 
 static void load_step(cuda_backend *self, step *s, uint8_t *staging) {
@@ -239,8 +226,12 @@ static void link_recurrences(cuda_backend *self) {
 
 void load_steps(cuda_backend *self) {
     backend *base = &self->base;
-    base->weight_bytes = base->page_bytes = base->state_bytes = self->unpacked_bytes = 0;
-    base->state_rewind = RING_REWIND;
+    base->weight_bytes = self->unpacked_bytes = 0;
+    cache_format format = {.type = self->cache,
+                           .padded_head_size = padded_head_size,
+                           .delta_size = DELTA_SIZE,
+                           .conv_ring_rows = DELTA_KEPT_ROWS};
+    self->layout = cache_layout_start(format, base->context, self->prog->bidirectional);
     self->rope_count = 0;
     self->spill_areas = 1;
     /* A tile's bits depend on where its segment starts, which in an encoder is always the same. */
@@ -255,6 +246,9 @@ void load_steps(cuda_backend *self) {
         find_readers(self->prog, &self->steps[i]);
         load_step(self, &self->steps[i], staging);
     }
+    base->page_bytes = self->layout.page_bytes;
+    base->state_bytes = self->layout.state_bytes;
+    base->state_rewind = self->layout.state_rewind;
     link_recurrences(self);
     if (staging) {
         note(self, cudaStreamSynchronize(self->device.stream));

@@ -3,6 +3,7 @@
 
 #include <cublas_v2.h>
 
+#include "backend/cache_layout.h"
 #include "backend/cuda/kernels/kernels.h"
 #include "backend/gpu_module.h"
 
@@ -89,6 +90,7 @@ typedef struct cuda_backend {
     cublasHandle_t blas;
     bool exact;
     cache_type cache;
+    cache_layout layout;
     offload *offload;   /* NULL if the GPU holds every weight */
     cudaError_t status; /* the first failure, after which the backend is of no more use */
 

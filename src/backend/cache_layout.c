@@ -1,0 +1,165 @@
+#include "backend/cache_layout.h"
+
+#include <string.h>
+
+#include "base/util.h"
+
+enum {
+    SCALE_BLOCK = 32, /* values that share a scale */
+    SCALE_BYTES = 2,
+};
+
+static int pad_to_blocks(int head_size) {
+    return ROUND_UP(head_size, SCALE_BLOCK);
+}
+
+cache_format cache_format_on_host(cache_type type) {
+    return (cache_format){.type = type, .padded_head_size = pad_to_blocks, .transposed_keys = true};
+}
+
+/* One position's key or value. */
+static size_t vector_bytes(const cache_format *format, int head_size) {
+    return type_row_bytes(cache_tensor_type(format->type), (size_t)format->padded_head_size(head_size));
+}
+
+size_t cache_head_bytes(const cache_format *format, int head_size) {
+    return (size_t)2 * PAGE_TOKENS * vector_bytes(format, head_size);
+}
+
+typedef struct delta_sizes {
+    size_t matrix_bytes; /* of all value heads */
+    size_t conv_row_bytes, conv_rows;
+} delta_sizes;
+
+static delta_sizes delta_sizes_of(const delta_op *spec, const cache_format *format) {
+    int columns = format->delta_size ? format->delta_size : format->padded_head_size(spec->head_size);
+    size_t row_bytes = sizeof(float) * (size_t)columns;
+    size_t rows = (size_t)(format->delta_size ? format->delta_size : spec->head_size);
+    return (delta_sizes){
+        .matrix_bytes = (size_t)spec->value_heads * rows * row_bytes,
+        .conv_row_bytes = (2 * (size_t)spec->key_heads + (size_t)spec->value_heads) * row_bytes,
+        .conv_rows = (size_t)(format->conv_ring_rows ? format->conv_ring_rows : spec->taps - 1)};
+}
+
+op_memory op_memory_of(const op *o, const cache_format *format) {
+    switch (o->kind) {
+    case OP_ATTENTION: {
+        const attention_op *spec = &o->attention;
+        return (op_memory){.kv_page_bytes =
+                               (size_t)spec->kv_heads * cache_head_bytes(format, spec->head_size),
+                           .window = spec->window,
+                           .shared = spec->shared_kv != 0};
+    }
+    case OP_DELTA: {
+        delta_sizes sizes = delta_sizes_of(&o->delta, format);
+        return (op_memory){.recurrent_bytes = sizes.matrix_bytes + sizes.conv_rows * sizes.conv_row_bytes};
+    }
+    default:
+        return (op_memory){0};
+    }
+}
+
+cache_layout cache_layout_start(cache_format format, int context, bool bidirectional) {
+    return (cache_layout){format, context, bidirectional, .state_rewind = RING_REWIND};
+}
+
+/* A ring has room for the window, to rewind, and to write a whole page. There is none if it would hold the
+ * whole context. */
+static int ring_pages(const cache_layout *layout, int window) {
+    int pages = (window - 1) / PAGE_TOKENS + 2 + RING_REWIND / PAGE_TOKENS;
+    return window && !layout->bidirectional && pages <= (layout->context - 1) / PAGE_TOKENS ? pages : 0;
+}
+
+op_place cache_layout_add(cache_layout *layout, const op *o) {
+    op_memory memory = op_memory_of(o, &layout->format);
+    op_place place = {.ring_pages = ring_pages(layout, memory.window)};
+    size_t own_kv = memory.shared ? 0 : memory.kv_page_bytes;
+    place.state_bytes = memory.recurrent_bytes + (size_t)place.ring_pages * own_kv;
+    if (place.state_bytes) {
+        place.offset = layout->state_bytes;
+        layout->state_bytes += place.state_bytes;
+    } else if (own_kv) {
+        /* No later batch reads an encoder's keys and values, so its layers share one place. */
+        place.page_bytes = own_kv;
+        place.offset = layout->bidirectional ? 0 : layout->page_bytes;
+        layout->page_bytes = MAX(layout->page_bytes, place.offset + own_kv);
+    }
+    if (memory.recurrent_bytes)
+        layout->state_rewind = 0;
+    return place;
+}
+
+/* Positions within one page. */
+typedef struct kept_range {
+    size_t first, end;
+} kept_range;
+
+/* For an array of [rows][PAGE_TOKENS] items. Returns its end. */
+static uint8_t *clear_array(uint8_t *at, size_t rows, size_t item_bytes, kept_range kept) {
+    for (size_t row = 0; row < rows; row++, at += PAGE_TOKENS * item_bytes) {
+        memset(at, 0, kept.first * item_bytes);
+        memset(at + kept.end * item_bytes, 0, (PAGE_TOKENS - kept.end) * item_bytes);
+    }
+    return at;
+}
+
+/* For one op's part of one page. */
+static void clear_heads(const cache_format *format, const attention_op *spec, uint8_t *at, kept_range kept) {
+    bool quantized = format->type == CACHE_Q8_0 || format->type == CACHE_Q4_0;
+    size_t padded = (size_t)format->padded_head_size(spec->head_size);
+    size_t scales = quantized ? padded / SCALE_BLOCK : 0;
+    size_t code_bytes = vector_bytes(format, spec->head_size) - scales * SCALE_BYTES;
+    size_t item_bytes = quantized ? 1 : code_bytes / padded; /* two 4-bit codes count as one item */
+    for (int head = 0; head < spec->kv_heads && kept.end - kept.first < PAGE_TOKENS; head++) {
+        if (format->transposed_keys) {
+            at = clear_array(at, code_bytes / item_bytes, item_bytes, kept);
+            at = clear_array(at, scales, SCALE_BYTES, kept);
+        }
+        size_t arrays = format->transposed_keys ? 1 : 2;
+        at = clear_array(at, arrays, code_bytes, kept);
+        at = clear_array(at, arrays, scales * SCALE_BYTES, kept);
+    }
+}
+
+void cache_clear_page(const cache_layout *layout, const program *prog, void *page, int filled) {
+    cache_layout walk = cache_layout_start(layout->format, layout->context, layout->bidirectional);
+    for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++) {
+        op_place place = cache_layout_add(&walk, o);
+        if (place.page_bytes)
+            clear_heads(&layout->format, &o->attention, (uint8_t *)page + place.offset,
+                        (kept_range){0, (size_t)MIN(MAX(filled, 0), PAGE_TOKENS)});
+    }
+}
+
+/* Keeps the positions that a query at `position` sees. */
+static void clear_ring(const cache_format *format, const attention_op *spec, op_place place, uint8_t *ring,
+                       int position) {
+    int64_t first = MAX((int64_t)position - spec->window + 1, 0), first_page = first / PAGE_TOKENS;
+    for (int64_t page = first_page; page < first_page + place.ring_pages; page++) {
+        int64_t start = page * PAGE_TOKENS, from = MAX(first - start, 0);
+        kept_range kept = {(size_t)from, (size_t)MIN(MAX(position - start, from), PAGE_TOKENS)};
+        size_t index = (size_t)(page % place.ring_pages);
+        clear_heads(format, spec, ring + index * (place.state_bytes / (size_t)place.ring_pages), kept);
+    }
+}
+
+/* Keeps the inputs that the convolution at `position` reads. */
+static void clear_conv_ring(const cache_format *format, const delta_op *spec, uint8_t *state, int position) {
+    delta_sizes sizes = delta_sizes_of(spec, format);
+    int rows = format->conv_ring_rows;
+    for (int back = MIN(spec->taps - 1, MAX(position, 0)) + 1; back <= rows; back++) {
+        size_t row = (size_t)(MAX(position, 0) % rows + rows - back) % (size_t)rows;
+        memset(state + sizes.matrix_bytes + row * sizes.conv_row_bytes, 0, sizes.conv_row_bytes);
+    }
+}
+
+void cache_clear_state(const cache_layout *layout, const program *prog, void *state, int position) {
+    cache_layout walk = cache_layout_start(layout->format, layout->context, layout->bidirectional);
+    for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++) {
+        op_place place = cache_layout_add(&walk, o);
+        if (place.state_bytes && o->kind == OP_ATTENTION)
+            clear_ring(&layout->format, &o->attention, place, (uint8_t *)state + place.offset, position);
+        else if (place.state_bytes && o->kind == OP_DELTA)
+            clear_conv_ring(&layout->format, &o->delta, (uint8_t *)state + place.offset, position);
+    }
+}

@@ -1,0 +1,65 @@
+/* What each op keeps for a sequence, and where that lies in a page of the KV cache or in a state. Backends
+ * lay out their memory by this, and memory estimates and the roofline count by it.
+ *
+ * A page is the attention ops' parts side by side, and each part is its KV heads side by side. A state holds
+ * the recurrent ops' state, and the keys and values of sliding-window ops. Those form a ring of pages, in
+ * which page p of the sequence is number p % ring_pages. */
+#pragma once
+
+#include "backend/backend.h"
+
+/* The choices that are left to a backend. A head's keys and values are codes and, in a quantized cache, an
+ * f16 scale for each 32 values. */
+typedef struct cache_format {
+    cache_type type;
+    int (*padded_head_size)(int head_size); /* a multiple of 32 */
+    /* If set, a head is: key codes [value][position], key scales [block][position], value codes
+     * [position][value], value scales [position][block]. Otherwise the position comes first in all four, and
+     * the order is key codes, value codes, key scales, value scales. */
+    bool transposed_keys;
+    /* If not 0, the delta rule's heads and both sides of its matrices are padded to this. Otherwise heads are
+     * padded as for attention, and a matrix has head_size such rows. */
+    int delta_size;
+    /* If not 0, the delta rule's convolution keeps its inputs after the matrices, that of position p in row
+     * p % conv_ring_rows. Otherwise it keeps just the last taps - 1, which are zero at position 0. */
+    int conv_ring_rows;
+} cache_format;
+
+/* The CPU's. Estimates that are made before a device is chosen use it too. */
+cache_format cache_format_on_host(cache_type type);
+/* One KV head's keys and values in one page. */
+size_t cache_head_bytes(const cache_format *format, int head_size);
+
+/* What an op reads of a sequence's past. All is 0 for one that reads nothing. */
+typedef struct op_memory {
+    size_t kv_page_bytes;   /* the keys and values of PAGE_TOKENS positions */
+    int window;             /* 0 if it reads all positions */
+    bool shared;            /* they belong to an earlier op */
+    size_t recurrent_bytes; /* state that every row reads and overwrites */
+} op_memory;
+
+op_memory op_memory_of(const op *o, const cache_format *format);
+
+/* An op's own part of a page or of a state; it never has both. */
+typedef struct op_place {
+    size_t page_bytes, state_bytes;
+    size_t offset;
+    int ring_pages; /* of the keys and values that it reads; 0 if those are in the pool's pages */
+} op_place;
+
+typedef struct cache_layout {
+    cache_format format;
+    int context;
+    bool bidirectional;
+    size_t page_bytes, state_bytes; /* of the ops so far */
+    int state_rewind;               /* as in a backend */
+} cache_layout;
+
+cache_layout cache_layout_start(cache_format format, int context, bool bidirectional);
+/* Places the program's next op. */
+op_place cache_layout_add(cache_layout *layout, const op *o);
+
+/* Pages and states are reused without being cleared, so they hold leftovers of other sequences. These two
+ * zero all that read_page() and read_state() must not return, in a copy of a page or state of `prog`. */
+void cache_clear_page(const cache_layout *layout, const program *prog, void *page, int filled);
+void cache_clear_state(const cache_layout *layout, const program *prog, void *state, int position);
