@@ -1,4 +1,4 @@
-/* What `convert` is told about calibration, and what it tells. */
+/* The calibration options of `convert`, and its report on the calibration. */
 #pragma once
 
 #include "base/json.h"

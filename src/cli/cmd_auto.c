@@ -185,7 +185,7 @@ static bool copy_file(const char *from, const char *to, error *err) {
     return ok;
 }
 
-/* A tower that cannot be converted stops only a contract that needs it. */
+/* A vision tower that cannot be converted is an error only if the contract needs images. */
 static bool provide_tower(search_run *s, const source *src, error *err) {
     bool needed = s->terms.regimes[REGIME_MULTIMODAL_PREFILL].required;
     error why = {0};

@@ -142,7 +142,7 @@ static int run_cache(void *arguments, word_list operands, error *err) {
     if (what < 0)
         return EXIT_USAGE;
     word_list names = operands.count ? (word_list){operands.items + 1, operands.count - 1} : operands;
-    /* Other programs keep their downloads in the same place, so those only go by name. */
+    /* Other programs keep their downloads in the same place, so those are removed only when named. */
     if (what == ACTION_REMOVE && !names.count && (args->downloads || !args->conversions)) {
         fail(err,
              "name what to remove, as `ingot cache list` shows it, or give --conversions for all of those");

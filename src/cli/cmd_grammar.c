@@ -93,8 +93,7 @@ static bool is_json_space(char c) {
     return c == ' ' || c == '\t' || c == '\n' || c == '\r';
 }
 
-/* A file or a shell adds to a text what no model wrote: whitespace around JSON, a last line end to the rest.
- */
+/* Ignores what a file or a shell adds to a text: whitespace around JSON, and otherwise a last newline. */
 static bool judge(matcher *m, const buffer *text, bool is_json, verdict *out, error *err) {
     const char *data = buffer_text(text);
     size_t begin = 0, end = text->size;

@@ -15,7 +15,7 @@
 #define IMAGE_COMMAND "/image "
 
 enum {
-    PROMPT_FILE_LIMIT = 256 << 20, /* also an image's */
+    PROMPT_FILE_LIMIT = 256 << 20, /* for a prompt and for an image */
 };
 
 /* A sampling value below its option's range means the model's default. */
@@ -197,7 +197,7 @@ static bool converse(conversation *chat, error *err) {
         return false;
     bool interactive = line_input_is_terminal(input), ok = true;
     if (interactive) {
-        signal(SIGTERM, SIG_DFL); /* only Ctrl-C is forgiven */
+        signal(SIGTERM, SIG_DFL); /* the chat goes on after Ctrl-C, but not after SIGTERM */
         log_line(LOG_NOTE, "Ctrl-C stops a reply, /clear starts again, and /exit or Ctrl-D leaves.");
         if (chat->run->vision_encoder)
             log_line(LOG_NOTE, IMAGE_COMMAND "FILE adds a picture to your next message.");

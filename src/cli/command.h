@@ -25,7 +25,7 @@ typedef enum option_kind {
     OPTION_TEXT,   /* const char * */
     OPTION_LIST,   /* word_list: the option may be repeated */
     OPTION_INT,    /* int, from min to max */
-    OPTION_AMOUNT, /* likewise, but 0 and -1 trade places, so that a zeroed field means "automatic" */
+    OPTION_AMOUNT, /* int, but 0 and -1 are swapped, so that a zeroed field means "automatic" */
     OPTION_LONG,   /* int64_t, from min to max */
     OPTION_REAL,   /* double, from min to max */
     OPTION_SIZE,   /* uint64_t: bytes, as parse_size() reads them */
@@ -69,5 +69,5 @@ extern const command *const all_commands[];
 /* Visits a command's options, groups unfolded; NULL stands for those that every command has. */
 typedef void option_visitor(const option *row, void *context);
 void command_each_option(const command *cmd, option_visitor *visit, void *context);
-/* The place of `word` among "a|b|c", which ends at a space. Otherwise -1, with ERROR_USAGE. */
+/* The index of `word` among "a|b|c", which ends at a space. Otherwise -1, with ERROR_USAGE. */
 int choice_find(const char *choices, const char *word, error *err);

@@ -66,7 +66,7 @@ bool line_input_is_terminal(const line_input *input) {
 static void append_edited_line(line_input *input, buffer *turn) {
     /* In place of EL_SIGNAL, whose handler passes each signal on to the whole process group. */
     el_resize(input->editor);
-    /* Or the prompt shows before the terminal is raw, and a Ctrl-D typed just then is lost. */
+    /* Make the terminal raw before the prompt shows, or a Ctrl-D typed just then is lost. */
     el_set(input->editor, EL_PREP_TERM, 1);
     int count;
     const char *line = el_gets(input->editor, &count);

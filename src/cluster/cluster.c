@@ -86,7 +86,8 @@ bool cluster_leads(const cluster *self) {
     return self->rank == 0;
 }
 
-/* A failure is only noted: rank 0 knows better whether it is the cause, or comes of a wrong stage count. */
+/* A failure is only recorded here. Rank 0 can tell whether it is the real cause, or follows from a wrong
+ * stage count. */
 static void prepare_greeting(cluster *self, greeting *out) {
     memset(out, 0, sizeof *out);
     snprintf(out->version, sizeof out->version, "%s", INGOT_VERSION);

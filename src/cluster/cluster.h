@@ -17,7 +17,7 @@ bool cluster_is_wanted(const cluster_options *options);
 /* Starts MPI, unless this is the only process. */
 cluster *cluster_join(const cluster_options *options, error *err);
 bool cluster_leads(const cluster *self);
-/* For rank 0: checks every stage's manifest, and opens the first shard. Starting the supply's backend loads
+/* For rank 0: checks every stage's manifest, and opens the first shard. Starting the provider's backend loads
  * all the stages. */
 bool cluster_lead(cluster *self, model_provider *out, error *err);
 /* For the others: loads this rank's stage and runs it until rank 0 is done. Of the options, only the choice

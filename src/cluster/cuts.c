@@ -6,7 +6,8 @@
 
 #include "base/util.h"
 
-/* Tables are only looked up, a token goes to a few experts, and stages do not run a prediction head. */
+/* The bytes that a step reads of a tensor. Embedding tables are only looked up, a token goes to a few
+ * experts, and stages do not run an MTP head. */
 static uint64_t bytes_read(const model_shape *shape, const tensor *t) {
     bool predicts = strncmp(t->name, "blk.", 4) == 0 && strtol(t->name + 4, NULL, 10) >= shape->layers;
     if (predicts || file_has_ending(t->name, "_embd.weight"))

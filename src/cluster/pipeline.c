@@ -15,7 +15,7 @@ typedef struct pipeline {
     const backend *stages;
     row_sizes sizes;
     buffer collected; /* what the latest result points into */
-    int oldest, flying;
+    int oldest, in_flight;
     result_form due[]; /* a ring, for the batches in flight */
 } pipeline;
 
@@ -32,7 +32,7 @@ static bool submit(backend *base, const batch *work, error *err) {
     error why;
     if (!settle(self, rpc_run(work, self->first, false, &result, &why), &why, err))
         return false;
-    self->due[(self->oldest + self->flying++) % base->depth] = rpc_form_of(work);
+    self->due[(self->oldest + self->in_flight++) % base->depth] = rpc_form_of(work);
     batch rest = *work;
     rest.residual = result.residual;
     buffer message = {0};
@@ -44,7 +44,7 @@ static bool collect(backend *base, batch_result *result, error *err) {
     pipeline *self = (pipeline *)base;
     result_form due = self->due[self->oldest];
     self->oldest = (self->oldest + 1) % base->depth;
-    self->flying--;
+    self->in_flight--;
     error why;
     bool ok = world_receive(self->ranks, base->depth - 1, CHANNEL_RESULT, &self->collected, &why) &&
               rpc_get_result(result, &self->collected, due, self->sizes, &why);

@@ -1,5 +1,5 @@
-/* A model's stages at work. Calls go from rank 0 through every rank in turn, so each stage sees them in the
- * order in which they were made, and the last one sends results straight back. */
+/* Pipeline parallelism over MPI. Calls go from rank 0 through every rank in turn, so each stage sees them in
+ * the order in which they were made, and the last one sends results straight back. */
 #pragma once
 
 #include "cluster/rpc.h"

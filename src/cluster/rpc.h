@@ -34,15 +34,16 @@ result_form rpc_form_of(const batch *work);
 /* Both append, and leave it to the caller to check the buffer. The batch must have `tokens` and `residual`.
  */
 void rpc_put_batch(buffer *out, const batch *work, row_sizes sizes);
-/* With draws, the logits stay behind. */
+/* If the stage sampled the tokens, the logits are not sent. */
 void rpc_put_result(buffer *out, const batch *work, const batch_result *result, row_sizes sizes);
 
 bool rpc_get(rpc_call *out, const buffer *message, error *err);
-/* What these two give points into the message. A stage may overwrite the stream there, and send it on. */
+/* The results of these two point into the message. A stage may overwrite the residual there, and send it on.
+ */
 bool rpc_get_batch(batch *out, buffer *message, row_sizes sizes, error *err);
 bool rpc_get_result(batch_result *out, buffer *message, result_form due, row_sizes sizes, error *err);
 
-/* A stage's part of the page or state that an order is about, in bytes. With none, it has nothing to do. */
+/* A stage's part of the page or state that a call is about, in bytes. With none, it has nothing to do. */
 size_t rpc_bytes(const rpc_call *what, const backend *stage);
 /* Carries out a copy, a read or a write. */
 bool rpc_apply(const rpc_call *what, backend *stage, void *bytes, error *err);

@@ -77,8 +77,8 @@ static bool check_content(const char *path, const manifest *stage, error *err) {
                  hex, stage->content));
 }
 
-/* A sound file in the wrong place is told by its header, and a damaged one by its hash, even where the damage
- * keeps the header from being read. */
+/* An intact file of another stage is recognised by its header. A damaged one is recognised by its hash, even
+ * where its header cannot be read. */
 model *shard_open(const char *path, const manifest *stage, error *err) {
     error unreadable;
     manifest own;
@@ -91,7 +91,8 @@ model *shard_open(const char *path, const manifest *stage, error *err) {
     return NULL;
 }
 
-/* Puts each tensor where it stood in the source. One that several stages hold lands on itself. */
+/* Puts each tensor at its index in the source. One that several stages hold is written to the same index each
+ * time. */
 static bool gather_tensors(tensor *all, size_t room, size_t *count, const gguf *file, error *err) {
     const meta_entry *order = meta_find_array(&file->meta, RPC_KEY, META_U32);
     for (size_t i = 0; i < file->tensor_count; i++) {

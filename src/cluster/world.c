@@ -9,26 +9,26 @@
 #include "base/util.h"
 #include "cluster/mpi_transport.h"
 
-#define PULSE_SECONDS 0.1
+#define HEARTBEAT_SECONDS 0.1
 /* When a rank dies, mpirun sends the others SIGTERM, and SIGKILL a second later: that is all the time there
  * is to fail the open requests. */
 #define TIMEOUT_WHILE_STOPPING 0.6
-#define LONE_SIGNAL_SECONDS 1.5 /* a stage that was signalled waits so long to hear that rank 0 was too */
-#define LONGEST_TICK 0.25       /* time for which this process was held up does not count against others */
-#define CHECK_SECONDS 0.05      /* between a waiting caller's own looks at the clock */
-#define HANDOVER_SECONDS 2e-3   /* a sender lends the thread its core for at most this long */
+#define LONE_SIGNAL_SECONDS 1.5 /* how long a signalled stage waits to hear that rank 0 was too */
+#define LONGEST_TICK 0.25       /* so that a stall of this process is not taken for silence of others */
+#define CHECK_SECONDS 0.05      /* how often a waiting caller checks for timeouts */
+#define HANDOVER_SECONDS 2e-3   /* how long a sender yields to the MPI thread, at most */
 
 /* While a caller waits, the thread sleeps for a small share of the wait so far, which is also the delay that
  * sleeping adds. Otherwise it depends on whether messages are under way, or were lately. */
-#define NAP_SHARE (1.0 / 128)
-#define SHORTEST_NAP 20e-6
-#define LONGEST_NAP 5e-3
-#define NAP_MOVING 250e-6
-#define NAP_IDLE 25e-3
+#define SLEEP_SHARE (1.0 / 128)
+#define SHORTEST_SLEEP 20e-6
+#define LONGEST_SLEEP 5e-3
+#define SLEEP_MOVING 250e-6
+#define SLEEP_IDLE 25e-3
 
 enum {
-    TAG_FAILURE = TAG_PULSE + 1,
-    TAG_FAREWELL,
+    TAG_FAILURE = TAG_HEARTBEAT + 1,
+    TAG_EXIT,
     TIMEOUTS_FOR_A_STEP = 20,
 };
 
@@ -42,13 +42,13 @@ struct world {
     int rank, size;
     double timeout;
     pthread_t thread;
-    mpi_transport carrier; /* the thread's */
+    mpi_transport transport; /* used only by the MPI thread */
 
     pthread_mutex_t lock; /* over all that follows */
     pthread_cond_t for_thread, for_caller;
-    parcel *outbox, *inbox;
+    packet *outbox, *inbox;
     double clock, last_tick;
-    double carried, pulsed, worked, unsignalled, waiting_since, ends_at; /* on that clock */
+    double carried, last_heartbeat, worked, unsignalled, waiting_since, ends_at; /* on that clock */
     bool waiting, leaving, left, failed, reported;
     error failure;
     peer peers[];
@@ -67,7 +67,7 @@ static bool is_watched(const world *self, int other) {
 static bool post(world *self, int to, int tag, const void *data, size_t size, error *err) {
     buffer bytes = {0};
     buffer_append(&bytes, data, size);
-    return parcels_add(&self->outbox, (envelope){to, tag, size}, &bytes, err);
+    return packets_add(&self->outbox, (envelope){to, tag, size}, &bytes, err);
 }
 
 static void declare_failure(world *self, const char *message) {
@@ -108,7 +108,7 @@ static bool check_peers(world *self, error *err) {
     return self->clock - self->unsignalled < LONE_SIGNAL_SECONDS || fail(err, "was stopped by a signal");
 }
 
-/* Moves the clock on, and judges the others by it. */
+/* Advances the clock, and fails the job if a peer has been silent for too long. */
 static void tick(world *self) {
     double now = system_seconds();
     self->clock += MIN(now - self->last_tick, LONGEST_TICK);
@@ -118,8 +118,8 @@ static void tick(world *self) {
         declare_failure(self, err.message);
 }
 
-static void deliver(world *self, parcel *arrived) {
-    for (parcel **link = &arrived, *p; (p = *link);) {
+static void deliver(world *self, packet *arrived) {
+    for (packet **link = &arrived, *p; (p = *link);) {
         peer *from = &self->peers[p->label.peer];
         from->heard = self->clock;
         if (p->label.tag < CHANNEL_COUNT) {
@@ -131,24 +131,24 @@ static void deliver(world *self, parcel *arrived) {
             declare_failure(self, buffer_text(&p->bytes));
         else
             from->stopping |= buffer_text(&p->bytes)[0];
-        from->gone |= p->label.tag == TAG_FAREWELL;
-        parcels_drop(link);
+        from->gone |= p->label.tag == TAG_EXIT;
+        packets_drop(link);
     }
-    parcels_append(&self->inbox, arrived);
+    packets_append(&self->inbox, arrived);
 }
 
-/* Drops the lock meanwhile. */
+/* Sends the outbox and receives what has arrived, with the lock released meanwhile. */
 static void make_round(world *self) {
-    if (!self->leaving && self->clock - self->pulsed >= PULSE_SECONDS) {
-        self->pulsed = self->clock;
-        tell_watchers(self, TAG_PULSE);
+    if (!self->leaving && self->clock - self->last_heartbeat >= HEARTBEAT_SECONDS) {
+        self->last_heartbeat = self->clock;
+        tell_watchers(self, TAG_HEARTBEAT);
     }
-    parcel *outgoing = self->outbox, *arrived = NULL;
+    packet *outgoing = self->outbox, *arrived = NULL;
     bool is_news = outgoing != NULL;
     self->outbox = NULL;
     pthread_mutex_unlock(&self->lock);
     error err;
-    bool ok = mpi_transport_progress(&self->carrier, outgoing, &arrived, &err);
+    bool ok = mpi_transport_progress(&self->transport, outgoing, &arrived, &err);
     pthread_mutex_lock(&self->lock);
     if (is_news || arrived)
         pthread_cond_signal(&self->for_caller);
@@ -159,19 +159,19 @@ static void make_round(world *self) {
     tick(self);
 }
 
-static double choose_nap(const world *self) {
-    if (mpi_transport_is_busy(&self->carrier))
-        return self->waiting ? SHORTEST_NAP : NAP_MOVING;
+static double choose_sleep(const world *self) {
+    if (mpi_transport_is_busy(&self->transport))
+        return self->waiting ? SHORTEST_SLEEP : SLEEP_MOVING;
     if (self->waiting)
-        return MAX(MIN((self->clock - self->waiting_since) * NAP_SHARE, LONGEST_NAP), SHORTEST_NAP);
-    return self->clock - self->worked < 1 ? LONGEST_NAP : NAP_IDLE;
+        return MAX(MIN((self->clock - self->waiting_since) * SLEEP_SHARE, LONGEST_SLEEP), SHORTEST_SLEEP);
+    return self->clock - self->worked < 1 ? LONGEST_SLEEP : SLEEP_IDLE;
 }
 
 static bool all_have_left(const world *self) {
     for (int other = 0; other < self->size; other++)
         if (is_watched(self, other) && !self->peers[other].gone)
             return false;
-    return self->leaving && !self->failed && !self->outbox && !self->carrier.under_way;
+    return self->leaving && !self->failed && !self->outbox && !self->transport.under_way;
 }
 
 static void report_failure(world *self) {
@@ -187,11 +187,11 @@ static void *carry_messages(void *context) {
         if (self->failed && self->clock >= self->ends_at) {
             report_failure(self);
             pthread_mutex_unlock(&self->lock);
-            self->carrier.mpi->abort();
+            self->transport.mpi->abort();
             return NULL;
         }
         if (!self->outbox)
-            wait_for(self, &self->for_thread, choose_nap(self));
+            wait_for(self, &self->for_thread, choose_sleep(self));
     }
     self->left = true;
     pthread_cond_signal(&self->for_caller);
@@ -211,7 +211,7 @@ world *world_join(const mpi_module *mpi, double timeout, error *err) {
     *self = (world){.rank = rank,
                     .size = size,
                     .timeout = timeout,
-                    .carrier.mpi = mpi,
+                    .transport.mpi = mpi,
                     .lock = PTHREAD_MUTEX_INITIALIZER,
                     .for_thread = PTHREAD_COND_INITIALIZER,
                     .for_caller = PTHREAD_COND_INITIALIZER,
@@ -228,7 +228,7 @@ bool world_leave(world *self) {
     pthread_mutex_lock(&self->lock);
     self->leaving = !self->failed;
     if (self->leaving)
-        tell_watchers(self, TAG_FAREWELL);
+        tell_watchers(self, TAG_EXIT);
     /* After a failure, rank 0 has now told its clients. The others leave it the time for that. */
     while (!self->left && !(self->failed && self->clock > self->ends_at + 1)) {
         if (self->failed && self->rank == 0) {
@@ -243,14 +243,14 @@ bool world_leave(world *self) {
     if (!left)
         report_failure(self);
     pthread_mutex_unlock(&self->lock);
-    if (!left) { /* the thread is caught in MPI, and keeps the memory */
+    if (!left) { /* the thread is stuck in MPI, so its memory cannot be freed */
         pthread_detach(self->thread);
         return false;
     }
     pthread_join(self->thread, NULL);
-    self->carrier.mpi->finish();
+    self->transport.mpi->finish();
     while (self->inbox)
-        parcels_drop(&self->inbox);
+        packets_drop(&self->inbox);
     free(self);
     return true;
 }
@@ -263,7 +263,7 @@ int world_size(const world *self) {
     return self->size;
 }
 
-/* Drops the lock, and says whether the job is still sound. */
+/* Releases the lock, and returns false if the job has failed. */
 static bool conclude(world *self, error *err) {
     bool ok = !self->failed || fail(err, "%s", self->failure.message);
     pthread_mutex_unlock(&self->lock);
@@ -273,7 +273,7 @@ static bool conclude(world *self, error *err) {
 bool world_send(world *self, int to, channel way, buffer *message, error *err) {
     error why;
     pthread_mutex_lock(&self->lock);
-    if (!self->failed && !parcels_add(&self->outbox, (envelope){to, way, message->size}, message, &why))
+    if (!self->failed && !packets_add(&self->outbox, (envelope){to, way, message->size}, message, &why))
         declare_failure(self, why.message);
     buffer_free(message);
     self->worked = self->clock;
@@ -288,15 +288,15 @@ bool world_send_copy(world *self, int to, channel way, const void *data, size_t 
     return world_send(self, to, way, &message, err);
 }
 
-static bool take_parcel(world *self, int from, channel way, buffer *out) {
-    parcel **link = &self->inbox;
+static bool take_packet(world *self, int from, channel way, buffer *out) {
+    packet **link = &self->inbox;
     while (*link && ((*link)->label.peer != from || (*link)->label.tag != (int)way))
         link = &(*link)->next;
     if (!*link)
         return false;
     *out = (*link)->bytes;
     (*link)->bytes = (buffer){0};
-    parcels_drop(link);
+    packets_drop(link);
     return true;
 }
 
@@ -317,7 +317,7 @@ bool world_receive(world *self, int from, channel way, buffer *out, error *err) 
     pthread_mutex_lock(&self->lock);
     self->waiting = true;
     self->waiting_since = self->clock;
-    while (!self->failed && !take_parcel(self, from, way, out)) {
+    while (!self->failed && !take_packet(self, from, way, out)) {
         error why;
         if (!may_still_come(self, from, way, self->clock - self->waiting_since, &why))
             declare_failure(self, why.message);

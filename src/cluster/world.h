@@ -1,6 +1,7 @@
 /* The ranks of an MPI job, as one of them sees them. One thread makes all MPI calls, so messages move while
  * the stage computes, and no caller is caught in a call that never returns. It polls and sleeps, because
- * MPI's own waits keep a core busy. It also sends pulses, by which ranks notice that one has fallen silent.
+ * MPI's own waits keep a core busy. It also sends heartbeats, by which ranks notice that one has fallen
+ * silent.
  *
  * The first failure is final: every later call returns it, report_cancel() is set, and the whole job ends
  * within WORLD_GRACE_SECONDS, in which rank 0 can tell its clients. */

@@ -7,7 +7,7 @@
 enum {
     HEADER_TOKENS = 8,   /* control tokens this near each other are one piece of a template */
     OLDER_SPACING = 256, /* between the boundaries of older messages */
-    ESSENTIAL = 2,       /* the last landmarks, which are due however near a snapshot is */
+    ESSENTIAL = 2,       /* the last positions, which get a snapshot however near another is */
 };
 
 /* Whether tokens[at] closes a message, or starts a template's header. The header's later tokens don't count:

@@ -1,5 +1,5 @@
-/* The places in a prompt where a later prompt is likely to part from it, and so where a snapshot pays. Each
- * costs a step, because a state can be copied only between two. */
+/* The positions at which a later prompt is likely to diverge from this one, so that a snapshot there will be
+ * reused. Each costs a step, because a state can be copied only between two steps. */
 #pragma once
 
 #include "base/arena.h"

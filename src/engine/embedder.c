@@ -8,14 +8,14 @@
 #include "base/util.h"
 
 enum {
-    STEP_INPUTS = 64, /* each takes a page at the least */
+    STEP_INPUTS = 64, /* in one step; each takes at least a page */
 };
 
 /* One call of embedder_run(). */
 typedef struct job {
     const embedder_input *inputs;
     float *out;
-    size_t count, taken, done; /* those between the last two are in the running step */
+    size_t count, taken, done; /* the inputs from `done` to `taken` are in the running step */
     bool cancelled;
     struct job *next;
 } job;

@@ -10,7 +10,7 @@
 #include "engine/speculative/speculation.h"
 
 #define RESTORE_SECONDS 0.1 /* of reading states from disk, between two steps */
-#define IMAGE_SECONDS 0.1   /* of encoding images, likewise */
+#define IMAGE_SECONDS 0.1   /* of encoding images, between two steps */
 
 enum {
     SNAPSHOT_SHARE = 4, /* the part of the free memory, and at least of the states, that snapshots get */
@@ -31,7 +31,8 @@ struct engine {
     bool stopping;
     engine_stats published;
 
-    /* The engine thread's. Others may read `failure` once the published stats say that there is one. */
+    /* Only the engine's thread uses the rest. Others may read `failure` once the published stats say that
+     * there is one. */
     cache_namespace *cache_namespaces;
     image_numbers image_numbers;
     page_pool pool;
@@ -39,8 +40,8 @@ struct engine {
     scheduler scheduler;
     speculator speculator;
     runner runner;
-    disk_cache *disk;    /* or NULL */
-    double last_landing; /* of a step */
+    disk_cache *disk;   /* or NULL */
+    double last_finish; /* when a step last finished */
     engine_stats stats;
     error failure;
 };
@@ -99,8 +100,8 @@ static void save_state(engine *eng, sequence *seq) {
         disk_cache_save(eng->disk, &view);
 }
 
-/* The stats come before EVENT_END, so a caller that has seen it finds its request counted and its place free.
- */
+/* Statistics are published before EVENT_END, so a caller that has seen that event finds its request counted
+ * and room in the queue. */
 static void retire_ended(engine *eng) {
     sequence *ended = NULL;
     int count = 0;
@@ -141,7 +142,8 @@ static void restart_long_sequences(engine *eng) {
     }
 }
 
-/* Continues newly placed sequences from the disk. Sets *busy if some are left for the next turn. */
+/* Restores from disk the prefixes of sequences that just got their pages. Sets *busy if some are left for the
+ * next turn. */
 static bool restore_states(engine *eng, bool *busy, error *err) {
     double deadline = system_seconds() + RESTORE_SECONDS;
     for (sequence *seq = eng->scheduler.list; seq; seq = seq->next) {
@@ -196,7 +198,7 @@ static bool start_step(engine *eng, bool *busy, error *err) {
     if (!scheduler_place(plan, err) || !restore_states(eng, busy, err))
         return false;
     *busy |= encode_images(eng);
-    scheduler_plan(plan, eng->runner.depth, eng->runner.flying);
+    scheduler_plan(plan, eng->runner.depth, eng->runner.in_flight);
     if (!plan->step.rows)
         return true;
     count_first_steps(eng);
@@ -212,15 +214,15 @@ static bool start_step(engine *eng, bool *busy, error *err) {
 }
 
 static bool finish_step(engine *eng, error *err) {
-    const inflight_batch *landed = runner_collect(&eng->runner, &eng->scheduler, err);
-    if (!landed)
+    const inflight_batch *finished = runner_collect(&eng->runner, &eng->scheduler, err);
+    if (!finished)
         return false;
     double now = system_seconds();
-    scheduler_measure(&eng->scheduler, &landed->plan, now - landed->started);
-    speculator_measure(&eng->speculator, &landed->plan, now - landed->started);
+    scheduler_measure(&eng->scheduler, &finished->plan, now - finished->started);
+    speculator_measure(&eng->speculator, &finished->plan, now - finished->started);
     eng->stats.steps++;
-    eng->stats.busy_seconds += now - MAX(landed->started, eng->last_landing);
-    eng->last_landing = now;
+    eng->stats.busy_seconds += now - MAX(finished->started, eng->last_finish);
+    eng->last_finish = now;
     return true;
 }
 
@@ -229,16 +231,16 @@ static bool step(engine *eng, bool *busy, error *err) {
     if (!start_step(eng, busy, err))
         return false;
     const runner *r = &eng->runner;
-    *busy |= r->flying > 0;
-    bool may_start_more = eng->scheduler.step.rows && r->flying < r->depth;
-    return !r->flying || may_start_more || finish_step(eng, err);
+    *busy |= r->in_flight > 0;
+    bool may_start_more = eng->scheduler.step.rows && r->in_flight < r->depth;
+    return !r->in_flight || may_start_more || finish_step(eng, err);
 }
 
 static void give_up(engine *eng) {
     eng->stats.healthy = false;
     error_prefix(&eng->failure, "the backend failed, and the model must be loaded again");
     log_line(LOG_WARN, "%s", eng->failure.message);
-    eng->runner.flying = 0;
+    eng->runner.in_flight = 0;
     retire_ended(eng);
 }
 
@@ -255,7 +257,7 @@ static void *engine_thread(void *context) {
             give_up(eng);
             continue;
         }
-        if (stopping && !eng->runner.flying &&
+        if (stopping && !eng->runner.in_flight &&
             !(eng->stats.healthy && eng->disk && disk_cache_has_backlog(eng->disk)))
             return NULL;
         if (!busy)

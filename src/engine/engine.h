@@ -16,24 +16,22 @@ enum {
 
 /* A zeroed one gives the defaults. */
 typedef struct engine_options {
-    int max_running;       /* sequences in one step; 0: 64, or what the backend allows */
-    int max_waiting;       /* further requests that may queue; 0: 1024 */
-    bool no_prefix_cache;  /* never reuse a state */
-    const char *cache_dir; /* where states outlive the process; NULL: nowhere */
-    uint64_t cache_size;   /* the most bytes in that folder; 0: 10 GB */
-    uint64_t
-        snapshot_memory; /* bytes for snapshots of recurrent and window state; 0: a share of what is free */
-    bool no_ngram_draft; /* never draft tokens from the context */
-    int max_draft;       /* tokens in one draft; 0: 16 */
+    int max_running;          /* sequences in one step; 0: 64, or what the backend allows */
+    int max_waiting;          /* further requests that may queue; 0: 1024 */
+    bool no_prefix_cache;     /* never reuse a state */
+    const char *cache_dir;    /* where states outlive the process; NULL: nowhere */
+    uint64_t cache_size;      /* the most bytes in that folder; 0: 10 GB */
+    uint64_t snapshot_memory; /* bytes for snapshots; 0: a quarter of what is free */
+    bool no_ngram_draft;      /* never draft tokens from the context */
+    int max_draft;            /* tokens in one draft; 0: 16 */
     int min_draft; /* tokens that are drafted, where there are any, even if that is expected to cost time */
 } engine_options;
 
-/* A model that proposes tokens. Its batches may be as large as the main backend's. */
+/* The draft model or MTP head for speculative decoding. Its batches may be as large as the main backend's. */
 typedef struct engine_draft {
     backend *device; /* NULL if there is none */
     int vocabulary;
-    /* For a prediction head, else 0: the width of the main backend's hidden rows, which it takes as its
-     * stream. */
+    /* For an MTP head, else 0: the width of the main model's hidden states, which are its input. */
     int hidden_width;
 } engine_draft;
 
@@ -65,7 +63,7 @@ int64_t engine_capacity(const engine *eng);
  * and gives both numbers. engine_submit() checks this too; call it first to tell this case from the others.
  */
 bool engine_check_length(const engine *eng, size_t prompt_size, int max_tokens, error *err);
-/* Its message. Claude Code, litellm and LangChain recognise a full context by these words. */
+/* The message of that error. Claude Code, litellm and LangChain recognise a full context by these words. */
 #define PROMPT_TOO_LONG                                                                                      \
     "prompt is too long: %zu tokens > %zu maximum; this model's maximum context length is %zu tokens"
 

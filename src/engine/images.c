@@ -107,8 +107,8 @@ bool images_advance(image_list *list, int from, error *err) {
 
 void images_describe(const image_list *list, int position, int rows, int32_t *tokens,
                      const float **input_embeds, int32_t *mrope_positions) {
-    int next = 0,
-        saved = 0; /* the first image that has not ended, and the places that those before it saved */
+    int next = 0;  /* the first image that has not ended */
+    int saved = 0; /* by how much the images before it leave M-RoPE positions behind token positions */
     for (int row = 0; row < rows; row++, position++, mrope_positions += ROPE_AXES) {
         for (; next < list->count && image_mark_end(&list->marks[next]) <= position; next++) {
             const image_mark *past = &list->marks[next];

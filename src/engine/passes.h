@@ -13,7 +13,7 @@ typedef struct passage {
 /* Sets the context, pool, states and outputs for `count` passages of up to `context` tokens. */
 void passes_fit_options(int context, size_t count, backend_options *options);
 
-/* Some consecutive prediction points. */
+/* The logits at some consecutive positions. */
 typedef struct scored_points {
     int count;
     const float *logits, *hidden;
@@ -29,10 +29,10 @@ bool passes_score(backend *runner, const passage *list, size_t count, const char
 typedef struct writing_rule {
     const char *label; /* for the progress */
     sample_params how; /* a token depends on this, its passage's index and its position alone */
-    /* NULL, or called after each drawn token. It may append tokens to the prompt, or cut the length. */
+    /* NULL, or called after each sampled token. It may append tokens to the prompt, or cut the length. */
     void (*after_token)(void *context, passage *p, size_t index);
     void *context;
 } writing_rule;
 
-/* Draws tokens onto each passage's prompt until that fills its length. */
+/* Samples tokens onto each passage's prompt until that fills its length. */
 bool passes_write(backend *runner, passage *list, size_t count, const writing_rule *rule, error *err);

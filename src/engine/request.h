@@ -27,18 +27,18 @@ typedef struct sampling {
     float presence_penalty, frequency_penalty; /* count generated tokens only, as OpenAI does */
     const token_bias *biases;
     size_t bias_count;
-    uint64_t
-        seed; /* a draw depends on this and on the token's index alone; system_random() for a fresh one */
+    uint64_t seed; /* a sampled token depends on this and on its index alone */
 } sampling;
 
 /* The model's general.sampling.* keys, where they are valid; otherwise temperature 1 and no filter. */
 sampling sampling_defaults(const metadata *meta);
 
-/* Makes an image's embeddings, if the engine finds that no cache has their state. */
+/* Makes an image's embeddings. The engine asks for them only if the prefix cache does not cover the image. */
 typedef struct image_source image_source;
 struct image_source {
     /* On the engine's thread: does one slice of the work, and sets *rows once all of it is done. They are one
-     * `batch.given` row a token, and last until the last release. An error fails only the request. */
+     * row of `batch.input_embeds` a token, and last until the last release. An error fails only the request.
+     */
     bool (*advance)(image_source *self, const float **rows, error *err);
     /* From any thread. */
     void (*retain)(image_source *self);
@@ -46,8 +46,8 @@ struct image_source {
 };
 
 /* prompt[start] and the height x width - 1 tokens after it stand for an image, row by row. If the first has
- * the rope place p, the one at (y, x) has (p, p + y, p + x), and the text goes on at p + max(height, width).
- */
+ * the M-RoPE position p, the one at (y, x) has (p, p + y, p + x), and the text goes on at p + max(height,
+ * width). */
 typedef struct image_span {
     int start, height, width;
     digest identity; /* of all that shapes the embeddings */

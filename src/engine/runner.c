@@ -79,7 +79,7 @@ static void add_part(runner *r, batch *work, const inflight_part *part) {
 }
 
 bool runner_submit(runner *r, scheduler *s, error *err) {
-    inflight_batch *next = &r->inflight_batches[(r->oldest + r->flying++) % r->depth];
+    inflight_batch *next = &r->inflight_batches[(r->oldest + r->in_flight++) % r->depth];
     *next = (inflight_batch){.plan = s->step, .started = system_seconds(), .parts = next->parts};
     batch work = {.segments = r->segments,
                   .tokens = r->tokens,
@@ -92,7 +92,7 @@ bool runner_submit(runner *r, scheduler *s, error *err) {
         next->parts[next->part_count] = part_of(seq);
         add_part(r, &work, &next->parts[next->part_count++]);
     }
-    next->drew = work.sampling_params != NULL;
+    next->samples = work.sampling_params != NULL;
     const backend_calls *calls = r->device->calls;
     if (!(calls->submit ? calls->submit(r->device, &work, err)
                         : calls->run(r->device, &work, &next->result, err)) ||
@@ -133,25 +133,26 @@ static void take_logits(runner *r, sequence *seq, int position, const float *log
         sequence_extend(seq, &event);
 }
 
-static void take_output(runner *r, const inflight_batch *landed, sequence *seq, int position, size_t output) {
-    const batch_result *result = &landed->result;
+static void take_output(runner *r, const inflight_batch *finished, sequence *seq, int position,
+                        size_t output) {
+    const batch_result *result = &finished->result;
     const float *logits = result->logits ? result->logits + output * (size_t)r->sampler.vocabulary : NULL;
-    /* A NaN in the stream reaches every logit, and would draw token 0 until the context is full. */
-    if ((logits && isnan(logits[0])) || (landed->drew && result->sampled[output] == SAMPLE_DAMAGED))
+    /* A NaN in the residual reaches every logit, and would sample token 0 until the context is full. */
+    if ((logits && isnan(logits[0])) || (finished->samples && result->sampled[output] == SAMPLE_DAMAGED))
         sequence_end(seq, FINISH_FAILED, NAN_FAILURE);
-    else if (landed->drew)
+    else if (finished->samples)
         sequence_extend(seq, &(engine_event){.token = result->sampled[output]});
     else
         take_logits(r, seq, position, logits);
 }
 
-/* Each token is drawn as it would be without a draft. The draft only decides whether the next row's logits
- * are for the tokens that really came. Returns how many of its tokens were right. */
-static int take_outputs(runner *r, const inflight_batch *landed, const inflight_part *part, size_t output) {
+/* Each token is sampled as it would be without a draft. The draft only decides whether the next row's logits
+ * are for the tokens that really came. Returns how many draft tokens were accepted. */
+static int take_outputs(runner *r, const inflight_batch *finished, const inflight_part *part, size_t output) {
     sequence *seq = part->seq;
     int before = seq->size, accepted = 0;
     for (int i = 0; i < part->outputs && seq->status != SEQUENCE_FINISHED; i++) {
-        take_output(r, landed, seq, part->first_output + i, output + (size_t)i);
+        take_output(r, finished, seq, part->first_output + i, output + (size_t)i);
         if (i >= seq->draft_count)
             continue;
         if (seq->size == before + i || seq->tokens[before + i] != seq->draft[i])
@@ -169,35 +170,35 @@ static void count_draft(runner *r, sequence *seq, int accepted) {
     r->accepted += (uint64_t)accepted;
     seq->counts.drafted += seq->draft_count;
     seq->counts.accepted += accepted;
-    if (seq->modelled.asked) {
-        seq->modelled.checked = MIN(accepted + 1, seq->draft_count);
-        seq->modelled.accepted = accepted;
+    if (seq->model_draft.asked) {
+        seq->model_draft.checked = MIN(accepted + 1, seq->draft_count);
+        seq->model_draft.accepted = accepted;
     }
     seq->draft_count = 0;
 }
 
 const inflight_batch *runner_collect(runner *r, scheduler *s, error *err) {
-    inflight_batch *landed = &r->inflight_batches[r->oldest];
+    inflight_batch *finished = &r->inflight_batches[r->oldest];
     r->oldest = (r->oldest + 1) % r->depth;
-    r->flying--;
-    if (r->device->calls->submit && !r->device->calls->collect(r->device, &landed->result, err))
+    r->in_flight--;
+    if (r->device->calls->submit && !r->device->calls->collect(r->device, &finished->result, err))
         return NULL;
     size_t output = 0, row = 0;
-    for (const inflight_part *part = landed->parts; part < landed->parts + landed->part_count; part++) {
+    for (const inflight_part *part = finished->parts; part < finished->parts + finished->part_count; part++) {
         sequence *seq = part->seq;
-        int accepted = take_outputs(r, landed, part, output);
+        int accepted = take_outputs(r, finished, part, output);
         int valid = part->rows - seq->draft_count + accepted;
         if (seq->draft_count) {
             scheduler_record(s, seq, part->position + valid, part->position + part->rows);
             count_draft(r, seq, accepted);
         }
         if (r->hidden_width)
-            drafter_remember(r->drafter, seq, landed->result.hidden + row * (size_t)r->hidden_width,
+            drafter_remember(r->drafter, seq, finished->result.hidden + row * (size_t)r->hidden_width,
                              part->position, valid);
         if (!--seq->in_flight && !sequence_rows_left(seq)) /* max_tokens is 0 */
             sequence_end(seq, FINISH_LENGTH, NULL);
         output += (size_t)part->outputs;
         row += (size_t)part->rows;
     }
-    return landed;
+    return finished;
 }

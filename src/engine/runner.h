@@ -20,7 +20,7 @@ typedef struct inflight_batch {
     double started;
     inflight_part *parts;
     int part_count;
-    bool drew;
+    bool samples;        /* the backend samples the tokens itself */
     batch_result result; /* at once, from a backend that runs one batch at a time */
 } inflight_batch;
 
@@ -28,7 +28,7 @@ typedef struct inflight_batch {
 typedef struct runner {
     backend *device;
     drafter *drafter; /* or NULL */
-    int hidden_width; /* if that is a head */
+    int hidden_width; /* if the drafter is an MTP head */
     sampler sampler;
     arena mem;
     segment *segments;
@@ -37,13 +37,14 @@ typedef struct runner {
     sample_params *sampling_params;
     float *allowed;                   /* a row of logits, as a grammar leaves it */
     inflight_batch *inflight_batches; /* a ring */
-    int depth, oldest, flying;
+    int depth, oldest, in_flight;
     uint64_t generated, drafted, accepted; /* tokens, in all */
 } runner;
 
 bool runner_init(runner *r, const engine_model *parts, error *err);
 void runner_free(runner *r);
-/* Starts the planned step, while fewer than `depth` are flying. Only a backend can fail, in both of these. */
+/* Starts the planned step, while fewer than `depth` are in flight. Only a backend can fail, in both of these.
+ */
 bool runner_submit(runner *r, scheduler *s, error *err);
 /* Finishes the oldest step, and returns it until the next is started. */
 const inflight_batch *runner_collect(runner *r, scheduler *s, error *err);

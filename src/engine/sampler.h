@@ -19,9 +19,9 @@ typedef struct history {
 
 /* ERROR_USAGE, naming the value that is out of range. */
 bool sampling_check(const sampling *how, int vocabulary, error *err);
-/* Whether penalties or biases change the logits, so that a backend can't draw by itself. */
+/* Whether penalties or biases change the logits, so that a backend cannot sample by itself. */
 bool sampling_adjusts(const sampling *how);
-/* The draw for the generated token with this index. */
+/* How to sample the generated token with this index. */
 sample_params sampling_at(const sampling *how, int index);
 
 bool sampler_init(sampler *s, int vocabulary, error *err);

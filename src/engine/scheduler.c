@@ -6,14 +6,14 @@
 
 /* The time that a step may spend on prompts: little while replies are streaming, and otherwise as much as
  * lets a cancellation or a new request be noticed within a second. */
-#define PREFILL_SECONDS_BESIDE_STREAMS 0.2
+#define PREFILL_SECONDS_BESIDE_DECODES 0.2
 #define PREFILL_SECONDS_ALONE 0.6
 
 enum {
     ROW_TILE = 16,         /* prefill comes in multiples of this, which suit the kernels */
     FIRST_ROWS = 64,       /* before any step was timed */
     DOUBLING_DEPTH = 4096, /* about where attention has doubled the cost of a row */
-    WORTH_WAITING = 32,    /* tokens that another sequence is about to compute */
+    WORTH_WAITING = 32,    /* the shortest shared prefix that is worth waiting for */
     SNAPSHOT_INTERVAL = 512,
     LEAST_PIPED_ROWS = 32, /* a prompt is not cut finer than this to fill a pipeline */
 };
@@ -37,7 +37,7 @@ void scheduler_stop(scheduler *s, sequence *seq) {
 }
 
 /* Preempts the youngest paused sequence or, failing that and if allowed, the youngest of all. One that is in
- * flight has to land first. */
+ * a batch in flight has to wait for its results. */
 static bool preempt(scheduler *s, bool only_paused) {
     sequence *victim = NULL;
     for (sequence *seq = s->list; seq; seq = seq->next)
@@ -87,8 +87,8 @@ static bool follows_another(scheduler *s, const sequence *seq) {
     return false;
 }
 
-/* Finds a place and room for all its tokens, and shares the full pages before the position that it returns:
- * that from which it goes on, or -1. Some pages are left for the others to grow into. */
+/* Makes room for all of a sequence's tokens, and shares the cached full pages of its prefix. Returns the
+ * position from which it goes on, or -1. Some pages are left for the running sequences to grow into. */
 static int find_room(scheduler *s, sequence *seq) {
     if (s->running == s->max_running && !preempt(s, true))
         return -1;
@@ -107,7 +107,8 @@ static int find_room(scheduler *s, sequence *seq) {
 }
 
 /* A page that matches only in part can't be shared, because this sequence will write the rest of it. It is
- * copied before more pages are taken: if it has to make room itself, it is its own copy. */
+ * copied before more pages are taken. If the pool evicts that very page to hold the copy, there is nothing to
+ * copy. */
 static bool start_running(scheduler *s, sequence *seq, int start, error *err) {
     page_table *table = &seq->table;
     int32_t source = pages_find_next(s->pool, table, seq->tokens, start).page;
@@ -188,11 +189,11 @@ static int grant(scheduler *s, sequence *seq, int most) {
     return rows;
 }
 
-/* The size of a step that already has its decode rows. */
-static int step_rows(const scheduler *s, int position, bool beside_streams, int share) {
-    double seconds = beside_streams ? PREFILL_SECONDS_BESIDE_STREAMS : PREFILL_SECONDS_ALONE;
+/* The number of rows for a step that already has its decode rows: chunked prefill fills the rest. */
+static int step_rows(const scheduler *s, int position, bool beside_decodes, int share) {
+    double seconds = beside_decodes ? PREFILL_SECONDS_BESIDE_DECODES : PREFILL_SECONDS_ALONE;
     double rows = s->work_seconds > 0 ? seconds / scheduler_row_seconds(s, position) : FIRST_ROWS;
-    rows = MAX(rows, s->device->least_prefill_rows / (beside_streams ? 2 : 1));
+    rows = MAX(rows, s->device->least_prefill_rows / (beside_decodes ? 2 : 1));
     int total = s->step.rows + (int)MIN(rows, share);
     total = MAX(total / ROW_TILE * ROW_TILE, s->step.rows + ROW_TILE);
     return MIN(total, s->device->max_rows);
@@ -206,24 +207,25 @@ static sequence *least_backlog(const scheduler *s) {
     return best;
 }
 
-/* The slowest batch sets a pipeline's pace, so each gets an even share. Returns whether there are any. */
-static bool plan_streams(scheduler *s, int depth, int flying) {
+/* Adds the decode rows. The slowest batch sets a pipeline's pace, so each gets an even share. Returns whether
+ * any sequence is decoding. */
+static bool plan_decodes(scheduler *s, int depth, int in_flight) {
     int decode_count = 0, ready = 0;
     for (sequence *seq = s->list; seq; seq = seq->next) {
         seq->rows = 0;
         decode_count += is_decoding(seq);
         ready += is_decoding(seq) && rows_possible(s, seq) > 0;
     }
-    int share = MIN(CEIL_DIV(decode_count, depth), CEIL_DIV(ready, depth - flying));
+    int share = MIN(CEIL_DIV(decode_count, depth), CEIL_DIV(ready, depth - in_flight));
     for (sequence *seq = s->list; seq && s->step.decode_count < share; seq = seq->next)
         if (is_decoding(seq))
             s->step.decode_count += grant(s, seq, s->device->max_rows - s->step.rows) > 0;
     return decode_count > 0;
 }
 
-void scheduler_plan(scheduler *s, int depth, int flying) {
+void scheduler_plan(scheduler *s, int depth, int in_flight) {
     s->step = (step_plan){0};
-    bool beside_streams = plan_streams(s, depth, flying);
+    bool beside_decodes = plan_decodes(s, depth, in_flight);
     int position = 0, decode_rows = s->step.rows;
     int64_t waiting_rows = 0;
     sequence *oldest = NULL;
@@ -238,9 +240,9 @@ void scheduler_plan(scheduler *s, int depth, int flying) {
     int share = s->device->max_rows;
     if (depth > 1)
         share = (int)MIN(share, MAX(CEIL_DIV(waiting_rows, depth), LEAST_PIPED_ROWS));
-    /* Short prompts go first, but the oldest always gets a share, so that a stream of them can't starve it.
-     */
-    int total = step_rows(s, position, beside_streams, share);
+    /* Short prompts go first, but the oldest always gets a quarter of the rows, so that they cannot starve
+     * it. */
+    int total = step_rows(s, position, beside_decodes, share);
     if (oldest)
         grant(s, oldest, CEIL_DIV(total - s->step.rows, 4));
     for (sequence *seq; s->step.rows < total && (seq = least_backlog(s));)

@@ -1,4 +1,5 @@
-/* The policy: which sequences hold pages and states, and how many rows each gets in the next step. */
+/* The policy of continuous batching: which sequences hold KV cache pages and states, and how many rows each
+ * gets in the next step. */
 #pragma once
 
 #include "engine/sequence.h"
@@ -26,8 +27,9 @@ typedef struct scheduler {
 /* Takes the snapshots that are due, and finds pages for the sequences that have grown and for those that
  * wait, preempting others if need be. Only the backend can fail. */
 bool scheduler_place(scheduler *s, error *err);
-/* Sets each sequence's `rows`, for one of `depth` batches of which `flying` are under way. */
-void scheduler_plan(scheduler *s, int depth, int flying);
+/* Sets each sequence's `rows` for the next batch. A pipeline takes `depth` batches at once, and has
+ * `in_flight` now. */
+void scheduler_plan(scheduler *s, int depth, int in_flight);
 /* Notes that a sequence was run up to `end`, and that the tokens before `valid` are its own. If its state
  * can't forget the rest, the whole run is undone. */
 void scheduler_record(scheduler *s, sequence *seq, int valid, int end);

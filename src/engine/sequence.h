@@ -9,14 +9,15 @@
 #include "engine/speculative/ngram_draft.h"
 #include "kvcache/disk_cache.h"
 
-/* About a draft that a second model makes, a token at a time. */
+/* The state of a draft that a draft model or MTP head makes, a token at a time. */
 typedef struct model_draft {
-    bool asked;                      /* for this step */
-    int checked, accepted;           /* of the last one's tokens, until the odds have learned from them */
-    acceptance_rate acceptance_rate; /* of any token */
-    float reach;                     /* the chance that all of its tokens so far are right */
-    float least_to_check, least_to_go_on; /* reaches, below which the time is not worth it */
-    float confidences[ENGINE_MAX_DRAFT];  /* the drafter's own probability of each token; -1 if unknown */
+    bool asked;                          /* it drafts in this step */
+    int checked, accepted;               /* of the last draft's tokens, until the rates are updated */
+    acceptance_rate acceptance_rate;     /* of any token */
+    float reach;                         /* the chance that all of its tokens so far are right */
+    float least_to_check;                /* the `reach` below which verifying a token does not pay */
+    float least_to_go_on;                /* and that below which drafting another does not */
+    float confidences[ENGINE_MAX_DRAFT]; /* the drafter's own probability of each token; -1 if unknown */
 } model_draft;
 
 typedef enum sequence_status {
@@ -43,7 +44,7 @@ typedef struct generation {
     buffer held;                      /* text that may be the start of a stop string */
     engine_event end;
 
-    /* The scheduler's. */
+    /* The scheduler owns these. */
     struct generation *next;
     page_table table;
     state_hold state;
@@ -53,18 +54,18 @@ typedef struct generation {
     bool is_long;  /* it has outgrown the backend's short_context */
     int steps;     /* that it has been in */
     int in_flight; /* of those, the ones whose results are still due */
-    int from_disk; /* tokens */
+    int from_disk; /* tokens that were restored */
     restore_progress restore;
-    int room;    /* in the mailbox, as of this step; 0 means paused */
+    int room;    /* for events in the mailbox, as of this step; 0 means paused */
     int backlog; /* the fewest rows that it, or a sequence that waits for its state, still needs */
     int rows;    /* in this step, without the draft */
 
-    /* Speculation's. */
+    /* Speculative decoding owns these. */
     int32_t draft[ENGINE_MAX_DRAFT];
     int draft_count; /* from the planning of a step until it is collected */
     ngram_draft ngram_draft;
-    model_draft modelled;
-    float *hidden; /* for a prediction head: the rows before table.filled and before the last token */
+    model_draft model_draft;
+    float *hidden; /* for an MTP head: the hidden states before table.filled and before the last token */
 } sequence;
 
 /* Checks and copies a request whose prompt fits in `context`. With `shared` it may use the prefix cache. */
@@ -91,7 +92,7 @@ static inline int sequence_rows_left(const sequence *seq) {
     return seq->size - seq->table.filled;
 }
 
-/* Its own, or past those the draft's. */
+/* One of its tokens or, past those, of its draft. */
 static inline int32_t sequence_token(const sequence *seq, int position) {
     return position < seq->size ? seq->tokens[position] : seq->draft[position - seq->size];
 }

@@ -59,9 +59,9 @@ static void hold(page_pool *pool, page *p) {
         leave_cache(pool, p);
 }
 
-/* Whoever holds a page holds its ancestors, and lets go of those later. So a page is never older than its
- * children, and the oldest is always a leaf. */
-static void let_go(page_pool *pool, page *p, bool keep) {
+/* A sequence that holds a page holds its ancestors too, and releases those later. So a page is never more
+ * recently used than its parent, and the LRU page is always a leaf. */
+static void release(page_pool *pool, page *p, bool keep) {
     if (--p->holders)
         return;
     pool->in_use--;
@@ -136,9 +136,9 @@ void pages_share(page_pool *pool, page_table *table, const int32_t *tokens, int 
         table->pages[table->count++] = next.page;
         table->filled += PAGE_TOKENS;
     }
-    if (next.tokens) { /* about to be copied, so it should be the last to make room */
+    if (next.tokens) { /* it is about to be copied, so it should be the last to be evicted */
         hold(pool, &pool->pages[next.page]);
-        let_go(pool, &pool->pages[next.page], true);
+        release(pool, &pool->pages[next.page], true);
     }
 }
 
@@ -160,7 +160,7 @@ static page **siblings_at(page_pool *pool, const page_table *table, int index) {
 
 /* For a page that has stopped growing: returns a sibling that holds all that it holds, or else drops the
  * cached siblings that it makes useless. */
-static page *settle(page_pool *pool, page *siblings, const page *p) {
+static page *deduplicate(page_pool *pool, page *siblings, const page *p) {
     for (page *other = siblings, *next; other; other = next) {
         next = other->sibling;
         int same = other == p ? 0 : common_prefix(other->tokens, p->tokens, MIN(other->size, p->size));
@@ -184,11 +184,11 @@ static void record_page(page_pool *pool, page_table *table, int index, const int
     }
     memcpy(p->tokens + p->size, tokens + p->size, (size_t)(size - p->size) * sizeof *tokens);
     p->size = size;
-    page *twin = size == PAGE_TOKENS ? settle(pool, *siblings, p) : NULL;
-    if (twin) {
-        hold(pool, twin);
-        let_go(pool, p, false);
-        table->pages[index] = number_of(pool, twin);
+    page *duplicate = size == PAGE_TOKENS ? deduplicate(pool, *siblings, p) : NULL;
+    if (duplicate) {
+        hold(pool, duplicate);
+        release(pool, p, false);
+        table->pages[index] = number_of(pool, duplicate);
     }
 }
 
@@ -205,8 +205,8 @@ void pages_release(page_pool *pool, page_table *table) {
     while (table->count) {
         page *p = &pool->pages[table->pages[--table->count]];
         bool partial = p->size > 0 && p->size < PAGE_TOKENS;
-        bool redundant = partial && settle(pool, *siblings_at(pool, table, table->count), p);
-        let_go(pool, p, p->size > 0 && !redundant);
+        bool redundant = partial && deduplicate(pool, *siblings_at(pool, table, table->count), p);
+        release(pool, p, p->size > 0 && !redundant);
     }
     table->filled = 0;
 }

@@ -1,7 +1,7 @@
-/* Which cache page holds what. The pages of a scope form a tree: each continues its parent by up to
- * PAGE_TOKENS tokens, so a path spells a sequence, and a lookup compares tokens, never hashes. Sequences
- * share full pages. A page that no sequence holds stays in the tree, as the prefix cache, until its memory is
- * needed. */
+/* The block manager of the paged KV cache. The pages of a namespace form a prefix tree: each continues its
+ * parent by up to PAGE_TOKENS tokens, so a path spells a sequence, and a lookup compares tokens, never
+ * hashes. Sequences share full pages. A page that no sequence holds stays in the tree, as the prefix cache,
+ * until LRU eviction takes it. */
 #pragma once
 
 #include "kvcache/cache_namespace.h"
@@ -15,7 +15,7 @@ typedef struct page_pool {
     struct page *oldest, *newest; /* the cached ones, by last use */
 } page_pool;
 
-/* One sequence's state. */
+/* One sequence's pages, in order. */
 typedef struct page_table {
     cache_namespace *cache_namespace; /* NULL if the state is never shared */
     int32_t *pages;                   /* with room for the sequence at its longest */
@@ -48,7 +48,7 @@ void pages_share(page_pool *pool, page_table *table, const int32_t *tokens, int 
 page_match pages_find_next(const page_pool *pool, const page_table *table, const int32_t *tokens, int limit);
 /* Whether a table could be extended to `size` positions, with `spare` pages left. */
 bool pages_suffice(const page_pool *pool, const page_table *table, int size, int spare);
-/* Extends it so. False, with nothing changed, unless the pages suffice. */
+/* Extends a table to `size` positions. False, with nothing changed, unless the pages suffice. */
 bool pages_reserve(page_pool *pool, page_table *table, int size);
 /* Notes that the table now holds the state of `filled` tokens, which others may use from here on. */
 void pages_record(page_pool *pool, page_table *table, const int32_t *tokens, int filled);

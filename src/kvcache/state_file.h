@@ -38,7 +38,7 @@ uint64_t state_name_start(const state_header *header, const cache_namespace *wit
 uint64_t state_name_extend(uint64_t name, const int32_t *tokens, int count);
 
 size_t state_file_size(const state_key *key);
-/* Replaces `image` with the file, and returns the place where its page goes; NULL if memory ran out. */
+/* Replaces `image` with the file's bytes, and returns where its page goes; NULL if memory ran out. */
 void *state_file_start(buffer *image, const state_key *key);
 /* Adds the checksum, once the page is in place. */
 void state_file_add_hash(buffer *image);

@@ -44,8 +44,8 @@ void states_free(state_pool *pool) {
     free(pool->slots);
 }
 
-/* The tokens that a snapshot saves, by its chance of being wanted. Thinning a long prompt's snapshots raises
- * the value of those that are left, so they stay spread out. */
+/* The tokens that a snapshot saves, times its chance of being wanted. Evicting one of a long prompt's
+ * snapshots raises the value of the next, so those that are left stay spread out. */
 static double value_of(const state_pool *pool, const snapshot *s) {
     return (double)(s->count - s->base) * s->worth / (double)(pool->clock - s->used + 1);
 }
@@ -60,7 +60,7 @@ static snapshot *least_valuable(state_pool *pool, const snapshot *spared) {
     return least;
 }
 
-/* The lowest empty state, because those that were never used cost no memory. */
+/* Takes the lowest empty state, because those that were never used cost no memory. */
 static int take(state_pool *pool, const snapshot *spared) {
     if (pool->held + pool->kept == pool->count)
         drop(pool, least_valuable(pool, spared));

@@ -1,5 +1,6 @@
-/* Which of a backend's states holds what. A running sequence advances one. A snapshot keeps another as it was
- * after some tokens, because a recurrent layer or a sliding window, unlike a page, can't be cut back. */
+/* Manages a backend's states, which hold what is not in the paged KV cache: recurrent layers and sliding
+ * windows. A running sequence advances one. A snapshot keeps a copy as it was after some tokens, because such
+ * a state, unlike pages, cannot be truncated to a prefix. */
 #pragma once
 
 #include "kvcache/pages.h"
@@ -8,7 +9,7 @@
 typedef enum snapshot_worth {
     WORTH_NOTHING = 0,
     WORTH_INTERVAL = 1,   /* wherever a step happened to end */
-    WORTH_CHECKPOINT = 8, /* where prompts are known, or likely, to part */
+    WORTH_CHECKPOINT = 8, /* where prompts are known, or likely, to diverge */
 } snapshot_worth;
 
 typedef struct snapshot {
@@ -19,7 +20,7 @@ typedef struct snapshot {
     int base;  /* the count of the snapshot that would serve if this one were gone */
     snapshot_worth worth;
     uint64_t used;
-    bool held; /* by a sequence, instead */
+    bool held; /* by a running sequence, and then it is no snapshot */
 } snapshot;
 
 typedef struct state_pool {

@@ -21,12 +21,12 @@ static bool uses_model(const session_options *options) {
 }
 
 /* A pipeline's hidden rows are on another machine. */
-static bool uses_head(const model *m, const session_options *options) {
+static bool uses_mtp(const model *m, const session_options *options) {
     return !uses_model(options) && !options->provider && model_has_mtp(m) &&
            draft_is_wanted(options, DRAFTS_MTP);
 }
 
-static sequence_bytes head_bytes(const model_shape *shape, int context, cache_type type) {
+static sequence_bytes mtp_bytes(const model_shape *shape, int context, cache_type type) {
     model_shape longer = *shape;
     longer.layers++;
     sequence_bytes with = shape_sequence_bytes(&longer, context, type);
@@ -37,11 +37,11 @@ static sequence_bytes head_bytes(const model_shape *shape, int context, cache_ty
 bool draft_measure(const model *m, const session_options *options, int context, uint64_t *weights,
                    sequence_bytes *cache, error *err) {
     sequence_bytes more = {0};
-    if (uses_head(m, options)) { /* its layer is in the file, but it packs the output matrix again */
+    if (uses_mtp(m, options)) { /* its layer is in the file, but it packs the output matrix again */
         const tensor *output =
             gguf_find_tensor(m->file, m->shape.tied ? "token_embd.weight" : "output.weight");
         *weights += output ? output->size : 0;
-        more = head_bytes(&m->shape, context, options->backend.cache);
+        more = mtp_bytes(&m->shape, context, options->backend.cache);
     } else if (uses_model(options) && !m->shape.pooling) {
         model *draft = model_open(options->draft_path, err);
         if (!draft)
@@ -59,7 +59,7 @@ bool draft_measure(const model *m, const session_options *options, int context, 
 uint64_t draft_gpu_bytes(model *m, const session_options *options) {
     backend_options like = options->backend;
     gpu_device gpu;
-    bool head = uses_head(m, options);
+    bool head = uses_mtp(m, options);
     if (m->shape.pooling || !(head || uses_model(options)) || !device_allows_gpu(&like) ||
         !gpu_open(&gpu, like.device, NULL))
         return 0;
@@ -111,7 +111,7 @@ bool draft_open(session *run, const session_options *options, error *err) {
         return open_draft_model(run, options->draft_path, err);
     if (insists && options->drafts == DRAFTS_MODEL)
         return fail_as(err, ERROR_USAGE, "--spec-type draft-simple needs a model; name one with --draft");
-    if (insists && options->drafts == DRAFTS_MTP && !uses_head(run->model, options))
+    if (insists && options->drafts == DRAFTS_MTP && !uses_mtp(run->model, options))
         return fail_as(err, ERROR_USAGE,
                        "%s has no multi-token-prediction head that can run here; use another --spec-type",
                        run->model->file->path);
@@ -124,7 +124,7 @@ static backend *start_main(session *run, const session_options *options, const b
         return options->provider->start(options->provider->context, wanted, err);
     backend_options own = *wanted;
     own.gpu_reserve = draft_gpu_bytes(run->model, options);
-    return (uses_head(run->model, options) ? model_start_keeping_hidden : model_start)(run->model, &own, err);
+    return (uses_mtp(run->model, options) ? model_start_keeping_hidden : model_start)(run->model, &own, err);
 }
 
 /* A pool that the CPU sized for the model alone would take more than its share of the memory once the drafter
@@ -136,7 +136,7 @@ static int64_t draft_pages(const session *run, const backend_options *wanted) {
     int context = main_device->context;
     sequence_bytes added = run->draft_model
                                ? shape_sequence_bytes(&run->draft_model->shape, context, wanted->cache)
-                               : head_bytes(&run->model->shape, context, wanted->cache);
+                               : mtp_bytes(&run->model->shape, context, wanted->cache);
     uint64_t here =
         MAX(main_device->page_bytes / MAX(main_device->depth, 1), 1); /* of a pipeline, one stage */
     int64_t pages = (int64_t)(main_device->page_count * here / (here + added.token * PAGE_TOKENS));
@@ -146,7 +146,7 @@ static int64_t draft_pages(const session *run, const backend_options *wanted) {
 bool draft_start_backends(session *run, const session_options *options, const backend_options *wanted,
                           engine_model *parts, error *err) {
     const backend *main_device = parts->device = run->device = start_main(run, options, wanted, err);
-    bool head = uses_head(run->model, options);
+    bool head = uses_mtp(run->model, options);
     if (!main_device || !(head || run->draft_model))
         return main_device != NULL;
     backend_options matching = *wanted;

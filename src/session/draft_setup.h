@@ -1,4 +1,4 @@
-/* Loads what drafts tokens for a runtime: a second model, or the model's own prediction head. */
+/* Loads what drafts tokens for a session: a draft model, or the model's own MTP head. */
 #pragma once
 
 #include "session/session.h"

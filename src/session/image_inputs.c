@@ -24,8 +24,8 @@ struct vision_encoder {
     pthread_mutex_t checking; /* a small file can hold a large picture, so only one is unpacked at a time */
 };
 
-/* It stays a file until the engine asks: most are in the prefix cache, having come with every earlier turn.
- */
+/* An image stays undecoded until the engine asks for its embeddings. Most never need that: a chat sends them
+ * again with every turn, so the prefix cache covers them. */
 typedef struct picture {
     image_source base;
     atomic_int holders;
@@ -130,39 +130,40 @@ static void release(image_source *base) {
     free(self);
 }
 
-static bool describe(image_span *out, vision_encoder *viewer, const void *file, size_t size, error *err) {
+static bool describe(image_span *out, vision_encoder *encoder, const void *file, size_t size, error *err) {
     image pixels;
-    pthread_mutex_lock(&viewer->checking);
+    pthread_mutex_lock(&encoder->checking);
     bool ok = image_decode(&pixels, file, size, err);
-    vision_grid grid = ok ? tower_grid(viewer->tower, pixels.height, pixels.width) : (vision_grid){0};
+    vision_grid grid = ok ? tower_grid(encoder->tower, pixels.height, pixels.width) : (vision_grid){0};
     image_free(&pixels);
-    pthread_mutex_unlock(&viewer->checking);
+    pthread_mutex_unlock(&encoder->checking);
     if (!ok)
         return false;
     *out = (image_span){.height = grid.height, .width = grid.width};
-    int32_t settings[] = {VISION_VERSION, tower_is_on_gpu(viewer->tower), grid.height, grid.width};
+    int32_t settings[] = {VISION_VERSION, tower_is_on_gpu(encoder->tower), grid.height, grid.width};
     sha256 hash = {0};
     sha256_add(&hash, settings, sizeof settings);
-    sha256_add(&hash, &viewer->weights, sizeof viewer->weights);
+    sha256_add(&hash, &encoder->weights, sizeof encoder->weights);
     sha256_add(&hash, file, size);
     return sha256_finish(&hash, &out->identity, err);
 }
 
-bool image_inputs_add(image_inputs *self, vision_encoder *viewer, const void *file, size_t size, buffer *text,
-                      error *err) {
+bool image_inputs_add(image_inputs *self, vision_encoder *encoder, const void *file, size_t size,
+                      buffer *text, error *err) {
     image_span added;
-    if (!describe(&added, viewer, file, size, err))
+    if (!describe(&added, encoder, file, size, err))
         return false;
     picture *kept = array_reserve(&self->images, self->images.count + 1) ? malloc(sizeof *kept + size) : NULL;
     if (!kept)
         return fail_memory(err);
-    *kept = (picture){.base = {advance, retain, release}, .holders = 1, .tower = viewer->tower, .size = size};
+    *kept =
+        (picture){.base = {advance, retain, release}, .holders = 1, .tower = encoder->tower, .size = size};
     memcpy(kept->file, file, size);
     added.source = &kept->base;
-    if (!self->viewer)
+    if (!self->encoder)
         snprintf(self->mark, sizeof self->mark, "image%016" PRIx64 "%016" PRIx64, system_random(),
                  system_random());
-    self->viewer = viewer;
+    self->encoder = encoder;
     buffer_printf(text, "%s%0*zx", self->mark, INDEX_DIGITS, self->images.count);
     self->images.items[self->images.count++] = added;
     self->tokens += (size_t)added.height * added.width;
@@ -199,10 +200,10 @@ static bool add_image_tokens(image_inputs *self, const char *digits, token_list 
     span.start = (int)out->count + 1;
     if (!array_reserve(out, out->count + count + 2) || !array_push(&self->spans, span))
         return fail_memory(err);
-    out->items[out->count++] = self->viewer->before;
+    out->items[out->count++] = self->encoder->before;
     for (size_t i = 0; i < count; i++)
-        out->items[out->count++] = self->viewer->piece;
-    out->items[out->count++] = self->viewer->after;
+        out->items[out->count++] = self->encoder->piece;
+    out->items[out->count++] = self->encoder->after;
     return true;
 }
 

@@ -6,7 +6,7 @@
 #include "engine/request.h"
 #include "model/vision/tower.h"
 
-/* A model's means to take images. Any number of threads may use one at once. */
+/* The vision tower and projector of a model. Any number of threads may use one at once. */
 typedef struct vision_encoder vision_encoder;
 
 /* Leaves *out NULL if the model takes no images; `why_not` then says so, as an ERROR_USAGE. `where` has
@@ -23,12 +23,12 @@ typedef struct image_inputs {
     ARRAY(image_span) images;
     ARRAY(image_span) spans; /* for engine_request: those of the last prompt that was encoded */
     size_t tokens;           /* of all the images */
-    const vision_encoder *viewer;
+    const vision_encoder *encoder;
 } image_inputs;
 
 /* Checks a PNG or JPEG file, keeps a copy, and appends its mark to `text`. */
-bool image_inputs_add(image_inputs *self, vision_encoder *viewer, const void *file, size_t size, buffer *text,
-                      error *err);
+bool image_inputs_add(image_inputs *self, vision_encoder *encoder, const void *file, size_t size,
+                      buffer *text, error *err);
 /* Drops all but the first `count` images. */
 void image_inputs_truncate(image_inputs *self, size_t count);
 /* Generations that were given its images keep them. */

@@ -17,7 +17,7 @@ typedef struct model_provider {
 
 /* Where drafts come from. */
 typedef enum draft_source {
-    DRAFTS_AUTO, /* the context, and the draft model or else the model's prediction head, if there is one */
+    DRAFTS_AUTO, /* n-grams, and the draft model or else the model's MTP head, if there is one */
     DRAFTS_NONE,
     DRAFTS_NGRAM,
     DRAFTS_MODEL,

@@ -44,8 +44,8 @@ typedef struct fake_setup {
 
 typedef struct fake_step {
     int rows, segments, outputs;
-    bool drew;
-    int flying; /* when it was submitted */
+    bool samples;
+    int in_flight; /* when it was submitted */
 } fake_step;
 
 typedef struct fake_engine {

@@ -86,13 +86,13 @@ static void a_pipeline_is_kept_full_with_even_batches(void **state) {
         fake_engine *fake = fake_open((fake_setup){.depth = depth, .options.no_ngram_draft = true});
         fake_check_together(fake, requests, 8);
         for (int step = 24; step < FAKE_LOGGED_STEPS; step++)
-            assert_true(fake->steps[step].rows == 8 / depth && fake->steps[step].flying == depth - 1);
+            assert_true(fake->steps[step].rows == 8 / depth && fake->steps[step].in_flight == depth - 1);
         fake_close(fake);
     }
     fake_engine *fake = fake_open((fake_setup){.depth = 3});
     fake_check(fake, fake_request(fake_prompt(1, 1000), 1000, 1));
     for (int step = 0; step < 15; step++)
-        assert_int_equal(fake->steps[step].flying, MIN(step, 2));
+        assert_int_equal(fake->steps[step].in_flight, MIN(step, 2));
     fake_close(fake);
 }
 
@@ -139,7 +139,7 @@ static void the_backend_samples_unless_logits_are_needed(void **state) {
     fake_check(fake, request);
     request.sampling.presence_penalty = 1;
     fake_check(fake, request);
-    assert_true(!fake->steps[0].drew && fake->steps[1].drew && !fake->steps[2].drew);
+    assert_true(!fake->steps[0].samples && fake->steps[1].samples && !fake->steps[2].samples);
     fake_close(fake);
 }
 

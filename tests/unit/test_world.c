@@ -26,12 +26,12 @@ static bool start(int *rank, int *size, error *err) {
     return true;
 }
 
-/* One pulse a round, and nothing else. */
+/* One heartbeat a round, and nothing else. */
 static bool probe(envelope *out, error *err) {
     (void)err;
     static bool found;
     found = !found;
-    *out = (envelope){found ? 1 : -1, TAG_PULSE, 1};
+    *out = (envelope){found ? 1 : -1, TAG_HEARTBEAT, 1};
     ticks += !found;
     return true;
 }

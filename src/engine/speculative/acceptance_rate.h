@@ -1,25 +1,25 @@
-/* How often a kind of guess has lately been right. */
+/* The acceptance rate of one kind of draft token: a moving average, smoothed toward a prior. */
 #pragma once
 
-#define ACCEPTANCE_PRIOR_TRIES 4.0f /* what the usual chance counts for */
-#define ACCEPTANCE_MEMORY 0.96f     /* what a try still counts for after the next one */
+#define ACCEPTANCE_PRIOR_TRIES 4.0f /* the weight of the prior, in tries */
+#define ACCEPTANCE_MEMORY 0.96f     /* the decay of earlier tries at each new one */
 
-/* A zeroed one gives the usual chance. */
+/* A zeroed one gives the prior. */
 typedef struct acceptance_rate {
     float hits, tries;
 } acceptance_rate;
 
-static inline float acceptance_rate_estimate(const acceptance_rate *o, float usual) {
-    return (o->hits + ACCEPTANCE_PRIOR_TRIES * usual) / (o->tries + ACCEPTANCE_PRIOR_TRIES);
+static inline float acceptance_rate_estimate(const acceptance_rate *o, float prior) {
+    return (o->hits + ACCEPTANCE_PRIOR_TRIES * prior) / (o->tries + ACCEPTANCE_PRIOR_TRIES);
 }
 
-/* Lets the chance drift back to the usual. */
+/* Lets the estimate drift back to the prior. */
 static inline void acceptance_rate_fade(acceptance_rate *o) {
     o->hits *= ACCEPTANCE_MEMORY;
     o->tries *= ACCEPTANCE_MEMORY;
 }
 
-/* `hit` is 1, 0, or the chance of a guess that was not checked. */
+/* `hit` is 1, 0, or the estimated chance of a token that was not verified. */
 static inline void acceptance_rate_add(acceptance_rate *o, float hit) {
     acceptance_rate_fade(o);
     o->hits += hit;

@@ -74,7 +74,8 @@ static void add_member(drafter *self, batch *work, sequence *seq, int index) {
     self->members[work->segment_count] = seq;
     self->segments[work->segment_count++] =
         (segment){end - start, start, seq->table.pages, seq->state.index, seq->size};
-    /* With the noise that the model's own draw will have, the two agree wherever their odds are close. */
+    /* With the same Gumbel noise as the main model's, the two sample the same token wherever their
+     * probabilities are close. */
     self->sampling_params[work->output_count] =
         sampling_at(&seq->request.sampling, seq->counts.generated + index);
     self->outputs[work->output_count++] = work->rows - 1;
@@ -106,7 +107,7 @@ bool drafter_draft(drafter *self, sequence *list, int index, error *err) {
     for (int i = 0; i < work.segment_count; i++) {
         sequence *seq = self->members[i];
         seq->draft[index] = shared_token(self, result.sampled[i]);
-        seq->modelled.confidences[index] = confidence_of(self, &result, i);
+        seq->model_draft.confidences[index] = confidence_of(self, &result, i);
         if (self->width)
             copy_rows(self, seq->hidden + self->width, result.hidden + (size_t)i * self->width, 1);
     }

@@ -1,5 +1,6 @@
-/* A second model that proposes tokens: a smaller one, or the model's own multi-token-prediction head. It sees
- * every batch and uses the model's page and state numbers, so the caches serve it without knowing of it. */
+/* A second model that proposes tokens: a smaller one, or the model's own multi-token prediction (MTP) head.
+ * It runs every batch and uses the main model's page and state numbers, so prefix caching covers its KV cache
+ * too. */
 #pragma once
 
 #include "engine/sequence.h"
@@ -10,14 +11,14 @@ drafter *drafter_create(const engine_model *parts, error *err);
 /* NULL is fine. */
 void drafter_destroy(drafter *self);
 
-/* Of one drafted token; 0 before any was timed. */
+/* The time that drafting one token takes; 0 before any was timed. */
 double drafter_step_seconds(const drafter *self);
 
 static inline bool drafter_is_asked(const sequence *seq, int index) {
-    return seq->rows && seq->modelled.asked && index < seq->draft_count;
+    return seq->rows && seq->model_draft.asked && index < seq->draft_count;
 }
 
-/* Draws token number `index` of each planned draft that asks for it. */
+/* Samples token number `index` of each planned draft that asks for it. */
 bool drafter_draft(drafter *self, sequence *list, int index, error *err);
 /* After a sequence's draft: takes the drafter's part of the state back from the backup, if there is one. */
 bool drafter_undo(drafter *self, const sequence *seq, error *err);

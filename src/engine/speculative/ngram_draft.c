@@ -6,7 +6,7 @@
 
 enum {
     CHAINS = 1 << 12,
-    CANDIDATES = 64, /* the latest places of a pair that are compared */
+    CANDIDATES = 64, /* how many of the latest occurrences of a pair are compared */
     LEAST_MATCH = 2,
     LONGEST_COMPARED = 32,
 };

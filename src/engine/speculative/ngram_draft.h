@@ -1,5 +1,6 @@
-/* Drafts from a sequence's own tokens: what followed the longest earlier match of its end. Every guess is
- * scored, drafted or not, so the odds follow the text at no cost. */
+/* N-gram drafts, also called prompt lookup: the tokens that followed the longest earlier match of the
+ * sequence's end. Every guess is scored, drafted or not, so the acceptance rates follow the text at no cost.
+ */
 #pragma once
 
 #include <stdbool.h>

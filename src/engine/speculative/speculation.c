@@ -4,8 +4,8 @@
 
 /* Costs are in units of the time that a sequence's token takes in a plain step. */
 #define USUAL_ROW_COST 0.25
-#define PRIOR_ROWS 8.0     /* what a guess at that cost counts for, beside measured rows */
-#define TIMING_MEMORY 0.99 /* what those still count for after each step */
+#define PRIOR_ROWS 8.0     /* the weight of that prior, in measured rows */
+#define TIMING_MEMORY 0.99 /* the decay of measured rows after each step */
 #define LEAST_ROW_COST 0.04
 #define REPLAY_FACTOR 1.5 /* with recurrent layers, the good part of a bad draft is computed twice */
 #define LEAST_GAIN 1.05   /* below this, the estimates' errors would decide */
@@ -14,14 +14,14 @@
 
 enum {
     DEFAULT_DRAFT = 16,
-    MOST_REPLAYED = 4,  /* rows, for a step to carry another draft */
-    MEASURE_EVERY = 64, /* steps with drafts, one goes without */
+    MOST_REPLAYED = 4,  /* with more rows to recompute than this, a sequence gets no new draft */
+    MEASURE_EVERY = 64, /* after this many steps with drafts, one goes without */
 };
 
 speculator speculator_of(const engine_options *options, drafter *model) {
     int most = MIN(options->max_draft > 0 ? options->max_draft : DEFAULT_DRAFT, ENGINE_MAX_DRAFT);
     return (speculator){
-        .looks_up = !options->no_ngram_draft, .model = model, .least = options->min_draft, .most = most};
+        .uses_ngrams = !options->no_ngram_draft, .model = model, .least = options->min_draft, .most = most};
 }
 
 typedef struct offer {
@@ -47,8 +47,9 @@ static bool needs_backup(const scheduler *s) {
     return s->states->count && !s->store->state_rewind;
 }
 
-/* Near 1 when the step is bound by arithmetic already, and then no draft pays. A prompt's rows give only a
- * first guess: in a small step a row may hide behind the reading of the weights, or bring in more experts. */
+/* The cost of verifying one draft token. It is near 1 when the step is compute-bound already, and then no
+ * draft pays. Prefill's cost a row is only a first guess: in a small step a row may hide behind the reading
+ * of the weights, or bring in more experts. */
 static double row_cost(const speculator *self, const scheduler *s, const sequence *seq) {
     double cost = USUAL_ROW_COST, prompt_row = scheduler_row_seconds(s, seq->size);
     if (self->plain_seconds > 0) {
@@ -79,11 +80,12 @@ static void learn_from_last_draft(speculator *self, model_draft *last) {
         acceptance_rate_add(&self->by_confidence[class_of(last->confidences[i])], i < last->accepted);
     }
     if (!last->checked)
-        acceptance_rate_fade(&last->acceptance_rate); /* so that a drafter that rests is tried again */
+        acceptance_rate_fade(&last->acceptance_rate); /* so that an idle drafter is tried again */
     last->checked = 0;
 }
 
-/* Its count leaves room for a drafter that turns out to be sure of itself. */
+/* The count is larger than the best on average, so that a confident drafter can go on. judge_token() cuts it.
+ */
 static offer drafter_offer(speculator *self, model_draft *next, int most, double cost) {
     learn_from_last_draft(self, next);
     float chances[ENGINE_MAX_DRAFT], chance = acceptance_rate_estimate(&next->acceptance_rate, USUAL_CHANCE);
@@ -118,23 +120,23 @@ static void set_draft_count(scheduler *s, sequence *seq, int count) {
 static bool add_draft(speculator *self, scheduler *s, sequence *seq, error *err) {
     int most = longest_draft(self, s, seq), found = 0;
     float chances[ENGINE_MAX_DRAFT];
-    if (self->looks_up && most > 0)
+    if (self->uses_ngrams && most > 0)
         found = ngram_draft_propose(&seq->ngram_draft, seq->tokens, seq->size,
                                     seq->counts.prompt + seq->request.max_tokens, most, seq->draft, chances);
     double cost = row_cost(self, s, seq);
     offer best = best_offer(chances, found, self->least, cost);
-    offer other = self->model ? drafter_offer(self, &seq->modelled, most, cost) : (offer){0};
-    seq->modelled.asked = other.count && (!best.count || other.speed > best.speed);
-    int count = seq->modelled.asked ? other.count : best.count;
+    offer other = self->model ? drafter_offer(self, &seq->model_draft, most, cost) : (offer){0};
+    seq->model_draft.asked = other.count && (!best.count || other.speed > best.speed);
+    int count = seq->model_draft.asked ? other.count : best.count;
     if (!count || !pages_reserve(s->pool, &seq->table, seq->size + count))
         return true;
     set_draft_count(s, seq, count);
     return !needs_backup(s) || states_back_up(s->states, &seq->state, err);
 }
 
-/* The length of a draft, now that the drafter has drawn its token number `index`. */
+/* The length of a draft, now that the drafter has sampled its token number `index`. */
 static int judge_token(const speculator *self, sequence *seq, int index) {
-    model_draft *draft = &seq->modelled;
+    model_draft *draft = &seq->model_draft;
     int kind = class_of(draft->confidences[index]);
     float chance = acceptance_rate_estimate(&self->by_confidence[kind], classes[kind].chance);
     draft->reach *= chance;
@@ -190,7 +192,7 @@ void speculator_measure(speculator *self, const step_plan *step, double seconds)
     }
     if (step->prefill_rows || extra)
         return;
-    /* A step can be slow by accident, but not fast. */
+    /* Noise only ever slows a step, so the estimate falls at once and rises slowly. */
     bool comparable = step->rows == self->plain_rows && seconds > self->plain_seconds;
     self->plain_seconds =
         comparable ? MIN(0.75 * self->plain_seconds + 0.25 * seconds, 1.25 * self->plain_seconds) : seconds;

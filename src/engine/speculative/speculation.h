@@ -1,4 +1,5 @@
-/* Which drafts a step verifies: those that are expected to save more time than their rows cost. */
+/* Speculative decoding's policy. A step verifies the drafts that are expected to save more time than their
+ * rows cost. */
 #pragma once
 
 #include "engine/scheduler.h"
@@ -9,13 +10,13 @@ enum {
 };
 
 typedef struct speculator {
-    bool looks_up;
+    bool uses_ngrams;
     drafter *model;                                    /* or NULL */
     acceptance_rate by_confidence[CONFIDENCE_CLASSES]; /* of its tokens */
     int least, most;                                   /* tokens in a draft */
     double plain_seconds;                              /* of a step that only decodes, */
     int plain_rows;                                    /* with this many rows; 0 at first */
-    int since_plain;                                   /* steps */
+    int since_plain;                                   /* steps since one without drafts */
     double extra_seconds, extra_rows;                  /* that drafts have lately added to such steps */
 } speculator;
 
