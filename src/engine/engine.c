@@ -275,6 +275,20 @@ static void free_engine(engine *eng) {
     free(eng);
 }
 
+/* Saved pages hold the drafter's keys and values too, and its device may lay them out otherwise next time. */
+static bool open_disk_cache(engine *eng, const engine_options *options, error *err) {
+    const engine_model *parts = &eng->parts;
+    const backend *draft = parts->draft.device;
+    digest both[2] = {parts->weights}, identity = parts->weights;
+    if (draft && !(sha256_bytes(draft->profile, strlen(draft->profile), &both[1], err) &&
+                   sha256_bytes(both, sizeof both, &identity, err)))
+        return false;
+    state_header header = state_header_of(parts->store, parts->device->profile, identity);
+    eng->disk = disk_cache_open(options->cache_dir, options->cache_size, header, &eng->pool, &eng->states,
+                                &eng->wakeup, err);
+    return eng->disk != NULL;
+}
+
 static bool start(engine *eng, const engine_options *options, error *err) {
     backend *store = eng->parts.store;
     uint64_t memory = options->snapshot_memory;
@@ -284,13 +298,8 @@ static bool start(engine *eng, const engine_options *options, error *err) {
         !runner_init(&eng->runner, &eng->parts, err))
         return false;
     eng->speculator = speculator_of(options, eng->runner.drafter);
-    if (options->cache_dir && eng->shares_states) {
-        state_header header = state_header_of(store, eng->parts.device->profile, eng->parts.weights);
-        eng->disk = disk_cache_open(options->cache_dir, options->cache_size, header, &eng->pool, &eng->states,
-                                    &eng->wakeup, err);
-        if (!eng->disk)
-            return false;
-    }
+    if (options->cache_dir && eng->shares_states && !open_disk_cache(eng, options, err))
+        return false;
     int status = pthread_create(&eng->thread, NULL, engine_thread, eng);
     return status == 0 || fail(err, "cannot start the engine's thread: %s", strerror(status));
 }

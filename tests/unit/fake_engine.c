@@ -39,6 +39,7 @@ static engine_draft add_draft(fake_engine *fake) {
     fake_setup setup = fake->setup;
     setup.states = setup.draft_has_states ? (setup.states ? setup.states : 16) : 0;
     setup.depth = 0;
+    setup.profile = setup.draft_profile;
     fake->draft = fake_backend_create(setup);
     fake->draft->is_draft = true;
     fake->store = chain_create(&fake->draft->base, &fake->base, NULL);

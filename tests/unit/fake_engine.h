@@ -29,7 +29,7 @@ typedef struct fake_setup {
     int pages, max_rows, max_outputs;
     bool needs_whole_input;
     uint64_t weights;
-    const char *profile;
+    const char *profile, *draft_profile;
     size_t page_padding;
     const int32_t *script; /* if set, script[p + 1] is by far the most likely token after position p */
     float script_logit;    /* 0: 100. About 13 makes it likely but not sure. */

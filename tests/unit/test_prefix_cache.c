@@ -140,7 +140,12 @@ static uint64_t bytes_in(fake_setup setup) {
 
 static void other_weights_layouts_and_profiles_miss(void **state) {
     (void)state;
-    fake_setup setups[] = {{0}, {.weights = 1}, {.profile = "fake avx2"}, {.page_padding = 8}};
+    fake_setup setups[] = {{0},
+                           {.weights = 1},
+                           {.profile = "fake avx2"},
+                           {.page_padding = 8},
+                           {.drafts = FAKE_DRAFT_MODEL},
+                           {.drafts = FAKE_DRAFT_MODEL, .draft_profile = "fake gpu"}};
     for (int round = 0; round < 2; round++)
         for (size_t i = 0; i < COUNT_OF(setups); i++) {
             setups[i].options.cache_dir = scratch_path("profiles");
