@@ -183,19 +183,6 @@ static void build_attention(op_builder *p, const void *how) {
     add_attention(p, c->heads, c->rope);
 }
 
-/* A card with 99 KB of shared memory must refuse heads of 512, and nothing else. */
-static bool has_shared_memory_for(const attention_case *c) {
-    op_builder p = {0};
-    build_attention(&p, c);
-    gpu_needs needs;
-    error err;
-    bool fits = cuda.module->measure(&p.prog, &(backend_options){.context = 64}, NULL, &needs, &err);
-    if (!fits)
-        assert_fails(fits, &err, "up to 256, not 512");
-    arena_free(&p.mem);
-    return fits;
-}
-
 static void attention_matches(void **state) {
     (void)state;
     need_gpu();
@@ -204,8 +191,6 @@ static void attention_matches(void **state) {
     for (size_t i = 0; i < COUNT_OF(attention_cases) * COUNT_OF(modes); i++) {
         size_t which = i / COUNT_OF(modes), mode = i % COUNT_OF(modes);
         if (attention_cases[which].bidirectional && modes[mode].cache != CACHE_F16)
-            continue;
-        if (!has_shared_memory_for(&attention_cases[which]))
             continue;
         pair *both = start_pair(modes[mode], build_attention, &attention_cases[which]);
         snprintf(both->name, sizeof both->name, "attention case %zu, mode %zu", which, mode);

@@ -1,6 +1,6 @@
-/* Attention over the paged cache. Long segments go through attend_tiles(), where many queries share each
- * page. Other rows go through attend_alone(), where many blocks share a row's pages; its bits depend only on
- * the row's own sequence and the number of splits. */
+/* Attention over the paged KV cache. Long segments go through attend_tiles(), where many queries share each
+ * page (FlashAttention). Other rows go through attend_alone(), where many blocks divide a row's pages (flash
+ * decoding); its bits depend only on the row's own sequence and the number of splits. */
 #include <type_traits>
 
 #include "backend/cuda/kernels/softmax.cuh"
@@ -28,8 +28,8 @@ DEVICE int last_visible(const attention &work, const batch_row &at, int later = 
     return work.bidirectional ? at.end - 1 : at.position + later;
 }
 
-DEVICE int first_visible_page(const attention &work, int position) {
-    return max(0, position + 1 - (int)window_of(work)) / PAGE_TOKENS;
+DEVICE int first_visible(const attention &work, int position) {
+    return max(0, position + 1 - (int)window_of(work));
 }
 
 DEVICE half_bits *result_row(const attention &work, int row) {
@@ -87,8 +87,8 @@ __global__ void __launch_bounds__(PREPARE_THREADS) prepare_heads(const __grid_co
     int row = blockIdx.x, index = (blockIdx.y * PREPARE_THREADS + threadIdx.x) / WARP;
     int query = min(index, input_heads(work) - 1) - (input_heads(work) - work.heads);
     int is_value = index % 2, kv_head = index / 2;
-    if (index == 0)
-        clear_padding(result_row(work, row), work.heads * work.head_size, threadIdx.x, WARP);
+    batch_row at = work.rows[row];
+    uint8_t *cached = cached_head(work, at, at.position, min(kv_head, work.kv_heads - 1));
     warp_head<D> prepared(work, row, query >= 0 ? query : work.heads + is_value * work.kv_heads + kv_head);
     if (__syncthreads_or(query < 0 && is_value && !prepared.fits_f16()))
         prepared.fill(query < 0 && is_value ? 0 : NAN);
@@ -97,15 +97,16 @@ __global__ void __launch_bounds__(PREPARE_THREADS) prepare_heads(const __grid_co
     if (query >= 0) {
         half_bits *out = work.queries + ((size_t)row * work.heads + query) * D;
         prepared.each([&](int k, half_bits value) { out[k] = value; });
+        if (query == 0)
+            clear_padding(result_row(work, row), work.heads * work.head_size, threadIdx.x % WARP, WARP);
         return;
     }
-    batch_row at = work.rows[row];
-    prepared.store(cached_head(work, at, at.position, kv_head),
-                   is_value * PAGE_TOKENS + at.position % PAGE_TOKENS, work.cache_bits);
+    prepared.store(cached, is_value * PAGE_TOKENS + at.position % PAGE_TOKENS, work.cache_bits);
 }
 
-/* Pages first, first + step, ... of one head, passing through shared memory. */
-template <int D, int Threads> struct page_stream {
+/* Pages first, first + step, ... of one head, passing through shared memory. If `Keys` is less than a page's,
+ * each piece of that size counts as a page. */
+template <int D, int Threads, int Keys = PAGE_TOKENS> struct page_queue {
     const attention &work;
     shared_rows<D> memory;
     const batch_row &row;
@@ -113,15 +114,16 @@ template <int D, int Threads> struct page_stream {
     int end; /* positions from here on read as zeros */
 
     DEVICE int position_of(int i) const {
-        return (first + i * step) * PAGE_TOKENS;
+        return (first + i * step) * Keys;
     }
     DEVICE shared_rows<D> page(int i) const {
-        return memory.after(i % STAGES<D> * 2 * PAGE_TOKENS);
+        return memory.after(i % STAGES<D> * 2 * Keys);
     }
     DEVICE void fetch(int i) const {
         if (i < count)
-            fetch_page<D, Threads>(page(i), cached_head(work, row, position_of(i), kv_head),
-                                   end - position_of(i), work.cache_bits);
+            fetch_page<D, Threads, Keys>(page(i), cached_head(work, row, position_of(i), kv_head),
+                                         Keys < PAGE_TOKENS ? position_of(i) % PAGE_TOKENS : 0,
+                                         end - position_of(i), work.cache_bits);
         end_copy_group();
     }
     DEVICE void start() const {
@@ -141,8 +143,8 @@ template <int D, int Threads> struct page_stream {
     }
 };
 
-/* Blocks for each tile of rows and each head of keys. Queries are counted row by row over the heads that
- * share keys. */
+/* The blocks for each tile of rows and each KV head. Queries are counted row by row over the heads of a GQA
+ * group. */
 template <int D> HOST_AND_DEVICE int tile_blocks(const attention &work) {
     return work.heads / work.kv_heads * (TILE_ROWS / TILE_QUERIES<D>);
 }
@@ -172,8 +174,9 @@ __global__ void __launch_bounds__(TILE_THREADS<D>, 2 / TILE_SHARES<D>)
     const batch_row &start = work.rows[tile.first];
     int lowest = last_visible(work, start, row_of(0)),
         highest = last_visible(work, start, row_of(QUERIES - 1));
-    int first_page = first_visible_page(work, lowest), page_count = highest / PAGE_TOKENS - first_page + 1;
-    page_stream<D, THREADS> pages = {
+    int first_page = first_visible(work, lowest) / PAGE_TOKENS,
+        page_count = highest / PAGE_TOKENS - first_page + 1;
+    page_queue<D, THREADS> pages = {
         work, queries.after(QUERIES), start, kv_head, first_page, 1, page_count, highest + 1};
     pages.start();
 
@@ -208,11 +211,12 @@ DEVICE bool stores_own(const attention &work) {
     return work.independent && !work.shared_kv;
 }
 
-/* One block's share of a lone row: some heads that share keys, and every `splits`-th page. */
-template <int D> struct lone_block {
-    static constexpr int QUARTERS = 4; /* of a page; two warps take each, and half of the values each */
-    static constexpr int QUARTER_KEYS = PAGE_TOKENS / QUARTERS, SIZE = partial_result<D>::SIZE;
-    static constexpr int BYTES = (BLOCK_HEADS + 8 + STAGES<D> * 2 * PAGE_TOKENS) * D * sizeof(half_bits);
+/* One block's part of a lone row: some heads of a GQA group, and every `splits`-th page. */
+template <int D, int Keys> struct lone_block {
+    /* A page is cut into slices of keys. The warps that share a slice divide the values' dimensions. */
+    static constexpr int SLICE_KEYS = 16, SLICES = Keys / SLICE_KEYS, DIMS = D * SLICES * WARP / LONE_THREADS;
+    static constexpr int SIZE = partial_result<D>::SIZE;
+    static constexpr int BYTES = (BLOCK_HEADS + 8 + STAGES<D> * 2 * Keys) * D * sizeof(half_bits);
 
     const attention &work;
     shared_rows<D> queries; /* then the row's own key and value, then pages */
@@ -244,31 +248,30 @@ template <int D> struct lone_block {
     DEVICE void insert_own(shared_rows<D> page) const {
         int own = threadIdx.x / (D / 8), unit = threadIdx.x % (D / 8);
         if (own < 2)
-            *page.unit(own * PAGE_TOKENS + at.position % PAGE_TOKENS, unit) =
-                *queries.unit(BLOCK_HEADS + own, unit);
+            *page.unit(own * Keys + at.position % Keys, unit) = *queries.unit(BLOCK_HEADS + own, unit);
         __syncthreads();
     }
 
-    /* Leaves a partial result for each head and quarter in `out`, which is all of the shared memory. */
-    DEVICE void attend(const page_stream<D, LONE_THREADS> &pages, float *out) const {
-        int warp = threadIdx.x / WARP, quarter = warp % QUARTERS, first_dim = warp / QUARTERS * (D / 2);
-        running_softmax<D, 1, QUARTER_KEYS, D / 2> softmax;
+    /* Leaves a partial result for each head and slice in `out`, which is all of the shared memory. */
+    DEVICE void attend(const page_queue<D, LONE_THREADS, Keys> &pages, float *out) const {
+        int warp = threadIdx.x / WARP, slice = warp % SLICES, first_dim = warp / SLICES * DIMS;
+        running_softmax<D, 1, SLICE_KEYS, DIMS> softmax;
         pages.each([&](shared_rows<D> page, int position) {
-            if (stores_own(work) && at.position - position < PAGE_TOKENS)
+            if (stores_own(work) && at.position - position < Keys)
                 insert_own(page);
-            softmax.score(queries, page.after(quarter * QUARTER_KEYS));
+            softmax.score(queries, page.after(slice * SLICE_KEYS));
             UNROLL
             for (int q = 0; q < 2; q++)
-                softmax.mask(q, last_visible(work, at) - position - quarter * QUARTER_KEYS, window_of(work));
+                softmax.mask(q, last_visible(work, at) - position - slice * SLICE_KEYS, window_of(work));
             softmax.weigh(work.scale * LOG2_E);
-            softmax.add_values(page.after(PAGE_TOKENS + quarter * QUARTER_KEYS), first_dim);
+            softmax.add_values(page.after(Keys + slice * SLICE_KEYS), first_dim);
         });
         if (work.cache_bits == 4)
             softmax.rotate();
         UNROLL
         for (int q = 0; q < 2; q++) {
             int head = softmax.lane / 4 + 8 * q;
-            float *to = out + (head * QUARTERS + quarter) * SIZE, total = softmax.whole_total(q);
+            float *to = out + (head * SLICES + slice) * SIZE, total = softmax.whole_total(q);
             if (head >= heads)
                 continue;
             softmax.each_result(q, [&](int k, float2 pair) { *(float2 *)(to + first_dim + k) = pair; });
@@ -291,10 +294,10 @@ template <int D> struct lone_block {
         return __syncthreads_or(last);
     }
 
-    DEVICE void finish(const float *quarters) const {
+    DEVICE void finish(const float *slices) const {
         float *partials = work.partials + ((size_t)lone * work.heads + first_head) * work.splits * SIZE;
         for (int i = 2 * threadIdx.x; i < heads * D; i += 2 * LONE_THREADS) {
-            partial_result<D> mine(quarters + i / D * QUARTERS * SIZE, QUARTERS, SIZE, i % D);
+            partial_result<D> mine(slices + i / D * SLICES * SIZE, SLICES, SIZE, i % D);
             if (splits == 1)
                 put_result(work, row, first_head + i / D, i % D, mine.pair, 1 / mine.total);
             else
@@ -309,7 +312,7 @@ template <int D> struct lone_block {
     }
 };
 
-template <int D>
+template <int D, int Keys>
 __global__ void __launch_bounds__(LONE_THREADS, D <= 256 ? 2 : 1)
     attend_alone(const __grid_constant__ attention work) {
     extern __shared__ __align__(128) uint4 shared[];
@@ -317,43 +320,43 @@ __global__ void __launch_bounds__(LONE_THREADS, D <= 256 ? 2 : 1)
     int skipped = blockIdx.x / work.kv_heads * BLOCK_HEADS, lone = blockIdx.y, split = blockIdx.z;
     int row = work.lone_rows[lone];
     batch_row at = work.rows[row];
-    int last = last_visible(work, at), first_page = first_visible_page(work, last);
-    int page_count = last / PAGE_TOKENS - first_page + 1;
+    int last = last_visible(work, at), first_page = first_visible(work, last) / Keys;
+    int page_count = last / Keys - first_page + 1;
     int splits = min(work.splits, CEIL_DIV(page_count, STAGES<D>));
     if (split >= splits)
-        return; /* the first split awaits earlier kernels for it */
+        return; /* it need not wait for earlier kernels, since the first split does */
 
     shared_rows<D> queries = {shared};
-    lone_block<D> block = {
+    lone_block<D, Keys> block = {
         work,  queries, lone, row, kv_head, kv_head * group + skipped, min(group - skipped, BLOCK_HEADS),
         split, splits,  at};
-    page_stream<D, LONE_THREADS> pages = {work,
-                                          queries.after(BLOCK_HEADS + 8),
-                                          at,
-                                          kv_head,
-                                          first_page + split,
-                                          splits,
-                                          CEIL_DIV(page_count - split, splits),
-                                          last + !stores_own(work)};
+    page_queue<D, LONE_THREADS, Keys> pages = {work,
+                                               queries.after(BLOCK_HEADS + 8),
+                                               at,
+                                               kv_head,
+                                               first_page + split,
+                                               splits,
+                                               CEIL_DIV(page_count - split, splits),
+                                               last + !stores_own(work)};
     for (int i = block.heads * D / 8 + threadIdx.x; i < BLOCK_HEADS * D / 8; i += LONE_THREADS)
         shared[i] = {};
     preload_argument(work);
     if (threadIdx.x < 3 * WARP && work.norms[threadIdx.x / WARP].weight)
         prefetch(work.norms[threadIdx.x / WARP].weight + threadIdx.x % WARP * work.head_size / WARP);
     uint8_t *cached = cached_head(work, at, at.position, kv_head);
-    /* Earlier batches wrote all that a row which stores its own key has to fetch. */
+    /* A row that stores its own key reads only what earlier batches wrote, so it can fetch before waiting. */
     if (!stores_own(work))
         await_earlier_kernels_for_next_too();
     pages.start();
     if (stores_own(work))
         await_earlier_kernels_for_next_too();
-    if (work.independent && blockIdx.x == 0 && split == 0)
-        clear_padding(result_row(work, row), work.heads * work.head_size, threadIdx.x, LONE_THREADS);
     if (work.independent)
         block.prepare(stores_own(work) && (page_count - 1) % splits == split, cached);
     else
         block.load_queries();
     block.attend(pages, (float *)shared);
+    if (work.heads * work.head_size % TILE_INPUTS && work.independent && blockIdx.x == 0 && split == 0)
+        clear_padding(result_row(work, row), work.heads * work.head_size, threadIdx.x, LONE_THREADS);
     block.finish((const float *)shared);
 }
 
@@ -368,7 +371,13 @@ template <int D> void launch_sized(const gpu *on, const attention &work) {
     if (work.lone_count) {
         dim3 grid(work.kv_heads * CEIL_DIV(work.heads / work.kv_heads, BLOCK_HEADS), work.lone_count,
                   work.splits);
-        launch<attend_alone<D>>(on, grid, LONE_THREADS, lone_block<D>::BYTES, work);
+        /* A page of the largest heads is more than a consumer card's shared memory, so it goes in halves. */
+        constexpr int FEWER = D == MAX_HEAD_SIZE ? PAGE_TOKENS / 2 : PAGE_TOKENS;
+        if (lone_block<D, PAGE_TOKENS>::BYTES <= on->block_shared)
+            launch<attend_alone<D, PAGE_TOKENS>>(on, grid, LONE_THREADS, lone_block<D, PAGE_TOKENS>::BYTES,
+                                                 work);
+        else
+            launch<attend_alone<D, FEWER>>(on, grid, LONE_THREADS, lone_block<D, FEWER>::BYTES, work);
     }
 }
 
@@ -388,10 +397,8 @@ template <class Use> auto with_size(int head_size, Use use) {
 
 } // namespace
 
-bool attention_fits(const gpu *on, int head_size, bool in_tiles) {
-    return with_size(head_size, [&](auto size) {
-        return (in_tiles ? TILE_BYTES<size.value> : lone_block<size.value>::BYTES) <= on->block_shared;
-    });
+bool attention_tiles_fit(const gpu *on, int head_size) {
+    return with_size(head_size, [&](auto size) { return TILE_BYTES<size.value> <= on->block_shared; });
 }
 
 void launch_rope_table(const gpu *on, const rope_rule *rope, const batch_row *rows, int count,

@@ -1,5 +1,5 @@
-/* Copies of whole tiles to shared memory, which report to a barrier there. From sm_90 on the copy engine
- * makes them, so that they do not hold up the block's ordinary loads, which are served in order. */
+/* Copies of whole tiles to shared memory, which report to a barrier there. From sm_90 on, the copy engine
+ * (TMA) makes them, so that they do not hold up the block's ordinary loads, which are served in order. */
 #pragma once
 
 #include "backend/cuda/kernels/common.cuh"

@@ -1,9 +1,9 @@
-/* Into the paged cache, and out of it into shared memory. D is the padded head size. */
+/* Writing the paged KV cache, and reading it into shared memory. D is the padded head size. */
 #pragma once
 
 #include "backend/cuda/kernels/common.cuh"
 
-/* Rows of D f16 values in shared memory. Each row's 16-byte units are shuffled so that one unit of eight
+/* Rows of D f16 values in shared memory. Each row's 16-byte units are swizzled so that one unit of eight
  * consecutive rows spans all banks. */
 template <int D> struct shared_rows {
     static constexpr int UNITS = D / 8;
@@ -41,7 +41,7 @@ DEVICE const float *input_head(const attention &work, int row, int head) {
 
 constexpr float ROTATION_SCALE = 0.17677669f; /* 1 / sqrt(32) */
 
-/* One round of the 4-bit cache's rotation, between lanes `distance` apart. */
+/* One round of the 4-bit cache's Hadamard rotation, between lanes `distance` apart. */
 DEVICE float butterfly(float value, int distance) {
     float other = __shfl_xor_sync(ALL_LANES, value, distance);
     return threadIdx.x & distance ? other - value : value + other;
@@ -52,8 +52,8 @@ template <int D> struct warp_head {
     static constexpr int COUNT = D / WARP;
     float values[COUNT];
 
-    /* The head is normed, turned unless it is a value, and rotated if the cache is. No load is conditional,
-     * so that all are in flight at once. */
+    /* The head gets its RMSNorm, RoPE unless it is a value, and the Hadamard rotation of a 4-bit cache. No
+     * load is conditional, so that all are in flight at once. */
     DEVICE warp_head(const attention &work, int row, int head) {
         int lane = threadIdx.x % WARP, size = work.head_size;
         bool is_value = head >= work.heads + work.kv_heads, halves = work.rope_halves;
@@ -67,14 +67,14 @@ template <int D> struct warp_head {
         UNROLL
         for (int i = 0; i < COUNT; i++) {
             int k = min(lane + i * WARP, size - 1);
-            bool turned = k < 2 * pairs, second = halves ? k >= pairs : k % 2;
-            int partner = !turned ? k : !halves ? k ^ 1 : second ? k - pairs : k + pairs;
-            float2 rope = rope_table[!turned ? 0 : halves ? min(k, partner) : k / 2];
+            bool in_rope = k < 2 * pairs, second = halves ? k >= pairs : k % 2;
+            int partner = !in_rope ? k : !halves ? k ^ 1 : second ? k - pairs : k + pairs;
+            float2 rope = rope_table[!in_rope ? 0 : halves ? min(k, partner) : k / 2];
             float own = in[k], other = in[partner], own_weight = weights[k], other_weight = weights[partner];
             float present = lane + i * WARP < size;
             squares = fmaf(own * present, own, squares);
             own *= norms ? own_weight : 1, other *= norms ? other_weight : 1;
-            values[i] = present * (turned ? fmaf(own, rope.x, other * (second ? rope.y : -rope.y)) : own);
+            values[i] = present * (in_rope ? fmaf(own, rope.x, other * (second ? rope.y : -rope.y)) : own);
         }
         if (norms) {
             float scale = rsqrtf(__fdividef(warp_reduce(squares, sum_of()), (float)size) + how.epsilon);
@@ -86,7 +86,7 @@ template <int D> struct warp_head {
             rotate();
     }
 
-    /* Of this lane's values. */
+    /* Looks only at this lane's values. */
     DEVICE bool fits_f16() const {
         bool fits = true;
         UNROLL
@@ -115,7 +115,7 @@ template <int D> struct warp_head {
         return __reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(value)));
     }
 
-    /* Each writes value `at` of a cached head, and returns it as the cache has it. */
+    /* These two quantize value `at` of a cached head, and return it as it will be read back. */
     DEVICE static float store_byte(uint8_t *head, int at, float value) {
         float step = __uint_as_float(largest_magnitude(value)) / 127;
         int8_t code = (int8_t)__float2int_rn(step > 0 ? value / step : 0);
@@ -170,37 +170,45 @@ template <int Bits> DEVICE uint32_t scaled_codes(uint32_t word, int index, float
     return to_pair(code(index) * step, code(index + 1) * step);
 }
 
-template <int D, int Threads, int Bits>
-DEVICE void fetch_quantized(shared_rows<D> to, const uint8_t *head, int keys) {
+/* Row i of `Keys` keys and their values, as a row of the cached head, counted from the first of those keys.
+ */
+template <int Keys> DEVICE int cached_row(int i) {
+    return i < Keys ? i : i + PAGE_TOKENS - Keys;
+}
+
+template <int D, int Threads, int Keys, int Bits>
+DEVICE void fetch_quantized(shared_rows<D> to, const uint8_t *head, int first_key, int keys) {
     constexpr int UNITS = D / 8, LAST = Bits == 8 ? 0 : 4;
     int unit = threadIdx.x % UNITS, first = threadIdx.x / UNITS;
 #pragma unroll 4
-    for (int i = 0; i < 2 * PAGE_TOKENS; i += Threads / UNITS) {
-        int at = threadIdx.x + i * UNITS;
+    for (int i = 0; i < 2 * Keys; i += Threads / UNITS) {
+        int at = threadIdx.x + (first_key + cached_row<Keys>(i)) * UNITS;
         uint2 codes;
         if constexpr (Bits == 8)
             codes = __ldcg((const uint2 *)head + at);
         else
             codes.x = codes.y = __ldcg((const uint32_t *)head + at);
         float step = half_value(__ldcg((const half_bits *)(head + PAGE_TOKENS * D * Bits / 4) + at / 4));
-        step = first + i % PAGE_TOKENS < keys ? step : 0;
+        step = first + i % Keys < keys ? step : 0;
         *to.unit(first + i, unit) = {
             scaled_codes<Bits>(codes.x, 0, step), scaled_codes<Bits>(codes.x, 2, step),
             scaled_codes<Bits>(codes.y, LAST, step), scaled_codes<Bits>(codes.y, LAST + 2, step)};
     }
 }
 
-/* Starts bringing a cached head's first `keys` keys and values to `to`, and zeros for the others. */
-template <int D, int Threads>
-DEVICE void fetch_page(shared_rows<D> to, const uint8_t *head, int keys, int bits) {
+/* Starts bringing `Keys` of a cached head's keys, from `first_key` on, and then their values to `to`. All but
+ * the first `keys` of them read as zeros. */
+template <int D, int Threads, int Keys>
+DEVICE void fetch_page(shared_rows<D> to, const uint8_t *head, int first_key, int keys, int bits) {
     constexpr int UNITS = D / 8;
     if (bits == 8)
-        return fetch_quantized<D, Threads, 8>(to, head, keys);
+        return fetch_quantized<D, Threads, Keys, 8>(to, head, first_key, keys);
     if (bits == 4)
-        return fetch_quantized<D, Threads, 4>(to, head, keys);
+        return fetch_quantized<D, Threads, Keys, 4>(to, head, first_key, keys);
     int unit = threadIdx.x % UNITS, first = threadIdx.x / UNITS;
     UNROLL
-    for (int i = 0; i < 2 * PAGE_TOKENS; i += Threads / UNITS)
-        copy_async(shared_address(to.unit(first + i, unit)), (const uint4 *)head + threadIdx.x + i * UNITS,
-                   first + i % PAGE_TOKENS < keys ? 16 : 0);
+    for (int i = 0; i < 2 * Keys; i += Threads / UNITS)
+        copy_async(shared_address(to.unit(first + i, unit)),
+                   (const uint4 *)head + threadIdx.x + (first_key + cached_row<Keys>(i)) * UNITS,
+                   first + i % Keys < keys ? 16 : 0);
 }

@@ -1,4 +1,4 @@
-/* One warp's choice of a row's experts. */
+/* Top-k routing: one warp chooses a row's experts. */
 #pragma once
 
 #include "backend/cuda/kernels/common.cuh"
@@ -50,7 +50,8 @@ template <int Count> DEVICE expert_route choose_among(const routing &work, const
     return {mine, 0, weight / warp_reduce(total, sum_of()) * (work.scales ? work.scales[mine] : 1)};
 }
 
-/* Lane r returns the row's route of rank r, without its place. Shares need `ranks` to be all that are used.
+/* Lane r returns the row's route of rank r, without its place. The routing weights are right only if `ranks`
+ * is work.used.
  */
 DEVICE expert_route choose_experts(const routing &work, int row, int ranks) {
     const float *scores = work.scores + (size_t)row * work.score_stride;

@@ -5,7 +5,8 @@
 
 constexpr unsigned ALL_LANES = 0xffffffff;
 
-/* Kernels can share a processor only if they divide its memory between L1 and shared memory alike. */
+/* Every kernel asks for the same split of L1 cache and shared memory, since only then can two of them share a
+ * multiprocessor. */
 static inline bool claim_shared_memory(const gpu *on, const void *kernel) {
     cudaFuncAttributes attributes = {};
     cudaFuncGetAttributes(&attributes, kernel);
@@ -35,8 +36,9 @@ DEVICE void await_earlier_kernels() {
 #endif
 }
 
-/* The same, but the next kernel starts only now. So it may at once read what the earlier ones wrote, and its
- * blocks spread evenly instead of crowding onto the processors that come free first. */
+/* Also waits, but lets the next kernel start only afterwards. That kernel may then read at once what the
+ * earlier ones wrote, and its blocks spread evenly instead of crowding onto the processors that come free
+ * first. */
 DEVICE void await_earlier_kernels_for_next_too() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -44,7 +46,7 @@ DEVICE void await_earlier_kernels_for_next_too() {
 #endif
 }
 
-/* Reads each line of a kernel's argument while the kernel waits anyway, so that it is cached for later. */
+/* Brings a kernel's argument into the constant cache, while the kernel has to wait anyway. */
 template <class T> DEVICE void preload_argument(const T &argument) {
     constexpr int WORDS = sizeof argument / 4, LINE = 16;
     int seen = 0;
@@ -55,7 +57,7 @@ template <class T> DEVICE void preload_argument(const T &argument) {
         __nanosleep(0);
 }
 
-/* Into the L2 cache. */
+/* Starts bringing a line into the L2 cache. */
 DEVICE void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -80,7 +82,7 @@ struct max_of {
     }
 };
 
-/* Over each run of `Lanes` lanes. */
+/* Reduces each run of `Lanes` lanes, and gives all of them the result. */
 template <int Lanes = WARP, class T, class Combine> DEVICE T warp_reduce(T value, Combine combine) {
     UNROLL
     for (int distance = Lanes / 2; distance; distance /= 2)

@@ -237,39 +237,45 @@ template <tensor_type First, tensor_type... Others> struct table_weights {
     }
 };
 
+/* A tree of decoders, which is searched by testing bits. A switch would jump through a table in constant
+ * memory, whose cache miss costs every kernel half a microsecond. The most used types come first. */
+template <class... Decoders> struct one_of {};
+
+#define OWN(type) lane_weights<TYPE_##type>
+using all_decoders = one_of<
+    one_of<one_of<OWN(Q4_K), OWN(Q6_K)>, one_of<OWN(F16), OWN(Q8_0)>, one_of<OWN(Q5_K), OWN(Q4_0)>>,
+    one_of<one_of<OWN(IQ3_XXS), OWN(IQ3_S)>, one_of<OWN(IQ2_XS), OWN(IQ2_XXS), OWN(IQ2_S)>>,
+    one_of<table_weights<TYPE_IQ4_NL, TYPE_IQ4_XS, TYPE_MXFP4, TYPE_NVFP4>, one_of<OWN(Q3_K), OWN(Q2_K)>>,
+    one_of<OWN(Q5_0), OWN(Q5_1), OWN(Q4_1)>,
+    one_of<table_weights<TYPE_TQ1_0, TYPE_IQ1_S, TYPE_IQ1_M, TYPE_Q1_0, TYPE_Q2_0, TYPE_TQ2_0>,
+           OWN(F8_E4M3)>>;
+#undef OWN
+
+/* A bit for each type that a decoder or a tree takes. */
+static_assert(TYPE_LIMIT <= 64);
+template <class Weights> constexpr uint64_t TYPES_OF = 0;
+template <tensor_type Type> constexpr uint64_t TYPES_OF<lane_weights<Type>> = 1ull << Type;
+template <tensor_type... Types>
+constexpr uint64_t TYPES_OF<table_weights<Types...>> = ((1ull << Types) | ...);
+template <class... Decoders> constexpr uint64_t TYPES_OF<one_of<Decoders...>> = (TYPES_OF<Decoders> | ...);
+
 template <class Weights> struct decoder_tag {};
+
+template <class Weights, class Use> DEVICE void find_decoder(decoder_tag<Weights> tag, int, Use &use) {
+    use(tag);
+}
+
+template <class First, class... Others, class Use>
+DEVICE void find_decoder(decoder_tag<one_of<First, Others...>>, int type, Use &use) {
+    if constexpr (sizeof...(Others) == 0)
+        find_decoder(decoder_tag<First>(), type, use);
+    else if (TYPES_OF<First> >> type & 1)
+        find_decoder(decoder_tag<First>(), type, use);
+    else
+        find_decoder(decoder_tag<one_of<Others...>>(), type, use);
+}
 
 /* Calls use(decoder_tag) with the decoder for a packed_type(). */
 template <class Use> DEVICE void with_decoder(int type, Use use) {
-    switch (type) {
-#define OWN_LOOP(type)                                                                                       \
-    case TYPE_##type:                                                                                        \
-        return use(decoder_tag<lane_weights<TYPE_##type>>())
-        OWN_LOOP(F16);
-        OWN_LOOP(F8_E4M3);
-        OWN_LOOP(Q8_0);
-        OWN_LOOP(Q6_K);
-        OWN_LOOP(Q5_K);
-        OWN_LOOP(Q5_1);
-        OWN_LOOP(Q5_0);
-        OWN_LOOP(Q4_K);
-        OWN_LOOP(Q4_1);
-        OWN_LOOP(Q4_0);
-        OWN_LOOP(Q3_K);
-        OWN_LOOP(Q2_K);
-        OWN_LOOP(IQ2_XXS);
-        OWN_LOOP(IQ2_XS);
-        OWN_LOOP(IQ2_S);
-        OWN_LOOP(IQ3_XXS);
-        OWN_LOOP(IQ3_S);
-#undef OWN_LOOP
-    case TYPE_IQ4_NL:
-    case TYPE_IQ4_XS:
-    case TYPE_MXFP4:
-    case TYPE_NVFP4:
-        return use(decoder_tag<table_weights<TYPE_IQ4_NL, TYPE_IQ4_XS, TYPE_MXFP4, TYPE_NVFP4>>());
-    default:
-        return use(decoder_tag<
-                   table_weights<TYPE_TQ1_0, TYPE_IQ1_S, TYPE_IQ1_M, TYPE_Q1_0, TYPE_Q2_0, TYPE_TQ2_0>>());
-    }
+    find_decoder(decoder_tag<all_decoders>(), type, use);
 }

@@ -40,7 +40,8 @@ struct head_channels {
         return state_of(work, at) + (work.rule.value_heads * DELTA_SIZE + row + head) * DELTA_SIZE;
     }
 
-    /* For a segment's first row, this reads nothing that the batch writes. */
+    /* Sums the convolution over earlier positions. For a segment's first row, this reads nothing that the
+     * batch writes. */
     DEVICE void filter_past() {
         UNROLL
         for (int i = 0; i < COUNT; i++)
@@ -98,7 +99,7 @@ struct head_rates {
         : decay(rule.decay[head]), bias(rule.decay_bias[head]) {
     }
 
-    /* How much of the matrix stays, and how strongly the row is written into it. */
+    /* The state's decay (alpha), and how strongly the row is written into it (beta). */
     DEVICE float2 of_row(const recurrence &work, int row, int head) const {
         const float *b = gates_of(work, row) + work.rule.value_heads * work.rule.head_size + head;
         float x = b[work.rule.value_heads] + bias;
@@ -202,13 +203,13 @@ DEVICE int source_head(const delta_rule &rule, int which, int value_head) {
 /* The next layer's blocks start too late to wait for device memory, so this block fetches its share of their
  * state and filter. Those outlast the weights in between, which are marked to leave the L2 cache first. */
 DEVICE void prefetch_next_layer(const recurrence &work, const batch_row &at) {
-    auto share = [&](const uint8_t *from, int bytes) {
+    auto fetch = [&](const uint8_t *from, int bytes) {
         for (int i = (blockIdx.x * HEAD_THREADS + threadIdx.x) * 128; i < bytes;
              i += gridDim.x * HEAD_THREADS * 128)
             prefetch(from + i);
     };
-    share(work.next_states + at.state * work.state_stride, (int)delta_state_bytes(&work.rule));
-    share((const uint8_t *)work.next_filter,
+    fetch(work.next_states + at.state * work.state_stride, (int)delta_state_bytes(&work.rule));
+    fetch((const uint8_t *)work.next_filter,
           delta_heads(&work.rule) * work.rule.head_size * work.rule.taps * 4);
 }
 

@@ -4,10 +4,11 @@
 namespace {
 
 constexpr int ROUTE_THREADS = 1024, THREADS = 128;
-constexpr int BLOCK_ROWS = ROUTE_THREADS / WARP; /* up to which route_rows() also chooses */
+constexpr int BLOCK_ROWS =
+    ROUTE_THREADS / WARP; /* with no more rows, route_rows() also chooses their experts */
 static_assert(EXPERTS_MAX <= ROUTE_THREADS);
 
-/* A warp's work. */
+/* A warp chooses one row's experts. */
 DEVICE void choose_for_row(const routing &work, int row) {
     if (row >= work.rows)
         return;
@@ -21,7 +22,8 @@ __global__ void choose_for_rows(routing work) {
     choose_for_row(work, (blockIdx.x * THREADS + threadIdx.x) / WARP);
 }
 
-/* One block. Places and groups come out in any order, which no row's result depends on. */
+/* One block sorts the routes by expert. Places and groups come out in any order, which no row's result
+ * depends on. */
 __global__ void __launch_bounds__(ROUTE_THREADS) route_rows(routing work, int most_groups) {
     __shared__ int counts[ROUTE_THREADS], next_place[EXPERTS_MAX], places, groups;
     int expert = threadIdx.x, group_rows = work.group_rows;
@@ -63,8 +65,8 @@ DEVICE void combine_row(int count, Routes route_of, const float *results, int wi
     for (int rank = 0; rank < count; rank++) {
         expert_route route = route_of(rank);
         float4 x = route.place < 0 ? float4{} : ((const float4 *)(results + (size_t)route.place * width))[k];
-        sum = {fmaf(route.share, x.x, sum.x), fmaf(route.share, x.y, sum.y), fmaf(route.share, x.z, sum.z),
-               fmaf(route.share, x.w, sum.w)};
+        sum = {fmaf(route.routing_weight, x.x, sum.x), fmaf(route.routing_weight, x.y, sum.y),
+               fmaf(route.routing_weight, x.z, sum.z), fmaf(route.routing_weight, x.w, sum.w)};
     }
     *target = sum;
 }

@@ -20,11 +20,11 @@ enum {
     TILE_OUTPUTS = 16, /* weights are packed in tiles of this many outputs by this many inputs */
     TILE_INPUTS = 256,
     MAX_HEAD_SIZE = 512,
-    MAX_SPLITS = 32,  /* blocks that share one query's keys */
-    BLOCK_HEADS = 16, /* query heads that one such block serves */
+    MAX_SPLITS = 32,  /* the most blocks that divide one query's keys (flash decoding) */
+    BLOCK_HEADS = 16, /* the query heads that one such block serves */
     TILE_ROWS = 128,
     DELTA_SIZE = 128,    /* what the delta rule's heads are padded to */
-    DELTA_KEPT_ROWS = 4, /* and the most taps of its filter */
+    DELTA_KEPT_ROWS = 4, /* the most taps of the delta rule's convolution */
 };
 
 /* An FFN's hidden values can pass f16's range, as Gemma's do, so they are stored divided by this. */
@@ -34,7 +34,7 @@ typedef struct gpu {
     cudaStream_t stream;
     int processors;
     int block_shared, processor_shared; /* the most shared memory, in bytes */
-    bool overlaps;                      /* a kernel may start before the one before it has ended */
+    bool overlaps; /* a kernel may start before the last has ended (programmatic dependent launch) */
 } gpu;
 
 /* An "operand" is a matmul's input: f16 rows, with value k at this place. Whatever writes a row pads it with
@@ -50,7 +50,7 @@ HOST_AND_DEVICE int operand_stride(int width) {
 
 typedef struct batch_row {
     int32_t token, type;
-    int32_t input_embeds; /* its number among the rows that have given vectors, or -1 */
+    int32_t input_embeds; /* its number among the rows that have input embeddings, or -1 */
     int32_t position, mrope_positions[ROPE_AXES];
     /* Of its segment: */
     int32_t start, end; /* the first position, and one past the last */
@@ -94,7 +94,7 @@ void launch_pack(const gpu *on, const packed_matrix *matrix, stored_matrix from,
 void launch_unpack(const gpu *on, const packed_matrix *matrix, half_bits *out);
 
 typedef struct input_embed_rows {
-    const float *values; /* NULL, or the wanted vector of the first row that has any */
+    const float *values; /* NULL, or the wanted embedding of the first row that has any */
     int stride;
 } input_embed_rows;
 
@@ -110,9 +110,9 @@ void launch_embed(const gpu *on, const embedding *tables, const batch_row *rows,
 /* Work on single rows (rows.cu) */
 
 typedef struct norm_weights {
-    const float *weight, *bias; /* no weight: no norm */
+    const float *weight, *bias; /* without a weight there is no norm */
     float epsilon;
-    bool centered;
+    bool centered; /* LayerNorm rather than RMSNorm */
 } norm_weights;
 
 typedef struct norm_job {
@@ -121,7 +121,7 @@ typedef struct norm_job {
     int width;
     half_bits *operand; /* or NULL */
     float *out;         /* or NULL; may be `in` */
-    bool adds;          /* to `out`; the operand gets the sum */
+    bool adds;          /* the result is added to `out`, and the operand gets the sum */
 } norm_job;
 
 void launch_norm(const gpu *on, const norm_job *job, int rows);
@@ -139,7 +139,7 @@ void launch_inject(const gpu *on, input_embed_rows input_embeds, const batch_row
 typedef struct expert_route {
     int32_t expert;
     int32_t place; /* the row of the experts' products that it takes; negative if the CPU runs it */
-    float share;
+    float routing_weight;
 } expert_route;
 
 /* Consecutive rows of a product, which use the same weights. */
@@ -150,11 +150,11 @@ typedef struct row_group {
 
 typedef struct routing {
     int rows, experts, used;
-    bool among_used;
+    bool among_used;     /* the softmax is over the chosen experts alone */
     const float *scales; /* NULL, or one an expert */
     const float *scores;
     int score_stride;
-    int group_rows;       /* the most in a group */
+    int group_rows;       /* the most rows in a group */
     expert_route *routes; /* rows x used */
     int32_t *sources;     /* the row that each place belongs to */
     row_group *groups;    /* routed_groups() of them; the last may be empty */
@@ -167,18 +167,18 @@ HOST_AND_DEVICE int routed_groups(const routing *work) {
 
 /* Fills the routes, sources and groups. */
 void launch_route(const gpu *on, const routing *work);
-/* Sums each row's experts' results, times their shares. */
+/* Sums the results of each row's experts, times their routing weights. */
 void launch_combine(const gpu *on, const routing *work, const float *results, int width, float *out,
                     bool adds);
-/* Likewise for a shared expert, whose share is the sigmoid of the row's one score. */
+/* The same for a shared expert, whose weight is the sigmoid of the row's one score. */
 void launch_combine_shared(const gpu *on, const float *scores, const float *results, int rows, int width,
                            float *out, bool adds);
 
 /* Matrix products. A row's bits depend neither on the other rows nor on which of these kernels runs. */
 
 typedef enum product_end {
-    END_STORE,    /* the parts side by side, as f32 */
-    END_ADD,      /* likewise, added to what is there */
+    END_STORE,    /* stores the parts side by side, as f32 */
+    END_ADD,      /* adds them to what is there */
     END_ACTIVATE, /* an operand: activation(part 0), times part 1 if there is one, over HIDDEN_SCALE */
 } product_end;
 
@@ -192,8 +192,8 @@ typedef struct product {
     const half_bits *operand;
     void *out;
     int out_stride;
-    routing routed; /* if it has groups, rows are its places */
-    bool gathers;   /* but the operand still has the batch's rows */
+    routing routed; /* if it has groups, the product's rows are the routes' places */
+    bool gathers;   /* the operand still has the batch's rows, found through routed.sources */
 } product;
 
 /* A few rows that share each reading of the weights (matmul.cu). */
@@ -201,7 +201,7 @@ void launch_bands(const gpu *on, const product *work);
 /* Many rows (panels.cu). */
 bool suits_panels(const gpu *on, const product *work);
 void launch_panels(const gpu *on, const product *work);
-/* So few rows and weights that only latency counts (single.cu). Unless `before` is NULL, that norm makes the
+/* Products so small that only latency counts (single.cu). Unless `before` is NULL, that norm makes the
  * operand in the same kernel; it must write nothing else. */
 bool suits_single(const gpu *on, const product *work);
 void launch_single(const gpu *on, const product *work, const norm_job *before);
@@ -209,7 +209,8 @@ void launch_single(const gpu *on, const product *work, const norm_job *before);
  * biases. */
 void launch_activate(const gpu *on, const product *work, const half_bits *parts);
 
-/* All that follows a router, for rows so few that they seldom share an expert (single.cu). */
+/* A whole mixture of experts after its router, for rows so few that they seldom share an expert (single.cu).
+ */
 typedef struct mixture {
     routing routed; /* without routes, sources and groups */
     /* NULL, or one an expert: where its tiles are among the matrices'. A negative one is left out. */
@@ -236,8 +237,9 @@ typedef struct row_tile {
     int32_t first, count;
 } row_tile;
 
-/* A ring has room for the page that a segment starts in and for the next. Later ones are "spilled": they lie
- * in scratch space until the batch has read them, and then the last of them enter the ring. */
+/* A sliding window's KV cache is a ring of pages. It has room for the page that a segment starts in and for
+ * the next. Later ones are "spilled": they lie in scratch space until the batch has read them, and then the
+ * last of them enter the ring. */
 HOST_AND_DEVICE int first_spilled_page(int start) {
     return start / PAGE_TOKENS + 2;
 }
@@ -247,14 +249,14 @@ typedef struct attention {
     float scale;
     int window;
     bool bidirectional, gated;
-    bool shared_kv;        /* its keys and values are in the cache already */
+    bool shared_kv;        /* it reads an earlier layer's KV cache */
     norm_weights norms[3]; /* of queries, keys and values */
     int rope_pairs;
     bool rope_halves;
     const float *rope_table; /* from launch_rope_table() */
 
     int cache_bits; /* 16, 8 or 4 */
-    int ring_pages; /* 0 if it uses the pool */
+    int ring_pages; /* 0 if it uses the paged KV cache rather than a ring */
     uint8_t *cache; /* this layer's part of page 0, or else of state 0 */
     size_t cache_stride;
     uint8_t *spilled;
@@ -268,7 +270,7 @@ typedef struct attention {
 
     const batch_row *rows;
     const int32_t *pages;
-    const int32_t *lone_rows; /* those that attend one at a time; tiles cover the others */
+    const int32_t *lone_rows; /* the rows that attend one at a time; tiles cover the others */
     const row_tile *tiles;
     int row_count, lone_count, tile_count;
     int splits;
@@ -283,14 +285,15 @@ HOST_AND_DEVICE int partial_size(int head_size) {
     return padded_head_size(head_size) + 4;
 }
 
-/* One head's keys and then its values. If they are quantized, an f16 scale for each 32 follows. */
+/* A page holds one head's keys and then its values. If they are quantized, an f16 scale for each 32 follows.
+ */
 HOST_AND_DEVICE int cached_head_bytes(int head_size, int bits) {
     int values = 2 * PAGE_TOKENS * padded_head_size(head_size);
     return values / 8 * bits + (bits < 16 ? values / 16 : 0);
 }
 
-/* Whether the GPU has the shared memory for heads of this size, in tiles or else for lone rows. */
-bool attention_fits(const gpu *on, int head_size, bool in_tiles);
+/* Whether the GPU has the shared memory to take heads of this size in tiles. Lone rows always fit. */
+bool attention_tiles_fit(const gpu *on, int head_size);
 
 typedef struct rope_rule {
     int pairs;
@@ -321,7 +324,7 @@ typedef struct recurrence {
     delta_rule rule;
     uint8_t *states; /* this layer's part of state 0 */
     size_t state_stride;
-    /* Those of the next such layer, or NULL. */
+    /* The next such layer's, to prefetch, or NULL. */
     const uint8_t *next_states;
     const float *next_filter;
 
@@ -339,12 +342,13 @@ enum {
     PREPARED_SIZE = DELTA_SIZE + 4,
 };
 
-/* Those of q, k and v. */
+/* The heads of q, k and v together. */
 HOST_AND_DEVICE int delta_heads(const delta_rule *rule) {
     return 2 * rule->key_heads + rule->value_heads;
 }
 
-/* Each value head's matrix, and then the filter's last inputs: that of position p in row p % DELTA_KEPT_ROWS.
+/* A state is each value head's matrix, and then the filter's last inputs: that of position p in row p %
+ * DELTA_KEPT_ROWS.
  */
 HOST_AND_DEVICE size_t delta_state_bytes(const delta_rule *rule) {
     return sizeof(float) * DELTA_SIZE *

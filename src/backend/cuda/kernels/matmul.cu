@@ -18,8 +18,9 @@ constexpr int RESERVED_BYTES = SYSTEM_SHARED + 640; /* of a block's shared memor
 struct schedule {
     int bands;
     int first_band[MATMUL_MAX_PARTS];
-    bool paired;  /* the bands of two parts alternate instead, to meet in the activation */
+    bool paired;  /* gate's and up's bands alternate instead, so that a block has both */
     bool uniform; /* all parts are decoded alike */
+    bool pads;    /* see pads_hidden() */
 
     int chunks;                       /* tiles in a band */
     int pass_bands;                   /* bands that share one load of the input */
@@ -184,13 +185,12 @@ DEVICE void finish_pass(const product &work, const schedule &plan, const float *
             continue;
         const float *mine = sums + (band - first) * BAND_SUMS + row / OCTET * WARPS * SUMS +
                             sums_slot(column % 8, row % OCTET / 2) * 4 + column / 8 * 2 + row % 2;
-        float up = plan.paired ? output_value(work.parts[1], group.expert, output,
-                                              add_strands(mine + BAND_SUMS, SUMS, plan.chunks), work.scale)
-                               : 1;
-        put_output(work, at.part, group.first + row, output,
-                   output_value(work.parts[at.part], group.expert, output,
-                                add_strands(mine, SUMS, plan.chunks), work.scale),
-                   up);
+        auto value = [&](const packed_matrix &matrix, const float *strands) {
+            return output_value(matrix, output, add_strands(strands, SUMS, plan.chunks),
+                                scale_of(matrix, group.expert, work.scale));
+        };
+        float up = plan.paired ? value(work.parts[1], mine + BAND_SUMS) : 1;
+        put_output(work, at.part, group.first + row, output, value(work.parts[at.part], mine), up);
     }
 }
 
@@ -244,7 +244,7 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
         await_copies<0>();
         __syncthreads();
     }
-    if (blockIdx.x == 0)
+    if (plan.pads && blockIdx.x == 0)
         clear_hidden_padding(work, group);
 
     float4 *sums = (float4 *)(shared + plan.sums_at);
@@ -267,6 +267,7 @@ schedule list_bands(product *work) {
     plan.codebook_bytes = place_codebooks(work);
     plan.paired = is_paired(*work);
     plan.uniform = true;
+    plan.pads = pads_hidden(*work);
 
     plan.chunks = CEIL_DIV(work->parts[0].inputs, TILE_INPUTS);
     for (int i = 0; i < MATMUL_MAX_PARTS; i++) {
@@ -279,7 +280,7 @@ schedule list_bands(product *work) {
     return plan;
 }
 
-/* What a warp's ring should hold: two tiles, or one of a part too small for its speed to matter. */
+/* A warp's ring should hold two tiles. One will do for a part that is too small for its speed to matter. */
 int least_ring_bytes(const product *work, const schedule &plan) {
     int bytes = 0;
     for (const packed_matrix *part = work->parts; part < work->parts + work->part_count; part++)
@@ -296,9 +297,18 @@ void divide_shared(schedule *plan, int room, int ring_bytes, int octets, int blo
     plan->sums_at = (room - plan->pass_bands * band_bytes) / 128 * 128;
 }
 
+/* Gives up what full rings leave unused, up to `most` bytes, so that the next kernel's blocks can start
+ * beside these and fetch their weights. Returns the bytes. */
+int trim_rings(schedule *plan, int tile_bytes, int most) {
+    int unused = std::clamp(plan->sums_at - WARPS * MAX_STAGES * tile_bytes, 0, most) / 128 * 128;
+    plan->sums_at -= unused;
+    plan->codebooks_at -= unused;
+    return unused;
+}
+
 template <int Octets> void launch_octets(const gpu *on, const product *work, schedule plan) {
-    /* Two blocks a processor hide more latency, if each has room for its rings. A block takes its whole
-     * share of the shared memory, or some processors would get more blocks than others. */
+    /* Two blocks a processor hide more latency, if each has room for its rings. A block claims so much
+     * shared memory that no further one fits, or some processors would get more blocks than others. */
     int ring_bytes = least_ring_bytes(work, plan);
     int wanted = WARPS * (ring_bytes + 2 * SUMS * (int)sizeof(float)) + plan.codebook_bytes + RESERVED_BYTES;
     int sharing = Octets == 1 && wanted <= on->processor_shared / 2 ? 2 : 1;
@@ -311,6 +321,8 @@ template <int Octets> void launch_octets(const gpu *on, const product *work, sch
         units = plan.bands / step;
     int blocks = std::clamp(on->processors * sharing * rounds / groups, 1, units);
     divide_shared(&plan, room, ring_bytes, Octets, CEIL_DIV(units, blocks) * step);
+    if (sharing == 2)
+        room -= trim_rings(&plan, largest_tile_of(*work), room - on->processor_shared / 3);
     int pieces = work->routed.groups ? CEIL_DIV(work->routed.group_rows, Octets * OCTET) : 1;
     launch<multiply_bands<Octets>>(on, dim3(blocks, groups, pieces), THREADS, room, *work, plan);
 }

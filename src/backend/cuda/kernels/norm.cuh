@@ -1,4 +1,4 @@
-/* The norm of one row, by one block. */
+/* RMSNorm or LayerNorm of one row, by one block. */
 #pragma once
 
 #include "backend/cuda/kernels/common.cuh"
@@ -19,7 +19,8 @@ struct row_norm {
                                                        : float4{};
     }
 
-    /* Each batch reads the weights just once, so they come from device memory: do this before waiting. */
+    /* The weights are read once a step, so no cache has them. Call this before waiting for earlier kernels.
+     */
     DEVICE void preload() {
         load(weights, job.how.weight, threadIdx.x);
         for (int k = 4 * NORM_BATCH * NORM_THREADS + threadIdx.x * 32; k < job.width; k += NORM_THREADS * 32)

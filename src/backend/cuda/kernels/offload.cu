@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(THREADS) post_rows(const __grid_constant__ pos
     if (used && threadIdx.x < WARP) {
         expert_route route = choose_experts(work.routed, row, used);
         if (threadIdx.x < used)
-            work.routes[row * used + threadIdx.x] = {route.expert, route.share};
+            work.routes[row * used + threadIdx.x] = {route.expert, route.routing_weight};
     } else if (work.inputs) {
         int skipped = used ? WARP : 0;
 #pragma unroll 4

@@ -106,18 +106,21 @@ DEVICE void finish_block(const product &work, band_place at, row_group group, co
     int row_threads = BLOCK_OUTPUTS / (paired ? 8 : 4), column = threadIdx.x % row_threads * 4;
     int first = at.band * TILE_OUTPUTS + column, count = min(matrix.outputs - first, 4);
     bool stores_vectors = count == 4 && work.end == END_STORE && (work.out_stride | matrix.column) % 4 == 0;
-    auto values_at = [&](const packed_matrix &part, const float *from, float(&values)[4]) {
+    float scale = scale_of(matrix, group.expert, work.scale);
+    float up_scale = paired ? scale_of(work.parts[1], group.expert, work.scale) : 1;
+    auto values_at = [&](const packed_matrix &part, float factor, const float *from, float(&values)[4]) {
         *(float4 *)values = *(const float4 *)from;
         UNROLL
         for (int i = 0; i < 4; i++)
-            values[i] = output_value(part, group.expert, first + min(i, count - 1), values[i], work.scale);
+            values[i] = output_value(part, first + min(i, count - 1), values[i], factor);
     };
 #pragma unroll 1
     for (int row = threadIdx.x / row_threads; count > 0 && row < group.count; row += THREADS / row_threads) {
         __align__(16) float values[4], ups[4] = {1, 1, 1, 1};
-        values_at(matrix, totals + row * TOTALS_STRIDE + column, values);
+        values_at(matrix, scale, totals + row * TOTALS_STRIDE + column, values);
         if (paired)
-            values_at(work.parts[1], totals + row * TOTALS_STRIDE + column + BLOCK_OUTPUTS / 2, ups);
+            values_at(work.parts[1], up_scale, totals + row * TOTALS_STRIDE + column + BLOCK_OUTPUTS / 2,
+                      ups);
         size_t start = (size_t)(group.first + row) * work.out_stride;
         if (stores_vectors) {
             *(float4 *)((float *)work.out + start + matrix.column + first) = *(const float4 *)values;
@@ -139,7 +142,7 @@ DEVICE void finish_block(const product &work, band_place at, row_group group, co
 /* Blocks that run together share an expert's inputs, or else a dense matrix's weights. */
 template <int Octets>
 __global__ void __launch_bounds__(THREADS, Octets == 4 ? 3 : 2)
-    multiply_panels(const __grid_constant__ product work, int tile_bytes) {
+    multiply_panels(const __grid_constant__ product work, int tile_bytes, bool pads) {
     constexpr int ROWS = Octets * OCTET, STAGE_UNITS = ROWS * ROW_UNITS;
     extern __shared__ __align__(128) uint4 shared[];
     __shared__ uint64_t barriers[WARPS][PANEL];
@@ -168,15 +171,15 @@ __global__ void __launch_bounds__(THREADS, Octets == 4 ? 3 : 2)
                          shared_address(barriers[warp]),
                          codebooks};
     tiles.fetch(0);
-    fetch_codebooks(work.parts[first.part], work.parts[first.part + is_paired(work)], codebooks);
-    if (first.band == 0)
-        clear_hidden_padding(work, group);
     if (threadIdx.x < ROWS) {
         int row = group.first + min((int)threadIdx.x, group.count - 1);
         rows[threadIdx.x] = work.gathers ? work.routed.sources[row] : row;
     }
     __syncthreads();
     fetch_inputs<Octets>(work, rows, 0, chunks, shared);
+    fetch_codebooks(work.parts[first.part], work.parts[first.part + is_paired(work)], codebooks);
+    if (pads && first.band == 0)
+        clear_hidden_padding(work, group);
 
     panel_sums<Octets> total, strand;
     for (int chunk = 0, stage = 0; chunk < chunks; stage ^= 1) {
@@ -226,7 +229,9 @@ void launch_panels(const gpu *on, const product *work) {
     panel_plan plan(*work);
     dim3 grid = work->routed.groups ? dim3(plan.blocks, plan.groups) : dim3(plan.groups, plan.blocks);
     if (plan.rows == 32)
-        launch<multiply_panels<4>>(on, grid, THREADS, plan.shared_bytes, plan.work, largest_tile_of(*work));
+        launch<multiply_panels<4>>(on, grid, THREADS, plan.shared_bytes, plan.work, largest_tile_of(*work),
+                                   pads_hidden(*work));
     else
-        launch<multiply_panels<8>>(on, grid, THREADS, plan.shared_bytes, plan.work, largest_tile_of(*work));
+        launch<multiply_panels<8>>(on, grid, THREADS, plan.shared_bytes, plan.work, largest_tile_of(*work),
+                                   pads_hidden(*work));
 }

@@ -19,12 +19,12 @@ HOST_AND_DEVICE int bands_of(const packed_matrix &matrix) {
     return CEIL_DIV(matrix.outputs, TILE_OUTPUTS);
 }
 
-/* Tiles in a band. */
+/* The tiles in a band, which are its "chunks" of inputs. */
 HOST_AND_DEVICE int chunks_of(const packed_matrix &matrix) {
     return CEIL_DIV(matrix.inputs, TILE_INPUTS);
 }
 
-/* Whether the two parts meet in the activation. */
+/* Whether the two parts are a gated FFN's gate and up. */
 HOST_AND_DEVICE bool is_paired(const product &work) {
     return work.end == END_ACTIVATE && work.part_count == 2;
 }
@@ -41,7 +41,7 @@ DEVICE const uint8_t *band_at(const packed_matrix &matrix, int expert, int band)
            ((size_t)expert * bands_of(matrix) + band) * (chunks_of(matrix) * matrix.tile_bytes);
 }
 
-/* The tile after `chunk` for one who takes every `step`-th strand; `chunks` after the last. */
+/* The tile that follows `chunk` in a walk over every `step`-th strand, or `chunks` after the last. */
 DEVICE int next_chunk(int chunk, int chunks, int step) {
     int strand = chunk % STRANDS + step;
     return chunk + STRANDS < chunks ? chunk + STRANDS : strand < min(chunks, STRANDS) ? strand : chunks;
@@ -87,7 +87,7 @@ DEVICE void fetch_codebooks(const packed_matrix &first, const packed_matrix &sec
 template <class Weights>
 DEVICE Weights read_tile(decoder_tag<Weights>, const packed_matrix &matrix, const uint8_t *tile,
                          const void *codebooks) {
-    return {matrix.type, tile, shared_address(codebooks) + matrix.codebook_at, (int)threadIdx.x % WARP};
+    return {matrix.type, tile, shared_address(codebooks) + matrix.codebook_at, (int)(threadIdx.x % WARP)};
 }
 
 /* The weights of a lane's inputs k to k + 7, for both sides, as two tensor-core products take them. */
@@ -117,9 +117,13 @@ DEVICE float add_strands(const float *sums, int stride, int chunks) {
     return total;
 }
 
-DEVICE float output_value(const packed_matrix &matrix, int expert, int output, float total, float scale) {
-    return fmaf(total, matrix.scales ? scale * matrix.scales[expert] : scale,
-                matrix.bias ? matrix.bias[output] : 0);
+DEVICE float scale_of(const packed_matrix &matrix, int expert, float input_scale) {
+    return matrix.scales ? input_scale * matrix.scales[expert] : input_scale;
+}
+
+/* `scale` is from scale_of(). */
+DEVICE float output_value(const packed_matrix &matrix, int output, float total, float scale) {
+    return fmaf(total, scale, matrix.bias ? matrix.bias[output] : 0);
 }
 
 DEVICE float hidden_value(activation function, float value, float up) {
@@ -133,7 +137,7 @@ DEVICE void put_hidden(half_bits *row, int output, activation function, float va
 DEVICE void put_sum(const product &work, int part, int row, int output, float value) {
     float *out = (float *)work.out + (size_t)row * work.out_stride + work.parts[part].column + output;
     if (work.end == END_ADD)
-        atomicAdd(out, value); /* the only addition to it, and one that need not wait for a load */
+        atomicAdd(out, value); /* nothing else adds to it; an atomic just need not wait for a load */
     else
         *out = value;
 }
@@ -146,10 +150,13 @@ DEVICE void put_output(const product &work, int part, int row, int output, float
         put_sum(work, part, row, output, value);
 }
 
-/* The whole block zeros the padding of some rows that an activation writes. */
+/* Whether the product writes an operand whose rows have padding. */
+static inline bool pads_hidden(const product &work) {
+    return work.end == END_ACTIVATE && work.parts[0].outputs % TILE_INPUTS;
+}
+
+/* The whole block zeros that padding, in some rows. */
 DEVICE void clear_hidden_padding(const product &work, row_group group) {
-    if (work.end != END_ACTIVATE || work.parts[0].outputs % TILE_INPUTS == 0)
-        return;
 #pragma unroll 1
     for (int row = threadIdx.x / WARP; row < group.count; row += blockDim.x / WARP)
         clear_padding((half_bits *)work.out + (size_t)(group.first + row) * work.out_stride,
@@ -164,7 +171,7 @@ DEVICE band_place place_of_block(const product &work, int block, int block_bands
     return {part, block * block_bands};
 }
 
-/* Paired parts share their blocks. */
+/* The blocks that cover all bands. Paired parts share theirs. */
 static inline int blocks_for(const product &work, int block_bands) {
     int blocks = 0;
     for (int i = 0; i < (is_paired(work) ? 1 : work.part_count); i++)

@@ -74,8 +74,8 @@ DEVICE wide running_sum(wide value) {
     return value + warp_reduce(lane < warp ? of_warp[lane] : 0, sum_of());
 }
 
-/* The least depth down to which tokens weigh goal(the weight of all down to `limit`), found a digit at a
- * time. */
+/* A radix select: finds the least depth at which the tokens above reach a total weight of goal(total), where
+ * `total` is the weight of all tokens down to `limit`. Top-k and top-p differ only in weigh() and goal(). */
 template <class Weigh, class Goal>
 DEVICE uint32_t depth_that_holds(scaled_row row, uint32_t limit, Weigh weigh, Goal goal) {
     __shared__ wide bins[BINS];

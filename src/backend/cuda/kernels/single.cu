@@ -13,8 +13,8 @@ namespace {
 constexpr int THREADS = NORM_THREADS, WARPS = THREADS / WARP;
 constexpr int MAX_STAGES = 4, RING_BYTES = 8 << 10;
 constexpr int MAX_ROWS = 8;
-constexpr int PROCESSOR_TILES = 24; /* past which matmul.cu is faster */
-constexpr int MAX_SLOTS = 12;       /* experts for one row */
+constexpr int PROCESSOR_TILES = 24; /* with more tiles for each processor, matmul.cu is faster */
+constexpr int MAX_SLOTS = 12;       /* the most experts for one row, with the shared one */
 constexpr int STATIC_BYTES = 9 << 10;
 static_assert(MAX_SLOTS <= 2 * WARPS);
 
@@ -45,7 +45,7 @@ struct block_plan {
 extern __shared__ __align__(128) uint8_t shared[];
 
 /* One warp's strands of one band: `way`, and every plan.ways-th after it. */
-struct strand_stream {
+struct strand_ring {
     const packed_matrix &matrix;
     const block_plan &plan;
     const uint8_t *band;
@@ -53,7 +53,7 @@ struct strand_stream {
     uint8_t *memory;
     uint32_t barriers;
 
-    DEVICE strand_stream(const packed_matrix &matrix, const block_plan &plan, int way)
+    DEVICE strand_ring(const packed_matrix &matrix, const block_plan &plan, int way)
         : matrix(matrix), plan(plan), way(way), chunks(chunks_of(matrix)), fetching(way) {
         __shared__ uint64_t all_barriers[MAX_SLOTS][MAX_STAGES];
         int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
@@ -70,7 +70,7 @@ struct strand_stream {
             fetch(i);
     }
 
-    /* What the ring has no room for can wait in the L2 cache. */
+    /* Brings the tiles that the ring has no room for into the L2 cache. */
     DEVICE void prefetch_rest() const {
         for (int chunk = fetching; chunk < chunks; chunk = next_chunk(chunk, chunks, plan.ways))
             for (int at = threadIdx.x % WARP * 128; at < matrix.tile_bytes; at += WARP * 128)
@@ -129,8 +129,8 @@ DEVICE void await_inputs() {
 DEVICE float lane_value(const packed_matrix &matrix, int expert, int band, const band_sums &sums,
                         float scale) {
     int column = threadIdx.x % TILE_OUTPUTS, output = min(band * TILE_OUTPUTS + column, matrix.outputs - 1);
-    return output_value(matrix, expert, output,
-                        add_strands(&sums[0][column], TILE_OUTPUTS, chunks_of(matrix)), scale);
+    return output_value(matrix, output, add_strands(&sums[0][column], TILE_OUTPUTS, chunks_of(matrix)),
+                        scale_of(matrix, expert, scale));
 }
 
 DEVICE bool has_output(const packed_matrix &matrix, int band) {
@@ -144,31 +144,37 @@ __global__ void __launch_bounds__(THREADS, 4)
     __shared__ band_sums sums[2];
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), second = warp / plan.ways, row = blockIdx.y;
     band_place at = place_of_block(work, blockIdx.x, 1);
-    strand_stream stream(work.parts[at.part + second], plan, warp % plan.ways);
-    stream.start(0, at.band);
-    fetch_codebooks(work.parts[at.part], work.parts[at.part + is_paired(work)], shared + plan.codebooks_at());
+    strand_ring ring(work.parts[at.part + second], plan, warp % plan.ways);
+    ring.start(0, at.band);
     preload_argument(work);
     preload_argument(before);
     row_norm norming = {before};
     if (before.in)
         norming.preload();
+    if (plan.codebook_bytes)
+        fetch_codebooks(work.parts[at.part], work.parts[at.part + is_paired(work)],
+                        shared + plan.codebooks_at());
     await_earlier_kernels_for_next_too();
     if (before.in)
         norming.apply(row, (half_bits *)shared);
     else
         fetch_inputs(plan, work.operand, row);
-    if (blockIdx.x == 0)
-        clear_hidden_padding(work, {0, row, 1});
     await_inputs();
-    stream.multiply((const half_bits *)shared, sums[second]);
+    ring.multiply((const half_bits *)shared, sums[second]);
     __syncthreads();
     if (has_output(work.parts[at.part], at.band))
         put_output(work, at.part, row, at.band * TILE_OUTPUTS + threadIdx.x,
                    lane_value(work.parts[at.part], 0, at.band, sums[0], work.scale),
                    is_paired(work) ? lane_value(work.parts[1], 0, at.band, sums[1], work.scale) : 1);
-    else if (before.in && blockIdx.x == 0 && warp)
-        for (int i = threadIdx.x - WARP; i < plan.input_bytes / 16; i += THREADS - WARP)
-            ((uint4 *)before.operand)[row * (plan.input_bytes / 16) + i] = ((const uint4 *)shared)[i];
+    /* Meanwhile the first block's other warps store the norm's result, and pad the product's. */
+    if (blockIdx.x || !warp)
+        return;
+#pragma unroll 1
+    for (int i = threadIdx.x - WARP; before.in && i < plan.input_bytes / 16; i += THREADS - WARP)
+        ((uint4 *)before.operand)[row * (plan.input_bytes / 16) + i] = ((const uint4 *)shared)[i];
+    if (work.end == END_ACTIVATE)
+        clear_padding((half_bits *)work.out + (size_t)row * work.out_stride, work.parts[0].outputs,
+                      threadIdx.x - WARP, THREADS - WARP);
 }
 
 HOST_AND_DEVICE int slots_of(const mixture &work) {
@@ -190,15 +196,13 @@ __global__ void __launch_bounds__(THREADS, 4)
     bool is_shared = slot == work.routed.used;
     const packed_matrix &gate = work.kinds[is_shared].gate, &up = work.kinds[is_shared].up;
     preload_argument(work);
-    strand_stream stream(second ? up : gate, plan, warp % plan.ways);
+    strand_ring ring(second ? up : gate, plan, warp % plan.ways);
     await_earlier_kernels_for_next_too();
     if (band >= bands_of(gate))
         return;
     fetch_inputs(plan, work.operand, row);
-    fetch_codebooks(gate, up, shared + plan.codebooks_at());
-    half_bits *hidden = work.hidden + (size_t)(row * slots_of(work) + slot) * work.hidden_stride;
-    if (band == 0)
-        clear_padding(hidden, gate.outputs, threadIdx.x, THREADS);
+    if (plan.codebook_bytes)
+        fetch_codebooks(gate, up, shared + plan.codebooks_at());
     if (warp == 0) {
         int found = is_shared ? 0 : choose_experts(work.routed, row, slot + 1).expert;
         if (threadIdx.x == slot)
@@ -208,9 +212,12 @@ __global__ void __launch_bounds__(THREADS, 4)
     int held = tiles_of(work, expert, is_shared);
     if (held < 0)
         return;
-    stream.start(held, band);
-    stream.multiply((const half_bits *)shared, sums[second]);
+    ring.start(held, band);
+    ring.multiply((const half_bits *)shared, sums[second]);
     __syncthreads();
+    half_bits *hidden = work.hidden + (size_t)(row * slots_of(work) + slot) * work.hidden_stride;
+    if (warp && band == 0)
+        clear_padding(hidden, gate.outputs, threadIdx.x - WARP, THREADS - WARP);
     if (has_output(gate, band))
         put_hidden(hidden, band * TILE_OUTPUTS + threadIdx.x, work.function,
                    lane_value(gate, expert, band, sums[0], 1), lane_value(up, expert, band, sums[1], 1));
@@ -227,15 +234,16 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     expert_route route = choose_experts(routed, row, routed.used);
     if (work.has_shared && threadIdx.x % WARP == routed.used)
         route = {0, 0, sigmoid(__ldcg(routed.scores + row * routed.score_stride + routed.experts))};
-    strand_stream stream(work.kinds[slot == routed.used].down, plan, warp % plan.ways);
+    strand_ring ring(work.kinds[slot == routed.used].down, plan, warp % plan.ways);
     int expert = __shfl_sync(ALL_LANES, route.expert, slot);
     int held = tiles_of(work, expert, slot == routed.used);
     if (held < 0)
-        stream.chunks = 0;
-    stream.start(max(held, 0), band);
-    stream.prefetch_rest();
-    fetch_codebooks(work.kinds[0].down, work.kinds[work.has_shared].down, shared + plan.codebooks_at());
-    float share = __shfl_sync(ALL_LANES, route.share, slot);
+        ring.chunks = 0;
+    ring.start(max(held, 0), band);
+    ring.prefetch_rest();
+    if (plan.codebook_bytes)
+        fetch_codebooks(work.kinds[0].down, work.kinds[work.has_shared].down, shared + plan.codebooks_at());
+    float routing_weight = __shfl_sync(ALL_LANES, route.routing_weight, slot);
     float *out = work.out + (size_t)row * width + band * TILE_OUTPUTS + threadIdx.x;
     bool writes = has_output(work.kinds[0].down, band);
     preload_argument(work);
@@ -243,11 +251,11 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     fetch_inputs(plan, work.hidden, row);
     float sum = writes && work.adds ? *out : 0;
     await_inputs();
-    stream.multiply((const half_bits *)shared + slot * work.hidden_stride, sums[slot]);
+    ring.multiply((const half_bits *)shared + slot * work.hidden_stride, sums[slot]);
     __syncthreads();
     if (warp % plan.ways == 0 && threadIdx.x % WARP < TILE_OUTPUTS)
         results[slot][threadIdx.x % WARP] = {
-            share, held < 0 ? 0 : lane_value(stream.matrix, expert, band, sums[slot], HIDDEN_SCALE)};
+            routing_weight, held < 0 ? 0 : lane_value(ring.matrix, expert, band, sums[slot], HIDDEN_SCALE)};
     __syncthreads();
     if (!writes)
         return;
@@ -289,8 +297,10 @@ bool suits_single(const gpu *on, const product *work) {
         tiles += (size_t)bands_of(work->parts[i]) * chunks_of(work->parts[i]);
     product placed = *work;
     block_plan plan = plan_row(placed);
-    return !work->routed.groups && work->rows <= MAX_ROWS &&
-           tiles * work->rows <= (size_t)on->processors * PROCESSOR_TILES &&
+    /* With at most a block for each processor, all weights arrive while the kernel before is running. */
+    bool is_small = tiles * work->rows <= (size_t)on->processors * PROCESSOR_TILES ||
+                    blocks_for(*work, 1) * work->rows <= on->processors;
+    return !work->routed.groups && work->rows <= MAX_ROWS && is_small &&
            chunks_of(work->parts[0]) <= plan.ways * plan.stages && plan.fits(on);
 }
 

@@ -1,4 +1,4 @@
-/* One warp's attention over keys that arrive a page at a time, with a running softmax. */
+/* One warp's attention over keys that arrive a page at a time, with an online softmax. */
 #pragma once
 
 #include "backend/cuda/kernels/cache.cuh"
@@ -30,7 +30,7 @@ DEVICE void load_transposed(uint32_t (&out)[4], const uint4 *row) {
  * lane / 4 + 8 * q, for q below 2 * M, as multiply_add() lays them out. */
 template <int D, int M, int Keys, int Dims> struct running_softmax {
     float results[M][Dims / 8][4] = {};
-    float top[2 * M];        /* the largest score so far, as a power of two */
+    float top[2 * M];        /* the largest score so far, in base 2 */
     float total[2 * M] = {}; /* this lane's part of the weights' sum */
     float scores[M][Keys / 8][4];
     int lane = threadIdx.x % WARP;
@@ -115,7 +115,8 @@ template <int D, int M, int Keys, int Dims> struct running_softmax {
         }
     }
 
-    /* Undoes the 4-bit cache's rotation. Of each 32 values a lane has two neighbours in each of four units.
+    /* Undoes the 4-bit cache's Hadamard rotation. Of each 32 values a lane has two neighbours in each of four
+     * units.
      */
     DEVICE void rotate() {
         UNROLL

@@ -212,7 +212,7 @@ static cuda_backend *count_needs(const program *prog, const backend_options *opt
         .overlaps = kernels_architecture() >= 90,
     };
     limit_shared_memory(&on);
-    if (!check_program(prog, &on, err))
+    if (!check_program(prog, err))
         return NULL;
     cuda_backend *self = calloc(1, sizeof *self);
     step *steps = calloc((size_t)prog->op_count, sizeof *steps);

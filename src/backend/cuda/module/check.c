@@ -25,12 +25,11 @@ static bool is_plain(const norm *n) {
     return !n->centered && !n->bias;
 }
 
-static bool check_attention(const program *prog, const op *o, const gpu *on, error *err) {
+static bool check_attention(const program *prog, const op *o, error *err) {
     const attention_op *a = &o->attention;
-    int most = attention_fits(on, MAX_HEAD_SIZE, false) ? MAX_HEAD_SIZE : MAX_HEAD_SIZE / 2;
-    if (a->head_size > most || a->head_size % 2)
-        return fail(err, "this GPU's kernels take even head sizes up to %d, not %d; use --device cpu", most,
-                    a->head_size);
+    if (a->head_size > MAX_HEAD_SIZE || a->head_size % 2)
+        return fail(err, "the GPU kernels take even head sizes up to %d, not %d; use --device cpu",
+                    MAX_HEAD_SIZE, a->head_size);
     const norm *norms[] = {&a->query_norm, &a->key_norm, &a->value_norm};
     for (size_t i = 0; i < COUNT_OF(norms); i++)
         if (norms[i]->weight && !is_plain(norms[i]))
@@ -38,7 +37,7 @@ static bool check_attention(const program *prog, const op *o, const gpu *on, err
     return !(a->window && prog->bidirectional) || fail_layers(err);
 }
 
-static bool check_op(const program *prog, const op *o, const gpu *on, error *err) {
+static bool check_op(const program *prog, const op *o, error *err) {
     step readers = {.source = o};
     find_readers(prog, &readers);
     if (writes_operand(o) && (readers.read_as_values || o->out != SLOT_MIXED))
@@ -52,12 +51,12 @@ static bool check_op(const program *prog, const op *o, const gpu *on, error *err
                     DELTA_SIZE, o->delta.head_size);
     if (o->kind == OP_DELTA && (!is_plain(&o->delta.out_norm) || o->delta.taps > DELTA_KEPT_ROWS))
         return fail_layers(err);
-    return o->kind != OP_ATTENTION || check_attention(prog, o, on, err);
+    return o->kind != OP_ATTENTION || check_attention(prog, o, err);
 }
 
-bool check_program(const program *prog, const gpu *on, error *err) {
+bool check_program(const program *prog, error *err) {
     for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++)
-        if (!check_op(prog, o, on, err))
+        if (!check_op(prog, o, err))
             return false;
     return true;
 }

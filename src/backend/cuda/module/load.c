@@ -139,7 +139,7 @@ static void load_attention(cuda_backend *self, step *s) {
     s->spill_area =
         a->ring_pages && !spec->shared_kv && !s->reads_last ? self->spill_areas++ : owner->spill_area;
     self->has_rings = self->has_rings || a->ring_pages;
-    self->attends_in_tiles = self->attends_in_tiles && attention_fits(&self->device, a->head_size, true);
+    self->attends_in_tiles = self->attends_in_tiles && attention_tiles_fit(&self->device, a->head_size);
     if (spec->rope && spec->rope->pairs) {
         a->rope_pairs = spec->rope->pairs;
         a->rope_halves = spec->rope->halves;

@@ -154,7 +154,7 @@ bool cuda_measure_ceilings(backend *base, ceilings *out, error *err);
 /* check.c */
 
 /* Fails if the kernels cannot run the program. */
-bool check_program(const program *prog, const gpu *on, error *err);
+bool check_program(const program *prog, error *err);
 /* Sets a step's read_as_values and read_as_operand. */
 void find_readers(const program *prog, step *s);
 

@@ -48,8 +48,8 @@ static void show_route(const tap *watcher, const experts_op *e, int index, exper
                        const float *inputs, const float *hidden) {
     const float *input = inputs + (size_t)(index / e->used) * e->up->dims[0];
     if (watcher->see_route)
-        watcher->see_route(watcher->context, index / e->used, index % e->used, route.expert, route.share,
-                           input);
+        watcher->see_route(watcher->context, index / e->used, index % e->used, route.expert,
+                           route.routing_weight, input);
     if (!watcher->see_expert)
         return;
     watcher->see_expert(watcher->context, e->gate, route.expert, input);
