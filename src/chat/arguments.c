@@ -9,7 +9,7 @@
 #include "grammar/matcher.h"
 
 enum {
-    WORD_LIMIT = 64, /* more than the grammar allows a number */
+    WORD_LIMIT = 96, /* more than the grammar allows a number */
 };
 
 static bool is_one_of(char c, const char *set) {

@@ -9,6 +9,7 @@ import os
 import random
 import re
 import uuid
+from fractions import Fraction
 
 import jsonschema
 import pytest
@@ -193,6 +194,18 @@ def test_floats_as_python_prints_them_are_allowed_exactly_within_their_limits():
     for schema, result in zip(schemas, results, strict=True):
         check = validator(schema).is_valid
         assert [v for v, ok in zip(values, result["accepted"], strict=True) if ok != check(v)] == [], schema
+
+
+def test_multiples_may_have_an_exponent():
+    steps = [1e-08, 2.5e-06, 3e-07, 0.01, 0.5, 1, 3, 16, 1000, 1024, 9999]
+    mantissas = ["1", "-2", "3", "1.5", "2.5", "7.5", "1.25", "-9.99", "5.12"]
+    texts = [f"{m}e{e:+03}" for m in mantissas for e in (-12, -9, -8, -7, -6, -5, -1, 0, 2, 4, 16, 20)]
+    huge = ["3e+30", "1.5e+99"]
+    results = drive({"schema": {"type": "number", "multipleOf": s}, "texts": texts + huge} for s in steps)
+    for step, result in zip(steps, results, strict=True):
+        wanted = [Fraction(text) % Fraction(str(step)) == 0 for text in texts]
+        # The nearest double is some other integer, which must be a multiple too.
+        assert result["accepted"] == wanted + [1 % Fraction(str(step)) == 0] * len(huge), step
 
 
 def test_regexes_agree_with_python():

@@ -297,10 +297,100 @@ static bool explore_step(dfa_builder *builder, const void *key, size_t size, voi
     return !remainder;
 }
 
-const dfa *numbers_in_step(dfa_allocator alloc, number_step step) {
+enum {
+    LARGEST_EXPONENT = 99,
+    /* The automaton has a state for each remainder at each decimal, so a large step gets fewer decimals. */
+    SMALL_STEP_UNITS = 1000,
+    MANTISSA_DECIMALS = 9,
+    FEW_MANTISSA_DECIMALS = 2,
+};
+
+typedef enum scientific_phase {
+    AT_MANTISSA,
+    AT_POINT,
+    IN_DECIMALS,
+    AT_SIGN,
+    AT_EXPONENT,
+    IN_SECOND_DIGIT,
+    AT_NUMBER_END,
+} scientific_phase;
+
+/* A state's key. The exponent phases have only the range that the digits still to come may spell. */
+typedef struct scientific {
+    int32_t phase;
+    int32_t remainder, decimals;
+    int32_t least, most;
+    int32_t accepts;
+} scientific;
+
+static void add_scientific(dfa_builder *builder, char c, scientific next) {
+    dfa_add_edge(builder, c, c, &next, sizeof next);
+}
+
+/* The zeros that must follow digits with this remainder to make a multiple; past any exponent if none do. */
+static int32_t zeros_needed(uint32_t remainder, uint32_t units) {
+    int32_t zeros = 0;
+    for (; remainder && zeros < NUMBER_EXACT_DIGITS; zeros++)
+        remainder = remainder * 10 % units;
+    return remainder ? 2 * LARGEST_EXPONENT : zeros;
+}
+
+static void explore_mantissa(dfa_builder *builder, scientific now, const number_step *step) {
+    int32_t units = (int32_t)step->units, decimals = (int32_t)step->decimals;
+    if (now.phase == AT_MANTISSA)
+        add_scientific(builder, '-', now);
+    if (now.phase == AT_POINT)
+        add_scientific(builder, '.', (scientific){IN_DECIMALS, .remainder = now.remainder});
+    bool has_room = now.decimals < (units <= SMALL_STEP_UNITS ? MANTISSA_DECIMALS : FEW_MANTISSA_DECIMALS);
+    for (int digit = now.phase == AT_MANTISSA; digit < 10 && now.phase != AT_POINT && has_room; digit++)
+        add_scientific(builder, (char)('0' + digit),
+                       (scientific){now.phase == AT_MANTISSA ? AT_POINT : IN_DECIMALS,
+                                    .remainder = (now.remainder * 10 + digit) % units,
+                                    .decimals = now.decimals + (now.phase == IN_DECIMALS)});
+    /* Unless every integer is a multiple, the number must be an exact double. It is if its digits times the
+     * power of 5 fit 53 bits, and a digit takes 10/3 bits and a factor of 5 takes 7/3. */
+    int32_t most = zeros_needed(1 % step->units, step->units) <= decimals ? LARGEST_EXPONENT
+                                                                          : (49 - now.decimals) * 3 / 7;
+    int32_t least = now.decimals - decimals + zeros_needed((uint32_t)now.remainder, step->units);
+    for (const char *c = "Ee"; *c && now.phase != AT_MANTISSA && least <= most; c++)
+        add_scientific(builder, *c, (scientific){AT_SIGN, .least = least, .most = most});
+}
+
+static void explore_exponent(dfa_builder *builder, scientific now) {
+    if (now.phase == AT_SIGN) {
+        add_scientific(builder, '+', (scientific){AT_EXPONENT, .least = MAX(now.least, 0), .most = now.most});
+        add_scientific(builder, '-', (scientific){AT_EXPONENT, .most = MAX(-now.least, -1)});
+    }
+    for (int digit = 0; digit < 10 && now.phase != AT_NUMBER_END; digit++) {
+        scientific next = {AT_NUMBER_END, .accepts = digit >= now.least && digit <= now.most};
+        if (now.phase != IN_SECOND_DIGIT) {
+            next.phase = IN_SECOND_DIGIT;
+            next.least = MIN(MAX(now.least - 10 * digit, 0), 10);
+            next.most = MIN(MAX(now.most - 10 * digit, -1), 9);
+        }
+        add_scientific(builder, (char)('0' + digit), next);
+    }
+}
+
+/* Multiples that have one digit before the point and an exponent, as Python prints small and large ones. */
+static bool explore_scientific(dfa_builder *builder, const void *key, size_t size, void *context) {
+    (void)size;
+    scientific now = *(const scientific *)key;
+    if (now.phase < AT_SIGN)
+        explore_mantissa(builder, now, context);
+    else
+        explore_exponent(builder, now);
+    return now.accepts;
+}
+
+const dfa *numbers_in_step(dfa_allocator alloc, number_step step, bool with_exponents) {
     if (!step.units)
         return &dfa_everything;
     if (!budget_require(alloc.cost, step.units <= STEP_UNITS_LIMIT))
         return NULL;
-    return dfa_explore(alloc, &(division){.decimals = -1}, sizeof(division), explore_step, &step);
+    const dfa *plain = dfa_explore(alloc, &(division){.decimals = -1}, sizeof(division), explore_step, &step);
+    if (!with_exponents)
+        return plain;
+    return dfa_unite(alloc, plain,
+                     dfa_explore(alloc, &(scientific){0}, sizeof(scientific), explore_scientific, &step));
 }

@@ -5,7 +5,7 @@
 #include "grammar/dfa.h"
 
 enum {
-    NUMBER_LENGTH_LIMIT = 48,
+    NUMBER_LENGTH_LIMIT = 80, /* enough for an integer of 256 bits */
     NUMBER_EXACT_DIGITS = 15, /* what a double always keeps */
     STEP_UNITS_LIMIT = 10000,
 };
@@ -41,6 +41,6 @@ bool step_from_number(long double value, number_step *step);
 /* The least common multiple. */
 number_step step_combine(number_step a, number_step b);
 
-/* These do not check a number's syntax, so intersect them with it. The second allows no exponent. */
+/* These do not check a number's syntax, so intersect them with it. */
 const dfa *numbers_within(dfa_allocator alloc, number_limit limit, bool upper);
-const dfa *numbers_in_step(dfa_allocator alloc, number_step step);
+const dfa *numbers_in_step(dfa_allocator alloc, number_step step, bool with_exponents);

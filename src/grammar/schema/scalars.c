@@ -22,7 +22,7 @@ static term build_numbers(compiler *c, const shape *s, unsigned types) {
     const dfa *set = compiler_regex(c, (meta_string){syntax, strlen(syntax)}, REGEX_WHOLE, NULL);
     set = dfa_intersect(c->alloc, set, numbers_within(c->alloc, s->min, false));
     set = dfa_intersect(c->alloc, set, numbers_within(c->alloc, s->max, true));
-    set = dfa_intersect(c->alloc, set, numbers_in_step(c->alloc, s->step));
+    set = dfa_intersect(c->alloc, set, numbers_in_step(c->alloc, s->step, types != TYPE_INTEGER));
     budget_require(c->cost, set != NULL);
     /* Rounding to a double must not turn a fraction into an integer, or move a multiple off its step. */
     bool delicate = types == TYPE_FRACTION || (types != TYPE_INTEGER && s->step.units);
@@ -36,16 +36,16 @@ static term emit_numbers(compiler *c, const shape *s) {
     /* Where the limits keep integers out, the syntax need not, and so allows exponents and more digits. */
     if (types == TYPE_FRACTION && ceill(s->min.value) > s->max.value)
         types = TYPE_NUMBER;
-    char key[256];
+    char key[2 * NUMBER_LENGTH_LIMIT + 160];
     if (types == TYPE_INTEGER && limit_compare(s->min, s->max) == 0 && !s->step.units) {
         if (s->min.digits)
             return term_literal(c->store, s->min.digits, strlen(s->min.digits));
         if (fabsl(s->min.value) < 1e30L)
             return term_literal(c->store, key, (size_t)snprintf(key, sizeof key, "%.0Lf", s->min.value));
     }
-    int size = snprintf(key, sizeof key, "%u %La %La %.50s %.50s %u %u", types, s->min.value, s->max.value,
-                        s->min.digits ? s->min.digits : "", s->max.digits ? s->max.digits : "", s->step.units,
-                        s->step.decimals);
+    int size = snprintf(key, sizeof key, "%u %La %La %.*s %.*s %u %u", types, s->min.value, s->max.value,
+                        NUMBER_LENGTH_LIMIT + 2, s->min.digits ? s->min.digits : "", NUMBER_LENGTH_LIMIT + 2,
+                        s->max.digits ? s->max.digits : "", s->step.units, s->step.decimals);
     term *known = compiler_memo(c, MEMO_NUMBERS, key, (size_t)size, sizeof *known);
     if (known && !*known)
         *known = build_numbers(c, s, types);
