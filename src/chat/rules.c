@@ -231,7 +231,12 @@ static piece with_thinking(rule_writer *w, const reply_plan *plan, reply_pieces 
     if (opening == OPENING_AFTER_THINKING)
         return after;
     piece closed = PIECE_SEQUENCE(b, rules_phrase(w, &syntax->close), after);
-    piece rest = PIECE_SEQUENCE(b, parts.thought, PIECE_CHOICE(b, closed, parts.calls));
+    /* A model that calls within its thought may still close that. With the tag masked, it might invent
+     * another call instead. The parser drops it. */
+    piece late_close = PIECE_SEQUENCE(b, gap, rules_phrase(w, &syntax->close), gap);
+    piece called =
+        PIECE_SEQUENCE(b, parts.calls, piece_repeat(b, late_close, 0, !phrase_is_set(&syntax->answer)));
+    piece rest = PIECE_SEQUENCE(b, parts.thought, PIECE_CHOICE(b, closed, called));
     if (opening == OPENING_THINKING)
         return rest;
     return PIECE_CHOICE(b, answer, PIECE_SEQUENCE(b, thought_opener(w, plan), rest));

@@ -131,6 +131,9 @@ def text(words):
     [
         ("Qwen3.5-4B", f"Hm.\n\n<tool_call>\n{XML}\n</tool_call>", [HM, FOUND]),
         ("Qwen3.5-4B", f"Hm.\n{XML}", [HM, FOUND]),
+        ("Qwen3.5-4B", f"Hm.\n<tool_call>\n{XML}\n</tool_call>\n</think>\n\n", [HM, FOUND]),
+        (QWEN3, f"<think>\nHm.\n{TAGGED}\n</think>", [HM, FOUND]),
+        (GEMMA, f"<|channel>thought\nHm.{BARE_KEYS}<channel|>", [HM, FOUND]),
         ("Qwen3.5-4B", "<function=x>\n</think>\n\nSo.", [["reasoning", "<function=x>"], text("So.")]),
         (QWEN3, f"<think>\nHm.\n{TAGGED}\n{TAGGED}", [HM, FOUND, FOUND]),
         (
