@@ -45,6 +45,8 @@ static void add(adapter *self, json_t *message) {
     if (self->traits->no_empty_message && content && !json_string_length(content) &&
         !json_member(message, "tool_calls") && !message_has_role(message, "tool"))
         json_put(&message, "content", json_string(BLANK));
+    if (self->traits->needs_reasoning)
+        message_ensure_reasoning(&message);
     self->out->messages = json_appended(self->out->messages, message);
     self->joins_next = false;
 }

@@ -1,7 +1,12 @@
 /* Tagged arguments write strings without quotes, so only the schema can say whether 90210 is a string or a
  * number, and it may take a later argument to settle that. Each possible reading of the text is therefore
  * turned into JSON and followed through the tool's compiled schema, until the schema has ruled out all but
- * one or makes no difference between them. Usually that takes a few bytes. */
+ * one or makes no difference between them. Usually that takes a few bytes.
+ *
+ * Of the readings that fit, the one that is closest to what the template writes is preferred: where it writes
+ * None, the text `null` is a string. If both are as close, a value is preferred to the string that spells it.
+ */
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,10 +30,12 @@ typedef enum reading_place {
 /* The reader's list has the preferred one first. */
 typedef struct reading {
     reading_place place;
-    size_t offset;  /* in the unread text */
-    buffer json;    /* what has not been passed on yet */
-    size_t checked; /* bytes of `json` */
-    piece rest;     /* of the schema, after those; PIECE_NOTHING once this reading is ruled out */
+    size_t offset;      /* in the unread text */
+    buffer json;        /* what has not been passed on yet */
+    size_t checked;     /* bytes of `json` */
+    piece rest;         /* of the schema, after those; PIECE_NOTHING once this reading is ruled out */
+    size_t value_start; /* in `json`; valid while there is another reading */
+    size_t departures;  /* the values that it reads from text that the template would not write for them */
     json_position position;
     bool has_members;
 } reading;
@@ -79,19 +86,31 @@ static bool read_key(const call_syntax *syntax, reading *r, unread *in) {
     return true;
 }
 
-/* Whether a word is a number as no template prints one, such as the version 1.10 or the hash 4e12. */
-static bool is_unusual_number(meta_string word) {
+/* Whether the text is JSON as `tojson` prints it. The version 1.10, the hash 4e12 and {"a":1} are not. */
+static bool is_printed_json(const char *text, size_t size) {
     error ignored;
-    json_t *number = json_parse(word.data, word.size, "", &ignored);
-    bool whole = !memchr(word.data, '.', word.size) && !memchr(word.data, 'e', word.size) &&
-                 !memchr(word.data, 'E', word.size);
-    buffer usual = {0};
-    json_write_real(&usual, json_number_value(number));
-    bool unusual = json_is_real(number) && !whole &&
-                   (usual.size != word.size || memcmp(buffer_text(&usual), word.data, word.size) != 0);
-    buffer_free(&usual);
-    json_decref(number);
-    return unusual;
+    json_t *value = json_parse(text, size, "", &ignored);
+    buffer compact = {0}, printed = {0};
+    if (value)
+        json_write(&compact, value, 0);
+    json_position position = {0};
+    for (unread rest = {buffer_text(&compact), compact.size, true}; rest.size;) {
+        bool spaced = !position.in_string && (rest.text[0] == ',' || rest.text[0] == ':');
+        arguments_copy_json(&position, &rest, &printed);
+        buffer_puts(&printed, spaced ? " " : "");
+    }
+    bool same = printed.size == size && memcmp(buffer_text(&printed), text, size) == 0;
+    buffer_free(&compact);
+    buffer_free(&printed);
+    json_decref(value);
+    return same;
+}
+
+/* `meant` is the word as JSON spells it. */
+static bool is_printed_word(const argument_reader *reader, meta_string word, meta_string meant) {
+    bool is_constant = isalpha((uint8_t)word.data[0]), is_pythons = word.data[0] != meant.data[0];
+    return is_constant ? is_pythons == reader->plan->format->traits[1].python_constants
+                       : is_printed_json(word.data, word.size);
 }
 
 /* A value that could be something other than a string is read both ways. */
@@ -105,13 +124,13 @@ static bool start_value(argument_reader *reader, reading *r, unread in) {
     reading *string = r;
     if (is_json || is_word == PRESENT) {
         split(reader, r);
-        bool string_first = !is_json && is_unusual_number(word);
-        reading *other = r + string_first;
-        string = r + !string_first;
+        string = r + 1;
         meta_string meant = arguments_json_word(word);
-        buffer_append(&other->json, meant.data, meant.size);
-        other->offset += word.size;
-        other->place = is_json ? IN_JSON : AT_VALUE_END;
+        r->value_start = r->json.size;
+        buffer_append(&r->json, meant.data, meant.size);
+        r->offset += word.size;
+        r->departures += !is_json && !is_printed_word(reader, word, meant);
+        r->place = is_json ? IN_JSON : AT_VALUE_END;
     }
     buffer_putc(&string->json, '"');
     string->place = IN_STRING;
@@ -127,6 +146,15 @@ static bool read_string(const call_syntax *syntax, reading *r, unread *in) {
         r->place = AT_MEMBER_END;
     }
     return found != UNDECIDED;
+}
+
+static void read_json(const argument_reader *reader, reading *r, unread *in) {
+    arguments_copy_json(&r->position, in, &r->json);
+    if (r->position.depth)
+        return;
+    r->place = AT_VALUE_END;
+    if (reader->readings.count > 1 && !r->json.failed)
+        r->departures += !is_printed_json(r->json.data + r->value_start, r->json.size - r->value_start);
 }
 
 static bool expect(const phrase *words, reading *r, unread *in, reading_place next) {
@@ -150,8 +178,7 @@ static bool step(argument_reader *reader, reading *r, unread in) {
     } else if (r->place == IN_STRING) {
         moved = read_string(syntax, r, &in);
     } else if (r->place == IN_JSON) {
-        arguments_copy_json(&r->position, &in, &r->json);
-        r->place = r->position.depth ? IN_JSON : AT_VALUE_END;
+        read_json(reader, r, &in);
     } else if (r->place == AT_VALUE_END) {
         moved = expect(&syntax->value_end, r, &in, AT_MEMBER_END);
     } else {
@@ -184,9 +211,21 @@ static bool is_redundant(const reading *items, size_t index) {
     return false;
 }
 
+/* An insertion sort, which keeps equals in their order. */
+static void sort_by_departures(reading *items, size_t count) {
+    for (size_t i = 1; i < count; i++) {
+        for (reading *r = items + i; r > items && r[-1].departures > r->departures; r--) {
+            reading moved = *r;
+            *r = r[-1];
+            r[-1] = moved;
+        }
+    }
+}
+
 /* One reading always stays, so that text which no grammar constrained is still read. */
 static void prune(argument_reader *reader) {
     reading *items = reader->readings.items;
+    sort_by_departures(items, reader->readings.count);
     for (size_t i = 0; i < reader->readings.count; i++)
         check(reader, &items[i]);
     for (size_t i = 0; i < reader->readings.count && reader->readings.count > 1;) {

@@ -44,7 +44,7 @@ static bool reads_back(const call_syntax *syntax, const char *text, json_t *tool
 }
 
 /* A template knows tools if it both lists them and writes a call that one of the syntaxes reads back. */
-static const call_syntax *probe_calls(const chat_template *chat) {
+static const call_syntax *probe_calls(const chat_template *chat, const template_traits *traits) {
     json_t *arguments = json_pack("{s:s}", "city", "Lima");
     json_t *tools =
         json_pack("[{s:s, s:{s:s, s:s, s:{s:s, s:{s:{s:s, s:s}}, s:[s]}}}]", "type", "function", "function",
@@ -55,6 +55,8 @@ static const call_syntax *probe_calls(const chat_template *chat) {
                   message("user", "QUESTION"), "role", "assistant", "content", "", "tool_calls", "id",
                   "a1b2c3d4e", "type", "function", "function", "name", "locate", "arguments", arguments,
                   "role", "tool", "tool_call_id", "a1b2c3d4e", "name", "locate", "content", "b");
+    if (traits->needs_reasoning)
+        json_object_set_new(json_array_get(messages, 1), "reasoning_content", json_string(""));
     chat_prompt prompt = {0};
     const char *rest = probe(chat, messages, tools, "QUESTION", &prompt);
     const call_syntax *found = NULL;
@@ -95,7 +97,7 @@ static bool study(chat_format *format, const chat_template *chat) {
     traits_probe_efforts(chat, format->efforts);
     format->traits[0] = traits_probe(chat, false);
     format->traits[1] = traits_probe(chat, true);
-    const call_syntax *found = probe_calls(chat);
+    const call_syntax *found = probe_calls(chat, &format->traits[1]);
     log_line(LOG_DETAIL, "tool calls: %s", found ? found->name : "generic");
     if (found)
         format->calls = *found;

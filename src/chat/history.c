@@ -39,6 +39,12 @@ void message_put_text(json_t **message, const char *key, buffer *text) {
     buffer_free(text);
 }
 
+void message_ensure_reasoning(json_t **message) {
+    if (message_has_role(*message, "assistant") && !json_member(*message, "reasoning_content") &&
+        !json_member(*message, "reasoning") && !json_member(*message, "thinking"))
+        json_put(message, "reasoning_content", json_string(""));
+}
+
 /* A call that was cut off comes back with every later request, so bad JSON is kept rather than refused. */
 static json_t *as_object(json_t *arguments) {
     if (json_is_object(arguments))

@@ -16,5 +16,7 @@ json_t *history_normalise(const json_t *messages, bool awaiting_reply);
 bool message_has_role(const json_t *message, const char *role);
 /* Appends a member's text, after `separator` if there is text on both sides of it. */
 void message_append_text(buffer *out, const json_t *message, const char *key, const char *separator);
+/* Gives an assistant message an empty reasoning if it has none. *message becomes NULL if memory ran out. */
+void message_ensure_reasoning(json_t **message);
 /* Sets a member to the text and frees that. *message becomes NULL if memory ran out. */
 void message_put_text(json_t **message, const char *key, buffer *text);

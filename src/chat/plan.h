@@ -10,6 +10,11 @@
 typedef struct reply_plan {
     atomic_int references;
     reply_opening opening;
+    int thinking_budget;     /* INT_MAX for none */
+    bool starts_thinking;    /* the first token is part of a thought */
+    bool thinks_again;       /* a thought may begin in the middle of the answer */
+    bool calls_start_answer; /* no text comes before the calls */
+    bool answer_is_json;
     const chat_format *format;
     buffer continued;         /* the part of the reply that the prompt already holds */
     const call_syntax *calls; /* NULL if there can be none */
@@ -18,12 +23,7 @@ typedef struct reply_plan {
     /* With tagged arguments, a piece of `rules` for each tool: its arguments as JSON. Otherwise NULL. */
     uint32_t *json_arguments;
     const struct token_trie *trie;
-    token_list closing;      /* the tokens that are forced once the thinking budget is spent */
-    int thinking_budget;     /* INT_MAX for none */
-    bool starts_thinking;    /* the first token is part of a thought */
-    bool thinks_again;       /* a thought may begin in the middle of the answer */
-    bool calls_start_answer; /* no text comes before the calls */
-    bool answer_is_json;
+    token_list closing; /* the tokens that are forced once the thinking budget is spent */
 } reply_plan;
 
 /* Compiles the constraints; what can't be enforced is ERROR_USAGE. Only the format must outlast the plan. */

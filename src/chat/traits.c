@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "chat/history.h"
+
 #define TOOL_NAME "sample_tool"
 #define NO_SUCH_EFFORT "unheard_of"
 
@@ -37,6 +39,12 @@ static json_t *sample_message(sample *s, char kind) {
     case 'p':
     case 't':
         return calling(s, kind == 't', kind == 'p' ? 2 : 1);
+    case 'f':
+        message = calling(s, false, 1);
+        json_object_set_new(
+            function_member(json_array_get(json_member(message, "tool_calls"), 0), "arguments"), "flag",
+            json_false());
+        return message;
     case 'b':
         message = calling(s, true, 1);
         json_put(&message, "reasoning_content", json_string("Hm."));
@@ -59,14 +67,20 @@ typedef struct prober {
     const chat_template *chat;
     json_t *tools, *variables;
     chat_prompt prompt; /* of the last sample */
+    bool adds_reasoning;
 } prober;
 
 /* `kinds` has a letter for each message: s system, u user, a assistant, e an empty assistant message, c a
- * call, p two calls, t text and a call, b reasoning, text and a call, r a result. */
+ * call, f a call with a false argument, p two calls, t text and a call, b reasoning, text and a call, r a
+ * result. */
 static bool takes(prober *p, const char *kinds) {
     sample s = {.messages = json_array()};
-    for (; *kinds; kinds++)
-        s.messages = json_appended(s.messages, sample_message(&s, *kinds));
+    for (; *kinds; kinds++) {
+        json_t *message = sample_message(&s, *kinds);
+        if (p->adds_reasoning)
+            message_ensure_reasoning(&message);
+        s.messages = json_appended(s.messages, message);
+    }
     chat_input input = {.messages = s.messages,
                         .tools = p->tools,
                         .variables = p->variables,
@@ -101,6 +115,7 @@ static void find_call_lead(prober *p, template_traits *out) {
 }
 
 static void probe_calls(prober *p, template_traits *out) {
+    out->python_constants = takes(p, "ufr") && strstr(strstr(p->prompt.text.data, "MARK0"), "False");
     out->no_parallel_calls = !takes(p, "uprr");
     out->no_user_after_result = !takes(p, "ucru");
     out->no_text_with_calls = !takes(p, "utr");
@@ -124,6 +139,8 @@ template_traits traits_probe(const chat_template *chat, bool with_tools) {
                       "properties", "key", "type", "string", "description", "A key.", "required", "key");
     template_traits out = {0};
     if (takes(&p, "u")) {
+        p.adds_reasoning = !takes(&p, "uau");
+        out.needs_reasoning = p.adds_reasoning = p.adds_reasoning && takes(&p, "uau");
         out.no_system = !takes(&p, "su");
         out.no_late_system = !takes(&p, "suasu") || !takes(&p, "sus");
         out.no_repeated_user = !takes(&p, "uu");

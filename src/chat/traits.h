@@ -6,6 +6,7 @@
 
 /* A zeroed one takes everything. "Takes" means that each message is in the prompt, and in its order. */
 typedef struct template_traits {
+    bool needs_reasoning; /* in every assistant message, if only an empty one */
     bool no_system;
     bool no_late_system; /* or a second one */
     bool no_repeated_user;
@@ -17,7 +18,8 @@ typedef struct template_traits {
     bool no_user_after_result;
     bool no_text_with_calls;
     bool no_text_with_calls_and_reasoning;
-    char call_lead[64]; /* what it writes between the place of a reply's text and the first call's name */
+    bool python_constants; /* it writes an argument as None, True or False */
+    char call_lead[64];    /* what it writes between the place of a reply's text and the first call's name */
 } template_traits;
 
 /* Many templates, and a model's template for tool use, behave differently once they are given tools. */

@@ -16,6 +16,7 @@ STRINGS = [
     *("", " ", "\n", "tin", " two words ", "a\n\nb\n", "é🙂", "\t\x00\x1f\x7f", 'say "hi" \\', '"quoted"'),
     *("90210", "-7", "007", "1.10", "2.5", "4e12", "12 ", "1,2", "None", "null", "True", "false", "Nonesuch"),
     *("[", "[1]", "[x](y)", '["a", "b"]', "{}", '{"a": 1}', '{"a": ', "{a:1}", "}", "a:b,c:d"),
+    *("true", "False", "-0", "[1,2]", "[ ]", '{"a":1}', '["\\u00e9"]', "[1.10]", '{"a": 1, "a": 2}'),
     *("</parameter>", "<parameter=a>\n", "</function>", "<|", "<b>x</b>"),
 ]
 KEYS = [
@@ -34,7 +35,7 @@ KEYS = [
     "m[0]",
     "c,d",
 ]
-INTEGERS = [0, 1, -3, 42, 90210, 2**63, 12345678901234567891]
+INTEGERS = [0, 1, -3, 42, 90210, 2**63, 12345678901234567891, 1 - 2**256]
 FLOATS = [0.0, 1.0, -2.5, 0.1, 1e-05, 1e16, 6.02e23, 1e-300]
 
 
@@ -77,6 +78,7 @@ LEAVES = [
     one_of(Annotated[int, pydantic.Field(ge=10, lt=100)], [10, 42, 99]),
     one_of(Annotated[float, pydantic.Field(ge=1e-05, le=0.5)], [1e-05, 5e-05, 0.1 + 0.2]),
     one_of(Annotated[float, pydantic.Field(gt=0)], [1e-300, 1e-05, 3, 6.02e23]),
+    one_of(Annotated[float, pydantic.Field(multiple_of=1e-06)], [1e-06, 2.5e-05, 0.5, 1e16]),
     one_of(Annotated[str, pydantic.Field(pattern=r"^\d+$", max_length=5)], ["5", "90210", "007"]),
     (Any, anything),
     (Tree, tree),

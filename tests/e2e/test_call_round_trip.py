@@ -75,28 +75,13 @@ def has_unenforced_keyword(schema):
     return bool(json.loads(tool("grammar_driver", input=case).stdout)["dropped"])
 
 
-def is_ambiguous(schema, meant, got):
-    """Whether they differ only by strings that spell another value that the schema allows there."""
-
-    def spells(text, value):
-        try:
-            constant = {"None": "null", "True": "true", "False": "false"}.get(text, text)
-            exact = not isinstance(value, float) or text == repr(value)
-            return (
-                text == text.strip()
-                and exact
-                and not isinstance(value, str)
-                and same(json.loads(constant), value)
-            )
-        except (AttributeError, TypeError, ValueError):
-            return False
-
+def is_ambiguous(template, schema, meant, got):
+    """Whether the schema allows both, and the template writes the same text for both."""
+    if meant.keys() != got.keys():
+        return False
+    first, second = written_by(template, [meant, {key: got[key] for key in meant}])
     validator = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)(schema)
-    return (
-        meant.keys() == got.keys()
-        and all(same(meant[key], got[key]) or spells(meant[key], got[key]) for key in meant)
-        and (validator.is_valid(got) or has_unenforced_keyword(schema))
-    )
+    return first == second and (validator.is_valid(got) or has_unenforced_keyword(schema))
 
 
 def has_unwritable_bare_key(value):
@@ -107,11 +92,11 @@ def has_unwritable_bare_key(value):
     return isinstance(value, list) and any(map(has_unwritable_bare_key, value))
 
 
-def is_listed_exception(name, schema, meant, got):
+def is_listed_exception(template, schema, meant, got):
     """See "What a syntax can't express" in docs/tools.md."""
-    if name.startswith(TAGGED):
-        return len(got) == 1 and is_ambiguous(schema, meant, got[0])
-    return "gemma" in name and has_unwritable_bare_key(meant)
+    if template.name.startswith(TAGGED):
+        return len(got) == 1 and is_ambiguous(template, schema, meant, got[0])
+    return "gemma" in template.name and has_unwritable_bare_key(meant)
 
 
 @pytest.mark.parametrize("name", NATIVE)
@@ -134,9 +119,30 @@ def test_any_valid_call_comes_back(name, calls, vocabularies):
         results = play_all(vocabulary, template, cases[half::2])
         for (schema, meant), reply, result in zip(calls[half::2], replies[half::2], results, strict=True):
             got = [value for label, value in result.get("parts", []) if label != "reasoning"]
-            if not same(got, [meant]) and not is_listed_exception(name, schema, meant, got):
+            if not same(got, [meant]) and not is_listed_exception(template, schema, meant, got):
                 wrong.append((result.get("error", got), reply, schema))
     assert not wrong, f"{len(wrong)} of {len(calls)}: " + "\n".join(str(case)[:1000] for case in wrong[:3])
+
+
+@pytest.mark.parametrize("name", [name for name in NATIVE if name.startswith(TAGGED)])
+def test_text_is_a_string_unless_the_template_writes_it_for_a_value(name, vocabularies):
+    template = outside_data("templates", f"{name}.jinja")
+    constants = ["None", "True", "False"] if "GLM" in name else ["null", "true", "false"]
+    values = [None, True, False, {"a": 1, "b": "c,d:"}, [1, 2], ["é"], 1.1, 0]
+    texts = [*constants, '{"a":1,"b":"c,d:"}', "[1,2]", '["\\u00e9"]', "1.10", "-0"]
+    no_string = {"type": ["null", "boolean", "object", "array", "number"]}
+    samples = [({"a": {}}, {"a": sent}, {"a": sent}) for sent in values + texts]
+    samples += [({"a": no_string}, {"a": t}, {"a": v}) for t, v in zip(texts, values, strict=True)]
+    schemas = [{"properties": properties} for properties, _, _ in samples]
+    # Only the second argument shows that the first is a string.
+    kinds = [("integer", "null"), ("string", "string")]
+    schemas.append({"anyOf": [{"properties": {"a": {"type": a}, "b": {"type": b}}} for a, b in kinds]})
+    samples.append((None, *[{"a": "12", "b": constants[0]}] * 2))
+    request = {"messages": QUESTION, "variables": {"enable_thinking": True}, "shown": SHOWN}
+    replies = written_by(template, [sent for _, sent, _ in samples])
+    cases = [{**request, "tools": tools_with(s), "reply": r} for s, r in zip(schemas, replies, strict=True)]
+    got = [result["parts"][-1][1] for result in play_all(vocabularies[0], template, cases)]
+    assert json.dumps(got) == json.dumps([wanted for _, _, wanted in samples])
 
 
 def test_every_template_with_a_known_syntax_is_tested(vocabularies):
