@@ -66,9 +66,8 @@ static bool read_tool_change(const json_t *block, json_t *message, api_request *
     if (!field_needed(definition ? definition : tool, "name", &name, why) ||
         (definition && !conversation_load_tool(out, name, definition, "input_schema", why)))
         return false;
-    json_t *line = field_is(block, "type", "tool_addition")
-                       ? conversation_describe_tool(out, name)
-                       : json_sprintf("The tool %s is no longer available.", name);
+    json_t *line = field_is(block, "type", "tool_addition") ? conversation_describe_tool(out, name)
+                                                            : conversation_remove_tool(out, name);
     bool ok = line ? conversation_extend(out, message, "content", line, "content", why) : refuse_memory(why);
     json_decref(line);
     return ok;

@@ -50,7 +50,7 @@ static bool add_document(api_request *out, const json_t *message, const json_t *
            add_line(lines, json_string("</document>"), why);
 }
 
-static bool add_tool_reference(const api_request *out, const json_t *part, json_t *lines, problem *why) {
+static bool add_tool_reference(api_request *out, const json_t *part, json_t *lines, problem *why) {
     const char *name;
     return field_needed(part, "tool_name", &name, why) &&
            add_line(lines, conversation_describe_tool(out, name), why);

@@ -40,8 +40,12 @@ bool conversation_add_tool(api_request *out, const char *name, const json_t *def
 /* The same for a tool that the messages bring in. It is deferred, and replaces a deferred one of its name. */
 bool conversation_load_tool(api_request *out, const char *name, const json_t *definition,
                             const char *schema_key, problem *why);
-/* A line of text that shows the model a tool where the conversation loads it. NULL if memory ran out. */
-json_t *conversation_describe_tool(const api_request *out, const char *name);
+/* A line of text that shows the model a tool where the conversation loads it. A tool that was removed can be
+ * called again. NULL if memory ran out. */
+json_t *conversation_describe_tool(api_request *out, const char *name);
+/* Rules out calls of a tool, and returns a line that tells the model. The prompt still lists the tool, so
+ * that it stays cached. NULL if memory ran out. */
+json_t *conversation_remove_tool(api_request *out, const char *name);
 /* Lists the deferred tools like the others. For a request that counts on the provider's tool search, which is
  * not run here. */
 void conversation_list_deferred_tools(api_request *out);

@@ -74,10 +74,12 @@ bool conversation_load_tool(api_request *out, const char *name, const json_t *de
 }
 
 /* Only the first mention of a tool has its definition. Otherwise a small request could make a huge prompt. */
-json_t *conversation_describe_tool(const api_request *out, const char *name) {
+json_t *conversation_describe_tool(api_request *out, const char *name) {
     const json_t *tool = find_tool(out, name);
     if (!tool)
         return json_sprintf("The tool %s is not available.", name);
+    if (out->wanted.allowed && json_object_set_new(out->wanted.allowed, name, json_true()) != 0)
+        return NULL;
     json_t *function = json_member(tool, "function");
     if (json_object_get(out->described_tools, name) == function)
         return json_sprintf("You can call the tool %s, as described above.", name);
@@ -88,6 +90,14 @@ json_t *conversation_describe_tool(const api_request *out, const char *name) {
     json_t *line = text.failed ? NULL : json_text(text.data, text.size);
     buffer_free(&text);
     return line;
+}
+
+json_t *conversation_remove_tool(api_request *out, const char *name) {
+    json_t **allowed = &out->wanted.allowed;
+    if (!*allowed && !(*allowed = json_copy(out->tools_by_name)))
+        return NULL;
+    json_object_del(*allowed, name);
+    return json_sprintf("The tool %s is no longer available.", name);
 }
 
 void conversation_list_deferred_tools(api_request *out) {
@@ -112,7 +122,10 @@ bool conversation_choose_tool(api_request *out, const char *mode, const char *na
         return refuse_field(why, "tool_choice", "must be auto, none, required or a named function");
     if (name && !find_tool(out, name))
         return refuse_field(why, "tool_choice", "names '%.100s', which is not among the tools", name);
-    return wanted->tools || wanted->choice != TOOLS_REQUIRED ||
+    if (name && wanted->allowed && !json_object_get(wanted->allowed, name))
+        return refuse_field(why, "tool_choice", "names '%.100s', which the messages remove", name);
+    bool has_tools = wanted->allowed ? json_object_size(wanted->allowed) > 0 : wanted->tools != NULL;
+    return has_tools || wanted->choice != TOOLS_REQUIRED ||
            refuse_field(why, "tool_choice", "requires a call, but there are no tools");
 }
 

@@ -101,6 +101,21 @@ def test_the_generic_form_lists_the_tools_before_the_system_text(render):
         assert re.search("Looks.*RULE.*Hello", render(name, [say("system", "RULE"), *HELLO])["prompt"], re.S)
 
 
+def test_a_template_that_insists_on_reasoning_gets_an_empty_one(chat_folder, tmp_path):
+    template = tmp_path / "t.jinja"
+    template.write_text(
+        "{% for m in messages if m.role == 'assistant' and m.reasoning_content is not string %}"
+        "{{ raise_exception('no reasoning') }}{% endfor %}"
+        + TELLING.replace("{{ m.content }}", "({{ m.reasoning_content }}){{ m.content }}")
+    )
+    messages = [*HELLO, calling("a"), result("a", "1"), say("assistant", "So.", reasoning="Hm."), *HELLO]
+    for tools in (TOOLS, None):
+        request = json.dumps({"messages": [*messages, say("assistant", "Hi."), *HELLO], "tools": tools})
+        rendered = json.loads(tool("parse_reply", chat_folder, template, input=request).stdout)
+        assert not rendered["generic"]
+        assert re.search(r"<tool_call>.*tool: \(\)1.*\(Hm.\)So.*\(\)Hi", rendered["prompt"], re.S)
+
+
 # With `show`, it refuses the request, and its message tells what it was given.
 TELLING = """{% if show %}{{ raise_exception(
     {'messages': messages, 'tools': (tools or []) | map(attribute='function.name') | list,
@@ -304,6 +319,24 @@ def test_a_deferred_tool_is_shown_where_it_is_loaded(server):
             tools=tools,
         )
         assert given["tools"] == ["search"] and "Came late" in given["messages"][-1]["content"]
+
+
+def test_a_removed_tool_cannot_be_called(server):
+    def reply(changes, **choice):
+        blocks = [{"type": kind, "tool": {"type": "tool_reference", "name": name}} for kind, name in changes]
+        request = {"messages": [*HELLO, say("system", blocks)], "tool_choice": choice, "max_tokens": 200}
+        tools = [{"name": name, "input_schema": closed()} for name in "ab"]
+        return server.post(MESSAGES, {**request, "tools": tools, "temperature": 0})
+
+    def called(changes):
+        return reply(changes, type="any", disable_parallel_tool_use=True).json["content"][0]["name"]
+
+    a_gone, b_gone = ("tool_removal", "a"), ("tool_removal", "b")
+    assert (called([a_gone]), called([b_gone])) == ("b", "a")
+    assert called([a_gone, b_gone, ("tool_addition", "a")]) == "a"
+    assert "remove" in reply([a_gone], type="tool", name="a").json["error"]["message"]
+    assert reply([a_gone, b_gone], type="any").status == 400
+    assert reply([a_gone, b_gone], type="auto").json["stop_reason"] != "tool_use"
 
 
 def test_responses_loads_tools_too(server, validate):
