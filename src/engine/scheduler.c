@@ -193,7 +193,7 @@ static int grant(scheduler *s, sequence *seq, int most) {
 static int step_rows(const scheduler *s, int position, bool beside_decodes, int share) {
     double seconds = beside_decodes ? PREFILL_SECONDS_BESIDE_DECODES : PREFILL_SECONDS_ALONE;
     double rows = s->work_seconds > 0 ? seconds / scheduler_row_seconds(s, position) : FIRST_ROWS;
-    rows = MAX(rows, s->device->least_prefill_rows / (beside_decodes ? 2 : 1));
+    rows = MAX(rows, s->device->least_prefill_rows * (beside_decodes ? 0.5 : 1));
     int total = s->step.rows + (int)MIN(rows, share);
     total = MAX(total / ROW_TILE * ROW_TILE, s->step.rows + ROW_TILE);
     return MIN(total, s->device->max_rows);
