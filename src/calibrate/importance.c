@@ -165,7 +165,7 @@ static bool store_sums(imatrix *out, const importance_run *c, error *err) {
         if (!quant_all_finite(entry->sums, count))
             return fail(err,
                         "%s: the input of tensor %s is NaN or infinite; the weights are damaged, or need "
-                        "--kv-type f32",
+                        "--device cpu --kv-type f32",
                         file->path, t->name);
     }
     out->chunk_count = (uint32_t)c->chunk_count;

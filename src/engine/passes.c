@@ -161,7 +161,8 @@ bool passes_write(backend *runner, passage *list, size_t count, const writing_ru
             passage *text = w.drawing[i];
             int length = text->length;
             if (result.sampled[i] == SAMPLE_DAMAGED) {
-                ok = fail(err, "the model gives NaN, so it is damaged; download or convert it again");
+                ok = fail(err, "the model gives NaN: it is damaged, so download or convert it again, or on a "
+                               "GPU its activations pass the range of f16, so use --device cpu");
                 break;
             }
             text->tokens[text->prompt++] = result.sampled[i];

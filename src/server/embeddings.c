@@ -107,7 +107,8 @@ static bool run_inputs(input_set *set) {
     for (size_t i = 0; i < values; i++)
         if (!isfinite(set->results[i]))
             return refuse(call->why, 500, "internal_error",
-                          "the model's result is not finite; convert it again");
+                          "the model's result is not finite; convert it again, or if it runs on a GPU, use "
+                          "--device cpu");
     return true;
 }
 

@@ -27,7 +27,6 @@ void *host_buffer(cuda_backend *self, size_t bytes) {
     return memory;
 }
 
-/* Padding is multiplied by zero, so it must start finite. */
 static half_bits *operand_buffer(cuda_backend *self, int width) {
     return zeroed_buffer(self, (size_t)self->base.max_rows * operand_stride(width) * sizeof(half_bits));
 }
