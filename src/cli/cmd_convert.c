@@ -80,7 +80,7 @@ static const option options[] = {
 };
 
 enum {
-    MOST_QUANTS = 32, /* more than there are */
+    MOST_QUANTS = 64, /* more than there are */
 };
 
 typedef struct mix_list {

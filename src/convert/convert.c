@@ -83,7 +83,7 @@ bool conversion_add(conversion *c, const recipe *r, const char *path, gguf_split
     conversion_output out = {.mix = r->mix, .tensors = ARENA_NEW(&c->mem, tensor, count)};
     if (!out.tensors || !array_reserve(&c->outputs, c->outputs.count + 1))
         return fail_memory(err);
-    if (!plan_tensors(c->src, r, importance_of(c) != NULL, out.tensors, err))
+    if (!plan_tensors(c->src, r, importance_of(c), out.tensors, err))
         return false;
     metadata meta = {0};
     describe_output(c, r, &meta);

@@ -7,16 +7,23 @@ typedef enum tensor_role {
     ROLE_OTHER,
     ROLE_EMBEDDING,
     ROLE_OUTPUT, /* also an embedding that serves as the output matrix */
+    ROLE_QUERY,
     ROLE_KEY,
     ROLE_VALUE, /* also a fused matrix that holds the values */
     ROLE_ATTENTION_OUT,
+    ROLE_GATE,
+    ROLE_UP,
     ROLE_DOWN,
+    ROLE_COUNT,
 } tensor_role;
 
 /* All that a mix's choice for one tensor depends on. */
 typedef struct mix_site {
     tensor_role role;
     int64_t position, count; /* it is number `position`, from 0, of `count` in its role */
+    int64_t ordinal;         /* the same as `position`, unless that is a layer of a model with experts */
+    uint64_t columns;
+    bool stacked; /* it has three dimensions, as a tensor of experts does */
     int64_t layers, queries_per_key, experts;
     bool has_imatrix;
 } mix_site;

@@ -10,6 +10,7 @@
 #include "base/util.h"
 #include "model/model.h"
 #include "quant/quant.h"
+#include "quant/search.h"
 
 #define TYPE_UNSET TYPE_LIMIT
 
@@ -126,6 +127,9 @@ static tensor_role role_of(const char *name) {
         {"attn_kv_b.weight", ROLE_VALUE},
         {"attn_k.weight", ROLE_KEY},
         {"attn_output.weight", ROLE_ATTENTION_OUT},
+        {"attn_q.weight", ROLE_QUERY},
+        {"ffn_up", ROLE_UP},
+        {"ffn_gate", ROLE_GATE},
         {"ffn_down", ROLE_DOWN},
     };
     for (size_t i = 0; i < COUNT_OF(roles); i++)
@@ -159,21 +163,22 @@ static int64_t hyperparameter(const metadata *meta, const char *name, int64_t fa
 
 typedef struct planner {
     const recipe *recipe;
+    const imatrix *importance;
     choices choices;
     mix_site site;
     bool tied;
-    int64_t value_count, values_seen, downs_seen;
+    int64_t value_count, seen[ROLE_COUNT];
     size_t fallbacks;
 } planner;
 
-static void describe_model(planner *p, const source *src, bool has_imatrix) {
+static void describe_model(planner *p, const source *src) {
     int64_t heads = hyperparameter(&src->meta, "attention.head_count", 0);
     int64_t key_heads = hyperparameter(&src->meta, "attention.head_count_kv", heads);
     p->site = (mix_site){
         .layers = hyperparameter(&src->meta, "block_count", 0),
         .queries_per_key = key_heads ? heads / key_heads : 0,
         .experts = hyperparameter(&src->meta, "expert_count", 0),
-        .has_imatrix = has_imatrix,
+        .has_imatrix = p->importance != NULL,
     };
     p->tied = !source_find(src, "output.weight");
     for (size_t i = 0; i < src->tensors.count; i++)
@@ -181,16 +186,14 @@ static void describe_model(planner *p, const source *src, bool has_imatrix) {
 }
 
 /* As in llama-quantize, tensors with an explicit type do not count toward the others' positions. */
-static tensor_type ask_mix(planner *p, const char *name, tensor_role role) {
+static tensor_type ask_mix(planner *p, const tensor *t, tensor_role role) {
     mix_site site = p->site;
     site.role = role;
-    if (role == ROLE_VALUE) {
-        site.position = p->values_seen++;
-        site.count = p->value_count;
-    } else if (role == ROLE_DOWN) {
-        site.position = site.experts > 1 ? layer_of(name) : p->downs_seen++;
-        site.count = site.layers;
-    }
+    site.columns = t->dims[0];
+    site.stacked = t->dims[2] > 1;
+    site.ordinal = p->seen[role]++;
+    site.position = role != ROLE_VALUE && site.experts > 1 ? layer_of(t->name) : site.ordinal;
+    site.count = role == ROLE_VALUE ? p->value_count : site.layers;
     return mix_choose(p->recipe->mix, &site);
 }
 
@@ -206,23 +209,45 @@ static tensor_type named_type(choices *c, const char *name) {
     return named;
 }
 
-static tensor_type wanted_type(planner *p, const char *name) {
+static tensor_type wanted_type(planner *p, const tensor *t) {
     const choices *c = &p->choices;
-    tensor_role role = role_of(name);
-    tensor_type named = named_type(&p->choices, name);
+    tensor_role role = role_of(t->name);
+    tensor_type named = named_type(&p->choices, t->name);
     if (named != TYPE_UNSET)
         return named;
     if (p->recipe->pure)
         return p->recipe->mix->base;
     if (role == ROLE_EMBEDDING && p->tied)
-        return c->output != TYPE_UNSET ? c->output : ask_mix(p, name, ROLE_OUTPUT);
-    return ask_mix(p, name, role);
+        return c->output != TYPE_UNSET ? c->output : ask_mix(p, t, ROLE_OUTPUT);
+    return ask_mix(p, t, role);
+}
+
+/* As in llama-quantize, the embedding and the output matrix are exempt: an importance matrix seldom has them.
+ */
+static bool check_importance(const planner *p, const tensor *t, error *err) {
+    tensor_role role = role_of(t->name);
+    if (!quant_needs_importance(t->type) || role == ROLE_EMBEDDING || role == ROLE_OUTPUT ||
+        plan_importance(p->importance, t) || (p->recipe->calibration && quant_grid(t->type)))
+        return true;
+    if (p->importance)
+        return fail(
+            err,
+            "the importance matrix has nothing for %s, and %s needs it; make a new one with `ingot imatrix`, "
+            "or pass --tensor-type %s=q2_k",
+            t->name, type_name(t->type), t->name);
+    return fail_as(err, ERROR_USAGE,
+                   "%s would be %s, which needs an importance matrix; make one with `ingot imatrix` "
+                   "and pass it with --imatrix%s",
+                   t->name, type_name(t->type),
+                   quant_grid(t->type)      ? ", or pass --calibrate"
+                   : p->recipe->calibration ? ", without calibration"
+                                            : "");
 }
 
 static bool plan_tensor(planner *p, const source *src, size_t index, tensor *t, error *err) {
     const source_tensor *from = &src->tensors.items[index];
     if (plan_is_quantizable(t)) {
-        tensor_type wanted = wanted_type(p, t->name);
+        tensor_type wanted = wanted_type(p, t);
         if (p->recipe->measured)
             wanted = p->recipe->measured[index];
         t->type = mix_fit_rows(wanted, t->dims[0]);
@@ -241,7 +266,7 @@ static bool plan_tensor(planner *p, const source *src, size_t index, tensor *t, 
         fail(err, "cannot be written as %s; start from the original weights", type_name(t->type));
         return source_blame(from, err);
     }
-    return tensor_set_size(t, err);
+    return (!encoded || check_importance(p, t, err)) && tensor_set_size(t, err);
 }
 
 static bool plan_in_layer_order(planner *p, const source *src, tensor *out, error *err) {
@@ -262,9 +287,9 @@ static bool plan_in_layer_order(planner *p, const source *src, tensor *out, erro
     return true;
 }
 
-bool plan_tensors(const source *src, const recipe *r, bool has_imatrix, tensor *out, error *err) {
-    planner p = {.recipe = r};
-    describe_model(&p, src, has_imatrix);
+bool plan_tensors(const source *src, const recipe *r, const imatrix *importance, tensor *out, error *err) {
+    planner p = {.recipe = r, .importance = importance};
+    describe_model(&p, src);
     bool ok = choices_parse(&p.choices, r, err) && plan_in_layer_order(&p, src, out, err);
     for (size_t i = 0; ok && !r->tentative && i < p.choices.override_count; i++)
         if (!p.choices.overrides[i].used)

@@ -28,8 +28,9 @@ void recipe_describe(const recipe *r, buffer *out);
 /* Whether quantizing applies to a tensor at all. Vectors and small matrices such as expert routers stay as
  * they are. */
 bool plan_is_quantizable(const tensor *t);
-/* Fills `out` with the name, shape, type and size of each of the source's tensors. */
-bool plan_tensors(const source *src, const recipe *r, bool has_imatrix, tensor *out, error *err);
+/* Fills `out` with the name, shape, type and size of each of the source's tensors. `importance` may be NULL.
+ */
+bool plan_tensors(const source *src, const recipe *r, const imatrix *importance, tensor *out, error *err);
 /* Fills `out` with the type that the recipe names for each tensor, or TYPE_LIMIT where it leaves that to the
  * mix. */
 bool plan_named_types(const source *src, const recipe *r, tensor_type *out, error *err);

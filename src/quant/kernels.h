@@ -15,6 +15,10 @@ typedef enum encode_method {
     METHOD_Q4_Q5_K,
     METHOD_Q6_K,
     METHOD_IQ4_XS,
+    METHOD_MXFP4,
+    METHOD_TERNARY,
+    METHOD_SIGNED_POINTS,
+    METHOD_TERNARY_POINTS,
     METHOD_COUNT,
 } encode_method;
 
@@ -26,6 +30,7 @@ typedef struct block_encoding {
 
 /* The arguments of quant_encode(). */
 typedef struct encode_job {
+    tensor_type type;
     const block_encoding *encoding;
     const type_layout *layout;
     const float *values, *importance;

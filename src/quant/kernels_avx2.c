@@ -19,8 +19,12 @@ ALWAYS_INLINE floats root(floats v) {
     return _mm256_sqrt_ps(v);
 }
 
-ALWAYS_INLINE bool any(ints mask) {
+ALWAYS_INLINE unsigned lane_bits(ints mask) {
     return _mm256_movemask_ps((__m256)mask);
+}
+
+ALWAYS_INLINE floats choose_by_sign(ints selector, floats yes, floats no) {
+    return _mm256_blendv_ps(no, yes, (__m256)selector);
 }
 
 ALWAYS_INLINE floats look_up(const float table[8], ints index) {

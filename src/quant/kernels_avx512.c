@@ -19,8 +19,12 @@ ALWAYS_INLINE floats root(floats v) {
     return _mm512_sqrt_ps(v);
 }
 
-ALWAYS_INLINE bool any(ints mask) {
+ALWAYS_INLINE unsigned lane_bits(ints mask) {
     return _mm512_movepi32_mask((__m512i)mask);
+}
+
+ALWAYS_INLINE floats choose_by_sign(ints selector, floats yes, floats no) {
+    return _mm512_mask_blend_ps(_mm512_movepi32_mask((__m512i)selector), no, yes);
 }
 
 ALWAYS_INLINE floats look_up(const float table[8], ints index) {

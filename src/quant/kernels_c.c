@@ -20,8 +20,12 @@ ALWAYS_INLINE floats root(floats v) {
     return (floats){sqrtf(v[0]), sqrtf(v[1]), sqrtf(v[2]), sqrtf(v[3])};
 }
 
-ALWAYS_INLINE bool any(ints mask) {
-    return mask[0] | mask[1] | mask[2] | mask[3];
+ALWAYS_INLINE unsigned lane_bits(ints mask) {
+    return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+}
+
+ALWAYS_INLINE floats choose_by_sign(ints selector, floats yes, floats no) {
+    return choose(selector < 0, yes, no);
 }
 
 ALWAYS_INLINE floats look_up(const float table[8], ints index) {

@@ -105,3 +105,41 @@ void pack_iq4_xs(const block_fields *restrict fields, void *restrict block) {
     plane_write(fields->scales, b->scales_h, sizeof b->scales_h, 1, 2, 4);
     plane_write(fields->codes, b->qs, sizeof b->qs, 16, 4, 0);
 }
+
+void pack_mxfp4(const block_fields *restrict fields, void *restrict block) {
+    block_mxfp4 *b = block;
+    b->e = fields->scales[0];
+    plane_write(fields->codes, b->qs, sizeof b->qs, 16, 4, 0);
+}
+
+void pack_q2_0(const block_fields *restrict fields, void *restrict block) {
+    block_q2_0 *b = block;
+    b->d = fields->d;
+    plane_write(fields->codes, b->qs, sizeof b->qs, 1, 2, 0);
+}
+
+/* The fraction is rounded up, so that reading it digit by digit never falls short. */
+ALWAYS_INLINE void write_ternary_digits(const uint8_t *restrict codes, uint8_t *restrict run, int width,
+                                        int digits) {
+    for (int i = 0; i < width; i++) {
+        uint16_t number = 0;
+#pragma GCC unroll 5
+        for (int digit = 0; digit < 5; digit++)
+            number = 3 * number + (digit < digits ? codes[digit * width + i] : 0);
+        run[i] = (uint16_t)(number * 256 + 242) / 243;
+    }
+}
+
+void pack_tq1_0(const block_fields *restrict fields, void *restrict block) {
+    block_tq1_0 *b = block;
+    b->d = fields->d;
+    write_ternary_digits(fields->codes, b->qs, 32, 5);
+    write_ternary_digits(fields->codes + 160, b->qs + 32, 16, 5);
+    write_ternary_digits(fields->codes + 240, b->qh, 4, 4);
+}
+
+void pack_tq2_0(const block_fields *restrict fields, void *restrict block) {
+    block_tq2_0 *b = block;
+    b->d = fields->d;
+    plane_write(fields->codes, b->qs, sizeof b->qs, 32, 2, 0);
+}

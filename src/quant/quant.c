@@ -23,20 +23,20 @@ static const struct {
     [TYPE_Q6_K] = {decode_q6_k, {METHOD_Q6_K, 6, pack_q6_k}},
     [TYPE_IQ4_NL] = {decode_iq4_nl, {METHOD_LEVELS, 4, pack_q4_0}},
     [TYPE_IQ4_XS] = {decode_iq4_xs, {METHOD_IQ4_XS, 4, pack_iq4_xs}},
-    [TYPE_MXFP4] = {.decode = decode_mxfp4},
+    [TYPE_MXFP4] = {decode_mxfp4, {METHOD_MXFP4, 4, pack_mxfp4}},
     [TYPE_NVFP4] = {.decode = decode_nvfp4},
     [TYPE_Q1_0] = {.decode = decode_q1_0},
-    [TYPE_Q2_0] = {.decode = decode_q2_0},
+    [TYPE_Q2_0] = {decode_q2_0, {METHOD_TERNARY, 2, pack_q2_0}},
     [TYPE_F8_E4M3] = {.decode = decode_f8_e4m3},
-    [TYPE_TQ1_0] = {.decode = decode_tq1_0},
-    [TYPE_TQ2_0] = {.decode = decode_tq2_0},
-    [TYPE_IQ1_S] = {.decode = decode_iq1_s},
-    [TYPE_IQ1_M] = {.decode = decode_iq1_m},
-    [TYPE_IQ2_XXS] = {.decode = decode_iq2_xxs},
-    [TYPE_IQ2_XS] = {.decode = decode_iq2_xs},
-    [TYPE_IQ2_S] = {.decode = decode_iq2_s},
-    [TYPE_IQ3_XXS] = {.decode = decode_iq3_xxs},
-    [TYPE_IQ3_S] = {.decode = decode_iq3_s},
+    [TYPE_TQ1_0] = {decode_tq1_0, {METHOD_TERNARY, 2, pack_tq1_0}},
+    [TYPE_TQ2_0] = {decode_tq2_0, {METHOD_TERNARY, 2, pack_tq2_0}},
+    [TYPE_IQ1_S] = {decode_iq1_s, {METHOD_TERNARY_POINTS, 1, pack_iq1_s}},
+    [TYPE_IQ1_M] = {decode_iq1_m, {METHOD_TERNARY_POINTS, 1, pack_iq1_m}},
+    [TYPE_IQ2_XXS] = {decode_iq2_xxs, {METHOD_SIGNED_POINTS, 2, pack_iq2_xxs}},
+    [TYPE_IQ2_XS] = {decode_iq2_xs, {METHOD_SIGNED_POINTS, 2, pack_iq2_xs}},
+    [TYPE_IQ2_S] = {decode_iq2_s, {METHOD_SIGNED_POINTS, 2, pack_iq2_s}},
+    [TYPE_IQ3_XXS] = {decode_iq3_xxs, {METHOD_SIGNED_POINTS, 3, pack_iq3_xxs}},
+    [TYPE_IQ3_S] = {decode_iq3_s, {METHOD_SIGNED_POINTS, 3, pack_iq3_s}},
 };
 
 static const code_grid grids[TYPE_LIMIT] = {
@@ -77,6 +77,11 @@ bool quant_can_encode(tensor_type type) {
     return type == TYPE_F32 || is_half(type) || (type_layout_of(type) && codecs[type].encoding.pack);
 }
 
+bool quant_needs_importance(tensor_type type) {
+    return type == TYPE_IQ1_S || type == TYPE_IQ1_M || type == TYPE_IQ2_XXS || type == TYPE_IQ2_XS ||
+           type == TYPE_IQ2_S || type == TYPE_IQ3_XXS;
+}
+
 void quant_decode(tensor_type type, const void *blocks, float *out, size_t count) {
     if (type == TYPE_F32) {
         memcpy(out, blocks, count * sizeof *out);
@@ -98,7 +103,7 @@ void quant_encode(tensor_type type, const float *values, void *blocks, size_t ro
         active_kernels()->narrow(type, values, blocks, rows * columns);
     } else {
         encode_job job = {
-            &codecs[type].encoding, type_layout_of(type), values, importance, blocks, rows, columns};
+            type, &codecs[type].encoding, type_layout_of(type), values, importance, blocks, rows, columns};
         active_kernels()->encode(&job);
     }
 }

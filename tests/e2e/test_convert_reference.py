@@ -1,11 +1,14 @@
 """From the same f16 GGUF, every tensor has llama-quantize's bytes."""
 
+import json
 import os
+import re
 
 import gguf
 import numpy as np
 import pytest
 from convert_support import (
+    CODEBOOK_QUANTS,
     QUANTS,
     assert_same_tensors,
     bf16_folder,
@@ -28,6 +31,7 @@ MODELS = {
     "short rows": {"layers": 8, "columns": 288},
     "4 experts": {"layers": 8, "experts": 4},
     "8 experts": {"layers": 3, "experts": 8},
+    "8 experts, deep": {"layers": 9, "experts": 8, "only": ["ffn_down_exps"]},
     "80 layers": {"layers": 80, "only": ["attn_v"]},
 }
 
@@ -78,8 +82,56 @@ def compare(source, folder, quants, *options):
 @pytest.mark.parametrize("model", MODELS)
 def test_every_mix_on_a_random_model(model, weighted, tmp_path):
     source = random_gguf(tmp_path / "f16.gguf", **MODELS[model])
-    options = ["--imatrix", save_imatrix(tmp_path / "im.gguf", random_importance(source))] if weighted else []
+    options = ["--imatrix", random_imatrix(source)] if weighted else []
     compare(source, tmp_path, QUANTS, *options)
+
+
+def skip_unless_slow():
+    if not os.environ.get("INGOT_TEST_SLOW"):
+        pytest.skip("opt-in: the whole set takes minutes: set INGOT_TEST_SLOW=1")
+
+
+def random_imatrix(source):
+    return save_imatrix(source.with_name("im.gguf"), random_importance(source))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_codebook_mixes_choose_llama_cpps_types(model, tmp_path):
+    source = random_gguf(tmp_path / "f16.gguf", **MODELS[model])
+    options = ["--dry-run", "--imatrix", random_imatrix(source)]
+    plan = ingot("convert", source, "-q", ",".join(CODEBOOK_QUANTS), "-o", tmp_path, "--json", *options)
+    for quant, output in zip(CODEBOOK_QUANTS, json.loads(plan.stdout)["outputs"], strict=True):
+        log = llama_cpp("llama-quantize", *options, source, quant).stderr
+        theirs = dict(re.findall(r"\] (\S+) +- \[.*-> +[\d.]+ MiB \((\w+)\)", log))
+        ours = {t["name"]: t["type"] for t in output["tensors"] if t["type"] not in ["f16", "f32"]}
+        assert ours == {name: type_name.lower() for name, type_name in theirs.items()}, quant
+
+
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
+def test_iq3_files(weighted, tmp_path):
+    source = random_gguf(tmp_path / "f16.gguf", layers=2, experts=4)
+    options = ["--imatrix", random_imatrix(source)] if weighted else []
+    compare(source, tmp_path, ["iq3_xs" if weighted else "iq3_m"], *options)
+
+
+@pytest.mark.parametrize("quant", CODEBOOK_QUANTS)
+def test_every_codebook_file(quant, tmp_path):
+    skip_unless_slow()
+    source = random_gguf(tmp_path / "f16.gguf", layers=8, experts=4)
+    compare(source, tmp_path, [quant], "--imatrix", random_imatrix(source))
+
+
+@pytest.mark.parametrize("quant", CODEBOOK_QUANTS[:-2])
+def test_the_smallest_quants_need_an_importance_matrix(quant, tmp_path):
+    source, out = random_gguf(tmp_path / "f16.gguf", layers=1), tmp_path / "out.gguf"
+    assert "will require an imatrix" in llama_cpp("llama-quantize", "--dry-run", source, quant).stderr
+    assert "ingot imatrix" in ingot("convert", source, "-q", quant, "-o", out, status=2).stderr
+    entries = random_importance(source)
+    del entries["blk.0.attn_q.weight"]
+    partial = save_imatrix(tmp_path / "im.gguf", entries)
+    message = ingot("convert", source, "-q", quant, "-o", out, "--imatrix", partial, status=1).stderr
+    assert "nothing for blk.0.attn_q.weight" in message
+    assert not out.exists()
 
 
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
@@ -153,7 +205,7 @@ def real_imatrix(real_f16):
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "imatrix"])
 @pytest.mark.parametrize("quant", QUANTS)
 def test_every_mix_on_a_real_model(quant, weighted, request, tmp_path):
-    if (weighted or quant not in ["q4_0", "q4_k_m"]) and not os.environ.get("INGOT_TEST_SLOW"):
-        pytest.skip("opt-in: the whole set takes minutes: set INGOT_TEST_SLOW=1")
+    if weighted or quant not in ["q4_0", "q4_k_m"]:
+        skip_unless_slow()
     options = ["--imatrix", request.getfixturevalue("real_imatrix")] if weighted else []
     compare(request.getfixturevalue("real_weights"), tmp_path, [quant], *options)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 
 import gguf
 import numpy as np
@@ -10,9 +11,10 @@ from gguf import GGMLQuantizationType as Type
 from support import llama_cpp_program, tool
 
 ENCODED = "f32 f16 bf16 q4_0 q4_1 q5_0 q5_1 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs".split()  # noqa: SIM905
-ONLY_DECODED = "mxfp4 nvfp4 q1_0 tq1_0 tq2_0 iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s".split()  # noqa: SIM905
-NEWEST = ["q2_0", "f8_e4m3"]  # only decoded too; llama.cpp 9222 lacks them
-ONLY_DECODED += NEWEST
+CODEBOOKS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
+ENCODED += [*CODEBOOKS, "mxfp4", "tq1_0", "tq2_0", "q2_0"]
+ONLY_DECODED = ["nvfp4", "q1_0", "f8_e4m3"]
+NEWEST = ["q2_0", "f8_e4m3"]  # llama.cpp 9222 lacks them
 COLUMNS = 768
 
 
@@ -113,10 +115,42 @@ def differing_kinds(name, kinds, values, importance):
     return sorted(set(kinds[(actual != expected).reshape(len(values), -1).any(axis=1)].tolist()))
 
 
-@pytest.mark.parametrize("importance", ["none", "spread", "sparse", "one a group", "partly zero"])
-@pytest.mark.parametrize("name", ENCODED)
+def comparable_rows(name):
+    """Leaves out the rows on which llama.cpp aborts or writes a damaged block."""
+    kinds, values = awkward_rows()
+    keep = np.ones(len(values), bool)
+    if name in CODEBOOKS:  # which are slow in llama.cpp, and so get fewer rows
+        keep = (kinds != "huge") & (np.arange(len(values)) % 11 < 3)
+    if name == "iq3_s":
+        zero = ~values.reshape(len(values), -1, 8, 32).any(axis=3)
+        keep &= ~(zero[:, :, :-1] & ~zero[:, :, 1:]).any(axis=(1, 2))
+    if name == "mxfp4":  # its exponent would be 255, which means NaN
+        peaks = np.abs(values.reshape(len(values), -1, 32)).max(axis=2)
+        keep = ~((peaks >= 2.0**-126) & (peaks < 2.0**-125)).any(axis=1)
+    if name == "q2_0":  # it converts infinity to an integer
+        keep = kinds != "tiny"
+    return kinds[keep], values[keep]
+
+
+IMPORTANCE = ["none", "spread", "sparse", "one a group", "partly zero"]
+REFUSED = [("iq1_s", "none"), ("iq2_xxs", "none"), ("iq2_xs", "none")]  # by llama.cpp's library
+
+
+@pytest.mark.parametrize(
+    ("name", "importance"), [case for case in itertools.product(ENCODED, IMPORTANCE) if case not in REFUSED]
+)
 def test_encoder_writes_llama_cpps_bytes(name, importance):
-    assert differing_kinds(name, *awkward_rows(), importance_of(importance)) == []
+    if llama_cpp_lacks(name):
+        pytest.skip(f"opt-in: llama.cpp 9222 has no {name}; set INGOT_LLAMA_CPP to a newer one")
+    assert differing_kinds(name, *comparable_rows(name), importance_of(importance)) == []
+
+
+def test_a_zero_group_leaves_the_rest_of_an_iq3_s_block_intact():
+    """llama.cpp writes the groups that follow it in the wrong place."""
+    values = np.random.default_rng(0).standard_normal((1, 256)).astype(np.float32)
+    values[0, 32:64] = 0
+    blocks = ours("encode", "iq3_s", values.shape, values.tobytes())
+    assert (gguf.dequantize(blocks, Type.IQ3_S) - values).std() < 0.25
 
 
 def llama_cpp_lacks(name):

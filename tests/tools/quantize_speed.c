@@ -56,10 +56,14 @@ int main(int argc, char **argv) {
 
     printf("%-10s%26s%26s\n", isa_name(isa_active()), "plain: ours, peer, ratio", "with importance");
     for (int type = TYPE_F16; type < TYPE_LIMIT; type++) {
-        if (!quant_can_encode(type))
+        if (!quant_can_encode(type) || (type == TYPE_Q2_0 && !dlsym(library, "quantize_q2_0")))
             continue;
         printf("%-10s", type_name(type));
         for (int weighted = 0; weighted < 2; weighted++) {
+            if (!weighted && quant_needs_importance(type)) {
+                printf("%26s", "");
+                continue;
+            }
             const float *weights = weighted ? importance : NULL;
             double ours = best_time(NULL, type, weights), theirs = best_time(peer, type, weights);
             printf("%10.2f%8.1f%7.1fx", ours, theirs, theirs / ours);

@@ -8,6 +8,7 @@
 #include "base/util.h"
 #include "calibrate/allocate.h"
 #include "calibrate/gptq.h"
+#include "quant/codebook.h"
 #include "quant/quant.h"
 #include "random_model.h"
 
@@ -103,8 +104,10 @@ static void every_type_beats_plain_rounding_on_every_tier(void **state) {
     (void)state;
     static uint8_t blocks[2 * ROWS * COLUMNS];
     for (tensor_type type = 0; type < TYPE_LIMIT; type++) {
+        bool plain_only = type == TYPE_MXFP4 || type == TYPE_Q2_0 || type == TYPE_TQ1_0 ||
+                          type == TYPE_TQ2_0 || (type_layout_of(type) && codebook_of(type));
         require((quant_grid(type) != NULL) ==
-                (quant_can_encode(type) && type_layout_of(type)->block_values > 1));
+                (quant_can_encode(type) && type_layout_of(type)->block_values > 1 && !plain_only));
         if (!quant_grid(type))
             continue;
         quant_encode(type, the.weights, blocks, ROWS, COLUMNS, NULL);

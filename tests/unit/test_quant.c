@@ -108,8 +108,10 @@ static void each_bit_halves_the_error(void **state) {
         tensor_type type;
         int bits;
     } cases[] = {
-        {TYPE_Q2_K, 2},   {TYPE_Q3_K, 3}, {TYPE_Q4_0, 4}, {TYPE_Q4_1, 4}, {TYPE_Q4_K, 4}, {TYPE_IQ4_NL, 4},
-        {TYPE_IQ4_XS, 4}, {TYPE_Q5_0, 5}, {TYPE_Q5_1, 5}, {TYPE_Q5_K, 5}, {TYPE_Q6_K, 6}, {TYPE_Q8_0, 8},
+        {TYPE_Q2_K, 2},   {TYPE_Q3_K, 3},   {TYPE_Q4_0, 4},  {TYPE_Q4_1, 4},  {TYPE_Q4_K, 4},
+        {TYPE_IQ4_NL, 4}, {TYPE_IQ4_XS, 4}, {TYPE_Q5_0, 5},  {TYPE_Q5_1, 5},  {TYPE_Q5_K, 5},
+        {TYPE_Q6_K, 6},   {TYPE_Q8_0, 8},   {TYPE_IQ1_S, 1}, {TYPE_IQ1_M, 1}, {TYPE_IQ2_XXS, 2},
+        {TYPE_IQ2_XS, 2}, {TYPE_IQ2_S, 2},  {TYPE_IQ3_S, 3},
     };
     fill_smooth();
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
@@ -120,13 +122,32 @@ static void each_bit_halves_the_error(void **state) {
     }
 }
 
+static bool ignores_importance(tensor_type type) {
+    return type == TYPE_Q8_0 || type == TYPE_MXFP4 || type == TYPE_Q2_0 || type == TYPE_TQ1_0 ||
+           type == TYPE_TQ2_0;
+}
+
+static void ternary_types_store_ternary_values_exactly(void **state) {
+    (void)state;
+    static float decoded[COUNT];
+    const tensor_type types[] = {TYPE_Q2_0, TYPE_TQ1_0, TYPE_TQ2_0};
+    for (int i = 0; i < COUNT; i++)
+        values[i] = (float)((int)(mix64(i) % 3) - 1) * (float)(1 + (i >> 8)) / 64;
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        uint8_t *blocks = encoded(types[i], NULL, ROWS);
+        quant_decode(types[i], blocks + 1, decoded, COUNT);
+        free(blocks);
+        assert_memory_equal(decoded, values, sizeof values);
+    }
+}
+
 static void importance_lowers_the_error_where_it_is_high(void **state) {
     (void)state;
     fill_smooth();
     for (int i = 0; i < COLUMNS; i += 8)
         importance[i] = 100;
     for (int type = 0; type < TYPE_LIMIT; type++)
-        if (quant_can_encode(type) && type_layout_of(type)->block_values > 1 && type != TYPE_Q8_0)
+        if (quant_can_encode(type) && type_layout_of(type)->block_values > 1 && !ignores_importance(type))
             require(round_trip_error(type, importance) < 0.9 * round_trip_error(type, NULL));
 }
 
@@ -230,6 +251,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(bytes_depend_on_neither_tier_nor_batch, use_best_tier),
         cmocka_unit_test(each_bit_halves_the_error),
+        cmocka_unit_test(ternary_types_store_ternary_values_exactly),
         cmocka_unit_test(importance_lowers_the_error_where_it_is_high),
         cmocka_unit_test_teardown(halves_match_the_scalar_conversions, use_best_tier),
         cmocka_unit_test_teardown(finds_a_nan_or_infinity_at_any_place, use_best_tier),

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "quant/kernels.h"
+#include "quant/lanes/codebook_blocks.h"
 #include "quant/lanes/small_blocks.h"
 #include "quant/lanes/super_blocks.h"
 
@@ -10,11 +11,19 @@ static const struct {
     void (*choose)(tile *t);
     bool reads_importance, reads_row_mean_square;
 } methods[METHOD_COUNT] = {
-    [METHOD_CENTERED] = {choose_centered, true, true}, [METHOD_OFFSET] = {choose_offset, true, true},
-    [METHOD_BYTES] = {choose_bytes, false, false},     [METHOD_LEVELS] = {choose_levels, true, false},
-    [METHOD_Q2_K] = {choose_q2_k, true, false},        [METHOD_Q3_K] = {choose_q3_k, true, false},
-    [METHOD_Q4_Q5_K] = {choose_q4_q5_k, true, false},  [METHOD_Q6_K] = {choose_q6_k, true, false},
+    [METHOD_CENTERED] = {choose_centered, true, true},
+    [METHOD_OFFSET] = {choose_offset, true, true},
+    [METHOD_BYTES] = {choose_bytes, false, false},
+    [METHOD_LEVELS] = {choose_levels, true, false},
+    [METHOD_Q2_K] = {choose_q2_k, true, false},
+    [METHOD_Q3_K] = {choose_q3_k, true, false},
+    [METHOD_Q4_Q5_K] = {choose_q4_q5_k, true, false},
+    [METHOD_Q6_K] = {choose_q6_k, true, false},
     [METHOD_IQ4_XS] = {choose_iq4_xs, true, false},
+    [METHOD_MXFP4] = {choose_mxfp4, false, false},
+    [METHOD_TERNARY] = {choose_ternary, false, false},
+    [METHOD_SIGNED_POINTS] = {choose_signed_points, true, false},
+    [METHOD_TERNARY_POINTS] = {choose_ternary_points, true, false},
 };
 
 /* Points the lanes at `count` arrays that lie `stride` apart. Lanes to spare repeat the last one. */
@@ -56,7 +65,7 @@ static void pack_tile(const tile *t, const encode_job *band, uint8_t *out, size_
     uint8_t *bytes = (uint8_t *)fields;
     scatter_bytes(bytes + offsetof(block_fields, codes), sizeof *fields, t->codes,
                   band->layout->block_values);
-    if (band->layout->block_values == SUPER_BLOCK) {
+    if (band->layout->block_values == SUPER_BLOCK || t->type == TYPE_MXFP4) {
         scatter_bytes(bytes + offsetof(block_fields, scales), sizeof *fields, t->scales, MAX_GROUPS);
         scatter_bytes(bytes + offsetof(block_fields, mins), sizeof *fields, t->mins, MAX_GROUPS);
     }
@@ -87,7 +96,8 @@ static void encode_band(tile *t, const encode_job *band) {
 }
 
 static void encode_rows(const encode_job *job) {
-    tile t = {.bits = job->encoding->bits,
+    tile t = {.type = job->type,
+              .bits = job->encoding->bits,
               .weighted = job->importance && methods[job->encoding->method].reads_importance};
     size_t row_bytes = job->columns / job->layout->block_values * job->layout->block_bytes;
     for (size_t row = 0; row < job->rows; row += LANES) {

@@ -32,8 +32,12 @@ ALWAYS_INLINE floats best_scale(moments m) {
     return or_zero(m.norm > 0, m.cross / m.norm);
 }
 
+ALWAYS_INLINE ints improves_on(moments m, floats gain) {
+    return (m.norm > 0) & (m.cross * m.cross > gain * m.norm);
+}
+
 ALWAYS_INLINE void keep_if_better(scale_fit *fit, moments m, floats multiplier) {
-    ints better = (m.norm > 0) & (m.cross * m.cross > fit->gain * m.norm);
+    ints better = improves_on(m, fit->gain);
     floats scale = m.cross / m.norm;
     fit->scale = choose(better, scale, fit->scale);
     fit->gain = choose(better, scale * m.cross, fit->gain);
@@ -255,7 +259,7 @@ static floats best_unsigned_multiplier(group g, floats peak, float top) {
 static floats fit_unsigned(ints *codes, group g, float top) {
     floats peak = largest_or_zero(g.x, g.size), multiplier = best_unsigned_multiplier(g, peak, top);
     moments sums = {0};
-    floats levels[MAX_GROUPS];
+    floats levels[MAX_GROUP_SIZE];
     for (int i = 0; i < g.size; i++) {
         floats level = lesser(nearest(multiplier * g.x[i]), splat(top));
         sums = add_moments(sums, g.x[i], g.weights[i], level);

@@ -1,6 +1,7 @@
-/* The methods for blocks of 32 values with one scale. */
+/* The methods for blocks with one scale. */
 #pragma once
 
+#include "base/half.h"
 #include "quant/lanes/fit_line.h"
 #include "quant/lanes/fit_scale.h"
 
@@ -64,4 +65,39 @@ static void choose_levels(tile *t) {
                   : weigh_by_square(weights, t->x, SMALL_BLOCK);
     t->d = fit_levels(&tables, g);
     round_to_levels(t->codes, &tables, t->x, SMALL_BLOCK, t->d);
+}
+
+/* The scale is the power of two that puts the largest value between the levels 8 and 16. A tie goes toward
+ * zero. Importance is not used. */
+static void choose_mxfp4(tile *t) {
+    floats peak = magnitude(extreme(t->x, SMALL_BLOCK)), step;
+    for (int lane = 0; lane < LANES; lane++) {
+        /* An exponent too low to store wraps around as in llama.cpp, and all its codes are 0. But 255 means
+         * NaN. */
+        int exponent = peak[lane] > 0 ? (int)floorf(log2f(peak[lane])) + 125 : 0;
+        uint8_t stored = exponent == -1 ? 0 : (uint8_t)exponent;
+        t->scales[0][lane] = stored;
+        step[lane] = float_from_bits(mxfp4_scale_bits(stored));
+    }
+    for (int i = 0; i < SMALL_BLOCK; i++) {
+        floats size = magnitude(t->x[i]), least = size;
+        ints code = {0};
+#pragma GCC unroll 8
+        for (int k = 1; k < 8; k++) {
+            floats miss = magnitude((float)fp4_levels[k] * step - size);
+            code -= miss < least;
+            least = lesser(miss, least);
+        }
+        t->codes[i] = code | ((t->x[i] < 0) & (code > 0) & 8);
+    }
+}
+
+/* -1, 0 or 1 times the largest magnitude, in a block of any size. Importance is not used. */
+static void choose_ternary(tile *t) {
+    int size = type_layout_of(t->type)->block_values;
+    t->d = magnitude(extreme(t->x, size));
+    floats multiplier = inverse_or_zero(t->d);
+    multiplier = or_zero(multiplier < INFINITY, multiplier);
+    for (int i = 0; i < size; i++)
+        t->codes[i] = 1 - (t->x[i] * multiplier >= 0.5f) + (t->x[i] * multiplier <= -0.5f);
 }

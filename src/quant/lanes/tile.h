@@ -1,6 +1,7 @@
 /* LANES blocks being encoded together, one a lane. */
 #pragma once
 
+#include "format/tensor.h"
 #include "quant/blocks.h"
 #include "quant/lanes/vector.h"
 
@@ -14,6 +15,7 @@ typedef struct tile {
     floats x[SUPER_BLOCK];
     floats importance[SUPER_BLOCK];
     floats row_mean_square;
+    tensor_type type;
     int bits;
     bool weighted;
 

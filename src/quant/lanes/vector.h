@@ -19,7 +19,10 @@ ALWAYS_INLINE floats greater(floats a, floats b);
 /* a - b * c, fused where the CPU can. It is the one exception to the rule above, so the encoders avoid it. */
 ALWAYS_INLINE floats less_product(floats a, floats b, floats c);
 ALWAYS_INLINE floats root(floats v);
-ALWAYS_INLINE bool any(ints mask);
+/* A mask as a bit for each lane, the first one lowest. */
+ALWAYS_INLINE unsigned lane_bits(ints mask);
+/* `yes` where the selector is negative. */
+ALWAYS_INLINE floats choose_by_sign(ints selector, floats yes, floats no);
 ALWAYS_INLINE floats look_up(const float table[8], ints index);
 /* Within each quad (four lanes), these interleave the first or the last two lanes of `a` and `b`. */
 ALWAYS_INLINE floats zip_low(floats a, floats b);
@@ -28,6 +31,10 @@ ALWAYS_INLINE floats zip_high(floats a, floats b);
 ALWAYS_INLINE floats load_quads(const float *const *sources, size_t at);
 ALWAYS_INLINE floats from_f16(halves v);
 ALWAYS_INLINE halves to_f16(floats v);
+
+ALWAYS_INLINE bool any(ints mask) {
+    return lane_bits(mask);
+}
 
 ALWAYS_INLINE floats splat(float value) {
     return value - (floats){0};
@@ -41,6 +48,10 @@ ALWAYS_INLINE floats load_floats(const float *source) {
 
 ALWAYS_INLINE floats choose(ints mask, floats yes, floats no) {
     return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
+
+ALWAYS_INLINE ints choose_ints(ints mask, ints yes, ints no) {
+    return (mask & yes) | (~mask & no);
 }
 
 ALWAYS_INLINE floats or_zero(ints mask, floats yes) {
