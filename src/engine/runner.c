@@ -6,8 +6,8 @@
 #include "base/util.h"
 
 #define NAN_FAILURE                                                                                          \
-    "the model computes NaN: it is damaged, so download it again, or on a GPU its activations pass the "     \
-    "range of f16, so use --device cpu"
+    "the model computes NaN: it is damaged, so download it again, or its activations pass the "              \
+    "range of f16, so use --device cpu --kv-type f32"
 
 bool runner_init(runner *r, const engine_model *parts, error *err) {
     backend *compute = parts->device;

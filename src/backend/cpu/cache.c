@@ -1,11 +1,15 @@
 #include "backend/cpu/cache.h"
 
+#include <float.h>
+#include <string.h>
+
 #include "backend/cache_layout.h"
 #include "backend/cpu/scalar.h"
 #include "base/util.h"
 
 enum {
     HALF_BLOCK = BLOCK / 2,
+    F16_NAN = 0x7e00,
 };
 
 head_layout head_layout_for(cache_type type, int head_size) {
@@ -95,12 +99,36 @@ static void store_vector(const head_layout *layout, const kernels *tier, uint8_t
     }
 }
 
+/* The scales of the quantized types are f16. */
+static bool fits(const head_layout *layout, const float *values) {
+    static const float limits[] = {[CACHE_F16] = F16_LARGEST,
+                                   [CACHE_Q8_0] = 127 * F16_LARGEST,
+                                   [CACHE_F32] = FLT_MAX,
+                                   [CACHE_Q4_0] = 8 * F16_LARGEST};
+    return largest_magnitude(values, layout->padded) <= limits[layout->type];
+}
+
+/* Makes the position's first key item, or the scale of its first block, NaN. */
+static void store_nan_key(const head_layout *layout, uint8_t *keys, int position) {
+    if (layout->type == CACHE_F32)
+        ((float *)keys)[position] = NAN;
+    else
+        ((uint16_t *)(keys + (layout->type == CACHE_F16 ? 0 : scales_offset(layout))))[position] = F16_NAN;
+}
+
 void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
                  float *value) {
     cache_rotate(layout, key, 1);
     cache_rotate(layout, value, 1);
+    bool is_sound = fits(layout, key) && fits(layout, value);
+    if (!is_sound) {
+        memset(key, 0, (size_t)layout->padded * sizeof *key);
+        memset(value, 0, (size_t)layout->padded * sizeof *value);
+    }
     store_vector(layout, tier, head, key, position, true);
     store_vector(layout, tier, head + layout->array_bytes, value, position, false);
+    if (!is_sound)
+        store_nan_key(layout, head, position);
 }
 
 void cache_widen(const head_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,

@@ -19,7 +19,8 @@ head_layout head_layout_for(cache_type type, int head_size);
 /* Applies the Hadamard rotation of a q4_0 cache to padded heads. The rotation is its own inverse. */
 void cache_rotate(const head_layout *layout, float *values, int heads);
 /* Rounds one position's key and value to the cache type, and stores them. Both are padded, and are
- * overwritten. */
+ * overwritten. If either holds NaN or passes the type's range, the key becomes NaN and the value zero: rows
+ * that attend to the position then give NaN, and rows that mask it are unharmed. */
 void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
                  float *value);
 /* Writes a whole array as f32. */

@@ -77,9 +77,7 @@ static void tile_float(const matrix *m, int panel, const void *input, int rows, 
 
 /* Rounds a block to codes of at most `limit`, and returns its scale. */
 static float round_codes(const float *in, int8_t *codes, float limit) {
-    float largest = 0;
-    for (int i = 0; i < BLOCK; i++)
-        largest = MAX(largest, fabsf(in[i]));
+    float largest = largest_magnitude(in, BLOCK);
     float inverse = largest < QUANTIZE_SMALLEST ? 0 : limit / largest;
     for (int i = 0; i < BLOCK; i++)
         codes[i] = (int8_t)lrintf(in[i] * inverse);
@@ -166,7 +164,7 @@ static void multiply(const product *job) {
 }
 
 static float power_of_two(float x) {
-    x = MAX(x, EXP2_LOWEST);
+    x = x < EXP2_LOWEST ? EXP2_LOWEST : x; /* a NaN is kept */
     float rounded = x + EXP_ROUNDER, rest = x - (rounded - EXP_ROUNDER), sum = exp2_terms[0];
     for (size_t i = 1; i < COUNT_OF(exp2_terms); i++)
         sum = fmaf(sum, rest, exp2_terms[i]);

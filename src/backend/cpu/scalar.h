@@ -43,6 +43,16 @@ static inline uint16_t finite_half(float value) {
     return f32_to_f16(MAX(MIN(value, F16_LARGEST), -F16_LARGEST));
 }
 
+/* NaN if any value is: as integers, the bits of magnitudes keep their order, and NaN comes last. `count` is a
+ * multiple of BLOCK. */
+static inline float largest_magnitude(const float *values, int count) {
+    int32_t largest = 0;
+    for (int at = 0; at < count; at += BLOCK)
+        for (int i = 0; i < BLOCK; i++)
+            largest = MAX(largest, (int32_t)(float_bits(values[at + i]) & INT32_MAX));
+    return float_from_bits((uint32_t)largest);
+}
+
 static inline float add_partials(const float partials[NORM_PARTIALS]) {
     float sums[NORM_PARTIALS / 2];
     for (int i = 0; i < NORM_PARTIALS / 2; i++)

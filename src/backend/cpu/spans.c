@@ -133,7 +133,9 @@ void spans_begin(const head_task *t) {
         read_head(t, t->queries + q * layout->padded, q / group_size(spec), query_head(t, q),
                   &spec->query_norm);
         rope_head(t, t->queries + q * layout->padded, q / group_size(spec));
-        totals_of(t, t->total)[q] = (softmax_total){-FLT_MAX, 0};
+        /* The softmax keeps only a NaN whose low bits are zero, so a query's own goes into the sum. */
+        bool is_finite = isfinite(largest_magnitude(t->queries + q * layout->padded, layout->padded));
+        totals_of(t, t->total)[q] = (softmax_total){-FLT_MAX, is_finite ? 0 : NAN};
     }
     scale_values(t->queries, (size_t)queries * layout->padded, spec->scale * EXP_LOG2_E);
     cache_rotate(layout, t->queries, queries);

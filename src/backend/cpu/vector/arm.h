@@ -23,6 +23,9 @@ typedef float32x4_t vf;
 #define vf_div vdivq_f32
 #define vf_min vminnmq_f32
 #define vf_max vmaxnmq_f32
+#define vf_at_least vmaxq_f32 /* unlike vf_max, it keeps a NaN */
+#define vi_max vmaxq_s32
+#define vi_largest vmaxvq_s32
 #define vf_fma(a, b, c) vfmaq_f32(c, a, b)
 #define vf_from_int vcvtq_f32_s32
 #define vf_from_bits vreinterpretq_f32_s32

@@ -100,7 +100,7 @@ ALWAYS_INLINE void powers_of_two(vf x[BLOCK_VECTORS]) {
     vf rounded[BLOCK_VECTORS], rest[BLOCK_VECTORS];
     UNROLL
     for (int v = 0; v < BLOCK_VECTORS; v++) {
-        rest[v] = vf_max(x[v], vf_set(EXP2_LOWEST));
+        rest[v] = vf_at_least(x[v], vf_set(EXP2_LOWEST));
         rounded[v] = vf_add(rest[v], vf_set(EXP_ROUNDER));
         x[v] = vf_set(exp2_terms[0]);
     }

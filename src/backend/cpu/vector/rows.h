@@ -9,13 +9,13 @@ enum {
     PARTIAL_VECTORS = NORM_PARTIALS / LANES,
 };
 
-/* Rounds a block to codes of at most `limit`, and returns its scale. */
+/* Rounds a block to codes of at most `limit`, and returns its scale. See largest_magnitude(). */
 ALWAYS_INLINE float round_codes(const float *in, int8_t *codes, float limit) {
-    vf magnitudes = vf_set(0);
+    vi magnitudes = vi_set(0);
     UNROLL
     for (int v = 0; v < BLOCK_VECTORS; v++)
-        magnitudes = vf_max(magnitudes, vf_from_bits(vi_and(vi_load(in + v * LANES), vi_set(INT32_MAX))));
-    float largest = vf_largest(magnitudes);
+        magnitudes = vi_max(magnitudes, vi_and(vi_load(in + v * LANES), vi_set(INT32_MAX)));
+    float largest = float_from_bits((uint32_t)vi_largest(magnitudes));
     vf inverse = vf_set(largest < QUANTIZE_SMALLEST ? 0 : limit / largest);
     UNROLL
     for (int v = 0; v < BLOCK_VECTORS; v++)

@@ -63,6 +63,10 @@ ALWAYS_INLINE float vf_largest(vf x) {
     return _mm512_reduce_max_ps(x);
 }
 
+ALWAYS_INLINE int32_t vi_largest(vi x) {
+    return _mm512_reduce_max_epi32(x);
+}
+
 /* Each lane holds the bits of an f16. */
 ALWAYS_INLINE vf vf_from_f16_bits(vi x) {
     return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(x));
@@ -153,6 +157,12 @@ ALWAYS_INLINE float vf_largest(vf x) {
     return _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)));
 }
 
+ALWAYS_INLINE int32_t vi_largest(vi x) {
+    __m128i four = _mm_max_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+    __m128i two = _mm_max_epi32(four, _mm_unpackhi_epi64(four, four));
+    return _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_srli_epi64(two, 32)));
+}
+
 ALWAYS_INLINE vf vf_from_f16_bits(vi x) {
     return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)));
 }
@@ -198,6 +208,8 @@ ALWAYS_INLINE void vi_gather_two(vi out[2], const uint32_t *table, const uint8_t
 #define vf_div V(div_ps)
 #define vf_min V(min_ps)
 #define vf_max V(max_ps)
+#define vf_at_least(x, least) V(max_ps)(least, x) /* in this order, a NaN in x is kept */
+#define vi_max V(max_epi32)
 #define vf_fma V(fmadd_ps) /* a * b + c */
 #define vf_from_int V(cvtepi32_ps)
 #define vf_from_bits(x) ((vf)(x))
