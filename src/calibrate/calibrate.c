@@ -86,7 +86,7 @@ static bool measure(calibration *cal, bool every_matrix, error *err) {
     if (cal->measured.costs && (cal->measured.complete || !every_matrix))
         return true;
     sensitivity_free(&cal->measured);
-    if (sensitivity_run(&cal->measured, &cal->model, cal->text, every_matrix, cal->workers, err))
+    if (sensitivity_run(&cal->measured, &cal->model, cal->text, cal->counts, every_matrix, cal->workers, err))
         return true;
     sensitivity_free(&cal->measured);
     return false;
@@ -221,13 +221,20 @@ bool calibration_add_bits(calibration *cal, conversion *c, const recipe *r, doub
     return add_budgeted(&b, arena_printf(&b.mem, "--bpw %g", bits), UINT64_MAX, bytes, err);
 }
 
-double calibration_predict(const calibration *cal, const conversion_output *out) {
-    if (!cal->measured.complete)
-        return NAN;
+/* `factors` has one for each tensor, or is NULL. */
+static double sum_costs(const calibration *cal, const conversion_output *out, const double *factors) {
     double kl = 0;
     for (size_t i = 0; i < cal->model.src->tensors.count; i++)
-        kl += cal->measured.costs[i][out->tensors[i].type];
+        kl += cal->measured.costs[i][out->tensors[i].type] * (factors ? factors[i] : 1);
     return kl;
+}
+
+double calibration_cost(const calibration *cal, const conversion_output *out) {
+    return cal->measured.complete ? sum_costs(cal, out, NULL) : NAN;
+}
+
+double calibration_predict(const calibration *cal, const conversion_output *out) {
+    return cal->measured.held_out_factors ? sum_costs(cal, out, cal->measured.held_out_factors) : NAN;
 }
 
 json_t *calibration_describe_experts(const calibration_result *result) {
@@ -278,12 +285,18 @@ static calibration_result judge(const calibration *cal, const conversion_output 
         return result;
     }
     double count = v->calibrated.count;
-    result.kl = v->calibrated.sum / count;
-    result.kl_error = sqrt(MAX(v->calibrated.squares / count - result.kl * result.kl, 0) / count);
+    const kl_sums *kept = v->plain.sum < v->calibrated.sum ? &v->plain : &v->calibrated;
+    result.kl = kept->sum / count;
+    result.kl_error = sqrt(MAX(kept->squares / count - result.kl * result.kl, 0) / count);
     result.plain_kl = v->plain.sum / count;
-    if (result.kl - 2 * result.kl_error > result.plain_kl)
-        log_line(LOG_WARN, "calibration raised the KL from %.4g to %.4g; give it more, and more varied, text",
-                 result.plain_kl, result.kl);
+    if (kept == &v->plain) {
+        result.rejected_kl = v->calibrated.sum / count;
+        log_line(
+            LOG_WARN,
+            "calibration raised the KL from %.4g to %.4g, so the file is rounded plainly instead; give more, "
+            "and more varied, text",
+            result.plain_kl, result.rejected_kl);
+    }
     return result;
 }
 
@@ -326,9 +339,15 @@ static bool next_tensor(void *context, size_t output, encoded_tensor *out, error
     return true;
 }
 
+static bool plain_is_better(void *context, size_t output) {
+    const supplier *s = context;
+    return s->results[output].rejected_kl > 0;
+}
+
 bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err) {
     supplier s = {.cal = cal, .outputs = c->outputs.items, .results = results};
-    tensor_source rounded = {.next = next_tensor, .context = &s, .text = &cal->fitted};
+    tensor_source rounded = {
+        .next = next_tensor, .withdraws = plain_is_better, .context = &s, .text = &cal->fitted};
     bool ok = conversion_run_from(c, &rounded, cal->model.threads, err);
     sequential_close(s.pass);
     return ok;

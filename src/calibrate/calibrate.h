@@ -17,8 +17,10 @@ typedef struct calibration_result {
     double predicted_kl; /* see calibration_predict() */
     double kl, kl_error; /* of the whole model on the held-out tokens, and its standard error */
     double plain_kl;     /* on the same tokens, had the same types been rounded without calibration */
-    int held_out_tokens; /* less those that repeat or were fitted too; if that leaves none, no KL is measured
-                          */
+    /* What calibrated rounding gave, if that was worse and the file was rounded plainly instead; else 0. */
+    double rejected_kl;
+    /* Less those that repeat or were fitted too. If that leaves none, no KL is measured. */
+    int held_out_tokens;
     /* [layer][expert]: the fitted tokens that went to each; all 0 in a dense layer. It lasts as long as the
      * calibration. */
     const uint32_t *expert_tokens;
@@ -41,7 +43,10 @@ bool calibration_add(calibration *cal, conversion *c, const recipe *r, uint64_t 
 /* calibration_add() for a file whose tensors take at most this many bits a weight. */
 bool calibration_add_bits(calibration *cal, conversion *c, const recipe *r, double bits, const char *path,
                           gguf_split split, error *err);
-/* The sum of each matrix's own effect on KL; NaN until some output was planned by size. */
+/* What the choice of types minimises: the sum of each matrix's own effect on KL, on the fitted text. NaN
+ * until some output was planned by size. */
+double calibration_cost(const calibration *cal, const conversion_output *out);
+/* The same sum on held-out tokens that neither repeat nor were fitted too. Also NaN if there are none. */
 double calibration_predict(const calibration *cal, const conversion_output *out);
 /* conversion_run() for outputs that calibration_add() planned. `results` has room for one an output. */
 bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err);

@@ -38,6 +38,7 @@ typedef struct probe {
     activations rows;
     double loss; /* on the sample of rows, as the tensor's `costs` are at first */
     double kl;
+    kl_sums held_out;
 } probe;
 
 typedef struct sensitivity_pass {
@@ -45,8 +46,10 @@ typedef struct sensitivity_pass {
     const cut_model *model;
     pool *workers;
     size_t width;
-    sequence_set gathered, pieces; /* the first give Hessians; the second are what probes start from */
-    float *before;                 /* the pieces' residual before the current sublayer */
+    sequence_set gathered, pieces;   /* the first give Hessians; the second are what probes start from */
+    int fitted_pieces;               /* the pieces after these are held out, and do not change the costs */
+    const bool *counts[MOST_PIECES]; /* for the rows of each held-out piece */
+    float *before;                   /* the pieces' residual before the current sublayer */
     ARRAY(probe) probes;
     hessian inputs[SUBLAYER_MAX_WEIGHTS];
     arena mem, sublayer_mem;
@@ -65,19 +68,64 @@ static size_t row_count(const sequence_set *t) {
 }
 
 /* Takes the beginnings of evenly spaced sequences. `phase` is the fraction of one spacing to skip first. */
-static bool take_sequences(sensitivity_pass *s, sequence_set *t, calibration_text text, int length, int count,
-                           double phase, error *err) {
-    *t = (sequence_set){.length = MIN(length, text.length), .count = MIN(count, fitted_count(text))};
-    int32_t *tokens = ARENA_NEW(&s->mem, int32_t, row_count(t));
-    if (!tokens)
-        return fail_memory(err);
+static void take_sequences(sequence_set *t, int32_t *tokens, calibration_text text, int length, int count,
+                           double phase) {
+    *t = (sequence_set){
+        .rows.tokens = tokens, .length = MIN(length, text.length), .count = MIN(count, fitted_count(text))};
     for (int i = 0; i < t->count; i++) {
         size_t from = (size_t)((i + phase) * fitted_count(text) / t->count);
         memcpy(tokens + (size_t)i * t->length, text.tokens + from * text.length,
                (size_t)t->length * sizeof *tokens);
     }
-    t->rows.tokens = tokens;
-    return activations_fill(&t->rows, s->model, row_count(t), &s->mem, err);
+}
+
+/* A piece's first rows have little context. */
+static int unscored_rows(const sequence_set *pieces) {
+    return pieces->length / 4;
+}
+
+/* Adds the piece in which most rows count, if any do, of those that start at these held-out tokens. It begins
+ * with its sequence's first token, which may be BOS. */
+static void add_held_out_piece(sensitivity_pass *s, int32_t *tokens, calibration_text text,
+                               const bool *counts, size_t first, size_t end) {
+    size_t length = (size_t)s->pieces.length, best = 0, most = 0;
+    for (size_t at = first; at < end; at++) {
+        if (at % text.length + length > (size_t)text.length)
+            continue;
+        size_t counted = 0;
+        for (size_t row = (size_t)unscored_rows(&s->pieces); row < length; row++)
+            counted += counts[at + row];
+        best = counted > most ? at : best;
+        most = MAX(most, counted);
+    }
+    if (!most)
+        return;
+    const int32_t *held_out = text.tokens + (size_t)fitted_count(text) * text.length;
+    int32_t *piece = tokens + row_count(&s->pieces);
+    memcpy(piece, held_out + best, length * sizeof *piece);
+    piece[0] = held_out[best - best % text.length];
+    s->counts[s->pieces.count++ - s->fitted_pieces] = counts + best;
+}
+
+static bool take_text(sensitivity_pass *s, calibration_text text, const bool *counts, error *err) {
+    int sequences = MAX(text.count / 4, LEAST_GATHERED);
+    int pieces = MIN(MAX(text.count * text.length / TOKENS_A_PIECE, LEAST_PIECES), MOST_PIECES);
+    int32_t *gathered = ARENA_NEW(&s->mem, int32_t, ((size_t)sequences * text.length));
+    int32_t *tokens = ARENA_NEW(&s->mem, int32_t, ((size_t)2 * MOST_PIECES * PIECE_LENGTH));
+    if (!gathered || !tokens)
+        return fail_memory(err);
+    take_sequences(&s->gathered, gathered, text, text.length, sequences, 0);
+    take_sequences(&s->pieces, tokens, text, PIECE_LENGTH, pieces, 0.8);
+    s->fitted_pieces = s->pieces.count;
+    /* Only the sum over all matrices is reported, so a third as many pieces are enough. */
+    size_t held_out = (size_t)(text.count - fitted_count(text)) * text.length,
+           parts = (size_t)CEIL_DIV(pieces, 3);
+    for (size_t i = 0; s->out->complete && i < parts; i++)
+        add_held_out_piece(s, tokens, text, counts, held_out * i / parts, held_out * (i + 1) / parts);
+    s->before = ARENA_NEW(&s->mem, float, row_count(&s->pieces) * s->width);
+    return (s->before || fail_memory(err)) &&
+           activations_fill(&s->gathered.rows, s->model, row_count(&s->gathered), &s->mem, err) &&
+           activations_fill(&s->pieces.rows, s->model, row_count(&s->pieces), &s->mem, err);
 }
 
 static const source_tensor *tensor_at(const sensitivity_pass *s, size_t index) {
@@ -200,7 +248,7 @@ static bool change_weight(sensitivity_pass *s, sublayer_run *changed, int weight
 static bool add_probe(sensitivity_pass *s, sublayer_run *changed, int weight, error *err) {
     const cut_model *m = s->model;
     size_t index = changed->sublayer->weights[weight], rows = row_count(&s->pieces);
-    probe next = {index, {.tokens = s->pieces.rows.tokens}, s->out->costs[index][PROBE_TYPE], 0};
+    probe next = {index, {.tokens = s->pieces.rows.tokens}, .loss = s->out->costs[index][PROBE_TYPE]};
     if (changed->sublayer != m->sublayers.items)
         next.rows.side = s->pieces.rows.side;
     if (!activations_fill(&next.rows, m, rows, &s->mem, err) ||
@@ -292,20 +340,39 @@ static bool sensitivity_layer(sensitivity_pass *s, sublayer_run *exact, error *e
 /* Adds to each probe's KL its share from one piece. The last probe is the head's own. */
 static bool score_piece(sensitivity_pass *s, sublayer_run *exact, sublayer_run *changed, int piece,
                         error *err) {
-    int skipped = s->pieces.length / 4, rows = s->pieces.length - skipped; /* those have little context */
+    int skipped = unscored_rows(&s->pieces), rows = s->pieces.length - skipped;
+    const bool *counts = piece < s->fitted_pieces ? NULL : s->counts[piece - s->fitted_pieces] + skipped;
     size_t at = ((size_t)piece * s->pieces.length + skipped) * s->width;
     float *base = s->pieces.rows.residual + at;
     kl_base against;
     bool ok = kl_base_open(&against, exact, base, rows, err);
     for (probe *p = s->probes.items, *end = p + s->probes.count; ok && p < end; p++) {
-        kl_sums sums = {0};
+        kl_sums fitted = {0}, *sums = counts ? &p->held_out : &fitted;
         ok = p + 1 == end
-                 ? kl_base_compare(&against, changed, base, NULL, &sums, s->workers, err)
-                 : kl_base_compare(&against, exact, p->rows.residual + at, NULL, &sums, s->workers, err);
-        p->kl += sums.sum / rows / s->pieces.count;
+                 ? kl_base_compare(&against, changed, base, counts, sums, s->workers, err)
+                 : kl_base_compare(&against, exact, p->rows.residual + at, counts, sums, s->workers, err);
+        p->kl += fitted.sum / rows / s->fitted_pieces;
     }
     kl_base_close(&against);
     return ok;
+}
+
+/* A tied matrix has two probes. */
+static bool set_held_out_factors(sensitivity_pass *s, error *err) {
+    if (s->pieces.count == s->fitted_pieces)
+        return true;
+    size_t count = s->model->src->tensors.count;
+    double *fitted = ARENA_NEW(&s->mem, double, count);
+    double *factors = s->out->held_out_factors = calloc(count, sizeof *factors);
+    if (!fitted || !factors)
+        return fail_memory(err);
+    const probe *end = s->probes.items + s->probes.count;
+    for (const probe *p = s->probes.items; p < end; p++)
+        fitted[p->tensor] += p->kl;
+    for (const probe *p = s->probes.items; p < end; p++)
+        if (fitted[p->tensor] > 0)
+            factors[p->tensor] += p->held_out.sum / p->held_out.count / fitted[p->tensor];
+    return true;
 }
 
 static double kl_per_loss(const probe *p) {
@@ -337,6 +404,7 @@ static bool sensitivity_head(sensitivity_pass *s, sublayer_run *exact, error *er
     for (int piece = 0; ok && piece < s->pieces.count; piece++)
         ok = score_piece(s, exact, &changed, piece, err);
     sublayer_close(&changed);
+    ok = ok && set_held_out_factors(s, err);
     if (ok && s->model->model->shape.tied)
         ok = join_uses(s, s->probes.items, s->probes.items + s->probes.count - 1, err);
     for (size_t i = 0; ok && i < s->probes.count; i++)
@@ -364,8 +432,8 @@ static bool sensitivity_sublayers(sensitivity_pass *s, error *err) {
     return ok;
 }
 
-bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text, bool complete,
-                     pool *workers, error *err) {
+bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text, const bool *counts,
+                     bool complete, pool *workers, error *err) {
     *out = (sensitivity){.costs = calloc(m->src->tensors.count, sizeof *out->costs), .complete = complete};
     sensitivity_pass s = {.out = out, .model = m, .workers = workers, .width = m->width};
     if (!(out->costs || fail_memory(err)) || !hessian_open(&out->embedding, s.width, err))
@@ -379,12 +447,7 @@ bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text
                     "%s: rows of %zu weights don't divide into blocks, so there are no types to choose from; "
                     "use -q f16",
                     m->src->origin.path, s.width);
-    int pieces = MIN(MAX(text.count * text.length / TOKENS_A_PIECE, LEAST_PIECES), MOST_PIECES);
-    bool ok =
-        take_sequences(&s, &s.gathered, text, text.length, MAX(text.count / 4, LEAST_GATHERED), 0, err) &&
-        take_sequences(&s, &s.pieces, text, PIECE_LENGTH, pieces, 0.8, err);
-    s.before = ok ? ARENA_NEW(&s.mem, float, row_count(&s.pieces) * s.width) : NULL;
-    ok = ok && (s.before || fail_memory(err)) && sensitivity_sublayers(&s, err);
+    bool ok = take_text(&s, text, counts, err) && sensitivity_sublayers(&s, err);
     free(s.probes.items);
     arena_free(&s.mem);
     return ok;
@@ -392,6 +455,7 @@ bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text
 
 void sensitivity_free(sensitivity *s) {
     free(s->costs);
+    free(s->held_out_factors);
     hessian_close(&s->embedding);
     *s = (sensitivity){0};
 }

@@ -16,6 +16,9 @@ typedef double type_costs[TYPE_LIMIT];
 typedef struct sensitivity {
     type_costs *costs; /* one for each of the source's tensors */
     bool complete;     /* otherwise only the embedding was measured */
+    /* For each tensor, its cost on held-out tokens over its cost on fitted ones. NULL if none were measured.
+     */
+    double *held_out_factors;
     /* The embedding is rounded before the head's inputs are known. If it is the head too, this weighs both
      * uses. */
     hessian embedding;
@@ -24,7 +27,7 @@ typedef struct sensitivity {
 /* Whether a type can be searched, and its blocks fit the rows of this matrix. */
 bool sensitivity_tries(const tensor *t, tensor_type type);
 
-/* Free `out` whether this succeeds or not. */
-bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text, bool complete,
-                     pool *workers, error *err);
+/* `counts` says which held-out tokens may be measured. Free `out` whether this succeeds or not. */
+bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text, const bool *counts,
+                     bool complete, pool *workers, error *err);
 void sensitivity_free(sensitivity *s);

@@ -74,6 +74,8 @@ json_t *calibration_json(const calibration_result *result) {
                       : json_object();
     if (!isnan(result->predicted_kl))
         json_object_set_new(out, "predicted_kl", json_real(result->predicted_kl));
+    if (result->rejected_kl > 0)
+        json_object_set_new(out, "rejected_kl", json_real(result->rejected_kl));
     if (result->experts)
         json_object_set_new(out, "experts", calibration_describe_experts(result));
     return out;
@@ -100,6 +102,8 @@ void calibration_print(const calibration_result *result) {
         printf(
             "  KL %.4g +/- %.2g measured on %d held-out tokens; %.4g with plain rounding of the same types\n",
             result->kl, result->kl_error, result->held_out_tokens, result->plain_kl);
+    if (result->rejected_kl > 0)
+        printf("  rounded plainly, since calibrated rounding gave KL %.4g\n", result->rejected_kl);
     if (result->experts)
         print_unreached(result);
 }

@@ -49,6 +49,8 @@ typedef struct encoded_tensor {
 typedef struct tensor_source {
     /* Gives one more tensor, valid until the next call, or NULL data when the output has no more. */
     bool (*next)(void *context, size_t output, encoded_tensor *out, error *err);
+    /* Asked after an output's last tensor: whether to write plain rounding over all that it gave. */
+    bool (*withdraws)(void *context, size_t output);
     void *context;
     const window_list *text; /* for its private record */
 } tensor_source;

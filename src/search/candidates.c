@@ -163,7 +163,7 @@ static bool predict(calibrator *c, uint64_t size, const char *path, double *kl, 
     error why = {0};
     bool ok = conversion_open(&probe, c->s->search->src, NULL, &why) &&
               calibration_add(c->cal, &probe, &(recipe){0}, size, path, (gguf_split){0}, &why);
-    *kl = ok ? calibration_predict(c->cal, probe.outputs.items) : INFINITY;
+    *kl = ok ? calibration_cost(c->cal, probe.outputs.items) : INFINITY;
     conversion_close(&probe);
     return ok || why.kind == ERROR_USAGE || fail_as(err, why.kind, "%s", why.message);
 }

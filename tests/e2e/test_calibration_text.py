@@ -1,6 +1,7 @@
 """Calibration text stays private, and neither it nor repeated text counts in a measurement."""
 
 import json
+import random
 import shutil
 from functools import partial
 
@@ -217,3 +218,27 @@ def test_with_no_point_left_there_is_no_kl_and_no_winner(run, home, tmp_path):
 def test_held_out_text_that_was_fitted_too_gives_no_kl(run, home, tmp_path):
     (tmp_path / "c.txt").write_text(prose(10) * 20)
     assert "kl" not in calibrate(run, home, "c.txt", "c.gguf")
+
+
+def test_the_predicted_kl_comes_from_held_out_text_that_does_not_repeat(run, home, tmp_path):
+    def plan(text):
+        (tmp_path / "c.txt").write_text(text)
+        said = run("convert", home / "m.gguf", "--bpw", 4.5, "--corpus", "c.txt", "--dry-run", "--json")
+        return json.loads(said.stdout)["outputs"][0]
+
+    # These characters are a token each, so the last 128 are held out.
+    fitted, other = ("".join(random.Random(seed).choices("QZ0123456789", k=896)) for seed in (1, 2))
+    fresh, another, copied = (plan(fitted + end) for end in (other[:128], other[-128:], fitted[:128]))
+    assert fresh["tensors"] == another["tensors"] == copied["tensors"]
+    ratio = fresh["calibration"]["predicted_kl"] / another["calibration"]["predicted_kl"]
+    assert ratio != 1 and 0.5 < ratio < 2
+    assert "predicted_kl" not in copied["calibration"]
+
+
+def test_a_calibration_that_raises_the_kl_gives_way_to_plain_rounding(run, home, tmp_path):
+    # As after quantization-aware training, the weights lie on q4_0's grid already.
+    run("convert", home / "m.gguf", "-q", "q4_0", "--pure", "-o", "plain.gguf")
+    run("convert", "plain.gguf", "-q", "f32", "--allow-requantize", "-o", "m.gguf")
+    made = calibrate(run, tmp_path, write_prose(tmp_path / "c.txt", 100), "c.gguf")
+    assert made["kl"] == made["plain_kl"] < made["rejected_kl"]
+    assert stored_tensors(tmp_path / "c.gguf") == stored_tensors(tmp_path / "plain.gguf")
