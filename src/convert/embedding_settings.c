@@ -41,6 +41,22 @@ static bool store_dimensions(metadata *meta, const settings_file *file, error *e
     return true;
 }
 
+/* The order is that of sentence-transformers. A tokenizer without a limit has a huge one. */
+static void store_max_tokens(metadata *meta, const json_t *transformer, const json_t *tokenizer_config) {
+    const json_t *const places[] = {
+        json_member(json_member(transformer, "processor_kwargs"), "model_max_length"),
+        json_member(json_member(transformer, "tokenizer_args"), "model_max_length"),
+        json_member(transformer, "max_seq_length"),
+        json_member(tokenizer_config, "model_max_length"),
+    };
+    const json_t *given = NULL;
+    for (size_t i = 0; !given && i < COUNT_OF(places); i++)
+        given = places[i];
+    double count = json_number_value(given);
+    if (count >= 1 && count <= MODEL_MAX_CONTEXT)
+        meta_set_u32(meta, EMBEDDING_MAX_TOKENS_KEY, (uint32_t)count);
+}
+
 static bool store_prompt(metadata *meta, const settings_file *file, const settings_file *pooling_file,
                          error *err) {
     const char *name = json_member_string(file->value, "default_prompt_name");
@@ -63,7 +79,7 @@ static bool store_prompt(metadata *meta, const settings_file *file, const settin
 /* sentence-transformers reads none of these files in a folder without modules.json. */
 bool embedding_settings_import(metadata *meta, const char *folder, error *err) {
     arena mem = {0};
-    settings_file modules = {0}, transformer = {0}, whole = {0}, pooling_file = {0};
+    settings_file modules = {0}, transformer = {0}, whole = {0}, pooling_file = {0}, tokenizer_config = {0};
     bool ok = read_optional(&modules, folder, "modules.json", &mem, err);
     const char *pooling_folder = json_member_string(json_array_get(modules.value, 1), "path");
     if (ok && pooling_folder)
@@ -72,8 +88,11 @@ bool embedding_settings_import(metadata *meta, const char *folder, error *err) {
     if (ok && modules.value)
         ok = read_optional(&transformer, folder, "sentence_bert_config.json", &mem, err) &&
              read_optional(&whole, folder, "config_sentence_transformers.json", &mem, err) &&
+             read_optional(&tokenizer_config, folder, "tokenizer_config.json", &mem, err) &&
              check_transformer(&transformer, err) && store_dimensions(meta, &whole, err) &&
              store_prompt(meta, &whole, &pooling_file, err);
+    store_max_tokens(meta, transformer.value, tokenizer_config.value);
+    json_decref(tokenizer_config.value);
     json_decref(modules.value);
     json_decref(transformer.value);
     json_decref(whole.value);

@@ -22,7 +22,7 @@
 #include "convert/projector_provider.h"
 
 /* Raise the revision whenever the same source would be converted to other bytes. */
-static const char converter[] = "ingot " INGOT_VERSION " revision 4";
+static const char converter[] = "ingot " INGOT_VERSION " revision 5";
 
 typedef struct resolver {
     model_source origin;

@@ -53,10 +53,15 @@ struct embedder {
 
 backend *embedder_start_backend(model *m, const backend_options *options, error *err) {
     backend_options settings = *options;
+    /* sentence-transformers cuts a text at this length, so a longer one has no vector that agrees with it. */
+    int64_t trained = 0;
+    meta_get_int(&m->file->meta, EMBEDDING_MAX_TOKENS_KEY, &trained);
+    if (!settings.context && trained > 0 && trained < m->shape.context)
+        settings.context = (int)trained;
     if (m->shape.family->encoder) {
         /* Its keys and values last for one layer of one step, so rounding them would save nothing.
          * A GPU takes f16 for an encoder regardless. */
-        int context = options->context ? options->context : m->shape.context;
+        int context = settings.context ? settings.context : m->shape.context;
         settings.cache_tokens = (int64_t)context + STEP_INPUTS * PAGE_TOKENS;
         settings.cache = CACHE_F32;
         if (options->cache == CACHE_F32 && options->device == DEVICE_AUTO)

@@ -7,6 +7,8 @@
 /* sentence-transformers' truncate_dim, and the default prompt that it puts before each text. */
 #define EMBEDDING_DIMENSIONS_KEY "ingot.embedding.dimensions"
 #define EMBEDDING_PROMPT_KEY "ingot.embedding.prompt"
+/* Its max_seq_length, which is the default context. */
+#define EMBEDDING_MAX_TOKENS_KEY "ingot.embedding.max_tokens"
 
 typedef struct dense_layer {
     const float *weight, *bias;

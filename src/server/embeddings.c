@@ -82,8 +82,11 @@ static bool end_input(input_set *set, size_t second_text) {
         return refuse_field(why, set->field, "is empty at index %zu", set->inputs.count);
     if (size > context) {
         refuse_field(why, set->field,
-                     "has %zu tokens at index %zu%s, but the context holds %zu; shorten or split it", size,
-                     set->inputs.count, second_text ? ", with the query" : "", context);
+                     "has %zu tokens at index %zu%s, but the context holds %zu; shorten or split it%s", size,
+                     set->inputs.count, second_text ? ", with the query" : "", context,
+                     size <= (size_t)set->call->run->model->shape.context
+                         ? ", or start the server with a larger -c"
+                         : "");
         why->code = "context_length_exceeded";
         return false;
     }

@@ -356,6 +356,28 @@ def test_settings_that_would_be_ignored_are_refused(root, models, tmp_path, file
     assert words in ingot("convert", folder, "--dry-run", status=1).stderr
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {BERT: {"max_seq_length": 12}, TOKENIZER: {"model_max_length": 30}},
+        {BERT: {"max_seq_length": 30, "tokenizer_args": {"model_max_length": 12}}},
+        {TOKENIZER: {"model_max_length": 12}},
+    ],
+)
+def test_a_text_that_sentence_transformers_would_cut_is_refused(root, models, tmp_path, files):
+    from sentence_transformers import SentenceTransformer
+
+    folder = with_settings(root / "bert-cls", tmp_path / "m", files)
+    theirs, model = SentenceTransformer(str(folder), device="cpu"), convert(folder, tmp_path / "m.gguf")
+    longest = "a " * (theirs.max_seq_length - 2)
+    with Server(model) as running:
+        np.testing.assert_allclose(embed(running, "m", longest)[0], theirs.encode(longest), atol=TOLERANCE)
+        refusal = running.post(EMBEDDINGS, {"input": longest + "a"}).refusal(400)
+        assert refusal["code"] == "context_length_exceeded" and "-c" in refusal["message"]
+    with Server(model, "-c", 20) as running:
+        assert running.call(EMBEDDINGS, input=longest + "a")["usage"]["prompt_tokens"] == 13
+
+
 def test_a_decoder_wants_its_end_token_in_token_ids(root, models, tmp_path):
     folder = with_settings(root / "qwen3", tmp_path / "m", {TOKENIZER: {"add_eos_token": True}})
     with Server(convert(folder, tmp_path / "m.gguf")) as running:
