@@ -162,7 +162,7 @@ bool file_check_unchanged(const mapped_file *file, error *err) {
     file->watch->changed = true;
     return fail(
         err,
-        "%s: the model's file was overwritten while in use; start again, and replace such a file with "
-        "mv rather than cp",
+        "%s: the model's file was overwritten or touched while in use; start again, and replace such a "
+        "file with mv rather than cp",
         file->path);
 }

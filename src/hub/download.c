@@ -74,9 +74,8 @@ static bool receive(void *context, uint64_t at, const void *data, size_t size, e
     transfer *item = context;
     if (at != item->file.end && !rewind_to(item, at, err))
         return false;
-    item->worthless = !atomic_file_write(&item->file, data, size, err); /* a full disk needs the room back */
     blob_check_add(&item->check, data, size);
-    return !item->worthless && progress_set(&item->job, item->file.end, err);
+    return atomic_file_write(&item->file, data, size, err) && progress_set(&item->job, item->file.end, err);
 }
 
 static bool receive_from(hub_repo *repo, transfer *item, uint64_t offset, error *err) {
@@ -107,10 +106,14 @@ static bool download_blob(hub_repo *repo, transfer *item, error *err) {
         return fail_errno(err, "%s: cannot create", item->partial);
     item->file = (atomic_file){.path = item->partial, .fd = fd};
     bool ok = receive_from(repo, item, offset, err);
-    if (ok && (fsync(fd) != 0 || rename(item->partial, item->blob) != 0)) {
+    /* After a failed fsync the page cache may hold bytes that the disk lacks, so a hash would prove nothing.
+     */
+    if (ok && fsync(fd) != 0) {
         ok = fail_errno(err, "%s: cannot write", item->blob);
         item->worthless = true;
     }
+    if (ok && rename(item->partial, item->blob) != 0)
+        ok = fail_errno(err, "%s: cannot create", item->blob);
     close(fd);
     if (ok)
         cache_mark_verified(item->blob, item->hash);

@@ -456,9 +456,11 @@ def test_bad_redirects(hub, tmp_path):
     assert "redirects without end" in refusal(REPO)
 
 
-def test_a_write_that_fails_leaves_no_partial_file(hub):
+def test_a_download_that_filled_the_disk_is_resumed(hub):
     message = refusal(REPO, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5)))
-    assert "free some space" in message and not list(hub.folder.glob(f"blobs/{BLOB}*"))
+    assert "free some space" in message
+    assert (hub.folder / f"blobs/{BLOB}.incomplete").read_bytes() == WEIGHTS[: 10**5]
+    assert contents(pull(REPO)) == MODEL
 
 
 def test_two_processes_download_once(hub):
