@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #include "base/arena.h"
+#include "base/report.h"
 #include "base/spelling.h"
 #include "base/util.h"
 #include "cli/console.h"
@@ -17,6 +18,7 @@ typedef struct parser {
     word_list operands;
     size_t most_words;
     bool wants_help;
+    const char *key_type, *value_type; /* as -ctk and -ctv gave them */
 } parser;
 
 static bool ends_table(const option *row) {
@@ -116,6 +118,26 @@ static bool gives_model(const command *cmd, const char *name) {
     return false;
 }
 
+/* llama.cpp has one cache type for keys and one for values. Here they share one, so the more precise of the
+ * two serves for both. Returns the value to store for this option. */
+static const char *settle_cache_type(parser *p, const char *name, const char *value) {
+    static const char by_precision[] = "q4_0|q8_0|f16|f32";
+    if (!strcmp(name, "-ctk") || !strcmp(name, "--cache-type-k"))
+        p->key_type = value;
+    else if (!strcmp(name, "-ctv") || !strcmp(name, "--cache-type-v"))
+        p->value_type = value;
+    else
+        return value;
+    int keys = p->key_type ? choice_find(by_precision, p->key_type, NULL) : -1;
+    int values = p->value_type ? choice_find(by_precision, p->value_type, NULL) : -1;
+    if (keys < 0 || values < 0 || keys == values)
+        return value;
+    const char *better = keys > values ? p->key_type : p->value_type;
+    log_line(LOG_WARN, "keys and values share one cache type, so both are %s, the more precise of the two",
+             better);
+    return better;
+}
+
 /* Takes the option at argv[*at], and its value from after '=' or from the next word. */
 static bool take_option(parser *p, int argc, char **argv, int *at, error *err) {
     static const option model_operand = {.kind = OPTION_LIST};
@@ -143,7 +165,8 @@ static bool take_option(parser *p, int argc, char **argv, int *at, error *err) {
     }
     if (!equals && *at + 1 == argc)
         return fail_as(err, ERROR_USAGE, "%s needs a value", name);
-    return store(p, row, field, equals ? equals + 1 : argv[++*at], err) || fail_in(err, "%s", name);
+    const char *value = settle_cache_type(p, name, equals ? equals + 1 : argv[++*at]);
+    return store(p, row, field, value, err) || fail_in(err, "%s", name);
 }
 
 static bool parse(parser *p, int argc, char **argv, error *err) {

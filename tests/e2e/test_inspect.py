@@ -160,6 +160,8 @@ def test_info_agrees_with_the_gguf_package(folder, model, parts):
     split = report("info", parts[0], "-c", 128, "--kv-type", "q8_0")
     assert split["types"] == found["types"] and split["files"] == list(map(str, parts))
     assert split["memory"]["cache_bytes"] == cache * 34 // 64
+    for flags in ("-ctk q8_0 -ctv q4_0", "--cache-type-v=q8_0 --cache-type-k q4_0", "-ctk f32 -ctk q8_0"):
+        assert report("info", model, "-c", 128, *flags.split())["memory"]["cache_bytes"] == cache * 34 // 64
     unconverted = report("info", folder, "-c", 128)
     assert (unconverted["parameters"], unconverted["memory"]["cache_bytes"]) == (found["parameters"], cache)
 
