@@ -92,11 +92,12 @@ static bool print_result(const evaluation *job, const json_t *result, error *err
     return true;
 }
 
-/* Only an earlier receipt may be replaced. */
+/* Only an earlier receipt may be replaced, and another model's only if -o names it. */
 static bool name_receipt(evaluation *job, arena *mem, error *err) {
     const char *name = file_base_name(job->gguf_path);
     int stem = (int)(strlen(name) - (file_has_ending(name, ".gguf") ? strlen(".gguf") : 0));
-    if (!job->receipt_path)
+    bool is_default = !job->receipt_path;
+    if (is_default)
         job->receipt_path = arena_printf(mem, "%.*s.receipt.json", stem, name);
     if (!job->receipt_path)
         return fail_memory(err);
@@ -107,7 +108,11 @@ static bool name_receipt(evaluation *job, arena *mem, error *err) {
             return false;
     json_t *earlier = receipt_read(job->receipt_path, NULL);
     bool is_receipt = earlier != NULL;
+    bool is_anothers = is_default && receipt_is_of_another(earlier, job->receipt_path, job->gguf_path);
     json_decref(earlier);
+    if (is_anothers)
+        return fail(err, "%s: is the receipt of another model; remove it, or name a file with -o",
+                    job->receipt_path);
     return is_receipt ||
            fail(err, "%s: exists and is not a receipt; remove it or choose another name", job->receipt_path);
 }

@@ -8,6 +8,7 @@
 #include "calibrate/importance.h"
 #include "cli/command.h"
 #include "cli/console.h"
+#include "convert/provenance.h"
 #include "convert/unquantized.h"
 
 typedef struct arguments {
@@ -16,6 +17,10 @@ typedef struct arguments {
     const char *output, *lora;
     bool json;
 } arguments;
+
+#define MODEL_ID_KEY "ingot.imatrix.model"
+
+static const char default_output[] = "imatrix.gguf";
 
 #define AT(field) .offset = offsetof(arguments, field)
 
@@ -43,6 +48,19 @@ static const option options[] = {
     {"--json", NULL, "print the result as JSON", OPTION_FLAG, AT(json)},
     {0},
 };
+
+/* The default name replaces only a matrix of the same model. */
+static bool check_default_output(const arguments *args, const char *model_id, error *err) {
+    if (args->output != default_output || !file_exists(args->output))
+        return true;
+    gguf *earlier = gguf_open(args->output, NULL);
+    const char *theirs = earlier ? meta_get_string(&earlier->meta, MODEL_ID_KEY) : NULL;
+    bool is_own = theirs && strcmp(theirs, model_id) == 0;
+    gguf_close(earlier);
+    return is_own ||
+           fail(err, "%s: exists, and is not known to be this model's; remove it, or name a file with -o",
+                args->output);
+}
 
 /* Measuring can take hours, so whatever would stop the writing should show first. */
 static bool check_output(const arguments *args, const gguf *model_file, error *err) {
@@ -91,6 +109,21 @@ static char *find_model(const arguments *args, const char *name, error *err) {
     return ok ? resolve_unquantized(name, args->lora, args->how.backend.threads, err) : NULL;
 }
 
+static bool write_matrix(model *m, const arguments *args, error *err) {
+    digest id;
+    char hex[DIGEST_HEX_SIZE];
+    imatrix matrix = {0};
+    bool ok = check_output(args, m->file, err) && provenance_sample_tensors(m->file, &id, err) &&
+              check_default_output(args, digest_hex(&id, hex), err) &&
+              importance_measure(&matrix, m, &args->how, err);
+    if (ok)
+        meta_set_string(&matrix.notes, MODEL_ID_KEY, hex);
+    ok = ok && (!matrix.notes.failed || fail_memory(err)) && imatrix_write(&matrix, args->output, err) &&
+         report(&matrix, args, err);
+    imatrix_free(&matrix);
+    return ok;
+}
+
 static int run(void *given, word_list operands, error *err) {
     arguments *args = given;
     args->how.corpora = args->corpora.items;
@@ -98,10 +131,7 @@ static int run(void *given, word_list operands, error *err) {
     console_catch_interrupts();
     char *path = check_arguments(args, err) ? find_model(args, operands.items[0], err) : NULL;
     model *m = path ? model_open(path, err) : NULL;
-    imatrix matrix = {0};
-    bool ok = m && check_output(args, m->file, err) && importance_measure(&matrix, m, &args->how, err) &&
-              imatrix_write(&matrix, args->output, err) && report(&matrix, args, err);
-    imatrix_free(&matrix);
+    bool ok = m && write_matrix(m, args, err);
     model_close(m);
     free(path);
     return ok ? EXIT_DONE : EXIT_FAILED;
@@ -115,7 +145,7 @@ const command imatrix_command = {
     .min_operands = 1,
     .max_operands = 1,
     .options = options,
-    .defaults = &(const arguments){.output = "imatrix.gguf"},
+    .defaults = &(const arguments){.output = default_output},
     .size = sizeof(arguments),
     .run = run,
 };

@@ -7,6 +7,10 @@
 #include "base/report.h"
 #include "base/util.h"
 
+enum {
+    SAMPLE_BYTES = 1 << 16, /* of each tensor */
+};
+
 static const char *const keys[INPUT_KINDS][2] = {
     [INPUT_SOURCE] = {"ingot.source.files", "ingot.source.sha256"},
     [INPUT_LORA] = {"ingot.lora.files", "ingot.lora.sha256"},
@@ -146,6 +150,13 @@ bool provenance_check_replaces_own(provenance *p, const char *path, error *err) 
     meta_free(&meta);
     gguf_close(existing);
     return ok;
+}
+
+bool provenance_sample_tensors(const gguf *file, digest *id, error *err) {
+    sha256 hash = {0};
+    for (const tensor *t = file->tensors; t < file->tensors + file->tensor_count; t++)
+        sha256_add(&hash, t->data, MIN(t->size, SAMPLE_BYTES));
+    return sha256_finish(&hash, id, err);
 }
 
 static bool begins_with(const char *key, const char *beginning) {

@@ -42,3 +42,7 @@ bool provenance_check_replaces_own(provenance *p, const char *path, error *err);
 
 /* Whether a key, ours or another converter's, says where a model came from. */
 bool provenance_is_key(const char *key);
+
+/* A quick hash of the start of each tensor. Training and calibration change that as much as the rest, so it
+ * tells models apart. */
+bool provenance_sample_tensors(const gguf *file, digest *id, error *err);

@@ -5,6 +5,7 @@
 
 #include "base/atomic_file.h"
 #include "base/util.h"
+#include "convert/provenance.h"
 #include "format/imatrix.h"
 #include "hub/hub.h"
 #include "hub/names.h"
@@ -14,7 +15,6 @@
 
 enum {
     RECORD_VERSION = 1,
-    ID_SAMPLE_BYTES = 1 << 16, /* of each tensor */
 };
 
 typedef struct record_header {
@@ -126,20 +126,12 @@ static bool add_embedded(window_list *out, const metadata *meta, bool *found, er
     return true;
 }
 
-/* Calibration changes the start of a tensor as much as the rest, so that is enough to tell files apart. */
-static bool identify_tensors(const gguf *file, digest *id, error *err) {
-    sha256 hash = {0};
-    for (const tensor *t = file->tensors; t < file->tensors + file->tensor_count; t++)
-        sha256_add(&hash, t->data, MIN(t->size, ID_SAMPLE_BYTES));
-    return sha256_finish(&hash, id, err);
-}
-
 static bool save_embedded(metadata *meta, const gguf *file, error *err) {
     window_list windows = {0};
     digest id;
     bool found;
-    bool ok =
-        add_embedded(&windows, &file->meta, &found, err) && (!found || identify_tensors(file, &id, err));
+    bool ok = add_embedded(&windows, &file->meta, &found, err) &&
+              (!found || provenance_sample_tensors(file, &id, err));
     if (ok && found) {
         text_record_save(&id, &windows);
         text_record_name(meta, &id);

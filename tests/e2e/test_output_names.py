@@ -88,3 +88,17 @@ def test_a_default_name_replaces_only_a_file_of_the_same_weights(tmp_path, outpu
     out.write_text("notes")
     ingot("convert", first, *output, cwd=tmp_path, status=1)
     assert out.read_text() == "notes"
+
+
+def test_the_default_importance_matrix_replaces_only_the_same_models(inputs, tmp_path):
+    def measure(model, *options, **expected):
+        words = ["--corpus", inputs / "x.txt", "-c", 32, "-t", 1, *options]
+        return ingot("imatrix", model, *words, cwd=tmp_path, env={"INGOT_CACHE": tmp_path / "c"}, **expected)
+
+    other, out = bf16_folder(tmp_path / "other", seed=1), tmp_path / "imatrix.gguf"
+    measure(inputs / "m.gguf", "--chunks", 1)
+    measure(inputs / "m.gguf", "--chunks", 2)
+    assert "not known to be this model's" in measure(other, status=1).stderr
+    assert metadata(out)["imatrix.chunk_count"] == 2
+    measure(other, "--chunks", 3, "-o", "imatrix.gguf")
+    assert metadata(out)["imatrix.chunk_count"] == 3

@@ -304,6 +304,22 @@ def test_a_split_file_is_bound_in_every_part(home, tmp_path):
     )
 
 
+def test_a_suite_is_the_same_however_a_count_is_written(receipt, tmp_path):
+    real = edited(CONTRACT, {"suites.0.cases.0.max_tokens": 4.0})
+    select(tmp_path, real, receipt, status=0)
+    select(tmp_path, edited(CONTRACT, {"suites.0.cases.0.max_tokens": 5.0}), receipt, status=1)
+    as_written = json.dumps(real["suites"][0]["cases"], separators=(",", ":"), sort_keys=True)
+    older = edited(receipt, {"suites.0.sha256": hashlib.sha256(as_written.encode()).hexdigest()})
+    select(tmp_path, real, sealed(older), status=0)
+
+
+def test_a_default_name_spares_the_receipt_of_another_model(home, receipt, tmp_path):
+    before = write_json(tmp_path / "m.receipt.json", receipt).read_bytes()
+    assert "receipt of another model" in evaluate(home, tmp_path, CONTRACT, status=1).stderr
+    assert (tmp_path / "m.receipt.json").read_bytes() == before
+    evaluate(home, tmp_path, CONTRACT, model=tmp_path / "m.gguf")
+
+
 def test_a_receipt_replaces_nothing_else(home, tmp_path):
     assert "not a receipt" in evaluate(home, tmp_path, CONTRACT, "-o", "contract.json", status=1).stderr
 

@@ -230,6 +230,21 @@ static json_t *include_cases(json_t *object, const char *file, const char *besid
     return cases && json_object_set_new(object, "cases", cases) ? json_made(NULL, err) : cases;
 }
 
+/* Equal cases have equal hashes, whether max_tokens is written 2 or 2.0. */
+static bool hash_cases(suite *s, const json_t *cases, error *err) {
+    json_t *canonical = json_made(json_deep_copy(cases), err);
+    bool ok = canonical != NULL;
+    for (size_t i = 0; ok && i < s->count; i++) {
+        json_t *each = json_array_get(canonical, i);
+        if (json_member(each, "max_tokens"))
+            ok = json_object_set_new(each, "max_tokens", json_integer(s->cases[i].max_tokens)) == 0 ||
+                 fail_memory(err);
+    }
+    ok = ok && json_hash(canonical, s->sha256, err) && json_hash(cases, s->sha256_as_written, err);
+    json_decref(canonical);
+    return ok;
+}
+
 static bool read_suite(suite *s, json_t *object, const char *beside, arena *mem, error *err) {
     const char *file = NULL;
     json_t *cases = NULL;
@@ -252,7 +267,7 @@ static bool read_suite(suite *s, json_t *object, const char *beside, arena *mem,
     for (size_t i = 0; i < s->count; i++)
         if (!read_case(&s->cases[i], json_array_get(cases, i), err))
             return fail_in(err, "case %zu", i + 1);
-    return json_hash(cases, s->sha256, err);
+    return hash_cases(s, cases, err);
 }
 
 static bool read_suites(contract *c, json_t *list, const char *beside, error *err) {

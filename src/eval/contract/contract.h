@@ -75,6 +75,7 @@ typedef struct suite {
     suite_case *cases;
     size_t count;
     char sha256[DIGEST_HEX_SIZE];
+    char sha256_as_written[DIGEST_HEX_SIZE]; /* which receipts of version 0.1.0 hold */
 } suite;
 
 /* A zeroed one is empty. */

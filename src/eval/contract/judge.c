@@ -161,7 +161,7 @@ static void judge_suite(judgement *j, const suite *s, const json_t *results) {
     for (size_t i = 0; i < json_array_size(results); i++) {
         const json_t *result = json_array_get(results, i);
         const char *hash = json_member_string(result, "sha256");
-        if (!hash || strcmp(hash, s->sha256) != 0)
+        if (!hash || (strcmp(hash, s->sha256) != 0 && strcmp(hash, s->sha256_as_written) != 0))
             continue;
         double failed = (double)s->count - figure(result, "passed");
         const json_t *first = json_array_get(json_member(result, "failures"), 0);

@@ -141,3 +141,10 @@ bool receipt_check_artifact(const json_t *receipt, const char *receipt_path, err
     return check_file(receipt, "artifact", receipt_path, err) &&
            (!json_member(receipt, "mmproj") || check_file(receipt, "mmproj", receipt_path, err));
 }
+
+bool receipt_is_of_another(const json_t *receipt, const char *receipt_path, const char *gguf_path) {
+    char path[PATH_MAX];
+    const char *name = json_member_string(json_member(receipt, "artifact"), "path");
+    const char *artifact = name ? beside(receipt_path, name, path) : NULL;
+    return artifact && file_exists(artifact) && !file_is_same(artifact, gguf_path);
+}

@@ -17,6 +17,8 @@ json_t *receipt_read(const char *path, error *err);
 /* Fails unless the receipt's artifact, and its mmproj if it names one, are still there, with the same bytes.
  */
 bool receipt_check_artifact(const json_t *receipt, const char *receipt_path, error *err);
+/* Whether the receipt's artifact is a file that exists, other than this one. */
+bool receipt_is_of_another(const json_t *receipt, const char *receipt_path, const char *gguf_path);
 
 /* A receipt's "build" and "hardware", as they would be now. */
 json_t *receipt_describe_build(error *err);
