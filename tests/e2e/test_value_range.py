@@ -1,4 +1,4 @@
-"""On the CPU, NaN or a value past the KV cache's range gives the right result or NaN, which fails a request."""
+"""On the CPU, NaN or a value past the KV cache's range makes the logits NaN, which fails the request."""
 
 import shutil
 

@@ -176,6 +176,24 @@ static void quantizing_matches(void **state) {
     }
 }
 
+static void expect_nan_kept(const kernels *tier, int at) {
+    float *values = random_floats(&mem, &seed, BLOCK, 1);
+    values[at] = NAN;
+    int8_block rounded;
+    tier->quantize(values, 1, &rounded, 1, at % 2);
+    assert_true(isnan(rounded.scale));
+    assert_true(isnan(tier->softmax(values, BLOCK).sum));
+}
+
+static void quantizing_and_softmax_keep_a_nan(void **state) {
+    (void)state;
+    for (int at = 0; at < BLOCK; at++) {
+        expect_nan_kept(&kernels_c, at);
+        FOR_EACH_VECTOR_TIER (tier)
+            expect_nan_kept(tier, at);
+    }
+}
+
 static void norms_match(void **state) {
     (void)state;
     for (int count = 1; count < 200; count += 9) {
@@ -338,6 +356,7 @@ int main(void) {
         cmocka_unit_test(the_bf16_tile_only_rounds_its_inputs),
         cmocka_unit_test(extreme_codes_do_not_overflow),
         cmocka_unit_test(quantizing_matches),
+        cmocka_unit_test(quantizing_and_softmax_keep_a_nan),
         cmocka_unit_test(norms_match),
         cmocka_unit_test(activations_match),
         cmocka_unit_test(attention_products_match),
