@@ -39,7 +39,7 @@ def random_blocks(kind: str, count: int, rng: np.random.Generator) -> bytes:
     words = np.asarray(rng.bit_generator.random_raw(count * size // 8 + 1))
     blocks = words.view(np.float16)[: count * size // 2].reshape(count, -1)
     blocks[:, [offset // 2 for offset in scales]] = 1e-4
-    return blocks.tobytes()
+    return bytes(blocks.tobytes())
 
 
 def write_model(source: Path, recipe: str, target: Path) -> None:
