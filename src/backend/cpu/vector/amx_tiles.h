@@ -4,16 +4,21 @@
 
 #include "backend/cpu/amx.h"
 
+/* VNNI is faster for groups of 16, which double the tile stores and the scaling, and for rows that would
+ * leave over a quarter of their tile registers empty. */
+ALWAYS_INLINE bool amx_suits(int rows, code_format f) {
+    return f.group == BLOCK && rows >= AMX_ROWS && 4 * rows >= 3 * ROUND_UP(rows, AMX_ROWS);
+}
+
 /* Unpacks one band's stored block, whose first BLOCK is number `first` of the chunk. */
 ALWAYS_INLINE void unpack_stored(weight_chunk *out, int band, int first, packed_block b, code_format f) {
-    const int groups = BLOCK / f.group;
     group_scales scales;
     f.read_scales(&scales, b);
     UNROLL
-    for (int g = 0; g < f.parts * groups; g++) {
-        vf_store(out->steps[first * groups + g] + band * BAND, scales.steps[g]);
+    for (int g = 0; g < f.parts; g++) {
+        vf_store(out->steps[first + g] + band * BAND, scales.steps[g]);
         if (f.has_offsets)
-            vf_store(out->offsets[first * groups + g] + band * BAND, scales.offsets[g]);
+            vf_store(out->offsets[first + g] + band * BAND, scales.offsets[g]);
     }
 #pragma GCC unroll 1
     for (ptrdiff_t part = 0; part < f.parts; part++) {
@@ -33,10 +38,9 @@ ALWAYS_INLINE const uint8_t *add_chunks(const uint8_t *stored, size_t count, siz
     if (count == 0)
         return stored;
     weight_chunk w;
-    w.group = f.group;
     w.order = !f.has_offsets ? OFFSETS_NONE : f.parts == 1 ? OFFSETS_EACH : OFFSETS_FIRST;
     w.next_bytes = (size_t)BAND * f.bytes * (CHUNK_BLOCKS / f.parts);
-    amx_begin(f.group);
+    amx_begin();
     for (; count > 0; count--, a += CHUNK_BLOCKS * rows) {
 #pragma GCC unroll 1
         for (int first = 0; first < CHUNK_BLOCKS; first += f.parts, stored += BAND * f.bytes) {

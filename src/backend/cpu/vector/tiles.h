@@ -306,7 +306,7 @@ ALWAYS_INLINE void tile_int8(const matrix *m, int panel, const int8_block *a, in
         return;
     }
 #ifdef __AMX_INT8__
-    const size_t chunks = amx_suits(rows, f.group) ? (size_t)m->blocks / CHUNK_BLOCKS : 0;
+    const size_t chunks = amx_suits(rows, f) ? (size_t)m->blocks / CHUNK_BLOCKS : 0;
     stored = add_chunks(stored, chunks, to_second, a, rows, sums, f);
     a += chunks * CHUNK_BLOCKS * rows;
 #endif
