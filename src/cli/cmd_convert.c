@@ -206,7 +206,8 @@ static const char **choose_outputs(conversion *c, const arguments *args, const m
     const calibration_options *o = &args->calibration;
     size_t count = calibration_by_budget(o) ? MAX(o->sizes.count, 1) : mixes->count;
     const char **paths = ARENA_NEW(&c->mem, const char *, count);
-    bool ok = paths || fail_memory(err);
+    bool needs_folder = args->output && name_is_default(args->output) && !args->dry_run;
+    bool ok = (paths || fail_memory(err)) && (!needs_folder || file_make_folders(args->output, 0777, err));
     for (size_t i = 0; ok && i < count; i++) {
         const char *label = o->sizes.count             ? o->sizes.items[i]
                             : calibration_by_budget(o) ? arena_printf(&c->mem, "%gbpw", o->bits)

@@ -102,3 +102,10 @@ def test_the_default_importance_matrix_replaces_only_the_same_models(inputs, tmp
     assert metadata(out)["imatrix.chunk_count"] == 2
     measure(other, "--chunks", 3, "-o", "imatrix.gguf")
     assert metadata(out)["imatrix.chunk_count"] == 3
+
+
+def test_an_output_folder_is_made(inputs, tmp_path):
+    ingot("convert", inputs / "model", "-o", "quants/new/", "--dry-run", cwd=tmp_path)
+    assert not list(tmp_path.iterdir())
+    ingot("convert", inputs / "model", "-o", "quants/new/", cwd=tmp_path)
+    assert (tmp_path / "quants/new/model-q8_0.gguf").exists()
