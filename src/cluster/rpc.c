@@ -1,5 +1,6 @@
 #include "cluster/rpc.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/util.h"
@@ -69,6 +70,13 @@ bool rpc_get(rpc_call *out, const buffer *message, error *err) {
     return (unsigned)out->kind <= RPC_STOP || fail_damaged(err);
 }
 
+/* Sampling would never end with some values that are out of range. NaN fails each comparison. */
+static bool can_sample(const sample_params *how) {
+    return how->temperature == 0 ||
+           (how->temperature > 0 && isfinite(how->temperature) && how->top_p > 0 && how->top_p <= 1 &&
+            how->min_p >= 0 && how->min_p <= 1 && how->top_k >= 0);
+}
+
 bool rpc_get_batch(batch *out, buffer *message, row_sizes sizes, error *err) {
     reader r = {message->data, message->size, false};
     take(&r, 1, sizeof(rpc_call));
@@ -90,6 +98,8 @@ bool rpc_get_batch(batch *out, buffer *message, row_sizes sizes, error *err) {
     out->sampling_params =
         header->has_sampling_params ? take(&r, out->output_count, sizeof(sample_params)) : NULL;
     out->residual = take(&r, out->rows, sizes.width * sizeof(float));
+    for (int i = 0; out->sampling_params && i < out->output_count; i++)
+        r.damaged |= !can_sample(&out->sampling_params[i]);
     return (!r.damaged && !r.left) || fail_damaged(err);
 }
 

@@ -20,7 +20,9 @@ list(FILTER target_sources EXCLUDE REGEX "/main_[a-z]*\\.c$")
 add_library(fuzz_targets OBJECT ${target_sources})
 target_link_libraries(fuzz_targets PUBLIC ingot_core)
 target_compile_definitions(fuzz_targets PUBLIC FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
-target_link_options(fuzz_targets PUBLIC LINKER:--wrap=file_map,--wrap=file_unmap,--wrap=teacher_plan_hash)
+target_link_options(fuzz_targets PUBLIC LINKER:--wrap=file_map,--wrap=file_unmap,--wrap=teacher_plan_hash
+                    LINKER:--wrap=curl_easy_setopt,--wrap=curl_easy_getinfo,--wrap=curl_easy_perform
+                    LINKER:--wrap=usleep,--wrap=system_reserve_file)
 
 if(INGOT_LIBFUZZER)
   add_executable(fuzzer main_libfuzzer.c)
@@ -33,8 +35,8 @@ target_link_libraries(fuzz_replay PRIVATE fuzz_targets)
 add_dependencies(unit_tests fuzz_replay)
 
 # Each target, and the number of mutants that take it about a second under ASan.
-foreach(pair folder:200 gguf:400 grammar:400 request:600 shard:200 state:500 teacher:400 template:4000
-             tokenizer:800)
+foreach(pair folder:200 gguf:400 grammar:400 hub:150 message:3000 parts:100 request:600 shard:200 state:500
+             teacher:400 template:4000 tokenizer:800)
   string(REPLACE ":" ";" pair ${pair})
   list(GET pair 0 target)
   file(GLOB seeds CONFIGURE_DEPENDS seeds/${target}/*)

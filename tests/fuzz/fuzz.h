@@ -11,8 +11,8 @@
 /* `json` is the input parsed, or NULL unless it is an array or an object. A target may change it. */
 typedef void fuzz_target(const uint8_t *data, size_t size, json_t *json);
 
-fuzz_target fuzz_folder, fuzz_gguf, fuzz_grammar, fuzz_request, fuzz_shard, fuzz_state, fuzz_teacher,
-    fuzz_template, fuzz_tokenizer;
+fuzz_target fuzz_folder, fuzz_gguf, fuzz_grammar, fuzz_hub, fuzz_message, fuzz_parts, fuzz_request,
+    fuzz_shard, fuzz_state, fuzz_teacher, fuzz_template, fuzz_tokenizer;
 
 /* Ends the program if there is no such target. */
 fuzz_target *target_find(const char *name);

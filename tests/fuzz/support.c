@@ -31,6 +31,7 @@ fuzz_target *target_find(const char *name) {
         const char *name;
         fuzz_target *target;
     } targets[] = {{"folder", fuzz_folder},   {"gguf", fuzz_gguf},         {"grammar", fuzz_grammar},
+                   {"hub", fuzz_hub},         {"message", fuzz_message},   {"parts", fuzz_parts},
                    {"request", fuzz_request}, {"shard", fuzz_shard},       {"state", fuzz_state},
                    {"teacher", fuzz_teacher}, {"template", fuzz_template}, {"tokenizer", fuzz_tokenizer}};
     for (size_t i = 0; name && i < COUNT_OF(targets); i++)

@@ -102,6 +102,11 @@ static void a_batch_survives_the_trip_and_no_part_of_one_does(void **state) {
     assert_memory_equal(got.tokens, tokens, sizeof tokens);
     assert_memory_equal(got.mrope_positions, mrope_positions, sizeof mrope_positions);
     assert_memory_equal(got.residual, residual, sizeof residual);
+    buffer unsound = {0};
+    sent.sampling_params = &(sample_params){.temperature = -1, .top_p = 0.9f};
+    rpc_put_batch(&unsound, &sent, sizes);
+    assert_fails(rpc_get_batch(&got, &unsound, sizes, &err), &err, "malformed");
+    buffer_free(&unsound);
     while (message.size--)
         assert_fails(rpc_get_batch(&got, &message, sizes, &err), &err, "malformed");
     buffer_free(&message);
