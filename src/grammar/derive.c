@@ -20,11 +20,21 @@ term term_unfold(term_store *store, term t) {
     term_node node = term_get(store, t);
     if (node.kind == KIND_RULE)
         return store->tables->rules.items[node.state];
-    if (!node.unfolded) {
-        node.unfolded = members_unfold(store, node);
-        store->nodes.items[t].unfolded = node.unfolded;
+    term unfolded = term_recall(store, t).unfolded;
+    if (!unfolded) {
+        unfolded = members_unfold(store, node);
+        term_remember(store, t, (term_cache){term_recall(store, t).first, unfolded});
     }
-    return node.unfolded;
+    return unfolded;
+}
+
+static const byte_set *byte_set_at(const term_store *store, uint32_t index) {
+    return index < store->base_byte_sets ? &store->base->byte_sets.items[index]
+                                         : &store->byte_sets.items[index - store->base_byte_sets];
+}
+
+static void remember_first(term_store *store, term t, uint32_t index) {
+    term_remember(store, t, (term_cache){index, term_recall(store, t).unfolded});
 }
 
 static uint32_t first_index(term_store *store, term t);
@@ -32,7 +42,7 @@ static uint32_t first_index(term_store *store, term t);
 static void add_first(term_store *store, term t, byte_set *first) {
     uint32_t index = first_index(store, t);
     for (size_t i = 0; i < COUNT_OF(first->words); i++)
-        first->words[i] |= store->byte_sets.items[index].words[i];
+        first->words[i] |= byte_set_at(store, index)->words[i];
 }
 
 static uint32_t find_first(term_store *store, term t) {
@@ -65,11 +75,11 @@ static uint32_t find_first(term_store *store, term t) {
         return first_index(store, term_unfold(store, t));
     }
     bool kept = budget_got(&store->cost, array_push(&store->byte_sets, first));
-    return kept ? (uint32_t)store->byte_sets.count - 1 : NO_BYTES;
+    return kept ? store->base_byte_sets + (uint32_t)store->byte_sets.count - 1 : NO_BYTES;
 }
 
 static uint32_t first_index(term_store *store, term t) {
-    uint32_t index = store->nodes.items[t].first;
+    uint32_t index = term_recall(store, t).first;
     if (index == FIRST_IN_PROGRESS) {
         store->left_recursive = t;
         store->cost.spent = true;
@@ -79,17 +89,17 @@ static uint32_t first_index(term_store *store, term t) {
         return index;
     if (!budget_enter(&store->cost))
         return NO_BYTES;
-    if (store->nodes.items[t].kind == KIND_RULE)
-        store->nodes.items[t].first = FIRST_IN_PROGRESS;
+    if (term_at(store, t)->kind == KIND_RULE)
+        remember_first(store, t, FIRST_IN_PROGRESS);
     index = find_first(store, t);
-    store->nodes.items[t].first = index;
+    remember_first(store, t, index);
     budget_leave(&store->cost);
     return index;
 }
 
 byte_set term_first(term_store *store, term t) {
     uint32_t index = first_index(store, t);
-    return store->byte_sets.items[index];
+    return *byte_set_at(store, index);
 }
 
 static term derive_sequence(term_store *store, term t, uint32_t symbol) {
@@ -152,13 +162,13 @@ static bool grow_memo(term_store *store) {
 }
 
 term term_derive(term_store *store, term t, uint32_t symbol) {
-    const term_node *node = &store->nodes.items[t];
+    const term_node *node = term_at(store, t);
     if (node->kind <= KIND_SYMBOL)
         return node->kind == KIND_SYMBOL && symbol >= node->min && symbol <= node->max ? TERM_EMPTY
                                                                                        : TERM_DEAD;
     if (symbol < SYMBOL_TOKEN) {
         uint32_t first = first_index(store, t);
-        if (!byte_set_has(&store->byte_sets.items[first], symbol))
+        if (!byte_set_has(byte_set_at(store, first), symbol))
             return TERM_DEAD;
     }
     const derivative *known = store->memo_slots ? memo_slot(store, t, symbol) : NULL;

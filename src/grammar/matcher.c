@@ -17,7 +17,7 @@ struct matcher {
     term_store store;
     term state;
     bool finished;
-    size_t live_terms; /* as of the last collection */
+    size_t live_terms; /* of its own, as of the last collection */
     masker masks;
 };
 
@@ -39,10 +39,9 @@ matcher *matcher_create(grammar *rules, const token_trie *trie, error *err) {
     if (m) {
         atomic_fetch_add(&rules->references, 1);
         m->rules = rules;
-        m->live_terms = rules->store.nodes.count;
         m->masks.store = &m->store;
         m->masks.trie = trie;
-        if (term_store_copy(&m->store, &rules->store)) {
+        if (term_store_extend(&m->store, &rules->store)) {
             m->store.cost.work = STEP_WORK;
             move_to(m, rules->root);
             return m;
@@ -62,6 +61,14 @@ void matcher_free(matcher *m) {
     free(m);
 }
 
+size_t matcher_bytes(const matcher *m) {
+    size_t bytes = sizeof *m + term_store_bytes(&m->store);
+    for (const cached_mask *kept = m->masks.cache; kept < m->masks.cache + MASK_CACHE_SIZE; kept++)
+        if (kept->inside)
+            bytes += m->masks.trie->words * sizeof *kept->inside + kept->exits.capacity * sizeof(uint32_t);
+    return bytes;
+}
+
 static bool check_budget(const matcher *m, error *err) {
     if (m->store.cost.out_of_memory)
         return fail_memory(err);
@@ -74,13 +81,13 @@ static bool check_budget(const matcher *m, error *err) {
 /* Starts again from the grammar's own terms, keeping only `m->state` and *also. */
 static void collect_garbage(matcher *m, term *also) {
     term_store fresh;
-    if (!budget_got(&m->store.cost, term_store_copy(&fresh, &m->rules->store))) {
+    if (!budget_got(&m->store.cost, term_store_extend(&fresh, &m->rules->store))) {
         term_store_free(&fresh);
         return;
     }
     budget_renew(&fresh.cost, INT64_MAX);
-    m->state = term_move(&fresh, &m->store, m->state, m->rules->store.nodes.count);
-    *also = term_move(&fresh, &m->store, *also, m->rules->store.nodes.count);
+    m->state = term_move(&fresh, &m->store, m->state);
+    *also = term_move(&fresh, &m->store, *also);
     term_store_free(&m->store);
     m->store = fresh;
     m->live_terms = fresh.nodes.count;

@@ -23,6 +23,8 @@ typedef struct matcher matcher;
 /* `trie` may be NULL if only bytes are to be matched. */
 matcher *matcher_create(grammar *rules, const token_trie *trie, error *err);
 void matcher_free(matcher *m);
+/* Its own memory, which grows as it is used. The grammar's is shared, and not counted. */
+size_t matcher_bytes(const matcher *m);
 
 /* Sets the bit of each token that may come next, and clears the rest. End tokens are allowed where the text
  * may end. An empty mask is an error: the vocabulary can't spell what the grammar needs. */

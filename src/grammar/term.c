@@ -15,29 +15,27 @@ bool term_store_create(term_store *store, term_tables *tables) {
     *store = (term_store){.tables = tables, .cost.seed = system_random(), .slot_count = FIRST_SLOTS};
     store->slots = calloc(FIRST_SLOTS, sizeof *store->slots);
     /* Byte set 0 means "not worked out yet", so the constants' empty set is number 1. */
-    return store->slots && array_push(&store->nodes, (term_node){.first = 1}) &&
-           array_push(&store->nodes, (term_node){.first = 1, .nullable = true}) &&
+    return store->slots && array_push(&store->nodes, (term_node){.cache.first = 1}) &&
+           array_push(&store->nodes, (term_node){.cache.first = 1, .nullable = true}) &&
            array_push(&store->byte_sets, (byte_set){0}) && array_push(&store->byte_sets, (byte_set){0});
 }
 
-bool term_store_copy(term_store *copy, const term_store *store) {
-    *copy =
-        (term_store){.tables = store->tables, .cost.seed = store->cost.seed, .slot_count = store->slot_count};
-    copy->slots = malloc(store->slot_count * sizeof *copy->slots);
-    if (!copy->slots ||
-        !array_grow(&copy->nodes.items, &copy->nodes.capacity, store->nodes.count, sizeof(term_node)) ||
-        !array_grow(&copy->byte_sets.items, &copy->byte_sets.capacity, store->byte_sets.count,
-                    sizeof(byte_set)))
-        return false;
-    copy->nodes.count = store->nodes.count;
-    copy->byte_sets.count = store->byte_sets.count;
-    memcpy(copy->slots, store->slots, store->slot_count * sizeof *copy->slots);
-    memcpy(copy->nodes.items, store->nodes.items, store->nodes.count * sizeof(term_node));
-    memcpy(copy->byte_sets.items, store->byte_sets.items, store->byte_sets.count * sizeof(byte_set));
-    return true;
+bool term_store_extend(term_store *store, const term_store *base) {
+    *store = (term_store){.base = base,
+                          .base_terms = (uint32_t)base->nodes.count,
+                          .base_byte_sets = (uint32_t)base->byte_sets.count,
+                          .tables = base->tables,
+                          .cost.seed = base->cost.seed,
+                          .slot_count = FIRST_SLOTS};
+    store->slots = calloc(FIRST_SLOTS, sizeof *store->slots);
+    store->base_caches = calloc(CEIL_DIV(store->base_terms, TERM_CACHE_PAGE), sizeof(term_cache *));
+    return store->slots && store->base_caches;
 }
 
 void term_store_free(term_store *store) {
+    for (size_t i = 0; store->base_caches && i < CEIL_DIV(store->base_terms, TERM_CACHE_PAGE); i++)
+        free(store->base_caches[i]);
+    free(store->base_caches);
     free(store->nodes.items);
     free(store->slots);
     free(store->byte_sets.items);
@@ -45,7 +43,34 @@ void term_store_free(term_store *store) {
     free(store->branches.items);
 }
 
-term term_move(term_store *to, const term_store *from, term t, size_t shared) {
+size_t term_store_bytes(const term_store *store) {
+    return store->base_terms / TERM_CACHE_PAGE * sizeof(term_cache *) +
+           store->base_cache_pages * TERM_CACHE_PAGE * sizeof(term_cache) +
+           store->nodes.capacity * sizeof(term_node) + store->slot_count * sizeof(term) +
+           store->byte_sets.capacity * sizeof(byte_set) + store->memo_slots * sizeof(derivative) +
+           store->branches.capacity * sizeof(branch);
+}
+
+void term_remember(term_store *store, term t, term_cache cache) {
+    if (t >= store->base_terms) {
+        store->nodes.items[t - store->base_terms].cache = cache;
+        return;
+    }
+    term_cache **page = &store->base_caches[t / TERM_CACHE_PAGE];
+    if (!*page) {
+        *page = calloc(TERM_CACHE_PAGE, sizeof **page);
+        if (!budget_got(&store->cost, *page != NULL))
+            return;
+        store->base_cache_pages++;
+        term start = t - t % TERM_CACHE_PAGE;
+        for (term i = start; i < MIN(start + TERM_CACHE_PAGE, store->base_terms); i++)
+            (*page)[i - start] = term_at(store, i)->cache;
+    }
+    (*page)[t % TERM_CACHE_PAGE] = cache;
+}
+
+term term_move(term_store *to, const term_store *from, term t) {
+    term shared = from->base_terms;
     if (t < shared)
         return t;
     term *moved = calloc(t + 1, sizeof *moved);
@@ -55,13 +80,13 @@ term term_move(term_store *to, const term_store *from, term t, size_t shared) {
     moved[t] = TERM_EMPTY;
     for (term i = t; i >= shared; i--)
         if (moved[i])
-            moved[from->nodes.items[i].left] = moved[from->nodes.items[i].right] = TERM_EMPTY;
-    for (term i = 0; i <= t; i++) {
+            moved[term_at(from, i)->left] = moved[term_at(from, i)->right] = TERM_EMPTY;
+    for (term i = shared; i <= t; i++) {
         term_node node = term_get(from, i);
-        node.left = moved[node.left];
-        node.right = moved[node.right];
-        node.first = node.unfolded = 0;
-        moved[i] = i < shared ? i : moved[i] ? term_make(to, node) : TERM_DEAD;
+        node.left = node.left < shared ? node.left : moved[node.left];
+        node.right = node.right < shared ? node.right : moved[node.right];
+        node.cache = (term_cache){0};
+        moved[i] = moved[i] ? term_make(to, node) : TERM_DEAD;
     }
     t = moved[t];
     free(moved);
@@ -81,7 +106,7 @@ static bool same_node(const term_node *a, const term_node *b) {
 
 static term *find_slot(const term_store *store, const term_node *node) {
     size_t mask = store->slot_count - 1, at = hash_node(store, node) & mask;
-    while (store->slots[at] && !same_node(&store->nodes.items[store->slots[at]], node))
+    while (store->slots[at] && !same_node(term_at(store, store->slots[at]), node))
         at = (at + 1) & mask;
     return &store->slots[at];
 }
@@ -93,18 +118,22 @@ static bool grow_slots(term_store *store) {
     free(store->slots);
     store->slots = slots;
     store->slot_count *= 4;
-    for (term t = TERM_EMPTY + 1; t < store->nodes.count; t++)
-        *find_slot(store, &store->nodes.items[t]) = t;
+    for (term t = MAX(store->base_terms, TERM_EMPTY + 1); t < store->base_terms + store->nodes.count; t++)
+        *find_slot(store, term_at(store, t)) = t;
     return true;
 }
 
 term term_make(term_store *store, term_node node) {
     if (!budget_spend(&store->cost, 2) || (store->nodes.count * 2 > store->slot_count && !grow_slots(store)))
         return TERM_DEAD;
+    bool may_be_shared = MAX(node.left, node.right) < store->base_terms;
+    term shared = may_be_shared ? *find_slot(store->base, &node) : TERM_DEAD;
+    if (shared)
+        return shared;
     term *slot = find_slot(store, &node);
-    if (!*slot && budget_require(&store->cost, store->nodes.count < TERM_LIMIT) &&
+    if (!*slot && budget_require(&store->cost, store->base_terms + store->nodes.count < TERM_LIMIT) &&
         budget_got(&store->cost, array_push(&store->nodes, node)))
-        *slot = (term)store->nodes.count - 1;
+        *slot = store->base_terms + (term)store->nodes.count - 1;
     return *slot;
 }
 

@@ -34,15 +34,19 @@ typedef enum term_kind {
     KIND_BITS,     /* not a text: a node of the bit set in which KIND_MEMBERS records its members */
 } term_kind;
 
+/* What has been worked out about a term. Each is 0 until it is needed. */
+typedef struct term_cache {
+    uint32_t first; /* the number of a byte set in the store */
+    term unfolded;
+} term_cache;
+
 typedef struct term_node {
     uint8_t kind;
     bool nullable; /* matches the empty text */
     uint16_t index;
     term left, right; /* always older than this term */
     uint32_t state, min, max;
-    /* Caches, 0 until they are needed. */
-    uint32_t first; /* in term_store.byte_sets */
-    term unfolded;
+    term_cache cache;
 } term_node;
 
 typedef struct byte_set {
@@ -95,7 +99,13 @@ typedef struct branch {
     term head, tail, whole;
 } branch;
 
+/* A store may extend a base, which it never changes, so that all matchers share their grammar's terms. Its
+ * own terms and byte sets are then numbered after those of the base. */
 typedef struct term_store {
+    const struct term_store *base; /* or NULL */
+    uint32_t base_terms, base_byte_sets;
+    term_cache **base_caches; /* for the terms of the base, in pages that are made when first needed */
+    size_t base_cache_pages;  /* that were made */
     term_tables *tables;
     budget cost;
     ARRAY(term_node) nodes;
@@ -110,21 +120,39 @@ typedef struct term_store {
 
 /* term.c */
 
-/* Both leave a store that can be freed even if they fail. A copy shares the tables. */
+/* Both leave a store that can be freed even if they fail. The base must have no base itself. */
 bool term_store_create(term_store *store, term_tables *tables);
-bool term_store_copy(term_store *copy, const term_store *store);
+bool term_store_extend(term_store *store, const term_store *base);
 void term_store_free(term_store *store);
-/* Rebuilds `t` in `to`. Both stores are copies of one that had `shared` terms. */
-term term_move(term_store *to, const term_store *from, term t, size_t shared);
+/* Its memory, without that of its base and its tables. */
+size_t term_store_bytes(const term_store *store);
+/* Rebuilds `t` in `to`. Both stores extend the same base. */
+term term_move(term_store *to, const term_store *from, term t);
+
+/* Good until the next term is made. */
+static inline const term_node *term_at(const term_store *store, term t) {
+    return t < store->base_terms ? &store->base->nodes.items[t] : &store->nodes.items[t - store->base_terms];
+}
 
 /* Returns a copy, since making a term may reallocate the nodes. */
 static inline term_node term_get(const term_store *store, term t) {
-    return store->nodes.items[t];
+    return *term_at(store, t);
 }
 
 static inline bool term_nullable(const term_store *store, term t) {
-    return store->nodes.items[t].nullable;
+    return term_at(store, t)->nullable;
 }
+
+enum {
+    TERM_CACHE_PAGE = 256, /* terms */
+};
+
+static inline term_cache term_recall(const term_store *store, term t) {
+    const term_cache *page = t < store->base_terms ? store->base_caches[t / TERM_CACHE_PAGE] : NULL;
+    return page ? page[t % TERM_CACHE_PAGE] : term_at(store, t)->cache;
+}
+
+void term_remember(term_store *store, term t, term_cache cache);
 
 static inline dfa_allocator term_allocator(term_store *store) {
     return (dfa_allocator){&store->tables->mem, &store->cost};
@@ -153,7 +181,7 @@ term term_or(term_store *store, term a, term b);
 
 /* Takes the first alternative off *rest, which is TERM_DEAD after the last. */
 static inline term choice_next(const term_store *store, term *rest) {
-    const term_node *node = &store->nodes.items[*rest];
+    const term_node *node = term_at(store, *rest);
     term first = node->kind == KIND_CHOICE ? node->left : *rest;
     *rest = node->kind == KIND_CHOICE ? node->right : TERM_DEAD;
     return first;
