@@ -17,7 +17,8 @@ enum {
     JSON_FILE_LIMIT = 256 << 20,
 };
 
-/* `name` says in messages what the text is. Failures are ERROR_USAGE. */
+/* `name` says in messages what the text is. A bad text is ERROR_USAGE. The value's memory is charged to
+ * the current account. */
 json_t *json_parse(const char *text, size_t size, const char *name, error *err);
 /* Reads a file as file_read_text() does; "-" is standard input. */
 json_t *json_read_file(const char *path, error *err);

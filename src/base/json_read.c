@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/file.h"
 
 /* Jansson refuses a NUL in a key, so it is parsed as these two noncharacters and put back afterwards. */
@@ -14,12 +15,24 @@ enum {
     MOST_FILE_VALUES = 16000000, /* one can take over 200 bytes in Jansson; a large tokenizer has 2 million */
 };
 
+/* What Jansson allocates, with the allocator's overhead, for each of these marks. */
+enum {
+    OBJECT_BYTES = 224,
+    ARRAY_BYTES = 128,
+    STRING_BYTES = 80,
+    NUMBER_BYTES = 32,
+    BIG_INTEGER_BYTES = 400,
+    ITEM_BYTES = 16,
+    KEY_BYTES = 48,
+};
+
 /* Rewrites a text into one that Jansson accepts. Line numbers stay as they were. */
 typedef struct rewriter {
     const char *text;
     size_t size, at;
     size_t copied; /* text before this is already in `out` */
     size_t values; /* about how many the text has */
+    size_t memory; /* about what they will take, apart from the bytes of strings */
     buffer out;
     bool is_file;    /* so NaN and Infinity are allowed, and the values are limited */
     bool quotes_big; /* an integer past 64 bits becomes a string, and not 0.0 */
@@ -83,6 +96,7 @@ static void rewrite_number(rewriter *r) {
         return;
     size_t length = r->at - start;
     r->has_big = true;
+    r->memory += BIG_INTEGER_BYTES;
     r->at = start;
     if (!r->quotes_big) {
         replace(r, length, "0.0");
@@ -99,8 +113,10 @@ static bool rewrite(rewriter *r) {
         char c = r->text[r->at];
         if (c == '"') {
             rewrite_string(r);
+            r->memory += STRING_BYTES;
         } else if (c == '-' || isdigit((unsigned char)c)) {
             rewrite_number(r);
+            r->memory += NUMBER_BYTES;
         } else if (r->is_file && c == 'N' && looking_at(r, "NaN")) {
             replace(r, 3, "\"NaN\"");
         } else if (r->is_file && c == 'I' && looking_at(r, "Infinity")) {
@@ -108,6 +124,11 @@ static bool rewrite(rewriter *r) {
         } else {
             depth += (c == '[' || c == '{') - (c == ']' || c == '}');
             r->values += c == ',' || c == '[' || c == '{';
+            r->memory += c == '{'   ? OBJECT_BYTES
+                         : c == '[' ? ARRAY_BYTES
+                         : c == ':' ? KEY_BYTES
+                         : c == ',' ? ITEM_BYTES
+                                    : 0;
             if (depth > JSON_DEPTH_LIMIT)
                 return false;
             r->at++;
@@ -152,11 +173,15 @@ static json_t *load(rewriter *r, const char *name, error *err) {
         fail_as(err, ERROR_USAGE, "%s: JSON is nested more than %d levels deep", name, JSON_DEPTH_LIMIT);
     } else if (r->is_file && r->values > MOST_FILE_VALUES) {
         fail_as(err, ERROR_USAGE, "%s: JSON has more than the limit of %d values", name, MOST_FILE_VALUES);
-    } else if (buffer_ok(&r->out, err)) {
+    } else if (buffer_ok(&r->out, err) && account_charge((r->memory + r->size) << r->has_stand_in, err)) {
         json_error_t cause;
+        errno = 0;
         value = json_loadb(r->copied ? r->out.data : r->text, r->copied ? r->out.size : r->size,
                            JSON_DECODE_ANY | JSON_ALLOW_NUL, &cause);
-        if (!value)
+        /* Jansson reports most failed allocations as no error at all, and some as bad syntax. */
+        if (!value && (errno == ENOMEM || cause.line < 0))
+            fail_memory(err);
+        else if (!value)
             fail_as(err, ERROR_USAGE, "%s: not valid JSON at line %d, column %d: %s", name, cause.line,
                     cause.column, cause.text);
     }
@@ -183,9 +208,11 @@ static json_t *parse(const char *text, size_t size, const char *name, bool is_fi
     json_t *value = load(&r, name, err);
     if (value && r.has_big) {
         again.quotes_big = true;
+        uint64_t mark = account_mark();
         json_t *quoted = load(&again, name, err);
         bool ok = quoted && (restore_big_integers(value, quoted) || fail_memory(err));
         json_decref(quoted);
+        account_refund_to(mark);
         if (!ok) {
             json_decref(value);
             return NULL;

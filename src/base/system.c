@@ -158,6 +158,14 @@ void system_trim_heap(void) {
 #endif
 }
 
+void system_keep_heaps_small(void) {
+#ifdef __GLIBC__
+    mallopt(M_MXFAST, 0); /* small blocks are merged as they are freed */
+    mallopt(M_MMAP_THRESHOLD, 1 << 20);
+    mallopt(M_TRIM_THRESHOLD, 1 << 20);
+#endif
+}
+
 void system_reset_peak_memory(void) {
     system_trim_heap();
     FILE *file = fopen("/proc/self/clear_refs", "we");

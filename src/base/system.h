@@ -22,6 +22,9 @@ uint64_t system_peak_memory(void);
 void system_reset_peak_memory(void);
 /* Hands memory that was freed back to the system, where the allocator would keep it. */
 void system_trim_heap(void);
+/* Makes the allocator give large free ranges back at once. system_trim_heap() alone leaves the end of each
+ * thread's heap resident. Call it before any other thread exists. */
+void system_keep_heaps_small(void);
 /* A path by which this program's own file can be read. */
 bool system_program_path(char *out, size_t size);
 

@@ -58,6 +58,12 @@ void grammar_sampler_free(grammar_sampler *sampler) {
     free(sampler);
 }
 
+size_t grammar_sampler_bytes(const grammar_sampler *sampler) {
+    if (!grammar_sampler_restricts(sampler))
+        return 0;
+    return matcher_bytes(sampler->match) + token_trie_mask_words(sampler->plan->trie) * sizeof *sampler->mask;
+}
+
 bool grammar_sampler_restricts(const grammar_sampler *sampler) {
     return sampler && sampler->match;
 }

@@ -9,6 +9,8 @@ typedef struct grammar_sampler grammar_sampler;
 
 grammar_sampler *grammar_sampler_create(reply_plan *plan, error *err);
 void grammar_sampler_free(grammar_sampler *sampler);
+/* Its own memory so far. Takes NULL. */
+size_t grammar_sampler_bytes(const grammar_sampler *sampler);
 
 /* Whether grammar_sampler_restrict() is needed. Takes NULL. */
 bool grammar_sampler_restricts(const grammar_sampler *sampler);

@@ -3,6 +3,8 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/report.h"
+#include "base/system.h"
 #include "cli/console.h"
 #include "cli/session_options.h"
 #include "cluster/cluster.h"
@@ -46,6 +48,8 @@ static const option options[] = {
      FIELD(server.limits.connections), .min = 1, .max = 16384},
     {"--max-body", "SIZE", "the largest request body (default: 8M)", OPTION_SIZE,
      FIELD(server.limits.body_size)},
+    {"--request-memory", "SIZE", "for all requests in flight (default: 1.2G, or 150 times --max-body)",
+     OPTION_SIZE, FIELD(server.request_memory)},
     {"--idle-timeout -to --timeout", "SECONDS", "how long a client may stall (default: 60)", OPTION_REAL,
      FIELD(server.limits.idle_seconds), .min = 0.1, .max = 1e6},
     {"--drain-timeout", "SECONDS", "how long requests may go on after SIGTERM (default: 30)", OPTION_REAL,
@@ -157,7 +161,11 @@ static bool serve(serve_arguments *args, word_list operands, cluster *job, error
     registry *models = NULL;
     if (session_options_resolve(&args->session, err))
         models = job ? open_split(args, operands, job, &mem, err) : open_models(args, operands, &mem, err);
-    bool ok = models && server_run(service, models, err);
+    /* A split's stages cancel each other when one fails, so there a cancelled load is a failure. */
+    bool stopped = !models && !job && report_cancelled();
+    if (stopped)
+        log_line(LOG_NOTE, "shutting down before the models were loaded");
+    bool ok = stopped || (models && server_run(service, models, err));
     server_stop(service);
     registry_destroy(models);
     arena_free(&mem);
@@ -189,6 +197,7 @@ static int run(void *arguments, word_list operands, error *err) {
     }
     if (!set_guard(args, &key, err))
         return EXIT_USAGE;
+    system_keep_heaps_small();
     signal(SIGPIPE, SIG_IGN);
     console_catch_interrupts();
     args->stages.split = operands.items[0];

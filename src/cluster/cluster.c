@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "base/report.h"
 #include "base/spelling.h"
 #include "base/system.h"
@@ -69,7 +70,19 @@ static bool start_mpi(cluster *self, error *err) {
                 launched_count(), self->size);
 }
 
+/* Checked before MPI starts, whose own failures would hide the cause. */
+static bool check_is_split(const char *path, error *err) {
+    return launched_count() <= 1 || !file_exists(path) || file_is_folder(path) ||
+           fail_as(
+               err, ERROR_USAGE,
+               "%s: is a whole model, but %d processes were started, and each would need a stage of a split; "
+               "start one (srun -n 1), or serve the folder that `ingot split MODEL --stages %d -o DIR` makes",
+               path, launched_count(), launched_count());
+}
+
 cluster *cluster_join(const cluster_options *options, error *err) {
+    if (!check_is_split(options->split, err))
+        return NULL;
     cluster *self = malloc(sizeof *self);
     if (!self) {
         fail_memory(err);

@@ -58,6 +58,7 @@ static bool take_arrivals(engine *eng) {
     bool stopping = eng->stopping;
     pthread_mutex_unlock(&eng->wakeup.lock);
     for (sequence *seq = *end; seq; seq = seq->next) {
+        scheduler_welcome(&eng->scheduler, seq);
         if (!images_number(&seq->images, &eng->image_numbers, seq->tokens)) {
             cache_namespace_release(seq->table.cache_namespace);
             seq->table.cache_namespace = NULL;
@@ -168,7 +169,8 @@ static bool encode_images(engine *eng) {
     double deadline = system_seconds() + IMAGE_SECONDS;
     bool worked = false;
     for (sequence *seq = eng->scheduler.list; seq; seq = seq->next) {
-        while (sequence_is_running(seq) && images_ready_until(&seq->images, seq->table.filled) < seq->size) {
+        while (sequence_is_running(seq) && images_ready_until(&seq->images, seq->table.filled) < seq->size &&
+               images_ask(&seq->images, seq->table.filled)) {
             if (worked && system_seconds() > deadline)
                 return true;
             worked = true;
@@ -393,6 +395,10 @@ generation *engine_submit(engine *eng, const engine_request *request, error *err
     cache_namespace_release(seq->table.cache_namespace);
     sequence_free(seq);
     return NULL;
+}
+
+void engine_wake(engine *eng) {
+    wakeup_signal(&eng->wakeup);
 }
 
 static mailbox *mailbox_at(const void *list, int index) {

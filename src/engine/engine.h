@@ -71,6 +71,9 @@ bool engine_check_length(const engine *eng, size_t prompt_size, int max_tokens, 
  * the backend has failed. Requests with equal prompts that are in flight together share one prefill. */
 generation *engine_submit(engine *eng, const engine_request *request, error *err);
 
+/* Says that an image which the engine asked for is ready. */
+void engine_wake(engine *eng);
+
 /* Waits up to `timeout` seconds for the next event of any generation in the list, and returns that one's
  * index, or -1. They belong to one engine; NULL entries and those that have given EVENT_END are skipped. A
  * generation whose events are not read is paused, and no other waits for it. */

@@ -100,6 +100,11 @@ int images_ready_until(const image_list *list, int from) {
     return i < list->count ? MAX(list->marks[i].start, from) : INT_MAX;
 }
 
+bool images_ask(const image_list *list, int from) {
+    image_source *source = list->feeds[first_missing(list, from)].source;
+    return !source->ask || source->ask(source);
+}
+
 bool images_advance(image_list *list, int from, error *err) {
     struct image_feed *feed = &list->feeds[first_missing(list, from)];
     return feed->source->advance(feed->source, &feed->rows, err);

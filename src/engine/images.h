@@ -34,6 +34,8 @@ void image_numbers_free(image_numbers *numbers);
 
 /* The first position from `from` on whose embedding is not made yet, or INT_MAX. */
 int images_ready_until(const image_list *list, int from);
+/* Whether the image at that position can be worked on. If not, its source is asked to see to that. */
+bool images_ask(const image_list *list, int from);
 /* Does a slice of the work for that position. */
 bool images_advance(image_list *list, int from, error *err);
 

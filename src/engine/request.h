@@ -36,6 +36,9 @@ sampling sampling_defaults(const metadata *meta);
 /* Makes an image's embeddings. The engine asks for them only if the prefix cache does not cover the image. */
 typedef struct image_source image_source;
 struct image_source {
+    /* On the engine's thread: whether `advance` may be called. If not, this asks another thread to get the
+     * image ready and then to call engine_wake(). NULL if it always is. */
+    bool (*ask)(image_source *self);
     /* On the engine's thread: does one slice of the work, and sets *rows once all of it is done. They are one
      * row of `batch.input_embeds` a token, and last until the last release. An error fails only the request.
      */
@@ -58,6 +61,7 @@ typedef struct image_span {
 typedef struct engine_request {
     const int32_t *prompt;
     size_t prompt_size;
+    uint64_t group; /* requests with the same one, unless 0, count as one where slots and pages are short */
     int max_tokens; /* clamped to the context that is left; may be 0 */
     sampling sampling;
     const meta_string *stops; /* non-empty UTF-8; the text ends before the first that is completed */
@@ -111,7 +115,8 @@ typedef struct engine_event {
      * NUL-terminated, may be empty, and lasts until the generation is next read or released. */
     meta_string text;
     token_counts counts;
-    double seconds; /* from the submission to this event */
+    size_t grammar_bytes; /* what following the grammar takes by now */
+    double seconds;       /* from the submission to this event */
 
     int32_t token;
     float logprob; /* if asked for */

@@ -26,23 +26,46 @@ static bool wants_to_grow(const sequence *seq) {
     return (seq->status == SEQUENCE_RESTORING || sequence_is_running(seq)) && !is_paused(seq);
 }
 
+static bool same_group(const sequence *a, const sequence *b) {
+    return a == b || (a->request.group && a->request.group == b->request.group);
+}
+
+void scheduler_welcome(scheduler *s, sequence *seq) {
+    const sequence *eldest = s->list;
+    while (!same_group(eldest, seq))
+        eldest = eldest->next;
+    seq->group_running = eldest->group_running;
+}
+
+static void count_running(scheduler *s, const sequence *changed, int change) {
+    s->running += change;
+    for (sequence *seq = s->list; seq; seq = seq->next)
+        if (same_group(seq, changed))
+            seq->group_running += change;
+}
+
 void scheduler_stop(scheduler *s, sequence *seq) {
     if (!sequence_has_pages(seq))
         return;
     states_stop(s->states, &seq->state, &seq->table, seq->tokens);
     pages_release(s->pool, &seq->table);
-    s->running--;
+    count_running(s, seq, -1);
     if (seq->status != SEQUENCE_FINISHED)
         seq->status = SEQUENCE_WAITING;
 }
 
-/* Preempts the youngest paused sequence or, failing that and if allowed, the youngest of all. One that is in
- * a batch in flight has to wait for its results. */
-static bool preempt(scheduler *s, bool only_paused) {
+/* Preempts the youngest paused sequence or, failing that, the youngest of the group that has the most
+ * running, if those are at least `least_running`. One that is in flight has to land first. */
+static bool preempt(scheduler *s, int least_running) {
     sequence *victim = NULL;
-    for (sequence *seq = s->list; seq; seq = seq->next)
-        if (sequence_has_pages(seq) && (is_paused(seq) || (!only_paused && !(victim && is_paused(victim)))))
+    int highest = least_running;
+    for (sequence *seq = s->list; seq; seq = seq->next) {
+        int rank = is_paused(seq) ? INT_MAX : seq->group_running;
+        if (sequence_has_pages(seq) && rank >= highest) {
             victim = seq;
+            highest = rank;
+        }
+    }
     if (!victim || victim->in_flight)
         return false;
     scheduler_stop(s, victim);
@@ -90,7 +113,9 @@ static bool follows_another(scheduler *s, const sequence *seq) {
 /* Makes room for all of a sequence's tokens, and shares the cached full pages of its prefix. Returns the
  * position from which it goes on, or -1. Some pages are left for the running sequences to grow into. */
 static int find_room(scheduler *s, sequence *seq) {
-    if (s->running == s->max_running && !preempt(s, true))
+    /* A group with only one more than this one's would take its place back at once. */
+    int unfair = seq->group_running + 2;
+    if (s->running == s->max_running && !preempt(s, unfair))
         return -1;
     page_table *table = &seq->table;
     do {
@@ -102,7 +127,7 @@ static int find_room(scheduler *s, sequence *seq) {
         if (states_available(s->states) && pages_suffice(s->pool, table, seq->size, CEIL_DIV(s->running, 4)))
             return start;
         pages_release(s->pool, table);
-    } while (preempt(s, true));
+    } while (preempt(s, unfair));
     return -1;
 }
 
@@ -118,9 +143,19 @@ static bool start_running(scheduler *s, sequence *seq, int start, error *err) {
     pages_reserve(s->pool, table, seq->size);
     seq->status = SEQUENCE_RESTORING;
     seq->restore = (restore_progress){0};
-    s->running++;
+    count_running(s, seq, 1);
     return states_start(s->states, &seq->state, table, seq->tokens, err) &&
            (copy == source || s->store->calls->copy_page(s->store, copy, source, err));
+}
+
+/* The oldest waiting sequence of the groups that have the fewest running, or NULL. */
+static sequence *next_to_start(scheduler *s) {
+    sequence *best = NULL;
+    for (sequence *seq = s->list; seq && !(best && best->group_running == 0); seq = seq->next)
+        if (seq->status == SEQUENCE_WAITING && !is_paused(seq) && !seq->passed_over &&
+            (!best || seq->group_running < best->group_running))
+            best = seq;
+    return best;
 }
 
 bool scheduler_place(scheduler *s, error *err) {
@@ -129,12 +164,14 @@ bool scheduler_place(scheduler *s, error *err) {
         if (!take_snapshot(s, seq, err))
             return false;
         while (!short_of_pages && wants_to_grow(seq) && !pages_reserve(s->pool, &seq->table, seq->size))
-            short_of_pages = !preempt(s, false);
+            short_of_pages = !preempt(s, 1);
         seq->backlog = sequence_rows_left(seq);
         seq->meeting = INT_MAX;
+        seq->passed_over = false;
     }
-    for (sequence *seq = s->list; seq && !short_of_pages; seq = seq->next) {
-        if (seq->status != SEQUENCE_WAITING || is_paused(seq) || follows_another(s, seq))
+    for (sequence *seq; !short_of_pages && (seq = next_to_start(s));) {
+        seq->passed_over = true;
+        if (follows_another(s, seq))
             continue;
         int start = find_room(s, seq);
         if (start < 0)

@@ -17,13 +17,15 @@ typedef struct scheduler {
     page_pool *pool;
     state_pool *states;
     int max_running;
-    sequence *list; /* in the order of arrival, which is also that of priority */
+    sequence *list; /* in the order of arrival, which decides between groups with equal shares */
     int running;
     step_plan step;
     double work_seconds; /* the measured time for one unit of work; 0 at first */
     uint64_t preemptions;
 } scheduler;
 
+/* For a sequence that has just joined the list. */
+void scheduler_welcome(scheduler *s, sequence *seq);
 /* Takes the snapshots that are due, and finds pages for the sequences that have grown and for those that
  * wait, preempting others if need be. Only the backend can fail. */
 bool scheduler_place(scheduler *s, error *err);

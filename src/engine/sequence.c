@@ -152,6 +152,7 @@ cached_sequence sequence_cache_view(sequence *seq) {
 static void post(sequence *seq, engine_event *event, event_kind kind, size_t text_size) {
     event->kind = kind;
     event->counts = seq->counts;
+    event->grammar_bytes = grammar_sampler_bytes(seq->grammar_sampler);
     event->text = (meta_string){buffer_text(&seq->held), text_size};
     if (seq->held.failed || !mailbox_post(&seq->box, event))
         sequence_end(seq, FINISH_FAILED, "out of memory");
@@ -217,6 +218,8 @@ void sequence_fail(sequence *seq, const error *err) {
 
 void sequence_hand_back(sequence *seq) {
     images_release(&seq->images);
+    grammar_sampler_free(seq->grammar_sampler);
+    seq->grammar_sampler = NULL;
     token_decoder_finish(&seq->decoder, &seq->held);
     seq->end.counts = seq->counts;
     seq->end.text =

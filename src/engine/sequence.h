@@ -46,6 +46,8 @@ typedef struct generation {
 
     /* The scheduler owns these. */
     struct generation *next;
+    int group_running; /* the sequences of its request's group that have pages, itself included */
+    bool passed_over;  /* in this round of placing */
     page_table table;
     state_hold state;
     checkpoint_positions checkpoint_positions;

@@ -49,6 +49,10 @@ void grammar_free(grammar *rules) {
     free(rules);
 }
 
+size_t grammar_bytes(const grammar *rules) {
+    return rules ? term_store_bytes(&rules->store) + rules->tables.mem.total : 0;
+}
+
 /* The store with a budget for one piece; NULL if the builder has failed. */
 static term_store *begin_piece(grammar_builder *builder) {
     if (!builder || builder->failed)

@@ -53,6 +53,8 @@ grammar *grammar_from_gbnf(const char *text, size_t size, const tokenizer *tok, 
 grammar *grammar_from_regex(const char *pattern, size_t size, error *err);
 /* Matchers keep their grammar alive, so this may be called as soon as they exist. Takes NULL. */
 void grammar_free(grammar *rules);
+/* Its memory. Takes NULL. */
+size_t grammar_bytes(const grammar *rules);
 
 /* Composing. A builder remembers its first failure and ignores later calls, so check once, at
  * grammar_finish(). Nothing that is passed in needs to outlast the call.

@@ -1,6 +1,7 @@
 /* The readers behind image_decode(). On failure they may leave *out for the caller to free. */
 #pragma once
 
+#include "base/account.h"
 #include "image/image.h"
 
 enum {
@@ -14,6 +15,11 @@ bool image_read_jpeg(image *out, int *orientation, const uint8_t *data, size_t s
 int exif_orientation(const uint8_t *data, size_t size);
 /* Replaces the picture by what a viewer shows for that orientation. */
 bool exif_turn_upright(image *picture, int orientation, error *err);
+
+/* Call for each row of a long pass. */
+static inline bool image_continue(size_t row, error *err) {
+    return row % 64 != 63 || account_continue(err);
+}
 
 /* a * b / 255, rounded. */
 static inline int byte_product(int a, int b) {

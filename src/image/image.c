@@ -14,6 +14,8 @@ bool image_allocate(image *out, uint32_t width, uint32_t height, error *err) {
                        "the image is %" PRIu32 " x %" PRIu32
                        " pixels, but the limits are %d in all and %d a side; scale it down",
                        width, height, IMAGE_MAX_PIXELS, IMAGE_MAX_SIDE);
+    if (!account_charge((uint64_t)width * height * 3, err))
+        return false;
     *out = (image){(int)width, (int)height, malloc((size_t)width * height * 3)};
     return out->pixels || fail_memory(err);
 }
@@ -47,6 +49,7 @@ bool image_decode(image *out, const void *data, size_t size, error *err) {
                                                   : fail_unknown(data, size, err);
     if (ok && exif_turn_upright(out, orientation, err))
         return true;
-    image_free(out);
+    free(out->pixels);
+    out->pixels = NULL;
     return false;
 }

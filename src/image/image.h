@@ -16,12 +16,15 @@ typedef struct image {
     uint8_t *pixels;
 } image;
 
+/* The functions here charge what they allocate to the current account, and stop when that is cancelled. */
+
 /* The pixels are uninitialised. A size past the limits is an ERROR_USAGE. */
 bool image_allocate(image *out, uint32_t width, uint32_t height, error *err);
 void image_free(image *picture);
 
 /* Reads a PNG or a JPEG, applies its EXIF orientation, and composites any transparency over white. The
- * bytes are not trusted; whatever is wrong with them is an ERROR_USAGE. */
+ * bytes are not trusted; whatever is wrong with them is an ERROR_USAGE. A failure leaves no pixels, but
+ * the size as far as it was read. */
 bool image_decode(image *out, const void *data, size_t size, error *err);
 /* Bicubic, with antialiasing when it shrinks. Each pass gives the same bytes as Pillow's. */
 bool image_resize(image *out, const image *from, int width, int height, error *err);

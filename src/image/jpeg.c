@@ -17,6 +17,7 @@ typedef struct reader {
     struct jpeg_decompress_struct jpeg;
     struct jpeg_error_mgr errors;
     struct jpeg_progress_mgr progress;
+    size_t ticks;
     jmp_buf escape;
     error *err;
 } reader;
@@ -30,7 +31,11 @@ static _Noreturn void give_up(j_common_ptr jpeg, const char *reason) {
 static void on_error(j_common_ptr jpeg) {
     char message[JMSG_LENGTH_MAX];
     jpeg->err->format_message(jpeg, message);
-    give_up(jpeg, message);
+    reader *r = jpeg->client_data;
+    if (jpeg->err->msg_code != JERR_OUT_OF_MEMORY)
+        give_up(jpeg, message);
+    fail_memory(r->err);
+    longjmp(r->escape, 1);
 }
 
 /* A warning about corrupt data is an error here: libjpeg would fill the missing part with grey. */
@@ -40,7 +45,9 @@ static void on_warning(j_common_ptr jpeg, int level) {
 }
 
 static void on_progress(j_common_ptr jpeg) {
-    const reader *r = jpeg->client_data;
+    reader *r = jpeg->client_data;
+    if (!image_continue(r->ticks++, r->err))
+        longjmp(r->escape, 1);
     if (r->jpeg.input_scan_number > MOST_SCANS)
         give_up(jpeg, "it has too many scans");
 }
@@ -84,6 +91,13 @@ static bool read_file(reader *r, image *out, int *orientation, const uint8_t *da
     *orientation = find_orientation(r->jpeg.marker_list);
     if (!image_allocate(out, r->jpeg.image_width, r->jpeg.image_height, r->err))
         return false;
+    /* A file of several scans is held whole, as 16-bit coefficients. */
+    for (int i = 0; jpeg_has_multiple_scans(&r->jpeg) && i < r->jpeg.num_components; i++) {
+        const jpeg_component_info *plane = &r->jpeg.comp_info[i];
+        if (!account_charge((uint64_t)plane->width_in_blocks * plane->height_in_blocks * sizeof(JBLOCK),
+                            r->err))
+            return false;
+    }
     read_pixels(&r->jpeg, out);
     return true;
 }

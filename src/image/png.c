@@ -1,5 +1,6 @@
 #include "image/formats.h"
 
+#include <errno.h>
 #include <png.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,7 +17,10 @@ typedef struct reader {
 
 static void on_error(png_structp png, const char *message) {
     const reader *r = png_get_error_ptr(png);
-    error_set(r->err, ERROR_USAGE, "the PNG can't be read: %s", message);
+    if (errno == ENOMEM)
+        fail_memory(r->err);
+    else
+        error_set(r->err, ERROR_USAGE, "the PNG can't be read: %s", message);
     png_longjmp(png, 1);
 }
 
@@ -48,12 +52,16 @@ static bool read_pixels(reader *r, image *out) {
     int passes = png_set_interlace_handling(r->png);
     png_read_update_info(r->png, r->info);
     size_t stride = png_get_rowbytes(r->png, r->info);
+    if (passes > 1 && !account_charge((uint64_t)out->height * stride, r->err))
+        return false;
     r->rgba = calloc(passes > 1 ? out->height : 1, stride);
     if (!r->rgba)
         return fail_memory(r->err);
     for (int pass = 1; pass <= passes; pass++) {
         for (size_t y = 0; y < (size_t)out->height; y++) {
             uint8_t *row = r->rgba + (passes > 1 ? y * stride : 0);
+            if (!image_continue(y, r->err))
+                return false;
             png_read_row(r->png, row, NULL);
             if (pass == passes)
                 lay_on_white(out->pixels + y * out->width * 3, row, out->width);
@@ -102,6 +110,7 @@ bool image_read_png(image *out, int *orientation, const uint8_t *data, size_t si
     if (!check_chunks(data, size, err))
         return false;
     reader r = {.data = data, .left = size, .err = err};
+    errno = 0;
     r.png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &r, on_error, on_warning);
     r.info = r.png ? png_create_info_struct(r.png) : NULL;
     bool ok = r.info ? read_file(&r, out, orientation) : fail_memory(err);

@@ -1,5 +1,5 @@
 /* A horizontal pass and then a vertical one, each rounded to bytes. Weights are in fixed point. */
-#include "image/image.h"
+#include "image/formats.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -54,18 +54,23 @@ static bool resize_axis(uint8_t *out, const uint8_t *in, size_t lines, int input
         all[i].weights = weights + i * most;
         place_taps(&all[i], i, step, inputs);
     }
-    for (size_t line = 0; ok && line < lines; line++, in += inputs * run)
+    for (size_t line = 0; ok && line < lines; line++, in += inputs * run) {
         for (const taps *t = all; t < all + outputs; t++)
             for (size_t i = 0; i < run; i++)
                 *out++ = filter(t, in + t->first * run + i, run);
+        ok = image_continue(line, err);
+    }
     free(all);
     free(weights);
     return ok;
 }
 
 bool image_resize(image *out, const image *from, int width, int height, error *err) {
-    uint8_t *across = malloc((size_t)width * from->height * 3);
-    bool ok = image_allocate(out, width, height, err) && (across || fail_memory(err)) &&
+    size_t across_size = (size_t)width * from->height * 3;
+    if (!image_allocate(out, width, height, err))
+        return false;
+    uint8_t *across = NULL;
+    bool ok = account_charge(across_size, err) && ((across = malloc(across_size)) || fail_memory(err)) &&
               resize_axis(across, from->pixels, from->height, from->width, width, 3, err) &&
               resize_axis(out->pixels, across, 1, from->height, height, (size_t)width * 3, err);
     free(across);

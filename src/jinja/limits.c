@@ -5,6 +5,8 @@
 
 #include "jinja/value.h"
 
+#include "base/account.h"
+
 void interpreter_free(interpreter *rt) {
     while (rt->blocks) {
         block *next = rt->blocks->next;
@@ -70,6 +72,11 @@ block *interpreter_allocate(interpreter *rt, size_t capacity, bool is_text) {
             rt, "rendering takes more than %d MiB of memory; shorten the conversation or fix the template",
             TEMPLATE_MEMORY_LIMIT >> 20);
     interpreter_spend(rt, 1);
+    if (rt->memory + bytes > rt->charged) {
+        if (!account_charge(rt->memory + bytes - rt->charged, rt->err))
+            longjmp(rt->escape, 1);
+        rt->charged = rt->memory + bytes;
+    }
     block *b = malloc(bytes);
     if (!b)
         interpreter_fail_memory(rt);

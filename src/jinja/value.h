@@ -73,6 +73,7 @@ typedef struct interpreter {
     jmp_buf escape;
     int line, depth;
     size_t steps, step_limit, memory;
+    size_t charged; /* to the current account: the most that `memory` has been */
     block *blocks;
     ARRAY(block *) held;
     buffer scratch; /* for formatting; see str_take_scratch() */

@@ -22,6 +22,7 @@
 
 #define SECOND INT64_C(1000000000)
 #define DEFAULT_LIMIT UINT64_C(10000000000)
+#define MOST_LEFT_FREE UINT64_C(1000000000)
 
 typedef struct stored_state {
     char name[32];
@@ -121,8 +122,15 @@ uint64_t cache_folder_budget(const cache_folder *folder) {
     return folder->limit - slack(folder->limit);
 }
 
-/* `room` is how much the folder could grow if it had no limit. */
-static void trim(cache_folder *folder, uint64_t wanted, uint64_t room) {
+/* The limit, or less on a small disk: an eighth of what the folder could take, up to 1 GB, is left free. */
+static uint64_t limit_on_disk(const cache_folder *folder, uint64_t size) {
+    uint64_t room;
+    if (!folder_room(folder->path, &room, NULL))
+        return folder->limit;
+    return MIN(folder->limit, size + room - MIN((size + room) / 8, MOST_LEFT_FREE));
+}
+
+void cache_folder_trim(cache_folder *folder, uint64_t wanted) {
     DIR *listing = opendir(folder->path);
     if (!listing)
         return;
@@ -131,7 +139,7 @@ static void trim(cache_folder *folder, uint64_t wanted, uint64_t room) {
     folder->size = folder->added = 0;
     for (size_t i = 0; i < states.count; i++)
         folder->size += states.items[i].size;
-    uint64_t limit = MIN(folder->limit, folder->size + MIN(room, folder->limit));
+    uint64_t limit = limit_on_disk(folder, folder->size);
     if (states.count && folder->size + wanted > limit && wanted <= limit) {
         qsort(states.items, states.count, sizeof *states.items, by_last_use);
         for (size_t i = 0; i < states.count && folder->size + wanted > limit - slack(limit); i++) {
@@ -143,21 +151,18 @@ static void trim(cache_folder *folder, uint64_t wanted, uint64_t room) {
     closedir(listing);
 }
 
-void cache_folder_trim(cache_folder *folder, uint64_t wanted) {
-    trim(folder, wanted, UINT64_MAX);
-}
-
 bool cache_folder_yield_to_full_disk(cache_folder *folder, uint64_t wanted) {
     uint64_t room;
     if (!folder_room(folder->path, &room, NULL) || room >= wanted)
         return false;
-    trim(folder, wanted, room);
+    cache_folder_trim(folder, wanted);
     folder->added = wanted;
     return true;
 }
 
 void cache_folder_make_room(cache_folder *folder, uint64_t size) {
-    if (folder->added + size > slack(folder->limit) || folder->size + folder->added + size > folder->limit)
+    uint64_t held = folder->size + folder->added;
+    if (folder->added + size > slack(folder->limit) || held + size > limit_on_disk(folder, held))
         cache_folder_trim(folder, size);
     folder->added += size;
 }

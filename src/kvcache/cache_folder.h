@@ -17,7 +17,8 @@ typedef struct cache_folder {
 
 /* Makes `cache_dir`/states, and fails if anyone else could read or write there. */
 bool cache_folder_open(cache_folder *folder, const char *cache_dir, uint64_t limit, error *err);
-/* Counts the states and, if `wanted` more bytes would pass the limit, removes the least recently used. */
+/* Counts the states and, if `wanted` more bytes would pass the limit or nearly fill the disk, removes the
+ * least recently used. */
 void cache_folder_trim(cache_folder *folder, uint64_t wanted);
 /* Removes the files of retired formats. */
 void cache_folder_remove_retired(const cache_folder *folder);

@@ -3,12 +3,17 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/report.h"
 #include "base/util.h"
 #include "server/fields.h"
 #include "server/images.h"
 
 #define LEFT_OUT "[%s was here, but could not be read.]"
+
+enum {
+    MESSAGE_BYTES = 1024, /* of the internal copy, apart from its text */
+};
 
 static bool add_line(json_t *lines, json_t *line, problem *why) {
     return json_array_append_new(lines, line) == 0 || refuse_memory(why);
@@ -134,7 +139,7 @@ static bool join_lines(json_t *message, const char *key) {
         line = json_is_array(line) ? json_array_get(line, 0) : line;
         buffer_append(&text, json_string_value(line), json_string_length(line));
     }
-    bool ok = !text.failed &&
+    bool ok = !text.failed && account_charge(text.size, NULL) &&
               json_object_set_new(message, key, json_stringn_nocheck(buffer_text(&text), text.size)) == 0;
     buffer_free(&text);
     return ok;
@@ -159,6 +164,8 @@ const char *conversation_role(const char *role) {
 }
 
 json_t *conversation_add(api_request *out, const char *role, problem *why) {
+    if (!charge_or_refuse(MESSAGE_BYTES, why))
+        return NULL;
     json_t *message = json_pack("{s:s, s:s}", "role", role, "content", "");
     if (!out->messages)
         out->messages = json_array();

@@ -34,10 +34,9 @@ typedef struct api_request {
 
 typedef struct scored_token {
     int32_t token;
-    float logprob; /* NaN for the first token of a prompt */
-    size_t offset; /* of its text in the choice's, in characters */
-    int top_count;
-    token_logprob top[REQUEST_MAX_TOP_LOGPROBS];
+    float logprob;                 /* NaN for the first token of a prompt */
+    size_t offset;                 /* of its text in the choice's, in characters */
+    uint32_t first_top, top_count; /* in its piece's `alternatives` */
 } scored_token;
 
 /* What one choice has gained since its last piece. Without streaming, a choice is one piece. */
@@ -50,6 +49,7 @@ typedef struct reply_piece {
     const reply_parser *parser; /* in a conversation: its parts are the whole choice so far */
     growth_list growth;         /* and, in a stream, this is what is new in them */
     ARRAY(scored_token) tokens; /* if log probabilities were asked for */
+    ARRAY(token_logprob) alternatives;
 } reply_piece;
 
 typedef struct reply_header {

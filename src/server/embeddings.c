@@ -17,6 +17,7 @@
 
 enum {
     MAX_INPUTS = 2048,
+    BYTES_FOR_A_VALUE = 20, /* as a float, and as text in the reply */
 };
 
 /* A request's inputs, and then their results. */
@@ -90,8 +91,18 @@ static bool end_input(input_set *set, size_t second_text) {
         why->code = "context_length_exceeded";
         return false;
     }
-    return array_push(&set->inputs, (embedder_input){NULL, (int)size, (int)second_text}) ||
-           refuse_memory(why);
+    return charge_or_refuse(size * sizeof(int32_t), why) &&
+           (array_push(&set->inputs, (embedder_input){NULL, (int)size, (int)second_text}) ||
+            refuse_memory(why));
+}
+
+/* The inputs may wait for a long time, and their tokens are far smaller than their JSON. */
+static bool drop_body(const input_set *set) {
+    const pooled_call *call = set->call;
+    if (!call->drop_body)
+        return true;
+    call->drop_body(call->wait.context);
+    return charge_or_refuse(set->tokens.count * sizeof(int32_t), call->why);
 }
 
 static bool run_inputs(input_set *set) {
@@ -100,6 +111,8 @@ static bool run_inputs(input_set *set) {
     for (size_t i = 0; i < set->inputs.count; next += set->inputs.items[i++].size)
         set->inputs.items[i].tokens = next;
     size_t values = set->inputs.count * (size_t)embedder_size(call->run->embedder);
+    if (!charge_or_refuse(values * BYTES_FOR_A_VALUE, call->why))
+        return false;
     set->results = calloc(MAX(values, 1), sizeof *set->results);
     if (!set->results)
         return refuse_memory(call->why);
@@ -204,7 +217,8 @@ bool embeddings_answer(const pooled_call *call) {
     if (!as_base64 && strcmp(format, "float") != 0)
         return refuse_field(call->why, "encoding_format", "must be float or base64");
     input_set set = {.call = call, .field = "input"};
-    bool ok = read_inputs(&set) && run_inputs(&set) && write_embeddings(&set, dimensions, as_base64);
+    bool ok = read_inputs(&set) && drop_body(&set) && run_inputs(&set) &&
+              write_embeddings(&set, dimensions, as_base64);
     input_set_free(&set);
     return ok;
 }
@@ -296,7 +310,8 @@ bool rerank_answer(const pooled_call *call) {
         return false;
     input_set set = {.call = call, .field = "documents"};
     const json_t *documents = json_member(call->body, set.field);
-    bool ok = read_pairs(&set, documents) && run_inputs(&set) && write_ranking(&set, documents, &options);
+    bool ok = read_pairs(&set, documents) && (options.return_documents || drop_body(&set)) &&
+              run_inputs(&set) && write_ranking(&set, documents, &options);
     input_set_free(&set);
     return ok;
 }

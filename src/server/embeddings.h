@@ -11,6 +11,8 @@ typedef struct pooled_call {
     cancel_token wait; /* when it runs out, it has filled *why */
     buffer *reply;
     problem *why;
+    /* NULL, or called with wait.context once the body is no longer needed. It refunds the whole account. */
+    void (*drop_body)(void *context);
 } pooled_call;
 
 /* OpenAI's /v1/embeddings. */

@@ -1,6 +1,8 @@
 #include "server/http.h"
 
 #include <microhttpd.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -10,15 +12,23 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/account.h"
+#include "base/report.h"
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "server/farewell.h"
+
+#define GRACE_SECONDS 0.5  /* before a new connection that is silent counts as idle */
+#define STALL_SECONDS 1.0  /* without progress, after which a body gives up its memory to one that waits */
+#define LINGER_SECONDS 2.0 /* of silence from a client that was refused in the middle of its body */
 
 enum {
     HEADER_MEMORY = 64 << 10,
     STREAM_BLOCK = 16 << 10,
+    UNSENT_BYTES = 128 << 10, /* in the kernel */
     THREAD_STACK = 8 << 20,
-    SURPLUS_CONNECTIONS = 64, /* past the limit, accepted only to be told 503 */
+    SURPLUS_CONNECTIONS = 64, /* past the limit, accepted to take an idle one's place or to be told 503 */
     SURPLUS_SECONDS = 2,
     SLOWEST_RATE = 16 << 10, /* bytes a second: what a long body or reply adds to the time allowed */
     SPARE_FILES = 128,
@@ -40,17 +50,22 @@ typedef struct connection {
     http_server *server;
     struct MHD_Connection *peer;
     int fd;
-    bool surplus;
 
     size_t received, sent;
+    size_t progress;         /* the bytes received as of `progressed` */
+    double waited;           /* for memory, which does not count against the client */
+    double sending_deadline; /* for all of the reply or the part */
     bool last_part;
+    bool body_is_unread; /* it was refused before its end */
     const char *headers[MAX_REPLY_HEADERS][2];
     int header_count;
 
-    /* Under the server's lock. */
+    /* Under the server's lock. While the phase is PHASE_RECEIVING, so are the body and its account. */
     phase phase;
-    double deadline;
-    bool timed_out;
+    double entered, deadline;
+    double progressed; /* when the body last grew by a second's worth of SLOWEST_RATE */
+    account body_account;
+    bool surplus, has_asked, timed_out;
     struct connection *next, **link;
 } connection;
 
@@ -60,40 +75,124 @@ struct http_server {
     http_handler handler;
     pthread_mutex_t lock;
     connection *connections;
-    int admitted; /* connections that are not surplus */
+    int admitted, surplus; /* connections that are not cut */
+    memory_budget bodies;
 };
 
-/* Gives the client its time to move `bytes`, counted from `since`. False if the connection was cut. */
-static bool enter(connection *conn, phase next, double since, size_t bytes) {
+/* False if the connection was cut. */
+static bool enter(connection *conn, phase next, double deadline) {
     http_server *server = conn->server;
-    double allowed = conn->surplus ? SURPLUS_SECONDS : server->limits.idle_seconds;
     pthread_mutex_lock(&server->lock);
     bool open = conn->phase != PHASE_CUT;
     if (open) {
         conn->phase = next;
-        conn->deadline = since + allowed + (double)bytes / SLOWEST_RATE;
+        conn->entered = system_seconds();
+        conn->deadline = conn->surplus ? MIN(deadline, conn->entered + SURPLUS_SECONDS) : deadline;
+        conn->has_asked |= next != PHASE_IDLE;
     }
     pthread_mutex_unlock(&server->lock);
     return open;
 }
 
-static bool start_working(connection *conn) {
-    return enter(conn, PHASE_WORKING, 0, 0);
+/* When a client must have moved `bytes`, counted from `since`. */
+static double deadline_for(const connection *conn, double since, size_t bytes) {
+    return since + conn->server->limits.idle_seconds + (double)bytes / SLOWEST_RATE;
 }
 
-/* libmicrohttpd can't answer in the middle of a request, so this error is written straight to the socket. */
-static void send_farewell(int fd, const problem *why, problem_writer *write) {
-    buffer body = {0}, message = {0};
-    (write ? write : problem_write)(&body, why);
-    buffer_printf(&message,
-                  "HTTP/1.1 %d %s\r\nConnection: close\r\nContent-Type: application/json\r\n"
-                  "Content-Length: %zu\r\n\r\n%s",
-                  why->status, MHD_get_reason_phrase_for((unsigned)why->status), body.size,
-                  buffer_text(&body));
-    if (!body.failed && !message.failed)
-        send(fd, message.data, message.size, MSG_DONTWAIT);
-    buffer_free(&body);
-    buffer_free(&message);
+static bool start_idling(connection *conn) {
+    return enter(conn, PHASE_IDLE, deadline_for(conn, system_seconds(), 0));
+}
+
+static bool start_working(connection *conn) {
+    return enter(conn, PHASE_WORKING, 0);
+}
+
+/* A reader must keep up the slowest rate over the whole, and never stall for longer than an idle client. */
+static bool go_on_sending(connection *conn) {
+    double now = system_seconds();
+    if (conn->sent == 0)
+        conn->sending_deadline = deadline_for(conn, now, conn->exchange.reply.size);
+    return enter(conn, PHASE_SENDING, MIN(conn->sending_deadline, deadline_for(conn, now, 0)));
+}
+
+/* This and what follows, down to limit_surplus(), need the lock to be held. */
+static void give_up_place(connection *conn) {
+    if (conn->phase != PHASE_CUT)
+        --*(conn->surplus ? &conn->server->surplus : &conn->server->admitted);
+    conn->phase = PHASE_CUT;
+}
+
+static void cut(connection *conn) {
+    give_up_place(conn);
+    shutdown(conn->fd, SHUT_RDWR);
+}
+
+/* NULL if there is none. One whose next request has arrived is not idle. */
+static connection *find_longest_idle(const http_server *self, bool surplus) {
+    double now = system_seconds();
+    connection *found = NULL;
+    for (connection *conn = self->connections; conn; conn = conn->next)
+        if (conn->phase == PHASE_IDLE && conn->surplus == surplus &&
+            (surplus || conn->has_asked || now - conn->entered > GRACE_SECONDS) &&
+            (!found || conn->entered <= found->entered) &&
+            poll(&(struct pollfd){.fd = conn->fd, .events = POLLIN}, 1, 0) == 0)
+            found = conn;
+    return found;
+}
+
+static void describe_crowding(const http_server *self, problem *why) {
+    refuse(why, 503, "too_many_connections",
+           "the server has %d connections already (--max-connections); try again later",
+           self->limits.connections);
+}
+
+/* Keeps some surplus places free, so that a health check can always connect. */
+static void limit_surplus(http_server *self) {
+    connection *idle = self->surplus >= SURPLUS_CONNECTIONS / 2 ? find_longest_idle(self, true) : NULL;
+    if (!idle)
+        return;
+    problem why;
+    describe_crowding(self, &why);
+    farewell_send(idle->fd, &why, NULL);
+    cut(idle);
+}
+
+/* A surplus connection takes a place that has come free, or else that of the longest idle one. */
+static bool find_place(connection *conn) {
+    http_server *self = conn->server;
+    pthread_mutex_lock(&self->lock);
+    bool wants_place = conn->surplus && conn->phase != PHASE_CUT;
+    connection *idle =
+        wants_place && self->admitted == self->limits.connections ? find_longest_idle(self, false) : NULL;
+    if (idle)
+        cut(idle);
+    if (wants_place && self->admitted < self->limits.connections) {
+        conn->surplus = false;
+        conn->deadline = deadline_for(conn, conn->exchange.started, 0);
+        self->surplus--;
+        self->admitted++;
+    }
+    pthread_mutex_unlock(&self->lock);
+    return !conn->surplus;
+}
+
+/* Asked while a body waits for memory, and never cancels it. The body that has stalled for the longest is
+ * dropped, and refused if it ever goes on. */
+static bool drop_stalled_bodies(void *server) {
+    http_server *self = server;
+    double now = system_seconds();
+    pthread_mutex_lock(&self->lock);
+    connection *stalled = NULL;
+    for (connection *conn = self->connections; conn; conn = conn->next)
+        if (conn->phase == PHASE_RECEIVING && conn->body_account.held &&
+            now - conn->progressed > STALL_SECONDS && (!stalled || conn->progressed < stalled->progressed))
+            stalled = conn;
+    if (stalled) {
+        http_drop_body(&stalled->exchange);
+        stalled->body_account.status = ACCOUNT_BUSY;
+    }
+    pthread_mutex_unlock(&self->lock);
+    return false;
 }
 
 static void describe_timeout(const http_server *self, problem *why) {
@@ -110,13 +209,16 @@ void http_expire(http_server *self) {
         if (conn->phase == PHASE_RECEIVING) {
             problem why;
             describe_timeout(self, &why);
-            send_farewell(conn->fd, &why, NULL);
+            farewell_send(conn->fd, &why, NULL);
             conn->timed_out = true;
         }
-        conn->phase = PHASE_CUT;
-        shutdown(conn->fd, SHUT_RDWR);
+        cut(conn);
     }
     pthread_mutex_unlock(&self->lock);
+}
+
+static int socket_of(struct MHD_Connection *peer) {
+    return MHD_get_connection_info(peer, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
 }
 
 static connection *add_connection(http_server *self, struct MHD_Connection *peer) {
@@ -125,37 +227,50 @@ static connection *add_connection(http_server *self, struct MHD_Connection *peer
         return NULL;
     conn->server = self;
     conn->peer = peer;
-    conn->fd = MHD_get_connection_info(peer, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    conn->fd = socket_of(peer);
     conn->phase = PHASE_WORKING;
+    conn->body_account = (account){.budget = &self->bodies, .cancel = {drop_stalled_bodies, self}};
+    /* With megabytes queued in the kernel, a slow reader would look like one that has stalled. */
+    setsockopt(conn->fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){UNSENT_BYTES}, sizeof(int));
     pthread_mutex_lock(&self->lock);
+    limit_surplus(self);
     conn->surplus = self->admitted == self->limits.connections;
-    self->admitted += !conn->surplus;
+    ++*(conn->surplus ? &self->surplus : &self->admitted);
     conn->next = self->connections;
     if (conn->next)
         conn->next->link = &conn->next;
     conn->link = &self->connections;
     self->connections = conn;
     pthread_mutex_unlock(&self->lock);
-    enter(conn, PHASE_IDLE, system_seconds(), 0);
+    start_idling(conn);
     return conn;
 }
 
-static void remove_connection(http_server *self, connection *conn) {
+/* Returns whether any request came. */
+static bool remove_connection(http_server *self, connection *conn) {
     pthread_mutex_lock(&self->lock);
-    self->admitted -= !conn->surplus;
+    bool has_asked = conn->has_asked;
+    give_up_place(conn);
     *conn->link = conn->next;
     if (conn->next)
         conn->next->link = conn->link;
     pthread_mutex_unlock(&self->lock);
     free(conn);
+    return has_asked;
 }
 
 static void on_connection(void *server, struct MHD_Connection *peer, void **conn,
                           enum MHD_ConnectionNotificationCode code) {
-    if (code == MHD_CONNECTION_NOTIFY_STARTED)
+    if (code == MHD_CONNECTION_NOTIFY_STARTED) {
         *conn = add_connection(server, peer);
-    else if (*conn)
-        remove_connection(server, *conn);
+        return;
+    }
+    /* A connection's thread shuts its socket down as it ends. If the socket still takes an answer, then, the
+     * thread could not be started. */
+    if ((!*conn || !remove_connection(server, *conn)) && farewell_send_out_of_memory(socket_of(peer))) {
+        log_line(LOG_WARN, "a connection was refused: there is no memory, or no thread, for it");
+        farewell_linger(socket_of(peer), 0.05, 0.05);
+    }
 }
 
 static void *on_request_line(void *server, const char *uri, struct MHD_Connection *peer) {
@@ -163,7 +278,7 @@ static void *on_request_line(void *server, const char *uri, struct MHD_Connectio
     connection *conn = MHD_get_connection_info(peer, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
     if (conn) {
         conn->exchange.started = system_seconds();
-        enter(conn, PHASE_RECEIVING, conn->exchange.started, 0);
+        enter(conn, PHASE_RECEIVING, deadline_for(conn, conn->exchange.started, 0));
     }
     return conn;
 }
@@ -180,26 +295,37 @@ static ssize_t on_stream(void *context, uint64_t position, char *out, size_t roo
         if (!start_working(conn))
             return MHD_CONTENT_READER_END_WITH_ERROR;
         conn->last_part = !conn->server->handler.more(&conn->exchange);
-        if (reply->failed || !enter(conn, PHASE_SENDING, system_seconds(), reply->size))
+        if (reply->failed)
             return MHD_CONTENT_READER_END_WITH_ERROR;
     }
+    if (!go_on_sending(conn))
+        return MHD_CONTENT_READER_END_WITH_ERROR;
     size_t size = MIN(room, reply->size - conn->sent);
     memcpy(out, reply->data + conn->sent, size);
     conn->sent += size;
     return (ssize_t)size;
 }
 
+/* A long reply goes in blocks like a stream, since only then is the reader's progress seen. */
+static struct MHD_Response *create_response(connection *conn) {
+    const buffer *reply = &conn->exchange.reply;
+    conn->last_part = !conn->exchange.streamed;
+    if (conn->last_part && reply->size <= UNSENT_BYTES)
+        return MHD_create_response_from_buffer(reply->size, reply->data, MHD_RESPMEM_PERSISTENT);
+    return MHD_create_response_from_callback(conn->last_part ? reply->size : MHD_SIZE_UNKNOWN, STREAM_BLOCK,
+                                             on_stream, conn, NULL);
+}
+
 static enum MHD_Result send_reply(connection *conn) {
     http_exchange *exchange = &conn->exchange;
-    if (exchange->reply.failed || !enter(conn, PHASE_SENDING, system_seconds(), exchange->reply.size))
+    if (!go_on_sending(conn))
         return MHD_NO;
-    struct MHD_Response *response =
-        exchange->streamed
-            ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK, on_stream, conn, NULL)
-            : MHD_create_response_from_buffer(exchange->reply.size, exchange->reply.data,
-                                              MHD_RESPMEM_PERSISTENT);
-    if (!response)
+    struct MHD_Response *response = exchange->reply.failed ? NULL : create_response(conn);
+    if (!response) {
+        refuse_memory(&exchange->why);
+        farewell_send_out_of_memory(conn->fd);
         return MHD_NO;
+    }
     if (exchange->content_type)
         http_add_header(exchange, "Content-Type", exchange->content_type);
     if (exchange->status == 503)
@@ -222,41 +348,76 @@ static bool check_size(const http_server *self, uint64_t size, problem *why) {
 
 static bool admit(connection *conn, uint64_t size, problem *why) {
     const char *encoding = http_header(&conn->exchange, "Content-Encoding");
-    if (conn->surplus)
-        return refuse(why, 503, "too_many_connections",
-                      "the server has %d connections already (--max-connections); try again later",
-                      conn->server->limits.connections);
+    if (!(conn->exchange.is_probe && size == 0) && !find_place(conn)) {
+        describe_crowding(conn->server, why);
+        return false;
+    }
     if (encoding && strcasecmp(encoding, "identity") != 0)
         return refuse(why, 415, "unsupported_encoding", "send the request's body without compression");
     return check_size(conn->server, size, why);
 }
 
+/* 0 if the body comes in chunks. */
+static uint64_t announced_size(const http_exchange *exchange) {
+    const char *length = http_header(exchange, "Content-Length");
+    return length ? strtoull(length, NULL, 10) : 0;
+}
+
 static enum MHD_Result take_headers(connection *conn) {
     http_exchange *exchange = &conn->exchange;
     const http_server *server = conn->server;
-    const char *length = http_header(exchange, "Content-Length");
-    uint64_t size = length ? strtoull(length, NULL, 10) : 0;
+    uint64_t size = announced_size(exchange);
     server->handler.begin(server->handler.context, exchange);
     if (!exchange->status && !admit(conn, size, &exchange->why))
         http_refuse(exchange);
     /* Most clients read nothing until they have sent the body, so even a refusal waits for it if it can. */
-    if (exchange->status && (size > server->limits.body_size || http_header(exchange, "Expect")))
-        return send_reply(conn);
-    return MHD_YES;
+    conn->body_is_unread =
+        exchange->status && (size > server->limits.body_size || http_header(exchange, "Expect"));
+    return conn->body_is_unread ? send_reply(conn) : MHD_YES;
+}
+
+/* All that a body announces is charged at its first byte, or many uploads could each get a part and none the
+ * whole. While one waits, TCP holds the client back. */
+static bool store_body(connection *conn, const char *data, size_t size) {
+    http_exchange *exchange = &conn->exchange;
+    account *room = &conn->body_account;
+    uint64_t needed = room->used ? conn->received : MAX(conn->received, announced_size(exchange));
+    needed = MIN(needed, conn->server->limits.body_size);
+    double start = system_seconds();
+    bool charged = account_charge_to(room, needed - MIN(needed, room->used), NULL);
+    conn->waited += system_seconds() - start;
+    if (!charged)
+        return refuse(
+            &exchange->why, 503, "server_busy",
+            "other requests' bodies take all the memory for them (--request-memory); try again later");
+    if (conn->progress == 0 || conn->received - conn->progress >= SLOWEST_RATE) {
+        conn->progress = conn->received;
+        conn->progressed = system_seconds();
+    }
+    buffer_append(&exchange->body, data, size);
+    return !exchange->body.failed || refuse_memory(&exchange->why);
+}
+
+static void store_or_refuse(connection *conn, const char *data, size_t size) {
+    if (conn->exchange.status || store_body(conn, data, size))
+        return;
+    http_drop_body(&conn->exchange);
+    http_refuse(&conn->exchange);
 }
 
 static enum MHD_Result take_body(connection *conn, const char *data, size_t size) {
     http_exchange *exchange = &conn->exchange;
+    if (!start_working(conn))
+        return MHD_NO;
     conn->received += size;
     if (!check_size(conn->server, conn->received, &exchange->why)) {
-        if (start_working(conn))
-            send_farewell(conn->fd, &exchange->why, exchange->write_problem);
+        farewell_send(conn->fd, &exchange->why, exchange->write_problem);
+        conn->body_is_unread = true;
         return MHD_NO;
     }
-    if (!exchange->status)
-        buffer_append(&exchange->body, data, size);
-    bool open = enter(conn, PHASE_RECEIVING, exchange->started, conn->received);
-    return open && !exchange->body.failed ? MHD_YES : MHD_NO;
+    store_or_refuse(conn, data, size);
+    double deadline = deadline_for(conn, exchange->started + conn->waited, conn->received);
+    return enter(conn, PHASE_RECEIVING, deadline) ? MHD_YES : MHD_NO;
 }
 
 /* Called for the headers, for each part of the body, and once more at its end. */
@@ -279,6 +440,7 @@ static enum MHD_Result on_request(void *server, struct MHD_Connection *peer, con
     }
     if (!start_working(conn))
         return MHD_NO;
+    store_or_refuse(conn, "", 0); /* it may have been dropped since its last part */
     if (!conn->exchange.status)
         conn->server->handler.answer(&conn->exchange);
     return send_reply(conn);
@@ -293,16 +455,22 @@ static void on_request_end(void *context, struct MHD_Connection *peer, void **re
         return;
     http_exchange *exchange = &conn->exchange;
     /* Once the connection is cut, no other thread writes timed_out. */
-    if (!enter(conn, PHASE_IDLE, system_seconds(), 0) && conn->timed_out)
+    if (!start_working(conn) && conn->timed_out)
         describe_timeout(server, &exchange->why);
+    http_drop_body(exchange);
+    buffer_free(&exchange->reply);
     if (exchange->method)
         server->handler.end(exchange, code == MHD_REQUEST_TERMINATED_COMPLETED_OK);
-    buffer_free(&exchange->body);
-    buffer_free(&exchange->reply);
+    if (conn->body_is_unread)
+        farewell_linger(conn->fd, LINGER_SECONDS,
+                        conn->surplus ? SURPLUS_SECONDS : server->limits.idle_seconds);
     *exchange = (http_exchange){0};
-    conn->received = conn->sent = 0;
+    conn->body_account.status = ACCOUNT_OPEN;
+    conn->received = conn->sent = conn->progress = 0;
+    conn->waited = 0;
     conn->header_count = 0;
-    conn->last_part = false;
+    conn->last_part = conn->body_is_unread = false;
+    start_idling(conn);
 }
 
 static bool allow_open_files(int connections, error *err) {
@@ -344,6 +512,7 @@ http_server *http_start(int listening_fd, const http_limits *limits, const http_
     self->limits = *limits;
     self->handler = *handler;
     pthread_mutex_init(&self->lock, NULL);
+    memory_budget_init(&self->bodies, limits->body_memory, limits->wait_seconds);
     if (start_daemon(self, listening_fd, err))
         return self;
     http_stop(self);
@@ -357,15 +526,25 @@ int http_connection_count(http_server *self) {
     return count;
 }
 
+uint64_t http_body_memory(http_server *self) {
+    return memory_budget_held(&self->bodies);
+}
+
 void http_stop(http_server *self) {
     if (self->daemon)
         MHD_stop_daemon(self->daemon);
+    memory_budget_destroy(&self->bodies);
     pthread_mutex_destroy(&self->lock);
     free(self);
 }
 
 const char *http_header(const http_exchange *exchange, const char *name) {
     return MHD_lookup_connection_value(((const connection *)exchange)->peer, MHD_HEADER_KIND, name);
+}
+
+void http_drop_body(http_exchange *exchange) {
+    buffer_free(&exchange->body);
+    account_settle(&((connection *)exchange)->body_account, 0);
 }
 
 void http_add_header(http_exchange *exchange, const char *name, const char *value) {

@@ -13,6 +13,7 @@ typedef struct http_exchange {
     const char *method, *path;
     buffer body;
     double started; /* system_seconds() */
+    bool is_probe;  /* set by `begin` for a request that is answered even past the limit on connections */
 
     int status;
     const char *content_type;
@@ -38,8 +39,10 @@ typedef struct http_handler {
 
 typedef struct http_limits {
     uint64_t body_size;
+    uint64_t body_memory; /* for the bodies of all requests, from their first byte until they are parsed */
     int connections;
     double idle_seconds; /* how long a client may take to send a request or to accept a part of the reply */
+    double wait_seconds; /* how long a body may wait for memory */
 } http_limits;
 
 /* Takes over a listening socket, even on failure. */
@@ -47,11 +50,14 @@ http_server *http_start(int listening_fd, const http_limits *limits, const http_
 /* Closes the connections that are past their time. Call it several times a second. */
 void http_expire(http_server *self);
 int http_connection_count(http_server *self);
+uint64_t http_body_memory(http_server *self);
 /* Closes every connection and waits for its thread. */
 void http_stop(http_server *self);
 
 /* A request header, or NULL. */
 const char *http_header(const http_exchange *exchange, const char *name);
+/* Frees the body, and makes room for others. */
+void http_drop_body(http_exchange *exchange);
 /* Adds a reply header. Both strings must last until the reply starts. */
 void http_add_header(http_exchange *exchange, const char *name, const char *value);
 /* Answers with exchange->why, in place of any other reply. */

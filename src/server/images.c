@@ -83,6 +83,7 @@ bool images_read_part(const json_t *part, const char *field, api_request *out, b
         snprintf(why->param, sizeof why->param, "%s", field);
         return false;
     }
+    out->images.salt = json_member_string(out->body, "cache_salt");
     meta_string encoded;
     buffer file = {0};
     bool ok =

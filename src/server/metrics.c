@@ -120,7 +120,8 @@ static bool model_series(const model_status *status, size_t index, series *out) 
         {"drafted_tokens_total", "counter", "Tokens that speculation proposed.", stats->drafted_tokens},
         {"accepted_tokens_total", "counter", "Drafted tokens that were right.", stats->accepted_tokens},
         {"steps_total", "counter", "Batches run.", stats->steps},
-        {"preemptions_total", "counter", "Sequences set aside for want of pages.", stats->preemptions},
+        {"preemptions_total", "counter", "Sequences set aside for want of pages or slots.",
+         stats->preemptions},
         {"busy_seconds_total", "counter", "Time spent running batches.", stats->busy_seconds},
     };
     if (index < COUNT_OF(all))
@@ -158,9 +159,11 @@ static void write_models(registry *models, buffer *out) {
     free(statuses);
 }
 
-void metrics_write(metrics *self, registry *models, int connections, buffer *out) {
+void metrics_write(metrics *self, registry *models, server_gauges now, buffer *out) {
     write_heading(out, "connections", "gauge", "Open connections.");
-    buffer_printf(out, "ingot_connections %d\n", connections);
+    buffer_printf(out, "ingot_connections %d\n", now.connections);
+    write_heading(out, "request_memory_bytes", "gauge", "What requests hold of --request-memory.");
+    buffer_printf(out, "ingot_request_memory_bytes %" PRIu64 "\n", now.request_memory);
     write_requests(self, out);
     write_models(models, out);
 }

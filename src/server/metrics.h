@@ -5,6 +5,11 @@
 
 typedef struct metrics metrics;
 
+typedef struct server_gauges {
+    int connections;
+    uint64_t request_memory;
+} server_gauges;
+
 metrics *metrics_create(error *err);
 void metrics_destroy(metrics *self);
 
@@ -13,4 +18,4 @@ void metrics_count_request(metrics *self, const char *route, int status);
 /* For a request that ran the model to its end. */
 void metrics_time_reply(metrics *self, double first_token_seconds, double seconds);
 
-void metrics_write(metrics *self, registry *models, int connections, buffer *out);
+void metrics_write(metrics *self, registry *models, server_gauges now, buffer *out);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/utf8.h"
 #include "base/util.h"
 #include "server/conversation.h"
@@ -139,28 +140,53 @@ static json_t *usage_object(const reply_header *header) {
                      header->reasoning_tokens);
 }
 
-/* `usage` is NULL to leave it out. */
-static void write_object(buffer *out, const char *id_prefix, const char *kind, const reply_header *header,
-                         json_t *choices, json_t *usage) {
-    json_t *object = json_pack("{s:s+, s:s, s:I, s:o, s:o, s:o*}", "id", id_prefix, header->id, "object",
-                               kind, "created", (json_int_t)header->created, "model",
-                               json_text_of(header->model), "choices", choices, "usage", usage);
+/* Takes over an object that has members, and writes all of it but the closing brace. */
+static void write_unclosed(buffer *out, json_t *object) {
     events_write_json(out, object);
+    buffer_truncate(out, out->size - 1);
 }
 
-static void write_event(buffer *out, const openai_names *names, const reply_header *header, json_t *choices,
-                        json_t *usage) {
+static void begin_choices(buffer *out, const char *id_prefix, const char *kind, const reply_header *header) {
+    write_unclosed(out,
+                   json_pack("{s:s+, s:s, s:I, s:o}", "id", id_prefix, header->id, "object", kind, "created",
+                             (json_int_t)header->created, "model", json_text_of(header->model)));
+    buffer_puts(out, ",\"choices\":[");
+}
+
+static void write_choice(buffer *out, const openai_names *names, const reply_header *header, json_t *choice,
+                         const reply_piece *scored) {
+    write_unclosed(out, choice);
+    buffer_puts(out, ",\"logprobs\":");
+    if (scored && header->request->settings.logprobs)
+        names->write_logprobs(out, header->tok, scored);
+    else
+        buffer_puts(out, "null");
+    buffer_putc(out, '}');
+}
+
+static void end_with_usage(buffer *out, const reply_header *header) {
+    buffer_puts(out, "],\"usage\":");
+    events_write_json(out, usage_object(header));
+    buffer_putc(out, '}');
+}
+
+void openai_write_whole(buffer *out, const openai_names *names, const reply_header *header,
+                        const reply_piece *choices, int count, openai_choice_maker *make) {
+    begin_choices(out, names->id_prefix, names->whole, header);
+    for (int i = 0; i < count && !out->failed; i++) {
+        buffer_puts(out, i ? "," : "");
+        write_choice(out, names, header, make(header, &choices[i]), &choices[i]);
+        out->failed |= !account_continue(NULL);
+    }
+    end_with_usage(out, header);
+}
+
+void openai_write_chunk(buffer *out, const openai_names *names, const reply_header *header, json_t *choice,
+                        const reply_piece *scored) {
     buffer_puts(out, "data: ");
-    write_object(out, names->id_prefix, names->chunk, header, choices, usage);
-    buffer_puts(out, "\n\n");
-}
-
-void openai_write_whole(buffer *out, const openai_names *names, const reply_header *header, json_t *choices) {
-    write_object(out, names->id_prefix, names->whole, header, choices, usage_object(header));
-}
-
-void openai_write_chunk(buffer *out, const openai_names *names, const reply_header *header, json_t *choice) {
-    write_event(out, names, header, json_appended(json_array(), choice), NULL);
+    begin_choices(out, names->id_prefix, names->chunk, header);
+    write_choice(out, names, header, choice, scored);
+    buffer_puts(out, "]}\n\n");
 }
 
 void openai_write_end(buffer *out, const openai_names *names, const reply_header *header,
@@ -170,7 +196,10 @@ void openai_write_end(buffer *out, const openai_names *names, const reply_header
         problem_write(out, why);
         buffer_puts(out, "\n\n");
     } else if (header->request->stream_usage) {
-        write_event(out, names, header, json_array(), usage_object(header));
+        buffer_puts(out, "data: ");
+        begin_choices(out, names->id_prefix, names->chunk, header);
+        end_with_usage(out, header);
+        buffer_puts(out, "\n\n");
     }
     buffer_puts(out, "data: [DONE]\n\n");
 }
@@ -183,19 +212,18 @@ const char *openai_finish_reason(const reply_piece *piece) {
     return piece->finish == FINISH_LENGTH ? "length" : "stop";
 }
 
-json_t *openai_logprob(float logprob) {
-    return json_real(logprob > LEAST_LOGPROB ? logprob : LEAST_LOGPROB);
+void openai_write_logprob(buffer *out, float logprob) {
+    json_write_real(out, logprob > LEAST_LOGPROB ? logprob : LEAST_LOGPROB);
 }
 
-json_t *openai_token_name(const tokenizer *tok, int32_t token) {
+void openai_write_token(buffer *out, const tokenizer *tok, int32_t token) {
     meta_string bytes = tokenizer_bytes(tok, token);
-    if (utf8_valid_prefix(bytes.data, bytes.size) == bytes.size)
-        return json_text(bytes.data, bytes.size);
-    buffer spelled = {0};
-    buffer_puts(&spelled, "bytes:");
+    if (utf8_valid_prefix(bytes.data, bytes.size) == bytes.size) {
+        json_write_string(out, bytes.data, bytes.size, false);
+        return;
+    }
+    buffer_puts(out, "\"bytes:");
     for (size_t i = 0; i < bytes.size; i++)
-        buffer_printf(&spelled, "\\x%02x", (uint8_t)bytes.data[i]);
-    json_t *name = spelled.failed ? NULL : json_string(spelled.data);
-    buffer_free(&spelled);
-    return name;
+        buffer_printf(out, "\\\\x%02x", (uint8_t)bytes.data[i]);
+    buffer_putc(out, '"');
 }

@@ -7,6 +7,9 @@
 typedef struct openai_names {
     const char *id_prefix;
     const char *whole, *chunk; /* the values of "object" */
+    /* Appends a piece's log probabilities as text: as Jansson's values they would take 15 times the memory.
+     */
+    void (*write_logprobs)(buffer *out, const tokenizer *tok, const reply_piece *piece);
 } openai_names;
 
 /* Sampling, stop strings, "stream" and the cache salt, which the other dialects spell the same way. */
@@ -14,13 +17,17 @@ bool openai_read_sampling(const json_t *body, const char *stop_field, api_reques
 /* Reads those, `n` and the constraint, and refuses what neither endpoint can honour. */
 bool openai_read_common(const json_t *body, api_request *out, problem *why);
 
-/* These two take over the JSON that they are given. */
-void openai_write_whole(buffer *out, const openai_names *names, const reply_header *header, json_t *choices);
-void openai_write_chunk(buffer *out, const openai_names *names, const reply_header *header, json_t *choice);
+/* Gives a choice's members, all but "logprobs". */
+typedef json_t *openai_choice_maker(const reply_header *header, const reply_piece *piece);
+void openai_write_whole(buffer *out, const openai_names *names, const reply_header *header,
+                        const reply_piece *choices, int count, openai_choice_maker *make);
+/* Takes over `choice`, and adds the log probabilities of `scored`, which may be NULL. */
+void openai_write_chunk(buffer *out, const openai_names *names, const reply_header *header, json_t *choice,
+                        const reply_piece *scored);
 void openai_write_end(buffer *out, const openai_names *names, const reply_header *header, const problem *why);
 
 /* NULL until the choice has ended. */
 const char *openai_finish_reason(const reply_piece *piece);
-json_t *openai_logprob(float logprob);
-/* A token's text or, if that is not UTF-8 by itself, "bytes:\xe2\x80". */
-json_t *openai_token_name(const tokenizer *tok, int32_t token);
+void openai_write_logprob(buffer *out, float logprob);
+/* Appends a JSON string: a token's text or, if that is not UTF-8 by itself, "bytes:\xe2\x80". */
+void openai_write_token(buffer *out, const tokenizer *tok, int32_t token);

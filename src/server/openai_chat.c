@@ -5,8 +5,6 @@
 #include "server/fields.h"
 #include "server/openai.h"
 
-static const openai_names names = {"chatcmpl-", "chat.completion", "chat.completion.chunk"};
-
 static const unsupported_field unsupported[] = {{"echo", {"false"}}, {"best_of", {"1"}}, {0}};
 static const unsupported_field unsupported_in_message[] = {{"function_call", {NULL}}, {"audio", {NULL}}, {0}};
 
@@ -83,29 +81,35 @@ static bool read_request(const json_t *body, api_request *out, problem *why) {
            refuse_field(why, "top_logprobs", "needs 'logprobs' to be true");
 }
 
-/* `alternatives` is NULL to leave them out. */
-static json_t *token_object(const tokenizer *tok, int32_t token, float logprob, json_t *alternatives) {
-    meta_string text = tokenizer_bytes(tok, token);
-    json_t *bytes = json_array();
+/* Leaves the object open. */
+static void begin_token(buffer *out, const tokenizer *tok, token_logprob scored, bool is_first) {
+    buffer_puts(out, is_first ? "{\"token\":" : ",{\"token\":");
+    openai_write_token(out, tok, scored.token);
+    buffer_puts(out, ",\"logprob\":");
+    openai_write_logprob(out, scored.logprob);
+    buffer_puts(out, ",\"bytes\":[");
+    meta_string text = tokenizer_bytes(tok, scored.token);
     for (size_t i = 0; i < text.size; i++)
-        bytes = json_appended(bytes, json_integer((uint8_t)text.data[i]));
-    return json_pack("{s:o, s:o, s:o, s:o*}", "token", openai_token_name(tok, token), "logprob",
-                     openai_logprob(logprob), "bytes", bytes, "top_logprobs", alternatives);
+        buffer_printf(out, "%s%d", i ? "," : "", (uint8_t)text.data[i]);
+    buffer_putc(out, ']');
 }
 
-static json_t *logprobs_object(const reply_header *header, const reply_piece *piece) {
-    if (!header->request->settings.logprobs)
-        return json_null();
-    json_t *content = json_array();
+static void write_logprobs(buffer *out, const tokenizer *tok, const reply_piece *piece) {
+    buffer_puts(out, "{\"content\":[");
     for (size_t i = 0; i < piece->tokens.count; i++) {
         const scored_token *scored = &piece->tokens.items[i];
-        json_t *top = json_array();
-        for (const token_logprob *other = scored->top; other < scored->top + scored->top_count; other++)
-            top = json_appended(top, token_object(header->tok, other->token, other->logprob, NULL));
-        content = json_appended(content, token_object(header->tok, scored->token, scored->logprob, top));
+        begin_token(out, tok, (token_logprob){scored->token, scored->logprob}, i == 0);
+        buffer_puts(out, ",\"top_logprobs\":[");
+        for (size_t k = 0; k < scored->top_count; k++) {
+            begin_token(out, tok, piece->alternatives.items[scored->first_top + k], k == 0);
+            buffer_putc(out, '}');
+        }
+        buffer_puts(out, "]}");
     }
-    return json_pack("{s:o, s:n}", "content", content, "refusal");
+    buffer_puts(out, "],\"refusal\":null}");
 }
+
+static const openai_names names = {"chatcmpl-", "chat.completion", "chat.completion.chunk", write_logprobs};
 
 static const char *part_key(const reply_part *part) {
     return part->kind == PART_TEXT ? "content" : "reasoning_content";
@@ -139,22 +143,21 @@ static json_t *message_object(const reply_header *header, const reply_piece *pie
     return message;
 }
 
-static void write_whole(buffer *out, const reply_header *header, const reply_piece *choices, int count) {
-    json_t *list = json_array();
-    for (const reply_piece *piece = choices; piece < choices + count; piece++) {
-        json_t *message = message_object(header, piece);
-        list = json_appended(list, json_pack("{s:i, s:o, s:o, s:s}", "index", piece->choice, "message",
-                                             message, "logprobs", logprobs_object(header, piece),
-                                             "finish_reason", openai_finish_reason(piece)));
-    }
-    openai_write_whole(out, &names, header, list);
+static json_t *choice_object(const reply_header *header, const reply_piece *piece) {
+    return json_pack("{s:i, s:o, s:s}", "index", piece->choice, "message", message_object(header, piece),
+                     "finish_reason", openai_finish_reason(piece));
 }
 
-static void write_delta(buffer *out, const reply_header *header, int choice, json_t *delta, json_t *logprobs,
-                        const char *finish) {
-    openai_write_chunk(out, &names, header,
-                       json_pack("{s:i, s:o, s:o, s:s?}", "index", choice, "delta", delta, "logprobs",
-                                 logprobs, "finish_reason", finish));
+static void write_whole(buffer *out, const reply_header *header, const reply_piece *choices, int count) {
+    openai_write_whole(out, &names, header, choices, count, choice_object);
+}
+
+/* `scored` is NULL for a chunk without log probabilities. */
+static void write_delta(buffer *out, const reply_header *header, int choice, json_t *delta,
+                        const reply_piece *scored, const char *finish) {
+    openai_write_chunk(
+        out, &names, header,
+        json_pack("{s:i, s:o, s:s?}", "index", choice, "delta", delta, "finish_reason", finish), scored);
 }
 
 static json_t *delta_object(const reply_header *header, const reply_piece *piece, const part_growth *grown) {
@@ -174,21 +177,20 @@ static json_t *delta_object(const reply_header *header, const reply_piece *piece
 static void write_piece(buffer *out, reply_header *header, const reply_piece *piece) {
     if (piece->first)
         write_delta(out, header, piece->choice, json_pack("{s:s, s:s}", "role", "assistant", "content", ""),
-                    json_null(), NULL);
+                    NULL, NULL);
     bool scores_due = piece->tokens.count > 0;
     for (size_t i = 0; i < piece->growth.count; i++) {
         const part_growth *grown = &piece->growth.items[i];
         if (!grown->begins && !grown->text.size)
             continue;
-        write_delta(out, header, piece->choice, delta_object(header, piece, grown),
-                    scores_due ? logprobs_object(header, piece) : json_null(), NULL);
+        write_delta(out, header, piece->choice, delta_object(header, piece, grown), scores_due ? piece : NULL,
+                    NULL);
         scores_due = false;
     }
     if (scores_due)
-        write_delta(out, header, piece->choice, json_pack("{s:s}", "content", ""),
-                    logprobs_object(header, piece), NULL);
+        write_delta(out, header, piece->choice, json_pack("{s:s}", "content", ""), piece, NULL);
     if (piece->last)
-        write_delta(out, header, piece->choice, json_object(), json_null(), openai_finish_reason(piece));
+        write_delta(out, header, piece->choice, json_object(), NULL, openai_finish_reason(piece));
 }
 
 static void write_end(buffer *out, reply_header *header, const problem *why) {

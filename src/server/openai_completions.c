@@ -1,6 +1,7 @@
 /* POST /v1/completions */
 #include <limits.h>
 #include <math.h>
+#include <string.h>
 
 #include "server/fields.h"
 #include "server/openai.h"
@@ -8,8 +9,6 @@
 enum {
     DEFAULT_MAX_TOKENS = 16,
 };
-
-static const openai_names names = {"cmpl-", "text_completion", "text_completion"};
 
 static const unsupported_field unsupported[] = {
     {"tools", {"[]"}}, {"tool_choice", {"\"none\"", "\"auto\""}}, {"reasoning_effort", {NULL}}, {0}};
@@ -44,59 +43,82 @@ static bool read_request(const json_t *body, api_request *out, problem *why) {
            refuse_field(why, "best_of", "above 'n' is not supported; leave it out");
 }
 
-/* Two tokens can have one name. The more likely one, which comes first, keeps it. */
-static json_t *add_alternative(json_t *top, const tokenizer *tok, int32_t token, float logprob) {
-    json_t *name = openai_token_name(tok, token);
-    const char *key = json_string_value(name);
-    size_t size = json_string_length(name);
-    if (!json_object_getn(top, key, size) &&
-        json_object_setn_new(top, key, size, openai_logprob(logprob)) != 0) {
-        json_decref(top);
-        top = NULL;
-    }
-    json_decref(name);
-    return top;
+static bool have_one_name(const tokenizer *tok, int32_t a, int32_t b) {
+    meta_string first = tokenizer_bytes(tok, a), second = tokenizer_bytes(tok, b);
+    return first.size == second.size && (!first.size || memcmp(first.data, second.data, first.size) == 0);
 }
 
-/* The token itself is always among them. */
-static json_t *alternatives(const tokenizer *tok, const scored_token *scored) {
-    json_t *top = json_object();
-    for (int i = 0; i < scored->top_count; i++)
-        top = add_alternative(top, tok, scored->top[i].token, scored->top[i].logprob);
-    return add_alternative(top, tok, scored->token, scored->logprob);
+/* The token itself is always among them. Of two tokens with one name, the more likely keeps it. */
+static void write_alternatives(buffer *out, const tokenizer *tok, const reply_piece *piece,
+                               const scored_token *scored) {
+    token_logprob all[REQUEST_MAX_TOP_LOGPROBS + 1];
+    for (size_t i = 0; i < scored->top_count; i++)
+        all[i] = piece->alternatives.items[scored->first_top + i];
+    all[scored->top_count] = (token_logprob){scored->token, scored->logprob};
+    for (size_t i = 0; i <= scored->top_count; i++) {
+        size_t namesake = 0;
+        while (namesake < i && !have_one_name(tok, all[namesake].token, all[i].token))
+            namesake++;
+        if (namesake < i)
+            continue;
+        buffer_putc(out, i ? ',' : '{');
+        openai_write_token(out, tok, all[i].token);
+        buffer_putc(out, ':');
+        openai_write_logprob(out, all[i].logprob);
+    }
+    buffer_putc(out, '}');
 }
 
-static json_t *logprobs_object(const reply_header *header, const reply_piece *piece) {
-    if (!header->request->settings.logprobs)
-        return json_null();
-    json_t *tokens = json_array(), *logprobs = json_array(), *tops = json_array(), *offsets = json_array();
-    for (size_t i = 0; i < piece->tokens.count; i++) {
-        const scored_token *scored = &piece->tokens.items[i];
-        bool unscored = isnan(scored->logprob);
-        tokens = json_appended(tokens, openai_token_name(header->tok, scored->token));
-        logprobs = json_appended(logprobs, unscored ? json_null() : openai_logprob(scored->logprob));
-        tops = json_appended(tops, unscored ? json_null() : alternatives(header->tok, scored));
-        offsets = json_appended(offsets, json_integer((json_int_t)scored->offset));
-    }
-    return json_pack("{s:o, s:o, s:o, s:o}", "tokens", tokens, "token_logprobs", logprobs, "top_logprobs",
-                     tops, "text_offset", offsets);
+typedef enum column {
+    COLUMN_TOKENS,
+    COLUMN_LOGPROBS,
+    COLUMN_ALTERNATIVES,
+    COLUMN_OFFSETS,
+    COLUMN_COUNT,
+} column;
+
+static void write_cell(buffer *out, const tokenizer *tok, const reply_piece *piece,
+                       const scored_token *scored, column which) {
+    if (which == COLUMN_TOKENS)
+        openai_write_token(out, tok, scored->token);
+    else if (which == COLUMN_OFFSETS)
+        buffer_printf(out, "%zu", scored->offset);
+    else if (isnan(scored->logprob))
+        buffer_puts(out, "null");
+    else if (which == COLUMN_LOGPROBS)
+        openai_write_logprob(out, scored->logprob);
+    else
+        write_alternatives(out, tok, piece, scored);
 }
+
+static void write_logprobs(buffer *out, const tokenizer *tok, const reply_piece *piece) {
+    static const char *const keys[COLUMN_COUNT] = {"tokens", "token_logprobs", "top_logprobs", "text_offset"};
+    for (column which = 0; which < COLUMN_COUNT; which++) {
+        buffer_printf(out, "%c\"%s\":[", which ? ',' : '{', keys[which]);
+        for (size_t i = 0; i < piece->tokens.count; i++) {
+            buffer_puts(out, i ? "," : "");
+            write_cell(out, tok, piece, &piece->tokens.items[i], which);
+        }
+        buffer_putc(out, ']');
+    }
+    buffer_putc(out, '}');
+}
+
+static const openai_names names = {"cmpl-", "text_completion", "text_completion", write_logprobs};
 
 static json_t *choice_object(const reply_header *header, const reply_piece *piece) {
-    return json_pack("{s:i, s:o, s:o, s:s?}", "index", piece->choice, "text",
-                     json_text(piece->text.data, piece->text.size), "logprobs",
-                     logprobs_object(header, piece), "finish_reason", openai_finish_reason(piece));
+    (void)header;
+    return json_pack("{s:i, s:o, s:s?}", "index", piece->choice, "text",
+                     json_text(piece->text.data, piece->text.size), "finish_reason",
+                     openai_finish_reason(piece));
 }
 
 static void write_whole(buffer *out, const reply_header *header, const reply_piece *choices, int count) {
-    json_t *list = json_array();
-    for (int i = 0; i < count; i++)
-        list = json_appended(list, choice_object(header, &choices[i]));
-    openai_write_whole(out, &names, header, list);
+    openai_write_whole(out, &names, header, choices, count, choice_object);
 }
 
 static void write_piece(buffer *out, reply_header *header, const reply_piece *piece) {
-    openai_write_chunk(out, &names, header, choice_object(header, piece));
+    openai_write_chunk(out, &names, header, choice_object(header, piece), piece);
 }
 
 static void write_end(buffer *out, reply_header *header, const problem *why) {

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/json.h"
 #include "base/report.h"
 
@@ -50,9 +51,14 @@ void problem_set_error(problem *why, const error *err) {
     if (err->kind == ERROR_BUSY)
         problem_set(why, 503, "server_busy", "%s", message);
     else if (err->kind == ERROR_MEMORY)
-        problem_set(why, 503, "out_of_memory", "%s", message);
+        problem_set(why, 503, "out_of_memory", "%s; try again later", message);
     else
         problem_set(why, 500, "internal_error", "%s", message);
+}
+
+bool charge_or_refuse(uint64_t bytes, problem *why) {
+    error err;
+    return account_charge(bytes, &err) || refuse_error(why, &err);
 }
 
 void problem_write(buffer *out, const problem *why) {

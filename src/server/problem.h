@@ -1,6 +1,8 @@
 /* Why a request is refused, as a client is told it. */
 #pragma once
 
+#include <stdint.h>
+
 #include "base/buffer.h"
 
 typedef struct problem {
@@ -23,7 +25,11 @@ void problem_set_error(problem *why, const error *err);
 /* The status follows from the error's kind. */
 #define refuse_error(why, err) (problem_set_error(why, err), error_false())
 #define refuse_model(why, reason) refuse(why, 400, "model_not_supported", "%s", reason)
-#define refuse_memory(why) refuse(why, 503, "out_of_memory", "the server is out of memory; try again later")
+#define OUT_OF_MEMORY_MESSAGE "the server is out of memory; try again later"
+#define refuse_memory(why) refuse(why, 503, "out_of_memory", OUT_OF_MEMORY_MESSAGE)
+
+/* account_charge(), for code that answers with a problem. */
+bool charge_or_refuse(uint64_t bytes, problem *why);
 
 typedef void problem_writer(buffer *out, const problem *why);
 /* Appends OpenAI's error object. */

@@ -22,6 +22,7 @@ enum {
 typedef struct entry {
     model_listing listing;
     model_job job;
+    int asked_context;      /* 0: the model's own */
     int64_t pool_tokens;    /* 0: the backend's choice */
     int states;             /* likewise */
     uint64_t weight_memory; /* likewise */
@@ -74,9 +75,17 @@ static bool plan_pool(const registry *self, entry *e, uint64_t fixed, uint64_t t
                 e->listing.name, format_size(e->bytes, needed), format_size(self->budget, budget));
 }
 
+/* One -c serves all the models, so it is clamped for those that have no use for more than their own. */
+static int context_for(const registry *self, const model *m) {
+    int asked = self->options.backend.context;
+    bool may_extend = m->shape.family->uses_rope && !m->shape.pooling;
+    return self->count == 1 || may_extend ? asked : MIN(asked, m->shape.context);
+}
+
 static bool place(const registry *self, model *m, uint64_t gpu_share, placement *out, error *err) {
     backend_options options = self->options.backend;
     options.gpu_share = gpu_share;
+    options.context = context_for(self, m);
     return placement_plan(out, m, &options, (program_options){.headless = m->shape.pooling}, err);
 }
 
@@ -104,13 +113,15 @@ static bool share_gpu(registry *self, error *err) {
     return ok;
 }
 
-/* Opens the file, so that a bad one shows at the start and not at some later request. */
+/* Opens the file, so that a bad one shows at the start and not at some later request. The first
+ * model is about to be loaded, which checks it too. */
 static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
     const backend_options *wanted = &self->options.backend;
     model *m = model_open(e->listing.path, err);
     if (!m)
         return false;
-    e->context = wanted->context ? wanted->context : m->shape.context;
+    e->asked_context = context_for(self, m);
+    e->context = e->asked_context ? e->asked_context : m->shape.context;
     e->job = !m->shape.pooling ? JOB_GENERATE : m->shape.pooling == POOLING_RANK ? JOB_RERANK : JOB_EMBED;
     e->pool_tokens = wanted->cache_tokens;
     uint64_t weights = budgeted ? tower_bytes(m, &self->options.vision) : 0;
@@ -118,7 +129,8 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
     for (size_t i = 0; i < m->file->part_count; i++)
         weights += m->file->parts[i].size;
     placement p = {0};
-    bool ok = draft_measure(m, &self->options, e->context, &weights, &cache, err) &&
+    bool ok = (e == self->entries || session_check(m, &self->options, err)) &&
+              draft_measure(m, &self->options, e->context, &weights, &cache, err) &&
               (!e->gpu_bytes || place(self, m, e->gpu_bytes, &p, err));
     bool cache_is_on_gpu = ok && p.gpu_layers && !placement_cpu_layers(&p);
     model_close(m);
@@ -178,6 +190,8 @@ static bool unload(registry *self, entry *e, cancel_token wait, error *err) {
 static bool load(registry *self, entry *e, error *err) {
     session_options options = self->options;
     options.may_embed = true;
+    if (!options.provider)
+        options.backend.context = e->asked_context;
     options.backend.cache_is_a_guess = !options.backend.cache_tokens;
     options.backend.cache_tokens = e->pool_tokens;
     options.backend.states = e->states;

@@ -14,6 +14,10 @@
 enum {
     EVENTS_AT_ONCE = 64,
     MAX_PROMPT_LOGPROBS = 2 << 20, /* with their alternatives; they are all held until the reply is sent */
+    MAX_REPLY_LOGPROBS = 4 << 20,  /* likewise, of generated tokens in a reply that is not streamed */
+    BYTES_FOR_A_LOGPROB = 64,      /* stored and written, apart from its token */
+    BYTES_FOR_A_TOKEN_BYTE = 6,    /* in a log probability: spelled, and as a number */
+    COPIES_OF_A_TEXT = 8,          /* the engine's, the parser's, and in the last events of /v1/responses */
 };
 
 /* What a choice needs besides its piece. */
@@ -33,7 +37,7 @@ struct reply {
     int count;
     reply_piece *pieces;
     choice_state *states;
-    size_t prompt_logprobs;
+    size_t prompt_logprobs, reply_logprobs;
     double first_token_time;
     buffer scratch;
 };
@@ -84,6 +88,26 @@ static bool count_prompt_logprobs(reply *self, problem *why) {
                         MAX_PROMPT_LOGPROBS);
 }
 
+static bool check_reply_logprobs(const reply *self, size_t count, problem *why) {
+    return self->request.stream || count <= MAX_REPLY_LOGPROBS ||
+           refuse_field(why, "logprobs",
+                        "makes more than %d log probabilities in one reply; stream it, or lower 'n', "
+                        "'max_tokens' or the number of alternatives",
+                        MAX_REPLY_LOGPROBS);
+}
+
+/* Only a reply that can't end early is sure to pass the limit. Any other is refused once it does. */
+static bool foresee_reply_logprobs(const reply *self, problem *why) {
+    const engine_request *settings = &self->request.settings;
+    if (!settings->logprobs || !settings->ignore_eos || settings->stop_count || self->work.plan->rules)
+        return true;
+    size_t tokens = 0;
+    for (int i = 0; i < self->count; i++)
+        tokens += (size_t)MIN(settings->max_tokens,
+                              session_context(self->run) - self->work.replies.items[i].counts.prompt);
+    return check_reply_logprobs(self, tokens * (size_t)(settings->top_logprobs + 1), why);
+}
+
 static void echo_prompt(reply *self, int choice, const json_t *prompt, const token_list *tokens) {
     const tokenizer *tok = self->run->tok;
     choice_state *state = &self->states[choice];
@@ -118,6 +142,7 @@ static bool submit_prompt(reply *self, const json_t *prompt, problem *why) {
         self->states[self->count] = (choice_state){.decoder.tok = self->run->tok};
         if (self->request.echo)
             echo_prompt(self, self->count, prompt, &self->work.prompt);
+        ok = charge_or_refuse(self->pieces[self->count].text.size * COPIES_OF_A_TEXT / 2, why);
     }
     return ok;
 }
@@ -142,7 +167,7 @@ static bool submit(reply *self, problem *why) {
             return false;
     for (int i = 0; i < self->count; i++)
         self->pieces[i].parser = &self->work.replies.items[i].parser;
-    return true;
+    return foresee_reply_logprobs(self, why);
 }
 
 static reply *read_request(const dialect *api, const json_t *body, session *run, problem *why) {
@@ -203,6 +228,7 @@ void reply_free(reply *self) {
     for (int i = 0; i < self->count; i++) {
         buffer_free(&self->pieces[i].text);
         free(self->pieces[i].tokens.items);
+        free(self->pieces[i].alternatives.items);
     }
     submission_free(&self->work);
     json_decref(self->request.wanted.tools);
@@ -233,15 +259,32 @@ static size_t locate_token(reply *self, choice_state *state, const engine_event 
     return offset;
 }
 
+/* A stream's log probabilities are sent as they come, but for those of its prompt. */
+static bool charge_score(reply *self, const engine_event *event, problem *why) {
+    if (self->request.stream && event->kind == EVENT_TOKEN)
+        return true;
+    size_t count = (size_t)event->top_count + 1, spelled = tokenizer_bytes(self->run->tok, event->token).size;
+    for (int i = 0; i < event->top_count; i++)
+        spelled += tokenizer_bytes(self->run->tok, event->top[i].token).size;
+    self->reply_logprobs += event->kind == EVENT_TOKEN ? count : 0;
+    return check_reply_logprobs(self, self->reply_logprobs, why) &&
+           charge_or_refuse(
+               sizeof(scored_token) + count * BYTES_FOR_A_LOGPROB + spelled * BYTES_FOR_A_TOKEN_BYTE, why);
+}
+
 static bool add_score(reply *self, int choice, const engine_event *event) {
+    reply_piece *piece = &self->pieces[choice];
     scored_token scored = {
         .token = event->token,
         .logprob = event->logprob,
         .offset = locate_token(self, &self->states[choice], event),
-        .top_count = event->top_count,
+        .first_top = (uint32_t)piece->alternatives.count,
+        .top_count = (uint32_t)event->top_count,
     };
-    memcpy(scored.top, event->top, (size_t)event->top_count * sizeof *scored.top);
-    return array_push(&self->pieces[choice].tokens, scored);
+    for (int i = 0; i < event->top_count; i++)
+        if (!array_push(&piece->alternatives, event->top[i]))
+            return false;
+    return array_push(&piece->tokens, scored);
 }
 
 static void send_piece(reply *self, reply_piece *piece, buffer *out) {
@@ -251,7 +294,7 @@ static void send_piece(reply *self, reply_piece *piece, buffer *out) {
         return;
     self->api->write_piece(out, &self->header, piece);
     piece->first = false;
-    piece->tokens.count = 0;
+    piece->tokens.count = piece->alternatives.count = 0;
     buffer_truncate(&piece->text, 0);
 }
 
@@ -263,6 +306,9 @@ static bool take_event(reply *self, const session_event *event, buffer *out, pro
     else
         buffer_append(&piece->text, raw->text.data, raw->text.size);
     bool scored = raw->kind != EVENT_END && self->request.settings.logprobs;
+    if (!charge_or_refuse(raw->text.size * COPIES_OF_A_TEXT, why) ||
+        (scored && !charge_score(self, raw, why)))
+        return false;
     if (piece->text.failed || (scored && !add_score(self, event->index, raw)))
         return refuse_memory(why);
     if (raw->kind == EVENT_PROMPT)

@@ -22,8 +22,18 @@ static bool send_json(call *self, json_t *value) {
     return !self->why->status && (!self->http->reply.failed || refuse_memory(self->why));
 }
 
-/* False, with the reason, once the client has left or the server has stopped draining. */
+/* False, with the reason, once the client has left, the server has stopped draining or the call was refused
+ * memory. */
 static bool still_wanted(call *self) {
+    if (self->memory.status == ACCOUNT_TOO_LARGE)
+        return refuse(
+            self->why, 413, "request_too_large",
+            "the request needs more memory than the server has for all requests (--request-memory); "
+            "send less at a time");
+    if (self->memory.status == ACCOUNT_BUSY)
+        return refuse(
+            self->why, 503, "server_busy",
+            "other requests take the memory that this one needs (--request-memory); try again later");
     if (self->server->stage == STAGE_ABORTING)
         return refuse(self->why, 503, "shutting_down", "the server shut down before the reply was complete");
     return !http_client_left(self->http) ||
@@ -32,6 +42,43 @@ static bool still_wanted(call *self) {
 
 static bool cancel_requested(void *self) {
     return !still_wanted(self);
+}
+
+/* Whatever a step made of a refused charge, even a success, the refusal is the answer. */
+static bool check_account(call *self) {
+    return self->memory.status == ACCOUNT_OPEN || (still_wanted(self) && refuse_memory(self->why));
+}
+
+void call_release(call *self) {
+    if (self->reply) {
+        self->had_reply = true;
+        self->is_complete = reply_is_complete(self->reply);
+        self->counts = reply_counts(self->reply);
+        self->first_token_time = reply_first_token_time(self->reply);
+    }
+    reply_free(self->reply);
+    self->reply = NULL;
+    if (self->run)
+        registry_release(self->server->models, self->model);
+    self->run = NULL;
+    json_decref(self->body);
+    self->body = NULL;
+    account_switch(NULL);
+    account_settle(&self->memory, self->http->reply.size);
+}
+
+void route_answer(http_exchange *http) {
+    call *self = http->state;
+    http->status = 200;
+    http->content_type = "application/json";
+    self->memory = (account){.budget = &self->server->memory, .cancel = {cancel_requested, self}};
+    account_switch(&self->memory);
+    bool ok = self->route->answer(self);
+    if (!check_account(self) || !ok)
+        http_refuse(http);
+    http_drop_body(http);
+    if (!http->streamed)
+        call_release(self);
 }
 
 static bool find_model(call *self, const char *name) {
@@ -46,14 +93,11 @@ static bool find_model(call *self, const char *name) {
 static bool read_body(call *self) {
     static const char bom[] = "\xef\xbb\xbf";
     buffer *text = &self->http->body;
-    for (; !body_budget_take(&self->server->bodies, text, &self->share); sleep_a_tick())
-        if (!still_wanted(self))
-            return false;
     if (strncmp(buffer_text(text), bom, strlen(bom)) == 0)
         buffer_consume(text, strlen(bom));
     error err;
     self->body = json_parse(text->data, text->size, "the request's body", &err);
-    buffer_free(text);
+    http_drop_body(self->http);
     if (!self->body)
         return refuse_error(self->why, &err);
     return json_is_object(self->body) ||
@@ -67,8 +111,11 @@ static bool prepare(call *self) {
         !field_string(self->body, "model", &name, self->why) || !find_model(self, name))
         return false;
     error err;
+    account_switch(NULL); /* loading a model is not this request's cost */
     self->run =
         registry_acquire(self->server->models, self->model, (cancel_token){cancel_requested, self}, &err);
+    account_switch(&self->memory);
+    self->had_model = self->run;
     if (self->run || self->why->status)
         return self->run;
     log_line(LOG_WARN, "%s", err.message); /* it names files, which are no business of the client's */
@@ -77,7 +124,8 @@ static bool prepare(call *self) {
 }
 
 static bool advance(call *self) {
-    return still_wanted(self) && reply_advance(self->reply, TICK_SECONDS, &self->http->reply, self->why);
+    bool ok = still_wanted(self) && reply_advance(self->reply, TICK_SECONDS, &self->http->reply, self->why);
+    return check_account(self) && ok;
 }
 
 static bool prepare_to_generate(call *self) {
@@ -91,7 +139,6 @@ static bool answer_generation(call *self) {
         return false;
     const char *name = registry_name(self->server->models, self->model);
     self->reply = reply_start(self->route->api, self->body, self->run, name, self->why);
-    body_budget_return(&self->server->bodies, &self->share, self->share.lasting);
     if (!self->reply)
         return false;
     if (reply_is_streamed(self->reply)) {
@@ -113,12 +160,15 @@ bool route_continue_stream(http_exchange *http) {
     while (http->reply.size == 0 && !http->reply.failed) {
         if (!advance(self)) {
             reply_break_off(self->reply, self->why, &http->reply);
+            call_release(self);
             return false;
         }
         if (http->reply.size == 0 && system_seconds() - since > KEEP_ALIVE_SECONDS)
             reply_keep_alive(self->reply, &http->reply);
     }
-    return !reply_is_complete(self->reply);
+    if (reply_is_complete(self->reply))
+        call_release(self);
+    return self->reply;
 }
 
 static bool answer_count(call *self) {
@@ -133,13 +183,21 @@ static bool answer_tokens(call *self) {
     return prepare(self) && send_json(self, self->route->convert(self->run, self->body, self->why));
 }
 
+static void drop_parsed_body(void *context) {
+    call *self = context;
+    json_decref(self->body);
+    self->body = NULL;
+    account_refund_to(0);
+}
+
 static bool answer_pooled(call *self, bool (*answer)(const pooled_call *call)) {
     return prepare(self) && answer(&(pooled_call){self->run,
                                                   registry_name(self->server->models, self->model),
                                                   self->body,
                                                   {cancel_requested, self},
                                                   &self->http->reply,
-                                                  self->why});
+                                                  self->why,
+                                                  drop_parsed_body});
 }
 
 static bool answer_embeddings(call *self) {
@@ -181,7 +239,9 @@ static bool answer_model(call *self) {
 static bool answer_metrics(call *self) {
     server *owner = self->server;
     self->http->content_type = "text/plain; version=0.0.4; charset=utf-8";
-    metrics_write(owner->counters, owner->models, http_connection_count(owner->http), &self->http->reply);
+    server_gauges now = {http_connection_count(owner->http),
+                         http_body_memory(owner->http) + memory_budget_held(&owner->memory)};
+    metrics_write(owner->counters, owner->models, now, &self->http->reply);
     return true;
 }
 

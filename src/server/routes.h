@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <time.h>
 
-#include "server/body_budget.h"
+#include "base/account.h"
 #include "server/listener.h"
 #include "server/metrics.h"
 #include "server/reply.h"
@@ -29,7 +29,7 @@ struct server {
     listener socket;
     http_server *http;
     metrics *counters;
-    body_budget bodies;
+    memory_budget memory; /* for all that requests use but their unparsed bodies */
     time_t started;
     registry *models; /* set before the stage leaves STAGE_LOADING */
     _Atomic stage stage;
@@ -57,17 +57,25 @@ struct call {
     const route *route; /* NULL if there is none for the path */
     char label[96];     /* the method and path */
     json_t *body;
-    body_budget_share share;
+    account memory;
     int model;
     session *run; /* acquired, or NULL */
     reply *reply;
+
+    /* For the log, since the model and the reply are given up before the answer is sent. */
+    bool had_model, had_reply, is_complete;
+    token_counts counts;
+    double first_token_time;
 };
 
 /* NULL if the path has none. */
 const route *route_find(const char *path);
-/* An http_handler's `more`. */
+/* An http_handler's `answer` and `more`. */
+void route_answer(http_exchange *http);
 bool route_continue_stream(http_exchange *http);
 
+/* Gives up all that the call holds but the bytes that are still to be sent. */
+void call_release(call *self);
 /* Refuses unless the server has its models and has not gone past `latest`. */
 bool call_check_stage(call *self, stage latest);
 bool server_has_failed_backend(const server *self);

@@ -5,10 +5,20 @@
 #include <string.h>
 
 #include "base/report.h"
+#include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
 #include "server/origin.h"
 #include "server/routes.h"
+
+#define LONGEST_WAIT_SECONDS 30.0 /* for memory */
+
+enum {
+    USUAL_REQUEST_MEMORY =
+        1200000000, /* enough for the densest body, the largest image or the longest reply */
+    REQUEST_MEMORY_IN_BODIES = 150,
+    BODY_SHARE = 8, /* unparsed bodies get this part of it */
+};
 
 /* Everything that the headers alone decide. */
 static bool admit(call *self) {
@@ -43,17 +53,10 @@ static void on_begin(void *context, http_exchange *http) {
         snprintf(self->label, sizeof self->label, "%s %s", http->method, http->path);
         if (self->route && self->route->api)
             http->write_problem = self->route->api->write_problem;
+        http->is_probe = self->route && (self->route->is_open || self->route->is_routine);
         self->server->in_flight++; /* before admit() reads the stage, so that a drain can't miss it */
     }
     if (self ? !admit(self) : !refuse_memory(&http->why))
-        http_refuse(http);
-}
-
-static void on_answer(http_exchange *http) {
-    call *self = http->state;
-    http->status = 200;
-    http->content_type = "application/json";
-    if (!self->route->answer(self))
         http_refuse(http);
 }
 
@@ -61,47 +64,54 @@ static void on_answer(http_exchange *http) {
 static void log_call(const call *self, int status, double seconds) {
     buffer line = {0};
     buffer_printf(&line, "%s %d %.3fs", self->label, status, seconds);
-    if (self->run)
+    if (self->had_model)
         buffer_printf(&line, " model=%s", registry_name(self->server->models, self->model));
-    if (self->reply) {
-        token_counts counts = reply_counts(self->reply);
-        buffer_printf(&line, " prompt=%d cached=%d generated=%d", counts.prompt, counts.cached,
-                      counts.generated);
-        if (reply_first_token_time(self->reply) > 0)
-            buffer_printf(&line, " first_token=%.3fs",
-                          reply_first_token_time(self->reply) - self->http->started);
-    }
+    if (self->had_reply)
+        buffer_printf(&line, " prompt=%d cached=%d generated=%d", self->counts.prompt, self->counts.cached,
+                      self->counts.generated);
+    if (self->first_token_time > 0)
+        buffer_printf(&line, " first_token=%.3fs", self->first_token_time - self->http->started);
     if (self->why->code)
         buffer_printf(&line, " error=%s", self->why->code);
     if (self->why->param[0])
         buffer_printf(&line, " param=%s", self->why->param);
-    bool routine = self->route && (self->route->is_open || self->route->is_routine);
-    log_line(routine ? LOG_DETAIL : LOG_NOTE, "%s", buffer_text(&line));
+    log_line(self->http->is_probe ? LOG_DETAIL : LOG_NOTE, "%s", buffer_text(&line));
     buffer_free(&line);
 }
 
 static void on_end(http_exchange *http, bool delivered) {
     call *self = http->state;
+    if (http->why.code && strcmp(http->why.code, "out_of_memory") == 0)
+        log_line(LOG_WARN, "a request failed for want of memory; lower --request-memory or --pool-tokens");
     if (!self)
         return;
     server *owner = self->server;
+    call_release(self);
     /* Clients hang up as soon as they have read a stream's last event. */
-    bool complete = self->reply && reply_is_complete(self->reply);
-    int status = delivered || complete ? http->status : STATUS_CLIENT_LEFT;
+    int status = delivered || (self->is_complete && http->streamed) ? http->status : STATUS_CLIENT_LEFT;
     if (self->why->status)
         status = self->why->status;
     double seconds = system_seconds() - http->started;
     metrics_count_request(owner->counters, self->route ? self->route->path : "other", status);
-    if (complete)
-        metrics_time_reply(owner->counters, reply_first_token_time(self->reply) - http->started, seconds);
+    if (self->is_complete)
+        metrics_time_reply(owner->counters, self->first_token_time - http->started, seconds);
     log_call(self, status, seconds);
-    reply_free(self->reply);
-    if (self->run)
-        registry_release(owner->models, self->model);
-    json_decref(self->body);
-    body_budget_return(&owner->bodies, &self->share, 0);
     free(self);
     owner->in_flight--;
+}
+
+static bool divide_memory(server *self, error *err) {
+    http_limits *limits = &self->options.limits;
+    uint64_t total = self->options.request_memory, body = MIN(limits->body_size, UINT64_C(1) << 48);
+    if (!total)
+        total = MAX(body * REQUEST_MEMORY_IN_BODIES, USUAL_REQUEST_MEMORY);
+    limits->body_memory = total / BODY_SHARE;
+    limits->wait_seconds = MIN(limits->idle_seconds, LONGEST_WAIT_SECONDS);
+    memory_budget_init(&self->memory, total - limits->body_memory, limits->wait_seconds);
+    char least[16];
+    return limits->body_memory >= 2 * body ||
+           fail_as(err, ERROR_USAGE, "--request-memory must be at least %s; raise it, or lower --max-body",
+                   format_size(2 * body * BODY_SHARE, least));
 }
 
 server *server_start(const server_options *options, error *err) {
@@ -111,12 +121,11 @@ server *server_start(const server_options *options, error *err) {
         return NULL;
     }
     self->options = *options;
-    self->bodies.limit = 2 * MIN(options->limits.body_size, UINT64_MAX / 2);
     self->started = time(NULL);
-    self->counters = metrics_create(err);
-    http_handler handler = {self, on_begin, on_answer, route_continue_stream, on_end};
+    self->counters = divide_memory(self, err) ? metrics_create(err) : NULL;
+    http_handler handler = {self, on_begin, route_answer, route_continue_stream, on_end};
     if (self->counters && listener_open(&self->socket, options->host, options->port, err))
-        self->http = http_start(self->socket.fd, &options->limits, &handler, err);
+        self->http = http_start(self->socket.fd, &self->options.limits, &handler, err);
     if (!self->http) {
         server_stop(self);
         return NULL;
@@ -156,5 +165,6 @@ void server_stop(server *self) {
     if (self->http)
         http_stop(self->http);
     metrics_destroy(self->counters);
+    memory_budget_destroy(&self->memory);
     free(self);
 }

@@ -12,7 +12,8 @@ typedef struct server_options {
     const char *host;
     int port; /* 0: any free one */
     guard access;
-    http_limits limits;
+    http_limits limits;      /* the server works out `body_memory` and `wait_seconds` */
+    uint64_t request_memory; /* for all requests together; 0: the default, which depends on the body size */
     double drain_seconds;
 } server_options;
 

@@ -4,6 +4,11 @@
 
 #include "server/fields.h"
 
+enum {
+    BYTES_FOR_AN_ID = 64, /* in the list, as JSON and in the reply */
+    COPIES_OF_A_TEXT = 4, /* decoded, as JSON, and twice in the reply */
+};
+
 bool tokens_read_ids(const json_t *ids, const char *field, const tokenizer *tok, token_list *out,
                      problem *why) {
     bool ok = json_is_array(ids);
@@ -35,8 +40,11 @@ static bool encode_text(const session *run, const json_t *body, token_list *out,
 
 json_t *tokens_encode(const session *run, const json_t *body, problem *why) {
     token_list tokens = {0};
-    json_t *ids = encode_text(run, body, &tokens, why) ? json_array() : NULL;
-    for (size_t i = 0; i < tokens.count; i++)
+    json_t *ids =
+        encode_text(run, body, &tokens, why) && charge_or_refuse(tokens.count * BYTES_FOR_AN_ID, why)
+            ? json_array()
+            : NULL;
+    for (size_t i = 0; ids && i < tokens.count; i++)
         ids = json_appended(ids, json_integer(tokens.items[i]));
     free(tokens.items);
     return json_pack("{s:o, s:I, s:i}", "tokens", ids, "count", (json_int_t)tokens.count, "max_model_len",
@@ -47,6 +55,10 @@ json_t *tokens_decode(const session *run, const json_t *body, problem *why) {
     token_list tokens = {0};
     buffer text = {0};
     bool ok = tokens_read_ids(json_member(body, "tokens"), "tokens", run->tok, &tokens, why);
+    uint64_t size = 0;
+    for (size_t i = 0; i < tokens.count; i++)
+        size += tokenizer_bytes(run->tok, tokens.items[i]).size;
+    ok = ok && charge_or_refuse(size * COPIES_OF_A_TEXT, why);
     if (ok)
         tokenizer_decode(run->tok, tokens.items, tokens.count, true, &text);
     json_t *string = ok && !text.failed ? json_text(text.data, text.size) : NULL;

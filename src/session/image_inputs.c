@@ -7,30 +7,41 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
 #include "kvcache/cache_folder.h"
 #include "model/vision/companion.h"
+#include "session/image_memo.h"
 
 enum {
-    INDEX_DIGITS = 8, /* hex, at a mark's end */
+    INDEX_DIGITS = 8,              /* hex, at a mark's end */
+    MOST_DECODED_BYTES = 64 << 20, /* that a conversation keeps before the engine asks */
 };
 
 struct vision_encoder {
     tower *tower;
     digest weights; /* zeros if no state outlives the process */
     int32_t before, piece, after;
-    pthread_mutex_t checking; /* a small file can hold a large picture, so only one is unpacked at a time */
+    image_memo memo;
 };
 
-/* An image stays undecoded until the engine asks for its embeddings. Most never need that: a chat sends them
- * again with every turn, so the prefix cache covers them. */
+/* Whoever added a picture owns its pixels until it is decoded, and from then on the engine does. */
+typedef enum picture_status {
+    PICTURE_UNDECODED,
+    PICTURE_WANTED,
+    PICTURE_DECODED,
+} picture_status;
+
 typedef struct picture {
     image_source base;
     atomic_int holders;
     tower *tower;
+    _Atomic picture_status status;
+    image resized;
     vision_job job;
+    uint64_t pixels;
     size_t size;
     uint8_t file[];
 } picture;
@@ -48,13 +59,13 @@ static bool find_tokens(vision_encoder *self, const tokenizer *tok, error *err) 
 static vision_encoder *open_file(const char *path, const model *m, const tokenizer *tok,
                                  const vision_options *options, const backend_options *where,
                                  const char *cache_dir, error *err) {
-    vision_encoder *self = malloc(sizeof *self);
+    vision_encoder *self = calloc(1, sizeof *self);
     if (!self) {
         fail_memory(err);
         return NULL;
     }
-    *self = (vision_encoder){.tower = tower_open(path, &m->shape, options, where, err),
-                             .checking = PTHREAD_MUTEX_INITIALIZER};
+    pthread_mutex_init(&self->memo.lock, NULL);
+    self->tower = tower_open(path, &m->shape, options, where, err);
     cache_folder folder;
     if (!self->tower || !find_tokens(self, tok, err) ||
         (cache_dir && !(cache_folder_open(&folder, cache_dir, 0, err) &&
@@ -96,15 +107,52 @@ void vision_encoder_close(vision_encoder *self) {
     if (!self)
         return;
     tower_close(self->tower);
-    pthread_mutex_destroy(&self->checking);
+    pthread_mutex_destroy(&self->memo.lock);
     free(self);
 }
 
+/* Also fills in the pixels and the grid of *facts. */
+static bool decode(picture *self, image_facts *facts, error *err) {
+    uint64_t mark = account_mark();
+    image whole;
+    bool ok = image_decode(&whole, self->file, self->size, err) &&
+              tower_resize(self->tower, &self->resized, &whole, err);
+    facts->pixels = (uint64_t)whole.width * (uint64_t)whole.height;
+    if (ok)
+        facts->grid = tower_grid(self->tower, whole.height, whole.width);
+    image_free(&whole);
+    account_refund_to(mark);
+    return ok;
+}
+
+bool image_source_is_undecoded(const image_source *source) {
+    return ((const picture *)source)->status != PICTURE_DECODED;
+}
+
+bool image_source_supply(image_source *source, engine *eng, error *err) {
+    picture *self = (picture *)source;
+    if (self->status != PICTURE_WANTED)
+        return true;
+    if (!decode(self, &(image_facts){0}, err))
+        return false;
+    self->status = PICTURE_DECODED;
+    engine_wake(eng);
+    return true;
+}
+
+static bool ask(image_source *base) {
+    picture_status found = PICTURE_UNDECODED;
+    atomic_compare_exchange_strong(&((picture *)base)->status, &found, PICTURE_WANTED);
+    return found == PICTURE_DECODED;
+}
+
+/* The pixels are gone if another choice of the request has already failed on this image. */
 static bool begin(picture *self, error *err) {
-    image pixels;
-    bool ok = image_decode(&pixels, self->file, self->size, err) &&
-              tower_begin(self->tower, &self->job, &pixels, err);
-    image_free(&pixels);
+    if (!self->resized.pixels)
+        return fail(err, "the image could not be encoded");
+    bool ok = tower_begin(self->tower, &self->job, &self->resized, err);
+    if (ok)
+        image_free(&self->resized);
     return ok;
 }
 
@@ -127,39 +175,72 @@ static void release(image_source *base) {
     if (atomic_fetch_sub(&self->holders, 1) > 1)
         return;
     vision_job_free(&self->job);
+    image_free(&self->resized);
     free(self);
 }
 
-static bool describe(image_span *out, vision_encoder *encoder, const void *file, size_t size, error *err) {
-    image pixels;
-    pthread_mutex_lock(&encoder->checking);
-    bool ok = image_decode(&pixels, file, size, err);
-    vision_grid grid = ok ? tower_grid(encoder->tower, pixels.height, pixels.width) : (vision_grid){0};
-    image_free(&pixels);
-    pthread_mutex_unlock(&encoder->checking);
-    if (!ok)
+/* Decodes a file unless it is remembered, and keeps the pixels while the conversation has few. */
+static bool examine(image_inputs *self, vision_encoder *encoder, picture *added, image_facts *facts,
+                    error *err) {
+    const char *salt = self->salt ? self->salt : "";
+    sha256 hash = {0};
+    sha256_add(&hash, salt, strlen(salt) + 1);
+    sha256_add(&hash, added->file, added->size);
+    if (!sha256_finish(&hash, &facts->key, err))
         return false;
-    *out = (image_span){.height = grid.height, .width = grid.width};
+    if (!image_memo_recall(&encoder->memo, facts)) {
+        error why;
+        bool ok = decode(added, facts, &why);
+        if (!ok && why.kind != ERROR_USAGE)
+            return fail_as(err, why.kind, "%s", why.message);
+        if (!ok)
+            snprintf(facts->damage, sizeof facts->damage, "%.*s", (int)sizeof facts->damage - 1, why.message);
+        image_memo_remember(&encoder->memo, facts);
+    }
+    self->pixels += added->pixels = facts->pixels;
+    if (facts->damage[0])
+        return fail_as(err, ERROR_USAGE, "%s", facts->damage);
+    size_t bytes = (size_t)added->resized.width * (size_t)added->resized.height * 3;
+    if (!bytes || self->decoded_bytes + bytes > MOST_DECODED_BYTES) {
+        image_free(&added->resized);
+        return true;
+    }
+    self->decoded_bytes += bytes;
+    added->status = PICTURE_DECODED;
+    return account_charge(bytes, err);
+}
+
+static bool describe(image_span *out, const vision_encoder *encoder, picture *added, vision_grid grid,
+                     error *err) {
+    *out = (image_span){.height = grid.height, .width = grid.width, .source = &added->base};
     int32_t settings[] = {VISION_VERSION, tower_is_on_gpu(encoder->tower), grid.height, grid.width};
     sha256 hash = {0};
     sha256_add(&hash, settings, sizeof settings);
     sha256_add(&hash, &encoder->weights, sizeof encoder->weights);
-    sha256_add(&hash, file, size);
+    sha256_add(&hash, added->file, added->size);
     return sha256_finish(&hash, &out->identity, err);
 }
 
 bool image_inputs_add(image_inputs *self, vision_encoder *encoder, const void *file, size_t size,
                       buffer *text, error *err) {
-    image_span added;
-    if (!describe(&added, encoder, file, size, err))
+    if (self->pixels >= IMAGE_INPUTS_MAX_PIXELS)
+        return fail_as(err, ERROR_USAGE,
+                       "the images before it reach the limit of %d pixels in all; scale them down",
+                       IMAGE_INPUTS_MAX_PIXELS);
+    if (!account_charge(sizeof(picture) + size, err))
         return false;
     picture *kept = array_reserve(&self->images, self->images.count + 1) ? malloc(sizeof *kept + size) : NULL;
     if (!kept)
         return fail_memory(err);
-    *kept =
-        (picture){.base = {advance, retain, release}, .holders = 1, .tower = encoder->tower, .size = size};
+    *kept = (picture){
+        .base = {ask, advance, retain, release}, .holders = 1, .tower = encoder->tower, .size = size};
     memcpy(kept->file, file, size);
-    added.source = &kept->base;
+    image_facts facts = {0};
+    image_span added;
+    if (!examine(self, encoder, kept, &facts, err) || !describe(&added, encoder, kept, facts.grid, err)) {
+        release(&kept->base);
+        return false;
+    }
     if (!self->encoder)
         snprintf(self->mark, sizeof self->mark, "image%016" PRIx64 "%016" PRIx64, system_random(),
                  system_random());
@@ -175,6 +256,7 @@ void image_inputs_truncate(image_inputs *self, size_t count) {
     while (self->images.count > count) {
         const image_span *last = &self->images.items[--self->images.count];
         self->tokens -= (size_t)last->height * last->width;
+        self->pixels -= ((const picture *)last->source)->pixels;
         release(last->source);
     }
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "chat/chat_template.h"
-#include "engine/request.h"
+#include "engine/engine.h"
 #include "model/vision/tower.h"
 
 /* The vision tower and projector of a model. Any number of threads may use one at once. */
@@ -17,12 +17,19 @@ bool vision_encoder_open(vision_encoder **out, error *why_not, const model *m, c
 /* After the engine that was given its images. NULL is fine. */
 void vision_encoder_close(vision_encoder *self);
 
+enum {
+    IMAGE_INPUTS_MAX_PIXELS = 1 << 30, /* no further image is decoded once a conversation's have this many */
+};
+
 /* A zeroed one is empty. */
 typedef struct image_inputs {
     char mark[40]; /* what each mark starts with */
     ARRAY(image_span) images;
     ARRAY(image_span) spans; /* for engine_request: those of the last prompt that was encoded */
     size_t tokens;           /* of all the images */
+    uint64_t pixels;         /* likewise, with those that turned out to be damaged */
+    size_t decoded_bytes;    /* of the pixels that were kept for the engine */
+    const char *salt; /* or NULL. Only conversations with the same one spare each other the decoding. */
     const vision_encoder *encoder;
 } image_inputs;
 
@@ -33,6 +40,13 @@ bool image_inputs_add(image_inputs *self, vision_encoder *encoder, const void *f
 void image_inputs_truncate(image_inputs *self, size_t count);
 /* Generations that were given its images keep them. */
 void image_inputs_free(image_inputs *self);
+
+/* Images are decoded on the thread of their request, never on the engine's. One that was seen before stays a
+ * file unless the engine asks for it, since its state is mostly in the prefix cache. These two are for
+ * whoever reads the replies, and take the source of one of `spans`. */
+bool image_source_is_undecoded(const image_source *source);
+/* Decodes the image if the engine has asked for it, and wakes the engine. */
+bool image_source_supply(image_source *source, engine *eng, error *err);
 
 /* Appends a rendered prompt's tokens, with those of an image for each mark, and sets `spans`. `self` may be
  * NULL. */

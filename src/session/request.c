@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/system.h"
 #include "base/util.h"
 #include "chat/history.h"
@@ -82,10 +83,12 @@ static bool encode_conversation(const session *run, const session_request *reque
     input.bos_token = token_text(run->tok, tokenizer_bos(run->tok));
     input.eos_token = token_text(run->tok, tokenizer_eos(run->tok));
     chat_prompt prompt = {0};
+    uint64_t mark = account_mark();
     bool ok = check_messages(input.messages, err) &&
               reply_render_prompt(run->format, run->chat, &input, &request->wanted, &prompt, setting, err) &&
               image_inputs_encode(request->images, run->tok, &prompt, out, err);
     chat_prompt_free(&prompt);
+    account_refund_to(mark);
     return ok;
 }
 

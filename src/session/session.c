@@ -123,6 +123,26 @@ session *session_open(const char *gguf_path, const session_options *options, err
     return run;
 }
 
+static bool check_generator(session *run, const session_options *options, error *err) {
+    const backend_options where = {.device = DEVICE_CPU};
+    return draft_open(run, options, err) &&
+           (!options->vision.path || vision_encoder_open(&run->vision_encoder, &run->no_images, run->model,
+                                                         run->tok, &options->vision, &where, NULL, err));
+}
+
+bool session_check(model *m, const session_options *options, error *err) {
+    session *run = calloc(1, sizeof *run);
+    if (!run)
+        return fail_memory(err);
+    run->model = m;
+    bool ok = load_tokenizer(run, err) &&
+              model_build(m, &(program_options){.end = m->end, .headless = m->shape.pooling}, err) &&
+              (m->shape.pooling ? model_pooler(m, &(pooler){0}, err) : check_generator(run, options, err));
+    run->model = NULL;
+    session_close(run);
+    return ok;
+}
+
 void session_close(session *run) {
     if (!run)
         return;

@@ -56,6 +56,8 @@ typedef struct session {
 } session;
 
 session *session_open(const char *gguf_path, const session_options *options, error *err);
+/* Fails for whatever session_open() would refuse in these files and options, but loads no weights. */
+bool session_check(model *m, const session_options *options, error *err);
 /* After every submission is freed. NULL is fine. */
 void session_close(session *run);
 

@@ -2,10 +2,39 @@
 
 #include <stdlib.h>
 
+#include "base/account.h"
 #include "base/report.h"
+#include "base/system.h"
 #include "base/util.h"
+#include "grammar/grammar.h"
 
 #define INTERRUPT_POLL_SECONDS 0.05
+#define IMAGE_POLL_SECONDS 0.01
+
+enum {
+    SEQUENCE_BYTES = 48 << 10, /* its queue of events, mostly */
+};
+
+/* What the engine keeps for each choice. */
+static uint64_t sequence_bytes_of(const engine_request *work) {
+    uint64_t bytes =
+        SEQUENCE_BYTES + work->prompt_size * sizeof(int32_t) + work->sampling.bias_count * sizeof(token_bias);
+    for (size_t i = 0; i < MIN(work->stop_count, REQUEST_MAX_STOPS); i++)
+        bytes += work->stops[i].size;
+    return bytes;
+}
+
+static bool retain_undecoded(submission *self, const engine_request *work) {
+    for (size_t i = 0; i < work->image_count; i++) {
+        image_source *source = work->images[i].source;
+        if (!image_source_is_undecoded(source))
+            continue;
+        if (!array_push(&self->undecoded, source))
+            return false;
+        source->retain(source);
+    }
+    return true;
+}
 
 static bool enqueue_choices(const session *run, const session_request *request, submission *into,
                             error *err) {
@@ -18,6 +47,14 @@ static bool enqueue_choices(const session *run, const session_request *request, 
     work.plan = into->plan;
     work.images = request->images ? request->images->spans.items : NULL;
     work.image_count = request->images ? request->images->spans.count : 0;
+    if (!into->group)
+        into->group = system_random() | 1;
+    work.group = into->group;
+    into->engine = run->engine;
+    if (!account_charge(sequence_bytes_of(&work) * (uint64_t)request->choices, err))
+        return false;
+    if (!retain_undecoded(into, &work))
+        return fail_memory(err);
     for (int i = 0; i < request->choices; i++) {
         /* The first choice keeps the seed. Adding i would repeat the reply of a request with seed + i. */
         work.sampling.seed = request->settings.sampling.seed ^ mix64((uint64_t)i);
@@ -32,6 +69,14 @@ static bool enqueue_choices(const session *run, const session_request *request, 
     return true;
 }
 
+static bool create_plan(const session *run, const session_request *request, reply_setting setting,
+                        submission *into, error *err) {
+    uint64_t mark = account_mark();
+    into->plan = reply_plan_create(run->format, &request->wanted, setting, err);
+    account_refund_to(mark);
+    return into->plan && account_charge(grammar_bytes(into->plan->rules), err);
+}
+
 bool session_submit(const session *run, const session_request *request, submission *into, error *err) {
     reply_setting setting;
     into->is_chat = request->chat.messages != NULL;
@@ -43,9 +88,7 @@ bool session_submit(const session *run, const session_request *request, submissi
     if (!engine_check_length(run->engine, into->prompt.count, request->settings.max_tokens, err))
         return false;
     into->step = SUBMIT_COMPILING_GRAMMAR;
-    if (!into->plan)
-        into->plan = reply_plan_create(run->format, &request->wanted, setting, err);
-    if (!into->plan)
+    if (!into->plan && !create_plan(run, request, setting, into, err))
         return false;
     into->step = SUBMIT_QUEUEING;
     return enqueue_choices(run, request, into, err);
@@ -120,9 +163,35 @@ static int next_event(submission *self, double timeout, engine_event *out) {
     return generation_read_any(self->generations.items, (int)self->generations.count, timeout, out);
 }
 
+static bool supply_images(submission *self, error *err) {
+    for (size_t i = 0; i < self->undecoded.count; i++)
+        if (!image_source_supply(self->undecoded.items[i], self->engine, err))
+            return false;
+    return true;
+}
+
+/* The engine can't wake a reader for an image, so while it may want one, the wait is cut into slices. */
+static bool wait_for_event(submission *self, double timeout, session_event *out, error *err) {
+    do {
+        double slice = self->undecoded.count ? MIN(timeout, IMAGE_POLL_SECONDS) : timeout;
+        if (!supply_images(self, err))
+            return false;
+        out->index = next_event(self, slice, &out->raw);
+        timeout -= slice;
+    } while (out->index < 0 && timeout > 0);
+    return true;
+}
+
+static bool charge_grammar(session_reply *reply, size_t bytes, error *err) {
+    size_t growth = bytes - MIN(bytes, reply->grammar_bytes);
+    reply->grammar_bytes += growth;
+    return account_charge(growth, err);
+}
+
 bool session_read(submission *self, double timeout, session_event *out, error *err) {
     self->growth.count = 0;
-    out->index = next_event(self, timeout, &out->raw);
+    if (!wait_for_event(self, timeout, out, err))
+        return false;
     if (out->index < 0)
         return true;
     session_reply *reply = &self->replies.items[out->index];
@@ -130,6 +199,8 @@ bool session_read(submission *self, double timeout, session_event *out, error *e
         reply->counts = out->raw.counts;
         return fail_as(err, out->raw.failure_kind, "%s", out->raw.failure);
     }
+    if (!charge_grammar(reply, out->raw.grammar_bytes, err))
+        return false;
     if (!take_event(self, reply, &out->raw))
         return fail_memory(err);
     out->reply = reply;
@@ -162,6 +233,9 @@ void submission_free(submission *self) {
     session_cancel(self);
     for (size_t i = 0; i < self->replies.count; i++)
         reply_parser_free(&self->replies.items[i].parser);
+    for (size_t i = 0; i < self->undecoded.count; i++)
+        self->undecoded.items[i]->release(self->undecoded.items[i]);
+    free(self->undecoded.items);
     reply_plan_release(self->plan);
     free(self->replies.items);
     free(self->generations.items);

@@ -22,6 +22,7 @@ typedef struct session_reply {
     int reasoning_tokens;
     double first_seconds, last_seconds;    /* from the submission to its first token and latest event; or 0 */
     size_t reported_parts, reported_bytes; /* the parts that have ended, and the bytes of the next */
+    size_t grammar_bytes;                  /* the most so far, which is on the current account */
     bool part_begun;
 } session_reply;
 
@@ -60,6 +61,9 @@ typedef struct submission {
     reply_plan *plan;
     bool is_chat;
     growth_list growth;
+    uint64_t group; /* the engine shares its slots between submissions */
+    engine *engine;
+    ARRAY(image_source *) undecoded; /* retained: the images that the engine may yet ask for */
 } submission;
 
 /* Adds a request's choices to the replies. A submission takes one conversation, or any number of raw prompts
@@ -67,6 +71,7 @@ typedef struct submission {
 bool session_submit(const session *run, const session_request *request, submission *into, error *err);
 
 /* Waits up to `timeout` seconds for the next event of any reply. Each reply's last has the kind EVENT_END.
+ * An image that the engine needs is decoded here, however long that takes.
  * Fails if a reply does; the submission is then good only for submission_free(). */
 bool session_read(submission *self, double timeout, session_event *out, error *err);
 

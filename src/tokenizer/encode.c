@@ -2,11 +2,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "tokenizer/algorithm.h"
 #include "tokenizer/unicode.h"
 
 enum {
-    TEXT_LIMIT = 1 << 30, /* so that offsets fit in 32 bits even after normalizing */
+    SCRATCH_PER_BYTE = 48, /* for a text that is one long word, which is the worst */
+    TEXT_LIMIT = 1 << 30,  /* so that offsets fit in 32 bits even after normalizing */
 };
 
 typedef void stretch_encoder(encoder *enc, meta_string text, bool first);
@@ -58,6 +60,9 @@ bool tokenizer_encode(const tokenizer *tok, const char *text, size_t size, encod
                       token_list *out, error *err) {
     if (size > TEXT_LIMIT)
         return fail_as(err, ERROR_USAGE, "the text has more than %d bytes; tokenize it in parts", TEXT_LIMIT);
+    uint64_t mark = account_mark();
+    if (!account_charge((uint64_t)size * SCRATCH_PER_BYTE, err))
+        return false;
     encoder enc = {.tok = tok, .out = out};
     size_t start = out->count;
     bool add_bos = options.add_special && tok->add_bos;
@@ -74,6 +79,7 @@ bool tokenizer_encode(const tokenizer *tok, const char *text, size_t size, encod
     buffer_free(&enc.scratch);
     free(enc.symbols.items);
     free(enc.tournament.items);
+    account_refund_to(mark);
     if (failed)
         out->count = start;
     return !failed || fail_memory(err);

@@ -4,6 +4,7 @@ INGOT_SERVE_ARGS holds extra flags for every server, such as `--device cuda --ex
 """
 
 import http.client
+import importlib
 import json
 import os
 import random
@@ -25,10 +26,13 @@ HELLO = [{"role": "user", "content": "Hello there"}]
 CONTEXT = 131072  # long enough that no device fills it while a test watches
 ENDLESS = {"prompt": "x", "max_tokens": CONTEXT, "ignore_eos": True}
 PATIENCE = 120  # seconds; only a broken server makes a test wait this long
+VISION_MODEL = ROOT / "tests/fixtures/tiny-q8_0.gguf"
+
+sys.path.insert(0, str(ROOT / "bench"))
+heavy_clients = importlib.import_module("heavy_clients")
 
 
 def make_chat_folder(path):
-    sys.path.insert(0, str(ROOT / "bench"))
     from make_model import make_model
 
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 320}
@@ -153,6 +157,14 @@ class Server:
     @property
     def log(self):
         return self.log_path.read_text(errors="replace")
+
+    def memory(self, name):
+        """VmRSS or VmHWM, in bytes."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{name}:\s*(\d+)", status)[1]) * 1024
+
+    def reset_peak(self):
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
 
     def connect(self, receive_buffer=None):
         sock = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)

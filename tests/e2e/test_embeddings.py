@@ -149,6 +149,13 @@ def test_a_family_matches_transformers(server, models, name):
     assert np.abs(embed(server, f"{name}-off", inputs) - expected).max() > 10 * TOLERANCE
 
 
+def test_one_context_for_several_models_is_clamped_for_each(root, models, chat_model):
+    with Server(chat_model, root / "bert.gguf", "-c", 65536) as server:
+        assert embed(server, "bert", TEXTS[:1]).any()
+        lengths = [model["max_model_len"] for model in server.get("/v1/models").json["data"]]
+        assert lengths == [65536, models["bert"].config.max_position_embeddings]
+
+
 def test_a_cross_encoder_matches_transformers(server, models, root):
     from transformers import BertTokenizer
 

@@ -1,5 +1,6 @@
 """Constraints, tool calls, reasoning and the agents' APIs, on a tiny random model."""
 
+import contextlib
 import json
 import re
 import socket
@@ -478,9 +479,11 @@ def test_hints_and_anthropics_list_of_models(server, validate):
 def test_a_silent_responses_stream_gets_events(chat_model):
     with (
         Server(chat_model, "--parallel", 1, "-t", 1) as running,
-        running.begin(COMPLETIONS, ENDLESS | {"n": 8}) as busy,
+        contextlib.ExitStack() as busy,
     ):
-        running.wait_for("sequences_running", 1)
+        for _ in range(8):
+            busy.enter_context(running.begin(COMPLETIONS, ENDLESS))
+        running.wait_for("sequences_waiting", 7)
         with running.begin(RESPONSES, {"input": "Hi", "stream": True, "max_output_tokens": 1}) as waiting:
             wait_until(lambda: b"response.in_progress" in waiting.recv(1 << 16, socket.MSG_PEEK), "an event")
             assert running.metric("sequences_waiting") == 8

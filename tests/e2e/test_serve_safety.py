@@ -146,22 +146,23 @@ def test_other_limits_on_a_request(server):
     assert server.post(COMPLETIONS, scores).refusal(400)["param"] == "echo"
 
 
-def test_large_bodies_wait_only_while_others_hold_much_memory(server):
-    large = {"prompt": "a", "ignored": "x" * 1_900_000}
-    with server.begin(COMPLETIONS, large | ENDLESS), server.begin(COMPLETIONS, large | ENDLESS):
-        server.wait_for("sequences_running", 2)
-        assert server.post("/tokenize", large).status == 200
-    server.wait_until_idle()
+def test_large_bodies_wait_only_while_others_hold_much_memory_and_not_for_ever(chat_model):
+    flags = ["--pool-tokens", CONTEXT, "--max-body", "2M", "--request-memory", "200M", "--idle-timeout", 2]
+    large, many_values = {"prompt": "a", "ignored": "x" * 1_900_000}, {**ENDLESS, "ignored": [{}] * 300_000}
+    with Server(chat_model, *flags) as server:
+        with server.begin(COMPLETIONS, large | ENDLESS), server.begin(COMPLETIONS, large | ENDLESS):
+            server.wait_for("sequences_running", 2)
+            assert server.post("/tokenize", many_values).status == 200
+        server.wait_until_idle()
 
-    many_values = {**ENDLESS, "ignored": [{}] * 300_000}
-    with server.begin(COMPLETIONS, many_values), server.begin(COMPLETIONS, many_values) as second:
-        server.wait_for("sequences_running", 2)
-        with server.begin("/tokenize", large) as waiting:
-            assert server.post("/tokenize", SHORT).status == 200
-            assert not select.select([waiting], [], [], 0.5)[0]
-            second.close()
-            assert Reply.read(waiting).status == 200
-    server.wait_until_idle()
+        with server.begin(COMPLETIONS, many_values), server.begin(COMPLETIONS, many_values) as second:
+            server.wait_for("sequences_running", 2)
+            assert server.post("/tokenize", many_values).refusal(503)["code"] == "server_busy"
+            with server.begin("/tokenize", many_values) as waiting:
+                assert server.post("/tokenize", SHORT).status == 200
+                assert not select.select([waiting], [], [], 0.3)[0]
+                second.close()
+                assert Reply.read(waiting).status == 200
 
 
 def test_the_memory_of_a_large_body_goes_back_to_the_system(chat_model):
@@ -217,8 +218,9 @@ def test_a_long_prompt_does_not_hold_up_others(server):
 
 
 def test_connections_past_the_limit_are_a_503(chat_model):
-    with Server(chat_model, "-c", 256, "--max-connections", 3) as server:
-        with server.connect(), server.connect(), server.connect():
+    with Server(chat_model, "--pool-tokens", CONTEXT, "--max-connections", 2) as server:
+        with server.begin(COMPLETIONS, ENDLESS), server.begin(COMPLETIONS, ENDLESS):
+            server.wait_for("sequences_running", 2)
             assert server.post(COMPLETIONS, SHORT).refusal(503)["code"] == "too_many_connections"
         wait_until(lambda: server.post(COMPLETIONS, SHORT).status == 200, "a free connection")
 

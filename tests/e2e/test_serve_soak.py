@@ -1,10 +1,11 @@
-"""64 clients at once, well and badly behaved. INGOT_SOAK_REQUESTS=5000 runs the full form."""
+"""Many clients at once: good, bad and heavy ones. INGOT_SOAK_REQUESTS=5000 runs the full form."""
 
 import contextlib
 import json
 import os
 import random
 import re
+import shutil
 import socket
 import struct
 import time
@@ -12,11 +13,24 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from serving import CHAT, COMPLETIONS, Reply, Server, answers, random_tokens, streamed_answers
-from support import INGOT
+from serving import (
+    CHAT,
+    COMPLETIONS,
+    VISION_MODEL,
+    Reply,
+    Server,
+    answers,
+    heavy_clients,
+    random_tokens,
+    streamed_answers,
+)
+from support import INGOT, ingot
 
 CLIENTS, ROUNDS = 64, 5
 REQUESTS = int(os.environ.get("INGOT_SOAK_REQUESTS", 400))
+SANITIZED = re.search(
+    rb"__[at]san_init", INGOT.read_bytes()
+)  # they hold on to freed memory, and map far more
 
 
 def text_request(seed):
@@ -119,5 +133,53 @@ def test_soak(chat_model, tmp_path):
         last - early for early, last in zip(footprints[1], footprints[-1], strict=True)
     )
     assert threads <= 3 and files <= 3  # the last connections may still be closing
-    if not re.search(rb"__[at]san_init", INGOT.read_bytes()):  # sanitizers hold on to freed memory
+    if not SANITIZED:
         assert resident < 8 << 20
+
+
+def make_embedder(chat_folder, path):
+    shutil.copytree(chat_folder, path)
+    kinds = {"": "Transformer", "pooling": "Pooling"}
+    modules = [{"path": at, "type": f"sentence_transformers.models.{kind}"} for at, kind in kinds.items()]
+    (path / "modules.json").write_text(json.dumps(modules))
+    (path / "pooling").mkdir()
+    (path / "pooling/config.json").write_text('{"pooling_mode": "mean"}')
+    ingot("convert", path, "-q", "q8_0", "-o", path.with_suffix(".gguf"))
+    return path.with_suffix(".gguf")
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs /proc to watch memory")
+def test_soak_beside_heavy_clients_within_the_bound_on_memory(chat_folder, tmp_path):
+    """The bound is that of docs/limits.md. The cap adds the threads' stacks, which it counts though they are
+    hardly touched."""
+    connections, request_memory = 64, 96_000_000
+    models = [VISION_MODEL, make_embedder(chat_folder, tmp_path / "embedder"), "-a", "chat", "-a", "embedder"]
+    flags = ["-c", 512, "--pool-tokens", 8192, "--image-max-tokens", 64, "--max-body", "1M"]
+    flags += ["--max-connections", connections, "--request-memory", request_memory]
+    for_requests = request_memory + (connections + 64) * 1_000_000
+    cap = [] if SANITIZED else ["prlimit", f"--data={100_000_000 + for_requests + (connections + 8 << 23)}"]
+    sizes = {"body_size": 1_000_000, "bodies": 20, "connections": 80, "grammar_size": 100_000}
+    sizes |= {"logprob_tokens": 8, "image_side": 1024 if SANITIZED else 3000, "images": 100, "seconds": 0.2}
+    with Server(*models, *flags, launcher=cap) as server, ThreadPoolExecutor(17) as pool:
+        texts = [answers(server.complete(**text_request(seed))) for seed in range(24)]
+        chats = [server.chat(**chat_request(seed))["choices"] for seed in range(8)]
+        server.call("/v1/embeddings", input="load it")
+        clients, heavy = Clients(server, texts, chats), heavy_clients.HeavyClients(server.port, **sizes)
+        at_rest, replies, resident = server.memory("VmRSS"), {}, []
+        for _ in range(2 if SANITIZED else max(3, REQUESTS // 500)):
+            for index, kind in enumerate(heavy.kinds()):
+                load = pool.submit(kind)
+                list(pool.map(clients.run, range(16 * index, 16 * (index + 1))))
+                if load.result():
+                    choices = json.loads(load.result())["choices"]
+                    assert replies.setdefault(kind.__name__, choices) == choices
+            server.wait_for("request_memory_bytes", 0)
+            server.wait_for("connections", 1)
+            server.wait_until_idle()
+            resident.append(server.memory("VmRSS"))
+        assert server.metric("requests_total", 'status="5') == 0
+        peak = server.memory("VmHWM")
+    print("resident bytes at rest:", at_rest, "at the peak:", peak, "after each round:", resident)
+    if not SANITIZED:
+        assert peak < at_rest + for_requests
+        assert resident[-1] - resident[1] < 8 << 20

@@ -74,11 +74,14 @@ static void try_tower(const char *path) {
                                        &small_backend, &failure);
     if (!explained(vision_encoder))
         return;
-    image picture = {13, 7, (uint8_t[13 * 7 * 3]){1, 2, 3}};
+    image picture = {13, 7, (uint8_t[13 * 7 * 3]){1, 2, 3}}, resized = {0};
     vision_job job = {0};
-    for (bool ok = tower_begin(vision_encoder, &job, &picture, &failure); explained(ok) && !job.done;)
+    for (bool ok = tower_resize(vision_encoder, &resized, &picture, &failure) &&
+                   tower_begin(vision_encoder, &job, &resized, &failure);
+         explained(ok) && !job.done;)
         ok = tower_advance(vision_encoder, &job, &failure);
     vision_job_free(&job);
+    image_free(&resized);
     tower_close(vision_encoder);
 }
 

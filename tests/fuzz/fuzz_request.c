@@ -136,7 +136,7 @@ static bool never(void *context) {
 static void pool(bool (*answer)(const pooled_call *call), const session *run, const json_t *body) {
     problem why = {0};
     buffer out = {0};
-    if (answer(&(pooled_call){run, "tiny", body, {.is_cancelled = never}, &out, &why}))
+    if (answer(&(pooled_call){run, "tiny", body, {.is_cancelled = never}, &out, &why, NULL}))
         check_json(&out);
     else
         check_refusal(&why, NULL);

@@ -27,8 +27,10 @@ static bool write_vectors(const image *picture, char **words, error *err) {
     model *m = model_open(words[1], err);
     tower *t = m ? tower_open(words[2], &m->shape, &(vision_options){0}, &where, err) : NULL;
     vision_job job = {0};
+    image resized = {0};
     bool ok = t && (tower_is_on_gpu(t) == (words[3] != NULL) || fail(err, "the tower is not on the GPU")) &&
-              tower_begin(t, &job, picture, err);
+              tower_resize(t, &resized, picture, err) && tower_begin(t, &job, &resized, err);
+    image_free(&resized);
     while (ok && !job.done)
         ok = tower_advance(t, &job, err);
     if (ok) {

@@ -143,7 +143,7 @@ static void release_image(image_source *self) {
 }
 
 image_span fake_image_at(fake_image *image, uint8_t seed, int start, int height, int width) {
-    *image = (fake_image){.source = {advance_image, retain_image, release_image}};
+    *image = (fake_image){.source = {NULL, advance_image, retain_image, release_image}};
     require(height * width <= (int)COUNT_OF(image->rows));
     size_t first = seed * COUNT_OF(image->rows);
     for (size_t i = 0; i < COUNT_OF(image->rows); i++)

@@ -77,6 +77,36 @@ static void a_reader_that_stalls_pauses_only_itself_and_gives_up_its_pages(void 
     }
 }
 
+/* The group takes every slot, or every page, and its replies are far from their end. */
+static void a_group_makes_room_for_another_request_at_once(void **state) {
+    (void)state;
+    const fake_setup scarce[] = {{.options.max_running = 4}, {.pages = 9}};
+    for (size_t i = 0; i < COUNT_OF(scarce); i++) {
+        fake_engine *fake = fake_open(scarce[i]);
+        engine_request choices[8], small = fake_request(fake_prompt(99, 5), 5, 1);
+        generation *gens[COUNT_OF(choices)], *blocker = fake_block(fake);
+        for (size_t k = 0; k < COUNT_OF(choices); k++) {
+            choices[k] = fake_request(fake_prompt(k, 3), 3, 100);
+            choices[k].group = 7;
+            gens[k] = fake_submit(fake, &choices[k]);
+        }
+        fake_run_until(fake, 10);
+        generation *gen = fake_submit(fake, &small);
+        fake_run_until(fake, 12);
+        assert_true(engine_get_stats(fake->engine).preemptions > 0);
+        engine_event event;
+        assert_true(generation_read(gen, 0, &event));
+        fake_run_on(fake);
+        generation_release(gen);
+        generation_release(blocker);
+        for (size_t k = 0; k < COUNT_OF(choices); k++) {
+            transcript got = fake_finish(gens[k]);
+            assert_correct(fake, &choices[k], &got);
+        }
+        fake_close(fake);
+    }
+}
+
 static void a_pipeline_is_kept_full_with_even_batches(void **state) {
     (void)state;
     engine_request requests[8];
@@ -281,6 +311,7 @@ static void start_client(fake_engine *fake, client *c, uint64_t *random) {
     c->request.sampling.frequency_penalty = random_next(random) % 8 ? 0 : 0.5f;
     c->request.logprobs = random_next(random) % 4 == 0;
     c->request.prompt_logprobs = random_next(random) % 8 == 0;
+    c->request.group = random_next(random) % 3;
     c->request.salt = random_next(random) % 4 ? NULL : "tenant";
     if (size >= 110 && !c->request.prompt_logprobs && random_next(random) % 3 == 0)
         add_picture(c, (int)(random_next(random) % COUNT_OF(pictures)));
@@ -348,6 +379,7 @@ int main(void) {
         cmocka_unit_test(equal_prompts_in_flight_are_computed_once),
         cmocka_unit_test(a_long_prompt_holds_up_neither_streams_nor_short_prompts),
         cmocka_unit_test(a_reader_that_stalls_pauses_only_itself_and_gives_up_its_pages),
+        cmocka_unit_test(a_group_makes_room_for_another_request_at_once),
         cmocka_unit_test(a_pipeline_is_kept_full_with_even_batches),
         cmocka_unit_test(a_failure_with_batches_in_flight_ends_their_requests),
         cmocka_unit_test(prompt_logprobs_and_no_reply),

@@ -1,10 +1,11 @@
-/* arena.h and buffer.h. */
+/* arena.h, buffer.h and account.h. */
 #include "support.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/arena.h"
 #include "base/buffer.h"
 #include "base/util.h"
@@ -104,6 +105,48 @@ static void an_array_grows_and_survives_a_refusal(void **state) {
     free(list.items);
 }
 
+static bool never(void *context) {
+    (void)context;
+    return false;
+}
+
+static void large_accounts_leave_room_for_small_ones(void **state) {
+    (void)state;
+    memory_budget budget;
+    memory_budget_init(&budget, 128 << 20, 0);
+    account first = {.budget = &budget, .cancel.is_cancelled = never}, second = first, third = first,
+            huge = first;
+    assert_true(account_charge_to(&first, 112 << 20, NULL));
+    assert_false(account_charge_to(&second, 2 << 20, NULL) || account_charge_to(&huge, UINT64_MAX, NULL));
+    assert_true(second.status == ACCOUNT_BUSY && huge.status == ACCOUNT_TOO_LARGE);
+    assert_true(account_charge_to(&third, 1 << 20, NULL));
+    account_settle(&first, 0);
+    account_settle(&third, 0);
+    assert_int_equal(memory_budget_held(&budget), 0);
+    assert_false(account_charge_to(&second, 1, NULL)); /* a refusal stands */
+    memory_budget_destroy(&budget);
+}
+
+/* Runs while the other account waits for what this one holds. */
+static bool grow_and_give_up(void *context) {
+    account *self = context;
+    account_charge_to(self, 40 << 20, NULL);
+    account_settle(self, 0);
+    return false;
+}
+
+static void accounts_never_wait_for_each_other(void **state) {
+    (void)state;
+    memory_budget budget;
+    memory_budget_init(&budget, 128 << 20, 1e6);
+    account other = {.budget = &budget, .cancel.is_cancelled = never};
+    account waiter = {.budget = &budget, .cancel = {grow_and_give_up, &other}};
+    assert_true(account_charge_to(&other, 50 << 20, NULL) && account_charge_to(&waiter, 50 << 20, NULL));
+    assert_true(account_charge_to(&waiter, 40 << 20, NULL));
+    assert_int_equal(other.status, ACCOUNT_BUSY);
+    memory_budget_destroy(&budget);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(allocations_are_zeroed_aligned_and_apart),
@@ -111,6 +154,8 @@ int main(void) {
         cmocka_unit_test(a_buffer_follows_a_plain_array),
         cmocka_unit_test(a_failed_buffer_keeps_its_text_and_stays_failed),
         cmocka_unit_test(an_array_grows_and_survives_a_refusal),
+        cmocka_unit_test(large_accounts_leave_room_for_small_ones),
+        cmocka_unit_test(accounts_never_wait_for_each_other),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -119,6 +119,11 @@ vision_grid tower_grid(const tower *self, int height, int width) {
     return patches_fit(height, width, token_side(self), self->limits);
 }
 
+bool tower_resize(const tower *self, image *out, const image *picture, error *err) {
+    vision_grid grid = tower_grid(self, picture->height, picture->width);
+    return image_resize(out, picture, grid.width * token_side(self), grid.height * token_side(self), err);
+}
+
 static bool load(tower *self, error *err) {
     int count = CEIL_DIV(self->options.context, PAGE_TOKENS);
     if (!self->pages)
@@ -194,9 +199,9 @@ uint64_t tower_bytes(const model *text, const vision_options *options) {
     return bytes;
 }
 
-bool tower_begin(tower *self, vision_job *job, const image *picture, error *err) {
+bool tower_begin(tower *self, vision_job *job, const image *resized, error *err) {
     const vision_shape *s = &self->shape;
-    vision_grid grid = tower_grid(self, picture->height, picture->width);
+    vision_grid grid = {resized->height / token_side(self), resized->width / token_side(self)};
     size_t patches = patches_count(grid);
     *job = (vision_job){.grid = grid,
                         .rows = calloc((size_t)grid.height * grid.width, token_values(self) * sizeof(float)),
@@ -205,13 +210,10 @@ bool tower_begin(tower *self, vision_job *job, const image *picture, error *err)
                         .mrope_positions = calloc(patches, ROPE_AXES * sizeof(int32_t))};
     if (!job->rows || !job->residual || !job->normed || !job->mrope_positions)
         return fail_memory(err);
-    image resized;
-    if (!(self->device || load(self, err)) ||
-        !image_resize(&resized, picture, grid.width * token_side(self), grid.height * token_side(self), err))
+    if (!self->device && !load(self, err))
         return false;
     patches_place(job->mrope_positions, grid);
-    patches_cut(job->normed, &resized, job->mrope_positions, s);
-    image_free(&resized);
+    patches_cut(job->normed, resized, job->mrope_positions, s);
     if (!run_on_patches(self, job, job->normed, TOWER_PATCH_OP, 1, err))
         return false;
     patches_add_positions(job->residual, grid, job->mrope_positions, self->pieces.positions, s);

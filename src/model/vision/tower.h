@@ -38,6 +38,9 @@ bool tower_is_on_gpu(const tower *self);
 /* The tokens that a picture of this many pixels becomes. */
 vision_grid tower_grid(const tower *self, int height, int width);
 
+/* Scales a picture to those tokens. Any thread may call this. */
+bool tower_resize(const tower *self, image *out, const image *picture, error *err);
+
 /* One picture on its way through the tower. */
 typedef struct vision_job {
     vision_grid grid;
@@ -51,7 +54,7 @@ typedef struct vision_job {
 
 /* One thread at a time may call these two, but it may switch between jobs. Free the job whatever they return.
  */
-bool tower_begin(tower *self, vision_job *job, const image *picture, error *err);
+bool tower_begin(tower *self, vision_job *job, const image *resized, error *err);
 /* Does a slice of the work, so that the caller can attend to other things in between. */
 bool tower_advance(tower *self, vision_job *job, error *err);
 void vision_job_free(vision_job *job);
