@@ -4,7 +4,7 @@
 #include "format/tensor.h"
 
 enum {
-    MENU_MAX_OFFERS = 16,
+    MENU_MAX_OFFERS = 18,
 };
 
 typedef struct offer {

@@ -102,7 +102,11 @@ typedef struct gptq_job {
 } gptq_job;
 
 static const gptq_cholesky *factor_for(hessian *H, tensor_type type, pool *workers, error *err) {
-    return hessian_cholesky(H, quant_grid(type)->group, workers, err);
+    const code_grid *grid = quant_grid(type);
+    column_order order = grid->points.levels ? UNSORTED_GROUPS_OF_32
+                         : grid->group == 16 ? GROUPS_OF_16
+                                             : GROUPS_OF_32;
+    return hessian_cholesky(H, order, workers, err);
 }
 
 static void run_task(void *context, size_t task, int worker) {

@@ -103,13 +103,15 @@ static int compare_ranks(const void *a, const void *b) {
 
 /* Act-order: the columns with the largest diagonal are quantized first, while the most are left to make up
  * for their errors. */
-static void rank_columns(const hessian *H, size_t group, ranked_column *ranks, uint32_t *out) {
+static void rank_columns(const hessian *H, column_order order, ranked_column *ranks, uint32_t *out) {
+    size_t group = order == GROUPS_OF_16 ? 16 : 32;
     for (size_t first = 0; first < H->columns; first += group) {
         float sum = 0;
         for (size_t j = first; j < first + group; j++)
             sum += *diagonal(H, j);
         for (size_t j = first; j < first + group; j++)
-            ranks[j] = (ranked_column){sum, *diagonal(H, j), (uint32_t)(first / group), (uint32_t)j};
+            ranks[j] = (ranked_column){sum, order == UNSORTED_GROUPS_OF_32 ? 0 : *diagonal(H, j),
+                                       (uint32_t)(first / group), (uint32_t)j};
     }
     qsort(ranks, H->columns, sizeof *ranks, compare_ranks);
     for (size_t j = 0; j < H->columns; j++)
@@ -141,8 +143,8 @@ static bool fill_factor(const hessian *H, gptq_cholesky *factor, pool *workers, 
     return true;
 }
 
-const gptq_cholesky *hessian_cholesky(hessian *H, int group, pool *workers, error *err) {
-    gptq_cholesky *factor = &H->factors[group == SMALL_BLOCK];
+const gptq_cholesky *hessian_cholesky(hessian *H, column_order order, pool *workers, error *err) {
+    gptq_cholesky *factor = &H->factors[order];
     if (factor->perm)
         return factor;
     ranked_column *ranks = calloc(H->columns, sizeof *ranks);
@@ -150,7 +152,7 @@ const gptq_cholesky *hessian_cholesky(hessian *H, int group, pool *workers, erro
     factor->U = calloc(H->columns * H->columns, sizeof *factor->U);
     bool ok = (ranks && factor->perm && factor->U) || fail_memory(err);
     if (ok)
-        rank_columns(H, (size_t)group, ranks, factor->perm);
+        rank_columns(H, order, ranks, factor->perm);
     free(ranks);
     if (ok && fill_factor(H, factor, workers, err))
         return factor;

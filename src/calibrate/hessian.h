@@ -15,6 +15,15 @@ typedef struct gptq_cholesky {
     float *U;       /* of the permuted H, with each row scaled as group_search's `feedback` describes */
 } gptq_cholesky;
 
+/* The act-orders that the types allow. Groups are sorted, and so are the columns within each, except that a
+ * codebook's points need theirs side by side. */
+typedef enum column_order {
+    GROUPS_OF_16,
+    GROUPS_OF_32,
+    UNSORTED_GROUPS_OF_32,
+    COLUMN_ORDERS,
+} column_order;
+
 /* A zeroed one is closed. */
 typedef struct hessian {
     size_t columns;
@@ -24,7 +33,7 @@ typedef struct hessian {
      * share a block with an outlier. The squared error of each column: in small blocks, then in super-blocks.
      */
     float *noise;
-    gptq_cholesky factors[2]; /* for groups of 16 and of 32; made when first needed */
+    gptq_cholesky factors[COLUMN_ORDERS]; /* made when first needed */
 } hessian;
 
 /* H starts as zeros. */
@@ -39,8 +48,8 @@ bool hessian_damp(hessian *H, error *err);
 /* H = factor * H + plain * I */
 void hessian_blend(hessian *H, float factor, float plain);
 
-/* For groups of 16 or 32 columns. NULL on failure. */
-const gptq_cholesky *hessian_cholesky(hessian *H, int group, pool *workers, error *err);
+/* NULL on failure. */
+const gptq_cholesky *hessian_cholesky(hessian *H, column_order order, pool *workers, error *err);
 /* Ridge regression: turns sums of target' * input into the weights that best predict the targets from the
  * inputs. */
 bool hessian_regress(const hessian *H, matrix_view sums, pool *workers, error *err);

@@ -178,7 +178,9 @@ static void describe_model(planner *p, const source *src) {
         .layers = hyperparameter(&src->meta, "block_count", 0),
         .queries_per_key = key_heads ? heads / key_heads : 0,
         .experts = hyperparameter(&src->meta, "expert_count", 0),
-        .has_imatrix = p->importance != NULL,
+        /* Calibration stands in for the importance matrix that the smallest mixes are made for. */
+        .has_imatrix =
+            p->importance || (p->recipe->calibration && quant_needs_importance(p->recipe->mix->base)),
     };
     p->tied = !source_find(src, "output.weight");
     for (size_t i = 0; i < src->tensors.count; i++)

@@ -89,8 +89,6 @@ const codebook *codebook_of(tensor_type type) {
         [TYPE_IQ3_S] = &iq3_s_grid_book,
     };
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    if (!books[type])
-        return NULL;
     pthread_mutex_lock(&lock);
     if (!books[type]->built)
         build_lists(books[type]);

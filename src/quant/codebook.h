@@ -28,5 +28,5 @@ typedef struct codebook {
     uint32_t *candidates;
 } codebook;
 
-/* Builds the lists on first use, in any thread. NULL for a type without a codebook. */
+/* Builds the lists on first use, in any thread. The type is one of IQ1 to IQ3. */
 const codebook *codebook_of(tensor_type type);

@@ -46,6 +46,9 @@ typedef struct quant_kernels {
     bool (*all_finite)(const float *values, size_t count);
     void (*search)(const group_search *job);
     void (*widen_units)(const code_grid *grid, const search_column *weights, search_scales *units);
+    /* The same two for a type with a codebook. */
+    void (*search_points)(const group_search *job);
+    void (*widen_point_units)(const code_grid *grid, const search_column *weights, search_scales *units);
 } quant_kernels;
 
 extern const quant_kernels quant_kernels_c, quant_kernels_avx2, quant_kernels_avx512;

@@ -56,7 +56,7 @@ ALWAYS_INLINE halves to_f16(floats v) {
 
 #include "quant/lanes/convert.h"
 #include "quant/lanes/encode.h"
-#include "quant/lanes/search.h"
+#include "quant/lanes/search_points.h"
 
-const quant_kernels quant_kernels_avx512 = {encode_rows, widen_halves, narrow_to_halves,
-                                            all_finite,  search_group, widen_units};
+const quant_kernels quant_kernels_avx512 = {encode_rows,  widen_halves, narrow_to_halves, all_finite,
+                                            search_group, widen_units,  search_points,    widen_point_units};

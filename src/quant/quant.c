@@ -39,6 +39,10 @@ static const struct {
     [TYPE_IQ3_S] = {decode_iq3_s, {METHOD_SIGNED_POINTS, 3, pack_iq3_s}},
 };
 
+static const float iq2_levels[8] = {1, 25.0f / 8, 43.0f / 8};
+static const float iq3_xxs_levels[8] = {1, 3, 5, 7, 9, 11, 13, 15.5f};
+static const float iq3_s_levels[8] = {1, 3, 5, 7, 9, 11, 13, 15};
+
 static const code_grid grids[TYPE_LIMIT] = {
     [TYPE_Q4_0] = {32, -8, 7, .code_bias = 8},
     [TYPE_Q4_1] = {32, 0, 15, .has_offsets = true},
@@ -52,6 +56,11 @@ static const code_grid grids[TYPE_LIMIT] = {
     [TYPE_Q6_K] = {16, -32, 31, .code_bias = 32, .least_scale = -128, .most_scale = 127},
     [TYPE_IQ4_NL] = {32, -127, 113, .uneven = true},
     [TYPE_IQ4_XS] = {32, -127, 113, .uneven = true, .least_scale = -32, .most_scale = 31, .scale_bias = 32},
+    [TYPE_IQ2_XXS] = {32, .most_scale = 15, .points = {TYPE_IQ2_XXS, iq2_levels, 3.5f, true}},
+    [TYPE_IQ2_XS] = {16, .most_scale = 15, .points = {TYPE_IQ2_XS, iq2_levels, 3.5f, true}},
+    [TYPE_IQ2_S] = {16, .most_scale = 15, .points = {TYPE_IQ2_S, iq2_levels, 3.5f, false}},
+    [TYPE_IQ3_XXS] = {32, .most_scale = 15, .points = {TYPE_IQ3_XXS, iq3_xxs_levels, 8.3f, true}},
+    [TYPE_IQ3_S] = {32, .most_scale = 15, .points = {TYPE_IQ3_S, iq3_s_levels, 8.3f, false}},
 };
 
 static const quant_kernels *active_kernels(void) {
@@ -121,9 +130,11 @@ void quant_pack(tensor_type type, const block_fields *fields, void *block) {
 }
 
 void quant_search(const group_search *job) {
-    active_kernels()->search(job);
+    const quant_kernels *kernels = active_kernels();
+    (job->grid->points.levels ? kernels->search_points : kernels->search)(job);
 }
 
 void quant_widen_units(const code_grid *grid, const search_column *weights, search_scales *units) {
-    active_kernels()->widen_units(grid, weights, units);
+    const quant_kernels *kernels = active_kernels();
+    (grid->points.levels ? kernels->widen_point_units : kernels->widen_units)(grid, weights, units);
 }

@@ -15,6 +15,14 @@ enum {
 /* One number for each of those rows. */
 typedef float search_column[SEARCH_ROWS];
 
+/* The values of a type with a codebook: d * (2 * scale + 1) * sign * levels[a point's level]. */
+typedef struct point_grid {
+    tensor_type type;
+    const float *levels; /* eight; NULL for any other type */
+    float typical_level; /* a group's fourth-power mean over its best step, found by trial */
+    bool even_signs;     /* it has short signs */
+} point_grid;
+
 /* The values that a type can store: step * level + offset. */
 typedef struct code_grid {
     int group;           /* levels that share a step and an offset */
@@ -26,6 +34,9 @@ typedef struct code_grid {
      * min in the same range. If both are 0, a group is a block, and its step and offset are f16. */
     int least_scale, most_scale;
     int scale_bias; /* as code_bias */
+    /* With a codebook, the group's columns must be in the tensor's order, and `codes` are as pack.h
+     * describes. */
+    point_grid points;
 } code_grid;
 
 /* NULL for a type that cannot be searched. */

@@ -51,7 +51,8 @@ def test_the_reported_kl_is_the_files_kl_from_transformers(variant, tmp_path):
     assert kl < 0.85 * plain_kl
 
 
-def test_llama_cpp_finds_the_file_better_than_its_own_of_that_size(folder, tmp_path):
+@pytest.mark.parametrize("quant", ["q3_k_m", "iq2_xxs"])
+def test_llama_cpp_finds_the_file_better_than_its_own_of_that_size(quant, folder, tmp_path):
     def perplexity(model, *options):
         words = [
             "-f",
@@ -71,7 +72,7 @@ def test_llama_cpp_finds_the_file_better_than_its_own_of_that_size(folder, tmp_p
     source = convert(folder, tmp_path / "source.gguf", "f32")
     imatrix, theirs, ours = (tmp_path / name for name in ("imatrix.gguf", "theirs.gguf", "ours.gguf"))
     llama_cpp("llama-imatrix", "-m", source, "-f", tmp_path / "seen.txt", "-o", imatrix, "-c", 128, "-t", 1)
-    llama_cpp("llama-quantize", "--imatrix", imatrix, source, theirs, "q3_k_m", 1)
+    llama_cpp("llama-quantize", "--imatrix", imatrix, source, theirs, quant, 1)
     calibrate(folder, ours, "--size", theirs.stat().st_size, corpus=tmp_path / "seen.txt", tokens=2048)
     assert ours.stat().st_size <= theirs.stat().st_size
     llama_cpp(*perplexity(source))
@@ -80,6 +81,14 @@ def test_llama_cpp_finds_the_file_better_than_its_own_of_that_size(folder, tmp_p
         for path in (ours, theirs)
     ]
     assert float(kls[0]) < 0.75 * float(kls[1])
+
+
+def test_calibration_stands_in_for_an_importance_matrix(folder, tmp_path):
+    [made] = calibrate(folder, tmp_path / "m.gguf", "-q", "iq3_xxs", "--calibrate", tokens=256)
+    ingot("imatrix", folder, "--corpus", CHAT, "-c", 32, "--chunks", 1, "-o", tmp_path / "im.gguf")
+    plain = convert(folder, tmp_path / "plain.gguf", "iq3_xxs", "--imatrix", tmp_path / "im.gguf")
+    assert types_of(made) == {name: t[0].lower() for name, t in stored_tensors(plain).items()}
+    assert "--imatrix" in calibrate(folder, tmp_path / "m.gguf", "-q", "iq1_s", "--calibrate", status=2)
 
 
 def test_each_size_is_kept_to_and_buys_quality(folder, tmp_path):
@@ -107,8 +116,8 @@ def test_bits_go_where_they_matter(tmp_path):
     assert 4.4 < planned["bits_per_weight"] <= 4.5
     assert not (tmp_path / "m.gguf").exists()
     types = types_of(planned)
-    assert {types[f"blk.1.ffn_{part}.weight"] for part in ("gate", "up", "down")} == {"q2_k"}
-    assert types["blk.0.ffn_down.weight"] not in {"q2_k", "q3_k"}
+    assert {types[f"blk.1.ffn_{part}.weight"] for part in ("gate", "up", "down")} == {"iq2_xxs"}
+    assert not re.match("i?q[23]", types["blk.0.ffn_down.weight"])
 
 
 def unseen_kl(model, path, tmp_path):
@@ -198,7 +207,7 @@ def test_a_size_that_is_too_small_names_one_that_works(folder, tmp_path):
     message = calibrate(folder, tmp_path / "m.gguf", "--size", "10k", tokens=256, status=2)
     least = int(re.search(r"smallest file of this model is (\d+) bytes", message)[1])
     [made] = calibrate(folder, tmp_path / "m.gguf", "--size", least + 32, tokens=256)
-    assert set(types_of(made).values()) == {"q2_k", "f32"}
+    assert set(types_of(made).values()) == {"iq2_xxs", "f32"}
 
 
 @pytest.mark.parametrize(

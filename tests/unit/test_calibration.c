@@ -8,7 +8,6 @@
 #include "base/util.h"
 #include "calibrate/allocate.h"
 #include "calibrate/gptq.h"
-#include "quant/codebook.h"
 #include "quant/quant.h"
 #include "random_model.h"
 
@@ -105,7 +104,7 @@ static void every_type_beats_plain_rounding_on_every_tier(void **state) {
     static uint8_t blocks[2 * ROWS * COLUMNS];
     for (tensor_type type = 0; type < TYPE_LIMIT; type++) {
         bool plain_only = type == TYPE_MXFP4 || type == TYPE_Q2_0 || type == TYPE_TQ1_0 ||
-                          type == TYPE_TQ2_0 || (type_layout_of(type) && codebook_of(type));
+                          type == TYPE_TQ2_0 || type == TYPE_IQ1_S || type == TYPE_IQ1_M;
         require((quant_grid(type) != NULL) ==
                 (quant_can_encode(type) && type_layout_of(type)->block_values > 1 && !plain_only));
         if (!quant_grid(type))
@@ -179,8 +178,15 @@ static void awkward_weights_stay_finite_and_huge_ones_fail(void **state) {
         }
         const float *values = rounded(weights, (correction){0}, type, the.one);
         require(quant_all_finite(values, ROWS * COLUMNS));
-        for (int i = 0; i < 3 * COLUMNS; i++)
-            require(fabsf(values[i] - weights[i]) < 0.02f);
+        /* A codebook is made for bell-shaped values, and comes only so near a constant row. */
+        bool has_codebook = quant_grid(type)->points.levels;
+        double squares = 0;
+        for (int i = 0; i < 3 * COLUMNS; i++) {
+            require(fabsf(values[i] - weights[i]) < 0.02f || (has_codebook && i >= COLUMNS));
+            squares += pow(values[i] - weights[i], 2);
+        }
+        if (!(sqrt(squares / (2 * COLUMNS)) < 0.125))
+            fail_msg("%s misses a constant by %g", type_name(type), sqrt(squares / (2 * COLUMNS)));
         error err;
         weights[5] = 1e12f;
         assert_fails(try_rounding(weights, (correction){0}, type, blocks, the.one, &err), &err, "too large");
@@ -214,7 +220,7 @@ static void a_hessian_survives_dead_inputs_and_refuses_nan(void **state) {
     error err;
     assert_ok(hessian_open(&m, SMALL_BLOCK, &err), &err);
     hessian_add(&m, dense(inputs, 1, SMALL_BLOCK), the.one);
-    assert_ok(hessian_damp(&m, &err) && hessian_cholesky(&m, SMALL_BLOCK, the.one, &err), &err);
+    assert_ok(hessian_damp(&m, &err) && hessian_cholesky(&m, GROUPS_OF_32, the.one, &err), &err);
     inputs[3] = NAN;
     hessian_add(&m, dense(inputs, 1, SMALL_BLOCK), the.one);
     assert_fails(hessian_damp(&m, &err), &err, "NaN");

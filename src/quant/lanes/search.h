@@ -21,7 +21,8 @@ typedef struct trial {
 
 typedef struct lane_search {
     const group_search *job;
-    floats aims[SMALL_BLOCK]; /* column j's target is aims[j] minus the feedback of later columns */
+    floats aims[SMALL_BLOCK];  /* column j's target is aims[j] minus the feedback of later columns */
+    floats ideal[SMALL_BLOCK]; /* the values that would give zero error */
     floats unit, min_unit;
     floats levels[SMALL_BLOCK], values[SMALL_BLOCK][ABREAST]; /* `levels` is of the first trial abreast */
 } lane_search;
@@ -61,10 +62,10 @@ static void widen_units(const code_grid *grid, const search_column *weights, sea
     }
 }
 
-/* Fills `aims`, and returns the range of the values that would give zero error. */
+/* Fills `aims` and `ideal`, and returns the range of the latter. */
 static span take_aim(lane_search *s, int row) {
     const group_search *job = s->job;
-    floats ideal[SMALL_BLOCK];
+    floats *ideal = s->ideal;
     span range = {splat(INFINITY), splat(-INFINITY)};
     for (int j = job->grid->group - 1; j >= 0; j--) {
         const float *shares = job->feedback + j * job->stride;
@@ -173,8 +174,20 @@ static inline ints code_of(const code_grid *grid, floats level) {
     return grid->uneven ? code : to_ints(level) + grid->code_bias;
 }
 
-static void search_group(const group_search *job) {
+static inline void finish_column(const group_search *job, int j, int row, ints codes, floats values) {
     typedef uint8_t bytes __attribute__((vector_size(LANES)));
+    bytes narrow = __builtin_convertvector(codes, bytes);
+    memcpy(job->codes[j] + row, &narrow, sizeof narrow);
+    store_floats(job->weights[j] + row, load_floats(job->weights[j] + row) - values);
+}
+
+static inline void finish_group(const group_search *job, int row, trial best) {
+    store_floats(job->chosen->scale + row, best.scale);
+    store_floats(job->chosen->min + row, best.min);
+    store_floats(job->losses + row, load_floats(job->losses + row) + best.loss);
+}
+
+static void search_group(const group_search *job) {
     lane_search s;
     s.job = job;
     for (int row = 0; row < SEARCH_ROWS; row += LANES) {
@@ -182,13 +195,8 @@ static void search_group(const group_search *job) {
         s.min_unit = job->grid->most_scale ? -load_floats(job->units->min + row) : splat(1);
         trial best = best_trial(&s, take_aim(&s, row));
         run_trials(&s, (trial[ABREAST]){best});
-        for (int j = 0; j < job->grid->group; j++) {
-            bytes codes = __builtin_convertvector(code_of(job->grid, s.levels[j]), bytes);
-            memcpy(job->codes[j] + row, &codes, sizeof codes);
-            store_floats(job->weights[j] + row, load_floats(job->weights[j] + row) - s.values[j][0]);
-        }
-        store_floats(job->chosen->scale + row, best.scale);
-        store_floats(job->chosen->min + row, best.min);
-        store_floats(job->losses + row, load_floats(job->losses + row) + best.loss);
+        for (int j = 0; j < job->grid->group; j++)
+            finish_column(job, j, row, code_of(job->grid, s.levels[j]), s.values[j][0]);
+        finish_group(job, row, best);
     }
 }
