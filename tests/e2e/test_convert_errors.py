@@ -170,7 +170,7 @@ def test_imatrix_of_another_model(other, words, weights, refused, tmp_path):
         ("-q q4_k,Q4_K_M", "twice"),
         ("--tensor-type ffn_down", "REGEX=TYPE"),
         ("--tensor-type (=q8_0", "not a regular expression"),
-        ("--output-tensor-type iq1_s", "q6_k"),
+        ("--output-tensor-type nvfp4", "q6_k"),
     ],
 )
 def test_wrong_usage(options, words, weights, refused):

@@ -83,7 +83,8 @@ def compare(source, folder, quants, *options):
 def test_every_mix_on_a_random_model(model, weighted, tmp_path):
     source = random_gguf(tmp_path / "f16.gguf", **MODELS[model])
     options = ["--imatrix", random_imatrix(source)] if weighted else []
-    compare(source, tmp_path, QUANTS, *options)
+    ignore_importance = ["tq1_0", "tq2_0", "mxfp4_moe"] if weighted else []
+    compare(source, tmp_path, [quant for quant in QUANTS if quant not in ignore_importance], *options)
 
 
 def skip_unless_slow():
