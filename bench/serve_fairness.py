@@ -26,11 +26,11 @@ STEPS_ALLOWED, PAUSE_ALLOWED = 3, 0.5
 
 @dataclass
 class Beside:
-    """In seconds. A step's time is the mean over the run."""
+    """In seconds: each request's time, and the mean time of the steps that ran meanwhile."""
 
     waits: list[float]
+    steps: list[float]
     longest_pause: float
-    step: float
 
 
 def step_totals(port: int) -> tuple[float, float]:
@@ -60,27 +60,32 @@ def watch_streams(client: HeavyClients, pauses: list[float], done: threading.Eve
     pauses.append(time.perf_counter() - last)
 
 
+def time_request(client: HeavyClients) -> tuple[float, float]:
+    seconds, steps = step_totals(client.port)
+    sent = time.perf_counter()
+    client.ask(COMPLETIONS, {"prompt": "hi", "max_tokens": 1})
+    wait = time.perf_counter() - sent
+    more_seconds, more_steps = step_totals(client.port)
+    return wait, (more_seconds - seconds) / (more_steps - steps)
+
+
 def measure(client: HeavyClients, load: Callable[[], object]) -> Beside:
     """The load has a process of its own, so that Python's lock delays no measurement."""
     heavy = multiprocessing.get_context("fork").Process(target=load)
-    seconds, steps = step_totals(client.port)
     heavy.start()
-    waits: list[float] = []
+    timings: list[tuple[float, float]] = []
     pauses: list[float] = []
     done = threading.Event()
     watcher = threading.Thread(target=watch_streams, args=(client, pauses, done), daemon=True)
     watcher.start()
-    while heavy.is_alive() or not waits:
-        sent = time.perf_counter()
-        client.ask(COMPLETIONS, {"prompt": "hi", "max_tokens": 1})
-        waits.append(time.perf_counter() - sent)
+    while heavy.is_alive() or not timings:
+        timings.append(time_request(client))
         time.sleep(0.05)
     done.set()
     watcher.join()
     if heavy.exitcode:
         sys.exit("the heavy client failed")
-    more_seconds, more_steps = step_totals(client.port)
-    return Beside(waits, max(pauses), (more_seconds - seconds) / (more_steps - steps))
+    return Beside([wait for wait, _ in timings], [step for _, step in timings], max(pauses))
 
 
 def takes_images(client: HeavyClients) -> bool:
@@ -92,10 +97,11 @@ def takes_images(client: HeavyClients) -> bool:
 
 
 def report(name: str, result: Beside, own: float) -> bool:
-    allowed = own + STEPS_ALLOWED * result.step
-    met = max(result.waits) <= allowed and result.longest_pause <= PAUSE_ALLOWED
-    times = result.step, statistics.median(result.waits), max(result.waits), allowed, result.longest_pause
-    cells = [name.replace("_", " "), *(f"{1000 * seconds:.0f}" for seconds in times), "yes" if met else "no"]
+    extra = max((wait - own) / step for wait, step in zip(result.waits, result.steps, strict=True))
+    met = extra <= STEPS_ALLOWED and result.longest_pause <= PAUSE_ALLOWED
+    times = max(result.steps), statistics.median(result.waits), max(result.waits), result.longest_pause
+    cells = [name.replace("_", " "), *(f"{1000 * seconds:.0f}" for seconds in times)]
+    cells += [f"{max(extra, 0):.1f}", "yes" if met else "no"]
     print("|", " | ".join(cells), "|", flush=True)
     return met
 
@@ -114,11 +120,12 @@ def main() -> None:
         client = HeavyClients(port, logprob_tokens=args.logprob_tokens)
         client.ask("/v1/embeddings", {"model": "embedder", "input": "load it"})
         with_images = takes_images(client)
-        print("| beside | step, ms | request, median | worst | allowed | longest pause | met |")
+        print(
+            "| beside | longest step, ms | median request | worst | longest pause | most extra steps | met |"
+        )
         print("| --- " * 7 + "|")
-        alone = measure(client, client.hold)
-        own = max(alone.waits)
-        met = [report("only the stream", alone, own)]
+        own = statistics.median(time_request(client)[0] for _ in range(20))
+        met = [report("only the stream", measure(client, client.hold), own)]
         for kind in client.kinds():
             if with_images or "image" not in kind.__name__:
                 met.append(report(kind.__name__, measure(client, kind), own))

@@ -12,7 +12,7 @@
 #define LEFT_OUT "[%s was here, but could not be read.]"
 
 enum {
-    MESSAGE_BYTES = 1024, /* of the internal copy, apart from its text */
+    MESSAGE_BYTES = 1280, /* of the internal copies, apart from their text */
 };
 
 static bool add_line(json_t *lines, json_t *line, problem *why) {

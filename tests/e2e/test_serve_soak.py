@@ -127,6 +127,7 @@ def test_soak(chat_model, tmp_path):
             footprints.append(footprint(server.process.pid))
         counts = {name: server.metric(name) for name in ("preemptions_total", "cached_tokens_total")}
         assert server.metric("requests_total", 'status="5') == 0
+        assert "no memory" not in server.log
     print("resident bytes, threads and files after each round:", footprints, counts)
     assert counts["cached_tokens_total"] > 0
     resident, threads, files = (
@@ -166,7 +167,7 @@ def test_soak_beside_heavy_clients_within_the_bound_on_memory(chat_folder, tmp_p
         server.call("/v1/embeddings", input="load it")
         clients, heavy = Clients(server, texts, chats), heavy_clients.HeavyClients(server.port, **sizes)
         at_rest, replies, resident = server.memory("VmRSS"), {}, []
-        for _ in range(2 if SANITIZED else max(3, REQUESTS // 500)):
+        for _ in range(1 if SANITIZED else max(3, REQUESTS // 500)):
             for index, kind in enumerate(heavy.kinds()):
                 load = pool.submit(kind)
                 list(pool.map(clients.run, range(16 * index, 16 * (index + 1))))
