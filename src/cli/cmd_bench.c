@@ -71,7 +71,8 @@ static void print_share(const ceiling_share *near) {
 
 static void report(json_t *results, const workload *load, const speed *s, const ceiling_share *near) {
     const char *kind = load->is_decode ? "decode" : "prefill", *which = near->bound;
-    double hit_rate = s->experts.uses ? (double)s->experts.hits / (double)s->experts.uses : -1;
+    double hit_rate =
+        load->is_decode && s->experts.uses ? (double)s->experts.hits / (double)s->experts.uses : -1;
     if (results) {
         json_array_append_new(results,
                               json_pack("{ss si si si sf sf sf sf so? ss? so? so?}", "workload", kind,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import test_embeddings as embeddings
 import tiny
-from convert_support import convert
+from convert_support import convert, make_model
 from pictures import encoded, picture
 from serving import Server
 from support import SMOLLM2, hub_folder, ingot, tool
@@ -31,13 +31,18 @@ DRIVER = load_driver()
 needs_gpu = pytest.mark.skipif(not DRIVER, reason="hardware: there is no NVIDIA GPU")
 
 
+def free_gpu_memory():
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    assert DRIVER.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
+    return free.value
+
+
 @contextmanager
 def gpu_memory_limited_to(size):
-    context, address, free, total = ctypes.c_void_p(), ctypes.c_uint64(), ctypes.c_size_t(), ctypes.c_size_t()
+    context, address = ctypes.c_void_p(), ctypes.c_uint64()
     assert DRIVER.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
     assert DRIVER.cuCtxSetCurrent(context) == 0
-    assert DRIVER.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
-    assert DRIVER.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(free.value - size)) == 0
+    assert DRIVER.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(free_gpu_memory() - size)) == 0
     try:
         yield
     finally:
@@ -51,7 +56,7 @@ def bench(model, *flags, **options):
 def devices(result):
     """The kinds of device in a run's profile, in the order of their layers."""
     words = json.loads(result.stdout)["profile"].split()
-    return [word for word in words if word in ("cpu", "cuda")]
+    return [word for word in words if word in ("cpu", "cuda", "offload")]
 
 
 def test_without_a_gpu_the_cpu_runs_unless_cuda_is_demanded(chat_model):
@@ -153,21 +158,40 @@ def test_images_agree_with_the_cpus(model_type, tmp_path):
     assert 0 < distance(*on_each_device(gguf, ask)) < 0.01
 
 
-SPLITS = [(name, "GPU_LAYERS") for name in ("qwen3", "qwen3.5", "gemma3")]
-SPLITS += [(name, "CPU_MOE") for name in ("qwen3-moe", "qwen3.5-moe", "gemma4-moe")]
+SPLITS = [(name, ["GPU_LAYERS"]) for name in ("qwen3", "qwen3.5", "gemma3", "gemma4", "gpt2", "qwen3.5-moe")]
+SPLITS += [
+    (name, how)
+    for name in ("qwen3-moe", "qwen3.5-moe", "gemma4-moe")
+    for how in (["CPU_MOE"], ["CPU_MOE", "EXPERT_CACHE"])
+]
 
 
 @needs_gpu
 @pytest.mark.parametrize(("name", "how"), SPLITS)
-def test_a_model_split_between_cpu_and_gpu_agrees_with_the_cpu(name, how, tmp_path):
-    tiny.save_model(tiny.VARIANTS[name], tmp_path / "source")
-    gguf, tokens = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tiny.random_tokens()
-    cpu, gpu, split = (
-        tiny.our_logits(gguf, tokens, tmp_path, chunk=40, cache="f16", env=env)
-        for env in (ON_CPU, ON_GPU, ON_GPU | {f"INGOT_TEST_{how}": 1})
-    )
-    assert tiny.mean_kl(tiny.our_logits(gguf, tokens, tmp_path, env=ON_CPU), split) < KL_LIMIT
-    assert not np.array_equal(split, cpu) and not np.array_equal(split, gpu)
+def test_offloaded_logits_agree_with_the_cpus_and_under_exact_with_the_gpus_bits(name, how, saved, tmp_path):
+    gguf, tokens = saved(name)[1], tiny.random_tokens()
+    expected = tiny.our_logits(gguf, tokens, tmp_path, env=ON_CPU)
+    offloaded, exact = ON_GPU | {f"INGOT_TEST_{key}": 1 for key in how}, {"INGOT_TEST_EXACT": 1}
+
+    def logits(chunk, env):
+        return tiny.our_logits(gguf, tokens, tmp_path, chunk=chunk, cache="f16", env=env)
+
+    for chunk in (1, 24, tiny.LENGTH):
+        assert tiny.mean_kl(expected, logits(chunk, offloaded)) < KL_LIMIT
+    assert np.array_equal(logits(7, offloaded | exact), logits(40, ON_GPU | exact))
+
+
+@needs_gpu
+def test_the_process_stays_within_gpu_memory(tmp_path):
+    sizes = {"num_hidden_layers": 8, "num_experts": 32, "vocab_size": 320, "hidden_size": 1024}
+    make_model.make_model(tmp_path / "source", "qwen3-30b-a3b", **sizes)
+    gguf, limit = convert(tmp_path / "source", tmp_path / "model.gguf", "bf16"), 2_500_000_000
+    with gpu_memory_limited_to(8 << 30):
+        before = free_gpu_memory()
+        with Server(gguf, "--gpu-memory", limit, "-c", 4096) as server:
+            assert server.complete([5, 6, 7] * 1300, max_tokens=50, ignore_eos=True)["choices"]
+            assert "the GPU caches" in server.log
+            assert 0.7 * limit < before - free_gpu_memory() <= limit
 
 
 @needs_gpu
@@ -176,7 +200,7 @@ def test_a_model_split_between_cpu_and_gpu_agrees_with_the_cpu(name, how, tmp_pa
     [
         ([], ["cuda"]),
         (["-ngl", -1], ["cuda"]),
-        (["-ngl", 1], ["cpu", "cuda"]),
+        (["-ngl", 1], ["cuda", "offload"]),
         (["-ngl", 0], ["cpu"]),
         (["--kv-type", "f32"], ["cpu"]),
     ],

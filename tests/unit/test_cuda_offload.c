@@ -109,6 +109,7 @@ static void dense_layers_match_wherever_they_run(void **state) {
         offload_setting setting = {i % 2 ? everything : (offload_counts){.layers[OFFLOAD_FFN] = 1}, 0,
                                    steering[i / 2]};
         pair *both = start_offloaded(setting, (backend_options){.threads = 3}, build_dense, NULL);
+        both->tolerance *= 2; /* for two layers */
         snprintf(both->name, sizeof both->name, "dense %zu", i);
         compare_ragged_batches(both);
     }

@@ -4,7 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/offload/division.h"
-#include "backend/offload/mailbox.h"
+#include "backend/offload/handoff.h"
 #include "backend/offloaded_ops.h"
 #include "op_builder.h"
 #include "quant/quant.h"
@@ -208,7 +208,7 @@ static void offloaded_layers_are_spread_evenly(void **state) {
 }
 
 /* This thread plays the GPU. */
-static void the_mailbox_answers_what_is_posted_and_gives_up_on_the_rest(void **state) {
+static void the_handoff_answers_what_is_posted_and_gives_up_on_the_rest(void **state) {
     (void)state;
     expert_rig r;
     small_cache room;
@@ -217,19 +217,19 @@ static void the_mailbox_answers_what_is_posted_and_gives_up_on_the_rest(void **s
     error err;
     start_experts(&r, 0);
     multiply_some(&r, ~15u, wanted);
-    mailbox *box =
-        mailbox_create(r.host, (mailbox_memory){posted, &answered, r.routes, r.in, results}, 1, &err);
-    assert_ok(box, &err);
-    mailbox_job job = {1, ROWS, start_cache(&room, 4), USED};
+    handoff *cpu =
+        handoff_create(r.host, (handoff_memory){posted, &answered, r.routes, r.in, results}, 1, &err);
+    assert_ok(cpu, &err);
+    handoff_job job = {1, ROWS, start_cache(&room, 4), USED};
     for (int round = 0; round < 4; round++) {
         memset(results, 0, sizeof results);
-        mailbox_begin(box, ROWS);
-        mailbox_submit(box, job);
+        handoff_begin(cpu, ROWS);
+        handoff_submit(cpu, job);
         for (int row = 1; row < ROWS; row++)
             posted[row] = 2;
-        assert_false(mailbox_wait(box, 0.002));
+        assert_false(handoff_wait(cpu, 0.002));
         if (round == 1) {
-            mailbox_abandon(box);
+            handoff_abandon(cpu);
             assert_true(results[0] == 0);
             continue;
         }
@@ -237,11 +237,11 @@ static void the_mailbox_answers_what_is_posted_and_gives_up_on_the_rest(void **s
         while (answered != 2)
             sched_yield();
         assert_memory_equal(results, wanted, sizeof wanted);
-        assert_true(mailbox_wait(box, 60));
+        assert_true(handoff_wait(cpu, 60));
     }
-    assert_int_equal(mailbox_hits(box).uses, 3 * ROWS * USED);
-    assert_int_equal(mailbox_hits(box).hits, 3 * 5);
-    mailbox_destroy(box);
+    assert_int_equal(handoff_hits(cpu).uses, 3 * ROWS * USED);
+    assert_int_equal(handoff_hits(cpu).hits, 3 * 5);
+    handoff_destroy(cpu);
     stop_experts(&r);
 }
 
@@ -268,7 +268,7 @@ int main(void) {
         cmocka_unit_test(the_mode_follows_the_rates),
         cmocka_unit_test(the_busiest_missing_experts_cross_the_bus),
         cmocka_unit_test(offloaded_layers_are_spread_evenly),
-        cmocka_unit_test(the_mailbox_answers_what_is_posted_and_gives_up_on_the_rest),
+        cmocka_unit_test(the_handoff_answers_what_is_posted_and_gives_up_on_the_rest),
         cmocka_unit_test(models_share_a_gpu),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

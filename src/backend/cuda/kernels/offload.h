@@ -26,7 +26,7 @@ typedef struct posted_route {
     float weight;
 } posted_route;
 
-/* Pointers to the host are those of offload/mailbox.h. */
+/* Pointers to the host are those of offload/handoff.h. */
 typedef struct posting {
     int rows, width, ticket;
     const half_bits *operand;

@@ -5,7 +5,7 @@
 #include "backend/cuda/kernels/offload.h"
 #include "backend/cuda/module/state.h"
 #include "backend/offload/division.h"
-#include "backend/offload/mailbox.h"
+#include "backend/offload/handoff.h"
 
 enum {
     RAW_CHUNKS = 4,    /* on their way from the bus to their tiles */
@@ -64,8 +64,8 @@ struct offload {
     size_t slot_bytes; /* of one expert of every layer */
     bool uses_cpu;     /* in this batch */
 
-    mailbox *box;
-    mailbox_memory mail;
+    handoff *handoff;
+    handoff_memory shared;
     transfer_queue transfers;
     piece_ring ring;
     row_group *selected;
@@ -110,6 +110,6 @@ void pieces_release(cuda_backend *self);
 
 /* Sets the step's places and pieces from its list of streamed experts. */
 void place_streamed(const offload *off, offloaded_step *layer);
-mailbox_job job_of(offloaded_step *layer);
+handoff_job job_of(offloaded_step *layer);
 /* Sleeps until the CPU has answered every job, or the GPU has failed. */
 void await_cpu(cuda_backend *self);

@@ -80,7 +80,7 @@ bool offload_begin(cuda_backend *self, const batch *work, const batch_shape *sha
     offload *off = self->offload;
     off->uses_cpu = !self->exact && !work->tap;
     update_cache(self);
-    mailbox_begin(off->box, shape->rows);
+    handoff_begin(off->handoff, shape->rows);
     bool all_on_cpu = true;
     for (offloaded_step *layer = off->steps; layer < off->steps + off->count; layer++) {
         layer->rows = layer->after_pick ? shape->outputs : shape->rows;
@@ -95,29 +95,29 @@ bool offload_begin(cuda_backend *self, const batch *work, const batch_shape *sha
     return all_on_cpu;
 }
 
-mailbox_job job_of(offloaded_step *layer) {
+handoff_job job_of(offloaded_step *layer) {
     if (!layer->cache.experts)
-        return (mailbox_job){.op = layer->op, .rows = layer->rows};
-    return (mailbox_job){layer->op, layer->rows, &layer->cache, layer->s->source->experts.used};
+        return (handoff_job){.op = layer->op, .rows = layer->rows};
+    return (handoff_job){layer->op, layer->rows, &layer->cache, layer->s->source->experts.used};
 }
 
 void offload_submit_all(cuda_backend *self) {
     offload *off = self->offload;
     for (offloaded_step *layer = off->steps; layer < off->steps + off->count; layer++)
-        mailbox_submit(off->box, job_of(layer));
+        handoff_submit(off->handoff, job_of(layer));
 }
 
 /* A thread that spun on the stream instead would take a core from those that multiply. */
 void await_cpu(cuda_backend *self) {
-    mailbox *box = self->offload->box;
+    handoff *cpu = self->offload->handoff;
     note(self, cudaGetLastError());
-    while (!mailbox_wait(box, FAULT_SECONDS))
+    while (!handoff_wait(cpu, FAULT_SECONDS))
         if (has_ended(self, cudaStreamQuery(self->device.stream)))
-            mailbox_abandon(box);
+            handoff_abandon(cpu);
 }
 
 void offload_end(cuda_backend *self) {
     start_fills(self);
     await_cpu(self);
-    self->base.experts = mailbox_hits(self->offload->box);
+    self->base.experts = handoff_hits(self->offload->handoff);
 }

@@ -71,7 +71,7 @@ static void size_pieces(offload *off) {
     off->transfers.chunk_bytes = ROUND_UP(MAX(chunk, MIN(piece / RAW_CHUNKS, MOST_CHUNK_BYTES)), 256);
 }
 
-static void load_mailbox_memory(cuda_backend *self) {
+static void load_handoff_memory(cuda_backend *self) {
     offload *off = self->offload;
     size_t in_width = 0, out_width = 0, rows = (size_t)self->base.max_rows;
     size_t cpu_rows = off->host ? MIN(rows, (size_t)off->host->max_rows) : 0;
@@ -79,7 +79,7 @@ static void load_mailbox_memory(cuda_backend *self) {
         in_width = MAX(in_width, (size_t)layer->s->source->in_width);
         out_width = MAX(out_width, (size_t)layer->s->source->out_width);
     }
-    off->mail = (mailbox_memory){
+    off->shared = (handoff_memory){
         .posted = host_buffer(self, rows * sizeof(atomic_int)),
         .answered = host_buffer(self, sizeof(atomic_int)),
         .routes = host_buffer(self, rows * EXPERTS_MAX_USED * sizeof(host_route)),
@@ -98,7 +98,7 @@ static void load_buffers(cuda_backend *self) {
     off->selected = device_buffer(self, ((size_t)self->base.max_rows * EXPERTS_MAX_USED) * sizeof(row_group));
     off->device_slot_tables = device_buffer(self, off->slot_entries * sizeof(int32_t));
     off->slot_tables = host_buffer(self, 2 * off->slot_entries * sizeof(int32_t)); /* and then the places */
-    load_mailbox_memory(self);
+    load_handoff_memory(self);
 }
 
 void offload_count(cuda_backend *self, gpu_needs *needs) {
@@ -210,8 +210,8 @@ bool offload_load(cuda_backend *self, int slots, error *err) {
     note(self, cudaStreamSynchronize(off->transfers.packer.stream));
     self->base.weight_bytes += off->host->weight_bytes;
     self->base.least_prefill_rows = self->base.max_rows;
-    off->box = device_finish(self, err) ? mailbox_create(off->host, off->mail, off->count, err) : NULL;
-    return off->box != NULL;
+    off->handoff = device_finish(self, err) ? handoff_create(off->host, off->shared, off->count, err) : NULL;
+    return off->handoff != NULL;
 }
 
 void offload_adopt(cuda_backend *self, host_weights *host) {
@@ -240,7 +240,7 @@ void offload_destroy(offload *off) {
     if (!off)
         return;
     transfer_queue *q = &off->transfers;
-    mailbox_destroy(off->box);
+    handoff_destroy(off->handoff);
     end_stream(q->copies);
     end_stream(q->packer.stream);
     destroy_events(&q->copied, 1);

@@ -3,22 +3,22 @@
 #include "backend/cuda/module/pass.h"
 
 _Static_assert(sizeof(posted_route) == sizeof(host_route) && sizeof(atomic_int) == sizeof(int),
-               "the kernels write the mailbox");
+               "the kernels write the handoff");
 
 static void post(pass *p, const step *s, routing routed, bool with_inputs) {
     cuda_backend *self = p->self;
-    const mailbox_memory *mail = &self->offload->mail;
+    const handoff_memory *shared = &self->offload->shared;
     if (s->offloaded->mode == OFFLOAD_ON_CPU && !self->recording)
-        mailbox_submit(self->offload->box, job_of(s->offloaded));
+        handoff_submit(self->offload->handoff, job_of(s->offloaded));
     launch_post(&self->device,
                 &(posting){p->rows, s->source->in_width, s->offloaded->op + 1, self->operands[s->source->in],
-                           routed, with_inputs ? mail->inputs : NULL, (posted_route *)mail->routes,
-                           (int *)mail->posted});
+                           routed, with_inputs ? shared->inputs : NULL, (posted_route *)shared->routes,
+                           (int *)shared->posted});
 }
 
 static void collect(const pass *p, const step *s, bool adds) {
-    const mailbox_memory *mail = &p->self->offload->mail;
-    launch_collect(&p->self->device, (const int *)mail->answered, s->offloaded->op + 1, mail->results,
+    const handoff_memory *shared = &p->self->offload->shared;
+    launch_collect(&p->self->device, (const int *)shared->answered, s->offloaded->op + 1, shared->results,
                    (size_t)p->rows * s->source->out_width, p->values[s->source->out], adds);
 }
 
@@ -103,14 +103,14 @@ static void run_divided(pass *p, const step *s) {
         p->rows = 0;
         return;
     }
-    mailbox_job job = job_of(layer);
+    handoff_job job = job_of(layer);
     layer->streamed_count =
-        offload_divide_experts(off->mail.routes, p->rows * job.used, layer->cache.slots, layer->cache.experts,
-                               uses_cpu ? &off->host->rates : NULL, layer->streamed);
+        offload_divide_experts(off->shared.routes, p->rows * job.used, layer->cache.slots,
+                               layer->cache.experts, uses_cpu ? &off->host->rates : NULL, layer->streamed);
     place_streamed(off, layer);
     pieces_send(self);
     bool ran = run_gpu_share(p, s, layer->places, uses_cpu);
-    mailbox_serve(off->box, &job, uses_cpu ? layer->places : NULL);
+    handoff_serve(off->handoff, &job, uses_cpu ? layer->places : NULL);
     if (uses_cpu)
         collect(p, s, ran || s->source->add);
 }
