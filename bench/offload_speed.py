@@ -2,8 +2,8 @@
 
 python bench/offload_speed.py build/ingot MODELS --peer path/to/llama-batched-bench
 
-MODELS is a folder in which the two models are made, if they are missing (24 GB). Nothing else may use the GPU,
-since its memory is read from nvidia-smi.
+MODELS is a folder in which the two models are made, if they are missing (24 GB). Nothing else may use the
+GPU, since its memory is read from nvidia-smi.
 """
 
 import argparse
@@ -39,7 +39,7 @@ SETUPS = [
 
 def run(command: list[str]) -> tuple[str, float]:
     """The command's output, and the most GPU memory in use meanwhile, in GB."""
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "-lms", "50"]
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "-lms", "200"]
     with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as watcher:
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         watcher.terminate()
@@ -56,7 +56,9 @@ def cell(rates: list[float]) -> str:
 def measure_ours(ingot: Path, model: Path, setup: Setup) -> str:
     workload = f"--device cuda --no-ceilings --json -r {RUNS} -p {setup.prompt} -n {GENERATED} {setup.ours}"
     output, memory = run([str(ingot), "bench", str(model), *workload.split()])
-    results = json.loads(output)["results"]
+    report = json.loads(output)
+    print(report["device"], file=sys.stderr)
+    results = report["results"]
     cells = [cell([result[key] for key in ("slowest", "tokens_per_second", "fastest")]) for result in results]
     hits = results[1]["expert_hit_rate"]
     return (

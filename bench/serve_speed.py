@@ -51,7 +51,7 @@ def serve(command: list[str]) -> Iterator[int]:
             process.wait()
 
 
-def complete(port: int, seed: int, prompt_tokens: int, new_tokens: int) -> Timing:
+def complete(port: int, seed: int, prompt_tokens: int, new_tokens: int, **fields: object) -> Timing:
     """Streams a reply to a prompt of random tokens."""
     request = {
         "prompt": random.Random(seed).choices(range(10, 250), k=prompt_tokens),
@@ -60,6 +60,7 @@ def complete(port: int, seed: int, prompt_tokens: int, new_tokens: int) -> Timin
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
+        **fields,
     }
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         sent = time.perf_counter()

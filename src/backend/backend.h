@@ -102,9 +102,14 @@ typedef struct batch {
     const int32_t *mrope_positions;
     const int32_t *outputs; /* the rows whose logits are wanted, ascending */
     int output_count;
-    /* NULL, or one an output. The result then has `sampled`, and a device may save the copy of `logits`.
+    /* NULL, or one an output. The result then has `sampled`, and a device may save the copy of `logits`, but
+     * for the rows whose request wants them.
      */
     const sample_params *sampling_params;
+    /* With `sampling_params`, for a backend that `takes_requests`: NULL, or gives one request an output. The
+     * run calls it once, as late as it can, so that a GPU computes while it makes the masks. */
+    const sample_request *(*make_requests)(void *context);
+    void *requests_context;
     bool wants_hidden;
     const tap *tap; /* or NULL */
     /* NULL, or a weight: once the tap has seen its input the run may end, and the result means nothing. */
@@ -116,8 +121,9 @@ typedef struct batch {
 
 /* Valid until the next run. The caller may overwrite the logits. */
 typedef struct batch_result {
-    float *logits;          /* output_count x vocabulary */
-    const int32_t *sampled; /* output_count; each a token or SAMPLE_DAMAGED */
+    float *logits;              /* output_count x vocabulary */
+    const int32_t *sampled;     /* output_count; each a token or SAMPLE_DAMAGED */
+    const token_scores *scores; /* output_count; valid for those whose request asked */
     const float *hidden;   /* if wanted, the final norm's output: for each output, or row if `keeps_hidden` */
     const float *residual; /* for a program without the head: rows x width */
 } batch_result;
@@ -177,15 +183,15 @@ struct backend {
     int state_rewind;
     int depth; /* with `submit`: the batches that may be in flight */
     size_t weight_bytes;
-    device device;       /* the kind of GPU that it runs on, if it has device_bytes */
-    size_t device_bytes; /* that it holds there */
-    /* If not 0, every step of a prompt pays for streaming weights, and so should have this many rows. */
-    int least_prefill_rows;
-    expert_hits experts; /* so far */
+    device device;         /* the kind of GPU that it runs on, if it has device_bytes */
+    size_t device_bytes;   /* that it holds there */
+    double stream_seconds; /* that a prompt's step spends on streaming weights, whatever its rows */
+    expert_hits experts;   /* so far */
     /* The backend's part of the numerical profile: with equal weights and equal text here, the same tokens
      * give the same bits, provided that `same_bits` is set. */
     char profile[128];
     bool same_bits;
+    bool takes_requests;   /* see batch.make_requests */
     char description[128]; /* for people: "Intel Xeon, avx512, 2 threads" */
 };
 

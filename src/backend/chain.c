@@ -15,6 +15,7 @@ static bool run(backend *base, const batch *work, batch_result *result, error *e
     batch early = *work, late = *work;
     early.output_count = 0;
     early.sampling_params = NULL;
+    early.make_requests = NULL;
     early.wants_hidden = false;
     if (!self->first->calls->run(self->first, &early, result, err))
         return false;
@@ -98,7 +99,7 @@ void chain_merge(backend *sum, const backend *next) {
     sum->weight_bytes += next->weight_bytes;
     sum->device = next->device_bytes ? next->device : sum->device;
     sum->device_bytes += next->device_bytes;
-    sum->least_prefill_rows = MAX(sum->least_prefill_rows, next->least_prefill_rows);
+    sum->stream_seconds += next->stream_seconds;
     sum->same_bits = sum->same_bits && next->same_bits;
 }
 
@@ -115,6 +116,7 @@ backend *chain_create(backend *first, backend *second, error *err) {
     self->base = *first;
     self->base.calls = &calls;
     self->base.depth = 0;
+    self->base.takes_requests = second->takes_requests;
     chain_merge(&self->base, second);
     /* The first one's sizes tell where the layers are divided. */
     snprintf(self->base.profile, sizeof self->base.profile, "%.50s, %zu, %.50s", first->profile,

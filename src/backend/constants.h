@@ -1,6 +1,7 @@
 /* The part of the op interface that GPU kernels need too. It is valid as C and as CUDA C++. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum {
@@ -10,6 +11,8 @@ enum {
     EXPERTS_MAX_USED = 32,
     PAGE_TOKENS = 64,    /* positions in one KV cache page, for every layer */
     SAMPLE_DAMAGED = -1, /* sampled instead of a token from logits that are NaN */
+    SAMPLE_MAX_TOP = 20,
+    SAMPLE_MAX_EDITS = 1 << 18, /* in one batch */
 };
 
 typedef enum activation {
@@ -25,3 +28,32 @@ typedef struct sample_params {
     int top_k;    /* 0: no limit */
     uint64_t key; /* all the randomness of this one sample */
 } sample_params;
+
+/* What a request's bias and penalties do to one token's logit. */
+typedef struct logit_edit {
+    int32_t token;
+    float bias, repetition, penalty;
+} logit_edit;
+
+/* What a row needs beyond its sample_params. Zero asks for nothing more. */
+typedef struct sample_request {
+    const logit_edit *edits; /* each of a different token */
+    const uint64_t *mask;    /* NULL, or one bit a token: whether it may be sampled */
+    int edit_count;
+    int32_t token;
+    int top_count;
+    bool has_token;    /* `token` is known, and only scored */
+    bool scores;       /* it wants token_scores, with `top_count` alternatives */
+    bool wants_logits; /* instead of all this, because its caller samples */
+} sample_request;
+
+typedef struct token_logprob {
+    int32_t token;
+    float logprob;
+} token_logprob;
+
+typedef struct token_scores {
+    float logprob;
+    int top_count;
+    token_logprob top[SAMPLE_MAX_TOP]; /* the most likely first, and on a tie the lowest */
+} token_scores;

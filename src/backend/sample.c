@@ -140,3 +140,57 @@ int32_t sample_token(const sample_params *how, const float *logits, int count, f
     float floor = how->min_p > 0 ? fmaxf(top_k_floor, logf(how->min_p)) : top_k_floor;
     return how->top_p < 1 ? race_in_nucleus(&r, how, top_k_floor, floor) : race(&r, how->key, floor);
 }
+
+/* Fills `top` with logits, the largest first, and returns how many it found. */
+static int find_largest(const float *logits, int count, token_logprob *top, int wanted) {
+    int found = 0;
+    float least = -INFINITY;
+    for (int token = 0; token < count; token++) {
+        if (!(logits[token] > least))
+            continue;
+        int at = found < wanted ? found++ : found - 1;
+        for (; at > 0 && top[at - 1].logprob < logits[token]; at--)
+            top[at] = top[at - 1];
+        top[at] = (token_logprob){token, logits[token]};
+        if (found == wanted)
+            least = top[found - 1].logprob;
+    }
+    return found;
+}
+
+void sample_score(const float *logits, int count, int32_t token, int top_count, token_scores *out) {
+    int found = find_largest(logits, count, out->top, MAX(top_count, 1));
+    float largest = found ? out->top[0].logprob : 0;
+    double sum = 0;
+    for (int i = 0; i < count; i++)
+        if (logits[i] > largest - 32) /* the rest can't change an f32 result */
+            sum += expf(logits[i] - largest);
+    float log_sum = (float)log(sum);
+    out->logprob = logits[token] - largest - log_sum;
+    out->top_count = MIN(found, top_count);
+    for (int i = 0; i < found; i++)
+        out->top[i].logprob = out->top[i].logprob - largest - log_sum;
+}
+
+static const float *edit_logits(const sample_request *request, const float *logits, int count, float *out) {
+    if (!request->mask && !request->edit_count)
+        return logits;
+    for (int i = 0; i < count; i++)
+        out[i] = !request->mask || request->mask[i / 64] >> i % 64 & 1 ? logits[i] : -INFINITY;
+    for (const logit_edit *edit = request->edits; edit && edit < request->edits + request->edit_count; edit++)
+        out[edit->token] = edited_logit(out[edit->token], *edit);
+    return out;
+}
+
+int32_t sample_as_requested(const sample_params *how, const sample_request *request, const float *logits,
+                            int count, float *scratch, token_scores *scores) {
+    if (isnan(logits[0]))
+        return SAMPLE_DAMAGED;
+    int32_t token =
+        request->has_token
+            ? request->token
+            : sample_token(how, edit_logits(request, logits, count, scratch + count), count, scratch);
+    if (request->scores && token != SAMPLE_DAMAGED)
+        sample_score(logits, count, token, request->top_count, scores);
+    return token;
+}

@@ -27,3 +27,15 @@ HOST_AND_DEVICE float gumbel_noise(uint64_t key, int32_t token) {
 
 /* `scratch` holds `count` floats. A logit of -infinity, or a later NaN, is never drawn, unless all are. */
 int32_t sample_token(const sample_params *how, const float *logits, int count, float *scratch);
+
+HOST_AND_DEVICE float edited_logit(float logit, logit_edit edit) {
+    logit += edit.bias;
+    return (logit > 0 ? logit / edit.repetition : logit * edit.repetition) - edit.penalty;
+}
+
+/* Samples from the logits as the request's edits and mask leave them. Scores are of the logits as they came.
+ * `scratch` holds 2 * `count` floats. */
+int32_t sample_as_requested(const sample_params *how, const sample_request *request, const float *logits,
+                            int count, float *scratch, token_scores *scores);
+/* The log probability of `token`, and the `top_count` most likely tokens that have any. */
+void sample_score(const float *logits, int count, int32_t token, int top_count, token_scores *out);

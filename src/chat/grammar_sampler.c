@@ -1,6 +1,5 @@
 #include "chat/grammar_sampler.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -23,6 +22,7 @@ struct grammar_sampler {
     reply_parser parser;
     matcher *match; /* NULL if the reply is free */
     uint64_t *mask;
+    bool has_mask; /* for the next token */
     double seconds_left;
     int thought;   /* tokens */
     size_t closed; /* of the plan's closing tokens, those that were forced */
@@ -91,23 +91,23 @@ static int32_t forced_token(const grammar_sampler *sampler) {
     return due ? plan->closing.items[sampler->closed] : TOKEN_NONE;
 }
 
-bool grammar_sampler_restrict(grammar_sampler *sampler, const float *logits, int count, float *out,
-                              error *err) {
+const uint64_t *grammar_sampler_mask(grammar_sampler *sampler, error *err) {
+    if (sampler->has_mask)
+        return sampler->mask;
     double start = thread_seconds();
     if (!matcher_fill_mask(sampler->match, sampler->mask, err) || !charge_since(sampler, start, err))
-        return false;
+        return NULL;
     int32_t forced = forced_token(sampler);
     if (forced != TOKEN_NONE && mask_allows(sampler->mask, forced)) { /* but not within a character */
         memset(sampler->mask, 0, token_trie_mask_words(sampler->plan->trie) * sizeof *sampler->mask);
         sampler->mask[forced / 64] = UINT64_C(1) << forced % 64;
     }
-    int known = (int)tokenizer_size(sampler->decoder.tok);
-    for (int32_t token = 0; token < count; token++)
-        out[token] = token < known && mask_allows(sampler->mask, token) ? logits[token] : -INFINITY;
-    return true;
+    sampler->has_mask = true;
+    return sampler->mask;
 }
 
 bool grammar_sampler_accept(grammar_sampler *sampler, int32_t token, error *err) {
+    sampler->has_mask = false;
     if (sampler->match) {
         double start = thread_seconds();
         sampler->seconds_left = MIN(sampler->seconds_left + SECONDS_A_TOKEN, BURST_SECONDS);

@@ -12,12 +12,11 @@ void grammar_sampler_free(grammar_sampler *sampler);
 /* Its own memory so far. Takes NULL. */
 size_t grammar_sampler_bytes(const grammar_sampler *sampler);
 
-/* Whether grammar_sampler_restrict() is needed. Takes NULL. */
+/* Whether grammar_sampler_mask() is needed. Takes NULL. */
 bool grammar_sampler_restricts(const grammar_sampler *sampler);
-/* Copies `count` logits, with -infinity for each token that may not come next. This and the next fail with
- * ERROR_USAGE if the grammar is too ambiguous or takes too much time. */
-bool grammar_sampler_restrict(grammar_sampler *sampler, const float *logits, int count, float *out,
-                              error *err);
+/* One bit for each of the tokenizer's tokens: whether it may come next. It is kept until a token is accepted.
+ * This and the next fail with ERROR_USAGE if the grammar is too ambiguous or takes too much time. */
+const uint64_t *grammar_sampler_mask(grammar_sampler *sampler, error *err);
 bool grammar_sampler_accept(grammar_sampler *sampler, int32_t token, error *err);
 
 /* Whether nothing more can follow. */

@@ -11,6 +11,7 @@
 #include "convert/provenance.h"
 #include "convert/summary.h"
 #include "model/placement.h"
+#include "session/draft_setup.h"
 
 typedef struct arguments {
     int64_t context;
@@ -46,6 +47,7 @@ static void find_fit(const summary *s, const arguments *args, fit *out) {
         .context = (int)args->context, .cache = args->cache, .gpu_memory = args->gpu_memory};
     model *m = s->file && s->supported ? model_open(s->file->path, NULL) : NULL;
     placement *p = &out->plan;
+    wanted.gpu_reserve = m ? draft_gpu_bytes(m, &(session_options){.backend = wanted}) : 0;
     if (!m || !placement_plan(p, m, &wanted, (program_options){.headless = m->shape.pooling}, NULL)) {
         model_close(m);
         *out = (fit){0};

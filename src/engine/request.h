@@ -1,12 +1,13 @@
 /* What a caller asks of the engine, and what it is told. */
 #pragma once
 
+#include "backend/constants.h"
 #include "base/sha256.h"
 #include "format/tensor.h"
 #include "tokenizer/tokenizer.h"
 
 enum {
-    REQUEST_MAX_TOP_LOGPROBS = 20,
+    REQUEST_MAX_TOP_LOGPROBS = SAMPLE_MAX_TOP,
     REQUEST_MAX_STOPS = 64,
     REQUEST_MAX_STOP_SIZE = 1024,
     REQUEST_MAX_SALT_SIZE = 1024,
@@ -96,11 +97,6 @@ typedef enum finish_reason {
     FINISH_LENGTH, /* max_tokens, or the context is full */
     FINISH_FAILED,
 } finish_reason;
-
-typedef struct token_logprob {
-    int32_t token;
-    float logprob;
-} token_logprob;
 
 typedef struct token_counts {
     int prompt;

@@ -1,13 +1,19 @@
 #include "engine/runner.h"
 
-#include <math.h>
+#include <string.h>
 
+#include "backend/sample.h"
+#include "base/pool.h"
 #include "base/system.h"
 #include "base/util.h"
 
 #define NAN_FAILURE                                                                                          \
     "the model computes NaN: it is damaged, so download it again, or its activations pass the "              \
     "range of f16, so use --device cpu --kv-type f32"
+
+enum {
+    MOST_MASK_THREADS = 16,
+};
 
 bool runner_init(runner *r, const engine_model *parts, error *err) {
     backend *compute = parts->device;
@@ -21,20 +27,25 @@ bool runner_init(runner *r, const engine_model *parts, error *err) {
     r->mrope_positions = ARENA_NEW(&r->mem, int32_t, rows * ROPE_AXES);
     r->input_embeds = ARENA_NEW(&r->mem, const float *, rows);
     r->sampling_params = ARENA_NEW(&r->mem, sample_params, rows);
-    r->allowed = ARENA_NEW(&r->mem, float, parts->vocabulary);
+    r->requests = ARENA_NEW(&r->mem, sample_request, rows);
+    r->edits = ARENA_NEW(&r->mem, logit_edit, SAMPLE_MAX_EDITS);
     r->inflight_batches = ARENA_NEW(&r->mem, inflight_batch, r->depth);
     inflight_part *all_parts = ARENA_NEW(&r->mem, inflight_part, rows * (size_t)r->depth);
     if (!r->segments || !r->tokens || !r->outputs || !r->mrope_positions || !r->input_embeds ||
-        !r->sampling_params || !r->allowed || !r->inflight_batches || !all_parts)
+        !r->sampling_params || !r->requests || !r->edits || !r->inflight_batches || !all_parts)
         return fail_memory(err);
     for (int i = 0; i < r->depth; i++)
         r->inflight_batches[i].parts = all_parts + (size_t)i * rows;
+    if (compute->device_bytes && compute->stream_seconds == 0 &&
+        !(r->mask_workers = pool_create(MIN(system_thread_count(), MOST_MASK_THREADS), err)))
+        return false;
     if (parts->draft.device)
         r->drafter = drafter_create(parts, err);
     return (r->drafter || !parts->draft.device) && sampler_init(&r->sampler, parts->vocabulary, err);
 }
 
 void runner_free(runner *r) {
+    pool_destroy(r->mask_workers);
     sampler_free(&r->sampler);
     drafter_destroy(r->drafter);
     arena_free(&r->mem);
@@ -47,17 +58,93 @@ static inflight_part part_of(sequence *seq) {
     return (inflight_part){seq, position, rows, MAX(end - first, 0), first};
 }
 
-/* A grammar may come into force in the middle of a draft. */
-static bool needs_logits(const inflight_part *part) {
+/* Whether sample_params are not enough. A grammar may come into force in the middle of a draft. */
+static bool needs_requests(const inflight_part *part) {
     const sequence *seq = part->seq;
     return part->first_output < seq->size - 1 || seq->request.logprobs ||
            sampling_adjusts(&seq->request.sampling) || grammar_sampler_restricts(seq->grammar_sampler) ||
            (seq->grammar_sampler && seq->draft_count);
 }
 
+/* NULL if any token may come, or if the sequence has ended. It fails with its grammar. */
+static const uint64_t *mask_of(sequence *seq) {
+    if (seq->status == SEQUENCE_FINISHED || !grammar_sampler_restricts(seq->grammar_sampler))
+        return NULL;
+    error err;
+    const uint64_t *mask = grammar_sampler_mask(seq->grammar_sampler, &err);
+    if (!mask)
+        sequence_fail(seq, &err);
+    return mask;
+}
+
+static bool samples_under_grammar(const inflight_part *part) {
+    return part->first_output + part->outputs >= part->seq->size && part->outputs &&
+           grammar_sampler_restricts(part->seq->grammar_sampler);
+}
+
+static void prepare_mask(void *context, size_t index, int worker) {
+    (void)worker;
+    const inflight_part *part = (const inflight_part *)context + index;
+    if (samples_under_grammar(part))
+        mask_of(part->seq);
+}
+
+static void prepare_masks(const runner *r, const inflight_batch *running) {
+    int masks = 0;
+    for (int i = 0; i < running->part_count; i++)
+        masks += samples_under_grammar(&running->parts[i]);
+    if (r->mask_workers && masks > 1)
+        pool_run(r->mask_workers, (size_t)running->part_count, prepare_mask, running->parts);
+}
+
+/* For the logits of a position, given the sequence's draft up to there. The edits are the sampler's. */
+static sample_request request_at(runner *r, sequence *seq, int position) {
+    const engine_request *asked = &seq->request;
+    if (position < seq->size - 1)
+        return (sample_request){.token = seq->tokens[position + 1],
+                                .top_count = asked->top_logprobs,
+                                .has_token = true,
+                                .scores = true};
+    history past = {seq->tokens, seq->counts.prompt, seq->size, seq->draft, position - (seq->size - 1)};
+    return (sample_request){.edits = r->sampler.edits,
+                            .mask = mask_of(seq),
+                            .edit_count = sampler_list_edits(&r->sampler, &asked->sampling, past),
+                            .top_count = asked->top_logprobs,
+                            .scores = asked->logprobs};
+}
+
+/* A grammar cannot follow a draft before it is accepted, so such rows are sampled here, later. So are those
+ * whose edits find no room. */
+static const sample_request *make_requests(void *context) {
+    runner *r = context;
+    const inflight_batch *running = &r->inflight_batches[r->oldest];
+    sample_request *next = r->requests;
+    int edits = 0;
+    prepare_masks(r, running);
+    for (const inflight_part *part = running->parts; part < running->parts + running->part_count; part++) {
+        sequence *seq = part->seq;
+        for (int position = part->first_output; position < part->first_output + part->outputs;
+             position++, next++) {
+            bool waits = seq->grammar_sampler && position >= seq->size;
+            if (!waits)
+                *next = request_at(r, seq, position);
+            if (waits || next->edit_count > SAMPLE_MAX_EDITS - edits)
+                *next = (sample_request){.wants_logits = true};
+            if (next->edit_count)
+                next->edits =
+                    memcpy(r->edits + edits, next->edits, (size_t)next->edit_count * sizeof *r->edits);
+            edits += next->edit_count;
+        }
+    }
+    return r->requests;
+}
+
 static void add_part(runner *r, batch *work, const inflight_part *part) {
     const sequence *seq = part->seq;
-    if (part->outputs && needs_logits(part))
+    bool needs_more = part->outputs && needs_requests(part);
+    if (needs_more && r->device->takes_requests && !r->device->calls->submit)
+        work->make_requests = make_requests;
+    else if (needs_more)
         work->sampling_params = NULL;
     for (int i = 0; i < part->outputs; i++) {
         r->sampling_params[work->output_count] =
@@ -85,6 +172,7 @@ bool runner_submit(runner *r, scheduler *s, error *err) {
                   .tokens = r->tokens,
                   .outputs = r->outputs,
                   .sampling_params = r->sampling_params,
+                  .requests_context = r,
                   .wants_hidden = r->hidden_width > 0};
     for (sequence *seq = s->list; seq; seq = seq->next) {
         if (!seq->rows)
@@ -93,6 +181,7 @@ bool runner_submit(runner *r, scheduler *s, error *err) {
         add_part(r, &work, &next->parts[next->part_count++]);
     }
     next->samples = work.sampling_params != NULL;
+    next->has_requests = work.make_requests != NULL;
     const backend_calls *calls = r->device->calls;
     if (!(calls->submit ? calls->submit(r->device, &work, err)
                         : calls->run(r->device, &work, &next->result, err)) ||
@@ -107,43 +196,39 @@ bool runner_submit(runner *r, scheduler *s, error *err) {
     return true;
 }
 
-static void take_logits(runner *r, sequence *seq, int position, const float *logits) {
-    const engine_request *request = &seq->request;
+static void take_token(sequence *seq, int position, int32_t token, const token_scores *scores) {
     bool in_prompt = position < seq->size - 1;
-    bool restricted = !in_prompt && grammar_sampler_restricts(seq->grammar_sampler);
-    error err;
-    if (restricted &&
-        !grammar_sampler_restrict(seq->grammar_sampler, logits, r->sampler.vocabulary, r->allowed, &err)) {
-        sequence_fail(seq, &err);
-        return;
-    }
-    const float *choices = restricted ? r->allowed : logits;
-    history past = {seq->tokens, seq->counts.prompt, seq->size};
-    engine_event event = {.token = in_prompt ? seq->tokens[position + 1]
-                                             : sampler_pick(&r->sampler, &request->sampling, past, choices)};
-    if (event.token < 0) {
+    engine_event event = {.token = token};
+    /* A NaN in the residual reaches every logit, and would sample token 0 until the context is full. */
+    if (token == SAMPLE_DAMAGED) {
         sequence_end(seq, FINISH_FAILED, NAN_FAILURE);
         return;
     }
-    if (in_prompt || request->logprobs)
-        sampler_score(&r->sampler, logits, request->top_logprobs, &event);
-    if (in_prompt)
-        sequence_echo(seq, &event);
-    else
-        sequence_extend(seq, &event);
+    if (scores && (in_prompt || seq->request.logprobs)) {
+        event.logprob = scores->logprob;
+        event.top_count = scores->top_count;
+        memcpy(event.top, scores->top, (size_t)scores->top_count * sizeof *event.top);
+    }
+    (in_prompt ? sequence_echo : sequence_extend)(seq, &event);
 }
 
 static void take_output(runner *r, const inflight_batch *finished, sequence *seq, int position,
                         size_t output) {
     const batch_result *result = &finished->result;
-    const float *logits = result->logits ? result->logits + output * (size_t)r->sampler.vocabulary : NULL;
-    /* A NaN in the residual reaches every logit, and would sample token 0 until the context is full. */
-    if ((logits && isnan(logits[0])) || (finished->samples && result->sampled[output] == SAMPLE_DAMAGED))
-        sequence_end(seq, FINISH_FAILED, NAN_FAILURE);
-    else if (finished->samples)
-        sequence_extend(seq, &(engine_event){.token = result->sampled[output]});
-    else
-        take_logits(r, seq, position, logits);
+    if (finished->samples && !(finished->has_requests && r->requests[output].wants_logits)) {
+        take_token(seq, position, result->sampled[output],
+                   finished->has_requests ? &result->scores[output] : NULL);
+        return;
+    }
+    sample_request request = request_at(r, seq, position);
+    if (seq->status == SEQUENCE_FINISHED)
+        return;
+    sample_params how = sampling_at(&seq->request.sampling, seq->size - seq->counts.prompt);
+    int vocabulary = r->sampler.vocabulary;
+    token_scores scores;
+    int32_t token = sample_as_requested(&how, &request, result->logits + output * (size_t)vocabulary,
+                                        vocabulary, r->sampler.scratch, &scores);
+    take_token(seq, position, token, &scores);
 }
 
 /* Each token is sampled as it would be without a draft. The draft only decides whether the next row's logits

@@ -20,7 +20,8 @@ typedef struct inflight_batch {
     double started;
     inflight_part *parts;
     int part_count;
-    bool samples;        /* the backend samples the tokens itself */
+    bool samples;        /* the backend samples the tokens itself, */
+    bool has_requests;   /* by the runner's requests */
     batch_result result; /* at once, from a backend that runs one batch at a time */
 } inflight_batch;
 
@@ -30,12 +31,14 @@ typedef struct runner {
     drafter *drafter; /* or NULL */
     int hidden_width; /* if the drafter is an MTP head */
     sampler sampler;
+    struct pool *mask_workers; /* NULL if the backend keeps the CPU busy */
     arena mem;
     segment *segments;
     int32_t *tokens, *outputs, *mrope_positions;
     const float **input_embeds;
     sample_params *sampling_params;
-    float *allowed;                   /* a row of logits, as a grammar leaves it */
+    sample_request *requests;         /* one an output */
+    logit_edit *edits;                /* theirs */
     inflight_batch *inflight_batches; /* a ring */
     int depth, oldest, in_flight;
     uint64_t generated, drafted, accepted; /* tokens, in all */

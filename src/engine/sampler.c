@@ -1,10 +1,10 @@
 #include "engine/sampler.h"
 
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "backend/sample.h"
+#include "base/util.h"
 
 typedef struct real_setting {
     const char *name, *key; /* in a request, and in a model's metadata */
@@ -79,78 +79,45 @@ sample_params sampling_at(const sampling *how, int index) {
 
 bool sampler_init(sampler *s, int vocabulary, error *err) {
     *s = (sampler){.vocabulary = vocabulary,
-                   .adjusted = calloc((size_t)vocabulary, sizeof *s->adjusted),
-                   .scratch = calloc((size_t)vocabulary, sizeof *s->scratch),
-                   .counts = calloc((size_t)vocabulary, sizeof *s->counts)};
-    return (s->adjusted && s->scratch && s->counts) || fail_memory(err);
+                   .scratch = calloc(2 * (size_t)vocabulary, sizeof *s->scratch),
+                   .edits = calloc((size_t)vocabulary, sizeof *s->edits),
+                   .edit_numbers = calloc((size_t)vocabulary, sizeof *s->edit_numbers)};
+    return (s->scratch && s->edits && s->edit_numbers) || fail_memory(err);
 }
 
 void sampler_free(sampler *s) {
-    free(s->adjusted);
     free(s->scratch);
-    free(s->counts);
+    free(s->edits);
+    free(s->edit_numbers);
 }
 
-/* Penalises each distinct token of a stretch once. */
-static void penalise(sampler *s, const int32_t *tokens, int count, float factor, float presence,
-                     float frequency) {
-    for (int i = 0; i < count; i++)
-        if (tokens[i] >= 0)
-            s->counts[tokens[i]]++;
-    for (int i = 0; i < count; i++) {
-        if (tokens[i] < 0) /* an image */
+static logit_edit *edit_of(sampler *s, int32_t token, int *count) {
+    if (!s->edit_numbers[token]) {
+        s->edits[*count] = (logit_edit){.token = token, .repetition = 1};
+        s->edit_numbers[token] = ++*count;
+    }
+    return &s->edits[s->edit_numbers[token] - 1];
+}
+
+int sampler_list_edits(sampler *s, const sampling *how, history past) {
+    int count = 0, size = past.size + past.draft_size;
+    for (size_t i = 0; i < how->bias_count; i++)
+        edit_of(s, how->biases[i].token, &count)->bias += how->biases[i].bias;
+    int window = how->repetition_window ? MIN(how->repetition_window, size) : size;
+    int repeats_from = how->repetition_penalty != 1 ? size - window : size;
+    int counts_from = how->presence_penalty != 0 || how->frequency_penalty != 0 ? past.prompt_size : size;
+    for (int at = MIN(repeats_from, counts_from); at < size; at++) {
+        int32_t token = at < past.size ? past.tokens[at] : past.draft[at - past.size];
+        if (token < 0) /* an image */
             continue;
-        int32_t *seen = &s->counts[tokens[i]];
-        float *logit = &s->adjusted[tokens[i]];
-        if (*seen)
-            *logit = (*logit > 0 ? *logit / factor : *logit * factor) - (presence + frequency * (float)*seen);
-        *seen = 0;
+        logit_edit *edit = edit_of(s, token, &count);
+        edit->repetition = at >= repeats_from ? how->repetition_penalty : edit->repetition;
+        edit->penalty += (float)(at >= counts_from); /* only a count so far */
     }
-}
-
-int32_t sampler_pick(sampler *s, const sampling *how, history past, const float *logits) {
-    int generated = past.size - past.prompt_size;
-    if (sampling_adjusts(how)) {
-        logits = memcpy(s->adjusted, logits, (size_t)s->vocabulary * sizeof *logits);
-        for (size_t i = 0; i < how->bias_count; i++)
-            s->adjusted[how->biases[i].token] += how->biases[i].bias;
-        int window = how->repetition_window ? MIN(how->repetition_window, past.size) : past.size;
-        if (how->repetition_penalty != 1)
-            penalise(s, past.tokens + past.size - window, window, how->repetition_penalty, 0, 0);
-        penalise(s, past.tokens + past.prompt_size, generated, 1, how->presence_penalty,
-                 how->frequency_penalty);
+    for (logit_edit *edit = s->edits; edit < s->edits + count; edit++) {
+        if (edit->penalty != 0)
+            edit->penalty = how->presence_penalty + how->frequency_penalty * edit->penalty;
+        s->edit_numbers[edit->token] = 0;
     }
-    sample_params next = sampling_at(how, generated);
-    return sample_token(&next, logits, s->vocabulary, s->scratch);
-}
-
-/* Fills `top` with logits, the largest first, and returns how many it found. */
-static int find_largest(const float *logits, int count, token_logprob *top, int wanted) {
-    int found = 0;
-    float least = -INFINITY;
-    for (int token = 0; token < count; token++) {
-        if (!(logits[token] > least))
-            continue;
-        int at = found < wanted ? found++ : found - 1;
-        for (; at > 0 && top[at - 1].logprob < logits[token]; at--)
-            top[at] = top[at - 1];
-        top[at] = (token_logprob){token, logits[token]};
-        if (found == wanted)
-            least = top[found - 1].logprob;
-    }
-    return found;
-}
-
-void sampler_score(const sampler *s, const float *logits, int top_count, engine_event *event) {
-    int found = find_largest(logits, s->vocabulary, event->top, MAX(top_count, 1));
-    float largest = found ? event->top[0].logprob : 0;
-    double sum = 0;
-    for (int token = 0; token < s->vocabulary; token++)
-        if (logits[token] > largest - 32) /* the rest can't change an f32 result */
-            sum += expf(logits[token] - largest);
-    float log_sum = (float)log(sum);
-    event->logprob = logits[event->token] - largest - log_sum;
-    event->top_count = MIN(found, top_count);
-    for (int i = 0; i < found; i++)
-        event->top[i].logprob = event->top[i].logprob - largest - log_sum;
+    return count;
 }

@@ -1,4 +1,4 @@
-/* From a row of logits to a token and its log probabilities. */
+/* From a request's sampling settings to what backend/sample.h takes. */
 #pragma once
 
 #include "backend/backend.h"
@@ -7,14 +7,17 @@
 /* Scratch space, so that sampling allocates nothing. */
 typedef struct sampler {
     int vocabulary;
-    float *adjusted, *scratch;
-    int32_t *counts; /* all zero between calls */
+    float *scratch; /* for sample_as_requested() */
+    logit_edit *edits;
+    int32_t *edit_numbers; /* for each token, its edit's index plus 1; all zero between calls */
 } sampler;
 
-/* A sequence so far: its prompt, then what was generated. */
+/* A sequence so far: its prompt, then what was generated, then the part of a draft that is assumed. */
 typedef struct history {
     const int32_t *tokens;
     int prompt_size, size;
+    const int32_t *draft;
+    int draft_size;
 } history;
 
 /* ERROR_USAGE, naming the value that is out of range. */
@@ -26,6 +29,5 @@ sample_params sampling_at(const sampling *how, int index);
 
 bool sampler_init(sampler *s, int vocabulary, error *err);
 void sampler_free(sampler *s);
-int32_t sampler_pick(sampler *s, const sampling *how, history past, const float *logits);
-/* Fills in the log probability of event->token, and the `top_count` most likely tokens. */
-void sampler_score(const sampler *s, const float *logits, int top_count, engine_event *event);
+/* Fills `edits` for the next token, and returns how many. */
+int sampler_list_edits(sampler *s, const sampling *how, history past);

@@ -8,6 +8,9 @@
  * lets a cancellation or a new request be noticed within a second. */
 #define PREFILL_SECONDS_BESIDE_DECODES 0.2
 #define PREFILL_SECONDS_ALONE 0.6
+/* Where each step streams offloaded weights, those times grow with what that takes. Past this, even a first
+ * step is as large as can be. */
+#define SLOW_STREAM_SECONDS 0.05
 
 enum {
     ROW_TILE = 16,         /* prefill comes in multiples of this, which suit the kernels */
@@ -228,9 +231,11 @@ static int grant(scheduler *s, sequence *seq, int most) {
 
 /* The number of rows for a step that already has its decode rows: chunked prefill fills the rest. */
 static int step_rows(const scheduler *s, int position, bool beside_decodes, int share) {
-    double seconds = beside_decodes ? PREFILL_SECONDS_BESIDE_DECODES : PREFILL_SECONDS_ALONE;
-    double rows = s->work_seconds > 0 ? seconds / scheduler_row_seconds(s, position) : FIRST_ROWS;
-    rows = MAX(rows, s->device->least_prefill_rows * (beside_decodes ? 0.5 : 1));
+    double bus = s->device->stream_seconds;
+    double seconds =
+        beside_decodes ? MAX(PREFILL_SECONDS_BESIDE_DECODES, 1.5 * bus) : MAX(PREFILL_SECONDS_ALONE, 3 * bus);
+    int untimed_rows = bus > SLOW_STREAM_SECONDS ? s->device->max_rows : FIRST_ROWS;
+    double rows = s->work_seconds > 0 ? seconds / scheduler_row_seconds(s, position) : untimed_rows;
     int total = s->step.rows + (int)MIN(rows, share);
     total = MAX(total / ROW_TILE * ROW_TILE, s->step.rows + ROW_TILE);
     return MIN(total, s->device->max_rows);
@@ -288,8 +293,9 @@ void scheduler_plan(scheduler *s, int depth, int in_flight) {
 }
 
 void scheduler_measure(scheduler *s, const step_plan *step, double seconds) {
-    /* A smaller step is bound by reading the weights, and says little about the cost of a row. */
-    if (step->prefill_rows >= ROW_TILE)
+    /* A smaller step is bound by reading or streaming the weights, and says little about the cost of a row.
+     */
+    if (step->prefill_rows >= ROW_TILE && seconds >= 1.25 * s->device->stream_seconds)
         s->work_seconds = seconds / step->work;
 }
 

@@ -9,8 +9,8 @@
 #include "base/util.h"
 
 enum {
-    /* A context that was left to us shrinks this far before weights leave the GPU. A mixture loses little
-     * speed with the first experts that leave, so it keeps a context that suits an agent. */
+    /* A mixture loses little speed with the first experts that leave, so it keeps a context that suits an
+     * agent. */
     LEAST_CONTEXT = 8192,
     LEAST_MIXTURE_CONTEXT = 32768,
     CRAMPED_ROWS = 512, /* in a batch, where the usual work buffers do not fit */
@@ -36,6 +36,10 @@ static bool settle_context(const model *m, backend_options *options, error *err)
     return options->context <= own || m->shape.family->uses_rope ||
            fail_as(err, ERROR_USAGE, "%s: has positions for %d tokens, so the context cannot be %d",
                    m->file->path, own, options->context);
+}
+
+int placement_least_context(const model *m) {
+    return MIN(m->shape.context, m->shape.experts ? LEAST_MIXTURE_CONTEXT : LEAST_CONTEXT);
 }
 
 static int layer_count(const model *m) {
@@ -73,8 +77,13 @@ static bool measure_again(planner *s) {
     return measure(s, s->p->gpu_layers, s->counts);
 }
 
+/* A drafter saves the most where weights are offloaded, so there it is worth some more of them. */
+static size_t reserve(const placement *p) {
+    return p->host.bytes && p->options.gpu_reserve <= p->room / 4 ? p->options.gpu_reserve : 0;
+}
+
 static bool fits(const placement *p) {
-    return p->needs.bytes <= p->room;
+    return p->needs.bytes + reserve(p) <= p->room;
 }
 
 static bool may_shrink(const planner *s, int least_context) {
@@ -130,7 +139,8 @@ static bool offload_more_experts(planner *s) {
     placement *p = s->p;
     offload_counts counts = s->counts;
     int *layers = &counts.layers[OFFLOAD_EXPERTS], needed = *layers;
-    uint64_t available = system_available_memory() / 5 * 4;
+    uint64_t available =
+        p->options.weight_memory ? p->options.weight_memory : system_available_memory() / 5 * 4;
     for (*layers = MIN(CACHED_LAYERS * needed, layer_count(p->model)); *layers > needed; --*layers)
         if (offload_select(p->prog, counts, s->offloaded).bytes <= available)
             break;
@@ -158,21 +168,29 @@ static bool shed_layers(planner *s) {
     return find_least(s, measure_shed, 0, layers - 1);
 }
 
-/* Those who send experts to the host by a flag want the GPU's memory for something else, unless they also
- * say how much of it to take. */
-static void divide_spare_memory(planner *s, bool was_short) {
+static size_t spare_bytes(const placement *p) {
+    size_t taken = placement_gpu_bytes(p) + p->plan.more_states * p->needs.state_bytes +
+                   (p->host.bytes ? reserve(p) : p->options.gpu_reserve);
+    return p->room - MIN(taken, p->room);
+}
+
+/* Large experts leave a large remainder, which takes whole layers back. */
+static bool plan_expert_cache(planner *s) {
     placement *p = s->p;
-    size_t spare = p->room - p->needs.bytes, states = 0;
-    spare -= MIN(spare, p->options.gpu_reserve);
-    if (p->needs.slot_bytes && (was_short || p->options.gpu_memory)) {
-        if (p->needs.state_bytes)
-            states = MIN(SNAPSHOT_STATES, spare / 8 / p->needs.state_bytes);
-        spare -= states * p->needs.state_bytes;
-        p->plan.expert_slots = (int)MIN(spare / p->needs.slot_bytes, (size_t)p->model->shape.experts);
-        spare -= p->plan.expert_slots * p->needs.slot_bytes;
+    if (p->needs.state_bytes)
+        p->plan.more_states = (int)MIN(SNAPSHOT_STATES, spare_bytes(p) / 8 / p->needs.state_bytes);
+    p->plan.expert_slots = (int)MIN(spare_bytes(p) / p->needs.slot_bytes, (size_t)p->model->shape.experts);
+    int *layers = &s->counts.layers[OFFLOAD_EXPERTS];
+    while (*layers > MAX(s->least.layers[OFFLOAD_EXPERTS], 1)) {
+        --*layers;
+        if (!measure_again(s))
+            return false;
+        if (!spare_bytes(p)) {
+            ++*layers;
+            break;
+        }
     }
-    p->plan.more_states = (int)states;
-    p->plan.spare_bytes = spare;
+    return measure_again(s);
 }
 
 static void set_bounds(planner *s) {
@@ -209,7 +227,7 @@ static bool plan_gpu(placement *p, const backend_options *asked, error *err) {
         p->options.cache_tokens = 0;
         ok = measure_again(&s);
     }
-    while (ok && !fits(p) && may_shrink(&s, is_mixture ? LEAST_MIXTURE_CONTEXT : LEAST_CONTEXT))
+    while (ok && !fits(p) && may_shrink(&s, placement_least_context(p->model)))
         ok = shrink_context(&s);
     bool is_short = !fits(p);
     if (ok && is_mixture && (is_short || (p->needs.slot_bytes && asked->gpu_memory)))
@@ -217,7 +235,11 @@ static bool plan_gpu(placement *p, const backend_options *asked, error *err) {
     ok = ok && (fits(p) || offload_matrices(&s)) && (fits(p) || shed_layers(&s));
     if (!ok || !fits(p))
         return ok && fail_to_fit(p, err);
-    divide_spare_memory(&s, is_short);
+    /* Those who send experts to the host by a flag want the GPU's memory for something else, unless they also
+     * say how much of it to take. */
+    if (p->needs.slot_bytes && (is_short || asked->gpu_memory) && !plan_expert_cache(&s))
+        return false;
+    p->plan.spare_bytes = spare_bytes(p);
     return true;
 }
 

@@ -27,6 +27,9 @@ typedef struct placement {
 bool placement_plan(placement *out, model *m, const backend_options *options, program_options kind,
                     error *err);
 
+/* A context that was left to us shrinks this far before weights leave the GPU. */
+int placement_least_context(const model *m);
+
 static inline int placement_cpu_layers(const placement *p) {
     return p->model->end - p->model->first - p->gpu_layers;
 }

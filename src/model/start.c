@@ -68,8 +68,11 @@ backend *model_start_mtp(model *m, const backend_options *options, error *err) {
         return NULL;
     gpu_device gpu;
     gpu_plan plan;
-    bool on_gpu = device_allows_gpu(options) && gpu_open(&gpu, options->device, NULL) &&
-                  gpu_plan_whole(&gpu, prog, &settled, &plan, NULL);
+    error why;
+    bool has_gpu = device_allows_gpu(options) && gpu_open(&gpu, options->device, NULL);
+    bool on_gpu = has_gpu && gpu_plan_whole(&gpu, prog, &settled, &plan, &why);
+    if (has_gpu && !on_gpu)
+        log_line(LOG_NOTE, "the MTP head runs on the CPU: %s", why.message);
     return backend_watch_file(on_gpu ? gpu_start(&gpu, prog, &settled, &plan, err)
                                      : backend_create_on_host(prog, &settled, err),
                               m->file, err);

@@ -17,6 +17,6 @@ void gpu_shares_divide(const uint64_t *needs, int count, uint64_t room, uint64_t
         if (needs[i] && total <= room)
             shares[i] = needs[i] + (room - total) / users;
         else if (shares[i] == UINT64_MAX)
-            shares[i] = needs[i] < room ? needs[i] : room - small;
+            shares[i] = needs[i] < room ? MAX(needs[i], room - small) : room - small;
     }
 }

@@ -22,12 +22,11 @@ enum {
 typedef struct entry {
     model_listing listing;
     model_job job;
-    int asked_context;      /* 0: the model's own */
-    int64_t pool_tokens;    /* 0: the backend's choice */
-    int states;             /* likewise */
-    uint64_t weight_memory; /* likewise */
-    uint64_t bytes;         /* its share of the budget while it is loaded */
-    uint64_t gpu_bytes;     /* likewise of the GPU; 0 if it is not planned to run there */
+    int asked_context;   /* 0: the model's own */
+    int64_t pool_tokens; /* 0: the backend's choice */
+    int states;          /* likewise */
+    uint64_t bytes;      /* its share of the budget while it is loaded */
+    uint64_t gpu_bytes;  /* likewise of the GPU; 0 if it is not planned to run there */
 
     /* Under the lock. */
     session *run;
@@ -40,6 +39,7 @@ typedef struct entry {
 struct registry {
     session_options options;
     uint64_t budget, gpu_room;
+    bool budget_was_given;
     pthread_mutex_t lock;
     pthread_cond_t changed;
     bool switching; /* a thread is making room or loading; only one does at a time */
@@ -82,14 +82,17 @@ static int context_for(const registry *self, const model *m) {
     return self->count == 1 || may_extend ? asked : MIN(asked, m->shape.context);
 }
 
+/* Without a share, it finds the least that the model can do with. */
 static bool place(const registry *self, model *m, uint64_t gpu_share, placement *out, error *err) {
     backend_options options = self->options.backend;
     options.gpu_share = gpu_share;
     options.context = context_for(self, m);
+    if (!gpu_share && !options.context)
+        options.context = placement_least_context(m);
     return placement_plan(out, m, &options, (program_options){.headless = m->shape.pooling}, err);
 }
 
-/* Finds what each model would take of the GPU alone, and then each one's share. */
+/* Finds what each model needs of the GPU, and then each one's share. */
 static bool share_gpu(registry *self, error *err) {
     uint64_t *needs = calloc(2 * (size_t)self->count, sizeof *needs);
     bool ok = needs || fail_memory(err);
@@ -132,13 +135,13 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
     bool ok = (e == self->entries || session_check(m, &self->options, err)) &&
               draft_measure(m, &self->options, e->context, &weights, &cache, err) &&
               (!e->gpu_bytes || place(self, m, e->gpu_bytes, &p, err));
-    bool cache_is_on_gpu = ok && p.gpu_layers && !placement_cpu_layers(&p);
+    /* A budget that the user gave covers a model wherever it runs. */
+    bool cache_is_on_gpu = ok && !self->budget_was_given && p.gpu_layers && !placement_cpu_layers(&p);
     model_close(m);
     if (!ok || !budgeted)
         return ok;
-    if (cache_is_on_gpu) { /* offloaded weights past the budget stay in the file */
+    if (cache_is_on_gpu) {
         e->bytes = MIN(p.host.bytes, self->budget);
-        e->weight_memory = e->bytes < p.host.bytes ? e->bytes : 0;
         e->context = p.options.context;
         return true;
     }
@@ -196,8 +199,6 @@ static bool load(registry *self, entry *e, error *err) {
     options.backend.cache_tokens = e->pool_tokens;
     options.backend.states = e->states;
     options.backend.gpu_share = e->gpu_bytes;
-    if (!options.backend.weight_memory)
-        options.backend.weight_memory = e->weight_memory;
     pthread_mutex_unlock(&self->lock);
     session *run = session_open(e->listing.path, &options, err);
     if (run)
@@ -274,6 +275,7 @@ registry *registry_create(const model_listing *models, int count, const session_
     }
     self->options = *options;
     self->budget = budget ? budget : system_available_memory() / 5 * 4;
+    self->budget_was_given = budget;
     self->count = count;
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->changed, NULL);

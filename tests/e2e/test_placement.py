@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from convert_support import convert, make_model
@@ -92,10 +93,13 @@ MIXTURE_BASE = 8 * 128 + 17 * WEIGHT  # the cache, two projections a layer and t
     ("experts_room", "flags", "layers", "slots"),
     [
         (80, [], 0, 0),
-        (79, [], 4, 9),
+        (79, [], 2, 9),
+        (70, [], 4, 7),
         (40, [], 8, 5),
         (40, ["-ngl", 99], 8, 5),
         (7, [], 8, 0),
+        (14, [], 8, 1),
+        (18, [], 8, 2),
         (80, ["--cpu-moe"], 8, 0),
         (80, ["-ncmoe", 3], 3, 0),
         (40, ["-ncmoe", 3], 8, 5),
@@ -116,6 +120,17 @@ def test_info_gives_the_plan_in_which_a_mixture_keeps_a_long_context(mixture, fr
     assert (plan["gpu"], plan["context"], plan["gpu_layers"], plan["fits"]) == ("fake GPU", context, 8, True)
     assert plan["cached_experts"] > 0 and plan["host_bytes"] > 0 and 0.8 * free < plan["gpu_bytes"] <= free
     assert "the experts of 8 of 8 layers" in ingot("info", mixture, env=env).stdout
+
+
+def test_models_that_can_share_the_gpu_divide_it_among_their_contexts(model, tmp_path):
+    (tmp_path / "other.gguf").write_bytes(model.read_bytes())
+    with Server(model, tmp_path / "other.gguf", env=FAKE | {"FAKE_GPU_BYTES": "400000"}) as server:
+        assert server.complete("hello", model="other", max_tokens=1)["choices"]
+        assert "unloaded" not in server.log and server.log.count("a context of 16384") == 2
+
+
+def test_a_memory_budget_that_was_given_covers_a_model_on_the_gpu(model):
+    assert "memory budget" in ingot("serve", model, "--memory-budget", "1K", env=FAKE, status=1).stderr
 
 
 @pytest.mark.parametrize(("free", "swaps"), [(2 * 512 * LAYERS, False), (2 * 512 * LAYERS - 1, True)])
@@ -152,6 +167,18 @@ def test_a_pool_planned_from_host_memory_does_not_push_layers_off_the_gpu(model,
     ) as server:
         assert server.complete("hello", max_tokens=2)["choices"]
         assert "on the CPU" not in server.log
+
+
+def test_masks_made_side_by_side_give_each_request_its_own_reply(model):
+    def ask(server, index):
+        fields = {"regex": f"[a-{chr(ord('c') + index)}]{{30}}", "presence_penalty": index / 4, "logprobs": 2}
+        return server.complete("hello", seed=index, temperature=1, max_tokens=30, **fields)["choices"][0]
+
+    with Server(model, "-c", 512, "--pool-tokens", 4096, env=FAKE) as server, ThreadPoolExecutor(8) as users:
+        together = list(users.map(lambda index: ask(server, index), range(8)))
+        assert together == [ask(server, index) for index in range(8)]
+    for index, choice in enumerate(together):
+        assert re.fullmatch(f"[a-{chr(ord('c') + index)}]{{30}}", choice["text"])
 
 
 def test_a_fault_fails_the_request_and_ends_the_server(model):

@@ -17,6 +17,7 @@
 #include "base/file.h"
 #include "chat/grammar_sampler.h"
 #include "chat/parser.h"
+#include "grammar/matcher.h"
 
 static error err;
 
@@ -29,21 +30,19 @@ static void check(bool ok) {
 
 static bool follow_grammar(reply_plan *plan, const token_list *tokens) {
     const tokenizer *tok = plan->format->tok;
-    int size = (int)tokenizer_size(tok);
-    float *logits = calloc(2 * (size_t)size, sizeof *logits);
     grammar_sampler *sampler = grammar_sampler_create(plan, &err);
-    check(sampler && (logits || fail_memory(&err)));
+    check(sampler);
     bool ok = true;
     for (size_t i = 0; ok && i <= tokens->count; i++) {
         int32_t token = i < tokens->count ? tokens->items[i] : tokenizer_eos(tok);
-        if (grammar_sampler_restricts(sampler))
-            ok = grammar_sampler_restrict(sampler, logits, size, logits + size, &err) &&
-                 (!isinf(logits[size + token]) ||
-                  fail(&err, "token %zu, %s, is masked", i, tokenizer_bytes(tok, token).data));
+        if (grammar_sampler_restricts(sampler)) {
+            const uint64_t *mask = grammar_sampler_mask(sampler, &err);
+            ok = mask && (mask_allows(mask, token) ||
+                          fail(&err, "token %zu, %s, is masked", i, tokenizer_bytes(tok, token).data));
+        }
         ok = ok && grammar_sampler_accept(sampler, token, &err);
     }
     grammar_sampler_free(sampler);
-    free(logits);
     return ok;
 }
 

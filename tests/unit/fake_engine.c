@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "backend/chain.h"
+#include "backend/sample.h"
 #include "base/util.h"
 #include "engine/sampler.h"
 #include "fake_backend.h"
@@ -220,11 +221,20 @@ static transcript expect(const fake_engine *fake, const engine_request *request)
             continue;
         float logits[FAKE_VOCABULARY];
         fake_logits(fake, earlier, next - 1, logits);
+        sample_params how = sampling_at(&request->sampling, next - prompt_size);
+        history past = {.tokens = tokens, .prompt_size = prompt_size, .size = next};
+        sample_request edited = {
+            .edits = s.edits, .edit_count = in_prompt ? 0 : sampler_list_edits(&s, &request->sampling, past)};
         if (!in_prompt)
-            tokens[next] = sampler_pick(&s, &request->sampling, (history){tokens, prompt_size, next}, logits);
+            tokens[next] = sample_as_requested(&how, &edited, logits, FAKE_VOCABULARY, s.scratch, NULL);
         engine_event event = {.kind = in_prompt ? EVENT_PROMPT : EVENT_TOKEN, .token = tokens[next]};
-        if (in_prompt || request->logprobs)
-            sampler_score(&s, logits, request->top_logprobs, &event);
+        if (in_prompt || request->logprobs) {
+            token_scores scores = {0};
+            sample_score(logits, FAKE_VOCABULARY, tokens[next], request->top_logprobs, &scores);
+            event.logprob = scores.logprob;
+            event.top_count = scores.top_count;
+            memcpy(event.top, scores.top, sizeof scores.top);
+        }
         transcript_add(&all, &event);
     }
     sampler_free(&s);

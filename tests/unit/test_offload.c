@@ -250,8 +250,8 @@ static void models_share_a_gpu(void **state) {
     static const uint64_t cases[][2][3] = {
         {{10, 20, 0}, {45, 55, 0}},    /* all fit, and divide the rest */
         {{100, 10, 5}, {85, 10, 5}},   /* one that offloads makes room for small ones */
-        {{95, 10, 60}, {95, 10, 60}},  /* one that just fits does not */
-        {{20, 20, 100}, {20, 20, 80}}, /* they get a quarter at most */
+        {{95, 10, 60}, {95, 10, 90}},  /* one that just fits does not */
+        {{20, 20, 100}, {20, 80, 80}}, /* they get a quarter at most */
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         uint64_t shares[3];

@@ -143,7 +143,10 @@ static void write_randomly(written *reply, const fixture *f, uint64_t seed) {
         float logits[VOCABULARY];
         for (int id = 0; id < VOCABULARY; id++)
             logits[id] = (id < END ? 0 : 3) - logf(-logf(random_unit(&seed) + 1e-9f));
-        assert_ok(grammar_sampler_restrict(sampler, logits, VOCABULARY, logits, &err), &err);
+        const uint64_t *mask = grammar_sampler_mask(sampler, &err);
+        assert_ok(mask, &err);
+        for (int id = 0; id < VOCABULARY; id++)
+            logits[id] = mask_allows(mask, id) ? logits[id] : -INFINITY;
         int32_t best = 0;
         for (int id = 0; id < VOCABULARY; id++)
             best = logits[id] > logits[best] ? id : best;

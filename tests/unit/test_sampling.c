@@ -93,24 +93,30 @@ static void successive_samples_follow_the_softmax(void **state) {
     assert_int_equal(counts[3], 0);
 }
 
+/* Leaves the edited logits in the second half of the scratch space. */
+static int32_t pick(sampler *s, const sampling *how, history past, const float *logits) {
+    sample_request request = {.edits = s->edits, .edit_count = sampler_list_edits(s, how, past)};
+    return sample_as_requested(&(sample_params){0}, &request, logits, s->vocabulary, s->scratch, NULL);
+}
+
 static void penalties_and_biases_adjust_a_copy(void **state) {
     (void)state;
     sampler s;
     require(sampler_init(&s, 5, NULL));
     const float logits[] = {4, -1, 3, 2, 0};
-    history past = {(int32_t[]){0, 1, 0, 2, 2, 3}, 3, 6};
+    history past = {(int32_t[]){0, 1, 0, 2}, 3, 4, (int32_t[]){2, 3}, 2};
     sampling how = {.top_p = 1,
                     .repetition_penalty = 2,
                     .presence_penalty = 0.5f,
                     .frequency_penalty = 0.25f,
                     .biases = &(token_bias){4, 2.5f},
                     .bias_count = 1};
-    assert_int_equal(sampler_pick(&s, &how, past, logits), 4);
+    assert_int_equal(pick(&s, &how, past, logits), 4);
     const float all_counted[] = {2, -2, 0.5f, 0.25f, 2.5f}, last_counted[] = {4, -1, 2, 0.25f, 2.5f};
-    assert_memory_equal(s.adjusted, all_counted, sizeof all_counted);
+    assert_memory_equal(s.scratch + 5, all_counted, sizeof all_counted);
     how.repetition_window = 1;
-    assert_int_equal(sampler_pick(&s, &how, past, logits), 0);
-    assert_memory_equal(s.adjusted, last_counted, sizeof last_counted);
+    assert_int_equal(pick(&s, &how, past, logits), 0);
+    assert_memory_equal(s.scratch + 5, last_counted, sizeof last_counted);
     sampler_free(&s);
 }
 
@@ -120,8 +126,8 @@ static void logprobs_are_the_log_softmax(void **state) {
     float logits[5];
     for (int i = 0; i < 5; i++)
         logits[i] = 50 + logf(shares[i]);
-    engine_event event = {.token = 2};
-    sampler_score(&(sampler){.vocabulary = 5}, logits, 4, &event);
+    token_scores event;
+    sample_score(logits, 5, 2, 4, &event);
     assert_float_equal(event.logprob, logf(0.1f), 1e-5);
     assert_int_equal(event.top_count, 4);
     for (int i = 0; i < 4; i++) {

@@ -161,7 +161,8 @@ static void lay_out_scratch(cpu_backend *self) {
     self->spare = take(self, rows * widest, sizeof(float));
     self->stored_row = take(self, widest, sizeof(float));
     lay_out_sequence_ops(self);
-    self->sample_scratch = take(self, threads * prog->vocabulary, sizeof(float));
+    self->sample_scratch = take(self, threads * 2 * prog->vocabulary, sizeof(float));
+    self->scores = take(self, outputs, sizeof(token_scores));
     self->sampled = take(self, outputs, sizeof(int32_t));
     self->input.forms[FORM_BOUNDED] = take(self, operand_blocks, sizeof(int8_block));
     self->hidden.forms[FORM_BOUNDED] = take(self, operand_blocks, sizeof(int8_block));
@@ -302,7 +303,8 @@ backend *cpu_backend_create(const program *prog, const backend_options *options,
         return NULL;
     }
     backend *base = &self->base;
-    *base = (backend){.calls = &calls, .context = options->context, .same_bits = true};
+    *base =
+        (backend){.calls = &calls, .context = options->context, .same_bits = true, .takes_requests = true};
     base->max_rows = options->max_rows ? options->max_rows : MAX(DEFAULT_ROWS, options->max_outputs);
     if (prog->bidirectional)
         base->max_rows = MAX(base->max_rows, base->context);

@@ -7,7 +7,8 @@
 typedef struct pass {
     cpu_backend *self;
     const batch *work;
-    const op *op; /* the one that is running */
+    const sample_request *requests; /* or NULL */
+    const op *op;                   /* the one that is running */
     const step *step;
     int rows;                    /* fewer after OP_PICK; 0 ends the run */
     const op *deferred;          /* a norm that this op applies while it prepares its input */

@@ -86,9 +86,11 @@ static void sample_output(void *context, size_t output, int worker) {
     const pass *p = context;
     const cpu_backend *self = p->self;
     size_t vocabulary = (size_t)self->prog->vocabulary;
-    self->sampled[output] =
-        sample_token(&p->work->sampling_params[output], self->slots[SLOT_LOGITS] + output * vocabulary,
-                     (int)vocabulary, self->sample_scratch + worker * vocabulary);
+    const sample_request *request = p->requests ? &p->requests[output] : &(sample_request){0};
+    if (!request->wants_logits)
+        self->sampled[output] = sample_as_requested(
+            &p->work->sampling_params[output], request, self->slots[SLOT_LOGITS] + output * vocabulary,
+            (int)vocabulary, self->sample_scratch + 2 * vocabulary * worker, &self->scores[output]);
 }
 
 /* Whether the op is a norm that the next one can apply as it reads its input. */
@@ -182,6 +184,8 @@ bool cpu_run(backend *base, const batch *work, batch_result *result, error *err)
     *result = (batch_result){
         .hidden = work->wants_hidden ? self->slots[prog->keeps_hidden ? SLOT_BRANCH : SLOT_NORMED] : NULL};
     if (work->sampling_params) {
+        p.requests = work->make_requests ? work->make_requests(work->requests_context) : NULL;
+        result->scores = self->scores;
         pool_run(self->cpu.workers, (size_t)work->output_count, sample_output, &p);
         result->sampled = self->sampled;
     }

@@ -53,6 +53,7 @@ typedef struct cpu_backend {
     uint8_t *stored_row; /* of an embedding */
     float *sample_scratch;
     int32_t *sampled;
+    token_scores *scores;
 } cpu_backend;
 
 /* Decides where each op's cache or state lies, and the size of a page and of a state. */

@@ -98,6 +98,7 @@ handoff *handoff_create(host_weights *host, handoff_memory memory, int most_jobs
     pthread_cond_init(&self->is_idle, NULL);
     sigset_t all, before; /* signals are for the application's threads */
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* it may read a mapped file that has shrunk; see file_watch.h */
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int status = pthread_create(&self->thread, NULL, watch, self);
     pthread_sigmask(SIG_SETMASK, &before, NULL);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/sample.h"
 #include "base/system.h"
 #include "base/util.h"
 #include "engine/sampler.h"
@@ -12,7 +13,7 @@ struct drafter {
     backend *device;
     int vocabulary; /* that both models have */
     size_t width;   /* of a head's hidden rows; 0 for a model of its own */
-    sampler scorer; /* without scratch space, which scoring does not need */
+    int own_vocabulary;
     double step_seconds;
     arena mem;
     sequence **members; /* of a drafting step, one a segment */
@@ -28,7 +29,7 @@ drafter *drafter_create(const engine_model *parts, error *err) {
         size_t rows = (size_t)parts->device->max_rows;
         self->device = parts->draft.device;
         self->vocabulary = MIN(parts->vocabulary, parts->draft.vocabulary);
-        self->scorer.vocabulary = parts->draft.vocabulary;
+        self->own_vocabulary = parts->draft.vocabulary;
         self->width = (size_t)parts->draft.hidden_width;
         self->members = ARENA_NEW(&self->mem, sequence *, rows);
         self->segments = ARENA_NEW(&self->mem, segment, rows);
@@ -84,9 +85,9 @@ static void add_member(drafter *self, batch *work, sequence *seq, int index) {
 static float confidence_of(const drafter *self, const batch_result *result, int output) {
     if (!result->logits || result->sampled[output] < 0)
         return -1;
-    engine_event scored = {.token = result->sampled[output]};
-    sampler_score(&self->scorer, result->logits + (size_t)output * (size_t)self->scorer.vocabulary, 0,
-                  &scored);
+    token_scores scored;
+    sample_score(result->logits + (size_t)output * (size_t)self->own_vocabulary, self->own_vocabulary,
+                 result->sampled[output], 0, &scored);
     return expf(scored.logprob);
 }
 

@@ -71,7 +71,9 @@ static void place(tower *self, const vision_options *wanted, const backend_optio
     self->on_gpu = where->device != DEVICE_CPU && plan_gpu(self, &plan, &why);
     if (where->device != DEVICE_CPU && !self->on_gpu)
         log_line(LOG_WARN, "the vision tower runs on the CPU: %s%s", why.message,
-                 why.kind == ERROR_MEMORY ? "; lower --image-max-tokens or --pool-tokens" : "");
+                 why.kind == ERROR_MEMORY
+                     ? "; lower --image-max-tokens or --pool-tokens, or give a mixture --n-cpu-moe"
+                     : "");
     set_limits(self, wanted, self->on_gpu);
 }
 
@@ -134,10 +136,10 @@ static bool load(tower *self, error *err) {
         self->pages[i] = i;
     const program *prog = &self->pieces.prog;
     gpu_plan plan;
-    if (!self->on_gpu)
-        self->device = backend_create_on_host(prog, &self->options, err);
-    else if (plan_gpu(self, &plan, err))
-        self->device = gpu_start(&self->gpu, prog, &self->options, &plan, err);
+    /* Another model may have taken the room since the tower was opened. */
+    self->device = self->on_gpu && plan_gpu(self, &plan, NULL)
+                       ? gpu_start(&self->gpu, prog, &self->options, &plan, err)
+                       : backend_create_on_host(prog, &self->options, err);
     self->device = backend_watch_file(self->device, self->file, err);
     return self->device || fail_in(err, "%s", self->file->path);
 }

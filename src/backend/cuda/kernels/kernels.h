@@ -362,6 +362,20 @@ void launch_delta(const gpu *on, const recurrence *work);
 void launch_sample(const gpu *on, const sample_params *rules, const float *logits, int rows, int vocabulary,
                    int32_t *sampled);
 
+/* All but the first three may be in pinned host memory, also what the requests point to. */
+typedef struct requested_samples {
+    const sample_params *rules;
+    float *logits;    /* are edited and masked in place */
+    float *originals; /* scratch: one for each of `edits` */
+    const sample_request *requests;
+    const logit_edit *edits; /* within which each request's lie */
+    int32_t *sampled;
+    token_scores *scores;
+    int rows, vocabulary;
+} requested_samples;
+
+void launch_requested_samples(const gpu *on, const requested_samples *work);
+
 /* The compute capability, times ten, that the code which this device runs was compiled for; 0 if none runs.
  */
 int kernels_architecture(void);

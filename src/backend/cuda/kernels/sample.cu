@@ -121,18 +121,120 @@ DEVICE int sample(sample_params rule, scaled_row row) {
     return best.of_block().token;
 }
 
+DEVICE best_token best_of(logit_row row) {
+    best_token best;
+    row.each([&](int token, float logit) { best.offer(token, logit); });
+    return best.of_block();
+}
+
+DEVICE int sample_row(sample_params rule, logit_row row) {
+    best_token best = best_of(row);
+    if (rule.temperature >= 0x1p-126f && isfinite(best.value))
+        best.token = sample(rule, {row, best.value, rule.temperature});
+    return isnan(row.logits[0]) ? SAMPLE_DAMAGED : best.token;
+}
+
 __global__ void __launch_bounds__(THREADS)
     sample_tokens(const sample_params *rules, const float *logits, int count, int32_t *sampled) {
     sample_params rule = rules[blockIdx.x];
     await_earlier_kernels();
-    logit_row row = {logits + (size_t)blockIdx.x * count, count};
-    best_token best;
-    row.each([&](int token, float logit) { best.offer(token, logit); });
-    best = best.of_block();
-    if (rule.temperature >= 0x1p-126f && isfinite(best.value))
-        best.token = sample(rule, {row, best.value, rule.temperature});
+    int token = sample_row(rule, {logits + (size_t)blockIdx.x * count, count});
     if (threadIdx.x == 0)
-        sampled[blockIdx.x] = isnan(row.logits[0]) ? SAMPLE_DAMAGED : best.token;
+        sampled[blockIdx.x] = token;
+}
+
+/* Subtracting both from a logit gives its log probability. */
+struct normalizer {
+    float largest, log_sum;
+
+    DEVICE float logprob(float logit) const {
+        return logit - largest - log_sum;
+    }
+};
+
+/* Each thread keeps the best of its tokens that is not listed yet. When that one is listed, the whole block
+ * looks for the thread's next. */
+DEVICE normalizer list_top(logit_row row, int wanted, token_scores *out) {
+    best_token mine;
+    row.each([&](int token, float logit) { mine.offer(token, logit); });
+    best_token top = mine.of_block();
+    float sum = 0;
+    row.each([&](int, float logit) { sum += logit > top.value - 32 ? expf(logit - top.value) : 0; });
+    normalizer all = {top.value, logf(block_reduce<THREADS>(sum, sum_of()))};
+    int found = 0;
+#pragma unroll 1
+    for (; found < wanted && top.value > -INFINITY; found++) {
+        if (threadIdx.x == 0)
+            out->top[found] = {top.token, all.logprob(top.value)};
+        best_token next;
+        int owner = top.token % THREADS;
+        for (int token = owner + threadIdx.x * THREADS; token < row.count; token += THREADS * THREADS) {
+            float logit = row.logits[token];
+            if (logit < top.value || (logit == top.value && token > top.token))
+                next.offer(token, logit);
+        }
+        next = next.of_block();
+        if (threadIdx.x == owner)
+            mine = next;
+        top = mine.of_block();
+    }
+    if (threadIdx.x == 0)
+        out->top_count = found;
+    return all;
+}
+
+/* A warp takes 64 tokens for each word, which it has read together with 31 others. */
+DEVICE void apply_mask(const uint64_t *mask, float *logits, int count) {
+    int lane = threadIdx.x % WARP, words = CEIL_DIV(count, 64);
+    for (int first = threadIdx.x - lane; first < words; first += THREADS) {
+        wide held = first + lane < words ? __ldcv((const wide *)mask + first + lane) : 0;
+        for (int i = 0; i < min(WARP, words - first); i++) {
+            wide word = __shfl_sync(ALL_LANES, held, i);
+            for (int bit = lane; bit < 64; bit += WARP)
+                if ((first + i) * 64 + bit < count && !(word >> bit & 1))
+                    logits[(first + i) * 64 + bit] = -INFINITY;
+        }
+    }
+}
+
+__global__ void __launch_bounds__(THREADS) sample_requests(const __grid_constant__ requested_samples work) {
+    __shared__ sample_request request;
+    __shared__ float chosen_logit;
+    if (threadIdx.x == 0)
+        request = work.requests[blockIdx.x];
+    await_earlier_kernels();
+    __syncthreads();
+    if (request.wants_logits)
+        return;
+    float *logits = work.logits + (size_t)blockIdx.x * work.vocabulary;
+    float *originals = work.originals + (request.edits - work.edits), first_logit = logits[0];
+    logit_row row = {logits, work.vocabulary};
+    token_scores *scores = &work.scores[blockIdx.x];
+    normalizer all = request.scores ? list_top(row, request.top_count, scores) : normalizer{};
+    __syncthreads();
+    for (int i = threadIdx.x; i < request.edit_count; i += THREADS) {
+        logit_edit edit = request.edits[i];
+        originals[i] = logits[edit.token];
+        logits[edit.token] = edited_logit(originals[i], edit);
+    }
+    __syncthreads();
+    if (request.mask)
+        apply_mask(request.mask, logits, work.vocabulary);
+    __syncthreads();
+    int token = request.has_token ? request.token : sample_row(work.rules[blockIdx.x], row);
+    if (threadIdx.x == 0)
+        work.sampled[blockIdx.x] = isnan(first_logit) ? SAMPLE_DAMAGED : token;
+    if (!request.scores || token == SAMPLE_DAMAGED)
+        return;
+    if (threadIdx.x == 0)
+        chosen_logit = logits[token];
+    __syncthreads();
+    for (int i = threadIdx.x; i < request.edit_count; i += THREADS)
+        if (request.edits[i].token == token)
+            chosen_logit = originals[i];
+    __syncthreads();
+    if (threadIdx.x == 0)
+        scores->logprob = all.logprob(chosen_logit);
 }
 
 } // namespace
@@ -140,4 +242,8 @@ __global__ void __launch_bounds__(THREADS)
 void launch_sample(const gpu *on, const sample_params *rules, const float *logits, int rows, int vocabulary,
                    int32_t *sampled) {
     launch<sample_tokens>(on, rows, THREADS, 0, rules, logits, vocabulary, sampled);
+}
+
+void launch_requested_samples(const gpu *on, const requested_samples *work) {
+    launch<sample_requests>(on, work->rows, THREADS, 0, *work);
 }

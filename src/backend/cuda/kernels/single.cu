@@ -11,9 +11,9 @@
 namespace {
 
 constexpr int THREADS = NORM_THREADS, WARPS = THREADS / WARP;
-constexpr int MAX_STAGES = 4, RING_BYTES = 8 << 10;
+constexpr int MAX_STAGES = 4, EXPERT_RING_BYTES = 8 << 10, ROW_RING_BYTES = 16 << 10; /* of a warp */
 constexpr int MAX_ROWS = 8;
-constexpr int PROCESSOR_TILES = 24; /* with more tiles for each processor, matmul.cu is faster */
+constexpr int PROCESSOR_TILES = 32; /* with more tiles for each processor, matmul.cu is faster */
 constexpr int MAX_SLOTS = 12;       /* the most experts for one row, with the shared one */
 constexpr int STATIC_BYTES = 9 << 10;
 static_assert(MAX_SLOTS <= 2 * WARPS);
@@ -25,11 +25,12 @@ struct block_plan {
     int input_bytes, warps, stages, stage_bytes, codebook_bytes;
     int ways; /* warps that share a band */
 
-    block_plan(int inputs, int bands, int chunks, int tile_bytes, int codebooks)
+    block_plan(int inputs, int bands, int chunks, int tile_bytes, int codebooks,
+               int ring_bytes = EXPERT_RING_BYTES)
         : input_bytes(inputs * (int)sizeof(half_bits)), stage_bytes(tile_bytes), codebook_bytes(codebooks) {
         ways = std::max(WARPS / bands, 1);
         warps = bands * ways;
-        stages = std::clamp(std::min(CEIL_DIV(chunks, ways), RING_BYTES / tile_bytes), 1, MAX_STAGES);
+        stages = std::clamp(std::min(CEIL_DIV(chunks, ways), ring_bytes / tile_bytes), 1, MAX_STAGES);
     }
     __host__ __device__ int codebooks_at() const {
         return input_bytes + warps * stages * stage_bytes;
@@ -270,8 +271,8 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
 /* Each plan also places the codebooks. */
 block_plan plan_row(product &work) {
     const packed_matrix &first = work.parts[0];
-    return {operand_stride(first.inputs), is_paired(work) ? 2 : 1, chunks_of(first), largest_tile_of(work),
-            place_codebooks(&work)};
+    return {operand_stride(first.inputs), is_paired(work) ? 2 : 1, chunks_of(first),
+            largest_tile_of(work),        place_codebooks(&work),  ROW_RING_BYTES};
 }
 
 block_plan plan_entering(mixture &work) {

@@ -170,6 +170,7 @@ static backend limits_for(const program *prog, const backend_options *options, c
         .max_outputs = MIN(outputs, rows),
         .page_count = (int)CEIL_DIV(tokens, PAGE_TOKENS),
         .same_bits = options->exact,
+        .takes_requests = true,
     };
 }
 

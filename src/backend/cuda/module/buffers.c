@@ -123,6 +123,7 @@ void load_work_buffers(cuda_backend *self) {
     load_slot_buffers(self);
     load_projection_buffers(self);
     load_sequence_buffers(self);
+    load_sampling_buffers(self);
     self->table_capacity = tables_capacity(self);
     self->tables = device_buffer(self, self->table_capacity);
     self->host_tables = host_buffer(self, self->table_capacity);

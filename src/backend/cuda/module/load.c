@@ -1,5 +1,6 @@
 /* Turns a program's ops into steps, and lays out a page and a state. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "backend/cuda/module/state.h"
 
@@ -17,6 +18,14 @@ static stored_matrix load_stored(cuda_backend *self, const tensor *t) {
         return (stored_matrix){0};
     return (stored_matrix){upload_bytes(self, t->data, t->size), t->type,
                            type_row_bytes(t->type, t->dims[0])};
+}
+
+/* A token needs one row of its table, which a kernel can read over the bus. */
+static stored_matrix pin_stored(cuda_backend *self, const tensor *t) {
+    uint8_t *pinned = host_buffer(self, t->size);
+    if (pinned)
+        memcpy(pinned, t->data, t->size);
+    return (stored_matrix){pinned, t->type, type_row_bytes(t->type, t->dims[0])};
 }
 
 static void add_part(projection *p, const tensor *source, packed_matrix matrix) {
@@ -176,7 +185,7 @@ static void load_step(cuda_backend *self, step *s, uint8_t *staging) {
     const op *o = s->source;
     switch (o->kind) {
     case OP_EMBED:
-        s->embed.tokens = load_stored(self, o->embed.tokens);
+        s->embed.tokens = (self->offload ? pin_stored : load_stored)(self, o->embed.tokens);
         s->embed.positions = load_stored(self, o->embed.positions);
         s->embed.types = load_stored(self, o->embed.types);
         s->embed.scale = o->embed.scale ? o->embed.scale : 1;

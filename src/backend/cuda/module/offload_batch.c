@@ -112,7 +112,7 @@ void await_cpu(cuda_backend *self) {
     handoff *cpu = self->offload->handoff;
     note(self, cudaGetLastError());
     while (!handoff_wait(cpu, FAULT_SECONDS))
-        if (has_ended(self, cudaStreamQuery(self->device.stream)))
+        if (self->status != cudaSuccess || has_ended(self, cudaStreamQuery(self->device.stream)))
             handoff_abandon(cpu);
 }
 

@@ -209,7 +209,8 @@ bool offload_load(cuda_backend *self, int slots, error *err) {
     load_expert_caches(self);
     note(self, cudaStreamSynchronize(off->transfers.packer.stream));
     self->base.weight_bytes += off->host->weight_bytes;
-    self->base.least_prefill_rows = self->base.max_rows;
+    size_t cached = MIN(off->slots * off->slot_bytes, off->host->weight_bytes);
+    self->base.stream_seconds = (double)(off->host->weight_bytes - cached) / off->host->rates.bus;
     off->handoff = device_finish(self, err) ? handoff_create(off->host, off->shared, off->count, err) : NULL;
     return off->handoff != NULL;
 }

@@ -88,6 +88,8 @@ bool cuda_run(backend *base, const batch *work, batch_result *result, error *err
             note(self, cudaGraphLaunch(graph, self->device.stream));
     }
     fetch_results(self, work, result);
+    if (work->make_requests)
+        sample_requests(self, work, &shape, result);
     if (self->offload)
         offload_end(self);
     return device_finish(self, err);

@@ -78,6 +78,15 @@ typedef struct batch_tables {
     int32_t *pages; /* last, because only its length is not in the shape */
 } batch_tables;
 
+/* For sample_requests(). All but `originals` are pinned on the host. */
+typedef struct request_buffers {
+    sample_request *requests;
+    logit_edit *edits;
+    uint64_t *masks;
+    token_scores *scores;
+    float *originals;
+} request_buffers;
+
 typedef struct buffer_list {
     void *items[MAX_BUFFERS];
     int count;
@@ -123,6 +132,7 @@ typedef struct cuda_backend {
     size_t table_capacity;
     float *host_logits, *host_rows;
     int32_t *host_sampled;
+    request_buffers requests;
 
     recorded_batch graphs[MAX_GRAPHS];
     int graph_count;
@@ -211,6 +221,12 @@ bool offload_begin(cuda_backend *self, const batch *work, const batch_shape *sha
 /* Before a graph is launched. */
 void offload_submit_all(cuda_backend *self);
 void offload_end(cuda_backend *self);
+
+/* sampling.c */
+
+void load_sampling_buffers(cuda_backend *self);
+/* For a batch with `make_requests`, after its other launches. */
+void sample_requests(cuda_backend *self, const batch *work, const batch_shape *shape, batch_result *result);
 
 /* tap.c */
 

@@ -105,7 +105,7 @@ bool tables_send(cuda_backend *self, const batch *work, batch_shape *shape, erro
         .rows = work->rows,
         .segments = work->segment_count,
         .outputs = self->prog->has_head ? work->output_count : 0,
-        .sampling_params = work->sampling_params != NULL,
+        .sampling_params = work->sampling_params && !work->make_requests,
     };
     size_t entries = 0;
     for (const segment *part = work->segments; part < work->segments + work->segment_count; part++) {
