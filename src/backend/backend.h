@@ -44,10 +44,10 @@ typedef struct backend_options {
     cache_type cache;
     int context;          /* positions that a sequence may reach; 0: the model's own */
     int max_rows;         /* in one batch; 0: what suits the device */
-    int max_outputs;      /* in one batch; 0: likewise */
+    int max_outputs;      /* in one batch; 0: what suits the device */
     int64_t cache_tokens; /* the pool's size; 0: what fits in memory. Pages cost host memory once touched. */
     uint64_t weight_memory; /* on the CPU; weights past it stay in the mapped file. 0: what fits */
-    int states;             /* how many to hold, if the program needs them; 0: a few. Likewise lazy. */
+    int states;             /* how many to hold, if needed; 0: a few. They cost host memory once touched. */
     int gpu_layers;         /* 0: as many as fit; negative: none */
     bool cache_is_a_guess;  /* cache_tokens suits the host; a GPU with less room may size the pool itself */
     bool exact;             /* a GPU too keeps the same-bits rule, at some cost in speed */
@@ -98,13 +98,12 @@ typedef struct batch {
      * piece of an image: `width` values for each of the program's `input_embed_count`. The
      * row's token must still be valid. */
     const float *const *input_embeds;
-    /* NULL, or rows x ROPE_AXES: what a rope turns by, instead of the row's position on every axis. */
+    /* NULL, or rows x ROPE_AXES: the positions for M-RoPE, instead of the row's position on every axis. */
     const int32_t *mrope_positions;
     const int32_t *outputs; /* the rows whose logits are wanted, ascending */
     int output_count;
-    /* NULL, or one an output. The result then has `sampled`, and a device may save the copy of `logits`, but
-     * for the rows whose request wants them.
-     */
+    /* NULL, or one an output. The result then has `sampled`, and a GPU may skip copying `logits` to the host,
+     * except for the rows whose request wants them. */
     const sample_params *sampling_params;
     /* With `sampling_params`, for a backend that `takes_requests`: NULL, or gives one request an output. The
      * run calls it once, as late as it can, so that a GPU computes while it makes the masks. */
@@ -115,7 +114,7 @@ typedef struct batch {
     /* NULL, or a weight: once the tap has seen its input the run may end, and the result means nothing. */
     const tensor *tap_until;
     /* Unless op_count is 0, only these ops run. For the CPU, with a program that is only layers. The
-     * streams that go in and come out are as wide as the first and the last of them has it. */
+     * input and output residuals then have the widths of the first op's input and the last op's output. */
     int first_op, op_count;
 } batch;
 
@@ -184,7 +183,7 @@ struct backend {
     int depth; /* with `submit`: the batches that may be in flight */
     size_t weight_bytes;
     device device;         /* the kind of GPU that it runs on, if it has device_bytes */
-    size_t device_bytes;   /* that it holds there */
+    size_t device_bytes;   /* the memory that it holds on that GPU */
     double stream_seconds; /* that a prompt's step spends on streaming weights, whatever its rows */
     expert_hits experts;   /* so far */
     /* The backend's part of the numerical profile: with equal weights and equal text here, the same tokens

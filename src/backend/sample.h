@@ -1,14 +1,14 @@
-/* Drawing a token. Every backend follows this one definition:
+/* Sampling a token. Every backend follows this one definition:
  *
- * 0. If token 0's logit is NaN, give SAMPLE_DAMAGED: a NaN in the stream reaches every logit.
+ * 0. If token 0's logit is NaN, give SAMPLE_DAMAGED: a NaN in the residual reaches every logit.
  * 1. With temperature 0, take the largest logit; on a tie, the lowest token.
- * 2. Let s = (logit - largest logit) / temperature. Each filter is a threshold on s, so equal logits stay or
- * go together: top_k keeps the k largest; top_p then keeps the fewest that hold that share of the remaining
- *    exp(s); min_p keeps exp(s) >= min_p.
+ * 2. Let s = (logit - largest logit) / temperature. Each filter is a threshold on s, so equal logits stay
+ *    or go together: top_k keeps the k largest; top_p then keeps the fewest that hold that share of the
+ *    remaining exp(s); min_p keeps exp(s) >= min_p.
  * 3. Take the kept token with the largest s + gumbel_noise(key, token); on a tie, the lowest.
  *
  * Step 3 is the Gumbel-max trick: it samples the softmax exactly, needs neither a sort nor a running sum, and
- * depends on no earlier draw. */
+ * depends on no earlier sample. */
 #pragma once
 
 #include <math.h>
@@ -25,7 +25,7 @@ HOST_AND_DEVICE float gumbel_noise(uint64_t key, int32_t token) {
     return -logf(-logf(sample_uniform(key, token)));
 }
 
-/* `scratch` holds `count` floats. A logit of -infinity, or a later NaN, is never drawn, unless all are. */
+/* `scratch` holds `count` floats. A logit of -infinity, or a later NaN, is never sampled, unless all are. */
 int32_t sample_token(const sample_params *how, const float *logits, int count, float *scratch);
 
 HOST_AND_DEVICE float edited_logit(float logit, logit_edit edit) {

@@ -1,4 +1,4 @@
-/* The two 16-bit float formats. Narrowing rounds to nearest, ties to even, as the hardware does. */
+/* Conversions of f16. Narrowing rounds to nearest, ties to even, as the hardware does. */
 #pragma once
 
 #include <stdint.h>
@@ -34,15 +34,4 @@ static inline uint16_t f32_to_f16(float value) {
     if (rest < 0x38800000) /* subnormal: adding 0.5 leaves the rounded count of 2^-24 in the low bits */
         return (uint16_t)(sign | (float_bits(float_from_bits(rest) + 0.5f) & 0x7ff));
     return (uint16_t)(sign | (rest - (112u << 23) + 0xfff + ((rest >> 13) & 1)) >> 13);
-}
-
-static inline float bf16_to_f32(uint16_t half) {
-    return float_from_bits((uint32_t)half << 16);
-}
-
-static inline uint16_t f32_to_bf16(float value) {
-    uint32_t bits = float_bits(value);
-    if ((bits & 0x7fffffff) > 0x7f800000)
-        return (uint16_t)(bits >> 16 | 0x40);
-    return (uint16_t)((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }

@@ -29,8 +29,9 @@ typedef struct hessian {
     size_t columns;
     float *values; /* H's upper triangle */
     size_t samples;
-    /* Runtimes round an input to 8 bits in blocks as long as the weights' own, which buries small values that
-     * share a block with an outlier. The squared error of each column: in small blocks, then in super-blocks.
+    /* CPU kernels round an input to 8 bits in blocks as long as the weights' own, which buries small values
+     * that share a block with an outlier. The squared error of each column: in small blocks, then in
+     * super-blocks.
      */
     float *noise;
     gptq_cholesky factors[COLUMN_ORDERS]; /* made when first needed */
@@ -43,7 +44,7 @@ void hessian_close(hessian *H);
 /* Adds rows of inputs, which must be dense. */
 void hessian_add(hessian *H, matrix_view inputs, pool *workers);
 /* Adds `damp` to the diagonal, after the last hessian_add(). A few samples make some directions look free by
- * chance, so H is drawn toward its diagonal. Fails if an input was not finite. */
+ * chance, so H is shrunk toward its diagonal. Fails if an input was not finite. */
 bool hessian_damp(hessian *H, error *err);
 /* H = factor * H + plain * I */
 void hessian_blend(hessian *H, float factor, float plain);

@@ -86,24 +86,24 @@ const char *chat_template_source(const chat_template *chat, bool with_tools) {
     return choose(chat, with_tools)->source;
 }
 
-static bool render(interpreter *rt, const node *statements, const chat_input *input,
+static bool render(interpreter *interp, const node *statements, const chat_input *input,
                    const template_tokens *tokens, chat_prompt *out) {
-    if (setjmp(rt->escape))
+    if (setjmp(interp->escape))
         return false;
-    value prompt = conversation_render(rt, statements, input, tokens);
+    value prompt = conversation_render(interp, statements, input, tokens);
     buffer_append(&out->text, prompt.text, prompt.count);
     char *mask = buffer_extend(&out->mask, prompt.count);
     for (size_t i = 0; mask && i < prompt.count; i++)
         mask[i] = str_is_masked(prompt, i);
-    return buffer_ok(&out->text, rt->err) && buffer_ok(&out->mask, rt->err);
+    return buffer_ok(&out->text, interp->err) && buffer_ok(&out->mask, interp->err);
 }
 
 bool chat_template_render(const chat_template *chat, const chat_input *input, chat_prompt *out, error *err) {
     const compiled *chosen = choose(chat, json_is_array(input->tools));
-    interpreter rt = {.err = err, .step_limit = TEMPLATE_STEP_LIMIT};
+    interpreter interp = {.err = err, .step_limit = TEMPLATE_STEP_LIMIT};
     chat_prompt_free(out);
-    bool ok = render(&rt, chosen->statements, input, &chat->tokens, out);
-    interpreter_free(&rt);
+    bool ok = render(&interp, chosen->statements, input, &chat->tokens, out);
+    interpreter_free(&interp);
     return ok || fail_in(err, "%s", chosen->name);
 }
 

@@ -6,5 +6,5 @@
 #include "chat/template_tokens.h"
 #include "jinja/syntax.h"
 
-value conversation_render(interpreter *rt, const node *statements, const chat_input *input,
+value conversation_render(interpreter *interp, const node *statements, const chat_input *input,
                           const template_tokens *tokens);

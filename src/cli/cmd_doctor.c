@@ -22,7 +22,7 @@
 #define BYTES_A_PARAMETER 0.75 /* q4_k_m, and a quarter more for the context and for work */
 
 enum {
-    HUB_PATIENCE = 10, /* seconds */
+    HUB_TIMEOUT = 10, /* seconds */
 };
 
 typedef enum health {
@@ -180,7 +180,7 @@ static void check_disk(finding *out) {
 }
 
 static bool ask_hub(hub_settings *hub, arena *mem, error *err) {
-    hub->query_timeout = MIN(hub->query_timeout, HUB_PATIENCE);
+    hub->query_timeout = MIN(hub->query_timeout, HUB_TIMEOUT);
     http_client client = {.settings = hub};
     const char *url = arena_printf(mem, "%s/api/models/" PROBED_REPO "/revision/main", hub->endpoint);
     if (!url)

@@ -35,7 +35,7 @@ typedef struct conversation {
     const run_arguments *args;
     session *run;
     json_t *messages; /* NULL if each prompt is continued as it is */
-    reply_wishes wishes;
+    reply_config config;
     image_inputs images;
     buffer marks; /* of the images that go with the next turn */
 } conversation;
@@ -65,10 +65,10 @@ static bool submit(conversation *chat, const buffer *text, submission *work, err
     const run_arguments *args = chat->args;
     session_request request = session_request_defaults(chat->run);
     request.chat.messages = chat->messages;
-    request.chat.variables = chat->wishes.variables;
+    request.chat.variables = chat->config.variables;
     request.text = (meta_string){buffer_text(text), text->size};
     request.images = &chat->images;
-    request.wanted = chat->wishes.options;
+    request.wanted = chat->config.options;
     request.settings.sampling = sampling_for(args, request.settings.sampling);
     request.settings.ignore_eos = args->ignore_eos;
     if (args->max_tokens >= 0)
@@ -89,7 +89,7 @@ static bool stream_reply(const conversation *chat, submission *work, error *err)
     int context = session_context(chat->run);
     if (reply->finish == FINISH_LENGTH && reply->counts.prompt + reply->counts.generated == context)
         log_line(LOG_WARN, "the reply was cut off: the context of %d tokens is full", context);
-    else if (reply->finish == FINISH_LENGTH && chat->wishes.options.answer.kind != CONSTRAINT_NONE)
+    else if (reply->finish == FINISH_LENGTH && chat->config.options.answer.kind != CONSTRAINT_NONE)
         log_line(LOG_WARN, "the reply was cut off before it was complete; raise -n");
     if (reply->first_seconds > 0)
         printer_log_speed(reply);
@@ -261,7 +261,7 @@ static int run_model(void *arguments, word_list operands, error *err) {
     const run_arguments *args = arguments;
     conversation chat = {.args = args};
     buffer prompt = {0};
-    bool ok = read_prompt(args, &prompt, err) && reply_flags_read(&args->reply, &chat.wishes, err);
+    bool ok = read_prompt(args, &prompt, err) && reply_flags_read(&args->reply, &chat.config, err);
     console_catch_interrupts();
     ok = ok && start_conversation(&chat, operands.items[0], err);
     for (size_t i = 0; ok && i < args->images.count; i++)
@@ -272,7 +272,7 @@ static int run_model(void *arguments, word_list operands, error *err) {
     image_inputs_free(&chat.images);
     buffer_free(&chat.marks);
     session_close(chat.run);
-    reply_wishes_free(&chat.wishes);
+    reply_config_free(&chat.config);
     buffer_free(&prompt);
     return ok ? EXIT_DONE : EXIT_FAILED;
 }

@@ -25,7 +25,7 @@ const option reply_flag_group[] = {
     {0},
 };
 
-static bool read_schema(const reply_flags *flags, reply_wishes *out, error *err) {
+static bool read_schema(const reply_flags *flags, reply_config *out, error *err) {
     const char *name = flags->schema ? "--json-schema" : flags->schema_file;
     out->schema = flags->schema ? json_parse(flags->schema, strlen(flags->schema), name, err)
                                 : json_read_file(name, err);
@@ -33,7 +33,7 @@ static bool read_schema(const reply_flags *flags, reply_wishes *out, error *err)
     return out->schema != NULL;
 }
 
-static bool read_constraint(const reply_flags *flags, reply_wishes *out, error *err) {
+static bool read_constraint(const reply_flags *flags, reply_config *out, error *err) {
     int given =
         !!flags->schema + !!flags->schema_file + !!flags->grammar + !!flags->grammar_file + !!flags->regex;
     if (given != 1)
@@ -54,13 +54,13 @@ static bool read_constraint(const reply_flags *flags, reply_wishes *out, error *
     return buffer_ok(&out->source, err);
 }
 
-static bool read_variables(const char *text, reply_wishes *out, error *err) {
+static bool read_variables(const char *text, reply_config *out, error *err) {
     out->variables = json_parse(text, strlen(text), "--chat-template-kwargs", err);
     return out->variables && (json_is_object(out->variables) ||
                               fail_as(err, ERROR_USAGE, "--chat-template-kwargs must be a JSON object"));
 }
 
-bool reply_flags_read(const reply_flags *flags, reply_wishes *out, error *err) {
+bool reply_flags_read(const reply_flags *flags, reply_config *out, error *err) {
     if (flags->effort && reply_effort_tokens(flags->effort) < 0)
         return fail_as(err, ERROR_USAGE, "--reasoning-effort must be " REPLY_EFFORTS);
     out->options.effort = flags->effort;
@@ -70,8 +70,8 @@ bool reply_flags_read(const reply_flags *flags, reply_wishes *out, error *err) {
            (!flags->variables || read_variables(flags->variables, out, err));
 }
 
-void reply_wishes_free(reply_wishes *wishes) {
-    json_decref(wishes->variables);
-    json_decref(wishes->schema);
-    buffer_free(&wishes->source);
+void reply_config_free(reply_config *config) {
+    json_decref(config->variables);
+    json_decref(config->schema);
+    buffer_free(&config->source);
 }

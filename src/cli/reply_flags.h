@@ -13,13 +13,13 @@ typedef struct reply_flags {
 extern const option reply_flag_group[];
 
 /* A zeroed one is empty. */
-typedef struct reply_wishes {
+typedef struct reply_config {
     reply_options options;
     json_t *variables; /* for the chat template, or NULL */
     json_t *schema;
     buffer source;
-} reply_wishes;
+} reply_config;
 
 /* Reads the files that the flags name. Free *out whatever the result. */
-bool reply_flags_read(const reply_flags *flags, reply_wishes *out, error *err);
-void reply_wishes_free(reply_wishes *wishes);
+bool reply_flags_read(const reply_flags *flags, reply_config *out, error *err);
+void reply_config_free(reply_config *config);

@@ -80,7 +80,7 @@ static bool note_model_folder(resolver *r, const char *folder, error *err) {
     return true;
 }
 
-static bool survey_folder(resolver *r, error *err) {
+static bool inspect_folder(resolver *r, error *err) {
     if (!note_model_folder(r, r->origin.path, err))
         return false;
     if (r->mix)
@@ -97,7 +97,7 @@ static bool survey_folder(resolver *r, error *err) {
 }
 
 /* Sets r->path if the file has the wanted quant already. */
-static bool survey_gguf(resolver *r, error *err) {
+static bool inspect_gguf(resolver *r, error *err) {
     gguf *file = gguf_open(r->origin.path, err);
     if (!file)
         return false;
@@ -218,7 +218,7 @@ static bool convert_once(resolver *r, const char *quant, int threads, error *err
         return false;
     digest state;
     sha256_add(&r->state, converter, sizeof converter);
-    bool ok = (r->origin.kind == SOURCE_GGUF ? survey_gguf(r, err) : survey_folder(r, err)) &&
+    bool ok = (r->origin.kind == SOURCE_GGUF ? inspect_gguf(r, err) : inspect_folder(r, err)) &&
               (!r->adapter || note_model_folder(r, r->adapter, err));
     if (!sha256_finish(&r->state, &state, ok ? err : NULL) || !ok)
         return false;

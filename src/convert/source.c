@@ -39,7 +39,7 @@ static bool vet_folder(const model_source *folder, error *err) {
 }
 
 bool source_locate(model_source *out, const char *reference, const char *quant, arena *mem, error *err) {
-    return hub_resolve_with(out, reference, (hub_wishes){HUB_WEIGHTS, quant, vet_folder}, mem, err);
+    return hub_resolve_with(out, reference, (hub_fetch_options){HUB_WEIGHTS, quant, vet_folder}, mem, err);
 }
 
 char *source_name(const model_source *origin, arena *mem) {

@@ -111,8 +111,8 @@ typedef struct writer {
     size_t count, next;
     passage *active[MOST_LANES];
     int fed[MOST_LANES];
-    bool is_long[MOST_LANES];     /* what was fed belongs to a sequence past the backend's short_context */
-    passage *drawing[MOST_LANES]; /* one for each output of the batch */
+    bool is_long[MOST_LANES];      /* what was fed belongs to a sequence past the backend's short_context */
+    passage *sampling[MOST_LANES]; /* one for each output of the batch */
     sample_params sampling_params[MOST_LANES];
 } writer;
 
@@ -139,7 +139,7 @@ static void gather(writer *w) {
         w->fed[lane] += add_rows(&w->batch, lane, text, w->fed[lane], text->prompt, text->prompt);
         if (work->output_count == output)
             continue;
-        w->drawing[output] = text;
+        w->sampling[output] = text;
         w->sampling_params[output] = w->rule->how;
         w->sampling_params[output].key =
             mix64(mix64(w->rule->how.key + (uint64_t)(text - w->list)) + text->prompt);
@@ -158,7 +158,7 @@ bool passes_write(backend *runner, passage *list, size_t count, const writing_ru
         batch_result result;
         ok = runner->calls->run(runner, work, &result, err);
         for (int i = 0; ok && i < work->output_count; i++) {
-            passage *text = w.drawing[i];
+            passage *text = w.sampling[i];
             int length = text->length;
             if (result.sampled[i] == SAMPLE_DAMAGED) {
                 ok = fail(err, "the model gives NaN: it is damaged, so download or convert it again, or on a "

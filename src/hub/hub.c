@@ -56,14 +56,14 @@ static bool choose_weights(file_names *names, hub_repo *repo, const char *folder
     return ok;
 }
 
-static bool fetch_folder(const model_source *out, hub_repo *repo, const char *folder, hub_wishes wishes,
-                         arena *mem, error *err) {
+static bool fetch_folder(const model_source *out, hub_repo *repo, const char *folder,
+                         hub_fetch_options options, arena *mem, error *err) {
     file_names names = {0};
     bool ok = select_metadata(&names, repo->files, folder, err);
     size_t settings = names.count;
-    ok = ok && (wishes.need == HUB_NO_WEIGHTS || choose_weights(&names, repo, folder, mem, err));
-    if (ok && wishes.vet)
-        ok = download_files(repo, names.items, settings, err) && wishes.vet(out, err);
+    ok = ok && (options.need == HUB_NO_WEIGHTS || choose_weights(&names, repo, folder, mem, err));
+    if (ok && options.vet)
+        ok = download_files(repo, names.items, settings, err) && options.vet(out, err);
     if (ok && !names.count)
         ok = fail_as(err, ERROR_NOT_FOUND, "has no config.json and no tokenizer; check that it is a model");
     ok = ok && download_files(repo, names.items, names.count, err);
@@ -71,8 +71,8 @@ static bool fetch_folder(const model_source *out, hub_repo *repo, const char *fo
     return ok;
 }
 
-static bool fetch_model(model_source *out, hub_repo *repo, const hub_reference *ref, hub_wishes wishes,
-                        arena *mem, error *err) {
+static bool fetch_model(model_source *out, hub_repo *repo, const hub_reference *ref,
+                        hub_fetch_options options, arena *mem, error *err) {
     const char *file = ref->path && json_object_get(repo->files, ref->path) ? ref->path : NULL;
     const char *folder = ref->path ? arena_printf(mem, "%s/", ref->path) : "";
     out->commit = arena_copy(mem, repo->commit, COMMIT_DIGITS);
@@ -87,7 +87,7 @@ static bool fetch_model(model_source *out, hub_repo *repo, const hub_reference *
     }
     out->kind = file ? SOURCE_GGUF : SOURCE_FOLDER;
     out->path = file ? fetch_parts(repo, file, mem, err) : snapshot_path(repo, ref->path, mem, err);
-    return out->path && (file || fetch_folder(out, repo, folder, wishes, mem, err));
+    return out->path && (file || fetch_folder(out, repo, folder, options, mem, err));
 }
 
 static bool finish(hub_repo *repo, const hub_reference *ref, bool ok, error *err) {
@@ -112,12 +112,13 @@ const char *hub_fetch_file(const hub_reference *ref, arena *mem, error *err) {
     return finish(&repo, ref, path != NULL, err) ? path : NULL;
 }
 
-static bool resolve_remote(model_source *out, const char *model, hub_wishes wishes, arena *mem, error *err) {
+static bool resolve_remote(model_source *out, const char *model, hub_fetch_options options, arena *mem,
+                           error *err) {
     hub_reference ref;
     if (!hub_parse(&ref, model, mem, err))
         return false;
-    if (wishes.quant) {
-        char *quant = arena_copy(mem, wishes.quant, strlen(wishes.quant));
+    if (options.quant) {
+        char *quant = arena_copy(mem, options.quant, strlen(options.quant));
         if (!quant)
             return fail_memory(err);
         name_to_lower(quant);
@@ -126,8 +127,8 @@ static bool resolve_remote(model_source *out, const char *model, hub_wishes wish
     *out = (model_source){.repo = ref.repo, .quant = ref.quant};
     hub_repo repo;
     bool ok = repo_open(&repo, &ref, mem, err) &&
-              (fetch_model(out, &repo, &ref, wishes, mem, err) ||
-               (repo_wait_for_hub(&repo, err) && fetch_model(out, &repo, &ref, wishes, mem, err)));
+              (fetch_model(out, &repo, &ref, options, mem, err) ||
+               (repo_wait_for_hub(&repo, err) && fetch_model(out, &repo, &ref, options, mem, err)));
     return finish(&repo, &ref, ok, err);
 }
 
@@ -148,10 +149,11 @@ static bool starts_in_local_folder(const char *text) {
 }
 
 bool hub_resolve(model_source *out, const char *model, hub_need need, arena *mem, error *err) {
-    return hub_resolve_with(out, model, (hub_wishes){.need = need}, mem, err);
+    return hub_resolve_with(out, model, (hub_fetch_options){.need = need}, mem, err);
 }
 
-bool hub_resolve_with(model_source *out, const char *model, hub_wishes wishes, arena *mem, error *err) {
+bool hub_resolve_with(model_source *out, const char *model, hub_fetch_options options, arena *mem,
+                      error *err) {
     bool exists = file_exists(model), forbidden = !exists && errno == EACCES;
     const char *colon = exists ? NULL : name_find_quant(model);
     char *path = arena_copy(mem, model, strlen(model)), *quant = NULL;
@@ -170,7 +172,7 @@ bool hub_resolve_with(model_source *out, const char *model, hub_wishes wishes, a
     if (file_exists(path))
         return fail_as(err, ERROR_USAGE, "%s: a file has the quant that it has; leave out :%s", path, quant);
     if (strstr(path, "://"))
-        return resolve_remote(out, model, wishes, mem, err);
+        return resolve_remote(out, model, options, mem, err);
     if (looks_like_path(path) && forbidden)
         return fail(err, "%s: permission denied; check the rights of the folders above it", path);
     if (looks_like_path(path))
@@ -179,5 +181,5 @@ bool hub_resolve_with(model_source *out, const char *model, hub_wishes wishes, a
     if (starts_in_local_folder(path))
         return fail_as(err, ERROR_NOT_FOUND, "%s: no such file or folder; for the hub, write hf://%s@main",
                        path, path);
-    return resolve_remote(out, model, wishes, mem, err);
+    return resolve_remote(out, model, options, mem, err);
 }

@@ -40,14 +40,15 @@ typedef enum hub_need {
  * folder. Any local file counts as a GGUF: its reader says if it is not. The strings live in `mem`. */
 bool hub_resolve(model_source *out, const char *model, hub_need need, arena *mem, error *err);
 
-typedef struct hub_wishes {
+typedef struct hub_fetch_options {
     hub_need need;
     const char *quant; /* if not NULL, stands in for a repository's `:quant` */
     /* If not NULL, checks the config and tokenizer before the weights are downloaded, and may refuse them. */
     bool (*vet)(const model_source *folder, error *err);
-} hub_wishes;
+} hub_fetch_options;
 
-bool hub_resolve_with(model_source *out, const char *model, hub_wishes wishes, arena *mem, error *err);
+bool hub_resolve_with(model_source *out, const char *model, hub_fetch_options options, arena *mem,
+                      error *err);
 
 /* Downloads the one file ref->path unless it is cached, and returns where it is. NULL on failure, with
  * ERROR_NOT_FOUND if there is no such repository, revision or file. */

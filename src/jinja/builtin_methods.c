@@ -17,52 +17,52 @@ enum {
     CLASS_NUMBER = 8,
 };
 
-static int64_t limit_of(interpreter *rt, value limit) {
-    return value_need_integer(rt, value_or(limit, value_int(-1)));
+static int64_t limit_of(interpreter *interp, value limit) {
+    return value_need_integer(interp, value_or(limit, value_int(-1)));
 }
 
-static value strip(interpreter *rt, const builtin_call *call) {
-    return str_strip(rt, call->self, call->args[0], (str_sides)call->variant);
+static value strip(interpreter *interp, const builtin_call *call) {
+    return str_strip(interp, call->self, call->args[0], (str_sides)call->variant);
 }
 
-static value split(interpreter *rt, const builtin_call *call) {
-    return str_split(rt, call->self, call->args[0], limit_of(rt, call->args[1]), call->variant);
+static value split(interpreter *interp, const builtin_call *call) {
+    return str_split(interp, call->self, call->args[0], limit_of(interp, call->args[1]), call->variant);
 }
 
-static value split_lines(interpreter *rt, const builtin_call *call) {
-    return str_split_lines(rt, call->self, value_truth(call->args[0]));
+static value split_lines(interpreter *interp, const builtin_call *call) {
+    return str_split_lines(interp, call->self, value_truth(call->args[0]));
 }
 
-static value partition(interpreter *rt, const builtin_call *call) {
-    value parts = str_split(rt, call->self, value_need_string(rt, call->args[0]), 1, call->variant);
+static value partition(interpreter *interp, const builtin_call *call) {
+    value parts = str_split(interp, call->self, value_need_string(interp, call->args[0]), 1, call->variant);
     value s = call->self, out = value_empty(VALUE_TUPLE);
     size_t start = parts.count == 2 ? parts.items[0].count : call->variant ? 0 : s.count;
     size_t end = parts.count == 2 ? start + call->args[0].count : start;
-    list_push(rt, &out, str_slice(s, 0, start));
-    list_push(rt, &out, str_slice(s, start, end));
-    list_push(rt, &out, str_slice(s, end, s.count));
+    list_push(interp, &out, str_slice(s, 0, start));
+    list_push(interp, &out, str_slice(s, start, end));
+    list_push(interp, &out, str_slice(s, end, s.count));
     return out;
 }
 
-static value join(interpreter *rt, const builtin_call *call) {
-    return str_join(rt, call->self, value_iterate(rt, call->args[0]));
+static value join(interpreter *interp, const builtin_call *call) {
+    return str_join(interp, call->self, value_iterate(interp, call->args[0]));
 }
 
-static value replace(interpreter *rt, const builtin_call *call) {
-    return str_replace(rt, call->self, value_need_string(rt, call->args[0]),
-                       value_need_string(rt, call->args[1]), limit_of(rt, call->args[2]));
+static value replace(interpreter *interp, const builtin_call *call) {
+    return str_replace(interp, call->self, value_need_string(interp, call->args[0]),
+                       value_need_string(interp, call->args[1]), limit_of(interp, call->args[2]));
 }
 
-static value format(interpreter *rt, const builtin_call *call) {
-    return str_format(rt, call->self, call->rest.positional, call->rest.named);
+static value format(interpreter *interp, const builtin_call *call) {
+    return str_format(interp, call->self, call->rest.positional, call->rest.named);
 }
 
-static value change_case(interpreter *rt, const builtin_call *call) {
-    return str_change_case(rt, call->self, (str_casing)call->variant);
+static value change_case(interpreter *interp, const builtin_call *call) {
+    return str_change_case(interp, call->self, (str_casing)call->variant);
 }
 
-static value has_case(interpreter *rt, const builtin_call *call) {
-    return value_bool(str_has_case(rt, call->self, (str_casing)call->variant));
+static value has_case(interpreter *interp, const builtin_call *call) {
+    return value_bool(str_has_case(interp, call->self, (str_casing)call->variant));
 }
 
 static int class_of(int32_t code) {
@@ -74,73 +74,75 @@ static int class_of(int32_t code) {
     return str_is_space(code) ? CLASS_SPACE : 0;
 }
 
-static value has_class(interpreter *rt, const builtin_call *call) {
+static value has_class(interpreter *interp, const builtin_call *call) {
     value s = call->self;
     size_t at = 0;
     while (at < s.count && (class_of(str_code(s, at)) & call->variant))
         at = str_next(s, at);
-    interpreter_spend(rt, at);
+    interpreter_spend(interp, at);
     return value_bool(s.count && at == s.count);
 }
 
 /* The part of the string between the optional second and third arguments. */
-static value window(interpreter *rt, const builtin_call *call) {
+static value window(interpreter *interp, const builtin_call *call) {
     if (!value_is_given(call->args[1]) && !value_is_given(call->args[2]))
         return call->self;
-    return value_slice(rt, call->self, call->args[1], call->args[2], value_empty(VALUE_ABSENT));
+    return value_slice(interp, call->self, call->args[1], call->args[2], value_empty(VALUE_ABSENT));
 }
 
-static bool has_affix(interpreter *rt, value s, value affix, bool at_end) {
-    if (value_need_string(rt, affix).count > s.count)
+static bool has_affix(interpreter *interp, value s, value affix, bool at_end) {
+    if (value_need_string(interp, affix).count > s.count)
         return false;
     size_t start = at_end ? s.count - affix.count : 0;
-    return value_equal(rt, str_slice(s, start, start + affix.count), affix);
+    return value_equal(interp, str_slice(s, start, start + affix.count), affix);
 }
 
-static value has_any_affix(interpreter *rt, const builtin_call *call) {
-    value s = window(rt, call), affixes = call->args[0];
+static value has_any_affix(interpreter *interp, const builtin_call *call) {
+    value s = window(interp, call), affixes = call->args[0];
     if (affixes.kind != VALUE_TUPLE)
-        return value_bool(has_affix(rt, s, affixes, call->variant));
-    interpreter_spend(rt, affixes.count);
+        return value_bool(has_affix(interp, s, affixes, call->variant));
+    interpreter_spend(interp, affixes.count);
     for (size_t i = 0; i < affixes.count; i++)
-        if (has_affix(rt, s, affixes.items[i], call->variant))
+        if (has_affix(interp, s, affixes.items[i], call->variant))
             return value_bool(true);
     return value_bool(false);
 }
 
-static value remove_affix(interpreter *rt, const builtin_call *call) {
+static value remove_affix(interpreter *interp, const builtin_call *call) {
     value s = call->self;
-    size_t size = has_affix(rt, s, call->args[0], call->variant) ? call->args[0].count : 0;
+    size_t size = has_affix(interp, s, call->args[0], call->variant) ? call->args[0].count : 0;
     return call->variant ? str_slice(s, 0, s.count - size) : str_slice(s, size, s.count);
 }
 
-static value find(interpreter *rt, const builtin_call *call) {
-    value s = window(rt, call), part = value_need_string(rt, call->args[0]);
-    size_t at = call->variant & FROM_RIGHT ? str_find_last(rt, s, part) : str_find(rt, s, part, 0);
+static value find(interpreter *interp, const builtin_call *call) {
+    value s = window(interp, call), part = value_need_string(interp, call->args[0]);
+    size_t at = call->variant & FROM_RIGHT ? str_find_last(interp, s, part) : str_find(interp, s, part, 0);
     if (at != STR_NOT_FOUND)
         return value_int(
-            (int64_t)str_length(rt, str_slice(call->self, 0, (size_t)(s.text - call->self.text) + at)));
+            (int64_t)str_length(interp, str_slice(call->self, 0, (size_t)(s.text - call->self.text) + at)));
     if (call->variant & MUST_FIND)
-        interpreter_fail(rt, "index() did not find the substring");
+        interpreter_fail(interp, "index() did not find the substring");
     return value_int(-1);
 }
 
-static value count_parts(interpreter *rt, const builtin_call *call) {
-    value s = window(rt, call), part = value_need_string(rt, call->args[0]);
+static value count_parts(interpreter *interp, const builtin_call *call) {
+    value s = window(interp, call), part = value_need_string(interp, call->args[0]);
     return value_int(
-        (int64_t)(part.count ? str_split(rt, s, part, -1, false).count - 1 : str_length(rt, s) + 1));
+        (int64_t)(part.count ? str_split(interp, s, part, -1, false).count - 1 : str_length(interp, s) + 1));
 }
 
-static value pad(interpreter *rt, const builtin_call *call) {
-    value fill = value_need_string(rt, value_or(call->args[1], value_literal(" ")));
-    return str_pad(rt, call->self, value_need_integer(rt, call->args[0]), fill, (str_sides)call->variant);
+static value pad(interpreter *interp, const builtin_call *call) {
+    value fill = value_need_string(interp, value_or(call->args[1], value_literal(" ")));
+    return str_pad(interp, call->self, value_need_integer(interp, call->args[0]), fill,
+                   (str_sides)call->variant);
 }
 
-static value zero_fill(interpreter *rt, const builtin_call *call) {
+static value zero_fill(interpreter *interp, const builtin_call *call) {
     value s = call->self, out = str_slice(s, 0, s.count && (s.text[0] == '-' || s.text[0] == '+'));
-    int64_t width = value_need_integer(rt, call->args[0]);
+    int64_t width = value_need_integer(interp, call->args[0]);
     width -= width > 0 && out.count;
-    str_append(rt, &out, str_pad(rt, str_slice(s, out.count, s.count), width, value_literal("0"), SIDE_LEFT));
+    str_append(interp, &out,
+               str_pad(interp, str_slice(s, out.count, s.count), width, value_literal("0"), SIDE_LEFT));
     return out;
 }
 
@@ -184,20 +186,20 @@ const builtin jinja_string_methods[] = {
     {0},
 };
 
-static value copy(interpreter *rt, const builtin_call *call) {
-    (void)rt;
+static value copy(interpreter *interp, const builtin_call *call) {
+    (void)interp;
     return call->self;
 }
 
-static value search_items(interpreter *rt, const builtin_call *call) {
+static value search_items(interpreter *interp, const builtin_call *call) {
     int64_t count = 0;
     for (size_t i = 0; i < call->self.count; i++) {
-        count += value_equal(rt, call->self.items[i], call->args[0]);
+        count += value_equal(interp, call->self.items[i], call->args[0]);
         if (count && call->variant == MUST_FIND)
             return value_int((int64_t)i);
     }
     if (call->variant == MUST_FIND)
-        interpreter_fail(rt, "index() did not find the item");
+        interpreter_fail(interp, "index() did not find the item");
     return value_int(count);
 }
 
@@ -208,13 +210,13 @@ const builtin jinja_list_methods[] = {
     {0},
 };
 
-static value get(interpreter *rt, const builtin_call *call) {
-    return value_or(dict_get(rt, call->self, call->args[0]),
+static value get(interpreter *interp, const builtin_call *call) {
+    return value_or(dict_get(interp, call->self, call->args[0]),
                     value_or(call->args[1], value_empty(VALUE_NONE)));
 }
 
-static value view(interpreter *rt, const builtin_call *call) {
-    return dict_view(rt, call->self, (value_kind)call->variant);
+static value view(interpreter *interp, const builtin_call *call) {
+    return dict_view(interp, call->self, (value_kind)call->variant);
 }
 
 const builtin jinja_dict_methods[] = {

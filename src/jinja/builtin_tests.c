@@ -10,37 +10,37 @@ enum {
     ITERABLE_KINDS = SEQUENCE_KINDS | KIND(KEYS) | KIND(VALUES) | KIND(ITEMS) | KIND(GENERATOR) | KIND(LOOP),
 };
 
-static value is_kind(interpreter *rt, const builtin_call *call) {
-    (void)rt;
+static value is_kind(interpreter *interp, const builtin_call *call) {
+    (void)interp;
     return value_bool(call->variant & (1 << call->self.kind));
 }
 
-static value is_constant(interpreter *rt, const builtin_call *call) {
-    (void)rt;
+static value is_constant(interpreter *interp, const builtin_call *call) {
+    (void)interp;
     return value_bool(call->self.kind == VALUE_BOOL && call->self.integer == call->variant);
 }
 
-static value is_related(interpreter *rt, const builtin_call *call) {
-    return value_operate(rt, (operator_kind)call->variant, call->self, call->args[0]);
+static value is_related(interpreter *interp, const builtin_call *call) {
+    return value_operate(interp, (operator_kind)call->variant, call->self, call->args[0]);
 }
 
-static value has_remainder(interpreter *rt, const builtin_call *call) {
-    value rest = value_operate(rt, OPERATOR_MODULO, call->self, value_or(call->args[0], value_int(2)));
-    return value_bool(value_equal(rt, rest, value_int(call->variant)));
+static value has_remainder(interpreter *interp, const builtin_call *call) {
+    value rest = value_operate(interp, OPERATOR_MODULO, call->self, value_or(call->args[0], value_int(2)));
+    return value_bool(value_equal(interp, rest, value_int(call->variant)));
 }
 
-static value has_case(interpreter *rt, const builtin_call *call) {
-    return value_bool(str_has_case(rt, value_str(rt, call->self), (str_casing)call->variant));
+static value has_case(interpreter *interp, const builtin_call *call) {
+    return value_bool(str_has_case(interp, value_str(interp, call->self), (str_casing)call->variant));
 }
 
-static value is_same(interpreter *rt, const builtin_call *call) {
+static value is_same(interpreter *interp, const builtin_call *call) {
     value a = call->self, b = call->args[0];
-    return value_bool(a.kind == b.kind && value_equal(rt, a, b) &&
+    return value_bool(a.kind == b.kind && value_equal(interp, a, b) &&
                       (a.kind <= VALUE_STRING || a.items == b.items));
 }
 
-static value is_builtin(interpreter *rt, const builtin_call *call) {
-    (void)rt;
+static value is_builtin(interpreter *interp, const builtin_call *call) {
+    (void)interp;
     return value_bool(call->variant ? builtin_test(call->self) : builtin_filter(call->self));
 }
 

@@ -23,7 +23,7 @@ value builtin_function(value name) {
     return (value){.kind = found ? VALUE_FUNCTION : VALUE_ABSENT, .builtin = found};
 }
 
-value builtin_method(interpreter *rt, value self, value name) {
+value builtin_method(interpreter *interp, value self, value name) {
     const builtin *found = self.kind == VALUE_STRING ? find(jinja_string_methods, name)
                            : self.kind == VALUE_DICT ? find(jinja_dict_methods, name)
                            : self.kind == VALUE_LOOP ? find(jinja_loop_methods, name)
@@ -33,13 +33,13 @@ value builtin_method(interpreter *rt, value self, value name) {
         return value_empty(VALUE_ABSENT);
     if (!found->run)
         return value_undefined(name);
-    value method = value_with_slots(rt, VALUE_FUNCTION, 1);
-    value_store(rt, &method.items[0], self);
+    value method = value_with_slots(interp, VALUE_FUNCTION, 1);
+    value_store(interp, &method.items[0], self);
     method.builtin = found;
     return method;
 }
 
-static void bind_arguments(interpreter *rt, const builtin *function, call_arguments given, value *args) {
+static void bind_arguments(interpreter *interp, const builtin *function, call_arguments given, value *args) {
     size_t index = 0, named = 0;
     for (const char *at = function->parameters; *at; index++) {
         bool optional = *at == '?';
@@ -49,27 +49,28 @@ static void bind_arguments(interpreter *rt, const builtin *function, call_argume
             args[index] = given.positional.items[index];
             continue;
         }
-        args[index] = dict_get(rt, given.named, name);
+        args[index] = dict_get(interp, given.named, name);
         if (args[index].kind != VALUE_ABSENT)
             named++;
         else if (!optional)
-            interpreter_fail(rt, "%s needs the argument '%.*s'", function->name, str_shown(name), name.text);
+            interpreter_fail(interp, "%s needs the argument '%.*s'", function->name, str_shown(name),
+                             name.text);
     }
     if (given.positional.count > index || given.named.count > named)
-        interpreter_fail(rt, "%s was given an argument that it does not take", function->name);
+        interpreter_fail(interp, "%s was given an argument that it does not take", function->name);
 }
 
-value builtin_run(interpreter *rt, const builtin *function, value self, call_arguments arguments) {
+value builtin_run(interpreter *interp, const builtin *function, value self, call_arguments arguments) {
     builtin_call call = {.self = self, .rest = arguments, .variant = function->variant};
     if (function->parameters[0] != '*')
-        bind_arguments(rt, function, arguments, call.args);
-    interpreter_enter(rt);
-    value result = function->run(rt, &call);
-    interpreter_leave(rt);
+        bind_arguments(interp, function, arguments, call.args);
+    interpreter_enter(interp);
+    value result = function->run(interp, &call);
+    interpreter_leave(interp);
     return result;
 }
 
-void builtin_fail_unknown(interpreter *rt, const char *kind, value name) {
-    name = value_need_string(rt, name);
-    interpreter_fail(rt, "the %s '%.*s' is unknown or not supported", kind, str_shown(name), name.text);
+void builtin_fail_unknown(interpreter *interp, const char *kind, value name) {
+    name = value_need_string(interp, name);
+    interpreter_fail(interp, "the %s '%.*s' is unknown or not supported", kind, str_shown(name), name.text);
 }

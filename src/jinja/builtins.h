@@ -21,7 +21,7 @@ typedef struct builtin_call {
 
 typedef struct builtin {
     const char *name;
-    value (*run)(interpreter *rt, const builtin_call *call);
+    value (*run)(interpreter *interp, const builtin_call *call);
     const char *parameters; /* "old new ?count", where ? marks an optional one; or "*" */
     int variant;            /* tells apart the rows that share a function */
 } builtin;
@@ -34,8 +34,8 @@ const builtin *builtin_filter(value name);
 const builtin *builtin_test(value name);
 /* These two give a VALUE_FUNCTION, or absent for an unknown name. */
 value builtin_function(value name);
-value builtin_method(interpreter *rt, value self, value name);
+value builtin_method(interpreter *interp, value self, value name);
 
-value builtin_run(interpreter *rt, const builtin *function, value self, call_arguments arguments);
+value builtin_run(interpreter *interp, const builtin *function, value self, call_arguments arguments);
 /* `kind` is "filter" or "test". */
-_Noreturn void builtin_fail_unknown(interpreter *rt, const char *kind, value name);
+_Noreturn void builtin_fail_unknown(interpreter *interp, const char *kind, value name);

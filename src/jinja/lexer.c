@@ -9,11 +9,11 @@
 
 /* Moves what is in the scratch buffer to the arena, followed by a NUL. */
 static value keep_scratch(lexer *lex) {
-    buffer *scratch = &lex->rt.scratch;
+    buffer *scratch = &lex->interp.scratch;
     value s = {.kind = VALUE_STRING, .count = scratch->size};
     s.text = scratch->failed ? NULL : arena_copy(lex->mem, scratch->data, scratch->size);
     if (!s.text)
-        interpreter_fail_memory(&lex->rt);
+        interpreter_fail_memory(&lex->interp);
     buffer_truncate(scratch, 0);
     return s;
 }
@@ -21,12 +21,12 @@ static value keep_scratch(lexer *lex) {
 void lexer_start(lexer *lex, const char *source, size_t size) {
     size_t valid = utf8_valid_prefix(source, size);
     if (valid < size)
-        interpreter_fail(&lex->rt, "byte %zu is not UTF-8; save the template as UTF-8", valid);
+        interpreter_fail(&lex->interp, "byte %zu is not UTF-8; save the template as UTF-8", valid);
     for (size_t i = 0; i < size; i++)
         if (source[i] != '\r' || i + 1 == size || source[i + 1] != '\n')
-            buffer_putc(&lex->rt.scratch, source[i] == '\r' ? '\n' : source[i]);
+            buffer_putc(&lex->interp.scratch, source[i] == '\r' ? '\n' : source[i]);
     if (size && (source[size - 1] == '\n' || source[size - 1] == '\r'))
-        buffer_truncate(&lex->rt.scratch, lex->rt.scratch.size - 1);
+        buffer_truncate(&lex->interp.scratch, lex->interp.scratch.size - 1);
     lex->source = keep_scratch(lex);
     lex->line = 1;
 }
@@ -91,7 +91,7 @@ static void skip_comment(lexer *lex) {
             return;
         }
     }
-    interpreter_fail(&lex->rt, "a comment is never closed with #}");
+    interpreter_fail(&lex->interp, "a comment is never closed with #}");
 }
 
 static value take_raw(lexer *lex, size_t start) {
@@ -105,7 +105,7 @@ static value take_raw(lexer *lex, size_t start) {
             return text;
         }
     }
-    interpreter_fail(&lex->rt, "raw is never closed with endraw");
+    interpreter_fail(&lex->interp, "raw is never closed with endraw");
 }
 
 static bool opens_tag(const lexer *lex, size_t at) {
@@ -145,11 +145,11 @@ static size_t read_escape(lexer *lex, size_t at) {
     const char *text = lex->source.text, *simple = memchr(letters, text[at], sizeof letters - 1);
     int wanted = text[at] == 'x' ? 2 : text[at] == 'u' ? 4 : text[at] == 'U' ? 8 : 0;
     if (simple || text[at] == '\n') {
-        buffer_append(&lex->rt.scratch, simple ? meanings + (simple - letters) : "", simple != NULL);
+        buffer_append(&lex->interp.scratch, simple ? meanings + (simple - letters) : "", simple != NULL);
         return at + 1;
     }
     if (!wanted && digit_value(text[at]) >= 8) {
-        buffer_putc(&lex->rt.scratch, '\\');
+        buffer_putc(&lex->interp.scratch, '\\');
         return at;
     }
     int base = wanted ? 16 : 8, digits = 0;
@@ -157,8 +157,8 @@ static size_t read_escape(lexer *lex, size_t at) {
     for (at += wanted > 0; digits < (wanted ? wanted : 3) && digit_value(text[at]) < base; digits++)
         code = code * base + digit_value(text[at++]);
     if (digits < wanted || code > 0x10ffff)
-        interpreter_fail(&lex->rt, "a string holds a malformed escape");
-    utf8_append(&lex->rt.scratch, code >= 0xd800 && code < 0xe000 ? UTF8_REPLACEMENT : (int32_t)code);
+        interpreter_fail(&lex->interp, "a string holds a malformed escape");
+    utf8_append(&lex->interp.scratch, code >= 0xd800 && code < 0xe000 ? UTF8_REPLACEMENT : (int32_t)code);
     return at;
 }
 
@@ -167,11 +167,11 @@ static value read_string(lexer *lex) {
     size_t at = lex->at + 1;
     while (text[at] != text[lex->at]) {
         if (at == lex->source.count)
-            interpreter_fail(&lex->rt, "a string is never closed");
+            interpreter_fail(&lex->interp, "a string is never closed");
         if (text[at] == '\\')
             at = read_escape(lex, at + 1);
         else
-            buffer_putc(&lex->rt.scratch, text[at++]);
+            buffer_putc(&lex->interp.scratch, text[at++]);
     }
     move_to(lex, at + 1);
     return keep_scratch(lex);
@@ -182,9 +182,9 @@ static bool read_digits(lexer *lex, size_t prefix, int base) {
     const char *text = lex->source.text;
     if (digit_value(text[lex->at + prefix]) >= base)
         return false;
-    buffer_append(&lex->rt.scratch, text + lex->at, prefix);
+    buffer_append(&lex->interp.scratch, text + lex->at, prefix);
     for (lex->at += prefix; digit_value(text[lex->at + (text[lex->at] == '_')]) < base; lex->at++)
-        buffer_append(&lex->rt.scratch, text + lex->at, text[lex->at] != '_');
+        buffer_append(&lex->interp.scratch, text + lex->at, text[lex->at] != '_');
     return true;
 }
 
@@ -195,7 +195,7 @@ static value read_number(lexer *lex) {
     int mark = text[lex->at] == '0' ? tolower((uint8_t)text[lex->at + 1]) : 0;
     int base = mark == 'x' ? 16 : mark == 'o' ? 8 : mark == 'b' ? 2 : 10;
     if (!read_digits(lex, base == 10 ? 0 : 2, base))
-        interpreter_fail(&lex->rt, "a number has no digits");
+        interpreter_fail(&lex->interp, "a number has no digits");
     if (base == 10 && !is_index) {
         is_real = text[lex->at] == '.' && read_digits(lex, 1, 10);
         if (tolower((uint8_t)text[lex->at]) == 'e' &&
@@ -208,7 +208,7 @@ static value read_number(lexer *lex) {
     errno = 0;
     int64_t integer = strtoll(base == 10 ? digits : digits + 2, NULL, base);
     if (errno)
-        interpreter_fail(&lex->rt, "an integer does not fit 64 bits");
+        interpreter_fail(&lex->interp, "an integer does not fit 64 bits");
     return value_int(integer);
 }
 
@@ -227,7 +227,7 @@ static value read_symbol(lexer *lex) {
     size_t start = lex->at;
     char c = lex->source.text[start];
     if (!c || !strchr("+-*/%~[](){}=!<>.:|,", c))
-        interpreter_fail(&lex->rt, "unexpected character '%c'", isgraph((uint8_t)c) ? c : '?');
+        interpreter_fail(&lex->interp, "unexpected character '%c'", isgraph((uint8_t)c) ? c : '?');
     char after = lex->source.text[start + 1];
     lex->at += 1 + ((strchr("*/", c) && after == c) || (strchr("=!<>", c) && after == '='));
     lex->brackets += strchr("([{", c) ? 1 : strchr(")]}", c) ? -1 : 0;
@@ -260,7 +260,7 @@ lexeme lexer_next(lexer *lex) {
     do {
         if (lex->closer)
             move_to(lex, skip_spaces(lex, lex->at));
-        next.line = lex->rt.line = lex->line;
+        next.line = lex->interp.line = lex->line;
         next.kind = lex->closer ? read_inside(lex, &next.content) : read_outside(lex, &next.content);
     } while (next.kind == LEXEME_TEXT && !next.content.count);
     return next;

@@ -21,7 +21,7 @@ typedef struct lexeme {
 
 /* Set `mem` and the interpreter's `err` and `escape`, then call lexer_start(). */
 typedef struct lexer {
-    interpreter rt; /* for errors and the string functions */
+    interpreter interp; /* for errors and the string functions */
     arena *mem;
     value source;
     size_t at;

@@ -22,14 +22,14 @@ typedef enum operator_kind {
     OPERATOR_NOT_IN,
 } operator_kind;
 
-value value_operate(interpreter *rt, operator_kind op, value a, value b);
-value value_negate(interpreter *rt, value v);
+value value_operate(interpreter *interp, operator_kind op, value a, value b);
+value value_negate(interpreter *interp, value v);
 /* A stable sort of the items by their keys. */
-value list_sort(interpreter *rt, value items, value keys, bool reverse);
+value list_sort(interpreter *interp, value items, value keys, bool reverse);
 
 /* `v.name` prefers a method to a key and `v[key]` a key to a method. Both are undefined if there is neither.
  */
-value value_attribute(interpreter *rt, value v, value name);
-value value_subscript(interpreter *rt, value v, value key);
+value value_attribute(interpreter *interp, value v, value name);
+value value_subscript(interpreter *interp, value v, value key);
 /* `v[start:stop:step]`, where each of the three may be absent or None. */
-value value_slice(interpreter *rt, value v, value start, value stop, value step);
+value value_slice(interpreter *interp, value v, value start, value stop, value step);

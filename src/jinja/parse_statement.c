@@ -15,7 +15,7 @@ static node *parse_block(parser *p) {
 }
 
 /* A block that break and continue can't leave. */
-static node *parse_sealed_block(parser *p, node *owner, const char *end) {
+static node *parse_block_outside_loop(parser *p, node *owner, const char *end) {
     bool in_loop = p->in_loop;
     p->in_loop = false;
     owner->body = parse_block(p);
@@ -96,7 +96,7 @@ static node *parse_set(parser *p) {
     }
     node *capture = parser_node(p, NODE_CAPTURE, NULL);
     n->subject = parser_accept(p, "|") ? parser_filters(p, capture) : capture;
-    parse_sealed_block(p, capture, "endset");
+    parse_block_outside_loop(p, capture, "endset");
     return n;
 }
 
@@ -118,14 +118,14 @@ static node *parse_with(parser *p) {
 static node *parse_filter(parser *p) {
     node *capture = parser_node(p, NODE_CAPTURE, NULL);
     node *n = parser_node(p, NODE_OUTPUT, parser_filters(p, capture));
-    parse_sealed_block(p, capture, "endfilter");
+    parse_block_outside_loop(p, capture, "endfilter");
     return n;
 }
 
 /* transformers' mark around the assistant's text, which matters only in training. */
 static node *parse_generation(parser *p) {
     return parser_node(p, NODE_OUTPUT,
-                       parse_sealed_block(p, parser_node(p, NODE_CAPTURE, NULL), "endgeneration"));
+                       parse_block_outside_loop(p, parser_node(p, NODE_CAPTURE, NULL), "endgeneration"));
 }
 
 static void parse_parameters(parser *p, node *macro) {
@@ -143,7 +143,7 @@ static void parse_parameters(parser *p, node *macro) {
 static void parse_macro_body(parser *p, node *macro, const char *end) {
     unsigned outer = p->uses;
     p->uses = 0;
-    parse_sealed_block(p, macro, end);
+    parse_block_outside_loop(p, macro, end);
     macro->flags = p->uses;
     p->uses |= outer;
 }
@@ -173,7 +173,7 @@ static node *parse_call(parser *p) {
 
 static node *parse_jump(parser *p, node_kind kind) {
     if (!p->in_loop)
-        interpreter_fail(&p->lex.rt, "break and continue must be directly inside a loop");
+        interpreter_fail(&p->lex.interp, "break and continue must be directly inside a loop");
     return parser_node(p, kind, NULL);
 }
 
@@ -220,7 +220,7 @@ static node *parse_statements(parser *p) {
 }
 
 static bool parse_template(parser *p, const char *source, size_t size, const node **out) {
-    if (setjmp(p->lex.rt.escape))
+    if (setjmp(p->lex.interp.escape))
         return false;
     lexer_start(&p->lex, source, size);
     parser_advance(p); /* the first call only fills the lookahead */
@@ -232,8 +232,8 @@ static bool parse_template(parser *p, const char *source, size_t size, const nod
 }
 
 bool jinja_parse(const node **out, const char *source, size_t size, arena *mem, error *err) {
-    parser p = {.lex = {.rt = {.err = err}, .mem = mem}};
+    parser p = {.lex = {.interp = {.err = err}, .mem = mem}};
     bool ok = parse_template(&p, source, size, out);
-    interpreter_free(&p.lex.rt);
+    interpreter_free(&p.lex.interp);
     return ok;
 }

@@ -9,22 +9,22 @@ enum {
 void parser_reject(parser *p, const char *wanted) {
     value found = p->current.content;
     if (p->current.kind == LEXEME_END)
-        interpreter_fail(&p->lex.rt, "expected %s, not the end of the template", wanted);
+        interpreter_fail(&p->lex.interp, "expected %s, not the end of the template", wanted);
     if (p->current.kind == LEXEME_LITERAL)
-        interpreter_fail(&p->lex.rt, "expected %s, not a %s", wanted,
+        interpreter_fail(&p->lex.interp, "expected %s, not a %s", wanted,
                          found.kind == VALUE_STRING ? "string" : "number");
-    interpreter_fail(&p->lex.rt, "expected %s, not '%.*s'", wanted, str_shown(found), found.text);
+    interpreter_fail(&p->lex.interp, "expected %s, not '%.*s'", wanted, str_shown(found), found.text);
 }
 
 void parser_descend(parser *p) {
     if (++p->depth > NESTING_LIMIT)
-        interpreter_fail(&p->lex.rt, "blocks or expressions nest more than %d deep", NESTING_LIMIT);
+        interpreter_fail(&p->lex.interp, "blocks or expressions nest more than %d deep", NESTING_LIMIT);
 }
 
 node *parser_node(parser *p, node_kind kind, node *subject) {
     node *n = ARENA_NEW(p->lex.mem, node, 1);
     if (!n)
-        interpreter_fail_memory(&p->lex.rt);
+        interpreter_fail_memory(&p->lex.interp);
     *n = (node){.kind = kind, .line = p->current.line, .subject = subject};
     return n;
 }
@@ -33,7 +33,7 @@ lexeme parser_advance(parser *p) {
     lexeme passed = p->current;
     p->current = p->ahead;
     p->ahead = lexer_next(&p->lex);
-    p->lex.rt.line = p->current.line;
+    p->lex.interp.line = p->current.line;
     return passed;
 }
 

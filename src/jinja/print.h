@@ -4,8 +4,8 @@
 
 #include "jinja/str.h"
 
-value value_str(interpreter *rt, value v);
-value value_repr(interpreter *rt, value v);
+value value_str(interpreter *interp, value v);
+value value_repr(interpreter *interp, value v);
 
 typedef struct json_style {
     value indent; /* a string, or absent for one line */
@@ -13,9 +13,9 @@ typedef struct json_style {
     bool ascii, sort_keys;
 } json_style;
 
-value value_to_json(interpreter *rt, value v, const json_style *style);
+value value_to_json(interpreter *interp, value v, const json_style *style);
 
 /* format % operand */
-value str_percent(interpreter *rt, value format, value operand);
+value str_percent(interpreter *interp, value format, value operand);
 /* format.format(*positional, **named) */
-value str_format(interpreter *rt, value format, value positional, value named);
+value str_format(interpreter *interp, value format, value positional, value named);

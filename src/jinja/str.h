@@ -40,12 +40,12 @@ static inline int str_shown(value s) {
     return s.count < 600 ? (int)s.count : 600;
 }
 
-void str_append(interpreter *rt, value *s, value more);
-void str_append_bytes(interpreter *rt, value *s, const char *text, size_t size, bool masked);
-void str_append_word(interpreter *rt, value *s, const char *word);
-/* Appends what is in rt->scratch, and empties that. */
-void str_take_scratch(interpreter *rt, value *s, bool masked);
-value str_repeat(interpreter *rt, value s, int64_t times);
+void str_append(interpreter *interp, value *s, value more);
+void str_append_bytes(interpreter *interp, value *s, const char *text, size_t size, bool masked);
+void str_append_word(interpreter *interp, value *s, const char *word);
+/* Appends what is in interp->scratch, and empties that. */
+void str_take_scratch(interpreter *interp, value *s, bool masked);
+value str_repeat(interpreter *interp, value s, int64_t times);
 
 /* Where the character after, or before, this position starts. */
 size_t str_next(value s, size_t at);
@@ -53,26 +53,26 @@ size_t str_previous(value s, size_t at);
 int32_t str_code(value s, size_t at);
 bool str_is_space(int32_t code);
 /* The length in characters. */
-size_t str_length(interpreter *rt, value s);
+size_t str_length(interpreter *interp, value s);
 /* The position of a character; the string's size if it has fewer. */
-size_t str_offset(interpreter *rt, value s, size_t characters);
+size_t str_offset(interpreter *interp, value s, size_t characters);
 
-int str_compare(interpreter *rt, value a, value b);
-size_t str_find(interpreter *rt, value s, value part, size_t from);
-size_t str_find_last(interpreter *rt, value s, value part);
+int str_compare(interpreter *interp, value a, value b);
+size_t str_find(interpreter *interp, value s, value part, size_t from);
+size_t str_find_last(interpreter *interp, value s, value part);
 
 /* Without `characters` (absent or None), strips white space. */
-value str_strip(interpreter *rt, value s, value characters, str_sides sides);
+value str_strip(interpreter *interp, value s, value characters, str_sides sides);
 /* Without `separator`, splits at runs of white space. A negative `limit` is none. */
-value str_split(interpreter *rt, value s, value separator, int64_t limit, bool from_right);
-value str_split_lines(interpreter *rt, value s, bool keep_ends);
-value str_join(interpreter *rt, value separator, value strings);
-value str_replace(interpreter *rt, value s, value old, value replacement, int64_t limit);
+value str_split(interpreter *interp, value s, value separator, int64_t limit, bool from_right);
+value str_split_lines(interpreter *interp, value s, bool keep_ends);
+value str_join(interpreter *interp, value separator, value strings);
+value str_replace(interpreter *interp, value s, value old, value replacement, int64_t limit);
 /* Adds `fill` on the given sides, up to `width` characters. */
-value str_pad(interpreter *rt, value s, int64_t width, value fill, str_sides sides);
+value str_pad(interpreter *interp, value s, int64_t width, value fill, str_sides sides);
 /* As markup, with HTML's special characters escaped unless it is markup already. */
-value str_escape(interpreter *rt, value s);
+value str_escape(interpreter *interp, value s);
 
-value str_change_case(interpreter *rt, value s, str_casing casing);
+value str_change_case(interpreter *interp, value s, str_casing casing);
 /* Python's islower() or isupper(). */
-bool str_has_case(interpreter *rt, value s, str_casing casing);
+bool str_has_case(interpreter *interp, value s, str_casing casing);

@@ -51,28 +51,28 @@ static bool goes_up(str_casing casing, int32_t before) {
     }
 }
 
-value str_change_case(interpreter *rt, value s, str_casing casing) {
+value str_change_case(interpreter *interp, value s, str_casing casing) {
     value out = value_literal("");
     int32_t before = -1;
     for (size_t at = 0, next; at < s.count; at = next) {
         int32_t code = str_code(s, at);
         next = str_next(s, at);
         if (goes_up(casing, before))
-            write_upper(&rt->scratch, code, casing == CASE_CAPITALIZE || casing == CASE_TITLE);
+            write_upper(&interp->scratch, code, casing == CASE_CAPITALIZE || casing == CASE_TITLE);
         else
-            write_lower(&rt->scratch, code,
+            write_lower(&interp->scratch, code,
                         before >= 0 && is_cased(before) && (next == s.count || !is_cased(str_code(s, next))));
-        str_take_scratch(rt, &out, str_is_masked(s, at));
+        str_take_scratch(interp, &out, str_is_masked(s, at));
         before = code;
     }
     out.markup = s.markup;
     return out;
 }
 
-bool str_has_case(interpreter *rt, value s, str_casing casing) {
+bool str_has_case(interpreter *interp, value s, str_casing casing) {
     utf8proc_category_t wanted = casing == CASE_UPPER ? UTF8PROC_CATEGORY_LU : UTF8PROC_CATEGORY_LL;
     bool found = false;
-    interpreter_spend(rt, s.count);
+    interpreter_spend(interp, s.count);
     for (size_t at = 0; at < s.count; at = str_next(s, at)) {
         int32_t code = str_code(s, at);
         if (is_cased(code) && utf8proc_category(code) != wanted)

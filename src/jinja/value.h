@@ -79,18 +79,18 @@ typedef struct interpreter {
     buffer scratch; /* for formatting; see str_take_scratch() */
 } interpreter;
 
-void interpreter_free(interpreter *rt);
+void interpreter_free(interpreter *interp);
 /* Ends the rendering with ERROR_USAGE and a message that names the line. */
-_Noreturn void interpreter_fail(interpreter *rt, const char *format, ...) PRINTF_LIKE(2, 3);
-_Noreturn void interpreter_fail_memory(interpreter *rt);
+_Noreturn void interpreter_fail(interpreter *interp, const char *format, ...) PRINTF_LIKE(2, 3);
+_Noreturn void interpreter_fail_memory(interpreter *interp);
 /* A step is about the work of one operator, one item of a list or 32 bytes of text. */
-void interpreter_spend(interpreter *rt, size_t steps);
+void interpreter_spend(interpreter *interp, size_t steps);
 /* Every recursion that a template controls goes between these two. */
-void interpreter_enter(interpreter *rt);
-void interpreter_leave(interpreter *rt);
+void interpreter_enter(interpreter *interp);
+void interpreter_leave(interpreter *interp);
 /* Releases the temporaries made since `held.count` was `mark`. */
-void interpreter_release(interpreter *rt, size_t mark);
-block *interpreter_allocate(interpreter *rt, size_t capacity, bool is_text);
+void interpreter_release(interpreter *interp, size_t mark);
+block *interpreter_allocate(interpreter *interp, size_t capacity, bool is_text);
 
 static inline value value_empty(value_kind kind) {
     return (value){.kind = kind, .text = ""};
@@ -149,39 +149,39 @@ const char *value_type_name(value v);
 bool value_truth(value v);
 
 /* Fails with "expected WANTED, not TYPE", or says that the value is undefined. */
-_Noreturn void value_reject(interpreter *rt, value v, const char *wanted);
-int64_t value_need_integer(interpreter *rt, value v);
-double value_need_number(interpreter *rt, value v);
-value value_need_string(interpreter *rt, value v);
+_Noreturn void value_reject(interpreter *interp, value v, const char *wanted);
+int64_t value_need_integer(interpreter *interp, value v);
+double value_need_number(interpreter *interp, value v);
+value value_need_string(interpreter *interp, value v);
 /* Python's int() of a float. */
-value value_truncate(interpreter *rt, double real);
+value value_truncate(interpreter *interp, double real);
 
 /* A value with `count` slots that can be stored to, all absent at first. */
-value value_with_slots(interpreter *rt, value_kind kind, size_t count);
-void value_store(interpreter *rt, value *slot, value v);
+value value_with_slots(interpreter *interp, value_kind kind, size_t count);
+void value_store(interpreter *interp, value *slot, value v);
 /* Keeps a value alive until the statement ends, even if the slot that it was read from changes. */
-value value_hold(interpreter *rt, value v);
+value value_hold(interpreter *interp, value v);
 
-bool value_equal(interpreter *rt, value a, value b);
+bool value_equal(interpreter *interp, value a, value b);
 /* The list that a loop over the value would see. It uses a generator up. */
-value value_iterate(interpreter *rt, value v);
-value value_generator(interpreter *rt, value list);
+value value_iterate(interpreter *interp, value v);
+value value_generator(interpreter *interp, value list);
 
-void list_push(interpreter *rt, value *list, value item);
-void list_extend(interpreter *rt, value *list, value more);
+void list_push(interpreter *interp, value *list, value item);
+void list_extend(interpreter *interp, value *list, value more);
 value list_slice(value list, size_t start, size_t end);
-value list_reverse(interpreter *rt, value list);
+value list_reverse(interpreter *interp, value list);
 
 /* Absent if there is no such key. */
-value dict_get(interpreter *rt, value dict, value key);
+value dict_get(interpreter *interp, value dict, value key);
 /* These two are for a dict that no template has seen yet. The key that is added must be new. */
-void dict_add(interpreter *rt, value *dict, value key, value item);
-void dict_set(interpreter *rt, value *dict, value key, value item);
+void dict_add(interpreter *interp, value *dict, value key, value item);
+void dict_set(interpreter *interp, value *dict, value key, value item);
 /* `kind` is VALUE_KEYS, VALUE_VALUES or VALUE_ITEMS. */
-value dict_view(interpreter *rt, value dict, value_kind kind);
+value dict_view(interpreter *interp, value dict, value_kind kind);
 
 /* `outer` is absent for a template's own namespace() and for the outermost scope. */
-value namespace_create(interpreter *rt, value outer);
+value namespace_create(interpreter *interp, value outer);
 /* Also searches the enclosing scopes. Absent if none has the name. */
-value namespace_get(interpreter *rt, value space, value name);
-void namespace_set(interpreter *rt, value space, value name, value item);
+value namespace_get(interpreter *interp, value space, value name);
+void namespace_set(interpreter *interp, value space, value name, value item);

@@ -1,4 +1,4 @@
-/* A family is described once, and the converter and the runtime both read the description. */
+/* A family is described once, and the converter and model_open() both read the description. */
 #pragma once
 
 #include "base/arena.h"

@@ -63,12 +63,12 @@ static double clamp01(double value) {
     return fmin(fmax(value, 0), 1);
 }
 
-/* Pairs that turn often within the original context keep their speed, slow ones are slowed by the whole
- * factor, and those between are blended. */
+/* Pairs that rotate many times within the original context keep their frequency. Low frequencies are divided
+ * by the whole factor, and those between are interpolated. */
 static void llama3_divisors(const rope_settings *r, float *divisors) {
     for (int pair = 0; pair < r->dims / 2; pair++) {
-        double turns = r->original_context * (double)plain_frequency(r, pair) / (2 * M_PI);
-        double kept = clamp01((turns - r->low_factor) / (r->high_factor - r->low_factor));
+        double rotations = r->original_context * (double)plain_frequency(r, pair) / (2 * M_PI);
+        double kept = clamp01((rotations - r->low_factor) / (r->high_factor - r->low_factor));
         divisors[pair] = (float)(1 / ((1 - kept) / r->factor + kept));
     }
 }
@@ -78,9 +78,9 @@ void rope_divisors(const rope_settings *r, float *divisors) {
         llama3_divisors(r, divisors);
         return;
     }
-    int turned = (int)((float)r->dims * (r->fraction > 0 ? r->fraction : 1)) / 2;
+    int rotated = (int)((float)r->dims * (r->fraction > 0 ? r->fraction : 1)) / 2;
     for (int pair = 0; pair < r->dims / 2; pair++)
-        divisors[pair] = pair < turned ? r->factor : 1e30f;
+        divisors[pair] = pair < rotated ? r->factor : 1e30f;
 }
 
 /* Interleaved M-RoPE: the axes take pairs in turn until their sections are used up, and time has the rest. */
@@ -89,15 +89,15 @@ void rope_axes(const rope_settings *r, uint8_t *axes) {
         axes[pair] = (uint8_t)(pair / ROPE_AXES < r->sections[pair % ROPE_AXES] ? pair % ROPE_AXES : 0);
 }
 
-/* The pair, as a real number, that makes this many turns within the original context. */
-static double pair_with_turns(const rope_settings *r, double turns) {
-    return r->dims * log(r->original_context / (turns * 2 * M_PI)) / (2 * log((double)r->base));
+/* The pair, as a real number, that makes this many rotations within the original context. */
+static double pair_with_rotations(const rope_settings *r, double rotations) {
+    return r->dims * log(r->original_context / (rotations * 2 * M_PI)) / (2 * log((double)r->base));
 }
 
 /* How far YaRN (Peng et al., 2023) interpolates a pair's frequency: from 0 for not at all to 1 for by the
  * whole factor. */
 static double yarn_ramp(const rope_settings *r, int pair) {
-    double low = pair_with_turns(r, r->beta_fast), high = pair_with_turns(r, r->beta_slow);
+    double low = pair_with_rotations(r, r->beta_fast), high = pair_with_rotations(r, r->beta_slow);
     low = fmax(r->exact_ramp ? low : floor(low), 0);
     high = fmin(r->exact_ramp ? high : ceil(high), r->dims - 1);
     return clamp01((pair - low) / (high == low ? 0.001 : high - low));

@@ -17,7 +17,7 @@
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
-#include "server/farewell.h"
+#include "server/socket_reply.h"
 
 #define GRACE_SECONDS 0.5  /* before a new connection that is silent counts as idle */
 #define STALL_SECONDS 1.0  /* without progress, after which a body gives up its memory to one that waits */
@@ -153,7 +153,7 @@ static void limit_surplus(http_server *self) {
         return;
     problem why;
     describe_crowding(self, &why);
-    farewell_send(idle->fd, &why, NULL);
+    socket_reply_send(idle->fd, &why, NULL);
     cut(idle);
 }
 
@@ -209,7 +209,7 @@ void http_expire(http_server *self) {
         if (conn->phase == PHASE_RECEIVING) {
             problem why;
             describe_timeout(self, &why);
-            farewell_send(conn->fd, &why, NULL);
+            socket_reply_send(conn->fd, &why, NULL);
             conn->timed_out = true;
         }
         cut(conn);
@@ -267,9 +267,9 @@ static void on_connection(void *server, struct MHD_Connection *peer, void **conn
     }
     /* A connection's thread shuts its socket down as it ends. If the socket still takes an answer, then, the
      * thread could not be started. */
-    if ((!*conn || !remove_connection(server, *conn)) && farewell_send_out_of_memory(socket_of(peer))) {
+    if ((!*conn || !remove_connection(server, *conn)) && socket_reply_send_out_of_memory(socket_of(peer))) {
         log_line(LOG_WARN, "a connection was refused: there is no memory, or no thread, for it");
-        farewell_linger(socket_of(peer), 0.05, 0.05);
+        socket_reply_linger(socket_of(peer), 0.05, 0.05);
     }
 }
 
@@ -323,7 +323,7 @@ static enum MHD_Result send_reply(connection *conn) {
     struct MHD_Response *response = exchange->reply.failed ? NULL : create_response(conn);
     if (!response) {
         refuse_memory(&exchange->why);
-        farewell_send_out_of_memory(conn->fd);
+        socket_reply_send_out_of_memory(conn->fd);
         return MHD_NO;
     }
     if (exchange->content_type)
@@ -411,7 +411,7 @@ static enum MHD_Result take_body(connection *conn, const char *data, size_t size
         return MHD_NO;
     conn->received += size;
     if (!check_size(conn->server, conn->received, &exchange->why)) {
-        farewell_send(conn->fd, &exchange->why, exchange->write_problem);
+        socket_reply_send(conn->fd, &exchange->why, exchange->write_problem);
         conn->body_is_unread = true;
         return MHD_NO;
     }
@@ -462,8 +462,8 @@ static void on_request_end(void *context, struct MHD_Connection *peer, void **re
     if (exchange->method)
         server->handler.end(exchange, code == MHD_REQUEST_TERMINATED_COMPLETED_OK);
     if (conn->body_is_unread)
-        farewell_linger(conn->fd, LINGER_SECONDS,
-                        conn->surplus ? SURPLUS_SECONDS : server->limits.idle_seconds);
+        socket_reply_linger(conn->fd, LINGER_SECONDS,
+                            conn->surplus ? SURPLUS_SECONDS : server->limits.idle_seconds);
     *exchange = (http_exchange){0};
     conn->body_account.status = ACCOUNT_OPEN;
     conn->received = conn->sent = conn->progress = 0;

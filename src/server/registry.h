@@ -13,7 +13,7 @@ typedef struct model_listing {
 } model_listing;
 
 /* Checks every file and loads the first. `budget` is in bytes, for weights and cache pools together; 0 means
- * most of the available memory. With `options->supply` there is one model, without a path or a budget. */
+ * most of the available memory. With `options->provider` there is one model, without a path or a budget. */
 registry *registry_create(const model_listing *models, int count, const session_options *options,
                           uint64_t budget, error *err);
 /* After every model is released. NULL is fine. */

@@ -129,7 +129,7 @@ bool image_source_is_undecoded(const image_source *source) {
     return ((const picture *)source)->status != PICTURE_DECODED;
 }
 
-bool image_source_supply(image_source *source, engine *eng, error *err) {
+bool image_source_decode_if_wanted(image_source *source, engine *eng, error *err) {
     picture *self = (picture *)source;
     if (self->status != PICTURE_WANTED)
         return true;

@@ -46,7 +46,7 @@ void image_inputs_free(image_inputs *self);
  * whoever reads the replies, and take the source of one of `spans`. */
 bool image_source_is_undecoded(const image_source *source);
 /* Decodes the image if the engine has asked for it, and wakes the engine. */
-bool image_source_supply(image_source *source, engine *eng, error *err);
+bool image_source_decode_if_wanted(image_source *source, engine *eng, error *err);
 
 /* Appends a rendered prompt's tokens, with those of an image for each mark, and sets `spans`. `self` may be
  * NULL. */

@@ -163,9 +163,9 @@ static int next_event(submission *self, double timeout, engine_event *out) {
     return generation_read_any(self->generations.items, (int)self->generations.count, timeout, out);
 }
 
-static bool supply_images(submission *self, error *err) {
+static bool decode_wanted_images(submission *self, error *err) {
     for (size_t i = 0; i < self->undecoded.count; i++)
-        if (!image_source_supply(self->undecoded.items[i], self->engine, err))
+        if (!image_source_decode_if_wanted(self->undecoded.items[i], self->engine, err))
             return false;
     return true;
 }
@@ -174,7 +174,7 @@ static bool supply_images(submission *self, error *err) {
 static bool wait_for_event(submission *self, double timeout, session_event *out, error *err) {
     do {
         double slice = self->undecoded.count ? MIN(timeout, IMAGE_POLL_SECONDS) : timeout;
-        if (!supply_images(self, err))
+        if (!decode_wanted_images(self, err))
             return false;
         out->index = next_event(self, slice, &out->raw);
         timeout -= slice;

@@ -60,7 +60,7 @@ def write_json(path, value):
     return path
 
 
-def sealed(receipt):
+def hashed(receipt):
     rest = {key: value for key, value in receipt.items() if key != "sha256"}
     text = json.dumps(rest, separators=(",", ":"), ensure_ascii=False, sort_keys=True)
     return rest | {"sha256": hashlib.sha256(text.encode()).hexdigest()}

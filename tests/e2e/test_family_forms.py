@@ -301,7 +301,7 @@ def test_an_adapter_follows_the_reordered_value_heads(saved, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
-def test_the_predictor_is_one_more_layer_over_the_next_token_and_the_hidden_row(name, saved, tmp_path):
+def test_the_mtp_head_is_one_more_layer_over_the_next_token_and_the_hidden_row(name, saved, tmp_path):
     """transformers' own layer and norms are the reference, joined as the checkpoint's names say."""
     import torch
 
@@ -338,13 +338,13 @@ def test_the_predictor_is_one_more_layer_over_the_next_token_and_the_hidden_row(
     tiny.assert_llama_cpp_agrees(tmp_path / "f32.gguf", tmp_path)
 
 
-def test_a_config_may_name_a_predictor_that_the_weights_lack(saved, tmp_path):
+def test_a_config_may_name_an_mtp_head_that_the_weights_lack(saved, tmp_path):
     folder = shutil.copytree(saved("qwen3.5")[0], tmp_path / "model")
     edit_json(folder / "config.json", mtp_num_hidden_layers=1)
     assert metadata(convert(folder, tmp_path / "ours.gguf", "f32"))["qwen35.block_count"] == 4
 
 
-def test_a_gguf_may_count_a_predictor_that_it_lacks(saved, tmp_path):
+def test_a_gguf_may_count_an_mtp_head_that_it_lacks(saved, tmp_path):
     ours = saved("qwen3.5")[1]
     theirs = rewrite(
         ours, tmp_path / "theirs.gguf", tensor_values(ours), block_count=5, nextn_predict_layers=1

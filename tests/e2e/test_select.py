@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 from convert_support import bf16_folder, convert
-from measure_support import QUICK, measure, sealed, write_json, write_prose
+from measure_support import QUICK, hashed, measure, write_json, write_prose
 from support import ROOT, ingot
 
 OTHER = "0" * 64
@@ -74,7 +74,7 @@ def codes(candidate):
 
 
 def test_a_receipt_is_bound_to_what_was_measured(home, receipt):
-    assert receipt == sealed(receipt)
+    assert receipt == hashed(receipt)
     data = (home / "m.gguf").read_bytes()
     assert receipt["artifact"] == {
         "path": "m.gguf",
@@ -88,7 +88,7 @@ def test_a_receipt_is_bound_to_what_was_measured(home, receipt):
     )
     assert receipt["recipe"]["options"] == "-q q8_0" and receipt["hardware"]["threads"] == 1
     for part in "recipe", "hardware":
-        assert receipt[part] == sealed(receipt[part])
+        assert receipt[part] == hashed(receipt[part])
     counts = [
         [b[key] for key in ("regime", "warmups", "runs", "tokens", "checks_passed")]
         for b in receipt["benchmarks"]
@@ -148,7 +148,7 @@ REJECTIONS = [
 @pytest.mark.parametrize("code, in_contract, in_receipt", REJECTIONS)
 def test_each_rejection_alone(tmp_path, receipt, code, in_contract, in_receipt):
     verdict, errors = select(
-        tmp_path, edited(CONTRACT, in_contract), sealed(edited(receipt, in_receipt)), status=1
+        tmp_path, edited(CONTRACT, in_contract), hashed(edited(receipt, in_receipt)), status=1
     )
     assert verdict["winner"] is None and codes(verdict["nearest_miss"]) == [code]
     assert code in errors
@@ -171,7 +171,7 @@ def test_an_edited_receipt_is_refused_but_not_a_reordered_one(tmp_path, receipt)
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, "fast"])
 def test_a_figure_that_is_not_finite_is_invalid(tmp_path, receipt, value):
-    bad = sealed(edited(receipt, {"benchmarks.1.tokens_per_second": value}))
+    bad = hashed(edited(receipt, {"benchmarks.1.tokens_per_second": value}))
     assert "invalid_measurement" in codes(select(tmp_path, CONTRACT, bad, status=1)[0]["nearest_miss"])
 
 
@@ -193,7 +193,7 @@ def test_a_file_from_another_source_is_rejected_whatever_its_teacher(home, tmp_p
     other = bf16_folder(tmp_path / "other", tie_word_embeddings=False, rms_norm_eps=1e-4)
     said = evaluate(home, tmp_path, contract, model=convert(other, tmp_path / "o.gguf", "q8_0")).stdout
     assert "wrong_source" in said and "was converted from" in said
-    select(tmp_path, contract, sealed(edited(receipt, {"recipe.inputs": []})), status=0)  # not ingot's
+    select(tmp_path, contract, hashed(edited(receipt, {"recipe.inputs": []})), status=0)  # not ingot's
 
 
 def test_a_figure_at_its_limit_passes(tmp_path, receipt):
@@ -227,7 +227,7 @@ def test_every_reason_is_listed(tmp_path, receipt):
 
 def variant(receipt, rate, wait=1.0, changes=None):
     speed = {"benchmarks.1.tokens_per_second": rate, "benchmarks.1.first_token_seconds": wait}
-    return sealed(edited(receipt, speed | (changes or {})))
+    return hashed(edited(receipt, speed | (changes or {})))
 
 
 def test_each_tie_break(tmp_path, receipt):
@@ -310,7 +310,7 @@ def test_a_suite_is_the_same_however_a_count_is_written(receipt, tmp_path):
     select(tmp_path, edited(CONTRACT, {"suites.0.cases.0.max_tokens": 5.0}), receipt, status=1)
     as_written = json.dumps(real["suites"][0]["cases"], separators=(",", ":"), sort_keys=True)
     older = edited(receipt, {"suites.0.sha256": hashlib.sha256(as_written.encode()).hexdigest()})
-    select(tmp_path, real, sealed(older), status=0)
+    select(tmp_path, real, hashed(older), status=0)
 
 
 def test_a_default_name_spares_the_receipt_of_another_model(home, receipt, tmp_path):

@@ -45,15 +45,15 @@ void fuzz_state(const uint8_t *data, size_t size, json_t *json) {
     memcpy(marks, fields + cache_namespace_size + token_bytes, image_bytes);
     state_key key = {&label.header, &within, tokens, count, marks, images, label.snapshot != 0};
 
-    buffer image = {0}, sealed = {0};
+    buffer image = {0}, hashed = {0};
     bool was_read = state_file_read(&image, scratch_file("a.state", data, size), &key, &failure);
-    buffer_append(&sealed, data, size);
-    check(!sealed.failed);
-    state_file_add_hash(&sealed);
-    check(!was_read || memcmp(sealed.data, data, size) == 0);
-    const char *page = state_file_read(&image, scratch_file("b.state", sealed.data, size), &key, &failure);
+    buffer_append(&hashed, data, size);
+    check(!hashed.failed);
+    state_file_add_hash(&hashed);
+    check(!was_read || memcmp(hashed.data, data, size) == 0);
+    const char *page = state_file_read(&image, scratch_file("b.state", hashed.data, size), &key, &failure);
     if (explained(page))
         run_on(&key, page);
-    buffer_free(&sealed);
+    buffer_free(&hashed);
     buffer_free(&image);
 }

@@ -1,4 +1,4 @@
-/* predictor MODEL.gguf OUT TOKEN...: writes, as raw f32, the predictor's logits for each token after the
+/* mtp MODEL.gguf OUT TOKEN...: writes, as raw f32, the MTP head's logits for each token after the
  * first. */
 #include <stdio.h>
 #include <stdlib.h>

@@ -124,12 +124,13 @@ static bool result_passes(const batch *answered, const batch *asked, int32_t tok
 
 static void a_result_must_answer_its_batch(void **state) {
     (void)state;
-    const batch drawing = {.output_count = 2, .sampling_params = &(sample_params){0}},
+    const batch sampling = {.output_count = 2, .sampling_params = &(sample_params){0}},
                 plain = {.output_count = 2};
-    assert_true(result_passes(&drawing, &drawing, 6) && result_passes(&drawing, &drawing, SAMPLE_DAMAGED));
+    assert_true(result_passes(&sampling, &sampling, 6) &&
+                result_passes(&sampling, &sampling, SAMPLE_DAMAGED));
     assert_true(result_passes(&plain, &plain, 0));
-    assert_false(result_passes(&drawing, &drawing, 7) || result_passes(&drawing, &drawing, -2));
-    assert_false(result_passes(&drawing, &plain, 0) || result_passes(&plain, &drawing, 0));
+    assert_false(result_passes(&sampling, &sampling, 7) || result_passes(&sampling, &sampling, -2));
+    assert_false(result_passes(&sampling, &plain, 0) || result_passes(&plain, &sampling, 0));
     assert_false(result_passes(&(batch){.output_count = 1}, &plain, 0));
 }
 

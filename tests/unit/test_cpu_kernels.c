@@ -9,6 +9,7 @@
 #include "backend/cpu/pack.h"
 #include "base/arena.h"
 #include "base/half.h"
+#include "bf16.h"
 #include "quant/coded.h"
 #include "quant/quant.h"
 #include "random_model.h"
@@ -293,17 +294,17 @@ static void logistic_curves_match_and_keep_a_nan(void **state) {
     enum {
         COUNT = 4 * BLOCK
     };
-    const logistic_activation curve = {2.0f / 30, 60, -30};
+    const logistic_activation function = {2.0f / 30, 60, -30};
     float *in = random_floats(&mem, &seed, COUNT, 100);
     in[0] = NAN;
     float *expected = copy_of(in, COUNT);
-    kernels_c.logistic(expected, COUNT, &curve);
+    kernels_c.logistic(expected, COUNT, &function);
     assert_true(isnan(expected[0]));
     for (int i = 1; i < COUNT; i++)
         assert_true(fabs(expected[i] - 30 * tanh(in[i] / 30.0)) < 2e-5);
     FOR_EACH_VECTOR_TIER (tier) {
         float *got = copy_of(in, COUNT);
-        tier->logistic(got, COUNT, &curve);
+        tier->logistic(got, COUNT, &function);
         assert_true(isnan(got[0]));
         assert_same(got + 1, expected + 1, (COUNT - 1) * sizeof *got, id, "logistic");
     }

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/half.h"
+#include "bf16.h"
 
 typedef struct format {
     float (*widen)(uint16_t);

@@ -7,6 +7,7 @@
 #include "base/cpu.h"
 #include "base/half.h"
 #include "base/util.h"
+#include "bf16.h"
 #include "quant/quant.h"
 
 /* More rows than the widest vector has lanes, and a count of blocks that fills no vector. */

@@ -14,7 +14,7 @@ static int descending(const void *a, const void *b) {
     return (*(const float *)a < *(const float *)b) - (*(const float *)a > *(const float *)b);
 }
 
-/* The definition in draw.h, word for word. */
+/* The definition in backend/sample.h, word for word. */
 static int32_t sample_by_sorting(const sample_params *how, const float *logits, int count) {
     float sorted[MOST_TOKENS];
     memcpy(sorted, logits, (size_t)count * sizeof *logits);

@@ -163,7 +163,7 @@ typedef struct kernels {
     /* Turns scores into 2^(score - max), and sums those as a norm does. For these four, `count` is a multiple
      * of BLOCK. */
     softmax_total (*softmax)(float *scores, int count);
-    void (*logistic)(float *values, int count, const logistic_activation *curve);
+    void (*logistic)(float *values, int count, const logistic_activation *function);
     void (*widen_f16)(const uint16_t *in, float *out, int count);
     void (*narrow_f16)(const float *in, uint16_t *out, int count); /* as finite_half() */
     void (*widen_codes)(const coded_array *in, float *out);

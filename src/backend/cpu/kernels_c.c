@@ -141,10 +141,10 @@ static void activate(float *values, const float *gates, int count, activation fu
 }
 
 /* x * 0 keeps a NaN, which the exponential would lose. */
-static void logistic(float *values, int count, const logistic_activation *curve) {
+static void logistic(float *values, int count, const logistic_activation *function) {
     for (int i = 0; i < count; i++)
-        values[i] =
-            curve->height / (1 + exponential(values[i] * -curve->slope)) + fmaf(values[i], 0, curve->base);
+        values[i] = function->height / (1 + exponential(values[i] * -function->slope)) +
+                    fmaf(values[i], 0, function->base);
 }
 
 static void multiply(const product *job) {

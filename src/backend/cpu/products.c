@@ -96,7 +96,8 @@ static void show_routes(const pass *p) {
         const route *r = &self->routes.choices[i];
         const float *input = self->slots[p->op->in] + (size_t)(i / e->used) * p->op->in_width;
         if (watcher->see_route)
-            watcher->see_route(watcher->context, i / e->used, i % e->used, r->expert, r->share, input);
+            watcher->see_route(watcher->context, i / e->used, i % e->used, r->expert, r->routing_weight,
+                               input);
         if (!watcher->see_expert)
             continue;
         watcher->see_expert(watcher->context, e->gate, r->expert, input);

@@ -33,8 +33,8 @@ static void choose_row(void *context, size_t row, int worker) {
     for (int i = 0; i < (job->spec->among_used ? used : count); i++)
         total += expf(scores[job->spec->among_used ? best[i].expert : i] - top);
     for (int rank = 0; rank < used; rank++)
-        best[rank].share = expf(scores[best[rank].expert] - top) / total *
-                           (job->spec->scales ? job->spec->scales[best[rank].expert] : 1);
+        best[rank].routing_weight = expf(scores[best[rank].expert] - top) / total *
+                                    (job->spec->scales ? job->spec->scales[best[rank].expert] : 1);
 }
 
 void routing_choose(routing *r, pool *workers, const experts_op *spec, const float *scores, int rows) {
@@ -71,7 +71,7 @@ static void combine_row(void *context, size_t row, int worker) {
     for (int rank = 0; rank < job->spec->used; rank++)
         if (choices[rank].expert != ROUTE_ELSEWHERE)
             add_scaled(job->out + row * width, job->in + choices[rank].place * width, width,
-                       choices[rank].share);
+                       choices[rank].routing_weight);
 }
 
 void routing_combine(const routing *r, pool *workers, const experts_op *spec, const float *outputs,

@@ -10,7 +10,7 @@ enum {
 typedef struct route {
     int expert;
     int place; /* among the rows once they are grouped by expert */
-    float share;
+    float routing_weight;
 } route;
 
 /* Each array has room for one item a route. */

@@ -118,11 +118,11 @@ static void scale_row(const pass *p, size_t row) {
         scale_values(values, (size_t)o->out_width, o->scale.factor);
         return;
     }
-    logistic_activation curve = {2 * o->scale.factor / cap, 2 * cap,
-                                 -cap}; /* tanh(y) = 2 * sigmoid(2y) - 1 */
-    p->self->cpu.tier->logistic(values, whole, &curve);
+    /* tanh(y) = 2 * sigmoid(2y) - 1 */
+    logistic_activation function = {2 * o->scale.factor / cap, 2 * cap, -cap};
+    p->self->cpu.tier->logistic(values, whole, &function);
     memcpy(end, values + whole, rest * sizeof *end);
-    p->self->cpu.tier->logistic(end, BLOCK, &curve);
+    p->self->cpu.tier->logistic(end, BLOCK, &function);
     memcpy(values + whole, end, rest * sizeof *end);
 }
 

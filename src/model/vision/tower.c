@@ -176,7 +176,7 @@ static size_t token_values(const tower *self) {
 static uint64_t most_bytes(const tower *self) {
     const vision_shape *s = &self->shape;
     uint64_t tokens = (uint64_t)self->limits.max_pixels / token_side(self) / token_side(self);
-    /* A patch has about twelve rows as wide as the stream: in slots, operands, the cache and the job. */
+    /* A patch has about twelve rows as wide as the residual: in slots, operands, the cache and the job. */
     uint64_t patch = 12 * s->width + s->ffn_width + 2 * 3 * s->patch * s->patch;
     uint64_t bytes = tokens * (VISION_MERGE * VISION_MERGE * patch + token_values(self)) * sizeof(float);
     /* The learned positions, and three copies of the patches' weights, are also held as f32. */
@@ -222,7 +222,7 @@ bool tower_begin(tower *self, vision_job *job, const image *resized, error *err)
     return true;
 }
 
-/* Makes vector number `index` of every token from the stream as it is now. */
+/* Makes vector number `index` of every token from the residual as it is now. */
 static bool merge(tower *self, vision_job *job, int index, error *err) {
     const merger *m = &self->pieces.mergers[index];
     size_t values = (size_t)patches_count(job->grid) * self->shape.width, width = self->shape.out_width;
@@ -248,7 +248,8 @@ static void free_scratch(vision_job *job) {
     *job = (vision_job){.grid = job->grid, .rows = job->rows, .done = true};
 }
 
-/* A layer at a time; on a GPU, where copying the stream would cost more than the layer, as many as can be. */
+/* A layer at a time; on a GPU, where copying the residual would cost more than the layer, as many as
+ * possible. */
 bool tower_advance(tower *self, vision_job *job, error *err) {
     const vision_shape *s = &self->shape;
     int first = job->layers_done, last = first, taps = 0;

@@ -106,8 +106,8 @@ static void activate(float *values, const float *gates, int count, activation fu
     }
 }
 
-static void logistic(float *values, int count, const logistic_activation *curve) {
-    vf slope = vf_set(-curve->slope), height = vf_set(curve->height), base = vf_set(curve->base);
+static void logistic(float *values, int count, const logistic_activation *function) {
+    vf slope = vf_set(-function->slope), height = vf_set(function->height), base = vf_set(function->base);
     for (int i = 0; i < count; i += LANES) {
         vf x = vf_load(values + i), y = vf_div(height, vf_add(vf_set(1), exponential(vf_mul(x, slope))));
         vf_store(values + i, vf_add(y, vf_fma(x, vf_set(0), base)));

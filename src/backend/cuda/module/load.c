@@ -88,7 +88,7 @@ static void load_experts(cuda_backend *self, step *s, uint8_t *staging) {
     s->scales = load_floats(self, e->scales, (int)e->router->dims[1]);
 }
 
-/* Returns where each batch's turns will be. */
+/* Returns where each batch's RoPE cosines and sines will be. */
 static const float *load_rope(cuda_backend *self, const rope_spec *rope) {
     for (int i = 0; i < self->rope_count; i++)
         if (self->ropes[i].source == rope)
@@ -112,7 +112,7 @@ static uint8_t *address_of(const cuda_backend *self, op_place place) {
     return self->counting ? NULL : (place.state_bytes ? self->states : self->pages) + place.offset;
 }
 
-/* Whether a later op borrows the cache that this one reads. */
+/* Whether a later op shares the KV cache that this one reads. */
 static bool kv_is_shared_later(const program *prog, const op *o) {
     for (const op *later = o + 1; later < prog->ops + prog->op_count; later++)
         if (later->kind == OP_ATTENTION && later - later->attention.shared_kv == o - o->attention.shared_kv)

@@ -23,8 +23,7 @@ typedef struct projection {
     half_bits *unpacked; /* the weights as cuBLAS takes them, if there was room to keep them */
 } projection;
 
-/* The projections of a step. A matmul has only the first, and a feed-forward block has scores for its share.
- */
+/* The projections of a step. A matmul has only the first, and a shared expert has scores for its gate. */
 enum {
     PROJECT_IN,
     PROJECT_OUT,
@@ -43,7 +42,7 @@ typedef struct step {
     norm_weights norm;                    /* a norm's, or a router's */
     const float *scales;                  /* of experts */
     int spill_area;                       /* attention's: 0, or one to itself if several ops read the ring */
-    bool reads_last;                      /* no later op borrows its cache */
+    bool reads_last;                      /* no later op shares its KV cache */
     projection projections[STEP_PROJECTIONS]; /* those that it lacks have no outputs */
     union {                                   /* without the batch's rows and buffers */
         embedding embed;

@@ -1,4 +1,4 @@
-#include "server/farewell.h"
+#include "server/socket_reply.h"
 
 #include <microhttpd.h>
 #include <poll.h>
@@ -19,23 +19,23 @@ static bool send_answer(int fd, int status, const char *body) {
     return sendmsg(fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_DONTWAIT) > 0;
 }
 
-bool farewell_send_out_of_memory(int fd) {
+bool socket_reply_send_out_of_memory(int fd) {
     return send_answer(fd, 503,
                        "{\"error\":{\"message\":\"" OUT_OF_MEMORY_MESSAGE
                        "\",\"type\":\"server_error\",\"param\":null,\"code\":\"out_of_memory\"}}");
 }
 
-void farewell_send(int fd, const problem *why, problem_writer *write) {
+void socket_reply_send(int fd, const problem *why, problem_writer *write) {
     buffer body = {0};
     (write ? write : problem_write)(&body, why);
     if (body.failed)
-        farewell_send_out_of_memory(fd);
+        socket_reply_send_out_of_memory(fd);
     else
         send_answer(fd, why->status, buffer_text(&body));
     buffer_free(&body);
 }
 
-void farewell_linger(int fd, double silence, double seconds) {
+void socket_reply_linger(int fd, double silence, double seconds) {
     char dropped[16 << 10];
     shutdown(fd, SHUT_WR);
     for (double deadline = system_seconds() + seconds; system_seconds() < deadline;)
