@@ -35,7 +35,7 @@ offload_totals offload_select(const program *prog, offload_counts counts, bool *
         /* Each layer has one mixer, which only its input's projection comes before. They count from 1. */
         int layer = mixers + (o->out == SLOT_QKV),
             count = kind < OFFLOAD_KINDS ? MIN(counts.layers[kind], layers) : 0;
-        offloaded[i] = count && layer && layer * count / layers > (layer - 1) * count / layers;
+        offloaded[i] = layers && layer && layer * count / layers > (layer - 1) * count / layers;
         if (!offloaded[i])
             continue;
         totals.bytes += weight_bytes(*o);

@@ -139,10 +139,17 @@ static const sample_request *make_requests(void *context) {
     return r->requests;
 }
 
+/* A GPU's log probabilities differ from the host's in their last bits, and which of the two a row gets
+ * depends on drafts. So a GPU that promises the same bits leaves them all to the host. */
+static bool takes_requests(const backend *compute) {
+    return compute->takes_requests && !compute->calls->submit &&
+           !(compute->device_bytes && compute->same_bits);
+}
+
 static void add_part(runner *r, batch *work, const inflight_part *part) {
     const sequence *seq = part->seq;
     bool needs_more = part->outputs && needs_requests(part);
-    if (needs_more && r->device->takes_requests && !r->device->calls->submit)
+    if (needs_more && takes_requests(r->device))
         work->make_requests = make_requests;
     else if (needs_more)
         work->sampling_params = NULL;

@@ -85,6 +85,7 @@ static void open_sessions(void) {
     calls = *generator->device->calls;
     calls.run = run_nothing;
     generator->device->calls = &calls;
+    generator->device->takes_requests = false; /* so the engine applies masks and penalties to those logits */
     callers[0] = *generator;
     callers[1] = with_template(FIXTURE("../fuzz/seeds/template/tagged.jinja"));
     callers[2] = with_template(FIXTURE("../fuzz/seeds/template/bare.jinja"));

@@ -89,7 +89,7 @@ static double time_op(cpu_host *self, int index, int rows) {
     const op *o = &self->prog.ops[index];
     const step *s = &self->cpu->steps[index];
     int used = o->kind == OP_EXPERTS ? o->experts.used : 1;
-    host_route routes[TIMED_ROWS * EXPERTS_MAX_USED];
+    host_route routes[TIMED_ROWS * EXPERTS_MAX_USED] = {0};
     int32_t places[EXPERTS_MAX_USED];
     memset(places, -1, sizeof places);
     for (int i = 0; i < rows * used; i++)

@@ -95,8 +95,9 @@ ALWAYS_INLINE vi vi_permute_halves(const uint16_t *table, int size, vi indexes) 
 #pragma GCC unroll 4
     for (int level = 0; level < __builtin_ctz(size / 64); level++) {
         __mmask32 upper = _mm512_test_epi16_mask(indexes, _mm512_set1_epi16((short)(64 << level)));
+        const int pairs = size / 128 >> level;
 #pragma GCC unroll 8
-        for (int i = 0; i < size / 128 >> level; i++)
+        for (int i = 0; i < pairs; i++)
             found[i] = _mm512_mask_blend_epi16(upper, found[2 * i], found[2 * i + 1]);
     }
     return found[0];
