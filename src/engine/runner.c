@@ -58,6 +58,11 @@ static inflight_part part_of(sequence *seq) {
     return (inflight_part){seq, position, rows, MAX(end - first, 0), first};
 }
 
+/* For the logits of a position. Its random numbers depend on its place in the reply alone. */
+static sample_params sampling_of(const sequence *seq, int position) {
+    return sampling_at(&seq->request.sampling, position + 1 - seq->counts.prompt);
+}
+
 /* Whether sample_params are not enough. A grammar may come into force in the middle of a draft. */
 static bool needs_requests(const inflight_part *part) {
     const sequence *seq = part->seq;
@@ -154,8 +159,7 @@ static void add_part(runner *r, batch *work, const inflight_part *part) {
     else if (needs_more)
         work->sampling_params = NULL;
     for (int i = 0; i < part->outputs; i++) {
-        r->sampling_params[work->output_count] =
-            sampling_at(&seq->request.sampling, seq->counts.generated + i);
+        r->sampling_params[work->output_count] = sampling_of(seq, part->first_output + i);
         r->outputs[work->output_count++] = work->rows + part->first_output + i - part->position;
     }
     r->segments[work->segment_count++] =
@@ -230,7 +234,7 @@ static void take_output(runner *r, const inflight_batch *finished, sequence *seq
     sample_request request = request_at(r, seq, position);
     if (seq->status == SEQUENCE_FINISHED)
         return;
-    sample_params how = sampling_at(&seq->request.sampling, seq->size - seq->counts.prompt);
+    sample_params how = sampling_of(seq, position);
     int vocabulary = r->sampler.vocabulary;
     token_scores scores;
     int32_t token = sample_as_requested(&how, &request, result->logits + output * (size_t)vocabulary,

@@ -79,8 +79,18 @@ def test_among_others_with_drafts_and_preemption(family):
     flags = ["--pool-tokens", 576, "-b", 37, "-t", 2, "--draft-min", 5]
     with family.serve(*flags) as server, ThreadPoolExecutor(8) as clients:
         list(clients.map(lambda index: family.check(server, index), [4, 3, 3, 0, 1, 2]))
+        family.check(server, 4)  # alone, its choices start together and are sure to outgrow the pool
         assert server.metric("preemptions_total") > 0
         assert 0 < server.metric("accepted_tokens_total") < server.metric("drafted_tokens_total")
+
+
+@pytest.mark.parametrize("family", ["qwen3"], indirect=True)
+@pytest.mark.parametrize("rows", [16, 37, 512])
+def test_echo_changes_no_sampled_token(family, rows):
+    with family.serve("-b", rows) as server:
+        echoed = server.complete(**REQUESTS[0], echo=True)["choices"][0]["logprobs"]
+    plain = family.alone[0][0][1]
+    assert echoed["token_logprobs"][-40:] == plain["token_logprobs"]
 
 
 def test_a_follow_up_resumes_from_memory_and_from_disk(family, tmp_path):
