@@ -29,7 +29,7 @@ add_compile_definitions(_GNU_SOURCE _DARWIN_C_SOURCE INGOT_VERSION="${PROJECT_VE
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET libcurl libmicrohttpd jansson>=2.13 libcrypto libpcre2-8
-                  libutf8proc libpng libjpeg zlib)
+                  libutf8proc libpng libjpeg zlib inih)
 pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)

@@ -7,7 +7,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 tools=${XDG_CACHE_HOME:-$HOME/.cache}/ingot-dev
 
 LIBRARIES="libc6-dev libcurl4-openssl-dev libmicrohttpd-dev libjansson-dev libssl-dev libpcre2-dev libutf8proc-dev
-    libedit-dev libpng-dev libjpeg-dev zlib1g-dev"
+    libedit-dev libpng-dev libjpeg-dev zlib1g-dev libinih-dev"
 BUILD_PACKAGES="gcc cmake ninja-build pkg-config ca-certificates libopenblas0 $LIBRARIES"
 ARM_PACKAGES="gcc-aarch64-linux-gnu qemu-user clang-tidy"
 PACKAGING_PACKAGES="dpkg-dev"
