@@ -78,6 +78,11 @@ typedef struct attention_op {
     /* If not 0, `in` is only queries, and the op has no KV cache: it reads that of the op this many places
      * before it, which has the same sizes and window. */
     int shared_kv;
+    bool gates_last; /* as `gated`, but all the heads' gates follow the values in `in` */
+    /* Temperature tuning, as in Llama 4. If `growth` is not 0, the query at a position is multiplied by
+     * 1 + growth * log(1 + floor(position / growth_step)). */
+    float growth;
+    int growth_step;
 } attention_op;
 
 enum {

@@ -75,6 +75,11 @@ static int query_head(const head_task *t, int query) {
     return (t->kv_head * group_size(spec) + query % group_size(spec)) * (spec->gated ? 2 : 1);
 }
 
+static int gate_head(const head_task *t, int query) {
+    const attention_op *spec = t->job->spec;
+    return query_head(t, query) + (spec->gates_last ? spec->heads + 2 * spec->kv_heads : 1);
+}
+
 /* Copies a head of the block's row, padded, and normed if `how` has a weight. */
 static void read_head(const head_task *t, float *out, int row, int head, const norm *how) {
     const head_layout *layout = &t->job->cache->layout;
@@ -125,6 +130,11 @@ static void blend_values(float *restrict out, const float *restrict in, int coun
             out[i] = out[i] * keep + in[i] * take;
 }
 
+static float query_growth(const attention_op *spec, int position) {
+    int steps = position / spec->growth_step;
+    return 1 + spec->growth * logf(1 + (float)steps);
+}
+
 void spans_begin(const head_task *t) {
     const attention_op *spec = t->job->spec;
     const head_layout *layout = &t->job->cache->layout;
@@ -133,6 +143,9 @@ void spans_begin(const head_task *t) {
         read_head(t, t->queries + q * layout->padded, q / group_size(spec), query_head(t, q),
                   &spec->query_norm);
         rope_head(t, t->queries + q * layout->padded, q / group_size(spec));
+        if (spec->growth != 0)
+            scale_values(t->queries + q * layout->padded, (size_t)layout->padded,
+                         query_growth(spec, t->block->position + q / group_size(spec)));
         /* The softmax keeps only a NaN whose low bits are zero, so a query's own goes into the sum. */
         bool is_finite = isfinite(largest_magnitude(t->queries + q * layout->padded, layout->padded));
         totals_of(t, t->total)[q] = (softmax_total){-FLT_MAX, is_finite ? 0 : NAN};
@@ -244,8 +257,8 @@ void spans_finish(const head_task *t) {
             (size_t)(t->block->first_row + q / group) * spec->heads + t->kv_head * group + q % group;
         float *values = t->total + q * layout->padded, *gates = t->queries;
         scale_values(values, (size_t)layout->padded, 1 / totals_of(t, t->total)[q].sum);
-        if (spec->gated) {
-            read_head(t, gates, q / group, query_head(t, q) + 1, NULL);
+        if (spec->gated || spec->gates_last) {
+            read_head(t, gates, q / group, gate_head(t, q), NULL);
             t->tier->logistic(gates, layout->padded, &(logistic_activation){1, 1, 0});
             for (int i = 0; i < spec->head_size; i++)
                 values[i] *= gates[i];
