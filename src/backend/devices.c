@@ -5,6 +5,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/kernels.h"
+#include "backend/host_only.h"
 #include "base/spelling.h"
 #include "base/util.h"
 
@@ -68,6 +69,13 @@ size_t gpu_room(const gpu_device *gpu, const backend_options *options) {
     return options->gpu_share ? MIN(room, options->gpu_share) : room;
 }
 
+bool gpu_measure(const gpu_device *gpu, const program *prog, const backend_options *options,
+                 const bool *offloaded, gpu_needs *needs, error *err) {
+    const char *feature = program_host_only_feature(prog);
+    return feature ? fail(err, "the GPU kernels lack %s; use --device cpu", feature)
+                   : gpu->module->measure(prog, options, offloaded, needs, err);
+}
+
 backend *gpu_start(const gpu_device *gpu, const program *prog, const backend_options *options,
                    const gpu_plan *plan, error *err) {
     host_weights *host =
@@ -83,7 +91,7 @@ bool gpu_plan_whole(const gpu_device *gpu, const program *prog, const backend_op
     gpu_needs needs;
     size_t room = gpu_room(gpu, options);
     char sizes[2][16];
-    if (!gpu->module->measure(prog, options, NULL, &needs, err))
+    if (!gpu_measure(gpu, prog, options, NULL, &needs, err))
         return false;
     *plan = (gpu_plan){.spare_bytes = room - MIN(room, needs.bytes)};
     return needs.bytes <= room || fail_as(err, ERROR_MEMORY, "it needs %s on the GPU, but %s is free",

@@ -18,6 +18,9 @@ static inline bool device_allows_gpu(const backend_options *options) {
 bool gpu_open(gpu_device *out, device wanted, error *err);
 /* The memory that one more backend may take: what was free at gpu_open(), within the options' limits. */
 size_t gpu_room(const gpu_device *gpu, const backend_options *options);
+/* The module's `measure`, after refusing what only the CPU implements. */
+bool gpu_measure(const gpu_device *gpu, const program *prog, const backend_options *options,
+                 const bool *offloaded, gpu_needs *needs, error *err);
 /* Loads the plan's offloaded matrices into host memory, and the rest onto the GPU. */
 backend *gpu_start(const gpu_device *gpu, const program *prog, const backend_options *options,
                    const gpu_plan *plan, error *err);

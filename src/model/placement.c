@@ -70,7 +70,7 @@ static bool measure(planner *s, int gpu_layers, offload_counts counts) {
     s->counts = counts;
     p->host = offload_select(p->prog, counts, s->offloaded);
     p->plan.offloaded = p->host.bytes ? s->offloaded : NULL;
-    return p->gpu.module->measure(p->prog, &p->options, p->plan.offloaded, &p->needs, s->err);
+    return gpu_measure(&p->gpu, p->prog, &p->options, p->plan.offloaded, &p->needs, s->err);
 }
 
 static bool measure_again(planner *s) {

@@ -71,7 +71,7 @@ uint64_t draft_gpu_bytes(model *m, const session_options *options) {
                           : draft ? model_build(draft, &(program_options){.end = draft->end}, NULL)
                                   : NULL;
     gpu_needs needs;
-    bool measured = prog && gpu.module->measure(prog, &like, NULL, &needs, NULL);
+    bool measured = prog && gpu_measure(&gpu, prog, &like, NULL, &needs, NULL);
     model_close(draft);
     return measured ? needs.bytes : 0;
 }
