@@ -37,7 +37,9 @@ static const gpu_module *load_module(const gpu_kind *row, error *err) {
     void *library = dlopen(row->module, RTLD_NOW | RTLD_LOCAL);
     const gpu_module *module = library ? dlsym(library, GPU_MODULE_SYMBOL) : NULL;
     if (!module) {
-        fail(err, "cannot load the %s module (%s); build ingot with %s on the PATH, or use --device cpu",
+        fail(err,
+             "cannot load the %s module (%s); build ingot on this machine with %s on the PATH, or use "
+             "--device cpu",
              row->toolkit, dlerror(), row->compiler);
         return NULL;
     }

@@ -125,7 +125,8 @@ static bool read_endpoint(hub_settings *out, arena *mem, error *err) {
 
 bool hub_settings_read(hub_settings *out, arena *mem, error *err) {
     *out = (hub_settings){
-        .ca_file = variable(preferred("SSL_CERT_FILE", preferred("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))),
+        .ca_file = variable(preferred(
+            "SSL_CERT_FILE", preferred("REQUESTS_CA_BUNDLE", preferred("CURL_CA_BUNDLE", "INGOT_CA_FILE")))),
         .ca_folder = variable("SSL_CERT_DIR"),
         /* Under CGI a client can set HTTP_PROXY with a header. */
         .http_proxy = variable("http_proxy") || variable("REQUEST_METHOD") ? NULL : variable("HTTP_PROXY"),
