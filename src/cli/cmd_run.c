@@ -1,4 +1,3 @@
-#include <limits.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +8,7 @@
 #include "cli/line_input.h"
 #include "cli/printer.h"
 #include "cli/reply_flags.h"
+#include "cli/sampling_flags.h"
 #include "cli/session_options.h"
 #include "convert/resolve.h"
 
@@ -18,14 +18,10 @@ enum {
     PROMPT_FILE_LIMIT = 256 << 20, /* for a prompt and for an image */
 };
 
-/* A sampling value below its option's range means the model's default. */
 typedef struct run_arguments {
     const char *prompt, *file, *system, *quant;
     bool raw, ignore_eos;
-    int max_tokens, top_k, repetition_window;
-    double temperature, top_p, min_p, repetition_penalty;
-    double presence_penalty, frequency_penalty;
-    int64_t seed;
+    request_defaults sampling;
     word_list stops, images;
     reply_flags reply;
     session_options session;
@@ -40,26 +36,6 @@ typedef struct conversation {
     buffer marks; /* of the images that go with the next turn */
 } conversation;
 
-static float chosen(double given, float fallback) {
-    return given < 0 ? fallback : (float)given;
-}
-
-static sampling sampling_for(const run_arguments *args, sampling how) {
-    how.temperature = chosen(args->temperature, how.temperature);
-    how.top_p = chosen(args->top_p, how.top_p);
-    how.min_p = chosen(args->min_p, how.min_p);
-    how.repetition_penalty = chosen(args->repetition_penalty, how.repetition_penalty);
-    how.top_k = args->top_k < 0 ? how.top_k : args->top_k;
-    if (args->repetition_window == 0)
-        how.repetition_penalty = 1;
-    if (args->repetition_window != INT_MIN)
-        how.repetition_window = MAX(args->repetition_window, 0);
-    how.presence_penalty = (float)args->presence_penalty;
-    how.frequency_penalty = (float)args->frequency_penalty;
-    how.seed = args->seed < 0 ? how.seed : (uint64_t)args->seed;
-    return how;
-}
-
 /* `text` is the prompt, unless there is a conversation. */
 static bool submit(conversation *chat, const buffer *text, submission *work, error *err) {
     const run_arguments *args = chat->args;
@@ -69,10 +45,8 @@ static bool submit(conversation *chat, const buffer *text, submission *work, err
     request.text = (meta_string){buffer_text(text), text->size};
     request.images = &chat->images;
     request.wanted = chat->config.options;
-    request.settings.sampling = sampling_for(args, request.settings.sampling);
+    request_defaults_apply(&args->sampling, &request.settings);
     request.settings.ignore_eos = args->ignore_eos;
-    if (args->max_tokens >= 0)
-        request.settings.max_tokens = args->max_tokens;
     meta_string stops[REQUEST_MAX_STOPS];
     session_request_set_stops(&request, stops, args->stops.items, args->stops.count);
     return session_submit(chat->run, &request, work, err);
@@ -288,44 +262,17 @@ static const option options[] = {
     {"--system -sys --system-prompt", "TEXT", "a system message", OPTION_TEXT, FIELD(system)},
     {"--raw -no-cnv --no-conversation", NULL, "continue the text as it is, without the chat template",
      OPTION_FLAG, FIELD(raw)},
-    {"-n --max-tokens --n-predict --predict", "N", "the most tokens in a reply (default: -1, no limit)",
-     OPTION_INT, FIELD(max_tokens), .min = -1, .max = INT_MAX},
     {"--stop -r --reverse-prompt", "TEXT", "end a reply before this text; may be repeated", OPTION_LIST,
      FIELD(stops)},
     {"--ignore-eos", NULL, "go on after the model's end token", OPTION_FLAG, FIELD(ignore_eos)},
-    {"--temp --temperature", "T", "0 takes the most likely token (default: the model's, or 1)", OPTION_REAL,
-     FIELD(temperature), .max = 100},
-    {"--top-k", "K", "keep the K most likely tokens (default: the model's, or 0 for all)", OPTION_INT,
-     FIELD(top_k), .max = INT_MAX},
-    {"--top-p", "P", "keep this share of the probability (default: the model's, or 1)", OPTION_REAL,
-     FIELD(top_p), .max = 1},
-    {"--min-p", "P", "keep tokens P times as likely as the best (default: the model's, or 0)", OPTION_REAL,
-     FIELD(min_p), .max = 1},
-    {"--repeat-penalty", "X", "divide the logits of earlier tokens (default: the model's, or 1)", OPTION_REAL,
-     FIELD(repetition_penalty), .min = 0.01, .max = 100},
-    {"--repeat-last-n", "N", "how far back that looks (default: the model's, or -1 for all the way)",
-     OPTION_INT, FIELD(repetition_window), .min = -1, .max = INT_MAX},
-    {"--presence-penalty", "X", "subtract this from tokens that the reply has", OPTION_REAL,
-     FIELD(presence_penalty), .min = -100, .max = 100},
-    {"--frequency-penalty", "X", "the same, once for each time that it has them", OPTION_REAL,
-     FIELD(frequency_penalty), .min = -100, .max = 100},
-    {"-s --seed", "N", "the same seed gives the same reply (default: -1, a fresh one)", OPTION_LONG,
-     FIELD(seed), .min = -1, .max = (double)INT64_MAX},
+    {.kind = OPTION_GROUP, FIELD(sampling), .group = sampling_flag_group},
     {.kind = OPTION_GROUP, FIELD(reply), .group = reply_flag_group},
     {"-q --quant", "TYPE", "convert the model to this type, unless it has it", OPTION_TEXT, FIELD(quant)},
     {.kind = OPTION_GROUP, FIELD(session), .group = session_option_group},
     {0},
 };
 
-static const run_arguments defaults = {.max_tokens = -1,
-                                       .top_k = -1,
-                                       .repetition_window = INT_MIN,
-                                       .temperature = -1,
-                                       .top_p = -1,
-                                       .min_p = -1,
-                                       .repetition_penalty = -1,
-                                       .seed = -1,
-                                       .reply.thinking_budget = -1};
+static const run_arguments defaults = {.sampling = REQUEST_DEFAULTS_UNSET, .reply.thinking_budget = -1};
 
 const command run_command = {
     .name = "run",

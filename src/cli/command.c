@@ -205,10 +205,22 @@ int command_run(const command *cmd, int argc, char **argv, error *err) {
     } else if (parse(&p, argc, argv, err)) {
         if (p.wants_help)
             command_print_help(cmd, stdout);
+        if (cmd->words_offset)
+            *(word_list *)(p.arguments + cmd->words_offset) = (word_list){(const char **)argv, (size_t)argc};
         status = p.wants_help ? EXIT_DONE : cmd->run(p.arguments, p.operands, err);
     }
     arena_free(&p.mem);
     return status;
+}
+
+bool command_parse(const command *cmd, void *arguments, word_list words, word_list *operands, arena *mem,
+                   error *err) {
+    parser p = {.cmd = cmd, .mem = *mem, .arguments = arguments, .most_words = words.count};
+    memcpy(arguments, cmd->defaults, cmd->size);
+    bool ok = parse(&p, (int)words.count, (char **)words.items, err);
+    *mem = p.mem;
+    *operands = p.operands;
+    return ok;
 }
 
 static void visit_table(const option *table, option_visitor *visit, void *context) {

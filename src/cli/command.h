@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <stdio.h>
 
-#include "base/error.h"
+#include "base/arena.h"
 
 enum {
     EXIT_DONE = 0,
@@ -53,6 +53,8 @@ typedef struct command {
     const option *options;
     const void *defaults; /* the command's arguments struct, which is copied and then filled */
     size_t size;
+    size_t
+        words_offset; /* 0, or that of a word_list in the struct, which gets the words as they were typed */
     /* Returns the exit status. If that is not 0 and *err holds a message, main() prints it, and turns an
      * ERROR_USAGE into status 2. */
     int (*run)(void *arguments, word_list operands, error *err);
@@ -61,6 +63,9 @@ typedef struct command {
 /* Parses the words after the command's name and runs it. Where the first operand is MODEL, llama.cpp's
  * `-m MODEL` and `-hf MODEL` give it too. */
 int command_run(const command *cmd, int argc, char **argv, error *err);
+/* Only parses: fills *arguments from the defaults and these words. Lists live in `mem`. */
+bool command_parse(const command *cmd, void *arguments, word_list words, word_list *operands, arena *mem,
+                   error *err);
 void command_print_help(const command *cmd, FILE *out);
 
 /* Every command, in the order of their names, and then NULL. */

@@ -11,17 +11,24 @@ enum {
 
 #define FIELD(name) .offset = offsetof(reply_flags, name)
 
+const option thinking_flag_group[] = {
+    {"--reasoning -rea", "auto|off|on", "whether the model thinks (default: auto, as its template has it)",
+     OPTION_CHOICE, FIELD(thinking)},
+    {"--reasoning-effort", "WORD", REPLY_EFFORTS, OPTION_TEXT, FIELD(effort)},
+    {"--reasoning-budget --thinking-budget", "N", "the most tokens of thinking (default: -1, no limit)",
+     OPTION_INT, FIELD(thinking_budget), .min = -1, .max = INT_MAX},
+    {"--chat-template-kwargs", "JSON", "an object of variables for the chat template", OPTION_TEXT,
+     FIELD(variables)},
+    {0},
+};
+
 const option reply_flag_group[] = {
     {"-j --json-schema", "SCHEMA", "the answer is JSON that fits this schema", OPTION_TEXT, FIELD(schema)},
     {"--schema -jf --json-schema-file", "FILE", "the same, from a file", OPTION_TEXT, FIELD(schema_file)},
     {"--grammar", "GBNF", "the answer fits this grammar", OPTION_TEXT, FIELD(grammar)},
     {"--grammar-file", "FILE", "the same, from a file", OPTION_TEXT, FIELD(grammar_file)},
     {"--regex", "PATTERN", "the whole answer matches this", OPTION_TEXT, FIELD(regex)},
-    {"--reasoning-effort", "WORD", REPLY_EFFORTS, OPTION_TEXT, FIELD(effort)},
-    {"--reasoning-budget --thinking-budget", "N", "the most tokens of thinking (default: -1, no limit)",
-     OPTION_INT, FIELD(thinking_budget), .min = -1, .max = INT_MAX},
-    {"--chat-template-kwargs", "JSON", "an object of variables for the chat template", OPTION_TEXT,
-     FIELD(variables)},
+    {.kind = OPTION_GROUP, .group = thinking_flag_group},
     {0},
 };
 
@@ -64,6 +71,7 @@ bool reply_flags_read(const reply_flags *flags, reply_config *out, error *err) {
     if (flags->effort && reply_effort_tokens(flags->effort) < 0)
         return fail_as(err, ERROR_USAGE, "--reasoning-effort must be " REPLY_EFFORTS);
     out->options.effort = flags->effort;
+    out->options.thinking = flags->thinking;
     out->options.limits_thinking = flags->thinking_budget >= 0;
     out->options.thinking_budget = flags->thinking_budget;
     return read_constraint(flags, out, err) &&

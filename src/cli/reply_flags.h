@@ -7,10 +7,12 @@
 typedef struct reply_flags {
     const char *schema, *schema_file, *grammar, *grammar_file, *regex;
     const char *effort, *variables;
+    thinking_switch thinking;
     int thinking_budget; /* start it at -1, for no limit */
 } reply_flags;
 
-extern const option reply_flag_group[];
+/* Both fill a reply_flags. The second has only the thinking and the template's variables. */
+extern const option reply_flag_group[], thinking_flag_group[];
 
 /* A zeroed one is empty. */
 typedef struct reply_config {

@@ -10,6 +10,7 @@ enum {
     REQUEST_MAX_TOP_LOGPROBS = SAMPLE_MAX_TOP,
     REQUEST_MAX_STOPS = 64,
     REQUEST_MAX_STOP_SIZE = 1024,
+    REQUEST_MAX_STOP_TOKENS = 16,
     REQUEST_MAX_SALT_SIZE = 1024,
 };
 
@@ -26,6 +27,13 @@ typedef struct sampling {
     float repetition_penalty;                  /* 1: none. Counts the prompt too, as transformers does. */
     int repetition_window;                     /* the last tokens that it counts; 0 for all */
     float presence_penalty, frequency_penalty; /* count generated tokens only, as OpenAI does */
+    float dry_multiplier, dry_base;            /* see dry.h; a multiplier of 0 is off */
+    int dry_allowed_length, dry_window;        /* a window of 0 is all tokens */
+    const uint64_t *dry_breakers;         /* NULL, or one bit a token: whether no repeat runs across it */
+    float xtc_probability, xtc_threshold; /* see xtc.h */
+    int min_tokens;                       /* no token or stop string ends the reply before it has this many */
+    int32_t stop_tokens[REQUEST_MAX_STOP_TOKENS]; /* end the reply as the model's end tokens do */
+    int stop_token_count;
     const token_bias *biases;
     size_t bias_count;
     uint64_t seed; /* a sampled token depends on this and on its index alone */

@@ -6,6 +6,7 @@
 #include "base/pool.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "engine/xtc.h"
 
 #define NAN_FAILURE                                                                                          \
     "the model computes NaN: it is damaged, so download it again, or its activations pass the "              \
@@ -41,7 +42,8 @@ bool runner_init(runner *r, const engine_model *parts, error *err) {
         return false;
     if (parts->draft.device)
         r->drafter = drafter_create(parts, err);
-    return (r->drafter || !parts->draft.device) && sampler_init(&r->sampler, parts->vocabulary, err);
+    return (r->drafter || !parts->draft.device) && sampler_init(&r->sampler, parts->vocabulary, err) &&
+           sampler_find_end_tokens(&r->sampler, parts->tok, err);
 }
 
 void runner_free(runner *r) {
@@ -58,9 +60,10 @@ static inflight_part part_of(sequence *seq) {
     return (inflight_part){seq, position, rows, MAX(end - first, 0), first};
 }
 
-/* For the logits of a position. Its random numbers depend on its place in the reply alone. */
-static sample_params sampling_of(const sequence *seq, int position) {
-    return sampling_at(&seq->request.sampling, position + 1 - seq->counts.prompt);
+/* The place in the reply of the token that a position's logits give. Its random numbers depend on that alone.
+ */
+static int index_of(const sequence *seq, int position) {
+    return position + 1 - seq->counts.prompt;
 }
 
 /* Whether sample_params are not enough. A grammar may come into force in the middle of a draft. */
@@ -119,7 +122,7 @@ static sample_request request_at(runner *r, sequence *seq, int position) {
 }
 
 /* A grammar cannot follow a draft before it is accepted, so such rows are sampled here, later. So are those
- * whose edits find no room. */
+ * that XTC acts on, and those whose edits find no room. */
 static const sample_request *make_requests(void *context) {
     runner *r = context;
     const inflight_batch *running = &r->inflight_batches[r->oldest];
@@ -130,7 +133,9 @@ static const sample_request *make_requests(void *context) {
         sequence *seq = part->seq;
         for (int position = part->first_output; position < part->first_output + part->outputs;
              position++, next++) {
-            bool waits = seq->grammar_sampler && position >= seq->size;
+            bool waits =
+                (seq->grammar_sampler && position >= seq->size) ||
+                (position >= seq->size - 1 && xtc_applies(&seq->request.sampling, index_of(seq, position)));
             if (!waits)
                 *next = request_at(r, seq, position);
             if (waits || next->edit_count > SAMPLE_MAX_EDITS - edits)
@@ -159,7 +164,8 @@ static void add_part(runner *r, batch *work, const inflight_part *part) {
     else if (needs_more)
         work->sampling_params = NULL;
     for (int i = 0; i < part->outputs; i++) {
-        r->sampling_params[work->output_count] = sampling_of(seq, part->first_output + i);
+        r->sampling_params[work->output_count] =
+            sampling_at(&seq->request.sampling, index_of(seq, part->first_output + i));
         r->outputs[work->output_count++] = work->rows + part->first_output + i - part->position;
     }
     r->segments[work->segment_count++] =
@@ -234,11 +240,9 @@ static void take_output(runner *r, const inflight_batch *finished, sequence *seq
     sample_request request = request_at(r, seq, position);
     if (seq->status == SEQUENCE_FINISHED)
         return;
-    sample_params how = sampling_of(seq, position);
-    int vocabulary = r->sampler.vocabulary;
     token_scores scores;
-    int32_t token = sample_as_requested(&how, &request, result->logits + output * (size_t)vocabulary,
-                                        vocabulary, r->sampler.scratch, &scores);
+    int32_t token = sampler_sample(&r->sampler, &seq->request.sampling, index_of(seq, position), &request,
+                                   result->logits + output * (size_t)r->sampler.vocabulary, &scores);
     take_token(seq, position, token, &scores);
 }
 

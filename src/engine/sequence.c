@@ -6,7 +6,7 @@
 
 #include "base/utf8.h"
 #include "base/util.h"
-#include "engine/sampler.h"
+#include "engine/dry.h"
 #include "engine/stops.h"
 
 static bool check_stops(const engine_request *request, error *err) {
@@ -72,7 +72,11 @@ static bool copy_request(sequence *seq, const engine_request *request, int conte
     seq->request.salt = NULL;
     seq->request.inputs = NULL;
     seq->request.images = NULL;
-    return true;
+    const uint64_t *breakers = request->sampling.dry_breakers;
+    if (breakers)
+        seq->request.sampling.dry_breakers =
+            (void *)arena_copy(&seq->mem, breakers, dry_breakers_size(seq->decoder.tok));
+    return !breakers || seq->request.sampling.dry_breakers;
 }
 
 static bool prepare(sequence *seq, const engine_model *parts) {
@@ -170,6 +174,8 @@ static stop_result find_stop(const sequence *seq, int32_t token) {
         rule = tokenizer_kind(seq->decoder.tok, token) == TOKEN_CONTROL
                    ? STOPS_IGNORED
                    : grammar_sampler_stop_rule(seq->grammar_sampler);
+    if (seq->counts.generated <= request->sampling.min_tokens)
+        rule = STOPS_IGNORED;
     if (rule == STOPS_APPLY)
         return stops_search(request->stops, request->stop_count, buffer_text(&seq->held), seq->held.size);
     return (stop_result){.index = -1, .clear = rule == STOPS_WAIT ? 0 : seq->held.size};
@@ -185,7 +191,8 @@ void sequence_extend(sequence *seq, engine_event *event) {
         sequence_fail(seq, &err);
         return;
     }
-    if (heeds_end && tokenizer_is_end(seq->decoder.tok, event->token)) {
+    if ((heeds_end && tokenizer_is_end(seq->decoder.tok, event->token)) ||
+        sampling_stops_at(&request->sampling, event->token)) {
         sequence_end(seq, FINISH_END_TOKEN, NULL);
         return;
     }

@@ -8,12 +8,15 @@
 #include "base/system.h"
 #include "base/util.h"
 #include "chat/history.h"
+#include "session/request_defaults.h"
 
 session_request session_request_defaults(const session *run) {
     session_request request = {.chat.add_generation_prompt = true,
                                .settings = {.max_tokens = INT_MAX, .sampling = run->defaults},
                                .choices = 1};
     request.settings.sampling.seed = system_random();
+    if (run->chosen)
+        request_defaults_apply(run->chosen, &request.settings);
     return request;
 }
 

@@ -14,10 +14,13 @@ typedef struct session_request {
     image_inputs *images;    /* NULL, or those whose marks the messages hold or whose spans the tokens do */
     reply_options wanted;    /* tools, a constraint and thinking */
     engine_request settings; /* all but the prompt, the images and the plan */
-    int choices;             /* replies to sample */
+    const meta_string *breakers; /* for DRY; NULL for the usual ones */
+    size_t breaker_count;
+    int choices; /* replies to sample */
 } session_request;
 
-/* One reply with the model's sampling defaults, a fresh seed and no limit on its length. */
+/* One reply with the model's sampling defaults, a fresh seed and no limit on its length, unless the session's
+ * owner chose otherwise. */
 session_request session_request_defaults(const session *run);
 /* The same at temperature 0. */
 session_request session_request_greedy(const session *run, int max_tokens);

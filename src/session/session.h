@@ -53,6 +53,7 @@ typedef struct session {
     engine *engine;                 /* NULL if the model gives embeddings or scores, */
     embedder *embedder;             /* and then this is set */
     sampling defaults;
+    const struct request_defaults *chosen; /* NULL, unless its owner sets it before the first request */
 } session;
 
 session *session_open(const char *gguf_path, const session_options *options, error *err);

@@ -6,6 +6,7 @@
 #include "base/report.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "engine/dry.h"
 #include "grammar/grammar.h"
 
 #define INTERRUPT_POLL_SECONDS 0.05
@@ -51,7 +52,12 @@ static bool enqueue_choices(const session *run, const session_request *request, 
         into->group = system_random() | 1;
     work.group = into->group;
     into->engine = run->engine;
-    if (!account_charge(sequence_bytes_of(&work) * (uint64_t)request->choices, err))
+    if (work.sampling.dry_multiplier > 0 && !into->dry_breakers &&
+        !(into->dry_breakers = dry_find_breakers(run->tok, request->breakers, request->breaker_count, err)))
+        return false;
+    work.sampling.dry_breakers = into->dry_breakers;
+    uint64_t bytes = sequence_bytes_of(&work) + (into->dry_breakers ? dry_breakers_size(run->tok) : 0);
+    if (!account_charge(bytes * (uint64_t)request->choices, err))
         return false;
     if (!retain_undecoded(into, &work))
         return fail_memory(err);
@@ -237,6 +243,7 @@ void submission_free(submission *self) {
         self->undecoded.items[i]->release(self->undecoded.items[i]);
     free(self->undecoded.items);
     reply_plan_release(self->plan);
+    free(self->dry_breakers);
     free(self->replies.items);
     free(self->generations.items);
     free(self->prompt.items);

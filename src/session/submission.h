@@ -59,6 +59,7 @@ typedef struct submission {
     token_list prompt;               /* of the latest request */
     submit_step step;                /* the one that it reached, or failed at */
     reply_plan *plan;
+    uint64_t *dry_breakers;
     bool is_chat;
     growth_list growth;
     uint64_t group; /* the engine shares its slots between submissions */

@@ -2,8 +2,9 @@
 #include <string.h>
 
 #include "backend/sample.h"
-#include "engine/sampler.h"
+#include "engine/dry.h"
 #include "engine/stops.h"
+#include "engine/xtc.h"
 #include "support.h"
 
 enum {
@@ -120,6 +121,88 @@ static void penalties_and_biases_adjust_a_copy(void **state) {
     sampler_free(&s);
 }
 
+/* The definition in engine/dry.h, by comparing at every earlier place. */
+static int longest_repeat_before(const sampling *how, const int32_t *text, int size, int32_t token) {
+    int first = how->dry_window ? MAX(size - how->dry_window, 0) : 0, longest = 0;
+    for (int at = first + 1; at < size && !(*how->dry_breakers >> token & 1); at++) {
+        int length = 0;
+        while (text[at] == token && length < DRY_LONGEST_REPEAT && at - 1 - length >= first &&
+               text[at - 1 - length] == text[size - 1 - length] &&
+               !(*how->dry_breakers >> text[size - 1 - length] & 1))
+            length++;
+        longest = MAX(longest, length);
+    }
+    return longest;
+}
+
+static void dry_penalises_each_token_for_its_longest_repeat(void **state) {
+    (void)state;
+    sampler s;
+    require(sampler_init(&s, 4, NULL));
+    uint64_t random = 1;
+    int penalised = 0, capped = 0;
+    for (int round = 0; round < 600; round++) {
+        int32_t text[MOST_TOKENS];
+        int size = 4 + (int)(random_next(&random) % (MOST_TOKENS - 4)), period = 1 + round % 7;
+        for (int i = 0; i < size; i++)
+            text[i] = i >= period && random_next(&random) % (1 + round) ? text[i - period]
+                                                                        : (int32_t)(random_next(&random) % 4);
+        sampling how = {.repetition_penalty = 1,
+                        .dry_multiplier = 0.8f,
+                        .dry_base = 1.02f,
+                        .dry_allowed_length = 1 + round % 3,
+                        .dry_window = round % 4 ? 0 : 1 + round % 50,
+                        .dry_breakers = &(uint64_t){round % 5 ? 0 : 8}};
+        float penalties[4] = {0};
+        for (int i = sampler_list_edits(&s, &how, (history){text, 1, size - 3, text + size - 3, 3}); i-- > 0;)
+            penalties[s.edits[i].token] = -edited_logit(0, s.edits[i]);
+        for (int32_t token = 0; token < 4; token++) {
+            int length = longest_repeat_before(&how, text, size, token),
+                excess = length - how.dry_allowed_length;
+            assert_float_equal(penalties[token], excess < 0 ? 0 : 0.8f * powf(1.02f, (float)excess), 1e-4);
+            penalised += excess >= 0;
+            capped += length == DRY_LONGEST_REPEAT;
+        }
+    }
+    assert_true(penalised > 400 && capped > 20);
+    sampler_free(&s);
+}
+
+static void check_xtc_shares(sampling how, const float *expected) {
+    enum {
+        SAMPLES = 20000
+    };
+    const float logits[] = {logf(0.15f), logf(0.5f), logf(0.25f), logf(0.08f), logf(0.02f)};
+    sampler s;
+    require(sampler_init(&s, 5, NULL));
+    int counts[5] = {0};
+    how.temperature = how.top_p = 1;
+    for (int i = 0; i < SAMPLES; i++) {
+        token_scores scores;
+        int32_t token =
+            sampler_sample(&s, &how, i, &(sample_request){.edits = s.edits, .scores = true}, logits, &scores);
+        assert_float_equal(scores.logprob, logits[token], 1e-5);
+        counts[token]++;
+    }
+    for (int i = 0; i < 5; i++)
+        assert_float_equal((float)counts[i] / SAMPLES, expected[i], expected[i] ? 0.012 : 0);
+    sampler_free(&s);
+}
+
+static void xtc_leaves_the_least_likely_top_choice_and_lets_in_nothing_new(void **state) {
+    (void)state;
+    sampling how = {.xtc_probability = 1, .xtc_threshold = 0.1f};
+    check_xtc_shares(how, (float[]){0.6f, 0, 0, 0.32f, 0.08f});
+    how.min_p = 0.1f;
+    check_xtc_shares(how, (float[]){15 / 23.f, 0, 0, 8 / 23.f, 0});
+    how.top_k = 2;
+    check_xtc_shares(how, (float[]){0, 0, 1, 0, 0});
+    check_xtc_shares((sampling){.xtc_probability = 0.5f, .xtc_threshold = 0.1f},
+                     (float[]){0.375f, 0.25f, 0.125f, 0.2f, 0.05f});
+    check_xtc_shares((sampling){.xtc_probability = 1, .xtc_threshold = 0.3f},
+                     (float[]){0.15f, 0.5f, 0.25f, 0.08f, 0.02f});
+}
+
 static void logprobs_are_the_log_softmax(void **state) {
     (void)state;
     const float shares[] = {0.1f, 0.4f, 0.1f, 0.25f, 0.15f};
@@ -177,6 +260,8 @@ int main(void) {
         cmocka_unit_test(odd_logits_give_a_valid_token),
         cmocka_unit_test(successive_samples_follow_the_softmax),
         cmocka_unit_test(penalties_and_biases_adjust_a_copy),
+        cmocka_unit_test(dry_penalises_each_token_for_its_longest_repeat),
+        cmocka_unit_test(xtc_leaves_the_least_likely_top_choice_and_lets_in_nothing_new),
         cmocka_unit_test(logprobs_are_the_log_softmax),
         cmocka_unit_test(defaults_come_from_the_model_if_they_are_valid),
         cmocka_unit_test(stops_do_not_depend_on_where_the_text_is_cut),
