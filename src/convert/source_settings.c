@@ -26,6 +26,7 @@ static const char *const settings_files[] = {
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
+    "tiktoken.model",
 };
 
 static bool set_sampling_defaults(metadata *meta, const json_t *settings, const char *path, error *err) {
