@@ -91,10 +91,12 @@ install: all
 uninstall:
 	scripts/install.sh remove
 
-# Leaves a .tar.gz and, where there is dpkg, a .deb in build/.
-package: all
+# Leaves a .tar.gz and, where there is dpkg, a .deb in build/. They are for any GPU, so they are built apart.
+package:
 	@scripts/setup.sh package
-	scripts/package.sh build
+	$(call configure,build/package,-DINGOT_CUDA_ALL=ON)
+	cmake --build build/package --target program
+	scripts/package.sh build/package build
 
 clean:
 	rm -rf build

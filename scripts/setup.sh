@@ -80,7 +80,7 @@ build)
     install_packages $BUILD_PACKAGES
     ;;
 package)
-    install_packages $PACKAGING_PACKAGES
+    install_packages $BUILD_PACKAGES $PACKAGING_PACKAGES
     ;;
 test)
     install_packages $BUILD_PACKAGES $TEST_PACKAGES
