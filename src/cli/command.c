@@ -10,6 +10,7 @@
 #include "base/spelling.h"
 #include "base/util.h"
 #include "cli/console.h"
+#include "cli/llama_cpp_flags.h"
 
 typedef struct parser {
     const command *cmd;
@@ -111,7 +112,7 @@ static bool store(parser *p, const option *row, void *field, const char *text, e
 }
 
 static bool gives_model(const command *cmd, const char *name) {
-    static const char *const names[] = {"-m", "--model", "-hf", "--hf-repo"};
+    static const char *const names[] = {"-m", "--model", "-hf", "-hfr", "--hf-repo"};
     for (size_t i = 0; i < COUNT_OF(names); i++)
         if (strcmp(name, names[i]) == 0)
             return strncmp(cmd->operands, "MODEL", strlen("MODEL")) == 0;
@@ -138,6 +139,22 @@ static const char *settle_cache_type(parser *p, const char *name, const char *va
     return better;
 }
 
+/* Passes over a flag of llama.cpp's that asks for what ingot does anyway, and refuses any other. `nearest` is
+ * the option that it may be a typo of, or NULL. */
+static bool take_unknown(const llama_cpp_use *use, const char *nearest, int *at, error *err) {
+    bool takes_next;
+    if (llama_cpp_names_default(use, &takes_next)) {
+        *at += takes_next;
+        return true;
+    }
+    const char *advice = llama_cpp_advice(use, nearest != NULL);
+    if (advice)
+        return fail_as(err, ERROR_USAGE, "%s is llama.cpp's; %s", use->name, advice);
+    if (nearest)
+        return fail_as(err, ERROR_USAGE, "unknown option %s; did you mean %s?", use->name, nearest);
+    return fail_as(err, ERROR_USAGE, "unknown option %s; see `ingot %s --help`", use->name, use->command);
+}
+
 /* Takes the option at argv[*at], and its value from after '=' or from the next word. */
 static bool take_option(parser *p, int argc, char **argv, int *at, error *err) {
     static const option model_operand = {.kind = OPTION_LIST};
@@ -155,18 +172,21 @@ static bool take_option(parser *p, int argc, char **argv, int *at, error *err) {
     }
     for (size_t i = 0; i < COUNT_OF(long_names); i++)
         suggestion_offer(&state, long_names[i]);
-    if (!row && state.best)
-        return fail_as(err, ERROR_USAGE, "unknown option %s; did you mean %s?", name, state.best);
-    if (!row)
-        return fail_as(err, ERROR_USAGE, "unknown option %s; see `ingot %s --help`", name, p->cmd->name);
+    if (!row) {
+        llama_cpp_use use = {.command = p->cmd->name,
+                             .name = name,
+                             .value = equals ? equals + 1 : NULL,
+                             .next = *at + 1 < argc ? argv[*at + 1] : NULL};
+        return take_unknown(&use, state.best, at, err);
+    }
     if (row->kind == OPTION_FLAG) {
         *(bool *)field = true;
         return !equals || fail_as(err, ERROR_USAGE, "%s takes no value", name);
     }
     if (!equals && *at + 1 == argc)
         return fail_as(err, ERROR_USAGE, "%s needs a value", name);
-    const char *value = settle_cache_type(p, name, equals ? equals + 1 : argv[++*at]);
-    return store(p, row, field, value, err) || fail_in(err, "%s", name);
+    const char *value = llama_cpp_translate(name, equals ? equals + 1 : argv[++*at]);
+    return !value || store(p, row, field, settle_cache_type(p, name, value), err) || fail_in(err, "%s", name);
 }
 
 static bool parse(parser *p, int argc, char **argv, error *err) {
