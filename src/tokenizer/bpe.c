@@ -73,21 +73,13 @@ static bool load_rules(tokenizer *tok, const metadata *meta, const char *key, co
     return true;
 }
 
-static bool load_scores(tokenizer *tok, const metadata *meta, error *err) {
-    const meta_entry *scores = meta_find_array(meta, KEY_SCORES, META_F32);
-    if (!scores || scores->count != tok->size)
-        return fail(err, KEY_SCORES " must hold one f32 for each of the %zu tokens; convert the model again",
-                    tok->size);
-    tok->bpe.scores = (const float *)arena_copy(&tok->mem, scores->values, tok->size * sizeof(float));
-    return tok->bpe.scores || fail_memory(err);
-}
-
 bool bpe_load(tokenizer *tok, const metadata *meta, const char *merges_key, const token_index *by_spelling,
               error *err) {
     tok->bpe.reached = ARENA_NEW(&tok->mem, atomic_uchar, tok->size);
     if (!tok->bpe.reached)
         return fail_memory(err);
-    return merges_key ? load_rules(tok, meta, merges_key, by_spelling, err) : load_scores(tok, meta, err);
+    return merges_key ? load_rules(tok, meta, merges_key, by_spelling, err)
+                      : pieces_load_scores(tok, meta, err);
 }
 
 /* The higher the score, the lower the rank. */
@@ -111,7 +103,7 @@ static uint64_t merge_key(const tokenizer *tok, const char *word, symbol *symbol
     left->merged = index_find(&tok->by_bytes, word + left->start, symbols[right->next].start - left->start);
     if (tokenizer_kind(tok, left->merged) != TOKEN_NORMAL)
         return NO_MERGE;
-    return (uint64_t)rank_of_score(tok->bpe.scores[left->merged]) << 32 | at;
+    return (uint64_t)rank_of_score(tok->scores[left->merged]) << 32 | at;
 }
 
 /* The best merge is found with a tournament tree, a binary tree in an array: leaves from `count` on, each

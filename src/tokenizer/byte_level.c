@@ -32,15 +32,22 @@ static void unspell(buffer *out, meta_string spelling) {
     }
 }
 
+void byte_level_spell(buffer *out, meta_string bytes) {
+    for (size_t at = 0; at < bytes.size; at++) {
+        for (size_t i = 0; i < COUNT_OF(alphabet); i++) {
+            int offset = (uint8_t)bytes.data[at] - alphabet[i].first_byte;
+            if (offset >= 0 && offset < alphabet[i].count)
+                utf8_append(out, alphabet[i].first_code + offset);
+        }
+    }
+}
+
 static bool find_byte_tokens(tokenizer *tok, const token_index *by_spelling, error *err) {
     buffer spelling = {0};
-    for (size_t i = 0; i < COUNT_OF(alphabet); i++) {
-        for (int k = 0; k < alphabet[i].count; k++) {
-            buffer_truncate(&spelling, 0);
-            utf8_append(&spelling, alphabet[i].first_code + k);
-            tok->bpe.byte_tokens[alphabet[i].first_byte + k] =
-                index_find(by_spelling, spelling.data, spelling.size);
-        }
+    for (int byte = 0; byte < 256; byte++) {
+        buffer_truncate(&spelling, 0);
+        byte_level_spell(&spelling, (meta_string){&(char){(char)byte}, 1});
+        tok->bpe.byte_tokens[byte] = index_find(by_spelling, spelling.data, spelling.size);
     }
     bool ok = buffer_ok(&spelling, err);
     buffer_free(&spelling);
@@ -57,6 +64,7 @@ static bool load(tokenizer *tok, const metadata *meta, const token_index *by_spe
                     "the pre-tokenizer \"%.64s\" is not supported; docs/tokenizers.md lists those that are",
                     name);
     tok->add_bos = pre->add_bos;
+    tok->add_separator = pre->add_separator;
     tok->bpe.ignore_merges = pre->ignore_merges;
     meta_get_bool(meta, KEY_IGNORE_MERGES, &tok->bpe.ignore_merges);
     meta_get_bool(meta, KEY_NFC, &tok->nfc);

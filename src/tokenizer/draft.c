@@ -1,6 +1,7 @@
 #include "tokenizer/draft.h"
 
 #include <inttypes.h>
+#include <openssl/evp.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -139,6 +140,28 @@ void draft_use_bert_settings(draft *d, const folder_settings *settings) {
     bool lowercase = !json_is_false(json_member(config, "do_lower_case"));
     draft_use_wordpiece(d, lowercase, strip ? json_is_true(strip) : lowercase,
                         !json_is_false(json_member(config, "tokenize_chinese_chars")));
+}
+
+void draft_use_xlm_roberta_settings(draft *d, const folder_settings *settings) {
+    meta_set_bool(d->meta, KEY_ADD_SPACE,
+                  !json_is_false(json_member(settings->tokenizer_config, "add_prefix_space")));
+    meta_set_bool(d->meta, KEY_SQUEEZE_SPACES, true);
+    meta_set_bool(d->meta, KEY_SPLIT_AT_SPACES, true);
+    meta_remove(d->meta, KEY_PREPEND_SCHEME);
+    meta_remove(d->meta, KEY_SPLIT_WORDS);
+    meta_remove(d->meta, KEY_STRIP_RIGHT);
+}
+
+bool draft_decode_base64(buffer *out, meta_string text) {
+    if (!text.size || text.size % 4 || text.size > JSON_FILE_LIMIT)
+        return false;
+    size_t size = text.size / 4 * 3;
+    uint8_t *bytes = buffer_extend(out, size);
+    if (!bytes || EVP_DecodeBlock(bytes, (const uint8_t *)text.data, (int)text.size) != (int)size)
+        return false;
+    /* libcrypto decodes the padding to zeros. */
+    buffer_truncate(out, out->size - (text.data[text.size - 1] == '=') - (text.data[text.size - 2] == '='));
+    return true;
 }
 
 void draft_free(draft *d) {

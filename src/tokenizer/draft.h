@@ -23,6 +23,7 @@ typedef struct draft {
     token_index index;         /* as of the last draft_index() */
     int32_t bos, eos, unknown; /* where the reader knows them */
     bool add_bos, add_eos;
+    bool add_separator; /* a pair has a second EOS between its texts */
     bool framing_known; /* a post-processor decides on BOS and EOS, so add_bos_token is ignored */
     arena mem;
 } draft;
@@ -44,6 +45,15 @@ void draft_use_byte_level(draft *d, const pre_tokenizer *pre, bool ignore_merges
 void draft_use_wordpiece(draft *d, bool lowercase, bool strip_accents, bool split_ideographs);
 void draft_free(draft *d);
 
+/* Appends the bytes of a text in standard base64. False if it is something else. */
+bool draft_decode_base64(buffer *out, meta_string text);
+
+/* Calls `read_line` for each line of a text file. Errors name the file. */
+typedef bool line_reader(draft *d, meta_string line, error *err);
+bool draft_read_lines(draft *d, const char *path, line_reader *read_line, error *err);
+/* Fails, for a file that does not say how a text is split. */
+bool draft_unknown_class(const char *path, error *err);
+
 /* The text of a string value; NULL for any other. */
 static inline meta_string json_meta_string(const json_t *value) {
     return (meta_string){json_string_value(value), json_string_length(value)};
@@ -51,10 +61,13 @@ static inline meta_string json_meta_string(const json_t *value) {
 
 /* BERT's tokenizer class builds its normalizer from tokenizer_config.json, whatever tokenizer.json says. */
 void draft_use_bert_settings(draft *d, const folder_settings *settings);
+/* XLM-RoBERTa's likewise keeps only the vocabulary and the character map of that file. */
+void draft_use_xlm_roberta_settings(draft *d, const folder_settings *settings);
 
 /* There is one reader for each format. Their errors name the file. */
 bool read_tokenizer_json(draft *d, const char *path, error *err);
 bool read_sentencepiece_model(draft *d, const char *path, const folder_settings *settings, error *err);
 bool read_vocab_and_merges(draft *d, const char *vocab_path, const char *merges_path,
                            const folder_settings *settings, error *err);
+bool read_tiktoken(draft *d, const char *path, const folder_settings *settings, error *err);
 bool read_wordpiece_list(draft *d, const char *path, const folder_settings *settings, error *err);

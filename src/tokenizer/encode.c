@@ -79,6 +79,7 @@ bool tokenizer_encode(const tokenizer *tok, const char *text, size_t size, encod
     buffer_free(&enc.scratch);
     free(enc.symbols.items);
     free(enc.tournament.items);
+    free(enc.last_pieces.items);
     account_refund_to(mark);
     if (failed)
         out->count = start;

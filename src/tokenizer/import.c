@@ -34,6 +34,8 @@ static bool read_vocabulary(importer *imp, error *err) {
         return read_vocab_and_merges(&imp->draft, path, merges, &imp->settings, err);
     if ((path = existing_path(imp, "vocab.txt")))
         return read_wordpiece_list(&imp->draft, path, &imp->settings, err);
+    if ((path = existing_path(imp, "tiktoken.model")))
+        return read_tiktoken(&imp->draft, path, &imp->settings, err);
     return fail(err,
                 "%s has no tokenizer.json, tokenizer.model, vocab.txt, or vocab.json with merges.txt; "
                 "copy the tokenizer's files there from the model that this one was made from",
@@ -43,8 +45,10 @@ static bool read_vocabulary(importer *imp, error *err) {
 static void apply_normalizer_settings(importer *imp) {
     draft *d = &imp->draft;
     bool is_wordpiece = strcmp(d->model, MODEL_WORDPIECE) == 0;
-    if (is_wordpiece && settings_name_bert(&imp->settings))
+    if (is_wordpiece && (settings_name_bert(&imp->settings) || settings_name_class(&imp->settings, "MPNet")))
         draft_use_bert_settings(d, &imp->settings);
+    if (strcmp(d->model, MODEL_UNIGRAM) == 0 && settings_name_class(&imp->settings, "XLMRoberta"))
+        draft_use_xlm_roberta_settings(d, &imp->settings);
     /* sentence-transformers lowers the case itself, and leaves accents to the tokenizer. */
     if (json_is_true(json_member(imp->settings.sentence_config, "do_lower_case")))
         meta_set_bool(d->meta, is_wordpiece ? KEY_LOWERCASE : KEY_LOWERCASE_FIRST, true);
@@ -219,7 +223,7 @@ static bool store_vocabulary(draft *d, error *err) {
     if (any_matching)
         meta_set_array(d->meta, KEY_MATCHING, META_U8, matching, count);
     bool byte_level = strcmp(d->model, MODEL_BYTE_LEVEL) == 0;
-    if (strcmp(d->model, MODEL_SENTENCEPIECE) == 0)
+    if (strcmp(d->model, MODEL_SENTENCEPIECE) == 0 || strcmp(d->model, MODEL_UNIGRAM) == 0)
         meta_set_array(d->meta, KEY_SCORES, META_F32, scores, count);
     if (byte_level || d->merges.count)
         meta_set_array(d->meta, byte_level ? KEY_MERGES : KEY_PIECE_MERGES, META_STRING, d->merges.items,

@@ -23,8 +23,8 @@ bool index_create(token_index *index, const meta_string *texts, size_t count, ar
 }
 
 /* The slot that holds the text, or the free one where it belongs. */
-static int32_t *slot_of(const token_index *index, const char *text, size_t size) {
-    for (size_t at = mix64(fnv1a(index->seed, text, size));; at++) {
+static int32_t *slot_of(const token_index *index, uint64_t hash, const char *text, size_t size) {
+    for (size_t at = mix64(hash);; at++) {
         int32_t *slot = &index->slots[at & index->mask];
         if (*slot == TOKEN_NONE)
             return slot;
@@ -34,11 +34,16 @@ static int32_t *slot_of(const token_index *index, const char *text, size_t size)
 }
 
 void index_add(token_index *index, int32_t id) {
-    int32_t *slot = slot_of(index, index->texts[id].data, index->texts[id].size);
+    meta_string text = index->texts[id];
+    int32_t *slot = slot_of(index, fnv1a(index->seed, text.data, text.size), text.data, text.size);
     if (*slot == TOKEN_NONE)
         *slot = id;
 }
 
 int32_t index_find(const token_index *index, const char *text, size_t size) {
-    return size ? *slot_of(index, text, size) : TOKEN_NONE;
+    return size ? *slot_of(index, fnv1a(index->seed, text, size), text, size) : TOKEN_NONE;
+}
+
+int32_t index_find_hashed(const token_index *index, uint64_t hash, const char *text, size_t size) {
+    return *slot_of(index, hash, text, size);
 }

@@ -19,6 +19,8 @@
 #define KEY_ADD_EOS "tokenizer.ggml.add_eos_token"
 #define KEY_ADD_SEPARATOR "tokenizer.ggml.add_sep_token"
 #define KEY_ADD_SPACE "tokenizer.ggml.add_space_prefix"
+#define KEY_SQUEEZE_SPACES "tokenizer.ggml.remove_extra_whitespaces"
+#define KEY_CHARSMAP "tokenizer.ggml.precompiled_charsmap"
 #define KEY_NFC "tokenizer.ggml.normalizer.nfc"
 #define KEY_LOWERCASE "tokenizer.ggml.normalizer.lowercase"
 #define KEY_STRIP_ACCENTS "tokenizer.ggml.normalizer.strip_accents"
@@ -29,6 +31,8 @@
 #define KEY_PIECE_MERGES "ingot.tokenizer.merges"
 #define KEY_PREPEND_SCHEME "ingot.tokenizer.prepend_scheme"
 #define KEY_SPLIT_AT_SPACES "ingot.tokenizer.split_at_spaces"
+#define KEY_SPLIT_WORDS "ingot.tokenizer.whitespace_split"
+#define KEY_STRIP_RIGHT "ingot.tokenizer.strip_right"
 #define KEY_LOWERCASE_FIRST "ingot.tokenizer.lowercase"
 #define KEY_SPLIT_IDEOGRAPHS "ingot.tokenizer.split_ideographs"
 /* Followed by a template variable's name, such as pad_token. Empty if the variable is undefined. */
@@ -39,6 +43,7 @@
 #define MODEL_SENTENCEPIECE "llama"
 #define MODEL_RANKED_PIECES "gemma4" /* SentencePiece-style, ordered by KEY_MERGES; only read */
 #define MODEL_WORDPIECE "bert"
+#define MODEL_UNIGRAM "t5"
 
 /* U+2581, which stands for a space in stored SentencePiece and WordPiece tokens. */
 #define SPACE_MARK "\xe2\x96\x81"
@@ -56,4 +61,5 @@ enum {
     VOCABULARY_LIMIT = 1 << 22,
     TOKEN_SIZE_LIMIT = 4096,      /* bounds the work at each byte of a text */
     WORDPIECE_LONGEST_WORD = 100, /* in characters; a longer word is unknown */
+    UNIGRAM_LONGEST_PIECE = 255,  /* in bytes; SentencePiece makes them of up to 16 characters by default */
 };

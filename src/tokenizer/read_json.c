@@ -1,7 +1,9 @@
 /* tokenizer.json, the pipeline of the `tokenizers` library. Each step must be one that we reproduce exactly.
  */
+#include <math.h>
 #include <string.h>
 
+#include "tokenizer/charsmap.h"
 #include "tokenizer/draft.h"
 
 /* The steps of one stage: none, one, or the members of a Sequence. */
@@ -52,10 +54,14 @@ static bool unsupported(const char *what, const json_t *value, error *err) {
     return false;
 }
 
-/* The pattern by which a step cuts words, or NULL. */
-static const char *pattern_of(const json_t *step, bool alone) {
+/* The pattern by which a step cuts words, or NULL. `on_bytes` says that it follows the ByteLevel step. */
+static const char *pattern_of(const json_t *step, bool alone, bool on_bytes) {
+    if (is_type(step, "Digits") && flag(step, "individual_digits", false))
+        return PATTERN_DIGIT;
     if (is_type(step, "Digits"))
-        return flag(step, "individual_digits", false) ? PATTERN_DIGIT : NULL;
+        return on_bytes ? PATTERN_DIGIT_BYTES : NULL;
+    if (is_type(step, "Punctuation"))
+        return member_is(step, "behavior", "Contiguous") ? PATTERN_PUNCTUATION : NULL;
     /* Keeping only the matches is the same as cutting at them, for a pattern that matches everything. */
     bool cuts = flag(step, "invert", false) ? alone && member_is(step, "behavior", "Removed")
                                             : member_is(step, "behavior", "Isolated");
@@ -63,27 +69,26 @@ static const char *pattern_of(const json_t *step, bool alone) {
                                           : NULL;
 }
 
-static const pre_tokenizer *recognize(step_list steps, bool ignore_merges) {
-    const json_t *last = step_at(steps, steps.count - 1);
-    size_t cuts = steps.count - 1;
-    bool own_pattern = flag(last, "use_regex", true);
-    if (!is_type(last, "ByteLevel") || flag(last, "add_prefix_space", true) ||
-        cuts + own_pattern > SPLIT_STAGES)
+/* `mapping` is the index of the ByteLevel step. */
+static const pre_tokenizer *recognize(step_list steps, size_t mapping, bool ignore_merges) {
+    bool own_pattern = flag(step_at(steps, mapping), "use_regex", true);
+    size_t count = steps.count - !own_pattern;
+    if (flag(step_at(steps, mapping), "add_prefix_space", true) || count > SPLIT_STAGES)
         return NULL;
-    const char *patterns[SPLIT_STAGES] = {0};
-    for (size_t i = 0; i < cuts; i++) {
-        patterns[i] = pattern_of(step_at(steps, i), cuts + own_pattern == 1);
-        if (!patterns[i])
+    pre_tokenizer found = {.ignore_merges = ignore_merges, .byte_stages = (int)(steps.count - 1 - mapping)};
+    for (size_t stage = 0; stage < count; stage++) {
+        size_t i = stage + (stage >= mapping && !own_pattern);
+        found.patterns[stage] =
+            i == mapping ? PATTERN_BYTE_LEVEL : pattern_of(step_at(steps, i), count == 1, i > mapping);
+        if (!found.patterns[stage])
             return NULL;
     }
-    if (own_pattern)
-        patterns[cuts] = PATTERN_BYTE_LEVEL;
-    return pre_tokenizer_matching(patterns, ignore_merges);
+    return pre_tokenizer_matching(&found);
 }
 
-static bool read_byte_level(draft *d, const pipeline *p, error *err) {
+static bool read_byte_level(draft *d, const pipeline *p, size_t mapping, error *err) {
     bool ignore_merges = flag(p->model, "ignore_merges", false);
-    const pre_tokenizer *pre = recognize(p->pre_tokenizer, ignore_merges);
+    const pre_tokenizer *pre = recognize(p->pre_tokenizer, mapping, ignore_merges);
     if (!pre)
         return unsupported("pre-tokenizer", p->pre_tokenizer.value, err);
     bool nfc = is_type(step_at(p->normalizer, 0), "NFC");
@@ -112,15 +117,16 @@ static bool read_marking_normalizer(draft *d, const pipeline *p, error *err) {
     return true;
 }
 
-static bool read_metaspace(draft *d, const pipeline *p, error *err) {
-    const json_t *step = step_at(p->pre_tokenizer, 0);
+/* It must be the last step, and have this index. */
+static bool read_metaspace(draft *d, const pipeline *p, size_t index, error *err) {
+    const json_t *step = step_at(p->pre_tokenizer, index);
     const char *scheme = json_member_string(step, "prepend_scheme");
     if (!flag(step, "add_prefix_space", true))
         scheme = "never";
     else if (!scheme)
         scheme = "always";
-    bool prepends = strcmp(scheme, "always") == 0 || strcmp(scheme, "first") == 0;
-    if (p->pre_tokenizer.count != 1 || !is_type(step, "Metaspace") ||
+    bool prepends = strcmp(scheme, "always") == 0 || (index == 0 && strcmp(scheme, "first") == 0);
+    if (p->pre_tokenizer.count != index + 1 || !is_type(step, "Metaspace") ||
         !member_is(step, "replacement", SPACE_MARK) || (!prepends && strcmp(scheme, "never") != 0))
         return unsupported("pre-tokenizer", p->pre_tokenizer.value, err);
     meta_set_bool(d->meta, KEY_ADD_SPACE, prepends);
@@ -143,7 +149,7 @@ static bool read_sentencepiece(draft *d, const pipeline *p, error *err) {
             strspn(token->text.data + 3, "0123456789ABCDEF") == 2)
             token->kind = TOKEN_BYTE;
     }
-    return p->normalizer.count ? read_marking_normalizer(d, p, err) : read_metaspace(d, p, err);
+    return p->normalizer.count ? read_marking_normalizer(d, p, err) : read_metaspace(d, p, 0, err);
 }
 
 static bool read_merges(draft *d, const json_t *merges, error *err) {
@@ -164,10 +170,11 @@ static bool read_bpe(draft *d, const pipeline *p, error *err) {
     for (size_t i = 0; i < 2; i++)
         if (json_string_length(json_object_get(p->model, affixes[i])))
             return fail(err, "BPE with %s is not supported; see docs/tokenizers.md", affixes[i]);
-    bool byte_level = false;
-    for (size_t i = 0; i < p->pre_tokenizer.count; i++)
-        byte_level = byte_level || is_type(step_at(p->pre_tokenizer, i), "ByteLevel");
-    return (byte_level ? read_byte_level(d, p, err) : read_sentencepiece(d, p, err)) &&
+    size_t mapping = 0;
+    while (mapping < p->pre_tokenizer.count && !is_type(step_at(p->pre_tokenizer, mapping), "ByteLevel"))
+        mapping++;
+    return (mapping < p->pre_tokenizer.count ? read_byte_level(d, p, mapping, err)
+                                             : read_sentencepiece(d, p, err)) &&
            read_merges(d, json_object_get(p->model, "merges"), err);
 }
 
@@ -188,9 +195,73 @@ static bool read_wordpiece(draft *d, const pipeline *p, error *err) {
     return true;
 }
 
+static bool read_charsmap(draft *d, const json_t *step, error *err) {
+    meta_string text = json_meta_string(json_object_get(step, "precompiled_charsmap"));
+    if (!text.size)
+        return true;
+    buffer bytes = {0};
+    bool ok = draft_decode_base64(&bytes, text)
+                  ? charsmap_load(&(charsmap){0}, (meta_string){bytes.data, bytes.size}, &d->mem, err)
+                  : buffer_ok(&bytes, err) &&
+                        fail(err, "precompiled_charsmap is not base64; download the file again");
+    if (ok)
+        meta_set_array(d->meta, KEY_CHARSMAP, META_U8, bytes.data, bytes.size);
+    buffer_free(&bytes);
+    return ok;
+}
+
+/* These are the steps, each optional, that transformers has made of SentencePiece's settings. */
+static bool read_unigram_steps(draft *d, const pipeline *p, error *err) {
+    bool splits = is_type(step_at(p->pre_tokenizer, 0), "WhitespaceSplit");
+    const json_t *map = step_at(p->normalizer, 0);
+    bool maps = is_type(map, "Precompiled");
+    const json_t *strip = step_at(p->normalizer, maps);
+    bool strips =
+        is_type(strip, "Strip") && !flag(strip, "strip_left", true) && flag(strip, "strip_right", true);
+    const json_t *replace = step_at(p->normalizer, (size_t)maps + strips);
+    bool squeezes =
+        is_type(replace, "Replace") && member_is(json_object_get(replace, "pattern"), "Regex", " {2,}") &&
+        (member_is(replace, "content", " ") || (!splits && member_is(replace, "content", SPACE_MARK)));
+    if (p->normalizer.count != (size_t)maps + strips + squeezes)
+        return unsupported("normalizer", p->normalizer.value, err);
+    meta_set_bool(d->meta, KEY_SQUEEZE_SPACES, squeezes || splits);
+    if (squeezes && !splits)
+        meta_set_bool(d->meta, KEY_SPLIT_WORDS, false);
+    if (strips)
+        meta_set_bool(d->meta, KEY_STRIP_RIGHT, true);
+    return (!maps || read_charsmap(d, map, err)) && read_metaspace(d, p, splits, err);
+}
+
+static bool read_unigram(draft *d, const pipeline *p, error *err) {
+    const json_t *pieces = json_object_get(p->model, "vocab"), *unknown = json_object_get(p->model, "unk_id");
+    if (!json_is_integer(unknown) || (size_t)json_integer_value(unknown) >= json_array_size(pieces) ||
+        flag(p->model, "byte_fallback", false))
+        return fail(err,
+                    "Unigram is supported only with an unk_id in its vocabulary, and without byte_fallback");
+    for (size_t id = 0; id < json_array_size(pieces); id++) {
+        const json_t *piece = json_array_get(pieces, id), *score = json_array_get(piece, 1);
+        draft_token *token =
+            draft_set(d, (int64_t)id, json_meta_string(json_array_get(piece, 0)), TOKEN_NORMAL, err);
+        if (!token)
+            return false;
+        if (!json_is_number(score) || fabs(json_number_value(score)) > 1e30 ||
+            token->text.size > UNIGRAM_LONGEST_PIECE)
+            return fail(err,
+                        "piece %zu needs a score, and a text of at most %d bytes; download the file again",
+                        id, UNIGRAM_LONGEST_PIECE);
+        token->score = (float)json_number_value(score);
+    }
+    d->model = MODEL_UNIGRAM;
+    d->unknown = (int32_t)json_integer_value(unknown);
+    d->tokens.items[d->unknown].kind = TOKEN_UNKNOWN;
+    return draft_index(d, err) && read_unigram_steps(d, p, err);
+}
+
 static bool read_model(draft *d, const pipeline *p, error *err) {
     /* The oldest files name no type. */
     const json_t *type = json_member(p->model, "type");
+    if (type ? is_type(p->model, "Unigram") : json_is_array(json_object_get(p->model, "vocab")))
+        return read_unigram(d, p, err);
     bool is_bpe = type ? is_type(p->model, "BPE") : json_member(p->model, "merges") != NULL;
     bool is_wordpiece =
         type ? is_type(p->model, "WordPiece") : json_member(p->model, "max_input_chars_per_word") != NULL;
@@ -233,6 +304,9 @@ static bool read_template(draft *d, const json_t *step) {
     d->bos = template_token(d, step, json_array_get(pieces, 0));
     size_t at = d->bos != TOKEN_NONE;
     d->eos = template_token(d, step, json_array_get(pieces, at + 1));
+    const json_t *pair = json_object_get(step, "pair");
+    d->add_separator =
+        d->eos != TOKEN_NONE && template_token(d, step, json_array_get(pair, at + 2)) == d->eos;
     return json_member(json_array_get(pieces, at), "Sequence") &&
            json_array_size(pieces) == at + 1 + (d->eos != TOKEN_NONE);
 }
@@ -242,6 +316,7 @@ static bool read_framing(draft *d, const json_t *step) {
         return read_template(d, step);
     d->bos = draft_find(d, json_meta_string(json_array_get(json_object_get(step, "cls"), 0)));
     d->eos = draft_find(d, json_meta_string(json_array_get(json_object_get(step, "sep"), 0)));
+    d->add_separator = is_type(step, "RobertaProcessing");
     return (is_type(step, "BertProcessing") || is_type(step, "RobertaProcessing")) && d->bos != TOKEN_NONE &&
            d->eos != TOKEN_NONE;
 }

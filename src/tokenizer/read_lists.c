@@ -16,16 +16,14 @@ static const struct {
     {"Qwen2", "qwen2", true},
 };
 
-static bool unknown_class(const char *path, error *err) {
+bool draft_unknown_class(const char *path, error *err) {
     return fail(err,
                 "%s: tokenizer_config.json names no tokenizer_class whose pre-tokenizer is known; "
                 "save the tokenizer as tokenizer.json",
                 path);
 }
 
-typedef bool line_reader(draft *d, meta_string line, error *err);
-
-static bool read_lines(draft *d, const char *path, line_reader *read_line, error *err) {
+bool draft_read_lines(draft *d, const char *path, line_reader *read_line, error *err) {
     buffer text = {0};
     bool ok = file_read_text(&text, path, JSON_FILE_LIMIT, err);
     for (size_t at = 0, size; ok && at < text.size; at += size + 1) {
@@ -68,7 +66,7 @@ bool read_vocab_and_merges(draft *d, const char *vocab_path, const char *merges_
             draft_use_byte_level(d, pre_tokenizer_named(byte_level_classes[i].pre), false,
                                  byte_level_classes[i].nfc);
     if (!d->model)
-        return unknown_class(vocab_path, err);
+        return draft_unknown_class(vocab_path, err);
     if (json_is_true(json_object_get(settings->tokenizer_config, "add_prefix_space")))
         return fail(err, "%s: byte-level BPE with add_prefix_space is not supported; see docs/tokenizers.md",
                     vocab_path);
@@ -78,15 +76,15 @@ bool read_vocab_and_merges(draft *d, const char *vocab_path, const char *merges_
     if (!ok)
         return false;
     make_control(d, LITERAL("<|endoftext|>"));
-    return read_lines(d, merges_path, read_merge_line, err) &&
+    return draft_read_lines(d, merges_path, read_merge_line, err) &&
            (d->merges.count ||
             fail(err, "%s: there are no merges in it; download the file again", merges_path));
 }
 
 bool read_wordpiece_list(draft *d, const char *path, const folder_settings *settings, error *err) {
     if (!settings_name_bert(settings))
-        return unknown_class(path, err);
-    if (!read_lines(d, path, read_token_line, err) || !draft_index(d, err))
+        return draft_unknown_class(path, err);
+    if (!draft_read_lines(d, path, read_token_line, err) || !draft_index(d, err))
         return false;
     draft_use_bert_settings(d, settings);
     d->bos = make_control(d, LITERAL("[CLS]"));

@@ -114,7 +114,7 @@ void roles_store(draft *d, const folder_settings *s) {
     d->bos = d->framing_known && d->add_bos ? d->bos : bos;
     d->eos = d->framing_known && d->add_eos ? d->eos : eos;
     d->unknown = role_id(d, s, "unk_token", d->unknown, NULL);
-    int32_t separator = strcmp(d->model, MODEL_WORDPIECE) == 0 ? d->eos : TOKEN_NONE;
+    int32_t separator = d->add_separator || strcmp(d->model, MODEL_WORDPIECE) == 0 ? d->eos : TOKEN_NONE;
     store_role(d, s, "bos_token", KEY_BOS, d->bos);
     store_role(d, s, "eos_token", KEY_EOS, d->eos);
     store_role(d, s, "unk_token", KEY_UNKNOWN, d->unknown);
@@ -123,9 +123,9 @@ void roles_store(draft *d, const folder_settings *s) {
     store_role(d, s, "mask_token", KEY_MASK, role_id(d, s, "mask_token", TOKEN_NONE, NULL));
     meta_set_bool(d->meta, KEY_ADD_BOS, d->add_bos && d->bos != TOKEN_NONE);
     meta_set_bool(d->meta, KEY_ADD_EOS, d->add_eos && d->eos != TOKEN_NONE);
-    /* Otherwise llama.cpp would put two separators between the texts of a pair. */
-    if (separator != TOKEN_NONE)
-        meta_set_bool(d->meta, KEY_ADD_SEPARATOR, !d->add_eos);
+    /* Without the key, llama.cpp puts two separators between WordPiece's texts, and we between Unigram's. */
+    if (separator != TOKEN_NONE || strcmp(d->model, MODEL_UNIGRAM) == 0)
+        meta_set_bool(d->meta, KEY_ADD_SEPARATOR, d->add_separator || !d->add_eos);
     store_named_tokens(d, s);
 }
 

@@ -15,14 +15,14 @@ void unmark_spaces(buffer *out, meta_string text) {
     buffer_append(out, rest, (size_t)(end - rest));
 }
 
-static bool load_prefix(tokenizer *tok, const metadata *meta, error *err) {
+bool pieces_load_prefix(tokenizer *tok, const metadata *meta, space_prefix usual, error *err) {
     bool add_space = true;
     meta_get_bool(meta, KEY_ADD_SPACE, &add_space);
     const char *scheme = meta_get_string(meta, KEY_PREPEND_SCHEME);
     if (!add_space)
         tok->prefix = PREFIX_NONE;
     else if (!scheme)
-        tok->prefix = PREFIX_EACH;
+        tok->prefix = usual;
     else if (strcmp(scheme, "always") == 0)
         tok->prefix = PREFIX_MISSING;
     else if (strcmp(scheme, "first") == 0)
@@ -30,6 +30,15 @@ static bool load_prefix(tokenizer *tok, const metadata *meta, error *err) {
     else
         return fail(err, KEY_PREPEND_SCHEME " must be \"always\" or \"first\"; convert the model again");
     return true;
+}
+
+bool pieces_load_scores(tokenizer *tok, const metadata *meta, error *err) {
+    const meta_entry *scores = meta_find_array(meta, KEY_SCORES, META_F32);
+    if (!scores || scores->count != tok->size)
+        return fail(err, KEY_SCORES " must hold one f32 for each of the %zu tokens; convert the model again",
+                    tok->size);
+    tok->scores = (const float *)arena_copy(&tok->mem, scores->values, tok->size * sizeof(float));
+    return tok->scores || fail_memory(err);
 }
 
 static bool find_joined_bytes(tokenizer *tok, error *err) {
@@ -66,7 +75,8 @@ static bool load(tokenizer *tok, const metadata *meta, const token_index *by_spe
     tok->bos = 1;
     tok->eos = 2;
     const char *merges_key = meta_find(meta, KEY_PIECE_MERGES) ? KEY_PIECE_MERGES : NULL;
-    return load_prefix(tok, meta, err) && load_pieces(tok, meta, merges_key, by_spelling, err);
+    return pieces_load_prefix(tok, meta, PREFIX_EACH, err) &&
+           load_pieces(tok, meta, merges_key, by_spelling, err);
 }
 
 static bool load_ranked(tokenizer *tok, const metadata *meta, const token_index *by_spelling, error *err) {
@@ -94,8 +104,7 @@ static void encode_words(encoder *enc, const char *text, size_t size) {
 }
 
 static void encode(encoder *enc, meta_string text, bool first) {
-    space_prefix prefix = enc->tok->prefix;
-    if (text.data[0] == ' ' || !(prefix == PREFIX_MISSING || (prefix == PREFIX_FIRST && first))) {
+    if (text.data[0] == ' ' || !pieces_want_prefix(enc->tok, first)) {
         encode_words(enc, text.data, text.size);
         return;
     }

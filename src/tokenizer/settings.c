@@ -75,7 +75,7 @@ bool settings_name_class(const folder_settings *settings, const char *name) {
     if (given)
         return strncmp(given, name, strlen(name)) == 0 && strncmp(given + strlen(name), "Tokenizer", 9) == 0;
     given = json_member_string(settings->config, "model_type");
-    return given && strcasecmp(given, name) == 0;
+    return given && strcasecmp(strcmp(given, "xlm-roberta") == 0 ? "xlmroberta" : given, name) == 0;
 }
 
 bool settings_name_bert(const folder_settings *settings) {

@@ -14,37 +14,93 @@
 #define WORD CONTRACTION "|" LEAD "\\p{L}+"
 #define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
 #define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-#define CASED_WORD(ending) LEAD UPPER "*" LOWER "+" ending "|" LEAD UPPER "+" LOWER "*" ending
+#define WORD_OF(upper, lower, ending) LEAD upper "*" lower "+" ending "|" LEAD upper "+" lower "*" ending
+#define CASED_WORD(ending) WORD_OF(UPPER, LOWER, ending)
 #define SYMBOLS " ?[^\\s\\p{L}\\p{N}]+"
 #define SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 #define THREE_DIGIT_PATTERN WORD "|\\p{N}{1,3}|" SYMBOLS "[\\r\\n]*|" SPACES
+#define O200K_PATTERN CASED_WORD(CONTRACTION "?") "|\\p{N}{1,3}|" SYMBOLS "[\\r\\n/]*|" SPACES
+#define KIMI_OF(han, upper, lower)                                                                           \
+    "[" han "]+|" WORD_OF(upper, lower, CONTRACTION "?") "|\\p{N}{1,3}|" SYMBOLS "[\\r\\n]*|" SPACES
+#define KIMI_PATTERN                                                                                         \
+    KIMI_OF("\\p{Han}", "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]",                                 \
+            "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}&&[^\\p{Han}]]")
+#define TEKKEN_OF(number) CASED_WORD("") "|" number "|" SYMBOLS "[\\r\\n/]*|" SPACES
+#define TEKKEN_THOUSANDS TEKKEN_OF("\\p{N}{1,3}(?=(?:\\p{N}{3})*(?!\\p{N}))|\\p{N}{1,2}")
+#define TRAILING_SPACES "\\s+$"
+#define DEEPSEEK_CJK "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+#define DEEPSEEK_LETTERS                                                                                     \
+    "A-Za-z\u00b5\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af"             \
+    "\u0370-\u0373\u0376\u0377\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1\u03a3-\u03f5"        \
+    "\u03f7-\u0481\u048a-\u052f\u0531-\u0556\u10a0-\u10c5\u13a0-\u13f5\u13f8-\u13fd\u1c90-\u1cba"            \
+    "\u1cbd-\u1cbf\u1d00-\u1d2b\u1d6b-\u1d77\u1d79-\u1d9a\u1e00-\u1f15\u1f18-\u1f1d\u1f20-\u1f45"            \
+    "\u1f48-\u1f4d\u1f50-\u1f57\u1f59\u1f5b\u1f5d\u1f5f-\u1f7d\u1f80-\u1fb4\u1fb6-\u1fbc\u1fbe"              \
+    "\u1fc2-\u1fc4\u1fc6-\u1fcc\u1fd0-\u1fd3\u1fd6-\u1fdb\u1fe0-\u1fec\u1ff2-\u1ff4\u1ff6-\u1ffc\u2102"      \
+    "\u2107\u210a-\u2113\u2115\u2119-\u211d\u2124\u2126\u2128\u212a-\u212d\u212f-\u2134\u2139"               \
+    "\u213c-\u213f\u2145-\u2149\u214e\u2183\u2184\u2c00-\u2c7b\u2c7e-\u2ce4\u2ceb-\u2cee\u2cf2\u2cf3"        \
+    "\ua640-\ua66d\ua680-\ua69b\ua722-\ua76f\ua771-\ua787\ua78b-\ua78e\uab70-\uabbf\ufb00-\ufb06"            \
+    "\ufb13-\ufb17\uff21-\uff3a\uff41-\uff5a\U00010400-\U0001044f\U000104b0-\U000104d3"                      \
+    "\U000104d8-\U000104fb\U00010c80-\U00010cb2\U00010cc0-\U00010cf2\U000118a0-\U000118df"                   \
+    "\U0001e900-\U0001e943"
 
 /* Patterns come from here and never from a file. They repeat only single characters, so matching needs no
  * stack, and each alternative backtracks over a run at most once, so time is linear. */
 static const pre_tokenizer known[] = {
-    {"gpt-2", "phi-2 mpt olmo jais roberta-bpe exaone4 trillion granite-docling mellum gigachat",
+    {"gpt-2", "phi-2 mpt olmo jais exaone4 trillion granite-docling mellum gigachat modern-bert",
      .patterns = {PATTERN_BYTE_LEVEL}},
+    {"roberta-bpe", "", .patterns = {PATTERN_BYTE_LEVEL}, .add_separator = true, .only_read = true},
     {"smollm", "starcoder refact command-r codeshell exaone minerva-7b",
      .patterns = {PATTERN_DIGIT, PATTERN_BYTE_LEVEL}},
     {"llama-bpe", "llama3 llama-v3 falcon3 falcon-h1 lfm2", .patterns = {THREE_DIGIT_PATTERN},
      .ignore_merges = true, .add_bos = true},
     {"dbrx", "smaug-bpe chatglm-bpe", .patterns = {THREE_DIGIT_PATTERN}},
     {"glm4", "glm5", .patterns = {THREE_DIGIT_PATTERN}, .ignore_merges = true},
-    {"qwen2", "deepseek-r1-qwen stablelm2 megrez hunyuan grok-2 solar-open",
+    {"qwen2", "deepseek-r1-qwen stablelm2 f2llmv2 megrez hunyuan grok-2 solar-open",
      .patterns = {WORD "|\\p{N}|" SYMBOLS "[\\r\\n]*|" SPACES}},
     {"qwen35", "",
      .patterns = {CONTRACTION "|" LEAD
                               "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES}},
-    {"tekken", "pixtral", .patterns = {CASED_WORD("") "|\\p{N}|" SYMBOLS "[\\r\\n/]*|" SPACES},
-     .ignore_merges = true, .add_bos = true},
-    {"gpt-4o", "llama4 minimax-m2",
-     .patterns = {CASED_WORD(CONTRACTION "?") "|\\p{N}{1,3}|" SYMBOLS "[\\r\\n/]*|" SPACES}},
+    {"tekken", "pixtral", .patterns = {TEKKEN_OF("\\p{N}")}, .ignore_merges = true, .add_bos = true},
+    {"tekken-num3", "", .patterns = {TEKKEN_THOUSANDS}, .ignore_merges = true, .add_bos = true},
+    {"gpt-4o", "llama4 minimax-m2", .patterns = {O200K_PATTERN}},
+    {"granite-embed-multi-97m", "", .patterns = {O200K_PATTERN}, .ignore_merges = true, .only_read = true},
+    {"kimi-k2", "", .patterns = {KIMI_PATTERN}, .ignore_merges = true},
     {"seed-coder", "", .patterns = {WORD "|\\p{N}{1}| ?[^\\s\\p{L}\\p{N}\\r\\n]+|" SPACES}},
-    {"deepseek-v3", "hunyuan-dense",
+    {"deepseek-v3", "joyai-llm hunyuan-dense",
      .patterns = {"\\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
                   ("[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|"
                    "[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\\r\\n]*|" SPACES)}},
+    {"deepseek-llm", "",
+     .patterns = {"[\\r\\n]", ("\\s?[" DEEPSEEK_LETTERS "]+"),
+                  "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+", TRAILING_SPACES,
+                  DEEPSEEK_CJK, PATTERN_DIGIT}},
+    {"deepseek-coder", "",
+     .patterns = {"[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", DEEPSEEK_CJK, PATTERN_DIGIT}},
+    {"falcon", "",
+     .patterns = {PATTERN_PUNCTUATION, (PATTERN_BYTE_LEVEL), PATTERN_DIGIT_BYTES, "[0-9][0-9][0-9]"},
+     .byte_stages = 2},
 };
+
+/* From 10.40 on, PCRE2's \p{Han} also takes the punctuation that is used with that script. */
+#if PCRE2_MINOR >= 40
+#define HAN "\\p{sc:Han}"
+#else
+#define HAN "\\p{Han}"
+#endif
+#define NEITHER_LETTER_NOR_MARK "\\p{N}\\p{P}\\p{S}\\p{Z}\\p{C}"
+
+/* The same language in a form that suits PCRE2. */
+static const char *for_pcre2(const char *pattern) {
+    /* It can't intersect classes, so each of these lists what it leaves out. */
+    if (strcmp(pattern, KIMI_PATTERN) == 0)
+        return KIMI_OF(HAN, "[^" HAN "\\p{Ll}" NEITHER_LETTER_NOR_MARK "]",
+                       "[^" HAN "\\p{Lu}\\p{Lt}" NEITHER_LETTER_NOR_MARK "]");
+    /* These two look to the end of a run of digits or spaces. Doing so only at its start keeps time linear.
+     */
+    if (strcmp(pattern, TEKKEN_THOUSANDS) == 0)
+        return TEKKEN_OF("(?<=\\p{N})\\p{N}{3}|\\p{N}{1,3}(?=(?:\\p{N}{3})*+(?!\\p{N}))");
+    return strcmp(pattern, TRAILING_SPACES) == 0 ? "(?<!\\s)\\s++\\z" : pattern;
+}
 
 static bool lists_word(const char *list, const char *word) {
     while (*list) {
@@ -77,13 +133,13 @@ static bool same_pattern(const char *ours, const char *theirs) {
     return !*ours;
 }
 
-const pre_tokenizer *pre_tokenizer_matching(const char *const patterns[SPLIT_STAGES], bool ignore_merges) {
+const pre_tokenizer *pre_tokenizer_matching(const pre_tokenizer *wanted) {
     const pre_tokenizer *best = NULL;
     for (const pre_tokenizer *pre = known; pre < known + COUNT_OF(known); pre++) {
-        bool same = true;
+        bool same = !pre->only_read && pre->byte_stages == wanted->byte_stages;
         for (int i = 0; i < SPLIT_STAGES; i++)
-            same = same && same_pattern(pre->patterns[i], patterns[i]);
-        if (same && pre->ignore_merges == ignore_merges)
+            same = same && same_pattern(pre->patterns[i], wanted->patterns[i]);
+        if (same && pre->ignore_merges == wanted->ignore_merges)
             return pre;
         if (same && !best)
             best = pre;
@@ -115,17 +171,17 @@ static void spell_out_spaces(buffer *out, const char *pattern) {
     }
 }
 
-static bool add_stage(splitter *split, const char *pattern, error *err) {
+static bool add_stage(splitter *split, const char *pattern, bool on_bytes, error *err) {
     buffer source = {0};
-    spell_out_spaces(&source, pattern);
+    spell_out_spaces(&source, for_pcre2(pattern));
     if (!buffer_ok(&source, err)) {
         buffer_free(&source);
         return false;
     }
     int cause;
     size_t offset;
-    pcre2_code *code =
-        pcre2_compile((PCRE2_SPTR)source.data, source.size, PCRE2_UTF | PCRE2_UCP, &cause, &offset, NULL);
+    pcre2_code *code = pcre2_compile((PCRE2_SPTR)source.data, source.size,
+                                     on_bytes ? 0 : PCRE2_UTF | PCRE2_UCP, &cause, &offset, NULL);
     buffer_free(&source);
     if (!code)
         return fail(err, "PCRE2 can't compile the pre-tokenizer (error %d); install one with Unicode support",
@@ -139,8 +195,11 @@ static bool add_stage(splitter *split, const char *pattern, error *err) {
 splitter *splitter_create(const pre_tokenizer *pre, error *err) {
     splitter *split = calloc(1, sizeof *split);
     bool ok = (split && (split->limits = pcre2_match_context_create(NULL))) || fail_memory(err);
-    for (int i = 0; ok && i < SPLIT_STAGES && pre->patterns[i]; i++)
-        ok = add_stage(split, pre->patterns[i], err);
+    int count = 0;
+    while (count < SPLIT_STAGES && pre->patterns[count])
+        count++;
+    for (int i = 0; ok && i < count; i++)
+        ok = add_stage(split, pre->patterns[i], i >= count - pre->byte_stages, err);
     if (!ok) {
         splitter_free(split);
         return NULL;

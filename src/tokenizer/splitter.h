@@ -6,13 +6,16 @@
 #include "base/error.h"
 
 enum {
-    SPLIT_STAGES = 3,
+    SPLIT_STAGES = 6,
 };
 
-/* What `tokenizers` has built into its ByteLevel and Digits steps. */
+/* What `tokenizers` has built into its ByteLevel, Digits and Punctuation steps. */
 #define PATTERN_BYTE_LEVEL                                                                                   \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
 #define PATTERN_DIGIT "\\p{N}"
+#define PATTERN_PUNCTUATION "[\\p{P}$+<=>^`|~]+"
+/* After ByteLevel each byte is a character, and Latin-1's superscripts and fractions count as digits. */
+#define PATTERN_DIGIT_BYTES "[0-9\\xb2\\xb3\\xb9\\xbc-\\xbe]+"
 
 typedef struct pre_tokenizer {
     const char *name;    /* the value of tokenizer.ggml.pre that we write */
@@ -21,12 +24,14 @@ typedef struct pre_tokenizer {
      * tokenizer.json. */
     const char *patterns[SPLIT_STAGES];
     /* The defaults for a GGUF that has this pre-tokenizer and lacks these keys. */
-    bool ignore_merges, add_bos;
+    bool ignore_merges, add_bos, add_separator;
+    bool only_read;  /* never chosen on import, because an older name has the same patterns */
+    int byte_stages; /* this many last patterns follow the ByteLevel step, and so match bytes */
 } pre_tokenizer;
 
 /* Both are NULL for one that we don't know. Unused patterns are NULL. */
 const pre_tokenizer *pre_tokenizer_named(const char *name);
-const pre_tokenizer *pre_tokenizer_matching(const char *const patterns[SPLIT_STAGES], bool ignore_merges);
+const pre_tokenizer *pre_tokenizer_matching(const pre_tokenizer *wanted);
 
 typedef struct splitter splitter;
 typedef void word_sink(void *context, const char *word, size_t size);

@@ -6,7 +6,8 @@
 #include "tokenizer/algorithm.h"
 
 static const algorithm *const algorithms[] = {&byte_level_algorithm, &sentencepiece_algorithm,
-                                              &ranked_pieces_algorithm, &wordpiece_algorithm};
+                                              &ranked_pieces_algorithm, &wordpiece_algorithm,
+                                              &unigram_algorithm};
 
 /* Many files list only one EOS token, so the tokens that end a turn are recognised by name. */
 static const char *const end_names[] = {
@@ -41,6 +42,11 @@ static bool choose_algorithm(loader *load, error *err) {
     const char *name = meta_get_string(load->meta, KEY_MODEL);
     if (!name)
         return fail(err, "there is no tokenizer (" KEY_MODEL " is missing); convert the model again");
+    /* llama.cpp stores Gemma's vocabulary under this name in the models of other families. */
+    const char *pre = meta_get_string(load->meta, KEY_PRE);
+    if (pre && strcmp(name, MODEL_BYTE_LEVEL) == 0 &&
+        (strcmp(pre, "gemma4") == 0 || strcmp(pre, "granite-embed-multi-311m") == 0))
+        name = MODEL_RANKED_PIECES;
     for (size_t i = 0; i < COUNT_OF(algorithms); i++)
         if (strcmp(algorithms[i]->name, name) == 0)
             load->tok->algorithm = algorithms[i];
@@ -145,7 +151,9 @@ static void load_roles(const loader *load) {
     tok->eos = read_id(load, KEY_EOS, tok->eos);
     tok->unknown = read_id(load, KEY_UNKNOWN, tok->unknown);
     meta_get_bool(load->meta, KEY_ADD_BOS, &tok->add_bos);
-    meta_get_bool(load->meta, KEY_ADD_EOS, &tok->add_eos);
+    /* In a file that does not name EOS as the end of a text, the separator is that end and no second one. */
+    if (meta_get_bool(load->meta, KEY_ADD_EOS, &tok->add_eos))
+        meta_get_bool(load->meta, KEY_ADD_SEPARATOR, &tok->add_separator);
     /* Early GGUFs with this tokenizer model say not to add BOS, although their models need it. */
     tok->add_bos = tok->add_bos || tok->algorithm == &ranked_pieces_algorithm;
     tok->add_bos = tok->add_bos && tok->bos != TOKEN_NONE;
@@ -287,6 +295,10 @@ bool tokenizer_adds_bos(const tokenizer *tok) {
 
 bool tokenizer_adds_eos(const tokenizer *tok) {
     return tok->add_eos && tok->eos != TOKEN_NONE;
+}
+
+bool tokenizer_adds_separator(const tokenizer *tok) {
+    return tok->add_separator && tokenizer_adds_eos(tok);
 }
 
 int32_t tokenizer_find(const tokenizer *tok, const char *text, size_t size) {

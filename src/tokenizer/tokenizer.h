@@ -62,6 +62,8 @@ int32_t tokenizer_eos(const tokenizer *tok);
 /* Whether `add_special` puts BOS first, and EOS last. */
 bool tokenizer_adds_bos(const tokenizer *tok);
 bool tokenizer_adds_eos(const tokenizer *tok);
+/* Whether a second EOS stands between the texts of a pair, as RoBERTa has it. */
+bool tokenizer_adds_separator(const tokenizer *tok);
 /* The token with exactly these bytes, or TOKEN_NONE. */
 int32_t tokenizer_find(const tokenizer *tok, const char *text, size_t size);
 

@@ -1,8 +1,11 @@
 """Token ids against `tokenizers`, `sentencepiece`, llama.cpp and its published cases."""
 
+import base64
 import functools
 import json
+import os
 import shutil
+import struct
 from pathlib import Path
 
 import gguf
@@ -14,6 +17,7 @@ from support import GPT2, SMOLLM2, ingot, llama_cpp, outside_data, tool
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 BERT = "google-bert/bert-base-uncased"
+XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 WORDPIECE = [BERT, "google-bert/bert-base-cased", "sentence-transformers/all-MiniLM-L6-v2"]
 TEXTS = ["", *samples.PHRASES, *samples.ODD, *samples.random_texts(600, seed=2, extras=samples.MARKUP)]
 TEXTS += [character * 1500 for character in "a \n7=é中"]
@@ -35,6 +39,8 @@ def folder_of(name, scratch):
         return save(samples.byte_level(name), scratch)
     if name in samples.SENTENCEPIECE_FORMS:
         return save(samples.sentencepiece_json(name), scratch)
+    if name in samples.UNIGRAM_FORMS:
+        return save(samples.unigram_json(name), scratch)
     if name == "tokenizer.model":
         (scratch / name).write_bytes(samples.trained_sentencepiece())
         return scratch
@@ -71,6 +77,136 @@ def assert_matches(model, reference, texts=TEXTS, decoded=True):
 def test_ids_and_text_match_tokenizers(name, tmp_path):
     folder = folder_of(name, tmp_path)
     assert_matches(folder, reference_of(folder), decoded=name not in WORDPIECE)
+
+
+def assert_unigram_matches(model, reference, texts=TEXTS):
+    """`tokenizers` finds control tokens among Unigram's pieces even when asked not to, and we never do."""
+    control = {i for i, token in reference.get_added_tokens_decoder().items() if token.special} - {3}
+    for text, ours in zip(texts, drive(model, texts), strict=True):
+        expected = reference.encode(text).ids
+        assert ours["special"] == (expected[1:] if expected[:2] == [0, 0] else expected), ascii(text)
+        assert not control & set(ours["plain"]), ascii(text)
+
+
+@pytest.mark.parametrize("form", samples.UNIGRAM_FORMS)
+def test_unigram_matches_tokenizers(form, tmp_path):
+    assert_unigram_matches(folder_of(form, tmp_path), reference_of(tmp_path))
+
+
+def test_xlm_robertas_class_overrides_the_steps_as_in_transformers(tmp_path):
+    from transformers import AutoTokenizer
+
+    (folder_of("squeezed", tmp_path) / "config.json").write_text('{"model_type": "xlm-roberta"}')
+    reference = AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
+    texts = [text for text in TEXTS if "<left>" not in text and "caf" not in text]
+    assert reference.encode("a ").ids != reference_of(tmp_path).encode("a ").ids
+    assert_unigram_matches(tmp_path, reference, texts)
+
+
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        (lambda whole: whole[:3], "its trie does not fit"),
+        (lambda whole: whole[:5000], "its trie does not fit"),
+        (lambda whole: b"\xfc\xff\xff\xff" + whole[4:], "its trie does not fit"),
+        (lambda whole: whole[:-1], "not UTF-8 strings"),
+        (lambda whole: whole + b"\xff\0", "not UTF-8 strings"),
+        (lambda whole: whole + b"a" * 65 + b"\0", "too long"),
+        (lambda whole: whole[: 4 + struct.unpack_from("<I", whole)[0]] + b"\0", "has no replacement"),
+        (lambda whole: struct.pack("<II", 4, 0x7FFFFD61) + b"\0", "has no replacement"),
+    ],
+)
+def test_a_damaged_character_map_is_an_error(change, words, tmp_path):
+    (tmp_path / "tokenizer.json").write_text(samples.with_charsmap(change))
+    assert words in ingot("tokenize", tmp_path, status=1).stderr
+
+
+def test_unigram_takes_bytes_that_are_not_utf8(tmp_path):
+    ids = json.loads(ingot("tokenize", folder_of("bare", tmp_path), input=b"a\xffb \xe4\xb8").stdout)
+    assert ids == reference_of(tmp_path).encode("a\ufffdb \ufffd").ids
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [("deepseek-llm", " " * 10**6 + "1"), ("tekken-num3", "1" * 10**6), ("kimi-k2", "A" * 10**6)],
+    ids=["spaces", "digits", "capitals"],
+)
+def test_a_long_run_takes_linear_time(name, text, tmp_path):
+    ids = json.loads(ingot("tokenize", folder_of(name, tmp_path), "--plain", input=text, timeout=30).stdout)
+    assert reference_of(tmp_path).decode(ids) == text
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_kimis_list_matches_tiktoken(ending, tmp_path):
+    import tiktoken
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    vocabulary = json.loads(samples.trained_bytes())["model"]["vocab"]
+    ranks = {bytes(map(byte_of.get, token)): rank for token, rank in vocabulary.items()}
+    lines = [f"{base64.b64encode(token).decode()} {rank}{ending}" for token, rank in ranks.items()]
+    (tmp_path / "tiktoken.model").write_bytes("".join(lines).encode())
+    assert "tokenizer_class" in ingot("tokenize", tmp_path, status=1).stderr
+    added = {len(ranks) + 2: {"content": "<|im_end|>", "special": True}}
+    settings = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (pattern,) = samples.PATTERNS["kimi-k2"]
+    special = {"<|im_end|>": len(ranks) + 2}
+    reference = tiktoken.Encoding("kimi", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
+    for text, ours in zip(TEXTS, drive(tmp_path, TEXTS), strict=True):
+        assert ours["special"] == reference.encode(text, allowed_special="all"), ascii(text)
+    (tmp_path / "tiktoken.model").write_text("YQ== 0\nYg== one\n")
+    assert "the line after token 1" in ingot("tokenize", tmp_path, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "name, alias",
+    [
+        ("deepseek-v3", "joyai-llm"),
+        ("gpt-4o", "granite-embed-multi-97m"),
+        ("unprefixed", "granite-embed-multi-311m"),
+    ],
+)
+def test_llama_cpps_other_names(name, alias, tmp_path):
+    reference = reference_of(folder_of(name, tmp_path))
+    reference.model.ignore_merges = alias.endswith("97m")
+    drive(tmp_path, [], tmp_path / "ours.gguf")
+    ours = {key: field.contents() for key, field in gguf.GGUFReader(tmp_path / "ours.gguf").fields.items()}
+    writer = gguf.GGUFWriter(tmp_path / "theirs.gguf", "llama")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(alias)
+    writer.add_token_list(ours["tokenizer.ggml.tokens"])
+    writer.add_token_types(ours["tokenizer.ggml.token_type"])
+    writer.add_token_merges(ours.get("tokenizer.ggml.merges") or ours["ingot.tokenizer.merges"])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    expected = [reference.encode(text, add_special_tokens=False).ids for text in samples.PHRASES]
+    assert [result["plain"] for result in drive(tmp_path / "theirs.gguf", samples.PHRASES)] == expected
+
+
+@pytest.mark.skipif(not os.environ.get("INGOT_TRAINED"), reason="opt-in: INGOT_TRAINED is not set")
+@pytest.mark.parametrize(
+    "repo",
+    [
+        XLM_ROBERTA,
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "sentence-transformers/all-mpnet-base-v2",
+        "FacebookAI/roberta-base",
+        "google-t5/t5-small",
+        "ibm-granite/granite-4.0-350m",
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "HuggingFaceTB/SmolLM3-3B",
+    ],
+)
+def test_published_tokenizers_match_transformers(repo):
+    from transformers import AutoTokenizer
+
+    lines = outside_data("text", "wikitext-2-valid.txt").read_text().splitlines()
+    texts = [text for text in TEXTS + lines if not text.startswith("<s>")]
+    expected = AutoTokenizer.from_pretrained(download(repo))(texts).input_ids
+    for text, ours, theirs in zip(texts, drive(download(repo), texts), expected, strict=True):
+        assert ours["special"] == theirs, ascii(text)
 
 
 @pytest.mark.parametrize("name", [SMOLLM2, GPT2, "llama-bpe", "qwen2", "legacy", BERT])
@@ -142,7 +278,14 @@ def test_flags_of_added_tokens(name, tmp_path):
     assert_matches(save(reference, tmp_path), reference, decoded=False)
 
 
-@pytest.mark.parametrize("name", [SMOLLM2, GPT2, *samples.PATTERNS, "legacy", "tokenizer.model", BERT])
+# llama.cpp 9222 lacks the first, and only approximates the others, which shows with our vocabulary.
+UNSHARED = ["tekken-num3", "falcon", "deepseek-llm", "kimi-k2"]
+SHARED_PATTERNS = [name for name in samples.PATTERNS if name not in UNSHARED]
+
+
+@pytest.mark.parametrize(
+    "name", [SMOLLM2, GPT2, *SHARED_PATTERNS, "legacy", "tokenizer.model", "words", BERT]
+)
 def test_llama_cpp_agrees_on_our_metadata(name, tmp_path):
     # Left out: llama.cpp 9222 has no NFC, and its own ideas of case and of marks in some patterns.
     phrases = [samples.PHRASES[i] for i in (0, 7, 8, 9)] + ["déjà vu, 你好，世界 🙂🚀 мягких  \n\n "]
@@ -193,7 +336,9 @@ def other_pattern():
         ("legacy", "pre_tokenizer", pre_tokenizers.Digits(), "pre-tokenizer"),
         ("qwen2", "normalizer", normalizers.NFKC(), "normalizer"),
         ("legacy", "normalizer", normalizers.Lowercase(), "normalizer"),
-        ("first", "model", models.Unigram([("a", 0.0)]), "tokenizer model"),
+        ("words", "normalizer", normalizers.NFKC(), "normalizer"),
+        ("words", "pre_tokenizer", pre_tokenizers.WhitespaceSplit(), "pre-tokenizer"),
+        ("first", "model", models.WordLevel({"a": 0}, "a"), "tokenizer model"),
     ],
 )
 def test_an_unknown_step_is_an_error(base, part, value, words, tmp_path):

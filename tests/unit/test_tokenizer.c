@@ -355,7 +355,7 @@ static void inconsistent_metadata_is_refused(void **state) {
         {"gpt-2", KEY_PRE, "gpt", "pre-tokenizer \"gpt\" is not supported"},
         {"gpt-2", KEY_PRE, "", "is not supported"},
         {"gpt-2", KEY_PRE, NULL, "pre-tokenizer is unknown"},
-        {"gpt-2", KEY_MODEL, "t5", "model \"t5\" is not supported"},
+        {"gpt-2", KEY_MODEL, "rwkv", "model \"rwkv\" is not supported"},
         {"gpt-2", KEY_MODEL, NULL, "no tokenizer"},
         {"gpt-2", KEY_MODEL, MODEL_WORDPIECE, "unknown words"},
         {"gpt-2", KEY_MERGES, NULL, KEY_MERGES},
