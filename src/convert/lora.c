@@ -232,6 +232,17 @@ static bool check_shape(const stored_matrix *part, size_t rows, size_t columns, 
         part->values->file->path, part->values->name, part->rows, part->columns, rows, columns);
 }
 
+/* An adapter changes a fused gate and up matrix whole, and the GGUF holds its halves apart. */
+static bool keep_half(stored_matrix *part, const tensor_spec *spec, error *err) {
+    if (!part->values || !(spec->flags & (RULE_FIRST_HALF | RULE_SECOND_HALF)) || spec->flags & RULE_EXPERTS)
+        return true;
+    if (!check_shape(part, 2 * spec->dims[1], part->columns, err))
+        return false;
+    part->rows = spec->dims[1];
+    part->top = spec->flags & RULE_SECOND_HALF ? part->rows : 0;
+    return true;
+}
+
 bool lora_bind(lora *adapter, const tensor_spec *spec, lora_change *out, error *err) {
     *out = (lora_change){0};
     for (size_t i = 0; i < COUNT_OF(spec->sources); i++)
@@ -241,7 +252,7 @@ bool lora_bind(lora *adapter, const tensor_spec *spec, lora_change *out, error *
     if (factor && !(out->left.values && out->right.values))
         return fail(err, "%s: tensor %s lacks its other factor; save the adapter again", factor->file->path,
                     factor->name);
-    return true;
+    return keep_half(&out->left, spec, err) && keep_half(&out->replacement, spec, err);
 }
 
 bool lora_check_change(const lora_change *change, const tensor_spec *spec, error *err) {

@@ -47,20 +47,31 @@ static const safe_tensor *choose_stored(const binder *b, const tensor_spec *spec
     return t;
 }
 
+static bool fail_absent(const binder *b, const tensor_spec *spec, error *err) {
+    return fail(err, "%s: the weights lack tensor %s, which config.json calls for; download both again",
+                b->src->origin.path, spec->sources[0]);
+}
+
+static bool is_half(const tensor_spec *spec) {
+    return spec->flags & (RULE_FIRST_HALF | RULE_SECOND_HALF);
+}
+
 /* Leaves out->values NULL for an optional tensor that is absent. */
 static bool bind_matrix(const binder *b, const tensor_spec *spec, stored_matrix *out, error *err) {
     const safe_tensor *stored = choose_stored(b, spec);
     if (!stored)
-        return spec->optional ||
-               fail(err, "%s: the weights lack tensor %s, which config.json calls for; download both again",
-                    b->src->origin.path, spec->sources[0]);
+        return spec->optional || fail_absent(b, spec, err);
     if (!stored_matrix_bind(out, &b->src->checkpoint, stored, spec->transposed, b->config, err))
         return false;
-    if (out->columns != spec->dims[0] || out->rows != spec->dims[1])
-        return fail(err,
-                    "%s: tensor %s is %zu by %zu but config.json makes it %zu by %zu; download both again",
-                    stored->file->path, stored->name, out->rows, out->columns, (size_t)spec->dims[1],
-                    (size_t)spec->dims[0]);
+    /* An expert that has tensors of its own has its gate and up apart. */
+    bool halved = is_half(spec) && !(spec->flags & RULE_EXPERTS);
+    size_t rows = spec->dims[1], all_rows = halved ? 2 * rows : rows;
+    if (out->columns != spec->dims[0] || out->rows != all_rows)
+        return fail(
+            err, "%s: tensor %s is %zu by %zu but config.json makes it %zu by %zu; download both again",
+            stored->file->path, stored->name, out->rows, out->columns, all_rows, (size_t)spec->dims[0]);
+    out->rows = rows;
+    out->top = halved && spec->flags & RULE_SECOND_HALF ? rows : 0;
     return true;
 }
 
@@ -87,7 +98,7 @@ static bool fill_mark(const binder *b, const tensor_spec *spec, const char *midd
 static bool bind_stacked(const binder *b, const tensor_spec *spec, const safe_tensor *stored,
                          stored_matrix *experts, error *err) {
     size_t columns = spec->dims[0], rows = spec->dims[1], count = spec->dims[2];
-    size_t all_rows = spec->flags & (RULE_FIRST_HALF | RULE_SECOND_HALF) ? 2 * rows : rows;
+    size_t all_rows = is_half(spec) ? 2 * rows : rows;
     bool transposed = stored->shape[1] != all_rows;
     if (stored->dim_count != 3 || stored->shape[0] != count || stored->shape[1 + transposed] != all_rows ||
         stored->shape[2 - transposed] != columns)
@@ -123,11 +134,14 @@ static bool bind_experts(const binder *b, source_tensor *t, error *err) {
     stored_matrix *experts = ARENA_NEW(&b->src->mem, stored_matrix, t->spec->dims[2]);
     if (!experts)
         return fail_memory(err);
-    tensor_spec all;
-    bool is_half = t->spec->flags & (RULE_FIRST_HALF | RULE_SECOND_HALF);
-    if (!fill_mark(b, t->spec, is_half ? "gate_up_proj" : "down_proj", false, &all, err))
+    tensor_spec all = *t->spec;
+    bool may_be_numbered = strchr(all.sources[0], '#');
+    if (may_be_numbered &&
+        !fill_mark(b, t->spec, is_half(t->spec) ? "gate_up_proj" : "down_proj", false, &all, err))
         return false;
     const safe_tensor *stacked = choose_stored(b, &all);
+    if (!stacked && !may_be_numbered)
+        return fail_absent(b, &all, err);
     if (!(stacked ? bind_stacked(b, t->spec, stacked, experts, err)
                   : bind_numbered(b, t->spec, experts, err)))
         return false;

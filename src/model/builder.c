@@ -45,10 +45,13 @@ static linear find_linear(builder *b, const char *name) {
     return (linear){find_weight(b, name), builder_values(b, name, ".bias")};
 }
 
+/* A program holds the residual divided by residual_scale, so that sublayers add to it unscaled. A norm gives
+ * the same result from that if its epsilon is divided by the square. */
 norm builder_norm(builder *b, const char *name) {
+    float scale = b->shape->residual_scale;
     return (norm){.weight = builder_values(b, name, ".weight"),
                   .bias = builder_values(b, name, ".bias"),
-                  .epsilon = b->shape->epsilon,
+                  .epsilon = b->shape->epsilon / (scale * scale),
                   .centered = b->shape->family->centered_norms};
 }
 

@@ -30,9 +30,10 @@ enum {
     RULE_TRANSPOSED = 8, /* the source stores {outputs, inputs} the other way round */
     /* GGUF orders each head's rows as RoPE pairs (2i, 2i + 1), and the source as two halves. */
     RULE_INTERLEAVED = 16,
-    /* GGUF stacks one matrix an expert. The source has one tensor each, numbered at '#', or one for all. */
+    /* GGUF stacks one matrix an expert. The source has one tensor each, numbered at '#', or one for all. A
+     * name without '#' is always one for all. */
     RULE_EXPERTS = 1 << 5,
-    RULE_FIRST_HALF = 1 << 6, /* which half of the source's fused gate_up_proj this is */
+    RULE_FIRST_HALF = 1 << 6, /* which half of the source's fused gate and up matrix this is */
     RULE_SECOND_HALF = 1 << 7,
     RULE_WHOLE_NAMES = 1 << 8, /* neither name gets ".weight" */
     RULE_PLUS_ONE = 1 << 9,    /* GGUF holds 1 + x */
@@ -62,7 +63,7 @@ typedef struct builder builder;
 struct family {
     const char *architecture;                 /* GGUF's general.architecture */
     const char *model_types;                  /* config.json's */
-    const char *model_switch;                 /* NULL, or a config key that must be true as well */
+    const char *model_switch;                 /* NULL, or a config key that must be true or above 0 as well */
     const config_key *config, *expert_config; /* the second is NULL in a dense family */
     const config_key *own_config; /* NULL, or more keys, which replace those for the same fields */
     const char *activations;      /* the config values that name the activation which `emit_layer` uses */
@@ -77,6 +78,8 @@ struct family {
     bool centered_norms;          /* LayerNorm rather than RMSNorm */
     bool uses_rope, rope_halves;  /* see rope_spec */
     int rope_sections[ROPE_AXES]; /* M-RoPE's default; only a family that has them sees images */
+    int nope_period;              /* if not 0, the last layer of each run of this many has no RoPE (NoPE) */
+    bool has_multipliers;         /* see model_shape.embedding_scale */
     bool has_deepstack;
     const mixer *recurrent_mixer; /* NULL, or what a hybrid model has in place of attention in most layers */
     bool gated_attention, normed_values; /* see attention_op */

@@ -60,12 +60,16 @@ static void begin(builder *b, model *m) {
 }
 
 static void emit_embedding(builder *b, slot out) {
+    const model_shape *s = b->shape;
+    /* builder_norm() says why the residual's scale divides it. */
+    float scale =
+        s->family->scaled_embedding ? sqrtf((float)s->width) : s->embedding_scale / s->residual_scale;
     op next = builder_op(b, OP_EMBED, out, out);
     next.embed = (embed_op){
         .tokens = builder_tensor(b, "token_embd", ".weight"),
         .positions = builder_tensor(b, "position_embd", ".weight"),
         .types = builder_tensor(b, "token_types", ".weight"),
-        .scale = b->shape->family->scaled_embedding ? sqrtf((float)b->shape->width) : 0,
+        .scale = scale == 1 ? 0 : scale,
     };
     builder_emit(b, next);
 }
@@ -131,8 +135,8 @@ static void emit_logits(builder *b) {
     head.matmul = (matmul_op){{{weight, suppression(b)}}, 1};
     head.out_width = cap.in_width = cap.out_width = s->vocabulary;
     builder_emit(b, head);
-    cap.scale = (scale_op){.factor = 1, .cap = s->logit_cap};
-    if (s->logit_cap > 0)
+    cap.scale = (scale_op){.factor = 1 / s->logit_divisor, .cap = s->logit_cap};
+    if (s->logit_cap > 0 || s->logit_divisor != 1)
         builder_emit(b, cap);
 }
 

@@ -18,7 +18,9 @@ static bool complete_experts(model_shape *s, error *err) {
     return shape_check_size("the number of experts", s->experts, EXPERTS_MAX, err) &&
            shape_check_size("the number of experts a token", s->experts_used,
                             MIN(s->experts, EXPERTS_MAX_USED), err) &&
-           shape_check_size("an expert's size", s->expert_width, MODEL_MAX_WIDTH, err);
+           shape_check_size("an expert's size", s->expert_width, MODEL_MAX_WIDTH, err) &&
+           (!s->shared_expert_width ||
+            shape_check_size("the shared expert's size", s->shared_expert_width, MODEL_MAX_WIDTH, err));
 }
 
 /* What only some models have, and is 0 in the others. */
@@ -34,6 +36,12 @@ static bool check_extras(const model_shape *s, error *err) {
                                                MODEL_MAX_WIDTH / s->layers, err)) &&
            (!s->shared_kv_layer_count || shape_check_size("the number of layers that share a cache",
                                                           s->shared_kv_layer_count, s->layers, err));
+}
+
+static bool complete_multiplier(const char *what, float *value, error *err) {
+    *value = *value == 0 ? 1 : *value;
+    return (*value >= 1e-6f && *value <= 1e6f) ||
+           fail(err, "%s is %g, but must be from 1e-6 to 1e6", what, *value);
 }
 
 static bool find_kv_source(model_shape *s, int index, error *err) {
@@ -59,7 +67,8 @@ static bool complete_layer(model_shape *s, int index, error *err) {
     default_to(&layer->kv_heads, s->kv_heads ? s->kv_heads : layer->heads);
     default_to(&layer->ffn_width, s->ffn_width);
     layer->head_size = is_local ? s->local_head_size : s->head_size;
-    layer->rope = !fam->uses_rope ? LAYER_ROPE_NONE : is_local ? LAYER_ROPE_LOCAL : LAYER_ROPE_MAIN;
+    bool rotates = fam->uses_rope && (!fam->nope_period || (index + 1) % fam->nope_period);
+    layer->rope = !rotates ? LAYER_ROPE_NONE : is_local ? LAYER_ROPE_LOCAL : LAYER_ROPE_MAIN;
     layer->has_experts = fam->expert_config != NULL;
     return shape_check_size("the FFN's size", layer->ffn_width, MODEL_MAX_WIDTH, err) &&
            layer->mixer->check(s, layer, err) && find_kv_source(s, index, err);
@@ -82,7 +91,9 @@ bool shape_complete(model_shape *s, error *err) {
         !shape_check_size("the vocabulary size", s->vocabulary, MODEL_MAX_VOCABULARY, err) ||
         !shape_check_size("the context length", s->context, MODEL_MAX_CONTEXT, err) ||
         (fam->encoder && !shape_check_size("the number of token types", s->token_types, UINT8_MAX, err)) ||
-        !check_extras(s, err))
+        !check_extras(s, err) || !complete_multiplier("the embedding's scale", &s->embedding_scale, err) ||
+        !complete_multiplier("the residual's scale", &s->residual_scale, err) ||
+        !complete_multiplier("the logits' scale", &s->logit_divisor, err))
         return false;
     if (!(s->epsilon >= 0 && s->epsilon <= 1))
         return fail(err, "the norms' epsilon is %g, but must be from 0 to 1", s->epsilon);

@@ -95,6 +95,10 @@ typedef struct model_shape {
     float attention_scale; /* 0: one over the root of the head size */
     float logit_cap;       /* soft-capping: see scale_op */
     int window;            /* of the layers that have one */
+    /* Multipliers of the embedding and of each sublayer's result, and the logits' divisor. In a family
+     * without them they are 1. */
+    float embedding_scale, residual_scale, logit_divisor;
+    int shared_expert_width; /* if it is apart from ffn_width; otherwise, or without a shared expert, 0 */
     /* In a family with WINDOWS_PERIODIC, the layers with a window have these instead. */
     int local_head_size;
     rope_settings local_rope;

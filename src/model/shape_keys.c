@@ -36,6 +36,9 @@ typedef enum key_use {
     WITH_RECURRENT,
     WITH_DEEPSTACK,
     WITH_MTP,
+    WITH_MULTIPLIERS,
+    WITH_ATTENTION_SCALE,
+    WITH_OWN_SHARED_WIDTH,
 } key_use;
 
 /* A key under the architecture's name. */
@@ -63,7 +66,10 @@ static const shape_key keys[] = {
     {"attention.sliding_window", SHAPE_FIELD(window), META_U32, WITH_WINDOW, OPTIONAL},
     {"attention.value_length_swa", SHAPE_FIELD(local_head_size), META_U32, WITH_LOCAL, OPTIONAL},
     {"attention.key_length_swa", SHAPE_FIELD(local_head_size), META_U32, WITH_LOCAL, OPTIONAL},
-    {"attention.scale", SHAPE_FIELD(attention_scale), META_F32, WITH_LOCAL, OPTIONAL},
+    {"attention.scale", SHAPE_FIELD(attention_scale), META_F32, WITH_ATTENTION_SCALE, OPTIONAL},
+    {"embedding_scale", SHAPE_FIELD(embedding_scale), META_F32, WITH_MULTIPLIERS, OPTIONAL},
+    {"residual_scale", SHAPE_FIELD(residual_scale), META_F32, WITH_MULTIPLIERS, OPTIONAL},
+    {"logit_scale", SHAPE_FIELD(logit_divisor), META_F32, WITH_MULTIPLIERS, REQUIRED},
     {"attention.shared_kv_layers", SHAPE_FIELD(shared_kv_layer_count), META_U32, WITH_LOCAL, OPTIONAL},
     {"embedding_length_per_layer_input", SHAPE_FIELD(side_width), META_U32, WITH_LOCAL, OPTIONAL},
     {"final_logit_softcapping", SHAPE_FIELD(logit_cap), META_F32, WITH_LOCAL, OPTIONAL},
@@ -76,6 +82,8 @@ static const shape_key keys[] = {
     {"n_deepstack_layers", SHAPE_FIELD(deepstack), META_U32, WITH_DEEPSTACK, OPTIONAL},
     {"nextn_predict_layers", SHAPE_FIELD(mtp_layers), META_U32, WITH_MTP, OPTIONAL},
     {"expert_shared_feed_forward_length", SHAPE_FIELD(ffn_width), META_U32, WITH_SHARED_EXPERT, OPTIONAL},
+    {"expert_shared_feed_forward_length", SHAPE_FIELD(shared_expert_width), META_U32, WITH_OWN_SHARED_WIDTH,
+     OPTIONAL},
     {"expert_count", SHAPE_FIELD(experts), META_U32, WITH_EXPERTS, REQUIRED},
     {"expert_used_count", SHAPE_FIELD(experts_used), META_U32, WITH_EXPERTS, REQUIRED},
     {"expert_feed_forward_length", SHAPE_FIELD(expert_width), META_U32, WITH_EXPERTS, OPTIONAL},
@@ -116,6 +124,9 @@ static bool is_used(const model_shape *s, key_use use) {
         [WITH_RECURRENT] = s->family->recurrent_mixer != NULL,
         [WITH_DEEPSTACK] = s->family->has_deepstack,
         [WITH_MTP] = s->mtp_layers > 0,
+        [WITH_MULTIPLIERS] = s->family->has_multipliers,
+        [WITH_ATTENTION_SCALE] = s->family->has_multipliers || s->family->windows == WINDOWS_PERIODIC,
+        [WITH_OWN_SHARED_WIDTH] = s->family->has_multipliers && s->family->expert_config,
     };
     return used[use];
 }

@@ -5,19 +5,23 @@
 
 #include "base/file.h"
 #include "base/util.h"
+#include "model/words.h"
 
 #define ROTATION_PREFIX "prism.hadamard."
 
-/* A key under the architecture's name. It is harmless as `text`, as a number in the range, or as false. */
+/* A key under the architecture's name. It is harmless as `text`, as a number in the range, or as `flag`. */
 static const struct refused_key {
     const char *name, *feature, *text;
     int least, most;
+    bool flag;
+    const char *architectures; /* those in which it has this meaning; NULL for all */
 } refused_keys[] = {
-    {"expert_group_count", "routing by groups of experts", NULL, 0, 1},
-    {"rope.section_order", "another order of M-RoPE's axes than tyxz", "tyxz", 0, 0},
-    {"classifier.activation", "another activation than tanh in the classifier", "tanh", 0, 0},
-    {"classifier.pooling_type", "a classifier that reads more than the first token", NULL, 2, 2},
-    {"classifier_free_guidance", "classifier-free guidance", NULL, 0, 0},
+    {"expert_group_count", "routing by groups of experts", NULL, 0, 1, false, NULL},
+    {"rope.section_order", "another order of M-RoPE's axes than tyxz", "tyxz", 0, 0, false, NULL},
+    {"classifier.activation", "another activation than tanh in the classifier", "tanh", 0, 0, false, NULL},
+    {"classifier.pooling_type", "a classifier that reads more than the first token", NULL, 2, 2, false, NULL},
+    {"classifier_free_guidance", "classifier-free guidance", NULL, 0, 0, false, NULL},
+    {"rope.scaling.finetuned", "attention without RoPE", NULL, 1, 1, true, "granite granitemoe"},
 };
 
 static bool is_harmless(const metadata *meta, const char *key, const struct refused_key *row) {
@@ -28,7 +32,7 @@ static bool is_harmless(const metadata *meta, const char *key, const struct refu
         return text && strcmp(text, row->text) == 0;
     if (meta_get_int(meta, key, &number))
         return number >= row->least && number <= row->most;
-    return meta_get_bool(meta, key, &flag) && !flag;
+    return meta_get_bool(meta, key, &flag) && flag == row->flag;
 }
 
 static bool refuse(const char *key, const char *feature, error *err) {
@@ -53,7 +57,8 @@ bool unsupported_check_keys(const metadata *meta, const char *architecture, erro
     for (const struct refused_key *row = refused_keys; row < refused_keys + COUNT_OF(refused_keys); row++) {
         char key[128];
         snprintf(key, sizeof key, "%s.%s", architecture, row->name);
-        if (meta_find(meta, key) && !is_harmless(meta, key, row))
+        bool applies = !row->architectures || has_word(row->architectures, architecture);
+        if (applies && meta_find(meta, key) && !is_harmless(meta, key, row))
             return refuse(key, row->feature, err);
     }
     return true;

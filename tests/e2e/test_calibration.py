@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
     return bf16_folder(tmp_path_factory.mktemp("calibration") / "model", num_hidden_layers=1)
 
 
-@pytest.mark.parametrize("variant", ["gpt2", "gpt2-untied", "qwen2", "qwen3", "mixtral"])
+@pytest.mark.parametrize("variant", ["gpt2", "gpt2-untied", "qwen2", "qwen3", "mixtral", "granite4-moe"])
 def test_the_reported_kl_is_the_files_kl_from_transformers(variant, tmp_path):
     model = tiny.save_model(tiny.VARIANTS[variant], tmp_path / "model")
     plain = convert(tmp_path / "model", tmp_path / "plain.gguf", "q4_0", "--pure")
@@ -45,7 +45,7 @@ def test_the_reported_kl_is_the_files_kl_from_transformers(variant, tmp_path):
         held_out[0] = tokens[0]
     exact = tiny.transformers_logits(model, held_out)
     kl, plain_kl = (tiny.mean_kl(exact, tiny.our_logits(path, held_out, tmp_path)) for path in (out, plain))
-    assert ("experts" in made["calibration"]) == (variant == "mixtral")
+    assert ("experts" in made["calibration"]) == (variant in ("mixtral", "granite4-moe"))
     assert made["calibration"]["kl"] == pytest.approx(kl, rel=0.02)
     assert made["calibration"]["plain_kl"] == pytest.approx(plain_kl, rel=0.02)
     assert kl < 0.85 * plain_kl

@@ -35,6 +35,15 @@ def test_logits_match_transformers_and_only_with_the_feature_on(name, saved, tmp
     assert np.abs(tiny.our_logits(gguf, tokens, tmp_path) - expected).max() > 20 * TOLERANCE
 
 
+@pytest.mark.parametrize("key", tiny.MULTIPLIERS)
+def test_each_of_granites_multipliers_counts(key, saved, tmp_path):
+    folder, _, model = saved("granite")
+    without = tiny.copy_with_feature_off(tiny.Variant("granite", off={key: 1.0}), folder, tmp_path / "off")
+    gguf, tokens = convert(without, tmp_path / "off.gguf", "f32"), tiny.random_tokens()
+    difference = tiny.our_logits(gguf, tokens, tmp_path) - tiny.transformers_logits(model, tokens)
+    assert np.abs(difference).max() > 20 * TOLERANCE
+
+
 @pytest.mark.parametrize("name", [name for name, variant in tiny.VARIANTS.items() if variant.in_llama_cpp])
 def test_llama_cpp_loads_our_file_and_agrees(name, saved, tmp_path):
     tiny.assert_llama_cpp_agrees(saved(name)[1], tmp_path)
@@ -84,6 +93,16 @@ def test_the_older_config_spelling_gives_the_same_logits(name, saved, tmp_path):
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 3}, "no earlier layer of its kind"),
         ("phi3-longrope", {"rope_parameters": tiny.LONG_ROPE | {"long_factor": [1]}}, "must list 6"),
+        ("granite", {"attention_multiplier": 0}, "attention_multiplier"),
+        ("granite", {"residual_multiplier": 1e-20}, "the residual's scale"),
+        ("granite4", {"layer_types": ["attention", "mamba"], "position_embedding_type": "nope"}, "Mamba"),
+        ("granite4-moe", {"layer_types": ["linear_attention", "full_attention"]}, "Mamba"),
+        ("granite4", {"layer_types": None}, "Mamba"),
+        ("granite4", {"position_embedding_type": None}, "position_embedding_type"),
+        ("smollm3", {"no_rope_layers": [1, 1, 1, 1, 0]}, "no_rope_layers"),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}, "no_rope_layer_interval"),
+        ("smollm3", {"use_sliding_window": True}, "use_sliding_window"),
+        ("smollm3", {"layer_types": ["sliding_attention"] * 5}, "layer_types"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )

@@ -246,6 +246,9 @@ SPARSE_CONFIGS = [
     ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0}),
     ("gemma4_text", {}),
     ("gemma4_unified_text", {}),
+    ("granite", {}),
+    ("granitemoe", {}),
+    ("smollm3", {}),
     ("llama", {"rope_scaling": {"type": "yarn", "factor": 4.0}, "original_max_position_embeddings": 512}),
     ("llama", {"rope_scaling": {}, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "global_head_dim": 128}),
@@ -298,6 +301,21 @@ def test_an_adapter_follows_the_reordered_value_heads(saved, tmp_path):
     for index, base in enumerate([source, plain]):
         merged = convert(base, tmp_path / f"{index}.gguf", "f32", "--lora", tmp_path / "adapter")
         assert np.abs(tiny.our_logits(merged, TOKENS, tmp_path) - expected).max() < 1e-3
+
+
+def test_an_adapter_changes_both_halves_of_a_fused_gate_and_up(saved, tmp_path):
+    import copy
+
+    from peft import LoraConfig, get_peft_model
+
+    source, plain, model = saved("granite4")
+    settings = LoraConfig(r=2, lora_alpha=1, target_modules=["input_linear"], init_lora_weights=False)
+    adapted = get_peft_model(copy.deepcopy(model), settings)
+    adapted.save_pretrained(tmp_path / "adapter")
+    expected = tiny.transformers_logits(adapted, TOKENS)
+    assert np.abs(tiny.our_logits(plain, TOKENS, tmp_path) - expected).max() > 0.02
+    merged = convert(source, tmp_path / "merged.gguf", "f32", "--lora", tmp_path / "adapter")
+    assert np.abs(tiny.our_logits(merged, TOKENS, tmp_path) - expected).max() < 1e-3
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])

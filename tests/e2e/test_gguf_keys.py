@@ -55,6 +55,8 @@ def assert_logits_of(model, path, scratch):
         ("gemma3", ".attention.sliding_window_pattern", [True, False]),
         ("gemma3", ".attention.sliding_window_pattern", "six"),
         ("qwen3.5", ".attention.recurrent_layers", [0.5] * 4),
+        ("granite", ".rope.scaling.finetuned", False),
+        ("granite-moe", ".logit_scale", None),
     ],
 )
 def test_a_key_that_we_cannot_follow_is_refused_by_name(name, key, value, saved, tmp_path):

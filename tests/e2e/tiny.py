@@ -84,6 +84,19 @@ GEMMA4_EXPERTS = {
     "moe_intermediate_size": 32,
 }
 PHI3 = DECODER | {"pad_token_id": None, "original_max_position_embeddings": 256}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.5,
+}
+GRANITE = DECODER | MULTIPLIERS | {"rms_norm_eps": 0.01}  # large, so that a wrongly scaled epsilon shows
+GRANITE4 = GRANITE | {
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "shared_intermediate_size": 32,
+    "tie_word_embeddings": True,
+}
 
 QWEN_TOWER = {
     "depth": 2,
@@ -202,6 +215,16 @@ VARIANTS = {
         {"rope_parameters": LONG_ROPE | {"long_factor": LONG_ROPE["short_factor"]}},
         base=PHI3,
     ),
+    "granite": Variant("granite", off={"residual_multiplier": 1.0}, base=GRANITE),
+    "granite-moe": Variant("granitemoe", off={"num_experts_per_tok": 1}, base=GRANITE),
+    "granite4": Variant(
+        "granitemoehybrid",
+        {"num_local_experts": 0, "num_experts_per_tok": 0},
+        {"attention_multiplier": 0.25},
+        base=GRANITE4,
+    ),
+    "granite4-moe": Variant("granitemoehybrid", flat="shared_mlp.output_linear.weight", base=GRANITE4),
+    "smollm3": Variant("smollm3", {"num_hidden_layers": 5, "pad_token_id": None}, {"model_type": "llama"}),
     "gpt2": Variant("gpt2", flat="wpe.weight", base=GPT2),
     "gpt2-untied": Variant(
         "gpt2", {"tie_word_embeddings": False, "n_inner": 80}, flat="ln_2.bias", base=GPT2
