@@ -62,6 +62,13 @@ norm builder_scaled_norm(builder *b, const char *name, const char *suffix, float
     return (norm){.weight = weight, .epsilon = b->shape->epsilon};
 }
 
+norm builder_weightless_norm(builder *b, int width) {
+    float *ones = builder_allocate(b, (size_t)width, sizeof *ones);
+    for (int i = 0; ones && i < width; i++)
+        ones[i] = 1;
+    return (norm){.weight = ones, .epsilon = b->shape->epsilon};
+}
+
 void builder_emit(builder *b, op next) {
     b->failed = !array_push(&b->ops, next) || b->failed;
 }
@@ -79,6 +86,8 @@ static void push_norm(builder *b, const char *name, slot in, slot out, bool add)
     op next = builder_op(b, OP_NORM, in, out);
     next.norm = builder_norm(b, name);
     next.add = add;
+    if (add && b->shape->family->added_norm_epsilon > 0)
+        next.norm.epsilon = b->shape->family->added_norm_epsilon;
     builder_emit(b, next);
 }
 

@@ -9,7 +9,8 @@
 struct builder {
     model *model;
     const model_shape *shape;
-    int layer; /* -1 outside the layers */
+    int context; /* that the program will run with */
+    int layer;   /* -1 outside the layers */
     const rope_spec *ropes[LAYER_ROPE_COUNT];
     int pick_layer;                         /* OP_PICK follows this layer's mixer */
     bool pick_due;                          /* the next emit_norm() emits it */
@@ -24,6 +25,7 @@ float *builder_values(builder *b, const char *name, const char *suffix);
 norm builder_norm(builder *b, const char *name);
 /* The same, with the weight multiplied by `factor`. */
 norm builder_scaled_norm(builder *b, const char *name, const char *suffix, float factor);
+norm builder_weightless_norm(builder *b, int width);
 
 void *builder_allocate(builder *b, size_t count, size_t size);
 /* An op whose input and output are as wide as the residual. */

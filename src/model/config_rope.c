@@ -15,7 +15,7 @@ static const json_t *parameters_for(const json_t *config, const char *layer_type
     return own ? own : all;
 }
 
-static const json_t *scaling_of(const json_t *config) {
+const json_t *config_rope_scaling(const json_t *config) {
     const json_t *scaling = json_member(config, "rope_scaling");
     bool is_empty = json_is_object(scaling) && !json_object_size(scaling);
     return scaling && !is_empty ? scaling : parameters_for(config, "full_attention");
@@ -100,7 +100,7 @@ static bool read_local(model_shape *shape, const json_t *config, error *err) {
 bool config_read_rope(model_shape *shape, const json_t *config, error *err) {
     const family *fam = shape->family;
     rope_settings *r = &shape->rope;
-    const json_t *scaling = scaling_of(config);
+    const json_t *scaling = config_rope_scaling(config);
     bool may_be_partial = r->fraction > 0; /* transformers ignores the factor in families without a default */
     r->base = r->base > 0 ? r->base : 10000;
     /* Unless each type of layer has its own settings, this key beside them overrides the one among them. */
@@ -121,7 +121,7 @@ bool config_read_long_rope(model_shape *shape, const json_t *config, error *err)
     static const char *const names[] = {"short_factor", "long_factor"};
     size_t pairs = (size_t)shape->rope.dims / 2;
     for (size_t i = 0; shape->rope.scaling == ROPE_LONG && i < COUNT_OF(names); i++) {
-        const json_t *list = json_member(scaling_of(config), names[i]);
+        const json_t *list = json_member(config_rope_scaling(config), names[i]);
         for (size_t pair = 0; pair < pairs; pair++) {
             double divisor = json_number_value(json_array_get(list, pair));
             if (json_array_size(list) != pairs || divisor < 1e-6 || divisor > 1e15)

@@ -40,12 +40,13 @@ enum {
     RULE_MINUS_EXP = 1 << 10,  /* GGUF holds -exp(x) */
     RULE_IF_CACHES = 1 << 11, /* unused in a layer that reads another's KV cache, though a file may hold it */
     RULE_UNLESS_KEYS_ARE_VALUES = 1 << 12, /* optional in such a layer */
+    RULE_QUERY_SCALE = 1 << 20, /* a vector without a source holds model_shape.query_scale, not 1 */
 };
 
 /* One module. Names leave out ".weight"; in a layer's table, also "blk.N." and the source's layer prefix. */
 typedef struct tensor_rule {
-    const char *name, *source;
-    extent *columns, *rows; /* `rows` is NULL for a vector */
+    const char *name, *source; /* without a source, a vector of ones */
+    extent *columns, *rows;    /* `rows` is NULL for a vector */
     unsigned flags;
 } tensor_rule;
 
@@ -55,15 +56,17 @@ typedef enum window_style {
     WINDOWS_EVERYWHERE, /* if sliding_window is set */
     WINDOWS_SWITCHED,   /* if use_sliding_window is set too, from layer max_window_layers on */
     WINDOWS_PERIODIC,   /* all but every sixth layer; these have their own head size and RoPE */
+    WINDOWS_WITH_ROPE,  /* all but every fourth layer; only these have RoPE */
 } window_style;
 
 typedef struct builder builder;
 
 /* Lists are separated by spaces, and tables end with a zeroed row. */
 struct family {
-    const char *architecture;                 /* GGUF's general.architecture */
-    const char *model_types;                  /* config.json's */
-    const char *model_switch;                 /* NULL, or a config key that must be true or above 0 as well */
+    const char *architecture; /* GGUF's general.architecture */
+    const char *model_types;  /* config.json's */
+    const char *model_switch; /* NULL, or a config key that must be true or above 0 as well */
+    const char *text_type;    /* NULL, or the model_type that the text model's config must have */
     const config_key *config, *expert_config; /* the second is NULL in a dense family */
     const config_key *own_config; /* NULL, or more keys, which replace those for the same fields */
     const char *activations;      /* the config values that name the activation which `emit_layer` uses */
@@ -80,10 +83,13 @@ struct family {
     int rope_sections[ROPE_AXES]; /* M-RoPE's default; only a family that has them sees images */
     int nope_period;              /* if not 0, the last layer of each run of this many has no RoPE (NoPE) */
     bool has_multipliers;         /* see model_shape.embedding_scale */
+    bool has_logit_multiplier, has_query_growth; /* see model_shape */
     bool has_deepstack;
     const mixer *recurrent_mixer; /* NULL, or what a hybrid model has in place of attention in most layers */
     bool gated_attention, normed_values; /* see attention_op */
     bool scaled_embedding;               /* by the root of the width */
+    bool normed_embedding;               /* by an RMSNorm without a weight */
+    float added_norm_epsilon;            /* if not 0, add_norm() has this epsilon of its own */
     bool encoder;   /* attends in both directions, norms after each sublayer, and has no LM head */
     bool needs_bos; /* before any text, even if its tokenizer leaves that to the chat template */
     bool gguf_only; /* cannot be written as MLX */

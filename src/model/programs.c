@@ -49,9 +49,10 @@ static bool check_context(const model *m, int context, error *err) {
                    m->file->path, most);
 }
 
-static void begin(builder *b, model *m) {
+static void begin(builder *b, model *m, int context) {
     const model_shape *s = &m->shape;
-    *b = (builder){.model = m, .shape = s, .layer = -1, .pick_layer = -1};
+    *b = (builder){
+        .model = m, .shape = s, .context = context ? context : s->context, .layer = -1, .pick_layer = -1};
     if (!s->family->uses_rope)
         return;
     b->ropes[LAYER_ROPE_MAIN] = make_rope(b, &s->rope, true);
@@ -72,6 +73,11 @@ static void emit_embedding(builder *b, slot out) {
         .scale = scale == 1 ? 0 : scale,
     };
     builder_emit(b, next);
+    if (s->family->normed_embedding) {
+        op normed = builder_op(b, OP_NORM, out, out);
+        normed.norm = builder_weightless_norm(b, s->width);
+        builder_emit(b, normed);
+    }
 }
 
 /* SLOT_SIDE = (table[token] * sqrt(side) + norm(projection(embedding) / sqrt(width))) / sqrt(2), with a norm
@@ -135,8 +141,8 @@ static void emit_logits(builder *b) {
     head.matmul = (matmul_op){{{weight, suppression(b)}}, 1};
     head.out_width = cap.in_width = cap.out_width = s->vocabulary;
     builder_emit(b, head);
-    cap.scale = (scale_op){.factor = 1 / s->logit_divisor, .cap = s->logit_cap};
-    if (s->logit_cap > 0 || s->logit_divisor != 1)
+    cap.scale = (scale_op){.factor = s->logit_multiplier / s->logit_divisor, .cap = s->logit_cap};
+    if (s->logit_cap > 0 || cap.scale.factor != 1)
         builder_emit(b, cap);
 }
 
@@ -171,7 +177,7 @@ const program *model_build(model *m, const program_options *options, error *err)
     bool has_head = end == s->layers && !headless, keeps_hidden = has_head && options->keeps_hidden;
     bool picks_early = has_head && !keeps_hidden && s->deepstack < s->layers;
     builder b;
-    begin(&b, m);
+    begin(&b, m, options->context);
     b.pick_layer = picks_early ? end - 1 : -1;
     emit_inputs(&b, first == 0);
     emit_layers(&b, first, end);
@@ -238,7 +244,7 @@ const program *model_mtp(model *m, int context, error *err) {
     if (!check_context(m, context, err))
         return NULL;
     builder b;
-    begin(&b, m);
+    begin(&b, m, context);
     emit_embedding(&b, SLOT_BRANCH);
     b.layer = b.pick_layer = m->shape.layers;
     emit_mtp_half(&b, "nextn.hnorm", SLOT_RESIDUAL, 1);

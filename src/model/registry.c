@@ -8,20 +8,25 @@ extern const family mixtral_family, qwen3_moe_family, bert_family, nomic_bert_fa
 extern const family qwen3_vl_family, qwen3_vl_moe_family, qwen3_5_family, qwen3_5_moe_family;
 extern const family gemma3_family, gemma4_moe_family, gemma4_family, gemma4_unified_family, phi3_family;
 extern const family granite_family, granite_moe_family, granite4_moe_family, granite4_family, smollm3_family;
+extern const family ministral3_family, mistral3_family, muse_glimmer_family;
 
 /* Where two share a GGUF architecture, the first one that agrees about experts runs the file. */
 static const family *const families[] = {
-    &llama_family,          &mistral_family,  &qwen2_family,        &qwen3_family,
-    &gpt2_family,           &mixtral_family,  &qwen3_moe_family,    &bert_family,
-    &nomic_bert_family,     &qwen3_vl_family, &qwen3_vl_moe_family, &qwen3_5_family,
-    &qwen3_5_moe_family,    &gemma3_family,   &gemma4_moe_family,   &gemma4_family,
-    &gemma4_unified_family, &phi3_family,     &granite_family,      &granite_moe_family,
-    &granite4_moe_family,   &granite4_family, &smollm3_family,
+    &llama_family,          &mistral_family,      &qwen2_family,        &qwen3_family,
+    &gpt2_family,           &mixtral_family,      &qwen3_moe_family,    &bert_family,
+    &nomic_bert_family,     &qwen3_vl_family,     &qwen3_vl_moe_family, &qwen3_5_family,
+    &qwen3_5_moe_family,    &gemma3_family,       &gemma4_moe_family,   &gemma4_family,
+    &gemma4_unified_family, &phi3_family,         &granite_family,      &granite_moe_family,
+    &granite4_moe_family,   &granite4_family,     &smollm3_family,      &ministral3_family,
+    &mistral3_family,       &muse_glimmer_family,
 };
 
 static bool suits(const family *fam, const json_t *config, bool has_experts) {
     if (!config)
         return has_experts == (fam->expert_config != NULL);
+    const char *type = json_member_string(config, "model_type");
+    if (fam->text_type && !(type && strcmp(type, fam->text_type) == 0))
+        return false;
     if (!fam->model_switch)
         return true;
     const json_t *value = json_member(config, fam->model_switch);

@@ -29,6 +29,11 @@ static bool check_extras(const model_shape *s, error *err) {
         return fail(err, "%d layers for multi-token prediction are not supported", s->mtp_layers);
     if (!(s->attention_scale >= 0 && s->logit_cap >= 0))
         return fail(err, "the attention's scale and the logits' cap cannot be negative");
+    if (s->query_growth != 0 && !(s->query_growth > 0 && s->query_growth <= 1e3f && s->rope.original_context))
+        return fail(err,
+                    "the attention's temperature scale is %g, but must be from 0 to 1000, with an original "
+                    "context above 0",
+                    s->query_growth);
     return (!s->window || shape_check_size("the sliding window", s->window, MODEL_MAX_CONTEXT, err)) &&
            (!s->deepstack ||
             shape_check_size("the number of deepstack layers", s->deepstack, s->layers, err)) &&
@@ -68,6 +73,7 @@ static bool complete_layer(model_shape *s, int index, error *err) {
     default_to(&layer->ffn_width, s->ffn_width);
     layer->head_size = is_local ? s->local_head_size : s->head_size;
     bool rotates = fam->uses_rope && (!fam->nope_period || (index + 1) % fam->nope_period);
+    rotates = rotates && (layer->window || fam->windows != WINDOWS_WITH_ROPE);
     layer->rope = !rotates ? LAYER_ROPE_NONE : is_local ? LAYER_ROPE_LOCAL : LAYER_ROPE_MAIN;
     layer->has_experts = fam->expert_config != NULL;
     return shape_check_size("the FFN's size", layer->ffn_width, MODEL_MAX_WIDTH, err) &&
@@ -93,7 +99,8 @@ bool shape_complete(model_shape *s, error *err) {
         (fam->encoder && !shape_check_size("the number of token types", s->token_types, UINT8_MAX, err)) ||
         !check_extras(s, err) || !complete_multiplier("the embedding's scale", &s->embedding_scale, err) ||
         !complete_multiplier("the residual's scale", &s->residual_scale, err) ||
-        !complete_multiplier("the logits' scale", &s->logit_divisor, err))
+        !complete_multiplier("the logits' scale", &s->logit_divisor, err) ||
+        !complete_multiplier("the logits' scale", &s->logit_multiplier, err))
         return false;
     if (!(s->epsilon >= 0 && s->epsilon <= 1))
         return fail(err, "the norms' epsilon is %g, but must be from 0 to 1", s->epsilon);

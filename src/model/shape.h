@@ -98,6 +98,9 @@ typedef struct model_shape {
     /* Multipliers of the embedding and of each sublayer's result, and the logits' divisor. In a family
      * without them they are 1. */
     float embedding_scale, residual_scale, logit_divisor;
+    float logit_multiplier;  /* comes before the cap; likewise 1 in other families */
+    float query_growth;      /* see attention_op.growth; its step is rope.original_context */
+    float query_scale;       /* a config's multiplier of normed queries, which a GGUF holds in attn_q_norm */
     int shared_expert_width; /* if it is apart from ffn_width; otherwise, or without a shared expert, 0 */
     /* In a family with WINDOWS_PERIODIC, the layers with a window have these instead. */
     int local_head_size;

@@ -39,6 +39,10 @@ typedef enum key_use {
     WITH_MULTIPLIERS,
     WITH_ATTENTION_SCALE,
     WITH_OWN_SHARED_WIDTH,
+    WITH_LOGIT_MULTIPLIER,
+    WITH_LOGIT_CAP,
+    WITH_QUERY_GROWTH,
+    WITH_ROPE_IN_WINDOWS,
 } key_use;
 
 /* A key under the architecture's name. */
@@ -64,15 +68,18 @@ static const shape_key keys[] = {
     {"attention.layer_norm_rms_epsilon", SHAPE_FIELD(epsilon), META_F32, WITH_RMS_NORM, REQUIRED},
     {"attention.layer_norm_epsilon", SHAPE_FIELD(epsilon), META_F32, WITH_LAYER_NORM, REQUIRED},
     {"attention.sliding_window", SHAPE_FIELD(window), META_U32, WITH_WINDOW, OPTIONAL},
+    {"attention.sliding_window", SHAPE_FIELD(window), META_U32, WITH_ROPE_IN_WINDOWS, REQUIRED},
     {"attention.value_length_swa", SHAPE_FIELD(local_head_size), META_U32, WITH_LOCAL, OPTIONAL},
     {"attention.key_length_swa", SHAPE_FIELD(local_head_size), META_U32, WITH_LOCAL, OPTIONAL},
     {"attention.scale", SHAPE_FIELD(attention_scale), META_F32, WITH_ATTENTION_SCALE, OPTIONAL},
     {"embedding_scale", SHAPE_FIELD(embedding_scale), META_F32, WITH_MULTIPLIERS, OPTIONAL},
     {"residual_scale", SHAPE_FIELD(residual_scale), META_F32, WITH_MULTIPLIERS, OPTIONAL},
     {"logit_scale", SHAPE_FIELD(logit_divisor), META_F32, WITH_MULTIPLIERS, REQUIRED},
+    {"logit_scale", SHAPE_FIELD(logit_multiplier), META_F32, WITH_LOGIT_MULTIPLIER, REQUIRED},
+    {"attention.temperature_scale", SHAPE_FIELD(query_growth), META_F32, WITH_QUERY_GROWTH, OPTIONAL},
     {"attention.shared_kv_layers", SHAPE_FIELD(shared_kv_layer_count), META_U32, WITH_LOCAL, OPTIONAL},
     {"embedding_length_per_layer_input", SHAPE_FIELD(side_width), META_U32, WITH_LOCAL, OPTIONAL},
-    {"final_logit_softcapping", SHAPE_FIELD(logit_cap), META_F32, WITH_LOCAL, OPTIONAL},
+    {"final_logit_softcapping", SHAPE_FIELD(logit_cap), META_F32, WITH_LOGIT_CAP, OPTIONAL},
     {"rope.dimension_count_swa", SHAPE_FIELD(local_rope.dims), META_U32, WITH_LOCAL, OPTIONAL},
     {"rope.freq_base_swa", SHAPE_FIELD(local_rope.base), META_F32, WITH_LOCAL, OPTIONAL},
     {"ssm.conv_kernel", SHAPE_FIELD(recurrent.taps), META_U32, WITH_RECURRENT, REQUIRED},
@@ -90,6 +97,7 @@ static const shape_key keys[] = {
     {"expert_weights_norm", SHAPE_FIELD(shares_among_used), META_BOOL, WITH_EXPERTS, OPTIONAL},
     {"rope.dimension_count", SHAPE_FIELD(rope.dims), META_U32, WITH_ROPE, OPTIONAL},
     {"rope.freq_base", SHAPE_FIELD(rope.base), META_F32, WITH_ROPE, OPTIONAL},
+    {"rope.freq_base_swa", SHAPE_FIELD(rope.base), META_F32, WITH_ROPE_IN_WINDOWS, OPTIONAL},
     {"rope.scaling.factor", SHAPE_FIELD(rope.factor), META_F32, WITH_SCALING, OPTIONAL},
     {"rope.scaling.original_context_length", SHAPE_FIELD(rope.original_context), META_U32,
      WITH_ORIGINAL_CONTEXT, OPTIONAL},
@@ -119,7 +127,8 @@ static bool is_used(const model_shape *s, key_use use) {
         [WITH_EXPERTS] = s->family->expert_config != NULL,
         [WITH_WINDOW] = has_windows(s),
         [WITH_SHARED_EXPERT] = s->family->expert_config && s->family->recurrent_mixer,
-        [WITH_ORIGINAL_CONTEXT] = s->rope.scaling == ROPE_YARN || s->rope.scaling == ROPE_LONG,
+        [WITH_ORIGINAL_CONTEXT] =
+            s->rope.scaling == ROPE_YARN || s->rope.scaling == ROPE_LONG || s->query_growth != 0,
         [WITH_LOCAL] = s->family->windows == WINDOWS_PERIODIC,
         [WITH_RECURRENT] = s->family->recurrent_mixer != NULL,
         [WITH_DEEPSTACK] = s->family->has_deepstack,
@@ -127,6 +136,10 @@ static bool is_used(const model_shape *s, key_use use) {
         [WITH_MULTIPLIERS] = s->family->has_multipliers,
         [WITH_ATTENTION_SCALE] = s->family->has_multipliers || s->family->windows == WINDOWS_PERIODIC,
         [WITH_OWN_SHARED_WIDTH] = s->family->has_multipliers && s->family->expert_config,
+        [WITH_LOGIT_MULTIPLIER] = s->family->has_logit_multiplier,
+        [WITH_LOGIT_CAP] = s->family->has_logit_multiplier || s->family->windows == WINDOWS_PERIODIC,
+        [WITH_QUERY_GROWTH] = s->family->has_query_growth,
+        [WITH_ROPE_IN_WINDOWS] = s->family->windows == WINDOWS_WITH_ROPE,
     };
     return used[use];
 }
@@ -312,7 +325,9 @@ static bool read_layer_kinds(model_shape *s, const metadata *meta, error *err) {
     }
     /* The pattern is either a list or a period. */
     const meta_entry *pattern = meta_find(meta, full_key(s, KEY_WINDOWED, key));
-    int period = fam->windows == WINDOWS_PERIODIC ? 6 : fam->windows != WINDOWS_EVERYWHERE;
+    int period = fam->windows == WINDOWS_PERIODIC    ? 6
+                 : fam->windows == WINDOWS_WITH_ROPE ? 4
+                                                     : fam->windows != WINDOWS_EVERYWHERE;
     return (!pattern || pattern->is_array || read_size(pattern, &period, err)) &&
            mark_layers(s, pattern && pattern->is_array ? pattern : NULL, period,
                        (layer_spec){.window = s->window}, err);
@@ -369,14 +384,19 @@ static bool read_scaling(model_shape *s, const metadata *meta, error *err) {
 
 /* As in llama.cpp, attn_factor multiplies the usual attention factor, and yarn_attn_factor changes nothing:
  * its converter also fills that key from a config's `attn_factor`, which transformers ignores. Our own files
- * keep the product there, free of the ratio's rounding error. */
+ * keep the product there, free of the ratio's rounding error. Where llama.cpp reads yarn_log_multiplier as a
+ * config's mscale_all_dim, that divides it. */
 static bool read_rope_extras(model_shape *s, const metadata *meta, error *err) {
-    float ratio = 1, stated = 0;
+    float ratio = 1, stated = 0, all_dims = 0;
     bool truncates = !s->rope.exact_ramp;
     if (!read_value(s, meta, "rope.scaling.attn_factor", META_F32, &ratio, err) ||
         !read_value(s, meta, KEY_YARN_FACTOR, META_F32, &stated, err) ||
-        !read_value(s, meta, "rope.scaling.yarn_truncate", META_BOOL, &truncates, err))
+        !read_value(s, meta, "rope.scaling.yarn_truncate", META_BOOL, &truncates, err) ||
+        (s->family->has_query_growth &&
+         !read_value(s, meta, "rope.scaling.yarn_log_multiplier", META_F32, &all_dims, err)))
         return false;
+    if (s->rope.scaling == ROPE_YARN && all_dims > 0)
+        ratio /= (float)yarn_magnitude(s->rope.factor, all_dims);
     double product = fmin(fmax(ratio * usual_magnitude(s), -1), 1e30);
     s->rope.attention_factor = fabs(stated - product) < 1e-6 * product ? stated : (float)product;
     s->rope.exact_ramp = !truncates;

@@ -41,6 +41,14 @@ static bool name_sources(const lister *l, const tensor_rule *rule, const char *s
     return spec->sources[2] && spec->sources[3];
 }
 
+static bool fill_constant(const lister *l, tensor_spec *spec) {
+    float *values = ARENA_NEW(l->mem, float, spec->dims[0]);
+    for (size_t i = 0; values && i < spec->dims[0]; i++)
+        values[i] = spec->flags & RULE_QUERY_SCALE ? l->shape->query_scale : 1;
+    spec->generated = values;
+    return values != NULL;
+}
+
 static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
     const model_shape *s = l->shape;
     unsigned flags = rule->flags;
@@ -64,7 +72,8 @@ static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
     };
     if (flags & RULE_EXPERTS)
         spec.dims[spec.dim_count++] = (uint64_t)s->experts;
-    return spec.name && name_sources(l, rule, suffix, &spec) && array_push(l->out, spec);
+    return spec.name && (rule->source ? name_sources(l, rule, suffix, &spec) : fill_constant(l, &spec)) &&
+           array_push(l->out, spec);
 }
 
 static bool add_rules(lister *l, const tensor_rule *rules) {

@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import tiny
-from convert_support import convert, edit_json
+from convert_support import convert
+from current_llama_cpp import current_llama_cpp
 from support import GPT2, SMOLLM2, hub_folder, ingot, llama_cpp_says, outside_data
 
 TOLERANCE = 1e-3
@@ -35,18 +36,36 @@ def test_logits_match_transformers_and_only_with_the_feature_on(name, saved, tmp
     assert np.abs(tiny.our_logits(gguf, tokens, tmp_path) - expected).max() > 20 * TOLERANCE
 
 
-@pytest.mark.parametrize("key", tiny.MULTIPLIERS)
-def test_each_of_granites_multipliers_counts(key, saved, tmp_path):
-    folder, _, model = saved("granite")
-    without = tiny.copy_with_feature_off(tiny.Variant("granite", off={key: 1.0}), folder, tmp_path / "off")
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        *(("granite", key) for key in tiny.MULTIPLIERS),
+        *(
+            ("muse-glimmer", key)
+            for key in ("qk_scale_factor", "output_multiplier", "final_logit_softcapping")
+        ),
+    ],
+)
+def test_each_multiplier_counts(name, key, saved, tmp_path):
+    folder, _, model = saved(name)
+    without = tiny.copy_with_feature_off(tiny.Variant(name, off={key: 1.0}), folder, tmp_path / "off")
     gguf, tokens = convert(without, tmp_path / "off.gguf", "f32"), tiny.random_tokens()
     difference = tiny.our_logits(gguf, tokens, tmp_path) - tiny.transformers_logits(model, tokens)
     assert np.abs(difference).max() > 20 * TOLERANCE
 
 
-@pytest.mark.parametrize("name", [name for name, variant in tiny.VARIANTS.items() if variant.in_llama_cpp])
+IN_LLAMA_CPP = [name for name, variant in tiny.VARIANTS.items() if variant.in_llama_cpp]
+
+
+@pytest.mark.parametrize("name", [n for n in IN_LLAMA_CPP if not tiny.VARIANTS[n].needs_current_llama_cpp])
 def test_llama_cpp_loads_our_file_and_agrees(name, saved, tmp_path):
     tiny.assert_llama_cpp_agrees(saved(name)[1], tmp_path)
+
+
+@pytest.mark.parametrize("name", IN_LLAMA_CPP)
+def test_current_llama_cpp_loads_our_file_and_agrees(name, saved, tmp_path):
+    program = current_llama_cpp("bin", "llama-debug")
+    tiny.assert_llama_cpp_agrees(saved(name)[1], tmp_path, program)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-linear", "llama-llama3", "llama-yarn", "qwen2-window"])
@@ -103,19 +122,39 @@ def test_the_older_config_spelling_gives_the_same_logits(name, saved, tmp_path):
         ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}, "no_rope_layer_interval"),
         ("smollm3", {"use_sliding_window": True}, "use_sliding_window"),
         ("smollm3", {"layer_types": ["sliding_attention"] * 5}, "layer_types"),
+        ("ministral3", {"rope_parameters": tiny.YARN}, "llama_4_scaling_beta is missing"),
+        (
+            "ministral3",
+            {"rope_parameters": tiny.GROWING | {"llama_4_scaling_beta": 1e9}},
+            "temperature scale",
+        ),
+        ("mistral3", {"model_type": "mistral4"}, "model_type is only supported as mistral"),
+        ("muse-glimmer", {"layer_rope_theta": [10000] * 5}, "layer_rope_theta"),
+        ("muse-glimmer", {"layer_rope_theta": [0, 10000, 500, 10000, 0]}, "layer 2 differs"),
+        ("muse-glimmer", {"post_norm_eps": 1e-5}, "post_norm_eps"),
+        ("muse-glimmer", {"output_multiplier": 0}, "output_multiplier"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )
 def test_a_config_that_we_cannot_follow_is_refused(name, changes, words, saved, tmp_path):
-    folder = shutil.copytree(saved(name)[0], tmp_path / "model")
-    edit_json(folder / "config.json", **changes)
+    folder = tiny.copy_with_feature_off(tiny.Variant(name, off=changes), saved(name)[0], tmp_path / "model")
     message = ingot("convert", folder, "-q", "f32", "-o", tmp_path / "out.gguf", status=1).stderr
     assert words in message and "config.json" in message
     assert not (tmp_path / "out.gguf").exists()
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3.5-moe", "gemma3", "gemma4-small", "gemma4-moe", "phi3-window", "qwen3-vl"]
+    "name",
+    [
+        "qwen3.5-moe",
+        "gemma3",
+        "gemma4-small",
+        "gemma4-moe",
+        "phi3-window",
+        "qwen3-vl",
+        "ministral3",
+        "muse-glimmer",
+    ],
 )
 def test_each_kind_of_layer_has_the_same_bits_for_any_threads_and_chunks(name, saved, tmp_path):
     gguf, tokens = convert(saved(name)[0], tmp_path / "q8_0.gguf", "q8_0"), tiny.random_tokens(256)

@@ -249,6 +249,8 @@ SPARSE_CONFIGS = [
     ("granite", {}),
     ("granitemoe", {}),
     ("smollm3", {}),
+    ("ministral3", {"rope_parameters": tiny.GROWING}),
+    ("muse_glimmer_text", {}),
     ("llama", {"rope_scaling": {"type": "yarn", "factor": 4.0}, "original_max_position_embeddings": 512}),
     ("llama", {"rope_scaling": {}, "rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "global_head_dim": 128}),

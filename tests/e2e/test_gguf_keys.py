@@ -57,6 +57,7 @@ def assert_logits_of(model, path, scratch):
         ("qwen3.5", ".attention.recurrent_layers", [0.5] * 4),
         ("granite", ".rope.scaling.finetuned", False),
         ("granite-moe", ".logit_scale", None),
+        ("muse-glimmer", ".attention.sliding_window", None),
     ],
 )
 def test_a_key_that_we_cannot_follow_is_refused_by_name(name, key, value, saved, tmp_path):
@@ -75,6 +76,8 @@ OUR_YARN_KEYS = dict.fromkeys([".rope.scaling.attn_factor", ".rope.scaling.yarn_
         ("gemma4", {".attention.sliding_window_pattern": [1, 0, 1, 0]}),
         ("gemma4", {".attention.sliding_window_pattern": 2}),
         ("llama-yarn-exact", OUR_YARN_KEYS | {".rope.scaling.yarn_truncate": False}),
+        ("ministral3", OUR_YARN_KEYS | {".rope.scaling.yarn_log_multiplier": 1.0}),
+        ("muse-glimmer", {".rope.freq_base": 5.0, ".rope.freq_base_swa": 10000.0}),
     ],
 )
 def test_other_spellings_give_the_same_model(name, changes, saved, tmp_path):

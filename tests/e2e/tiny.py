@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from convert_support import make_model
-from support import ingot, llama_cpp, tool
+from support import ingot, llama_cpp_program, run, tool
 
 VOCABULARY = 320
 LENGTH = 150  # past two cache pages, every window and every original context
@@ -97,6 +97,18 @@ GRANITE4 = GRANITE | {
     "shared_intermediate_size": 32,
     "tie_word_embeddings": True,
 }
+MINISTRAL3 = DECODER | {"head_dim": 32, "tie_word_embeddings": True}
+GROWING = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+MUSE_GLIMMER = DECODER | {
+    "num_hidden_layers": 5,  # so that counting every fourth from the first layer would show
+    "head_dim": 32,
+    "sliding_window": 20,
+    "final_logit_softcapping": 3.0,
+    "qk_scale_factor": 1.5,
+    "output_multiplier": 0.7,
+    "rms_norm_eps": 0.01,  # large, so that its use after a sublayer would show
+    "initializer_range": 0.1,
+}
 
 QWEN_TOWER = {
     "depth": 2,
@@ -114,7 +126,8 @@ GEMMA_TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 3
 @dataclass
 class Variant:
     """`off` changes config.json, and `flat` names weights to neutralise, so that the feature is gone.
-    With a `tower`, the rest describes the `text_config` of a model that also sees images."""
+    With a `tower`, the rest describes the `text_config` of a model that also sees images, and `outer` has
+    the keys beside the two."""
 
     model_type: str
     config: dict = field(default_factory=dict)
@@ -123,6 +136,8 @@ class Variant:
     base: dict = field(default_factory=lambda: DECODER)
     in_llama_cpp: bool = True  # False where llama.cpp does not implement the feature
     tower: dict | None = None
+    outer: dict = field(default_factory=dict)
+    needs_current_llama_cpp: bool = False  # 9222 is too old for the architecture
 
 
 def rope(parameters, off=PLAIN_ROPE, model_type="llama", **options):
@@ -225,6 +240,29 @@ VARIANTS = {
     ),
     "granite4-moe": Variant("granitemoehybrid", flat="shared_mlp.output_linear.weight", base=GRANITE4),
     "smollm3": Variant("smollm3", {"num_hidden_layers": 5, "pad_token_id": None}, {"model_type": "llama"}),
+    "mistral3": Variant(
+        "mistral3",
+        {"model_type": "mistral", "head_dim": 32, "sliding_window": None},
+        flat="input_layernorm.weight",
+        tower=GEMMA_TOWER,
+        outer={"tie_word_embeddings": False},
+    ),
+    "ministral3": rope(GROWING, GROWING | {"llama_4_scaling_beta": 0}, "ministral3", base=MINISTRAL3),
+    "ministral3-tower": Variant(
+        "mistral3",
+        {"model_type": "ministral3", "rope_parameters": GROWING},
+        {"rope_parameters": GROWING | {"mscale_all_dim": 0}},
+        base=MINISTRAL3,
+        tower=GEMMA_TOWER,
+    ),
+    "muse-glimmer": Variant(
+        "muse_glimmer",
+        flat="self_attn.gate_proj.weight",
+        base=MUSE_GLIMMER,
+        tower=GEMMA_TOWER,
+        outer={"out_hidden_size": 128, "projector_hidden_size": 32},
+        needs_current_llama_cpp=True,
+    ),
     "gpt2": Variant("gpt2", flat="wpe.weight", base=GPT2),
     "gpt2-untied": Variant(
         "gpt2", {"tie_word_embeddings": False, "n_inner": 80}, flat="ln_2.bias", base=GPT2
@@ -237,6 +275,7 @@ def usual_value(name, variant):
     if name.endswith("A_log"):
         return -2.0  # a state that lasts for tens of tokens
     adds_one = variant.model_type.startswith(("gemma3", "qwen3_5")) and "visual" not in name
+    adds_one |= variant.model_type == "muse_glimmer" and name.endswith("layernorm.weight")
     if name.endswith("bias") or (adds_one and not name.endswith("linear_attn.norm.weight")):
         return 0.0
     return 0.5 if variant.model_type.startswith("gemma4") and "_attn" in name else 1.0  # scores are unscaled
@@ -251,7 +290,7 @@ def save_model(variant, folder):
     settings = {"vocab_size": VOCABULARY, "bos_token_id": VOCABULARY - 4, "eos_token_id": VOCABULARY - 1}
     settings |= {"initializer_range": 0.2, **variant.base, **variant.config}
     if variant.tower:
-        settings = {"text_config": settings, "vision_config": variant.tower}
+        settings = {"text_config": settings, "vision_config": variant.tower, **variant.outer}
     config = AutoConfig.for_model(variant.model_type, **json.loads(json.dumps(settings)))
     kind = AutoModelForImageTextToText if variant.tower else AutoModelForCausalLM
     model = kind.from_config(config, attn_implementation="eager").eval()
@@ -296,10 +335,11 @@ def our_logits(gguf, tokens, scratch, threads=1, chunk=256, cache="f32", **optio
     return np.fromfile(out, np.float32).reshape(len(tokens), -1)
 
 
-def assert_llama_cpp_agrees(gguf, scratch):
+def assert_llama_cpp_agrees(gguf, scratch, program=None):
     text = "The quick brown fox jumps over the lazy dog, 1234567890 times. " * 2
     flags = ["-c", 256, "-t", 1, "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-warmup"]
-    llama_cpp("llama-debug", "-m", gguf, "-p", text, *flags, "--save-logits", "--logits-output-dir", scratch)
+    program = program or llama_cpp_program("llama-debug")
+    run(program, "-m", gguf, "-p", text, *flags, "--save-logits", "--logits-output-dir", scratch)
     theirs = np.fromfile(scratch / f"llamacpp-{gguf.stem}.bin", np.float32)
     tokens = np.fromfile(scratch / f"llamacpp-{gguf.stem}-tokens.bin", np.int32).tolist()
     assert tokens == json.loads(ingot("tokenize", gguf, input=text).stdout) and len(tokens) > 64

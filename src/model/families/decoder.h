@@ -4,8 +4,8 @@
 
 #include "model/family.h"
 
-extern const config_key decoder_config[];
-extern const tensor_rule decoder_tensors[];
+extern const config_key decoder_config[], mistral_config[];
+extern const tensor_rule decoder_tensors[], llama_layer_tensors[];
 /* The same where the source's norms multiply by 1 + weight. */
 extern const tensor_rule decoder_tensors_plus_one[];
 void emit_decoder_layer(builder *b);

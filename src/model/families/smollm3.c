@@ -39,12 +39,6 @@ static bool check_layers(model_shape *shape, const json_t *config, error *err) {
     return true;
 }
 
-static const tensor_rule layer_tensors[] = {
-    DECODER_ATTENTION_TENSORS(RULE_OPTIONAL_BIAS, RULE_INTERLEAVED),
-    DECODER_FFN_TENSORS,
-    {0},
-};
-
 const family smollm3_family = {
     DECODER_FAMILY,
     .architecture = "smollm3",
@@ -54,5 +48,5 @@ const family smollm3_family = {
     .finish_config = check_layers,
     .nope_period = NOPE_PERIOD,
     .gguf_only = true,
-    .layer_tensors = layer_tensors,
+    .layer_tensors = llama_layer_tensors,
 };

@@ -27,13 +27,6 @@ static op outline(const model_shape *shape, const layer_spec *layer) {
 
 const mixer attention_mixer = {"full_attention", check, outline};
 
-static norm weightless_norm(builder *b, int width) {
-    float *ones = builder_allocate(b, (size_t)width, sizeof *ones);
-    for (int i = 0; ones && i < width; i++)
-        ones[i] = 1;
-    return (norm){.weight = ones, .epsilon = b->shape->epsilon};
-}
-
 void emit_attention_into(builder *b, const char *projections, const char *output, slot out) {
     const layer_spec *layer = builder_layer(b);
     char queries[WORD_SIZE];
@@ -44,11 +37,15 @@ void emit_attention_into(builder *b, const char *projections, const char *output
     attention_op *spec = &next.attention;
     spec->query_norm = builder_norm(b, "attn_q_norm");
     spec->rope = b->ropes[layer->rope];
+    spec->gates_last = layer_has(b, "attn_gate");
+    /* No query grows within the original context, and a GPU can run attention only without growth. */
+    spec->growth_step = b->shape->rope.original_context;
+    spec->growth = b->context > spec->growth_step ? b->shape->query_growth : 0;
     spec->shared_kv = b->attention_at[b->layer] - b->attention_at[layer->kv_source_layer];
     if (!shares_kv)
         spec->key_norm = builder_norm(b, "attn_k_norm");
     if (!shares_kv && b->shape->family->normed_values)
-        spec->value_norm = weightless_norm(b, layer->head_size);
+        spec->value_norm = builder_weightless_norm(b, layer->head_size);
     builder_emit_mixer(b, next, output, out);
 }
 
