@@ -45,8 +45,8 @@ op_memory op_memory_of(const op *o, const cache_format *format) {
     switch (o->kind) {
     case OP_ATTENTION: {
         const attention_op *spec = &o->attention;
-        return (op_memory){.kv_page_bytes =
-                               (size_t)spec->kv_heads * cache_head_bytes(format, spec->head_size),
+        size_t head_bytes = cache_head_bytes(format, spec->head_size);
+        return (op_memory){.kv_page_bytes = spec->latent.rank ? head_bytes / 2 : spec->kv_heads * head_bytes,
                            .window = spec->window,
                            .shared = spec->shared_kv != 0};
     }
@@ -111,11 +111,11 @@ static void clear_heads(const cache_format *format, const attention_op *spec, ui
     size_t code_bytes = vector_bytes(format, spec->head_size) - scales * SCALE_BYTES;
     size_t item_bytes = quantized ? 1 : code_bytes / padded; /* two 4-bit codes count as one item */
     for (int head = 0; head < spec->kv_heads && kept.end - kept.first < PAGE_TOKENS; head++) {
-        if (format->transposed_keys) {
+        if (format->transposed_keys && !spec->latent.rank) {
             at = clear_array(at, code_bytes / item_bytes, item_bytes, kept);
             at = clear_array(at, scales, SCALE_BYTES, kept);
         }
-        size_t arrays = format->transposed_keys ? 1 : 2;
+        size_t arrays = format->transposed_keys || spec->latent.rank ? 1 : 2;
         at = clear_array(at, arrays, code_bytes, kept);
         at = clear_array(at, arrays, scales * SCALE_BYTES, kept);
     }

@@ -19,6 +19,9 @@ typedef enum activation {
     ACTIVATION_SILU,
     ACTIVATION_GELU_TANH,
     ACTIVATION_GELU_ERF,
+    /* gpt-oss's SwiGLU, only for a gated FFN: g * sigmoid(1.702 * g) * (u + 1), where g is the gate limited
+     * to at most 7, and u is up limited to -7 to 7. */
+    ACTIVATION_CLAMPED_SWIGLU,
 } activation;
 
 /* How to sample a token from one row of logits; backend/sample.h defines the result. */

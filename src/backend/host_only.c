@@ -5,13 +5,31 @@ static const char *attention_feature(const attention_op *spec) {
         return "an attention gate with its own matrix";
     if (spec->growth != 0)
         return "attention scaled by position";
-    return NULL;
+    if (spec->sinks)
+        return "attention sinks";
+    if (spec->norms_span_heads)
+        return "query and key norms across heads";
+    return spec->latent.rank ? "multi-head latent attention" : NULL;
+}
+
+static const char *experts_feature(const experts_op *spec) {
+    if (spec->routing.sigmoid || spec->routing.groups)
+        return "sigmoid and grouped routers";
+    if (spec->router_bias || spec->gate_bias || spec->up_bias || spec->down_bias)
+        return "experts with biases";
+    return spec->function == ACTIVATION_CLAMPED_SWIGLU ? "the clamped SwiGLU" : NULL;
 }
 
 static const char *op_feature(const op *o) {
     switch (o->kind) {
     case OP_ATTENTION:
         return attention_feature(&o->attention);
+    case OP_EXPERTS:
+        return experts_feature(&o->experts);
+    case OP_DELTA:
+        return o->delta.grouped ? "the delta rule with grouped value heads" : NULL;
+    case OP_MATMUL:
+        return o->matmul.column ? "multi-head latent attention" : NULL;
     default:
         return NULL;
     }

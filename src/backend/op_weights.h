@@ -10,5 +10,5 @@ typedef struct weight_site {
     bool adds_to_residual; /* the product does, as it is */
 } weight_site;
 
-/* Returns how many. Routers and tables of positions are left out. */
+/* Returns how many. Routers, tables of positions and latent attention's own matrices are left out. */
 int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]);

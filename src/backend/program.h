@@ -60,7 +60,20 @@ typedef struct embed_op {
 typedef struct matmul_op {
     linear parts[MATMUL_MAX_PARTS];
     int part_count;
+    int column; /* of `out` where the first part begins. Columns that no part reaches keep their values. */
 } matmul_op;
+
+/* Multi-head latent attention (MLA, from DeepSeek-V2), in its absorbed form. A position caches only one key,
+ * for all heads: a latent of `rank` values, normed by key_norm, and then those that RoPE rotates. The latent
+ * is also the value. So kv_heads is 1, and head_size is the length of that key.
+ *
+ * `in` is each head's query and then the key. A query is key_up->dims[0] values, which the head's matrix in
+ * key_up takes into the latent's space, and then those that RoPE rotates. The head's result is its matrix in
+ * value_up times the weighted mean of the latents. */
+typedef struct latent_spec {
+    int rank;                        /* a multiple of 32; 0 in other attention */
+    const tensor *key_up, *value_up; /* {inputs, outputs, heads} */
+} latent_spec;
 
 /* `in` is queries, keys and values side by side, and may be overwritten. Queries and keys are normed a head
  * at a time and rotated by RoPE; keys and values go to the KV cache; each query then attends to the cache,
@@ -83,6 +96,10 @@ typedef struct attention_op {
      * 1 + growth * log(1 + floor(position / growth_step)). */
     float growth;
     int growth_step;
+    /* Attention sinks: NULL, or for each head one more score in the softmax, whose value is zero. */
+    const float *sinks;
+    bool norms_span_heads; /* query_norm and key_norm each take all of a row's heads as one vector */
+    latent_spec latent;
 } attention_op;
 
 enum {
@@ -109,6 +126,9 @@ typedef struct delta_op {
     int key_heads, value_heads, head_size, taps;
     const float *filter, *decay, *decay_bias; /* decay is negative */
     norm out_norm;
+    /* If set, each key head serves a run of neighbouring value heads, and b and a come a run at a time: its
+     * b, and then its a. */
+    bool grouped;
 } delta_op;
 
 /* out = down(activation(gate(in)) * up(in)), or without a gate down(activation(up(in))).
@@ -118,6 +138,17 @@ typedef struct ffn_op {
     activation function;
     const float *share; /* a shared expert's gate, or NULL: the result is multiplied by sigmoid(share . in) */
 } ffn_op;
+
+/* DeepSeek's additions to routing. */
+typedef struct router_spec {
+    /* An expert's routing weight is the sigmoid of its score, in place of a softmax; with `among_used`,
+     * divided by the sum of the chosen ones. Experts are then ranked by that sigmoid plus selection_bias. */
+    bool sigmoid;
+    const float *selection_bias; /* or NULL */
+    /* If `groups` is not 0, the experts form that many runs, and only the best `groups_used` runs are open. A
+     * run counts as much as its best expert does in the ranking, or with `sigmoid` its best two together. */
+    int groups, groups_used;
+} router_spec;
 
 /* A row goes to the `used` experts with the largest router(in), the lower first on a tie. out = the sum, in
  * that order, of each one's gated FFN times its routing weight. That is a softmax over the chosen experts if
@@ -131,6 +162,9 @@ typedef struct experts_op {
     activation function;
     norm router_norm; /* if it has a weight, the router reads router_norm(SLOT_RESIDUAL) rather than `in` */
     const float *scales; /* NULL, or one an expert: it multiplies the routing weight, after the softmax */
+    router_spec routing;
+    const float *router_bias;                     /* or NULL */
+    const float *gate_bias, *up_bias, *down_bias; /* each NULL, or {outputs, experts} */
 } experts_op;
 
 /* In place: x[i] = activation(x[i]) * SLOT_SIDE[column + i]. That slot's rows are slot_widths[SLOT_SIDE]

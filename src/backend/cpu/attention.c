@@ -14,6 +14,15 @@ enum {
     LEAST_PARTIAL_FLOATS = 1 << 20,
 };
 
+attention_op attention_as_run(const attention_op *spec) {
+    attention_op run = *spec;
+    if (spec->norms_span_heads || spec->latent.rank)
+        run.query_norm = run.key_norm = (norm){0};
+    if (spec->latent.rank && spec->heads % BLOCK == 0)
+        run.kv_heads = spec->heads / BLOCK;
+    return run;
+}
+
 void attention_reserve(attention_space *space, const attention_op *spec, const backend *limits, int threads) {
     head_task unused;
     size_t spans = (size_t)CEIL_DIV(limits->context, SPAN), rows = (size_t)limits->max_rows;
@@ -139,7 +148,9 @@ void attention_run(const cpu_context *cpu, const attention_job *job, const batch
     plan p = {.job = job, .tier = cpu->tier, .stores = !job->spec->shared_kv};
     cut_pieces(&p, cut_blocks(&p, work), pool_size(cpu->workers));
     size_t tasks = (size_t)p.piece_count * job->spec->kv_heads;
-    if (p.stores && p.block_count > work->segment_count) { /* some block reads what another stores */
+    bool shares_key = job->spec->latent.rank && job->spec->kv_heads > 1;
+    if (p.stores &&
+        (p.block_count > work->segment_count || shares_key)) { /* a task reads what another stores */
         pool_run(cpu->workers, tasks, run_task, &p);
         p.stores = false;
     }

@@ -63,6 +63,9 @@ static inline size_t attention_page_bytes(const attention_op *spec, const head_l
     return 2 * (size_t)spec->kv_heads * layout->array_bytes;
 }
 
+/* The op as attention_run() takes it: without the norms that come before that, and with latent attention's
+ * heads in several groups, which threads can share. Those pose as KV heads, but read one cache. */
+attention_op attention_as_run(const attention_op *spec);
 /* Grows the sizes in `space` to what this op needs. */
 void attention_reserve(attention_space *space, const attention_op *spec, const backend *limits, int threads);
 /* Writes a row's RoPE cosines, then its sines. `length` is the length of its sequence, and `mrope_positions`

@@ -108,12 +108,16 @@ static bool fits(const head_layout *layout, const float *values) {
     return largest_magnitude(values, layout->padded) <= limits[layout->type];
 }
 
-/* Makes the position's first key item, or the scale of its first block, NaN. */
-static void store_nan_key(const head_layout *layout, uint8_t *keys, int position) {
+static bool has_scales(const head_layout *layout) {
+    return layout->type == CACHE_Q8_0 || layout->type == CACHE_Q4_0;
+}
+
+/* Into the item with this index or, in a quantized array, into the scale with it. */
+static void store_nan(const head_layout *layout, uint8_t *array, int index) {
     if (layout->type == CACHE_F32)
-        ((float *)keys)[position] = NAN;
+        ((float *)array)[index] = NAN;
     else
-        ((uint16_t *)(keys + (layout->type == CACHE_F16 ? 0 : scales_offset(layout))))[position] = F16_NAN;
+        ((uint16_t *)(array + (has_scales(layout) ? scales_offset(layout) : 0)))[index] = F16_NAN;
 }
 
 void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
@@ -128,7 +132,19 @@ void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, 
     store_vector(layout, tier, head, key, position, true);
     store_vector(layout, tier, head + layout->array_bytes, value, position, false);
     if (!is_sound)
-        store_nan_key(layout, head, position);
+        store_nan(layout, head, position);
+}
+
+void cache_store_latent(const head_layout *layout, const kernels *tier, uint8_t *array, int position,
+                        float *key) {
+    cache_rotate(layout, key, 1);
+    bool is_sound = fits(layout, key);
+    if (!is_sound)
+        memset(key, 0, (size_t)layout->padded * sizeof *key);
+    store_vector(layout, tier, array, key, position, false);
+    int last_block = (position + 1) * layout->padded - BLOCK;
+    if (!is_sound)
+        store_nan(layout, array, has_scales(layout) ? last_block / BLOCK : last_block);
 }
 
 void cache_widen(const head_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,

@@ -23,6 +23,10 @@ void cache_rotate(const head_layout *layout, float *values, int heads);
  * that attend to the position then give NaN, and rows that mask it are unharmed. */
 void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
                  float *value);
+/* The same for latent attention, whose one array is laid out as values. NaN goes in the key's last BLOCK,
+ * which lies past the latent. */
+void cache_store_latent(const head_layout *layout, const kernels *tier, uint8_t *array, int position,
+                        float *key);
 /* Writes a whole array as f32. */
 void cache_widen(const head_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,
                  float *out);

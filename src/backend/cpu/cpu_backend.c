@@ -28,15 +28,21 @@ static int list_linears(const op *o, linear out[STEP_PARTS]) {
         out[count++] = o->ffn.up;
         out[count++] = o->ffn.down;
     } else if (o->kind == OP_EXPERTS) {
-        const tensor *weights[] = {o->experts.router, o->experts.gate, o->experts.up, o->experts.down};
-        for (; count < 4; count++)
-            out[count] = (linear){weights[count], NULL};
+        const experts_op *e = &o->experts;
+        out[count++] = (linear){e->router, e->router_bias};
+        out[count++] = (linear){e->gate, e->gate_bias};
+        out[count++] = (linear){e->up, e->up_bias};
+        out[count++] = (linear){e->down, e->down_bias};
+    } else if (o->kind == OP_ATTENTION && o->attention.latent.rank) {
+        out[count++] = (linear){o->attention.latent.key_up, NULL};
+        out[count++] = (linear){o->attention.latent.value_up, NULL};
     }
     return count;
 }
 
 /* Cuts the rows of each matrix in the tensor into `slices` equal parts, and adds part `index`. */
-static projection add_projection(cpu_backend *self, const linear *part, size_t index, size_t slices) {
+static projection add_projection(cpu_backend *self, const op *o, const linear *part, size_t index,
+                                 size_t slices) {
     const tensor *whole = part->weight;
     size_t rows = whole->dims[1] / slices, size = whole->size / whole->dims[2] / slices;
     projection added = {&self->matrices[self->matrix_count], part->bias ? part->bias + index * rows : NULL};
@@ -50,7 +56,7 @@ static projection add_projection(cpu_backend *self, const linear *part, size_t i
         view->offset += (expert * slices + index) * size;
         view->scales = whole->scales ? whole->scales + expert : NULL;
         matrix_plan(&self->matrices[self->matrix_count], view, self->cpu.tier);
-        self->matrices[self->matrix_count++].is_expert = whole->dims[2] > 1;
+        self->matrices[self->matrix_count++].is_expert = o->kind == OP_EXPERTS && whole->dims[2] > 1;
         self->base.weight_bytes += size;
     }
     return added;
@@ -68,11 +74,11 @@ static void add_parts(cpu_backend *self, const op *o, step *s) {
         while (s->stored[same] != s->stored[i])
             same++;
         if (fused && (i == up - 1 || i == up))
-            s->parts[i] = add_projection(self, &linears[i], i == up, 2);
+            s->parts[i] = add_projection(self, o, &linears[i], i == up, 2);
         else if (same < i)
             s->parts[i] = (projection){s->parts[same].weights, linears[i].bias};
         else
-            s->parts[i] = add_projection(self, &linears[i], 0, 1);
+            s->parts[i] = add_projection(self, o, &linears[i], 0, 1);
     }
 }
 
@@ -106,13 +112,16 @@ static void lay_out_sequence_ops(cpu_backend *self) {
     const program *prog = self->prog;
     const size_t rows = (size_t)self->base.max_rows, threads = (size_t)pool_size(self->cpu.workers);
     attention_space *space = &self->attention;
-    size_t pairs = 0, delta = 0, ring_page = 0;
+    size_t pairs = 0, delta = 0, ring_page = 0, latent_heads = 0, latent_size = 0;
     for (int i = 0; i < prog->op_count; i++) {
         const op *o = &prog->ops[i];
         step *s = &self->steps[i];
         if (o->kind == OP_ATTENTION) {
             pairs = MAX(pairs, o->attention.rope ? (size_t)o->attention.rope->pairs : 0);
-            attention_reserve(space, &o->attention, &self->base, (int)threads);
+            attention_op spec = attention_as_run(&o->attention);
+            attention_reserve(space, &spec, &self->base, (int)threads);
+            latent_heads = MAX(latent_heads, spec.latent.rank ? (size_t)spec.heads : 0);
+            latent_size = MAX(latent_size, spec.latent.rank ? (size_t)spec.head_size : 0);
             ring_page = MAX(ring_page, s->state_bytes / MAX(s->cache.ring_pages, 1));
         } else if (o->kind == OP_DELTA) {
             delta = MAX(delta, delta_scratch_floats(&o->delta));
@@ -121,6 +130,9 @@ static void lay_out_sequence_ops(cpu_backend *self) {
     }
     self->rope_table = take(self, rows * 2 * pairs, sizeof(float));
     self->delta_scratch = take(self, threads * delta, sizeof(float));
+    self->latent_queries = take(self, rows * (latent_heads + 1) * latent_size, sizeof(float));
+    self->latent_results = take(self, rows * latent_heads * latent_size, sizeof(float));
+    self->by_head.strips = take(self, rows * latent_heads, sizeof(strip));
     space->blocks = take(self, rows, sizeof(query_block));
     space->pieces = take(self, space->piece_count, sizeof(block_piece));
     space->spans_done = take(self, space->counter_count, sizeof(atomic_int));
@@ -144,6 +156,10 @@ static void lay_out_scratch(cpu_backend *self) {
         widest = MAX(widest, o->out == SLOT_LOGITS ? 0 : (size_t)o->out_width);
     }
     size_t operand_blocks = MAX(rows, routes) * blocks;
+    for (int i = 0; i < prog->op_count; i++) /* latent attention's matrices take each head as a row */
+        for (int part = 0; prog->ops[i].kind == OP_ATTENTION && part < self->steps[i].part_count; part++)
+            operand_blocks = MAX(operand_blocks, rows * (size_t)prog->ops[i].attention.heads *
+                                                     (size_t)self->steps[i].parts[part].weights->blocks);
     self->scratch_bytes = 0;
     for (int i = 0; i < SLOT_COUNT; i++)
         self->slots[i] =

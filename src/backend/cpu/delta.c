@@ -103,7 +103,9 @@ static void normalize_rows(const run *r, float *rows, const norm *how) {
 static delta_gates gates_of(const run *r, int row, int head) {
     const delta_op *spec = r->job->spec;
     const float *b = input_head(r, row, filtered_heads(spec) + spec->value_heads);
-    float a = b[spec->value_heads + head] + spec->decay_bias[head];
+    int together = spec->grouped ? spec->value_heads / spec->key_heads : spec->value_heads;
+    b += head / together * together; /* past the a of earlier runs */
+    float a = b[together + head] + spec->decay_bias[head];
     float exponent = spec->decay[head] * (a > 20 ? a : log1pf(expf(a)));
     /* A decay factor below e^-40 is rounded to zero, or the state would fill with slow subnormal numbers. */
     return (delta_gates){exponent < -40 ? 0 : expf(exponent), 1 / (1 + expf(-b[head]))};
@@ -163,8 +165,8 @@ static void run_task(void *context, size_t index, int worker) {
         filter_head(&r, spec->key_heads + key_head, r.keys);
         normalize_rows(&r, r.queries, &(norm){.weight = weights, .epsilon = epsilon});
         normalize_rows(&r, r.keys, &(norm){.weight = weights + spec->head_size, .epsilon = epsilon});
-        for (int head = key_head; head < spec->value_heads; head += spec->key_heads)
-            run_value_head(&r, head);
+        for (int i = 0, served = spec->value_heads / spec->key_heads; i < served; i++)
+            run_value_head(&r, spec->grouped ? key_head * served + i : key_head + i * spec->key_heads);
     }
 }
 

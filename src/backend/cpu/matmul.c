@@ -11,6 +11,10 @@ enum {
     FILL_ROWS = 8, /* rows a task */
 };
 
+/* See ACTIVATION_CLAMPED_SWIGLU. */
+#define SWIGLU_LIMIT 7.0f
+#define SWIGLU_SLOPE 1.702f
+
 typedef float tile_sums[STRIP][PANEL];
 
 void row_plan_add(row_plan *plan, int rows, int expert) {
@@ -22,6 +26,7 @@ void row_plan_add(row_plan *plan, int rows, int expert) {
 
 void operand_begin(operand *x, const row_plan *plan, const projection *readers, int count) {
     x->plan = plan;
+    x->columns = (int)readers->weights->source->dims[0];
     x->blocks = readers->weights->blocks;
     memset(x->has, 0, sizeof x->has);
     for (int i = 0; i < count; i++)
@@ -59,17 +64,18 @@ static void fill_rows(void *context, size_t task, int worker) {
     for (int row = (int)task * FILL_ROWS; row < MIN((int)(task + 1) * FILL_ROWS, plan->rows); row++) {
         while (row >= within->first + within->rows)
             within++;
-        const float *values = job->in + (size_t)(plan->sources ? plan->sources[row] : row) * job->width;
+        int source = plan->sources ? plan->sources[row] : row - within->expert * plan->head_rows;
+        const float *values = job->in + (size_t)source * job->width + within->expert * plan->in_step;
         if (job->how) {
             job->tier->normalize(values, job->normed + (size_t)row * job->width, job->width, job->how);
             values = job->normed + (size_t)row * job->width;
         }
-        int whole = job->width / BLOCK;
+        int whole = x->columns / BLOCK;
         size_t at = (size_t)within->first * x->blocks + (row - within->first), stride = (size_t)within->rows;
         operand_store(job->tier, x, values, whole, at, stride);
         if (whole < x->blocks) {
             float padded[BLOCK] = {0};
-            memcpy(padded, values + whole * BLOCK, job->width % BLOCK * sizeof *values);
+            memcpy(padded, values + whole * BLOCK, x->columns % BLOCK * sizeof *values);
             operand_store(job->tier, x, padded, 1, at + whole * stride, stride);
         }
     }
@@ -108,17 +114,17 @@ static void compute_tile(const kernels *tier, const operand *x, const strip *pie
     const matrix *m = part->weights + piece->expert;
     int rows = piece->rows;
     size_t at = (size_t)piece->first * x->blocks;
+    const float *bias = part->bias ? part->bias + (size_t)piece->expert * m->rows + panel * PANEL : NULL;
     memset(sums, 0, rows * sizeof *sums);
-    for (int row = 0; part->bias && !m->source->scales && row < rows; row++)
-        memcpy(sums[row], part->bias + panel * PANEL, panel_width(m, panel) * sizeof(float));
+    for (int row = 0; bias && !m->source->scales && row < rows; row++)
+        memcpy(sums[row], bias, panel_width(m, panel) * sizeof(float));
     const void *input = (const uint8_t *)x->forms[m->form] + at * form_bytes(m->form);
     if (tier->recode && !m->packed)
         tile_mapped(tier, m, panel, input, rows, sums);
     else
         tier->tiles[m->source->type](m, panel, input, rows, sums);
     if (m->source->scales)
-        scale_sums(sums, rows, panel_width(m, panel), *m->source->scales,
-                   part->bias ? part->bias + panel * PANEL : NULL);
+        scale_sums(sums, rows, panel_width(m, panel), *m->source->scales, bias);
 }
 
 /* A thread's range of neighbouring tiles, for work stealing. Its owner takes them from the front, so the
@@ -187,7 +193,9 @@ ALWAYS_INLINE void put_sums(float *restrict out, const float *restrict sums, int
 
 static void visit_plain(const sweep *job, const strip *piece, int panel) {
     const projection *part = job->parts;
-    float *out = job->out + (size_t)piece->first * job->width;
+    const row_plan *plan = job->x->plan;
+    float *out = job->out + (size_t)(piece->first - piece->expert * plan->head_rows) * job->width +
+                 piece->expert * plan->out_step;
     for (; panel >= part->weights->panels; part++) {
         panel -= part->weights->panels;
         out += part->weights->rows;
@@ -212,13 +220,29 @@ void matmul_run(const cpu_context *cpu, const operand *x, const projection *part
     sweep_all(cpu, &job);
 }
 
+static void activate_clamped(const kernels *tier, tile_sums gates, tile_sums ups, int rows) {
+    for (int row = 0; row < rows; row++) {
+        for (int i = 0; i < PANEL; i++) { /* written so that NaN passes through */
+            float gate = gates[row][i] > SWIGLU_LIMIT ? SWIGLU_LIMIT : gates[row][i], up = ups[row][i];
+            up = up > SWIGLU_LIMIT ? SWIGLU_LIMIT : up < -SWIGLU_LIMIT ? -SWIGLU_LIMIT : up;
+            gates[row][i] = gate * SWIGLU_SLOPE;
+            ups[row][i] = (up + 1) / SWIGLU_SLOPE;
+        }
+    }
+    tier->activate((float *)gates, (float *)ups, rows * PANEL, ACTIVATION_SILU);
+}
+
 static void visit_activated(const sweep *job, const strip *piece, int panel) {
     _Alignas(64) tile_sums sums[2];
     int rows = piece->rows;
     for (int i = 0; i < job->part_count; i++)
         compute_tile(job->tier, job->x, piece, &job->parts[i], panel, sums[i]);
     float *values = (float *)sums[0];
-    job->tier->activate(values, job->part_count > 1 ? (float *)sums[1] : NULL, rows * PANEL, job->function);
+    if (job->function == ACTIVATION_CLAMPED_SWIGLU)
+        activate_clamped(job->tier, sums[0], sums[1], rows);
+    else
+        job->tier->activate(values, job->part_count > 1 ? (float *)sums[1] : NULL, rows * PANEL,
+                            job->function);
     operand_store(job->tier, job->hidden, values, rows,
                   (size_t)piece->first * job->panels + (size_t)panel * rows, 1);
     for (int row = 0; job->out && row < rows; row++)

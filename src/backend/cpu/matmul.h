@@ -21,6 +21,9 @@ typedef struct row_plan {
     strip *strips; /* with room for one a row */
     int strip_count, rows;
     const int32_t *sources; /* the row of the slot that each is read from; NULL if they are in order */
+    /* If not 0, each of a slot's `head_rows` rows holds several heads, and a strip's expert is a head. Heads
+     * lie `in_step` values apart in the input, and `out_step` in the output. */
+    int head_rows, in_step, out_step;
 } row_plan;
 
 /* Appends rows, in strips of about equal length. */
@@ -31,17 +34,18 @@ typedef struct operand {
     void *forms[FORM_COUNT]; /* each with room for the largest input */
     bool has[FORM_COUNT];
     const row_plan *plan;
-    int blocks;
+    int columns, blocks;
 } operand;
 
 typedef struct projection {
     const matrix *weights; /* one an expert */
-    const float *bias;     /* or NULL */
+    const float *bias;     /* NULL, or {outputs, experts} */
 } projection;
 
 /* Readies an operand for input to these projections. */
 void operand_begin(operand *x, const row_plan *plan, const projection *readers, int count);
-/* Fills it from rows of `width` values. With a norm, the normed rows are what goes in, and to `normed`. */
+/* Fills it from rows that are `width` values apart. With a norm, the normed rows are what goes in, and to
+ * `normed`. */
 void operand_fill(const cpu_context *cpu, operand *x, const float *in, int width, const norm *how,
                   float *normed);
 

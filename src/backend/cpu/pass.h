@@ -1,5 +1,5 @@
-/* One batch on its way through the program. run.c steps through the ops; rowwise.c and products.c run those
- * that treat each row alone. */
+/* One batch on its way through the program. run.c steps through the ops; rowwise.c, products.c and latent.c
+ * run those that treat each row alone. */
 #pragma once
 
 #include "backend/cpu/state.h"
@@ -23,8 +23,14 @@ void pass_each_row(const pass *p, row_visit *visit);
 bool pass_embed(const pass *p, error *err);
 void pass_inject(const pass *p);
 void pass_norm(const pass *p);
+void pass_norm_across_heads(const pass *p); /* in place, before attention */
 void pass_gate(const pass *p);
 void pass_scale(const pass *p);
+
+/* Latent attention's two halves: from the op's input to self->latent_queries, which the key follows, and from
+ * self->latent_results to the op's output. */
+void pass_absorb_queries(const pass *p);
+void pass_expand_latents(const pass *p);
 
 void pass_matmul(pass *p);
 void pass_ffn(pass *p);

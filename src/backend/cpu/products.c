@@ -43,8 +43,8 @@ void pass_matmul(pass *p) {
     cpu_backend *self = p->self;
     prepare_input(p, p->step->part_count);
     if (p->rows > 0)
-        matmul_run(&self->cpu, &self->input, p->step->parts, p->step->part_count, self->slots[p->op->out],
-                   p->op->out_width, p->op->add);
+        matmul_run(&self->cpu, &self->input, p->step->parts, p->step->part_count,
+                   self->slots[p->op->out] + p->op->matmul.column, p->op->out_width, p->op->add);
 }
 
 static float dot(const float *a, const float *b, int count) {

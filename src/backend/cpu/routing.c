@@ -13,28 +13,74 @@ typedef struct routing_job {
     bool add;
 } routing_job;
 
-/* An insertion sort of the best so far. NaN scores lose every comparison, so some experts are always chosen.
- */
+/* The indices of the `wanted` largest scores, by an insertion sort of the best so far. NaN loses every
+ * comparison, so some are always chosen. */
+static void find_best(const float *scores, int count, int *best, int wanted) {
+    for (int index = 0; index < count; index++) {
+        int rank = index < wanted ? index : wanted;
+        for (; rank > 0 && scores[index] > scores[best[rank - 1]]; rank--)
+            if (rank < wanted)
+                best[rank] = best[rank - 1];
+        if (rank < wanted)
+            best[rank] = index;
+    }
+}
+
+static void close_weak_groups(const router_spec *how, float *ranking, int count) {
+    const int size = count / how->groups;
+    float worths[EXPERTS_MAX];
+    int order[EXPERTS_MAX];
+    for (int group = 0; group < how->groups; group++) {
+        const float *members = ranking + group * size;
+        int best[2] = {0};
+        find_best(members, size, best, 2);
+        worths[group] = members[best[0]] + (how->sigmoid ? members[best[1]] : 0);
+    }
+    find_best(worths, how->groups, order, how->groups);
+    for (int rank = how->groups_used; rank < how->groups; rank++)
+        for (int i = 0; i < size; i++)
+            ranking[order[rank] * size + i] = -INFINITY;
+}
+
+static float sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
+static void choose_experts(const experts_op *spec, const float *scores, int count, int *best) {
+    const router_spec *how = &spec->routing;
+    float ranking[EXPERTS_MAX];
+    for (int i = 0; i < count; i++)
+        ranking[i] = how->sigmoid ? sigmoid(scores[i]) + (how->selection_bias ? how->selection_bias[i] : 0)
+                                  : scores[i];
+    if (how->groups)
+        close_weak_groups(how, ranking, count);
+    find_best(ranking, count, best, spec->used);
+}
+
+/* An expert's routing weight before it is divided by the total. */
+static float affinity(const experts_op *spec, float score, float top) {
+    return spec->routing.sigmoid ? sigmoid(score) : expf(score - top);
+}
+
 static void choose_row(void *context, size_t row, int worker) {
     (void)worker;
     const routing_job *job = context;
-    const int count = (int)job->spec->router->dims[1], used = job->spec->used;
+    const experts_op *spec = job->spec;
+    const int count = (int)spec->router->dims[1], used = spec->used;
     const float *scores = job->in + row * count;
-    route *best = job->routes->choices + row * used;
-    for (int expert = 0; expert < count; expert++) {
-        int rank = expert < used ? expert : used;
-        for (; rank > 0 && scores[expert] > scores[best[rank - 1].expert]; rank--)
-            if (rank < used)
-                best[rank] = best[rank - 1];
-        if (rank < used)
-            best[rank].expert = expert;
-    }
-    float top = scores[best[0].expert], total = 0;
-    for (int i = 0; i < (job->spec->among_used ? used : count); i++)
-        total += expf(scores[job->spec->among_used ? best[i].expert : i] - top);
+    int best[EXPERTS_MAX_USED] = {0};
+    choose_experts(spec, scores, count, best);
+    float top = scores[best[0]], total = 0;
+    if (!spec->routing.sigmoid || spec->among_used)
+        for (int i = 0; i < (spec->among_used ? used : count); i++)
+            total += affinity(spec, scores[spec->among_used ? best[i] : i], top);
+    if (spec->routing.sigmoid) /* every sigmoid may have underflowed */
+        total = spec->among_used ? total + 1e-20f : 1;
     for (int rank = 0; rank < used; rank++)
-        best[rank].routing_weight = expf(scores[best[rank].expert] - top) / total *
-                                    (job->spec->scales ? job->spec->scales[best[rank].expert] : 1);
+        job->routes->choices[row * used + rank] =
+            (route){.expert = best[rank],
+                    .routing_weight = affinity(spec, scores[best[rank]], top) / total *
+                                      (spec->scales ? spec->scales[best[rank]] : 1)};
 }
 
 void routing_choose(routing *r, pool *workers, const experts_op *spec, const float *scores, int rows) {

@@ -96,6 +96,18 @@ void pass_norm(const pass *p) {
     pass_each_row(p, norm_row);
 }
 
+static void norm_across_heads(const pass *p, size_t row) {
+    const attention_op *spec = &p->op->attention;
+    float *queries = p->self->slots[p->op->in] + row * p->op->in_width;
+    float *keys = queries + spec->heads * spec->head_size;
+    p->self->cpu.tier->normalize(queries, queries, spec->heads * spec->head_size, &spec->query_norm);
+    p->self->cpu.tier->normalize(keys, keys, spec->kv_heads * spec->head_size, &spec->key_norm);
+}
+
+void pass_norm_across_heads(const pass *p) {
+    pass_each_row(p, norm_across_heads);
+}
+
 /* The kernels take whole BLOCKs, so in these two the end of a row goes through a padded copy. */
 static void gate_row(const pass *p, size_t row) {
     const op *o = p->op;

@@ -41,19 +41,27 @@ static void attention(pass *p) {
         p->table_rope = o->attention.rope;
         pool_run(self->cpu.workers, (size_t)p->rows, fill_rope_table, p);
     }
+    const attention_op spec = attention_as_run(&o->attention);
+    const bool is_latent = spec.latent.rank;
+    if (is_latent)
+        pass_absorb_queries(p);
+    if (spec.norms_span_heads)
+        pass_norm_across_heads(p);
     attention_job job = {
-        .spec = &o->attention,
+        .spec = &spec,
         .bidirectional = self->prog->bidirectional,
         .cache = &owner->cache,
         .space = &self->attention,
-        .in = self->slots[o->in],
-        .in_width = o->in_width,
-        .out = self->slots[o->out],
+        .in = is_latent ? self->latent_queries : self->slots[o->in],
+        .in_width = is_latent ? (spec.heads + 1) * spec.head_size : o->in_width,
+        .out = is_latent ? self->latent_results : self->slots[o->out],
         .rope_table = self->rope_table,
     };
     attention_run(&self->cpu, &job, p->work);
     if (&self->steps[owner->last_reader] == p->step)
         attention_commit(&job, p->work);
+    if (is_latent)
+        pass_expand_latents(p);
 }
 
 static void delta(const pass *p) {

@@ -38,8 +38,11 @@ size_t spans_carve(head_task *t, float *scratch, const attention_op *spec) {
     size_t queries = (size_t)spans_block_rows(spec) * group_size(spec),
            padded = ROUND_UP(spec->head_size, BLOCK);
     size_t result = spans_result_floats(spec, spans_block_rows(spec)), used = 0;
-    size_t sizes[] = {queries * padded, queries * SCORES_STRIDE, PAGE_TOKENS * padded, result, result};
-    float **parts[] = {&t->queries, &t->scores, &t->widened, &t->latest, &t->total};
+    size_t across = spec->latent.rank ? ROUND_UP(queries, BLOCK) : 0;
+    size_t sizes[] = {queries * padded, queries * SCORES_STRIDE, PAGE_TOKENS * padded, result,
+                      result,           padded * across,         PAGE_TOKENS * across};
+    float **parts[] = {&t->queries, &t->scores,         &t->widened,      &t->latest,
+                       &t->total,   &t->queries_across, &t->scores_across};
     for (size_t i = 0; i < COUNT_OF(sizes); used += sizes[i++])
         *parts[i] = scratch ? scratch + used : NULL;
     return used;
@@ -60,7 +63,7 @@ int spans_first_spilled(const segment *part) {
 static uint8_t *cached_head(const head_task *t, int page) {
     const layer_cache *cache = t->job->cache;
     const segment *part = t->block->part;
-    size_t head = (size_t)t->kv_head * 2 * cache->layout.array_bytes;
+    size_t head = t->job->spec->latent.rank ? 0 : (size_t)t->kv_head * 2 * cache->layout.array_bytes;
     if (!cache->ring_pages)
         return cache->first + part->pages[page] * cache->stride + head;
     size_t size = attention_page_bytes(t->job->spec, &cache->layout);
@@ -100,6 +103,7 @@ static void rope_head(const head_task *t, float *restrict head, int row) {
     int pairs = rope->pairs, step = rope->halves ? 1 : 2, apart = rope->halves ? pairs : 1;
     const float *cosines = t->job->rope_table + (size_t)(t->block->first_row + row) * 2 * pairs,
                 *sines = cosines + pairs;
+    head += t->job->spec->latent.rank;
     for (int i = 0; i < pairs; i++, head += step) {
         float x = head[0], y = head[apart];
         head[0] = x * cosines[i] - y * sines[i];
@@ -111,15 +115,19 @@ void spans_store(const head_task *t, int first_span, int spans) {
     const attention_op *spec = t->job->spec;
     const int head = spec->heads * (spec->gated ? 2 : 1) + t->kv_head;
     float *key = t->queries, *value = t->latest;
-    for (int row = 0; row < t->block->rows; row++) {
+    for (int row = 0; row < t->block->rows && !(spec->latent.rank && t->kv_head); row++) {
         int position = t->block->position + row;
         if (position / SPAN < first_span || position / SPAN >= first_span + spans)
             continue;
         read_head(t, key, row, head, &spec->key_norm);
         rope_head(t, key, row);
+        uint8_t *cached = cached_head(t, position / PAGE_TOKENS);
+        if (spec->latent.rank) {
+            cache_store_latent(&t->job->cache->layout, t->tier, cached, position % PAGE_TOKENS, key);
+            continue;
+        }
         read_head(t, value, row, head + spec->kv_heads, &spec->value_norm);
-        cache_store(&t->job->cache->layout, t->tier, cached_head(t, position / PAGE_TOKENS),
-                    position % PAGE_TOKENS, key, value);
+        cache_store(&t->job->cache->layout, t->tier, cached, position % PAGE_TOKENS, key, value);
     }
 }
 
@@ -135,6 +143,21 @@ static float query_growth(const attention_op *spec, int position) {
     return 1 + spec->growth * logf(1 + (float)steps);
 }
 
+/* What the softmax holds before any position: nothing, or the head's sink. */
+static softmax_total first_total(const head_task *t, int query) {
+    const attention_op *spec = t->job->spec;
+    int head = t->kv_head * group_size(spec) + query % group_size(spec);
+    return spec->sinks ? (softmax_total){spec->sinks[head] * EXP_LOG2_E, 1} : (softmax_total){-FLT_MAX, 0};
+}
+
+static void transpose_queries(const head_task *t) {
+    const int padded = t->job->cache->layout.padded, queries = query_count(t),
+              width = ROUND_UP(queries, BLOCK);
+    for (int i = 0; i < padded; i++)
+        for (int q = 0; q < width; q++)
+            t->queries_across[i * width + q] = q < queries ? t->queries[q * padded + i] : 0;
+}
+
 void spans_begin(const head_task *t) {
     const attention_op *spec = t->job->spec;
     const head_layout *layout = &t->job->cache->layout;
@@ -148,11 +171,13 @@ void spans_begin(const head_task *t) {
                          query_growth(spec, t->block->position + q / group_size(spec)));
         /* The softmax keeps only a NaN whose low bits are zero, so a query's own goes into the sum. */
         bool is_finite = isfinite(largest_magnitude(t->queries + q * layout->padded, layout->padded));
-        totals_of(t, t->total)[q] = (softmax_total){-FLT_MAX, is_finite ? 0 : NAN};
+        totals_of(t, t->total)[q] = is_finite ? first_total(t, q) : (softmax_total){-FLT_MAX, NAN};
     }
     scale_values(t->queries, (size_t)queries * layout->padded, spec->scale * EXP_LOG2_E);
     cache_rotate(layout, t->queries, queries);
     memset(t->total, 0, (size_t)queries * layout->padded * sizeof(float));
+    if (spec->latent.rank)
+        transpose_queries(t);
 }
 
 static void multiply_cached(const head_task *t, product *p, const uint8_t *array, bool is_keys) {
@@ -165,6 +190,28 @@ static void multiply_cached(const head_task *t, product *p, const uint8_t *array
         p->b = t->widened;
     }
     t->tier->multiply(p);
+}
+
+/* Latent keys lie as values do, so here a vector lane owns a query rather than a position. Only the page's
+ * first `positions` get their scores. */
+static void score_latents(const head_task *t, const product *scoring, const uint8_t *array, int positions) {
+    const head_layout *layout = &t->job->cache->layout;
+    const int width = ROUND_UP(scoring->queries, BLOCK);
+    if (layout->type != CACHE_F32)
+        cache_widen(layout, t->tier, array, false, t->widened);
+    t->tier->multiply(&(product){.a = layout->type == CACHE_F32 ? (const float *)array : t->widened,
+                                 .a_stride = layout->padded,
+                                 .queries = positions,
+                                 .b = t->queries_across,
+                                 .end = scoring->end,
+                                 .width = width,
+                                 .out = t->scores_across,
+                                 .out_stride = width,
+                                 .next = scoring->next,
+                                 .next_bytes = layout->array_bytes});
+    for (int q = 0; q < scoring->queries; q++)
+        for (int position = 0; position < positions; position++)
+            scoring->out[q * SCORES_STRIDE + position] = t->scores_across[position * width + q];
 }
 
 static int clamp(int value, int least, int most) {
@@ -201,9 +248,10 @@ void spans_attend(const head_task *t, int span, float *result) {
      * prefetches the next array. */
     const uint8_t *arrays[2 * SPAN / PAGE_TOKENS + 1] = {0}, **array = arrays;
     const int pages = last_page + 1 - first_page;
+    const bool is_latent = t->job->spec->latent.rank;
     for (int i = 0; i < pages; i++) {
         arrays[i] = cached_head(t, start_page + first_page + i);
-        arrays[pages + i] = arrays[i] + layout->array_bytes;
+        arrays[pages + i] = arrays[i] + (is_latent ? 0 : layout->array_bytes);
     }
     arrays[2 * pages] = end_seen > SPAN ? cached_head(t, start_page + last_page + 1) : arrays[0];
     for (int page = first_page; page <= last_page; page++) {
@@ -215,7 +263,10 @@ void spans_attend(const head_task *t, int span, float *result) {
                            .out = t->scores + page * PAGE_TOKENS,
                            .out_stride = SCORES_STRIDE,
                            .next = array[1]};
-        multiply_cached(t, &scoring, *array++, true);
+        if (is_latent)
+            score_latents(t, &scoring, *array++, MIN(end - page * PAGE_TOKENS, PAGE_TOKENS));
+        else
+            multiply_cached(t, &scoring, *array++, true);
     }
     weigh(t, start, first, end, totals_of(t, result));
     for (int page = first_page; page <= last_page; page++) {

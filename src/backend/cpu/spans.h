@@ -10,6 +10,8 @@ typedef struct head_task {
     const query_block *block;
     int kv_head;
     float *queries, *scores, *widened, *latest, *total; /* a worker's scratch space */
+    float *queries_across,
+        *scores_across; /* more of it, for latent attention: [value][query], [position][query] */
 } head_task;
 
 /* The most rows in a block. */

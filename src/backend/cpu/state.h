@@ -48,6 +48,8 @@ typedef struct cpu_backend {
     int32_t *positions, *lengths; /* of each row, and of its sequence */
     float *rope_table;
     attention_space attention;
+    row_plan by_head;                       /* for latent attention's own matrices */
+    float *latent_queries, *latent_results; /* what its softmax reads and writes */
     float *delta_scratch;
     float *spare;        /* rows of any slot but the logits', within one op */
     uint8_t *stored_row; /* of an embedding */
