@@ -1,6 +1,8 @@
 #include "backend/host_only.h"
 
 static const char *attention_feature(const attention_op *spec) {
+    if (spec->relative_bias)
+        return "a relative position bias";
     if (spec->gates_last)
         return "an attention gate with its own matrix";
     if (spec->growth != 0)

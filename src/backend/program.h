@@ -100,6 +100,10 @@ typedef struct attention_op {
     const float *sinks;
     bool norms_span_heads; /* query_norm and key_norm each take all of a row's heads as one vector */
     latent_spec latent;
+    /* NULL, or heads x (2 * bias_reach + 1) values. A scaled score gains its head's value at bias_reach + the
+     * key's position - the query's, or at the nearer end. */
+    const float *relative_bias;
+    int bias_reach;
 } attention_op;
 
 enum {
@@ -232,7 +236,7 @@ typedef struct program {
     bool reads_tokens;     /* has an OP_EMBED, so a batch needs tokens even if it starts from a residual */
     bool keeps_hidden;     /* leaves the final norm's output for every row, picked or not, in SLOT_BRANCH */
     int input_embed_count; /* how many embeddings a batch may give for a row in place of its token */
-    /* An encoder: a query sees its whole segment, which must be a whole sequence. Pages are only scratch
-     * space. */
+    /* An encoder: a query sees its whole segment, which must be a whole sequence, and a window reaches
+     * as far ahead as back. Pages are only scratch space. */
     bool bidirectional;
 } program;

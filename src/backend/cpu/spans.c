@@ -53,7 +53,10 @@ int spans_first_seen(const attention_job *job, const query_block *block, int row
 }
 
 int spans_end_seen(const attention_job *job, const query_block *block, int row) {
-    return job->bidirectional ? block->part->position + block->part->rows : block->position + row + 1;
+    int position = block->position + row, end = block->part->position + block->part->rows;
+    if (!job->bidirectional)
+        return position + 1;
+    return job->spec->window ? MIN(position + job->spec->window, end) : end;
 }
 
 int spans_first_spilled(const segment *part) {
@@ -218,6 +221,15 @@ static int clamp(int value, int least, int most) {
     return MIN(MAX(value, least), most);
 }
 
+/* `offset` is that of the span's first position from the query's. Scores are kept as powers of 2. */
+static void add_relative_bias(const attention_op *spec, int head, int offset, float *scores, int from,
+                              int to) {
+    const int reach = spec->bias_reach;
+    const float *bias = spec->relative_bias + (size_t)head * (2 * reach + 1) + reach;
+    for (int i = from; i < to; i++)
+        scores[i] += bias[clamp(offset + i, -reach, reach)] * EXP_LOG2_E;
+}
+
 /* Turns the scores of the span's positions in [first, end) into weights, with zeros for what a row cannot
  * see. */
 static void weigh(const head_task *t, int start, int first, int end, softmax_total *totals) {
@@ -229,6 +241,9 @@ static void weigh(const head_task *t, int start, int first, int end, softmax_tot
         int to = clamp(spans_end_seen(t->job, t->block, row) - start, first, end);
         for (int head = 0; head < group; head++, q++) {
             float *scores = t->scores + q * SCORES_STRIDE;
+            if (t->job->spec->relative_bias)
+                add_relative_bias(t->job->spec, t->kv_head * group + head, start - t->block->position - row,
+                                  scores, from, to);
             for (int i = first; i < from; i++)
                 scores[i] = -INFINITY;
             for (int i = to; i < end; i++)
