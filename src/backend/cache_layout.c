@@ -46,7 +46,9 @@ op_memory op_memory_of(const op *o, const cache_format *format) {
     case OP_ATTENTION: {
         const attention_op *spec = &o->attention;
         size_t head_bytes = cache_head_bytes(format, spec->head_size);
-        return (op_memory){.kv_page_bytes = spec->latent.rank ? head_bytes / 2 : spec->kv_heads * head_bytes,
+        size_t indexer_bytes = cache_head_bytes(format, spec->latent.indexer.head_size) / 2;
+        return (op_memory){.kv_page_bytes = spec->latent.rank ? head_bytes / 2 + indexer_bytes
+                                                              : spec->kv_heads * head_bytes,
                            .window = spec->window,
                            .shared = spec->shared_kv != 0};
     }
@@ -103,22 +105,31 @@ static uint8_t *clear_array(uint8_t *at, size_t rows, size_t item_bytes, kept_ra
     return at;
 }
 
+/* For one head's arrays of keys and of values, of which it has 0 or 1 each. Returns their end. */
+static uint8_t *clear_head(const cache_format *format, int head_size, size_t keys, size_t values, uint8_t *at,
+                           kept_range kept) {
+    bool quantized = format->type == CACHE_Q8_0 || format->type == CACHE_Q4_0;
+    size_t padded = (size_t)format->padded_head_size(head_size);
+    size_t scales = quantized ? padded / SCALE_BLOCK : 0;
+    size_t code_bytes = vector_bytes(format, head_size) - scales * SCALE_BYTES;
+    size_t item_bytes = quantized ? 1 : code_bytes / padded; /* two 4-bit codes count as one item */
+    if (format->transposed_keys) {
+        at = clear_array(at, keys * code_bytes / item_bytes, item_bytes, kept);
+        at = clear_array(at, keys * scales, SCALE_BYTES, kept);
+    }
+    size_t arrays = values + (format->transposed_keys ? 0 : keys);
+    at = clear_array(at, arrays, code_bytes, kept);
+    return clear_array(at, arrays, scales * SCALE_BYTES, kept);
+}
+
 /* For one op's part of one page. */
 static void clear_heads(const cache_format *format, const attention_op *spec, uint8_t *at, kept_range kept) {
-    bool quantized = format->type == CACHE_Q8_0 || format->type == CACHE_Q4_0;
-    size_t padded = (size_t)format->padded_head_size(spec->head_size);
-    size_t scales = quantized ? padded / SCALE_BLOCK : 0;
-    size_t code_bytes = vector_bytes(format, spec->head_size) - scales * SCALE_BYTES;
-    size_t item_bytes = quantized ? 1 : code_bytes / padded; /* two 4-bit codes count as one item */
-    for (int head = 0; head < spec->kv_heads && kept.end - kept.first < PAGE_TOKENS; head++) {
-        if (format->transposed_keys && !spec->latent.rank) {
-            at = clear_array(at, code_bytes / item_bytes, item_bytes, kept);
-            at = clear_array(at, scales, SCALE_BYTES, kept);
-        }
-        size_t arrays = format->transposed_keys || spec->latent.rank ? 1 : 2;
-        at = clear_array(at, arrays, code_bytes, kept);
-        at = clear_array(at, arrays, scales * SCALE_BYTES, kept);
-    }
+    if (kept.end - kept.first == PAGE_TOKENS)
+        return;
+    for (int head = 0; head < spec->kv_heads; head++)
+        at = clear_head(format, spec->head_size, !spec->latent.rank, 1, at, kept);
+    if (spec->latent.indexer.heads)
+        clear_head(format, spec->latent.indexer.head_size, 1, 0, at, kept);
 }
 
 void cache_clear_page(const cache_layout *layout, const program *prog, void *page, int filled) {

@@ -63,6 +63,18 @@ typedef struct matmul_op {
     int column; /* of `out` where the first part begins. Columns that no part reaches keep their values. */
 } matmul_op;
 
+/* DeepSeek Sparse Attention (DSA): a query sees only the `top_k` positions that an indexer scores highest,
+ * the earlier first on a tie. The op's input has the indexer's queries after its own, and the indexer's key
+ * and one weight a head after its own key. That key is normed, rotated and cached, and the queries are
+ * rotated. A position's score is the sum over the heads of weight * relu(query . key). */
+typedef struct indexer_spec {
+    int top_k; /* 0 if every position is seen */
+    /* Without heads the op has no indexer, and takes the positions that the last one before it chose. */
+    int heads, head_size;
+    norm key_norm;
+    bool rope_halves; /* as in rope_spec, whose frequencies it shares; its rotated values come first */
+} indexer_spec;
+
 /* Multi-head latent attention (MLA, from DeepSeek-V2), in its absorbed form. A position caches only one key,
  * for all heads: a latent of `rank` values, normed by key_norm, and then those that RoPE rotates. The latent
  * is also the value. So kv_heads is 1, and head_size is the length of that key.
@@ -73,6 +85,7 @@ typedef struct matmul_op {
 typedef struct latent_spec {
     int rank;                        /* a multiple of 32; 0 in other attention */
     const tensor *key_up, *value_up; /* {inputs, outputs, heads} */
+    indexer_spec indexer;
 } latent_spec;
 
 /* `in` is queries, keys and values side by side, and may be overwritten. Queries and keys are normed a head

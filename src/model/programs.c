@@ -138,7 +138,7 @@ static void emit_logits(builder *b) {
     op head = builder_op(b, OP_MATMUL, SLOT_NORMED, SLOT_LOGITS);
     op cap = builder_op(b, OP_SCALE, SLOT_LOGITS, SLOT_LOGITS);
     const tensor *weight = builder_tensor(b, s->tied ? "token_embd" : "output", ".weight");
-    head.matmul = (matmul_op){{{weight, suppression(b)}}, 1};
+    head.matmul = (matmul_op){.parts = {{weight, suppression(b)}}, .part_count = 1};
     head.out_width = cap.in_width = cap.out_width = s->vocabulary;
     builder_emit(b, head);
     cap.scale = (scale_op){.factor = s->logit_multiplier / s->logit_divisor, .cap = s->logit_cap};
@@ -231,7 +231,8 @@ static const tensor *half_of(builder *b, const tensor *whole, size_t side) {
 static void emit_mtp_half(builder *b, const char *norm_name, slot in, size_t side) {
     set_norm(b, norm_name, in, SLOT_NORMED);
     op next = builder_op(b, OP_MATMUL, SLOT_NORMED, SLOT_RESIDUAL);
-    next.matmul = (matmul_op){{{half_of(b, builder_tensor(b, "nextn.eh_proj", ".weight"), side), NULL}}, 1};
+    next.matmul = (matmul_op){
+        .parts = {{half_of(b, builder_tensor(b, "nextn.eh_proj", ".weight"), side), NULL}}, .part_count = 1};
     next.add = in != SLOT_RESIDUAL;
     builder_emit(b, next);
 }

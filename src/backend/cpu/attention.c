@@ -44,6 +44,16 @@ void rope_fill(const rope_spec *rope, int position, int length, const int32_t *m
     }
 }
 
+void rope_rotate(const float *table, int pairs, bool halves, float *restrict head) {
+    const int step = halves ? 1 : 2, apart = halves ? pairs : 1;
+    const float *cosines = table, *sines = table + pairs;
+    for (int i = 0; i < pairs; i++, head += step) {
+        float x = head[0], y = head[apart];
+        head[0] = x * cosines[i] - y * sines[i];
+        head[apart] = y * cosines[i] + x * sines[i];
+    }
+}
+
 typedef struct plan {
     const attention_job *job;
     const kernels *tier;
@@ -145,12 +155,10 @@ static void cut_pieces(plan *p, int64_t spans, int threads) {
 }
 
 void attention_run(const cpu_context *cpu, const attention_job *job, const batch *work) {
-    plan p = {.job = job, .tier = cpu->tier, .stores = !job->spec->shared_kv};
+    plan p = {.job = job, .tier = cpu->tier, .stores = !job->spec->shared_kv && !job->spec->latent.rank};
     cut_pieces(&p, cut_blocks(&p, work), pool_size(cpu->workers));
     size_t tasks = (size_t)p.piece_count * job->spec->kv_heads;
-    bool shares_key = job->spec->latent.rank && job->spec->kv_heads > 1;
-    if (p.stores &&
-        (p.block_count > work->segment_count || shares_key)) { /* a task reads what another stores */
+    if (p.stores && p.block_count > work->segment_count) { /* some block reads what another stores */
         pool_run(cpu->workers, tasks, run_task, &p);
         p.stores = false;
     }

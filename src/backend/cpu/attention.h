@@ -56,6 +56,7 @@ typedef struct attention_job {
     int in_width;
     float *out;
     const float *rope_table; /* what rope_fill() wrote, if the op has a rope */
+    const int32_t *selected; /* with an indexer: [row][top_k], each row's positions in ascending order */
 } attention_job;
 
 /* The bytes of one page of a layer. */
@@ -71,6 +72,9 @@ void attention_reserve(attention_space *space, const attention_op *spec, const b
 /* Writes a row's RoPE cosines, then its sines. `length` is the length of its sequence, and `mrope_positions`
  * is NULL or the row's own. */
 void rope_fill(const rope_spec *rope, int position, int length, const int32_t *mrope_positions, float *out);
+/* Rotates the values at the start of `head` by what rope_fill() wrote. */
+void rope_rotate(const float *table, int pairs, bool halves, float *head);
+/* Latent attention's keys must be in the cache already. */
 void attention_run(const cpu_context *cpu, const attention_job *job, const batch *work);
 /* Moves the spilled pages into the ring buffer, once the last op that reads this KV cache has run. */
 void attention_commit(const attention_job *job, const batch *work);

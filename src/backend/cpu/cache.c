@@ -123,14 +123,15 @@ static void store_nan(const head_layout *layout, uint8_t *array, int index) {
 void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
                  float *value) {
     cache_rotate(layout, key, 1);
-    cache_rotate(layout, value, 1);
-    bool is_sound = fits(layout, key) && fits(layout, value);
-    if (!is_sound) {
+    cache_rotate(layout, value, value != NULL);
+    bool is_sound = fits(layout, key) && (!value || fits(layout, value));
+    if (!is_sound)
         memset(key, 0, (size_t)layout->padded * sizeof *key);
+    if (!is_sound && value)
         memset(value, 0, (size_t)layout->padded * sizeof *value);
-    }
     store_vector(layout, tier, head, key, position, true);
-    store_vector(layout, tier, head + layout->array_bytes, value, position, false);
+    if (value)
+        store_vector(layout, tier, head + layout->array_bytes, value, position, false);
     if (!is_sound)
         store_nan(layout, head, position);
 }
@@ -145,6 +146,14 @@ void cache_store_latent(const head_layout *layout, const kernels *tier, uint8_t 
     int last_block = (position + 1) * layout->padded - BLOCK;
     if (!is_sound)
         store_nan(layout, array, has_scales(layout) ? last_block / BLOCK : last_block);
+}
+
+void cache_copy_latent(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
+                       int position) {
+    size_t all_codes = has_scales(layout) ? scales_offset(layout) : layout->array_bytes;
+    size_t codes = all_codes / PAGE_TOKENS, scales = (layout->array_bytes - all_codes) / PAGE_TOKENS;
+    memcpy(to + to_position * codes, from + position * codes, codes);
+    memcpy(to + all_codes + to_position * scales, from + all_codes + position * scales, scales);
 }
 
 void cache_widen(const head_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,

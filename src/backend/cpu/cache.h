@@ -20,13 +20,17 @@ head_layout head_layout_for(cache_type type, int head_size);
 void cache_rotate(const head_layout *layout, float *values, int heads);
 /* Rounds one position's key and value to the cache type, and stores them. Both are padded, and are
  * overwritten. If either holds NaN or passes the type's range, the key becomes NaN and the value zero: rows
- * that attend to the position then give NaN, and rows that mask it are unharmed. */
+ * that attend to the position then give NaN, and rows that mask it are unharmed. An indexer has no `value`.
+ */
 void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, int position, float *key,
                  float *value);
 /* The same for latent attention, whose one array is laid out as values. NaN goes in the key's last BLOCK,
  * which lies past the latent. */
 void cache_store_latent(const head_layout *layout, const kernels *tier, uint8_t *array, int position,
                         float *key);
+/* Copies one position of such an array into another. */
+void cache_copy_latent(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
+                       int position);
 /* Writes a whole array as f32. */
 void cache_widen(const head_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,
                  float *out);

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "backend/cpu/pack.h"
-#include "backend/cpu/state.h"
+#include "backend/cpu/pass.h"
 #include "base/report.h"
 #include "base/spelling.h"
 #include "base/system.h"
@@ -112,7 +112,7 @@ static void lay_out_sequence_ops(cpu_backend *self) {
     const program *prog = self->prog;
     const size_t rows = (size_t)self->base.max_rows, threads = (size_t)pool_size(self->cpu.workers);
     attention_space *space = &self->attention;
-    size_t pairs = 0, delta = 0, ring_page = 0, latent_heads = 0, latent_size = 0;
+    size_t pairs = 0, delta = 0, ring_page = 0;
     for (int i = 0; i < prog->op_count; i++) {
         const op *o = &prog->ops[i];
         step *s = &self->steps[i];
@@ -120,8 +120,6 @@ static void lay_out_sequence_ops(cpu_backend *self) {
             pairs = MAX(pairs, o->attention.rope ? (size_t)o->attention.rope->pairs : 0);
             attention_op spec = attention_as_run(&o->attention);
             attention_reserve(space, &spec, &self->base, (int)threads);
-            latent_heads = MAX(latent_heads, spec.latent.rank ? (size_t)spec.heads : 0);
-            latent_size = MAX(latent_size, spec.latent.rank ? (size_t)spec.head_size : 0);
             ring_page = MAX(ring_page, s->state_bytes / MAX(s->cache.ring_pages, 1));
         } else if (o->kind == OP_DELTA) {
             delta = MAX(delta, delta_scratch_floats(&o->delta));
@@ -130,9 +128,6 @@ static void lay_out_sequence_ops(cpu_backend *self) {
     }
     self->rope_table = take(self, rows * 2 * pairs, sizeof(float));
     self->delta_scratch = take(self, threads * delta, sizeof(float));
-    self->latent_queries = take(self, rows * (latent_heads + 1) * latent_size, sizeof(float));
-    self->latent_results = take(self, rows * latent_heads * latent_size, sizeof(float));
-    self->by_head.strips = take(self, rows * latent_heads, sizeof(strip));
     space->blocks = take(self, rows, sizeof(query_block));
     space->pieces = take(self, space->piece_count, sizeof(block_piece));
     space->spans_done = take(self, space->counter_count, sizeof(atomic_int));
@@ -142,6 +137,26 @@ static void lay_out_sequence_ops(cpu_backend *self) {
     for (int i = 0; i < prog->op_count; i++)
         self->steps[i].cache.spill =
             self->steps[i].last_reader > i ? take(self, rows / PAGE_TOKENS, ring_page) : spill;
+}
+
+static void lay_out_latent_attention(cpu_backend *self) {
+    const size_t rows = (size_t)self->base.max_rows, threads = (size_t)pool_size(self->cpu.workers);
+    size_t heads = 0, size = 0, top_k = 0, indexing = 0;
+    for (const op *o = self->prog->ops; o < self->prog->ops + self->prog->op_count; o++) {
+        if (o->kind != OP_ATTENTION || !o->attention.latent.rank)
+            continue;
+        heads = MAX(heads, (size_t)o->attention.heads);
+        size = MAX(size, ROUND_UP((size_t)o->attention.head_size, BLOCK));
+        top_k = MAX(top_k, (size_t)o->attention.latent.indexer.top_k);
+        indexing = MAX(indexing, indexer_scratch_floats(&o->attention.latent.indexer));
+    }
+    self->latent_queries = take(self, rows * heads * size, sizeof(float));
+    self->latent_results = take(self, rows * heads * size, sizeof(float));
+    self->by_head.strips = take(self, rows * heads, sizeof(strip));
+    self->selected = take(self, rows * top_k, sizeof(int32_t));
+    self->index_scratch = take(self, threads * indexing, sizeof(float));
+    self->index_scores =
+        take(self, top_k ? rows * ROUND_UP((size_t)self->base.context, PAGE_TOKENS) : 0, sizeof(float));
 }
 
 static void lay_out_scratch(cpu_backend *self) {
@@ -173,10 +188,12 @@ static void lay_out_scratch(cpu_backend *self) {
     self->routes.sources = take(self, routes, sizeof(int32_t));
     self->expert_outputs = take(self, routes * MAX(prog->width, EXPERTS_MAX), sizeof(float));
     self->positions = take(self, rows, sizeof(int32_t));
+    self->row_segments = take(self, rows, sizeof(const segment *));
     self->lengths = take(self, rows, sizeof(int32_t));
     self->spare = take(self, rows * widest, sizeof(float));
     self->stored_row = take(self, widest, sizeof(float));
     lay_out_sequence_ops(self);
+    lay_out_latent_attention(self);
     self->sample_scratch = take(self, threads * 2 * prog->vocabulary, sizeof(float));
     self->scores = take(self, outputs, sizeof(token_scores));
     self->sampled = take(self, outputs, sizeof(int32_t));

@@ -45,6 +45,8 @@ static void attention(pass *p) {
     const bool is_latent = spec.latent.rank;
     if (is_latent)
         pass_absorb_queries(p);
+    if (spec.latent.indexer.heads)
+        pass_select_positions(p);
     if (spec.norms_span_heads)
         pass_norm_across_heads(p);
     attention_job job = {
@@ -53,9 +55,10 @@ static void attention(pass *p) {
         .cache = &owner->cache,
         .space = &self->attention,
         .in = is_latent ? self->latent_queries : self->slots[o->in],
-        .in_width = is_latent ? (spec.heads + 1) * spec.head_size : o->in_width,
+        .in_width = is_latent ? spec.heads * spec.head_size : o->in_width,
         .out = is_latent ? self->latent_results : self->slots[o->out],
         .rope_table = self->rope_table,
+        .selected = self->selected,
     };
     attention_run(&self->cpu, &job, p->work);
     if (&self->steps[owner->last_reader] == p->step)
@@ -176,6 +179,7 @@ bool cpu_run(backend *base, const batch *work, batch_result *result, error *err)
     for (int i = 0, row = 0; i < work->segment_count; i++) {
         for (int k = 0; k < work->segments[i].rows; k++, row++) {
             self->positions[row] = work->segments[i].position + k;
+            self->row_segments[row] = &work->segments[i];
             self->lengths[row] = segment_length(&work->segments[i]);
         }
     }

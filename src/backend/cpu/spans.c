@@ -22,7 +22,7 @@ static int query_count(const head_task *t) {
 }
 
 int spans_block_rows(const attention_op *spec) {
-    return MAX(BLOCK_QUERIES / group_size(spec), 1);
+    return spec->latent.indexer.top_k ? 1 : MAX(BLOCK_QUERIES / group_size(spec), 1);
 }
 
 size_t spans_result_floats(const attention_op *spec, int rows) {
@@ -39,10 +39,16 @@ size_t spans_carve(head_task *t, float *scratch, const attention_op *spec) {
            padded = ROUND_UP(spec->head_size, BLOCK);
     size_t result = spans_result_floats(spec, spans_block_rows(spec)), used = 0;
     size_t across = spec->latent.rank ? ROUND_UP(queries, BLOCK) : 0;
-    size_t sizes[] = {queries * padded, queries * SCORES_STRIDE, PAGE_TOKENS * padded, result,
-                      result,           padded * across,         PAGE_TOKENS * across};
-    float **parts[] = {&t->queries, &t->scores,         &t->widened,      &t->latest,
-                       &t->total,   &t->queries_across, &t->scores_across};
+    size_t sizes[] = {queries * padded,
+                      queries * SCORES_STRIDE,
+                      PAGE_TOKENS * padded,
+                      result,
+                      result,
+                      padded * across,
+                      PAGE_TOKENS * across,
+                      spec->latent.indexer.top_k ? SPAN * padded : 0};
+    float **parts[] = {&t->queries, &t->scores,         &t->widened,       &t->latest,
+                       &t->total,   &t->queries_across, &t->scores_across, &t->gathered};
     for (size_t i = 0; i < COUNT_OF(sizes); used += sizes[i++])
         *parts[i] = scratch ? scratch + used : NULL;
     return used;
@@ -54,6 +60,8 @@ int spans_first_seen(const attention_job *job, const query_block *block, int row
 
 int spans_end_seen(const attention_job *job, const query_block *block, int row) {
     int position = block->position + row, end = block->part->position + block->part->rows;
+    if (job->spec->latent.indexer.top_k)
+        return MIN(position + 1, job->spec->latent.indexer.top_k);
     if (!job->bidirectional)
         return position + 1;
     return job->spec->window ? MIN(position + job->spec->window, end) : end;
@@ -101,36 +109,24 @@ static void read_head(const head_task *t, float *out, int row, int head, const n
 
 static void rope_head(const head_task *t, float *restrict head, int row) {
     const rope_spec *rope = t->job->spec->rope;
-    if (!rope)
-        return;
-    int pairs = rope->pairs, step = rope->halves ? 1 : 2, apart = rope->halves ? pairs : 1;
-    const float *cosines = t->job->rope_table + (size_t)(t->block->first_row + row) * 2 * pairs,
-                *sines = cosines + pairs;
-    head += t->job->spec->latent.rank;
-    for (int i = 0; i < pairs; i++, head += step) {
-        float x = head[0], y = head[apart];
-        head[0] = x * cosines[i] - y * sines[i];
-        head[apart] = y * cosines[i] + x * sines[i];
-    }
+    if (rope)
+        rope_rotate(t->job->rope_table + (size_t)(t->block->first_row + row) * 2 * rope->pairs, rope->pairs,
+                    rope->halves, head + t->job->spec->latent.rank);
 }
 
 void spans_store(const head_task *t, int first_span, int spans) {
     const attention_op *spec = t->job->spec;
     const int head = spec->heads * (spec->gated ? 2 : 1) + t->kv_head;
     float *key = t->queries, *value = t->latest;
-    for (int row = 0; row < t->block->rows && !(spec->latent.rank && t->kv_head); row++) {
+    for (int row = 0; row < t->block->rows; row++) {
         int position = t->block->position + row;
         if (position / SPAN < first_span || position / SPAN >= first_span + spans)
             continue;
         read_head(t, key, row, head, &spec->key_norm);
         rope_head(t, key, row);
-        uint8_t *cached = cached_head(t, position / PAGE_TOKENS);
-        if (spec->latent.rank) {
-            cache_store_latent(&t->job->cache->layout, t->tier, cached, position % PAGE_TOKENS, key);
-            continue;
-        }
         read_head(t, value, row, head + spec->kv_heads, &spec->value_norm);
-        cache_store(&t->job->cache->layout, t->tier, cached, position % PAGE_TOKENS, key, value);
+        cache_store(&t->job->cache->layout, t->tier, cached_head(t, position / PAGE_TOKENS),
+                    position % PAGE_TOKENS, key, value);
     }
 }
 
@@ -253,6 +249,24 @@ static void weigh(const head_task *t, int start, int first, int end, softmax_tot
     }
 }
 
+/* Whether the block's one row has more positions than its indexer lets it see. */
+static bool is_sparse(const head_task *t) {
+    int top_k = t->job->spec->latent.indexer.top_k;
+    return top_k && t->block->position >= top_k;
+}
+
+/* Copies the keys of a run of the selected positions side by side, so that they pass for a page. */
+static uint8_t *gather_page(const head_task *t, int page) {
+    const head_layout *layout = &t->job->cache->layout;
+    const int top_k = t->job->spec->latent.indexer.top_k, first = page * PAGE_TOKENS;
+    const int32_t *selected = t->job->selected + (size_t)t->block->first_row * top_k + first;
+    uint8_t *gathered = (uint8_t *)t->gathered + first % SPAN / PAGE_TOKENS * layout->array_bytes;
+    for (int i = 0; i < MIN(PAGE_TOKENS, top_k - first); i++)
+        cache_copy_latent(layout, gathered, i, cached_head(t, selected[i] / PAGE_TOKENS),
+                          selected[i] % PAGE_TOKENS);
+    return gathered;
+}
+
 void spans_attend(const head_task *t, int span, float *result) {
     const head_layout *layout = &t->job->cache->layout;
     const int start = span * SPAN, start_page = start / PAGE_TOKENS;
@@ -265,10 +279,11 @@ void spans_attend(const head_task *t, int span, float *result) {
     const int pages = last_page + 1 - first_page;
     const bool is_latent = t->job->spec->latent.rank;
     for (int i = 0; i < pages; i++) {
-        arrays[i] = cached_head(t, start_page + first_page + i);
+        arrays[i] = (is_sparse(t) ? gather_page : cached_head)(t, start_page + first_page + i);
         arrays[pages + i] = arrays[i] + (is_latent ? 0 : layout->array_bytes);
     }
-    arrays[2 * pages] = end_seen > SPAN ? cached_head(t, start_page + last_page + 1) : arrays[0];
+    arrays[2 * pages] =
+        end_seen > SPAN && !is_sparse(t) ? cached_head(t, start_page + last_page + 1) : arrays[0];
     for (int page = first_page; page <= last_page; page++) {
         product scoring = {.a = t->queries,
                            .a_stride = layout->padded,

@@ -12,6 +12,7 @@ typedef struct head_task {
     float *queries, *scores, *widened, *latest, *total; /* a worker's scratch space */
     float *queries_across,
         *scores_across; /* more of it, for latent attention: [value][query], [position][query] */
+    float *gathered;    /* and for an indexer: a span's keys, as the cache holds them */
 } head_task;
 
 /* The most rows in a block. */
@@ -20,7 +21,8 @@ size_t spans_result_floats(const attention_op *spec, int rows);
 /* Divides the scratch space, which may be NULL, and returns the floats that it takes. */
 size_t spans_carve(head_task *t, float *scratch, const attention_op *spec);
 
-/* The positions that a block's row sees: the first, and the one after the last. */
+/* The positions that a block's row sees: the first, and the one after the last. With an indexer these count
+ * the selected positions. */
 int spans_first_seen(const attention_job *job, const query_block *block, int row);
 int spans_end_seen(const attention_job *job, const query_block *block, int row);
 /* The first of a segment's pages that does not go straight into a ring. */

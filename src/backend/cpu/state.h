@@ -46,10 +46,13 @@ typedef struct cpu_backend {
     operand input, hidden;
     float *hidden_copy;           /* touched only for a tap */
     int32_t *positions, *lengths; /* of each row, and of its sequence */
+    const segment **row_segments;
     float *rope_table;
     attention_space attention;
     row_plan by_head;                       /* for latent attention's own matrices */
     float *latent_queries, *latent_results; /* what its softmax reads and writes */
+    float *index_scores, *index_scratch;    /* [row][context], and a part for each thread */
+    int32_t *selected;                      /* see attention_job */
     float *delta_scratch;
     float *spare;        /* rows of any slot but the logits', within one op */
     uint8_t *stored_row; /* of an embedding */
