@@ -44,6 +44,7 @@ typedef struct backend_options {
     cache_type cache;
     int context;          /* positions that a sequence may reach; 0: the model's own */
     int max_rows;         /* in one batch; 0: what suits the device */
+    int least_rows;       /* on the CPU, max_rows is raised to this */
     int max_outputs;      /* in one batch; 0: what suits the device */
     int64_t cache_tokens; /* the pool's size; 0: what fits in memory. Pages cost host memory once touched. */
     uint64_t weight_memory; /* on the CPU; weights past it stay in the mapped file. 0: what fits */
@@ -77,6 +78,14 @@ static inline int segment_length(const segment *part) {
     return part->length > part->position + part->rows ? part->length : part->position + part->rows;
 }
 
+/* Positions, such as an image's, whose queries also see the later ones among them. A window still limits how
+ * far back they see. The range may start before its segment, but must end within it. A zeroed one is empty.
+ */
+typedef struct bidirectional_range {
+    int start, end;
+    int windows_only; /* if not 0, attention ops without a window stay causal */
+} bidirectional_range;
+
 /* Sees the f32 input of every matmul, for calibration: `rows` rows of weight->dims[0] values. */
 typedef struct tap {
     void (*see)(void *context, const tensor *weight, const float *input, int rows);
@@ -100,6 +109,8 @@ typedef struct batch {
     const float *const *input_embeds;
     /* NULL, or rows x ROPE_AXES: the positions for M-RoPE, instead of the row's position on every axis. */
     const int32_t *mrope_positions;
+    /* NULL, or one a segment, for a backend that `takes_ranges`. */
+    const bidirectional_range *ranges;
     const int32_t *outputs; /* the rows whose logits are wanted, ascending */
     int output_count;
     /* NULL, or one an output. The result then has `sampled`, and a GPU may skip copying `logits` to the host,
@@ -191,6 +202,8 @@ struct backend {
     char profile[128];
     bool same_bits;
     bool takes_requests;   /* see batch.make_requests */
+    bool takes_ranges;     /* see batch.ranges */
+    bool is_divided;       /* its layers are several programs */
     char description[128]; /* for people: "Intel Xeon, avx512, 2 threads" */
 };
 

@@ -21,13 +21,21 @@ static bool check_segment(const backend *self, const segment *part, error *err) 
     return true;
 }
 
+static bool check_range(const backend *self, const segment *part, bidirectional_range range, error *err) {
+    if (!self->takes_ranges)
+        return fail(err, "only the CPU lets an image's tokens attend to each other; use --device cpu");
+    return (range.start >= 0 && range.start <= range.end && range.end <= part->position + part->rows) ||
+           fail(err, "a batch ends in the middle of an image whose tokens attend to each other");
+}
+
 bool batch_check(const backend *self, const program *prog, const batch *work, error *err) {
     if (work->rows < 1 || work->rows > self->max_rows || work->output_count > self->max_outputs)
         return fail(err, "a batch has %d rows and %d outputs, but the limits are %d and %d", work->rows,
                     work->output_count, self->max_rows, self->max_outputs);
     int64_t rows = 0;
     for (int i = 0; i < work->segment_count; i++) {
-        if (!check_segment(self, &work->segments[i], err))
+        if (!check_segment(self, &work->segments[i], err) ||
+            (work->ranges && !check_range(self, &work->segments[i], work->ranges[i], err)))
             return false;
         if (prog->bidirectional && work->segments[i].position)
             return fail(err, "an encoder takes a sequence whole, in one batch");

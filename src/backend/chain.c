@@ -101,6 +101,8 @@ void chain_merge(backend *sum, const backend *next) {
     sum->device_bytes += next->device_bytes;
     sum->stream_seconds += next->stream_seconds;
     sum->same_bits = sum->same_bits && next->same_bits;
+    sum->takes_ranges = sum->takes_ranges && next->takes_ranges;
+    sum->is_divided = true;
 }
 
 backend *chain_create(backend *first, backend *second, error *err) {

@@ -11,7 +11,7 @@ enum {
 
 typedef struct batch_header {
     int segment_count, rows, output_count;
-    int has_mrope_positions, has_sampling_params,
+    int has_mrope_positions, has_ranges, has_sampling_params,
         wants_hidden; /* not bools, whose padding would go out unset */
 } batch_header;
 
@@ -48,9 +48,10 @@ static int64_t pages_of(const segment *part) {
 }
 
 void rpc_put_batch(buffer *out, const batch *work, row_sizes sizes) {
-    batch_header header = {
-        work->segment_count,           work->rows,        work->output_count, work->mrope_positions != NULL,
-        work->sampling_params != NULL, work->wants_hidden};
+    batch_header header = {work->segment_count,  work->rows,
+                           work->output_count,   work->mrope_positions != NULL,
+                           work->ranges != NULL, work->sampling_params != NULL,
+                           work->wants_hidden};
     put(out, &(rpc_call){.kind = RPC_RUN}, 1, sizeof(rpc_call));
     put(out, &header, 1, sizeof header);
     put(out, work->segments, work->segment_count, sizeof(segment));
@@ -58,6 +59,7 @@ void rpc_put_batch(buffer *out, const batch *work, row_sizes sizes) {
         put(out, work->segments[i].pages, pages_of(&work->segments[i]), sizeof(int32_t));
     put(out, work->tokens, work->rows, sizeof(int32_t));
     put(out, work->mrope_positions, work->rows, ROPE_AXES * sizeof(int32_t));
+    put(out, work->ranges, work->segment_count, sizeof *work->ranges);
     put(out, work->outputs, work->output_count, sizeof(int32_t));
     put(out, work->sampling_params, work->output_count, sizeof(sample_params));
     put(out, work->residual, work->rows, sizes.width * sizeof(float));
@@ -94,6 +96,7 @@ bool rpc_get_batch(batch *out, buffer *message, row_sizes sizes, error *err) {
     out->tokens = take(&r, out->rows, sizeof(int32_t));
     out->mrope_positions =
         header->has_mrope_positions ? take(&r, out->rows, ROPE_AXES * sizeof(int32_t)) : NULL;
+    out->ranges = header->has_ranges ? take(&r, out->segment_count, sizeof *out->ranges) : NULL;
     out->outputs = take(&r, out->output_count, sizeof(int32_t));
     out->sampling_params =
         header->has_sampling_params ? take(&r, out->output_count, sizeof(sample_params)) : NULL;

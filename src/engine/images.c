@@ -10,8 +10,8 @@ enum {
     REMEMBERED_IMAGES = 4096,
 };
 
-static bool check_images(const engine_request *request, int input_embeds_width, error *err) {
-    if (!input_embeds_width)
+static bool check_images(const engine_request *request, const engine_model *parts, error *err) {
+    if (!parts->input_embeds_width)
         return fail_as(err, ERROR_USAGE, "this model takes no images");
     if (request->prompt_logprobs)
         return fail_as(err, ERROR_USAGE, "a prompt with images has no log probabilities");
@@ -25,25 +25,33 @@ static bool check_images(const engine_request *request, int input_embeds_width, 
             return fail_as(err, ERROR_USAGE,
                            "image %zu must have a source and lie within the prompt, after the one before it",
                            i);
+        if (span->bidirectional &&
+            (!parts->device->takes_ranges || end - span->start > parts->device->max_rows))
+            return fail_as(err, ERROR_USAGE,
+                           "the tokens of image %zu attend to each other, which needs the CPU and a batch "
+                           "that holds them all",
+                           i);
     }
     return true;
 }
 
-bool images_copy(image_list *out, const engine_request *request, int input_embeds_width, arena *mem,
+bool images_copy(image_list *out, const engine_request *request, const engine_model *parts, arena *mem,
                  error *err) {
     if (!request->image_count)
         return true;
-    if (!check_images(request, input_embeds_width, err))
+    if (!check_images(request, parts, err))
         return false;
     *out = (image_list){.marks = ARENA_NEW(mem, image_mark, request->image_count),
                         .feeds = ARENA_NEW(mem, struct image_feed, request->image_count),
-                        .input_embeds_width = input_embeds_width};
+                        .input_embeds_width = parts->input_embeds_width};
     if (!out->marks || !out->feeds)
         return fail_memory(err);
     for (; out->count < (int)request->image_count; out->count++) {
         const image_span *span = &request->images[out->count];
         out->marks[out->count] = (image_mark){span->start, span->height, span->width, span->identity};
-        out->feeds[out->count] = (struct image_feed){span->source, NULL, request->prompt[span->start]};
+        out->feeds[out->count] = (struct image_feed){
+            span->source,      NULL, request->prompt[span->start], span->flat, span->bidirectional,
+            span->windows_only};
         span->source->retain(span->source);
     }
     return true;
@@ -110,6 +118,16 @@ bool images_advance(image_list *list, int from, error *err) {
     return feed->source->advance(feed->source, &feed->rows, err);
 }
 
+bidirectional_range images_next_range(const image_list *list, int from) {
+    int i = 0;
+    while (i < list->count && (!list->feeds[i].bidirectional || image_mark_end(&list->marks[i]) <= from))
+        i++;
+    if (i == list->count)
+        return (bidirectional_range){0};
+    return (bidirectional_range){list->marks[i].start, image_mark_end(&list->marks[i]),
+                                 list->feeds[i].windows_only};
+}
+
 void images_describe(const image_list *list, int position, int rows, int32_t *tokens,
                      const float **input_embeds, int32_t *mrope_positions) {
     int next = 0;  /* the first image that has not ended */
@@ -117,7 +135,8 @@ void images_describe(const image_list *list, int position, int rows, int32_t *to
     for (int row = 0; row < rows; row++, position++, mrope_positions += ROPE_AXES) {
         for (; next < list->count && image_mark_end(&list->marks[next]) <= position; next++) {
             const image_mark *past = &list->marks[next];
-            saved += past->height * past->width - MAX(past->height, past->width);
+            if (!list->feeds[next].flat)
+                saved += past->height * past->width - MAX(past->height, past->width);
         }
         input_embeds[row] = NULL;
         mrope_positions[0] = mrope_positions[1] = mrope_positions[2] = position - saved;
@@ -127,6 +146,8 @@ void images_describe(const image_list *list, int position, int rows, int32_t *to
         int index = position - mark->start;
         tokens[row] = list->feeds[next].placeholder;
         input_embeds[row] = list->feeds[next].rows + (size_t)index * (size_t)list->input_embeds_width;
+        if (list->feeds[next].flat)
+            continue;
         mrope_positions[0] = mark->start - saved;
         mrope_positions[1] = mrope_positions[0] + index / mark->width;
         mrope_positions[2] = mrope_positions[0] + index % mark->width;

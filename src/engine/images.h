@@ -13,6 +13,7 @@ typedef struct image_list {
         image_source *source; /* NULL once released */
         const float *rows;    /* NULL until they are made */
         int32_t placeholder;
+        bool flat, bidirectional, windows_only; /* as in image_span */
     } * feeds;
     int input_embeds_width;
 } image_list;
@@ -24,7 +25,7 @@ typedef struct image_numbers {
 } image_numbers;
 
 /* Checks a request's images, and retains their sources. */
-bool images_copy(image_list *out, const engine_request *request, int input_embeds_width, arena *mem,
+bool images_copy(image_list *out, const engine_request *request, const engine_model *parts, arena *mem,
                  error *err);
 void images_release(image_list *list);
 
@@ -38,6 +39,9 @@ int images_ready_until(const image_list *list, int from);
 bool images_ask(const image_list *list, int from);
 /* Does a slice of the work for that position. */
 bool images_advance(image_list *list, int from, error *err);
+
+/* The first image that ends after `from` and whose tokens see each other, or an empty range. */
+bidirectional_range images_next_range(const image_list *list, int from);
 
 /* Fills in a batch's `input_embeds` and `mrope_positions` for `rows` rows from `position`, and mends its
  * `tokens`. */

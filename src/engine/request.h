@@ -64,6 +64,9 @@ typedef struct image_span {
     int start, height, width;
     digest identity; /* of all that shapes the embeddings */
     image_source *source;
+    bool flat; /* the model has no M-RoPE, so the tokens have positions as text has */
+    /* The tokens see each other, as bidirectional_range defines it. They must fit in one batch. */
+    bool bidirectional, windows_only;
 } image_span;
 
 /* The engine copies all of it, and retains the images' sources. */

@@ -27,12 +27,13 @@ bool runner_init(runner *r, const engine_model *parts, error *err) {
     r->outputs = ARENA_NEW(&r->mem, int32_t, rows);
     r->mrope_positions = ARENA_NEW(&r->mem, int32_t, rows * ROPE_AXES);
     r->input_embeds = ARENA_NEW(&r->mem, const float *, rows);
+    r->ranges = ARENA_NEW(&r->mem, bidirectional_range, rows);
     r->sampling_params = ARENA_NEW(&r->mem, sample_params, rows);
     r->requests = ARENA_NEW(&r->mem, sample_request, rows);
     r->edits = ARENA_NEW(&r->mem, logit_edit, SAMPLE_MAX_EDITS);
     r->inflight_batches = ARENA_NEW(&r->mem, inflight_batch, r->depth);
     inflight_part *all_parts = ARENA_NEW(&r->mem, inflight_part, rows * (size_t)r->depth);
-    if (!r->segments || !r->tokens || !r->outputs || !r->mrope_positions || !r->input_embeds ||
+    if (!r->segments || !r->tokens || !r->outputs || !r->mrope_positions || !r->input_embeds || !r->ranges ||
         !r->sampling_params || !r->requests || !r->edits || !r->inflight_batches || !all_parts)
         return fail_memory(err);
     for (int i = 0; i < r->depth; i++)
@@ -168,6 +169,11 @@ static void add_part(runner *r, batch *work, const inflight_part *part) {
             sampling_at(&seq->request.sampling, index_of(seq, part->first_output + i));
         r->outputs[work->output_count++] = work->rows + part->first_output + i - part->position;
     }
+    bidirectional_range range = images_next_range(&seq->images, part->position);
+    bool has_range = range.end && range.start < part->position + part->rows;
+    r->ranges[work->segment_count] = has_range ? range : (bidirectional_range){0};
+    if (has_range)
+        work->ranges = r->ranges;
     r->segments[work->segment_count++] =
         (segment){part->rows, part->position, seq->table.pages, seq->state.index, seq->size};
     for (int i = 0; i < part->rows; i++)

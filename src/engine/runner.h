@@ -36,6 +36,7 @@ typedef struct runner {
     segment *segments;
     int32_t *tokens, *outputs, *mrope_positions;
     const float **input_embeds;
+    bidirectional_range *ranges;
     sample_params *sampling_params;
     sample_request *requests;         /* one an output */
     logit_edit *edits;                /* theirs */

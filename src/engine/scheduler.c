@@ -82,7 +82,9 @@ static int next_checkpoint(const scheduler *s, const sequence *seq, int from) {
         return INT_MAX;
     int next = checkpoint_positions_next(&seq->checkpoint_positions, from, seq->state.last_snapshot);
     next = seq->branch >= from ? MIN(next, seq->branch) : next;
-    return seq->meeting >= from ? MIN(next, seq->meeting) : next;
+    next = seq->meeting >= from ? MIN(next, seq->meeting) : next;
+    bidirectional_range image = images_next_range(&seq->images, next);
+    return image.end && image.start < next ? image.end : next;
 }
 
 static bool take_snapshot(scheduler *s, sequence *seq, error *err) {
@@ -207,6 +209,16 @@ static bool is_decoding(const sequence *seq) {
     return is_active(seq) && (seq->status == SEQUENCE_DECODING || sequence_rows_left(seq) <= 1);
 }
 
+/* An image whose tokens see each other goes into a step whole, as its last rows, or waits for another step.
+ */
+static int keep_image_whole(const scheduler *s, const sequence *seq, int end) {
+    bidirectional_range image = images_next_range(&seq->images, seq->table.filled);
+    if (!image.end || end <= image.start)
+        return end;
+    int rows = image.end - MAX(image.start, seq->table.filled + seq->rows);
+    return end >= image.end && rows <= s->device->max_rows - s->step.rows ? image.end : image.start;
+}
+
 /* The most rows that a sequence could add to this step. */
 static int rows_possible(const scheduler *s, const sequence *seq) {
     if (!is_active(seq) || seq->draft_count)
@@ -217,11 +229,14 @@ static int rows_possible(const scheduler *s, const sequence *seq) {
     int checkpoint_position = next_checkpoint(s, seq, filled + 1),
         ready = images_ready_until(&seq->images, filled);
     end = MIN(MIN(end, seq->table.count * PAGE_TOKENS), MIN(checkpoint_position, ready));
-    return MAX(MIN(end, seq->size) - at, 0);
+    return MAX(keep_image_whole(s, seq, MIN(end, seq->size)) - at, 0);
 }
 
 static int grant(scheduler *s, sequence *seq, int most) {
     int possible = rows_possible(s, seq), rows = MIN(most, possible), at = seq->table.filled + seq->rows;
+    bidirectional_range image = images_next_range(&seq->images, at);
+    if (rows && at + rows > image.start && at + rows < image.end)
+        rows = at < image.start ? image.start - at : possible;
     s->step.outputs += MAX(0, at + rows - MAX(at, sequence_first_output(seq)));
     seq->rows += rows;
     s->step.rows += rows;

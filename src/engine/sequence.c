@@ -120,7 +120,7 @@ sequence *sequence_create(const engine_model *parts, const engine_request *reque
     seq->decoder = (token_decoder){.tok = parts->tok, .show_control = request->show_control};
     if (!mailbox_open(&seq->box, engine_wakeup, err) ||
         !(copy_request(seq, request, context) || fail_memory(err)) ||
-        !images_copy(&seq->images, request, parts->input_embeds_width, &seq->mem, err) ||
+        !images_copy(&seq->images, request, parts, &seq->mem, err) ||
         !(prepare(seq, parts) || fail_memory(err)) || !start_grammar_sampler(seq, request->plan, err) ||
         (shared && !create_namespace(seq, parts, request, err))) {
         cache_namespace_release(seq->table.cache_namespace);

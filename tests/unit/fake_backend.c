@@ -85,6 +85,8 @@ static bool run_segment(fake_engine *fake, const batch *work, const segment *par
                         error *err) {
     if (shares_written_page(work, part))
         return fail_as(err, ERROR_FAILED, "a page is written while it is shared");
+    if (work->ranges && work->ranges[part - work->segments].end > part->position + part->rows)
+        return fail_as(err, ERROR_FAILED, "a step ends within a bidirectional range");
     uint64_t earlier = 0;
     for (int position = 0; position < part->position; position++)
         earlier = mix64(earlier ^ *state_at(fake, part, position));
@@ -243,7 +245,8 @@ fake_engine *fake_backend_create(fake_setup setup) {
                       .state_bytes = setup.states ? sizeof(fake_state) : 0,
                       .state_rewind = setup.rewind,
                       .depth = setup.depth,
-                      .same_bits = true};
+                      .same_bits = true,
+                      .takes_ranges = true};
     snprintf(base->profile, sizeof base->profile, "%s", setup.profile ? setup.profile : "fake");
     fake->setup = setup;
     fake->gate = INT_MAX;

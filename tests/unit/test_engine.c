@@ -291,8 +291,9 @@ typedef struct client {
 
 static fake_image pictures[2];
 
-static void add_picture(client *c, int which) {
+static void add_picture(const fake_engine *fake, client *c, int which) {
     c->span = (image_span){60, 5, 10, .identity.bytes[0] = which, .source = &pictures[which].source};
+    c->span.bidirectional = which && fake->base.max_rows >= c->span.height * c->span.width;
     for (int i = 0; i < c->span.height * c->span.width; i++)
         c->prompt[c->span.start + i] = FAKE_CONTROL;
     c->request.images = &c->span;
@@ -314,7 +315,7 @@ static void start_client(fake_engine *fake, client *c, uint64_t *random) {
     c->request.group = random_next(random) % 3;
     c->request.salt = random_next(random) % 4 ? NULL : "tenant";
     if (size >= 110 && !c->request.prompt_logprobs && random_next(random) % 3 == 0)
-        add_picture(c, (int)(random_next(random) % COUNT_OF(pictures)));
+        add_picture(fake, c, (int)(random_next(random) % COUNT_OF(pictures)));
     c->got = (transcript){0};
     c->gen = fake_submit(fake, &c->request);
 }

@@ -110,6 +110,11 @@ static int spilled_pages(const layer_cache *cache, const segment *part) {
     return cache->ring_pages ? MAX(end - spans_first_spilled(part), 0) : 0;
 }
 
+static bidirectional_range range_of(const attention_op *spec, const batch *work, const segment *part) {
+    const bidirectional_range *range = work->ranges ? &work->ranges[part - work->segments] : NULL;
+    return range && (spec->window || !range->windows_only) ? *range : (bidirectional_range){0};
+}
+
 /* Cuts the batch into blocks of rows, and returns the total number of spans that they attend to. */
 static int64_t cut_blocks(plan *p, const batch *work) {
     const attention_job *job = p->job;
@@ -120,8 +125,12 @@ static int64_t cut_blocks(plan *p, const batch *work) {
     for (const segment *part = work->segments; part < work->segments + work->segment_count; part++) {
         for (int done = 0; done < part->rows; done += most) {
             query_block *b = &job->space->blocks[p->block_count++];
-            *b = (query_block){part, row + done, MIN(most, part->rows - done), part->position + done,
-                               .spill = spill};
+            *b = (query_block){part,
+                               row + done,
+                               MIN(most, part->rows - done),
+                               part->position + done,
+                               .spill = spill,
+                               .range = range_of(job->spec, work, part)};
             b->first_span = spans_first_seen(job, b, 0) / SPAN;
             b->spans = CEIL_DIV(spans_end_seen(job, b, b->rows - 1), SPAN) - b->first_span;
             spans += b->spans;

@@ -30,6 +30,7 @@ typedef struct query_block {
     int first_span, spans;
     uint8_t *spill;  /* the segment's part of layer_cache.spill */
     float *partials; /* each span's result, if several tasks share the spans */
+    bidirectional_range range;
 } query_block;
 
 /* The range of a block's spans that one task computes. */

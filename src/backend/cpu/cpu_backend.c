@@ -336,9 +336,13 @@ backend *cpu_backend_create(const program *prog, const backend_options *options,
         return NULL;
     }
     backend *base = &self->base;
-    *base =
-        (backend){.calls = &calls, .context = options->context, .same_bits = true, .takes_requests = true};
+    *base = (backend){.calls = &calls,
+                      .context = options->context,
+                      .same_bits = true,
+                      .takes_requests = true,
+                      .takes_ranges = true};
     base->max_rows = options->max_rows ? options->max_rows : MAX(DEFAULT_ROWS, options->max_outputs);
+    base->max_rows = MAX(base->max_rows, options->least_rows);
     if (prog->bidirectional)
         base->max_rows = MAX(base->max_rows, base->context);
     base->max_outputs = MIN(options->max_outputs ? options->max_outputs : DEFAULT_OUTPUTS, base->max_rows);

@@ -63,7 +63,7 @@ int spans_end_seen(const attention_job *job, const query_block *block, int row) 
     if (job->spec->latent.indexer.top_k)
         return MIN(position + 1, job->spec->latent.indexer.top_k);
     if (!job->bidirectional)
-        return position + 1;
+        return position >= block->range.start ? MAX(position + 1, block->range.end) : position + 1;
     return job->spec->window ? MIN(position + job->spec->window, end) : end;
 }
 
