@@ -61,7 +61,7 @@ static op *add_op(op_builder *p, op_kind kind, slot in, int in_width, slot out, 
 
 static void add_linear(op_builder *p, tensor_type type, slot in, int inputs, slot out, int outputs) {
     linear only = random_linear(p, type, inputs, outputs, false);
-    add_op(p, OP_MATMUL, in, inputs, out, outputs)->matmul = (matmul_op){{only}, 1};
+    add_op(p, OP_MATMUL, in, inputs, out, outputs)->matmul = (matmul_op){.parts = {only}, 1};
 }
 
 void add_embedding(op_builder *p, tensor_type type, int vocabulary, int positions) {

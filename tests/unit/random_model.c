@@ -130,9 +130,9 @@ static void add_layer(const maker *m, int layer) {
     const bool odd = layer % 2;
     add_norm(m, odd);
     add_op(m, OP_MATMUL, SLOT_NORMED, width, SLOT_QKV, queries + 2 * keys)->matmul =
-        odd ? (matmul_op){{make_linear(m, width, queries + 2 * keys, true)}, 1}
-            : (matmul_op){{make_linear(m, width, queries, false), make_linear(m, width, keys, true),
-                           make_linear(m, width, keys, false)},
+        odd ? (matmul_op){.parts = {make_linear(m, width, queries + 2 * keys, true)}, 1}
+            : (matmul_op){.parts = {make_linear(m, width, queries, false), make_linear(m, width, keys, true),
+                                    make_linear(m, width, keys, false)},
                           3};
     rope_spec *rope = ARENA_NEW(m->mem, rope_spec, 1);
     require(rope);
@@ -148,7 +148,7 @@ static void add_layer(const maker *m, int layer) {
                        .key_norm = odd ? (norm){0} : make_norm(m, r->head_size, false),
                        .rope = rope};
     add_op(m, OP_MATMUL, SLOT_MIXED, queries, SLOT_RESIDUAL, width)->matmul =
-        (matmul_op){{make_linear(m, queries, width, odd)}, 1};
+        (matmul_op){.parts = {make_linear(m, queries, width, odd)}, 1};
     if (layer == r->layers - 1)
         add_op(m, OP_PICK, SLOT_RESIDUAL, width, SLOT_RESIDUAL, width);
     add_norm(m, odd);
@@ -181,7 +181,7 @@ static maker begin_program(arena *mem, uint64_t *seed, const program_recipe *r, 
 static void add_tied_head(const maker *m) {
     add_norm(m, false);
     add_op(m, OP_MATMUL, SLOT_NORMED, m->recipe->width, SLOT_LOGITS, m->recipe->vocabulary)->matmul =
-        (matmul_op){{{m->prog->ops->embed.tokens, NULL}}, 1};
+        (matmul_op){.parts = {{m->prog->ops->embed.tokens, NULL}}, 1};
 }
 
 program *random_program(arena *mem, uint64_t *seed, const program_recipe *r) {
@@ -194,7 +194,7 @@ program *random_program(arena *mem, uint64_t *seed, const program_recipe *r) {
 
 static void add_linear(const maker *m, slot in, int inputs, slot out, int outputs) {
     add_op(m, OP_MATMUL, in, inputs, out, outputs)->matmul =
-        (matmul_op){{make_linear(m, inputs, outputs, false)}, 1};
+        (matmul_op){.parts = {make_linear(m, inputs, outputs, false)}, 1};
 }
 
 static void add_delta_layer(const maker *m) {

@@ -32,8 +32,9 @@ static double relative_error(op only, const float *in, cache_type cache, const d
                    .dims = {OUTPUTS, OUTPUTS, 1, 1},
                    .size = sizeof(float) * OUTPUTS * OUTPUTS,
                    .data = identity};
-    op ops[] = {only,
-                {OP_MATMUL, SLOT_MIXED, SLOT_RESIDUAL, OUTPUTS, OUTPUTS, .matmul = {{{&copy, NULL}}, 1}}};
+    op ops[] = {
+        only,
+        {OP_MATMUL, SLOT_MIXED, SLOT_RESIDUAL, OUTPUTS, OUTPUTS, .matmul = {.parts = {{&copy, NULL}}, 1}}};
     program prog = {ops, 2, .width = only.in_width};
     error err;
     backend_options options = {
