@@ -340,7 +340,7 @@ static bool convert(arguments *args, const char *reference, arena *mem, error *e
     if (!src)
         return false;
     if (!mixes.count)
-        mixes.items[mixes.count++] = mix_default(source_parameter_count(src));
+        mixes.items[mixes.count++] = plan_default_mix(&src->checkpoint, source_parameter_count(src));
     bool ok = args->format == FORMAT_MLX ? convert_to_mlx(src, args, mem, err)
                                          : convert_to_gguf(src, args, &mixes, err);
     source_close(src);

@@ -4,6 +4,8 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "convert/kept_codes.h"
+#include "convert/packing.h"
 #include "convert/walk.h"
 #include "quant/quant.h"
 
@@ -47,7 +49,19 @@ void conversion_close(conversion *c) {
     *c = (conversion){0};
 }
 
-static void describe_output(const conversion *c, const recipe *r, metadata *meta) {
+static uint32_t file_type_of(const source *src, const conversion_output *out) {
+    if (!mix_keeps_codes(out->mix))
+        return out->mix->file_type;
+    int64_t given = out->mix->file_type;
+    for (size_t i = 0; src->file && i < src->tensors.count; i++)
+        if (kept_type(&src->tensors.items[i]) == out->tensors[i].type &&
+            meta_get_int(&src->meta, "general.file_type", &given))
+            break;
+    return kept_file_type(src, out->tensors, (uint32_t)given);
+}
+
+static void describe_output(const conversion *c, const recipe *r, const conversion_output *out,
+                            metadata *meta) {
     static const char *const about_encoding[] = {"quantize.imatrix.", "ingot.imatrix.", "ingot.calibration.",
                                                  TEXT_RECORDS_KEY};
     const metadata *given = &c->src->meta;
@@ -58,7 +72,7 @@ static void describe_output(const conversion *c, const recipe *r, metadata *meta
         if (!outdated)
             meta_set(meta, e);
     }
-    meta_set_u32(meta, "general.file_type", r->mix->file_type);
+    meta_set_u32(meta, "general.file_type", file_type_of(c->src, out));
     meta_set_u32(meta, "general.quantization_version", QUANTIZATION_VERSION);
     if (importance_of(c)) {
         meta_set_u32(meta, "quantize.imatrix.entries_count", (uint32_t)c->importance.entries.count);
@@ -78,16 +92,40 @@ static void describe_output(const conversion *c, const recipe *r, metadata *meta
     provenance_to_metadata(&c->inputs, meta);
 }
 
+static bool needs_factors(const source *src, const conversion_output *out, size_t index) {
+    tensor_type type = out->tensors[index].type;
+    return type_has_factor(type) && kept_fits(&src->tensors.items[index], type);
+}
+
+/* The index of the `.scale` tensor that goes with a weight, which is added if the output lacks it. SIZE_MAX
+ * if memory runs out. */
+static size_t place_factors(conversion_output *out, const tensor *weight, arena *mem) {
+    const char *name =
+        arena_printf(mem, "%.*s.scale", (int)(strlen(weight->name) - strlen(".weight")), weight->name);
+    if (!name)
+        return SIZE_MAX;
+    for (size_t i = 0; i < out->count; i++)
+        if (strcmp(out->tensors[i].name, name) == 0)
+            return i;
+    out->tensors[out->count] =
+        (tensor){name, TYPE_F32, 1, {weight->dims[2], 1, 1, 1}, .size = weight->dims[2] * sizeof(float)};
+    return out->count++;
+}
+
 bool conversion_add(conversion *c, const recipe *r, const char *path, gguf_split split, error *err) {
     size_t count = c->src->tensors.count;
-    conversion_output out = {.mix = r->mix, .tensors = ARENA_NEW(&c->mem, tensor, count)};
+    conversion_output out = {
+        .mix = r->mix, .tensors = ARENA_NEW(&c->mem, tensor, (2 * count)), .count = count};
     if (!out.tensors || !array_reserve(&c->outputs, c->outputs.count + 1))
         return fail_memory(err);
     if (!plan_tensors(c->src, r, importance_of(c), out.tensors, err))
         return false;
+    for (size_t i = 0; i < count; i++)
+        if (needs_factors(c->src, &out, i) && place_factors(&out, &out.tensors[i], &c->mem) == SIZE_MAX)
+            return fail_memory(err);
     metadata meta = {0};
-    describe_output(c, r, &meta);
-    out.writer = gguf_writer_plan(path, &meta, out.tensors, count, split, err);
+    describe_output(c, r, &out, &meta);
+    out.writer = gguf_writer_plan(path, &meta, out.tensors, out.count, split, err);
     meta_free(&meta);
     if (!out.writer)
         return false;
@@ -105,6 +143,7 @@ void conversion_drop_last(conversion *c) {
 
 typedef struct encoder_space {
     buffer bytes, importance, decoded;
+    read_scratch scratch;
 } encoder_space;
 
 typedef struct encoder {
@@ -138,6 +177,11 @@ static const void *encode_chunk(const conversion *c, const row_chunk *chunk, ten
     if (type == t->info.type && source_is_verbatim(t))
         return tensor_read(&t->info, chunk->first * row_bytes, bytes, chunk->count * row_bytes, err) ? bytes
                                                                                                      : NULL;
+    if (kept_fits(t, type))
+        return kept_read_rows(t, type, chunk->first, chunk->count, bytes, &space->scratch, err) &&
+                       check_range(t, type, bytes, chunk->count * columns, &space->decoded, err)
+                   ? bytes
+                   : NULL;
     const imatrix_entry *entry = plan_importance(importance_of(c), &t->info);
     if (entry)
         imatrix_means(entry, chunk->first / t->info.dims[1] * columns, columns, importance);
@@ -187,9 +231,36 @@ static bool write_tensors(conversion *c, const bool *supplied, pool *workers, er
         buffer_free(&e.spaces[i].bytes);
         buffer_free(&e.spaces[i].importance);
         buffer_free(&e.spaces[i].decoded);
+        read_scratch_free(&e.spaces[i].scratch);
     }
     free(e.spaces);
     return ok;
+}
+
+/* A family may have a `.scale` of its own for each expert, as Gemma 4 does. The file then holds the product.
+ */
+static bool write_factors(conversion *c, conversion_output *out, size_t index, error *err) {
+    const source_tensor *sources = c->src->tensors.items;
+    size_t count = out->tensors[index].dims[2], place = place_factors(out, &out->tensors[index], &c->mem);
+    float *factors = ARENA_NEW(&c->mem, float, count);
+    if (!factors || place == SIZE_MAX)
+        return fail_memory(err);
+    for (size_t i = 0; i < count; i++)
+        factors[i] = 1;
+    read_scratch scratch = {0};
+    bool ok =
+        place >= c->src->tensors.count || source_read_rows(&sources[place], 0, 1, factors, &scratch, err);
+    read_scratch_free(&scratch);
+    return ok && kept_apply_factors(&sources[index], factors, err) &&
+           gguf_writer_put(out->writer, place, 0, factors, count * sizeof *factors, err);
+}
+
+static bool write_all_factors(conversion *c, error *err) {
+    for (conversion_output *out = c->outputs.items; out < c->outputs.items + c->outputs.count; out++)
+        for (size_t i = 0; i < c->src->tensors.count; i++)
+            if (needs_factors(c->src, out, i) && !write_factors(c, out, i, err))
+                return false;
+    return true;
 }
 
 static bool commit_outputs(conversion *c, error *err) {
@@ -252,7 +323,7 @@ bool conversion_run_from(conversion *c, const tensor_source *given, int threads,
     pool *workers = ok ? pool_create(threads, err) : NULL;
     ok = workers && write_tensors(c, supplied, workers, err);
     pool_destroy(workers);
-    return ok && commit_outputs(c, err);
+    return ok && write_all_factors(c, err) && commit_outputs(c, err);
 }
 
 bool conversion_run(conversion *c, int threads, error *err) {

@@ -9,7 +9,8 @@
 /* One model to write. */
 typedef struct conversion_output {
     const mix *mix;
-    tensor *tensors; /* one for each of the source's */
+    tensor *tensors; /* one for each of the source's, and then the `.scale` tensors that kept codes need */
+    size_t count;
     gguf_writer *writer;
 } conversion_output;
 

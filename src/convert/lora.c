@@ -137,7 +137,7 @@ static bool bind_part(lora *adapter, const char *module, const char *infix, cons
     if (!t)
         return true;
     adapter->used[t - adapter->weights.tensors.items] = true;
-    return out->values || stored_matrix_bind(out, &adapter->weights, t, transposed, NULL, err);
+    return out->values || stored_matrix_bind(out, t, transposed, err);
 }
 
 static float scale_for(const lora *adapter, const char *module, size_t rank) {

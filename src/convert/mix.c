@@ -31,7 +31,7 @@ typedef struct mix_rule {
     tensor_type type;
 } mix_rule;
 
-static const mix_rule no_rules[] = {{0}};
+static const mix_rule no_rules[] = {{0}}, native_rules[] = {{0}};
 static const mix_rule q4_0_rules[] = {{ROLE_DOWN, FIRST_EIGHTH_WITH_IMATRIX, TYPE_Q4_1}, {0}};
 static const mix_rule q5_0_rules[] = {{ROLE_DOWN, FIRST_EIGHTH_WITH_IMATRIX, TYPE_Q5_1}, {0}};
 static const mix_rule q2_k_rules[] = {
@@ -156,6 +156,7 @@ static const mix mixes[] = {
     {"tq2_0", 37, TYPE_TQ2_0, ternary_rules},
     {"tq1_0", 36, TYPE_TQ1_0, ternary_rules},
     {"mxfp4_moe", 38, TYPE_MXFP4, no_rules},
+    {"native", 7, TYPE_Q8_0, native_rules},
 };
 
 const mix *mix_find(const char *name, error *err) {
@@ -187,6 +188,10 @@ const mix *mix_at(size_t index) {
 
 const mix *mix_default(uint64_t parameter_count) {
     return mix_find(parameter_count < 1000000000 ? "q8_0" : "q4_k_m", NULL);
+}
+
+bool mix_keeps_codes(const mix *m) {
+    return m->rules == native_rules;
 }
 
 static bool holds(condition when, const mix_site *site) {

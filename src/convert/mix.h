@@ -42,6 +42,8 @@ const mix *mix_at(size_t index);
 /* What to use when no quant is named. */
 const mix *mix_default(uint64_t parameter_count);
 
+/* Whether a tensor that is quantized already gets the type that holds its codes, before any other rule. */
+bool mix_keeps_codes(const mix *m);
 tensor_type mix_choose(const mix *m, const mix_site *site);
 /* The type itself if its blocks fit rows of this length, else the nearest that does. */
 tensor_type mix_fit_rows(tensor_type type, uint64_t columns);

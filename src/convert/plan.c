@@ -8,6 +8,8 @@
 #include "base/report.h"
 #include "base/spelling.h"
 #include "base/util.h"
+#include "convert/kept_codes.h"
+#include "convert/packed_layouts.h"
 #include "model/model.h"
 #include "quant/quant.h"
 #include "quant/search.h"
@@ -76,6 +78,10 @@ static void choices_free(choices *c) {
     for (size_t i = 0; i < c->override_count; i++)
         pattern_free(c->overrides[i].names);
     arena_free(&c->mem);
+}
+
+const mix *plan_default_mix(const safetensors *weights, uint64_t parameter_count) {
+    return packed_has_codes(weights) ? mix_find("native", NULL) : mix_default(parameter_count);
 }
 
 bool recipe_check(const recipe *r, error *err) {
@@ -211,12 +217,16 @@ static tensor_type named_type(choices *c, const char *name) {
     return named;
 }
 
-static tensor_type wanted_type(planner *p, const tensor *t) {
+static tensor_type wanted_type(planner *p, const source_tensor *from) {
+    const tensor *t = &from->info;
     const choices *c = &p->choices;
     tensor_role role = role_of(t->name);
     tensor_type named = named_type(&p->choices, t->name);
     if (named != TYPE_UNSET)
         return named;
+    tensor_type kept = mix_keeps_codes(p->recipe->mix) ? kept_type(from) : TYPE_UNSET;
+    if (kept != TYPE_UNSET)
+        return kept;
     if (p->recipe->pure)
         return p->recipe->mix->base;
     if (role == ROLE_EMBEDDING && p->tied)
@@ -249,13 +259,13 @@ static bool check_importance(const planner *p, const tensor *t, error *err) {
 static bool plan_tensor(planner *p, const source *src, size_t index, tensor *t, error *err) {
     const source_tensor *from = &src->tensors.items[index];
     if (plan_is_quantizable(t)) {
-        tensor_type wanted = wanted_type(p, t);
+        tensor_type wanted = wanted_type(p, from);
         if (p->recipe->measured)
             wanted = p->recipe->measured[index];
         t->type = mix_fit_rows(wanted, t->dims[0]);
         p->fallbacks += t->type != wanted;
     }
-    bool encoded = t->type != from->info.type || !source_is_verbatim(from);
+    bool encoded = (t->type != from->info.type || !source_is_verbatim(from)) && !kept_fits(from, t->type);
     if (encoded && type_is_quantized(from->info.type) && type_is_quantized(t->type) &&
         !p->recipe->allow_requantize) {
         fail(err,
@@ -290,6 +300,9 @@ static bool plan_in_layer_order(planner *p, const source *src, tensor *out, erro
 }
 
 bool plan_tensors(const source *src, const recipe *r, const imatrix *importance, tensor *out, error *err) {
+    if (r->calibration && mix_keeps_codes(r->mix))
+        return fail_as(err, ERROR_USAGE,
+                       "calibration would replace the codes that -q native keeps; name another quant");
     planner p = {.recipe = r, .importance = importance};
     describe_model(&p, src);
     bool ok = choices_parse(&p.choices, r, err) && plan_in_layer_order(&p, src, out, err);
@@ -300,6 +313,8 @@ bool plan_tensors(const source *src, const recipe *r, const imatrix *importance,
     if (ok && p.fallbacks)
         log_line(LOG_NOTE, "%s: the rows of %zu tensors don't divide into blocks, so those get a larger type",
                  r->mix->name, p.fallbacks);
+    if (ok && !r->tentative && !r->calibration)
+        kept_report(src, out);
     choices_free(&p.choices);
     return ok;
 }

@@ -20,6 +20,9 @@ typedef struct recipe {
     bool tentative;              /* the plan is only wanted for its size, so it logs nothing */
 } recipe;
 
+/* What to use when no quant is named. `weights` is a folder's, and empty for a GGUF. */
+const mix *plan_default_mix(const safetensors *weights, uint64_t parameter_count);
+
 /* Finds the mistakes that can be seen without a model; they are ERROR_USAGE. `mix` may still be NULL. */
 bool recipe_check(const recipe *r, error *err);
 /* Appends the options that ask for this recipe. */

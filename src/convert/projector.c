@@ -27,15 +27,14 @@ static bool read_shape(projector *p, const char *folder, error *err) {
     return ok;
 }
 
-static bool bind_tensor(projector *p, const safetensors *weights, const safe_tensor *stored, const char *name,
-                        error *err) {
+static bool bind_tensor(projector *p, const safe_tensor *stored, const char *name, error *err) {
     bool known = false;
     for (size_t i = 0; i < p->specs.count; i++) {
         const vision_tensor *spec = &p->specs.items[i];
         if (strcmp(spec->source, name) != 0)
             continue;
         known = true;
-        if (!stored_matrix_bind(&p->values[i], weights, stored, false, p->config, err))
+        if (!stored_matrix_bind(&p->values[i], stored, false, err))
             return false;
         if (p->values[i].columns != spec->dims[0] ||
             p->values[i].rows != spec->dims[1] * spec->dims[2] * spec->dims[3] * spec->frames)
@@ -62,7 +61,7 @@ bool projector_open(projector *p, const char *folder, const safetensors *weights
     for (size_t i = 0; i < weights->tensors.count; i++) {
         const safe_tensor *stored = &weights->tensors.items[i];
         const char *name = vision_source_name(stored->name);
-        if (name && !bind_tensor(p, weights, stored, name, err))
+        if (name && !bind_tensor(p, stored, name, err))
             return false;
     }
     for (size_t i = 0; i < p->specs.count; i++)

@@ -91,8 +91,8 @@ static bool inspect_folder(resolver *r, error *err) {
     if (safetensors_open_folder(&weights, r->origin.path, NULL))
         for (size_t i = 0; i < weights.tensors.count; i++)
             parameters += weights.tensors.items[i].value_count;
+    r->mix = plan_default_mix(&weights, parameters);
     safetensors_close(&weights);
-    r->mix = mix_default(parameters);
     return true;
 }
 

@@ -165,29 +165,23 @@ static bool read_encoded(const tensor *t, size_t first, size_t count, float *out
     return true;
 }
 
-static bool read_experts(const source_tensor *t, size_t first, size_t count, float *out,
-                         read_scratch *scratch, error *err) {
-    for (size_t rows = t->matrix.rows, done = 0, step; done < count; done += step) {
-        size_t row = (first + done) % rows;
-        step = MIN(count - done, rows - row);
-        if (!stored_matrix_read(&t->experts[(first + done) / rows], row, step, out + done * t->matrix.columns,
-                                scratch, err))
-            return false;
-    }
-    return true;
+stored_run source_stored_run(const source_tensor *t, size_t first, size_t count) {
+    size_t rows = t->matrix.rows, row = t->experts ? first % rows : first;
+    const reordering *order = &t->spec->row_order;
+    stored_run run = {t->experts ? &t->experts[first / rows] : &t->matrix, reordered(order, row), 1};
+    while (run.count < MIN(count, rows - row) && reordered(order, row + run.count) == run.first + run.count)
+        run.count++;
+    return run;
 }
 
 static bool read_stored(const source_tensor *t, size_t first, size_t count, float *out, read_scratch *scratch,
                         error *err) {
-    if (t->experts)
-        return read_experts(t, first, count, out, scratch, err);
-    const reordering *order = &t->spec->row_order;
-    for (size_t done = 0, step; done < count; done += step) {
-        size_t row = reordered(order, first + done);
-        for (step = 1; done + step < count && reordered(order, first + done + step) == row + step;)
-            step++;
-        if (!stored_matrix_read(&t->matrix, row, step, out + done * t->matrix.columns, scratch, err))
+    for (size_t done = 0; done < count;) {
+        stored_run run = source_stored_run(t, first + done, count - done);
+        if (!stored_matrix_read(run.matrix, run.first, run.count, out + done * t->matrix.columns, scratch,
+                                err))
             return false;
+        done += run.count;
     }
     return true;
 }

@@ -1,5 +1,5 @@
 /* A model to convert, as its GGUF would hold it: metadata, and tensors that read as rows of f32 whether they
- * come from a GGUF or from safetensors, through FP8 scales or an adapter. */
+ * come from a GGUF or from safetensors, through codes and scales or an adapter. */
 #pragma once
 
 #include "convert/lora.h"
@@ -66,6 +66,14 @@ static inline bool source_is_verbatim(const source_tensor *t) {
     return t->info.data && !t->change.right.values && !t->change.tokens.values;
 }
 
+/* Consecutive rows of one stored matrix. */
+typedef struct stored_run {
+    const stored_matrix *matrix;
+    size_t first, count;
+} stored_run;
+
+/* Where a checkpoint has the tensor's rows from `first` on: at least one of them, and at most `count`. */
+stored_run source_stored_run(const source_tensor *t, size_t first, size_t count);
 /* Reads whole rows of a tensor whose type can be decoded. Safe from any thread that has its own scratch. */
 bool source_read_rows(const source_tensor *t, size_t first, size_t count, float *out, read_scratch *scratch,
                       error *err);

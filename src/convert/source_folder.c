@@ -4,13 +4,14 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "convert/packed_layouts.h"
+#include "convert/packed_settings.h"
 #include "model/model.h"
 #include "model/unsupported.h"
 
 /* Matches a checkpoint's tensors with a family's. */
 typedef struct binder {
     source *src;
-    const json_t *config;
     const model_shape *shape;
     bool *used; /* for each of the checkpoint's tensors */
 } binder;
@@ -61,7 +62,9 @@ static bool bind_matrix(const binder *b, const tensor_spec *spec, stored_matrix 
     const safe_tensor *stored = choose_stored(b, spec);
     if (!stored)
         return spec->optional || fail_absent(b, spec, err);
-    if (!stored_matrix_bind(out, &b->src->checkpoint, stored, spec->transposed, b->config, err))
+    if (spec->optional && packed_is_empty_bias(&b->src->checkpoint, stored))
+        return true;
+    if (!stored_matrix_bind(out, stored, spec->transposed, err))
         return false;
     /* An expert that has tensors of its own has its gate and up apart. */
     bool halved = is_half(spec) && !(spec->flags & RULE_EXPERTS);
@@ -95,18 +98,18 @@ static bool fill_mark(const binder *b, const tensor_spec *spec, const char *midd
 
 /* One tensor holds every expert's matrix, with gate and up together. As in transformers, the matrices count
  * as transposed only if they don't fit otherwise. */
-static bool bind_stacked(const binder *b, const tensor_spec *spec, const safe_tensor *stored,
-                         stored_matrix *experts, error *err) {
+static bool bind_stacked(const tensor_spec *spec, const safe_tensor *stored, stored_matrix *experts,
+                         error *err) {
     size_t columns = spec->dims[0], rows = spec->dims[1], count = spec->dims[2];
     size_t all_rows = is_half(spec) ? 2 * rows : rows;
-    bool transposed = stored->shape[1] != all_rows;
+    bool transposed = stored->shape[1] != all_rows && !(stored->packing && stored->packing->upright);
     if (stored->dim_count != 3 || stored->shape[0] != count || stored->shape[1 + transposed] != all_rows ||
         stored->shape[2 - transposed] != columns)
         return fail(err,
                     "%s: tensor %s is not %zu by %zu by %zu, as config.json makes it; download both again",
                     stored->file->path, stored->name, count, all_rows, columns);
     stored_matrix whole;
-    if (!stored_matrix_bind(&whole, &b->src->checkpoint, stored, transposed, b->config, err))
+    if (!stored_matrix_bind(&whole, stored, transposed, err))
         return false;
     for (size_t expert = 0; expert < count; expert++) {
         stored_matrix *part = &experts[expert];
@@ -142,8 +145,7 @@ static bool bind_experts(const binder *b, source_tensor *t, error *err) {
     const safe_tensor *stacked = choose_stored(b, &all);
     if (!stacked && !may_be_numbered)
         return fail_absent(b, &all, err);
-    if (!(stacked ? bind_stacked(b, t->spec, stacked, experts, err)
-                  : bind_numbered(b, t->spec, experts, err)))
+    if (!(stacked ? bind_stacked(t->spec, stacked, experts, err) : bind_numbered(b, t->spec, experts, err)))
         return false;
     t->experts = experts;
     t->matrix = experts[0];
@@ -161,8 +163,8 @@ static bool bind_spec(const binder *b, const tensor_spec *spec, error *err) {
     return absent || array_push(&b->src->tensors, t) || fail_memory(err);
 }
 
-static bool bind_tensors(source *src, const json_t *config, const model_shape *shape, error *err) {
-    binder b = {src, config, shape, ARENA_NEW(&src->mem, bool, src->checkpoint.tensors.count)};
+static bool bind_tensors(source *src, const model_shape *shape, error *err) {
+    binder b = {src, shape, ARENA_NEW(&src->mem, bool, src->checkpoint.tensors.count)};
     if (!b.used)
         return fail_memory(err);
     if (!shape_list_tensors(shape, &src->mem, &src->specs, err))
@@ -172,7 +174,8 @@ static bool bind_tensors(source *src, const json_t *config, const model_shape *s
             return false;
     for (size_t i = 0; i < src->checkpoint.tensors.count; i++) {
         const safe_tensor *t = &src->checkpoint.tensors.items[i];
-        if (!b.used[i] && !checkpoint_is_scale(t->name) && !family_ignores_source(shape->family, t->name))
+        if (!b.used[i] && !checkpoint_is_scale(t->name) && !packed_is_empty_bias(&src->checkpoint, t) &&
+            !family_ignores_source(shape->family, t->name))
             return fail(err,
                         "%s: tensor %s has no place in the %s model that config.json describes; "
                         "check that the two belong together",
@@ -198,8 +201,8 @@ static json_t *read_config(const char *folder, model_shape *shape, error *err) {
         explain_no_config(folder, err);
     else
         config = json_read_object(path, err);
-    if (config && !(shape_from_config(shape, config, path, err) &&
-                    checkpoint_check_config(config, path, err) && unsupported_check_folder(folder, err))) {
+    if (config && !(shape_from_config(shape, config, path, err) && packed_check_config(config, path, err) &&
+                    unsupported_check_folder(folder, err))) {
         json_decref(config);
         config = NULL;
     }
@@ -235,8 +238,9 @@ bool source_describe_folder(source *src, error *err) {
 }
 
 /* transformers saves a model without its MTP layer, whatever the config says. */
-static bool open_weights(source *src, model_shape *shape, error *err) {
-    if (!safetensors_open_folder(&src->checkpoint, src->origin.path, err))
+static bool open_weights(source *src, const json_t *config, model_shape *shape, error *err) {
+    if (!safetensors_open_folder(&src->checkpoint, src->origin.path, err) ||
+        !packed_assemble(&src->checkpoint, config, err))
         return false;
     shape->mtp_layers = 0;
     for (size_t i = 0; i < src->checkpoint.tensors.count; i++)
@@ -258,8 +262,8 @@ static bool explain_mlx(const source *src, error *err) {
 bool source_load_folder(source *src, error *err) {
     model_shape shape;
     json_t *config = read_shape(src, &shape, err);
-    bool ok = config && open_weights(src, &shape, err) &&
-              (bind_tensors(src, config, &shape, err) || explain_mlx(src, err));
+    bool ok = config && open_weights(src, config, &shape, err) &&
+              (bind_tensors(src, &shape, err) || explain_mlx(src, err));
     json_decref(config);
     if (ok)
         describe_model(src, &shape);

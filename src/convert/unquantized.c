@@ -7,8 +7,8 @@ tensor_type source_float_type(const source *src) {
     for (size_t i = 0; i < src->tensors.count; i++) {
         const source_tensor *t = &src->tensors.items[i];
         tensor_type type;
-        if (t->info.dim_count > 1 && t->matrix.values)
-            seen[type_from_name(t->matrix.values->dtype, &type) ? type : TYPE_BF16] = true;
+        if (t->info.dim_count > 1 && t->matrix.values && type_from_name(t->matrix.values->dtype, &type))
+            seen[type] = true;
     }
     return seen[TYPE_F32] || seen[TYPE_F16] == seen[TYPE_BF16] ? TYPE_F32
            : seen[TYPE_F16]                                    ? TYPE_F16

@@ -3,8 +3,7 @@
 
 #include "convert/source.h"
 
-/* The narrowest of f16, bf16 and f32 that holds all of a Hugging Face source's matrices. FP8 counts as bf16.
- */
+/* The narrowest of f16, bf16 and f32 that holds all of a Hugging Face source's unquantized matrices. */
 tensor_type source_float_type(const source *src);
 
 /* As resolve_model(), but a Hugging Face model keeps its own precision unless it names a `:quant`. `adapter`

@@ -5,6 +5,7 @@
 
 #include "base/half.h"
 #include "base/report.h"
+#include "base/system.h"
 #include "base/util.h"
 #include "quant/quant.h"
 
@@ -113,6 +114,9 @@ bool walk_source(const source *src, provenance *inputs, pool *workers, chunk_vis
     bool ok = ((w.spaces && w.round) || fail_memory(err)) && progress_set(&job, 0, err);
     for (size_t count; ok && (count = fill_round(&w, limit));) {
         pool_run(workers, inputs->inputs.count + count, run_task, &w);
+        /* Packed codes are read through the mappings, which would otherwise stay resident. */
+        for (size_t i = 0; i < src->checkpoint.file_count; i++)
+            system_drop_mapped(src->checkpoint.files[i].data, src->checkpoint.files[i].size);
         ok = !w.failed && progress_set(&job, CEIL_DIV(w.values_done, 1000000), err);
     }
     progress_end(&job);

@@ -119,7 +119,7 @@ static int compare_tensors(const void *a, const void *b) {
     return strcmp(((const safe_tensor *)a)->name, ((const safe_tensor *)b)->name);
 }
 
-static bool sort_tensors(safetensors *set, error *err) {
+bool safetensors_sort(safetensors *set, error *err) {
     safe_tensor *all = set->tensors.items;
     if (all)
         qsort(all, set->tensors.count, sizeof *all, compare_tensors);
@@ -135,7 +135,7 @@ bool safetensors_open_file(safetensors *set, const char *path, error *err) {
     set->files = ARENA_NEW(&set->mem, mapped_file, 1);
     if (!set->files)
         return fail_memory(err);
-    return add_file(set, path, err) && sort_tensors(set, err);
+    return add_file(set, path, err) && safetensors_sort(set, err);
 }
 
 static int compare_strings(const void *a, const void *b) {
@@ -155,7 +155,7 @@ static bool add_shards(safetensors *set, const char *folder, const char **names,
         if (!add_file(set, path, err))
             return false;
     }
-    return sort_tensors(set, err);
+    return safetensors_sort(set, err);
 }
 
 static bool open_shards(safetensors *set, const char *folder, json_t *weight_map, error *err) {
@@ -213,7 +213,7 @@ bool safetensors_open_folder(safetensors *set, const char *folder, error *err) {
     if (!single || !index_path || !set->files)
         return fail_memory(err);
     if (file_exists(single))
-        return add_file(set, single, err) && sort_tensors(set, err);
+        return add_file(set, single, err) && safetensors_sort(set, err);
     if (!file_exists(index_path))
         return explain_absence(folder, err);
     json_t *index = json_read_object(index_path, err);

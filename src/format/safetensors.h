@@ -17,7 +17,14 @@ typedef struct safe_tensor {
     uint64_t value_count;
     const mapped_file *file;
     uint64_t offset; /* from the start of that file */
+    /* NULL, unless the converter made this of codes and scales. Then its dtype and bytes are the codes'. */
+    const struct packing *packing;
 } safe_tensor;
+
+/* In the file's mapping: see file_watch.h for when they can be trusted. */
+static inline const uint8_t *safe_tensor_bytes(const safe_tensor *t) {
+    return t->file->data + t->offset;
+}
 
 /* A zeroed one is closed. */
 typedef struct safetensors {
@@ -34,4 +41,6 @@ bool safetensors_open_file(safetensors *set, const char *path, error *err);
 bool safetensors_open_folder(safetensors *set, const char *folder, error *err);
 void safetensors_close(safetensors *set);
 
+/* For whoever changes the list of tensors. Fails if two have one name. */
+bool safetensors_sort(safetensors *set, error *err);
 const safe_tensor *safetensors_find(const safetensors *set, const char *name);

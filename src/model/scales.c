@@ -17,6 +17,13 @@ static const char *within_layer(const char *name) {
     return dot ? dot + 1 : name;
 }
 
+bool scales_may_accompany(const char *weight_name) {
+    const char *name = within_layer(weight_name), *ending = strrchr(name, '.');
+    char module[TENSOR_NAME_SIZE];
+    snprintf(module, sizeof module, "%.*s", ending ? (int)(ending - name) : 0, name);
+    return ending && strcmp(ending, ".weight") == 0 && has_word(scalable, module);
+}
+
 static bool attach(model *m, tensor *weight, const tensor *scale, error *err) {
     size_t count = weight->dims[2];
     if (scale->type != TYPE_F32 || scale->dims[0] != count || tensor_rows(scale) != 1)
@@ -45,7 +52,7 @@ bool scales_attach(model *m, bool *known, error *err) {
         snprintf(base, sizeof base, "%.*s", (int)(ending - name), name);
         snprintf(weight_name, sizeof weight_name, "%s.weight", base);
         const tensor *weight = gguf_find_tensor(file, weight_name);
-        if (!weight || !known[weight - file->tensors] || !has_word(scalable, within_layer(base)))
+        if (!weight || !known[weight - file->tensors] || !scales_may_accompany(weight_name))
             continue;
         bool is_scale = strcmp(ending, ".scale") == 0;
         if (is_scale && !attach(m, &file->tensors[weight - file->tensors], &file->tensors[i], err))

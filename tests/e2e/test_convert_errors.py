@@ -124,7 +124,7 @@ def test_pickle_weights(folder, weights, refused):
         ({"num_hidden_layers": 3}, ["lack tensor model.layers.2."]),
         ({"num_hidden_layers": 1}, ["model.layers.1.", "no place"]),
         ({"tie_word_embeddings": False}, ["lack tensor lm_head.weight"]),
-        ({"quantization_config": {"quant_method": "awq"}}, ["config.json", "awq", "original"]),
+        ({"quantization_config": {"quant_method": "hqq"}}, ["config.json", "hqq", "original"]),
     ],
 )
 def test_config_that_does_not_fit(changes, words, folder, weights, refused):

@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "convert/convert.h"
+#include "convert/packed_layouts.h"
 #include "convert/projector.h"
 #include "convert/summary.h"
 
@@ -109,12 +110,13 @@ static void convert_and_run(const source *src, const char *quant) {
 
 static void try_weights(const char *path) {
     safetensors set;
-    bool ok = explained(safetensors_open_file(&set, path, &failure));
+    bool ok = explained(safetensors_open_file(&set, path, &failure)) &&
+              explained(packed_assemble(&set, NULL, &failure));
     read_scratch scratch = {0};
     for (size_t i = 0; ok && i < set.tensors.count; i++) {
         stored_matrix matrix;
-        if (explained(stored_matrix_bind(&matrix, &set, &set.tensors.items[i], i % 2, NULL, &failure)) &&
-            matrix.rows && matrix.columns)
+        if (explained(stored_matrix_bind(&matrix, &set.tensors.items[i], i % 2, &failure)) && matrix.rows &&
+            matrix.columns)
             explained(stored_matrix_read(&matrix, 0, matrix.rows,
                                          ARENA_NEW(&input_memory, float, matrix.rows *matrix.columns),
                                          &scratch, &failure));

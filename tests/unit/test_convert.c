@@ -7,6 +7,9 @@
 #include "base/report.h"
 #include "base/util.h"
 #include "convert/convert.h"
+#include "convert/kept_codes.h"
+#include "convert/packed_layouts.h"
+#include "quant/blocks.h"
 #include "quant/quant.h"
 
 static const char *save_safetensors(const char *header, const void *data, size_t size) {
@@ -60,12 +63,13 @@ static void fp8_blocks_read_either_way_round(void **state) {
     stored_matrix matrix;
     read_scratch scratch = {0};
     assert_ok(safetensors_open_file(&set, path, &err), &err);
-    const safe_tensor *values = safetensors_find(&set, "w");
-    assert_fails(stored_matrix_bind(&matrix, &set, values, false, NULL, &err), &err, "block size");
+    assert_fails(packed_assemble(&set, NULL, &err), &err, "block size");
     json_t *config = json_pack("{s{s[ii]}}", "quantization_config", "weight_block_size", 2, 2);
+    assert_ok(packed_assemble(&set, config, &err), &err);
+    const safe_tensor *values = safetensors_find(&set, "w");
     for (int transposed = 0; transposed < 2; transposed++) {
         float rows[2][3];
-        assert_ok(stored_matrix_bind(&matrix, &set, values, transposed, config, &err) &&
+        assert_ok(stored_matrix_bind(&matrix, values, transposed, &err) &&
                       stored_matrix_read(&matrix, 1, 2, &rows[0][0], &scratch, &err),
                   &err);
         for (int r = 1; r < 3; r++)
@@ -73,6 +77,84 @@ static void fp8_blocks_read_either_way_round(void **state) {
                 assert_true(rows[r - 1][c] == (transposed ? expected[c][r] : expected[r][c]));
     }
     json_decref(config);
+    read_scratch_free(&scratch);
+    safetensors_close(&set);
+}
+
+/* As gpt-oss stores its experts, with the rows of gate and up in turn. */
+static void every_other_row_of_mxfp4_blocks_keeps_its_codes(void **state) {
+    (void)state;
+    enum {
+        EXPERTS = 2,
+        ROWS = 4,
+        COLUMNS = 64,
+        BLOCKS = EXPERTS * ROWS * COLUMNS / 32
+    };
+    static const float levels[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, 0, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+    struct {
+        uint8_t codes[BLOCKS * 16], exponents[BLOCKS];
+    } data;
+    for (size_t i = 0; i < sizeof data.codes; i++)
+        data.codes[i] = (uint8_t)mix64(i);
+    for (size_t i = 0; i < sizeof data.exponents; i++)
+        data.exponents[i] = (uint8_t)(120 + i);
+    const char *path =
+        save_safetensors("{\"w_blocks\":{\"dtype\":\"U8\",\"shape\":[2,4,2,16],\"data_offsets\":[0,256]},"
+                         "\"w_scales\":{\"dtype\":\"U8\",\"shape\":[2,4,2],\"data_offsets\":[256,272]}}",
+                         &data, sizeof data);
+    error err;
+    safetensors set;
+    stored_matrix experts[EXPERTS];
+    assert_ok(safetensors_open_file(&set, path, &err) && packed_assemble(&set, NULL, &err), &err);
+    assert_int_equal(set.tensors.count, 1);
+    for (size_t e = 0; e < EXPERTS; e++) {
+        assert_ok(stored_matrix_bind(&experts[e], safetensors_find(&set, "w"), true, &err), &err);
+        experts[e].rows = ROWS / 2;
+        experts[e].row_step = 2;
+        experts[e].top = e * ROWS + 1;
+    }
+    source_tensor up = {.info = {"up", TYPE_F32, 3, {COLUMNS, ROWS / 2, EXPERTS, 1}},
+                        .spec = &(tensor_spec){.dims = {COLUMNS}},
+                        .matrix = experts[0],
+                        .experts = experts};
+    assert_int_equal(kept_type(&up), TYPE_MXFP4);
+    read_scratch scratch = {0};
+    block_mxfp4 blocks[BLOCKS / 2];
+    float decoded[BLOCKS * 16], kept[BLOCKS * 16];
+    assert_ok(source_read_rows(&up, 0, ROWS, decoded, &scratch, &err) &&
+                  kept_read_rows(&up, TYPE_MXFP4, 0, ROWS, blocks, &scratch, &err),
+              &err);
+    quant_decode(TYPE_MXFP4, blocks, kept, COUNT_OF(kept));
+    for (size_t i = 0; i < COUNT_OF(kept); i++) {
+        size_t at = (i / COLUMNS * 2 + 1) * COLUMNS + i % COLUMNS;
+        float expected = ldexpf(levels[data.codes[at / 2] >> at % 2 * 4 & 15], data.exponents[at / 32] - 127);
+        assert_true(decoded[i] == expected && kept[i] == expected);
+    }
+    read_scratch_free(&scratch);
+    safetensors_close(&set);
+}
+
+static void rows_and_columns_of_floats_can_be_skipped(void **state) {
+    (void)state;
+    float data[16], out[2][2];
+    for (size_t i = 0; i < COUNT_OF(data); i++)
+        data[i] = (float)i;
+    const char *path = save_safetensors("{\"w\":{\"dtype\":\"F32\",\"shape\":[4,4],\"data_offsets\":[0,64]}}",
+                                        data, sizeof data);
+    error err;
+    safetensors set;
+    read_scratch scratch = {0};
+    assert_ok(safetensors_open_file(&set, path, &err), &err);
+    for (size_t form = 0; form < 8; form++) {
+        stored_matrix m = {
+            set.tensors.items,          2, 2, form & 1, .top = 1, .left = 1, .row_step = 1 + form / 2 % 2,
+            .column_step = 1 + form / 4};
+        assert_ok(stored_matrix_read(&m, 0, 2, &out[0][0], &scratch, &err), &err);
+        for (size_t i = 0; i < 4; i++) {
+            size_t row = 1 + i / 2 * m.row_step, column = 1 + i % 2 * m.column_step;
+            assert_true(out[i / 2][i % 2] == data[m.transposed ? column * 4 + row : row * 4 + column]);
+        }
+    }
     read_scratch_free(&scratch);
     safetensors_close(&set);
 }
@@ -179,6 +261,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(damaged_safetensors_headers),
         cmocka_unit_test(fp8_blocks_read_either_way_round),
+        cmocka_unit_test(every_other_row_of_mxfp4_blocks_keeps_its_codes),
+        cmocka_unit_test(rows_and_columns_of_floats_can_be_skipped),
         cmocka_unit_test(a_truncated_dat_imatrix_is_refused),
         cmocka_unit_test(each_expert_is_encoded_with_its_own_importance),
         cmocka_unit_test(a_failure_leaves_no_file),
