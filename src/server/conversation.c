@@ -154,6 +154,10 @@ bool conversation_finish(api_request *out, problem *why) {
     return true;
 }
 
+json_t *conversation_keep(api_request *out, json_t *value, problem *why) {
+    return json_array_append_new(out->kept, value) == 0 || refuse_memory(why) ? value : NULL;
+}
+
 const char *conversation_role(const char *role) {
     static const char *const roles[][2] = {
         {"system", "system"}, {"developer", "system"}, {"user", "user"}, {"assistant", "assistant"}};

@@ -3,6 +3,9 @@
 
 #include "server/dialect.h"
 
+/* Takes over a value and frees it with the request. Returns it, or NULL if memory ran out. */
+json_t *conversation_keep(api_request *out, json_t *value, problem *why);
+
 /* The role as templates know it, or NULL. */
 const char *conversation_role(const char *role);
 /* Appends an empty message and returns it (not a new reference); NULL if memory ran out. */

@@ -223,12 +223,14 @@ bool conversation_read_constraint(const json_t *body, api_request *out, problem 
 bool conversation_read_thinking(const json_t *body, const json_t *holder, const char *key, api_request *out,
                                 problem *why) {
     static const char *const budget_names[] = {"thinking_budget", "thinking_budget_tokens",
-                                               "thinking_token_budget"};
+                                               "thinking_token_budget", "reasoning_budget_tokens"};
     reply_options *wanted = &out->wanted;
     wanted->thinking_budget = -1;
-    for (size_t i = 0; i < COUNT_OF(budget_names); i++)
+    for (size_t i = 0; i < COUNT_OF(budget_names); i++) {
         if (!field_int(body, budget_names[i], -1, INT_MAX, &wanted->thinking_budget, why))
             return false;
+        out->has_budget |= json_member(body, budget_names[i]) != NULL;
+    }
     wanted->limits_thinking = wanted->thinking_budget >= 0;
     if (!field_string(holder, key, &wanted->effort, why))
         return false;

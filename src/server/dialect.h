@@ -23,6 +23,8 @@ typedef struct api_request {
     bool echo;       /* a choice starts with its prompt */
 
     reply_options wanted;    /* its tools and `allowed` are owned */
+    bool has_budget;         /* it gave a thinking budget, be it -1 */
+    json_t *kept;            /* owned: an array of values that the rest points into */
     json_t *call_fields;     /* owned, or NULL: by a tool's name, what a dialect says in each call of it */
     json_t *tools_by_name;   /* owned */
     json_t *described_tools; /* owned: by name, the definitions that the messages have shown so far */

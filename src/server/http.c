@@ -72,12 +72,19 @@ typedef struct connection {
 struct http_server {
     struct MHD_Daemon *daemon;
     http_limits limits;
+    const tls_identity *tls;
     http_handler handler;
     pthread_mutex_t lock;
     connection *connections;
     int admitted, surplus; /* connections that are not cut */
     memory_budget bodies;
 };
+
+/* Under TLS only libmicrohttpd can write to a connection, so where it can't answer, that is just closed. */
+static void refuse_directly(const connection *conn, const problem *why, problem_writer *write) {
+    if (!conn->server->tls)
+        socket_reply_send(conn->fd, why, write);
+}
 
 /* False if the connection was cut. */
 static bool enter(connection *conn, phase next, double deadline) {
@@ -153,7 +160,7 @@ static void limit_surplus(http_server *self) {
         return;
     problem why;
     describe_crowding(self, &why);
-    socket_reply_send(idle->fd, &why, NULL);
+    refuse_directly(idle, &why, NULL);
     cut(idle);
 }
 
@@ -209,7 +216,7 @@ void http_expire(http_server *self) {
         if (conn->phase == PHASE_RECEIVING) {
             problem why;
             describe_timeout(self, &why);
-            socket_reply_send(conn->fd, &why, NULL);
+            refuse_directly(conn, &why, NULL);
             conn->timed_out = true;
         }
         cut(conn);
@@ -267,7 +274,8 @@ static void on_connection(void *server, struct MHD_Connection *peer, void **conn
     }
     /* A connection's thread shuts its socket down as it ends. If the socket still takes an answer, then, the
      * thread could not be started. */
-    if ((!*conn || !remove_connection(server, *conn)) && socket_reply_send_out_of_memory(socket_of(peer))) {
+    if ((!*conn || !remove_connection(server, *conn)) && !((http_server *)server)->tls &&
+        socket_reply_send_out_of_memory(socket_of(peer))) {
         log_line(LOG_WARN, "a connection was refused: there is no memory, or no thread, for it");
         socket_reply_linger(socket_of(peer), 0.05, 0.05);
     }
@@ -323,7 +331,8 @@ static enum MHD_Result send_reply(connection *conn) {
     struct MHD_Response *response = exchange->reply.failed ? NULL : create_response(conn);
     if (!response) {
         refuse_memory(&exchange->why);
-        socket_reply_send_out_of_memory(conn->fd);
+        if (!conn->server->tls)
+            socket_reply_send_out_of_memory(conn->fd);
         return MHD_NO;
     }
     if (exchange->content_type)
@@ -411,7 +420,7 @@ static enum MHD_Result take_body(connection *conn, const char *data, size_t size
         return MHD_NO;
     conn->received += size;
     if (!check_size(conn->server, conn->received, &exchange->why)) {
-        socket_reply_send(conn->fd, &exchange->why, exchange->write_problem);
+        refuse_directly(conn, &exchange->why, exchange->write_problem);
         conn->body_is_unread = true;
         return MHD_NO;
     }
@@ -495,14 +504,26 @@ static bool start_daemon(http_server *self, int listening_fd, error *err) {
         {MHD_OPTION_NOTIFY_COMPLETED, (intptr_t)on_request_end, self},
         {MHD_OPTION_END, 0, NULL},
     };
+    struct MHD_OptionItem secure[4] = {{MHD_OPTION_END, 0, NULL}};
     unsigned flags = MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC;
-    self->daemon =
-        MHD_start_daemon(flags, 0, NULL, NULL, on_request, self, MHD_OPTION_ARRAY, options, MHD_OPTION_END);
+    if (self->tls) {
+        secure[0] = (struct MHD_OptionItem){MHD_OPTION_HTTPS_MEM_CERT, 0, self->tls->certificate.data};
+        secure[1] = (struct MHD_OptionItem){MHD_OPTION_HTTPS_MEM_KEY, 0, self->tls->key.data};
+        secure[2] =
+            (struct MHD_OptionItem){MHD_OPTION_HTTPS_PRIORITIES, 0, "NORMAL:-VERS-TLS1.0:-VERS-TLS1.1"};
+        flags |= MHD_USE_TLS;
+    }
+    self->daemon = MHD_start_daemon(flags, 0, NULL, NULL, on_request, self, MHD_OPTION_ARRAY, options,
+                                    MHD_OPTION_ARRAY, secure, MHD_OPTION_END);
+    if (!self->daemon && self->tls)
+        return fail(
+            err,
+            "cannot start the HTTPS server; libmicrohttpd was built without TLS, or does not take this key");
     return self->daemon || fail_errno(err, "cannot start the HTTP server");
 }
 
-http_server *http_start(int listening_fd, const http_limits *limits, const http_handler *handler,
-                        error *err) {
+http_server *http_start(int listening_fd, const http_limits *limits, const tls_identity *tls,
+                        const http_handler *handler, error *err) {
     http_server *self = calloc(1, sizeof *self);
     if (!(self || fail_memory(err)) || !allow_open_files(limits->connections, err)) {
         close(listening_fd);
@@ -510,6 +531,7 @@ http_server *http_start(int listening_fd, const http_limits *limits, const http_
         return NULL;
     }
     self->limits = *limits;
+    self->tls = tls;
     self->handler = *handler;
     pthread_mutex_init(&self->lock, NULL);
     memory_budget_init(&self->bodies, limits->body_memory, limits->wait_seconds);

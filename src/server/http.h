@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "server/problem.h"
+#include "server/tls.h"
 
 typedef struct http_server http_server;
 
@@ -45,8 +46,9 @@ typedef struct http_limits {
     double wait_seconds; /* how long a body may wait for memory */
 } http_limits;
 
-/* Takes over a listening socket, even on failure. */
-http_server *http_start(int listening_fd, const http_limits *limits, const http_handler *handler, error *err);
+/* Takes over a listening socket, even on failure. `tls` is NULL for plain HTTP, or outlives the server. */
+http_server *http_start(int listening_fd, const http_limits *limits, const tls_identity *tls,
+                        const http_handler *handler, error *err);
 /* Closes the connections that are past their time. Call it several times a second. */
 void http_expire(http_server *self);
 int http_connection_count(http_server *self);

@@ -25,7 +25,7 @@ static int listen_on(const struct addrinfo *address) {
     return -1;
 }
 
-static bool describe(listener *self) {
+static bool describe(listener *self, const char *scheme) {
     struct sockaddr_storage address;
     socklen_t size = sizeof address;
     char host[64], port[8];
@@ -34,11 +34,12 @@ static bool describe(listener *self) {
                     NI_NUMERICHOST | NI_NUMERICSERV) != 0)
         return false;
     self->loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
-    snprintf(self->url, sizeof self->url, strchr(host, ':') ? "http://[%s]:%s" : "http://%s:%s", host, port);
+    snprintf(self->url, sizeof self->url, strchr(host, ':') ? "%s://[%s]:%s" : "%s://%s:%s", scheme, host,
+             port);
     return true;
 }
 
-bool listener_open(listener *out, const char *host, int port, error *err) {
+bool listener_open(listener *out, const char *host, int port, bool secure, error *err) {
     char service[16];
     snprintf(service, sizeof service, "%d", port);
     struct addrinfo wanted = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV}, *found;
@@ -57,7 +58,7 @@ bool listener_open(listener *out, const char *host, int port, error *err) {
     if (out->fd < 0)
         return fail(err, "cannot listen on %s port %d: %s; choose another --%s", host, port, strerror(cause),
                     cause == EADDRINUSE || cause == EACCES ? "port" : "host");
-    if (describe(out))
+    if (describe(out, secure ? "https" : "http"))
         return true;
     close(out->fd);
     return fail_errno(err, "cannot tell the address of %s", host);

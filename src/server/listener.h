@@ -9,5 +9,5 @@ typedef struct listener {
     char url[96];  /* with the port that was bound */
 } listener;
 
-/* `host` is a name or an address. Port 0 takes any free one. */
-bool listener_open(listener *out, const char *host, int port, error *err);
+/* `host` is a name or an address. Port 0 takes any free one. `secure` only makes the URL https. */
+bool listener_open(listener *out, const char *host, int port, bool secure, error *err);

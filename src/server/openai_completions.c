@@ -5,6 +5,7 @@
 
 #include "server/fields.h"
 #include "server/openai.h"
+#include "session/request_defaults.h"
 
 enum {
     DEFAULT_MAX_TOKENS = 16,
@@ -30,7 +31,8 @@ static bool read_prompts(const json_t *body, api_request *out, problem *why) {
 static bool read_request(const json_t *body, api_request *out, problem *why) {
     engine_request *settings = &out->settings;
     int best_of = 1;
-    settings->max_tokens = DEFAULT_MAX_TOKENS;
+    if (!out->run->chosen || out->run->chosen->max_tokens == INT_MIN)
+        settings->max_tokens = DEFAULT_MAX_TOKENS;
     settings->logprobs = json_member(body, "logprobs");
     if (!openai_read_common(body, out, why) || !fields_check_unsupported(body, unsupported, why) ||
         !read_prompts(body, out, why) || !field_limit(body, "max_tokens", 0, &settings->max_tokens, why) ||

@@ -1,5 +1,6 @@
 #include "server/registry.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,10 +35,10 @@ typedef struct entry {
     bool retiring; /* to be unloaded once it has no users */
     int users, waiters;
     uint64_t last_use, loads;
+    double unloads_at; /* system_seconds(), if it is idle until then */
 } entry;
 
 struct registry {
-    session_options options;
     uint64_t budget, gpu_room;
     bool budget_was_given;
     pthread_mutex_t lock;
@@ -58,7 +59,7 @@ static uint64_t plan_states(const registry *self, entry *e, uint64_t weights, ui
 /* A pool gets the model's even share of the budget, but at least one context if the whole budget has room. */
 static bool plan_pool(const registry *self, entry *e, uint64_t fixed, uint64_t token_bytes, error *err) {
     uint64_t context = ROUND_UP((uint64_t)e->context, PAGE_TOKENS), share = self->budget / self->count;
-    uint64_t tokens = (uint64_t)self->options.backend.cache_tokens;
+    uint64_t tokens = (uint64_t)e->listing.options.backend.cache_tokens;
     if (tokens == 0) {
         tokens = share > fixed ? (share - fixed) / token_bytes : 0;
         tokens = MAX(tokens, context);
@@ -76,17 +77,18 @@ static bool plan_pool(const registry *self, entry *e, uint64_t fixed, uint64_t t
 }
 
 /* One -c serves all the models, so it is clamped for those that have no use for more than their own. */
-static int context_for(const registry *self, const model *m) {
-    int asked = self->options.backend.context;
+static int context_for(const registry *self, const entry *e, const model *m) {
+    int asked = e->listing.options.backend.context;
     bool may_extend = m->shape.family->uses_rope && !m->shape.pooling;
     return self->count == 1 || may_extend ? asked : MIN(asked, m->shape.context);
 }
 
 /* Without a share, it finds the least that the model can do with. */
-static bool place(const registry *self, model *m, uint64_t gpu_share, placement *out, error *err) {
-    backend_options options = self->options.backend;
+static bool place(const registry *self, const entry *e, model *m, uint64_t gpu_share, placement *out,
+                  error *err) {
+    backend_options options = e->listing.options.backend;
     options.gpu_share = gpu_share;
-    options.context = context_for(self, m);
+    options.context = context_for(self, e, m);
     if (!gpu_share && !options.context)
         options.context = placement_least_context(m);
     return placement_plan(out, m, &options, (program_options){.headless = m->shape.pooling}, err);
@@ -97,14 +99,18 @@ static bool share_gpu(registry *self, error *err) {
     uint64_t *needs = calloc(2 * (size_t)self->count, sizeof *needs);
     bool ok = needs || fail_memory(err);
     for (int i = 0; ok && i < self->count; i++) {
+        const entry *e = &self->entries[i];
+        if (!device_allows_gpu(&e->listing.options.backend))
+            continue;
         placement p;
-        model *m = model_open(self->entries[i].listing.path, err);
-        ok = m && place(self, m, 0, &p, err);
+        model *m = model_open(e->listing.path, err);
+        ok = m && place(self, e, m, 0, &p, err);
         if (ok && p.gpu_layers) {
             self->gpu_room = p.room;
             bool takes_all = p.plan.expert_slots || placement_cpu_layers(&p) ||
-                             (p.host.bytes && !self->options.backend.gpu_layers && !p.needs.slot_bytes);
-            needs[i] = takes_all ? p.room : MIN(p.needs.bytes + draft_gpu_bytes(m, &self->options), p.room);
+                             (p.host.bytes && !e->listing.options.backend.gpu_layers && !p.needs.slot_bytes);
+            needs[i] =
+                takes_all ? p.room : MIN(p.needs.bytes + draft_gpu_bytes(m, &e->listing.options), p.room);
         }
         model_close(m);
     }
@@ -119,22 +125,23 @@ static bool share_gpu(registry *self, error *err) {
 /* Opens the file, so that a bad one shows at the start and not at some later request. The first
  * model is about to be loaded, which checks it too. */
 static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
-    const backend_options *wanted = &self->options.backend;
+    const backend_options *wanted = &e->listing.options.backend;
     model *m = model_open(e->listing.path, err);
     if (!m)
         return false;
-    e->asked_context = context_for(self, m);
+    e->asked_context = context_for(self, e, m);
     e->context = e->asked_context ? e->asked_context : m->shape.context;
     e->job = !m->shape.pooling ? JOB_GENERATE : m->shape.pooling == POOLING_RANK ? JOB_RERANK : JOB_EMBED;
     e->pool_tokens = wanted->cache_tokens;
-    uint64_t weights = budgeted ? tower_bytes(m, &self->options.vision) : 0;
+    uint64_t weights = budgeted ? tower_bytes(m, &e->listing.options.vision) : 0;
     sequence_bytes cache = shape_sequence_bytes(&m->shape, e->context, wanted->cache);
     for (size_t i = 0; i < m->file->part_count; i++)
         weights += m->file->parts[i].size;
     placement p = {0};
-    bool ok = (e == self->entries || session_check(m, &self->options, err)) &&
-              draft_measure(m, &self->options, e->context, &weights, &cache, err) &&
-              (!e->gpu_bytes || place(self, m, e->gpu_bytes, &p, err));
+    bool ok =
+        ((e == self->entries && !e->listing.is_optional) || session_check(m, &e->listing.options, err)) &&
+        draft_measure(m, &e->listing.options, e->context, &weights, &cache, err) &&
+        (!e->gpu_bytes || place(self, e, m, e->gpu_bytes, &p, err));
     /* A budget that the user gave covers a model wherever it runs. */
     bool cache_is_on_gpu = ok && !self->budget_was_given && p.gpu_layers && !placement_cpu_layers(&p);
     model_close(m);
@@ -172,26 +179,35 @@ static entry *pick_victim(registry *self, const entry *wanted) {
     return victim;
 }
 
-/* This and load() drop the lock while they work. */
+/* This, unload() and load() drop the lock while they work. */
+static void close_model(registry *self, entry *e) {
+    session *run = e->run;
+    e->run = NULL;
+    pthread_mutex_unlock(&self->lock);
+    session_close(run);
+    system_trim_heap();
+    log_line(LOG_NOTE, "unloaded %s", e->listing.name);
+    pthread_mutex_lock(&self->lock);
+}
+
 static bool unload(registry *self, entry *e, cancel_token wait, error *err) {
     bool ok = true;
     e->retiring = true;
     while (ok && e->users > 0)
         ok = wait_for_change(self, wait, err);
     e->retiring = false;
-    if (!ok)
-        return false;
-    session *run = e->run;
-    e->run = NULL;
-    pthread_mutex_unlock(&self->lock);
-    session_close(run);
-    log_line(LOG_NOTE, "unloaded %s", e->listing.name);
-    pthread_mutex_lock(&self->lock);
-    return true;
+    if (ok)
+        close_model(self, e);
+    return ok;
+}
+
+static void start_idle_time(entry *e, double seconds) {
+    seconds = isnan(seconds) ? e->listing.idle_seconds : seconds;
+    e->unloads_at = seconds < 0 || e->listing.options.provider ? INFINITY : system_seconds() + seconds;
 }
 
 static bool load(registry *self, entry *e, error *err) {
-    session_options options = self->options;
+    session_options options = e->listing.options;
     options.may_embed = true;
     if (!options.provider)
         options.backend.context = e->asked_context;
@@ -209,6 +225,8 @@ static bool load(registry *self, entry *e, error *err) {
     pthread_mutex_lock(&self->lock);
     if (!run)
         return false;
+    run->chosen = e->listing.defaults;
+    start_idle_time(e, NAN);
     e->run = run;
     e->context = session_context(run);
     e->loads++;
@@ -248,49 +266,113 @@ session *registry_acquire(registry *self, int index, cancel_token wait, error *e
     return run;
 }
 
-void registry_release(registry *self, int index) {
+void registry_release(registry *self, int index, double idle_seconds) {
     entry *e = &self->entries[index];
     pthread_mutex_lock(&self->lock);
     e->last_use = ++self->clock;
+    start_idle_time(e, idle_seconds);
     if (--e->users == 0)
         pthread_cond_broadcast(&self->changed);
     pthread_mutex_unlock(&self->lock);
 }
 
-static bool check_names(const model_listing *models, int count, error *err) {
-    for (int i = 0; i < count; i++)
-        for (int j = 0; j < i; j++)
-            if (strcmp(models[i].name, models[j].name) == 0)
-                return fail_as(err, ERROR_USAGE, "two models are named '%s'; give each an --alias",
-                               models[i].name);
+/* A model whose backend has failed stays, for the server to notice. */
+void registry_unload_idle(registry *self) {
+    pthread_mutex_lock(&self->lock);
+    for (entry *e = self->entries; e < self->entries + self->count && !self->switching; e++) {
+        if (!e->run || e->users || e->waiters || system_seconds() < e->unloads_at ||
+            !session_stats(e->run).healthy)
+            continue;
+        self->switching = true;
+        close_model(self, e);
+        self->switching = false;
+        pthread_cond_broadcast(&self->changed);
+    }
+    pthread_mutex_unlock(&self->lock);
+}
+
+/* The name comes first, and then the aliases. */
+static const char *name_at(const entry *e, size_t index) {
+    return index ? e->listing.aliases.items[index - 1] : e->listing.name;
+}
+
+static int find_exactly(const registry *self, const char *name, size_t size) {
+    for (const entry *e = self->entries; e < self->entries + self->count; e++)
+        for (size_t i = 0; i <= e->listing.aliases.count; i++)
+            if (strncmp(name_at(e, i), name, size) == 0 && !name_at(e, i)[size])
+                return (int)(e - self->entries);
+    return -1;
+}
+
+/* Leaves out an optional model that has failed with *err, and is false for any other. */
+static bool leave_out(registry *self, entry *e, error *err) {
+    if (!e->listing.is_optional || self->count == 1 || err->kind == ERROR_CANCELLED)
+        return false;
+    log_line(LOG_WARN, "not served: %s", err->message);
+    self->count--;
+    memmove(e, e + 1, (size_t)(self->entries + self->count - e) * sizeof *e);
+    *err = (error){0};
     return true;
 }
 
-registry *registry_create(const model_listing *models, int count, const session_options *options,
-                          uint64_t budget, error *err) {
+static bool check_listing(const registry *self, const entry *e, error *err) {
+    for (size_t i = 0; i <= e->listing.aliases.count; i++)
+        if (find_exactly(self, name_at(e, i), strlen(name_at(e, i))) != e - self->entries)
+            return fail_as(err, ERROR_USAGE,
+                           "two models are named '%s'; give each an --alias, or a section with another name",
+                           name_at(e, i));
+    if (!e->listing.is_optional)
+        return true;
+    model *m = model_open(e->listing.path, err);
+    model_close(m);
+    return m != NULL;
+}
+
+static bool check_models(registry *self, error *err) {
+    for (int i = 0; i < self->count; i++)
+        if (!check_listing(self, &self->entries[i], err) && !leave_out(self, &self->entries[i--], err))
+            return false;
+    if (self->entries->listing.options.provider)
+        return true;
+    bool budgeted = self->budget_was_given || self->count > 1;
+    if (budgeted && !share_gpu(self, err))
+        return false;
+    for (int i = 0; i < self->count; i++)
+        if (!examine(self, &self->entries[i], budgeted, err) && !leave_out(self, &self->entries[i--], err))
+            return false;
+    return true;
+}
+
+static bool load_first_models(registry *self, error *err) {
+    pthread_mutex_lock(&self->lock);
+    bool ok = true;
+    for (entry *e = self->entries; ok && e < self->entries + self->count; e++) {
+        if (e > self->entries && !e->listing.loads_at_start)
+            continue;
+        if (pick_victim(self, e))
+            log_line(LOG_WARN, "%s does not fit beside the models before it, so it loads on demand",
+                     e->listing.name);
+        else
+            ok = load(self, e, err);
+    }
+    pthread_mutex_unlock(&self->lock);
+    return ok;
+}
+
+registry *registry_create(const model_listing *models, int count, uint64_t budget, error *err) {
     registry *self = calloc(1, sizeof *self + (size_t)count * sizeof(entry));
     if (!self) {
         fail_memory(err);
         return NULL;
     }
-    self->options = *options;
     self->budget = budget ? budget : system_available_memory() / 5 * 4;
     self->budget_was_given = budget;
     self->count = count;
     pthread_mutex_init(&self->lock, NULL);
     pthread_cond_init(&self->changed, NULL);
-    bool budgeted = budget || count > 1;
     for (int i = 0; i < count; i++)
         self->entries[i].listing = models[i];
-    bool ok =
-        check_names(models, count, err) &&
-        (options->provider || !budgeted || !device_allows_gpu(&options->backend) || share_gpu(self, err));
-    for (int i = 0; ok && i < count; i++)
-        ok = options->provider || examine(self, &self->entries[i], budgeted, err);
-    pthread_mutex_lock(&self->lock);
-    ok = ok && load(self, &self->entries[0], err);
-    pthread_mutex_unlock(&self->lock);
-    if (ok)
+    if (check_models(self, err) && load_first_models(self, err))
         return self;
     registry_destroy(self);
     return NULL;
@@ -310,18 +392,28 @@ int registry_count(const registry *self) {
     return self->count;
 }
 
+const model_listing *registry_listing(const registry *self, int index) {
+    return &self->entries[index].listing;
+}
+
 const char *registry_name(const registry *self, int index) {
     return self->entries[index].listing.name;
 }
 
+int registry_find_name(const registry *self, const char *name) {
+    int found = find_exactly(self, name, strlen(name));
+    return found < 0 && file_has_ending(name, ":latest")
+               ? find_exactly(self, name, strlen(name) - strlen(":latest"))
+               : found;
+}
+
 int registry_find(const registry *self, const char *name, model_job job) {
-    int first = 0, able = 0;
-    for (int i = 0; i < self->count; i++) {
-        if (name && strcmp(registry_name(self, i), name) == 0)
-            return i;
+    int named = name ? registry_find_name(self, name) : -1, first = 0, able = 0;
+    if (named >= 0)
+        return named;
+    for (int i = 0; i < self->count; i++)
         if ((job == JOB_ANY || self->entries[i].job == job) && !able++)
             first = i;
-    }
     return able == 1 || self->count == 1 || !name || !*name ? first : -1;
 }
 

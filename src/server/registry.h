@@ -2,24 +2,32 @@
  * request only ever picks from this list. */
 #pragma once
 
+#include "server/guard.h"
+#include "session/request_defaults.h"
 #include "session/session.h"
 
 typedef struct registry registry;
 
-/* These two strings must outlive the registry. */
+/* What it points to must outlive the registry. */
 typedef struct model_listing {
     const char *name;
-    const char *path; /* of a GGUF */
+    name_list aliases; /* further names */
+    const char *path;  /* of a GGUF */
+    session_options options;
+    const request_defaults *defaults; /* or NULL */
+    double idle_seconds;              /* after which it is unloaded; negative for never */
+    bool is_optional;                 /* if it can't be served, it is left out with a warning */
+    bool loads_at_start;              /* as the first one does */
 } model_listing;
 
 /* Checks every file and loads the first. `budget` is in bytes, for weights and cache pools together; 0 means
- * most of the available memory. With `options->provider` there is one model, without a path or a budget. */
-registry *registry_create(const model_listing *models, int count, const session_options *options,
-                          uint64_t budget, error *err);
+ * most of the available memory. A model with a provider is the only one, without a path or a budget. */
+registry *registry_create(const model_listing *models, int count, uint64_t budget, error *err);
 /* After every model is released. NULL is fine. */
 void registry_destroy(registry *self);
 
 int registry_count(const registry *self);
+const model_listing *registry_listing(const registry *self, int index);
 const char *registry_name(const registry *self, int index);
 
 typedef enum model_job {
@@ -29,14 +37,20 @@ typedef enum model_job {
     JOB_RERANK,
 } model_job;
 
-/* The model of that name, or -1. An unknown name means the only model, or the only one that does the job. No
+/* The model with this name or alias, or -1. Ollama's ":latest" may follow it. */
+int registry_find_name(const registry *self, const char *name);
+/* The same, but an unknown name means the only model, or the only one that does the job. No
  * name (NULL or "") means the first that does the job. */
 int registry_find(const registry *self, const char *name, model_job job);
 
 /* Returns a model that stays loaded until it is released. To make room for it, the least recently used
  * models take no new requests, finish those that they have, and are unloaded. */
 session *registry_acquire(registry *self, int index, cancel_token wait, error *err);
-void registry_release(registry *self, int index);
+/* If no other request follows, the model stays loaded for `idle_seconds`: NaN for what its listing says, and
+ * negative for ever. */
+void registry_release(registry *self, int index, double idle_seconds);
+/* Unloads the models whose time is up. Call it several times a second. */
+void registry_unload_idle(registry *self);
 
 typedef struct model_status {
     bool loaded;

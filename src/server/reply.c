@@ -10,6 +10,7 @@
 #include "base/util.h"
 #include "server/conversation.h"
 #include "server/tokens.h"
+#include "session/request_defaults.h"
 
 enum {
     EVENTS_AT_ONCE = 64,
@@ -170,6 +171,17 @@ static bool submit(reply *self, problem *why) {
     return foresee_reply_logprobs(self, why);
 }
 
+static bool add_default_thinking(api_request *request, problem *why) {
+    const request_defaults *chosen = request->run->chosen;
+    if (!chosen || !request->messages)
+        return true;
+    bool has_budget = request->has_budget || request->wanted.limits_thinking;
+    json_t *variables =
+        request_defaults_complete(chosen, &request->wanted, has_budget, request->chat.variables);
+    request->chat.variables = conversation_keep(request, variables, why);
+    return request->chat.variables != NULL;
+}
+
 static reply *read_request(const dialect *api, const json_t *body, session *run, problem *why) {
     reply *self = calloc(1, sizeof *self);
     if (!self) {
@@ -183,11 +195,13 @@ static reply *read_request(const dialect *api, const json_t *body, session *run,
         .run = run,
         .vocabulary = tokenizer_size(run->tok),
         .settings = session_request_defaults(run).settings,
+        .kept = json_array(),
         .tools_by_name = json_object(),
         .described_tools = json_object(),
         .choices = 1,
     };
-    if (api->read(body, &self->request, why) && conversation_finish(&self->request, why))
+    if (api->read(body, &self->request, why) && conversation_finish(&self->request, why) &&
+        add_default_thinking(&self->request, why))
         return self;
     reply_free(self);
     return NULL;
@@ -233,6 +247,7 @@ void reply_free(reply *self) {
     submission_free(&self->work);
     json_decref(self->request.wanted.tools);
     json_decref(self->request.wanted.allowed);
+    json_decref(self->request.kept);
     json_decref(self->request.call_fields);
     json_decref(self->request.tools_by_name);
     json_decref(self->request.described_tools);

@@ -1,5 +1,6 @@
 #include "server/routes.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -59,7 +60,7 @@ void call_release(call *self) {
     reply_free(self->reply);
     self->reply = NULL;
     if (self->run)
-        registry_release(self->server->models, self->model);
+        registry_release(self->server->models, self->model, self->idle_seconds);
     self->run = NULL;
     json_decref(self->body);
     self->body = NULL;
@@ -72,6 +73,7 @@ void route_answer(http_exchange *http) {
     http->status = 200;
     http->content_type = "application/json";
     self->memory = (account){.budget = &self->server->memory, .cancel = {cancel_requested, self}};
+    self->idle_seconds = NAN;
     account_switch(&self->memory);
     bool ok = self->route->answer(self);
     if (!check_account(self) || !ok)
@@ -212,13 +214,17 @@ static bool answer_rerank(call *self) {
 static json_t *model_object(const server *self, int index) {
     const char *name = registry_name(self->models, index);
     model_status status = registry_status(self->models, index);
+    name_list aliases = registry_listing(self->models, index)->aliases;
+    json_t *others = json_array();
+    for (size_t i = 0; i < aliases.count; i++)
+        others = json_appended(others, json_text_of(aliases.items[i]));
     char created[32];
     strftime(created, sizeof created, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&self->started, &(struct tm){0}));
-    return json_pack("{s:o, s:s, s:I, s:s, s:i, s:b, s:s, s:o, s:s, s:s, s:i, s:i}", "id", json_text_of(name),
-                     "object", "model", "created", (json_int_t)self->started, "owned_by", "ingot",
-                     "max_model_len", status.context, "loaded", status.loaded, "type", "model",
+    return json_pack("{s:o, s:s, s:I, s:s, s:i, s:b, s:s, s:o, s:s, s:s, s:i, s:i, s:o}", "id",
+                     json_text_of(name), "object", "model", "created", (json_int_t)self->started, "owned_by",
+                     "ingot", "max_model_len", status.context, "loaded", status.loaded, "type", "model",
                      "display_name", json_text_of(name), "created_at", created, "lifecycle", "active",
-                     "max_input_tokens", status.context, "max_tokens", status.context);
+                     "max_input_tokens", status.context, "max_tokens", status.context, "aliases", others);
 }
 
 static bool answer_models(call *self) {

@@ -27,6 +27,7 @@ typedef enum stage {
 struct server {
     server_options options;
     listener socket;
+    tls_identity tls;
     http_server *http;
     metrics *counters;
     memory_budget memory; /* for all that requests use but their unparsed bodies */
@@ -59,7 +60,8 @@ struct call {
     json_t *body;
     account memory;
     int model;
-    session *run; /* acquired, or NULL */
+    session *run;        /* acquired, or NULL */
+    double idle_seconds; /* for registry_release() */
     reply *reply;
 
     /* For the log, since the model and the reply are given up before the answer is sent. */

@@ -124,8 +124,12 @@ server *server_start(const server_options *options, error *err) {
     self->started = time(NULL);
     self->counters = divide_memory(self, err) ? metrics_create(err) : NULL;
     http_handler handler = {self, on_begin, route_answer, route_continue_stream, on_end};
-    if (self->counters && listener_open(&self->socket, options->host, options->port, err))
-        self->http = http_start(self->socket.fd, &self->options.limits, &handler, err);
+    bool secure = options->certificate_path || options->key_path;
+    if (self->counters &&
+        (!secure || tls_identity_read(&self->tls, options->certificate_path, options->key_path, err)) &&
+        listener_open(&self->socket, options->host, options->port, secure, err))
+        self->http =
+            http_start(self->socket.fd, &self->options.limits, secure ? &self->tls : NULL, &handler, err);
     if (!self->http) {
         server_stop(self);
         return NULL;
@@ -150,8 +154,10 @@ bool server_run(server *self, registry *models, error *err) {
     self->models = models;
     self->stage = STAGE_SERVING;
     log_line(LOG_NOTE, "listening on %s", self->socket.url);
-    while (!report_cancelled() && !server_has_failed_backend(self))
+    while (!report_cancelled() && !server_has_failed_backend(self)) {
         tick(self);
+        registry_unload_idle(models);
+    }
     self->stage = STAGE_DRAINING;
     log_line(LOG_NOTE, "shutting down; requests in flight: %d", self->in_flight);
     wait_for_requests(self, self->options.drain_seconds);
@@ -164,6 +170,7 @@ bool server_run(server *self, registry *models, error *err) {
 void server_stop(server *self) {
     if (self->http)
         http_stop(self->http);
+    tls_identity_free(&self->tls);
     metrics_destroy(self->counters);
     memory_budget_destroy(&self->memory);
     free(self);

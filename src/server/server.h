@@ -10,7 +10,8 @@ typedef struct server server;
 /* The strings must outlive the server. */
 typedef struct server_options {
     const char *host;
-    int port; /* 0: any free one */
+    int port;                                /* 0: any free one */
+    const char *certificate_path, *key_path; /* both, for TLS, or neither */
     guard access;
     http_limits limits;      /* the server works out `body_memory` and `wait_seconds` */
     uint64_t request_memory; /* for all requests together; 0: the default, which depends on the body size */

@@ -125,7 +125,7 @@ class Server:
     def __enter__(self):
         def ready():
             assert self.process.poll() is None, self.log
-            return re.search(r"listening on (http://\[?(.*?)\]?:(\d+))\n", self.log)
+            return re.search(r"listening on (https?://\[?(.*?)\]?:(\d+))\n", self.log)
 
         try:
             found = wait_until(ready, "the server to start")
