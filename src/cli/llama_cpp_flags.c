@@ -21,8 +21,7 @@ static const struct {
     {RUNNERS, "-mg --main-gpu", "0"},
     {"run serve", "--jinja --no-warmup --mmproj-auto --mmproj-offload", SWITCH},
     {"run serve", "--reasoning-format", "auto deepseek"},
-    {"run serve", "-rea --reasoning", "auto"},
-    {"run serve", "--mirostat --dynatemp-range --dry-multiplier --xtc-probability --cache-reuse", "0 0.0"},
+    {"run serve", "--mirostat --dynatemp-range --cache-reuse", "0 0.0"},
     {"run serve", "--typical --typical-p", "1 1.0"},
     {"run", "-cnv --conversation --no-display-prompt", SWITCH},
     {"serve", "-cb --cont-batching -kvu --kv-unified --cache-prompt --metrics --ui --webui --no-slots",
@@ -38,15 +37,10 @@ static const struct {
     const char *commands, *names, *advice;
 } advice[] = {
     {"serve",
-     "-s --seed --ignore-eos -r --reverse-prompt -l --logit-bias --grammar --grammar-file -j --json-schema "
+     "--dry-sequence-breaker --ignore-eos -r --reverse-prompt -l --logit-bias --grammar --grammar-file -j "
+     "--json-schema "
      "-jf --json-schema-file",
      "send it as a field of each request"},
-    {"serve",
-     "-n --predict --n-predict --temp --temperature --top-k --top-p --min-p --repeat-penalty "
-     "--presence-penalty --frequency-penalty --reasoning-budget --chat-template-kwargs",
-     "send it as a field of each request"},
-    {"serve", "-rea --reasoning", "send `reasoning_effort` with each request"},
-    {"run", "-rea --reasoning", "use `--reasoning-effort`, where `none` turns thinking off"},
     {"run", "-sysf --system-prompt-file", "use `--system \"$(cat FILE)\"`"},
     {"run", "-st --single-turn -i --interactive -if --interactive-first -mli --multiline-input",
      "with `-p` there is one answer, and without it a chat"},
@@ -62,7 +56,7 @@ static const struct {
     {NULL, "-hft --hf-token", "set `HF_TOKEN`"},
     {NULL, "--offline", "set `HF_HUB_OFFLINE=1`"},
     {NULL, "--api-key-file", "put the key in `INGOT_API_KEY`"},
-    {NULL, "--models-dir --models-preset --models-max --no-models-autoload",
+    {NULL, "--models-max --no-models-autoload",
      "name several models, which load on demand within `--memory-budget`"},
     {NULL,
      "--slot-save-path --prompt-cache --prompt-cache-all --prompt-cache-ro -sps --slot-prompt-similarity "
@@ -84,7 +78,7 @@ static const struct {
      "-fa --flash-attn -nocb --no-cont-batching -no-kvu --no-kv-unified -nr --no-repack --no-ui --no-webui",
      "that is always on"},
     {NULL, "--context-shift --keep", "a prompt that is too long is refused, never cut; raise `-c`"},
-    {NULL, "--ssl-key-file --ssl-cert-file --api-prefix --path --reuse-port", "use a reverse proxy"},
+    {NULL, "--api-prefix --path --reuse-port", "use a reverse proxy"},
     {NULL, "-sm --split-mode -ts --tensor-split -mg --main-gpu --rpc",
      "a process uses one GPU, which `CUDA_VISIBLE_DEVICES` picks; `ingot split` cuts a model for several"},
     {NULL,
@@ -106,7 +100,7 @@ static const struct {
      "drafting tunes itself, on the model's device; `--draft-max` and `--spec-type` steer it"},
     {NULL,
      "--mirostat --mirostat-* --typical --typical-p --top-nsigma --top-n-sigma --dynatemp-* --adaptive-* "
-     "--samplers --sampler-seq --sampling-seq --dry-* --xtc-*",
+     "--samplers --sampler-seq --sampling-seq",
      "ingot has no such sampler, and applies its own in one order"},
     {NULL, "--log-* --no-log-* -lv --verbosity --verbose-prompt --perf",
      "the log goes to standard error, and `-v` adds details"},
@@ -120,8 +114,9 @@ static const struct {
      "-dt --defrag-thold --check-tensors --warmup -bs --backend-sampling --usage --license --version --tags",
      "leave it out"},
     {RUNNERS,
-     "--control-vector* -e --escape --repeat-last-n -l --logit-bias --spm-infill --tools --media-path --ui-* "
-     "--webui-* --no-ui-* --no-webui-* --prefill-assistant --no-prefill-assistant --sleep-idle-seconds -mv "
+     "--control-vector* -e --escape --dry-sequence-breaker -l --logit-bias --spm-infill --tools --media-path "
+     "--ui-* "
+     "--webui-* --no-ui-* --no-webui-* --prefill-assistant --no-prefill-assistant -mv "
      "--model-vocoder --tts-* -hfv -hfrv --hf-repo-v -hffv --hf-file-v --audio -co --color --simple-io "
      "--display-prompt --show-timings --no-show-timings --in-prefix* --in-suffix",
      "ingot has nothing like it"},
