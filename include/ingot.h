@@ -1,6 +1,6 @@
-/* ingot as a library: open a model, then continue a text or a conversation. A function that can fail returns
- * false or NULL and fills *err, which may be NULL. Any number of threads may use one model at once; their
- * requests are batched. */
+/* ingot as a library: open a model, then continue a text or a conversation, or send it the requests of
+ * OpenAI's API. A function that can fail returns false or NULL and fills *err, which may be NULL. Any number
+ * of threads may use one model at once; their requests are batched. */
 #ifndef INGOT_H
 #define INGOT_H
 
@@ -14,9 +14,38 @@ extern "C" {
 
 typedef struct ingot_model ingot_model;
 
+/* Later versions may add kinds. */
+typedef enum ingot_error_kind {
+    INGOT_ERROR_FAILED,    /* anything without a kind of its own */
+    INGOT_ERROR_INVALID,   /* a malformed option or request, or one that this model can't answer */
+    INGOT_ERROR_NOT_FOUND, /* no such file, repository or GPU */
+    INGOT_ERROR_MEMORY,
+    INGOT_ERROR_BUSY, /* the same call may work later */
+    INGOT_ERROR_CANCELLED,
+    INGOT_ERROR_TOO_LONG, /* the prompt or input does not fit the context */
+} ingot_error_kind;
+
 typedef struct ingot_error {
     char message[1024];
 } ingot_error;
+
+/* Of an error that a call has filled, or a copy of the whole struct. */
+ingot_error_kind ingot_error_kind_of(const ingot_error *err);
+
+/* Of the library that is loaded, such as "0.1.0". */
+const char *ingot_version(void);
+
+typedef enum ingot_log_level {
+    INGOT_LOG_DETAIL,
+    INGOT_LOG_NOTE, /* also the progress of downloads and conversions, every few seconds */
+    INGOT_LOG_WARNING,
+} ingot_log_level;
+
+/* Called on any thread, but for one line at a time. It must not call the library. */
+typedef void ingot_log_callback(void *user, ingot_log_level level, const char *line);
+/* Sets the process's log. Without one, or after NULL, the library is silent. Once this returns, the earlier
+ * callback is no longer in use. */
+void ingot_set_log(ingot_log_callback *callback, void *user);
 
 /* A zeroed one gives the defaults. */
 typedef struct ingot_options {
@@ -31,9 +60,14 @@ typedef struct ingot_options {
 /* `name` is a GGUF file, a Hugging Face folder, org/repo[:quant] or hf://org/repo@revision[/path]. Whatever
  * is not yet a GGUF is downloaded and converted once. `options` may be NULL. */
 ingot_model *ingot_open(const char *name, const ingot_options *options, ingot_error *err);
-/* After every call on the model has returned. NULL is fine. */
+/* The same, with options as a JSON object, such as {"device": "cuda", "context": 8192}; library.md lists
+ * them. It also opens models that embed or rerank, and loads a vision tower if there is one. */
+ingot_model *ingot_open_json(const char *name, const char *options, ingot_error *err);
+/* After every call on the model has returned, and every request is freed. NULL is fine. */
 void ingot_close(ingot_model *handle);
 
+/* Says for people where the model runs. It lasts as long as the model. */
+const char *ingot_device(const ingot_model *handle);
 /* The most tokens that a prompt and its reply can have together. */
 int ingot_context(const ingot_model *handle);
 /* The tokens that ingot_generate() makes of a prompt. Release *tokens with free(). */
@@ -91,6 +125,36 @@ bool ingot_chat(ingot_model *handle, const ingot_message *messages, size_t count
 bool ingot_chat_with_reasoning(ingot_model *handle, const ingot_message *messages, size_t count,
                                const ingot_settings *settings, ingot_text_callback *on_reasoning,
                                ingot_result *result, ingot_error *err);
+
+/* A request and its reply are the JSON of these routes of `ingot serve`. Its "model" is ignored. */
+typedef enum ingot_endpoint {
+    INGOT_CHAT_COMPLETIONS,
+    INGOT_COMPLETIONS,
+    INGOT_RESPONSES,
+    INGOT_EMBEDDINGS,
+    INGOT_RERANK,
+} ingot_endpoint;
+
+typedef struct ingot_request ingot_request;
+
+/* Starts a request and returns without waiting for it, so one thread can keep many running. What is wrong
+ * with one to embed or rerank may show only in ingot_read(). */
+ingot_request *ingot_submit(ingot_model *handle, ingot_endpoint endpoint, const char *json, ingot_error *err);
+
+typedef enum ingot_read_status {
+    INGOT_READ_JSON,    /* *json is the whole reply or, with "stream": true, its next chunk */
+    INGOT_READ_TIMEOUT, /* nothing has come yet */
+    INGOT_READ_END,     /* all of it has been read */
+    INGOT_READ_FAILED,  /* *err says why, now and at every later read */
+} ingot_read_status;
+
+/* Waits up to `timeout` seconds, or without limit if that is negative. *json lasts until the next read. One
+ * thread at a time may read a request, and one that nobody reads soon pauses. */
+ingot_read_status ingot_read(ingot_request *request, double timeout, const char **json, ingot_error *err);
+/* Stops the work. Any thread may call it, also during a read, which then fails as INGOT_ERROR_CANCELLED. */
+void ingot_cancel(ingot_request *request);
+/* Cancels too. After every other call on the request has returned. NULL is fine. */
+void ingot_request_free(ingot_request *request);
 
 #ifdef __cplusplus
 }

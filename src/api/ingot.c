@@ -1,61 +1,9 @@
-#include "ingot.h"
-
-#include <stdio.h>
+/* The calls that take plain text and pass the reply to a callback. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "convert/resolve.h"
+#include "api/shared.h"
 #include "session/submission.h"
-
-struct ingot_model {
-    session *run;
-};
-
-static bool export_error(bool ok, const error *cause, ingot_error *err) {
-    if (!ok && err)
-        snprintf(err->message, sizeof err->message, "%s", cause->message);
-    return ok;
-}
-
-static session *open_session(const char *name, const ingot_options *options, error *err) {
-    session_options wanted = {.backend = {.threads = options->threads, .context = options->context},
-                              .engine = {.cache_dir = options->cache_dir},
-                              .no_speculation = options->no_speculation,
-                              .vision.off = true}; /* a message here has no images */
-    if (options->threads < 0 || options->context < 0) {
-        fail_as(err, ERROR_USAGE, "threads and context must be 0 or more");
-        return NULL;
-    }
-    char *path = resolve_model(name, options->quant, options->threads, err);
-    bool drafts = options->draft && !options->no_speculation;
-    char *draft = path && drafts ? resolve_model(options->draft, NULL, options->threads, err) : NULL;
-    wanted.draft_path = draft;
-    session *run = path && (draft || !drafts) ? session_open(path, &wanted, err) : NULL;
-    free(draft);
-    free(path);
-    return run;
-}
-
-ingot_model *ingot_open(const char *name, const ingot_options *options, ingot_error *err) {
-    error cause = {0};
-    ingot_model *handle = calloc(1, sizeof *handle);
-    if (handle)
-        handle->run = open_session(name, options ? options : &(ingot_options){0}, &cause);
-    if (export_error(handle ? handle->run != NULL : fail_memory(&cause), &cause, err))
-        return handle;
-    free(handle);
-    return NULL;
-}
-
-void ingot_close(ingot_model *handle) {
-    if (handle)
-        session_close(handle->run);
-    free(handle);
-}
-
-int ingot_context(const ingot_model *handle) {
-    return session_context(handle->run);
-}
 
 bool ingot_tokenize(const ingot_model *handle, const char *text, int32_t **tokens, size_t *count,
                     ingot_error *err) {
@@ -117,7 +65,8 @@ static ingot_result result_of(const call *self) {
 
 /* `request` has its prompt, and defaults for the rest. */
 static bool generate(const session *run, session_request request, call *self, ingot_result *result,
-                     error *err) {
+                     ingot_error *err) {
+    error cause = {0};
     const ingot_settings *settings = self->settings;
     meta_string stops[REQUEST_MAX_STOPS];
     session_request_set_stops(&request, stops, settings->stops, settings->stop_count);
@@ -129,8 +78,13 @@ static bool generate(const session *run, session_request request, call *self, in
     how->min_p = settings->min_p;
     how->repetition_penalty = settings->repetition_penalty;
     how->seed = settings->seed;
-    bool ok =
-        session_submit(run, &request, &self->work, err) && session_read_all(&self->work, pass_on, self, err);
+    bool ok = model_check_generates(run->model, &cause) &&
+              session_submit(run, &request, &self->work, &cause) &&
+              session_read_all(&self->work, pass_on, self, &cause);
+    if (!ok && self->work.step == SUBMIT_CHECKING_LENGTH)
+        export_failure(INGOT_ERROR_TOO_LONG, cause.message, err);
+    else
+        export_error(ok, &cause, err);
     if (result && self->work.replies.count)
         *result = result_of(self);
     submission_free(&self->work);
@@ -139,11 +93,9 @@ static bool generate(const session *run, session_request request, call *self, in
 
 bool ingot_generate(ingot_model *handle, const char *prompt, const ingot_settings *settings,
                     ingot_result *result, ingot_error *err) {
-    error cause = {0};
     session_request request = session_request_defaults(handle->run);
     request.text = (meta_string){prompt, strlen(prompt)};
-    bool ok = generate(handle->run, request, &(call){.settings = settings}, result, &cause);
-    return export_error(ok, &cause, err);
+    return generate(handle->run, request, &(call){.settings = settings}, result, err);
 }
 
 bool ingot_chat_with_reasoning(ingot_model *handle, const ingot_message *messages, size_t count,
@@ -158,9 +110,9 @@ bool ingot_chat_with_reasoning(ingot_model *handle, const ingot_message *message
     session_request request = session_request_defaults(handle->run);
     request.chat.messages = conversation;
     call self = {.settings = settings, .on_reasoning = on_reasoning};
-    ok = ok && generate(handle->run, request, &self, result, &cause);
+    ok = export_error(ok, &cause, err) && generate(handle->run, request, &self, result, err);
     json_decref(conversation);
-    return export_error(ok, &cause, err);
+    return ok;
 }
 
 bool ingot_chat(ingot_model *handle, const ingot_message *messages, size_t count,

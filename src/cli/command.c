@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "base/arena.h"
 #include "base/report.h"
@@ -74,24 +73,6 @@ static bool store_number(const option *row, void *field, const char *text, error
     else
         *(int *)field = (int)whole;
     return true;
-}
-
-int choice_find(const char *choices, const char *word, error *err) {
-    char words[256], *rest;
-    int size = (int)strcspn(choices, " "), index = 0;
-    snprintf(words, sizeof words, "%.*s", size, choices);
-    suggestion state = {.typed = word};
-    for (const char *at = strtok_r(words, "|", &rest); at; at = strtok_r(NULL, "|", &rest), index++) {
-        if (strcasecmp(at, word) == 0)
-            return index;
-        suggestion_offer(&state, at);
-    }
-    if (state.best)
-        fail_as(err, ERROR_USAGE, "'%s' is not one of %.*s; did you mean %s?", word, size, choices,
-                state.best);
-    else
-        fail_as(err, ERROR_USAGE, "'%s' is not one of %.*s", word, size, choices);
-    return -1;
 }
 
 static bool store(parser *p, const option *row, void *field, const char *text, error *err) {

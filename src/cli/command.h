@@ -7,6 +7,7 @@
 #include <stdio.h>
 
 #include "base/arena.h"
+#include "base/choice.h"
 
 enum {
     EXIT_DONE = 0,
@@ -74,5 +75,3 @@ extern const command *const all_commands[];
 /* Visits a command's options, groups unfolded; NULL stands for those that every command has. */
 typedef void option_visitor(const option *row, void *context);
 void command_each_option(const command *cmd, option_visitor *visit, void *context);
-/* The index of `word` among "a|b|c", which ends at a space. Otherwise -1, with ERROR_USAGE. */
-int choice_find(const char *choices, const char *word, error *err);
