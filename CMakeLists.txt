@@ -110,6 +110,7 @@ link_products(_installed ${CMAKE_BINARY_DIR}/installed "$ORIGIN/../lib/ingot" "$
 # All that is installed, without the tests.
 add_custom_target(program ALL DEPENDS ingot libingot ingot_installed libingot_installed)
 include(cmake/install.cmake)
+include(cmake/wheel.cmake)
 
 if(INGOT_TESTS)
   enable_testing()

@@ -74,7 +74,7 @@ lint:
 	@echo clang-format; clang-format --dry-run --Werror $(C_FILES)
 	$(PYTHON_TOOLS)/ruff check .
 	$(PYTHON_TOOLS)/ruff format --check .
-	$(PYTHON_TOOLS)/mypy bench scripts
+	$(PYTHON_TOOLS)/mypy bench python scripts
 	$(PYTHON_TOOLS)/python scripts/check_layers.py
 	grep -o '"file": ".*\.c"' build/compile_commands.json | cut -d ' ' -f 2- | sort -u | \
 	    xargs -P $(JOBS) -n 4 clang-tidy -p build --quiet
@@ -91,11 +91,10 @@ install: all
 uninstall:
 	scripts/install.sh remove
 
-# Leaves a .tar.gz and, where there is dpkg, a .deb in build/. They are for any GPU, so they are built apart.
+# Leaves a wheel, a .tar.gz and, where there is dpkg, a .deb in build/. They are for any GPU, so their build is apart.
 package:
 	@scripts/setup.sh package
-	$(call configure,build/package,-DINGOT_CUDA_ALL=ON)
-	cmake --build build/package --target program
+	CMAKE_ARGS="-DINGOT_CUDA_ALL=ON $(CMAKE_FLAGS)" scripts/wheel.sh build/package build
 	scripts/package.sh build/package build
 
 clean:

@@ -1,6 +1,7 @@
 #!/bin/sh
 # setup.sh build|package|test|arm|fuzz|lint: installs what that job needs and is missing. Debian and Ubuntu packages come
-# from apt; Python packages and the reference llama.cpp go under ~/.cache/ingot-dev.
+# from apt; Python packages and the reference llama.cpp go under ~/.cache/ingot-dev. `setup.sh list` only prints the
+# packages that a build needs.
 set -eu
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -38,12 +39,13 @@ install_packages() {
     $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $missing
 }
 
+# install_python_packages REQUIREMENTS VENV
 install_python_packages() {
-    cmp -s "$root/tests/requirements.txt" "$tools/venv/requirements.txt" && return
-    echo "setup: installing Python packages in $tools/venv" >&2
-    [ -x "$tools/venv/bin/pip" ] || python3 -m venv "$tools/venv"
-    "$tools/venv/bin/pip" install -q --no-compile -r "$root/tests/requirements.txt"
-    cp "$root/tests/requirements.txt" "$tools/venv/requirements.txt"
+    cmp -s "$root/$1" "$tools/$2/requirements.txt" && return
+    echo "setup: installing Python packages in $tools/$2" >&2
+    [ -x "$tools/$2/bin/pip" ] || python3 -m venv "$tools/$2"
+    "$tools/$2/bin/pip" install -q --no-compile -r "$root/$1"
+    cp "$root/$1" "$tools/$2/requirements.txt"
 }
 
 install_llama_cpp() {
@@ -76,16 +78,20 @@ install_arm_libraries() {
 }
 
 case ${1:-} in
+list)
+    echo $BUILD_PACKAGES
+    ;;
 build)
     install_packages $BUILD_PACKAGES
     ;;
 package)
-    install_packages $BUILD_PACKAGES $PACKAGING_PACKAGES
+    install_packages $BUILD_PACKAGES $PACKAGING_PACKAGES python3 python3-venv
+    install_python_packages python/requirements-build.txt wheel-venv
     ;;
 test)
     install_packages $BUILD_PACKAGES $TEST_PACKAGES
     ! apt-cache show $BROWSER 2>/dev/null | grep -q ^Package || install_packages $BROWSER
-    install_python_packages
+    install_python_packages tests/requirements.txt venv
     install_llama_cpp
     ;;
 arm)
@@ -97,10 +103,10 @@ fuzz)
     ;;
 lint)
     install_packages $BUILD_PACKAGES $TEST_PACKAGES $LINT_PACKAGES
-    install_python_packages
+    install_python_packages tests/requirements.txt venv
     ;;
 *)
-    echo "usage: $0 build|package|test|arm|fuzz|lint" >&2
+    echo "usage: $0 list|build|package|test|arm|fuzz|lint" >&2
     exit 2
     ;;
 esac
