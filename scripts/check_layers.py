@@ -20,7 +20,7 @@ ORDER = [
 MAY_NAME_FAMILIES = {"model", "tokenizer"}
 # The names of other programs and of their files, and the repository that the help's examples use.
 NOT_FAMILIES = re.compile(
-    r"llama[._]cpp|llama-(quantize|imatrix|server|cli|bench|perplexity)|LLAMA_API_KEY|sentence_bert_config"
+    r"llama[._]cpp|llama-(quantize|imatrix|server|cli|bench|perplexity)|LLAMA_(API_KEY|ARG_)|sentence_bert_config"
     r"|HuggingFaceTB/SmolLM2"
 )
 LITERAL_OR_COMMENT = re.compile(
