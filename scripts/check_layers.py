@@ -21,7 +21,7 @@ MAY_NAME_FAMILIES = {"model", "tokenizer"}
 # The names of other programs and of their files, and the repository that the help's examples use.
 NOT_FAMILIES = re.compile(
     r"llama[._]cpp|llama-(quantize|imatrix|server|cli|bench|perplexity)|LLAMA_(API_KEY|ARG_)|sentence_bert_config"
-    r"|HuggingFaceTB/SmolLM2"
+    r"|auto deepseek|HuggingFaceTB/SmolLM2"
 )
 LITERAL_OR_COMMENT = re.compile(
     r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|(/\*.*?\*/|//[^\n]*)""", re.DOTALL

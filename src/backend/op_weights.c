@@ -19,5 +19,9 @@ int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]) {
         out[count++] = (weight_site){.weight = &o->experts.up};
         out[count++] = (weight_site){.weight = &o->experts.down};
     }
+    if (o->kind == OP_ATTENTION && o->attention.latent.rank) {
+        out[count++] = (weight_site){.weight = &o->attention.latent.key_up};
+        out[count++] = (weight_site){.weight = &o->attention.latent.value_up};
+    }
     return count;
 }

@@ -6,9 +6,9 @@
 /* Two sites may name the same matrix. */
 typedef struct weight_site {
     const tensor **weight;
-    bool new_input;        /* it multiplies other values than the site before; never for tables and experts */
+    bool new_input;        /* it multiplies other values than the site before; never for tables and stacks */
     bool adds_to_residual; /* the product does, as it is */
 } weight_site;
 
-/* Returns how many. Routers, tables of positions and latent attention's own matrices are left out. */
+/* Returns how many. Routers and tables of positions are left out. */
 int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]);

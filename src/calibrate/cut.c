@@ -101,7 +101,8 @@ static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
         (next.kind == OP_EXPERTS && s->routed.end))
         return fail(err, "%s: this architecture cannot be calibrated; use -q with --imatrix",
                     m->src->origin.path);
-    bool has_inputs = s != m->sublayers.items && next.kind != OP_EXPERTS, opens = false;
+    bool has_inputs = s != m->sublayers.items && next.kind != OP_EXPERTS && next.kind != OP_ATTENTION,
+         opens = false;
     for (const weight_site *site = sites; site < sites + count; site++) {
         size_t index = (size_t)(*site->weight - m->model->file->tensors);
         opens |= site->new_input;
@@ -110,6 +111,7 @@ static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
         if (has_inputs && opens)
             s->inputs[s->input_count++] = (sublayer_input){s->weight_count, 0, site->adds_to_residual};
         opens = false;
+        s->is_by_head[s->weight_count] = next.kind == OP_ATTENTION;
         s->weights[s->weight_count++] = index;
         if (has_inputs)
             s->inputs[s->input_count - 1].end = s->weight_count;
@@ -168,6 +170,14 @@ static void settle_shared_kv(cut_model *m, sublayer *s, const op *o, const progr
     own->attention.value_norm = kv_source_layer->attention.value_norm;
 }
 
+/* A sublayer runs alone, so it cannot take the positions that an earlier one selected. */
+static bool check_selection(const cut_model *m, const indexer_spec *indexer, error *err) {
+    return !indexer->top_k || indexer->heads || m->length <= indexer->top_k ||
+           fail(err,
+                "%s: its layers share a selection of %d positions, so passages cannot be longer than that",
+                m->src->origin.path, indexer->top_k);
+}
+
 /* Calibration needs every row in every layer, so OP_PICK moves to the head. OP_INJECT is dropped, because the
  * text has no images. */
 static bool cut(cut_model *m, const program *whole, error *err) {
@@ -186,6 +196,8 @@ static bool cut(cut_model *m, const program *whole, error *err) {
         s->layer = layer;
         bool norms_for_head = o + 1 < end && o[1].kind == OP_MATMUL && o[1].out == SLOT_LOGITS;
         if ((norms_for_head && !add_op(m, s, pick, err)) || !add_op(m, s, *o, err))
+            return false;
+        if (o->kind == OP_ATTENTION && !check_selection(m, &o->attention.latent.indexer, err))
             return false;
         if (o->kind == OP_ATTENTION)
             settle_shared_kv(m, s, o, whole);

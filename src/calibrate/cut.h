@@ -6,7 +6,7 @@
 #include "model/model.h"
 
 enum {
-    SUBLAYER_MAX_WEIGHTS = 8,
+    SUBLAYER_MAX_WEIGHTS = 10,
     SUBLAYER_MAX_OPS = 16,
 };
 
@@ -28,7 +28,8 @@ typedef struct sublayer {
     op ops[SUBLAYER_MAX_OPS];
     /* The matrices that may be quantized, as indexes of the source's tensors. A router is not among them. */
     size_t weights[SUBLAYER_MAX_WEIGHTS];
-    sublayer_input inputs[SUBLAYER_MAX_WEIGHTS]; /* of all but lookup tables and routed experts */
+    bool is_by_head[SUBLAYER_MAX_WEIGHTS];       /* a stack of latent attention's, which is rounded plainly */
+    sublayer_input inputs[SUBLAYER_MAX_WEIGHTS]; /* of all but those, lookup tables and routed experts */
     int op_count, weight_count, input_count;
     sublayer_input routed; /* the routed experts' weights, `down` last; empty if there are none */
     int routed_op;

@@ -205,7 +205,13 @@ static tensor_type ask_mix(planner *p, const tensor *t, tensor_role role) {
     return mix_choose(p->recipe->mix, &site);
 }
 
-static tensor_type named_type(choices *c, const char *name) {
+/* Calibration cannot judge these. Latent attention's stacks have no one input, and an indexer has no effect
+ * on a passage that is shorter than its selection. They are small, so they keep 8 bits. */
+static bool escapes_calibration(const char *name) {
+    return strstr(name, ".attn_k_b.") || strstr(name, ".attn_v_b.") || strstr(name, ".indexer.");
+}
+
+static tensor_type named_type(choices *c, const char *name, bool calibrates) {
     tensor_role role = role_of(name);
     tensor_type named = role == ROLE_EMBEDDING ? c->embedding : role == ROLE_OUTPUT ? c->output : TYPE_UNSET;
     for (type_override *o = c->overrides; o < c->overrides + c->override_count; o++) {
@@ -214,14 +220,14 @@ static tensor_type named_type(choices *c, const char *name) {
             named = named == TYPE_UNSET ? o->type : named;
         }
     }
-    return named;
+    return named == TYPE_UNSET && calibrates && escapes_calibration(name) ? TYPE_Q8_0 : named;
 }
 
 static tensor_type wanted_type(planner *p, const source_tensor *from) {
     const tensor *t = &from->info;
     const choices *c = &p->choices;
     tensor_role role = role_of(t->name);
-    tensor_type named = named_type(&p->choices, t->name);
+    tensor_type named = named_type(&p->choices, t->name, p->recipe->calibration != NULL);
     if (named != TYPE_UNSET)
         return named;
     tensor_type kept = mix_keeps_codes(p->recipe->mix) ? kept_type(from) : TYPE_UNSET;
@@ -324,7 +330,7 @@ bool plan_named_types(const source *src, const recipe *r, tensor_type *out, erro
     bool ok = choices_parse(&c, r, err), tied = !source_find(src, "output.weight");
     for (size_t i = 0; ok && i < src->tensors.count; i++) {
         const char *name = src->tensors.items[i].info.name;
-        out[i] = named_type(&c, name);
+        out[i] = named_type(&c, name, true);
         if (out[i] == TYPE_UNSET && tied && is_embedding(name))
             out[i] = c.output;
     }

@@ -68,13 +68,20 @@ static bool bind_matrix(const binder *b, const tensor_spec *spec, stored_matrix 
         return false;
     /* An expert that has tensors of its own has its gate and up apart. */
     bool halved = is_half(spec) && !(spec->flags & RULE_EXPERTS);
-    size_t rows = spec->dims[1], all_rows = halved ? 2 * rows : rows;
-    if (out->columns != spec->dims[0] || out->rows != all_rows)
-        return fail(
-            err, "%s: tensor %s is %zu by %zu but config.json makes it %zu by %zu; download both again",
-            stored->file->path, stored->name, out->rows, out->columns, all_rows, (size_t)spec->dims[0]);
+    bool alternates = spec->flags & RULE_ALTERNATING, is_second = halved && spec->flags & RULE_SECOND_HALF;
+    size_t rows = spec->dims[1], all_rows = halved && !alternates ? 2 * rows : rows;
+    size_t all_columns = alternates ? 2 * spec->dims[0] : spec->dims[0];
+    if (reordering_selects(&spec->row_order))
+        all_rows = spec->row_order.span * spec->row_order.ways;
+    if (out->columns != all_columns || out->rows != all_rows)
+        return fail(err,
+                    "%s: tensor %s is %zu by %zu but config.json makes it %zu by %zu; download both again",
+                    stored->file->path, stored->name, out->rows, out->columns, all_rows, all_columns);
     out->rows = rows;
-    out->top = halved && spec->flags & RULE_SECOND_HALF ? rows : 0;
+    out->columns = spec->dims[0];
+    out->top = is_second && !alternates ? rows : 0;
+    out->left = is_second && alternates;
+    out->column_step = alternates ? 2 : 1;
     return true;
 }
 
@@ -97,12 +104,14 @@ static bool fill_mark(const binder *b, const tensor_spec *spec, const char *midd
 }
 
 /* One tensor holds every expert's matrix, with gate and up together. As in transformers, the matrices count
- * as transposed only if they don't fit otherwise. */
+ * as transposed only if they don't fit otherwise, unless the family says that they are. */
 static bool bind_stacked(const tensor_spec *spec, const safe_tensor *stored, stored_matrix *experts,
                          error *err) {
     size_t columns = spec->dims[0], rows = spec->dims[1], count = spec->dims[2];
     size_t all_rows = is_half(spec) ? 2 * rows : rows;
-    bool transposed = stored->shape[1] != all_rows && !(stored->packing && stored->packing->upright);
+    size_t step = spec->flags & RULE_ALTERNATING ? 2 : 1, second = step == 2 ? 1 : rows;
+    bool transposed =
+        (spec->transposed || stored->shape[1] != all_rows) && !(stored->packing && stored->packing->upright);
     if (stored->dim_count != 3 || stored->shape[0] != count || stored->shape[1 + transposed] != all_rows ||
         stored->shape[2 - transposed] != columns)
         return fail(err,
@@ -117,8 +126,28 @@ static bool bind_stacked(const tensor_spec *spec, const safe_tensor *stored, sto
         part->rows = rows;
         part->columns = columns;
         part->top = expert * stored->shape[1];
-        *(transposed ? &part->left : &part->top) += spec->flags & RULE_SECOND_HALF ? rows : 0;
+        *(transposed ? &part->left : &part->top) += spec->flags & RULE_SECOND_HALF ? second : 0;
+        part->row_step = step;
     }
+    return true;
+}
+
+/* One matrix holds each head's rows for keys, and then its rows for values. */
+static bool bind_heads(const binder *b, const tensor_spec *spec, stored_matrix *heads, error *err) {
+    tensor_spec all = *spec;
+    all.transposed = false;
+    all.dims[0] = spec->dims[spec->transposed];
+    all.dims[1] = spec->head_rows * spec->dims[2];
+    stored_matrix whole = {0};
+    if (!bind_matrix(b, &all, &whole, err))
+        return false;
+    for (size_t head = 0; head < spec->dims[2]; head++)
+        heads[head] = (stored_matrix){.values = whole.values,
+                                      .rows = spec->dims[1],
+                                      .columns = spec->dims[0],
+                                      .transposed = spec->transposed,
+                                      .top = spec->head_rows * head +
+                                             (spec->transposed ? 0 : spec->head_rows - spec->dims[1])};
     return true;
 }
 
@@ -133,22 +162,26 @@ static bool bind_numbered(const binder *b, const tensor_spec *spec, stored_matri
     return true;
 }
 
-static bool bind_experts(const binder *b, source_tensor *t, error *err) {
-    stored_matrix *experts = ARENA_NEW(&b->src->mem, stored_matrix, t->spec->dims[2]);
-    if (!experts)
-        return fail_memory(err);
-    tensor_spec all = *t->spec;
+static bool bind_experts(const binder *b, const tensor_spec *spec, stored_matrix *experts, error *err) {
+    tensor_spec all = *spec;
     bool may_be_numbered = strchr(all.sources[0], '#');
     if (may_be_numbered &&
-        !fill_mark(b, t->spec, is_half(t->spec) ? "gate_up_proj" : "down_proj", false, &all, err))
+        !fill_mark(b, spec, is_half(spec) ? "gate_up_proj" : "down_proj", false, &all, err))
         return false;
     const safe_tensor *stacked = choose_stored(b, &all);
     if (!stacked && !may_be_numbered)
         return fail_absent(b, &all, err);
-    if (!(stacked ? bind_stacked(t->spec, stacked, experts, err) : bind_numbered(b, t->spec, experts, err)))
+    return stacked ? bind_stacked(spec, stacked, experts, err) : bind_numbered(b, spec, experts, err);
+}
+
+static bool bind_stack(const binder *b, source_tensor *t, error *err) {
+    stored_matrix *matrices = ARENA_NEW(&b->src->mem, stored_matrix, t->spec->dims[2]);
+    if (!matrices)
+        return fail_memory(err);
+    if (!(t->spec->flags & RULE_HEADS ? bind_heads : bind_experts)(b, t->spec, matrices, err))
         return false;
-    t->experts = experts;
-    t->matrix = experts[0];
+    t->experts = matrices;
+    t->matrix = matrices[0];
     return true;
 }
 
@@ -157,7 +190,7 @@ static bool bind_spec(const binder *b, const tensor_spec *spec, error *err) {
                        .spec = spec};
     memcpy(t.info.dims, spec->dims, sizeof t.info.dims);
     if (!spec->generated &&
-        !(spec->dim_count == 3 ? bind_experts(b, &t, err) : bind_matrix(b, spec, &t.matrix, err)))
+        !(spec->dim_count == 3 ? bind_stack(b, &t, err) : bind_matrix(b, spec, &t.matrix, err)))
         return false;
     bool absent = spec->idle || (!spec->generated && !t.matrix.values);
     return absent || array_push(&b->src->tensors, t) || fail_memory(err);
@@ -244,7 +277,7 @@ static bool open_weights(source *src, const json_t *config, model_shape *shape, 
         return false;
     shape->mtp_layers = 0;
     for (size_t i = 0; i < src->checkpoint.tensors.count; i++)
-        shape->mtp_layers |= family_source_is_mtp(shape->family, src->checkpoint.tensors.items[i].name);
+        shape->mtp_layers |= shape_source_is_mtp(shape, src->checkpoint.tensors.items[i].name);
     return true;
 }
 

@@ -109,10 +109,6 @@ static void count_weights(op o, int users, speed *out) {
     double active = o.kind == OP_EXPERTS ? o.experts.used / (double)o.experts.down->dims[2] : 1;
     if (o.kind == OP_EXPERTS)
         sites[count++].weight = &o.experts.router;
-    if (o.kind == OP_ATTENTION && o.attention.latent.rank) {
-        sites[count++].weight = &o.attention.latent.key_up;
-        sites[count++].weight = &o.attention.latent.value_up;
-    }
     for (int i = 0; i < count; i++) {
         const tensor *t = *sites[i].weight;
         double share = t->dims[2] > 1 ? active : 1;

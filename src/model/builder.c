@@ -107,7 +107,7 @@ void emit_norm(builder *b, const char *name) {
     set_norm(b, name, SLOT_RESIDUAL, builder_normed_slot(b));
 }
 
-int builder_matmul(builder *b, const char *names, slot in, slot out) {
+op builder_matmul_op(builder *b, const char *names, slot in, slot out) {
     op next = {.kind = OP_MATMUL, .in = in, .out = out, .add = out == SLOT_RESIDUAL, .matmul.part_count = 0};
     for (char name[WORD_SIZE]; next_word(&names, name);) {
         linear part = find_linear(b, name);
@@ -117,6 +117,11 @@ int builder_matmul(builder *b, const char *names, slot in, slot out) {
         next.in_width = (int)part.weight->dims[0];
         next.out_width += (int)part.weight->dims[1];
     }
+    return next;
+}
+
+int builder_matmul(builder *b, const char *names, slot in, slot out) {
+    op next = builder_matmul_op(b, names, in, out);
     builder_emit(b, next);
     return next.out_width;
 }
@@ -150,6 +155,23 @@ void emit_dense_into(builder *b, activation function, slot out) {
     builder_emit(b, next);
 }
 
+/* The experts' own scales times the model's. NULL if there is neither. */
+static const float *routing_scales(builder *b) {
+    float *own = builder_values(b, "ffn_down_exps", ".scale"), common = b->shape->routing.scale;
+    if (common == 0 || common == 1)
+        return own;
+    float *scales = builder_allocate(b, (size_t)b->shape->experts, sizeof *scales);
+    for (int i = 0; scales && i < b->shape->experts; i++)
+        scales[i] = (own ? own[i] : 1) * common;
+    return scales;
+}
+
+static router_spec find_router(builder *b) {
+    const routing_shape *r = &b->shape->routing;
+    const float *bias = builder_values(b, "exp_probs_b", ".bias");
+    return (router_spec){r->gating == GATING_SIGMOID || bias, bias, r->groups, r->groups_used};
+}
+
 void emit_experts_into(builder *b, activation function, slot out) {
     const tensor *both = find_weight(b, "ffn_gate_up_exps");
     op next = feed_forward(b, OP_EXPERTS, out);
@@ -162,7 +184,12 @@ void emit_experts_into(builder *b, activation function, slot out) {
         .among_used = b->shape->shares_among_used,
         .function = function,
         .router_norm = builder_scaled_norm(b, "ffn_gate_inp", ".scale", 1 / sqrtf((float)b->shape->width)),
-        .scales = builder_values(b, "ffn_down_exps", ".scale"),
+        .scales = routing_scales(b),
+        .routing = find_router(b),
+        .router_bias = builder_values(b, "ffn_gate_inp", ".bias"),
+        .gate_bias = builder_values(b, "ffn_gate_exps", ".bias"),
+        .up_bias = builder_values(b, "ffn_up_exps", ".bias"),
+        .down_bias = builder_values(b, "ffn_down_exps", ".bias"),
     };
     builder_emit(b, next);
 }

@@ -35,5 +35,6 @@ void builder_emit(builder *b, op next);
 slot builder_normed_slot(const builder *b);
 /* Emits the op from SLOT_QKV to SLOT_MIXED, and then the output projection. */
 void builder_emit_mixer(builder *b, op mixing, const char *output, slot out);
-/* Adds if `out` is SLOT_RESIDUAL. Returns the output's width. */
+/* Adds if `out` is SLOT_RESIDUAL. The second emits the op, and returns the output's width. */
+op builder_matmul_op(builder *b, const char *names, slot in, slot out);
 int builder_matmul(builder *b, const char *names, slot in, slot out);

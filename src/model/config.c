@@ -110,7 +110,7 @@ static bool read_count(const json_t *config, const char *name, int fallback, int
 static bool read_layer_kinds(model_shape *shape, const json_t *config, error *err) {
     window_style style = shape->family->windows;
     const mixer *recurrent = shape->family->recurrent_mixer;
-    int first = 0, period = 0;
+    int first = 0, period = style == WINDOWS_ALTERNATING ? 2 : 0;
     if (!shape_check_size("the number of layers", shape->layers, MODEL_MAX_LAYERS, err))
         return false;
     if (recurrent)

@@ -9,6 +9,10 @@ tensor_axis extent_width(extent_site at) {
     return axis_of(at.shape->width);
 }
 
+tensor_axis extent_two_widths(extent_site at) {
+    return axis_of(2 * at.shape->width);
+}
+
 tensor_axis extent_vocabulary(extent_site at) {
     return axis_of(at.shape->vocabulary);
 }

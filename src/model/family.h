@@ -40,6 +40,13 @@ enum {
     RULE_MINUS_EXP = 1 << 10,  /* GGUF holds -exp(x) */
     RULE_IF_CACHES = 1 << 11, /* unused in a layer that reads another's KV cache, though a file may hold it */
     RULE_UNLESS_KEYS_ARE_VALUES = 1 << 12, /* optional in such a layer */
+    RULE_OPTIONAL = 1 << 13,
+    RULE_IDLE = 1 << 14,        /* optional, and never read */
+    RULE_ALTERNATING = 1 << 15, /* the two halves take the outputs in turn; in a bias, the columns */
+    /* GGUF stacks one matrix a head. The source has each head's rows for keys, which RULE_TRANSPOSED takes,
+     * and then those for values. */
+    RULE_HEADS = 1 << 16,
+    RULE_IF_SELECTS = 1 << 17,  /* unused in a layer that shares_selection, though a file may hold it */
     RULE_QUERY_SCALE = 1 << 20, /* a vector without a source holds model_shape.query_scale, not 1 */
 };
 
@@ -53,10 +60,11 @@ typedef struct tensor_rule {
 /* How a config says which layers have a sliding window, unless it lists `layer_types`. */
 typedef enum window_style {
     WINDOWS_NEVER,
-    WINDOWS_EVERYWHERE, /* if sliding_window is set */
-    WINDOWS_SWITCHED,   /* if use_sliding_window is set too, from layer max_window_layers on */
-    WINDOWS_PERIODIC,   /* all but every sixth layer; these have their own head size and RoPE */
-    WINDOWS_WITH_ROPE,  /* all but every fourth layer; only these have RoPE */
+    WINDOWS_EVERYWHERE,  /* if sliding_window is set */
+    WINDOWS_SWITCHED,    /* if use_sliding_window is set too, from layer max_window_layers on */
+    WINDOWS_PERIODIC,    /* all but every sixth layer; these have their own head size and RoPE */
+    WINDOWS_WITH_ROPE,   /* all but every fourth layer; only these have RoPE */
+    WINDOWS_ALTERNATING, /* every other layer, from the first */
 } window_style;
 
 typedef struct builder builder;
@@ -78,6 +86,8 @@ struct family {
      * before shape_complete() checks it. */
     bool (*finish_config)(model_shape *shape, const json_t *config, error *err);
     void (*finish_metadata)(model_shape *shape);
+    void (*start_metadata)(
+        model_shape *shape);      /* NULL, or sets what holds unless a GGUF's keys say otherwise */
     bool centered_norms;          /* LayerNorm rather than RMSNorm */
     bool uses_rope, rope_halves;  /* see rope_spec */
     int rope_sections[ROPE_AXES]; /* M-RoPE's default; only a family that has them sees images */
@@ -85,6 +95,10 @@ struct family {
     bool has_multipliers;         /* see model_shape.embedding_scale */
     bool has_logit_multiplier, has_query_growth; /* see model_shape */
     bool has_deepstack;
+    bool has_routing_shape;
+    bool has_indexer, indexer_rope_halves;      /* see indexer_spec */
+    bool norms_span_heads, grouped_value_heads; /* see attention_op and delta_op */
+    const mixer *mixer;                         /* NULL for plain attention */
     const mixer *recurrent_mixer; /* NULL, or what a hybrid model has in place of attention in most layers */
     bool gated_attention, normed_values; /* see attention_op */
     bool scaled_embedding;               /* by the root of the width */
@@ -99,10 +113,12 @@ struct family {
     const char *source_unused; /* endings of source tensors that are not weights */
     /* NULL, or the modules beside the text model in a checkpoint whose config has a `text_config`. */
     const char *source_towers;
-    const char *source_mtp; /* NULL, or the root of the MTP layer's tensors */
+    const char
+        *source_mtp; /* the root of the MTP layer's tensors; NULL if it is numbered as one more layer */
     const tensor_rule *tensors, *layer_tensors;
     /* Each may be NULL. What only the layers with that mixer have; it comes before layer_tensors. */
     const tensor_rule *attention_tensors, *recurrent_tensors;
+    const tensor_rule *dense_tensors, *expert_tensors; /* likewise for the layers without and with experts */
     const tensor_rule *classifier_tensors; /* what POOLING_RANK adds; NULL if it is not supported */
     const tensor_rule *mtp_tensors;        /* what the MTP layer has beyond other layers */
     void (*emit_layer)(builder *b);
@@ -133,6 +149,7 @@ typedef struct tensor_spec {
     bool transposed;
     unsigned flags; /* its rule's */
     reordering row_order, column_order;
+    size_t head_rows;       /* with RULE_HEADS: how many rows each head has in the source */
     const float *generated; /* the values of a tensor that has no source */
 } tensor_spec;
 
@@ -142,7 +159,7 @@ typedef ARRAY(tensor_spec) tensor_specs;
 bool shape_list_tensors(const model_shape *shape, arena *mem, tensor_specs *out, error *err);
 /* Whether a checkpoint's tensor may be left out. Any other that no spec names is an unsupported feature. */
 bool family_ignores_source(const family *fam, const char *source_name);
-bool family_source_is_mtp(const family *fam, const char *source_name);
+bool shape_source_is_mtp(const model_shape *shape, const char *source_name);
 
 /* Puts each row's values in GGUF's order. `spare` has room for one row. */
 void spec_order_columns(const tensor_spec *spec, float *rows, size_t count, float *spare);

@@ -168,7 +168,7 @@ bool model_can_cut(const model *m, int layer) {
     for (int later = MAX(layer, s->layers - s->shared_kv_layer_count); later < s->layers; later++)
         if (s->layer_specs[later].kv_source_layer < layer)
             return false;
-    return layer >= s->deepstack;
+    return layer >= s->deepstack && !s->layer_specs[layer].shares_selection;
 }
 
 bool model_check_range(const model *m, int first, int end, error *err) {

@@ -9,6 +9,9 @@ extern const family qwen3_vl_family, qwen3_vl_moe_family, qwen3_5_family, qwen3_
 extern const family gemma3_family, gemma4_moe_family, gemma4_family, gemma4_unified_family, phi3_family;
 extern const family granite_family, granite_moe_family, granite4_moe_family, granite4_family, smollm3_family;
 extern const family ministral3_family, mistral3_family, muse_glimmer_family;
+extern const family gpt_oss_family, glm4_moe_family, minimax_m2_family, qwen3_next_family;
+extern const family deepseek_v3_family, deepseek_v2_family, glm4_moe_lite_family, deepseek_v32_family,
+    glm_dsa_family;
 
 /* Where two share a GGUF architecture, the first one that agrees about experts runs the file. */
 static const family *const families[] = {
@@ -18,7 +21,9 @@ static const family *const families[] = {
     &qwen3_5_moe_family,    &gemma3_family,       &gemma4_moe_family,   &gemma4_family,
     &gemma4_unified_family, &phi3_family,         &granite_family,      &granite_moe_family,
     &granite4_moe_family,   &granite4_family,     &smollm3_family,      &ministral3_family,
-    &mistral3_family,       &muse_glimmer_family,
+    &mistral3_family,       &muse_glimmer_family, &gpt_oss_family,      &glm4_moe_family,
+    &minimax_m2_family,     &deepseek_v3_family,  &deepseek_v2_family,  &glm4_moe_lite_family,
+    &qwen3_next_family,     &deepseek_v32_family, &glm_dsa_family,
 };
 
 static bool suits(const family *fam, const json_t *config, bool has_experts) {

@@ -13,12 +13,34 @@ static void default_to(int *size, int fallback) {
     *size = *size ? *size : fallback;
 }
 
+static bool complete_routing(model_shape *s, error *err) {
+    routing_shape *r = &s->routing;
+    if (r->gating > GATING_SIGMOID)
+        return fail(err, "the experts' gating function %d is not supported; softmax and sigmoid are",
+                    r->gating);
+    if (!(r->scale >= 0 && r->scale <= 1e6f))
+        return fail(err, "the routing weights' scale is %g, but must be from 0 to 1e6", r->scale);
+    if (r->shared_experts && !shape_check_size("the number of shared experts", r->shared_experts,
+                                               MODEL_MAX_WIDTH / s->expert_width, err))
+        return false;
+    if (r->groups <= 1) {
+        r->groups = r->groups_used = 0;
+        return true;
+    }
+    int size = s->experts / r->groups;
+    if (size < 2 || s->experts % r->groups)
+        return fail(err, "%d experts cannot form %d equal groups of two or more", s->experts, r->groups);
+    return shape_check_size("the number of expert groups a token", r->groups_used, r->groups, err) &&
+           shape_check_size("the number of experts a token", s->experts_used, r->groups_used * size, err);
+}
+
 static bool complete_experts(model_shape *s, error *err) {
     default_to(&s->expert_width, s->ffn_width);
     return shape_check_size("the number of experts", s->experts, EXPERTS_MAX, err) &&
            shape_check_size("the number of experts a token", s->experts_used,
                             MIN(s->experts, EXPERTS_MAX_USED), err) &&
            shape_check_size("an expert's size", s->expert_width, MODEL_MAX_WIDTH, err) &&
+           complete_routing(s, err) &&
            (!s->shared_expert_width ||
             shape_check_size("the shared expert's size", s->shared_expert_width, MODEL_MAX_WIDTH, err));
 }
@@ -67,7 +89,7 @@ static bool complete_layer(model_shape *s, int index, error *err) {
     const family *fam = s->family;
     layer_spec *layer = &s->layer_specs[index];
     bool is_local = layer->window && fam->windows == WINDOWS_PERIODIC;
-    layer->mixer = layer->mixer ? layer->mixer : &attention_mixer;
+    layer->mixer = layer->mixer ? layer->mixer : fam->mixer ? fam->mixer : &attention_mixer;
     default_to(&layer->heads, s->heads);
     default_to(&layer->kv_heads, s->kv_heads ? s->kv_heads : layer->heads);
     default_to(&layer->ffn_width, s->ffn_width);
@@ -75,7 +97,7 @@ static bool complete_layer(model_shape *s, int index, error *err) {
     bool rotates = fam->uses_rope && (!fam->nope_period || (index + 1) % fam->nope_period);
     rotates = rotates && (layer->window || fam->windows != WINDOWS_WITH_ROPE);
     layer->rope = !rotates ? LAYER_ROPE_NONE : is_local ? LAYER_ROPE_LOCAL : LAYER_ROPE_MAIN;
-    layer->has_experts = fam->expert_config != NULL;
+    layer->has_experts = fam->expert_config && index >= s->routing.dense_layers;
     return shape_check_size("the FFN's size", layer->ffn_width, MODEL_MAX_WIDTH, err) &&
            layer->mixer->check(s, layer, err) && find_kv_source(s, index, err);
 }

@@ -54,6 +54,30 @@ typedef struct recurrent_shape {
     int key_heads, value_heads, head_size, taps;
 } recurrent_shape;
 
+/* How a router's scores become routing weights. Numbered as GGUF numbers them. */
+enum {
+    GATING_UNSTATED, /* sigmoid in a layer that has a selection bias, and otherwise softmax */
+    GATING_SOFTMAX,
+    GATING_SIGMOID,
+};
+
+/* What DeepSeek's mixtures add. See router_spec. */
+typedef struct routing_shape {
+    int gating;
+    int groups, groups_used;
+    float scale;        /* multiplies the routing weights; 0 stands for 1 */
+    int dense_layers;   /* this many first layers have no experts */
+    int shared_experts; /* they form one FFN, this many times as wide as an expert */
+} routing_shape;
+
+/* The sizes of multi-head latent attention. See latent_spec. */
+typedef struct latent_shape {
+    int query_rank; /* 0 if one matrix gives the queries */
+    int rank, value_size;
+    float log_multiplier;                   /* a tenth of YaRN's mscale_all_dim */
+    int indexer_heads, indexer_size, top_k; /* see indexer_spec; 0 unless the family has_indexer */
+} latent_shape;
+
 typedef struct family family;
 typedef struct mixer mixer;
 
@@ -75,6 +99,7 @@ typedef struct layer_spec {
     bool keys_are_values; /* the K projection may serve as the V projection too */
     int ffn_width;        /* of the dense FFN, or of the shared expert */
     bool has_experts;
+    bool shares_selection; /* it has no indexer, and sees the positions that the layer before it does */
 } layer_spec;
 
 typedef struct model_shape {
@@ -106,6 +131,8 @@ typedef struct model_shape {
     int local_head_size;
     rope_settings local_rope;
     recurrent_shape recurrent;
+    routing_shape routing;
+    latent_shape latent;
     /* This many last layers have no KV cache. Each reads that of the last earlier layer of its kind. */
     int shared_kv_layer_count;
     int side_width; /* of the per-layer embedding: an input that each layer gets from the token itself */

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "model/mixers/latent.h"
 #include "model/rope.h"
 #include "model/unsupported.h"
 
@@ -17,6 +18,7 @@
 #define KEY_KV_HEADS "attention.head_count_kv"
 #define KEY_WINDOWED "attention.sliding_window_pattern"
 #define KEY_RECURRENT "attention.recurrent_layers"
+#define KEY_SELECTS "attention.indexer.types"
 #define KEY_INTERVAL "full_attention_interval"
 #define KEY_SECTIONS "rope.dimension_sections"
 
@@ -43,6 +45,10 @@ typedef enum key_use {
     WITH_LOGIT_CAP,
     WITH_QUERY_GROWTH,
     WITH_ROPE_IN_WINDOWS,
+    WITH_PLAIN_HEADS,
+    WITH_ROUTING,
+    WITH_LATENT,
+    WITH_INDEXER,
 } key_use;
 
 /* A key under the architecture's name. */
@@ -63,8 +69,16 @@ static const shape_key keys[] = {
     {"context_length", SHAPE_FIELD(context), META_U32, ALWAYS, REQUIRED},
     {"embedding_length", SHAPE_FIELD(width), META_U32, ALWAYS, REQUIRED},
     {KEY_HEADS, SHAPE_FIELD(heads), META_U32, ALWAYS, READ_APART},
-    {"attention.value_length", SHAPE_FIELD(head_size), META_U32, ALWAYS, OPTIONAL},
-    {"attention.key_length", SHAPE_FIELD(head_size), META_U32, ALWAYS, OPTIONAL},
+    {"attention.value_length", SHAPE_FIELD(head_size), META_U32, WITH_PLAIN_HEADS, OPTIONAL},
+    {"attention.key_length", SHAPE_FIELD(head_size), META_U32, WITH_PLAIN_HEADS, OPTIONAL},
+    {"attention.key_length_mla", SHAPE_FIELD(head_size), META_U32, WITH_LATENT, REQUIRED},
+    {"attention.value_length_mla", SHAPE_FIELD(latent.value_size), META_U32, WITH_LATENT, REQUIRED},
+    {"attention.kv_lora_rank", SHAPE_FIELD(latent.rank), META_U32, WITH_LATENT, REQUIRED},
+    {"attention.q_lora_rank", SHAPE_FIELD(latent.query_rank), META_U32, WITH_LATENT, OPTIONAL},
+    {"rope.scaling.yarn_log_multiplier", SHAPE_FIELD(latent.log_multiplier), META_F32, WITH_LATENT, OPTIONAL},
+    {"attention.indexer.head_count", SHAPE_FIELD(latent.indexer_heads), META_U32, WITH_INDEXER, REQUIRED},
+    {"attention.indexer.key_length", SHAPE_FIELD(latent.indexer_size), META_U32, WITH_INDEXER, REQUIRED},
+    {"attention.indexer.top_k", SHAPE_FIELD(latent.top_k), META_U32, WITH_INDEXER, REQUIRED},
     {"attention.layer_norm_rms_epsilon", SHAPE_FIELD(epsilon), META_F32, WITH_RMS_NORM, REQUIRED},
     {"attention.layer_norm_epsilon", SHAPE_FIELD(epsilon), META_F32, WITH_LAYER_NORM, REQUIRED},
     {"attention.sliding_window", SHAPE_FIELD(window), META_U32, WITH_WINDOW, OPTIONAL},
@@ -95,6 +109,12 @@ static const shape_key keys[] = {
     {"expert_used_count", SHAPE_FIELD(experts_used), META_U32, WITH_EXPERTS, REQUIRED},
     {"expert_feed_forward_length", SHAPE_FIELD(expert_width), META_U32, WITH_EXPERTS, OPTIONAL},
     {"expert_weights_norm", SHAPE_FIELD(shares_among_used), META_BOOL, WITH_EXPERTS, OPTIONAL},
+    {"expert_gating_func", SHAPE_FIELD(routing.gating), META_U32, WITH_ROUTING, OPTIONAL},
+    {"expert_weights_scale", SHAPE_FIELD(routing.scale), META_F32, WITH_ROUTING, OPTIONAL},
+    {"expert_shared_count", SHAPE_FIELD(routing.shared_experts), META_U32, WITH_ROUTING, OPTIONAL},
+    {"leading_dense_block_count", SHAPE_FIELD(routing.dense_layers), META_U32, WITH_ROUTING, OPTIONAL},
+    {"expert_group_count", SHAPE_FIELD(routing.groups), META_U32, WITH_ROUTING, OPTIONAL},
+    {"expert_group_used_count", SHAPE_FIELD(routing.groups_used), META_U32, WITH_ROUTING, OPTIONAL},
     {"rope.dimension_count", SHAPE_FIELD(rope.dims), META_U32, WITH_ROPE, OPTIONAL},
     {"rope.freq_base", SHAPE_FIELD(rope.base), META_F32, WITH_ROPE, OPTIONAL},
     {"rope.freq_base_swa", SHAPE_FIELD(rope.base), META_F32, WITH_ROPE_IN_WINDOWS, OPTIONAL},
@@ -140,6 +160,10 @@ static bool is_used(const model_shape *s, key_use use) {
         [WITH_LOGIT_CAP] = s->family->has_logit_multiplier || s->family->windows == WINDOWS_PERIODIC,
         [WITH_QUERY_GROWTH] = s->family->has_query_growth,
         [WITH_ROPE_IN_WINDOWS] = s->family->windows == WINDOWS_WITH_ROPE,
+        [WITH_PLAIN_HEADS] = s->family->mixer != &latent_mixer,
+        [WITH_ROUTING] = s->family->has_routing_shape,
+        [WITH_INDEXER] = s->family->has_indexer,
+        [WITH_LATENT] = s->family->mixer == &latent_mixer,
     };
     return used[use];
 }
@@ -158,8 +182,10 @@ static const char *full_key(const model_shape *s, const char *name, key_text out
     return out;
 }
 
+/* Latent attention with a log_multiplier has YaRN's factor in its own scale instead. */
 static double usual_magnitude(const model_shape *s) {
-    return s->rope.scaling == ROPE_YARN ? yarn_magnitude(s->rope.factor, 1) : 1;
+    return s->rope.scaling == ROPE_YARN && s->latent.log_multiplier == 0 ? yarn_magnitude(s->rope.factor, 1)
+                                                                         : 1;
 }
 
 static void write_pooling(const model_shape *s, metadata *meta) {
@@ -195,11 +221,14 @@ static void write_layers(const model_shape *s, metadata *meta) {
     meta_set_u32(meta, full_key(s, "block_count", key), (uint32_t)blocks);
     write_by_layer(s, meta, KEY_FFN, offsetof(layer_spec, ffn_width));
     write_by_layer(s, meta, KEY_KV_HEADS, offsetof(layer_spec, kv_heads));
-    uint8_t windowed[MODEL_MAX_LAYERS + 1], recurrent[MODEL_MAX_LAYERS + 1];
+    uint8_t windowed[MODEL_MAX_LAYERS + 1], recurrent[MODEL_MAX_LAYERS + 1], selects[MODEL_MAX_LAYERS + 1];
     for (int layer = 0; layer <= s->layers; layer++) {
         windowed[layer] = s->layer_specs[layer].window > 0;
         recurrent[layer] = s->layer_specs[layer].mixer != &attention_mixer;
+        selects[layer] = !s->layer_specs[layer].shares_selection;
     }
+    if (is_used(s, WITH_INDEXER))
+        meta_set_array(meta, full_key(s, KEY_SELECTS, key), META_BOOL, selects, (size_t)s->layers);
     if (is_used(s, WITH_WINDOW))
         meta_set_array(meta, full_key(s, KEY_WINDOWED, key), META_BOOL, windowed, blocks);
     if (is_used(s, WITH_RECURRENT)) {
@@ -223,6 +252,11 @@ void shape_to_metadata(const model_shape *s, metadata *meta) {
                                          .count = 1,
                                          .values = (const char *)s + row->offset});
     meta_set_u32(meta, full_key(s, "vocab_size", key), (uint32_t)s->vocabulary);
+    if (is_used(s, WITH_LATENT)) { /* the sizes of what is cached */
+        meta_set_u32(meta, full_key(s, "attention.key_length", key),
+                     (uint32_t)(s->latent.rank + s->rope.dims));
+        meta_set_u32(meta, full_key(s, "attention.value_length", key), (uint32_t)s->latent.rank);
+    }
     write_layers(s, meta);
     write_pooling(s, meta);
     if (s->sees_images)
@@ -283,7 +317,8 @@ static bool read_table(model_shape *s, const metadata *meta, error *err) {
              !read_value(s, meta, row->name, row->type, (char *)s + row->offset, err)))
             return false;
     int value_size = s->head_size;
-    if (!read_value(s, meta, "attention.value_length", META_U32, &value_size, err))
+    if (is_used(s, WITH_PLAIN_HEADS) &&
+        !read_value(s, meta, "attention.value_length", META_U32, &value_size, err))
         return false;
     return value_size == s->head_size ||
            fail(err, "attention.value_length is only supported as equal to attention.key_length");
@@ -325,9 +360,10 @@ static bool read_layer_kinds(model_shape *s, const metadata *meta, error *err) {
     }
     /* The pattern is either a list or a period. */
     const meta_entry *pattern = meta_find(meta, full_key(s, KEY_WINDOWED, key));
-    int period = fam->windows == WINDOWS_PERIODIC    ? 6
-                 : fam->windows == WINDOWS_WITH_ROPE ? 4
-                                                     : fam->windows != WINDOWS_EVERYWHERE;
+    int period = fam->windows == WINDOWS_PERIODIC      ? 6
+                 : fam->windows == WINDOWS_WITH_ROPE   ? 4
+                 : fam->windows == WINDOWS_ALTERNATING ? 2
+                                                       : fam->windows != WINDOWS_EVERYWHERE;
     return (!pattern || pattern->is_array || read_size(pattern, &period, err)) &&
            mark_layers(s, pattern && pattern->is_array ? pattern : NULL, period,
                        (layer_spec){.window = s->window}, err);
@@ -348,11 +384,26 @@ static bool read_by_layer(model_shape *s, const metadata *meta, const char *name
     return true;
 }
 
+static bool read_indexers(model_shape *s, const metadata *meta, error *err) {
+    key_text key;
+    const meta_entry *list = s->family->has_indexer ? meta_find(meta, full_key(s, KEY_SELECTS, key)) : NULL;
+    /* The first files of GLM-5.2 have no list, and only their context tells them from GLM-5's. */
+    if (s->family->has_indexer && !list && s->context >= 1 << 20)
+        return require_key(s, meta, KEY_SELECTS, err);
+    for (int layer = 0, selects; list && layer < s->layers; layer++) {
+        if (!read_element(list, layer, &selects, err))
+            return false;
+        s->layer_specs[layer].shares_selection = !selects;
+    }
+    return true;
+}
+
 static bool read_layers(model_shape *s, const metadata *meta, error *err) {
     s->layers -= s->mtp_layers;
     /* A shared expert's width, if the file has given one, takes the place of the FFN's. */
     return shape_check_size("the number of layers", s->layers, MODEL_MAX_LAYERS, err) &&
-           read_layer_kinds(s, meta, err) && require_key(s, meta, KEY_HEADS, err) &&
+           read_layer_kinds(s, meta, err) && read_indexers(s, meta, err) &&
+           require_key(s, meta, KEY_HEADS, err) &&
            read_by_layer(s, meta, KEY_HEADS, offsetof(layer_spec, heads), &s->heads, err) &&
            read_by_layer(s, meta, KEY_KV_HEADS, offsetof(layer_spec, kv_heads), &s->kv_heads, err) &&
            (s->ffn_width ||
@@ -440,9 +491,11 @@ static bool read_shape(model_shape *s, const metadata *meta, error *err) {
                        .shares_among_used = true,
                        .rope.base = 10000,
                        .local_rope.base = 10000};
-    if (!s->family || !unsupported_check_keys(meta, s->family->architecture, err) ||
-        !read_scaling(s, meta, err) || !read_pooling(s, meta, err) || !read_table(s, meta, err) ||
-        !read_layers(s, meta, err) || !read_sections(s, meta, err) || !read_rope_extras(s, meta, err))
+    if (s->family && s->family->start_metadata)
+        s->family->start_metadata(s);
+    if (!s->family || !unsupported_check_keys(meta, s->family, err) || !read_scaling(s, meta, err) ||
+        !read_pooling(s, meta, err) || !read_table(s, meta, err) || !read_layers(s, meta, err) ||
+        !read_sections(s, meta, err) || !read_rope_extras(s, meta, err))
         return false;
     if (s->family->finish_metadata)
         s->family->finish_metadata(s);

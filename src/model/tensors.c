@@ -53,7 +53,9 @@ static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
     const model_shape *s = l->shape;
     unsigned flags = rule->flags;
     const char *suffix = is_bias ? ".bias" : flags & RULE_WHOLE_NAMES ? "" : ".weight";
-    bool is_matrix = rule->rows && !is_bias, idle = flags & RULE_IF_CACHES && l->shared_kv;
+    bool is_matrix = rule->rows && !is_bias;
+    bool idle = flags & RULE_IDLE || (flags & RULE_IF_CACHES && l->shared_kv) ||
+                (flags & RULE_IF_SELECTS && l->layer && l->layer->shares_selection);
     tensor_axis columns = measure(l, is_bias && rule->rows ? rule->rows : rule->columns, flags);
     tensor_axis rows = measure(l, is_matrix ? rule->rows : NULL, flags);
     if (!columns.size || !rows.size)
@@ -62,7 +64,8 @@ static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
         .name = arena_printf(l->mem, "%s%s%s", l->prefix, rule->name, suffix),
         .dim_count = is_matrix ? 2 : 1,
         .dims = {(uint64_t)columns.size, (uint64_t)rows.size, 1, 1},
-        .optional = idle || (is_bias && !(flags & RULE_BIAS)) || (flags & RULE_UNLESS_TIED && s->tied) ||
+        .optional = idle || flags & RULE_OPTIONAL || (is_bias && !(flags & RULE_BIAS)) ||
+                    (flags & RULE_UNLESS_TIED && s->tied) ||
                     (flags & RULE_UNLESS_KEYS_ARE_VALUES && l->layer && l->layer->keys_are_values),
         .idle = idle,
         .transposed = is_matrix && flags & RULE_TRANSPOSED,
@@ -72,6 +75,11 @@ static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
     };
     if (flags & RULE_EXPERTS)
         spec.dims[spec.dim_count++] = (uint64_t)s->experts;
+    if (flags & RULE_HEADS && l->layer) {
+        spec.dims[spec.dim_count++] = (uint64_t)l->layer->heads;
+        int head_rows = l->layer->head_size - s->rope.dims + s->latent.value_size;
+        spec.head_rows = (size_t)head_rows;
+    }
     return spec.name && (rule->source ? name_sources(l, rule, suffix, &spec) : fill_constant(l, &spec)) &&
            array_push(l->out, spec);
 }
@@ -112,16 +120,19 @@ static bool add_layer(lister *l, int layer, int source_layer) {
     l->shared_kv = l->layer->kv_source_layer != layer;
     snprintf(l->prefix, sizeof l->prefix, "blk.%d.", layer);
     snprintf(l->source_prefix, sizeof l->source_prefix, "%s%d.", fam->source_layers, source_layer);
-    return add_rules(l,
-                     l->layer->mixer == &attention_mixer ? fam->attention_tensors : fam->recurrent_tensors) &&
-           add_rules(l, fam->layer_tensors);
+    bool is_recurrent = l->layer->mixer == fam->recurrent_mixer;
+    return add_rules(l, is_recurrent ? fam->recurrent_tensors : fam->attention_tensors) &&
+           add_rules(l, fam->layer_tensors) &&
+           add_rules(l, l->layer->has_experts ? fam->expert_tensors : fam->dense_tensors);
 }
 
 static bool add_mtp(lister *l) {
-    l->root = l->shape->family->source_mtp;
-    bool ok = add_layer(l, l->shape->layers, 0);
-    l->source_prefix[0] = 0;
-    return ok && add_rules(l, l->shape->family->mtp_tensors);
+    const family *fam = l->shape->family;
+    l->root = fam->source_mtp ? fam->source_mtp : l->root;
+    bool ok = add_layer(l, l->shape->layers, fam->source_mtp ? 0 : l->shape->layers);
+    if (fam->source_mtp)
+        l->source_prefix[0] = 0;
+    return ok && add_rules(l, fam->mtp_tensors);
 }
 
 bool shape_list_tensors(const model_shape *shape, arena *mem, tensor_specs *out, error *err) {
@@ -156,8 +167,12 @@ bool family_ignores_source(const family *fam, const char *source_name) {
     return has_word(fam->source_towers, tower);
 }
 
-bool family_source_is_mtp(const family *fam, const char *source_name) {
+bool shape_source_is_mtp(const model_shape *shape, const char *source_name) {
+    const family *fam = shape->family;
+    char numbered[WORD_SIZE];
+    snprintf(numbered, sizeof numbered, "%s%d.", fam->source_layers, shape->layers);
+    const char *start = fam->source_mtp ? fam->source_mtp : numbered;
     size_t root = strlen(fam->source_root);
     const char *module = source_name + (strncmp(source_name, fam->source_root, root) == 0 ? root : 0);
-    return fam->source_mtp && strncmp(module, fam->source_mtp, strlen(fam->source_mtp)) == 0;
+    return fam->mtp_tensors && strncmp(module, start, strlen(start)) == 0;
 }

@@ -8,6 +8,7 @@
 #include "model/words.h"
 
 #define ROTATION_PREFIX "prism.hadamard."
+#define GROUPS_KEY "expert_group_count"
 
 /* A key under the architecture's name. It is harmless as `text`, as a number in the range, or as `flag`. */
 static const struct refused_key {
@@ -16,7 +17,7 @@ static const struct refused_key {
     bool flag;
     const char *architectures; /* those in which it has this meaning; NULL for all */
 } refused_keys[] = {
-    {"expert_group_count", "routing by groups of experts", NULL, 0, 1, false, NULL},
+    {GROUPS_KEY, "routing by groups of experts", NULL, 0, 1, false, NULL},
     {"rope.section_order", "another order of M-RoPE's axes than tyxz", "tyxz", 0, 0, false, NULL},
     {"classifier.activation", "another activation than tanh in the classifier", "tanh", 0, 0, false, NULL},
     {"classifier.pooling_type", "a classifier that reads more than the first token", NULL, 2, 2, false, NULL},
@@ -50,7 +51,8 @@ bool unsupported_check_folder(const char *folder, error *err) {
     return ok;
 }
 
-bool unsupported_check_keys(const metadata *meta, const char *architecture, error *err) {
+bool unsupported_check_keys(const metadata *meta, const family *fam, error *err) {
+    const char *architecture = fam->architecture;
     for (size_t i = 0; i < meta->entries.count; i++)
         if (strncmp(meta->entries.items[i].key, ROTATION_PREFIX, strlen(ROTATION_PREFIX)) == 0)
             return refuse(meta->entries.items[i].key, "weights in a Hadamard-rotated basis", err);
@@ -58,6 +60,7 @@ bool unsupported_check_keys(const metadata *meta, const char *architecture, erro
         char key[128];
         snprintf(key, sizeof key, "%s.%s", architecture, row->name);
         bool applies = !row->architectures || has_word(row->architectures, architecture);
+        applies = applies && !(fam->has_routing_shape && strcmp(row->name, GROUPS_KEY) == 0);
         if (applies && meta_find(meta, key) && !is_harmless(meta, key, row))
             return refuse(key, row->feature, err);
     }

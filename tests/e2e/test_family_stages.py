@@ -11,7 +11,9 @@ pytestmark = needs_mpi
 REQUEST = {"prompt": random_tokens(0, 100), "seed": 1, "max_tokens": 8, "ignore_eos": True, "logprobs": 5}
 
 
-@pytest.mark.parametrize("name", ["granite4-moe", "smollm3", "ministral3", "muse-glimmer"])
+@pytest.mark.parametrize(
+    "name", ["granite4-moe", "smollm3", "ministral3", "muse-glimmer", "gpt-oss", "glm-dsa"]
+)
 def test_two_stages_give_the_same_bits(name, tmp_path):
     tiny.save_model(tiny.VARIANTS[name], tmp_path / "source")
     model = convert(tmp_path / "source", tmp_path / "model.gguf", "q8_0")

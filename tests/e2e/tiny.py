@@ -109,6 +109,37 @@ MUSE_GLIMMER = DECODER | {
     "rms_norm_eps": 0.01,  # large, so that its use after a sublayer would show
     "initializer_range": 0.1,
 }
+GPT_OSS = DECODER | {
+    "intermediate_size": 64,  # as in the released models, where a square matrix hides its orientation
+    "head_dim": 32,
+    "sliding_window": 20,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+    "rope_parameters": YARN,
+}
+DEEPSEEK_MOE = DECODER | {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5,
+    "n_group": 4,
+    "topk_group": 2,
+    "initializer_range": 0.1,
+}
+LATENT = DEEPSEEK_MOE | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+}
+LATENT_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+# Past a page of selected positions, with enough heads that no two scores are zero.
+INDEXED = LATENT | {"index_n_heads": 24, "index_head_dim": 32, "index_topk": 70}
+QWEN3_NEXT = HYBRID | HYBRID_EXPERTS | {"rope_parameters": PLAIN_ROPE | {"partial_rotary_factor": 0.5}}
 
 QWEN_TOWER = {
     "depth": 2,
@@ -263,6 +294,51 @@ VARIANTS = {
         outer={"out_hidden_size": 128, "projector_hidden_size": 32},
         needs_current_llama_cpp=True,
     ),
+    "gpt-oss-exact-ramp": rope(YARN | {"truncate": False}, YARN, "gpt_oss", base=GPT_OSS, in_llama_cpp=False),
+    "gpt-oss": Variant("gpt_oss", flat="sinks", base=GPT_OSS),
+    "glm4-moe": Variant(
+        "glm4_moe",
+        {"use_qk_norm": True, "attention_bias": True, "head_dim": 32},
+        flat="e_score_correction_bias",
+        base=DEEPSEEK_MOE,
+    ),
+    "minimax-m2": Variant(
+        "minimax_m2",
+        {"head_dim": 16, "rotary_dim": 8, "num_local_experts": 12, "num_experts_per_tok": 3},
+        flat="k_norm.weight",
+    ),
+    "deepseek-v2-groups": Variant(
+        "deepseek_v2",
+        {"topk_method": "group_limited_greedy", "q_lora_rank": None},
+        {"topk_method": "greedy"},
+        base=LATENT,
+        in_llama_cpp=False,
+    ),
+    "deepseek-v2": rope(YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}, YARN, "deepseek_v2", base=LATENT),
+    "deepseek-v3": Variant(
+        "deepseek_v3",
+        {"rope_parameters": LATENT_YARN, "num_attention_heads": 64, "num_key_value_heads": 64},
+        {"n_group": 1},
+        base=LATENT,
+    ),
+    "glm4-moe-lite": Variant(
+        "glm4_moe_lite", {"n_group": 1, "topk_group": 1}, {"routed_scaling_factor": 1.0}, base=LATENT
+    ),
+    "deepseek-v32": Variant(
+        "deepseek_v32",
+        {"rope_parameters": LATENT_YARN},
+        {"index_topk": 71},
+        base=INDEXED,
+        needs_current_llama_cpp=True,
+    ),
+    "glm-dsa": Variant(
+        "glm_moe_dsa",
+        {"indexer_types": ["full", "shared", "full"]},
+        {"indexer_types": ["full", "shared", "shared"]},
+        base=INDEXED,
+        needs_current_llama_cpp=True,  # 9222 loads it, but has no indexer
+    ),
+    "qwen3-next": Variant("qwen3_next", flat="A_log", base=QWEN3_NEXT),
     "gpt2": Variant("gpt2", flat="wpe.weight", base=GPT2),
     "gpt2-untied": Variant(
         "gpt2", {"tie_word_embeddings": False, "n_inner": 80}, flat="ln_2.bias", base=GPT2
@@ -274,7 +350,7 @@ def usual_value(name, variant):
     """Around which a vector's values lie."""
     if name.endswith("A_log"):
         return -2.0  # a state that lasts for tens of tokens
-    adds_one = variant.model_type.startswith(("gemma3", "qwen3_5")) and "visual" not in name
+    adds_one = variant.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next")) and "visual" not in name
     adds_one |= variant.model_type == "muse_glimmer" and name.endswith("layernorm.weight")
     if name.endswith("bias") or (adds_one and not name.endswith("linear_attn.norm.weight")):
         return 0.0
@@ -296,7 +372,7 @@ def save_model(variant, folder):
     model = kind.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for name, parameter in model.state_dict().items():
-            if parameter.ndim == 1:
+            if parameter.ndim == 1 or name.endswith("bias"):
                 parameter.normal_(usual_value(name, variant), 0.3)
     model.save_pretrained(folder)
     make_model.write_tokenizer(folder, VOCABULARY)

@@ -20,6 +20,8 @@ void emit_decoder_layer(builder *b);
     DECODER_FAMILY, .rope_halves = true, .rope_sections = {24, 20, 20}, .has_deepstack = true,               \
                     .gguf_only = true, .source_towers = "visual"
 
+#define EXPERTS_IN_EVERY_LAYER "decoder_sparse_step=1 mlp_only_layers=none"
+
 /* The rows of a layer's table. `qkv` holds the flags of the three projections, and `rotated` those that only
  * queries and keys add. */
 // clang-format off

@@ -1,4 +1,5 @@
-/* Qwen3.5, dense and with experts: most layers have the gated delta rule, and the others gated attention. */
+/* Qwen3.5, dense and with experts, and its forerunner Qwen3-Next: most layers have the gated delta rule, and
+ * the others gated attention. */
 #include "model/families/decoder.h"
 #include "model/mixers/delta.h"
 #include "model/words.h"
@@ -26,6 +27,16 @@ static const config_key expert_config[] = {
     {0},
 };
 
+static const config_key next_config[] = {
+    {"num_experts num_local_experts", SHAPE_FIELD(experts), KEY_INT, 512},
+    {"num_experts_per_tok", SHAPE_FIELD(experts_used), KEY_INT, 10},
+    {"moe_intermediate_size", SHAPE_FIELD(expert_width), KEY_INT, 512},
+    {"shared_expert_intermediate_size", SHAPE_FIELD(ffn_width), KEY_INT, 512},
+    {"norm_topk_prob", SHAPE_FIELD(shares_among_used), KEY_BOOL, true},
+    {"num_key_value_heads", SHAPE_FIELD(kv_heads), KEY_INT_OR_NULL, 2},
+    {0},
+};
+
 static bool finish_config(model_shape *shape, const json_t *config, error *err) {
     const char *gate = json_member_string(config, "output_gate_type");
     if (gate && !has_word(shape->family->activations, gate))
@@ -40,8 +51,27 @@ static tensor_axis extent_gated_queries(extent_site at) {
     return axis_of(2 * extent_queries(at).size);
 }
 
-static tensor_axis extent_two_widths(extent_site at) {
-    return axis_of(2 * at.shape->width);
+/* Qwen3-Next has q, k, v and z in one matrix, a key head at a time. */
+static reordering select_from_qkvz(const recurrent_shape *d, bool takes_gate) {
+    size_t key = (size_t)d->head_size, values = key * (size_t)(d->value_heads / d->key_heads);
+    reordering order = {.span = 2 * (key + values),
+                        .ways = (size_t)d->key_heads,
+                        .parts = {{0, key}, {key, key}, {2 * key, values}}};
+    if (takes_gate)
+        order = (reordering){.span = order.span, .ways = order.ways, .parts = {{2 * key + values, values}}};
+    return order;
+}
+
+static tensor_axis extent_fused_qkv(extent_site at) {
+    return (tensor_axis){extent_delta_qkv(at).size, select_from_qkvz(&at.shape->recurrent, false)};
+}
+
+static tensor_axis extent_fused_gate(extent_site at) {
+    return (tensor_axis){extent_delta_values(at).size, select_from_qkvz(&at.shape->recurrent, true)};
+}
+
+static tensor_axis extent_fused_rates(extent_site at) {
+    return axis_of(2 * at.shape->recurrent.value_heads);
 }
 
 static const tensor_rule attention_tensors[] = {
@@ -54,17 +84,31 @@ static const tensor_rule attention_tensors[] = {
     {0},
 };
 
+// clang-format off
+#define DELTA_RULE_TENSORS                                                                         \
+    {"ssm_conv1d", "linear_attn.conv1d", extent_delta_taps, extent_delta_qkv, 0},                  \
+    {"ssm_a", "linear_attn.A_log", extent_delta_heads, NULL, RULE_WHOLE_NAMES | RULE_MINUS_EXP},   \
+    {"ssm_dt.bias", "linear_attn.dt_bias", extent_delta_heads, NULL, RULE_WHOLE_NAMES},            \
+    {"ssm_norm", "linear_attn.norm", extent_delta_head_size, NULL, 0},                             \
+    {"ssm_out", "linear_attn.out_proj", extent_delta_values, extent_width, 0}
+// clang-format on
+
 static const tensor_rule recurrent_tensors[] = {
     {"attn_norm", "input_layernorm", extent_width, NULL, RULE_PLUS_ONE},
     {"attn_qkv", "linear_attn.in_proj_qkv", extent_width, extent_delta_qkv, 0},
     {"attn_gate", "linear_attn.in_proj_z", extent_width, extent_delta_values, 0},
     {"ssm_beta", "linear_attn.in_proj_b", extent_width, extent_delta_heads, 0},
     {"ssm_alpha", "linear_attn.in_proj_a", extent_width, extent_delta_heads, 0},
-    {"ssm_conv1d", "linear_attn.conv1d", extent_delta_taps, extent_delta_qkv, 0},
-    {"ssm_a", "linear_attn.A_log", extent_delta_heads, NULL, RULE_WHOLE_NAMES | RULE_MINUS_EXP},
-    {"ssm_dt.bias", "linear_attn.dt_bias", extent_delta_heads, NULL, RULE_WHOLE_NAMES},
-    {"ssm_norm", "linear_attn.norm", extent_delta_head_size, NULL, 0},
-    {"ssm_out", "linear_attn.out_proj", extent_delta_values, extent_width, 0},
+    DELTA_RULE_TENSORS,
+    {0},
+};
+
+static const tensor_rule next_recurrent_tensors[] = {
+    {"attn_norm", "input_layernorm", extent_width, NULL, RULE_PLUS_ONE},
+    {"attn_qkv", "linear_attn.in_proj_qkvz", extent_width, extent_fused_qkv, 0},
+    {"attn_gate", "linear_attn.in_proj_qkvz", extent_width, extent_fused_gate, 0},
+    {"ssm_ba", "linear_attn.in_proj_ba", extent_width, extent_fused_rates, 0},
+    DELTA_RULE_TENSORS,
     {0},
 };
 
@@ -95,20 +139,22 @@ static const tensor_rule mtp_tensors[] = {
 static void emit_layer(builder *b) {
     emit_norm(b, "attn_norm");
     if (builder_layer(b)->mixer == &delta_mixer)
-        emit_delta(b, "attn_qkv_gate attn_qkv attn_gate ssm_beta_alpha ssm_beta ssm_alpha", "ssm_out");
+        emit_delta(b, "attn_qkv_gate attn_qkv attn_gate ssm_ba ssm_beta_alpha ssm_beta ssm_alpha", "ssm_out");
     else
         emit_attention(b, SEPARATE_OR_FUSED_QKV, "attn_output");
     emit_norm(b, "post_attention_norm");
     emit_ffn(b, ACTIVATION_SILU);
 }
 
-#define QWEN3_5_FAMILY                                                                                       \
+#define HYBRID_FAMILY                                                                                        \
     DECODER_BASICS, .own_config = own_config, .activations = "silu swish", .finish_config = finish_config,   \
-                    .rope_halves = true, .rope_sections = {11, 11, 10}, .recurrent_mixer = &delta_mixer,     \
-                    .attention_tensors = attention_tensors, .recurrent_tensors = recurrent_tensors,          \
-                    .gated_attention = true, .gguf_only = true, .source_towers = "visual",                   \
+                    .rope_halves = true, .recurrent_mixer = &delta_mixer,                                    \
+                    .attention_tensors = attention_tensors, .gated_attention = true, .gguf_only = true,      \
                     .source_mtp = "mtp.", .tensors = decoder_tensors_plus_one, .mtp_tensors = mtp_tensors,   \
                     .emit_layer = emit_layer
+#define QWEN3_5_FAMILY                                                                                       \
+    HYBRID_FAMILY, .rope_sections = {11, 11, 10}, .recurrent_tensors = recurrent_tensors,                    \
+                   .source_towers = "visual"
 
 const family qwen3_5_family = {
     QWEN3_5_FAMILY,
@@ -122,5 +168,16 @@ const family qwen3_5_moe_family = {
     .architecture = "qwen35moe",
     .model_types = "qwen3_5_moe qwen3_5_moe_text",
     .expert_config = expert_config,
+    .layer_tensors = expert_tensors,
+};
+
+const family qwen3_next_family = {
+    HYBRID_FAMILY,
+    .architecture = "qwen3next",
+    .model_types = "qwen3_next",
+    .expert_config = next_config,
+    .assumed = EXPERTS_IN_EVERY_LAYER,
+    .grouped_value_heads = true,
+    .recurrent_tensors = next_recurrent_tensors,
     .layer_tensors = expert_tensors,
 };

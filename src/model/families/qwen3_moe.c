@@ -1,8 +1,6 @@
 /* Qwen3 with experts in every layer, and the same as Qwen3-VL's text model. */
 #include "model/families/decoder.h"
 
-#define EXPERTS_IN_EVERY_LAYER "decoder_sparse_step=1 mlp_only_layers=none"
-
 static const config_key expert_config[] = {
     {"num_experts num_local_experts", SHAPE_FIELD(experts), KEY_INT, 128},
     {"num_experts_per_tok", SHAPE_FIELD(experts_used), KEY_INT, 8},

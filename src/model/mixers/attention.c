@@ -36,6 +36,8 @@ void emit_attention_into(builder *b, const char *projections, const char *output
     b->attention_at[b->layer] = (int)b->ops.count;
     attention_op *spec = &next.attention;
     spec->query_norm = builder_norm(b, "attn_q_norm");
+    spec->norms_span_heads = b->shape->family->norms_span_heads;
+    spec->sinks = builder_values(b, "attn_sinks", ".weight");
     spec->rope = b->ropes[layer->rope];
     spec->gates_last = layer_has(b, "attn_gate");
     /* No query grows within the original context, and a GPU can run attention only without growth. */

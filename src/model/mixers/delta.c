@@ -26,10 +26,13 @@ static op outline(const model_shape *shape, const layer_spec *layer) {
 const mixer delta_mixer = {"linear_attention", check, outline};
 
 /* `before` values of something else, and then `unit` values for each value head. */
-static tensor_axis value_heads_after(const recurrent_shape *d, int before, int unit) {
+static tensor_axis value_heads_after(const model_shape *shape, int before, int unit) {
+    const recurrent_shape *d = &shape->recurrent;
     int span = unit * d->value_heads;
-    reordering order = {(size_t)before, (size_t)span, (size_t)unit, (size_t)d->key_heads};
-    return (tensor_axis){before + span, d->key_heads == d->value_heads ? (reordering){0} : order};
+    reordering order = {
+        .first = (size_t)before, .span = (size_t)span, .unit = (size_t)unit, .ways = (size_t)d->key_heads};
+    bool keeps_order = d->key_heads == d->value_heads || shape->family->grouped_value_heads;
+    return (tensor_axis){before + span, keeps_order ? (reordering){0} : order};
 }
 
 tensor_axis extent_delta_head_size(extent_site at) {
@@ -41,21 +44,22 @@ tensor_axis extent_delta_taps(extent_site at) {
 }
 
 tensor_axis extent_delta_heads(extent_site at) {
-    return value_heads_after(&at.shape->recurrent, 0, 1);
+    return value_heads_after(at.shape, 0, 1);
 }
 
 tensor_axis extent_delta_values(extent_site at) {
-    return value_heads_after(&at.shape->recurrent, 0, at.shape->recurrent.head_size);
+    return value_heads_after(at.shape, 0, at.shape->recurrent.head_size);
 }
 
 tensor_axis extent_delta_qkv(extent_site at) {
     const recurrent_shape *d = &at.shape->recurrent;
-    return value_heads_after(d, 2 * d->key_heads * d->head_size, d->head_size);
+    return value_heads_after(at.shape, 2 * d->key_heads * d->head_size, d->head_size);
 }
 
 void emit_delta(builder *b, const char *projections, const char *output) {
     op next = outline(b->shape, builder_layer(b));
     next.in_width = builder_matmul(b, projections, SLOT_NORMED, SLOT_QKV);
+    next.delta.grouped = b->shape->family->grouped_value_heads;
     next.delta.filter = builder_values(b, "ssm_conv1d", ".weight");
     next.delta.decay = builder_values(b, "ssm_a", "");
     next.delta.decay_bias = builder_values(b, "ssm_dt", ".bias");

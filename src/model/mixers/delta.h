@@ -7,7 +7,7 @@ extern const mixer delta_mixer;
 
 extent extent_delta_head_size, extent_delta_taps;
 /* Along these three, a checkpoint keeps the value heads of each key head together, while GGUF takes one value
- * head of each key head in turn. */
+ * head of each key head in turn, unless the family has grouped_value_heads. */
 extent extent_delta_heads, extent_delta_values, extent_delta_qkv;
 
 /* As emit_attention(). The rule's other weights are the layer's ssm_ tensors. */
