@@ -112,6 +112,7 @@ bool plan_is_quantizable(const tensor *t) {
         ".patch_embd",  "time_mix_first.",     "time_mix_w0.",  "time_mix_w1.",     "time_mix_w2.",
         "time_mix_v0.", "time_mix_v1.",        "time_mix_v2.",  "time_mix_a0.",     "time_mix_a1.",
         "time_mix_a2.", "time_mix_g1.",        "time_mix_g2.",  "time_mix_decay_w", "time_mix_lerp_fused.",
+        "cls.output.",
     };
     for (size_t i = 0; i < COUNT_OF(kept); i++)
         if (strstr(t->name, kept[i]))

@@ -7,6 +7,7 @@
 #include "convert/packed_layouts.h"
 #include "convert/packed_settings.h"
 #include "model/model.h"
+#include "model/modules.h"
 #include "model/unsupported.h"
 
 /* Matches a checkpoint's tensors with a family's. */
@@ -69,7 +70,7 @@ static bool bind_matrix(const binder *b, const tensor_spec *spec, stored_matrix 
     /* An expert that has tensors of its own has its gate and up apart. */
     bool halved = is_half(spec) && !(spec->flags & RULE_EXPERTS);
     bool alternates = spec->flags & RULE_ALTERNATING, is_second = halved && spec->flags & RULE_SECOND_HALF;
-    size_t rows = spec->dims[1], all_rows = halved && !alternates ? 2 * rows : rows;
+    size_t rows = spec->dims[1], all_rows = halved && !alternates ? 2 * rows : rows + spec->skipped_rows;
     size_t all_columns = alternates ? 2 * spec->dims[0] : spec->dims[0];
     if (reordering_selects(&spec->row_order))
         all_rows = spec->row_order.span * spec->row_order.ways;
@@ -79,7 +80,7 @@ static bool bind_matrix(const binder *b, const tensor_spec *spec, stored_matrix 
                     stored->file->path, stored->name, out->rows, out->columns, all_rows, all_columns);
     out->rows = rows;
     out->columns = spec->dims[0];
-    out->top = is_second && !alternates ? rows : 0;
+    out->top = is_second && !alternates ? rows : spec->skipped_rows;
     out->left = is_second && alternates;
     out->column_step = alternates ? 2 : 1;
     return true;
@@ -275,6 +276,10 @@ static bool open_weights(source *src, const json_t *config, model_shape *shape, 
     if (!safetensors_open_folder(&src->checkpoint, src->origin.path, err) ||
         !packed_assemble(&src->checkpoint, config, err))
         return false;
+    _Static_assert((int)MODEL_MAX_DENSE <= (int)SAFE_MAX_MODULES, "each Dense module has a file");
+    for (int i = 0; i < MODEL_MAX_DENSE && shape->dense[i].outputs; i++)
+        if (!safetensors_add_module(&src->checkpoint, src->origin.path, dense_folders[i], err))
+            return false;
     shape->mtp_layers = 0;
     for (size_t i = 0; i < src->checkpoint.tensors.count; i++)
         shape->mtp_layers |= shape_source_is_mtp(shape, src->checkpoint.tensors.items[i].name);

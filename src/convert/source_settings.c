@@ -140,6 +140,6 @@ bool source_import_settings(source *src, error *err) {
     return import_sampling(src, tokenizer_folder_of(folders, "generation_config.json"), err) &&
            import_tokenizer(src, folders, err) &&
            import_templates(&src->meta, folders, &template_folder, err) &&
-           (!src->pooled || embedding_settings_import(&src->meta, folders.model, err)) &&
+           (!src->pooled || embedding_settings_import(src, err)) &&
            list_files(src, folders, template_folder, err);
 }

@@ -58,7 +58,7 @@ backend *embedder_start_backend(model *m, const backend_options *options, error 
     meta_get_int(&m->file->meta, EMBEDDING_MAX_TOKENS_KEY, &trained);
     if (!settings.context && trained > 0 && trained < m->shape.context)
         settings.context = (int)trained;
-    if (m->shape.family->encoder) {
+    if (m->shape.family->bidirectional) {
         /* Its keys and values last for one layer of one step, so rounding them would save nothing.
          * A GPU takes f16 for an encoder regardless. */
         int context = settings.context ? settings.context : m->shape.context;
@@ -84,12 +84,13 @@ embedder *embedder_create(model *m, backend *compute, error *err) {
         .stepped = PTHREAD_COND_INITIALIZER,
         .stats = {.healthy = true, .pages = compute->page_count},
     };
+    bool ok = model_pooler(m, &self->pool, err);
     self->pages = ARENA_NEW(&self->mem, int32_t, compute->page_count);
     self->tokens = ARENA_NEW(&self->mem, int32_t, compute->max_rows);
     self->types = ARENA_NEW(&self->mem, uint8_t, compute->max_rows);
-    self->scratch = ARENA_NEW(&self->mem, float, m->shape.width);
+    self->scratch = ARENA_NEW(&self->mem, float, pooler_scratch_size(&self->pool));
     bool allocated = self->pages && self->tokens && self->types && self->scratch;
-    if (!(allocated || fail_memory(err)) || !model_pooler(m, &self->pool, err)) {
+    if (!ok || !(allocated || fail_memory(err))) {
         embedder_destroy(self);
         return NULL;
     }
@@ -129,10 +130,12 @@ engine_stats embedder_get_stats(embedder *self) {
 /* Takes whole inputs, in the order of the jobs, while they fit one batch. Only a decoder's can be longer than
  * a batch, and it then has the step to itself. */
 static void place_inputs(embedder *self) {
+    /* With sliding windows or recurrent layers, each input needs a state of its own. */
+    int states = self->device->state_count, most = states ? MIN(states, STEP_INPUTS) : STEP_INPUTS;
     int rows = 0, pages = 0;
     self->placed_count = 0;
     for (job *j = self->jobs; j; j = j->next) {
-        for (; !j->cancelled && j->taken < j->count && self->placed_count < STEP_INPUTS; j->taken++) {
+        for (; !j->cancelled && j->taken < j->count && self->placed_count < most; j->taken++) {
             const embedder_input *input = &j->inputs[j->taken];
             int needed = CEIL_DIV(input->size, PAGE_TOKENS);
             if (rows &&
@@ -154,7 +157,8 @@ static bool run_batch(embedder *self, error *err) {
                   .types = self->shape->token_types > 1 ? self->types : NULL};
     for (const placed_input *p = self->placed; p < self->placed + self->placed_count; p++) {
         int rows = MIN(p->input->size - p->done, self->device->max_rows);
-        parts[work.segment_count++] = (segment){rows, p->done, p->pages, 0, p->input->size};
+        int state = self->device->state_count ? work.segment_count : 0;
+        parts[work.segment_count++] = (segment){rows, p->done, p->pages, state, p->input->size};
         for (int at = p->done; at < p->done + rows; at++, work.rows++) {
             self->tokens[work.rows] = p->input->tokens[at];
             self->types[work.rows] = p->input->second_text && at >= p->input->second_text;

@@ -17,7 +17,7 @@ void embedder_destroy(embedder *self);
 
 /* The most tokens in one input. */
 int embedder_context(const embedder *self);
-/* The values in one result: the model's width, or 1 for a cross-encoder. */
+/* The values in one result: the width of the model or its last Dense module, or 1 for a cross-encoder. */
 int embedder_size(const embedder *self);
 engine_stats embedder_get_stats(embedder *self);
 

@@ -161,7 +161,7 @@ static bool add_shards(safetensors *set, const char *folder, const char **names,
 static bool open_shards(safetensors *set, const char *folder, json_t *weight_map, error *err) {
     size_t count = 0;
     const char **names = ARENA_NEW(&set->mem, const char *, json_object_size(weight_map)), *name;
-    set->files = ARENA_NEW(&set->mem, mapped_file, json_object_size(weight_map));
+    set->files = ARENA_NEW(&set->mem, mapped_file, json_object_size(weight_map) + SAFE_MAX_MODULES);
     if (!names || !set->files)
         return fail_memory(err);
     json_t *shard;
@@ -209,7 +209,7 @@ bool safetensors_open_folder(safetensors *set, const char *folder, error *err) {
     *set = (safetensors){0};
     const char *single = arena_printf(&set->mem, "%s/model.safetensors", folder);
     const char *index_path = arena_printf(&set->mem, "%s/%s", folder, index_name);
-    set->files = ARENA_NEW(&set->mem, mapped_file, 1);
+    set->files = ARENA_NEW(&set->mem, mapped_file, 1 + SAFE_MAX_MODULES);
     if (!single || !index_path || !set->files)
         return fail_memory(err);
     if (file_exists(single))
@@ -220,6 +220,23 @@ bool safetensors_open_folder(safetensors *set, const char *folder, error *err) {
     bool ok = index && open_shards(set, folder, json_member(index, "weight_map"), err);
     json_decref(index);
     return ok;
+}
+
+bool safetensors_add_module(safetensors *set, const char *folder, const char *module, error *err) {
+    const char *inside = arena_printf(&set->mem, "%s/%s", folder, module);
+    const char *path = arena_printf(&set->mem, "%s/%s/model.safetensors", folder, module);
+    size_t first = set->tensors.count;
+    if (!inside || !path)
+        return fail_memory(err);
+    if (!(file_exists(path) ? add_file(set, path, err) : explain_absence(inside, err)))
+        return false;
+    for (size_t i = first; i < set->tensors.count; i++) {
+        safe_tensor *t = &set->tensors.items[i];
+        t->name = arena_printf(&set->mem, "%s/%s", module, t->name);
+        if (!t->name)
+            return fail_memory(err);
+    }
+    return sort_tensors(set, err);
 }
 
 void safetensors_close(safetensors *set) {

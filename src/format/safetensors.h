@@ -6,6 +6,7 @@
 
 enum {
     SAFE_MAX_DIMS = 8,
+    SAFE_MAX_MODULES = 2,
 };
 
 typedef struct safe_tensor {
@@ -29,7 +30,7 @@ static inline const uint8_t *safe_tensor_bytes(const safe_tensor *t) {
 /* A zeroed one is closed. */
 typedef struct safetensors {
     ARRAY(safe_tensor) tensors; /* sorted by name */
-    mapped_file *files;         /* sorted by name */
+    mapped_file *files;         /* sorted by name, and then the modules' */
     size_t file_count;
     bool saved_by_mlx; /* a header's metadata gives "mlx" as the format */
     arena mem;
@@ -39,6 +40,9 @@ typedef struct safetensors {
 bool safetensors_open_file(safetensors *set, const char *path, error *err);
 /* Opens a folder's model.safetensors, or else the shards that its index lists. */
 bool safetensors_open_folder(safetensors *set, const char *folder, error *err);
+/* Adds MODULE/model.safetensors to that folder's set, at most SAFE_MAX_MODULES times. Its tensors' names get
+ * "MODULE/" in front. */
+bool safetensors_add_module(safetensors *set, const char *folder, const char *module, error *err);
 void safetensors_close(safetensors *set);
 
 /* For whoever changes the list of tensors. Fails if two have one name. */

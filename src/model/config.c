@@ -139,10 +139,12 @@ static void read_wrapper(model_shape *shape, const json_t *wrapper) {
 static bool read_task(model_shape *shape, const json_t *config, error *err) {
     const char *name = json_string_value(json_array_get(json_member(config, "architectures"), 0));
     bool ranks = shape->family->classifier_tensors && name && strstr(name, "ForSequenceClassification");
-    shape->pooling = ranks ? POOLING_RANK : shape->family->encoder ? POOLING_MEAN : POOLING_NONE;
+    shape->pooling = ranks ? POOLING_RANK : shape->family->bidirectional ? POOLING_MEAN : POOLING_NONE;
+    shape->score_rows = ranks;
+    shape->tied = shape->tied || ranks; /* a classifier takes the place of the LM head */
     if (ranks && json_object_size(json_member(config, "id2label")) != 1)
         return fail(err, "a classifier is only supported with one label, as a cross-encoder has");
-    if (!shape->family->encoder && json_is_false(json_member(config, "is_causal")))
+    if (!shape->family->bidirectional && json_is_false(json_member(config, "is_causal")))
         return fail(err, "is_causal is only supported as true");
     return true;
 }

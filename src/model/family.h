@@ -104,9 +104,10 @@ struct family {
     bool scaled_embedding;               /* by the root of the width */
     bool normed_embedding;               /* by an RMSNorm without a weight */
     float added_norm_epsilon;            /* if not 0, add_norm() has this epsilon of its own */
-    bool encoder;   /* attends in both directions, norms after each sublayer, and has no LM head */
-    bool needs_bos; /* before any text, even if its tokenizer leaves that to the chat template */
-    bool gguf_only; /* cannot be written as MLX */
+    bool bidirectional; /* attends in both directions, so it gives embeddings or scores and never text */
+    bool encoder;       /* is so too, and as BERT norms after each sublayer and has token types */
+    bool needs_bos;     /* before any text, even if its tokenizer leaves that to the chat template */
+    bool gguf_only;     /* cannot be written as MLX */
     window_style windows;
     const char *source_root;   /* "model.": checkpoints may leave it out */
     const char *source_layers; /* "layers." */
@@ -147,7 +148,8 @@ typedef struct tensor_spec {
     bool optional;
     bool idle; /* optional, and never read */
     bool transposed;
-    unsigned flags; /* its rule's */
+    size_t skipped_rows; /* the source has this many more, before these */
+    unsigned flags;      /* its rule's */
     reordering row_order, column_order;
     size_t head_rows;       /* with RULE_HEADS: how many rows each head has in the source */
     const float *generated; /* the values of a tensor that has no source */

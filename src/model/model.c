@@ -89,6 +89,10 @@ static bool holds_mtp(const model *m) {
 static bool check_model(model *m, error *err) {
     m->shape.mtp_layers = holds_mtp(m) ? m->shape.mtp_layers : 0;
     m->shape.tied = !gguf_find_tensor(m->file, "output.weight");
+    /* llama.cpp's files of encoders that rerank leave the pooling to a flag. */
+    if (m->shape.family->encoder && m->shape.family->classifier_tensors &&
+        gguf_find_tensor(m->file, "cls.output.weight"))
+        m->shape.pooling = POOLING_RANK;
     arena mem = {0};
     tensor_specs specs = {0};
     bool *known = ARENA_NEW(&mem, bool, m->file->tensor_count);

@@ -193,7 +193,7 @@ const program *model_build(model *m, const program_options *options, error *err)
         .has_head = has_head,
         .keeps_hidden = keeps_hidden,
         .input_embed_count = s->sees_images && first == 0 ? 1 + s->deepstack : 0,
-        .bidirectional = s->family->encoder,
+        .bidirectional = s->family->bidirectional,
     };
     return finish(&b, outline, err);
 }
@@ -255,16 +255,4 @@ const program *model_mtp(model *m, int context, error *err) {
     b.layer = -1;
     emit_logits(&b);
     return finish(&b, (program){.has_head = true}, err);
-}
-
-bool model_pooler(model *m, pooler *out, error *err) {
-    builder b = {.model = m, .shape = &m->shape, .layer = -1};
-    *out = (pooler){
-        .kind = m->shape.pooling,
-        .width = m->shape.width,
-        .last_norm = builder_norm(&b, "output_norm"),
-        .hidden = {builder_values(&b, "cls", ".weight"), builder_values(&b, "cls", ".bias")},
-        .score = {builder_values(&b, "cls.output", ".weight"), builder_values(&b, "cls.output", ".bias")},
-    };
-    return !b.failed || fail_memory(err);
 }

@@ -3,28 +3,24 @@
 #include "base/util.h"
 #include "model/words.h"
 
-extern const family llama_family, mistral_family, qwen2_family, qwen3_family, gpt2_family;
-extern const family mixtral_family, qwen3_moe_family, bert_family, nomic_bert_family;
-extern const family qwen3_vl_family, qwen3_vl_moe_family, qwen3_5_family, qwen3_5_moe_family;
-extern const family gemma3_family, gemma4_moe_family, gemma4_family, gemma4_unified_family, phi3_family;
-extern const family granite_family, granite_moe_family, granite4_moe_family, granite4_family, smollm3_family;
-extern const family ministral3_family, mistral3_family, muse_glimmer_family;
-extern const family gpt_oss_family, glm4_moe_family, minimax_m2_family, qwen3_next_family;
-extern const family deepseek_v3_family, deepseek_v2_family, glm4_moe_lite_family, deepseek_v32_family,
-    glm_dsa_family;
-
 /* Where two share a GGUF architecture, the first one that agrees about experts runs the file. */
-static const family *const families[] = {
-    &llama_family,          &mistral_family,      &qwen2_family,        &qwen3_family,
-    &gpt2_family,           &mixtral_family,      &qwen3_moe_family,    &bert_family,
-    &nomic_bert_family,     &qwen3_vl_family,     &qwen3_vl_moe_family, &qwen3_5_family,
-    &qwen3_5_moe_family,    &gemma3_family,       &gemma4_moe_family,   &gemma4_family,
-    &gemma4_unified_family, &phi3_family,         &granite_family,      &granite_moe_family,
-    &granite4_moe_family,   &granite4_family,     &smollm3_family,      &ministral3_family,
-    &mistral3_family,       &muse_glimmer_family, &gpt_oss_family,      &glm4_moe_family,
-    &minimax_m2_family,     &deepseek_v3_family,  &deepseek_v2_family,  &glm4_moe_lite_family,
-    &qwen3_next_family,     &deepseek_v32_family, &glm_dsa_family,
-};
+// clang-format off
+#define FAMILIES(X) \
+    X(llama) X(mistral) X(mixtral) X(ministral3) X(mistral3) \
+    X(qwen2) X(qwen3) X(qwen3_moe) X(qwen3_vl) X(qwen3_vl_moe) \
+    X(qwen3_5) X(qwen3_5_moe) X(qwen3_next) \
+    X(gemma3) X(gemma4_moe) X(gemma4) X(gemma4_unified) \
+    X(granite) X(granite_moe) X(granite4_moe) X(granite4) \
+    X(deepseek_v3) X(deepseek_v2) X(deepseek_v32) \
+    X(glm4_moe) X(glm4_moe_lite) X(glm_dsa) \
+    X(gpt2) X(gpt_oss) X(phi3) X(smollm3) X(muse_glimmer) X(minimax_m2) \
+    X(bert) X(nomic_bert) X(roberta) X(mpnet) X(embedding_gemma)
+// clang-format on
+
+#define DECLARE(name) extern const family name##_family;
+#define ADDRESS(name) &name##_family,
+FAMILIES(DECLARE)
+static const family *const families[] = {FAMILIES(ADDRESS)};
 
 static bool suits(const family *fam, const json_t *config, bool has_experts) {
     if (!config)
@@ -40,7 +36,7 @@ static bool suits(const family *fam, const json_t *config, bool has_experts) {
 
 /* `config` is NULL for a GGUF. */
 static const family *find(const char *name, const json_t *config, bool has_experts, error *err) {
-    char known[512] = "", first[WORD_SIZE];
+    char known[768] = "", first[WORD_SIZE];
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         const char *names = config ? families[i]->model_types : families[i]->architecture;
         if (has_word(names, name) && suits(families[i], config, has_experts))

@@ -10,6 +10,7 @@ enum {
     MODEL_MAX_PAIRS = MODEL_MAX_HEAD_SIZE / 2,
     MODEL_MAX_VOCABULARY = 1 << 22,
     MODEL_MAX_CONTEXT = 1 << 24,
+    MODEL_MAX_DENSE = 2,
 };
 
 typedef enum rope_scaling {
@@ -46,8 +47,14 @@ typedef enum pooling {
     POOLING_MEAN,
     POOLING_FIRST,
     POOLING_LAST,
-    POOLING_RANK, /* a cross-encoder: a classifier turns the first row into a score */
+    POOLING_RANK, /* a cross-encoder: a classifier turns the first row, or a decoder's last, into a score */
 } pooling;
+
+/* A Dense module of sentence-transformers, which follows the pooling. */
+typedef struct dense_shape {
+    int outputs; /* 0 if there is none */
+    bool has_tanh;
+} dense_shape;
 
 /* The sizes of a recurrent layer, which a GGUF keeps under `ssm.`. See delta_op. */
 typedef struct recurrent_shape {
@@ -113,6 +120,10 @@ typedef struct model_shape {
     int token_types; /* an encoder's: they tell the two texts of a pair apart */
     pooling pooling;
     bool normalizes; /* embeddings are scaled to length 1 */
+    dense_shape dense[MODEL_MAX_DENSE];
+    int score_rows; /* of a decoder's classifier: 2 in a GGUF, and in a checkpoint 1, or 0 if the LM head
+                       scores */
+    int skipped_positions; /* the first rows of a checkpoint's position table, which no position uses */
     rope_settings rope;
     float long_rope[2][MODEL_MAX_PAIRS]; /* a config's short_factor and long_factor */
     bool sees_images;                    /* a batch may give input embeddings in place of tokens */

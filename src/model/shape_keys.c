@@ -8,6 +8,7 @@
 
 #include "base/util.h"
 #include "model/mixers/latent.h"
+#include "model/modules.h"
 #include "model/rope.h"
 #include "model/unsupported.h"
 
@@ -190,10 +191,11 @@ static double usual_magnitude(const model_shape *s) {
 
 static void write_pooling(const model_shape *s, metadata *meta) {
     key_text key;
-    if (s->family->encoder) {
+    if (s->family->bidirectional)
         meta_set_bool(meta, full_key(s, "attention.causal", key), false);
+    if (s->family->encoder)
         meta_set_u32(meta, KEY_TOKEN_TYPES, (uint32_t)s->token_types);
-    }
+    modules_to_metadata(s, meta);
     if (s->pooling) {
         meta_set_u32(meta, full_key(s, "pooling_type", key), s->pooling);
         meta_set_bool(meta, full_key(s, "pooling_normalize", key), s->normalizes);
@@ -458,7 +460,7 @@ static bool read_rope_extras(model_shape *s, const metadata *meta, error *err) {
 
 static bool read_pooling(model_shape *s, const metadata *meta, error *err) {
     key_text key;
-    bool encoder = s->family->encoder, causal = !encoder;
+    bool encoder = s->family->bidirectional, causal = !encoder;
     int kind = POOLING_NONE;
     int64_t types = 0;
     if (!read_value(s, meta, "attention.causal", META_BOOL, &causal, err) ||
@@ -475,7 +477,7 @@ static bool read_pooling(model_shape *s, const metadata *meta, error *err) {
     meta_get_bool(meta, full_key(s, "pooling_normalize", key), &s->normalizes);
     meta_get_int(meta, KEY_TOKEN_TYPES, &types);
     s->token_types = (int)MIN(MAX(types, 0), INT_MAX);
-    return true;
+    return modules_from_metadata(s, meta, err);
 }
 
 static bool read_shape(model_shape *s, const metadata *meta, error *err) {

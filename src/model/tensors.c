@@ -1,6 +1,7 @@
 /* From a family's tables and a shape to the list of a model's tensors. */
 #include "model/family.h"
 
+#include "model/modules.h"
 #include "model/rope.h"
 #include "model/words.h"
 
@@ -69,6 +70,7 @@ static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
                     (flags & RULE_UNLESS_KEYS_ARE_VALUES && l->layer && l->layer->keys_are_values),
         .idle = idle,
         .transposed = is_matrix && flags & RULE_TRANSPOSED,
+        .skipped_rows = is_matrix && rule->rows == extent_context ? (size_t)s->skipped_positions : 0,
         .flags = flags,
         .row_order = rows.order,
         .column_order = columns.order,
@@ -139,8 +141,7 @@ bool shape_list_tensors(const model_shape *shape, arena *mem, tensor_specs *out,
     const family *fam = shape->family;
     lister l = {.shape = shape, .mem = mem, .out = out, .root = fam->source_root};
     bool ok = (!fam->uses_rope || add_rope(&l)) && add_rules(&l, fam->tensors);
-    if (ok && shape->pooling == POOLING_RANK)
-        ok = add_rules(&l, fam->classifier_tensors);
+    ok = ok && add_rules(&l, shape->pooling == POOLING_RANK ? fam->classifier_tensors : dense_tensors);
     for (int layer = 0; ok && layer < shape->layers; layer++)
         ok = add_layer(&l, layer, layer);
     return (ok && (!shape->mtp_layers || add_mtp(&l))) || fail_memory(err);

@@ -17,5 +17,5 @@ typedef struct pooled_call {
 
 /* OpenAI's /v1/embeddings. */
 bool embeddings_answer(const pooled_call *call);
-/* /v1/rerank, as Cohere, Jina, vLLM and llama.cpp have it. */
+/* Reranking, as Cohere, Jina, vLLM, llama.cpp and Text Embeddings Inference have it. */
 bool rerank_answer(const pooled_call *call);

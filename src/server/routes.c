@@ -292,6 +292,8 @@ static const route routes[] = {
     {"POST", "/v1/messages/count_tokens", answer_count, .api = &anthropic_messages, .job = JOB_GENERATE},
     {"POST", "/v1/embeddings", answer_embeddings, .job = JOB_EMBED},
     {"POST", "/v1/rerank", answer_rerank, .job = JOB_RERANK},
+    {"POST", "/v2/rerank", answer_rerank, .job = JOB_RERANK},
+    {"POST", "/rerank", answer_rerank, .job = JOB_RERANK},
     {"GET", "/v1/models", .answer = answer_models},
     {"GET", "/v1/models/", .answer = answer_model},
     {"POST", "/tokenize", answer_tokens, .convert = tokens_encode},

@@ -46,6 +46,7 @@ VARIANTS = {
     "nomic": Variant("nomic_bert", "mean", "norm2.bias"),
     "qwen3": Variant("qwen3", "lasttoken", "k_norm.weight", tiny.DECODER | {"head_dim": 32}),
     "mistral": Variant("mistral", "mean", "input_layernorm.weight", tiny.DECODER | {"sliding_window": None}),
+    "windowed": Variant("gemma3_text", "mean", "k_norm.weight", tiny.GEMMA3),
 }
 RANKER = Variant("bert", None, "", ENCODER | {"num_labels": 1})
 
@@ -289,7 +290,7 @@ def test_run_refuses_an_encoder(root, models):
     [
         ({"pooling_mode": "max"}, [], "just one of mean"),
         ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}, [], "just one of mean"),
-        ({"pooling_mode": "mean"}, ["Dense"], "Dense' is not supported"),
+        ({"pooling_mode": "mean"}, ["LayerNorm"], "LayerNorm' is not supported"),
     ],
 )
 def test_modules_that_would_be_left_out_are_refused(root, models, tmp_path, settings, more, words):

@@ -1,4 +1,4 @@
-/* Gemma 3's text model. */
+/* Gemma 3's text model, and EmbeddingGemma, which is the same with attention in both directions. */
 #include "model/families/gemma.h"
 
 #include <math.h>
@@ -24,7 +24,8 @@ bool gemma_check_config(const json_t *config, error *err) {
 static bool finish_config(model_shape *shape, const json_t *config, error *err) {
     static const config_key keys[] = {{"query_pre_attn_scalar", 0, KEY_REAL, 256}, {0}};
     float scalar;
-    if (!gemma_check_config(config, err) || !config_read_keys(&scalar, config, keys, err))
+    if (!(shape->family->bidirectional || gemma_check_config(config, err)) ||
+        !config_read_keys(&scalar, config, keys, err))
         return false;
     if (scalar < 1e-6f)
         return fail(err, "query_pre_attn_scalar must be positive");
@@ -66,6 +67,21 @@ const family gemma3_family = {
     .own_config = own_config,
     .finish_config = finish_config,
     .finish_metadata = finish_metadata,
+    .tensors = decoder_tensors_plus_one,
+    .layer_tensors = layer_tensors,
+    .emit_layer = emit_layer,
+};
+
+const family embedding_gemma_family = {
+    GEMMA_FAMILY,
+    .architecture = "gemma-embedding",
+    .model_types = "gemma3_text",
+    .model_switch = "use_bidirectional_attention",
+    .own_config = own_config,
+    .assumed = "attn_logit_softcapping=none",
+    .finish_config = finish_config,
+    .finish_metadata = finish_metadata,
+    .bidirectional = true,
     .tensors = decoder_tensors_plus_one,
     .layer_tensors = layer_tensors,
     .emit_layer = emit_layer,

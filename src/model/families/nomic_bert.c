@@ -62,6 +62,7 @@ const family nomic_bert_family = {
     .centered_norms = true,
     .uses_rope = true,
     .rope_halves = true,
+    .bidirectional = true,
     .encoder = true,
     .source_root = "nomic_bert.",
     .source_layers = "encoder.layers.",

@@ -1,5 +1,6 @@
 /* Qwen3: each head of the queries and keys is normed. Qwen3-VL's text model adds only what images need. */
 #include "model/families/decoder.h"
+#include "model/modules.h"
 
 static const config_key own_config[] = {
     {"max_position_embeddings", SHAPE_FIELD(context), KEY_INT, 32768},
@@ -32,6 +33,7 @@ const family qwen3_family = {
     .windows = WINDOWS_SWITCHED,
     .own_config = own_config,
     .layer_tensors = layer_tensors,
+    .classifier_tensors = decoder_classifier_tensors,
 };
 
 const family qwen3_vl_family = {

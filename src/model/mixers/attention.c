@@ -19,7 +19,8 @@ static op outline(const model_shape *shape, const layer_spec *layer) {
         .kv_heads = layer->kv_heads,
         .head_size = layer->head_size,
         .scale = shape->attention_scale > 0 ? shape->attention_scale : 1 / sqrtf((float)layer->head_size),
-        .window = layer->window,
+        /* A bidirectional model's window is centred on the query, which it does not count. */
+        .window = layer->window && shape->family->bidirectional ? layer->window / 2 + 1 : layer->window,
         .gated = shape->family->gated_attention,
     };
     return (op){.kind = OP_ATTENTION, .out_width = layer->heads * layer->head_size, .attention = spec};
