@@ -236,7 +236,7 @@ bool safetensors_add_module(safetensors *set, const char *folder, const char *mo
         if (!t->name)
             return fail_memory(err);
     }
-    return sort_tensors(set, err);
+    return safetensors_sort(set, err);
 }
 
 void safetensors_close(safetensors *set) {
