@@ -18,10 +18,10 @@ ORDER = [
 
 # GGUF and transformers name kinds of tokenizer after the model that first had each, as in BertTokenizer.
 MAY_NAME_FAMILIES = {"model", "tokenizer"}
-# The names of other programs and of their files, and the repository that the help's examples use.
+# The names of other programs and of their files, the repository in the help's examples, and a call's tag.
 NOT_FAMILIES = re.compile(
     r"llama[._]cpp|llama-(quantize|imatrix|server|cli|bench|perplexity)|LLAMA_(API_KEY|ARG_)|sentence_bert_config"
-    r"|auto deepseek|HuggingFaceTB/SmolLM2"
+    r"|auto deepseek|HuggingFaceTB/SmolLM2|minimax:tool_call"
 )
 LITERAL_OR_COMMENT = re.compile(
     r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|(/\*.*?\*/|//[^\n]*)""", re.DOTALL
