@@ -3,18 +3,19 @@
 #include "base/util.h"
 #include "model/words.h"
 
-/* Where two share a GGUF architecture, the first one that agrees about experts runs the file. */
+/* Where two share a GGUF architecture, the first one that agrees about experts runs the file. Where
+ * two share a model_type, the one with a model_switch must come first. */
 // clang-format off
 #define FAMILIES(X) \
     X(llama) X(mistral) X(mixtral) X(ministral3) X(mistral3) \
     X(qwen2) X(qwen3) X(qwen3_moe) X(qwen3_vl) X(qwen3_vl_moe) \
     X(qwen3_5) X(qwen3_5_moe) X(qwen3_next) \
-    X(gemma3) X(gemma4_moe) X(gemma4) X(gemma4_unified) \
+    X(embedding_gemma) X(gemma3) X(gemma4_moe) X(gemma4) X(gemma4_unified) \
     X(granite) X(granite_moe) X(granite4_moe) X(granite4) \
     X(deepseek_v3) X(deepseek_v2) X(deepseek_v32) \
     X(glm4_moe) X(glm4_moe_lite) X(glm_dsa) \
     X(gpt2) X(gpt_oss) X(phi3) X(smollm3) X(muse_glimmer) X(minimax_m2) \
-    X(bert) X(nomic_bert) X(roberta) X(mpnet) X(embedding_gemma)
+    X(bert) X(nomic_bert) X(roberta) X(mpnet)
 // clang-format on
 
 #define DECLARE(name) extern const family name##_family;
