@@ -19,9 +19,12 @@ typedef struct adapter {
     const chat_format *format;
     const template_traits *traits;
     bool generic;
-    adapted_history *out; /* its arrays become NULL if memory runs out */
-    buffer joined;        /* the last message's content, while others are added to it */
-    bool joins_next;      /* the last message is a user's only because it was made one */
+    const call_syntax *written; /* of the calls that go into a message's text */
+    bool describes_tools;       /* in a system message, since the template does not */
+    size_t calls;               /* so far */
+    adapted_history *out;       /* its arrays become NULL if memory runs out */
+    buffer joined;              /* the last message's content, while others are added to it */
+    bool joins_next;            /* the last message is a user's only because it was made one */
 } adapter;
 
 static json_t *last_message(const adapter *self) {
@@ -89,17 +92,29 @@ static void add_system(adapter *self, json_t *message, bool leading) {
     if (traits->no_system || (!leading && traits->no_late_system)) {
         json_put(&message, "role", json_string("user"));
         add_user(self, message, true);
-    } else if (message_has_role(last_message(self), "system") && (self->generic || traits->no_late_system)) {
+    } else if (message_has_role(last_message(self), "system") &&
+               (self->generic || self->describes_tools || traits->no_late_system)) {
         join_to_last(self, message);
     } else {
         add(self, message);
     }
 }
 
-static void write_generic_call(buffer *out, const char *name, const char *arguments) {
-    const call_syntax *syntax = call_syntaxes;
-    buffer_printf(out, "%s%s%s%s%s%s", syntax->open.forms[0], syntax->head.forms[0], name,
-                  syntax->middle.forms[0], arguments, syntax->tail.forms[0]);
+static void write_phrase(buffer *out, const phrase *words) {
+    buffer_puts(out, phrase_is_set(words) ? words->forms[0] : "");
+}
+
+/* One call of a list, in a syntax whose arguments are JSON. */
+static void write_call(buffer *out, const call_syntax *syntax, const char *name, const char *arguments,
+                       size_t index, size_t count) {
+    write_phrase(out, index ? &syntax->between : &syntax->open);
+    write_phrase(out, &syntax->head);
+    buffer_puts(out, name);
+    write_phrase(out, &syntax->middle);
+    buffer_puts(out, arguments);
+    write_phrase(out, &syntax->tail);
+    if (index + 1 == count)
+        write_phrase(out, &syntax->close);
 }
 
 static void describe_tools(adapter *self, const json_t *tools) {
@@ -110,28 +125,35 @@ static void describe_tools(adapter *self, const json_t *tools) {
         buffer_putc(&text, '\n');
     }
     buffer_puts(&text, "\nTo call a tool, reply in exactly this form:\n");
-    write_generic_call(&text, "tool_name", "{\"parameter\": \"value\"}");
-    buffer_puts(&text, "\nThe result comes back in <tool_response>. Use it to answer the user.");
+    write_call(&text, self->written, "tool_name", "{\"parameter\": \"value\"}", 0, 1);
+    if (self->generic)
+        buffer_puts(&text, "\nThe result comes back in <tool_response>. Use it to answer the user.");
     add_system(self, message_from("system", &text), true);
 }
 
-static void add_generic_result(adapter *self, const json_t *holder, const char *key) {
+static void add_written_result(adapter *self, const json_t *holder, const char *key) {
     buffer text = {0};
+    if (self->written->in_messages) {
+        message_append_text(&text, holder, key, "");
+        add(self, message_from("tool", &text));
+        return;
+    }
     buffer_puts(&text, "<tool_response>\n");
     message_append_text(&text, holder, key, "");
     buffer_puts(&text, "\n</tool_response>");
     add_user(self, message_from("user", &text), true);
 }
 
-static void add_generic_calls(adapter *self, json_t *message, const json_t *calls) {
+static void add_written_calls(adapter *self, json_t *message, const json_t *calls) {
     buffer text = {0};
     message_append_text(&text, message, "content", "");
     for (size_t i = 0; i < json_array_size(calls); i++) {
         const json_t *call = json_array_get(calls, i);
         buffer arguments = {0};
         json_write(&arguments, function_member(call, "arguments"), 0);
-        buffer_puts(&text, text.size ? "\n" : "");
-        write_generic_call(&text, function_name(call), buffer_text(&arguments));
+        buffer_puts(&text, text.size && !i && !self->written->in_messages ? "\n" : "");
+        write_call(&text, self->written, function_name(call), buffer_text(&arguments), i,
+                   json_array_size(calls));
         text.failed |= arguments.failed;
         buffer_free(&arguments);
     }
@@ -140,11 +162,13 @@ static void add_generic_calls(adapter *self, json_t *message, const json_t *call
     add(self, message);
     for (size_t i = 0; i < json_array_size(calls); i++)
         if (json_member(json_array_get(calls, i), "result"))
-            add_generic_result(self, json_array_get(calls, i), "result");
+            add_written_result(self, json_array_get(calls, i), "result");
 }
 
 /* Gemma 4 finds a result's tool by the id, so a call that has none, or shares one, gets a new one. */
-static json_t *fitting_id(const adapter *self, const json_t *call, json_t *taken) {
+static json_t *fitting_id(adapter *self, const json_t *call, json_t *taken) {
+    if (self->format->calls.named_ids)
+        return json_sprintf(NAMED_ID, function_name(call), self->calls++);
     const char *id = json_member_string(call, "id");
     bool unique = id && !json_object_get(taken, id);
     size_t place = json_array_size(self->out->messages) << 16 | json_object_size(taken);
@@ -170,6 +194,7 @@ static void add_calls(adapter *self, json_t *message, const json_t *calls, size_
                                                  "arguments", function_member(call, "arguments")));
     }
     json_put(&message, "tool_calls", json_incref(listed));
+    traits_fit_calls(self->traits, &message);
     add(self, message);
     for (size_t i = first; i < end; i++) {
         const json_t *call = json_array_get(calls, i);
@@ -216,15 +241,15 @@ static void add_native_calls(adapter *self, json_t *message, const json_t *calls
 
 static void adapt_message(adapter *self, json_t *original) {
     const json_t *calls = json_member(original, "tool_calls");
-    bool generic = self->generic || self->traits->no_calls;
+    bool as_text = self->generic || self->traits->no_calls || self->written->in_messages;
     if (message_has_role(original, "system"))
         add_system(self, json_copy(original), false);
     else if (message_has_role(original, "user"))
         add_user(self, json_copy(original), false);
-    else if (message_has_role(original, "tool") && generic)
-        add_generic_result(self, original, "content");
+    else if (message_has_role(original, "tool") && as_text)
+        add_written_result(self, original, "content");
     else if (calls)
-        (generic ? add_generic_calls : add_native_calls)(self, json_copy(original), calls);
+        (as_text ? add_written_calls : add_native_calls)(self, json_copy(original), calls);
     else
         add(self, json_copy(original));
 }
@@ -247,7 +272,9 @@ bool adapt_history(adapted_history *out, const chat_format *format, const json_t
     *out = (adapted_history){json_array(), json_array(), .call_lead = self.traits->call_lead};
     snprintf(out->mark, sizeof out->mark, "%016" PRIx64, system_random());
     /* An agent's system text varies between conversations and its tools don't, so the tools come first. */
-    if (generic && tools)
+    self.written = !generic && format->calls.in_messages ? format->spelled_calls : call_syntaxes;
+    self.describes_tools = tools && (generic || !format->lists_tools);
+    if (self.describes_tools)
         describe_tools(&self, tools);
     size_t at = 0;
     for (; message_has_role(json_array_get(history, at), "system"); at++)

@@ -38,6 +38,7 @@ typedef struct reading {
     size_t departures;  /* the values that it reads from text that the template would not write for them */
     json_position position;
     bool has_members;
+    bool announces_string; /* with typed values: what the current one's tag says */
 } reading;
 
 static void drop(argument_reader *reader, size_t index) {
@@ -76,8 +77,10 @@ static bool read_key(const call_syntax *syntax, reading *r, unread *in) {
     const char *key = in->text;
     size_t size = unread_before(*in, &syntax->value);
     unread_skip(in, size);
+    ahead = *in;
     if (unread_take(in, &syntax->value) != PRESENT)
         return false;
+    r->announces_string = unread_take_text(&ahead, syntax->value.forms[0]) == PRESENT;
     buffer_putc(&r->json, r->has_members ? ',' : '{');
     json_write_string(&r->json, key, size, false);
     buffer_putc(&r->json, ':');
@@ -122,9 +125,13 @@ static bool start_value(argument_reader *reader, reading *r, unread in) {
     if (is_word == UNDECIDED)
         return false;
     reading *string = r;
-    if (is_json || is_word == PRESENT) {
+    bool typed = reader->plan->calls->typed_values;
+    /* Only a schema can overrule a tag that announces a string. */
+    if ((is_json || is_word == PRESENT) && (r->rest || !typed || !r->announces_string)) {
         split(reader, r);
         string = r + 1;
+        if (typed)
+            (r->announces_string ? r : string)->departures++;
         meta_string meant = arguments_json_word(word);
         r->value_start = r->json.size;
         buffer_append(&r->json, meant.data, meant.size);

@@ -43,30 +43,40 @@ static bool reads_back(const call_syntax *syntax, const char *text, json_t *tool
     return same;
 }
 
-/* A template knows tools if it both lists them and writes a call that one of the syntaxes reads back. */
-static const call_syntax *probe_calls(const chat_template *chat, const template_traits *traits) {
+static json_t *sample_call(const template_traits *traits, const char *id, json_t *arguments) {
+    json_t *call = json_pack("{s:s, s:s, s:[{s:s, s:s, s:{s:s, s:O}}]}", "role", "assistant", "content", "",
+                             "tool_calls", "id", id, "type", "function", "function", "name", "locate",
+                             "arguments", arguments);
+    if (traits->needs_reasoning)
+        json_put(&call, "reasoning_content", json_string(""));
+    traits_fit_calls(traits, &call);
+    return call;
+}
+
+/* A template has the syntax that reads its sample call back. One that writes no calls has the generic syntax
+ * if it lists the tools and asks for that syntax. */
+static void probe_calls(chat_format *format, const chat_template *chat, const char *id) {
+    const template_traits *traits = &format->traits[1];
     json_t *arguments = json_pack("{s:s}", "city", "Lima");
     json_t *tools =
         json_pack("[{s:s, s:{s:s, s:s, s:{s:s, s:{s:{s:s, s:s}}, s:[s]}}}]", "type", "function", "function",
                   "name", "locate", "description", "TOOL_NOTE", "parameters", "type", "object", "properties",
                   "city", "type", "string", "description", "a", "required", "city");
-    json_t *messages =
-        json_pack("[o, {s:s, s:s, s:[{s:s, s:s, s:{s:s, s:O}}]}, {s:s, s:s, s:s, s:s}]",
-                  message("user", "QUESTION"), "role", "assistant", "content", "", "tool_calls", "id",
-                  "a1b2c3d4e", "type", "function", "function", "name", "locate", "arguments", arguments,
-                  "role", "tool", "tool_call_id", "a1b2c3d4e", "name", "locate", "content", "b");
-    if (traits->needs_reasoning)
-        json_object_set_new(json_array_get(messages, 1), "reasoning_content", json_string(""));
+    json_t *messages = json_pack("[o, o, {s:s, s:s, s:s, s:s}]", message("user", "QUESTION"),
+                                 sample_call(traits, id, arguments), "role", "tool", "tool_call_id", id,
+                                 "name", "locate", "content", "b");
     chat_prompt prompt = {0};
-    const char *rest = probe(chat, messages, tools, "QUESTION", &prompt);
-    const call_syntax *found = NULL;
-    if (rest && strstr(buffer_text(&prompt.text), "TOOL_NOTE"))
-        for (const call_syntax *row = call_syntaxes; row->name && !found; row++)
-            found = reads_back(row, rest, tools, arguments) ? row : NULL;
+    const char *rest = probe(chat, messages, tools, "QUESTION", &prompt), *whole = buffer_text(&prompt.text);
+    format->lists_tools = rest && strstr(whole, "TOOL_NOTE");
+    for (const call_syntax *row = call_syntaxes; rest && row->name && !format->spelled_calls; row++)
+        if ((format->lists_tools || row->in_messages) && reads_back(row, rest, tools, arguments))
+            format->spelled_calls = row;
+    if (!format->spelled_calls && format->lists_tools && traits->no_calls &&
+        strstr(whole, call_syntaxes->open.forms[0]) && strstr(whole, "\"arguments\""))
+        format->spelled_calls = call_syntaxes;
     chat_prompt_free(&prompt);
     json_decref(tools);
     json_decref(arguments);
-    return found;
 }
 
 /* A model that was fine-tuned to think often keeps the template of one that wasn't. */
@@ -89,15 +99,17 @@ static const thinking_syntax *find_thinking(const chat_template *chat, const tok
 }
 
 static bool study(chat_format *format, const chat_template *chat) {
-    const char *source = chat_template_source(chat, false);
     format->spelled_thinking = find_thinking(chat, format->tok, &format->thinking_guessed);
     if (format->spelled_thinking)
         format->thinking = *format->spelled_thinking;
-    format->takes_effort = strstr(source, "reasoning_effort");
+    format->takes_effort = traits_reads_effort(chat);
     traits_probe_efforts(chat, format->efforts);
     format->traits[0] = traits_probe(chat, false);
     format->traits[1] = traits_probe(chat, true);
-    const call_syntax *found = probe_calls(chat, &format->traits[1]);
+    probe_calls(format, chat, "a1b2c3d4e");
+    if (!format->spelled_calls)
+        probe_calls(format, chat, "functions.locate:0");
+    const call_syntax *found = format->spelled_calls;
     log_line(LOG_DETAIL, "tool calls: %s", found ? found->name : "generic");
     if (found)
         format->calls = *found;
@@ -105,7 +117,7 @@ static bool study(chat_format *format, const chat_template *chat) {
     call_syntax *calls = &format->calls;
     phrase *phrases[] = {&thinking->open, &thinking->close,  &thinking->answer, &calls->open,  &calls->head,
                          &calls->middle,  &calls->tail,      &calls->between,   &calls->close, &calls->key,
-                         &calls->value,   &calls->value_end, &calls->quote};
+                         &calls->value,   &calls->value_end, &calls->quote,     &calls->repeat};
     for (size_t i = 0; i < COUNT_OF(phrases); i++)
         if (!phrase_resolve(phrases[i], format->tok, &format->symbols, &format->mem))
             return false;

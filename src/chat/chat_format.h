@@ -15,9 +15,11 @@ typedef struct chat_format {
     bool thinking_guessed;                   /* only from the vocabulary, so the model may never think */
     thinking_syntax thinking;                /* this and `calls` have symbols for control tokens */
     call_syntax calls;                       /* zeroed if the template knows no tools */
-    template_traits traits[2];               /* without tools, and with them */
-    const char *efforts[EFFORT_COUNT];       /* by rank: what the template is given for an effort */
-    bool takes_effort;                       /* the template reads reasoning_effort */
+    const call_syntax *spelled_calls;        /* as a prompt's text has it, or NULL */
+    bool lists_tools;          /* if not, but the template writes calls, a system message lists them */
+    template_traits traits[2]; /* without tools, and with them */
+    const char *efforts[EFFORT_COUNT]; /* by rank: what the template is given for an effort */
+    bool takes_effort;                 /* the template reads reasoning_effort */
     arena mem;
     pthread_mutex_t lock;
     struct token_trie *trie; /* under the lock */

@@ -53,6 +53,10 @@ static void take_byte(reply_parser *parser, part_kind kind, unread *in) {
 /* The name and what follows it, if the arguments begin after that. */
 static presence take_name(const call_syntax *syntax, const char *name, unread *in) {
     presence found = unread_take_text(in, name);
+    if (found == PRESENT && phrase_is_set(&syntax->repeat)) {
+        found = unread_take(in, &syntax->repeat);
+        found = found == PRESENT ? unread_take_text(in, name) : found;
+    }
     if (found == PRESENT)
         found = unread_take(in, &syntax->middle);
     if (found != PRESENT)

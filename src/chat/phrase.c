@@ -12,9 +12,11 @@ char symbol_of(const symbol_table *symbols, int32_t token) {
 
 /* If the text starts with a control token's name, returns its symbol and sets *length. */
 static char leading_symbol(const char *text, const tokenizer *tok, symbol_table *symbols, size_t *length) {
-    size_t size = strcspn(text, ">]") + 1;
-    int32_t token = text[size - 1] ? tokenizer_find(tok, text, size) : TOKEN_NONE;
-    if (tokenizer_kind(tok, token) != TOKEN_CONTROL)
+    size_t size = strlen(text);
+    int32_t token = TOKEN_NONE;
+    while (size && tokenizer_kind(tok, token = tokenizer_find(tok, text, size)) != TOKEN_CONTROL)
+        size--;
+    if (!size)
         return 0;
     if (!symbol_of(symbols, token)) {
         if (symbols->count == MAX_SYMBOLS)

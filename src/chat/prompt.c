@@ -14,7 +14,7 @@ static json_t *make_variables(const chat_format *format, const reply_options *op
         json_put(&variables, "thinking", json_boolean(thinks));
     }
     if (rank >= 0)
-        json_put(&variables, "reasoning_effort", json_string(format->efforts[rank]));
+        traits_put_effort(&variables, format->efforts[rank]);
     if (!given || json_object_update(variables, (json_t *)given) == 0)
         return variables;
     json_decref(variables);

@@ -83,11 +83,12 @@ static const char *form_at(const phrase *words, int index) {
 static void ban_calls(rule_writer *w, text_list *banned, const reply_plan *plan) {
     const call_syntax *syntax = w->syntax;
     size_t tools = plan->calls ? json_array_size(plan->tools) : 0;
+    const phrase *after_name = phrase_is_set(&syntax->repeat) ? &syntax->repeat : &syntax->middle;
     int opens = form_count(&syntax->open), heads = form_count(&syntax->head);
-    for (int way = 0; way < opens * heads * form_count(&syntax->middle); way++) {
+    for (int way = 0; way < opens * heads * form_count(after_name); way++) {
         const char *open = form_at(&syntax->open, way % opens),
                    *head = form_at(&syntax->head, way / opens % heads),
-                   *middle = form_at(&syntax->middle, way / opens / heads);
+                   *middle = form_at(after_name, way / opens / heads);
         for (size_t i = 0; i < tools && !w->failed; i++) {
             const char *name = function_name(json_array_get(plan->tools, i));
             int fixed = (int)strcspn(middle, (char[]){PHRASE_WILDCARD, 0});
@@ -179,7 +180,10 @@ static piece call_list(rule_writer *w, reply_plan *plan, const reply_options *op
             continue;
         piece unused,
             arguments = rules_arguments(w, tool, plan->json_arguments ? &plan->json_arguments[i] : &unused);
-        each[count++] = PIECE_SEQUENCE(b, piece_literal(b, function_name(tool)), middle, arguments);
+        piece name = piece_literal(b, function_name(tool));
+        if (phrase_is_set(&syntax->repeat))
+            name = PIECE_SEQUENCE(b, name, rules_phrase(w, &syntax->repeat), name);
+        each[count++] = PIECE_SEQUENCE(b, name, middle, arguments);
     }
     piece call = PIECE_SEQUENCE(b, rules_phrase(w, &syntax->head), piece_choice(b, each, count),
                                 rules_phrase(w, &syntax->tail));
@@ -206,7 +210,9 @@ static piece answer(rule_writer *w, const reply_plan *plan, reply_pieces parts) 
         parts.text = PIECE_SEQUENCE(b, parts.text, piece_repeat(b, more, 0, PIECE_UNBOUNDED));
         parts.calls = PIECE_SEQUENCE(b, piece_repeat(b, opened, 0, 1), parts.calls);
     }
-    return PIECE_SEQUENCE(b, parts.text, piece_repeat(b, parts.calls, 0, 1));
+    piece both = PIECE_SEQUENCE(b, parts.text, piece_repeat(b, parts.calls, 0, 1));
+    /* Text that has a lead is never empty. */
+    return phrase_is_set(&syntax->answer) ? PIECE_CHOICE(b, both, parts.calls) : both;
 }
 
 /* A model that may never think must open a thought with the marker's own token. Otherwise a constraint that

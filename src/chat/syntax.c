@@ -11,8 +11,28 @@ const thinking_syntax thinking_syntaxes[] = {
      .open = {{"<|channel|>analysis<|message|>"}},
      .close = {{"<|end|><|start|>assistant"}},
      .answer = {{"<|channel|>final<|message|>"}}},
+    {{" to=self<|message|>", "to=self<|message|>"},
+     .open = {{" to=self<|message|>"}},
+     .close = {{"<|eom|><|start|>assistant"}},
+     .answer = {{" to=user<|message|>", "<|message|>"}}},
     {.markers = {NULL}},
 };
+
+/* DeepSeek V3.2 and V4 differ in the name of the outer tag. Without arguments, both write an empty line. */
+// clang-format off
+#define DSML(outer)                                                \
+    .open = {{"<｜DSML｜" outer ">"}},                             \
+    .head = {{"\n<｜DSML｜invoke name=\""}},                       \
+    .middle = {{"\">\n"}},                                         \
+    .key = {{"<｜DSML｜parameter name=\""}},                       \
+    .value = {{"\" string=\"true\">", "\" string=\"false\">"}},    \
+    .typed_values = true,                                          \
+    .value_end = {{"</｜DSML｜parameter>"}},                       \
+    .member_end = {{"\n"}},                                        \
+    .tail = {{"</｜DSML｜invoke>", "\n</｜DSML｜invoke>"}},        \
+    .between = {{""}},                                             \
+    .close = {{"\n</｜DSML｜" outer ">"}}
+// clang-format on
 
 const call_syntax call_syntaxes[] = {
     {
@@ -100,6 +120,64 @@ const call_syntax call_syntaxes[] = {
         .middle = {{" <|constrain|>json<|message|>", "<|channel|>commentary json<|message|>",
                     " json<|message|>", "<|message|>"}},
         .starts_answer = true,
+    },
+    {
+        "recipients",
+        .open = {{"<|eom|><|start|>assistant to=", " to="}},
+        .repeat = {{"<|message|><atem:function_calls>\n<atem:invoke name=\""}},
+        .middle = {{"\">\n"}},
+        .key = {{"<atem:parameter name=\""}},
+        .value = {{"\">"}},
+        .value_end = {{"</atem:parameter>"}},
+        .member_end = {{"\n"}},
+        .tail = {{"</atem:invoke>\n</atem:function_calls>"}},
+        .between = {{"<|eom|><|start|>assistant to="}},
+    },
+    {
+        "XML invocations",
+        .open = {{"<minimax:tool_call>", "\n<minimax:tool_call>"}},
+        .head = {{"\n<invoke name=\""}},
+        .middle = {{"\">\n"}},
+        .key = {{"<parameter name=\""}},
+        .value = {{"\">"}},
+        .value_end = {{"</parameter>"}},
+        .member_end = {{"\n"}},
+        .tail = {{"</invoke>"}},
+        .between = {{""}},
+        .close = {{"\n</minimax:tool_call>"}},
+    },
+    {"DSML", DSML("tool_calls")},
+    {"DSML function calls", DSML("function_calls")},
+    {
+        "separated JSON",
+        .open = {{"<｜tool▁calls▁begin｜>"}},
+        .head = {{"<｜tool▁call▁begin｜>"}},
+        .middle = {{"<｜tool▁sep｜>"}},
+        .tail = {{"<｜tool▁call▁end｜>"}},
+        .between = {{""}},
+        .close = {{"<｜tool▁calls▁end｜>"}},
+        .in_messages = true,
+    },
+    {
+        "fenced JSON",
+        .open = {{"<｜tool▁calls▁begin｜>"}},
+        .head = {{"<｜tool▁call▁begin｜>function<｜tool▁sep｜>"}},
+        .middle = {{"\n```json\n"}},
+        .tail = {{"\n```<｜tool▁call▁end｜>"}},
+        .between = {{"\n"}},
+        .close = {{"<｜tool▁calls▁end｜>"}},
+        .in_messages = true,
+    },
+    {
+        "numbered JSON",
+        .open = {{"<|tool_calls_section_begin|>"}},
+        .head = {{"<|tool_call_begin|>functions."}},
+        .middle = {{":#<|tool_call_argument_begin|>", ":##<|tool_call_argument_begin|>",
+                    ":###<|tool_call_argument_begin|>", ":####<|tool_call_argument_begin|>"}},
+        .tail = {{"<|tool_call_end|>"}},
+        .between = {{""}},
+        .close = {{"<|tool_calls_section_end|>"}},
+        .named_ids = true,
     },
     {0},
 };

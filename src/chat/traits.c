@@ -66,9 +66,25 @@ static json_t *sample_message(sample *s, char kind) {
 typedef struct prober {
     const chat_template *chat;
     json_t *tools, *variables;
-    chat_prompt prompt; /* of the last sample */
-    bool adds_reasoning;
+    chat_prompt prompt;   /* of the last sample */
+    template_traits form; /* only what changes the form of the samples' messages */
 } prober;
+
+void traits_fit_calls(const template_traits *traits, json_t **message) {
+    const json_t *calls = json_member(*message, "tool_calls");
+    for (size_t i = 0; traits->text_arguments && i < json_array_size(calls); i++) {
+        json_t *function = json_object_get(json_array_get(calls, i), "function");
+        buffer text = {0};
+        json_write(&text, json_object_get(function, "arguments"), 0);
+        json_t *written = text.failed ? NULL : json_text(buffer_text(&text), text.size);
+        buffer_free(&text);
+        if (json_object_set_new(function, "arguments", written) != 0) {
+            json_decref(*message);
+            *message = NULL;
+            return;
+        }
+    }
+}
 
 /* `kinds` has a letter for each message: s system, u user, a assistant, e an empty assistant message, c a
  * call, f a call with a false argument, p two calls, t text and a call, b reasoning, text and a call, r a
@@ -77,8 +93,9 @@ static bool takes(prober *p, const char *kinds) {
     sample s = {.messages = json_array()};
     for (; *kinds; kinds++) {
         json_t *message = sample_message(&s, *kinds);
-        if (p->adds_reasoning)
+        if (p->form.needs_reasoning)
             message_ensure_reasoning(&message);
+        traits_fit_calls(&p->form, &message);
         s.messages = json_appended(s.messages, message);
     }
     chat_input input = {.messages = s.messages,
@@ -114,7 +131,16 @@ static void find_call_lead(prober *p, template_traits *out) {
     buffer_free(&answered);
 }
 
+/* False if the template takes calls in no form. */
+static bool find_call_form(prober *p) {
+    p->form.text_arguments = !takes(p, "ucr");
+    bool taken = takes(p, "ucr");
+    p->form.text_arguments &= taken;
+    return taken;
+}
+
 static void probe_calls(prober *p, template_traits *out) {
+    out->text_arguments = p->form.text_arguments;
     out->python_constants = takes(p, "ufr") && strstr(strstr(p->prompt.text.data, "MARK0"), "False");
     out->no_parallel_calls = !takes(p, "uprr");
     out->no_user_after_result = !takes(p, "ucru");
@@ -139,15 +165,15 @@ template_traits traits_probe(const chat_template *chat, bool with_tools) {
                       "properties", "key", "type", "string", "description", "A key.", "required", "key");
     template_traits out = {0};
     if (takes(&p, "u")) {
-        p.adds_reasoning = !takes(&p, "uau");
-        out.needs_reasoning = p.adds_reasoning = p.adds_reasoning && takes(&p, "uau");
+        p.form.needs_reasoning = !takes(&p, "uau");
+        out.needs_reasoning = p.form.needs_reasoning = p.form.needs_reasoning && takes(&p, "uau");
         out.no_system = !takes(&p, "su");
         out.no_late_system = !takes(&p, "suasu") || !takes(&p, "sus");
         out.no_repeated_user = !takes(&p, "uu");
         out.no_assistant_first = !takes(&p, "au");
         out.no_system_alone = !takes(&p, "s");
         out.no_empty_message = !takes(&p, "ueu");
-        out.no_calls = !takes(&p, "ucr");
+        out.no_calls = !find_call_form(&p);
         if (!out.no_calls)
             probe_calls(&p, &out);
     }
@@ -156,10 +182,20 @@ template_traits traits_probe(const chat_template *chat, bool with_tools) {
     return out;
 }
 
+bool traits_reads_effort(const chat_template *chat) {
+    const char *source = chat_template_source(chat, false);
+    return strstr(source, "reasoning_effort") || strstr(source, "reasoning_strength");
+}
+
+void traits_put_effort(json_t **variables, const char *word) {
+    json_put(variables, "reasoning_effort", json_string(word));
+    json_put(variables, "reasoning_strength", json_string(word));
+}
+
 static bool takes_effort(prober *p, const char *word) {
     bool thinks = strcmp(word, "none") != 0;
-    p->variables =
-        json_pack("{s:b, s:b, s:s}", "enable_thinking", thinks, "thinking", thinks, "reasoning_effort", word);
+    p->variables = json_pack("{s:b, s:b}", "enable_thinking", thinks, "thinking", thinks);
+    traits_put_effort(&p->variables, word);
     bool taken = takes(p, "u");
     json_decref(p->variables);
     return taken;
@@ -189,7 +225,7 @@ static int nearest_rank(const bool known[EFFORT_COUNT], int rank) {
 void traits_probe_efforts(const chat_template *chat, const char *nearest[EFFORT_COUNT]) {
     const char *source = chat_template_source(chat, false);
     prober p = {.chat = chat};
-    bool reads = strstr(source, "reasoning_effort"), refuses = reads && !takes_effort(&p, NO_SUCH_EFFORT);
+    bool reads = traits_reads_effort(chat), refuses = reads && !takes_effort(&p, NO_SUCH_EFFORT);
     bool prints = reads && !refuses && strstr(buffer_text(&p.prompt.text), NO_SUCH_EFFORT);
     bool known[EFFORT_COUNT] = {0}, any_below = false;
     for (int rank = 0; reads && rank < EFFORT_COUNT; rank++) {

@@ -14,6 +14,7 @@ typedef struct template_traits {
     bool no_system_alone;
     bool no_empty_message;
     bool no_calls;
+    bool text_arguments; /* it takes a call's arguments only as JSON text */
     bool no_parallel_calls;
     bool no_user_after_result;
     bool no_text_with_calls;
@@ -21,6 +22,14 @@ typedef struct template_traits {
     bool python_constants; /* it writes an argument as None, True or False */
     char call_lead[64];    /* what it writes between the place of a reply's text and the first call's name */
 } template_traits;
+
+/* Whether the template has a variable for the reasoning effort. */
+bool traits_reads_effort(const chat_template *chat);
+/* Sets that variable under each of its names. */
+void traits_put_effort(json_t **variables, const char *word);
+
+/* Gives a message's arguments, in place, the form that the template needs. */
+void traits_fit_calls(const template_traits *traits, json_t **message);
 
 /* Many templates, and a model's template for tool use, behave differently once they are given tools. */
 template_traits traits_probe(const chat_template *chat, bool with_tools);

@@ -11,12 +11,15 @@ import re
 import jsonschema
 import pytest
 from call_samples import colliding_calls, pydantic_calls, real_calls
-from replies import END_OF_TURN, NATIVE, make_vocabulary, play_all
+from current_llama_cpp import current_llama_cpp
+from replies import NATIVE, make_vocabulary, play_all, reply_in
 from support import outside_data, tool
 
 ROUNDS, SEED = int(os.environ.get("INGOT_TEST_ROUNDS", 1)), int(os.environ.get("INGOT_TEST_SEED", 0))
 QUESTION = [{"role": "user", "content": "Call it."}]
-TAGGED = ("GLM", "NVIDIA", "Qwen3-Coder", "Qwen3.5")
+TAGGED = ("GLM", "NVIDIA", "Qwen3-Coder", "Qwen3.5", "MiniMax", "muse")
+FROM_LLAMA_CPP = ["moonshotai-Kimi-K2", "deepseek-ai-DeepSeek-V3.2"]
+PYTHON_CONSTANTS = ("NVIDIA", "Qwen")
 
 
 def tools_with(schema):
@@ -62,7 +65,7 @@ def written_by(template, all_arguments):
 
     (opening,) = render([QUESTION], True)
     turns = render([calling(arguments) for arguments in all_arguments], False)
-    return [re.split(END_OF_TURN, turn.removeprefix(opening))[0] for turn in turns]
+    return [reply_in(turn, opening) for turn in turns]
 
 
 def same(a, b):
@@ -99,9 +102,9 @@ def is_listed_exception(template, schema, meant, got):
     return "gemma" in template.name and has_unwritable_bare_key(meant)
 
 
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("name", [*NATIVE, *FROM_LLAMA_CPP])
 def test_any_valid_call_comes_back(name, calls, vocabularies):
-    template = outside_data("templates", f"{name}.jinja")
+    template = (outside_data if name in NATIVE else current_llama_cpp)("templates", f"{name}.jinja")
     replies = written_by(template, [arguments for _, arguments in calls])
     cases = [
         {
@@ -127,7 +130,7 @@ def test_any_valid_call_comes_back(name, calls, vocabularies):
 @pytest.mark.parametrize("name", [name for name in NATIVE if name.startswith(TAGGED)])
 def test_text_is_a_string_unless_the_template_writes_it_for_a_value(name, vocabularies):
     template = outside_data("templates", f"{name}.jinja")
-    constants = ["None", "True", "False"] if "GLM" in name else ["null", "true", "false"]
+    constants = ["null", "true", "false"] if name.startswith(PYTHON_CONSTANTS) else ["None", "True", "False"]
     values = [None, True, False, {"a": 1, "b": "c,d:"}, [1, 2], ["é"], 1.1, 0]
     texts = [*constants, '{"a":1,"b":"c,d:"}', "[1,2]", '["\\u00e9"]', "1.10", "-0"]
     no_string = {"type": ["null", "boolean", "object", "array", "number"]}

@@ -267,6 +267,7 @@ def test_the_effort_is_the_nearest_that_the_template_takes(server):
         ("openai-gpt-oss-120b", ("max", "high"), "medium"),
         ("openai-gpt-oss-120b", ("minimal", "low"), "medium"),
         ("deepseek-ai-DeepSeek-V4", ("low", "high"), "max"),
+        ("muse-glimmer", ("minimal", "low"), "medium"),
     ],
 )
 def test_efforts_with_templates_that_refuse_none(chat_model, name, same, other):

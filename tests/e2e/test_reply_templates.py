@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from replies import END_OF_TURN, NATIVE, make_vocabulary, play_all
+from replies import NATIVE, make_vocabulary, play_all, reply_in
 from support import ingot, outside_data
 
 ROW = {"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]}
@@ -35,8 +35,6 @@ QUESTION = [{"role": "user", "content": "Write it."}]
 
 GENERIC = [
     "HuggingFaceTB-SmolLM3-3B",
-    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
-    "deepseek-ai-DeepSeek-V3.1",
     "google-gemma-2-2b-it",
     "ibm-granite-granite-3.3-2B-Instruct",
     "microsoft-Phi-3.5-mini-instruct",
@@ -72,8 +70,7 @@ def test_the_templates_own_calls_come_back(vocabulary, name):
 
     opening = render(QUESTION, True).split("Write it.")[1]
     turn = render([*QUESTION, calling(calls)], False).split("Write it.")[1]
-    assert turn.startswith(opening)
-    reply = re.split(END_OF_TURN, turn.removeprefix(opening))[0]
+    reply = reply_in(turn, opening)
     result = play(vocabulary, name, messages=QUESTION, tools=TOOLS, variables=variables, reply=reply)
     assert not result["generic"]
     assert result["parts"] == [["reasoning", "Let me see."]] * thinks + calls
@@ -120,6 +117,15 @@ BARE_KEYS = '<|tool_call>call:look{key:<|"|>tin<|"|>}<tool_call|>'
 EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 GEMMA, LLAMA, QWEN3 = "google-gemma-4-31B-it", "meta-llama-Llama-3.1-8B-Instruct", "Qwen-Qwen3-0.6B"
 HM = ["reasoning", "Hm."]
+MUSE, DEEPSEEK4, NEXT_MESSAGE = "muse-glimmer", "deepseek-ai-DeepSeek-V4", "<|eom|><|start|>assistant"
+ATEM = (
+    ' to=look<|message|><atem:function_calls>\n<atem:invoke name="look">\n'
+    '<atem:parameter name="key">tin</atem:parameter>\n</atem:invoke>\n</atem:function_calls>'
+)
+DSML = (
+    '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="look">\n<｜DSML｜parameter name="key" string="true">tin'
+    "</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>"
+)
 
 
 def text(words):
@@ -157,6 +163,12 @@ def text(words):
         (LLAMA, '{"name": "look", "use": 1}', [text('{"name": "look", "use": 1}')]),
         (LLAMA, '{"name": "look", "arguments": {"key": "tin"}}', [FOUND]),
         ("Qwen-Qwen2.5-7B-Instruct", "<think>Hm.</think>So.", [HM, text("So.")]),
+        (MUSE, f" to=self<|message|>Hm.{NEXT_MESSAGE} to=user<|message|>So.", [HM, text("So.")]),
+        (MUSE, "<|message|>Go to=look.", [text("Go to=look.")]),
+        (MUSE, ATEM, [FOUND]),
+        (MUSE, f" to=user<|message|>So.{NEXT_MESSAGE}{ATEM}", [text("So."), FOUND]),
+        (DEEPSEEK4, f"Hm.</think>So.\n\n{DSML}", [HM, text("So."), FOUND]),
+        (DEEPSEEK4, "Hm.</think>" + DSML.replace('true">tin', 'false">12'), [HM, ["look", {"key": "12"}]]),
     ],
 )
 def test_replies_that_depart_from_the_template(vocabulary, name, reply, parts):
@@ -175,6 +187,8 @@ def test_replies_that_depart_from_the_template(vocabulary, name, reply, parts):
         (LLAMA, '<think></think>\n{"name": "look", "parameters": {}}'),
         (LLAMA, '<think>{"name": "look", "parameters": {}}'),
         (GEMMA, BARE_KEYS.replace("{key", "{key:tin,key")),
+        (MUSE, ATEM.replace('name="look"', 'name="other"')),
+        (DEEPSEEK4, DSML.replace('"key"', '"other"').replace("tin", "")),
     ],
 )
 def test_a_call_fits_its_schema_wherever_it_begins(vocabulary, name, reply):
@@ -189,6 +203,66 @@ def test_a_constraint_cannot_lead_a_plain_model_into_thinking(vocabulary):
 
     assert constrained("<think>Hm.</think>9")["parts"] == [HM, text("9")]
     assert all(constrained(start)["error"].startswith("token 0") for start in ("<", "\n"))
+
+
+def test_dsml_says_which_values_are_strings(vocabulary):
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
+    for written, value in [('true">12', "12"), ('false">12', 12), ('true">[1]', "[1]"), ('false">[1]', [1])]:
+        result = play(
+            vocabulary, DEEPSEEK4, messages=QUESTION, tools=tools, reply=DSML.replace('true">tin', written)
+        )
+        assert result["parts"] == [["look", {"key": value}]]
+
+
+HISTORY = [
+    *QUESTION,
+    calling([FOUND, FOUND]) | {"reasoning_content": ""},
+    *({"role": "tool", "tool_call_id": f"abcdefgh{index}", "content": "RESULT"} for index in range(2)),
+]
+COMPACT = '{"key":"tin"}'
+
+
+def prompt_from(vocabulary, folder, listing, call):
+    """HISTORY, in a template that lists the tools so and writes each call so."""
+    (folder / "t.jinja").write_text(
+        listing + "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}{% endfor %}"
+    )
+    (result,) = play_all(vocabulary, folder / "t.jinja", [{"messages": HISTORY, "tools": LOOK}])
+    assert not result["generic"] and result["prompt"].count("Does it.") == 1
+    return result["prompt"]
+
+
+def test_a_template_that_asks_for_calls_but_cannot_write_them(vocabulary, tmp_path):
+    """As SmolLM3's does."""
+    listing = '{{ tools | tojson }} Write <tool_call>{"name": ..., "arguments": ...}</tool_call>'
+    prompt = prompt_from(vocabulary, tmp_path, listing, "")
+    assert prompt.startswith('[{"type"') and prompt.count(f'"look", "arguments": {COMPACT}') == 2
+
+
+def test_a_template_that_takes_arguments_as_text_and_lists_no_tools(vocabulary, tmp_path):
+    """As the one that DeepSeek publishes with V3.1 does."""
+    head, tail = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
+    call = head + "{{ c.function.name + '<｜tool▁sep｜>' + c.function.arguments }}" + tail
+    prompt = prompt_from(vocabulary, tmp_path, "", call)
+    assert f"{head}tool_name<｜tool▁sep｜>" in prompt and prompt.count(f"look<｜tool▁sep｜>{COMPACT}") == 2
+
+
+def test_a_template_that_names_a_call_by_its_id(vocabulary, tmp_path):
+    """As the one that Moonshot publishes with Kimi K2 does."""
+    call = (
+        "<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>"
+        "{{ c.function.arguments | tojson }}<|tool_call_end|>"
+    )
+    prompt = prompt_from(vocabulary, tmp_path, "{{ tools | tojson }}", call)
+    assert re.findall(r"functions\.look:\d", prompt) == ["functions.look:0", "functions.look:1"]
+
+
+@pytest.mark.parametrize("name", ["deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "deepseek-ai-DeepSeek-V3.1"])
+def test_each_round_of_deepseeks_calls_is_whole_and_followed_by_its_results(vocabulary, name):
+    prompt = play(vocabulary, name, messages=[*HISTORY, *HISTORY[1:]], tools=LOOK)["prompt"]
+    rounds = r"<｜tool▁calls▁begin｜>.*?<｜tool▁calls▁end｜><｜end▁of▁sentence｜>\n?<｜tool▁output"
+    assert len(re.findall(rounds, prompt.split("Write it.")[1], re.S)) == 2, prompt
 
 
 def test_a_template_that_only_opens_the_thinking(vocabulary, tmp_path):

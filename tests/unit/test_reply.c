@@ -9,6 +9,10 @@
 #include "fake_engine.h"
 #include "grammar/matcher.h"
 
+#define DSML_CALL                                                                                            \
+    "<｜DSML｜invoke name=\"locate\">\n"                                                                   \
+    "<｜DSML｜parameter name=\"city\" string=\"true\">Lima</｜DSML｜parameter>\n</｜DSML｜invoke>\n"
+
 /* For each call syntax, in the table's order: what its template writes when it is probed, and a way to think.
  */
 static const char *const models[][2] = {
@@ -22,23 +26,56 @@ static const char *const models[][2] = {
     {"[TOOL_CALLS]locate[ARGS]{\"city\": \"Lima\"}", "[/THINK]"},
     {"<|tool_call>call:locate{city:<|\"|>Lima<|\"|>}<tool_call|>", "<|channel>thought"},
     {" to=functions.locate<|channel|>commentary json<|message|>{\"city\": \"Lima\"}", "<|channel|>analysis"},
+    {" to=locate<|message|><atem:function_calls>\n<atem:invoke name=\"locate\">\n"
+     "<atem:parameter name=\"city\">Lima</atem:parameter>\n</atem:invoke>\n</atem:function_calls>",
+     " to=self<|message|>"},
+    {"<minimax:tool_call>\n<invoke name=\"locate\">\n<parameter name=\"city\">Lima</parameter>\n</invoke>\n"
+     "</minimax:tool_call>",
+     "</think>"},
+    {"<｜DSML｜tool_calls>\n" DSML_CALL "</｜DSML｜tool_calls>", "</think>"},
+    {"<｜DSML｜function_calls>\n" DSML_CALL "</｜DSML｜function_calls>", "</think>"},
+    {"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>locate<｜tool▁sep｜>{\"city\": \"Lima\"}<｜tool▁call▁end｜>",
+     "</think>"},
+    {"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>locate\n```json\n{\"city\": "
+     "\"Lima\"}\n```"
+     "<｜tool▁call▁end｜>",
+     "</think>"},
+    {"<|tool_calls_section_begin|><|tool_call_begin|>functions.locate:0<|tool_call_argument_begin|>"
+     "{\"city\": \"Lima\"}<|tool_call_end|>",
+     "</think>"},
 };
 
 static const char *const markers[] = {
-    "</s>",         "<think>",      "</think>",    "<tool_call>",  "</tool_call>",
-    "<arg_key>",    "</arg_key>",   "<arg_value>", "</arg_value>", "<|python_tag|>",
-    "[TOOL_CALLS]", "[ARGS]",       "[CALL_ID]",   "[THINK]",      "[/THINK]",
-    "<|tool_call>", "<tool_call|>", "<|\"|>",      "<|channel>",   "<channel|>",
-    "<|channel|>",  "<|message|>",  "<|end|>",     "<|start|>",    "<|return|>"};
+    "</s>",       "<think>",     "</think>",     "<tool_call>",    "</tool_call>", "<arg_key>",
+    "</arg_key>", "<arg_value>", "</arg_value>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]",
+    "[CALL_ID]",  "[THINK]",     "[/THINK]",     "<|tool_call>",   "<tool_call|>", "<|\"|>",
+    "<|channel>", "<channel|>",  "<|channel|>",  "<|message|>",    "<|end|>",      "<|start|>",
+    "<|return|>", "<|eom|>",     "｜DSML｜"};
 /* Some straddle the edge of a marker. */
-static const char *const words[] = {"\n</parameter>", "thought", "analysis", ">\n", ">x", "\"}", "}}",
-                                    "null",           "é"};
+static const char *const words[] = {"\n</parameter>",
+                                    "thought",
+                                    "analysis",
+                                    ">\n",
+                                    ">x",
+                                    "\"}",
+                                    "}}",
+                                    "null",
+                                    "é",
+                                    "\">",
+                                    "\" string=\"true\">",
+                                    "\" string=\"false\">",
+                                    "</parameter>",
+                                    "</atem:parameter>",
+                                    "</｜DSML｜parameter>",
+                                    "/",
+                                    "parameter>",
+                                    "><｜"};
 
 enum {
     END = 256,
     FIRST_WORD = END + COUNT_OF(markers),
     VOCABULARY = FIRST_WORD + COUNT_OF(words),
-    LONGEST = 600,
+    LONGEST = 1200,
 };
 
 static const char tools_text[] =
@@ -105,7 +142,7 @@ static fixture open_fixture(size_t index, token_kind marker_kind, reply_options 
     chat_template *chat = chat_template_compile(source, strlen(source), "test", &err);
     assert_ok(chat && f.tools && (f.format = chat_format_create(f.tok, chat, &err)), &err);
     chat_template_free(chat);
-    require(f.format->calls.name == call_syntaxes[index].name);
+    assert_string_equal(f.format->calls.name ? f.format->calls.name : "generic", call_syntaxes[index].name);
     options.tools = f.tools;
     reply_setting setting = {.opening = f.format->spelled_thinking ? opening : OPENING_ANSWER};
     assert_ok(f.plan = reply_plan_create(f.format, &options, setting, &err), &err);
