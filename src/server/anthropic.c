@@ -127,11 +127,7 @@ static bool read_thinking(const json_t *body, api_request *out, problem *why) {
     if (!field_object(body, "thinking", &thinking, why) ||
         !conversation_read_thinking(body, json_member(body, "output_config"), "effort", out, why))
         return false;
-    wanted->thinking = !thinking || field_is(thinking, "type", "disabled") ? THINKING_OFF : THINKING_ON;
-    if (wanted->thinking == THINKING_OFF && !wanted->limits_thinking) {
-        wanted->limits_thinking = true;
-        wanted->thinking_budget = 0;
-    }
+    conversation_switch_thinking(out, thinking && !field_is(thinking, "type", "disabled"));
     wanted->limits_thinking |= json_member(thinking, "budget_tokens") != NULL;
     return field_int(thinking, "budget_tokens", 0, INT_MAX, &wanted->thinking_budget, why);
 }
@@ -139,12 +135,9 @@ static bool read_thinking(const json_t *body, api_request *out, problem *why) {
 static bool read_conversation(const json_t *body, api_request *out, problem *why) {
     if (!read_system(body, out, why) || !conversation_read_history(body, "messages", read_message, out, why))
         return false;
-    const json_t *last = conversation_last(out);
-    if (!last || json_array_size(json_member(body, "messages")) == 0)
+    if (!conversation_last(out) || json_array_size(json_member(body, "messages")) == 0)
         return refuse_field(why, "messages", "must be an array of at least one message");
-    out->chat.continue_final_message =
-        field_is(last, "role", "assistant") && !json_member(last, "tool_calls");
-    out->chat.add_generation_prompt = !out->chat.continue_final_message;
+    conversation_continue_assistant(out);
     return true;
 }
 

@@ -13,6 +13,8 @@
 
 enum {
     MESSAGE_BYTES = 1280, /* of the internal copies, apart from their text */
+    RESULT_BYTES = 1024,  /* what a tool's result adds to that */
+    CALL_BYTES = 3072,
 };
 
 static bool add_line(json_t *lines, json_t *line, problem *why) {
@@ -189,11 +191,19 @@ json_t *conversation_last(const api_request *out) {
     return json_array_get(out->messages, json_array_size(out->messages) - 1);
 }
 
+void conversation_continue_assistant(api_request *out) {
+    const json_t *last = conversation_last(out);
+    out->chat.continue_final_message =
+        field_is(last, "role", "assistant") && !json_member(last, "tool_calls");
+    out->chat.add_generation_prompt = !out->chat.continue_final_message;
+}
+
 bool conversation_add_result(api_request *out, const char *call_id, const json_t *result, const char *key,
                              problem *why) {
     bool is_error = field_is(result, "status", "failed");
-    json_t *message =
-        field_bool(result, "is_error", &is_error, why) ? conversation_add(out, "tool", why) : NULL;
+    json_t *message = field_bool(result, "is_error", &is_error, why) && charge_or_refuse(RESULT_BYTES, why)
+                          ? conversation_add(out, "tool", why)
+                          : NULL;
     if (!message)
         return false;
     if (json_object_update_new(message,
@@ -205,6 +215,8 @@ bool conversation_add_result(api_request *out, const char *call_id, const json_t
 
 bool conversation_add_call(json_t *message, const char *id, const char *name, const json_t *arguments,
                            problem *why) {
+    if (!charge_or_refuse(CALL_BYTES, why))
+        return false;
     json_t *call = json_pack("{s:s, s:s, s:{s:s, s:O*}}", "id", id, "type", "function", "function", "name",
                              name, "arguments", arguments);
     if (!json_object_get(message, "tool_calls"))

@@ -26,6 +26,8 @@ bool conversation_add_result(api_request *out, const char *call_id, const json_t
 /* `arguments` is an object, or its JSON text. */
 bool conversation_add_call(json_t *message, const char *id, const char *name, const json_t *arguments,
                            problem *why);
+/* The reply continues the last message if that is the assistant's text, and is a new one otherwise. */
+void conversation_continue_assistant(api_request *out);
 /* After the last message. Joins the lines, since every template takes one string. */
 bool conversation_finish(api_request *out, problem *why);
 
@@ -59,10 +61,15 @@ bool conversation_choose_tool(api_request *out, const char *mode, const char *na
 /* OpenAI's "tool_choice" and "parallel_tool_calls". */
 bool conversation_read_choice(const json_t *body, api_request *out, problem *why);
 
+/* Refuses a second one. `field` must last as long as the request. */
+bool conversation_set_constraint(api_request *out, constraint_kind kind, const json_t *value,
+                                 const char *field, problem *why);
 /* NULL is fine for `format`. `field` says where it was. */
 bool conversation_read_format(const json_t *format, const char *field, api_request *out, problem *why);
-/* "response_format", and the fields of llama.cpp and vLLM for a schema, a grammar or a regex. */
+/* "response_format", and the fields of llama.cpp and vLLM for a schema, a grammar, a regex or choices. */
 bool conversation_read_constraint(const json_t *body, api_request *out, problem *why);
 /* The effort that `holder` has under `key`, and the body's thinking budget and template variables. */
 bool conversation_read_thinking(const json_t *body, const json_t *holder, const char *key, api_request *out,
                                 problem *why);
+/* Call it after that. Off also stops a model whose template has no switch. */
+void conversation_switch_thinking(api_request *out, bool on);

@@ -9,6 +9,7 @@
 #include "server/fields.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.:/"
+#define STRUCTURED "structured_outputs"
 
 enum {
     MAX_TOOLS = 1024,
@@ -176,8 +177,8 @@ bool conversation_read_choice(const json_t *body, api_request *out, problem *why
     return !choice || conversation_choose_tool(out, mode, chosen_name(choice), why);
 }
 
-static bool set_constraint(api_request *out, constraint_kind kind, const json_t *value, const char *field,
-                           problem *why) {
+bool conversation_set_constraint(api_request *out, constraint_kind kind, const json_t *value,
+                                 const char *field, problem *why) {
     constraint *answer = &out->wanted.answer;
     bool is_text = kind == CONSTRAINT_GBNF || kind == CONSTRAINT_REGEX;
     if (answer->kind != CONSTRAINT_NONE)
@@ -196,28 +197,112 @@ bool conversation_read_format(const json_t *format, const char *field, api_reque
     const json_t *holder = json_member(format, "json_schema");
     const json_t *schema = json_member(holder ? holder : format, "schema");
     if (field_is(format, "type", "json_object"))
-        return set_constraint(out, schema ? CONSTRAINT_SCHEMA : CONSTRAINT_OBJECT, schema, field, why);
+        return conversation_set_constraint(out, schema ? CONSTRAINT_SCHEMA : CONSTRAINT_OBJECT, schema, field,
+                                           why);
     if (field_is(format, "type", "json_schema"))
-        return set_constraint(out, CONSTRAINT_SCHEMA, schema, field, why);
+        return conversation_set_constraint(out, CONSTRAINT_SCHEMA, schema, field, why);
     return refuse_field(why, field, "must have the type text, json_object or json_schema");
+}
+
+static void write_gbnf_literal(buffer *out, const json_t *text) {
+    const char *bytes = json_string_value(text);
+    buffer_putc(out, '"');
+    for (size_t i = 0; i < json_string_length(text); i++) {
+        if ((uint8_t)bytes[i] < ' ' || bytes[i] == '"' || bytes[i] == '\\')
+            buffer_printf(out, "\\x%02x", bytes[i]);
+        else
+            buffer_putc(out, bytes[i]);
+    }
+    buffer_putc(out, '"');
+}
+
+/* The answer is exactly one of these strings. */
+static bool read_choices(const json_t *choices, const char *field, api_request *out, problem *why) {
+    uint64_t size = 0;
+    bool ok = json_array_size(choices) > 0;
+    for (size_t i = 0; ok && i < json_array_size(choices); i++) {
+        ok = json_is_string(json_array_get(choices, i));
+        size += strlen("\\x00") * json_string_length(json_array_get(choices, i)) + strlen(" | \"\"");
+    }
+    if (!(ok || refuse_field(why, field, "must be an array of at least one string")) ||
+        !charge_or_refuse(2 * size, why))
+        return false;
+    buffer rules = {0};
+    for (size_t i = 0; i < json_array_size(choices); i++) {
+        buffer_puts(&rules, i ? " | " : "root ::= ");
+        write_gbnf_literal(&rules, json_array_get(choices, i));
+    }
+    json_t *source =
+        conversation_keep(out, rules.failed ? NULL : json_stringn_nocheck(rules.data, rules.size), why);
+    buffer_free(&rules);
+    return source && conversation_set_constraint(out, CONSTRAINT_GBNF, source, field, why);
+}
+
+/* CONSTRAINT_NONE stands for a list of choices. vLLM's clients may send a schema as its JSON text. */
+static bool read_constraint_field(const json_t *value, constraint_kind kind, const char *field,
+                                  api_request *out, problem *why) {
+    if (!value || (json_is_string(value) && !json_string_length(value)) ||
+        (kind == CONSTRAINT_OBJECT && json_is_false(value)))
+        return true;
+    if (kind == CONSTRAINT_NONE)
+        return read_choices(value, field, out, why);
+    if (kind == CONSTRAINT_OBJECT && !json_is_true(value))
+        return refuse_field(why, field, "must be true or false");
+    if (kind == CONSTRAINT_SCHEMA && json_is_string(value)) {
+        error err;
+        json_t *schema = json_parse(json_string_value(value), json_string_length(value), "its text", &err);
+        if (!schema)
+            return err.kind == ERROR_USAGE ? refuse_field(why, field, "needs a JSON Schema; %s", err.message)
+                                           : refuse_error(why, &err);
+        if (!(value = conversation_keep(out, schema, why)))
+            return false;
+    }
+    return conversation_set_constraint(out, kind, kind == CONSTRAINT_OBJECT ? NULL : value, field, why);
 }
 
 bool conversation_read_constraint(const json_t *body, api_request *out, problem *why) {
     static const struct {
         const char *name;
         constraint_kind kind;
-    } fields[] = {{"json_schema", CONSTRAINT_SCHEMA}, {"guided_json", CONSTRAINT_SCHEMA},
-                  {"grammar", CONSTRAINT_GBNF},       {"guided_grammar", CONSTRAINT_GBNF},
-                  {"regex", CONSTRAINT_REGEX},        {"guided_regex", CONSTRAINT_REGEX}};
-    if (!conversation_read_format(json_member(body, "response_format"), "response_format", out, why))
-        return false;
-    for (size_t i = 0; i < COUNT_OF(fields); i++) {
-        const json_t *value = json_member(body, fields[i].name);
-        if (value && !field_is(body, fields[i].name, "") &&
-            !set_constraint(out, fields[i].kind, value, fields[i].name, why))
-            return false;
+    } fields[] = {
+        {"json_schema", CONSTRAINT_SCHEMA},
+        {"guided_json", CONSTRAINT_SCHEMA},
+        {STRUCTURED ".json", CONSTRAINT_SCHEMA},
+        {"grammar", CONSTRAINT_GBNF},
+        {"guided_grammar", CONSTRAINT_GBNF},
+        {STRUCTURED ".grammar", CONSTRAINT_GBNF},
+        {"regex", CONSTRAINT_REGEX},
+        {"guided_regex", CONSTRAINT_REGEX},
+        {STRUCTURED ".regex", CONSTRAINT_REGEX},
+        {"guided_choice", CONSTRAINT_NONE},
+        {STRUCTURED ".choice", CONSTRAINT_NONE},
+        {STRUCTURED ".json_object", CONSTRAINT_OBJECT},
+    };
+    static const unsupported_field unsupported[] = {{"structural_tag", {NULL}},
+                                                    {"whitespace_pattern", {NULL}},
+                                                    {"disable_any_whitespace", {"false"}},
+                                                    {"disable_additional_properties", {"false"}},
+                                                    {0}};
+    const json_t *structured = NULL;
+    bool ok = conversation_read_format(json_member(body, "response_format"), "response_format", out, why) &&
+              field_object(body, STRUCTURED, &structured, why) &&
+              fields_check_unsupported(structured, unsupported, why);
+    for (size_t i = 0; ok && i < COUNT_OF(fields); i++) {
+        const char *name = fields[i].name, *dot = strchr(name, '.');
+        ok = read_constraint_field(dot ? json_member(structured, dot + 1) : json_member(body, name),
+                                   fields[i].kind, name, out, why);
     }
-    return true;
+    return ok && (!json_object_size(structured) || out->wanted.answer.kind != CONSTRAINT_NONE ||
+                  refuse_field(why, STRUCTURED, "needs one of json, json_object, regex, choice and grammar"));
+}
+
+void conversation_switch_thinking(api_request *out, bool on) {
+    reply_options *wanted = &out->wanted;
+    wanted->thinking = on ? THINKING_ON : THINKING_OFF;
+    if (!on && !wanted->limits_thinking) {
+        wanted->limits_thinking = true;
+        wanted->thinking_budget = 0;
+    }
 }
 
 bool conversation_read_thinking(const json_t *body, const json_t *holder, const char *key, api_request *out,

@@ -4,7 +4,9 @@
 #include <time.h>
 
 #include "base/arena.h"
+#include "server/line_limits.h"
 #include "server/problem.h"
+#include "session/infill.h"
 #include "session/submission.h"
 
 /* It may point into the request's JSON, which outlives it. */
@@ -17,10 +19,13 @@ typedef struct api_request {
     json_t *messages;     /* owned; as a chat template takes them */
     image_inputs images;  /* owned; the messages hold their marks */
     bool in_earlier_turn; /* while the messages are read: the client can no longer take this one back */
+    json_t *open_calls;   /* likewise, in Ollama's API: the calls that no result has answered yet */
     chat_input chat;      /* the rest of the template's input */
     /* ...or raw prompts, each a string or an array of token ids. */
-    json_t *prompts; /* owned */
-    bool echo;       /* a choice starts with its prompt */
+    json_t *prompts;     /* owned */
+    bool echo;           /* a choice starts with its prompt */
+    infill_input infill; /* if it has a suffix, each prompt is the prefix of a gap to fill */
+    line_limits lines;   /* for a single choice */
 
     reply_options wanted;    /* its tools and `allowed` are owned */
     bool has_budget;         /* it gave a thinking budget, be it -1 */
@@ -29,7 +34,9 @@ typedef struct api_request {
     json_t *tools_by_name;   /* owned */
     json_t *described_tools; /* owned: by name, the definitions that the messages have shown so far */
     engine_request settings; /* all but the prompt */
-    int choices;             /* for each prompt */
+    const meta_string *breakers; /* for DRY; NULL for the usual ones */
+    size_t breaker_count;
+    int choices; /* for each prompt */
     bool stream, stream_usage;
     arena mem;
 } api_request;
@@ -55,11 +62,13 @@ typedef struct reply_piece {
 } reply_piece;
 
 typedef struct reply_header {
+    const struct dialect *api;
     const api_request *request;
     const tokenizer *tok;
     const char *model;
     char id[25]; /* random hex digits */
     time_t created;
+    double arrived, started, first_token; /* system_seconds(): the request, its model being ready, or 0 */
     token_counts usage; /* as of a choice's first piece, and of the end; each prompt counts once */
     int reasoning_tokens;
     const reply_piece *choices;
@@ -79,6 +88,8 @@ typedef struct dialect {
     void (*write_waiting)(buffer *out, reply_header *header);
     /* The "object" of a reply that counts a prompt's tokens, or NULL. */
     const char *count_object;
+    const char *stream_type; /* its Content-Type; NULL for server-sent events */
 } dialect;
 
-extern const dialect openai_chat, openai_completions, openai_responses, anthropic_messages;
+extern const dialect openai_chat, openai_completions, openai_responses, anthropic_messages, ollama_chat,
+    ollama_generate, editor_infill;

@@ -5,6 +5,19 @@ void events_write_json(buffer *out, json_t *value) {
     json_decref(value);
 }
 
+void events_write_unclosed(buffer *out, json_t *object) {
+    events_write_json(out, object);
+    buffer_truncate(out, out->size - 1);
+}
+
+json_t *events_time(time_t when) {
+    char text[64] = "";
+    struct tm parts;
+    if (gmtime_r(&when, &parts))
+        strftime(text, sizeof text, "%Y-%m-%dT%H:%M:%SZ", &parts);
+    return json_string(text);
+}
+
 void events_write(buffer *out, const char *type, json_t *fields) {
     json_t *event = json_pack("{s:s}", "type", type);
     out->failed |= json_object_update_new(event, fields) != 0;

@@ -87,6 +87,13 @@ bool field_needed(const json_t *object, const char *name, const char **out, prob
     return field_string(object, name, out, why) && (*out || refuse_field(why, name, "is missing"));
 }
 
+bool field_text(const json_t *object, const char *name, meta_string *out, problem *why) {
+    const json_t *value = json_member(object, name);
+    if (json_is_string(value))
+        *out = (meta_string){json_string_value(value), json_string_length(value)};
+    return !value || json_is_string(value) || refuse_field(why, name, "must be a string");
+}
+
 bool field_is(const json_t *object, const char *name, const char *value) {
     const char *own = json_member_string(object, name);
     return own && strcmp(own, value) == 0;

@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #include "base/json.h"
+#include "format/metadata.h"
 #include "server/problem.h"
 
 bool field_bool(const json_t *object, const char *name, bool *out, problem *why);
@@ -19,6 +20,8 @@ bool field_seed(const json_t *object, const char *name, uint64_t *out, problem *
 bool field_string(const json_t *object, const char *name, const char **out, problem *why);
 /* The same, for one that must be there. */
 bool field_needed(const json_t *object, const char *name, const char **out, problem *why);
+/* Any string. */
+bool field_text(const json_t *object, const char *name, meta_string *out, problem *why);
 bool field_object(const json_t *object, const char *name, const json_t **out, problem *why);
 /* Whether the field is this string. */
 bool field_is(const json_t *object, const char *name, const char *value);

@@ -8,9 +8,11 @@
 #include "base/account.h"
 #include "base/utf8.h"
 #include "base/util.h"
+#include "engine/dry.h"
 #include "server/conversation.h"
 #include "server/events.h"
 #include "server/fields.h"
+#include "session/request_defaults.h"
 
 enum {
     MAX_N = 128,
@@ -26,13 +28,8 @@ static const unsupported_field unsupported[] = {
     {"audio", {NULL}},
     {"web_search_options", {NULL}},
     {"moderation", {NULL}},
-    {"suffix", {"\"\""}},
-    {"structured_outputs", {NULL}},
-    {"guided_choice", {NULL}},
     {"chat_template", {NULL}},
     {"use_beam_search", {"false"}},
-    {"min_tokens", {"0"}},
-    {"stop_token_ids", {"[]"}},
     {"include_stop_str_in_output", {"false"}},
     {"allowed_token_ids", {NULL}},
     {"bad_words", {"[]"}},
@@ -40,8 +37,6 @@ static const unsupported_field unsupported[] = {
     {"prompt_logprobs", {NULL}},
     {"typical_p", {"1"}},
     {"mirostat", {"0"}},
-    {"dry_multiplier", {"0"}},
-    {"xtc_probability", {"0"}},
     {"dynatemp_range", {"0"}},
     {"lora", {"[]"}},
     {0},
@@ -115,8 +110,63 @@ static bool read_sampling(const json_t *body, sampling *how, problem *why) {
     return ok;
 }
 
+static bool read_breakers(const json_t *body, api_request *out, problem *why) {
+    const json_t *list = json_member(body, "dry_sequence_breakers");
+    size_t count = json_array_size(list);
+    if (!list)
+        return true;
+    meta_string *breakers = ARENA_NEW(&out->mem, meta_string, DRY_MAX_BREAKERS);
+    if (!breakers)
+        return refuse_memory(why);
+    bool ok = json_is_array(list) && count <= DRY_MAX_BREAKERS;
+    for (size_t i = 0; ok && i < count; i++) {
+        const json_t *text = json_array_get(list, i);
+        breakers[i] = (meta_string){json_string_value(text), json_string_length(text)};
+        ok = breakers[i].data && breakers[i].size <= DRY_MAX_BREAKER_SIZE;
+    }
+    out->breakers = breakers;
+    out->breaker_count = count;
+    return ok || refuse_field(why, "dry_sequence_breakers",
+                              "must be an array of at most %d strings, each up to %d bytes", DRY_MAX_BREAKERS,
+                              DRY_MAX_BREAKER_SIZE);
+}
+
+/* Clients send a sampler's further fields while it is off too, with whatever their settings hold. */
+static bool read_repetition(const json_t *body, api_request *out, problem *why) {
+    sampling *how = &out->settings.sampling;
+    int window = INT_MIN, dry_window = INT_MIN;
+    bool ok =
+        field_int(body, "repeat_last_n", -1, INT_MAX, &window, why) &&
+        field_real(body, "dry_multiplier", 0, 100, &how->dry_multiplier, why) &&
+        (how->dry_multiplier == 0 ||
+         (field_real(body, "dry_base", 1, 100, &how->dry_base, why) &&
+          field_int(body, "dry_allowed_length", 1, DRY_LONGEST_REPEAT, &how->dry_allowed_length, why) &&
+          field_int(body, "dry_penalty_last_n", -1, INT_MAX, &dry_window, why) &&
+          read_breakers(body, out, why))) &&
+        field_real(body, "xtc_probability", 0, 1, &how->xtc_probability, why) &&
+        (how->xtc_probability == 0 || field_real(body, "xtc_threshold", 0, 1, &how->xtc_threshold, why));
+    sampling_set_windows(how, window, dry_window);
+    return ok;
+}
+
+static bool read_stop_tokens(const json_t *body, api_request *out, problem *why) {
+    const json_t *ids = json_member(body, "stop_token_ids");
+    sampling *how = &out->settings.sampling;
+    bool ok = !ids || (json_is_array(ids) && json_array_size(ids) <= REQUEST_MAX_STOP_TOKENS);
+    for (size_t i = 0; ok && i < json_array_size(ids); i++) {
+        json_int_t id = json_integer_value(json_array_get(ids, i));
+        ok = json_is_integer(json_array_get(ids, i)) && id >= 0 && (size_t)id < out->vocabulary;
+        how->stop_tokens[how->stop_token_count++] = (int32_t)id;
+    }
+    return ok ||
+           refuse_field(why, "stop_token_ids", "must be an array of at most %d token ids, from 0 to %zu",
+                        REQUEST_MAX_STOP_TOKENS, out->vocabulary - 1);
+}
+
 bool openai_read_sampling(const json_t *body, const char *stop_field, api_request *out, problem *why) {
     return read_sampling(body, &out->settings.sampling, why) && read_biases(body, out, why) &&
+           read_repetition(body, out, why) && read_stop_tokens(body, out, why) &&
+           field_int(body, "min_tokens", 0, INT_MAX, &out->settings.sampling.min_tokens, why) &&
            read_stops(body, stop_field, out, why) &&
            field_bool(body, "ignore_eos", &out->settings.ignore_eos, why) &&
            field_string(body, "cache_salt", &out->settings.salt, why) &&
@@ -132,6 +182,23 @@ bool openai_read_common(const json_t *body, api_request *out, problem *why) {
            field_bool(stream_options, "include_usage", &out->stream_usage, why);
 }
 
+bool openai_read_logprobs(const json_t *body, api_request *out, problem *why) {
+    engine_request *settings = &out->settings;
+    return field_bool(body, "logprobs", &settings->logprobs, why) &&
+           field_int(body, "top_logprobs", 0, REQUEST_MAX_TOP_LOGPROBS, &settings->top_logprobs, why) &&
+           (settings->logprobs || settings->top_logprobs == 0 ||
+            refuse_field(why, "top_logprobs", "needs 'logprobs' to be true"));
+}
+
+bool openai_fill_middle(meta_string suffix, const char *field, api_request *out, problem *why) {
+    if (!infill_find_tokens(&out->infill.tokens, out->run->tok, &out->run->model->file->meta))
+        return refuse_field(why, field,
+                            "needs a model with fill-in-the-middle tokens, and this one has none");
+    out->infill.suffix = suffix;
+    infill_add_stop_tokens(&out->infill.tokens, &out->settings.sampling);
+    return true;
+}
+
 static json_t *usage_object(const reply_header *header) {
     token_counts usage = header->usage;
     return json_pack("{s:i, s:i, s:i, s:{s:i}, s:{s:i}}", "prompt_tokens", usage.prompt, "completion_tokens",
@@ -140,22 +207,16 @@ static json_t *usage_object(const reply_header *header) {
                      header->reasoning_tokens);
 }
 
-/* Takes over an object that has members, and writes all of it but the closing brace. */
-static void write_unclosed(buffer *out, json_t *object) {
-    events_write_json(out, object);
-    buffer_truncate(out, out->size - 1);
-}
-
 static void begin_choices(buffer *out, const char *id_prefix, const char *kind, const reply_header *header) {
-    write_unclosed(out,
-                   json_pack("{s:s+, s:s, s:I, s:o}", "id", id_prefix, header->id, "object", kind, "created",
-                             (json_int_t)header->created, "model", json_text_of(header->model)));
+    events_write_unclosed(out, json_pack("{s:s+, s:s, s:I, s:o}", "id", id_prefix, header->id, "object", kind,
+                                         "created", (json_int_t)header->created, "model",
+                                         json_text_of(header->model)));
     buffer_puts(out, ",\"choices\":[");
 }
 
 static void write_choice(buffer *out, const openai_names *names, const reply_header *header, json_t *choice,
                          const reply_piece *scored) {
-    write_unclosed(out, choice);
+    events_write_unclosed(out, choice);
     buffer_puts(out, ",\"logprobs\":");
     if (scored && header->request->settings.logprobs)
         names->write_logprobs(out, header->tok, scored);
@@ -226,4 +287,32 @@ void openai_write_token(buffer *out, const tokenizer *tok, int32_t token) {
     for (size_t i = 0; i < bytes.size; i++)
         buffer_printf(out, "\\\\x%02x", (uint8_t)bytes.data[i]);
     buffer_putc(out, '"');
+}
+
+/* Leaves the object open. */
+static void begin_token(buffer *out, const tokenizer *tok, token_logprob scored, bool is_first) {
+    buffer_puts(out, is_first ? "{\"token\":" : ",{\"token\":");
+    openai_write_token(out, tok, scored.token);
+    buffer_puts(out, ",\"logprob\":");
+    openai_write_logprob(out, scored.logprob);
+    buffer_puts(out, ",\"bytes\":[");
+    meta_string text = tokenizer_bytes(tok, scored.token);
+    for (size_t i = 0; i < text.size; i++)
+        buffer_printf(out, "%s%d", i ? "," : "", (uint8_t)text.data[i]);
+    buffer_putc(out, ']');
+}
+
+void openai_write_scored_tokens(buffer *out, const tokenizer *tok, const reply_piece *piece) {
+    buffer_putc(out, '[');
+    for (size_t i = 0; i < piece->tokens.count; i++) {
+        const scored_token *scored = &piece->tokens.items[i];
+        begin_token(out, tok, (token_logprob){scored->token, scored->logprob}, i == 0);
+        buffer_puts(out, ",\"top_logprobs\":[");
+        for (size_t k = 0; k < scored->top_count; k++) {
+            begin_token(out, tok, piece->alternatives.items[scored->first_top + k], k == 0);
+            buffer_putc(out, '}');
+        }
+        buffer_puts(out, "]}");
+    }
+    buffer_putc(out, ']');
 }

@@ -16,6 +16,10 @@ typedef struct openai_names {
 bool openai_read_sampling(const json_t *body, const char *stop_field, api_request *out, problem *why);
 /* Reads those, `n` and the constraint, and refuses what neither endpoint can honour. */
 bool openai_read_common(const json_t *body, api_request *out, problem *why);
+/* "logprobs" as a switch, and "top_logprobs". */
+bool openai_read_logprobs(const json_t *body, api_request *out, problem *why);
+/* Makes each prompt the prefix of a gap that ends at `suffix`. Call it after the sampling. */
+bool openai_fill_middle(meta_string suffix, const char *field, api_request *out, problem *why);
 
 /* Gives a choice's members, all but "logprobs". */
 typedef json_t *openai_choice_maker(const reply_header *header, const reply_piece *piece);
@@ -31,3 +35,5 @@ const char *openai_finish_reason(const reply_piece *piece);
 void openai_write_logprob(buffer *out, float logprob);
 /* Appends a JSON string: a token's text or, if that is not UTF-8 by itself, "bytes:\xe2\x80". */
 void openai_write_token(buffer *out, const tokenizer *tok, int32_t token);
+/* Appends an array of a piece's tokens, each with its log probability, its bytes and its alternatives. */
+void openai_write_scored_tokens(buffer *out, const tokenizer *tok, const reply_piece *piece);

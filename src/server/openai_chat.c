@@ -5,7 +5,8 @@
 #include "server/fields.h"
 #include "server/openai.h"
 
-static const unsupported_field unsupported[] = {{"echo", {"false"}}, {"best_of", {"1"}}, {0}};
+static const unsupported_field unsupported[] = {
+    {"echo", {"false"}}, {"best_of", {"1"}}, {"suffix", {"\"\""}}, {0}};
 static const unsupported_field unsupported_in_message[] = {{"function_call", {NULL}}, {"audio", {NULL}}, {0}};
 
 static bool read_call(const json_t *call, api_request *out, problem *why) {
@@ -70,43 +71,17 @@ static bool read_conversation(const json_t *body, api_request *out, problem *why
 
 static bool read_request(const json_t *body, api_request *out, problem *why) {
     engine_request *settings = &out->settings;
-    if (!openai_read_common(body, out, why) || !fields_check_unsupported(body, unsupported, why) ||
-        !read_conversation(body, out, why) ||
-        !field_limit(body, "max_tokens", 1, &settings->max_tokens, why) ||
-        !field_limit(body, "max_completion_tokens", 1, &settings->max_tokens, why) ||
-        !field_bool(body, "logprobs", &settings->logprobs, why) ||
-        !field_int(body, "top_logprobs", 0, REQUEST_MAX_TOP_LOGPROBS, &settings->top_logprobs, why))
-        return false;
-    return settings->logprobs || settings->top_logprobs == 0 ||
-           refuse_field(why, "top_logprobs", "needs 'logprobs' to be true");
-}
-
-/* Leaves the object open. */
-static void begin_token(buffer *out, const tokenizer *tok, token_logprob scored, bool is_first) {
-    buffer_puts(out, is_first ? "{\"token\":" : ",{\"token\":");
-    openai_write_token(out, tok, scored.token);
-    buffer_puts(out, ",\"logprob\":");
-    openai_write_logprob(out, scored.logprob);
-    buffer_puts(out, ",\"bytes\":[");
-    meta_string text = tokenizer_bytes(tok, scored.token);
-    for (size_t i = 0; i < text.size; i++)
-        buffer_printf(out, "%s%d", i ? "," : "", (uint8_t)text.data[i]);
-    buffer_putc(out, ']');
+    return openai_read_common(body, out, why) && fields_check_unsupported(body, unsupported, why) &&
+           read_conversation(body, out, why) &&
+           field_limit(body, "max_tokens", 1, &settings->max_tokens, why) &&
+           field_limit(body, "max_completion_tokens", 1, &settings->max_tokens, why) &&
+           openai_read_logprobs(body, out, why);
 }
 
 static void write_logprobs(buffer *out, const tokenizer *tok, const reply_piece *piece) {
-    buffer_puts(out, "{\"content\":[");
-    for (size_t i = 0; i < piece->tokens.count; i++) {
-        const scored_token *scored = &piece->tokens.items[i];
-        begin_token(out, tok, (token_logprob){scored->token, scored->logprob}, i == 0);
-        buffer_puts(out, ",\"top_logprobs\":[");
-        for (size_t k = 0; k < scored->top_count; k++) {
-            begin_token(out, tok, piece->alternatives.items[scored->first_top + k], k == 0);
-            buffer_putc(out, '}');
-        }
-        buffer_puts(out, "]}");
-    }
-    buffer_puts(out, "],\"refusal\":null}");
+    buffer_puts(out, "{\"content\":");
+    openai_write_scored_tokens(out, tok, piece);
+    buffer_puts(out, ",\"refusal\":null}");
 }
 
 static const openai_names names = {"chatcmpl-", "chat.completion", "chat.completion.chunk", write_logprobs};

@@ -28,6 +28,18 @@ static bool read_prompts(const json_t *body, api_request *out, problem *why) {
            refuse_field(why, "prompt", "must be a string, an array of token ids, or an array of either");
 }
 
+static bool read_suffix(const json_t *body, api_request *out, problem *why) {
+    meta_string suffix = {0};
+    if (!field_text(body, "suffix", &suffix, why))
+        return false;
+    bool are_texts = !out->echo;
+    for (size_t i = 0; i < json_array_size(out->prompts); i++)
+        are_texts &= json_is_string(json_array_get(out->prompts, i));
+    return !suffix.size ||
+           (are_texts ? openai_fill_middle(suffix, "suffix", out, why)
+                      : refuse_field(why, "suffix", "can't go with 'echo' or with token ids"));
+}
+
 static bool read_request(const json_t *body, api_request *out, problem *why) {
     engine_request *settings = &out->settings;
     int best_of = 1;
@@ -38,7 +50,8 @@ static bool read_request(const json_t *body, api_request *out, problem *why) {
         !read_prompts(body, out, why) || !field_limit(body, "max_tokens", 0, &settings->max_tokens, why) ||
         !field_limit(body, "max_completion_tokens", 0, &settings->max_tokens, why) ||
         !field_int(body, "logprobs", 0, REQUEST_MAX_TOP_LOGPROBS, &settings->top_logprobs, why) ||
-        !field_bool(body, "echo", &out->echo, why) || !field_int(body, "best_of", 0, INT_MAX, &best_of, why))
+        !field_bool(body, "echo", &out->echo, why) ||
+        !field_int(body, "best_of", 0, INT_MAX, &best_of, why) || !read_suffix(body, out, why))
         return false;
     settings->prompt_logprobs = out->echo && settings->logprobs;
     return best_of <= out->choices ||

@@ -22,6 +22,8 @@ enum {
 
 typedef struct entry {
     model_listing listing;
+    model_facts facts;
+    json_t *card; /* under the card lock; NULL until it is asked for */
     model_job job;
     int asked_context;   /* 0: the model's own */
     int64_t pool_tokens; /* 0: the backend's choice */
@@ -41,7 +43,7 @@ typedef struct entry {
 struct registry {
     uint64_t budget, gpu_room;
     bool budget_was_given;
-    pthread_mutex_t lock;
+    pthread_mutex_t lock, card_lock;
     pthread_cond_t changed;
     bool switching; /* a thread is making room or loading; only one does at a time */
     uint64_t clock;
@@ -139,6 +141,7 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
         weights += m->file->parts[i].size;
     placement p = {0};
     bool ok =
+        model_facts_read(&e->facts, m, err) &&
         ((e == self->entries && !e->listing.is_optional) || session_check(m, &e->listing.options, err)) &&
         draft_measure(m, &e->listing.options, e->context, &weights, &cache, err) &&
         (!e->gpu_bytes || place(self, e, m, e->gpu_bytes, &p, err));
@@ -291,6 +294,13 @@ void registry_unload_idle(registry *self) {
     pthread_mutex_unlock(&self->lock);
 }
 
+void registry_expire(registry *self, int index) {
+    pthread_mutex_lock(&self->lock);
+    start_idle_time(&self->entries[index], 0);
+    pthread_mutex_unlock(&self->lock);
+    registry_unload_idle(self);
+}
+
 /* The name comes first, and then the aliases. */
 static const char *name_at(const entry *e, size_t index) {
     return index ? e->listing.aliases.items[index - 1] : e->listing.name;
@@ -356,7 +366,9 @@ static bool load_first_models(registry *self, error *err) {
             ok = load(self, e, err);
     }
     pthread_mutex_unlock(&self->lock);
-    return ok;
+    entry *first = self->entries;
+    return ok &&
+           (!first->listing.options.provider || model_facts_read(&first->facts, first->run->model, err));
 }
 
 registry *registry_create(const model_listing *models, int count, uint64_t budget, error *err) {
@@ -369,6 +381,7 @@ registry *registry_create(const model_listing *models, int count, uint64_t budge
     self->budget_was_given = budget;
     self->count = count;
     pthread_mutex_init(&self->lock, NULL);
+    pthread_mutex_init(&self->card_lock, NULL);
     pthread_cond_init(&self->changed, NULL);
     for (int i = 0; i < count; i++)
         self->entries[i].listing = models[i];
@@ -381,8 +394,11 @@ registry *registry_create(const model_listing *models, int count, uint64_t budge
 void registry_destroy(registry *self) {
     if (!self)
         return;
-    for (int i = 0; i < self->count; i++)
+    for (int i = 0; i < self->count; i++) {
         session_close(self->entries[i].run);
+        json_decref(self->entries[i].card);
+    }
+    pthread_mutex_destroy(&self->card_lock);
     pthread_cond_destroy(&self->changed);
     pthread_mutex_destroy(&self->lock);
     free(self);
@@ -398,6 +414,25 @@ const model_listing *registry_listing(const registry *self, int index) {
 
 const char *registry_name(const registry *self, int index) {
     return self->entries[index].listing.name;
+}
+
+const model_facts *registry_facts(const registry *self, int index) {
+    return &self->entries[index].facts;
+}
+
+/* A provider's model has no file to open, and is never unloaded. */
+json_t *registry_card(registry *self, int index, error *err) {
+    entry *e = &self->entries[index];
+    const session_options *options = &e->listing.options;
+    pthread_mutex_lock(&self->card_lock);
+    if (!e->card) {
+        model *m = options->provider ? e->run->model : model_open(e->listing.path, err);
+        e->card = m ? model_card_read(m, options, err) : NULL;
+        model_close(options->provider ? NULL : m);
+    }
+    json_t *card = e->card;
+    pthread_mutex_unlock(&self->card_lock);
+    return card;
 }
 
 int registry_find_name(const registry *self, const char *name) {
@@ -421,8 +456,11 @@ model_status registry_status(registry *self, int index) {
     const entry *e = &self->entries[index];
     pthread_mutex_lock(&self->lock);
     model_status status = {.loaded = e->run, .context = e->context, .loads = e->loads};
-    if (e->run)
+    if (e->run) {
         status.engine = session_stats(e->run);
+        status.gpu_bytes = e->run->device->device_bytes;
+        status.seconds_left = MAX(e->unloads_at - system_seconds(), 0);
+    }
     pthread_mutex_unlock(&self->lock);
     return status;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "server/guard.h"
+#include "server/model_facts.h"
 #include "session/request_defaults.h"
 #include "session/session.h"
 
@@ -29,6 +30,9 @@ void registry_destroy(registry *self);
 int registry_count(const registry *self);
 const model_listing *registry_listing(const registry *self, int index);
 const char *registry_name(const registry *self, int index);
+const model_facts *registry_facts(const registry *self, int index);
+/* model_card_read(), once for each model and one at a time. The card lasts as long as the registry. */
+json_t *registry_card(registry *self, int index, error *err);
 
 typedef enum model_job {
     JOB_ANY,
@@ -49,6 +53,8 @@ session *registry_acquire(registry *self, int index, cancel_token wait, error *e
 /* If no other request follows, the model stays loaded for `idle_seconds`: NaN for what its listing says, and
  * negative for ever. */
 void registry_release(registry *self, int index, double idle_seconds);
+/* Unloads a model now, if it is idle. */
+void registry_expire(registry *self, int index);
 /* Unloads the models whose time is up. Call it several times a second. */
 void registry_unload_idle(registry *self);
 
@@ -56,7 +62,9 @@ typedef struct model_status {
     bool loaded;
     int context; /* the most tokens in a sequence */
     uint64_t loads;
-    engine_stats engine; /* if loaded */
+    engine_stats engine; /* this and the rest: if loaded */
+    uint64_t gpu_bytes;
+    double seconds_left; /* until it is unloaded, if no request comes; may be infinite */
 } model_status;
 
 model_status registry_status(registry *self, int index);

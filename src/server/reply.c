@@ -39,7 +39,6 @@ struct reply {
     reply_piece *pieces;
     choice_state *states;
     size_t prompt_logprobs, reply_logprobs;
-    double first_token_time;
     buffer scratch;
 };
 
@@ -56,6 +55,8 @@ static session_request request_for_session(api_request *request) {
                            .images = &request->images,
                            .wanted = request->wanted,
                            .settings = request->settings,
+                           .breakers = request->breakers,
+                           .breaker_count = request->breaker_count,
                            .choices = request->choices};
     out.chat.messages = request->messages;
     return out;
@@ -126,15 +127,25 @@ static void echo_prompt(reply *self, int choice, const json_t *prompt, const tok
     state->decoder.show_control = state->decoder.at_start = true;
 }
 
+/* The submission copies the tokens. */
+static bool encode_gap(const reply *self, const infill_input *gap, token_list *out, problem *why) {
+    error err;
+    return (infill_encode(self->run->tok, gap, out, &err) || refuse_error(why, &err)) &&
+           charge_or_refuse(2 * out->count * sizeof *out->items, why);
+}
+
 /* `prompt` is NULL for a conversation. */
 static bool submit_prompt(reply *self, const json_t *prompt, problem *why) {
     token_list ids = {0};
     session_request request = request_for_session(&self->request);
-    request.text = (meta_string){json_string_value(prompt), json_string_length(prompt)};
+    infill_input gap = self->request.infill;
+    gap.prefix = (meta_string){json_string_value(prompt), json_string_length(prompt)};
+    request.text = gap.suffix.data ? (meta_string){0} : gap.prefix;
     request.tokens = &ids;
     error err;
     bool ok =
         (!json_is_array(prompt) || tokens_read_ids(prompt, "prompt", self->run->tok, &ids, why)) &&
+        (!gap.suffix.data || encode_gap(self, &gap, &ids, why)) &&
         (session_submit(self->run, &request, &self->work, &err) || refuse_submission(self, &err, why)) &&
         count_prompt_logprobs(self, why);
     free(ids.items);
@@ -223,11 +234,17 @@ bool reply_count_prompt(const dialect *api, const json_t *body, session *run, si
 
 reply *reply_start(const dialect *api, const json_t *body, session *run, const char *model_name,
                    problem *why) {
+    double now = system_seconds();
     reply *self = read_request(api, body, run, why);
     if (!self)
         return NULL;
-    self->header = (reply_header){
-        .request = &self->request, .tok = run->tok, .model = model_name, .created = time(NULL)};
+    self->header = (reply_header){.request = &self->request,
+                                  .tok = run->tok,
+                                  .model = model_name,
+                                  .created = time(NULL),
+                                  .api = api,
+                                  .arrived = now,
+                                  .started = now};
     snprintf(self->header.id, sizeof self->header.id, "%016" PRIx64 "%08" PRIx32, system_random(),
              (uint32_t)system_random());
     if (submit(self, why))
@@ -313,13 +330,21 @@ static void send_piece(reply *self, reply_piece *piece, buffer *out) {
     buffer_truncate(&piece->text, 0);
 }
 
+static void take_text(reply *self, reply_piece *piece, meta_string text) {
+    line_limits *lines = &self->request.lines;
+    double seconds = self->header.first_token ? system_seconds() - self->header.first_token : 0;
+    buffer_append(&piece->text, text.data, line_limits_take(lines, text, seconds));
+    if (lines->reached)
+        session_cancel(&self->work);
+}
+
 static bool take_event(reply *self, const session_event *event, buffer *out, problem *why) {
     reply_piece *piece = &self->pieces[event->index];
     const engine_event *raw = &event->raw;
     if (self->request.messages)
         piece->growth = event->growth;
     else
-        buffer_append(&piece->text, raw->text.data, raw->text.size);
+        take_text(self, piece, raw->text);
     bool scored = raw->kind != EVENT_END && self->request.settings.logprobs;
     if (!charge_or_refuse(raw->text.size * COPIES_OF_A_TEXT, why) ||
         (scored && !charge_score(self, raw, why)))
@@ -328,11 +353,11 @@ static bool take_event(reply *self, const session_event *event, buffer *out, pro
         return refuse_memory(why);
     if (raw->kind == EVENT_PROMPT)
         return true;
-    if (self->first_token_time == 0)
-        self->first_token_time = system_seconds();
+    if (self->header.first_token == 0)
+        self->header.first_token = system_seconds();
     if (raw->kind == EVENT_END) {
         piece->last = true;
-        piece->finish = raw->finish;
+        piece->finish = self->request.lines.reached ? FINISH_LENGTH : raw->finish;
         piece->stop_index = raw->stop_index;
         self->header.reasoning_tokens += event->reply->reasoning_tokens;
     }
@@ -373,6 +398,10 @@ void reply_break_off(reply *self, const problem *why, buffer *out) {
     self->api->write_end(out, &self->header, why);
 }
 
+void reply_set_arrival(reply *self, double seconds) {
+    self->header.arrived = seconds;
+}
+
 bool reply_is_streamed(const reply *self) {
     return self->request.stream;
 }
@@ -398,5 +427,5 @@ token_counts reply_counts(const reply *self) {
 }
 
 double reply_first_token_time(const reply *self) {
-    return self->first_token_time;
+    return self->header.first_token;
 }

@@ -17,6 +17,9 @@ bool reply_count_prompt(const dialect *api, const json_t *body, session *run, si
 /* Cancels whatever still runs. NULL is fine. */
 void reply_free(reply *self);
 
+/* For a dialect that reports durations: system_seconds() when the request came, if that was before the start.
+ */
+void reply_set_arrival(reply *self, double seconds);
 bool reply_is_streamed(const reply *self);
 bool reply_is_complete(const reply *self);
 /* Waits up to `timeout` seconds, takes the events that are ready and appends what can be sent now. */

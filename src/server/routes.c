@@ -8,7 +8,10 @@
 #include "base/system.h"
 #include "base/util.h"
 #include "server/embeddings.h"
+#include "server/events.h"
 #include "server/fields.h"
+#include "server/ollama.h"
+#include "server/ollama_routes.h"
 #include "server/page.h"
 #include "server/tokens.h"
 
@@ -17,7 +20,7 @@ enum {
         5, /* the longest that a stream is silent, so that proxies and clients keep it open */
 };
 
-static bool send_json(call *self, json_t *value) {
+bool call_send_json(call *self, json_t *value) {
     json_write(&self->http->reply, value, 0);
     json_decref(value);
     return !self->why->status && (!self->http->reply.failed || refuse_memory(self->why));
@@ -83,7 +86,7 @@ void route_answer(http_exchange *http) {
         call_release(self);
 }
 
-static bool find_model(call *self, const char *name) {
+bool call_find_model(call *self, const char *name) {
     self->model = registry_find(self->server->models, name, self->route->job);
     if (self->model >= 0)
         return true;
@@ -92,7 +95,7 @@ static bool find_model(call *self, const char *name) {
     return false;
 }
 
-static bool read_body(call *self) {
+bool call_read_body(call *self) {
     static const char bom[] = "\xef\xbb\xbf";
     buffer *text = &self->http->body;
     if (strncmp(buffer_text(text), bom, strlen(bom)) == 0)
@@ -106,12 +109,13 @@ static bool read_body(call *self) {
            refuse(self->why, 400, "invalid_request", "the request's body must be a JSON object");
 }
 
-/* Reads the body, if the route takes one, and acquires the model that it names. */
-static bool prepare(call *self) {
+bool call_choose_model(call *self) {
     const char *name = NULL;
-    if ((strcmp(self->route->method, "POST") == 0 && !read_body(self)) ||
-        !field_string(self->body, "model", &name, self->why) || !find_model(self, name))
-        return false;
+    return (strcmp(self->route->method, "POST") != 0 || call_read_body(self)) &&
+           field_string(self->body, "model", &name, self->why) && call_find_model(self, name);
+}
+
+bool call_acquire_model(call *self) {
     error err;
     account_switch(NULL); /* loading a model is not this request's cost */
     self->run =
@@ -125,27 +129,32 @@ static bool prepare(call *self) {
                   "the model could not be loaded; the server's log says why");
 }
 
+static bool prepare(call *self) {
+    return call_choose_model(self) && call_acquire_model(self);
+}
+
 static bool advance(call *self) {
     bool ok = still_wanted(self) && reply_advance(self->reply, TICK_SECONDS, &self->http->reply, self->why);
     return check_account(self) && ok;
 }
 
-static bool prepare_to_generate(call *self) {
+static bool check_generates(call *self) {
     error err;
-    return prepare(self) &&
-           (model_check_generates(self->run->model, &err) || refuse_model(self->why, err.message));
+    return model_check_generates(self->run->model, &err) || refuse_model(self->why, err.message);
 }
 
-static bool answer_generation(call *self) {
-    if (!prepare_to_generate(self))
+bool call_generate(call *self) {
+    if (!check_generates(self))
         return false;
     const char *name = registry_name(self->server->models, self->model);
     self->reply = reply_start(self->route->api, self->body, self->run, name, self->why);
     if (!self->reply)
         return false;
+    reply_set_arrival(self->reply, self->http->started);
     if (reply_is_streamed(self->reply)) {
+        const char *type = self->route->api->stream_type;
         self->http->streamed = true;
-        self->http->content_type = "text/event-stream; charset=utf-8";
+        self->http->content_type = type ? type : "text/event-stream; charset=utf-8";
         http_add_header(self->http, "Cache-Control", "no-cache");
         http_add_header(self->http, "X-Accel-Buffering", "no"); /* or nginx holds the stream back */
         return true;
@@ -154,6 +163,10 @@ static bool answer_generation(call *self) {
         if (!advance(self))
             return false;
     return true;
+}
+
+static bool answer_generation(call *self) {
+    return prepare(self) && call_generate(self);
 }
 
 bool route_continue_stream(http_exchange *http) {
@@ -175,14 +188,14 @@ bool route_continue_stream(http_exchange *http) {
 
 static bool answer_count(call *self) {
     size_t count;
-    return prepare_to_generate(self) &&
+    return prepare(self) && check_generates(self) &&
            reply_count_prompt(self->route->api, self->body, self->run, &count, self->why) &&
-           send_json(self, json_pack("{s:s*, s:I}", "object", self->route->api->count_object, "input_tokens",
-                                     (json_int_t)count));
+           call_send_json(self, json_pack("{s:s*, s:I}", "object", self->route->api->count_object,
+                                          "input_tokens", (json_int_t)count));
 }
 
 static bool answer_tokens(call *self) {
-    return prepare(self) && send_json(self, self->route->convert(self->run, self->body, self->why));
+    return prepare(self) && call_send_json(self, self->route->convert(self->run, self->body, self->why));
 }
 
 static void drop_parsed_body(void *context) {
@@ -192,22 +205,22 @@ static void drop_parsed_body(void *context) {
     account_refund_to(0);
 }
 
-static bool answer_pooled(call *self, bool (*answer)(const pooled_call *call)) {
-    return prepare(self) && answer(&(pooled_call){self->run,
-                                                  registry_name(self->server->models, self->model),
-                                                  self->body,
-                                                  {cancel_requested, self},
-                                                  &self->http->reply,
-                                                  self->why,
-                                                  drop_parsed_body});
+bool call_pool(call *self, bool (*answer)(const pooled_call *call)) {
+    return answer(&(pooled_call){self->run,
+                                 registry_name(self->server->models, self->model),
+                                 self->body,
+                                 {cancel_requested, self},
+                                 &self->http->reply,
+                                 self->why,
+                                 drop_parsed_body});
 }
 
 static bool answer_embeddings(call *self) {
-    return answer_pooled(self, embeddings_answer);
+    return prepare(self) && call_pool(self, embeddings_answer);
 }
 
 static bool answer_rerank(call *self) {
-    return answer_pooled(self, rerank_answer);
+    return prepare(self) && call_pool(self, rerank_answer);
 }
 
 /* Has OpenAI's fields and Anthropic's, since both APIs use this path. */
@@ -218,13 +231,12 @@ static json_t *model_object(const server *self, int index) {
     json_t *others = json_array();
     for (size_t i = 0; i < aliases.count; i++)
         others = json_appended(others, json_text_of(aliases.items[i]));
-    char created[32];
-    strftime(created, sizeof created, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&self->started, &(struct tm){0}));
-    return json_pack("{s:o, s:s, s:I, s:s, s:i, s:b, s:s, s:o, s:s, s:s, s:i, s:i, s:o}", "id",
+    return json_pack("{s:o, s:s, s:I, s:s, s:i, s:b, s:s, s:o, s:o, s:s, s:i, s:i, s:o}", "id",
                      json_text_of(name), "object", "model", "created", (json_int_t)self->started, "owned_by",
                      "ingot", "max_model_len", status.context, "loaded", status.loaded, "type", "model",
-                     "display_name", json_text_of(name), "created_at", created, "lifecycle", "active",
-                     "max_input_tokens", status.context, "max_tokens", status.context, "aliases", others);
+                     "display_name", json_text_of(name), "created_at", events_time(self->started),
+                     "lifecycle", "active", "max_input_tokens", status.context, "max_tokens", status.context,
+                     "aliases", others);
 }
 
 static bool answer_models(call *self) {
@@ -232,14 +244,15 @@ static bool answer_models(call *self) {
     json_t *list = json_array();
     for (int i = 0; i < registry_count(models); i++)
         list = json_appended(list, model_object(self->server, i));
-    return send_json(self, json_pack("{s:s, s:o, s:b, s:o, s:o}", "object", "list", "data", list, "has_more",
-                                     false, "first_id", json_text_of(registry_name(models, 0)), "last_id",
-                                     json_text_of(registry_name(models, registry_count(models) - 1))));
+    return call_send_json(self,
+                          json_pack("{s:s, s:o, s:b, s:o, s:o}", "object", "list", "data", list, "has_more",
+                                    false, "first_id", json_text_of(registry_name(models, 0)), "last_id",
+                                    json_text_of(registry_name(models, registry_count(models) - 1))));
 }
 
 static bool answer_model(call *self) {
-    return find_model(self, self->http->path + strlen(self->route->path)) &&
-           send_json(self, model_object(self->server, self->model));
+    return call_find_model(self, self->http->path + strlen(self->route->path)) &&
+           call_send_json(self, model_object(self->server, self->model));
 }
 
 static bool answer_metrics(call *self) {
@@ -272,7 +285,7 @@ static bool answer_health(call *self) {
         return false;
     if (server_has_failed_backend(self->server))
         return refuse(self->why, 503, "backend_failed", "a model's backend has failed; restart the server");
-    return send_json(self, json_pack("{s:s}", "status", "ok"));
+    return call_send_json(self, json_pack("{s:s}", "status", "ok"));
 }
 
 static bool answer_ready(call *self) {
@@ -296,6 +309,16 @@ static const route routes[] = {
     {"POST", "/rerank", answer_rerank, .job = JOB_RERANK},
     {"GET", "/v1/models", .answer = answer_models},
     {"GET", "/v1/models/", .answer = answer_model},
+    {"POST", "/infill", answer_generation, .api = &editor_infill, .job = JOB_GENERATE},
+    {"POST", "/api/chat", ollama_answer_generation, .api = &ollama_chat, .job = JOB_GENERATE},
+    {"POST", "/api/generate", ollama_answer_generation, .api = &ollama_generate, .job = JOB_GENERATE},
+    {"POST", "/api/embed", ollama_answer_embed, .api = &ollama_errors, .job = JOB_EMBED},
+    {"POST", "/api/embeddings", ollama_answer_embeddings, .api = &ollama_errors, .job = JOB_EMBED},
+    {"POST", "/api/show", ollama_answer_show, .api = &ollama_errors},
+    {"POST", "/api/pull", ollama_answer_pull, .api = &ollama_errors},
+    {"GET", "/api/tags", ollama_answer_tags, .api = &ollama_errors},
+    {"GET", "/api/ps", ollama_answer_ps, .api = &ollama_errors},
+    {"GET", "/api/version", ollama_answer_version, .api = &ollama_errors},
     {"POST", "/tokenize", answer_tokens, .convert = tokens_encode},
     {"POST", "/detokenize", answer_tokens, .convert = tokens_decode},
     {"GET", "/tokenizer_info", answer_tokens, .convert = tokens_describe},

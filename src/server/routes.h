@@ -6,6 +6,7 @@
 #include <time.h>
 
 #include "base/account.h"
+#include "server/embeddings.h"
 #include "server/listener.h"
 #include "server/metrics.h"
 #include "server/reply.h"
@@ -75,6 +76,18 @@ const route *route_find(const char *path);
 /* An http_handler's `answer` and `more`. */
 void route_answer(http_exchange *http);
 bool route_continue_stream(http_exchange *http);
+
+/* The steps of an answer. Each fills self->why if it fails. */
+bool call_read_body(call *self);
+bool call_find_model(call *self, const char *name);
+/* Both of those: the body, if the route takes one, and the model that it names. */
+bool call_choose_model(call *self);
+bool call_acquire_model(call *self);
+/* These two need the model to be acquired. */
+bool call_generate(call *self);
+bool call_pool(call *self, bool (*answer)(const pooled_call *call));
+/* Takes over the value. */
+bool call_send_json(call *self, json_t *value);
 
 /* Gives up all that the call holds but the bytes that are still to be sent. */
 void call_release(call *self);

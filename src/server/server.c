@@ -8,6 +8,7 @@
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "server/ollama.h"
 #include "server/origin.h"
 #include "server/routes.h"
 
@@ -19,6 +20,10 @@ enum {
     REQUEST_MEMORY_IN_BODIES = 150,
     BODY_SHARE = 8, /* unparsed bodies get this part of it */
 };
+
+static bool is_ollama_path(const http_exchange *http) {
+    return strncmp(http->path, "/api/", strlen("/api/")) == 0;
+}
 
 /* Everything that the headers alone decide. */
 static bool admit(call *self) {
@@ -36,6 +41,9 @@ static bool admit(call *self) {
         http_add_header(http, "WWW-Authenticate", "Bearer");
         return false;
     }
+    if (!row && is_ollama_path(http))
+        return refuse(self->why, 404, "unknown_url",
+                      "there is no %s; the server's models are fixed when it starts", self->label);
     if (!row)
         return refuse(self->why, 404, "unknown_url", "there is no %s; the API's base URL ends in /v1",
                       self->label);
@@ -53,6 +61,8 @@ static void on_begin(void *context, http_exchange *http) {
         snprintf(self->label, sizeof self->label, "%s %s", http->method, http->path);
         if (self->route && self->route->api)
             http->write_problem = self->route->api->write_problem;
+        else if (is_ollama_path(http))
+            http->write_problem = ollama_errors.write_problem;
         http->is_probe = self->route && (self->route->is_open || self->route->is_routine);
         self->server->in_flight++; /* before admit() reads the stage, so that a drain can't miss it */
     }

@@ -10,6 +10,7 @@ import os
 import random
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -26,6 +27,7 @@ HELLO = [{"role": "user", "content": "Hello there"}]
 CONTEXT = 131072  # long enough that no device fills it while a test watches
 ENDLESS = {"prompt": "x", "max_tokens": CONTEXT, "ignore_eos": True}
 PATIENCE = 120  # seconds; only a broken server makes a test wait this long
+MARKERS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
 VISION_MODEL = ROOT / "tests/fixtures/tiny-q8_0.gguf"
 
 sys.path.insert(0, str(ROOT / "bench"))
@@ -38,6 +40,18 @@ def make_chat_folder(path):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 320}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": CONTEXT}
     return make_model(path, "smollm2-135m", **sizes, **heads, tie_word_embeddings=False)
+
+
+def make_coder_folder(chat_folder, path):
+    """The tiny model, with its last ordinary tokens turned into those for filling in the middle."""
+    folder = shutil.copytree(chat_folder, path)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary, like = tokenizer["model"]["vocab"], tokenizer["added_tokens"][0]
+    for text in MARKERS:
+        tokenizer["model"]["merges"].pop()
+        tokenizer["added_tokens"].insert(0, like | {"id": vocabulary.popitem()[1], "content": text})
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
 
 
 def wait_until(condition, what):

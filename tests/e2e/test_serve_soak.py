@@ -21,6 +21,7 @@ from serving import (
     Server,
     answers,
     heavy_clients,
+    make_coder_folder,
     random_tokens,
     streamed_answers,
 )
@@ -184,3 +185,38 @@ def test_soak_beside_heavy_clients_within_the_bound_on_memory(chat_folder, tmp_p
     if not SANITIZED:
         assert peak < at_rest + for_requests
         assert resident[-1] - resident[1] < 8 << 20
+
+
+def dense_requests(size):
+    """Bodies of about that size whose internal form is far larger, for the editors' and Ollama's routes."""
+    calls = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 1000}
+    gap = {"input_prefix": "", "input_suffix": "", "n_predict": 1}
+    return [
+        ("/api/chat", {"messages": [{"role": "tool"}] * (size // 18)}),
+        ("/api/chat", {"messages": [calls] * (size // 30_000)}),
+        ("/api/chat", {"messages": [{"role": "tool", "images": [""] * (size // 4)}]}),
+        ("/api/generate", {"prompt": "1" * (size // 2), "suffix": "1" * (size // 2)}),
+        ("/api/embed", {"input": ["1" * (size // 100_000)] * 2048}),
+        ("/infill", {**gap, "input_extra": [{"text": "1"}] * (size // 15)}),
+        ("/infill", {**gap, "guided_choice": [f"\1{i}" for i in range(size // 16)]}),
+        (
+            "/infill",
+            {**gap, "structured_outputs": {"json": json.dumps({"enum": [[]] * (size // 4)})}},
+        ),
+    ]
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs /proc to watch memory")
+def test_dense_bodies_stay_within_the_memory_for_requests(chat_folder, tmp_path):
+    coder, budget = make_coder_folder(chat_folder, tmp_path / "coder"), 32_000_000
+    flags = ["-c", 128, "--pool-tokens", 512, "--max-body", "1100k", "--request-memory", budget]
+    with Server(coder, make_embedder(chat_folder, tmp_path / "embedder"), *flags) as server:
+        server.call("/api/embed", input=["load it"] * 200)
+        server.call("/infill", input_prefix="", input_suffix="", guided_choice=["a"])
+        at_rest = server.memory("VmRSS")
+        server.reset_peak()
+        for size in (100_000, 300_000, 1_000_000):
+            for path, body in dense_requests(size):
+                assert server.post(path, {**body, "stream": False}).status in (200, 400, 413)
+                assert SANITIZED or server.memory("VmHWM") < at_rest + budget + 1_000_000, (path, size)
+        server.wait_for("request_memory_bytes", 0)

@@ -2,11 +2,14 @@
  * and a model's name. */
 #include "fuzz.h"
 
+#include <math.h>
+
 #include "format/gguf_writer.h"
 #include "hub/hub.h"
 #include "image/formats.h"
 #include "server/embeddings.h"
 #include "server/guard.h"
+#include "server/ollama.h"
 #include "server/reply.h"
 #include "server/tokens.h"
 
@@ -86,6 +89,12 @@ static void open_sessions(void) {
     calls.run = run_nothing;
     generator->device->calls = &calls;
     generator->device->takes_requests = false; /* so the engine applies masks and penalties to those logits */
+    /* Any three tokens will do for filling in the middle. */
+    metadata *meta = &generator->model->file->meta;
+    meta_set_u32(meta, "tokenizer.ggml.fim_pre_token_id", 5);
+    meta_set_u32(meta, "tokenizer.ggml.fim_suf_token_id", 6);
+    meta_set_u32(meta, "tokenizer.ggml.fim_mid_token_id", 7);
+    meta_set_u32(meta, "tokenizer.ggml.fim_sep_token_id", 8);
     callers[0] = *generator;
     callers[1] = with_template(FIXTURE("../fuzz/seeds/template/tagged.jinja"));
     callers[2] = with_template(FIXTURE("../fuzz/seeds/template/bare.jinja"));
@@ -145,8 +154,9 @@ static void pool(bool (*answer)(const pooled_call *call), const session *run, co
 }
 
 static void try_body(const json_t *body) {
-    static const dialect *const dialects[] = {&openai_chat, &openai_completions, &openai_responses,
-                                              &anthropic_messages};
+    static const dialect *const dialects[] = {&openai_chat,        &openai_completions, &openai_responses,
+                                              &anthropic_messages, &ollama_chat,        &ollama_generate,
+                                              &editor_infill};
     if (!generator)
         open_sessions();
     for (size_t i = 0; i < COUNT_OF(dialects); i++)
@@ -154,6 +164,12 @@ static void try_body(const json_t *body) {
             generate(dialects[i], &callers[k], body);
     pool(embeddings_answer, encoder, body);
     pool(rerank_answer, ranker, body);
+    json_t *copy = json_copy((json_t *)body);
+    pool(ollama_embed, encoder, copy);
+    pool(ollama_embed_one, encoder, copy);
+    json_decref(copy);
+    double seconds = 0;
+    check(!ollama_read_keep_alive(body, &seconds, &(problem){0}) || !isnan(seconds));
     json_decref(tokens_encode(generator, body, &(problem){0}));
     json_decref(tokens_decode(generator, body, &(problem){0}));
 }
