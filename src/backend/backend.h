@@ -111,7 +111,8 @@ typedef struct batch {
     const int32_t *mrope_positions;
     /* NULL, or one a segment, for a backend that `takes_ranges`. */
     const bidirectional_range *ranges;
-    const int32_t *outputs; /* the rows whose logits are wanted, ascending */
+    const lora_adapter *const *adapters; /* NULL, or for each segment NULL or one of the program's */
+    const int32_t *outputs;              /* the rows whose logits are wanted, ascending */
     int output_count;
     /* NULL, or one an output. The result then has `sampled`, and a GPU may skip copying `logits` to the host,
      * except for the rows whose request wants them. */

@@ -28,6 +28,13 @@ static bool check_range(const backend *self, const segment *part, bidirectional_
            fail(err, "a batch ends in the middle of an image whose tokens attend to each other");
 }
 
+static bool check_adapter(const program *prog, const lora_adapter *adapter, error *err) {
+    bool known = !adapter;
+    for (int i = 0; i < prog->adapter_count; i++)
+        known = known || adapter == &prog->adapters[i];
+    return known || fail(err, "a batch names an adapter that the model was not loaded with");
+}
+
 bool batch_check(const backend *self, const program *prog, const batch *work, error *err) {
     if (work->rows < 1 || work->rows > self->max_rows || work->output_count > self->max_outputs)
         return fail(err, "a batch has %d rows and %d outputs, but the limits are %d and %d", work->rows,
@@ -35,6 +42,7 @@ bool batch_check(const backend *self, const program *prog, const batch *work, er
     int64_t rows = 0;
     for (int i = 0; i < work->segment_count; i++) {
         if (!check_segment(self, &work->segments[i], err) ||
+            (work->adapters && !check_adapter(prog, work->adapters[i], err)) ||
             (work->ranges && !check_range(self, &work->segments[i], work->ranges[i], err)))
             return false;
         if (prog->bidirectional && work->segments[i].position)

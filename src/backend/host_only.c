@@ -38,7 +38,7 @@ static const char *op_feature(const op *o) {
 }
 
 const char *program_host_only_feature(const program *prog) {
-    const char *feature = NULL;
+    const char *feature = prog->adapter_count ? "LoRA adapters that are not merged" : NULL;
     for (int i = 0; i < prog->op_count && !feature; i++)
         feature = op_feature(&prog->ops[i]);
     return feature;

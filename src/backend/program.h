@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/constants.h"
+#include "base/sha256.h"
 #include "format/tensor.h"
 
 typedef enum slot {
@@ -236,6 +237,26 @@ typedef struct op {
     };
 } op;
 
+enum {
+    LORA_MAX_RANK = 512,
+};
+
+/* What an adapter adds to the result of the matrix with this name: b (a x). */
+typedef struct low_rank {
+    const char *name;
+    int rank;
+    const float *a, *b; /* {inputs, rank} and {rank, outputs}; the adapter's scale is in the second */
+} low_rank;
+
+/* A LoRA (Hu et al., 2021) that a segment may run with. It changes matrices of matmuls and FFNs. */
+typedef struct lora_adapter {
+    const char *name;
+    const low_rank *changes;
+    size_t change_count;
+    uint64_t bytes;  /* of all the factors */
+    digest identity; /* of the changes */
+} lora_adapter;
+
 /* A range of layers. With the first layer it starts with OP_EMBED. With the last it has an OP_PICK and ends
  * with a norm into SLOT_NORMED and a matmul into SLOT_LOGITS, and perhaps an OP_SCALE of those. Tensors
  * belong to the model's file. */
@@ -252,4 +273,6 @@ typedef struct program {
     /* An encoder: a query sees its whole segment, which must be a whole sequence, and a window reaches
      * as far ahead as back. Pages are only scratch space. */
     bool bidirectional;
+    const lora_adapter *adapters;
+    int adapter_count;
 } program;

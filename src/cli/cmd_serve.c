@@ -71,6 +71,9 @@ static bool serve_split(serve_plan *plan, error *err) {
         return fail_as(err, ERROR_USAGE, "a split is served alone; give only one MODEL");
     if (own->quant)
         return fail_as(err, ERROR_USAGE, "a split has the quant that it was cut with; leave out -q");
+    if (own->adapters.count)
+        return fail_as(err, ERROR_USAGE,
+                       "a split takes no --lora; merge the adapter with `ingot convert --lora` first");
     if (plan->args.memory_budget)
         return fail_as(err, ERROR_USAGE,
                        "--memory-budget is not for a split; limit its cache with --pool-tokens");

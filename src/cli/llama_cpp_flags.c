@@ -67,7 +67,7 @@ static const struct {
      "--swa-full",
      "size the caches with `--pool-tokens` and `--snapshot-memory`"},
     {NULL, "--lora --lora-scaled --lora-init-without-apply",
-     "merge the adapter first, with `ingot convert --lora FOLDER`"},
+     "serve the adapter with `ingot serve --lora NAME=PATH`, or merge it with `ingot convert --lora FOLDER`"},
     {NULL, "--override-kv --rope-* --yarn-* --pooling --embd-normalize",
      "the model's file decides; change its keys with `ingot patch --set`"},
     {NULL, "--chat-template --no-jinja", "templates are always Jinja; give one with `--chat-template-file`"},

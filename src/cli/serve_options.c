@@ -8,6 +8,8 @@
 const option served_model_options[] = {
     {"-q --quant", "TYPE", "convert each model to this type, unless it has it", OPTION_TEXT, MODEL(quant)},
     {.kind = OPTION_GROUP, MODEL(session), .group = session_option_group},
+    {"--lora", "NAME=PATH", "a LoRA adapter, which a request chooses as its model; may be repeated",
+     OPTION_LIST, MODEL(adapters)},
     {"-np --parallel", "N", "the most sequences that run together (default: 64)", OPTION_INT,
      MODEL(session.engine.max_running), .min = 1, .max = 4096},
     {"--max-queue", "N", "further sequences that may wait (default: 1024)", OPTION_INT,

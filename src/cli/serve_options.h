@@ -11,6 +11,7 @@ typedef struct model_arguments {
     request_defaults requests;
     reply_flags thinking;
     const char *quant;
+    word_list adapters; /* each NAME=PATH */
     double idle_seconds;
 } model_arguments;
 

@@ -11,6 +11,7 @@
 #include "cli/session_options.h"
 #include "convert/projector_provider.h"
 #include "convert/resolve.h"
+#include "convert/served_adapter.h"
 
 typedef struct planner {
     serve_plan *plan;
@@ -129,6 +130,30 @@ bool serve_plan_read(serve_plan *plan, const serve_arguments *typed, word_list o
                    serve_command.example);
 }
 
+static bool read_adapter(lora_adapter *out, const char *word, const char *model_path, arena *mem,
+                         error *err) {
+    size_t name_size = strcspn(word, "=");
+    if (!name_size || !word[name_size] || !word[name_size + 1])
+        return fail_as(err, ERROR_USAGE,
+                       "--lora takes NAME=PATH, where a request gives NAME as its model; to use an adapter "
+                       "always, merge it with `ingot convert --lora`");
+    if (!served_adapter_read(out, word + name_size + 1, model_path, mem, err))
+        return false;
+    out->name = arena_copy(mem, word, name_size);
+    return out->name || fail_memory(err);
+}
+
+static bool read_adapters(planned_model *planned, arena *mem, error *err) {
+    word_list words = planned->args.adapters;
+    lora_adapter *adapters = ARENA_NEW(mem, lora_adapter, words.count);
+    bool ok = adapters || fail_memory(err);
+    for (size_t i = 0; ok && i < words.count; i++)
+        ok = read_adapter(&adapters[i], words.items[i], planned->listing.path, mem, err);
+    planned->listing.options.adapters = adapters;
+    planned->listing.options.adapter_count = (int)words.count;
+    return ok;
+}
+
 /* A listed model may be loaded at any later time, so no other process may remove its files. */
 static bool resolve(planned_model *planned, arena *mem, error *err) {
     model_listing *listing = &planned->listing;
@@ -140,7 +165,8 @@ static bool resolve(planned_model *planned, arena *mem, error *err) {
     projector_hold(path);
     listing->path = arena_printf(mem, "%s", path);
     free(path);
-    if (!(listing->path || fail_memory(err)) || !session_options_resolve(options, err))
+    if (!(listing->path || fail_memory(err)) || !session_options_resolve(options, err) ||
+        !read_adapters(planned, mem, err))
         return false;
     if (options->vision.path)
         file_hold(options->vision.path);

@@ -1,5 +1,6 @@
 #include "convert/source_adapter.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/util.h"
@@ -8,9 +9,30 @@
 
 static const char embedding_name[] = "token_embd.weight", head_name[] = "output.weight";
 
+static bool names_whole_adapter(source *src, const model_shape *shape) {
+    tensor_specs specs = {0};
+    bool ok = shape_list_tensors(shape, &src->mem, &specs, NULL);
+    for (size_t i = 0; ok && i < specs.count; i++)
+        ok = lora_bind(&src->adapter, &specs.items[i], &(lora_change){0}, NULL);
+    ok = ok && lora_check_all_used(&src->adapter, NULL);
+    memset(src->adapter.used, 0, src->adapter.weights.tensors.count * sizeof *src->adapter.used);
+    free(specs.items);
+    return ok;
+}
+
+/* A GGUF does not say which of the families that share its architecture it came from, but the adapter may. */
+static void choose_family(source *src, model_shape *shape) {
+    const family *first = shape->family;
+    while (shape->family && !names_whole_adapter(src, shape))
+        shape->family = family_next_alike(shape->family);
+    shape->family = shape->family ? shape->family : first;
+}
+
 /* An adapter knows tensors by their Hugging Face names, which only the family can tell. */
 static bool find_gguf_specs(source *src, error *err) {
     model *m = model_open(src->origin.path, err);
+    if (m)
+        choose_family(src, &m->shape);
     bool ok = m && model_check_unscaled(m, "--lora", err) &&
               shape_list_tensors(&m->shape, &src->mem, &src->specs, err);
     if (ok) {

@@ -85,10 +85,11 @@ typedef struct engine_request {
     bool show_control; /* control tokens put their names in the text */
     /* Log probabilities are the model's own, before penalties, temperature and filters. */
     bool logprobs;
-    bool prompt_logprobs;     /* one EVENT_PROMPT for each prompt token; nothing is taken from the cache */
-    int top_logprobs;         /* alternatives that go with each of those */
-    const char *salt;         /* or NULL; requests share cached state only if their salts are equal */
-    const image_span *images; /* in ascending order */
+    bool prompt_logprobs; /* one EVENT_PROMPT for each prompt token; nothing is taken from the cache */
+    int top_logprobs;     /* alternatives that go with each of those */
+    const char *salt;     /* or NULL; requests share cached state only if their salts are equal */
+    const struct lora_adapter *adapter; /* NULL, or one that the model was loaded with */
+    const image_span *images;           /* in ascending order */
     size_t image_count;
     /* Whatever else shapes the state from its start. Name, type, dims, size and data count. */
     const tensor *inputs;

@@ -28,13 +28,15 @@ bool runner_init(runner *r, const engine_model *parts, error *err) {
     r->mrope_positions = ARENA_NEW(&r->mem, int32_t, rows * ROPE_AXES);
     r->input_embeds = ARENA_NEW(&r->mem, const float *, rows);
     r->ranges = ARENA_NEW(&r->mem, bidirectional_range, rows);
+    r->adapters = ARENA_NEW(&r->mem, const lora_adapter *, rows);
     r->sampling_params = ARENA_NEW(&r->mem, sample_params, rows);
     r->requests = ARENA_NEW(&r->mem, sample_request, rows);
     r->edits = ARENA_NEW(&r->mem, logit_edit, SAMPLE_MAX_EDITS);
     r->inflight_batches = ARENA_NEW(&r->mem, inflight_batch, r->depth);
     inflight_part *all_parts = ARENA_NEW(&r->mem, inflight_part, rows * (size_t)r->depth);
     if (!r->segments || !r->tokens || !r->outputs || !r->mrope_positions || !r->input_embeds || !r->ranges ||
-        !r->sampling_params || !r->requests || !r->edits || !r->inflight_batches || !all_parts)
+        !r->adapters || !r->sampling_params || !r->requests || !r->edits || !r->inflight_batches ||
+        !all_parts)
         return fail_memory(err);
     for (int i = 0; i < r->depth; i++)
         r->inflight_batches[i].parts = all_parts + (size_t)i * rows;
@@ -174,6 +176,9 @@ static void add_part(runner *r, batch *work, const inflight_part *part) {
     r->ranges[work->segment_count] = has_range ? range : (bidirectional_range){0};
     if (has_range)
         work->ranges = r->ranges;
+    r->adapters[work->segment_count] = seq->request.adapter;
+    if (seq->request.adapter)
+        work->adapters = r->adapters;
     r->segments[work->segment_count++] =
         (segment){part->rows, part->position, seq->table.pages, seq->state.index, seq->size};
     for (int i = 0; i < part->rows; i++)

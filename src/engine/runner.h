@@ -37,6 +37,7 @@ typedef struct runner {
     int32_t *tokens, *outputs, *mrope_positions;
     const float **input_embeds;
     bidirectional_range *ranges;
+    const lora_adapter **adapters;
     sample_params *sampling_params;
     sample_request *requests;         /* one an output */
     logit_edit *edits;                /* theirs */

@@ -103,7 +103,8 @@ static bool create_namespace(sequence *seq, const engine_model *parts, const eng
                                .inputs = request->inputs,
                                .input_count = request->input_count,
                                .declared_inputs = parts->input_names,
-                               .declared_count = parts->input_count};
+                               .declared_count = parts->input_count,
+                               .adapter = request->adapter ? &request->adapter->identity : NULL};
     return cache_namespace_create(&seq->table.cache_namespace, &fields, err);
 }
 

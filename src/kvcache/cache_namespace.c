@@ -67,6 +67,8 @@ bool cache_namespace_create(cache_namespace **out, const namespace_fields *field
     append_field(&s->key, fields->prompt, fields->prompt_size * sizeof *fields->prompt);
     for (size_t i = 0; i < fields->declared_count; i++)
         append_input(&s->key, find_input(fields, fields->declared_inputs[i]));
+    if (fields->adapter)
+        append_field(&s->key, fields->adapter, sizeof *fields->adapter);
     return buffer_ok(&s->key, err);
 }
 

@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "base/buffer.h"
+#include "base/sha256.h"
 
 /* What a namespace is made from. A zeroed one is that of a plain request. */
 typedef struct namespace_fields {
@@ -14,6 +15,7 @@ typedef struct namespace_fields {
     size_t input_count;
     const char *const *declared_inputs; /* the names of those that the model takes */
     size_t declared_count;
+    const digest *adapter; /* NULL, or the identity of the LoRA that it runs with */
 } namespace_fields;
 
 typedef struct cache_namespace {

@@ -128,6 +128,9 @@ struct family {
 /* NULL, with a message that lists what is supported, for a name that no family has. */
 const family *family_for_model_type(const char *name, const json_t *config, error *err);
 const family *family_for_architecture(const char *name, bool has_experts, error *err);
+/* The next family whose GGUFs look the same, though its checkpoints may have other names. NULL after the
+ * last. */
+const family *family_next_alike(const family *fam);
 
 /* `path` names config.json in messages. */
 bool shape_from_config(model_shape *shape, const json_t *config, const char *path, error *err);

@@ -17,8 +17,10 @@ enum {
 typedef struct model {
     gguf *file;
     model_shape shape;
-    int first, end; /* the layers that the file holds */
-    arena mem;      /* programs, which backends point into */
+    int first, end;               /* the layers that the file holds */
+    const lora_adapter *adapters; /* that its programs get, but for the MTP layer's; its owner sets them */
+    int adapter_count;
+    arena mem; /* programs, which backends point into */
 } model;
 
 /* Checks every tensor's name and shape against the family. No weights are read. */

@@ -194,6 +194,8 @@ const program *model_build(model *m, const program_options *options, error *err)
         .keeps_hidden = keeps_hidden,
         .input_embed_count = s->sees_images && first == 0 ? 1 + s->deepstack : 0,
         .bidirectional = s->family->bidirectional,
+        .adapters = m->adapters,
+        .adapter_count = m->adapter_count,
     };
     return finish(&b, outline, err);
 }

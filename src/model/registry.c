@@ -60,3 +60,12 @@ const family *family_for_model_type(const char *name, const json_t *config, erro
 const family *family_for_architecture(const char *name, bool has_experts, error *err) {
     return find(name, NULL, has_experts, err);
 }
+
+const family *family_next_alike(const family *fam) {
+    bool is_past = false;
+    for (size_t i = 0; i < COUNT_OF(families); is_past = is_past || families[i] == fam, i++)
+        if (is_past && strcmp(families[i]->architecture, fam->architecture) == 0 &&
+            !families[i]->expert_config == !fam->expert_config)
+            return families[i];
+    return NULL;
+}

@@ -26,8 +26,8 @@ bool ollama_answer_generation(call *self) {
     if (unloads)
         registry_expire(models, self->model);
     return (unloads || call_acquire_model(self)) &&
-           call_send_json(self, ollama_empty_reply(self->route->api, registry_name(models, self->model),
-                                                   unloads ? "unload" : "load"));
+           call_send_json(
+               self, ollama_empty_reply(self->route->api, self->model_name, unloads ? "unload" : "load"));
 }
 
 bool ollama_answer_embed(call *self) {
@@ -47,9 +47,8 @@ static json_t *details_object(const model_facts *facts) {
                      size, "quantization_level", facts->quant);
 }
 
-static json_t *model_object(const registry *models, int index) {
+static json_t *model_object(const registry *models, int index, const char *name) {
     const model_facts *facts = registry_facts(models, index);
-    const char *name = registry_name(models, index);
     char hex[DIGEST_HEX_SIZE];
     digest_hex(&facts->identity, hex);
     return json_pack("{s:o, s:o, s:o, s:I, s:s, s:o}", "name", json_text_of(name), "model",
@@ -59,8 +58,10 @@ static json_t *model_object(const registry *models, int index) {
 
 bool ollama_answer_tags(call *self) {
     json_t *list = json_array();
-    for (int i = 0; i < registry_count(self->server->models); i++)
-        list = json_appended(list, model_object(self->server->models, i));
+    const registry *models = self->server->models;
+    for (int i = 0; i < registry_count(models); i++)
+        for (int k = 0; registry_listed_name(models, i, k); k++)
+            list = json_appended(list, model_object(models, i, registry_listed_name(models, i, k)));
     return call_send_json(self, json_pack("{s:o}", "models", list));
 }
 
@@ -71,7 +72,7 @@ bool ollama_answer_ps(call *self) {
         model_status status = registry_status(models, i);
         if (!status.loaded)
             continue;
-        json_t *object = model_object(models, i);
+        json_t *object = model_object(models, i, registry_name(models, i));
         json_put(&object, "size",
                  json_integer((json_int_t)MAX(registry_facts(models, i)->file_bytes, status.gpu_bytes)));
         json_put(&object, "size_vram", json_integer((json_int_t)status.gpu_bytes));

@@ -89,6 +89,8 @@ static int context_for(const registry *self, const entry *e, const model *m) {
 static bool place(const registry *self, const entry *e, model *m, uint64_t gpu_share, placement *out,
                   error *err) {
     backend_options options = e->listing.options.backend;
+    m->adapters = e->listing.options.adapters;
+    m->adapter_count = e->listing.options.adapter_count;
     options.gpu_share = gpu_share;
     options.context = context_for(self, e, m);
     if (!gpu_share && !options.context)
@@ -139,6 +141,8 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
     sequence_bytes cache = shape_sequence_bytes(&m->shape, e->context, wanted->cache);
     for (size_t i = 0; i < m->file->part_count; i++)
         weights += m->file->parts[i].size;
+    for (int i = 0; i < e->listing.options.adapter_count; i++)
+        weights += e->listing.options.adapters[i].bytes;
     placement p = {0};
     bool ok =
         model_facts_read(&e->facts, m, err) &&
@@ -301,17 +305,30 @@ void registry_expire(registry *self, int index) {
     registry_unload_idle(self);
 }
 
-/* The name comes first, and then the aliases. */
-static const char *name_at(const entry *e, size_t index) {
-    return index ? e->listing.aliases.items[index - 1] : e->listing.name;
+/* The model's own name comes first, then its aliases, and then its adapters' names. */
+static size_t name_count(const entry *e) {
+    return 1 + e->listing.aliases.count + (size_t)e->listing.options.adapter_count;
 }
 
-static int find_exactly(const registry *self, const char *name, size_t size) {
+static const char *name_at(const entry *e, size_t index) {
+    size_t aliases = e->listing.aliases.count;
+    return index > aliases ? e->listing.options.adapters[index - aliases - 1].name
+           : index         ? e->listing.aliases.items[index - 1]
+                           : e->listing.name;
+}
+
+/* Where a name stands. `model` is -1 for one that stands nowhere. */
+typedef struct name_place {
+    int model;
+    size_t index;
+} name_place;
+
+static name_place find_exactly(const registry *self, const char *name, size_t size) {
     for (const entry *e = self->entries; e < self->entries + self->count; e++)
-        for (size_t i = 0; i <= e->listing.aliases.count; i++)
+        for (size_t i = 0; i < name_count(e); i++)
             if (strncmp(name_at(e, i), name, size) == 0 && !name_at(e, i)[size])
-                return (int)(e - self->entries);
-    return -1;
+                return (name_place){(int)(e - self->entries), i};
+    return (name_place){.model = -1};
 }
 
 /* Leaves out an optional model that has failed with *err, and is false for any other. */
@@ -326,11 +343,13 @@ static bool leave_out(registry *self, entry *e, error *err) {
 }
 
 static bool check_listing(const registry *self, const entry *e, error *err) {
-    for (size_t i = 0; i <= e->listing.aliases.count; i++)
-        if (find_exactly(self, name_at(e, i), strlen(name_at(e, i))) != e - self->entries)
+    for (size_t i = 0; i < name_count(e); i++) {
+        name_place first = find_exactly(self, name_at(e, i), strlen(name_at(e, i)));
+        if (first.model != e - self->entries || (first.index != i && i > e->listing.aliases.count))
             return fail_as(err, ERROR_USAGE,
                            "two models are named '%s'; give each an --alias, or a section with another name",
                            name_at(e, i));
+    }
     if (!e->listing.is_optional)
         return true;
     model *m = model_open(e->listing.path, err);
@@ -416,6 +435,13 @@ const char *registry_name(const registry *self, int index) {
     return self->entries[index].listing.name;
 }
 
+const char *registry_listed_name(const registry *self, int index, int which) {
+    const model_listing *listing = &self->entries[index].listing;
+    return !which                                    ? listing->name
+           : which <= listing->options.adapter_count ? listing->options.adapters[which - 1].name
+                                                     : NULL;
+}
+
 const model_facts *registry_facts(const registry *self, int index) {
     return &self->entries[index].facts;
 }
@@ -435,11 +461,21 @@ json_t *registry_card(registry *self, int index, error *err) {
     return card;
 }
 
-int registry_find_name(const registry *self, const char *name) {
-    int found = find_exactly(self, name, strlen(name));
-    return found < 0 && file_has_ending(name, ":latest")
+static name_place find_name(const registry *self, const char *name) {
+    name_place found = find_exactly(self, name, strlen(name));
+    return found.model < 0 && file_has_ending(name, ":latest")
                ? find_exactly(self, name, strlen(name) - strlen(":latest"))
                : found;
+}
+
+int registry_find_name(const registry *self, const char *name) {
+    return find_name(self, name).model;
+}
+
+const char *registry_proper_name(const registry *self, int index, const char *asked) {
+    const entry *e = &self->entries[index];
+    name_place found = find_name(self, asked ? asked : "");
+    return name_at(e, found.model == index && found.index > e->listing.aliases.count ? found.index : 0);
 }
 
 int registry_find(const registry *self, const char *name, model_job job) {
@@ -449,7 +485,9 @@ int registry_find(const registry *self, const char *name, model_job job) {
     for (int i = 0; i < self->count; i++)
         if ((job == JOB_ANY || self->entries[i].job == job) && !able++)
             first = i;
-    return able == 1 || self->count == 1 || !name || !*name ? first : -1;
+    /* A misspelt adapter must not get the plain model. */
+    bool is_only = (able == 1 || self->count == 1) && !self->entries[first].listing.options.adapter_count;
+    return is_only || !name || !*name ? first : -1;
 }
 
 model_status registry_status(registry *self, int index) {

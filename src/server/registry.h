@@ -30,6 +30,8 @@ void registry_destroy(registry *self);
 int registry_count(const registry *self);
 const model_listing *registry_listing(const registry *self, int index);
 const char *registry_name(const registry *self, int index);
+/* The names that a list of models shows for this one: its own, then its adapters', and then NULL. */
+const char *registry_listed_name(const registry *self, int index, int which);
 const model_facts *registry_facts(const registry *self, int index);
 /* model_card_read(), once for each model and one at a time. The card lasts as long as the registry. */
 json_t *registry_card(registry *self, int index, error *err);
@@ -41,11 +43,13 @@ typedef enum model_job {
     JOB_RERANK,
 } model_job;
 
-/* The model with this name or alias, or -1. Ollama's ":latest" may follow it. */
+/* The model with this name, alias or adapter, or -1. Ollama's ":latest" may follow it. */
 int registry_find_name(const registry *self, const char *name);
-/* The same, but an unknown name means the only model, or the only one that does the job. No
- * name (NULL or "") means the first that does the job. */
+/* The same, but an unknown name means the only model, or the only one that does the job, unless that has
+ * adapters. No name (NULL or "") means the first that does the job. */
 int registry_find(const registry *self, const char *name, model_job job);
+/* What a reply calls the model that was found by `asked`: by that adapter's name, or else by its own. */
+const char *registry_proper_name(const registry *self, int index, const char *asked);
 
 /* Returns a model that stays loaded until it is released. To make room for it, the least recently used
  * models take no new requests, finish those that they have, and are unloaded. */

@@ -138,6 +138,7 @@ static bool encode_gap(const reply *self, const infill_input *gap, token_list *o
 static bool submit_prompt(reply *self, const json_t *prompt, problem *why) {
     token_list ids = {0};
     session_request request = request_for_session(&self->request);
+    request.settings.adapter = session_find_adapter(self->run, self->header.model);
     infill_input gap = self->request.infill;
     gap.prefix = (meta_string){json_string_value(prompt), json_string_length(prompt)};
     request.text = gap.suffix.data ? (meta_string){0} : gap.prefix;

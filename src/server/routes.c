@@ -88,8 +88,10 @@ void route_answer(http_exchange *http) {
 
 bool call_find_model(call *self, const char *name) {
     self->model = registry_find(self->server->models, name, self->route->job);
-    if (self->model >= 0)
+    if (self->model >= 0) {
+        self->model_name = registry_proper_name(self->server->models, self->model, name);
         return true;
+    }
     refuse(self->why, 404, "model_not_found", "there is no model '%.100s'; GET /v1/models lists them", name);
     snprintf(self->why->param, sizeof self->why->param, "model");
     return false;
@@ -146,8 +148,7 @@ static bool check_generates(call *self) {
 bool call_generate(call *self) {
     if (!check_generates(self))
         return false;
-    const char *name = registry_name(self->server->models, self->model);
-    self->reply = reply_start(self->route->api, self->body, self->run, name, self->why);
+    self->reply = reply_start(self->route->api, self->body, self->run, self->model_name, self->why);
     if (!self->reply)
         return false;
     reply_set_arrival(self->reply, self->http->started);
@@ -224,35 +225,38 @@ static bool answer_rerank(call *self) {
 }
 
 /* Has OpenAI's fields and Anthropic's, since both APIs use this path. */
-static json_t *model_object(const server *self, int index) {
-    const char *name = registry_name(self->models, index);
+static json_t *model_object(const server *self, int index, const char *name) {
+    bool is_adapter = name != registry_name(self->models, index);
     model_status status = registry_status(self->models, index);
-    name_list aliases = registry_listing(self->models, index)->aliases;
+    name_list aliases = is_adapter ? (name_list){0} : registry_listing(self->models, index)->aliases;
     json_t *others = json_array();
     for (size_t i = 0; i < aliases.count; i++)
         others = json_appended(others, json_text_of(aliases.items[i]));
-    return json_pack("{s:o, s:s, s:I, s:s, s:i, s:b, s:s, s:o, s:o, s:s, s:i, s:i, s:o}", "id",
+    return json_pack("{s:o, s:s, s:I, s:s, s:i, s:b, s:s, s:o, s:o, s:s, s:i, s:i, s:o, s:o*}", "id",
                      json_text_of(name), "object", "model", "created", (json_int_t)self->started, "owned_by",
                      "ingot", "max_model_len", status.context, "loaded", status.loaded, "type", "model",
                      "display_name", json_text_of(name), "created_at", events_time(self->started),
                      "lifecycle", "active", "max_input_tokens", status.context, "max_tokens", status.context,
-                     "aliases", others);
+                     "aliases", others, "parent",
+                     is_adapter ? json_text_of(registry_name(self->models, index)) : NULL);
 }
 
 static bool answer_models(call *self) {
     const registry *models = self->server->models;
     json_t *list = json_array();
+    const char *last = NULL;
     for (int i = 0; i < registry_count(models); i++)
-        list = json_appended(list, model_object(self->server, i));
-    return call_send_json(self,
-                          json_pack("{s:s, s:o, s:b, s:o, s:o}", "object", "list", "data", list, "has_more",
-                                    false, "first_id", json_text_of(registry_name(models, 0)), "last_id",
-                                    json_text_of(registry_name(models, registry_count(models) - 1))));
+        for (int k = 0; registry_listed_name(models, i, k); k++)
+            list =
+                json_appended(list, model_object(self->server, i, last = registry_listed_name(models, i, k)));
+    return call_send_json(
+        self, json_pack("{s:s, s:o, s:b, s:o, s:o}", "object", "list", "data", list, "has_more", false,
+                        "first_id", json_text_of(registry_name(models, 0)), "last_id", json_text_of(last)));
 }
 
 static bool answer_model(call *self) {
     return call_find_model(self, self->http->path + strlen(self->route->path)) &&
-           call_send_json(self, model_object(self->server, self->model));
+           call_send_json(self, model_object(self->server, self->model, self->model_name));
 }
 
 static bool answer_metrics(call *self) {

@@ -61,8 +61,9 @@ struct call {
     json_t *body;
     account memory;
     int model;
-    session *run;        /* acquired, or NULL */
-    double idle_seconds; /* for registry_release() */
+    const char *model_name; /* that of the model, or of the adapter that was asked for */
+    session *run;           /* acquired, or NULL */
+    double idle_seconds;    /* for registry_release() */
     reply *reply;
 
     /* For the log, since the model and the reply are given up before the answer is sent. */

@@ -75,7 +75,7 @@ static void log_call(const call *self, int status, double seconds) {
     buffer line = {0};
     buffer_printf(&line, "%s %d %.3fs", self->label, status, seconds);
     if (self->had_model)
-        buffer_printf(&line, " model=%s", registry_name(self->server->models, self->model));
+        buffer_printf(&line, " model=%s", self->model_name);
     if (self->had_reply)
         buffer_printf(&line, " prompt=%d cached=%d generated=%d", self->counts.prompt, self->counts.cached,
                       self->counts.generated);

@@ -1,6 +1,7 @@
 #include "session/session.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/report.h"
 #include "base/util.h"
@@ -104,6 +105,16 @@ static bool start_embedder(session *run, const session_options *options, error *
     return run->embedder != NULL;
 }
 
+static bool take_adapters(model *m, const session_options *options, error *err) {
+    m->adapters = options->adapters;
+    m->adapter_count = options->adapter_count;
+    return !m->adapter_count || !m->shape.pooling ||
+           fail_as(err, ERROR_USAGE,
+                   "%s: only a model that generates takes adapters as it runs; merge them with `ingot "
+                   "convert --lora`",
+                   m->file->path);
+}
+
 session *session_open(const char *gguf_path, const session_options *options, error *err) {
     session *run = calloc(1, sizeof *run);
     if (!run) {
@@ -113,8 +124,8 @@ session *session_open(const char *gguf_path, const session_options *options, err
     }
     run->model = options->provider ? options->provider->model : model_open(gguf_path, err);
     if (!run->model || !(options->may_embed || model_check_generates(run->model, err)) ||
-        !load_tokenizer(run, err) || !load_template(run, options->template_path, err) ||
-        !load_format(run, err) ||
+        !take_adapters(run->model, options, err) || !load_tokenizer(run, err) ||
+        !load_template(run, options->template_path, err) || !load_format(run, err) ||
         !(run->model->shape.pooling ? start_embedder : start_engine)(run, options, err)) {
         session_close(run);
         return NULL;
@@ -135,7 +146,7 @@ bool session_check(model *m, const session_options *options, error *err) {
     if (!run)
         return fail_memory(err);
     run->model = m;
-    bool ok = load_tokenizer(run, err) &&
+    bool ok = take_adapters(m, options, err) && load_tokenizer(run, err) &&
               model_build(m, &(program_options){.end = m->end, .headless = m->shape.pooling}, err) &&
               (m->shape.pooling ? model_pooler(m, &(pooler){0}, err) : check_generator(run, options, err));
     run->model = NULL;
@@ -157,6 +168,13 @@ void session_close(session *run) {
     if (run->model)
         model_close(run->model);
     free(run);
+}
+
+const lora_adapter *session_find_adapter(const session *run, const char *name) {
+    for (int i = 0; i < run->model->adapter_count; i++)
+        if (strcmp(run->model->adapters[i].name, name) == 0)
+            return &run->model->adapters[i];
+    return NULL;
 }
 
 int session_context(const session *run) {

@@ -36,6 +36,8 @@ typedef struct session_options {
     bool may_embed;                 /* else a model that cannot generate is refused */
     const model_provider *provider; /* NULL, or what to run instead of the file */
     vision_options vision;
+    const lora_adapter *adapters; /* that requests may choose from; they must outlive the session */
+    int adapter_count;
 } session_options;
 
 /* Any number of threads may use one at once. */
@@ -62,6 +64,8 @@ bool session_check(model *m, const session_options *options, error *err);
 /* After every submission is freed. NULL is fine. */
 void session_close(session *run);
 
+/* NULL if it has none of this name. */
+const lora_adapter *session_find_adapter(const session *run, const char *name);
 /* The most tokens in one sequence. */
 int session_context(const session *run);
 engine_stats session_stats(const session *run);

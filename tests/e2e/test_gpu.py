@@ -66,7 +66,15 @@ def test_without_a_gpu_the_cpu_runs_unless_cuda_is_demanded(chat_model):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", tiny.VARIANTS)
+@pytest.mark.parametrize("name", tiny.HOST_ONLY)
+def test_a_family_that_the_kernels_lack_runs_on_the_cpu_and_says_so(name, saved):
+    words = "run", saved(name)[1], "-p", "a", "-n", 1
+    assert "running on the CPU: the GPU kernels lack" in ingot(*words).stderr
+    assert "the GPU kernels lack" in ingot(*words, "--device", "cuda", status=1).stderr
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if name not in tiny.HOST_ONLY])
 def test_each_familys_logits_agree_with_the_cpus(name, tmp_path):
     tiny.save_model(tiny.VARIANTS[name], tmp_path / "source")
     gguf, tokens = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tiny.random_tokens()

@@ -345,6 +345,13 @@ VARIANTS = {
     ),
 }
 
+# What src/backend/host_only.c keeps off the GPU.
+HOST_ONLY = [
+    name
+    for name in VARIANTS
+    if name.startswith(("ministral3", "muse", "gpt-oss", "glm", "minimax", "deepseek", "qwen3-next"))
+]
+
 
 def usual_value(name, variant):
     """Around which a vector's values lie."""

@@ -45,7 +45,7 @@ static float *run_matmul(const kernels *tier, const tensor *weights, const float
     assert_ok(cpu.workers && matrices_pack(&m, 1, tier, cpu.workers, &err), &err);
     operand x = {0};
     x.forms[m.form] = arena_alloc(&mem, (size_t)rows * m.blocks, form_bytes(m.form));
-    projection part = {&m, bias};
+    projection part = {&m, bias, NULL};
     float *out = random_floats(&mem, &seed, (size_t)rows * m.rows, 1);
     row_plan plan = {.strips = ARENA_NEW(&mem, strip, rows)};
     row_plan_add(&plan, rows, 0);

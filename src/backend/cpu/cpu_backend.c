@@ -45,7 +45,8 @@ static projection add_projection(cpu_backend *self, const op *o, const linear *p
                                  size_t slices) {
     const tensor *whole = part->weight;
     size_t rows = whole->dims[1] / slices, size = whole->size / whole->dims[2] / slices;
-    projection added = {&self->matrices[self->matrix_count], part->bias ? part->bias + index * rows : NULL};
+    projection added = {&self->matrices[self->matrix_count], part->bias ? part->bias + index * rows : NULL,
+                        NULL};
     for (size_t expert = 0; expert < whole->dims[2]; expert++) {
         tensor *view = &self->views[self->matrix_count];
         *view = *whole;
@@ -76,10 +77,24 @@ static void add_parts(cpu_backend *self, const op *o, step *s) {
         if (fused && (i == up - 1 || i == up))
             s->parts[i] = add_projection(self, o, &linears[i], i == up, 2);
         else if (same < i)
-            s->parts[i] = (projection){s->parts[same].weights, linears[i].bias};
+            s->parts[i] = (projection){s->parts[same].weights, linears[i].bias, NULL};
         else
             s->parts[i] = add_projection(self, o, &linears[i], 0, 1);
     }
+}
+
+/* Adapters are kept as f16, unless the weights or the cache ask for exact results. */
+static bool attach_adapters(cpu_backend *self, const op *o, step *s) {
+    int column = 0;
+    for (int i = 0; (o->kind == OP_MATMUL || o->kind == OP_FFN) && i < s->part_count; i++) {
+        bool is_second_half = o->kind == OP_FFN && i > 0 && s->stored[i] == s->stored[i - 1];
+        bool exact = s->stored[i]->type == TYPE_F32 || self->cache_type == CACHE_F32;
+        if (!lora_attach(&s->parts[i], s->stored[i], is_second_half ? (size_t)s->parts[i].weights->rows : 0,
+                         self->prog, exact, &self->lora, &column, &self->lora_mem))
+            return false;
+    }
+    self->lora.width = MAX(self->lora.width, column);
+    return true;
 }
 
 static bool plan_steps(cpu_backend *self, error *err) {
@@ -94,8 +109,11 @@ static bool plan_steps(cpu_backend *self, error *err) {
     self->views = calloc(matrices, sizeof *self->views);
     if (!self->steps || !self->matrices || !self->views)
         return fail_memory(err);
-    for (int i = 0; i < prog->op_count; i++)
+    for (int i = 0; i < prog->op_count; i++) {
         add_parts(self, &prog->ops[i], &self->steps[i]);
+        if (!attach_adapters(self, &prog->ops[i], &self->steps[i]))
+            return fail_memory(err);
+    }
     memory_plan(self);
     return true;
 }
@@ -189,6 +207,8 @@ static void lay_out_scratch(cpu_backend *self) {
     self->expert_outputs = take(self, routes * MAX(prog->width, EXPERTS_MAX), sizeof(float));
     self->positions = take(self, rows, sizeof(int32_t));
     self->row_segments = take(self, rows, sizeof(const segment *));
+    self->lora.row_adapters = take(self, rows, sizeof(int32_t));
+    self->lora.reduced = take(self, rows * (size_t)self->lora.width, sizeof(float));
     self->lengths = take(self, rows, sizeof(int32_t));
     self->spare = take(self, rows * widest, sizeof(float));
     self->stored_row = take(self, widest, sizeof(float));
@@ -299,6 +319,7 @@ static void destroy(backend *base) {
     system_free_pages(self->weights, self->packed_bytes);
     system_free_pages(self->scratch, self->scratch_bytes);
     memory_unmap(self);
+    arena_free(&self->lora_mem);
     free(self->steps);
     free(self->matrices);
     free(self->views);

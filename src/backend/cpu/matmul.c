@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "backend/cpu/lora.h"
 #include "backend/cpu/pack.h"
 #include "base/util.h"
 
@@ -125,6 +126,8 @@ static void compute_tile(const kernels *tier, const operand *x, const strip *pie
         tier->tiles[m->source->type](m, panel, input, rows, sums);
     if (m->source->scales)
         scale_sums(sums, rows, panel_width(m, panel), *m->source->scales, bias);
+    if (lora_applies(part))
+        lora_expand(tier, part->lora, piece, panel, sums);
 }
 
 /* A thread's range of neighbouring tiles, for work stealing. Its owner takes them from the front, so the
@@ -238,7 +241,7 @@ static void visit_activated(const sweep *job, const strip *piece, int panel) {
     for (int i = 0; i < job->part_count; i++)
         compute_tile(job->tier, job->x, piece, &job->parts[i], panel, sums[i]);
     float *values = (float *)sums[0];
-    if (job->function == ACTIVATION_CLAMPED_SWIGLU)
+    if (job->part_count > 1 && job->function == ACTIVATION_CLAMPED_SWIGLU)
         activate_clamped(job->tier, sums[0], sums[1], rows);
     else
         job->tier->activate(values, job->part_count > 1 ? (float *)sums[1] : NULL, rows * PANEL,

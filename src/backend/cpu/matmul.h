@@ -37,9 +37,12 @@ typedef struct operand {
     int columns, blocks;
 } operand;
 
+typedef struct lora_site lora_site;
+
 typedef struct projection {
     const matrix *weights; /* one an expert */
     const float *bias;     /* NULL, or {outputs, experts} */
+    const lora_site *lora; /* or NULL */
 } projection;
 
 /* Readies an operand for input to these projections. */

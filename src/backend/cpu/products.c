@@ -30,6 +30,8 @@ static void prepare_rows(pass *p, int count, const float *in, const norm *how, f
     operand_begin(&self->input, &self->dense, p->step->parts, count);
     operand_fill(&self->cpu, &self->input, in, p->op->in_width, how, normed);
     show_tap(p, 0, count, normed);
+    lora_reduce(&self->cpu, p->step->parts, p->op->kind == OP_MATMUL ? p->step->part_count : count, normed,
+                p->rows, p->op->in_width);
 }
 
 static void prepare_input(pass *p, int count) {
@@ -78,8 +80,9 @@ void pass_ffn(pass *p) {
         return;
     operand_begin(&self->hidden, &self->dense, down, 1);
     matmul_activate(&self->cpu, &self->input, p->step->parts, readers, o->ffn.function, &self->hidden,
-                    p->work->tap ? self->hidden_copy : NULL);
+                    p->work->tap || lora_applies(down) ? self->hidden_copy : NULL);
     show_tap(p, readers, 1, self->hidden_copy);
+    lora_reduce(&self->cpu, down, 1, self->hidden_copy, p->rows, self->hidden.columns);
     if (p->rows == 0)
         return;
     matmul_run(&self->cpu, &self->hidden, down, 1, o->ffn.share ? self->spare : self->slots[o->out],

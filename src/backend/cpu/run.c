@@ -90,6 +90,8 @@ static void pick_rows(float *rows, size_t width, const batch *work) {
 static void pick(pass *p) {
     pick_rows(p->self->slots[SLOT_RESIDUAL], (size_t)p->op->in_width, p->work);
     pick_rows(p->self->slots[SLOT_SIDE], (size_t)p->self->prog->slot_widths[SLOT_SIDE], p->work);
+    for (int i = 0; i < p->work->output_count; i++)
+        p->self->lora.row_adapters[i] = p->self->lora.row_adapters[p->work->outputs[i]];
     p->rows = p->work->output_count;
 }
 
@@ -176,9 +178,12 @@ bool cpu_run(backend *base, const batch *work, batch_result *result, error *err)
     const program *prog = self->prog;
     if (!batch_check(base, prog, work, err))
         return false;
+    self->lora.active = work->adapters != NULL;
     for (int i = 0, row = 0; i < work->segment_count; i++) {
+        const lora_adapter *adapter = work->adapters ? work->adapters[i] : NULL;
         for (int k = 0; k < work->segments[i].rows; k++, row++) {
             self->positions[row] = work->segments[i].position + k;
+            self->lora.row_adapters[row] = adapter ? (int32_t)(adapter - prog->adapters) : -1;
             self->row_segments[row] = &work->segments[i];
             self->lengths[row] = segment_length(&work->segments[i]);
         }

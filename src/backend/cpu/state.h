@@ -4,6 +4,7 @@
 #include "backend/cache_layout.h"
 #include "backend/cpu/attention.h"
 #include "backend/cpu/delta.h"
+#include "backend/cpu/lora.h"
 #include "backend/cpu/routing.h"
 #include "base/util.h"
 
@@ -35,7 +36,9 @@ typedef struct cpu_backend {
     tensor *views; /* for each matrix: its part of a stored tensor */
     size_t matrix_count;
     uint64_t weight_memory; /* as in the options */
-    bool weights_changed;   /* since they were packed */
+    lora_batch lora;
+    arena lora_mem;
+    bool weights_changed; /* since they were packed */
 
     uint8_t *weights, *pages, *states, *scratch; /* four regions of memory; the rest lies in the last */
     size_t packed_bytes, scratch_bytes, page_stride;
@@ -44,7 +47,7 @@ typedef struct cpu_backend {
     routing routes;
     float *expert_outputs; /* the router's, then one row a route */
     operand input, hidden;
-    float *hidden_copy;           /* touched only for a tap */
+    float *hidden_copy;           /* touched only where a step needs plain rows */
     int32_t *positions, *lengths; /* of each row, and of its sequence */
     const segment **row_segments;
     float *rope_table;
