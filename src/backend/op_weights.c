@@ -25,3 +25,12 @@ int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]) {
     }
     return count;
 }
+
+bool program_has_hadamard(const program *prog) {
+    weight_site sites[MATMUL_MAX_PARTS];
+    for (int i = 0; i < prog->op_count; i++)
+        for (int count = sites_of(&prog->ops[i], sites); count-- > 0;)
+            if ((*sites[count].weight)->hadamard)
+                return true;
+    return false;
+}

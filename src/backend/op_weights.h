@@ -12,3 +12,5 @@ typedef struct weight_site {
 
 /* Returns how many. Routers and tables of positions are left out. */
 int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]);
+/* Whether any matrix or table has a `hadamard`. */
+bool program_has_hadamard(const program *prog);

@@ -17,6 +17,20 @@ typedef enum slot {
     SLOT_COUNT,
 } slot;
 
+enum {
+    HADAMARD_MIN_BLOCK = 32,
+    HADAMARD_MAX_BLOCK = 8192,
+};
+
+/* A matrix with a `hadamard` multiplies H (signs * x[order]) rather than x. H is the normalized
+ * Walsh-Hadamard transform of each run of `block` values. A row z of a table with one stands for signs * H z.
+ * An FFN's gate and up either both have one, or neither. */
+typedef struct hadamard {
+    int block;
+    const float *signs;   /* NULL, or 1 or -1 for each column */
+    const int32_t *order; /* NULL, or the input that each column takes */
+} hadamard;
+
 /* y = weight x + bias, with the product multiplied by the tensor's `scales` if it has any. weight->dims is
  * {inputs, outputs}. */
 typedef struct linear {

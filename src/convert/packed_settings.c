@@ -118,17 +118,12 @@ size_t packed_block_size(const json_t *settings, size_t axis, size_t length, siz
     return size ? size : count && length % count == 0 ? length / count : 0;
 }
 
-static bool says(const json_t *settings, const char *key, const char *value) {
-    const char *given = json_member_string(settings, key);
-    return given && strcasecmp(given, value) == 0;
-}
-
 bool packed_zeros_are_less_one(const json_t *settings) {
-    if (says(settings, "quant_method", "auto-round"))
+    if (json_member_is(settings, "quant_method", "auto-round"))
         return !json_member(settings, "packing_format") ||
-               says(settings, "packing_format", "auto_round:auto_gptq");
-    return !says(settings, json_member(settings, "checkpoint_format") ? "checkpoint_format" : "format",
-                 "gptq_v2");
+               json_member_is(settings, "packing_format", "auto_round:auto_gptq");
+    return !json_member_is(
+        settings, json_member(settings, "checkpoint_format") ? "checkpoint_format" : "format", "gptq_v2");
 }
 
 bool packed_names_bits(const json_t *settings, size_t bits) {

@@ -1,7 +1,14 @@
 /* What the quantization_config of a config.json says. Tensors' names and shapes tell the rest. */
 #pragma once
 
+#include <string.h>
+
 #include "base/json.h"
+
+static inline bool json_member_is(const json_t *object, const char *key, const char *text) {
+    const char *given = json_member_string(object, key);
+    return given && strcmp(given, text) == 0;
+}
 
 /* Fails for a method or a variant that cannot be read. `path` names config.json in messages. */
 bool packed_check_config(const json_t *config, const char *path, error *err);

@@ -9,6 +9,7 @@
 #include "base/output_check.h"
 #include "base/report.h"
 #include "base/util.h"
+#include "convert/folded_manifest.h"
 #include "convert/mix.h"
 #include "convert/source_adapter.h"
 #include "convert/source_folder.h"
@@ -122,7 +123,9 @@ static const char *choose_adapter(const model_source *origin, const char *given)
 static bool load(source *src, error *err) {
     src->name = source_name_with(&src->origin, source_separate_adapter(src), &src->mem);
     return (src->name || fail_memory(err)) &&
-           (src->origin.kind == SOURCE_GGUF ? load_gguf(src, err) : source_load_folder(src, err)) &&
+           (src->origin.kind == SOURCE_GGUF
+                ? load_gguf(src, err)
+                : source_load_folder(src, err) && source_import_folded(src, err)) &&
            (!src->adapter_folder || source_merge_adapter(src, err)) && source_import_settings(src, err) &&
            (!src->meta.failed || fail_memory(err));
 }

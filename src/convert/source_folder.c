@@ -8,7 +8,6 @@
 #include "convert/packed_settings.h"
 #include "model/model.h"
 #include "model/modules.h"
-#include "model/unsupported.h"
 
 /* Matches a checkpoint's tensors with a family's. */
 typedef struct binder {
@@ -235,8 +234,7 @@ static json_t *read_config(const char *folder, model_shape *shape, error *err) {
         explain_no_config(folder, err);
     else
         config = json_read_object(path, err);
-    if (config && !(shape_from_config(shape, config, path, err) && packed_check_config(config, path, err) &&
-                    unsupported_check_folder(folder, err))) {
+    if (config && !(shape_from_config(shape, config, path, err) && packed_check_config(config, path, err))) {
         json_decref(config);
         config = NULL;
     }

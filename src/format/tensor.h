@@ -80,6 +80,8 @@ typedef struct tensor {
     /* NULL, or a factor for each of the dims[2] matrices, which `data` leaves out. Opening a model sets it,
      * and a backend multiplies each product by it, before any bias. */
     const float *scales;
+    const struct hadamard
+        *hadamard; /* NULL, or the rotation that is folded into it. Opening a model sets it. */
 } tensor;
 
 static inline size_t tensor_rows(const tensor *t) {

@@ -6,6 +6,7 @@
 
 #include "backend/cache_layout.h"
 #include "base/util.h"
+#include "model/folded.h"
 #include "model/fusions.h"
 #include "model/scales.h"
 #include "quant/quant.h"
@@ -100,7 +101,8 @@ static bool check_model(model *m, error *err) {
               shape_list_tensors(&m->shape, &mem, &specs, err) && fusions_apply(m->file, &specs, &mem, err);
     if (ok)
         excuse_other_layers(m, &specs);
-    ok = ok && check_tensors(m, &specs, known, err) && check_rope_factors(m->file, err);
+    ok = ok && check_tensors(m, &specs, known, err) && check_rope_factors(m->file, err) &&
+         folded_attach(m, &specs, err);
     free(specs.items);
     arena_free(&mem);
     return ok;

@@ -34,7 +34,7 @@ bool model_layers_need(const model *whole, int first, int end, const tensor *t);
 /* The name under which other files hold a matrix with this one's input: the two fused, or one of the fused
  * two. NULL if there is none; else `out`. */
 const char *model_fusion_twin(const char *name, char out[TENSOR_NAME_SIZE]);
-/* Fails if a matrix has `scales`, for a `purpose` that reads weights by itself. */
+/* Fails if a matrix has `scales` or a `hadamard`, for a `purpose` that reads weights by itself. */
 bool model_check_unscaled(const model *m, const char *purpose, error *err);
 /* After its backends are destroyed. */
 void model_close(model *m);

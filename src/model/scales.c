@@ -11,14 +11,13 @@ static const char scalable[] =
 /* These are for rounding activations and the KV cache to 4 or 8 bit floats, which we never do. */
 static const char unused_endings[] = ".input_scale .k_scale .v_scale";
 
-/* The name without "blk.N." */
-static const char *within_layer(const char *name) {
+const char *name_within_layer(const char *name) {
     const char *dot = strncmp(name, "blk.", 4) == 0 ? strchr(name + 4, '.') : NULL;
     return dot ? dot + 1 : name;
 }
 
 bool scales_may_accompany(const char *weight_name) {
-    const char *name = within_layer(weight_name), *ending = strrchr(name, '.');
+    const char *name = name_within_layer(weight_name), *ending = strrchr(name, '.');
     char module[TENSOR_NAME_SIZE];
     snprintf(module, sizeof module, "%.*s", ending ? (int)(ending - name) : 0, name);
     return ending && strcmp(ending, ".weight") == 0 && has_word(scalable, module);
@@ -64,10 +63,11 @@ bool scales_attach(model *m, bool *known, error *err) {
 
 bool model_check_unscaled(const model *m, const char *purpose, error *err) {
     for (const tensor *t = m->file->tensors; t < m->file->tensors + m->file->tensor_count; t++)
-        if (t->scales)
+        if (t->scales || t->hadamard)
             return fail_as(err, ERROR_USAGE,
-                           "%s: tensor %s has a .scale beside it, which %s does not support; start from the "
+                           "%s: tensor %s has %s, which %s does not support; start from the "
                            "original weights",
-                           m->file->path, t->name, purpose);
+                           m->file->path, t->name, t->scales ? "a .scale beside it" : "a Hadamard rotation",
+                           purpose);
     return true;
 }

@@ -3,11 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/file.h"
 #include "base/util.h"
 #include "model/words.h"
 
-#define ROTATION_PREFIX "prism.hadamard."
 #define GROUPS_KEY "expert_group_count"
 
 /* A key under the architecture's name. It is harmless as `text`, as a number in the range, or as `flag`. */
@@ -41,21 +39,8 @@ static bool refuse(const char *key, const char *feature, error *err) {
                 key, feature);
 }
 
-bool unsupported_check_folder(const char *folder, error *err) {
-    arena mem = {0};
-    const char *path = arena_printf(&mem, "%s/hadamard_packing.json", folder);
-    bool ok =
-        (path || fail_memory(err)) &&
-        (!file_exists(path) || fail(err, "%s: weights in a Hadamard-rotated basis are not supported", path));
-    arena_free(&mem);
-    return ok;
-}
-
 bool unsupported_check_keys(const metadata *meta, const family *fam, error *err) {
     const char *architecture = fam->architecture;
-    for (size_t i = 0; i < meta->entries.count; i++)
-        if (strncmp(meta->entries.items[i].key, ROTATION_PREFIX, strlen(ROTATION_PREFIX)) == 0)
-            return refuse(meta->entries.items[i].key, "weights in a Hadamard-rotated basis", err);
     for (const struct refused_key *row = refused_keys; row < refused_keys + COUNT_OF(refused_keys); row++) {
         char key[128];
         snprintf(key, sizeof key, "%s.%s", architecture, row->name);

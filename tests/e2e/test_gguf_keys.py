@@ -41,8 +41,6 @@ def assert_logits_of(model, path, scratch):
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("qwen3", "prism.hadamard.version", 1),
-        ("llama", "prism.hadamard.weight_names", ["blk.0.attn_q.weight"]),
         ("qwen3-moe", ".expert_group_count", 4),
         ("qwen3-moe", ".expert_used_count", [3, 2]),
         ("qwen3-vl", ".rope.section_order", "ztyx"),
@@ -129,9 +127,3 @@ def test_long_rope_needs_both_lists_of_factors(saved, tmp_path):
     tensors = {name: values for name, values in tensor_values(ours).items() if "factors_short" not in name}
     halved = with_keys(ours, tmp_path / "halved.gguf", {}, tensors)
     assert "rope_factors_short" in ingot("run", halved, "--raw", "-p", "a", status=1).stderr
-
-
-def test_a_checkpoint_in_a_rotated_basis_is_refused(saved, tmp_path):
-    folder = shutil.copytree(saved("qwen3")[0], tmp_path / "model")
-    (folder / "hadamard_packing.json").write_text('{"kind": "hadamard-weight-fold"}')
-    assert "hadamard_packing.json" in ingot("convert", folder, "-o", tmp_path / "out.gguf", status=1).stderr

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "backend/cache_layout.h"
+#include "backend/cpu/hadamard.h"
 #include "backend/cpu/scalar.h"
 #include "base/util.h"
 
@@ -18,24 +19,9 @@ head_layout head_layout_for(cache_type type, int head_size) {
                          cache_head_bytes(&format, head_size) / 2};
 }
 
-/* One round of the fast Walsh-Hadamard transform. Five rounds give the rotation that backend.h defines. This
- * form of it lets the compiler vectorize. */
-static void butterflies(float *restrict out, const float *restrict in, float scale) {
-    for (int i = 0; i < HALF_BLOCK; i++) {
-        out[i] = (in[2 * i] + in[2 * i + 1]) * scale;
-        out[HALF_BLOCK + i] = (in[2 * i] - in[2 * i + 1]) * scale;
-    }
-}
-
 void cache_rotate(const head_layout *layout, float *values, int heads) {
-    for (int at = 0; layout->type == CACHE_Q4_0 && at < heads * layout->padded; at += BLOCK) {
-        float a[BLOCK], b[BLOCK];
-        butterflies(a, values + at, 1);
-        butterflies(b, a, 1);
-        butterflies(a, b, 1);
-        butterflies(b, a, 1);
-        butterflies(values + at, b, 1 / sqrtf(BLOCK));
-    }
+    for (int at = 0; layout->type == CACHE_Q4_0 && at < heads * layout->padded; at += BLOCK)
+        hadamard_transform(values + at, BLOCK, 1 / sqrtf(BLOCK));
 }
 
 static uint8_t nibble(float value, float scale) {

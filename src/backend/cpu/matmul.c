@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "backend/cpu/hadamard.h"
 #include "backend/cpu/lora.h"
 #include "backend/cpu/pack.h"
 #include "base/util.h"
@@ -28,6 +29,7 @@ void row_plan_add(row_plan *plan, int rows, int expert) {
 void operand_begin(operand *x, const row_plan *plan, const projection *readers, int count) {
     x->plan = plan;
     x->columns = (int)readers->weights->source->dims[0];
+    x->hadamard = readers->weights->source->hadamard;
     x->blocks = readers->weights->blocks;
     memset(x->has, 0, sizeof x->has);
     for (int i = 0; i < count; i++)
@@ -45,6 +47,14 @@ static void operand_store(const kernels *tier, const operand *x, const float *va
     for (int i = 0; x->has[FORM_FLOAT] && i < count; i++)
         memcpy((float_block *)x->forms[FORM_FLOAT] + at + i * stride, values + i * BLOCK,
                sizeof(float_block));
+}
+
+static void store_rotated(const kernels *tier, const operand *x, const float *row, size_t at, size_t stride) {
+    _Alignas(64) float rotated[HADAMARD_MAX_BLOCK];
+    for (int first = 0; first < x->columns; first += x->hadamard->block) {
+        hadamard_rotate_block(x->hadamard, row, first, rotated);
+        operand_store(tier, x, rotated, x->hadamard->block / BLOCK, at + first / BLOCK * stride, stride);
+    }
 }
 
 typedef struct filling {
@@ -73,7 +83,10 @@ static void fill_rows(void *context, size_t task, int worker) {
         }
         int whole = x->columns / BLOCK;
         size_t at = (size_t)within->first * x->blocks + (row - within->first), stride = (size_t)within->rows;
-        operand_store(job->tier, x, values, whole, at, stride);
+        if (x->hadamard)
+            store_rotated(job->tier, x, values, at, stride);
+        else
+            operand_store(job->tier, x, values, whole, at, stride);
         if (whole < x->blocks) {
             float padded[BLOCK] = {0};
             memcpy(padded, values + whole * BLOCK, x->columns % BLOCK * sizeof *values);
@@ -246,8 +259,9 @@ static void visit_activated(const sweep *job, const strip *piece, int panel) {
     else
         job->tier->activate(values, job->part_count > 1 ? (float *)sums[1] : NULL, rows * PANEL,
                             job->function);
-    operand_store(job->tier, job->hidden, values, rows,
-                  (size_t)piece->first * job->panels + (size_t)panel * rows, 1);
+    if (!job->hidden->hadamard)
+        operand_store(job->tier, job->hidden, values, rows,
+                      (size_t)piece->first * job->panels + (size_t)panel * rows, 1);
     for (int row = 0; job->out && row < rows; row++)
         put_sums(job->out + (size_t)(piece->first + row) * job->width + panel * PANEL, sums[0][row],
                  panel_width(job->parts->weights, panel), false);
@@ -267,4 +281,12 @@ void matmul_activate(const cpu_context *cpu, const operand *x, const projection 
         .hidden = hidden,
     };
     sweep_all(cpu, &job);
+    if (!hidden->hadamard)
+        return;
+    /* A rotation spans several panels, so it waits for whole rows. Those are in the plan's order already. */
+    row_plan in_order = *hidden->plan;
+    operand rotated = *hidden;
+    in_order.sources = NULL;
+    rotated.plan = &in_order;
+    operand_fill(cpu, &rotated, copy, job.width, NULL, NULL);
 }

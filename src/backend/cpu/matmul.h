@@ -35,6 +35,7 @@ typedef struct operand {
     bool has[FORM_COUNT];
     const row_plan *plan;
     int columns, blocks;
+    const hadamard *hadamard; /* NULL, or how its readers want it rotated */
 } operand;
 
 typedef struct lora_site lora_site;
@@ -57,6 +58,6 @@ void matmul_run(const cpu_context *cpu, const operand *x, const projection *part
                 int width, bool add);
 
 /* The first half of an FFN: function(parts[0]), times parts[1] if there is one, straight into the begun
- * operand `hidden`. `copy` may be NULL, or receives the same as plain rows. */
+ * operand `hidden`. `copy` may be NULL, or receives the same as plain rows. A rotated `hidden` needs it. */
 void matmul_activate(const cpu_context *cpu, const operand *x, const projection *parts, int count,
                      activation function, operand *hidden, float *copy);

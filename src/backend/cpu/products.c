@@ -41,12 +41,30 @@ static void prepare_input(pass *p, int count) {
     prepare_rows(p, count, slots[n ? n->in : p->op->in], n ? &n->norm : NULL, slots[p->op->in]);
 }
 
+/* How many parts from `first` on can share an input, because all or none of them are rotated. */
+static int count_alike(const step *s, int first) {
+    int end = first + 1;
+    while (end < s->part_count && !s->stored[end]->hadamard == !s->stored[first]->hadamard)
+        end++;
+    return end - first;
+}
+
 void pass_matmul(pass *p) {
     cpu_backend *self = p->self;
-    prepare_input(p, p->step->part_count);
-    if (p->rows > 0)
-        matmul_run(&self->cpu, &self->input, p->step->parts, p->step->part_count,
-                   self->slots[p->op->out] + p->op->matmul.column, p->op->out_width, p->op->add);
+    const op *o = p->op;
+    float *out = self->slots[o->out] + o->matmul.column;
+    prepare_input(p, count_alike(p->step, 0));
+    for (int first = 0; p->rows > 0 && first < p->step->part_count;) {
+        const projection *parts = p->step->parts + first;
+        int count = count_alike(p->step, first);
+        if (first > 0) {
+            operand_begin(&self->input, &self->dense, parts, count);
+            operand_fill(&self->cpu, &self->input, self->slots[o->in], o->in_width, NULL, NULL);
+        }
+        matmul_run(&self->cpu, &self->input, parts, count, out, o->out_width, o->add);
+        for (int i = 0; i < count; i++, first++)
+            out += parts[i].weights->rows;
+    }
 }
 
 static float dot(const float *a, const float *b, int count) {
@@ -80,7 +98,7 @@ void pass_ffn(pass *p) {
         return;
     operand_begin(&self->hidden, &self->dense, down, 1);
     matmul_activate(&self->cpu, &self->input, p->step->parts, readers, o->ffn.function, &self->hidden,
-                    p->work->tap || lora_applies(down) ? self->hidden_copy : NULL);
+                    p->work->tap || lora_applies(down) || self->hidden.hadamard ? self->hidden_copy : NULL);
     show_tap(p, readers, 1, self->hidden_copy);
     lora_reduce(&self->cpu, down, 1, self->hidden_copy, p->rows, self->hidden.columns);
     if (p->rows == 0)
@@ -129,7 +147,7 @@ void pass_experts(pass *p) {
     operand_fill(&self->cpu, &self->input, self->slots[o->in], o->in_width, NULL, NULL);
     operand_begin(&self->hidden, plan, down, 1);
     matmul_activate(&self->cpu, &self->input, gate_and_up, 2, o->experts.function, &self->hidden,
-                    p->work->tap ? self->hidden_copy : NULL);
+                    p->work->tap || self->hidden.hadamard ? self->hidden_copy : NULL);
     if (p->work->tap)
         show_routes(p);
     matmul_run(&self->cpu, &self->hidden, down, 1, self->expert_outputs, o->out_width, false);

@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "backend/cpu/hadamard.h"
 #include "backend/cpu/scalar.h"
 #include "quant/quant.h"
 
@@ -17,6 +18,8 @@ static bool read_row(const cpu_backend *self, const tensor *table, int row, floa
         return false;
     quant_decode(table->type, table->file ? self->stored_row : (const uint8_t *)table->data + at, out,
                  table->dims[0]);
+    if (table->hadamard)
+        hadamard_restore(table->hadamard, out, (int)table->dims[0]);
     return true;
 }
 
