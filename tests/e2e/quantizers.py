@@ -14,7 +14,7 @@ import torch
 from convert_support import edit_json
 from safetensors.torch import load_file, save_file
 
-PROJECTIONS = r"(_proj|_proj_qkv|_proj_z|\.w[123]|\.c_attn|\.c_fc)\.weight$"
+PROJECTIONS = r"(_proj|_proj_qkvz?|_proj_z|\.w[123]|\.c_attn|\.c_fc)\.weight$"
 
 
 @dataclass
@@ -160,6 +160,9 @@ def by_autoawq():
 
 
 def by_modelopt(name):
+    vars(torch.jit).setdefault(
+        "script", lambda function: function
+    )  # ModelOpt 0.49 is older than this PyTorch
     tensors = optional_module("modelopt.torch.quantization.qtensor", "nvidia-modelopt")
 
     def pack_nvfp4(weight):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 from convert_support import bf16_folder, convert, edit_json, hand_made_adapter, metadata, tensor_values
+from current_llama_cpp import current_llama_cpp
 from support import ingot
 
 TOKENS = tiny.random_tokens(40)
@@ -132,6 +133,7 @@ def test_values_are_the_makers_and_codes_are_kept_where_a_type_holds_them(form, 
         ("qwen3-moe", "mxfp4"),
         ("qwen3.5-moe", "w4a16-asymmetric"),
         ("qwen3.5", "fp8"),
+        ("qwen3-next", "gptq-4"),
         ("gemma4-moe", "nvfp4-modelopt"),
         ("gpt2", "gptq-4"),
     ],
@@ -146,7 +148,7 @@ def test_experts_and_rearranged_matrices_keep_their_codes(variant, form, saved, 
     packed, plain = quantized(form, source, transposed=variant == "gpt2")
     ours = tmp_path / "native.gguf"
     types, log = convert_and_report(
-        packed, ours, "-q", "native", "--tensor-type", "embd|^output|alpha|beta=f32"
+        packed, ours, "-q", "native", "--tensor-type", "embd|^output|alpha|beta|ssm_ba=f32"
     )
     names = layer_matrices(types)
     assert {types[name] for name in names} == {FORMS[form][1]} and "decoded" not in log
@@ -154,6 +156,26 @@ def test_experts_and_rearranged_matrices_keep_their_codes(variant, form, saved, 
     # As f32, with its scales still apart, the file has no rounded activations to change the routing.
     widened = tiny.our_logits(convert(ours, tmp_path / "widened.gguf", "f32"), TOKENS, tmp_path)
     np.testing.assert_allclose(widened, tiny.our_logits(plain, TOKENS, tmp_path), atol=1e-3)
+
+
+def test_heads_of_latent_attention_are_cut_from_packed_codes(saved, quantized, tmp_path):
+    packed, plain = quantized("awq", saved("deepseek-v3")[0])
+    expected = tensor_values(plain)
+    assert_same_matrices(
+        tensor_values(convert(packed, tmp_path / "f32.gguf", "f32")), expected, expected, "awq"
+    )
+    types, _ = convert_and_report(packed, tmp_path / "native.gguf")
+    # The keys' matrix is transposed, so its groups run across the rows.
+    assert (types["blk.0.attn_v_b.weight"], types["blk.0.attn_k_b.weight"]) == ("q5_0", "q8_0")
+    assert_same_matrices(tensor_values(tmp_path / "native.gguf"), expected, ["blk.0.attn_v_b.weight"], "awq")
+
+
+@pytest.mark.parametrize("form", ["gptq-2-symmetric", "gptq-8-symmetric", "awq", "mxfp4", "nvfp4", "fp8"])
+def test_current_llama_cpp_runs_the_kept_codes(form, quantized, tmp_path):
+    program = current_llama_cpp("bin", "llama-debug")
+    tiny.assert_llama_cpp_agrees(
+        convert(quantized(form)[0], tmp_path / "native.gguf", "native"), tmp_path, program
+    )
 
 
 def test_mxfp4_blocks_of_stacked_experts_decode_as_in_transformers(saved, tmp_path):

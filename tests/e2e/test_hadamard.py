@@ -1,4 +1,4 @@
-"""Models with Hadamard rotations folded into their weights give the logits of the models that they came from."""
+"""Models with Hadamard rotations folded into their weights give the logits of the original models."""
 
 import json
 import re
@@ -9,9 +9,11 @@ import pytest
 import tiny
 from cluster_support import split
 from convert_support import convert, f32_folder, hand_made_adapter, metadata, tensor_values
+from current_llama_cpp import current_llama_cpp
 from safetensors.numpy import load_file, save_file
 from support import ROOT, ingot
 from test_gguf_keys import with_keys
+from test_placement import bench, gpu_layers
 
 TOKENS = tiny.random_tokens(70)
 MATRICES = r"(_proj|_proj_qkv|_proj_z|lm_head)(\.weight)?$"
@@ -78,6 +80,18 @@ def test_rotated_weights_give_the_original_logits(name, saved, tmp_path):
     keys = dict.fromkeys(key for key in metadata(ours) if key.startswith("prism."))
     ignored = with_keys(ours, tmp_path / "ignored.gguf", keys)
     assert np.abs(tiny.our_logits(ignored, TOKENS, tmp_path) - expected).max() > 0.1
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_current_llama_cpp_rotates_alike(name, saved, tmp_path):
+    program = current_llama_cpp("bin", "llama-debug")
+    ours = convert(fold(saved(name)[0], tmp_path / "folded", **CASES[name]), tmp_path / "ours.gguf", "f32")
+    tiny.assert_llama_cpp_agrees(ours, tmp_path, program)
+
+
+def test_a_gpu_leaves_the_model_to_the_cpu(rotated):
+    result = bench(rotated, 10**6)
+    assert gpu_layers(result) == 0 and "GPU kernels lack Hadamard-rotated weights" in result.stderr
 
 
 def test_large_blocks_and_quantized_weights(tmp_path):
