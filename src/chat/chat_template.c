@@ -8,6 +8,7 @@
 typedef struct compiled {
     const char *source, *name; /* NULL if the model has no such template */
     const node *statements;
+    bool needs_parts; /* it loses a message's text unless that is a list of parts, as SmolVLM's does */
 } compiled;
 
 struct chat_template {
@@ -15,6 +16,8 @@ struct chat_template {
     compiled plain, tool_use;
     template_tokens tokens;
 };
+
+static bool shows_text(const compiled *chosen, bool as_parts);
 
 static bool compile(compiled *out, meta_string source, const char *name, arena *mem, error *err) {
     if (source.size > CHAT_TEMPLATE_SIZE_LIMIT)
@@ -25,9 +28,11 @@ static bool compile(compiled *out, meta_string source, const char *name, arena *
     if (!out->source || !out->name)
         return fail_memory(err);
     error cause;
-    return jinja_parse(&out->statements, out->source, source.size, mem, &cause) ||
-           fail_as(err, cause.kind == ERROR_MEMORY ? ERROR_MEMORY : ERROR_FAILED, "%s: %s", name,
-                   cause.message);
+    if (!jinja_parse(&out->statements, out->source, source.size, mem, &cause))
+        return fail_as(err, cause.kind == ERROR_MEMORY ? ERROR_MEMORY : ERROR_FAILED, "%s: %s", name,
+                       cause.message);
+    out->needs_parts = strstr(out->source, "content") && !shows_text(out, false) && shows_text(out, true);
+    return true;
 }
 
 /* `tool_use` may be NULL. */
@@ -87,10 +92,10 @@ const char *chat_template_source(const chat_template *chat, bool with_tools) {
 }
 
 static bool render(interpreter *interp, const node *statements, const chat_input *input,
-                   const template_tokens *tokens, chat_prompt *out) {
+                   const template_tokens *tokens, bool as_parts, chat_prompt *out) {
     if (setjmp(interp->escape))
         return false;
-    value prompt = conversation_render(interp, statements, input, tokens);
+    value prompt = conversation_render(interp, statements, input, tokens, as_parts);
     buffer_append(&out->text, prompt.text, prompt.count);
     char *mask = buffer_extend(&out->mask, prompt.count);
     for (size_t i = 0; mask && i < prompt.count; i++)
@@ -98,11 +103,25 @@ static bool render(interpreter *interp, const node *statements, const chat_input
     return buffer_ok(&out->text, interp->err) && buffer_ok(&out->mask, interp->err);
 }
 
+static bool shows_text(const compiled *chosen, bool as_parts) {
+    json_t *messages = json_pack("[{s:s, s:s}]", "role", "user", "content", "QUESTION");
+    chat_input input = {.messages = messages, .bos_token = "", .eos_token = ""};
+    error ignored;
+    interpreter interp = {.err = &ignored, .step_limit = TEMPLATE_STEP_LIMIT};
+    chat_prompt prompt = {0};
+    bool shown = render(&interp, chosen->statements, &input, &(template_tokens){0}, as_parts, &prompt) &&
+                 strstr(buffer_text(&prompt.text), "QUESTION");
+    interpreter_free(&interp);
+    chat_prompt_free(&prompt);
+    json_decref(messages);
+    return shown;
+}
+
 bool chat_template_render(const chat_template *chat, const chat_input *input, chat_prompt *out, error *err) {
     const compiled *chosen = choose(chat, json_is_array(input->tools));
     interpreter interp = {.err = err, .step_limit = TEMPLATE_STEP_LIMIT};
     chat_prompt_free(out);
-    bool ok = render(&interp, chosen->statements, input, &chat->tokens, out);
+    bool ok = render(&interp, chosen->statements, input, &chat->tokens, chosen->needs_parts, out);
     interpreter_free(&interp);
     return ok || fail_in(err, "%s", chosen->name);
 }

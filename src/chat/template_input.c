@@ -67,7 +67,18 @@ static value alias_reasoning(interpreter *interp, value message) {
     return aliased;
 }
 
-static value read_messages(interpreter *interp, const json_t *json) {
+static void wrap_content(interpreter *interp, value *message) {
+    value key = value_literal("content"), text = dict_get(interp, *message, key);
+    if (text.kind != VALUE_STRING)
+        return;
+    value part = value_empty(VALUE_DICT), parts = value_empty(VALUE_LIST);
+    dict_add(interp, &part, value_literal("type"), value_literal("text"));
+    dict_add(interp, &part, value_literal("text"), text);
+    list_push(interp, &parts, part);
+    dict_set(interp, message, key, parts);
+}
+
+static value read_messages(interpreter *interp, const json_t *json, bool as_parts) {
     if (!json_array_size(json))
         interpreter_fail(interp, "messages must be an array with at least one message");
     value messages = value_empty(VALUE_LIST);
@@ -79,6 +90,8 @@ static value read_messages(interpreter *interp, const json_t *json) {
         for (size_t r = 0; r < COUNT_OF(known_roles); r++)
             if (value_is_word(role, known_roles[r]))
                 dict_set(interp, &message, value_literal("role"), value_literal(known_roles[r]));
+        if (as_parts)
+            wrap_content(interp, &message);
         list_push(interp, &messages, message);
     }
     return messages;
@@ -167,8 +180,8 @@ static value render_request(interpreter *interp, const node *statements, const c
 }
 
 value conversation_render(interpreter *interp, const node *statements, const chat_input *input,
-                          const template_tokens *tokens) {
-    value messages = read_messages(interp, input->messages);
+                          const template_tokens *tokens, bool as_parts) {
+    value messages = read_messages(interp, input->messages, as_parts);
     if (!input->continue_final_message)
         return render_request(interp, statements, input, tokens, messages);
     if (input->add_generation_prompt)

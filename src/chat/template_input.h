@@ -6,5 +6,6 @@
 #include "chat/template_tokens.h"
 #include "jinja/syntax.h"
 
+/* With `as_parts`, a content that is a string becomes a list of one text part. */
 value conversation_render(interpreter *interp, const node *statements, const chat_input *input,
-                          const template_tokens *tokens);
+                          const template_tokens *tokens, bool as_parts);

@@ -1,5 +1,7 @@
 #include "convert/projector.h"
 
+#include <float.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,8 +38,9 @@ static bool bind_tensor(projector *p, const safe_tensor *stored, const char *nam
         known = true;
         if (!stored_matrix_bind(&p->values[i], stored, false, err))
             return false;
-        if (p->values[i].columns != spec->dims[0] ||
-            p->values[i].rows != spec->dims[1] * spec->dims[2] * spec->dims[3] * spec->frames)
+        if (p->values[i].columns != spec->source_columns ||
+            p->values[i].rows * spec->source_columns !=
+                spec->dims[0] * spec->dims[1] * spec->dims[2] * spec->dims[3] * spec->frames)
             return fail(err, "%s: the shape of tensor %s does not fit vision_config in config.json",
                         stored->file->path, stored->name);
     }
@@ -60,7 +63,7 @@ bool projector_open(projector *p, const char *folder, const safetensors *weights
         return fail_memory(err);
     for (size_t i = 0; i < weights->tensors.count; i++) {
         const safe_tensor *stored = &weights->tensors.items[i];
-        const char *name = vision_source_name(stored->name);
+        const char *name = vision_source_name(&p->shape, stored->name);
         if (name && !bind_tensor(p, stored, name, err))
             return false;
     }
@@ -116,19 +119,46 @@ static gguf_writer *plan_file(const projector *p, const provenance *inputs, tens
     return writer;
 }
 
+static bool swap_axes(struct axis_swap swap, float *values, size_t count, error *err) {
+    const size_t size = swap.outer * swap.inner * swap.run;
+    float *copy = malloc(size * sizeof *copy);
+    if (!copy)
+        return fail_memory(err);
+    for (float *part = values; part < values + count; part += size) {
+        memcpy(copy, part, size * sizeof *copy);
+        for (size_t i = 0; i < swap.outer * swap.inner; i++)
+            memcpy(part + (i % swap.inner * swap.outer + i / swap.inner) * swap.run, copy + i * swap.run,
+                   swap.run * sizeof *copy);
+    }
+    free(copy);
+    return true;
+}
+
+/* From the source's values to the file's `count`, in place. */
+static bool adapt_values(const vision_tensor *spec, float *values, size_t count, error *err) {
+    const size_t plane = spec->dims[0] * spec->dims[1];
+    for (size_t i = 0; i < count / plane; i++)
+        memmove(values + i * plane, values + (i * spec->frames + spec->frame) * plane,
+                plane * sizeof *values);
+    for (size_t i = 0; spec->plus_one && i < count; i++)
+        values[i] += 1;
+    if (spec->is_bound && isinf(*values))
+        *values = copysignf(FLT_MAX, *values);
+    return !spec->swap.outer || swap_axes(spec->swap, values, count, err);
+}
+
 /* A tower's largest tensor has some 25 million values, so each is held whole. */
 static bool write_tensor(const projector *p, size_t index, const tensor *t, const gguf_writer *writer,
                          read_scratch *scratch, error *err) {
     const vision_tensor *spec = &p->specs.items[index];
     const stored_matrix *stored = &p->values[index];
-    size_t rows = tensor_rows(t), columns = t->dims[0], plane = columns * t->dims[1];
-    float *values = scratch_take(&scratch->left, stored->rows * columns, sizeof *values, err);
+    size_t rows = tensor_rows(t), columns = t->dims[0];
+    float *values = scratch_take(&scratch->left, stored->rows * stored->columns, sizeof *values, err);
     void *encoded = values ? scratch_take(&scratch->right, t->size, 1, err) : NULL;
     if (!encoded || !stored_matrix_read(stored, 0, stored->rows, values, scratch, err))
         return false;
-    for (size_t i = 0; i < t->dims[2] * t->dims[3]; i++)
-        memmove(values + i * plane, values + (i * spec->frames + spec->frame) * plane,
-                plane * sizeof *values);
+    if (!adapt_values(spec, values, rows * columns, err))
+        return false;
     bool finite = quant_all_finite(values, rows * columns);
     if (finite) {
         quant_encode(t->type, values, encoded, rows, columns, NULL);

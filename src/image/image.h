@@ -16,6 +16,12 @@ typedef struct image {
     uint8_t *pixels;
 } image;
 
+typedef enum image_filter {
+    IMAGE_BICUBIC,
+    IMAGE_BILINEAR,
+    IMAGE_LANCZOS,
+} image_filter;
+
 /* The functions here charge what they allocate to the current account, and stop when that is cancelled. */
 
 /* The pixels are uninitialised. A size past the limits is an ERROR_USAGE. */
@@ -26,7 +32,7 @@ void image_free(image *picture);
  * bytes are not trusted; whatever is wrong with them is an ERROR_USAGE. A failure leaves no pixels, but
  * the size as far as it was read. */
 bool image_decode(image *out, const void *data, size_t size, error *err);
-/* Bicubic, with antialiasing when it shrinks. Each pass gives the same bytes as Pillow's. */
-bool image_resize(image *out, const image *from, int width, int height, error *err);
+/* With antialiasing when it shrinks. Each pass gives the same bytes as Pillow's. */
+bool image_resize(image *out, const image *from, int width, int height, image_filter filter, error *err);
 /* Appends a PNG file. */
 bool image_encode_png(buffer *out, const image *picture, error *err);

@@ -9,6 +9,7 @@
 #include "model/folded.h"
 #include "model/fusions.h"
 #include "model/scales.h"
+#include "model/vision/layout.h"
 #include "quant/quant.h"
 
 #define DIMS_FORMAT "%" PRIu64 " x %" PRIu64 " x %" PRIu64
@@ -99,6 +100,7 @@ static bool check_model(model *m, error *err) {
     bool *known = ARENA_NEW(&mem, bool, m->file->tensor_count);
     bool ok = (known || fail_memory(err)) && shape_complete(&m->shape, err) &&
               shape_list_tensors(&m->shape, &mem, &specs, err) && fusions_apply(m->file, &specs, &mem, err);
+    m->shape.sees_images |= vision_suits_text_model(&m->file->meta);
     if (ok)
         excuse_other_layers(m, &specs);
     ok = ok && check_tensors(m, &specs, known, err) && check_rope_factors(m->file, err) &&

@@ -23,7 +23,8 @@ static const rope_spec *make_rope(builder *b, const rope_settings *settings, boo
     const float *divisors = from_file ? builder_values(b, name, ".weight") : NULL;
     int pairs = settings->dims / 2;
     rope_spec *rope = builder_allocate(b, 1, sizeof *rope);
-    uint8_t *axes = b->shape->sees_images ? builder_allocate(b, (size_t)pairs, sizeof *axes) : NULL;
+    uint8_t *axes =
+        b->shape->family->rope_sections[0] ? builder_allocate(b, (size_t)pairs, sizeof *axes) : NULL;
     if (!rope)
         return NULL;
     if (axes)

@@ -7,7 +7,7 @@
  * two share a model_type, the one with a model_switch must come first. */
 // clang-format off
 #define FAMILIES(X) \
-    X(llama) X(mistral) X(mixtral) X(ministral3) X(mistral3) \
+    X(llama) X(mistral) X(mixtral) X(ministral3) X(mistral3) X(idefics3) \
     X(qwen2) X(qwen3) X(qwen3_moe) X(qwen3_vl) X(qwen3_vl_moe) \
     X(qwen3_5) X(qwen3_5_moe) X(qwen3_next) \
     X(embedding_gemma) X(gemma3) X(gemma4_moe) X(gemma4) X(gemma4_unified) \

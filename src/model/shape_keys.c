@@ -261,7 +261,7 @@ void shape_to_metadata(const model_shape *s, metadata *meta) {
     }
     write_layers(s, meta);
     write_pooling(s, meta);
-    if (s->sees_images)
+    if (s->family->rope_sections[0])
         meta_set_array(meta, full_key(s, KEY_SECTIONS, key), META_I32, s->rope.sections,
                        COUNT_OF(s->rope.sections));
     if (is_used(s, WITH_SCALING))

@@ -1,5 +1,6 @@
 #include "session/image_inputs.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -23,7 +24,8 @@ enum {
 struct vision_encoder {
     tower *tower;
     digest weights; /* zeros if no state outlives the process */
-    int32_t before, piece, after;
+    int32_t placeholder;
+    bool flat; /* as in image_span */
     image_memo memo;
 };
 
@@ -34,26 +36,41 @@ typedef enum picture_status {
     PICTURE_DECODED,
 } picture_status;
 
-typedef struct picture {
+typedef struct image_input picture;
+
+/* To the engine, each view of a picture is an image of its own. */
+typedef struct view {
     image_source base;
+    picture *whole;
+    int index;
+    digest identity;
+} view;
+
+struct image_input {
     atomic_int holders;
     tower *tower;
     _Atomic picture_status status;
+    vision_layout layout;
+    view *views;
     image resized;
     vision_job job;
+    bool failed; /* in the tower, perhaps for another choice of the request */
     uint64_t pixels;
     size_t size;
     uint8_t file[];
-} picture;
+};
+
+static bool find_token(const tokenizer *tok, const char *name, int32_t *out, error *err) {
+    *out = tokenizer_find(tok, name, strlen(name));
+    return *out != TOKEN_NONE || fail(err, "the model's tokenizer has no %s, which images need", name);
+}
 
 static bool find_tokens(vision_encoder *self, const tokenizer *tok, error *err) {
-    int32_t *ids[] = {&self->before, &self->piece, &self->after};
-    for (size_t i = 0; i < COUNT_OF(ids); i++) {
-        *ids[i] = tokenizer_find(tok, vision_token_names[i], strlen(vision_token_names[i]));
-        if (*ids[i] == TOKEN_NONE)
-            return fail(err, "the model's tokenizer has no %s, which images need", vision_token_names[i]);
-    }
-    return true;
+    const vision_prompt *prompt = tower_prompt(self->tower);
+    for (size_t i = 0; i < COUNT_OF(prompt->tokens); i++)
+        if (!find_token(tok, prompt->tokens[i], &(int32_t){0}, err))
+            return false;
+    return find_token(tok, prompt->placeholder, &self->placeholder, err);
 }
 
 static vision_encoder *open_file(const char *path, const model *m, const tokenizer *tok,
@@ -65,6 +82,7 @@ static vision_encoder *open_file(const char *path, const model *m, const tokeniz
         return NULL;
     }
     pthread_mutex_init(&self->memo.lock, NULL);
+    self->flat = !m->shape.family->rope_sections[0];
     self->tower = tower_open(path, &m->shape, options, where, err);
     cache_folder folder;
     if (!self->tower || !find_tokens(self, tok, err) ||
@@ -103,6 +121,33 @@ bool vision_encoder_open(vision_encoder **out, error *why_not, const model *m, c
     return *out || !options->path;
 }
 
+static bool suits_backend(const vision_encoder *self, const model *m, const backend *compute,
+                          error *why_not) {
+    int rows = tower_whole_tokens(self->tower);
+    if (rows && !compute->takes_ranges)
+        return fail_as(
+            why_not, ERROR_USAGE,
+            "this model's image tokens attend to each other, which a GPU can't do; use --device cpu");
+    if (rows > compute->max_rows)
+        return fail_as(why_not, ERROR_USAGE,
+                       "this model takes an image in one step; give every stage --batch-size %d or more",
+                       rows);
+    /* Each part computes its per-layer embeddings from the tokens, and only the first has an image's vectors.
+     */
+    return !m->shape.side_width || !compute->is_divided ||
+           fail_as(why_not, ERROR_USAGE,
+                   "this model takes images only when all its layers are on one device");
+}
+
+void vision_encoder_check_backend(vision_encoder **self, error *why_not, const model *m,
+                                  const backend *compute) {
+    if (!*self || suits_backend(*self, m, compute, why_not))
+        return;
+    log_line(LOG_WARN, "the model will take no images: %s", why_not->message);
+    vision_encoder_close(*self);
+    *self = NULL;
+}
+
 void vision_encoder_close(vision_encoder *self) {
     if (!self)
         return;
@@ -111,7 +156,7 @@ void vision_encoder_close(vision_encoder *self) {
     free(self);
 }
 
-/* Also fills in the pixels and the grid of *facts. */
+/* Also fills in the pixels and the layout of *facts. */
 static bool decode(picture *self, image_facts *facts, error *err) {
     uint64_t mark = account_mark();
     image whole;
@@ -119,18 +164,18 @@ static bool decode(picture *self, image_facts *facts, error *err) {
               tower_resize(self->tower, &self->resized, &whole, err);
     facts->pixels = (uint64_t)whole.width * (uint64_t)whole.height;
     if (ok)
-        facts->grid = tower_grid(self->tower, whole.height, whole.width);
+        facts->layout = tower_lay_out(self->tower, whole.height, whole.width);
     image_free(&whole);
     account_refund_to(mark);
     return ok;
 }
 
 bool image_source_is_undecoded(const image_source *source) {
-    return ((const picture *)source)->status != PICTURE_DECODED;
+    return ((const view *)source)->whole->status != PICTURE_DECODED;
 }
 
 bool image_source_decode_if_wanted(image_source *source, engine *eng, error *err) {
-    picture *self = (picture *)source;
+    picture *self = ((view *)source)->whole;
     if (self->status != PICTURE_WANTED)
         return true;
     if (!decode(self, &(image_facts){0}, err))
@@ -142,41 +187,39 @@ bool image_source_decode_if_wanted(image_source *source, engine *eng, error *err
 
 static bool ask(image_source *base) {
     picture_status found = PICTURE_UNDECODED;
-    atomic_compare_exchange_strong(&((picture *)base)->status, &found, PICTURE_WANTED);
+    atomic_compare_exchange_strong(&((view *)base)->whole->status, &found, PICTURE_WANTED);
     return found == PICTURE_DECODED;
 }
 
-/* The pixels are gone if another choice of the request has already failed on this image. */
-static bool begin(picture *self, error *err) {
-    if (!self->resized.pixels)
-        return fail(err, "the image could not be encoded");
-    bool ok = tower_begin(self->tower, &self->job, &self->resized, err);
-    if (ok)
-        image_free(&self->resized);
-    return ok;
-}
-
+/* The rows of earlier views may be in use, so a job that fails keeps them until the picture is released. */
 static bool advance(image_source *base, const float **rows, error *err) {
-    picture *self = (picture *)base;
-    bool ok =
-        self->job.done || (self->job.rows ? tower_advance(self->tower, &self->job, err) : begin(self, err));
-    if (!ok)
-        vision_job_free(&self->job);
-    *rows = self->job.done ? self->job.rows : NULL;
-    return ok;
+    picture *self = ((view *)base)->whole;
+    const vision_job *job = &self->job;
+    int index = ((view *)base)->index;
+    if (job->views_done <= index && self->failed)
+        return fail(err, "the image could not be encoded");
+    if (job->views_done <= index)
+        self->failed = !(job->rows ? tower_advance(self->tower, &self->job, err)
+                                   : tower_begin(self->tower, &self->job, &self->resized, err));
+    *rows = job->views_done > index ? job->rows + index * job->view_values : NULL;
+    return *rows || !self->failed;
 }
 
 static void retain(image_source *base) {
-    atomic_fetch_add(&((picture *)base)->holders, 1);
+    atomic_fetch_add(&((view *)base)->whole->holders, 1);
 }
 
-static void release(image_source *base) {
-    picture *self = (picture *)base;
+static void release_picture(picture *self) {
     if (atomic_fetch_sub(&self->holders, 1) > 1)
         return;
     vision_job_free(&self->job);
     image_free(&self->resized);
+    free(self->views);
     free(self);
+}
+
+static void release(image_source *base) {
+    release_picture(((view *)base)->whole);
 }
 
 /* Decodes a file unless it is remembered, and keeps the pixels while the conversation has few. */
@@ -210,15 +253,38 @@ static bool examine(image_inputs *self, vision_encoder *encoder, picture *added,
     return account_charge(bytes, err);
 }
 
-static bool describe(image_span *out, const vision_encoder *encoder, picture *added, vision_grid grid,
-                     error *err) {
-    *out = (image_span){.height = grid.height, .width = grid.width, .source = &added->base};
-    int32_t settings[] = {VISION_VERSION, tower_is_on_gpu(encoder->tower), grid.height, grid.width};
+static size_t tokens_of(const picture *self) {
+    return (size_t)vision_view_count(self->layout) * vision_view_tokens(self->layout);
+}
+
+static bool identify(digest *out, const vision_encoder *encoder, const picture *added, error *err) {
+    const vision_layout *layout = &added->layout;
+    int32_t settings[] = {VISION_VERSION, tower_is_on_gpu(encoder->tower), layout->grid.height,
+                          layout->grid.width};
     sha256 hash = {0};
     sha256_add(&hash, settings, sizeof settings);
+    if (layout->longest_edge)
+        sha256_add(&hash, layout, sizeof *layout);
     sha256_add(&hash, &encoder->weights, sizeof encoder->weights);
     sha256_add(&hash, added->file, added->size);
-    return sha256_finish(&hash, &out->identity, err);
+    return sha256_finish(&hash, out, err);
+}
+
+/* Each view's identity is the hash of the one before. */
+static bool make_views(const vision_encoder *encoder, picture *added, vision_layout layout, error *err) {
+    int count = vision_view_count(layout);
+    added->layout = layout;
+    added->views = calloc(count, sizeof *added->views);
+    if (!added->views)
+        return fail_memory(err);
+    for (int i = 0; i < count; i++) {
+        view *next = &added->views[i];
+        *next = (view){{ask, advance, retain, release}, added, .index = i};
+        if (!(i ? sha256_bytes(&next[-1].identity, sizeof(digest), &next->identity, err)
+                : identify(&next->identity, encoder, added, err)))
+            return false;
+    }
+    return true;
 }
 
 bool image_inputs_add(image_inputs *self, vision_encoder *encoder, const void *file, size_t size,
@@ -232,13 +298,11 @@ bool image_inputs_add(image_inputs *self, vision_encoder *encoder, const void *f
     picture *kept = array_reserve(&self->images, self->images.count + 1) ? malloc(sizeof *kept + size) : NULL;
     if (!kept)
         return fail_memory(err);
-    *kept = (picture){
-        .base = {ask, advance, retain, release}, .holders = 1, .tower = encoder->tower, .size = size};
+    *kept = (picture){.holders = 1, .tower = encoder->tower, .size = size};
     memcpy(kept->file, file, size);
     image_facts facts = {0};
-    image_span added;
-    if (!examine(self, encoder, kept, &facts, err) || !describe(&added, encoder, kept, facts.grid, err)) {
-        release(&kept->base);
+    if (!examine(self, encoder, kept, &facts, err) || !make_views(encoder, kept, facts.layout, err)) {
+        release_picture(kept);
         return false;
     }
     if (!self->encoder)
@@ -246,18 +310,18 @@ bool image_inputs_add(image_inputs *self, vision_encoder *encoder, const void *f
                  system_random());
     self->encoder = encoder;
     buffer_printf(text, "%s%0*zx", self->mark, INDEX_DIGITS, self->images.count);
-    self->images.items[self->images.count++] = added;
-    self->tokens += (size_t)added.height * added.width;
+    self->images.items[self->images.count++] = kept;
+    self->tokens += tokens_of(kept);
     return buffer_ok(text, err);
 }
 
 void image_inputs_truncate(image_inputs *self, size_t count) {
     self->spans.count = 0;
     while (self->images.count > count) {
-        const image_span *last = &self->images.items[--self->images.count];
-        self->tokens -= (size_t)last->height * last->width;
-        self->pixels -= ((const picture *)last->source)->pixels;
-        release(last->source);
+        picture *last = self->images.items[--self->images.count];
+        self->tokens -= tokens_of(last);
+        self->pixels -= last->pixels;
+        release_picture(last);
     }
 }
 
@@ -268,42 +332,126 @@ void image_inputs_free(image_inputs *self) {
     *self = (image_inputs){0};
 }
 
-/* `digits` follow a mark, in a NUL-terminated text. */
-static bool add_image_tokens(image_inputs *self, const char *digits, token_list *out, error *err) {
-    char number[INDEX_DIGITS + 1], *end;
-    snprintf(number, sizeof number, "%s", digits);
-    size_t index = strtoul(number, &end, 16);
-    if (end != number + INDEX_DIGITS || index >= self->images.count)
-        return fail_as(err, ERROR_USAGE, "the chat template cuts a message in the middle of an image");
-    image_span span = self->images.items[index];
-    size_t count = (size_t)span.height * span.width;
+/* A prompt on its way to tokens. The text around an image may join the prompt's own in one token, so text is
+ * gathered up to each view before it is encoded. */
+typedef struct prompt_walk {
+    const chat_prompt *prompt;
+    size_t at; /* how much of it is gathered */
+    chat_prompt gathered;
+    const tokenizer *tok;
+    token_list *out;
+} prompt_walk;
+
+static bool is_from_request(const prompt_walk *walk, size_t at) {
+    return walk->prompt->mask.data && walk->prompt->mask.data[at];
+}
+
+static bool is_own_space(const prompt_walk *walk, size_t at) {
+    return is_from_request(walk, at) && isspace((uint8_t)walk->prompt->text.data[at]);
+}
+
+/* Whatever was gathered without a mask is the template's. */
+static void pad_mask(chat_prompt *gathered) {
+    while (gathered->mask.size < gathered->text.size && !gathered->mask.failed)
+        buffer_putc(&gathered->mask, 0);
+}
+
+static void gather(prompt_walk *walk, size_t end) {
+    pad_mask(&walk->gathered);
+    buffer_append(&walk->gathered.text, buffer_text(&walk->prompt->text) + walk->at, end - walk->at);
+    if (walk->prompt->mask.data)
+        buffer_append(&walk->gathered.mask, walk->prompt->mask.data + walk->at, end - walk->at);
+    walk->at = end;
+}
+
+static bool encode_text(const prompt_walk *walk, const chat_prompt *text, error *err) {
+    encode_options how = {.parse_special = true, .literal = (const uint8_t *)text->mask.data};
+    return tokenizer_encode(walk->tok, buffer_text(&text->text), text->text.size, how, walk->out, err);
+}
+
+static bool encode_gathered(prompt_walk *walk, error *err) {
+    chat_prompt *gathered = &walk->gathered;
+    pad_mask(gathered);
+    bool ok = buffer_ok(&gathered->text, err) && buffer_ok(&gathered->mask, err) &&
+              encode_text(walk, gathered, err);
+    chat_prompt_free(gathered);
+    return ok;
+}
+
+static bool add_view(image_inputs *self, view *added, token_list *out, error *err) {
+    const vision_layout *layout = &added->whole->layout;
+    image_attention attention = tower_shape(self->encoder->tower)->attention;
+    size_t count = vision_view_tokens(*layout);
     if (out->count + count > MODEL_MAX_CONTEXT)
         return fail_as(err, ERROR_USAGE, "the prompt and its images are longer than any context");
-    span.start = (int)out->count + 1;
-    if (!array_reserve(out, out->count + count + 2) || !array_push(&self->spans, span))
+    image_span span = {.start = (int)out->count,
+                       .height = layout->grid.height,
+                       .width = layout->grid.width,
+                       .identity = added->identity,
+                       .source = &added->base,
+                       .flat = self->encoder->flat,
+                       .bidirectional = attention != IMAGE_CAUSAL,
+                       .windows_only = attention == IMAGE_BIDIRECTIONAL_IN_WINDOWS};
+    if (!array_reserve(out, out->count + count) || !array_push(&self->spans, span))
         return fail_memory(err);
-    out->items[out->count++] = self->encoder->before;
     for (size_t i = 0; i < count; i++)
-        out->items[out->count++] = self->encoder->piece;
-    out->items[out->count++] = self->encoder->after;
+        out->items[out->count++] = self->encoder->placeholder;
+    return true;
+}
+
+/* `digits` follow a mark, in a NUL-terminated text. */
+static picture *find_picture(const image_inputs *self, const char *digits, error *err) {
+    char number[INDEX_DIGITS + 1], *end;
+    snprintf(number, sizeof number, "%.*s", INDEX_DIGITS, digits);
+    size_t index = strtoul(number, &end, 16);
+    if (end == number + INDEX_DIGITS && index < self->images.count)
+        return self->images.items[index];
+    fail_as(err, ERROR_USAGE, "the chat template cuts a message in the middle of an image");
+    return NULL;
+}
+
+/* Takes the prompt up to the mark at `start`, and the image that this stands for. */
+static bool add_picture(image_inputs *self, prompt_walk *walk, size_t start, error *err) {
+    const tower *vision = self->encoder->tower;
+    const buffer *text = &walk->prompt->text;
+    image_spacing spacing = tower_prompt(vision)->spacing;
+    picture *added = find_picture(self, text->data + start + strlen(self->mark), err);
+    if (!added)
+        return false;
+    size_t end = start;
+    while (spacing == SPACING_TRIMMED && end > walk->at && is_own_space(walk, end - 1))
+        end--;
+    if (spacing == SPACING_NO_SEPARATOR && end > walk->at && text->data[end - 1] == ' ' &&
+        !is_from_request(walk, end - 1))
+        end--;
+    gather(walk, end);
+    int count = vision_view_count(added->layout);
+    for (int i = 0; i < count; i++) {
+        tower_write_framing(vision, added->layout, i, &walk->gathered.text);
+        if (!encode_gathered(walk, err) || !add_view(self, &added->views[i], walk->out, err))
+            return false;
+    }
+    tower_write_framing(vision, added->layout, count, &walk->gathered.text);
+    walk->at = start + strlen(self->mark) + INDEX_DIGITS;
+    while (spacing == SPACING_TRIMMED && walk->at < text->size && is_own_space(walk, walk->at))
+        walk->at++;
     return true;
 }
 
 bool image_inputs_encode(image_inputs *self, const tokenizer *tok, const chat_prompt *prompt, token_list *out,
                          error *err) {
-    const char *text = buffer_text(&prompt->text);
-    size_t mark_size = self ? strlen(self->mark) : 0;
+    prompt_walk walk = {.prompt = prompt, .tok = tok, .out = out};
     if (self)
         self->spans.count = 0;
-    for (size_t at = 0;;) {
-        size_t left = prompt->text.size - at;
-        const char *mark = mark_size ? memmem(text + at, left, self->mark, mark_size) : NULL;
-        encode_options how = {.parse_special = true,
-                              .literal = prompt->mask.data ? (const uint8_t *)prompt->mask.data + at : NULL};
-        if (!tokenizer_encode(tok, text + at, mark ? (size_t)(mark - text) - at : left, how, out, err))
-            return false;
-        if (!mark || !add_image_tokens(self, mark + mark_size, out, err))
-            return !mark;
-        at = (size_t)(mark - text) + mark_size + INDEX_DIGITS;
-    }
+    if (!self || !self->encoder)
+        return encode_text(&walk, prompt, err);
+    const char *text = buffer_text(&prompt->text), *mark;
+    bool ok = true;
+    while (ok && (mark = memmem(text + walk.at, prompt->text.size - walk.at, self->mark, strlen(self->mark))))
+        ok = add_picture(self, &walk, (size_t)(mark - text), err);
+    if (ok)
+        gather(&walk, prompt->text.size);
+    ok = ok && encode_gathered(&walk, err);
+    chat_prompt_free(&walk.gathered);
+    return ok;
 }

@@ -14,6 +14,9 @@ typedef struct vision_encoder vision_encoder;
 bool vision_encoder_open(vision_encoder **out, error *why_not, const model *m, const tokenizer *tok,
                          const vision_options *options, const backend_options *where, const char *cache_dir,
                          error *err);
+/* Closes the encoder, sets *self to NULL and says why, unless that backend can run the model with images. */
+void vision_encoder_check_backend(vision_encoder **self, error *why_not, const model *m,
+                                  const backend *compute);
 /* After the engine that was given its images. NULL is fine. */
 void vision_encoder_close(vision_encoder *self);
 
@@ -24,7 +27,7 @@ enum {
 /* A zeroed one is empty. */
 typedef struct image_inputs {
     char mark[40]; /* what each mark starts with */
-    ARRAY(image_span) images;
+    ARRAY(struct image_input *) images;
     ARRAY(image_span) spans; /* for engine_request: those of the last prompt that was encoded */
     size_t tokens;           /* of all the images */
     uint64_t pixels;         /* likewise, with those that turned out to be damaged */

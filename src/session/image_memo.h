@@ -13,9 +13,9 @@ enum {
 
 typedef struct image_facts {
     digest key;
-    uint64_t pixels;  /* that its header announces, if they are within the limit */
-    vision_grid grid; /* if it can be read */
-    char damage[160]; /* otherwise, why not */
+    uint64_t pixels;      /* that its header announces, if they are within the limit */
+    vision_layout layout; /* if it can be read */
+    char damage[160];     /* otherwise, why not */
 } image_facts;
 
 /* An LRU cache that any thread may use. Initialise the lock, and zero the rest. */

@@ -57,8 +57,11 @@ static bool open_vision_encoder(session *run, const session_options *options, er
     backend_options where = options->backend;
     where.device = run->device->device_bytes ? run->device->device : DEVICE_CPU;
     const char *cache_dir = options->engine.no_prefix_cache ? NULL : options->engine.cache_dir;
-    return vision_encoder_open(&run->vision_encoder, &run->no_images, run->model, run->tok, &options->vision,
-                               &where, cache_dir, err);
+    if (!vision_encoder_open(&run->vision_encoder, &run->no_images, run->model, run->tok, &options->vision,
+                             &where, cache_dir, err))
+        return false;
+    vision_encoder_check_backend(&run->vision_encoder, &run->no_images, run->model, run->device);
+    return true;
 }
 
 /* Saved pages hold a draft model's keys and values too, so its weights count. */
@@ -86,6 +89,9 @@ static bool start_engine(session *run, const session_options *options, error *er
     int running = wanted.max_running > 0 ? wanted.max_running : ENGINE_DEFAULT_RUNNING;
     if (!device_options.states)
         device_options.states = MIN(running, INT16_MAX) + SNAPSHOTS;
+    /* An image that goes into a step whole must find room beside every reply's next token. */
+    int whole = tower_foresee_whole_tokens(run->model, &options->vision);
+    device_options.least_rows = whole ? whole + MIN(running, INT16_MAX) : 0;
     if (!draft_open(run, options, err) || !identify_weights(run, options, &parts.weights, err) ||
         !draft_start_backends(run, options, &device_options, &parts, err) ||
         !open_vision_encoder(run, options, err))

@@ -43,9 +43,9 @@ def as_shown(data):
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
-def resized(image, width, height):
+def resized(image, width, height, kernel=Image.BICUBIC):
     """Across and then down, as torchvision does. Pillow 13 sometimes takes the other order."""
-    return image.resize((width, image.height), Image.BICUBIC).resize((width, height), Image.BICUBIC)
+    return image.resize((width, image.height), kernel).resize((width, height), kernel)
 
 
 def in_base64(data):

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
+import tiny_towers
 from cluster_support import (
     NO_PAUSES,
     Hosts,
@@ -91,11 +92,33 @@ def test_any_number_of_stages_gives_the_same_bits(kind, tmp_path):
 def test_images_keep_their_places_in_later_stages(tmp_path):
     model, projector = tmp_path / "m.gguf", tmp_path / "mmproj-m-f32.gguf"
     ingot("convert", Reference("qwen3_vl", tmp_path / "hf").folder, "-q", "f32", "-o", model)
+    assert_stages_see_images(model, projector, tmp_path)
+
+
+def assert_stages_see_images(model, projector, tmp_path):
     split(model, tmp_path / "stages", 2)
     messages = [user("Is ", encoded(picture(200, 110, 1)), " nice?")]
     with Server(model) as whole, Job(2, tmp_path / "stages", "--mmproj", projector) as job:
         ours, theirs = (server.chat(messages, seed=1, max_tokens=6, logprobs=True) for server in (job, whole))
     assert ours["choices"] == theirs["choices"]
+
+
+def test_an_images_tokens_attend_to_each_other_in_later_stages(tmp_path):
+    model, projector = tmp_path / "m.gguf", tmp_path / "mmproj-m-f32.gguf"
+    tiny_towers.MODELS["gemma3"].save(tmp_path / "hf")
+    ingot("convert", tmp_path / "hf", "-q", "f32", "-o", model)
+    assert_stages_see_images(model, projector, tmp_path)
+
+
+def test_per_layer_embeddings_take_no_images_in_stages(tmp_path):
+    tiny_towers.MODELS["gemma4-small"].save(tmp_path / "hf")
+    ingot("convert", tmp_path / "hf", "-q", "f32", "-o", tmp_path / "m.gguf")
+    split(tmp_path / "m.gguf", tmp_path / "stages", 2)
+    with Job(2, tmp_path / "stages", "--mmproj", tmp_path / "mmproj-m-f32.gguf") as job:
+        refusal = job.post("/v1/chat/completions", {"messages": [user(encoded(picture(20, 20)))]}).refusal(
+            400
+        )
+    assert "one device" in refusal["message"]
 
 
 def test_each_rank_downloads_only_its_stage_and_sleeps_when_idle(chat_model, tmp_path):

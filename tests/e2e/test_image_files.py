@@ -88,6 +88,10 @@ def test_resizing(decode):
     ]:
         source, size = picture(*sizes[:2]), tuple(sizes[2:])
         assert np.array_equal(decode(encoded(source), *size), resized(source, *size)), sizes
+        for number, kernel in [(1, Image.BILINEAR), (2, Image.LANCZOS)]:
+            assert np.array_equal(decode(encoded(source), *size, number), resized(source, *size, kernel)), (
+                sizes
+            )
 
 
 def test_what_is_wrong_is_named(decode):

@@ -19,6 +19,7 @@ from browser import Browser
 from pictures import data_url, encoded, in_base64, picture, turned
 from serving import CHAT, PATIENCE, Server, cached_tokens, wait_until
 from support import ingot, llama_cpp_program, tool
+from tiny_towers import largest_difference, token_of
 from tiny_vision import MODELS, Reference, user
 
 WIDE = encoded(picture(200, 110, 1))
@@ -66,17 +67,17 @@ def scores(reply):
     return reply["choices"][0]["logprobs"]["content"]
 
 
+def best_logprobs(reply):
+    return np.array([[top["logprob"] for top in score["top_logprobs"]] for score in scores(reply)])
+
+
 def distance(reference, reply, **options):
     """The largest difference among the 20 best log probabilities of each token of a reply to TWO_PICTURES."""
     prompt = reference.prompt(TWO_PICTURES, [WIDE, TALL])
     assert reply["usage"]["prompt_tokens"] == len(prompt)
-    tokens = [reference.token_of(score["bytes"]) for score in scores(reply)]
+    tokens = [token_of(reference.tokenizer, score) for score in scores(reply)]
     theirs = reference.logprobs(prompt, tokens, [WIDE, TALL], **options)
-    return max(
-        abs(other["logprob"] - row[reference.token_of(other["bytes"])])
-        for row, score in zip(theirs, scores(reply), strict=True)
-        for other in score["top_logprobs"]
-    )
+    return largest_difference(reference.tokenizer, scores(reply), theirs)
 
 
 def test_the_tower_matches_transformers(vl, tmp_path):
@@ -133,7 +134,7 @@ def ask_llama_server(reference, request):
         "-t",
         1,
     ]
-    flags += ["-c", 256, "-np", 1, "--no-warmup", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+    flags += ["-c", 512, "-np", 1, "--no-warmup", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
 
     def reply():
         assert process.poll() is None
@@ -152,16 +153,13 @@ def ask_llama_server(reference, request):
 def test_llama_cpp_takes_our_files_and_agrees(references, model_type):
     """The pictures are as large as the learned positions, which 9222 stretches unlike transformers."""
     reference = references(model_type)
-    letter = reference.token_of(b"a")  # it scores no token that is part of a character
+    letter = reference.tokenizer.convert_tokens_to_ids("a")  # it scores no token that is part of a character
     request = SCORED | {"max_tokens": 3, "logit_bias": {letter: 100}}
     asks = [[user(encoded(picture(160, 160, seed)), "Hi")] for seed in (4, 5)]
     theirs = ask_llama_server(reference, request | {"messages": asks[0]})
     with Server(reference.gguf, *EXACT) as running:
         replies = [theirs, *(running.chat(ask, **request) for ask in asks)]
-    expected, same, other = (
-        np.array([[top["logprob"] for top in score["top_logprobs"]] for score in scores(reply)])
-        for reply in replies
-    )
+    expected, same, other = map(best_logprobs, replies)
     assert np.abs(same - expected).max() < 0.005 and np.abs(other - expected).max() > 0.05
 
 

@@ -236,6 +236,7 @@ VARIANTS = {
         {"rope_parameters": GEMMA3_ROPES | {"sliding_attention": PLAIN_ROPE}},
         base=GEMMA3,
         tower=GEMMA_TOWER,
+        outer={"mm_tokens_per_image": 49},
     ),
     "gemma3-scale": Variant(
         "gemma3_text", {"query_pre_attn_scalar": 20}, GEMMA3, base=GEMMA, in_llama_cpp=False
@@ -247,7 +248,7 @@ VARIANTS = {
         GEMMA4_LARGE,
         flat="layer_scalar",
         base=GEMMA4,
-        tower=GEMMA_TOWER | {"position_embedding_size": 4},
+        tower=GEMMA_TOWER | {"position_embedding_size": 4, "num_key_value_heads": 2, "head_dim": 16},
     ),
     "gemma4-unified": Variant("gemma4_unified_text", GEMMA4_LARGE, {"sliding_window": 21}, base=GEMMA4),
     "gemma4-moe": Variant("gemma4_text", GEMMA4_LARGE | GEMMA4_EXPERTS, flat="per_expert_scale", base=GEMMA4),
@@ -339,6 +340,12 @@ VARIANTS = {
         needs_current_llama_cpp=True,  # 9222 loads it, but has no indexer
     ),
     "qwen3-next": Variant("qwen3_next", flat="A_log", base=QWEN3_NEXT),
+    "idefics3": Variant(
+        "idefics3",
+        {"model_type": "llama", "pad_token_id": None},
+        flat="input_layernorm.weight",
+        tower=GEMMA_TOWER | {"image_size": 64},
+    ),
     "gpt2": Variant("gpt2", flat="wpe.weight", base=GPT2),
     "gpt2-untied": Variant(
         "gpt2", {"tie_word_embeddings": False, "n_inner": 80}, flat="ln_2.bias", base=GPT2

@@ -122,12 +122,6 @@ class Reference:
         self.tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         self.folder = folder
 
-    def token_of(self, values):
-        """The token of these bytes."""
-        from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-        return self.tokenizer.convert_tokens_to_ids("".join(map(bytes_to_unicode().get, values)))
-
     def pixels(self, files):
         images = [as_shown(data) for data in files]
         grids = self.processor(images=images)["image_grid_thw"]

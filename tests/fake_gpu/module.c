@@ -67,6 +67,7 @@ static backend *create(const program *prog, const backend_options *options, cons
     calls.run = run;
     self->calls = &calls;
     self->device_bytes = needs.bytes;
+    self->takes_ranges = false;
     self->same_bits = options->exact;
     snprintf(self->profile, sizeof self->profile, "fake layers=%d", layers_of(prog));
     return self;

@@ -198,7 +198,7 @@ static void try_image(const uint8_t *data, size_t size) {
         mend_png(copy, size);
     image picture, small = {0};
     if (explained(image_decode(&picture, copy, size, &failure)) && picture.width * picture.height < 1 << 16)
-        check(image_resize(&small, &picture, 8, 16, &failure));
+        check(image_resize(&small, &picture, 8, 16, IMAGE_LANCZOS, &failure));
     image_free(&small);
     image_free(&picture);
     free(copy);

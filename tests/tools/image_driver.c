@@ -1,4 +1,4 @@
-/* image_driver pixels IMAGE OUT [WIDTH HEIGHT]: writes the decoded, and perhaps resized, RGB bytes.
+/* image_driver pixels IMAGE OUT [WIDTH HEIGHT [FILTER]]: writes the decoded, and perhaps resized, RGB bytes.
  * image_driver tower IMAGE OUT MODEL MMPROJ [cuda]: writes the f32 vectors of the image's tokens.
  * Both print the result's height and width. */
 #include <stdio.h>
@@ -15,8 +15,9 @@ static bool write_pixels(const image *picture, const char *path, error *err) {
 
 static bool write_resized(const image *picture, char **words, error *err) {
     image resized;
+    image_filter filter = words[3] ? (image_filter)strtol(words[3], NULL, 10) : IMAGE_BICUBIC;
     bool ok = image_resize(&resized, picture, (int)strtol(words[1], NULL, 10),
-                           (int)strtol(words[2], NULL, 10), err) &&
+                           (int)strtol(words[2], NULL, 10), filter, err) &&
               write_pixels(&resized, words[0], err);
     image_free(&resized);
     return ok;
@@ -34,8 +35,8 @@ static bool write_vectors(const image *picture, char **words, error *err) {
     while (ok && !job.done)
         ok = tower_advance(t, &job, err);
     if (ok) {
-        size_t values = (size_t)job.grid.height * job.grid.width * (1 + m->shape.deepstack) * m->shape.width;
-        printf("%d %d\n", job.grid.height, job.grid.width);
+        size_t values = job.view_count * job.view_values;
+        printf("%d %d\n", job.view_count * job.grid.height, job.grid.width);
         ok = atomic_file_save(words[0], job.rows, values * sizeof *job.rows, 0600, err);
     }
     vision_job_free(&job);

@@ -3,8 +3,7 @@
 #include "base/util.h"
 
 enum {
-    FRAMING_TOKENS = 2, /* around an image's own */
-    TILE = 24,          /* pixels of one colour, each way */
+    TILE = 24, /* pixels of one colour, each way */
 };
 
 bool picture_add_context(const char *gguf_path, const char *mmproj_path, const regime_terms *terms,
@@ -16,8 +15,8 @@ bool picture_add_context(const char *gguf_path, const char *mmproj_path, const r
           : NULL;
     bool ok = vision != NULL;
     if (ok) {
-        vision_grid grid = tower_grid(vision, terms->image_height, terms->image_width);
-        *context = MIN(*context + grid.height * grid.width + FRAMING_TOKENS, m->shape.context);
+        vision_layout layout = tower_lay_out(vision, terms->image_height, terms->image_width);
+        *context = MIN(*context + tower_prompt_tokens(vision, layout), m->shape.context);
     }
     tower_close(vision);
     model_close(m);

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/util.h"
+#include "quant/quant.h"
 
 vision_grid patches_fit(int height, int width, int side, grid_limits limits) {
     double rows = nearbyint((double)height / side), columns = nearbyint((double)width / side);
@@ -23,26 +24,31 @@ vision_grid patches_fit(int height, int width, int side, grid_limits limits) {
     return rows < columns ? (vision_grid){shorter, longer} : (vision_grid){longer, shorter};
 }
 
-void patches_place(int32_t *mrope_positions, vision_grid grid) {
-    for (int i = 0; i < patches_count(grid); i++, mrope_positions += ROPE_AXES) {
-        int token = i / (VISION_MERGE * VISION_MERGE);
+grid_limits patches_limit(const vision_shape *shape, int tokens) {
+    double side = patches_token_side(shape);
+    return (grid_limits){.max_pixels = tokens * side * side, .most_tokens = tokens};
+}
+
+void patches_place(int32_t *mrope_positions, vision_grid grid, const vision_shape *shape) {
+    const int merge = shape->merge;
+    for (int i = 0; i < patches_count(grid, shape); i++, mrope_positions += ROPE_AXES) {
+        int token = i / (merge * merge);
         mrope_positions[0] = 0;
-        mrope_positions[1] = token / grid.width * VISION_MERGE + i / VISION_MERGE % VISION_MERGE;
-        mrope_positions[2] = token % grid.width * VISION_MERGE + i % VISION_MERGE;
+        mrope_positions[AXIS_ROW] = token / grid.width * merge + i / merge % merge;
+        mrope_positions[AXIS_COLUMN] = token % grid.width * merge + i % merge;
     }
 }
 
-void patches_cut(float *out, const image *picture, const int32_t *mrope_positions,
-                 const vision_shape *shape) {
+void patches_cut(float *out, const vision_job *job, const vision_shape *shape) {
     float levels[3][256];
     for (int channel = 0; channel < 3; channel++)
         for (int level = 0; level < 256; level++)
             levels[channel][level] = ((float)level / 255 - shape->mean[channel]) / shape->deviation[channel];
-    size_t side = shape->patch, stride = (size_t)picture->width * 3;
-    for (size_t left = picture->height / side * (picture->width / side); left > 0;
-         left--, mrope_positions += ROPE_AXES) {
-        const uint8_t *corner =
-            picture->pixels + side * (mrope_positions[1] * stride + (size_t)mrope_positions[2] * 3);
+    size_t side = shape->patch, stride = (size_t)job->views.width * 3;
+    const uint8_t *view = job->views.pixels + (size_t)job->views_done * shape->view_side * stride;
+    const int32_t *at = job->mrope_positions;
+    for (int left = patches_count(job->grid, shape); left > 0; left--, at += ROPE_AXES) {
+        const uint8_t *corner = view + side * (at[AXIS_ROW] * stride + (size_t)at[AXIS_COLUMN] * 3);
         for (int channel = 0; channel < 3; channel++)
             for (size_t y = 0; y < side; y++)
                 for (size_t x = 0; x < side; x++)
@@ -50,30 +56,22 @@ void patches_cut(float *out, const image *picture, const int32_t *mrope_position
     }
 }
 
-/* The two entries of the table that a patch lies between, along one axis. */
-typedef struct neighbours {
-    size_t at[2];
-    float share[2];
-} neighbours;
-
-static neighbours neighbours_of(int patch, int tokens, int table_side) {
-    double place = (double)patch * (table_side - 1) / (tokens * VISION_MERGE - 1);
-    int before = (int)place;
-    float past = (float)(place - before);
-    return (neighbours){{before, MIN(before + 1, table_side - 1)}, {1 - past, past}};
+void patches_add_entry(float *row, const tensor *table, size_t entry, float share, float *spare) {
+    size_t width = table->dims[0];
+    quant_decode(table->type, (const uint8_t *)table->data + entry * type_row_bytes(table->type, width),
+                 spare, width);
+    for (size_t i = 0; i < width; i++)
+        row[i] += share * spare[i];
 }
 
-void patches_add_positions(float *residual, vision_grid grid, const int32_t *mrope_positions,
-                           const float *table, const vision_shape *shape) {
-    size_t width = shape->width;
-    for (int left = patches_count(grid); left > 0; left--, mrope_positions += ROPE_AXES, residual += width) {
-        neighbours y = neighbours_of(mrope_positions[1], grid.height, shape->table_side),
-                   x = neighbours_of(mrope_positions[2], grid.width, shape->table_side);
-        for (int corner = 0; corner < 4; corner++) {
-            const float *entry = table + (y.at[corner / 2] * shape->table_side + x.at[corner % 2]) * width;
-            float share = y.share[corner / 2] * x.share[corner % 2];
-            for (size_t i = 0; i < width; i++)
-                residual[i] += share * entry[i];
+void patches_pool(float *out, const float *in, vision_grid grid, const vision_shape *shape) {
+    const size_t width = shape->width, count = (size_t)shape->merge * shape->merge;
+    for (int left = grid.height * grid.width; left > 0; left--, out += width, in += count * width) {
+        for (size_t i = 0; i < width; i++) {
+            float sum = 0;
+            for (size_t patch = 0; patch < count; patch++)
+                sum += in[patch * width + i];
+            out[i] = sum / (float)count;
         }
     }
 }

@@ -5,6 +5,12 @@
 
 #include "model/vision/tower.h"
 
+/* Of a patch's `mrope_positions`. */
+enum {
+    AXIS_ROW = 1,
+    AXIS_COLUMN = 2,
+};
+
 /* What a picture is resized to lie within, as far as whole tokens allow. It never passes `most_tokens`. */
 typedef struct grid_limits {
     double min_pixels, max_pixels;
@@ -14,14 +20,33 @@ typedef struct grid_limits {
 /* `side` is a token's, in pixels. */
 vision_grid patches_fit(int height, int width, int side, grid_limits limits);
 
-static inline int patches_count(vision_grid grid) {
-    return grid.height * grid.width * VISION_MERGE * VISION_MERGE;
+/* Up to this many tokens, with no least size. */
+grid_limits patches_limit(const vision_shape *shape, int tokens);
+
+static inline int patches_token_side(const vision_shape *shape) {
+    return shape->patch * shape->merge;
+}
+
+/* Of a tower with a view_side. Pixels past the last whole patch are not seen. */
+static inline vision_grid patches_fixed_grid(const vision_shape *shape) {
+    int side = shape->view_side / patches_token_side(shape);
+    return (vision_grid){side, side};
+}
+
+static inline int patches_count(vision_grid grid, const vision_shape *shape) {
+    return grid.height * grid.width * shape->merge * shape->merge;
+}
+
+/* In one patch. */
+static inline int patches_values(const vision_shape *shape) {
+    return 3 * shape->patch * shape->patch;
 }
 
 /* Fills in each patch's row and column, as `batch.mrope_positions` has them. */
-void patches_place(int32_t *mrope_positions, vision_grid grid);
-/* Normalised values, a channel at a time, of a picture that has the grid's size. */
-void patches_cut(float *out, const image *picture, const int32_t *mrope_positions, const vision_shape *shape);
-/* Adds the learned positions, stretched bilinearly from corner to corner of the grid. */
-void patches_add_positions(float *residual, vision_grid grid, const int32_t *mrope_positions,
-                           const float *table, const vision_shape *shape);
+void patches_place(int32_t *mrope_positions, vision_grid grid, const vision_shape *shape);
+/* The normalised values of the job's next view, each patch a channel at a time. */
+void patches_cut(float *out, const vision_job *job, const vision_shape *shape);
+/* row += share * an entry of a table of learned positions. `spare` has room for one. */
+void patches_add_entry(float *row, const tensor *table, size_t entry, float share, float *spare);
+/* The mean of each token's patches. `out` may be `in`. */
+void patches_pool(float *out, const float *in, vision_grid grid, const vision_shape *shape);

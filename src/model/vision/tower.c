@@ -8,47 +8,33 @@
 #include "base/report.h"
 #include "base/util.h"
 #include "model/vision/companion.h"
-#include "model/vision/patches.h"
-#include "model/vision/pieces.h"
+#include "model/vision/kind.h"
 #include "quant/quant.h"
-
-/* Of one picture, unless the user or the file says otherwise. Attention costs their square. */
-enum {
-    USUAL_MIN_TOKENS = 64,
-    CPU_MAX_TOKENS = 1024,
-    GPU_MAX_TOKENS = 4096,
-};
 
 struct tower {
     gguf *file;
     vision_shape shape;
-    tower_pieces pieces;
+    tower_pieces pieces; /* without a device until the first picture */
     grid_limits limits;
     backend_options options;
-    bool on_gpu;
     gpu_device gpu;
-    backend *device; /* NULL until the first picture */
-    int32_t *pages;
     arena mem;
 };
 
-static int token_side(const tower *self) {
-    return self->shape.patch * VISION_MERGE;
+static vision_layout one_fixed_view(const vision_shape *s) {
+    return (vision_layout){.grid = patches_fixed_grid(s)};
+}
+
+static int most_view_tokens(const tower *self) {
+    return self->shape.view_side ? vision_view_tokens(one_fixed_view(&self->shape))
+                                 : self->limits.most_tokens;
 }
 
 static void set_limits(tower *self, const vision_options *wanted, bool on_gpu) {
     const vision_shape *s = &self->shape;
-    double area = (double)token_side(self) * token_side(self);
-    int usual = on_gpu ? GPU_MAX_TOKENS : CPU_MAX_TOKENS;
-    int most = wanted->max_tokens ? wanted->max_tokens : MAX(usual, wanted->min_tokens);
-    double max =
-        s->max_pixels && !wanted->max_tokens ? MAX(s->max_pixels, wanted->min_tokens * area) : most * area;
-    double min = wanted->min_tokens ? wanted->min_tokens * area
-                 : s->min_pixels    ? s->min_pixels
-                                    : USUAL_MIN_TOKENS * area;
-    max = MIN(max, most * area);
-    self->limits = (grid_limits){MIN(min, max), max, most};
-    int patches = patches_count((vision_grid){most, 1});
+    self->limits =
+        s->kind->limit ? s->kind->limit(s, wanted, on_gpu) : patches_limit(s, most_view_tokens(self));
+    int patches = most_view_tokens(self) * s->merge * s->merge;
     self->options.context = self->options.max_rows = patches;
     self->options.cache_tokens = patches;
     /* Keys and values last for one layer, so the CPU gains nothing by rounding them. */
@@ -68,19 +54,27 @@ static void place(tower *self, const vision_options *wanted, const backend_optio
     gpu_plan plan;
     error why;
     set_limits(self, wanted, true);
-    self->on_gpu = where->device != DEVICE_CPU && plan_gpu(self, &plan, &why);
-    if (where->device != DEVICE_CPU && !self->on_gpu)
+    bool tries_gpu = where->device != DEVICE_CPU && !self->shape.kind->needs_cpu;
+    self->pieces.on_gpu = tries_gpu && plan_gpu(self, &plan, &why);
+    if (tries_gpu && !self->pieces.on_gpu)
         log_line(LOG_WARN, "the vision tower runs on the CPU: %s%s", why.message,
                  why.kind == ERROR_MEMORY
                      ? "; lower --image-max-tokens or --pool-tokens, or give a mixture --n-cpu-moe"
                      : "");
-    set_limits(self, wanted, self->on_gpu);
+    set_limits(self, wanted, self->pieces.on_gpu);
 }
 
 static bool check_file(tower *self, const model_shape *text, error *err) {
     return (vision_shape_from_file(&self->shape, self->file, err) &&
             vision_check_fit(&self->shape, text, err)) ||
            fail_in(err, "%s", self->file->path);
+}
+
+static bool build(tower *self, error *err) {
+    assembly a = assembly_start(&self->pieces, self->file, &self->shape, &self->mem);
+    if (!a.failed)
+        self->pieces.parts = self->shape.kind->build(&a);
+    return !a.failed || fail_memory(err);
 }
 
 tower *tower_open(const char *path, const model_shape *text, const vision_options *options,
@@ -92,7 +86,7 @@ tower *tower_open(const char *path, const model_shape *text, const vision_option
     }
     self->file = gguf_open(path, err);
     if (!self->file || !gguf_probe_tensors(self->file, err) || !check_file(self, text, err) ||
-        !tower_pieces_build(&self->pieces, self->file, &self->shape, &self->mem, err)) {
+        !build(self, err)) {
         tower_close(self);
         return NULL;
     }
@@ -103,7 +97,7 @@ tower *tower_open(const char *path, const model_shape *text, const vision_option
 void tower_close(tower *self) {
     if (!self)
         return;
-    backend_destroy(self->device);
+    backend_destroy(self->pieces.device);
     gguf_close(self->file);
     arena_free(&self->mem);
     free(self);
@@ -113,161 +107,171 @@ const gguf *tower_file(const tower *self) {
     return self->file;
 }
 
-bool tower_is_on_gpu(const tower *self) {
-    return self->on_gpu;
+const vision_shape *tower_shape(const tower *self) {
+    return &self->shape;
 }
 
-vision_grid tower_grid(const tower *self, int height, int width) {
-    return patches_fit(height, width, token_side(self), self->limits);
+bool tower_is_on_gpu(const tower *self) {
+    return self->pieces.on_gpu;
+}
+
+int tower_whole_tokens(const tower *self) {
+    return self->shape.attention == IMAGE_CAUSAL ? 0 : most_view_tokens(self);
+}
+
+vision_layout tower_lay_out(const tower *self, int height, int width) {
+    const vision_shape *s = &self->shape;
+    return s->kind->lay_out ? s->kind->lay_out(s, self->limits, height, width) : one_fixed_view(s);
+}
+
+int tower_prompt_tokens(const tower *self, vision_layout layout) {
+    return vision_view_count(layout) * (vision_view_tokens(layout) + self->shape.kind->framing_tokens);
+}
+
+const vision_prompt *tower_prompt(const tower *self) {
+    return &self->shape.kind->prompt;
+}
+
+void tower_write_framing(const tower *self, vision_layout layout, int view, buffer *out) {
+    const vision_kind *kind = self->shape.kind;
+    if (view == vision_view_count(layout))
+        buffer_puts(out, kind->after);
+    else if (vision_view_count(layout) > 1)
+        kind->write_before(out, layout, view);
+    else
+        buffer_puts(out, kind->before);
 }
 
 bool tower_resize(const tower *self, image *out, const image *picture, error *err) {
-    vision_grid grid = tower_grid(self, picture->height, picture->width);
-    return image_resize(out, picture, grid.width * token_side(self), grid.height * token_side(self), err);
+    const vision_shape *s = &self->shape;
+    vision_layout layout = tower_lay_out(self, picture->height, picture->width);
+    if (s->kind->resize)
+        return s->kind->resize(s, layout, out, picture, err);
+    int side = patches_token_side(s);
+    return image_resize(out, picture, s->view_side ? s->view_side : layout.grid.width * side,
+                        s->view_side ? s->view_side : layout.grid.height * side, s->filter, err);
 }
 
 static bool load(tower *self, error *err) {
+    tower_pieces *pieces = &self->pieces;
     int count = CEIL_DIV(self->options.context, PAGE_TOKENS);
-    if (!self->pages)
-        self->pages = ARENA_NEW(&self->mem, int32_t, count);
-    if (!self->pages)
+    if (!pieces->pages)
+        pieces->pages = ARENA_NEW(&self->mem, int32_t, count);
+    if (!pieces->pages)
         return fail_memory(err);
     for (int i = 0; i < count; i++)
-        self->pages[i] = i;
-    const program *prog = &self->pieces.prog;
+        pieces->pages[i] = i;
     gpu_plan plan;
     /* Another model may have taken the room since the tower was opened. */
-    self->device = self->on_gpu && plan_gpu(self, &plan, NULL)
-                       ? gpu_start(&self->gpu, prog, &self->options, &plan, err)
-                       : backend_create_on_host(prog, &self->options, err);
-    self->device = backend_watch_file(self->device, self->file, err);
-    return self->device || fail_in(err, "%s", self->file->path);
+    backend *started = pieces->on_gpu && plan_gpu(self, &plan, NULL)
+                           ? gpu_start(&self->gpu, &pieces->prog, &self->options, &plan, err)
+                           : backend_create_on_host(&pieces->prog, &self->options, err);
+    pieces->device = backend_watch_file(started, self->file, err);
+    return pieces->device || fail_in(err, "%s", self->file->path);
 }
 
-/* `work` lacks only its segment. The result lasts until the next piece runs. */
-static const float *run_piece(tower *self, batch work, error *err) {
-    segment whole = {.rows = work.rows, .pages = self->pages};
-    work.segments = &whole;
-    work.segment_count = 1;
-    batch_result result;
-    return self->device->calls->run(self->device, &work, &result, err) ? result.residual : NULL;
+static size_t token_values(const vision_shape *s) {
+    return (size_t)(1 + s->taps) * s->out_width;
 }
 
-/* Ops that keep a row a patch. */
-static bool run_on_patches(tower *self, vision_job *job, const float *input, int first, int count,
-                           error *err) {
-    int rows = patches_count(job->grid);
-    const float *output = run_piece(self,
-                                    (batch){.rows = rows,
-                                            .residual = input,
-                                            .mrope_positions = job->mrope_positions,
-                                            .first_op = first,
-                                            .op_count = count},
-                                    err);
-    if (output)
-        memcpy(job->residual, output, (size_t)rows * self->shape.width * sizeof *output);
-    return output != NULL;
-}
-
-static size_t token_values(const tower *self) {
-    return (size_t)(1 + self->shape.taps) * self->shape.out_width;
+static size_t scratch_width(const vision_shape *s) {
+    return s->kind->scratch_width ? s->kind->scratch_width(s) : 0;
 }
 
 static uint64_t most_bytes(const tower *self) {
     const vision_shape *s = &self->shape;
-    uint64_t tokens = (uint64_t)self->limits.max_pixels / token_side(self) / token_side(self);
+    uint64_t tokens = (uint64_t)self->limits.max_pixels / patches_token_side(s) / patches_token_side(s);
+    uint64_t patches = MIN(tokens, (uint64_t)most_view_tokens(self)) * s->merge * s->merge;
     /* A patch has about twelve rows as wide as the residual: in slots, operands, the cache and the job. */
-    uint64_t patch = 12 * s->width + s->ffn_width + 2 * 3 * s->patch * s->patch;
-    uint64_t bytes = tokens * (VISION_MERGE * VISION_MERGE * patch + token_values(self)) * sizeof(float);
-    /* The learned positions, and three copies of the patches' weights, are also held as f32. */
-    bytes +=
-        (uint64_t)(s->table_side * s->table_side + 3 * 3 * s->patch * s->patch) * s->width * sizeof(float);
+    uint64_t patch = 12 * s->width + s->ffn_width + 2 * patches_values(s) + 2 * scratch_width(s);
+    uint64_t bytes = (patches * patch + tokens * token_values(s)) * sizeof(float);
+    bytes += 3 * (uint64_t)self->limits.max_pixels + self->pieces.decoded_bytes;
     for (size_t i = 0; i < self->file->part_count; i++)
         bytes += self->file->parts[i].size;
     return bytes;
 }
 
-uint64_t tower_bytes(const model *text, const vision_options *options) {
+/* NULL if the model has none that can be used. */
+static tower *open_on_cpu(const model *text, const vision_options *options) {
     if (options->off || !text->shape.sees_images || text->shape.pooling)
-        return 0;
+        return NULL;
     arena mem = {0};
     error ignored;
     const char *path = options->path ? options->path : companion_find(text, &mem);
     const backend_options where = {.device = DEVICE_CPU};
     tower *self = path ? tower_open(path, &text->shape, options, &where, &ignored) : NULL;
+    arena_free(&mem);
+    return self;
+}
+
+uint64_t tower_bytes(const model *text, const vision_options *options) {
+    tower *self = open_on_cpu(text, options);
     uint64_t bytes = self ? most_bytes(self) : 0;
     tower_close(self);
-    arena_free(&mem);
     return bytes;
 }
 
-bool tower_begin(tower *self, vision_job *job, const image *resized, error *err) {
-    const vision_shape *s = &self->shape;
-    vision_grid grid = {resized->height / token_side(self), resized->width / token_side(self)};
-    size_t patches = patches_count(grid);
-    *job = (vision_job){.grid = grid,
-                        .rows = calloc((size_t)grid.height * grid.width, token_values(self) * sizeof(float)),
-                        .residual = calloc(patches, s->width * sizeof(float)),
-                        .normed = calloc(patches, MAX(s->width, 3 * s->patch * s->patch) * sizeof(float)),
-                        .mrope_positions = calloc(patches, ROPE_AXES * sizeof(int32_t))};
-    if (!job->rows || !job->residual || !job->normed || !job->mrope_positions)
-        return fail_memory(err);
-    if (!self->device && !load(self, err))
-        return false;
-    patches_place(job->mrope_positions, grid);
-    patches_cut(job->normed, resized, job->mrope_positions, s);
-    if (!run_on_patches(self, job, job->normed, TOWER_PATCH_OP, 1, err))
-        return false;
-    patches_add_positions(job->residual, grid, job->mrope_positions, self->pieces.positions, s);
-    return true;
+int tower_foresee_whole_tokens(const model *text, const vision_options *options) {
+    tower *self = open_on_cpu(text, options);
+    int tokens = self ? tower_whole_tokens(self) : 0;
+    tower_close(self);
+    return tokens;
 }
 
-/* Makes vector number `index` of every token from the residual as it is now. */
-static bool merge(tower *self, vision_job *job, int index, error *err) {
-    const merger *m = &self->pieces.mergers[index];
-    size_t values = (size_t)patches_count(job->grid) * self->shape.width, width = self->shape.out_width;
-    for (size_t at = 0; at < values; at += m->norm_width)
-        backend_normalize_on_host(&m->before, job->residual + at, m->norm_width, job->normed + at);
-    int tokens = job->grid.height * job->grid.width;
-    const float *output = run_piece(
-        self, (batch){.rows = tokens, .residual = job->normed, .first_op = m->op, .op_count = 1}, err);
-    if (!output)
-        return false;
-    for (size_t i = 0; i < (size_t)tokens; i++)
-        memcpy(job->rows + i * token_values(self) + index * width, output + i * width,
-               width * sizeof *output);
-    return quant_all_finite(output, tokens * width) ||
-           fail(err, "%s: the vision tower gave values that are not finite; download or convert it again",
-                self->file->path);
+bool tower_begin(tower *self, vision_job *job, image *resized, error *err) {
+    const vision_shape *s = &self->shape;
+    int views = s->view_side ? resized->height / s->view_side : 1, side = patches_token_side(s);
+    vision_grid grid = {resized->height / views / side, resized->width / side};
+    size_t patches = patches_count(grid, s), view_values = (size_t)grid.height * grid.width * token_values(s);
+    *job = (vision_job){.views = *resized,
+                        .grid = grid,
+                        .view_count = views,
+                        .layers_done = -1,
+                        .rows = calloc(views, view_values * sizeof(float)),
+                        .view_values = view_values,
+                        .residual = calloc(patches, s->width * sizeof(float)),
+                        .normed = calloc(patches, MAX(s->width, patches_values(s)) * sizeof(float)),
+                        .scratch = calloc(patches * scratch_width(s) + 1, sizeof(float)),
+                        .mrope_positions = calloc(patches, ROPE_AXES * sizeof(int32_t))};
+    *resized = (image){0};
+    if (!job->rows || !job->residual || !job->normed || !job->scratch || !job->mrope_positions)
+        return fail_memory(err);
+    patches_place(job->mrope_positions, grid, s);
+    return self->pieces.device || load(self, err);
 }
 
 static void free_scratch(vision_job *job) {
+    image_free(&job->views);
     free(job->residual);
     free(job->normed);
+    free(job->scratch);
     free(job->mrope_positions);
-    *job = (vision_job){.grid = job->grid, .rows = job->rows, .done = true};
+    job->residual = job->normed = job->scratch = NULL;
+    job->mrope_positions = NULL;
 }
 
-/* A layer at a time; on a GPU, where copying the residual would cost more than the layer, as many as
- * possible. */
+static bool finish_view(tower *self, vision_job *job, error *err) {
+    if (!self->shape.kind->project(&self->pieces, job, err))
+        return false;
+    if (!quant_all_finite(job->rows + job->views_done * job->view_values, job->view_values))
+        return fail(err, "%s: the vision tower gave values that are not finite; download or convert it again",
+                    self->file->path);
+    job->layers_done = -1;
+    job->done = ++job->views_done == job->view_count;
+    if (job->done)
+        free_scratch(job);
+    return true;
+}
+
 bool tower_advance(tower *self, vision_job *job, error *err) {
     const vision_shape *s = &self->shape;
-    int first = job->layers_done, last = first, taps = 0;
-    while (self->on_gpu && !s->tapped[last] && last + 1 < s->layers)
-        last++;
-    for (int i = 0; i <= last; i++)
-        taps += s->tapped[i];
-    if (!run_on_patches(self, job, job->residual, TOWER_FIRST_LAYER_OP + first * TOWER_LAYER_OPS,
-                        (last + 1 - first) * TOWER_LAYER_OPS, err) ||
-        (s->tapped[last] && !merge(self, job, taps, err)))
-        return false;
-    job->layers_done = last + 1;
-    if (job->layers_done < s->layers)
-        return true;
-    if (!merge(self, job, 0, err))
-        return false;
-    free_scratch(job);
-    return true;
+    if (job->layers_done == s->layers)
+        return finish_view(self, job, err);
+    if (job->layers_done >= 0)
+        return s->kind->run_layers(&self->pieces, job, err);
+    patches_cut(job->normed, job, s);
+    job->layers_done = 0;
+    return s->kind->embed(&self->pieces, job, err);
 }
 
 void vision_job_free(vision_job *job) {
