@@ -1,7 +1,9 @@
 #include "cli/model_names.h"
 
 #include <fnmatch.h>
+#include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "base/file.h"
 #include "base/folder.h"
@@ -27,6 +29,13 @@ const char *model_default_name(const char *operand, arena *mem) {
     return arena_copy(mem, operand + start, end - start);
 }
 
+const char *model_composed_name(const char *name, arena *mem) {
+    char *composed = name ? (char *)utf8proc_NFC((const utf8proc_uint8_t *)name) : NULL;
+    name = composed ? arena_printf(mem, "%s", composed) : name;
+    free(composed);
+    return name;
+}
+
 /* Neither a projector, nor a later part of a split file, nor a hidden one such as macOS leaves. */
 static bool is_model_file(const char *path) {
     const char *name = file_base_name(path);
@@ -43,7 +52,7 @@ static bool add_model(found_models *out, const char *path, arena *mem, error *er
         size -= strlen("-00001-of-00002.gguf");
     else if (is_model_file(path))
         size -= strlen(".gguf");
-    name = arena_copy(mem, name, size);
+    name = model_composed_name(arena_copy(mem, name, size), mem);
     return (name && array_push(out, (found_model){name, path})) || fail_memory(err);
 }
 
@@ -61,8 +70,9 @@ static bool add_subfolder(found_models *out, const char *folder, arena *mem, err
         if (is_model_file(inside.paths[i]) && !add_model(out, inside.paths[i], mem, err))
             return false;
     }
-    if (out->count == before + 1)
-        out->items[before].name = file_base_name(folder);
+    if (out->count == before + 1 &&
+        !(out->items[before].name = model_composed_name(file_base_name(folder), mem)))
+        return fail_memory(err);
     return out->count > before || !has_config || add_model(out, folder, mem, err);
 }
 

@@ -6,6 +6,8 @@
 
 /* NULL without memory. */
 const char *model_default_name(const char *operand, arena *mem);
+/* In Unicode's NFC, as people type it: macOS stores an accent apart from its letter. NULL without memory. */
+const char *model_composed_name(const char *name, arena *mem);
 
 typedef struct found_model {
     const char *name, *path;

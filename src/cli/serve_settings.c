@@ -7,6 +7,7 @@
 #include "base/file.h"
 #include "base/spelling.h"
 #include "base/util.h"
+#include "cli/model_names.h"
 #include "cli/settings_file.h"
 #include "convert/mix.h"
 
@@ -69,7 +70,8 @@ static bool read_switch(const char *key, const char *value, bool *out, error *er
 
 static bool add_aliases(model_section *section, const char *value, arena *mem, error *err) {
     const char **names = ARENA_NEW(mem, const char *, section->aliases.count + strlen(value) / 2 + 1);
-    char *rest = arena_printf(mem, "%s", value);
+    value = model_composed_name(value, mem);
+    char *rest = value ? arena_printf(mem, "%s", value) : NULL;
     if (!names || !rest)
         return fail_memory(err);
     size_t count = 0;
@@ -181,12 +183,13 @@ model_section *serve_settings_read(const char *path, arena *mem, error *err) {
     model_section *shared = NULL, **link = &shared;
     for (const settings_section *at = settings_file_read(path, mem, err); at; at = at->next) {
         model_section *section = *link = ARENA_NEW(mem, model_section, 1);
-        if (!section) {
+        /* A name with a slash may be a path, whose bytes must stay. */
+        const char *name = strchr(at->name, '/') ? at->name : model_composed_name(at->name, mem);
+        if (!section || !name) {
             fail_memory(err);
             return NULL;
         }
-        *section =
-            (model_section){.name = at->name, .line = at->line, .loads_at_start = shared->loads_at_start};
+        *section = (model_section){.name = name, .line = at->line, .loads_at_start = shared->loads_at_start};
         for (const setting *given = at->settings; given; given = given->next) {
             if (read_setting(section, section == shared, given, mem, err))
                 continue;

@@ -181,6 +181,18 @@ def test_xtc_takes_the_least_likely_top_choice_and_repeats_with_its_seed(server)
     assert sometimes != answers(server.complete("a", **request))
 
 
+def test_drafts_change_nothing_and_flags_equal_fields(chat_model):
+    fields = {"dry_multiplier": 0.3, "dry_base": 1.2, "xtc_probability": 0.3, "xtc_threshold": 0.2}
+    flags = [word for key, value in fields.items() for word in ("--" + key.replace("_", "-"), value)]
+    request = {"seed": 1, "max_tokens": 80, "min_tokens": 40, "n": 4, "logprobs": 0}
+    with Server(chat_model, "-c", 256, "--no-speculation") as plain:
+        request["logit_bias"] = {token: 8 for token in ids(plain, "12<|eot_id|>")}
+        expected = answers(plain.complete("1212", **request, **fields))
+    with Server(chat_model, "-c", 256, "--draft", chat_model, "--draft-min", 4, *flags) as drafting:
+        assert answers(drafting.complete("1212", **request)) == expected
+        assert 0 < drafting.metric("accepted_tokens_total") < drafting.metric("drafted_tokens_total")
+
+
 @pytest.mark.skipif(not os.environ.get("INGOT_TRAINED"), reason="opt-in: INGOT_TRAINED is not set")
 def test_granite_completes_the_middle_of_a_function():
     prefix = (

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import ssl
+import unicodedata
 
 import pytest
 from serving import CHAT, ENDLESS, HELLO, PATIENCE, Reply, Server, answers, wait_until
@@ -75,7 +76,7 @@ def test_a_file_as_people_type_and_save_it(chat_model, tmp_path, encoding):
     (tmp_path / long_name).symlink_to(chat_model)
     lines = [
         "# mine",
-        f"[ {name} ] ; the first",
+        f"[ {unicodedata.normalize('NFD', name)} ] ; the first",
         f'  Model: "~/{long_name}"\t# long',
         "",
         "\tLLAMA_ARG_CTX_SIZE=192 ",
