@@ -1,25 +1,27 @@
 """Compares `ingot convert --size` with llama.cpp's imatrix quants, as llama-perplexity measures their KL.
 
-python bench/quality.py MODEL TEXT --llama-cpp BIN --work FOLDER [--tokens N] [--chunks N]
+python bench/quality.py MODEL TEXT --llama-cpp BIN --work FOLDER [--mt-bench FOLDER] [--script FILE]
 
-Both sides calibrate on the same paragraphs from the first half of TEXT, and are judged on paragraphs from its
-second half, on Python's own source code and on a model-written chat. Files in FOLDER are reused, so an
-interrupted run goes on. The exit status is 1 if a file misses the target on TEXT.
+Both sides are given the same paragraphs from the first half of TEXT. They are judged on paragraphs from its
+second half, on Python's own source code, on chats, and on a text in another script. Files in FOLDER are
+reused, so an interrupted run goes on. The exit status is 1 if a file misses the target on TEXT.
 """
 
 import argparse
+import importlib
 import inspect
 import json
 import re
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
+from typing import Any
 
 BENCH = Path(__file__).resolve().parent
 CONTEXT = 512
 TARGET = 0.75
 LEAST_PARAGRAPH = 300  # characters; shorter lines are headings
+CODE = "textwrap", "shlex", "sched", "queue"  # modules of the standard library
 
 
 def run(*command: object, text: str = "") -> subprocess.CompletedProcess[str]:
@@ -38,6 +40,28 @@ def spread_paragraphs(lines: list[str], tokens: int) -> str:
     return "".join(paragraphs[::stride])
 
 
+def mt_bench_chats(folder: Path) -> str:
+    """The questions that have a reference answer, as transcripts without control tokens."""
+
+    def records(name: str) -> list[Any]:
+        return [json.loads(line) for line in (folder / name).read_text(encoding="utf-8").splitlines()]
+
+    questions = {record["question_id"]: record["turns"] for record in records("question.jsonl")}
+    return "".join(
+        f"User: {question}\nAssistant: {answer}\n"
+        for record in records("reference_answer/gpt-4.jsonl")
+        for question, answer in zip(
+            questions[record["question_id"]], record["choices"][0]["turns"], strict=True
+        )
+    )
+
+
+def lines_in_script(path: Path) -> str:
+    """The distinct lines that are mostly not ASCII, without their layout."""
+    lines = dict.fromkeys(" ".join(line.split()) for line in path.read_text(encoding="utf-8").splitlines())
+    return "".join(f"{line}\n" for line in lines if 2 * sum(not c.isascii() for c in line) > len(line))
+
+
 class Comparison:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
@@ -45,15 +69,15 @@ class Comparison:
         self.work.mkdir(parents=True, exist_ok=True)
         self.source = self.work / "source.gguf"
         if not self.source.exists():
-            run(args.ingot, "convert", args.model, "-q", "f32", "-o", self.source)
+            run(args.ingot, "convert", args.model, "-q", args.source_type, "-o", self.source)
         lines = args.text.read_text(encoding="utf-8").splitlines(keepends=True)
         half = len(lines) // 2
         self.fitted = self.save_text("fitted", spread_paragraphs(lines[:half], args.tokens), args.tokens)
         self.judged = {
-            "prose": (spread_paragraphs(lines[half:], args.chunks * CONTEXT), args.chunks),
-            "code": (inspect.getsource(textwrap.TextWrapper), 2),
-            "chat": ((BENCH / "chat.txt").read_text(encoding="utf-8"), 2),
-        }
+            "prose": spread_paragraphs(lines[half:], args.chunks * CONTEXT),
+            "code": "".join(inspect.getsource(importlib.import_module(name)) for name in CODE),
+            "chat": mt_bench_chats(args.mt_bench) if args.mt_bench else (BENCH / "chat.txt").read_text(),
+        } | ({"script": lines_in_script(args.script)} if args.script else {})
 
     def save_text(self, name: str, text: str, tokens: int) -> Path:
         """Keeps the fewest whole lines that have this many tokens."""
@@ -84,21 +108,22 @@ class Comparison:
             partial.rename(path)
         return path
 
-    def our_files(self, sizes: list[int]) -> list[Path]:
-        paths = [self.work / f"ingot-{size}.gguf" for size in sizes]
+    def our_files(self, sizes: list[int], *options: str) -> list[Path]:
+        name = "".join(["ingot", *options])
+        paths = [self.work / f"{name}-{size}.gguf" for size in sizes]
         if not all(path.exists() for path in paths):
             made = run(
                 *(self.args.ingot, "convert", self.args.model, "--corpus", self.fitted, "--json"),
                 *(word for size in sizes for word in ("--size", size)),
                 *("--calibration-tokens", self.args.tokens, "-t", self.args.threads),
-                *("-o", self.work / "ingot-{quant}.gguf"),
+                *("-o", self.work / f"{name}-{{quant}}.gguf", *options),
             )
-            (self.work / "ingot.json").write_text(made.stdout)
+            (self.work / f"{name}.json").write_text(made.stdout)
         return paths
 
-    def kl(self, model: Path, kind: str) -> tuple[float, float]:
-        """The mean and its standard error."""
-        text, chunks = self.judged[kind]
+    def kl(self, model: Path, kind: str) -> tuple[float, float, int]:
+        """The mean, its standard error, and how many tokens were scored."""
+        text, chunks = self.judged[kind], self.args.chunks
         logits, log = self.work / f"{kind}.logits", self.work / f"{model.stem}-{kind}.log"
         common = ["-c", CONTEXT, "-b", CONTEXT, "--chunks", chunks, "-t", self.args.threads, "--no-warmup"]
         if not logits.exists():
@@ -112,7 +137,9 @@ class Comparison:
         found = re.search(r"Mean\s+KLD:\s+([\d.]+) ±\s+([\d.]+)", log.read_text())
         if not found:
             sys.exit(f"{log} has no mean KL")
-        return float(found[1]), float(found[2])
+        with logits.open("rb") as file:  # a magic word, the context and the vocabulary come first
+            scored_chunks = int.from_bytes(file.read(20)[16:], "little")
+        return float(found[1]), float(found[2]), scored_chunks * (CONTEXT // 2 - 1)
 
 
 def main() -> int:
@@ -123,28 +150,39 @@ def main() -> int:
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model's files")
     parser.add_argument("--ingot", type=Path, default=BENCH.parent / "build" / "ingot")
     parser.add_argument("--quants", nargs="+", default=["q3_k_m", "q4_k_m"])
-    parser.add_argument("--kinds", nargs="+", default=["prose", "code", "chat"], help="texts to judge on")
+    parser.add_argument("--kinds", nargs="+", help="which of prose, code, chat and script to judge on")
+    parser.add_argument(
+        "--mt-bench", type=Path, help="FastChat's mt_bench folder, in place of bench/chat.txt"
+    )
+    parser.add_argument("--script", type=Path, help="a text in another script, such as Vim's tutor.ko.utf-8")
     parser.add_argument("--tokens", type=int, default=8192, help="to calibrate on")
-    parser.add_argument("--chunks", type=int, default=4, help=f"of {CONTEXT} tokens of prose to judge on")
+    parser.add_argument("--chunks", type=int, default=16, help=f"of {CONTEXT} tokens; half of each is scored")
+    parser.add_argument("--corpus-only", action="store_true", help="also calibrate without the varied text")
+    parser.add_argument("--source-type", default="f32", help="of the file that KL is measured from")
     parser.add_argument("--stock-imatrix", action="store_true", help="llama-imatrix, not ingot imatrix")
     parser.add_argument("-t", "--threads", type=int, default=1)
     args = parser.parse_args()
 
     comparison = Comparison(args)
     theirs = [comparison.their_file(quant) for quant in args.quants]
-    ours = comparison.our_files([path.stat().st_size for path in theirs])
-    print("| text | quant | llama.cpp bytes | ingot bytes | llama.cpp KL | ingot KL | ratio |")
-    print("| --- | --- | ---: | ---: | ---: | ---: | ---: |", flush=True)
-    met = True
-    for kind in args.kinds:
-        for quant, pair in zip(args.quants, zip(theirs, ours, strict=True), strict=True):
-            sizes = [path.stat().st_size for path in pair]
-            kls = [comparison.kl(path, kind) for path in pair]
-            ratio = kls[1][0] / kls[0][0]
-            met &= sizes[1] <= sizes[0] and (kind != "prose" or ratio <= TARGET)
-            cells = [kind, quant, *(f"{size:,}" for size in sizes)]
-            cells += [f"{mean:.4f} ± {error:.4f}" for mean, error in kls]
-            print("|", " | ".join(cells), f"| {ratio:.2f} |", flush=True)
+    sizes = [path.stat().st_size for path in theirs]
+    files = {"llama.cpp": theirs, "ingot": comparison.our_files(sizes)}
+    if args.corpus_only:
+        files["`--corpus-only`"] = comparison.our_files(sizes, "--corpus-only")
+    for quant, paths in zip(args.quants, zip(*files.values(), strict=True), strict=True):
+        print(
+            quant, "bytes:", ", ".join(f"{n} {p.stat().st_size:,}" for n, p in zip(files, paths, strict=True))
+        )
+    print("\n| quant | text | tokens | llama.cpp |", *(f"{name} | ratio |" for name in list(files)[1:]))
+    print("| --- | --- |" + " ---: |" * 2 * len(files), flush=True)
+    met = all(path.stat().st_size <= size for path, size in zip(files["ingot"], sizes, strict=True))
+    for quant, paths in zip(args.quants, zip(*files.values(), strict=True), strict=True):
+        for kind in args.kinds or comparison.judged:
+            (base, base_error, tokens), *ours = (comparison.kl(path, kind) for path in paths)
+            met &= kind != "prose" or ours[0][0] / base <= TARGET
+            cells = [quant, kind, f"{tokens:,}", f"{base:.4f} ± {base_error:.4f}"]
+            cells += [f"{mean:.4f} ± {error:.4f} | {mean / base:.2f}" for mean, error, _ in ours]
+            print("|", " | ".join(cells), "|", flush=True)
     return 0 if met else 1
 
 

@@ -8,12 +8,16 @@
 #include "base/spelling.h"
 #include "base/util.h"
 #include "calibrate/allocate.h"
+#include "calibrate/baseline.h"
 #include "calibrate/sensitivity.h"
 #include "calibrate/sequential.h"
 #include "corpus/overlap.h"
 
 /* For matrices that have no effect on the KL, such as those that only draft tokens. */
 #define UNMEASURED_TYPE TYPE_Q4_K
+/* In standard errors. Neighbouring tokens are alike and there are seven kinds, so two would be met by chance.
+ */
+#define CLEARLY_WORSE 3
 
 struct calibration {
     cut_model model;
@@ -27,26 +31,31 @@ struct calibration {
 };
 
 static bool describe_text(calibration *cal, error *err) {
-    meta_set_u32(&cal->notes, "ingot.calibration.tokens", (uint32_t)(cal->text.count * cal->text.length));
+    meta_set_u32(&cal->notes, "ingot.calibration.tokens", (uint32_t)calibration_tokens(cal->text));
     return (!cal->notes.failed || fail_memory(err)) && calibration_windows(&cal->fitted, cal->text, err);
 }
 
 /* A row counts if the token that it predicts does. A sequence's last row goes with the one before it. */
 static bool choose_measured_rows(calibration *cal, error *err) {
-    size_t length = (size_t)cal->text.length, first = (size_t)fitted_count(cal->text);
+    size_t length = (size_t)cal->text.length, first = (size_t)cal->text.fitted;
     size_t count = (size_t)cal->text.count - first;
     passage *held_out = ARENA_NEW(&cal->mem, passage, count);
     cal->counts = ARENA_NEW(&cal->mem, bool, (count * length));
     if (!held_out || !cal->counts)
         return fail_memory(err);
-    for (size_t i = 0; i < count; i++)
-        held_out[i] = (passage){(int32_t *)cal->text.tokens + (first + i) * length, (int)length, 1};
+    passage *next = held_out;
+    for (text_kind kind = 0; kind < TEXT_KINDS; kind++) {
+        int32_t *tokens = (int32_t *)cal->text.tokens + held_out_start(cal->text, kind);
+        for (int at = 0; at < cal->text.held_out[kind]; at += cal->text.length)
+            *next++ = (passage){tokens + at, MIN(cal->text.length, cal->text.held_out[kind] - at), 1};
+    }
     overlap points;
     if (!overlap_find(&points, held_out, count, &cal->fitted, &cal->mem, err))
         return false;
-    for (size_t i = 0; i < count; i++)
-        for (size_t row = 0; row < length; row++)
-            cal->counts[i * length + row] = points.counts[i * (length - 1) + MIN(row, length - 2)];
+    const bool *counts = points.counts;
+    for (size_t i = 0; i < count; counts += held_out[i++].length - 1)
+        for (int row = 0; row < held_out[i].length; row++)
+            cal->counts[i * length + row] = counts[MIN(row, held_out[i].length - 2)];
     return true;
 }
 
@@ -269,33 +278,42 @@ static void warn_of_unreached(const calibration_result *result) {
     json_decref(experts);
 }
 
+/* The corpus stands for the model's use, so any loss there counts. On the other kinds it must be clear. */
+static bool loses_on(const sequential_verdict *v, text_kind kind) {
+    const kl_sums *excess = &v->kinds[kind].excess;
+    return excess->count && kl_mean(excess) > (kind == KIND_CORPUS ? 0 : CLEARLY_WORSE * kl_error(excess));
+}
+
 static calibration_result judge(const calibration *cal, const conversion_output *out,
                                 const sequential_verdict *v) {
     calibration_result result = {
         .predicted_kl = calibration_predict(cal, out),
-        .held_out_tokens = v->calibrated.count,
         .expert_tokens = v->expert_tokens,
         .layers = cal->model.model->shape.layers,
         .experts = cal->model.model->shape.experts,
     };
     warn_of_unreached(&result);
-    if (!result.held_out_tokens) {
+    if (!v->kinds[KIND_CORPUS].calibrated.count)
         log_line(LOG_WARN,
-                 "all the held-out text was calibrated on too, so no KL was measured; give more varied text");
-        return result;
+                 "all of the corpus's held-out text was calibrated on too, so no KL was measured on "
+                 "it; give more varied text");
+    text_kind lost = 0;
+    while (lost < TEXT_KINDS && !loses_on(v, lost))
+        lost++;
+    for (text_kind kind = 0; kind < TEXT_KINDS; kind++) {
+        const kind_verdict *k = &v->kinds[kind];
+        const kl_sums *kept = lost < TEXT_KINDS ? &k->plain : &k->calibrated;
+        if (kept->count)
+            result.kinds[kind] = (kind_result){kept->count, kl_mean(kept), kl_error(kept), kl_mean(&k->plain),
+                                               kl_mean(&k->calibrated)};
     }
-    double count = v->calibrated.count;
-    const kl_sums *kept = v->plain.sum < v->calibrated.sum ? &v->plain : &v->calibrated;
-    result.kl = kept->sum / count;
-    result.kl_error = sqrt(MAX(kept->squares / count - result.kl * result.kl, 0) / count);
-    result.plain_kl = v->plain.sum / count;
-    if (kept == &v->plain) {
-        result.rejected_kl = v->calibrated.sum / count;
+    if (lost < TEXT_KINDS) {
+        result.rejected_on = varied_kinds[lost].name;
         log_line(
             LOG_WARN,
-            "calibration raised the KL from %.4g to %.4g, so the file is rounded plainly instead; give more, "
-            "and more varied, text",
-            result.plain_kl, result.rejected_kl);
+            "calibration raised the KL on %s text from %.4g to %.4g, so the file is rounded plainly with "
+            "an importance matrix instead; give more, and more varied, text",
+            result.rejected_on, result.kinds[lost].plain_kl, result.kinds[lost].calibrated_kl);
     }
     return result;
 }
@@ -305,13 +323,18 @@ typedef struct supplier {
     calibration *cal;
     const conversion_output *outputs;
     calibration_result *results;
-    sequential_pass *pass; /* NULL between outputs */
+    sequential_pass *pass; /* NULL once the output has been judged */
     sequential_verdict verdict;
+    ARRAY(size_t) given; /* the output's tensors so far; after the pass, those still to be replaced */
+    size_t begun;        /* outputs */
+    buffer blocks;
 } supplier;
 
 static bool begin_output(supplier *s, size_t output, error *err) {
     calibration *cal = s->cal;
     const model_shape *shape = &cal->model.model->shape;
+    s->begun++;
+    imatrix_free(&s->verdict.importance);
     s->verdict = (sequential_verdict){
         .expert_tokens = ARENA_NEW(&cal->mem, uint32_t, (size_t)shape->layers * (size_t)shape->experts + 1)};
     if (!(s->verdict.expert_tokens || fail_memory(err)) || !measure(cal, false, err))
@@ -327,28 +350,51 @@ static bool begin_output(supplier *s, size_t output, error *err) {
     return s->pass != NULL;
 }
 
-static bool next_tensor(void *context, size_t output, encoded_tensor *out, error *err) {
-    supplier *s = context;
-    if ((!s->pass && !begin_output(s, output, err)) || !sequential_next(s->pass, out, err))
+static bool next_calibrated(supplier *s, size_t output, encoded_tensor *out, error *err) {
+    if (!sequential_next(s->pass, out, err))
         return false;
-    if (!out->data) {
-        sequential_close(s->pass);
-        s->pass = NULL;
-        s->results[output] = judge(s->cal, &s->outputs[output], &s->verdict);
-    }
+    if (out->data)
+        return array_push(&s->given, out->index) || fail_memory(err);
+    sequential_close(s->pass);
+    s->pass = NULL;
+    s->results[output] = judge(s->cal, &s->outputs[output], &s->verdict);
+    s->given.count = s->results[output].rejected_on ? s->given.count : 0;
     return true;
 }
 
-static bool plain_is_better(void *context, size_t output) {
-    const supplier *s = context;
-    return s->results[output].rejected_kl > 0;
+/* Gives a tensor again, rounded plainly. */
+static bool next_replacement(supplier *s, size_t output, encoded_tensor *out, error *err) {
+    size_t index = s->given.items[--s->given.count];
+    const tensor *planned = &s->outputs[output].tensors[index];
+    void *blocks = scratch_take(&s->blocks, planned->size, 1, err);
+    *out = (encoded_tensor){index, blocks};
+    return blocks && baseline_encode(&s->cal->model.src->tensors.items[index], &s->verdict.importance,
+                                     planned->type, blocks, s->cal->workers, err);
+}
+
+static bool next_tensor(void *context, size_t output, encoded_tensor *out, error *err) {
+    supplier *s = context;
+    *out = (encoded_tensor){0};
+    if ((output == s->begun && !begin_output(s, output, err)) ||
+        (s->pass && !next_calibrated(s, output, out, err)))
+        return false;
+    return s->pass || !s->given.count || next_replacement(s, output, out, err);
+}
+
+static bool never_withdraws(void *context, size_t output) {
+    (void)context;
+    (void)output;
+    return false;
 }
 
 bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err) {
     supplier s = {.cal = cal, .outputs = c->outputs.items, .results = results};
     tensor_source rounded = {
-        .next = next_tensor, .withdraws = plain_is_better, .context = &s, .text = &cal->fitted};
+        .next = next_tensor, .withdraws = never_withdraws, .context = &s, .text = &cal->fitted};
     bool ok = conversion_run_from(c, &rounded, cal->model.threads, err);
     sequential_close(s.pass);
+    imatrix_free(&s.verdict.importance);
+    free(s.given.items);
+    buffer_free(&s.blocks);
     return ok;
 }

@@ -12,15 +12,21 @@
 #include "convert/convert.h"
 #include "corpus/sequences.h"
 
-/* Mean KL from the source, in nats a token. */
+/* Mean KL from the source on the held-out text of one kind, in nats a token. */
+typedef struct kind_result {
+    /* Less those that repeat or were fitted too. If that leaves none, no KL is measured. */
+    int tokens;
+    double kl, kl_error;  /* of the file, and its standard error */
+    double plain_kl;      /* of the same types, rounded plainly with an importance matrix of the same text */
+    double calibrated_kl; /* equals `kl` unless the file was rounded plainly */
+} kind_result;
+
 typedef struct calibration_result {
     double predicted_kl; /* see calibration_predict() */
-    double kl, kl_error; /* of the whole model on the held-out tokens, and its standard error */
-    double plain_kl;     /* on the same tokens, had the same types been rounded without calibration */
-    /* What calibrated rounding gave, if that was worse and the file was rounded plainly instead; else 0. */
-    double rejected_kl;
-    /* Less those that repeat or were fitted too. If that leaves none, no KL is measured. */
-    int held_out_tokens;
+    kind_result kinds[TEXT_KINDS];
+    /* NULL, or the name of the kind on which calibrated rounding lost, so that the file was rounded plainly.
+     */
+    const char *rejected_on;
     /* [layer][expert]: the fitted tokens that went to each; all 0 in a dense layer. It lasts as long as the
      * calibration. */
     const uint32_t *expert_tokens;
@@ -46,7 +52,8 @@ bool calibration_add_bits(calibration *cal, conversion *c, const recipe *r, doub
 /* What the choice of types minimises: the sum of each matrix's own effect on KL, on the fitted text. NaN
  * until some output was planned by size. */
 double calibration_cost(const calibration *cal, const conversion_output *out);
-/* The same sum on held-out tokens that neither repeat nor were fitted too. Also NaN if there are none. */
+/* The same sum on the corpus's held-out tokens that neither repeat nor were fitted too. Also NaN if there are
+ * none. */
 double calibration_predict(const calibration *cal, const conversion_output *out);
 /* conversion_run() for outputs that calibration_add() planned. `results` has room for one an output. */
 bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err);

@@ -12,6 +12,19 @@ enum {
     READ_ROWS = 256,
 };
 
+bool cut_encode_rows(const source_tensor *t, row_range range, tensor_type type, const float *importance,
+                     void *blocks, error *err) {
+    size_t columns = t->info.dims[0];
+    if (!source_read_rows(t, range.first, range.count, range.values, range.scratch, err))
+        return false;
+    if (!quant_all_finite(range.values, range.count * columns))
+        return fail(err, "holds NaN or infinity; the weights are damaged, so download or save them again") ||
+               source_blame(t, err);
+    quant_encode(type, range.values, (uint8_t *)blocks + range.first * type_row_bytes(type, columns),
+                 range.count, columns, importance);
+    return true;
+}
+
 bool cut_read_tensor(const source_tensor *t, tensor_type type, void *out, bool *lossless, error *err) {
     read_scratch scratch = {0};
     size_t rows = tensor_rows(&t->info), columns = t->info.dims[0], most = MIN(READ_ROWS, rows) * columns;
@@ -19,14 +32,8 @@ bool cut_read_tensor(const source_tensor *t, tensor_type type, void *out, bool *
     bool ok = values || fail_memory(err), same = true;
     for (size_t first = 0; ok && same && first < rows; first += READ_ROWS) {
         size_t count = MIN(READ_ROWS, rows - first);
-        uint8_t *encoded = (uint8_t *)out + first * type_row_bytes(type, columns);
-        ok = source_read_rows(t, first, count, values, &scratch, err);
-        if (ok && !quant_all_finite(values, count * columns))
-            ok =
-                fail(err, "holds NaN or infinity; the weights are damaged, so download or save them again") ||
-                source_blame(t, err);
-        if (ok)
-            quant_encode(type, values, encoded, count, columns, NULL);
+        const uint8_t *encoded = (uint8_t *)out + first * type_row_bytes(type, columns);
+        ok = cut_encode_rows(t, (row_range){first, count, values, &scratch}, type, NULL, out, err);
         if (ok && lossless) {
             quant_decode(type, encoded, values + most, count * columns);
             *lossless = same = memcmp(values, values + most, count * columns * sizeof *values) == 0;

@@ -57,6 +57,16 @@ bool cut_model_uses(const cut_model *m, size_t tensor_index);
 /* Copies a sublayer's ops, and points them at these weights. */
 void cut_bind_ops(const cut_model *m, const sublayer *s, const tensor *weights, op *out);
 
+/* Some rows of a tensor, and room for their values. */
+typedef struct row_range {
+    size_t first, count;
+    float *values;
+    read_scratch *scratch;
+} row_range;
+
+/* Reads rows, and rounds them into their place among the whole tensor's blocks. `importance` may be NULL. */
+bool cut_encode_rows(const source_tensor *t, row_range range, tensor_type type, const float *importance,
+                     void *blocks, error *err);
 /* Reads a whole tensor, rounded as a plain conversion would. If `lossless` is not NULL, the type must be a
  * float type, and the reading stops with *lossless false at the first value that it changes. */
 bool cut_read_tensor(const source_tensor *t, tensor_type type, void *out, bool *lossless, error *err);

@@ -6,6 +6,15 @@
 
 #include "base/util.h"
 
+double kl_mean(const kl_sums *sums) {
+    return sums->sum / sums->count;
+}
+
+double kl_error(const kl_sums *sums) {
+    double mean = kl_mean(sums);
+    return sqrt(MAX(sums->squares / sums->count - mean * mean, 0) / sums->count);
+}
+
 static float largest(const float *values, size_t count) {
     float most = -INFINITY;
     for (size_t i = 0; i < count; i++)
@@ -85,11 +94,8 @@ bool kl_base_compare(kl_base *r, sublayer_run *head, float *residual, const bool
     bool is_finite = true;
     for (size_t row = 0; row < r->rows; row++) {
         is_finite &= isfinite(r->divergences[row]) != 0;
-        if (counts && !counts[row])
-            continue;
-        sums->sum += r->divergences[row];
-        sums->squares += r->divergences[row] * r->divergences[row];
-        sums->count++;
+        if (!counts || counts[row])
+            kl_add(sums, r->divergences[row]);
     }
     return is_finite ||
            fail(err, "%s: the model's predictions hold NaN or infinity, so it is damaged; download it again",

@@ -5,6 +5,7 @@
 
 #include "base/report.h"
 #include "base/util.h"
+#include "calibrate/input_sums.h"
 #include "corpus/corpus.h"
 #include "corpus/overlap.h"
 #include "quant/quant.h"
@@ -12,14 +13,7 @@
 enum {
     DEFAULT_CHUNK_SIZE = 512,
     OUTPUT_ROWS = 128, /* in a batch that computes logits, which are large */
-    STRIP = 16,        /* a fixed count, so that the compiler uses vectors */
 };
-
-/* Doubles, because an f32 sum stops growing after some millions of tokens. */
-typedef struct input_sums {
-    double *squares; /* [expert][column] */
-    uint64_t *rows;  /* [expert] */
-} input_sums;
 
 typedef struct importance_run {
     model *model;
@@ -34,27 +28,12 @@ typedef struct importance_run {
     arena mem;
 } importance_run;
 
-static void add_squares(double *restrict sums, const float *restrict row, size_t count) {
-    size_t i = 0;
-    for (; i + STRIP <= count; i += STRIP)
-        for (size_t k = 0; k < STRIP; k++)
-            sums[i + k] += (double)row[i + k] * row[i + k];
-    for (; i < count; i++)
-        sums[i] += (double)row[i] * row[i];
-}
-
 static void see_row(void *context, const tensor *weight, int expert, const float *input) {
     importance_run *c = context;
     input_sums *sums = &c->sums[weight - c->model->file->tensors];
-    size_t columns = weight->dims[0], experts = weight->dims[2];
-    if (!sums->squares)
-        *sums =
-            (input_sums){ARENA_NEW(&c->mem, double, experts *columns), ARENA_NEW(&c->mem, uint64_t, experts)};
-    c->failed |= !sums->squares || !sums->rows;
-    if (c->failed)
-        return;
-    add_squares(sums->squares + expert * columns, input, columns);
-    sums->rows[expert]++;
+    c->failed = c->failed || (!sums->squares && !input_sums_open(sums, weight, &c->mem));
+    if (!c->failed)
+        input_sums_add(sums, weight, expert, input);
 }
 
 static void see_input(void *context, const tensor *weight, const float *input, int rows) {
@@ -148,20 +127,16 @@ static bool store_sums(imatrix *out, const importance_run *c, error *err) {
         const input_sums *sums = &c->sums[t - file->tensors];
         if (!sums->squares)
             continue;
-        imatrix_entry *entry = imatrix_add(out, t->name, t->dims[0], t->dims[2]);
+        imatrix_entry *entry = input_sums_store(sums, t, out);
         if (!entry)
             return fail_memory(err);
         size_t count = entry->columns * entry->matrices, unreached = 0;
-        for (size_t expert = 0; expert < entry->matrices; expert++) {
-            entry->counts[expert] = (float)sums->rows[expert];
+        for (size_t expert = 0; expert < entry->matrices; expert++)
             unreached += !sums->rows[expert];
-        }
         if (unreached)
             log_line(LOG_WARN,
                      "%s: the text never reached %zu of %zu experts; give more, or more varied, text",
                      t->name, unreached, entry->matrices);
-        for (size_t k = 0; k < count; k++)
-            entry->sums[k] = (float)sums->squares[k];
         if (!quant_all_finite(entry->sums, count))
             return fail(err,
                         "%s: the input of tensor %s is NaN or infinite; the weights are damaged, or need "

@@ -71,9 +71,9 @@ static size_t row_count(const sequence_set *t) {
 static void take_sequences(sequence_set *t, int32_t *tokens, calibration_text text, int length, int count,
                            double phase) {
     *t = (sequence_set){
-        .rows.tokens = tokens, .length = MIN(length, text.length), .count = MIN(count, fitted_count(text))};
+        .rows.tokens = tokens, .length = MIN(length, text.length), .count = MIN(count, text.fitted)};
     for (int i = 0; i < t->count; i++) {
-        size_t from = (size_t)((i + phase) * fitted_count(text) / t->count);
+        size_t from = (size_t)((i + phase) * text.fitted / t->count);
         memcpy(tokens + (size_t)i * t->length, text.tokens + from * text.length,
                (size_t)t->length * sizeof *tokens);
     }
@@ -100,7 +100,7 @@ static void add_held_out_piece(sensitivity_pass *s, int32_t *tokens, calibration
     }
     if (!most)
         return;
-    const int32_t *held_out = text.tokens + (size_t)fitted_count(text) * text.length;
+    const int32_t *held_out = text.tokens + (size_t)text.fitted * text.length;
     int32_t *piece = tokens + row_count(&s->pieces);
     memcpy(piece, held_out + best, length * sizeof *piece);
     piece[0] = held_out[best - best % text.length];
@@ -108,8 +108,8 @@ static void add_held_out_piece(sensitivity_pass *s, int32_t *tokens, calibration
 }
 
 static bool take_text(sensitivity_pass *s, calibration_text text, const bool *counts, error *err) {
-    int sequences = MAX(text.count / 4, LEAST_GATHERED);
-    int pieces = MIN(MAX(text.count * text.length / TOKENS_A_PIECE, LEAST_PIECES), MOST_PIECES);
+    int sequences = MAX(calibration_tokens(text) / text.length / 4, LEAST_GATHERED);
+    int pieces = MIN(MAX(calibration_tokens(text) / TOKENS_A_PIECE, LEAST_PIECES), MOST_PIECES);
     int32_t *gathered = ARENA_NEW(&s->mem, int32_t, ((size_t)sequences * text.length));
     int32_t *tokens = ARENA_NEW(&s->mem, int32_t, ((size_t)2 * MOST_PIECES * PIECE_LENGTH));
     if (!gathered || !tokens)
@@ -118,8 +118,7 @@ static bool take_text(sensitivity_pass *s, calibration_text text, const bool *co
     take_sequences(&s->pieces, tokens, text, PIECE_LENGTH, pieces, 0.8);
     s->fitted_pieces = s->pieces.count;
     /* Only the sum over all matrices is reported, so a third as many pieces are enough. */
-    size_t held_out = (size_t)(text.count - fitted_count(text)) * text.length,
-           parts = (size_t)CEIL_DIV(pieces, 3);
+    size_t held_out = (size_t)text.held_out[KIND_CORPUS], parts = (size_t)CEIL_DIV(pieces, 3);
     for (size_t i = 0; s->out->complete && i < parts; i++)
         add_held_out_piece(s, tokens, text, counts, held_out * i / parts, held_out * (i + 1) / parts);
     s->before = ARENA_NEW(&s->mem, float, row_count(&s->pieces) * s->width);

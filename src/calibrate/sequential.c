@@ -5,6 +5,7 @@
 
 #include "base/report.h"
 #include "base/util.h"
+#include "calibrate/baseline.h"
 #include "calibrate/experts.h"
 #include "calibrate/gptq.h"
 
@@ -30,14 +31,15 @@ struct sequential_pass {
     size_t width, sequence_size; /* in floats */
     activations rows[VERSIONS];  /* PLAIN has only the held-out sequences; its other pages stay untouched */
     sublayer_run runs[VERSIONS];
-    void *tied; /* the rounded embedding, kept for the head */
+    input_sums sums[SUBLAYER_MAX_WEIGHTS]; /* of the source model's inputs to the current sublayer */
+    void *tied;                            /* the rounded embedding, kept for the head */
     bool at_head;
     sequential_verdict *verdict;
     size_t done;                                  /* sublayers */
     encoded_tensor rounded[SUBLAYER_MAX_WEIGHTS]; /* of the latest sublayer, whose runs own the data */
     int rounded_count, given_count;
     progress job;
-    arena mem;
+    arena mem, sublayer_mem;
 };
 
 /* What the fitted sequences say about one input of a sublayer. The drift is how far the rounded model has
@@ -53,10 +55,9 @@ static activations activations_of(const sequential_pass *r, int version, int seq
     return activations_at(r->model, r->rows[version], (size_t)sequence * (size_t)r->text.length);
 }
 
-static bool advance(sequential_pass *r, int version, int first, error *err) {
+static bool advance(sequential_pass *r, int version, int first, int end, error *err) {
     activations rows = activations_of(r, version, first);
-    return sublayer_advance(&r->runs[version], rows, rows.residual, r->text.length, r->text.count - first,
-                            err);
+    return sublayer_advance(&r->runs[version], rows, rows.residual, r->text.length, end - first, err);
 }
 
 static bool statistics_open(input_statistics *e, const sequential_pass *r, int input, error *err) {
@@ -73,11 +74,12 @@ static bool statistics_open(input_statistics *e, const sequential_pass *r, int i
 }
 
 /* Adds one sequence to an input's statistics. For a sublayer's last input, it also advances the source
- * model's residual, which saves a run. */
+ * model's residual and sums all its inputs, which saves a run. */
 static bool observe(sequential_pass *r, input_statistics *e, int input, int sequence, error *err) {
     const sublayer *s = r->runs[EXACT].sublayer;
     bool adds = s->inputs[input].adds_to_residual, advances = input + 1 == s->input_count && !r->at_head;
     float *after[2];
+    r->runs[EXACT].sums = advances ? r->sums : NULL;
     for (int version = EXACT; version <= ROUNDED; version++) {
         sublayer_work work = {r->text.length, activations_of(r, version, sequence), e->inputs[version],
                               !adds && !(advances && version == EXACT), NULL};
@@ -107,20 +109,10 @@ static tensor_type type_of(const sequential_pass *r, int weight) {
     return r->planned[r->runs[EXACT].sublayer->weights[weight]].type;
 }
 
-static void offer_weight(sequential_pass *r, int weight) {
-    const sublayer_run *run = &r->runs[ROUNDED];
-    r->rounded[r->rounded_count++] =
-        (encoded_tensor){run->sublayer->weights[weight], run->weights[weight].data};
-}
-
 static bool round_weight(sequential_pass *r, int weight, correction change, hessian *H, error *err) {
     tensor_type type = type_of(r, weight);
-    if (!quant_grid(type))
-        return true;
-    if (!gptq_quantize_in_place(&r->runs[ROUNDED], weight, change, H, type, r->workers, err))
-        return false;
-    offer_weight(r, weight);
-    return true;
+    return !quant_grid(type) ||
+           gptq_quantize_in_place(&r->runs[ROUNDED], weight, change, H, type, r->workers, err);
 }
 
 static void count_routes(const sequential_pass *r, const routed_text *text) {
@@ -132,7 +124,7 @@ static void count_routes(const sequential_pass *r, const routed_text *text) {
 /* The rounded model's own router decides which rows each expert is fitted to. */
 static bool sequential_experts(sequential_pass *r, error *err) {
     const sublayer_input *routed = &r->runs[EXACT].sublayer->routed;
-    int length = r->text.length, count = fitted_count(r->text);
+    int length = r->text.length, count = r->text.fitted;
     experts_job job = {0};
     for (int weight = routed->first; weight < routed->end; weight++)
         job.types[weight] = type_of(r, weight);
@@ -144,12 +136,9 @@ static bool sequential_experts(sequential_pass *r, error *err) {
     if (ok)
         count_routes(r, &text);
     routed_close(&text);
-    for (int weight = routed->first; weight < routed->end; weight++) {
-        if (!job.blocks[weight])
-            continue;
-        sublayer_give(&r->runs[ROUNDED], weight, job.types[weight], job.blocks[weight]);
-        offer_weight(r, weight);
-    }
+    for (int weight = routed->first; weight < routed->end; weight++)
+        if (job.blocks[weight])
+            sublayer_give(&r->runs[ROUNDED], weight, job.types[weight], job.blocks[weight]);
     return ok;
 }
 
@@ -157,7 +146,7 @@ static bool sequential_input(sequential_pass *r, int input, error *err) {
     const sublayer_input *in = &r->runs[EXACT].sublayer->inputs[input];
     input_statistics e;
     bool ok = statistics_open(&e, r, input, err);
-    for (int sequence = 0; ok && sequence < fitted_count(r->text); sequence++)
+    for (int sequence = 0; ok && sequence < r->text.fitted; sequence++)
         ok = observe(r, &e, input, sequence, err);
     ok = ok && ((hessian_damp(&e.H, err) && hessian_regress(&e.H, e.drift_sums, r->workers, err)) ||
                 sublayer_blame(sublayer_source(&r->runs[EXACT], in->first), err));
@@ -168,68 +157,126 @@ static bool sequential_input(sequential_pass *r, int input, error *err) {
     return ok;
 }
 
-static bool open_sublayer(sequential_pass *r, size_t index, error *err) {
-    if (!sublayer_open(&r->runs[EXACT], r->model, index, err))
-        return false;
-    sublayer_copy(&r->runs[ROUNDED], &r->runs[EXACT]);
-    sublayer_copy(&r->runs[PLAIN], &r->runs[EXACT]);
-    for (int weight = 0; weight < r->runs[EXACT].sublayer->weight_count; weight++) {
-        tensor_type type = type_of(r, weight);
-        if (type == TYPE_F32 || type == r->runs[EXACT].weights[weight].type)
-            continue;
-        /* Narrowing to 16 bits is not calibrated, nor is a table of per-layer inputs, but later matrices see
-         * their errors. */
-        bool calibrated = quant_grid(type) && (index > 0 || weight == 0);
-        if (!sublayer_encode(&r->runs[PLAIN], weight, type, err) ||
-            (!calibrated && !sublayer_encode(&r->runs[ROUNDED], weight, type, err)))
-            return false;
-    }
-    return true;
+static bool at_embedding(const sequential_pass *r) {
+    return r->runs[EXACT].sublayer == r->model->sublayers.items;
 }
 
-static bool sequential_embedding(sequential_pass *r, error *err) {
-    if (!round_weight(r, 0, (correction){0}, r->embedding, err) || !advance(r, EXACT, 0, err) ||
-        !advance(r, ROUNDED, 0, err) || !advance(r, PLAIN, fitted_count(r->text), err))
+/* Narrowing to 16 bits is not calibrated, nor is a table of per-layer inputs. */
+static bool is_calibrated(const sequential_pass *r, int weight) {
+    return quant_grid(type_of(r, weight)) && (weight == 0 || !at_embedding(r));
+}
+
+static bool round_plainly(sequential_pass *r, int version, int weight, error *err) {
+    tensor_type type = type_of(r, weight);
+    if (type == TYPE_F32 || type == r->runs[EXACT].weights[weight].type)
+        return true;
+    const imatrix *importance = is_calibrated(r, weight) ? &r->verdict->importance : NULL;
+    void *blocks = sublayer_retype(&r->runs[version], weight, type, err);
+    return blocks && baseline_encode(sublayer_source(&r->runs[EXACT], weight), importance, type, blocks,
+                                     r->workers, err);
+}
+
+static bool open_sublayer(sequential_pass *r, size_t index, error *err) {
+    sublayer_run *exact = &r->runs[EXACT];
+    if (!sublayer_open(exact, r->model, index, err))
         return false;
-    if (r->model->model->shape.tied)
-        r->tied = sublayer_take(&r->runs[ROUNDED], 0);
+    sublayer_copy(&r->runs[ROUNDED], exact);
+    sublayer_copy(&r->runs[PLAIN], exact);
+    r->at_head = index + 1 == r->model->sublayers.count;
+    for (int weight = 0; weight < exact->sublayer->weight_count; weight++) {
+        if (!input_sums_open(&r->sums[weight], &exact->weights[weight], &r->sublayer_mem))
+            return fail_memory(err);
+        /* Later matrices must see the errors of those that are not calibrated too. */
+        if (!is_calibrated(r, weight) && !round_plainly(r, ROUNDED, weight, err))
+            return false;
+    }
     return true;
 }
 
 /* Routed experts go first, so that a shared one can make up for them. */
-static bool sequential_layer(sequential_pass *r, error *err) {
+static bool round_sublayer(sequential_pass *r, error *err) {
     const sublayer *s = r->runs[EXACT].sublayer;
-    if (s->routed.end && !sequential_experts(r, err))
-        return false;
-    for (int input = 0; input < s->input_count; input++)
-        if (!sequential_input(r, input, err))
-            return false;
-    int held_out = fitted_count(r->text);
-    return advance(r, EXACT, s->input_count ? held_out : 0, err) && advance(r, ROUNDED, 0, err) &&
-           advance(r, PLAIN, held_out, err);
+    if (at_embedding(r))
+        return round_weight(r, 0, (correction){0}, r->embedding, err);
+    bool ok = !s->routed.end || sequential_experts(r, err);
+    for (int input = 0; ok && input < s->input_count; input++)
+        ok = sequential_input(r, input, err);
+    return ok;
 }
 
-static bool sequential_head(sequential_pass *r, error *err) {
-    r->at_head = true;
-    if (r->tied)
-        sublayer_give(&r->runs[ROUNDED], 0, type_of(r, 0), r->tied);
-    r->tied = NULL;
-    bool ok = r->model->model->shape.tied || sequential_input(r, 0, err);
-    size_t length = (size_t)r->text.length, end = (size_t)r->text.count * length;
-    size_t step = MIN(SCORED_ROWS, length);
-    for (size_t first = (size_t)fitted_count(r->text) * length, row = first; ok && row < end; row += step) {
-        const bool *counts = r->counts + (row - first);
-        kl_base against;
-        size_t at = row * r->width;
-        ok = kl_base_open(&against, &r->runs[EXACT], r->rows[EXACT].residual + at, (int)MIN(step, end - row),
-                          err) &&
-             kl_base_compare(&against, &r->runs[ROUNDED], r->rows[ROUNDED].residual + at, counts,
-                             &r->verdict->calibrated, r->workers, err) &&
-             kl_base_compare(&against, &r->runs[PLAIN], r->rows[PLAIN].residual + at, counts,
-                             &r->verdict->plain, r->workers, err);
-        kl_base_close(&against);
+/* Takes the source model through the fitted sequences, unless observe() has, and keeps its inputs' sums. */
+static bool measure_importance(sequential_pass *r, bool observed, error *err) {
+    sublayer_run *exact = &r->runs[EXACT];
+    exact->sums = at_embedding(r) ? NULL : r->sums;
+    bool ok = observed || advance(r, EXACT, 0, r->text.fitted, err);
+    for (int weight = 0; ok && exact->sums && weight < exact->sublayer->weight_count; weight++)
+        ok = input_sums_store(&r->sums[weight], &exact->weights[weight], &r->verdict->importance) ||
+             fail_memory(err);
+    exact->sums = NULL;
+    return ok;
+}
+
+static bool score_rows(sequential_pass *r, size_t row, size_t count, kind_verdict *v, error *err) {
+    const bool *counts = r->counts + (row - held_out_start(r->text, KIND_CORPUS));
+    size_t at = row * r->width;
+    double calibrated[SCORED_ROWS];
+    kl_base against;
+    bool ok = kl_base_open(&against, &r->runs[EXACT], r->rows[EXACT].residual + at, (int)count, err) &&
+              kl_base_compare(&against, &r->runs[ROUNDED], r->rows[ROUNDED].residual + at, counts,
+                              &v->calibrated, r->workers, err);
+    if (ok)
+        memcpy(calibrated, against.divergences, count * sizeof *calibrated);
+    ok = ok && kl_base_compare(&against, &r->runs[PLAIN], r->rows[PLAIN].residual + at, counts, &v->plain,
+                               r->workers, err);
+    for (size_t i = 0; ok && i < count; i++)
+        if (counts[i])
+            kl_add(&v->excess, calibrated[i] - against.divergences[i]);
+    kl_base_close(&against);
+    return ok;
+}
+
+static bool score_held_out(sequential_pass *r, error *err) {
+    size_t step = MIN(SCORED_ROWS, (size_t)r->text.length);
+    bool ok = true;
+    for (text_kind kind = 0; kind < TEXT_KINDS; kind++) {
+        size_t row = held_out_start(r->text, kind), end = row + (size_t)r->text.held_out[kind];
+        for (; ok && row < end; row += step)
+            ok = score_rows(r, row, MIN(step, end - row), &r->verdict->kinds[kind], err);
     }
     return ok;
+}
+
+/* Takes all three models through a sublayer whose weights are rounded. */
+static bool pass_through(sequential_pass *r, bool observed, error *err) {
+    bool ok = r->at_head || measure_importance(r, observed, err);
+    for (int weight = 0; ok && weight < r->runs[EXACT].sublayer->weight_count; weight++)
+        ok = round_plainly(r, PLAIN, weight, err);
+    if (r->at_head)
+        return ok && score_held_out(r, err);
+    int fitted = r->text.fitted, count = r->text.count;
+    return ok && advance(r, EXACT, fitted, count, err) && advance(r, ROUNDED, 0, count, err) &&
+           advance(r, PLAIN, fitted, count, err);
+}
+
+static bool sequential_sublayer(sequential_pass *r, error *err) {
+    sublayer_run *rounded = &r->runs[ROUNDED];
+    const sublayer *s = rounded->sublayer;
+    bool tied = r->model->model->shape.tied;
+    if (r->at_head && tied) {
+        if (r->tied)
+            sublayer_give(rounded, 0, type_of(r, 0), r->tied);
+        r->tied = NULL;
+        return pass_through(r, false, err);
+    }
+    if (!round_sublayer(r, err) || !pass_through(r, s->input_count > 0, err))
+        return false;
+    for (int weight = 0; weight < s->weight_count; weight++)
+        if (is_calibrated(r, weight))
+            r->rounded[r->rounded_count++] =
+                (encoded_tensor){s->weights[weight], rounded->weights[weight].data};
+    if (at_embedding(r) && tied)
+        r->tied = sublayer_take(rounded, 0);
+    return true;
 }
 
 sequential_pass *sequential_open(const sequential_job *job, error *err) {
@@ -265,6 +312,7 @@ sequential_pass *sequential_open(const sequential_job *job, error *err) {
 static void close_sublayer(sequential_pass *r) {
     for (int version = VERSIONS; version-- > 0;)
         sublayer_close(&r->runs[version]);
+    arena_free(&r->sublayer_mem);
     r->rounded_count = r->given_count = 0;
 }
 
@@ -283,10 +331,7 @@ bool sequential_next(sequential_pass *r, encoded_tensor *out, error *err) {
     while (r->given_count == r->rounded_count && r->done < count) {
         size_t i = r->done++;
         close_sublayer(r);
-        if (!open_sublayer(r, i, err) ||
-            !(i == 0          ? sequential_embedding
-              : i + 1 < count ? sequential_layer
-                              : sequential_head)(r, err) ||
+        if (!open_sublayer(r, i, err) || !sequential_sublayer(r, err) ||
             !progress_set(&r->job, r->job.total * r->done / count, err))
             return false;
     }

@@ -7,10 +7,17 @@
 #include "convert/convert.h"
 #include "corpus/sequences.h"
 
+/* KL from the source on the held-out tokens of one kind. */
+typedef struct kind_verdict {
+    kl_sums calibrated;
+    kl_sums plain;  /* the same types, rounded as baseline.h describes */
+    kl_sums excess; /* the first less the second, token by token */
+} kind_verdict;
+
 /* It starts as zeros. */
 typedef struct sequential_verdict {
-    kl_sums calibrated;      /* KL from the source on the held-out sequences */
-    kl_sums plain;           /* the same types, each weight rounded by itself */
+    kind_verdict kinds[TEXT_KINDS];
+    imatrix importance;      /* of the plain rounding; the caller frees it */
     uint32_t *expert_tokens; /* the caller's, [layer][expert]: the fitted tokens that went to each */
 } sequential_verdict;
 

@@ -127,13 +127,22 @@ typedef struct watcher {
     const sublayer_work *work;
 } watcher;
 
-static void copy_input(void *context, const tensor *weight, const float *input, int rows) {
+static void sum_input(void *context, const tensor *weight, int expert, const float *input) {
+    const sublayer_run *run = ((const watcher *)context)->run;
+    for (int i = 0; i < run->sublayer->weight_count; i++)
+        if (weight == &run->weights[i])
+            input_sums_add(&run->sums[i], weight, expert, input);
+}
+
+static void see_input(void *context, const tensor *weight, const float *input, int rows) {
     const watcher *w = context;
     const sublayer *s = w->run->sublayer;
     float *const *copies = w->work->inputs;
     for (int i = 0; copies && i < s->input_count; i++)
         if (copies[i] && weight == &w->run->weights[s->inputs[i].first])
             memcpy(copies[i], input, (size_t)rows * weight->dims[0] * sizeof *input);
+    for (int row = 0; w->run->sums && row < rows; row++)
+        sum_input(context, weight, 0, input + row * weight->dims[0]);
 }
 
 static void copy_route(void *context, int row, int rank, int expert, float routing_weight,
@@ -187,8 +196,10 @@ static bool run_ops(sublayer_run *run, const sublayer_work *work, batch b, batch
 float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) {
     if (!run->device && !start(run, err))
         return NULL;
-    tap watch = {
-        .see = copy_input, .context = &(watcher){run, work}, .see_route = work->routes ? copy_route : NULL};
+    tap watch = {.see = see_input,
+                 .context = &(watcher){run, work},
+                 .see_expert = run->sums ? sum_input : NULL,
+                 .see_route = work->routes ? copy_route : NULL};
     const tensor *last = NULL;
     for (int i = 0; work->inputs_only && i < run->sublayer->input_count; i++)
         if (work->inputs[i])
@@ -201,7 +212,7 @@ float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) 
         .residual = work->in.residual,
         .outputs = run->counting,
         .output_count = run->prog.has_head ? work->rows : 0,
-        .tap = work->inputs || work->routes ? &watch : NULL,
+        .tap = work->inputs || work->routes || run->sums ? &watch : NULL,
         .tap_until = last,
     };
     backend *compute = run->device;

@@ -3,6 +3,7 @@
 
 #include "calibrate/algebra.h"
 #include "calibrate/cut.h"
+#include "calibrate/input_sums.h"
 
 /* All that passes from one sublayer to the next, for some tokens. */
 typedef struct activations {
@@ -28,9 +29,10 @@ typedef struct sublayer_run {
     void *owned[SUBLAYER_MAX_WEIGHTS];
     op ops[SUBLAYER_MAX_OPS];
     program prog;
-    backend *device;   /* NULL until it runs */
-    int32_t *counting; /* 0, 1, 2...: serves as the pages and as the output rows */
-    float *qkv;        /* room for the input of an attention that shares keys and values */
+    backend *device;        /* NULL until it runs */
+    int32_t *counting;      /* 0, 1, 2...: serves as the pages and as the output rows */
+    float *qkv;             /* room for the input of an attention that shares keys and values */
+    const input_sums *sums; /* NULL, or one for each weight, to which every run adds its inputs */
 } sublayer_run;
 
 /* With the source's weights. Close the run whether this succeeds or not. */

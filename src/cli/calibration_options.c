@@ -1,6 +1,7 @@
 #include "cli/calibration_options.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/spelling.h"
@@ -16,15 +17,17 @@ const option calibration_option_group[] = {
     {"--corpus", "FILE",
      "text or JSON Lines to calibrate on; may be repeated (default: the model writes some)", OPTION_LIST,
      AT(corpora)},
+    {"--corpus-only", NULL, "mix in no built-in code, chat, tool calls, mathematics or other languages",
+     OPTION_FLAG, AT(corpus_only)},
     {"--calibration-tokens", "N", "the most tokens to calibrate on (default: 32768)", OPTION_INT, AT(tokens),
      .min = CALIBRATION_LEAST_TOKENS, .max = 1 << 24},
     {0},
 };
 
 bool calibration_check_options(const calibration_options *o, error *err) {
-    if (!calibration_wanted(o) && (o->corpora.count || o->tokens))
+    if (!calibration_wanted(o) && (o->corpora.count || o->tokens || o->corpus_only))
         return fail_as(err, ERROR_USAGE,
-                       "--corpus and --calibration-tokens need --size, --bpw or --calibrate");
+                       "--corpus, --corpus-only and --calibration-tokens need --size, --bpw or --calibrate");
     if (o->sizes.count && o->bits > 0)
         return fail_as(err, ERROR_USAGE, "--size and --bpw both set the size; give one");
     for (size_t i = 0; i < o->sizes.count; i++) {
@@ -40,13 +43,15 @@ bool calibration_check_options(const calibration_options *o, error *err) {
     return true;
 }
 
-static bool write_own_corpus(corpus *out, const source *src, size_t tokens, int threads, error *err) {
-    calibration_text shape;
-    if (!calibration_shape(&shape, &src->meta, tokens, err))
-        return false;
+void calibration_fix_date(void) {
+    setenv("SOURCE_DATE_EPOCH", "1750000000", false);
+}
+
+static bool write_own_corpus(token_list *out, const source *src, calibration_text shape, int threads,
+                             error *err) {
     reference *ref = reference_open(
         &src->origin, &(reference_options){.threads = threads, .adapter = src->adapter_folder}, err);
-    bool ok = ref && self_corpus_for_calibration(ref, shape.length, shape.count, &out->tokens, err);
+    bool ok = ref && self_corpus_for_calibration(ref, shape.length, shape.from_corpus, out, err);
     reference_close(ref);
     return ok;
 }
@@ -58,24 +63,41 @@ bool calibration_read_text(calibration_text *out, const calibration_options *o, 
     if (!tok)
         return fail_in(err, "%s", src->origin.path);
     corpus text = {0};
-    bool ok = o->corpora.count
-                  ? corpus_read(&text, o->corpora.items, o->corpora.count, tok, &src->meta, false, err)
-                  : write_own_corpus(&text, src, tokens, threads, err);
-    ok = ok && calibration_cut(out, &text, tok, &src->meta, tokens, mem, err);
+    varied_corpus varied = {0};
+    bool writes = !o->corpora.count;
+    bool ok =
+        (writes || corpus_read(&text, o->corpora.items, o->corpora.count, tok, &src->meta, false, err)) &&
+        (o->corpus_only || varied_encode(&varied, tok, &src->meta, err)) &&
+        calibration_shape(out, &src->meta, writes ? tokens : text.tokens.count, tokens, &varied, err) &&
+        (!writes || write_own_corpus(&text.tokens, src, *out, threads, err)) &&
+        calibration_cut(out, &text.tokens, &varied, tok, mem, err);
+    varied_free(&varied);
     corpus_free(&text);
     tokenizer_free(tok);
     return ok;
 }
 
+static json_t *kind_json(const kind_result *k, bool rejected) {
+    return json_pack("{sf sf sf si so*}", "kl", k->kl, "kl_error", k->kl_error, "plain_kl", k->plain_kl,
+                     "held_out_tokens", k->tokens, "rejected_kl",
+                     rejected ? json_real(k->calibrated_kl) : NULL);
+}
+
 json_t *calibration_json(const calibration_result *result) {
-    json_t *out = result->held_out_tokens
-                      ? json_pack("{sf sf sf si}", "kl", result->kl, "kl_error", result->kl_error, "plain_kl",
-                                  result->plain_kl, "held_out_tokens", result->held_out_tokens)
-                      : json_object();
+    bool rejected = result->rejected_on != NULL;
+    const kind_result *kinds = result->kinds;
+    json_t *out = kinds[KIND_CORPUS].tokens ? kind_json(&kinds[KIND_CORPUS], rejected) : json_object();
+    json_t *varied = json_object();
+    for (text_kind kind = KIND_CORPUS + 1; kind < TEXT_KINDS; kind++)
+        if (kinds[kind].tokens)
+            json_object_set_new(varied, varied_kinds[kind].name, kind_json(&kinds[kind], rejected));
+    if (json_object_size(varied))
+        json_object_set(out, "kinds", varied);
+    json_decref(varied);
     if (!isnan(result->predicted_kl))
         json_object_set_new(out, "predicted_kl", json_real(result->predicted_kl));
-    if (result->rejected_kl > 0)
-        json_object_set_new(out, "rejected_kl", json_real(result->rejected_kl));
+    if (rejected)
+        json_object_set_new(out, "rejected_on", json_string(result->rejected_on));
     if (result->experts)
         json_object_set_new(out, "experts", calibration_describe_experts(result));
     return out;
@@ -98,12 +120,16 @@ static void print_unreached(const calibration_result *result) {
 void calibration_print(const calibration_result *result) {
     if (!isnan(result->predicted_kl))
         printf("  KL %.4g predicted from each matrix alone\n", result->predicted_kl);
-    if (result->held_out_tokens)
-        printf(
-            "  KL %.4g +/- %.2g measured on %d held-out tokens; %.4g with plain rounding of the same types\n",
-            result->kl, result->kl_error, result->held_out_tokens, result->plain_kl);
-    if (result->rejected_kl > 0)
-        printf("  rounded plainly, since calibrated rounding gave KL %.4g\n", result->rejected_kl);
+    for (text_kind kind = 0; kind < TEXT_KINDS; kind++) {
+        const kind_result *k = &result->kinds[kind];
+        if (k->tokens)
+            printf("  %-9s  KL %.5f +/- %.5f on %4d held-out tokens; %.5f if %s\n", varied_kinds[kind].name,
+                   k->kl, k->kl_error, k->tokens, result->rejected_on ? k->calibrated_kl : k->plain_kl,
+                   result->rejected_on ? "calibrated" : "rounded plainly");
+    }
+    if (result->rejected_on)
+        printf("  rounded plainly with an importance matrix, since calibration was worse on %s text\n",
+               result->rejected_on);
     if (result->experts)
         print_unreached(result);
 }

@@ -10,6 +10,7 @@ typedef struct calibration_options {
     double bits;
     int tokens;
     bool named; /* calibrate the quants that -q names */
+    bool corpus_only;
 } calibration_options;
 
 extern const option calibration_option_group[];
@@ -24,7 +25,10 @@ static inline bool calibration_wanted(const calibration_options *o) {
 
 /* Finds the mistakes that can be seen without a model; they are ERROR_USAGE. */
 bool calibration_check_options(const calibration_options *o, error *err);
-/* Reads the corpora, or has the model write its own. The tokens go in `mem`. */
+/* Some chat templates write today's date, which would change a file from day to day and end a run that
+ * resumes overnight. This gives them a fixed one. Call it before any other thread exists. */
+void calibration_fix_date(void);
+/* Reads the corpora, or has the model write its own, and mixes the varied text in. The tokens go in `mem`. */
 bool calibration_read_text(calibration_text *out, const calibration_options *o, const source *src,
                            int threads, arena *mem, error *err);
 

@@ -4,6 +4,7 @@
 #include "base/output_check.h"
 #include "base/report.h"
 #include "base/util.h"
+#include "cli/calibration_options.h"
 #include "cli/command.h"
 #include "cli/console.h"
 #include "cli/session_options.h"
@@ -42,10 +43,11 @@ static const option options[] = {
      AT(contract)},
     {"--corpus", "FILE", "text or JSON Lines; may be repeated (default: the model writes its own)",
      OPTION_LIST, AT(corpora)},
+    {"--corpus-only", NULL, "mix no built-in text into the calibration", OPTION_FLAG, AT(work.corpus_only)},
     {"--lora", "FOLDER", "merge a PEFT LoRA adapter into the model first", OPTION_TEXT, AT(lora)},
     {"--tokens", "N", "about how many tokens to evaluate on (4096)", OPTION_INT, AT(work.evaluation_tokens),
      .min = PLAN_LEAST_LENGTH, .max = PLAN_MOST_TOKENS},
-    {"--calibration-tokens", "N", "the most tokens to calibrate on (4096)", OPTION_INT,
+    {"--calibration-tokens", "N", "the most tokens to calibrate on (32768)", OPTION_INT,
      AT(work.calibration_tokens), .min = CALIBRATION_LEAST_TOKENS, .max = PLAN_MOST_TOKENS},
     {"--calibrated", "N", "the most calibrated files to try; 0 for none (2)", OPTION_INT, AT(most_calibrated),
      .max = 16},
@@ -247,6 +249,7 @@ static bool conclude(search_run *s, const candidate_search *search, error *err) 
 }
 
 static int run(void *given, word_list operands, error *err) {
+    calibration_fix_date();
     console_catch_interrupts();
     search_run s = {.args = given};
     source *src = prepare(&s, operands.items[0], err) ? source_open(&s.origin, s.args->lora, err) : NULL;
@@ -278,11 +281,10 @@ const command auto_command = {
     .min_operands = 1,
     .max_operands = 1,
     .options = options,
-    .defaults =
-        &(const arguments){.max_kl = -1,
-                           .min_rate = -1,
-                           .work = {.evaluation_tokens = PLAN_DEFAULT_TOKENS, .calibration_tokens = 4096},
-                           .most_calibrated = 2},
+    .defaults = &(const arguments){.max_kl = -1,
+                                   .min_rate = -1,
+                                   .work = {.evaluation_tokens = PLAN_DEFAULT_TOKENS},
+                                   .most_calibrated = 2},
     .size = sizeof(arguments),
     .run = run,
 };

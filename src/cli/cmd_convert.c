@@ -348,6 +348,7 @@ static bool convert(arguments *args, const char *reference, arena *mem, error *e
 }
 
 static int run(void *given, word_list operands, error *err) {
+    calibration_fix_date();
     console_catch_interrupts();
     arena mem = {0};
     bool ok = convert(given, operands.items[0], &mem, err);

@@ -116,7 +116,7 @@ bool self_corpus_for_calibration(const reference *ref, int length, int count, to
     for (; sequences * pieces < LEAST_PASSAGES && each % 2 == 0 && each / 2 >= LEAST_LENGTH; pieces *= 2)
         each /= 2;
     arena mem = {0};
-    size_t fitted = 0, held = (size_t)fitted_count((calibration_text){.count = count}) * pieces;
+    size_t fitted = 0, held = (size_t)fitted_count(count) * pieces;
     const passage *list = write_part(ref, PART_CALIBRATION, (int)each, sequences * pieces, held, &mem, err);
     bool ok = list && (array_reserve(out, out->count + sequences * (size_t)length) || fail_memory(err));
     for (size_t i = 0; ok && i < sequences * pieces; i++, out->count += each)

@@ -6,42 +6,60 @@
 #include "convert/reference.h"
 #include "corpus/overlap.h"
 
-bool calibration_shape(calibration_text *out, const metadata *meta, size_t tokens, error *err) {
+size_t held_out_start(calibration_text text, text_kind kind) {
+    int sequences = text.fitted;
+    for (text_kind earlier = 0; earlier < kind; earlier++)
+        sequences += CEIL_DIV(text.held_out[earlier], text.length);
+    return (size_t)sequences * (size_t)text.length;
+}
+
+bool calibration_shape(calibration_text *out, const metadata *meta, size_t corpus_tokens, size_t most_tokens,
+                       const varied_corpus *varied, error *err) {
     model_shape shape = {0};
     if (!shape_from_metadata(&shape, meta, "the model", err) || !reference_check_predicts(&shape, err))
         return false;
-    if (tokens < CALIBRATION_LEAST_TOKENS)
+    size_t own = MIN(MIN(corpus_tokens, most_tokens), INT32_MAX / 4);
+    if (own < CALIBRATION_LEAST_TOKENS)
         return fail(
             err,
             "calibration needs at least %d tokens and by default uses %d, but there are %zu; give more text",
-            CALIBRATION_LEAST_TOKENS, CALIBRATION_TOKENS, tokens);
-    int total = (int)MIN(tokens, INT32_MAX), length = MIN(MIN(CALIBRATION_LENGTH, shape.context), total / 8);
-    *out = (calibration_text){.length = length, .count = total / length};
+            CALIBRATION_LEAST_TOKENS, CALIBRATION_TOKENS, own);
+    int offered = (int)MIN(varied_fitted_tokens(varied), own), total = (int)MIN(own + offered, most_tokens);
+    int length = MIN(MIN(CALIBRATION_LENGTH, shape.context), total / 8);
+    int mixed_in = MIN(total / 2, offered) / length;
+    int from_corpus = MIN(total / length - mixed_in, (int)own / length);
+    *out = (calibration_text){
+        .length = length, .fitted = fitted_count(from_corpus) + mixed_in, .from_corpus = from_corpus};
+    out->held_out[KIND_CORPUS] = (from_corpus - fitted_count(from_corpus)) * length;
+    for (text_kind kind = KIND_CORPUS + 1; kind < TEXT_KINDS; kind++)
+        out->held_out[kind] = (int)MIN(varied->held_out[kind].tokens.count, (size_t)length);
+    out->count = (int)(held_out_start(*out, TEXT_KINDS) / (size_t)length);
     return true;
 }
 
-bool calibration_cut(calibration_text *out, const corpus *text, const tokenizer *tok, const metadata *meta,
-                     size_t most_tokens, arena *mem, error *err) {
-    if (!calibration_shape(out, meta, MIN(text->tokens.count, most_tokens), err))
-        return false;
-    size_t length = (size_t)out->length, count = (size_t)out->count;
-    int32_t *tokens = ARENA_NEW(mem, int32_t, count * length);
+bool calibration_cut(calibration_text *shape, const token_list *corpus_tokens, const varied_corpus *varied,
+                     const tokenizer *tok, arena *mem, error *err) {
+    size_t length = (size_t)shape->length, count = (size_t)shape->from_corpus;
+    int32_t *tokens = ARENA_NEW(mem, int32_t, ((size_t)shape->count * length));
     if (!tokens)
         return fail_memory(err);
-    out->tokens = tokens;
-    size_t fitted = 0, held = (size_t)fitted_count(*out);
-    for (size_t i = 0; i < count; i++) {
-        int32_t *sequence = tokens + length * (is_held_out(i, count) ? held++ : fitted++);
-        memcpy(sequence, text->tokens.items + text->tokens.count / count * i, length * sizeof *sequence);
-        if (tokenizer_adds_bos(tok))
-            sequence[0] = tokenizer_bos(tok);
-    }
+    shape->tokens = tokens;
+    size_t fitted = 0, held = (size_t)shape->fitted;
+    for (size_t i = 0; i < count; i++)
+        memcpy(tokens + length * (is_held_out(i, count) ? held++ : fitted++),
+               corpus_tokens->items + corpus_tokens->count / count * i, length * sizeof *tokens);
+    varied_take_fitted(varied, tokens + fitted * length, ((size_t)shape->fitted - fitted) * length);
+    for (text_kind kind = KIND_CORPUS + 1; kind < TEXT_KINDS; kind++)
+        varied_take_held_out(varied, kind, tokens + held_out_start(*shape, kind),
+                             (size_t)shape->held_out[kind]);
+    for (size_t i = 0; tokenizer_adds_bos(tok) && i < (size_t)shape->count; i++)
+        tokens[i * length] = tokenizer_bos(tok);
     return true;
 }
 
 bool calibration_windows(window_list *out, calibration_text text, error *err) {
     size_t length = (size_t)text.length;
-    for (size_t i = 0; i < (size_t)fitted_count(text); i++)
+    for (size_t i = 0; i < (size_t)text.fitted; i++)
         if (!windows_add(out, text.tokens + i * length, length, err))
             return false;
     windows_sort(out);

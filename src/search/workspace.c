@@ -52,17 +52,30 @@ static json_t *describe_inputs(const workspace_request *request, const digest *s
     }
     if (!sha256_finish(&hash, &text, err))
         return NULL;
-    return json_made(json_pack("{si so so si si}", "version", WORKSPACE_VERSION, "source",
+    return json_made(json_pack("{si so so si si sb}", "version", WORKSPACE_VERSION, "source",
                                json_digest(source_hash), "corpus",
                                request->corpus_count ? json_digest(&text) : json_null(), "tokens",
-                               request->evaluation_tokens, "calibration_tokens", request->calibration_tokens),
+                               request->evaluation_tokens, "calibration_tokens", request->calibration_tokens,
+                               "corpus_only", request->corpus_only),
                      err);
+}
+
+/* A run goes on with the text that it began with, though the defaults have changed since. */
+static void settle_request(workspace_request *request, json_t *earlier) {
+    double began_with = json_member_number(earlier, "calibration_tokens");
+    if (!request->calibration_tokens)
+        request->calibration_tokens =
+            began_with >= 1 && began_with <= PLAN_MOST_TOKENS ? (int)began_with : CALIBRATION_TOKENS;
+    if (earlier && !json_member(earlier, "corpus_only")) {
+        request->corpus_only = true;
+        json_object_set_new(earlier, "corpus_only", json_true());
+    }
 }
 
 /* inputs.json says what the folder's files were made from, and that they are ours to use and replace. It is
  * private, because it has a hash of the corpus. */
-static bool claim_folder(workspace *w, const workspace_request *request, const reference *ref,
-                         digest *source_hash, const corpus *given, error *err) {
+static bool claim_folder(workspace *w, workspace_request *request, const reference *ref, digest *source_hash,
+                         const corpus *given, error *err) {
     const char *path = workspace_path(w, "inputs", ".json", err);
     if (!path || !file_make_folders(w->folder, 0777, err))
         return false;
@@ -71,6 +84,7 @@ static bool claim_folder(workspace *w, const workspace_request *request, const r
         return fail(err, "%s: holds other files; give -o a new or empty folder", w->folder);
     json_t *earlier = resumes ? json_read_object(path, err) : NULL,
            *first_files = json_member(earlier, "files");
+    settle_request(request, earlier);
     json_t *files = earlier || !resumes ? source_files_describe(ref, err) : NULL;
     json_t *inputs = files && source_files_identify(ref, files, first_files, source_hash, err)
                          ? describe_inputs(request, source_hash, given, err)
@@ -113,25 +127,29 @@ static bool write_own_text(workspace *w, const reference *ref, calibration_text 
                            error *err) {
     const char *path = workspace_path(w, "calibration-tokens", ".json", err);
     if (path && file_exists(path))
-        return load_tokens(path, ref->model->shape.vocabulary, out, err);
-    return path && self_corpus_for_calibration(ref, shape.length, shape.count, out, err) &&
+        return load_tokens(path, ref->model->shape.vocabulary, out, err) &&
+               (out->count >= (size_t)shape.length * (size_t)shape.from_corpus ||
+                fail(err, "%s: is damaged; remove it", path));
+    return path && self_corpus_for_calibration(ref, shape.length, shape.from_corpus, out, err) &&
            save_tokens(path, out, err);
 }
 
 /* Cuts the calibration text from `unused`, which is what evaluation left of the user's corpus. If that is
  * NULL, the model writes the text. */
-static bool prepare_text(workspace *w, const reference *ref, size_t tokens, const token_list *unused,
-                         error *err) {
+static bool prepare_text(workspace *w, const reference *ref, const workspace_request *request,
+                         const token_list *unused, error *err) {
     const metadata *meta = &ref->model->file->meta;
-    calibration_text shape;
-    if (!calibration_shape(&shape, meta, unused ? MIN(unused->count, tokens) : tokens, &w->no_text))
-        return true;
-    corpus own = {0};
-    bool ok = (unused || write_own_text(w, ref, shape, &own.tokens, err)) &&
-              calibration_cut(&w->text, unused ? &(corpus){.tokens = *unused} : &own, ref->tok, meta, tokens,
-                              &w->mem, err) &&
-              calibration_windows(&w->fitted, w->text, err);
-    corpus_free(&own);
+    size_t tokens = (size_t)request->calibration_tokens;
+    varied_corpus varied = {0};
+    token_list own = {0};
+    bool ok = request->corpus_only || varied_encode(&varied, ref->tok, meta, err);
+    if (ok &&
+        calibration_shape(&w->text, meta, unused ? unused->count : tokens, tokens, &varied, &w->no_text))
+        ok = (unused || write_own_text(w, ref, w->text, &own, err)) &&
+             calibration_cut(&w->text, unused ? unused : &own, &varied, ref->tok, &w->mem, err) &&
+             calibration_windows(&w->fitted, w->text, err);
+    varied_free(&varied);
+    free(own.items);
     return ok;
 }
 
@@ -161,14 +179,13 @@ static bool prepare(workspace *w, const workspace_request *request, const refere
     teacher_plan plan = {0};
     bool ok = ((has_teacher && !given) ||
                teacher_plan_make(&plan, ref, given, (int)tokens, PLAN_DEFAULT_LENGTH, err)) &&
-              (!request->calibrates ||
-               prepare_text(w, ref, (size_t)request->calibration_tokens, given ? &plan.unused : NULL, err)) &&
+              (!request->calibrates || prepare_text(w, ref, request, given ? &plan.unused : NULL, err)) &&
               (has_teacher || make_teacher(w, ref, source_hash, &plan, path, err));
     teacher_plan_free(&plan);
     return ok && teacher_open(&w->targets, path, err);
 }
 
-bool workspace_open(workspace *w, const workspace_request *request, const reference *ref, error *err) {
+bool workspace_open(workspace *w, workspace_request *request, const reference *ref, error *err) {
     corpus given = {0};
     digest source_hash;
     bool ok = reference_identify(ref, &source_hash, err) &&

@@ -9,8 +9,9 @@
 typedef struct workspace_request {
     const char *const *corpora; /* with none, the model writes its own */
     size_t corpus_count;
-    int evaluation_tokens, calibration_tokens;
-    bool calibrates;
+    int evaluation_tokens;
+    int calibration_tokens; /* 0: as the folder's run began, or else the default */
+    bool calibrates, corpus_only;
 } workspace_request;
 
 /* A zeroed one is closed. */
@@ -24,9 +25,9 @@ typedef struct workspace {
     arena mem;
 } workspace;
 
-/* `w` is zeroed but for its folder and any paths. Makes whatever is missing. Fails if the folder holds other
- * work. Close it whether this succeeds or not. */
-bool workspace_open(workspace *w, const workspace_request *request, const reference *ref, error *err);
+/* `w` is zeroed but for its folder and any paths. Settles the request's defaults, and makes whatever is
+ * missing. Fails if the folder holds other work. Close it whether this succeeds or not. */
+bool workspace_open(workspace *w, workspace_request *request, const reference *ref, error *err);
 void workspace_close(workspace *w);
 
 /* The path of NAME and ENDING in the folder. NULL, with *err set, if memory runs out. */

@@ -55,6 +55,16 @@ def write_prose(path, words=400, seed=0):
     return path
 
 
+def first_tokens(model, text, count, path):
+    """Saves a start of the text that has this many tokens, and returns the path and the tokens."""
+    size, tokens = 0, []
+    while len(tokens) < count:
+        size += count - len(tokens)
+        path.write_text(text[:size].rstrip())
+        tokens = json.loads(ingot("tokenize", model, input=path.read_text()).stdout)
+    return path, tokens
+
+
 def write_json(path, value):
     path.write_text(json.dumps(value))
     return path

@@ -154,7 +154,9 @@ def test_a_file_calibrated_on_the_evaluation_text_is_rejected(home, tmp_path):
 
 
 def test_own_text_fits_every_prompt_and_holds_out_several_others(home, tmp_path):
-    auto(home, tmp_path / "out", "--calibration-tokens", 4096, "--max-memory", 1000, status=1)
+    auto(
+        home, tmp_path / "out", "--calibration-tokens", 4096, "--corpus-only", "--max-memory", 1000, status=1
+    )
     vocabulary = gguf.GGUFReader(tmp_path / "out" / "q8_0.gguf").fields["tokenizer.ggml.tokens"].contents()
     text = [
         vocabulary[token].replace("Ġ", " ") for token in read(tmp_path / "out" / "calibration-tokens.json")

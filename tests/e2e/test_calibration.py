@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import tiny
 from convert_support import bf16_folder, convert, f32_folder, metadata, save_weights, stored_tensors
+from measure_support import first_tokens
 from support import INGOT, ROOT, ingot, llama_cpp, llama_cpp_says
 
 CHAT = ROOT / "bench" / "chat.txt"
-TOKENS = 1024  # eight sequences, of which the last is held out
+TOKENS = 1024  # eight sequences
 
 
 def calibrate(model, out, *options, corpus=CHAT, tokens=TOKENS, threads=1, **run_options):
@@ -34,13 +35,22 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("variant", ["gpt2", "gpt2-untied", "qwen2", "qwen3", "mixtral", "granite4-moe"])
 def test_the_reported_kl_is_the_files_kl_from_transformers(variant, tmp_path):
     model = tiny.save_model(tiny.VARIANTS[variant], tmp_path / "model")
-    plain = convert(tmp_path / "model", tmp_path / "plain.gguf", "q4_0", "--pure")
+    text, tokens = first_tokens(tmp_path / "model", CHAT.read_text(), TOKENS, tmp_path / "text.txt")
+    fitted = "-f", text, "-c", TOKENS // 8, "--chunks", 7, "--kv-type", "f32", "-t", 1
+    ingot(
+        "imatrix",
+        convert(tmp_path / "model", tmp_path / "f32.gguf", "f32"),
+        *fitted,
+        "-o",
+        tmp_path / "i.gguf",
+    )
+    types = "q4_0", "--pure"
+    plain = convert(tmp_path / "model", tmp_path / "plain.gguf", *types, "--imatrix", tmp_path / "i.gguf")
     out = tmp_path / "out.gguf"
-    [made] = calibrate(tmp_path / "model", out, "-q", "q4_0", "--pure", "--calibrate")
+    [made] = calibrate(tmp_path / "model", out, "-q", *types, "--calibrate", "--corpus-only", corpus=text)
     assert types_of(made) == {name: t[0].lower() for name, t in stored_tensors(plain).items()}
 
-    tokens = json.loads(ingot("tokenize", plain, input=CHAT.read_text()).stdout)
-    held_out = tokens[len(tokens) // 8 * 7 :][: TOKENS // 8]
+    held_out = tokens[TOKENS // 8 * 7 : TOKENS]
     if metadata(plain).get("tokenizer.ggml.add_bos_token"):
         held_out[0] = tokens[0]
     exact = tiny.transformers_logits(model, held_out)
@@ -48,7 +58,7 @@ def test_the_reported_kl_is_the_files_kl_from_transformers(variant, tmp_path):
     assert ("experts" in made["calibration"]) == (variant in ("mixtral", "granite4-moe"))
     assert made["calibration"]["kl"] == pytest.approx(kl, rel=0.02)
     assert made["calibration"]["plain_kl"] == pytest.approx(plain_kl, rel=0.02)
-    assert kl < 0.85 * plain_kl
+    assert kl < 0.85 * plain_kl and "kinds" not in made["calibration"]
 
 
 @pytest.mark.parametrize("quant", ["q3_k_m", "iq2_xxs"])

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from functools import partial
 
@@ -9,8 +10,8 @@ import numpy as np
 import pytest
 import tiny
 from convert_support import bf16_folder, metadata, stored_tensors
-from measure_support import CONTRACT, Teacher, measure, prose, write_json, write_prose
-from support import FIXTURES, ingot
+from measure_support import CONTRACT, Teacher, first_tokens, measure, prose, write_json, write_prose
+from support import FIXTURES, ROOT, ingot
 
 OLD_MODEL, OLD_IMATRIX = FIXTURES / "tiny-q8_0.gguf", FIXTURES / "imatrix.gguf"
 SYSTEM = prose(30, 99)
@@ -40,8 +41,9 @@ def evaluate(run, model, teacher="t", *options):
     return json.loads(run("eval", model, "--teacher", teacher, "--json", *options).stdout)
 
 
-def calibrate(run, home, corpus, out, *options):
+def calibrate(run, home, corpus, out, *options, varied=False):
     words = "convert", home / "m.gguf", "-q", "q4_0", "--pure", "--calibrate", "--corpus", corpus, "-o", out
+    options += () if varied else ("--corpus-only",)
     return json.loads(run(*words, "--json", *options).stdout)["outputs"][0]["calibration"]
 
 
@@ -223,7 +225,8 @@ def test_held_out_text_that_was_fitted_too_gives_no_kl(run, home, tmp_path):
 def test_the_predicted_kl_comes_from_held_out_text_that_does_not_repeat(run, home, tmp_path):
     def plan(text):
         (tmp_path / "c.txt").write_text(text)
-        said = run("convert", home / "m.gguf", "--bpw", 4.5, "--corpus", "c.txt", "--dry-run", "--json")
+        words = "--bpw", 4.5, "--corpus", "c.txt", "--corpus-only", "--dry-run", "--json"
+        said = run("convert", home / "m.gguf", *words)
         return json.loads(said.stdout)["outputs"][0]
 
     # These characters are a token each, so the last 128 are held out.
@@ -235,10 +238,54 @@ def test_the_predicted_kl_comes_from_held_out_text_that_does_not_repeat(run, hom
     assert "predicted_kl" not in copied["calibration"]
 
 
-def test_a_calibration_that_raises_the_kl_gives_way_to_plain_rounding(run, home, tmp_path):
-    # As after quantization-aware training, the weights lie on q4_0's grid already.
+@pytest.fixture
+def on_the_grid(run, home):
+    """As after quantization-aware training, m.gguf is within a bf16 rounding of q4_0's grid."""
     run("convert", home / "m.gguf", "-q", "q4_0", "--pure", "-o", "plain.gguf")
-    run("convert", "plain.gguf", "-q", "f32", "--allow-requantize", "-o", "m.gguf")
-    made = calibrate(run, tmp_path, write_prose(tmp_path / "c.txt", 100), "c.gguf")
-    assert made["kl"] == made["plain_kl"] < made["rejected_kl"]
-    assert stored_tensors(tmp_path / "c.gguf") == stored_tensors(tmp_path / "plain.gguf")
+    run("convert", "plain.gguf", "-q", "bf16", "--allow-requantize", "-o", "m.gguf")
+
+
+def test_a_calibration_that_raises_the_kl_gives_way_to_an_importance_matrix(run, on_the_grid, tmp_path):
+    text, _ = first_tokens(tmp_path / "m.gguf", prose(200), 512, tmp_path / "c.txt")
+    made = calibrate(run, tmp_path, text, "c.gguf", "--calibration-tokens", 512)
+    assert made["kl"] == made["plain_kl"] < made["rejected_kl"] and made["rejected_on"] == "corpus"
+    run("imatrix", "m.gguf", "-f", text, "-c", 64, "--chunks", 7, "--kv-type", "f32", "-o", "i.gguf")
+    for name, *options in ["weighted.gguf", "--imatrix", "i.gguf"], ["unweighted.gguf"]:
+        run("convert", "m.gguf", "-q", "q4_0", "--pure", *options, "-o", name)
+    ours, weighted, unweighted = (
+        stored_tensors(tmp_path / f"{n}.gguf") for n in ("c", "weighted", "unweighted")
+    )
+    assert ours == weighted != unweighted
+
+
+def test_a_clear_loss_on_one_of_the_other_kinds_is_enough(run, on_the_grid, tmp_path):
+    (tmp_path / "c.txt").write_text(prose(8) * 20)  # so no held-out token of the corpus counts
+    words = "-q", "q4_0", "--pure", "--calibrate", "--corpus", "c.txt", "-o", "c.gguf"
+    said = run("convert", "m.gguf", *words)
+    assert "raised the KL on prose text" in said.stderr
+    assert "rounded plainly with an importance matrix, since calibration was worse on prose" in said.stdout
+
+
+def held_out_code():
+    source = (ROOT / "src" / "corpus" / "varied_text.c").read_text()
+    first = source.split("held_out_code[] = {")[1].split('"}},')[0] + '"'
+    return "".join(map(json.loads, re.findall(r'"(?:[^"\\]|\\.)*"', first)))
+
+
+def test_varied_text_helps_unlike_text_and_each_kind_is_reported(run, tmp_path):
+    model = tiny.save_model(tiny.VARIANTS["qwen2"], tmp_path / "m.gguf")
+    (tmp_path / "c.txt").write_text("".join(random.Random(1).choices("0123456789", k=1024)))
+    made = calibrate(run, tmp_path, "c.txt", "varied.gguf", "--calibration-tokens", 1024, varied=True)
+    assert list(made["kinds"]) == ["prose", "code", "chat", "tools", "math", "languages"]
+    assert all(kind["held_out_tokens"] > 64 for kind in made["kinds"].values())
+    assert metadata(tmp_path / "varied.gguf")["ingot.calibration.tokens"] == 1024
+
+    calibrate(run, tmp_path, "c.txt", "narrow.gguf")
+    tokens = json.loads(ingot("tokenize", tmp_path / "varied.gguf", input=held_out_code()).stdout)[:128]
+    exact = tiny.transformers_logits(model, tokens)
+    varied, narrow = (
+        tiny.mean_kl(exact, tiny.our_logits(tmp_path / name, tokens, tmp_path))
+        for name in ("varied.gguf", "narrow.gguf")
+    )
+    assert made["kinds"]["code"]["kl"] == pytest.approx(varied, rel=0.02)
+    assert varied < 0.8 * narrow

@@ -1,0 +1,75 @@
+#include "calibrate/baseline.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/report.h"
+#include "base/util.h"
+#include "calibrate/cut.h"
+
+enum {
+    TASK_ROWS = 64,
+};
+
+typedef struct worker_space {
+    read_scratch scratch;
+    buffer values;
+    bool failed;
+    error why;
+} worker_space;
+
+typedef struct encoding {
+    const source_tensor *tensor;
+    const imatrix_entry *entry; /* or NULL */
+    tensor_type type;
+    uint8_t *blocks;
+    size_t tasks_a_matrix;
+    worker_space *spaces;
+} encoding;
+
+static bool encode_rows(const encoding *e, size_t task, worker_space *space) {
+    size_t columns = e->tensor->info.dims[0], rows = e->tensor->info.dims[1];
+    size_t matrix = task / e->tasks_a_matrix, row = task % e->tasks_a_matrix * TASK_ROWS;
+    float *means = scratch_take(&space->values, (TASK_ROWS + 1) * columns, sizeof *means, &space->why);
+    if (!means || !report_continue(&space->why))
+        return false;
+    if (e->entry)
+        imatrix_means(e->entry, matrix * columns, columns, means);
+    row_range range = {matrix * rows + row, MIN(TASK_ROWS, rows - row), means + columns, &space->scratch};
+    return cut_encode_rows(e->tensor, range, e->type, e->entry ? means : NULL, e->blocks, &space->why);
+}
+
+static void encode_task(void *context, size_t task, int worker) {
+    const encoding *e = context;
+    worker_space *space = &e->spaces[worker];
+    space->failed = space->failed || !encode_rows(e, task, space);
+}
+
+/* The entries are in the order of the sublayers, so imatrix_find() cannot search them. */
+static const imatrix_entry *find_entry(const imatrix *importance, const char *name) {
+    for (size_t i = importance ? importance->entries.count : 0; i-- > 0;)
+        if (strcmp(importance->entries.items[i].name, name) == 0)
+            return &importance->entries.items[i];
+    return NULL;
+}
+
+bool baseline_encode(const source_tensor *t, const imatrix *importance, tensor_type type, void *blocks,
+                     pool *workers, error *err) {
+    encoding e = {.tensor = t,
+                  .entry = find_entry(importance, t->info.name),
+                  .type = type,
+                  .blocks = blocks,
+                  .tasks_a_matrix = CEIL_DIV(t->info.dims[1], TASK_ROWS),
+                  .spaces = calloc((size_t)pool_size(workers), sizeof *e.spaces)};
+    if (!e.spaces)
+        return fail_memory(err);
+    pool_run(workers, tensor_rows(&t->info) / t->info.dims[1] * e.tasks_a_matrix, encode_task, &e);
+    bool ok = true;
+    for (worker_space *space = e.spaces; space < e.spaces + pool_size(workers); space++) {
+        ok = ok && (!space->failed || fail_as(err, space->why.kind, "%s", space->why.message));
+        read_scratch_free(&space->scratch);
+        buffer_free(&space->values);
+    }
+    free(e.spaces);
+    return ok;
+}

@@ -1,0 +1,11 @@
+/* What calibration has to beat: plain rounding under an importance matrix of the same text. As in
+ * llama-imatrix, that leaves out the embedding and the output matrix. */
+#pragma once
+
+#include "base/pool.h"
+#include "calibrate/input_sums.h"
+#include "convert/source.h"
+
+/* Writes the blocks of a whole tensor. `importance` may be NULL, or lack the tensor. */
+bool baseline_encode(const source_tensor *t, const imatrix *importance, tensor_type type, void *blocks,
+                     pool *workers, error *err);
