@@ -26,6 +26,8 @@ struct calibration {
     window_list fitted; /* the windows of the sequences that are not held out */
     bool *counts;       /* see sequential_job */
     pool *workers;
+    resume_store *store;
+    digest text_key;      /* for the store */
     sensitivity measured; /* empty until it is needed */
     arena mem;
 };
@@ -33,6 +35,16 @@ struct calibration {
 static bool describe_text(calibration *cal, error *err) {
     meta_set_u32(&cal->notes, "ingot.calibration.tokens", (uint32_t)calibration_tokens(cal->text));
     return (!cal->notes.failed || fail_memory(err)) && calibration_windows(&cal->fitted, cal->text, err);
+}
+
+static bool make_text_key(calibration *cal, error *err) {
+    calibration_text text = cal->text;
+    int shape[] = {text.length, text.fitted};
+    cal->text_key = cal->store->identity;
+    return resume_extend_key(&cal->text_key, shape, sizeof shape, err) &&
+           resume_extend_key(&cal->text_key, text.held_out, sizeof text.held_out, err) &&
+           resume_extend_key(&cal->text_key, text.tokens, (size_t)text.count * text.length * sizeof(int32_t),
+                             err);
 }
 
 /* A row counts if the token that it predicts does. A sequence's last row goes with the one before it. */
@@ -59,7 +71,8 @@ static bool choose_measured_rows(calibration *cal, error *err) {
     return true;
 }
 
-calibration *calibration_open(const source *src, calibration_text text, int threads, error *err) {
+calibration *calibration_open(const source *src, calibration_text text, resume_store *store, int threads,
+                              error *err) {
     if (text.count < CALIBRATION_LEAST_SEQUENCES || text.length < 2 || text.count > INT32_MAX / text.length) {
         fail(err, "calibration needs at least %d sequences, and fewer than 2^31 tokens",
              CALIBRATION_LEAST_SEQUENCES);
@@ -71,9 +84,10 @@ calibration *calibration_open(const source *src, calibration_text text, int thre
         return NULL;
     }
     cal->text = text;
+    cal->store = store;
     cal->workers = pool_create(threads, err);
     if (cal->workers && algebra_load(err) && cut_model_open(&cal->model, src, text.length, threads, err) &&
-        describe_text(cal, err) && choose_measured_rows(cal, err))
+        describe_text(cal, err) && make_text_key(cal, err) && choose_measured_rows(cal, err))
         return cal;
     calibration_close(cal);
     return NULL;
@@ -95,7 +109,9 @@ static bool measure(calibration *cal, bool every_matrix, error *err) {
     if (cal->measured.costs && (cal->measured.complete || !every_matrix))
         return true;
     sensitivity_free(&cal->measured);
-    if (sensitivity_run(&cal->measured, &cal->model, cal->text, cal->counts, every_matrix, cal->workers, err))
+    sensitivity_job job = {&cal->model,  cal->text,  cal->counts,   every_matrix,
+                           cal->workers, cal->store, &cal->text_key};
+    if (sensitivity_run(&cal->measured, &job, err))
         return true;
     sensitivity_free(&cal->measured);
     return false;
@@ -345,8 +361,13 @@ static bool begin_output(supplier *s, size_t output, error *err) {
                           .embedding = &cal->measured.embedding,
                           .planned = s->outputs[output].tensors,
                           .verdict = &s->verdict,
-                          .workers = cal->workers};
-    s->pass = sequential_open(&job, err);
+                          .workers = cal->workers,
+                          .store = cal->store,
+                          .key = cal->text_key};
+    bool ok = resume_extend_key(&job.key, &cal->measured.complete, sizeof(bool), err);
+    for (size_t i = 0; ok && i < cal->model.src->tensors.count; i++)
+        ok = resume_extend_key(&job.key, &job.planned[i].type, sizeof(tensor_type), err);
+    s->pass = ok ? sequential_open(&job, err) : NULL;
     return s->pass != NULL;
 }
 

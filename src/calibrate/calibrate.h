@@ -9,6 +9,7 @@
  * each file. */
 #pragma once
 
+#include "calibrate/resume.h"
 #include "convert/convert.h"
 #include "corpus/sequences.h"
 
@@ -38,8 +39,9 @@ json_t *calibration_describe_experts(const calibration_result *result);
 
 typedef struct calibration calibration;
 
-/* Does no heavy work yet. The source and the tokens must outlive it. 0 threads means all. */
-calibration *calibration_open(const source *src, calibration_text text, int threads, error *err);
+/* Does no heavy work yet. The source, the tokens and the store must outlive it. 0 threads means all. */
+calibration *calibration_open(const source *src, calibration_text text, resume_store *store, int threads,
+                              error *err);
 void calibration_close(calibration *cal);
 
 /* conversion_add() for a calibrated file of at most `size` bytes, in which only the types that the recipe

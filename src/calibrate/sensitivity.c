@@ -24,6 +24,7 @@ enum {
     SAMPLE_RUN = 8, /* neighbouring rows, which a transposed source reads much faster */
     LEAST_GATHERED = 4,
     SAMPLED_EXPERTS = 8, /* of a tensor, whose rows are rounded to every type */
+    SAVES = 8,           /* in a pass; each holds the activations of every probe */
 };
 
 /* Some sequences, and their activations at the current sublayer. */
@@ -35,6 +36,7 @@ typedef struct sequence_set {
 /* The model with one matrix rounded to PROBE_TYPE. */
 typedef struct probe {
     size_t tensor;
+    bool owns_side; /* rather than sharing the pieces' */
     activations rows;
     double loss; /* on the sample of rows, as the tensor's `costs` are at first */
     double kl;
@@ -107,18 +109,25 @@ static void add_held_out_piece(sensitivity_pass *s, int32_t *tokens, calibration
     s->counts[s->pieces.count++ - s->fitted_pieces] = counts + best;
 }
 
+sensitivity_sample sensitivity_sample_of(calibration_text text) {
+    int tokens = calibration_tokens(text);
+    int pieces = MIN(MAX(tokens / TOKENS_A_PIECE, LEAST_PIECES), MOST_PIECES);
+    /* Only the sum over all matrices is reported for held-out text, so a third as many pieces are enough. */
+    int held_out = CEIL_DIV(pieces, 3);
+    return (sensitivity_sample){MAX(tokens / text.length / 4, LEAST_GATHERED), pieces, held_out,
+                                (pieces + held_out) * MIN(PIECE_LENGTH, text.length)};
+}
+
 static bool take_text(sensitivity_pass *s, calibration_text text, const bool *counts, error *err) {
-    int sequences = MAX(calibration_tokens(text) / text.length / 4, LEAST_GATHERED);
-    int pieces = MIN(MAX(calibration_tokens(text) / TOKENS_A_PIECE, LEAST_PIECES), MOST_PIECES);
-    int32_t *gathered = ARENA_NEW(&s->mem, int32_t, ((size_t)sequences * text.length));
+    sensitivity_sample sample = sensitivity_sample_of(text);
+    int32_t *gathered = ARENA_NEW(&s->mem, int32_t, ((size_t)sample.sequences * text.length));
     int32_t *tokens = ARENA_NEW(&s->mem, int32_t, ((size_t)2 * MOST_PIECES * PIECE_LENGTH));
     if (!gathered || !tokens)
         return fail_memory(err);
-    take_sequences(&s->gathered, gathered, text, text.length, sequences, 0);
-    take_sequences(&s->pieces, tokens, text, PIECE_LENGTH, pieces, 0.8);
+    take_sequences(&s->gathered, gathered, text, text.length, sample.sequences, 0);
+    take_sequences(&s->pieces, tokens, text, PIECE_LENGTH, sample.pieces, 0.8);
     s->fitted_pieces = s->pieces.count;
-    /* Only the sum over all matrices is reported, so a third as many pieces are enough. */
-    size_t held_out = (size_t)text.held_out[KIND_CORPUS], parts = (size_t)CEIL_DIV(pieces, 3);
+    size_t held_out = (size_t)text.held_out[KIND_CORPUS], parts = (size_t)sample.held_out_pieces;
     for (size_t i = 0; s->out->complete && i < parts; i++)
         add_held_out_piece(s, tokens, text, counts, held_out * i / parts, held_out * (i + 1) / parts);
     s->before = ARENA_NEW(&s->mem, float, row_count(&s->pieces) * s->width);
@@ -242,16 +251,21 @@ static bool change_weight(sensitivity_pass *s, sublayer_run *changed, int weight
            gptq_quantize_in_place(changed, weight, (correction){0}, H, PROBE_TYPE, s->workers, err);
 }
 
+/* Gives a probe its memory, and adds it. */
+static bool push_probe(sensitivity_pass *s, probe *next, error *err) {
+    next->rows =
+        (activations){.tokens = s->pieces.rows.tokens, .side = next->owns_side ? NULL : s->pieces.rows.side};
+    return activations_fill(&next->rows, s->model, row_count(&s->pieces), &s->mem, err) &&
+           (array_push(&s->probes, *next) || fail_memory(err));
+}
+
 /* Adds a probe for a weight that has been changed, and takes it through that sublayer unless it is the head.
  */
 static bool add_probe(sensitivity_pass *s, sublayer_run *changed, int weight, error *err) {
     const cut_model *m = s->model;
     size_t index = changed->sublayer->weights[weight], rows = row_count(&s->pieces);
-    probe next = {index, {.tokens = s->pieces.rows.tokens}, .loss = s->out->costs[index][PROBE_TYPE]};
-    if (changed->sublayer != m->sublayers.items)
-        next.rows.side = s->pieces.rows.side;
-    if (!activations_fill(&next.rows, m, rows, &s->mem, err) ||
-        !(array_push(&s->probes, next) || fail_memory(err)))
+    probe next = {index, changed->sublayer == m->sublayers.items, .loss = s->out->costs[index][PROBE_TYPE]};
+    if (!push_probe(s, &next, err))
         return false;
     memcpy(next.rows.kv, s->pieces.rows.kv, rows * m->kv_width * sizeof(float));
     activations in = next.rows;
@@ -412,41 +426,91 @@ static bool sensitivity_head(sensitivity_pass *s, sublayer_run *exact, error *er
     return ok;
 }
 
-static bool sensitivity_sublayers(sensitivity_pass *s, error *err) {
-    size_t count = s->model->sublayers.count;
-    progress job = {
+static void transfer_rows(resume_entry *e, const cut_model *m, activations rows, size_t count,
+                          bool with_side) {
+    resume_transfer(e, rows.residual, count * m->width * sizeof(float));
+    resume_transfer(e, rows.side, with_side ? count * m->side_width * sizeof(float) : 0);
+    resume_transfer(e, rows.kv, count * m->kv_width * sizeof(float));
+}
+
+static bool transfer_probes(sensitivity_pass *s, resume_entry *e, error *err) {
+    size_t count = s->probes.count, rows = row_count(&s->pieces);
+    resume_transfer(e, &count, sizeof count);
+    transfer_rows(e, s->model, s->gathered.rows, row_count(&s->gathered), true);
+    transfer_rows(e, s->model, s->pieces.rows, rows, true);
+    for (size_t i = 0; !e->failed && i < count; i++) {
+        probe p = e->saving ? s->probes.items[i] : (probe){0};
+        resume_transfer(e, &p.tensor, sizeof p.tensor);
+        resume_transfer(e, &p.owns_side, sizeof p.owns_side);
+        resume_transfer(e, &p.loss, sizeof p.loss);
+        if (!e->saving && !push_probe(s, &p, err))
+            return false;
+        transfer_rows(e, s->model, p.rows, rows, p.owns_side);
+    }
+    return true;
+}
+
+static bool transfer_results(sensitivity_pass *s, resume_entry *e, error *err) {
+    sensitivity *out = s->out;
+    size_t count = s->pieces.count > s->fitted_pieces ? s->model->src->tensors.count : 0;
+    if (count && !e->saving && !(out->held_out_factors = calloc(count, sizeof(double))))
+        return fail_memory(err);
+    resume_transfer(e, out->held_out_factors, count * sizeof(double));
+    if (s->model->model->shape.tied)
+        resume_transfer(e, out->embedding.values, s->width * s->width * sizeof(float));
+    return true;
+}
+
+/* Saves or loads the pass as it is after `*done` sublayers, and ends the entry. */
+static bool transfer_pass(sensitivity_pass *s, resume_entry *e, size_t *done, error *err) {
+    resume_transfer(e, done, sizeof *done);
+    resume_transfer(e, s->out->costs, s->model->src->tensors.count * sizeof *s->out->costs);
+    bool ok = (*done < s->model->sublayers.count ? transfer_probes : transfer_results)(s, e, err);
+    return resume_end(e, ok ? err : NULL) && ok;
+}
+
+static bool sensitivity_sublayers(sensitivity_pass *s, const sensitivity_job *job, error *err) {
+    size_t count = s->model->sublayers.count, done = 0;
+    progress shown = {
         .label = "measuring", .unit = "tokens", .total = (uint64_t)s->gathered.count * s->gathered.length};
-    bool ok = progress_set(&job, 0, err);
-    for (size_t i = 0; ok && i < count; i++) {
+    resume_entry e;
+    bool ok =
+        (!resume_begin_load(&e, job->store, job->key, job->complete) || transfer_pass(s, &e, &done, err)) &&
+        progress_set(&shown, shown.total * done / count, err);
+    while (ok && done < count) {
+        size_t i = done++;
         sublayer_run exact;
-        ok = sublayer_open(&exact, s->model, i, err) &&
-             (i == 0          ? sensitivity_embedding
-              : i + 1 < count ? sensitivity_layer
-                              : sensitivity_head)(s, &exact, err) &&
-             progress_set(&job, job.total * (i + 1) / count, err);
+        ok = sublayer_open(&exact, s->model, i, err) && (i == 0         ? sensitivity_embedding
+                                                         : done < count ? sensitivity_layer
+                                                                        : sensitivity_head)(s, &exact, err);
         sublayer_close(&exact);
         close_inputs(s);
+        bool is_due = done * SAVES / count > i * SAVES / count;
+        if (ok && is_due && resume_begin_save(&e, job->store, job->key, job->complete))
+            ok = transfer_pass(s, &e, &done, err);
+        ok = ok && progress_set(&shown, shown.total * done / count, err);
     }
-    progress_end(&job);
+    progress_end(&shown);
     return ok;
 }
 
-bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text, const bool *counts,
-                     bool complete, pool *workers, error *err) {
-    *out = (sensitivity){.costs = calloc(m->src->tensors.count, sizeof *out->costs), .complete = complete};
-    sensitivity_pass s = {.out = out, .model = m, .workers = workers, .width = m->width};
+bool sensitivity_run(sensitivity *out, const sensitivity_job *job, error *err) {
+    const cut_model *m = job->model;
+    *out =
+        (sensitivity){.costs = calloc(m->src->tensors.count, sizeof *out->costs), .complete = job->complete};
+    sensitivity_pass s = {.out = out, .model = m, .workers = job->workers, .width = m->width};
     if (!(out->costs || fail_memory(err)) || !hessian_open(&out->embedding, s.width, err))
         return false;
     /* An embedding's row is looked up, not multiplied, so its H is the identity. */
     hessian_blend(&out->embedding, 0, 1);
-    if (!complete && (!m->model->shape.tied || s.width % SMALL_BLOCK))
+    if (!job->complete && (!m->model->shape.tied || s.width % SMALL_BLOCK))
         return true;
     if (s.width % SMALL_BLOCK)
         return fail(err,
                     "%s: rows of %zu weights don't divide into blocks, so there are no types to choose from; "
                     "use -q f16",
                     m->src->origin.path, s.width);
-    bool ok = take_text(&s, text, counts, err) && sensitivity_sublayers(&s, err);
+    bool ok = take_text(&s, job->text, job->counts, err) && sensitivity_sublayers(&s, job, err);
     free(s.probes.items);
     arena_free(&s.mem);
     return ok;

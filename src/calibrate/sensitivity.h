@@ -6,6 +6,7 @@
 #pragma once
 
 #include "calibrate/hessian.h"
+#include "calibrate/resume.h"
 #include "calibrate/sublayers.h"
 #include "corpus/sequences.h"
 
@@ -27,7 +28,25 @@ typedef struct sensitivity {
 /* Whether a type can be searched, and its blocks fit the rows of this matrix. */
 bool sensitivity_tries(const tensor *t, tensor_type type);
 
-/* `counts` says which held-out tokens may be measured. Free `out` whether this succeeds or not. */
-bool sensitivity_run(sensitivity *out, const cut_model *m, calibration_text text, const bool *counts,
-                     bool complete, pool *workers, error *err);
+/* How much of a text is measured on. */
+typedef struct sensitivity_sample {
+    int sequences;               /* that give the Hessians */
+    int pieces, held_out_pieces; /* that each probe runs on */
+    int probe_tokens;            /* in all of those */
+} sensitivity_sample;
+
+sensitivity_sample sensitivity_sample_of(calibration_text text);
+
+typedef struct sensitivity_job {
+    const cut_model *model;
+    calibration_text text;
+    const bool *counts; /* which held-out tokens may be measured */
+    bool complete;
+    pool *workers;
+    resume_store *store;
+    const digest *key; /* depends on the text */
+} sensitivity_job;
+
+/* Free `out` whether this succeeds or not. */
+bool sensitivity_run(sensitivity *out, const sensitivity_job *job, error *err);
 void sensitivity_free(sensitivity *s);

@@ -28,6 +28,8 @@ struct sequential_pass {
     hessian *embedding;
     const tensor *planned;
     pool *workers;
+    resume_store *store;
+    digest key;
     size_t width, sequence_size; /* in floats */
     activations rows[VERSIONS];  /* PLAIN has only the held-out sequences; its other pages stay untouched */
     sublayer_run runs[VERSIONS];
@@ -115,10 +117,10 @@ static bool round_weight(sequential_pass *r, int weight, correction change, hess
            gptq_quantize_in_place(&r->runs[ROUNDED], weight, change, H, type, r->workers, err);
 }
 
-static void count_routes(const sequential_pass *r, const routed_text *text) {
-    const model_shape *shape = &r->model->model->shape;
-    int layer = text->exact->sublayer->layer;
-    routed_count(text, r->verdict->expert_tokens + (size_t)layer * (size_t)shape->experts);
+/* The counts of the current sublayer's layer. */
+static uint32_t *expert_tokens(const sequential_pass *r) {
+    size_t layer = (size_t)r->runs[EXACT].sublayer->layer;
+    return r->verdict->expert_tokens + layer * (size_t)r->model->model->shape.experts;
 }
 
 /* The rounded model's own router decides which rows each expert is fitted to. */
@@ -134,7 +136,7 @@ static bool sequential_experts(sequential_pass *r, error *err) {
               routed_observe(&text, &r->runs[ROUNDED], r->rows[ROUNDED], length, count, err) &&
               experts_round(&text, &job, r->workers, err);
     if (ok)
-        count_routes(r, &text);
+        routed_count(&text, expert_tokens(r));
     routed_close(&text);
     for (int weight = routed->first; weight < routed->end; weight++)
         if (job.blocks[weight])
@@ -258,6 +260,32 @@ static bool pass_through(sequential_pass *r, bool observed, error *err) {
            advance(r, PLAIN, fitted, count, err);
 }
 
+/* Saves or loads a sublayer's rounded weights, and ends the entry. */
+static bool transfer_sublayer(sequential_pass *r, resume_entry *e, error *err) {
+    sublayer_run *run = &r->runs[ROUNDED];
+    bool ok = true;
+    for (int weight = 0; ok && weight < run->sublayer->weight_count; weight++) {
+        if (!is_calibrated(r, weight))
+            continue;
+        ok = e->saving || sublayer_retype(run, weight, type_of(r, weight), err);
+        if (ok)
+            resume_transfer(e, run->owned[weight], run->weights[weight].size);
+    }
+    if (run->sublayer->routed.end)
+        resume_transfer(e, expert_tokens(r), (size_t)r->model->model->shape.experts * sizeof(uint32_t));
+    return resume_end(e, ok ? err : NULL) && ok;
+}
+
+/* A sublayer that an earlier run rounded only has to be passed through again. */
+static bool round_or_resume(sequential_pass *r, error *err) {
+    resume_entry e;
+    if (resume_begin_load(&e, r->store, &r->key, r->done))
+        return transfer_sublayer(r, &e, err) && pass_through(r, false, err);
+    return round_sublayer(r, err) &&
+           (!resume_begin_save(&e, r->store, &r->key, r->done) || transfer_sublayer(r, &e, err)) &&
+           pass_through(r, r->runs[EXACT].sublayer->input_count > 0, err);
+}
+
 static bool sequential_sublayer(sequential_pass *r, error *err) {
     sublayer_run *rounded = &r->runs[ROUNDED];
     const sublayer *s = rounded->sublayer;
@@ -268,7 +296,7 @@ static bool sequential_sublayer(sequential_pass *r, error *err) {
         r->tied = NULL;
         return pass_through(r, false, err);
     }
-    if (!round_sublayer(r, err) || !pass_through(r, s->input_count > 0, err))
+    if (!round_or_resume(r, err))
         return false;
     for (int weight = 0; weight < s->weight_count; weight++)
         if (is_calibrated(r, weight))
@@ -293,6 +321,8 @@ sequential_pass *sequential_open(const sequential_job *job, error *err) {
         .embedding = job->embedding,
         .planned = job->planned,
         .workers = job->workers,
+        .store = job->store,
+        .key = job->key,
         .width = job->model->width,
         .sequence_size = (size_t)job->text.length * job->model->width,
         .verdict = job->verdict,

@@ -4,6 +4,7 @@
 
 #include "calibrate/divergence.h"
 #include "calibrate/hessian.h"
+#include "calibrate/resume.h"
 #include "convert/convert.h"
 #include "corpus/sequences.h"
 
@@ -29,6 +30,8 @@ typedef struct sequential_job {
     const tensor *planned;       /* the type of each of the source's tensors */
     sequential_verdict *verdict; /* complete once the last tensor has been given */
     pool *workers;
+    resume_store *store;
+    digest key; /* depends on the text, the types and `embedding` */
 } sequential_job;
 
 typedef struct sequential_pass sequential_pass;

@@ -56,21 +56,42 @@ static bool write_own_corpus(token_list *out, const source *src, calibration_tex
     return ok;
 }
 
-bool calibration_read_text(calibration_text *out, const calibration_options *o, const source *src,
-                           int threads, arena *mem, error *err) {
+static bool provide_own_corpus(token_list *out, const source *src, const calibration_workload *work,
+                               resume_store *store, error *err) {
+    int shape[] = {work->text.length, work->text.from_corpus};
+    size_t count = (size_t)shape[0] * (size_t)shape[1];
+    digest key = store->identity;
+    resume_entry e;
+    if (!(array_reserve(out, count) || fail_memory(err)) ||
+        !resume_extend_key(&key, shape, sizeof shape, err))
+        return false;
+    if (resume_begin_load(&e, store, &key, 0))
+        out->count = count;
+    else if (!write_own_corpus(out, src, work->text, work->threads, err))
+        return false;
+    else if (!resume_begin_save(&e, store, &key, 0))
+        return true;
+    resume_transfer(&e, out->items, count * sizeof *out->items);
+    return resume_end(&e, err);
+}
+
+bool calibration_prepare(calibration_workload *work, resume_store *store, const calibration_options *o,
+                         const source *src, arena *mem, error *err) {
     size_t tokens = o->tokens ? (size_t)o->tokens : CALIBRATION_TOKENS;
     tokenizer *tok = tokenizer_load(&src->meta, err);
     if (!tok)
         return fail_in(err, "%s", src->origin.path);
     corpus text = {0};
     varied_corpus varied = {0};
-    bool writes = !o->corpora.count;
+    bool writes = work->writes_text = !o->corpora.count;
     bool ok =
         (writes || corpus_read(&text, o->corpora.items, o->corpora.count, tok, &src->meta, false, err)) &&
         (o->corpus_only || varied_encode(&varied, tok, &src->meta, err)) &&
-        calibration_shape(out, &src->meta, writes ? tokens : text.tokens.count, tokens, &varied, err) &&
-        (!writes || write_own_corpus(&text.tokens, src, *out, threads, err)) &&
-        calibration_cut(out, &text.tokens, &varied, tok, mem, err);
+        calibration_shape(&work->text, &src->meta, writes ? tokens : text.tokens.count, tokens, &varied,
+                          err) &&
+        forecast_log(src, work, err) && resume_open(store, src, err) &&
+        (!writes || provide_own_corpus(&text.tokens, src, work, store, err)) &&
+        calibration_cut(&work->text, &text.tokens, &varied, tok, mem, err);
     varied_free(&varied);
     corpus_free(&text);
     tokenizer_free(tok);

@@ -3,6 +3,7 @@
 
 #include "base/json.h"
 #include "calibrate/calibrate.h"
+#include "calibrate/forecast.h"
 #include "cli/command.h"
 
 typedef struct calibration_options {
@@ -28,9 +29,10 @@ bool calibration_check_options(const calibration_options *o, error *err);
 /* Some chat templates write today's date, which would change a file from day to day and end a run that
  * resumes overnight. This gives them a fixed one. Call it before any other thread exists. */
 void calibration_fix_date(void);
-/* Reads the corpora, or has the model write its own, and mixes the varied text in. The tokens go in `mem`. */
-bool calibration_read_text(calibration_text *out, const calibration_options *o, const source *src,
-                           int threads, arena *mem, error *err);
+/* Sets `work->text` from the corpora, or has the model write its own, and mixes the varied text in. Before
+ * anything slow it logs the forecast, and opens the zeroed `store`. The tokens go in `mem`. */
+bool calibration_prepare(calibration_workload *work, resume_store *store, const calibration_options *o,
+                         const source *src, arena *mem, error *err);
 
 /* These leave out what was not predicted or not measured. */
 json_t *calibration_json(const calibration_result *result);

@@ -22,6 +22,13 @@ enum {
     MMPROJ_NONE, /* the types follow */
 };
 
+/* One model to write. */
+typedef struct target {
+    const char *label, *path; /* the label is the name of a quant, or a size */
+    const mix *mix;           /* NULL if a size was given */
+    uint64_t bytes;           /* 0 without calibration */
+} target;
+
 typedef struct arguments {
     word_list quants, tensor_types;
     const char *output, *imatrix, *lora;
@@ -32,7 +39,8 @@ typedef struct arguments {
     uint64_t split_bytes;
     int split_tensors, threads;
     bool dry_run, json;
-    const char **paths;         /* of the outputs */
+    target *targets;
+    size_t target_count;
     projector tower;            /* of the source */
     projector_file *projectors; /* one for each output */
 } arguments;
@@ -200,62 +208,94 @@ static gguf_split split_of(const arguments *args) {
     return (gguf_split){args->split_bytes, (size_t)args->split_tensors};
 }
 
-/* One output for each quant, or for each size, or the one that --bpw asks for. All are checked before any
- * work, because calibration writes only after a long measurement. NULL on failure. */
-static const char **choose_outputs(conversion *c, const arguments *args, const mix_list *mixes, error *err) {
+/* The size of a quant's file under these options. */
+static bool size_of_quant(conversion *c, const arguments *args, const mix *quant, uint64_t *bytes,
+                          error *err) {
+    recipe r = args->recipe;
+    r.mix = quant;
+    r.calibration = "--calibrate";
+    r.tentative = true;
+    if (!conversion_add(c, &r, "sized.gguf", split_of(args), err))
+        return false;
+    *bytes = conversion_output_size(&c->outputs.items[c->outputs.count - 1]);
+    conversion_drop_last(c);
+    return true;
+}
+
+/* One for each quant, or for each size, or the one that --bpw asks for. */
+static bool list_targets(conversion *c, arguments *args, const mix_list *mixes, error *err) {
     const calibration_options *o = &args->calibration;
-    size_t count = calibration_by_budget(o) ? MAX(o->sizes.count, 1) : mixes->count;
-    const char **paths = ARENA_NEW(&c->mem, const char *, count);
-    bool needs_folder = args->output && name_is_default(args->output) && !args->dry_run;
-    bool ok = (paths || fail_memory(err)) && (!needs_folder || file_make_folders(args->output, 0777, err));
-    for (size_t i = 0; ok && i < count; i++) {
-        const char *label = o->sizes.count             ? o->sizes.items[i]
-                            : calibration_by_budget(o) ? arena_printf(&c->mem, "%gbpw", o->bits)
-                                                       : mixes->items[i]->name;
-        paths[i] = choose_output(c, args, label, count > 1, err);
-        ok = paths[i] && (args->dry_run || !calibration_wanted(o) || atomic_file_check(paths[i], err));
+    args->target_count = o->bits > 0 ? 1 : o->sizes.count ? o->sizes.count : mixes->count;
+    target *list = args->targets = ARENA_NEW(&c->mem, target, args->target_count);
+    bool ok = list || fail_memory(err);
+    for (size_t i = 0; ok && i < args->target_count; i++) {
+        if (o->bits > 0) {
+            list[i].label = arena_printf(&c->mem, "%gbpw", o->bits);
+            list[i].bytes = (uint64_t)(o->bits * (double)source_parameter_count(c->src) / 8);
+        } else if (o->sizes.count) {
+            list[i].label = o->sizes.items[i];
+            ok = parse_size(list[i].label, &list[i].bytes, err);
+        } else {
+            list[i] = (target){.label = mixes->items[i]->name, .mix = mixes->items[i]};
+            ok = !calibration_wanted(o) || size_of_quant(c, args, list[i].mix, &list[i].bytes, err);
+        }
     }
-    return ok ? paths : NULL;
+    return ok;
+}
+
+/* All are checked before any work, because calibration writes only after a long measurement. */
+static bool choose_outputs(conversion *c, const arguments *args, error *err) {
+    bool needs_folder = args->output && name_is_default(args->output) && !args->dry_run;
+    bool ok = !needs_folder || file_make_folders(args->output, 0777, err);
+    for (target *t = args->targets; ok && t < args->targets + args->target_count; t++) {
+        t->path = choose_output(c, args, t->label, args->target_count > 1, err);
+        ok = t->path &&
+             (args->dry_run || !calibration_wanted(&args->calibration) || atomic_file_check(t->path, err));
+    }
+    return ok;
 }
 
 /* `cal` may be NULL. */
-static bool plan_quants(conversion *c, calibration *cal, arguments *args, const mix_list *mixes, error *err) {
+static bool plan_quants(conversion *c, calibration *cal, const arguments *args, error *err) {
+    recipe r = args->recipe;
     bool ok = true;
-    for (size_t i = 0; ok && i < mixes->count; i++) {
-        args->recipe.mix = mixes->items[i];
-        ok = cal ? calibration_add(cal, c, &args->recipe, 0, args->paths[i], split_of(args), err)
-                 : conversion_add(c, &args->recipe, args->paths[i], split_of(args), err);
+    for (const target *t = args->targets; ok && t < args->targets + args->target_count; t++) {
+        r.mix = t->mix;
+        ok = cal ? calibration_add(cal, c, &r, 0, t->path, split_of(args), err)
+                 : conversion_add(c, &r, t->path, split_of(args), err);
     }
     return ok;
 }
 
 static bool plan_budgets(conversion *c, calibration *cal, const arguments *args, error *err) {
-    word_list sizes = args->calibration.sizes;
-    if (!sizes.count)
-        return calibration_add_bits(cal, c, &args->recipe, args->calibration.bits, args->paths[0],
+    if (args->calibration.bits > 0)
+        return calibration_add_bits(cal, c, &args->recipe, args->calibration.bits, args->targets[0].path,
                                     split_of(args), err);
     bool ok = true;
-    for (size_t i = 0; ok && i < sizes.count; i++) {
-        uint64_t size;
-        ok = parse_size(sizes.items[i], &size, err) &&
-             calibration_add(cal, c, &args->recipe, size, args->paths[i], split_of(args), err);
-    }
+    for (const target *t = args->targets; ok && t < args->targets + args->target_count; t++)
+        ok = calibration_add(cal, c, &args->recipe, t->bytes, t->path, split_of(args), err);
     return ok;
 }
 
-static bool convert_calibrated(conversion *c, arguments *args, const mix_list *mixes, error *err) {
-    calibration_text text;
-    if (!calibration_read_text(&text, &args->calibration, c->src, args->threads, &c->mem, err))
-        return false;
-    calibration *cal = calibration_open(c->src, text, args->threads, err);
-    bool ok = cal && (calibration_by_budget(&args->calibration) ? plan_budgets(c, cal, args, err)
-                                                                : plan_quants(c, cal, args, mixes, err));
+static bool convert_calibrated(conversion *c, arguments *args, error *err) {
+    calibration_workload work = {.chooses_types = calibration_by_budget(&args->calibration),
+                                 .files = args->dry_run ? 0 : args->target_count,
+                                 .threads = args->threads};
+    for (size_t i = 0; i < work.files; i++)
+        work.bytes += args->targets[i].bytes;
+    resume_store store = {0};
+    calibration *cal = calibration_prepare(&work, &store, &args->calibration, c->src, &c->mem, err)
+                           ? calibration_open(c->src, work.text, &store, args->threads, err)
+                           : NULL;
+    bool ok = cal && (work.chooses_types ? plan_budgets : plan_quants)(c, cal, args, err);
     calibration_result *results = ARENA_NEW(&c->mem, calibration_result, c->outputs.count);
     ok = ok && (results || fail_memory(err)) && plan_projectors(c, args, err);
     for (size_t i = 0; ok && i < c->outputs.count; i++)
         results[i].predicted_kl = calibration_predict(cal, &c->outputs.items[i]);
     ok = ok && (args->dry_run || calibration_run(cal, c, results, err)) && finish(c, results, args, err);
     calibration_close(cal);
+    /* A dry run leaves its measurements for the real one. */
+    resume_close(&store, ok && !args->dry_run);
     return ok;
 }
 
@@ -269,13 +309,12 @@ static bool open_tower(const source *src, arguments *args, error *err) {
 
 static bool convert_to_gguf(const source *src, arguments *args, const mix_list *mixes, error *err) {
     conversion c;
-    bool ok = conversion_open(&c, src, args->imatrix, err) && open_tower(src, args, err);
-    args->paths = ok ? choose_outputs(&c, args, mixes, err) : NULL;
-    ok = args->paths != NULL;
+    bool ok = conversion_open(&c, src, args->imatrix, err) && open_tower(src, args, err) &&
+              list_targets(&c, args, mixes, err) && choose_outputs(&c, args, err);
     if (calibration_wanted(&args->calibration))
-        ok = ok && convert_calibrated(&c, args, mixes, err);
+        ok = ok && convert_calibrated(&c, args, err);
     else
-        ok = ok && plan_quants(&c, NULL, args, mixes, err) && plan_projectors(&c, args, err) &&
+        ok = ok && plan_quants(&c, NULL, args, err) && plan_projectors(&c, args, err) &&
              (args->dry_run || conversion_run(&c, args->threads, err)) && finish(&c, NULL, args, err);
     projector_close(&args->tower);
     conversion_close(&c);

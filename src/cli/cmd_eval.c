@@ -66,12 +66,15 @@ static void print_quality(const json_t *q, const json_t *leakage) {
 }
 
 static void print_benchmarks(const json_t *list) {
-    printf("\n%-18s %10s %12s %12s %7s\n", "regime", "tokens/s", "first token", "peak memory", "checks");
+    printf("\n%-18s %10s%-20s %12s %12s %7s\n", "regime", "tokens/s", " (all runs)", "first token",
+           "peak memory", "checks");
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *b = json_array_get(list, i);
-        char size[16];
-        printf("%-18s %10.1f %10.3f s %12s %4.0f/%.0f\n", json_member_string(b, "regime"),
-               json_member_number(b, "tokens_per_second"), json_member_number(b, "first_token_seconds"),
+        char size[16], spread[SPREAD_SIZE];
+        printf("%-18s %10.1f%-20s %10.3f s %12s %4.0f/%.0f\n", json_member_string(b, "regime"),
+               json_member_number(b, "tokens_per_second"),
+               receipt_format_spread(json_member(b, "tokens_per_second_range"), 1, spread),
+               json_member_number(b, "first_token_seconds"),
                format_size((uint64_t)json_member_number(b, "peak_memory"), size),
                json_member_number(b, "checks_passed"), json_member_number(b, "checks"));
     }

@@ -4,6 +4,7 @@
 
 #include "base/spelling.h"
 #include "cli/console.h"
+#include "eval/contract/receipt.h"
 #include "eval/contract/selection.h"
 
 static void print_member(const json_t *object, const char *key) {
@@ -20,7 +21,7 @@ void verdict_print_reasons(const json_t *reasons) {
 }
 
 static void print_candidate(const json_t *c) {
-    char size[16];
+    char size[16], spread[SPREAD_SIZE];
     if (json_member(c, "rank"))
         printf("%-8d", (int)json_integer_value(json_member(c, "rank")));
     else
@@ -28,9 +29,11 @@ static void print_candidate(const json_t *c) {
     char kl[32] = "-";
     if (json_member(c, "kl_mean"))
         snprintf(kl, sizeof kl, "%.5f", json_member_number(c, "kl_mean"));
-    printf(" %10s %10s %10.1f %10.3f s  ",
+    printf(" %10s %10s %10.1f%-20s %10.3f s  ",
            format_size((uint64_t)json_integer_value(json_member(c, "bytes")), size), kl,
-           json_member_number(c, "tokens_per_second"), json_member_number(c, "first_token_seconds"));
+           json_member_number(c, "tokens_per_second"),
+           receipt_format_spread(json_member(c, "tokens_per_second_range"), 1, spread),
+           json_member_number(c, "first_token_seconds"));
     print_member(c, "artifact");
     putchar('\n');
     verdict_print_reasons(json_member(c, "reasons"));
@@ -38,7 +41,8 @@ static void print_candidate(const json_t *c) {
 
 static void print_table(const json_t *verdict) {
     const json_t *candidates = json_member(verdict, "candidates"), *winner = json_member(verdict, "winner");
-    printf("%-8s %10s %10s %10s %12s  %s\n", "rank", "size", "mean KL", "tokens/s", "first token", "file");
+    printf("%-8s %10s %10s %10s%-20s %12s  %s\n", "rank", "size", "mean KL", "tokens/s", " (all runs)",
+           "first token", "file");
     for (size_t i = 0; i < json_array_size(candidates); i++)
         print_candidate(json_array_get(candidates, i));
     if (!winner)

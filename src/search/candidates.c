@@ -9,6 +9,7 @@
 #include "base/system.h"
 #include "base/util.h"
 #include "calibrate/calibrate.h"
+#include "calibrate/forecast.h"
 #include "convert/patch.h"
 #include "eval/contract/evaluation.h"
 #include "eval/contract/judge.h"
@@ -24,6 +25,7 @@ typedef struct searcher {
     double worst_passing_kl, best_failing_kl; /* by the quality gates and suites; NaN while there is none */
     double most_bytes;                        /* that fit the contract's memory */
     uint64_t largest;
+    uint64_t past_kl_bytes; /* the size of the largest that missed the limit on the mean KL, or 0 */
     uint64_t held_memory;
     /* The latest candidate. */
     double kl;
@@ -43,6 +45,8 @@ static void learn(searcher *s, const json_t *receipt, const judgement *judged) {
     s->bytes = (uint64_t)json_member_number(json_member(receipt, "artifact"), "bytes");
     s->too_rough = judged->too_rough;
     s->largest = MAX(s->largest, s->bytes);
+    if (s->kl > s->search->terms->gates[GATE_KL_MEAN].limit)
+        s->past_kl_bytes = MAX(s->past_kl_bytes, s->bytes);
     if (s->too_rough)
         s->best_failing_kl = fmin(s->best_failing_kl, s->kl);
     else
@@ -93,47 +97,77 @@ static bool measure(searcher *s, const char *name, const char *path, const windo
         ok = receipt && judge_receipt(search->terms, receipt, job.receipt_path, &judged, err);
     }
     if (ok) {
-        char size[16];
+        char size[16], spread[SPREAD_SIZE];
         const char *code = json_member_string(json_array_get(judged.reasons, 0), "code");
         learn(s, receipt, &judged);
-        log_line(LOG_NOTE, "%s: %s, KL %.5f, %.1f tokens/s: %s", name, format_size(s->bytes, size), s->kl,
-                 judged.tokens_per_second, code ? code : "passes");
+        log_line(LOG_NOTE, "%s: %s, KL %.5f, %.1f tokens/s%s: %s", name, format_size(s->bytes, size), s->kl,
+                 judged.tokens_per_second, receipt_format_spread(judged.spread, 1, spread),
+                 code ? code : "passes");
     }
     json_decref(judged.reasons);
     json_decref(receipt);
     return ok && (array_push(&search->receipts, job.receipt_path) || fail_memory(err));
 }
 
-/* A quant that is too large for this machine does not keep the smaller ones from being tried. */
-static bool try_plain(searcher *s, const char *quant, error *err) {
-    const char *path = workspace_path(s->search->space, quant, ".gguf", err);
-    if (!path)
-        return false;
-    conversion c = {0};
-    bool ok = file_exists(path) ||
-              (conversion_open(&c, s->search->src, NULL, err) &&
-               conversion_add(&c, &(recipe){.mix = mix_find(quant, NULL)}, path, (gguf_split){0}, err) &&
-               conversion_run(&c, s->search->backend.threads, err));
-    conversion_close(&c);
+/* Sets *why if a file that is planned cannot meet the contract. */
+static bool is_ruled_out(const searcher *s, const conversion_output *out, error *why) {
+    const contract *terms = s->search->terms;
+    uint64_t limit = UINT64_MAX, loaded = 0;
+    for (regime kind = 0; kind < REGIME_COUNT; kind++)
+        if (terms->regimes[kind].required && terms->regimes[kind].max_memory)
+            limit = MIN(limit, terms->regimes[kind].max_memory);
+    /* A table of embeddings may stay on the disk, but for the rows that are looked up. */
+    for (const tensor *t = out->tensors; t < out->tensors + s->search->src->tensors.count; t++)
+        loaded += strstr(t->name, "_embd") ? 0 : t->size;
+    char sizes[2][16];
+    if (loaded > limit)
+        fail(why, "its weights take %s, and the memory limit is %s", format_size(loaded, sizes[0]),
+             format_size(limit, sizes[1]));
+    else if (conversion_output_size(out) < s->past_kl_bytes)
+        fail(why, "a larger quant already has a mean KL above %g", terms->gates[GATE_KL_MEAN].limit);
+    return why->message[0] != 0;
+}
+
+/* Unless it is `needed`, a quant that is ruled out is not made. */
+static bool make_plain(searcher *s, const char *quant, const char *path, bool needed, error *err) {
+    conversion c;
     error why = {0};
-    if (!ok || measure(s, quant, path, NULL, &why))
-        return ok;
+    bool ok = conversion_open(&c, s->search->src, NULL, err) &&
+              conversion_add(&c, &(recipe){.mix = mix_find(quant, NULL)}, path, (gguf_split){0}, err);
+    if (ok && !needed && is_ruled_out(s, c.outputs.items, &why)) {
+        s->largest = MAX(s->largest, conversion_output_size(c.outputs.items));
+        ok = note(s, quant, &why, err);
+    } else {
+        ok = ok && conversion_run(&c, s->search->backend.threads, err);
+    }
+    conversion_close(&c);
+    return ok;
+}
+
+/* A quant that is too large for this machine does not keep the smaller ones from being tried. */
+static bool try_plain(searcher *s, const char *quant, bool needed, error *err) {
+    const char *path = workspace_path(s->search->space, quant, ".gguf", err);
+    if (!path || (!file_exists(path) && !make_plain(s, quant, path, needed, err)))
+        return false;
+    error why = {0};
+    if (!file_exists(path) || measure(s, quant, path, NULL, &why))
+        return true;
     return why.kind == ERROR_MEMORY ? note(s, quant, &why, err) : fail_as(err, why.kind, "%s", why.message);
 }
 
 /* Tries the usual quants; the source's own type if even q8_0 fails the quality gates; and smaller quants for
- * as long as they pass. */
+ * as long as they pass. A verdict needs a file, so the smallest is measured if all are ruled out. */
 static bool try_plain_quants(searcher *s, error *err) {
     static const char *const usual[] = {"q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"};
     static const char *const small[] = {"q3_k_m", "q2_k"};
     bool ok = true;
     for (size_t i = 0; ok && i < COUNT_OF(usual); i++) {
-        ok = try_plain(s, usual[i], err);
+        ok = try_plain(s, usual[i], false, err);
         if (ok && i == 0 && s->too_rough)
-            ok = try_plain(s, s->search->lossless_type, err);
+            ok = try_plain(s, s->search->lossless_type, false, err);
     }
     for (size_t i = 0; ok && !s->too_rough && i < COUNT_OF(small); i++)
-        ok = try_plain(s, small[i], err);
+        ok = try_plain(s, small[i], i + 1 == COUNT_OF(small) && !s->search->receipts.count, err);
     return ok;
 }
 
@@ -150,6 +184,7 @@ static double target_kl(const searcher *s) {
 typedef struct calibrator {
     searcher *s;
     calibration *cal; /* opened when first needed, which a finished run that is resumed never does */
+    resume_store store;
     uint64_t memory_before;
     double target;
     uint64_t most_bytes;
@@ -192,7 +227,13 @@ static bool make_calibrated(calibrator *c, const char *path, error *err) {
     if (!c->cal) {
         system_reset_peak_memory();
         c->memory_before = system_peak_memory();
-        c->cal = calibration_open(search->src, search->space->text, search->backend.threads, err);
+        calibration_workload work = {.text = search->space->text,
+                                     .chooses_types = true,
+                                     .files = (size_t)search->most_calibrated,
+                                     .bytes = (uint64_t)search->most_calibrated * c->most_bytes,
+                                     .threads = search->backend.threads};
+        if (forecast_log(search->src, &work, err) && resume_open(&c->store, search->src, err))
+            c->cal = calibration_open(search->src, work.text, &c->store, work.threads, err);
     }
     uint64_t size;
     if (!c->cal || !choose_size(c, path, &size, err))
@@ -252,13 +293,14 @@ static bool run_rounds(calibrator *c, error *err) {
 /* If calibration fails, the plain quants are still worth a verdict; the notes say what is missing. */
 static bool try_calibrated(searcher *s, error *err) {
     const workspace *space = s->search->space;
-    if (!space->text.tokens || !s->largest)
+    if (!space->text.tokens || !s->search->receipts.count)
         return !space->no_text.message[0] || note(s, "calibrated files", &space->no_text, err);
     calibrator c = {
         .s = s, .target = target_kl(s), .most_bytes = (uint64_t)fmin((double)s->largest, s->most_bytes)};
     error why = {0};
     bool ok = run_rounds(&c, &why);
     calibration_close(c.cal);
+    resume_close(&c.store, ok);
     if (!ok && why.kind == ERROR_CANCELLED)
         return fail_as(err, why.kind, "%s", why.message);
     return ok || note(s, "a calibrated file", &why, err);

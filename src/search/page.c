@@ -111,14 +111,22 @@ static void begin_row(page *p, const entry *e) {
     buffer_puts(&p->html, "</td>");
 }
 
+/* Whether a candidate's fastest run was as fast as the winner's slowest. */
+static bool is_within_spread(const page *p, const entry *e) {
+    const json_t *fastest = json_array_get(json_member(e->result, "tokens_per_second_range"), 1);
+    const json_t *slowest = json_array_get(json_member(p->entries->result, "tokens_per_second_range"), 0);
+    return fastest && slowest && json_number_value(fastest) >= json_number_value(slowest);
+}
+
 static void put_outcome(page *p, const entry *e) {
     buffer *out = &p->html;
     const json_t *reasons = json_member(e->result, "reasons");
     const char *lost = json_member_string(e->result, "lost_because");
     if (lost)
-        buffer_printf(out, "Meets the contract, but %s: %.1f tokens/s against the winner's %.1f.", lost,
+        buffer_printf(out, "Meets the contract, but %s: %.1f tokens/s against the winner's %.1f.%s", lost,
                       json_member_number(e->result, "tokens_per_second"),
-                      json_member_number(p->entries->result, "tokens_per_second"));
+                      json_member_number(p->entries->result, "tokens_per_second"),
+                      is_within_spread(p, e) ? " Their runs overlap, so that may be chance." : "");
     else if (!json_array_size(reasons))
         buffer_puts(out, "<b>Winner.</b>");
     for (size_t i = 0; i < json_array_size(reasons); i++) {
@@ -172,20 +180,23 @@ static void put_speed(page *p) {
             const json_t *list = json_member(e->receipt, "benchmarks");
             for (size_t i = 0; i < json_array_size(list); i++) {
                 const json_t *b = json_array_get(list, i);
-                char size[16];
+                char size[16], spreads[2][SPREAD_SIZE];
                 if (regime_find(json_member_string(b, "regime")) != kind)
                     continue;
                 begin_row(p, e);
-                buffer_printf(&p->html,
-                              "<td>%s</td><td>%.1f</td><td>%.3f s</td><td>%s</td><td>%.0f</td></tr>\n",
-                              regime_names[kind], json_member_number(b, "tokens_per_second"),
-                              json_member_number(b, "first_token_seconds"),
-                              format_size((uint64_t)json_member_number(b, "peak_memory"), size),
-                              json_member_number(b, "runs"));
+                buffer_printf(
+                    &p->html, "<td>%s</td><td>%.1f%s</td><td>%.3f s%s</td><td>%s</td><td>%.0f</td></tr>\n",
+                    regime_names[kind], json_member_number(b, "tokens_per_second"),
+                    receipt_format_spread(json_member(b, "tokens_per_second_range"), 1, spreads[0]),
+                    json_member_number(b, "first_token_seconds"),
+                    receipt_format_spread(json_member(b, "first_token_seconds_range"), 3, spreads[1]),
+                    format_size((uint64_t)json_member_number(b, "peak_memory"), size),
+                    json_member_number(b, "runs"));
             }
         }
     }
     end_table(p);
+    buffer_puts(&p->html, "<p>Each timing is a median, with the least and the most in brackets.</p>\n");
 }
 
 static void put_json(page *p, const char *heading, const json_t *value) {

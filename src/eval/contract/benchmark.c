@@ -183,6 +183,10 @@ static bool run_all(bench *b, error *err) {
     return ok;
 }
 
+static json_t *range_of(double *values, size_t count) {
+    return json_pack("[ff]", quantile(values, count, 0), quantile(values, count, 1));
+}
+
 static json_t *describe(bench *b, uint64_t held_memory, error *err) {
     const regime_terms *t = b->terms;
     char workload[DIGEST_HEX_SIZE];
@@ -192,17 +196,19 @@ static json_t *describe(bench *b, uint64_t held_memory, error *err) {
         (json_int_t)t->users * (counts_prompts(b->kind) ? (int)b->prompts->count : t->output_tokens);
     uint64_t peak = system_peak_memory();
     uint64_t memory = peak - MIN(held_memory, peak) + b->run->device->device_bytes;
-    return json_made(json_pack("{ss s{ss si si si so* so*} sf sf sI si si sI si si}", "regime",
-                               regime_names[b->kind], "workload", "sha256", workload, "prompt_tokens",
-                               t->prompt_tokens, "output_tokens", t->output_tokens, "users", t->users,
-                               "image_width", t->image_width ? json_integer(t->image_width) : NULL,
-                               "image_height", t->image_height ? json_integer(t->image_height) : NULL,
-                               "tokens_per_second", quantile(b->rates, (size_t)t->runs, 0.5),
-                               "first_token_seconds",
-                               quantile(b->waits, (size_t)t->runs * (size_t)t->users, 0.5), "peak_memory",
-                               (json_int_t)memory, "warmups", t->warmups, "runs", t->runs, "tokens", tokens,
-                               "checks", CHECKS * t->runs * t->users, "checks_passed", b->checks_passed),
-                     err);
+    return json_made(
+        json_pack("{ss s{ss si si si so* so*} sf sf sI si si sI si si so so}", "regime",
+                  regime_names[b->kind], "workload", "sha256", workload, "prompt_tokens", t->prompt_tokens,
+                  "output_tokens", t->output_tokens, "users", t->users, "image_width",
+                  t->image_width ? json_integer(t->image_width) : NULL, "image_height",
+                  t->image_height ? json_integer(t->image_height) : NULL, "tokens_per_second",
+                  quantile(b->rates, (size_t)t->runs, 0.5), "first_token_seconds",
+                  quantile(b->waits, (size_t)t->runs * (size_t)t->users, 0.5), "peak_memory",
+                  (json_int_t)memory, "warmups", t->warmups, "runs", t->runs, "tokens", tokens, "checks",
+                  CHECKS * t->runs * t->users, "checks_passed", b->checks_passed, "tokens_per_second_range",
+                  range_of(b->rates, (size_t)t->runs), "first_token_seconds_range",
+                  range_of(b->waits, (size_t)t->runs * (size_t)t->users)),
+        err);
 }
 
 static bool prepare(bench *b, arena *mem, error *err) {

@@ -247,6 +247,7 @@ static void judge_benchmarks(judgement *j, const contract *c, const json_t *list
             reject(j, REJECT_DUPLICATE_REGIME, 0, "%s was measured more than once", regime_names[kind]);
         if (check_benchmark(j, regime_names[kind], entry) && kind == c->primary) {
             j->tokens_per_second = figure(entry, "tokens_per_second");
+            j->spread = json_member(entry, "tokens_per_second_range");
             j->first_token_seconds = figure(entry, "first_token_seconds");
         }
         if (c->regimes[kind].required)

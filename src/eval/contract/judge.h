@@ -35,6 +35,7 @@ typedef struct judgement {
     bool too_rough;  /* it misses a quality gate or fails a suite */
     double miss;     /* the others' shortfalls added up, each as the log of the factor that it misses by */
     double tokens_per_second, first_token_seconds; /* in the primary regime; 0 unless that is valid */
+    json_t *spread;                                /* the receipt's range of those tokens/s, or NULL */
 } judgement;
 
 /* Reads the artifact, to check its hash. Fails only if memory runs out. */

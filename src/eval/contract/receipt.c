@@ -148,3 +148,11 @@ bool receipt_is_of_another(const json_t *receipt, const char *receipt_path, cons
     const char *artifact = name ? beside(receipt_path, name, path) : NULL;
     return artifact && file_exists(artifact) && !file_is_same(artifact, gguf_path);
 }
+
+const char *receipt_format_spread(const json_t *range, int decimals, char out[SPREAD_SIZE]) {
+    out[0] = '\0';
+    if (json_array_size(range) == 2)
+        snprintf(out, SPREAD_SIZE, " (%.*f to %.*f)", decimals, json_number_value(json_array_get(range, 0)),
+                 decimals, json_number_value(json_array_get(range, 1)));
+    return out;
+}

@@ -32,3 +32,11 @@ static inline const char *receipt_identity(const json_t *receipt, const char *me
     const char *hex = json_member_string(json_member(receipt, member), "sha256");
     return hex ? hex : "";
 }
+
+enum {
+    SPREAD_SIZE = 64,
+};
+
+/* A benchmark's range as " (41.2 to 44.0)". It is empty for a receipt from before ranges were kept. Returns
+ * `out`. */
+const char *receipt_format_spread(const json_t *range, int decimals, char out[SPREAD_SIZE]);

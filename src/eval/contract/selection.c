@@ -86,13 +86,13 @@ static json_t *describe(const candidate *c, const candidate *best) {
     const char *why = NULL;
     if (passes(c) && c != best)
         compare_merit(best, c, &why);
-    return json_pack("{so sO? ss sb so ss? sI sO? sf sf sO}", "receipt", json_text_of(c->path), "artifact",
-                     json_member(json_member(c->receipt, "artifact"), "path"), "id", c->id, "passed",
-                     passes(c), "rank", passes(c) ? json_integer(c - best + 1) : json_null(), "lost_because",
-                     why, "bytes", c->bytes, "kl_mean",
+    return json_pack("{so sO? ss sb so ss? sI sO? sf sf sO sO*}", "receipt", json_text_of(c->path),
+                     "artifact", json_member(json_member(c->receipt, "artifact"), "path"), "id", c->id,
+                     "passed", passes(c), "rank", passes(c) ? json_integer(c - best + 1) : json_null(),
+                     "lost_because", why, "bytes", c->bytes, "kl_mean",
                      json_member(json_member(c->receipt, "quality"), "kl_mean"), "tokens_per_second",
                      c->judged.tokens_per_second, "first_token_seconds", c->judged.first_token_seconds,
-                     "reasons", c->judged.reasons);
+                     "reasons", c->judged.reasons, "tokens_per_second_range", c->judged.spread);
 }
 
 static json_t *rank(const contract *c, candidate *list, size_t count, error *err) {
