@@ -20,9 +20,9 @@ bool resume_extend_key(digest *key, const void *data, size_t size, error *err) {
     return sha256_finish(&hash, key, err);
 }
 
-static bool identify(digest *identity, const source *src, const char *program, error *err) {
+static bool identify(digest *identity, const source *src, const char *own_path, error *err) {
     provenance inputs;
-    bool ok = provenance_open(&inputs, src, NULL, err) && sha256_file(program, identity, err);
+    bool ok = provenance_open(&inputs, src, NULL, err) && sha256_file(own_path, identity, err);
     for (size_t i = 0; ok && i < inputs.inputs.count; i++)
         ok = report_continue(err) && provenance_advance(&inputs, i, 1, err) &&
              resume_extend_key(identity, &inputs.inputs.items[i].value, sizeof(digest), err);
@@ -48,19 +48,19 @@ static void stop_saving(resume_store *store, const error *why) {
 bool resume_open(resume_store *store, const source *src, error *err) {
     *store = (resume_store){0};
     error why;
-    char program[PATH_MAX];
+    char own_path[PATH_MAX];
     const char *cache = hub_ingot_cache(&store->mem, &why);
     const char *folder = cache ? arena_printf(&store->mem, "%s/resume", cache) : NULL;
     if (cache && !folder)
         return fail_memory(err);
     if (!cache || !file_make_folders(cache, 0777, &why) || !file_make_folders(folder, 0700, &why) ||
-        !(system_program_path(program, sizeof program) || fail(&why, "cannot find this program's file"))) {
+        !(system_program_path(own_path, sizeof own_path) || fail(&why, "cannot find this program's file"))) {
         stop_saving(store, &why);
         return true;
     }
     store->folder = folder;
     remove_abandoned(store);
-    return identify(&store->identity, src, program, err);
+    return identify(&store->identity, src, own_path, err);
 }
 
 void resume_close(resume_store *store, bool finished) {

@@ -14,6 +14,8 @@ const option calibration_option_group[] = {
      OPTION_LIST, AT(sizes)},
     {"--bpw", "BITS", "likewise, for this many bits a weight", OPTION_REAL, AT(bits), .min = 1, .max = 32},
     {"--calibrate", NULL, "keep the types of -q, but round as --size does", OPTION_FLAG, AT(named)},
+    {"--ladder", NULL, "fill a folder with calibrated files of the usual quants' sizes, and a model card",
+     OPTION_FLAG, AT(ladder)},
     {"--corpus", "FILE",
      "text or JSON Lines to calibrate on; may be repeated (default: the model writes some)", OPTION_LIST,
      AT(corpora)},
@@ -26,8 +28,9 @@ const option calibration_option_group[] = {
 
 bool calibration_check_options(const calibration_options *o, error *err) {
     if (!calibration_wanted(o) && (o->corpora.count || o->tokens || o->corpus_only))
-        return fail_as(err, ERROR_USAGE,
-                       "--corpus, --corpus-only and --calibration-tokens need --size, --bpw or --calibrate");
+        return fail_as(
+            err, ERROR_USAGE,
+            "--corpus, --corpus-only and --calibration-tokens need --size, --bpw, --calibrate or --ladder");
     if (o->sizes.count && o->bits > 0)
         return fail_as(err, ERROR_USAGE, "--size and --bpw both set the size; give one");
     for (size_t i = 0; i < o->sizes.count; i++) {

@@ -12,12 +12,13 @@ typedef struct calibration_options {
     int tokens;
     bool named; /* calibrate the quants that -q names */
     bool corpus_only;
+    bool ladder; /* unless `named`, the quants stand for their sizes */
 } calibration_options;
 
 extern const option calibration_option_group[];
 
 static inline bool calibration_by_budget(const calibration_options *o) {
-    return o->sizes.count || o->bits > 0;
+    return o->sizes.count || o->bits > 0 || (o->ladder && !o->named);
 }
 
 static inline bool calibration_wanted(const calibration_options *o) {

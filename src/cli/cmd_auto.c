@@ -9,6 +9,7 @@
 #include "cli/console.h"
 #include "cli/session_options.h"
 #include "cli/verdict.h"
+#include "convert/model_card.h"
 #include "eval/contract/benchmark.h"
 #include "eval/contract/receipt.h"
 #include "eval/contract/selection.h"
@@ -167,6 +168,7 @@ static bool prepare(search_run *s, const char *model_name, error *err) {
     if ((args->contract && !contract_read(&s->terms, args->contract, err)) ||
         !source_locate(&s->origin, model_name, NULL, &s->mem, err) || !name_outputs(s, err))
         return false;
+    model_card_fetch(&s->origin);
     reference_options how = {.threads = args->backend.threads, .adapter = args->lora};
     reference *ref = reference_open(&s->origin, &how, err);
     if (!ref)

@@ -9,8 +9,13 @@
 #include "cli/convert_report.h"
 #include "convert/convert.h"
 #include "convert/mlx.h"
+#include "convert/model_card.h"
 #include "convert/projector.h"
 #include "model/vision/companion.h"
+#include "search/ladder_card.h"
+
+#define USUAL_RUNGS "iq2_m,iq3_xxs,q3_k_m,q4_k_m,q5_k_m,q6_k"
+#define CLOSE_RUNGS 0.97
 
 enum {
     FORMAT_GGUF,
@@ -41,6 +46,7 @@ typedef struct arguments {
     bool dry_run, json;
     target *targets;
     size_t target_count;
+    bool usual_rungs;           /* the ladder's sizes were not given */
     projector tower;            /* of the source */
     projector_file *projectors; /* one for each output */
 } arguments;
@@ -174,10 +180,11 @@ static bool plan_projectors(conversion *c, arguments *args, error *err) {
     for (size_t i = 0; args->tower.present && i < c->outputs.count; i++) {
         const conversion_output *out = &c->outputs.items[i];
         const char *model_path = gguf_writer_part_path(out->writer, 0);
+        const mix *named = args->targets[i].mix;
         projector_file *file = &args->projectors[i];
         file->type =
             args->mmproj_type ? types[args->mmproj_type - MMPROJ_NONE - 1] : projector_type_for(out->mix);
-        file->path = companion_path(model_path, out->mix->name, file->type, &c->mem);
+        file->path = companion_path(model_path, named ? named->name : out->mix->name, file->type, &c->mem);
         if (!(file->path || fail_memory(err)) || !check_projector(c, args, file->path, model_path, err))
             return false;
     }
@@ -215,11 +222,22 @@ static bool size_of_quant(conversion *c, const arguments *args, const mix *quant
     r.mix = quant;
     r.calibration = "--calibrate";
     r.tentative = true;
-    if (!conversion_add(c, &r, "sized.gguf", split_of(args), err))
+    if (!conversion_add(c, &r, "{quant}.gguf", split_of(args), err))
         return false;
     *bytes = conversion_output_size(&c->outputs.items[c->outputs.count - 1]);
     conversion_drop_last(c);
     return true;
+}
+
+/* Where rows do not fit the small types, several quants have much the same size. The largest of them stays.
+ */
+static void drop_close_rungs(arguments *args) {
+    target *end = args->targets + args->target_count, *kept = end - 1;
+    for (target *t = kept; t-- > args->targets;)
+        if ((double)t->bytes < CLOSE_RUNGS * (double)kept->bytes)
+            *--kept = *t;
+    args->targets = kept;
+    args->target_count = (size_t)(end - kept);
 }
 
 /* One for each quant, or for each size, or the one that --bpw asks for. */
@@ -240,13 +258,16 @@ static bool list_targets(conversion *c, arguments *args, const mix_list *mixes, 
             ok = !calibration_wanted(o) || size_of_quant(c, args, list[i].mix, &list[i].bytes, err);
         }
     }
+    if (ok && args->usual_rungs)
+        drop_close_rungs(args);
     return ok;
 }
 
 /* All are checked before any work, because calibration writes only after a long measurement. */
 static bool choose_outputs(conversion *c, const arguments *args, error *err) {
     bool needs_folder = args->output && name_is_default(args->output) && !args->dry_run;
-    bool ok = !needs_folder || file_make_folders(args->output, 0777, err);
+    bool ok = !needs_folder || (file_make_folders(args->output, 0777, err) &&
+                                (!args->calibration.ladder || ladder_card_check(args->output, &c->mem, err)));
     for (target *t = args->targets; ok && t < args->targets + args->target_count; t++) {
         t->path = choose_output(c, args, t->label, args->target_count > 1, err);
         ok = t->path &&
@@ -277,6 +298,14 @@ static bool plan_budgets(conversion *c, calibration *cal, const arguments *args,
     return ok;
 }
 
+static bool write_card(conversion *c, const arguments *args, const calibration_result *results,
+                       calibration_text text, error *err) {
+    const char **labels = ARENA_NEW(&c->mem, const char *, args->target_count);
+    for (size_t i = 0; labels && i < args->target_count; i++)
+        labels[i] = args->targets[i].label;
+    return (labels || fail_memory(err)) && ladder_card_write(args->output, c, labels, results, text, err);
+}
+
 static bool convert_calibrated(conversion *c, arguments *args, error *err) {
     calibration_workload work = {.chooses_types = calibration_by_budget(&args->calibration),
                                  .files = args->dry_run ? 0 : args->target_count,
@@ -292,7 +321,10 @@ static bool convert_calibrated(conversion *c, arguments *args, error *err) {
     ok = ok && (results || fail_memory(err)) && plan_projectors(c, args, err);
     for (size_t i = 0; ok && i < c->outputs.count; i++)
         results[i].predicted_kl = calibration_predict(cal, &c->outputs.items[i]);
-    ok = ok && (args->dry_run || calibration_run(cal, c, results, err)) && finish(c, results, args, err);
+    if (ok && !args->dry_run)
+        ok = calibration_run(cal, c, results, err) &&
+             (!args->calibration.ladder || write_card(c, args, results, work.text, err));
+    ok = ok && finish(c, results, args, err);
     calibration_close(cal);
     /* A dry run leaves its measurements for the real one. */
     resume_close(&store, ok && !args->dry_run);
@@ -352,11 +384,26 @@ static bool check_calibration(const arguments *args, error *err) {
     if (calibration_wanted(o) && (args->imatrix || args->format == FORMAT_MLX))
         return fail_as(err, ERROR_USAGE, "calibration writes GGUF and measures for itself; leave out %s",
                        args->imatrix ? "--imatrix" : "--format mlx");
-    if (calibration_by_budget(o) && (args->quants.count || args->recipe.pure))
+    if (o->ladder && args->output &&
+        (file_has_ending(args->output, ".gguf") || strstr(args->output, placeholder)))
+        return fail_as(err, ERROR_USAGE, "--ladder names its files itself; give -o a folder");
+    if ((o->sizes.count || o->bits > 0) && (args->quants.count || args->recipe.pure))
         return fail_as(
             err, ERROR_USAGE,
             "--size and --bpw choose the types; leave out -q and --pure, or use --calibrate instead");
     return calibration_check_options(o, err);
+}
+
+/* Gives -o the form of a folder, and chooses the rungs if the user did not. */
+static bool settle_ladder(arguments *args, const source *src, mix_list *mixes, arena *mem, error *err) {
+    const calibration_options *o = &args->calibration;
+    if (!args->output || !file_has_ending(args->output, "/"))
+        args->output =
+            args->output ? arena_printf(mem, "%s/", args->output) : arena_printf(mem, "%s-GGUF/", src->name);
+    args->usual_rungs = !mixes->count && !o->sizes.count && o->bits == 0;
+    return (args->output || fail_memory(err)) &&
+           (!args->usual_rungs ||
+            parse_quants(mixes, (word_list){(const char *[]){USUAL_RUNGS}, 1}, mem, err));
 }
 
 static bool convert(arguments *args, const char *reference, arena *mem, error *err) {
@@ -375,13 +422,16 @@ static bool convert(arguments *args, const char *reference, arena *mem, error *e
         return fail_as(err, ERROR_USAGE, "%s names a GGUF quant; with --format mlx, use --bits", reference);
     if (!mixes.count && origin.quant && !add_mix(&mixes, origin.quant, err))
         return false;
+    if (args->format == FORMAT_GGUF)
+        model_card_fetch(&origin);
     source *src = source_open(&origin, args->lora, err);
     if (!src)
         return false;
+    bool ok = !args->calibration.ladder || settle_ladder(args, src, &mixes, mem, err);
     if (!mixes.count)
         mixes.items[mixes.count++] = plan_default_mix(&src->checkpoint, source_parameter_count(src));
-    bool ok = args->format == FORMAT_MLX ? convert_to_mlx(src, args, mem, err)
-                                         : convert_to_gguf(src, args, &mixes, err);
+    ok = ok && (args->format == FORMAT_MLX ? convert_to_mlx(src, args, mem, err)
+                                           : convert_to_gguf(src, args, &mixes, err));
     source_close(src);
     return ok;
 }

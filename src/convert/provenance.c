@@ -6,6 +6,7 @@
 
 #include "base/report.h"
 #include "base/util.h"
+#include "convert/model_card.h"
 
 enum {
     SAMPLE_BYTES = 1 << 16, /* of each tensor */
@@ -27,6 +28,9 @@ static bool add_input(provenance *p, input_kind kind, const char *path, error *e
 
 bool provenance_open(provenance *p, const source *src, const char *imatrix_path, error *err) {
     *p = (provenance){.src = src};
+    model_card_import(&p->card, src);
+    if (p->card.failed)
+        return fail_memory(err);
     for (size_t i = 0; i < src->files.count; i++)
         if (!add_input(p, INPUT_SOURCE, src->files.items[i], err))
             return false;
@@ -44,6 +48,7 @@ void provenance_close(provenance *p) {
         file_unmap(&input->file);
     }
     free(p->inputs.items);
+    meta_free(&p->card);
     *p = (provenance){0};
 }
 
@@ -89,6 +94,7 @@ static void describe_inputs(const provenance *p, input_kind kind, metadata *meta
 
 void provenance_to_metadata(const provenance *p, metadata *meta) {
     const model_source *origin = &p->src->origin;
+    meta_set_all(meta, &p->card);
     meta_set_string(meta, "ingot.version", INGOT_VERSION);
     if (origin->repo && origin->commit) {
         meta_set_string(meta, "ingot.source.repo", origin->repo);

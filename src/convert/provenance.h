@@ -23,6 +23,7 @@ typedef struct input_file {
 typedef struct provenance {
     const source *src;
     ARRAY(input_file) inputs;
+    metadata card; /* the licence and the base models */
 } provenance;
 
 /* `imatrix_path` may be NULL. Close `p` whether this succeeds or not. */
@@ -32,7 +33,7 @@ void provenance_close(provenance *p);
 /* Hashes one input up to a fraction of its size; 1 finishes it. Different inputs may go on different threads.
  */
 bool provenance_advance(provenance *p, size_t input, double share, error *err);
-/* Sets the ingot.* keys. They have their final size even before the hashes are done. */
+/* Sets the ingot.* keys and the card's. They have their final size even before the hashes are done. */
 void provenance_to_metadata(const provenance *p, metadata *meta);
 /* Whether a path names one of the inputs. */
 bool provenance_reads(const provenance *p, const char *path);

@@ -118,11 +118,15 @@ static box place_label(box dot, const char *label, const box *taken, size_t coun
     return (box){x + LABEL_GAP, x + LABEL_GAP + width, dot.y};
 }
 
-void plot_scatter(buffer *out, const char *caption, axis x, axis y, const mark *marks, size_t count) {
+void plot_svg(buffer *out, const char *style, axis x, axis y, const mark *marks, size_t count) {
     count = MIN(count, PLOT_MOST_MARKS);
     scale across = fit(x, false, marks, count), up = fit(y, true, marks, count);
-    buffer_printf(out, "<figure><figcaption>%s</figcaption>\n<svg viewBox=\"0 0 %d %d\" font-size=\"11\">\n",
-                  caption, WIDTH, HEIGHT);
+    buffer_printf(out, "<svg viewBox=\"0 0 %d %d\" font-size=\"11\"", WIDTH, HEIGHT);
+    if (style)
+        buffer_printf(out, " width=\"%d\" xmlns=\"http://www.w3.org/2000/svg\"><style>%s</style>\n",
+                      3 * WIDTH / 2, style);
+    else
+        buffer_puts(out, ">\n");
     draw_axis(out, &across);
     draw_axis(out, &up);
     box taken[2 * PLOT_MOST_MARKS];
@@ -140,5 +144,11 @@ void plot_scatter(buffer *out, const char *caption, axis x, axis y, const mark *
         html_text(out, marks[i].label);
         buffer_puts(out, "</text></g>\n");
     }
-    buffer_puts(out, "</svg></figure>\n");
+    buffer_puts(out, "</svg>\n");
+}
+
+void plot_scatter(buffer *out, const char *caption, axis x, axis y, const mark *marks, size_t count) {
+    buffer_printf(out, "<figure><figcaption>%s</figcaption>\n", caption);
+    plot_svg(out, NULL, x, y, marks, count);
+    buffer_puts(out, "</figure>\n");
 }

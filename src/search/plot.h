@@ -1,4 +1,4 @@
-/* HTML text, and scatter plots as inline SVG. */
+/* HTML text, and scatter plots as SVG. */
 #pragma once
 
 #include "base/buffer.h"
@@ -21,4 +21,7 @@ enum {
     PLOT_MOST_MARKS = 32,
 };
 
+/* `style` is NULL inside a page, or the CSS of a file that stands alone. */
+void plot_svg(buffer *out, const char *style, axis x, axis y, const mark *marks, size_t count);
+/* The same as a figure of a page. */
 void plot_scatter(buffer *out, const char *caption, axis x, axis y, const mark *marks, size_t count);

@@ -95,6 +95,9 @@ def test_the_winner_is_the_fastest_that_passes_and_the_report_says_why(home, out
     assert page.tags.count("svg") == 2 and page.tags.count("circle") == 2 * len(receipts)
     assert not page.attributes & {"src", "href"} and "script" not in page.tags
     assert "m<b>" in page.text
+    slowest, fastest = verdict["winner"]["tokens_per_second_range"]
+    assert slowest < verdict["winner"]["tokens_per_second"] < fastest
+    assert f"({slowest:.1f} to {fastest:.1f})" in page.text
     for loser in verdict["candidates"][1:]:
         assert (loser["lost_because"] or loser["reasons"][0]["message"]) in page.text
 
@@ -111,6 +114,24 @@ def test_when_none_passes_there_is_a_report_and_no_winner(home, out):
 def test_a_limit_that_no_quant_meets_brings_in_the_source_type(home, out):
     verdict, _ = auto(home, out, "--max-kl", kl_of(out, "q8_0") / 2, "--calibrated", 0)
     assert verdict["winner"]["artifact"] == "bf16.gguf"
+
+
+def test_quants_that_the_limits_rule_out_are_not_made(home, out):
+    limit = kl_of(out, "q5_k_m") / 1.2
+    tensors = gguf.GGUFReader(out / "q8_0.gguf").tensors
+    memory = sum(int(t.n_bytes) for t in tensors if t.name != "token_embd.weight") - 1
+    for path in out.glob("q*"):
+        path.unlink()
+    verdict, _ = auto(home, out, "--max-kl", limit, "--max-memory", memory, "--calibrated", 0, status=1)
+    assert sorted(stamps(out, "q*.gguf")) == ["q5_k_m.gguf", "q6_k.gguf"]
+    assert [note.split()[0] for note in verdict["notes"]] == ["q8_0", "q4_k_m", "q4_0"]
+    assert "memory limit" in verdict["notes"][0] and "a larger quant" in verdict["notes"][1]
+
+
+def test_an_older_run_goes_on_with_its_own_number_of_tokens(home, out):
+    edit_json(out / "inputs.json", corpus_only=None)
+    words = "auto", home / "m<b>", "--contract", home / "contract.json", "--tokens", 256, "-o", out
+    assert "resuming" in measure(*words, "--calibrated", 0, cache=home).stderr
 
 
 def test_only_what_no_longer_holds_is_measured_again(home, out):
@@ -157,7 +178,7 @@ def test_own_text_fits_every_prompt_and_holds_out_several_others(home, tmp_path)
     auto(
         home, tmp_path / "out", "--calibration-tokens", 4096, "--corpus-only", "--max-memory", 1000, status=1
     )
-    vocabulary = gguf.GGUFReader(tmp_path / "out" / "q8_0.gguf").fields["tokenizer.ggml.tokens"].contents()
+    vocabulary = gguf.GGUFReader(tmp_path / "out" / "q2_k.gguf").fields["tokenizer.ggml.tokens"].contents()
     text = [
         vocabulary[token].replace("Ġ", " ") for token in read(tmp_path / "out" / "calibration-tokens.json")
     ]
