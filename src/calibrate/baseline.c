@@ -6,6 +6,8 @@
 #include "base/report.h"
 #include "base/util.h"
 #include "calibrate/cut.h"
+#include "convert/kept_codes.h"
+#include "convert/packing.h"
 
 enum {
     TASK_ROWS = 64,
@@ -36,6 +38,15 @@ static bool encode_rows(const encoding *e, size_t task, worker_space *space) {
     if (e->entry)
         imatrix_means(e->entry, matrix * columns, columns, means);
     row_range range = {matrix * rows + row, MIN(TASK_ROWS, rows - row), means + columns, &space->scratch};
+    size_t row_bytes = type_row_bytes(e->type, columns);
+    uint8_t *out = e->blocks + range.first * row_bytes;
+    /* As in a plain conversion, codes that the source has already are not rounded again. */
+    if (e->type == e->tensor->info.type && source_is_verbatim(e->tensor))
+        return tensor_read(&e->tensor->info, range.first * row_bytes, out, range.count * row_bytes,
+                           &space->why);
+    if (kept_fits(e->tensor, e->type) && !type_has_factor(e->type))
+        return kept_read_rows(e->tensor, e->type, range.first, range.count, out, &space->scratch,
+                              &space->why);
     return cut_encode_rows(e->tensor, range, e->type, e->entry ? means : NULL, e->blocks, &space->why);
 }
 

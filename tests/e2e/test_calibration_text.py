@@ -258,6 +258,12 @@ def test_a_calibration_that_raises_the_kl_gives_way_to_an_importance_matrix(run,
     assert ours == weighted != unweighted
 
 
+def test_the_fallback_keeps_the_codes_of_a_quantized_source(run, on_the_grid, tmp_path):
+    words = "-q", "q4_0", "--pure", "--allow-requantize", "--calibrate", "--calibration-tokens", 256
+    run("convert", "plain.gguf", *words, "--corpus", write_prose(tmp_path / "c.txt"), "-o", "c.gguf")
+    assert stored_tensors(tmp_path / "c.gguf") == stored_tensors(tmp_path / "plain.gguf")
+
+
 def test_a_clear_loss_on_one_of_the_other_kinds_is_enough(run, on_the_grid, tmp_path):
     (tmp_path / "c.txt").write_text(prose(8) * 20)  # so no held-out token of the corpus counts
     words = "-q", "q4_0", "--pure", "--calibrate", "--corpus", "c.txt", "-o", "c.gguf"
