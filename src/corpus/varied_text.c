@@ -415,6 +415,7 @@ static const varied_document held_out_chat[] = {
       "Let me know if you'd prefer something more sentimental, or if I should swap in their real names."}},
 };
 
+/* NOLINTBEGIN(bugprone-suspicious-missing-comma): long texts are split over lines. */
 static const varied_document tools[] = {
     {{"{\"name\": \"get_forecast\", \"description\": \"Get the weather forecast for a city.\", "
       "\"parameters\": {\"type\": \"object\", \"properties\": {\"city\": {\"type\": \"string\"}, \"unit\": "
@@ -467,6 +468,8 @@ static const varied_document tools[] = {
       "{\"error\": {\"code\": 409, \"message\": \"A refund is already pending\", \"retry_after\": null}}",
       "It looks like a refund for this order is already pending, so I haven't issued another one."}},
 };
+
+/* NOLINTEND(bugprone-suspicious-missing-comma) */
 
 static const varied_document held_out_tools[] = {
     {{"{\"name\": \"find_trains\", \"description\": \"List departures between two stations.\", "
