@@ -402,16 +402,9 @@ static bool next_tensor(void *context, size_t output, encoded_tensor *out, error
     return s->pass || !s->given.count || next_replacement(s, output, out, err);
 }
 
-static bool never_withdraws(void *context, size_t output) {
-    (void)context;
-    (void)output;
-    return false;
-}
-
 bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err) {
     supplier s = {.cal = cal, .outputs = c->outputs.items, .results = results};
-    tensor_source rounded = {
-        .next = next_tensor, .withdraws = never_withdraws, .context = &s, .text = &cal->fitted};
+    tensor_source rounded = {.next = next_tensor, .context = &s, .text = &cal->fitted};
     bool ok = conversion_run_from(c, &rounded, cal->model.threads, err);
     sequential_close(s.pass);
     imatrix_free(&s.verdict.importance);

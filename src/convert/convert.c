@@ -304,8 +304,6 @@ static bool write_supplied(conversion *c, size_t output, const tensor_source *gi
         if (!(ok = gguf_writer_put(out->writer, next.index, 0, next.data, size, err)))
             break;
     }
-    if (ok && given->withdraws(given->context, output))
-        memset(supplied, 0, c->src->tensors.count * sizeof *supplied);
     digest id;
     /* With no tensor, as in an f16 file, the text has left no trace. */
     return sha256_finish(&hash, &id, ok ? err : NULL) && ok &&

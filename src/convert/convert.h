@@ -48,10 +48,9 @@ typedef struct encoded_tensor {
 
 /* Tensors that were fitted to a text. The writer reads all of one output's before those of the next. */
 typedef struct tensor_source {
-    /* Gives one more tensor, valid until the next call, or NULL data when the output has no more. */
+    /* Gives one more tensor, valid until the next call, or NULL data when the output has no more. One
+     * that is given again replaces the earlier. */
     bool (*next)(void *context, size_t output, encoded_tensor *out, error *err);
-    /* Asked after an output's last tensor: whether to write plain rounding over all that it gave. */
-    bool (*withdraws)(void *context, size_t output);
     void *context;
     const window_list *text; /* for its private record */
 } tensor_source;

@@ -54,6 +54,12 @@ char *source_name(const model_source *origin, arena *mem) {
         absolute[name - path - 1] = '-';
         name = file_base_name(absolute);
     }
+    /* A snapshot in the hub's cache is named by its commit, and the folder above by its model. */
+    char *repo = path == absolute ? strstr(absolute, "/models--") : NULL;
+    if (repo && fnmatch("/models--*--*/snapshots/*", repo, FNM_PATHNAME) == 0) {
+        *strchr(repo + 1, '/') = '\0';
+        name = strstr(repo + strlen("/models--"), "--") + strlen("--");
+    }
     size_t length = strlen(name);
     if (origin->kind == SOURCE_GGUF) {
         const char *part = strstr(name, "-00001-of-");

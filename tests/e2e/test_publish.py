@@ -115,7 +115,8 @@ def test_the_card_of_a_repository_is_fetched_and_is_not_needed(folder, tmp_path)
     with Hub() as hub:
         hub.publish("acme/tuned", {path.name: path.read_bytes() for path in folder.iterdir()})
         env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub", "HF_TOKEN": ""}
-        ingot("pull", "acme/tuned", env=env)
+        snapshot = ingot("pull", "acme/tuned", env=env).stdout.strip()
+        assert metadata(convert(snapshot, tmp_path / "s.gguf", "f16"))["general.name"] == "tuned"
         offline = env | {"HF_HUB_OFFLINE": 1}
         ingot("convert", "acme/tuned", "-o", tmp_path / "m.gguf", env=offline)
         assert card_keys(tmp_path / "m.gguf") == ([None] * 3, [])
