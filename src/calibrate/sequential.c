@@ -165,7 +165,8 @@ static bool at_embedding(const sequential_pass *r) {
 
 /* Narrowing to 16 bits is not calibrated, nor is a table of per-layer inputs. */
 static bool is_calibrated(const sequential_pass *r, int weight) {
-    return quant_grid(type_of(r, weight)) && (weight == 0 || !at_embedding(r));
+    return quant_grid(type_of(r, weight)) && (weight == 0 || !at_embedding(r)) &&
+           !r->runs[EXACT].sublayer->is_by_head[weight];
 }
 
 static bool round_plainly(sequential_pass *r, int version, int weight, error *err) {
