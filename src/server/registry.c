@@ -34,7 +34,8 @@ typedef struct entry {
     /* Under the lock. */
     session *run;
     int context;
-    bool retiring; /* to be unloaded once it has no users */
+    bool chats, takes_images; /* what its files promise, and then what a load has shown */
+    bool retiring;            /* to be unloaded once it has no users */
     int users, waiters;
     uint64_t last_use, loads;
     double unloads_at; /* system_seconds(), if it is idle until then */
@@ -137,7 +138,11 @@ static bool examine(const registry *self, entry *e, bool budgeted, error *err) {
     e->context = e->asked_context ? e->asked_context : m->shape.context;
     e->job = !m->shape.pooling ? JOB_GENERATE : m->shape.pooling == POOLING_RANK ? JOB_RERANK : JOB_EMBED;
     e->pool_tokens = wanted->cache_tokens;
-    uint64_t weights = budgeted ? tower_bytes(m, &e->listing.options.vision) : 0;
+    uint64_t weights = tower_bytes(m, &e->listing.options.vision);
+    e->takes_images = weights > 0;
+    chat_template *own = chat_template_load(&m->file->meta, &(error){0});
+    e->chats = e->job == JOB_GENERATE && (own || e->listing.options.template_path);
+    chat_template_free(own);
     sequence_bytes cache = shape_sequence_bytes(&m->shape, e->context, wanted->cache);
     for (size_t i = 0; i < m->file->part_count; i++)
         weights += m->file->parts[i].size;
@@ -236,6 +241,8 @@ static bool load(registry *self, entry *e, error *err) {
     start_idle_time(e, NAN);
     e->run = run;
     e->context = session_context(run);
+    e->chats = run->engine && run->chat;
+    e->takes_images = run->vision_encoder;
     e->loads++;
     return true;
 }
@@ -493,7 +500,11 @@ int registry_find(const registry *self, const char *name, model_job job) {
 model_status registry_status(registry *self, int index) {
     const entry *e = &self->entries[index];
     pthread_mutex_lock(&self->lock);
-    model_status status = {.loaded = e->run, .context = e->context, .loads = e->loads};
+    model_status status = {.loaded = e->run,
+                           .chats = e->chats,
+                           .takes_images = e->takes_images,
+                           .context = e->context,
+                           .loads = e->loads};
     if (e->run) {
         status.engine = session_stats(e->run);
         status.gpu_bytes = e->run->device->device_bytes;

@@ -64,6 +64,7 @@ void registry_unload_idle(registry *self);
 
 typedef struct model_status {
     bool loaded;
+    bool chats, takes_images;
     int context; /* the most tokens in a sequence */
     uint64_t loads;
     engine_stats engine; /* this and the rest: if loaded */

@@ -232,9 +232,10 @@ static json_t *model_object(const server *self, int index, const char *name) {
     json_t *others = json_array();
     for (size_t i = 0; i < aliases.count; i++)
         others = json_appended(others, json_text_of(aliases.items[i]));
-    return json_pack("{s:o, s:s, s:I, s:s, s:i, s:b, s:s, s:o, s:o, s:s, s:i, s:i, s:o, s:o*}", "id",
-                     json_text_of(name), "object", "model", "created", (json_int_t)self->started, "owned_by",
-                     "ingot", "max_model_len", status.context, "loaded", status.loaded, "type", "model",
+    return json_pack("{s:o, s:b, s:b, s:s, s:I, s:s, s:i, s:b, s:s, s:o, s:o, s:s, s:i, s:i, s:o, s:o*}",
+                     "id", json_text_of(name), "chats", status.chats, "takes_images", status.takes_images,
+                     "object", "model", "created", (json_int_t)self->started, "owned_by", "ingot",
+                     "max_model_len", status.context, "loaded", status.loaded, "type", "model",
                      "display_name", json_text_of(name), "created_at", events_time(self->started),
                      "lifecycle", "active", "max_input_tokens", status.context, "max_tokens", status.context,
                      "aliases", others, "parent",
