@@ -133,12 +133,12 @@ def test_a_rounded_cache_is_near_the_exact_one_and_has_the_same_bits_however_it_
 def test_a_position_caches_one_latent_key_a_layer(name, indexers, saved):
     """A key of 64 + 16 values is padded to 96. DeepSeek's own 512 + 64 need no padding."""
     report = json.loads(ingot("info", saved(name)[1], "-c", 256, "--json").stdout)
-    assert report["memory"]["cache_bytes"] == 256 * 2 * (3 * 96 + indexers * 32)
+    assert report["memory"]["cache_bytes"] == 256 * 2 * (3 * 96 + indexers * 64)
 
 
 def test_calibration_spares_the_indexer_that_its_passages_never_use(tmp_path):
     tiny.save_model(tiny.Variant("glm_moe_dsa", {"index_topk": 2048}, base=tiny.INDEXED), tmp_path / "model")
-    size = convert(tmp_path / "model", tmp_path / "plain.gguf", "q5_0").stat().st_size
+    size = convert(tmp_path / "model", tmp_path / "plain.gguf", "q8_0").stat().st_size * 9 // 10
     corpus = "--corpus", ROOT / "bench" / "chat.txt", "--calibration-tokens", 1024
     ingot("convert", tmp_path / "model", "--size", size, *corpus, "-o", tmp_path / "out.gguf")
     tensors = gguf.GGUFReader(tmp_path / "out.gguf").tensors

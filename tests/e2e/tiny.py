@@ -138,7 +138,7 @@ LATENT = DEEPSEEK_MOE | {
 }
 LATENT_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
 # Past a page of selected positions, with enough heads that no two scores are zero.
-INDEXED = LATENT | {"index_n_heads": 24, "index_head_dim": 32, "index_topk": 70}
+INDEXED = LATENT | {"index_n_heads": 24, "index_head_dim": 64, "index_topk": 70}
 QWEN3_NEXT = HYBRID | HYBRID_EXPERTS | {"rope_parameters": PLAIN_ROPE | {"partial_rotary_factor": 0.5}}
 
 QWEN_TOWER = {
