@@ -5,7 +5,7 @@
 #
 # One root has only Python, and gets the wheel (by default the one in build/). The other also has the build
 # tools, and installs this repository's HEAD from a git URL. Both are kept in FOLDER for the next run.
-# CMAKE_ARGS and the SKBUILD_ and CCACHE_ variables reach the build, and a CCACHE_DIR is shared with it.
+# LANG, CMAKE_ARGS and the SKBUILD_ and CCACHE_ variables reach the build, and a CCACHE_DIR is shared with it.
 set -euo pipefail
 
 repository=$(cd "$(dirname "$0")/.." && pwd)
@@ -18,7 +18,7 @@ trusted=${SSL_CERT_FILE:-/etc/ssl/certs/ca-certificates.crt}
 # inside ROOT COMMAND...: its mounts and processes are private, so they end with the command.
 inside() {
     local passed
-    mapfile -t passed < <(env | grep -E '^(CMAKE_ARGS=|SKBUILD_|CCACHE_|HF_HUB_.*TIMEOUT=)' || true)
+    mapfile -t passed < <(env | grep -E '^(LANG=|CMAKE_ARGS=|SKBUILD_|CCACHE_|HF_HUB_.*TIMEOUT=)' || true)
     cp /etc/resolv.conf /etc/hosts "$1/etc"
     unshare --mount --pid --fork --kill-child sh -ec '
         mount -t proc proc "$0/proc"
