@@ -8,7 +8,9 @@ import re
 import pytest
 from browser import Browser
 from PIL import Image
-from serving import CHAT, HELLO, Server
+from serving import CHAT, HELLO, VISION_MODEL, Server
+from support import ingot
+from test_serve_soak import make_embedder
 
 KEY = "sésame"
 TEMPLATE = (
@@ -19,6 +21,7 @@ TEMPLATE = (
 )
 STEER = """
 window.sent = [];
+window.confirm = () => !window.declines;
 const plainFetch = fetch;
 window.fetch = (path, options) => {
   if (!options.body) return plainFetch(path, options);
@@ -43,11 +46,19 @@ if (heat < melting_point && *metal != '<') return wait_for_the_furnace(furnace, 
 
 
 @pytest.fixture(scope="module")
-def server(chat_model, tmp_path_factory):
+def embedder(chat_folder, tmp_path_factory):
+    return make_embedder(chat_folder, tmp_path_factory.mktemp("page") / "embedder")
+
+
+@pytest.fixture(scope="module")
+def server(chat_model, embedder, tmp_path_factory):
     template = tmp_path_factory.mktemp("page") / "thinking.jinja"
     template.write_text(TEMPLATE)
-    models = [chat_model, chat_model, "-a", "first", "-a", "<b>second</b>"]
-    with Server(*models, "--api-key", KEY, "--chat-template-file", template, "-t", 1) as running:
+    models = [embedder, chat_model, chat_model, VISION_MODEL]
+    models += [f"--alias={name}" for name in ("embedder", "first", "<b>second</b>", "vision")]
+    with Server(
+        *models, "--api-key", KEY, "--chat-template-file", template, "-t", 1, "--image-max-tokens", 16
+    ) as running:
         yield running
 
 
@@ -64,6 +75,7 @@ def page(browser, server):
     browser.screen(900, 800)
     browser.open(server.url + "/page/style.css")
     browser.run(f"localStorage.clear(); sessionStorage.clear(); sessionStorage['ingot.key'] = '\"{KEY}\"'")
+    browser.call("Storage.clearDataForOrigin", origin=server.url, storageTypes="indexeddb")
     browser.events.clear()
     browser.open(server.url)
     browser.wait("$('model').value")
@@ -83,6 +95,22 @@ def ask(page, prompt, wait=True, **extra):
     page.run(f"window.extra = {json.dumps(extra)}; sent.length = 0")
     page.type("#prompt", prompt)
     return page.wait("$('stop').hidden && sent[0]" if wait else "sent[0]")
+
+
+def press(page, selector, **extra):
+    """Clicks a button that asks the model. Returns the contents of the request's messages."""
+    page.run(f"window.extra = {json.dumps(extra)}; sent.length = 0")
+    page.click(selector)
+    return [message["content"] for message in page.wait("$('stop').hidden && sent[0]")["messages"]]
+
+
+def reload(page, server):
+    page.open(server.url)
+    page.wait("$('model').value")
+
+
+def shown(page):
+    return page.all(".user, .answer")
 
 
 def choose(page, name, value):
@@ -130,7 +158,7 @@ def test_it_asks_for_the_key(page, server):
     page.wait("$('notice').textContent.includes('is wrong')")
     page.type("#key", KEY)
     page.wait("$('notice').hidden")
-    assert page.all("#model option") == ["first", "<b>second</b>"]
+    assert page.all("#model option") == ["first", "<b>second</b>", "vision"]
     assert KEY not in page.run("JSON.stringify(localStorage)")
 
 
@@ -149,15 +177,14 @@ def test_a_conversation_with_reasoning(page, server):
         "slowly",
         "tin",
     ] + ["232 °C"]
-    assert re.fullmatch(r"\d{3} tokens( · [\d.]+ tokens/s)?", page.all(".figures")[0])
+    assert re.fullmatch(r"<b>second</b> · \d{3} tokens( · [\d.]+ tokens/s)?", page.all(".figures")[0])
     page.screenshot("light")
     page.click("summary")
     assert page.all(".thinking div", "checkVisibility()") == [True]
     page.click(".copy")
     assert page.run("String(getSelection())").startswith("if (heat < melting_point")
 
-    page.open(server.url)
-    page.wait("$('model').value")
+    reload(page, server)
     request = ask(page, "More", max_tokens=2, **saying("abcdef"))
     assert (request["model"], request["temperature"]) == ("<b>second</b>", 0)
     assert [message["content"] for message in request["messages"]] == [
@@ -173,7 +200,9 @@ def test_a_conversation_with_reasoning(page, server):
 
 
 def test_stop_ends_the_reply_on_the_server_too(page, server):
-    letters = server.post("/tokenize", {"content": "x y"}, {"x-api-key": KEY}).json["tokens"]
+    letters = server.post("/tokenize", {"model": "first", "content": "x y"}, {"x-api-key": KEY}).json[
+        "tokens"
+    ]
     ask(page, "Go on", wait=False, logit_bias=dict.fromkeys(letters, 100))
     size = page.wait("$('log').textContent.includes('tokens/s') && $('log').textContent.length")
     page.wait(f"$('log').textContent.length > {size} + 10")
@@ -237,19 +266,24 @@ def test_markdown_loses_no_letter_and_streams_to_the_same(page):
     assert page.run(script) is None
 
 
-def test_images_go_as_data_urls(page, tmp_path):
+def test_images_go_as_data_urls(page, server, tmp_path):
     small, photo, other = tmp_path / "small.png", tmp_path / "photo.jpg", tmp_path / "notes.png"
     Image.linear_gradient("L").save(small)
     turned = Image.Exif()
     turned[0x0112] = 6
     Image.new("RGB", (4096, 1024), "teal").save(photo, exif=turned)
     other.write_text("no image")
+    page.choose_files("#files", small)
+    assert page.wait("$('notice').textContent") == "first takes no images." and page.run(
+        "$('attach').disabled"
+    )
+    choose(page, "model", "vision")
     page.choose_files("#files", small, other, photo, small)
     page.wait("$('attached').children.length == 3")
     assert "notes.png is not an image" in page.run("$('notice').textContent")
     page.click("#attached button")
     page.screenshot("attached")
-    first, second, text = ask(page, "Which?")["messages"][0]["content"]
+    first, second, text = ask(page, "Which?", **saying("Both"))["messages"][0]["content"]
     assert text == {"type": "text", "text": "Which?"} and first["type"] == "image_url"
     assert (
         first["image_url"]["url"] == "data:image/png;base64," + base64.b64encode(small.read_bytes()).decode()
@@ -259,7 +293,13 @@ def test_images_go_as_data_urls(page, tmp_path):
         512,
         2048,
     )
-    assert "image" in page.run("$('notice').textContent") and len(page.all("#attached img")) == 2
+    reload(page, server)
+    assert page.all(".user img", "src") == [first["image_url"]["url"], second["image_url"]["url"]]
+    assert page.run("$('model').value") == "vision" and page.all(".answer") == ["Both"]
+    page.click(".edit")
+    page.click(".editor .chip")
+    page.screenshot("edit-images")
+    assert press(page, ".editor .main", **saying("One")) == [[first, text]]
 
 
 def test_a_dark_phone(page):
@@ -275,6 +315,10 @@ def test_a_dark_phone(page):
     page.click("#send")
     page.wait("sent.length && $('stop').hidden")
     page.screenshot("phone")
+    page.click("#show-chats")
+    page.screenshot("phone-chats")
+    page.click("#chats .open")
+    assert page.run("$('chats').hidden")
     page.click("#show-settings")
     page.screenshot("phone-settings")
     assert brightness() < 50 and set(page.all("html, #log, #settings, header, footer", "scrollWidth")) == {
@@ -283,3 +327,105 @@ def test_a_dark_phone(page):
     assert page.all("#send", "getBoundingClientRect().bottom")[0] <= 740
     choose(page, "theme", "light")
     assert brightness() > 200
+
+
+def test_a_server_whose_models_do_not_chat(browser, embedder, chat_model, tmp_path):
+    base = tmp_path / "base.gguf"
+    ingot("patch", chat_model, "--remove", "tokenizer.chat_template", "-o", base)
+    with Server(embedder, base, "-t", 1, "-c", 256) as server:
+        browser.open(server.url)
+        assert "can chat. It has embedder, base," in browser.wait("$('notice').textContent")
+        browser.type("#prompt", "Hi")
+        assert browser.all("#model option") == [] and browser.run("$('send').disabled && !sent.length")
+
+
+def test_regenerating_and_editing_keep_the_earlier_versions(page, server):
+    ask(page, "One", **saying("a"))
+    ask(page, "Two", **saying("b"))
+    assert press(page, ".regenerate", **saying("c")) == ["One", "a", "Two"]
+    assert shown(page) == ["One", "a", "Two", "c"] and page.all(".version") == ["2/2"]
+
+    page.click("section:first-child .edit")
+    page.click(".editor .cancel")
+    page.click("section:first-child .edit")
+    assert page.all(".editor textarea", "value") == ["One"]
+    page.screenshot("edit")
+    page.run("window.extra = { temperature: 3 }")
+    page.type(".editor textarea", "Uno")
+    page.wait("$('stop').hidden && !$('notice').hidden")
+    assert page.all(".editor textarea", "value") == ["Uno"] and page.all(".answer") == ["a", "c"]
+    assert press(page, ".editor .main", **saying("d")) == ["Uno"]
+
+    reload(page, server)
+    assert shown(page) == ["Uno", "d"]
+    page.click(".earlier")
+    assert shown(page) == ["One", "a", "Two", "c"] and page.all(".version") == ["1/2", "2/2"]
+    page.click(".earlier")
+    request = ask(page, "Three", **saying("e"))
+    assert [message["content"] for message in request["messages"]] == ["One", "a", "Two", "b", "Three"]
+    page.screenshot("versions")
+
+
+def test_chats_outlast_the_tab_with_their_own_settings(page, server):
+    page.screen(1280, 800)
+    page.wait("!$('chats').hidden")
+    choose(page, "system", "Be brief.")
+    ask(page, "<i>Metals</i>", **saying(ANSWER))
+    page.click("#clear")
+    choose(page, "system", "Rhyme.")
+    choose(page, "model", "<b>second</b>")
+    ask(page, "A poem, please, about casting metal into long bars", **saying("No."))
+    page.run("sessionStorage.removeItem('ingot.chat')")  # as in a new tab
+    reload(page, server)
+    assert shown(page) == [] and page.all("#chats .open")[1] == "<i>Metals</i>"
+    page.click("#chats .open")
+    page.wait("$('log').children.length")
+    page.screenshot("wide")
+    request = ask(page, "More", **saying("ok"))
+    assert (request["model"], request["messages"][0]["content"]) == ("first", "Be brief.")
+    assert page.all("#chats .open", "ariaCurrent") == ["true", "false"]
+
+    page.run("window.declines = true")
+    page.click("#chats .remove")
+    page.run("window.declines = false")
+    page.click("#chats li:first-child .remove")
+    page.wait("$('chat-list').children.length == 1")
+    assert shown(page) == [] and page.all("#chats .open")[0].startswith("A poem")
+    (kept,) = page.run("saved.chats()")
+    page.click("#remove-all")
+    page.wait("$('remove-all').hidden")
+    assert page.run(f"saved.turns('{kept['id']}')") == []
+
+
+def test_a_reply_that_is_left_stays_in_its_chat(page, server):
+    letters = server.post("/tokenize", {"model": "first", "content": "x y"}, {"x-api-key": KEY}).json[
+        "tokens"
+    ]
+    for prompt, leave in [("Reload", lambda: reload(page, server)), ("Switch", lambda: page.click("#clear"))]:
+        ask(page, prompt, wait=False, logit_bias=dict.fromkeys(letters, 100))
+        page.wait("$('chat-list').children.length && !!document.querySelector('[aria-busy=true] p')")
+        leave()
+        page.wait("$('stop').hidden")
+    assert shown(page) == []
+    page.click("#show-chats")
+    page.click("#chats .open")
+    page.wait("$('log').children.length == 2")
+    assert [figures.split(" · ")[-1] for figures in page.all(".figures")] == ["broken off", "stopped"]
+
+
+def test_the_chat_of_the_last_release_is_taken_over(page, server):
+    turn = {"prompt": "Old", "images": [], "reasoning": "", "answer": "Yes", "figures": "1 token"}
+    page.run(f"sessionStorage['ingot.turns'] = {json.dumps(json.dumps([turn, turn]))}")
+    for _ in range(2):
+        page.run("saveChat({ heading: { ...chat.heading, last: 'never kept' } })")
+        reload(page, server)
+        assert shown(page) == ["Old", "Yes"] * 2 and page.all("#chats .open") == ["Old"]
+
+
+def test_it_works_without_storage_and_says_so(page):
+    page.run(
+        "IDBDatabase.prototype.transaction = () => { throw new DOMException('', 'QuotaExceededError'); }"
+    )
+    ask(page, "One", **saying("a"))
+    assert "could not keep the chat (QuotaExceededError)" in page.run("$('notice').textContent")
+    assert len(ask(page, "Two", **saying("b"))["messages"]) == 3

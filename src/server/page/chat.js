@@ -3,27 +3,12 @@
 
 const $ = (id) => document.getElementById(id);
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+const isWide = matchMedia("(min-width: 64rem)");
+const SAVE_MILLISECONDS = 2000; // how much of a reply a closed tab can lose
 
-// The key and the conversation last as long as the tab: another program may have this port tomorrow.
-// Storage can be full or forbidden, and the page works without it.
-const storeOf = (name) => (name === "key" || name === "turns" ? sessionStorage : localStorage);
-
-function recall(name) {
-  try {
-    return JSON.parse(storeOf(name).getItem(`ingot.${name}`));
-  } catch {
-    return null;
-  }
-}
-
-function remember(name, value) {
-  try {
-    storeOf(name).removeItem(`ingot.${name}`);
-    storeOf(name).setItem(`ingot.${name}`, JSON.stringify(value));
-  } catch {}
-}
-
-let turns = recall("turns") ?? []; // each is { prompt, images, reasoning, answer, figures }
+let chat = new Chat(); // the one that is shown
+let views = new Map(); // of its shown turns, by id
+let models = null; // those that chat, once the server has listed them
 let images = []; // for the next turn, as data URLs
 let running = null; // the AbortController of the reply that is coming
 
@@ -49,67 +34,140 @@ function applyTheme() {
   document.documentElement.classList.toggle("dark", theme === "system" ? prefersDark.matches : theme === "dark");
 }
 
+const chosenModel = () => models?.find(({ id }) => id === $("model").value);
+
+function selectModel(name) {
+  if (models?.some(({ id }) => id === name)) $("model").value = name;
+  const isBlind = chosenModel()?.takes_images === false;
+  $("attach").disabled = isBlind;
+  $("attach").title = isBlind ? "This model takes no images" : "Attach an image";
+}
+
 async function loadModels() {
   try {
     const { data } = await (await request("v1/models", $("key").value.trim())).json();
-    $("model").replaceChildren(...data.map(({ id }) => new Option(id, id, false, id === recall("model"))));
-    notify("");
+    models = data.filter((model) => model.chats);
+    $("model").replaceChildren(...models.map(({ id }) => new Option(id, id)));
+    selectModel(chat.heading.model ?? recall("model"));
+    $("send").disabled = $("model").disabled = !models.length;
+    const others = data.map(({ id }) => id).join(", ");
+    notify(models.length ? "" : `No model of this server can chat. It has ${others}, for the API at /v1.`);
   } catch (problem) {
     report(problem);
     if (problem.status === 503) setTimeout(loadModels, 1000);
   }
 }
 
-function fitPrompt() {
-  $("prompt").style.height = "auto";
-  $("prompt").style.height = `${$("prompt").scrollHeight + 2}px`;
-}
-
 function setImages(urls) {
   images = urls;
-  const chip = (src, place) => {
-    const onclick = () => setImages(images.filter((_, i) => i !== place));
-    return element("button", { title: "Remove", onclick }, element("img", { src, alt: "Attached image" }), "×");
-  };
-  $("attached").replaceChildren(...images.map(chip));
+  $("attached").replaceChildren(...imageChips(images, setImages));
 }
 
 async function attach(files) {
+  if ($("attach").disabled) return notify(`${$("model").value} takes no images.`);
   for (const file of [...files]) await imageUrl(file).then((url) => setImages([...images, url]), report);
 }
 
-// Adds a turn to the log. The view follows a growing reply only while the reader stays at the end.
-function showTurn(turn) {
-  const log = $("log"), thoughts = element("div", {}), summary = element("summary", {});
-  const thinking = element("details", { className: "thinking" }, summary, thoughts);
-  const answer = element("div", { className: "answer" }), figures = element("div", { className: "figures" });
-  const pictures = turn.images.map((src) => element("img", { src, alt: "Attached image" }));
-  const question = element("article", { className: "user" }, pictures, element("div", { dir: "auto" }, turn.prompt));
-  const reply = element("article", { className: "assistant" }, thinking, answer, figures);
-  const node = element("section", {}, question, reply);
-  function update(busy) {
-    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-    reply.setAttribute("aria-busy", busy);
-    thinking.hidden = !turn.reasoning;
-    summary.textContent = busy && !turn.answer ? "Thinking…" : "Reasoning";
-    if (thoughts.textContent !== turn.reasoning) thoughts.textContent = turn.reasoning;
-    markdown(answer, turn.answer);
-    figures.textContent = turn.figures;
-    if (atEnd) log.scrollTop = log.scrollHeight;
-  }
-  log.append(node);
-  update(false);
-  log.scrollTop = log.scrollHeight;
-  return { node, update };
+function showChats(shown) {
+  $("chats").hidden = !shown;
+  $("show-chats").setAttribute("aria-expanded", shown);
 }
 
-function requestBody(next) {
+function reportStorage(problem) {
+  notify(`This browser could not keep the chat (${problem?.name}), so it lasts only until the page is left.`);
+}
+
+function markOpenChat() {
+  for (const row of $("chat-list").children) row.firstChild.ariaCurrent = row.dataset.id === chat.heading.id;
+}
+
+async function listChats() {
+  const headings = await saved.chats().catch(() => []);
+  const row = (heading) => {
+    const open = button("open", heading.title, () => openChat(heading), { title: heading.title, dir: "auto" });
+    const remove = button("remove", "×", () => removeChats(heading), { ariaLabel: `Delete ${heading.title}` });
+    const item = element("li", {}, open, remove);
+    item.dataset.id = heading.id;
+    return item;
+  };
+  $("chat-list").replaceChildren(...headings.sort((a, b) => b.updated - a.updated).map(row));
+  $("remove-all").hidden = !headings.length;
+  markOpenChat();
+  return headings;
+}
+
+function saveChat(owner, turns = []) {
+  if (owner.isDeleted || !owner.heading.title) return;
+  return saved.put(owner.heading, turns).then(listChats, reportStorage);
+}
+
+function saveTurn(owner, turn) {
+  owner.heading.title ||= [...turn.prompt.trim().replace(/\s+/g, " ")].slice(0, 80).join("") || "Image";
+  owner.heading.updated = Date.now();
+  // Another tab may have deleted the chat, so the turns that lead here are saved again with the first.
+  const changed = owner.savedTurn === turn.id ? [turn] : [...owner.path(turn.parent), turn];
+  owner.savedTurn = turn.id;
+  return saveChat(owner, changed);
+}
+
+function showTurns() {
+  const view = (turn) => {
+    const actions = { resend: (prompt, urls) => resend(turn, prompt, urls), choose: chooseVersion };
+    return [turn.id, turnView(turn, chat.children(turn.parent), actions)];
+  };
+  views = new Map(chat.path().map(view));
+  $("log").replaceChildren(...[...views.values()].map(({ node }) => node));
+}
+
+function chooseVersion(turn, buttonName) {
+  chat.choose(turn);
+  showTurns();
+  const { node } = views.get(turn.id);
+  (node.querySelector(`.${buttonName}:enabled`) ?? node.querySelector(".below :enabled")).focus();
+  saveChat(chat);
+}
+
+// A reply that is still coming is stopped, and stays in its own chat.
+function switchChat(next) {
+  running?.abort();
+  chat = next;
+  remember("chat", chat.heading.id);
+  $("system").value = chat.heading.system ?? recall("system") ?? "";
+  selectModel(chat.heading.model);
+  showTurns();
+  $("log").scrollTop = $("log").scrollHeight;
+  markOpenChat();
+  if (!isWide.matches) showChats(false);
+}
+
+async function openChat(heading) {
+  if (heading.id === chat.heading.id) return isWide.matches || showChats(false);
+  await saved.turns(heading.id).then((turns) => switchChat(new Chat(heading, turns)), reportStorage);
+}
+
+function newChat() {
+  switchChat(new Chat());
+  if (models?.length) notify("");
+  $("prompt").focus();
+}
+
+// One chat, or without a heading all of them.
+async function removeChats(heading) {
+  if (!confirm(heading ? `Delete "${heading.title}"?` : "Delete all chats from this browser?")) return;
+  if (!heading || heading.id === chat.heading.id) {
+    chat.isDeleted = true;
+    newChat();
+  }
+  await (heading ? saved.remove(heading.id) : saved.clear()).then(listChats, reportStorage);
+}
+
+function requestBody(turns) {
   const messages = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
-  for (const turn of [...turns, next]) {
+  for (const turn of turns) {
     const parts = turn.images.map((url) => ({ type: "image_url", image_url: { url } }));
     if (turn.prompt) parts.push({ type: "text", text: turn.prompt });
     messages.push({ role: "user", content: turn.images.length ? parts : turn.prompt });
-    if (turn !== next)
+    if (turn !== turns.at(-1))
       messages.push({ role: "assistant", content: turn.answer, reasoning_content: turn.reasoning || undefined });
   }
   const number = (id) => ($(id).value ? Number($(id).value) : undefined);
@@ -118,24 +176,32 @@ function requestBody(next) {
 }
 
 // Until the server's count arrives, each piece counts as a token. The rate leaves out the wait for the first.
-async function receive(turn, view, signal) {
-  let tokens = 0, first = 0, last = 0, ending = "", frame = 0;
+// The view follows a growing reply only while the reader stays at the end.
+async function receive(owner, turn, signal) {
+  const log = $("log"), view = views.get(turn.id), body = requestBody(owner.path(turn.id));
+  let tokens = 0, first = 0, last = 0, kept = -Infinity, ending = "", frame = 0;
   function draw(busy) {
     const rate = tokens > 1 && last - first > 20 && `${(((tokens - 1) * 1000) / (last - first)).toFixed(1)} tokens/s`;
-    const count = `${tokens} token${tokens === 1 ? "" : "s"}`;
-    turn.figures = busy && !tokens ? "Waiting…" : [count, rate, ending].filter(Boolean).join(" · ");
+    const figures = [models?.length > 1 && body.model, `${tokens} token${tokens === 1 ? "" : "s"}`, rate, ending];
+    turn.figures = busy && !tokens ? "Waiting…" : figures.filter(Boolean).join(" · ");
     frame = 0;
+    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
     view.update(busy);
+    if (atEnd) log.scrollTop = log.scrollHeight;
   }
   draw(true);
   try {
-    for await (const event of chatEvents(requestBody(turn), $("key").value.trim(), signal)) {
+    for await (const event of chatEvents(body, $("key").value.trim(), signal)) {
       const { delta, finish_reason: finish } = event.choices[0] ?? {};
       if (delta?.content || delta?.reasoning_content) {
         turn.answer += delta.content ?? "";
         turn.reasoning += delta.reasoning_content ?? "";
         last = performance.now();
         if (!tokens++) first = last;
+        if (last - kept > SAVE_MILLISECONDS) {
+          kept = last;
+          saveTurn(owner, { ...turn, figures: "broken off" });
+        }
       }
       if (finish === "length") ending = "cut off at the token limit";
       tokens = event.usage?.completion_tokens ?? tokens;
@@ -156,68 +222,87 @@ function setRunning(controller) {
   running = controller;
   $("send").hidden = Boolean(running);
   $("stop").hidden = !running;
+  $("log").classList.toggle("running", Boolean(running));
 }
 
-// A turn that fails or is stopped before any reply goes back to the composer, so nothing typed is lost.
-async function send() {
-  if (running || (!$("prompt").value.trim() && !images.length)) return;
-  const turn = { prompt: $("prompt").value, images, reasoning: "", answer: "", figures: "" };
-  const view = showTurn(turn);
-  $("prompt").value = "";
-  fitPrompt();
-  setImages([]);
+// Adds a turn after `parent`. False, with the chat as it was, if it fails or is stopped before any reply.
+async function converse(parent, prompt, urls) {
+  const owner = chat, before = owner.heading.last, turn = owner.add(parent, prompt, urls);
+  Object.assign(owner.heading, { system: $("system").value, model: $("model").value });
   notify("");
   setRunning(new AbortController());
-  const complete = await receive(turn, view, running.signal);
-  setRunning(null);
-  if (!view.node.isConnected) return; // a new chat has begun
-  if (complete || turn.answer || turn.reasoning) {
-    turns.push(turn);
-    return remember("turns", turns);
+  showTurns();
+  $("log").scrollTop = $("log").scrollHeight;
+  const isKept = (await receive(owner, turn, running.signal)) || Boolean(turn.answer || turn.reasoning);
+  if (isKept) {
+    await saveTurn(owner, turn);
+  } else {
+    owner.turns.delete(turn.id);
+    owner.heading.last = before;
+    if (owner === chat) showTurns();
   }
-  view.node.remove();
-  $("prompt").value = [turn.prompt, $("prompt").value].filter(Boolean).join("\n");
-  fitPrompt();
-  setImages([...turn.images, ...images]);
+  setRunning(null);
+  return isKept;
 }
 
-function clear() {
-  running?.abort();
-  remember("turns", (turns = []));
-  $("log").replaceChildren();
-  notify("");
-  $("prompt").focus();
+// What is not answered goes back to where it was typed, so nothing is lost.
+async function send() {
+  const prompt = $("prompt").value, urls = images;
+  if (running || $("send").disabled || (!prompt.trim() && !urls.length)) return;
+  $("prompt").value = "";
+  fitHeight($("prompt"));
+  setImages([]);
+  if (await converse(chat.heading.last, prompt, urls)) return;
+  $("prompt").value = [prompt, $("prompt").value].filter(Boolean).join("\n");
+  fitHeight($("prompt"));
+  setImages([...urls, ...images]);
 }
 
-// Without HTTPS or localhost there is no clipboard API, but a selection can still be copied.
-function copyCode(button) {
-  const code = button.closest(".code").querySelector("code");
-  getSelection().selectAllChildren(code);
-  if (navigator.clipboard) navigator.clipboard.writeText(code.textContent).catch(report);
-  else document.execCommand("copy");
+async function resend(turn, prompt, urls) {
+  if (running || (await converse(turn.parent, prompt, urls))) return;
+  if (prompt !== turn.prompt || urls !== turn.images) views.get(turn.id)?.edit({ prompt, images: urls });
+}
+
+async function restore() {
+  // Version 0.1.0 kept one chat, as a list in the tab's storage.
+  for (const old of recall("turns") ?? [])
+    await saveTurn(chat, Object.assign(chat.add(chat.heading.last), old));
+  remember("turns", null);
+  const blank = chat, open = (await listChats()).find(({ id }) => id === recall("chat"));
+  if (chat !== blank || running) return;
+  await (open ? openChat(open) : switchChat(chat));
 }
 
 for (const id of ["key", "temperature", "max-tokens", "theme", "system", "model"]) {
   $(id).value = recall(id) ?? $(id).value;
   $(id).addEventListener("change", () => remember(id, $(id).value));
 }
+for (const id of ["system", "model"])
+  $(id).addEventListener("change", () => {
+    chat.heading[id] = $(id).value;
+    selectModel();
+    saveChat(chat);
+  });
 $("key").addEventListener("change", loadModels);
 $("theme").addEventListener("change", applyTheme);
 prefersDark.addEventListener("change", applyTheme);
+isWide.addEventListener("change", () => showChats(isWide.matches));
+document.onvisibilitychange = listChats; // another tab may have changed them
 $("show-settings").onclick = () => showSettings($("settings").hidden);
-$("clear").onclick = clear;
+$("show-chats").onclick = () => showChats($("chats").hidden);
+$("log").onclick = () => void (isWide.matches || showChats(false));
+$("remove-all").onclick = () => removeChats();
+$("clear").onclick = newChat;
 $("stop").onclick = () => running?.abort();
 $("attach").onclick = () => $("files").click();
 $("files").onchange = () => attach($("files").files).then(() => ($("files").value = ""));
-$("log").onclick = ({ target }) => void (target.matches(".copy") && copyCode(target));
-$("prompt").oninput = fitPrompt;
+$("prompt").oninput = () => fitHeight($("prompt"));
 $("composer").onsubmit = (event) => {
   event.preventDefault();
   send();
 };
-// A touch keyboard has no Shift-Enter, so there Enter starts a new line.
 $("prompt").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+  if (!isSendKey(event)) return;
   event.preventDefault();
   send();
 };
@@ -232,5 +317,5 @@ document.ondrop = $("prompt").onpaste = (event) => {
 };
 
 applyTheme();
-turns.forEach(showTurn);
-loadModels();
+showChats(isWide.matches);
+restore().finally(loadModels);
