@@ -7,6 +7,7 @@
 
 #include "base/file.h"
 #include "base/util.h"
+#include "model/config.h"
 
 const char *const dense_folders[] = {"2_Dense", "3_Dense"};
 
@@ -129,13 +130,15 @@ static bool use_dense(model_shape *shape, int index, const json_t *settings, err
     bool has_tanh = !function || file_has_ending(function, ".Tanh");
     if (!has_tanh && !file_has_ending(function, ".Identity"))
         return fail(err, "the activation '%.80s' is not supported, only Tanh and Identity", function);
-    if (json_member_number(settings, "in_features") != dense_inputs(shape, index))
-        return fail(err, "in_features must be %d, as the module before it gives", dense_inputs(shape, index));
-    json_int_t outputs = json_integer_value(json_member(settings, "out_features"));
-    if (!shape_check_size("out_features", outputs, MODEL_MAX_WIDTH, err))
+    static const config_key keys[] = {
+        {"in_features", 0, KEY_INT, KEY_REQUIRED}, {"out_features", sizeof(int), KEY_INT, KEY_REQUIRED}, {0}};
+    int sizes[2];
+    if (!config_read_keys(sizes, settings, keys, err))
         return false;
-    shape->dense[index] = (dense_shape){(int)outputs, has_tanh};
-    return true;
+    if (sizes[0] != dense_inputs(shape, index))
+        return fail(err, "in_features must be %d, as the module before it gives", dense_inputs(shape, index));
+    shape->dense[index] = (dense_shape){sizes[1], has_tanh};
+    return shape_check_size("out_features", sizes[1], MODEL_MAX_WIDTH, err);
 }
 
 static bool read_dense(model_shape *shape, int index, const char *folder, arena *mem, error *err) {

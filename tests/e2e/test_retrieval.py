@@ -370,7 +370,7 @@ def test_the_other_rerank_routes(server):
     [
         ("gemma", "3_Dense/config.json", {"in_features": 64}, "in_features must be 96"),
         ("gemma", "3_Dense/config.json", {"out_features": 32}, "is 64 by 96"),
-        ("gemma", "3_Dense/config.json", {"out_features": 1 << 40}, "out_features is"),
+        ("gemma", "3_Dense/config.json", {"out_features": 1 << 30}, "out_features is"),
         ("gemma", "2_Dense/config.json", {"activation_function": "torch.nn.GELU"}, "GELU' is not supported"),
         ("gemma", "2_Dense/config.json", {"use_residual": True}, "use_residual"),
         ("gemma", "2_Dense/model.safetensors", None, "2_Dense: has neither"),
