@@ -261,11 +261,17 @@ bool lora_check_change(const lora_change *change, const tensor_spec *spec, error
             return fail(err,
                         "%s: trains token %zu, but the model has only %zu; the adapter is for another one",
                         change->tokens.values->file->path, change->token_ids[i], (size_t)spec->dims[1]);
-    size_t rank = change->right.rows;
+    /* The factors are those of the source's whole matrix, of which the tensor may be a part. */
+    size_t rank = change->right.rows, outputs = spec->dims[1], inputs = spec->dims[0];
+    if (reordering_selects(&spec->row_order))
+        outputs = spec->row_order.span * spec->row_order.ways;
+    if (spec->flags & RULE_HEADS) {
+        outputs = spec->head_rows * spec->dims[2];
+        inputs = spec->dims[spec->transposed];
+    }
     return check_shape(&change->replacement, spec->dims[1], spec->dims[0], err) &&
            check_shape(&change->tokens, change->tokens.rows, spec->dims[0], err) &&
-           check_shape(&change->left, spec->dims[1], rank, err) &&
-           check_shape(&change->right, rank, spec->dims[0], err);
+           check_shape(&change->left, outputs, rank, err) && check_shape(&change->right, rank, inputs, err);
 }
 
 bool lora_check_all_used(const lora *adapter, error *err) {
@@ -287,9 +293,37 @@ static void add_scaled(float *restrict row, const float *restrict other, float f
         row[i] += factor * other[i];
 }
 
+/* In a stack of heads, each takes the last of its rows in the source. */
+static size_t source_row(const tensor_spec *spec, size_t row) {
+    size_t each = spec->dims[1];
+    return spec->flags & RULE_HEADS ? (row / each + 1) * spec->head_rows - each + row % each
+                                    : reordered(&spec->row_order, row);
+}
+
+/* Each head of the stack is the transpose of the first of its rows in the source. */
+static bool add_transposed_heads(const lora_change *change, const tensor_spec *spec, size_t first,
+                                 size_t count, float *rows, read_scratch *scratch, error *err) {
+    size_t rank = change->right.rows, columns = spec->dims[0], each = spec->dims[1];
+    float *left = scratch_take(&scratch->left, columns * rank, sizeof *left, err);
+    float *right = scratch_take(&scratch->right, rank * each, sizeof *right, err);
+    if (!left || !right || !stored_matrix_read(&change->right, 0, rank, right, scratch, err))
+        return false;
+    for (size_t row = first; row < first + count; row++, rows += columns) {
+        if ((row == first || row % each == 0) &&
+            !stored_matrix_read(&change->left, row / each * spec->head_rows, columns, left, scratch, err))
+            return false;
+        for (size_t i = 0; i < columns; i++)
+            for (size_t r = 0; r < rank; r++)
+                rows[i] += change->scale * left[i * rank + r] * right[r * each + row % each];
+    }
+    return true;
+}
+
 /* The factors are read again for every chunk: that costs little beside the product, and memory stays flat. */
 static bool add_product(const lora_change *change, const tensor_spec *spec, size_t first, size_t count,
                         float *rows, read_scratch *scratch, error *err) {
+    if (spec->flags & RULE_HEADS && spec->transposed)
+        return add_transposed_heads(change, spec, first, count, rows, scratch, err);
     size_t rank = change->right.rows, columns = change->right.columns;
     float *left = scratch_take(&scratch->left, rank, sizeof *left, err);
     float *right = scratch_take(&scratch->right, (rank + 1) * columns, sizeof *right, err);
@@ -297,8 +331,7 @@ static bool add_product(const lora_change *change, const tensor_spec *spec, size
         return false;
     spec_order_columns(spec, right, rank, right + rank * columns);
     for (size_t row = 0; row < count; row++) {
-        if (!stored_matrix_read(&change->left, reordered(&spec->row_order, first + row), 1, left, scratch,
-                                err))
+        if (!stored_matrix_read(&change->left, source_row(spec, first + row), 1, left, scratch, err))
             return false;
         for (size_t r = 0; r < rank; r++)
             add_scaled(rows + row * columns, right + r * columns, change->scale * left[r], columns);

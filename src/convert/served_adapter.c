@@ -112,7 +112,9 @@ static bool check_settings(const reader *r, const source *src, error *err) {
     } settings[] = {{KEY_TOKENS, "vocabulary"}, {KEY_EOS, "end token"}, {CHAT_TEMPLATE_KEY, "chat template"}};
     for (size_t i = 0; i < COUNT_OF(settings); i++)
         if (!same_entry(meta_find(&src->meta, settings[i].key), meta_find(&src->file->meta, settings[i].key)))
-            return fail(err, "%s: has another %s than the model, which all requests share; " MERGE_IT,
+            return fail(err,
+                        "%s: has another %s than the model, which all requests share; " MERGE_IT
+                        ", or remove its tokenizer and template files if the model's will do",
                         r->path, settings[i].what);
     return true;
 }

@@ -11,7 +11,7 @@ import pytest
 import tiny
 from convert_support import convert, finish_gguf
 from safetensors.numpy import load_file, save_file
-from serving import COMPLETIONS, Server, answers, cached_tokens
+from serving import COMPLETIONS, Server, answers, cached_tokens, wait_until
 from support import ingot
 
 TOKENS = tiny.random_tokens()
@@ -79,6 +79,65 @@ def test_fused_transposed_and_reordered_matrices_match_peft(family, saved, adapt
     folder, expected = adapted(family, "all")
     with serve(saved(family)[1], {"tuned": folder}, "--kv-type", "f32") as server:
         assert np.abs(score(server, "tuned") - expected).max() < 1e-3
+
+
+LATENT_INPUTS = "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"
+
+
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [
+        ("deepseek-v32", LATENT_INPUTS),
+        ("gpt-oss", ("q_proj", "v_proj", "o_proj")),
+        ("qwen3-next", ("in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj")),
+    ],
+)
+def test_the_attention_of_the_large_families_matches_peft(family, modules, saved, adapted):
+    folder, expected = adapted(family, "all", target_modules=modules)
+    with serve(saved(family)[1], {"tuned": folder}, "--kv-type", "f32") as server:
+        assert np.abs(score(server, "tuned") - expected).max() < 1e-3
+        assert np.abs(score(server, "base") - expected).max() > 0.02
+
+
+def test_latent_attentions_matrices_by_head_are_merged_but_not_served(saved, adapted, tmp_path):
+    source, path, _ = saved("deepseek-v32")
+    folder, expected = adapted("deepseek-v32", "all", target_modules=("kv_b_proj",))
+    assert "merge it" in refusal(path, "--lora", f"a={folder}")
+    for base in source, path:
+        merged = convert(base, tmp_path / f"{base.stem}.gguf", "f32", "--lora", folder)
+        with serve(merged, {}, "--kv-type", "f32") as server:
+            assert np.abs(score(server, "base") - expected).max() < 1e-3
+
+
+def test_every_dialect_reaches_an_adapter_and_it_survives_sleep(saved, three, tmp_path):
+    folder = shutil.copytree(saved("llama")[0], tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    text, chat = "Hello there", {"messages": [{"role": "user", "content": "Hello there"}]}
+    limit = {"max_tokens": 12, "temperature": 0}
+    ollama = {"stream": False, "options": {"num_predict": 12, "temperature": 0}}
+    dialects = {
+        COMPLETIONS: ({"prompt": text} | limit, lambda r: r["choices"][0]["text"]),
+        "/v1/chat/completions": (chat | limit, lambda r: r["choices"][0]["message"]["content"]),
+        "/v1/messages": (chat | limit, lambda r: r["content"][0]["text"]),
+        "/v1/responses": (
+            {"input": text, "max_output_tokens": 12, "temperature": 0},
+            lambda r: r["output"][0]["content"][0]["text"],
+        ),
+        "/api/chat": (chat | ollama, lambda r: r["message"]["content"]),
+        "/api/generate": ({"prompt": text} | ollama, lambda r: r["response"]),
+    }
+
+    def texts(name):
+        replies = {path: server.call(path, model=name, **body) for path, (body, _) in dialects.items()}
+        assert {reply["model"] for reply in replies.values()} == {name}
+        return {dialects[path][1](reply).strip() for path, reply in replies.items()}
+
+    path = convert(folder, tmp_path / "q8_0.gguf", "q8_0")
+    with serve(path, {"tuned": three["all"]}, "--sleep-idle-seconds", 1) as server:
+        plain, tuned = texts("base"), texts("tuned")
+        assert len(plain) == len(tuned) == 1 and plain != tuned
+        wait_until(lambda: not server.get("/v1/models/tuned").json["loaded"], "the model to sleep")
+        assert texts("tuned") == tuned
 
 
 def test_a_reply_has_the_same_bits_among_other_adapters_and_never_their_cached_state(saved, three, tmp_path):
@@ -159,7 +218,8 @@ def test_what_cannot_differ_by_request_is_refused_at_the_start(saved, adapted, t
     assert "_norm.weight whole" in refusal(path, "--lora", f"a={whole}")
     templated = shutil.copytree(three["queries"], tmp_path / "templated")
     (templated / "chat_template.jinja").write_text("{{ messages[0].content }}!")
-    assert "another chat template" in refusal(path, "--lora", f"a={templated}")
+    message = refusal(path, "--lora", f"a={templated}")
+    assert "another chat template" in message and "remove its tokenizer and template files" in message
 
 
 def test_bad_adapters_are_refused_at_the_start(saved, three, tmp_path):
