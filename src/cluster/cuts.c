@@ -12,7 +12,8 @@ static uint64_t bytes_read(const model_shape *shape, const tensor *t) {
     bool predicts = strncmp(t->name, "blk.", 4) == 0 && strtol(t->name + 4, NULL, 10) >= shape->layers;
     if (predicts || file_has_ending(t->name, "_embd.weight"))
         return 0;
-    return t->dims[2] > 1 ? t->size / t->dims[2] * (uint64_t)shape->experts_used : t->size;
+    bool is_routed = t->dims[2] > 1 && strstr(t->name, "_exps."); /* latent attention stacks its heads */
+    return is_routed ? t->size / t->dims[2] * (uint64_t)shape->experts_used : t->size;
 }
 
 static bool add_tensor(range_costs *costs, const model *whole, const tensor *t, balance goal, error *err) {

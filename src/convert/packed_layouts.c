@@ -352,8 +352,7 @@ bool packed_assemble(safetensors *set, const json_t *config, error *err) {
     size_t count = set->tensors.count, kept = 0;
     safe_tensor *all = set->tensors.items;
     const safe_tensor **wholes = ARENA_NEW(&set->mem, const safe_tensor *, count);
-    assembler a = {set, json_member(config, "quantization_config"),
-                   .taken = ARENA_NEW(&set->mem, bool, count)};
+    assembler a = {set, packed_settings_of(config), .taken = ARENA_NEW(&set->mem, bool, count)};
     if (!wholes || !a.taken)
         return fail_memory(err);
     for (size_t i = 0; i < count; i++) {

@@ -70,8 +70,13 @@ static bool check_transforms(const json_t *settings, error *err) {
     return ok || fail(err, "a transform_config that rotates activations");
 }
 
-bool packed_check_config(const json_t *config, const char *path, error *err) {
+const json_t *packed_settings_of(const json_t *config) {
     const json_t *settings = json_member(config, "quantization_config");
+    return settings ? settings : json_member(json_member(config, "text_config"), "quantization_config");
+}
+
+bool packed_check_config(const json_t *config, const char *path, error *err) {
+    const json_t *settings = packed_settings_of(config);
     if (!settings && !json_member(config, "quantization"))
         return true;
     const char *name = json_member_string(settings, "quant_method");

@@ -10,6 +10,8 @@ static inline bool json_member_is(const json_t *object, const char *key, const c
     return given && strcmp(given, text) == 0;
 }
 
+/* The quantization_config, or NULL. Kimi K2.5 has it inside its text_config. */
+const json_t *packed_settings_of(const json_t *config);
 /* Fails for a method or a variant that cannot be read. `path` names config.json in messages. */
 bool packed_check_config(const json_t *config, const char *path, error *err);
 

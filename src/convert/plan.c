@@ -199,7 +199,7 @@ static tensor_type ask_mix(planner *p, const tensor *t, tensor_role role) {
     mix_site site = p->site;
     site.role = role;
     site.columns = t->dims[0];
-    site.stacked = t->dims[2] > 1;
+    site.stacked = t->dims[2] > 1 && strstr(t->name, "_exps.");
     site.ordinal = p->seen[role]++;
     site.position = role != ROLE_VALUE && site.experts > 1 ? layer_of(t->name) : site.ordinal;
     site.count = role == ROLE_VALUE ? p->value_count : site.layers;

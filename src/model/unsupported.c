@@ -21,6 +21,8 @@ static const struct refused_key {
     {"classifier.pooling_type", "a classifier that reads more than the first token", NULL, 2, 2, false, NULL},
     {"classifier_free_guidance", "classifier-free guidance", NULL, 0, 0, false, NULL},
     {"rope.scaling.finetuned", "attention without RoPE", NULL, 1, 1, true, "granite granitemoe"},
+    {"attention.temperature_scale", "latent attention whose queries grow with the position", NULL, 0, 0,
+     false, "deepseek2"},
 };
 
 static bool is_harmless(const metadata *meta, const char *key, const struct refused_key *row) {

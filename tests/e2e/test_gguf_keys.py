@@ -54,6 +54,7 @@ def assert_logits_of(model, path, scratch):
         ("gemma3", ".attention.sliding_window_pattern", "six"),
         ("qwen3.5", ".attention.recurrent_layers", [0.5] * 4),
         ("granite", ".rope.scaling.finetuned", False),
+        ("deepseek-v3", ".attention.temperature_scale", 0.1),
         ("granite-moe", ".logit_scale", None),
         ("muse-glimmer", ".attention.sliding_window", None),
     ],

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import tiny
+from cluster_support import split
 from convert_support import convert, edit_json, save_weights
 from safetensors.numpy import load_file
 from serving import Server, random_tokens
@@ -69,6 +70,37 @@ def test_deepseek_is_read_from_fp8_blocks_that_cut_across_its_heads(saved, tmp_p
     edit_json(folder / "config.json", quantization_config=method)
     ours = tiny.our_logits(convert(folder, tmp_path / "f32.gguf", "f32"), TOKENS, tmp_path)
     assert np.abs(ours - tiny.transformers_logits(model, TOKENS)).max() < 1e-3
+
+
+def test_kimis_text_model_is_read_from_its_wrapper(saved, tmp_path):
+    source, path, _ = saved("deepseek-v3")
+    folder = shutil.copytree(source, tmp_path / "model")
+    weights = {f"language_model.{key}": v for key, v in load_file(folder / "model.safetensors").items()}
+    towers = "vision_tower.patch_embed.proj.bias", "mm_projector.pre_norm.weight"
+    save_weights(folder, weights | {name: np.ones(8, np.float32) for name in towers})
+    text = json.loads((folder / "config.json").read_text()) | {"model_type": "kimi_k2"}
+    wrapper = {"model_type": "kimi_k25", "text_config": text, "vision_config": {"patch_size": 14}}
+    (folder / "config.json").write_text(json.dumps(wrapper))
+    ours = tiny.our_logits(convert(folder, tmp_path / "f32.gguf", "f32"), TOKENS, tmp_path)
+    assert ours.tobytes() == tiny.our_logits(path, TOKENS, tmp_path).tobytes()
+    edit_json(folder / "config.json", text_config=text | {"quantization_config": {"quant_method": "hqq"}})
+    assert "hqq" in ingot("convert", folder, "--dry-run", status=1).stderr
+
+
+def test_a_stack_of_heads_is_not_taken_for_experts(saved, tmp_path):
+    tensors = gguf.GGUFReader(convert(saved("deepseek-v3")[0], tmp_path / "out.gguf", "mxfp4_moe")).tensors
+    stacks = {t.name.split(".")[2]: t.tensor_type.name for t in tensors if len(t.shape) == 3}
+    experts = {f"ffn_{part}_exps": "MXFP4" for part in ["gate", "up", "down"]}
+    assert stacks == experts | {"attn_k_b": "Q8_0", "attn_v_b": "Q8_0"}
+
+
+def test_a_split_for_speed_counts_every_head(tmp_path):
+    """The output matrix is less work than a layer, but more than a layer without its stacks of heads."""
+    sizes = {"num_hidden_layers": 4, "num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 5400}
+    tiny.save_model(tiny.Variant("deepseek_v3", sizes, base=tiny.LATENT), tmp_path / "model")
+    path = convert(tmp_path / "model", tmp_path / "f32.gguf", "f32")
+    stages = split(path, tmp_path / "stages", 2, "--balance", "speed")
+    assert [stage["layer_range"] for stage in stages] == [[0, 2], [2, 4]]
 
 
 @pytest.mark.parametrize("name", ["glm4-moe", "deepseek-v3"])

@@ -157,7 +157,8 @@ static void emit_layer(builder *b) {
 const family deepseek_v3_family = {
     LATENT_FAMILY,
     .architecture = "deepseek2",
-    .model_types = "deepseek_v3 kimi_k2",
+    .model_types = "deepseek_v3 kimi_k2 kimi_k25",
+    .source_towers = "vision_tower mm_projector",
     .expert_config = v3_config,
     .assumed = "rope_interleave=true " SIGMOID_ROUTER,
     .finish_config = finish_config,
