@@ -7,6 +7,7 @@
 #include "server/events.h"
 #include "server/fields.h"
 #include "server/openai.h"
+#include "server/repeat_window.h"
 
 enum {
     MAX_RESPONSE_FIELDS = 64,
@@ -57,6 +58,7 @@ static bool check_response_fields(const json_t *body, problem *why) {
 
 static bool read_request(const json_t *body, api_request *out, problem *why) {
     float milliseconds = 0;
+    assume_repeat_window(body, out);
     bool ok = fields_check_unsupported(body, unsupported, why) && openai_read_common(body, out, why) &&
               read_texts(body, out, why) && read_files(body, out, why) && check_response_fields(body, why) &&
               field_limit(body, "max_tokens", 0, &out->settings.max_tokens, why) &&

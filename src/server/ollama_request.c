@@ -8,6 +8,7 @@
 #include "server/fields.h"
 #include "server/ollama.h"
 #include "server/openai.h"
+#include "server/repeat_window.h"
 
 enum {
     MAX_CALLS = 1024,   /* in one message */
@@ -22,6 +23,7 @@ static const unsupported_field unsupported_options[] = {
 static bool read_options(const json_t *body, api_request *out, problem *why) {
     const json_t *options = NULL;
     int length = INT_MIN;
+    assume_repeat_window(json_member(body, "options"), out);
     bool ok = field_object(body, "options", &options, why) &&
               fields_check_unsupported(options, unsupported_options, why) &&
               openai_read_sampling(options, "stop", out, why) &&

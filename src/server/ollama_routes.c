@@ -56,12 +56,18 @@ static json_t *model_object(const registry *models, int index, const char *name)
                      (json_int_t)facts->file_bytes, "digest", hex, "details", details_object(facts));
 }
 
+/* Programs look for their model's name here before they use it, so an alias is listed as Ollama lists a copy.
+ */
 bool ollama_answer_tags(call *self) {
     json_t *list = json_array();
     const registry *models = self->server->models;
-    for (int i = 0; i < registry_count(models); i++)
+    for (int i = 0; i < registry_count(models); i++) {
         for (int k = 0; registry_listed_name(models, i, k); k++)
             list = json_appended(list, model_object(models, i, registry_listed_name(models, i, k)));
+        name_list aliases = registry_listing(models, i)->aliases;
+        for (size_t k = 0; k < aliases.count; k++)
+            list = json_appended(list, model_object(models, i, aliases.items[k]));
+    }
     return call_send_json(self, json_pack("{s:o}", "models", list));
 }
 

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import string
 
 import pytest
 from agents import closed
@@ -40,6 +41,20 @@ def test_a_suffix_makes_the_prompt_that_the_model_was_trained_on(server):
     assert ollama["response"] == expected["choices"][0]["text"]
     assert "insert" in server.call("/api/show", model="coder")["capabilities"]
     assert answers(server.complete("a = ", suffix="", **SEEDED)) == answers(server.complete("a = ", **SEEDED))
+
+
+@pytest.mark.parametrize("path", [INFILL, "/api/generate"])
+def test_a_repeat_penalty_counts_64_tokens_as_its_clients_expect(server, path):
+    prompt = string.printable + "z!" * 50
+
+    def reply(**window):
+        options = {"temperature": 0, "repeat_penalty": 100, **window}
+        if path == INFILL:
+            return server.call(path, **GAP, prompt=prompt, n_predict=40, **options)["content"]
+        options["num_predict"] = 40
+        return server.call(path, prompt=prompt, stream=False, options=options)["response"]
+
+    assert reply() == reply(repeat_last_n=64) != reply(repeat_last_n=-1)
 
 
 def test_a_marker_in_the_code_stays_text(server):

@@ -220,10 +220,9 @@ def test_embeddings(server, client):
 def test_models_are_described_without_loading_them(server, client, chat_model):
     client.generate("vision", keep_alive=0)
     listed = {model.model: model for model in client.list().models}
-    assert (
-        list(listed) == ["chat", "scripted", "embedder", "vision"]
-        and len({m.digest for m in listed.values()}) == 4
-    )
+    assert list(listed) == ["chat", "llama3.2:1b", "scripted", "embedder", "vision"]
+    assert len({m.digest for m in listed.values()}) == 4
+    assert listed["llama3.2:1b"].digest == listed["chat"].digest
     assert listed["chat"].size == chat_model.stat().st_size
     assert listed["chat"].modified_at.timestamp() == int(chat_model.stat().st_mtime)
     shown = client.show("chat")
