@@ -77,8 +77,10 @@ static bool add_section(planner *self, const model_section *section) {
             source = self->found.items[i].path;
         suggestion_offer(&state, self->found.items[i].name);
     }
-    if (source || strchr(section->name, '/'))
-        return add_model(self, section->name, source ? source : section->name, false);
+    if (source || strchr(section->name, '/')) {
+        source = source ? source : serve_settings_expand_home(section->name, &plan->mem);
+        return source ? add_model(self, section->name, source, false) : fail_memory(self->err);
+    }
     for (size_t i = 0; i < plan->models.count; i++)
         suggestion_offer(&state, plan->models.items[i]->listing.name);
     return fail_as(self->err, ERROR_USAGE, "%s:%d: [%s] names no model; %s%s%s", plan->args.config,
@@ -137,7 +139,8 @@ static bool read_adapter(lora_adapter *out, const char *word, const char *model_
         return fail_as(err, ERROR_USAGE,
                        "--lora takes NAME=PATH, where a request gives NAME as its model; to use an adapter "
                        "always, merge it with `ingot convert --lora`");
-    if (!served_adapter_read(out, word + name_size + 1, model_path, mem, err))
+    const char *path = serve_settings_expand_home(word + name_size + 1, mem);
+    if (!(path || fail_memory(err)) || !served_adapter_read(out, path, model_path, mem, err))
         return false;
     out->name = arena_copy(mem, word, name_size);
     return out->name || fail_memory(err);

@@ -56,8 +56,7 @@ static char *normalise_key(const char *typed, arena *mem) {
     return key;
 }
 
-/* No shell has read the file. */
-static const char *expand_home(const char *value, arena *mem) {
+const char *serve_settings_expand_home(const char *value, arena *mem) {
     const char *home = getenv("HOME");
     return home && strncmp(value, "~/", 2) == 0 ? arena_printf(mem, "%s%s", home, value + 1) : value;
 }
@@ -69,6 +68,8 @@ static bool read_switch(const char *key, const char *value, bool *out, error *er
 }
 
 static bool add_aliases(model_section *section, const char *value, arena *mem, error *err) {
+    if (strpbrk(value, "\"'") || *value == '[')
+        return fail(err, "write aliases without quotes or brackets, as in `alias = one, two`");
     const char **names = ARENA_NEW(mem, const char *, section->aliases.count + strlen(value) / 2 + 1);
     value = model_composed_name(value, mem);
     char *rest = value ? arena_printf(mem, "%s", value) : NULL;
@@ -159,7 +160,7 @@ static bool add_option(model_section *section, bool is_shared, const char *key, 
 
 static bool read_setting(model_section *section, bool is_shared, const setting *given, arena *mem,
                          error *err) {
-    const char *key = normalise_key(given->key, mem), *value = expand_home(given->value, mem);
+    const char *key = normalise_key(given->key, mem), *value = serve_settings_expand_home(given->value, mem);
     if (!key || !value)
         return fail_memory(err);
     if (is_shared && is_among("version", key))

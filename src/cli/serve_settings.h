@@ -27,3 +27,6 @@ model_section *serve_settings_read(const char *path, arena *mem, error *err);
 /* Parses the options of [*], then those of `own`, then the command line. Either section may be NULL. */
 bool serve_settings_merge(serve_arguments *out, const model_section *shared, const model_section *own,
                           word_list typed, arena *mem, error *err);
+
+/* Replaces a leading ~/, since no shell has read the file. NULL if memory runs out. */
+const char *serve_settings_expand_home(const char *value, arena *mem);

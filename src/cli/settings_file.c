@@ -87,10 +87,17 @@ static char *next_line(char *out, int room, void *context) {
     return NULL;
 }
 
-static char *unquote(char *value) {
+/* A comment can cut a value in single quotes short, and what is left must not pass for a key or a name. */
+static char *unquote(char *value, error *err) {
     size_t size = strlen(value);
-    if (size < 2 || !strchr("\"'", *value) || value[size - 1] != *value)
+    if (!size || !strchr("\"'", *value))
         return value;
+    if (size < 2 || value[size - 1] != *value) {
+        fail(err,
+             "the value starts with a quote but does not end with it; a # after a blank starts a comment, "
+             "unless it is in double quotes");
+        return NULL;
+    }
     value[size - 1] = 0;
     return value + 1;
 }
@@ -100,14 +107,16 @@ static bool add_setting(reader *self, const char *key, const char *value) {
     char *start = self->text + self->size - size;
     if (memcmp(start, value, size) != 0)
         return fail(self->err, "a ; after a blank starts a comment, even between quotes");
+    const char *whole = unquote(start + strspn(start, BLANKS), self->err);
+    if (!whole)
+        return false;
     setting **link = &self->current->settings;
     for (int count = 1; *link; link = &(*link)->next)
         if (++count > MAX_SETTINGS)
             return fail(self->err, "a section may have at most %d settings", MAX_SETTINGS);
     *link = ARENA_NEW(self->mem, setting, 1);
     if (*link)
-        **link = (setting){arena_printf(self->mem, "%s", key), unquote(start + strspn(start, BLANKS)),
-                           self->line, NULL};
+        **link = (setting){arena_printf(self->mem, "%s", key), whole, self->line, NULL};
     return (*link && (*link)->key) || fail_memory(self->err);
 }
 

@@ -105,6 +105,9 @@ def test_a_file_as_people_type_and_save_it(chat_model, tmp_path, encoding):
         ("chat-template-kwargs = {think: 1}", "--chat-template-kwargs"),
         ('chat-template-kwargs = {"a": "b ; c"}', "starts a comment"),
         ("chat-template-file = nowhere.jinja", "does not exist"),
+        ('alias = "one", "two"', "without quotes"),
+        ("alias = [one, two]", "without quotes"),
+        ("[*]\napi-key = 'a #long key'", "does not end with it"),
         ("[chat]", "on line 2 already"),
         ("[other", "like [NAME]"),
         ("[chatt]", "did you mean [chat]?"),
@@ -118,6 +121,15 @@ def test_a_typo_is_refused_with_its_line(chat_model, tmp_path, lines, words):
     result = ingot("serve", "--config", path, "--port", 0, status=None, timeout=PATIENCE)
     assert result.returncode == (1 if "missing" in lines else 2)
     assert f"{path}:{5 + lines.count(chr(10))}: " in result.stderr and words in result.stderr
+
+
+def test_the_home_folder_is_known_in_a_heading_and_an_adapter(chat_model, tmp_path):
+    (tmp_path / "m.gguf").symlink_to(chat_model)
+    path, home = write(tmp_path, "[~/m.gguf]\nc = 128\n"), {"HOME": str(tmp_path)}
+    with Server("--config", path, env=home) as server:
+        assert list(listed(server)) == ["~/m.gguf"]
+    write(tmp_path, "[~/m.gguf]\nlora = sql=~/absent\n")
+    assert f"{tmp_path}/absent" in ingot("serve", "--config", path, "--port", 0, status=1, env=home).stderr
 
 
 def test_two_models_cannot_share_an_alias(chat_model, tmp_path):
