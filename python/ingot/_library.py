@@ -6,6 +6,7 @@ import functools
 import json
 import logging
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int32, c_size_t, c_void_p
@@ -47,8 +48,15 @@ SIGNATURES: dict[str, list[Any]] = {  # the result, then the arguments
 }
 
 
+this_thread = threading.local()
+
+
 def pass_to_logging(_user: int, level: int, line: bytes) -> None:
-    log.log((logging.DEBUG, logging.INFO, logging.WARNING)[level], "%s", line.decode(errors="replace"))
+    this_thread.is_logging = True
+    try:
+        log.log((logging.DEBUG, logging.INFO, logging.WARNING)[level], "%s", line.decode(errors="replace"))
+    finally:
+        this_thread.is_logging = False
 
 
 LOG_CALLBACK = LogCallback(pass_to_logging)  # the library holds no reference of its own
@@ -99,6 +107,9 @@ class Handle:
         return self._pointer
 
 
-def _release(release: Callable[[int], None], pointer: int, process: int, _owner: Handle | None) -> None:
-    if os.getpid() == process:
+def _release(release: Callable[[int], None], pointer: int, process: int, owner: Handle | None) -> None:
+    # The garbage collector may run inside the log's callback, which must not call the library.
+    if getattr(this_thread, "is_logging", False):
+        threading.Thread(target=_release, args=(release, pointer, process, owner), daemon=True).start()
+    elif os.getpid() == process:
         release(pointer)

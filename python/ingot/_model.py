@@ -143,8 +143,9 @@ class Model:
         # The API ignores a field that it does not know, which would hide a typo.
         if unknown := sorted(settings.keys() - Settings.__annotations__.keys()):
             raise TypeError(f"there is no setting {unknown[0]!r}; other fields go in extra={{...}}")
-        fields: Json = {**settings}
-        fields |= fields.pop("extra", {})
+        given = {**settings, **(settings.get("extra") or {}), "extra": None}
+        # A null would replace generate()'s own max_tokens, and the API would then stop after 16 tokens.
+        fields: Json = {name: value for name, value in given.items() if value is not None}
         if fields.get("n", 1) != 1:
             raise InvalidRequest("a Reply is one choice; use submit() for several")
         streamed = {"stream": True, "stream_options": {"include_usage": True}}
@@ -196,7 +197,9 @@ class Model:
         """Each document's index and score, best first."""
         if isinstance(documents, str):
             raise TypeError("rerank() takes a list of documents")
-        reply = self.submit("rerank", {"query": query, "documents": list(documents)}).result()
+        if not (texts := list(documents)):
+            return []
+        reply = self.submit("rerank", {"query": query, "documents": texts}).result()
         return [(row["index"], row["relevance_score"]) for row in reply["results"]]
 
     def tokenize(self, text: str) -> list[int]:

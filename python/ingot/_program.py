@@ -87,8 +87,9 @@ def convert(
     model: PathLike, output: PathLike | None = None, *, quant: str | None = None, **options: Option
 ) -> Conversion:
     """Writes a model as one GGUF. `options` are the other flags of `ingot convert`, as in calibrate=True."""
-    sizes = options.get("size")
-    if "," in (quant or "") or isinstance(sizes, list | tuple) or options.get("format") not in (None, "gguf"):
+    choices = (quant, options.get("outtype"), options.get("size"))
+    names_several = any(isinstance(choice, list | tuple) or "," in str(choice) for choice in choices)
+    if names_several or options.get("ladder") or options.get("format") not in (None, "gguf"):
         raise InvalidRequest(
             "convert() writes one GGUF; call it for each, or use the `ingot convert` command"
         )

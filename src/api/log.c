@@ -30,7 +30,13 @@ static void log_progress(progress *job) {
     log_line(LOG_NOTE, "%s: %.0f%%", job->label, 100 * MIN((double)job->done / (double)job->total, 1));
 }
 
+/* The thread that was logging does not exist in the child, and would keep the lock for ever. */
+static void unlock_in_child(void) {
+    pthread_mutex_init(&lock, NULL);
+}
+
 static void install(void) {
+    pthread_atfork(NULL, NULL, unlock_in_child);
     report_install((reporter){.log = pass_line, .progress = log_progress});
 }
 

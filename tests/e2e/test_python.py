@@ -83,6 +83,13 @@ def test_replies_are_the_servers(model, server, package):
     assert f"ingot {package.version()}\n" == ingot("--version").stdout and model.device
 
 
+def test_a_setting_of_none_is_left_out(package, chat_model):
+    with package.Model(chat_model, threads=1, context=64) as model:
+        reply = model.generate("Once", max_tokens=None, extra={"ignore_eos": True})
+        assert reply.prompt_tokens + reply.completion_tokens >= model.context
+        assert model.generate("Once", max_tokens=1, extra=None).completion_tokens == 1
+
+
 def test_raw_requests_have_openais_shapes(model, server):
     body = {"messages": HELLO, "n": 2, "logprobs": True, **SEEDED}
     whole = model.submit("chat/completions", body).result()
@@ -138,7 +145,7 @@ def test_embeddings_are_the_servers(package, embedder, server):
         row["embedding"] for row in server.call("/v1/embeddings", model="embedder", input=texts)["data"]
     ]
     with package.Model(embedder, threads=1, context=64, device="cpu") as model:
-        assert model.embed(texts) == served and model.embed([]) == []
+        assert model.embed(texts) == served and model.embed([]) == model.rerank("a", []) == []
         many = model.embed(["a"] * 2048 + texts, dimensions=2)
         assert len(many) == 2050 and many[-2:] == model.embed(texts, dimensions=2)
         with pytest.raises(package.TooLong, match="index 1"):
@@ -259,6 +266,33 @@ def test_a_locale_with_a_decimal_comma(package, embedder, model, tmp_path, monke
         locale.setlocale(locale.LC_NUMERIC, before)
 
 
+def test_a_handler_of_the_log_may_drop_a_model_while_another_thread_forks(site):
+    text = """if True:
+        import ingot, logging, os, queue, signal, sys, threading
+        from ingot._library import Handle
+        releasers, forked = queue.Queue(), threading.Event()
+        garbage = [Handle(1, lambda _: releasers.put(threading.current_thread()))]
+        class Slow(logging.Handler):
+            def handle(self, record):
+                garbage.clear()
+                forked.wait()
+        logging.getLogger("ingot").addHandler(Slow())
+        logging.getLogger("ingot").setLevel(logging.INFO)
+        load = lambda: ingot.Model(sys.argv[1], threads=1, context=2048, device="cpu")
+        threading.Thread(target=load).start()
+        releaser = releasers.get()
+        releaser.join(10)  # the thread that logs can't end yet
+        print(releaser.is_alive(), flush=True)
+        child = os.fork()
+        forked.set()
+        if not child:
+            signal.alarm(60)
+            os._exit(load().context != 2048)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert script(site, text, VISION_MODEL, timeout=120).stdout.split() == ["False", "0"]
+
+
 def test_ctrl_c_fork_and_exit_in_mid_reply(site, chat_model):
     text = """if True:
         import ingot, os, signal, sys, threading
@@ -293,8 +327,9 @@ def test_convert_and_evaluate_are_the_commands(package, chat_folder, chat_model,
     assert package.evaluate(made.path, teacher, threads=1).kl_mean == printed["quality"]["kl_mean"] > 0
     with pytest.raises(package.InvalidRequest, match="did you mean q4_k_m"):
         package.convert(chat_folder, tmp_path, quant="q4_km")
-    with pytest.raises(package.InvalidRequest, match="one GGUF"):
-        package.convert(chat_folder, tmp_path, quant="q4_0,q8_0")
+    for several in ({"quant": "q4_0,q8_0"}, {"quant": ["q4_0", "q8_0"]}, {"ladder": True}):
+        with pytest.raises(package.InvalidRequest, match="one GGUF"):
+            package.convert(chat_folder, tmp_path, **several)
     with pytest.raises(package.Error, match="absent"):
         package.evaluate(made.path, tmp_path / "absent")
 
