@@ -218,6 +218,20 @@ static void start_idle_time(entry *e, double seconds) {
     e->unloads_at = seconds < 0 || e->listing.options.provider ? INFINITY : system_seconds() + seconds;
 }
 
+/* Adapters were checked against the model at the start, and a load indexes them by its matrices' sizes. */
+static bool check_adapted_file(const entry *e, error *err) {
+    if (!e->listing.options.adapter_count)
+        return true;
+    model *m = model_open(e->listing.path, err);
+    model_facts now;
+    bool ok = m && model_facts_read(&now, m, err) &&
+              (now.parameters == e->facts.parameters ||
+               fail(err, "%s: is no longer the model that its adapters were read for; restart the server",
+                    e->listing.path));
+    model_close(m);
+    return ok;
+}
+
 static bool load(registry *self, entry *e, error *err) {
     session_options options = e->listing.options;
     options.may_embed = true;
@@ -228,7 +242,7 @@ static bool load(registry *self, entry *e, error *err) {
     options.backend.states = e->states;
     options.backend.gpu_share = e->gpu_bytes;
     pthread_mutex_unlock(&self->lock);
-    session *run = session_open(e->listing.path, &options, err);
+    session *run = check_adapted_file(e, err) ? session_open(e->listing.path, &options, err) : NULL;
     if (run)
         log_line(LOG_NOTE, "loaded %s: a context of %d tokens and a pool of %lld, on %s", e->listing.name,
                  session_context(run),

@@ -140,6 +140,18 @@ def test_every_dialect_reaches_an_adapter_and_it_survives_sleep(saved, three, tm
         assert texts("tuned") == tuned
 
 
+def test_adapters_do_not_wake_with_a_file_that_was_replaced(saved, three, chat_model, tmp_path):
+    path = shutil.copy(saved("llama")[1], tmp_path / "model.gguf")
+    with serve(path, three) as server:
+        before = score(server, "all")
+        server.call("/api/generate", keep_alive=0)
+        shutil.copy(chat_model, path)
+        assert server.post(COMPLETIONS, {"model": "all", "prompt": "x"}).refusal(503)
+        wait_until(lambda: "no longer the model" in server.log, "the log to say why")
+        shutil.copy(saved("llama")[1], path)
+        assert (score(server, "all") == before).all()
+
+
 def test_a_reply_has_the_same_bits_among_other_adapters_and_never_their_cached_state(saved, three, tmp_path):
     path, names = convert(saved("llama")[0], tmp_path / "q8_0.gguf", "q8_0"), ["base", *three]
     request = {"prompt": TOKENS, "max_tokens": 60, "seed": 1, "ignore_eos": True, "logprobs": 2}
