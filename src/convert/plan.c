@@ -168,6 +168,12 @@ static int64_t hyperparameter(const metadata *meta, const char *name, int64_t fa
     return MIN(MAX(fallback, 0), INT32_MAX);
 }
 
+/* An MTP layer is not run when an importance matrix is made, nor in calibration. */
+static int64_t first_mtp_layer(const source *src) {
+    return hyperparameter(&src->meta, "block_count", INT32_MAX) -
+           hyperparameter(&src->meta, "nextn_predict_layers", 0);
+}
+
 typedef struct planner {
     const recipe *recipe;
     const imatrix *importance;
@@ -269,6 +275,9 @@ static bool plan_tensor(planner *p, const source *src, size_t index, tensor *t, 
         tensor_type wanted = wanted_type(p, from);
         if (p->recipe->measured)
             wanted = p->recipe->measured[index];
+        if (quant_needs_importance(wanted) && layer_of(t->name) >= first_mtp_layer(src) &&
+            !plan_importance(p->importance, t))
+            wanted = TYPE_Q2_K;
         t->type = mix_fit_rows(wanted, t->dims[0]);
         p->fallbacks += t->type != wanted;
     }
@@ -372,9 +381,7 @@ bool plan_check_imatrix(const source *src, const imatrix *matrix, const char *pa
             return false;
     const char *missing = NULL;
     size_t covered = 0, missing_count = 0;
-    /* An MTP layer is not run when an importance matrix is made. */
-    int64_t end = hyperparameter(&src->meta, "block_count", INT32_MAX) -
-                  hyperparameter(&src->meta, "nextn_predict_layers", 0);
+    int64_t end = first_mtp_layer(src);
     for (size_t i = 0; i < src->tensors.count; i++) {
         const tensor *t = &src->tensors.items[i].info;
         if (plan_importance(matrix, t))

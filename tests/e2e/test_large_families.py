@@ -138,6 +138,40 @@ def test_the_layer_after_the_last_predicts_the_token_after_the_next(name, saved,
         tiny.assert_llama_cpp_agrees(tmp_path / "f32.gguf", tmp_path)
 
 
+def test_an_mtp_layer_that_no_importance_matrix_covers_gets_a_type_that_needs_none(tmp_path):
+    folder, settings = tmp_path / "model", {"hidden_size": 256, "num_hidden_layers": 1, "head_dim": 32}
+    tiny.save_model(
+        tiny.Variant("glm4_moe", settings | {"first_k_dense_replace": 0}, base=tiny.DEEPSEEK_MOE), folder
+    )
+    weights = load_file(folder / "model.safetensors")
+    added = {
+        name.replace("layers.0.", "layers.1."): value.copy()
+        for name, value in weights.items()
+        if "layers.0." in name
+    }
+    added |= {
+        f"model.layers.1.{name}.weight": np.ones(256, np.float32)
+        for name in ["enorm", "hnorm", "shared_head.norm"]
+    }
+    added["model.layers.1.eh_proj.weight"] = np.eye(256, 512, dtype=np.float32)
+    save_weights(folder, weights | added)
+    ingot(
+        "imatrix",
+        folder,
+        "-f",
+        ROOT / "bench" / "chat.txt",
+        "-c",
+        128,
+        "--chunks",
+        2,
+        "-o",
+        tmp_path / "i.gguf",
+    )
+    path = convert(folder, tmp_path / "out.gguf", "iq2_xs", "--imatrix", tmp_path / "i.gguf")
+    types = {t.name: t.tensor_type.name for t in gguf.GGUFReader(path).tensors}
+    assert [types[f"blk.{layer}.ffn_up_exps.weight"] for layer in (0, 1)] == ["IQ2_XS", "Q2_K"]
+
+
 def test_a_selection_longer_than_a_span_matches_transformers(tmp_path):
     """The indexer's work on a row is cut at 2,048 positions, and the attention's at 256."""
     settings = {"num_hidden_layers": 1, "index_topk": 300, "max_position_embeddings": 4096}
