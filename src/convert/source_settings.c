@@ -27,6 +27,7 @@ static const char *const settings_files[] = {
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     "tiktoken.model",
+    "tekken.json",
 };
 
 static bool set_sampling_defaults(metadata *meta, const json_t *settings, const char *path, error *err) {
@@ -117,16 +118,19 @@ static bool import_templates(metadata *meta, tokenizer_folders folders, const ch
 }
 
 static bool list_files(source *src, tokenizer_folders folders, const char *template_folder, error *err) {
+    bool has_json = false;
     for (size_t i = 0; i < COUNT_OF(settings_files); i++) {
         const char *name = settings_files[i];
         bool is_template = strncmp(name, "chat_template.", strlen("chat_template.")) == 0;
         const char *folder = is_template ? template_folder : tokenizer_folder_of(folders, name);
-        if (!folder)
+        /* Mistral's folders mostly have both, and tekken.json is then neither read nor downloaded. */
+        if (!folder || (has_json && strcmp(name, "tekken.json") == 0))
             continue;
         const char *path = arena_printf(&src->mem, "%s/%s", folder, name);
         path_list *list = folder == folders.model ? &src->files : &src->adapter_files;
         if (!path || (file_exists(path) && !array_push(list, path)))
             return fail_memory(err);
+        has_json = has_json || (strcmp(name, "tokenizer.json") == 0 && file_exists(path));
     }
     return true;
 }

@@ -44,8 +44,8 @@ static const char *const metadata_files[] = {
     "[0-9]*_*/config.json",
     NULL,
 };
-static const char *const vocabulary_files[] = {"vocab.json", "merges.txt", "vocab.txt", "tiktoken.model",
-                                               NULL};
+static const char *const vocabulary_files[] = {"vocab.json",     "merges.txt",  "vocab.txt",
+                                               "tiktoken.model", "tekken.json", NULL};
 static const char *const whole_weights[] = {"model.safetensors", "adapter_model.safetensors", NULL};
 static const char *const module_weights[] = {"[0-9]*_*/model.safetensors", NULL};
 static const char *const pickles[] = {"*model*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", NULL};

@@ -70,4 +70,5 @@ bool read_sentencepiece_model(draft *d, const char *path, const folder_settings 
 bool read_vocab_and_merges(draft *d, const char *vocab_path, const char *merges_path,
                            const folder_settings *settings, error *err);
 bool read_tiktoken(draft *d, const char *path, const folder_settings *settings, error *err);
+bool read_tekken(draft *d, const char *path, error *err);
 bool read_wordpiece_list(draft *d, const char *path, const folder_settings *settings, error *err);

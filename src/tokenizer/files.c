@@ -7,7 +7,8 @@
 #include "base/file.h"
 
 static const char *const vocabulary_files[] = {
-    "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "tiktoken.model", NULL};
+    "tokenizer.json", "tokenizer.model", "vocab.json",  "merges.txt",
+    "vocab.txt",      "tiktoken.model",  "tekken.json", NULL};
 static const char *const settings_files[] = {"tokenizer_config.json", "special_tokens_map.json", NULL};
 
 static bool has_file(const char *folder, const char *name) {

@@ -36,10 +36,27 @@ static bool read_vocabulary(importer *imp, error *err) {
         return read_wordpiece_list(&imp->draft, path, &imp->settings, err);
     if ((path = existing_path(imp, "tiktoken.model")))
         return read_tiktoken(&imp->draft, path, &imp->settings, err);
+    if ((path = existing_path(imp, "tekken.json")))
+        return read_tekken(&imp->draft, path, err);
     return fail(err,
                 "%s has no tokenizer.json, tokenizer.model, vocab.txt, or vocab.json with merges.txt; "
                 "copy the tokenizer's files there from the model that this one was made from",
                 imp->folder);
+}
+
+/* Mistral Small 3.1, and models made from it, were published with Llama 3's pattern by mistake. Their
+ * vocabulary is known by its 1,000 control tokens, after which comes the byte 0. */
+static void correct_tekken_pattern(importer *imp) {
+    draft *d = &imp->draft;
+    const char *pre = meta_get_string(d->meta, KEY_PRE);
+    if (!pre || (strcmp(pre, "llama-bpe") != 0 && strcmp(pre, "dbrx") != 0) ||
+        draft_find(d, (meta_string){"[INST]", strlen("[INST]")}) != 3 ||
+        draft_find(d, (meta_string){"\xc4\x80", 2}) != 1000)
+        return;
+    log_line(LOG_NOTE,
+             "%s: tokenizer.json has Llama 3's pattern with Mistral's vocabulary; using Mistral's pattern",
+             imp->folder);
+    draft_use_byte_level(d, pre_tokenizer_named("tekken"), true, false);
 }
 
 static void apply_normalizer_settings(importer *imp) {
@@ -270,6 +287,7 @@ static bool import_all(importer *imp, size_t vocab_size, error *err) {
         !(imp->folders.model || remove_gguf_tokenizer(imp, err)) || !read_vocabulary(imp, err) ||
         !add_listed_tokens(imp, err) || !fit_vocabulary(imp, vocab_size, err))
         return false;
+    correct_tekken_pattern(imp);
     apply_normalizer_settings(imp);
     roles_store(&imp->draft, &imp->settings);
     return roles_store_ends(&imp->draft, &imp->settings, imp->folders, err) &&

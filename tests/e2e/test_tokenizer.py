@@ -14,7 +14,7 @@ import sentencepiece
 import tokenizer_samples as samples
 from huggingface_hub import snapshot_download
 from support import GPT2, SMOLLM2, ingot, llama_cpp, outside_data, tool
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 BERT = "google-bert/bert-base-uncased"
 XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
@@ -136,14 +136,19 @@ def test_a_long_run_takes_linear_time(name, text, tmp_path):
     assert reference_of(tmp_path).decode(ids) == text
 
 
-@pytest.mark.parametrize("ending", ["\n", "\r\n"])
-def test_kimis_list_matches_tiktoken(ending, tmp_path):
-    import tiktoken
+def trained_ranks():
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
     vocabulary = json.loads(samples.trained_bytes())["model"]["vocab"]
-    ranks = {bytes(map(byte_of.get, token)): rank for token, rank in vocabulary.items()}
+    return {bytes(map(byte_of.get, token)): rank for token, rank in vocabulary.items()}
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_kimis_list_matches_tiktoken(ending, tmp_path):
+    import tiktoken
+
+    ranks = trained_ranks()
     lines = [f"{base64.b64encode(token).decode()} {rank}{ending}" for token, rank in ranks.items()]
     (tmp_path / "tiktoken.model").write_bytes("".join(lines).encode())
     assert "tokenizer_class" in ingot("tokenize", tmp_path, status=1).stderr
@@ -157,6 +162,60 @@ def test_kimis_list_matches_tiktoken(ending, tmp_path):
         assert ours["special"] == reference.encode(text, allowed_special="all"), ascii(text)
     (tmp_path / "tiktoken.model").write_text("YQ== 0\nYg== one\n")
     assert "the line after token 1" in ingot("tokenize", tmp_path, status=1).stderr
+    nested = [f"{base64.b64encode(b'a' * (rank + 1)).decode()} {rank}\n" for rank in range(1000)]
+    (tmp_path / "tiktoken.model").write_text("".join(nested))
+    assert "too long to derive merges" in ingot("tokenize", tmp_path, status=1).stderr
+
+
+def write_tekken(folder, controls=9, **changes):
+    ranks = trained_ranks()
+    ordered = sorted(ranks, key=lambda token: token[0] - 256 if len(token) == 1 else ranks[token])
+    tokens = [base64.b64encode(token).decode() for token in ordered]
+    sizes = {"default_num_special_tokens": controls, "default_vocab_size": controls + len(tokens) - 20}
+    content = {
+        "config": {"pattern": samples.PATTERNS["tekken"][0]} | sizes | changes,
+        "vocab": [{"rank": rank, "token_bytes": token} for rank, token in enumerate(tokens)],
+        "special_tokens": [
+            {"rank": rank, "token_str": text} for rank, text in enumerate(["<unk>", "<s>", "</s>", "[INST]"])
+        ],
+    }
+    (folder / "tekken.json").write_text(json.dumps(content))
+    return folder
+
+
+def test_mistrals_list_matches_transformers(tmp_path):
+    from transformers.integrations.mistral.tokenizer import MistralConverter
+
+    reference = MistralConverter(str(write_tekken(tmp_path) / "tekken.json")).converted()
+    reference.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    assert_matches(tmp_path, reference, [*TEXTS, "a[INST]<SPECIAL_8><SPECIAL_9>[/INST]</s>"])
+
+
+@pytest.mark.parametrize("controls", [1000, 999])
+def test_llamas_pattern_is_corrected_in_mistrals_vocabulary_only(controls, tmp_path):
+    from transformers.integrations.mistral.tokenizer import MistralConverter
+
+    path = write_tekken(tmp_path, controls) / "tekken.json"
+    converter = MistralConverter(str(path))
+    right = converter.converted()
+    (converter.pattern,) = samples.PATTERNS["llama-bpe"]
+    published = converter.converted()
+    assert any(right.encode(text).ids != published.encode(text).ids for text in TEXTS)
+    assert_matches(save(published, tmp_path), right if controls == 1000 else published)
+
+
+@pytest.mark.parametrize(
+    "changes, words",
+    [
+        ({"pattern": "."}, "pattern is not supported"),
+        ({"pattern": None}, "pattern is not supported"),
+        ({"default_vocab_size": 1 << 40}, "do not fit its lists"),
+        ({"default_num_special_tokens": -1}, "do not fit its lists"),
+        ({"default_num_special_tokens": 1 << 62, "default_vocab_size": (1 << 62) + 1}, "needs an id from 0"),
+    ],
+)
+def test_a_bad_list_of_mistrals_is_refused(changes, words, tmp_path):
+    assert words in ingot("tokenize", write_tekken(tmp_path, **changes), status=1).stderr
 
 
 @pytest.mark.parametrize(
