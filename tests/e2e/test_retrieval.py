@@ -44,7 +44,7 @@ PAIR_TEMPLATE = (
     "<Document>: {{ text('document') }}<|eot_id|>{% if add_generation_prompt %}So:{% endif %}"
 )
 EMBEDDERS = ["roberta", "xlm-roberta", "mpnet", "gemma"]
-RANKERS = ["xlm-ranker", "qwen-tied", "qwen-untied", "qwen-classifier"]
+RANKERS = ["roberta-ranker", "xlm-ranker", "mpnet-ranker", "qwen-tied", "qwen-untied", "qwen-classifier"]
 
 
 def save_weights(folder, maker, model_type, config):
@@ -152,7 +152,16 @@ def save_logit_ranker(folder, tied, transformer, **options):
     ranker.save(str(folder), create_model_card=False)
 
 
+def save_classifier_like(embedder, folder):
+    """With the embedder's config and tokenizer, and none of its modules."""
+    others = shutil.ignore_patterns("[0-9]_*", "modules.json", "*sentence*")
+    config = json.loads((shutil.copytree(embedder, folder, ignore=others) / "config.json").read_text())
+    save_weights(folder, "AutoModelForSequenceClassification", config.pop("model_type"), config | ONE_LABEL)
+
+
 def save_rankers(root):
+    save_classifier_like(root / "roberta", root / "roberta-ranker")
+    save_classifier_like(root / "mpnet", root / "mpnet-ranker")
     save_xlm_roberta(root / "xlm-ranker", "AutoModelForSequenceClassification", **ONE_LABEL)
     save_logit_ranker(
         root / "qwen-tied", True, {}, prompts={"query": "Judge it"}, default_prompt_name="query"
