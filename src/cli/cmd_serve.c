@@ -104,7 +104,7 @@ static int run(void *arguments, word_list operands, error *err) {
 const command serve_command = {
     .name = "serve",
     .operands = "MODEL...",
-    .summary = "Serve models behind the OpenAI and Anthropic APIs, with a chat page at /",
+    .summary = "Serve models behind the OpenAI, Anthropic and Ollama APIs, with a chat page at /",
     .example = "ingot serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8080",
     .max_operands = SERVE_MAX_MODELS,
     .options = serve_options,

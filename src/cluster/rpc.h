@@ -15,7 +15,7 @@ typedef enum rpc_kind {
 /* What starts every message on CHANNEL_WORK. Only RPC_RUN has more behind it. */
 typedef struct rpc_call {
     rpc_kind kind;
-    bool of_state;   /* rather than of a page */
+    int of_state;    /* rather than of a page; not a bool, since a message may hold any value */
     int index, from; /* the page or state, and a copy's source */
     int extent;      /* of a read: the page's filled positions, or the state's position */
 } rpc_call;

@@ -82,12 +82,10 @@ static session with_template(const char *path) {
 }
 
 static void open_sessions(void) {
-    static backend_calls calls;
     generator = open_session(FIXTURE_MODEL);
     check(generator->vision_encoder);
-    calls = *generator->device->calls;
-    calls.run = run_nothing;
-    generator->device->calls = &calls;
+    /* backend_watch_file() has given the backend a table of its own. */
+    ((backend_calls *)generator->device->calls)->run = run_nothing;
     generator->device->takes_requests = false; /* so the engine applies masks and penalties to those logits */
     /* Any three tokens will do for filling in the middle. */
     metadata *meta = &generator->model->file->meta;
