@@ -7,6 +7,7 @@
 enum {
     SCALE_BLOCK = 32, /* values that share a scale */
     SCALE_BYTES = 2,
+    STATE_ALIGNMENT = 64,
 };
 
 static int pad_to_blocks(int head_size) {
@@ -46,15 +47,28 @@ op_memory op_memory_of(const op *o, const cache_format *format) {
     case OP_ATTENTION: {
         const attention_op *spec = &o->attention;
         size_t head_bytes = cache_head_bytes(format, spec->head_size);
-        size_t indexer_bytes = cache_head_bytes(format, spec->latent.indexer.head_size) / 2;
-        return (op_memory){.kv_page_bytes = spec->latent.rank ? head_bytes / 2 + indexer_bytes
-                                                              : spec->kv_heads * head_bytes,
+        size_t indexer_bytes =
+            spec->indexer.heads ? cache_head_bytes(format, spec->indexer.head_size) / 2 : 0;
+        return (op_memory){.kv_page_bytes =
+                               (spec->latent.rank ? head_bytes / 2 : spec->kv_heads * head_bytes) +
+                               indexer_bytes,
                            .window = spec->window,
                            .shared = spec->shared_kv != 0};
     }
     case OP_DELTA: {
         delta_sizes sizes = delta_sizes_of(&o->delta, format);
         return (op_memory){.recurrent_bytes = sizes.matrix_bytes + sizes.conv_rows * sizes.conv_row_bytes};
+    }
+    case OP_EMBED:
+        return (op_memory){.recurrent_bytes =
+                               o->embed.ngrams ? ROUND_UP(NGRAM_MAX_SIZE * sizeof(int32_t), STATE_ALIGNMENT)
+                                               : 0};
+    case OP_GATE: {
+        size_t rows = o->gate.form == GATE_NGRAMS
+                          ? (size_t)(o->gate.ngrams.taps - 1) * (size_t)o->gate.ngrams.dilation
+                          : 0;
+        return (op_memory){.recurrent_bytes =
+                               ROUND_UP(rows * (size_t)o->out_width * sizeof(float), STATE_ALIGNMENT)};
     }
     default:
         return (op_memory){0};
@@ -128,8 +142,8 @@ static void clear_heads(const cache_format *format, const attention_op *spec, ui
         return;
     for (int head = 0; head < spec->kv_heads; head++)
         at = clear_head(format, spec->head_size, !spec->latent.rank, 1, at, kept);
-    if (spec->latent.indexer.heads)
-        clear_head(format, spec->latent.indexer.head_size, 1, 0, at, kept);
+    if (spec->indexer.heads)
+        clear_head(format, spec->indexer.head_size, 1, 0, at, kept);
 }
 
 void cache_clear_page(const cache_layout *layout, const program *prog, void *page, int filled) {

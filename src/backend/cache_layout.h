@@ -4,7 +4,7 @@
  * A page is the attention ops' parts side by side, and each part is its KV heads side by side. A state holds
  * the recurrent ops' state, and the keys and values of sliding-window ops. Those form a ring of pages, in
  * which page p of the sequence is number p % ring_pages. Latent attention keeps only its keys, and lays them
- * out as values; its indexer's keys follow. */
+ * out as values. An indexer's keys follow the op's own. */
 #pragma once
 
 #include "backend/backend.h"

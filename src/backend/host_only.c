@@ -13,6 +13,8 @@ static const char *attention_feature(const attention_op *spec) {
         return "attention sinks";
     if (spec->norms_span_heads)
         return "query and key norms across heads";
+    if (spec->indexer.pool)
+        return "sparse attention";
     return spec->latent.rank ? "multi-head latent attention" : NULL;
 }
 
@@ -31,7 +33,13 @@ static const char *op_feature(const op *o) {
     case OP_EXPERTS:
         return experts_feature(&o->experts);
     case OP_DELTA:
+        if (o->delta.sigmoid_gate)
+            return "the delta rule with a sigmoid gate";
         return o->delta.grouped ? "the delta rule with grouped value heads" : NULL;
+    case OP_EMBED:
+        return o->embed.ngrams ? "n-gram embeddings" : NULL;
+    case OP_GATE:
+        return o->gate.form != GATE_BY_SIDE ? "gated residual streams" : NULL;
     case OP_MATMUL:
         return o->matmul.column ? "multi-head latent attention" : NULL;
     default:

@@ -3,7 +3,7 @@
 int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]) {
     bool adds = o->add && o->out == SLOT_RESIDUAL;
     int count = 0;
-    if (o->kind == OP_EMBED)
+    if (o->kind == OP_EMBED && !o->embed.ngrams)
         out[count++] = (weight_site){.weight = &o->embed.tokens};
     for (; o->kind == OP_MATMUL && count < o->matmul.part_count; count++)
         out[count] =

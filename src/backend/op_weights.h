@@ -10,7 +10,7 @@ typedef struct weight_site {
     bool adds_to_residual; /* the product does, as it is */
 } weight_site;
 
-/* Returns how many. Routers and tables of positions are left out. */
+/* Returns how many. Routers and tables of positions or n-grams are left out. */
 int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]);
 /* Whether any matrix or table has a `hadamard`. */
 bool program_has_hadamard(const program *prog);

@@ -14,6 +14,7 @@ typedef enum slot {
     SLOT_BRANCH, /* a sublayer's result, on its way to a norm */
     SLOT_SIDE,   /* per-layer embeddings, which a program computes from the tokens before its first layer */
     SLOT_LOGITS,
+    SLOT_GATES, /* what a sublayer reads and writes the residual streams by: see gate_form */
     SLOT_COUNT,
 } slot;
 
@@ -45,6 +46,7 @@ typedef struct norm {
     float epsilon;
     bool centered;
     int group; /* OP_NORM only. If not 0, each run of this many values is normed alone, by the same weight. */
+    bool weight_spans_groups; /* instead, each run has its own part of a weight as long as the row */
 } norm;
 
 /* RoPE rotates pair i of a head by the f32 angle position * frequencies[i], and scales it. Values from 2 *
@@ -62,13 +64,42 @@ typedef struct rope_spec {
     int short_context;
 } rope_spec;
 
+enum {
+    NGRAM_MAX_SIZE = 8,
+    NGRAM_MAX_HEADS = 64,
+};
+
+/* Hashed n-grams. Each n from 2 to `size` has `heads_each` heads, and each head picks one row of a table:
+ *
+ *   offsets[head] + (XOR over i < n of multipliers[i] * the token i places back) % sizes[head]
+ *
+ * An earlier `boundary` token hides those before it. They read as `boundary`, and so do the places before a
+ * sequence's start. A sequence's state is its last size - 1 tokens. */
+typedef struct ngram_hash {
+    int size, heads_each, boundary;
+    uint64_t multipliers[NGRAM_MAX_SIZE], offsets[NGRAM_MAX_HEADS], sizes[NGRAM_MAX_HEADS];
+} ngram_hash;
+
+static inline int ngram_heads(const ngram_hash *hash) {
+    return (hash->size - 1) * hash->heads_each;
+}
+
+/* Stands in for a table that is not in a GGUF and too large to load. Any thread may call it. */
+typedef struct row_reader {
+    bool (*read)(const void *table, size_t row, float *out, error *err);
+    const void *table;
+} row_reader;
+
 /* out = tokens[token] * scale + positions[position] + types[token type]. It may come anywhere before OP_PICK,
  * also in a program that starts from a residual. If `out` is SLOT_RESIDUAL, a row that has input embeddings
- * (from an image) takes the first of them instead, unscaled. */
+ * (from an image) takes the first of them instead, unscaled. An `out` that is wider than the table gets a
+ * copy for each residual stream. */
 typedef struct embed_op {
     const tensor *tokens;
     const tensor *positions, *types; /* or NULL */
     float scale;                     /* 0 stands for 1 */
+    const ngram_hash *ngrams; /* if set, out = the heads' rows of `tokens` side by side, times the scale */
+    row_reader reader;        /* for those rows; usually zeroed */
 } embed_op;
 
 /* out = the parts applied to `in`, side by side. Two of them may be the same tensor. */
@@ -81,14 +112,31 @@ typedef struct matmul_op {
 /* DeepSeek Sparse Attention (DSA): a query sees only the `top_k` positions that an indexer scores highest,
  * the earlier first on a tie. The op's input has the indexer's queries after its own, and the indexer's key
  * and one weight a head after its own key. That key is normed, rotated and cached, and the queries are
- * rotated. A position's score is the sum over the heads of weight * relu(query . key). */
+ * rotated. A position's score is the sum over the heads of weight * relu(query . key).
+ *
+ * Qwen Sparse Attention (QSA) has a `pool`, and scores whole runs of that many positions. A query sees the
+ * best top_k / pool complete runs, and the incomplete one that it is in. The op's input ends with the
+ * indexer's queries and key, and every head's weight is 1. A run's key is the mean of its positions' keys,
+ * normed, and rotated as its first position is. It is cached in the place of the last position's key. */
 typedef struct indexer_spec {
     int top_k; /* 0 if every position is seen */
     /* Without heads the op has no indexer, and takes the positions that the last one before it chose. */
     int heads, head_size;
     norm key_norm;
     bool rope_halves; /* as in rope_spec, whose frequencies it shares; its rotated values come first */
+    int pool;         /* divides top_k and PAGE_TOKENS; 0 in DSA */
+    norm query_norm;  /* with a pool: comes before the rotation */
 } indexer_spec;
+
+/* How many positions are selected together. */
+static inline int indexer_run(const indexer_spec *spec) {
+    return spec->pool ? spec->pool : 1;
+}
+
+/* Whether the query at this position has more before it than it may see. */
+static inline bool indexer_selects(const indexer_spec *spec, int position) {
+    return spec->top_k && position + 1 >= spec->top_k + indexer_run(spec);
+}
 
 /* Multi-head latent attention (MLA, from DeepSeek-V2), in its absorbed form. A position caches only one key,
  * for all heads: a latent of `rank` values, normed by key_norm, and then those that RoPE rotates. The latent
@@ -100,7 +148,6 @@ typedef struct indexer_spec {
 typedef struct latent_spec {
     int rank;                        /* a multiple of 32; 0 in other attention */
     const tensor *key_up, *value_up; /* {inputs, outputs, heads} */
-    indexer_spec indexer;
 } latent_spec;
 
 /* `in` is queries, keys and values side by side, and may be overwritten. Queries and keys are normed a head
@@ -128,6 +175,7 @@ typedef struct attention_op {
     const float *sinks;
     bool norms_span_heads; /* query_norm and key_norm each take all of a row's heads as one vector */
     latent_spec latent;
+    indexer_spec indexer; /* DSA in latent attention, and otherwise QSA */
     /* NULL, or heads x (2 * bias_reach + 1) values. A scaled score gains its head's value at bias_reach + the
      * key's position - the query's, or at the nearer end. */
     const float *relative_bias;
@@ -161,6 +209,7 @@ typedef struct delta_op {
     /* If set, each key head serves a run of neighbouring value heads, and b and a come a run at a time: its
      * b, and then its a. */
     bool grouped;
+    bool sigmoid_gate; /* sigmoid(z) takes the place of silu(z) */
 } delta_op;
 
 /* out = down(activation(gate(in)) * up(in)), or without a gate down(activation(up(in))).
@@ -199,11 +248,38 @@ typedef struct experts_op {
     const float *gate_bias, *up_bias, *down_bias; /* each NULL, or {outputs, experts} */
 } experts_op;
 
-/* In place: x[i] = activation(x[i]) * SLOT_SIDE[column + i]. That slot's rows are slot_widths[SLOT_SIDE]
- * long. */
+/* All but the first are for a residual of several streams side by side: gated hyper-connections (Zhu et al.,
+ * "Hyper-Connections"). x[s] is stream s of a row as wide as the residual. */
+typedef enum gate_form {
+    /* In place: x[i] = activation(x[i]) * SLOT_SIDE[column + i]. That slot's rows are slot_widths[SLOT_SIDE]
+     * long. */
+    GATE_BY_SIDE,
+    GATE_LOW_RANK, /* out = silu(the first out_width values of `in`) */
+    GATE_READ,     /* out = the sum over s of in[s] * sigmoid(SLOT_MIXED[s]), which it overwrites */
+    /* out[s] += in * 2 * sigmoid(SLOT_GATES[column + s]). That slot's rows are column + streams long. */
+    GATE_WRITE,
+    /* `in` is a key for each stream and then one value. SLOT_MIXED has the queries. Both are overwritten. A
+     * sequence's state, zero at position 0, is the last (taps - 1) * dilation rows of y. Row t:
+     *
+     *   a = key_norm(key)[s] . query[s] / sqrt(the length of a stream)
+     *   x[s] = value * sigmoid(sign(a) * sqrt(max(|a|, 1e-6)))
+     *   y[t] = value_norm(x)
+     *   out += x + silu(sum over j of filter[j] * y[t - (taps - 1 - j) * dilation]) */
+    GATE_NGRAMS,
+} gate_form;
+
+typedef struct ngram_gate {
+    norm key_norm, value_norm; /* each of one stream at a time, by a weight as long as the residual */
+    const float *filter;       /* [tap][the residual's width] */
+    int taps, dilation;
+} ngram_gate;
+
 typedef struct gate_op {
     activation function;
     int column;
+    gate_form form;
+    int streams;
+    ngram_gate ngrams;
 } gate_op;
 
 /* In place: x = x * factor, and then, unless cap is 0, soft-capping: x = cap * tanh(x / cap). */
@@ -236,7 +312,7 @@ typedef struct op {
     op_kind kind;
     slot in, out;
     int in_width, out_width; /* also the distance between rows in those slots */
-    bool add;                /* out += result; only for a norm, a matmul, an FFN or experts */
+    bool add; /* out += result; only for a norm, a matmul, an FFN, experts or a gate that says so */
     union {
         embed_op embed;
         norm norm;
@@ -272,12 +348,12 @@ typedef struct lora_adapter {
 } lora_adapter;
 
 /* A range of layers. With the first layer it starts with OP_EMBED. With the last it has an OP_PICK and ends
- * with a norm into SLOT_NORMED and a matmul into SLOT_LOGITS, and perhaps an OP_SCALE of those. Tensors
- * belong to the model's file. */
+ * with a norm or a GATE_READ into SLOT_NORMED and a matmul into SLOT_LOGITS, and perhaps an OP_SCALE of
+ * those. Tensors belong to the model's file. */
 typedef struct program {
     op *ops;
     int op_count;
-    int width; /* of the residual */
+    int width; /* of the residual, with all its streams */
     int vocabulary;
     int slot_widths[SLOT_COUNT]; /* the widest use of each */
     bool has_embedding, has_head;

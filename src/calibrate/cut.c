@@ -51,6 +51,11 @@ void cut_point_tensor(tensor *t, tensor_type type, const void *data) {
     t->file = NULL;
 }
 
+/* The head's sublayer may have only one weight, so the gate before it stays as it is. */
+static bool is_calibrated(const tensor *t) {
+    return plan_is_quantizable(t) && !strstr(t->name, "output_hc_");
+}
+
 /* Building a program reads the small tensors, and only points at the matrices. */
 static bool open_model(cut_model *m, error *err) {
     const source *src = m->src;
@@ -62,7 +67,7 @@ static bool open_model(cut_model *m, error *err) {
     gguf *file = gguf_adopt(src->origin.path, &src->meta, tensors, src->tensors.count, err);
     m->model = file ? model_adopt(file, err) : NULL;
     for (size_t i = 0; m->model && i < src->tensors.count; i++) {
-        if (plan_is_quantizable(&tensors[i]))
+        if (is_calibrated(&tensors[i]))
             continue;
         float *values = ARENA_NEW(&m->model->mem, float, tensors[i].dims[0] * tensor_rows(&tensors[i]));
         if (!values)
@@ -101,6 +106,13 @@ void cut_bind_ops(const cut_model *m, const sublayer *s, const tensor *weights, 
     }
 }
 
+static bool read_ngram_row(const void *table, size_t row, float *out, error *err) {
+    read_scratch scratch = {0};
+    bool ok = source_read_rows(table, row, 1, out, &scratch, err);
+    read_scratch_free(&scratch);
+    return ok;
+}
+
 static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
     weight_site sites[MATMUL_MAX_PARTS];
     int count = sites_of(&next, sites), first = s->weight_count;
@@ -113,7 +125,7 @@ static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
     for (const weight_site *site = sites; site < sites + count; site++) {
         size_t index = (size_t)(*site->weight - m->model->file->tensors);
         opens |= site->new_input;
-        if (!plan_is_quantizable(*site->weight) || find_weight(s, index) >= 0)
+        if (!is_calibrated(*site->weight) || find_weight(s, index) >= 0)
             continue;
         if (has_inputs && opens)
             s->inputs[s->input_count++] = (sublayer_input){s->weight_count, 0, site->adds_to_residual};
@@ -127,7 +139,10 @@ static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
         s->routed = (sublayer_input){first, s->weight_count, next.add && next.out == SLOT_RESIDUAL};
         s->routed_op = s->op_count;
     }
-    s->reads_side |= next.kind == OP_GATE;
+    if (next.kind == OP_EMBED && next.embed.ngrams)
+        next.embed.reader =
+            (row_reader){read_ngram_row, &m->src->tensors.items[next.embed.tokens - m->model->file->tensors]};
+    s->reads_side |= next.kind == OP_GATE && next.gate.form == GATE_BY_SIDE;
     s->ops[s->op_count++] = next;
     return true;
 }
@@ -204,7 +219,7 @@ static bool cut(cut_model *m, const program *whole, error *err) {
         bool norms_for_head = o + 1 < end && o[1].kind == OP_MATMUL && o[1].out == SLOT_LOGITS;
         if ((norms_for_head && !add_op(m, s, pick, err)) || !add_op(m, s, *o, err))
             return false;
-        if (o->kind == OP_ATTENTION && !check_selection(m, &o->attention.latent.indexer, err))
+        if (o->kind == OP_ATTENTION && !check_selection(m, &o->attention.indexer, err))
             return false;
         if (o->kind == OP_ATTENTION)
             settle_shared_kv(m, s, o, whole);

@@ -499,17 +499,18 @@ bool sensitivity_run(sensitivity *out, const sensitivity_job *job, error *err) {
     *out =
         (sensitivity){.costs = calloc(m->src->tensors.count, sizeof *out->costs), .complete = job->complete};
     sensitivity_pass s = {.out = out, .model = m, .workers = job->workers, .width = m->width};
-    if (!(out->costs || fail_memory(err)) || !hessian_open(&out->embedding, s.width, err))
+    size_t columns = (size_t)m->model->shape.width;
+    if (!(out->costs || fail_memory(err)) || !hessian_open(&out->embedding, columns, err))
         return false;
     /* An embedding's row is looked up, not multiplied, so its H is the identity. */
     hessian_blend(&out->embedding, 0, 1);
-    if (!job->complete && (!m->model->shape.tied || s.width % SMALL_BLOCK))
+    if (!job->complete && (!m->model->shape.tied || columns % SMALL_BLOCK))
         return true;
-    if (s.width % SMALL_BLOCK)
+    if (columns % SMALL_BLOCK)
         return fail(err,
                     "%s: rows of %zu weights don't divide into blocks, so there are no types to choose from; "
                     "use -q f16",
-                    m->src->origin.path, s.width);
+                    m->src->origin.path, columns);
     bool ok = take_text(&s, job->text, job->counts, err) && sensitivity_sublayers(&s, job, err);
     free(s.probes.items);
     arena_free(&s.mem);

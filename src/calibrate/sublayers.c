@@ -91,7 +91,7 @@ static bool start(sublayer_run *run, error *err) {
     run->prog = (program){
         .ops = run->ops,
         .op_count = s->op_count,
-        .width = m->model->shape.width,
+        .width = (int)m->width,
         .vocabulary = m->model->shape.vocabulary,
         .has_embedding = s == m->sublayers.items,
         .has_head = s == m->sublayers.items + m->sublayers.count - 1,

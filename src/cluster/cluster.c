@@ -159,7 +159,7 @@ static backend *start_stage(model *shard, backend_options options, int on_host, 
 }
 
 static row_sizes sizes_of(const model *shard) {
-    return (row_sizes){shard->shape.width, shard->shape.vocabulary};
+    return (row_sizes){shard->shape.width, shard->shape.vocabulary, shape_residual_width(&shard->shape)};
 }
 
 static bool gather_stages(cluster *self, backend *stages, error *err) {

@@ -144,7 +144,8 @@ static bool follow_batch(world *ranks, backend *own, buffer *message, row_sizes 
     if (!rpc_get_batch(&work, message, sizes, err) || !rpc_run(&work, own, is_last, &result, err))
         return false;
     if (!is_last) {
-        memcpy((float *)work.residual, result.residual, (size_t)work.rows * sizes.width * sizeof(float));
+        memcpy((float *)work.residual, result.residual,
+               (size_t)work.rows * sizes.residual_width * sizeof(float));
         return world_send(ranks, next, CHANNEL_WORK, message, err);
     }
     buffer reply = {0};

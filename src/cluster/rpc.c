@@ -62,7 +62,7 @@ void rpc_put_batch(buffer *out, const batch *work, row_sizes sizes) {
     put(out, work->ranges, work->segment_count, sizeof *work->ranges);
     put(out, work->outputs, work->output_count, sizeof(int32_t));
     put(out, work->sampling_params, work->output_count, sizeof(sample_params));
-    put(out, work->residual, work->rows, sizes.width * sizeof(float));
+    put(out, work->residual, work->rows, sizes.residual_width * sizeof(float));
 }
 
 bool rpc_get(rpc_call *out, const buffer *message, error *err) {
@@ -100,7 +100,7 @@ bool rpc_get_batch(batch *out, buffer *message, row_sizes sizes, error *err) {
     out->outputs = take(&r, out->output_count, sizeof(int32_t));
     out->sampling_params =
         header->has_sampling_params ? take(&r, out->output_count, sizeof(sample_params)) : NULL;
-    out->residual = take(&r, out->rows, sizes.width * sizeof(float));
+    out->residual = take(&r, out->rows, sizes.residual_width * sizeof(float));
     for (int i = 0; out->sampling_params && i < out->output_count; i++)
         r.damaged |= !can_sample(&out->sampling_params[i]);
     return (!r.damaged && !r.left) || fail_damaged(err);

@@ -21,7 +21,7 @@ typedef struct rpc_call {
 } rpc_call;
 
 typedef struct row_sizes {
-    int width, vocabulary;
+    int width, vocabulary, residual_width;
 } row_sizes;
 
 /* What a batch asks of the last stage, and what starts its answer. It has no padding. */

@@ -11,6 +11,7 @@
 #include "convert/kept_codes.h"
 #include "convert/packed_layouts.h"
 #include "model/model.h"
+#include "model/ngrams.h"
 #include "quant/quant.h"
 #include "quant/search.h"
 
@@ -27,6 +28,7 @@ typedef struct choices {
     type_override *overrides;
     size_t override_count;
     tensor_type output, embedding;
+    bool has_ngrams;
     arena mem;
 } choices;
 
@@ -107,12 +109,12 @@ void recipe_describe(const recipe *r, buffer *out) {
 bool plan_is_quantizable(const tensor *t) {
     /* Norms, routers, position tables, convolution kernels and small mixing weights. */
     static const char *const kept[] = {
-        "_norm.weight", "ffn_gate_inp.weight", "position_embd", "token_types",      "attn_rel_b.",
-        "ssm_conv1d",   "shortconv.conv.",     "altup",         "laurel",           "per_layer_model_proj",
-        ".patch_embd",  "time_mix_first.",     "time_mix_w0.",  "time_mix_w1.",     "time_mix_w2.",
-        "time_mix_v0.", "time_mix_v1.",        "time_mix_v2.",  "time_mix_a0.",     "time_mix_a1.",
-        "time_mix_a2.", "time_mix_g1.",        "time_mix_g2.",  "time_mix_decay_w", "time_mix_lerp_fused.",
-        "cls.output.",
+        "_norm.weight", "ffn_gate_inp.weight", "position_embd",  "token_types",      "attn_rel_b.",
+        "ssm_conv1d",   "shortconv.conv.",     "altup",          "laurel",           "per_layer_model_proj",
+        ".patch_embd",  "time_mix_first.",     "time_mix_w0.",   "time_mix_w1.",     "time_mix_w2.",
+        "time_mix_v0.", "time_mix_v1.",        "time_mix_v2.",   "time_mix_a0.",     "time_mix_a1.",
+        "time_mix_a2.", "time_mix_g1.",        "time_mix_g2.",   "time_mix_decay_w", "time_mix_lerp_fused.",
+        "cls.output.",  "ple_conv1d",          "indexer.q_proj", "indexer.k_proj",
     };
     for (size_t i = 0; i < COUNT_OF(kept); i++)
         if (strstr(t->name, kept[i]))
@@ -184,6 +186,12 @@ typedef struct planner {
     size_t fallbacks;
 } planner;
 
+static bool choices_for(choices *c, const source *src, const recipe *r, error *err) {
+    bool ok = choices_parse(c, r, err);
+    c->has_ngrams = hyperparameter(&src->meta, "ple.ngram_size", 0) > 0;
+    return ok;
+}
+
 static void describe_model(planner *p, const source *src) {
     int64_t heads = hyperparameter(&src->meta, "attention.head_count", 0);
     int64_t key_heads = hyperparameter(&src->meta, "attention.head_count_kv", heads);
@@ -213,9 +221,11 @@ static tensor_type ask_mix(planner *p, const tensor *t, tensor_role role) {
 }
 
 /* Calibration cannot judge these. Latent attention's stacks have no one input, and an indexer has no effect
- * on a passage that is shorter than its selection. They are small, so they keep 8 bits. */
-static bool escapes_calibration(const char *name) {
-    return strstr(name, ".attn_k_b.") || strstr(name, ".attn_v_b.") || strstr(name, ".indexer.");
+ * on a passage that is shorter than its selection. The last gate of residual streams runs with the head,
+ * and the text reaches few rows of an n-gram table. They keep 8 bits. */
+static bool escapes_calibration(const choices *c, const char *name) {
+    return strstr(name, "output_hc_") || (c->has_ngrams && strstr(name, NGRAM_TABLE)) ||
+           strstr(name, ".attn_k_b.") || strstr(name, ".attn_v_b.") || strstr(name, ".indexer.");
 }
 
 static tensor_type named_type(choices *c, const char *name, bool calibrates) {
@@ -227,7 +237,7 @@ static tensor_type named_type(choices *c, const char *name, bool calibrates) {
             named = named == TYPE_UNSET ? o->type : named;
         }
     }
-    return named == TYPE_UNSET && calibrates && escapes_calibration(name) ? TYPE_Q8_0 : named;
+    return named == TYPE_UNSET && calibrates && escapes_calibration(c, name) ? TYPE_Q8_0 : named;
 }
 
 static tensor_type wanted_type(planner *p, const source_tensor *from) {
@@ -321,7 +331,7 @@ bool plan_tensors(const source *src, const recipe *r, const imatrix *importance,
                        "calibration would replace the codes that -q native keeps; name another quant");
     planner p = {.recipe = r, .importance = importance};
     describe_model(&p, src);
-    bool ok = choices_parse(&p.choices, r, err) && plan_in_layer_order(&p, src, out, err);
+    bool ok = choices_for(&p.choices, src, r, err) && plan_in_layer_order(&p, src, out, err);
     for (size_t i = 0; ok && !r->tentative && i < p.choices.override_count; i++)
         if (!p.choices.overrides[i].used)
             log_line(LOG_WARN, "--tensor-type %s matches no matrix; --dry-run lists their names",
@@ -337,7 +347,7 @@ bool plan_tensors(const source *src, const recipe *r, const imatrix *importance,
 
 bool plan_named_types(const source *src, const recipe *r, tensor_type *out, error *err) {
     choices c;
-    bool ok = choices_parse(&c, r, err), tied = !source_find(src, "output.weight");
+    bool ok = choices_for(&c, src, r, err), tied = !source_find(src, "output.weight");
     for (size_t i = 0; ok && i < src->tensors.count; i++) {
         const char *name = src->tensors.items[i].info.name;
         out[i] = named_type(&c, name, true);

@@ -10,7 +10,7 @@ typedef struct source_tensor {
     tensor info;                  /* `data` is set if it is stored as GGUF stores it; else `type` is f32 */
     const tensor_spec *spec;      /* NULL in a GGUF without an adapter */
     stored_matrix matrix;         /* where the values are, unless `info.data` is set */
-    const stored_matrix *experts; /* NULL, or one for each expert, of which `matrix` is the first */
+    const stored_matrix *experts; /* NULL, or one for each expert or shard, of which `matrix` is the first */
     lora_change change;
 } source_tensor;
 

@@ -3,7 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/report.h"
 #include "base/util.h"
+#include "convert/ngram_table.h"
 #include "convert/packed_layouts.h"
 #include "convert/packed_settings.h"
 #include "model/model.h"
@@ -13,7 +15,8 @@
 typedef struct binder {
     source *src;
     const model_shape *shape;
-    bool *used; /* for each of the checkpoint's tensors */
+    bool *used;                  /* for each of the checkpoint's tensors */
+    const stored_matrix *shards; /* of the n-gram table */
 } binder;
 
 static const safe_tensor *find_stored(const binder *b, const tensor_spec *spec) {
@@ -189,17 +192,24 @@ static bool bind_spec(const binder *b, const tensor_spec *spec, error *err) {
     source_tensor t = {.info = {spec->name, TYPE_F32, spec->dim_count, .data = spec->generated},
                        .spec = spec};
     memcpy(t.info.dims, spec->dims, sizeof t.info.dims);
-    if (!spec->generated &&
-        !(spec->dim_count == 3 ? bind_stack(b, &t, err) : bind_matrix(b, spec, &t.matrix, err)))
+    if (spec->flags & RULE_SHARDED && b->shards) {
+        t.experts = b->shards;
+        t.matrix = b->shards[0];
+    } else if (!spec->generated &&
+               !(spec->dim_count == 3 ? bind_stack(b, &t, err) : bind_matrix(b, spec, &t.matrix, err))) {
         return false;
+    }
     bool absent = spec->idle || (!spec->generated && !t.matrix.values);
     return absent || array_push(&b->src->tensors, t) || fail_memory(err);
 }
 
-static bool bind_tensors(source *src, const model_shape *shape, error *err) {
-    binder b = {src, shape, ARENA_NEW(&src->mem, bool, src->checkpoint.tensors.count)};
+static bool bind_tensors(source *src, model_shape *shape, error *err) {
+    binder b = {src, shape, .used = ARENA_NEW(&src->mem, bool, src->checkpoint.tensors.count)};
     if (!b.used)
         return fail_memory(err);
+    if (shape->ngrams.hash.size &&
+        !(b.shards = ngram_table_open(&src->checkpoint, shape, b.used, &src->mem, err)))
+        return fail_in(err, "%s", src->origin.path);
     if (!shape_list_tensors(shape, &src->mem, &src->specs, err))
         return false;
     for (size_t i = 0; i < src->specs.count; i++)
@@ -281,6 +291,11 @@ static bool open_weights(source *src, const json_t *config, model_shape *shape, 
     shape->mtp_layers = 0;
     for (size_t i = 0; i < src->checkpoint.tensors.count; i++)
         shape->mtp_layers |= shape_source_is_mtp(shape, src->checkpoint.tensors.items[i].name);
+    if (shape->mtp_layers && shape->family->skips_mtp) {
+        log_line(LOG_NOTE,
+                 "this family's layer for multi-token prediction is not supported, and is left out");
+        shape->mtp_layers = 0;
+    }
     return true;
 }
 

@@ -99,11 +99,17 @@ void add_norm(builder *b, const char *name, slot in, slot out) {
     push_norm(b, name, in, out, true);
 }
 
+void builder_pick(builder *b) {
+    op next = builder_op(b, OP_PICK, SLOT_RESIDUAL, SLOT_RESIDUAL);
+    next.in_width = next.out_width = shape_residual_width(b->shape);
+    if (b->pick_due)
+        builder_emit(b, next);
+    b->pick_due = false;
+}
+
 /* Between sublayers only the residual is live, so OP_PICK can drop rows here. */
 void emit_norm(builder *b, const char *name) {
-    if (b->pick_due)
-        builder_emit(b, builder_op(b, OP_PICK, SLOT_RESIDUAL, SLOT_RESIDUAL));
-    b->pick_due = false;
+    builder_pick(b);
     set_norm(b, name, SLOT_RESIDUAL, builder_normed_slot(b));
 }
 
@@ -126,6 +132,13 @@ int builder_matmul(builder *b, const char *names, slot in, slot out) {
     return next.out_width;
 }
 
+void builder_qkv_part(builder *b, const char *names, slot in, int column, int width) {
+    op next = builder_matmul_op(b, names, in, SLOT_QKV);
+    next.matmul.column = column;
+    next.out_width = width;
+    builder_emit(b, next);
+}
+
 void builder_emit_mixer(builder *b, op mixing, const char *output, slot out) {
     mixing.in = SLOT_QKV;
     mixing.out = SLOT_MIXED;
@@ -140,7 +153,7 @@ static op feed_forward(const builder *b, op_kind kind, slot out) {
     return next;
 }
 
-void emit_dense_into(builder *b, activation function, slot out) {
+static op dense_op(builder *b, activation function, slot out) {
     bool shared = layer_has(b, "ffn_up_shexp");
     op next = feed_forward(b, OP_FFN, out);
     next.ffn = (ffn_op){
@@ -152,7 +165,11 @@ void emit_dense_into(builder *b, activation function, slot out) {
     };
     if (next.ffn.up.weight->dims[1] != next.ffn.down.weight->dims[0])
         next.ffn.gate = next.ffn.up;
-    builder_emit(b, next);
+    return next;
+}
+
+void emit_dense_into(builder *b, activation function, slot out) {
+    builder_emit(b, dense_op(b, function, out));
 }
 
 /* The experts' own scales times the model's. NULL if there is neither. */
@@ -194,12 +211,19 @@ void emit_experts_into(builder *b, activation function, slot out) {
     builder_emit(b, next);
 }
 
-void emit_ffn(builder *b, activation function) {
+void emit_ffn_into(builder *b, activation function, slot out) {
     bool routed = builder_layer(b)->has_experts;
     if (routed)
-        emit_experts_into(b, function, SLOT_RESIDUAL);
-    if (!routed || layer_has(b, "ffn_up_shexp"))
-        emit_dense_into(b, function, SLOT_RESIDUAL);
+        emit_experts_into(b, function, out);
+    if (routed && !layer_has(b, "ffn_up_shexp"))
+        return;
+    op next = dense_op(b, function, out);
+    next.add = next.add || routed;
+    builder_emit(b, next);
+}
+
+void emit_ffn(builder *b, activation function) {
+    emit_ffn_into(b, function, SLOT_RESIDUAL);
 }
 
 void emit_side_input(builder *b, const char *gate, activation function, const char *output) {

@@ -22,6 +22,7 @@ void emit_ffn(builder *b, activation function);
 
 /* The same for a result that is processed further. These set `out`, but add to SLOT_RESIDUAL. */
 void emit_attention_into(builder *b, const char *projections, const char *output, slot out);
+void emit_ffn_into(builder *b, activation function, slot out);
 void emit_dense_into(builder *b, activation function, slot out);
 void emit_experts_into(builder *b, activation function, slot out);
 /* out = norm(in), and out += norm(in) */

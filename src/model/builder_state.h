@@ -28,9 +28,11 @@ norm builder_scaled_norm(builder *b, const char *name, const char *suffix, float
 norm builder_weightless_norm(builder *b, int width);
 
 void *builder_allocate(builder *b, size_t count, size_t size);
-/* An op whose input and output are as wide as the residual. */
+/* An op whose input and output have the model's width. */
 op builder_op(const builder *b, op_kind kind, slot in, slot out);
 void builder_emit(builder *b, op next);
+/* Emits OP_PICK if it is due. Only the residual may be live. */
+void builder_pick(builder *b);
 /* What emit_norm() writes. */
 slot builder_normed_slot(const builder *b);
 /* Emits the op from SLOT_QKV to SLOT_MIXED, and then the output projection. */
@@ -38,3 +40,5 @@ void builder_emit_mixer(builder *b, op mixing, const char *output, slot out);
 /* Adds if `out` is SLOT_RESIDUAL. The second emits the op, and returns the output's width. */
 op builder_matmul_op(builder *b, const char *names, slot in, slot out);
 int builder_matmul(builder *b, const char *names, slot in, slot out);
+/* Fills a part of SLOT_QKV, whose rows are `width` long. */
+void builder_qkv_part(builder *b, const char *names, slot in, int column, int width);

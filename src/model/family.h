@@ -48,6 +48,8 @@ enum {
     RULE_HEADS = 1 << 16,
     RULE_IF_SELECTS = 1 << 17,  /* unused in a layer that shares_selection, though a file may hold it */
     RULE_QUERY_SCALE = 1 << 20, /* a vector without a source holds model_shape.query_scale, not 1 */
+    RULE_UNNUMBERED = 1 << 21,  /* in a layer's table, but GGUF's name has no "blk.N." */
+    RULE_SHARDED = 1 << 22,     /* the n-gram table, whose rows the source may hold in many tensors */
 };
 
 /* One module. Names leave out ".weight"; in a layer's table, also "blk.N." and the source's layer prefix. */
@@ -96,6 +98,8 @@ struct family {
     bool has_logit_multiplier, has_query_growth; /* see model_shape */
     bool has_deepstack;
     bool has_routing_shape;
+    bool has_streams; /* see streams_shape; such a model may have n-gram embeddings, and takes no images */
+    bool skips_mtp;   /* an MTP layer is left out of a conversion, and a GGUF's is never run */
     bool has_indexer, indexer_rope_halves;      /* see indexer_spec */
     bool norms_span_heads, grouped_value_heads; /* see attention_op and delta_op */
     const mixer *mixer;                         /* NULL for plain attention */

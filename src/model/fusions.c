@@ -17,6 +17,8 @@ static const fusion fusions[] = {
     {"ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}},
     {"attn_qkv_gate", {"attn_qkv", "attn_gate"}},
     {"ssm_beta_alpha", {"ssm_beta", "ssm_alpha"}},
+    {"hc_attn_down_inject", {"hc_attn_down", "hc_attn_inject"}},
+    {"hc_ffn_down_inject", {"hc_ffn_down", "hc_ffn_inject"}},
     {"attn_qkv", {"attn_q", "attn_k", "attn_v"}},
 };
 

@@ -8,6 +8,7 @@
 #include "base/util.h"
 #include "model/folded.h"
 #include "model/fusions.h"
+#include "model/ngrams.h"
 #include "model/scales.h"
 #include "model/vision/layout.h"
 #include "quant/quant.h"
@@ -27,6 +28,10 @@ static bool check_tensor(const tensor *t, const tensor_spec *spec, error *err) {
     return true;
 }
 
+static bool is_skipped(const model_shape *s, const char *name) {
+    return s->family->skips_mtp && strncmp(name, "blk.", 4) == 0 && strtol(name + 4, NULL, 10) == s->layers;
+}
+
 /* A tensor that the family does not know stands for a feature that we would silently leave out. */
 static bool check_tensors(model *m, const tensor_specs *specs, bool *known, error *err) {
     const gguf *file = m->file;
@@ -43,7 +48,7 @@ static bool check_tensors(model *m, const tensor_specs *specs, bool *known, erro
     if (!scales_attach(m, known, err))
         return false;
     for (size_t i = 0; i < file->tensor_count; i++)
-        if (!known[i])
+        if (!known[i] && !is_skipped(&m->shape, file->tensors[i].name))
             return fail(err,
                         "tensor %.100s has no place in the model that the metadata describes; the file is "
                         "damaged, or of a variant that is not supported",
@@ -56,6 +61,8 @@ static bool needs_named(const model_shape *s, int first, int end, const char *na
         long layer = MIN(strtol(name + 4, NULL, 10), s->layers - 1); /* the MTP layer goes with the last */
         return layer >= first && layer < end;
     }
+    if (s->ngrams.hash.size && strncmp(name, NGRAM_TABLE, strlen(NGRAM_TABLE)) == 0)
+        return s->ngrams.layer >= first && s->ngrams.layer < end;
     if (strcmp(name, "token_embd.weight") == 0)
         return first == 0 || s->side_width || (s->tied && end == s->layers);
     if (strncmp(name, "output", 6) == 0 || strncmp(name, "cls", 3) == 0)
@@ -91,6 +98,8 @@ static bool holds_mtp(const model *m) {
 static bool check_model(model *m, error *err) {
     m->shape.mtp_layers = holds_mtp(m) ? m->shape.mtp_layers : 0;
     m->shape.tied = !gguf_find_tensor(m->file, "output.weight");
+    const tensor *table = gguf_find_tensor(m->file, NGRAM_TABLE ".weight");
+    m->shape.ngrams.rows = (int)MIN(table ? table->dims[1] : INT32_MAX, INT32_MAX);
     /* llama.cpp's files of encoders that rerank leave the pooling to a flag. */
     if (m->shape.family->encoder && m->shape.family->classifier_tensors &&
         gguf_find_tensor(m->file, "cls.output.weight"))
@@ -203,6 +212,9 @@ sequence_bytes shape_sequence_bytes(const model_shape *shape, int context, cache
         if (mixing.kind != OP_ATTENTION || layer->kv_source_layer == index)
             cache_layout_add(&layout, &mixing);
     }
+    const op ngram_ops[] = {ngrams_outline_lookup(shape), ngrams_outline_gate(shape)};
+    for (size_t i = 0; shape->ngrams.hash.size && i < COUNT_OF(ngram_ops); i++)
+        cache_layout_add(&layout, &ngram_ops[i]);
     return (sequence_bytes){layout.page_bytes / PAGE_TOKENS, layout.state_bytes};
 }
 

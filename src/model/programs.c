@@ -7,6 +7,7 @@
 
 #include "base/util.h"
 #include "model/rope.h"
+#include "model/streams.h"
 #include "quant/quant.h"
 
 static const float *make_frequencies(builder *b, const rope_settings *settings, const float *divisors) {
@@ -67,6 +68,7 @@ static void emit_embedding(builder *b, slot out) {
     float scale =
         s->family->scaled_embedding ? sqrtf((float)s->width) : s->embedding_scale / s->residual_scale;
     op next = builder_op(b, OP_EMBED, out, out);
+    next.in_width = next.out_width = shape_residual_width(s);
     next.embed = (embed_op){
         .tokens = builder_tensor(b, "token_embd", ".weight"),
         .positions = builder_tensor(b, "position_embd", ".weight"),
@@ -154,7 +156,7 @@ static const program *finish(builder *b, program outline, error *err) {
         *prog = outline;
         prog->ops = ops;
         prog->op_count = (int)b->ops.count;
-        prog->width = prog->slot_widths[SLOT_RESIDUAL] = b->shape->width;
+        prog->width = prog->slot_widths[SLOT_RESIDUAL] = shape_residual_width(b->shape);
         prog->vocabulary = b->shape->vocabulary;
         for (size_t i = 0; i < b->ops.count; i++) {
             ops[i] = b->ops.items[i];
@@ -176,6 +178,11 @@ const program *model_build(model *m, const program_options *options, error *err)
         !check_context(m, options->context, err))
         return NULL;
     bool has_head = end == s->layers && !headless, keeps_hidden = has_head && options->keeps_hidden;
+    if (keeps_hidden && s->streams.count) {
+        fail_as(err, ERROR_USAGE, "%s: multi-token prediction is not supported with residual streams",
+                m->file->path);
+        return NULL;
+    }
     bool picks_early = has_head && !keeps_hidden && s->deepstack < s->layers;
     builder b;
     begin(&b, m, options->context);
@@ -186,7 +193,10 @@ const program *model_build(model *m, const program_options *options, error *err)
         set_norm(&b, "output_norm", SLOT_RESIDUAL, SLOT_BRANCH);
     if (has_head) {
         b.pick_due = !picks_early;
-        emit_norm(&b, "output_norm");
+        if (s->streams.count)
+            emit_read_streams(&b, "output_hc");
+        else
+            emit_norm(&b, "output_norm");
         emit_logits(&b);
     }
     program outline = {

@@ -9,7 +9,7 @@
 #define FAMILIES(X) \
     X(llama) X(mistral) X(mixtral) X(ministral3) X(mistral3) X(idefics3) \
     X(qwen2) X(qwen3) X(qwen3_moe) X(qwen3_vl) X(qwen3_vl_moe) \
-    X(qwen3_5) X(qwen3_5_moe) X(qwen3_next) \
+    X(qwen3_5) X(qwen3_5_moe) X(qwen3_next) X(qwen4) X(qwen4_moe) \
     X(embedding_gemma) X(gemma3) X(gemma4_moe) X(gemma4) X(gemma4_unified) \
     X(granite) X(granite_moe) X(granite4_moe) X(granite4) \
     X(deepseek_v3) X(deepseek_v2) X(deepseek_v32) \

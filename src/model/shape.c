@@ -1,7 +1,10 @@
 /* A model's shape: its limits, and what follows from it. */
 #include "base/util.h"
 #include "model/family.h"
+#include "model/mixers/indexer.h"
+#include "model/ngrams.h"
 #include "model/rope.h"
+#include "model/streams.h"
 
 bool shape_check_size(const char *what, int64_t value, int most, error *err) {
     if (value < 1 || value > most)
@@ -98,6 +101,7 @@ static bool complete_layer(model_shape *s, int index, error *err) {
     rotates = rotates && (layer->window || fam->windows != WINDOWS_WITH_ROPE);
     layer->rope = !rotates ? LAYER_ROPE_NONE : is_local ? LAYER_ROPE_LOCAL : LAYER_ROPE_MAIN;
     layer->has_experts = fam->expert_config && index >= s->routing.dense_layers;
+    layer->has_ngrams = s->ngrams.hash.size && index == s->ngrams.layer;
     return shape_check_size("the FFN's size", layer->ffn_width, MODEL_MAX_WIDTH, err) &&
            layer->mixer->check(s, layer, err) && find_kv_source(s, index, err);
 }
@@ -129,11 +133,13 @@ bool shape_complete(model_shape *s, error *err) {
     default_to(&s->ffn_width, 4 * s->width);
     default_to(&s->head_size, s->width / s->heads);
     default_to(&s->local_head_size, s->head_size);
-    s->sees_images = fam->rope_sections[0] != 0;
+    s->sees_images = fam->rope_sections[0] && !fam->has_streams;
     for (int index = 0; index <= s->layers; index++)
         if (!complete_layer(s, index, err))
             return false;
     /* A file describes its recurrent layers even if it has none. */
     return (!fam->recurrent_mixer || fam->recurrent_mixer->check(s, s->layer_specs, err)) &&
-           complete_ropes(s, err) && (!fam->expert_config || complete_experts(s, err));
+           complete_ropes(s, err) && (!fam->has_indexer || indexer_check(s, err)) &&
+           (!fam->has_streams || (streams_check(s, err) && ngrams_check(s, err))) &&
+           (!fam->expert_config || complete_experts(s, err));
 }

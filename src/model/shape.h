@@ -59,6 +59,7 @@ typedef struct dense_shape {
 /* The sizes of a recurrent layer, which a GGUF keeps under `ssm.`. See delta_op. */
 typedef struct recurrent_shape {
     int key_heads, value_heads, head_size, taps;
+    bool sigmoid_gate;
 } recurrent_shape;
 
 /* How a router's scores become routing weights. Numbered as GGUF numbers them. */
@@ -83,7 +84,20 @@ typedef struct latent_shape {
     int rank, value_size;
     float log_multiplier;                   /* a tenth of YaRN's mscale_all_dim */
     int indexer_heads, indexer_size, top_k; /* see indexer_spec; 0 unless the family has_indexer */
+    int pool;                               /* likewise, and only for an indexer of plain attention */
 } latent_shape;
+
+/* Gated hyper-connections. See gate_form. */
+typedef struct streams_shape {
+    int count, rank; /* 0 unless the family has_streams */
+} streams_shape;
+
+/* The n-gram embeddings that one layer adds to the residual streams. */
+typedef struct ngram_shape {
+    ngram_hash hash; /* its size is 0 in a model without them */
+    int layer, taps;
+    int head_size, rows; /* of the table. A config gives neither the rows nor the hash's lists */
+} ngram_shape;
 
 typedef struct family family;
 typedef struct mixer mixer;
@@ -107,6 +121,7 @@ typedef struct layer_spec {
     int ffn_width;        /* of the dense FFN, or of the shared expert */
     bool has_experts;
     bool shares_selection; /* it has no indexer, and sees the positions that the layer before it does */
+    bool has_ngrams;
 } layer_spec;
 
 typedef struct model_shape {
@@ -144,6 +159,8 @@ typedef struct model_shape {
     recurrent_shape recurrent;
     routing_shape routing;
     latent_shape latent;
+    streams_shape streams;
+    ngram_shape ngrams;
     /* This many last layers have no KV cache. Each reads that of the last earlier layer of its kind. */
     int shared_kv_layer_count;
     int side_width; /* of the per-layer embedding: an input that each layer gets from the token itself */
@@ -151,6 +168,11 @@ typedef struct model_shape {
     /* The one at index `layers` describes the MTP layer, whether or not the model has it. */
     layer_spec layer_specs[MODEL_MAX_LAYERS + 1];
 } model_shape;
+
+/* The length of a row that passes from one layer to the next. */
+static inline int shape_residual_width(const model_shape *shape) {
+    return shape->width * (shape->streams.count ? shape->streams.count : 1);
+}
 
 /* Fills the sizes that follow from others, and fails on any that is out of range or inconsistent. */
 bool shape_complete(model_shape *shape, error *err);

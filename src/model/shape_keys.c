@@ -9,6 +9,7 @@
 #include "base/util.h"
 #include "model/mixers/latent.h"
 #include "model/modules.h"
+#include "model/ngrams.h"
 #include "model/rope.h"
 #include "model/unsupported.h"
 
@@ -20,6 +21,8 @@
 #define KEY_WINDOWED "attention.sliding_window_pattern"
 #define KEY_RECURRENT "attention.recurrent_layers"
 #define KEY_SELECTS "attention.indexer.types"
+#define KEY_POOLS "attention.compress_ratios"
+#define KEY_NGRAM_LAYERS "ple.layers"
 #define KEY_INTERVAL "full_attention_interval"
 #define KEY_SECTIONS "rope.dimension_sections"
 
@@ -50,6 +53,8 @@ typedef enum key_use {
     WITH_ROUTING,
     WITH_LATENT,
     WITH_INDEXER,
+    WITH_STREAMS,
+    WITH_NGRAMS,
 } key_use;
 
 /* A key under the architecture's name. */
@@ -101,6 +106,14 @@ static const shape_key keys[] = {
     {"ssm.state_size", SHAPE_FIELD(recurrent.head_size), META_U32, WITH_RECURRENT, REQUIRED},
     {"ssm.group_count", SHAPE_FIELD(recurrent.key_heads), META_U32, WITH_RECURRENT, REQUIRED},
     {"ssm.time_step_rank", SHAPE_FIELD(recurrent.value_heads), META_U32, WITH_RECURRENT, REQUIRED},
+    {"ssm.sigmoid_gate", SHAPE_FIELD(recurrent.sigmoid_gate), META_BOOL, WITH_STREAMS, OPTIONAL},
+    {"hyper_connection.count", SHAPE_FIELD(streams.count), META_U32, WITH_STREAMS, REQUIRED},
+    {"hyper_connection.low_rank", SHAPE_FIELD(streams.rank), META_U32, WITH_STREAMS, REQUIRED},
+    {"ple.ngram_size", SHAPE_FIELD(ngrams.hash.size), META_U32, WITH_NGRAMS, REQUIRED},
+    {"ple.heads_per_ngram", SHAPE_FIELD(ngrams.hash.heads_each), META_U32, WITH_NGRAMS, REQUIRED},
+    {"ple.eos_token_id", SHAPE_FIELD(ngrams.hash.boundary), META_U32, WITH_NGRAMS, REQUIRED},
+    {"ple.conv_kernel", SHAPE_FIELD(ngrams.taps), META_U32, WITH_NGRAMS, REQUIRED},
+    {"embedding_length_per_layer_input", SHAPE_FIELD(ngrams.head_size), META_U32, WITH_NGRAMS, REQUIRED},
     {"n_deepstack_layers", SHAPE_FIELD(deepstack), META_U32, WITH_DEEPSTACK, OPTIONAL},
     {"nextn_predict_layers", SHAPE_FIELD(mtp_layers), META_U32, WITH_MTP, OPTIONAL},
     {"expert_shared_feed_forward_length", SHAPE_FIELD(ffn_width), META_U32, WITH_SHARED_EXPERT, OPTIONAL},
@@ -164,6 +177,8 @@ static bool is_used(const model_shape *s, key_use use) {
         [WITH_PLAIN_HEADS] = s->family->mixer != &latent_mixer,
         [WITH_ROUTING] = s->family->has_routing_shape,
         [WITH_INDEXER] = s->family->has_indexer,
+        [WITH_STREAMS] = s->family->has_streams,
+        [WITH_NGRAMS] = s->ngrams.hash.size != 0,
         [WITH_LATENT] = s->family->mixer == &latent_mixer,
     };
     return used[use];
@@ -224,12 +239,16 @@ static void write_layers(const model_shape *s, metadata *meta) {
     write_by_layer(s, meta, KEY_FFN, offsetof(layer_spec, ffn_width));
     write_by_layer(s, meta, KEY_KV_HEADS, offsetof(layer_spec, kv_heads));
     uint8_t windowed[MODEL_MAX_LAYERS + 1], recurrent[MODEL_MAX_LAYERS + 1], selects[MODEL_MAX_LAYERS + 1];
+    int32_t pools[MODEL_MAX_LAYERS + 1];
     for (int layer = 0; layer <= s->layers; layer++) {
         windowed[layer] = s->layer_specs[layer].window > 0;
         recurrent[layer] = s->layer_specs[layer].mixer != &attention_mixer;
         selects[layer] = !s->layer_specs[layer].shares_selection;
+        pools[layer] = recurrent[layer] ? 0 : s->latent.pool;
     }
-    if (is_used(s, WITH_INDEXER))
+    if (s->latent.pool)
+        meta_set_array(meta, full_key(s, KEY_POOLS, key), META_I32, pools, (size_t)s->layers);
+    else if (is_used(s, WITH_INDEXER))
         meta_set_array(meta, full_key(s, KEY_SELECTS, key), META_BOOL, selects, (size_t)s->layers);
     if (is_used(s, WITH_WINDOW))
         meta_set_array(meta, full_key(s, KEY_WINDOWED, key), META_BOOL, windowed, blocks);
@@ -242,6 +261,16 @@ static void write_layers(const model_shape *s, metadata *meta) {
         meta_set_u32(meta, full_key(s, "ssm.inner_size", key),
                      (uint32_t)(s->recurrent.value_heads * s->recurrent.head_size));
     }
+}
+
+static void write_ngrams(const model_shape *s, metadata *meta) {
+    key_text key;
+    ngram_hash hash = s->ngrams.hash;
+    ngram_list lists[NGRAM_LISTS];
+    ngram_lists(&hash, lists);
+    meta_set_array(meta, full_key(s, KEY_NGRAM_LAYERS, key), META_I32, &s->ngrams.layer, 1);
+    for (const ngram_list *list = lists; list < lists + NGRAM_LISTS; list++)
+        meta_set_array(meta, full_key(s, list->key, key), META_U64, list->values, list->count);
 }
 
 void shape_to_metadata(const model_shape *s, metadata *meta) {
@@ -261,6 +290,8 @@ void shape_to_metadata(const model_shape *s, metadata *meta) {
     }
     write_layers(s, meta);
     write_pooling(s, meta);
+    if (is_used(s, WITH_NGRAMS))
+        write_ngrams(s, meta);
     if (s->family->rope_sections[0])
         meta_set_array(meta, full_key(s, KEY_SECTIONS, key), META_I32, s->rope.sections,
                        COUNT_OF(s->rope.sections));
@@ -386,7 +417,28 @@ static bool read_by_layer(model_shape *s, const metadata *meta, const char *name
     return true;
 }
 
+/* Every layer with attention must have the same. */
+static bool read_pool(model_shape *s, const metadata *meta, error *err) {
+    key_text key;
+    if (!require_key(s, meta, KEY_POOLS, err))
+        return false;
+    const meta_entry *list = meta_find(meta, full_key(s, KEY_POOLS, key));
+    s->latent.pool = 1; /* for a model whose layers are all recurrent */
+    for (int layer = 0, seen = 0, pool; layer < s->layers; layer++) {
+        if (s->layer_specs[layer].mixer)
+            continue;
+        if (!read_element(list, layer, &pool, err))
+            return false;
+        if (seen++ && pool != s->latent.pool)
+            return fail(err, "the key %s differs from layer to layer, which is not supported", key);
+        s->latent.pool = pool;
+    }
+    return true;
+}
+
 static bool read_indexers(model_shape *s, const metadata *meta, error *err) {
+    if (s->family->has_indexer && !is_used(s, WITH_LATENT))
+        return read_pool(s, meta, err);
     key_text key;
     const meta_entry *list = s->family->has_indexer ? meta_find(meta, full_key(s, KEY_SELECTS, key)) : NULL;
     /* The first files of GLM-5.2 have no list, and only their context tells them from GLM-5's. */
@@ -420,6 +472,34 @@ static bool read_sections(model_shape *s, const metadata *meta, error *err) {
         if (entry && (!meta_int_at(entry, axis, &pairs) || pairs < 0 || pairs > MODEL_MAX_PAIRS))
             return fail_key(key, err);
         s->rope.sections[axis] = (int)pairs;
+    }
+    return true;
+}
+
+/* This key decides whether the n-grams' other keys are read. */
+static bool read_ngram_layer(model_shape *s, const metadata *meta, error *err) {
+    key_text key;
+    const meta_entry *list = meta_find(meta, full_key(s, KEY_NGRAM_LAYERS, key));
+    if (!s->family->has_streams || !list || !list->count)
+        return true;
+    s->ngrams.hash.size = 1;
+    return (list->count == 1 ||
+            fail(err, "the key %s lists several layers, but only one is supported", key)) &&
+           read_size(list, &s->ngrams.layer, err);
+}
+
+static bool read_ngram_lists(model_shape *s, const metadata *meta, error *err) {
+    key_text key;
+    ngram_list lists[NGRAM_LISTS];
+    ngram_lists(&s->ngrams.hash, lists);
+    for (const ngram_list *list = lists; list < lists + NGRAM_LISTS; list++) {
+        const meta_entry *entry = meta_find(meta, full_key(s, list->key, key));
+        for (size_t i = 0; i < list->count; i++) {
+            int64_t value;
+            if (!entry || !meta_int_at(entry, i, &value) || value < 0)
+                return fail_key(key, err);
+            list->values[i] = (uint64_t)value;
+        }
     }
     return true;
 }
@@ -496,12 +576,13 @@ static bool read_shape(model_shape *s, const metadata *meta, error *err) {
     if (s->family && s->family->start_metadata)
         s->family->start_metadata(s);
     if (!s->family || !unsupported_check_keys(meta, s->family, err) || !read_scaling(s, meta, err) ||
-        !read_pooling(s, meta, err) || !read_table(s, meta, err) || !read_layers(s, meta, err) ||
-        !read_sections(s, meta, err) || !read_rope_extras(s, meta, err))
+        !read_pooling(s, meta, err) || !read_ngram_layer(s, meta, err) || !read_table(s, meta, err) ||
+        !read_layers(s, meta, err) || !read_sections(s, meta, err) || !read_rope_extras(s, meta, err))
         return false;
     if (s->family->finish_metadata)
         s->family->finish_metadata(s);
-    return shape_complete(s, err);
+    s->mtp_layers = s->family->skips_mtp ? 0 : s->mtp_layers;
+    return shape_complete(s, err) && (!is_used(s, WITH_NGRAMS) || read_ngram_lists(s, meta, err));
 }
 
 bool shape_from_metadata(model_shape *shape, const metadata *meta, const char *path, error *err) {

@@ -137,7 +137,7 @@ backend *staged_create(model *m, const backend_options *options, uint64_t weight
                            .page_count = (int)CEIL_DIV(options->cache_tokens, PAGE_TOKENS),
                            .state_count = options->states,
                            .same_bits = true};
-    self->residual = calloc((size_t)STAGED_ROWS * (size_t)m->shape.width, sizeof(float));
+    self->residual = calloc((size_t)STAGED_ROWS * (size_t)shape_residual_width(&m->shape), sizeof(float));
     if ((self->residual || fail_memory(err)) && plan_stages(self, m, weight_bytes, err) &&
         load(self, self->stages.items, err)) {
         memcpy(self->base.profile, self->loaded->profile, sizeof self->base.profile);

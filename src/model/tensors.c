@@ -62,7 +62,7 @@ static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
     if (!columns.size || !rows.size)
         return true;
     tensor_spec spec = {
-        .name = arena_printf(l->mem, "%s%s%s", l->prefix, rule->name, suffix),
+        .name = arena_printf(l->mem, "%s%s%s", flags & RULE_UNNUMBERED ? "" : l->prefix, rule->name, suffix),
         .dim_count = is_matrix ? 2 : 1,
         .dims = {(uint64_t)columns.size, (uint64_t)rows.size, 1, 1},
         .optional = idle || flags & RULE_OPTIONAL || (is_bias && !(flags & RULE_BIAS)) ||
@@ -175,5 +175,5 @@ bool shape_source_is_mtp(const model_shape *shape, const char *source_name) {
     const char *start = fam->source_mtp ? fam->source_mtp : numbered;
     size_t root = strlen(fam->source_root);
     const char *module = source_name + (strncmp(source_name, fam->source_root, root) == 0 ? root : 0);
-    return fam->mtp_tensors && strncmp(module, start, strlen(start)) == 0;
+    return (fam->mtp_tensors || fam->skips_mtp) && strncmp(module, start, strlen(start)) == 0;
 }

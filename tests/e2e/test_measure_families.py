@@ -17,7 +17,7 @@ CHAT = ROOT / "bench" / "chat.txt"
 FAMILIES = [
     "llama", "gpt2", "qwen2-window", "qwen3", "mixtral", "qwen3-vl-moe", "qwen3.5-tower", "qwen3.5-moe",
     "gemma3", "gemma4-small", "gemma4-moe", "phi3-longrope", "gpt-oss", "deepseek-v2", "qwen3-next",
-    "granite-moe", "smollm3", "ministral3", "muse-glimmer",
+    "granite-moe", "smollm3", "ministral3", "muse-glimmer", "qwen4-exp",
 ]  # fmt: skip
 
 

@@ -140,6 +140,28 @@ LATENT_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
 # Past a page of selected positions, with enough heads that no two scores are zero.
 INDEXED = LATENT | {"index_n_heads": 24, "index_head_dim": 64, "index_topk": 70}
 QWEN3_NEXT = HYBRID | HYBRID_EXPERTS | {"rope_parameters": PLAIN_ROPE | {"partial_rotary_factor": 0.5}}
+# Past a page of selected positions, in runs of four. No size of the gates fills a vector.
+QWEN4 = HYBRID | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "indexed_attention", "linear_attention"],
+    "hc_count": 3,
+    "hc_lowrank": 24,
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 40,
+    "indexer_budget": 68,
+    "indexer_compress_ratio": 4,
+    "output_gate_type": "sigmoid",
+}
+NGRAMS = HYBRID_EXPERTS | {
+    "ple_layer_ids": [3],
+    "heads_per_ngram": 1,
+    "ngram_vocab_size_base": 500,
+    "split_ngram_parts": 11,  # so that the last is shorter, and the names do not sort as their numbers
+    "hc_count": 4,
+    "hc_lowrank": 32,
+    "indexer_head_dim": 32,
+}
 
 QWEN_TOWER = {
     "depth": 2,
@@ -346,6 +368,18 @@ VARIANTS = {
         flat="input_layernorm.weight",
         tower=GEMMA_TOWER | {"image_size": 64},
     ),
+    "qwen4": Variant("qwen4_text", off={"output_gate_type": "silu"}, base=QWEN4, in_llama_cpp=False),
+    "qwen4-exp": Variant(
+        "qwen4_exp_text", NGRAMS, {"indexer_budget": 72}, base=QWEN4, needs_current_llama_cpp=True
+    ),
+    "qwen4-moe-tower": Variant(
+        "qwen4_moe",
+        NGRAMS | {"ple_layer_ids": [1], "ngram_size": 4, "ple_embed_dim": 60, "output_gate_type": None},
+        flat="ple.conv1d.weight",
+        base=QWEN4 | {"indexer_compress_ratio": 2},
+        tower=QWEN_TOWER,
+        in_llama_cpp=False,
+    ),
     "gpt2": Variant("gpt2", flat="wpe.weight", base=GPT2),
     "gpt2-untied": Variant(
         "gpt2", {"tie_word_embeddings": False, "n_inner": 80}, flat="ln_2.bias", base=GPT2
@@ -356,7 +390,7 @@ VARIANTS = {
 HOST_ONLY = [
     name
     for name in VARIANTS
-    if name.startswith(("ministral3", "muse", "gpt-oss", "glm", "minimax", "deepseek", "qwen3-next"))
+    if name.startswith(("ministral3", "muse", "gpt-oss", "glm", "minimax", "deepseek", "qwen3-next", "qwen4"))
 ]
 
 
@@ -364,7 +398,9 @@ def usual_value(name, variant):
     """Around which a vector's values lie."""
     if name.endswith("A_log"):
         return -2.0  # a state that lasts for tens of tokens
-    adds_one = variant.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next")) and "visual" not in name
+    adds_one = (
+        variant.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next", "qwen4")) and "visual" not in name
+    )
     adds_one |= variant.model_type == "muse_glimmer" and name.endswith("layernorm.weight")
     if name.endswith("bias") or (adds_one and not name.endswith("linear_attn.norm.weight")):
         return 0.0
@@ -386,7 +422,8 @@ def save_model(variant, folder):
     model = kind.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for name, parameter in model.state_dict().items():
-            if parameter.ndim == 1 or name.endswith("bias"):
+            is_vector = parameter.ndim == 1 and parameter.is_floating_point()
+            if is_vector or name.endswith(("bias", "ple.conv1d.weight")):  # the last starts as zeros
                 parameter.normal_(usual_value(name, variant), 0.3)
     model.save_pretrained(folder)
     make_model.write_tokenizer(folder, VOCABULARY)

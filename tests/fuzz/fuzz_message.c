@@ -22,7 +22,7 @@ static void start_stage(void) {
     options.states = 2;
     stage = model_start(last, &options, &failure);
     check(stage);
-    sizes = (row_sizes){last->shape.width, last->shape.vocabulary};
+    sizes = (row_sizes){last->shape.width, last->shape.vocabulary, shape_residual_width(&last->shape)};
 }
 
 /* The first four are batches, the next four their results, and the rest act on a page or a state. */

@@ -45,7 +45,7 @@ static linear random_linear(op_builder *p, tensor_type type, int inputs, int out
 
 static norm random_norm(op_builder *p, int width, bool centered) {
     const float *weight = random_vector(p, width, 2);
-    return (norm){weight, centered ? random_vector(p, width, 0.2f) : NULL, 1e-5f, centered, 0};
+    return (norm){weight, centered ? random_vector(p, width, 0.2f) : NULL, 1e-5f, .centered = centered};
 }
 
 static op *add_op(op_builder *p, op_kind kind, slot in, int in_width, slot out, int out_width) {

@@ -88,7 +88,7 @@ static linear make_linear(const maker *m, int inputs, int outputs, bool has_bias
 
 static norm make_norm(const maker *m, int width, bool centered) {
     return (norm){random_floats(m->mem, m->seed, width, 1),
-                  centered ? random_floats(m->mem, m->seed, width, 0.3f) : NULL, 1e-5f, centered, 0};
+                  centered ? random_floats(m->mem, m->seed, width, 0.3f) : NULL, 1e-5f, .centered = centered};
 }
 
 static op *add_op(const maker *m, op_kind kind, slot in, int in_width, slot out, int out_width) {
@@ -290,7 +290,8 @@ program *random_hybrid(arena *mem, uint64_t *seed, const program_recipe *r, bool
     add_op(&m, OP_PICK, SLOT_RESIDUAL, width, SLOT_RESIDUAL, width);
     add_shared_experts(&m);
     add_linear(&m, SLOT_RESIDUAL, width, SLOT_MIXED, width);
-    add_op(&m, OP_GATE, SLOT_MIXED, width, SLOT_MIXED, width)->gate = (gate_op){ACTIVATION_GELU_TANH, width};
+    add_op(&m, OP_GATE, SLOT_MIXED, width, SLOT_MIXED, width)->gate =
+        (gate_op){ACTIVATION_GELU_TANH, .column = width};
     add_linear(&m, SLOT_MIXED, width, SLOT_RESIDUAL, width);
     add_op(&m, OP_SCALE, SLOT_RESIDUAL, width, SLOT_RESIDUAL, width)->scale.factor = 0.7f;
     add_tied_head(&m);

@@ -75,7 +75,7 @@ static void cuts_are_the_best_legal_ones(void **state) {
 
 static void a_batch_survives_the_trip_and_no_part_of_one_does(void **state) {
     (void)state;
-    const row_sizes sizes = {WIDTH, 7};
+    const row_sizes sizes = {WIDTH, 7, WIDTH};
     const int32_t pages[] = {4, 9, 2}, tokens[] = {1, 2, 3}, outputs[] = {2};
     const int32_t mrope_positions[3 * ROPE_AXES] = {[1] = 8, [3 * ROPE_AXES - 1] = 6};
     const float residual[3 * WIDTH] = {[0] = -1, [3 * WIDTH - 1] = 0.5f};
@@ -113,7 +113,7 @@ static void a_batch_survives_the_trip_and_no_part_of_one_does(void **state) {
 }
 
 static bool result_passes(const batch *answered, const batch *asked, int32_t token) {
-    const row_sizes sizes = {WIDTH, 7};
+    const row_sizes sizes = {WIDTH, 7, WIDTH};
     buffer message = {0};
     batch_result sent = {.sampled = (int32_t[]){0, token}, .logits = (float[2 * 7]){0}}, got;
     rpc_put_result(&message, answered, &sent, sizes);

@@ -199,7 +199,8 @@ static void norms_match(void **state) {
     (void)state;
     for (int count = 1; count < 200; count += 9) {
         float *in = random_floats(&mem, &seed, count, 3), expected[200], got[200];
-        norm how = {random_floats(&mem, &seed, count, 1), count % 4 < 2 ? in : NULL, 1e-5f, count % 2, 0};
+        norm how = {random_floats(&mem, &seed, count, 1), count % 4 < 2 ? in : NULL, 1e-5f,
+                    .centered = count % 2};
         kernels_c.normalize(in, expected, count, &how);
         FOR_EACH_VECTOR_TIER (tier) {
             tier->normalize(in, got, count, &how);

@@ -94,8 +94,11 @@ static void run_task(void *context, size_t index, int worker) {
     const block_piece *piece = &space->pieces[index / kv_heads];
     head_task t = {.job = p->job, .tier = p->tier, .block = piece->block, .kv_head = (int)(index % kv_heads)};
     spans_carve(&t, space->workers + worker * space->worker_floats, p->job->spec);
-    if (p->stores)
+    /* With an indexer the spans count selected positions, so they do not tell where the row lies. */
+    if (p->stores && !p->job->spec->indexer.top_k)
         spans_store(&t, piece->first_span, piece->spans);
+    else if (p->stores && piece->first_span == 0)
+        spans_store(&t, piece->block->position / SPAN, 1);
     if (!p->attends)
         return;
     spans_begin(&t);
@@ -167,7 +170,8 @@ void attention_run(const cpu_context *cpu, const attention_job *job, const batch
     plan p = {.job = job, .tier = cpu->tier, .stores = !job->spec->shared_kv && !job->spec->latent.rank};
     cut_pieces(&p, cut_blocks(&p, work), pool_size(cpu->workers));
     size_t tasks = (size_t)p.piece_count * job->spec->kv_heads;
-    if (p.stores && p.block_count > work->segment_count) { /* some block reads what another stores */
+    /* Some task may read what another stores. */
+    if (p.stores && (p.block_count > work->segment_count || job->spec->indexer.top_k)) {
         pool_run(cpu->workers, tasks, run_task, &p);
         p.stores = false;
     }

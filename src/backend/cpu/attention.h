@@ -10,6 +10,7 @@
 
 enum {
     SPAN = 4 * PAGE_TOKENS,
+    WIDEN_FROM = 12, /* queries from which widening a page once beats widening it in each product */
 };
 
 /* Where one layer's KV cache lies. */
@@ -57,7 +58,7 @@ typedef struct attention_job {
     int in_width;
     float *out;
     const float *rope_table; /* what rope_fill() wrote, if the op has a rope */
-    const int32_t *selected; /* with an indexer: [row][top_k], each row's positions in ascending order */
+    const int32_t *selected; /* with an indexer: [row][top_k], each row's runs in ascending order */
 } attention_job;
 
 /* The bytes of one page of a layer. */

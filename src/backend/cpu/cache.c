@@ -134,12 +134,42 @@ void cache_store_latent(const head_layout *layout, const kernels *tier, uint8_t 
         store_nan(layout, array, has_scales(layout) ? last_block / BLOCK : last_block);
 }
 
-void cache_copy_latent(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
-                       int position) {
-    size_t all_codes = has_scales(layout) ? scales_offset(layout) : layout->array_bytes;
+static size_t code_bytes(const head_layout *layout) {
+    return has_scales(layout) ? scales_offset(layout) : layout->array_bytes;
+}
+
+/* Copies `bytes` of each row of a [row][position] array. With a constant size, a copy is one move. */
+static inline void copy_strided(uint8_t *to, const uint8_t *from, size_t total, size_t stride, size_t bytes) {
+    for (size_t at = 0; at < total; at += stride)
+        memcpy(to + at, from + at, bytes);
+}
+
+static void copy_columns(uint8_t *to, const uint8_t *from, size_t total, size_t item, int count) {
+    const size_t stride = PAGE_TOKENS * item, bytes = count * item;
+    if (bytes == 4)
+        copy_strided(to, from, total, stride, 4);
+    else if (bytes == 8)
+        copy_strided(to, from, total, stride, 8);
+    else
+        copy_strided(to, from, total, stride, bytes);
+}
+
+void cache_copy_keys(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
+                     int position, int count) {
+    const size_t codes = code_bytes(layout), scale = sizeof(uint16_t);
+    const size_t item = has_scales(layout) ? 1 : codes / PAGE_TOKENS / layout->padded;
+    copy_columns(to + to_position * item, from + position * item, codes, item, count);
+    if (has_scales(layout))
+        copy_columns(to + codes + to_position * scale, from + codes + position * scale,
+                     layout->array_bytes - codes, scale, count);
+}
+
+void cache_copy_values(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
+                       int position, int count) {
+    size_t all_codes = code_bytes(layout);
     size_t codes = all_codes / PAGE_TOKENS, scales = (layout->array_bytes - all_codes) / PAGE_TOKENS;
-    memcpy(to + to_position * codes, from + position * codes, codes);
-    memcpy(to + all_codes + to_position * scales, from + all_codes + position * scales, scales);
+    memcpy(to + to_position * codes, from + position * codes, count * codes);
+    memcpy(to + all_codes + to_position * scales, from + all_codes + position * scales, count * scales);
 }
 
 void cache_widen(const head_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,

@@ -28,9 +28,11 @@ void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, 
  * which lies past the latent. */
 void cache_store_latent(const head_layout *layout, const kernels *tier, uint8_t *array, int position,
                         float *key);
-/* Copies one position of such an array into another. */
-void cache_copy_latent(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
-                       int position);
+/* Copy `count` consecutive positions from one array into another. */
+void cache_copy_keys(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
+                     int position, int count);
+void cache_copy_values(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
+                       int position, int count);
 /* Writes a whole array as f32. */
 void cache_widen(const head_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,
                  float *out);

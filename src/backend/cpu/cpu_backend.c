@@ -157,16 +157,16 @@ static void lay_out_sequence_ops(cpu_backend *self) {
             self->steps[i].last_reader > i ? take(self, rows / PAGE_TOKENS, ring_page) : spill;
 }
 
-static void lay_out_latent_attention(cpu_backend *self) {
+static void lay_out_latents_and_indexers(cpu_backend *self) {
     const size_t rows = (size_t)self->base.max_rows, threads = (size_t)pool_size(self->cpu.workers);
     size_t heads = 0, size = 0, top_k = 0, indexing = 0;
     for (const op *o = self->prog->ops; o < self->prog->ops + self->prog->op_count; o++) {
-        if (o->kind != OP_ATTENTION || !o->attention.latent.rank)
+        if (o->kind != OP_ATTENTION)
             continue;
-        heads = MAX(heads, (size_t)o->attention.heads);
+        heads = MAX(heads, o->attention.latent.rank ? (size_t)o->attention.heads : 0);
         size = MAX(size, ROUND_UP((size_t)o->attention.head_size, BLOCK));
-        top_k = MAX(top_k, (size_t)o->attention.latent.indexer.top_k);
-        indexing = MAX(indexing, indexer_scratch_floats(&o->attention.latent.indexer));
+        top_k = MAX(top_k, (size_t)o->attention.indexer.top_k);
+        indexing = MAX(indexing, indexer_scratch_floats(&o->attention.indexer));
     }
     self->latent_queries = take(self, rows * heads * size, sizeof(float));
     self->latent_results = take(self, rows * heads * size, sizeof(float));
@@ -211,9 +211,10 @@ static void lay_out_scratch(cpu_backend *self) {
     self->lora.reduced = take(self, rows * (size_t)self->lora.width, sizeof(float));
     self->lengths = take(self, rows, sizeof(int32_t));
     self->spare = take(self, rows * widest, sizeof(float));
+    self->ngram_rows = take(self, rows * NGRAM_MAX_HEADS, sizeof(int32_t));
     self->stored_row = take(self, widest, sizeof(float));
     lay_out_sequence_ops(self);
-    lay_out_latent_attention(self);
+    lay_out_latents_and_indexers(self);
     self->sample_scratch = take(self, threads * 2 * prog->vocabulary, sizeof(float));
     self->scores = take(self, outputs, sizeof(token_scores));
     self->sampled = take(self, outputs, sizeof(int32_t));

@@ -7,6 +7,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "backend/cpu/scalar.h"
 #include "base/util.h"
 
 enum {
@@ -111,6 +112,17 @@ static delta_gates gates_of(const run *r, int row, int head) {
     return (delta_gates){exponent < -40 ? 0 : expf(exponent), 1 / (1 + expf(-b[head]))};
 }
 
+/* From z in `inputs` to the head's result there. */
+static void gate_outputs(const run *r) {
+    const int count = r->rows * padded_size(r->job->spec);
+    if (!r->job->spec->sigmoid_gate) {
+        r->tier->activate(r->inputs, r->values, count, ACTIVATION_SILU);
+        return;
+    }
+    r->tier->logistic(r->inputs, count, &(logistic_activation){1, 1, 0});
+    multiply_values(r->inputs, r->values, (size_t)count);
+}
+
 static void run_value_head(const run *r, int head) {
     const delta_op *spec = r->job->spec;
     const int size = spec->head_size, padded = padded_size(spec);
@@ -130,7 +142,7 @@ static void run_value_head(const run *r, int head) {
                           .gates = gates});
     normalize_rows(r, r->values, &spec->out_norm);
     read_rows(r, filtered_heads(spec) + head, r->inputs);
-    r->tier->activate(r->inputs, r->values, r->rows * padded, ACTIVATION_SILU);
+    gate_outputs(r);
     for (int row = 0; row < r->rows; row++)
         memcpy(r->job->out + ((size_t)(r->first_row + row) * spec->value_heads + head) * size,
                r->inputs + row * padded, size * sizeof(float));

@@ -12,65 +12,118 @@ enum {
 };
 
 static const indexer_spec *spec_of(const pass *p) {
-    return &p->op->attention.latent.indexer;
+    return &p->op->attention.indexer;
 }
 
 static head_layout layout_of(const pass *p) {
     return head_layout_for(p->self->cache_type, spec_of(p)->head_size);
 }
 
-/* The queries, a page's keys as f32, and their products. */
+/* Scoring takes the queries, a page's keys as f32, and their products. Pooling takes a key, RoPE's table, and
+ * a page's keys both as they are cached and as f32. */
 size_t indexer_scratch_floats(const indexer_spec *spec) {
     size_t padded = ROUND_UP((size_t)spec->head_size, BLOCK), heads = (size_t)spec->heads;
-    return (heads + PAGE_TOKENS) * padded + heads * PAGE_TOKENS;
+    return (heads + 1 + (size_t)2 * PAGE_TOKENS) * padded + heads * PAGE_TOKENS;
 }
 
 static float *scratch_of(const pass *p, int worker) {
     return p->self->index_scratch + worker * indexer_scratch_floats(spec_of(p));
 }
 
-/* The row's weights end its input, and its key comes before them. */
-static const float *weights_of(const pass *p, size_t row) {
-    return p->self->slots[p->op->in] + (row + 1) * p->op->in_width - spec_of(p)->heads;
+/* The row's key ends its input, but for the heads' weights if it has any. */
+static const float *key_of(const pass *p, size_t row) {
+    const indexer_spec *spec = spec_of(p);
+    return p->self->slots[p->op->in] + (row + 1) * p->op->in_width - (spec->pool ? 0 : spec->heads) -
+           spec->head_size;
 }
 
 static uint8_t *cached_keys(const pass *p, size_t row, int position) {
-    return pass_cached(p, row, position) + p->step->cache.layout.array_bytes;
+    const attention_op *spec = &p->op->attention;
+    const head_layout *own = &p->step->cache.layout;
+    return pass_cached(p, row, position) +
+           (spec->latent.rank ? own->array_bytes : attention_page_bytes(spec, own));
 }
 
-static void pad_and_rotate(const pass *p, size_t row, const head_layout *layout, float *head) {
-    for (int i = layout->head_size; i < layout->padded; i++)
-        head[i] = 0;
-    rope_rotate(pass_rope_table(p, row), p->op->attention.rope->pairs, spec_of(p)->rope_halves, head);
+/* Copies a head and pads it. With a `rope_table` it is also rotated, and before that normed if `how` has a
+ * weight. */
+static void prepare_head(const pass *p, const float *in, const norm *how, const float *rope_table,
+                         float *out) {
+    const int size = spec_of(p)->head_size;
+    if (rope_table && how->weight)
+        p->self->cpu.tier->normalize(in, out, size, how);
+    else
+        memcpy(out, in, size * sizeof *out);
+    for (int i = size; i % BLOCK; i++)
+        out[i] = 0;
+    if (rope_table)
+        rope_rotate(rope_table, p->op->attention.rope->pairs, spec_of(p)->rope_halves, out);
 }
 
-static void store_key(void *context, size_t row, int worker) {
-    const pass *p = context;
+static bool ends_run(const pass *p, size_t row) {
+    return (p->self->positions[row] + 1) % indexer_run(spec_of(p)) == 0;
+}
+
+static void store_own(const pass *p, size_t row, float *key) {
     const head_layout layout = layout_of(p);
     const int position = p->self->positions[row];
-    float *key = scratch_of(p, worker);
-    p->self->cpu.tier->normalize(weights_of(p, row) - layout.head_size, key, layout.head_size,
-                                 &spec_of(p)->key_norm);
-    pad_and_rotate(p, row, &layout, key);
     cache_store(&layout, p->self->cpu.tier, cached_keys(p, row, position), position % PAGE_TOKENS, key, NULL);
 }
 
-static void read_queries(const pass *p, size_t row, const head_layout *layout, float *out) {
-    const int heads = spec_of(p)->heads, size = layout->head_size;
-    const float *in = weights_of(p, row) - size - p->op->attention.head_size - heads * size;
-    for (int head = 0; head < heads; head++) {
-        memcpy(out + head * layout->padded, in + head * size, size * sizeof *out);
-        pad_and_rotate(p, row, layout, out + head * layout->padded);
-    }
-    cache_rotate(layout, out, heads);
+/* Keys that will be pooled are cached as they come. */
+static void store_key(void *context, size_t row, int worker) {
+    const pass *p = context;
+    const indexer_spec *spec = spec_of(p);
+    if (spec->pool && ends_run(p, row))
+        return;
+    float *key = scratch_of(p, worker);
+    prepare_head(p, key_of(p, row), &spec->key_norm, spec->pool ? NULL : pass_rope_table(p, row), key);
+    store_own(p, row, key);
 }
 
+/* The run's earlier keys always come from the cache, so it does not matter where batches were cut. */
+static void store_pooled_key(void *context, size_t row, int worker) {
+    const pass *p = context;
+    if (!ends_run(p, row))
+        return;
+    const head_layout layout = layout_of(p);
+    const int earlier = spec_of(p)->pool - 1, first = p->self->positions[row] - earlier;
+    float *key = scratch_of(p, worker), *rope_table = key + layout.padded,
+          *copied = rope_table + layout.padded;
+    float *widened = layout.type == CACHE_F32 ? copied : copied + PAGE_TOKENS * layout.padded;
+    /* Other threads are writing to this page, so only the run is read from it. */
+    cache_copy_keys(&layout, (uint8_t *)copied, 0, cached_keys(p, row, first), first % PAGE_TOKENS, earlier);
+    if (layout.type != CACHE_F32)
+        cache_widen(&layout, p->self->cpu.tier, (uint8_t *)copied, true, widened);
+    for (int i = 0; i < layout.padded; i++) {
+        key[i] = 0;
+        for (int k = 0; k < earlier; k++)
+            key[i] += widened[i * PAGE_TOKENS + k];
+    }
+    cache_rotate(&layout, key, 1);
+    add_scaled(key, key_of(p, row), (size_t)layout.head_size, 1);
+    scale_values(key, (size_t)layout.head_size, 1 / (float)(earlier + 1));
+    rope_fill(p->op->attention.rope, first, p->self->lengths[row], NULL, rope_table);
+    prepare_head(p, key, &spec_of(p)->key_norm, rope_table, copied);
+    store_own(p, row, copied);
+}
+
+static void read_queries(const pass *p, size_t row, const head_layout *layout, float *out) {
+    const indexer_spec *spec = spec_of(p);
+    const float *in =
+        key_of(p, row) - (spec->pool ? 0 : p->op->attention.head_size) - spec->heads * spec->head_size;
+    for (int head = 0; head < spec->heads; head++)
+        prepare_head(p, in + head * spec->head_size, &spec->query_norm, pass_rope_table(p, row),
+                     out + head * layout->padded);
+    cache_rotate(layout, out, spec->heads);
+}
+
+/* `weights` may be NULL. */
 static void add_heads(float *restrict scores, const float *restrict products, const float *weights,
                       int heads) {
     memset(scores, 0, PAGE_TOKENS * sizeof *scores);
     for (int head = 0; head < heads; head++, products += PAGE_TOKENS)
         for (int i = 0; i < PAGE_TOKENS; i++)
-            scores[i] += weights[head] * (products[i] > 0 ? products[i] : 0);
+            scores[i] += (weights ? weights[head] : 1) * (products[i] > 0 ? products[i] : 0);
 }
 
 static float *scores_of(const pass *p, size_t row) {
@@ -89,27 +142,34 @@ static void score_pages(void *context, size_t task, int worker) {
     const int position = p->self->positions[row], heads = spec_of(p)->heads;
     const int first = (int)(task % job->tasks_each) * TASK_PAGES * PAGE_TOKENS;
     const int end = MIN(first + TASK_PAGES * PAGE_TOKENS, position + 1);
-    if (position < spec_of(p)->top_k || first >= end)
+    if (!indexer_selects(spec_of(p), position) || first >= end)
         return;
     const head_layout layout = layout_of(p);
     float *queries = scratch_of(p, worker), *widened = queries + heads * layout.padded;
     float *products = widened + PAGE_TOKENS * layout.padded;
+    const float *weights = spec_of(p)->pool ? NULL : key_of(p, row) + layout.head_size;
+    const int run = indexer_run(spec_of(p));
+    const bool widens = layout.type != CACHE_F32 && (layout.type != CACHE_F16 || heads >= WIDEN_FROM);
     read_queries(p, row, &layout, queries);
     for (int at = first; at < end; at += PAGE_TOKENS) {
         const uint8_t *keys = cached_keys(p, row, at);
-        if (layout.type != CACHE_F32)
+        if (widens)
             cache_widen(&layout, p->self->cpu.tier, keys, true, widened);
         p->self->cpu.tier->multiply(&(product){.a = queries,
                                                .a_stride = layout.padded,
                                                .queries = heads,
-                                               .b = layout.type == CACHE_F32 ? (const void *)keys : widened,
+                                               .b = widens ? widened : (const void *)keys,
+                                               .b_is_f16 = !widens && layout.type == CACHE_F16,
                                                .end = layout.padded,
                                                .width = PAGE_TOKENS,
                                                .out = products,
                                                .out_stride = PAGE_TOKENS,
                                                .next = cached_keys(p, row, MIN(at + PAGE_TOKENS, position)),
                                                .next_bytes = layout.array_bytes});
-        add_heads(scores_of(p, row) + at, products, weights_of(p, row), heads);
+        float scores[PAGE_TOKENS];
+        add_heads(scores, products, weights, heads);
+        for (int last = run - 1; last < PAGE_TOKENS; last += run)
+            scores_of(p, row)[(at + last) / run] = scores[last];
     }
 }
 
@@ -139,12 +199,13 @@ static uint32_t find_threshold(const float *scores, int count, int *wanted) {
 static void select_row(void *context, size_t row, int worker) {
     (void)worker;
     const pass *p = context;
-    const int count = p->self->positions[row] + 1, top_k = spec_of(p)->top_k;
-    if (count <= top_k)
+    if (!indexer_selects(spec_of(p), p->self->positions[row]))
         return;
+    const int run = indexer_run(spec_of(p)), count = (p->self->positions[row] + 1) / run,
+              top_k = spec_of(p)->top_k;
     const float *scores = scores_of(p, row);
     int32_t *out = p->self->selected + row * top_k;
-    int ties = top_k;
+    int ties = top_k / run;
     uint32_t threshold = find_threshold(scores, count, &ties);
     for (int i = 0; i < count; i++)
         if (sort_key(scores[i]) > threshold || (sort_key(scores[i]) == threshold && ties-- > 0))
@@ -158,7 +219,9 @@ void pass_select_positions(const pass *p) {
     for (int row = 0; row < p->rows; row++)
         furthest = MAX(furthest, p->self->positions[row]);
     pool_run(workers, (size_t)p->rows, store_key, &shared);
-    if (furthest < spec_of(p)->top_k)
+    if (spec_of(p)->pool)
+        pool_run(workers, (size_t)p->rows, store_pooled_key, &shared);
+    if (!indexer_selects(spec_of(p), furthest))
         return;
     scoring job = {p, (size_t)furthest / (TASK_PAGES * PAGE_TOKENS) + 1};
     pool_run(workers, (size_t)p->rows * job.tasks_each, score_pages, &job);

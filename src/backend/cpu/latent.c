@@ -42,7 +42,7 @@ static void complete_row(const pass *p, size_t row) {
         in += query_size(spec);
         memcpy(out + rank, in - rotated, rotated * sizeof *out);
     }
-    in += spec->latent.indexer.heads * spec->latent.indexer.head_size;
+    in += spec->indexer.heads * spec->indexer.head_size;
     float *key = self->latent_results + row * layout->padded; /* that space is still free */
     self->cpu.tier->normalize(in, key, rank, &spec->key_norm);
     for (int i = rank; i < layout->padded; i++)

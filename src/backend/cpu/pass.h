@@ -1,5 +1,5 @@
-/* One batch on its way through the program. run.c steps through the ops; rowwise.c, products.c and latent.c
- * run those that treat each row alone. */
+/* One batch on its way through the program. run.c steps through the ops; rowwise.c, products.c, latent.c
+ * and streams.c run those that treat each row alone. */
 #pragma once
 
 #include "backend/cpu/state.h"
@@ -23,12 +23,26 @@ static inline uint8_t *pass_cached(const pass *p, size_t row, int position) {
     return cache->first + p->self->row_segments[row]->pages[position / PAGE_TOKENS] * cache->stride;
 }
 
+/* The running op's part of a sequence's state. */
+static inline void *pass_state(const pass *p, const segment *part) {
+    return p->self->states + part->state * p->self->base.state_bytes + p->step->offset;
+}
+
 static inline const float *pass_rope_table(const pass *p, size_t row) {
     return p->self->rope_table + row * 2 * p->op->attention.rope->pairs;
 }
 
 /* Shares the rows among threads, if there are enough values for that. */
 void pass_each_row(const pass *p, row_visit *visit);
+
+/* Reads a row of a table by way of `stored`, which has room for it as f32. */
+bool read_table_row(const tensor *table, size_t row, uint8_t *stored, float *out, error *err);
+/* The kernel, for any count. */
+void logistic_values(const kernels *tier, float *values, int count, const logistic_activation *function);
+void sigmoid_values(const kernels *tier, float *values, int count);
+/* Norms a row `size` values at a time, each run by its own part of the weight. */
+void normalize_streams(const kernels *tier, const float *in, float *out, int width, int size,
+                       const norm *how);
 
 bool pass_embed(const pass *p, error *err);
 void pass_inject(const pass *p);
@@ -37,11 +51,15 @@ void pass_norm_across_heads(const pass *p); /* in place, before attention */
 void pass_gate(const pass *p);
 void pass_scale(const pass *p);
 
+void pass_gate_streams(const pass *p);
+bool pass_embed_ngrams(const pass *p, error *err);
+void pass_gate_ngrams(const pass *p);
+
 /* Latent attention's two halves: from the op's input to self->latent_queries and the cache, and from
  * self->latent_results to the op's output. */
 void pass_absorb_queries(const pass *p);
 void pass_expand_latents(const pass *p);
-/* Between them, an indexer caches its key and fills self->selected. */
+/* Before any attention, an indexer caches its key and fills self->selected. */
 void pass_select_positions(const pass *p);
 size_t indexer_scratch_floats(const indexer_spec *spec); /* for each thread */
 

@@ -67,17 +67,6 @@ void pass_matmul(pass *p) {
     }
 }
 
-static float dot(const float *a, const float *b, int count) {
-    float partials[NORM_PARTIALS] = {0};
-    int at = 0;
-    for (; at + NORM_PARTIALS <= count; at += NORM_PARTIALS)
-        for (int i = 0; i < NORM_PARTIALS; i++)
-            partials[i] += a[at + i] * b[at + i];
-    for (; at < count; at++)
-        partials[0] += a[at] * b[at];
-    return add_partials(partials);
-}
-
 /* Moves a shared expert's result out of the spare rows, times the row's sigmoid gate. */
 static void gate_shared_expert(const pass *p, size_t row) {
     const op *o = p->op;

@@ -12,12 +12,11 @@ enum {
 };
 
 /* Reads the row from the file, not through the mapping, so that a tied embedding is not resident twice. */
-static bool read_row(const cpu_backend *self, const tensor *table, int row, float *out, error *err) {
-    size_t size = type_row_bytes(table->type, table->dims[0]), at = (size_t)row * size;
-    if (table->file && !file_read_at(table->file, table->offset + at, self->stored_row, size, err))
+bool read_table_row(const tensor *table, size_t row, uint8_t *stored, float *out, error *err) {
+    size_t size = type_row_bytes(table->type, table->dims[0]), at = row * size;
+    if (table->file && !file_read_at(table->file, table->offset + at, stored, size, err))
         return false;
-    quant_decode(table->type, table->file ? self->stored_row : (const uint8_t *)table->data + at, out,
-                 table->dims[0]);
+    quant_decode(table->type, table->file ? stored : (const uint8_t *)table->data + at, out, table->dims[0]);
     if (table->hadamard)
         hadamard_restore(table->hadamard, out, (int)table->dims[0]);
     return true;
@@ -45,8 +44,10 @@ bool pass_embed(const pass *p, error *err) {
             memcpy(out, input_embeds_of(p, row), o->out_width * sizeof *out);
             continue;
         }
-        if (!read_row(self, o->embed.tokens, p->work->tokens[row], out, err))
+        if (!read_table_row(o->embed.tokens, (size_t)p->work->tokens[row], self->stored_row, out, err))
             return false;
+        for (size_t size = o->embed.tokens->dims[0], at = size; at < (size_t)o->out_width; at += size)
+            memcpy(out + at, out, size * sizeof *out);
         if (o->embed.scale != 0)
             scale_values(out, (size_t)o->out_width, o->embed.scale);
         if (o->embed.types)
@@ -84,13 +85,23 @@ void pass_each_row(const pass *p, row_visit *visit) {
     pool_run(p->self->cpu.workers, CEIL_DIV((size_t)p->rows, loop.rows_each), visit_rows, &loop);
 }
 
+void normalize_streams(const kernels *tier, const float *in, float *out, int width, int size,
+                       const norm *how) {
+    for (int at = 0; at < width; at += size)
+        tier->normalize(in + at, out + at, size,
+                        &(norm){.weight = how->weight + at, .epsilon = how->epsilon});
+}
+
 static void norm_row(const pass *p, size_t row) {
     const op *o = p->op;
     const size_t width = (size_t)o->in_width, group = o->norm.group ? (size_t)o->norm.group : width;
     const float *in = p->self->slots[o->in] + row * width;
     float *out = p->self->slots[o->out] + row * width, *normed = o->add ? p->self->spare + row * width : out;
-    for (size_t at = 0; at < width; at += group)
-        p->self->cpu.tier->normalize(in + at, normed + at, (int)group, &o->norm);
+    if (o->norm.weight_spans_groups)
+        normalize_streams(p->self->cpu.tier, in, normed, (int)width, (int)group, &o->norm);
+    else
+        for (size_t at = 0; at < width; at += group)
+            p->self->cpu.tier->normalize(in + at, normed + at, (int)group, &o->norm);
     if (o->add)
         add_scaled(out, normed, width, 1);
 }
@@ -125,20 +136,29 @@ static void gate_row(const pass *p, size_t row) {
         values[whole + i] = end[i] * gates[whole + i];
 }
 
+void logistic_values(const kernels *tier, float *values, int count, const logistic_activation *function) {
+    const int rest = count % BLOCK, whole = count - rest;
+    float end[BLOCK] = {0};
+    tier->logistic(values, whole, function);
+    memcpy(end, values + whole, rest * sizeof *end);
+    tier->logistic(end, BLOCK, function);
+    memcpy(values + whole, end, rest * sizeof *end);
+}
+
+void sigmoid_values(const kernels *tier, float *values, int count) {
+    logistic_values(tier, values, count, &(logistic_activation){1, 1, 0});
+}
+
 static void scale_row(const pass *p, size_t row) {
     const op *o = p->op;
-    const int rest = o->out_width % BLOCK, whole = o->out_width - rest;
-    float *values = p->self->slots[o->out] + row * o->out_width, end[BLOCK] = {0}, cap = o->scale.cap;
+    float *values = p->self->slots[o->out] + row * o->out_width, cap = o->scale.cap;
     if (cap == 0) {
         scale_values(values, (size_t)o->out_width, o->scale.factor);
         return;
     }
     /* tanh(y) = 2 * sigmoid(2y) - 1 */
     logistic_activation function = {2 * o->scale.factor / cap, 2 * cap, -cap};
-    p->self->cpu.tier->logistic(values, whole, &function);
-    memcpy(end, values + whole, rest * sizeof *end);
-    p->self->cpu.tier->logistic(end, BLOCK, &function);
-    memcpy(values + whole, end, rest * sizeof *end);
+    logistic_values(p->self->cpu.tier, values, o->out_width, &function);
 }
 
 void pass_gate(const pass *p) {

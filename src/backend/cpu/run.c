@@ -12,8 +12,7 @@ static void clear_new_state(void *context, size_t index, int worker) {
     const pass *p = context;
     const segment *part = &p->work->segments[index];
     if (part->position == 0)
-        memset(p->self->states + part->state * p->self->base.state_bytes + p->step->offset, 0,
-               p->step->state_bytes);
+        memset(pass_state(p, part), 0, p->step->state_bytes);
 }
 
 static void clear_new_states(pass *p) {
@@ -46,7 +45,7 @@ static void attention(pass *p) {
     const bool is_latent = spec.latent.rank;
     if (is_latent)
         pass_absorb_queries(p);
-    if (spec.latent.indexer.heads)
+    if (spec.indexer.heads)
         pass_select_positions(p);
     if (spec.norms_span_heads)
         pass_norm_across_heads(p);
@@ -83,6 +82,15 @@ static void delta(const pass *p) {
     delta_run(&self->cpu, &job, p->work);
 }
 
+static void gate(const pass *p) {
+    if (p->op->gate.form == GATE_BY_SIDE)
+        pass_gate(p);
+    else if (p->op->gate.form == GATE_NGRAMS)
+        pass_gate_ngrams(p);
+    else
+        pass_gate_streams(p);
+}
+
 static void pick_rows(float *rows, size_t width, const batch *work) {
     for (int i = 0; i < work->output_count; i++)
         memmove(rows + i * width, rows + work->outputs[i] * width, width * sizeof *rows);
@@ -115,11 +123,11 @@ static bool can_defer(const op *o, const op *next) {
 }
 
 static bool run_op(pass *p, error *err) {
-    if (p->op->kind == OP_DELTA)
+    if (p->op->kind != OP_ATTENTION && p->step->state_bytes)
         clear_new_states(p);
     switch (p->op->kind) {
     case OP_EMBED:
-        return pass_embed(p, err);
+        return (p->op->embed.ngrams ? pass_embed_ngrams : pass_embed)(p, err);
     case OP_NORM:
         pass_norm(p);
         break;
@@ -139,7 +147,7 @@ static bool run_op(pass *p, error *err) {
         delta(p);
         break;
     case OP_GATE:
-        pass_gate(p);
+        gate(p);
         break;
     case OP_SCALE:
         pass_scale(p);

@@ -60,6 +60,26 @@ static inline float add_partials(const float partials[NORM_PARTIALS]) {
     return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
 }
 
+static inline float dot(const float *a, const float *b, int count) {
+    float partials[NORM_PARTIALS] = {0};
+    int at = 0;
+    for (; at + NORM_PARTIALS <= count; at += NORM_PARTIALS)
+        for (int i = 0; i < NORM_PARTIALS; i++)
+            partials[i] += a[at + i] * b[at + i];
+    for (; at < count; at++)
+        partials[0] += a[at] * b[at];
+    return add_partials(partials);
+}
+
+static inline void multiply_values(float *restrict out, const float *restrict in, size_t count) {
+    size_t at = 0;
+    for (; at + BLOCK <= count; at += BLOCK)
+        for (size_t i = 0; i < BLOCK; i++)
+            out[at + i] *= in[at + i];
+    for (; at < count; at++)
+        out[at] *= in[at];
+}
+
 /* These three finish a norm from value `from` on: all of it in plain C, the ragged end after vectors. */
 static inline float norm_mean(float partials[NORM_PARTIALS], const float *in, int from, int count) {
     for (int i = from; i < count; i++)

@@ -9,7 +9,6 @@
 
 enum {
     BLOCK_QUERIES = 96,        /* queries that share one reading of a KV cache page */
-    WIDEN_FROM = 12,           /* queries from which widening a page once beats widening it in each product */
     SCORES_STRIDE = SPAN + 16, /* so that the queries' scores fall into different sets of the L1 cache */
 };
 
@@ -22,7 +21,7 @@ static int query_count(const head_task *t) {
 }
 
 int spans_block_rows(const attention_op *spec) {
-    return spec->latent.indexer.top_k ? 1 : MAX(BLOCK_QUERIES / group_size(spec), 1);
+    return spec->indexer.top_k ? 1 : MAX(BLOCK_QUERIES / group_size(spec), 1);
 }
 
 size_t spans_result_floats(const attention_op *spec, int rows) {
@@ -46,7 +45,7 @@ size_t spans_carve(head_task *t, float *scratch, const attention_op *spec) {
                       result,
                       padded * across,
                       PAGE_TOKENS * across,
-                      spec->latent.indexer.top_k ? SPAN * padded : 0};
+                      spec->indexer.top_k ? (spec->latent.rank ? 1 : 2) * padded * SPAN : 0};
     float **parts[] = {&t->queries, &t->scores,         &t->widened,       &t->latest,
                        &t->total,   &t->queries_across, &t->scores_across, &t->gathered};
     for (size_t i = 0; i < COUNT_OF(sizes); used += sizes[i++])
@@ -60,8 +59,9 @@ int spans_first_seen(const attention_job *job, const query_block *block, int row
 
 int spans_end_seen(const attention_job *job, const query_block *block, int row) {
     int position = block->position + row, end = block->part->position + block->part->rows;
-    if (job->spec->latent.indexer.top_k)
-        return MIN(position + 1, job->spec->latent.indexer.top_k);
+    const indexer_spec *indexer = &job->spec->indexer;
+    if (indexer_selects(indexer, position))
+        return indexer->top_k + (position + 1) % indexer_run(indexer);
     if (!job->bidirectional)
         return position >= block->range.start ? MAX(position + 1, block->range.end) : position + 1;
     return job->spec->window ? MIN(position + job->spec->window, end) : end;
@@ -249,21 +249,30 @@ static void weigh(const head_task *t, int start, int first, int end, softmax_tot
     }
 }
 
-/* Whether the block's one row has more positions than its indexer lets it see. */
+/* A block has only one row if there is an indexer. */
 static bool is_sparse(const head_task *t) {
-    int top_k = t->job->spec->latent.indexer.top_k;
-    return top_k && t->block->position >= top_k;
+    return indexer_selects(&t->job->spec->indexer, t->block->position);
 }
 
-/* Copies the keys of a run of the selected positions side by side, so that they pass for a page. */
+/* Copies a page's worth of the selected positions side by side, so that they pass for a page. */
 static uint8_t *gather_page(const head_task *t, int page) {
     const head_layout *layout = &t->job->cache->layout;
-    const int top_k = t->job->spec->latent.indexer.top_k, first = page * PAGE_TOKENS;
-    const int32_t *selected = t->job->selected + (size_t)t->block->first_row * top_k + first;
-    uint8_t *gathered = (uint8_t *)t->gathered + first % SPAN / PAGE_TOKENS * layout->array_bytes;
-    for (int i = 0; i < MIN(PAGE_TOKENS, top_k - first); i++)
-        cache_copy_latent(layout, gathered, i, cached_head(t, selected[i] / PAGE_TOKENS),
-                          selected[i] % PAGE_TOKENS);
+    const indexer_spec *indexer = &t->job->spec->indexer;
+    const int first = page * PAGE_TOKENS, run = indexer_run(indexer);
+    const int count = MIN(PAGE_TOKENS, spans_end_seen(t->job, t->block, 0) - first);
+    const int32_t *selected = t->job->selected + (size_t)t->block->first_row * indexer->top_k;
+    const size_t keys = t->job->spec->latent.rank ? 0 : layout->array_bytes;
+    uint8_t *gathered = (uint8_t *)t->gathered + first % SPAN / PAGE_TOKENS * (keys + layout->array_bytes);
+    for (int i = 0; i < count; i += run) {
+        /* The row's own, incomplete run follows the selected ones. */
+        int position =
+            run * (first + i < indexer->top_k ? selected[(first + i) / run] : t->block->position / run);
+        int length = MIN(run, count - i);
+        const uint8_t *from = cached_head(t, position / PAGE_TOKENS);
+        if (keys)
+            cache_copy_keys(layout, gathered, i, from, position % PAGE_TOKENS, length);
+        cache_copy_values(layout, gathered + keys, i, from + keys, position % PAGE_TOKENS, length);
+    }
     return gathered;
 }
 

@@ -12,7 +12,7 @@ typedef struct head_task {
     float *queries, *scores, *widened, *latest, *total; /* a worker's scratch space */
     float *queries_across,
         *scores_across; /* more of it, for latent attention: [value][query], [position][query] */
-    float *gathered;    /* and for an indexer: a span's keys, as the cache holds them */
+    float *gathered;    /* and for an indexer: a span's keys and values, as the cache holds them */
 } head_task;
 
 /* The most rows in a block. */

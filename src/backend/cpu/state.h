@@ -59,6 +59,7 @@ typedef struct cpu_backend {
     float *delta_scratch;
     float *spare;        /* rows of any slot but the logits', within one op */
     uint8_t *stored_row; /* of an embedding */
+    int32_t *ngram_rows; /* [row][head]: in the table */
     float *sample_scratch;
     int32_t *sampled;
     token_scores *scores;

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "model/builder_state.h"
+#include "model/mixers/indexer.h"
 #include "model/words.h"
 
 static bool check(const model_shape *shape, const layer_spec *layer, error *err) {
@@ -22,18 +23,35 @@ static op outline(const model_shape *shape, const layer_spec *layer) {
         /* A bidirectional model's window is centred on the query, which it does not count. */
         .window = layer->window && shape->family->bidirectional ? layer->window / 2 + 1 : layer->window,
         .gated = shape->family->gated_attention,
+        .indexer = indexer_outline(shape, layer),
     };
     return (op){.kind = OP_ATTENTION, .out_width = layer->heads * layer->head_size, .attention = spec};
 }
 
 const mixer attention_mixer = {"full_attention", check, outline};
 
+/* The indexer's queries and key follow the attention's own input. Returns the width of both. */
+static int emit_indexed_inputs(builder *b, const char *projections, indexer_spec *indexer) {
+    op own = builder_matmul_op(b, projections, SLOT_NORMED, SLOT_QKV);
+    int column = own.out_width;
+    own.out_width += (indexer->heads + 1) * indexer->head_size;
+    builder_emit(b, own);
+    builder_qkv_part(b, "indexer.q_proj indexer.k_proj", SLOT_NORMED, column, own.out_width);
+    indexer->query_norm = builder_norm(b, "indexer.q_norm");
+    indexer->key_norm = builder_norm(b, "indexer.k_norm");
+    indexer->rope_halves = b->shape->family->rope_halves;
+    return own.out_width;
+}
+
 void emit_attention_into(builder *b, const char *projections, const char *output, slot out) {
     const layer_spec *layer = builder_layer(b);
     char queries[WORD_SIZE];
     bool shares_kv = layer->kv_source_layer != b->layer && next_word(&projections, queries);
     op next = outline(b->shape, layer);
-    next.in_width = builder_matmul(b, shares_kv ? queries : projections, builder_normed_slot(b), SLOT_QKV);
+    next.in_width =
+        next.attention.indexer.heads
+            ? emit_indexed_inputs(b, projections, &next.attention.indexer)
+            : builder_matmul(b, shares_kv ? queries : projections, builder_normed_slot(b), SLOT_QKV);
     b->attention_at[b->layer] = (int)b->ops.count;
     attention_op *spec = &next.attention;
     spec->query_norm = builder_norm(b, "attn_q_norm");

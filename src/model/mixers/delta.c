@@ -56,13 +56,14 @@ tensor_axis extent_delta_qkv(extent_site at) {
     return value_heads_after(at.shape, 2 * d->key_heads * d->head_size, d->head_size);
 }
 
-void emit_delta(builder *b, const char *projections, const char *output) {
+void emit_delta(builder *b, const char *projections, const char *output, slot out) {
     op next = outline(b->shape, builder_layer(b));
     next.in_width = builder_matmul(b, projections, SLOT_NORMED, SLOT_QKV);
     next.delta.grouped = b->shape->family->grouped_value_heads;
+    next.delta.sigmoid_gate = b->shape->recurrent.sigmoid_gate;
     next.delta.filter = builder_values(b, "ssm_conv1d", ".weight");
     next.delta.decay = builder_values(b, "ssm_a", "");
     next.delta.decay_bias = builder_values(b, "ssm_dt", ".bias");
     next.delta.out_norm = builder_norm(b, "ssm_norm");
-    builder_emit_mixer(b, next, output, SLOT_RESIDUAL);
+    builder_emit_mixer(b, next, output, out);
 }

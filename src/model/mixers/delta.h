@@ -10,5 +10,5 @@ extent extent_delta_head_size, extent_delta_taps;
  * head of each key head in turn, unless the family has grouped_value_heads. */
 extent extent_delta_heads, extent_delta_values, extent_delta_qkv;
 
-/* As emit_attention(). The rule's other weights are the layer's ssm_ tensors. */
-void emit_delta(builder *b, const char *projections, const char *output);
+/* As emit_attention_into(). The rule's other weights are the layer's ssm_ tensors. */
+void emit_delta(builder *b, const char *projections, const char *output, slot out);

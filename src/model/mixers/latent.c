@@ -11,20 +11,7 @@
 enum {
     RANK_MULTIPLE = 32,
     MOST_RANK = 4096,
-    MOST_INDEXER_HEADS = 256,
-    MOST_SELECTED = 1 << 16,
 };
-
-static bool check_indexer(const model_shape *shape, error *err) {
-    const latent_shape *l = &shape->latent;
-    return shape_check_size("the rank of the queries", l->query_rank, MOST_RANK, err) &&
-           shape_check_size("the number of the indexer's heads", l->indexer_heads, MOST_INDEXER_HEADS, err) &&
-           shape_check_size("the size of the indexer's heads", l->indexer_size, MODEL_MAX_HEAD_SIZE, err) &&
-           shape_check_size("the rotated part of a head", shape->rope.dims, l->indexer_size, err) &&
-           shape_check_size("the number of positions that the indexer selects", l->top_k, MOST_SELECTED,
-                            err) &&
-           (!shape->layer_specs[0].shares_selection || fail(err, "the first layer must have an indexer"));
-}
 
 static bool check(const model_shape *shape, const layer_spec *layer, error *err) {
     const latent_shape *l = &shape->latent;
@@ -33,9 +20,8 @@ static bool check(const model_shape *shape, const layer_spec *layer, error *err)
         !shape_check_size("the size of a value head", l->value_size, MODEL_MAX_HEAD_SIZE, err) ||
         !shape_check_size("the rank of the keys and values", l->rank, MOST_RANK, err) ||
         !shape_check_size("the number of heads", layer->heads, MODEL_MAX_WIDTH / MODEL_MAX_HEAD_SIZE, err) ||
-        (l->query_rank && !shape_check_size("the rank of the queries", l->query_rank, MOST_RANK, err)))
-        return false;
-    if (shape->family->has_indexer && !check_indexer(shape, err))
+        ((l->query_rank || shape->family->has_indexer) &&
+         !shape_check_size("the rank of the queries", l->query_rank, MOST_RANK, err)))
         return false;
     if (l->rank % RANK_MULTIPLE)
         return fail(err, "the rank of the keys and values is %d, but must be a multiple of %d", l->rank,
@@ -54,12 +40,9 @@ static op outline(const model_shape *shape, const layer_spec *layer) {
         .kv_heads = 1,
         .head_size = l->rank + shape->rope.dims,
         .scale = magnitude * magnitude / sqrtf((float)layer->head_size),
-        .latent = {.rank = l->rank, .indexer.top_k = l->top_k},
+        .latent.rank = l->rank,
+        .indexer = indexer_outline(shape, layer),
     };
-    if (!layer->shares_selection) {
-        spec.latent.indexer.heads = l->indexer_heads;
-        spec.latent.indexer.head_size = l->indexer_size;
-    }
     return (op){.kind = OP_ATTENTION, .out_width = layer->heads * l->value_size, .attention = spec};
 }
 
@@ -93,47 +76,27 @@ tensor_axis extent_value_heads(extent_site at) {
     return axis_of(at.layer->heads * at.shape->latent.value_size);
 }
 
-tensor_axis extent_indexer_heads(extent_site at) {
-    return axis_of(at.shape->latent.indexer_heads);
-}
-
-tensor_axis extent_indexer_key(extent_site at) {
-    return axis_of(at.shape->latent.indexer_size);
-}
-
-tensor_axis extent_indexer_queries(extent_site at) {
-    return axis_of(at.shape->latent.indexer_heads * at.shape->latent.indexer_size);
-}
-
 static norm latent_norm(builder *b, const char *name) {
     norm found = builder_norm(b, name);
     found.epsilon = LATENT_EPSILON;
     return found;
 }
 
-/* Fills a part of the attention's input, whose rows are `width` long. */
-static void emit_part(builder *b, const char *names, slot in, int column, int width) {
-    op next = builder_matmul_op(b, names, in, SLOT_QKV);
-    next.matmul.column = column;
-    next.out_width = width;
-    builder_emit(b, next);
-}
-
 static void emit_low_rank_inputs(builder *b, bool selects, int queries, int width) {
-    emit_part(b, selects ? "attn_kv_a_mqa indexer.attn_k indexer.proj" : "attn_kv_a_mqa", SLOT_NORMED,
-              queries, width);
+    builder_qkv_part(b, selects ? "attn_kv_a_mqa indexer.attn_k indexer.proj" : "attn_kv_a_mqa", SLOT_NORMED,
+                     queries, width);
     op next = builder_op(b, OP_NORM, SLOT_BRANCH, SLOT_MIXED);
     next.in_width = next.out_width = builder_matmul(b, "attn_q_a", SLOT_NORMED, SLOT_BRANCH);
     next.norm = latent_norm(b, "attn_q_a_norm");
     builder_emit(b, next);
-    emit_part(b, selects ? "attn_q_b indexer.attn_q_b" : "attn_q_b", SLOT_MIXED, 0, width);
+    builder_qkv_part(b, selects ? "attn_q_b indexer.attn_q_b" : "attn_q_b", SLOT_MIXED, 0, width);
 }
 
 void emit_latent_attention(builder *b) {
     const layer_spec *layer = builder_layer(b);
     op next = outline(b->shape, layer);
     attention_op *spec = &next.attention;
-    indexer_spec *indexer = &spec->latent.indexer;
+    indexer_spec *indexer = &spec->indexer;
     int queries = layer->heads * layer->head_size + indexer->heads * indexer->head_size;
     next.in_width = queries + spec->head_size + indexer->head_size + indexer->heads;
     if (b->shape->latent.query_rank)
