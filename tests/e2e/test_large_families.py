@@ -212,10 +212,11 @@ def test_calibration_spares_the_indexer_that_its_passages_never_use(tmp_path):
 
 
 @pytest.mark.parametrize("cache", ["f16", "q4_0"])
-def test_a_saved_latent_page_holds_nothing_of_another_salt(cache, saved, tmp_path):
+@pytest.mark.parametrize("name", ["glm-dsa", "qwen4-exp"])
+def test_a_saved_indexed_page_holds_nothing_of_another_salt(name, cache, saved, tmp_path):
     def states(folder, *requests):
         flags = "-c", 128, "--pool-tokens", 128, "--kv-type", cache, "--cache-dir", tmp_path / folder
-        with Server(saved("glm-dsa")[1], *flags, "--no-speculation") as server:
+        with Server(saved(name)[1], *flags, "--no-speculation") as server:
             for salt, size in requests:
                 server.complete(random_tokens(size, size), max_tokens=1, cache_salt=salt)
         return {path.name: path.read_bytes() for path in (tmp_path / folder).glob("states/*.state")}

@@ -10,7 +10,6 @@ import tiny
 from cluster_support import split
 from convert_support import convert, edit_json, metadata, save_weights, tensor_values
 from safetensors.numpy import load_file
-from serving import Server, random_tokens
 from support import ingot
 from test_gguf_keys import with_keys
 
@@ -125,18 +124,6 @@ def test_only_the_stage_with_its_layer_holds_the_table(saved, tmp_path):
     split(saved("qwen4-exp")[1], tmp_path / "stages", 2)
     stages = [{t.name for t in gguf.GGUFReader(p).tensors} for p in sorted(tmp_path.glob("**/stage-*.gguf"))]
     assert ["per_layer_token_embd.weight" in names for names in stages] == [False, True]
-
-
-def test_saved_pages_and_states_hold_nothing_of_another_salt(saved, tmp_path):
-    def states(folder, *requests):
-        flags = "-c", 128, "--pool-tokens", 128, "--cache-dir", tmp_path / folder
-        with Server(saved("qwen4-exp")[1], *flags, "--no-speculation") as server:
-            for salt, size in requests:
-                server.complete(random_tokens(size, size), max_tokens=1, cache_salt=salt)
-        return {path.name: path.read_bytes() for path in (tmp_path / folder).glob("states/*.state")}
-
-    by_itself = states("alone", ("ours", 70))
-    assert by_itself and by_itself.items() < states("after", ("theirs", 127), ("ours", 70)).items()
 
 
 @pytest.mark.parametrize(
