@@ -20,6 +20,7 @@
 #include "base/util.h"
 #include "convert/convert.h"
 #include "convert/projector_provider.h"
+#include "hub/names.h"
 
 /* Raise the revision whenever the same source would be converted to other bytes. */
 static const char converter[] = "ingot " INGOT_VERSION " revision 5";
@@ -119,7 +120,11 @@ static bool name_conversion(resolver *r, const digest *state, error *err) {
     if (r->adapter && !realpath(r->adapter, adapter))
         return fail_errno(err, "%s: cannot open", r->adapter);
     const char *cache = hub_ingot_cache(&r->mem, err);
-    const char *name = source_name_with(&r->origin, r->adapter, &r->mem);
+    /* A snapshot given by its path keeps its commit as the name, by which the inventory finds its repository.
+     */
+    const char *name = file_base_name(absolute);
+    if (r->origin.repo || !name_is_hex(name, COMMIT_DIGITS))
+        name = source_name_with(&r->origin, r->adapter, &r->mem);
     const char *paths = arena_printf(&r->mem, "%s%s%s", absolute, r->adapter ? "\n" : "", adapter);
     if (!cache || !(paths || fail_memory(err)) || !sha256_bytes(paths, strlen(paths), &place, err))
         return false;

@@ -129,7 +129,8 @@ def test_auto_times_images_and_gives_the_winner_its_tower(run, tmp_path):
     write_json(tmp_path / "c.json", contract | {"quality": {"max_kl_mean": 0.002}})
     words = "--contract", "c.json", "--tokens", 128, "--calibration-tokens", 256, "--calibrated", 1
     verdict = report(run, "auto", "model", *words, "-o", "w.gguf")
-    assert not verdict["notes"] and len(list(tmp_path.glob("w.auto/calibrated*.gguf"))) == 1
+    assert all("left out: a larger quant already has" in note for note in verdict["notes"])
+    assert len(list(tmp_path.glob("w.auto/calibrated*.gguf"))) == 1
 
     given = "w.gguf", "--teacher", "w.auto/teacher", "--contract", "c.json"
     receipt = report(run, "eval", *given)

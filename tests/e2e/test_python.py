@@ -297,6 +297,7 @@ def test_ctrl_c_fork_and_exit_in_mid_reply(site, chat_model):
     text = """if True:
         import ingot, os, signal, sys, threading
         model = ingot.Model(sys.argv[1], threads=1, parallel=1)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
         try:
             model.submit("completions", {"prompt": "x", "max_tokens": -1, "ignore_eos": True}).result()
