@@ -107,7 +107,8 @@ MODELS = {"gpt-oss-20b": gpt_oss, "deepseek-v3": deepseek_v3, "deepseek-v3.2": d
 
 def random_tensor(name: str, kind: Type, dims: tuple[int, ...], dice: np.random.Generator) -> np.ndarray:
     if kind == Type.F32:
-        return dice.normal(name.endswith("norm.weight"), 0.02, dims[::-1]).astype(np.float32)
+        floats: np.ndarray = dice.normal(name.endswith("norm.weight"), 0.02, dims[::-1])
+        return floats.astype(np.float32)
     values, size = gguf.GGML_QUANT_SIZES[kind]
     count = math.prod(dims) // values
     blocks = np.asarray(dice.bit_generator.random_raw(count * size // 8 + 1)).view(np.uint8)
@@ -117,7 +118,8 @@ def random_tensor(name: str, kind: Type, dims: tuple[int, ...], dice: np.random.
     else:  # the minimum of q4_k is such that its weights are centred
         scales = np.array([1e-4, 7.5e-4] if kind == Type.Q4_K else [2e-4], np.float16).view(np.uint8)
         blocks[:, : len(scales)] = scales
-    return blocks.reshape(*dims[:0:-1], -1)
+    rows: np.ndarray = blocks.reshape(*dims[:0:-1], -1)
+    return rows
 
 
 def main() -> None:
