@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import http.client
 import multiprocessing
+import os
 import re
 import statistics
 import sys
@@ -70,8 +71,13 @@ def time_request(client: HeavyClients) -> tuple[float, float]:
 
 
 def measure(client: HeavyClients, load: Callable[[], object]) -> Beside:
-    """The load has a process of its own, so that Python's lock delays no measurement."""
-    heavy = multiprocessing.get_context("fork").Process(target=load)
+    """The load has a process of its own at the lowest priority, to stand for a client on another machine."""
+
+    def run_load() -> None:
+        os.nice(19)
+        load()
+
+    heavy = multiprocessing.get_context("fork").Process(target=run_load)
     heavy.start()
     timings: list[tuple[float, float]] = []
     pauses: list[float] = []

@@ -18,6 +18,7 @@ enum {
     DOUBLING_DEPTH = 4096, /* about where attention has doubled the cost of a row */
     WORTH_WAITING = 32,    /* the shortest shared prefix that is worth waiting for */
     SNAPSHOT_INTERVAL = 512,
+    MOST_JOINING = 4,      /* choices that join their request in one step, beside other requests */
     LEAST_PIPED_ROWS = 32, /* a prompt is not cut finer than this to fill a pipeline */
 };
 
@@ -174,10 +175,14 @@ bool scheduler_place(scheduler *s, error *err) {
         seq->meeting = INT_MAX;
         seq->passed_over = false;
     }
+    int joining = 0;
     for (sequence *seq; !short_of_pages && (seq = next_to_start(s));) {
         seq->passed_over = true;
         if (follows_another(s, seq))
             continue;
+        /* Each choice copies a page and a state, often into untouched memory, while the others wait. */
+        if (seq->group_running && s->running > seq->group_running && ++joining > MOST_JOINING)
+            break;
         int start = find_room(s, seq);
         if (start < 0)
             break; /* none may overtake it, or a long prompt could wait for ever */

@@ -107,6 +107,29 @@ static void a_group_makes_room_for_another_request_at_once(void **state) {
     }
 }
 
+static void choices_join_a_few_at_a_time_beside_another_request(void **state) {
+    (void)state;
+    fake_engine *fake = fake_open((fake_setup){.options.no_ngram_draft = true});
+    engine_request choices[13], other = fake_request(fake_prompt(99, 1), 1, 20);
+    generation *gens[COUNT_OF(choices)], *blocker = fake_block(fake), *gen = fake_submit(fake, &other);
+    for (size_t k = 0; k < COUNT_OF(choices); k++) {
+        choices[k] = fake_request(fake_prompt(k, 1), 1, 20);
+        choices[k].group = 7;
+        gens[k] = fake_submit(fake, &choices[k]);
+    }
+    fake_run_until(fake, 5);
+    for (int step = 1; step <= 3; step++)
+        assert_int_equal(fake->steps[step].segments, 2 + 4 * step);
+    fake_run_on(fake);
+    fake_finish(gen);
+    fake_finish(blocker);
+    for (size_t k = 0; k < COUNT_OF(choices); k++) {
+        transcript got = fake_finish(gens[k]);
+        assert_correct(fake, &choices[k], &got);
+    }
+    fake_close(fake);
+}
+
 static void a_pipeline_is_kept_full_with_even_batches(void **state) {
     (void)state;
     engine_request requests[8];
@@ -381,6 +404,7 @@ int main(void) {
         cmocka_unit_test(a_long_prompt_holds_up_neither_streams_nor_short_prompts),
         cmocka_unit_test(a_reader_that_stalls_pauses_only_itself_and_gives_up_its_pages),
         cmocka_unit_test(a_group_makes_room_for_another_request_at_once),
+        cmocka_unit_test(choices_join_a_few_at_a_time_beside_another_request),
         cmocka_unit_test(a_pipeline_is_kept_full_with_even_batches),
         cmocka_unit_test(a_failure_with_batches_in_flight_ends_their_requests),
         cmocka_unit_test(prompt_logprobs_and_no_reply),
