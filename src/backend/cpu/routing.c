@@ -48,7 +48,7 @@ static float sigmoid(float x) {
 
 static void choose_experts(const experts_op *spec, const float *scores, int count, int *best) {
     const router_spec *how = &spec->routing;
-    float ranking[EXPERTS_MAX];
+    float ranking[EXPERTS_MAX] = {0};
     for (int i = 0; i < count; i++)
         ranking[i] = how->sigmoid ? sigmoid(scores[i]) + (how->selection_bias ? how->selection_bias[i] : 0)
                                   : scores[i];
