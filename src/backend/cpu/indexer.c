@@ -117,13 +117,16 @@ static void read_queries(const pass *p, size_t row, const head_layout *layout, f
     cache_rotate(layout, out, spec->heads);
 }
 
-/* `weights` may be NULL. */
-static void add_heads(float *restrict scores, const float *restrict products, const float *weights,
-                      int heads) {
+/* `weights` may be NULL. GCC vectorizes the ReLU and the sum only as separate loops. */
+static void add_heads(float *restrict scores, float *restrict products, const float *weights, int heads) {
     memset(scores, 0, PAGE_TOKENS * sizeof *scores);
-    for (int head = 0; head < heads; head++, products += PAGE_TOKENS)
+    for (int head = 0; head < heads; head++, products += PAGE_TOKENS) {
+        const float weight = weights ? weights[head] : 1;
         for (int i = 0; i < PAGE_TOKENS; i++)
-            scores[i] += (weights ? weights[head] : 1) * (products[i] > 0 ? products[i] : 0);
+            products[i] = products[i] > 0 ? products[i] : 0;
+        for (int i = 0; i < PAGE_TOKENS; i++)
+            scores[i] += weight * products[i];
+    }
 }
 
 static float *scores_of(const pass *p, size_t row) {
