@@ -109,7 +109,7 @@ static delta_gates gates_of(const run *r, int row, int head) {
     float a = b[together + head] + spec->decay_bias[head];
     float exponent = spec->decay[head] * (a > 20 ? a : log1pf(expf(a)));
     /* A decay factor below e^-40 is rounded to zero, or the state would fill with slow subnormal numbers. */
-    return (delta_gates){exponent < -40 ? 0 : expf(exponent), 1 / (1 + expf(-b[head]))};
+    return (delta_gates){exponent < -40 ? 0 : expf(exponent), sigmoid(b[head])};
 }
 
 /* From z in `inputs` to the head's result there. */

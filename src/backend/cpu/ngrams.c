@@ -59,7 +59,7 @@ bool pass_embed_ngrams(const pass *p, error *err) {
 static float gate_of(const float *key, const float *query, int size) {
     float match = dot(key, query, size) / sqrtf((float)size);
     float root = match == 0 ? 0 : copysignf(sqrtf(fabsf(match) < 1e-6f ? 1e-6f : fabsf(match)), match);
-    return 1 / (1 + expf(-root));
+    return sigmoid(root);
 }
 
 /* Adds x to the residual, and leaves y in place of the queries. */

@@ -70,7 +70,7 @@ void pass_matmul(pass *p) {
 /* Moves a shared expert's result out of the spare rows, times the row's sigmoid gate. */
 static void gate_shared_expert(const pass *p, size_t row) {
     const op *o = p->op;
-    float gate = 1 / (1 + expf(-dot(o->ffn.share, p->self->slots[o->in] + row * o->in_width, o->in_width)));
+    float gate = sigmoid(dot(o->ffn.share, p->self->slots[o->in] + row * o->in_width, o->in_width));
     float *out = p->self->slots[o->out] + row * o->out_width;
     for (int i = 0; !o->add && i < o->out_width; i++)
         out[i] = 0;

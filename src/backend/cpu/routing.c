@@ -42,10 +42,6 @@ static void close_weak_groups(const router_spec *how, float *ranking, int count)
             ranking[order[rank] * size + i] = -INFINITY;
 }
 
-static float sigmoid(float x) {
-    return 1 / (1 + expf(-x));
-}
-
 static void choose_experts(const experts_op *spec, const float *scores, int count, int *best) {
     const router_spec *how = &spec->routing;
     float ranking[EXPERTS_MAX] = {0};

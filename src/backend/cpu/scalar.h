@@ -60,6 +60,10 @@ static inline float add_partials(const float partials[NORM_PARTIALS]) {
     return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
 }
 
+static inline float sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
 static inline float dot(const float *a, const float *b, int count) {
     float partials[NORM_PARTIALS] = {0};
     int at = 0;

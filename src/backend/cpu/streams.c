@@ -31,7 +31,7 @@ static void write_streams(const pass *p, size_t row) {
         p->self->slots[SLOT_GATES] + row * (o->gate.column + o->gate.streams) + o->gate.column;
     for (int s = 0; s < o->gate.streams; s++)
         add_scaled(p->self->slots[o->out] + row * o->out_width + s * o->in_width,
-                   p->self->slots[o->in] + row * o->in_width, (size_t)o->in_width, 2 / (1 + expf(-gates[s])));
+                   p->self->slots[o->in] + row * o->in_width, (size_t)o->in_width, 2 * sigmoid(gates[s]));
 }
 
 void pass_gate_streams(const pass *p) {
