@@ -136,14 +136,15 @@ def test_kill_9_during_a_write(start, alone, tmp_path):
         def caught_writing():
             """Freezes the server in the middle of a write, which shows as an open file without a name."""
             nonlocal sent
-            sockets.enter_context(server.begin(COMPLETIONS, request(sent % 16, cache_salt=str(sent))))
+            four_pages = {"prompt": random_tokens(sent % 16, 300)[:256], "max_tokens": 1}
+            sockets.enter_context(server.begin(COMPLETIONS, four_pages | {"cache_salt": str(sent)}))
             sent += 1
             assert sent < 200, "no write was seen"
             for _ in range(2000):
                 if is_writing(pid, tmp_path):
                     os.kill(pid, signal.SIGSTOP)
                     os.waitid(os.P_PID, pid, os.WSTOPPED)
-                    if is_writing(pid, tmp_path):
+                    if is_writing(pid, tmp_path) and len(state_files(tmp_path)) < 4 * sent:
                         return True
                     os.kill(pid, signal.SIGCONT)
             return False
