@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/cuda/kernels/kernels.h"
+#include "backend/cuda/kernels/weights.h"
 #include "quant/quant.h"
 
 enum {

@@ -1,8 +1,9 @@
 # Which GPU architectures to compile for. Each one takes minutes, so a build takes only those of its own cards.
 
-# All of them. The driver compiles sm_90's PTX for the cards that are not named. sm_120 takes CUDA 12.8.
+# All of them. sm_90a has wgmma, and runs only on sm_90. The driver compiles sm_90's PTX for the cards that are
+# not named. sm_120 takes CUDA 12.8.
 function(cuda_all_architectures out toolkit_version)
-  set(architectures 80-real 86-real 89-real 90)
+  set(architectures 80-real 86-real 89-real 90a-real 90-virtual)
   if(toolkit_version VERSION_GREATER_EQUAL 12.8)
     list(APPEND architectures 120-real)
   endif()
@@ -28,15 +29,16 @@ endfunction()
 # Of all the architectures, the ones whose code these cards would run.
 function(cuda_architectures_for out toolkit_version cards)
   cuda_all_architectures(known ${toolkit_version})
-  list(TRANSFORM known REPLACE "-real" "")
+  list(FILTER known INCLUDE REGEX "-real$")
   set(architectures "")
   foreach(card ${cards})
     string(REPLACE "." "" card ${card})
     math(EXPR generation "${card} / 10 * 10")
     set(choice 90-virtual)
     foreach(candidate ${known}) # machine code also runs on later cards of its generation
-      if(candidate GREATER_EQUAL generation AND candidate LESS_EQUAL card)
-        set(choice ${candidate}-real)
+      string(REGEX MATCH "^[0-9]+" capability ${candidate})
+      if(capability GREATER_EQUAL generation AND capability LESS_EQUAL card)
+        set(choice ${candidate})
       endif()
     endforeach()
     list(APPEND architectures ${choice})

@@ -29,7 +29,7 @@ def choose(folder, env, toolkit="13.0"):
 @pytest.mark.parametrize(
     ("cards", "toolkit", "chosen"),
     [
-        (r"9.0\n", "13.0", "90-real"),
+        (r"9.0\n", "13.0", "90a-real"),
         (r"8.6\n8.9\n8.6\n", "12.0", "86-real;89-real"),
         (r"7.5\n8.0\n", "12.4", "80-real"),
         (r"10.0\n", "13.0", "90-virtual"),

@@ -1,6 +1,7 @@
 /* Writing the paged KV cache, and reading it into shared memory. D is the padded head size. */
 #pragma once
 
+#include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/common.cuh"
 
 /* Rows of D f16 values in shared memory. Each row's 16-byte units are swizzled so that one unit of eight

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/common.cuh"
+#include "backend/cuda/kernels/routing.h"
 
 static_assert(EXPERTS_MAX_USED <= WARP);
 

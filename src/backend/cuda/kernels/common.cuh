@@ -140,3 +140,11 @@ DEVICE float activate(float x, activation function) {
     float steepness = function == ACTIVATION_GELU_TANH ? fmaf(0.0713548163f * x, x, 1.5957691216f) : 1;
     return __fdividef(x, 1 + __expf(-x * steepness));
 }
+
+/* What an FFN stores. `up` is 1 if it has no gate. The comparisons keep a NaN, which fminf() would drop. */
+DEVICE float hidden_value(activation function, float value, float up) {
+    if (function != ACTIVATION_CLAMPED_SWIGLU)
+        return activate(value, function) * up * (1 / HIDDEN_SCALE);
+    value = value > 7 ? 7 : value, up = up > 7 ? 7 : up < -7 ? -7 : up;
+    return value * sigmoid(1.702f * value) * (up + 1) * (1 / HIDDEN_SCALE);
+}

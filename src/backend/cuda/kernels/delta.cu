@@ -4,6 +4,7 @@
  * segment is walked by several blocks a head, and the results are finished in parallel. Both ways call the
  * same functions with the same lanes, so they give the same bits. */
 #include "backend/cuda/kernels/common.cuh"
+#include "backend/cuda/kernels/delta.h"
 
 namespace {
 

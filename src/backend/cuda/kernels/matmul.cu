@@ -186,7 +186,7 @@ DEVICE void finish_pass(const product &work, const schedule &plan, const float *
         const float *mine = sums + (band - first) * BAND_SUMS + row / OCTET * WARPS * SUMS +
                             sums_slot(column % 8, row % OCTET / 2) * 4 + column / 8 * 2 + row % 2;
         auto value = [&](const packed_matrix &matrix, const float *strands) {
-            return output_value(matrix, output, add_strands(strands, SUMS, plan.chunks),
+            return output_value(matrix, group.expert, output, add_strands(strands, SUMS, plan.chunks),
                                 scale_of(matrix, group.expert, work.scale));
         };
         float up = plan.paired ? value(work.parts[1], mine + BAND_SUMS) : 1;

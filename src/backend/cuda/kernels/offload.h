@@ -1,11 +1,9 @@
 /* The kernels for matrices that stay in host memory (offload.cu). */
 #pragma once
 
-#include "backend/cuda/kernels/kernels.h"
+#include "backend/cuda/kernels/routing.h"
 
-#ifdef __cplusplus
-extern "C" {
-#endif
+BEGIN_C
 
 #include "backend/offload/band_code.h"
 
@@ -48,6 +46,4 @@ void launch_select_groups(const gpu *on, const routing *work, const int32_t *pla
 /* Makes launch_combine() leave out the experts whose place is negative. */
 void launch_drop_routes(const gpu *on, const routing *work, const int32_t *places);
 
-#ifdef __cplusplus
-}
-#endif
+END_C

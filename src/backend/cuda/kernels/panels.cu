@@ -108,19 +108,21 @@ DEVICE void finish_block(const product &work, band_place at, row_group group, co
     bool stores_vectors = count == 4 && work.end == END_STORE && (work.out_stride | matrix.column) % 4 == 0;
     float scale = scale_of(matrix, group.expert, work.scale);
     float up_scale = paired ? scale_of(work.parts[1], group.expert, work.scale) : 1;
-    auto values_at = [&](const packed_matrix &part, float factor, const float *from, float(&values)[4]) {
-        *(float4 *)values = *(const float4 *)from;
+    auto values_at = [&](int part, int row, float factor, int from, float(&values)[4]) {
+        *(float4 *)values = *(const float4 *)(totals + row * TOTALS_STRIDE + from);
         UNROLL
-        for (int i = 0; i < 4; i++)
-            values[i] = output_value(part, first + min(i, count - 1), values[i], factor);
+        for (int i = 0; i < 4; i++) {
+            int output = first + min(i, count - 1);
+            values[i] = with_addend(work, part, group.first + row, output,
+                                    output_value(work.parts[part], group.expert, output, values[i], factor));
+        }
     };
 #pragma unroll 1
     for (int row = threadIdx.x / row_threads; count > 0 && row < group.count; row += THREADS / row_threads) {
         __align__(16) float values[4], ups[4] = {1, 1, 1, 1};
-        values_at(matrix, scale, totals + row * TOTALS_STRIDE + column, values);
+        values_at(at.part, row, scale, column, values);
         if (paired)
-            values_at(work.parts[1], up_scale, totals + row * TOTALS_STRIDE + column + BLOCK_OUTPUTS / 2,
-                      ups);
+            values_at(1, row, up_scale, column + BLOCK_OUTPUTS / 2, ups);
         size_t start = (size_t)(group.first + row) * work.out_stride;
         if (stores_vectors) {
             *(float4 *)((float *)work.out + start + matrix.column + first) = *(const float4 *)values;

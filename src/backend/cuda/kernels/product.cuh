@@ -6,6 +6,7 @@
 
 #include "backend/cuda/kernels/bulk.cuh"
 #include "backend/cuda/kernels/decode.cuh"
+#include "backend/cuda/kernels/product.h"
 
 constexpr int STRANDS = 8;
 constexpr int OCTET = 8;            /* rows in one tensor-core product */
@@ -122,12 +123,14 @@ DEVICE float scale_of(const packed_matrix &matrix, int expert, float input_scale
 }
 
 /* `scale` is from scale_of(). */
-DEVICE float output_value(const packed_matrix &matrix, int output, float total, float scale) {
-    return fmaf(total, scale, matrix.bias ? matrix.bias[output] : 0);
+DEVICE float output_value(const packed_matrix &matrix, int expert, int output, float total, float scale) {
+    return fmaf(total, scale, matrix.bias ? matrix.bias[expert * matrix.outputs + output] : 0);
 }
 
-DEVICE float hidden_value(activation function, float value, float up) {
-    return activate(value, function) * up * (1 / HIDDEN_SCALE);
+DEVICE float with_addend(const product &work, int part, int row, int output, float value) {
+    return work.addends
+               ? value + work.addends[(size_t)row * work.addend_stride + work.parts[part].column + output]
+               : value;
 }
 
 DEVICE void put_hidden(half_bits *row, int output, activation function, float value, float up) {
@@ -144,6 +147,8 @@ DEVICE void put_sum(const product &work, int part, int row, int output, float va
 
 /* `up` is the value of a paired product's second part, or else 1. */
 DEVICE void put_output(const product &work, int part, int row, int output, float value, float up) {
+    value = with_addend(work, part, row, output, value);
+    up = is_paired(work) ? with_addend(work, 1, row, output, up) : up;
     if (work.end == END_ACTIVATE)
         put_hidden((half_bits *)work.out + (size_t)row * work.out_stride, output, work.function, value, up);
     else

@@ -1,5 +1,7 @@
 /* Kernels that treat each row by itself. */
 #include "backend/cuda/kernels/norm.cuh"
+#include "backend/cuda/kernels/product.h"
+#include "backend/cuda/kernels/rows.h"
 
 namespace {
 
@@ -54,7 +56,7 @@ __global__ void activate_rows(const __grid_constant__ product work, const half_b
         load_eight(up, row + width, work.parts[1].bias, k);
     UNROLL
     for (int i = 0; i < 8; i++)
-        x[i] = activate(x[i], work.function) * up[i] * (1 / HIDDEN_SCALE);
+        x[i] = hidden_value(work.function, x[i], up[i]);
     *(uint4 *)(out + operand_place(k)) = {to_pair(x[0], x[1]), to_pair(x[2], x[3]), to_pair(x[4], x[5]),
                                           to_pair(x[6], x[7])};
 }

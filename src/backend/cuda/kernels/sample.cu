@@ -1,5 +1,6 @@
 /* Sampling as backend/sample.h defines it, one block a row. Sums are of integers, so their order is free. */
 #include "backend/cuda/kernels/common.cuh"
+#include "backend/cuda/kernels/sample.h"
 #include "backend/sample.h"
 
 namespace {

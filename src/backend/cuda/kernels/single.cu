@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "backend/cuda/kernels/choice.cuh"
+#include "backend/cuda/kernels/mixture.h"
 #include "backend/cuda/kernels/norm.cuh"
 #include "backend/cuda/kernels/product.cuh"
 
@@ -130,7 +131,8 @@ DEVICE void await_inputs() {
 DEVICE float lane_value(const packed_matrix &matrix, int expert, int band, const band_sums &sums,
                         float scale) {
     int column = threadIdx.x % TILE_OUTPUTS, output = min(band * TILE_OUTPUTS + column, matrix.outputs - 1);
-    return output_value(matrix, output, add_strands(&sums[0][column], TILE_OUTPUTS, chunks_of(matrix)),
+    return output_value(matrix, expert, output,
+                        add_strands(&sums[0][column], TILE_OUTPUTS, chunks_of(matrix)),
                         scale_of(matrix, expert, scale));
 }
 

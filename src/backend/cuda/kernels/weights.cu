@@ -115,6 +115,15 @@ void launch_pack_form(const gpu *on, const packed_matrix &matrix, stored_matrix 
                             rows, row_bytes, (unsigned)chunks_of(matrix), tiles);
 }
 
+/* Never runs. Its limit tells the host which code the driver chose. */
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(4 * WARP) feature_probe() {
+}
+#else
+__global__ void __launch_bounds__(WARP) feature_probe() {
+}
+#endif
+
 const uint32_t *device_codebooks() {
     void *address = nullptr;
     cudaGetSymbolAddress(&address, all_codebooks);
@@ -158,4 +167,10 @@ void launch_embed(const gpu *on, const embedding *tables, const batch_row *rows,
 int kernels_architecture(void) {
     cudaFuncAttributes attributes;
     return cudaFuncGetAttributes(&attributes, embed_rows) == cudaSuccess ? attributes.ptxVersion : 0;
+}
+
+bool kernels_have_warpgroups(void) {
+    cudaFuncAttributes attributes;
+    return cudaFuncGetAttributes(&attributes, feature_probe) == cudaSuccess &&
+           attributes.maxThreadsPerBlock > WARP;
 }

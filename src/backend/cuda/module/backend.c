@@ -124,6 +124,7 @@ static void limit_shared_memory(gpu *on) {
         return;
     on->processor_shared -= on->block_shared - (int)(kilobytes << 10);
     on->block_shared = (int)(kilobytes << 10);
+    on->has_warpgroups = false;
 }
 
 static bool inspect(gpu_report *report, error *err) {
@@ -211,6 +212,7 @@ static cuda_backend *count_needs(const program *prog, const backend_options *opt
         .block_shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
         .processor_shared = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
         .overlaps = kernels_architecture() >= 90,
+        .has_warpgroups = kernels_have_warpgroups(),
     };
     limit_shared_memory(&on);
     if (!check_program(prog, err))

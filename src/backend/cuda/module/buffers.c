@@ -13,7 +13,7 @@ void *device_buffer(cuda_backend *self, size_t bytes) {
     return memory;
 }
 
-static void *zeroed_buffer(cuda_backend *self, size_t bytes) {
+void *zeroed_buffer(cuda_backend *self, size_t bytes) {
     void *memory = device_buffer(self, bytes);
     if (memory)
         note(self, cudaMemsetAsync(memory, 0, bytes, self->device.stream));
@@ -27,11 +27,11 @@ void *host_buffer(cuda_backend *self, size_t bytes) {
     return memory;
 }
 
-static half_bits *operand_buffer(cuda_backend *self, int width) {
+half_bits *operand_buffer(cuda_backend *self, int width) {
     return zeroed_buffer(self, (size_t)self->base.max_rows * operand_stride(width) * sizeof(half_bits));
 }
 
-static float *values_buffer(cuda_backend *self, int rows, size_t width) {
+float *values_buffer(cuda_backend *self, int rows, size_t width) {
     return device_buffer(self, (size_t)rows * width * sizeof(float));
 }
 
@@ -94,35 +94,11 @@ static void load_projection_buffers(cuda_backend *self) {
     self->expert_results = device_buffer(self, rows * routes * self->prog->width * sizeof(float));
 }
 
-/* For attention and the delta rule. */
-static void load_sequence_buffers(cuda_backend *self) {
-    size_t rows = (size_t)self->base.max_rows;
-    int heads = 0, queries = 0, partials = 0, spilled = 0, prepared = 0;
-    for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++) {
-        const attention *a = &s->attend;
-        if (s->source->kind == OP_DELTA)
-            prepared = MAX(prepared, delta_heads(&s->recur.rule) * PREPARED_SIZE);
-        if (s->source->kind != OP_ATTENTION)
-            continue;
-        heads = MAX(heads, a->heads);
-        queries = MAX(queries, a->heads * padded_head_size(a->head_size));
-        partials = MAX(partials, a->heads * partial_size(a->head_size));
-        spilled =
-            MAX(spilled, a->ring_pages ? a->kv_heads * cached_head_bytes(a->head_size, a->cache_bits) : 0);
-    }
-    int splits = self->exact ? self->base.max_rows * EXACT_SPLITS : self->device.processors * 2;
-    self->queries = device_buffer(self, rows * queries * sizeof(half_bits));
-    self->partials = values_buffer(self, self->prog->bidirectional ? 0 : splits, (size_t)partials);
-    self->arrivals = zeroed_buffer(self, rows * heads * sizeof(int32_t));
-    self->spill_bytes = rows / PAGE_TOKENS * spilled;
-    self->spilled = device_buffer(self, self->spill_areas * self->spill_bytes);
-    self->prepared = values_buffer(self, self->base.max_rows, (size_t)prepared);
-}
-
 void load_work_buffers(cuda_backend *self) {
     load_slot_buffers(self);
     load_projection_buffers(self);
-    load_sequence_buffers(self);
+    load_attention_buffers(self);
+    load_delta_buffers(self);
     load_sampling_buffers(self);
     self->table_capacity = tables_capacity(self);
     self->tables = device_buffer(self, self->table_capacity);

@@ -1,6 +1,18 @@
 /* The steps that route rows to experts. */
 #include "backend/cuda/module/pass.h"
 
+void load_experts(cuda_backend *self, step *s, uint8_t *staging) {
+    const experts_op *e = &s->source->experts;
+    projection *in = &s->projections[PROJECT_IN], *out = &s->projections[PROJECT_OUT];
+    load_ffn(self, s, &(ffn_op){{e->gate, NULL}, {e->up, NULL}, {e->down, NULL}, e->function, NULL}, staging);
+    in->may_unpack = out->may_unpack = false;
+    in->work.gathers = true;
+    out->work.end = END_STORE;
+    s->projections[PROJECT_SCORES] = load_projection(self, &(linear){e->router, NULL}, 1, staging);
+    s->norm = load_norm(self, &e->router_norm, self->prog->width);
+    s->scales = load_floats(self, e->scales, (int)e->router->dims[1]);
+}
+
 void score_experts(pass *p, const step *s, bool with_shared) {
     cuda_backend *self = p->self;
     projection router = s->projections[PROJECT_SCORES];

@@ -25,6 +25,11 @@ typedef struct pass {
 
 void launch_steps(cuda_backend *self, const batch *work, const batch_shape *shape);
 
+/* attention.c and delta.c */
+
+void run_attention(pass *p, const step *s);
+void run_delta(const pass *p, const step *s);
+
 /* products.c */
 
 /* An operand, and the norm that has yet to make it, if that has an input. */

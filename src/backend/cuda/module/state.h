@@ -4,12 +4,17 @@
 #include <cublas_v2.h>
 
 #include "backend/cache_layout.h"
-#include "backend/cuda/kernels/kernels.h"
+#include "backend/cuda/kernels/attention.h"
+#include "backend/cuda/kernels/delta.h"
+#include "backend/cuda/kernels/mixture.h"
+#include "backend/cuda/kernels/product.h"
+#include "backend/cuda/kernels/rows.h"
+#include "backend/cuda/kernels/sample.h"
 #include "backend/gpu_module.h"
 
 enum {
     MAX_ROPES = 4,
-    MAX_BUFFERS = 80,
+    MAX_BUFFERS = 128,
     MOST_ROWS = 16384,
     MAX_GRAPHS = 256,
     EXACT_SPLITS = 16, /* under --exact, the blocks that share a row's pages, whatever the batch */
@@ -196,10 +201,41 @@ void load_unpacked(cuda_backend *self);
 
 /* Fills the steps and the sizes of the weights, a page and a state. */
 void load_steps(cuda_backend *self);
+const float *load_floats(cuda_backend *self, const float *values, int count);
+norm_weights load_norm(cuda_backend *self, const norm *n, int width);
+/* Where an op's part of page 0 or state 0 is. */
+uint8_t *address_of(const cuda_backend *self, op_place place);
+
+/* projections.c */
+
+projection load_projection(cuda_backend *self, const linear *parts, int count, uint8_t *staging);
+void load_matmul(cuda_backend *self, step *s, uint8_t *staging);
+void load_ffn(cuda_backend *self, step *s, const ffn_op *ffn, uint8_t *staging);
+
+/* experts.c */
+
+void load_experts(cuda_backend *self, step *s, uint8_t *staging);
+
+/* attention.c */
+
+/* Returns where each batch's RoPE cosines and sines will be. */
+const float *load_rope(cuda_backend *self, const rope_spec *rope);
+void load_attention(cuda_backend *self, step *s);
+void load_attention_buffers(cuda_backend *self);
+
+/* delta.c */
+
+void load_delta(cuda_backend *self, step *s);
+void link_recurrences(cuda_backend *self);
+void load_delta_buffers(cuda_backend *self);
 
 /* buffers.c */
 
 void *device_buffer(cuda_backend *self, size_t bytes);
+void *zeroed_buffer(cuda_backend *self, size_t bytes);
+/* For the most rows of a batch. */
+half_bits *operand_buffer(cuda_backend *self, int width);
+float *values_buffer(cuda_backend *self, int rows, size_t width);
 /* Pinned, so that copies are asynchronous and kernels can reach it. */
 void *host_buffer(cuda_backend *self, size_t bytes);
 void load_work_buffers(cuda_backend *self);

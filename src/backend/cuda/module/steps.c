@@ -39,55 +39,6 @@ static bool run_norm(pass *p, const step *s) {
     return makes_operand;
 }
 
-/* Enough to give every processor two blocks. An encoder's lone rows have few keys. */
-static int splits_for(const pass *p, const attention *work) {
-    if (work->bidirectional)
-        return 1;
-    if (p->self->exact)
-        return EXACT_SPLITS;
-    int blocks = MAX(p->shape.lone_rows, 1) * work->kv_heads;
-    int splits = 2 * p->self->device.processors / blocks;
-    return MAX(1, MIN(splits, MAX_SPLITS));
-}
-
-static void run_attention(pass *p, const step *s) {
-    cuda_backend *self = p->self;
-    attention work = s->attend;
-    work.cache_stride = work.ring_pages ? self->base.state_bytes : self->base.page_bytes;
-    work.spilled = work.ring_pages ? self->spilled + s->spill_area * self->spill_bytes : NULL;
-    work.qkv = p->values[s->source->in];
-    work.queries = self->queries;
-    work.partials = self->partials;
-    work.arrivals = self->arrivals;
-    work.operand = self->operands[s->source->out];
-    work.rows = p->tables.rows;
-    work.pages = p->tables.pages;
-    work.lone_rows = p->tables.lone_rows;
-    work.tiles = p->tables.tiles;
-    work.row_count = p->rows;
-    work.lone_count = p->shape.lone_rows;
-    work.tile_count = p->shape.tiles;
-    work.splits = splits_for(p, &work);
-    work.independent = p->shape.segments == p->rows;
-    launch_attention(&self->device, &work);
-    if (work.ring_pages && s->reads_last && p->shape.spills)
-        launch_unspill(&self->device, &work, p->tables.spill_rows, p->shape.spills);
-}
-
-static void run_delta(const pass *p, const step *s) {
-    cuda_backend *self = p->self;
-    recurrence work = s->recur;
-    work.state_stride = self->base.state_bytes;
-    work.in = p->values[s->source->in];
-    work.prepared = self->prepared;
-    work.operand = self->operands[s->source->out];
-    work.rows = p->tables.rows;
-    work.first_rows = p->tables.first_rows;
-    work.row_count = p->rows;
-    work.segment_count = p->shape.segments;
-    launch_delta(&self->device, &work);
-}
-
 static void pick_slot(pass *p, slot which, int width) {
     float *picked = p->self->picked[which];
     if (!picked)

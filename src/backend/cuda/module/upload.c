@@ -29,6 +29,14 @@ static void pack_rows(cuda_backend *self, const packed_matrix *matrix, stored_ma
     }
 }
 
+/* The first `count` of each expert's. */
+static const float *upload_biases(cuda_backend *self, const float *biases, int count, const tensor *t) {
+    float *room = (float *)weight_room(self, t->dims[2] * count * sizeof *room);
+    for (size_t expert = 0; room && expert < t->dims[2]; expert++)
+        device_copy(self, room + expert * count, biases + expert * t->dims[1], count * sizeof *room);
+    return room;
+}
+
 static bool stays_on_host(const step *s, const tensor *t) {
     return s->offloaded && (s->source->kind != OP_EXPERTS || t != s->source->experts.router);
 }
@@ -41,8 +49,7 @@ packed_matrix upload_matrix(cuda_backend *self, const linear *part, int index, i
            skipped = (size_t)index * matrix.outputs;
     uint8_t *tiles = stays_on_host(self->loading, t) ? NULL : weight_room(self, experts * each);
     matrix.tiles = tiles;
-    matrix.bias =
-        upload_bytes(self, part->bias ? part->bias + skipped : NULL, matrix.outputs * sizeof(float));
+    matrix.bias = part->bias ? upload_biases(self, part->bias + skipped, matrix.outputs, t) : NULL;
     matrix.scales = upload_bytes(self, t->scales, experts * sizeof(float));
     stored_matrix staged = {staging, t->type, type_row_bytes(t->type, t->dims[0])};
     /* Experts that fill whole bands pack as one tall matrix. */

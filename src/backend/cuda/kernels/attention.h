@@ -1,0 +1,94 @@
+/* Attention (attention.cu). */
+#pragma once
+
+#include "backend/cuda/kernels/kernels.h"
+
+BEGIN_C
+
+enum {
+    MAX_HEAD_SIZE = 512,
+    MAX_SPLITS = 32,  /* the most blocks that divide one query's keys (flash decoding) */
+    BLOCK_HEADS = 16, /* the query heads that one such block serves */
+    TILE_ROWS = 128,
+};
+
+/* Up to TILE_ROWS rows of one segment. */
+typedef struct row_tile {
+    int32_t first, count;
+} row_tile;
+
+/* A sliding window's KV cache is a ring of pages. It has room for the page that a segment starts in and for
+ * the next. Later ones are "spilled": they lie in scratch space until the batch has read them, and then the
+ * last of them enter the ring. */
+HOST_AND_DEVICE int first_spilled_page(int start) {
+    return start / PAGE_TOKENS + 2;
+}
+
+typedef struct attention {
+    int heads, kv_heads, head_size;
+    float scale;
+    int window;
+    bool bidirectional, gated;
+    bool shared_kv;        /* it reads an earlier layer's KV cache */
+    norm_weights norms[3]; /* of queries, keys and values */
+    int rope_pairs;
+    bool rope_halves;
+    const float *rope_table; /* from launch_rope_table() */
+
+    int cache_bits; /* 16, 8 or 4 */
+    int ring_pages; /* 0 if it uses the paged KV cache rather than a ring */
+    uint8_t *cache; /* this layer's part of page 0, or else of state 0 */
+    size_t cache_stride;
+    uint8_t *spilled;
+
+    const float *qkv;
+    int qkv_stride;
+    half_bits *queries; /* scratch: rows x heads x padded_head_size() */
+    float *partials;    /* scratch: lone rows x heads x splits x partial_size() */
+    int32_t *arrivals;  /* lone rows x heads, zero between launches */
+    half_bits *operand;
+
+    const batch_row *rows;
+    const int32_t *pages;
+    const int32_t *lone_rows; /* the rows that attend one at a time; tiles cover the others */
+    const row_tile *tiles;
+    int row_count, lone_count, tile_count;
+    int splits;
+    bool independent; /* every row is a lone one, and of a different sequence */
+} attention;
+
+HOST_AND_DEVICE int padded_head_size(int head_size) {
+    return head_size <= 64 ? 64 : head_size <= 128 ? 128 : head_size <= 256 ? 256 : MAX_HEAD_SIZE;
+}
+
+HOST_AND_DEVICE int partial_size(int head_size) {
+    return padded_head_size(head_size) + 4;
+}
+
+/* A page holds one head's keys and then its values. If they are quantized, an f16 scale for each 32 follows.
+ */
+HOST_AND_DEVICE int cached_head_bytes(int head_size, int bits) {
+    int values = 2 * PAGE_TOKENS * padded_head_size(head_size);
+    return values / 8 * bits + (bits < 16 ? values / 16 : 0);
+}
+
+/* Whether the GPU has the shared memory to take heads of this size in tiles. Lone rows always fit. */
+bool attention_tiles_fit(const gpu *on, int head_size);
+
+typedef struct rope_rule {
+    int pairs;
+    float scale;
+    const float *frequencies;
+    const uint8_t *axes;           /* or NULL */
+    const float *long_frequencies; /* or NULL; for sequences longer than short_context */
+    int short_context;
+} rope_rule;
+
+/* Each row's scaled cosine and sine for each pair. */
+void launch_rope_table(const gpu *on, const rope_rule *rope, const batch_row *rows, int count,
+                       float *rope_table);
+void launch_attention(const gpu *on, const attention *work);
+/* `spill_rows` has, for each spilled page, a row of its segment. */
+void launch_unspill(const gpu *on, const attention *work, const int32_t *spill_rows, int count);
+
+END_C
