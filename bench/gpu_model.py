@@ -1,45 +1,72 @@
-"""Writes a q4_k_m GGUF with a large model's shapes in seconds: four random layers, repeated.
+"""Writes a q4_k_m GGUF with a large model's shapes and random blocks, about as fast as the disk takes it.
 
 python bench/gpu_model.py qwen3-30b-a3b build/ingot OUT.gguf [--also iq2_xs ...]
 
-Four layers have the same share of q6_k as the whole model. Each copy lies in its own bytes. `--also` writes
-OUT-TYPE.gguf too, in which the layers' matrices are random blocks of that type.
+The converter gives the tensors' types, in a dry run, and the metadata, from a model that is only narrower.
+`--also` writes OUT-TYPE.gguf too, in which the layers' matrices have that type.
 """
 
 import argparse
+import functools
+import json
 import math
 import mmap
+import os
 import struct
 import subprocess
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from make_model import MODELS, make_model
+from make_model import make_model, model_config, tensor_shapes, write_json, write_shard
 
-LAYERS = 4
 ALIGNMENT = 32
-UINT32, BOOL, STRING, ARRAY = 4, 7, 8, 9
+UINT32, STRING, ARRAY = 4, 8, 9
 VALUE_BYTES = [1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8]
-UNTIED = {"tie_word_embeddings": False, "mtp_num_hidden_layers": 0}
+QWEN3_5_9B = {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False}
+TINY = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4, "vocab_size": 1024}
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama-3.2-1b": ("llama-3.2-1b", {}),
-    "llama-3.1-8b": ("llama-3.1-8b", {}),
+    "llama-3.2-1b": ("llama-3.2-1b", {"head_dim": 64}),
+    "llama-3.1-8b": ("llama-3.1-8b", {"head_dim": 128}),
     "qwen3-30b-a3b": ("qwen3-30b-a3b", {}),
-    "qwen3.5-9b": ("qwen3.5-4b", {"hidden_size": 4096, "intermediate_size": 12288, **UNTIED}),
+    "qwen3.5-9b": ("qwen3.5-4b", QWEN3_5_9B),
+    "tiny": ("qwen3.5-2b", TINY),  # for trying a script without a GPU
 }
-# The number and the bytes of a block of 256 weights, for types whose blocks start with their f16 scale.
+# The widths that the narrow model lacks, by their keys in GGUF and in config.json.
+WIDTHS = {
+    b"embedding_length": "hidden_size",
+    b"feed_forward_length": "intermediate_size",
+    b"expert_feed_forward_length": "moe_intermediate_size",
+}
+NARROW = 8
+WRITERS = 8
+# A tensor is a run from a ring of so many blocks: a prime above any vocabulary, so no two rows are equal.
+RING_BLOCKS = 262147
+
+
+class BlockType(NamedTuple):
+    number: int
+    weights: int
+    size: int
+    scales: dict[int, float]  # f16, by their offsets; the K types' give centred weights of about 0.02
+
+
 BLOCK_TYPES = {
-    "iq1_s": (19, 50),
-    "iq2_xxs": (16, 66),
-    "iq2_xs": (17, 74),
-    "iq2_s": (22, 82),
-    "iq3_xxs": (18, 98),
-    "iq3_s": (21, 110),
-    "iq4_xs": (23, 136),
+    "q8_0": BlockType(8, 32, 34, {0: 2.7e-4}),
+    "q4_k": BlockType(12, 256, 144, {0: 8e-5, 2: 6e-4}),
+    "q5_k": BlockType(13, 256, 176, {0: 4e-5, 2: 6.2e-4}),
+    "q6_k": BlockType(14, 256, 210, {208: 1.5e-5}),
+    "iq1_s": BlockType(19, 256, 50, {0: 1e-4}),
+    "iq2_xxs": BlockType(16, 256, 66, {0: 1e-4}),
+    "iq2_xs": BlockType(17, 256, 74, {0: 1e-4}),
+    "iq2_s": BlockType(22, 256, 82, {0: 1e-4}),
+    "iq3_xxs": BlockType(18, 256, 98, {0: 1e-4}),
+    "iq3_s": BlockType(21, 256, 110, {0: 1e-4}),
+    "iq4_xs": BlockType(23, 256, 136, {0: 1e-4}),
 }
-K_TYPES = range(10, 15)
 
 
 class Header:
@@ -79,48 +106,96 @@ class Header:
             self.take(self.number("Q") if kind == STRING else VALUE_BYTES[kind])
 
 
-def deepened(key: bytes, value: bytes, layers: int) -> bytes:
-    if key.endswith(b".block_count"):
-        return struct.pack("<II", UINT32, layers)
-    if value[:-LAYERS] == struct.pack("<IIQ", ARRAY, BOOL, LAYERS):
-        return struct.pack("<IIQ", ARRAY, BOOL, layers) + value[-LAYERS:] * (layers // LAYERS)
-    return value
+@functools.cache
+def ring_of(name: str) -> memoryview:
+    kind = BLOCK_TYPES[name]
+    words = np.asarray(np.random.PCG64(kind.number).random_raw(RING_BLOCKS * kind.size // 8 + 1))
+    blocks = words.view(np.float16)[: RING_BLOCKS * kind.size // 2].reshape(RING_BLOCKS, -1)
+    for offset, scale in kind.scales.items():
+        blocks[:, offset // 2] = scale
+    return memoryview(blocks.view(np.uint8).reshape(-1).data)
 
 
-def retyped(form: bytes, data: memoryview, block_type: str | None) -> tuple[bytes, memoryview]:
-    """`form` is a tensor's dimensions and type."""
-    *dims, old_type = struct.unpack(f"<{len(form) // 8}QI", form)
-    if not block_type or old_type not in K_TYPES:
-        return form, data
-    number, size = BLOCK_TYPES[block_type]
-    blocks = np.random.default_rng(0).integers(0, 1 << 16, (math.prod(dims) // 256, size // 2), np.uint16)
-    blocks[:, 0] = np.float16(1e-4).view(np.uint16)
-    return form[:-4] + struct.pack("<I", number), memoryview(blocks.tobytes())
+def random_blocks(name: str, weights: int, rng: np.random.Generator) -> list[memoryview]:
+    kind, ring = BLOCK_TYPES[name], ring_of(name)
+    left = weights // kind.weights * kind.size
+    pieces = [ring[int(rng.integers(RING_BLOCKS)) * kind.size :][:left]]
+    while left := left - len(pieces[-1]):
+        pieces.append(ring[:left])
+    return pieces
 
 
-def repeat_layers(source: Path, target: Path, layers: int, block_type: str | None = None) -> None:
-    with source.open("rb") as file:
-        old = Header(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    stored = [(name, form, memoryview(old.data)[start:end]) for name, form, start, end in old.tensors]
-    tensors = [tensor for tensor in stored if not tensor[0].startswith(b"blk.")]
-    in_layers = [
-        (name, *retyped(form, data, block_type)) for name, form, data in stored if name.startswith(b"blk.")
-    ]
-    for layer in range(layers):
-        prefix = b"blk.%d." % (layer % LAYERS)
-        own = [tensor for tensor in in_layers if tensor[0].startswith(prefix)]
-        tensors += [(name.replace(prefix, b"blk.%d." % layer), form, data) for name, form, data in own]
-    header, offset = bytearray(old.data[:8] + struct.pack("<QQ", len(tensors), len(old.metadata))), 0
-    for key, value in old.metadata:
-        header += struct.pack("<Q", len(key)) + key + deepened(key, value, layers)
-    for name, form, data in tensors:
-        header += struct.pack("<Q", len(name)) + name + struct.pack("<I", len(form) // 8) + form
+def random_floats(dims: list[int], rng: np.random.Generator) -> list[memoryview]:
+    """A vector is a norm's weights."""
+    values = rng.standard_normal(dims, np.float32) * np.float32(0.02) + np.float32(len(dims) == 1)
+    return [memoryview(values.tobytes())]
+
+
+def widened(key: bytes, value: bytes, config: dict[str, Any]) -> bytes:
+    width = WIDTHS.get(key.partition(b".")[2])
+    return struct.pack("<II", UINT32, config[width]) if width else value
+
+
+def write_model(
+    target: Path, narrow: Header, config: dict[str, Any], plan: list[dict[str, Any]], layers_type: str | None
+) -> None:
+    rng = np.random.default_rng(0)
+    known = {(name, form): memoryview(narrow.data)[start:end] for name, form, start, end in narrow.tensors}
+    header = bytearray(narrow.data[:8] + struct.pack("<QQ", len(plan), len(narrow.metadata)))
+    for key, value in narrow.metadata:
+        header += struct.pack("<Q", len(key)) + key + widened(key, value, config)
+    pieces, offset = [], 0
+    for tensor in plan:
+        name, dims, kind = tensor["name"].encode(), tensor["shape"], tensor["type"]
+        if layers_type and kind != "f32" and name.startswith(b"blk."):
+            kind = layers_type
+        form = struct.pack(f"<{len(dims)}QI", *dims, 0 if kind == "f32" else BLOCK_TYPES[kind].number)
+        header += struct.pack("<Q", len(name)) + name + struct.pack("<I", len(dims)) + form
         header += struct.pack("<Q", offset)
-        offset += len(data) + -len(data) % ALIGNMENT
-    with target.open("wb") as file:
-        for piece in [memoryview(header), *(data for _, _, data in tensors)]:
-            file.write(piece)
-            file.write(bytes(-len(piece) % ALIGNMENT))
+        if (
+            name,
+            form,
+        ) in known:  # such as RoPE's factors and a recurrence's decays, which are not any numbers
+            data = [known[name, form][: tensor["bytes"]]]
+        else:
+            data = random_floats(dims, rng) if kind == "f32" else random_blocks(kind, math.prod(dims), rng)
+        for piece in data:
+            pieces.append((piece, offset))
+            offset += len(piece)
+        offset += -offset % ALIGNMENT
+    header += bytes(-len(header) % ALIGNMENT)
+
+    def write(piece: tuple[memoryview, int]) -> None:
+        data, at = piece
+        while data:
+            written = os.pwrite(file.fileno(), data, len(header) + at)
+            data, at = data[written:], at + written
+
+    with target.open("wb", buffering=0) as file, ThreadPoolExecutor(WRITERS) as writers:
+        file.truncate(len(header) + offset)
+        list(writers.map(write, [(memoryview(header), -len(header)), *pieces]))
+
+
+def make_gguf(shape: str, ingot: Path, output: Path, also: Sequence[str] = ()) -> None:
+    base, changes = SHAPES[shape]
+    config = model_config(base, **changes)
+    with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+        folder, small, whole = (
+            Path(scratch, "source"),
+            Path(scratch, "narrow.gguf"),
+            Path(scratch, "whole.gguf"),
+        )
+        make_model(folder, base, **changes | {key: NARROW for key in WIDTHS.values() if key in config})
+        convert: list[str | Path] = [ingot, "convert", folder, "--json", "-q"]
+        subprocess.run([*convert, "f32", "-o", small], check=True, stdout=subprocess.DEVNULL)
+        write_json(folder / "config.json", config)
+        write_shard(folder / "model.safetensors", tensor_shapes(config), None)
+        plan = json.loads(subprocess.check_output([*convert, "q4_k_m", "--dry-run"]))["outputs"][0]["tensors"]
+        with small.open("rb") as file:
+            narrow = Header(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        for layers_type in [*also, None]:
+            write_model(whole, narrow, config, plan, layers_type)
+            whole.rename(output.with_stem(f"{output.stem}-{layers_type}") if layers_type else output)
 
 
 def main() -> None:
@@ -130,15 +205,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--also", nargs="+", choices=BLOCK_TYPES, default=[], metavar="TYPE")
     args = parser.parse_args()
-    base, changes = SHAPES[args.shape]
-    with tempfile.TemporaryDirectory(dir=args.output.parent) as scratch:
-        folder, short = Path(scratch, "source"), Path(scratch, "short.gguf")
-        make_model(folder, base, num_hidden_layers=LAYERS, **changes)
-        subprocess.run([args.ingot, "convert", folder, "-q", "q4_k_m", "-o", short], check=True)
-        for block_type in [*args.also, None]:
-            repeat_layers(short, Path(scratch, "whole.gguf"), MODELS[base]["num_hidden_layers"], block_type)
-            stem = f"{args.output.stem}-{block_type}" if block_type else args.output.stem
-            Path(scratch, "whole.gguf").rename(args.output.with_stem(stem))
+    make_gguf(args.shape, args.ingot, args.output, args.also)
 
 
 if __name__ == "__main__":

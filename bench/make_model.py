@@ -230,7 +230,8 @@ def random_bf16(shape: tuple[int, ...], rng: np.random.Generator) -> Iterator[by
         yield table.take(picks).tobytes()
 
 
-def write_shard(path: Path, shapes: Shapes, rng: np.random.Generator) -> None:
+def write_shard(path: Path, shapes: Shapes, rng: np.random.Generator | None) -> None:
+    """Without `rng` the weights are zeros, in a sparse file."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():
@@ -240,8 +241,10 @@ def write_shard(path: Path, shapes: Shapes, rng: np.random.Generator) -> None:
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for shape in shapes.values():
-            file.writelines(random_bf16(shape, rng))
+        file.truncate(8 + len(text) + end)
+        if rng:
+            for shape in shapes.values():
+                file.writelines(random_bf16(shape, rng))
 
 
 def write_weights(folder: Path, shapes: Shapes, seed: int) -> None:
@@ -307,8 +310,7 @@ def write_tokenizer(folder: Path, size: int) -> None:
     write_json(folder / "tokenizer_config.json", {**settings, "chat_template": CHAT_TEMPLATE})
 
 
-def make_model(folder: Path, name: str, seed: int = 0, **overrides: Any) -> Path:
-    """`overrides` are config.json keys."""
+def model_config(name: str, **overrides: Any) -> dict[str, Any]:
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -321,6 +323,12 @@ def make_model(folder: Path, name: str, seed: int = 0, **overrides: Any) -> Path
     first_special = config["vocab_size"] - len(SPECIAL_TOKENS)
     config["bos_token_id"] = first_special + SPECIAL_TOKENS.index(BOS)
     config["eos_token_id"] = first_special + SPECIAL_TOKENS.index(EOS)
+    return config
+
+
+def make_model(folder: Path, name: str, seed: int = 0, **overrides: Any) -> Path:
+    """`overrides` are config.json keys."""
+    config = model_config(name, **overrides)
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "config.json", config)
     write_tokenizer(folder, config["vocab_size"])
