@@ -34,9 +34,10 @@ typedef enum device {
     DEVICE_AUTO,
     DEVICE_CPU,
     DEVICE_CUDA,
+    DEVICE_VULKAN,
 } device;
 
-#define DEVICE_NAMES "auto|cpu|cuda"
+#define DEVICE_NAMES "auto|cpu|cuda|vulkan"
 
 typedef struct backend_options {
     device device;

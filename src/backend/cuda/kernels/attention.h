@@ -12,18 +12,6 @@ enum {
     TILE_ROWS = 128,
 };
 
-/* Up to TILE_ROWS rows of one segment. */
-typedef struct row_tile {
-    int32_t first, count;
-} row_tile;
-
-/* A sliding window's KV cache is a ring of pages. It has room for the page that a segment starts in and for
- * the next. Later ones are "spilled": they lie in scratch space until the batch has read them, and then the
- * last of them enter the ring. */
-HOST_AND_DEVICE int first_spilled_page(int start) {
-    return start / PAGE_TOKENS + 2;
-}
-
 typedef struct attention {
     int heads, kv_heads, head_size;
     float scale;

@@ -17,6 +17,7 @@
 BEGIN_C
 
 #include "backend/constants.h"
+#include "backend/gpu/rows.h"
 #include "base/util.h"
 #include "format/tensor.h"
 
@@ -48,18 +49,6 @@ HOST_AND_DEVICE int operand_place(int k) {
 HOST_AND_DEVICE int operand_stride(int width) {
     return (width + TILE_INPUTS - 1) / TILE_INPUTS * TILE_INPUTS;
 }
-
-typedef struct batch_row {
-    int32_t token, type;
-    int32_t input_embeds; /* its number among the rows that have input embeddings, or -1 */
-    int32_t position, mrope_positions[ROPE_AXES];
-    /* Of its segment: */
-    int32_t start, end; /* the first position, and one past the last */
-    int32_t length;     /* of the whole sequence */
-    int32_t table;      /* where the pages start in the batch's list */
-    int32_t state;
-    int32_t spill; /* the first of its spilled pages */
-} batch_row;
 
 typedef struct input_embed_rows {
     const float *values; /* NULL, or the wanted embedding of the first row that has any */

@@ -19,14 +19,6 @@ const float *load_rope(cuda_backend *self, const rope_spec *rope) {
     return added->rope_table;
 }
 
-/* Whether a later op shares the KV cache that this one reads. */
-static bool kv_is_shared_later(const program *prog, const op *o) {
-    for (const op *later = o + 1; later < prog->ops + prog->op_count; later++)
-        if (later->kind == OP_ATTENTION && later - later->attention.shared_kv == o - o->attention.shared_kv)
-            return true;
-    return false;
-}
-
 void load_attention(cuda_backend *self, step *s) {
     const attention_op *spec = &s->source->attention;
     op_place place = cache_layout_add(&self->layout, s->source);

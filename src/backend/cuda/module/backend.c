@@ -10,12 +10,8 @@ enum {
     DEFAULT_ROWS = 2048,
     DEFAULT_EXACT_ROWS = 512,
     STREAMED_EXPERT_ROWS = 4096, /* each step of a prompt pays for all of them to cross the bus */
-    DEFAULT_OUTPUTS = 256,
-    DEFAULT_STATES = 4,
-    LEAST_STATES = 2,
-    MOST_CONTEXTS = 256,  /* in a cache whose size was left to us */
-    LEAST_SHARED_KB = 99, /* that a block can have, on any card that we support */
-    KERNEL_VERSION = 3,   /* part of the numerical profile */
+    LEAST_SHARED_KB = 99,        /* that a block can have, on any card that we support */
+    KERNEL_VERSION = 3,          /* part of the numerical profile */
 };
 
 /* For cuBLAS, graphs, kernels that load on first use and the staging of weights. */
@@ -156,27 +152,12 @@ static int usual_rows(const program *prog, const backend_options *options, const
     return options->exact ? DEFAULT_EXACT_ROWS : DEFAULT_ROWS;
 }
 
-/* An encoder takes a sequence whole. */
 static backend limits_for(const program *prog, const backend_options *options, const bool *offloaded) {
-    int rows = options->max_rows ? options->max_rows : usual_rows(prog, options, offloaded);
-    int outputs = options->max_outputs ? options->max_outputs : DEFAULT_OUTPUTS;
-    int64_t tokens = options->cache_tokens ? options->cache_tokens : options->context;
-    int context = (int)MIN(options->context, ROUND_UP(tokens, PAGE_TOKENS));
-    rows = MIN(prog->bidirectional ? MAX(rows, context) : rows, MOST_ROWS);
-    return (backend){
-        .calls = &calls,
-        .context = context,
-        .short_context = program_short_context(prog),
-        .max_rows = rows,
-        .max_outputs = MIN(outputs, rows),
-        .page_count = (int)CEIL_DIV(tokens, PAGE_TOKENS),
-        .same_bits = options->exact,
-        .takes_requests = true,
-    };
-}
-
-static int wanted_states(const backend_options *options) {
-    return options->states ? options->states : DEFAULT_STATES;
+    backend base = gpu_limits(prog, options, usual_rows(prog, options, offloaded));
+    base.calls = &calls;
+    base.same_bits = options->exact;
+    base.takes_requests = true;
+    return base;
 }
 
 static void count_bytes(cuda_backend *self, const backend_options *options, gpu_needs *needs) {
@@ -188,25 +169,15 @@ static void count_bytes(cuda_backend *self, const backend_options *options, gpu_
     if (self->offload)
         offload_count(self, needs);
     self->counting = false;
-    base->state_count = base->state_bytes ? MIN(wanted_states(options), LEAST_STATES) : 0;
-    needs->state_bytes = base->state_bytes;
-    needs->cache_bytes =
-        (size_t)base->page_count * base->page_bytes + (size_t)base->state_count * base->state_bytes;
+    gpu_count_cache(base, options, needs);
     needs->bytes = base->weight_bytes + self->work_bytes + needs->cache_bytes + RESERVED_BYTES;
 }
 
 /* A backend that has counted what it needs, and holds nothing on the device. */
 static cuda_backend *count_needs(const program *prog, const backend_options *options, const bool *offloaded,
                                  gpu_needs *needs, error *err) {
-    if (options->cache == CACHE_F32 && !prog->bidirectional) {
-        fail(err, "a GPU keeps keys and values as f16, q8_0 or q4_0; use --device cpu for f32");
+    if (!gpu_check_options(prog, options, err))
         return NULL;
-    }
-    if (prog->bidirectional && options->context > MOST_ROWS) {
-        fail(err, "a GPU encodes up to %d positions at once, not %d; lower --context or --image-max-tokens",
-             MOST_ROWS, options->context);
-        return NULL;
-    }
     gpu on = {
         .processors = attribute(cudaDevAttrMultiProcessorCount),
         .block_shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
@@ -248,23 +219,13 @@ static bool measure(const program *prog, const backend_options *options, const b
     return self != NULL;
 }
 
-/* Spare memory goes to f16 copies of the weights, if they take at most a third of it. Up to a third of the
- * rest goes to states, and then half to the cache. The other half is left for other models and programs. */
+/* Spare memory goes to f16 copies of the weights, if they take at most a third of it. */
 static void load(cuda_backend *self, const backend_options *options, size_t spare) {
     backend *base = &self->base;
     bool keeps_unpacked = self->unpacked_bytes <= spare / 3;
     if (keeps_unpacked)
         spare -= self->unpacked_bytes;
-    if (base->state_bytes) {
-        size_t more =
-            MIN((size_t)(wanted_states(options) - base->state_count), spare / 3 / base->state_bytes);
-        base->state_count += (int)more;
-        spare -= more * base->state_bytes;
-    }
-    size_t pages = (size_t)base->page_count;
-    if (!options->cache_tokens && base->page_bytes)
-        base->page_count = (int)MIN(pages + spare / 2 / base->page_bytes, pages * MOST_CONTEXTS);
-    self->spare_bytes = spare - ((size_t)base->page_count - pages) * base->page_bytes;
+    self->spare_bytes = gpu_grow_cache(base, options, spare);
     note(self, cudaStreamCreateWithFlags(&self->device.stream, cudaStreamNonBlocking));
     self->weights = device_buffer(self, base->weight_bytes);
     self->pages = device_buffer(self, (size_t)base->page_count * base->page_bytes);
@@ -312,8 +273,7 @@ static backend *create(const program *prog, const backend_options *options, cons
     }
     if (host)
         offload_adopt(self, host);
-    if (self->base.state_bytes)
-        self->base.state_count = MIN(self->base.state_count + plan->more_states, wanted_states(options));
+    gpu_add_states(&self->base, options, plan);
     load(self, options, plan->spare_bytes);
     if (!device_finish(self, err) || (host && !offload_load(self, plan->expert_slots, err)) ||
         !(self->exact || start_blas(self, err))) {

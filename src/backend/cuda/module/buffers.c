@@ -100,7 +100,7 @@ void load_work_buffers(cuda_backend *self) {
     load_attention_buffers(self);
     load_delta_buffers(self);
     load_sampling_buffers(self);
-    self->table_capacity = tables_capacity(self);
+    self->table_capacity = tables_capacity(&self->base);
     self->tables = device_buffer(self, self->table_capacity);
     self->host_tables = host_buffer(self, self->table_capacity);
 }

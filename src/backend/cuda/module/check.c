@@ -1,20 +1,10 @@
 /* What the kernels cannot run, and in which form each result is read. */
 #include "backend/cuda/module/state.h"
 
-static bool reads_values(const op *o, slot which) {
-    return (o->in == which && !reads_operand(o) && o->kind != OP_EMBED) || (o->out == which && o->add);
-}
-
 void find_readers(const program *prog, step *s) {
-    const op *o = s->source, *end = prog->ops + prog->op_count, *later = o + 1;
-    s->read_as_values = o->out == SLOT_RESIDUAL || o->out == SLOT_SIDE || o->add;
-    for (; later < end; later++) {
-        s->read_as_operand = s->read_as_operand || (reads_operand(later) && later->in == o->out);
-        s->read_as_values = s->read_as_values || reads_values(later, o->out);
-        if (later->out == o->out)
-            return;
-    }
-    s->read_as_values = s->read_as_values || o->kind == OP_NORM; /* a batch may want the hidden states */
+    readers found = readers_of(prog, s->source);
+    s->read_as_values = found.of_values;
+    s->read_as_operand = found.of_operand;
 }
 
 static bool fail_layers(error *err) {
@@ -38,9 +28,7 @@ static bool check_attention(const program *prog, const op *o, error *err) {
 }
 
 static bool check_op(const program *prog, const op *o, error *err) {
-    step readers = {.source = o};
-    find_readers(prog, &readers);
-    if (writes_operand(o) && (readers.read_as_values || o->out != SLOT_MIXED))
+    if (writes_operand(o) && (readers_of(prog, o).of_values || o->out != SLOT_MIXED))
         return fail_layers(err);
     int width = o->kind != OP_NORM ? prog->width : o->norm.group ? o->norm.group : o->in_width;
     if (width % 4)

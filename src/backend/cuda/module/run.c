@@ -30,10 +30,8 @@ static cudaGraphExec_t graph_for(cuda_backend *self, const batch *work, const ba
     return graph;
 }
 
-/* Decoding repeats a few shapes, in which every row is an output; prompts seldom repeat one. */
 static bool is_worth_recording(const cuda_backend *self, const batch *work, const batch_shape *shape) {
-    return shape->rows <= PACKED_ROWS && !shape->tiles && !work->tap && !work->op_count &&
-           !self->prog->bidirectional && (!self->prog->has_head || shape->outputs == shape->rows);
+    return shape->rows <= PACKED_ROWS && shape_repeats(self->prog, work, shape);
 }
 
 static const float *fetch_rows(cuda_backend *self, slot from, int rows, int width) {

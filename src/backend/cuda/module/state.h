@@ -10,12 +10,13 @@
 #include "backend/cuda/kernels/product.h"
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/kernels/sample.h"
-#include "backend/gpu_module.h"
+#include "backend/gpu/limits.h"
+#include "backend/gpu/readers.h"
+#include "backend/gpu/tables.h"
 
 enum {
     MAX_ROPES = 4,
     MAX_BUFFERS = 128,
-    MOST_ROWS = 16384,
     MAX_GRAPHS = 256,
     EXACT_SPLITS = 16, /* under --exact, the blocks that share a row's pages, whatever the batch */
 };
@@ -62,25 +63,10 @@ typedef struct device_rope {
     float *rope_table;
 } device_rope;
 
-/* All about a batch that its launches depend on; the rest is in its tables. */
-typedef struct batch_shape {
-    int rows, segments, outputs, lone_rows, tiles, spills;
-    int sampling_params; /* a flag, as an int so that the struct has no padding */
-} batch_shape;
-
 typedef struct recorded_batch {
     batch_shape shape;
     cudaGraphExec_t graph;
 } recorded_batch;
-
-/* A batch as the kernels read it: one block of memory, with a copy on each side. */
-typedef struct batch_tables {
-    sample_params *sampling_params;
-    batch_row *rows;
-    int32_t *first_rows, *outputs, *lone_rows, *spill_rows;
-    row_tile *tiles;
-    int32_t *pages; /* last, because only its length is not in the shape */
-} batch_tables;
 
 /* For sample_requests(). All but `originals` are pinned on the host. */
 typedef struct request_buffers {
@@ -172,15 +158,6 @@ bool check_program(const program *prog, error *err);
 /* Sets a step's read_as_values and read_as_operand. */
 void find_readers(const program *prog, step *s);
 
-/* Whether the op multiplies its input, and whether its result exists only as an operand. */
-static inline bool reads_operand(const op *o) {
-    return o->kind == OP_MATMUL || o->kind == OP_FFN || o->kind == OP_EXPERTS;
-}
-
-static inline bool writes_operand(const op *o) {
-    return o->kind == OP_ATTENTION || o->kind == OP_DELTA;
-}
-
 /* upload.c. Each of these counts into base.weight_bytes. */
 
 #define STAGING_BYTES ((size_t)64 << 20)
@@ -271,8 +248,6 @@ void tap_experts(cuda_backend *self, const tap *watcher, const step *s, int rows
 
 /* tables.c */
 
-size_t tables_capacity(const cuda_backend *self);
-batch_tables tables_at(uint8_t *memory, const batch_shape *shape);
 /* Fills the host's tables, and starts copying them and the given vectors to the device. */
 bool tables_send(cuda_backend *self, const batch *work, batch_shape *shape, error *err);
 

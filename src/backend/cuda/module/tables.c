@@ -1,131 +1,20 @@
-/* Describes a batch to the kernels. Positions and pages are data rather than arguments, so that one recorded
- * graph serves every batch of a shape. */
-#include <string.h>
-
+/* Sends a batch's tables and input embeddings to the device. */
 #include "backend/cuda/module/state.h"
 
 enum {
     LEAST_TILED_ROWS = 17, /* a shorter segment would leave most processors idle if it went by tiles */
-    MOST_PAGE_ENTRIES = 1 << 22,
 };
 
-static void *take(uint8_t **memory, int count, size_t size) {
-    *memory += (size_t)count * size;
-    return *memory - (size_t)count * size;
-}
-
-batch_tables tables_at(uint8_t *memory, const batch_shape *shape) {
-    batch_tables tables;
-    tables.sampling_params = take(&memory, shape->outputs, sizeof(sample_params));
-    tables.rows = take(&memory, shape->rows, sizeof(batch_row));
-    tables.first_rows = take(&memory, shape->segments, sizeof(int32_t));
-    tables.outputs = take(&memory, shape->outputs, sizeof(int32_t));
-    tables.lone_rows = take(&memory, shape->lone_rows, sizeof(int32_t));
-    tables.spill_rows = take(&memory, shape->spills, sizeof(int32_t));
-    tables.tiles = take(&memory, shape->tiles, sizeof(row_tile));
-    tables.pages = take(&memory, 0, sizeof(int32_t));
-    return tables;
-}
-
-size_t tables_capacity(const cuda_backend *self) {
-    size_t rows = (size_t)self->base.max_rows;
-    size_t entries = MIN(rows * CEIL_DIV(self->base.context, PAGE_TOKENS), MOST_PAGE_ENTRIES);
-    return rows * (sizeof(sample_params) + sizeof(batch_row) + 4 * sizeof(int32_t) + sizeof(row_tile)) +
-           entries * sizeof(int32_t);
-}
-
-/* 0 if its rows attend one at a time. */
-static int tiles_of(const cuda_backend *self, const segment *part) {
-    return self->attends_in_tiles && part->rows >= LEAST_TILED_ROWS ? CEIL_DIV(part->rows, TILE_ROWS) : 0;
-}
-
-static int pages_of(const segment *part) {
-    return CEIL_DIV(part->position + part->rows, PAGE_TOKENS);
-}
-
-static int spills_of(const cuda_backend *self, const segment *part) {
-    return self->has_rings ? MAX(pages_of(part) - first_spilled_page(part->position), 0) : 0;
-}
-
-static void fill_segments(const cuda_backend *self, const batch *work, batch_tables *to) {
-    int row = 0, entry = 0, lone = 0, tile = 0, spill = 0;
-    for (const segment *part = work->segments; part < work->segments + work->segment_count; part++) {
-        int tiles = tiles_of(self, part);
-        /* Later tiles see more keys, so they start first. */
-        for (int i = tiles - 1; i >= 0; i--)
-            to->tiles[tile++] = (row_tile){row + i * TILE_ROWS, MIN(part->rows - i * TILE_ROWS, TILE_ROWS)};
-        to->first_rows[part - work->segments] = row;
-        batch_row each = {.start = part->position,
-                          .end = part->position + part->rows,
-                          .length = segment_length(part),
-                          .table = entry,
-                          .state = part->state,
-                          .spill = spill};
-        for (int i = 0; i < spills_of(self, part); i++)
-            to->spill_rows[spill++] = row;
-        for (each.position = each.start; each.position < each.end; each.position++, row++) {
-            to->rows[row] = each;
-            if (!tiles)
-                to->lone_rows[lone++] = row;
-        }
-        memcpy(to->pages + entry, part->pages, (size_t)pages_of(part) * sizeof *to->pages);
-        entry += pages_of(part);
-    }
-}
-
-static void fill_inputs(const program *prog, const batch *work, batch_row *rows) {
-    for (int i = 0, input_embeds = 0; i < work->rows; i++) {
-        rows[i].token = prog->has_embedding || prog->reads_tokens ? work->tokens[i] : 0;
-        rows[i].type = work->types ? work->types[i] : 0;
-        rows[i].input_embeds = work->input_embeds && work->input_embeds[i] ? input_embeds++ : -1;
-        for (int axis = 0; axis < ROPE_AXES; axis++)
-            rows[i].mrope_positions[axis] =
-                work->mrope_positions ? work->mrope_positions[i * ROPE_AXES + axis] : rows[i].position;
-    }
-}
-
-/* An image's rows lie together, and take one copy. */
-static void send_input_embeds(cuda_backend *self, const batch *work) {
-    size_t size = (size_t)self->prog->input_embed_count * self->prog->width;
-    float *to = self->input_embeds;
-    for (int row = 0, count; size && work->input_embeds && row < work->rows; row += count) {
-        const float *from = work->input_embeds[row];
-        count = 1;
-        if (!from)
-            continue;
-        while (row + count < work->rows && work->input_embeds[row + count] == from + count * size)
-            count++;
-        device_copy(self, to, from, count * size * sizeof *to);
-        to += count * size;
-    }
-}
-
 bool tables_send(cuda_backend *self, const batch *work, batch_shape *shape, error *err) {
-    *shape = (batch_shape){
-        .rows = work->rows,
-        .segments = work->segment_count,
-        .outputs = self->prog->has_head ? work->output_count : 0,
-        .sampling_params = work->sampling_params && !work->make_requests,
-    };
-    size_t entries = 0;
-    for (const segment *part = work->segments; part < work->segments + work->segment_count; part++) {
-        shape->tiles += tiles_of(self, part);
-        shape->lone_rows += tiles_of(self, part) ? 0 : part->rows;
-        shape->spills += spills_of(self, part);
-        entries += (size_t)pages_of(part);
-    }
-    batch_tables host = tables_at(self->host_tables, shape);
-    size_t size = (size_t)((uint8_t *)host.pages - self->host_tables) + entries * sizeof *host.pages;
-    if (size > self->table_capacity)
-        return fail_as(err, ERROR_USAGE, "a batch names %zu cache pages; run fewer sequences at once",
-                       entries);
-    fill_segments(self, work, &host);
-    fill_inputs(self->prog, work, host.rows);
-    for (int i = 0; i < shape->outputs; i++) {
-        host.sampling_params[i] = work->sampling_params ? work->sampling_params[i] : (sample_params){0};
-        host.outputs[i] = work->outputs[i];
-    }
+    table_rules rules = {self->prog, self->attends_in_tiles ? TILE_ROWS : 0, LEAST_TILED_ROWS,
+                         self->has_rings, self->table_capacity};
+    size_t size = tables_fill(&rules, work, self->host_tables, shape, err);
+    if (!size)
+        return false;
     device_copy(self, self->tables, self->host_tables, size);
-    send_input_embeds(self, work);
+    const float *from;
+    float *to = self->input_embeds;
+    for (int row = 0; (size = next_input_embeds(self->prog, work, &row, &from)); to += size)
+        device_copy(self, to, from, size * sizeof *to);
     return true;
 }
