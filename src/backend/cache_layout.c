@@ -27,6 +27,11 @@ size_t cache_head_bytes(const cache_format *format, int head_size) {
     return (size_t)2 * PAGE_TOKENS * vector_bytes(format, head_size);
 }
 
+size_t cache_array_bytes(cache_type type, int size, int entries) {
+    return ROUND_UP((size_t)entries * type_row_bytes(cache_tensor_type(type), (size_t)pad_to_blocks(size)),
+                    STATE_ALIGNMENT);
+}
+
 typedef struct delta_sizes {
     size_t matrix_bytes; /* of all value heads */
     size_t conv_row_bytes, conv_rows;
@@ -42,16 +47,37 @@ static delta_sizes delta_sizes_of(const delta_op *spec, const cache_format *form
         .conv_rows = (size_t)(format->conv_ring_rows ? format->conv_ring_rows : spec->taps - 1)};
 }
 
+/* A ring has room for the window, to rewind, and to write a whole page. */
+static int window_pages(int window) {
+    return (window - 1) / PAGE_TOKENS + 2 + RING_REWIND / PAGE_TOKENS;
+}
+
+compressed_layout compressed_layout_of(const attention_op *spec, cache_type type) {
+    const compressed_spec *c = &spec->compressed;
+    compressed_layout out = {.ring_pages = window_pages(spec->window)};
+    out.inputs_offset = out.state_bytes =
+        (size_t)out.ring_pages * cache_array_bytes(type, spec->head_size, PAGE_TOKENS);
+    if (!c->ratio)
+        return out;
+    out.input_rows = (c->overlaps ? 2 : 1) * c->ratio + RING_REWIND;
+    out.input_width = compressor_width(c, spec->head_size + spec->indexer.head_size);
+    out.state_bytes +=
+        ROUND_UP((size_t)out.input_rows * (size_t)out.input_width * sizeof(float), STATE_ALIGNMENT);
+    out.entries = CEIL_DIV(PAGE_TOKENS, c->ratio);
+    out.indexer_offset = cache_array_bytes(type, spec->head_size, out.entries);
+    out.page_bytes = out.indexer_offset + cache_array_bytes(type, spec->indexer.head_size, out.entries);
+    return out;
+}
+
 op_memory op_memory_of(const op *o, const cache_format *format) {
     switch (o->kind) {
     case OP_ATTENTION: {
         const attention_op *spec = &o->attention;
-        size_t head_bytes = cache_head_bytes(format, spec->head_size);
-        size_t indexer_bytes =
-            spec->indexer.heads ? cache_head_bytes(format, spec->indexer.head_size) / 2 : 0;
-        return (op_memory){.kv_page_bytes =
-                               (spec->latent.rank ? head_bytes / 2 : spec->kv_heads * head_bytes) +
-                               indexer_bytes,
+        size_t own = spec->latent.rank || spec->compressed.enabled
+                         ? cache_array_bytes(format->type, spec->head_size, PAGE_TOKENS)
+                         : spec->kv_heads * cache_head_bytes(format, spec->head_size);
+        size_t indexer = cache_array_bytes(format->type, spec->indexer.head_size, PAGE_TOKENS);
+        return (op_memory){.kv_page_bytes = own + (spec->compressed.enabled ? 0 : indexer),
                            .window = spec->window,
                            .shared = spec->shared_kv != 0};
     }
@@ -79,14 +105,31 @@ cache_layout cache_layout_start(cache_format format, int context, bool bidirecti
     return (cache_layout){format, context, bidirectional, .state_rewind = RING_REWIND};
 }
 
-/* A ring has room for the window, to rewind, and to write a whole page. There is none if it would hold the
- * whole context. */
+/* There is no ring if it would hold the whole context. */
 static int ring_pages(const cache_layout *layout, int window) {
-    int pages = (window - 1) / PAGE_TOKENS + 2 + RING_REWIND / PAGE_TOKENS;
+    int pages = window_pages(window);
     return window && !layout->bidirectional && pages <= (layout->context - 1) / PAGE_TOKENS ? pages : 0;
 }
 
+static bool is_compressed(const op *o) {
+    return o->kind == OP_ATTENTION && o->attention.compressed.enabled;
+}
+
+static op_place add_compressed(cache_layout *layout, const attention_op *spec) {
+    compressed_layout parts = compressed_layout_of(spec, layout->format.type);
+    op_place place = {.page_bytes = parts.page_bytes,
+                      .state_bytes = parts.state_bytes,
+                      .offset = layout->state_bytes,
+                      .page_offset = layout->page_bytes,
+                      .ring_pages = parts.ring_pages};
+    layout->page_bytes += parts.page_bytes;
+    layout->state_bytes += parts.state_bytes;
+    return place;
+}
+
 op_place cache_layout_add(cache_layout *layout, const op *o) {
+    if (is_compressed(o))
+        return add_compressed(layout, &o->attention);
     op_memory memory = op_memory_of(o, &layout->format);
     op_place place = {.ring_pages = ring_pages(layout, memory.window)};
     size_t own_kv = memory.shared ? 0 : memory.kv_page_bytes;
@@ -105,16 +148,16 @@ op_place cache_layout_add(cache_layout *layout, const op *o) {
     return place;
 }
 
-/* Positions within one page. */
+/* Some of an array's `count` positions. */
 typedef struct kept_range {
-    size_t first, end;
+    size_t first, end, count;
 } kept_range;
 
-/* For an array of [rows][PAGE_TOKENS] items. Returns its end. */
+/* For an array of [rows][position] items. Returns its end. */
 static uint8_t *clear_array(uint8_t *at, size_t rows, size_t item_bytes, kept_range kept) {
-    for (size_t row = 0; row < rows; row++, at += PAGE_TOKENS * item_bytes) {
+    for (size_t row = 0; row < rows; row++, at += kept.count * item_bytes) {
         memset(at, 0, kept.first * item_bytes);
-        memset(at + kept.end * item_bytes, 0, (PAGE_TOKENS - kept.end) * item_bytes);
+        memset(at + kept.end * item_bytes, 0, (kept.count - kept.end) * item_bytes);
     }
     return at;
 }
@@ -123,9 +166,9 @@ static uint8_t *clear_array(uint8_t *at, size_t rows, size_t item_bytes, kept_ra
 static uint8_t *clear_head(const cache_format *format, int head_size, size_t keys, size_t values, uint8_t *at,
                            kept_range kept) {
     bool quantized = format->type == CACHE_Q8_0 || format->type == CACHE_Q4_0;
-    size_t padded = (size_t)format->padded_head_size(head_size);
+    size_t padded = (size_t)(keys && values ? format->padded_head_size : pad_to_blocks)(head_size);
     size_t scales = quantized ? padded / SCALE_BLOCK : 0;
-    size_t code_bytes = vector_bytes(format, head_size) - scales * SCALE_BYTES;
+    size_t code_bytes = type_row_bytes(cache_tensor_type(format->type), padded) - scales * SCALE_BYTES;
     size_t item_bytes = quantized ? 1 : code_bytes / padded; /* two 4-bit codes count as one item */
     if (format->transposed_keys) {
         at = clear_array(at, keys * code_bytes / item_bytes, item_bytes, kept);
@@ -136,36 +179,64 @@ static uint8_t *clear_head(const cache_format *format, int head_size, size_t key
     return clear_array(at, arrays, scales * SCALE_BYTES, kept);
 }
 
-/* For one op's part of one page. */
+static void clear_indexer(const cache_format *format, const indexer_spec *spec, uint8_t *at,
+                          kept_range kept) {
+    size_t run = format->transposed_keys ? (size_t)indexer_run(spec) : 1;
+    kept_range pooled = {0, kept.end / run, PAGE_TOKENS / run};
+    at = clear_head(format, spec->head_size, 1, 0, at, pooled);
+    clear_head(format, spec->head_size, 0, 1, at,
+               (kept_range){0, kept.end - pooled.end, PAGE_TOKENS - pooled.count});
+}
+
+/* For one op's part of one page, or a page of its ring. */
 static void clear_heads(const cache_format *format, const attention_op *spec, uint8_t *at, kept_range kept) {
     if (kept.end - kept.first == PAGE_TOKENS)
         return;
+    bool has_keys = !spec->latent.rank && !spec->compressed.enabled;
     for (int head = 0; head < spec->kv_heads; head++)
-        at = clear_head(format, spec->head_size, !spec->latent.rank, 1, at, kept);
+        at = clear_head(format, spec->head_size, has_keys, 1, at, kept);
+    if (spec->indexer.heads && !spec->compressed.enabled)
+        clear_indexer(format, &spec->indexer, at, kept);
+}
+
+static void clear_entries(const cache_format *format, const attention_op *spec, uint8_t *at, size_t filled) {
+    compressed_layout parts = compressed_layout_of(spec, format->type);
+    kept_range kept = {0, filled * (size_t)parts.entries / PAGE_TOKENS, (size_t)parts.entries};
+    clear_head(format, spec->head_size, 0, 1, at, kept);
     if (spec->indexer.heads)
-        clear_head(format, spec->indexer.head_size, 1, 0, at, kept);
+        clear_head(format, spec->indexer.head_size, 1, 0, at + parts.indexer_offset, kept);
 }
 
 void cache_clear_page(const cache_layout *layout, const program *prog, void *page, int filled) {
     cache_layout walk = cache_layout_start(layout->format, layout->context, layout->bidirectional);
+    kept_range kept = {0, (size_t)MIN(MAX(filled, 0), PAGE_TOKENS), PAGE_TOKENS};
     for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++) {
         op_place place = cache_layout_add(&walk, o);
-        if (place.page_bytes)
-            clear_heads(&layout->format, &o->attention, (uint8_t *)page + place.offset,
-                        (kept_range){0, (size_t)MIN(MAX(filled, 0), PAGE_TOKENS)});
+        if (place.page_bytes && is_compressed(o))
+            clear_entries(&layout->format, &o->attention, (uint8_t *)page + place.page_offset, kept.end);
+        else if (place.page_bytes)
+            clear_heads(&layout->format, &o->attention, (uint8_t *)page + place.offset, kept);
     }
 }
 
 /* Keeps the positions that a query at `position` sees. */
-static void clear_ring(const cache_format *format, const attention_op *spec, op_place place, uint8_t *ring,
-                       int position) {
-    int64_t first = MAX((int64_t)position - spec->window + 1, 0), first_page = first / PAGE_TOKENS;
-    for (int64_t page = first_page; page < first_page + place.ring_pages; page++) {
+static void clear_ring(const cache_format *format, const op *o, int pages, uint8_t *ring, int position) {
+    int64_t first = MAX((int64_t)position - o->attention.window + 1, 0), first_page = first / PAGE_TOKENS;
+    size_t page_bytes = op_memory_of(o, format).kv_page_bytes;
+    for (int64_t page = first_page; page < first_page + pages; page++) {
         int64_t start = page * PAGE_TOKENS, from = MAX(first - start, 0);
-        kept_range kept = {(size_t)from, (size_t)MIN(MAX(position - start, from), PAGE_TOKENS)};
-        size_t index = (size_t)(page % place.ring_pages);
-        clear_heads(format, spec, ring + index * (place.state_bytes / (size_t)place.ring_pages), kept);
+        kept_range kept = {(size_t)from, (size_t)MIN(MAX(position - start, from), PAGE_TOKENS), PAGE_TOKENS};
+        clear_heads(format, &o->attention, ring + (size_t)(page % pages) * page_bytes, kept);
     }
+}
+
+/* Keeps the inputs that later entries are made from. */
+static void clear_inputs(const cache_format *format, const attention_op *spec, uint8_t *state, int position) {
+    compressed_layout parts = compressed_layout_of(spec, format->type);
+    size_t row_bytes = (size_t)parts.input_width * sizeof(float);
+    int64_t end = (int64_t)compressor_start(&spec->compressed, position) + parts.input_rows;
+    for (int64_t unused = position; unused < end; unused++)
+        memset(state + parts.inputs_offset + (size_t)(unused % parts.input_rows) * row_bytes, 0, row_bytes);
 }
 
 /* Keeps the inputs that the convolution at `position` reads. */
@@ -182,8 +253,10 @@ void cache_clear_state(const cache_layout *layout, const program *prog, void *st
     cache_layout walk = cache_layout_start(layout->format, layout->context, layout->bidirectional);
     for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++) {
         op_place place = cache_layout_add(&walk, o);
+        if (is_compressed(o) && o->attention.compressed.ratio)
+            clear_inputs(&layout->format, &o->attention, (uint8_t *)state + place.offset, MAX(position, 0));
         if (place.state_bytes && o->kind == OP_ATTENTION)
-            clear_ring(&layout->format, &o->attention, place, (uint8_t *)state + place.offset, position);
+            clear_ring(&layout->format, o, place.ring_pages, (uint8_t *)state + place.offset, position);
         else if (place.state_bytes && o->kind == OP_DELTA)
             clear_conv_ring(&layout->format, &o->delta, (uint8_t *)state + place.offset, position);
     }

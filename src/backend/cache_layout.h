@@ -4,7 +4,7 @@
  * A page is the attention ops' parts side by side, and each part is its KV heads side by side. A state holds
  * the recurrent ops' state, and the keys and values of sliding-window ops. Those form a ring of pages, in
  * which page p of the sequence is number p % ring_pages. Latent attention keeps only its keys, and lays them
- * out as values. An indexer's keys follow the op's own. */
+ * out as values. An indexer's keys follow the op's own. Compressed attention has a compressed_layout. */
 #pragma once
 
 #include "backend/backend.h"
@@ -16,7 +16,8 @@ typedef struct cache_format {
     int (*padded_head_size)(int head_size); /* a multiple of 32 */
     /* If set, a head is: key codes [value][position], key scales [block][position], value codes
      * [position][value], value scales [position][block]. Otherwise the position comes first in all four, and
-     * the order is key codes, value codes, key scales, value scales. */
+     * the order is key codes, value codes, key scales, value scales. If set, QSA's pooled keys also
+     * form an array of their own, and the indexer's other keys follow it, laid out as values. */
     bool transposed_keys;
     /* If not 0, the delta rule's heads and both sides of its matrices are padded to this. Otherwise heads are
      * padded as for attention, and a matrix has head_size such rows. */
@@ -31,6 +32,27 @@ cache_format cache_format_on_host(cache_type type);
 /* One KV head's keys and values in one page. */
 size_t cache_head_bytes(const cache_format *format, int head_size);
 
+/* One array of latent keys, of an indexer's or of compressed attention's. Every backend pads these to the
+ * next multiple of 32, whatever its padded_head_size(). The result is a multiple of 64. */
+size_t cache_array_bytes(cache_type type, int size, int entries);
+
+/* What compressed attention keeps.
+ *
+ * Its part of a state starts with the window's keys: a ring of pages, laid out as latent attention's. The
+ * compressors' columns of the op's input follow as f32, those of position p in row p % input_rows. Both rings
+ * have room to go back by RING_REWIND, but a batch may be longer than either.
+ *
+ * Its part of a page has the entries of the runs that end in that page, laid out as values, and then the
+ * indexer's, laid out as keys. Each is an array as in cache_format, for `entries` positions. If no run ends
+ * in a page, the page's last position zeroes the entry, so that no other sequence's is left there. */
+typedef struct compressed_layout {
+    int ring_pages, input_rows, input_width, entries;
+    size_t inputs_offset, state_bytes;
+    size_t indexer_offset, page_bytes;
+} compressed_layout;
+
+compressed_layout compressed_layout_of(const attention_op *spec, cache_type type);
+
 /* What an op reads of a sequence's past. All is 0 for one that reads nothing. */
 typedef struct op_memory {
     size_t kv_page_bytes;   /* the keys and values of PAGE_TOKENS positions */
@@ -41,11 +63,12 @@ typedef struct op_memory {
 
 op_memory op_memory_of(const op *o, const cache_format *format);
 
-/* An op's own part of a page or of a state; it never has both. */
+/* An op's own part of a page or of a state. Only compressed attention has both. */
 typedef struct op_place {
     size_t page_bytes, state_bytes;
-    size_t offset;
-    int ring_pages; /* of the keys and values that it reads; 0 if those are in the pool's pages */
+    size_t offset;      /* within a state if it has a part of that, and otherwise within a page */
+    size_t page_offset; /* of compressed attention's entries */
+    int ring_pages;     /* of the keys and values that it reads; 0 if those are in the pool's pages */
 } op_place;
 
 typedef struct cache_layout {

@@ -22,7 +22,11 @@ typedef enum activation {
     /* gpt-oss's SwiGLU, only for a gated FFN: g * sigmoid(1.702 * g) * (u + 1), where g is the gate limited
      * to at most 7, and u is up limited to -7 to 7. */
     ACTIVATION_CLAMPED_SWIGLU,
+    /* DeepSeek V4's, likewise: silu(g) * u, with SILU_LIMIT in place of 7. */
+    ACTIVATION_CLAMPED_SILU,
 } activation;
+
+#define SILU_LIMIT 10.0f
 
 /* How to sample a token from one row of logits; backend/sample.h defines the result. */
 typedef struct sample_params {

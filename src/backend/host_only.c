@@ -3,6 +3,8 @@
 #include "backend/op_weights.h"
 
 static const char *attention_feature(const attention_op *spec) {
+    if (spec->compressed.enabled)
+        return "compressed attention";
     if (spec->relative_bias)
         return "a relative position bias";
     if (spec->gates_last)
@@ -19,6 +21,10 @@ static const char *attention_feature(const attention_op *spec) {
 }
 
 static const char *experts_feature(const experts_op *spec) {
+    if (spec->routing.sqrt_softplus || spec->routing.token_experts)
+        return "softplus and hash routers";
+    if (spec->function == ACTIVATION_CLAMPED_SILU)
+        return "the clamped SiLU";
     if (spec->routing.sigmoid || spec->routing.groups)
         return "sigmoid and grouped routers";
     if (spec->router_bias || spec->gate_bias || spec->up_bias || spec->down_bias)
@@ -32,6 +38,8 @@ static const char *op_feature(const op *o) {
         return attention_feature(&o->attention);
     case OP_EXPERTS:
         return experts_feature(&o->experts);
+    case OP_FFN:
+        return o->ffn.function == ACTIVATION_CLAMPED_SILU ? "the clamped SiLU" : NULL;
     case OP_DELTA:
         if (o->delta.sigmoid_gate)
             return "the delta rule with a sigmoid gate";
@@ -39,8 +47,12 @@ static const char *op_feature(const op *o) {
     case OP_EMBED:
         return o->embed.ngrams ? "n-gram embeddings" : NULL;
     case OP_GATE:
+        if (o->gate.form == GATE_MIX_READ || o->gate.form == GATE_MIX_WRITE)
+            return "mixed residual streams";
         return o->gate.form != GATE_BY_SIDE ? "gated residual streams" : NULL;
     case OP_MATMUL:
+        if (o->matmul.groups)
+            return "grouped products";
         return o->matmul.column ? "multi-head latent attention" : NULL;
     default:
         return NULL;

@@ -107,6 +107,10 @@ typedef struct matmul_op {
     linear parts[MATMUL_MAX_PARTS];
     int part_count;
     int column; /* of `out` where the first part begins. Columns that no part reaches keep their values. */
+    /* If not 0, the rows of `in` and of `out` are this many equal runs, and each run is a product of its own.
+     * There is then one part, without a bias: {inputs, outputs, groups}, or one matrix for all the runs.
+     * Only the second kind may add. */
+    int groups;
 } matmul_op;
 
 /* DeepSeek Sparse Attention (DSA): a query sees only the `top_k` positions that an indexer scores highest,
@@ -117,7 +121,9 @@ typedef struct matmul_op {
  * Qwen Sparse Attention (QSA) has a `pool`, and scores whole runs of that many positions. A query sees the
  * best top_k / pool complete runs, and the incomplete one that it is in. The op's input ends with the
  * indexer's queries and key, and every head's weight is 1. A run's key is the mean of its positions' keys,
- * normed, and rotated as its first position is. It is cached in the place of the last position's key. */
+ * normed, and rotated as its first position is. It is cached in the place of the last position's key.
+ *
+ * Compressed attention scores runs too, but as DSA does: see compressed_spec. */
 typedef struct indexer_spec {
     int top_k; /* 0 if every position is seen */
     /* Without heads the op has no indexer, and takes the positions that the last one before it chose. */
@@ -150,6 +156,53 @@ typedef struct latent_spec {
     const tensor *key_up, *value_up; /* {inputs, outputs, heads} */
 } latent_spec;
 
+enum {
+    COMPRESSED_MAX_HEAD_SIZE = 512,
+};
+
+/* A compressor makes one entry of each complete run of `ratio` positions. It reads `size` values v and then
+ * as many scores s from each position's row:
+ *
+ *   entry[i] = the sum over the run's positions p of softmax_p(s[p][i] + bias[p % ratio][i]) * v[p][i]
+ *
+ * If runs overlap, v, s and the rows of the bias are twice as long. The softmax and the sum then take their
+ * second halves from the run's own positions, and their first halves from those of the run before, if there
+ * is one. The entry is normed, rotated as the run's first position is, and cached. */
+typedef struct compressor {
+    const float *bias;
+    norm entry_norm;
+} compressor;
+
+/* DeepSeek V4's attention. All heads share one key a position, which is also the value, so kv_heads is 1.
+ * RoPE rotates the last values of each query and key, and of the indexer's, after their norms.
+ *
+ * One softmax takes the head's sink, the keys in the window, and the entries of the runs that are complete at
+ * the query's position. That is all of them in Heavily Compressed Attention (HCA). Compressed Sparse
+ * Attention (CSA) has an indexer, whose `pool` is the ratio, and sees only the best top_k / pool entries. It
+ * scores them as DSA does, by keys from a compressor of its own.
+ *
+ * The end of each head's result is rotated back, by minus the query's position.
+ *
+ * `in` is the queries, the indexer's queries, the key, the input of `keys`, that of `indexer_keys`, and the
+ * indexer's weights. */
+typedef struct compressed_spec {
+    bool enabled;
+    int ratio; /* divides PAGE_TOKENS or is a multiple of it; 0 if there is only the window */
+    bool overlaps;
+    compressor keys, indexer_keys;
+} compressed_spec;
+
+/* How many columns a compressor reads to make entries of this size. */
+static inline int compressor_width(const compressed_spec *spec, int size) {
+    return spec->ratio ? (spec->overlaps ? 4 : 2) * size : 0;
+}
+
+/* The first position that the entry of this position's run is made from. */
+static inline int compressor_start(const compressed_spec *spec, int position) {
+    int run = position / spec->ratio;
+    return (run - (spec->overlaps && run > 0)) * spec->ratio;
+}
+
 /* `in` is queries, keys and values side by side, and may be overwritten. Queries and keys are normed a head
  * at a time and rotated by RoPE; keys and values go to the KV cache; each query then attends to the cache,
  * causally unless the program is `bidirectional`. Sizes may differ from one op to the next. */
@@ -175,7 +228,8 @@ typedef struct attention_op {
     const float *sinks;
     bool norms_span_heads; /* query_norm and key_norm each take all of a row's heads as one vector */
     latent_spec latent;
-    indexer_spec indexer; /* DSA in latent attention, and otherwise QSA */
+    compressed_spec compressed;
+    indexer_spec indexer; /* DSA in latent attention, CSA's in compressed attention, and otherwise QSA */
     /* NULL, or heads x (2 * bias_reach + 1) values. A scaled score gains its head's value at bias_reach + the
      * key's position - the query's, or at the nearer end. */
     const float *relative_bias;
@@ -229,6 +283,10 @@ typedef struct router_spec {
     /* If `groups` is not 0, the experts form that many runs, and only the best `groups_used` runs are open. A
      * run counts as much as its best expert does in the ranking, or with `sigmoid` its best two together. */
     int groups, groups_used;
+    bool sqrt_softplus; /* with `sigmoid`: sqrt(softplus(score)) takes the sigmoid's place. See delta_op. */
+    /* Hash routing: NULL, or [token][used] experts, which a row goes to in that order whatever their scores.
+     * A token may name an expert twice. Such an op comes before OP_PICK, in a program that reads_tokens. */
+    const int32_t *token_experts;
 } router_spec;
 
 /* A row goes to the `used` experts with the largest router(in), the lower first on a tie. out = the sum, in
@@ -266,7 +324,33 @@ typedef enum gate_form {
      *   y[t] = value_norm(x)
      *   out += x + silu(sum over j of filter[j] * y[t - (taps - 1 - j) * dilation]) */
     GATE_NGRAMS,
+    /* Manifold-constrained hyper-connections (mHC, from DeepSeek). `in` is a residual of n streams.
+     * SLOT_GATES = weight input_norm(in), which is n values `pre` and, unless that is all, n values `post`
+     * and an n by n matrix `comb`. Each value is multiplied by its part's scale and gains its bias. Then, in
+     * place:
+     *
+     *   pre = sigmoid(pre) + epsilon, and post = 2 * sigmoid(post)
+     *   comb[s] = softmax(comb[s]) + epsilon, for each row s
+     *   Sinkhorn: each column of comb is divided by its sum + epsilon. So is each row, and each column again,
+     *             iterations - 1 times.
+     *
+     * out = the sum over s of pre[s] * in[s] */
+    GATE_MIX_READ,
+    /* With what that left in SLOT_GATES: out[t] = post[t] * in + the sum over s of comb[s][t] * out[s] */
+    GATE_MIX_WRITE,
 } gate_form;
+
+enum {
+    STREAMS_MAX = 16,
+};
+
+typedef struct stream_mix {
+    norm input_norm;            /* of all the streams together; its weight is all ones */
+    const tensor *weight;       /* always f32, in ordinary memory */
+    const float *scales, *bias; /* one for each part of the gates, and one for each gate */
+    int iterations;
+    float epsilon;
+} stream_mix;
 
 typedef struct ngram_gate {
     norm key_norm, value_norm; /* each of one stream at a time, by a weight as long as the residual */
@@ -280,6 +364,7 @@ typedef struct gate_op {
     gate_form form;
     int streams;
     ngram_gate ngrams;
+    stream_mix mix;
 } gate_op;
 
 /* In place: x = x * factor, and then, unless cap is 0, soft-capping: x = cap * tanh(x / cap). */
@@ -357,8 +442,12 @@ typedef struct program {
     int vocabulary;
     int slot_widths[SLOT_COUNT]; /* the widest use of each */
     bool has_embedding, has_head;
-    bool reads_tokens;     /* has an OP_EMBED, so a batch needs tokens even if it starts from a residual */
-    bool keeps_hidden;     /* leaves the final norm's output for every row, picked or not, in SLOT_BRANCH */
+    bool
+        reads_tokens; /* has an OP_EMBED or hash routing, so a batch that starts from a residual needs them */
+    /* Leaves what an MTP layer reads in SLOT_BRANCH, `width` values a row: the final norm's output, or each
+     * residual stream normed alone. It has every row, but only the picked ones in an MTP layer's own program.
+     */
+    bool keeps_hidden;
     int input_embed_count; /* how many embeddings a batch may give for a row in place of its token */
     /* An encoder: a query sees its whole segment, which must be a whole sequence, and a window reaches
      * as far ahead as back. Pages are only scratch space. */

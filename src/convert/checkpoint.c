@@ -64,6 +64,16 @@ bool checkpoint_same_bytes(const safe_tensor *a, const safe_tensor *b) {
     return same;
 }
 
+bool checkpoint_holds_integers(const safe_tensor *t, size_t count) {
+    return !t->packing && (!strcmp(t->dtype, "I32") || !strcmp(t->dtype, "I64")) && t->value_count == count;
+}
+
+int64_t checkpoint_integer_at(const safe_tensor *t, size_t index) {
+    int64_t wide = 0;
+    memcpy(&wide, safe_tensor_bytes(t) + index * t->value_size, t->value_size);
+    return t->value_size == sizeof(int32_t) ? (int32_t)wide : wide;
+}
+
 static bool check_dtype(const safe_tensor *t, error *err) {
     if (t->packing || !strcmp(t->dtype, "F32") || !strcmp(t->dtype, "F16") || !strcmp(t->dtype, "BF16"))
         return true;

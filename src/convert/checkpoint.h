@@ -29,6 +29,11 @@ bool checkpoint_is_scale(const char *name);
 /* Whether two tensors have the same type and contents. False if either cannot be read. */
 bool checkpoint_same_bytes(const safe_tensor *a, const safe_tensor *b);
 
+/* Whether it has so many values, as I32 or I64. The second function reads one of those through the mapping.
+ */
+bool checkpoint_holds_integers(const safe_tensor *t, size_t count);
+int64_t checkpoint_integer_at(const safe_tensor *t, size_t index);
+
 /* `transposed` is ignored for a packing that is `upright`. */
 bool stored_matrix_bind(stored_matrix *out, const safe_tensor *values, bool transposed, error *err);
 /* Where one of its rows is in the stored tensor, unless it is transposed. */

@@ -6,6 +6,7 @@
 
 #include "base/system.h"
 #include "base/util.h"
+#include "convert/checkpoint.h"
 #include "convert/packed_settings.h"
 
 enum {
@@ -50,6 +51,16 @@ static bool is_all_zero(const safe_tensor *t) {
 static const safe_tensor *find_part(const safetensors *set, const char *stem, const char *ending) {
     char name[NAME_SIZE];
     return snprintf(name, sizeof name, "%s%s", stem, ending) < NAME_SIZE ? safetensors_find(set, name) : NULL;
+}
+
+/* The tensor whose name has `other` in place of this one's `ending`; NULL if either is absent. */
+static const safe_tensor *find_sibling(const safetensors *set, const safe_tensor *t, const char *ending,
+                                       const char *other) {
+    char stem[NAME_SIZE];
+    if (!file_has_ending(t->name, ending))
+        return NULL;
+    snprintf(stem, sizeof stem, "%.*s", (int)(strlen(t->name) - strlen(ending)), t->name);
+    return find_part(set, stem, other);
 }
 
 static const safe_tensor *keep_copy(assembler *a, const safe_tensor *t) {
@@ -98,31 +109,21 @@ static bit_fields along_rows(const safe_tensor *t, int bits, size_t row_bytes) {
     return (bit_fields){t, bits, .stream_step = row_bytes, .word_step = WORD_BYTES};
 }
 
-static int64_t integer_at(const safe_tensor *t, size_t index) {
-    int64_t wide = 0;
-    memcpy(&wide, safe_tensor_bytes(t) + index * t->value_size, t->value_size);
-    return t->value_size == WORD_BYTES ? (int32_t)wide : wide;
-}
-
-static bool is_integer_list(const safe_tensor *t, size_t count) {
-    return (is_dtype(t, "I32") || is_dtype(t, "I64")) && t->value_count == count;
-}
-
 /* Settles which columns share a scale. `indexes` is NULL or gives each column's group. */
 static bool set_groups(assembler *a, const safe_tensor *indexes, error *err) {
     packing *p = a->p;
-    if (indexes && !is_integer_list(indexes, p->columns))
+    if (indexes && !checkpoint_holds_integers(indexes, p->columns))
         return misfit(a, indexes, err);
     p->group_size = packed_block_size(a->settings, 1, p->columns, p->groups);
     /* compressed-tensors fills indexes that it does not use with -1. */
-    if (!indexes || integer_at(indexes, 0) == -1)
+    if (!indexes || checkpoint_integer_at(indexes, 0) == -1)
         return p->group_size || misfit(a, p->scales.stored, err);
     size_t run = 1;
-    while (run < p->columns && integer_at(indexes, run) == 0)
+    while (run < p->columns && checkpoint_integer_at(indexes, run) == 0)
         run++;
     bool in_order = CEIL_DIV(p->columns, run) == p->groups;
     for (size_t i = 0; in_order && i < p->columns; i++)
-        in_order = integer_at(indexes, i) == (int64_t)(i / run);
+        in_order = checkpoint_integer_at(indexes, i) == (int64_t)(i / run);
     p->group_size = run;
     if (in_order)
         return true;
@@ -131,7 +132,7 @@ static bool set_groups(assembler *a, const safe_tensor *indexes, error *err) {
         return fail_memory(err);
     p->group_of = group_of;
     for (size_t i = 0; i < p->columns; i++) {
-        int64_t group = integer_at(indexes, i);
+        int64_t group = checkpoint_integer_at(indexes, i);
         if (group < 0 || group > INT32_MAX || (size_t)group >= p->groups)
             return fail(err, "%s: tensor %s names group %lld of %zu; download the model again",
                         indexes->file->path, indexes->name, (long long)group, p->groups);
@@ -180,7 +181,7 @@ static bool set_zeros(assembler *a, error *err) {
 }
 
 /* One code a byte: FP8, or compressed-tensors' int-quantized. */
-static bool assemble_bytes(assembler *a, error *err) {
+static void set_bytes(assembler *a) {
     packing *p = a->p;
     bool is_integer = is_dtype(a->codes, "I8");
     p->method = is_integer ? "INT8" : "FP8";
@@ -188,6 +189,10 @@ static bool assemble_bytes(assembler *a, error *err) {
     set_shape(a, a->codes->dim_count, last_axis(a->codes));
     p->codes = along_rows(a->codes, CHAR_BIT, p->columns);
     p->codes.signed_bias = is_integer ? -INT8_MIN : 0;
+}
+
+static bool assemble_bytes(assembler *a, error *err) {
+    set_bytes(a);
     const safe_tensor *scales = take(a, "_scale");
     scales = scales ? scales : require(a, "_scale_inv", err);
     return scales && set_scales(a, scales, take(a, "_g_idx"), err) && set_zeros(a, err);
@@ -239,6 +244,18 @@ static bool assemble_blocks(assembler *a, error *err) {
     return scales && set_fp4(a, dim_count, a->codes->shape[dim_count - 1] * (MX_GROUP / 2), scales, err);
 }
 
+/* As DeepSeek V4 is published: NAME.scale lies beside NAME.weight, which is FP8, or MXFP4 in signed bytes. */
+static bool assemble_beside_scale(assembler *a, error *err) {
+    const safe_tensor *scales = require(a, ".scale", err);
+    if (!scales)
+        return false;
+    if (is_dtype(a->codes, "I8"))
+        return set_fp4(a, a->codes->dim_count, last_axis(a->codes), scales, err) &&
+               (a->p->group_size == MX_GROUP || misfit(a, scales, err));
+    set_bytes(a);
+    return set_scales(a, scales, NULL, err);
+}
+
 /* compressed-tensors' pack-quantized. */
 static bool assemble_words(assembler *a, error *err) {
     packing *p = a->p;
@@ -248,9 +265,10 @@ static bool assemble_words(assembler *a, error *err) {
     if (!scales)
         return false;
     int dim_count = a->codes->dim_count;
-    if (!is_dtype(a->codes, "I32") || !is_integer_list(shape, (size_t)dim_count))
+    if (!is_dtype(a->codes, "I32") || !checkpoint_holds_integers(shape, (size_t)dim_count))
         return misfit(a, a->codes, err);
-    size_t words = last_axis(a->codes), columns = (size_t)integer_at(shape, (size_t)dim_count - 1), bits = 0;
+    size_t words = last_axis(a->codes), columns = (size_t)checkpoint_integer_at(shape, (size_t)dim_count - 1),
+           bits = 0;
     for (size_t b = 1; b <= CHAR_BIT && columns <= words * WORD_BITS; b++)
         if (CEIL_DIV(columns * b, WORD_BITS) == words && packed_names_bits(a->settings, b))
             bits = b;
@@ -323,7 +341,16 @@ static const layout layouts[] = {
     {"", "F8_E5M2", "", assemble_bytes},
 };
 
+static const layout beside_scale = {".weight", NULL, ".weight", assemble_beside_scale};
+
+static bool lies_beside_scale(const safetensors *set, const safe_tensor *t) {
+    return t->dim_count >= 2 && t->value_count && (is_dtype(t, "I8") || is_dtype(t, "F8_E4M3")) &&
+           find_sibling(set, t, ".weight", ".scale");
+}
+
 static const layout *layout_of(const safetensors *set, const safe_tensor *t) {
+    if (lies_beside_scale(set, t))
+        return &beside_scale;
     for (const layout *l = layouts; t->dim_count >= 2 && t->value_count && l < layouts + COUNT_OF(layouts);
          l++)
         if (t->value_size && file_has_ending(t->name, l->ending) && (!l->dtype || is_dtype(t, l->dtype)))
@@ -378,10 +405,6 @@ bool packed_has_codes(const safetensors *set) {
 }
 
 bool packed_is_empty_bias(const safetensors *set, const safe_tensor *t) {
-    char stem[NAME_SIZE];
-    if (!file_has_ending(t->name, ".bias") || t->packing)
-        return false;
-    snprintf(stem, sizeof stem, "%.*s", (int)(strlen(t->name) - strlen(".bias")), t->name);
-    const safe_tensor *weight = find_part(set, stem, ".weight");
+    const safe_tensor *weight = t->packing ? NULL : find_sibling(set, t, ".bias", ".weight");
     return weight && weight->packing && is_all_zero(t);
 }

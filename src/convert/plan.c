@@ -109,12 +109,37 @@ void recipe_describe(const recipe *r, buffer *out) {
 bool plan_is_quantizable(const tensor *t) {
     /* Norms, routers, position tables, convolution kernels and small mixing weights. */
     static const char *const kept[] = {
-        "_norm.weight", "ffn_gate_inp.weight", "position_embd",  "token_types",      "attn_rel_b.",
-        "ssm_conv1d",   "shortconv.conv.",     "altup",          "laurel",           "per_layer_model_proj",
-        ".patch_embd",  "time_mix_first.",     "time_mix_w0.",   "time_mix_w1.",     "time_mix_w2.",
-        "time_mix_v0.", "time_mix_v1.",        "time_mix_v2.",   "time_mix_a0.",     "time_mix_a1.",
-        "time_mix_a2.", "time_mix_g1.",        "time_mix_g2.",   "time_mix_decay_w", "time_mix_lerp_fused.",
-        "cls.output.",  "ple_conv1d",          "indexer.q_proj", "indexer.k_proj",
+        "_norm.weight",
+        "ffn_gate_inp.weight",
+        "position_embd",
+        "token_types",
+        "attn_rel_b.",
+        "ssm_conv1d",
+        "shortconv.conv.",
+        "altup",
+        "laurel",
+        "per_layer_model_proj",
+        ".patch_embd",
+        "time_mix_first.",
+        "time_mix_w0.",
+        "time_mix_w1.",
+        "time_mix_w2.",
+        "time_mix_v0.",
+        "time_mix_v1.",
+        "time_mix_v2.",
+        "time_mix_a0.",
+        "time_mix_a1.",
+        "time_mix_a2.",
+        "time_mix_g1.",
+        "time_mix_g2.",
+        "time_mix_decay_w",
+        "time_mix_lerp_fused.",
+        "cls.output.",
+        "ple_conv1d",
+        "indexer.q_proj",
+        "indexer.k_proj",
+        "_fn.weight",
+        "_compressor_ape.",
     };
     for (size_t i = 0; i < COUNT_OF(kept); i++)
         if (strstr(t->name, kept[i]))
@@ -220,12 +245,13 @@ static tensor_type ask_mix(planner *p, const tensor *t, tensor_role role) {
     return mix_choose(p->recipe->mix, &site);
 }
 
-/* Calibration cannot judge these. Latent attention's stacks have no one input, and an indexer has no effect
+/* Calibration cannot judge these. Attention's stacks have no one input, and an indexer has no effect
  * on a passage that is shorter than its selection. The last gate of residual streams runs with the head,
  * and the text reaches few rows of an n-gram table. They keep 8 bits. */
 static bool escapes_calibration(const choices *c, const char *name) {
     return strstr(name, "output_hc_") || (c->has_ngrams && strstr(name, NGRAM_TABLE)) ||
-           strstr(name, ".attn_k_b.") || strstr(name, ".attn_v_b.") || strstr(name, ".indexer.");
+           strstr(name, ".attn_k_b.") || strstr(name, ".attn_v_b.") || strstr(name, ".attn_output_a.") ||
+           strstr(name, ".indexer");
 }
 
 static tensor_type named_type(choices *c, const char *name, bool calibrates) {

@@ -135,7 +135,8 @@ static bool bind_stacked(const tensor_spec *spec, const safe_tensor *stored, sto
     return true;
 }
 
-/* One matrix holds each head's rows for keys, and then its rows for values. */
+/* One matrix holds each head's rows for keys, and then its rows for values. A group has only the second kind.
+ */
 static bool bind_heads(const binder *b, const tensor_spec *spec, stored_matrix *heads, error *err) {
     tensor_spec all = *spec;
     all.transposed = false;
@@ -181,17 +182,45 @@ static bool bind_stack(const binder *b, source_tensor *t, error *err) {
     stored_matrix *matrices = ARENA_NEW(&b->src->mem, stored_matrix, t->spec->dims[2]);
     if (!matrices)
         return fail_memory(err);
-    if (!(t->spec->flags & RULE_HEADS ? bind_heads : bind_experts)(b, t->spec, matrices, err))
+    if (!(t->spec->flags & (RULE_HEADS | RULE_GROUPS) ? bind_heads : bind_experts)(b, t->spec, matrices, err))
         return false;
     t->experts = matrices;
     t->matrix = matrices[0];
     return true;
 }
 
+/* The table is small, so it is read at once and then copied as a GGUF's tensor would be. */
+static bool load_expert_ids(const binder *b, source_tensor *t, error *err) {
+    const safe_tensor *stored = choose_stored(b, t->spec);
+    if (!stored)
+        return fail_absent(b, t->spec, err);
+    size_t used = t->info.dims[0], tokens = t->info.dims[1];
+    if (stored->dim_count != 2 || stored->shape[1] != used ||
+        !checkpoint_holds_integers(stored, tokens * used))
+        return fail(err,
+                    "%s: tensor %s is not %zu by %zu integers, as config.json makes it; download both again",
+                    stored->file->path, stored->name, tokens, used);
+    int32_t *ids = ARENA_NEW(&b->src->mem, int32_t, (tokens * used));
+    if (!ids)
+        return fail_memory(err);
+    for (size_t i = 0; i < tokens * used; i++) {
+        int64_t id = checkpoint_integer_at(stored, i);
+        if (id < 0 || id >= b->shape->experts)
+            return fail(err, "%s: tensor %s names expert %lld of %d; download the model again",
+                        stored->file->path, stored->name, (long long)id, b->shape->experts);
+        ids[i] = (int32_t)id;
+    }
+    t->info.type = TYPE_I32;
+    t->info.data = ids;
+    return tensor_set_size(&t->info, err);
+}
+
 static bool bind_spec(const binder *b, const tensor_spec *spec, error *err) {
     source_tensor t = {.info = {spec->name, TYPE_F32, spec->dim_count, .data = spec->generated},
                        .spec = spec};
     memcpy(t.info.dims, spec->dims, sizeof t.info.dims);
+    if (spec->flags & RULE_EXPERT_IDS)
+        return load_expert_ids(b, &t, err) && (array_push(&b->src->tensors, t) || fail_memory(err));
     if (spec->flags & RULE_SHARDED && b->shards) {
         t.experts = b->shards;
         t.matrix = b->shards[0];

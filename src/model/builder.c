@@ -41,6 +41,19 @@ float *builder_values(builder *b, const char *name, const char *suffix) {
     return values;
 }
 
+const tensor *builder_float_matrix(builder *b, const char *name) {
+    const tensor *stored = find_weight(b, name);
+    tensor *copy = builder_allocate(b, 1, sizeof *copy);
+    if (copy)
+        *copy = (tensor){stored->name,
+                         TYPE_F32,
+                         2,
+                         {stored->dims[0], stored->dims[1], 1, 1},
+                         stored->dims[0] * stored->dims[1] * sizeof(float),
+                         .data = builder_values(b, name, ".weight")};
+    return copy;
+}
+
 static linear find_linear(builder *b, const char *name) {
     return (linear){find_weight(b, name), builder_values(b, name, ".bias")};
 }
@@ -132,6 +145,21 @@ int builder_matmul(builder *b, const char *names, slot in, slot out) {
     return next.out_width;
 }
 
+op builder_grouped(op matmul, int groups) {
+    matmul.in_width *= groups;
+    matmul.out_width *= groups;
+    matmul.matmul.groups = groups > 1 ? groups : 0;
+    return matmul;
+}
+
+void builder_low_rank_queries(builder *b, float epsilon) {
+    op next = builder_op(b, OP_NORM, SLOT_BRANCH, SLOT_MIXED);
+    next.in_width = next.out_width = builder_matmul(b, "attn_q_a", SLOT_NORMED, SLOT_BRANCH);
+    next.norm = builder_norm(b, "attn_q_a_norm");
+    next.norm.epsilon = epsilon;
+    builder_emit(b, next);
+}
+
 void builder_qkv_part(builder *b, const char *names, slot in, int column, int width) {
     op next = builder_matmul_op(b, names, in, SLOT_QKV);
     next.matmul.column = column;
@@ -183,10 +211,27 @@ static const float *routing_scales(builder *b) {
     return scales;
 }
 
+/* The file may change under us, and a backend trusts these numbers. */
+static const int32_t *copy_expert_ids(builder *b, const tensor *table) {
+    size_t count = table->size / sizeof(int32_t);
+    int32_t *ids = builder_allocate(b, count, sizeof *ids);
+    if (ids)
+        memcpy(ids, table->data, table->size);
+    for (size_t i = 0; ids && i < count; i++)
+        ids[i] = MIN(MAX(ids[i], 0), b->shape->experts - 1);
+    return ids;
+}
+
 static router_spec find_router(builder *b) {
     const routing_shape *r = &b->shape->routing;
     const float *bias = builder_values(b, "exp_probs_b", ".bias");
-    return (router_spec){r->gating == GATING_SIGMOID || bias, bias, r->groups, r->groups_used};
+    const tensor *table = find_weight(b, "ffn_gate_tid2eid");
+    return (router_spec){.sigmoid = r->gating >= GATING_SIGMOID || bias,
+                         .selection_bias = bias,
+                         .groups = r->groups,
+                         .groups_used = r->groups_used,
+                         .sqrt_softplus = r->gating == GATING_SQRT_SOFTPLUS,
+                         .token_experts = table ? copy_expert_ids(b, table) : NULL};
 }
 
 void emit_experts_into(builder *b, activation function, slot out) {

@@ -22,6 +22,8 @@ struct builder {
 /* These look in the current layer, if there is one. What is absent is NULL. */
 const tensor *builder_tensor(const builder *b, const char *name, const char *suffix);
 float *builder_values(builder *b, const char *name, const char *suffix);
+/* An f32 copy, which is NULL only if memory runs out. */
+const tensor *builder_float_matrix(builder *b, const char *name);
 norm builder_norm(builder *b, const char *name);
 /* The same, with the weight multiplied by `factor`. */
 norm builder_scaled_norm(builder *b, const char *name, const char *suffix, float factor);
@@ -40,5 +42,10 @@ void builder_emit_mixer(builder *b, op mixing, const char *output, slot out);
 /* Adds if `out` is SLOT_RESIDUAL. The second emits the op, and returns the output's width. */
 op builder_matmul_op(builder *b, const char *names, slot in, slot out);
 int builder_matmul(builder *b, const char *names, slot in, slot out);
+/* The same matmul on each of so many runs of a row. */
+op builder_grouped(op matmul, int groups);
+/* SLOT_MIXED = attn_q_a_norm(attn_q_a(SLOT_NORMED)): queries on their way through a low rank. SLOT_BRANCH is
+ * overwritten. */
+void builder_low_rank_queries(builder *b, float epsilon);
 /* Fills a part of SLOT_QKV, whose rows are `width` long. */
 void builder_qkv_part(builder *b, const char *names, slot in, int column, int width);

@@ -77,6 +77,10 @@ static bool read_basics(rope_settings *r, const json_t *place, error *err) {
     return config_read_keys(r, place, keys, err);
 }
 
+bool config_read_rope_settings(rope_settings *r, const json_t *object, int context, error *err) {
+    return read_basics(r, object, err) && read_scaling(r, object, context, err);
+}
+
 static bool read_sections(model_shape *shape, const json_t *scaling, error *err) {
     const json_t *list = json_member(scaling, "mrope_section");
     for (size_t axis = 0; axis < ROPE_AXES; axis++) {
@@ -92,7 +96,7 @@ static bool read_sections(model_shape *shape, const json_t *scaling, error *err)
 static bool read_local(model_shape *shape, const json_t *config, error *err) {
     rope_settings *r = &shape->local_rope;
     const json_t *own = json_member(json_member(config, "rope_parameters"), "sliding_attention");
-    return read_basics(r, own, err) && read_scaling(r, own, shape->context, err) &&
+    return config_read_rope_settings(r, own, shape->context, err) &&
            ((r->scaling == ROPE_PLAIN && !r->dynamic_after && (r->fraction == 0 || r->fraction == 1)) ||
             fail(err, "the rope of sliding_attention is only supported as default, over whole heads"));
 }
@@ -109,7 +113,7 @@ bool config_read_rope(model_shape *shape, const json_t *config, error *err) {
     if (fam->windows != WINDOWS_PERIODIC && !config_read_keys(r, config, outer, err))
         return false;
     if (!read_basics(r, config, err) || !read_basics(r, parameters_for(config, "full_attention"), err) ||
-        !read_basics(r, scaling, err) || !read_scaling(r, scaling, shape->context, err))
+        !config_read_rope_settings(r, scaling, shape->context, err))
         return false;
     if (!may_be_partial && r->scaling != ROPE_PROPORTIONAL && r->fraction != 0 && r->fraction != 1)
         return fail(err, "partial_rotary_factor is only supported as 1");

@@ -50,12 +50,16 @@ enum {
     RULE_QUERY_SCALE = 1 << 20, /* a vector without a source holds model_shape.query_scale, not 1 */
     RULE_UNNUMBERED = 1 << 21,  /* in a layer's table, but GGUF's name has no "blk.N." */
     RULE_SHARDED = 1 << 22,     /* the n-gram table, whose rows the source may hold in many tensors */
+    RULE_GROUPS =
+        1 << 23, /* GGUF stacks one matrix a group of heads, and the source has their rows in turn */
+    RULE_EXPERT_IDS = 1 << 24, /* whole numbers, which GGUF holds as i32 */
 };
 
 /* One module. Names leave out ".weight"; in a layer's table, also "blk.N." and the source's layer prefix. */
 typedef struct tensor_rule {
-    const char *name, *source; /* without a source, a vector of ones */
-    extent *columns, *rows;    /* `rows` is NULL for a vector */
+    /* Without a source, a vector of ones. In a family without source_towers it may list two names. */
+    const char *name, *source;
+    extent *columns, *rows; /* `rows` is NULL for a vector */
     unsigned flags;
 } tensor_rule;
 
@@ -98,8 +102,9 @@ struct family {
     bool has_logit_multiplier, has_query_growth; /* see model_shape */
     bool has_deepstack;
     bool has_routing_shape;
-    bool has_streams; /* see streams_shape; such a model may have n-gram embeddings, and takes no images */
-    bool skips_mtp;   /* an MTP layer is left out of a conversion, and a GGUF's is never run */
+    bool has_streams;   /* see streams_shape; such a model takes no images */
+    bool mixes_streams; /* by mHC; otherwise they are gated, and the model may have n-gram embeddings */
+    bool skips_mtp;     /* an MTP layer is left out of a conversion, and a GGUF's is never run */
     bool has_indexer, indexer_rope_halves;      /* see indexer_spec */
     bool norms_span_heads, grouped_value_heads; /* see attention_op and delta_op */
     const mixer *mixer;                         /* NULL for plain attention */
@@ -158,7 +163,7 @@ typedef struct tensor_spec {
     size_t skipped_rows; /* the source has this many more, before these */
     unsigned flags;      /* its rule's */
     reordering row_order, column_order;
-    size_t head_rows;       /* with RULE_HEADS: how many rows each head has in the source */
+    size_t head_rows;       /* with RULE_HEADS or RULE_GROUPS: how many rows each head has in the source */
     const float *generated; /* the values of a tensor that has no source */
 } tensor_spec;
 

@@ -15,13 +15,35 @@
 
 #define DIMS_FORMAT "%" PRIu64 " x %" PRIu64 " x %" PRIu64
 
-static bool check_tensor(const tensor *t, const tensor_spec *spec, error *err) {
+static bool check_expert_ids(const tensor *t, int experts, error *err) {
+    if (t->type != TYPE_I32)
+        return fail(err, "tensor %s has the type %s, but must be i32; convert the model again", t->name,
+                    type_name(t->type));
+    for (size_t at = 0; t->data && at < t->size; at += sizeof(int32_t)) {
+        int32_t id;
+        memcpy(&id, (const uint8_t *)t->data + at, sizeof id);
+        if (id < 0 || id >= experts)
+            return fail(err, "tensor %s names expert %d of %d; download or convert the model again", t->name,
+                        id, experts);
+    }
+    return true;
+}
+
+static bool check_tensor(const model_shape *shape, tensor *t, const tensor_spec *spec, error *err) {
+    /* llama.cpp's converter leaves the groups in one matrix. */
+    if (spec->flags & RULE_GROUPS && t->dims[0] == spec->dims[0] &&
+        tensor_rows(t) == spec->dims[1] * spec->dims[2]) {
+        memcpy(t->dims, spec->dims, sizeof t->dims);
+        t->dim_count = spec->dim_count;
+    }
     if (memcmp(t->dims, spec->dims, sizeof t->dims) != 0)
         return fail(err,
                     "tensor %s is " DIMS_FORMAT ", but the metadata calls for " DIMS_FORMAT
                     "; convert the model again",
                     t->name, t->dims[0], t->dims[1], t->dims[2] * t->dims[3], spec->dims[0], spec->dims[1],
                     spec->dims[2]);
+    if (spec->flags & RULE_EXPERT_IDS)
+        return check_expert_ids(t, shape->experts, err);
     if (!quant_can_decode(t->type))
         return fail(err, "tensor %s has the type %s, which cannot hold weights; use another quant", t->name,
                     type_name(t->type));
@@ -38,7 +60,7 @@ static bool check_tensors(model *m, const tensor_specs *specs, bool *known, erro
     const tensor_spec *missing = NULL;
     for (const tensor_spec *spec = specs->items; spec < specs->items + specs->count; spec++) {
         const tensor *t = gguf_find_tensor(file, spec->name);
-        if (t && !check_tensor(t, spec, err))
+        if (t && !check_tensor(&m->shape, &m->file->tensors[t - file->tensors], spec, err))
             return false;
         if (t)
             known[t - file->tensors] = true;

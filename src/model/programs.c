@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "model/mixers/compressed.h"
 #include "model/rope.h"
 #include "model/streams.h"
 #include "quant/quant.h"
@@ -57,6 +58,12 @@ static void begin(builder *b, model *m, int context) {
         .model = m, .shape = s, .context = context ? context : s->context, .layer = -1, .pick_layer = -1};
     if (!s->family->uses_rope)
         return;
+    if (s->family->mixer == &compressed_mixer) {
+        rope_settings scaled = compressed_rope(s, true), plain = compressed_rope(s, false);
+        b->ropes[LAYER_ROPE_MAIN] = make_rope(b, &scaled, true);
+        b->ropes[LAYER_ROPE_LOCAL] = make_rope(b, &plain, false);
+        return;
+    }
     b->ropes[LAYER_ROPE_MAIN] = make_rope(b, &s->rope, true);
     if (s->family->windows == WINDOWS_PERIODIC)
         b->ropes[LAYER_ROPE_LOCAL] = make_rope(b, &s->local_rope, false);
@@ -161,7 +168,11 @@ static const program *finish(builder *b, program outline, error *err) {
         for (size_t i = 0; i < b->ops.count; i++) {
             ops[i] = b->ops.items[i];
             prog->slot_widths[ops[i].out] = MAX(prog->slot_widths[ops[i].out], ops[i].out_width);
-            prog->reads_tokens = prog->reads_tokens || ops[i].kind == OP_EMBED;
+            prog->reads_tokens = prog->reads_tokens || ops[i].kind == OP_EMBED ||
+                                 (ops[i].kind == OP_EXPERTS && ops[i].experts.routing.token_experts);
+            if (ops[i].kind == OP_GATE && ops[i].gate.form == GATE_MIX_READ)
+                prog->slot_widths[SLOT_GATES] =
+                    MAX(prog->slot_widths[SLOT_GATES], (int)ops[i].gate.mix.weight->dims[1]);
         }
     }
     free(b->ops.items);
@@ -183,7 +194,7 @@ const program *model_build(model *m, const program_options *options, error *err)
                 m->file->path);
         return NULL;
     }
-    bool picks_early = has_head && !keeps_hidden && s->deepstack < s->layers;
+    bool picks_early = has_head && !keeps_hidden && MAX(s->deepstack, s->routing.hashed_layers) < s->layers;
     builder b;
     begin(&b, m, options->context);
     b.pick_layer = picks_early ? end - 1 : -1;
@@ -193,7 +204,9 @@ const program *model_build(model *m, const program_options *options, error *err)
         set_norm(&b, "output_norm", SLOT_RESIDUAL, SLOT_BRANCH);
     if (has_head) {
         b.pick_due = !picks_early;
-        if (s->streams.count)
+        if (s->family->mixes_streams)
+            emit_mix_streams(&b, "output_hc", "output_norm");
+        else if (s->streams.count)
             emit_read_streams(&b, "output_hc");
         else
             emit_norm(&b, "output_norm");

@@ -12,7 +12,7 @@
     X(qwen3_5) X(qwen3_5_moe) X(qwen3_next) X(qwen4) X(qwen4_moe) \
     X(embedding_gemma) X(gemma3) X(gemma4_moe) X(gemma4) X(gemma4_unified) \
     X(granite) X(granite_moe) X(granite4_moe) X(granite4) \
-    X(deepseek_v3) X(deepseek_v2) X(deepseek_v32) \
+    X(deepseek_v3) X(deepseek_v2) X(deepseek_v32) X(deepseek_v4) \
     X(glm4_moe) X(glm4_moe_lite) X(glm_dsa) \
     X(gpt2) X(gpt_oss) X(phi3) X(smollm3) X(muse_glimmer) X(minimax_m2) \
     X(bert) X(nomic_bert) X(roberta) X(mpnet)

@@ -18,9 +18,11 @@ static void default_to(int *size, int fallback) {
 
 static bool complete_routing(model_shape *s, error *err) {
     routing_shape *r = &s->routing;
-    if (r->gating > GATING_SIGMOID)
-        return fail(err, "the experts' gating function %d is not supported; softmax and sigmoid are",
+    if (r->gating > GATING_SIGMOID && r->gating != GATING_SQRT_SOFTPLUS)
+        return fail(err,
+                    "the experts' gating function %d is not supported; softmax, sigmoid and sqrtsoftplus are",
                     r->gating);
+    r->hashed_layers = MIN(r->hashed_layers, s->layers);
     if (!(r->scale >= 0 && r->scale <= 1e6f))
         return fail(err, "the routing weights' scale is %g, but must be from 0 to 1e6", r->scale);
     if (r->shared_experts && !shape_check_size("the number of shared experts", r->shared_experts,

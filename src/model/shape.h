@@ -67,6 +67,7 @@ enum {
     GATING_UNSTATED, /* sigmoid in a layer that has a selection bias, and otherwise softmax */
     GATING_SOFTMAX,
     GATING_SIGMOID,
+    GATING_SQRT_SOFTPLUS = 4,
 };
 
 /* What DeepSeek's mixtures add. See router_spec. */
@@ -75,6 +76,7 @@ typedef struct routing_shape {
     int groups, groups_used;
     float scale;        /* multiplies the routing weights; 0 stands for 1 */
     int dense_layers;   /* this many first layers have no experts */
+    int hashed_layers;  /* this many first layers take each token's experts from a table */
     int shared_experts; /* they form one FFN, this many times as wide as an expert */
 } routing_shape;
 
@@ -87,9 +89,18 @@ typedef struct latent_shape {
     int pool;                               /* likewise, and only for an indexer of plain attention */
 } latent_shape;
 
-/* Gated hyper-connections. See gate_form. */
+/* What compressed attention has beside a latent_shape's query_rank and indexer. See compressed_spec. */
+typedef struct compressed_shape {
+    int groups, output_rank; /* each of so many groups of heads is reduced to this many values */
+    float rope_base;         /* of the layers that compress, which alone have the RoPE's scaling */
+} compressed_shape;
+
+/* Hyper-connections. See gate_form. */
 typedef struct streams_shape {
-    int count, rank; /* 0 unless the family has_streams */
+    int count;      /* 0 unless the family has_streams */
+    int rank;       /* of gated ones */
+    int iterations; /* these two if the family mixes_streams */
+    float epsilon;
 } streams_shape;
 
 /* The n-gram embeddings that one layer adds to the residual streams. */
@@ -105,7 +116,7 @@ typedef struct mixer mixer;
 typedef enum layer_rope {
     LAYER_ROPE_NONE,
     LAYER_ROPE_MAIN,  /* model_shape.rope */
-    LAYER_ROPE_LOCAL, /* model_shape.local_rope */
+    LAYER_ROPE_LOCAL, /* model_shape.local_rope, or that of compressed attention's plain layers */
     LAYER_ROPE_COUNT,
 } layer_rope;
 
@@ -122,6 +133,7 @@ typedef struct layer_spec {
     bool has_experts;
     bool shares_selection; /* it has no indexer, and sees the positions that the layer before it does */
     bool has_ngrams;
+    int compress_ratio; /* see compressed_spec */
 } layer_spec;
 
 typedef struct model_shape {
@@ -159,6 +171,7 @@ typedef struct model_shape {
     recurrent_shape recurrent;
     routing_shape routing;
     latent_shape latent;
+    compressed_shape compressed;
     streams_shape streams;
     ngram_shape ngrams;
     /* This many last layers have no KV cache. Each reads that of the last earlier layer of its kind. */

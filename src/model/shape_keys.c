@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "model/mixers/compressed.h"
 #include "model/mixers/latent.h"
 #include "model/modules.h"
 #include "model/ngrams.h"
@@ -25,6 +26,8 @@
 #define KEY_NGRAM_LAYERS "ple.layers"
 #define KEY_INTERVAL "full_attention_interval"
 #define KEY_SECTIONS "rope.dimension_sections"
+
+static const char *const silu_limit_keys[] = {"swiglu_clamp_exp", "swiglu_clamp_shexp"};
 
 typedef enum key_use {
     ALWAYS,
@@ -53,7 +56,10 @@ typedef enum key_use {
     WITH_ROUTING,
     WITH_LATENT,
     WITH_INDEXER,
+    WITH_COMPRESSION,
     WITH_STREAMS,
+    WITH_GATED_STREAMS,
+    WITH_MIXED_STREAMS,
     WITH_NGRAMS,
 } key_use;
 
@@ -106,9 +112,19 @@ static const shape_key keys[] = {
     {"ssm.state_size", SHAPE_FIELD(recurrent.head_size), META_U32, WITH_RECURRENT, REQUIRED},
     {"ssm.group_count", SHAPE_FIELD(recurrent.key_heads), META_U32, WITH_RECURRENT, REQUIRED},
     {"ssm.time_step_rank", SHAPE_FIELD(recurrent.value_heads), META_U32, WITH_RECURRENT, REQUIRED},
-    {"ssm.sigmoid_gate", SHAPE_FIELD(recurrent.sigmoid_gate), META_BOOL, WITH_STREAMS, OPTIONAL},
+    {"ssm.sigmoid_gate", SHAPE_FIELD(recurrent.sigmoid_gate), META_BOOL, WITH_GATED_STREAMS, OPTIONAL},
     {"hyper_connection.count", SHAPE_FIELD(streams.count), META_U32, WITH_STREAMS, REQUIRED},
-    {"hyper_connection.low_rank", SHAPE_FIELD(streams.rank), META_U32, WITH_STREAMS, REQUIRED},
+    {"hyper_connection.low_rank", SHAPE_FIELD(streams.rank), META_U32, WITH_GATED_STREAMS, REQUIRED},
+    {"hyper_connection.sinkhorn_iterations", SHAPE_FIELD(streams.iterations), META_U32, WITH_MIXED_STREAMS,
+     REQUIRED},
+    {"hyper_connection.epsilon", SHAPE_FIELD(streams.epsilon), META_F32, WITH_MIXED_STREAMS, REQUIRED},
+    {"attention.q_lora_rank", SHAPE_FIELD(latent.query_rank), META_U32, WITH_COMPRESSION, REQUIRED},
+    {"attention.sliding_window", SHAPE_FIELD(window), META_U32, WITH_COMPRESSION, REQUIRED},
+    {"attention.output_group_count", SHAPE_FIELD(compressed.groups), META_U32, WITH_COMPRESSION, REQUIRED},
+    {"attention.output_lora_rank", SHAPE_FIELD(compressed.output_rank), META_U32, WITH_COMPRESSION, REQUIRED},
+    {"attention.compress_rope_freq_base", SHAPE_FIELD(compressed.rope_base), META_F32, WITH_COMPRESSION,
+     REQUIRED},
+    {"hash_layer_count", SHAPE_FIELD(routing.hashed_layers), META_U32, WITH_COMPRESSION, REQUIRED},
     {"ple.ngram_size", SHAPE_FIELD(ngrams.hash.size), META_U32, WITH_NGRAMS, REQUIRED},
     {"ple.heads_per_ngram", SHAPE_FIELD(ngrams.hash.heads_each), META_U32, WITH_NGRAMS, REQUIRED},
     {"ple.eos_token_id", SHAPE_FIELD(ngrams.hash.boundary), META_U32, WITH_NGRAMS, REQUIRED},
@@ -177,7 +193,10 @@ static bool is_used(const model_shape *s, key_use use) {
         [WITH_PLAIN_HEADS] = s->family->mixer != &latent_mixer,
         [WITH_ROUTING] = s->family->has_routing_shape,
         [WITH_INDEXER] = s->family->has_indexer,
+        [WITH_COMPRESSION] = s->family->mixer == &compressed_mixer,
         [WITH_STREAMS] = s->family->has_streams,
+        [WITH_GATED_STREAMS] = s->family->has_streams && !s->family->mixes_streams,
+        [WITH_MIXED_STREAMS] = s->family->mixes_streams,
         [WITH_NGRAMS] = s->ngrams.hash.size != 0,
         [WITH_LATENT] = s->family->mixer == &latent_mixer,
     };
@@ -244,10 +263,12 @@ static void write_layers(const model_shape *s, metadata *meta) {
         windowed[layer] = s->layer_specs[layer].window > 0;
         recurrent[layer] = s->layer_specs[layer].mixer != &attention_mixer;
         selects[layer] = !s->layer_specs[layer].shares_selection;
-        pools[layer] = recurrent[layer] ? 0 : s->latent.pool;
+        pools[layer] = recurrent[layer] ? s->layer_specs[layer].compress_ratio : s->latent.pool;
     }
-    if (s->latent.pool)
-        meta_set_array(meta, full_key(s, KEY_POOLS, key), META_I32, pools, (size_t)s->layers);
+    if (is_used(s, WITH_COMPRESSION))
+        meta_set_f32(meta, full_key(s, silu_limit_keys[0], key), SILU_LIMIT);
+    if (s->latent.pool || is_used(s, WITH_COMPRESSION))
+        meta_set_array(meta, full_key(s, KEY_POOLS, key), META_I32, pools, blocks);
     else if (is_used(s, WITH_INDEXER))
         meta_set_array(meta, full_key(s, KEY_SELECTS, key), META_BOOL, selects, (size_t)s->layers);
     if (is_used(s, WITH_WINDOW))
@@ -436,7 +457,22 @@ static bool read_pool(model_shape *s, const metadata *meta, error *err) {
     return true;
 }
 
+static bool check_silu_limits(const model_shape *s, const metadata *meta, error *err) {
+    key_text key;
+    for (size_t i = 0; i < COUNT_OF(silu_limit_keys); i++) {
+        const meta_entry *entry = meta_find(meta, full_key(s, silu_limit_keys[i], key));
+        for (size_t layer = 0; entry && layer < entry->count; layer++)
+            if (entry->type != META_F32 || memcmp((const char *)entry->values + layer * sizeof(float),
+                                                  &(float){SILU_LIMIT}, sizeof(float)) != 0)
+                return fail(err, "the key %s is only supported as %g", key, SILU_LIMIT);
+    }
+    return require_key(s, meta, silu_limit_keys[0], err);
+}
+
 static bool read_indexers(model_shape *s, const metadata *meta, error *err) {
+    if (is_used(s, WITH_COMPRESSION))
+        return require_key(s, meta, KEY_POOLS, err) && check_silu_limits(s, meta, err) &&
+               read_by_layer(s, meta, KEY_POOLS, offsetof(layer_spec, compress_ratio), &(int){0}, err);
     if (s->family->has_indexer && !is_used(s, WITH_LATENT))
         return read_pool(s, meta, err);
     key_text key;
@@ -480,7 +516,7 @@ static bool read_sections(model_shape *s, const metadata *meta, error *err) {
 static bool read_ngram_layer(model_shape *s, const metadata *meta, error *err) {
     key_text key;
     const meta_entry *list = meta_find(meta, full_key(s, KEY_NGRAM_LAYERS, key));
-    if (!s->family->has_streams || !list || !list->count)
+    if (!is_used(s, WITH_GATED_STREAMS) || !list || !list->count)
         return true;
     s->ngrams.hash.size = 1;
     return (list->count == 1 ||

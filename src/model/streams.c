@@ -5,7 +5,7 @@
 #include "model/words.h"
 
 enum {
-    MOST_STREAMS = 16,
+    MOST_ITERATIONS = 1000,
 };
 
 tensor_axis extent_streams(extent_site at) {
@@ -20,10 +20,27 @@ tensor_axis extent_all_streams(extent_site at) {
     return axis_of(shape_residual_width(at.shape));
 }
 
+tensor_axis extent_mixing_gates(extent_site at) {
+    return axis_of(at.shape->streams.count * (2 + at.shape->streams.count));
+}
+
+tensor_axis extent_mixing_scales(extent_site at) {
+    (void)at;
+    return axis_of(3);
+}
+
+static bool check_mixing(const streams_shape *streams, error *err) {
+    return shape_check_size("the number of Sinkhorn iterations", streams->iterations, MOST_ITERATIONS, err) &&
+           ((streams->epsilon >= 0 && streams->epsilon <= 1) ||
+            fail(err, "the streams' epsilon is %g, but must be from 0 to 1", streams->epsilon));
+}
+
 bool streams_check(const model_shape *shape, error *err) {
     return shape_check_size("the number of residual streams", shape->streams.count,
-                            MIN(MOST_STREAMS, MODEL_MAX_WIDTH / shape->width), err) &&
-           shape_check_size("the rank of the streams' gates", shape->streams.rank, MODEL_MAX_WIDTH, err) &&
+                            MIN(STREAMS_MAX, MODEL_MAX_WIDTH / shape->width), err) &&
+           (shape->family->mixes_streams ? check_mixing(&shape->streams, err)
+                                         : shape_check_size("the rank of the streams' gates",
+                                                            shape->streams.rank, MODEL_MAX_WIDTH, err)) &&
            (!shape->pooling ||
             fail(err, "embeddings and scores are not supported from a model with residual streams"));
 }
@@ -60,8 +77,28 @@ void emit_read_streams(builder *b, const char *prefix) {
     builder_emit(b, next);
 }
 
+void emit_mix_streams(builder *b, const char *prefix, const char *norm_name) {
+    const streams_shape *streams = &b->shape->streams;
+    char names[3][WORD_SIZE];
+    snprintf(names[0], WORD_SIZE, "%s_fn", prefix);
+    snprintf(names[1], WORD_SIZE, "%s_scale", prefix);
+    snprintf(names[2], WORD_SIZE, "%s_base", prefix);
+    builder_pick(b);
+    op next = gate(b, GATE_MIX_READ, SLOT_RESIDUAL, SLOT_MIXED);
+    next.in_width = shape_residual_width(b->shape);
+    next.gate.mix = (stream_mix){.input_norm = builder_weightless_norm(b, next.in_width),
+                                 .weight = builder_float_matrix(b, names[0]),
+                                 .scales = builder_values(b, names[1], ".weight"),
+                                 .bias = builder_values(b, names[2], ".weight"),
+                                 .iterations = streams->iterations,
+                                 .epsilon = streams->epsilon};
+    builder_emit(b, next);
+    set_norm(b, norm_name, SLOT_MIXED, SLOT_NORMED);
+}
+
 void emit_write_streams(builder *b) {
-    op next = gate(b, GATE_WRITE, SLOT_BRANCH, SLOT_RESIDUAL);
+    op next =
+        gate(b, b->shape->family->mixes_streams ? GATE_MIX_WRITE : GATE_WRITE, SLOT_BRANCH, SLOT_RESIDUAL);
     next.out_width = shape_residual_width(b->shape);
     next.add = true;
     builder_emit(b, next);

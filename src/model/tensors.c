@@ -25,11 +25,19 @@ static tensor_axis measure(const lister *l, extent *which, unsigned flags) {
 /* The last two names are for the text model of a multimodal checkpoint, as transformers 5 and 4 save it. */
 static bool name_sources(const lister *l, const tensor_rule *rule, const char *suffix, tensor_spec *spec) {
     bool outside_root = rule->flags & RULE_UNLESS_TIED; /* the head is not part of the base model */
-    const char *rooted = arena_printf(l->mem, "%s%s%s%s", l->root, l->source_prefix, rule->source, suffix);
+    const char *second = strchr(rule->source, ' ');
+    const char *rooted = arena_printf(l->mem, "%s%s%.*s%s", l->root, l->source_prefix,
+                                      (int)strcspn(rule->source, " "), rule->source, suffix);
     if (!rooted)
         return false;
     const char *bare = rooted + strlen(l->root);
     spec->sources[outside_root] = rooted;
+    if (second) {
+        spec->sources[2] = arena_printf(l->mem, "%s%s%s%s", l->root, l->source_prefix, second + 1, suffix);
+        if (!spec->sources[2])
+            return false;
+        spec->sources[3] = spec->sources[2] + strlen(l->root);
+    }
     if (l->root != l->shape->family->source_root) { /* the MTP layer lies beside the model, or within it */
         spec->sources[1] = arena_printf(l->mem, "%s%s", l->shape->family->source_root, rooted);
         return spec->sources[1] != NULL;
@@ -81,6 +89,10 @@ static bool add_spec(lister *l, const tensor_rule *rule, bool is_bias) {
         spec.dims[spec.dim_count++] = (uint64_t)l->layer->heads;
         int head_rows = l->layer->head_size - s->rope.dims + s->latent.value_size;
         spec.head_rows = (size_t)head_rows;
+    }
+    if (flags & RULE_GROUPS) {
+        spec.dims[spec.dim_count++] = (uint64_t)s->compressed.groups;
+        spec.head_rows = (size_t)rows.size;
     }
     return spec.name && (rule->source ? name_sources(l, rule, suffix, &spec) : fill_constant(l, &spec)) &&
            array_push(l->out, spec);

@@ -162,6 +162,46 @@ NGRAMS = HYBRID_EXPERTS | {
     "hc_lowrank": 32,
     "indexer_head_dim": 32,
 }
+# llama.cpp needs four streams, and an indexer's size that is a power of two.
+COMPRESSED = {
+    "hidden_size": 64,
+    "num_hidden_layers": 4,
+    "compress_ratios": [0, 4, 128, 4],
+    "num_hash_layers": 2,
+    "num_attention_heads": 4,
+    "head_dim": 64,
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "sliding_window": 20,
+    "index_n_heads": 24,
+    "index_head_dim": 64,
+    "index_topk": 9,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "max_position_embeddings": 1024,
+    "rope_parameters": YARN,
+    "initializer_range": 0.1,
+}
+# Many heads, a window and a selection of more than a page, and sizes that fill no vector.
+COMPRESSED_ODD = {
+    "num_hidden_layers": 2,
+    "compress_ratios": [128, 4],
+    "num_attention_heads": 64,
+    "head_dim": 40,
+    "qk_rope_head_dim": 10,
+    "o_groups": 4,
+    "o_lora_rank": 24,
+    "sliding_window": 130,
+    "index_head_dim": 24,
+    "index_topk": 30,
+    "hc_mult": 3,
+    "hc_eps": 0.01,
+    "hc_sinkhorn_iters": 2,
+    "rope_parameters": None,
+}
 
 QWEN_TOWER = {
     "depth": 2,
@@ -380,6 +420,12 @@ VARIANTS = {
         tower=QWEN_TOWER,
         in_llama_cpp=False,
     ),
+    "deepseek-v4": Variant(
+        "deepseek_v4", off={"index_topk": 10}, base=COMPRESSED, needs_current_llama_cpp=True
+    ),
+    "deepseek-v4-odd": Variant(
+        "deepseek_v4", COMPRESSED_ODD, {"hc_sinkhorn_iters": 3}, base=COMPRESSED, in_llama_cpp=False
+    ),
     "gpt2": Variant("gpt2", flat="wpe.weight", base=GPT2),
     "gpt2-untied": Variant(
         "gpt2", {"tie_word_embeddings": False, "n_inner": 80}, flat="ln_2.bias", base=GPT2
@@ -425,6 +471,10 @@ def save_model(variant, folder):
             is_vector = parameter.ndim == 1 and parameter.is_floating_point()
             if is_vector or name.endswith(("bias", "ple.conv1d.weight")):  # the last starts as zeros
                 parameter.normal_(usual_value(name, variant), 0.3)
+            if name.endswith("tid2eid"):  # some tokens get an expert twice, as in pruned models
+                parameter.random_(config.n_routed_experts)
+            if variant.model_type == "deepseek_v4" and ".mlp." in name and "_proj" in name:
+                parameter *= 0.03 if "down_proj" in name else 7  # so that the SwiGLU's limit is reached
     model.save_pretrained(folder)
     make_model.write_tokenizer(folder, VOCABULARY)
     return model

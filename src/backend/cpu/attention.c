@@ -18,7 +18,11 @@ attention_op attention_as_run(const attention_op *spec) {
     attention_op run = *spec;
     if (spec->norms_span_heads || spec->latent.rank)
         run.query_norm = run.key_norm = (norm){0};
-    if (spec->latent.rank && spec->heads % BLOCK == 0)
+    if (spec->compressed.enabled) {
+        run.latent.rank = spec->head_size - 2 * spec->rope->pairs;
+        run.window = 0;
+    }
+    if (run.latent.rank && spec->heads % BLOCK == 0)
         run.kv_heads = spec->heads / BLOCK;
     return run;
 }
@@ -94,8 +98,8 @@ static void run_task(void *context, size_t index, int worker) {
     const block_piece *piece = &space->pieces[index / kv_heads];
     head_task t = {.job = p->job, .tier = p->tier, .block = piece->block, .kv_head = (int)(index % kv_heads)};
     spans_carve(&t, space->workers + worker * space->worker_floats, p->job->spec);
-    /* With an indexer the spans count selected positions, so they do not tell where the row lies. */
-    if (p->stores && !p->job->spec->indexer.top_k)
+    /* A selection's spans count selected positions, so they do not tell where the row lies. */
+    if (p->stores && !indexer_selects(&p->job->spec->indexer, piece->block->position))
         spans_store(&t, piece->first_span, piece->spans);
     else if (p->stores && piece->first_span == 0)
         spans_store(&t, piece->block->position / SPAN, 1);
@@ -124,9 +128,10 @@ static int64_t cut_blocks(plan *p, const batch *work) {
     const size_t page_bytes = attention_page_bytes(job->spec, &job->cache->layout);
     uint8_t *spill = job->cache->spill;
     int64_t spans = 0;
-    int most = spans_block_rows(job->spec), row = 0;
+    int row = 0;
     for (const segment *part = work->segments; part < work->segments + work->segment_count; part++) {
-        for (int done = 0; done < part->rows; done += most) {
+        for (int done = 0, most; done < part->rows; done += most) {
+            most = spans_block_rows(job->spec, part->position + done);
             query_block *b = &job->space->blocks[p->block_count++];
             *b = (query_block){part,
                                row + done,

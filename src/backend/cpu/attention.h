@@ -49,6 +49,14 @@ typedef struct attention_space {
     atomic_int *spans_done; /* for each block and key-value head; zero between runs */
 } attention_space;
 
+/* Compressed attention's keys come from several places, so each row has a list of them. */
+typedef struct key_lists {
+    int (*count)(const void *context, int row);
+    /* Copies `count` of a row's keys, from number `first` on, to the start of a page. */
+    void (*gather)(const void *context, int row, int first, int count, uint8_t *page);
+    const void *context;
+} key_lists;
+
 typedef struct attention_job {
     const attention_op *spec;
     bool bidirectional;
@@ -59,6 +67,7 @@ typedef struct attention_job {
     float *out;
     const float *rope_table; /* what rope_fill() wrote, if the op has a rope */
     const int32_t *selected; /* with an indexer: [row][top_k], each row's runs in ascending order */
+    key_lists lists;
 } attention_job;
 
 /* The bytes of one page of a layer. */
@@ -67,7 +76,8 @@ static inline size_t attention_page_bytes(const attention_op *spec, const head_l
 }
 
 /* The op as attention_run() takes it: without the norms that come before that, and with latent attention's
- * heads in several groups, which threads can share. Those pose as KV heads, but read one cache. */
+ * heads in several groups, which threads can share. Those pose as KV heads, but read one cache.
+ * Compressed attention poses as latent attention over its lists. */
 attention_op attention_as_run(const attention_op *spec);
 /* Grows the sizes in `space` to what this op needs. */
 void attention_reserve(attention_space *space, const attention_op *spec, const backend *limits, int threads);

@@ -13,10 +13,14 @@ enum {
     F16_NAN = 0x7e00,
 };
 
-head_layout head_layout_for(cache_type type, int head_size) {
+head_layout head_layout_with(cache_type type, int head_size, int positions) {
     cache_format format = cache_format_on_host(type);
     return (head_layout){type, head_size, format.padded_head_size(head_size),
-                         cache_head_bytes(&format, head_size) / 2};
+                         cache_head_bytes(&format, head_size) / 2 / PAGE_TOKENS * positions, positions};
+}
+
+head_layout head_layout_for(cache_type type, int head_size) {
+    return head_layout_with(type, head_size, PAGE_TOKENS);
 }
 
 void cache_rotate(const head_layout *layout, float *values, int heads) {
@@ -54,13 +58,13 @@ static int block_code_bytes(const head_layout *layout) {
 }
 
 static size_t scales_offset(const head_layout *layout) {
-    return (size_t)PAGE_TOKENS * (layout->padded / BLOCK) * block_code_bytes(layout);
+    return (size_t)layout->positions * (layout->padded / BLOCK) * block_code_bytes(layout);
 }
 
 static void store_vector(const head_layout *layout, const kernels *tier, uint8_t *array, const float *values,
                          int position, bool is_key) {
     /* A position's item i, of n, is number i * stride + (is_key ? position : position * n) of the array. */
-    const int stride = is_key ? PAGE_TOKENS : 1, blocks = layout->padded / BLOCK;
+    const int stride = is_key ? layout->positions : 1, blocks = layout->padded / BLOCK;
     const int first = is_key ? position : position * layout->padded;
     if (layout->type == CACHE_F32) {
         for (int i = 0; i < layout->padded; i++)
@@ -69,10 +73,10 @@ static void store_vector(const head_layout *layout, const kernels *tier, uint8_t
         tier->narrow_f16(values, (uint16_t *)array + first, layout->padded);
     } else if (layout->type == CACHE_F16) {
         for (int at = 0; at < layout->padded; at += BLOCK) {
-            uint16_t halves[BLOCK], *column = (uint16_t *)array + first + at * PAGE_TOKENS;
+            uint16_t halves[BLOCK], *column = (uint16_t *)array + first + at * stride;
             tier->narrow_f16(values + at, halves, BLOCK);
             for (int i = 0; i < BLOCK; i++)
-                column[i * PAGE_TOKENS] = halves[i];
+                column[i * stride] = halves[i];
         }
     } else {
         const int bytes = block_code_bytes(layout);
@@ -134,42 +138,63 @@ void cache_store_latent(const head_layout *layout, const kernels *tier, uint8_t 
         store_nan(layout, array, has_scales(layout) ? last_block / BLOCK : last_block);
 }
 
-static size_t code_bytes(const head_layout *layout) {
-    return has_scales(layout) ? scales_offset(layout) : layout->array_bytes;
+/* The bytes that one position takes. */
+typedef struct position_bytes {
+    size_t codes, scales;
+} position_bytes;
+
+static position_bytes bytes_of(const head_layout *layout) {
+    size_t blocks = (size_t)layout->padded / BLOCK;
+    if (has_scales(layout))
+        return (position_bytes){blocks * block_code_bytes(layout), blocks * sizeof(uint16_t)};
+    return (position_bytes){layout->padded * (layout->type == CACHE_F32 ? sizeof(float) : sizeof(uint16_t)),
+                            0};
 }
 
-/* Copies `bytes` of each row of a [row][position] array. With a constant size, a copy is one move. */
-static inline void copy_strided(uint8_t *to, const uint8_t *from, size_t total, size_t stride, size_t bytes) {
-    for (size_t at = 0; at < total; at += stride)
-        memcpy(to + at, from + at, bytes);
+/* Two [row][position] arrays, from the first position to copy on. */
+typedef struct columns {
+    uint8_t *to;
+    const uint8_t *from;
+    size_t rows, item_bytes;
+} columns;
+
+/* With a constant size, a copy is one move or two. */
+ALWAYS_INLINE void copy_strided(columns c, size_t from_stride, size_t bytes) {
+    for (size_t row = 0; row < c.rows; row++)
+        memcpy(c.to + row * PAGE_TOKENS * c.item_bytes, c.from + row * from_stride, bytes);
 }
 
-static void copy_columns(uint8_t *to, const uint8_t *from, size_t total, size_t item, int count) {
-    const size_t stride = PAGE_TOKENS * item, bytes = count * item;
+static void copy_columns(const head_layout *layout, columns c, int count) {
+    const size_t stride = layout->positions * c.item_bytes, bytes = count * c.item_bytes;
     if (bytes == 4)
-        copy_strided(to, from, total, stride, 4);
+        copy_strided(c, stride, 4);
     else if (bytes == 8)
-        copy_strided(to, from, total, stride, 8);
+        copy_strided(c, stride, 8);
+    else if (bytes == 16)
+        copy_strided(c, stride, 16);
+    else if (bytes == 32)
+        copy_strided(c, stride, 32);
     else
-        copy_strided(to, from, total, stride, bytes);
+        copy_strided(c, stride, bytes);
 }
 
 void cache_copy_keys(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
                      int position, int count) {
-    const size_t codes = code_bytes(layout), scale = sizeof(uint16_t);
-    const size_t item = has_scales(layout) ? 1 : codes / PAGE_TOKENS / layout->padded;
-    copy_columns(to + to_position * item, from + position * item, codes, item, count);
-    if (has_scales(layout))
-        copy_columns(to + codes + to_position * scale, from + codes + position * scale,
-                     layout->array_bytes - codes, scale, count);
+    const position_bytes each = bytes_of(layout);
+    const size_t item = each.scales ? 1 : each.codes / layout->padded, scale = sizeof(uint16_t);
+    copy_columns(layout, (columns){to + to_position * item, from + position * item, each.codes / item, item},
+                 count);
+    to += PAGE_TOKENS * each.codes + to_position * scale;
+    from += layout->positions * each.codes + position * scale;
+    copy_columns(layout, (columns){to, from, each.scales / scale, scale}, count);
 }
 
 void cache_copy_values(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
                        int position, int count) {
-    size_t all_codes = code_bytes(layout);
-    size_t codes = all_codes / PAGE_TOKENS, scales = (layout->array_bytes - all_codes) / PAGE_TOKENS;
-    memcpy(to + to_position * codes, from + position * codes, count * codes);
-    memcpy(to + all_codes + to_position * scales, from + all_codes + position * scales, count * scales);
+    const position_bytes each = bytes_of(layout);
+    memcpy(to + to_position * each.codes, from + position * each.codes, count * each.codes);
+    memcpy(to + PAGE_TOKENS * each.codes + to_position * each.scales,
+           from + layout->positions * each.codes + position * each.scales, count * each.scales);
 }
 
 void cache_widen(const head_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,

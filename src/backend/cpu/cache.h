@@ -12,9 +12,12 @@ typedef struct head_layout {
     cache_type type;
     int head_size, padded;
     size_t array_bytes; /* of the keys, which the values follow */
+    int positions;      /* in an array */
 } head_layout;
 
+/* For a page, and for an array with fewer positions. */
 head_layout head_layout_for(cache_type type, int head_size);
+head_layout head_layout_with(cache_type type, int head_size, int positions);
 
 /* Applies the Hadamard rotation of a q4_0 cache to padded heads. The rotation is its own inverse. */
 void cache_rotate(const head_layout *layout, float *values, int heads);
@@ -28,11 +31,11 @@ void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, 
  * which lies past the latent. */
 void cache_store_latent(const head_layout *layout, const kernels *tier, uint8_t *array, int position,
                         float *key);
-/* Copy `count` consecutive positions from one array into another. */
+/* Copy `count` consecutive positions from an array with this layout into one of PAGE_TOKENS positions. */
 void cache_copy_keys(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
                      int position, int count);
 void cache_copy_values(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
                        int position, int count);
-/* Writes a whole array as f32. */
+/* Writes a whole array of PAGE_TOKENS positions as f32. */
 void cache_widen(const head_layout *layout, const kernels *tier, const uint8_t *array, bool is_keys,
                  float *out);

@@ -36,6 +36,8 @@ static int list_linears(const op *o, linear out[STEP_PARTS]) {
     } else if (o->kind == OP_ATTENTION && o->attention.latent.rank) {
         out[count++] = (linear){o->attention.latent.key_up, NULL};
         out[count++] = (linear){o->attention.latent.value_up, NULL};
+    } else if (o->kind == OP_GATE && o->gate.form == GATE_MIX_READ) {
+        out[count++] = (linear){o->gate.mix.weight, NULL};
     }
     return count;
 }
@@ -138,7 +140,7 @@ static void lay_out_sequence_ops(cpu_backend *self) {
             pairs = MAX(pairs, o->attention.rope ? (size_t)o->attention.rope->pairs : 0);
             attention_op spec = attention_as_run(&o->attention);
             attention_reserve(space, &spec, &self->base, (int)threads);
-            ring_page = MAX(ring_page, s->state_bytes / MAX(s->cache.ring_pages, 1));
+            ring_page = MAX(ring_page, s->cache.ring_pages ? s->state_bytes / s->cache.ring_pages : 0);
         } else if (o->kind == OP_DELTA) {
             delta = MAX(delta, delta_scratch_floats(&o->delta));
             s->constants = take(self, delta_constant_floats(&o->delta), sizeof(float));
@@ -159,39 +161,47 @@ static void lay_out_sequence_ops(cpu_backend *self) {
 
 static void lay_out_latents_and_indexers(cpu_backend *self) {
     const size_t rows = (size_t)self->base.max_rows, threads = (size_t)pool_size(self->cpu.workers);
-    size_t heads = 0, size = 0, top_k = 0, indexing = 0;
+    size_t heads = 0, groups = 0, window_keys = 0, size = 0, top_k = 0, scratch = 0, queries = 0, scores = 0;
     for (const op *o = self->prog->ops; o < self->prog->ops + self->prog->op_count; o++) {
+        groups = MAX(groups, o->kind == OP_MATMUL ? (size_t)o->matmul.groups : 0);
         if (o->kind != OP_ATTENTION)
             continue;
-        heads = MAX(heads, o->attention.latent.rank ? (size_t)o->attention.heads : 0);
-        size = MAX(size, ROUND_UP((size_t)o->attention.head_size, BLOCK));
-        top_k = MAX(top_k, (size_t)o->attention.indexer.top_k);
-        indexing = MAX(indexing, indexer_scratch_floats(&o->attention.indexer));
+        const attention_op *spec = &o->attention;
+        const indexer_spec *indexer = &spec->indexer;
+        heads = MAX(heads, spec->latent.rank ? (size_t)spec->heads : 0);
+        window_keys = spec->compressed.enabled ? ROUND_UP(rows, PAGE_TOKENS) : window_keys;
+        size = MAX(size, ROUND_UP((size_t)spec->head_size, BLOCK));
+        top_k = MAX(top_k, (size_t)indexer->top_k);
+        scratch = MAX(scratch, indexer_scratch_floats(indexer));
+        queries = MAX(queries, (size_t)indexer->heads * ROUND_UP((size_t)indexer->head_size, BLOCK));
+        scores = MAX(scores, indexer_score_floats(indexer, self->base.context));
     }
     self->latent_queries = take(self, rows * heads * size, sizeof(float));
     self->latent_results = take(self, rows * heads * size, sizeof(float));
-    self->by_head.strips = take(self, rows * heads, sizeof(strip));
+    self->window_keys = take(self, window_keys * size, sizeof(float));
+    self->by_head.strips = take(self, rows * MAX(heads, groups), sizeof(strip));
     self->selected = take(self, rows * top_k, sizeof(int32_t));
-    self->index_scratch = take(self, threads * indexing, sizeof(float));
-    self->index_scores =
-        take(self, top_k ? rows * ROUND_UP((size_t)self->base.context, PAGE_TOKENS) : 0, sizeof(float));
+    self->index_scratch = take(self, threads * scratch, sizeof(float));
+    self->index_queries = take(self, rows * queries, sizeof(float));
+    self->index_scores = take(self, rows * scores, sizeof(float));
 }
 
 static void lay_out_scratch(cpu_backend *self) {
     const program *prog = self->prog;
     size_t rows = (size_t)self->base.max_rows, outputs = (size_t)self->base.max_outputs;
-    size_t threads = (size_t)pool_size(self->cpu.workers), blocks = 0, routes = 0,
+    size_t threads = (size_t)pool_size(self->cpu.workers), blocks = 0, routes = 0, runs = 0,
            widest = (size_t)prog->width;
     for (size_t i = 0; i < self->matrix_count; i++)
         blocks = MAX(blocks, (size_t)self->matrices[i].blocks);
     for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++) {
         routes = MAX(routes, o->kind == OP_EXPERTS ? rows * o->experts.used : 0);
+        runs = MAX(runs, o->kind == OP_MATMUL ? rows * o->matmul.groups : 0);
         widest = MAX(widest, o->out == SLOT_LOGITS ? 0 : (size_t)o->out_width);
     }
-    size_t operand_blocks = MAX(rows, routes) * blocks;
+    size_t operand_blocks = MAX(MAX(rows, routes), runs) * blocks;
     for (int i = 0; i < prog->op_count; i++) /* latent attention's matrices take each head as a row */
         for (int part = 0; prog->ops[i].kind == OP_ATTENTION && part < self->steps[i].part_count; part++)
-            operand_blocks = MAX(operand_blocks, rows * (size_t)prog->ops[i].attention.heads *
+            operand_blocks = MAX(operand_blocks, rows * self->steps[i].stored[part]->dims[2] *
                                                      (size_t)self->steps[i].parts[part].weights->blocks);
     self->scratch_bytes = 0;
     for (int i = 0; i < SLOT_COUNT; i++)

@@ -107,7 +107,7 @@ static delta_gates gates_of(const run *r, int row, int head) {
     int together = spec->grouped ? spec->value_heads / spec->key_heads : spec->value_heads;
     b += head / together * together; /* past the a of earlier runs */
     float a = b[together + head] + spec->decay_bias[head];
-    float exponent = spec->decay[head] * (a > 20 ? a : log1pf(expf(a)));
+    float exponent = spec->decay[head] * softplus(a);
     /* A decay factor below e^-40 is rounded to zero, or the state would fill with slow subnormal numbers. */
     return (delta_gates){exponent < -40 ? 0 : expf(exponent), sigmoid(b[head])};
 }

@@ -7,7 +7,7 @@
 #include "base/cpu.h"
 
 enum {
-    KERNEL_VERSION = 5, /* part of the numerical profile: raise it when any result changes */
+    KERNEL_VERSION = 6, /* part of the numerical profile: raise it when any result changes */
     BLOCK = 32,         /* inputs that a matmul takes at a time */
     PANEL = 32, /* outputs that one tile computes; as many as BLOCK, so they can feed the next matmul */
     BAND = 16,  /* rows of weights that are interleaved; a panel is two bands */
@@ -116,6 +116,14 @@ typedef struct product {
     size_t next_bytes;
 } product;
 
+/* An indexer's scores for PAGE_TOKENS keys: the sum, from the first head on, of its weight times the ReLU of
+ * its row of `products`. That product has a query a head, is PAGE_TOKENS wide, and is not stored. */
+typedef struct indexing {
+    product products;
+    const float *weights;
+    float *scores;
+} indexing;
+
 /* The largest of some scores, and the sum of 2^(score - max). */
 typedef struct softmax_total {
     float max, sum;
@@ -160,6 +168,7 @@ typedef struct kernels {
     /* values = function(values) * gates; `gates` may be NULL. `count` is a multiple of BLOCK. */
     void (*activate)(float *values, const float *gates, int count, activation function);
     void (*multiply)(const product *job);
+    void (*score_keys)(const indexing *job);
     /* Turns scores into 2^(score - max), and sums those as a norm does. For these four, `count` is a multiple
      * of BLOCK. */
     softmax_total (*softmax)(float *scores, int count);

@@ -163,6 +163,19 @@ static void multiply(const product *job) {
     }
 }
 
+static void score_keys(const indexing *job) {
+    float products[PAGE_TOKENS];
+    product one = job->products;
+    one.queries = 1;
+    one.out = products;
+    for (int head = 0; head < job->products.queries; head++, one.a += one.a_stride) {
+        multiply(&one);
+        for (int i = 0; i < PAGE_TOKENS; i++)
+            job->scores[i] =
+                fmaf(job->weights[head], products[i] >= 0 ? products[i] : 0, head ? job->scores[i] : 0);
+    }
+}
+
 static float power_of_two(float x) {
     x = x < EXP2_LOWEST ? EXP2_LOWEST : x; /* a NaN is kept */
     float rounded = x + EXP_ROUNDER, rest = x - (rounded - EXP_ROUNDER), sum = exp2_terms[0];
@@ -262,6 +275,7 @@ const kernels kernels_c = {
     .normalize = normalize,
     .activate = activate,
     .multiply = multiply,
+    .score_keys = score_keys,
     .softmax = softmax,
     .logistic = logistic,
     .widen_f16 = widen_f16,

@@ -4,28 +4,6 @@
 
 #include <string.h>
 
-/* Where the heads of a batch lie. */
-typedef struct head_rows {
-    float *values;
-    int width, step; /* between rows, and between a row's heads */
-} head_rows;
-
-static void multiply_heads(const pass *p, int part, head_rows in, head_rows out) {
-    cpu_backend *self = p->self;
-    const tap *watcher = p->work->tap;
-    const int heads = p->op->attention.heads;
-    for (int i = 0; watcher && watcher->see_expert && i < p->rows * heads; i++)
-        watcher->see_expert(watcher->context, p->step->stored[part], i % heads,
-                            in.values + (size_t)(i / heads) * in.width + i % heads * in.step);
-    self->by_head = (row_plan){
-        .strips = self->by_head.strips, .head_rows = p->rows, .in_step = in.step, .out_step = out.step};
-    for (int head = 0; head < heads; head++)
-        row_plan_add(&self->by_head, p->rows, head);
-    operand_begin(&self->input, &self->by_head, &p->step->parts[part], 1);
-    operand_fill(&self->cpu, &self->input, in.values, in.width, NULL, NULL);
-    matmul_run(&self->cpu, &self->input, &p->step->parts[part], 1, out.values, out.width, false);
-}
-
 static int query_size(const attention_op *spec) {
     return (int)spec->latent.key_up->dims[0] + spec->head_size - spec->latent.rank;
 }
@@ -54,14 +32,15 @@ static void complete_row(const pass *p, size_t row) {
 
 void pass_absorb_queries(const pass *p) {
     const attention_op *spec = &p->op->attention;
-    multiply_heads(p, 0, (head_rows){p->self->slots[p->op->in], p->op->in_width, query_size(spec)},
-                   (head_rows){p->self->latent_queries, spec->heads * spec->head_size, spec->head_size});
+    pass_multiply_heads(p, 0, spec->heads,
+                        (head_rows){p->self->slots[p->op->in], p->op->in_width, query_size(spec)},
+                        (head_rows){p->self->latent_queries, spec->heads * spec->head_size, spec->head_size});
     pass_each_row(p, complete_row);
 }
 
 void pass_expand_latents(const pass *p) {
     const op *o = p->op;
     const int heads = o->attention.heads, size = o->attention.head_size;
-    multiply_heads(p, 1, (head_rows){p->self->latent_results, heads * size, size},
-                   (head_rows){p->self->slots[o->out], o->out_width, o->out_width / heads});
+    pass_multiply_heads(p, 1, heads, (head_rows){p->self->latent_results, heads * size, size},
+                        (head_rows){p->self->slots[o->out], o->out_width, o->out_width / heads});
 }

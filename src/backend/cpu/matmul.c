@@ -236,16 +236,31 @@ void matmul_run(const cpu_context *cpu, const operand *x, const projection *part
     sweep_all(cpu, &job);
 }
 
-static void activate_clamped(const kernels *tier, tile_sums gates, tile_sums ups, int rows) {
-    for (int row = 0; row < rows; row++) {
-        for (int i = 0; i < PANEL; i++) { /* written so that NaN passes through */
-            float gate = gates[row][i] > SWIGLU_LIMIT ? SWIGLU_LIMIT : gates[row][i], up = ups[row][i];
-            up = up > SWIGLU_LIMIT ? SWIGLU_LIMIT : up < -SWIGLU_LIMIT ? -SWIGLU_LIMIT : up;
-            gates[row][i] = gate * SWIGLU_SLOPE;
-            ups[row][i] = (up + 1) / SWIGLU_SLOPE;
-        }
+/* Written so that NaN passes through. */
+static void clamp_block(float *restrict gates, float *restrict ups, float limit) {
+    for (int i = 0; i < BLOCK; i++) {
+        gates[i] = gates[i] > limit ? limit : gates[i];
+        ups[i] = ups[i] > limit ? limit : ups[i];
     }
-    tier->activate((float *)gates, (float *)ups, rows * PANEL, ACTIVATION_SILU);
+    for (int i = 0; i < BLOCK; i++)
+        ups[i] = ups[i] < -limit ? -limit : ups[i];
+}
+
+static void reduce_to_silu(float *restrict gates, float *restrict ups) {
+    for (int i = 0; i < BLOCK; i++) {
+        gates[i] *= SWIGLU_SLOPE;
+        ups[i] = (ups[i] + 1) / SWIGLU_SLOPE;
+    }
+}
+
+void activate_values(const kernels *tier, float *values, float *ups, int count, activation function) {
+    const bool clamps = ups && (function == ACTIVATION_CLAMPED_SWIGLU || function == ACTIVATION_CLAMPED_SILU);
+    for (int at = 0; clamps && at < count; at += BLOCK) {
+        clamp_block(values + at, ups + at, function == ACTIVATION_CLAMPED_SILU ? SILU_LIMIT : SWIGLU_LIMIT);
+        if (function == ACTIVATION_CLAMPED_SWIGLU)
+            reduce_to_silu(values + at, ups + at);
+    }
+    tier->activate(values, ups, count, clamps ? ACTIVATION_SILU : function);
 }
 
 static void visit_activated(const sweep *job, const strip *piece, int panel) {
@@ -254,11 +269,8 @@ static void visit_activated(const sweep *job, const strip *piece, int panel) {
     for (int i = 0; i < job->part_count; i++)
         compute_tile(job->tier, job->x, piece, &job->parts[i], panel, sums[i]);
     float *values = (float *)sums[0];
-    if (job->part_count > 1 && job->function == ACTIVATION_CLAMPED_SWIGLU)
-        activate_clamped(job->tier, sums[0], sums[1], rows);
-    else
-        job->tier->activate(values, job->part_count > 1 ? (float *)sums[1] : NULL, rows * PANEL,
-                            job->function);
+    activate_values(job->tier, values, job->part_count > 1 ? (float *)sums[1] : NULL, rows * PANEL,
+                    job->function);
     if (!job->hidden->hadamard)
         operand_store(job->tier, job->hidden, values, rows,
                       (size_t)piece->first * job->panels + (size_t)panel * rows, 1);

@@ -57,6 +57,9 @@ void operand_fill(const cpu_context *cpu, operand *x, const float *in, int width
 void matmul_run(const cpu_context *cpu, const operand *x, const projection *parts, int count, float *out,
                 int width, bool add);
 
+/* The activate kernel, and the clamped forms too. Those need `ups`, and overwrite them. */
+void activate_values(const kernels *tier, float *values, float *ups, int count, activation function);
+
 /* The first half of an FFN: function(parts[0]), times parts[1] if there is one, straight into the begun
  * operand `hidden`. `copy` may be NULL, or receives the same as plain rows. A rotated `hidden` needs it. */
 void matmul_activate(const cpu_context *cpu, const operand *x, const projection *parts, int count,

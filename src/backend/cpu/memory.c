@@ -27,7 +27,12 @@ void memory_plan(cpu_backend *self) {
             continue;
         self->steps[i - o->attention.shared_kv].last_reader = i;
         s->cache.layout = head_layout_for(self->cache_type, o->attention.head_size);
-        s->cache.ring_pages = place.ring_pages;
+        if (o->attention.compressed.enabled) {
+            s->compressed = compressed_layout_of(&o->attention, self->cache_type);
+            s->page_offset = place.page_offset;
+        } else {
+            s->cache.ring_pages = place.ring_pages;
+        }
     }
     base->page_bytes = layout->page_bytes;
     base->state_bytes = layout->state_bytes;

@@ -59,10 +59,27 @@ void pass_gate_ngrams(const pass *p);
  * self->latent_results to the op's output. */
 void pass_absorb_queries(const pass *p);
 void pass_expand_latents(const pass *p);
+/* Compressed attention's: the first caches the batch's entries, and gives each row's keys. The second
+ * rotates the results back, and moves the batch into the rings. */
+key_lists pass_compress(const pass *p);
+void pass_finish_compressed(const pass *p);
+/* Compressed attention's part of the page that holds a position of the row's sequence. */
+uint8_t *pass_entries(const pass *p, size_t row, int position);
 /* Before any attention, an indexer caches its key and fills self->selected. */
 void pass_select_positions(const pass *p);
-size_t indexer_scratch_floats(const indexer_spec *spec); /* for each thread */
+size_t indexer_scratch_floats(const indexer_spec *spec);            /* for each thread */
+size_t indexer_score_floats(const indexer_spec *spec, int context); /* for each row */
 
+/* Where the heads of a batch lie. */
+typedef struct head_rows {
+    float *values;
+    int width, step; /* between rows, and between a row's heads */
+} head_rows;
+
+/* Multiplies each head by its own matrix in one of the step's parts. */
+void pass_multiply_heads(const pass *p, int part, int heads, head_rows in, head_rows out);
+/* Multiplies rows that lie end to end by the step's one matrix, after a norm unless `how` is NULL. */
+void pass_multiply_untapped(const pass *p, int rows, const float *in, const norm *how, float *out, bool add);
 void pass_matmul(pass *p);
 void pass_ffn(pass *p);
 void pass_experts(pass *p);

@@ -49,9 +49,49 @@ static int count_alike(const step *s, int first) {
     return end - first;
 }
 
+void pass_multiply_heads(const pass *p, int part, int heads, head_rows in, head_rows out) {
+    cpu_backend *self = p->self;
+    const tap *watcher = p->work->tap;
+    for (int i = 0; watcher && watcher->see_expert && i < p->rows * heads; i++)
+        watcher->see_expert(watcher->context, p->step->stored[part], i % heads,
+                            in.values + (size_t)(i / heads) * in.width + i % heads * in.step);
+    self->by_head = (row_plan){
+        .strips = self->by_head.strips, .head_rows = p->rows, .in_step = in.step, .out_step = out.step};
+    for (int head = 0; head < heads; head++)
+        row_plan_add(&self->by_head, p->rows, head);
+    operand_begin(&self->input, &self->by_head, &p->step->parts[part], 1);
+    operand_fill(&self->cpu, &self->input, in.values, in.width, NULL, NULL);
+    matmul_run(&self->cpu, &self->input, &p->step->parts[part], 1, out.values, out.width, false);
+}
+
+void pass_multiply_untapped(const pass *p, int rows, const float *in, const norm *how, float *out, bool add) {
+    cpu_backend *self = p->self;
+    const projection *part = p->step->parts;
+    self->dense = (row_plan){.strips = self->dense.strips};
+    row_plan_add(&self->dense, rows, 0);
+    operand_begin(&self->input, &self->dense, part, 1);
+    operand_fill(&self->cpu, &self->input, in, self->input.columns, how, self->spare);
+    matmul_run(&self->cpu, &self->input, part, 1, out, part->weights->rows, add);
+}
+
+static void multiply_groups(const pass *p) {
+    const op *o = p->op;
+    const int groups = o->matmul.groups;
+    float *in = p->self->slots[o->in], *out = p->self->slots[o->out];
+    if (p->step->stored[0]->dims[2] == 1)
+        pass_multiply_untapped(p, p->rows * groups, in, NULL, out, o->add);
+    else
+        pass_multiply_heads(p, 0, groups, (head_rows){in, o->in_width, o->in_width / groups},
+                            (head_rows){out, o->out_width, o->out_width / groups});
+}
+
 void pass_matmul(pass *p) {
     cpu_backend *self = p->self;
     const op *o = p->op;
+    if (o->matmul.groups) {
+        multiply_groups(p);
+        return;
+    }
     float *out = self->slots[o->out] + o->matmul.column;
     prepare_input(p, count_alike(p->step, 0));
     for (int first = 0; p->rows > 0 && first < p->step->part_count;) {
@@ -131,7 +171,8 @@ void pass_experts(pass *p) {
     if (p->rows == 0)
         return;
     matmul_run(&self->cpu, &self->input, router, 1, self->expert_outputs, router->weights->rows, false);
-    routing_choose(&self->routes, self->cpu.workers, &o->experts, self->expert_outputs, p->rows);
+    routing_choose(&self->routes, self->cpu.workers, &o->experts, self->expert_outputs, p->work->tokens,
+                   p->rows);
     operand_begin(&self->input, plan, gate_and_up, 2);
     operand_fill(&self->cpu, &self->input, self->slots[o->in], o->in_width, NULL, NULL);
     operand_begin(&self->hidden, plan, down, 1);

@@ -11,6 +11,7 @@ typedef struct routing_job {
     const float *in;
     float *out;
     bool add;
+    const int32_t *tokens;
 } routing_job;
 
 /* The indices of the `wanted` largest scores, by an insertion sort of the best so far. NaN loses every
@@ -42,12 +43,18 @@ static void close_weak_groups(const router_spec *how, float *ranking, int count)
             ranking[order[rank] * size + i] = -INFINITY;
 }
 
+/* For a router that has no softmax. */
+static float squash(const router_spec *how, float score) {
+    return how->sqrt_softplus ? sqrtf(softplus(score)) : sigmoid(score);
+}
+
 static void choose_experts(const experts_op *spec, const float *scores, int count, int *best) {
     const router_spec *how = &spec->routing;
     float ranking[EXPERTS_MAX] = {0};
     for (int i = 0; i < count; i++)
-        ranking[i] = how->sigmoid ? sigmoid(scores[i]) + (how->selection_bias ? how->selection_bias[i] : 0)
-                                  : scores[i];
+        ranking[i] = how->sigmoid
+                         ? squash(how, scores[i]) + (how->selection_bias ? how->selection_bias[i] : 0)
+                         : scores[i];
     if (how->groups)
         close_weak_groups(how, ranking, count);
     find_best(ranking, count, best, spec->used);
@@ -55,7 +62,7 @@ static void choose_experts(const experts_op *spec, const float *scores, int coun
 
 /* An expert's routing weight before it is divided by the total. */
 static float affinity(const experts_op *spec, float score, float top) {
-    return spec->routing.sigmoid ? sigmoid(score) : expf(score - top);
+    return spec->routing.sigmoid ? squash(&spec->routing, score) : expf(score - top);
 }
 
 static void choose_row(void *context, size_t row, int worker) {
@@ -65,7 +72,10 @@ static void choose_row(void *context, size_t row, int worker) {
     const int count = (int)spec->router->dims[1], used = spec->used;
     const float *scores = job->in + row * count;
     int best[EXPERTS_MAX_USED] = {0};
-    choose_experts(spec, scores, count, best);
+    if (spec->routing.token_experts)
+        memcpy(best, spec->routing.token_experts + (size_t)job->tokens[row] * used, used * sizeof *best);
+    else
+        choose_experts(spec, scores, count, best);
     float top = scores[best[0]], total = 0;
     if (!spec->routing.sigmoid || spec->among_used)
         for (int i = 0; i < (spec->among_used ? used : count); i++)
@@ -79,8 +89,9 @@ static void choose_row(void *context, size_t row, int worker) {
                                       (spec->scales ? spec->scales[best[rank]] : 1)};
 }
 
-void routing_choose(routing *r, pool *workers, const experts_op *spec, const float *scores, int rows) {
-    pool_run(workers, (size_t)rows, choose_row, &(routing_job){r, spec, scores, NULL, false});
+void routing_choose(routing *r, pool *workers, const experts_op *spec, const float *scores,
+                    const int32_t *tokens, int rows) {
+    pool_run(workers, (size_t)rows, choose_row, &(routing_job){r, spec, scores, NULL, false, tokens});
     routing_group(r, spec, rows);
 }
 
@@ -118,5 +129,5 @@ static void combine_row(void *context, size_t row, int worker) {
 
 void routing_combine(const routing *r, pool *workers, const experts_op *spec, const float *outputs,
                      float *out, int rows, bool add) {
-    pool_run(workers, (size_t)rows, combine_row, &(routing_job){r, spec, outputs, out, add});
+    pool_run(workers, (size_t)rows, combine_row, &(routing_job){r, spec, outputs, out, add, NULL});
 }

@@ -20,8 +20,9 @@ typedef struct routing {
     row_plan plan;
 } routing;
 
-/* `scores` is the router's output. */
-void routing_choose(routing *r, pool *workers, const experts_op *spec, const float *scores, int rows);
+/* `scores` is the router's output. Only hash routing reads `tokens`. */
+void routing_choose(routing *r, pool *workers, const experts_op *spec, const float *scores,
+                    const int32_t *tokens, int rows);
 /* Its second half: gives each of the choices a place, and fills the plan. */
 void routing_group(routing *r, const experts_op *spec, int rows);
 /* `outputs` has one row a route, in the plan's order. */

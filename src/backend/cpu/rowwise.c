@@ -122,18 +122,20 @@ void pass_norm_across_heads(const pass *p) {
     pass_each_row(p, norm_across_heads);
 }
 
-/* The kernels take whole BLOCKs, so in these two the end of a row goes through a padded copy. */
+/* The kernels take whole BLOCKs, so these two work on padded copies. */
 static void gate_row(const pass *p, size_t row) {
     const op *o = p->op;
     const cpu_backend *self = p->self;
-    const int rest = o->out_width % BLOCK, whole = o->out_width - rest;
-    float *values = self->slots[o->out] + row * o->out_width, end[BLOCK] = {0};
+    float *values = self->slots[o->out] + row * o->out_width;
     const float *gates = self->slots[SLOT_SIDE] + row * self->prog->slot_widths[SLOT_SIDE] + o->gate.column;
-    self->cpu.tier->activate(values, gates, whole, o->gate.function);
-    memcpy(end, values + whole, rest * sizeof *end);
-    self->cpu.tier->activate(end, NULL, BLOCK, o->gate.function);
-    for (int i = 0; i < rest; i++)
-        values[whole + i] = end[i] * gates[whole + i];
+    for (int at = 0; at < o->out_width; at += BLOCK) {
+        const size_t bytes = MIN(BLOCK, o->out_width - at) * sizeof(float);
+        float block[BLOCK] = {0}, factors[BLOCK] = {0};
+        memcpy(block, values + at, bytes);
+        memcpy(factors, gates + at, bytes);
+        activate_values(self->cpu.tier, block, factors, BLOCK, o->gate.function);
+        memcpy(values + at, block, bytes);
+    }
 }
 
 void logistic_values(const kernels *tier, float *values, int count, const logistic_activation *function) {

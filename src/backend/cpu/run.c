@@ -42,7 +42,8 @@ static void attention(pass *p) {
         pool_run(self->cpu.workers, (size_t)p->rows, fill_rope_table, p);
     }
     const attention_op spec = attention_as_run(&o->attention);
-    const bool is_latent = spec.latent.rank;
+    const bool is_latent = o->attention.latent.rank, is_compressed = spec.compressed.enabled;
+    const key_lists lists = is_compressed ? pass_compress(p) : (key_lists){0};
     if (is_latent)
         pass_absorb_queries(p);
     if (spec.indexer.heads)
@@ -59,10 +60,13 @@ static void attention(pass *p) {
         .out = is_latent ? self->latent_results : self->slots[o->out],
         .rope_table = self->rope_table,
         .selected = self->selected,
+        .lists = lists,
     };
     attention_run(&self->cpu, &job, p->work);
     if (&self->steps[owner->last_reader] == p->step)
         attention_commit(&job, p->work);
+    if (is_compressed)
+        pass_finish_compressed(p);
     if (is_latent)
         pass_expand_latents(p);
 }
@@ -117,7 +121,7 @@ static void sample_output(void *context, size_t output, int worker) {
 
 /* Whether the op is a norm that the next one can apply as it reads its input. */
 static bool can_defer(const op *o, const op *next) {
-    bool reads = next->kind == OP_MATMUL || next->kind == OP_FFN ||
+    bool reads = (next->kind == OP_MATMUL && !next->matmul.groups) || next->kind == OP_FFN ||
                  (next->kind == OP_EXPERTS && !next->experts.router_norm.weight);
     return o->kind == OP_NORM && !o->add && !o->norm.group && reads && next->in == o->out;
 }

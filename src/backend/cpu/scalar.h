@@ -64,6 +64,10 @@ static inline float sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
+static inline float softplus(float x) {
+    return x > 20 ? x : log1pf(expf(x));
+}
+
 static inline float dot(const float *a, const float *b, int count) {
     float partials[NORM_PARTIALS] = {0};
     int at = 0;

@@ -20,8 +20,17 @@ static int query_count(const head_task *t) {
     return t->block->rows * group_size(t->job->spec);
 }
 
-int spans_block_rows(const attention_op *spec) {
-    return spec->indexer.top_k ? 1 : MAX(BLOCK_QUERIES / group_size(spec), 1);
+static bool ever_gathers(const attention_op *spec) {
+    return spec->indexer.top_k || spec->compressed.enabled;
+}
+
+/* A row that gathers its keys has a block to itself. */
+int spans_block_rows(const attention_op *spec, int position) {
+    const indexer_spec *indexer = &spec->indexer;
+    int rows = spec->compressed.enabled ? 1 : BLOCK_QUERIES / group_size(spec);
+    if (indexer->top_k)
+        rows = MIN(rows, indexer->top_k + indexer_run(indexer) - 1 - position);
+    return MAX(rows, 1);
 }
 
 size_t spans_result_floats(const attention_op *spec, int rows) {
@@ -34,9 +43,9 @@ static softmax_total *totals_of(const head_task *t, const float *result) {
 }
 
 size_t spans_carve(head_task *t, float *scratch, const attention_op *spec) {
-    size_t queries = (size_t)spans_block_rows(spec) * group_size(spec),
+    size_t queries = (size_t)spans_block_rows(spec, 0) * group_size(spec),
            padded = ROUND_UP(spec->head_size, BLOCK);
-    size_t result = spans_result_floats(spec, spans_block_rows(spec)), used = 0;
+    size_t result = spans_result_floats(spec, spans_block_rows(spec, 0)), used = 0;
     size_t across = spec->latent.rank ? ROUND_UP(queries, BLOCK) : 0;
     size_t sizes[] = {queries * padded,
                       queries * SCORES_STRIDE,
@@ -45,7 +54,7 @@ size_t spans_carve(head_task *t, float *scratch, const attention_op *spec) {
                       result,
                       padded * across,
                       PAGE_TOKENS * across,
-                      spec->indexer.top_k ? (spec->latent.rank ? 1 : 2) * padded * SPAN : 0};
+                      ever_gathers(spec) ? (spec->latent.rank ? 1 : 2) * padded * SPAN : 0};
     float **parts[] = {&t->queries, &t->scores,         &t->widened,       &t->latest,
                        &t->total,   &t->queries_across, &t->scores_across, &t->gathered};
     for (size_t i = 0; i < COUNT_OF(sizes); used += sizes[i++])
@@ -60,6 +69,8 @@ int spans_first_seen(const attention_job *job, const query_block *block, int row
 int spans_end_seen(const attention_job *job, const query_block *block, int row) {
     int position = block->position + row, end = block->part->position + block->part->rows;
     const indexer_spec *indexer = &job->spec->indexer;
+    if (job->lists.count)
+        return job->lists.count(job->lists.context, block->first_row + row);
     if (indexer_selects(indexer, position))
         return indexer->top_k + (position + 1) % indexer_run(indexer);
     if (!job->bidirectional)
@@ -249,9 +260,8 @@ static void weigh(const head_task *t, int start, int first, int end, softmax_tot
     }
 }
 
-/* A block has only one row if there is an indexer. */
 static bool is_sparse(const head_task *t) {
-    return indexer_selects(&t->job->spec->indexer, t->block->position);
+    return t->job->lists.gather || indexer_selects(&t->job->spec->indexer, t->block->position);
 }
 
 /* Copies a page's worth of the selected positions side by side, so that they pass for a page. */
@@ -260,9 +270,13 @@ static uint8_t *gather_page(const head_task *t, int page) {
     const indexer_spec *indexer = &t->job->spec->indexer;
     const int first = page * PAGE_TOKENS, run = indexer_run(indexer);
     const int count = MIN(PAGE_TOKENS, spans_end_seen(t->job, t->block, 0) - first);
-    const int32_t *selected = t->job->selected + (size_t)t->block->first_row * indexer->top_k;
     const size_t keys = t->job->spec->latent.rank ? 0 : layout->array_bytes;
     uint8_t *gathered = (uint8_t *)t->gathered + first % SPAN / PAGE_TOKENS * (keys + layout->array_bytes);
+    if (t->job->lists.gather) {
+        t->job->lists.gather(t->job->lists.context, t->block->first_row, first, count, gathered);
+        return gathered;
+    }
+    const int32_t *selected = t->job->selected + (size_t)t->block->first_row * indexer->top_k;
     for (int i = 0; i < count; i += run) {
         /* The row's own, incomplete run follows the selected ones. */
         int position =

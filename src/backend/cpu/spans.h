@@ -15,8 +15,8 @@ typedef struct head_task {
     float *gathered;    /* and for an indexer: a span's keys and values, as the cache holds them */
 } head_task;
 
-/* The most rows in a block. */
-int spans_block_rows(const attention_op *spec);
+/* The most rows in a block that starts at this position. That never grows with the position. */
+int spans_block_rows(const attention_op *spec, int position);
 size_t spans_result_floats(const attention_op *spec, int rows);
 /* Divides the scratch space, which may be NULL, and returns the floats that it takes. */
 size_t spans_carve(head_task *t, float *scratch, const attention_op *spec);

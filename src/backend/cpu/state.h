@@ -19,6 +19,8 @@ typedef struct step {
     int part_count;
     size_t offset;      /* of what the op keeps, within a page or a state */
     size_t state_bytes; /* that are its own */
+    size_t page_offset; /* of compressed attention's entries */
+    compressed_layout compressed;
     layer_cache cache;
     int last_reader;  /* the last op that reads this one's cache */
     float *constants; /* of the delta rule */
@@ -54,7 +56,9 @@ typedef struct cpu_backend {
     attention_space attention;
     row_plan by_head;                       /* for latent attention's own matrices */
     float *latent_queries, *latent_results; /* what its softmax reads and writes */
-    float *index_scores, *index_scratch;    /* [row][context], and a part for each thread */
+    uint8_t *window_keys;                   /* compressed attention's, of the batch's rows, as pages */
+    float *index_queries;                   /* [row][head][padded value] */
+    float *index_scores, *index_scratch;    /* [row][run], and a part for each thread */
     int32_t *selected;                      /* see attention_job */
     float *delta_scratch;
     float *spare;        /* rows of any slot but the logits', within one op */

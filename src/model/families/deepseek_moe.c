@@ -6,21 +6,25 @@ void deepseek_start_metadata(model_shape *shape) {
     shape->shares_among_used = false;
 }
 
-bool deepseek_read_layer_types(model_shape *shape, const json_t *config, error *err) {
+bool deepseek_count_layers(const model_shape *shape, const json_t *config, const char *first,
+                           const char *rest, int *count, error *err) {
     const json_t *types = json_member(config, "mlp_layer_types");
     if (!types)
         return true;
-    int dense = 0;
+    *count = 0;
     for (int layer = 0; layer < shape->layers; layer++) {
         const char *type = json_string_value(json_array_get(types, (size_t)layer));
-        if (type && strcmp(type, "dense") == 0 && dense == layer)
-            dense++;
-        else if (!type || strcmp(type, "sparse") != 0)
-            return fail(err, "mlp_layer_types must give sparse for layer %d: only the first may be dense",
-                        layer);
+        if (type && strcmp(type, first) == 0 && *count == layer)
+            ++*count;
+        else if (!type || strcmp(type, rest) != 0)
+            return fail(err, "mlp_layer_types must give %s for layer %d: only the first may be %s", rest,
+                        layer, first);
     }
-    shape->routing.dense_layers = dense;
     return true;
+}
+
+bool deepseek_read_layer_types(model_shape *shape, const json_t *config, error *err) {
+    return deepseek_count_layers(shape, config, "dense", "sparse", &shape->routing.dense_layers, err);
 }
 
 tensor_axis extent_selection_bias(extent_site at) {

@@ -9,7 +9,11 @@ extern const tensor_rule deepseek_dense_tensors[], deepseek_expert_tensors[], de
 
 /* A GGUF without expert_weights_norm leaves the routing weights as they are. */
 void deepseek_start_metadata(model_shape *shape);
-/* Counts the dense layers in mlp_layer_types, if the config has that list. */
+/* Counts the layers of the `first` type, which mlp_layer_types must start with, if the config has that list.
+ */
+bool deepseek_count_layers(const model_shape *shape, const json_t *config, const char *first,
+                           const char *rest, int *count, error *err);
+/* The same for the dense layers. */
 bool deepseek_read_layer_types(model_shape *shape, const json_t *config, error *err);
 
 #define DEEPSEEK_MOE_FAMILY                                                                                  \

@@ -18,7 +18,7 @@ bool indexer_check(const model_shape *shape, error *err) {
            shape_check_size("the rotated part of a head", shape->rope.dims, l->indexer_size, err) &&
            shape_check_size("the number of positions that the indexer selects", l->top_k, MOST_SELECTED,
                             err) &&
-           (l->rank || check_pool(l, err)) &&
+           (l->rank || shape->compressed.groups || check_pool(l, err)) &&
            (!shape->layer_specs[0].shares_selection || fail(err, "the first layer must have an indexer"));
 }
 

@@ -85,10 +85,7 @@ static norm latent_norm(builder *b, const char *name) {
 static void emit_low_rank_inputs(builder *b, bool selects, int queries, int width) {
     builder_qkv_part(b, selects ? "attn_kv_a_mqa indexer.attn_k indexer.proj" : "attn_kv_a_mqa", SLOT_NORMED,
                      queries, width);
-    op next = builder_op(b, OP_NORM, SLOT_BRANCH, SLOT_MIXED);
-    next.in_width = next.out_width = builder_matmul(b, "attn_q_a", SLOT_NORMED, SLOT_BRANCH);
-    next.norm = latent_norm(b, "attn_q_a_norm");
-    builder_emit(b, next);
+    builder_low_rank_queries(b, LATENT_EPSILON);
     builder_qkv_part(b, selects ? "attn_q_b indexer.attn_q_b" : "attn_q_b", SLOT_MIXED, 0, width);
 }
 

@@ -32,17 +32,37 @@ ALWAYS_INLINE void multiply_step(vf sums[MOST_QUERIES][MOST_OUTPUT_VECTORS], con
     }
 }
 
+/* What becomes of a tile's sums, and how `b` is read. */
+typedef struct product_form {
+    bool f16, reduces; /* the second is for the product within an `indexing` */
+} product_form;
+
+ALWAYS_INLINE void reduce_heads(const indexing *job, vf sums[MOST_QUERIES][MOST_OUTPUT_VECTORS], int head,
+                                int heads, int column, int vectors) {
+    UNROLL
+    for (int v = 0; v < vectors; v++) {
+        float *scores = job->scores + column + v * LANES;
+        vf total = head ? vf_load(scores) : vf_set(0);
+        UNROLL
+        for (int q = 0; q < heads; q++)
+            total = vf_fma(vf_set(job->weights[head + q]),
+                           vf_if_at_least(sums[q][v], vf_set(0), sums[q][v], vf_set(0)), total);
+        vf_store(scores, total);
+    }
+}
+
 ALWAYS_INLINE void multiply_tile(const product *job, lookahead *ahead, int query, int queries, int column,
-                                 int vectors, bool f16) {
+                                 int vectors, product_form form) {
+    const bool f16 = form.f16;
     const ptrdiff_t size = f16 ? 2 : 4, a_stride = job->a_stride, out_stride = job->out_stride;
     const ptrdiff_t b_stride = job->width * size;
-    float *out = job->out + query * out_stride + column;
+    float *out = form.reduces ? NULL : job->out + query * out_stride + column;
     vf sums[MOST_QUERIES][MOST_OUTPUT_VECTORS];
     UNROLL
     for (int q = 0; q < queries; q++) {
         UNROLL
         for (int v = 0; v < vectors; v++)
-            sums[q][v] = job->adds ? vf_load(out + q * out_stride + v * LANES) : vf_set(0);
+            sums[q][v] = !form.reduces && job->adds ? vf_load(out + q * out_stride + v * LANES) : vf_set(0);
     }
     const uint8_t *b = (const uint8_t *)job->b + job->first * b_stride + column * size, *next = ahead->at;
     const size_t step = ahead->step * queries * vectors * LANES / 256;
@@ -57,6 +77,10 @@ ALWAYS_INLINE void multiply_tile(const product *job, lookahead *ahead, int query
                 __builtin_prefetch(next + line, 0, 2);
         multiply_step(sums, a, a_stride, b, queries, vectors, f16);
     }
+    if (form.reduces) {
+        reduce_heads((const indexing *)job, sums, query, queries, column, vectors);
+        return;
+    }
     UNROLL
     for (int q = 0; q < queries; q++) {
         UNROLL
@@ -65,33 +89,41 @@ ALWAYS_INLINE void multiply_tile(const product *job, lookahead *ahead, int query
     }
 }
 
-ALWAYS_INLINE void multiply_queries(const product *job, lookahead *ahead, int query, int queries, bool f16) {
+ALWAYS_INLINE void multiply_queries(const product *job, lookahead *ahead, int query, int queries,
+                                    product_form form) {
     /* As wide as the registers allow: eight sums in flight are only just enough for the multipliers. */
     const int vectors = MIN((REGISTERS - 1) / (queries + 1), MOST_OUTPUT_VECTORS);
     int left = job->width / LANES;
     for (; left >= vectors && left != vectors + 1; left -= vectors)
-        multiply_tile(job, ahead, query, queries, job->width - left * LANES, vectors, f16);
+        multiply_tile(job, ahead, query, queries, job->width - left * LANES, vectors, form);
     for (; vectors > 2 && left > 0; left -= 2)
-        multiply_tile(job, ahead, query, queries, job->width - left * LANES, 2, f16);
+        multiply_tile(job, ahead, query, queries, job->width - left * LANES, 2, form);
 }
 
-ALWAYS_INLINE void multiply_all(const product *job, bool f16) {
+ALWAYS_INLINE void multiply_all(const product *job, product_form form) {
     size_t products = (size_t)job->queries * job->width * (job->end - job->first);
     lookahead ahead = {job->next, CEIL_DIV(job->next_bytes * 256, products)};
     int left = job->queries;
     for (; left > 8 || left == MOST_QUERIES; left -= MOST_QUERIES) /* 7 and 8 are better cut evenly */
-        multiply_queries(job, &ahead, job->queries - left, MOST_QUERIES, f16);
+        multiply_queries(job, &ahead, job->queries - left, MOST_QUERIES, form);
     UNROLL
     for (int queries = 4; queries > 0; queries--)
         for (; left >= queries; left -= queries)
-            multiply_queries(job, &ahead, job->queries - left, queries, f16);
+            multiply_queries(job, &ahead, job->queries - left, queries, form);
 }
 
 static void multiply(const product *job) {
     if (job->b_is_f16)
-        multiply_all(job, true);
+        multiply_all(job, (product_form){.f16 = true});
     else
-        multiply_all(job, false);
+        multiply_all(job, (product_form){0});
+}
+
+static void score_keys(const indexing *job) {
+    if (job->products.b_is_f16)
+        multiply_all(&job->products, (product_form){.f16 = true, .reduces = true});
+    else
+        multiply_all(&job->products, (product_form){.reduces = true});
 }
 
 /* Each step is taken for a whole BLOCK: one vector's chain is too long for a core to overlap with the next.

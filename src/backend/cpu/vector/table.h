@@ -67,7 +67,7 @@ static uint64_t multiply_add(uint64_t rounds, uint32_t *sink) {
                   [TYPE_F8_E4M3] = tile_f8_e4m3,                                                             \
                   EACH_CODED_TYPE(TILE_ENTRY)},                                                              \
         .quantize = quantize, .normalize = normalize, .activate = activate, .multiply = multiply,            \
-        .softmax = softmax, .logistic = logistic, .widen_f16 = widen_f16, .narrow_f16 = narrow_f16,          \
-        .widen_codes = widen_codes, .recur = recur, .read_memory = read_memory,                              \
+        .score_keys = score_keys, .softmax = softmax, .logistic = logistic, .widen_f16 = widen_f16,          \
+        .narrow_f16 = narrow_f16, .widen_codes = widen_codes, .recur = recur, .read_memory = read_memory,    \
         .multiply_add = MULTIPLY_ADD,                                                                        \
     }
