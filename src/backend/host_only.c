@@ -11,8 +11,6 @@ static const char *attention_feature(const attention_op *spec) {
         return "an attention gate with its own matrix";
     if (spec->growth != 0)
         return "attention scaled by position";
-    if (spec->sinks)
-        return "attention sinks";
     if (spec->norms_span_heads)
         return "query and key norms across heads";
     if (spec->indexer.pool)

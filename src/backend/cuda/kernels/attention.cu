@@ -47,6 +47,11 @@ DEVICE void put_result(const attention &work, int row, int head, int k, float2 p
     *(uint32_t *)(result_row(work, row) + operand_place(head * work.head_size + k)) = to_pair(pair.x, pair.y);
 }
 
+/* What turns a query's weighted sum of values into their mean. A sink is one more weight. */
+DEVICE float result_scale(const attention &work, int head, float top, float total) {
+    return 1 / (work.sinks ? total + power_of_two(fmaf(work.sinks[head], LOG2_E, -top)) : total);
+}
+
 __global__ void compute_rope_table(rope_rule rope, const batch_row *rows, float2 *rope_table) {
     await_earlier_kernels();
     const batch_row &row = rows[blockIdx.x];
@@ -199,7 +204,7 @@ __global__ void __launch_bounds__(TILE_THREADS<D>, 2 / TILE_SHARES<D>)
     UNROLL
     for (int q = 0; q < 2 * M; q++) {
         int query = lane_first + 8 * q, row = tile.first + row_of(query), head = head_of(query);
-        float scale = 1 / softmax.whole_total(q);
+        float scale = result_scale(work, head, softmax.top[q], softmax.whole_total(q));
         if (first_query + query <= last_query)
             softmax.each_result(
                 q, [&](int k, float2 pair) { put_result(work, row, head, first_dim + k, pair, scale); });
@@ -299,7 +304,8 @@ template <int D, int Keys> struct lone_block {
         for (int i = 2 * threadIdx.x; i < heads * D; i += 2 * LONE_THREADS) {
             partial_result<D> mine(slices + i / D * SLICES * SIZE, SLICES, SIZE, i % D);
             if (splits == 1)
-                put_result(work, row, first_head + i / D, i % D, mine.pair, 1 / mine.total);
+                put_result(work, row, first_head + i / D, i % D, mine.pair,
+                           result_scale(work, first_head + i / D, mine.top, mine.total));
             else
                 mine.store(partials + (i / D * work.splits + split) * SIZE, i % D);
         }
@@ -307,7 +313,8 @@ template <int D, int Keys> struct lone_block {
             return;
         for (int i = 2 * threadIdx.x; i < heads * D; i += 2 * LONE_THREADS) {
             partial_result<D> all(partials + i / D * work.splits * SIZE, splits, SIZE, i % D);
-            put_result(work, row, first_head + i / D, i % D, all.pair, 1 / all.total);
+            put_result(work, row, first_head + i / D, i % D, all.pair,
+                       result_scale(work, first_head + i / D, all.top, all.total));
         }
     }
 };

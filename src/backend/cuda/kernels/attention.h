@@ -19,6 +19,7 @@ typedef struct attention {
     bool bidirectional, gated;
     bool shared_kv;        /* it reads an earlier layer's KV cache */
     norm_weights norms[3]; /* of queries, keys and values */
+    const float *sinks;    /* or NULL */
     int rope_pairs;
     bool rope_halves;
     const float *rope_table; /* from launch_rope_table() */

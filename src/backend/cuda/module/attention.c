@@ -41,6 +41,7 @@ void load_attention(cuda_backend *self, step *s) {
     const norm *norms[] = {&spec->query_norm, &spec->key_norm, &spec->value_norm};
     for (size_t i = 0; i < COUNT_OF(norms); i++)
         a->norms[i] = load_norm(self, norms[i], spec->head_size);
+    a->sinks = load_floats(self, spec->sinks, spec->heads);
     const step *owner = s - spec->shared_kv;
     a->cache = spec->shared_kv ? owner->attend.cache : address_of(self, place);
     s->reads_last = !kv_is_shared_later(self->prog, s->source);
