@@ -212,7 +212,7 @@ def qwen4(experts: int) -> Model:
 
     def gates(name: str) -> Layer:
         parts = vectors(norm=streams) | matrices(Type.Q8_0, down=(streams, rank), up=(rank, streams))
-        parts |= {} if name == "output_hc" else matrices(Type.F32, inject=(streams, 4))
+        parts |= {} if name == "output_hc" else matrices(Type.Q8_0, inject=(streams, 4))
         return {f"{name}_{part}": form for part, form in parts.items()}
 
     layer = mixture(Type.Q4_K, Type.Q4_K, width, inner, experts) | vectors(ffn_gate_inp_shexp=width)

@@ -69,15 +69,27 @@ compressed_layout compressed_layout_of(const attention_op *spec, cache_type type
     return out;
 }
 
+/* Sparse attention's own keys and values are padded as cache_array_bytes() pads. */
+static cache_format format_for(const attention_op *spec, cache_format format) {
+    format.padded_head_size = spec->indexer.top_k ? pad_to_blocks : format.padded_head_size;
+    return format;
+}
+
+/* Of PAGE_TOKENS positions, without an indexer's keys. */
+static size_t own_page_bytes(const attention_op *spec, const cache_format *format) {
+    const cache_format heads = format_for(spec, *format);
+    if (spec->latent.rank || spec->compressed.enabled)
+        return cache_array_bytes(format->type, spec->head_size, PAGE_TOKENS);
+    return spec->kv_heads * cache_head_bytes(&heads, spec->head_size);
+}
+
 op_memory op_memory_of(const op *o, const cache_format *format) {
     switch (o->kind) {
     case OP_ATTENTION: {
         const attention_op *spec = &o->attention;
-        size_t own = spec->latent.rank || spec->compressed.enabled
-                         ? cache_array_bytes(format->type, spec->head_size, PAGE_TOKENS)
-                         : spec->kv_heads * cache_head_bytes(format, spec->head_size);
         size_t indexer = cache_array_bytes(format->type, spec->indexer.head_size, PAGE_TOKENS);
-        return (op_memory){.kv_page_bytes = own + (spec->compressed.enabled ? 0 : indexer),
+        return (op_memory){.kv_page_bytes =
+                               own_page_bytes(spec, format) + (spec->compressed.enabled ? 0 : indexer),
                            .window = spec->window,
                            .shared = spec->shared_kv != 0};
     }
@@ -99,6 +111,24 @@ op_memory op_memory_of(const op *o, const cache_format *format) {
     default:
         return (op_memory){0};
     }
+}
+
+static double key_bytes(cache_type type, int size) {
+    return (double)cache_array_bytes(type, size, PAGE_TOKENS) / PAGE_TOKENS;
+}
+
+double op_bytes_read(const op *o, const cache_format *format, int position) {
+    if (o->kind != OP_ATTENTION)
+        return 0;
+    const attention_op *spec = &o->attention;
+    const indexer_spec *indexer = &spec->indexer;
+    const int all = position + 1, run = indexer_run(indexer), ratio = spec->compressed.ratio;
+    const bool selects = indexer_selects(indexer, position);
+    int keys = spec->window ? MIN(all, spec->window) : selects ? indexer->top_k + all % run : all;
+    keys += ratio ? (selects ? indexer->top_k : all) / ratio : 0;
+    const int scored = selects ? all / run : 0;
+    return keys * (double)own_page_bytes(spec, format) / PAGE_TOKENS +
+           scored * key_bytes(format->type, indexer->head_size);
 }
 
 cache_layout cache_layout_start(cache_format format, int context, bool bidirectional) {
@@ -192,9 +222,10 @@ static void clear_indexer(const cache_format *format, const indexer_spec *spec, 
 static void clear_heads(const cache_format *format, const attention_op *spec, uint8_t *at, kept_range kept) {
     if (kept.end - kept.first == PAGE_TOKENS)
         return;
+    const cache_format heads = format_for(spec, *format);
     bool has_keys = !spec->latent.rank && !spec->compressed.enabled;
     for (int head = 0; head < spec->kv_heads; head++)
-        at = clear_head(format, spec->head_size, has_keys, 1, at, kept);
+        at = clear_head(&heads, spec->head_size, has_keys, 1, at, kept);
     if (spec->indexer.heads && !spec->compressed.enabled)
         clear_indexer(format, &spec->indexer, at, kept);
 }

@@ -33,7 +33,8 @@ cache_format cache_format_on_host(cache_type type);
 size_t cache_head_bytes(const cache_format *format, int head_size);
 
 /* One array of latent keys, of an indexer's or of compressed attention's. Every backend pads these to the
- * next multiple of 32, whatever its padded_head_size(). The result is a multiple of 64. */
+ * next multiple of 32, whatever its padded_head_size(), and so too QSA's keys and values. The result is a
+ * multiple of 64. */
 size_t cache_array_bytes(cache_type type, int size, int entries);
 
 /* What compressed attention keeps.
@@ -62,6 +63,8 @@ typedef struct op_memory {
 } op_memory;
 
 op_memory op_memory_of(const op *o, const cache_format *format);
+/* Of keys and values, by the query at this position. Sparse attention reads only what it scores or sees. */
+double op_bytes_read(const op *o, const cache_format *format, int position);
 
 /* An op's own part of a page or of a state. Only compressed attention has both. */
 typedef struct op_place {

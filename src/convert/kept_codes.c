@@ -34,7 +34,8 @@ static bool is_adapted(const source_tensor *t) {
 }
 
 bool kept_fits(const source_tensor *t, tensor_type type) {
-    if (!packing_of(&t->matrix) || is_adapted(t) || t->spec->flags & (RULE_PLUS_ONE | RULE_MINUS_EXP))
+    if (!packing_of(&t->matrix) || is_adapted(t) ||
+        t->spec->flags & (RULE_PLUS_ONE | RULE_MINUS_EXP | RULE_SIDE_BY_SIDE))
         return false;
     const reordering *order = &t->spec->column_order;
     size_t block = (size_t)type_layout_of(type)->block_values;

@@ -23,7 +23,7 @@
 #include "hub/names.h"
 
 /* Raise the revision whenever the same source would be converted to other bytes. */
-static const char converter[] = "ingot " INGOT_VERSION " revision 5";
+static const char converter[] = "ingot " INGOT_VERSION " revision 6";
 
 typedef struct resolver {
     model_source origin;

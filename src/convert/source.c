@@ -195,10 +195,21 @@ static bool read_stored(const source_tensor *t, size_t first, size_t count, floa
     return true;
 }
 
+static bool read_side_by_side(const source_tensor *t, size_t first, size_t count, float *out,
+                              read_scratch *scratch, error *err) {
+    bool ok = true;
+    for (size_t row = first; ok && row < first + count; row++, out += t->info.dims[0])
+        ok = stored_matrix_read(&t->matrix, row, 1, out, scratch, err) &&
+             stored_matrix_read(&t->right, row, 1, out + t->matrix.columns, scratch, err);
+    return ok;
+}
+
 static bool read_base(const source_tensor *t, size_t first, size_t count, float *out, read_scratch *scratch,
                       error *err) {
     if (t->info.data)
         return read_encoded(&t->info, first, count, out, &scratch->bytes, err);
+    if (t->right.values)
+        return read_side_by_side(t, first, count, out, scratch, err);
     float *spare = scratch_take(&scratch->left, t->matrix.columns, sizeof *spare, err);
     if (!spare || !read_stored(t, first, count, out, scratch, err))
         return false;

@@ -11,6 +11,7 @@ typedef struct source_tensor {
     const tensor_spec *spec;      /* NULL in a GGUF without an adapter */
     stored_matrix matrix;         /* where the values are, unless `info.data` is set */
     const stored_matrix *experts; /* NULL, or one for each expert or shard, of which `matrix` is the first */
+    stored_matrix right;          /* with RULE_SIDE_BY_SIDE: the right half, beside `matrix` */
     lora_change change;
 } source_tensor;
 

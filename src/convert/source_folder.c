@@ -215,20 +215,51 @@ static bool load_expert_ids(const binder *b, source_tensor *t, error *err) {
     return tensor_set_size(&t->info, err);
 }
 
+static bool bind_halves(const binder *b, source_tensor *t, error *err) {
+    tensor_spec left = *t->spec;
+    left.dims[0] /= 2;
+    tensor_spec right = left;
+    left.sources[2] = left.sources[3] = NULL;
+    right.sources[0] = right.sources[2];
+    right.sources[1] = arena_printf(&b->src->mem, "%s%s", b->shape->family->source_root, right.sources[0]);
+    return bind_matrix(b, &left, &t->matrix, err) && bind_matrix(b, &right, &t->right, err);
+}
+
+static bool copy_to_metadata(const binder *b, const source_tensor *t, error *err) {
+    size_t rows = t->info.dims[1], count = rows * t->info.dims[0];
+    const char *key = arena_printf(&b->src->mem, TENSOR_KEY_PREFIX "%s", t->info.name);
+    float *values = ARENA_NEW(&b->src->mem, float, count);
+    read_scratch scratch = {0};
+    bool ok = ((key && values) || fail_memory(err)) && source_read_rows(t, 0, rows, values, &scratch, err);
+    if (ok)
+        meta_set_array(&b->src->meta, key, META_F32, values, count);
+    read_scratch_free(&scratch);
+    return ok;
+}
+
+static bool bind_values(const binder *b, source_tensor *t, error *err) {
+    const tensor_spec *spec = t->spec;
+    if (spec->flags & RULE_EXPERT_IDS)
+        return load_expert_ids(b, t, err);
+    if (spec->flags & RULE_SIDE_BY_SIDE)
+        return bind_halves(b, t, err);
+    if (spec->flags & RULE_SHARDED && b->shards) {
+        t->experts = b->shards;
+        t->matrix = b->shards[0];
+        return true;
+    }
+    return spec->dim_count == 3 ? bind_stack(b, t, err) : bind_matrix(b, spec, &t->matrix, err);
+}
+
 static bool bind_spec(const binder *b, const tensor_spec *spec, error *err) {
     source_tensor t = {.info = {spec->name, TYPE_F32, spec->dim_count, .data = spec->generated},
                        .spec = spec};
     memcpy(t.info.dims, spec->dims, sizeof t.info.dims);
-    if (spec->flags & RULE_EXPERT_IDS)
-        return load_expert_ids(b, &t, err) && (array_push(&b->src->tensors, t) || fail_memory(err));
-    if (spec->flags & RULE_SHARDED && b->shards) {
-        t.experts = b->shards;
-        t.matrix = b->shards[0];
-    } else if (!spec->generated &&
-               !(spec->dim_count == 3 ? bind_stack(b, &t, err) : bind_matrix(b, spec, &t.matrix, err))) {
+    if (!spec->generated && !bind_values(b, &t, err))
         return false;
-    }
-    bool absent = spec->idle || (!spec->generated && !t.matrix.values);
+    if (spec->flags & RULE_IN_METADATA)
+        return copy_to_metadata(b, &t, err);
+    bool absent = spec->idle || (!t.info.data && !t.matrix.values);
     return absent || array_push(&b->src->tensors, t) || fail_memory(err);
 }
 
@@ -247,7 +278,8 @@ static bool bind_tensors(source *src, model_shape *shape, error *err) {
     for (size_t i = 0; i < src->checkpoint.tensors.count; i++) {
         const safe_tensor *t = &src->checkpoint.tensors.items[i];
         if (!b.used[i] && !checkpoint_is_scale(t->name) && !packed_is_empty_bias(&src->checkpoint, t) &&
-            !family_ignores_source(shape->family, t->name))
+            !family_ignores_source(shape->family, t->name) &&
+            !(shape->skips_mtp && shape_source_is_mtp(shape, t->name)))
             return fail(err,
                         "%s: tensor %s has no place in the %s model that config.json describes; "
                         "check that the two belong together",
@@ -320,9 +352,9 @@ static bool open_weights(source *src, const json_t *config, model_shape *shape, 
     shape->mtp_layers = 0;
     for (size_t i = 0; i < src->checkpoint.tensors.count; i++)
         shape->mtp_layers |= shape_source_is_mtp(shape, src->checkpoint.tensors.items[i].name);
-    if (shape->mtp_layers && shape->family->skips_mtp) {
+    if (shape->mtp_layers && shape->skips_mtp) {
         log_line(LOG_NOTE,
-                 "this family's layer for multi-token prediction is not supported, and is left out");
+                 "the checkpoint's drafter is not a single MTP layer with attention, so it is left out");
         shape->mtp_layers = 0;
     }
     return true;

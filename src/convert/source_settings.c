@@ -117,6 +117,11 @@ static bool import_templates(metadata *meta, tokenizer_folders folders, const ch
     return ok;
 }
 
+static void supply_template(source *src) {
+    if (!src->file && src->family->chat_template && !meta_find(&src->meta, CHAT_TEMPLATE_KEY))
+        meta_set_string(&src->meta, CHAT_TEMPLATE_KEY, src->family->chat_template);
+}
+
 static bool list_files(source *src, tokenizer_folders folders, const char *template_folder, error *err) {
     bool has_json = false;
     for (size_t i = 0; i < COUNT_OF(settings_files); i++) {
@@ -141,9 +146,10 @@ bool source_import_settings(source *src, error *err) {
         return true;
     const char *template_folder;
     meta_set_string(&src->meta, "general.name", src->name);
-    return import_sampling(src, tokenizer_folder_of(folders, "generation_config.json"), err) &&
-           import_tokenizer(src, folders, err) &&
-           import_templates(&src->meta, folders, &template_folder, err) &&
-           (!src->pooled || embedding_settings_import(src, err)) &&
+    if (!import_sampling(src, tokenizer_folder_of(folders, "generation_config.json"), err) ||
+        !import_tokenizer(src, folders, err) || !import_templates(&src->meta, folders, &template_folder, err))
+        return false;
+    supply_template(src);
+    return (!src->pooled || embedding_settings_import(src, err)) &&
            list_files(src, folders, template_folder, err);
 }

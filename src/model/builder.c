@@ -6,13 +6,19 @@
 #include "model/words.h"
 #include "quant/quant.h"
 
-const tensor *builder_tensor(const builder *b, const char *name, const char *suffix) {
-    char full[2 * WORD_SIZE];
+typedef char full_name[2 * WORD_SIZE];
+
+static const char *name_in_layer(const builder *b, const char *name, const char *suffix, full_name out) {
     if (b->layer < 0)
-        snprintf(full, sizeof full, "%s%s", name, suffix);
+        snprintf(out, sizeof(full_name), "%s%s", name, suffix);
     else
-        snprintf(full, sizeof full, "blk.%d.%s%s", b->layer, name, suffix);
-    return gguf_find_tensor(b->model->file, full);
+        snprintf(out, sizeof(full_name), "blk.%d.%s%s", b->layer, name, suffix);
+    return out;
+}
+
+const tensor *builder_tensor(const builder *b, const char *name, const char *suffix) {
+    full_name full;
+    return gguf_find_tensor(b->model->file, name_in_layer(b, name, suffix, full));
 }
 
 static const tensor *find_weight(const builder *b, const char *name) {
@@ -41,16 +47,17 @@ float *builder_values(builder *b, const char *name, const char *suffix) {
     return values;
 }
 
-const tensor *builder_float_matrix(builder *b, const char *name) {
-    const tensor *stored = find_weight(b, name);
-    tensor *copy = builder_allocate(b, 1, sizeof *copy);
+const tensor *builder_float_matrix(builder *b, const char *name, int columns, int rows) {
+    full_name full;
+    const size_t size = (size_t)columns * (size_t)rows * sizeof(float);
+    float *values = builder_values(b, name, ".weight");
+    if (!find_weight(b, name) && (values = builder_allocate(b, 1, size)))
+        memcpy(values, model_tensor_key(b->model->file, name_in_layer(b, name, ".weight", full))->values,
+               size);
+    tensor *copy = values ? builder_allocate(b, 1, sizeof *copy) : NULL;
     if (copy)
-        *copy = (tensor){stored->name,
-                         TYPE_F32,
-                         2,
-                         {stored->dims[0], stored->dims[1], 1, 1},
-                         stored->dims[0] * stored->dims[1] * sizeof(float),
-                         .data = builder_values(b, name, ".weight")};
+        *copy = (tensor){"stream gates", TYPE_F32,      2, {(uint64_t)columns, (uint64_t)rows, 1, 1},
+                         size,           .data = values};
     return copy;
 }
 

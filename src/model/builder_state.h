@@ -14,16 +14,20 @@ struct builder {
     const rope_spec *ropes[LAYER_ROPE_COUNT];
     int pick_layer;                         /* OP_PICK follows this layer's mixer */
     bool pick_due;                          /* the next emit_norm() emits it */
+    bool keeps_branch;                      /* SLOT_BRANCH holds the hidden rows, so no later op may use it */
     int attention_at[MODEL_MAX_LAYERS + 1]; /* the index of each layer's OP_ATTENTION */
     ARRAY(op) ops;
     bool failed;
 };
 
+/* The values of a tensor with RULE_IN_METADATA, or NULL. */
+const meta_entry *model_tensor_key(const gguf *file, const char *name);
+
 /* These look in the current layer, if there is one. What is absent is NULL. */
 const tensor *builder_tensor(const builder *b, const char *name, const char *suffix);
 float *builder_values(builder *b, const char *name, const char *suffix);
-/* An f32 copy, which is NULL only if memory runs out. */
-const tensor *builder_float_matrix(builder *b, const char *name);
+/* An f32 copy of a weight of this size, which may be in the metadata. NULL only if memory runs out. */
+const tensor *builder_float_matrix(builder *b, const char *name, int columns, int rows);
 norm builder_norm(builder *b, const char *name);
 /* The same, with the weight multiplied by `factor`. */
 norm builder_scaled_norm(builder *b, const char *name, const char *suffix, float factor);

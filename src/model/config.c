@@ -95,8 +95,11 @@ static bool mark_layers(model_shape *shape, const json_t *config, const char *ty
     for (int layer = 0; layer < shape->layers; layer++) {
         const char *listed = json_string_value(json_array_get(types, (size_t)layer));
         bool is_type = listed && strcmp(listed, type) == 0;
-        bool attends = listed && (strcmp(listed, attention_mixer.layer_type) == 0 ||
-                                  (shape->family->has_indexer && strcmp(listed, "indexed_attention") == 0));
+        bool attends =
+            listed &&
+            (strcmp(listed, attention_mixer.layer_type) == 0 ||
+             (shape->family->has_indexer &&
+              has_word("indexed_attention qwen_sparse_attention deepseek_sparse_attention", listed)));
         if (types && !is_type && !attends)
             return fail(err, "layer_types must give full_attention or %s for layer %d", type, layer);
         if (types ? is_type : layer >= first && (!period || (layer + 1) % period))

@@ -52,12 +52,19 @@ enum {
     RULE_SHARDED = 1 << 22,     /* the n-gram table, whose rows the source may hold in many tensors */
     RULE_GROUPS =
         1 << 23, /* GGUF stacks one matrix a group of heads, and the source has their rows in turn */
-    RULE_EXPERT_IDS = 1 << 24, /* whole numbers, which GGUF holds as i32 */
+    RULE_EXPERT_IDS = 1 << 24,   /* whole numbers, which GGUF holds as i32 */
+    RULE_SIDE_BY_SIDE = 1 << 25, /* the source's two names hold the left and the right half */
+    /* llama.cpp has no name for it, and refuses a file with an unknown tensor. So its values are an f32 array
+     * in the metadata, under TENSOR_KEY_PREFIX and its name. */
+    RULE_IN_METADATA = 1 << 26,
 };
+
+#define TENSOR_KEY_PREFIX "ingot.tensor."
 
 /* One module. Names leave out ".weight"; in a layer's table, also "blk.N." and the source's layer prefix. */
 typedef struct tensor_rule {
-    /* Without a source, a vector of ones. In a family without source_towers it may list two names. */
+    /* Without a source, a vector of ones. For MTP, or in a family without source_towers, it may list two
+     * names. */
     const char *name, *source;
     extent *columns, *rows; /* `rows` is NULL for a vector */
     unsigned flags;
@@ -104,7 +111,6 @@ struct family {
     bool has_routing_shape;
     bool has_streams;   /* see streams_shape; such a model takes no images */
     bool mixes_streams; /* by mHC; otherwise they are gated, and the model may have n-gram embeddings */
-    bool skips_mtp;     /* an MTP layer is left out of a conversion, and a GGUF's is never run */
     bool has_indexer, indexer_rope_halves;      /* see indexer_spec */
     bool norms_span_heads, grouped_value_heads; /* see attention_op and delta_op */
     const mixer *mixer;                         /* NULL for plain attention */
@@ -125,6 +131,8 @@ struct family {
     const char *source_towers;
     const char
         *source_mtp; /* the root of the MTP layer's tensors; NULL if it is numbered as one more layer */
+    const char *source_mtp_layer; /* NULL, or what follows that root in place of source_layers and "0." */
+    const char *chat_template;    /* NULL, or one for the checkpoints that are published without */
     const tensor_rule *tensors, *layer_tensors;
     /* Each may be NULL. What only the layers with that mixer have; it comes before layer_tensors. */
     const tensor_rule *attention_tensors, *recurrent_tensors;

@@ -6,6 +6,7 @@
 
 #include "backend/cache_layout.h"
 #include "base/util.h"
+#include "model/builder_state.h"
 #include "model/folded.h"
 #include "model/fusions.h"
 #include "model/ngrams.h"
@@ -50,8 +51,18 @@ static bool check_tensor(const model_shape *shape, tensor *t, const tensor_spec 
     return true;
 }
 
-static bool is_skipped(const model_shape *s, const char *name) {
-    return s->family->skips_mtp && strncmp(name, "blk.", 4) == 0 && strtol(name + 4, NULL, 10) == s->layers;
+const meta_entry *model_tensor_key(const gguf *file, const char *name) {
+    char key[sizeof TENSOR_KEY_PREFIX + 2 * TENSOR_NAME_SIZE];
+    snprintf(key, sizeof key, TENSOR_KEY_PREFIX "%s", name);
+    return meta_find_array(&file->meta, key, META_F32);
+}
+
+static bool check_key(const gguf *file, const tensor_spec *spec, error *err) {
+    const meta_entry *entry = model_tensor_key(file, spec->name);
+    return (entry && entry->count == spec->dims[0] * spec->dims[1]) ||
+           fail(err,
+                "the key " TENSOR_KEY_PREFIX "%s is missing or has the wrong size; convert the model again",
+                spec->name);
 }
 
 /* A tensor that the family does not know stands for a feature that we would silently leave out. */
@@ -59,6 +70,11 @@ static bool check_tensors(model *m, const tensor_specs *specs, bool *known, erro
     const gguf *file = m->file;
     const tensor_spec *missing = NULL;
     for (const tensor_spec *spec = specs->items; spec < specs->items + specs->count; spec++) {
+        if (spec->flags & RULE_IN_METADATA) {
+            if (!check_key(file, spec, err))
+                return false;
+            continue;
+        }
         const tensor *t = gguf_find_tensor(file, spec->name);
         if (t && !check_tensor(&m->shape, &m->file->tensors[t - file->tensors], spec, err))
             return false;
@@ -70,7 +86,7 @@ static bool check_tensors(model *m, const tensor_specs *specs, bool *known, erro
     if (!scales_attach(m, known, err))
         return false;
     for (size_t i = 0; i < file->tensor_count; i++)
-        if (!known[i] && !is_skipped(&m->shape, file->tensors[i].name))
+        if (!known[i])
             return fail(err,
                         "tensor %.100s has no place in the model that the metadata describes; the file is "
                         "damaged, or of a variant that is not supported",

@@ -102,7 +102,7 @@ static void emit_lookup(builder *b) {
 }
 
 void emit_ngrams(builder *b) {
-    emit_stream_norm(b, "ple_norm_query", 1, SLOT_MIXED);
+    emit_stream_norm(b, "ple_norm_query", 1, SLOT_RESIDUAL, SLOT_MIXED);
     emit_lookup(b);
     builder_matmul(b, "ple_key ple_value", SLOT_NORMED, SLOT_QKV);
     op next = ngrams_outline_gate(b->shape);

@@ -143,6 +143,13 @@ static const float *suppression(builder *b) {
     return bias;
 }
 
+static void emit_final_norm(builder *b, const char *gates, const char *norm_name) {
+    if (b->shape->streams.count)
+        emit_join_streams(b, gates, norm_name);
+    else
+        emit_norm(b, norm_name);
+}
+
 static void emit_logits(builder *b) {
     const model_shape *s = b->shape;
     op head = builder_op(b, OP_MATMUL, SLOT_NORMED, SLOT_LOGITS);
@@ -189,27 +196,19 @@ const program *model_build(model *m, const program_options *options, error *err)
         !check_context(m, options->context, err))
         return NULL;
     bool has_head = end == s->layers && !headless, keeps_hidden = has_head && options->keeps_hidden;
-    if (keeps_hidden && s->streams.count) {
-        fail_as(err, ERROR_USAGE, "%s: multi-token prediction is not supported with residual streams",
-                m->file->path);
-        return NULL;
-    }
     bool picks_early = has_head && !keeps_hidden && MAX(s->deepstack, s->routing.hashed_layers) < s->layers;
     builder b;
     begin(&b, m, options->context);
     b.pick_layer = picks_early ? end - 1 : -1;
     emit_inputs(&b, first == 0);
     emit_layers(&b, first, end);
-    if (keeps_hidden)
+    if (keeps_hidden && s->streams.count)
+        emit_keep_streams(&b);
+    else if (keeps_hidden)
         set_norm(&b, "output_norm", SLOT_RESIDUAL, SLOT_BRANCH);
     if (has_head) {
         b.pick_due = !picks_early;
-        if (s->family->mixes_streams)
-            emit_mix_streams(&b, "output_hc", "output_norm");
-        else if (s->streams.count)
-            emit_read_streams(&b, "output_hc");
-        else
-            emit_norm(&b, "output_norm");
+        emit_final_norm(&b, "output_hc", "output_norm");
         emit_logits(&b);
     }
     program outline = {
@@ -253,14 +252,18 @@ static const tensor *half_of(builder *b, const tensor *whole, size_t side) {
 }
 
 /* The MTP layer's input is eh_proj(concat(enorm(embedding), hnorm(hidden))). We compute it as a sum of two
- * matmuls, each with half of eh_proj's columns. */
+ * matmuls, each with half of eh_proj's columns. Each residual stream gets its own such sum. */
 static void emit_mtp_half(builder *b, const char *norm_name, slot in, size_t side) {
-    set_norm(b, norm_name, in, SLOT_NORMED);
+    const int streams = b->shape->streams.count;
+    if (streams)
+        emit_stream_norm(b, norm_name, 1, in, SLOT_NORMED);
+    else
+        set_norm(b, norm_name, in, SLOT_NORMED);
     op next = builder_op(b, OP_MATMUL, SLOT_NORMED, SLOT_RESIDUAL);
     next.matmul = (matmul_op){
         .parts = {{half_of(b, builder_tensor(b, "nextn.eh_proj", ".weight"), side), NULL}}, .part_count = 1};
     next.add = in != SLOT_RESIDUAL;
-    builder_emit(b, next);
+    builder_emit(b, builder_grouped(next, MAX(streams, 1)));
 }
 
 const program *model_mtp(model *m, int context, error *err) {
@@ -277,8 +280,10 @@ const program *model_mtp(model *m, int context, error *err) {
     emit_mtp_half(&b, "nextn.hnorm", SLOT_RESIDUAL, 1);
     emit_mtp_half(&b, "nextn.enorm", SLOT_BRANCH, 0);
     m->shape.family->emit_layer(&b);
-    emit_norm(&b, "nextn.shared_head_norm");
+    if (m->shape.streams.count)
+        emit_keep_streams(&b);
+    emit_final_norm(&b, "nextn.hc_head", "nextn.shared_head_norm");
     b.layer = -1;
     emit_logits(&b);
-    return finish(&b, (program){.has_head = true}, err);
+    return finish(&b, (program){.has_head = true, .keeps_hidden = b.keeps_branch}, err);
 }

@@ -178,6 +178,7 @@ typedef struct model_shape {
     int shared_kv_layer_count;
     int side_width; /* of the per-layer embedding: an input that each layer gets from the token itself */
     int mtp_layers; /* 0 or 1: a layer for multi-token prediction (MTP) after the last one */
+    bool skips_mtp; /* the checkpoint drafts in a way that we lack, so those tensors are left out */
     /* The one at index `layers` describes the MTP layer, whether or not the model has it. */
     layer_spec layer_specs[MODEL_MAX_LAYERS + 1];
 } model_shape;

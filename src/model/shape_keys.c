@@ -617,7 +617,6 @@ static bool read_shape(model_shape *s, const metadata *meta, error *err) {
         return false;
     if (s->family->finish_metadata)
         s->family->finish_metadata(s);
-    s->mtp_layers = s->family->skips_mtp ? 0 : s->mtp_layers;
     return shape_complete(s, err) && (!is_used(s, WITH_NGRAMS) || read_ngram_lists(s, meta, err));
 }
 

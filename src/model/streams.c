@@ -6,6 +6,7 @@
 
 enum {
     MOST_ITERATIONS = 1000,
+    MIXING_PARTS = 3,
 };
 
 tensor_axis extent_streams(extent_site at) {
@@ -26,7 +27,7 @@ tensor_axis extent_mixing_gates(extent_site at) {
 
 tensor_axis extent_mixing_scales(extent_site at) {
     (void)at;
-    return axis_of(3);
+    return axis_of(MIXING_PARTS);
 }
 
 static bool check_mixing(const streams_shape *streams, error *err) {
@@ -45,13 +46,18 @@ bool streams_check(const model_shape *shape, error *err) {
             fail(err, "embeddings and scores are not supported from a model with residual streams"));
 }
 
-void emit_stream_norm(builder *b, const char *name, float factor, slot out) {
-    op next = builder_op(b, OP_NORM, SLOT_RESIDUAL, out);
+static void push_stream_norm(builder *b, norm how, bool weight_spans, slot in, slot out) {
+    op next = builder_op(b, OP_NORM, in, out);
     next.in_width = next.out_width = shape_residual_width(b->shape);
-    next.norm = builder_scaled_norm(b, name, ".weight", factor);
+    next.norm = how;
     next.norm.group = b->shape->width;
-    next.norm.weight_spans_groups = true;
+    next.norm.weight_spans_groups = weight_spans;
     builder_emit(b, next);
+}
+
+void emit_stream_norm(builder *b, const char *name, float factor, slot in, slot out) {
+    bool spans = builder_tensor(b, name, ".weight")->dims[0] > (uint64_t)b->shape->width;
+    push_stream_norm(b, builder_scaled_norm(b, name, ".weight", factor), spans, in, out);
 }
 
 static op gate(const builder *b, gate_form form, slot in, slot out) {
@@ -65,35 +71,60 @@ void emit_read_streams(builder *b, const char *prefix) {
     char names[3 * WORD_SIZE];
     builder_pick(b);
     snprintf(names, sizeof names, "%s_norm", prefix);
-    emit_stream_norm(b, names, 1 / (float)b->shape->streams.count, SLOT_QKV);
-    op next = gate(b, GATE_LOW_RANK, SLOT_GATES, SLOT_BRANCH);
+    emit_stream_norm(b, names, 1 / (float)b->shape->streams.count, SLOT_RESIDUAL, SLOT_QKV);
+    const slot narrow = b->keeps_branch ? SLOT_SIDE : SLOT_BRANCH;
+    op next = gate(b, GATE_LOW_RANK, SLOT_GATES, narrow);
     snprintf(names, sizeof names, "%s_down_inject %s_down %s_inject", prefix, prefix, prefix);
     next.in_width = builder_matmul(b, names, SLOT_QKV, SLOT_GATES);
     next.out_width = b->shape->streams.rank;
     builder_emit(b, next);
     next = gate(b, GATE_READ, SLOT_QKV, SLOT_NORMED);
     snprintf(names, sizeof names, "%s_up", prefix);
-    next.in_width = builder_matmul(b, names, SLOT_BRANCH, SLOT_MIXED);
+    next.in_width = builder_matmul(b, names, narrow, SLOT_MIXED);
     builder_emit(b, next);
 }
 
-void emit_mix_streams(builder *b, const char *prefix, const char *norm_name) {
+static const tensor *mixing_part(builder *b, const char *prefix, const char *part, int columns, int rows) {
+    char name[WORD_SIZE];
+    snprintf(name, sizeof name, "%s_%s", prefix, part);
+    return builder_float_matrix(b, name, columns, rows);
+}
+
+/* Before the head nothing is written back, so there is only the first part of the gates. */
+static void emit_mix(builder *b, const char *prefix, const char *norm_name, bool is_head) {
     const streams_shape *streams = &b->shape->streams;
-    char names[3][WORD_SIZE];
-    snprintf(names[0], WORD_SIZE, "%s_fn", prefix);
-    snprintf(names[1], WORD_SIZE, "%s_scale", prefix);
-    snprintf(names[2], WORD_SIZE, "%s_base", prefix);
+    const int width = shape_residual_width(b->shape);
+    const int gates = is_head ? streams->count : extent_mixing_gates((extent_site){b->shape, NULL}).size;
+    const tensor *scales = mixing_part(b, prefix, "scale", is_head ? 1 : MIXING_PARTS, 1);
+    const tensor *bias = mixing_part(b, prefix, "base", gates, 1);
     builder_pick(b);
     op next = gate(b, GATE_MIX_READ, SLOT_RESIDUAL, SLOT_MIXED);
-    next.in_width = shape_residual_width(b->shape);
-    next.gate.mix = (stream_mix){.input_norm = builder_weightless_norm(b, next.in_width),
-                                 .weight = builder_float_matrix(b, names[0]),
-                                 .scales = builder_values(b, names[1], ".weight"),
-                                 .bias = builder_values(b, names[2], ".weight"),
+    next.in_width = width;
+    next.gate.mix = (stream_mix){.input_norm = builder_weightless_norm(b, width),
+                                 .weight = mixing_part(b, prefix, "fn", width, gates),
+                                 .scales = scales ? scales->data : NULL,
+                                 .bias = bias ? bias->data : NULL,
                                  .iterations = streams->iterations,
                                  .epsilon = streams->epsilon};
     builder_emit(b, next);
     set_norm(b, norm_name, SLOT_MIXED, SLOT_NORMED);
+}
+
+void emit_mix_streams(builder *b, const char *prefix, const char *norm_name) {
+    emit_mix(b, prefix, norm_name, false);
+}
+
+void emit_join_streams(builder *b, const char *prefix, const char *norm_name) {
+    if (b->shape->family->mixes_streams)
+        emit_mix(b, prefix, norm_name, true);
+    else
+        emit_read_streams(b, prefix);
+}
+
+/* An MTP layer norms each stream again, which then only applies its weight. */
+void emit_keep_streams(builder *b) {
+    push_stream_norm(b, builder_weightless_norm(b, b->shape->width), false, SLOT_RESIDUAL, SLOT_BRANCH);
+    b->keeps_branch = true;
 }
 
 void emit_write_streams(builder *b) {

@@ -7,11 +7,15 @@ extent extent_streams, extent_stream_rank, extent_all_streams, extent_mixing_gat
 
 bool streams_check(const model_shape *shape, error *err);
 
-/* out = each stream of the residual, normed by its own part of the weight, and times `factor`. */
-void emit_stream_norm(builder *b, const char *name, float factor, slot out);
+/* out = each stream of `in`, normed alone and times `factor`. The weight may have a part for each. */
+void emit_stream_norm(builder *b, const char *name, float factor, slot in, slot out);
 /* Takes the place of emit_norm(), with the tensors PREFIX_norm, _down, _up and perhaps _inject. */
 void emit_read_streams(builder *b, const char *prefix);
 /* The same in a family that mixes_streams, with the tensors PREFIX_fn, _scale and _base, and then a norm. */
 void emit_mix_streams(builder *b, const char *prefix, const char *norm_name);
-/* Adds SLOT_BRANCH to each stream, by the gates that the last of those two left. */
+/* Either of those two before the head. Gated streams have no further norm. */
+void emit_join_streams(builder *b, const char *prefix, const char *norm_name);
+/* Leaves the streams in SLOT_BRANCH for an MTP layer. Only the head may follow. */
+void emit_keep_streams(builder *b);
+/* Adds SLOT_BRANCH to each stream, by the gates that the last reading left. */
 void emit_write_streams(builder *b);

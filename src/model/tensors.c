@@ -128,12 +128,17 @@ static bool add_rope(lister *l) {
            add_divisors(l, "rope_factors_short.weight", is_long ? s->long_rope[0] : NULL);
 }
 
-static bool add_layer(lister *l, int layer, int source_layer) {
+static bool add_layer(lister *l, int layer) {
     const family *fam = l->shape->family;
     l->layer = &l->shape->layer_specs[layer];
     l->shared_kv = l->layer->kv_source_layer != layer;
     snprintf(l->prefix, sizeof l->prefix, "blk.%d.", layer);
-    snprintf(l->source_prefix, sizeof l->source_prefix, "%s%d.", fam->source_layers, source_layer);
+    bool has_own_root = layer == l->shape->layers && fam->source_mtp;
+    if (has_own_root && fam->source_mtp_layer)
+        snprintf(l->source_prefix, sizeof l->source_prefix, "%s", fam->source_mtp_layer);
+    else
+        snprintf(l->source_prefix, sizeof l->source_prefix, "%s%d.", fam->source_layers,
+                 has_own_root ? 0 : layer);
     bool is_recurrent = l->layer->mixer == fam->recurrent_mixer;
     return add_rules(l, is_recurrent ? fam->recurrent_tensors : fam->attention_tensors) &&
            add_rules(l, fam->layer_tensors) &&
@@ -143,8 +148,8 @@ static bool add_layer(lister *l, int layer, int source_layer) {
 static bool add_mtp(lister *l) {
     const family *fam = l->shape->family;
     l->root = fam->source_mtp ? fam->source_mtp : l->root;
-    bool ok = add_layer(l, l->shape->layers, fam->source_mtp ? 0 : l->shape->layers);
-    if (fam->source_mtp)
+    bool ok = add_layer(l, l->shape->layers);
+    if (fam->source_mtp && !fam->source_mtp_layer)
         l->source_prefix[0] = 0;
     return ok && add_rules(l, fam->mtp_tensors);
 }
@@ -155,7 +160,7 @@ bool shape_list_tensors(const model_shape *shape, arena *mem, tensor_specs *out,
     bool ok = (!fam->uses_rope || add_rope(&l)) && add_rules(&l, fam->tensors);
     ok = ok && add_rules(&l, shape->pooling == POOLING_RANK ? fam->classifier_tensors : dense_tensors);
     for (int layer = 0; ok && layer < shape->layers; layer++)
-        ok = add_layer(&l, layer, layer);
+        ok = add_layer(&l, layer);
     return (ok && (!shape->mtp_layers || add_mtp(&l))) || fail_memory(err);
 }
 
@@ -187,5 +192,5 @@ bool shape_source_is_mtp(const model_shape *shape, const char *source_name) {
     const char *start = fam->source_mtp ? fam->source_mtp : numbered;
     size_t root = strlen(fam->source_root);
     const char *module = source_name + (strncmp(source_name, fam->source_root, root) == 0 ? root : 0);
-    return (fam->mtp_tensors || fam->skips_mtp) && strncmp(module, start, strlen(start)) == 0;
+    return fam->mtp_tensors && strncmp(module, start, strlen(start)) == 0;
 }

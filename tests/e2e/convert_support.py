@@ -1,6 +1,7 @@
 """Small models to convert, and reading the results with the gguf package."""
 
 import json
+import shutil
 import struct
 import sys
 
@@ -155,4 +156,12 @@ def hand_made_adapter(path, module, rows, columns, **settings):
     factors = {"A": np.ones((2, columns), np.float32), "B": np.ones((rows, 2), np.float32)}
     tensors = {f"base_model.model.{module}.lora_{side}.weight": values for side, values in factors.items()}
     save_file(tensors, path / "adapter_model.safetensors")
+    return path
+
+
+def supplied_template(source, scratch):
+    """The file of the chat template that a conversion gives this checkpoint once it has none."""
+    folder, path = shutil.copytree(source, scratch / "bare"), scratch / "supplied.jinja"
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    path.write_text(metadata(convert(folder, scratch / "bare.gguf", "f32"))["tokenizer.chat_template"])
     return path

@@ -2,7 +2,7 @@
 
 The settings were read from the copies of each config.json in the repository ai-dynamo/aiconfigurator. The
 tensors' names, types and shapes, and the totals, were read from public listings of the safetensors headers.
-GLM-4.7's settings are from an abridged copy, and we found no listing of its tensors.
+Qwen3.8-Flash-Next's settings are from copies in other projects' tests. GLM-4.7's are from an abridged copy, and we found no listing of its tensors.
 """
 
 import json
@@ -86,6 +86,38 @@ QWEN_NEXT = sizes("qwen3_next", 48, 2048, 5120, 16, 2, 151936, 262144) | {
     "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4, "num_experts": 512, "num_experts_per_tok": 10,
     "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "norm_topk_prob": True,
     "decoder_sparse_step": 1, "mlp_only_layers": [],
+}  # fmt: skip
+QWEN4_TEXT = sizes("qwen4_exp_text", 48, 2560, None, 24, 2, 248320, 262144) | {
+    "head_dim": 256, "partial_rotary_factor": 0.25, "output_gate_type": "sigmoid", "eos_token_id": 248044,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 12, "mtp_num_hidden_layers": 1,
+    "linear_num_key_heads": 16, "linear_num_value_heads": 48, "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4, "num_experts": 512, "num_experts_per_tok": 10,
+    "moe_intermediate_size": 640, "shared_expert_intermediate_size": 640, "hc_count": 4, "hc_lowrank": 320,
+    "indexer_budget": 2048, "indexer_compress_ratio": 4, "indexer_head_dim": 128, "indexer_kv_heads": 1,
+    "indexer_n_heads": 4, "ple_layer_ids": [2], "ple_embed_dim": 2560, "ple_conv_kernel_size": 4,
+    "ngram_size": 3, "heads_per_ngram": 8, "ngram_vocab_size_base": 20000000, "split_ngram_parts": 128,
+    "rope_parameters": {
+        "rope_type": "default", "rope_theta": 10000000, "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True, "mrope_section": [11, 11, 10],
+    },
+}  # fmt: skip
+QWEN4 = {"model_type": "qwen4_exp", "text_config": QWEN4_TEXT, "vision_config": {"depth": 27}}
+V4_FLASH = sizes("deepseek_v4", 43, 4096, None, 64, 1, 129280, 1048576) | {
+    "head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024,
+    "sliding_window": 128, "compress_ratios": [0, 0] + [4, 128] * 20 + [4, 0], "compress_rope_theta": 160000,
+    "index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "hc_mult": 4, "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6, "n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048,
+    "n_shared_experts": 1, "num_hash_layers": 3, "norm_topk_prob": True, "routed_scaling_factor": 1.5,
+    "scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "swiglu_limit": 10.0, "expert_dtype": "fp4",
+    "num_nextn_predict_layers": 1, "quantization_config": FP8 | {"scale_fmt": "ue8m0"}, "rope_theta": 10000,
+    "rope_scaling": {
+        "type": "yarn", "factor": 16, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 65536,
+    },
+}  # fmt: skip
+V4_PRO = V4_FLASH | {
+    "num_hidden_layers": 61, "hidden_size": 7168, "num_attention_heads": 128, "q_lora_rank": 1536,
+    "o_groups": 16, "index_topk": 1024, "n_routed_experts": 384, "moe_intermediate_size": 3072,
+    "compress_ratios": [128, 128] + [4, 128] * 29 + [4, 0],
 }  # fmt: skip
 
 
@@ -210,12 +242,108 @@ def qwen_next_tensors():
     return stack(QWEN_NEXT, layers) | under("mtp.", mtp)
 
 
+def qwen4_tensors():
+    """One tensor stands for the vision tower's 333."""
+
+    def gates(name, writes=True):
+        parts = plain("hc_norm", 10240) | plain("input_mix_weight_down", 320, 10240)
+        parts |= plain("input_mix_weight_up", 10240, 320) | (
+            plain("block_inject_weight", 4, 10240) if writes else {}
+        )
+        return under(f"{name}.", parts)
+
+    def integers(values):
+        return "I64", (len(values),), struct.pack(f"<{len(values)}q", *values)
+
+    both = gates("attn_hyper_connection") | gates("mlp_hyper_connection") | plain("mlp.gate", 512, 2560)
+    both |= ffn("mlp.shared_expert", plain, 2560, 640) | plain("mlp.shared_expert_gate", 1, 2560)
+    both["mlp.experts.gate_up_proj"] = "BF16", (512, 1280, 2560)
+    both["mlp.experts.down_proj"] = "BF16", (512, 2560, 640)
+    indexer = plain("index_qk_proj", 640, 2560) | plain("q_layernorm", 128) | plain("k_layernorm", 128)
+    sparse = both | projections(plain, 2560, 12288, 512, 6144) | under("self_attn.indexer.", indexer)
+    sparse |= plain("self_attn.q_norm", 256) | plain("self_attn.k_norm", 256)
+    delta = plain("conv1d", 10240, 1, 4) | plain("norm", 128) | plain("out_proj", 2560, 6144)
+    delta |= dict.fromkeys(["A_log", "dt_bias"], ("BF16", (48,)))
+    for name, rows in {"qkv": 10240, "z": 6144, "b": 48, "a": 48}.items():
+        delta |= plain(f"in_proj_{name}", rows, 2560)
+    table = {"layer_multipliers": integers([3, 5, 7]), "ngram_heads_vocab_sizes": integers([20000003] * 16)}
+    table["ngram_heads_offsets"] = integers([20000003 * head for head in range(16)])
+    for shard in range(128):
+        table |= plain(f"ngram_embedding.shard_{shard}", 2500012, 160)
+    ngrams = under("ple_embedding.", table) | plain("key_proj", 10240, 2560) | plain("value_proj", 2560, 2560)
+    ngrams |= plain("conv1d", 10240, 1, 4)
+    for name in ["key", "query", "conv"]:
+        ngrams |= plain(f"norm_{name}", 10240)
+    text = (
+        plain("embed_tokens", 248320, 2560)
+        | gates("hyper_connection_mixer", False)
+        | under("layers.1.ple.", ngrams)
+    )
+    for n in range(48):
+        text |= under(f"layers.{n}.", sparse if n % 4 == 3 else both | under("linear_attn.", delta))
+    mtp = under("layers.0.", sparse) | gates("hyper_connection_mixer", False)
+    mtp |= plain("fc_embedding", 2560, 2560) | plain("pre_fc_norm_embedding", 2560)
+    mtp |= plain("fc_hidden", 2560, 2560) | plain("pre_fc_norm_hidden", 10240)
+    outer = plain("lm_head", 248320, 2560) | plain("model.visual.pos_embed", 448_931_056)
+    return under("model.language_model.", text) | under("mtp.", mtp) | outer
+
+
+def v4_flash_tensors():
+    def scaled(name, rows, columns):
+        return plain(name, rows, columns, dtype="F8_E4M3") | {
+            f"{name}.scale": ("F8_E8M0", (rows // 128, columns // 128))
+        }
+
+    def fp4(name, rows, columns):
+        return plain(name, rows, columns // 2, dtype="I8") | {
+            f"{name}.scale": ("F8_E8M0", (rows, columns // 32))
+        }
+
+    def mixing(name, gates, parts):
+        shapes = {"fn": (gates, 16384), "base": (gates,), "scale": (parts,)}
+        return {f"hc_{name}_{part}": ("F32", shape) for part, shape in shapes.items()}
+
+    def compressor(ratio, size):
+        width = 2 * size if ratio == 4 else size
+        parts = plain("wkv", width, 4096) | plain("wgate", width, 4096) | plain("norm", size)
+        return under("compressor.", parts | {"ape": ("F32", (ratio, width))})
+
+    def layer(ratio, hashed):
+        mixer = scaled("wq_a", 1024, 4096) | scaled("wq_b", 32768, 1024) | scaled("wkv", 512, 4096)
+        mixer |= scaled("wo_a", 8192, 4096) | scaled("wo_b", 4096, 8192) | {"attn_sink": ("F32", (64,))}
+        mixer |= plain("q_norm", 1024) | plain("kv_norm", 512) | (compressor(ratio, 512) if ratio else {})
+        if ratio == 4:
+            mixer |= under(
+                "indexer.", compressor(4, 128) | scaled("wq_b", 8192, 1024) | plain("weights_proj", 64, 4096)
+            )
+        names = "w1", "w3", "w2"
+        out = (
+            under("attn.", mixer) | routed("ffn", 256, fp4, 4096, 2048, names) | plain("ffn.gate", 256, 4096)
+        )
+        out |= (
+            ffn("ffn.shared_experts", scaled, 4096, 2048, names)
+            | mixing("attn", 24, 3)
+            | mixing("ffn", 24, 3)
+        )
+        out |= {"ffn.gate.tid2eid": ("I64", (129280, 6))} if hashed else {"ffn.gate.bias": ("F32", (256,))}
+        return out | plain("attn_norm", 4096) | plain("ffn_norm", 4096)
+
+    end = plain("norm", 4096) | mixing("head", 4, 1)
+    mtp = layer(0, False) | end | plain("enorm", 4096) | plain("hnorm", 4096)
+    out = under("mtp.0.", mtp | scaled("e_proj", 4096, 4096) | scaled("h_proj", 4096, 4096))
+    for n, ratio in enumerate(V4_FLASH["compress_ratios"][:43]):
+        out |= under(f"layers.{n}.", layer(ratio, n < 3))
+    return out | end | plain("embed", 129280, 4096) | plain("head", 129280, 4096)
+
+
 @dataclass
 class Release:
     config: dict
     billions: float  # of parameters without an MTP layer, as the model is known by
     tensors: Callable | None = None
     listed: tuple | None = None  # the listing's numbers of tensors and of stored values
+    listed_bytes: tuple | None = None  # or those of tensors and of bytes
+    rounded: float = 0.01  # how far `billions` may be off
 
 
 COPIES = "embed_tokens", "shared_head.head"
@@ -236,8 +364,11 @@ RELEASES = {
     "Kimi-K2": Release(KIMI, 1026),
     "Kimi-K2.5": Release(KIMI_WRAPPED, 1026, kimi_tensors),
     "Qwen3-Next-80B": Release(QWEN_NEXT, 80, qwen_next_tensors, (75944, 81_324_862_720)),
+    "Qwen3.8-Flash-Next": Release(QWEN4, 125.7, qwen4_tensors, (1658 - 332, 179_999_981_459)),
+    "DeepSeek-V4-Flash": Release(V4_FLASH, 284, v4_flash_tensors, listed_bytes=(69187, 159_609_485_896)),
+    "DeepSeek-V4-Pro": Release(V4_PRO, 1600, rounded=0.05),
 }
-VALUE_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F32": 4, "I32": 4}
+VALUE_BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I32": 4, "I64": 8}
 
 
 def write_hollow_checkpoint(folder, config, tensors):

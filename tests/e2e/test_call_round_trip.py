@@ -11,6 +11,7 @@ import re
 import jsonschema
 import pytest
 from call_samples import colliding_calls, pydantic_calls, real_calls
+from convert_support import supplied_template
 from current_llama_cpp import current_llama_cpp
 from replies import NATIVE, make_vocabulary, play_all, reply_in
 from support import outside_data, tool
@@ -19,6 +20,7 @@ ROUNDS, SEED = int(os.environ.get("INGOT_TEST_ROUNDS", 1)), int(os.environ.get("
 QUESTION = [{"role": "user", "content": "Call it."}]
 TAGGED = ("GLM", "NVIDIA", "Qwen3-Coder", "Qwen3.5", "MiniMax", "muse")
 FROM_LLAMA_CPP = ["moonshotai-Kimi-K2", "deepseek-ai-DeepSeek-V3.2"]
+SUPPLIED = ["deepseek-v32", "deepseek-v4"]
 PYTHON_CONSTANTS = ("NVIDIA", "Qwen")
 
 
@@ -102,9 +104,12 @@ def is_listed_exception(template, schema, meant, got):
     return "gemma" in template.name and has_unwritable_bare_key(meant)
 
 
-@pytest.mark.parametrize("name", [*NATIVE, *FROM_LLAMA_CPP])
-def test_any_valid_call_comes_back(name, calls, vocabularies):
-    template = (outside_data if name in NATIVE else current_llama_cpp)("templates", f"{name}.jinja")
+@pytest.mark.parametrize("name", [*NATIVE, *FROM_LLAMA_CPP, *SUPPLIED])
+def test_any_valid_call_comes_back(name, calls, vocabularies, saved, tmp_path):
+    if name in SUPPLIED:
+        template = supplied_template(saved(name)[0], tmp_path)
+    else:
+        template = (outside_data if name in NATIVE else current_llama_cpp)("templates", f"{name}.jinja")
     replies = written_by(template, [arguments for _, arguments in calls])
     cases = [
         {

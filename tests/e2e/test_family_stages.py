@@ -12,7 +12,17 @@ REQUEST = {"prompt": random_tokens(0, 100), "seed": 1, "max_tokens": 8, "ignore_
 
 
 @pytest.mark.parametrize(
-    "name", ["granite4-moe", "smollm3", "ministral3", "muse-glimmer", "gpt-oss", "glm-dsa", "qwen4-exp"]
+    "name",
+    [
+        "granite4-moe",
+        "smollm3",
+        "ministral3",
+        "muse-glimmer",
+        "gpt-oss",
+        "glm-dsa",
+        "qwen4-exp",
+        "deepseek-v4-odd",
+    ],
 )
 def test_two_stages_give_the_same_bits(name, tmp_path):
     tiny.save_model(tiny.VARIANTS[name], tmp_path / "source")

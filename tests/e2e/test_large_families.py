@@ -184,7 +184,7 @@ def test_a_selection_longer_than_a_span_matches_transformers(tmp_path):
 
 
 @pytest.mark.parametrize("cache", ["f16", "q8_0", "q4_0"])
-@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", "glm-dsa"])
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v3", "glm-dsa", "deepseek-v4"])
 def test_a_rounded_cache_is_near_the_exact_one_and_has_the_same_bits_however_it_is_cut(
     name, cache, saved, tmp_path
 ):
@@ -212,7 +212,7 @@ def test_calibration_spares_the_indexer_that_its_passages_never_use(tmp_path):
 
 
 @pytest.mark.parametrize("cache", ["f16", "q4_0"])
-@pytest.mark.parametrize("name", ["glm-dsa", "qwen4-exp"])
+@pytest.mark.parametrize("name", ["glm-dsa", "qwen4-exp", "deepseek-v4"])
 def test_a_saved_indexed_page_holds_nothing_of_another_salt(name, cache, saved, tmp_path):
     def states(folder, *requests):
         flags = "-c", 128, "--pool-tokens", 128, "--kv-type", cache, "--cache-dir", tmp_path / folder
@@ -246,6 +246,7 @@ def test_a_saved_indexed_page_holds_nothing_of_another_salt(name, cache, saved, 
         ("glm-dsa", {"indexer_types": ["shared"] * 3}, "first layer must have an indexer"),
         ("glm-dsa", {"indexer_types": ["full"]}, "for layer 1"),
         ("qwen3-next", {"mlp_only_layers": [1]}, "mlp_only_layers"),
+        ("qwen3-next", {"attention_bias": True}, "attention_bias"),
     ],
 )
 def test_a_variant_that_we_lack_is_refused_from_its_config_alone(name, changes, words, saved, tmp_path):

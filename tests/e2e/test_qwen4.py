@@ -1,4 +1,4 @@
-"""What Qwen4 has beyond test_families.py: the n-gram table, pooled keys, and llama.cpp's merged matrices."""
+"""What Qwen4 has beyond test_families.py: the n-gram table, pooled keys, MTP and merged matrices."""
 
 import copy
 import shutil
@@ -9,13 +9,20 @@ import pytest
 import tiny
 from cluster_support import split
 from convert_support import convert, edit_json, metadata, save_weights, tensor_values
+from current_llama_cpp import current_llama_cpp
 from safetensors.numpy import load_file
-from support import ingot
+from support import ingot, tool
 from test_gguf_keys import with_keys
 
 TOKENS = tiny.random_tokens()
 END = tiny.VOCABULARY - 1
 TABLE = "model.layers.2.ple.ple_embedding.ngram_embedding"
+MTP_NAMES = {
+    "enorm": "pre_fc_norm_embedding",
+    "hnorm": "pre_fc_norm_hidden",
+    "e_proj": "fc_embedding",
+    "h_proj": "fc_hidden",
+}
 MERGED = {
     "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
     "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
@@ -68,26 +75,85 @@ def test_a_rounded_cache_is_near_the_exact_one_wherever_a_run_of_keys_is_cut(cac
     assert 0 < tiny.mean_kl(tiny.our_logits(path, TOKENS, tmp_path), ways[0]) < bound
 
 
-def test_llama_cpps_merged_matrices_and_mtp_layer_change_nothing(saved, tmp_path):
-    ours = saved("qwen4-exp")[1]
+@pytest.fixture(scope="module")
+def with_mtp(saved, tmp_path_factory):
+    """A GGUF with an MTP layer, and the logits of transformers' own."""
+    import torch
+    from transformers.modeling_layers import MtpLayerHC
+
+    source, _, model = saved("qwen4-exp")
+    text, config, tokens = model.model, model.config, torch.tensor([TOKENS])
+    mixer = text.hyper_connection_mixer
+    torch.manual_seed(1)
+    head = MtpLayerHC(config, type(text.layers[1]), type(mixer.hc_norm), type(mixer), 1)
+    streams, given = [], {}
+    with torch.no_grad():
+        for parameter in head.parameters():
+            parameter.normal_(0, 0.15)
+        head.mtp_block = text.layers[1]
+        with (
+            mixer.register_forward_pre_hook(lambda _, inputs: streams.extend(inputs)),
+            head.mtp_block.register_forward_pre_hook(
+                lambda _, __, named: given.update(named), with_kwargs=True
+            ),
+        ):
+            text(tokens[:, :-1], use_cache=False)
+        hidden = head(
+            text.embed_tokens(tokens[:, 1:]),
+            streams[0],
+            given["position_embeddings"],
+            given["attention_mask"],
+            None,
+            None,
+        )
+        expected = model.lm_head(hidden)[0].numpy()
+
+    folder = shutil.copytree(source, tmp_path_factory.mktemp("mtp") / "model")
+    weights = load_file(folder / "model.safetensors")
+    added = {
+        n.replace("model.layers.1.", "layers.0."): v.copy() for n, v in weights.items() if "layers.1." in n
+    }
+    for name, value in head.state_dict().items():
+        module, rest = name.split(".", 1)
+        if module != "mtp_block":
+            added[f"{MTP_NAMES.get(module, module)}.{rest}"] = value.numpy()
+    save_weights(folder, weights | {f"mtp.{name}": value for name, value in added.items()})
+    return convert(folder, folder.with_name("f32.gguf"), "f32"), expected
+
+
+def assert_mtp_logits(path, expected, scratch):
+    tool("mtp", path, scratch / "out", *TOKENS)
+    assert np.abs(np.fromfile(scratch / "out", np.float32).reshape(expected.shape) - expected).max() < 1e-3
+
+
+def test_the_mtp_layer_matches_transformers(with_mtp, tmp_path):
+    assert_mtp_logits(*with_mtp, tmp_path)
+
+
+def test_current_llama_cpp_loads_a_file_with_the_mtp_layer(with_mtp, tmp_path):
+    tiny.assert_llama_cpp_agrees(with_mtp[0], tmp_path, current_llama_cpp("bin", "llama-debug"))
+
+
+def test_llama_cpps_merged_matrices_change_nothing(with_mtp, tmp_path):
+    ours, expected = with_mtp
     tensors = tensor_values(ours)
-    tensors |= {n.replace("blk.1.", "blk.3."): v for n, v in tensors.items() if n.startswith("blk.1.")}
-    tensors["blk.3.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
     for both, (first, second) in MERGED.items():
         for name in [name for name in tensors if name.endswith(f".{second}.weight")]:
             parts = tensors.pop(name.replace(second, first)), tensors.pop(name)
             tensors[name.replace(second, both)] = np.concatenate(parts)
-    keys = {".block_count": 4, ".nextn_predict_layers": 1, ".attention.compress_ratios": [0, 4, 0, 4]}
-    theirs = with_keys(ours, tmp_path / "theirs.gguf", keys | {".ssm.sigmoid_gate": None}, tensors)
+    theirs = with_keys(ours, tmp_path / "theirs.gguf", {".ssm.sigmoid_gate": None}, tensors)
     assert_same_logits(ours, theirs, tmp_path)
+    assert_mtp_logits(theirs, expected, tmp_path)
 
 
-def test_an_unsharded_table_converts_and_an_mtp_layer_is_left_out_with_a_note(saved, tmp_path):
+def test_older_forms_convert_and_several_mtp_layers_are_left_out_with_a_note(saved, tmp_path):
     source, ours, model = saved("qwen4-exp")
     folder = shutil.copytree(source, tmp_path / "model")
     weights = {n: v for n, v in load_file(folder / "model.safetensors").items() if ".shard_" not in n}
     weights[f"{TABLE}.weight"] = model.get_parameter(f"{TABLE}.weight").detach().numpy()
     save_weights(folder, weights | {"mtp.fc_hidden.weight": np.ones((64, 64), np.float32)})
+    types = ["linear_attention", "qwen_sparse_attention", "linear_attention"]
+    edit_json(folder / "config.json", layer_types=types, mtp_num_hidden_layers=2)
     assert "left out" in ingot("convert", folder, "-q", "f32", "-o", tmp_path / "out.gguf").stderr
     assert "qwen4exp.nextn_predict_layers" not in metadata(tmp_path / "out.gguf")
     assert_same_logits(ours, tmp_path / "out.gguf", tmp_path)

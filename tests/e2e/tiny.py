@@ -162,14 +162,14 @@ NGRAMS = HYBRID_EXPERTS | {
     "hc_lowrank": 32,
     "indexer_head_dim": 32,
 }
-# llama.cpp needs four streams, and an indexer's size that is a power of two.
+# llama.cpp needs four streams, and an indexer's size that is a power of two but not the head size.
 COMPRESSED = {
     "hidden_size": 64,
     "num_hidden_layers": 4,
     "compress_ratios": [0, 4, 128, 4],
     "num_hash_layers": 2,
     "num_attention_heads": 4,
-    "head_dim": 64,
+    "head_dim": 96,
     "qk_rope_head_dim": 16,
     "q_lora_rank": 32,
     "o_groups": 2,

@@ -267,6 +267,32 @@ static void attention_products_match(void **state) {
     }
 }
 
+static void indexer_scores_match(void **state) {
+    (void)state;
+    for (int heads = 1; heads < 30; heads++) {
+        const int size = BLOCK * (1 + heads % 3);
+        const size_t keys = (size_t)size * PAGE_TOKENS;
+        float expected[PAGE_TOKENS], scores[PAGE_TOKENS];
+        indexing job = {{.a = random_floats(&mem, &seed, (size_t)heads * size, 1),
+                         .a_stride = size,
+                         .queries = heads,
+                         .b = heads % 2 ? (void *)random_halves(keys) : random_floats(&mem, &seed, keys, 1),
+                         .b_is_f16 = heads % 2,
+                         .end = size,
+                         .width = PAGE_TOKENS},
+                        random_floats(&mem, &seed, (size_t)heads, 1),
+                        expected};
+        job.products.next = job.products.b;
+        kernels_c.score_keys(&job);
+        job.scores = scores;
+        FOR_EACH_VECTOR_TIER (tier) {
+            memset(scores, 1, sizeof scores);
+            tier->score_keys(&job);
+            assert_same(scores, expected, sizeof scores, id, "score_keys");
+        }
+    }
+}
+
 static void softmax_matches_and_ignores_hidden_scores(void **state) {
     (void)state;
     for (int round = 0; round < 16; round++) {
@@ -362,6 +388,7 @@ int main(void) {
         cmocka_unit_test(norms_match),
         cmocka_unit_test(activations_match),
         cmocka_unit_test(attention_products_match),
+        cmocka_unit_test(indexer_scores_match),
         cmocka_unit_test(softmax_matches_and_ignores_hidden_scores),
         cmocka_unit_test(logistic_curves_match_and_keep_a_nan),
         cmocka_unit_test(narrowing_matches_and_stays_finite),

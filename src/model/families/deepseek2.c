@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "model/config.h"
+#include "model/families/deepseek_chat.h"
 #include "model/families/deepseek_moe.h"
 #include "model/mixers/latent.h"
 
@@ -191,6 +192,7 @@ const family deepseek_v32_family = {
     .finish_config = finish_v32_config,
     .has_indexer = true,
     .indexer_rope_halves = true,
+    .chat_template = deepseek_v32_template,
 };
 
 const family glm_dsa_family = {

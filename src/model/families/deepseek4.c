@@ -4,6 +4,7 @@
 
 #include "base/util.h"
 #include "model/config.h"
+#include "model/families/deepseek_chat.h"
 #include "model/families/deepseek_moe.h"
 #include "model/mixers/compressed.h"
 #include "model/mixers/latent.h"
@@ -95,6 +96,9 @@ static bool read_ropes(model_shape *shape, const json_t *config, error *err) {
 
 static bool finish_config(model_shape *shape, const json_t *config, error *err) {
     const config_key keys[] = {{"sliding_window", SHAPE_FIELD(window), KEY_INT, 128}, {0}};
+    /* DSpark, another kind of drafter, takes the MTP layer's place in the checkpoint. */
+    shape->skips_mtp = json_member_number(config, "dspark_block_size") > 0 ||
+                       json_member_number(config, "num_nextn_predict_layers") > 1;
     return config_read_keys(shape, config, keys, err) && read_ratios(shape, config, err) &&
            read_ropes(shape, config, err) &&
            deepseek_count_layers(shape, config, "hash_moe", "moe", &shape->routing.hashed_layers, err);
@@ -119,6 +123,12 @@ static tensor_axis extent_ranked_experts(extent_site at) {
     {name "_base.weight", name "_base", extent_mixing_gates, NULL, RULE_WHOLE_NAMES},       \
     {name "_scale.weight", name "_scale", extent_mixing_scales, NULL, RULE_WHOLE_NAMES}
 
+#define HEAD_MIXING_TENSORS(name, flags)                                                                     \
+    {name "_fn.weight", "hc_head_fn hc_head.hc_fn", extent_all_streams, extent_streams,                      \
+     RULE_WHOLE_NAMES | (flags)},                                                                            \
+    {name "_base.weight", "hc_head_base hc_head.hc_base", extent_streams, NULL, RULE_WHOLE_NAMES | (flags)}, \
+    {name "_scale.weight", "hc_head_scale hc_head.hc_scale", extent_one, NULL, RULE_WHOLE_NAMES | (flags)}
+
 #define COMPRESSOR_TENSORS(name, source, width, entry)                           \
     {name "_kv", source ".wkv", extent_width, width, 0},                         \
     {name "_gate", source ".wgate", extent_width, width, 0},                     \
@@ -128,9 +138,7 @@ static tensor_axis extent_ranked_experts(extent_site at) {
 
 static const tensor_rule tensors[] = {
     {"token_embd", "embed embed_tokens", extent_width, extent_vocabulary, 0},
-    {"output_hc_fn.weight", "hc_head_fn hc_head.hc_fn", extent_all_streams, extent_streams, RULE_WHOLE_NAMES},
-    {"output_hc_base.weight", "hc_head_base hc_head.hc_base", extent_streams, NULL, RULE_WHOLE_NAMES},
-    {"output_hc_scale.weight", "hc_head_scale hc_head.hc_scale", extent_one, NULL, RULE_WHOLE_NAMES},
+    HEAD_MIXING_TENSORS("output_hc", 0),
     {"output_norm", "norm", extent_width, NULL, 0},
     {"output", "head lm_head", extent_width, extent_vocabulary, RULE_UNLESS_TIED},
     {0},
@@ -164,6 +172,15 @@ static const tensor_rule layer_tensors[] = {
     {0},
 };
 
+static const tensor_rule mtp_tensors[] = {
+    {"nextn.enorm", "enorm", extent_width, NULL, 0},
+    {"nextn.hnorm", "hnorm", extent_width, NULL, 0},
+    {"nextn.eh_proj", "e_proj h_proj", extent_two_widths, extent_width, RULE_SIDE_BY_SIDE},
+    HEAD_MIXING_TENSORS("nextn.hc_head", RULE_IN_METADATA),
+    {"nextn.shared_head_norm", "norm", extent_width, NULL, 0},
+    {0},
+};
+
 static void emit_layer(builder *b) {
     emit_mix_streams(b, "hc_attn", "attn_norm");
     emit_compressed_attention(b);
@@ -187,11 +204,13 @@ const family deepseek_v4_family = {
     .has_streams = true,
     .mixes_streams = true,
     .has_indexer = true,
-    .skips_mtp = true,
     .mixer = &compressed_mixer,
     .gguf_only = true,
     .source_mtp = "mtp.",
+    .source_mtp_layer = "0.",
+    .chat_template = deepseek_v4_template,
     .tensors = tensors,
     .layer_tensors = layer_tensors,
+    .mtp_tensors = mtp_tensors,
     .emit_layer = emit_layer,
 };

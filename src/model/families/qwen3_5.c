@@ -153,7 +153,7 @@ const family qwen3_next_family = {
     .architecture = "qwen3next",
     .model_types = "qwen3_next",
     .expert_config = qwen3_next_experts,
-    .assumed = EXPERTS_IN_EVERY_LAYER,
+    .assumed = "attention_bias=false " EXPERTS_IN_EVERY_LAYER,
     .grouped_value_heads = true,
     .recurrent_tensors = next_recurrent_tensors,
     .layer_tensors = expert_tensors,

@@ -1,6 +1,7 @@
 /* Qwen4, dense and with experts: Qwen3.5's layers on gated residual streams, with sparse attention, and with
  * n-gram embeddings in one layer. */
 #include <limits.h>
+#include <string.h>
 
 #include "model/config.h"
 #include "model/families/qwen3_5.h"
@@ -50,10 +51,21 @@ static bool read_ngrams(model_shape *shape, const json_t *config, error *err) {
     return true;
 }
 
+/* We run one MTP layer, with attention. */
+static bool has_other_mtp(const json_t *config) {
+    const json_t *types = json_member(config, "mtp_layer_types");
+    types = types ? types : json_member(json_member(config, "mtp"), "layer_types");
+    const char *first = json_string_value(json_array_get(types, 0));
+    return json_member_number(config, "num_mtp_layers") > 1 ||
+           json_member_number(config, "mtp_num_hidden_layers") > 1 ||
+           (first && strcmp(first, delta_mixer.layer_type) == 0);
+}
+
 static bool finish_config(model_shape *shape, const json_t *config, error *err) {
     bool is_mixture = shape->family->expert_config != NULL;
     const config_key keys[] = {
         {"indexer_n_heads", SHAPE_FIELD(latent.indexer_heads), KEY_INT, is_mixture ? 4 : 16}, {0}};
+    shape->skips_mtp = has_other_mtp(config);
     return hybrid_finish_config(shape, config, err) && config_read_keys(shape, config, keys, err) &&
            (!is_mixture || read_ngrams(shape, config, err));
 }
@@ -123,6 +135,14 @@ static const tensor_rule layer_tensors[] = {
     {0},
 };
 
+static const tensor_rule mtp_tensors[] = {
+    {"nextn.enorm", "pre_fc_norm_embedding", extent_width, NULL, RULE_PLUS_ONE},
+    {"nextn.hnorm", "pre_fc_norm_hidden", extent_all_streams, NULL, RULE_PLUS_ONE},
+    {"nextn.eh_proj", "fc_embedding fc_hidden", extent_two_widths, extent_width, RULE_SIDE_BY_SIDE},
+    READ_GATE_TENSORS("nextn.hc_head", "hyper_connection_mixer"),
+    {0},
+};
+
 static void emit_layer(builder *b) {
     if (builder_layer(b)->has_ngrams)
         emit_ngrams(b);
@@ -141,9 +161,9 @@ static void emit_layer(builder *b) {
     DECODER_BASICS, .architecture = "qwen4exp", .own_config = own_config, .activations = "silu swish",       \
                     .assumed = "indexer_kv_heads=1 attention_bias=false", .finish_config = finish_config,    \
                     .start_metadata = start_metadata, .rope_halves = true, .rope_sections = {11, 11, 10},    \
-                    .has_streams = true, .has_indexer = true, .skips_mtp = true,                             \
+                    .has_streams = true, .has_indexer = true, .mtp_tensors = mtp_tensors,                    \
                     .recurrent_mixer = &delta_mixer, .gated_attention = true, .gguf_only = true,             \
-                    .source_towers = "visual mtp", .source_mtp = "mtp.", .tensors = tensors,                 \
+                    .source_towers = "visual", .source_mtp = "mtp.", .tensors = tensors,                     \
                     .layer_tensors = layer_tensors, .attention_tensors = attention_tensors,                  \
                     .recurrent_tensors = recurrent_tensors, .emit_layer = emit_layer
 
