@@ -120,22 +120,13 @@ static void count_weights(op o, int users, speed *out) {
     }
 }
 
-/* The mean of the positions that a query sees. */
-static double mean_span(const workload *load, int window) {
-    double sum = 0;
-    for (int seen = load->depth + 1; seen <= load->depth + load->tokens; seen++)
-        sum += window ? MIN(seen, window) : seen;
-    return sum / load->tokens;
-}
-
-/* Recurrent state is read and written back. */
+/* The mean over the workload's positions. Recurrent state is read and written back. */
 static double memory_traffic(const op *o, const workload *load, cache_type cache) {
     cache_format format = cache_format_on_host(cache);
-    op_memory memory = op_memory_of(o, &format);
-    double kv = memory.kv_page_bytes
-                    ? mean_span(load, memory.window) * (double)memory.kv_page_bytes / PAGE_TOKENS
-                    : 0;
-    return kv + 2 * (double)memory.recurrent_bytes;
+    double kv = 0;
+    for (int position = load->depth; position < load->depth + load->tokens; position++)
+        kv += op_bytes_read(o, &format, position);
+    return kv / load->tokens + 2 * (double)op_memory_of(o, &format).recurrent_bytes;
 }
 
 static bool count_costs(model *m, const workload *load, cache_type cache, speed *out, error *err) {

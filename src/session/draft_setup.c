@@ -161,7 +161,8 @@ bool draft_start_backends(session *run, const session_options *options, const ba
     if (!drafts)
         return fail_in(err,
                        head ? "the prediction head, which --no-speculation leaves out" : "the draft model");
-    parts->draft = (engine_draft){drafts, source->shape.vocabulary, head ? source->shape.width : 0};
+    parts->draft =
+        (engine_draft){drafts, source->shape.vocabulary, head ? shape_residual_width(&source->shape) : 0};
     parts->store = run->pair = chain_create(drafts, run->device, err);
     if (!run->pair)
         run->device = NULL; /* the chain has destroyed it */
