@@ -2,7 +2,8 @@
 
 The settings were read from the copies of each config.json in the repository ai-dynamo/aiconfigurator. The
 tensors' names, types and shapes, and the totals, were read from public listings of the safetensors headers.
-Qwen3.8-Flash-Next's settings are from copies in other projects' tests. GLM-4.7's are from an abridged copy, and we found no listing of its tensors.
+Qwen3.8-Flash-Next's settings are from copies in other projects' tests. GLM-4.7's are from an abridged copy,
+and we found no listing of its tensors.
 """
 
 import json
@@ -111,7 +112,8 @@ V4_FLASH = sizes("deepseek_v4", 43, 4096, None, 64, 1, 129280, 1048576) | {
     "scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "swiglu_limit": 10.0, "expert_dtype": "fp4",
     "num_nextn_predict_layers": 1, "quantization_config": FP8 | {"scale_fmt": "ue8m0"}, "rope_theta": 10000,
     "rope_scaling": {
-        "type": "yarn", "factor": 16, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 65536,
+        "type": "yarn", "factor": 16, "beta_fast": 32, "beta_slow": 1,
+        "original_max_position_embeddings": 65536,
     },
 }  # fmt: skip
 V4_PRO = V4_FLASH | {

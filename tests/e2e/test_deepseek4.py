@@ -1,4 +1,4 @@
-"""What DeepSeek V4 has beyond test_families.py: compressors, hash routing, its released form and its prompts."""
+"""What DeepSeek V4 has beyond test_families.py: compressors, hash routing, the released form and prompts."""
 
 import copy
 import json
