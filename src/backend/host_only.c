@@ -21,13 +21,7 @@ static const char *attention_feature(const attention_op *spec) {
 static const char *experts_feature(const experts_op *spec) {
     if (spec->routing.sqrt_softplus || spec->routing.token_experts)
         return "softplus and hash routers";
-    if (spec->function == ACTIVATION_CLAMPED_SILU)
-        return "the clamped SiLU";
-    if (spec->routing.sigmoid || spec->routing.groups)
-        return "sigmoid and grouped routers";
-    if (spec->router_bias || spec->gate_bias || spec->up_bias || spec->down_bias)
-        return "experts with biases";
-    return spec->function == ACTIVATION_CLAMPED_SWIGLU ? "the clamped SwiGLU" : NULL;
+    return spec->function == ACTIVATION_CLAMPED_SILU ? "the clamped SiLU" : NULL;
 }
 
 static const char *op_feature(const op *o) {

@@ -12,7 +12,8 @@ static offload_kind kind_of(const op *o) {
         return OFFLOAD_EXPERTS;
     if (o->kind == OP_FFN && !o->ffn.share)
         return OFFLOAD_FFN;
-    return o->kind == OP_MATMUL && o->out != SLOT_LOGITS ? OFFLOAD_PROJECTIONS : OFFLOAD_KINDS;
+    bool is_plain = o->kind == OP_MATMUL && !o->matmul.groups; /* the host has no grouped product */
+    return is_plain && o->out != SLOT_LOGITS ? OFFLOAD_PROJECTIONS : OFFLOAD_KINDS;
 }
 
 static uint64_t weight_bytes(op o) {

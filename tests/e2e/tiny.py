@@ -436,7 +436,18 @@ VARIANTS = {
 HOST_ONLY = [
     name
     for name in VARIANTS
-    if name.startswith(("ministral3", "muse", "gpt-oss", "glm", "minimax", "deepseek", "qwen3-next", "qwen4"))
+    if name.startswith(
+        (
+            "ministral3",
+            "muse",
+            "glm-dsa",
+            "glm4-moe-lite",
+            "minimax",
+            "deepseek",
+            "qwen3-next",
+            "qwen4",
+        )
+    )
 ]
 
 

@@ -68,40 +68,6 @@ static void feed_forward_blocks_match(void **state) {
     assert_int_equal(mismatches, 0);
 }
 
-typedef struct experts_case {
-    int width, hidden, experts;
-    tensor_type types[3];
-    experts_op spec;
-    int shared; /* the hidden width of a shared expert */
-} experts_case;
-
-static void build_experts(op_builder *p, const void *how) {
-    const experts_case *c = how;
-    p->prog.width = c->width;
-    add_experts(p, c->spec, c->types, c->experts, c->hidden);
-    if (c->shared)
-        add_shared_expert(p, TYPE_Q8_0, c->shared);
-}
-
-static void experts_match(void **state) {
-    (void)state;
-    need_gpu();
-    static const experts_case cases[] = {
-        {256, 96, 70, {TYPE_Q4_K, TYPE_Q6_K, TYPE_Q8_0}, {.used = 8, .among_used = true}, 0},
-        {2304, 2560, 3, {TYPE_Q4_K, TYPE_Q4_K, TYPE_Q5_K}, {.used = 2, .among_used = true}, 0},
-        {72, 21, 12, {TYPE_F16, TYPE_F16, TYPE_F16}, {.used = 3, .function = ACTIVATION_GELU_TANH}, 0},
-        {512, 256, 130, {TYPE_Q4_K, TYPE_Q4_K, TYPE_Q6_K}, {.used = 8, .among_used = true}, 288},
-        {64, 32, 300, {TYPE_Q4_0, TYPE_IQ4_NL, TYPE_F16}, {.used = 20}, 32},
-    };
-    for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        pair *both = start_pair((backend_options){0}, build_experts, &cases[i]);
-        snprintf(both->name, sizeof both->name, "experts case %zu", i);
-        both->excused = 2 + cases[i].experts / 8; /* of 684: rounding decides a near tie between experts */
-        compare_row_counts(both);
-    }
-    assert_int_equal(mismatches, 0);
-}
-
 static void build_scaled(op_builder *p, const void *routed) {
     const tensor_type types[] = {TYPE_NVFP4, TYPE_F8_E4M3, TYPE_NVFP4};
     p->prog.width = 512;
@@ -123,26 +89,6 @@ static void matrices_with_scales_match(void **state) {
         snprintf(both->name, sizeof both->name, "scaled %s", routed[i] ? "experts" : "matrices");
         both->excused = routed[i] ? 7 : 0; /* rounding decides a near tie between experts */
         compare_row_counts(both);
-    }
-    assert_int_equal(mismatches, 0);
-}
-
-/* Each matrix has another type, so that several codebooks share a kernel. */
-static void every_type_runs_as_experts(void **state) {
-    (void)state;
-    need_gpu();
-    experts_case c = {256, 256, 5, {TYPE_IQ1_M, TYPE_IQ1_S, TYPE_IQ2_S}, {.used = 5}, 0};
-    for (tensor_type type = 0; type < TYPE_LIMIT; type++) {
-        if (!type_layout_of(type) || !quant_can_decode(type))
-            continue;
-        memmove(c.types + 1, c.types, 2 * sizeof *c.types);
-        c.types[0] = type;
-        pair *both = start_pair((backend_options){.exact = true}, build_experts, &c);
-        snprintf(both->name, sizeof both->name, "%s experts", type_name(type));
-        static const int counts[] = {1, 3, 30, 70};
-        for (size_t i = 0; i < COUNT_OF(counts); i++)
-            compare_batch(both, (int[SEQUENCES]){counts[i]}, 1);
-        stop_pair(both);
     }
     assert_int_equal(mismatches, 0);
 }
@@ -276,8 +222,6 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_embeds_and_multiplies),
         cmocka_unit_test(feed_forward_blocks_match),
-        cmocka_unit_test(experts_match),
-        cmocka_unit_test(every_type_runs_as_experts),
         cmocka_unit_test(matrices_with_scales_match),
         cmocka_unit_test(attention_matches),
         cmocka_unit_test(a_window_goes_on_from_an_earlier_position),

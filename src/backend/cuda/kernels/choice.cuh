@@ -1,64 +1,156 @@
-/* Top-k routing: one warp chooses a row's experts. */
+/* Top-k routing: one warp chooses a row's experts, and weighs them. program.h has the definition. */
 #pragma once
 
 #include "backend/cuda/kernels/common.cuh"
 #include "backend/cuda/kernels/routing.h"
 
-static_assert(EXPERTS_MAX_USED <= WARP);
+static_assert(EXPERTS_MAX_USED <= WARP && MAX_EXPERT_GROUPS <= WARP);
 
-/* A positive number that grows with the score. Every score has one, so some experts are chosen even among
- * NaN. */
+constexpr uint32_t ORDER_ABSENT = 0, ORDER_LAST = 1;
+
+/* A number that grows with the score. Every score has one, so some experts are chosen even among NaN. */
 DEVICE uint32_t order_of(float score) {
     uint32_t bits = __float_as_uint(score + 0.0f);
-    return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
+    return max(bits >> 31 ? ~bits : bits | 1u << 31, ORDER_LAST);
 }
 
 DEVICE float score_of(uint32_t order) {
     return __uint_as_float(order >> 31 ? order & ~(1u << 31) : ~order);
 }
 
-/* Lane l holds the scores of experts l, l + 32, ...: `Count` of them. */
-template <int Count> DEVICE expert_route choose_among(const routing &work, const float *scores, int ranks) {
-    int lane = threadIdx.x % WARP, mine = 0;
-    uint32_t orders[Count], my_order = 0;
-    UNROLL
-    for (int i = 0; i < Count; i++)
-        orders[i] = __float_as_uint(__ldcg(scores + min(lane + i * WARP, work.experts - 1)));
-    UNROLL
-    for (int i = 0; i < Count; i++)
-        orders[i] = order_of(__uint_as_float(orders[i])) * (lane + i * WARP < work.experts);
-    for (int rank = 0; rank < ranks; rank++) {
-        uint32_t best = 0;
+/* For the routers that have no softmax. */
+DEVICE float affinity_of(const routing &work, float score) {
+    if (work.affinity == AFFINITY_SIGMOID)
+        return sigmoid(score);
+    return sqrtf(score > 20 ? score : log1pf(__expf(score)));
+}
+
+/* Lane l holds the orders of experts l, l + 32, ...: `Count` of them. */
+template <int Count> struct expert_ranking {
+    const routing &work;
+    uint32_t orders[Count];
+
+    static DEVICE int expert_at(int i) {
+        return threadIdx.x % WARP + i * WARP;
+    }
+
+    DEVICE expert_ranking(const routing &work, const float *scores) : work(work) {
+        float values[Count];
+        UNROLL
+        for (int i = 0; i < Count; i++)
+            values[i] = __ldcg(scores + min(expert_at(i), work.experts - 1));
+        if (work.affinity != AFFINITY_SOFTMAX) {
+            UNROLL
+            for (int i = 0; i < Count; i++)
+                values[i] =
+                    affinity_of(work, values[i]) +
+                    (work.selection_bias ? work.selection_bias[min(expert_at(i), work.experts - 1)] : 0);
+        }
+        UNROLL
+        for (int i = 0; i < Count; i++)
+            orders[i] = expert_at(i) < work.experts ? order_of(values[i]) : ORDER_ABSENT;
+    }
+
+    /* Of the `size` experts from `first` on. */
+    DEVICE float group_worth(int first, int size) const {
+        uint32_t best = ORDER_ABSENT, second = ORDER_ABSENT;
+        UNROLL
+        for (int i = 0; i < Count; i++) {
+            uint32_t order = (unsigned)(expert_at(i) - first) < size ? orders[i] : ORDER_ABSENT;
+            second = max(second, min(best, order));
+            best = max(best, order);
+        }
+        uint32_t top = __reduce_max_sync(ALL_LANES, best);
+        if (work.affinity == AFFINITY_SOFTMAX)
+            return score_of(top);
+        bool has_top = threadIdx.x % WARP == __ffs(__ballot_sync(ALL_LANES, best == top)) - 1;
+        return score_of(top) + score_of(__reduce_max_sync(ALL_LANES, has_top ? second : best));
+    }
+
+    DEVICE void close_weak_groups() {
+        int lane = threadIdx.x % WARP, size = work.experts / work.expert_groups, rank = 0;
+        uint32_t mine = ORDER_ABSENT;
+#pragma unroll 1
+        for (int group = 0; group < work.expert_groups; group++) {
+            uint32_t worth = order_of(group_worth(group * size, size));
+            mine = lane == group ? worth : mine;
+        }
+#pragma unroll 4
+        for (int group = 0; group < work.expert_groups; group++) {
+            uint32_t other = __shfl_sync(ALL_LANES, mine, group);
+            rank += other > mine || (other == mine && group < lane);
+        }
+        uint32_t open = __ballot_sync(ALL_LANES, rank < work.open_groups);
+        UNROLL
+        for (int i = 0; i < Count; i++)
+            if (orders[i] != ORDER_ABSENT && !(open >> expert_at(i) / size & 1))
+                orders[i] = ORDER_LAST;
+    }
+
+    /* Removes the best expert, and returns it. */
+    DEVICE int take_best() {
+        uint32_t best = ORDER_ABSENT;
         int found = INT32_MAX;
         UNROLL
         for (int i = 0; i < Count; i++)
             if (orders[i] > best)
-                best = orders[i], found = lane + i * WARP;
+                best = orders[i], found = expert_at(i);
         uint32_t top = __reduce_max_sync(ALL_LANES, best);
         found = __reduce_min_sync(ALL_LANES, best == top ? found : INT32_MAX);
         UNROLL
         for (int i = 0; i < Count; i++)
-            orders[i] = found == lane + i * WARP ? 0 : orders[i];
-        if (lane == rank)
-            mine = found, my_order = top;
+            orders[i] = found == expert_at(i) ? ORDER_ABSENT : orders[i];
+        return found;
     }
-    float top = score_of(__shfl_sync(ALL_LANES, my_order, 0));
-    float weight = lane < ranks ? expf(score_of(my_order) - top) : 0, total = weight;
-    UNROLL
-    for (int i = 0; i < Count; i++)
-        if (!work.among_used && orders[i])
-            total += expf(score_of(orders[i]) - top);
-    return {mine, 0, weight / warp_reduce(total, sum_of()) * (work.scales ? work.scales[mine] : 1)};
+
+    DEVICE int choose(int ranks) {
+        int mine = 0;
+        if (work.expert_groups)
+            close_weak_groups();
+#pragma unroll 1
+        for (int rank = 0; rank < ranks; rank++) {
+            int best = take_best();
+            mine = threadIdx.x % WARP == rank ? best : mine;
+        }
+        return mine;
+    }
+};
+
+DEVICE const float *scores_of(const routing &work, int row) {
+    return work.scores + (size_t)row * work.score_stride;
 }
 
-/* Lane r returns the row's route of rank r, without its place. The routing weights are right only if `ranks`
- * is work.used.
- */
-DEVICE expert_route choose_experts(const routing &work, int row, int ranks) {
-    const float *scores = work.scores + (size_t)row * work.score_stride;
+/* Lane r returns the row's expert of rank r, if that is below `ranks`, or else 0. */
+DEVICE int choose_experts(const routing &work, int row, int ranks) {
+    if (work.given)
+        return threadIdx.x % WARP < ranks ? __ldcg(work.given + row * work.used + threadIdx.x % WARP) : 0;
     if (work.experts <= 4 * WARP)
-        return choose_among<4>(work, scores, ranks);
-    if (work.experts <= 8 * WARP)
-        return choose_among<8>(work, scores, ranks);
-    return choose_among<EXPERTS_MAX / WARP>(work, scores, ranks);
+        return expert_ranking<4>(work, scores_of(work, row)).choose(ranks);
+    if (work.experts <= 12 * WARP)
+        return expert_ranking<12>(work, scores_of(work, row)).choose(ranks);
+    return expert_ranking<EXPERTS_MAX / WARP>(work, scores_of(work, row)).choose(ranks);
+}
+
+/* Each lane passes what choose_experts() gave it for all ranks, and gets that expert's routing weight. */
+DEVICE float weigh_experts(const routing &work, int row, int expert) {
+    const float *scores = scores_of(work, row);
+    int lane = threadIdx.x % WARP;
+    float score = __ldcg(scores + expert), scale = work.scales ? work.scales[expert] : 1;
+    if (work.affinity != AFFINITY_SOFTMAX) {
+        float weight = lane < work.used ? affinity_of(work, score) : 0;
+        /* Every affinity may have underflowed. */
+        return weight / (work.among_used ? warp_reduce(weight, sum_of()) + 1e-20f : 1) * scale;
+    }
+    float top = __shfl_sync(ALL_LANES, score, 0), weight = lane < work.used ? expf(score - top) : 0;
+    float total = work.among_used ? weight : 0;
+#pragma unroll 4
+    for (int i = lane; !work.among_used && i < work.experts; i += WARP)
+        total += expf(__ldcg(scores + i) - top);
+    return weight / warp_reduce(total, sum_of()) * scale;
+}
+
+/* Lane r returns the row's route of rank r, without its place. */
+DEVICE expert_route route_row(const routing &work, int row) {
+    int expert = choose_experts(work, row, work.used);
+    return {expert, 0, weigh_experts(work, row, expert)};
 }

@@ -3,54 +3,106 @@
 
 namespace {
 
-constexpr int ROUTE_THREADS = 1024, THREADS = 128;
-constexpr int BLOCK_ROWS =
-    ROUTE_THREADS / WARP; /* with no more rows, route_rows() also chooses their experts */
+constexpr int ROUTE_THREADS = 1024, ROUTE_WARPS = ROUTE_THREADS / WARP, THREADS = 128;
+constexpr int MAX_ROUTE_BLOCKS = 64; /* each block reads every other's counts */
 static_assert(EXPERTS_MAX <= ROUTE_THREADS);
 
-/* A warp chooses one row's experts. */
-DEVICE void choose_for_row(const routing &work, int row) {
-    if (row >= work.rows)
-        return;
-    expert_route route = choose_experts(work, row, work.used);
-    if (threadIdx.x % WARP < work.used)
-        work.routes[row * work.used + threadIdx.x % WARP] = route;
+DEVICE int2 warp_sums_through(int2 value) {
+    UNROLL
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        int x = __shfl_up_sync(ALL_LANES, value.x, distance),
+            y = __shfl_up_sync(ALL_LANES, value.y, distance);
+        if (threadIdx.x % WARP >= distance)
+            value = {value.x + x, value.y + y};
+    }
+    return value;
 }
 
-__global__ void choose_for_rows(routing work) {
-    await_earlier_kernels();
-    choose_for_row(work, (blockIdx.x * THREADS + threadIdx.x) / WARP);
+/* Two exclusive prefix sums over the block's threads. */
+DEVICE int2 sums_before(int2 value) {
+    __shared__ int2 of_warp[ROUTE_WARPS];
+    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    int2 through = warp_sums_through(value);
+    if (lane == WARP - 1)
+        of_warp[warp] = through;
+    __syncthreads();
+    int2 earlier = lane < warp ? of_warp[lane] : int2{};
+    return {__reduce_add_sync(ALL_LANES, earlier.x) + through.x - value.x,
+            __reduce_add_sync(ALL_LANES, earlier.y) + through.y - value.y};
 }
 
-/* One block sorts the routes by expert. Places and groups come out in any order, which no row's result
- * depends on. */
-__global__ void __launch_bounds__(ROUTE_THREADS) route_rows(routing work, int most_groups) {
-    __shared__ int counts[ROUTE_THREADS], next_place[EXPERTS_MAX], places, groups;
-    int expert = threadIdx.x, group_rows = work.group_rows;
-    counts[expert] = 0;
-    if (threadIdx.x == 0)
-        places = groups = 0;
+/* Routes are sorted by expert with a counting sort. A block takes a run of rows, and thread e keeps the
+ * counts of expert e. */
+struct route_sorter {
+    const routing &work;
+    int block_rows;
+    int first = blockIdx.x * block_rows, end = min(first + block_rows, work.rows);
+
+    /* Chooses the rows' experts. A route's place counts from the block's first route to that expert. */
+    DEVICE int count_routes() const {
+        __shared__ int counts[ROUTE_THREADS];
+        int lane = threadIdx.x % WARP;
+        counts[threadIdx.x] = 0;
+        __syncthreads();
+        for (int row = first + threadIdx.x / WARP; row < end; row += ROUTE_WARPS) {
+            expert_route route = route_row(work, row);
+            if (lane >= work.used)
+                continue;
+            route.place = atomicAdd(&counts[route.expert], 1);
+            work.routes[row * work.used + lane] = route;
+        }
+        __syncthreads();
+        return counts[threadIdx.x];
+    }
+
+    /* Between the two kernels, a block's counts lie over its first row of scores. */
+    DEVICE int *count_of(int block) const {
+        return (int *)scores_of(work, block * block_rows) + threadIdx.x;
+    }
+
+    /* `total` is the expert's count in all blocks, and `before` in those before this one. */
+    DEVICE void place_routes(int total, int before) const {
+        __shared__ int first_places[ROUTE_THREADS];
+        int expert = threadIdx.x, group_rows = work.group_rows, groups = CEIL_DIV(total, group_rows);
+        int2 start = sums_before({total, groups});
+        first_places[expert] = start.x + before;
+        __shared__ int all_groups;
+        if (expert == ROUTE_THREADS - 1)
+            all_groups = start.y + groups;
+        __syncthreads();
+        for (int i = first * work.used + threadIdx.x; i < end * work.used; i += ROUTE_THREADS)
+            work.sources[work.routes[i].place += first_places[work.routes[i].expert]] = i / work.used;
+        for (int i = blockIdx.x; i < groups; i += gridDim.x)
+            work.groups[start.y + i] = {expert, start.x + i * group_rows,
+                                        min(group_rows, total - i * group_rows), expert};
+        for (int i = all_groups + threadIdx.x; !blockIdx.x && i < routed_groups(&work); i += ROUTE_THREADS)
+            work.groups[i] = {};
+    }
+};
+
+__global__ void __launch_bounds__(ROUTE_THREADS)
+    count_routes(const __grid_constant__ routing work, int block_rows) {
+    route_sorter sorter = {work, block_rows};
     await_earlier_kernels();
-    if (work.rows <= BLOCK_ROWS)
-        choose_for_row(work, threadIdx.x / WARP);
-    __syncthreads();
-#pragma unroll 4
-    for (int i = threadIdx.x; i < work.rows * work.used; i += ROUTE_THREADS)
-        atomicAdd(&counts[work.routes[i].expert], 1);
-    __syncthreads();
-    if (int count = counts[expert]) {
-        int first = next_place[expert] = atomicAdd(&places, count),
-            group = atomicAdd(&groups, CEIL_DIV(count, group_rows));
-        for (int at = 0; at < count; at += group_rows)
-            work.groups[group++] = {expert, first + at, min(group_rows, count - at), expert};
+    int count = sorter.count_routes();
+    if (gridDim.x == 1)
+        sorter.place_routes(count, 0);
+    else if (threadIdx.x < work.experts)
+        *sorter.count_of(blockIdx.x) = count;
+}
+
+__global__ void __launch_bounds__(ROUTE_THREADS)
+    place_routes(const __grid_constant__ routing work, int block_rows) {
+    route_sorter sorter = {work, block_rows};
+    await_earlier_kernels();
+    int total = 0, before = 0, blocks = threadIdx.x < work.experts ? gridDim.x : 0;
+#pragma unroll 16
+    for (int block = 0; block < blocks; block++) {
+        int count = *sorter.count_of(block);
+        total += count;
+        before += block < blockIdx.x ? count : 0;
     }
-    __syncthreads();
-    for (int i = groups + threadIdx.x; i < most_groups; i += ROUTE_THREADS)
-        work.groups[i] = {};
-    for (int i = threadIdx.x; i < work.rows * work.used; i += ROUTE_THREADS) {
-        int place = work.routes[i].place = atomicAdd(&next_place[work.routes[i].expert], 1);
-        work.sources[place] = i / work.used;
-    }
+    sorter.place_routes(total, before);
 }
 
 /* route_of(rank) gives the row's routes. */
@@ -84,9 +136,11 @@ __global__ void combine_shared(const float *scores, const float *results, int wi
 } // namespace
 
 void launch_route(const gpu *on, const routing *work) {
-    if (work->rows > BLOCK_ROWS)
-        launch<choose_for_rows>(on, CEIL_DIV(work->rows, THREADS / WARP), THREADS, 0, *work);
-    launch<route_rows>(on, 1, ROUTE_THREADS, 0, *work, routed_groups(work));
+    int block_rows = ROUND_UP(CEIL_DIV(work->rows, MAX_ROUTE_BLOCKS), ROUTE_WARPS);
+    int blocks = CEIL_DIV(work->rows, block_rows);
+    launch<count_routes>(on, blocks, ROUTE_THREADS, 0, *work, block_rows);
+    if (blocks > 1)
+        launch<place_routes>(on, blocks, ROUTE_THREADS, 0, *work, block_rows);
 }
 
 void launch_combine(const gpu *on, const routing *work, const float *results, int width, float *out,

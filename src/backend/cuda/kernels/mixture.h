@@ -12,7 +12,8 @@ typedef struct mixture {
     routing routed; /* without routes, sources and groups */
     /* NULL, or one an expert: where its tiles are among the matrices'. A negative one is left out. */
     const int32_t *slots;
-    bool has_shared; /* a row's last score is then the shared expert's */
+    bool has_shared;
+    bool gates_shared; /* by the score that follows a row's others */
     struct {
         packed_matrix gate, up, down;
     } kinds[2]; /* routed and shared */

@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(THREADS) post_rows(const __grid_constant__ pos
     int row = blockIdx.x, used = work.routed.used;
     const half_bits *operand = work.operand + (size_t)row * operand_stride(work.width);
     if (used && threadIdx.x < WARP) {
-        expert_route route = choose_experts(work.routed, row, used);
+        expert_route route = route_row(work.routed, row);
         if (threadIdx.x < used)
             work.routes[row * used + threadIdx.x] = {route.expert, route.routing_weight};
     } else if (work.inputs) {

@@ -17,11 +17,26 @@ typedef struct row_group {
     int32_t slot; /* where the expert's tiles are among the matrix's */
 } row_group;
 
+enum {
+    MAX_EXPERT_GROUPS = 32,
+};
+
+/* What a router's score becomes, before the routing weights are normalized. */
+typedef enum expert_affinity {
+    AFFINITY_SOFTMAX,
+    AFFINITY_SIGMOID,
+    AFFINITY_SQRT_SOFTPLUS,
+} expert_affinity;
+
+/* The rules are those of experts_op. */
 typedef struct routing {
     int rows, experts, used;
-    bool among_used;     /* the softmax is over the chosen experts alone */
-    const float *scales; /* NULL, or one an expert */
-    const float *scores;
+    expert_affinity affinity;
+    bool among_used;
+    const float *scales, *selection_bias; /* each NULL, or one an expert */
+    int expert_groups, open_groups;       /* router_spec's `groups` and `groups_used` */
+    const int32_t *given;                 /* NULL, or rows x used experts that take the place of a choice */
+    float *scores;
     int score_stride;
     int group_rows;       /* the most rows in a group */
     expert_route *routes; /* rows x used */
@@ -34,7 +49,7 @@ HOST_AND_DEVICE int routed_groups(const routing *work) {
     return firsts + (routes - firsts) / work->group_rows;
 }
 
-/* Fills the routes, sources and groups. */
+/* Fills the routes, sources and groups, and overwrites the scores. */
 void launch_route(const gpu *on, const routing *work);
 /* Sums the results of each row's experts, times their routing weights. */
 void launch_combine(const gpu *on, const routing *work, const float *results, int width, float *out,

@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(THREADS, 4)
     if (plan.codebook_bytes)
         fetch_codebooks(gate, up, shared + plan.codebooks_at());
     if (warp == 0) {
-        int found = is_shared ? 0 : choose_experts(work.routed, row, slot + 1).expert;
+        int found = is_shared ? 0 : choose_experts(work.routed, row, slot + 1);
         if (threadIdx.x == slot)
             expert = found;
     }
@@ -234,11 +234,9 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     const routing &routed = work.routed;
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), slot = warp / plan.ways;
     int band = blockIdx.x, row = blockIdx.y, width = work.kinds[0].down.outputs;
-    expert_route route = choose_experts(routed, row, routed.used);
-    if (work.has_shared && threadIdx.x % WARP == routed.used)
-        route = {0, 0, sigmoid(__ldcg(routed.scores + row * routed.score_stride + routed.experts))};
+    int chosen = choose_experts(routed, row, routed.used);
     strand_ring ring(work.kinds[slot == routed.used].down, plan, warp % plan.ways);
-    int expert = __shfl_sync(ALL_LANES, route.expert, slot);
+    int expert = __shfl_sync(ALL_LANES, chosen, slot);
     int held = tiles_of(work, expert, slot == routed.used);
     if (held < 0)
         ring.chunks = 0;
@@ -246,7 +244,9 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     ring.prefetch_rest();
     if (plan.codebook_bytes)
         fetch_codebooks(work.kinds[0].down, work.kinds[work.has_shared].down, shared + plan.codebooks_at());
-    float routing_weight = __shfl_sync(ALL_LANES, route.routing_weight, slot);
+    float routing_weight = __shfl_sync(ALL_LANES, weigh_experts(routed, row, chosen), slot);
+    if (slot == routed.used)
+        routing_weight = work.gates_shared ? sigmoid(__ldcg(scores_of(routed, row) + routed.experts)) : 1;
     float *out = work.out + (size_t)row * width + band * TILE_OUTPUTS + threadIdx.x;
     bool writes = has_output(work.kinds[0].down, band);
     preload_argument(work);

@@ -75,7 +75,7 @@ static void load_projection_buffers(cuda_backend *self) {
             continue;
         hidden = MAX(hidden, first->work.out_stride);
         gate_and_up = MAX(gate_and_up, first->may_unpack ? first->outputs : 0);
-        if (!s->projections[PROJECT_SCORES].outputs)
+        if (!s->projections[PROJECT_SCORES].outputs && (s == self->steps || s[-1].source->kind != OP_EXPERTS))
             continue;
         /* A shared expert may join the routed ones. */
         scores = MAX(scores, s->projections[PROJECT_SCORES].outputs + 1);

@@ -39,6 +39,9 @@ static bool check_op(const program *prog, const op *o, error *err) {
                     DELTA_SIZE, o->delta.head_size);
     if (o->kind == OP_DELTA && (!is_plain(&o->delta.out_norm) || o->delta.taps > DELTA_KEPT_ROWS))
         return fail_layers(err);
+    if (o->kind == OP_EXPERTS && o->experts.routing.groups > MAX_EXPERT_GROUPS)
+        return fail(err, "the GPU kernels take up to %d groups of experts, not %d; use --device cpu",
+                    MAX_EXPERT_GROUPS, o->experts.routing.groups);
     return o->kind != OP_ATTENTION || check_attention(prog, o, err);
 }
 

@@ -1,22 +1,39 @@
 /* The steps that route rows to experts. */
 #include "backend/cuda/module/pass.h"
 
+static void load_routing(cuda_backend *self, const experts_op *e, routing *route) {
+    int experts = (int)e->router->dims[1];
+    *route = (routing){.experts = experts,
+                       .used = e->used,
+                       .affinity = e->routing.sigmoid ? AFFINITY_SIGMOID : AFFINITY_SOFTMAX,
+                       .among_used = e->among_used,
+                       .expert_groups = e->routing.groups,
+                       .open_groups = e->routing.groups_used,
+                       .score_stride = experts};
+    route->scales = load_floats(self, e->scales, experts);
+    route->selection_bias = load_floats(self, e->routing.selection_bias, experts);
+}
+
 void load_experts(cuda_backend *self, step *s, uint8_t *staging) {
     const experts_op *e = &s->source->experts;
     projection *in = &s->projections[PROJECT_IN], *out = &s->projections[PROJECT_OUT];
-    load_ffn(self, s, &(ffn_op){{e->gate, NULL}, {e->up, NULL}, {e->down, NULL}, e->function, NULL}, staging);
+    ffn_op each = {.gate = {e->gate, e->gate_bias},
+                   .up = {e->up, e->up_bias},
+                   .down = {e->down, e->down_bias},
+                   .function = e->function};
+    load_ffn(self, s, &each, staging);
     in->may_unpack = out->may_unpack = false;
     in->work.gathers = true;
     out->work.end = END_STORE;
-    s->projections[PROJECT_SCORES] = load_projection(self, &(linear){e->router, NULL}, 1, staging);
+    s->projections[PROJECT_SCORES] = load_projection(self, &(linear){e->router, e->router_bias}, 1, staging);
     s->norm = load_norm(self, &e->router_norm, self->prog->width);
-    s->scales = load_floats(self, e->scales, (int)e->router->dims[1]);
+    load_routing(self, e, &s->route);
 }
 
-void score_experts(pass *p, const step *s, bool with_shared) {
+void score_experts(pass *p, const step *s, bool with_gate) {
     cuda_backend *self = p->self;
     projection router = s->projections[PROJECT_SCORES];
-    if (with_shared) {
+    if (with_gate) {
         packed_matrix *gate = &router.work.parts[router.work.part_count++];
         *gate = p->next->projections[PROJECT_SCORES].work.parts[0];
         gate->column = router.outputs;
@@ -34,15 +51,16 @@ void score_experts(pass *p, const step *s, bool with_shared) {
 }
 
 routing routing_of(const pass *p, const step *s) {
-    int experts = s->projections[PROJECT_SCORES].outputs;
-    return (routing){p->rows,   experts,         s->source->experts.used, s->source->experts.among_used,
-                     s->scales, p->self->scores, .score_stride = experts};
+    routing routed = s->route;
+    routed.rows = p->rows;
+    routed.scores = p->self->scores;
+    return routed;
 }
 
 /* Whether the next step is a shared expert that can run as one more of this step's. */
 static bool shared_follows(const pass *p, const step *s) {
     const op *o = s->source, *next = p->next < p->end ? p->next->source : NULL;
-    return next && next->kind == OP_FFN && next->ffn.share && next->ffn.gate.weight && next->add &&
+    return next && next->kind == OP_FFN && !p->next->offloaded && next->ffn.gate.weight && next->add &&
            next->in == o->in && next->out == o->out && o->in != o->out &&
            next->ffn.function == o->experts.function && !s->norm.weight;
 }
@@ -69,7 +87,8 @@ bool plan_mixture(const pass *p, const step *s, mixture *work) {
     add_kind(work, 0, s);
     if (work->has_shared)
         add_kind(work, 1, p->next);
-    work->routed.score_stride += work->has_shared;
+    work->gates_shared = work->has_shared && p->next->source->ffn.share;
+    work->routed.score_stride += work->gates_shared;
     return suits_mixture(&p->self->device, work);
 }
 
@@ -113,7 +132,7 @@ void run_experts(pass *p, const step *s) {
     const gpu *on = &p->self->device;
     mixture few;
     bool by_row = !p->tapped && plan_mixture(p, s, &few);
-    score_experts(p, s, by_row && few.has_shared);
+    score_experts(p, s, by_row && few.gates_shared);
     if (by_row) {
         launch_mixture(on, &few);
         p->next += few.has_shared;

@@ -80,7 +80,7 @@ static bool run_gpu_share(pass *p, const step *s, const int32_t *places, bool cp
 static void run_misses_on_cpu(pass *p, const step *s) {
     mixture work;
     bool by_row = plan_mixture(p, s, &work) && (p->self->offload->slots || work.has_shared), ran = by_row;
-    score_experts(p, s, by_row && work.has_shared);
+    score_experts(p, s, by_row && work.gates_shared);
     post(p, s, by_row ? work.routed : routing_of(p, s), true);
     if (by_row) {
         work.slots = s->offloaded->device_slots;

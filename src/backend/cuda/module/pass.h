@@ -56,8 +56,8 @@ routing routing_of(const pass *p, const step *s);
 /* False if there are too many rows to take one at a time. The mixture may have the next step's shared expert.
  */
 bool plan_mixture(const pass *p, const step *s, mixture *work);
-/* Runs the router, and `with_shared` that expert's gate beside it. */
-void score_experts(pass *p, const step *s, bool with_shared);
+/* Runs the router, and `with_gate` the shared expert's gate beside it. */
+void score_experts(pass *p, const step *s, bool with_gate);
 /* Chooses each row's experts from the scores, and groups the rows by expert. */
 grouped_experts group_experts(const pass *p, const step *s);
 void combine_experts(const pass *p, const step *s, const grouped_experts *work);

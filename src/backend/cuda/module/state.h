@@ -46,7 +46,6 @@ typedef struct step {
     offloaded_step *offloaded;            /* NULL unless its matrices are in host memory */
     bool read_as_values, read_as_operand; /* its result, by later ops */
     norm_weights norm;                    /* a norm's, or a router's */
-    const float *scales;                  /* of experts */
     int spill_area;                       /* attention's: 0, or one to itself if several ops read the ring */
     bool reads_last;                      /* no later op shares its KV cache */
     projection projections[STEP_PROJECTIONS]; /* those that it lacks have no outputs */
@@ -54,6 +53,7 @@ typedef struct step {
         embedding embed;
         attention attend;
         recurrence recur;
+        routing route;
     };
 } step;
 
