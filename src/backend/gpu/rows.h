@@ -13,7 +13,8 @@ typedef struct batch_row {
     int32_t length;     /* of the whole sequence */
     int32_t table;      /* where the pages start in the batch's list */
     int32_t state;
-    int32_t spill; /* the first of its spilled pages */
+    int32_t spill;                                      /* the first of its spilled pages */
+    int32_t range_start, range_end, range_needs_window; /* its bidirectional_range */
 } batch_row;
 
 /* Neighbouring rows of one segment, which attend together. */

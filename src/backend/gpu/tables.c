@@ -53,12 +53,17 @@ static void fill_segments(const table_rules *rules, const batch *work, batch_tab
         for (int i = tiles - 1; i >= 0; i--)
             to->tiles[tile++] = (row_tile){row + i * size, MIN(part->rows - i * size, size)};
         to->first_rows[part - work->segments] = row;
+        bidirectional_range range =
+            work->ranges ? work->ranges[part - work->segments] : (bidirectional_range){0};
         batch_row each = {.start = part->position,
                           .end = part->position + part->rows,
                           .length = segment_length(part),
                           .table = entry,
                           .state = part->state,
-                          .spill = spill};
+                          .spill = spill,
+                          .range_start = range.start,
+                          .range_end = range.end,
+                          .range_needs_window = range.windows_only};
         for (int i = 0; i < spills_of(rules, part); i++)
             to->spill_rows[spill++] = row;
         for (each.position = each.start; each.position < each.end; each.position++, row++) {
