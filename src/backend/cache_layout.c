@@ -224,8 +224,13 @@ static void clear_heads(const cache_format *format, const attention_op *spec, ui
         return;
     const cache_format heads = format_for(spec, *format);
     bool has_keys = !spec->latent.rank && !spec->compressed.enabled;
-    for (int head = 0; head < spec->kv_heads; head++)
-        at = clear_head(&heads, spec->head_size, has_keys, 1, at, kept);
+    const size_t run = has_keys && format->transposed_keys ? (size_t)spec->indexer.pool : 0;
+    for (int head = 0; head < spec->kv_heads; head++) {
+        for (size_t first = 0; run && first < PAGE_TOKENS; first += run)
+            at = clear_head(&heads, spec->head_size, 1, 0, at,
+                            (kept_range){0, MIN(MAX(kept.end, first) - first, run), run});
+        at = clear_head(&heads, spec->head_size, has_keys && !run, 1, at, kept);
+    }
     if (spec->indexer.heads && !spec->compressed.enabled)
         clear_indexer(format, &spec->indexer, at, kept);
 }

@@ -16,8 +16,9 @@ typedef struct cache_format {
     int (*padded_head_size)(int head_size); /* a multiple of 32 */
     /* If set, a head is: key codes [value][position], key scales [block][position], value codes
      * [position][value], value scales [position][block]. Otherwise the position comes first in all four, and
-     * the order is key codes, value codes, key scales, value scales. If set, QSA's pooled keys also
-     * form an array of their own, and the indexer's other keys follow it, laid out as values. */
+     * the order is key codes, value codes, key scales, value scales. With QSA, if set, each run's keys form
+     * an array of their own. So do the indexer's pooled keys, which its other keys follow, laid out as
+     * values. */
     bool transposed_keys;
     /* If not 0, the delta rule's heads and both sides of its matrices are padded to this. Otherwise heads are
      * padded as for attention, and a matrix has head_size such rows. */

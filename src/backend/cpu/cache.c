@@ -15,12 +15,33 @@ enum {
 
 head_layout head_layout_with(cache_type type, int head_size, int positions) {
     cache_format format = cache_format_on_host(type);
-    return (head_layout){type, head_size, format.padded_head_size(head_size),
-                         cache_head_bytes(&format, head_size) / 2 / PAGE_TOKENS * positions, positions};
+    return (head_layout){type,
+                         head_size,
+                         format.padded_head_size(head_size),
+                         cache_head_bytes(&format, head_size) / 2 / PAGE_TOKENS * positions,
+                         positions,
+                         0};
 }
 
 head_layout head_layout_for(cache_type type, int head_size) {
     return head_layout_with(type, head_size, PAGE_TOKENS);
+}
+
+/* The array that holds a position's key. */
+typedef struct key_array {
+    head_layout layout;
+    size_t offset;
+    int position;
+} key_array;
+
+static key_array key_array_of(const head_layout *layout, int position) {
+    key_array found = {*layout, 0, position};
+    if (layout->key_run) {
+        found.layout.positions = layout->key_run;
+        found.position = position % layout->key_run;
+        found.offset = layout->array_bytes / PAGE_TOKENS * (position - found.position);
+    }
+    return found;
 }
 
 void cache_rotate(const head_layout *layout, float *values, int heads) {
@@ -119,11 +140,12 @@ void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, 
         memset(key, 0, (size_t)layout->padded * sizeof *key);
     if (!is_sound && value)
         memset(value, 0, (size_t)layout->padded * sizeof *value);
-    store_vector(layout, tier, head, key, position, true);
+    const key_array keys = key_array_of(layout, position);
+    store_vector(&keys.layout, tier, head + keys.offset, key, keys.position, true);
     if (value)
         store_vector(layout, tier, head + layout->array_bytes, value, position, false);
     if (!is_sound)
-        store_nan(layout, head, position);
+        store_nan(&keys.layout, head + keys.offset, keys.position);
 }
 
 void cache_store_latent(const head_layout *layout, const kernels *tier, uint8_t *array, int position,
@@ -160,6 +182,7 @@ typedef struct columns {
 
 /* With a constant size, a copy is one move or two. */
 ALWAYS_INLINE void copy_strided(columns c, size_t from_stride, size_t bytes) {
+#pragma GCC unroll 4
     for (size_t row = 0; row < c.rows; row++)
         memcpy(c.to + row * PAGE_TOKENS * c.item_bytes, c.from + row * from_stride, bytes);
 }
@@ -180,13 +203,16 @@ static void copy_columns(const head_layout *layout, columns c, int count) {
 
 void cache_copy_keys(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
                      int position, int count) {
+    const key_array keys = key_array_of(layout, position);
     const position_bytes each = bytes_of(layout);
+    from += keys.offset;
     const size_t item = each.scales ? 1 : each.codes / layout->padded, scale = sizeof(uint16_t);
-    copy_columns(layout, (columns){to + to_position * item, from + position * item, each.codes / item, item},
+    copy_columns(&keys.layout,
+                 (columns){to + to_position * item, from + keys.position * item, each.codes / item, item},
                  count);
     to += PAGE_TOKENS * each.codes + to_position * scale;
-    from += layout->positions * each.codes + position * scale;
-    copy_columns(layout, (columns){to, from, each.scales / scale, scale}, count);
+    from += keys.layout.positions * each.codes + keys.position * scale;
+    copy_columns(&keys.layout, (columns){to, from, each.scales / scale, scale}, count);
 }
 
 void cache_copy_values(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,

@@ -13,6 +13,8 @@ typedef struct head_layout {
     int head_size, padded;
     size_t array_bytes; /* of the keys, which the values follow */
     int positions;      /* in an array */
+    int key_run; /* if not 0, each run of this many keys is an array of its own, so that it is read in one
+                    piece */
 } head_layout;
 
 /* For a page, and for an array with fewer positions. */
@@ -31,7 +33,8 @@ void cache_store(const head_layout *layout, const kernels *tier, uint8_t *head, 
  * which lies past the latent. */
 void cache_store_latent(const head_layout *layout, const kernels *tier, uint8_t *array, int position,
                         float *key);
-/* Copy `count` consecutive positions from an array with this layout into one of PAGE_TOKENS positions. */
+/* Copy `count` consecutive positions from an array with this layout into a plain one of PAGE_TOKENS
+ * positions. Keys must lie within one key_run. */
 void cache_copy_keys(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,
                      int position, int count);
 void cache_copy_values(const head_layout *layout, uint8_t *to, int to_position, const uint8_t *from,

@@ -32,6 +32,7 @@ void memory_plan(cpu_backend *self) {
             s->page_offset = place.page_offset;
         } else {
             s->cache.ring_pages = place.ring_pages;
+            s->cache.layout.key_run = o->attention.indexer.pool;
         }
     }
     base->page_bytes = layout->page_bytes;

@@ -24,7 +24,7 @@ static bool ever_gathers(const attention_op *spec) {
     return spec->indexer.top_k || spec->compressed.enabled;
 }
 
-/* A row that gathers its keys has a block to itself. */
+/* A row whose keys are not those of the next has a block to itself. */
 int spans_block_rows(const attention_op *spec, int position) {
     const indexer_spec *indexer = &spec->indexer;
     int rows = spec->compressed.enabled ? 1 : BLOCK_QUERIES / group_size(spec);
@@ -260,8 +260,9 @@ static void weigh(const head_task *t, int start, int first, int end, softmax_tot
     }
 }
 
-static bool is_sparse(const head_task *t) {
-    return t->job->lists.gather || indexer_selects(&t->job->spec->indexer, t->block->position);
+static bool gathers(const head_task *t) {
+    return t->job->lists.gather || t->job->cache->layout.key_run ||
+           indexer_selects(&t->job->spec->indexer, t->block->position);
 }
 
 /* Copies a page's worth of the selected positions side by side, so that they pass for a page. */
@@ -269,7 +270,7 @@ static uint8_t *gather_page(const head_task *t, int page) {
     const head_layout *layout = &t->job->cache->layout;
     const indexer_spec *indexer = &t->job->spec->indexer;
     const int first = page * PAGE_TOKENS, run = indexer_run(indexer);
-    const int count = MIN(PAGE_TOKENS, spans_end_seen(t->job, t->block, 0) - first);
+    const int count = MIN(PAGE_TOKENS, spans_end_seen(t->job, t->block, t->block->rows - 1) - first);
     const size_t keys = t->job->spec->latent.rank ? 0 : layout->array_bytes;
     uint8_t *gathered = (uint8_t *)t->gathered + first % SPAN / PAGE_TOKENS * (keys + layout->array_bytes);
     if (t->job->lists.gather) {
@@ -277,10 +278,12 @@ static uint8_t *gather_page(const head_task *t, int page) {
         return gathered;
     }
     const int32_t *selected = t->job->selected + (size_t)t->block->first_row * indexer->top_k;
+    const bool selects = indexer_selects(indexer, t->block->position);
     for (int i = 0; i < count; i += run) {
         /* The row's own, incomplete run follows the selected ones. */
-        int position =
-            run * (first + i < indexer->top_k ? selected[(first + i) / run] : t->block->position / run);
+        int position = !selects ? first + i
+                                : run * (first + i < indexer->top_k ? selected[(first + i) / run]
+                                                                    : t->block->position / run);
         int length = MIN(run, count - i);
         const uint8_t *from = cached_head(t, position / PAGE_TOKENS);
         if (keys)
@@ -302,11 +305,11 @@ void spans_attend(const head_task *t, int span, float *result) {
     const int pages = last_page + 1 - first_page;
     const bool is_latent = t->job->spec->latent.rank;
     for (int i = 0; i < pages; i++) {
-        arrays[i] = (is_sparse(t) ? gather_page : cached_head)(t, start_page + first_page + i);
+        arrays[i] = (gathers(t) ? gather_page : cached_head)(t, start_page + first_page + i);
         arrays[pages + i] = arrays[i] + (is_latent ? 0 : layout->array_bytes);
     }
     arrays[2 * pages] =
-        end_seen > SPAN && !is_sparse(t) ? cached_head(t, start_page + last_page + 1) : arrays[0];
+        end_seen > SPAN && !gathers(t) ? cached_head(t, start_page + last_page + 1) : arrays[0];
     for (int page = first_page; page <= last_page; page++) {
         product scoring = {.a = t->queries,
                            .a_stride = layout->padded,
