@@ -5,6 +5,7 @@ python bench/speculation.py MODEL [--threads 2] [-- more flags for the speculati
 
 import argparse
 import http.client
+import itertools
 import json
 import statistics
 import sys
@@ -32,6 +33,7 @@ empty crates with the next delivery.
 Yours sincerely,
 Margaret Oakes"""
 
+SALTS = itertools.count()
 TASKS = {
     "rewrite": f"{LETTER}\n\nRepeat this letter word for word, but change the name Hartley to Whitcombe.",
     "prose": "Write a long story about a lighthouse keeper who finds a message in a bottle.",
@@ -45,6 +47,7 @@ def decode(port: int, task: str, args: argparse.Namespace) -> tuple[str, float]:
         "max_tokens": args.tokens,
         "temperature": args.temperature,
         "seed": 1,
+        "cache_salt": str(next(SALTS)),  # or an earlier turn's reply would be the draft
         "stream": True,
         "stream_options": {"include_usage": True},
     }

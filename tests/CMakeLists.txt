@@ -42,7 +42,7 @@ if(INGOT_CUDA)
 endif()
 
 # With this folder in LD_LIBRARY_PATH, a program finds a driver and a CUDA module that need no GPU.
-add_library(fake_gpu MODULE fake_gpu/module.c)
+add_library(fake_gpu MODULE fake_gpu/module.c unit/overlapping.c)
 target_link_libraries(fake_gpu PRIVATE ingot_core)
 set_target_properties(fake_gpu PROPERTIES OUTPUT_NAME ingot-cuda LIBRARY_OUTPUT_DIRECTORY fake_gpu_libraries)
 add_custom_command(TARGET fake_gpu POST_BUILD

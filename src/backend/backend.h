@@ -6,6 +6,7 @@
 
 enum {
     RING_REWIND = 64, /* the state_rewind of a backend whose states hold only windows */
+    OVERLAP_DEPTH = 2,
 };
 
 typedef enum cache_type {
@@ -102,6 +103,9 @@ typedef struct batch {
     int segment_count;
     int rows;
     const int32_t *tokens; /* one a row, each below the vocabulary size */
+    /* For a backend that overlaps batches: some tokens are a carried_token(). SAMPLE_DAMAGED is carried as 0.
+     */
+    bool carries_tokens;
     const float *residual; /* instead, for a program without the embedding: rows x width */
     const uint8_t *types;  /* of the tokens, for an embedding that has them; NULL if all are 0 */
     /* NULL, or one a row: NULL for a plain token, or else what stands in for the token's embedding, such as a
@@ -119,7 +123,8 @@ typedef struct batch {
      * except for the rows whose request wants them. */
     const sample_params *sampling_params;
     /* With `sampling_params`, for a backend that `takes_requests`: NULL, or gives one request an output. The
-     * run calls it once, as late as it can, so that a GPU computes while it makes the masks. */
+     * backend calls it once, as late as it can, so that a GPU computes while it makes the masks. One that
+     * overlaps batches does so in the next `submit` or in the batch's own `collect`. */
     const sample_request *(*make_requests)(void *context);
     void *requests_context;
     bool wants_hidden;
@@ -131,7 +136,7 @@ typedef struct batch {
     int first_op, op_count;
 } batch;
 
-/* Valid until the next run. The caller may overwrite the logits. */
+/* Valid until the next run, submit or collect. The caller may overwrite the logits. */
 typedef struct batch_result {
     float *logits;              /* output_count x vocabulary */
     const int32_t *sampled;     /* output_count; each a token or SAMPLE_DAMAGED */
@@ -170,6 +175,7 @@ typedef struct backend_calls {
      * batches submitted before them. */
     bool (*submit)(backend *self, const batch *work, error *err);
     bool (*collect)(backend *self, batch_result *result, error *err);
+    bool overlaps; /* see backend_overlaps() */
     /* These three are for calibration, and may be NULL. After the caller has given one of the program's
      * tensors another type or other data, `set_weight` makes the next run read it again. */
     void (*set_weight)(backend *self, const tensor *weight);
@@ -208,6 +214,12 @@ struct backend {
     bool is_divided;       /* its layers are several programs */
     char description[128]; /* for people: "Intel Xeon, avx512, 2 threads" */
 };
+
+/* Whether it runs one batch at a time, but takes the next meanwhile, which may carry tokens over from it. The
+ * host then works while the device does. */
+static inline bool backend_overlaps(const backend *self) {
+    return self->calls->overlaps && self->depth == OVERLAP_DEPTH;
+}
 
 /* The backend that every machine has. It multiplies f32 weights in f32, and has the calls for calibration.
  * `options->context` is set. The program must outlive the backend. */

@@ -1,5 +1,6 @@
 #include "backend/backend.h"
 
+#include "backend/sample.h"
 #include "base/util.h"
 
 int program_short_context(const program *prog) {
@@ -57,8 +58,10 @@ bool batch_check(const backend *self, const program *prog, const batch *work, er
     bool reads_tokens = prog->has_embedding || prog->reads_tokens;
     if (reads_tokens && !work->tokens)
         return fail(err, "a batch lacks the tokens that these layers read");
+    int32_t lowest =
+        work->carries_tokens && backend_overlaps(self) ? carried_token(self->max_outputs - 1) : 0;
     for (int i = 0; reads_tokens && i < work->rows; i++)
-        if (work->tokens[i] < 0 || work->tokens[i] >= prog->vocabulary)
+        if (work->tokens[i] < lowest || work->tokens[i] >= prog->vocabulary)
             return fail(err, "token %d is outside the model's vocabulary of %d", work->tokens[i],
                         prog->vocabulary);
     const tensor *types = prog->has_embedding && work->types ? prog->ops->embed.types : NULL;

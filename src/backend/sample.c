@@ -1,10 +1,5 @@
 #include "backend/sample.h"
 
-#include "base/half.h"
-
-#define NOISE_LIMIT 16.7f  /* above every gumbel_noise() */
-#define NEGLIGIBLE (-32.f) /* millions of tokens below this s add less than a rounding error to the mass */
-
 typedef struct row {
     const float *logits;
     int count;
@@ -82,20 +77,14 @@ static double mass(const row *r, float floor) {
     return sum;
 }
 
-/* An upper limit on gumbel_noise() that needs no logarithm: the noise is at most -log(1 - unit). */
-static float noise_ceiling(uint64_t key, int32_t token) {
-    int halvings = 127 - (int)(float_bits(1 - sample_uniform(key, token)) >> 23);
-    return 0.6932f * (float)halvings + 0.01f;
-}
-
 /* The token with the largest s + noise among those whose s reaches `floor`. */
 static int32_t race(const row *r, uint64_t key, float floor) {
     int32_t winner = r->best;
     float record = gumbel_noise(key, winner);
-    float bound = logit_below(r, fmaxf(floor, record - NOISE_LIMIT));
+    float bound = logit_below(r, fmaxf(floor, record - GUMBEL_LIMIT));
     for (int at = next_above(r, 0, bound); at < r->count; at = next_above(r, at + 1, bound)) {
         float s = scaled(r, r->logits[at]);
-        if (s + noise_ceiling(key, at) < record || s < floor)
+        if (s + gumbel_ceiling(key, at) < record || s < floor)
             continue;
         float score = s + gumbel_noise(key, at);
         if (score > record || (score == record && at < winner)) {
@@ -121,7 +110,7 @@ static int32_t race_in_nucleus(const row *r, const sample_params *how, float top
             /* The winner's near neighbours mostly settle it, without the long tail. */
             if (above < how->top_p * mass(r, fmaxf(top_k_floor, s - 3)))
                 return winner;
-            total = mass(r, fmaxf(top_k_floor, NEGLIGIBLE));
+            total = mass(r, fmaxf(top_k_floor, SAMPLE_NEGLIGIBLE));
         }
         if (above < how->top_p * total)
             return winner;
@@ -163,7 +152,7 @@ void sample_score(const float *logits, int count, int32_t token, int top_count, 
     float largest = found ? out->top[0].logprob : 0;
     double sum = 0;
     for (int i = 0; i < count; i++)
-        if (logits[i] > largest - 32) /* the rest can't change an f32 result */
+        if (logits[i] > largest + SAMPLE_NEGLIGIBLE)
             sum += expf(logits[i] - largest);
     float log_sum = (float)log(sum);
     out->logprob = logits[token] - largest - log_sum;

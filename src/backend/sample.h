@@ -12,9 +12,23 @@
 #pragma once
 
 #include <math.h>
+#include <string.h>
 
 #include "backend/constants.h"
 #include "base/util.h"
+
+#define GUMBEL_LIMIT 16.7f /* above every gumbel_noise() */
+/* Millions of tokens this far below the largest logit add less than a rounding error to the mass. */
+#define SAMPLE_NEGLIGIBLE (-32.f)
+
+/* In a batch that `carries_tokens`, this stands for what the batch before it sampled for an output. */
+HOST_AND_DEVICE int32_t carried_token(int output) {
+    return -1 - output;
+}
+
+HOST_AND_DEVICE int carried_output(int32_t token) {
+    return -1 - token;
+}
 
 /* Uniform, and strictly between 0 and 1. */
 HOST_AND_DEVICE float sample_uniform(uint64_t key, int32_t token) {
@@ -23,6 +37,14 @@ HOST_AND_DEVICE float sample_uniform(uint64_t key, int32_t token) {
 
 HOST_AND_DEVICE float gumbel_noise(uint64_t key, int32_t token) {
     return -logf(-logf(sample_uniform(key, token)));
+}
+
+/* An upper limit on gumbel_noise() that needs no logarithm: the noise is at most -log(1 - unit). */
+HOST_AND_DEVICE float gumbel_ceiling(uint64_t key, int32_t token) {
+    float rest = 1 - sample_uniform(key, token);
+    uint32_t bits;
+    memcpy(&bits, &rest, sizeof bits);
+    return 0.6932f * (float)(127 - (int)(bits >> 23)) + 0.01f;
 }
 
 /* `scratch` holds `count` floats. A logit of -infinity, or a later NaN, is never sampled, unless all are. */

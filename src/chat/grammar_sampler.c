@@ -127,6 +127,38 @@ bool grammar_sampler_accept(grammar_sampler *sampler, int32_t token, error *err)
     return !(sampler->text.failed || sampler->parser.failed) || fail_memory(err);
 }
 
+/* Guesses get only the upper half of the reserve, so that they don't fail a request. */
+static bool has_time_to_spare(const grammar_sampler *sampler) {
+    return sampler->seconds_left > BURST_SECONDS / 2;
+}
+
+int grammar_sampler_masks_ahead(grammar_sampler *sampler, const int32_t *draft, int count, uint64_t *masks) {
+    size_t words = token_trie_mask_words(sampler->plan->trie);
+    int made = 0;
+    matcher_mark(sampler->match);
+    for (bool allowed = true; allowed && made < count && has_time_to_spare(sampler); made += allowed) {
+        double start = thread_seconds();
+        allowed = matcher_accept_token(sampler->match, draft[made], NULL) &&
+                  matcher_fill_mask(sampler->match, masks + (size_t)made * words, NULL);
+        charge_since(sampler, start, NULL);
+    }
+    matcher_rewind(sampler->match);
+    return made;
+}
+
+bool grammar_sampler_is_closing(const grammar_sampler *sampler) {
+    return sampler && forced_token(sampler) != TOKEN_NONE;
+}
+
+int grammar_sampler_forced_tokens(grammar_sampler *sampler, int32_t *tokens, int most) {
+    if (!grammar_sampler_restricts(sampler) || !has_time_to_spare(sampler))
+        return 0;
+    double start = thread_seconds();
+    int count = matcher_forced_tokens(sampler->match, tokens, most);
+    charge_since(sampler, start, NULL);
+    return count;
+}
+
 bool grammar_sampler_is_complete(const grammar_sampler *sampler) {
     return sampler->match && matcher_must_end(sampler->match);
 }

@@ -19,6 +19,14 @@ bool grammar_sampler_restricts(const grammar_sampler *sampler);
 const uint64_t *grammar_sampler_mask(grammar_sampler *sampler, error *err);
 bool grammar_sampler_accept(grammar_sampler *sampler, int32_t token, error *err);
 
+/* Writes the mask that would follow each token of a draft, one after another, and returns how many it could
+ * make. A mask from here does not hold if the sampler, once it gets there, is closing the thinking. */
+int grammar_sampler_masks_ahead(grammar_sampler *sampler, const int32_t *draft, int count, uint64_t *masks);
+/* Whether the thinking has spent its budget, and is not closed yet. Takes NULL. */
+bool grammar_sampler_is_closing(const grammar_sampler *sampler);
+/* Writes up to `most` tokens that spell the text which must come next, and returns how many. Takes NULL. */
+int grammar_sampler_forced_tokens(grammar_sampler *sampler, int32_t *tokens, int most);
+
 /* Whether nothing more can follow. */
 bool grammar_sampler_is_complete(const grammar_sampler *sampler);
 

@@ -114,6 +114,7 @@ static void retire_ended(engine *eng) {
             continue;
         }
         save_state(eng, seq);
+        speculator_remember(&eng->speculator, seq);
         scheduler_stop(&eng->scheduler, seq);
         cache_namespace_release(seq->table.cache_namespace);
         *link = seq->next;
@@ -200,7 +201,10 @@ static bool start_step(engine *eng, bool *busy, error *err) {
     if (!scheduler_place(plan, err) || !restore_states(eng, busy, err))
         return false;
     *busy |= encode_images(eng);
-    scheduler_plan(plan, eng->runner.depth, eng->runner.in_flight);
+    if (eng->runner.overlaps)
+        scheduler_plan(plan, 1, 0);
+    else
+        scheduler_plan(plan, eng->runner.depth, eng->runner.in_flight);
     if (!plan->step.rows)
         return true;
     count_first_steps(eng);
@@ -210,7 +214,7 @@ static bool start_step(engine *eng, bool *busy, error *err) {
     /* The end of a prompt is where a repeat, or a next turn that rewrites the reply, will look for a state.
      */
     for (sequence *seq = plan->list; seq; seq = seq->next)
-        if (seq->rows && !seq->draft_count && seq->table.filled == seq->counts.prompt)
+        if (seq->rows && !seq->draft_count && !seq->ran_ahead && seq->table.filled == seq->counts.prompt)
             save_state(eng, seq);
     return true;
 }
@@ -219,20 +223,26 @@ static bool finish_step(engine *eng, error *err) {
     const inflight_batch *finished = runner_collect(&eng->runner, &eng->scheduler, err);
     if (!finished)
         return false;
-    double now = system_seconds();
-    scheduler_measure(&eng->scheduler, &finished->plan, now - finished->started);
-    speculator_measure(&eng->speculator, &finished->plan, now - finished->started);
+    double now = system_seconds(), added = now - MAX(finished->started, eng->last_finish);
+    double seconds = eng->runner.overlaps ? added : now - finished->started;
+    scheduler_measure(&eng->scheduler, &finished->plan, seconds);
+    speculator_measure(&eng->speculator, &finished->plan, seconds);
     eng->stats.steps++;
-    eng->stats.busy_seconds += now - MAX(finished->started, eng->last_finish);
+    eng->stats.busy_seconds += added;
     eng->last_finish = now;
     return true;
 }
 
-/* Results are waited for only when no other step can be started. */
+/* Results are waited for only when no other step can be started, or when the next needs their tokens. */
 static bool step(engine *eng, bool *busy, error *err) {
+    const runner *r = &eng->runner;
+    if (r->overlaps && r->in_flight &&
+        (runner_must_land(r) || speculator_awaits_tokens(&eng->speculator, &eng->scheduler))) {
+        *busy = true;
+        return finish_step(eng, err);
+    }
     if (!start_step(eng, busy, err))
         return false;
-    const runner *r = &eng->runner;
     *busy |= r->in_flight > 0;
     bool may_start_more = eng->scheduler.step.rows && r->in_flight < r->depth;
     return !r->in_flight || may_start_more || finish_step(eng, err);
@@ -273,6 +283,7 @@ static void free_engine(engine *eng) {
     states_free(&eng->states);
     image_numbers_free(&eng->image_numbers);
     runner_free(&eng->runner);
+    speculator_free(&eng->speculator);
     wakeup_destroy(&eng->wakeup);
     free(eng);
 }
@@ -299,7 +310,7 @@ static bool start(engine *eng, const engine_options *options, error *err) {
     if (!pages_init(&eng->pool, store->page_count, err) || !states_init(&eng->states, store, memory, err) ||
         !runner_init(&eng->runner, &eng->parts, err))
         return false;
-    eng->speculator = speculator_of(options, eng->runner.drafter);
+    eng->speculator = speculator_of(options, eng->runner.drafter, eng->runner.overlaps);
     if (options->cache_dir && eng->shares_states && !open_disk_cache(eng, options, err))
         return false;
     int status = pthread_create(&eng->thread, NULL, engine_thread, eng);
@@ -313,7 +324,9 @@ engine *engine_create(const engine_model *parts, const engine_options *options, 
         return NULL;
     }
     backend *compute = parts->device, *store = parts->store ? parts->store : compute;
-    int max_running = options->max_running > 0 ? options->max_running : ENGINE_DEFAULT_RUNNING;
+    bool is_on_gpu = compute->device_bytes && !compute->is_divided && compute->stream_seconds == 0;
+    int usual = is_on_gpu ? ENGINE_DEFAULT_RUNNING_ON_GPU : ENGINE_DEFAULT_RUNNING;
+    int max_running = options->max_running > 0 ? options->max_running : usual;
     max_running = MIN(max_running, MIN(compute->max_rows, compute->max_outputs));
     if (store->state_count)
         max_running = MIN(max_running, store->state_count - store->state_count / SNAPSHOT_SHARE);

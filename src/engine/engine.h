@@ -11,18 +11,19 @@ typedef struct generation generation;
 
 enum {
     ENGINE_DEFAULT_RUNNING = 64,
+    ENGINE_DEFAULT_RUNNING_ON_GPU = 256, /* for one that holds the whole model */
     ENGINE_MAX_DRAFT = 64,
 };
 
 /* A zeroed one gives the defaults. */
 typedef struct engine_options {
-    int max_running;          /* sequences in one step; 0: 64, or what the backend allows */
+    int max_running;          /* sequences in one step; 0: the default, or what the backend allows */
     int max_waiting;          /* further requests that may queue; 0: 1024 */
     bool no_prefix_cache;     /* never reuse a state */
     const char *cache_dir;    /* where states outlive the process; NULL: nowhere */
     uint64_t cache_size;      /* the most bytes in that folder; 0: 10 GB */
     uint64_t snapshot_memory; /* bytes for snapshots; 0: a quarter of what is free */
-    bool no_ngram_draft;      /* never draft tokens from the context */
+    bool no_ngram_draft;      /* never draft tokens from the context, earlier requests or a grammar */
     int max_draft;            /* tokens in one draft; 0: 16 */
     int min_draft; /* tokens that are drafted, where there are any, even if that is expected to cost time */
 } engine_options;

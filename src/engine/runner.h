@@ -2,26 +2,18 @@
  */
 #pragma once
 
-#include "engine/sampler.h"
+#include "engine/requester.h"
 #include "engine/scheduler.h"
 #include "engine/speculative/drafter.h"
-
-/* One sequence's rows in a batch. */
-typedef struct inflight_part {
-    sequence *seq;
-    int position, rows; /* the draft's included */
-    int outputs;        /* how many of them give logits, */
-    int first_output;   /* from this position on */
-} inflight_part;
 
 /* A batch whose results have not been taken. */
 typedef struct inflight_batch {
     step_plan plan;
     double started;
-    inflight_part *parts;
-    int part_count;
+    part_list parts;
+    bool must_land;      /* before the next one starts */
     bool samples;        /* the backend samples the tokens itself, */
-    bool has_requests;   /* by the runner's requests */
+    bool has_requests;   /* by the requester's requests */
     batch_result result; /* at once, from a backend that runs one batch at a time */
 } inflight_batch;
 
@@ -30,8 +22,9 @@ typedef struct runner {
     backend *device;
     drafter *drafter; /* or NULL */
     int hidden_width; /* if the drafter is an MTP head */
-    sampler sampler;
-    struct pool *mask_workers; /* NULL if the backend keeps the CPU busy */
+    bool submits;     /* rather than runs */
+    bool overlaps;    /* see backend_overlaps() */
+    requester requester;
     arena mem;
     segment *segments;
     int32_t *tokens, *outputs, *mrope_positions;
@@ -39,8 +32,6 @@ typedef struct runner {
     bidirectional_range *ranges;
     const lora_adapter **adapters;
     sample_params *sampling_params;
-    sample_request *requests;         /* one an output */
-    logit_edit *edits;                /* theirs */
     inflight_batch *inflight_batches; /* a ring */
     int depth, oldest, in_flight;
     uint64_t generated, drafted, accepted; /* tokens, in all */
@@ -51,5 +42,7 @@ void runner_free(runner *r);
 /* Starts the planned step, while fewer than `depth` are in flight. Only a backend can fail, in both of these.
  */
 bool runner_submit(runner *r, scheduler *s, error *err);
+/* With `overlaps`: whether the step in flight must be finished before another is planned. */
+bool runner_must_land(const runner *r);
 /* Finishes the oldest step, and returns it until the next is started. */
 const inflight_batch *runner_collect(runner *r, scheduler *s, error *err);

@@ -59,7 +59,8 @@ void scheduler_stop(scheduler *s, sequence *seq) {
 }
 
 /* Preempts the youngest paused sequence or, failing that, the youngest of the group that has the most
- * running, if those are at least `least_running`. One that is in flight has to land first. */
+ * running, if those are at least `least_running`. One that is in flight has to land first, so it sits out a
+ * step. */
 static bool preempt(scheduler *s, int least_running) {
     sequence *victim = NULL;
     int highest = least_running;
@@ -70,6 +71,8 @@ static bool preempt(scheduler *s, int least_running) {
             highest = rank;
         }
     }
+    if (victim)
+        victim->carried = 0;
     if (!victim || victim->in_flight)
         return false;
     scheduler_stop(s, victim);
@@ -169,7 +172,8 @@ bool scheduler_place(scheduler *s, error *err) {
     for (sequence *seq = s->list; seq; seq = seq->next) {
         if (!take_snapshot(s, seq, err))
             return false;
-        while (!short_of_pages && wants_to_grow(seq) && !pages_reserve(s->pool, &seq->table, seq->size))
+        while (!short_of_pages && wants_to_grow(seq) &&
+               !pages_reserve(s->pool, &seq->table, sequence_length(seq)))
             short_of_pages = !preempt(s, 1);
         seq->backlog = sequence_rows_left(seq);
         seq->meeting = INT_MAX;
@@ -234,7 +238,7 @@ static int rows_possible(const scheduler *s, const sequence *seq) {
     int checkpoint_position = next_checkpoint(s, seq, filled + 1),
         ready = images_ready_until(&seq->images, filled);
     end = MIN(MIN(end, seq->table.count * PAGE_TOKENS), MIN(checkpoint_position, ready));
-    return MAX(keep_image_whole(s, seq, MIN(end, seq->size)) - at, 0);
+    return MAX(keep_image_whole(s, seq, MIN(end, sequence_length(seq))) - at, 0);
 }
 
 static int grant(scheduler *s, sequence *seq, int most) {

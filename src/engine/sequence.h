@@ -6,6 +6,7 @@
 #include "engine/checkpoint_positions.h"
 #include "engine/images.h"
 #include "engine/mailbox.h"
+#include "engine/speculative/forced_draft.h"
 #include "engine/speculative/ngram_draft.h"
 #include "kvcache/disk_cache.h"
 
@@ -62,10 +63,16 @@ typedef struct generation {
     int backlog; /* the fewest rows that it, or a sequence that waits for its state, still needs */
     int rows;    /* in this step, without the draft */
 
+    /* The runner owns these. While a batch that samples its next token is in flight, the next batch may take
+     * that token from the device. */
+    int32_t carried; /* then what stands for it, a carried_token(); else 0. The scheduler may clear it. */
+    bool ran_ahead;  /* such a row is in flight too */
+
     /* Speculative decoding owns these. */
     int32_t draft[ENGINE_MAX_DRAFT];
     int draft_count; /* from the planning of a step until it is collected */
     ngram_draft ngram_draft;
+    forced_draft forced_draft;
     model_draft model_draft;
     float *hidden; /* for an MTP head: the hidden states before table.filled and before the last token */
 } sequence;
@@ -90,13 +97,26 @@ static inline int sequence_first_output(const sequence *seq) {
     return seq->request.prompt_logprobs && seq->echoed < seq->counts.prompt ? seq->echoed - 1 : seq->size - 1;
 }
 
-static inline int sequence_rows_left(const sequence *seq) {
-    return seq->size - seq->table.filled;
+/* The tokens that it has rows for. */
+static inline int sequence_length(const sequence *seq) {
+    return seq->size + (seq->carried != 0);
 }
 
-/* One of its tokens or, past those, of its draft. */
+static inline int sequence_rows_left(const sequence *seq) {
+    return sequence_length(seq) - seq->table.filled;
+}
+
+/* One of its tokens or, past those, the carried one or one of its draft. */
 static inline int32_t sequence_token(const sequence *seq, int position) {
-    return position < seq->size ? seq->tokens[position] : seq->draft[position - seq->size];
+    if (position < seq->size)
+        return seq->tokens[position];
+    return seq->carried ? seq->carried : seq->draft[position - seq->size];
+}
+
+/* The place in the reply of the token that a position's logits give. Its random numbers depend on that alone.
+ */
+static inline int sequence_reply_index(const sequence *seq, int position) {
+    return position + 1 - seq->counts.prompt;
 }
 
 /* What the disk cache sees of it. */

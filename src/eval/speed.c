@@ -18,7 +18,21 @@ typedef struct trial {
     segment *segments;
     sample_params *greedy;
     uint64_t seed;
+    bool in_flight;
 } trial;
+
+static bool land(trial *t, error *err) {
+    bool was_in_flight = t->in_flight;
+    t->in_flight = false;
+    return !was_in_flight || t->runner->calls->collect(t->runner, &(batch_result){0}, err);
+}
+
+/* As in the engine, a batch is submitted before the one before it is collected, if the backend allows. */
+static bool start_batch(trial *t, const batch *work, error *err) {
+    if (!backend_overlaps(t->runner))
+        return t->runner->calls->run(t->runner, work, &(batch_result){0}, err);
+    return t->in_flight = t->runner->calls->submit(t->runner, work, err) && land(t, err);
+}
 
 static int pages_each(const workload *load) {
     return CEIL_DIV(load->depth + load->tokens, PAGE_TOKENS);
@@ -49,17 +63,14 @@ static bool step(trial *t, int users, int position, int rows, bool wants_token, 
     }
     for (int row = 0; row < MIN(work.rows, t->runner->max_rows); row++)
         t->tokens[row] = (int32_t)(random_next(&t->seed) % (uint64_t)t->vocabulary);
-    batch_result result;
-    if (!report_continue(err))
-        return false;
-    return t->runner->calls->run(t->runner, &work, &result, err);
+    return report_continue(err) && start_batch(t, &work, err);
 }
 
 static bool prefill(trial *t, int first, int end, error *err) {
     for (int at = first, most = t->runner->max_rows; at < end; at += most)
         if (!step(t, 1, at, MIN(most, end - at), end - at <= most, err))
             return false;
-    return true;
+    return land(t, err);
 }
 
 static bool run_once(trial *t, int tokens, error *err) {
@@ -69,7 +80,7 @@ static bool run_once(trial *t, int tokens, error *err) {
     for (int i = 0; i < tokens; i++)
         if (!step(t, load->users, load->depth + i, 1, true, err))
             return false;
-    return true;
+    return land(t, err);
 }
 
 /* Every page and state starts as a copy of one real one: as slow to read as a real prompt's, and far quicker

@@ -131,13 +131,6 @@ static void add_head(masker *m, term head, term tail, uint64_t *mask) {
         enter(&w, entry->exits.items[i], tail);
 }
 
-static int count_bytes(byte_set set) {
-    int count = 0;
-    for (size_t i = 0; i < COUNT_OF(set.words); i++)
-        count += __builtin_popcountll(set.words[i]);
-    return count;
-}
-
 /* For `t` followed by `tail`: adds the tokens of its cached heads to the mask, and its other alternatives to
  * the open choice, which the caller walks. */
 static void take_apart(masker *m, term t, term tail, uint64_t *mask) {
@@ -145,7 +138,7 @@ static void take_apart(masker *m, term t, term tail, uint64_t *mask) {
     term_node node = term_get(store, t);
     /* A number starts with few bytes but many tokens, so it is worth caching too; 7 stands for any digit. */
     byte_set first = term_first(store, t);
-    bool wide = count_bytes(first) >= WIDE_BYTES || byte_set_has(&first, '7');
+    bool wide = byte_set_count(&first) >= WIDE_BYTES || byte_set_has(&first, '7');
     if (!wide || node.kind <= KIND_CHAR || m->splits_left-- <= 0) {
         choice_add(store, term_then(store, t, tail));
     } else if (node.kind == KIND_SEQUENCE) {
@@ -167,7 +160,8 @@ void masker_add(masker *m, term state, uint64_t *mask) {
     size_t begun = choice_begin(m->store);
     take_apart(m, state, TERM_EMPTY, mask);
     term rest = choice_end(m->store, begun);
-    if (count_bytes(term_first(m->store, rest)) >= WIDE_BYTES)
+    byte_set first = term_first(m->store, rest);
+    if (byte_set_count(&first) >= WIDE_BYTES)
         add_head(m, rest, TERM_EMPTY, mask);
     else
         walk(&(walker){m->store, m->trie->nodes.items, mask, NULL, 0}, m->trie->all, rest, false);

@@ -15,8 +15,8 @@ enum {
 struct matcher {
     grammar *rules;
     term_store store;
-    term state;
-    bool finished;
+    term state, mark;
+    bool finished, finished_at_mark;
     size_t live_terms; /* of its own, as of the last collection */
     masker masks;
 };
@@ -78,7 +78,7 @@ static bool check_budget(const matcher *m, error *err) {
                    "alternatives differ sooner");
 }
 
-/* Starts again from the grammar's own terms, keeping only `m->state` and *also. */
+/* Starts again from the grammar's own terms, keeping only the state, the mark and *also. */
 static void collect_garbage(matcher *m, term *also) {
     term_store fresh;
     if (!budget_got(&m->store.cost, term_store_extend(&fresh, &m->rules->store))) {
@@ -87,6 +87,7 @@ static void collect_garbage(matcher *m, term *also) {
     }
     budget_renew(&fresh.cost, INT64_MAX);
     m->state = term_move(&fresh, &m->store, m->state);
+    m->mark = term_move(&fresh, &m->store, m->mark);
     *also = term_move(&fresh, &m->store, *also);
     term_store_free(&m->store);
     m->store = fresh;
@@ -179,6 +180,55 @@ bool matcher_advance_piece(matcher *m, piece *rest, const char *text, size_t siz
     m->store.cost.work = STEP_WORK;
     *rest = term_derive_text(&m->store, *rest, text, size);
     return check_budget(m, err);
+}
+
+void matcher_mark(matcher *m) {
+    m->mark = m->state;
+    m->finished_at_mark = m->finished;
+}
+
+/* The terms that were made before the budget ran out are sound. */
+void matcher_rewind(matcher *m) {
+    m->state = m->mark;
+    m->finished = m->finished_at_mark;
+    m->mark = TERM_DEAD;
+    if (m->store.cost.spent && !m->store.cost.out_of_memory)
+        collect_garbage(m, &(term){TERM_DEAD});
+}
+
+/* The child of a trie's node for the one byte that `t` must go on with; NULL if there is no such. */
+static const trie_node *forced_child(matcher *m, const trie_node *parent, term t) {
+    byte_set first = term_first(&m->store, t);
+    if (term_nullable(&m->store, t) || byte_set_count(&first) != 1)
+        return NULL;
+    const trie_node *children = m->masks.trie->nodes.items + parent->children;
+    for (uint32_t i = parent->child_count; i-- > 0;)
+        if (byte_set_has(&first, children[i].byte))
+            return &children[i];
+    return NULL;
+}
+
+static int32_t accept_forced_token(matcher *m) {
+    const trie_node *node = &m->masks.trie->nodes.items[m->masks.trie->all];
+    int32_t token = TOKEN_NONE;
+    for (term rest = m->state; (node = forced_child(m, node, rest));) {
+        rest = term_derive(&m->store, rest, node->byte);
+        if (node->token != TOKEN_NONE) {
+            token = node->token;
+            m->state = rest;
+        }
+    }
+    return token;
+}
+
+int matcher_forced_tokens(matcher *m, int32_t *tokens, int most) {
+    matcher_mark(m);
+    begin_step(m, TERM_DEAD, 0);
+    int count = 0;
+    while (count < most && (tokens[count] = accept_forced_token(m)) != TOKEN_NONE)
+        count++;
+    matcher_rewind(m);
+    return count;
 }
 
 bool matcher_may_end(const matcher *m) {

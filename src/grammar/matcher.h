@@ -41,6 +41,13 @@ bool matcher_accept_bytes(matcher *m, const char *text, size_t size, size_t *fit
  * texts at once, on a matcher that is used for nothing else. */
 bool matcher_advance_piece(matcher *m, piece *rest, const char *text, size_t size, error *err);
 
+/* For looking ahead: the second returns to where the first was called, also after a call that was too
+ * ambiguous. */
+void matcher_mark(matcher *m);
+void matcher_rewind(matcher *m);
+/* Spells the text that must come next, each time with the longest token, and returns how many it wrote. */
+int matcher_forced_tokens(matcher *m, int32_t *tokens, int most);
+
 /* Whether the text so far is complete, and whether nothing more can follow it. */
 bool matcher_may_end(const matcher *m);
 bool matcher_must_end(const matcher *m);

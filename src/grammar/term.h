@@ -57,6 +57,13 @@ static inline bool byte_set_has(const byte_set *set, unsigned byte) {
     return set->words[byte >> 6] >> (byte & 63) & 1;
 }
 
+static inline int byte_set_count(const byte_set *set) {
+    int count = 0;
+    for (int word = 0; word < 4; word++)
+        count += __builtin_popcountll(set->words[word]);
+    return count;
+}
+
 static inline void byte_set_add(byte_set *set, int first, int last) {
     for (int word = first >> 6; first <= last; first = ++word << 6)
         set->words[word] |=

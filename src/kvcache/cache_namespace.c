@@ -1,5 +1,6 @@
 #include "kvcache/cache_namespace.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -79,6 +80,8 @@ cache_namespace *cache_namespace_intern(cache_namespace **list, cache_namespace 
             return cache_namespace_hold(s);
         }
     }
+    static _Atomic uint64_t numbered;
+    fresh->number = ++numbered;
     fresh->next = *list;
     fresh->link = list;
     if (*list)

@@ -21,6 +21,7 @@ typedef struct namespace_fields {
 typedef struct cache_namespace {
     buffer key; /* all of those in full, so that equal bytes mean equal inputs */
     int users;
+    uint64_t number;          /* once it is in a list: above 0, and never that of another, even a later one */
     struct page *first_pages; /* the roots of its tree of cached pages */
     struct cache_namespace *next, **link;
 } cache_namespace;

@@ -12,6 +12,7 @@ from convert_support import convert, edit_json
 from measure_support import Teacher, measure
 from serving import Server, answers, cached_tokens
 from support import ROOT, ingot
+from test_placement import FAKE
 
 SHORT = 140  # the original context: past two cache pages, so that short sequences have some to share
 TOKENS = tiny.random_tokens(200)
@@ -72,6 +73,11 @@ def test_caches_keep_short_and_long_sequences_apart(phi3, greedy_logprobs, tmp_p
 def check_together(server, expected):
     with ThreadPoolExecutor(len(LENGTHS)) as users:
         list(users.map(lambda length: check(server, expected, length), LENGTHS))
+
+
+def test_overlapped_steps_stop_at_the_switch(phi3, greedy_logprobs):
+    with Server(phi3[0], "--kv-type", "f32", "--device", "cuda", env=FAKE) as server:
+        check_together(server, greedy_logprobs)
 
 
 def test_a_batch_mixes_lengths_and_a_draft_stops_at_the_switch(phi3, greedy_logprobs):

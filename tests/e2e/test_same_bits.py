@@ -10,6 +10,7 @@ import tiny
 from convert_support import convert, make_model
 from serving import Server, answers, cached_tokens, random_tokens
 from support import ingot, outside_data
+from test_placement import FAKE
 
 END = tiny.VOCABULARY - 1
 HEADER = [END - 2, 60, 61, END - 3, 62]  # of a reply, which opens its thinking
@@ -57,8 +58,8 @@ class Family:
             assert server.metric("drafted_tokens_total") == 0
         return family
 
-    def serve(self, *flags):
-        return Server(self.gguf, "-c", 512, "-t", 1, *flags)
+    def serve(self, *flags, env=None):
+        return Server(self.gguf, "-c", 512, "-t", 1, *flags, env=env)
 
     def check(self, server, index):
         """Returns how many tokens came from a cache."""
@@ -85,6 +86,18 @@ def test_among_others_with_drafts_and_preemption(family):
         family.check(server, 4)  # alone, its choices start together and are sure to outgrow the pool
         assert server.metric("preemptions_total") > 0
         assert 0 < server.metric("accepted_tokens_total") < server.metric("drafted_tokens_total")
+
+
+@pytest.mark.skipif("INGOT_SERVE_ARGS" in os.environ, reason="hardware: a real GPU overlaps in every test")
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4"], indirect=True)
+def test_steps_that_overlap_as_on_a_gpu(family):
+    with (
+        family.serve("--pool-tokens", 576, "--device", "cuda", env=FAKE) as server,
+        ThreadPoolExecutor(8) as clients,
+    ):
+        list(clients.map(lambda index: family.check(server, index), [4, 3, 3, 0, 1, 2]))
+        family.check(server, 4)
+        assert server.metric("preemptions_total") > 0
 
 
 @pytest.mark.parametrize("family", ["qwen3"], indirect=True)

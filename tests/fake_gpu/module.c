@@ -1,10 +1,11 @@
 /* Stands in for the driver and the CUDA module, so that placement and faults are tested without a GPU. The
  * CPU does the work. FAKE_GPU_BYTES is the free memory, of which each layer needs a byte for each cached
  * token. With FAKE_GPU_WEIGHTS, each op that multiplies needs that many bytes too, or each of its experts
- * does. A batch that starts at FAKE_GPU_FAULT_AT or later fails. */
+ * does. A batch that starts at FAKE_GPU_FAULT_AT or later fails. Batches overlap as on a real GPU. */
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "../unit/overlapping.h"
 #include "backend/devices.h"
 
 static const backend_calls *cpu_calls;
@@ -70,7 +71,7 @@ static backend *create(const program *prog, const backend_options *options, cons
     self->takes_ranges = false;
     self->same_bits = options->exact;
     snprintf(self->profile, sizeof self->profile, "fake layers=%d", layers_of(prog));
-    return self;
+    return plan->offloaded || !prog->has_head ? self : overlapping_create(self, prog->vocabulary, err);
 }
 
 __attribute__((visibility("default"))) const gpu_module ingot_gpu_module = {

@@ -150,8 +150,6 @@ static bool run(backend *self, const batch *work, batch_result *result, error *e
     }
     *result = work->sampling_params ? (batch_result){.sampled = fake->sampled + first}
                                     : (batch_result){.logits = logits};
-    if (fake->is_draft)
-        result->logits = logits;
     result->hidden = work->wants_hidden ? fake->hidden : NULL;
     return true;
 }
@@ -256,6 +254,6 @@ fake_engine *fake_backend_create(fake_setup setup) {
     fake->logits = calloc(outputs * FAKE_VOCABULARY, sizeof *fake->logits);
     fake->hidden = calloc((size_t)base->max_rows * FAKE_WIDTH, sizeof *fake->hidden);
     fake->sampled = calloc(outputs, sizeof *fake->sampled);
-    fake->store = base;
+    fake->device = fake->store = base;
     return fake;
 }

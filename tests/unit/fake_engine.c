@@ -12,6 +12,7 @@
 #include "base/util.h"
 #include "engine/sampler.h"
 #include "fake_backend.h"
+#include "overlapping.h"
 
 static tokenizer *make_tokenizer(void) {
     char names[256][8];
@@ -43,17 +44,21 @@ static engine_draft add_draft(fake_engine *fake) {
     setup.profile = setup.draft_profile;
     fake->draft = fake_backend_create(setup);
     fake->draft->is_draft = true;
-    fake->store = chain_create(&fake->draft->base, &fake->base, NULL);
+    backend *scoring = overlapping_create(&fake->draft->base, FAKE_VOCABULARY, NULL);
+    require(scoring);
+    fake->store = chain_create(scoring, fake->device, NULL);
     require(fake->store);
-    return (engine_draft){&fake->draft->base, FAKE_VOCABULARY,
-                          setup.drafts == FAKE_DRAFT_HEAD ? FAKE_WIDTH : 0};
+    return (engine_draft){scoring, FAKE_VOCABULARY, setup.drafts == FAKE_DRAFT_HEAD ? FAKE_WIDTH : 0};
 }
 
 fake_engine *fake_try_open(fake_setup setup, error *err) {
     fake_engine *fake = fake_backend_create(setup);
     fake->tok = make_tokenizer();
+    if (setup.overlaps)
+        fake->device = fake->store = overlapping_create(&fake->base, FAKE_VOCABULARY, NULL);
+    require(fake->device);
     engine_draft draft = setup.drafts ? add_draft(fake) : (engine_draft){0};
-    engine_model parts = {.device = &fake->base,
+    engine_model parts = {.device = fake->device,
                           .draft = draft,
                           .store = fake->store,
                           .input_embeds_width = 1,

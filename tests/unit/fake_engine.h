@@ -35,6 +35,7 @@ typedef struct fake_setup {
     float script_logit;    /* 0: 100. About 13 makes it likely but not sure. */
     int states, rewind;    /* a run fails unless its state is that of its pages */
     int depth;             /* if set, it has submit and collect */
+    bool overlaps;         /* instead, the engine sees it through overlapping_create() */
     fake_drafts drafts;
     bool draft_has_states; /* with the same rewind */
     engine_options options;
@@ -66,7 +67,7 @@ typedef struct fake_engine {
     int submitted, collected;
     bool is_draft;
     struct fake_engine *draft;
-    backend *store;
+    backend *device, *store;
 } fake_engine;
 
 /* NULL if the engine can't be created. */

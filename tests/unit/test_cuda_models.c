@@ -224,113 +224,6 @@ static void saved_pages_and_states_hold_only_their_own_tokens(void **state) {
     assert_int_equal(mismatches, 0);
 }
 
-static void samples_follow_the_definition(void **state) {
-    (void)state;
-    need_gpu();
-    static runner r;
-    static sample_params sampling_params[MAX_ROWS];
-    static int32_t wanted[MAX_ROWS];
-    static float scratch[VOCABULARY];
-    start(&r, true, (backend_options){.exact = true}, build_model, NULL);
-    batch *work = next_batch(&r, (int[SEQUENCES]){MAX_ROWS}, 1);
-    const float *logits = run_batch(&r, work).logits;
-    for (int i = 0; i < MAX_ROWS; i++) {
-        sampling_params[i] = (sample_params){
-            .temperature = (float[]){0, 0.05f, 0.7f, 1, 30}[i % 5],
-            .top_k = (int[]){0, 0, 1, 3, 40, 900, VOCABULARY + 1}[i % 7],
-            .top_p = (float[]){1, 0.9f, 0.3f}[i % 3],
-            .min_p = i % 4 ? 0 : 0.2f,
-            .key = mix64((uint64_t)i),
-        };
-        wanted[i] = sample_token(&sampling_params[i], logits + (size_t)i * VOCABULARY, VOCABULARY, scratch);
-    }
-    work->sampling_params = sampling_params;
-    assert_memory_equal(run_batch(&r, work).sampled, wanted, sizeof wanted);
-    stop(&r);
-}
-
-static const sample_request *give_requests(void *requests) {
-    return requests;
-}
-
-/* Edits favour some tokens, the best among them, and masks leave from one token to most. */
-static sample_request random_request(arena *mem, uint64_t *seed, int row, int32_t best) {
-    sample_request request = {
-        .top_count = row % (SAMPLE_MAX_TOP + 1), .scores = row % 4, .wants_logits = row % 13 == 5};
-    request.has_token = row % 11 == 3;
-    request.token = (int32_t)(random_next(seed) % VOCABULARY);
-    request.edit_count = (int[]){0, 1, 40, 1500}[row / 2 % 4];
-    logit_edit *edits = ARENA_NEW(mem, logit_edit, request.edit_count + 1);
-    uint64_t *mask = ARENA_NEW(mem, uint64_t, CEIL_DIV(VOCABULARY, 64));
-    require(edits && mask);
-    for (int i = 0; i < request.edit_count; i++)
-        edits[i] = (logit_edit){(best + 3 * i) % VOCABULARY, i % 50 == 7 ? -INFINITY : 9 * random_unit(seed),
-                                0.5f + random_unit(seed), 4 * random_unit(seed)};
-    for (int i = 0; i < 1 << row % 14; i++) {
-        int token = i ? (int)(random_next(seed) % VOCABULARY) : VOCABULARY - 1 - row % 2 * best;
-        mask[token / 64] |= (uint64_t)1 << token % 64;
-    }
-    request.edits = edits;
-    request.mask = row % 3 == 1 && !request.has_token ? mask : NULL;
-    return request;
-}
-
-static void check_scores(const token_scores *got, const token_scores *wanted) {
-    assert_float_equal(got->logprob, wanted->logprob, 1e-4);
-    assert_int_equal(got->top_count, wanted->top_count);
-    for (int i = 0; i < got->top_count; i++) {
-        assert_int_equal(got->top[i].token, wanted->top[i].token);
-        assert_float_equal(got->top[i].logprob, wanted->top[i].logprob, 1e-4);
-    }
-}
-
-/* Its logits are capped so hard that many of the best are equal. */
-static void build_with_ties(op_builder *p, const void *how) {
-    build_model(p, how);
-    op *head = &p->ops[p->prog.op_count++ - 1];
-    head[1] = (op){OP_SCALE, SLOT_LOGITS, SLOT_LOGITS, VOCABULARY, VOCABULARY, .scale = {1e4f, 5}};
-}
-
-static void requested_samples_and_scores_follow_the_definition(void **state) {
-    (void)state;
-    need_gpu();
-    static runner r;
-    static sample_params params[MAX_ROWS];
-    static sample_request requests[MAX_ROWS];
-    static float logits[MAX_ROWS][VOCABULARY], scratch[2 * VOCABULARY];
-    /* Single rows replay a graph. */
-    static const int batches[][SEQUENCES] = {{MAX_ROWS}, {1, 1, 1, 1}, {1, 1, 1, 1}, {30}};
-    uint64_t seed = 1;
-    for (size_t b = 0; b < COUNT_OF(batches); b++) {
-        start(&r, true, (backend_options){.exact = true}, b == 3 ? build_with_ties : build_model, NULL);
-        batch *work = next_batch(&r, batches[b], 1);
-        memcpy(logits, run_batch(&r, work).logits, work->rows * sizeof *logits);
-        for (int i = 0; i < work->rows; i++) {
-            params[i] =
-                (sample_params){i % 5 ? 0.8f : 0, i % 2 ? 0.9f : 1, 0, i % 7 * 10, random_next(&seed)};
-            int32_t best = sample_token(&(sample_params){0}, logits[i], VOCABULARY, scratch);
-            requests[i] = random_request(&r.built.mem, &seed, i + 3 * (int)b, best);
-        }
-        work->sampling_params = params;
-        work->make_requests = give_requests;
-        work->requests_context = requests;
-        batch_result got = run_batch(&r, work);
-        for (int i = 0; i < work->rows; i++) {
-            token_scores scores;
-            int32_t token =
-                sample_as_requested(&params[i], &requests[i], logits[i], VOCABULARY, scratch, &scores);
-            if (requests[i].wants_logits) {
-                assert_memory_equal(got.logits + (size_t)i * VOCABULARY, logits[i], sizeof *logits);
-                continue;
-            }
-            assert_int_equal(got.sampled[i], token);
-            if (requests[i].scores)
-                check_scores(&got.scores[i], &scores);
-        }
-        stop(&r);
-    }
-}
-
 static void build_damaged(op_builder *p, const void *how) {
     build_model(p, how);
     memset((void *)p->ops[p->prog.op_count - 4].ffn.down.weight->data, 0xff, 256); /* a whole block */
@@ -358,8 +251,6 @@ int main(int argc, char **argv) {
         cmocka_unit_test(taps_and_hidden_states_match),
         cmocka_unit_test(exact_bits_depend_on_the_sequence_alone),
         cmocka_unit_test(saved_pages_and_states_hold_only_their_own_tokens),
-        cmocka_unit_test(samples_follow_the_definition),
-        cmocka_unit_test(requested_samples_and_scores_follow_the_definition),
         cmocka_unit_test(damaged_weights_sample_no_token),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -351,25 +351,27 @@ static void random_traffic_never_gets_a_wrong_answer(void **state) {
         refrain[i] = (int32_t)(i % 11);
     for (size_t i = 0; i < COUNT_OF(pictures); i++)
         fake_image_at(&pictures[i], (uint8_t)i, 0, 0, 0);
-    for (uint64_t round = 0, random = 1; round < 36; round++) {
-        fake_drafts drafts = (fake_drafts)(round / 12);
+    for (uint64_t round = 0, random = 1; round < 54; round++) {
+        bool overlaps = round >= 36;
+        fake_drafts drafts = overlaps ? FAKE_NO_DRAFTER : (fake_drafts)(round / 12);
         bool draft_has_states = drafts == FAKE_DRAFT_MODEL && random_next(&random) % 2;
-        fake_engine *fake =
-            fake_open((fake_setup){.pages = 6 + (int)(random_next(&random) % 30),
-                                   .max_rows = 8 + (int)(random_next(&random) % 200),
-                                   .max_outputs = 2 + (int)(random_next(&random) % 20),
-                                   .script = refrain,
-                                   .script_logit = 13,
-                                   .states = round % 3 ? 1 + (int)(random_next(&random) % 20) : 0,
-                                   .rewind = round % 3 == 2 ? 5 : 0,
-                                   .depth = drafts == FAKE_DRAFT_HEAD ? 0 : (int)(random_next(&random) % 4),
-                                   .drafts = drafts,
-                                   .draft_has_states = draft_has_states,
-                                   /* Rounds share saved states only if they have the same models. */
-                                   .weights = round % 3 + 3 * (draft_has_states + 2 * drafts),
-                                   .options.min_draft = (int)(random_next(&random) % 8),
-                                   .options.cache_dir = round % 7 ? NULL : scratch_path("traffic"),
-                                   .options.cache_size = 100000});
+        fake_engine *fake = fake_open(
+            (fake_setup){.pages = 6 + (int)(random_next(&random) % 30),
+                         .max_rows = 8 + (int)(random_next(&random) % 200),
+                         .max_outputs = 2 + (int)(random_next(&random) % 20),
+                         .script = refrain,
+                         .script_logit = 13,
+                         .states = round % 3 ? 1 + (int)(random_next(&random) % 20) : 0,
+                         .rewind = round % 3 == 2 ? 5 : 0,
+                         .overlaps = overlaps,
+                         .depth = drafts == FAKE_DRAFT_HEAD || overlaps ? 0 : (int)(random_next(&random) % 4),
+                         .drafts = drafts,
+                         .draft_has_states = draft_has_states,
+                         /* Rounds share saved states only if they have the same models. */
+                         .weights = round % 3 + 3 * (draft_has_states + 2 * drafts),
+                         .options.min_draft = (int)(random_next(&random) % 8),
+                         .options.cache_dir = round % 7 ? NULL : scratch_path("traffic"),
+                         .options.cache_size = 100000});
         for (int checked = 0; checked < 30;) {
             client *c = &clients[random_next(&random) % COUNT_OF(clients)];
             if (!c->gen)

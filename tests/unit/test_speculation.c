@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "chat/plan.h"
 #include "engine/speculative/ngram_draft.h"
 #include "engine/speculative/speculation.h"
 #include "fake_engine.h"
@@ -19,7 +20,12 @@ static const int32_t *refrain(void) {
     return tokens;
 }
 
-static const fake_setup kinds[] = {{0}, {.states = 8}, {.states = 8, .rewind = 3}, {.states = 8, .depth = 2}};
+static const fake_setup kinds[] = {{0},
+                                   {.states = 8},
+                                   {.states = 8, .rewind = 3},
+                                   {.states = 8, .depth = 2},
+                                   {.overlaps = true},
+                                   {.states = 8, .overlaps = true}};
 
 /* Returns the counts of a request that was checked. */
 static token_counts counts_of(fake_engine *fake, engine_request request) {
@@ -39,6 +45,7 @@ static void ngram_drafts_change_no_token_whatever_the_sampling(void **state) {
         uint64_t drafted = 0;
         for (int way = 0; way < 4; way++) {
             engine_request request = fake_request(refrain(), 2 * PERIOD, REPLY);
+            request.salt = (const char *[]){"a", "b", "c", "d"}[way]; /* or one reply drafts the next */
             request.logprobs = way == 1;
             request.sampling.repetition_penalty = way == 2 ? 1.05f : 1;
             request.sampling.frequency_penalty = way == 3 ? 0.3f : 0;
@@ -85,6 +92,68 @@ static void a_second_model_or_a_head_stays_in_step(void **state) {
             assert_in_range(counts.accepted, REPLY * 4 / 7, counts.drafted - 1);
             assert_true(size == 100 || counts.cached >= 99);
         }
+        fake_close(fake);
+    }
+}
+
+/* The reply is random, so nothing but an earlier one can foretell it. */
+static void an_earlier_request_drafts_only_for_its_own_salt(void **state) {
+    (void)state;
+    static const struct {
+        const char *salt;
+        bool is_drafted;
+    } turns[] = {{"ours", false}, {"theirs", false}, {NULL, false}, {"ours", true}, {NULL, true}};
+    for (int i = 0; i < 4; i++) {
+        bool shares = i < 2;
+        fake_engine *fake = fake_open(
+            (fake_setup){.overlaps = i % 2, .options = {.min_draft = 8, .no_prefix_cache = !shares}});
+        for (size_t turn = 0; turn < COUNT_OF(turns); turn++) {
+            engine_request request = fake_request(fake_prompt(1, 50), 50, REPLY);
+            request.salt = turns[turn].salt;
+            int accepted = counts_of(fake, request).accepted;
+            assert_true(shares && turns[turn].is_drafted ? accepted > REPLY * 3 / 4 : accepted == 0);
+        }
+        fake_close(fake);
+    }
+}
+
+static void the_corpus_forgets_its_oldest_requests_and_never_runs_into_another(void **state) {
+    (void)state;
+    ngram_corpus corpus = {0};
+    const int32_t text[] = {1, 2, 3, 4, 5};
+    ngram_corpus_add(&corpus, 1, text, 5);
+    ngram_corpus_add(&corpus, 1, text, 4);
+    corpus_match found = ngram_corpus_find(&corpus, 1, text, 4, 32);
+    assert_int_equal(found.length, 4);
+    assert_int_equal(ngram_corpus_token(&corpus, 1, found.end), 5);
+    assert_int_equal(ngram_corpus_token(&corpus, 1, found.end + 1), -1);
+    assert_int_equal(ngram_corpus_find(&corpus, 2, text, 4, 32).length, 0);
+    for (int i = 0; i < CORPUS_TOKENS / 5; i++)
+        ngram_corpus_add(&corpus, 2, text, 5);
+    assert_int_equal(ngram_corpus_token(&corpus, 1, found.end), -1);
+    assert_int_equal(ngram_corpus_find(&corpus, 1, text, 4, 32).length, 0);
+    assert_int_equal(ngram_corpus_find(&corpus, 2, text, 4, 32).length, 4);
+    ngram_corpus_free(&corpus);
+}
+
+/* No pair of its characters comes twice, so n-grams draft none of it. */
+static void text_that_a_grammar_forces_is_drafted(void **state) {
+    (void)state;
+    static const char pattern[] = "[0-9]ABCDEFGHIJKLMNOPQRSTUVWXYZ[0-9]abcdefghijklmnopqrstuvwxyz";
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        fake_setup setup = kinds[i];
+        setup.options.min_draft = 16;
+        fake_engine *fake = fake_open(setup);
+        chat_format *format = chat_format_create(fake->tok, NULL, NULL);
+        reply_options options = {.answer = {CONSTRAINT_REGEX, "regex", .source = {pattern, strlen(pattern)}}};
+        engine_request request = fake_request(fake_prompt(1, 5), 5, REPLY);
+        require(format && (request.plan = reply_plan_create(format, &options, (reply_setting){0}, NULL)));
+        transcript got = fake_finish(fake_submit(fake, &request));
+        assert_string_equal(got.text + 28, "abcdefghijklmnopqrstuvwxyz");
+        assert_in_range(got.end.counts.accepted, 36, 52);
+        assert_in_range(got.end.counts.drafted - got.end.counts.accepted, 0, 1);
+        reply_plan_release(request.plan);
+        chat_format_free(format);
         fake_close(fake);
     }
 }
@@ -139,7 +208,7 @@ static int draft_length(int match, double rows, int decode_count, int prefill_ro
                    .list = &seq,
                    .step = {.rows = decode_count, .decode_count = decode_count, .prefill_rows = prefill_rows},
                    .work_seconds = 1};
-    speculator policy = speculator_of(&(engine_options){0}, NULL);
+    speculator policy = speculator_of(&(engine_options){0}, NULL, false);
     speculator_measure(&policy, &(step_plan){.rows = decode_count, .decode_count = decode_count}, rows);
     for (int i = 0; i < 10; i++)
         speculator_measure(&policy, &(step_plan){.rows = decode_count + 4, .decode_count = decode_count},
@@ -165,6 +234,9 @@ int main(void) {
         cmocka_unit_test(ngram_drafts_change_no_token_whatever_the_sampling),
         cmocka_unit_test(a_stop_inside_a_draft_ends_the_reply_there),
         cmocka_unit_test(a_second_model_or_a_head_stays_in_step),
+        cmocka_unit_test(an_earlier_request_drafts_only_for_its_own_salt),
+        cmocka_unit_test(the_corpus_forgets_its_oldest_requests_and_never_runs_into_another),
+        cmocka_unit_test(text_that_a_grammar_forces_is_drafted),
         cmocka_unit_test(ngram_drafts_take_the_longest_match_and_learn_their_rate),
         cmocka_unit_test(drafts_are_as_long_as_pays),
     };

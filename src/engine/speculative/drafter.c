@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/sample.h"
 #include "base/system.h"
 #include "base/util.h"
 #include "engine/sampler.h"
@@ -13,13 +12,13 @@ struct drafter {
     backend *device;
     int vocabulary; /* that both models have */
     size_t width;   /* of a head's hidden rows; 0 for a model of its own */
-    int own_vocabulary;
     double step_seconds;
     arena mem;
     sequence **members; /* of a drafting step, one a segment */
     segment *segments;
     int32_t *tokens, *outputs;
     sample_params *sampling_params;
+    sample_request *requests;
     float *residual;
 };
 
@@ -29,16 +28,16 @@ drafter *drafter_create(const engine_model *parts, error *err) {
         size_t rows = (size_t)parts->device->max_rows;
         self->device = parts->draft.device;
         self->vocabulary = MIN(parts->vocabulary, parts->draft.vocabulary);
-        self->own_vocabulary = parts->draft.vocabulary;
         self->width = (size_t)parts->draft.hidden_width;
         self->members = ARENA_NEW(&self->mem, sequence *, rows);
         self->segments = ARENA_NEW(&self->mem, segment, rows);
         self->tokens = ARENA_NEW(&self->mem, int32_t, rows);
         self->outputs = ARENA_NEW(&self->mem, int32_t, rows);
         self->sampling_params = ARENA_NEW(&self->mem, sample_params, rows);
+        self->requests = ARENA_NEW(&self->mem, sample_request, rows);
         self->residual = ARENA_NEW(&self->mem, float, rows * self->width);
         if (self->members && self->segments && self->tokens && self->outputs && self->sampling_params &&
-            self->residual)
+            self->requests && self->residual)
             return self;
     }
     drafter_destroy(self);
@@ -79,16 +78,16 @@ static void add_member(drafter *self, batch *work, sequence *seq, int index) {
      * probabilities are close. */
     self->sampling_params[work->output_count] =
         sampling_at(&seq->request.sampling, seq->counts.generated + index);
+    self->requests[work->output_count] = (sample_request){.scores = true};
     self->outputs[work->output_count++] = work->rows - 1;
 }
 
-static float confidence_of(const drafter *self, const batch_result *result, int output) {
-    if (!result->logits || result->sampled[output] < 0)
-        return -1;
-    token_scores scored;
-    sample_score(result->logits + (size_t)output * (size_t)self->own_vocabulary, self->own_vocabulary,
-                 result->sampled[output], 0, &scored);
-    return expf(scored.logprob);
+static const sample_request *ask_for_scores(void *context) {
+    return ((drafter *)context)->requests;
+}
+
+static float confidence_of(const batch *work, const batch_result *result, int output) {
+    return work->make_requests && result->sampled[output] >= 0 ? expf(result->scores[output].logprob) : -1;
 }
 
 bool drafter_draft(drafter *self, sequence *list, int index, error *err) {
@@ -97,6 +96,8 @@ bool drafter_draft(drafter *self, sequence *list, int index, error *err) {
                   .residual = self->width ? self->residual : NULL,
                   .outputs = self->outputs,
                   .sampling_params = self->sampling_params,
+                  .make_requests = self->device->takes_requests ? ask_for_scores : NULL,
+                  .requests_context = self,
                   .wants_hidden = self->width > 0};
     for (sequence *seq = list; seq; seq = seq->next)
         if (drafter_is_asked(seq, index))
@@ -108,7 +109,7 @@ bool drafter_draft(drafter *self, sequence *list, int index, error *err) {
     for (int i = 0; i < work.segment_count; i++) {
         sequence *seq = self->members[i];
         seq->draft[index] = shared_token(self, result.sampled[i]);
-        seq->model_draft.confidences[index] = confidence_of(self, &result, i);
+        seq->model_draft.confidences[index] = confidence_of(&work, &result, i);
         if (self->width)
             copy_rows(self, seq->hidden + self->width, result.hidden + (size_t)i * self->width, 1);
     }

@@ -4,6 +4,9 @@
 
 #include "base/util.h"
 
+/* Equal prompts match at any length, but their replies often differ. */
+#define CORPUS_DOUBT 0.8f
+
 enum {
     CHAINS = 1 << 12,
     CANDIDATES = 64, /* how many of the latest occurrences of a pair are compared */
@@ -35,6 +38,7 @@ static int32_t *chain_before(const ngram_draft *l, const int32_t *tokens, int po
 
 static void search(ngram_draft *l, const int32_t *tokens, int size) {
     l->length = 0;
+    l->in_corpus = false;
     if (size <= LEAST_MATCH)
         return;
     for (l->indexed = MAX(l->indexed, LEAST_MATCH); l->indexed < size; l->indexed++) {
@@ -52,6 +56,24 @@ static void search(ngram_draft *l, const int32_t *tokens, int size) {
             l->length = length;
         }
     }
+    if (!l->corpus || l->length == LONGEST_COMPARED)
+        return;
+    corpus_match other = ngram_corpus_find(l->corpus, l->owner, tokens, size, LONGEST_COMPARED);
+    if (other.length > l->length) {
+        l->source = other.end;
+        l->length = other.length;
+        l->in_corpus = true;
+    }
+}
+
+/* The token `ahead` places after the match. It is negative for an image, and where an earlier request ended.
+ */
+static int32_t following(const ngram_draft *l, const int32_t *tokens, int size, const int32_t *draft,
+                         int ahead) {
+    int from = l->source + ahead;
+    if (l->in_corpus)
+        return ngram_corpus_token(l->corpus, l->owner, from);
+    return from < size ? tokens[from] : draft[from - size];
 }
 
 static bool catch_up(ngram_draft *l, const int32_t *tokens, int size, int longest) {
@@ -65,9 +87,9 @@ static bool catch_up(ngram_draft *l, const int32_t *tokens, int size, int longes
     if (!l->latest || !l->earlier)
         return false;
     for (; l->seen < size; l->seen++) {
-        bool hit = l->length && tokens[l->source] == tokens[l->seen];
+        bool hit = l->length && following(l, tokens, size, NULL, 0) == tokens[l->seen];
         if (l->length)
-            acceptance_rate_add(&l->by_length[class_of(l->length)], hit);
+            acceptance_rate_add(&l->by_length[l->in_corpus][class_of(l->length)], hit);
         l->source++;
         l->length++;
         if (!hit)
@@ -81,11 +103,12 @@ int ngram_draft_propose(ngram_draft *l, const int32_t *tokens, int size, int lon
     if (!catch_up(l, tokens, size, longest) || !l->length)
         return 0;
     for (int count = 0; count < most; count++) {
-        int from = l->source + count, index = class_of(l->length + count);
-        draft[count] = from < size ? tokens[from] : draft[from - size];
-        if (draft[count] < 0) /* an image */
+        int index = class_of(l->length + count);
+        draft[count] = following(l, tokens, size, draft, count);
+        if (draft[count] < 0)
             return count;
-        chances[count] = acceptance_rate_estimate(&l->by_length[index], classes[index].chance);
+        float prior = classes[index].chance * (l->in_corpus ? CORPUS_DOUBT : 1);
+        chances[count] = acceptance_rate_estimate(&l->by_length[l->in_corpus][index], prior);
     }
     return most;
 }

@@ -1,5 +1,6 @@
 /* N-gram drafts, also called prompt lookup: the tokens that followed the longest earlier match of the
- * sequence's end. Every guess is scored, drafted or not, so the acceptance rates follow the text at no cost.
+ * sequence's end, in itself or in an earlier request. Every guess is scored, drafted or not, so the
+ * acceptance rates follow the text at no cost.
  */
 #pragma once
 
@@ -7,6 +8,7 @@
 #include <stdint.h>
 
 #include "engine/speculative/acceptance_rate.h"
+#include "engine/speculative/ngram_corpus.h"
 
 enum {
     NGRAM_CLASSES = 6, /* of matches, by length */
@@ -17,7 +19,10 @@ typedef struct ngram_draft {
     int32_t *latest, *earlier; /* chains of the positions that follow each pair of tokens; 0 ends one */
     int seen, indexed;         /* tokens */
     int source, length;        /* the match ends before `source`; its length is 0 if there is none */
-    acceptance_rate by_length[NGRAM_CLASSES];
+    bool in_corpus;            /* rather than in the sequence */
+    acceptance_rate by_length[2][NGRAM_CLASSES]; /* by `in_corpus` first */
+    const ngram_corpus *corpus;                  /* its user may set these two */
+    uint64_t owner;
 } ngram_draft;
 
 void ngram_draft_free(ngram_draft *l);

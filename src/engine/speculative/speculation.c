@@ -1,5 +1,7 @@
 #include "engine/speculative/speculation.h"
 
+#include <string.h>
+
 #include "base/util.h"
 
 /* Costs are in units of the time that a sequence's token takes in a plain step. */
@@ -8,20 +10,37 @@
 #define TIMING_MEMORY 0.99 /* the decay of measured rows after each step */
 #define LEAST_ROW_COST 0.04
 #define REPLAY_FACTOR 1.5 /* with recurrent layers, the good part of a bad draft is computed twice */
+#define LANDING_COST 0.03 /* of waiting for a step before the next is planned */
 #define LEAST_GAIN 1.05   /* below this, the estimates' errors would decide */
 
 #define USUAL_CHANCE 0.7f /* that a drafter's token is right */
 
 enum {
     DEFAULT_DRAFT = 16,
+    KEPT_LEAD = 32,     /* cached tokens that are kept again, for a match to end in */
     MOST_REPLAYED = 4,  /* with more rows to recompute than this, a sequence gets no new draft */
     MEASURE_EVERY = 64, /* after this many steps with drafts, one goes without */
 };
 
-speculator speculator_of(const engine_options *options, drafter *model) {
+speculator speculator_of(const engine_options *options, drafter *model, bool overlapped) {
     int most = MIN(options->max_draft > 0 ? options->max_draft : DEFAULT_DRAFT, ENGINE_MAX_DRAFT);
-    return (speculator){
-        .uses_ngrams = !options->no_ngram_draft, .model = model, .least = options->min_draft, .most = most};
+    return (speculator){.uses_text = !options->no_ngram_draft,
+                        .overlapped = overlapped,
+                        .model = model,
+                        .least = options->min_draft,
+                        .most = most};
+}
+
+void speculator_free(speculator *self) {
+    ngram_corpus_free(&self->corpus);
+}
+
+/* What came from the prefix cache was kept with an earlier request. */
+void speculator_remember(speculator *self, const sequence *seq) {
+    int first = MAX(seq->counts.cached - KEPT_LEAD, 0);
+    if (self->uses_text && seq->table.cache_namespace && seq->counts.generated)
+        ngram_corpus_add(&self->corpus, seq->table.cache_namespace->number, seq->tokens + first,
+                         seq->size - first);
 }
 
 typedef struct offer {
@@ -117,14 +136,49 @@ static void set_draft_count(scheduler *s, sequence *seq, int count) {
     seq->draft_count = count;
 }
 
+/* Tokens that may follow a sequence's, with the chance of each if those before it are right. */
+typedef struct guess {
+    int32_t tokens[ENGINE_MAX_DRAFT + 1];
+    float chances[ENGINE_MAX_DRAFT + 1];
+    int count;
+} guess;
+
+/* A guess that starts with a token in flight is drafted from its second on, and only if the first is right.
+ */
+static offer guess_offer(const speculator *self, const guess *text, int in_flight, double cost) {
+    offer best = best_offer(text->chances + in_flight, text->count - in_flight, self->least, cost);
+    if (best.count && in_flight)
+        best.speed = 1 + (best.speed - 1) * text->chances[0];
+    return best;
+}
+
+/* The better of what the grammar forces and what n-grams suggest. It is left in the sequence's draft. */
+static offer text_offer(const speculator *self, sequence *seq, int most, double cost) {
+    if (!self->uses_text || most <= 0)
+        return (offer){0};
+    int in_flight = seq->carried != 0;
+    guess forced, seen;
+    forced.count = forced_draft_propose(&seq->forced_draft, seq->grammar_sampler, seq->tokens, seq->size,
+                                        most + in_flight, forced.tokens, forced.chances);
+    if (seq->table.cache_namespace) {
+        seq->ngram_draft.corpus = &self->corpus;
+        seq->ngram_draft.owner = seq->table.cache_namespace->number;
+    }
+    seen.count = ngram_draft_propose(&seq->ngram_draft, seq->tokens, seq->size,
+                                     seq->counts.prompt + seq->request.max_tokens, most + in_flight,
+                                     seen.tokens, seen.chances);
+    offer of_forced = guess_offer(self, &forced, in_flight, cost),
+          best = guess_offer(self, &seen, in_flight, cost);
+    bool is_forced = of_forced.count && (!best.count || of_forced.speed > best.speed);
+    best = is_forced ? of_forced : best;
+    memcpy(seq->draft, (is_forced ? &forced : &seen)->tokens, (size_t)best.count * sizeof *seq->draft);
+    return best;
+}
+
 static bool add_draft(speculator *self, scheduler *s, sequence *seq, error *err) {
-    int most = longest_draft(self, s, seq), found = 0;
-    float chances[ENGINE_MAX_DRAFT];
-    if (self->uses_ngrams && most > 0)
-        found = ngram_draft_propose(&seq->ngram_draft, seq->tokens, seq->size,
-                                    seq->counts.prompt + seq->request.max_tokens, most, seq->draft, chances);
     double cost = row_cost(self, s, seq);
-    offer best = best_offer(chances, found, self->least, cost);
+    int most = longest_draft(self, s, seq);
+    offer best = text_offer(self, seq, most, cost);
     offer other = self->model ? drafter_offer(self, &seq->model_draft, most, cost) : (offer){0};
     seq->model_draft.asked = other.count && (!best.count || other.speed > best.speed);
     int count = seq->model_draft.asked ? other.count : best.count;
@@ -168,15 +222,44 @@ static bool run_drafter(speculator *self, scheduler *s, error *err) {
     }
 }
 
+static bool is_time_for_drafts(const speculator *self, const step_plan *step) {
+    bool measured = self->since_plain < MEASURE_EVERY && step->decode_count <= 2 * self->plain_rows &&
+                    2 * step->rows >= self->plain_rows;
+    return self->least || (measured && !step->prefill_rows);
+}
+
+static bool takes_draft(const sequence *seq) {
+    return seq->status == SEQUENCE_DECODING && !seq->in_flight && seq->rows &&
+           seq->rows == sequence_rows_left(seq);
+}
+
+static bool is_carried(const sequence *seq) {
+    return seq->carried && sequence_is_running(seq);
+}
+
+/* Steps with drafts don't overlap, which costs every sequence some time. */
+static bool pays_for_landing(const speculator *self, const scheduler *s, bool (*counts)(const sequence *)) {
+    double gain = 0;
+    for (sequence *seq = s->list; seq; seq = seq->next) {
+        if (!counts(seq))
+            continue;
+        offer best = text_offer(self, seq, longest_draft(self, s, seq), row_cost(self, s, seq));
+        if (best.count && self->least)
+            return true;
+        gain += best.count ? best.speed - 1 : 0;
+    }
+    return gain > LANDING_COST * s->step.decode_count;
+}
+
+bool speculator_awaits_tokens(const speculator *self, const scheduler *s) {
+    return is_time_for_drafts(self, &s->step) && pays_for_landing(self, s, is_carried);
+}
+
 bool speculator_plan(speculator *self, scheduler *s, error *err) {
-    int rows = s->step.rows;
-    bool measured = self->since_plain < MEASURE_EVERY && s->step.decode_count <= 2 * self->plain_rows &&
-                    2 * rows >= self->plain_rows;
-    if (!self->least && (s->step.prefill_rows || !measured))
+    if (!is_time_for_drafts(self, &s->step) || (self->overlapped && !pays_for_landing(self, s, takes_draft)))
         return true;
     for (sequence *seq = s->list; seq; seq = seq->next)
-        if (seq->status == SEQUENCE_DECODING && seq->rows && seq->rows == sequence_rows_left(seq) &&
-            !add_draft(self, s, seq, err))
+        if (takes_draft(seq) && !add_draft(self, s, seq, err))
             return false;
     return !self->model || run_drafter(self, s, err);
 }

@@ -5,21 +5,21 @@
 
 BEGIN_C
 
-void launch_sample(const gpu *on, const sample_params *rules, const float *logits, int rows, int vocabulary,
-                   int32_t *sampled);
-
 /* All but the first three may be in pinned host memory, also what the requests point to. */
-typedef struct requested_samples {
+typedef struct sample_job {
     const sample_params *rules;
-    float *logits;    /* are edited and masked in place */
-    float *originals; /* scratch: one for each of `edits` */
-    const sample_request *requests;
-    const logit_edit *edits; /* within which each request's lie */
+    float *logits;                  /* are edited and masked in place */
+    float *originals;               /* scratch: one for each of `edits` */
+    const sample_request *requests; /* or NULL */
+    const logit_edit *edits;        /* within which each request's lie */
     int32_t *sampled;
     token_scores *scores;
-    int rows, vocabulary;
-} requested_samples;
+    int vocabulary;
+    int first_row, rows; /* of all these arrays */
+} sample_job;
 
-void launch_requested_samples(const gpu *on, const requested_samples *work);
+void launch_sample(const gpu *on, const sample_job *job);
+/* Replaces each carried_token() with the sample that it names. */
+void launch_carry(const gpu *on, const int32_t *sampled, batch_row *rows, int count);
 
 END_C

@@ -37,12 +37,19 @@ static bool move(backend *base, void *to, const void *from, size_t bytes, error 
     return device_finish((cuda_backend *)base, err);
 }
 
+/* Does not wait, since a batch may be running. */
+static bool move_on_device(backend *base, void *to, const void *from, size_t bytes, error *err) {
+    cuda_backend *self = (cuda_backend *)base;
+    device_copy(self, to, from, bytes);
+    return self->status == cudaSuccess || device_finish(self, err);
+}
+
 static uint8_t *page_at(backend *base, int page) {
     return ((cuda_backend *)base)->pages + (size_t)page * base->page_bytes;
 }
 
 static bool copy_page(backend *base, int to, int from, error *err) {
-    return move(base, page_at(base, to), page_at(base, from), base->page_bytes, err);
+    return move_on_device(base, page_at(base, to), page_at(base, from), base->page_bytes, err);
 }
 
 static bool read_page(backend *base, int page, int filled, void *bytes, error *err) {
@@ -62,7 +69,7 @@ static uint8_t *state_at(backend *base, int state) {
 }
 
 static bool copy_state(backend *base, int to, int from, error *err) {
-    return move(base, state_at(base, to), state_at(base, from), base->state_bytes, err);
+    return move_on_device(base, state_at(base, to), state_at(base, from), base->state_bytes, err);
 }
 
 static bool read_state(backend *base, int state, int position, void *bytes, error *err) {
@@ -79,7 +86,7 @@ static bool write_state(backend *base, int state, const void *bytes, error *err)
 
 static void destroy(backend *base) {
     cuda_backend *self = (cuda_backend *)base;
-    forget_graphs(self);
+    unload_queue(self);
     offload_destroy(self->offload);
     held_by_backends -= self->base.device_bytes ? self->held_bytes : 0;
     if (self->blas)
@@ -102,6 +109,9 @@ static const backend_calls calls = {
     .copy_state = copy_state,
     .read_state = read_state,
     .write_state = write_state,
+    .submit = cuda_submit,
+    .collect = cuda_collect,
+    .overlaps = true,
     .measure_ceilings = cuda_measure_ceilings,
     .destroy = destroy,
 };
@@ -234,6 +244,7 @@ static void load(cuda_backend *self, const backend_options *options, size_t spar
         return;
     load_steps(self);
     load_work_buffers(self);
+    load_queue(self);
     if (keeps_unpacked)
         load_unpacked(self);
 }

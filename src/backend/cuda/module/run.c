@@ -1,37 +1,79 @@
-/* Runs one batch: launches each step's kernels, or replays the graph of an earlier batch of the same shape.
- */
+/* Runs a batch in two halves. The first launches each step's kernels, or replays the graph of an earlier
+ * batch of the same shape. The second samples and fetches the results, and is put off until the next batch
+ * comes or they are asked for, so that the host makes the batch's requests while the first runs. */
 #include <string.h>
 
 #include "backend/cuda/module/pass.h"
 
-void forget_graphs(cuda_backend *self) {
-    while (self->graph_count)
-        cudaGraphExecDestroy(self->graphs[--self->graph_count].graph);
+enum {
+    MOST_RECORDED_ROWS = 256, /* a larger batch takes far longer than its launches */
+};
+
+static void forget_graph(recorded_batch *known) {
+    if (known->graph)
+        cudaGraphExecDestroy(known->graph);
+    *known = (recorded_batch){0};
 }
 
-static cudaGraphExec_t graph_for(cuda_backend *self, const batch *work, const batch_shape *shape) {
-    for (int i = 0; i < self->graph_count; i++)
-        if (memcmp(&self->graphs[i].shape, shape, sizeof *shape) == 0)
-            return self->graphs[i].graph;
-    if (self->graph_count == MAX_GRAPHS)
-        forget_graphs(self);
+/* The host takes part in an offloaded layer, and looks up the rows of n-grams by their tokens. */
+void load_queue(cuda_backend *self) {
+    bool needs_host = self->offload;
+    for (const op *o = self->prog->ops; o < self->prog->ops + self->prog->op_count; o++)
+        needs_host = needs_host || (o->kind == OP_EMBED && o->embed.ngrams);
+    self->base.depth = needs_host ? 1 : OVERLAP_DEPTH;
+    self->queue.spare_tables = host_buffer(self, self->table_capacity);
+    note(self, cudaEventCreateWithFlags(&self->queue.fetched, cudaEventDisableTiming));
+}
+
+void unload_queue(cuda_backend *self) {
+    if (self->queue.fetched)
+        cudaEventDestroy(self->queue.fetched);
+    while (self->graph_count)
+        forget_graph(&self->graphs[--self->graph_count]);
+}
+
+static void launch_batch(cuda_backend *self, const batch *work, const batch_shape *shape) {
+    if (work->carries_tokens)
+        launch_carry(&self->device, self->host_sampled, tables_at(self->tables, shape).rows, shape->rows);
+    launch_steps(self, work, shape);
+}
+
+static cudaGraphExec_t record_graph(cuda_backend *self, const batch *work, const batch_shape *shape) {
     if (!note(self, cudaStreamBeginCapture(self->device.stream, cudaStreamCaptureModeThreadLocal)))
         return NULL;
     self->recording = true;
-    launch_steps(self, work, shape);
+    launch_batch(self, work, shape);
     self->recording = false;
     cudaGraph_t recording = NULL;
     cudaGraphExec_t graph = NULL;
-    if (note(self, cudaStreamEndCapture(self->device.stream, &recording)) &&
-        note(self, cudaGraphInstantiate(&graph, recording, 0)))
-        self->graphs[self->graph_count++] = (recorded_batch){*shape, graph};
+    if (note(self, cudaStreamEndCapture(self->device.stream, &recording)))
+        note(self, cudaGraphInstantiate(&graph, recording, 0));
     if (recording)
         cudaGraphDestroy(recording);
     return graph;
 }
 
-static bool is_worth_recording(const cuda_backend *self, const batch *work, const batch_shape *shape) {
-    return shape->rows <= PACKED_ROWS && shape_repeats(self->prog, work, shape);
+/* Recording takes about as long as a step, and many shapes come only once. So the first batch of a shape gets
+ * NULL, and takes the place of the shape that was used least recently. */
+static cudaGraphExec_t graph_for(cuda_backend *self, const batch *work, const batch_shape *shape) {
+    recorded_batch *stalest = self->graphs;
+    for (recorded_batch *known = self->graphs; known < self->graphs + self->graph_count; known++) {
+        if (known->carries_tokens == work->carries_tokens &&
+            memcmp(&known->shape, shape, sizeof *shape) == 0) {
+            known->used = self->batches;
+            known->graph = known->graph ? known->graph : record_graph(self, work, shape);
+            return known->graph;
+        }
+        stalest = known->used < stalest->used ? known : stalest;
+    }
+    recorded_batch *place = self->graph_count < MAX_GRAPHS ? &self->graphs[self->graph_count++] : stalest;
+    forget_graph(place);
+    *place = (recorded_batch){.shape = *shape, .carries_tokens = work->carries_tokens, .used = self->batches};
+    return NULL;
+}
+
+static bool may_record(const cuda_backend *self, const batch *work) {
+    return work->rows <= MOST_RECORDED_ROWS && !work->tap && !work->op_count && !self->prog->bidirectional;
 }
 
 static const float *fetch_rows(cuda_backend *self, slot from, int rows, int width) {
@@ -39,7 +81,8 @@ static const float *fetch_rows(cuda_backend *self, slot from, int rows, int widt
     return self->host_rows;
 }
 
-static void fetch_results(cuda_backend *self, const batch *work, batch_result *result) {
+static void fetch_results(cuda_backend *self, const batch *work, const batch_shape *shape,
+                          batch_result *result) {
     const program *prog = self->prog;
     *result = (batch_result){0};
     if (!prog->has_head) {
@@ -48,7 +91,7 @@ static void fetch_results(cuda_backend *self, const batch *work, batch_result *r
         return;
     }
     if (work->sampling_params) {
-        result->sampled = self->host_sampled;
+        sample_outputs(self, work, shape, result);
     } else {
         device_copy(self, self->host_logits, self->values[SLOT_LOGITS],
                     (size_t)work->output_count * prog->vocabulary * sizeof(float));
@@ -66,29 +109,57 @@ static void send_residual(cuda_backend *self, const batch *work) {
                 (size_t)work->rows * width * sizeof(float));
 }
 
-bool cuda_run(backend *base, const batch *work, batch_result *result, error *err) {
-    cuda_backend *self = (cuda_backend *)base;
-    batch_shape shape;
-    if (self->status != cudaSuccess)
-        return device_finish(self, err);
-    if (!batch_check(base, self->prog, work, err) || !tables_send(self, work, &shape, err))
-        return false;
-    if (!self->prog->has_embedding)
-        send_residual(self, work);
-    bool repeats = !self->offload || offload_begin(self, work, &shape);
-    if (!repeats || !is_worth_recording(self, work, &shape)) {
-        launch_steps(self, work, &shape);
-    } else {
-        cudaGraphExec_t graph = graph_for(self, work, &shape);
-        if (graph && self->offload)
-            offload_submit_all(self);
-        if (graph)
-            note(self, cudaGraphLaunch(graph, self->device.stream));
-    }
-    fetch_results(self, work, result);
-    if (work->make_requests)
-        sample_requests(self, work, &shape, result);
+static void launch_second_half(cuda_backend *self) {
+    batch_queue *queue = &self->queue;
+    fetch_results(self, &queue->newest, &queue->shape, &queue->result);
+    note(self, cudaEventRecord(queue->fetched, self->device.stream));
     if (self->offload)
         offload_end(self);
-    return device_finish(self, err);
+}
+
+bool cuda_submit(backend *base, const batch *work, error *err) {
+    cuda_backend *self = (cuda_backend *)base;
+    batch_queue *queue = &self->queue;
+    if (self->status != cudaSuccess)
+        return device_finish(self, err);
+    if (!batch_check(base, self->prog, work, err))
+        return false;
+    if (queue->in_flight)
+        launch_second_half(self);
+    /* The batch before may not have read its tables yet. */
+    uint8_t *tables = queue->spare_tables;
+    queue->spare_tables = self->host_tables;
+    self->host_tables = tables;
+    const batch_shape *shape = &queue->shape;
+    if (!tables_send(self, work, &queue->shape, err))
+        return false;
+    queue->shape.sampling_params = 0; /* no graph samples */
+    if (!self->prog->has_embedding)
+        send_residual(self, work);
+    queue->newest = *work;
+    queue->in_flight++;
+    self->batches++;
+    bool repeats = !self->offload || offload_begin(self, work, shape);
+    cudaGraphExec_t graph = repeats && may_record(self, work) ? graph_for(self, work, shape) : NULL;
+    if (graph && self->offload)
+        offload_submit_all(self);
+    if (graph)
+        note(self, cudaGraphLaunch(graph, self->device.stream));
+    else
+        launch_batch(self, work, shape);
+    return true;
+}
+
+bool cuda_collect(backend *base, batch_result *result, error *err) {
+    cuda_backend *self = (cuda_backend *)base;
+    batch_queue *queue = &self->queue;
+    if (queue->in_flight-- == 1)
+        launch_second_half(self);
+    *result = queue->result;
+    return (note(self, cudaGetLastError()) && note(self, cudaEventSynchronize(queue->fetched))) ||
+           device_finish(self, err);
+}
+
+bool cuda_run(backend *base, const batch *work, batch_result *result, error *err) {
+    return cuda_submit(base, work, err) && cuda_collect(base, result, err);
 }

@@ -65,10 +65,22 @@ typedef struct device_rope {
 
 typedef struct recorded_batch {
     batch_shape shape;
-    cudaGraphExec_t graph;
+    bool carries_tokens;
+    cudaGraphExec_t graph; /* NULL until the shape comes again */
+    uint64_t used;         /* the number of its last batch */
 } recorded_batch;
 
-/* For sample_requests(). All but `originals` are pinned on the host. */
+/* The batches that were submitted and not collected. */
+typedef struct batch_queue {
+    int in_flight;
+    batch newest; /* without what it points to */
+    batch_shape shape;
+    batch_result result; /* of the oldest, */
+    cudaEvent_t fetched; /* once this has passed */
+    uint8_t *spare_tables;
+} batch_queue;
+
+/* For sample_outputs(). All but `originals` are pinned on the host. */
 typedef struct request_buffers {
     sample_request *requests;
     logit_edit *edits;
@@ -126,6 +138,8 @@ typedef struct cuda_backend {
 
     recorded_batch graphs[MAX_GRAPHS];
     int graph_count;
+    uint64_t batches;
+    batch_queue queue;
     bool recording; /* launches go into a graph */
 } cuda_backend;
 
@@ -237,8 +251,8 @@ void offload_end(cuda_backend *self);
 /* sampling.c */
 
 void load_sampling_buffers(cuda_backend *self);
-/* For a batch with `make_requests`, after its other launches. */
-void sample_requests(cuda_backend *self, const batch *work, const batch_shape *shape, batch_result *result);
+/* For a batch with `sampling_params`, after its other launches. */
+void sample_outputs(cuda_backend *self, const batch *work, const batch_shape *shape, batch_result *result);
 
 /* tap.c */
 
@@ -253,5 +267,8 @@ bool tables_send(cuda_backend *self, const batch *work, batch_shape *shape, erro
 
 /* run.c */
 
+bool cuda_submit(backend *base, const batch *work, error *err);
+bool cuda_collect(backend *base, batch_result *result, error *err);
 bool cuda_run(backend *base, const batch *work, batch_result *result, error *err);
-void forget_graphs(cuda_backend *self);
+void load_queue(cuda_backend *self);
+void unload_queue(cuda_backend *self);

@@ -111,7 +111,4 @@ void launch_steps(cuda_backend *self, const batch *work, const batch_shape *shap
         launch_rope_table(&self->device, &r->rule, p.tables.rows, p.rows, r->rope_table);
     while (p.next < p.end && p.rows)
         run_step(&p, p.next++);
-    if (p.rows && shape->outputs && shape->sampling_params)
-        launch_sample(&self->device, p.tables.sampling_params, self->values[SLOT_LOGITS], shape->outputs,
-                      self->prog->vocabulary, self->host_sampled);
 }
