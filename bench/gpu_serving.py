@@ -1,71 +1,140 @@
-"""Measures `ingot serve` on a GPU through HTTP, with the request fields that real clients send.
+"""The HTTP workloads of gpu_speed.py, and their client.
 
-python bench/gpu_serving.py build/ingot MODEL.gguf
-
-All users send at once. Prompts are random tokens, replies are streamed, and
-nothing is drafted. Figures are generated tokens a second over all users.
+Each user sends the next request as soon as a streamed reply has ended. The requests are made beforehand, and one
+thread reads all the sockets and parses only each reply's end, so that the client is never the bottleneck.
 """
 
-import argparse
 import itertools
-import statistics
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from pathlib import Path
+import json
+import random
+import re
+import selectors
+import socket
+import string
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
 
-from serve_speed import Timing, complete, serve
+Fields = dict[str, Any]
 
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
 PENALTY = {"presence_penalty": 0.5}
+PERSON = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer"},
+    "role": {"enum": ["smith", "clerk"]},
+}
+# No reply completes it, so all have the same length.
+PEOPLE = {
+    "type": "array",
+    "minItems": 200,
+    "items": {
+        "type": "object",
+        "properties": PERSON,
+        "required": list(PERSON),
+        "additionalProperties": False,
+    },
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {"people": PEOPLE},
+    "required": ["people"],
+    "additionalProperties": False,
+}
+AS_JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "people", "schema": SCHEMA}}}
+AS_CALL = {
+    "tools": [{"type": "function", "function": {"name": "enrol", "parameters": SCHEMA, "strict": True}}],
+    "tool_choice": "required",
+}
+LAST_CHUNK = b"\r\n0\r\n\r\n"
+KEPT_BYTES = 1024  # of a reply's end, which has its usage
+PATIENCE = 60  # seconds
 SEEDS = itertools.count()
 
 
 @dataclass
 class Workload:
     name: str
-    everyone: dict[str, object] = field(default_factory=dict)
-    first_user: dict[str, object] = field(default_factory=dict)
+    fields: Sequence[Fields] = ({},)  # the users take these in turn
     users: int = 32
     prompt: int = 32
     reply: int = 256
+    most_runs: int = sys.maxsize
 
 
-WORKLOADS = [
-    Workload("32 users, 32 in and 256 out, top-k and top-p"),
-    Workload("the same beside one with `presence_penalty`", first_user=dict(PENALTY)),
-    Workload("all with `presence_penalty`", dict(PENALTY)),
-    Workload("all with `logprobs`, 5 alternatives", {"logprobs": 5}),
-    Workload("all with a regex", {"regex": "[a-z ]{9000}"}),
-    Workload("128 users, 1,024 in and 256 out", users=128, prompt=1024),
-]
+WORKLOADS = {
+    "one": Workload("1 user, 32 in and 256 out, top-k and top-p", users=1),
+    "plain": Workload("32 users, 32 in and 256 out, top-k and top-p"),
+    "beside": Workload("the same, one of them with `presence_penalty`", [PENALTY, *[{}] * 31]),
+    "penalty": Workload("all with `presence_penalty`", [PENALTY]),
+    "logprobs": Workload("all with `logprobs`, 5 alternatives", [{"logprobs": 5}]),
+    "regex": Workload("all with a regex", [{"regex": "[a-z ]{9000}"}]),
+    "schema": Workload("half with a schema, half with a tool call", [AS_JSON, AS_CALL]),
+    "long": Workload("128 users, 1,024 in and 256 out", users=128, prompt=1024, most_runs=2),
+    "saturated": Workload(
+        "256 users, 1,000 in and 1,000 out", users=256, prompt=1000, reply=1000, most_runs=1
+    ),
+}
 
 
-def measure(port: int, load: Workload) -> float:
-    def user(index: int) -> Timing:
-        fields = {**SAMPLED, **load.everyone, **(load.first_user if index == 0 else {})}
-        return complete(port, next(SEEDS), load.prompt, load.reply, **fields)
-
-    with ThreadPoolExecutor(load.users) as users:
-        timings = list(users.map(user, range(load.users)))
-    seconds = max(timing.ended for timing in timings) - min(timing.sent for timing in timings)
-    return sum(timing.generated for timing in timings) / seconds
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ingot", type=Path)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("flags", nargs="*", help="for the server, after --")
-    parser.add_argument("--runs", type=int, default=3)
-    args = parser.parse_intermixed_args()
-    flags = ["--no-speculation", "-c", "2048", "--parallel", "128", *args.flags]
-    print("| workload | median | slowest |\n| --- | --- | --- |")
-    with serve([str(args.ingot), "serve", str(args.model), *flags]) as port:
-        measure(port, WORKLOADS[0])
-        for load in WORKLOADS:
-            rates = [measure(port, load) for _ in range(args.runs)]
-            print(f"| {load.name} | {statistics.median(rates):,.0f} | {min(rates):,.0f} |", flush=True)
+def encode_request(load: Workload, user: int) -> bytes:
+    fields, dice = load.fields[user % len(load.fields)], random.Random(next(SEEDS))
+    body = SAMPLED | fields | {"max_tokens": load.reply, "ignore_eos": True, "stream": True}
+    body["stream_options"] = {"include_usage": True}
+    if is_chat := fields in (AS_JSON, AS_CALL):
+        body["messages"] = [{"role": "user", "content": "".join(dice.choices(string.digits, k=load.prompt))}]
+    else:
+        body["prompt"] = dice.choices(range(10, 250), k=load.prompt)
+    data, path = json.dumps(body), "/v1/chat/completions" if is_chat else "/v1/completions"
+    return f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
 
 
-if __name__ == "__main__":
-    main()
+@dataclass
+class User:
+    requests: list[bytes]
+    finished: int = 0
+    tail: bytes = b""
+
+    def take(self, data: bytes) -> int | None:
+        """Returns the reply's tokens, once it has ended."""
+        if not data or not (self.tail or data.startswith(b"HTTP/1.1 200")):
+            sys.exit(f"the server broke off or refused: {(self.tail + data).decode(errors='replace')}")
+        self.tail = (self.tail + data)[-KEPT_BYTES:]
+        if not self.tail.endswith(LAST_CHUNK):
+            return None
+        if not (usage := re.search(rb'"completion_tokens": ?(\d+)', self.tail)):
+            sys.exit(f"a reply failed: {self.tail.decode(errors='replace')}")
+        self.tail = b""
+        self.finished += 1
+        return int(usage[1])
+
+
+def measure(port: int, load: Workload, runs: int) -> list[float]:
+    """Generated tokens a second in each run. A run is one reply for every user, and starts as the last ends."""
+    runs = min(runs, load.most_runs)
+    tokens, ends = [0] * runs, [0.0] * runs
+    with ExitStack() as stack:
+        sockets = stack.enter_context(selectors.DefaultSelector())
+        for index in range(load.users):
+            sock = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            sockets.register(
+                sock, selectors.EVENT_READ, (sock, User([encode_request(load, index) for _ in ends]))
+            )
+        start = time.perf_counter()
+        for sock, user in (key.data for key in sockets.get_map().values()):
+            sock.sendall(user.requests[0])
+        while sockets.get_map():
+            for key, _ in sockets.select(PATIENCE) or sys.exit("the server fell silent"):
+                sock, user = key.data
+                if (generated := user.take(sock.recv(1 << 16))) is None:
+                    continue
+                tokens[user.finished - 1] += generated
+                ends[user.finished - 1] = time.perf_counter()
+                if user.finished < runs:
+                    sock.sendall(user.requests[user.finished])
+                else:
+                    sockets.unregister(sock)
+    return [count / (end - before) for count, end, before in zip(tokens, ends, [start, *ends], strict=False)]

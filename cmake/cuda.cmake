@@ -56,6 +56,10 @@ target_compile_options(ingot-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_opt
 target_link_libraries(ingot-cuda PRIVATE ingot_core CUDA::cublas)
 target_link_options(ingot-cuda PRIVATE LINKER:--as-needed LINKER:--no-undefined)
 
+add_executable(draft_speed EXCLUDE_FROM_ALL bench/draft_speed.c)
+set_target_properties(draft_speed PROPERTIES INSTALL_RPATH "$ORIGIN")
+target_link_libraries(draft_speed PRIVATE ingot_core)
+
 add_executable(cuda_pack EXCLUDE_FROM_ALL bench/cuda_pack.c $<FILTER:$<TARGET_OBJECTS:ingot-cuda>,INCLUDE,/weights.cu>)
 set_target_properties(cuda_pack PROPERTIES LINKER_LANGUAGE CUDA)
 target_link_libraries(cuda_pack PRIVATE ingot_core CUDA::cudart_static)
