@@ -1,7 +1,7 @@
 """The HTTP workloads of gpu_speed.py, and their client.
 
-Each user sends the next request as soon as a streamed reply has ended. The requests are made beforehand, and one
-thread reads all the sockets and parses only each reply's end, so that the client is never the bottleneck.
+Each user sends the next request as soon as a streamed reply has ended. The requests are made beforehand, and
+one thread reads all the sockets and parses only each reply's end, so that the client is not the bottleneck.
 """
 
 import itertools
@@ -113,7 +113,7 @@ class User:
 
 
 def measure(port: int, load: Workload, runs: int) -> list[float]:
-    """Generated tokens a second in each run. A run is one reply for every user, and starts as the last ends."""
+    """Generated tokens a second in each run. A run is one reply a user, and starts as the last ends."""
     runs = min(runs, load.most_runs)
     tokens, ends = [0] * runs, [0.0] * runs
     with ExitStack() as stack:

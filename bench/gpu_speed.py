@@ -2,9 +2,9 @@
 
 python bench/gpu_speed.py BUILD MODELS [--only PART...] [-- flags for the server and `ingot bench`]
 
-BUILD has ingot and draft_speed (`cmake --build BUILD --target draft_speed`). The models, 30 GB of random blocks,
-are written to the folder MODELS unless they are there. HTTP rows count generated tokens, over a time that includes
-the prompts, and draft nothing.
+BUILD has ingot and draft_speed (`cmake --build BUILD --target draft_speed`). The models, 30 GB of random
+blocks, are written to the folder MODELS unless they are there. HTTP rows count generated tokens, over a time
+that includes the prompts, and draft nothing.
 """
 
 import argparse

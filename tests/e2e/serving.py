@@ -1,6 +1,6 @@
 """Starting `ingot serve` on a free loopback port and talking to it with the standard library alone.
 
-INGOT_SERVE_ARGS holds extra flags for every server, such as `--device cuda --exact`.
+INGOT_SERVE_ARGS holds extra flags for every server, such as `--device cuda --exact`. A test's own win.
 """
 
 import http.client
@@ -130,7 +130,7 @@ class Server:
         self.killed = False
         with self.log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [*launcher, INGOT, "serve", "--port", "0", "-t", "2", *map(str, args), *extra],
+                [*launcher, INGOT, "serve", "--port", "0", "-t", "2", *extra, *map(str, args)],
                 stdin=subprocess.DEVNULL,
                 stderr=log,
                 env={**inherited, "INGOT_CACHE": self.folder.name, **(env or {})},
