@@ -127,6 +127,9 @@ typedef struct batch {
      * overlaps batches does so in the next `submit` or in the batch's own `collect`. */
     const sample_request *(*make_requests)(void *context);
     void *requests_context;
+    /* For drafts, with `sampling_params`: if not 0, a backend may take the vocabulary to end here, and so
+     * read less of the output matrix. */
+    int short_vocabulary;
     bool wants_hidden;
     const tap *tap; /* or NULL */
     /* NULL, or a weight: once the tap has seen its input the run may end, and the result means nothing. */
