@@ -14,6 +14,7 @@
 #include "convert/source_adapter.h"
 #include "convert/source_folder.h"
 #include "convert/source_settings.h"
+#include "model/model.h"
 #include "quant/quant.h"
 
 static bool has_weights(const char *folder) {
@@ -110,8 +111,10 @@ static bool load_gguf(source *src, error *err) {
         return fail(err, "%s: holds no model to convert; give a GGUF with weights", src->origin.path);
     meta_set_all(&src->meta, &src->file->meta);
     bool ok = true;
-    for (size_t i = 0; ok && i < src->file->tensor_count; i++)
+    for (size_t i = 0; ok && i < src->file->tensor_count; i++) {
+        model_stack_groups(&src->meta, &src->file->tensors[i]);
         ok = array_push(&src->tensors, (source_tensor){.info = src->file->tensors[i]});
+    }
     for (size_t i = 0; ok && i < src->file->part_count; i++)
         ok = array_push(&src->files, src->file->parts[i].path);
     return ok || fail_memory(err);

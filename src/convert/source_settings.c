@@ -5,6 +5,7 @@
 #include "base/util.h"
 #include "chat/chat_template.h"
 #include "convert/embedding_settings.h"
+#include "convert/supplied_template.h"
 #include "model/model.h"
 #include "tokenizer/keys.h"
 #include "tokenizer/tokenizer.h"
@@ -117,11 +118,6 @@ static bool import_templates(metadata *meta, tokenizer_folders folders, const ch
     return ok;
 }
 
-static void supply_template(source *src) {
-    if (!src->file && src->family->chat_template && !meta_find(&src->meta, CHAT_TEMPLATE_KEY))
-        meta_set_string(&src->meta, CHAT_TEMPLATE_KEY, src->family->chat_template);
-}
-
 static bool list_files(source *src, tokenizer_folders folders, const char *template_folder, error *err) {
     bool has_json = false;
     for (size_t i = 0; i < COUNT_OF(settings_files); i++) {
@@ -149,7 +145,7 @@ bool source_import_settings(source *src, error *err) {
     if (!import_sampling(src, tokenizer_folder_of(folders, "generation_config.json"), err) ||
         !import_tokenizer(src, folders, err) || !import_templates(&src->meta, folders, &template_folder, err))
         return false;
-    supply_template(src);
+    supply_template(&src->meta, folders.model);
     return (!src->pooled || embedding_settings_import(src, err)) &&
            list_files(src, folders, template_folder, err);
 }

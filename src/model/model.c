@@ -30,13 +30,20 @@ static bool check_expert_ids(const tensor *t, int experts, error *err) {
     return true;
 }
 
-static bool check_tensor(const model_shape *shape, tensor *t, const tensor_spec *spec, error *err) {
-    /* llama.cpp's converter leaves the groups in one matrix. */
-    if (spec->flags & RULE_GROUPS && t->dims[0] == spec->dims[0] &&
-        tensor_rows(t) == spec->dims[1] * spec->dims[2]) {
-        memcpy(t->dims, spec->dims, sizeof t->dims);
-        t->dim_count = spec->dim_count;
+void model_stack_groups(const metadata *meta, tensor *t) {
+    char key[128];
+    int64_t groups = 0;
+    if (!file_has_ending(t->name, ".attn_output_a.weight") || t->dim_count != 2)
+        return;
+    snprintf(key, sizeof key, "%.80s.attention.output_group_count",
+             meta_get_string(meta, "general.architecture"));
+    if (meta_get_int(meta, key, &groups) && groups > 0 && t->dims[1] % (uint64_t)groups == 0) {
+        t->dims[1] /= (uint64_t)groups;
+        t->dims[t->dim_count++] = (uint64_t)groups;
     }
+}
+
+static bool check_tensor(const model_shape *shape, const tensor *t, const tensor_spec *spec, error *err) {
     if (memcmp(t->dims, spec->dims, sizeof t->dims) != 0)
         return fail(err,
                     "tensor %s is " DIMS_FORMAT ", but the metadata calls for " DIMS_FORMAT
@@ -76,7 +83,7 @@ static bool check_tensors(model *m, const tensor_specs *specs, bool *known, erro
             continue;
         }
         const tensor *t = gguf_find_tensor(file, spec->name);
-        if (t && !check_tensor(&m->shape, &m->file->tensors[t - file->tensors], spec, err))
+        if (t && !check_tensor(&m->shape, t, spec, err))
             return false;
         if (t)
             known[t - file->tensors] = true;
@@ -134,6 +141,8 @@ static bool holds_mtp(const model *m) {
 }
 
 static bool check_model(model *m, error *err) {
+    for (size_t i = 0; i < m->file->tensor_count; i++)
+        model_stack_groups(&m->file->meta, &m->file->tensors[i]);
     m->shape.mtp_layers = holds_mtp(m) ? m->shape.mtp_layers : 0;
     m->shape.tied = !gguf_find_tensor(m->file, "output.weight");
     const tensor *table = gguf_find_tensor(m->file, NGRAM_TABLE ".weight");

@@ -81,3 +81,7 @@ typedef struct sequence_bytes {
 } sequence_bytes;
 
 sequence_bytes shape_sequence_bytes(const model_shape *shape, int context, cache_type type);
+
+/* llama.cpp's converter leaves the matrices of compressed attention's output groups in one. This gives such a
+ * tensor the shape of their stack, and leaves any other as it is. */
+void model_stack_groups(const metadata *meta, tensor *t);

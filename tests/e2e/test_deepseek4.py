@@ -9,10 +9,18 @@ import numpy as np
 import pytest
 import template_cases
 import tiny
-from convert_support import convert, edit_json, metadata, save_weights, supplied_template
+from convert_support import (
+    assert_same_tensors,
+    stored_tensors,
+    convert,
+    edit_json,
+    metadata,
+    save_weights,
+    supplied_template,
+)
 from current_llama_cpp import current_llama_cpp
 from safetensors.numpy import load_file
-from support import ingot, outside_data, tool
+from support import ROOT, ingot, outside_data, tool
 from test_gguf_keys import with_keys
 from test_same_bits import Family
 from test_template import SPECIAL_TOKENS, prompt_or_none
@@ -137,6 +145,22 @@ def test_llama_cpps_form_of_the_output_groups_and_limits_changes_nothing(saved, 
     keys = {".swiglu_clamp_exp": [10.0] * 4, ".swiglu_clamp_shexp": [10.0] * 4, ".feed_forward_length": None}
     theirs = with_keys(ours, tmp_path / "theirs.gguf", keys | {".rope.scaling.attn_factor": None}, tensors)
     assert len({tiny.our_logits(path, TOKENS, tmp_path).tobytes() for path in (ours, theirs)}) == 1
+    ingot(
+        "imatrix",
+        theirs,
+        "-f",
+        ROOT / "bench" / "chat.txt",
+        "-c",
+        128,
+        "--chunks",
+        1,
+        "-o",
+        tmp_path / "i.gguf",
+    )
+    quantized = (
+        convert(p, tmp_path / f"q-{p.name}", "q4_0", "--imatrix", tmp_path / "i.gguf") for p in (ours, theirs)
+    )
+    assert_same_tensors(*map(stored_tensors, quantized))
 
 
 @pytest.fixture(scope="module")
@@ -196,10 +220,7 @@ def test_current_llama_cpp_loads_a_file_with_the_mtp_layer(with_mtp, tmp_path):
 
 
 def test_drafts_of_the_mtp_layer_change_nothing(with_mtp):
-    family = Family.of(with_mtp[0])
-    with family.serve("--spec-type", "draft-mtp", "--draft-min", 3, "--draft-max", 3) as server:
-        assert family.check(server, 0) == 0 and family.check(server, 1) >= 300
-        assert 0 < server.metric("accepted_tokens_total") < server.metric("drafted_tokens_total")
+    Family.of(with_mtp[0]).check_mtp_drafts()
 
 
 def test_a_dspark_drafter_is_left_out_with_a_note(saved, tmp_path):

@@ -13,6 +13,7 @@ from convert_support import convert, edit_json, save_weights
 from safetensors.numpy import load_file
 from serving import Server, random_tokens
 from support import ROOT, ingot, tool
+from test_same_bits import Family
 
 TOKENS = tiny.random_tokens()
 
@@ -103,7 +104,7 @@ def test_a_split_for_speed_counts_every_head(tmp_path):
     assert [stage["layer_range"] for stage in stages] == [[0, 2], [2, 4]]
 
 
-@pytest.mark.parametrize("name", ["glm4-moe", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["glm4-moe", "deepseek-v3", "deepseek-v32"])
 def test_the_layer_after_the_last_predicts_the_token_after_the_next(name, saved, tmp_path):
     """transformers' own layer and norms are the reference, joined as the DeepSeek-V3 report describes."""
     import torch
@@ -118,10 +119,13 @@ def test_the_layer_after_the_last_predicts_the_token_after_the_next(name, saved,
             parameter.normal_(parameter.ndim == 1, 0.15)
         tokens, rows = torch.tensor([TOKENS]), len(TOKENS) - 1
         embedded = head.enorm(text.embed_tokens(tokens[:, 1:]))
-        hidden = head.eh_proj(torch.cat([embedded, head.hnorm(text(tokens[:, :-1])[0])], -1))
-        angles = text.rotary_emb(hidden, torch.arange(rows)[None])
-        mask = torch.full((rows, rows), -1e9).triu(1)[None, None]
-        hidden = text.layers[1](hidden, position_embeddings=angles, attention_mask=mask)
+        given = {}  # the mask and the angles, whose form depends on the family
+        with text.layers[1].register_forward_pre_hook(
+            lambda _, __, named: given.update(named), with_kwargs=True
+        ):
+            before = text(tokens[:, :-1], use_cache=False)[0]
+        hidden = text.layers[1](head.eh_proj(torch.cat([embedded, head.hnorm(before)], -1)), **given)
+        hidden = hidden[0] if isinstance(hidden, tuple) else hidden
         expected = model.lm_head(head.norm(hidden))[0].numpy()
 
     folder = shutil.copytree(source, tmp_path / "model")
@@ -134,6 +138,8 @@ def test_the_layer_after_the_last_predicts_the_token_after_the_next(name, saved,
     save_weights(folder, weights | {f"model.layers.{count}.{key}": v.copy() for key, v in added.items()})
     tool("mtp", convert(folder, tmp_path / "f32.gguf", "f32"), tmp_path / "out", *TOKENS)
     assert np.abs(np.fromfile(tmp_path / "out", np.float32).reshape(rows, -1) - expected).max() < 1e-3
+    if name == "deepseek-v32":
+        Family.of(folder).check_mtp_drafts()
     if name == "glm4-moe":  # 9222 knows no such layer in DeepSeek's architecture
         tiny.assert_llama_cpp_agrees(tmp_path / "f32.gguf", tmp_path)
 

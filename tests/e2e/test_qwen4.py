@@ -13,6 +13,7 @@ from current_llama_cpp import current_llama_cpp
 from safetensors.numpy import load_file
 from support import ingot, tool
 from test_gguf_keys import with_keys
+from test_same_bits import Family
 
 TOKENS = tiny.random_tokens()
 END = tiny.VOCABULARY - 1
@@ -128,6 +129,10 @@ def assert_mtp_logits(path, expected, scratch):
 
 def test_the_mtp_layer_matches_transformers(with_mtp, tmp_path):
     assert_mtp_logits(*with_mtp, tmp_path)
+
+
+def test_drafts_of_the_mtp_layer_change_nothing(with_mtp):
+    Family.of(with_mtp[0].with_name("model")).check_mtp_drafts()
 
 
 def test_current_llama_cpp_loads_a_file_with_the_mtp_layer(with_mtp, tmp_path):

@@ -67,6 +67,11 @@ class Family:
         assert answers(reply) == self.alone[index]
         return cached_tokens(reply)
 
+    def check_mtp_drafts(self):
+        with self.serve("--spec-type", "draft-mtp", "--draft-min", 3, "--draft-max", 3) as server:
+            assert [self.check(server, index) for index in (0, 1, 2)] == [0, 300, 0]
+            assert 0 < server.metric("accepted_tokens_total") < server.metric("drafted_tokens_total")
+
 
 @pytest.fixture(scope="module", params=sorted(KINDS.values()))
 def family(request, tmp_path_factory):
