@@ -6,6 +6,7 @@
 #include "chat/chat_template.h"
 #include "cli/command.h"
 #include "cli/console.h"
+#include "convert/supplied_template.h"
 #include "format/gguf.h"
 #include "hub/hub.h"
 #include "tokenizer/tokenizer.h"
@@ -64,8 +65,9 @@ static bool open_model(opened_template *out, const char *model, error *err) {
         return ok;
     }
     metadata meta = {0};
-    bool ok = chat_template_import(&meta, source.path, err) && tokenizer_import(&meta, source.path, 0, err) &&
-              open_metadata(out, &meta, model, err);
+    bool ok = chat_template_import(&meta, source.path, err) && tokenizer_import(&meta, source.path, 0, err);
+    supply_template(&meta, source.path);
+    ok = ok && open_metadata(out, &meta, model, err);
     meta_free(&meta);
     return ok;
 }

@@ -164,4 +164,5 @@ def supplied_template(source, scratch):
     folder, path = shutil.copytree(source, scratch / "bare"), scratch / "supplied.jinja"
     edit_json(folder / "tokenizer_config.json", chat_template=None)
     path.write_text(metadata(convert(folder, scratch / "bare.gguf", "f32"))["tokenizer.chat_template"])
+    assert ingot("template", folder, "--source").stdout.strip() == path.read_text()
     return path
