@@ -11,11 +11,11 @@ import template_cases
 import tiny
 from convert_support import (
     assert_same_tensors,
-    stored_tensors,
     convert,
     edit_json,
     metadata,
     save_weights,
+    stored_tensors,
     supplied_template,
 )
 from current_llama_cpp import current_llama_cpp
