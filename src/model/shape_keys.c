@@ -461,10 +461,13 @@ static bool check_silu_limits(const model_shape *s, const metadata *meta, error 
     key_text key;
     for (size_t i = 0; i < COUNT_OF(silu_limit_keys); i++) {
         const meta_entry *entry = meta_find(meta, full_key(s, silu_limit_keys[i], key));
-        for (size_t layer = 0; entry && layer < entry->count; layer++)
-            if (entry->type != META_F32 || memcmp((const char *)entry->values + layer * sizeof(float),
-                                                  &(float){SILU_LIMIT}, sizeof(float)) != 0)
+        for (size_t layer = 0; entry && layer < entry->count; layer++) {
+            float limit = 0;
+            if (entry->type == META_F32)
+                memcpy(&limit, (const char *)entry->values + layer * sizeof limit, sizeof limit);
+            if (limit != SILU_LIMIT)
                 return fail(err, "the key %s is only supported as %g", key, SILU_LIMIT);
+        }
     }
     return require_key(s, meta, silu_limit_keys[0], err);
 }

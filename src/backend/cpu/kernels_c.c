@@ -164,7 +164,7 @@ static void multiply(const product *job) {
 }
 
 static void score_keys(const indexing *job) {
-    float products[PAGE_TOKENS];
+    float products[PAGE_TOKENS] = {0};
     product one = job->products;
     one.queries = 1;
     one.out = products;
