@@ -75,6 +75,7 @@ void start(runner *r, bool on_gpu, backend_options options, program_builder *bui
     options.cache_tokens = (int64_t)PAGES * PAGE_TOKENS;
     options.max_rows = options.max_outputs = MAX_ROWS;
     options.states = SEQUENCES;
+    options.threads = options.threads ? options.threads : 2; /* several of these programs may run at once */
     error err;
     r->on = on_gpu ? start_on_gpu(r, &options, &err) : cpu_backend_create(prog, &options, &err);
     assert_ok(r->on, &err);
