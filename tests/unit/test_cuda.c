@@ -68,6 +68,35 @@ static void feed_forward_blocks_match(void **state) {
     assert_int_equal(mismatches, 0);
 }
 
+static void build_products(op_builder *p, const void *width) {
+    p->prog.width = *(const int *)width;
+    add_matmul(p, (tensor_type[]){TYPE_Q8_0, TYPE_F16, TYPE_Q4_0});
+    add_ffn(p, (tensor_type[]){TYPE_Q4_0, TYPE_Q8_0, TYPE_Q4_0}, 288, ACTIVATION_SILU, true);
+    add_ffn(p, (tensor_type[]){TYPE_LIMIT, TYPE_Q4_0, TYPE_Q4_0}, 544, ACTIVATION_GELU_ERF, true);
+}
+
+/* The widths have one strand, an odd number, and strands of unequal length. */
+static void many_rows_have_the_bits_of_few(void **state) {
+    (void)state;
+    need_gpu();
+    static const int widths[] = {96, 672, 2336}, counts[] = {17, 50, 100, 300};
+    static runner many, few;
+    for (size_t w = 0; w < COUNT_OF(widths); w++) {
+        start(&many, true, (backend_options){.exact = true}, build_products, &widths[w]);
+        start(&few, true, (backend_options){.exact = true}, build_products, &widths[w]);
+        for (size_t i = 0; i < COUNT_OF(counts); i++) {
+            const float *all = run_batch(&many, next_batch(&many, (int[SEQUENCES]){counts[i]}, 1)).residual;
+            for (int row = 0; row < counts[i]; row += 12) {
+                int rows = MIN(12, counts[i] - row);
+                assert_memory_equal(run_batch(&few, next_batch(&few, (int[SEQUENCES]){rows}, 1)).residual,
+                                    all + (size_t)row * widths[w], sizeof *all * rows * widths[w]);
+            }
+        }
+        stop(&many);
+        stop(&few);
+    }
+}
+
 static void build_scaled(op_builder *p, const void *routed) {
     const tensor_type types[] = {TYPE_NVFP4, TYPE_F8_E4M3, TYPE_NVFP4};
     p->prog.width = 512;
@@ -222,6 +251,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_embeds_and_multiplies),
         cmocka_unit_test(feed_forward_blocks_match),
+        cmocka_unit_test(many_rows_have_the_bits_of_few),
         cmocka_unit_test(matrices_with_scales_match),
         cmocka_unit_test(attention_matches),
         cmocka_unit_test(a_window_goes_on_from_an_earlier_position),

@@ -122,9 +122,13 @@ DEVICE float scale_of(const packed_matrix &matrix, int expert, float input_scale
     return matrix.scales ? input_scale * matrix.scales[expert] : input_scale;
 }
 
+DEVICE float bias_of(const packed_matrix &matrix, int expert, int output) {
+    return matrix.bias ? matrix.bias[expert * matrix.outputs + output] : 0;
+}
+
 /* `scale` is from scale_of(). */
 DEVICE float output_value(const packed_matrix &matrix, int expert, int output, float total, float scale) {
-    return fmaf(total, scale, matrix.bias ? matrix.bias[expert * matrix.outputs + output] : 0);
+    return fmaf(total, scale, bias_of(matrix, expert, output));
 }
 
 DEVICE float with_addend(const product &work, int part, int row, int output, float value) {

@@ -27,13 +27,40 @@ typedef struct product {
     int addend_stride;
     routing routed; /* if it has groups, the product's rows are the routes' places */
     bool gathers;   /* the operand still has the batch's rows, found through routed.sources */
+    /* Only for launch_wgmma(): */
+    half_bits *scratch;   /* for the staged input */
+    bool input_is_staged; /* the operand is staged already, by the product before */
+    bool stages_output;   /* of END_ACTIVATE */
 } product;
+
+enum {
+    WGMMA_ROWS = 128, /* the most in a group */
+    STAGED_LINE = 64,
+    SCRATCH_LEAD = 512, /* values before a product's scratch, for its counters */
+};
+
+/* wgmma reads its inputs from shared memory, in another order than a lane's own loads take. A "staged"
+ * operand is ready to be copied there. It has the first line of 64 values of every row, then every second
+ * line, and so on. Within each 32 values, the pairs of the four lanes alternate. A line's units of 16 bytes
+ * are swizzled by the row's number within its group. */
+HOST_AND_DEVICE size_t staged_at(const product *work, int line, int row) {
+    int rows = work->routed.groups ? work->routed.rows * work->routed.used : work->rows;
+    return ((size_t)line * rows + row) * STAGED_LINE;
+}
+
+/* How many items blocks have taken, of the product that staged its input and of the one after it. */
+HOST_AND_DEVICE int *item_counters(const product *work) {
+    return (int *)(work->scratch - SCRATCH_LEAD);
+}
 
 /* A few rows that share each reading of the weights (matmul.cu). */
 void launch_bands(const gpu *on, const product *work);
 /* Many rows (panels.cu). */
 bool suits_panels(const gpu *on, const product *work);
 void launch_panels(const gpu *on, const product *work);
+/* The same if gpu.has_warpgroups (wgmma.cu), and its first half (stage.cu). `before` is as below. */
+void launch_wgmma(const gpu *on, const product *work, const norm_job *before);
+void launch_stage(const gpu *on, const product *work, const norm_job *before);
 /* Products so small that only latency counts (single.cu). Unless `before` is NULL, that norm makes the
  * operand in the same kernel; it must write nothing else. */
 bool suits_single(const gpu *on, const product *work);

@@ -287,7 +287,7 @@ static backend *create(const program *prog, const backend_options *options, cons
     gpu_add_states(&self->base, options, plan);
     load(self, options, plan->spare_bytes);
     if (!device_finish(self, err) || (host && !offload_load(self, plan->expert_slots, err)) ||
-        !(self->exact || start_blas(self, err))) {
+        (uses_blas(self) && !start_blas(self, err))) {
         destroy(&self->base);
         return NULL;
     }

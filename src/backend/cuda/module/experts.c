@@ -113,8 +113,13 @@ grouped_experts group_experts(const pass *p, const step *s) {
     routed.groups = self->groups;
     product in = routed_product(&s->projections[PROJECT_IN], routed, self->operands[o->in], self->hidden);
     product out = routed_product(&s->projections[PROJECT_OUT], routed, self->hidden, self->expert_results);
-    if (!suits_panels(&self->device, &in) || !suits_panels(&self->device, &out))
+    if (self->device.has_warpgroups && average >= 5) {
+        in.routed.group_rows = out.routed.group_rows = WGMMA_ROWS;
+        choose_wgmma(p, &in);
+        choose_wgmma(p, &out);
+    } else if (!suits_panels(&self->device, &in) || !suits_panels(&self->device, &out)) {
         in.routed.group_rows = out.routed.group_rows = MIN(routed.group_rows, 32);
+    }
     launch_route(&self->device, &in.routed);
     return (grouped_experts){in, out};
 }

@@ -3,8 +3,9 @@
 
 #include "backend/cuda/module/state.h"
 
-/* cuBLAS reads several times the bytes, so it wins only with more rows than these. */
 enum {
+    BANDED_ROWS = 16, /* with more, wgmma is faster than launch_bands() */
+    /* cuBLAS reads several times the bytes, so it wins only with more rows than these. */
     PACKED_ROWS = 64,         /* against f16 weights that were kept */
     PACKED_ROWS_UNKEPT = 128, /* against unpacking them first */
 };
@@ -39,6 +40,8 @@ typedef struct product_input {
 } product_input;
 
 product_input take_input(pass *p, const op *o);
+/* Sends a product to launch_wgmma(). The two of an FFN must agree. */
+void choose_wgmma(const pass *p, product *work);
 void multiply_packed(const gpu *on, const product *work);
 /* Does nothing once a tap has ended the pass. */
 void project(pass *p, const projection *weights, product_input input, void *out);

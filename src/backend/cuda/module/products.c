@@ -1,5 +1,4 @@
 /* The steps that multiply by weights, and the choice of a kernel for each product. */
-
 #include "backend/cuda/module/pass.h"
 
 product_input take_input(pass *p, const op *o) {
@@ -35,12 +34,20 @@ static void multiply_unpacked(cuda_backend *self, const projection *weights, con
 }
 
 void multiply_packed(const gpu *on, const product *work) {
-    if (suits_single(on, work))
+    if (work->scratch)
+        launch_wgmma(on, work, NULL);
+    else if (suits_single(on, work))
         launch_single(on, work, NULL);
     else if (suits_panels(on, work))
         launch_panels(on, work);
     else
         launch_bands(on, work);
+}
+
+void choose_wgmma(const pass *p, product *work) {
+    work->scratch = p->self->staged;
+    work->stages_output = work->end == END_ACTIVATE && !p->tapped;
+    work->input_is_staged = work->operand == p->self->hidden && !p->tapped;
 }
 
 void project(pass *p, const projection *weights, product_input input, void *out) {
@@ -53,6 +60,12 @@ void project(pass *p, const projection *weights, product_input input, void *out)
         return;
     if (input.before.in && input.before.in != out && !p->tapped && suits_single(on, &work)) {
         launch_single(on, &work, &input.before);
+        return;
+    }
+    if (on->has_warpgroups && p->rows > BANDED_ROWS)
+        choose_wgmma(p, &work);
+    if (input.before.in && !p->tapped && work.scratch) {
+        launch_wgmma(on, &work, &input.before);
         return;
     }
     if (input.before.in)

@@ -10,7 +10,7 @@ static void add_part(projection *p, const tensor *source, packed_matrix matrix) 
 }
 
 projection load_projection(cuda_backend *self, const linear *parts, int count, uint8_t *staging) {
-    projection p = {.work = {.scale = 1, .end = END_STORE}, .may_unpack = !self->exact};
+    projection p = {.work = {.scale = 1, .end = END_STORE}, .may_unpack = uses_blas(self)};
     for (int i = 0; i < count; i++) {
         bool repeats = i && parts[i].weight == parts[i - 1].weight && parts[i].bias == parts[i - 1].bias;
         add_part(&p, parts[i].weight,
@@ -36,7 +36,7 @@ void load_ffn(cuda_backend *self, step *s, const ffn_op *ffn, uint8_t *staging) 
     for (int i = ffn->gate.weight ? 0 : 1; i < 2; i++)
         add_part(in, parts[i].weight, upload_matrix(self, &parts[i], i % pieces, pieces, staging));
     in->work.out_stride = operand_stride(in->work.parts[0].outputs);
-    in->may_unpack = !self->exact && in->work.parts[0].outputs % 8 == 0;
+    in->may_unpack = uses_blas(self) && in->work.parts[0].outputs % 8 == 0;
     *out = load_projection(self, &ffn->down, 1, staging);
     out->work.scale = HIDDEN_SCALE;
     out->work.end = s->source->add && !ffn->share ? END_ADD : END_STORE;
@@ -47,4 +47,16 @@ void load_ffn(cuda_backend *self, step *s, const ffn_op *ffn, uint8_t *staging) 
     s->projections[PROJECT_SCORES] = (projection){.work = {.scale = 1, .end = END_STORE}};
     add_part(&s->projections[PROJECT_SCORES], NULL,
              upload_matrix(self, &(linear){&share, NULL}, 0, 1, staging));
+}
+
+void load_staging_buffer(cuda_backend *self) {
+    int width = 0;
+    for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++) {
+        int copies = s->source->kind == OP_EXPERTS ? s->source->experts.used : 1;
+        for (const projection *p = s->projections; p < s->projections + STEP_PROJECTIONS; p++)
+            width = MAX(width, copies * operand_stride(p->work.parts[0].inputs));
+    }
+    size_t values = SCRATCH_LEAD + (size_t)self->base.max_rows * width;
+    half_bits *room = self->device.has_warpgroups ? device_buffer(self, values * sizeof *room) : NULL;
+    self->staged = room ? room + SCRATCH_LEAD : NULL;
 }

@@ -124,7 +124,7 @@ typedef struct cuda_backend {
     float *values[SLOT_COUNT], *picked[SLOT_COUNT];
     half_bits *operands[SLOT_COUNT];
     half_bits *hidden, *router_input; /* operands too */
-    half_bits *queries, *unpacked, *gate_and_up;
+    half_bits *queries, *unpacked, *gate_and_up, *staged;
     float *input_embeds, *partials, *prepared, *scores, *expert_results;
     uint8_t *spilled;
     int32_t *arrivals, *sources;
@@ -148,6 +148,10 @@ static inline bool note(cuda_backend *self, cudaError_t status) {
     if (self->status == cudaSuccess)
         self->status = status;
     return self->status == cudaSuccess;
+}
+
+static inline bool uses_blas(const cuda_backend *self) {
+    return !self->exact && !self->device.has_warpgroups;
 }
 
 /* Starts a copy, in any direction. */
@@ -202,6 +206,7 @@ uint8_t *address_of(const cuda_backend *self, op_place place);
 projection load_projection(cuda_backend *self, const linear *parts, int count, uint8_t *staging);
 void load_matmul(cuda_backend *self, step *s, uint8_t *staging);
 void load_ffn(cuda_backend *self, step *s, const ffn_op *ffn, uint8_t *staging);
+void load_staging_buffer(cuda_backend *self);
 
 /* experts.c */
 
