@@ -21,11 +21,16 @@ enum {
     TIMED_STEPS = 20,
     REPLY = 300,
     MOST_DRAFTED = 8,
-    COMMON_TOKENS = 1000,
 };
 
 static const backend_calls *own_calls;
 static uint64_t dice;
+static int vocabulary;
+
+/* These make a head draft from the first quarter of the vocabulary, as English and code do with Qwen's. */
+static int32_t common_token(void) {
+    return (int32_t)(random_next(&dice) % (uint64_t)(vocabulary / 5));
+}
 
 static bool run_and_force(backend *self, const batch *work, batch_result *result, error *err) {
     static int32_t forced[ENGINE_MAX_DRAFT + 1];
@@ -35,7 +40,7 @@ static bool run_and_force(backend *self, const batch *work, batch_result *result
     self->calls = forcing;
     for (int i = 0; i < work->output_count; i++) {
         int32_t drafted = i + 1 < work->output_count ? work->tokens[work->outputs[i] + 1] : TOKEN_NONE;
-        int32_t other = (int32_t)(random_next(&dice) % COMMON_TOKENS);
+        int32_t other = common_token();
         bool accepts = drafted != TOKEN_NONE && random_unit(&dice) < ACCEPTANCE;
         forced[i] = accepts ? drafted : other + (other == drafted);
     }
@@ -47,7 +52,7 @@ static bool time_steps(backend *compute, int drafted, json_t *seconds, error *er
     int32_t pages[CONTEXT / PAGE_TOKENS], tokens[DEPTH], outputs[MOST_DRAFTED + 1];
     sample_params greedy[MOST_DRAFTED + 1] = {0};
     for (int i = 0; i < DEPTH; i++)
-        tokens[i] = (int32_t)(random_next(&dice) % COMMON_TOKENS);
+        tokens[i] = common_token();
     for (int i = 0; i < (int)COUNT_OF(pages); i++)
         pages[i] = i;
     for (int i = 0; i <= drafted; i++)
@@ -69,7 +74,7 @@ static bool time_steps(backend *compute, int drafted, json_t *seconds, error *er
 static bool time_reply(const session *run, json_t *rates, error *err) {
     int32_t prompt[DEPTH];
     for (int i = 0; i < DEPTH; i++)
-        prompt[i] = (int32_t)(random_next(&dice) % COMMON_TOKENS);
+        prompt[i] = common_token();
     session_request request = session_request_greedy(run, REPLY);
     request.tokens = &(token_list){prompt, DEPTH, DEPTH};
     request.settings.ignore_eos = true;
@@ -136,6 +141,7 @@ int main(int argc, char **argv) {
     error err;
     json_t *results = json_object();
     session *run = session_open(argv[1], &options, &err);
+    vocabulary = run ? run->model->shape.vocabulary : 0;
     bool ok = run && measure_plain(run, runs, results, &err);
     if (ok && model_has_mtp(run->model)) {
         session_close(run);

@@ -64,6 +64,8 @@ bool batch_check(const backend *self, const program *prog, const batch *work, er
         if (work->tokens[i] < lowest || work->tokens[i] >= prog->vocabulary)
             return fail(err, "token %d is outside the model's vocabulary of %d", work->tokens[i],
                         prog->vocabulary);
+    if (work->short_vocabulary < 0 || work->short_vocabulary > prog->vocabulary)
+        return fail(err, "a batch asks for %d of %d tokens", work->short_vocabulary, prog->vocabulary);
     const tensor *types = prog->has_embedding && work->types ? prog->ops->embed.types : NULL;
     for (int i = 0; types && i < work->rows; i++)
         if (work->types[i] >= types->dims[1])

@@ -155,6 +155,38 @@ static void more_edits_than_one_launch_takes_stay_on_the_device(void **state) {
     assert_int_equal(mismatches, 0);
 }
 
+/* The graph of a shape must not serve another length. */
+static void a_short_vocabulary_is_the_start_of_the_whole(void **state) {
+    (void)state;
+    need_gpu();
+    static runner r;
+    static float logits[2][VOCABULARY], scratch[2 * VOCABULARY];
+    start(&r, true, (backend_options){.exact = true}, build_model, &usual);
+    batch *work = next_batch(&r, (int[SEQUENCES]){1, 1}, 1);
+    sample_params params[2] = {{0}, params_for(3)};
+    sample_request requests[2] = {{.scores = true}, {.scores = true}};
+    static const int sizes[] = {512, 512, 2304, 0, 512};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        r.tokens[0] = (int32_t)i;
+        memcpy(logits, run_batch(&r, work).logits, sizeof logits);
+        batch draft = *work, other = *work;
+        other.tokens = (int32_t[]){77, 78}; /* leaves logits that are not the draft's */
+        run_batch(&r, &other);
+        draft.sampling_params = params;
+        draft.make_requests = give_requests;
+        draft.requests_context = requests;
+        draft.short_vocabulary = sizes[i];
+        batch_result got = run_batch(&r, &draft);
+        for (int row = 0, size = sizes[i] ? sizes[i] : VOCABULARY; row < 2; row++) {
+            token_scores scores;
+            assert_int_equal(got.sampled[row], sample_as_requested(&params[row], &requests[row], logits[row],
+                                                                   size, scratch, &scores));
+            check_scores(&got.scores[row], &scores);
+        }
+    }
+    stop(&r);
+}
+
 enum {
     STEPS = 12,
 };
@@ -222,6 +254,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(samples_follow_the_definition),
         cmocka_unit_test(requested_samples_and_scores_follow_the_definition),
         cmocka_unit_test(more_edits_than_one_launch_takes_stay_on_the_device),
+        cmocka_unit_test(a_short_vocabulary_is_the_start_of_the_whole),
         cmocka_unit_test(carried_tokens_give_the_same_bits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

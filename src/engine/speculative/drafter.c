@@ -8,6 +8,16 @@
 #include "base/util.h"
 #include "engine/sampler.h"
 
+/* The share of a speculating sequence's time that a head spends on the whole output matrix. A token that it
+ * cannot draft loses about one token's time. */
+#define MATRIX_COST 0.2
+
+enum {
+    RECENT_TOKENS = 256,
+    MOST_PARTS = 8, /* the shortest vocabulary is this part of the whole */
+    VOCABULARY_UNIT = 256,
+};
+
 struct drafter {
     backend *device;
     int vocabulary; /* that both models have */
@@ -64,11 +74,32 @@ static void copy_rows(const drafter *self, float *to, const float *from, int row
     memcpy(to, from, (size_t)rows * self->width * sizeof *to);
 }
 
+/* Most of a head's time goes to the output matrix, and a vocabulary's common tokens come first. So a head
+ * drafts from as much of the vocabulary as the sequence's latest tokens make worth reading. */
+static int vocabulary_for(const drafter *self, const sequence *seq) {
+    int first = MAX(seq->size - RECENT_TOKENS, 0), best = self->vocabulary;
+    double least_loss = MATRIX_COST;
+    for (int parts = 2; parts <= MOST_PARTS; parts *= 2) {
+        int size = self->vocabulary / parts / VOCABULARY_UNIT * VOCABULARY_UNIT, beyond = 0;
+        for (int i = first; i < seq->size; i++)
+            beyond += seq->tokens[i] >= size;
+        double loss = MATRIX_COST / parts + (double)beyond / (seq->size - first);
+        if (size && loss < least_loss) {
+            least_loss = loss;
+            best = size;
+        }
+    }
+    return best;
+}
+
 /* Adds the rows that give a sequence's draft token number `index`. */
 static void add_member(drafter *self, batch *work, sequence *seq, int index) {
     int end = seq->size + index, start = index || self->width ? end - 1 : seq->table.filled;
-    if (self->width)
+    if (self->width) {
         copy_rows(self, self->residual + (size_t)work->rows * self->width, seq->hidden + self->width, 1);
+        int vocabulary = vocabulary_for(self, seq);
+        work->short_vocabulary = MAX(work->short_vocabulary, vocabulary);
+    }
     for (int position = start; position < end; position++)
         self->tokens[work->rows++] = shared_token(self, sequence_token(seq, position));
     self->members[work->segment_count] = seq;

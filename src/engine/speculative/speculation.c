@@ -10,6 +10,7 @@
 #define TIMING_MEMORY 0.99 /* the decay of measured rows after each step */
 #define LEAST_ROW_COST 0.04
 #define REPLAY_FACTOR 1.5 /* with recurrent layers, the good part of a bad draft is computed twice */
+#define MOST_REPLAY_COST 0.6
 #define LANDING_COST 0.03 /* of waiting for a step before the next is planned */
 #define LEAST_GAIN 1.05   /* below this, the estimates' errors would decide */
 
@@ -18,7 +19,7 @@
 enum {
     DEFAULT_DRAFT = 16,
     KEPT_LEAD = 32,     /* cached tokens that are kept again, for a match to end in */
-    MOST_REPLAYED = 4,  /* with more rows to recompute than this, a sequence gets no new draft */
+    USUAL_REPLAYED = 4, /* a sequence with more rows to recompute gets a new draft only if they are cheap */
     MEASURE_EVERY = 64, /* after this many steps with drafts, one goes without */
 };
 
@@ -125,8 +126,9 @@ static int longest_draft(const speculator *self, const scheduler *s, const seque
     most = MIN(most, MIN(compute->max_rows - s->step.rows, compute->max_outputs - s->step.outputs));
     if (seq->size <= compute->short_context)
         most = MIN(most, compute->short_context - seq->size);
+    bool is_behind = seq->rows > USUAL_REPLAYED && seq->rows * row_cost(self, s, seq) > MOST_REPLAY_COST;
     if (needs_backup(s))
-        return states_available(s->states) && seq->rows <= MOST_REPLAYED ? most : 0;
+        return states_available(s->states) && !is_behind ? most : 0;
     return s->states->count ? MIN(most, s->store->state_rewind) : most;
 }
 

@@ -302,7 +302,7 @@ __global__ void __launch_bounds__(THREADS) sample_rows(const __grid_constant__ s
     __syncthreads();
     if (request.wants_logits)
         return;
-    float *logits = job.logits + (size_t)index * job.vocabulary;
+    float *logits = job.logits + (size_t)index * job.stride;
     float *originals = job.originals + (request.edit_count ? request.edits - job.edits : 0);
     bool is_damaged = isnan(logits[0]), changes = request.edit_count || request.mask;
     logit_row row = {logits, job.vocabulary};

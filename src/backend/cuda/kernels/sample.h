@@ -14,8 +14,8 @@ typedef struct sample_job {
     const logit_edit *edits;        /* within which each request's lie */
     int32_t *sampled;
     token_scores *scores;
-    int vocabulary;
-    int first_row, rows; /* of all these arrays */
+    int vocabulary, stride; /* the logits of a row that count, and all of them */
+    int first_row, rows;    /* of all these arrays */
 } sample_job;
 
 void launch_sample(const gpu *on, const sample_job *job);

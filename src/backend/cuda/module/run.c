@@ -32,10 +32,24 @@ void unload_queue(cuda_backend *self) {
         forget_graph(&self->graphs[--self->graph_count]);
 }
 
+/* NULL if it is in host memory. */
+static packed_matrix *output_matrix(cuda_backend *self) {
+    step *s = self->steps + self->prog->op_count - 1;
+    while (s->source->kind != OP_MATMUL)
+        s--;
+    return s->offloaded ? NULL : &s->projections[PROJECT_IN].work.parts[0];
+}
+
 static void launch_batch(cuda_backend *self, const batch *work, const batch_shape *shape) {
     if (work->carries_tokens)
         launch_carry(&self->device, self->host_sampled, tables_at(self->tables, shape).rows, shape->rows);
+    /* The matrix's tiles start with those of its first outputs, so fewer outputs make a shorter product. */
+    packed_matrix *head = work->short_vocabulary ? output_matrix(self) : NULL;
+    if (head)
+        head->outputs = work->short_vocabulary;
     launch_steps(self, work, shape);
+    if (head)
+        head->outputs = self->prog->vocabulary;
 }
 
 static cudaGraphExec_t record_graph(cuda_backend *self, const batch *work, const batch_shape *shape) {
@@ -59,6 +73,7 @@ static cudaGraphExec_t graph_for(cuda_backend *self, const batch *work, const ba
     recorded_batch *stalest = self->graphs;
     for (recorded_batch *known = self->graphs; known < self->graphs + self->graph_count; known++) {
         if (known->carries_tokens == work->carries_tokens &&
+            known->short_vocabulary == work->short_vocabulary &&
             memcmp(&known->shape, shape, sizeof *shape) == 0) {
             known->used = self->batches;
             known->graph = known->graph ? known->graph : record_graph(self, work, shape);
@@ -68,7 +83,7 @@ static cudaGraphExec_t graph_for(cuda_backend *self, const batch *work, const ba
     }
     recorded_batch *place = self->graph_count < MAX_GRAPHS ? &self->graphs[self->graph_count++] : stalest;
     forget_graph(place);
-    *place = (recorded_batch){.shape = *shape, .carries_tokens = work->carries_tokens, .used = self->batches};
+    *place = (recorded_batch){*shape, work->carries_tokens, work->short_vocabulary, .used = self->batches};
     return NULL;
 }
 

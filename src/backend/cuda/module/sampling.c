@@ -59,14 +59,15 @@ void sample_outputs(cuda_backend *self, const batch *work, const batch_shape *sh
                       .edits = buffers->edits,
                       .sampled = self->host_sampled,
                       .scores = buffers->scores,
-                      .vocabulary = self->prog->vocabulary};
+                      .vocabulary = work->short_vocabulary ? work->short_vocabulary : self->prog->vocabulary,
+                      .stride = self->prog->vocabulary};
     for (; job.first_row < shape->outputs; job.first_row += job.rows) {
         if (job.first_row) /* the last launch is still reading its edits */
             note(self, cudaStreamSynchronize(self->device.stream));
         job.rows = requests ? pin_requests(self, requests, job.first_row, shape->outputs) : shape->outputs;
         launch_sample(&self->device, &job);
     }
-    size_t vocabulary = (size_t)job.vocabulary;
+    size_t vocabulary = (size_t)job.stride;
     for (int i = 0; requests && i < shape->outputs; i++) {
         if (!requests[i].wants_logits)
             continue;

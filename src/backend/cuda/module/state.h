@@ -66,6 +66,7 @@ typedef struct device_rope {
 typedef struct recorded_batch {
     batch_shape shape;
     bool carries_tokens;
+    int short_vocabulary;
     cudaGraphExec_t graph; /* NULL until the shape comes again */
     uint64_t used;         /* the number of its last batch */
 } recorded_batch;
