@@ -36,7 +36,7 @@ void requester_free(requester *self);
 bool requester_is_needed(const inflight_part *part);
 /* A batch's `make_requests`, for a part_list. All tokens before its rows' must be known by now. A grammar
  * that fails here fails only its sequence. */
-const sample_request *requester_make(void *parts);
+const sample_request *requester_make(void *context);
 /* For the row of a sequence's last token, or of one in its prompt. The result means nothing if that ends it.
  */
 int32_t requester_sample_on_host(requester *self, sequence *seq, int position, const float *logits,

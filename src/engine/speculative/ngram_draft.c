@@ -66,14 +66,9 @@ static void search(ngram_draft *l, const int32_t *tokens, int size) {
     }
 }
 
-/* The token `ahead` places after the match. It is negative for an image, and where an earlier request ended.
- */
-static int32_t following(const ngram_draft *l, const int32_t *tokens, int size, const int32_t *draft,
-                         int ahead) {
-    int from = l->source + ahead;
-    if (l->in_corpus)
-        return ngram_corpus_token(l->corpus, l->owner, from);
-    return from < size ? tokens[from] : draft[from - size];
+/* A token of the text that matched. It is negative for an image, and where an earlier request ended. */
+static int32_t source_token(const ngram_draft *l, const int32_t *tokens, int place) {
+    return l->in_corpus ? ngram_corpus_token(l->corpus, l->owner, place) : tokens[place];
 }
 
 static bool catch_up(ngram_draft *l, const int32_t *tokens, int size, int longest) {
@@ -87,7 +82,7 @@ static bool catch_up(ngram_draft *l, const int32_t *tokens, int size, int longes
     if (!l->latest || !l->earlier)
         return false;
     for (; l->seen < size; l->seen++) {
-        bool hit = l->length && following(l, tokens, size, NULL, 0) == tokens[l->seen];
+        bool hit = l->length && source_token(l, tokens, l->source) == tokens[l->seen];
         if (l->length)
             acceptance_rate_add(&l->by_length[l->in_corpus][class_of(l->length)], hit);
         l->source++;
@@ -103,8 +98,8 @@ int ngram_draft_propose(ngram_draft *l, const int32_t *tokens, int size, int lon
     if (!catch_up(l, tokens, size, longest) || !l->length)
         return 0;
     for (int count = 0; count < most; count++) {
-        int index = class_of(l->length + count);
-        draft[count] = following(l, tokens, size, draft, count);
+        int from = l->source + count, index = class_of(l->length + count);
+        draft[count] = l->in_corpus || from < size ? source_token(l, tokens, from) : draft[from - size];
         if (draft[count] < 0)
             return count;
         float prior = classes[index].chance * (l->in_corpus ? CORPUS_DOUBT : 1);
