@@ -19,7 +19,7 @@ enum {
     DEPTH = 256,
     CONTEXT = 1024,
     TIMED_STEPS = 20,
-    REPLY = 300,
+    REPLY = 256,
     MOST_DRAFTED = 8,
 };
 

@@ -74,10 +74,10 @@ WORKLOADS = {
     "regex": Workload("all with a regex", [{"regex": "[a-z ]{9000}"}]),
     "schema": Workload("half with a schema, half with a tool call", [AS_JSON, AS_CALL]),
     "long": Workload("128 users, 1,024 in and 256 out", users=128, prompt=1024, most_runs=2),
-    "saturated": Workload(
-        "256 users, 1,000 in and 1,000 out", users=256, prompt=1000, reply=1000, most_runs=1
-    ),
 }
+SATURATED = Workload(
+    "256 users, 1,000 in and 1,000 out, q8_0 cache", users=256, prompt=1000, reply=1000, most_runs=1
+)
 
 
 def encode_request(load: Workload, user: int) -> bytes:

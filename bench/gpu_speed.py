@@ -4,7 +4,7 @@ python bench/gpu_speed.py BUILD MODELS [--only PART...] [-- flags for the server
 
 BUILD has ingot and draft_speed (`cmake --build BUILD --target draft_speed`). The models, 30 GB of random
 blocks, are written to the folder MODELS unless they are there. HTTP rows count generated tokens, over a time
-that includes the prompts, and draft nothing.
+that includes the prompts.
 """
 
 import argparse
@@ -14,12 +14,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpu_model import SHAPES, make_gguf
-from gpu_serving import WORKLOADS, Workload, measure
+from gpu_model import SHAPES
+from gpu_serving import SATURATED, WORKLOADS, Workload, measure
 from serve_speed import serve
 
 DENSE, MIXTURE, HYBRID = "llama-3.1-8b", "qwen3-30b-a3b", "qwen3.5-9b"
@@ -59,29 +59,29 @@ BENCHES = {
     "mixture": [Bench(MIXTURE, "-p 2048")],
 }
 DRAFTS = {"drafts": DENSE, "mtp": HYBRID}
-PARTS = [*WORKLOADS, *BENCHES, *DRAFTS]
+PARTS = ["saturated", *WORKLOADS, *BENCHES, *DRAFTS]
 
 
 def model_path(args: argparse.Namespace, shape: str) -> Path:
     return Path(args.models, f"{args.shape or shape}.gguf")
 
 
-def make_models(args: argparse.Namespace) -> None:
-    shapes = [DENSE for part in args.only if part in WORKLOADS]
-    shapes += [bench.shape for part in args.only for bench in BENCHES.get(part, [])]
-    shapes += [DRAFTS[part] for part in args.only if part in DRAFTS]
-    args.models.mkdir(parents=True, exist_ok=True)
-    missing = {path for shape in shapes if not (path := model_path(args, shape)).exists()}
-    with ProcessPoolExecutor(len(TITLES)) as makers:
-        for made in [makers.submit(make_gguf, path.stem, args.build / "ingot", path) for path in missing]:
-            made.result()
+def shapes_of(part: str) -> list[str]:
+    return [bench.shape for bench in BENCHES.get(part, [])] or [DRAFTS.get(part, DENSE)]
 
 
-def http_rows(args: argparse.Namespace) -> Iterator[Row]:
-    if not (loads := [load for part, load in WORKLOADS.items() if part in args.only]):
-        return
-    command = [str(args.build / "ingot"), "serve", str(model_path(args, DENSE)), "--no-speculation"]
-    with serve([*command, "--device", args.device, *args.flags]) as port:
+def make_models(args: argparse.Namespace, parts: list[str]) -> None:
+    missing = {
+        path for part in parts for shape in shapes_of(part) if not (path := model_path(args, shape)).exists()
+    }
+    for path in sorted(missing):
+        maker = Path(__file__).with_name("gpu_model.py")
+        subprocess.run([sys.executable, maker, path.stem, args.build / "ingot", path], check=True)
+
+
+def http_rows(args: argparse.Namespace, loads: list[Workload], *flags: str) -> Iterator[Row]:
+    command = [str(args.build / "ingot"), "serve", str(model_path(args, DENSE)), "--device", args.device]
+    with serve([*command, "--spec-type", args.spec_type, *flags, *args.flags]) as port:
         measure(port, Workload("warming up", reply=8), 1)
         for load in loads:
             yield row_of(f"HTTP: {load.name}", measure(port, load, args.runs))
@@ -123,7 +123,16 @@ def draft_rows(args: argparse.Namespace, shape: str) -> Iterator[Row]:
 
 
 def all_rows(args: argparse.Namespace) -> Iterator[Row]:
-    yield from http_rows(args)
+    """The longest workload leaves the CPU idle, so the other models are made meanwhile."""
+    with ThreadPoolExecutor(1) as maker:
+        saturates = "saturated" in args.only
+        make_models(args, ["saturated"] * saturates)
+        others = maker.submit(make_models, args, args.only)
+        if saturates:
+            yield from http_rows(args, [SATURATED], "--kv-type", "q8_0")
+        others.result()
+    if loads := [load for part, load in WORKLOADS.items() if part in args.only]:
+        yield from http_rows(args, loads)
     for part in (part for part in PARTS if part in args.only):
         for bench in BENCHES.get(part, []):
             yield from bench_rows(args, bench)
@@ -142,14 +151,16 @@ def main() -> None:
         "--only", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help=", ".join(PARTS)
     )
     parser.add_argument("--runs", type=int, default=3, help="at most; the longest workloads get fewer")
+    parser.add_argument(
+        "--spec-type", default="none", help="for the HTTP rows; the server's own default is auto"
+    )
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--shape", choices=SHAPES, help="one model for every row")
     args = parser.parse_intermixed_args()
     if args.runs < 1:
         parser.error("--runs must be at least 1")
     start = time.perf_counter()
-    make_models(args)
-    print(f"the models took {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    args.models.mkdir(parents=True, exist_ok=True)
     print("| workload, in tokens a second unless stated | median | worst | runs |\n| --- | --- | --- | --- |")
     for row in all_rows(args):
         print(
