@@ -18,20 +18,10 @@ static const char *attention_feature(const attention_op *spec) {
     return spec->latent.rank ? "multi-head latent attention" : NULL;
 }
 
-static const char *experts_feature(const experts_op *spec) {
-    if (spec->routing.sqrt_softplus || spec->routing.token_experts)
-        return "softplus and hash routers";
-    return spec->function == ACTIVATION_CLAMPED_SILU ? "the clamped SiLU" : NULL;
-}
-
 static const char *op_feature(const op *o) {
     switch (o->kind) {
     case OP_ATTENTION:
         return attention_feature(&o->attention);
-    case OP_EXPERTS:
-        return experts_feature(&o->experts);
-    case OP_FFN:
-        return o->ffn.function == ACTIVATION_CLAMPED_SILU ? "the clamped SiLU" : NULL;
     case OP_DELTA:
         if (o->delta.sigmoid_gate)
             return "the delta rule with a sigmoid gate";

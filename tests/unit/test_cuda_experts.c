@@ -16,6 +16,7 @@ typedef struct experts_case {
     bool ungated; /* it has no share */
     bool biased;  /* the router and the experts have biases */
     bool selects; /* the router has a selection bias, and scales */
+    bool hashes;  /* tokens name the experts */
     bool attends; /* attention comes first, which makes the layer one that can be offloaded */
 } experts_case;
 
@@ -71,10 +72,45 @@ static const experts_case cases[] = {
      .shared = 96,
      .ungated = true,
      .selects = true},
+    /* DeepSeek V4's later and first layers. */
+    {128,
+     64,
+     48,
+     {TYPE_MXFP4, TYPE_MXFP4, TYPE_MXFP4},
+     {.used = 6,
+      .among_used = true,
+      .function = ACTIVATION_CLAMPED_SILU,
+      .routing = {.sigmoid = true, .sqrt_softplus = true}},
+     .shared = 64,
+     .ungated = true,
+     .biased = true,
+     .selects = true},
+    {128,
+     64,
+     16,
+     {TYPE_IQ4_NL, TYPE_Q8_0, TYPE_Q4_1},
+     {.used = 4,
+      .among_used = true,
+      .function = ACTIVATION_CLAMPED_SILU,
+      .routing = {.sigmoid = true, .sqrt_softplus = true}},
+     .shared = 64,
+     .ungated = true,
+     .hashes = true},
 };
 
 static const float *random_values(op_builder *p, int count, float size) {
     return random_floats(&p->mem, &p->seed, (size_t)count, size);
+}
+
+/* Some tokens name an expert twice. */
+static const int32_t *random_token_experts(op_builder *p, const experts_case *c) {
+    int32_t *experts = ARENA_NEW(&p->mem, int32_t, VOCABULARY * c->spec.used);
+    require(experts);
+    for (int i = 0; i < VOCABULARY * c->spec.used; i++)
+        experts[i] = (int32_t)(mix64((uint64_t)i) % (uint64_t)c->experts);
+    p->prog.vocabulary = VOCABULARY;
+    p->prog.reads_tokens = true;
+    return experts;
 }
 
 static void build_experts(op_builder *p, const void *how) {
@@ -84,9 +120,9 @@ static void build_experts(op_builder *p, const void *how) {
     if (c->attends)
         add_attention(p, (attention_op){.heads = 2, .kv_heads = 1, .head_size = 64}, (rope_spec){0});
     if (c->biased) {
-        /* These are large enough for the clamped SwiGLU to clamp. */
-        spec.gate_bias = random_values(p, c->hidden * c->experts, 9);
-        spec.up_bias = random_values(p, c->hidden * c->experts, 9);
+        /* These are large enough for the clamped activations to clamp. */
+        spec.gate_bias = random_values(p, c->hidden * c->experts, 12);
+        spec.up_bias = random_values(p, c->hidden * c->experts, 12);
         spec.down_bias = random_values(p, c->width * c->experts, 3);
         spec.router_bias = random_values(p, c->experts, 1);
     }
@@ -94,11 +130,15 @@ static void build_experts(op_builder *p, const void *how) {
         spec.routing.selection_bias = random_values(p, c->experts, 0.2f);
         spec.scales = random_values(p, c->experts, 2.5f);
     }
+    if (c->hashes)
+        spec.routing.token_experts = random_token_experts(p, c);
     add_experts(p, spec, c->types, c->experts, c->hidden);
-    if (c->shared)
-        add_shared_expert(p, TYPE_Q8_0, c->shared);
-    if (c->ungated)
-        p->ops[p->prog.op_count - 1].ffn.share = NULL;
+    if (!c->shared)
+        return;
+    add_shared_expert(p, TYPE_Q8_0, c->shared);
+    ffn_op *shared = &p->ops[p->prog.op_count - 1].ffn;
+    shared->function = spec.function;
+    shared->share = c->ungated ? NULL : shared->share;
 }
 
 static void experts_match(void **state) {

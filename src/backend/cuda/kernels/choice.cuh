@@ -22,7 +22,9 @@ DEVICE float score_of(uint32_t order) {
 DEVICE float affinity_of(const routing &work, float score) {
     if (work.affinity == AFFINITY_SIGMOID)
         return sigmoid(score);
-    return sqrtf(score > 20 ? score : log1pf(__expf(score)));
+    /* Where 1 + x would lose the digits of x, its logarithm is a short series. */
+    float x = __expf(score), small = x * fmaf(x, fmaf(x, 1 / 3.0f, -0.5f), 1);
+    return __fdividef(1, rsqrtf(score > 20 ? score : x < 0.03f ? small : __logf(1 + x)));
 }
 
 /* Lane l holds the orders of experts l, l + 32, ...: `Count` of them. */
@@ -81,9 +83,10 @@ template <int Count> struct expert_ranking {
             rank += other > mine || (other == mine && group < lane);
         }
         uint32_t open = __ballot_sync(ALL_LANES, rank < work.open_groups);
+        float inverse = __fdividef(1, size);
         UNROLL
         for (int i = 0; i < Count; i++)
-            if (orders[i] != ORDER_ABSENT && !(open >> expert_at(i) / size & 1))
+            if (orders[i] != ORDER_ABSENT && !(open >> (int)((expert_at(i) + 0.5f) * inverse) & 1))
                 orders[i] = ORDER_LAST;
     }
 
@@ -121,14 +124,15 @@ DEVICE const float *scores_of(const routing &work, int row) {
 }
 
 /* Lane r returns the row's expert of rank r, if that is below `ranks`, or else 0. */
-DEVICE int choose_experts(const routing &work, int row, int ranks) {
-    if (work.given)
-        return threadIdx.x % WARP < ranks ? __ldcg(work.given + row * work.used + threadIdx.x % WARP) : 0;
+DEVICE int choose_experts(const routing &work, int row, const float *scores, int ranks) {
+    int lane = threadIdx.x % WARP;
+    if (work.token_experts)
+        return lane < ranks ? work.token_experts[(size_t)work.batch_rows[row].token * work.used + lane] : 0;
     if (work.experts <= 4 * WARP)
-        return expert_ranking<4>(work, scores_of(work, row)).choose(ranks);
+        return expert_ranking<4>(work, scores).choose(ranks);
     if (work.experts <= 12 * WARP)
-        return expert_ranking<12>(work, scores_of(work, row)).choose(ranks);
-    return expert_ranking<EXPERTS_MAX / WARP>(work, scores_of(work, row)).choose(ranks);
+        return expert_ranking<12>(work, scores).choose(ranks);
+    return expert_ranking<EXPERTS_MAX / WARP>(work, scores).choose(ranks);
 }
 
 /* Each lane passes what choose_experts() gave it for all ranks, and gets that expert's routing weight. */
@@ -151,6 +155,6 @@ DEVICE float weigh_experts(const routing &work, int row, int expert) {
 
 /* Lane r returns the row's route of rank r, without its place. */
 DEVICE expert_route route_row(const routing &work, int row) {
-    int expert = choose_experts(work, row, work.used);
+    int expert = choose_experts(work, row, scores_of(work, row), work.used);
     return {expert, 0, weigh_experts(work, row, expert)};
 }

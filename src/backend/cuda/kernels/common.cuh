@@ -27,11 +27,17 @@ void launch(const gpu *on, dim3 grid, int threads, size_t shared, Arguments... a
     cudaLaunchKernelEx(&config, Kernel, arguments...);
 }
 
-/* Before this, a kernel may only read what no kernel of the batch writes. It also lets the next kernel start,
- * and fetch its weights while this one works. */
-DEVICE void await_earlier_kernels() {
+/* Lets the next kernel start, and fetch its weights while this one waits or works. */
+DEVICE void start_next_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/* Before this, a kernel may only read what no kernel of the batch writes. */
+DEVICE void await_earlier_kernels() {
+    start_next_kernel();
+#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -90,11 +96,12 @@ template <int Lanes = WARP, class T, class Combine> DEVICE T warp_reduce(T value
     return value;
 }
 
+/* Of the values of the block's first `Threads` threads. */
 template <int Threads, class T, class Combine> DEVICE T block_reduce(T value, Combine combine) {
     __shared__ T of_warp[Threads / WARP];
     value = warp_reduce(value, combine);
     __syncthreads();
-    if (threadIdx.x % WARP == 0)
+    if (threadIdx.x % WARP == 0 && threadIdx.x < Threads)
         of_warp[threadIdx.x / WARP] = value;
     __syncthreads();
     return warp_reduce<Threads / WARP>(of_warp[threadIdx.x % (Threads / WARP)], combine);
@@ -143,6 +150,10 @@ DEVICE float activate(float x, activation function) {
 
 /* What an FFN stores. `up` is 1 if it has no gate. The comparisons keep a NaN, which fminf() would drop. */
 DEVICE float hidden_value(activation function, float value, float up) {
+    if (function == ACTIVATION_CLAMPED_SILU) {
+        value = value > SILU_LIMIT ? SILU_LIMIT : value;
+        up = up > SILU_LIMIT ? SILU_LIMIT : up < -SILU_LIMIT ? -SILU_LIMIT : up;
+    }
     if (function != ACTIVATION_CLAMPED_SWIGLU)
         return activate(value, function) * up * (1 / HIDDEN_SCALE);
     value = value > 7 ? 7 : value, up = up > 7 ? 7 : up < -7 ? -7 : up;

@@ -6,10 +6,11 @@
 constexpr int NORM_THREADS = 256;
 constexpr int NORM_BATCH = 4; /* vectors that a thread loads before it uses the first */
 
-/* A thread takes every NORM_THREADS-th vector of a row, and keeps the first NORM_BATCH in registers. */
+/* A thread takes every NORM_THREADS-th vector of a row, and keeps the first NORM_BATCH in registers. A block
+ * may have further threads, which take none. */
 struct row_norm {
     const norm_job &job;
-    int vectors = job.width / 4;
+    int vectors = threadIdx.x < NORM_THREADS ? job.width / 4 : 0;
     float4 weights[NORM_BATCH], kept[NORM_BATCH];
 
     DEVICE void load(float4 (&to)[NORM_BATCH], const float *from, int first) const {

@@ -35,7 +35,8 @@ typedef struct routing {
     bool among_used;
     const float *scales, *selection_bias; /* each NULL, or one an expert */
     int expert_groups, open_groups;       /* router_spec's `groups` and `groups_used` */
-    const int32_t *given;                 /* NULL, or rows x used experts that take the place of a choice */
+    const int32_t *token_experts;         /* or NULL */
+    const batch_row *batch_rows;          /* for their tokens */
     float *scores;
     int score_stride;
     int group_rows;       /* the most rows in a group */

@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(THREADS, 4)
     if (plan.codebook_bytes)
         fetch_codebooks(gate, up, shared + plan.codebooks_at());
     if (warp == 0) {
-        int found = is_shared ? 0 : choose_experts(work.routed, row, slot + 1);
+        int found = is_shared ? 0 : choose_experts(work.routed, row, scores_of(work.routed, row), slot + 1);
         if (threadIdx.x == slot)
             expert = found;
     }
@@ -234,7 +234,7 @@ __global__ void __launch_bounds__(2 * THREADS, 2)
     const routing &routed = work.routed;
     int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), slot = warp / plan.ways;
     int band = blockIdx.x, row = blockIdx.y, width = work.kinds[0].down.outputs;
-    int chosen = choose_experts(routed, row, routed.used);
+    int chosen = choose_experts(routed, row, scores_of(routed, row), routed.used);
     strand_ring ring(work.kinds[slot == routed.used].down, plan, warp % plan.ways);
     int expert = __shfl_sync(ALL_LANES, chosen, slot);
     int held = tiles_of(work, expert, slot == routed.used);

@@ -5,13 +5,17 @@ static void load_routing(cuda_backend *self, const experts_op *e, routing *route
     int experts = (int)e->router->dims[1];
     *route = (routing){.experts = experts,
                        .used = e->used,
-                       .affinity = e->routing.sigmoid ? AFFINITY_SIGMOID : AFFINITY_SOFTMAX,
+                       .affinity = e->routing.sqrt_softplus ? AFFINITY_SQRT_SOFTPLUS
+                                   : e->routing.sigmoid     ? AFFINITY_SIGMOID
+                                                            : AFFINITY_SOFTMAX,
                        .among_used = e->among_used,
                        .expert_groups = e->routing.groups,
                        .open_groups = e->routing.groups_used,
                        .score_stride = experts};
     route->scales = load_floats(self, e->scales, experts);
     route->selection_bias = load_floats(self, e->routing.selection_bias, experts);
+    route->token_experts = upload_bytes(self, e->routing.token_experts,
+                                        (size_t)self->prog->vocabulary * e->used * sizeof(int32_t));
 }
 
 void load_experts(cuda_backend *self, step *s, uint8_t *staging) {
@@ -53,6 +57,7 @@ void score_experts(pass *p, const step *s, bool with_gate) {
 routing routing_of(const pass *p, const step *s) {
     routing routed = s->route;
     routed.rows = p->rows;
+    routed.batch_rows = p->tables.rows;
     routed.scores = p->self->scores;
     return routed;
 }
