@@ -20,6 +20,7 @@ from convert_support import (
 )
 from current_llama_cpp import current_llama_cpp
 from safetensors.numpy import load_file
+from serving import Server
 from support import ROOT, ingot, outside_data, tool
 from test_gguf_keys import with_keys
 from test_same_bits import Family
@@ -305,3 +306,14 @@ def test_a_checkpoint_without_a_template_gets_the_prompts_of_llama_cpps(name, sa
         assert prompt_or_none(ours, request | SPECIAL_TOKENS) == expected, label
         compared += 1
     assert compared > 40
+
+
+def test_the_server_finds_thinking_and_effort_in_the_supplied_template(saved, tmp_path):
+    template = supplied_template(saved("deepseek-v4")[0], tmp_path)
+    with Server(saved("deepseek-v4")[1], "--chat-template-file", template) as server:
+        replies = [
+            server.chat([{"role": "user", "content": "Hi"}], max_tokens=3, seed=1, reasoning_effort=effort)
+            for effort in ("none", "high", "max")
+        ]
+    assert [bool(r["choices"][0]["message"].get("reasoning_content")) for r in replies] == [False, True, True]
+    assert replies[2]["usage"]["prompt_tokens"] > replies[1]["usage"]["prompt_tokens"] + 100
