@@ -21,10 +21,12 @@ typedef struct cache_arguments {
     bool conversions, downloads, dry_run, json;
 } cache_arguments;
 
-static const char *const kind_names[STORED_KINDS] = {"download", "conversion"};
+static const char *const kind_names[STORED_KINDS] = {"download", "conversion", "calibration"};
+static const char *const kind_keys[STORED_KINDS] = {"downloads", "conversions", "calibrations"};
 
 static bool is_of_kind(const cache_arguments *args, const stored_model *model) {
-    return args->conversions == args->downloads || (model->kind == STORED_CONVERSION) == args->conversions;
+    return args->conversions == args->downloads ||
+           model->kind == (args->conversions ? STORED_CONVERSION : STORED_DOWNLOAD);
 }
 
 static bool check_name(const inventory *stock, const cache_arguments *args, const char *name, error *err) {
@@ -66,10 +68,10 @@ static bool show_sizes(const inventory *stock, bool as_json, error *err) {
         uint64_t bytes = inventory_size(stock, kind);
         total += bytes;
         json_put(
-            &result, kind == STORED_DOWNLOAD ? "downloads" : "conversions",
+            &result, kind_keys[kind],
             json_pack("{sI so}", "bytes", (json_int_t)bytes, "path", json_text_of(stock->folders[kind])));
         if (!as_json)
-            printf("%9s  %ss, in %s\n", format_size(bytes, size), kind_names[kind], stock->folders[kind]);
+            printf("%9s  %s, in %s\n", format_size(bytes, size), kind_keys[kind], stock->folders[kind]);
     }
     json_put(&result, "bytes", json_integer((json_int_t)total));
     if (as_json)
@@ -88,6 +90,8 @@ static const char *act_on(const inventory *stock, const stored_model *model, act
         return NULL;
     if (model->is_orphans)
         return "unused";
+    if (model->kind == STORED_CALIBRATION) /* each entry is checked when it is used */
+        return "skipped";
     return !stored_verify(model, problem) ? "damaged" : model->kind == STORED_DOWNLOAD ? "verified" : "opens";
 }
 
@@ -96,7 +100,7 @@ static void print_row(const stored_model *model, const char *status, const char 
     struct tm when;
     if (localtime_r(&(time_t){(time_t)model->usage.modified}, &when))
         strftime(day, sizeof day, "%Y-%m-%d", &when);
-    printf("%-10s  %-10s %9s  ", status ? status : day, kind_names[model->kind],
+    printf("%-10s  %-11s %9s  ", status ? status : day, kind_names[model->kind],
            format_size(model->usage.bytes, size));
     print_name(model->name);
     if (problem) {

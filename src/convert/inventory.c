@@ -102,6 +102,13 @@ static bool add_conversions(inventory *self, const char *folder, error *err) {
     return ok;
 }
 
+static bool add_calibrations(inventory *self, error *err) {
+    const char *folder = self->folders[STORED_CALIBRATION];
+    folder_listing entries;
+    return folder_list(&entries, folder, &self->mem, err) &&
+           (!entries.count || add(self, STORED_CALIBRATION, "unfinished-calibrations", folder, err));
+}
+
 static int by_name(const void *a, const void *b) {
     const stored_model *first = a, *second = b;
     int order = strcmp(first->name, second->name);
@@ -116,9 +123,11 @@ bool inventory_open(inventory *out, error *err) {
         return false;
     out->folders[STORED_DOWNLOAD] = downloads;
     out->folders[STORED_CONVERSION] = arena_printf(&out->mem, "%s/models", ours);
-    bool ok = (out->folders[STORED_CONVERSION] || fail_memory(err)) &&
-              shared_blobs_scan(&out->shared, downloads, err) && add_orphans(out, err);
-    for (stored_kind kind = 0; ok && kind < STORED_KINDS; kind++) {
+    out->folders[STORED_CALIBRATION] = arena_printf(&out->mem, "%s/resume", ours);
+    bool ok = ((out->folders[STORED_CONVERSION] && out->folders[STORED_CALIBRATION]) || fail_memory(err)) &&
+              shared_blobs_scan(&out->shared, downloads, err) && add_orphans(out, err) &&
+              add_calibrations(out, err);
+    for (stored_kind kind = 0; ok && kind <= STORED_CONVERSION; kind++) {
         folder_listing top;
         ok = folder_list(&top, out->folders[kind], &out->mem, err);
         for (size_t i = 0; ok && i < top.count; i++)
@@ -208,6 +217,8 @@ static bool remove_conversion(const char *path, arena *mem, error *err) {
 bool stored_remove(const inventory *self, const stored_model *model, error *err) {
     if (model->is_orphans)
         return shared_blobs_release(&self->shared, NULL, err);
+    if (model->kind == STORED_CALIBRATION)
+        return folder_remove(model->path, err);
     arena mem = {0};
     bool ok = model->kind == STORED_DOWNLOAD
                   ? remove_download(self->folders[STORED_DOWNLOAD], model->path, &mem, err) &&

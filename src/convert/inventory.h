@@ -1,4 +1,5 @@
-/* What the two caches hold: the hub's downloads (hub/cache.h) and our conversions (resolve.c). */
+/* What the two caches hold: the hub's downloads (hub/cache.h), our conversions (resolve.c) and what
+ * calibrations resume from (calibrate/resume.h). */
 #pragma once
 
 #include "base/buffer.h"
@@ -6,8 +7,9 @@
 #include "hub/shared_blobs.h"
 
 typedef enum stored_kind {
-    STORED_DOWNLOAD,   /* a repository's folder, with all its revisions */
-    STORED_CONVERSION, /* one GGUF */
+    STORED_DOWNLOAD,    /* a repository's folder, with all its revisions */
+    STORED_CONVERSION,  /* one GGUF */
+    STORED_CALIBRATION, /* the work of unfinished calibrations, all as one */
     STORED_KINDS,
 } stored_kind;
 
