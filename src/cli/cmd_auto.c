@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/devices.h"
 #include "base/output_check.h"
 #include "base/report.h"
 #include "base/util.h"
@@ -169,7 +170,10 @@ static bool prepare(search_run *s, const char *model_name, error *err) {
         !source_locate(&s->origin, model_name, NULL, &s->mem, err) || !name_outputs(s, err))
         return false;
     model_card_fetch(&s->origin);
-    reference_options how = {.threads = args->backend.threads, .adapter = args->lora};
+    reference_options how = {.threads = args->backend.threads,
+                             .adapter = args->lora,
+                             .device = device_allows_gpu(&args->backend) ? args->backend.device : DEVICE_CPU,
+                             .gpu_memory = args->backend.gpu_memory};
     reference *ref = reference_open(&s->origin, &how, err);
     if (!ref)
         return false;

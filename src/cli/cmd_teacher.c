@@ -37,6 +37,10 @@ static const option options[] = {
      AT(request.limits.vocabulary), .min = 1, .max = INT32_MAX},
     {"--max-memory", "SIZE", "hold at most this much of the weights at once (default: what is free)",
      OPTION_SIZE, AT(reference.max_memory)},
+    {"--device -dev", DEVICE_NAMES, "where the model runs; only the CPU is exact (default: auto)",
+     OPTION_CHOICE, AT(reference.device)},
+    {"--gpu-memory", "SIZE", "the most GPU memory to take (default: what is free)", OPTION_SIZE,
+     AT(reference.gpu_memory)},
     {"-t --threads", "N", "CPU threads (default: one a physical core)", OPTION_INT, AT(reference.threads),
      .max = 1024},
     {"--json", NULL, "print the result as JSON", OPTION_FLAG, AT(json)},
@@ -47,11 +51,11 @@ static bool report(const arguments *args, const teacher_header *h, const digest 
     const teacher_terms *t = &h->terms;
     const char *path = args->request.path;
     if (args->json) {
-        json_t *result =
-            json_pack("{so sI sI sI sI so so so}", "path", json_text_of(path), "bytes", (json_int_t)t->size,
-                      "points", (json_int_t)t->rows, "prompts", (json_int_t)t->passages, "tokens",
-                      (json_int_t)t->tokens, "source", json_digest(&h->origin.source), "plan",
-                      json_digest(&t->plan), "teacher", json_digest(identity));
+        json_t *result = json_pack("{so sI sI sI sI so so so so}", "path", json_text_of(path), "bytes",
+                                   (json_int_t)t->size, "points", (json_int_t)t->rows, "prompts",
+                                   (json_int_t)t->passages, "tokens", (json_int_t)t->tokens, "source",
+                                   json_digest(&h->origin.source), "plan", json_digest(&t->plan), "teacher",
+                                   json_digest(identity), "profile", json_text_of(h->origin.profile));
         return console_print_json(result, err);
     }
     char size[16], hex[2][DIGEST_HEX_SIZE];

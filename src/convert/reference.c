@@ -10,6 +10,7 @@
 #include "convert/resolve.h"
 #include "convert/source.h"
 #include "engine/passes.h"
+#include "model/placement.h"
 #include "model/staged.h"
 
 /* The narrowest type that holds every matrix as it is. Vectors become f32 whatever the type. */
@@ -127,6 +128,20 @@ bool reference_identify(const reference *ref, digest *out, error *err) {
 }
 
 backend *reference_start(const reference *ref, int context, size_t count, error *err) {
+    const reference_options *how = &ref->options;
+    backend_options options = {
+        .device = how->device, .threads = how->threads, .exact = true, .gpu_memory = how->gpu_memory};
+    passes_fit_options(context, count, &options);
+    placement p;
+    bool is_asked = how->device != DEVICE_AUTO && how->device != DEVICE_CPU;
+    bool may_use_gpu = is_asked || (how->device == DEVICE_AUTO && !how->max_memory);
+    if (is_asked ||
+        (may_use_gpu && placement_plan(&p, ref->model, &options, (program_options){0}, NULL) && p.gpu_layers))
+        return model_start(ref->model, &options, err);
+    return reference_start_exactly(ref, context, count, err);
+}
+
+backend *reference_start_exactly(const reference *ref, int context, size_t count, error *err) {
     /* Only the CPU multiplies in f32. */
     backend_options options = {
         .device = DEVICE_CPU, .threads = ref->options.threads, .cache = CACHE_F32, .exact = true};

@@ -1,4 +1,5 @@
-/* The source model, run exactly: its own weights, multiplied in f32, with an f32 cache. */
+/* The source model with its own weights. The CPU runs it exactly: in f32, with an f32 cache. A GPU rounds its
+ * activations and its cache to f16. */
 #pragma once
 
 #include "base/sha256.h"
@@ -11,6 +12,8 @@ typedef struct reference_options {
     int threads;         /* 0: all */
     uint64_t max_memory; /* weights past this are read a few layers at a time; 0: what is free */
     const char *adapter; /* a PEFT folder to merge, or NULL */
+    device device;
+    uint64_t gpu_memory; /* as in backend_options */
 } reference_options;
 
 typedef struct reference {
@@ -36,3 +39,5 @@ bool reference_identify(const reference *ref, digest *out, error *err);
 
 /* A backend for passes.h, with room for `count` sequences of `context` tokens. */
 backend *reference_start(const reference *ref, int context, size_t count, error *err);
+/* The same on the CPU, whatever the options say. */
+backend *reference_start_exactly(const reference *ref, int context, size_t count, error *err);

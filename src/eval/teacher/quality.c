@@ -50,6 +50,12 @@ static void compare_logits(point *out, const float *exact, const float *ours, si
     out->same_top = exact_top == our_top;
 }
 
+double quality_kl(const float *exact, const float *ours, size_t vocabulary) {
+    point found;
+    compare_logits(&found, exact, ours, vocabulary, 0);
+    return found.kl;
+}
+
 static double cosine(const float *a, const float *b, size_t count) {
     double ab = 0, aa = 0, bb = 0;
     for (size_t i = 0; i < count; i++) {

@@ -9,3 +9,6 @@
  * teacher's. The options' context, pool and outputs are set here. */
 json_t *quality_measure(model *m, const teacher *t, const overlap *points, backend_options options,
                         error *err);
+
+/* Of one row of logits from another. */
+double quality_kl(const float *exact, const float *ours, size_t vocabulary);
