@@ -57,6 +57,10 @@ foreach(isa avx2 avxvnni avx512 avx512vnni avx512bf16 amx dotprod i8mm)
   endif()
 endforeach()
 
+# These leave their vectors to the compiler. OpenMP's simd directives need no library.
+file(GLOB span_sources src/backend/arrays/spans_*.c)
+set_property(SOURCE ${span_sources} APPEND PROPERTY COMPILE_OPTIONS -O3 -fopenmp-simd -fno-trapping-math)
+
 include(cmake/page.cmake)
 add_library(ingot_core STATIC ${library_sources})
 target_include_directories(ingot_core PUBLIC src include)

@@ -52,4 +52,6 @@ typedef struct gpu_module {
      * is taken over even on failure. */
     backend *(*create)(const program *prog, const backend_options *options, const gpu_plan *plan,
                        host_weights *host, error *err);
+    /* NULL, or gives what calibration runs on: see arrays.h. */
+    struct array_device *(*open_arrays)(error *err);
 } gpu_module;

@@ -1,172 +1,126 @@
 #include "calibrate/algebra.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
-#include <string.h>
-
-#include "base/cpu.h"
-#include "base/report.h"
-#include "base/util.h"
-
 enum {
-    BAND = 192, /* rows of a result that one task computes */
+    CHOLESKY_PANEL = 8 * ARRAY_CORNER, /* rows that update the rest of a large matrix together */
 };
 
-/* CBLAS's constants. */
-enum {
-    ROW_MAJOR = 101,
-    PLAIN = 111,
-    TRANSPOSED = 112,
-    UPPER = 121,
-    NON_UNIT = 131,
-    LEFT = 141,
-    RIGHT = 142,
-};
-
-static struct {
-    void (*gemm)(int order, int a_form, int b_form, int m, int n, int k, float alpha, const float *a,
-                 int a_stride, const float *b, int b_stride, float beta, float *c, int c_stride);
-    void (*syrk)(int order, int triangle, int a_form, int n, int k, float alpha, const float *a, int a_stride,
-                 float beta, float *c, int c_stride);
-    void (*trsm)(int order, int side, int triangle, int a_form, int diagonal, int m, int n, float alpha,
-                 const float *a, int a_stride, float *b, int b_stride);
-    void (*potrf)(const char *triangle, const int *n, float *a, const int *stride, int *status,
-                  size_t triangle_length);
-    bool loaded;
-} blas;
-
-static bool find(void *library, const char *name, void *function_pointer) {
-    void *address = dlsym(library, name);
-    memcpy(function_pointer, &address, sizeof address);
-    return address != NULL;
+matrix_view matrix_new(device_arena *mem, size_t rows, size_t columns) {
+    return dense(device_take(mem, rows * columns * sizeof(float)), rows, columns);
 }
 
-static void tune_openblas(void *library) {
-    void (*set_threads)(int);
-    const char *(*core_name)(void);
-    if (find(library, "openblas_set_num_threads", &set_threads))
-        set_threads(1);
-    if (find(library, "openblas_get_corename", &core_name) && strcmp(core_name(), "Prescott") == 0 &&
-        isa_supported(ISA_AVX2))
-        log_line(LOG_WARN, "OpenBLAS does not know this CPU and will be slow; set OPENBLAS_CORETYPE=%s",
-                 isa_supported(ISA_AVX512) ? "SkylakeX" : "Haswell");
+matrix_view matrix_zeros(device_arena *mem, size_t rows, size_t columns) {
+    matrix_view m = matrix_new(mem, rows, columns);
+    algebra_set(mem->on, m, 0, NO_MATRIX, NO_MATRIX);
+    return m;
 }
 
-static void load_once(void) {
-    static const char *const names[] = {"libopenblas.so.0",
-                                        "/System/Library/Frameworks/Accelerate.framework/Accelerate"};
-    void *library = NULL;
-    for (size_t i = 0; !library && i < COUNT_OF(names); i++)
-        library = dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
-    blas.loaded = library && find(library, "cblas_sgemm", &blas.gemm) &&
-                  find(library, "cblas_ssyrk", &blas.syrk) && find(library, "cblas_strsm", &blas.trsm) &&
-                  find(library, "spotrf_", &blas.potrf);
-    if (blas.loaded)
-        tune_openblas(library);
+matrix_view matrix_upload(device_arena *mem, const float *values, size_t rows, size_t columns) {
+    return dense(device_upload(mem, values, rows * columns * sizeof *values), rows, columns);
 }
 
-bool algebra_load(error *err) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_once);
-    return blas.loaded ||
-           fail(err, "calibration needs OpenBLAS (libopenblas.so.0); install the package libopenblas0");
+matrix_view matrix_upload_row(device_arena *mem, const float *values, size_t columns) {
+    return (matrix_view){device_upload(mem, values, columns * sizeof *values), 1, columns, 0};
 }
 
-static matrix_view part(matrix_view m, size_t row, size_t rows, size_t column, size_t columns) {
-    return (matrix_view){m.values + row * m.stride + column, MIN(rows, m.rows - row),
-                         MIN(columns, m.columns - column), m.stride};
+float *matrix_read(device_arena *mem, matrix_view m) {
+    float *values = HOST_NEW(mem, float, (m.rows * m.columns));
+    size_t mark = mem->blocks.count;
+    matrix_view packed = m;
+    if (m.rows > 1 && m.stride != m.columns) {
+        packed = matrix_new(mem, m.rows, m.columns);
+        algebra_set(mem->on, packed, 1, m, NO_MATRIX);
+    }
+    compute_read(mem->on, values, packed.values, matrix_bytes(m));
+    device_arena_rewind(mem, mark);
+    return values;
 }
 
-static void multiply(matrix_view out, int a_form, matrix_view a, matrix_view b, float factor) {
-    if (out.columns && b.rows)
-        blas.gemm(ROW_MAJOR, a_form, PLAIN, (int)out.rows, (int)out.columns, (int)b.rows, factor, a.values,
-                  (int)a.stride, b.values, (int)b.stride, 1, out.values, (int)out.stride);
+void algebra_map(compute *c, span_kernel kernel, const void *job, matrix_view shape, size_t span) {
+    if (!c->failed && shape.rows && shape.columns)
+        c->device->calls->map(
+            c->device, &(span_launch){kernel, job, shape.rows, shape.columns, span ? span : shape.columns});
 }
 
-static void divide(matrix_view x, int side, int form, matrix_view triangle) {
-    blas.trsm(ROW_MAJOR, side, UPPER, form, NON_UNIT, (int)x.rows, (int)x.columns, 1, triangle.values,
-              (int)triangle.stride, x.values, (int)x.stride);
+static void combine(compute *c, matrix_view out, float factor, matrix_view a, matrix_view b, bool adds) {
+    bool by_span = b.columns && b.columns < out.columns;
+    ALGEBRA_MAP(c, combine, out, by_span ? out.columns / b.columns : 0, out, a, b, factor, adds, by_span);
 }
 
-void algebra_add_product(matrix_view out, matrix_view a, matrix_view b) {
-    multiply(out, PLAIN, a, b, 1);
+void algebra_set(compute *c, matrix_view out, float factor, matrix_view a, matrix_view b) {
+    combine(c, out, factor, a, b, false);
 }
 
-typedef struct operands {
-    matrix_view out, a, b;
-    float factor;
-} operands;
-
-static void apply_band(void *context, size_t band, int worker) {
-    (void)worker;
-    const operands *o = context;
-    matrix_view out = part(o->out, 0, SIZE_MAX, band * BAND, BAND);
-    matrix_view weights = part(o->b, band * BAND, BAND, 0, SIZE_MAX);
-    blas.gemm(ROW_MAJOR, PLAIN, TRANSPOSED, (int)out.rows, (int)out.columns, (int)weights.columns, 1,
-              o->a.values, (int)o->a.stride, weights.values, (int)weights.stride, 0, out.values,
-              (int)out.stride);
+void algebra_add(compute *c, matrix_view out, float factor, matrix_view a, matrix_view b) {
+    combine(c, out, factor, a, b, true);
 }
 
-void algebra_apply(pool *workers, matrix_view out, matrix_view inputs, matrix_view weights) {
-    pool_run(workers, CEIL_DIV(out.columns, BAND), apply_band, &(operands){out, inputs, weights, 1});
-}
-
-static void cross_band(void *context, size_t band, int worker) {
-    (void)worker;
-    const operands *o = context;
-    multiply(part(o->out, band * BAND, BAND, 0, SIZE_MAX), TRANSPOSED,
-             part(o->a, 0, SIZE_MAX, band * BAND, BAND), o->b, 1);
-}
-
-void algebra_add_cross(pool *workers, matrix_view out, matrix_view a, matrix_view b) {
-    pool_run(workers, CEIL_DIV(out.rows, BAND), cross_band, &(operands){out, a, b, 1});
-}
-
-static void gram_band(void *context, size_t band, int worker) {
-    (void)worker;
-    const operands *o = context;
-    size_t first = band * BAND;
-    matrix_view a = part(o->a, 0, SIZE_MAX, first, BAND), corner = part(o->out, first, BAND, first, BAND);
-    blas.syrk(ROW_MAJOR, UPPER, TRANSPOSED, (int)corner.rows, (int)a.rows, o->factor, a.values, (int)a.stride,
-              1, corner.values, (int)corner.stride);
-    size_t rest = first + corner.rows;
-    multiply(part(o->out, first, BAND, rest, SIZE_MAX), TRANSPOSED, a,
-             part(o->a, 0, SIZE_MAX, rest, SIZE_MAX), o->factor);
-}
-
-void algebra_add_gram(pool *workers, matrix_view out, matrix_view a, float factor) {
-    pool_run(workers, CEIL_DIV(out.rows, BAND), gram_band, &(operands){.out = out, .a = a, .factor = factor});
-}
-
-static void divide_band(void *context, size_t band, int worker) {
-    (void)worker;
-    const operands *o = context;
-    divide(part(o->out, 0, SIZE_MAX, band * BAND, BAND), LEFT, TRANSPOSED, o->a);
-}
-
-bool algebra_cholesky(pool *workers, matrix_view symmetric) {
-    for (size_t first = 0;; first += BAND) {
-        matrix_view corner = part(symmetric, first, BAND, first, BAND);
-        int size = (int)corner.rows, stride = (int)corner.stride, status;
-        blas.potrf("L", &size, corner.values, &stride, &status, 1); /* LAPACK sees the transpose */
-        size_t rest = first + corner.rows;
-        if (status != 0 || rest == symmetric.rows)
-            return status == 0;
-        matrix_view beside = part(symmetric, first, BAND, rest, SIZE_MAX);
-        pool_run(workers, CEIL_DIV(beside.columns, BAND), divide_band,
-                 &(operands){.out = beside, .a = corner});
-        algebra_add_gram(workers, part(symmetric, rest, SIZE_MAX, rest, SIZE_MAX), beside, -1);
+void algebra_add_sums(compute *c, matrix_view out, float factor, matrix_view a, matrix_view b) {
+    if (out.stride && out.columns == a.columns) {
+        algebra_add(c, out, factor, a, b);
+    } else if (out.stride) {
+        ALGEBRA_MAP(c, dot, a, a.columns / out.columns, out, a, b, .factor = factor, .adds = true);
+    } else {
+        device_arena mem = {.on = c};
+        matrix_view terms = matrix_new(&mem, a.rows, a.columns), ones = matrix_new(&mem, 1, a.rows);
+        algebra_set(c, terms, 1, a, b);
+        algebra_set(c, ones, 1, NO_MATRIX, NO_MATRIX);
+        algebra_multiply(c, (matrix_product){dense(out.values, 1, out.columns), ones, terms, .factor = factor,
+                                             .adds = true, .precise = true});
+        device_arena_free(&mem);
     }
 }
 
-static void solve_band(void *context, size_t band, int worker) {
-    (void)worker;
-    const operands *o = context;
-    matrix_view rows = part(o->out, band * BAND, BAND, 0, SIZE_MAX);
-    divide(rows, RIGHT, PLAIN, o->a);
-    divide(rows, RIGHT, TRANSPOSED, o->a);
+float *algebra_row_squares(device_arena *mem, matrix_view a, matrix_view weights) {
+    matrix_view sums = matrix_new(mem, a.rows, 1);
+    ALGEBRA_MAP(mem->on, dot, a, 0, sums, a, a, weights, .factor = 1);
+    return matrix_read(mem, sums);
 }
 
-void algebra_solve(pool *workers, matrix_view x, matrix_view factor) {
-    pool_run(workers, CEIL_DIV(x.rows, BAND), solve_band, &(operands){.out = x, .a = factor});
+void algebra_multiply(compute *c, matrix_product job) {
+    if (!c->failed && job.out.rows && job.out.columns && job.a.rows && job.a.columns)
+        c->device->calls->multiply(c->device, &job);
+}
+
+void algebra_solve(compute *c, triangular_solve job) {
+    if (!c->failed && job.x.rows && job.x.columns)
+        c->device->calls->solve(c->device, &job);
+}
+
+/* Takes what some finished rows of U explain from the next `rows` rows of the matrix. */
+static void eliminate(compute *c, matrix_view symmetric, size_t first, size_t end, size_t rows) {
+    matrix_view done = columns_of(rows_of(symmetric, first, end - first), end, SIZE_MAX);
+    matrix_view rest = columns_of(rows_of(symmetric, end, rows), end, SIZE_MAX);
+    algebra_multiply(c, (matrix_product){rest, columns_of(done, 0, rest.rows), done, .a_transposed = true,
+                                         .factor = -1, .adds = true, .precise = true,
+                                         .upper = rest.rows == rest.columns});
+}
+
+float *algebra_cholesky(device_arena *mem, matrix_view symmetric) {
+    compute *c = mem->on;
+    for (size_t first = 0, n = symmetric.rows; !c->failed && first < n; first += ARRAY_CORNER) {
+        size_t end = MIN(first + ARRAY_CORNER, n), panel_end = MIN(ROUND_UP(end, CHOLESKY_PANEL), n);
+        matrix_view band = rows_of(symmetric, first, ARRAY_CORNER),
+                    corner = columns_of(band, first, ARRAY_CORNER);
+        c->device->calls->cholesky(c->device, corner);
+        algebra_solve(c, (triangular_solve){columns_of(band, end, SIZE_MAX), corner, .from_left = true,
+                                            .transposed = true});
+        if (end < panel_end)
+            eliminate(c, symmetric, first, end, panel_end - end);
+        else
+            eliminate(c, symmetric, first - first % CHOLESKY_PANEL, end, SIZE_MAX);
+    }
+    float *pivots = matrix_read(mem, diagonal_of(symmetric));
+    for (size_t i = 0; pivots && i < symmetric.rows; i++)
+        if (!(pivots[i] > 0))
+            return NULL;
+    return pivots;
+}
+
+void algebra_decode(compute *c, matrix_view out, tensor_type type, const void *blocks, bool on_device) {
+    device_arena mem = {.on = c};
+    if (!on_device && !c->device->is_host)
+        blocks = device_upload(&mem, blocks, out.rows * type_row_bytes(type, out.columns));
+    if (!c->failed && out.rows && out.columns)
+        c->device->calls->decode(c->device, type, blocks, out.values, out.rows * out.columns);
+    device_arena_free(&mem);
 }

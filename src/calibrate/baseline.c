@@ -1,5 +1,6 @@
 #include "calibrate/baseline.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,6 +9,7 @@
 #include "calibrate/cut.h"
 #include "convert/kept_codes.h"
 #include "convert/packing.h"
+#include "quant/quant.h"
 
 enum {
     TASK_ROWS = 64,
@@ -27,12 +29,14 @@ typedef struct encoding {
     uint8_t *blocks;
     size_t tasks_a_matrix;
     worker_space *spaces;
+    bool checks_loss;
+    atomic_bool has_lost;
 } encoding;
 
-static bool encode_rows(const encoding *e, size_t task, worker_space *space) {
+static bool encode_rows(encoding *e, size_t task, worker_space *space) {
     size_t columns = e->tensor->info.dims[0], rows = e->tensor->info.dims[1];
     size_t matrix = task / e->tasks_a_matrix, row = task % e->tasks_a_matrix * TASK_ROWS;
-    float *means = scratch_take(&space->values, (TASK_ROWS + 1) * columns, sizeof *means, &space->why);
+    float *means = scratch_take(&space->values, (2 * TASK_ROWS + 1) * columns, sizeof *means, &space->why);
     if (!means || !report_continue(&space->why))
         return false;
     if (e->entry)
@@ -47,13 +51,21 @@ static bool encode_rows(const encoding *e, size_t task, worker_space *space) {
     if (kept_fits(e->tensor, e->type) && !type_has_factor(e->type))
         return kept_read_rows(e->tensor, e->type, range.first, range.count, out, &space->scratch,
                               &space->why);
-    return cut_encode_rows(e->tensor, range, e->type, e->entry ? means : NULL, e->blocks, &space->why);
+    if (!cut_encode_rows(e->tensor, range, e->type, e->entry ? means : NULL, e->blocks, &space->why))
+        return false;
+    if (e->checks_loss) {
+        float *back = range.values + TASK_ROWS * columns;
+        quant_decode(e->type, out, back, range.count * columns);
+        if (memcmp(range.values, back, range.count * columns * sizeof *back) != 0)
+            e->has_lost = true;
+    }
+    return true;
 }
 
 static void encode_task(void *context, size_t task, int worker) {
-    const encoding *e = context;
+    encoding *e = context;
     worker_space *space = &e->spaces[worker];
-    space->failed = space->failed || !encode_rows(e, task, space);
+    space->failed = space->failed || (!e->has_lost && !encode_rows(e, task, space));
 }
 
 /* The entries are in the order of the sublayers, so imatrix_find() cannot search them. */
@@ -64,23 +76,33 @@ static const imatrix_entry *find_entry(const imatrix *importance, const char *na
     return NULL;
 }
 
-bool baseline_encode(const source_tensor *t, const imatrix *importance, tensor_type type, void *blocks,
-                     pool *workers, error *err) {
-    encoding e = {.tensor = t,
-                  .entry = find_entry(importance, t->info.name),
-                  .type = type,
-                  .blocks = blocks,
-                  .tasks_a_matrix = CEIL_DIV(t->info.dims[1], TASK_ROWS),
-                  .spaces = calloc((size_t)pool_size(workers), sizeof *e.spaces)};
-    if (!e.spaces)
+static bool encode(encoding *e, pool *workers, error *err) {
+    const tensor *t = &e->tensor->info;
+    e->tasks_a_matrix = CEIL_DIV(t->dims[1], TASK_ROWS);
+    e->spaces = calloc((size_t)pool_size(workers), sizeof *e->spaces);
+    if (!e->spaces)
         return fail_memory(err);
-    pool_run(workers, tensor_rows(&t->info) / t->info.dims[1] * e.tasks_a_matrix, encode_task, &e);
+    pool_run(workers, tensor_rows(t) / t->dims[1] * e->tasks_a_matrix, encode_task, e);
     bool ok = true;
-    for (worker_space *space = e.spaces; space < e.spaces + pool_size(workers); space++) {
+    for (worker_space *space = e->spaces; space < e->spaces + pool_size(workers); space++) {
         ok = ok && (!space->failed || fail_as(err, space->why.kind, "%s", space->why.message));
         read_scratch_free(&space->scratch);
         buffer_free(&space->values);
     }
-    free(e.spaces);
+    free(e->spaces);
+    return ok;
+}
+
+bool baseline_encode(const source_tensor *t, const imatrix *importance, tensor_type type, void *blocks,
+                     pool *workers, error *err) {
+    encoding e = {.tensor = t, .entry = find_entry(importance, t->info.name), .type = type, .blocks = blocks};
+    return encode(&e, workers, err);
+}
+
+bool baseline_narrow(const source_tensor *t, tensor_type type, void *blocks, bool *lossless, pool *workers,
+                     error *err) {
+    encoding e = {.tensor = t, .type = type, .blocks = blocks, .checks_loss = true};
+    bool ok = encode(&e, workers, err);
+    *lossless = !e.has_lost;
     return ok;
 }

@@ -9,8 +9,9 @@
 #include "base/util.h"
 #include "calibrate/allocate.h"
 #include "calibrate/baseline.h"
-#include "calibrate/sensitivity.h"
-#include "calibrate/sequential.h"
+#include "calibrate/divergence.h"
+#include "calibrate/gptq.h"
+#include "calibrate/refine.h"
 #include "corpus/overlap.h"
 
 /* For matrices that have no effect on the KL, such as those that only draft tokens. */
@@ -24,8 +25,8 @@ struct calibration {
     calibration_text text;
     metadata notes;     /* what a file says about that text */
     window_list fitted; /* the windows of the sequences that are not held out */
-    bool *counts;       /* see sequential_job */
-    pool *workers;
+    bool *counts;       /* for each held-out token: whether its prediction is measured */
+    compute on;
     resume_store *store;
     digest text_key;      /* for the store */
     sensitivity measured; /* empty until it is needed */
@@ -39,7 +40,8 @@ static bool describe_text(calibration *cal, error *err) {
 
 static bool make_text_key(calibration *cal, error *err) {
     calibration_text text = cal->text;
-    int shape[] = {text.length, text.fitted};
+    /* Each kind of device adds in its own order. */
+    int shape[] = {text.length, text.fitted, cal->on.device->is_host};
     cal->text_key = cal->store->identity;
     return resume_extend_key(&cal->text_key, shape, sizeof shape, err) &&
            resume_extend_key(&cal->text_key, text.held_out, sizeof text.held_out, err) &&
@@ -71,8 +73,8 @@ static bool choose_measured_rows(calibration *cal, error *err) {
     return true;
 }
 
-calibration *calibration_open(const source *src, calibration_text text, resume_store *store, int threads,
-                              error *err) {
+calibration *calibration_open(const source *src, calibration_text text, resume_store *store,
+                              const backend_options *where, error *err) {
     if (text.count < CALIBRATION_LEAST_SEQUENCES || text.length < 2 || text.count > INT32_MAX / text.length) {
         fail(err, "calibration needs at least %d sequences, and fewer than 2^31 tokens",
              CALIBRATION_LEAST_SEQUENCES);
@@ -85,9 +87,10 @@ calibration *calibration_open(const source *src, calibration_text text, resume_s
     }
     cal->text = text;
     cal->store = store;
-    cal->workers = pool_create(threads, err);
-    if (cal->workers && algebra_load(err) && cut_model_open(&cal->model, src, text.length, threads, err) &&
-        describe_text(cal, err) && make_text_key(cal, err) && choose_measured_rows(cal, err))
+    bool ok = compute_open(&cal->on, where, err);
+    cal->on.spill_folder = store->cache;
+    if (ok && cut_model_open(&cal->model, src, text.length, &cal->on, err) && describe_text(cal, err) &&
+        make_text_key(cal, err) && choose_measured_rows(cal, err))
         return cal;
     calibration_close(cal);
     return NULL;
@@ -101,16 +104,20 @@ void calibration_close(calibration *cal) {
     meta_free(&cal->notes);
     free(cal->fitted.items);
     arena_free(&cal->mem);
-    pool_destroy(cal->workers);
+    if (cal->on.device && !cal->on.device->is_host) {
+        char size[16];
+        log_line(LOG_NOTE, "calibration held at most %s of matrices on the GPU",
+                 format_size(cal->on.peak, size));
+    }
+    compute_close(&cal->on);
     free(cal);
 }
 
-static bool measure(calibration *cal, bool every_matrix, error *err) {
-    if (cal->measured.costs && (cal->measured.complete || !every_matrix))
+static bool measure(calibration *cal, bool wants_costs, error *err) {
+    if (cal->measured.tensors && (cal->measured.has_costs || !wants_costs))
         return true;
     sensitivity_free(&cal->measured);
-    sensitivity_job job = {&cal->model,  cal->text,  cal->counts,   every_matrix,
-                           cal->workers, cal->store, &cal->text_key};
+    sensitivity_job job = {&cal->model, cal->text, cal->counts, wants_costs, cal->store, &cal->text_key};
     if (sensitivity_run(&cal->measured, &job, err))
         return true;
     sensitivity_free(&cal->measured);
@@ -135,7 +142,7 @@ static void add_offer(budgeted *b, size_t index, tensor_type type) {
     const sensitivity *measured = &b->cal->measured;
     menu *m = &b->menus[index];
     m->offers[m->count++] = (offer){type, type_row_bytes(type, t->dims[0]) * tensor_rows(t),
-                                    measured->complete ? measured->costs[index][type] : 0};
+                                    measured->has_costs ? measured->tensors[index].costs[type] : 0};
 }
 
 static void fill_menus(budgeted *b) {
@@ -151,7 +158,7 @@ static void fill_menus(budgeted *b) {
         } else {
             add_offer(b, i, t->type == TYPE_BF16 ? TYPE_BF16 : TYPE_F16);
             for (tensor_type type = 0; type < TYPE_LIMIT; type++)
-                if (sensitivity_tries(t, type))
+                if (gptq_fits(type, t->dims[0]))
                     add_offer(b, i, type);
         }
     }
@@ -246,20 +253,21 @@ bool calibration_add_bits(calibration *cal, conversion *c, const recipe *r, doub
     return add_budgeted(&b, arena_printf(&b.mem, "--bpw %g", bits), UINT64_MAX, bytes, err);
 }
 
-/* `factors` has one for each tensor, or is NULL. */
-static double sum_costs(const calibration *cal, const conversion_output *out, const double *factors) {
+static double sum_costs(const calibration *cal, const conversion_output *out, bool held_out) {
     double kl = 0;
-    for (size_t i = 0; i < cal->model.src->tensors.count; i++)
-        kl += cal->measured.costs[i][out->tensors[i].type] * (factors ? factors[i] : 1);
+    for (size_t i = 0; i < cal->model.src->tensors.count; i++) {
+        const tensor_sensitivity *t = &cal->measured.tensors[i];
+        kl += t->costs[out->tensors[i].type] * (!held_out ? 1 : t->fitted > 0 ? t->held_out / t->fitted : 0);
+    }
     return kl;
 }
 
 double calibration_cost(const calibration *cal, const conversion_output *out) {
-    return cal->measured.complete ? sum_costs(cal, out, NULL) : NAN;
+    return cal->measured.has_costs ? sum_costs(cal, out, false) : NAN;
 }
 
 double calibration_predict(const calibration *cal, const conversion_output *out) {
-    return cal->measured.held_out_factors ? sum_costs(cal, out, cal->measured.held_out_factors) : NAN;
+    return cal->measured.has_costs && cal->measured.has_held_out ? sum_costs(cal, out, true) : NAN;
 }
 
 json_t *calibration_describe_experts(const calibration_result *result) {
@@ -294,44 +302,44 @@ static void warn_of_unreached(const calibration_result *result) {
     json_decref(experts);
 }
 
-/* The corpus stands for the model's use, so any loss there counts. On the other kinds it must be clear. */
-static bool loses_on(const sequential_verdict *v, text_kind kind) {
-    const kl_sums *excess = &v->kinds[kind].excess;
-    return excess->count && kl_mean(excess) > (kind == KIND_CORPUS ? 0 : CLEARLY_WORSE * kl_error(excess));
+static kl_estimate estimate(const calibration *cal, const float *divergences, const float *base,
+                            text_kind kind) {
+    return divergence_of_kind(divergences, base, cal->counts, cal->text, kind);
 }
 
-static calibration_result judge(const calibration *cal, const conversion_output *out,
-                                const sequential_verdict *v) {
-    calibration_result result = {
-        .predicted_kl = calibration_predict(cal, out),
-        .expert_tokens = v->expert_tokens,
-        .layers = cal->model.model->shape.layers,
-        .experts = cal->model.model->shape.experts,
-    };
-    warn_of_unreached(&result);
-    if (!v->kinds[KIND_CORPUS].calibrated.count)
+/* The corpus stands for the model's use, so any loss there counts. On the other kinds it must be clear. */
+static bool loses_on(const calibration *cal, const rounded_model *r, text_kind kind) {
+    kl_estimate excess = estimate(cal, r->divergences, r->plain, kind);
+    return excess.mean > (kind == KIND_CORPUS ? 0 : CLEARLY_WORSE * excess.error);
+}
+
+static void judge(const calibration *cal, const rounded_model *r, const float *unrefined,
+                  calibration_result *result) {
+    warn_of_unreached(result);
+    if (!estimate(cal, r->divergences, NULL, KIND_CORPUS).count)
         log_line(LOG_WARN,
                  "all of the corpus's held-out text was calibrated on too, so no KL was measured on "
                  "it; give more varied text");
     text_kind lost = 0;
-    while (lost < TEXT_KINDS && !loses_on(v, lost))
+    while (lost < TEXT_KINDS && !loses_on(cal, r, lost))
         lost++;
     for (text_kind kind = 0; kind < TEXT_KINDS; kind++) {
-        const kind_verdict *k = &v->kinds[kind];
-        const kl_sums *kept = lost < TEXT_KINDS ? &k->plain : &k->calibrated;
-        if (kept->count)
-            result.kinds[kind] = (kind_result){kept->count, kl_mean(kept), kl_error(kept), kl_mean(&k->plain),
-                                               kl_mean(&k->calibrated)};
+        kl_estimate calibrated = estimate(cal, r->divergences, NULL, kind),
+                    plain = estimate(cal, r->plain, NULL, kind);
+        kl_estimate kept = lost < TEXT_KINDS ? plain : calibrated;
+        result->kinds[kind] =
+            (kind_result){kept.count, kept.mean,       kept.error,
+                          plain.mean, calibrated.mean, estimate(cal, unrefined, NULL, kind).mean};
     }
     if (lost < TEXT_KINDS) {
-        result.rejected_on = varied_kinds[lost].name;
+        result->rejected_on = varied_kinds[lost].name;
+        result->is_refined = false;
         log_line(
             LOG_WARN,
             "calibration raised the KL on %s text from %.4g to %.4g, so the file is rounded plainly with "
             "an importance matrix instead; give more, and more varied, text",
-            result.rejected_on, result.kinds[lost].plain_kl, result.kinds[lost].calibrated_kl);
+            result->rejected_on, result->kinds[lost].plain_kl, result->kinds[lost].calibrated_kl);
     }
-    return result;
 }
 
 /* The tensor_source of one calibration_run(). */
@@ -339,76 +347,65 @@ typedef struct supplier {
     calibration *cal;
     const conversion_output *outputs;
     calibration_result *results;
-    sequential_pass *pass; /* NULL once the output has been judged */
-    sequential_verdict verdict;
-    ARRAY(size_t) given; /* the output's tensors so far; after the pass, those still to be replaced */
-    size_t begun;        /* outputs */
-    buffer blocks;
+    size_t begun; /* outputs */
+    rounded_model rounded;
+    size_t next_tensor, next_norm;
 } supplier;
 
 static bool begin_output(supplier *s, size_t output, error *err) {
     calibration *cal = s->cal;
     const model_shape *shape = &cal->model.model->shape;
-    s->begun++;
-    imatrix_free(&s->verdict.importance);
-    s->verdict = (sequential_verdict){
-        .expert_tokens = ARENA_NEW(&cal->mem, uint32_t, (size_t)shape->layers * (size_t)shape->experts + 1)};
-    if (!(s->verdict.expert_tokens || fail_memory(err)) || !measure(cal, false, err))
-        return false;
-    sequential_job job = {.model = &cal->model,
-                          .text = cal->text,
-                          .counts = cal->counts,
-                          .embedding = &cal->measured.embedding,
-                          .planned = s->outputs[output].tensors,
-                          .verdict = &s->verdict,
-                          .workers = cal->workers,
-                          .store = cal->store,
-                          .key = cal->text_key};
-    bool ok = resume_extend_key(&job.key, &cal->measured.complete, sizeof(bool), err);
+    const conversion_output *out = &s->outputs[output];
+    rounded_model_close(&s->rounded);
+    *s = (supplier){cal, s->outputs, s->results, .begun = output + 1};
+    uint32_t *expert_tokens =
+        ARENA_NEW(&cal->mem, uint32_t, (size_t)shape->layers * (size_t)shape->experts + 1);
+    sequential_job job = {&cal->model,   cal->text,  &cal->measured, out->tensors,
+                          expert_tokens, cal->store, cal->text_key};
+    bool ok = (expert_tokens || fail_memory(err)) && measure(cal, false, err);
     for (size_t i = 0; ok && i < cal->model.src->tensors.count; i++)
         ok = resume_extend_key(&job.key, &job.planned[i].type, sizeof(tensor_type), err);
-    s->pass = ok ? sequential_open(&job, err) : NULL;
-    return s->pass != NULL;
-}
-
-static bool next_calibrated(supplier *s, size_t output, encoded_tensor *out, error *err) {
-    if (!sequential_next(s->pass, out, err))
+    if (!ok || !sequential_round(&s->rounded, &job, err))
         return false;
-    if (out->data)
-        return array_push(&s->given, out->index) || fail_memory(err);
-    sequential_close(s->pass);
-    s->pass = NULL;
-    s->results[output] = judge(s->cal, &s->outputs[output], &s->verdict);
-    s->given.count = s->results[output].rejected_on ? s->given.count : 0;
+    const float *unrefined = s->rounded.divergences;
+    calibration_result *result = &s->results[output];
+    *result = (calibration_result){.predicted_kl = calibration_predict(cal, out),
+                                   .expert_tokens = expert_tokens,
+                                   .layers = shape->layers,
+                                   .experts = shape->experts};
+    if (!refine(&s->rounded, &(refine_job){&cal->model, cal->text, cal->counts}, &result->is_refined, err))
+        return false;
+    judge(cal, &s->rounded, unrefined, result);
     return true;
-}
-
-/* Gives a tensor again, rounded plainly. */
-static bool next_replacement(supplier *s, size_t output, encoded_tensor *out, error *err) {
-    size_t index = s->given.items[--s->given.count];
-    const tensor *planned = &s->outputs[output].tensors[index];
-    void *blocks = scratch_take(&s->blocks, planned->size, 1, err);
-    *out = (encoded_tensor){index, blocks};
-    return blocks && baseline_encode(&s->cal->model.src->tensors.items[index], &s->verdict.importance,
-                                     planned->type, blocks, s->cal->workers, err);
 }
 
 static bool next_tensor(void *context, size_t output, encoded_tensor *out, error *err) {
     supplier *s = context;
+    const source *src = s->cal->model.src;
+    const weight_set *weights = &s->rounded.weights;
     *out = (encoded_tensor){0};
-    if ((output == s->begun && !begin_output(s, output, err)) ||
-        (s->pass && !next_calibrated(s, output, out, err)))
+    if (output == s->begun && !begin_output(s, output, err))
         return false;
-    return s->pass || !s->given.count || next_replacement(s, output, out, err);
+    while (s->next_tensor < src->tensors.count && !s->rounded.is_fitted[s->next_tensor])
+        s->next_tensor++;
+    if (s->next_tensor < src->tensors.count) {
+        size_t index = s->next_tensor++;
+        *out = (encoded_tensor){index, weights->blocks[index]};
+        return !s->results[output].rejected_on ||
+               baseline_encode(&src->tensors.items[index], &s->rounded.importance,
+                               weights->planned[index].type, weights->blocks[index], s->cal->on.workers, err);
+    }
+    if (s->results[output].is_refined && s->next_norm < weights->norms.count) {
+        const tuned_norm *tuned = &weights->norms.items[s->next_norm++];
+        *out = (encoded_tensor){refine_norm_tensor(&s->cal->model, tuned), tuned->values};
+    }
+    return true;
 }
 
 bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err) {
     supplier s = {.cal = cal, .outputs = c->outputs.items, .results = results};
     tensor_source rounded = {.next = next_tensor, .context = &s, .text = &cal->fitted};
-    bool ok = conversion_run_from(c, &rounded, cal->model.threads, err);
-    sequential_close(s.pass);
-    imatrix_free(&s.verdict.importance);
-    free(s.given.items);
-    buffer_free(&s.blocks);
+    bool ok = conversion_run_from(c, &rounded, pool_size(cal->on.workers), err);
+    rounded_model_close(&s.rounded);
     return ok;
 }

@@ -5,10 +5,11 @@
  *     conversion_open(), calibration_add() for each, calibration_run(), conversion_close()
  *
  * The first calibration_add() with a size measures every matrix. Later ones reuse that and take no time, so a
- * search over sizes can plan many and run few. Running costs about four forward passes over the tokens for
+ * search over sizes can plan many and run few. Running costs about eight forward passes over the tokens for
  * each file. */
 #pragma once
 
+#include "backend/backend.h"
 #include "calibrate/resume.h"
 #include "convert/convert.h"
 #include "corpus/sequences.h"
@@ -20,6 +21,7 @@ typedef struct kind_result {
     double kl, kl_error;  /* of the file, and its standard error */
     double plain_kl;      /* of the same types, rounded plainly with an importance matrix of the same text */
     double calibrated_kl; /* equals `kl` unless the file was rounded plainly */
+    double unrefined_kl;  /* of calibrated rounding, before its scales and norms were refined */
 } kind_result;
 
 typedef struct calibration_result {
@@ -28,6 +30,7 @@ typedef struct calibration_result {
     /* NULL, or the name of the kind on which calibrated rounding lost, so that the file was rounded plainly.
      */
     const char *rejected_on;
+    bool is_refined; /* see refine.h */
     /* [layer][expert]: the fitted tokens that went to each; all 0 in a dense layer. It lasts as long as the
      * calibration. */
     const uint32_t *expert_tokens;
@@ -39,9 +42,10 @@ json_t *calibration_describe_experts(const calibration_result *result);
 
 typedef struct calibration calibration;
 
-/* Does no heavy work yet. The source, the tokens and the store must outlive it. 0 threads means all. */
-calibration *calibration_open(const source *src, calibration_text text, resume_store *store, int threads,
-                              error *err);
+/* Does no heavy work yet. The source, the tokens and the store must outlive it. Of `where`, it reads the
+ * device, the threads and the GPU's memory. */
+calibration *calibration_open(const source *src, calibration_text text, resume_store *store,
+                              const backend_options *where, error *err);
 void calibration_close(calibration *cal);
 
 /* conversion_add() for a calibrated file of at most `size` bytes, in which only the types that the recipe

@@ -12,36 +12,46 @@ enum {
     READ_ROWS = 256,
 };
 
+static bool read_finite(const source_tensor *t, row_range range, error *err) {
+    return source_read_rows(t, range.first, range.count, range.values, range.scratch, err) &&
+           (quant_all_finite(range.values, range.count * t->info.dims[0]) ||
+            fail(err, "holds NaN or infinity; the weights are damaged, so download or save them again") ||
+            source_blame(t, err));
+}
+
 bool cut_encode_rows(const source_tensor *t, row_range range, tensor_type type, const float *importance,
                      void *blocks, error *err) {
     size_t columns = t->info.dims[0];
-    if (!source_read_rows(t, range.first, range.count, range.values, range.scratch, err))
+    if (!read_finite(t, range, err))
         return false;
-    if (!quant_all_finite(range.values, range.count * columns))
-        return fail(err, "holds NaN or infinity; the weights are damaged, so download or save them again") ||
-               source_blame(t, err);
     quant_encode(type, range.values, (uint8_t *)blocks + range.first * type_row_bytes(type, columns),
                  range.count, columns, importance);
     return true;
 }
 
-bool cut_read_tensor(const source_tensor *t, tensor_type type, void *out, bool *lossless, error *err) {
+/* Reads a whole tensor as f32, or if `out` is NULL, only checks it. */
+static bool read_tensor(const source_tensor *t, float *out, error *err) {
     read_scratch scratch = {0};
-    size_t rows = tensor_rows(&t->info), columns = t->info.dims[0], most = MIN(READ_ROWS, rows) * columns;
-    float *values = malloc(2 * most * sizeof *values);
-    bool ok = values || fail_memory(err), same = true;
-    for (size_t first = 0; ok && same && first < rows; first += READ_ROWS) {
-        size_t count = MIN(READ_ROWS, rows - first);
-        const uint8_t *encoded = (uint8_t *)out + first * type_row_bytes(type, columns);
-        ok = cut_encode_rows(t, (row_range){first, count, values, &scratch}, type, NULL, out, err);
-        if (ok && lossless) {
-            quant_decode(type, encoded, values + most, count * columns);
-            *lossless = same = memcmp(values, values + most, count * columns * sizeof *values) == 0;
-        }
-    }
+    size_t rows = tensor_rows(&t->info), columns = t->info.dims[0];
+    float *values = out ? NULL : malloc(MIN(READ_ROWS, rows) * columns * sizeof *values);
+    bool ok = out || values || fail_memory(err);
+    for (size_t first = 0; ok && first < rows; first += READ_ROWS)
+        ok = read_finite(
+            t,
+            (row_range){first, MIN(READ_ROWS, rows - first), out ? out + first * columns : values, &scratch},
+            err);
     free(values);
     read_scratch_free(&scratch);
     return ok;
+}
+
+bool cut_blame_damage(const cut_model *m, error *err) {
+    for (const sublayer *s = m->sublayers.items; s < m->sublayers.items + m->sublayers.count; s++)
+        for (int weight = 0; weight < s->weight_count; weight++)
+            if (!read_tensor(cut_source(m, s, weight), NULL, err))
+                return false;
+    return fail(err, "%s: the model's predictions hold NaN or infinity, so it is damaged; download it again",
+                m->src->origin.path);
 }
 
 void cut_point_tensor(tensor *t, tensor_type type, const void *data) {
@@ -67,12 +77,13 @@ static bool open_model(cut_model *m, error *err) {
     gguf *file = gguf_adopt(src->origin.path, &src->meta, tensors, src->tensors.count, err);
     m->model = file ? model_adopt(file, err) : NULL;
     for (size_t i = 0; m->model && i < src->tensors.count; i++) {
-        if (is_calibrated(&tensors[i]))
+        /* A table of whole numbers is in memory already. */
+        if (is_calibrated(&tensors[i]) || !quant_can_decode(tensors[i].type))
             continue;
         float *values = ARENA_NEW(&m->model->mem, float, tensors[i].dims[0] * tensor_rows(&tensors[i]));
         if (!values)
             return fail_memory(err);
-        if (!cut_read_tensor(&src->tensors.items[i], TYPE_F32, values, NULL, err))
+        if (!read_tensor(&src->tensors.items[i], values, err))
             return false;
         cut_point_tensor(&tensors[i], TYPE_F32, values);
     }
@@ -120,8 +131,8 @@ static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
         (next.kind == OP_EXPERTS && s->routed.end))
         return fail(err, "%s: this architecture cannot be calibrated; use -q with --imatrix",
                     m->src->origin.path);
-    bool has_inputs = s != m->sublayers.items && next.kind != OP_EXPERTS && next.kind != OP_ATTENTION,
-         opens = false;
+    bool is_stack = next.kind == OP_ATTENTION || (next.kind == OP_MATMUL && next.matmul.groups);
+    bool has_inputs = s != m->sublayers.items && next.kind != OP_EXPERTS && !is_stack, opens = false;
     for (const weight_site *site = sites; site < sites + count; site++) {
         size_t index = (size_t)(*site->weight - m->model->file->tensors);
         opens |= site->new_input;
@@ -130,7 +141,7 @@ static bool add_op(const cut_model *m, sublayer *s, op next, error *err) {
         if (has_inputs && opens)
             s->inputs[s->input_count++] = (sublayer_input){s->weight_count, 0, site->adds_to_residual};
         opens = false;
-        s->is_by_head[s->weight_count] = next.kind == OP_ATTENTION;
+        s->is_by_head[s->weight_count] = is_stack;
         s->weights[s->weight_count++] = index;
         if (has_inputs)
             s->inputs[s->input_count - 1].end = s->weight_count;
@@ -173,40 +184,26 @@ static int keys_and_values(const op *o) {
     return 2 * o->attention.kv_heads * o->attention.head_size;
 }
 
-/* A layer that shares another's KV cache becomes an ordinary attention, and is given that layer's keys and
- * values beside its own queries. */
 static void settle_shared_kv(cut_model *m, sublayer *s, const op *o, const program *whole) {
     const op *kv_source_layer = o - o->attention.shared_kv, *end = whole->ops + whole->op_count;
     if (!is_kv_source(kv_source_layer, end))
         return;
-    s->shared = (shared_kv){
-        .op = s->op_count - 1, .width = keys_and_values(kv_source_layer), .is_reader = kv_source_layer != o};
+    s->shared = (shared_kv){.width = keys_and_values(kv_source_layer)};
     for (const op *earlier = whole->ops; earlier < kv_source_layer; earlier++)
         if (earlier->kind == OP_ATTENTION && is_kv_source(earlier, end))
             s->shared.column += keys_and_values(earlier);
     m->kv_width = MAX(m->kv_width, (size_t)(s->shared.column + s->shared.width));
-    op *own = &s->ops[s->shared.op];
-    own->in_width = kv_source_layer->in_width;
-    own->attention.shared_kv = 0;
-    own->attention.key_norm = kv_source_layer->attention.key_norm;
-    own->attention.value_norm = kv_source_layer->attention.value_norm;
 }
 
-/* A sublayer runs alone, so it cannot take the positions that an earlier one selected. */
-static bool check_selection(const cut_model *m, const indexer_spec *indexer, error *err) {
-    return !indexer->top_k || indexer->heads || m->length <= indexer->top_k ||
-           fail(err,
-                "%s: its layers share a selection of %d positions, so passages cannot be longer than that",
-                m->src->origin.path, indexer->top_k);
-}
-
-/* Calibration needs every row in every layer, so OP_PICK moves to the head. OP_INJECT is dropped, because the
- * text has no images. */
+/* Calibration needs every row in every layer, so OP_PICK is dropped. So is OP_INJECT, because the text has no
+ * images. */
 static bool cut(cut_model *m, const program *whole, error *err) {
-    op pick = {0};
     int layer = -1;
+    if (program_has_hadamard(whole))
+        return fail_as(err, ERROR_USAGE,
+                       "%s: Hadamard-rotated weights cannot be calibrated; start from the original weights",
+                       m->src->origin.path);
     for (const op *o = whole->ops, *end = o + whole->op_count; o < end; o++) {
-        pick = o->kind == OP_PICK ? *o : pick;
         if (o->kind == OP_PICK || o->kind == OP_INJECT)
             continue;
         if ((o == whole->ops || starts_sublayer(o, end)) &&
@@ -216,10 +213,7 @@ static bool cut(cut_model *m, const program *whole, error *err) {
         /* Each layer starts with its one mixer. */
         layer += o->kind == OP_ATTENTION || o->kind == OP_DELTA;
         s->layer = layer;
-        bool norms_for_head = o + 1 < end && o[1].kind == OP_MATMUL && o[1].out == SLOT_LOGITS;
-        if ((norms_for_head && !add_op(m, s, pick, err)) || !add_op(m, s, *o, err))
-            return false;
-        if (o->kind == OP_ATTENTION && !check_selection(m, &o->attention.indexer, err))
+        if (!add_op(m, s, *o, err))
             return false;
         if (o->kind == OP_ATTENTION)
             settle_shared_kv(m, s, o, whole);
@@ -229,8 +223,8 @@ static bool cut(cut_model *m, const program *whole, error *err) {
     return true;
 }
 
-bool cut_model_open(cut_model *m, const source *src, int length, int threads, error *err) {
-    *m = (cut_model){.src = src, .threads = threads, .length = length};
+bool cut_model_open(cut_model *m, const source *src, int length, compute *on, error *err) {
+    *m = (cut_model){.src = src, .length = (size_t)length, .on = on};
     if (!open_model(m, err) || !model_check_unscaled(m->model, "calibration", err))
         return false;
     const program *whole =

@@ -1,103 +1,41 @@
 #include "calibrate/divergence.h"
 
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
-#include "base/util.h"
+#include "quant/quant.h"
 
-double kl_mean(const kl_sums *sums) {
-    return sums->sum / sums->count;
-}
-
-double kl_error(const kl_sums *sums) {
-    double mean = kl_mean(sums);
-    return sqrt(MAX(sums->squares / sums->count - mean * mean, 0) / sums->count);
-}
-
-static float largest(const float *values, size_t count) {
-    float most = -INFINITY;
-    for (size_t i = 0; i < count; i++)
-        most = MAX(most, values[i]);
-    return most;
-}
-
-/* Returns their entropy. */
-static double to_probabilities(float *logits, size_t count) {
-    float most = largest(logits, count);
-    double sum = 0, weighted = 0;
-    for (size_t i = 0; i < count; i++) {
-        float shifted = logits[i] - most;
-        logits[i] = expf(shifted);
-        sum += logits[i];
-        weighted += (double)logits[i] * shifted;
+void divergence_measure(prediction exact, const prediction *others, int count, calibration_text text) {
+    const cut_model *m = exact.head->owner;
+    const text_rows all = held_out_rows(text);
+    for (text_rows chunk = {0}; sublayer_next_batch(exact.head, all, &chunk);) {
+        matrix_view teacher = sublayer_apply(exact.head, exact.rows, chunk).value;
+        for (const prediction *p = others; p < others + count; p++) {
+            tape *t = &p->head->pass.tape;
+            matrix_view logits = sublayer_apply(p->head, p->rows, chunk).value,
+                        kl = matrix_new(&t->mem, chunk.count, 1);
+            float *out = p->divergences + (chunk.first - all.first);
+            error why;
+            ALGEBRA_MAP(m->on, divergence, logits, 0, .out = kl, teacher, logits);
+            compute_read(m->on, out, kl.values, matrix_bytes(kl));
+            compute_note(m->on, quant_all_finite(out, chunk.count) || cut_blame_damage(m, &why), &why);
+            tape_clear(t);
+        }
     }
-    for (size_t i = 0; i < count; i++)
-        logits[i] = (float)(logits[i] / sum);
-    return log(sum) - weighted / sum;
+    tape_clear(&exact.head->pass.tape);
 }
 
-static double divergence(const float *p, double entropy, const float *logits, size_t count) {
-    float most = largest(logits, count);
-    double sum = 0, expected = 0;
-    for (size_t i = 0; i < count; i++) {
-        sum += expf(logits[i] - most);
-        expected += (double)p[i] * (logits[i] - most);
+kl_estimate divergence_of_kind(const float *divergences, const float *base, const bool *counts,
+                               calibration_text text, text_kind kind) {
+    size_t first = held_out_start(text, kind) - held_out_start(text, KIND_CORPUS);
+    double sum = 0, squares = 0;
+    int count = 0;
+    for (size_t row = first; row < first + (size_t)text.held_out[kind]; row++) {
+        /* Rounding can leave a KL just below 0. */
+        double value = counts[row] ? fmax(divergences[row], 0) - (base ? fmax(base[row], 0) : 0) : 0;
+        sum += value;
+        squares += value * value;
+        count += counts[row];
     }
-    double kl = log(sum) - expected - entropy;
-    return kl < 0 ? 0 : kl;
-}
-
-bool kl_base_open(kl_base *r, sublayer_run *head, float *residual, int rows, error *err) {
-    *r = (kl_base){.rows = (size_t)rows, .vocabulary = head->weights[0].dims[1]};
-    r->probabilities = calloc(r->rows * r->vocabulary, sizeof *r->probabilities);
-    r->entropies = calloc(r->rows, sizeof *r->entropies);
-    r->divergences = calloc(r->rows, sizeof *r->divergences);
-    if (!r->probabilities || !r->entropies || !r->divergences)
-        return fail_memory(err);
-    const float *logits = sublayer_apply(head, &(sublayer_work){.rows = rows, .in.residual = residual}, err);
-    if (!logits)
-        return false;
-    memcpy(r->probabilities, logits, r->rows * r->vocabulary * sizeof *logits);
-    for (size_t row = 0; row < r->rows; row++)
-        r->entropies[row] = to_probabilities(r->probabilities + row * r->vocabulary, r->vocabulary);
-    return true;
-}
-
-void kl_base_close(kl_base *r) {
-    free(r->probabilities);
-    free(r->entropies);
-    free(r->divergences);
-    *r = (kl_base){0};
-}
-
-typedef struct comparison {
-    kl_base *exact;
-    const float *logits;
-} comparison;
-
-static void compare_row(void *context, size_t row, int worker) {
-    (void)worker;
-    const comparison *c = context;
-    kl_base *r = c->exact;
-    size_t at = row * r->vocabulary;
-    r->divergences[row] = divergence(r->probabilities + at, r->entropies[row], c->logits + at, r->vocabulary);
-}
-
-bool kl_base_compare(kl_base *r, sublayer_run *head, float *residual, const bool *counts, kl_sums *sums,
-                     pool *workers, error *err) {
-    const float *logits =
-        sublayer_apply(head, &(sublayer_work){.rows = (int)r->rows, .in.residual = residual}, err);
-    if (!logits)
-        return false;
-    pool_run(workers, r->rows, compare_row, &(comparison){r, logits});
-    bool is_finite = true;
-    for (size_t row = 0; row < r->rows; row++) {
-        is_finite &= isfinite(r->divergences[row]) != 0;
-        if (!counts || counts[row])
-            kl_add(sums, r->divergences[row]);
-    }
-    return is_finite ||
-           fail(err, "%s: the model's predictions hold NaN or infinity, so it is damaged; download it again",
-                head->owner->src->origin.path);
+    double mean = sum / MAX(count, 1);
+    return (kl_estimate){count, mean, sqrt(MAX(squares - sum * mean, 0)) / MAX(count, 1)};
 }

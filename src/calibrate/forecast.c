@@ -7,22 +7,28 @@
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
+#include "calibrate/backward.h"
 #include "calibrate/gptq.h"
 #include "calibrate/sensitivity.h"
 
-/* Costs are in multiply-adds of a large f32 product, or in weights that GPTQ rounds to a k-quant. */
-#define PASSES_A_FILE 4.0          /* over each fitted token, of the source and the rounded model */
+/* Costs are in multiply-adds of a large product, or in weights that GPTQ rounds to a k-quant. */
+#define PASSES_TO_MEASURE 3.0      /* over each token: forward, again to record, and backward */
+#define PASSES_TO_ROUND 3.5        /* over each fitted token, of the source and the rounded model */
+#define PASSES_TO_REFINE 4.0       /* as in measuring, and the weights' gradients */
+#define PASSES_TO_JUDGE 8.0        /* over each held-out token: four models, in f32 at half the speed */
 #define PASSES_A_WRITTEN_TOKEN 3.0 /* since a step of decoding has few rows */
-#define PASSES_A_PROBE_TOKEN 0.7   /* a probe starts halfway on average, but its batches are short */
-#define COST_OF_A_LOGIT 300.0      /* its exponential */
+#define OVERHEAD 1.5               /* of attention, and the work along rows */
+#define COST_OF_A_LOGIT 500.0      /* its exponentials */
 #define PLAIN_ROUNDING 0.5         /* of the baseline, beside GPTQ's 1 */
 #define TRIAL_ROUNDINGS 40.0       /* of a sample of rows to every type; the codebooks are slow */
+/* A GPU waits for the host, which reads and sends each weight several times, and rounds it plainly. */
+#define GPU_SECONDS_A_WEIGHT 15e-9
 
 enum {
-    TIMED_COLUMNS = 256,
-    TIMED_BAND = 384,   /* outputs for each thread */
-    TRIED_EXPERTS = 8,  /* of a tensor */
-    LOGIT_COPIES = 512, /* rows of logits that are held at once */
+    TRIED_ROWS = 64,
+    TRIED_EXPERTS = 4,   /* of a tensor */
+    LOGIT_COPIES = 1536, /* rows of logits that are held at once */
+    BYTES_A_BLOCK = 16,  /* of what refines it */
 };
 
 /* Sums over the sublayers. */
@@ -30,71 +36,81 @@ typedef struct census {
     double active;         /* the weights that a token multiplies before the head */
     double head;           /* and those in it */
     double weights;        /* all */
-    double probes, tried;  /* tensors, and the weights of their samples */
+    double tried;          /* the weights of the samples */
     double squares, cubes; /* of the inputs' widths: for each token, and for each Hessian */
     double feedback;       /* each weight times the length of its row */
+    double shares;         /* see row_feedback */
     double sublayer_bytes; /* the most that one holds */
+    double working_bytes;  /* likewise, of what lies on the device */
 } census;
 
 static void count_sublayer(census *c, const cut_model *m, const sublayer *s) {
     const model_shape *shape = &m->model->shape;
-    bool is_first = s == m->sublayers.items, is_head = s == m->sublayers.items + m->sublayers.count - 1;
+    bool is_head = cut_is_head(m, s);
     double weights = 0, widest = 0;
     for (int w = 0; w < s->weight_count; w++) {
-        const tensor *t = &m->src->tensors.items[s->weights[w]].info;
+        const tensor *t = &cut_source(m, s, w)->info;
         double columns = (double)t->dims[0], each = columns * (double)t->dims[1],
                matrices = (double)t->dims[2];
-        bool routed = w >= s->routed.first && w < s->routed.end;
+        bool routed = cut_is_routed(s, w);
         bool has_hessian = routed && (w == s->routed.first || w + 1 == s->routed.end);
         for (int i = 0; i < s->input_count; i++)
             has_hessian |= s->inputs[i].first == w;
         double used = routed ? shape->experts_used : 1;
-        *(is_head ? &c->head : &c->active) += is_first ? 0 : used * each;
-        c->probes++;
-        c->tried += SEARCH_ROWS * columns * MIN(matrices, TRIED_EXPERTS);
+        *(is_head ? &c->head : &c->active) += cut_is_embedding(m, s) ? 0 : used * each;
+        c->tried += has_hessian ? TRIED_ROWS * columns * MIN(matrices, TRIED_EXPERTS) : 0;
         c->squares += has_hessian ? used * columns * columns : 0;
         c->cubes += has_hessian ? matrices * columns * columns * columns : 0;
         c->feedback += matrices * each * columns;
+        c->shares += sensitivity_feeds_rows(m, s, w) ? (double)feedback_share_count(t->dims[1]) : 0;
         weights += matrices * each;
         widest = MAX(widest, columns);
     }
     c->weights += is_head && shape->tied ? 0 : weights;
-    /* The source's weights and two roundings, each also as the backend lays it out; and five square matrices.
+    /* The source's weights and a plain rounding; five square matrices, and a dozen rows a token of a batch.
      */
-    c->sublayer_bytes = MAX(c->sublayer_bytes, 7 * weights + 5 * sizeof(float) * widest * widest);
+    c->sublayer_bytes = MAX(c->sublayer_bytes, 3 * weights);
+    c->working_bytes = MAX(c->working_bytes,
+                           sizeof(float) * widest * (5 * widest + 12.0 * (double)m->on->device->batch_rows));
 }
 
 typedef struct effort {
-    double products, roundings;
-    double memory, kept; /* bytes: at the peak, and on disk for resuming */
+    double products, roundings, host_seconds;
+    double memory, kept; /* bytes: of the host at the peak, and on disk for resuming */
 } effort;
 
 static effort count_effort(const cut_model *m, const calibration_workload *work) {
     census c = {0};
     for (size_t i = 0; i < m->sublayers.count; i++)
         count_sublayer(&c, m, &m->sublayers.items[i]);
-    calibration_text text = work->text;
     const model_shape *shape = &m->model->shape;
-    double row_bytes = sizeof(float) * (double)(m->width + m->side_width + m->kv_width);
-    double fitted = (double)text.fitted * text.length, held_out = (double)text.count * text.length - fitted;
-    double scoring = c.head + COST_OF_A_LOGIT * shape->vocabulary, files = (double)work->files;
-    effort e = {.products = files * (fitted * (PASSES_A_FILE * c.active + 1.5 * c.squares) +
-                                     3 * held_out * (c.active + scoring) + 2 * c.cubes + 1.5 * c.feedback),
-                .roundings = files * (1 + PLAIN_ROUNDING) * c.weights,
-                .memory = files ? row_bytes * ((shape->experts ? 4 : 2) * fitted + 3 * held_out) : 0,
-                .kept = (double)work->bytes};
-    if (work->chooses_types) {
-        sensitivity_sample sample = sensitivity_sample_of(text);
-        double gathered = (double)sample.sequences * text.length, probed = c.probes * sample.probe_tokens;
-        e.products += gathered * (c.active + c.squares / 2) + c.cubes + c.feedback +
-                      probed * (PASSES_A_PROBE_TOKEN * c.active + 0.75 * scoring);
-        e.roundings += c.weights + TRIAL_ROUNDINGS * c.tried;
-        e.memory = MAX(e.memory, row_bytes * (gathered + probed));
-        e.kept = MAX(e.kept, row_bytes * (gathered + probed));
-    }
-    e.memory += c.sublayer_bytes + sizeof(float) * LOGIT_COPIES * (double)shape->vocabulary;
+    double fitted = (double)fitted_rows(work->text).count, held_out = (double)held_out_rows(work->text).count;
+    double tokens = fitted + held_out, files = (double)work->files, body = OVERHEAD * c.active;
+    double scoring = c.head + COST_OF_A_LOGIT * shape->vocabulary;
+    size_t stride = backward_stride(m, (size_t)tokens), residuals = m->sublayers.count / stride + stride + 1;
+    double row_bytes = sizeof(float) * (double)(m->width + m->side_width + m->kv_width),
+           shares = 2 * c.shares;
+    effort e = {.kept = (double)work->bytes + shares};
+    e.products =
+        tokens * ((PASSES_TO_MEASURE + (stride > 1)) * body + 2 * scoring + c.squares / 2 + c.shares) +
+        files * (fitted * ((PASSES_TO_ROUND + PASSES_TO_REFINE) * body + 3 * scoring + 1.5 * c.squares) +
+                 PASSES_TO_JUDGE * held_out * (body + scoring) + 4 * c.cubes + 2 * c.feedback);
+    e.roundings = files * c.weights * (m->on->device->is_host ? 1 + PLAIN_ROUNDING : 1) +
+                  (work->chooses_types ? TRIAL_ROUNDINGS * c.tried : 0);
+    e.host_seconds = m->on->device->is_host ? 0 : GPU_SECONDS_A_WEIGHT * c.weights * (files + 0.5);
+    double file_bytes =
+        files ? (double)work->bytes / files +
+                    BYTES_A_BLOCK * c.weights / (m->width % SUPER_BLOCK ? SMALL_BLOCK : SUPER_BLOCK)
+              : 0;
+    double measuring = sizeof(float) * (double)(residuals * m->width) * tokens;
+    if (m->on->device->is_host)
+        e.memory = MAX(measuring, file_bytes + 3 * row_bytes * tokens) + c.working_bytes +
+                   sizeof(float) * LOGIT_COPIES * (double)shape->vocabulary;
+    else
+        e.memory = file_bytes;
+    e.memory += c.sublayer_bytes + shares;
     if (work->writes_text) {
-        double written = (double)text.from_corpus * text.length;
+        double written = (double)work->text.from_corpus * work->text.length;
         e.products += PASSES_A_WRITTEN_TOKEN * written * (c.active + c.head);
         /* A source that does not fit is read a few layers at a time. */
         e.memory = MAX(e.memory, MIN(2 * c.weights, (double)system_available_memory()));
@@ -102,36 +118,40 @@ static effort count_effort(const cut_model *m, const calibration_workload *work)
     return e;
 }
 
-/* Does the two kinds of work in turn, with a task for each thread, and scales their times to the effort. */
-static bool time_effort(const effort *e, pool *workers, double *seconds, error *err) {
-    size_t threads = (size_t)pool_size(workers), n = TIMED_COLUMNS, outputs = threads * TIMED_BAND;
-    arena mem = {0};
-    hessian H = {0};
-    float *weights = ARENA_NEW(&mem, float, (outputs * n)), *out = ARENA_NEW(&mem, float, (outputs * n));
-    tensor_type *types = ARENA_NEW(&mem, tensor_type, threads);
-    double *losses = ARENA_NEW(&mem, double, threads), products = 0, roundings = 0;
-    bool ok = ((weights && out && types && losses) || fail_memory(err)) && hessian_open(&H, n, err);
+/* Does the two kinds of work in turn, at a size that fills the device, and scales their times to the effort.
+ */
+static bool time_effort(const effort *e, compute *c, double *seconds, error *err) {
+    size_t n = c->device->is_host ? 512 : 2048,
+           rows = c->device->is_host ? (size_t)pool_size(c->workers) * SEARCH_ROWS : n;
+    device_arena mem = {.on = c};
+    float *values = HOST_NEW(&mem, float, (rows * n));
+    void *blocks = host_take(&mem, rows, n);
     uint64_t seed = 0;
-    for (size_t i = 0; ok && i < outputs * n; i++)
-        weights[i] = random_unit(&seed) - 0.5f;
-    for (size_t i = 0; ok && i < threads; i++)
-        types[i] = TYPE_Q4_K;
-    if (ok)
-        hessian_blend(&H, 0, 1);
+    for (size_t i = 0; values && i < rows * n; i++)
+        values[i] = random_unit(&seed) - 0.5f;
+    tensor weight = {.type = TYPE_F32, .dims = {n, rows, 1, 1}, .data = values};
+    matrix_view a = matrix_zeros(&mem, 4 * rows, n), b = matrix_zeros(&mem, n, n),
+                out = matrix_new(&mem, 4 * rows, n);
+    hessian H;
+    hessian_open(&H, c, n, 0);
+    gptq_job job = {&(tape){.weights = &(tape_weights){0}}, &weight, .H = &H, .type = TYPE_Q4_K};
+    bool ok = hessian_damp(&H, err);
+    double products = 0, roundings = 0;
     /* Round 0 pays for what happens only once. */
     for (int round = 0; ok && (round < 2 || products + roundings < MIN(*seconds / 200, 1)); round++) {
         double start = system_seconds();
-        algebra_apply(workers, dense(out, n, outputs), dense(weights, n, n), dense(weights, outputs, n));
+        algebra_multiply(c, (matrix_product){out, a, b, .b_transposed = true, .factor = 1});
+        ok = compute_check(c, err);
         double middle = system_seconds();
-        ok = gptq_try_types(weights, &H, types, threads, losses, workers, err);
+        ok = ok && gptq_quantize(&job, blocks, err);
         products += round ? middle - start : 0;
         roundings += round ? system_seconds() - middle : 0;
-        *seconds = (e->products * products / (double)(outputs * n * n) +
-                    e->roundings * roundings / (double)(threads * SEARCH_ROWS * n)) /
-                   MAX(round, 1);
+        *seconds = e->host_seconds + (e->products * products / (double)(a.rows * n * n) +
+                                      e->roundings * roundings / (double)(rows * n)) /
+                                         MAX(round, 1);
     }
     hessian_close(&H);
-    arena_free(&mem);
+    device_arena_free(&mem);
     return ok;
 }
 
@@ -145,14 +165,14 @@ static const char *format_duration(double seconds, char out[32]) {
     return out;
 }
 
-static void log_effort(const effort *e, double seconds, const calibration_workload *work, int threads) {
+static void log_effort(const effort *e, double seconds, const calibration_workload *work, const compute *c) {
     char duration[32], sizes[3][16];
     log_line(LOG_NOTE,
-             "calibrating on %d tokens will take about %s on %d thread%s, %s of memory, %s of disk for the "
+             "calibrating on %d tokens will take about %s on %s, %s of memory, %s of disk for the "
              "output, and %s in ingot's cache until it ends",
-             calibration_tokens(work->text), format_duration(seconds, duration), threads,
-             threads == 1 ? "" : "s", format_size((uint64_t)e->memory, sizes[0]),
-             format_size(work->bytes, sizes[1]), format_size((uint64_t)e->kept, sizes[2]));
+             calibration_tokens(work->text), format_duration(seconds, duration), c->name,
+             format_size((uint64_t)e->memory, sizes[0]), format_size(work->bytes, sizes[1]),
+             format_size((uint64_t)e->kept, sizes[2]));
     uint64_t available = system_available_memory();
     if (e->memory > (double)available)
         log_line(LOG_WARN, "only %s of memory is free; free more, or lower --calibration-tokens",
@@ -161,14 +181,14 @@ static void log_effort(const effort *e, double seconds, const calibration_worklo
 
 bool forecast_log(const source *src, const calibration_workload *work, error *err) {
     cut_model m = {0};
-    pool *workers = pool_create(work->threads, err);
-    bool ok = workers && algebra_load(err) && cut_model_open(&m, src, work->text.length, work->threads, err);
+    compute c;
+    bool ok = compute_open(&c, &work->where, err) && cut_model_open(&m, src, work->text.length, &c, err);
     effort e = ok ? count_effort(&m, work) : (effort){0};
     double seconds = 0;
-    ok = ok && time_effort(&e, workers, &seconds, err);
+    ok = ok && time_effort(&e, &c, &seconds, err);
     if (ok)
-        log_effort(&e, seconds, work, pool_size(workers));
+        log_effort(&e, seconds, work, &c);
     cut_model_close(&m);
-    pool_destroy(workers);
+    compute_close(&c);
     return ok;
 }

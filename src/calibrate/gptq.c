@@ -1,204 +1,201 @@
 #include "calibrate/gptq.h"
 
-#include <stdatomic.h>
-#include <stdlib.h>
-#include <string.h>
-
 #include "base/half.h"
-#include "base/report.h"
-#include "base/util.h"
 #include "quant/quant.h"
 
-/* A thread's scratch space for quantizing SEARCH_ROWS rows of W. */
-typedef struct strip {
-    size_t columns;
-    float *rows, *corrected;
-    search_column *W; /* in the order of the Cholesky factor; a quantized column holds its error */
-    uint8_t (*codes)[SEARCH_ROWS]; /* in the tensor's order, like the next two */
-    search_scales *chosen, *units; /* one a group, one a block */
-    search_column losses;
-    read_scratch scratch;
-    arena mem;
-} strip;
+enum {
+    PACKED_ROWS = 16, /* by one task */
+};
 
-static bool strip_open(strip *s, size_t columns, error *err) {
-    if (s->columns)
-        return true;
-    s->rows = ARENA_NEW(&s->mem, float, (size_t)SEARCH_ROWS *columns);
-    s->corrected = ARENA_NEW(&s->mem, float, (size_t)SEARCH_ROWS *columns);
-    s->W = ARENA_NEW(&s->mem, search_column, columns);
-    s->codes = arena_alloc(&s->mem, columns, sizeof *s->codes);
-    s->chosen = ARENA_NEW(&s->mem, search_scales, columns / 16);
-    s->units = ARENA_NEW(&s->mem, search_scales, columns / SMALL_BLOCK);
-    if (!s->rows || !s->corrected || !s->W || !s->codes || !s->chosen || !s->units)
-        return fail_memory(err);
-    s->columns = columns;
-    return true;
+bool gptq_fits(tensor_type type, size_t columns) {
+    return quant_grid(type) && columns % (size_t)type_layout_of(type)->block_values == 0;
 }
 
-static void search_strip(strip *s, const float *rows, tensor_type type, const gptq_cholesky *factor) {
+static column_order order_for(tensor_type type) {
     const code_grid *grid = quant_grid(type);
-    size_t n = s->columns, group = (size_t)grid->group, block = (size_t)type_layout_of(type)->block_values;
-    for (size_t j = 0; j < n; j++)
-        for (size_t row = 0; row < SEARCH_ROWS; row++)
-            s->W[j][row] = rows[row * n + factor->perm[j]];
-    memset(s->units, 0, n / block * sizeof *s->units);
-    memset(s->losses, 0, sizeof s->losses);
-    for (size_t first = 0; grid->most_scale && first < n; first += group)
-        quant_widen_units(grid, s->W + first, &s->units[factor->perm[first] / block]);
+    return grid->points.levels ? UNSORTED_GROUPS_OF_32 : grid->group == 16 ? GROUPS_OF_16 : GROUPS_OF_32;
+}
 
-    for (size_t end = n; end > 0; end -= group) {
-        size_t first = end - group, column = factor->perm[first];
-        /* The paper's lazy batch update: one product brings in the errors of all the groups that are done. */
-        search_column inherited[SMALL_BLOCK] = {0};
-        uint8_t codes[SMALL_BLOCK][SEARCH_ROWS];
-        algebra_add_product(dense(inherited[0], group, SEARCH_ROWS),
-                            (matrix_view){factor->U + first * n + end, group, n - end, n},
-                            dense((float *)(s->W + end), n - end, SEARCH_ROWS));
-        quant_search(&(group_search){grid, factor->U + first * (n + 1), n, inherited,
-                                     &s->units[column / block], s->W + first, codes,
-                                     &s->chosen[column / group], s->losses});
-        for (size_t j = 0; j < group; j++)
-            memcpy(s->codes[factor->perm[first + j]], codes[j], SEARCH_ROWS);
+static size_t groups_of(const rounding_job *job) {
+    return job->weights.columns / (size_t)quant_grid(job->type)->group;
+}
+
+static size_t blocks_of(const rounding_job *job) {
+    return job->weights.columns / (size_t)type_layout_of(job->type)->block_values;
+}
+
+/* Copies the rows into the order of rounding. `order` is on the device, or NULL. */
+static rounding_job begin_rounding(device_arena *mem, matrix_view rows, const int32_t *order,
+                                   tensor_type type, const gptq_cholesky *factor) {
+    rounding_job job = {type, matrix_new(mem, rows.rows, rows.columns), factor->U.values,
+                        factor->columns_on_device, .scratch = matrix_new(mem, rows.rows, SUPER_BLOCK).values};
+    job.codes = device_take(mem, rows.rows * rows.columns);
+    job.groups = device_take(mem, rows.rows * groups_of(&job) * sizeof(scale_pair));
+    job.units = device_take(mem, rows.rows * blocks_of(&job) * sizeof(scale_pair));
+    job.losses = matrix_new(mem, rows.rows, 1).values;
+    ALGEBRA_MAP(mem->on, gather, rows, 0, job.weights, rows, order, .columns = factor->columns_on_device);
+    return job;
+}
+
+static void round_rows(compute *c, rounding_job job, size_t first, size_t count) {
+    if (c->failed)
+        return;
+    job.codes += first * job.weights.columns;
+    job.groups += first * groups_of(&job);
+    job.units += first * blocks_of(&job);
+    job.losses += first;
+    job.weights = rows_of(job.weights, first, count);
+    c->device->calls->round(c->device, &job);
+}
+
+/* Scales are f16, so huge weights overflow them. NULL on failure. */
+static const float *read_losses(device_arena *mem, const rounding_job *job, error *err) {
+    const float *losses = matrix_read(mem, dense(job->losses, job->weights.rows, 1));
+    bool ok = compute_check(mem->on, err) &&
+              (quant_all_finite(losses, job->weights.rows) ||
+               fail(err, "holds NaN or values too large for %s; give it bf16 or f32 with --tensor-type",
+                    type_name(job->type)));
+    return ok ? losses : NULL;
+}
+
+/* Returns the end of the shares that it read. */
+static const uint16_t *round_in_stages(compute *c, const rounding_job *job, const uint16_t *shares) {
+    const matrix_view E = job->weights;
+    for (size_t stage = feedback_stage_rows(E.rows), end = E.rows, first; end > 0; end = first) {
+        device_arena mem = {.on = c};
+        first = (end - 1) / stage * stage;
+        matrix_view own = rows_of(E, first, stage), done = rows_of(E, end, SIZE_MAX);
+        matrix_view taken = matrix_zeros(&mem, own.rows, own.columns),
+                    F = matrix_new(&mem, own.rows, done.rows);
+        algebra_decode(c, F, TYPE_BF16, shares, false);
+        shares += F.rows * F.columns;
+        algebra_multiply(c, (matrix_product){taken, F, done, .factor = 1});
+        algebra_add(c, own, 1, taken, NO_MATRIX);
+        round_rows(c, *job, first, stage);
+        algebra_add(c, own, -1, taken, NO_MATRIX);
+        device_arena_free(&mem);
     }
+    return shares;
 }
 
-static void pack_row(const strip *s, size_t row, tensor_type type, uint8_t *out) {
-    const code_grid *grid = quant_grid(type);
-    const type_layout *layout = type_layout_of(type);
-    size_t block = (size_t)layout->block_values, group = (size_t)grid->group;
-    for (size_t first = 0; first < s->columns; first += block, out += layout->block_bytes) {
-        const search_scales *groups = &s->chosen[first / group];
-        const search_scales *halves = grid->most_scale ? &s->units[first / block] : groups;
+typedef struct packing {
+    rounding_job found;    /* in host memory */
+    const int32_t *order;  /* of the rows, or NULL */
+    const int32_t *places; /* of each of the tensor's columns in the order of rounding */
+    uint8_t *blocks;
+} packing;
+
+static void pack_row(const packing *p, size_t row) {
+    const rounding_job *found = &p->found;
+    const code_grid *grid = quant_grid(found->type);
+    const type_layout *layout = type_layout_of(found->type);
+    size_t n = found->weights.columns, block = (size_t)layout->block_values, group = (size_t)grid->group;
+    const uint8_t *codes = found->codes + row * n;
+    const scale_pair *groups = found->groups + row * groups_of(found),
+                     *units = found->units + row * blocks_of(found);
+    uint8_t *out = p->blocks + (p->order ? (size_t)p->order[row] : row) * type_row_bytes(found->type, n);
+    for (const int32_t *places = p->places; places < p->places + n;
+         places += block, out += layout->block_bytes) {
+        scale_pair halves = grid->most_scale ? *units++ : groups[(size_t)*places / group];
         block_fields fields;
-        fields.d = f32_to_f16(halves->scale[row]);
-        fields.dmin = f32_to_f16(halves->min[row]);
+        fields.d = f32_to_f16(halves.scale);
+        fields.dmin = f32_to_f16(halves.min);
         for (size_t g = 0; grid->most_scale && g < block / group; g++) {
-            fields.scales[g] = (uint8_t)((int)groups[g].scale[row] + grid->scale_bias);
-            fields.mins[g] = (uint8_t)(int)groups[g].min[row];
+            scale_pair own = groups[(size_t)places[g * group] / group];
+            fields.scales[g] = (uint8_t)((int)own.scale + grid->scale_bias);
+            fields.mins[g] = (uint8_t)(int)own.min;
         }
         for (size_t j = 0; j < block; j++)
-            fields.codes[j] = s->codes[first + j][row];
-        quant_pack(type, &fields, out);
+            fields.codes[j] = codes[places[j]];
+        quant_pack(found->type, &fields, out);
     }
 }
 
-typedef struct gptq_job {
-    hessian *H;
-    const tensor_type *types;
-    /* For a matrix, a task is a strip of it. */
-    const source_tensor *tensor;
-    size_t matrix;
-    correction change;
-    uint8_t *blocks;
-    /* For a sample, a task is a type. */
-    const float *sample;
-    double *losses;
-
-    bool (*work)(const struct gptq_job *job, size_t task, strip *s, error *err);
-    strip *strips; /* one for each thread */
-    atomic_bool failed;
-    error *err; /* belongs to the first task that fails */
-} gptq_job;
-
-static const gptq_cholesky *factor_for(hessian *H, tensor_type type, pool *workers, error *err) {
-    const code_grid *grid = quant_grid(type);
-    column_order order = grid->points.levels ? UNSORTED_GROUPS_OF_32
-                         : grid->group == 16 ? GROUPS_OF_16
-                                             : GROUPS_OF_32;
-    return hessian_cholesky(H, order, workers, err);
+static void pack_rows(void *context, size_t task, int worker) {
+    (void)worker;
+    const packing *p = context;
+    for (size_t row = task * PACKED_ROWS; row < MIN((task + 1) * PACKED_ROWS, p->found.weights.rows); row++)
+        pack_row(p, row);
 }
 
-static void run_task(void *context, size_t task, int worker) {
-    gptq_job *job = context;
-    strip *s = &job->strips[worker];
-    error err;
-    if (job->failed)
-        return;
-    bool ok = report_continue(&err) && strip_open(s, job->H->columns, &err) && job->work(job, task, s, &err);
-    if (!ok && !atomic_exchange(&job->failed, true) && job->err)
-        *job->err = err;
+static void *on_host(device_arena *mem, void *memory, size_t bytes) {
+    void *copy = mem->on->device->is_host ? memory : spill_take(mem, bytes);
+    if (copy != memory)
+        compute_read(mem->on, copy, memory, bytes);
+    return copy;
 }
 
-static bool run_job(gptq_job *job, size_t type_count, size_t tasks, pool *workers, error *err) {
-    for (size_t i = 0; i < type_count; i++) /* so that tasks only look the factors up */
-        if (!factor_for(job->H, job->types[i], workers, err))
-            return false;
-    job->strips = calloc((size_t)pool_size(workers), sizeof *job->strips);
-    if (!job->strips)
-        return fail_memory(err);
-    job->err = err;
-    pool_run(workers, tasks, run_task, job);
-    for (int i = 0; i < pool_size(workers); i++) {
-        read_scratch_free(&job->strips[i].scratch);
-        arena_free(&job->strips[i].mem);
-    }
-    free(job->strips);
-    return !job->failed;
-}
-
-static void correct(strip *s, correction change, size_t first, size_t count) {
-    size_t n = s->columns;
-    memset(s->corrected + count * n, 0, (SEARCH_ROWS - count) * n * sizeof(float));
-    memcpy(s->corrected, s->rows, count * n * sizeof(float));
-    if (change.values && change.of_inputs)
-        algebra_add_product(dense(s->corrected, count, n), dense(s->rows, count, n),
-                            dense(change.values, n, n));
-    for (size_t i = 0; change.values && !change.of_inputs && i < count * n; i++)
-        s->corrected[i] += change.values[first * n + i];
-}
-
-/* Scales are f16, so huge weights overflow them. */
-static bool check_losses(const strip *s, tensor_type type, error *err) {
-    return quant_all_finite(s->losses, SEARCH_ROWS) ||
-           fail(err, "holds NaN or values too large for %s; give it bf16 or f32 with --tensor-type",
-                type_name(type));
-}
-
-static bool round_strip(const gptq_job *job, size_t task, strip *s, error *err) {
-    tensor_type type = job->types[0];
-    size_t rows = job->tensor->info.dims[1], first = task * SEARCH_ROWS,
-           count = MIN(SEARCH_ROWS, rows - first);
-    if (!source_read_rows(job->tensor, job->matrix * rows + first, count, s->rows, &s->scratch, err))
+static bool pack(device_arena *mem, packing p, const gptq_cholesky *factor, error *err) {
+    size_t rows = p.found.weights.rows, n = p.found.weights.columns;
+    int32_t *places = HOST_NEW(mem, int32_t, n);
+    p.found.codes = on_host(mem, p.found.codes, rows * n);
+    p.found.groups = on_host(mem, p.found.groups, rows * groups_of(&p.found) * sizeof(scale_pair));
+    p.found.units = on_host(mem, p.found.units, rows * blocks_of(&p.found) * sizeof(scale_pair));
+    if (!read_losses(mem, &p.found, err))
         return false;
-    correct(s, job->change, first, count);
-    search_strip(s, s->corrected, type, factor_for(job->H, type, NULL, NULL));
-    if (!check_losses(s, type, err))
-        return false;
-    for (size_t row = 0; row < count; row++)
-        pack_row(s, row, type, job->blocks + (first + row) * type_row_bytes(type, s->columns));
+    for (size_t j = 0; j < n; j++)
+        places[factor->columns[j]] = (int32_t)j;
+    p.places = places;
+    pool_run(mem->on->workers, CEIL_DIV(rows, PACKED_ROWS), pack_rows, &p);
     return true;
 }
 
-bool gptq_quantize(const source_tensor *t, size_t matrix, correction change, hessian *H, tensor_type type,
-                   void *blocks, pool *workers, error *err) {
-    gptq_job job = {.H = H,
-                    .types = &type,
-                    .tensor = t,
-                    .matrix = matrix,
-                    .change = change,
-                    .blocks = blocks,
-                    .work = round_strip};
-    return run_job(&job, 1, CEIL_DIV(t->info.dims[1], SEARCH_ROWS), workers, err);
+static matrix_view corrected_rows(const gptq_job *job, device_arena *mem, size_t first, size_t count) {
+    matrix_view W =
+        tape_decode(job->owner, mem, job->weight, job->matrix * job->weight->dims[1] + first, count);
+    if (!job->H->drift.rows)
+        return W;
+    matrix_view change =
+        job->drift_of_inputs ? matrix_new(mem, W.rows, W.columns) : rows_of(job->H->drift, first, count);
+    if (job->drift_of_inputs)
+        algebra_multiply(mem->on, (matrix_product){change, W, job->H->drift, .factor = 1});
+    algebra_add(mem->on, W, 1, change, NO_MATRIX);
+    return W;
 }
 
-bool gptq_quantize_in_place(sublayer_run *run, int weight, correction change, hessian *H, tensor_type type,
-                            pool *workers, error *err) {
-    const source_tensor *t = sublayer_source(run, weight);
-    void *blocks = sublayer_retype(run, weight, type, err);
-    return blocks && (gptq_quantize(t, 0, change, H, type, blocks, workers, err) || sublayer_blame(t, err));
+bool gptq_quantize(const gptq_job *job, void *blocks, error *err) {
+    const gptq_cholesky *factor = hessian_cholesky(job->H, order_for(job->type), err);
+    const row_feedback *feedback = job->feedback && job->feedback->is_used ? job->feedback : NULL;
+    const uint16_t *shares = feedback ? feedback->shares : NULL;
+    size_t rows = job->weight->dims[1], each = feedback_part_rows(rows);
+    bool ok = factor != NULL;
+    for (size_t first = 0; ok && first < rows; first += each) {
+        device_arena mem = {.on = job->H->mem.on};
+        size_t count = MIN(each, rows - first);
+        const int32_t *order = feedback ? feedback->order + first : NULL;
+        rounding_job rounding = begin_rounding(
+            &mem, corrected_rows(job, &mem, first, count),
+            order ? device_upload(&mem, order, count * sizeof *order) : NULL, job->type, factor);
+        if (feedback)
+            shares = round_in_stages(mem.on, &rounding, shares);
+        else
+            round_rows(mem.on, rounding, 0, count);
+        uint8_t *out = (uint8_t *)blocks + first * type_row_bytes(job->type, job->weight->dims[0]);
+        ok = pack(&mem, (packing){rounding, order, NULL, out}, factor, err);
+        device_arena_free(&mem);
+    }
+    return ok;
 }
 
-static bool try_type(const gptq_job *job, size_t task, strip *s, error *err) {
-    search_strip(s, job->sample, job->types[task], factor_for(job->H, job->types[task], NULL, NULL));
-    job->losses[task] = 0;
-    for (size_t row = 0; row < SEARCH_ROWS; row++)
-        job->losses[task] += s->losses[row];
-    return check_losses(s, job->types[task], err);
-}
-
-bool gptq_try_types(const float *rows, hessian *H, const tensor_type *types, size_t count, double *losses,
-                    pool *workers, error *err) {
-    gptq_job job = {.H = H, .types = types, .sample = rows, .losses = losses, .work = try_type};
-    return run_job(&job, count, count, workers, err);
+bool gptq_try_types(matrix_view rows, hessian *H, device_arena *mem, const float *losses[TYPE_LIMIT],
+                    error *err) {
+    for (tensor_type type = 0; type < TYPE_LIMIT; type++)
+        losses[type] = NULL;
+    for (column_order order = 0; order < COLUMN_ORDERS; order++) {
+        for (tensor_type type = 0; type < TYPE_LIMIT; type++) {
+            if (!gptq_fits(type, rows.columns) || order_for(type) != order)
+                continue;
+            const gptq_cholesky *factor = hessian_cholesky(H, order, err);
+            if (!factor)
+                return false;
+            size_t mark = mem->blocks.count;
+            rounding_job job = begin_rounding(mem, rows, NULL, type, factor);
+            round_rows(mem->on, job, 0, rows.rows);
+            losses[type] = read_losses(mem, &job, err);
+            device_arena_rewind(mem, mark);
+            if (!losses[type])
+                return false;
+        }
+    }
+    return true;
 }

@@ -3,9 +3,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/util.h"
-#include "quant/blocks.h"
-
 /* The paper's `damp` is `percdamp` times the mean of H's diagonal. Here each entry also grows by a fraction
  * of itself, which is larger when there are few samples for each column. */
 #define RELATIVE_DAMP 0.005f
@@ -15,82 +12,66 @@
 #define RIDGE 0.02f
 #define RIDGE_BY_SCARCITY 2
 
-bool hessian_open(hessian *H, size_t columns, error *err) {
-    *H = (hessian){.columns = columns,
-                   .values = calloc(columns * columns, sizeof(float)),
-                   .noise = calloc(2 * columns, sizeof(float))};
-    return (H->values && H->noise) || fail_memory(err);
-}
-
-static void drop_factor(gptq_cholesky *factor) {
-    free(factor->perm);
-    free(factor->U);
-    *factor = (gptq_cholesky){0};
-}
-
-static void drop_factors(hessian *H) {
-    for (size_t i = 0; i < COUNT_OF(H->factors); i++)
-        drop_factor(&H->factors[i]);
+void hessian_open(hessian *H, compute *c, size_t columns, size_t drifts) {
+    *H = (hessian){.factor.mem.on = c, .mem.on = c};
+    H->values = matrix_zeros(&H->mem, columns, columns);
+    H->drift = drifts ? matrix_zeros(&H->mem, drifts, columns) : NO_MATRIX;
 }
 
 void hessian_close(hessian *H) {
-    drop_factors(H);
-    free(H->values);
-    free(H->noise);
+    device_arena_free(&H->factor.mem);
+    device_arena_free(&H->mem);
     *H = (hessian){0};
 }
 
-static void add_rounding_noise(float *noise, matrix_view rows, size_t block) {
-    for (size_t at = 0; rows.columns % block == 0 && at < rows.rows * rows.columns; at += block) {
-        const float *x = rows.values + at;
-        float most = 0, *sums = noise + at % rows.columns;
-        for (size_t j = 0; j < block; j++)
-            most = MAX(most, fabsf(x[j]));
-        float variance = most * most / (127 * 127 * 12);
-        for (size_t j = 0; j < block; j++)
-            sums[j] += MIN(variance, x[j] * x[j]);
+void hessian_add(hessian *H, matrix_view inputs, const float *weights, matrix_view drift) {
+    compute *c = H->mem.on;
+    device_arena mem = {.on = c};
+    float *roots = HOST_NEW(&mem, float, inputs.rows);
+    for (size_t i = 0; roots && weights && i < inputs.rows; i++) {
+        roots[i] = sqrtf(weights[i]);
+        H->weight += weights[i];
+        H->weight_squares += (double)weights[i] * weights[i];
     }
+    matrix_view factors = matrix_upload(&mem, roots, inputs.rows, 1),
+                weighted = matrix_new(&mem, inputs.rows, inputs.columns);
+    algebra_set(c, weighted, 1, inputs, factors);
+    algebra_multiply(c, (matrix_product){H->values, weighted, weighted, .a_transposed = true, .factor = 1,
+                                         .adds = true, .upper = true});
+    algebra_set(c, drift, 1, drift, factors);
+    algebra_multiply(
+        c, (matrix_product){H->drift, drift, weighted, .a_transposed = true, .factor = 1, .adds = true});
+    device_arena_free(&mem);
 }
 
-void hessian_add(hessian *H, matrix_view inputs, pool *workers) {
-    algebra_add_gram(workers, dense(H->values, H->columns, H->columns), inputs, 1);
-    add_rounding_noise(H->noise, inputs, SMALL_BLOCK);
-    add_rounding_noise(H->noise + H->columns, inputs, SUPER_BLOCK);
-    H->samples += inputs.rows;
+float hessian_scarcity(const hessian *H) {
+    double samples = H->weight_squares > 0 ? H->weight * H->weight / H->weight_squares : 1;
+    return (float)((double)H->values.columns / samples);
 }
 
-static float *diagonal(const hessian *H, size_t column) {
-    return H->values + column * (H->columns + 1);
-}
-
-/* Columns for each sample. */
-static float scarcity(const hessian *H) {
-    return (float)H->columns / (float)MAX(H->samples, 1);
-}
-
-bool hessian_damp(hessian *H, error *err) {
+bool hessian_damp_by(hessian *H, float fraction, error *err) {
+    size_t n = H->values.columns;
+    H->diagonal = matrix_read(&H->mem, diagonal_of(H->values));
+    if (!compute_check(H->mem.on, err))
+        return false;
     double mean = 0;
-    for (size_t j = 0; j < H->columns; j++)
-        mean += *diagonal(H, j) / (double)H->columns;
+    for (size_t j = 0; j < n; j++)
+        mean += H->diagonal[j] / (double)n;
     if (!isfinite(mean))
         return fail(err, "its inputs hold NaN or infinity, so the model is damaged; download it again");
-    float damp = mean > 0 ? PERCDAMP * (float)mean : 1;
-    for (size_t j = 0; j < H->columns; j++)
-        *diagonal(H, j) += *diagonal(H, j) * (RELATIVE_DAMP + RELATIVE_DAMP_BY_SCARCITY * scarcity(H)) + damp;
+    for (size_t j = 0; j < n; j++)
+        H->diagonal[j] += H->diagonal[j] * fraction + (mean > 0 ? PERCDAMP * (float)mean : 1);
+    algebra_set(H->mem.on, diagonal_of(H->values), 1, matrix_upload(&H->mem, H->diagonal, n, 1), NO_MATRIX);
     return true;
 }
 
-void hessian_blend(hessian *H, float factor, float plain) {
-    drop_factors(H);
-    for (size_t i = 0; i < H->columns * H->columns; i++)
-        H->values[i] *= factor;
-    for (size_t j = 0; j < H->columns; j++)
-        *diagonal(H, j) += plain;
+bool hessian_damp(hessian *H, error *err) {
+    return hessian_damp_by(H, RELATIVE_DAMP + RELATIVE_DAMP_BY_SCARCITY * hessian_scarcity(H), err);
 }
 
 typedef struct ranked_column {
     float group_cost, cost;
-    uint32_t group, column;
+    int32_t group, column;
 } ranked_column;
 
 static int compare_ranks(const void *a, const void *b) {
@@ -101,77 +82,77 @@ static int compare_ranks(const void *a, const void *b) {
     return x->cost < y->cost || (x->cost == y->cost && x->column < y->column) ? -1 : 1;
 }
 
-/* Act-order: the columns with the largest diagonal are quantized first, while the most are left to make up
- * for their errors. */
-static void rank_columns(const hessian *H, column_order order, ranked_column *ranks, uint32_t *out) {
-    size_t group = order == GROUPS_OF_16 ? 16 : 32;
-    for (size_t first = 0; first < H->columns; first += group) {
+int32_t *order_by_cost(device_arena *mem, const float *costs, size_t count, size_t group, bool within) {
+    ranked_column *ranks = HOST_NEW(mem, ranked_column, count);
+    int32_t *order = HOST_NEW(mem, int32_t, count);
+    if (!ranks || !order)
+        return NULL;
+    for (size_t first = 0; first < count; first += group) {
         float sum = 0;
         for (size_t j = first; j < first + group; j++)
-            sum += *diagonal(H, j);
+            sum += costs[j];
         for (size_t j = first; j < first + group; j++)
-            ranks[j] = (ranked_column){sum, order == UNSORTED_GROUPS_OF_32 ? 0 : *diagonal(H, j),
-                                       (uint32_t)(first / group), (uint32_t)j};
+            ranks[j] = (ranked_column){sum, within ? costs[j] : 0, (int32_t)(first / group), (int32_t)j};
     }
-    qsort(ranks, H->columns, sizeof *ranks, compare_ranks);
-    for (size_t j = 0; j < H->columns; j++)
-        out[j] = ranks[j].column;
+    qsort(ranks, count, sizeof *ranks, compare_ranks);
+    for (size_t j = 0; j < count; j++)
+        order[j] = ranks[j].column;
+    return order;
 }
 
-static bool cholesky(float *values, size_t n, pool *workers, error *err) {
-    return algebra_cholesky(workers, dense(values, n, n)) ||
-           fail(err, "its inputs are too extreme to calibrate with; convert without calibration");
+static bool cholesky(device_arena *mem, matrix_view symmetric, float **pivots, error *err) {
+    *pivots = algebra_cholesky(mem, symmetric);
+    return compute_check(mem->on, err) &&
+           (*pivots ||
+            fail(err, "its inputs are too extreme to calibrate with; convert without calibration"));
 }
 
-/* With H = U' U the cost is |U e|^2, and row j of U says how column j can cancel the errors after it. */
-static bool fill_factor(const hessian *H, gptq_cholesky *factor, pool *workers, error *err) {
-    size_t n = H->columns;
-    for (size_t j = 0; j < n; j++) {
-        for (size_t i = j; i < n; i++) {
-            size_t a = factor->perm[j], b = factor->perm[i];
-            factor->U[j * n + i] = H->values[MIN(a, b) * n + MAX(a, b)];
-        }
-    }
-    if (!cholesky(factor->U, n, workers, err))
-        return false;
-    for (size_t j = 0; j < n; j++) {
-        float *row = factor->U + j * n, pivot = row[j], inverse = 1 / pivot;
-        for (size_t i = j + 1; i < n; i++)
-            row[i] *= inverse;
-        row[j] = pivot * pivot;
-    }
-    return true;
+bool hessian_factor(const hessian *H, const int32_t *order_on_device, device_arena *mem, matrix_view *U,
+                    float **pivots, error *err) {
+    *U = matrix_new(mem, H->values.rows, H->values.columns);
+    ALGEBRA_MAP(mem->on, gather, *U, 0, *U, H->values, order_on_device, order_on_device, .symmetric = true);
+    return cholesky(mem, *U, pivots, err);
 }
 
-const gptq_cholesky *hessian_cholesky(hessian *H, column_order order, pool *workers, error *err) {
-    gptq_cholesky *factor = &H->factors[order];
-    if (factor->perm)
+/* With H = U' U the cost is |U e|^2, and row j of U says how column j can cancel the errors after it.
+ * Act-order quantizes the columns with the largest diagonal first, while the most are left to make up for
+ * them. */
+const gptq_cholesky *hessian_cholesky(hessian *H, column_order order, error *err) {
+    gptq_cholesky *factor = &H->factor;
+    device_arena *mem = &factor->mem;
+    size_t n = H->values.columns;
+    if (factor->columns && factor->order == order)
         return factor;
-    ranked_column *ranks = calloc(H->columns, sizeof *ranks);
-    factor->perm = calloc(H->columns, sizeof *factor->perm);
-    factor->U = calloc(H->columns * H->columns, sizeof *factor->U);
-    bool ok = (ranks && factor->perm && factor->U) || fail_memory(err);
-    if (ok)
-        rank_columns(H, order, ranks, factor->perm);
-    free(ranks);
-    if (ok && fill_factor(H, factor, workers, err))
-        return factor;
-    drop_factor(factor);
-    return NULL;
+    device_arena_free(mem);
+    factor->columns = NULL;
+    const int32_t *columns =
+        order_by_cost(mem, H->diagonal, n, order == GROUPS_OF_16 ? 16 : 32, order != UNSORTED_GROUPS_OF_32);
+    float *pivots, *inverses = HOST_NEW(mem, float, n);
+    factor->columns_on_device = device_upload(mem, columns, n * sizeof *columns);
+    if (!hessian_factor(H, factor->columns_on_device, mem, &factor->U, &pivots, err))
+        return NULL;
+    for (size_t j = 0; j < n; j++) {
+        inverses[j] = 1 / pivots[j];
+        pivots[j] *= pivots[j];
+    }
+    algebra_set(mem->on, factor->U, 1, factor->U, matrix_upload(mem, inverses, n, 1));
+    algebra_set(mem->on, diagonal_of(factor->U), 1, matrix_upload(mem, pivots, n, 1), NO_MATRIX);
+    factor->order = order;
+    factor->columns = columns;
+    return factor;
 }
 
-bool hessian_regress(const hessian *H, matrix_view sums, pool *workers, error *err) {
-    size_t n = H->columns;
-    float *ridged = malloc(n * n * sizeof *ridged);
-    if (!ridged)
-        return fail_memory(err);
-    for (size_t i = 0; i < n * n; i++)
-        ridged[i] = H->values[i];
-    for (size_t j = 0; j < n; j++)
-        ridged[j * (n + 1)] *= 1 + RIDGE + RIDGE_BY_SCARCITY * scarcity(H);
-    bool ok = cholesky(ridged, n, workers, err);
-    if (ok)
-        algebra_solve(workers, sums, dense(ridged, n, n));
-    free(ridged);
+bool hessian_regress(hessian *H, error *err) {
+    compute *c = H->mem.on;
+    device_arena mem = {.on = c};
+    matrix_view U = matrix_new(&mem, H->values.rows, H->values.columns);
+    float *pivots;
+    algebra_set(c, U, 1, H->values, NO_MATRIX);
+    algebra_add(c, diagonal_of(U), RIDGE + RIDGE_BY_SCARCITY * hessian_scarcity(H), diagonal_of(H->values),
+                NO_MATRIX);
+    bool ok = cholesky(&mem, U, &pivots, err);
+    for (int half = 0; ok && half < 2; half++)
+        algebra_solve(c, (triangular_solve){H->drift, U, .transposed = half});
+    device_arena_free(&mem);
     return ok;
 }

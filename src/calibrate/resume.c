@@ -58,6 +58,7 @@ bool resume_open(resume_store *store, const source *src, error *err) {
         stop_saving(store, &why);
         return true;
     }
+    store->cache = cache;
     store->folder = folder;
     remove_abandoned(store);
     return identify(&store->identity, src, own_path, err);

@@ -9,7 +9,7 @@
 
 /* A zeroed one keeps nothing. */
 typedef struct resume_store {
-    const char *folder;
+    const char *cache, *folder; /* ingot's cache, and the store within it */
     digest
         identity; /* of the source and of this program, so an entry is only read by the code that wrote it */
     path_list used;

@@ -1,371 +1,320 @@
 #include "calibrate/sequential.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/report.h"
-#include "base/util.h"
 #include "calibrate/baseline.h"
+#include "calibrate/divergence.h"
 #include "calibrate/experts.h"
 #include "calibrate/gptq.h"
 
+/* Beside EXACT and ROUNDED: the model with plain rounding, which sees only the held-out text. */
 enum {
-    SCORED_ROWS = 128, /* at a time, since a row of logits is large */
-};
-
-/* The model as the source has it, as it is being written, and with plain rounding. */
-enum {
-    EXACT,
-    ROUNDED,
-    PLAIN,
+    PLAIN = ROUNDED + 1,
     VERSIONS,
 };
 
-struct sequential_pass {
+/* The sums of one weight's squared inputs in the source model, for the importance matrix. */
+typedef struct input_squares {
+    matrix_view sums; /* [matrix][column] */
+    float *counts;
+} input_squares;
+
+typedef struct sequential_pass {
+    const sequential_job *job;
     const cut_model *model;
-    calibration_text text;
-    const bool *counts;
-    hessian *embedding;
-    const tensor *planned;
-    pool *workers;
-    resume_store *store;
-    digest key;
-    size_t width, sequence_size; /* in floats */
-    activations rows[VERSIONS];  /* PLAIN has only the held-out sequences; its other pages stay untouched */
+    compute *on;
+    rounded_model *out;
+    activations rows[VERSIONS];
+    const sublayer *sublayer;
     sublayer_run runs[VERSIONS];
-    input_sums sums[SUBLAYER_MAX_WEIGHTS]; /* of the source model's inputs to the current sublayer */
-    void *tied;                            /* the rounded embedding, kept for the head */
-    bool at_head;
-    sequential_verdict *verdict;
-    size_t done;                                  /* sublayers */
-    encoded_tensor rounded[SUBLAYER_MAX_WEIGHTS]; /* of the latest sublayer, whose runs own the data */
-    int rounded_count, given_count;
-    progress job;
-    arena mem, sublayer_mem;
-};
+    input_squares squares[SUBLAYER_MAX_WEIGHTS];
+    bool exact_has_passed; /* through the current sublayer, with the fitted text */
+    device_arena mem, sublayer_mem;
+} sequential_pass;
 
-/* What the fitted sequences say about one input of a sublayer. The drift is how far the rounded model has
- * strayed: in the input, or for a matrix that adds to the residual, in the residual after it. */
-typedef struct input_statistics {
-    hessian H;
-    matrix_view drift_sums;                 /* of drift' * input */
-    float *inputs[2][SUBLAYER_MAX_WEIGHTS]; /* one sequence's, for EXACT and ROUNDED */
-    arena mem;
-} input_statistics;
-
-static activations activations_of(const sequential_pass *r, int version, int sequence) {
-    return activations_at(r->model, r->rows[version], (size_t)sequence * (size_t)r->text.length);
+static size_t index_of(const sequential_pass *r, int weight) {
+    return r->sublayer->weights[weight];
 }
 
-static bool advance(sequential_pass *r, int version, int first, int end, error *err) {
-    activations rows = activations_of(r, version, first);
-    return sublayer_advance(&r->runs[version], rows, rows.residual, r->text.length, end - first, err);
+static const tensor *planned(const sequential_pass *r, int weight) {
+    return &r->job->planned[index_of(r, weight)];
 }
 
-static bool statistics_open(input_statistics *e, const sequential_pass *r, int input, error *err) {
-    const sublayer_run *run = &r->runs[EXACT];
-    const sublayer_input *in = &run->sublayer->inputs[input];
-    size_t columns = run->weights[in->first].dims[0], drifts = in->adds_to_residual ? r->width : columns;
-    *e = (input_statistics){0};
-    e->drift_sums = dense(ARENA_NEW(&e->mem, float, (drifts * columns)), drifts, columns);
+static void add_squares(void *context, const weight_use *use) {
+    const sequential_pass *r = context;
+    const input_squares *squares = &r->squares[use->weight];
+    matrix_view sums = rows_of(squares->sums, use->matrix, 1);
+    sums.stride = 0;
+    algebra_add_sums(r->on, sums, 1, use->input, use->input);
+    if (squares->counts)
+        squares->counts[use->matrix] += (float)use->input.rows;
+}
+
+static void watch_exact_inputs(sequential_pass *r, bool watches) {
+    r->runs[EXACT].pass.tape.watch = watches ? add_squares : NULL;
+    r->runs[EXACT].pass.tape.context = r;
+}
+
+static matrix_view input_of(const sublayer_run *run, int weight) {
+    const tape *t = &run->pass.tape;
+    for (size_t i = 0; i < t->uses.count; i++)
+        if (t->uses.items[i].weight == weight)
+            return t->uses.items[i].input;
+    return NO_MATRIX;
+}
+
+/* The drift is in the input, or for a matrix that adds to the residual, in the residual after it. For a
+ * sublayer's last input this also takes the source model through it, which saves a run. */
+static void observe(sequential_pass *r, const sublayer_input *in, hessian *H) {
+    const sublayer *s = r->sublayer;
+    const float *weights = r->job->measured->tensors[index_of(r, in->first)].token_weights;
+    bool passes = in + 1 == s->inputs + s->input_count && !cut_is_head(r->model, s);
+    watch_exact_inputs(r, passes);
+    for (text_rows chunk = {0}; sublayer_next_batch(&r->runs[EXACT], fitted_rows(r->job->text), &chunk);) {
+        matrix_view compared[2];
+        for (int version = EXACT; version <= ROUNDED; version++) {
+            sublayer_run *run = &r->runs[version];
+            bool runs_all = in->adds_to_residual || (passes && version == EXACT);
+            run->pass.tape.until = runs_all ? NULL : &run->weights.tensors[in->first];
+            matrix_view after = sublayer_apply(run, r->rows[version], chunk).value;
+            compared[version] = in->adds_to_residual ? after : input_of(run, in->first);
+            run->pass.tape.until = NULL;
+        }
+        if (passes)
+            sublayer_store(&r->runs[EXACT], r->rows[EXACT], chunk);
+        algebra_add(r->on, compared[EXACT], -1, compared[ROUNDED], NO_MATRIX);
+        hessian_add(H, input_of(&r->runs[ROUNDED], in->first), weights + chunk.first, compared[EXACT]);
+    }
     for (int version = EXACT; version <= ROUNDED; version++)
-        e->inputs[version][input] = ARENA_NEW(&e->mem, float, (size_t)r->text.length *columns);
-    if (!e->drift_sums.values || !e->inputs[EXACT][input] || !e->inputs[ROUNDED][input])
-        return fail_memory(err);
-    return hessian_open(&e->H, columns, err);
+        tape_clear(&r->runs[version].pass.tape);
+    watch_exact_inputs(r, false);
+    r->exact_has_passed = passes;
 }
 
-/* Adds one sequence to an input's statistics. For a sublayer's last input, it also advances the source
- * model's residual and sums all its inputs, which saves a run. */
-static bool observe(sequential_pass *r, input_statistics *e, int input, int sequence, error *err) {
-    const sublayer *s = r->runs[EXACT].sublayer;
-    bool adds = s->inputs[input].adds_to_residual, advances = input + 1 == s->input_count && !r->at_head;
-    float *after[2];
-    r->runs[EXACT].sums = advances ? r->sums : NULL;
-    for (int version = EXACT; version <= ROUNDED; version++) {
-        sublayer_work work = {r->text.length, activations_of(r, version, sequence), e->inputs[version],
-                              !adds && !(advances && version == EXACT), NULL};
-        after[version] = sublayer_apply(&r->runs[version], &work, err);
-        if (!after[version])
-            return false;
-    }
-    if (advances)
-        memcpy(activations_of(r, EXACT, sequence).residual, after[EXACT], r->sequence_size * sizeof(float));
-
-    size_t rows = (size_t)r->text.length;
-    matrix_view seen = dense(e->inputs[ROUNDED][input], rows, e->H.columns);
-    matrix_view drift = dense(adds ? after[ROUNDED] : e->inputs[EXACT][input], rows, e->drift_sums.rows);
-    const float *wanted = adds ? after[EXACT] : drift.values, *got = adds ? drift.values : seen.values;
-    for (size_t i = 0; i < rows * drift.columns; i++)
-        drift.values[i] = wanted[i] - got[i];
-    if (adds) {
-        sublayer_weigh_rows(seen, dense(after[EXACT], rows, r->width));
-        sublayer_weigh_rows(drift, dense(after[EXACT], rows, r->width));
-    }
-    hessian_add(&e->H, seen, r->workers);
-    algebra_add_cross(r->workers, e->drift_sums, drift, seen);
-    return true;
+static bool is_fitted(const sequential_pass *r, int weight) {
+    return r->out->is_fitted[index_of(r, weight)];
 }
 
-static tensor_type type_of(const sequential_pass *r, int weight) {
-    return r->planned[r->runs[EXACT].sublayer->weights[weight]].type;
+static void use_blocks(sequential_pass *r, int weight) {
+    sublayer_set(&r->runs[ROUNDED], weight, planned(r, weight)->type,
+                 r->out->weights.blocks[index_of(r, weight)]);
 }
 
-static bool round_weight(sequential_pass *r, int weight, correction change, hessian *H, error *err) {
-    tensor_type type = type_of(r, weight);
-    return !quant_grid(type) ||
-           gptq_quantize_in_place(&r->runs[ROUNDED], weight, change, H, type, r->workers, err);
+static void round_weight(sequential_pass *r, int weight, hessian *H, bool drift_of_inputs) {
+    const sublayer_run *exact = &r->runs[EXACT];
+    size_t index = index_of(r, weight);
+    gptq_job job = {&exact->pass.tape,
+                    &exact->weights.tensors[weight],
+                    0,
+                    H,
+                    drift_of_inputs,
+                    &r->job->measured->tensors[index].feedback,
+                    planned(r, weight)->type};
+    error why;
+    if (is_fitted(r, weight) && !r->on->failed &&
+        sublayer_note(exact, weight, gptq_quantize(&job, r->out->weights.blocks[index], &why), &why))
+        use_blocks(r, weight);
+}
+
+static void round_input(sequential_pass *r, const sublayer_input *in) {
+    size_t columns = planned(r, in->first)->dims[0];
+    bool is_needed = false;
+    for (int weight = in->first; weight < in->end; weight++)
+        is_needed |= is_fitted(r, weight);
+    if (!is_needed)
+        return;
+    hessian H;
+    error why;
+    hessian_open(&H, r->on, columns, in->adds_to_residual ? r->model->width : columns);
+    observe(r, in, &H);
+    sublayer_note(&r->runs[EXACT], in->first, hessian_damp(&H, &why) && hessian_regress(&H, &why), &why);
+    for (int weight = in->first; weight < in->end; weight++)
+        round_weight(r, weight, &H, !in->adds_to_residual);
+    hessian_close(&H);
+}
+
+static void round_embedding(sequential_pass *r) {
+    if (!r->sublayer->weight_count || !is_fitted(r, 0))
+        return;
+    hessian H;
+    error why;
+    sublayer_load(&r->runs[EXACT], 0);
+    sublayer_note(&r->runs[EXACT], 0, sensitivity_open_embedding(r->job->measured, r->model, &H, &why), &why);
+    round_weight(r, 0, &H, false);
+    hessian_close(&H);
 }
 
 /* The counts of the current sublayer's layer. */
 static uint32_t *expert_tokens(const sequential_pass *r) {
-    size_t layer = (size_t)r->runs[EXACT].sublayer->layer;
-    return r->verdict->expert_tokens + layer * (size_t)r->model->model->shape.experts;
-}
-
-/* The rounded model's own router decides which rows each expert is fitted to. */
-static bool sequential_experts(sequential_pass *r, error *err) {
-    const sublayer_input *routed = &r->runs[EXACT].sublayer->routed;
-    int length = r->text.length, count = r->text.fitted;
-    experts_job job = {0};
-    for (int weight = routed->first; weight < routed->end; weight++)
-        job.types[weight] = type_of(r, weight);
-    routed_text text;
-    bool ok = routed_open(&text, &r->runs[EXACT], (size_t)length * (size_t)count, true, err) &&
-              routed_observe_exact(&text, &r->runs[EXACT], r->rows[EXACT], length, count, err) &&
-              routed_observe(&text, &r->runs[ROUNDED], r->rows[ROUNDED], length, count, err) &&
-              experts_round(&text, &job, r->workers, err);
-    if (ok)
-        routed_count(&text, expert_tokens(r));
-    routed_close(&text);
-    for (int weight = routed->first; weight < routed->end; weight++)
-        if (job.blocks[weight])
-            sublayer_give(&r->runs[ROUNDED], weight, job.types[weight], job.blocks[weight]);
-    return ok;
-}
-
-static bool sequential_input(sequential_pass *r, int input, error *err) {
-    const sublayer_input *in = &r->runs[EXACT].sublayer->inputs[input];
-    input_statistics e;
-    bool ok = statistics_open(&e, r, input, err);
-    for (int sequence = 0; ok && sequence < r->text.fitted; sequence++)
-        ok = observe(r, &e, input, sequence, err);
-    ok = ok && ((hessian_damp(&e.H, err) && hessian_regress(&e.H, e.drift_sums, r->workers, err)) ||
-                sublayer_blame(sublayer_source(&r->runs[EXACT], in->first), err));
-    for (int weight = in->first; ok && weight < in->end; weight++)
-        ok = round_weight(r, weight, (correction){e.drift_sums.values, !in->adds_to_residual}, &e.H, err);
-    hessian_close(&e.H);
-    arena_free(&e.mem);
-    return ok;
-}
-
-static bool at_embedding(const sequential_pass *r) {
-    return r->runs[EXACT].sublayer == r->model->sublayers.items;
-}
-
-/* Narrowing to 16 bits is not calibrated, nor is a table of per-layer inputs. */
-static bool is_calibrated(const sequential_pass *r, int weight) {
-    return quant_grid(type_of(r, weight)) && (weight == 0 || !at_embedding(r)) &&
-           !r->runs[EXACT].sublayer->is_by_head[weight];
-}
-
-static bool round_plainly(sequential_pass *r, int version, int weight, error *err) {
-    tensor_type type = type_of(r, weight);
-    if (type == TYPE_F32 || type == r->runs[EXACT].weights[weight].type)
-        return true;
-    const imatrix *importance = is_calibrated(r, weight) ? &r->verdict->importance : NULL;
-    void *blocks = sublayer_retype(&r->runs[version], weight, type, err);
-    return blocks && baseline_encode(sublayer_source(&r->runs[EXACT], weight), importance, type, blocks,
-                                     r->workers, err);
-}
-
-static bool open_sublayer(sequential_pass *r, size_t index, error *err) {
-    sublayer_run *exact = &r->runs[EXACT];
-    if (!sublayer_open(exact, r->model, index, err))
-        return false;
-    sublayer_copy(&r->runs[ROUNDED], exact);
-    sublayer_copy(&r->runs[PLAIN], exact);
-    r->at_head = index + 1 == r->model->sublayers.count;
-    for (int weight = 0; weight < exact->sublayer->weight_count; weight++) {
-        if (!input_sums_open(&r->sums[weight], &exact->weights[weight], &r->sublayer_mem))
-            return fail_memory(err);
-        /* Later matrices must see the errors of those that are not calibrated too. */
-        if (!is_calibrated(r, weight) && !round_plainly(r, ROUNDED, weight, err))
-            return false;
-    }
-    return true;
+    return r->job->expert_tokens + (size_t)r->sublayer->layer * (size_t)r->model->model->shape.experts;
 }
 
 /* Routed experts go first, so that a shared one can make up for them. */
-static bool round_sublayer(sequential_pass *r, error *err) {
-    const sublayer *s = r->runs[EXACT].sublayer;
-    if (at_embedding(r))
-        return round_weight(r, 0, (correction){0}, r->embedding, err);
-    bool ok = !s->routed.end || sequential_experts(r, err);
-    for (int input = 0; ok && input < s->input_count; input++)
-        ok = sequential_input(r, input, err);
-    return ok;
+static void round_sublayer(sequential_pass *r) {
+    const sublayer *s = r->sublayer;
+    if (cut_is_embedding(r->model, s))
+        round_embedding(r);
+    if (s->routed.end)
+        experts_round(&(experts_job){{&r->runs[EXACT], &r->runs[ROUNDED]},
+                                     {r->rows[EXACT], r->rows[ROUNDED]},
+                                     fitted_rows(r->job->text),
+                                     r->job->measured,
+                                     &r->out->weights,
+                                     r->out->is_fitted,
+                                     expert_tokens(r)});
+    for (int weight = s->routed.first; weight < s->routed.end; weight++)
+        if (is_fitted(r, weight))
+            use_blocks(r, weight);
+    for (int i = 0; i < s->input_count; i++)
+        round_input(r, &s->inputs[i]);
 }
 
-/* Takes the source model through the fitted sequences, unless observe() has, and keeps its inputs' sums. */
-static bool measure_importance(sequential_pass *r, bool observed, error *err) {
-    sublayer_run *exact = &r->runs[EXACT];
-    exact->sums = at_embedding(r) ? NULL : r->sums;
-    bool ok = observed || advance(r, EXACT, 0, r->text.fitted, err);
-    for (int weight = 0; ok && exact->sums && weight < exact->sublayer->weight_count; weight++)
-        ok = input_sums_store(&r->sums[weight], &exact->weights[weight], &r->verdict->importance) ||
-             fail_memory(err);
-    exact->sums = NULL;
-    return ok;
+/* NULL if the planned type changes nothing. */
+static void *round_plainly(sequential_pass *r, int weight, const imatrix *importance, device_arena *mem) {
+    const tensor *t = planned(r, weight);
+    if (t->type == TYPE_F32 || t->type == r->runs[EXACT].weights.tensors[weight].type)
+        return NULL;
+    error why;
+    void *blocks = spill_take(mem, t->size);
+    if (blocks)
+        compute_note(r->on,
+                     baseline_encode(sublayer_source(&r->runs[EXACT], weight), importance, t->type, blocks,
+                                     r->on->workers, &why),
+                     &why);
+    return blocks;
 }
 
-static bool score_rows(sequential_pass *r, size_t row, size_t count, kind_verdict *v, error *err) {
-    const bool *counts = r->counts + (row - held_out_start(r->text, KIND_CORPUS));
-    size_t at = row * r->width;
-    double calibrated[SCORED_ROWS];
-    kl_base against;
-    bool ok = kl_base_open(&against, &r->runs[EXACT], r->rows[EXACT].residual + at, (int)count, err) &&
-              kl_base_compare(&against, &r->runs[ROUNDED], r->rows[ROUNDED].residual + at, counts,
-                              &v->calibrated, r->workers, err);
-    if (ok)
-        memcpy(calibrated, against.divergences, count * sizeof *calibrated);
-    ok = ok && kl_base_compare(&against, &r->runs[PLAIN], r->rows[PLAIN].residual + at, counts, &v->plain,
-                               r->workers, err);
-    for (size_t i = 0; ok && i < count; i++)
-        if (counts[i])
-            kl_add(&v->excess, calibrated[i] - against.divergences[i]);
-    kl_base_close(&against);
-    return ok;
-}
-
-static bool score_held_out(sequential_pass *r, error *err) {
-    size_t step = MIN(SCORED_ROWS, (size_t)r->text.length);
-    bool ok = true;
-    for (text_kind kind = 0; kind < TEXT_KINDS; kind++) {
-        size_t row = held_out_start(r->text, kind), end = row + (size_t)r->text.held_out[kind];
-        for (; ok && row < end; row += step)
-            ok = score_rows(r, row, MIN(step, end - row), &r->verdict->kinds[kind], err);
+/* Narrowing to 16 bits is not calibrated, nor is a table of per-layer inputs. Later matrices must see the
+ * errors of those too, so they are rounded at once. A tied head has its blocks already. */
+static bool open_weight(sequential_pass *r, int weight) {
+    size_t index = index_of(r, weight);
+    void **blocks = &r->out->weights.blocks[index];
+    const tensor *t = planned(r, weight);
+    bool is_new = !*blocks;
+    if (is_new) {
+        r->out->is_fitted[index] = quant_grid(t->type) && !r->sublayer->is_by_head[weight] &&
+                                   (weight == 0 || !cut_is_embedding(r->model, r->sublayer));
+        *blocks = is_fitted(r, weight) ? spill_take(&r->out->mem, t->size)
+                                       : round_plainly(r, weight, NULL, &r->out->mem);
     }
-    return ok;
+    if (*blocks && !(is_new && is_fitted(r, weight)))
+        use_blocks(r, weight);
+    if (!cut_is_embedding(r->model, r->sublayer) && !cut_is_head(r->model, r->sublayer))
+        r->squares[weight] = (input_squares){matrix_zeros(&r->sublayer_mem, t->dims[2], t->dims[0]),
+                                             HOST_NEW(&r->sublayer_mem, float, t->dims[2])};
+    return is_new;
+}
+
+/* As llama-imatrix does, this leaves out the embedding and the head. */
+static void measure_importance(sequential_pass *r) {
+    bool is_measured = !cut_is_embedding(r->model, r->sublayer);
+    watch_exact_inputs(r, is_measured);
+    if (!r->exact_has_passed)
+        sublayer_advance(&r->runs[EXACT], r->rows[EXACT], r->rows[EXACT].residual, fitted_rows(r->job->text));
+    watch_exact_inputs(r, false);
+    for (int weight = 0; is_measured && !r->on->failed && weight < r->sublayer->weight_count; weight++) {
+        const tensor *t = planned(r, weight);
+        imatrix_entry *entry = imatrix_add(&r->out->importance, t->name, t->dims[0], t->dims[2]);
+        if (!compute_note(r->on, entry, NULL))
+            return;
+        compute_read(r->on, entry->sums, r->squares[weight].sums.values,
+                     matrix_bytes(r->squares[weight].sums));
+        for (size_t matrix = 0; matrix < entry->matrices; matrix++)
+            entry->counts[matrix] = r->squares[weight].counts[matrix];
+    }
 }
 
 /* Takes all three models through a sublayer whose weights are rounded. */
-static bool pass_through(sequential_pass *r, bool observed, error *err) {
-    bool ok = r->at_head || measure_importance(r, observed, err);
-    for (int weight = 0; ok && weight < r->runs[EXACT].sublayer->weight_count; weight++)
-        ok = round_plainly(r, PLAIN, weight, err);
-    if (r->at_head)
-        return ok && score_held_out(r, err);
-    int fitted = r->text.fitted, count = r->text.count;
-    return ok && advance(r, EXACT, fitted, count, err) && advance(r, ROUNDED, 0, count, err) &&
-           advance(r, PLAIN, fitted, count, err);
+static void pass_through(sequential_pass *r) {
+    const calibration_text text = r->job->text;
+    bool at_head = cut_is_head(r->model, r->sublayer);
+    if (!at_head)
+        measure_importance(r);
+    sublayer_copy(&r->runs[PLAIN], &r->runs[ROUNDED]);
+    for (int weight = 0; weight < r->sublayer->weight_count; weight++) {
+        void *blocks =
+            is_fitted(r, weight) ? round_plainly(r, weight, &r->out->importance, &r->sublayer_mem) : NULL;
+        if (blocks)
+            sublayer_set(&r->runs[PLAIN], weight, planned(r, weight)->type, blocks);
+    }
+    if (at_head) {
+        prediction others[] = {{&r->runs[ROUNDED], r->rows[ROUNDED], r->out->divergences},
+                               {&r->runs[PLAIN], r->rows[PLAIN], r->out->plain}};
+        divergence_measure((prediction){&r->runs[EXACT], r->rows[EXACT], NULL}, others, COUNT_OF(others),
+                           text);
+        return;
+    }
+    sublayer_advance(&r->runs[ROUNDED], r->rows[ROUNDED], r->rows[ROUNDED].residual, fitted_rows(text));
+    for (int version = 0; version < VERSIONS; version++)
+        sublayer_advance(&r->runs[version], r->rows[version], r->rows[version].residual, held_out_rows(text));
 }
 
 /* Saves or loads a sublayer's rounded weights, and ends the entry. */
 static bool transfer_sublayer(sequential_pass *r, resume_entry *e, error *err) {
-    sublayer_run *run = &r->runs[ROUNDED];
-    bool ok = true;
-    for (int weight = 0; ok && weight < run->sublayer->weight_count; weight++) {
-        if (!is_calibrated(r, weight))
+    for (int weight = 0; weight < r->sublayer->weight_count; weight++) {
+        if (!is_fitted(r, weight))
             continue;
-        ok = e->saving || sublayer_retype(run, weight, type_of(r, weight), err);
-        if (ok)
-            resume_transfer(e, run->owned[weight], run->weights[weight].size);
+        resume_transfer(e, r->out->weights.blocks[index_of(r, weight)], planned(r, weight)->size);
+        if (!e->saving)
+            use_blocks(r, weight);
     }
-    if (run->sublayer->routed.end)
+    if (r->sublayer->routed.end)
         resume_transfer(e, expert_tokens(r), (size_t)r->model->model->shape.experts * sizeof(uint32_t));
-    return resume_end(e, ok ? err : NULL) && ok;
+    return resume_end(e, err);
 }
 
 /* A sublayer that an earlier run rounded only has to be passed through again. */
-static bool round_or_resume(sequential_pass *r, error *err) {
+static bool round_or_resume(sequential_pass *r, size_t index, error *err) {
     resume_entry e;
-    if (resume_begin_load(&e, r->store, &r->key, r->done))
-        return transfer_sublayer(r, &e, err) && pass_through(r, false, err);
-    return round_sublayer(r, err) &&
-           (!resume_begin_save(&e, r->store, &r->key, r->done) || transfer_sublayer(r, &e, err)) &&
-           pass_through(r, r->runs[EXACT].sublayer->input_count > 0, err);
+    if (resume_begin_load(&e, r->job->store, &r->job->key, index))
+        return transfer_sublayer(r, &e, err);
+    round_sublayer(r);
+    return compute_check(r->on, err) &&
+           (!resume_begin_save(&e, r->job->store, &r->job->key, index) || transfer_sublayer(r, &e, err));
 }
 
-static bool sequential_sublayer(sequential_pass *r, error *err) {
-    sublayer_run *rounded = &r->runs[ROUNDED];
-    const sublayer *s = rounded->sublayer;
-    bool tied = r->model->model->shape.tied;
-    if (r->at_head && tied) {
-        if (r->tied)
-            sublayer_give(rounded, 0, type_of(r, 0), r->tied);
-        r->tied = NULL;
-        return pass_through(r, false, err);
-    }
-    if (!round_or_resume(r, err))
-        return false;
-    for (int weight = 0; weight < s->weight_count; weight++)
-        if (is_calibrated(r, weight))
-            r->rounded[r->rounded_count++] =
-                (encoded_tensor){s->weights[weight], rounded->weights[weight].data};
-    if (at_embedding(r) && tied)
-        r->tied = sublayer_take(rounded, 0);
-    return true;
-}
-
-sequential_pass *sequential_open(const sequential_job *job, error *err) {
-    sequential_pass *r = malloc(sizeof *r);
-    if (!r) {
-        fail_memory(err);
-        return NULL;
-    }
-    size_t tokens = (size_t)job->text.count * (size_t)job->text.length;
-    *r = (sequential_pass){
-        .model = job->model,
-        .text = job->text,
-        .counts = job->counts,
-        .embedding = job->embedding,
-        .planned = job->planned,
-        .workers = job->workers,
-        .store = job->store,
-        .key = job->key,
-        .width = job->model->width,
-        .sequence_size = (size_t)job->text.length * job->model->width,
-        .verdict = job->verdict,
-        .job = {.label = "calibrating", .unit = "tokens", .total = tokens},
-    };
-    bool ok = progress_set(&r->job, 0, err);
-    for (int version = 0; ok && version < VERSIONS; version++) {
-        r->rows[version].tokens = r->text.tokens;
-        ok = activations_fill(&r->rows[version], r->model, tokens, &r->mem, err);
-    }
+static bool do_sublayer(sequential_pass *r, size_t index, error *err) {
+    r->sublayer = &r->model->sublayers.items[index];
+    r->exact_has_passed = false;
+    sublayer_open(&r->runs[EXACT], r->model, index, NULL);
+    sublayer_copy(&r->runs[ROUNDED], &r->runs[EXACT]);
+    bool has_new = false;
+    for (int weight = 0; weight < r->sublayer->weight_count; weight++)
+        has_new |= open_weight(r, weight);
+    bool ok = compute_check(r->on, err) && (!has_new || round_or_resume(r, index, err));
     if (ok)
-        return r;
-    sequential_close(r);
-    return NULL;
-}
-
-static void close_sublayer(sequential_pass *r) {
+        pass_through(r);
     for (int version = VERSIONS; version-- > 0;)
         sublayer_close(&r->runs[version]);
-    arena_free(&r->sublayer_mem);
-    r->rounded_count = r->given_count = 0;
+    device_arena_free(&r->sublayer_mem);
+    return ok && compute_check(r->on, err);
 }
 
-void sequential_close(sequential_pass *r) {
-    if (!r)
-        return;
-    close_sublayer(r);
-    progress_end(&r->job);
-    free(r->tied);
-    arena_free(&r->mem);
-    free(r);
+bool sequential_round(rounded_model *out, const sequential_job *job, error *err) {
+    const cut_model *m = job->model;
+    const text_rows held_out = held_out_rows(job->text), all = {.count = held_out.first + held_out.count};
+    *out = (rounded_model){.weights.planned = job->planned, .mem.on = m->on};
+    sequential_pass r = {job, m, m->on, out, .mem.on = m->on, .sublayer_mem.on = m->on};
+    out->weights.blocks = HOST_NEW(&out->mem, void *, m->src->tensors.count);
+    out->is_fitted = HOST_NEW(&out->mem, bool, m->src->tensors.count);
+    out->divergences = HOST_NEW(&out->mem, float, held_out.count);
+    out->plain = HOST_NEW(&out->mem, float, held_out.count);
+    out->teacher = r.rows[EXACT] = activations_new(m, job->text.tokens, all, &out->mem);
+    r.rows[ROUNDED] = activations_new(m, job->text.tokens, all, &r.mem);
+    r.rows[PLAIN] = activations_new(m, job->text.tokens, held_out, &r.mem);
+    progress shown = {.label = "calibrating", .unit = "tokens", .total = all.count};
+    bool ok = compute_check(m->on, err) && progress_set(&shown, 0, err);
+    for (size_t i = 0, count = m->sublayers.count; ok && i < count; i++)
+        ok = do_sublayer(&r, i, err) && progress_set(&shown, shown.total * (i + 1) / count, err);
+    progress_end(&shown);
+    device_arena_free(&r.mem);
+    return ok;
 }
 
-bool sequential_next(sequential_pass *r, encoded_tensor *out, error *err) {
-    size_t count = r->model->sublayers.count;
-    while (r->given_count == r->rounded_count && r->done < count) {
-        size_t i = r->done++;
-        close_sublayer(r);
-        if (!open_sublayer(r, i, err) || !sequential_sublayer(r, err) ||
-            !progress_set(&r->job, r->job.total * r->done / count, err))
-            return false;
-    }
-    *out = r->given_count < r->rounded_count ? r->rounded[r->given_count++] : (encoded_tensor){0};
-    return true;
+void rounded_model_close(rounded_model *r) {
+    imatrix_free(&r->importance);
+    free(r->weights.norms.items);
+    device_arena_free(&r->mem);
+    *r = (rounded_model){0};
 }

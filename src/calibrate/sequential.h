@@ -2,41 +2,30 @@
  * aims at the source model's outputs, so it also undoes what it can of their errors. */
 #pragma once
 
-#include "calibrate/divergence.h"
-#include "calibrate/hessian.h"
-#include "calibrate/resume.h"
-#include "convert/convert.h"
-#include "corpus/sequences.h"
+#include "calibrate/sensitivity.h"
+#include "format/imatrix.h"
 
-/* KL from the source on the held-out tokens of one kind. */
-typedef struct kind_verdict {
-    kl_sums calibrated;
-    kl_sums plain;  /* the same types, rounded as baseline.h describes */
-    kl_sums excess; /* the first less the second, token by token */
-} kind_verdict;
-
-/* It starts as zeros. */
-typedef struct sequential_verdict {
-    kind_verdict kinds[TEXT_KINDS];
-    imatrix importance;      /* of the plain rounding; the caller frees it */
-    uint32_t *expert_tokens; /* the caller's, [layer][expert]: the fitted tokens that went to each */
-} sequential_verdict;
+/* A zeroed one is closed. */
+typedef struct rounded_model {
+    weight_set weights;
+    bool *is_fitted;     /* for each of the source's tensors: whether the text had a say in its blocks */
+    activations teacher; /* what reaches the source's head, for all the text */
+    float *divergences;  /* from the source, for each held-out row */
+    float *plain;        /* likewise for the same types, rounded as baseline.h describes */
+    imatrix importance;  /* of that rounding */
+    device_arena mem;
+} rounded_model;
 
 typedef struct sequential_job {
     const cut_model *model;
     calibration_text text;
-    const bool *counts;          /* for each held-out token: whether its prediction is measured */
-    hessian *embedding;          /* see sensitivity.h */
-    const tensor *planned;       /* the type of each of the source's tensors */
-    sequential_verdict *verdict; /* complete once the last tensor has been given */
-    pool *workers;
+    const sensitivity *measured;
+    const tensor *planned;   /* the type of each of the source's tensors */
+    uint32_t *expert_tokens; /* zeroed, [layer][expert]: receives the fitted tokens that went to each */
     resume_store *store;
-    digest key; /* depends on the text, the types and `embedding` */
+    digest key; /* depends on the text and the types */
 } sequential_job;
 
-typedef struct sequential_pass sequential_pass;
-
-sequential_pass *sequential_open(const sequential_job *job, error *err);
-void sequential_close(sequential_pass *r);
-/* Gives the matrices that have a block type one by one, as a tensor_source does. */
-bool sequential_next(sequential_pass *r, encoded_tensor *out, error *err);
+/* Close `out` whether this succeeds or not. */
+bool sequential_round(rounded_model *out, const sequential_job *job, error *err);
+void rounded_model_close(rounded_model *r);

@@ -1,257 +1,188 @@
 #include "calibrate/sublayers.h"
 
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
-
 #include "base/report.h"
-#include "base/util.h"
+#include "calibrate/baseline.h"
 #include "convert/mix.h"
-#include "quant/quant.h"
 
-bool activations_fill(activations *f, const cut_model *m, size_t rows, arena *mem, error *err) {
-    f->residual = f->residual ? f->residual : ARENA_NEW(mem, float, (rows * m->width));
-    f->side = f->side ? f->side : ARENA_NEW(mem, float, (rows * m->side_width + 1));
-    f->kv = f->kv ? f->kv : ARENA_NEW(mem, float, (rows * m->kv_width + 1));
-    return (f->residual && f->side && f->kv) || fail_memory(err);
+enum {
+    HEAD_ROWS = 512, /* at a time, since a row of logits is large */
+};
+
+activations activations_new(const cut_model *m, const int32_t *tokens, text_rows rows, device_arena *mem) {
+    size_t bytes = rows.count * sizeof(float);
+    return (activations){tokens, rows.first, stash_take(mem, bytes * m->width),
+                         m->side_width ? stash_take(mem, bytes * m->side_width) : NULL,
+                         m->kv_width ? stash_take(mem, bytes * m->kv_width) : NULL};
 }
 
-/* Loads a weight without rounding. It tries 16 bits first, because a layer's experts are large. */
-static bool load_exactly(sublayer_run *run, int weight, error *err) {
-    static const tensor_type halves[] = {TYPE_BF16, TYPE_F16};
-    for (size_t i = 0; i < COUNT_OF(halves); i++) {
-        bool lossless = false;
-        void *data = sublayer_retype(run, weight, halves[i], err);
-        if (!data || !cut_read_tensor(sublayer_source(run, weight), halves[i], data, &lossless, err))
-            return false;
-        if (lossless)
-            return true;
-    }
-    return sublayer_encode(run, weight, TYPE_F32, err);
+void sublayer_set(sublayer_run *run, int weight, tensor_type type, const void *data) {
+    const compute *c = run->mem.on;
+    tensor *t = &run->weights.tensors[weight];
+    cut_point_tensor(t, type, data);
+    /* What stays on the host crosses the bus for each batch. */
+    bool moves = !c->device->is_host && !cut_is_embedding(run->owner, run->sublayer) &&
+                 c->used + t->size <= c->limit / 10 * 7;
+    run->weights.resident[weight] = moves ? device_upload(&run->mem, data, t->size) : NULL;
 }
 
-bool sublayer_open(sublayer_run *run, const cut_model *m, size_t index, error *err) {
-    *run = (sublayer_run){.owner = m, .sublayer = &m->sublayers.items[index]};
-    for (int i = 0; i < run->sublayer->weight_count; i++) {
-        const source_tensor *t = sublayer_source(run, i);
-        run->weights[i] = t->info;
-        bool usable = source_is_verbatim(t) && !type_is_quantized(t->info.type);
-        if (!usable && !load_exactly(run, i, err))
-            return false;
+/* It tries 16 bits first, because a layer's experts are large. */
+void sublayer_load(sublayer_run *run, int weight) {
+    static const tensor_type types[] = {TYPE_BF16, TYPE_F16, TYPE_F32};
+    const source_tensor *t = sublayer_source(run, weight);
+    compute *c = run->mem.on;
+    if (source_is_verbatim(t) && !type_is_quantized(t->info.type)) {
+        sublayer_set(run, weight, t->info.type, t->info.data);
+        return;
     }
-    return true;
+    bool lossless = false;
+    for (size_t i = 0; !c->failed && !lossless && i < COUNT_OF(types); i++) {
+        error why;
+        void *data = spill_take(&run->mem, tensor_rows(&t->info) * type_row_bytes(types[i], t->info.dims[0]));
+        if (data && compute_note(c, baseline_narrow(t, types[i], data, &lossless, c->workers, &why), &why) &&
+            lossless)
+            sublayer_set(run, weight, types[i], data);
+    }
+}
+
+static bool read_table_row(const void *context, const tensor *table, size_t row, float *out, error *err) {
+    const sublayer_run *run = context;
+    read_scratch scratch = {0};
+    bool ok = source_read_rows(sublayer_source(run, (int)(table - run->weights.tensors)), row, 1, out,
+                               &scratch, err);
+    read_scratch_free(&scratch);
+    return ok;
+}
+
+static void begin(sublayer_run *run, const cut_model *m, const sublayer *s) {
+    *run = (sublayer_run){.owner = m, .sublayer = s, .weights.count = s->weight_count, .mem.on = m->on};
+    run->pass = (forward_pass){.tape = {.mem.on = m->on, .length = m->length, .weights = &run->weights},
+                               .read_row = read_table_row,
+                               .context = run};
+    cut_bind_ops(m, s, run->weights.tensors, run->ops);
+}
+
+void sublayer_open(sublayer_run *run, const cut_model *m, size_t index, const weight_set *others) {
+    const sublayer *s = &m->sublayers.items[index];
+    begin(run, m, s);
+    for (int weight = 0; weight < s->weight_count; weight++) {
+        size_t at = s->weights[weight];
+        run->weights.tensors[weight] = sublayer_source(run, weight)->info;
+        run->weights.tensors[weight].data = NULL;
+        if (others && others->blocks[at])
+            sublayer_set(run, weight, others->planned[at].type, others->blocks[at]);
+        else if (!cut_is_embedding(m, s))
+            sublayer_load(run, weight);
+    }
+    run->pass.tape.norms = others ? others->norms.items : NULL;
+    run->pass.tape.norm_count = others ? others->norms.count : 0;
 }
 
 void sublayer_copy(sublayer_run *run, const sublayer_run *other) {
-    *run = (sublayer_run){.owner = other->owner, .sublayer = other->sublayer};
-    memcpy(run->weights, other->weights, sizeof run->weights);
+    begin(run, other->owner, other->sublayer);
+    run->weights = other->weights;
 }
 
 void sublayer_close(sublayer_run *run) {
-    backend_destroy(run->device);
-    free(run->counting);
-    free(run->qkv);
-    for (int i = 0; i < SUBLAYER_MAX_WEIGHTS; i++)
-        free(run->owned[i]);
+    tape_close(&run->pass.tape);
+    device_arena_free(&run->mem);
     *run = (sublayer_run){0};
 }
 
-void sublayer_give(sublayer_run *run, int weight, tensor_type type, void *data) {
-    free(run->owned[weight]);
-    run->owned[weight] = data;
-    cut_point_tensor(&run->weights[weight], type, data);
-    if (run->device)
-        run->device->calls->set_weight(run->device, &run->weights[weight]);
+bool sublayer_next_batch(const sublayer_run *run, text_rows all, text_rows *chunk) {
+    const cut_model *m = run->owner;
+    size_t most = cut_is_head(m, run->sublayer) ? HEAD_ROWS : m->on->device->batch_rows;
+    size_t first = chunk->count ? chunk->first + chunk->count : all.first;
+    error why;
+    *chunk = (text_rows){first, MIN(MAX(most / m->length, 1) * m->length, all.first + all.count - first),
+                         all.precise};
+    return chunk->count && !m->on->failed && compute_note(m->on, report_continue(&why), &why);
 }
 
-void *sublayer_take(sublayer_run *run, int weight) {
-    void *data = run->owned[weight];
-    run->owned[weight] = NULL;
-    return data;
+/* Copies a batch's rows out of a stash, or into it. A matrix without columns has none. */
+static void exchange(compute *c, matrix_view m, float *stash, size_t row, bool stores) {
+    if (!stash || !m.columns)
+        return;
+    float *kept = stash + row * m.columns;
+    compute_copy(c, stores ? kept : m.values, stores ? m.values : kept, matrix_bytes(m));
 }
 
-void *sublayer_retype(sublayer_run *run, int weight, tensor_type type, error *err) {
-    const tensor *t = &run->weights[weight];
-    void *data = calloc(tensor_rows(t), type_row_bytes(type, t->dims[0]));
-    if (data)
-        sublayer_give(run, weight, type, data);
-    else
-        fail_memory(err);
-    return data;
+static variable load(sublayer_run *run, float *stash, size_t row, size_t columns) {
+    variable v = tape_new(&run->pass.tape, run->pass.rows, columns);
+    exchange(run->mem.on, v.value, stash, row, false);
+    return v;
 }
 
-bool sublayer_encode(sublayer_run *run, int weight, tensor_type type, error *err) {
-    void *data = sublayer_retype(run, weight, type, err);
-    return data && cut_read_tensor(sublayer_source(run, weight), type, data, NULL, err);
+static variable result_of(const sublayer_run *run) {
+    return run->pass.slots[cut_is_head(run->owner, run->sublayer) ? SLOT_LOGITS : SLOT_RESIDUAL];
 }
 
-static bool start(sublayer_run *run, error *err) {
+variable sublayer_apply(sublayer_run *run, activations in, text_rows chunk) {
     const cut_model *m = run->owner;
     const sublayer *s = run->sublayer;
-    run->prog = (program){
-        .ops = run->ops,
-        .op_count = s->op_count,
-        .width = (int)m->width,
-        .vocabulary = m->model->shape.vocabulary,
-        .has_embedding = s == m->sublayers.items,
-        .has_head = s == m->sublayers.items + m->sublayers.count - 1,
-    };
-    run->prog.reads_tokens = run->prog.has_embedding;
-    run->prog.slot_widths[SLOT_SIDE] = s->reads_side ? (int)m->side_width : 0;
-    cut_bind_ops(m, s, run->weights, run->ops);
-    for (const op *o = run->ops; o < run->ops + s->op_count; o++) {
-        run->prog.slot_widths[o->in] = MAX(run->prog.slot_widths[o->in], o->in_width);
-        run->prog.slot_widths[o->out] = MAX(run->prog.slot_widths[o->out], o->out_width);
+    forward_pass *p = &run->pass;
+    size_t row = chunk.first - in.first;
+    tape_clear(&p->tape);
+    p->tape.precise = chunk.precise;
+    p->rows = chunk.count;
+    p->tokens = in.tokens + chunk.first;
+    for (slot i = 0; i < SLOT_COUNT; i++) {
+        p->slots[i] = NO_VARIABLE;
+        p->is_partial[i] = false;
     }
-    run->counting = calloc((size_t)m->length, sizeof *run->counting);
-    run->qkv = s->shared.width
-                   ? calloc((size_t)m->length * (size_t)run->ops[s->shared.op].in_width, sizeof(float))
-                   : NULL;
-    if (!run->counting || (s->shared.width && !run->qkv))
-        return fail_memory(err);
-    for (int i = 0; i < m->length; i++)
-        run->counting[i] = i;
-    backend_options options = {.threads = m->threads,
-                               .cache = CACHE_F32,
-                               .context = m->length,
-                               .max_rows = m->length,
-                               .max_outputs = m->length,
-                               .cache_tokens = m->length,
-                               .states = 1};
-    run->device = backend_create_on_host(&run->prog, &options, err);
-    return run->device != NULL;
-}
-
-typedef struct watcher {
-    const sublayer_run *run;
-    const sublayer_work *work;
-} watcher;
-
-static void sum_input(void *context, const tensor *weight, int expert, const float *input) {
-    const sublayer_run *run = ((const watcher *)context)->run;
-    for (int i = 0; i < run->sublayer->weight_count; i++)
-        if (weight == &run->weights[i])
-            input_sums_add(&run->sums[i], weight, expert, input);
-}
-
-static void see_input(void *context, const tensor *weight, const float *input, int rows) {
-    const watcher *w = context;
-    const sublayer *s = w->run->sublayer;
-    float *const *copies = w->work->inputs;
-    for (int i = 0; copies && i < s->input_count; i++)
-        if (copies[i] && weight == &w->run->weights[s->inputs[i].first])
-            memcpy(copies[i], input, (size_t)rows * weight->dims[0] * sizeof *input);
-    for (int row = 0; w->run->sums && row < rows; row++)
-        sum_input(context, weight, 0, input + row * weight->dims[0]);
-}
-
-static void copy_route(void *context, int row, int rank, int expert, float routing_weight,
-                       const float *input) {
-    const watcher *w = context;
-    const route_copy *copy = w->work->routes;
-    const op *o = &w->run->ops[w->run->sublayer->routed_op];
-    if (rank == 0)
-        memcpy(copy->inputs + (size_t)row * o->in_width, input, (size_t)o->in_width * sizeof *input);
-    if (copy->experts) {
-        copy->experts[row * o->experts.used + rank] = expert;
-        copy->routing_weights[row * o->experts.used + rank] = routing_weight;
+    if (!cut_is_embedding(m, s))
+        p->slots[SLOT_RESIDUAL] = run->input = load(run, in.residual, row, m->width);
+    if (s->reads_side)
+        p->slots[SLOT_SIDE] = load(run, in.side, row, m->side_width);
+    if (s->shared.width) {
+        run->kv = load(run, in.kv, row, m->kv_width);
+        p->kv = slice(run->kv, (size_t)s->shared.column, (size_t)s->shared.width);
     }
+    for (int i = 0; i < s->op_count && !p->tape.halted && !m->on->failed; i++)
+        forward_op(p, &run->ops[i]);
+    return result_of(run);
 }
 
-/* Runs just before the attention. A KV source layer copies its keys and values to the activations, and a
- * layer that shares them puts them beside its queries. */
-static bool exchange_shared_kv(const sublayer_run *run, const sublayer_work *work, error *err) {
-    const shared_kv *shared = &run->sublayer->shared;
-    const op *o = &run->ops[shared->op];
-    backend *compute = run->device;
-    float *qkv = run->qkv;
-    size_t width = (size_t)o->in_width, queries = width - (size_t)shared->width;
-    size_t count = (size_t)work->rows * width;
-    if (!compute->calls->read_slot(compute, o->in, qkv, count, err))
-        return false;
-    for (size_t row = (size_t)work->rows; row-- > 0;) {
-        float *kept = work->in.kv + row * run->owner->kv_width + shared->column;
-        float *own = qkv + row * width + queries;
-        if (shared->is_reader)
-            memmove(qkv + row * width, qkv + row * queries, queries * sizeof *qkv);
-        memcpy(shared->is_reader ? own : kept, shared->is_reader ? kept : own,
-               (size_t)shared->width * sizeof *own);
+void sublayer_store(sublayer_run *run, activations out, text_rows chunk) {
+    compute *c = run->mem.on;
+    size_t row = chunk.first - out.first;
+    exchange(c, result_of(run).value, out.residual, row, true);
+    exchange(c, run->kv.value, out.kv, row, true);
+    if (cut_is_embedding(run->owner, run->sublayer))
+        exchange(c, run->pass.slots[SLOT_SIDE].value, out.side, row, true);
+}
+
+void sublayer_advance(sublayer_run *run, activations in, float *out, text_rows rows) {
+    activations after = in;
+    after.residual = out;
+    for (text_rows chunk = {0}; sublayer_next_batch(run, rows, &chunk);) {
+        sublayer_apply(run, in, chunk);
+        sublayer_store(run, after, chunk);
     }
-    return !shared->is_reader || compute->calls->write_slot(compute, o->in, qkv, count, err);
+    tape_clear(&run->pass.tape);
 }
 
-static bool run_ops(sublayer_run *run, const sublayer_work *work, batch b, batch_result *result, error *err) {
-    const sublayer *s = run->sublayer;
-    bool ends_at_once = b.tap_until && b.tap_until == &run->weights[s->inputs[0].first];
-    if (s->shared.width && !ends_at_once) {
-        b.op_count = s->shared.op;
-        if (!run->device->calls->run(run->device, &b, result, err) || !exchange_shared_kv(run, work, err))
-            return false;
-        b.first_op = s->shared.op;
-        b.op_count = s->op_count - s->shared.op;
+void sublayer_back(sublayer_run *run, activations gradients, text_rows chunk) {
+    compute *c = run->mem.on;
+    size_t row = chunk.first - gradients.first;
+    matrix_view side = gradient_of(run->pass.slots[SLOT_SIDE]), kv = gradient_of(run->kv);
+    bool is_head = cut_is_head(run->owner, run->sublayer);
+    if (is_head) {
+        /* No layer has added to these yet. */
+        side = matrix_zeros(&run->pass.tape.mem, chunk.count, run->owner->side_width);
+        kv = matrix_zeros(&run->pass.tape.mem, chunk.count, run->owner->kv_width);
+    } else {
+        exchange(c, gradient_of(result_of(run)), gradients.residual, row, false);
+        exchange(c, side, gradients.side, row, false);
+        exchange(c, kv, gradients.kv, row, false);
     }
-    return run->device->calls->run(run->device, &b, result, err);
+    tape_backward(&run->pass.tape);
+    exchange(c, gradient_of(run->input), gradients.residual, row, true);
+    exchange(c, side, gradients.side, row, true);
+    exchange(c, kv, gradients.kv, row, true);
 }
 
-float *sublayer_apply(sublayer_run *run, const sublayer_work *work, error *err) {
-    if (!run->device && !start(run, err))
-        return NULL;
-    tap watch = {.see = see_input,
-                 .context = &(watcher){run, work},
-                 .see_expert = run->sums ? sum_input : NULL,
-                 .see_route = work->routes ? copy_route : NULL};
-    const tensor *last = NULL;
-    for (int i = 0; work->inputs_only && i < run->sublayer->input_count; i++)
-        if (work->inputs[i])
-            last = &run->weights[run->sublayer->inputs[i].first];
-    batch b = {
-        .segments = &(segment){.rows = work->rows, .pages = run->counting},
-        .segment_count = 1,
-        .rows = work->rows,
-        .tokens = work->in.tokens,
-        .residual = work->in.residual,
-        .outputs = run->counting,
-        .output_count = run->prog.has_head ? work->rows : 0,
-        .tap = work->inputs || work->routes || run->sums ? &watch : NULL,
-        .tap_until = last,
-    };
-    backend *compute = run->device;
-    size_t side_values = (size_t)work->rows * run->owner->side_width;
-    bool makes_side = run->prog.has_embedding && side_values;
-    batch_result result;
-    if (!report_continue(err) ||
-        (run->sublayer->reads_side &&
-         !compute->calls->write_slot(compute, SLOT_SIDE, work->in.side, side_values, err)) ||
-        !run_ops(run, work, b, &result, err) ||
-        (makes_side && !compute->calls->read_slot(compute, SLOT_SIDE, work->in.side, side_values, err)))
-        return NULL;
-    return run->prog.has_head ? result.logits : (float *)result.residual;
-}
-
-bool sublayer_advance(sublayer_run *run, activations in, float *out, int length, int count, error *err) {
-    size_t rows = (size_t)length, width = run->owner->width;
-    for (size_t at = 0; at < rows * (size_t)count; at += rows) {
-        const float *after = sublayer_apply(
-            run, &(sublayer_work){.rows = length, .in = activations_at(run->owner, in, at)}, err);
-        if (!after)
-            return false;
-        memcpy(out + at * width, after, rows * width * sizeof *out);
-    }
-    return true;
-}
-
-void sublayer_weigh_rows(matrix_view rows, matrix_view residual) {
-    for (size_t i = 0; i < rows.rows; i++) {
-        const float *beside = residual.values + i * residual.stride;
-        float squares = 0;
-        for (size_t j = 0; j < residual.columns; j++)
-            squares += beside[j] * beside[j];
-        float factor = squares > 0 ? sqrtf((float)residual.columns / squares) : 0;
-        for (size_t j = 0; j < rows.columns; j++)
-            rows.values[i * rows.stride + j] *= factor;
-    }
-}
-
-bool sublayer_blame(const source_tensor *t, error *err) {
-    return err && err->kind == ERROR_FAILED && source_blame(t, err);
+bool sublayer_note(const sublayer_run *run, int weight, bool ok, error *why) {
+    if (!ok && why->kind == ERROR_FAILED)
+        source_blame(sublayer_source(run, weight), why);
+    return compute_note(run->mem.on, ok, why);
 }

@@ -23,6 +23,10 @@ const option calibration_option_group[] = {
      OPTION_FLAG, AT(corpus_only)},
     {"--calibration-tokens", "N", "the most tokens to calibrate on (default: 32768)", OPTION_INT, AT(tokens),
      .min = CALIBRATION_LEAST_TOKENS, .max = 1 << 24},
+    {"--device -dev", DEVICE_NAMES, "where calibration runs (default: auto)", OPTION_CHOICE,
+     AT(where.device)},
+    {"--gpu-memory", "SIZE", "the most GPU memory that it takes (default: what is free)", OPTION_SIZE,
+     AT(where.gpu_memory)},
     {0},
 };
 
@@ -50,10 +54,14 @@ void calibration_fix_date(void) {
     setenv("SOURCE_DATE_EPOCH", "1750000000", false);
 }
 
-static bool write_own_corpus(token_list *out, const source *src, calibration_text shape, int threads,
-                             error *err) {
-    reference *ref = reference_open(
-        &src->origin, &(reference_options){.threads = threads, .adapter = src->adapter_folder}, err);
+static bool write_own_corpus(token_list *out, const source *src, calibration_text shape,
+                             const backend_options *where, error *err) {
+    reference *ref = reference_open(&src->origin,
+                                    &(reference_options){.threads = where->threads,
+                                                         .adapter = src->adapter_folder,
+                                                         .device = where->device,
+                                                         .gpu_memory = where->gpu_memory},
+                                    err);
     bool ok = ref && self_corpus_for_calibration(ref, shape.length, shape.from_corpus, out, err);
     reference_close(ref);
     return ok;
@@ -70,7 +78,7 @@ static bool provide_own_corpus(token_list *out, const source *src, const calibra
         return false;
     if (resume_begin_load(&e, store, &key, 0))
         out->count = count;
-    else if (!write_own_corpus(out, src, work->text, work->threads, err))
+    else if (!write_own_corpus(out, src, work->text, &work->where, err))
         return false;
     else if (!resume_begin_save(&e, store, &key, 0))
         return true;
@@ -101,26 +109,26 @@ bool calibration_prepare(calibration_workload *work, resume_store *store, const 
     return ok;
 }
 
-static json_t *kind_json(const kind_result *k, bool rejected) {
-    return json_pack("{sf sf sf si so*}", "kl", k->kl, "kl_error", k->kl_error, "plain_kl", k->plain_kl,
+static json_t *kind_json(const kind_result *k, const calibration_result *result) {
+    return json_pack("{sf sf sf si so* so*}", "kl", k->kl, "kl_error", k->kl_error, "plain_kl", k->plain_kl,
                      "held_out_tokens", k->tokens, "rejected_kl",
-                     rejected ? json_real(k->calibrated_kl) : NULL);
+                     result->rejected_on ? json_real(k->calibrated_kl) : NULL, "unrefined_kl",
+                     result->is_refined ? json_real(k->unrefined_kl) : NULL);
 }
 
 json_t *calibration_json(const calibration_result *result) {
-    bool rejected = result->rejected_on != NULL;
     const kind_result *kinds = result->kinds;
-    json_t *out = kinds[KIND_CORPUS].tokens ? kind_json(&kinds[KIND_CORPUS], rejected) : json_object();
+    json_t *out = kinds[KIND_CORPUS].tokens ? kind_json(&kinds[KIND_CORPUS], result) : json_object();
     json_t *varied = json_object();
     for (text_kind kind = KIND_CORPUS + 1; kind < TEXT_KINDS; kind++)
         if (kinds[kind].tokens)
-            json_object_set_new(varied, varied_kinds[kind].name, kind_json(&kinds[kind], rejected));
+            json_object_set_new(varied, varied_kinds[kind].name, kind_json(&kinds[kind], result));
     if (json_object_size(varied))
         json_object_set(out, "kinds", varied);
     json_decref(varied);
     if (!isnan(result->predicted_kl))
         json_object_set_new(out, "predicted_kl", json_real(result->predicted_kl));
-    if (rejected)
+    if (result->rejected_on)
         json_object_set_new(out, "rejected_on", json_string(result->rejected_on));
     if (result->experts)
         json_object_set_new(out, "experts", calibration_describe_experts(result));

@@ -13,6 +13,7 @@ typedef struct calibration_options {
     bool named; /* calibrate the quants that -q names */
     bool corpus_only;
     bool ladder; /* unless `named`, the quants stand for their sizes */
+    backend_options where;
 } calibration_options;
 
 extern const option calibration_option_group[];

@@ -309,12 +309,13 @@ static bool write_card(conversion *c, const arguments *args, const calibration_r
 static bool convert_calibrated(conversion *c, arguments *args, error *err) {
     calibration_workload work = {.chooses_types = calibration_by_budget(&args->calibration),
                                  .files = args->dry_run ? 0 : args->target_count,
-                                 .threads = args->threads};
+                                 .where = args->calibration.where};
+    work.where.threads = args->threads;
     for (size_t i = 0; i < work.files; i++)
         work.bytes += args->targets[i].bytes;
     resume_store store = {0};
     calibration *cal = calibration_prepare(&work, &store, &args->calibration, c->src, &c->mem, err)
-                           ? calibration_open(c->src, work.text, &store, args->threads, err)
+                           ? calibration_open(c->src, work.text, &store, &work.where, err)
                            : NULL;
     bool ok = cal && (work.chooses_types ? plan_budgets : plan_quants)(c, cal, args, err);
     calibration_result *results = ARENA_NEW(&c->mem, calibration_result, c->outputs.count);

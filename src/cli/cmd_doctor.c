@@ -2,12 +2,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "backend/arrays.h"
 #include "backend/devices.h"
 #include "base/cpu.h"
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
-#include "calibrate/algebra.h"
 #include "cli/command.h"
 #include "cli/console.h"
 #include "cli/listing.h"
@@ -129,7 +129,7 @@ static void check_mpi(finding *out) {
 
 static void check_blas(finding *out) {
     error err;
-    if (algebra_load(&err))
+    if (arrays_load_blas(&err))
         say(out, "found, for calibration");
     else
         report_error(out, HEALTH_WARNING, &err, NULL);

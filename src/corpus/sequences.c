@@ -26,6 +26,8 @@ bool calibration_shape(calibration_text *out, const metadata *meta, size_t corpu
             CALIBRATION_LEAST_TOKENS, CALIBRATION_TOKENS, own);
     int offered = (int)MIN(varied_fitted_tokens(varied), own), total = (int)MIN(own + offered, most_tokens);
     int length = MIN(MIN(CALIBRATION_LENGTH, shape.context), total / 8);
+    /* In such a sequence an indexer leaves nothing out. */
+    length = shape.latent.top_k ? MIN(length, MAX(shape.latent.top_k, 2)) : length;
     int mixed_in = MIN(total / 2, offered) / length;
     int from_corpus = MIN(total / length - mixed_in, (int)own / length);
     *out = (calibration_text){

@@ -69,7 +69,10 @@ static linear find_linear(builder *b, const char *name) {
  * the same result from that if its epsilon is divided by the square. */
 norm builder_norm(builder *b, const char *name) {
     float scale = b->shape->residual_scale;
-    return (norm){.weight = builder_values(b, name, ".weight"),
+    const tensor *t = find_weight(b, name);
+    /* Calibration holds its norms in memory as f32, and tells by the address which tensor an op reads. */
+    bool is_usable = t && !t->file && t->type == TYPE_F32;
+    return (norm){.weight = is_usable ? t->data : builder_values(b, name, ".weight"),
                   .bias = builder_values(b, name, ".bias"),
                   .epsilon = b->shape->epsilon / (scale * scale),
                   .centered = b->shape->family->centered_norms};

@@ -129,6 +129,13 @@ void quant_pack(tensor_type type, const block_fields *fields, void *block) {
     codecs[type].encoding.pack(fields, block);
 }
 
+size_t quant_unit_offset(tensor_type type) {
+    return type == TYPE_Q2_K   ? offsetof(block_q2_k, d)
+           : type == TYPE_Q3_K ? offsetof(block_q3_k, d)
+           : type == TYPE_Q6_K ? offsetof(block_q6_k, d)
+                               : 0;
+}
+
 void quant_search(const group_search *job) {
     const quant_kernels *kernels = active_kernels();
     (job->grid->points.levels ? kernels->search_points : kernels->search)(job);

@@ -5,12 +5,19 @@
  * Hessian-weighted error. */
 #pragma once
 
+#include "base/util.h"
 #include "format/tensor.h"
 #include "quant/pack.h"
 
 enum {
-    SEARCH_ROWS = 64, /* rows that are searched at once */
+    SEARCH_ROWS = 64, /* rows that the CPU searches at once */
+    TRIALS = 56,      /* of a group's scale and min */
+    SCALE_REACH = 3,  /* with a codebook, the scales that are tried lie within this of an estimate */
 };
+
+/* Error feedback makes the groups that are rounded late larger than they start, so the d of a type with a
+ * codebook leaves room for that. */
+#define UNIT_HEADROOM 1.25f
 
 /* One number for each of those rows. */
 typedef float search_column[SEARCH_ROWS];
@@ -39,10 +46,32 @@ typedef struct code_grid {
     point_grid points;
 } code_grid;
 
+/* Trials differ in how far the ends of a group's values lie outside the levels, from a little inside to a few
+ * steps outside. */
+typedef struct trial_shape {
+    float steps;     /* from the lowest level to the highest */
+    float factor;    /* without offsets: of the step that reaches both ends */
+    float low, high; /* with them: what each end moves inward, as a fraction of the distance between them */
+} trial_shape;
+
+/* The golden ratio spreads the pairs of ends evenly. */
+HOST_AND_DEVICE trial_shape shape_of_trial(const code_grid *grid, int index) {
+    float first = ((float)index + 0.5f) / TRIALS, second = (float)(index * 633 % 1024) / 1024;
+    float steps = grid->uneven ? 15 : (float)(grid->highest - grid->lowest);
+    float shrink = MIN(3.6f / steps + 0.02f, 0.4f), stretch = MIN(1.2f / steps + 0.02f, 0.1f);
+    trial_shape shape = {steps, 1 + stretch - (shrink + stretch) * first,
+                         (1.7f * second - 0.5f) / (steps + 1.5f), (1.7f * first - 0.5f) / (steps + 1.5f)};
+    return shape;
+}
+
 /* NULL for a type that cannot be searched. */
 const code_grid *quant_grid(tensor_type type);
 /* Lays out one block of such a type. */
 void quant_pack(tensor_type type, const block_fields *fields, void *block);
+
+/* Where such a block has its d. If the grid has offsets, dmin or m follows. Both are f16, and every value is
+ * in proportion to them. */
+size_t quant_unit_offset(tensor_type type);
 
 /* A block's d and dmin, or a group's scale and min (for a type without integer scales, its step and offset).
  */

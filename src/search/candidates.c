@@ -231,9 +231,9 @@ static bool make_calibrated(calibrator *c, const char *path, error *err) {
                                      .chooses_types = true,
                                      .files = (size_t)search->most_calibrated,
                                      .bytes = (uint64_t)search->most_calibrated * c->most_bytes,
-                                     .threads = search->backend.threads};
+                                     .where = search->backend};
         if (forecast_log(search->src, &work, err) && resume_open(&c->store, search->src, err))
-            c->cal = calibration_open(search->src, work.text, &c->store, work.threads, err);
+            c->cal = calibration_open(search->src, work.text, &c->store, &work.where, err);
     }
     uint64_t size;
     if (!c->cal || !choose_size(c, path, &size, err))

@@ -11,6 +11,7 @@ import tiny
 from convert_support import bf16_folder, convert, f32_folder, metadata, save_weights, stored_tensors
 from measure_support import first_tokens
 from support import INGOT, ROOT, ingot, llama_cpp, llama_cpp_says
+from test_gpu import needs_gpu
 
 CHAT = ROOT / "bench" / "chat.txt"
 TOKENS = 1024  # eight sequences
@@ -189,6 +190,54 @@ def test_an_expert_that_is_never_reached_is_reported_and_still_rounded_well(tmp_
 
     exact, plain = (outputs(convert(tmp_path / "model", tmp_path / q, q, "--pure")) for q in ("f32", "q4_0"))
     assert np.square(outputs(out) - exact).sum() < np.square(plain - exact).sum()
+
+
+def test_a_rough_file_is_refined_and_a_fine_one_is_not(tmp_path):
+    """Rounding to three levels changes the scale of the logits, which the last norm can take back."""
+    model = tiny.save_model(tiny.Variant("llama", {"hidden_size": 256}), tmp_path / "model")
+    text, tokens = first_tokens(tmp_path / "model", CHAT.read_text(), TOKENS, tmp_path / "text.txt")
+    source = stored_tensors(convert(tmp_path / "model", tmp_path / "f32.gguf", "f32"))
+    out, words = tmp_path / "out.gguf", ("--pure", "--calibrate", "--corpus-only")
+    [made] = calibrate(
+        tmp_path / "model", out, "-q", "q4_0", "--output-tensor-type", "tq2_0", *words, corpus=text
+    )
+    assert made["calibration"]["kl"] < 0.995 * made["calibration"]["unrefined_kl"]
+    assert stored_tensors(out)["output_norm.weight"] != source["output_norm.weight"]
+    held_out = tokens[TOKENS // 8 * 7 : TOKENS]
+    held_out[0] = tokens[0] if metadata(out).get("tokenizer.ggml.add_bos_token") else held_out[0]
+    kl = tiny.mean_kl(tiny.transformers_logits(model, held_out), tiny.our_logits(out, held_out, tmp_path))
+    assert made["calibration"]["kl"] == pytest.approx(kl, rel=0.003)
+
+    [made] = calibrate(tmp_path / "model", out, "-q", "q8_0", *words, corpus=text)
+    assert "unrefined_kl" not in made["calibration"]
+    assert stored_tensors(out)["output_norm.weight"] == source["output_norm.weight"]
+
+
+def test_deepseek_v4_calibrates(tmp_path):
+    model = tiny.save_model(
+        tiny.Variant("deepseek_v4", {"index_topk": 128}, base=tiny.COMPRESSED), tmp_path / "model"
+    )
+    plain = convert(tmp_path / "model", tmp_path / "plain.gguf", "q5_0")
+    out, _ = calibrate_on_start(tmp_path, "--size", plain.stat().st_size)
+    assert unseen_kl(model, out, tmp_path) < 0.8 * unseen_kl(model, plain, tmp_path)
+
+
+@needs_gpu
+@pytest.mark.parametrize("bits", [2.3, 4.5])
+def test_a_gpu_gives_a_file_as_good_as_the_cpus(bits, folder, tmp_path):
+    cpu, gpu = (
+        calibrate(folder, tmp_path / "m.gguf", "--bpw", bits, "--device", device, tokens=2048)[0][
+            "calibration"
+        ]
+        for device in ("cpu", "cuda")
+    )
+    assert abs(gpu["kl"] - cpu["kl"]) < 3 * np.hypot(gpu["kl_error"], cpu["kl_error"])
+
+
+@needs_gpu
+def test_too_little_gpu_memory_is_named(folder, tmp_path):
+    words = "--bpw", 4, "--device", "cuda", "--gpu-memory", "1M"
+    assert "raise --gpu-memory" in calibrate(folder, tmp_path / "m.gguf", *words, status=1)
 
 
 def test_named_types_stay_and_parts_fit_the_size(folder, tmp_path):

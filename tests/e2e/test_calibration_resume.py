@@ -11,7 +11,7 @@ import pytest
 import tiny
 from convert_support import bf16_folder, stored_tensors
 from measure_support import measure
-from support import INGOT, ROOT
+from support import INGOT, ROOT, ingot
 
 CHAT = ROOT / "bench" / "chat.txt"
 
@@ -73,6 +73,20 @@ def test_only_whole_work_on_the_same_weights_and_text_is_used(change, measured, 
     said = measure(*words(home / "model", "m.gguf", *options), cache=home / "cache")
     assert ("resuming" in said.stderr) == (change is None)
     assert change in ("weights", "text") or said.stdout == measured[1]
+
+
+def test_the_cache_command_lists_and_removes_unfinished_work(measured, tmp_path):
+    cache = shutil.copytree(measured[0] / "cache", tmp_path / "cache")
+    env = {"INGOT_CACHE": cache, "HF_HUB_CACHE": tmp_path / "hub"}
+
+    def rows(*given):
+        return json.loads(ingot("cache", *given, "--json", env=env).stdout)
+
+    [row], [entry] = rows("list"), kept(cache)
+    assert (row["name"], row["kind"]) == ("unfinished-calibrations", "calibration")
+    assert row["bytes"] == entry.stat().st_size == rows("size")["calibrations"]["bytes"]
+    assert not rows("list", "--downloads") and not rows("remove", "--conversions")
+    assert rows("remove", row["name"])[0]["status"] == "removed" and not kept(cache)
 
 
 def test_the_forecast_comes_first_and_abandoned_work_goes(measured, tmp_path):

@@ -245,6 +245,11 @@ def on_the_grid(run, home):
     run("convert", "plain.gguf", "-q", "bf16", "--allow-requantize", "-o", "m.gguf")
 
 
+def share_of_equal_bytes(ours, theirs):
+    a, b = (np.frombuffer(b"".join(t[2] for t in each.values()), np.uint8) for each in (ours, theirs))
+    return (a == b).mean()
+
+
 def test_a_calibration_that_raises_the_kl_gives_way_to_an_importance_matrix(run, on_the_grid, tmp_path):
     text, _ = first_tokens(tmp_path / "m.gguf", prose(200), 512, tmp_path / "c.txt")
     made = calibrate(run, tmp_path, text, "c.gguf", "--calibration-tokens", 512)
@@ -255,7 +260,9 @@ def test_a_calibration_that_raises_the_kl_gives_way_to_an_importance_matrix(run,
     ours, weighted, unweighted = (
         stored_tensors(tmp_path / f"{n}.gguf") for n in ("c", "weighted", "unweighted")
     )
-    assert ours == weighted != unweighted
+    # Calibration adds the importance up in its own order, which can tip a block's rounding.
+    like, unlike = (share_of_equal_bytes(ours, other) for other in (weighted, unweighted))
+    assert like > 0.995 and 1 - like < 0.05 * (1 - unlike)
 
 
 def test_the_fallback_keeps_the_codes_of_a_quantized_source(run, on_the_grid, tmp_path):

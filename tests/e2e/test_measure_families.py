@@ -60,7 +60,9 @@ def check_calibration(run, model, tmp_path):
     words = "--size", plain.stat().st_size, "--corpus", CHAT, "--calibration-tokens", 1024, "-o", "out.gguf"
     [made] = report(run, "convert", "model", *words)["outputs"]
     tokens = json.loads(ingot("tokenize", plain, input=CHAT.read_text()).stdout)
-    held_out = tokens[len(tokens) // 4 * 3 :][:128]  # the varied text takes four sequences of eight
+    length = min(getattr(model.config, "indexer_budget", 128), 128)  # so that an indexer leaves nothing out
+    own = 1024 // length - 512 // length  # the varied text takes half of the sequences
+    held_out = tokens[len(tokens) // own * (own - 1) :][:length]
     if metadata(plain).get("tokenizer.ggml.add_bos_token"):
         held_out[0] = tokens[0]
     exact = tiny.transformers_logits(model, held_out)

@@ -5,9 +5,9 @@
 #include <string.h>
 
 #include "backend/cpu/scalar.h"
+#include "backend/ngram_lookup.h"
 
-/* `earlier` is the state: the tokens before this one, the latest first, each plus 1 so that 0 means none. */
-static void hash_token(const ngram_hash *hash, int32_t token, int32_t *earlier, int32_t *rows) {
+void ngram_hash_token(const ngram_hash *hash, int32_t token, int32_t *earlier, int32_t *rows) {
     uint64_t mixed = (uint64_t)token * hash->multipliers[0];
     bool hidden = false;
     for (int back = 1, head = 0; back < hash->size; back++) {
@@ -49,8 +49,8 @@ bool pass_embed_ngrams(const pass *p, error *err) {
     const ngram_hash *hash = p->op->embed.ngrams;
     const size_t heads = (size_t)ngram_heads(hash);
     for (int row = 0; row < p->rows; row++)
-        hash_token(hash, p->work->tokens[row], pass_state(p, p->self->row_segments[row]),
-                   p->self->ngram_rows + row * heads);
+        ngram_hash_token(hash, p->work->tokens[row], pass_state(p, p->self->row_segments[row]),
+                         p->self->ngram_rows + row * heads);
     lookup job = {p, ATOMIC_FLAG_INIT, err};
     pool_run(p->self->cpu.workers, (size_t)p->rows * heads, look_up, &job);
     return !atomic_flag_test_and_set(&job.failed);

@@ -7,7 +7,6 @@
 #include "quant/search.h"
 
 enum {
-    TRIALS = 56,
     ABREAST = 8, /* trials that run side by side, since each is one long chain of dependent steps */
 };
 
@@ -87,21 +86,15 @@ static inline floats storable(const code_grid *grid, floats wanted, floats unit)
     return nearest(clamp(wanted * inverse_or_zero(unit), (float)grid->least_scale, (float)grid->most_scale));
 }
 
-/* Trials differ in how far the ends of the span lie outside the levels, from a little inside to a few steps
- * outside. The golden ratio spreads the pairs of ends evenly. */
 static trial propose(const lane_search *s, span range, int index) {
     const code_grid *grid = s->job->grid;
-    float first = ((float)index + 0.5f) / TRIALS, second = (float)(index * 633 % 1024) / 1024;
-    float steps = grid->uneven ? 15 : (float)(grid->highest - grid->lowest);
-    if (!grid->has_offsets) {
-        float shrink = MIN(3.6f / steps + 0.02f, 0.4f), stretch = MIN(1.2f / steps + 0.02f, 0.1f);
-        floats step = covering_step(grid, range, index % 2) * (1 + stretch - (shrink + stretch) * first);
-        return (trial){.scale = storable(grid, step, s->unit)};
-    }
-    floats low = reachable_low(grid, range), reach = (range.high - low) / (steps + 1.5f);
-    floats min = storable(grid, low + reach * (1.7f * second - 0.5f), s->min_unit);
-    floats high = range.high - reach * (1.7f * first - 0.5f);
-    return (trial){.scale = storable(grid, (high - min * s->min_unit) / steps, s->unit), .min = min};
+    const trial_shape shape = shape_of_trial(grid, index);
+    if (!grid->has_offsets)
+        return (trial){.scale =
+                           storable(grid, covering_step(grid, range, index % 2) * shape.factor, s->unit)};
+    floats low = reachable_low(grid, range), reach = range.high - low;
+    floats min = storable(grid, low + reach * shape.low, s->min_unit), high = range.high - reach * shape.high;
+    return (trial){.scale = storable(grid, (high - min * s->min_unit) / shape.steps, s->unit), .min = min};
 }
 
 ALWAYS_INLINE floats nearest_level(const code_grid *grid, bool uneven, floats v) {

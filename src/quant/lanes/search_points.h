@@ -8,12 +8,6 @@
 #include "quant/lanes/cells.h"
 #include "quant/lanes/search.h"
 
-/* The scales that are tried lie within this of the estimated one. */
-#define SCALE_REACH 3
-
-/* Error feedback makes the groups that are rounded late larger than they start, so d leaves room for that. */
-#define UNIT_HEADROOM 1.25f
-
 typedef struct point_search {
     lane_search lanes;
     const codebook *book;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/cuda/module/arrays.h"
 #include "backend/cuda/module/state.h"
 
 enum {
@@ -298,5 +299,8 @@ static backend *create(const program *prog, const backend_options *options, cons
     return &self->base;
 }
 
-__attribute__((visibility("default"))) const gpu_module ingot_gpu_module = {
-    .stamp = GPU_MODULE_STAMP, .inspect = inspect, .measure = measure, .create = create};
+__attribute__((visibility("default"))) const gpu_module ingot_gpu_module = {.stamp = GPU_MODULE_STAMP,
+                                                                            .inspect = inspect,
+                                                                            .measure = measure,
+                                                                            .create = create,
+                                                                            .open_arrays = cuda_open_arrays};
