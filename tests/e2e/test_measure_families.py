@@ -17,8 +17,12 @@ CHAT = ROOT / "bench" / "chat.txt"
 FAMILIES = [
     "llama", "gpt2", "qwen2-window", "qwen3", "mixtral", "qwen3-vl-moe", "qwen3.5-tower", "qwen3.5-moe",
     "gemma3", "gemma4-small", "gemma4-moe", "phi3-longrope", "gpt-oss", "deepseek-v2", "qwen3-next",
-    "granite-moe", "smollm3", "ministral3", "muse-glimmer", "qwen4-exp",
+    "granite-moe", "smollm3", "ministral3", "muse-glimmer", "qwen4-exp", "deepseek-v4",
 ]  # fmt: skip
+# An indexer's budget bounds calibration's sequences. These must be long enough that only one is held out.
+VARIANTS = tiny.VARIANTS | {
+    "deepseek-v4": tiny.Variant("deepseek_v4", {"index_topk": 128}, base=tiny.COMPRESSED)
+}
 
 
 @pytest.fixture
@@ -76,7 +80,7 @@ def check_calibration(run, model, tmp_path):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_command_measures_the_family(name, run, tmp_path):
-    model = tiny.save_model(tiny.VARIANTS[name], tmp_path / "model")
+    model = tiny.save_model(VARIANTS[name], tmp_path / "model")
     convert(tmp_path / "model", tmp_path / "f32.gguf", "f32")
     check_teacher(run, model, tmp_path)
     check_contract(run, tmp_path)
