@@ -11,9 +11,9 @@ from test_gpu import needs_gpu
 
 # Each has an op or a setting that the others lack.
 VARIANTS = [
-    "llama-yarn", "gpt2", "qwen2-window", "qwen3-moe-plain-shares", "qwen3.5-moe", "qwen3-next", "gemma4-small",
-    "gemma4-moe", "phi3-longrope", "granite4-moe", "ministral3", "muse-glimmer", "gpt-oss", "minimax-m2",
-    "deepseek-v2-groups", "deepseek-v32", "qwen4-exp", "deepseek-v4",
+    "llama-yarn", "gpt2", "qwen2-window", "qwen3-moe-plain-shares", "qwen3.5-moe", "qwen3-next",
+    "gemma4-small", "gemma4-moe", "phi3-longrope", "granite4-moe", "ministral3", "muse-glimmer", "gpt-oss",
+    "minimax-m2", "deepseek-v2-groups", "deepseek-v32", "qwen4-exp", "deepseek-v4",
 ]  # fmt: skip
 # In a longer sequence, these models' indexers would leave positions out.
 LENGTHS = {"deepseek-v32": 70, "qwen4-exp": 68, "deepseek-v4": 35}
