@@ -71,6 +71,7 @@ target_link_libraries(ingot_core PUBLIC PkgConfig::DEPS Threads::Threads m ${CMA
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 include(cmake/cuda.cmake)
+include(cmake/vulkan.cmake)
 include(cmake/mpi.cmake)
 
 file(GLOB api_sources CONFIGURE_DEPENDS src/api/*.c)

@@ -11,7 +11,9 @@ JOBS := $(shell getconf _NPROCESSORS_ONLN)
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ingot-dev
 PYTHON_TOOLS := $(TOOLS)/venv/bin
 C_FILES = $(shell find bench examples include src tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(CMAKE_FLAGS) $(2)
+# Without this folder, which only the tests and the packages install, a build takes the system's glslc.
+WITH_SDK = VULKAN_SDK="$${VULKAN_SDK:-$(TOOLS)/vulkan}"
+configure = $(WITH_SDK) cmake -S . -B $(1) -G Ninja --log-level=WARNING $(CMAKE_FLAGS) $(2)
 
 # The shell reads these from the environment, so that quotes in them stay text.
 export MODEL PROMPT PORT PREFIX DESTDIR
@@ -47,7 +49,7 @@ gpu:
 arm: export ARM64_ROOT = $(TOOLS)/arm64
 arm:
 	@scripts/setup.sh arm
-	$(call configure,build/arm64,--toolchain cmake/arm64.cmake -DINGOT_TESTS=ON -DINGOT_CUDA=OFF -DINGOT_MPI=OFF)
+	$(call configure,build/arm64,--toolchain cmake/arm64.cmake -DINGOT_TESTS=ON -DINGOT_CUDA=OFF -DINGOT_VULKAN=OFF -DINGOT_MPI=OFF)
 	cmake --build build/arm64 --target ingot test_cpu_kernels
 	ctest --test-dir build/arm64 --verbose -R test_cpu_kernels
 	clang-tidy -p build/arm64 --quiet src/backend/cpu/kernels_dotprod.c src/backend/cpu/kernels_i8mm.c
@@ -55,10 +57,10 @@ arm:
 # The unit tests and short fuzz runs under ASan and UBSan, then the server's soak test under ThreadSanitizer.
 sanitize:
 	@scripts/setup.sh test
-	$(call configure,build/asan,-DINGOT_TESTS=ON -DINGOT_CUDA=OFF -DINGOT_SANITIZE=address$(COMMA)undefined)
+	$(call configure,build/asan,-DINGOT_TESTS=ON -DINGOT_CUDA=OFF -DINGOT_VULKAN=OFF -DINGOT_SANITIZE=address$(COMMA)undefined)
 	cmake --build build/asan --target unit_tests
 	ctest --test-dir build/asan -j $(JOBS) --output-on-failure
-	$(call configure,build/tsan,-DINGOT_CUDA=OFF -DINGOT_SANITIZE=thread)
+	$(call configure,build/tsan,-DINGOT_CUDA=OFF -DINGOT_VULKAN=OFF -DINGOT_SANITIZE=thread)
 	cmake --build build/tsan --target ingot
 	INGOT_BUILD=build/tsan $(PYTHON_TOOLS)/pytest -q tests/e2e/test_serve_soak.py
 COMMA := ,
@@ -94,7 +96,7 @@ uninstall:
 # Leaves a wheel, a .tar.gz and, where there is dpkg, a .deb in build/. They are for any GPU, so their build is apart.
 package:
 	@scripts/setup.sh package
-	CMAKE_ARGS="-DINGOT_CUDA_ALL=ON $(CMAKE_FLAGS)" scripts/wheel.sh build/package build
+	$(WITH_SDK) CMAKE_ARGS="-DINGOT_CUDA_ALL=ON $(CMAKE_FLAGS)" scripts/wheel.sh build/package build
 	scripts/package.sh build/package build
 
 clean:

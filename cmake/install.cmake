@@ -1,7 +1,7 @@
 # What `make install` puts under the prefix. Every path in it is relative, so the tree can be moved.
 
 install(TARGETS ingot_installed libingot_installed RUNTIME DESTINATION bin LIBRARY DESTINATION lib)
-foreach(module ingot-cuda ingot-mpi)
+foreach(module ingot-cuda ingot-vulkan ingot-mpi)
   if(TARGET ${module})
     add_dependencies(program ${module})
     install(TARGETS ${module} LIBRARY DESTINATION lib/ingot)

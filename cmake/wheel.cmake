@@ -5,9 +5,11 @@ install(TARGETS ingot_installed RUNTIME DESTINATION ingot/bin ${in_wheel})
 install(PROGRAMS $<TARGET_FILE:libingot_installed> DESTINATION ingot/lib RENAME libingot.so ${in_wheel})
 
 # The MPI module stays out, since it works only with the MPI that it was built for.
-if(TARGET ingot-cuda)
-  install(TARGETS ingot-cuda LIBRARY DESTINATION ingot/lib/ingot ${in_wheel})
-endif()
+foreach(module ingot-cuda ingot-vulkan)
+  if(TARGET ${module})
+    install(TARGETS ${module} LIBRARY DESTINATION ingot/lib/ingot ${in_wheel})
+  endif()
+endforeach()
 
 # Calibration loads OpenBLAS with dlopen(), so auditwheel would not see that it is needed.
 option(INGOT_BUNDLE_BLAS "Put OpenBLAS in the wheel" OFF)

@@ -46,7 +46,7 @@ architecture=$(dpkg --print-architecture)
     echo "Priority: optional"
     echo "Installed-Size: $(du -sk $usr | cut -f 1)"
     echo "Depends: $depends, ca-certificates"
-    echo "Recommends: libopenblas0"
+    echo "Recommends: libopenblas0$([ ! -f $usr/lib/ingot/libingot-vulkan.so ] || echo ', libvulkan1')"
     [ ! -f $usr/lib/ingot/libingot-mpi.so ] ||
         echo "Suggests: $(needs -xlibc6 --ignore-missing-info $usr/lib/ingot/libingot-mpi.so), mpi-default-bin"
     echo "Description: converts, measures and serves language models"

@@ -10,6 +10,7 @@ tools=${XDG_CACHE_HOME:-$HOME/.cache}/ingot-dev
 LIBRARIES="libc6-dev libcurl4-openssl-dev libmicrohttpd-dev libjansson-dev libssl-dev libpcre2-dev libutf8proc-dev
     libedit-dev libpng-dev libjpeg-dev zlib1g-dev libinih-dev"
 BUILD_PACKAGES="gcc cmake ninja-build pkg-config ca-certificates libopenblas0 $LIBRARIES"
+VULKAN_PACKAGES="glslc libvulkan-dev" # optional: an older release has no glslc
 ARM_PACKAGES="gcc-aarch64-linux-gnu qemu-user clang-tidy"
 PACKAGING_PACKAGES="dpkg-dev"
 TEST_PACKAGES="$PACKAGING_PACKAGES libcmocka-dev python3 python3-venv openssl mandoc zsh fish
@@ -39,6 +40,11 @@ install_packages() {
     $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $missing
 }
 
+# Does nothing for a package that apt does not know.
+install_if_known() {
+    ! apt-cache show "$1" 2>/dev/null | grep -q ^Package || install_packages "$@"
+}
+
 # install_python_packages REQUIREMENTS VENV
 install_python_packages() {
     cmp -s "$root/$1" "$tools/$2/requirements.txt" && return
@@ -55,6 +61,19 @@ install_llama_cpp() {
         micromamba create -q -y -p "$tools/llama.cpp" -c conda-forge 'llama.cpp=9222=cpu*'
     else
         echo "setup: without micromamba, the tests against llama.cpp will be skipped" >&2
+    fi
+}
+
+# Debian 12's glslc, headers and software device all predate cooperative matrices.
+install_vulkan_sdk() {
+    [ ! -x "$tools/vulkan/bin/glslc" ] || return 0
+    if command -v micromamba >/dev/null; then
+        echo "setup: installing glslc, Mesa's software device and the validation layers in $tools/vulkan" >&2
+        micromamba create -q -y -p "$tools/vulkan" -c conda-forge shaderc 'mesa-lavapipe>=26' vulkan-validation-layers \
+            libvulkan-headers libvulkan-loader
+    else
+        echo "setup: without micromamba, the Vulkan tests will use this machine's devices, if it has any" >&2
+        install_if_known $VULKAN_PACKAGES
     fi
 }
 
@@ -83,16 +102,19 @@ list)
     ;;
 build)
     install_packages $BUILD_PACKAGES
+    [ -n "${VULKAN_SDK:-}" ] || (install_if_known $VULKAN_PACKAGES) || echo "setup: going on without Vulkan" >&2
     ;;
 package)
     install_packages $BUILD_PACKAGES $PACKAGING_PACKAGES python3 python3-venv
+    install_vulkan_sdk
     install_python_packages python/requirements-build.txt wheel-venv
     ;;
 test)
     install_packages $BUILD_PACKAGES $TEST_PACKAGES
-    ! apt-cache show $BROWSER 2>/dev/null | grep -q ^Package || install_packages $BROWSER
+    install_if_known $BROWSER
     install_python_packages tests/requirements.txt venv
     install_llama_cpp
+    install_vulkan_sdk
     ;;
 arm)
     install_packages $BUILD_PACKAGES $ARM_PACKAGES

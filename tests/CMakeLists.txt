@@ -6,6 +6,7 @@ file(GLOB unit_sources CONFIGURE_DEPENDS unit/test_*.c)
 file(GLOB support_sources CONFIGURE_DEPENDS unit/*.c)
 file(GLOB tool_sources CONFIGURE_DEPENDS tools/*.c)
 list(REMOVE_ITEM support_sources ${unit_sources})
+list(FILTER unit_sources EXCLUDE REGEX test_vulkan)
 
 add_library(test_support STATIC ${support_sources})
 target_link_libraries(test_support PUBLIC ingot_core PkgConfig::CMOCKA)
@@ -39,6 +40,17 @@ if(INGOT_CUDA)
   target_link_libraries(test_cuda_layouts PRIVATE test_support CUDA::toolkit)
   add_dependencies(unit_tests test_cuda_layouts)
   add_test(NAME test_cuda_layouts COMMAND test_cuda_layouts)
+endif()
+
+# e2e/test_vulkan.py runs this program, with the device and the validation layers that it finds.
+if(TARGET ingot-vulkan)
+  add_executable(test_vulkan unit/test_vulkan.c)
+  target_link_libraries(test_vulkan PRIVATE test_support)
+  add_dependencies(test_vulkan ingot-vulkan)
+  add_library(failing_loader MODULE fake_gpu/failing_loader.c)
+  target_include_directories(failing_loader SYSTEM PRIVATE ${VULKAN_HEADERS})
+  target_link_libraries(failing_loader PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(failing_loader PROPERTIES OUTPUT_NAME vulkan SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY failing_loader)
 endif()
 
 # With this folder in LD_LIBRARY_PATH, a program finds a driver and a CUDA module that need no GPU.

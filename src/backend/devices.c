@@ -18,6 +18,7 @@ typedef struct gpu_kind {
 /* In the order that DEVICE_AUTO tries them. */
 static const gpu_kind gpu_kinds[] = {
     {DEVICE_CUDA, "NVIDIA", "CUDA", "nvcc", "libcuda.so.1", "libingot-cuda.so"},
+    {DEVICE_VULKAN, "Vulkan", "Vulkan", "glslc", VULKAN_LOADER, "libingot-vulkan.so"},
 };
 
 backend *backend_create_on_host(const program *prog, const backend_options *options, error *err) {
@@ -51,17 +52,39 @@ static const gpu_module *load_module(const gpu_kind *row, error *err) {
     return module;
 }
 
+static bool open_kind(gpu_device *out, const gpu_kind *row, device wanted, error *err) {
+    *out = (gpu_device){.kind = row->kind, .module = load_module(row, err)};
+    if (!out->module || !out->module->inspect(&out->card, err))
+        return false;
+    return wanted != DEVICE_AUTO || !out->card.passed_over ||
+           fail_as(err, ERROR_NOT_FOUND, "the %s is not used unasked, since %s", out->card.name,
+                   out->card.passed_over);
+}
+
+/* Desktops have Vulkan's loader whatever their hardware, so a build without its module is no fault there. */
+static bool is_fault(const gpu_device *tried, const error *why) {
+    return why->kind != ERROR_NOT_FOUND && (tried->module || tried->kind != DEVICE_VULKAN);
+}
+
+/* Of several failures, it reports the first that is a fault, or else the first. */
 bool gpu_open(gpu_device *out, device wanted, error *err) {
     *out = (gpu_device){.kind = DEVICE_CPU};
-    fail_as(err, ERROR_NOT_FOUND, "no GPU was asked for");
+    error first, why;
+    fail_as(&first, ERROR_NOT_FOUND, "no GPU was asked for");
     for (const gpu_kind *row = gpu_kinds; row < gpu_kinds + COUNT_OF(gpu_kinds); row++) {
+        gpu_device tried;
         if (wanted != DEVICE_AUTO && wanted != row->kind)
             continue;
-        *out = (gpu_device){.kind = row->kind, .module = load_module(row, err)};
-        if (out->module && out->module->inspect(&out->card, err))
+        if (open_kind(&tried, row, wanted, &why)) {
+            *out = tried;
             return true;
+        }
+        if (out->kind == DEVICE_CPU || (is_fault(&tried, &why) && !is_fault(out, &first))) {
+            *out = tried;
+            first = why;
+        }
     }
-    return false;
+    return fail_as(err, first.kind, "%s", first.message);
 }
 
 size_t gpu_room(const gpu_device *gpu, const backend_options *options) {
@@ -73,7 +96,7 @@ size_t gpu_room(const gpu_device *gpu, const backend_options *options) {
 
 bool gpu_measure(const gpu_device *gpu, const program *prog, const backend_options *options,
                  const bool *offloaded, gpu_needs *needs, error *err) {
-    const char *feature = program_host_only_feature(prog);
+    const char *feature = gpu->kind == DEVICE_CUDA ? program_host_only_feature(prog) : NULL;
     return feature ? fail(err, "the GPU kernels lack %s; use --device cpu", feature)
                    : gpu->module->measure(prog, options, offloaded, needs, err);
 }

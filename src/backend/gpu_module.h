@@ -6,6 +6,11 @@
 #include "backend/offload/host_weights.h"
 
 #define GPU_MODULE_SYMBOL "ingot_gpu_module"
+#ifdef __APPLE__
+#define VULKAN_LOADER "libvulkan.1.dylib"
+#else
+#define VULKAN_LOADER "libvulkan.so.1"
+#endif
 /* A module shares private structs with the program, so the two must come from one build. */
 #define GPU_MODULE_STAMP                                                                                     \
     {                                                                                                        \
@@ -18,7 +23,11 @@ typedef struct gpu_report {
     char name[64];
     int capability; /* 90 for 9.0 */
     size_t free_bytes, total_bytes;
-    size_t held_bytes; /* the most that this process holds already, the driver's own memory included */
+    size_t held_bytes;       /* the most that this process holds already, the driver's own memory included */
+    const char *passed_over; /* NULL, or why DEVICE_AUTO does not take it */
+    /* Only Vulkan's. */
+    const char *lacks; /* NULL, or what keeps it from being used at all */
+    bool has_matrices;
 } gpu_report;
 
 /* The device memory that a backend cannot do without. */
@@ -54,4 +63,6 @@ typedef struct gpu_module {
                        host_weights *host, error *err);
     /* NULL, or gives what calibration runs on: see arrays.h. */
     struct array_device *(*open_arrays)(error *err);
+    /* May be NULL. Describes any of the machine's devices, usable or not; false past the last. */
+    bool (*list)(int index, gpu_report *report);
 } gpu_module;

@@ -101,18 +101,49 @@ static void check_memory(finding *out) {
                "close other programs, raise the container's memory limit, or use a small model");
 }
 
+static void say_card(finding *out, const gpu_report *card) {
+    char sizes[2][16];
+    say(out, "%s, with %s free of %s", card->name, format_size(card->free_bytes, sizes[0]),
+        format_size(card->total_bytes, sizes[1]));
+}
+
 static void check_gpu(finding *out) {
     error err;
     gpu_device gpu;
-    char sizes[2][16];
     if (gpu_open(&gpu, DEVICE_AUTO, &err)) {
-        say(out, "%s, with %s free of %s", gpu.card.name, format_size(gpu.card.free_bytes, sizes[0]),
-            format_size(gpu.card.total_bytes, sizes[1]));
+        say_card(out, &gpu.card);
+        say(out, ", through %s", gpu.kind == DEVICE_CUDA ? "CUDA" : "Vulkan");
     } else if (!gpu.module && err.kind == ERROR_NOT_FOUND) {
-        say(out, "no NVIDIA driver, so models run on the CPU");
-        advise(out, HEALTH_OK, "if this machine has an NVIDIA GPU, install its driver");
+        say(out, "none found, so models run on the CPU");
+        advise(out, HEALTH_OK, "if this machine has a GPU, install NVIDIA's driver, or else one for Vulkan");
     } else {
-        report_error(out, HEALTH_WARNING, &err, gpu.module ? "see whether nvidia-smi lists the GPU" : NULL);
+        report_error(out, HEALTH_WARNING, &err,
+                     gpu.module && gpu.kind == DEVICE_CUDA ? "see whether nvidia-smi lists the GPU" : NULL);
+    }
+}
+
+static void check_vulkan(finding *out) {
+    error err;
+    gpu_device gpu;
+    gpu_report card;
+    bool has_choice = gpu_open(&gpu, DEVICE_VULKAN, &err);
+    for (int i = 0; gpu.module && gpu.module->list(i, &card); i++) {
+        say(out, "%s%d: ", i ? "; " : "", i);
+        say_card(out, &card);
+        if (card.lacks)
+            say(out, ", which lacks %s", card.lacks);
+        else
+            say(out, ", %s cooperative matrices", card.has_matrices ? "with" : "without");
+        if (card.passed_over && !card.lacks)
+            say(out, ", only under --device vulkan since %s", card.passed_over);
+    }
+    if (!*out->text) {
+        say(out, "optional, and not available: %.*s", (int)strcspn(err.message, ";"), err.message);
+        advise(out, HEALTH_OK,
+               "for an AMD, Intel or Apple GPU, install its Vulkan driver; a build also needs glslc");
+    } else if (!has_choice) {
+        advise(out, HEALTH_WARNING,
+               "update the driver, or set INGOT_VULKAN_DEVICE to the number of a usable device");
     }
 }
 
@@ -224,9 +255,9 @@ static const struct {
     const char *name;
     void (*run)(finding *out);
 } checks[] = {
-    {"cpu", check_cpu},   {"threads", check_threads}, {"memory", check_memory},
-    {"gpu", check_gpu},   {"mpi", check_mpi},         {"blas", check_blas},
-    {"disk", check_disk}, {"cache", check_cache},     {"hub", check_hub},
+    {"cpu", check_cpu},       {"threads", check_threads}, {"memory", check_memory}, {"gpu", check_gpu},
+    {"vulkan", check_vulkan}, {"mpi", check_mpi},         {"blas", check_blas},     {"disk", check_disk},
+    {"cache", check_cache},   {"hub", check_hub},
 };
 
 static const char *const health_names[] = {"ok", "warning", "failed"};

@@ -7,6 +7,7 @@ static const char *const environment[][2] = {
     {"INGOT_CACHE", "converted models (default: ~/.cache/ingot)"},
     {"INGOT_API_KEY", "the key that `ingot serve` requires"},
     {"INGOT_ISA", "the CPU kernels to use instead of the best ones"},
+    {"INGOT_VULKAN_DEVICE", "the Vulkan device to use, by its number in `ingot doctor`"},
     {"HF_HUB_CACHE", "downloads (default: ~/.cache/huggingface/hub)"},
     {"HF_TOKEN", "the token for private and gated repositories"},
     {"HF_ENDPOINT", "a mirror of the Hugging Face Hub"},

@@ -56,7 +56,7 @@ def bench(model, *flags, **options):
 def devices(result):
     """The kinds of device in a run's profile, in the order of their layers."""
     words = json.loads(result.stdout)["profile"].split()
-    return [word for word in words if word in ("cpu", "cuda", "offload")]
+    return [word for word in words if word in ("cpu", "cuda", "vulkan", "offload")]
 
 
 def test_without_a_gpu_the_cpu_runs_unless_cuda_is_demanded(chat_model):
@@ -109,16 +109,14 @@ def distance(expected, got):
     return np.linalg.norm(np.subtract(expected, got)) / np.linalg.norm(expected)
 
 
-def on_each_device(model, ask, *flags):
+def on_each_device(model, ask, gpu):
     """A server's answer from the CPU, and from the GPU."""
-    for device in ("cpu", "cuda"):
-        with Server(model, "--device", device, *flags) as server:
+    for device in ("cpu", gpu):
+        with Server(model, "--device", device) as server:
             yield ask(server)
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", [*embeddings.VARIANTS, "ranker"])
-def test_embeddings_and_ranks_agree_with_the_cpus(name, tmp_path):
+def compare_embeddings(name, tmp_path, device):
     embeddings.save_model(embeddings.VARIANTS.get(name, embeddings.RANKER), tmp_path / "source")
 
     def ask(server):
@@ -133,18 +131,22 @@ def test_embeddings_and_ranks_agree_with_the_cpus(name, tmp_path):
             for item in server.post(embeddings.EMBEDDINGS, {"input": embeddings.TEXTS}).json["data"]
         ]
 
-    cpu, gpu = on_each_device(convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), ask)
+    cpu, gpu = on_each_device(convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), ask, device)
     assert 0 < distance(cpu, gpu) < 0.01
 
 
 @needs_gpu
-@pytest.mark.parametrize("model_type", MODELS)
-def test_images_agree_with_the_cpus(model_type, tmp_path):
+@pytest.mark.parametrize("name", [*embeddings.VARIANTS, "ranker"])
+def test_embeddings_and_ranks_agree_with_the_cpus(name, tmp_path):
+    compare_embeddings(name, tmp_path, "cuda")
+
+
+def compare_images(model_type, tmp_path, gpu):
     image, gguf = encoded(picture(400, 300, 1)), tmp_path / "m.gguf"
     ingot("convert", Reference(model_type, tmp_path / "source").folder, "-q", "f32", "-o", gguf)
     (tmp_path / "image").write_bytes(image)
     vectors = []
-    for device in ([], ["cuda"]):
+    for device in ([], [gpu]):
         tool(
             "image_driver",
             "tower",
@@ -163,7 +165,13 @@ def test_images_agree_with_the_cpus(model_type, tmp_path):
         )
         return [other["logprob"] for other in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
 
-    assert 0 < distance(*on_each_device(gguf, ask)) < 0.01
+    assert 0 < distance(*on_each_device(gguf, ask, gpu)) < 0.01
+
+
+@needs_gpu
+@pytest.mark.parametrize("model_type", MODELS)
+def test_images_agree_with_the_cpus(model_type, tmp_path):
+    compare_images(model_type, tmp_path, "cuda")
 
 
 SPLITS = [(name, ["GPU_LAYERS"]) for name in ("qwen3", "qwen3.5", "gemma3", "gemma4", "gpt2", "qwen3.5-moe")]

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/atomic_file.h"
+#include "device_named.h"
 #include "model/vision/tower.h"
 
 static bool write_pixels(const image *picture, const char *path, error *err) {
@@ -24,7 +25,7 @@ static bool write_resized(const image *picture, char **words, error *err) {
 }
 
 static bool write_vectors(const image *picture, char **words, error *err) {
-    backend_options where = {.device = words[3] ? DEVICE_CUDA : DEVICE_CPU};
+    backend_options where = {.device = device_named(words[3])};
     model *m = model_open(words[1], err);
     tower *t = m ? tower_open(words[2], &m->shape, &(vision_options){0}, &where, err) : NULL;
     vision_job job = {0};

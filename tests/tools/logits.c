@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/util.h"
+#include "device_named.h"
 #include "model/model.h"
 
 enum {
@@ -40,7 +41,7 @@ int main(int argc, char **argv) {
         return 2;
     const char *device_name = getenv("INGOT_TEST_DEVICE"), *gpu_layers = getenv("INGOT_TEST_GPU_LAYERS");
     backend_options options = {
-        .device = device_name && !strcmp(device_name, "cuda") ? DEVICE_CUDA : DEVICE_CPU,
+        .device = device_named(device_name),
         .threads = (int)strtol(argv[3], NULL, 10),
         .max_rows = (int)strtol(argv[4], NULL, 10),
         .max_outputs = (int)strtol(argv[4], NULL, 10),

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "backend/cpu/cpu_backend.h"
@@ -24,7 +25,8 @@ void need_gpu(void) {
     error err;
     offloading = (offload_setting){0};
     mismatches = 0;
-    if (gpu_open(&cuda, DEVICE_CUDA, &err))
+    const char *name = getenv("INGOT_TEST_DEVICE");
+    if (gpu_open(&cuda, name && strcmp(name, "vulkan") == 0 ? DEVICE_VULKAN : DEVICE_CUDA, &err))
         return;
     printf("There is no GPU to test: %s\n", err.message);
     skip_without_hardware("an NVIDIA GPU");

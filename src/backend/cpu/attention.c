@@ -37,17 +37,6 @@ void attention_reserve(attention_space *space, const attention_op *spec, const b
     space->counter_count = MAX(space->counter_count, rows * spec->kv_heads);
 }
 
-void rope_fill(const rope_spec *rope, int position, int length, const int32_t *mrope_positions, float *out) {
-    const float *frequencies =
-        rope->long_frequencies && length > rope->short_context ? rope->long_frequencies : rope->frequencies;
-    for (int i = 0; i < rope->pairs; i++) {
-        float angle = (float)(mrope_positions ? mrope_positions[rope->axes ? rope->axes[i] : 0] : position) *
-                      frequencies[i];
-        out[i] = cosf(angle) * rope->scale;
-        out[rope->pairs + i] = sinf(angle) * rope->scale;
-    }
-}
-
 void rope_rotate(const float *table, int pairs, bool halves, float *restrict head) {
     const int step = halves ? 1 : 2, apart = halves ? pairs : 1;
     const float *cosines = table, *sines = table + pairs;

@@ -7,6 +7,7 @@
 
 #include "backend/cpu/cache.h"
 #include "backend/cpu/matmul.h"
+#include "backend/rope.h"
 
 enum {
     SPAN = 4 * PAGE_TOKENS,
@@ -81,9 +82,6 @@ static inline size_t attention_page_bytes(const attention_op *spec, const head_l
 attention_op attention_as_run(const attention_op *spec);
 /* Grows the sizes in `space` to what this op needs. */
 void attention_reserve(attention_space *space, const attention_op *spec, const backend *limits, int threads);
-/* Writes a row's RoPE cosines, then its sines. `length` is the length of its sequence, and `mrope_positions`
- * is NULL or the row's own. */
-void rope_fill(const rope_spec *rope, int position, int length, const int32_t *mrope_positions, float *out);
 /* Rotates the values at the start of `head` by what rope_fill() wrote. */
 void rope_rotate(const float *table, int pairs, bool halves, float *head);
 /* Latent attention's keys must be in the cache already. */

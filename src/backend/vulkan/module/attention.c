@@ -1,0 +1,221 @@
+/* The steps of attention. */
+#include "backend/vulkan/module/state.h"
+
+enum {
+    LEAST_TILED_ROWS = 8,
+    LONE_QUERIES = 4,            /* heads of one row that a workgroup takes, or twice as many */
+    MOST_COOPERATIVE_SIZE = 256, /* a larger head's sums do not fit in a subgroup's registers */
+};
+
+_Static_assert(sizeof(heads_job) <= PUSH_BYTES && PAGE_TOKENS == 64, "as the shaders have them");
+
+int padded_head_size(int head_size) {
+    int size = 64;
+    while (size < head_size)
+        size *= 2;
+    return size;
+}
+
+static address load_rope(vulkan_backend *self, const rope_spec *rope) {
+    for (int i = 0; i < self->rope_count; i++)
+        if (self->ropes[i].source == rope)
+            return self->ropes[i].table.device;
+    if (self->rope_count == MAX_ROPES) {
+        note(&self->queue, VK_ERROR_TOO_MANY_OBJECTS);
+        return 0;
+    }
+    staged table = staged_buffer(self, (size_t)self->base.max_rows * rope->pairs * 2 * sizeof(float));
+    self->ropes[self->rope_count++] = (staged_rope){rope, table};
+    return table.device;
+}
+
+static void load_heads(vulkan_backend *self, const op *o, heads_job *job) {
+    const attention_op *spec = &o->attention;
+    const norm *norms[] = {&spec->query_norm, &spec->key_norm, &spec->value_norm};
+    const int spanned[] = {spec->heads, spec->kv_heads, 1};
+    for (size_t i = 0; i < COUNT_OF(norms); i++) {
+        job->norms[i] = load_floats(self, norms[i]->weight,
+                                    (size_t)spec->head_size * (spec->norms_span_heads ? spanned[i] : 1));
+        job->epsilons[i] = norms[i]->epsilon;
+    }
+    job->norms_span_heads = spec->norms_span_heads;
+    job->heads = spec->heads;
+    job->qkv_stride = o->in_width;
+    job->query_stride = spec->head_size * (spec->gated && !spec->gates_last ? 2 : 1);
+    job->growth = spec->growth;
+    job->growth_step = spec->growth_step;
+    if (spec->rope && spec->rope->pairs) {
+        job->rope = load_rope(self, spec->rope);
+        job->rope_pairs = spec->rope->halves ? -spec->rope->pairs : spec->rope->pairs;
+    }
+}
+
+void load_attention(vulkan_backend *self, step *s) {
+    const attention_op *spec = &s->source->attention;
+    op_place place = cache_layout_add(&self->layout, s->source);
+    const step *owner = s - spec->shared_kv;
+    cache_view cache = {.offset = spec->shared_kv ? owner->heads.cache.offset : (int)place.offset,
+                        .ring_pages = place.ring_pages,
+                        .kv_heads = spec->kv_heads,
+                        .head_size = spec->head_size};
+    s->heads = (heads_job){.cache = cache};
+    load_heads(self, s->source, &s->heads);
+    s->attend = (attend_job){cache,
+                             .heads = spec->heads,
+                             .window = spec->window,
+                             .bidirectional = self->prog->bidirectional,
+                             .bias_reach = spec->bias_reach,
+                             .scale = spec->scale};
+    s->attend.relative_bias =
+        load_floats(self, spec->relative_bias, (size_t)spec->heads * (2 * spec->bias_reach + 1));
+    s->sinks = load_floats(self, spec->sinks, (size_t)spec->heads);
+    bool lends_ring = cache.ring_pages && !spec->shared_kv && kv_is_shared_later(self->prog, s->source);
+    s->spill_area = lends_ring ? self->spill_areas++ : owner->spill_area;
+    self->rules.has_rings = self->rules.has_rings || cache.ring_pages;
+}
+
+/* One op's keys and values in one page. */
+static size_t page_part_bytes(const vulkan_backend *self, const attention_op *spec) {
+    return spec->kv_heads * cache_head_bytes(&self->layout.format, spec->head_size);
+}
+
+/* Of every lone row's partial results together. */
+static int most_lone_splits(const vulkan_backend *self) {
+    return self->exact && !self->prog->bidirectional ? self->base.max_rows * EXACT_SPLITS
+                                                     : MAX(self->base.max_rows, BUSY_WORKGROUPS);
+}
+
+void load_attention_buffers(vulkan_backend *self) {
+    device_queue *q = &self->queue;
+    size_t rows = (size_t)self->base.max_rows, queries = 0, partials = 0, spilled = 0;
+    for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++) {
+        const attention_op *spec = &s->source->attention;
+        if (s->source->kind != OP_ATTENTION)
+            continue;
+        size_t size = (size_t)padded_head_size(spec->head_size);
+        queries = MAX(queries, spec->heads * size * 2);
+        partials = MAX(partials, spec->heads * (size + 4) * sizeof(float));
+        spilled = MAX(spilled, s->heads.cache.ring_pages ? page_part_bytes(self, spec) : 0);
+    }
+    /* A tile's bits depend on where its segment starts, which in an encoder is always the same. */
+    self->rules.tile_rows = !self->exact || self->prog->bidirectional ? TILE_ROWS : 0;
+    self->rules.least_tiled_rows = LEAST_TILED_ROWS;
+    self->queries = device_buffer(q, (rows + TILE_ROWS) * queries);
+    self->partials = device_buffer(q, most_lone_splits(self) * partials);
+    self->spill_bytes = rows / PAGE_TOKENS * spilled;
+    self->spilled = device_buffer(q, self->spill_areas * self->spill_bytes);
+}
+
+/* A power of two, so that a recording lasts while the sequences grow. */
+int attention_splits(const vulkan_backend *self, int lone_rows, int most_pages) {
+    if (self->exact)
+        return self->prog->bidirectional ? 1 : EXACT_SPLITS;
+    int splits = 1;
+    while (splits < MIN(most_pages, MOST_SPLITS) && 2 * splits * lone_rows <= BUSY_WORKGROUPS)
+        splits *= 2;
+    return splits;
+}
+
+static kernel kernel_for(const pass *p, shader code, int head_size, int first, int second) {
+    cache_type type = p->self->cache;
+    return (kernel){code,
+                    {padded_head_size(head_size),
+                     type == CACHE_Q4_0   ? 4
+                     : type == CACHE_Q8_0 ? 8
+                                          : 16,
+                     first, second}};
+}
+
+static void merge(const pass *p, const step *s, const attend_job *done, bool is_tiled) {
+    const op *o = s->source;
+    const attention_op *spec = &o->attention;
+    size_t gates_at = (size_t)spec->head_size * (spec->gates_last ? spec->heads + 2 * spec->kv_heads : 1);
+    merge_job job = {.list = done->list,
+                     .partials = done->partials,
+                     .sinks = s->sinks,
+                     .operand = p->self->operands[o->out],
+                     .gates =
+                         spec->gated || spec->gates_last ? p->values[o->in] + gates_at * sizeof(float) : 0,
+                     .is_tiled = is_tiled,
+                     .heads = spec->heads,
+                     .head_size = spec->head_size,
+                     .splits = is_tiled ? 1 : p->plan.splits,
+                     .qkv_stride = o->in_width,
+                     .gate_stride = s->heads.query_stride};
+    grid size = {spec->heads, is_tiled ? p->plan.shape.tiles : p->plan.shape.lone_rows,
+                 is_tiled ? TILE_ROWS : 1};
+    DISPATCH(p->queue, kernel_for(p, SHADER_MERGE, spec->head_size, 0, 0), size, job);
+}
+
+static void attend_alone(const pass *p, const step *s, attend_job job) {
+    int group = job.heads / job.cache.kv_heads,
+        queries = group > LONE_QUERIES ? 2 * LONE_QUERIES : LONE_QUERIES;
+    job.list = p->plan.shape.tiles ? table_address(p, p->tables.lone_rows) : 0;
+    grid size = {p->plan.shape.lone_rows, job.cache.kv_heads * CEIL_DIV(group, queries), p->plan.splits};
+    DISPATCH(p->queue, kernel_for(p, SHADER_ATTEND, job.cache.head_size, queries, false), size, job);
+    merge(p, s, &job, false);
+}
+
+/* As tiles.comp divides it. */
+static uint32_t tile_shared_bytes(int size, matrix_shape shape) {
+    return (uint32_t)(TILE_KEYS * (2 * size + 16) + TILE_ROWS * (6 * TILE_KEYS + 32 + 4 * shape.n));
+}
+
+static void attend_in_tiles(const pass *p, const step *s, attend_job job) {
+    const vulkan_device *on = p->queue->on;
+    int size = padded_head_size(job.cache.head_size), tiles = p->plan.shape.tiles;
+    job.list = table_address(p, p->tables.tiles);
+    if (on->matrices.m && size <= MOST_COOPERATIVE_SIZE &&
+        tile_shared_bytes(size, on->matrices) <= on->properties.limits.maxComputeSharedMemorySize) {
+        int threads = TILE_ROWS / on->matrices.m * on->matrices.lanes;
+        DISPATCH(p->queue, kernel_for(p, SHADER_COOPERATIVE_TILES, size, threads, 0),
+                 ((grid){job.heads, tiles, 1}), job);
+    } else {
+        int queries = size < MAX_HEAD_SIZE ? 16 : 8;
+        DISPATCH(p->queue, kernel_for(p, SHADER_ATTEND, size, queries, true),
+                 ((grid){tiles * (TILE_ROWS / queries), job.heads, 1}), job);
+    }
+    merge(p, s, &job, true);
+}
+
+/* The last of each segment's spilled pages enter its ring. */
+static void unspill(const pass *p, const attention_op *spec, const cache_view *cache) {
+    size_t bytes = page_part_bytes(p->self, spec);
+    for (int i = 0, copied = 0; i < p->plan.shape.spills; i++) {
+        const batch_row *row = &p->tables.rows[p->tables.spill_rows[i]];
+        int page = first_spilled_page(row->start) + i - row->spill;
+        if (page + cache->ring_pages <= (row->end - 1) / PAGE_TOKENS)
+            continue;
+        if (copied++)
+            queue_beside(p->queue);
+        address ring = item_address(&p->self->states, row->state) + (uint32_t)cache->offset;
+        queue_copy(p->queue, ring + page % cache->ring_pages * bytes, cache->spilled + i * bytes, bytes);
+    }
+}
+
+void run_attention(pass *p, const step *s) {
+    const vulkan_backend *self = p->self;
+    const attention_op *spec = &s->source->attention;
+    heads_job heads = s->heads;
+    heads.cache.rows = self->rows.device;
+    heads.cache.pages = self->page_addresses.device;
+    heads.cache.spilled = self->spilled + s->spill_area * self->spill_bytes;
+    heads.qkv = p->values[s->source->in];
+    heads.queries = self->queries;
+    DISPATCH(p->queue, kernel_for(p, SHADER_HEADS, spec->head_size, 0, 0),
+             ((grid){spec->heads + (spec->shared_kv ? 0 : spec->kv_heads), p->rows, 1}), heads);
+    double keys = 0;
+    for (const segment *part = p->work->segments; part < p->work->segments + p->work->segment_count; part++)
+        keys += (double)part->rows * (part->position + part->rows);
+    expect_work(p, 2 * keys * spec->heads * spec->head_size);
+    attend_job job = s->attend;
+    job.cache = heads.cache;
+    job.queries = self->queries;
+    job.partials = self->partials;
+    if (p->plan.shape.tiles)
+        attend_in_tiles(p, s, job);
+    if (p->plan.shape.lone_rows)
+        attend_alone(p, s, job);
+    if (job.cache.ring_pages && !kv_is_shared_later(self->prog, s->source))
+        unspill(p, spec, &job.cache);
+}
