@@ -45,7 +45,7 @@ function(embed_shader name source)
   set(shader_rows "${shader_rows}[SHADER_${upper}] = {${name}_words, sizeof ${name}_words},\n" PARENT_SCOPE)
 endfunction()
 
-foreach(name attend delta finish heads lists map merge norm panels restore route sample vectors)
+foreach(name attend delta finish heads latent lists map merge norm panels restore route sample vectors)
   embed_shader(${name} ${name}.comp)
 endforeach()
 

@@ -1,7 +1,7 @@
 """The Vulkan backend against the CPU.
 
-It runs on Mesa's software device under the validation layers, which scripts/setup.sh installs. Without those, or
-with INGOT_TEST_GPU=1, it runs on this machine's GPU.
+It runs on Mesa's software device under the validation layers, which scripts/setup.sh installs. Without
+those, or with INGOT_TEST_GPU=1, it runs on this machine's GPU.
 """
 
 import json
@@ -23,7 +23,7 @@ SDK = TOOLS / "vulkan"
 IN_SOFTWARE = SDK.exists() and os.environ.get("INGOT_TEST_GPU") != "1"
 ON_VULKAN = {"INGOT_TEST_DEVICE": "vulkan"}
 COOPERATIVE = {"INGOT_VULKAN_PLAIN": "0"}
-MISSING = ("deepseek", "glm-dsa", "glm4-moe-lite", "qwen4")  # families with latent or sparse attention
+MISSING = ("deepseek-v32", "deepseek-v4", "glm-dsa", "qwen4")  # families with sparse attention
 
 in_software = pytest.mark.skipif(not IN_SOFTWARE, reason="opt-in: this is about Mesa's software device")
 
@@ -35,8 +35,8 @@ def vulkan_check(**env):
 
 @pytest.fixture(scope="module", autouse=True)
 def device(tmp_path_factory):
-    """A complaint of the validation layers kills the process. The software device emulates cooperative matrices
-    slowly, so there only the tests that ask for them get them."""
+    """A complaint of the validation layers kills the process. The software device emulates cooperative
+    matrices slowly, so there only the tests that ask for them get them."""
     if not (BUILD / "libingot-vulkan.so").exists():
         pytest.skip("the Vulkan module was not built: install micromamba or glslc")
     with pytest.MonkeyPatch.context() as patch:
@@ -117,6 +117,7 @@ def test_unasked_it_leaves_such_a_family_to_the_cpu_and_says_so(saved):
         ("qwen3-moe", ["CPU_MOE"]),
         ("gemma4-moe", ["CPU_MOE", "EXPERT_CACHE"]),
         ("gpt-oss", ["CPU_MOE"]),
+        ("glm4-moe-lite", ["GPU_LAYERS", "CPU_MOE"]),
     ],
 )
 def test_offloaded_logits_agree_with_the_cpus(name, how, saved, tmp_path):

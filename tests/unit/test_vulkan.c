@@ -212,6 +212,42 @@ static void other_heads_and_caches_match(void **state) {
     compare_attention(cases, COUNT_OF(cases));
 }
 
+static const tensor *as_heads(const tensor *t, int heads) {
+    tensor *stack = (tensor *)t;
+    stack->dim_count = 3;
+    stack->dims[1] /= (uint64_t)heads;
+    stack->dims[2] = (uint64_t)heads;
+    return stack;
+}
+
+/* The op's input and its result are as wide as those of plain attention with other heads. */
+static void build_latent(op_builder *p, const void *how) {
+    const int rank = *(const int *)how, heads = 2, rotated = 64, width = rank / 2 + 24;
+    p->prog.width = WIDTH;
+    add_attention(p, (attention_op){.heads = heads, .kv_heads = 1, .head_size = width},
+                  (rope_spec){.pairs = rotated / 2, .scale = 1});
+    attention_op *a = &last_op(p, 1)->attention;
+    int absorbed = (4 * width - rank - rotated) / heads - rotated;
+    a->head_size = rank + rotated;
+    a->key_norm = (norm){random_values(p, rank, 2), .epsilon = 1e-5f};
+    a->latent = (latent_spec){
+        rank, as_heads(random_tensor(&p->mem, &p->seed, TYPE_F32, absorbed, rank * heads), heads),
+        as_heads(random_tensor(&p->mem, &p->seed, TYPE_F32, rank, width * heads), heads)};
+}
+
+static void latent_attention_matches(void **state) {
+    (void)state;
+    need_gpu();
+    static const int ranks[] = {512, 128};
+    for (size_t i = 0; i < COUNT_OF(ranks); i++) {
+        pair *both =
+            start_pair((backend_options){.cache = i ? CACHE_Q4_0 : CACHE_F16}, build_latent, &ranks[i]);
+        snprintf(both->name, sizeof both->name, "rank %d", ranks[i]);
+        compare_sequences(both);
+    }
+    assert_int_equal(mismatches, 0);
+}
+
 /* `how` is NULL, or asks for the delta rule's other forms. */
 static void build_hybrid(op_builder *p, const void *how) {
     program_recipe recipe = {TYPE_F16,      WIDTH,           40,           101,         .heads = 4,
@@ -490,6 +526,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(tiles_of_attention_match),
         cmocka_unit_test(tiles_keep_an_overflow_from_other_rows),
         cmocka_unit_test(other_heads_and_caches_match),
+        cmocka_unit_test(latent_attention_matches),
         cmocka_unit_test(hybrids_match),
         cmocka_unit_test(exact_bits_outlast_batching_checkpoints_and_offloading),
         cmocka_unit_test(every_type_crosses_the_bus),

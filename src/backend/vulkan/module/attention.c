@@ -3,8 +3,8 @@
 
 enum {
     LEAST_TILED_ROWS = 8,
-    LONE_QUERIES = 4,            /* heads of one row that a workgroup takes, or twice as many */
-    MOST_COOPERATIVE_SIZE = 256, /* a larger head's sums do not fit in a subgroup's registers */
+    LONE_QUERIES = 4,      /* heads of one row that a workgroup takes, or twice as many */
+    MOST_SMALL_SIZE = 256, /* a larger head leaves registers and shared memory for fewer queries */
 };
 
 _Static_assert(sizeof(heads_job) <= PUSH_BYTES && PAGE_TOKENS == 64, "as the shaders have them");
@@ -14,6 +14,15 @@ int padded_head_size(int head_size) {
     while (size < head_size)
         size *= 2;
     return size;
+}
+
+/* As the cache and the queries have it. */
+static int padded_key_size(const attention_op *spec) {
+    return spec->latent.rank ? ROUND_UP(spec->head_size, GROUP_VALUES) : padded_head_size(spec->head_size);
+}
+
+static int value_size(const attention_op *spec) {
+    return spec->latent.rank ? spec->latent.rank : spec->head_size;
 }
 
 static address load_rope(vulkan_backend *self, const rope_spec *rope) {
@@ -35,7 +44,7 @@ static void load_heads(vulkan_backend *self, const op *o, heads_job *job) {
     const int spanned[] = {spec->heads, spec->kv_heads, 1};
     for (size_t i = 0; i < COUNT_OF(norms); i++) {
         job->norms[i] = load_floats(self, norms[i]->weight,
-                                    (size_t)spec->head_size * (spec->norms_span_heads ? spanned[i] : 1));
+                                    (size_t)value_size(spec) * (spec->norms_span_heads ? spanned[i] : 1));
         job->epsilons[i] = norms[i]->epsilon;
     }
     job->norms_span_heads = spec->norms_span_heads;
@@ -60,6 +69,8 @@ void load_attention(vulkan_backend *self, step *s) {
                         .head_size = spec->head_size};
     s->heads = (heads_job){.cache = cache};
     load_heads(self, s->source, &s->heads);
+    if (spec->latent.rank)
+        load_latent(self, s);
     s->attend = (attend_job){cache,
                              .heads = spec->heads,
                              .window = spec->window,
@@ -92,9 +103,9 @@ void load_attention_buffers(vulkan_backend *self) {
         const attention_op *spec = &s->source->attention;
         if (s->source->kind != OP_ATTENTION)
             continue;
-        size_t size = (size_t)padded_head_size(spec->head_size);
-        queries = MAX(queries, spec->heads * size * 2);
-        partials = MAX(partials, spec->heads * (size + 4) * sizeof(float));
+        queries = MAX(queries, (size_t)spec->heads * padded_key_size(spec) * 2);
+        partials =
+            MAX(partials, (size_t)spec->heads * (padded_head_size(value_size(spec)) + 4) * sizeof(float));
         spilled = MAX(spilled, s->heads.cache.ring_pages ? page_part_bytes(self, spec) : 0);
     }
     /* A tile's bits depend on where its segment starts, which in an encoder is always the same. */
@@ -116,14 +127,12 @@ int attention_splits(const vulkan_backend *self, int lone_rows, int most_pages) 
     return splits;
 }
 
-static kernel kernel_for(const pass *p, shader code, int head_size, int first, int second) {
+static kernel kernel_for(const pass *p, shader code, const attention_op *spec, int first, int second) {
     cache_type type = p->self->cache;
-    return (kernel){code,
-                    {padded_head_size(head_size),
-                     type == CACHE_Q4_0   ? 4
-                     : type == CACHE_Q8_0 ? 8
-                                          : 16,
-                     first, second}};
+    int bits = type == CACHE_Q4_0 ? 4 : type == CACHE_Q8_0 ? 8 : 16;
+    if (code == SHADER_MERGE)
+        return (kernel){code, {padded_head_size(value_size(spec)), bits}};
+    return (kernel){code, {padded_key_size(spec), bits, first, second, spec->latent.rank}};
 }
 
 static void merge(const pass *p, const step *s, const attend_job *done, bool is_tiled) {
@@ -133,18 +142,18 @@ static void merge(const pass *p, const step *s, const attend_job *done, bool is_
     merge_job job = {.list = done->list,
                      .partials = done->partials,
                      .sinks = s->sinks,
-                     .operand = p->self->operands[o->out],
+                     .operand = spec->latent.rank ? p->self->hidden : p->self->operands[o->out],
                      .gates =
                          spec->gated || spec->gates_last ? p->values[o->in] + gates_at * sizeof(float) : 0,
                      .is_tiled = is_tiled,
                      .heads = spec->heads,
-                     .head_size = spec->head_size,
+                     .head_size = value_size(spec),
                      .splits = is_tiled ? 1 : p->plan.splits,
                      .qkv_stride = o->in_width,
                      .gate_stride = s->heads.query_stride};
     grid size = {spec->heads, is_tiled ? p->plan.shape.tiles : p->plan.shape.lone_rows,
                  is_tiled ? TILE_ROWS : 1};
-    DISPATCH(p->queue, kernel_for(p, SHADER_MERGE, spec->head_size, 0, 0), size, job);
+    DISPATCH(p->queue, kernel_for(p, SHADER_MERGE, spec, 0, 0), size, job);
 }
 
 static void attend_alone(const pass *p, const step *s, attend_job job) {
@@ -152,7 +161,7 @@ static void attend_alone(const pass *p, const step *s, attend_job job) {
         queries = group > LONE_QUERIES ? 2 * LONE_QUERIES : LONE_QUERIES;
     job.list = p->plan.shape.tiles ? table_address(p, p->tables.lone_rows) : 0;
     grid size = {p->plan.shape.lone_rows, job.cache.kv_heads * CEIL_DIV(group, queries), p->plan.splits};
-    DISPATCH(p->queue, kernel_for(p, SHADER_ATTEND, job.cache.head_size, queries, false), size, job);
+    DISPATCH(p->queue, kernel_for(p, SHADER_ATTEND, &s->source->attention, queries, false), size, job);
     merge(p, s, &job, false);
 }
 
@@ -163,16 +172,17 @@ static uint32_t tile_shared_bytes(int size, matrix_shape shape) {
 
 static void attend_in_tiles(const pass *p, const step *s, attend_job job) {
     const vulkan_device *on = p->queue->on;
-    int size = padded_head_size(job.cache.head_size), tiles = p->plan.shape.tiles;
+    const attention_op *spec = &s->source->attention;
+    int size = padded_key_size(spec), tiles = p->plan.shape.tiles;
     job.list = table_address(p, p->tables.tiles);
-    if (on->matrices.m && size <= MOST_COOPERATIVE_SIZE &&
+    if (on->matrices.m && !spec->latent.rank && size <= MOST_SMALL_SIZE &&
         tile_shared_bytes(size, on->matrices) <= on->properties.limits.maxComputeSharedMemorySize) {
         int threads = TILE_ROWS / on->matrices.m * on->matrices.lanes;
-        DISPATCH(p->queue, kernel_for(p, SHADER_COOPERATIVE_TILES, size, threads, 0),
+        DISPATCH(p->queue, kernel_for(p, SHADER_COOPERATIVE_TILES, spec, threads, 0),
                  ((grid){job.heads, tiles, 1}), job);
     } else {
-        int queries = size < MAX_HEAD_SIZE ? 16 : 8;
-        DISPATCH(p->queue, kernel_for(p, SHADER_ATTEND, size, queries, true),
+        int queries = size <= MOST_SMALL_SIZE ? 16 : 8;
+        DISPATCH(p->queue, kernel_for(p, SHADER_ATTEND, spec, queries, true),
                  ((grid){tiles * (TILE_ROWS / queries), job.heads, 1}), job);
     }
     merge(p, s, &job, true);
@@ -202,7 +212,10 @@ void run_attention(pass *p, const step *s) {
     heads.cache.spilled = self->spilled + s->spill_area * self->spill_bytes;
     heads.qkv = p->values[s->source->in];
     heads.queries = self->queries;
-    DISPATCH(p->queue, kernel_for(p, SHADER_HEADS, spec->head_size, 0, 0),
+    row_source routes = spec->latent.rank ? absorb_queries(p, s) : (row_source){0};
+    if (spec->latent.rank)
+        heads.norms[0] = self->expert_results;
+    DISPATCH(p->queue, kernel_for(p, SHADER_HEADS, spec, 0, 0),
              ((grid){spec->heads + (spec->shared_kv ? 0 : spec->kv_heads), p->rows, 1}), heads);
     double keys = 0;
     for (const segment *part = p->work->segments; part < p->work->segments + p->work->segment_count; part++)
@@ -216,6 +229,8 @@ void run_attention(pass *p, const step *s) {
         attend_in_tiles(p, s, job);
     if (p->plan.shape.lone_rows)
         attend_alone(p, s, job);
+    if (spec->latent.rank)
+        expand_latents(p, s, routes);
     if (job.cache.ring_pages && !kv_is_shared_later(self->prog, s->source))
         unspill(p, spec, &job.cache);
 }

@@ -7,7 +7,7 @@
 
 enum {
     DEFAULT_ROWS = 2048,
-    DEFAULT_SLOW_ROWS = 512,
+    DEFAULT_FEW_ROWS = 512,
     KERNEL_VERSION = 1, /* part of the numerical profile */
 };
 
@@ -100,13 +100,17 @@ static bool list(int index, gpu_report *report) {
     return on != NULL;
 }
 
-/* A dispatch may have a workgroup for each route. */
+/* Latent attention's work buffers are several times as wide as others. A dispatch may have a workgroup for
+ * each route. */
 static backend limits_for(const vulkan_device *on, const program *prog, const backend_options *options) {
-    backend base = gpu_limits(prog, options,
-                              options->exact || !device_is_discrete(on) ? DEFAULT_SLOW_ROWS : DEFAULT_ROWS);
-    for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++)
-        if (o->kind == OP_EXPERTS)
-            base.max_rows = MIN(base.max_rows, MOST_WORKGROUPS / o->experts.used);
+    bool takes_few = options->exact || !device_is_discrete(on);
+    int routes = 1;
+    for (const op *o = prog->ops; o < prog->ops + prog->op_count; o++) {
+        takes_few = takes_few || is_latent(o);
+        routes = MAX(routes, routes_a_row(o));
+    }
+    backend base = gpu_limits(prog, options, takes_few ? DEFAULT_FEW_ROWS : DEFAULT_ROWS);
+    base.max_rows = MIN(base.max_rows, MOST_WORKGROUPS / routes);
     base.max_outputs = MIN(base.max_outputs, base.max_rows);
     base.calls = &calls;
     base.same_bits = options->exact;
@@ -118,7 +122,7 @@ static backend limits_for(const vulkan_device *on, const program *prog, const ba
 static vulkan_backend *load(const program *prog, const backend_options *options, const gpu_plan *plan,
                             bool counting, gpu_needs *needs, error *err) {
     vulkan_device *on = device_choose(err);
-    if (!on || !gpu_check_options(prog, options, err) || !check_program(prog, err))
+    if (!on || !gpu_check_options(prog, options, err) || !check_program(prog, options->cache, err))
         return NULL;
     vulkan_backend *self = calloc(1, sizeof *self);
     if (!self) {

@@ -86,6 +86,7 @@ typedef enum shader {
     SHADER_DELTA,
     SHADER_FINISH,
     SHADER_HEADS,
+    SHADER_LATENT,
     SHADER_LISTS,
     SHADER_MAP,
     SHADER_MERGE,

@@ -57,6 +57,11 @@ void load_expert_buffers(vulkan_backend *self) {
     int experts = 0, used = 0, results = 0, router_input = 0;
     for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++) {
         const op *o = s->source;
+        if (is_latent(o)) {
+            experts = MAX(experts, o->attention.heads);
+            used = MAX(used, o->attention.heads);
+            results = MAX(results, MAX(o->attention.heads * o->attention.latent.rank, o->out_width));
+        }
         if (!has_router(o))
             continue;
         experts = MAX(experts, s->route.experts);
@@ -87,16 +92,16 @@ void choose_experts(pass *p, const step *s) {
         tap_product(p, &s->router, 1, operand, 1);
     if (!p->rows)
         return;
-    project(p, &s->router, operand, self->scores);
+    project(p, &s->router, (row_source){0}, operand, self->scores);
     route_job job = s->route;
     job.scores = self->scores;
     job.routes = self->routes;
     DISPATCH(p->queue, (kernel){.code = SHADER_ROUTE}, ((grid){p->rows, 1, 1}), job);
 }
 
-row_source list_routes(const pass *p, const step *s) {
-    int routes = p->rows * s->route.used, experts = s->route.experts;
-    row_source from = {.used = s->route.used};
+row_source list_routes(const pass *p, int used, int experts) {
+    int routes = p->rows * used;
+    row_source from = {.used = used};
     if (p->self->exact || p->rows <= FEW_ROWS || routes < LEAST_LISTED_ROUTES * experts)
         return from;
     from.list_rows = panel_rows_for(p->self, routes / experts);
@@ -117,7 +122,8 @@ void run_experts(pass *p, const step *s) {
     choose_experts(p, s);
     if (!p->rows)
         return;
-    run_mlp(p, s, &s->matrices, list_routes(p, s), p->self->expert_results, false);
+    run_mlp(p, s, &s->matrices, list_routes(p, s->route.used, s->route.experts), p->self->expert_results,
+            false);
     tap_experts(p, s);
     combine_experts(p, s, 0);
 }

@@ -176,8 +176,13 @@ static void run_on_cpu(const pass *p, const step *s, const int32_t *places, bool
                         .places = places};
         host->multiply(host, &job);
     }
-    run_map(p, (map_job){off->results.on_device, p->values[o->out], .kind = MAP_COPY, .width = o->out_width,
-                         .from_stride = o->out_width, .adds = adds});
+    bool is_matmul = o->kind == OP_MATMUL;
+    int width = is_matmul ? 0 : o->out_width, column = is_matmul ? o->matmul.column : 0;
+    for (int i = 0; is_matmul && i < s->matrices.count; i++)
+        width += s->matrices.parts[i].outputs;
+    run_map(p,
+            (map_job){off->results.on_device, p->values[o->out] + column * sizeof(float), .kind = MAP_COPY,
+                      .width = width, .from_stride = o->out_width, .to_stride = o->out_width, .adds = adds});
 }
 
 static void run_dense(pass *p, const step *s) {
@@ -263,7 +268,7 @@ static void run_divided(pass *p, const step *s) {
         return;
     const host_route *routes = off->routes.at;
     int count = p->rows * s->route.used;
-    division d = {s, .rows = list_routes(p, s)};
+    division d = {s, .rows = list_routes(p, s->route.used, s->route.experts)};
     memset(d.on_gpu, -1, sizeof d.on_gpu);
     for (int i = 0; i < count; i++)
         d.loads[routes[i].expert]++;

@@ -53,10 +53,10 @@ void load_product_buffers(vulkan_backend *self) {
            partial_sums = (size_t)BUSY_WORKGROUPS * MOST_PANEL_ROWS * partial_row_bytes(PANEL_OUTPUTS);
     for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++) {
         const op *o = s->source;
-        if (o->kind != OP_FFN && o->kind != OP_EXPERTS)
+        if (o->kind != OP_FFN && o->kind != OP_EXPERTS && !is_latent(o))
             continue;
-        size_t rows = (size_t)self->base.max_rows * (o->kind == OP_EXPERTS ? o->experts.used : 1);
-        int width = s->matrices.parts[0].outputs;
+        size_t rows = (size_t)self->base.max_rows * routes_a_row(o);
+        int width = MAX(s->matrices.parts[0].outputs, is_latent(o) ? s->matrices.parts[0].inputs : 0);
         hidden = MAX(hidden, rows * operand_row_bytes(width));
         partial_sums =
             MAX(partial_sums, has_mixed_gate(&s->matrices) ? 2 * rows * partial_row_bytes(width) : 0);
@@ -173,13 +173,14 @@ static product_job plain_job(address operand, address to, int to_stride, bool ad
                          .end = adds ? END_ADD : END_STORE};
 }
 
-void project(pass *p, const matrix *m, address operand, address to) {
-    multiply(p, m, 1, (row_source){0}, plain_job(operand, to, m->outputs, false), false);
+void project(pass *p, const matrix *m, row_source rows, address operand, address to) {
+    multiply(p, m, 1, rows, plain_job(operand, to, m->outputs, false), false);
 }
 
 void run_matmul(pass *p, const step *s, const matrix_set *weights) {
     const op *o = s->source;
-    product_job job = plain_job(take_operand(p, o), p->values[o->out], o->out_width, o->add);
+    product_job job = plain_job(take_operand(p, o), p->values[o->out] + o->matmul.column * sizeof(float),
+                                o->out_width, o->add);
     tap_product(p, weights->parts, weights->count, job.operand, 1);
     for (int i = 0; i < weights->count && p->rows; i++) {
         multiply(p, &weights->parts[i], 1, (row_source){0}, job, i > 0);

@@ -12,6 +12,7 @@
 
 enum {
     MAX_HEAD_SIZE = 512,
+    MAX_ROTATED_SIZE = 128, /* beside a latent */
     MAX_DELTA_SIZE = 128,
     MAX_ROPES = 4,
     MAX_RECORDINGS = 128,
@@ -35,7 +36,7 @@ typedef struct matrix {
     address weights, codebook, bias, scales;
 } matrix;
 
-/* A matmul's parts, or else the gate if there is one, up and down. */
+/* A matmul's parts; latent attention's key_up and value_up; or else the gate if there is one, up and down. */
 typedef struct matrix_set {
     matrix parts[MATMUL_MAX_PARTS];
     int count;
@@ -151,6 +152,15 @@ static inline size_t operand_row_bytes(int width) {
     return 2 * (size_t)ROUND_UP(width, GROUP_VALUES);
 }
 
+static inline bool is_latent(const op *o) {
+    return o->kind == OP_ATTENTION && o->attention.latent.rank;
+}
+
+/* How many rows each of a batch's becomes in the op's products. */
+static inline int routes_a_row(const op *o) {
+    return o->kind == OP_EXPERTS ? o->experts.used : is_latent(o) ? o->attention.heads : 1;
+}
+
 /* Where the device has one of the batch's tables. */
 static inline address table_address(const pass *p, const void *table) {
     const staged *tables = &p->self->tables;
@@ -168,7 +178,7 @@ static inline void *backend_memory(vulkan_backend *self, size_t count, size_t si
 /* check.c */
 
 /* Fails if the shaders cannot run the program, and names what they lack. */
-bool check_program(const program *prog, error *err);
+bool check_program(const program *prog, cache_type cache, error *err);
 
 /* weights.c. What these load counts into base.weight_bytes. */
 
@@ -205,6 +215,7 @@ void send_inputs(const pass *p);
 void run_steps(pass *p);
 /* Submits the commands so far, if they would run too long together with the next. */
 void expect_work(pass *p, double multiplications);
+/* A `to_stride` of 0 stands for the width. */
 void run_map(const pass *p, map_job job);
 void run_norm_job(const pass *p, norm_job job);
 /* The op's input as an operand, made now if no step has. */
@@ -224,7 +235,8 @@ void load_matrices(vulkan_backend *self, step *s);
 void load_product_buffers(vulkan_backend *self);
 /* The rows of a panel that suit a product of about so many. */
 int panel_rows_for(const vulkan_backend *self, int rows);
-void project(pass *p, const matrix *m, address operand, address to);
+/* The operand has a row for each of the result's. */
+void project(pass *p, const matrix *m, row_source rows, address operand, address to);
 void run_matmul(pass *p, const step *s, const matrix_set *weights);
 void run_mlp(pass *p, const step *s, const matrix_set *weights, row_source rows, address to, bool adds);
 
@@ -235,7 +247,7 @@ void load_expert_buffers(vulkan_backend *self);
 /* Leaves the rows' routes in self->routes. */
 void choose_experts(pass *p, const step *s);
 /* Sorts the routes by expert, if there are enough of them. */
-row_source list_routes(const pass *p, const step *s);
+row_source list_routes(const pass *p, int used, int experts);
 /* Sums the results of the routes whose experts have a place. */
 void combine_experts(const pass *p, const step *s, address places);
 void run_experts(pass *p, const step *s);
@@ -249,6 +261,12 @@ void load_attention_buffers(vulkan_backend *self);
 /* Among how many workgroups a lone row's pages are divided. */
 int attention_splits(const vulkan_backend *self, int lone_rows, int most_pages);
 void run_attention(pass *p, const step *s);
+
+/* latent.c. Both products read self->hidden and write self->expert_results. */
+
+void load_latent(vulkan_backend *self, step *s);
+row_source absorb_queries(pass *p, const step *s);
+void expand_latents(pass *p, const step *s, row_source rows);
 
 /* delta.c */
 

@@ -14,6 +14,7 @@ void expect_work(pass *p, double multiplications) {
 }
 
 void run_map(const pass *p, map_job job) {
+    job.to_stride = job.to_stride ? job.to_stride : job.width;
     DISPATCH(p->queue, (kernel){.code = SHADER_MAP}, ((grid){CEIL_DIV(job.width, ROW_THREADS), p->rows, 1}),
              job);
 }

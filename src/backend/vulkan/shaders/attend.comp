@@ -9,9 +9,10 @@ layout(local_size_x = ATTEND_THREADS) in;
 layout(constant_id = 2) const int QUERIES = 4; /* a multiple of 4 */
 layout(constant_id = 3) const bool IS_TILED = false;
 
-const int QUADS = QUERIES / 4;
+const int QUADS = QUERIES / 4, VALUE_EIGHTS = VALUE_SIZE / 8;
+const int KEY_LOADS = IS_TILED ? 1 : SIZE / 64 * 64 < SIZE ? 1 : 4; /* that a thread has in flight */
 const int PARTS = ATTEND_THREADS / QUERIES;          /* threads that share a query's softmax */
-const int SLICES = ATTEND_THREADS / EIGHTS / QUADS; /* threads that divide a page's values */
+const int SLICES = ATTEND_THREADS / VALUE_EIGHTS / QUADS; /* threads that divide a page's values */
 
 shared vec4 queries[QUERIES * SIZE / 4];
 shared vec4 scratch[2 * ATTEND_THREADS > 2 * PAGE_TOKENS * QUADS ? 2 * ATTEND_THREADS : 2 * PAGE_TOKENS * QUADS];
@@ -32,8 +33,8 @@ void multiply_keys(address head) {
     vec4 sums[QUADS];
     [[unroll]] for (int q = 0; q < QUADS; q++)
         sums[q] = vec4(0);
-    [[dont_unroll]] for (int first = side; first < EIGHTS; first += IS_TILED ? 2 : 8) {
-        [[unroll]] for (int i = 0; i < (IS_TILED ? 2 : 8); i += 2) {
+    [[dont_unroll]] for (int first = side; first < EIGHTS; first += 2 * KEY_LOADS) {
+        [[unroll]] for (int i = 0; i < 2 * KEY_LOADS; i += 2) {
             uvec4 bits = cached_eight(head, KEYS + key, first + i);
             [[unroll]] for (int q = 0; q < QUERIES; q++) {
                 int at = q * (SIZE / 4) + 2 * (first + i);
@@ -85,7 +86,7 @@ void main() {
 
     /* A thread has one query in the softmax, and four queries and eight values in the sums. */
     int mine = thread % QUERIES, position = row.position + query_at(mine).x - first_row;
-    int eight = thread % EIGHTS, quad = thread / EIGHTS % QUADS, slice = thread / EIGHTS / QUADS;
+    int eight = thread % VALUE_EIGHTS, quad = thread / VALUE_EIGHTS % QUADS, slice = thread / VALUE_EIGHTS / QUADS;
     ivec2 seen = seen_by(row, position);
     ivec2 range = ivec2(seen_by(row, row.position).x, seen_by(row, row.position + query_at(count).x - first_row).y);
     float top = LOWEST, total = 0;
@@ -128,6 +129,8 @@ void main() {
             [[unroll]] for (int i = 0; i < 4; i++) {
                 int key = first + i * SLICES;
                 uvec4 bits = seen_eight(head, VALUES, start + key, eight, range);
+                if (RANK > 0 && IS_TILED && is_nan(unpackHalf2x16(bits.x).x))
+                    bits = uvec4(0); /* see cache_eight() */
                 [[unroll]] for (int q = 0; q < 4; q++) {
                     vec4 weight = vec4(weights[key * QUERIES + 4 * quad + q]);
                     sums[q][0] = fma(weight, from_halves(bits.xy), sums[q][0]);
@@ -143,13 +146,13 @@ void main() {
         scratch[2 * thread] = sums[q][0];
         scratch[2 * thread + 1] = sums[q][1];
         barrier();
-        for (int i = thread; i < 2 * EIGHTS * QUADS; i += ATTEND_THREADS) {
+        for (int i = thread; i < 2 * VALUE_EIGHTS * QUADS; i += ATTEND_THREADS) {
             vec4 sum = vec4(0);
-            for (int from = i; from < 2 * ATTEND_THREADS; from += 2 * EIGHTS * QUADS)
+            for (int from = i; from < 2 * ATTEND_THREADS; from += 2 * VALUE_EIGHTS * QUADS)
                 sum += scratch[from];
-            int index = i / (2 * EIGHTS) * 4 + q;
+            int index = i / (2 * VALUE_EIGHTS) * 4 + q;
             if (index < count)
-                partial_of(index).at[i % (2 * EIGHTS)] = sum;
+                partial_of(index).at[i % (2 * VALUE_EIGHTS)] = sum;
         }
         barrier();
     }
@@ -157,5 +160,5 @@ void main() {
         return;
     for (int part = 1; part < PARTS; part++)
         total += weights[part * QUERIES + thread];
-    partial_of(thread).at[SIZE / 4] = vec4(top, total, 0, 0);
+    partial_of(thread).at[VALUE_SIZE / 4] = vec4(top, total, 0, 0);
 }

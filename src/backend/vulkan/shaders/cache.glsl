@@ -1,11 +1,13 @@
 /* A KV head in a page: key codes, value codes, and if those are quantized, key scales and value scales. The
- * position comes first in each. */
+ * position comes first in each. Latent attention has only keys, whose first RANK values are also the value. */
 layout(constant_id = 0) const int SIZE = 64; /* of a padded head */
 layout(constant_id = 1) const int BITS = 16;
+layout(constant_id = 4) const int RANK = 0;
 
 const int EIGHTS = SIZE / 8, CODE_BYTES = EIGHTS * BITS, SCALE_BYTES = BITS < 16 ? SIZE / 16 : 0;
-const int HEAD_BYTES = 2 * PAGE_TOKENS * (CODE_BYTES + SCALE_BYTES);
-const int KEYS = 0, VALUES = PAGE_TOKENS; /* added to a position in a page, these give a vector's number */
+const int KEYS = 0, VALUES = RANK > 0 ? 0 : PAGE_TOKENS; /* added to a position in a page, these give a vector's number */
+const int VECTORS = VALUES + PAGE_TOKENS, HEAD_BYTES = VECTORS * (CODE_BYTES + SCALE_BYTES);
+const int VALUE_SIZE = RANK > 0 ? RANK : SIZE;
 
 /* See first_spilled_page(). */
 address head_in_page(cache_view cache, device_row row, int page, int kv_head) {
@@ -22,7 +24,7 @@ address codes_of(address head, int vector) {
 }
 
 words scales_of(address head, int vector) {
-    return words(head + uint(2 * PAGE_TOKENS * CODE_BYTES + vector * SCALE_BYTES));
+    return words(head + uint(VECTORS * CODE_BYTES + vector * SCALE_BYTES));
 }
 
 /* As f16. Codes are stored 128 or 8 above their levels. */
@@ -38,5 +40,5 @@ uvec4 cached_eight(address head, int vector, int eight) {
 }
 
 float_quads partial_at(address partials, int index) {
-    return float_quads(item_at(partials, index, 4 * (SIZE + 4)));
+    return float_quads(item_at(partials, index, 4 * (VALUE_SIZE + 4)));
 }

@@ -65,7 +65,7 @@ SHARED_STRUCT(map_job) {
     address from, to;
     address picks; /* the row of `from` that each row reads */
     address routes, places;
-    int kind, width, from_stride, function, used, adds;
+    int kind, width, from_stride, to_stride, function, used, adds;
     float factor, cap;
 };
 
@@ -96,11 +96,16 @@ SHARED_STRUCT(cache_view) {
     int ring_pages, kv_heads, head_size;
 };
 
+SHARED_STRUCT(latent_job) {
+    address qkv, operand, routes;
+    int qkv_stride, query_stride, width;
+};
+
 SHARED_STRUCT(heads_job) {
     cache_view cache;
     address qkv, queries;
     address rope;     /* each row's scaled cosines, and then its sines */
-    address norms[3]; /* of queries, keys and values */
+    address norms[3]; /* of queries, keys and values; in latent attention the first is the absorbed queries */
     float epsilons[3];
     int heads, qkv_stride, query_stride;
     int rope_pairs; /* negative if a pair's values lie in different halves */

@@ -25,7 +25,7 @@ void main() {
     int i = int(gl_GlobalInvocationID.x), row = int(gl_WorkGroupID.y);
     if (i >= job.width)
         return;
-    floats to = floats(item_at(job.to, row, 4 * job.width));
+    floats to = floats(item_at(job.to, row, 4 * job.to_stride));
     float x;
     if (job.kind == MAP_SCALE) {
         x = to.at[i] * job.factor;
