@@ -107,8 +107,8 @@ static void panels_of_feed_forward_blocks_match(void **state) {
 }
 
 typedef struct experts_case {
-    int experts;
     experts_op spec;
+    int experts;
     bool biased, shared;
 } experts_case;
 
@@ -137,15 +137,12 @@ static void panels_of_experts_match(void **state) {
     (void)state;
     need_gpu();
     static const experts_case cases[] = {
-        {3, {.used = 2, .among_used = true}, false, true},
-        {300, {.used = 3, .function = ACTIVATION_GELU_TANH}, false, false},
-        {7, {.used = 4, .among_used = true, .function = ACTIVATION_CLAMPED_SWIGLU}, true, false},
-        {12,
-         {.used = 3, .among_used = true, .routing = {.sigmoid = true, .groups = 4, .groups_used = 2}},
-         false,
-         false},
-        {12, {.used = 2, .routing = {.groups = 3, .groups_used = 1}}, false, false},
-        {5, {.used = 1, .routing.sigmoid = true}, false, false},
+        {{.used = 2, .among_used = true}, 3, false, true},
+        {{.used = 3, .function = ACTIVATION_GELU_TANH}, 300, false, false},
+        {{.used = 4, .among_used = true, .function = ACTIVATION_CLAMPED_SWIGLU}, 7, true, false},
+        {{.used = 3, .among_used = true, .routing = {true, .groups = 4, .groups_used = 2}}, 12, false, false},
+        {{.used = 2, .routing = {.groups = 3, .groups_used = 1}}, 12, false, false},
+        {{.used = 1, .routing.sigmoid = true}, 5, false, false},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         pair *both = start_pair((backend_options){0}, build_experts, &cases[i]);

@@ -43,8 +43,8 @@ typedef struct vulkan_device {
     VkPhysicalDeviceMemoryProperties memory;
     const char *unfit; /* NULL, or what it lacks */
     uint32_t heap, family;
-    int subgroup_size;
     uint64_t largest_buffer;
+    int subgroup_size;
     bool has_budget, is_portability_subset;
     matrix_shape matrices;
 

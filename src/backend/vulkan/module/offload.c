@@ -91,7 +91,7 @@ void offload_load(vulkan_backend *self, int expert_slots, gpu_needs *needs) {
 /* The piece's matrices, and how many experts they have room for. */
 static int take_piece(const vulkan_backend *self, const step *s, matrix_set *piece) {
     int most = s->source->kind == OP_EXPERTS ? s->route.experts : 1;
-    int count = (int)MIN(self->offload->piece_bytes / bytes_of_one(s), (size_t)most);
+    int count = (int)MIN(self->offload->piece_bytes / MAX(bytes_of_one(s), 1), (size_t)most);
     *piece = s->matrices;
     lay_out(piece, count, self->offload->piece);
     return count;
