@@ -28,6 +28,7 @@ typedef enum fake_drafts {
 typedef struct fake_setup {
     int pages, max_rows, max_outputs;
     bool needs_whole_input;
+    bool overlaps; /* the engine sees it through overlapping_create(); not with `depth` */
     uint64_t weights;
     const char *profile, *draft_profile;
     size_t page_padding;
@@ -35,7 +36,6 @@ typedef struct fake_setup {
     float script_logit;    /* 0: 100. About 13 makes it likely but not sure. */
     int states, rewind;    /* a run fails unless its state is that of its pages */
     int depth;             /* if set, it has submit and collect */
-    bool overlaps;         /* instead, the engine sees it through overlapping_create() */
     fake_drafts drafts;
     bool draft_has_states; /* with the same rewind */
     engine_options options;
