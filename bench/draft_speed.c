@@ -20,6 +20,7 @@ enum {
     CONTEXT = 1024,
     TIMED_STEPS = 20,
     REPLY = 256,
+    WARMING_REPLIES = 3,
     MOST_DRAFTED = 8,
 };
 
@@ -80,7 +81,7 @@ static bool time_reply(const session *run, json_t *rates, error *err) {
     request.settings.ignore_eos = true;
     submission work = {0};
     bool ok = session_submit(run, &request, &work, err) && session_read_all(&work, NULL, NULL, err);
-    if (ok) {
+    if (ok && rates) {
         const session_reply *reply = work.replies.items;
         json_array_append_new(rates, json_real((REPLY - 1) / (reply->last_seconds - reply->first_seconds)));
         fprintf(stderr, "%d tokens drafted, %d accepted\n", reply->counts.drafted, reply->counts.accepted);
@@ -114,7 +115,8 @@ static bool measure_plain(const session *run, int runs, json_t *results, error *
     return true;
 }
 
-/* The first reply teaches the engine what drafts cost, and is not counted. */
+/* The first replies teach the engine what drafts cost and record the graphs of their shapes, and are not
+ * counted. */
 static bool measure_head(const session *run, int runs, json_t *results, error *err) {
     own_calls = run->device->calls;
     backend_calls forcing = *own_calls;
@@ -122,9 +124,8 @@ static bool measure_head(const session *run, int runs, json_t *results, error *e
     run->device->calls = &forcing;
     json_t *rates = new_list(results, "mtp");
     bool ok = true;
-    for (int i = 0; ok && i <= runs; i++)
-        ok = time_reply(run, rates, err);
-    json_array_remove(rates, 0);
+    for (int i = -WARMING_REPLIES; ok && i < runs; i++)
+        ok = time_reply(run, i < 0 ? NULL : rates, err);
     run->device->calls = own_calls;
     return ok;
 }
