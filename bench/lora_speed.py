@@ -1,6 +1,6 @@
 """Measures what three LoRA adapters in one batch cost `ingot serve`, against the plain model.
 
-python bench/lora_speed.py MODEL.gguf [--rank 16] [--users 3 24]
+python bench/lora_speed.py MODEL.gguf [--rank 16] [--users 3 24] [--prompt 256] [--reply 32]
 
 The adapters are random, and change every matrix of every layer. Users take them in turn.
 """
@@ -55,16 +55,22 @@ def main() -> None:
     parser.add_argument("--ingot", default=Path(__file__).resolve().parents[1] / "build" / "ingot")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--users", type=int, nargs="+", default=[3, 24])
+    parser.add_argument("--prompt", type=int, default=256, help="tokens, in the prefill workload")
+    parser.add_argument("--reply", type=int, default=32, help="tokens, in the decode workloads")
+    parser.add_argument("--device", default="auto")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3, help="the median is shown")
     args = parser.parse_args()
 
     command = [str(args.ingot), "serve", args.model, "--alias", "plain", "-t", str(args.threads)]
-    command += ["--no-speculation", "--no-prefix-cache"]
-    workloads = [("decode", users, 1, 32) for users in args.users] + [("prefill", len(NAMES), 256, 1)]
+    command += ["--device", args.device, "--no-speculation", "--no-prefix-cache"]
+    workloads = [("decode", users, 1, args.reply) for users in args.users] + [
+        ("prefill", len(NAMES), args.prompt, 1)
+    ]
     with tempfile.TemporaryDirectory() as folder:
+        model = gguf.GGUFReader(args.model)
         for seed, name in enumerate(NAMES):
-            write_adapter(gguf.GGUFReader(args.model), Path(folder, name), args.rank, seed)
+            write_adapter(model, Path(folder, name), args.rank, seed)
             command += ["--lora", f"{name}={Path(folder, name)}"]
         with serve(command) as port:
             throughput(port, NAMES, len(NAMES), 8, 4)

@@ -33,11 +33,11 @@ check_sanitizer() {
 }
 
 check_models() {
-    "$python" -m pytest -q -rs tests/e2e/test_gpu.py
+    "$python" -m pytest -q -rs tests/e2e/test_gpu.py tests/e2e/test_hadamard.py
 }
 
 check_server() {
-    INGOT_SERVE_ARGS="--device cuda --exact" "$python" -m pytest -q -rs tests/e2e/test_s{erve_*,ame_bits}.py
+    INGOT_SERVE_ARGS="--device cuda --exact" "$python" -m pytest -q -rs tests/e2e/test_{serve_*,same_bits,adapters}.py
 }
 
 bench() {

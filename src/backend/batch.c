@@ -1,4 +1,5 @@
 #include "backend/backend.h"
+#include "backend/op_weights.h"
 
 #include "backend/sample.h"
 #include "base/util.h"
@@ -40,6 +41,10 @@ bool batch_check(const backend *self, const program *prog, const batch *work, er
     if (work->rows < 1 || work->rows > self->max_rows || work->output_count > self->max_outputs)
         return fail(err, "a batch has %d rows and %d outputs, but the limits are %d and %d", work->rows,
                     work->output_count, self->max_rows, self->max_outputs);
+    if (work->tap && program_has_hadamard(prog))
+        return fail_as(
+            err, ERROR_USAGE,
+            "the inputs of Hadamard-rotated weights cannot be measured; start from the original weights");
     int64_t rows = 0;
     for (int i = 0; i < work->segment_count; i++) {
         if (!check_segment(self, &work->segments[i], err) ||

@@ -1,7 +1,5 @@
 #include "backend/host_only.h"
 
-#include "backend/op_weights.h"
-
 static const char *attention_feature(const attention_op *spec) {
     if (spec->compressed.enabled)
         return "compressed attention";
@@ -42,9 +40,7 @@ static const char *op_feature(const op *o) {
 }
 
 const char *program_host_only_feature(const program *prog) {
-    if (program_has_hadamard(prog))
-        return "Hadamard-rotated weights";
-    const char *feature = prog->adapter_count ? "LoRA adapters that are not merged" : NULL;
+    const char *feature = NULL;
     for (int i = 0; i < prog->op_count && !feature; i++)
         feature = op_feature(&prog->ops[i]);
     return feature;

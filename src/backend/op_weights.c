@@ -1,5 +1,7 @@
 #include "backend/op_weights.h"
 
+#include <string.h>
+
 int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]) {
     bool adds = o->add && o->out == SLOT_RESIDUAL;
     int count = 0;
@@ -24,6 +26,13 @@ int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]) {
         out[count++] = (weight_site){.weight = &o->attention.latent.value_up};
     }
     return count;
+}
+
+const low_rank *adapter_change(const lora_adapter *adapter, const tensor *weight) {
+    for (size_t i = 0; i < adapter->change_count; i++)
+        if (strcmp(adapter->changes[i].name, weight->name) == 0)
+            return &adapter->changes[i];
+    return NULL;
 }
 
 bool program_has_hadamard(const program *prog) {

@@ -12,5 +12,7 @@ typedef struct weight_site {
 
 /* Returns how many. Routers and tables of positions or n-grams are left out. */
 int sites_of(op *o, weight_site out[MATMUL_MAX_PARTS]);
+/* What the adapter adds to the matrix, or NULL. */
+const low_rank *adapter_change(const lora_adapter *adapter, const tensor *weight);
 /* Whether any matrix or table has a `hadamard`. */
 bool program_has_hadamard(const program *prog);

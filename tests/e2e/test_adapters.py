@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,9 @@ from serving import COMPLETIONS, Server, answers, cached_tokens, wait_until
 from support import ingot
 
 TOKENS = tiny.random_tokens()
+DEVICE = "cuda" if "cuda" in os.environ.get("INGOT_SERVE_ARGS", "") else "cpu"
+# A GPU multiplies and caches in f16, so there the tokens' mean error is judged, and not the largest.
+KV_TYPE, LIMIT, JUDGED = ("f32", 1e-3, np.max) if DEVICE == "cpu" else ("f16", 1e-2, np.mean)
 SETTINGS = {
     "all": {"r": 16, "lora_alpha": 4, "target_modules": "all-linear"},
     "queries": {"r": 3, "lora_alpha": 2, "target_modules": ["q_proj", "v_proj"], "use_rslora": True},
@@ -55,7 +59,7 @@ def score(server, name):
 
 def serve(path, adapters, *flags):
     words = [word for name, folder in adapters.items() for word in ("--lora", f"{name}={folder}")]
-    return Server(path, "--alias", "base", "--device", "cpu", *words, *flags)
+    return Server(path, "--alias", "base", "--device", DEVICE, *words, *flags)
 
 
 @pytest.fixture(scope="module")
@@ -66,19 +70,19 @@ def three(adapted):
 def test_three_adapters_and_the_plain_model_share_batches_and_each_matches_peft(saved, adapted, three):
     _, path, model = saved("llama")
     expected = {name: adapted("llama", name)[1] for name in SETTINGS} | {"base": scores_of(model)}
-    with serve(path, three, "--kv-type", "f32", "-b", 37) as server, ThreadPoolExecutor(8) as clients:
+    with serve(path, three, "--kv-type", KV_TYPE, "-b", 37) as server, ThreadPoolExecutor(8) as clients:
         names = [*expected] * 2
         for name, ours in zip(names, clients.map(lambda name: score(server, name), names), strict=True):
             for other, theirs in expected.items():
-                error = np.abs(ours - theirs).max()
-                assert error < 1e-3 if other == name else error > 0.02
+                error = JUDGED(np.abs(ours - theirs))
+                assert error < LIMIT if other == name else error > 0.02
 
 
 @pytest.mark.parametrize("family", ["phi3", "gpt2", "qwen3.5", "granite4"])
 def test_fused_transposed_and_reordered_matrices_match_peft(family, saved, adapted):
     folder, expected = adapted(family, "all")
-    with serve(saved(family)[1], {"tuned": folder}, "--kv-type", "f32") as server:
-        assert np.abs(score(server, "tuned") - expected).max() < 1e-3
+    with serve(saved(family)[1], {"tuned": folder}, "--kv-type", KV_TYPE) as server:
+        assert JUDGED(np.abs(score(server, "tuned") - expected)) < LIMIT
 
 
 LATENT_INPUTS = "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"
@@ -94,9 +98,9 @@ LATENT_INPUTS = "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"
 )
 def test_the_attention_of_the_large_families_matches_peft(family, modules, saved, adapted):
     folder, expected = adapted(family, "all", target_modules=modules)
-    with serve(saved(family)[1], {"tuned": folder}, "--kv-type", "f32") as server:
-        assert np.abs(score(server, "tuned") - expected).max() < 1e-3
-        assert np.abs(score(server, "base") - expected).max() > 0.02
+    with serve(saved(family)[1], {"tuned": folder}, "--kv-type", KV_TYPE) as server:
+        assert JUDGED(np.abs(score(server, "tuned") - expected)) < LIMIT
+        assert JUDGED(np.abs(score(server, "base") - expected)) > 0.02
 
 
 def test_latent_attentions_matrices_by_head_are_merged_but_not_served(saved, adapted, tmp_path):
@@ -105,8 +109,8 @@ def test_latent_attentions_matrices_by_head_are_merged_but_not_served(saved, ada
     assert "merge it" in refusal(path, "--lora", f"a={folder}")
     for base in source, path:
         merged = convert(base, tmp_path / f"{base.stem}.gguf", "f32", "--lora", folder)
-        with serve(merged, {}, "--kv-type", "f32") as server:
-            assert np.abs(score(server, "base") - expected).max() < 1e-3
+        with serve(merged, {}, "--kv-type", KV_TYPE) as server:
+            assert JUDGED(np.abs(score(server, "base") - expected)) < LIMIT
 
 
 def test_every_dialect_reaches_an_adapter_and_it_survives_sleep(saved, three, tmp_path):
@@ -191,8 +195,8 @@ def write_adapter_gguf(folder, out, architecture="llama"):
 def test_an_adapter_gguf_matches_peft(saved, adapted, tmp_path):
     folder, expected = adapted("llama", "wide")
     file = write_adapter_gguf(folder, tmp_path / "adapter.gguf")
-    with serve(saved("llama")[1], {"tuned": file}, "--kv-type", "f32") as server:
-        assert np.abs(score(server, "tuned") - expected).max() < 1e-3
+    with serve(saved("llama")[1], {"tuned": file}, "--kv-type", KV_TYPE) as server:
+        assert JUDGED(np.abs(score(server, "tuned") - expected)) < LIMIT
 
 
 def test_adapters_are_listed_and_a_misspelt_one_is_not_the_plain_model(saved, three):
@@ -209,11 +213,11 @@ def test_adapters_are_listed_and_a_misspelt_one_is_not_the_plain_model(saved, th
 def test_a_settings_file_names_adapters(saved, adapted, tmp_path):
     folder, expected = adapted("llama", "queries")
     shutil.copytree(folder, tmp_path / "a=b")
-    lines = f"[base]\nmodel = {saved('llama')[1]}\nkv-type = f32\n"
+    lines = f"[base]\nmodel = {saved('llama')[1]}\nkv-type = {KV_TYPE}\n"
     lines += f"lora = one={tmp_path}/a=b\nlora = two={folder}\n"
     (tmp_path / "server.ini").write_text(lines)
     with Server("--config", tmp_path / "server.ini") as server:
-        assert max(np.abs(score(server, name) - expected).max() for name in ["one", "two"]) < 1e-3
+        assert max(JUDGED(np.abs(score(server, name) - expected)) for name in ["one", "two"]) < LIMIT
 
 
 def refusal(model, *words):

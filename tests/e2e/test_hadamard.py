@@ -13,7 +13,7 @@ from current_llama_cpp import current_llama_cpp
 from safetensors.numpy import load_file, save_file
 from support import ROOT, ingot
 from test_gguf_keys import with_keys
-from test_placement import bench, gpu_layers
+from test_gpu import KL_LIMIT, ON_CPU, ON_GPU, needs_gpu
 
 TOKENS = tiny.random_tokens(70)
 MATRICES = r"(_proj|_proj_qkv|_proj_z|lm_head)(\.weight)?$"
@@ -89,9 +89,16 @@ def test_current_llama_cpp_rotates_alike(name, saved, tmp_path):
     tiny.assert_llama_cpp_agrees(ours, tmp_path, program)
 
 
-def test_a_gpu_leaves_the_model_to_the_cpu(rotated):
-    result = bench(rotated, 10**6)
-    assert gpu_layers(result) == 0 and "GPU kernels lack Hadamard-rotated weights" in result.stderr
+@needs_gpu
+@pytest.mark.parametrize("name", CASES)
+def test_a_gpu_rotates_as_the_cpu_does(name, saved, tmp_path):
+    ours = convert(fold(saved(name)[0], tmp_path / "folded", **CASES[name]), tmp_path / "ours.gguf", "f32")
+    if "moe" in name:  # in f16 a token could choose other experts, unless it uses all
+        ours = with_keys(ours, tmp_path / "all.gguf", {".expert_used_count": tiny.EXPERTS["num_experts"]})
+    expected = tiny.our_logits(ours, TOKENS, tmp_path, env=ON_CPU)
+    for chunk in (1, tiny.LENGTH):
+        logits = tiny.our_logits(ours, TOKENS, tmp_path, chunk=chunk, cache="f16", env=ON_GPU)
+        assert tiny.mean_kl(expected, logits) < KL_LIMIT
 
 
 def test_large_blocks_and_quantized_weights(tmp_path):

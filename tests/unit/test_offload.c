@@ -91,7 +91,7 @@ static void multiply_some(expert_rig *r, unsigned chosen, float *out) {
     int32_t places[EXPERTS];
     for (int i = 0; i < EXPERTS; i++)
         places[i] = chosen >> i & 1 ? -1 : 0;
-    r->host->multiply(r->host, &(host_job){1, ROWS, r->in, out, r->routes, places});
+    r->host->multiply(r->host, &(host_job){1, ROWS, r->in, out, r->routes, places, NULL});
 }
 
 static void two_shares_of_the_experts_add_up_to_all(void **state) {
@@ -220,7 +220,7 @@ static void the_handoff_answers_what_is_posted_and_gives_up_on_the_rest(void **s
     handoff *cpu =
         handoff_create(r.host, (handoff_memory){posted, &answered, r.routes, r.in, results}, 1, &err);
     assert_ok(cpu, &err);
-    handoff_job job = {1, ROWS, start_cache(&room, 4), USED};
+    handoff_job job = {1, ROWS, start_cache(&room, 4), USED, NULL};
     for (int round = 0; round < 4; round++) {
         memset(results, 0, sizeof results);
         handoff_begin(cpu, ROWS);

@@ -4,7 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/pack.h"
-#include "backend/cpu/state.h"
+#include "backend/cpu/pass.h"
 #include "base/system.h"
 
 enum {
@@ -33,36 +33,42 @@ static void group_rows(cpu_backend *cpu, const experts_op *spec, const host_job 
     routing_group(&cpu->routes, spec, job->rows);
 }
 
-static void multiply(host_weights *base, const host_job *job) {
-    cpu_backend *cpu = ((cpu_host *)base)->cpu;
+static void multiply_experts(cpu_backend *cpu, const host_job *job) {
     const op *o = &cpu->prog->ops[job->op];
-    const step *s = &cpu->steps[job->op];
-    const projection *parts = s->parts + first_part(o), *down = s->parts + s->part_count - 1;
-    bool routed = o->kind == OP_EXPERTS;
-    row_plan *plan = routed ? &cpu->routes.plan : &cpu->dense;
-    if (routed) {
-        group_rows(cpu, &o->experts, job);
-    } else {
-        *plan = (row_plan){.strips = plan->strips};
-        row_plan_add(plan, job->rows, 0);
-    }
-    int readers = o->kind == OP_MATMUL ? s->part_count : (int)(down - parts);
-    operand_begin(&cpu->input, plan, parts, readers);
+    const projection *gate_and_up = cpu->steps[job->op].parts + first_part(o), *down = gate_and_up + 2;
+    row_plan *plan = &cpu->routes.plan;
+    group_rows(cpu, &o->experts, job);
+    operand_begin(&cpu->input, plan, gate_and_up, 2);
     operand_fill(&cpu->cpu, &cpu->input, job->in, o->in_width, NULL, NULL);
-    if (o->kind == OP_MATMUL) {
-        matmul_run(&cpu->cpu, &cpu->input, parts, readers, job->out, o->out_width, false);
-        return;
-    }
     if (plan->rows) {
         operand_begin(&cpu->hidden, plan, down, 1);
-        matmul_activate(&cpu->cpu, &cpu->input, parts, readers,
-                        routed ? o->experts.function : o->ffn.function, &cpu->hidden, NULL);
-        matmul_run(&cpu->cpu, &cpu->hidden, down, 1, routed ? cpu->expert_outputs : job->out, o->out_width,
-                   false);
+        matmul_activate(&cpu->cpu, &cpu->input, gate_and_up, 2, o->experts.function, &cpu->hidden,
+                        cpu->hidden.hadamard ? cpu->hidden_copy : NULL);
+        matmul_run(&cpu->cpu, &cpu->hidden, down, 1, cpu->expert_outputs, o->out_width, false);
     }
-    if (routed)
-        routing_combine(&cpu->routes, cpu->cpu.workers, &o->experts, cpu->expert_outputs, job->out, job->rows,
-                        false);
+    routing_combine(&cpu->routes, cpu->cpu.workers, &o->experts, cpu->expert_outputs, job->out, job->rows,
+                    false);
+}
+
+/* Runs the op as a batch would, with the job's rows in the place of two slots. */
+static void multiply_dense(cpu_backend *cpu, const host_job *job) {
+    op o = cpu->prog->ops[job->op];
+    o.in = SLOT_NORMED, o.out = SLOT_BRANCH, o.add = false;
+    if (o.kind == OP_MATMUL)
+        o.matmul.column = 0;
+    float *own_in = cpu->slots[o.in], *own_out = cpu->slots[o.out];
+    cpu->slots[o.in] = (float *)job->in, cpu->slots[o.out] = job->out;
+    cpu->lora.active = job->adapters != NULL;
+    if (job->adapters)
+        memcpy(cpu->lora.row_adapters, job->adapters, (size_t)job->rows * sizeof *job->adapters);
+    pass p = {.self = cpu, .work = &(batch){0}, .op = &o, .step = &cpu->steps[job->op], .rows = job->rows};
+    (o.kind == OP_MATMUL ? pass_matmul : pass_ffn)(&p);
+    cpu->slots[o.in] = own_in, cpu->slots[o.out] = own_out;
+}
+
+static void multiply(host_weights *base, const host_job *job) {
+    cpu_backend *cpu = ((cpu_host *)base)->cpu;
+    (cpu->prog->ops[job->op].kind == OP_EXPERTS ? multiply_experts : multiply_dense)(cpu, job);
 }
 
 static host_matrix matrix_of(const host_weights *base, int index, int part, int expert) {
@@ -96,7 +102,8 @@ static double time_op(cpu_host *self, int index, int rows) {
         routes[i] = (host_route){i % used, 1};
     double bytes = 0, start = system_seconds();
     float *const *slots = self->cpu->slots;
-    multiply(&self->base, &(host_job){index, rows, slots[SLOT_NORMED], slots[SLOT_BRANCH], routes, places});
+    multiply(&self->base,
+             &(host_job){index, rows, slots[SLOT_NORMED], slots[SLOT_BRANCH], routes, places, NULL});
     for (int i = first_part(o); i < s->part_count; i++)
         bytes += (double)s->parts[i].weights->source->size * used;
     return bytes / MAX(system_seconds() - start, 1e-7);
@@ -121,7 +128,9 @@ static bool load(cpu_host *self, const program *whole, const bool *offloaded, co
     program *prog = &self->prog;
     *prog = (program){.ops = calloc((size_t)whole->op_count, sizeof(op)),
                       .op_count = whole->op_count,
-                      .width = whole->width};
+                      .width = whole->width,
+                      .adapters = whole->adapters,
+                      .adapter_count = whole->adapter_count};
     if (!prog->ops)
         return fail_memory(err);
     for (int i = 0; i < whole->op_count; i++) {

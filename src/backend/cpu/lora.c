@@ -1,19 +1,11 @@
 #include "backend/cpu/lora.h"
 
-#include <string.h>
-
 #include "backend/cpu/scalar.h"
+#include "backend/op_weights.h"
 
 enum {
     TASK_ROWS = 24,
 };
-
-static const low_rank *find_change(const lora_adapter *adapter, const char *name) {
-    for (size_t i = 0; i < adapter->change_count; i++)
-        if (strcmp(adapter->changes[i].name, name) == 0)
-            return &adapter->changes[i];
-    return NULL;
-}
 
 static void put(const packed_lora *packed, void *array, size_t index, float value) {
     if (packed->is_f16)
@@ -45,7 +37,7 @@ bool lora_attach(projection *part, const tensor *stored, size_t first_row, const
     lora_site *site = NULL;
     int widest = 0;
     for (int i = 0; i < prog->adapter_count; i++) {
-        const low_rank *change = find_change(&prog->adapters[i], stored->name);
+        const low_rank *change = adapter_change(&prog->adapters[i], stored);
         if (!change)
             continue;
         if (!site)

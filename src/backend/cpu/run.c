@@ -3,7 +3,6 @@
 
 #include <string.h>
 
-#include "backend/op_weights.h"
 #include "backend/sample.h"
 
 /* A recurrent layer starts a sequence from zeros. */
@@ -191,10 +190,6 @@ bool cpu_run(backend *base, const batch *work, batch_result *result, error *err)
     const program *prog = self->prog;
     if (!batch_check(base, prog, work, err))
         return false;
-    if (work->tap && program_has_hadamard(prog))
-        return fail_as(
-            err, ERROR_USAGE,
-            "the inputs of Hadamard-rotated weights cannot be measured; start from the original weights");
     self->lora.active = work->adapters != NULL;
     for (int i = 0, row = 0; i < work->segment_count; i++) {
         const lora_adapter *adapter = work->adapters ? work->adapters[i] : NULL;

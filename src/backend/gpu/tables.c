@@ -20,6 +20,8 @@ batch_tables tables_at(uint8_t *memory, const batch_shape *shape) {
     tables.lone_rows = take(&memory, shape->lone_rows, sizeof(int32_t));
     tables.spill_rows = take(&memory, shape->spills, sizeof(int32_t));
     tables.tiles = take(&memory, shape->tiles, sizeof(row_tile));
+    tables.adapters = take(&memory, shape->adapted ? shape->rows : 0, sizeof(int32_t));
+    tables.output_adapters = take(&memory, shape->adapted ? shape->outputs : 0, sizeof(int32_t));
     tables.pages = take(&memory, 0, sizeof(int32_t));
     return tables;
 }
@@ -27,7 +29,7 @@ batch_tables tables_at(uint8_t *memory, const batch_shape *shape) {
 size_t tables_capacity(const backend *limits) {
     size_t rows = (size_t)limits->max_rows;
     size_t entries = MIN(rows * CEIL_DIV(limits->context, PAGE_TOKENS), MOST_PAGE_ENTRIES);
-    return rows * (sizeof(sample_params) + sizeof(batch_row) + 4 * sizeof(int32_t) + sizeof(row_tile)) +
+    return rows * (sizeof(sample_params) + sizeof(batch_row) + 6 * sizeof(int32_t) + sizeof(row_tile)) +
            entries * sizeof(int32_t);
 }
 
@@ -87,11 +89,18 @@ static void fill_inputs(const program *prog, const batch *work, batch_row *rows)
     }
 }
 
+static void fill_adapters(const program *prog, const batch *work, int32_t *to) {
+    for (int i = 0; work->adapters && i < work->segment_count; i++)
+        for (int row = 0; row < work->segments[i].rows; row++)
+            *to++ = work->adapters[i] ? (int32_t)(work->adapters[i] - prog->adapters) : -1;
+}
+
 size_t tables_fill(const table_rules *rules, const batch *work, uint8_t *memory, batch_shape *shape,
                    error *err) {
     *shape = (batch_shape){
         .rows = work->rows,
         .segments = work->segment_count,
+        .adapted = work->adapters != NULL,
         .outputs = rules->prog->has_head ? work->output_count : 0,
         .sampling_params = work->sampling_params && !work->make_requests,
     };
@@ -110,9 +119,12 @@ size_t tables_fill(const table_rules *rules, const batch *work, uint8_t *memory,
     }
     fill_segments(rules, work, &host);
     fill_inputs(rules->prog, work, host.rows);
+    fill_adapters(rules->prog, work, host.adapters);
     for (int i = 0; i < shape->outputs; i++) {
         host.sampling_params[i] = work->sampling_params ? work->sampling_params[i] : (sample_params){0};
         host.outputs[i] = work->outputs[i];
+        if (shape->adapted)
+            host.output_adapters[i] = host.adapters[work->outputs[i]];
     }
     return size;
 }

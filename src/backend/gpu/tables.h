@@ -9,6 +9,7 @@
 typedef struct batch_shape {
     int rows, segments, outputs, lone_rows, tiles, spills;
     int sampling_params; /* a flag, as an int so that the struct has no padding */
+    int adapted;         /* likewise: rows may have adapters */
 } batch_shape;
 
 /* One block of memory, with a copy on each side. */
@@ -17,7 +18,8 @@ typedef struct batch_tables {
     batch_row *rows;
     int32_t *first_rows, *outputs, *lone_rows, *spill_rows;
     row_tile *tiles;
-    int32_t *pages; /* last, because only its length is not in the shape */
+    int32_t *adapters, *output_adapters; /* if adapted: an index among the program's, or -1 */
+    int32_t *pages;                      /* last, because only its length is not in the shape */
 } batch_tables;
 
 typedef struct table_rules {

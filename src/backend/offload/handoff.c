@@ -51,8 +51,8 @@ void handoff_serve(handoff *self, const handoff_job *job, const int32_t *places)
     if (job->cache)
         learn(self, job, m->routes);
     if (places || !job->cache)
-        self->host->multiply(self->host,
-                             &(host_job){job->op, job->rows, m->inputs, m->results, m->routes, places});
+        self->host->multiply(self->host, &(host_job){job->op, job->rows, m->inputs, m->results, m->routes,
+                                                     places, job->adapters});
     atomic_store_explicit(m->answered, job->op + 1, memory_order_release);
 }
 

@@ -20,6 +20,7 @@ typedef struct handoff_job {
     int op, rows;
     expert_cache *cache; /* for experts: tells the CPU what to leave out, and learns from the routes */
     int used;
+    const int32_t *adapters; /* as in host_job */
 } handoff_job;
 
 typedef struct handoff handoff;

@@ -31,6 +31,8 @@ typedef struct host_job {
     /* For experts: */
     const host_route *routes; /* rows x used */
     const int32_t *places;    /* one an expert; only those with a negative place are run */
+    /* For other ops: NULL, or each row's adapter among the program's, or -1. */
+    const int32_t *adapters;
 } host_job;
 
 /* Bytes of weights a second. */

@@ -239,7 +239,7 @@ __global__ void __launch_bounds__(THREADS, Octets <= 2 ? 2 : 1)
         if (!i || work.parts[i].codebook != work.parts[i - 1].codebook)
             fetch_codebook(work.parts[i], shared + plan.codebooks_at);
     preload_argument(work);
-    await_earlier_kernels();
+    await_earlier_kernels_for_next_too(); /* lora.cu reads the operand at once */
     if (plan.codebook_bytes) {
         await_copies<0>();
         __syncthreads();

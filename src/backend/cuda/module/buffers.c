@@ -98,6 +98,8 @@ void load_work_buffers(cuda_backend *self) {
     load_slot_buffers(self);
     load_projection_buffers(self);
     load_staging_buffer(self);
+    load_adapters(self);
+    load_rotations(self);
     load_attention_buffers(self);
     load_delta_buffers(self);
     load_sampling_buffers(self);

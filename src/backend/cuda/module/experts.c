@@ -67,7 +67,8 @@ static bool shared_follows(const pass *p, const step *s) {
     const op *o = s->source, *next = p->next < p->end ? p->next->source : NULL;
     return next && next->kind == OP_FFN && !p->next->offloaded && next->ffn.gate.weight && next->add &&
            next->in == o->in && next->out == o->out && o->in != o->out &&
-           next->ffn.function == o->experts.function && !s->norm.weight;
+           next->ffn.function == o->experts.function && !s->norm.weight &&
+           !is_adapted_or_rotated(p->next, &p->shape);
 }
 
 static void add_kind(mixture *work, int kind, const step *s) {
@@ -94,7 +95,7 @@ bool plan_mixture(const pass *p, const step *s, mixture *work) {
         add_kind(work, 1, p->next);
     work->gates_shared = work->has_shared && p->next->source->ffn.share;
     work->routed.score_stride += work->gates_shared;
-    return suits_mixture(&p->self->device, work);
+    return !is_adapted_or_rotated(s, &p->shape) && suits_mixture(&p->self->device, work);
 }
 
 static product routed_product(const projection *weights, routing routed, const half_bits *operand,
@@ -116,7 +117,9 @@ grouped_experts group_experts(const pass *p, const step *s) {
     routed.routes = self->routes;
     routed.sources = self->sources;
     routed.groups = self->groups;
-    product in = routed_product(&s->projections[PROJECT_IN], routed, self->operands[o->in], self->hidden);
+    const half_bits *operand =
+        rotate_operand(self, &s->projections[PROJECT_IN], self->operands[o->in], p->rows);
+    product in = routed_product(&s->projections[PROJECT_IN], routed, operand, self->hidden);
     product out = routed_product(&s->projections[PROJECT_OUT], routed, self->hidden, self->expert_results);
     if (self->device.has_warpgroups && average >= 5) {
         in.routed.group_rows = out.routed.group_rows = WGMMA_ROWS;
@@ -126,7 +129,15 @@ grouped_experts group_experts(const pass *p, const step *s) {
         in.routed.group_rows = out.routed.group_rows = MIN(routed.group_rows, 32);
     }
     launch_route(&self->device, &in.routed);
-    return (grouped_experts){in, out};
+    return (grouped_experts){in, out, &s->projections[PROJECT_OUT].rotation};
+}
+
+void multiply_experts(const gpu *on, const grouped_experts *work) {
+    const routing *routed = &work->in.routed;
+    multiply_packed(on, &work->in);
+    if (work->between->block)
+        launch_rotate(on, work->between, work->in.out, routed->rows * routed->used, work->in.out);
+    multiply_packed(on, &work->out);
 }
 
 void combine_experts(const pass *p, const step *s, const grouped_experts *work) {
@@ -148,8 +159,7 @@ void run_experts(pass *p, const step *s) {
         p->next += few.has_shared;
     } else if (p->rows) {
         grouped_experts work = group_experts(p, s);
-        multiply_packed(on, &work.in);
-        multiply_packed(on, &work.out);
+        multiply_experts(on, &work);
         combine_experts(p, s, &work);
     }
 }

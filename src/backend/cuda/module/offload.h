@@ -27,6 +27,7 @@ struct offloaded_step {
 
     /* For this batch. */
     int rows;
+    const int32_t *adapters; /* NULL, or those rows' */
     offload_mode mode;
     int pieces;
     int32_t *streamed, streamed_count; /* the experts that cross the bus, in order */

@@ -81,9 +81,11 @@ bool offload_begin(cuda_backend *self, const batch *work, const batch_shape *sha
     off->uses_cpu = !self->exact && !work->tap;
     update_cache(self);
     handoff_begin(off->handoff, shape->rows);
+    batch_tables host = tables_at(self->host_tables, shape);
     bool all_on_cpu = true;
     for (offloaded_step *layer = off->steps; layer < off->steps + off->count; layer++) {
         layer->rows = layer->after_pick ? shape->outputs : shape->rows;
+        layer->adapters = !shape->adapted ? NULL : layer->after_pick ? host.output_adapters : host.adapters;
         layer->mode = !layer->rows
                           ? OFFLOAD_ON_CPU
                           : offload_choose_mode(layer->s->source, layer->rows,
@@ -97,8 +99,8 @@ bool offload_begin(cuda_backend *self, const batch *work, const batch_shape *sha
 
 handoff_job job_of(offloaded_step *layer) {
     if (!layer->cache.experts)
-        return (handoff_job){.op = layer->op, .rows = layer->rows};
-    return (handoff_job){layer->op, layer->rows, &layer->cache, layer->s->source->experts.used};
+        return (handoff_job){.op = layer->op, .rows = layer->rows, .adapters = layer->adapters};
+    return (handoff_job){layer->op, layer->rows, &layer->cache, layer->s->source->experts.used, NULL};
 }
 
 void offload_submit_all(cuda_backend *self) {

@@ -52,8 +52,7 @@ static void run_selected(const pass *p, grouped_experts work, const int32_t *pla
     row_group *selected = p->self->offload->selected;
     launch_select_groups(on, &work.in.routed, places, first, count, selected);
     work.in.routed.groups = work.out.routed.groups = selected;
-    multiply_packed(on, &work.in);
-    multiply_packed(on, &work.out);
+    multiply_experts(on, &work);
 }
 
 /* The cached experts, and then each piece of those that cross the bus. False if there are none. */

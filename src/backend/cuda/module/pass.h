@@ -20,6 +20,7 @@ typedef struct pass {
     float *values[SLOT_COUNT];
     bool has_operand[SLOT_COUNT];
     norm_job deferred; /* if it has an input: a norm that the next step's product may take over */
+    int grouped_rows;  /* `rows`, when they were last grouped by adapter */
 } pass;
 
 /* steps.c */
@@ -48,11 +49,21 @@ void project(pass *p, const projection *weights, product_input input, void *out)
 void run_matmul(pass *p, const step *s);
 void run_ffn(pass *p, const step *s);
 
+/* lora.c and hadamard.c. Each does its part, and calls project() for the rest. */
+
+void project_adapted(pass *p, const projection *weights, product_input input, void *out);
+void project_rotated(pass *p, const projection *weights, product_input input, void *out);
+/* Returns the operand that the weights take, which is the given one unless they are rotated. */
+const half_bits *rotate_operand(cuda_backend *self, const projection *weights, const half_bits *operand,
+                                int rows);
+void embed_rotated(const pass *p, const step *s, embedding tables);
+
 /* experts.c */
 
 /* The two products of experts whose rows are grouped. */
 typedef struct grouped_experts {
     product in, out;
+    const rotation *between; /* of the hidden values */
 } grouped_experts;
 
 routing routing_of(const pass *p, const step *s);
@@ -63,6 +74,7 @@ bool plan_mixture(const pass *p, const step *s, mixture *work);
 void score_experts(pass *p, const step *s, bool with_gate);
 /* Chooses each row's experts from the scores, and groups the rows by expert. */
 grouped_experts group_experts(const pass *p, const step *s);
+void multiply_experts(const gpu *on, const grouped_experts *work);
 void combine_experts(const pass *p, const step *s, const grouped_experts *work);
 /* May also take the shared expert that follows. */
 void run_experts(pass *p, const step *s);

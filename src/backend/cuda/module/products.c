@@ -45,9 +45,10 @@ void multiply_packed(const gpu *on, const product *work) {
 }
 
 void choose_wgmma(const pass *p, product *work) {
+    bool only_products_read = !p->tapped && !is_adapted_or_rotated(p->next - 1, &p->shape);
     work->scratch = p->self->staged;
-    work->stages_output = work->end == END_ACTIVATE && !p->tapped;
-    work->input_is_staged = work->operand == p->self->hidden && !p->tapped;
+    work->stages_output = work->end == END_ACTIVATE && only_products_read;
+    work->input_is_staged = work->operand == p->self->hidden && only_products_read;
 }
 
 void project(pass *p, const projection *weights, product_input input, void *out) {
@@ -58,6 +59,14 @@ void project(pass *p, const projection *weights, product_input input, void *out)
     work.out = out;
     if (!p->rows)
         return;
+    if (p->shape.adapted && weights->lora.ranks) {
+        project_adapted(p, weights, input, out);
+        return;
+    }
+    if (weights->rotation.block) {
+        project_rotated(p, weights, input, out);
+        return;
+    }
     if (input.before.in && input.before.in != out && !p->tapped && suits_single(on, &work)) {
         launch_single(on, &work, &input.before);
         return;

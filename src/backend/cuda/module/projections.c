@@ -60,3 +60,10 @@ void load_staging_buffer(cuda_backend *self) {
     half_bits *room = self->device.has_warpgroups ? device_buffer(self, values * sizeof *room) : NULL;
     self->staged = room ? room + SCRATCH_LEAD : NULL;
 }
+
+bool is_adapted_or_rotated(const step *s, const batch_shape *shape) {
+    for (const projection *p = s->projections; p < s->projections + STEP_PROJECTIONS; p++)
+        if ((shape->adapted && p->lora.ranks) || p->rotation.block)
+            return true;
+    return false;
+}

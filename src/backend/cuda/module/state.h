@@ -6,6 +6,8 @@
 #include "backend/cache_layout.h"
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/delta.h"
+#include "backend/cuda/kernels/hadamard.h"
+#include "backend/cuda/kernels/lora.h"
 #include "backend/cuda/kernels/mixture.h"
 #include "backend/cuda/kernels/product.h"
 #include "backend/cuda/kernels/rows.h"
@@ -27,6 +29,8 @@ typedef struct projection {
     int outputs;
     bool may_unpack;     /* many rows may go through cuBLAS */
     half_bits *unpacked; /* the weights as cuBLAS takes them, if there was room to keep them */
+    lora_site lora;
+    rotation rotation;
 } projection;
 
 /* The projections of a step. A matmul has only the first, and a shared expert has scores for its gate. */
@@ -48,6 +52,7 @@ typedef struct step {
     norm_weights norm;                    /* a norm's, or a router's */
     int spill_area;                       /* attention's: 0, or one to itself if several ops read the ring */
     bool reads_last;                      /* no later op shares its KV cache */
+    rotation table_rotation;              /* an embedding's */
     projection projections[STEP_PROJECTIONS]; /* those that it lacks have no outputs */
     union {                                   /* without the batch's rows and buffers */
         embedding embed;
@@ -128,6 +133,9 @@ typedef struct cuda_backend {
     half_bits *queries, *unpacked, *gate_and_up, *staged;
     float *input_embeds, *partials, *prepared, *scores, *expert_results;
     uint8_t *spilled;
+    lora_memory lora;
+    float *addends;
+    void *rotated; /* an operand, or f32 rows of the embedding */
     int32_t *arrivals, *sources;
     expert_route *routes;
     row_group *groups;
@@ -225,6 +233,14 @@ void load_attention_buffers(cuda_backend *self);
 void load_delta(cuda_backend *self, step *s);
 void link_recurrences(cuda_backend *self);
 void load_delta_buffers(cuda_backend *self);
+
+/* lora.c and hadamard.c. These come after load_steps(), and also take their buffers. */
+
+void load_adapters(cuda_backend *self);
+void load_rotations(cuda_backend *self);
+
+/* Whether the step needs more than its products, so that no fused kernel can take it over. */
+bool is_adapted_or_rotated(const step *s, const batch_shape *shape);
 
 /* buffers.c */
 

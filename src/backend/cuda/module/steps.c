@@ -16,7 +16,10 @@ static void run_embed(const pass *p, const step *s) {
     embedding tables = s->embed;
     if (o->out == SLOT_RESIDUAL)
         tables.input_embeds = input_embeds_at(p->self, 0);
-    launch_embed(&p->self->device, &tables, p->tables.rows, p->rows, o->out_width, p->values[o->out]);
+    if (s->table_rotation.block)
+        embed_rotated(p, s, tables);
+    else
+        launch_embed(&p->self->device, &tables, p->tables.rows, p->rows, o->out_width, p->values[o->out]);
 }
 
 /* Returns whether it makes the operand. */
