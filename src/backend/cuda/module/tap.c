@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "backend/cuda/module/state.h"
+#include "backend/gpu/tap.h"
 #include "base/half.h"
 
 /* A copy of device memory, or NULL once the backend has failed. */
@@ -44,20 +45,6 @@ bool tap_product(cuda_backend *self, const batch *tapped, const projection *weig
     return goes_on;
 }
 
-static void show_route(const tap *watcher, const experts_op *e, int index, expert_route route,
-                       const float *inputs, const float *hidden) {
-    const float *input = inputs + (size_t)(index / e->used) * e->up->dims[0];
-    if (watcher->see_route)
-        watcher->see_route(watcher->context, index / e->used, index % e->used, route.expert,
-                           route.routing_weight, input);
-    if (!watcher->see_expert)
-        return;
-    watcher->see_expert(watcher->context, e->gate, route.expert, input);
-    if (e->up != e->gate)
-        watcher->see_expert(watcher->context, e->up, route.expert, input);
-    watcher->see_expert(watcher->context, e->down, route.expert, hidden + route.place * e->down->dims[0]);
-}
-
 void tap_experts(cuda_backend *self, const tap *watcher, const step *s, int rows) {
     if (!watcher->see_expert && !watcher->see_route)
         return;
@@ -67,7 +54,8 @@ void tap_experts(cuda_backend *self, const tap *watcher, const step *s, int rows
         download_operand(self, self->operands[s->source->in], rows, &s->projections[PROJECT_IN].work);
     float *hidden = download_operand(self, self->hidden, count, &s->projections[PROJECT_OUT].work);
     for (int i = 0; routes && inputs && hidden && i < count; i++)
-        show_route(watcher, &s->source->experts, i, routes[i], inputs, hidden);
+        tap_route(watcher, &s->source->experts, i, routes[i].expert, routes[i].routing_weight, inputs,
+                  hidden + routes[i].place * s->source->experts.down->dims[0]);
     free(routes);
     free(inputs);
     free(hidden);
