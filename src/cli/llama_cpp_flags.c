@@ -129,6 +129,7 @@ static const struct {
     {"-ngl --gpu-layers --n-gpu-layers", "all", "9999"},
     {"-dev --device", "none", "cpu"},
     {"-dev --device", "CUDA0", "cuda"},
+    {"-dev --device", "Vulkan0", "vulkan"},
     {"-t --threads -np --parallel", "-1", NULL},
 };
 
