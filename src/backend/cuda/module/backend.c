@@ -233,8 +233,8 @@ static bool measure(const program *prog, const backend_options *options, const b
 /* Spare memory goes to f16 copies of the weights, if they take at most a third of it. */
 static void load(cuda_backend *self, const backend_options *options, size_t spare) {
     backend *base = &self->base;
-    bool keeps_unpacked = self->unpacked_bytes <= spare / 3;
-    if (keeps_unpacked)
+    self->keeps_unpacked = self->unpacked_bytes && self->unpacked_bytes <= spare / 3;
+    if (self->keeps_unpacked)
         spare -= self->unpacked_bytes;
     self->spare_bytes = gpu_grow_cache(base, options, spare);
     note(self, cudaStreamCreateWithFlags(&self->device.stream, cudaStreamNonBlocking));
@@ -246,7 +246,7 @@ static void load(cuda_backend *self, const backend_options *options, size_t spar
     load_steps(self);
     load_work_buffers(self);
     load_queue(self);
-    if (keeps_unpacked)
+    if (self->keeps_unpacked)
         load_unpacked(self);
 }
 
@@ -258,6 +258,11 @@ bool start_blas(cuda_backend *self, error *err) {
         status = cublasSetMathMode(self->blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
     return status == CUBLAS_STATUS_SUCCESS ||
            fail(err, "cuBLAS did not start: %s; --exact runs without it", cublasGetStatusString(status));
+}
+
+/* wgmma is faster than unpacking a matrix for cuBLAS at each use. */
+static bool wants_blas(const cuda_backend *self) {
+    return !self->exact && (self->keeps_unpacked || !self->device.has_warpgroups);
 }
 
 /* Under --exact, offloading changes no bit. */
@@ -288,7 +293,7 @@ static backend *create(const program *prog, const backend_options *options, cons
     gpu_add_states(&self->base, options, plan);
     load(self, options, plan->spare_bytes);
     if (!device_finish(self, err) || (host && !offload_load(self, plan->expert_slots, err)) ||
-        (uses_blas(self) && !start_blas(self, err))) {
+        (wants_blas(self) && !start_blas(self, err))) {
         destroy(&self->base);
         return NULL;
     }

@@ -8,6 +8,7 @@ enum {
     /* cuBLAS reads several times the bytes, so it wins only with more rows than these. */
     PACKED_ROWS = 64,         /* against f16 weights that were kept */
     PACKED_ROWS_UNKEPT = 128, /* against unpacking them first */
+    PACKED_ROWS_WGMMA = 256,  /* for wgmma, against f16 weights that were kept */
 };
 
 typedef struct pass {

@@ -44,8 +44,14 @@ void multiply_packed(const gpu *on, const product *work) {
         launch_bands(on, work);
 }
 
+static bool prefers_blas(const pass *p) {
+    return p->self->keeps_unpacked && p->rows > PACKED_ROWS_WGMMA;
+}
+
 void choose_wgmma(const pass *p, product *work) {
     bool only_products_read = !p->tapped && !is_adapted_or_rotated(p->next - 1, &p->shape);
+    /* The other product of a dense FFN may go to cuBLAS. */
+    only_products_read = only_products_read && (work->routed.groups || !prefers_blas(p));
     work->scratch = p->self->staged;
     work->stages_output = work->end == END_ACTIVATE && only_products_read;
     work->input_is_staged = work->operand == p->self->hidden && only_products_read;
@@ -71,7 +77,7 @@ void project(pass *p, const projection *weights, product_input input, void *out)
         launch_single(on, &work, &input.before);
         return;
     }
-    if (on->has_warpgroups && p->rows > BANDED_ROWS)
+    if (on->has_warpgroups && p->rows > BANDED_ROWS && !(prefers_blas(p) && weights->unpacked))
         choose_wgmma(p, &work);
     if (input.before.in && !p->tapped && work.scratch) {
         launch_wgmma(on, &work, &input.before);
@@ -81,7 +87,8 @@ void project(pass *p, const projection *weights, product_input input, void *out)
         launch_norm(on, &input.before, p->rows);
     if (p->tapped && !tap_product(p->self, p->tapped, weights, &work))
         p->rows = 0;
-    else if (weights->may_unpack && p->rows > (weights->unpacked ? PACKED_ROWS : PACKED_ROWS_UNKEPT))
+    else if (!work.scratch && weights->may_unpack &&
+             p->rows > (weights->unpacked ? PACKED_ROWS : PACKED_ROWS_UNKEPT))
         multiply_unpacked(p->self, weights, &work);
     else
         multiply_packed(on, &work);

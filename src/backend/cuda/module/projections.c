@@ -10,7 +10,7 @@ static void add_part(projection *p, const tensor *source, packed_matrix matrix) 
 }
 
 projection load_projection(cuda_backend *self, const linear *parts, int count, uint8_t *staging) {
-    projection p = {.work = {.scale = 1, .end = END_STORE}, .may_unpack = uses_blas(self)};
+    projection p = {.work = {.scale = 1, .end = END_STORE}, .may_unpack = !self->exact};
     for (int i = 0; i < count; i++) {
         bool repeats = i && parts[i].weight == parts[i - 1].weight && parts[i].bias == parts[i - 1].bias;
         add_part(&p, parts[i].weight,
@@ -36,7 +36,7 @@ void load_ffn(cuda_backend *self, step *s, const ffn_op *ffn, uint8_t *staging) 
     for (int i = ffn->gate.weight ? 0 : 1; i < 2; i++)
         add_part(in, parts[i].weight, upload_matrix(self, &parts[i], i % pieces, pieces, staging));
     in->work.out_stride = operand_stride(in->work.parts[0].outputs);
-    in->may_unpack = uses_blas(self) && in->work.parts[0].outputs % 8 == 0;
+    in->may_unpack = !self->exact && in->work.parts[0].outputs % 8 == 0;
     *out = load_projection(self, &ffn->down, 1, staging);
     out->work.scale = HIDDEN_SCALE;
     out->work.end = s->source->add && !ffn->share ? END_ADD : END_STORE;

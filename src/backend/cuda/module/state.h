@@ -105,7 +105,7 @@ typedef struct cuda_backend {
     const program *prog;
     gpu device;
     cublasHandle_t blas;
-    bool exact;
+    bool exact, keeps_unpacked;
     cache_type cache;
     cache_layout layout;
     offload *offload;   /* NULL if the GPU holds every weight */
@@ -157,10 +157,6 @@ static inline bool note(cuda_backend *self, cudaError_t status) {
     if (self->status == cudaSuccess)
         self->status = status;
     return self->status == cudaSuccess;
-}
-
-static inline bool uses_blas(const cuda_backend *self) {
-    return !self->exact && !self->device.has_warpgroups;
 }
 
 /* Starts a copy, in any direction. */
