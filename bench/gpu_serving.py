@@ -15,7 +15,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Fields = dict[str, Any]
@@ -94,47 +94,58 @@ def encode_request(load: Workload, user: int) -> bytes:
 
 @dataclass
 class User:
+    sock: socket.socket
     requests: list[bytes]
-    finished: int = 0
+    started: float
+    ends: list[float] = field(default_factory=list)  # of each reply
+    tokens: list[int] = field(default_factory=list)
     tail: bytes = b""
 
-    def take(self, data: bytes) -> int | None:
-        """Returns the reply's tokens, once it has ended."""
+    def advance(self) -> bool:
+        """Reads what has come, and after a reply's end sends the next request. False after the last."""
+        data = self.sock.recv(1 << 16)
         if not data or not (self.tail or data.startswith(b"HTTP/1.1 200")):
             sys.exit(f"the server broke off or refused: {(self.tail + data).decode(errors='replace')}")
         self.tail = (self.tail + data)[-KEPT_BYTES:]
         if not self.tail.endswith(LAST_CHUNK):
-            return None
+            return True
         if not (usage := re.search(rb'"completion_tokens": ?(\d+)', self.tail)):
             sys.exit(f"a reply failed: {self.tail.decode(errors='replace')}")
         self.tail = b""
-        self.finished += 1
-        return int(usage[1])
+        self.ends.append(time.perf_counter())
+        self.tokens.append(int(usage[1]))
+        if goes_on := len(self.ends) < len(self.requests):
+            self.sock.sendall(self.requests[len(self.ends)])
+        return goes_on
+
+
+def rate_between(users: list[User], start: float, end: float) -> float:
+    """Users drift apart, so a reply counts by the share of its time that lies within."""
+    tokens = sum(
+        count * max(min(ended, end) - max(sent, start), 0) / (ended - sent)
+        for user in users
+        for count, (sent, ended) in zip(
+            user.tokens, itertools.pairwise([user.started, *user.ends]), strict=True
+        )
+    )
+    return tokens / (end - start)
 
 
 def measure(port: int, load: Workload, runs: int) -> list[float]:
-    """Generated tokens a second in each run. A run is one reply a user, and starts as the last ends."""
+    """Generated tokens a second in each run. A run lasts until every user has had one more reply."""
     runs = min(runs, load.most_runs)
-    tokens, ends = [0] * runs, [0.0] * runs
+    requests = [[encode_request(load, index) for _ in range(runs)] for index in range(load.users)]
     with ExitStack() as stack:
         sockets = stack.enter_context(selectors.DefaultSelector())
-        for index in range(load.users):
-            sock = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
-            sockets.register(
-                sock, selectors.EVENT_READ, (sock, User([encode_request(load, index) for _ in ends]))
-            )
+        connections = [stack.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in requests]
         start = time.perf_counter()
-        for sock, user in (key.data for key in sockets.get_map().values()):
-            sock.sendall(user.requests[0])
+        users = [User(sock, own, start) for sock, own in zip(connections, requests, strict=True)]
+        for user in users:
+            sockets.register(user.sock, selectors.EVENT_READ, user)
+            user.sock.sendall(user.requests[0])
         while sockets.get_map():
             for key, _ in sockets.select(PATIENCE) or sys.exit("the server fell silent"):
-                sock, user = key.data
-                if (generated := user.take(sock.recv(1 << 16))) is None:
-                    continue
-                tokens[user.finished - 1] += generated
-                ends[user.finished - 1] = time.perf_counter()
-                if user.finished < runs:
-                    sock.sendall(user.requests[user.finished])
-                else:
-                    sockets.unregister(sock)
-    return [count / (end - before) for count, end, before in zip(tokens, ends, [start, *ends], strict=False)]
+                if not key.data.advance():
+                    sockets.unregister(key.fileobj)
+    ends = [max(user.ends[run] for user in users) for run in range(runs)]
+    return [rate_between(users, *window) for window in itertools.pairwise([start, *ends])]
