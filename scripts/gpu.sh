@@ -36,8 +36,10 @@ check_models() {
     "$python" -m pytest -q -rs tests/e2e/test_gpu.py tests/e2e/test_hadamard.py
 }
 
+# Most of the time goes to starting servers, each of which would otherwise take half of the free memory.
 check_server() {
-    INGOT_SERVE_ARGS="--device cuda --exact" "$python" -m pytest -q -rs tests/e2e/test_{serve_*,same_bits,adapters}.py
+    INGOT_SERVE_ARGS="--device cuda --exact --gpu-memory 8G" "$python" -m pytest -q -rs -n 4 \
+        tests/e2e/test_{serve_*,same_bits,adapters}.py
 }
 
 bench() {
@@ -45,17 +47,8 @@ bench() {
 }
 
 check_speed() {
-    for shape in llama-3.1-8b qwen3.5-9b qwen3-30b-a3b; do
-        [ -f "$work/$shape.gguf" ] ||
-            "$python" bench/gpu_model.py $shape "$INGOT_BUILD/ingot" "$work/$shape.gguf" >&2 || return
-        # At a depth, users start from one copied context, and random routers would send them the same way.
-        [ $shape = qwen3-30b-a3b ] && depth=0 || depth=256
-        for mode in "" --exact; do
-            bench $mode -p 512,2048 -d 0,8192 || return
-            bench $mode -p 0 -d $depth --users 4,32 --no-ceilings | tail -n 2
-        done
-    done | tee "$work/speed.txt"
-    [ "${PIPESTATUS[0]}" = 0 ]
+    cmake --build "$INGOT_BUILD" --target draft_speed &&
+        "$python" bench/gpu_speed.py "$INGOT_BUILD" "$work" >"$work/speed.txt"
 }
 
 check_types() {
