@@ -77,6 +77,26 @@ struct factor_tiles {
     }
 };
 
+/* A lane's share of a warp's inputs of eight rows. */
+struct octet_inputs {
+    uint32_t pairs[TILES / 2][4];
+
+    /* Staging transposes the pairs of four neighbouring lanes. */
+    DEVICE void unstage() {
+        UNROLL
+        for (int distance = 1; distance < 4; distance *= 2) {
+            bool is_upper = threadIdx.x & distance;
+            UNROLL
+            for (int i = 0; i < TILES; i++) {
+                int place = i % 2 * (3 - distance);
+                uint32_t &low = pairs[i / 2][place], &high = pairs[i / 2][place + distance];
+                uint32_t other = __shfl_xor_sync(ALL_LANES, is_upper ? low : high, distance);
+                low = is_upper ? other : low, high = is_upper ? high : other;
+            }
+        }
+    }
+};
+
 struct block_work {
     const lora_job &job;
     const lora_group &group;
@@ -108,6 +128,21 @@ struct block_work {
             prefetch((const uint8_t *)factors.a + line * LINE);
     }
 
+    DEVICE octet_inputs load_inputs(int first, int stride, int at) const {
+        size_t row = row_at(first + lane / 4);
+        octet_inputs inputs;
+        UNROLL
+        for (int i = 0; i < TILES / 2; i++) {
+            int unit = at / 8 + 4 * i + lane % 4;
+            size_t place = job.is_staged ? ((size_t)(unit / 8) * job.rows + row) * 8 + (unit ^ row) % 8
+                                         : row * (stride / 8) + unit;
+            uint4 eight = at < stride ? __ldcg((const uint4 *)job.operand + place) : uint4{};
+            uint32_t *to = inputs.pairs[i];
+            to[0] = eight.x, to[1] = eight.y, to[2] = eight.z, to[3] = eight.w;
+        }
+        return inputs;
+    }
+
     DEVICE void shrink(int slice, int rank) const {
         __shared__ float4 sums[2][WARPS][WARP];
         int part = 0;
@@ -121,18 +156,19 @@ struct block_work {
         a.load(factors.a, stride, rank - job.site.parts[part].first_rank, at);
         if (!job.early)
             await_earlier_kernels();
+        octet_inputs next = load_inputs(0, stride, at);
 #pragma unroll 1
         for (int first = 0, turn = 0; first < count; first += OCTET, turn ^= 1) {
-            const uint4 *inputs = (const uint4 *)(job.operand + row_at(first + lane / 4) * stride + at);
-            uint4 eights[TILES / 2];
-            UNROLL
-            for (int i = 0; i < TILES / 2; i++)
-                eights[i] = at < stride ? __ldcg(inputs + 4 * i + lane % 4) : uint4{};
+            octet_inputs inputs = next;
+            if (first + OCTET < count)
+                next = load_inputs(first + OCTET, stride, at);
+            if (job.is_staged)
+                inputs.unstage();
             float even[4] = {}, odd[4] = {};
             UNROLL
             for (int i = 0; i < TILES / 2; i++) {
-                multiply_add(even, a.words[2 * i], eights[i].x, eights[i].y);
-                multiply_add(odd, a.words[2 * i + 1], eights[i].z, eights[i].w);
+                multiply_add(even, a.words[2 * i], inputs.pairs[i][0], inputs.pairs[i][1]);
+                multiply_add(odd, a.words[2 * i + 1], inputs.pairs[i][2], inputs.pairs[i][3]);
             }
             sums[turn][warp][lane] = {even[0] + odd[0], even[1] + odd[1], even[2] + odd[2], even[3] + odd[3]};
             __syncthreads();

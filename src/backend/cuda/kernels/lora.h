@@ -81,7 +81,8 @@ typedef struct lora_job {
     lora_site site;
     int rows;
     const half_bits *operand;
-    float scale; /* of the operand */
+    bool is_staged; /* for wgmma: see product.h */
+    float scale;    /* of the operand */
     float *out;
     int out_stride;
     bool adds;  /* to `out`, where rows without an adapter are left alone. Otherwise those become zeros. */

@@ -103,30 +103,54 @@ static void adapt(pass *p, const lora_job *job) {
     launch_lora(&on, &p->self->lora, job);
 }
 
+/* The kernels for few rows let the next one start only once their operand is complete. */
+static void adapt_after(pass *p, const projection *plain, product_input input, lora_job *job) {
+    job->adds = true;
+    job->early = p->rows <= BANDED_ROWS;
+    if (input.before.in && job->early) {
+        launch_norm(&p->self->device, &input.before, p->rows);
+        input.before.in = NULL;
+    }
+    project(p, plain, input, job->out);
+    if (p->rows)
+        adapt(p, job);
+}
+
 /* An activation needs the adapters' terms beforehand. Any other product gets them afterwards, so that they
  * are computed while it ends. */
 void project_adapted(pass *p, const projection *weights, product_input input, void *out) {
+    const gpu *on = &p->self->device;
     projection plain = *weights;
-    product *work = &plain.work;
-    lora_job job = {weights->lora, p->rows, input.operand, work->scale, out, work->out_stride, .adds = true};
+    product work = weights->work;
     plain.lora = (lora_site){0};
-    if (work->end != END_ACTIVATE) {
-        /* The kernels for so few rows let the next one start only once their operand is complete. */
-        job.early = p->rows <= BANDED_ROWS;
-        if (input.before.in && job.early) {
-            launch_norm(&p->self->device, &input.before, p->rows);
-            input.before.in = NULL;
-        }
-        project(p, &plain, input, out);
-        if (p->rows)
-            adapt(p, &job);
+    work.rows = p->rows;
+    work.operand = input.operand;
+    work.out = out;
+    if (takes_wgmma(p, weights) && !p->tapped && !weights->rotation.block)
+        choose_wgmma(p, &work);
+    lora_job job = {weights->lora,
+                    p->rows,
+                    input.operand,
+                    work.input_is_staged,
+                    work.scale,
+                    out,
+                    .out_stride = work.out_stride};
+    if (work.end != END_ACTIVATE) {
+        adapt_after(p, &plain, input, &job);
         return;
     }
-    if (input.before.in)
-        launch_norm(&p->self->device, &input.before, p->rows);
-    work->addends = job.out = p->self->addends;
-    work->addend_stride = job.out_stride = weights->outputs;
-    job.adds = false;
+    plain.work.addends = work.addends = job.out = p->self->addends;
+    plain.work.addend_stride = work.addend_stride = job.out_stride = weights->outputs;
+    if (work.scratch)
+        launch_stage(on, &work, input.before.in ? &input.before : NULL);
+    else if (input.before.in)
+        launch_norm(on, &input.before, p->rows);
     adapt(p, &job);
-    project(p, &plain, (product_input){.operand = input.operand}, out);
+    if (work.scratch) {
+        work.operand = work.scratch;
+        work.input_is_staged = true;
+        launch_wgmma(on, &work, NULL);
+    } else {
+        project(p, &plain, (product_input){.operand = input.operand}, out);
+    }
 }

@@ -42,6 +42,8 @@ typedef struct product_input {
 } product_input;
 
 product_input take_input(pass *p, const op *o);
+/* Whether a dense product goes to launch_wgmma(). */
+bool takes_wgmma(const pass *p, const projection *weights);
 /* Sends a product to launch_wgmma(). The two of an FFN must agree. */
 void choose_wgmma(const pass *p, product *work);
 void multiply_packed(const gpu *on, const product *work);

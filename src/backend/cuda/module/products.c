@@ -48,13 +48,17 @@ static bool prefers_blas(const pass *p) {
     return p->self->keeps_unpacked && p->rows > PACKED_ROWS_WGMMA;
 }
 
+bool takes_wgmma(const pass *p, const projection *weights) {
+    return p->self->device.has_warpgroups && p->rows > BANDED_ROWS && !(prefers_blas(p) && weights->unpacked);
+}
+
 void choose_wgmma(const pass *p, product *work) {
-    bool only_products_read = !p->tapped && !is_adapted_or_rotated(p->next - 1, &p->shape);
+    bool may_stage = !p->tapped && !p->next[-1].projections[PROJECT_OUT].rotation.block;
     /* The other product of a dense FFN may go to cuBLAS. */
-    only_products_read = only_products_read && (work->routed.groups || !prefers_blas(p));
+    may_stage = may_stage && (work->routed.groups || !prefers_blas(p));
     work->scratch = p->self->staged;
-    work->stages_output = work->end == END_ACTIVATE && only_products_read;
-    work->input_is_staged = work->operand == p->self->hidden && only_products_read;
+    work->stages_output = work->end == END_ACTIVATE && may_stage;
+    work->input_is_staged = work->operand == p->self->hidden && may_stage;
 }
 
 void project(pass *p, const projection *weights, product_input input, void *out) {
@@ -77,7 +81,7 @@ void project(pass *p, const projection *weights, product_input input, void *out)
         launch_single(on, &work, &input.before);
         return;
     }
-    if (on->has_warpgroups && p->rows > BANDED_ROWS && !(prefers_blas(p) && weights->unpacked))
+    if (takes_wgmma(p, weights))
         choose_wgmma(p, &work);
     if (input.before.in && !p->tapped && work.scratch) {
         launch_wgmma(on, &work, &input.before);
