@@ -26,7 +26,13 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")
 add_compile_definitions(_GNU_SOURCE _DARWIN_C_SOURCE INGOT_VERSION="${PROJECT_VERSION}")
 
+set(origin $ORIGIN)
+if(APPLE)
+  include(cmake/macos.cmake)
+endif()
+
 find_package(Threads REQUIRED)
+find_package(Iconv REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(DEPS REQUIRED IMPORTED_TARGET libcurl libmicrohttpd jansson>=2.13 libcrypto libpcre2-8
                   libutf8proc libpng libjpeg zlib inih)
@@ -64,7 +70,7 @@ set_property(SOURCE ${span_sources} APPEND PROPERTY COMPILE_OPTIONS -O3 -fopenmp
 include(cmake/page.cmake)
 add_library(ingot_core STATIC ${library_sources})
 target_include_directories(ingot_core PUBLIC src include)
-target_link_libraries(ingot_core PUBLIC PkgConfig::DEPS Threads::Threads m ${CMAKE_DL_LIBS})
+target_link_libraries(ingot_core PUBLIC PkgConfig::DEPS Threads::Threads Iconv::Iconv m ${CMAKE_DL_LIBS})
 
 # Everything is linked with its final RUNPATH. CMake would otherwise pad it with empty entries, to rewrite it when
 # installing, and the loader takes an empty entry for the working folder.
@@ -109,8 +115,8 @@ function(link_products suffix folder program_runpath library_runpath)
   endif()
 endfunction()
 
-link_products("" ${CMAKE_BINARY_DIR} "$ORIGIN" "$ORIGIN")
-link_products(_installed ${CMAKE_BINARY_DIR}/installed "$ORIGIN/../lib/ingot" "$ORIGIN/ingot")
+link_products("" ${CMAKE_BINARY_DIR} ${origin} ${origin})
+link_products(_installed ${CMAKE_BINARY_DIR}/installed ${origin}/../lib/ingot ${origin}/ingot)
 
 # All that is installed, without the tests.
 add_custom_target(program ALL DEPENDS ingot libingot ingot_installed libingot_installed)

@@ -20,7 +20,7 @@ export MODEL PROMPT PORT PREFIX DESTDIR
 # Without its bytecode, torch takes half a minute to import, each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: all run test gpu arm sanitize fuzz lint format install uninstall package clean
+.PHONY: all run test gpu arm macos sanitize fuzz lint format install uninstall package clean
 
 all:
 	@scripts/setup.sh build
@@ -53,6 +53,13 @@ arm:
 	cmake --build build/arm64 --target ingot test_cpu_kernels
 	ctest --test-dir build/arm64 --verbose -R test_cpu_kernels
 	clang-tidy -p build/arm64 --quiet src/backend/cpu/kernels_dotprod.c src/backend/cpu/kernels_i8mm.c
+
+# Compiles every C file for Apple Silicon, and translates the Vulkan shaders to Metal, with the other builds' flags.
+macos: arm
+	@scripts/setup.sh macos
+	$(call configure,build,-DINGOT_TESTS=ON)
+	cmake --build build --target program
+	$(TOOLS)/macos-venv/bin/python scripts/check_macos.py $(TOOLS)/macos-headers build/arm64 build
 
 # The unit tests and short fuzz runs under ASan and UBSan, then the server's soak test under ThreadSanitizer.
 sanitize:

@@ -11,4 +11,6 @@ find_package(MPI REQUIRED COMPONENTS C)
 
 add_library(ingot-mpi MODULE src/cluster/module/mpi.c)
 target_link_libraries(ingot-mpi PRIVATE ingot_core MPI::MPI_C)
-target_link_options(ingot-mpi PRIVATE LINKER:--as-needed)
+if(NOT APPLE)
+  target_link_options(ingot-mpi PRIVATE LINKER:--as-needed)
+endif()

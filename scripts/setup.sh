@@ -1,5 +1,5 @@
 #!/bin/sh
-# setup.sh build|package|test|arm|fuzz|lint: installs what that job needs and is missing. Debian and Ubuntu packages come
+# setup.sh build|package|test|arm|macos|fuzz|lint: installs what that job needs and is missing. Debian and Ubuntu packages come
 # from apt; Python packages and the reference llama.cpp go under ~/.cache/ingot-dev. `setup.sh list` only prints the
 # packages that a build needs.
 set -eu
@@ -18,6 +18,17 @@ TEST_PACKAGES="$PACKAGING_PACKAGES libcmocka-dev python3 python3-venv openssl ma
 BROWSER=chromium-headless-shell # Ubuntu has none, so the chat page's tests are skipped there
 FUZZ_PACKAGES="libcmocka-dev clang libclang-rt-dev"
 LINT_PACKAGES="clang-format clang-tidy"
+HOMEBREW_PACKAGES="cmake ninja pkgconf curl libmicrohttpd jansson openssl@3 pcre2 utf8proc libedit libpng jpeg-turbo zlib
+    inih shaderc vulkan-headers vulkan-loader molten-vk"
+
+install_from_homebrew() {
+    command -v brew >/dev/null || { echo "setup: install Homebrew, or by other means:" "$@" >&2; return; }
+    missing=
+    for package in "$@"; do
+        [ -d "$(brew --prefix)/opt/$package" ] || missing="$missing $package"
+    done
+    [ -z "$missing" ] || brew install $missing
+}
 
 install_packages() {
     if ! command -v apt-get >/dev/null; then
@@ -96,6 +107,28 @@ install_arm_libraries() {
     echo "$LIBRARIES" >"$arm/libraries"
 }
 
+# The libraries' headers apart from glibc's, so that a file which needs one of those does not compile for macOS.
+copy_library_headers() {
+    rm -rf "$tools/macos-headers"
+    mkdir -p "$tools/macos-headers"
+    for header in curl microhttpd.h 'jansson*.h' openssl pcre2.h utf8proc.h histedit.h 'libpng16/*' jpeglib.h jconfig.h \
+        jerror.h jmorecfg.h ini.h cmocka.h; do
+        for found in /usr/include/$header /usr/include/"$(gcc -print-multiarch)"/$header; do
+            [ ! -e "$found" ] || cp -RL "$found" "$tools/macos-headers"
+        done
+    done
+    for folder in "${VULKAN_SDK:-$tools/vulkan}/include" /usr/include; do
+        [ -d "$folder/vulkan" ] || continue
+        cp -RL "$folder/vulkan" "$folder/vk_video" "$tools/macos-headers"
+        break
+    done
+}
+
+if [ "$(uname)" = Darwin ] && [ "${1:-}" = build ]; then
+    install_from_homebrew $HOMEBREW_PACKAGES
+    exit
+fi
+
 case ${1:-} in
 list)
     echo $BUILD_PACKAGES
@@ -120,6 +153,12 @@ arm)
     install_packages $BUILD_PACKAGES $ARM_PACKAGES
     install_arm_libraries
     ;;
+macos)
+    install_packages $BUILD_PACKAGES $TEST_PACKAGES spirv-cross
+    install_vulkan_sdk
+    install_python_packages scripts/requirements-macos.txt macos-venv
+    copy_library_headers
+    ;;
 fuzz)
     install_packages $BUILD_PACKAGES $FUZZ_PACKAGES
     ;;
@@ -128,7 +167,7 @@ lint)
     install_python_packages tests/requirements.txt venv
     ;;
 *)
-    echo "usage: $0 list|build|package|test|arm|fuzz|lint" >&2
+    echo "usage: $0 list|build|package|test|arm|macos|fuzz|lint" >&2
     exit 2
     ;;
 esac

@@ -6,12 +6,15 @@ file(GLOB unit_sources CONFIGURE_DEPENDS unit/test_*.c)
 file(GLOB support_sources CONFIGURE_DEPENDS unit/*.c)
 file(GLOB tool_sources CONFIGURE_DEPENDS tools/*.c)
 list(REMOVE_ITEM support_sources ${unit_sources})
+if(APPLE) # its linker has no --wrap
+  list(FILTER unit_sources EXCLUDE REGEX "/test_(world|ceiling_share)\\.c$")
+endif()
 list(FILTER unit_sources EXCLUDE REGEX test_vulkan)
 
 add_library(test_support STATIC ${support_sources})
 target_link_libraries(test_support PUBLIC ingot_core PkgConfig::CMOCKA)
 
-set(CMAKE_INSTALL_RPATH "$ORIGIN/..") # where the library and the modules are
+set(CMAKE_INSTALL_RPATH ${origin}/..) # where the library and the modules are
 
 add_custom_target(unit_tests)
 foreach(file ${unit_sources} ${tool_sources})
@@ -26,8 +29,10 @@ foreach(file ${unit_sources} ${tool_sources})
 endforeach()
 target_link_libraries(library_client PRIVATE libingot)
 target_link_libraries(library_chat PRIVATE libingot)
-target_link_options(test_world PRIVATE LINKER:--wrap=system_seconds)
-target_link_options(test_ceiling_share PRIVATE LINKER:--wrap=speed_measure)
+if(NOT APPLE)
+  target_link_options(test_world PRIVATE LINKER:--wrap=system_seconds)
+  target_link_options(test_ceiling_share PRIVATE LINKER:--wrap=speed_measure)
+endif()
 target_compile_definitions(test_stored_states PRIVATE FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
 # The kernels' headers are C++, and this test compiles some of them for the host.

@@ -7,6 +7,7 @@
 
 #include "api/shared.h"
 #include "base/system.h"
+#include "base/thread.h"
 #include "base/util.h"
 #include "server/embeddings.h"
 #include "server/reply.h"
@@ -72,7 +73,7 @@ static void *answer_on_worker(void *context) {
 static bool start(ingot_request *self, problem *why) {
     session *run = self->owner->run;
     if (!self->kind->api) {
-        self->has_worker = pthread_create(&self->worker, NULL, answer_on_worker, self) == 0;
+        self->has_worker = thread_start(&self->worker, answer_on_worker, self) == 0;
         return self->has_worker || refuse_memory(why);
     }
     error err;

@@ -7,6 +7,7 @@
 #include "backend/cpu/kernels.h"
 #include "backend/host_only.h"
 #include "base/spelling.h"
+#include "base/system.h"
 #include "base/util.h"
 
 typedef struct gpu_kind {
@@ -31,11 +32,11 @@ void backend_normalize_on_host(const norm *how, const float *row, int width, flo
 
 static const gpu_module *load_module(const gpu_kind *row, error *err) {
     /* Asking for the driver first spares a machine without a GPU the time that loading the module takes. */
-    if (!dlopen(row->driver, RTLD_LAZY | RTLD_LOCAL)) {
+    if (!system_open_library(row->driver, RTLD_LAZY | RTLD_LOCAL)) {
         fail_as(err, ERROR_NOT_FOUND, "no %s driver is installed; use --device cpu", row->maker);
         return NULL;
     }
-    void *library = dlopen(row->module, RTLD_NOW | RTLD_LOCAL);
+    void *library = system_open_library(row->module, RTLD_NOW | RTLD_LOCAL);
     const gpu_module *module = library ? dlsym(library, GPU_MODULE_SYMBOL) : NULL;
     if (!module) {
         fail(err,

@@ -84,7 +84,7 @@ bool atomic_file_write(atomic_file *file, const void *data, size_t size, error *
 }
 
 static bool publish(atomic_file *file, bool replace, error *err) {
-    if (fsync(file->fd) != 0)
+    if (!system_sync_file(file->fd))
         return fail_errno(err, "%s: cannot write", file->path);
     if (!file->temporary) {
         if (system_name_file(file->fd, file->path))
@@ -107,7 +107,7 @@ bool atomic_file_commit(atomic_file *file, bool replace, error *err) {
     char copy[PATH_MAX];
     int folder = ok ? open(folder_of(file->path, copy), O_RDONLY | O_CLOEXEC) : -1;
     if (folder >= 0) {
-        fsync(folder);
+        system_sync_file(folder);
         close(folder);
     }
     atomic_file_discard(file);

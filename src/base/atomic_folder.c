@@ -67,7 +67,7 @@ bool atomic_folder_commit(atomic_folder *folder, error *err) {
     folder->temporary = NULL;
     int parent = open(above, O_RDONLY | O_CLOEXEC);
     if (parent >= 0) {
-        fsync(parent);
+        system_sync_file(parent);
         close(parent);
     }
     return true;

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "base/system.h"
+#include "base/thread.h"
 
 /* A decode step is hundreds of loops a few microseconds apart, so an idle worker spins first. It then yields,
  * in case the thread that it waits for needs its core, and at last sleeps. */
@@ -118,7 +119,7 @@ pool *pool_create(int threads, error *err) {
     for (workers->size = 1; workers->size < threads && !status; workers->size += !status) {
         member *next = &members[workers->size];
         *next = (member){.owner = workers, .index = workers->size};
-        status = pthread_create(&next->thread, NULL, member_main, next);
+        status = thread_start(&next->thread, member_main, next);
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (status) {

@@ -1,5 +1,6 @@
 #include "base/system.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -17,6 +18,8 @@
 #include <malloc.h>
 #elif defined(__APPLE__)
 #include <mach-o/dyld.h>
+#include <mach/mach.h>
+#include <sys/sysctl.h>
 #endif
 
 #include "base/util.h"
@@ -112,6 +115,15 @@ static int64_t memory_left_in(const char *folder) {
     return limit < 0 ? -1 : MAX(limit - MAX(used, 0), 0);
 }
 
+int system_cpu_count(void) {
+#ifdef __APPLE__
+    int count = 0;
+    if (sysctlbyname("hw.perflevel0.logicalcpu", &count, &(size_t){sizeof count}, NULL, 0) == 0 && count > 0)
+        return count;
+#endif
+    return (int)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
 static int64_t usable_cores(void) {
 #ifdef __linux__
     cpu_set_t allowed, cores;
@@ -128,7 +140,7 @@ static int64_t usable_cores(void) {
         return CPU_COUNT(&cores);
     }
 #endif
-    return sysconf(_SC_NPROCESSORS_ONLN);
+    return system_cpu_count();
 }
 
 int system_thread_count(void) {
@@ -136,9 +148,28 @@ int system_thread_count(void) {
     return (int)MAX(MIN(cores, quota), 1);
 }
 
+/* What is free, or cached and given up on demand; negative if the system does not say. */
+static int64_t machine_memory_left(void) {
+#ifdef __APPLE__
+    vm_statistics64_data_t pages;
+    mach_port_t host = mach_host_self();
+    kern_return_t status = host_statistics64(host, HOST_VM_INFO64, (host_info64_t)&pages,
+                                             &(mach_msg_type_number_t){HOST_VM_INFO64_COUNT});
+    mach_port_deallocate(mach_task_self(), host);
+    if (status != KERN_SUCCESS)
+        return -1;
+    /* Pages that were read ahead count both as free and as a file's. */
+    return ((int64_t)pages.free_count - pages.speculative_count + pages.external_page_count +
+            pages.purgeable_count) *
+           (int64_t)vm_kernel_page_size;
+#else
+    return read_number("/proc", "meminfo", "MemAvailable:", 0) * 1024;
+#endif
+}
+
 uint64_t system_available_memory(void) {
-    int64_t kib = read_number("/proc", "meminfo", "MemAvailable:", 0);
-    int64_t machine = kib >= 0 ? kib * 1024 : (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2;
+    int64_t left = machine_memory_left();
+    int64_t machine = left >= 0 ? left : (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2;
     int64_t group = tightest_cgroup_limit(memory_left_in);
     return (uint64_t)MIN(machine, group);
 }
@@ -181,6 +212,15 @@ bool system_program_path(char *out, size_t size) {
 #else
     return snprintf(out, size, "/proc/self/exe") < (int)size;
 #endif
+}
+
+void *system_open_library(const char *name, int flags) {
+#ifdef __APPLE__
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "@rpath/%s", name);
+    name = path;
+#endif
+    return dlopen(name, flags);
 }
 
 static size_t whole_pages(size_t size) {
@@ -240,6 +280,21 @@ bool system_reserve_file(int fd, uint64_t size) {
         return true;
     if (errno != EOPNOTSUPP && errno != ENOSYS)
         return false;
+#elif defined(__APPLE__)
+    fstore_t room = {.fst_flags = F_ALLOCATEALL, .fst_posmode = F_PEOFPOSMODE, .fst_length = (off_t)size};
+    if (fcntl(fd, F_PREALLOCATE, &room) != 0 && errno == ENOSPC)
+        return false;
 #endif
     return ftruncate(fd, (off_t)size) == 0;
+}
+
+bool system_sync_file(int fd) {
+#ifdef __APPLE__
+    /* There fsync() stops at the drive's cache. Network file systems have nothing better. */
+    if (fcntl(fd, F_FULLFSYNC) == 0)
+        return true;
+    if (errno != ENOTSUP && errno != ENOTTY && errno != EINVAL)
+        return false;
+#endif
+    return fsync(fd) == 0;
 }

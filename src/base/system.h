@@ -1,4 +1,5 @@
-/* What the operating system knows and offers. Every Linux-only call is behind a function here. */
+/* What the operating system knows and offers. Every call that Linux and macOS do not share is behind a
+ * function here. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,12 +7,20 @@
 #include <stdint.h>
 #include <time.h>
 
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
+
 /* Seconds on a monotonic clock. */
 double system_seconds(void);
 /* That many seconds from now, as pthread_cond_timedwait() takes it. */
 struct timespec system_deadline(double seconds);
 uint64_t system_random(void);
 
+/* The logical CPUs. Here and below, a Mac's efficiency cores are left out: all threads would wait for them.
+ */
+int system_cpu_count(void);
 /* One thread for each physical core in the affinity mask, capped by the cgroup's CPU quota. */
 int system_thread_count(void);
 /* Bytes that could still be allocated, within the cgroup's limit. */
@@ -27,6 +36,8 @@ void system_trim_heap(void);
 void system_keep_heaps_small(void);
 /* A path by which this program's own file can be read. */
 bool system_program_path(char *out, size_t size);
+/* dlopen() of a file name. It searches the program's library folders, and never the working folder. */
+void *system_open_library(const char *name, int flags);
 
 /* Zeroed, page-aligned memory that costs nothing until touched; NULL on failure. `huge` asks for huge pages,
  * which stream faster. */
@@ -40,3 +51,5 @@ void system_drop_mapped(const void *data, size_t size);
 int system_open_unnamed(const char *folder, unsigned mode);
 bool system_name_file(int fd, const char *path);
 bool system_reserve_file(int fd, uint64_t size);
+/* Returns once the file is on the disk itself. Sets errno. */
+bool system_sync_file(int fd);

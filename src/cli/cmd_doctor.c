@@ -84,7 +84,7 @@ static void check_cpu(finding *out) {
 
 static void check_threads(finding *out) {
     int threads = system_thread_count();
-    long online = sysconf(_SC_NPROCESSORS_ONLN);
+    long online = system_cpu_count();
     say(out, "%d, on a machine of %ld logical CPUs", threads, online);
     if (2L * threads < online)
         advise(out, HEALTH_WARNING,

@@ -6,6 +6,7 @@
 
 #include "base/report.h"
 #include "base/system.h"
+#include "base/thread.h"
 #include "base/util.h"
 #include "cluster/mpi_transport.h"
 
@@ -216,7 +217,7 @@ world *world_join(const mpi_module *mpi, double timeout, error *err) {
                     .for_thread = PTHREAD_COND_INITIALIZER,
                     .for_caller = PTHREAD_COND_INITIALIZER,
                     .last_tick = system_seconds()};
-    int status = pthread_create(&self->thread, NULL, carry_messages, self);
+    int status = thread_start(&self->thread, carry_messages, self);
     if (status == 0)
         return self;
     fail(err, "cannot start a thread: %s", strerror(status));

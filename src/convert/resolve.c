@@ -17,6 +17,7 @@
 
 #include "base/folder.h"
 #include "base/report.h"
+#include "base/system.h"
 #include "base/util.h"
 #include "convert/convert.h"
 #include "convert/projector_provider.h"

@@ -5,6 +5,7 @@
 
 #include "base/report.h"
 #include "base/system.h"
+#include "base/thread.h"
 #include "base/util.h"
 #include "engine/runner.h"
 #include "engine/speculative/speculation.h"
@@ -313,7 +314,7 @@ static bool start(engine *eng, const engine_options *options, error *err) {
     eng->speculator = speculator_of(options, eng->runner.drafter, eng->runner.overlaps);
     if (options->cache_dir && eng->shares_states && !open_disk_cache(eng, options, err))
         return false;
-    int status = pthread_create(&eng->thread, NULL, engine_thread, eng);
+    int status = thread_start(&eng->thread, engine_thread, eng);
     return status == 0 || fail(err, "cannot start the engine's thread: %s", strerror(status));
 }
 

@@ -15,12 +15,9 @@
 #include "base/atomic_file.h"
 #include "base/file.h"
 #include "base/report.h"
+#include "base/system.h"
 #include "base/util.h"
 #include "hub/hub.h"
-
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#endif
 
 void cache_open(repo_cache *cache, const char *root, const char *repo) {
     const char *slash = strchr(repo, '/');

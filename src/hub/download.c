@@ -10,6 +10,7 @@
 #include "base/atomic_file.h"
 #include "base/report.h"
 #include "base/spelling.h"
+#include "base/system.h"
 #include "base/util.h"
 #include "hub/blob.h"
 
@@ -108,7 +109,7 @@ static bool download_blob(hub_repo *repo, transfer *item, error *err) {
     bool ok = receive_from(repo, item, offset, err);
     /* After a failed fsync the page cache may hold bytes that the disk lacks, so a hash would prove nothing.
      */
-    if (ok && fsync(fd) != 0) {
+    if (ok && !system_sync_file(fd)) {
         ok = fail_errno(err, "%s: cannot write", item->blob);
         item->worthless = true;
     }

@@ -12,13 +12,9 @@
 #include "base/atomic_file.h"
 #include "base/folder.h"
 #include "base/report.h"
+#include "base/system.h"
 #include "base/util.h"
 #include "kvcache/state_file.h"
-
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#define st_ctim st_ctimespec
-#endif
 
 #define SECOND INT64_C(1000000000)
 #define DEFAULT_LIMIT UINT64_C(10000000000)
@@ -219,9 +215,9 @@ static bool identify_part(const cache_folder *folder, const mapped_file *file, d
     struct stat status;
     if (fstat(file->fd, &status) != 0)
         return fail_errno(err, "%s: cannot read", file->path);
-    identity_note note = {.magic = "ingotid1",
-                          .stamp = {(int64_t)status.st_dev, (int64_t)status.st_ino, status.st_size,
+    identity_note note = {.stamp = {(int64_t)status.st_dev, (int64_t)status.st_ino, status.st_size,
                                     nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)}};
+    memcpy(note.magic, "ingotid1", sizeof note.magic);
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%016llx.model", folder->path,
              (unsigned long long)fnv1a(FNV1A_START, &note.stamp, offsetof(file_stamp, size)));

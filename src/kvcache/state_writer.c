@@ -5,6 +5,7 @@
 
 #include "base/atomic_file.h"
 #include "base/report.h"
+#include "base/thread.h"
 #include "base/util.h"
 #include "kvcache/state_file.h"
 
@@ -80,7 +81,7 @@ state_writer *state_writer_start(cache_folder *folder, wakeup *engine_wakeup, er
                              .engine_wakeup = engine_wakeup,
                              .lock = PTHREAD_MUTEX_INITIALIZER,
                              .changed = PTHREAD_COND_INITIALIZER};
-    int status = pthread_create(&writer->thread, NULL, writer_thread, writer);
+    int status = thread_start(&writer->thread, writer_thread, writer);
     if (status == 0)
         return writer;
     fail(err, "cannot start the thread that saves states: %s", strerror(status));

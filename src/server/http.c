@@ -16,6 +16,7 @@
 #include "base/report.h"
 #include "base/spelling.h"
 #include "base/system.h"
+#include "base/thread.h"
 #include "base/util.h"
 #include "server/socket_reply.h"
 
@@ -27,7 +28,6 @@ enum {
     HEADER_MEMORY = 64 << 10,
     STREAM_BLOCK = 16 << 10,
     UNSENT_BYTES = 128 << 10, /* in the kernel */
-    THREAD_STACK = 8 << 20,
     SURPLUS_CONNECTIONS = 64, /* past the limit, accepted to take an idle one's place or to be told 503 */
     SURPLUS_SECONDS = 2,
     SLOWEST_RATE = 16 << 10, /* bytes a second: what a long body or reply adds to the time allowed */

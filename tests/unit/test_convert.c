@@ -113,7 +113,7 @@ static void every_other_row_of_mxfp4_blocks_keeps_its_codes(void **state) {
         experts[e].row_step = 2;
         experts[e].top = e * ROWS + 1;
     }
-    source_tensor up = {.info = {"up", TYPE_F32, 3, {COLUMNS, ROWS / 2, EXPERTS, 1}},
+    source_tensor up = {.info = {"up", TYPE_F32, 3, .dims = {COLUMNS, ROWS / 2, EXPERTS, 1}},
                         .spec = &(tensor_spec){.dims = {COLUMNS}},
                         .matrix = experts[0],
                         .experts = experts};

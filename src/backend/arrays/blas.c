@@ -10,6 +10,12 @@
 #include "base/util.h"
 
 /* CBLAS's constants. */
+#ifdef __APPLE__
+#define BLAS_LIBRARY "/System/Library/Frameworks/Accelerate.framework/Accelerate"
+#else
+#define BLAS_LIBRARY "libopenblas.so.0"
+#endif
+
 enum {
     ROW_MAJOR = 101,
     PLAIN = 111,
@@ -50,11 +56,7 @@ static void tune_openblas(void *library) {
 }
 
 static void load_once(void) {
-    static const char *const names[] = {"libopenblas.so.0",
-                                        "/System/Library/Frameworks/Accelerate.framework/Accelerate"};
-    void *library = NULL;
-    for (size_t i = 0; !library && i < COUNT_OF(names); i++)
-        library = dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
+    void *library = dlopen(BLAS_LIBRARY, RTLD_NOW | RTLD_LOCAL);
     blas.loaded = library && find(library, "cblas_sgemm", &blas.gemm) &&
                   find(library, "cblas_strsm", &blas.trsm) && find(library, "spotrf_", &blas.potrf);
     if (blas.loaded)

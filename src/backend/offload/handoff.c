@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/system.h"
+#include "base/thread.h"
 
 enum {
     SPINS = 1 << 14, /* looks at a stamp before the thread starts to yield between them */
@@ -100,7 +101,7 @@ handoff *handoff_create(host_weights *host, handoff_memory memory, int most_jobs
     sigfillset(&all);
     sigdelset(&all, SIGBUS); /* it may read a mapped file that has shrunk; see file_watch.h */
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int status = pthread_create(&self->thread, NULL, watch, self);
+    int status = thread_start(&self->thread, watch, self);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (!status)
         return self;

@@ -213,7 +213,7 @@ static const char *examine(vulkan_device *on) {
 
 /* MoltenVK's devices are listed only on request, and an older loader does not know the request. */
 static bool start_instance(void) {
-    void *loader = dlopen(VULKAN_LOADER, RTLD_NOW | RTLD_LOCAL);
+    void *loader = system_open_library(VULKAN_LOADER, RTLD_NOW | RTLD_LOCAL);
     find_call = loader ? (PFN_vkGetInstanceProcAddr)dlsym(loader, "vkGetInstanceProcAddr") : NULL;
     if (!find_call)
         return false;
