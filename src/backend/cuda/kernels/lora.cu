@@ -210,7 +210,14 @@ struct block_work {
 
     /* Four neighbours, of which `left` are within the part. Nothing else adds to them; an atomic just need
      * not wait for a load. */
-    DEVICE void put(float *out, int left, float4 values) const {
+    DEVICE void put(size_t place, int left, float4 values) const {
+        if (job.stores_halves) {
+            if (left > 0)
+                *(uint2 *)((half_bits *)job.out + place) = {to_pair(values.x, values.y),
+                                                            to_pair(values.z, values.w)};
+            return;
+        }
+        float *out = (float *)job.out + place;
         if (left >= 4 && (uintptr_t)out % sizeof values == 0) {
             if (!job.adds) {
                 *(float4 *)out = values;
@@ -273,11 +280,11 @@ struct block_work {
             UNROLL
             for (int side = 0; side < 2; side++) {
                 int mine = first + lane % 4 * 2 + side;
-                float *out = job.out + row_at(mine) * job.out_stride + part.column;
+                size_t start = row_at(mine) * job.out_stride + part.column;
                 UNROLL
                 for (int i = 0; i < TILES; i += 2) {
                     int output = at + 16 * i + lane / 4 * 4;
-                    put(out + output, mine < count ? part.outputs - output : 0,
+                    put(start + output, mine < count ? part.outputs - output : 0,
                         {sums[i][side] * job.scale, sums[i][side + 2] * job.scale,
                          sums[i + 1][side] * job.scale, sums[i + 1][side + 2] * job.scale});
                 }

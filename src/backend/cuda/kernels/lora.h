@@ -83,7 +83,8 @@ typedef struct lora_job {
     const half_bits *operand;
     bool is_staged; /* for wgmma: see product.h */
     float scale;    /* of the operand */
-    float *out;
+    void *out;
+    bool stores_halves; /* instead of f32. It then does not add, and the parts have multiples of 4 outputs. */
     int out_stride;
     bool adds;  /* to `out`, where rows without an adapter are left alone. Otherwise those become zeros. */
     bool early; /* the operand is complete before the kernel in front of this one lets it start */

@@ -28,10 +28,8 @@ template <class Change> void each_value(const gpu *on, int rows, int width, Chan
     launch<change_values<Change>>(on, dim3(rows, CEIL_DIV(width, THREADS)), THREADS, 0, width, change);
 }
 
-DEVICE void load_eight(float (&values)[8], const product &work, const half_bits *row, int part, int k) {
-    const float *bias = work.parts[part].bias;
-    int column = work.parts[part].column + k;
-    uint4 vector = *(const uint4 *)(row + column);
+DEVICE void load_eight(float (&values)[8], const half_bits *row, const float *bias, int k) {
+    uint4 vector = *(const uint4 *)(row + k);
     uint32_t words[4] = {vector.x, vector.y, vector.z, vector.w};
     UNROLL
     for (int i = 0; i < 8; i++)
@@ -40,15 +38,6 @@ DEVICE void load_eight(float (&values)[8], const product &work, const half_bits 
         UNROLL
         for (int i = 0; i < 8; i++)
             values[i] += bias[k + i];
-    }
-    if (work.addends) {
-        const float4 *from =
-            (const float4 *)(work.addends + (size_t)blockIdx.x * work.addend_stride + column);
-        UNROLL
-        for (int i = 0; i < 8; i += 4) {
-            float4 four = from[i / 4];
-            values[i] += four.x, values[i + 1] += four.y, values[i + 2] += four.z, values[i + 3] += four.w;
-        }
     }
 }
 
@@ -62,9 +51,9 @@ __global__ void activate_rows(const __grid_constant__ product work, const half_b
         return;
     const half_bits *row = parts + (size_t)blockIdx.x * width * work.part_count;
     float x[8], up[8] = {1, 1, 1, 1, 1, 1, 1, 1};
-    load_eight(x, work, row, 0, k);
+    load_eight(x, row, work.parts[0].bias, k);
     if (work.part_count == 2)
-        load_eight(up, work, row, 1, k);
+        load_eight(up, row + width, work.parts[1].bias, k);
     UNROLL
     for (int i = 0; i < 8; i++)
         x[i] = hidden_value(work.function, x[i], up[i]);

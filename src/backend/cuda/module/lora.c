@@ -106,7 +106,7 @@ static void adapt(pass *p, const lora_job *job) {
 /* The kernels for few rows let the next one start only once their operand is complete. */
 static void adapt_after(pass *p, const projection *plain, product_input input, lora_job *job) {
     job->adds = true;
-    job->early = p->rows <= BANDED_ROWS;
+    job->early = p->rows <= ADAPTED_BANDED_ROWS;
     if (input.before.in && job->early) {
         launch_norm(&p->self->device, &input.before, p->rows);
         input.before.in = NULL;
@@ -128,12 +128,12 @@ void project_adapted(pass *p, const projection *weights, product_input input, vo
     work.out = out;
     if (takes_wgmma(p, weights) && !p->tapped && !weights->rotation.block)
         choose_wgmma(p, &work);
-    lora_job job = {weights->lora,
-                    p->rows,
-                    input.operand,
-                    work.input_is_staged,
-                    work.scale,
-                    out,
+    lora_job job = {.site = weights->lora,
+                    .rows = p->rows,
+                    .operand = input.operand,
+                    .is_staged = work.input_is_staged,
+                    .scale = work.scale,
+                    .out = out,
                     .out_stride = work.out_stride};
     if (work.end != END_ACTIVATE) {
         adapt_after(p, &plain, input, &job);
@@ -141,6 +141,11 @@ void project_adapted(pass *p, const projection *weights, product_input input, vo
     }
     plain.work.addends = work.addends = job.out = p->self->addends;
     plain.work.addend_stride = work.addend_stride = job.out_stride = weights->outputs;
+    if (takes_blas(p, weights)) {
+        job.out = p->self->gate_and_up;
+        job.stores_halves = true;
+        job.scale /= HIDDEN_SCALE;
+    }
     if (work.scratch)
         launch_stage(on, &work, input.before.in ? &input.before : NULL);
     else if (input.before.in)

@@ -4,7 +4,8 @@
 #include "backend/cuda/module/state.h"
 
 enum {
-    BANDED_ROWS = 16, /* with more, wgmma is faster than launch_bands() */
+    BANDED_ROWS = 16,         /* with more, wgmma is faster than launch_bands() */
+    ADAPTED_BANDED_ROWS = 32, /* since only launch_bands() lets adapters start early */
     /* cuBLAS reads several times the bytes, so it wins only with more rows than these. */
     PACKED_ROWS = 64,         /* against f16 weights that were kept */
     PACKED_ROWS_UNKEPT = 128, /* against unpacking them first */
@@ -42,8 +43,9 @@ typedef struct product_input {
 } product_input;
 
 product_input take_input(pass *p, const op *o);
-/* Whether a dense product goes to launch_wgmma(). */
+/* Whether a dense product goes to launch_wgmma(), or to cuBLAS. */
 bool takes_wgmma(const pass *p, const projection *weights);
+bool takes_blas(const pass *p, const projection *weights);
 /* Sends a product to launch_wgmma(). The two of an FFN must agree. */
 void choose_wgmma(const pass *p, product *work);
 void multiply_packed(const gpu *on, const product *work);

@@ -10,12 +10,14 @@ product_input take_input(pass *p, const op *o) {
     return input;
 }
 
+/* Any addends are in gate_and_up already, as f16 over HIDDEN_SCALE. */
 static void multiply_unpacked(cuda_backend *self, const projection *weights, const product *work) {
     if (!weights->unpacked)
         unpack_projection(self, weights, self->unpacked);
     bool activates = work->end == END_ACTIVATE;
     int inputs = operand_stride(work->parts[0].inputs);
-    float scale = activates ? work->scale / HIDDEN_SCALE : work->scale, kept = work->end == END_ADD ? 1 : 0;
+    float scale = activates ? work->scale / HIDDEN_SCALE : work->scale;
+    float kept = work->end == END_ADD || work->addends ? 1 : 0;
     cublasStatus_t status = cublasGemmEx(
         self->blas, CUBLAS_OP_T, CUBLAS_OP_N, weights->outputs, work->rows, inputs, &scale,
         weights->unpacked ? weights->unpacked : self->unpacked, CUDA_R_16F, inputs, work->operand, CUDA_R_16F,
@@ -49,7 +51,14 @@ static bool prefers_blas(const pass *p) {
 }
 
 bool takes_wgmma(const pass *p, const projection *weights) {
-    return p->self->device.has_warpgroups && p->rows > BANDED_ROWS && !(prefers_blas(p) && weights->unpacked);
+    return p->self->device.has_warpgroups &&
+           p->rows > (p->shape.adapted ? ADAPTED_BANDED_ROWS : BANDED_ROWS) &&
+           !(prefers_blas(p) && weights->unpacked);
+}
+
+bool takes_blas(const pass *p, const projection *weights) {
+    return !takes_wgmma(p, weights) && weights->may_unpack &&
+           p->rows > (weights->unpacked ? PACKED_ROWS : PACKED_ROWS_UNKEPT);
 }
 
 void choose_wgmma(const pass *p, product *work) {
@@ -91,8 +100,7 @@ void project(pass *p, const projection *weights, product_input input, void *out)
         launch_norm(on, &input.before, p->rows);
     if (p->tapped && !tap_product(p->self, p->tapped, weights, &work))
         p->rows = 0;
-    else if (!work.scratch && weights->may_unpack &&
-             p->rows > (weights->unpacked ? PACKED_ROWS : PACKED_ROWS_UNKEPT))
+    else if (takes_blas(p, weights))
         multiply_unpacked(p->self, weights, &work);
     else
         multiply_packed(on, &work);
