@@ -1,9 +1,9 @@
-"""Compiles every C file for Apple Silicon, and translates the Vulkan shaders to Metal. Nothing is linked or run.
+"""Compiles every C file for Apple Silicon, and translates the Vulkan shaders to Metal.
 
 python scripts/check_macos.py HEADERS BUILD...
 
-HEADERS has the libraries' headers without Linux's C library. The files and their flags are those of the configured
-BUILD folders. PyPI's ziglang brings clang and the headers of macOS.
+HEADERS has the libraries' headers without Linux's C library. The files and their flags are those of the
+configured BUILD folders. PyPI's ziglang brings clang and the headers of macOS. Nothing is linked or run.
 """
 
 import argparse
