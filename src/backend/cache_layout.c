@@ -238,9 +238,12 @@ static void clear_heads(const cache_format *format, const attention_op *spec, ui
 static void clear_entries(const cache_format *format, const attention_op *spec, uint8_t *at, size_t filled) {
     compressed_layout parts = compressed_layout_of(spec, format->type);
     kept_range kept = {0, filled * (size_t)parts.entries / PAGE_TOKENS, (size_t)parts.entries};
-    clear_head(format, spec->head_size, 0, 1, at, kept);
-    if (spec->indexer.heads)
-        clear_head(format, spec->indexer.head_size, 1, 0, at + parts.indexer_offset, kept);
+    uint8_t *indexer = at + parts.indexer_offset, *end = at + parts.page_bytes;
+    /* Each array is padded to a cache line, which nothing writes. */
+    at = clear_head(format, spec->head_size, 0, 1, at, kept);
+    memset(at, 0, (size_t)(indexer - at));
+    at = spec->indexer.heads ? clear_head(format, spec->indexer.head_size, 1, 0, indexer, kept) : indexer;
+    memset(at, 0, (size_t)(end - at));
 }
 
 void cache_clear_page(const cache_layout *layout, const program *prog, void *page, int filled) {

@@ -1,6 +1,6 @@
 #include "calibrate/forward.h"
 
-#include "backend/ngram_lookup.h"
+#include "backend/table_rows.h"
 #include "quant/quant.h"
 
 static void read_row(forward_pass *p, const tensor *table, size_t row, float *out) {

@@ -175,6 +175,7 @@ def test_images_agree_with_the_cpus(model_type, tmp_path):
 
 
 SPLITS = [(name, ["GPU_LAYERS"]) for name in ("qwen3", "qwen3.5", "gemma3", "gemma4", "gpt2", "qwen3.5-moe")]
+SPLITS += [(name, ["GPU_LAYERS"]) for name in ("deepseek-v32", "deepseek-v4", "qwen4-exp")]
 SPLITS += [
     (name, how)
     for name in ("qwen3-moe", "qwen3.5-moe", "gemma4-moe")

@@ -440,12 +440,7 @@ HOST_ONLY = [
         (
             "ministral3",
             "muse",
-            "glm-dsa",
-            "glm4-moe-lite",
             "minimax",
-            "deepseek",
-            "qwen3-next",
-            "qwen4",
         )
     )
 ]

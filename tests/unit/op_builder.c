@@ -13,11 +13,11 @@ static void *allocate(op_builder *p, size_t count, size_t size) {
     return memory;
 }
 
-static float *random_vector(op_builder *p, int count, float size) {
+float *random_vector(op_builder *p, int count, float size) {
     return random_floats(&p->mem, &p->seed, (size_t)count, size);
 }
 
-static tensor *random_matrix(op_builder *p, tensor_type type, int inputs, int outputs) {
+tensor *random_matrix(op_builder *p, tensor_type type, int inputs, int outputs) {
     tensor *t = random_tensor(&p->mem, &p->seed, type, inputs, outputs);
     if (p->decoded) {
         size_t count = (size_t)inputs * outputs;
@@ -38,17 +38,17 @@ static const tensor *with_scales(op_builder *p, tensor *t) {
     return t;
 }
 
-static linear random_linear(op_builder *p, tensor_type type, int inputs, int outputs, bool biased) {
+linear random_linear(op_builder *p, tensor_type type, int inputs, int outputs, bool biased) {
     const tensor *weight = with_scales(p, random_matrix(p, type, inputs, outputs));
     return (linear){weight, biased ? random_vector(p, outputs, 1) : NULL};
 }
 
-static norm random_norm(op_builder *p, int width, bool centered) {
+norm random_norm(op_builder *p, int width, bool centered) {
     const float *weight = random_vector(p, width, 2);
     return (norm){weight, centered ? random_vector(p, width, 0.2f) : NULL, 1e-5f, .centered = centered};
 }
 
-static op *add_op(op_builder *p, op_kind kind, slot in, int in_width, slot out, int out_width) {
+op *add_op(op_builder *p, op_kind kind, slot in, int in_width, slot out, int out_width) {
     require(p->prog.op_count < MOST_BUILT_OPS);
     p->prog.ops = p->ops;
     p->prog.slot_widths[SLOT_RESIDUAL] = p->prog.width;
@@ -59,7 +59,7 @@ static op *add_op(op_builder *p, op_kind kind, slot in, int in_width, slot out, 
     return next;
 }
 
-static void add_linear(op_builder *p, tensor_type type, slot in, int inputs, slot out, int outputs) {
+void add_linear(op_builder *p, tensor_type type, slot in, int inputs, slot out, int outputs) {
     linear only = random_linear(p, type, inputs, outputs, false);
     add_op(p, OP_MATMUL, in, inputs, out, outputs)->matmul = (matmul_op){.parts = {only}, 1};
 }
@@ -96,7 +96,7 @@ void add_ffn(op_builder *p, const tensor_type types[3], int width, activation fu
     ffn->function = function;
 }
 
-static const tensor *random_experts(op_builder *p, tensor_type type, int inputs, int outputs, int experts) {
+const tensor *random_experts(op_builder *p, tensor_type type, int inputs, int outputs, int experts) {
     tensor *t = random_matrix(p, type, inputs, outputs * experts);
     t->dim_count = 3;
     t->dims[1] = outputs;
@@ -114,7 +114,7 @@ void add_experts(op_builder *p, experts_op spec, const tensor_type types[3], int
     add_op(p, OP_EXPERTS, SLOT_NORMED, outer, SLOT_RESIDUAL, outer)->experts = spec;
 }
 
-static const rope_spec *make_rope(op_builder *p, rope_spec rope) {
+const rope_spec *make_rope(op_builder *p, rope_spec rope) {
     float *frequencies = allocate(p, (size_t)rope.pairs, sizeof *frequencies);
     for (int i = 0; i < rope.pairs; i++)
         frequencies[i] = powf(10000, -(float)i / (float)rope.pairs);

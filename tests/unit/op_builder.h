@@ -5,7 +5,7 @@
 #include "base/arena.h"
 
 enum {
-    MOST_BUILT_OPS = 24,
+    MOST_BUILT_OPS = 48,
 };
 
 /* Set `seed`, `prog.width` and perhaps `decoded`; release with arena_free(&mem). Programs that are built
@@ -18,6 +18,18 @@ typedef struct op_builder {
     op ops[MOST_BUILT_OPS];
     arena mem;
 } op_builder;
+
+/* The pieces, for ops that are not among those below. */
+float *random_vector(op_builder *p, int count, float size);
+tensor *random_matrix(op_builder *p, tensor_type type, int inputs, int outputs);
+const tensor *random_experts(op_builder *p, tensor_type type, int inputs, int outputs, int experts);
+linear random_linear(op_builder *p, tensor_type type, int inputs, int outputs, bool biased);
+norm random_norm(op_builder *p, int width, bool centered);
+/* Fills in the frequencies. */
+const rope_spec *make_rope(op_builder *p, rope_spec rope);
+/* An op into the residual from another slot adds to it. */
+op *add_op(op_builder *p, op_kind kind, slot in, int in_width, slot out, int out_width);
+void add_linear(op_builder *p, tensor_type type, slot in, int inputs, slot out, int outputs);
 
 void add_embedding(op_builder *p, tensor_type type, int vocabulary, int positions);
 void add_norm(op_builder *p, bool centered);

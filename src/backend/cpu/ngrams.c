@@ -5,45 +5,7 @@
 #include <string.h>
 
 #include "backend/cpu/scalar.h"
-#include "backend/ngram_lookup.h"
-
-void ngram_hash_token(const ngram_hash *hash, int32_t token, int32_t *earlier, int32_t *rows) {
-    uint64_t mixed = (uint64_t)token * hash->multipliers[0];
-    bool hidden = false;
-    for (int back = 1, head = 0; back < hash->size; back++) {
-        int32_t before = earlier[back - 1] - 1;
-        hidden = hidden || before < 0 || before == hash->boundary;
-        mixed ^= (uint64_t)(hidden ? hash->boundary : before) * hash->multipliers[back];
-        for (; head < back * hash->heads_each; head++)
-            rows[head] = (int32_t)(hash->offsets[head] + mixed % hash->sizes[head]);
-    }
-    memmove(earlier + 1, earlier, (size_t)(hash->size - 2) * sizeof *earlier);
-    earlier[0] = token + 1;
-}
-
-typedef struct lookup {
-    const pass *p;
-    atomic_flag failed;
-    error *err; /* the first task to fail fills it */
-} lookup;
-
-/* Each read may wait for the disk, so each is a task of its own. */
-static void look_up(void *context, size_t index, int worker) {
-    (void)worker;
-    lookup *job = context;
-    const cpu_backend *self = job->p->self;
-    const embed_op *spec = &job->p->op->embed;
-    const size_t size = spec->tokens->dims[0], row = (size_t)self->ngram_rows[index];
-    float *out = self->slots[job->p->op->out] + index * size;
-    error why;
-    bool ok = spec->reader.read
-                  ? spec->reader.read(spec->reader.table, row, out, &why)
-                  : read_table_row(spec->tokens, row, (uint8_t *)(self->spare + index * size), out, &why);
-    if (ok && spec->scale != 0)
-        scale_values(out, size, spec->scale);
-    if (!ok && !atomic_flag_test_and_set(&job->failed) && job->err)
-        *job->err = why;
-}
+#include "backend/table_rows.h"
 
 bool pass_embed_ngrams(const pass *p, error *err) {
     const ngram_hash *hash = p->op->embed.ngrams;
@@ -51,9 +13,8 @@ bool pass_embed_ngrams(const pass *p, error *err) {
     for (int row = 0; row < p->rows; row++)
         ngram_hash_token(hash, p->work->tokens[row], pass_state(p, p->self->row_segments[row]),
                          p->self->ngram_rows + row * heads);
-    lookup job = {p, ATOMIC_FLAG_INIT, err};
-    pool_run(p->self->cpu.workers, (size_t)p->rows * heads, look_up, &job);
-    return !atomic_flag_test_and_set(&job.failed);
+    return read_ngram_rows(p->self->cpu.workers, &p->op->embed, p->self->ngram_rows, (size_t)p->rows * heads,
+                           p->self->spare, p->self->slots[p->op->out], err);
 }
 
 static float gate_of(const float *key, const float *query, int size) {

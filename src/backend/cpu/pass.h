@@ -36,7 +36,6 @@ static inline const float *pass_rope_table(const pass *p, size_t row) {
 void pass_each_row(const pass *p, row_visit *visit);
 
 /* Reads a row of a table by way of `stored`, which has room for it as f32. */
-bool read_table_row(const tensor *table, size_t row, uint8_t *stored, float *out, error *err);
 /* The kernel, for any count. */
 void logistic_values(const kernels *tier, float *values, int count, const logistic_activation *function);
 void sigmoid_values(const kernels *tier, float *values, int count);

@@ -3,24 +3,13 @@
 
 #include <string.h>
 
-#include "backend/cpu/hadamard.h"
 #include "backend/cpu/scalar.h"
+#include "backend/table_rows.h"
 #include "quant/quant.h"
 
 enum {
     TASK_VALUES = 8192, /* the fewest values that are worth waking a thread for */
 };
-
-/* Reads the row from the file, not through the mapping, so that a tied embedding is not resident twice. */
-bool read_table_row(const tensor *table, size_t row, uint8_t *stored, float *out, error *err) {
-    size_t size = type_row_bytes(table->type, table->dims[0]), at = row * size;
-    if (table->file && !file_read_at(table->file, table->offset + at, stored, size, err))
-        return false;
-    quant_decode(table->type, table->file ? stored : (const uint8_t *)table->data + at, out, table->dims[0]);
-    if (table->hadamard)
-        hadamard_restore(table->hadamard, out, (int)table->dims[0]);
-    return true;
-}
 
 /* These tables are small, so they are read where they are mapped. */
 static void add_row(const cpu_backend *self, const tensor *table, int row, float *restrict out) {

@@ -102,8 +102,11 @@ struct head_rates {
 
     /* The state's decay (alpha), and how strongly the row is written into it (beta). */
     DEVICE float2 of_row(const recurrence &work, int row, int head) const {
-        const float *b = gates_of(work, row) + work.rule.value_heads * work.rule.head_size + head;
-        float x = b[work.rule.value_heads] + bias;
+        const delta_rule &rule = work.rule;
+        int together = rule.grouped ? rule.value_heads / rule.key_heads : rule.value_heads;
+        const float *b =
+            gates_of(work, row) + rule.value_heads * rule.head_size + head / together * together + head;
+        float x = b[together] + bias;
         return {expf(decay * (x > 20 ? x : log1pf(expf(x)))), sigmoid(*b)};
     }
 };
@@ -138,8 +141,9 @@ struct head_ending {
         UNROLL
         for (int i = 0; i < COUNT; i++)
             if (lane + i * WARP < size)
-                out[operand_place(head * size + lane + i * WARP)] =
-                    to_half(values[i] * scale * weights[i] * activate(gates[i], ACTIVATION_SILU));
+                out[operand_place(head * size + lane + i * WARP)] = to_half(
+                    values[i] * scale * weights[i] *
+                    (work.rule.sigmoid_gate ? sigmoid(gates[i]) : activate(gates[i], ACTIVATION_SILU)));
     }
 };
 
@@ -198,7 +202,14 @@ struct column_pair {
 
 /* The head of q (0), k (1) or v (2) that a value head uses. */
 DEVICE int source_head(const delta_rule &rule, int which, int value_head) {
-    return which * rule.key_heads + (which < 2 ? value_head % rule.key_heads : value_head);
+    int key_head =
+        rule.grouped ? value_head / (rule.value_heads / rule.key_heads) : value_head % rule.key_heads;
+    return which * rule.key_heads + (which < 2 ? key_head : value_head);
+}
+
+/* Whether no earlier value head uses the same q and k. */
+DEVICE bool is_first_user(const delta_rule &rule, int value_head) {
+    return rule.grouped ? value_head % (rule.value_heads / rule.key_heads) == 0 : value_head < rule.key_heads;
 }
 
 /* The next layer's blocks start too late to wait for device memory, so this block fetches its share of their
@@ -227,7 +238,7 @@ __global__ void __launch_bounds__(HEAD_THREADS) step_rows(const __grid_constant_
         channels.filter_past();
         await_earlier_kernels_for_next_too();
         channels.finish(heads[warp]);
-        if (warp == 2 || head < work.rule.key_heads)
+        if (warp == 2 || is_first_user(work.rule, head))
             channels.keep();
     } else if (warp == 3) {
         head_rates own(work.rule, head);

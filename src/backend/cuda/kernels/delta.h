@@ -15,6 +15,7 @@ typedef struct delta_rule {
     int key_heads, value_heads, head_size, taps;
     const float *filter, *decay, *decay_bias;
     norm_weights out_norm;
+    bool grouped, sigmoid_gate;
 } delta_rule;
 
 typedef struct recurrence {

@@ -69,17 +69,19 @@ __global__ void __launch_bounds__(THREADS) post_rows(const __grid_constant__ pos
 /* The host's answer depends on no kernel that may still run, so the wait for it comes first. That also keeps
  * the next kernel from starting, and from holding the processors that transfers could use meanwhile. */
 __global__ void __launch_bounds__(COLLECT_THREADS)
-    collect_rows(const int *answered, int ticket, const float *results, size_t count, float *out, bool adds) {
+    collect_rows(const int *answered, int ticket, const float *results, int width, int stride, float *out,
+                 bool adds) {
     if (threadIdx.x == 0) {
         while (*(const volatile int *)answered < ticket)
             continue;
         __threadfence_system();
     }
     __syncthreads();
-    size_t i = (size_t)blockIdx.x * COLLECT_THREADS + threadIdx.x;
-    float result = i < count ? __ldcv(results + i) : 0;
+    int k = blockIdx.x * COLLECT_THREADS + threadIdx.x;
+    size_t i = (size_t)blockIdx.y * stride + k;
+    float result = k < width ? __ldcv(results + i) : 0;
     await_earlier_kernels();
-    if (i < count)
+    if (k < width)
         out[i] = adds ? out[i] + result : result;
 }
 
@@ -113,10 +115,10 @@ void launch_post(const gpu *on, const posting *work) {
     launch<post_rows>(on, work->rows, THREADS, 0, *work);
 }
 
-void launch_collect(const gpu *on, const int *answered, int ticket, const float *results, size_t count,
-                    float *out, bool adds) {
-    launch<collect_rows>(on, (unsigned)CEIL_DIV(count, COLLECT_THREADS), COLLECT_THREADS, 0, answered, ticket,
-                         results, count, out, adds);
+void launch_collect(const gpu *on, const int *answered, int ticket, const float *results, int rows, int width,
+                    int stride, float *out, bool adds) {
+    launch<collect_rows>(on, dim3(CEIL_DIV(width, COLLECT_THREADS), rows), COLLECT_THREADS, 0, answered,
+                         ticket, results, width, stride, out, adds);
 }
 
 void launch_select_groups(const gpu *on, const routing *work, const int32_t *places, int first, int count,

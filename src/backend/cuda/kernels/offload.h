@@ -36,8 +36,8 @@ typedef struct posting {
 
 void launch_post(const gpu *on, const posting *work);
 /* Waits until `*answered` has reached the ticket, and then stores or adds the host's `count` results. */
-void launch_collect(const gpu *on, const int *answered, int ticket, const float *results, size_t count,
-                    float *out, bool adds);
+void launch_collect(const gpu *on, const int *answered, int ticket, const float *results, int rows, int width,
+                    int stride, float *out, bool adds);
 
 /* `places` has a number for each expert. Copies the routing's groups, with the slot of each set to its
  * expert's place less `first`; those whose slot is not within `count` become empty. */

@@ -1,4 +1,5 @@
 /* Kernels that treat each row by itself. */
+#include "backend/cuda/kernels/each_value.cuh"
 #include "backend/cuda/kernels/norm.cuh"
 #include "backend/cuda/kernels/product.h"
 #include "backend/cuda/kernels/rows.h"
@@ -14,18 +15,6 @@ __global__ void __launch_bounds__(NORM_THREADS) norm_rows(const __grid_constant_
     await_earlier_kernels();
     size_t row = blockIdx.x;
     norming.apply(row, job.operand ? job.operand + row * operand_stride(job.width) : nullptr);
-}
-
-template <class Change> __global__ void change_values(int width, Change change) {
-    await_earlier_kernels();
-    int k = blockIdx.y * THREADS + threadIdx.x;
-    if (k < width)
-        change((size_t)blockIdx.x, k);
-}
-
-/* Calls change(row, k) on the device, for each value. */
-template <class Change> void each_value(const gpu *on, int rows, int width, Change change) {
-    launch<change_values<Change>>(on, dim3(rows, CEIL_DIV(width, THREADS)), THREADS, 0, width, change);
 }
 
 DEVICE void load_eight(float (&values)[8], const half_bits *row, const float *bias, int k) {
@@ -110,4 +99,30 @@ void launch_inject(const gpu *on, input_embed_rows input_embeds, const batch_row
 void launch_activate(const gpu *on, const product *work, const half_bits *parts) {
     dim3 grid(work->rows, CEIL_DIV(work->parts[0].outputs, THREADS * 8));
     launch<activate_rows>(on, grid, THREADS, 0, *work, parts);
+}
+
+void launch_list_groups(const gpu *on, const routing *routed) {
+    int rows = routed->rows, groups = routed->experts, most = routed->group_rows, each = CEIL_DIV(rows, most);
+    int count = routed_groups(routed);
+    int32_t *sources = routed->sources;
+    row_group *list = routed->groups;
+    each_value(on, 1, rows * groups, [=] __device__(size_t, int i) {
+        int group = i / each, first = i % each * most;
+        sources[i] = i % rows * groups + i / rows;
+        if (i < count)
+            list[i] = group < groups ? row_group{group, group * rows + first, min(rows - first, most), group}
+                                     : row_group{};
+    });
+}
+
+void launch_ungroup(const gpu *on, const routing *routed, const float *results, int width, float *out,
+                    half_bits *operand) {
+    int rows = routed->rows, each = width / routed->experts, stride = operand_stride(width);
+    each_value(on, rows, stride, [=] __device__(size_t row, int k) {
+        float value = k < width ? results[(k / each * rows + row) * each + k % each] : 0;
+        if (out && k < width)
+            out[row * width + k] = value;
+        if (operand)
+            operand[row * stride + operand_place(k)] = to_half(value);
+    });
 }

@@ -1,7 +1,7 @@
 /* Work on single rows (rows.cu). */
 #pragma once
 
-#include "backend/cuda/kernels/kernels.h"
+#include "backend/cuda/kernels/routing.h"
 
 BEGIN_C
 
@@ -14,5 +14,12 @@ void launch_gate(const gpu *on, activation function, const float *side, int side
                  int rows, int width);
 void launch_inject(const gpu *on, input_embed_rows input_embeds, const batch_row *rows, int count, int width,
                    float *out);
+
+/* For a grouped matmul, whose groups count as experts that every row uses: fills the sources and the row
+ * groups. The operand's rows are the batch's runs, and the product's are sorted by group. */
+void launch_list_groups(const gpu *on, const routing *routed);
+/* Puts that product's results back in the batch's order. Either form may be NULL. */
+void launch_ungroup(const gpu *on, const routing *routed, const float *results, int width, float *out,
+                    half_bits *operand);
 
 END_C

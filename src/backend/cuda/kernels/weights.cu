@@ -89,7 +89,8 @@ __device__ __noinline__ float read_stored(stored_matrix from, size_t row, unsign
     }
 }
 
-__global__ void embed_rows(embedding tables, const batch_row *rows, int width, float *out) {
+/* A result that is wider than the table gets a copy for each residual stream. */
+__global__ void embed_rows(embedding tables, const batch_row *rows, int table_width, int width, float *out) {
     await_earlier_kernels();
     batch_row row = rows[blockIdx.x];
     int k = blockIdx.y * THREADS + threadIdx.x;
@@ -97,7 +98,7 @@ __global__ void embed_rows(embedding tables, const batch_row *rows, int width, f
         return;
     float value = tables.input_embeds.values && row.input_embeds >= 0
                       ? tables.input_embeds.values[(size_t)row.input_embeds * tables.input_embeds.stride + k]
-                      : read_stored(tables.tokens, row.token, k) * tables.scale;
+                      : read_stored(tables.tokens, row.token, k % table_width) * tables.scale;
     if (tables.types.data)
         value += read_stored(tables.types, row.type, k);
     if (tables.positions.data)
@@ -161,7 +162,10 @@ void launch_unpack(const gpu *on, const packed_matrix *matrix, half_bits *out) {
 
 void launch_embed(const gpu *on, const embedding *tables, const batch_row *rows, int count, int width,
                   float *out) {
-    launch<embed_rows>(on, dim3(count, CEIL_DIV(width, THREADS)), THREADS, 0, *tables, rows, width, out);
+    const type_layout *layout = type_layout_of(tables->tokens.type);
+    int table_width = (int)(tables->tokens.row_bytes / layout->block_bytes * layout->block_values);
+    launch<embed_rows>(on, dim3(count, CEIL_DIV(width, THREADS)), THREADS, 0, *tables, rows, table_width,
+                       width, out);
 }
 
 int kernels_architecture(void) {

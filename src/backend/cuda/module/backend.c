@@ -89,6 +89,7 @@ static void destroy(backend *base) {
     cuda_backend *self = (cuda_backend *)base;
     unload_queue(self);
     offload_destroy(self->offload);
+    pool_destroy(self->ngrams.readers);
     held_by_backends -= self->base.device_bytes ? self->held_bytes : 0;
     if (self->blas)
         cublasDestroy(self->blas);

@@ -42,8 +42,11 @@ static void load_slot_buffers(cuda_backend *self) {
         const op *o = s->source;
         if (o->in == SLOT_RESIDUAL)
             values[o->in] = MAX(values[o->in], o->in_width);
+        int runs = o->kind == OP_MATMUL ? MAX(o->matmul.groups, 1) : 1;
         if (reads_operand(o))
-            operands[o->in] = MAX(operands[o->in], o->in_width);
+            operands[o->in] = MAX(operands[o->in], runs * operand_stride(o->in_width / runs));
+        if (o->kind == OP_GATE && o->gate.form == GATE_MIX_READ)
+            values[SLOT_GATES] = MAX(values[SLOT_GATES], s->mix.gate_count);
         if (writes_operand(o))
             operands[o->out] = MAX(operands[o->out], o->out_width);
         else
@@ -94,6 +97,21 @@ static void load_projection_buffers(cuda_backend *self) {
     self->expert_results = device_buffer(self, rows * routes * self->prog->width * sizeof(float));
 }
 
+static void load_stream_buffers(cuda_backend *self) {
+    int rows = self->base.max_rows, slices = 0, groups = 0, results = 0;
+    for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++) {
+        const op *o = s->source;
+        if (o->kind == OP_GATE && o->gate.form == GATE_MIX_READ)
+            slices = MAX(slices, CEIL_DIV(o->out_width, MIX_SLICE));
+        if (o->kind == OP_MATMUL && s->projections[PROJECT_IN].work.gathers)
+            groups = MAX(groups, o->matmul.groups), results = MAX(results, o->out_width);
+    }
+    self->mix_partials = values_buffer(self, rows, (size_t)slices * MIX_SUMS);
+    self->group_results = values_buffer(self, rows, (size_t)results);
+    self->by_group.sources = device_buffer(self, (size_t)rows * groups * sizeof(int32_t));
+    self->by_group.groups = device_buffer(self, (size_t)rows * groups * sizeof(row_group));
+}
+
 void load_work_buffers(cuda_backend *self) {
     load_slot_buffers(self);
     load_projection_buffers(self);
@@ -102,6 +120,7 @@ void load_work_buffers(cuda_backend *self) {
     load_rotations(self);
     load_attention_buffers(self);
     load_delta_buffers(self);
+    load_stream_buffers(self);
     load_sampling_buffers(self);
     self->table_capacity = tables_capacity(&self->base);
     self->tables = device_buffer(self, self->table_capacity);

@@ -19,7 +19,9 @@ void load_delta(cuda_backend *self, step *s) {
     *rule = (delta_rule){.key_heads = spec->key_heads,
                          .value_heads = spec->value_heads,
                          .head_size = spec->head_size,
-                         .taps = spec->taps};
+                         .taps = spec->taps,
+                         .grouped = spec->grouped,
+                         .sigmoid_gate = spec->sigmoid_gate};
     rule->filter = load_transposed(self, spec->filter, delta_heads(rule) * spec->head_size, spec->taps);
     rule->decay = load_floats(self, spec->decay, spec->value_heads);
     rule->decay_bias = load_floats(self, spec->decay_bias, spec->value_heads);

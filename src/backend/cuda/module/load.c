@@ -31,20 +31,35 @@ uint8_t *address_of(const cuda_backend *self, op_place place) {
     return self->counting ? NULL : (place.state_bytes ? self->states : self->pages) + place.offset;
 }
 
+/* The parts may fill only some columns of the result, or each run of it. */
+static void place_matmul(step *s) {
+    const op *o = s->source;
+    projection *p = &s->projections[PROJECT_IN];
+    p->work.out_stride = o->out_width / MAX(o->matmul.groups, 1);
+    p->work.gathers = o->matmul.parts[0].weight->dims[2] > 1;
+    p->may_unpack = p->may_unpack && !p->work.gathers;
+}
+
 static void load_step(cuda_backend *self, step *s, uint8_t *staging) {
     const op *o = s->source;
     switch (o->kind) {
     case OP_EMBED:
+        if (o->embed.ngrams) {
+            load_ngram_lookup(self, s);
+            break;
+        }
         s->embed.tokens = (self->offload ? pin_stored : load_stored)(self, o->embed.tokens);
         s->embed.positions = load_stored(self, o->embed.positions);
         s->embed.types = load_stored(self, o->embed.types);
         s->embed.scale = o->embed.scale ? o->embed.scale : 1;
         break;
     case OP_NORM:
-        s->norm = load_norm(self, &o->norm, o->norm.group ? o->norm.group : o->in_width);
+        s->norm = load_norm(self, &o->norm,
+                            o->norm.group && !o->norm.weight_spans_groups ? o->norm.group : o->in_width);
         break;
     case OP_MATMUL:
         load_matmul(self, s, staging);
+        place_matmul(s);
         break;
     case OP_FFN:
         load_ffn(self, s, &o->ffn, staging);
@@ -53,12 +68,14 @@ static void load_step(cuda_backend *self, step *s, uint8_t *staging) {
         load_experts(self, s, staging);
         break;
     case OP_ATTENTION:
-        load_attention(self, s);
+        (is_multi_query(o) ? load_mqa : load_attention)(self, s);
         break;
     case OP_DELTA:
         load_delta(self, s);
         break;
     case OP_GATE:
+        load_gate(self, s);
+        break;
     case OP_SCALE:
     case OP_INJECT:
     case OP_PICK:
@@ -80,6 +97,7 @@ void load_steps(cuda_backend *self) {
     self->spill_areas = 1;
     /* A tile's bits depend on where its segment starts, which in an encoder is always the same. */
     self->attends_in_tiles = !self->exact || self->prog->bidirectional;
+    load_mqa_buffers(self);
     void *staging = NULL;
     if (!self->counting && !note(self, cudaMalloc(&staging, STAGING_BYTES)))
         return;

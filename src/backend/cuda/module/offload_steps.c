@@ -18,8 +18,10 @@ static void post(pass *p, const step *s, routing routed, bool with_inputs) {
 
 static void collect(const pass *p, const step *s, bool adds) {
     const handoff_memory *shared = &p->self->offload->shared;
+    const op *o = s->source;
+    int width = o->kind == OP_MATMUL ? s->projections[PROJECT_IN].outputs : o->out_width;
     launch_collect(&p->self->device, (const int *)shared->answered, s->offloaded->op + 1, shared->results,
-                   (size_t)p->rows * s->source->out_width, p->values[s->source->out], adds);
+                   p->rows, width, o->out_width, p->values[o->out], adds);
 }
 
 static void project_piece(pass *p, const step *s, int which, product_input input, void *out) {

@@ -21,6 +21,7 @@ typedef struct pass {
     int rows;               /* 0 ends the pass */
     float *values[SLOT_COUNT];
     bool has_operand[SLOT_COUNT];
+    int listed_rows, listed_groups; /* what by_group is filled for */
     norm_job deferred; /* if it has an input: a norm that the next step's product may take over */
     int grouped_rows;  /* `rows`, when they were last grouped by adapter */
 } pass;
@@ -28,6 +29,28 @@ typedef struct pass {
 /* steps.c */
 
 void launch_steps(cuda_backend *self, const batch *work, const batch_shape *shape);
+
+/* The launch for a norm's step. It makes an operand, if later steps want one, of runs that are whole rows or
+ * whole tiles. */
+norm_job norm_job_of(const pass *p, const step *s);
+/* Takes the next step, and returns it, if it is a norm of this slot. */
+const step *take_norm(pass *p, slot in, int group);
+
+/* mqa.c and latent.c */
+
+void run_mqa(pass *p, const step *s);
+void tap_latent(pass *p, const step *s, const mqa *work);
+
+/* streams.c and ngrams.c. Like run_grouped(), these set has_operand. */
+
+/* For all forms but GATE_BY_SIDE. May also take the steps that follow. */
+void run_streams(pass *p, const step *s);
+void run_ngram_lookup(pass *p, const step *s);
+void run_ngram_gate(const pass *p, const step *s, stream_rows at);
+
+/* grouped.c */
+
+void run_grouped(pass *p, const step *s);
 
 /* attention.c and delta.c */
 

@@ -22,7 +22,7 @@ static void multiply_unpacked(cuda_backend *self, const projection *weights, con
         self->blas, CUBLAS_OP_T, CUBLAS_OP_N, weights->outputs, work->rows, inputs, &scale,
         weights->unpacked ? weights->unpacked : self->unpacked, CUDA_R_16F, inputs, work->operand, CUDA_R_16F,
         inputs, &kept, activates ? self->gate_and_up : work->out, activates ? CUDA_R_16F : CUDA_R_32F,
-        weights->outputs, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
+        activates ? weights->outputs : work->out_stride, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
     if (status != CUBLAS_STATUS_SUCCESS)
         note(self, status == CUBLAS_STATUS_ALLOC_FAILED ? cudaErrorMemoryAllocation : cudaErrorLaunchFailure);
     if (activates) {

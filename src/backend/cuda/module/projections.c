@@ -52,7 +52,9 @@ void load_ffn(cuda_backend *self, step *s, const ffn_op *ffn, uint8_t *staging) 
 void load_staging_buffer(cuda_backend *self) {
     int width = 0;
     for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++) {
-        int copies = s->source->kind == OP_EXPERTS ? s->source->experts.used : 1;
+        int copies = s->source->kind == OP_EXPERTS  ? s->source->experts.used
+                     : s->source->kind == OP_MATMUL ? MAX(s->source->matmul.groups, 1)
+                                                    : 1;
         for (const projection *p = s->projections; p < s->projections + STEP_PROJECTIONS; p++)
             width = MAX(width, copies * operand_stride(p->work.parts[0].inputs));
     }

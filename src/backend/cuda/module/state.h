@@ -7,14 +7,17 @@
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/delta.h"
 #include "backend/cuda/kernels/hadamard.h"
+#include "backend/cuda/kernels/latent.h"
 #include "backend/cuda/kernels/lora.h"
 #include "backend/cuda/kernels/mixture.h"
+#include "backend/cuda/kernels/ngrams.h"
 #include "backend/cuda/kernels/product.h"
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/kernels/sample.h"
 #include "backend/gpu/limits.h"
 #include "backend/gpu/readers.h"
 #include "backend/gpu/tables.h"
+#include "base/pool.h"
 
 enum {
     MAX_ROPES = 4,
@@ -44,6 +47,33 @@ enum {
 typedef struct offload offload;
 typedef struct offloaded_step offloaded_step;
 
+/* Latent, sparse or compressed attention, without the batch. */
+typedef struct mqa_step {
+    preparation prepare;
+    indexing index; /* without heads if it has nothing to select */
+    mqa attend;
+    head_matrices key_up, value_up;
+} mqa_step;
+
+/* The scratch space of those steps, which take a batch `rows` rows at a time. */
+typedef struct mqa_buffers {
+    int rows;
+    half_bits *queries, *indexer_queries, *results;
+    float *log_sums;
+    uint32_t *scores;
+    int32_t *chosen; /* these two are for all the batch's rows */
+    uint8_t *fresh_keys;
+} mqa_buffers;
+
+/* The host looks up n-gram embeddings, since their table is too large to load. */
+typedef struct ngram_lookup {
+    const struct step *embedding; /* NULL if the program has none */
+    pool *readers;
+    int32_t *states, *table_rows;
+    float *found, *scratch;
+    float *sent;
+} ngram_lookup;
+
 /* An op, with its weights on the device. A slot has two forms: f32 values, and an operand for products. */
 typedef struct step {
     const op *source;
@@ -54,7 +84,11 @@ typedef struct step {
     bool reads_last;                      /* no later op shares its KV cache */
     rotation table_rotation;              /* an embedding's */
     projection projections[STEP_PROJECTIONS]; /* those that it lacks have no outputs */
-    union {                                   /* without the batch's rows and buffers */
+    mqa_step multi_query;
+    union {                         /* without the batch's rows and buffers */
+        segment_states last_tokens; /* of n-gram embeddings */
+        ngram_gating gating;
+        mix_reading mix;
         embedding embed;
         attention attend;
         recurrence recur;
@@ -132,6 +166,10 @@ typedef struct cuda_backend {
     half_bits *hidden, *router_input; /* operands too */
     half_bits *queries, *unpacked, *gate_and_up, *staged;
     float *input_embeds, *partials, *prepared, *scores, *expert_results;
+    mqa_buffers multi_query;
+    ngram_lookup ngrams;
+    float *mix_partials, *group_results;
+    routing by_group; /* sends each run of a grouped matmul's rows to its matrix */
     uint8_t *spilled;
     lora_memory lora;
     float *addends;
@@ -224,6 +262,27 @@ const float *load_rope(cuda_backend *self, const rope_spec *rope);
 void load_attention(cuda_backend *self, step *s);
 void load_attention_buffers(cuda_backend *self);
 
+/* mqa_load.c */
+
+/* Whether the op is attention of one of the kinds that mqa_step is for. */
+bool is_multi_query(const op *o);
+/* Comes before the steps are loaded. */
+void load_mqa_buffers(cuda_backend *self);
+void load_mqa(cuda_backend *self, step *s);
+
+/* latent.c */
+
+void load_latent_matrices(cuda_backend *self, step *s);
+
+/* streams.c and ngrams.c */
+
+void load_gate(cuda_backend *self, step *s);
+void load_ngram_lookup(cuda_backend *self, step *s);
+void load_ngram_gate(cuda_backend *self, step *s);
+/* Looks up a batch's n-gram embeddings, if it has any. Its tables must be on their way. Waits for the device.
+ */
+bool send_ngrams(cuda_backend *self, const batch *work, const batch_shape *shape, error *err);
+
 /* delta.c */
 
 void load_delta(cuda_backend *self, step *s);
@@ -274,6 +333,9 @@ void sample_outputs(cuda_backend *self, const batch *work, const batch_shape *sh
 
 /* tap.c */
 
+/* A copy of device memory to free(), or NULL once the backend has failed. The second gives f32 rows. */
+void *download(cuda_backend *self, const void *from, size_t bytes);
+float *download_operand(cuda_backend *self, const half_bits *operand, int rows, const product *reader);
 /* False if the batch need go no further. */
 bool tap_product(cuda_backend *self, const batch *tapped, const projection *weights, const product *work);
 void tap_experts(cuda_backend *self, const tap *watcher, const step *s, int rows);

@@ -1,4 +1,5 @@
 /* Launches each step's kernels. */
+#include <limits.h>
 #include <string.h>
 
 #include "backend/cuda/module/pass.h"
@@ -22,11 +23,10 @@ static void run_embed(const pass *p, const step *s) {
         launch_embed(&p->self->device, &tables, p->tables.rows, p->rows, o->out_width, p->values[o->out]);
 }
 
-/* Returns whether it makes the operand. */
-static bool run_norm(pass *p, const step *s) {
+norm_job norm_job_of(const pass *p, const step *s) {
     const op *o = s->source;
-    bool makes_operand = s->read_as_operand && !o->norm.group;
-    norm_job job = {
+    bool makes_operand = s->read_as_operand && o->norm.group % TILE_INPUTS == 0;
+    return (norm_job){
         .how = s->norm,
         .in = p->values[o->in],
         .width = o->norm.group ? o->norm.group : o->in_width,
@@ -34,12 +34,72 @@ static bool run_norm(pass *p, const step *s) {
         .out = s->read_as_values || !makes_operand ? p->values[o->out] : NULL,
         .adds = o->add,
     };
-    const step *next = p->next;
-    if (!job.out && next < p->end && reads_operand(next->source) && next->source->in == o->out)
+}
+
+const step *take_norm(pass *p, slot in, int group) {
+    const op *o = p->next < p->end ? p->next->source : NULL;
+    bool fits = o && o->kind == OP_NORM && o->in == in && o->norm.group == group &&
+                o->norm.weight_spans_groups == (group != 0);
+    return fits ? p->next++ : NULL;
+}
+
+static bool is_grouped(const op *o) {
+    return o->kind == OP_MATMUL && o->matmul.groups;
+}
+
+/* Returns whether it makes the operand. */
+static bool run_norm(pass *p, const step *s) {
+    const op *o = s->source, *next = p->next < p->end ? p->next->source : NULL;
+    norm_job job = norm_job_of(p, s);
+    int runs = o->in_width / job.width;
+    if (o->norm.weight_spans_groups)
+        launch_write_streams(&p->self->device, &(stream_rows){NULL, p->rows, runs, job.width},
+                             &(stream_write){0}, &job);
+    else if (!job.out && runs == 1 && next && reads_operand(next) && next->in == o->out && !is_grouped(next))
         p->deferred = job;
     else
-        launch_norm(&p->self->device, &job, p->rows * (o->in_width / job.width));
-    return makes_operand;
+        launch_norm(&p->self->device, &job, p->rows * runs);
+    return job.operand != NULL;
+}
+
+static bool may_join(const pass *p, const step *s) {
+    const op *o = s->source;
+    return o->kind == OP_MATMUL && !is_grouped(o) && !o->add && o->out != o->in && !s->offloaded &&
+           !o->matmul.parts[0].weight->hadamard && !p->self->prog->adapter_count && !p->tapped;
+}
+
+/* With one row, a result can lie anywhere in memory, as a far column. So the matmuls that follow with the
+ * same input join this one's launch. */
+static void run_joined(pass *p, const step *s) {
+    const op *o = s->source;
+    projection all = s->projections[PROJECT_IN];
+    float *out = p->values[o->out];
+    for (const step *next; (next = p->next) < p->end && may_join(p, next) && next->source->in == o->in;
+         p->next++) {
+        const product *more = &next->projections[PROJECT_IN].work;
+        intptr_t bytes = (intptr_t)p->values[next->source->out] - (intptr_t)out;
+        if (all.work.part_count + more->part_count > MATMUL_MAX_PARTS || bytes < INT_MIN || bytes > INT_MAX)
+            break;
+        for (int i = 0; i < more->part_count; i++) {
+            packed_matrix *part = &all.work.parts[all.work.part_count++];
+            *part = more->parts[i];
+            part->column +=
+                (int)(bytes / (intptr_t)sizeof(float)) + next->source->matmul.column - o->matmul.column;
+        }
+        p->has_operand[next->source->out] = false;
+    }
+    project(p, &all, take_input(p, o), out + o->matmul.column);
+}
+
+static void run_columns(pass *p, const step *s) {
+    if (p->rows == 1 && may_join(p, s)) {
+        run_joined(p, s);
+        return;
+    }
+    float **out = &p->values[s->source->out];
+    *out += s->source->matmul.column;
+    (s->offloaded ? run_offloaded : run_matmul)(p, s);
+    *out -= s->source->matmul.column;
 }
 
 static void pick_slot(pass *p, slot which, int width) {
@@ -66,16 +126,24 @@ static void run_step(pass *p, const step *s) {
     bool makes_operand = writes_operand(o);
     switch (o->kind) {
     case OP_EMBED:
+        if (o->embed.ngrams) {
+            run_ngram_lookup(p, s);
+            return;
+        }
         run_embed(p, s);
         break;
     case OP_NORM:
         makes_operand = run_norm(p, s);
         break;
     case OP_MATMUL:
-        (s->offloaded ? run_offloaded : run_matmul)(p, s);
+        if (is_grouped(o)) {
+            run_grouped(p, s);
+            return;
+        }
+        run_columns(p, s);
         break;
     case OP_ATTENTION:
-        run_attention(p, s);
+        (is_multi_query(o) ? run_mqa : run_attention)(p, s);
         break;
     case OP_FFN:
         (s->offloaded ? run_offloaded : run_ffn)(p, s);
@@ -87,6 +155,10 @@ static void run_step(pass *p, const step *s) {
         run_delta(p, s);
         break;
     case OP_GATE:
+        if (o->gate.form != GATE_BY_SIDE) {
+            run_streams(p, s);
+            return;
+        }
         launch_gate(on, o->gate.function, p->values[SLOT_SIDE] + o->gate.column,
                     p->self->prog->slot_widths[SLOT_SIDE], out, p->rows, o->out_width);
         break;

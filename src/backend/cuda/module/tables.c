@@ -16,5 +16,5 @@ bool tables_send(cuda_backend *self, const batch *work, batch_shape *shape, erro
     float *to = self->input_embeds;
     for (int row = 0; (size = next_input_embeds(self->prog, work, &row, &from)); to += size)
         device_copy(self, to, from, size * sizeof *to);
-    return true;
+    return send_ngrams(self, work, shape, err);
 }

@@ -5,8 +5,7 @@
 #include "backend/gpu/tap.h"
 #include "base/half.h"
 
-/* A copy of device memory, or NULL once the backend has failed. */
-static void *download(cuda_backend *self, const void *from, size_t bytes) {
+void *download(cuda_backend *self, const void *from, size_t bytes) {
     void *copy = calloc(bytes, 1);
     if (note(self, copy ? cudaSuccess : cudaErrorMemoryAllocation))
         device_copy(self, copy, from, bytes);
@@ -16,8 +15,7 @@ static void *download(cuda_backend *self, const void *from, size_t bytes) {
     return NULL;
 }
 
-static float *download_operand(cuda_backend *self, const half_bits *operand, int rows,
-                               const product *reader) {
+float *download_operand(cuda_backend *self, const half_bits *operand, int rows, const product *reader) {
     size_t width = (size_t)reader->parts[0].inputs, stride = (size_t)operand_stride((int)width);
     half_bits *halves = download(self, operand, rows * stride * sizeof *halves);
     float *values = halves ? malloc(rows * width * sizeof *values) : NULL;
