@@ -65,7 +65,7 @@ void tap_latent(pass *p, const step *s, const mqa *work) {
     float *in = download(p->self, work->batch.in, rows * width * sizeof *in);
     half_bits *results = download(p->self, work->results, rows * heads * rank * sizeof *results);
     for (size_t i = 0; in && results && i < rows * heads; i++) {
-        float latent[MQA_MAX_VALUE_SIZE];
+        float latent[MQA_MAX_VALUE_SIZE] = {0};
         for (size_t k = 0; k < rank; k++)
             latent[k] = f16_to_f32(results[i * rank + k]);
         if (work->batch.cache_bits == 4)
