@@ -1,7 +1,7 @@
 #!/bin/bash
 # Runs the GPU tests and benchmarks on an existing build, and prints a table. `make gpu` builds first.
 #
-#   scripts/gpu.sh [ops] [small] [sanitizer] [models] [server] [speed] [types]      all by default
+#   scripts/gpu.sh [ops] [small] [sanitizer] [models] [server] [vulkan] [speed] [types]    all by default
 #
 # INGOT_BUILD is the build folder, PYTHON has the test packages, and PYTEST_ADDOPTS reaches pytest. Logs and
 # the benchmark's models (30 GB) go to $INGOT_BUILD/gpu.
@@ -12,12 +12,22 @@ python=${PYTHON:-${XDG_CACHE_HOME:-$HOME/.cache}/ingot-dev/venv/bin/python}
 work=$INGOT_BUILD/gpu
 mkdir -p "$work" || exit
 
-# A skipped test must not pass for a run on the GPU.
+# Runs the programs side by side, each under the given command. A skipped test must not pass for a run on the GPU.
 check_ops() {
-    (for test in "$INGOT_BUILD"/tests/test_cuda*; do
-        [ "${test##*_}" = layouts ] || "$@" "$test" || exit
-    done) 2>&1 | tee "$work/last.log"
-    [ "${PIPESTATUS[0]}" = 0 ] && ! grep -q SKIPPED "$work/last.log"
+    local logs running=() status=0
+    logs=$(mktemp -d "$work/ops.XXXXXX") || return
+    for test in "$INGOT_BUILD"/tests/test_cuda*; do
+        [ "${test##*_}" = layouts ] && continue
+        "$@" "$test" >"$logs/${test##*/}" 2>&1 &
+        running+=($!)
+    done
+    for process in "${running[@]}"; do
+        wait "$process" || status=1
+    done
+    cat "$logs"/*
+    grep -q SKIPPED "$logs"/* && status=1
+    rm -r "$logs"
+    return $status
 }
 
 # With the shared memory of a consumer card.
@@ -32,18 +42,23 @@ check_sanitizer() {
     compute-sanitizer --tool racecheck --error-exitcode 1 "$INGOT_BUILD/tests/test_cuda_models" 'small_*'
 }
 
+run_pytest() {
+    "$python" -m pytest -q -rfs -n 4 "$@"
+}
+
 check_models() {
-    "$python" -m pytest -q -rs tests/e2e/test_gpu.py tests/e2e/test_hadamard.py
+    "$INGOT_BUILD/tests/test_calibration" && run_pytest -n 0 tests/e2e/test_gpu.py &&
+        run_pytest -k 'gpu or cuda' tests/e2e/test_{calibration,calibration_gradients,hadamard}.py
 }
 
-# Most of the time goes to starting servers, each of which would otherwise take half of the free memory.
 check_server() {
-    INGOT_SERVE_ARGS="--device cuda --exact --gpu-memory 8G" "$python" -m pytest -q -rs -n 4 \
-        tests/e2e/test_{serve_*,same_bits,adapters}.py
+    INGOT_SERVE_ARGS="--device cuda --gpu-memory 8G --exact" run_pytest tests/e2e/test_{serve_*,same_bits,adapters}.py &&
+        INGOT_SERVE_ARGS="--device cuda --gpu-memory 8G" run_pytest tests/e2e/test_serve_*.py
 }
 
-bench() {
-    "$INGOT_BUILD/ingot" bench "$work/$shape.gguf" --device cuda -n 128 "$@"
+check_vulkan() {
+    INGOT_TEST_GPU=1 run_pytest tests/e2e/test_vulkan.py &&
+        INGOT_TEST_GPU=1 INGOT_VULKAN_PLAIN=1 run_pytest tests/e2e/test_vulkan.py
 }
 
 check_speed() {
@@ -57,12 +72,12 @@ check_types() {
         "$work/llama-3.2-1b.gguf" --also "${types[@]}" || return
     for shape in llama-3.2-1b "${types[@]/#/llama-3.2-1b-}"; do
         echo "$shape"
-        bench -p 0 --no-ceilings || return
+        "$INGOT_BUILD/ingot" bench "$work/$shape.gguf" --device cuda -p 0 -n 128 --no-ceilings || return
     done >"$work/types.txt"
     cmake --build "$INGOT_BUILD" --target cuda_pack && "$INGOT_BUILD/cuda_pack" >>"$work/types.txt"
 }
 
-[ $# -gt 0 ] || set -- ops small sanitizer models server speed types
+[ $# -gt 0 ] || set -- ops small sanitizer models server vulkan speed types
 status=0
 for part in "$@"; do
     SECONDS=0
