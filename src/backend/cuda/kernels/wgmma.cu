@@ -280,7 +280,9 @@ struct consumer {
     float totals[SUMS];
     unsigned thread; /* within the warpgroup */
 
+    /* Without the fence, the next copy could overtake loads that nothing has used yet. */
     DEVICE void release_stage() {
+        publish_shared();
         __syncwarp();
         release(stages.empty());
         stages.advance();
