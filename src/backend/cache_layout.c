@@ -69,9 +69,10 @@ compressed_layout compressed_layout_of(const attention_op *spec, cache_type type
     return out;
 }
 
-/* Sparse attention's own keys and values are padded as cache_array_bytes() pads. */
+/* Sparse attention's own keys and values are padded as cache_array_bytes() pads, and not cut into lines. */
 static cache_format format_for(const attention_op *spec, cache_format format) {
     format.padded_head_size = spec->indexer.top_k ? pad_to_blocks : format.padded_head_size;
+    format.line_bytes = spec->indexer.top_k ? 0 : format.line_bytes;
     return format;
 }
 
@@ -205,7 +206,9 @@ static uint8_t *clear_head(const cache_format *format, int head_size, size_t key
         at = clear_array(at, keys * scales, SCALE_BYTES, kept);
     }
     size_t arrays = values + (format->transposed_keys ? 0 : keys);
-    at = clear_array(at, arrays, code_bytes, kept);
+    size_t line =
+        format->line_bytes && keys && values ? MIN(code_bytes, (size_t)format->line_bytes) : code_bytes;
+    at = clear_array(at, arrays * code_bytes / line, line, kept);
     return clear_array(at, arrays, scales * SCALE_BYTES, kept);
 }
 

@@ -20,6 +20,8 @@ typedef struct cache_format {
      * an array of their own. So do the indexer's pooled keys, which its other keys follow, laid out as
      * values. */
     bool transposed_keys;
+    /* If not 0, an ordinary head's longer rows of codes are cut into lines: [line][position][line_bytes]. */
+    int line_bytes;
     /* If not 0, the delta rule's heads and both sides of its matrices are padded to this. Otherwise heads are
      * padded as for attention, and a matrix has head_size such rows. */
     int delta_size;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "backend/cache_layout.h"
+#include "base/util.h"
 
 enum {
     PADDED = 64,
@@ -31,8 +32,9 @@ static int padded_head_size(int head_size) {
     return PADDED;
 }
 
-static cache_layout lay_out(cache_type type) {
-    cache_format format = {type, padded_head_size, .delta_size = DELTA_SIZE, .conv_ring_rows = CONV_ROWS};
+static cache_layout lay_out(cache_type type, int line_bytes) {
+    cache_format format = {type, padded_head_size, .line_bytes = line_bytes, .delta_size = DELTA_SIZE,
+                           .conv_ring_rows = CONV_ROWS};
     cache_layout layout = cache_layout_start(format, 4096, false);
     for (int i = 0; i < prog.op_count; i++)
         cache_layout_add(&layout, &ops[i]);
@@ -44,10 +46,11 @@ static size_t head_bytes(size_t bits) {
 }
 
 /* The position within its page that a byte belongs to. */
-static int position_of(size_t offset, size_t bits) {
+static int position_of(const cache_layout *layout, size_t offset, size_t bits) {
     size_t at = offset % head_bytes(bits), codes = (size_t)2 * PAGE_TOKENS * PADDED * bits / 8;
-    size_t value = at < codes ? at * 8 / bits : (at - codes) / 2 * 32;
-    return (int)(value / PADDED % PAGE_TOKENS);
+    size_t row = PADDED * bits / 8, line = (size_t)layout->format.line_bytes;
+    size_t item = at < codes ? at / (line && line < row ? line : row) : (at - codes) / 2 * 32 / PADDED;
+    return (int)(item % PAGE_TOKENS);
 }
 
 static void check_state(const cache_layout *layout, size_t bits, int position, uint8_t *bytes) {
@@ -60,7 +63,7 @@ static void check_state(const cache_layout *layout, size_t bits, int position, u
     cache_clear_state(layout, &prog, memset(bytes, 1, layout->state_bytes), position);
     size_t wrong = 0;
     for (size_t at = 0; at < RING_PAGES * page; at++)
-        wrong += *bytes++ != seen[at / page][position_of(at, bits)];
+        wrong += *bytes++ != seen[at / page][position_of(layout, at, bits)];
     for (size_t at = 0; at < MATRIX_BYTES; at++)
         wrong += *bytes++ != 1;
     for (size_t at = 0; at < (size_t)CONV_ROWS * CONV_ROW_BYTES; at++)
@@ -71,9 +74,9 @@ static void check_state(const cache_layout *layout, size_t bits, int position, u
 static void clearing_keeps_exactly_what_a_sequence_needs(void **state) {
     (void)state;
     static const size_t all_bits[] = {[CACHE_F16] = 16, [CACHE_Q8_0] = 8, [CACHE_F32] = 32, [CACHE_Q4_0] = 4};
-    for (cache_type type = CACHE_F16; type <= CACHE_Q4_0; type++) {
-        size_t bits = all_bits[type];
-        cache_layout layout = lay_out(type);
+    for (size_t i = 0; i < 2 * COUNT_OF(all_bits); i++) {
+        size_t bits = all_bits[i / 2];
+        cache_layout layout = lay_out((cache_type)(i / 2), i % 2 ? 64 : 0);
         assert_int_equal(layout.page_bytes, KV_HEADS * head_bytes(bits));
         assert_int_equal(layout.state_bytes,
                          RING_PAGES * layout.page_bytes + MATRIX_BYTES + (size_t)CONV_ROWS * CONV_ROW_BYTES);
@@ -84,7 +87,7 @@ static void clearing_keeps_exactly_what_a_sequence_needs(void **state) {
             cache_clear_page(&layout, &prog, memset(bytes, 1, layout.page_bytes), filled);
             size_t wrong = 0;
             for (size_t at = 0; at < layout.page_bytes; at++)
-                wrong += bytes[at] != (position_of(at, bits) < filled);
+                wrong += bytes[at] != (position_of(&layout, at, bits) < filled);
             assert_int_equal(wrong, 0);
         }
         for (int position = 1; position < 600; position += position < 4 ? 1 : 31)
