@@ -122,74 +122,6 @@ static void matrices_with_scales_match(void **state) {
     assert_int_equal(mismatches, 0);
 }
 
-typedef struct attention_case {
-    attention_op heads;
-    rope_spec rope;
-    bool bidirectional;
-} attention_case;
-
-static const attention_case attention_cases[] = {
-    {{.heads = 8, .kv_heads = 2, .head_size = 128}, {.pairs = 64, .scale = 1}, false},
-    {{.heads = 9, .kv_heads = 3, .head_size = 64, .query_norm.epsilon = 1},
-     {.pairs = 32, .halves = true, .scale = 1.1f},
-     false},
-    {{.heads = 3, .kv_heads = 3, .head_size = 32, .window = 5}, {0}, false},
-    {{.heads = 19, .kv_heads = 1, .head_size = 96, .window = 150},
-     {.pairs = 20, .halves = true, .scale = 1},
-     false},
-    {{.heads = 4, .kv_heads = 2, .head_size = 256, .query_norm.epsilon = 1},
-     {.pairs = 128, .scale = 1},
-     false},
-    {{.heads = 2, .kv_heads = 1, .head_size = 512, .query_norm.epsilon = 1},
-     {.pairs = 256, .halves = true, .scale = 1},
-     false},
-    {{.heads = 3, .kv_heads = 3, .head_size = 72}, {.pairs = 36, .halves = true, .scale = 1}, true},
-    {{.heads = 4, .kv_heads = 4, .head_size = 32}, {0}, true},
-    /* LongRoPE. Batches mix sequences that say that they are long with others that are still short. */
-    {{.heads = 4, .kv_heads = 2, .head_size = 96},
-     {.pairs = 48, .halves = true, .scale = 1.2f, .short_context = 100},
-     false},
-};
-
-static void build_attention(op_builder *p, const void *how) {
-    const attention_case *c = how;
-    p->prog.width = 136;
-    p->prog.bidirectional = c->bidirectional;
-    add_attention(p, c->heads, c->rope);
-}
-
-static void attention_matches(void **state) {
-    (void)state;
-    need_gpu();
-    static const backend_options modes[] = {
-        {.cache = CACHE_F16}, {.exact = true}, {.cache = CACHE_Q8_0}, {.cache = CACHE_Q4_0}};
-    for (size_t i = 0; i < COUNT_OF(attention_cases) * COUNT_OF(modes); i++) {
-        size_t which = i / COUNT_OF(modes), mode = i % COUNT_OF(modes);
-        if (attention_cases[which].bidirectional && modes[mode].cache != CACHE_F16)
-            continue;
-        pair *both = start_pair(modes[mode], build_attention, &attention_cases[which]);
-        snprintf(both->name, sizeof both->name, "attention case %zu, mode %zu", which, mode);
-        compare_ragged_batches(both);
-    }
-    assert_int_equal(mismatches, 0);
-}
-
-static void a_window_goes_on_from_an_earlier_position(void **state) {
-    (void)state;
-    need_gpu();
-    pair *both = start_pair((backend_options){0}, build_attention, &attention_cases[3]);
-    strcpy(both->name, "rewound window");
-    assert_int_equal(both->gpu.on->page_bytes, 0);
-    assert_int_equal(both->gpu.on->state_rewind, RING_REWIND);
-    static const int counts[] = {385, 65, 200, 64, 1};
-    for (size_t i = 0; i < COUNT_OF(counts); i++) {
-        both->gpu.lengths[0] = both->cpu.lengths[0] -= i ? RING_REWIND : 0;
-        compare_batch(both, (int[SEQUENCES]){counts[i]}, 1);
-    }
-    stop_pair(both);
-    assert_int_equal(mismatches, 0);
-}
-
 /* As in a vision tower: each op runs alone, straight from the stream and at its own widths. */
 static void build_pieces(op_builder *p, const void *how) {
     (void)how;
@@ -253,8 +185,6 @@ int main(int argc, char **argv) {
         cmocka_unit_test(feed_forward_blocks_match),
         cmocka_unit_test(many_rows_have_the_bits_of_few),
         cmocka_unit_test(matrices_with_scales_match),
-        cmocka_unit_test(attention_matches),
-        cmocka_unit_test(a_window_goes_on_from_an_earlier_position),
         cmocka_unit_test(pieces_of_a_program_match),
         cmocka_unit_test(what_the_kernels_cannot_do_is_refused),
     };

@@ -1,4 +1,4 @@
-/* Attention (attention.cu). */
+/* Attention over the paged KV cache. docs/internals/cuda-attention.md has the order of its operations. */
 #pragma once
 
 #include "backend/cuda/kernels/kernels.h"
@@ -7,19 +7,30 @@ BEGIN_C
 
 enum {
     MAX_HEAD_SIZE = 512,
-    MAX_SPLITS = 32,  /* the most blocks that divide one query's keys (flash decoding) */
-    BLOCK_HEADS = 16, /* the query heads that one such block serves */
     TILE_ROWS = 128,
+    CACHE_LINE_BYTES = 128, /* a cached head's rows are cut into lines of this size, as wgmma reads them */
+    USUAL_SPANS = 32,       /* that a long sequence's keys are cut into */
+    /* The most rows whose spans may go to different blocks (flash decoding). */
+    MOST_DIVIDED_ROWS = 64,
+    /* Those rows may reach one span further for a window, and one for a bidirectional range. */
+    MOST_SPANS = USUAL_SPANS + 2,
 };
 
 typedef struct attention {
     int heads, kv_heads, head_size;
+    int group;              /* the query heads of a KV head */
+    uint32_t group_inverse; /* 2^31 / group, rounded up, since a division is slow */
     float scale;
     int window;
-    bool bidirectional, gated;
+    bool bidirectional;
+    bool gated, gates_last; /* as in attention_op, and so are the next six */
+    bool norms_span_heads;
+    float growth;
+    int growth_step;
+    const float *sinks, *relative_bias;
+    int bias_reach;
     bool shared_kv;        /* it reads an earlier layer's KV cache */
     norm_weights norms[3]; /* of queries, keys and values */
-    const float *sinks;    /* or NULL */
     int rope_pairs;
     bool rope_halves;
     const float *rope_table; /* from launch_rope_table() */
@@ -30,20 +41,18 @@ typedef struct attention {
     size_t cache_stride;
     uint8_t *spilled;
 
-    const float *qkv;
+    float *qkv;
     int qkv_stride;
     half_bits *queries; /* scratch: rows x heads x padded_head_size() */
-    float *partials;    /* scratch: lone rows x heads x splits x partial_size() */
-    int32_t *arrivals;  /* lone rows x heads, zero between launches */
+    float *partials;    /* scratch: MOST_DIVIDED_ROWS x heads x MOST_SPANS x partial_size() */
+    int32_t *arrivals;  /* MOST_DIVIDED_ROWS x heads, zero between launches */
     half_bits *operand;
 
     const batch_row *rows;
     const int32_t *pages;
-    const int32_t *lone_rows; /* the rows that attend one at a time; tiles cover the others */
+    const int32_t *lone_rows; /* those of short segments; tiles cover the others */
     const row_tile *tiles;
-    int row_count, lone_count, tile_count;
-    int splits;
-    bool independent; /* every row is a lone one, and of a different sequence */
+    int row_count, segment_count, lone_count, tile_count;
 } attention;
 
 HOST_AND_DEVICE int padded_head_size(int head_size) {
@@ -77,6 +86,10 @@ typedef struct rope_rule {
 void launch_rope_table(const gpu *on, const rope_rule *rope, const batch_row *rows, int count,
                        float *rope_table);
 void launch_attention(const gpu *on, const attention *work);
+/* Its kernels. */
+void launch_lone_attention(const gpu *on, const attention *work);
+void launch_tile_attention(const gpu *on, const attention *work);
+void launch_warpgroup_attention(const gpu *on, const attention *work);
 /* `spill_rows` has, for each spilled page, a row of its segment. */
 void launch_unspill(const gpu *on, const attention *work, const int32_t *spill_rows, int count);
 

@@ -1,8 +1,37 @@
-/* Writing the paged KV cache, and reading it into shared memory. D is the padded head size. */
+/* The paged KV cache: where a head lies, its form, and how a row's heads get there. D is the padded head
+ * size. */
 #pragma once
+
+#include <type_traits>
 
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/common.cuh"
+
+template <int Value> using constant = std::integral_constant<int, Value>;
+
+/* Calls use() with the padded head size, as a constant. */
+template <class Use> auto with_size(int head_size, Use use) {
+    switch (padded_head_size(head_size)) {
+    case 64:
+        return use(constant<64>());
+    case 128:
+        return use(constant<128>());
+    case 256:
+        return use(constant<256>());
+    default:
+        return use(constant<MAX_HEAD_SIZE>());
+    }
+}
+
+/* The same for the bits of a cached value. */
+template <class Use> DEVICE void with_bits(int bits, Use use) {
+    if (bits == 16)
+        use(constant<16>());
+    else if (bits == 8)
+        use(constant<8>());
+    else
+        use(constant<4>());
+}
 
 /* Rows of D f16 values in shared memory. Each row's 16-byte units are swizzled so that one unit of eight
  * consecutive rows spans all banks. */
@@ -10,10 +39,10 @@ template <int D> struct shared_rows {
     static constexpr int UNITS = D / 8;
     uint4 *units;
 
-    DEVICE uint4 *unit(int row, int index) const {
+    DEVICE uint4 *unit(unsigned row, unsigned index) const {
         return units + row * UNITS + (index ^ (row & 7));
     }
-    DEVICE half_bits &value(int row, int k) const {
+    DEVICE half_bits &value(unsigned row, unsigned k) const {
         return ((half_bits *)unit(row, k / 8))[k % 8];
     }
     /* `rows` is a multiple of 8. */
@@ -34,8 +63,65 @@ DEVICE uint8_t *cached_head(const attention &work, const batch_row &row, int pos
            (page % work.ring_pages * work.kv_heads + kv_head) * bytes;
 }
 
+/* A quantized cache keeps 16 / bits codes in the place of one f16. Those are "planes": each 16-byte unit
+ * holds several units of f16, one in each plane, so that ldmatrix deals codes out as it would their values.
+ * Codes are unsigned, with zero in the middle. This gives one plane of a word, times a pair of steps. */
+DEVICE uint32_t widen(uint32_t word, int plane, uint32_t steps, int bits) {
+    constexpr uint32_t BASES = 0x64006400; /* 1024, where f16 counts in ones */
+    if (bits == 16)
+        return word;
+    uint32_t codes = bits == 8 ? pick_bytes(word, BASES, 0x5250 + 0x101 * plane)
+                               : mask_into(word >> 4 * plane, 0x000f000f, BASES);
+    return multiply_pairs(subtract_pairs(codes, BASES + (0x10001 << (bits - 1))), steps);
+}
+
+DEVICE uint4 widen(uint4 unit, int plane, half_bits step, int bits) {
+    uint32_t steps = repeat_half(step, 0);
+    return {widen(unit.x, plane, steps, bits), widen(unit.y, plane, steps, bits),
+            widen(unit.z, plane, steps, bits), widen(unit.w, plane, steps, bits)};
+}
+
+/* One head's keys, or its values, in one page. The codes are [line][position][CACHE_LINE_BYTES], or shorter
+ * rows if those fill no line, with the units of a line swizzled as wgmma wants them. */
+template <int D> struct cached_rows {
+    static constexpr int ROW_STEPS = D / WARP;
+    uint4 *units;
+    half_bits *steps; /* [position][ROW_STEPS] */
+    int bits;
+
+    HOST_AND_DEVICE int unit_count(int bits) {
+        return PAGE_TOKENS * D / 128 * bits;
+    }
+    HOST_AND_DEVICE int step_bytes(int bits) {
+        return bits < 16 ? PAGE_TOKENS * ROW_STEPS * (int)sizeof(half_bits) : 0;
+    }
+    DEVICE static cached_rows of(uint8_t *head, int is_value, int bits) {
+        uint4 *units = (uint4 *)head;
+        return {units + is_value * unit_count(bits),
+                (half_bits *)((uint8_t *)(units + 2 * unit_count(bits)) + is_value * step_bytes(bits)), bits};
+    }
+
+    DEVICE int line_units() const {
+        return min(D * bits / 128, CACHE_LINE_BYTES / 16);
+    }
+    DEVICE uint4 *unit(unsigned row, unsigned index) const {
+        unsigned width = line_units();
+        return units + (index / 8 * PAGE_TOKENS + row) * width +
+               (index % 8 ^ (row * width / 8 & (width - 1)));
+    }
+    /* `index` counts units of f16 in these two. */
+    DEVICE half_bits *step(unsigned row, unsigned index) const {
+        return steps + row * ROW_STEPS + index / 4;
+    }
+    /* For rows in global memory. */
+    DEVICE uint4 widened(unsigned row, unsigned index) const {
+        uint4 codes = __ldcg(unit(row, index * bits / 16));
+        return bits == 16 ? codes : widen(codes, index * bits % 16 / bits, __ldcg(step(row, index)), bits);
+    }
+};
+
 /* A head as the op's input has it. `head` counts through queries, keys and values. */
-DEVICE const float *input_head(const attention &work, int row, int head) {
+DEVICE float *input_head(const attention &work, int row, int head) {
     return work.qkv + (size_t)row * work.qkv_stride +
            (head + work.gated * min(head, work.heads)) * work.head_size;
 }
@@ -48,52 +134,112 @@ DEVICE float butterfly(float value, int distance) {
     return threadIdx.x & distance ? other - value : value + other;
 }
 
-/* One head of one row, spread over a warp: lane l has values l, l + 32, ... */
-template <int D> struct warp_head {
-    static constexpr int COUNT = D / WARP;
-    float values[COUNT];
+/* A key or a value in the cache's form, spread over a warp as a warp_head is. */
+template <int D> struct coded_head {
+    uint32_t words[D / WARP]; /* an f16 or a code of each plane, and then the step */
 
-    /* The head gets its RMSNorm, RoPE unless it is a value, and the Hadamard rotation of a 4-bit cache. No
-     * load is conditional, so that all are in flight at once. */
-    DEVICE warp_head(const attention &work, int row, int head) {
-        int lane = threadIdx.x % WARP, size = work.head_size;
-        bool is_value = head >= work.heads + work.kv_heads, halves = work.rope_halves;
-        int pairs = is_value ? 0 : work.rope_pairs;
-        const norm_weights &how = work.norms[(head >= work.heads) + is_value];
-        const float *in = input_head(work, row, head), *weights = how.weight ? how.weight : in;
-        const float2 *rope_table =
-            (const float2 *)(pairs ? work.rope_table + (size_t)row * pairs * 2 : work.qkv);
-        bool norms = how.weight;
-        float squares = 0;
+    DEVICE void store(cached_rows<D> to, unsigned row) const {
+        unsigned lane = threadIdx.x % WARP;
+        with_bits(to.bits, [&](auto bits) {
+            cached_rows<D> known = {to.units, to.steps, bits.value};
+            UNROLL
+            for (int i = 0; i < D / WARP; i++) {
+                if (lane % (128 / bits.value) < 8)
+                    ((half_bits *)known.unit(row, (i * WARP + lane) / (128 / bits.value)))[lane % 8] =
+                        (half_bits)words[i];
+                if (bits.value < 16 && lane == 0)
+                    *known.step(row, 4 * i) = (half_bits)(words[i] >> 16);
+            }
+        });
+    }
+};
+
+/* A lane's part in RoPE, which is the same for all heads. Lane l has values l, l + 32, ... */
+template <int D> struct lane_rope {
+    static constexpr int COUNT = D / WARP;
+    unsigned own[COUNT], partner[COUNT]; /* the same if the value is not rotated */
+    float2 factors[COUNT];               /* of those two */
+
+    DEVICE explicit lane_rope(const attention &work) {
+        unsigned pairs = work.rope_pairs;
         UNROLL
         for (int i = 0; i < COUNT; i++) {
-            int k = min(lane + i * WARP, size - 1);
-            bool in_rope = k < 2 * pairs, second = halves ? k >= pairs : k % 2;
-            int partner = !in_rope ? k : !halves ? k ^ 1 : second ? k - pairs : k + pairs;
-            float2 rope = rope_table[!in_rope ? 0 : halves ? min(k, partner) : k / 2];
-            float own = in[k], other = in[partner], own_weight = weights[k], other_weight = weights[partner];
-            float present = lane + i * WARP < size;
-            squares = fmaf(own * present, own, squares);
-            own *= norms ? own_weight : 1, other *= norms ? other_weight : 1;
-            values[i] = present * (in_rope ? fmaf(own, rope.x, other * (second ? rope.y : -rope.y)) : own);
+            unsigned k = threadIdx.x % WARP + i * WARP;
+            own[i] = min(k, work.head_size - 1);
+            partner[i] = k >= 2 * pairs      ? own[i]
+                         : !work.rope_halves ? k ^ 1
+                         : k >= pairs        ? k - pairs
+                                             : k + pairs;
         }
-        if (norms) {
-            float scale = rsqrtf(__fdividef(warp_reduce(squares, sum_of()), (float)size) + how.epsilon);
-            UNROLL
-            for (int i = 0; i < COUNT; i++)
-                values[i] *= scale;
-        }
-        if (work.cache_bits == 4)
-            rotate();
     }
 
-    /* Looks only at this lane's values. */
+    DEVICE void load(const attention &work, int row) {
+        const float2 *table = (const float2 *)work.rope_table + (size_t)row * work.rope_pairs;
+        UNROLL
+        for (int i = 0; i < COUNT; i++) {
+            unsigned pair = work.rope_halves ? min(own[i], partner[i]) : own[i] / 2;
+            factors[i] = own[i] != partner[i] ? __ldcg(table + pair) : float2{1, 0};
+        }
+    }
+};
+
+/* One head of one row, spread over a warp likewise. `head` counts through queries, keys and values. */
+template <int D> struct warp_head {
+    static constexpr int COUNT = D / WARP;
+    float values[COUNT], partners[COUNT];
+
+    /* Only starts the loads, so that those of several heads can be in flight at once. */
+    DEVICE warp_head(const attention &work, const lane_rope<D> &rope, int row, int head) {
+        const float *in = input_head(work, row, head);
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            values[i] = __ldcg(in + rope.own[i]), partners[i] = __ldcg(in + rope.partner[i]);
+    }
+
+    /* The head gets its RMSNorm, RoPE unless it is a value, a query's growth, and the Hadamard rotation of a
+     * 4-bit cache. */
+    DEVICE warp_head &prepare(const attention &work, const lane_rope<D> &rope, int row, int head) {
+        bool is_value = head >= work.heads + work.kv_heads;
+        const norm_weights &how = work.norms[(head >= work.heads) + is_value];
+        auto is_padding = [&](int i) { return (int)(threadIdx.x % WARP) + i * WARP >= work.head_size; };
+        if (how.weight && (is_value || !work.norms_span_heads)) {
+            float squares = 0;
+            UNROLL
+            for (int i = 0; i < COUNT; i++) {
+                squares = is_padding(i) ? squares : fmaf(values[i], values[i], squares);
+                values[i] *= how.weight[rope.own[i]], partners[i] *= how.weight[rope.partner[i]];
+            }
+            float scale =
+                rsqrtf(__fdividef(warp_reduce(squares, sum_of()), (float)work.head_size) + how.epsilon);
+            UNROLL
+            for (int i = 0; i < COUNT; i++)
+                values[i] *= scale, partners[i] *= scale;
+        }
+        UNROLL
+        for (int i = 0; i < COUNT; i++) {
+            float sine = rope.partner[i] > rope.own[i] ? -rope.factors[i].y : rope.factors[i].y;
+            float rotated = fmaf(values[i], rope.factors[i].x, partners[i] * sine);
+            values[i] = is_padding(i) ? 0 : is_value ? values[i] : rotated;
+        }
+        if (work.growth != 0 && head < work.heads)
+            multiply(1 + work.growth * __logf((float)(1 + work.rows[row].position / work.growth_step)));
+        if (work.cache_bits == 4)
+            rotate();
+        return *this;
+    }
+
+    DEVICE void multiply(float factor) {
+        UNROLL
+        for (int i = 0; i < COUNT; i++)
+            values[i] *= factor;
+    }
+
     DEVICE bool fits_f16() const {
         bool fits = true;
         UNROLL
         for (int i = 0; i < COUNT; i++)
             fits &= fabsf(values[i]) <= 65504;
-        return fits;
+        return __all_sync(ALL_LANES, fits);
     }
 
     DEVICE void fill(float value) {
@@ -116,46 +262,33 @@ template <int D> struct warp_head {
         return __reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(value)));
     }
 
-    /* These two quantize value `at` of a cached head, and return it as it will be read back. */
-    DEVICE static float store_byte(uint8_t *head, int at, float value) {
+    /* These two quantize the warp's 32 values to a word of a coded_head. */
+    DEVICE static uint32_t as_bytes(float value) {
         float step = __uint_as_float(largest_magnitude(value)) / 127;
-        int8_t code = (int8_t)__float2int_rn(step > 0 ? value / step : 0);
-        ((int8_t *)head)[at] = code;
-        return (float)code * store_step(head + 2 * PAGE_TOKENS * D, at, step);
+        uint32_t code = (__float2int_rn(step > 0 ? value / step : 0) + 128) & 255;
+        return code | __shfl_xor_sync(ALL_LANES, code, 8) << 8 | (uint32_t)to_half(step) << 16;
     }
 
-    DEVICE static float store_nibble(uint8_t *head, int at, float value) {
+    DEVICE static uint32_t as_nibbles(float value) {
         unsigned largest =
             __ballot_sync(ALL_LANES, __float_as_uint(fabsf(value)) == largest_magnitude(value));
-        float step =
-            store_step(head + PAGE_TOKENS * D, at, __shfl_sync(ALL_LANES, value, __ffs(largest) - 1) / -8);
-        int code = min(max(__float2int_rn(step ? value / step : 0), -8), 7);
-        int next = __shfl_xor_sync(ALL_LANES, code, 1);
-        if (at % 2 == 0)
-            head[at / 2] = (code & 15) | (next & 15) << 4;
-        return (float)code * step;
+        half_bits stored = to_half(__shfl_sync(ALL_LANES, value, __ffs(largest) - 1) / -8);
+        float step = half_value(stored);
+        uint32_t codes = min(max(__float2int_rn(step ? value / step : 0), -8), 7) + 8;
+        codes |= __shfl_xor_sync(ALL_LANES, codes, 8) << 4;
+        return codes | __shfl_xor_sync(ALL_LANES, codes, 16) << 8 | (uint32_t)stored << 16;
     }
 
-    DEVICE static float store_step(uint8_t *steps, int at, float step) {
-        half_bits stored = to_half(step);
-        if (at % WARP == 0)
-            ((half_bits *)steps)[at / WARP] = stored;
-        return half_value(stored);
-    }
-
-    /* Writes row `index` of a cached head, and keeps the values as the cache has them. */
-    DEVICE void store(uint8_t *head, int index, int bits) {
-        int first = index * D + threadIdx.x % WARP;
-        if (bits == 16) {
+    DEVICE coded_head<D> coded(int bits) const {
+        coded_head<D> head;
+        with_bits(bits, [&](auto known) {
             UNROLL
             for (int i = 0; i < COUNT; i++)
-                ((half_bits *)head)[first + i * WARP] = to_half(values[i]);
-            return;
-        }
-        UNROLL
-        for (int i = 0; i < COUNT; i++)
-            values[i] = bits == 8 ? store_byte(head, first + i * WARP, values[i])
-                                  : store_nibble(head, first + i * WARP, values[i]);
+                head.words[i] = known.value == 16  ? to_half(values[i])
+                                : known.value == 8 ? as_bytes(values[i])
+                                                   : as_nibbles(values[i]);
+        });
+        return head;
     }
 
     template <class Put> DEVICE void each(Put put) const {
@@ -164,52 +297,3 @@ template <int D> struct warp_head {
             put(threadIdx.x % WARP + i * WARP, to_half(values[i]));
     }
 };
-
-/* Codes `index` and `index + 1` of a word's signed codes. */
-template <int Bits> DEVICE uint32_t scaled_codes(uint32_t word, int index, float step) {
-    auto code = [&](int i) { return (float)((int32_t)(word << (32 - Bits * (i + 1))) >> (32 - Bits)); };
-    return to_pair(code(index) * step, code(index + 1) * step);
-}
-
-/* Row i of `Keys` keys and their values, as a row of the cached head, counted from the first of those keys.
- */
-template <int Keys> DEVICE int cached_row(int i) {
-    return i < Keys ? i : i + PAGE_TOKENS - Keys;
-}
-
-template <int D, int Threads, int Keys, int Bits>
-DEVICE void fetch_quantized(shared_rows<D> to, const uint8_t *head, int first_key, int keys) {
-    constexpr int UNITS = D / 8, LAST = Bits == 8 ? 0 : 4;
-    int unit = threadIdx.x % UNITS, first = threadIdx.x / UNITS;
-#pragma unroll 4
-    for (int i = 0; i < 2 * Keys; i += Threads / UNITS) {
-        int at = threadIdx.x + (first_key + cached_row<Keys>(i)) * UNITS;
-        uint2 codes;
-        if constexpr (Bits == 8)
-            codes = __ldcg((const uint2 *)head + at);
-        else
-            codes.x = codes.y = __ldcg((const uint32_t *)head + at);
-        float step = half_value(__ldcg((const half_bits *)(head + PAGE_TOKENS * D * Bits / 4) + at / 4));
-        step = first + i % Keys < keys ? step : 0;
-        *to.unit(first + i, unit) = {
-            scaled_codes<Bits>(codes.x, 0, step), scaled_codes<Bits>(codes.x, 2, step),
-            scaled_codes<Bits>(codes.y, LAST, step), scaled_codes<Bits>(codes.y, LAST + 2, step)};
-    }
-}
-
-/* Starts bringing `Keys` of a cached head's keys, from `first_key` on, and then their values to `to`. All but
- * the first `keys` of them read as zeros. */
-template <int D, int Threads, int Keys>
-DEVICE void fetch_page(shared_rows<D> to, const uint8_t *head, int first_key, int keys, int bits) {
-    constexpr int UNITS = D / 8;
-    if (bits == 8)
-        return fetch_quantized<D, Threads, Keys, 8>(to, head, first_key, keys);
-    if (bits == 4)
-        return fetch_quantized<D, Threads, Keys, 4>(to, head, first_key, keys);
-    int unit = threadIdx.x % UNITS, first = threadIdx.x / UNITS;
-    UNROLL
-    for (int i = 0; i < 2 * Keys; i += Threads / UNITS)
-        copy_async(shared_address(to.unit(first + i, unit)),
-                   (const uint4 *)head + threadIdx.x + (first_key + cached_row<Keys>(i)) * UNITS,
-                   first + i % Keys < keys ? 16 : 0);
-}

@@ -1,8 +1,10 @@
-/* One warp's attention over keys that arrive a page at a time, with an online softmax. */
+/* The online softmax. Within a span of keys a query goes page by page; the spans' results are then merged in
+ * order. Every kernel keeps to these steps, so that all give a query the same bits. */
 #pragma once
 
 #include "backend/cuda/kernels/cache.cuh"
 
+constexpr float LOG2_E = 1.44269504f;
 constexpr float NO_SCORE = -1e30f; /* finite, so that differences of it are too */
 
 DEVICE float power_of_two(float x) {
@@ -10,6 +12,54 @@ DEVICE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
     return result;
 }
+
+/* A weight is 2 to the power of its score less the "top". That follows the best score only when a weight
+ * would pass 256, so the results seldom need scaling. */
+DEVICE bool must_rise(float top, float best) {
+    return best > top + 8;
+}
+
+DEVICE float raised_top(float top, float best) {
+    return must_rise(top, best) ? best : top;
+}
+
+DEVICE float weight_of(float score, float scale, float top) {
+    return power_of_two(fmaf(score, scale, -top));
+}
+
+DEVICE uint32_t weight_pair(float low, float high) {
+    return bits_as<uint32_t>(__floats2half2_rn(low, high));
+}
+
+/* The keys that a query sees. */
+struct key_range {
+    int first, last;
+
+    DEVICE bool has(int key) const {
+        return (unsigned)(key - first) <= (unsigned)(last - first);
+    }
+};
+
+/* What the earlier spans' results and the next one's are multiplied by when they merge. */
+struct merge_factors {
+    float earlier, next;
+
+    DEVICE float operator()(float a, float b) const {
+        return fmaf(a, earlier, b * next);
+    }
+};
+
+/* The sum of some spans' weights. */
+struct weight_sum {
+    float top = NO_SCORE, total = 0;
+
+    DEVICE merge_factors merge(float next_top, float next_total) {
+        float best = fmaxf(top, next_top);
+        merge_factors factors = {power_of_two(top - best), power_of_two(next_top - best)};
+        top = best, total = factors(total, next_total);
+        return factors;
+    }
+};
 
 /* Four 8 x 8 matrices; each eight lanes give the rows of one. */
 DEVICE void load_matrices(uint32_t (&out)[4], const uint4 *row) {
@@ -30,8 +80,9 @@ DEVICE void load_transposed(uint32_t (&out)[4], const uint4 *row) {
  * lane / 4 + 8 * q, for q below 2 * M, as multiply_add() lays them out. */
 template <int D, int M, int Keys, int Dims> struct running_softmax {
     float results[M][Dims / 8][4] = {};
-    float top[2 * M];        /* the largest score so far, in base 2 */
+    float top[2 * M];        /* in base 2 */
     float total[2 * M] = {}; /* this lane's part of the weights' sum */
+    float shrink[2 * M];     /* what the last page's change of the top does to earlier weights */
     float scores[M][Keys / 8][4];
     int lane = threadIdx.x % WARP;
 
@@ -63,34 +114,69 @@ template <int D, int M, int Keys, int Dims> struct running_softmax {
         }
     }
 
-    /* Hides from query q, which is `distance` positions after the first key, the keys that it may not see. */
-    DEVICE void mask(int q, int distance, unsigned window) {
+    /* Calls change(key, score) for this lane's scores of query q. */
+    template <class Change> DEVICE void each_score(int q, Change change) {
         UNROLL
         for (int i = 0; i < Keys / 4; i++)
-            if ((unsigned)(distance - (i / 2 * 8 + lane % 4 * 2 + i % 2)) >= window)
-                scores[q / 2][i / 2][q % 2 * 2 + i % 2] = -INFINITY;
+            change(i / 2 * 8 + lane % 4 * 2 + i % 2, scores[q / 2][i / 2][q % 2 * 2 + i % 2]);
     }
 
-    /* Turns scores into weights. `scale` is positive and includes log2(e). */
-    DEVICE void weigh(float scale) {
+    DEVICE void mask(int q, key_range visible, int first_key) {
+        int first = visible.first - first_key, last = visible.last - first_key;
+        each_score(q,
+                   [&](int key, float &score) { score = key >= first && key <= last ? score : -INFINITY; });
+    }
+
+    /* Returns whether the results must shrink. `scale` is positive and includes log2(e). */
+    DEVICE bool raise_tops(float scale) {
+        float best[2 * M];
+        bool rises = false;
         UNROLL
         for (int q = 0; q < 2 * M; q++) {
-            float best = -INFINITY, sum = 0;
+            const float *first = &scores[q / 2][0][q % 2 * 2];
+            float even = first[0], odd = first[1];
             UNROLL
-            for (int i = 0; i < Keys / 4; i++)
-                best = fmaxf(best, scores[q / 2][i / 2][q % 2 * 2 + i % 2]);
-            best = fmaxf(top[q], warp_reduce<4>(best, max_of()) * scale);
+            for (int n = 1; n < Keys / 8; n++)
+                even = fmaxf(even, scores[q / 2][n][q % 2 * 2]),
+                odd = fmaxf(odd, scores[q / 2][n][q % 2 * 2 + 1]);
+            best[q] = fmaxf(even, odd) * scale;
+            rises |= must_rise(top[q], best[q]);
+        }
+        rises = __any_sync(ALL_LANES, rises);
+        if (rises) {
             UNROLL
-            for (int i = 0; i < Keys / 4; i++) {
-                float &score = scores[q / 2][i / 2][q % 2 * 2 + i % 2];
-                sum += score = power_of_two(fmaf(score, scale, -best));
+            for (int q = 0; q < 2 * M; q++) {
+                float raised = raised_top(top[q], warp_reduce<4>(best[q], max_of()));
+                shrink[q] = power_of_two(top[q] - raised);
+                top[q] = raised, total[q] *= shrink[q];
             }
-            float shrink = power_of_two(top[q] - best);
-            top[q] = best;
-            total[q] = fmaf(total[q], shrink, sum);
-            UNROLL
-            for (int i = 0; i < Dims / 4; i++)
-                results[q / 2][i / 2][q % 2 * 2 + i % 2] *= shrink;
+        }
+        return rises;
+    }
+
+    /* Turns scores into weights. */
+    DEVICE void weigh_scores(float scale) {
+        UNROLL
+        for (int i = 0; i < M * Keys / 4; i++) {
+            int q = i % (2 * M);
+            float *pair = &scores[q / 2][i / (2 * M)][q % 2 * 2];
+            pair[0] = weight_of(pair[0], scale, top[q]), pair[1] = weight_of(pair[1], scale, top[q]);
+            total[q] += pair[0] + pair[1];
+        }
+    }
+
+    DEVICE void shrink_results() {
+        UNROLL
+        for (int i = 0; i < M * Dims / 2; i++)
+            results[i / (Dims / 2)][i / 4 % (Dims / 8)][i % 4] *= shrink[i / (Dims / 2) * 2 + i % 4 / 2];
+    }
+
+    /* The weights of 16 queries for 16 keys, as a product's left side. */
+    DEVICE void round_weights(uint32_t (&out)[4], int m, int first_key) const {
+        UNROLL
+        for (int i = 0; i < 4; i++) {
+            const float *pair = &scores[m][first_key / 8 + i / 2][i % 2 * 2];
+            out[i] = weight_pair(pair[0], pair[1]);
         }
     }
 
@@ -99,10 +185,8 @@ template <int D, int M, int Keys, int Dims> struct running_softmax {
         for (int n = 0; n < Keys / 8; n += 2) {
             uint32_t weights[M][4], value[4];
             UNROLL
-            for (int i = 0; i < 4 * M; i++) {
-                const float *pair = &scores[i / 4][n + i / 2 % 2][i % 2 * 2];
-                weights[i / 4][i % 4] = bits_as<uint32_t>(__floats2half2_rn(pair[0], pair[1]));
-            }
+            for (int m = 0; m < M; m++)
+                round_weights(weights[m], m, 8 * n);
             UNROLL
             for (int unit = 0; unit < Dims / 8; unit += 2) {
                 load_transposed(value, values.after(8 * n).unit(lane % 16, first_dim / 8 + unit + lane / 16));
@@ -143,49 +227,69 @@ template <int D, int M, int Keys, int Dims> struct running_softmax {
         return warp_reduce<4>(total[q], sum_of());
     }
 
-    /* Calls put(dim, two results) for this lane's share of query q. */
-    template <class Put> DEVICE void each_result(int q, Put put) const {
+    /* Calls change(dim, two results) for this lane's share of query q. */
+    template <class Change> DEVICE void each_result(int q, Change change) {
         UNROLL
-        for (int unit = 0; unit < Dims / 8; unit++)
-            put(unit * 8 + lane % 4 * 2,
-                float2{results[q / 2][unit][q % 2 * 2], results[q / 2][unit][q % 2 * 2 + 1]});
+        for (int unit = 0; unit < Dims / 8; unit++) {
+            float *two = &results[q / 2][unit][q % 2 * 2];
+            float2 pair = {two[0], two[1]};
+            change(unit * 8 + lane % 4 * 2, pair);
+            two[0] = pair.x, two[1] = pair.y;
+        }
     }
 };
 
-/* Attention over some of a query's keys is kept as D unscaled results, the top score and the weights' sum. */
-template <int D> struct partial_result {
-    static constexpr int SIZE = D + 4;
-    float2 pair = {};
-    float top = NO_SCORE, total = 0;
+/* The spans that a running_softmax has left behind. They are seldom touched, so the compiler may spill them.
+ */
+template <int M, int Dims> struct merged_spans {
+    float results[M][Dims / 8][4] = {};
+    weight_sum sums[2 * M];
+    merge_factors factors[2 * M];
 
-    /* Merges, in order, values k and k + 1 of `count` partial results that lie `stride` floats apart. */
-    DEVICE partial_result(const float *first, int count, int stride, int k) {
-        constexpr int BATCH = 8;
-        for (int start = 0; start < count; start += BATCH) {
-            float2 pairs[BATCH], tails[BATCH];
-            UNROLL
-            for (int i = 0; i < BATCH; i++) {
-                const float *from = first + min(start + i, count - 1) * stride;
-                pairs[i] = *(const float2 *)(from + k), tails[i] = *(const float2 *)(from + D);
-            }
-            UNROLL
-            for (int i = 0; i < BATCH; i++)
-                if (start + i < count)
-                    merge(pairs[i], tails[i].x, tails[i].y);
+    /* Ends a span in two steps, between which the next one may weigh its first page. */
+    template <class Softmax> DEVICE void take_totals(Softmax &span) {
+        UNROLL
+        for (int q = 0; q < 2 * M; q++) {
+            factors[q] = sums[q].merge(span.top[q], span.whole_total(q));
+            span.top[q] = NO_SCORE, span.total[q] = 0;
         }
     }
 
-    DEVICE void merge(float2 other, float other_top, float other_total) {
-        float best = fmaxf(top, other_top), mine = power_of_two(top - best),
-              theirs = power_of_two(other_top - best);
-        pair = {fmaf(pair.x, mine, other.x * theirs), fmaf(pair.y, mine, other.y * theirs)};
-        total = fmaf(total, mine, other_total * theirs);
-        top = best;
+    /* After the last span, the softmax holds the results of all. */
+    template <class Softmax> DEVICE void take_results(Softmax &span, bool is_last = false) {
+        UNROLL
+        for (int i = 0; i < M * Dims / 2; i++) {
+            int m = i / (Dims / 2), unit = i / 4 % (Dims / 8);
+            float &all = results[m][unit][i % 4], &next = span.results[m][unit][i % 4];
+            all = factors[2 * m + i % 4 / 2](all, next);
+            next = is_last ? all : 0;
+        }
     }
+};
 
-    DEVICE void store(float *to, int k) const {
-        *(float2 *)(to + k) = pair;
-        if (k == 0)
-            *(float2 *)(to + D) = {top, total};
+/* In memory, a span's result is D unscaled values, the top and the weights' sum. */
+template <int D> struct partial_result : weight_sum {
+    static constexpr int SIZE = D + 4;
+    float2 pair = {};
+
+    /* Merges, in order, values k and k + 1 of `count` results in global memory. */
+    DEVICE partial_result(const float *first, int count, unsigned k) {
+        constexpr int BATCH = 16;
+#pragma unroll 1
+        for (; count > 0; count -= BATCH, first += BATCH * SIZE) {
+            float2 pairs[BATCH], tails[BATCH];
+            UNROLL
+            for (int i = 0; i < BATCH; i++) {
+                pairs[i] = i < count ? __ldcg((const float2 *)(first + k + i * SIZE)) : float2{};
+                tails[i] = i < count ? __ldcg((const float2 *)(first + D + i * SIZE)) : float2{NO_SCORE, 0};
+            }
+            UNROLL
+            for (int i = 0; i < BATCH; i++) {
+                if (i % 4 == 0 && i >= count)
+                    break;
+                merge_factors factors = merge(tails[i].x, tails[i].y);
+                pair = {factors(pair.x, pairs[i].x), factors(pair.y, pairs[i].y)};
+            }
+        }
     }
 };

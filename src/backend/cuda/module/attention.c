@@ -27,10 +27,17 @@ void load_attention(cuda_backend *self, step *s) {
         .heads = spec->heads,
         .kv_heads = spec->kv_heads,
         .head_size = spec->head_size,
+        .group = spec->heads / spec->kv_heads,
+        .group_inverse = INT32_MAX / (uint32_t)(spec->heads / spec->kv_heads) + 1,
         .scale = spec->scale,
         .window = spec->window,
         .bidirectional = self->prog->bidirectional,
         .gated = spec->gated,
+        .gates_last = spec->gates_last,
+        .norms_span_heads = spec->norms_span_heads,
+        .growth = spec->growth,
+        .growth_step = spec->growth_step,
+        .bias_reach = spec->bias_reach,
         .shared_kv = spec->shared_kv != 0,
         .cache_bits = self->cache == CACHE_Q4_0   ? 4
                       : self->cache == CACHE_Q8_0 ? 8
@@ -39,8 +46,10 @@ void load_attention(cuda_backend *self, step *s) {
         .qkv_stride = s->source->in_width,
     };
     const norm *norms[] = {&spec->query_norm, &spec->key_norm, &spec->value_norm};
+    const int spanned[] = {spec->heads, spec->kv_heads, 1};
     for (size_t i = 0; i < COUNT_OF(norms); i++)
-        a->norms[i] = load_norm(self, norms[i], spec->head_size);
+        a->norms[i] = load_norm(self, norms[i], spec->head_size * (spec->norms_span_heads ? spanned[i] : 1));
+    a->relative_bias = load_floats(self, spec->relative_bias, spec->heads * (2 * spec->bias_reach + 1));
     a->sinks = load_floats(self, spec->sinks, spec->heads);
     const step *owner = s - spec->shared_kv;
     a->cache = spec->shared_kv ? owner->attend.cache : address_of(self, place);
@@ -69,23 +78,12 @@ void load_attention_buffers(cuda_backend *self) {
         spilled =
             MAX(spilled, a->ring_pages ? a->kv_heads * cached_head_bytes(a->head_size, a->cache_bits) : 0);
     }
-    int splits = self->exact ? self->base.max_rows * EXACT_SPLITS : self->device.processors * 2;
+    int divided = self->prog->bidirectional ? 0 : MIN(self->base.max_rows, MOST_DIVIDED_ROWS);
     self->queries = device_buffer(self, rows * queries * sizeof(half_bits));
-    self->partials = values_buffer(self, self->prog->bidirectional ? 0 : splits, (size_t)partials);
-    self->arrivals = zeroed_buffer(self, rows * heads * sizeof(int32_t));
+    self->partials = values_buffer(self, divided * MOST_SPANS, (size_t)partials);
+    self->arrivals = zeroed_buffer(self, (size_t)divided * heads * sizeof(int32_t));
     self->spill_bytes = rows / PAGE_TOKENS * spilled;
     self->spilled = device_buffer(self, self->spill_areas * self->spill_bytes);
-}
-
-/* Enough to give every processor two blocks. An encoder's lone rows have few keys. */
-static int splits_for(const pass *p, const attention *work) {
-    if (work->bidirectional)
-        return 1;
-    if (p->self->exact)
-        return EXACT_SPLITS;
-    int blocks = MAX(p->shape.lone_rows, 1) * work->kv_heads;
-    int splits = 2 * p->self->device.processors / blocks;
-    return MAX(1, MIN(splits, MAX_SPLITS));
 }
 
 void run_attention(pass *p, const step *s) {
@@ -105,8 +103,7 @@ void run_attention(pass *p, const step *s) {
     work.row_count = p->rows;
     work.lone_count = p->shape.lone_rows;
     work.tile_count = p->shape.tiles;
-    work.splits = splits_for(p, &work);
-    work.independent = p->shape.segments == p->rows;
+    work.segment_count = p->shape.segments;
     launch_attention(&self->device, &work);
     if (work.ring_pages && s->reads_last && p->shape.spills)
         launch_unspill(&self->device, &work, p->tables.spill_rows, p->shape.spills);

@@ -9,10 +9,9 @@
 
 enum {
     DEFAULT_ROWS = 2048,
-    DEFAULT_EXACT_ROWS = 512,
     STREAMED_EXPERT_ROWS = 4096, /* each step of a prompt pays for all of them to cross the bus */
     LEAST_SHARED_KB = 99,        /* that a block can have, on any card that we support */
-    KERNEL_VERSION = 3,          /* part of the numerical profile */
+    KERNEL_VERSION = 4,          /* part of the numerical profile */
 };
 
 /* For cuBLAS, graphs, kernels that load on first use and the staging of weights. */
@@ -156,19 +155,18 @@ static bool inspect(gpu_report *report, error *err) {
                                         : "add it to CMAKE_CUDA_ARCHITECTURES and build again");
 }
 
-/* Under --exact, attention's scratch space grows fast with the rows. */
-static int usual_rows(const program *prog, const backend_options *options, const bool *offloaded) {
+static int usual_rows(const program *prog, const bool *offloaded) {
     for (int i = 0; offloaded && i < prog->op_count; i++)
         if (offloaded[i] && prog->ops[i].kind == OP_EXPERTS)
-            return options->exact ? DEFAULT_ROWS : STREAMED_EXPERT_ROWS;
-    return options->exact ? DEFAULT_EXACT_ROWS : DEFAULT_ROWS;
+            return STREAMED_EXPERT_ROWS;
+    return DEFAULT_ROWS;
 }
 
 static backend limits_for(const program *prog, const backend_options *options, const bool *offloaded) {
-    backend base = gpu_limits(prog, options, usual_rows(prog, options, offloaded));
+    backend base = gpu_limits(prog, options, usual_rows(prog, offloaded));
     base.calls = &calls;
     base.same_bits = options->exact;
-    base.takes_requests = true;
+    base.takes_requests = base.takes_ranges = true;
     return base;
 }
 

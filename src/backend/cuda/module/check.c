@@ -69,7 +69,7 @@ static bool check_attention(const program *prog, const op *o, error *err) {
     for (size_t i = 0; i < COUNT_OF(norms); i++)
         if (norms[i]->weight && !is_plain(norms[i]))
             return fail_layers(err);
-    return !(a->window && prog->bidirectional) || fail_layers(err);
+    return true;
 }
 
 static bool check_op(const program *prog, const op *o, error *err) {

@@ -90,13 +90,13 @@ void load_steps(cuda_backend *self) {
     base->weight_bytes = self->unpacked_bytes = 0;
     cache_format format = {.type = self->cache,
                            .padded_head_size = padded_head_size,
+                           .line_bytes = CACHE_LINE_BYTES,
                            .delta_size = DELTA_SIZE,
                            .conv_ring_rows = DELTA_KEPT_ROWS};
     self->layout = cache_layout_start(format, base->context, self->prog->bidirectional);
     self->rope_count = 0;
     self->spill_areas = 1;
-    /* A tile's bits depend on where its segment starts, which in an encoder is always the same. */
-    self->attends_in_tiles = !self->exact || self->prog->bidirectional;
+    self->attends_in_tiles = true;
     load_mqa_buffers(self);
     void *staging = NULL;
     if (!self->counting && !note(self, cudaMalloc(&staging, STAGING_BYTES)))

@@ -23,7 +23,7 @@ enum {
     MAX_ROPES = 4,
     MAX_BUFFERS = 128,
     MAX_GRAPHS = 256,
-    EXACT_SPLITS = 16, /* under --exact, the blocks that share a row's pages, whatever the batch */
+    EXACT_SPLITS = 16, /* under --exact, the blocks that share a row's keys in latent and sparse attention */
 };
 
 typedef struct projection {
