@@ -25,7 +25,7 @@ static bool check_segment(const backend *self, const segment *part, error *err) 
 
 static bool check_range(const backend *self, const segment *part, bidirectional_range range, error *err) {
     if (!self->takes_ranges)
-        return fail(err, "only the CPU lets an image's tokens attend to each other; use --device cpu");
+        return fail(err, "this GPU can't let an image's tokens attend to each other; use --device cpu");
     return (range.start >= 0 && range.start <= range.end && range.end <= part->position + part->rows) ||
            fail(err, "a batch ends in the middle of an image whose tokens attend to each other");
 }

@@ -5,7 +5,6 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/kernels.h"
-#include "backend/host_only.h"
 #include "base/spelling.h"
 #include "base/system.h"
 #include "base/util.h"
@@ -97,9 +96,7 @@ size_t gpu_room(const gpu_device *gpu, const backend_options *options) {
 
 bool gpu_measure(const gpu_device *gpu, const program *prog, const backend_options *options,
                  const bool *offloaded, gpu_needs *needs, error *err) {
-    const char *feature = gpu->kind == DEVICE_CUDA ? program_host_only_feature(prog) : NULL;
-    return feature ? fail(err, "the GPU kernels lack %s; use --device cpu", feature)
-                   : gpu->module->measure(prog, options, offloaded, needs, err);
+    return gpu->module->measure(prog, options, offloaded, needs, err);
 }
 
 backend *gpu_start(const gpu_device *gpu, const program *prog, const backend_options *options,

@@ -27,10 +27,11 @@ static bool check_images(const engine_request *request, const engine_model *part
                            i);
         if (span->bidirectional &&
             (!parts->device->takes_ranges || end - span->start > parts->device->max_rows))
-            return fail_as(err, ERROR_USAGE,
-                           "the tokens of image %zu attend to each other, which needs the CPU and a batch "
-                           "that holds them all",
-                           i);
+            return fail_as(
+                err, ERROR_USAGE,
+                "the tokens of image %zu attend to each other, which needs the CPU or CUDA, and a batch "
+                "that holds them all",
+                i);
     }
     return true;
 }

@@ -127,7 +127,7 @@ static bool suits_backend(const vision_encoder *self, const model *m, const back
     if (rows && !compute->takes_ranges)
         return fail_as(
             why_not, ERROR_USAGE,
-            "this model's image tokens attend to each other, which a GPU can't do; use --device cpu");
+            "this model's image tokens attend to each other, which this GPU can't do; use --device cpu");
     if (rows > compute->max_rows)
         return fail_as(why_not, ERROR_USAGE,
                        "this model takes an image in one step; give every stage --batch-size %d or more",

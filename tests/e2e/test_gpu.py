@@ -1,5 +1,6 @@
 """Whole models on an NVIDIA GPU against the CPU, and the choice of device."""
 
+import copy
 import ctypes
 import json
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import test_embeddings as embeddings
 import tiny
+import tiny_towers
 from convert_support import convert, make_model
 from pictures import encoded, picture
 from serving import Server
@@ -66,15 +68,7 @@ def test_without_a_gpu_the_cpu_runs_unless_cuda_is_demanded(chat_model):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", tiny.HOST_ONLY)
-def test_a_family_that_the_kernels_lack_runs_on_the_cpu_and_says_so(name, saved):
-    words = "run", saved(name)[1], "-p", "a", "-n", 1
-    assert "running on the CPU: the GPU kernels lack" in ingot(*words).stderr
-    assert "the GPU kernels lack" in ingot(*words, "--device", "cuda", status=1).stderr
-
-
-@needs_gpu
-@pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if name not in tiny.HOST_ONLY])
+@pytest.mark.parametrize("name", tiny.VARIANTS)
 def test_each_familys_logits_agree_with_the_cpus(name, tmp_path):
     tiny.save_model(tiny.VARIANTS[name], tmp_path / "source")
     gguf, tokens = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tiny.random_tokens()
@@ -141,6 +135,13 @@ def test_embeddings_and_ranks_agree_with_the_cpus(name, tmp_path):
     compare_embeddings(name, tmp_path, "cuda")
 
 
+def logprobs_about(image, server):
+    reply = server.chat(
+        [user("Is ", image, " red?")], temperature=0, max_tokens=1, logprobs=True, top_logprobs=20
+    )
+    return [other["logprob"] for other in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
+
+
 def compare_images(model_type, tmp_path, gpu):
     image, gguf = encoded(picture(400, 300, 1)), tmp_path / "m.gguf"
     ingot("convert", Reference(model_type, tmp_path / "source").folder, "-q", "f32", "-o", gguf)
@@ -158,20 +159,22 @@ def compare_images(model_type, tmp_path, gpu):
         )
         vectors.append(np.fromfile(tmp_path / "out", np.float32))
     assert 0 < distance(*vectors) < 0.01
-
-    def ask(server):
-        reply = server.chat(
-            [user("Is ", image, " red?")], temperature=0, max_tokens=1, logprobs=True, top_logprobs=20
-        )
-        return [other["logprob"] for other in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
-
-    assert 0 < distance(*on_each_device(gguf, ask, gpu)) < 0.01
+    assert 0 < distance(*on_each_device(gguf, lambda server: logprobs_about(image, server), gpu)) < 0.01
 
 
 @needs_gpu
 @pytest.mark.parametrize("model_type", MODELS)
 def test_images_agree_with_the_cpus(model_type, tmp_path):
     compare_images(model_type, tmp_path, "cuda")
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["gemma3", "gemma4-large"])
+def test_images_whose_tokens_attend_to_each_other_agree_with_the_cpus(name, tmp_path):
+    image, gguf = encoded(picture(400, 300, 1)), tmp_path / "m.gguf"
+    copy.copy(tiny_towers.MODELS[name]).save(tmp_path / "source")
+    ingot("convert", tmp_path / "source", "-q", "f32", "-o", gguf)
+    assert 0 < distance(*on_each_device(gguf, lambda server: logprobs_about(image, server), "cuda")) < 0.01
 
 
 SPLITS = [(name, ["GPU_LAYERS"]) for name in ("qwen3", "qwen3.5", "gemma3", "gemma4", "gpt2", "qwen3.5-moe")]

@@ -75,8 +75,6 @@ class Family:
 
 @pytest.fixture(scope="module", params=sorted(KINDS.values()))
 def family(request, tmp_path_factory):
-    if request.param in tiny.HOST_ONLY and "cuda" in os.environ.get("INGOT_SERVE_ARGS", ""):
-        pytest.skip("hardware: the GPU kernels lack this family")
     folder, variant = tmp_path_factory.mktemp(request.param), tiny.VARIANTS[request.param]
     if "n_positions" in variant.base:
         variant = replace(variant, base=variant.base | {"n_positions": 512})

@@ -432,19 +432,6 @@ VARIANTS = {
     ),
 }
 
-# What src/backend/host_only.c keeps off the GPU.
-HOST_ONLY = [
-    name
-    for name in VARIANTS
-    if name.startswith(
-        (
-            "ministral3",
-            "muse",
-            "minimax",
-        )
-    )
-]
-
 
 def usual_value(name, variant):
     """Around which a vector's values lie."""
