@@ -6,7 +6,7 @@
 
 BEGIN_C
 
-/* A whole mixture of experts after its router, for rows so few that they seldom share an expert (single.cu).
+/* A whole mixture of experts after its router, for rows so few that they seldom share an expert (mixture.cu).
  */
 typedef struct mixture {
     routing routed; /* without routes, sources and groups */

@@ -1,4 +1,5 @@
 /* The steps that multiply by weights, and the choice of a kernel for each product. */
+#include "backend/cuda/kernels/single.h"
 #include "backend/cuda/module/pass.h"
 
 product_input take_input(pass *p, const op *o) {
@@ -88,6 +89,12 @@ void project(pass *p, const projection *weights, product_input input, void *out)
     }
     if (input.before.in && input.before.in != out && !p->tapped && suits_single(on, &work)) {
         launch_single(on, &work, &input.before);
+        return;
+    }
+    /* An adapter's kernel would read the operand without waiting. */
+    if (work.end == END_ADD && !input.before.in && !p->shape.adapted && !p->tapped &&
+        suits_single(on, &work)) {
+        launch_single_early(on, &work);
         return;
     }
     if (takes_wgmma(p, weights))
