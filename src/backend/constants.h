@@ -12,7 +12,6 @@ enum {
     PAGE_TOKENS = 64,    /* positions in one KV cache page, for every layer */
     SAMPLE_DAMAGED = -1, /* sampled instead of a token from logits that are NaN */
     SAMPLE_MAX_TOP = 20,
-    SAMPLE_MAX_EDITS = 1 << 18, /* in one batch */
 };
 
 typedef enum activation {

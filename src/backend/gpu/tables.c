@@ -102,7 +102,6 @@ size_t tables_fill(const table_rules *rules, const batch *work, uint8_t *memory,
         .segments = work->segment_count,
         .adapted = work->adapters != NULL,
         .outputs = rules->prog->has_head ? work->output_count : 0,
-        .sampling_params = work->sampling_params && !work->make_requests,
     };
     size_t entries = 0;
     for (const segment *part = work->segments; part < work->segments + work->segment_count; part++) {

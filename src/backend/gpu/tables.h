@@ -8,8 +8,7 @@
 /* All about a batch that its launches depend on; the rest is in its tables. */
 typedef struct batch_shape {
     int rows, segments, outputs, lone_rows, tiles, spills;
-    int sampling_params; /* a flag, as an int so that the struct has no padding */
-    int adapted;         /* likewise: rows may have adapters */
+    int adapted; /* whether rows may have adapters, as an int so that the struct has no padding */
 } batch_shape;
 
 /* One block of memory, with a copy on each side. */

@@ -148,7 +148,6 @@ bool cuda_submit(backend *base, const batch *work, error *err) {
     const batch_shape *shape = &queue->shape;
     if (!tables_send(self, work, &queue->shape, err))
         return false;
-    queue->shape.sampling_params = 0; /* no graph samples */
     if (!self->prog->has_embedding)
         send_residual(self, work);
     queue->newest = *work;
