@@ -80,6 +80,7 @@ fuzz:
 lint:
 	@scripts/setup.sh lint
 	$(call configure,build,-DINGOT_TESTS=ON)
+	cmake --build build --target shaders
 	@echo clang-format; clang-format --dry-run --Werror $(C_FILES)
 	$(PYTHON_TOOLS)/ruff check .
 	$(PYTHON_TOOLS)/ruff format --check .

@@ -1,5 +1,6 @@
 # The Vulkan module, libingot-vulkan.so. It takes glslc and Vulkan's headers, from $VULKAN_SDK or the system, and links
 # to no Vulkan library. -DINGOT_VULKAN=ON or OFF decides; otherwise it is built if both are there.
+add_custom_target(shaders) # the generated files that the module includes
 if(DEFINED INGOT_VULKAN AND NOT INGOT_VULKAN)
   return()
 endif()
@@ -27,6 +28,7 @@ set(shader_folder ${CMAKE_SOURCE_DIR}/src/backend/vulkan/shaders)
 file(GLOB shader_includes CONFIGURE_DEPENDS ${shader_folder}/*.glsl ${shader_folder}/*.h)
 file(GLOB vulkan_sources CONFIGURE_DEPENDS src/backend/vulkan/module/*.c)
 add_library(ingot-vulkan MODULE ${vulkan_sources})
+add_dependencies(ingot-vulkan shaders)
 target_include_directories(ingot-vulkan SYSTEM PRIVATE ${VULKAN_HEADERS} ${CMAKE_BINARY_DIR}/generated)
 target_link_libraries(ingot-vulkan PRIVATE ingot_core)
 if(NOT APPLE)
@@ -39,7 +41,7 @@ function(embed_shader name source)
   set(words ${CMAKE_BINARY_DIR}/generated/shader_${name}.inc)
   add_custom_command(OUTPUT ${words} DEPENDS ${shader_folder}/${source} ${shader_includes} ${GLSLC}
                      COMMAND ${GLSLC} --target-env=vulkan1.2 -mfmt=c ${ARGN} ${shader_folder}/${source} -o ${words})
-  target_sources(ingot-vulkan PRIVATE ${words})
+  target_sources(shaders PRIVATE ${words})
   string(TOUPPER ${name} upper)
   set(shader_arrays "${shader_arrays}static const uint32_t ${name}_words[] =\n#include \"${words}\"\n;\n" PARENT_SCOPE)
   set(shader_rows "${shader_rows}[SHADER_${upper}] = {${name}_words, sizeof ${name}_words},\n" PARENT_SCOPE)
@@ -49,7 +51,7 @@ foreach(name attend delta finish heads latent lists map merge norm panels restor
   embed_shader(${name} ${name}.comp)
 endforeach()
 
-execute_process(COMMAND ${GLSLC} --target-env=vulkan1.2 -E ${shader_folder}/tiles.comp
+execute_process(COMMAND ${GLSLC} --target-env=vulkan1.2 ${shader_folder}/tiles.comp -o -
                 RESULT_VARIABLE glslc_lacks_matrices OUTPUT_QUIET ERROR_QUIET)
 if(vulkan_has MATCHES cooperative_matrix AND NOT glslc_lacks_matrices)
   embed_shader(cooperative_panels panels.comp -DCOOPERATIVE)

@@ -15,7 +15,7 @@ const int PARTS = ATTEND_THREADS / QUERIES;          /* threads that share a que
 const int SLICES = ATTEND_THREADS / VALUE_EIGHTS / QUADS; /* threads that divide a page's values */
 
 shared vec4 queries[QUERIES * SIZE / 4];
-shared vec4 scratch[2 * ATTEND_THREADS > 2 * PAGE_TOKENS * QUADS ? 2 * ATTEND_THREADS : 2 * PAGE_TOKENS * QUADS];
+shared vec4 scratch[QUADS > 2 ? 2 * PAGE_TOKENS * QUADS : 2 * ATTEND_THREADS]; /* products, and then sums */
 shared float weights[PAGE_TOKENS * QUERIES];
 shared uint tops[QUERIES]; /* the orders of the largest scores so far */
 
@@ -38,8 +38,9 @@ void multiply_keys(address head) {
             uvec4 bits = cached_eight(head, KEYS + key, first + i);
             [[unroll]] for (int q = 0; q < QUERIES; q++) {
                 int at = q * (SIZE / 4) + 2 * (first + i);
-                sums[q / 4][q % 4] = add_products(add_products(sums[q / 4][q % 4], from_halves(bits.xy), queries[at]),
-                                                  from_halves(bits.zw), queries[at + 1]);
+                sums[q / 4][q % 4] =
+                    add_products(add_products(sums[q / 4][q % 4], from_halves(bits.xy), queries[at]),
+                                 from_halves(bits.zw), queries[at + 1]);
             }
         }
     }
@@ -50,7 +51,8 @@ void multiply_keys(address head) {
 float_quads partial_of(int index) {
     ivec2 query = query_at(index);
     int row = IS_TILED ? query.x : int(gl_WorkGroupID.x);
-    return partial_at(job.partials, (row * job.heads + query.y) * int(gl_NumWorkGroups.z) + int(gl_WorkGroupID.z));
+    return partial_at(job.partials,
+                      (row * job.heads + query.y) * int(gl_NumWorkGroups.z) + int(gl_WorkGroupID.z));
 }
 
 void find_queries(int group) {
@@ -78,7 +80,8 @@ void main() {
     device_row row = row_array(job.cache.rows).at[first_row];
     for (int i = thread; i < QUERIES * SIZE / 4; i += ATTEND_THREADS) {
         ivec2 query = query_at(i / (SIZE / 4));
-        queries[i] = from_halves(word_pairs(item_at(job.queries, query.x * job.heads + query.y, 2 * SIZE)).at[i % (SIZE / 4)]);
+        queries[i] = from_halves(
+            word_pairs(item_at(job.queries, query.x * job.heads + query.y, 2 * SIZE)).at[i % (SIZE / 4)]);
     }
     if (thread < QUERIES)
         tops[thread] = order_of(LOWEST);
@@ -86,9 +89,11 @@ void main() {
 
     /* A thread has one query in the softmax, and four queries and eight values in the sums. */
     int mine = thread % QUERIES, position = row.position + query_at(mine).x - first_row;
-    int eight = thread % VALUE_EIGHTS, quad = thread / VALUE_EIGHTS % QUADS, slice = thread / VALUE_EIGHTS / QUADS;
+    int eight = thread % VALUE_EIGHTS, quad = thread / VALUE_EIGHTS % QUADS,
+        slice = thread / VALUE_EIGHTS / QUADS;
     ivec2 seen = seen_by(row, position);
-    ivec2 range = ivec2(seen_by(row, row.position).x, seen_by(row, row.position + query_at(count).x - first_row).y);
+    ivec2 range =
+        ivec2(seen_by(row, row.position).x, seen_by(row, row.position + query_at(count).x - first_row).y);
     float top = LOWEST, total = 0;
     vec4 quad_tops = vec4(LOWEST), sums[4][2];
     [[unroll]] for (int q = 0; q < 4; q++)
@@ -105,7 +110,9 @@ void main() {
         for (int key = thread / QUERIES; key < PAGE_TOKENS; key += PARTS) {
             int at = key * QUADS + mine / 4;
             float product = scratch[at][mine % 4] + scratch[at + PAGE_TOKENS * QUADS][mine % 4];
-            float score = is_within(start + key, seen) ? score_of(product, query_at(mine).y, start + key - position) : LOWEST;
+            float score = is_within(start + key, seen)
+                              ? score_of(product, query_at(mine).y, start + key - position)
+                              : LOWEST;
             weights[key * QUERIES + mine] = score;
             best = max(best, score);
         }

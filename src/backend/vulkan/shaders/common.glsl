@@ -35,7 +35,8 @@ ARRAY_OF(row_array, device_row, 8);
 
 /* As in backend/constants.h. */
 const int PAGE_TOKENS = 64, EXPERTS_MAX = 1024, EXPERTS_MAX_USED = 32, SAMPLE_DAMAGED = -1;
-const int ACTIVATION_SILU = 0, ACTIVATION_GELU_TANH = 1, ACTIVATION_GELU_ERF = 2, ACTIVATION_CLAMPED_SWIGLU = 3;
+const int ACTIVATION_SILU = 0, ACTIVATION_GELU_TANH = 1, ACTIVATION_GELU_ERF = 2,
+          ACTIVATION_CLAMPED_SWIGLU = 3;
 
 const float LOWEST = -3e38;
 const uint HALF_NANS = 0x7e007e00u;
@@ -44,8 +45,9 @@ address item_at(address first, int index, int bytes) {
     return first + address(uint(index)) * uint(bytes);
 }
 
-/* An item of an array that may be absent. Mesa's software device makes the loads of a short branch even if it is
- * not taken, so they then go to `spare`, which is any other array. The two tests differ, or it would merge them. */
+/* An item of an array that may be absent. Mesa's software device makes the loads of a short branch even if it
+ * is not taken, so they then go to `spare`, which is any other array. The two tests differ, or it would merge
+ * them. */
 int int_or(int otherwise, address array, int index, address spare) {
     ints item = ints(array >= 256 ? item_at(array, index, 4) : spare);
     return array != 0 ? item.at[0] : otherwise;
@@ -111,7 +113,8 @@ float sigmoid(float x) {
 /* The normal distribution, by formula 7.1.26 of Abramowitz and Stegun. */
 float normal_below(float x) {
     float z = abs(x) * 0.70710678, t = 1 / fma(0.3275911, z, 1);
-    float series = ((((1.061405429 * t - 1.453152027) * t + 1.421413741) * t - 0.284496736) * t + 0.254829592) * t;
+    float series =
+        ((((1.061405429 * t - 1.453152027) * t + 1.421413741) * t - 0.284496736) * t + 0.254829592) * t;
     float tail = 0.5 * series * exp(-z * z);
     return x < 0 ? tail : 1 - tail;
 }

@@ -51,13 +51,15 @@ void convolve(int index, int head) {
     int channel = head * job.head_size + thread;
     float x = 0;
     for (int back = min(job.tap_count - 1, row.position); back >= 0 && thread < job.head_size; back--) {
-        float earlier = row.position - back >= row.start ? inputs_of(index - back).at[channel]
-                                                         : kept_inputs(row, row.position - back, head).at[thread];
+        float earlier = row.position - back >= row.start
+                            ? inputs_of(index - back).at[channel]
+                            : kept_inputs(row, row.position - back, head).at[thread];
         x = fma(floats(job.taps).at[(channel + 1) * job.tap_count - 1 - back], earlier, x);
     }
     x *= sigmoid(x);
     if (head < 2 * job.key_heads)
-        x *= inversesqrt(workgroup_sum(x * x) + 1e-6) * (head < job.key_heads ? inversesqrt(float(job.head_size)) : 1);
+        x *= inversesqrt(workgroup_sum(x * x) + 1e-6) *
+             (head < job.key_heads ? inversesqrt(float(job.head_size)) : 1);
     else if (thread == 0)
         prepare_gates(index, head - 2 * job.key_heads);
     prepared_at(index, head).at[thread] = x;
@@ -67,7 +69,8 @@ void convolve(int index, int head) {
 void recur(int segment, int value_head) {
     int first = ints(job.first_rows).at[segment];
     device_row row = row_array(job.rows).at[first];
-    int key_head = job.grouped != 0 ? value_head / (job.value_heads / job.key_heads) : value_head % job.key_heads;
+    int key_head =
+        job.grouped != 0 ? value_head / (job.value_heads / job.key_heads) : value_head % job.key_heads;
     int end = first + row.end - row.start;
     float_quads stored = float_quads(item_at(row.state + uint(job.offset), value_head, 4 * SIZE * SIZE));
     vec4 column[QUADS];
@@ -82,8 +85,9 @@ void recur(int segment, int value_head) {
         if (slot == 0) {
             barrier();
             for (int i = thread; i < min(RUN, end - at) * 2 * QUADS; i += SIZE)
-                fetched[i] = float_quads(prepared_at(at + i / (2 * QUADS), i / QUADS % 2 * job.key_heads + key_head))
-                                 .at[i % QUADS];
+                fetched[i] =
+                    float_quads(prepared_at(at + i / (2 * QUADS), i / QUADS % 2 * job.key_heads + key_head))
+                        .at[i % QUADS];
             barrier();
         }
         vec4 recalled = vec4(0), result = vec4(0);
@@ -107,7 +111,8 @@ void gate(int index, int head) {
     device_row row = row_array(job.rows).at[index];
     bool is_real = thread < job.head_size;
     if (row.position >= row.end - CONV_RING_ROWS)
-        kept_inputs(row, row.position, head).at[thread] = is_real ? inputs_of(index).at[head * job.head_size + thread] : 0;
+        kept_inputs(row, row.position, head).at[thread] =
+            is_real ? inputs_of(index).at[head * job.head_size + thread] : 0;
     int value_head = head - 2 * job.key_heads;
     if (value_head < 0)
         return;
@@ -120,7 +125,8 @@ void gate(int index, int head) {
     barrier();
     words to = words(item_at(job.operand, index, 2 * operand_stride(job.value_heads * job.head_size)));
     if (2 * thread < job.head_size)
-        to.at[value_head * job.head_size / 2 + thread] = to_halves(vec2(results[2 * thread], results[2 * thread + 1]));
+        to.at[value_head * job.head_size / 2 + thread] =
+            to_halves(vec2(results[2 * thread], results[2 * thread + 1]));
 }
 
 void main() {

@@ -1,5 +1,4 @@
-/* Adds up a product's partial sums, which are in job.operand, and finishes them. job.inputs counts the splits.
- */
+/* Finishes a product from its partial sums, which are in job.operand. job.inputs counts the splits. */
 #version 460
 #include "common.glsl"
 #include "product.glsl"

@@ -28,9 +28,11 @@ void store_pair(int first, int pair, int pairs, vec2 x) {
 /* A latent, or an absorbed query, and then the values that RoPE rotates. The key follows the last query. */
 void load_latent(int head) {
     bool is_key = head == job.heads;
-    int rotated = job.cache.head_size - RANK, end = head * job.query_stride + (is_key ? job.cache.head_size : job.query_stride);
+    int rotated = job.cache.head_size - RANK,
+        end = head * job.query_stride + (is_key ? job.cache.head_size : job.query_stride);
     floats row = floats(item_at(job.qkv, row_index, 4 * job.qkv_stride));
-    floats from = floats(is_key ? item_at(address(row), head, 4 * job.query_stride) : item_at(job.norms[0], row_index * job.heads + head, 4 * RANK));
+    floats from = floats(is_key ? item_at(address(row), head, 4 * job.query_stride)
+                                : item_at(job.norms[0], row_index * job.heads + head, 4 * RANK));
     float factor = 1;
     if (is_key) {
         float squares = 0;
@@ -64,7 +66,8 @@ void load_head(int kind, int head, int first) {
         float epsilon = kind == 0 ? job.epsilons[0] : kind == 1 ? job.epsilons[1] : job.epsilons[2];
         factor = inversesqrt(workgroup_sum(squares) / count + epsilon);
     }
-    for (int pair = thread, pairs = kind < 2 ? abs(job.rope_pairs) : 0; pair < SIZE / 2; pair += HEAD_THREADS) {
+    for (int pair = thread, pairs = kind < 2 ? abs(job.rope_pairs) : 0; pair < SIZE / 2;
+         pair += HEAD_THREADS) {
         ivec2 at = pair_at(pair, pairs);
         vec2 x = vec2(0);
         if (at.y < size) {
@@ -94,8 +97,9 @@ uint four_codes(vec4 x, float scale) {
     return codes.x | codes.y << 8 | codes.z << 16 | codes.w << 24;
 }
 
-/* A tile multiplies later rows' values by zero. So where f16 cannot hold a key or a value, the value is cached
- * as zeros and the key as NaN, which the causal mask does hide. A latent is both, so attend.comp sees to it. */
+/* A tile multiplies later rows' values by zero. So where f16 cannot hold a key or a value, the value is
+ * cached as zeros and the key as NaN, which the causal mask does hide. A latent is both, so attend.comp sees
+ * to it. */
 void cache_eight(address head, int vector, int first, int eight) {
     uint damage = vector < PAGE_TOKENS ? HALF_NANS : 0;
     vec4 low = quad_at(first + 8 * eight), high = quad_at(first + 8 * eight + 4);
@@ -105,7 +109,8 @@ void cache_eight(address head, int vector, int first, int eight) {
         return;
     }
     int blocks = first + eight / 8 * 64;
-    uint scales = overflows ? damage : packHalf2x16(vec2(scale_of_block(blocks), scale_of_block(blocks + 32)));
+    uint scales =
+        overflows ? damage : packHalf2x16(vec2(scale_of_block(blocks), scale_of_block(blocks + 32)));
     float scale = unpackHalf2x16(scales)[eight / 4 % 2];
     if (eight % 8 == 0)
         scales_of(head, vector).at[eight / 8] = scales;

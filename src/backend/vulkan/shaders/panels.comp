@@ -1,5 +1,5 @@
-/* A matrix times many rows. A workgroup unpacks a group of each of its outputs into shared memory as f16, while
- * it multiplies the groups before. Its outputs are two sides of 64: the gate and up, or else two runs. */
+/* A matrix times many rows. A workgroup unpacks a group of each of its outputs into shared memory as f16,
+ * while it multiplies the groups before. Its outputs are two sides of 64: the gate and up, or two runs. */
 #version 460
 #include "common.glsl"
 #ifdef COOPERATIVE
@@ -154,7 +154,8 @@ void fetch(int group) {
 
 void stash(int stage) {
     [[unroll]] for (int i = 0; i < ROW_LOADS; i++)
-        lines[stage + (PANEL_OUTPUTS + (i * PANEL_THREADS + thread) / 4) * PITCH + thread % 4] = next_values[i];
+        lines[stage + (PANEL_OUTPUTS + (i * PANEL_THREADS + thread) / 4) * PITCH + thread % 4] =
+            next_values[i];
     [[unroll]] for (int i = 0; i < 4; i++)
         lines[stage + thread * PITCH + i] =
             TYPE == F16 ? next_weights.codes[i]
@@ -178,7 +179,8 @@ void main() {
         rows[i] = operand_row(row_of(min((i * PANEL_THREADS + thread) / 4, row_count - 1)));
 
     int groups = ceil_div(job.inputs, GROUP_VALUES), split = int(gl_WorkGroupID.z);
-    int first = groups * split / int(gl_NumWorkGroups.z), end = groups * (split + 1) / int(gl_NumWorkGroups.z);
+    int first = groups * split / int(gl_NumWorkGroups.z),
+        end = groups * (split + 1) / int(gl_NumWorkGroups.z);
     clear_sums();
     fetch(first);
     stash(0);

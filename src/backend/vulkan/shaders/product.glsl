@@ -22,7 +22,8 @@ vec4 scaled_and_biased(vec4 sums, address scales, address bias, int expert, int 
 void finish(int row, int expert, int first, vec4 sums, vec4 second) {
     sums = scaled_and_biased(sums, job.scales[0], job.biases[0], expert, first);
     if (job.end == END_ACTIVATE) {
-        second = is_gated() ? scaled_and_biased(second, job.scales[1], job.biases[1], expert, first) : vec4(1);
+        second =
+            is_gated() ? scaled_and_biased(second, job.scales[1], job.biases[1], expert, first) : vec4(1);
         [[unroll]] for (int i = 0; i < 4; i++)
             sums[i] = activate(job.function, sums[i], second[i]) / HIDDEN_SCALE;
         word_pairs(item_at(job.to, row, 2 * job.to_stride)).at[first / 4] = to_halves(sums);

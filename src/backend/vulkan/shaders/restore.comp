@@ -46,8 +46,9 @@ void main() {
     uint word = 0;
     for (int done = 0, count; done < 4 && first + done < blocks * size; done += count) {
         int block = (first + done) / size, within = (first + done) % size;
-        uint bits = stored_bytes(block / job.row_blocks,
-                                 block % job.row_blocks * (job.body_bytes + job.head_bytes) + start + within, count);
+        uint bits =
+            stored_bytes(block / job.row_blocks,
+                         block % job.row_blocks * (job.body_bytes + job.head_bytes) + start + within, count);
         count = min(count, size - within);
         word |= (bits & ~0u >> 32 - 8 * count) << 8 * done;
     }

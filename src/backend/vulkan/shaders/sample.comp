@@ -1,4 +1,4 @@
-/* Sampling as backend/sample.h defines it, one workgroup a row. Sums are of integers, so their order is free. */
+/* Sampling as backend/sample.h defines it, one workgroup a row. Integer sums make their order free. */
 #version 460
 #include "common.glsl"
 
@@ -26,7 +26,7 @@ floats logits;
 rule how;
 float top;
 
-/* Several loads at once, since one workgroup has to read the whole row. Past its end come the lowest values. */
+/* Several loads at once, since one workgroup reads the whole row. Past its end come the lowest values. */
 float[BATCH] batch_at(int first) {
     float values[BATCH];
     [[unroll]] for (int i = 0; i < BATCH; i++) {
@@ -110,7 +110,8 @@ float gumbel_noise(int token) {
     uint64_t x = how.key + 0x9e3779b97f4a7c15ul * uint64_t(token);
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ul;
     x = (x ^ x >> 27) * 0x94d049bb133111ebul;
-    float unit = (float(uint((x ^ x >> 31) >> 41)) + 0.5) / 8388608.0, z = (1 - unit) / (1 + unit), square = z * z;
+    float unit = (float(uint((x ^ x >> 31) >> 41)) + 0.5) / 8388608.0, z = (1 - unit) / (1 + unit),
+          square = z * z;
     return -log(unit > 0.75 ? 2 * z * (1 + square * (1.0 / 3 + square * (0.2 + square / 7))) : -log(unit));
 }
 

@@ -3,7 +3,9 @@ JOB(attend_job);
 
 /* The first position, and one past the last. */
 ivec2 seen_by(device_row row, int position) {
-    int end = job.bidirectional == 0 ? position + 1 : job.window != 0 ? min(position + job.window, row.end) : row.end;
+    int end = job.bidirectional == 0 ? position + 1
+              : job.window != 0      ? min(position + job.window, row.end)
+                                     : row.end;
     return ivec2(job.window != 0 ? max(position - job.window + 1, 0) : 0, end);
 }
 
@@ -14,7 +16,8 @@ bool is_within(int position, ivec2 range) {
 float score_of(float product, int head, int distance) {
     if (job.relative_bias == 0)
         return product * job.scale;
-    int at = head * (2 * job.bias_reach + 1) + job.bias_reach + clamp(distance, -job.bias_reach, job.bias_reach);
+    int at =
+        head * (2 * job.bias_reach + 1) + job.bias_reach + clamp(distance, -job.bias_reach, job.bias_reach);
     return fma(product, job.scale, floats(job.relative_bias).at[at]);
 }
 

@@ -90,8 +90,8 @@ void main() {
         [[unroll]] for (int i = 0; i < MY_KEYS / 8; i++) {
             vec4 low = exp(own[2 * i] - top), high = exp(own[2 * i + 1] - top);
             total += dot(low + high, vec4(1));
-            weights[mine * WEIGHT_PITCH + first_key / 8 + i] =
-                uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+            weights[mine * WEIGHT_PITCH + first_key / 8 + i] = uvec4(
+                packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
         }
         for (int i = thread % ROW_LANES; i < N / 4; i += ROW_LANES)
             factors[mine * (N / 4) + i] = vec4(factor);

@@ -192,7 +192,8 @@ void read_few_bits(inout weight_group w, block b, uint g) {
         [[unroll]] for (uint j = 0; j < 8; j++) {
             uint i = 32 * g + 4 * j, digit = i < 160 ? g : i < 240 ? i / 16 - 10 : j - 4;
             uint fractions = body_bits(b, i < 160 ? i % 32 : i < 240 ? 32 + i % 16 : 48);
-            w.codes[j / 4][j % 4] = ternary_digits(fractions, digit == 4 ? 81 : 0x1b090301u >> 8 * digit & 255);
+            w.codes[j / 4][j % 4] =
+                ternary_digits(fractions, digit == 4 ? 81 : 0x1b090301u >> 8 * digit & 255);
         }
     }
     set_scale(w, head_halves(b, 0).xx, 1);
@@ -246,7 +247,8 @@ void read_iq1(inout weight_group w, block b, uint g) {
     uint indexes = body_bits(b, 4 * g), high = body_bits(b, 32 + 2 * g);
     [[unroll]] for (uint e = 0; e < 4; e++) {
         uint top = high >> (TYPE == IQ1_S ? 3 : 4) * e, down = (TYPE == IQ1_S ? high >> 15 : top >> 3) & 1;
-        uvec2 codes = word_pairs(job.codebook).at[indexes >> 8 * e & 255 | (top & 7) << 8] + (2 - 2 * down) * ONES;
+        uvec2 codes =
+            word_pairs(job.codebook).at[indexes >> 8 * e & 255 | (top & 7) << 8] + (2 - 2 * down) * ONES;
         w.codes[e / 2][e % 2 * 2] = codes.x;
         w.codes[e / 2][e % 2 * 2 + 1] = codes.y;
     }
