@@ -7,7 +7,7 @@ enum {
     MOST_PANEL_ROWS = 128,
     PANEL_LINE_BYTES = 2 * 80, /* of shared memory, for each of a panel's outputs and rows */
     LEAST_SPLIT_GROUPS = 8,
-    MOST_VECTOR_THREADS = 128,
+    MOST_VECTOR_THREADS = 64,
     VECTOR_GROUPS = 2, /* that a thread takes at least, to be worth its share of the final sum */
 };
 
