@@ -20,6 +20,10 @@
  */
 #define CLEARLY_WORSE 3
 
+/* llama.cpp narrows the input of f16 weights to f16, and for q4_1 and q5_1 the sum of each 32 of its values.
+ * Up to this length of an input, neither can overflow. */
+#define LONGEST_F16_INPUT 8192
+
 struct calibration {
     cut_model model;
     calibration_text text;
@@ -118,10 +122,11 @@ static bool measure(calibration *cal, bool wants_costs, error *err) {
         return true;
     sensitivity_free(&cal->measured);
     sensitivity_job job = {&cal->model, cal->text, cal->counts, wants_costs, cal->store, &cal->text_key};
-    if (sensitivity_run(&cal->measured, &job, err))
-        return true;
-    sensitivity_free(&cal->measured);
-    return false;
+    bool ok = sensitivity_run(&cal->measured, &job, err);
+    if (!ok)
+        sensitivity_free(&cal->measured);
+    compute_trim(&cal->on);
+    return ok;
 }
 
 /* Planning one file to a budget. */
@@ -156,9 +161,11 @@ static void fill_menus(budgeted *b) {
         } else if (!cut_model_uses(&b->cal->model, i)) {
             add_offer(b, i, mix_fit_rows(UNMEASURED_TYPE, t->dims[0]));
         } else {
-            add_offer(b, i, t->type == TYPE_BF16 ? TYPE_BF16 : TYPE_F16);
+            const sensitivity *measured = &b->cal->measured;
+            bool overflows = measured->has_costs && measured->tensors[i].longest_input > LONGEST_F16_INPUT;
+            add_offer(b, i, t->type == TYPE_BF16 || overflows ? TYPE_BF16 : TYPE_F16);
             for (tensor_type type = 0; type < TYPE_LIMIT; type++)
-                if (gptq_fits(type, t->dims[0]))
+                if (gptq_fits(type, t->dims[0]) && !(overflows && (type == TYPE_Q4_1 || type == TYPE_Q5_1)))
                     add_offer(b, i, type);
         }
     }
@@ -407,5 +414,6 @@ bool calibration_run(calibration *cal, conversion *c, calibration_result *result
     tensor_source rounded = {.next = next_tensor, .context = &s, .text = &cal->fitted};
     bool ok = conversion_run_from(c, &rounded, pool_size(cal->on.workers), err);
     rounded_model_close(&s.rounded);
+    compute_trim(&cal->on);
     return ok;
 }

@@ -72,12 +72,15 @@ static void make_idle(compute *c, idle_blocks *idle, device_block block) {
         free_block(c, idle, block);
 }
 
-void compute_close(compute *c) {
+void compute_trim(compute *c) {
+    trim_idle(c, &c->idle, 0);
     trim_idle(c, &c->idle_on_host, 0);
-    if (c->device) {
-        trim_idle(c, &c->idle, 0);
+}
+
+void compute_close(compute *c) {
+    compute_trim(c);
+    if (c->device)
         c->device->calls->destroy(c->device);
-    }
     free(c->idle.list.items);
     free(c->idle_on_host.list.items);
     pool_destroy(c->workers);
@@ -125,6 +128,11 @@ static void *allocate(compute *c, size_t bytes) {
     if (bytes <= c->limit - c->used) {
         trim_idle(c, &c->idle, c->device->is_host ? HOST_MOST_IDLE : c->limit - c->used - bytes);
         memory = c->device->calls->allocate(c->device, bytes);
+        /* Another program may have taken some of the room. */
+        if (!memory) {
+            compute_trim(c);
+            memory = c->device->calls->allocate(c->device, bytes);
+        }
         c->peak = MAX(c->peak, c->used + c->idle.bytes + bytes);
     }
     if (!memory && !c->device->is_host)

@@ -39,6 +39,8 @@ typedef struct compute {
 /* Reads the options' device, threads and gpu_memory. Close it whether this succeeds or not. */
 bool compute_open(compute *c, const backend_options *options, error *err);
 void compute_close(compute *c);
+/* Frees what is only kept for reuse, so that other work can have the device. */
+void compute_trim(compute *c);
 /* Waits for the device. Fails if anything has, or on an interrupt. */
 bool compute_check(compute *c, error *err);
 /* Records a failure of the caller's, unless `ok`. NULL stands for a lack of memory. Returns `ok`. */

@@ -156,7 +156,7 @@ void experts_round(const experts_job *job) {
     for (size_t i = 0; r.weights && i < route_count; i++)
         sum += r.weights[i];
     r.stand_in_weight = (float)(STAND_IN_WEIGHT * sum / (double)route_count);
-    for (; !r.mem.on->failed && r.expert < r.spec->down->dims[2]; r.expert++) {
+    for (; r.weights && !r.mem.on->failed && r.expert < r.spec->down->dims[2]; r.expert++) {
         choose_samples(&r);
         round_readers(&r, routed.first, routed.end - 1);
         round_readers(&r, routed.end - 1, routed.end);

@@ -56,6 +56,7 @@ static void make_room(sensitivity *out, const sensitivity_job *job) {
 
 static void transfer_tensor(resume_entry *e, tensor_sensitivity *t, size_t rows, size_t tokens) {
     resume_transfer(e, t->costs, sizeof t->costs);
+    resume_transfer(e, &t->longest_input, sizeof t->longest_input);
     resume_transfer(e, &t->fitted, sizeof t->fitted);
     resume_transfer(e, &t->held_out, sizeof t->held_out);
     resume_transfer(e, t->token_weights, t->token_weights ? tokens * sizeof(float) : 0);
@@ -74,7 +75,8 @@ static void transfer_stash(resume_entry *e, compute *c, float *stash, size_t byt
     if (copy && !e->saving)
         compute_copy(c, stash, copy, bytes);
     /* What a failed compute reads must not be kept. */
-    e->failed = e->failed || !compute_check(c, &e->why);
+    if (c->failed)
+        e->failed = !compute_check(c, &e->why);
     device_arena_free(&mem);
 }
 

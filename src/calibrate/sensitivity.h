@@ -14,7 +14,8 @@
 typedef struct tensor_sensitivity {
     double costs[TYPE_LIMIT]; /* the KL of a model in which only this tensor has each type; 0 for floats */
     double fitted,
-        held_out; /* in proportion to its cost on those tokens, and on the corpus's held-out ones */
+        held_out;        /* in proportion to its cost on those tokens, and on the corpus's held-out ones */
+    float longest_input; /* the largest Euclidean length of one */
     /* For the first of the weights that share an input, or of the routed ones: the weight of each fitted
      * token.
      */

@@ -151,6 +151,13 @@ static void keep_token_weights(survey *s, int weight, const float *weights, text
         memcpy(kept + chunk.first, weights, chunk.count * sizeof *weights);
 }
 
+static void note_lengths(survey *s, const weight_use *use) {
+    const float *squares = algebra_row_squares(&s->run.pass.tape.mem, use->input, NO_MATRIX);
+    float *longest = &result_of(s, use->weight)->longest_input;
+    for (size_t i = 0; squares && i < use->input.rows; i++)
+        *longest = fmaxf(*longest, sqrtf(squares[i]));
+}
+
 static void add_use(survey *s, const weight_use *use) {
     weight_state *w = &s->weights[use->weight];
     site *at = find_site(s, use->weight, use->matrix);
@@ -159,6 +166,8 @@ static void add_use(survey *s, const weight_use *use) {
     if (!impacts)
         return;
     w->fitted += sum_of(impacts, rows);
+    if (s->job->wants_costs && !use->is_table)
+        note_lengths(s, use);
     if (w->G.rows && !cut_is_routed(s->run.sublayer, use->weight))
         curvature_add(&w->G, gradient_of(use->output), tempered(s, impacts, rows));
     if (!at)

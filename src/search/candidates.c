@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "backend/devices.h"
 #include "base/report.h"
 #include "base/spelling.h"
 #include "base/system.h"
@@ -232,6 +233,8 @@ static bool make_calibrated(calibrator *c, const char *path, error *err) {
                                      .files = (size_t)search->most_calibrated,
                                      .bytes = (uint64_t)search->most_calibrated * c->most_bytes,
                                      .where = search->backend};
+        /* The device that candidates are timed on may be one that cannot calibrate. */
+        work.where.device = device_allows_gpu(&search->backend) ? DEVICE_AUTO : DEVICE_CPU;
         if (forecast_log(search->src, &work, err) && resume_open(&c->store, search->src, err))
             c->cal = calibration_open(search->src, work.text, &c->store, &work.where, err);
     }

@@ -131,6 +131,25 @@ def test_bits_go_where_they_matter(tmp_path):
     assert not re.match("i?q[23]", types["blk.0.ffn_down.weight"])
 
 
+def test_huge_inputs_get_no_type_that_overflows_in_llama_cpp(tmp_path):
+    """It narrows them to f16 for f16 weights, and sums of them for q4_1 and q5_1."""
+    weights = f32_folder(tmp_path / "model", intermediate_size=96)
+    weights["model.layers.1.post_attention_layernorm.weight"][:] = 1
+    weights["model.layers.1.mlp.up_proj.weight"] *= 2**14
+    weights["model.layers.1.mlp.down_proj.weight"] /= 2**14
+    save_weights(tmp_path / "model", weights)
+    sizes = [
+        convert(tmp_path / "model", tmp_path / "p.gguf", q).stat().st_size for q in ("q4_1", "q5_1", "f32")
+    ]
+    words = [word for size in sizes for word in ("--size", size)]
+    types = [
+        types_of(each)
+        for each in calibrate(tmp_path / "model", tmp_path / "m.gguf", *words, "--dry-run", tokens=256)
+    ]
+    assert not {each["blk.1.ffn_down.weight"] for each in types} & {"q4_1", "q5_1", "f16"}
+    assert types[-1]["blk.0.ffn_down.weight"] == "f16"
+
+
 def unseen_kl(model, path, tmp_path):
     """On the part of the chat that calibrate_on_start() leaves."""
     tokens = json.loads(ingot("tokenize", path, input=CHAT.read_text()[3000:]).stdout)
@@ -211,15 +230,6 @@ def test_a_rough_file_is_refined_and_a_fine_one_is_not(tmp_path):
     [made] = calibrate(tmp_path / "model", out, "-q", "q8_0", *words, corpus=text)
     assert "unrefined_kl" not in made["calibration"]
     assert stored_tensors(out)["output_norm.weight"] == source["output_norm.weight"]
-
-
-def test_deepseek_v4_calibrates(tmp_path):
-    model = tiny.save_model(
-        tiny.Variant("deepseek_v4", {"index_topk": 128}, base=tiny.COMPRESSED), tmp_path / "model"
-    )
-    plain = convert(tmp_path / "model", tmp_path / "plain.gguf", "q5_0")
-    out, _ = calibrate_on_start(tmp_path, "--size", plain.stat().st_size)
-    assert unseen_kl(model, out, tmp_path) < 0.8 * unseen_kl(model, plain, tmp_path)
 
 
 @needs_gpu

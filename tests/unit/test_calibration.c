@@ -352,7 +352,7 @@ static void check_logits(compute *c) {
     const float logits[TOKENS] = {2, 1, 0, -1, 1.5f}, others[TOKENS] = {2.1f, 0.8f, 0, -1, 1.4f};
     double p[TOKENS], q[TOKENS], p_total = 0, q_total = 0, kl = 0;
     for (int i = 0; i < TOKENS; i++)
-        p_total += p[i] = exp(logits[i]), q_total += q[i] = exp(others[i]);
+        p_total += p[i] = exp((double)logits[i]), q_total += q[i] = exp((double)others[i]);
     for (int i = 0; i < TOKENS; i++) {
         p[i] /= p_total, q[i] /= q_total;
         kl += p[i] * log(p[i] / q[i]);

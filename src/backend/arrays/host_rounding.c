@@ -58,10 +58,10 @@ static void search_strip(const strip *s) {
 
 /* A few columns at a time, so that both sides stay in the cache. */
 static void transpose(const strip *s, bool back) {
-    matrix_view rows = rows_of(s->job->weights, s->first_row, s->rows);
-    for (size_t first = 0; first < rows.columns; first += SMALL_BLOCK) {
-        for (size_t row = 0; row < rows.rows; row++) {
-            float *values = rows.values + row * rows.stride;
+    const matrix_view all = s->job->weights;
+    for (size_t first = 0; first < all.columns; first += SMALL_BLOCK) {
+        for (size_t row = 0; row < s->rows; row++) {
+            float *values = all.values + (s->first_row + row) * all.stride;
             for (size_t j = first; j < first + SMALL_BLOCK; j++)
                 *(back ? &values[j] : &s->W[j][row]) = back ? s->W[j][row] : values[j];
         }

@@ -8,9 +8,11 @@
 
 #define SPAN_FUNCTION ALWAYS_INLINE
 #define PRAGMA(text) _Pragma(#text)
+// NOLINTBEGIN(bugprone-macro-parentheses): these declare their arguments
 #define EACH(j, count) PRAGMA(omp simd) for (int j = 0; j < (count); j++)
 #define EACH_SUM(j, count, ...) PRAGMA(omp simd reduction(+ : __VA_ARGS__)) for (int j = 0; j < (count); j++)
 #define EACH_MAX(j, count, most) PRAGMA(omp simd reduction(max : most)) for (int j = 0; j < (count); j++)
+// NOLINTEND(bugprone-macro-parentheses)
 #define team_sum(value) (value)
 #define team_max(value) (value)
 

@@ -50,6 +50,11 @@ static void decode(array_device *base, tensor_type type, const void *blocks, flo
     launch_decode(&((cuda_arrays *)base)->on, type, blocks, out, count);
 }
 
+/* From one matrix of a batch to the next. */
+static long long distance_of(matrix_view m) {
+    return (long long)m.rows * (long long)m.stride;
+}
+
 static void multiply_whole(cuda_arrays *self, matrix_product job) {
     size_t count = MAX(job.count, 1);
     matrix_view out = job.out, a = job.a, b = job.b;
@@ -60,9 +65,8 @@ static void multiply_whole(cuda_arrays *self, matrix_product job) {
                   self->blas, job.b_transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
                   job.a_transposed ? CUBLAS_OP_T : CUBLAS_OP_N, (int)out.columns, (int)out.rows,
                   (int)(job.a_transposed ? a.rows : a.columns), &job.factor, b.values, CUDA_R_32F,
-                  (int)b.stride, (long long)(b.rows * b.stride), a.values, CUDA_R_32F, (int)a.stride,
-                  (long long)(a.rows * a.stride), &kept, out.values, CUDA_R_32F, (int)out.stride,
-                  (long long)(out.rows * out.stride), (int)count,
+                  (int)b.stride, distance_of(b), a.values, CUDA_R_32F, (int)a.stride, distance_of(a), &kept,
+                  out.values, CUDA_R_32F, (int)out.stride, distance_of(out), (int)count,
                   job.precise ? CUBLAS_COMPUTE_32F : CUBLAS_COMPUTE_32F_FAST_TF32, CUBLAS_GEMM_DEFAULT));
 }
 
