@@ -4,7 +4,7 @@ python bench/quality.py MODEL TEXT --llama-cpp BIN --work FOLDER [--mt-bench FOL
 
 Both sides are given the same paragraphs from the first half of TEXT. They are judged on paragraphs from its
 second half, on Python's own source code, on chats, and on a text in another script. Files in FOLDER are
-reused, so an interrupted run goes on. The exit status is 1 if a file misses the target on TEXT.
+reused, so an interrupted run goes on. The exit status is 1 if a file misses a target.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from typing import Any
 
 BENCH = Path(__file__).resolve().parent
 CONTEXT = 512
-TARGET = 0.75
+TARGETS = {"prose": 0.25, "code": 0.4, "chat": 0.4, "script": 0.4}  # the most of llama.cpp's KL
 LEAST_PARAGRAPH = 300  # characters; shorter lines are headings
 CODE = "textwrap", "shlex", "sched", "queue"  # modules of the standard library
 
@@ -158,6 +158,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=8192, help="to calibrate on")
     parser.add_argument("--chunks", type=int, default=16, help=f"of {CONTEXT} tokens; half of each is scored")
     parser.add_argument("--corpus-only", action="store_true", help="also calibrate without the varied text")
+    parser.add_argument("--others", nargs="+", type=Path, help="another tool's files, one for each quant")
     parser.add_argument("--source-type", default="f32", help="of the file that KL is measured from")
     parser.add_argument("--stock-imatrix", action="store_true", help="llama-imatrix, not ingot imatrix")
     parser.add_argument("-t", "--threads", type=int, default=1)
@@ -169,6 +170,8 @@ def main() -> int:
     files = {"llama.cpp": theirs, "ingot": comparison.our_files(sizes)}
     if args.corpus_only:
         files["`--corpus-only`"] = comparison.our_files(sizes, "--corpus-only")
+    if args.others:
+        files["other"] = args.others
     for quant, paths in zip(args.quants, zip(*files.values(), strict=True), strict=True):
         print(
             quant, "bytes:", ", ".join(f"{n} {p.stat().st_size:,}" for n, p in zip(files, paths, strict=True))
@@ -179,7 +182,7 @@ def main() -> int:
     for quant, paths in zip(args.quants, zip(*files.values(), strict=True), strict=True):
         for kind in args.kinds or comparison.judged:
             (base, base_error, tokens), *ours = (comparison.kl(path, kind) for path in paths)
-            met &= kind != "prose" or ours[0][0] / base <= TARGET
+            met &= ours[0][0] / base <= TARGETS[kind]
             cells = [quant, kind, f"{tokens:,}", f"{base:.4f} ± {base_error:.4f}"]
             cells += [f"{mean:.4f} ± {error:.4f} | {mean / base:.2f}" for mean, error, _ in ours]
             print("|", " | ".join(cells), "|", flush=True)
