@@ -65,7 +65,7 @@ static bool run_norm(pass *p, const step *s) {
 static bool may_join(const pass *p, const step *s) {
     const op *o = s->source;
     return o->kind == OP_MATMUL && !is_grouped(o) && !o->add && o->out != o->in && !s->offloaded &&
-           !o->matmul.parts[0].weight->hadamard && !p->self->prog->adapter_count && !p->tapped;
+           !s->projections[PROJECT_IN].rotation.block && !p->self->prog->adapter_count && !p->tapped;
 }
 
 /* With one row, a result can lie anywhere in memory, as a far column. So the matmuls that follow with the
