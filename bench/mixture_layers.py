@@ -258,7 +258,8 @@ def add_key(writer: gguf.GGUFWriter, key: str, value: Any, layers: int) -> None:
 
 def random_tensor(name: str, kind: Type, dims: tuple[int, ...], dice: np.random.Generator) -> np.ndarray:
     if kind == Type.BF16:
-        return np.asarray(gguf.quantize(random_tensor(name, Type.F32, dims, dice), kind))
+        array: np.ndarray = np.asarray(gguf.quantize(random_tensor(name, Type.F32, dims, dice), kind))
+        return array
     if kind == Type.F32:
         floats: np.ndarray = dice.normal(-1 if name.endswith("ssm_a") else "norm" in name, 0.02, dims[::-1])
         return floats.astype(np.float32)

@@ -71,7 +71,7 @@ def test_without_a_gpu_the_cpu_runs_unless_cuda_is_demanded(chat_model):
 @pytest.mark.parametrize("name", tiny.VARIANTS)
 def test_each_familys_logits_agree_with_the_cpus(name, tmp_path):
     tiny.save_model(tiny.VARIANTS[name], tmp_path / "source")
-    gguf, tokens = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tiny.random_tokens()
+    gguf, tokens = convert(tmp_path / "source", tmp_path / "f32.gguf", "f32"), tiny.tokens_for_gpu(name)
     expected = tiny.our_logits(gguf, tokens, tmp_path, env=ON_CPU)
     for chunk in (1, tiny.LENGTH):
         logits = tiny.our_logits(gguf, tokens, tmp_path, chunk=chunk, cache="f16", env=ON_GPU)

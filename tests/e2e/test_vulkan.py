@@ -81,10 +81,10 @@ def test_ops_on_cooperative_matrices_match_the_cpus(pattern):
     check_ops(pattern, COOPERATIVE)
 
 
-def compare_logits(gguf, scratch, env):
+def compare_logits(name, saved, scratch, env):
     """A prompt, and one token after it. That alone gets more room: in a mixture it may follow a near tie
     between experts, which rounding decides."""
-    tokens = tiny.random_tokens()
+    gguf, tokens = saved(name)[1], tiny.tokens_for_gpu(name)
     expected = tiny.our_logits(gguf, tokens, scratch, env=ON_CPU)
     logits = tiny.our_logits(gguf, tokens, scratch, chunk=len(tokens) - 1, cache="f16", env=ON_VULKAN | env)
     assert np.isfinite(logits).all() and not np.array_equal(expected, logits)
@@ -94,7 +94,7 @@ def compare_logits(gguf, scratch, env):
 
 @pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if not name.startswith(MISSING)])
 def test_each_familys_logits_agree_with_the_cpus(name, saved, tmp_path):
-    compare_logits(saved(name)[1], tmp_path, {})
+    compare_logits(name, saved, tmp_path, {})
 
 
 @pytest.mark.parametrize("name", [name for name in tiny.VARIANTS if name.startswith(MISSING)])
@@ -123,7 +123,7 @@ def test_unasked_it_leaves_such_a_family_to_the_cpu_and_says_so(saved):
     ],
 )
 def test_offloaded_logits_agree_with_the_cpus(name, how, saved, tmp_path):
-    compare_logits(saved(name)[1], tmp_path, {f"INGOT_TEST_{key}": 1 for key in how})
+    compare_logits(name, saved, tmp_path, {f"INGOT_TEST_{key}": 1 for key in how})
 
 
 @pytest.mark.parametrize("name", [*embeddings.VARIANTS, "ranker"])

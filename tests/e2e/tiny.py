@@ -492,6 +492,11 @@ def random_tokens(count=LENGTH):
     return np.random.default_rng(0).integers(0, VOCABULARY, count).tolist()
 
 
+def tokens_for_gpu(name):
+    """At the 74th of the usual tokens, two of MiniMax's experts score within 0.001, and f16 swaps them."""
+    return random_tokens()[::-1] if name == "minimax-m2" else random_tokens()
+
+
 def transformers_logits(model, tokens):
     import torch
 

@@ -178,7 +178,8 @@ static void a_tap_sees_the_same_inputs(void **state) {
     need_gpu();
     pair *both = start_offloaded((offload_setting){everything, 9, steering[0]},
                                  (backend_options){.threads = 2}, build_mixture, "shared");
-    for (int rows = 3; rows < MAX_ROWS; rows *= 10) {
+    /* With more rows, only the matrices that stay on the GPU would go through cuBLAS. */
+    for (int rows = 2; rows < MAX_ROWS; rows *= 10) {
         uint64_t hashes[2] = {0};
         for (int i = 0; i < 2; i++) {
             runner *r = i ? &both->cpu : &both->gpu;

@@ -100,13 +100,15 @@ __global__ void __launch_bounds__(STREAM_WARPS *WARP, 2)
     }
 }
 
-/* Also places the codebooks. */
+/* Also places the codebooks. A sum into the residual may start beside attention, which fills only some
+ * processors. It claims over half of the shared memory, or others would get two of its blocks. */
 stream_plan plan_rows(const gpu *on, product &work) {
+    bool claims = work.end == END_ADD;
     const packed_matrix &first = work.parts[0];
     return {on,
             {blocks_for(work, 1), is_paired(work) ? 2 : 1, chunks_of(first), largest_tile_of(work),
              place_codebooks(&work), work.rows, operand_stride(first.inputs), 1, STREAM_STAGES,
-             SHARED_PERCENT}};
+             claims ? 99 - SHARED_PERCENT : SHARED_PERCENT, claims}};
 }
 
 void launch_rows(const gpu *on, product work, norm_job before, bool early) {
