@@ -195,6 +195,38 @@ static void tiles_of_attention_match(void **state) {
     compare_attention(cases, COUNT_OF(cases));
 }
 
+/* Ranges cross tiles and pages, outreach the window, and start before their segments. Short segments, and all
+ * under `exact`, attend a row at a time. */
+static void tiles_and_lone_rows_in_a_range_see_each_other(void **state) {
+    (void)state;
+    need_gpu();
+    static const struct {
+        int counts[SEQUENCES];
+        bidirectional_range ranges[SEQUENCES];
+    } batches[] = {
+        {{150, 7, 20}, {{30, 140, 0}, {2, 6, 0}, {0, 20, 1}}},
+        {{12, 5, 1}, {{145, 160, 1}, {8, 12, 1}}},
+        {{1, 1, 1}, {{155, 163, 0}}},
+    };
+    static const attention_case cases[] = {
+        {.heads = {.heads = 2, .kv_heads = 1, .head_size = 32}},
+        {.heads = {.heads = 2, .kv_heads = 1, .head_size = 32, .window = 20}},
+    };
+    for (size_t i = 0; i < 2 * COUNT_OF(cases); i++) {
+        pair *both = start_pair((backend_options){.exact = i % 2}, build_attention, &cases[i / 2]);
+        for (size_t b = 0; b < COUNT_OF(batches); b++) {
+            snprintf(both->name, sizeof both->name, "ranges in run %zu, batch %zu", i, b);
+            batch *on_gpu = next_batch(&both->gpu, batches[b].counts, 1),
+                  *on_cpu = next_batch(&both->cpu, batches[b].counts, 1);
+            on_gpu->ranges = on_cpu->ranges = batches[b].ranges;
+            compare(both, run_batch(&both->gpu, on_gpu).residual, run_batch(&both->cpu, on_cpu).residual,
+                    on_gpu->rows, WIDTH);
+        }
+        stop_pair(both);
+    }
+    assert_int_equal(mismatches, 0);
+}
+
 static void other_heads_and_caches_match(void **state) {
     (void)state;
     need_gpu();
@@ -521,6 +553,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(panels_of_feed_forward_blocks_match),
         cmocka_unit_test(panels_of_experts_match),
         cmocka_unit_test(tiles_of_attention_match),
+        cmocka_unit_test(tiles_and_lone_rows_in_a_range_see_each_other),
         cmocka_unit_test(tiles_keep_an_overflow_from_other_rows),
         cmocka_unit_test(other_heads_and_caches_match),
         cmocka_unit_test(latent_attention_matches),

@@ -114,7 +114,7 @@ static backend limits_for(const vulkan_device *on, const program *prog, const ba
     base.max_outputs = MIN(base.max_outputs, base.max_rows);
     base.calls = &calls;
     base.same_bits = options->exact;
-    base.takes_requests = true;
+    base.takes_requests = base.takes_ranges = true;
     return base;
 }
 

@@ -74,7 +74,10 @@ static void fill_addresses(pass *p) {
                                row->start,
                                row->end,
                                row->table,
-                               .spill = row->spill};
+                               .spill = row->spill,
+                               .range_start = row->range_start,
+                               .range_end = row->range_end,
+                               .range_needs_window = row->range_needs_window};
         most_pages = MAX(most_pages, CEIL_DIV(row->end, PAGE_TOKENS));
         entries = row->table + CEIL_DIV(row->end, PAGE_TOKENS);
     }

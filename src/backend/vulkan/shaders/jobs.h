@@ -83,8 +83,7 @@ SHARED_STRUCT(list_job) {
 SHARED_STRUCT(device_row) {
     address state;
     int position;
-    int start, end, table, spill; /* as in batch_row */
-    int unused;
+    int start, end, table, spill, range_start, range_end, range_needs_window; /* as in batch_row */
 };
 
 /* One op's keys and values. */

@@ -1,9 +1,11 @@
 /* Which keys a query sees, and what their scores are. */
 JOB(attend_job);
 
-/* The first position, and one past the last. */
+/* The first position, and one past the last. Neither falls as `position` grows, so a tile's first and last
+ * rows bound its keys. */
 ivec2 seen_by(device_row row, int position) {
-    int end = job.bidirectional == 0 ? position + 1
+    bool sees_range = position >= row.range_start && (job.window != 0 || row.range_needs_window == 0);
+    int end = job.bidirectional == 0 ? max(position + 1, sees_range ? row.range_end : 0)
               : job.window != 0      ? min(position + job.window, row.end)
                                      : row.end;
     return ivec2(job.window != 0 ? max(position - job.window + 1, 0) : 0, end);
