@@ -42,14 +42,14 @@ static const mqa_case cases[] = {
      .groups = 3},
     {{COMPRESSED(2, 64, 128), .compressed.ratio = 128}, .rope = {.pairs = 8, .scale = 1}},
     {{COMPRESSED(4, 32, 5)}, .rope = {.pairs = 4, .scale = 1}, .groups = 2},
-    {{LATENT(2, 32, 8), .indexer = {33, 4, 32}},
+    {{LATENT(2, 32, 8), .indexer = {.top_k = 33, .heads = 4, .head_size = 32}},
      .rope = {.pairs = 4, .scale = 1},
      .unrotated = 8,
      .value_size = 8,
      .ties = true},
     /* The sizes of published models. */
     {{LATENT(20, 512, 64)}, .rope = {.pairs = 32, .scale = 1}, .unrotated = 192, .value_size = 256},
-    {{LATENT(128, 512, 64), .indexer = {512, 64, 128}},
+    {{LATENT(128, 512, 64), .indexer = {.top_k = 512, .heads = 64, .head_size = 128}},
      .rope = {.pairs = 32, .scale = 1},
      .unrotated = 128,
      .value_size = 128},
@@ -225,7 +225,7 @@ static void long_sequences_match(void **state) {
         LENGTH = 18003
     };
     static const mqa_case deep[] = {
-        {{LATENT(2, 32, 8), .indexer = {40, 4, 32}},
+        {{LATENT(2, 32, 8), .indexer = {.top_k = 40, .heads = 4, .head_size = 32}},
          .rope = {.pairs = 4, .scale = 1},
          .unrotated = 8,
          .value_size = 8},
