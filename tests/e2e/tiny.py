@@ -493,8 +493,9 @@ def random_tokens(count=LENGTH):
 
 
 def tokens_for_gpu(name):
-    """At the 74th of the usual tokens, two of MiniMax's experts score within 0.001, and f16 swaps them."""
-    return random_tokens()[::-1] if name == "minimax-m2" else random_tokens()
+    """At one of the usual tokens, two of MiniMax's experts score within 0.0011, and f16 can swap them. Of 300
+    seeds, this one leaves the widest least gap in transformers: 0.0018."""
+    return np.random.default_rng(97 if name == "minimax-m2" else 0).integers(0, VOCABULARY, LENGTH).tolist()
 
 
 def transformers_logits(model, tokens):
