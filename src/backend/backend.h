@@ -88,14 +88,12 @@ typedef struct bidirectional_range {
     int windows_only; /* if not 0, attention ops without a window stay causal */
 } bidirectional_range;
 
-/* Sees the f32 input of every matmul, for calibration: `rows` rows of weight->dims[0] values. */
+/* Sees the f32 input of every matmul, for an importance matrix: `rows` rows of weight->dims[0] values. */
 typedef struct tap {
     void (*see)(void *context, const tensor *weight, const float *input, int rows);
     void *context;
     /* May be NULL. The same for one row that goes to one of a tensor's experts. */
     void (*see_expert)(void *context, const tensor *weight, int expert, const float *input);
-    /* May be NULL. Sees where each row is routed, and what those experts read. */
-    void (*see_route)(void *context, int row, int rank, int expert, float share, const float *input);
 } tap;
 
 typedef struct batch {
@@ -132,8 +130,6 @@ typedef struct batch {
     int short_vocabulary;
     bool wants_hidden;
     const tap *tap; /* or NULL */
-    /* NULL, or a weight: once the tap has seen its input the run may end, and the result means nothing. */
-    const tensor *tap_until;
     /* Unless op_count is 0, only these ops run. For the CPU, with a program that is only layers. The
      * input and output residuals then have the widths of the first op's input and the last op's output. */
     int first_op, op_count;
@@ -179,10 +175,7 @@ typedef struct backend_calls {
     bool (*submit)(backend *self, const batch *work, error *err);
     bool (*collect)(backend *self, batch_result *result, error *err);
     bool overlaps; /* see backend_overlaps() */
-    /* These three are for calibration, and may be NULL. After the caller has given one of the program's
-     * tensors another type or other data, `set_weight` makes the next run read it again. */
-    void (*set_weight)(backend *self, const tensor *weight);
-    /* The first `count` values of a slot, between two runs. */
+    /* The first `count` values of a slot, between two runs. These two may be NULL. */
     bool (*read_slot)(backend *self, slot which, float *values, size_t count, error *err);
     bool (*write_slot)(backend *self, slot which, const float *values, size_t count, error *err);
     bool (*measure_ceilings)(backend *self, ceilings *out, error *err); /* may be NULL */
@@ -224,7 +217,7 @@ static inline bool backend_overlaps(const backend *self) {
     return self->calls->overlaps && self->depth == OVERLAP_DEPTH;
 }
 
-/* The backend that every machine has. It multiplies f32 weights in f32, and has the calls for calibration.
+/* The backend that every machine has. It multiplies f32 weights in f32, and can read and write slots.
  * `options->context` is set. The program must outlive the backend. */
 backend *backend_create_on_host(const program *prog, const backend_options *options, error *err);
 /* One row's norm as that backend computes it, for the little that runs outside a program. */

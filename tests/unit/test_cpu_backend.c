@@ -274,40 +274,20 @@ static void a_bad_batch_is_refused(void **state) {
     arena_free(&mem);
 }
 
-static void a_weight_that_is_set_gives_what_a_new_backend_does(void **state) {
+static void a_slot_gives_back_what_was_written(void **state) {
     (void)state;
-    static all_logits before, expected, got;
-    op_builder built[2] = {{.seed = 1, .prog.width = 64}, {.seed = 2, .prog.width = 64}};
-    for (size_t i = 0; i < COUNT_OF(built); i++) {
-        add_embedding(&built[i], TYPE_F32, VOCABULARY, 0);
-        add_ffn(&built[i], (tensor_type[]){TYPE_F16, i ? TYPE_F32 : TYPE_Q4_0, TYPE_Q8_0}, 96,
-                ACTIVATION_SILU, false);
-        add_head(&built[i], TYPE_F16, VOCABULARY);
-    }
-    backend *changed = start(&built[0].prog, CACHE_F32, 2);
-    run_in_one_batch(changed, before);
-    size_t ffn = 0;
-    while (built[0].ops[ffn].kind != OP_FFN)
-        ffn++;
-    tensor *up = (tensor *)built[0].ops[ffn].ffn.up.weight;
-    *up = *built[1].ops[ffn].ffn.up.weight;
-    changed->calls->set_weight(changed, up);
-    run_in_one_batch(changed, got);
-    backend *fresh = start(&built[0].prog, CACHE_F32, 1);
-    run_in_one_batch(fresh, expected);
-    assert_memory_equal(got, expected, sizeof got);
-    assert_memory_not_equal(got, before, sizeof got);
-
+    op_builder built = {.seed = 1, .prog.width = 64};
+    add_embedding(&built, TYPE_F32, VOCABULARY, 0);
+    add_head(&built, TYPE_F16, VOCABULARY);
+    backend *self = start(&built.prog, CACHE_F32, 1);
     error err;
-    float values[3];
-    assert_ok(fresh->calls->write_slot(fresh, SLOT_SIDE, got[0][0], COUNT_OF(values), &err), &err);
-    assert_ok(fresh->calls->read_slot(fresh, SLOT_SIDE, values, COUNT_OF(values), &err), &err);
-    assert_memory_equal(values, got[0][0], sizeof values);
-    assert_fails(fresh->calls->read_slot(fresh, SLOT_SIDE, values, SIZE_MAX, &err), &err, "does not hold");
-    backend_destroy(fresh);
-    backend_destroy(changed);
-    arena_free(&built[0].mem);
-    arena_free(&built[1].mem);
+    float written[] = {1.5f, -2, 3}, values[COUNT_OF(written)];
+    assert_ok(self->calls->write_slot(self, SLOT_SIDE, written, COUNT_OF(values), &err), &err);
+    assert_ok(self->calls->read_slot(self, SLOT_SIDE, values, COUNT_OF(values), &err), &err);
+    assert_memory_equal(values, written, sizeof values);
+    assert_fails(self->calls->read_slot(self, SLOT_SIDE, values, SIZE_MAX, &err), &err, "does not hold");
+    backend_destroy(self);
+    arena_free(&built.mem);
 }
 
 int main(void) {
@@ -321,7 +301,7 @@ int main(void) {
         cmocka_unit_test(saved_pages_and_rings_hold_only_their_own_tokens),
         cmocka_unit_test(windows_rewind_as_far_as_promised),
         cmocka_unit_test(a_bad_batch_is_refused),
-        cmocka_unit_test(a_weight_that_is_set_gives_what_a_new_backend_does),
+        cmocka_unit_test(a_slot_gives_back_what_was_written),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -287,7 +287,7 @@ static void taps_see_each_matrix_of_a_head_or_group(void **state) {
         for (int side = 0; side < 2; side++) {
             runner *r = side ? &both->cpu : &both->gpu;
             batch *work = next_batch(r, (int[SEQUENCES]){150, 1, 9}, 1);
-            work->tap = &(tap){see_nothing, &seen[side], add_squares, NULL};
+            work->tap = &(tap){see_nothing, &seen[side], add_squares};
             run_batch(r, work);
         }
         compare(both, seen[0].sums[0], seen[1].sums[0], i % 2 ? 1 : 2, COUNT_OF(seen->sums[0]));

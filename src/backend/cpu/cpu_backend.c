@@ -273,35 +273,6 @@ static bool load(cpu_backend *self, const backend_options *options, error *err) 
     return matrices_pack(self->matrices, self->matrix_count, self->cpu.tier, self->cpu.workers, err);
 }
 
-static void set_weight(backend *base, const tensor *weight) {
-    cpu_backend *self = (cpu_backend *)base;
-    for (const step *s = self->steps; s < self->steps + self->prog->op_count; s++)
-        for (int i = 0; i < s->part_count; i++)
-            self->weights_changed |= s->stored[i] == weight;
-}
-
-/* The matrices share one region, so a change to one lays out and packs them all. */
-static bool repack(cpu_backend *self, error *err) {
-    system_free_pages(self->weights, self->packed_bytes);
-    self->matrix_count = self->base.weight_bytes = 0;
-    for (int i = 0; i < self->prog->op_count; i++)
-        add_parts(self, &self->prog->ops[i], &self->steps[i]);
-    uint64_t budget = weight_budget(self);
-    self->packed_bytes = matrices_place(self->matrices, self->matrix_count, budget, NULL);
-    self->weights = system_alloc_pages(self->packed_bytes, true);
-    if (!self->weights)
-        return fail_memory(err);
-    matrices_place(self->matrices, self->matrix_count, budget, self->weights);
-    self->weights_changed =
-        !matrices_pack(self->matrices, self->matrix_count, self->cpu.tier, self->cpu.workers, err);
-    return !self->weights_changed;
-}
-
-static bool run_batch(backend *base, const batch *work, batch_result *result, error *err) {
-    cpu_backend *self = (cpu_backend *)base;
-    return (!self->weights_changed || repack(self, err)) && cpu_run(base, work, result, err);
-}
-
 static bool check_slot(const cpu_backend *self, slot which, size_t count, error *err) {
     size_t rows = (size_t)(which == SLOT_LOGITS ? self->base.max_outputs : self->base.max_rows);
     return count <= rows * (size_t)MAX(self->prog->slot_widths[which], self->prog->width) ||
@@ -350,14 +321,13 @@ static const char *choose_kernels(cpu_backend *self) {
 }
 
 backend *cpu_backend_create(const program *prog, const backend_options *options, error *err) {
-    static const backend_calls calls = {.run = run_batch,
+    static const backend_calls calls = {.run = cpu_run,
                                         .copy_page = cpu_copy_page,
                                         .read_page = cpu_read_page,
                                         .write_page = cpu_write_page,
                                         .copy_state = cpu_copy_state,
                                         .read_state = cpu_read_state,
                                         .write_state = cpu_write_state,
-                                        .set_weight = set_weight,
                                         .read_slot = read_slot,
                                         .write_slot = write_slot,
                                         .measure_ceilings = cpu_measure_ceilings,

@@ -11,14 +11,11 @@ static bool repeats(const step *s, int part) {
     return false;
 }
 
-static void show_tap(pass *p, int first, int count, const float *input) {
+static void show_tap(const pass *p, int first, int count, const float *input) {
     const tap *watcher = p->work->tap;
     for (int i = first; watcher && i < first + count; i++)
         if (!repeats(p->step, i))
             watcher->see(watcher->context, p->step->stored[i], input, p->rows);
-    for (int i = first; watcher && i < first + count; i++)
-        if (p->step->stored[i] == p->work->tap_until)
-            p->rows = 0;
 }
 
 /* Quantizes the input of the step's first `count` parts. With a norm, `normed` also receives the normed rows.
@@ -94,7 +91,7 @@ void pass_matmul(pass *p) {
     }
     float *out = self->slots[o->out] + o->matmul.column;
     prepare_input(p, count_alike(p->step, 0));
-    for (int first = 0; p->rows > 0 && first < p->step->part_count;) {
+    for (int first = 0; first < p->step->part_count;) {
         const projection *parts = p->step->parts + first;
         int count = count_alike(p->step, first);
         if (first > 0) {
@@ -123,15 +120,11 @@ void pass_ffn(pass *p) {
     const int readers = p->step->part_count - 1;
     const projection *down = &p->step->parts[readers];
     prepare_input(p, readers);
-    if (p->rows == 0)
-        return;
     operand_begin(&self->hidden, &self->dense, down, 1);
     matmul_activate(&self->cpu, &self->input, p->step->parts, readers, o->ffn.function, &self->hidden,
                     p->work->tap || lora_applies(down) || self->hidden.hadamard ? self->hidden_copy : NULL);
     show_tap(p, readers, 1, self->hidden_copy);
     lora_reduce(&self->cpu, down, 1, self->hidden_copy, p->rows, self->hidden.columns);
-    if (p->rows == 0)
-        return;
     matmul_run(&self->cpu, &self->hidden, down, 1, o->ffn.share ? self->spare : self->slots[o->out],
                o->out_width, o->add && !o->ffn.share);
     if (o->ffn.share)
@@ -145,11 +138,6 @@ static void show_routes(const pass *p) {
     for (int i = 0; i < p->rows * e->used; i++) {
         const route *r = &self->routes.choices[i];
         const float *input = self->slots[p->op->in] + (size_t)(i / e->used) * p->op->in_width;
-        if (watcher->see_route)
-            watcher->see_route(watcher->context, i / e->used, i % e->used, r->expert, r->routing_weight,
-                               input);
-        if (!watcher->see_expert)
-            continue;
         watcher->see_expert(watcher->context, e->gate, r->expert, input);
         if (e->up != e->gate)
             watcher->see_expert(watcher->context, e->up, r->expert, input);
@@ -168,8 +156,6 @@ void pass_experts(pass *p) {
         prepare_rows(p, 1, self->slots[SLOT_RESIDUAL], &o->experts.router_norm, self->spare);
     else
         prepare_input(p, 1);
-    if (p->rows == 0)
-        return;
     matmul_run(&self->cpu, &self->input, router, 1, self->expert_outputs, router->weights->rows, false);
     routing_choose(&self->routes, self->cpu.workers, &o->experts, self->expert_outputs, p->work->tokens,
                    p->rows);
@@ -178,7 +164,7 @@ void pass_experts(pass *p) {
     operand_begin(&self->hidden, plan, down, 1);
     matmul_activate(&self->cpu, &self->input, gate_and_up, 2, o->experts.function, &self->hidden,
                     p->work->tap || self->hidden.hadamard ? self->hidden_copy : NULL);
-    if (p->work->tap)
+    if (p->work->tap && p->work->tap->see_expert)
         show_routes(p);
     matmul_run(&self->cpu, &self->hidden, down, 1, self->expert_outputs, o->out_width, false);
     routing_combine(&self->routes, self->cpu.workers, &o->experts, self->expert_outputs, self->slots[o->out],

@@ -40,7 +40,6 @@ typedef struct cpu_backend {
     uint64_t weight_memory; /* as in the options */
     lora_batch lora;
     arena lora_mem;
-    bool weights_changed; /* since they were packed */
 
     uint8_t *weights, *pages, *states, *scratch; /* four regions of memory; the rest lies in the last */
     size_t packed_bytes, scratch_bytes, page_stride;

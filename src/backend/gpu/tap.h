@@ -4,5 +4,5 @@
 #include "backend/backend.h"
 
 /* For route `index` of a batch. `inputs` has all the op's rows, and `hidden` is this route's. */
-void tap_route(const tap *watcher, const experts_op *spec, int index, int expert, float share,
-               const float *inputs, const float *hidden);
+void tap_route(const tap *watcher, const experts_op *spec, int index, int expert, const float *inputs,
+               const float *hidden);

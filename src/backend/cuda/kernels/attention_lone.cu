@@ -7,21 +7,6 @@
 
 namespace {
 
-#ifndef HAS_WARPGROUPS
-/* Other cards have these of warpgroup.cuh's barriers too. */
-DEVICE void init_barrier(uint32_t barrier, int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
-DEVICE void arrive(uint32_t barrier) {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
-DEVICE void meet(int number, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-#endif
-
 constexpr unsigned WARPS = 8, WORKERS = WARPS * WARP, THREADS = WORKERS + 2 * WARP;
 constexpr int UNDIVIDED_PAGES = 6; /* these take one block less time than a merge through global memory */
 

@@ -134,6 +134,17 @@ DEVICE float butterfly(float value, int distance) {
     return threadIdx.x & distance ? other - value : value + other;
 }
 
+/* Three rounds of it, among one lane's values. */
+DEVICE void butterflies_within(float (&x)[8]) {
+    UNROLL
+    for (int round = 0; round < 3 * 8; round++) {
+        int distance = 1 << round / 8, k = round % 8;
+        float low = x[k & ~distance], high = x[k | distance];
+        if (!(k & distance))
+            x[k] = low + high, x[k | distance] = low - high;
+    }
+}
+
 /* A key or a value in the cache's form, spread over a warp as a warp_head is. */
 template <int D> struct coded_head {
     uint32_t words[D / WARP]; /* an f16 or a code of each plane, and then the step */

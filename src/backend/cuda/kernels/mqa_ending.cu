@@ -7,13 +7,7 @@ constexpr int THREADS = 256;
 
 /* Undoes the 4-bit cache's Hadamard rotation of a block, which lies in four lanes. */
 DEVICE void rotate_back(float (&x)[8]) {
-    UNROLL
-    for (int round = 0; round < 3 * 8; round++) {
-        int distance = 1 << round / 8, k = round % 8;
-        float low = x[k & ~distance], high = x[k | distance];
-        if (!(k & distance))
-            x[k] = low + high, x[k | distance] = low - high;
-    }
+    butterflies_within(x);
     UNROLL
     for (int k = 0; k < 8; k++)
         x[k] = butterfly(butterfly(x[k], 1), 2) * ROTATION_SCALE;

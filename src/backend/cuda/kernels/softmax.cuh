@@ -210,13 +210,7 @@ template <int D, int M, int Keys, int Dims> struct running_softmax {
             UNROLL
             for (int k = 0; k < 8; k++)
                 x[k] = butterfly(butterfly(results[m][unit + k / 2][side + k % 2], 1), 2);
-            UNROLL
-            for (int round = 0; round < 3 * 8; round++) {
-                int distance = 1 << round / 8, k = round % 8;
-                float low = x[k & ~distance], high = x[k | distance];
-                if (!(k & distance))
-                    x[k] = low + high, x[k | distance] = low - high;
-            }
+            butterflies_within(x);
             UNROLL
             for (int k = 0; k < 8; k++)
                 results[m][unit + k / 2][side + k % 2] = x[k] * ROTATION_SCALE;

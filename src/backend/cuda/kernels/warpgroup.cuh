@@ -6,8 +6,7 @@
 
 constexpr int WARPGROUP = 4 * WARP;
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define HAS_WARPGROUPS
+/* These four alone work on any card. */
 
 DEVICE void init_barrier(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -16,6 +15,18 @@ DEVICE void init_barrier(uint32_t barrier, int arrivals) {
 DEVICE void arrive(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+
+/* A barrier, numbered from 1 to 15, for only so many of the block's threads. */
+DEVICE void meet(int number, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+DEVICE void pass_by(int number, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define HAS_WARPGROUPS
 
 /* The phase then also waits for so many bytes of copy_bytes(). */
 DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
@@ -32,15 +43,6 @@ DEVICE void copy_bytes(uint32_t to, const void *from, int bytes, uint32_t barrie
 /* Lets products and copies see what this thread has stored to shared memory. */
 DEVICE void publish_shared() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-/* A barrier, numbered from 1 to 15, for only so many of the block's threads. */
-DEVICE void meet(int number, int threads) {
-    asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-
-DEVICE void pass_by(int number, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
 /* A warpgroup that only fetches hands its registers to those that multiply. */

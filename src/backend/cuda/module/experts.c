@@ -143,8 +143,8 @@ void multiply_experts(const gpu *on, const grouped_experts *work) {
 void combine_experts(const pass *p, const step *s, const grouped_experts *work) {
     cuda_backend *self = p->self;
     const op *o = s->source;
-    if (p->tapped)
-        tap_experts(self, p->tapped->tap, s, p->rows);
+    if (p->tap)
+        tap_experts(self, p->tap, s, p->rows);
     launch_combine(&self->device, &work->in.routed, self->expert_results, o->out_width, p->values[o->out],
                    o->add);
 }
@@ -152,12 +152,12 @@ void combine_experts(const pass *p, const step *s, const grouped_experts *work) 
 void run_experts(pass *p, const step *s) {
     const gpu *on = &p->self->device;
     mixture few;
-    bool by_row = !p->tapped && plan_mixture(p, s, &few);
+    bool by_row = !p->tap && plan_mixture(p, s, &few);
     score_experts(p, s, by_row && few.gates_shared);
     if (by_row) {
         launch_mixture(on, &few);
         p->next += few.has_shared;
-    } else if (p->rows) {
+    } else {
         grouped_experts work = group_experts(p, s);
         multiply_experts(on, &work);
         combine_experts(p, s, &work);

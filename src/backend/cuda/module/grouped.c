@@ -4,7 +4,7 @@
 #include "backend/cuda/module/pass.h"
 
 static void tap_groups(const pass *p, const step *s, const product *work) {
-    const tap *watcher = p->tapped->tap;
+    const tap *watcher = p->tap;
     int groups = s->source->matmul.groups;
     float *runs = download_operand(p->self, work->operand, work->rows, work);
     for (int i = 0; runs && i < work->rows; i++)
@@ -26,7 +26,7 @@ static void multiply_own(pass *p, const step *s, product work) {
         launch_list_groups(&self->device, &work.routed);
     p->listed_rows = p->rows;
     p->listed_groups = o->matmul.groups;
-    if (p->tapped && p->tapped->tap->see_expert)
+    if (p->tap && p->tap->see_expert)
         tap_groups(p, s, &work);
     multiply_packed(&self->device, &work);
     launch_ungroup(&self->device, &work.routed, self->group_results, o->out_width,

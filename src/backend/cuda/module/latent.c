@@ -58,7 +58,7 @@ void load_latent_matrices(cuda_backend *self, step *s) {
 
 void tap_latent(pass *p, const step *s, const mqa *work) {
     const attention_op *spec = &s->source->attention;
-    const tap *watcher = p->tapped->tap;
+    const tap *watcher = p->tap;
     size_t rows = (size_t)work->batch.count, heads = (size_t)work->heads, rank = (size_t)spec->latent.rank;
     size_t width = (size_t)work->batch.in_stride,
            apart = spec->latent.key_up->dims[0] + spec->head_size - rank;

@@ -112,8 +112,7 @@ static void adapt_after(pass *p, const projection *plain, product_input input, l
         input.before.in = NULL;
     }
     project(p, plain, input, job->out);
-    if (p->rows)
-        adapt(p, job);
+    adapt(p, job);
 }
 
 /* An activation needs the adapters' terms beforehand. Any other product gets them afterwards, so that they
@@ -126,7 +125,7 @@ void project_adapted(pass *p, const projection *weights, product_input input, vo
     work.rows = p->rows;
     work.operand = input.operand;
     work.out = out;
-    if (takes_wgmma(p, weights) && !p->tapped && !weights->rotation.block)
+    if (takes_wgmma(p, weights) && !p->tap && !weights->rotation.block)
         choose_wgmma(p, &work);
     lora_job job = {.site = weights->lora,
                     .rows = p->rows,

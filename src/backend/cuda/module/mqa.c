@@ -15,7 +15,7 @@ static void choose_splits(const pass *p, mqa *work) {
                                  : (work->choice.most + 1) * work->choice.run;
     int wanted = exact ? EXACT_SPLITS : MIN(p->self->device.processors / blocks, MQA_MAX_SPLITS);
     work->deal_bits = exact ? EXACT_DEAL_BITS : 0;
-    work->splits = p->tapped ? 1 : MAX(MIN(wanted, CEIL_DIV(keys, MQA_KEYS << work->deal_bits)), 1);
+    work->splits = p->tap ? 1 : MAX(MIN(wanted, CEIL_DIV(keys, MQA_KEYS << work->deal_bits)), 1);
 }
 
 /* The step's launches for some of the batch's rows. */
@@ -76,7 +76,7 @@ static void run_rows(pass *p, const step *s, int first, int count) {
         return;
     }
     launch_expand(on, &m.attend, &m.value_up, operand);
-    if (p->tapped && p->tapped->tap->see_expert)
+    if (p->tap && p->tap->see_expert)
         tap_latent(p, s, &m.attend);
 }
 

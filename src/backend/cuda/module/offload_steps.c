@@ -124,9 +124,9 @@ void run_offloaded(pass *p, const step *s) {
         run_misses_on_cpu(p, s);
     } else {
         score_experts(p, s, false);
-        if (p->rows && mode == OFFLOAD_ROUTED)
+        if (mode == OFFLOAD_ROUTED)
             run_divided(p, s);
-        else if (p->rows)
+        else
             run_gpu_share(p, s, s->offloaded->places, false);
     }
 }

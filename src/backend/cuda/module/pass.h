@@ -16,7 +16,7 @@ typedef struct pass {
     cuda_backend *self;
     batch_shape shape;
     batch_tables tables;
-    const batch *tapped;    /* the batch, if it has a tap */
+    const tap *tap;         /* or NULL */
     const step *next, *end; /* the steps still to run */
     int rows;               /* 0 ends the pass */
     float *values[SLOT_COUNT];

@@ -63,7 +63,7 @@ bool takes_blas(const pass *p, const projection *weights) {
 }
 
 void choose_wgmma(const pass *p, product *work) {
-    bool may_stage = !p->tapped && !p->next[-1].projections[PROJECT_OUT].rotation.block;
+    bool may_stage = !p->tap && !p->next[-1].projections[PROJECT_OUT].rotation.block;
     /* The other product of a dense FFN may go to cuBLAS. */
     may_stage = may_stage && (work->routed.groups || !prefers_blas(p));
     work->scratch = p->self->staged;
@@ -77,8 +77,6 @@ void project(pass *p, const projection *weights, product_input input, void *out)
     work.rows = p->rows;
     work.operand = input.operand;
     work.out = out;
-    if (!p->rows)
-        return;
     if (p->shape.adapted && weights->lora.ranks) {
         project_adapted(p, weights, input, out);
         return;
@@ -87,27 +85,26 @@ void project(pass *p, const projection *weights, product_input input, void *out)
         project_rotated(p, weights, input, out);
         return;
     }
-    if (input.before.in && input.before.in != out && !p->tapped && suits_single(on, &work)) {
+    if (input.before.in && input.before.in != out && !p->tap && suits_single(on, &work)) {
         launch_single(on, &work, &input.before);
         return;
     }
     /* An adapter's kernel would read the operand without waiting. */
-    if (work.end == END_ADD && !input.before.in && !p->shape.adapted && !p->tapped &&
-        suits_single(on, &work)) {
+    if (work.end == END_ADD && !input.before.in && !p->shape.adapted && !p->tap && suits_single(on, &work)) {
         launch_single_early(on, &work);
         return;
     }
     if (takes_wgmma(p, weights))
         choose_wgmma(p, &work);
-    if (input.before.in && !p->tapped && work.scratch) {
+    if (input.before.in && !p->tap && work.scratch) {
         launch_wgmma(on, &work, &input.before);
         return;
     }
     if (input.before.in)
         launch_norm(on, &input.before, p->rows);
-    if (p->tapped && !tap_product(p->self, p->tapped, weights, &work))
-        p->rows = 0;
-    else if (takes_blas(p, weights))
+    if (p->tap)
+        tap_product(p->self, p->tap, weights, &work);
+    if (takes_blas(p, weights))
         multiply_unpacked(p->self, weights, &work);
     else
         multiply_packed(on, &work);
@@ -123,7 +120,7 @@ void run_ffn(pass *p, const step *s) {
     project(p, &s->projections[PROJECT_IN], take_input(p, o), self->hidden);
     project(p, &s->projections[PROJECT_OUT], (product_input){.operand = self->hidden},
             o->ffn.share ? self->expert_results : p->values[o->out]);
-    if (!o->ffn.share || !p->rows)
+    if (!o->ffn.share)
         return;
     project(p, &s->projections[PROJECT_SCORES], take_input(p, o), self->scores);
     launch_combine_shared(&self->device, self->scores, self->expert_results, p->rows, o->out_width,

@@ -336,8 +336,7 @@ void sample_outputs(cuda_backend *self, const batch *work, const batch_shape *sh
 /* A copy of device memory to free(), or NULL once the backend has failed. The second gives f32 rows. */
 void *download(cuda_backend *self, const void *from, size_t bytes);
 float *download_operand(cuda_backend *self, const half_bits *operand, int rows, const product *reader);
-/* False if the batch need go no further. */
-bool tap_product(cuda_backend *self, const batch *tapped, const projection *weights, const product *work);
+void tap_product(cuda_backend *self, const tap *watcher, const projection *weights, const product *work);
 void tap_experts(cuda_backend *self, const tap *watcher, const step *s, int rows);
 
 /* tables.c */

@@ -65,7 +65,7 @@ static bool run_norm(pass *p, const step *s) {
 static bool may_join(const pass *p, const step *s) {
     const op *o = s->source;
     return o->kind == OP_MATMUL && !is_grouped(o) && !o->add && o->out != o->in && !s->offloaded &&
-           !s->projections[PROJECT_IN].rotation.block && !p->self->prog->adapter_count && !p->tapped;
+           !s->projections[PROJECT_IN].rotation.block && !p->self->prog->adapter_count && !p->tap;
 }
 
 /* With one row, a result can lie anywhere in memory, as a far column. So the matmuls that follow with the
@@ -178,7 +178,7 @@ static void run_step(pass *p, const step *s) {
 }
 
 void launch_steps(cuda_backend *self, const batch *work, const batch_shape *shape) {
-    pass p = {self, *shape, tables_at(self->tables, shape), work->tap ? work : NULL, .rows = shape->rows};
+    pass p = {self, *shape, tables_at(self->tables, shape), work->tap, .rows = shape->rows};
     p.next = self->steps + (work->op_count ? work->first_op : 0);
     p.end = p.next + (work->op_count ? work->op_count : self->prog->op_count);
     memcpy(p.values, self->values, sizeof p.values);

@@ -28,23 +28,18 @@ float *download_operand(cuda_backend *self, const half_bits *operand, int rows, 
     return values;
 }
 
-bool tap_product(cuda_backend *self, const batch *tapped, const projection *weights, const product *work) {
+void tap_product(cuda_backend *self, const tap *watcher, const projection *weights, const product *work) {
     if (!weights->sources[0])
-        return true;
+        return;
     float *values = download_operand(self, work->operand, work->rows, work);
-    bool goes_on = values != NULL;
-    for (int i = 0; values && i < work->part_count; i++) {
-        if (i && weights->sources[i] == weights->sources[i - 1])
-            continue;
-        tapped->tap->see(tapped->tap->context, weights->sources[i], values, work->rows);
-        goes_on = goes_on && weights->sources[i] != tapped->tap_until;
-    }
+    for (int i = 0; values && i < work->part_count; i++)
+        if (!i || weights->sources[i] != weights->sources[i - 1])
+            watcher->see(watcher->context, weights->sources[i], values, work->rows);
     free(values);
-    return goes_on;
 }
 
 void tap_experts(cuda_backend *self, const tap *watcher, const step *s, int rows) {
-    if (!watcher->see_expert && !watcher->see_route)
+    if (!watcher->see_expert)
         return;
     int count = rows * s->source->experts.used;
     expert_route *routes = download(self, self->routes, (size_t)count * sizeof *routes);
@@ -52,7 +47,7 @@ void tap_experts(cuda_backend *self, const tap *watcher, const step *s, int rows
         download_operand(self, self->operands[s->source->in], rows, &s->projections[PROJECT_IN].work);
     float *hidden = download_operand(self, self->hidden, count, &s->projections[PROJECT_OUT].work);
     for (int i = 0; routes && inputs && hidden && i < count; i++)
-        tap_route(watcher, &s->source->experts, i, routes[i].expert, routes[i].routing_weight, inputs,
+        tap_route(watcher, &s->source->experts, i, routes[i].expert, inputs,
                   hidden + routes[i].place * s->source->experts.down->dims[0]);
     free(routes);
     free(inputs);

@@ -90,8 +90,6 @@ void choose_experts(pass *p, const step *s) {
     }
     if (s->source->kind == OP_EXPERTS)
         tap_product(p, &s->router, 1, operand, 1);
-    if (!p->rows)
-        return;
     project(p, &s->router, (row_source){0}, operand, self->scores);
     route_job job = s->route;
     job.scores = self->scores;
@@ -120,8 +118,6 @@ void combine_experts(const pass *p, const step *s, address places) {
 
 void run_experts(pass *p, const step *s) {
     choose_experts(p, s);
-    if (!p->rows)
-        return;
     run_mlp(p, s, &s->matrices, list_routes(p, s->route.used, s->route.experts), p->self->expert_results,
             false);
     tap_experts(p, s);
@@ -136,6 +132,5 @@ void run_ffn(pass *p, const step *s, const matrix_set *weights) {
     }
     choose_experts(p, s);
     run_mlp(p, s, weights, (row_source){0}, p->self->expert_results, false);
-    if (p->rows)
-        combine_experts(p, s, 0);
+    combine_experts(p, s, 0);
 }

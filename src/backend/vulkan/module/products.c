@@ -182,7 +182,7 @@ void run_matmul(pass *p, const step *s, const matrix_set *weights) {
     product_job job = plain_job(take_operand(p, o), p->values[o->out] + o->matmul.column * sizeof(float),
                                 o->out_width, o->add);
     tap_product(p, weights->parts, weights->count, job.operand, 1);
-    for (int i = 0; i < weights->count && p->rows; i++) {
+    for (int i = 0; i < weights->count; i++) {
         multiply(p, &weights->parts[i], 1, (row_source){0}, job, i > 0);
         job.to += (size_t)weights->parts[i].outputs * sizeof(float);
     }
@@ -198,12 +198,10 @@ void run_mlp(pass *p, const step *s, const matrix_set *weights, row_source rows,
     in.function = rows.used ? o->experts.function : o->ffn.function;
     if (!rows.used)
         tap_product(p, weights->parts, weights->count - 1, in.operand, 1);
-    if (p->rows)
-        multiply(p, weights->parts, weights->count - 1, rows, in, false);
+    multiply(p, weights->parts, weights->count - 1, rows, in, false);
     product_job out = plain_job(p->self->hidden, to, o->out_width, adds);
     out.factor = HIDDEN_SCALE;
     if (!rows.used)
         tap_product(p, down, 1, out.operand, out.factor);
-    if (p->rows)
-        multiply(p, down, 1, rows, out, false);
+    multiply(p, down, 1, rows, out, false);
 }

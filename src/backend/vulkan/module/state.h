@@ -278,8 +278,8 @@ void run_delta(const pass *p, const step *s);
 
 /* tap.c */
 
-/* Show a product's input to the batch's tap, if it has one. The tap may end the pass. */
-void tap_product(pass *p, const matrix *parts, int count, address operand, float factor);
+/* Show a product's input to the batch's tap, if it has one. */
+void tap_product(const pass *p, const matrix *parts, int count, address operand, float factor);
 void tap_experts(const pass *p, const step *s);
 /* Rows of an operand that are in host memory, as f32. */
 void widen_operand(const void *operand, int rows, int width, float *out);

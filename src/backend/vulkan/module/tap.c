@@ -36,34 +36,28 @@ static float *values_of(device_queue *q, address operand, int rows, int width, f
     return values;
 }
 
-void tap_product(pass *p, const matrix *parts, int count, address operand, float factor) {
+void tap_product(const pass *p, const matrix *parts, int count, address operand, float factor) {
     const tap *watcher = p->work->tap;
-    if (!watcher || !p->rows)
+    if (!watcher)
         return;
     float *values = values_of(p->queue, operand, p->rows, parts->inputs, factor);
-    bool goes_on = values != NULL;
-    for (int i = 0; values && i < count; i++) {
-        if (i && parts[i].source == parts[i - 1].source)
-            continue;
-        watcher->see(watcher->context, parts[i].source, values, p->rows);
-        goes_on = goes_on && parts[i].source != p->work->tap_until;
-    }
+    for (int i = 0; values && i < count; i++)
+        if (!i || parts[i].source != parts[i - 1].source)
+            watcher->see(watcher->context, parts[i].source, values, p->rows);
     free(values);
-    p->rows = goes_on ? p->rows : 0;
 }
 
 void tap_experts(const pass *p, const step *s) {
     const tap *watcher = p->work->tap;
     const experts_op *e = &s->source->experts;
-    if (!watcher || (!watcher->see_expert && !watcher->see_route))
+    if (!watcher || !watcher->see_expert)
         return;
     int count = p->rows * e->used, width = s->source->in_width, hidden_width = (int)e->down->dims[0];
     host_route *routes = copy_of(p->queue, p->self->routes, (size_t)count * sizeof *routes);
     float *inputs = values_of(p->queue, p->self->operands[s->source->in], p->rows, width, 1);
     float *hidden = values_of(p->queue, p->self->hidden, count, hidden_width, HIDDEN_SCALE);
     for (int i = 0; routes && inputs && hidden && i < count; i++)
-        tap_route(watcher, e, i, routes[i].expert, routes[i].weight, inputs,
-                  hidden + (size_t)i * hidden_width);
+        tap_route(watcher, e, i, routes[i].expert, inputs, hidden + (size_t)i * hidden_width);
     free(routes);
     free(inputs);
     free(hidden);
