@@ -1,5 +1,6 @@
 #include "calibrate/curvature.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "quant/quant.h"
@@ -128,24 +129,22 @@ bool curvature_factor(curvature *G, const float *norms, row_feedback *out, doubl
     return true;
 }
 
-static double sum_of_squares(device_arena *mem, matrix_view rows, matrix_view weights) {
-    const float *each = algebra_row_squares(mem, rows, weights);
-    double sum = 0;
-    for (size_t i = 0; each && i < rows.rows; i++)
-        sum += each[i];
-    return sum;
-}
-
-/* Feedback leaves errors E = inverse(I + shares) Z, where the rows of Z are independent. */
+/* Feedback leaves errors E = inverse(I + shares) Z, where the rows of Z are independent. Tokens count by
+ * the square root of their cost, as in G. Otherwise an attention sink alone would decide for the values. */
 void curvature_try(curvature *G, matrix_view gradients, text_kind kind) {
     for (size_t i = 0; i < G->part_count; i++) {
         const curvature_part *part = &G->parts[i];
         device_arena mem = {.on = G->mem.on};
         matrix_view sorted = matrix_new(&mem, gradients.rows, part->shares.rows);
         ALGEBRA_MAP(mem.on, gather, sorted, 0, sorted, part_of(G, gradients, i), .columns = part->order);
-        G->without[kind] += sum_of_squares(&mem, sorted, part->norms);
+        const float *without = algebra_row_squares(&mem, sorted, part->norms);
         algebra_solve(mem.on, (triangular_solve){sorted, part->shares, .unit = true});
-        G->with[kind] += sum_of_squares(&mem, sorted, part->norms);
+        const float *with = algebra_row_squares(&mem, sorted, part->norms);
+        for (size_t token = 0; without && with && token < sorted.rows; token++) {
+            double root = sqrt((double)without[token]);
+            G->without[kind] += root;
+            G->with[kind] += root > 0 ? with[token] / root : 0;
+        }
         device_arena_free(&mem);
     }
 }

@@ -345,8 +345,9 @@ void survey_sublayer(sensitivity *out, const sensitivity_job *job, backward_pass
         survey_held_out(&s, pass, kind);
     for (int weight = 0; weight < st->weight_count; weight++) {
         weight_state *w = &s.weights[weight];
-        if (w->G.rows)
-            result_of(&s, weight)->feedback.is_used = w->fitted > 0 && curvature_wins(&w->G);
+        row_feedback *feedback = &result_of(&s, weight)->feedback;
+        feedback->is_used = w->G.rows && w->fitted > 0 && curvature_wins(&w->G);
+        w->gain = feedback->is_used ? w->gain : 1;
         curvature_close(&w->G);
     }
     estimate_costs(&s);
