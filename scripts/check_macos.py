@@ -54,14 +54,31 @@ def succeeds(command: list[str]) -> bool:
     return subprocess.run(command, check=False).returncode == 0
 
 
+def unfixed_sizes(metal: str) -> set[str]:
+    """The arrays' sizes that derive from a function constant, which Metal refuses and spirv-cross lets by."""
+    late = set(re.findall(r"(\w+) \[\[function_constant\(", metal))
+    for name, value in re.findall(r"^constant \w+ (\w+)(?: \[\[.*\]\])? = (.*);$", metal, re.MULTILINE):
+        if late.intersection(re.findall(r"\w+", value)):
+            late.add(name)
+    # A declaration has a type before its name, and an array that is a value has its size as an argument.
+    sizes = re.findall(r"(?<![\w.])(?!return\b)\w+>* (?:\w+|\(&\w+\))((?:\[[^\[\]]+\])+)", metal)
+    sizes += re.findall(r", (\w+)>", metal)
+    return late.intersection(re.findall(r"\w+", " ".join(sizes)))
+
+
 def translates(shader: Path) -> bool:
     """The build leaves a shader's SPIR-V as a C initializer."""
     words = [int(word, 16) for word in re.findall("0x[0-9a-f]+", shader.read_text())]
-    command = ["spirv-cross", "-", "--msl", "--msl-version", METAL, "--output", os.devnull]
-    if subprocess.run(command, input=struct.pack(f"<{len(words)}I", *words), check=False).returncode == 0:
-        return True
-    print(f"{shader}: does not translate to Metal", file=sys.stderr)
-    return False
+    command = ["spirv-cross", "-", "--msl", "--msl-version", METAL]
+    spirv = struct.pack(f"<{len(words)}I", *words)
+    result = subprocess.run(command, input=spirv, stdout=subprocess.PIPE, check=False)
+    if result.returncode != 0:
+        print(f"{shader}: does not translate to Metal", file=sys.stderr)
+        return False
+    sizes = unfixed_sizes(result.stdout.decode())
+    for size in sorted(sizes):
+        print(f"{shader}: the array size {size} derives from a Metal function constant", file=sys.stderr)
+    return not sizes
 
 
 def main() -> None:

@@ -40,12 +40,35 @@ static void log_placement(const placement *p, const backend_options *asked) {
                  p->no_gpu.message);
 }
 
+/* Only starting shows whether a Vulkan driver can compile the shaders. */
+static bool falls_back(const gpu_device *gpu, const backend_options *asked, const error *why) {
+    return asked->device == DEVICE_AUTO && gpu->kind == DEVICE_VULKAN && why->kind == ERROR_FAILED;
+}
+
+/* The CPU gets a plan of its own, since the context may have shrunk to fit the GPU. */
+static backend *start_with_gpu_or_without(const placement *p, const backend_options *asked, error *err) {
+    error why;
+    backend *started = start_with_gpu(p, &why);
+    if (started)
+        return started;
+    if (!falls_back(&p->gpu, asked, &why)) {
+        fail_as(err, why.kind, "%s", why.message);
+        return NULL;
+    }
+    log_line(LOG_WARN, "running on the CPU: %s", why.message);
+    backend_options without = *asked;
+    without.device = DEVICE_CPU;
+    placement on_cpu;
+    return placement_plan(&on_cpu, p->model, &without, p->kind, err) ? start_on_cpu(&on_cpu, err) : NULL;
+}
+
 static backend *start(model *m, const backend_options *options, program_options kind, error *err) {
     placement p;
     if (!placement_plan(&p, m, options, kind, err))
         return NULL;
     log_placement(&p, options);
-    return backend_watch_file((p.gpu_layers ? start_with_gpu : start_on_cpu)(&p, err), m->file, err);
+    backend *started = p.gpu_layers ? start_with_gpu_or_without(&p, options, err) : start_on_cpu(&p, err);
+    return backend_watch_file(started, m->file, err);
 }
 
 backend *model_start(model *m, const backend_options *options, error *err) {
@@ -71,9 +94,12 @@ backend *model_start_mtp(model *m, const backend_options *options, error *err) {
     error why;
     bool has_gpu = device_allows_gpu(options) && gpu_open(&gpu, options->device, NULL);
     bool on_gpu = has_gpu && gpu_plan_whole(&gpu, prog, &settled, &plan, &why);
-    if (has_gpu && !on_gpu)
+    backend *started = on_gpu ? gpu_start(&gpu, prog, &settled, &plan, &why) : NULL;
+    if (on_gpu && !started && !falls_back(&gpu, options, &why)) {
+        fail_as(err, why.kind, "%s", why.message);
+        return NULL;
+    }
+    if (has_gpu && !started)
         log_line(LOG_NOTE, "the MTP head runs on the CPU: %s", why.message);
-    return backend_watch_file(on_gpu ? gpu_start(&gpu, prog, &settled, &plan, err)
-                                     : backend_create_on_host(prog, &settled, err),
-                              m->file, err);
+    return backend_watch_file(started ? started : backend_create_on_host(prog, &settled, err), m->file, err);
 }

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "backend/sample.h"
+#include "base/half.h"
 #include "gpu_pair.h"
 #include "quant/quant.h"
 #include "random_model.h"
@@ -62,13 +63,14 @@ static void build_matmul(op_builder *p, const void *how) {
     add_matmul(p, (tensor_type[]){type, type, type});
 }
 
+/* Naming the device spares a GPU the compiling of each type's shaders for every size of batch. */
 static void every_type_embeds_and_multiplies(void **state) {
     (void)state;
     need_gpu();
     for (tensor_type type = 0; type < TYPE_LIMIT; type++) {
         if (!is_weight_type(type))
             continue;
-        pair *both = start_pair((backend_options){0}, build_matmul, &type);
+        pair *both = start_pair((backend_options){.device = DEVICE_VULKAN}, build_matmul, &type);
         strcpy(both->name, type_name(type));
         compare_batch(both, (int[SEQUENCES]){1}, 1);
         compare_batch(both, (int[SEQUENCES]){9}, 1);
@@ -361,8 +363,9 @@ static void every_type_crosses_the_bus(void **state) {
             continue;
         offloading = (offload_setting){everything, 0, {1, 1, 1e9}};
         /* Every third is read from where the file would be, and not from the CPU's packed bands. */
-        pair *both = start_pair((backend_options){.threads = 1, .weight_memory = type % 3 ? 0 : 1},
-                                build_streamed, &type);
+        pair *both =
+            start_pair((backend_options){DEVICE_VULKAN, .threads = 1, .weight_memory = type % 3 ? 0 : 1},
+                       build_streamed, &type);
         snprintf(both->name, sizeof both->name, "%s streamed", type_name(type));
         compare_batch(both, (int[SEQUENCES]){1}, 1);
         stop_pair(both);
@@ -437,6 +440,72 @@ static void a_tap_sees_the_cpus_inputs(void **state) {
     }
     assert_float_equal(sums[0] / sums[1], 1, 1e-3);
     stop_pair(both);
+}
+
+/* Without its weights a norm only rounds the rows to f16. */
+static void build_rounding(op_builder *p, const void *how) {
+    (void)how;
+    p->prog.width = WIDTH;
+    add_matmul(p, halves);
+    p->ops->norm.weight = NULL;
+}
+
+static void keep_inputs(void *context, const tensor *weight, const float *input, int rows) {
+    memcpy(context, input, rows * weight->dims[0] * sizeof *input);
+}
+
+/* At each exponent: ties that go down and up, their neighbours, and a carry into the next exponent. */
+static void operands_round_to_the_nearest_even(void **state) {
+    (void)state;
+    need_gpu();
+    enum {
+        ROWS = 8,
+        COUNT = ROWS * WIDTH
+    };
+    static const uint32_t fractions[] = {0, 0x1000, 0x1001, 0x2fff, 0x3000, 0x400000, 0x7ff000};
+    static runner r;
+    static float seen[COUNT];
+    start(&r, true, (backend_options){0}, build_rounding, NULL);
+    batch *work = next_batch(&r, (int[SEQUENCES]){ROWS}, 1);
+    for (uint32_t i = 0; i < COUNT; i++) {
+        uint32_t bits = i % 2 << 31 | (101 + i / 14 % 41) << 23 | fractions[i / 2 % 7];
+        memcpy(&r.residual[i], &bits, sizeof bits);
+    }
+    r.residual[COUNT - 3] = 65504;
+    r.residual[COUNT - 1] = 65536;
+    work->tap = &(tap){.see = keep_inputs, .context = seen};
+    run_batch(&r, work);
+    for (int i = 0; i < COUNT - 2; i++)
+        if (seen[i] != f16_to_f32(f32_to_f16(r.residual[i])))
+            fail_msg("%a became %a", r.residual[i], seen[i]);
+    assert_true(isnan(seen[COUNT - 1]));
+    stop(&r);
+}
+
+/* The first budget divides tiles by heads and lone rows into runs. The second takes up to two tiles at once.
+ */
+static void tiles_and_lone_rows_keep_their_bits_in_short_submissions(void **state) {
+    (void)state;
+    need_gpu();
+    static const attention_case heads = {.heads = {.heads = 3, .kv_heads = 1, .head_size = 64}};
+    static const int batches[][SEQUENCES] = {{66, 3, 9}, {2, 2, 1}};
+    static const char *const budgets[] = {"3e3", "1.66e6"};
+    static runner whole, parts;
+    for (size_t i = 0; i < COUNT_OF(budgets); i++) {
+        start(&whole, true, (backend_options){0}, build_attention, &heads);
+        setenv("INGOT_VULKAN_SUBMISSION", budgets[i], 1);
+        start(&parts, true, (backend_options){0}, build_attention, &heads);
+        unsetenv("INGOT_VULKAN_SUBMISSION");
+        for (size_t b = 0; b < COUNT_OF(batches); b++) {
+            const batch *work = next_batch(&whole, batches[b], 1);
+            const float *wanted = run_batch(&whole, work).residual;
+            assert_true(isfinite(*wanted));
+            assert_memory_equal(run_batch(&parts, next_batch(&parts, batches[b], 1)).residual, wanted,
+                                sizeof *wanted * work->rows * WIDTH);
+        }
+        stop(&whole);
+        stop(&parts);
+    }
 }
 
 static void build_head(op_builder *p, const void *how) {
@@ -563,6 +632,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(matrices_match_wherever_they_run),
         cmocka_unit_test(the_expert_cache_learns),
         cmocka_unit_test(a_tap_sees_the_cpus_inputs),
+        cmocka_unit_test(operands_round_to_the_nearest_even),
+        cmocka_unit_test(tiles_and_lone_rows_keep_their_bits_in_short_submissions),
         cmocka_unit_test(samples_follow_the_definition),
         cmocka_unit_test(what_the_shaders_cannot_do_is_refused),
     };

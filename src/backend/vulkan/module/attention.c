@@ -5,6 +5,9 @@ enum {
     LEAST_TILED_ROWS = 8,
     LONE_QUERIES = 4,      /* heads of one row that a workgroup takes, or twice as many */
     MOST_SMALL_SIZE = 256, /* a larger head leaves registers and shared memory for fewer queries */
+    /* A card's cooperative matrices take this many submissions' work at once, or few tiles would leave it
+     * idle. */
+    FAST_RUN_FACTOR = 4,
 };
 
 _Static_assert(sizeof(heads_job) <= PUSH_BYTES && PAGE_TOKENS == 64, "as the shaders have them");
@@ -90,6 +93,11 @@ static size_t page_part_bytes(const vulkan_backend *self, const attention_op *sp
     return spec->kv_heads * cache_head_bytes(&self->layout.format, spec->head_size);
 }
 
+/* One split of one row's partial results. */
+static size_t partial_bytes(const attention_op *spec) {
+    return (size_t)spec->heads * (padded_head_size(value_size(spec)) + 4) * sizeof(float);
+}
+
 /* Of every lone row's partial results together. */
 static int most_lone_splits(const vulkan_backend *self) {
     return self->exact && !self->prog->bidirectional ? self->base.max_rows * EXACT_SPLITS
@@ -104,8 +112,7 @@ void load_attention_buffers(vulkan_backend *self) {
         if (s->source->kind != OP_ATTENTION)
             continue;
         queries = MAX(queries, (size_t)spec->heads * padded_key_size(spec) * 2);
-        partials =
-            MAX(partials, (size_t)spec->heads * (padded_head_size(value_size(spec)) + 4) * sizeof(float));
+        partials = MAX(partials, partial_bytes(spec));
         spilled = MAX(spilled, s->heads.cache.ring_pages ? page_part_bytes(self, spec) : 0);
     }
     /* A tile's bits depend on where its segment starts, which in an encoder is always the same. */
@@ -156,12 +163,48 @@ static void merge(const pass *p, const step *s, const attend_job *done, bool is_
     DISPATCH(p->queue, kernel_for(p, SHADER_MERGE, spec, 0, 0), size, job);
 }
 
-static void attend_alone(const pass *p, const step *s, attend_job job) {
+double attention_work(const pass *p, const attention_op *spec, int row) {
+    const batch_row *at = &p->tables.rows[row];
+    int keys = at->end - (spec->window ? MAX(at->start - spec->window, 0) : 0);
+    return 2.0 * keys * spec->heads * spec->head_size;
+}
+
+/* Consecutive tiles, or lone rows, that one dispatch takes. */
+typedef struct run {
+    int count;
+    double work;
+} run;
+
+/* As many from `first` on as stay within `most_work`, and at least one. */
+static run next_run(const pass *p, const attention_op *spec, bool is_tiled, int first, double most_work) {
+    run taken = {0};
+    for (int i = first; i < (is_tiled ? p->plan.shape.tiles : p->plan.shape.lone_rows); i++) {
+        double work = is_tiled ? p->tables.tiles[i].count * attention_work(p, spec, p->tables.tiles[i].first)
+                               : attention_work(p, spec, p->tables.lone_rows[i]);
+        /* A recording cannot be submitted in parts. */
+        if (taken.count && taken.work + work > most_work && !p->queue->is_recording)
+            break;
+        taken = (run){taken.count + 1, taken.work + work};
+    }
+    return taken;
+}
+
+static void attend_alone(pass *p, const step *s, attend_job job) {
+    const attention_op *spec = &s->source->attention;
     int group = job.heads / job.cache.kv_heads,
         queries = group > LONE_QUERIES ? 2 * LONE_QUERIES : LONE_QUERIES;
+    size_t row_bytes = (size_t)p->plan.splits * partial_bytes(spec);
     job.list = p->plan.shape.tiles ? table_address(p, p->tables.lone_rows) : 0;
-    grid size = {p->plan.shape.lone_rows, job.cache.kv_heads * CEIL_DIV(group, queries), p->plan.splits};
-    DISPATCH(p->queue, kernel_for(p, SHADER_ATTEND, &s->source->attention, queries, false), size, job);
+    for (int first = 0; first < p->plan.shape.lone_rows;) {
+        run rows = next_run(p, spec, false, first, p->self->submission_work);
+        attend_job part = job;
+        part.list = first ? table_address(p, p->tables.lone_rows + first) : job.list;
+        part.partials += first * row_bytes;
+        grid size = {rows.count, job.cache.kv_heads * CEIL_DIV(group, queries), p->plan.splits};
+        expect_work(p, rows.work);
+        DISPATCH(p->queue, kernel_for(p, SHADER_ATTEND, spec, queries, false), size, part);
+        first += rows.count;
+    }
     merge(p, s, &job, false);
 }
 
@@ -170,20 +213,42 @@ static uint32_t tile_shared_bytes(int size, matrix_shape shape) {
     return (uint32_t)(TILE_KEYS * (2 * size + 16) + TILE_ROWS * (6 * TILE_KEYS + 32 + 4 * shape.n));
 }
 
-static void attend_in_tiles(const pass *p, const step *s, attend_job job) {
+static bool tiles_are_cooperative(const vulkan_device *on, const attention_op *spec) {
+    int size = padded_key_size(spec);
+    return on->matrices.m && !spec->latent.rank && size <= MOST_SMALL_SIZE &&
+           tile_shared_bytes(size, on->matrices) <= on->properties.limits.maxComputeSharedMemorySize;
+}
+
+static void dispatch_tiles(const pass *p, const attention_op *spec, attend_job job, int tiles, int heads) {
     const vulkan_device *on = p->queue->on;
-    const attention_op *spec = &s->source->attention;
-    int size = padded_key_size(spec), tiles = p->plan.shape.tiles;
-    job.list = table_address(p, p->tables.tiles);
-    if (on->matrices.m && !spec->latent.rank && size <= MOST_SMALL_SIZE &&
-        tile_shared_bytes(size, on->matrices) <= on->properties.limits.maxComputeSharedMemorySize) {
+    if (tiles_are_cooperative(on, spec)) {
         int threads = TILE_ROWS / on->matrices.m * on->matrices.lanes;
         DISPATCH(p->queue, kernel_for(p, SHADER_COOPERATIVE_TILES, spec, threads, 0),
-                 ((grid){job.heads, tiles, 1}), job);
+                 ((grid){heads, tiles, 1}), job);
     } else {
-        int queries = size <= MOST_SMALL_SIZE ? 16 : 8;
+        int queries = padded_key_size(spec) <= MOST_SMALL_SIZE ? 16 : 8;
         DISPATCH(p->queue, kernel_for(p, SHADER_ATTEND, spec, queries, true),
-                 ((grid){tiles * (TILE_ROWS / queries), job.heads, 1}), job);
+                 ((grid){tiles * (TILE_ROWS / queries), heads, 1}), job);
+    }
+}
+
+/* A tile that is too much for one dispatch is divided by heads. */
+static void attend_in_tiles(pass *p, const step *s, attend_job job) {
+    const attention_op *spec = &s->source->attention;
+    bool is_fast = device_is_discrete(p->queue->on) && tiles_are_cooperative(p->queue->on, spec);
+    double most_work = p->self->submission_work * (is_fast ? FAST_RUN_FACTOR : 1);
+    job.list = table_address(p, p->tables.tiles);
+    for (int first = 0; first < p->plan.shape.tiles;) {
+        run tiles = next_run(p, spec, true, first, most_work);
+        int together = tiles.work > most_work ? MAX((int)(job.heads * most_work / tiles.work), 1) : job.heads;
+        attend_job part = job;
+        part.list = table_address(p, p->tables.tiles + first);
+        for (part.first_head = 0; part.first_head < job.heads; part.first_head += together) {
+            int heads = MIN(together, job.heads - part.first_head);
+            expect_work(p, tiles.work * heads / job.heads);
+            dispatch_tiles(p, spec, part, tiles.count, heads);
+        }
+        first += tiles.count;
     }
     merge(p, s, &job, true);
 }
@@ -217,10 +282,6 @@ void run_attention(pass *p, const step *s) {
         heads.norms[0] = self->expert_results;
     DISPATCH(p->queue, kernel_for(p, SHADER_HEADS, spec, 0, 0),
              ((grid){spec->heads + (spec->shared_kv ? 0 : spec->kv_heads), p->rows, 1}), heads);
-    double keys = 0;
-    for (const segment *part = p->work->segments; part < p->work->segments + p->work->segment_count; part++)
-        keys += (double)part->rows * (part->position + part->rows);
-    expect_work(p, 2 * keys * spec->heads * spec->head_size);
     attend_job job = s->attend;
     job.cache = heads.cache;
     job.queries = self->queries;

@@ -8,12 +8,16 @@
 enum {
     DEFAULT_ROWS = 2048,
     DEFAULT_FEW_ROWS = 512,
-    KERNEL_VERSION = 1, /* part of the numerical profile */
+    KERNEL_VERSION = 2, /* part of the numerical profile */
 };
 
 /* For the driver, pipelines and commands. */
 #define RESERVED_BYTES ((size_t)256 << 20)
 #define CHUNK_BYTES ((size_t)1 << 30) /* of a pool; Vulkan promises buffers of this size */
+
+/* Drivers reset a GPU whose submission runs for two seconds. A slow one takes a fraction of that for so many
+ * multiplications. */
+#define SUBMISSION_WORK 1e11
 
 static bool copy_item(backend *base, const item_pool *items, int to, int from, error *err) {
     device_queue *q = &((vulkan_backend *)base)->queue;
@@ -118,11 +122,21 @@ static backend limits_for(const vulkan_device *on, const program *prog, const ba
     return base;
 }
 
+static bool read_submission_work(double *out, error *err) {
+    const char *given = getenv("INGOT_VULKAN_SUBMISSION");
+    char *end = NULL;
+    *out = given && *given ? strtod(given, &end) : SUBMISSION_WORK;
+    return (!(end && *end) && *out >= 1) ||
+           fail(err, "INGOT_VULKAN_SUBMISSION must be a number of multiplications, such as 1e10");
+}
+
 /* All but the pages and states. If it is `counting`, it holds nothing on the device. */
 static vulkan_backend *load(const program *prog, const backend_options *options, const gpu_plan *plan,
                             bool counting, gpu_needs *needs, error *err) {
     vulkan_device *on = device_choose(err);
-    if (!on || !gpu_check_options(prog, options, err) || !check_program(prog, options->cache, err))
+    double submission_work;
+    if (!on || !read_submission_work(&submission_work, err) || !gpu_check_options(prog, options, err) ||
+        !check_program(prog, options->cache, err))
         return NULL;
     vulkan_backend *self = calloc(1, sizeof *self);
     if (!self) {
@@ -133,6 +147,7 @@ static vulkan_backend *load(const program *prog, const backend_options *options,
     self->prog = prog;
     self->queue = (device_queue){on, .counting = counting};
     self->exact = options->exact;
+    self->submission_work = submission_work;
     self->cache = prog->bidirectional ? CACHE_F16 : options->cache;
     self->steps = backend_memory(self, (size_t)prog->op_count, sizeof *self->steps);
     *needs = (gpu_needs){0};
@@ -148,6 +163,9 @@ static vulkan_backend *load(const program *prog, const backend_options *options,
 
 static bool measure(const program *prog, const backend_options *options, const bool *offloaded,
                     gpu_needs *needs, error *err) {
+    /* What starts after a model that fell back, such as its vision tower, follows it to the CPU. */
+    if (options->device == DEVICE_AUTO && pipelines_have_failed())
+        return fail(err, "the GPU failed to compile a shader; update its driver, or use --device cpu");
     vulkan_backend *self = load(prog, options, &(gpu_plan){.offloaded = offloaded}, true, needs, err);
     if (!self)
         return false;
@@ -203,7 +221,11 @@ static bool start(vulkan_backend *self, const backend_options *options, const gp
     self->states = make_pool(self, base->state_count, base->state_bytes);
     if (*self->load_error.message)
         return fail_as(err, self->load_error.kind, "%s", self->load_error.message);
-    return queue_finish(&self->queue, err) && (!self->host || offload_start(self, err));
+    /* Where the CPU may run the model instead, a shader that does not compile must be found before the first
+     * request. Only tests bring a software device here unasked, and it compiles slowly. */
+    bool may_fall_back = options->device == DEVICE_AUTO && !device_is_software(self->queue.on);
+    return queue_finish(&self->queue, err) && (!may_fall_back || compile_program(self, err)) &&
+           (!self->host || offload_start(self, err));
 }
 
 static backend *create(const program *prog, const backend_options *options, const gpu_plan *plan,

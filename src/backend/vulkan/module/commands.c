@@ -83,8 +83,10 @@ static VkCommandBuffer end(device_queue *q) {
     return commands;
 }
 
-/* False after a failure. */
+/* False if the command is to be left out, as after a failure. */
 static bool start_command(device_queue *q, command_kind kind) {
+    if (q->only_compiles)
+        return false;
     if (!q->open) {
         ticket next = q->submitted + 1;
         if (next > COMMAND_RING)
@@ -122,8 +124,10 @@ void queue_write(device_queue *q, address to, const void *data, size_t bytes) {
 }
 
 void queue_dispatch(device_queue *q, kernel code, grid size, const void *job, size_t job_bytes) {
-    VkPipeline pipeline;
-    if (start_command(q, COMMAND_DISPATCH) && note(q, pipeline_for(q->on, &code, &pipeline))) {
+    VkPipeline pipeline = VK_NULL_HANDLE;
+    if (is_live(q) && !note(q, pipeline_for(q->on, &code, &pipeline)))
+        q->failed_to_compile = true;
+    if (start_command(q, COMMAND_DISPATCH)) {
         vk.CmdBindPipeline(q->open, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
         vk.CmdPushConstants(q->open, q->on->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, (uint32_t)job_bytes, job);
         vk.CmdDispatch(q->open, (uint32_t)size.x, (uint32_t)size.y, (uint32_t)size.z);
@@ -168,8 +172,8 @@ bool queue_check(const device_queue *q, error *err) {
     case VK_ERROR_DEVICE_LOST:
         return fail(err, "the GPU failed: the device was lost; start ingot again");
     default:
-        return fail(err, "the GPU failed: Vulkan error %d; update its driver, or use --device cpu",
-                    q->status);
+        return fail(err, "the GPU failed%s: Vulkan error %d; update its driver, or use --device cpu",
+                    q->failed_to_compile ? " to compile a shader" : "", q->status);
     }
 }
 

@@ -15,6 +15,8 @@ enum {
     MOST_FAMILIES = 16,
     MOST_SHAPES = 128,
     NVIDIA = 0x10de,
+    /* 1.3.0. Older ones ignore a specialization constant that sizes an array, and compute wrong results. */
+    LEAST_MOLTENVK = 10300,
 };
 
 #define PORTABILITY_SUBSET "VK_KHR_portability_subset"
@@ -188,8 +190,13 @@ static const char *examine(vulkan_device *on) {
     VkPhysicalDeviceVulkan11Properties of_1_1 = {
         VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES,
         .pNext = on->properties.apiVersion >= VK_API_VERSION_1_3 ? &of_1_3 : NULL};
-    all.pNext = &of_1_1;
+    VkPhysicalDeviceDriverProperties driver = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES,
+                                               .pNext = &of_1_1};
+    all.pNext = &driver;
     vk.GetPhysicalDeviceProperties2(on->physical, &all);
+    if (driver.driverID == VK_DRIVER_ID_MOLTENVK && on->properties.driverVersion < LEAST_MOLTENVK)
+        return "MoltenVK 1.3.0 or newer";
+    on->packs_to_nearest = on->properties.vendorID == NVIDIA;
     on->subgroup_size = (int)of_1_1.subgroupSize;
     /* The shaders count a matrix's bytes in 32 bits. */
     on->largest_buffer =

@@ -46,6 +46,7 @@ typedef struct vulkan_device {
     uint64_t largest_buffer;
     int subgroup_size;
     bool has_budget, is_portability_subset;
+    bool packs_to_nearest; /* its own conversion to f16 is known to round to the nearest */
     matrix_shape matrices;
 
     /* Set by device_start(). */
@@ -105,7 +106,8 @@ enum {
     PUSH_BYTES = 128,
 };
 
-/* A shader and its specialization constants, by their ids. The device's matrix_shape follows those. */
+/* A shader and its specialization constants, by their ids. The device's matrix_shape follows those, and then
+ * its packs_to_nearest. */
 typedef struct kernel {
     shader code;
     int32_t constants[KERNEL_CONSTANTS];
@@ -113,5 +115,7 @@ typedef struct kernel {
 
 /* Compiles it on first use. */
 VkResult pipeline_for(const vulkan_device *on, const kernel *wanted, VkPipeline *out);
+/* Whether the driver has failed to compile one, other than for want of memory. */
+bool pipelines_have_failed(void);
 /* Writes the pipeline cache to disk, if anything has been compiled since the last time. */
 void pipelines_save(const vulkan_device *on);

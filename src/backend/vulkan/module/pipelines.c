@@ -29,7 +29,7 @@ static struct {
     pipeline *of_shader[COUNT_OF(shaders)];
     VkPipelineCache cache;
     size_t saved_bytes;
-    bool is_unsaved;
+    bool is_unsaved, has_failed;
 } made = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static const char *cache_folder(arena *mem) {
@@ -96,11 +96,12 @@ void pipelines_save(const vulkan_device *on) {
 
 static VkResult compile(const vulkan_device *on, pipeline *p) {
     enum {
-        CONSTANTS = KERNEL_CONSTANTS + sizeof(matrix_shape) / sizeof(int32_t)
+        CONSTANTS = KERNEL_CONSTANTS + sizeof(matrix_shape) / sizeof(int32_t) + 1
     };
     int32_t values[CONSTANTS];
     memcpy(values, p->of.constants, sizeof p->of.constants);
     memcpy(values + KERNEL_CONSTANTS, &on->matrices, sizeof on->matrices);
+    values[CONSTANTS - 1] = on->packs_to_nearest;
     VkSpecializationMapEntry entries[CONSTANTS];
     for (uint32_t id = 0; id < CONSTANTS; id++)
         entries[id] = (VkSpecializationMapEntry){id, id * sizeof *values, sizeof *values};
@@ -136,6 +137,7 @@ static VkResult add_pipeline(const vulkan_device *on, const kernel *wanted, VkPi
     *p = (pipeline){*wanted, .next = made.of_shader[wanted->code]};
     VkResult result = compile(on, p);
     if (result != VK_SUCCESS) {
+        made.has_failed |= result != VK_ERROR_OUT_OF_HOST_MEMORY && result != VK_ERROR_OUT_OF_DEVICE_MEMORY;
         free(p);
         return result;
     }
@@ -143,6 +145,13 @@ static VkResult add_pipeline(const vulkan_device *on, const kernel *wanted, VkPi
     made.is_unsaved = true;
     *out = p->handle;
     return VK_SUCCESS;
+}
+
+bool pipelines_have_failed(void) {
+    pthread_mutex_lock(&made.lock);
+    bool has_failed = made.has_failed;
+    pthread_mutex_unlock(&made.lock);
+    return has_failed;
 }
 
 VkResult pipeline_for(const vulkan_device *on, const kernel *wanted, VkPipeline *out) {

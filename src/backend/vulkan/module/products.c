@@ -7,7 +7,6 @@ enum {
     MOST_PANEL_ROWS = 128,
     PANEL_LINE_BYTES = 2 * 80, /* of shared memory, for each of a panel's outputs and rows */
     LEAST_SPLIT_GROUPS = 8,
-    MOST_VECTOR_THREADS = 64,
     VECTOR_GROUPS = 2, /* that a thread takes at least, to be worth its share of the final sum */
 };
 
@@ -83,7 +82,8 @@ static kernel kernel_for(shader code, const matrix *m, int first, int second) {
 
 /* Under --exact one pipeline takes any number of rows, so that their bits cannot depend on it. */
 static void multiply_vectors(const pass *p, const matrix *m, row_source from, product_job job) {
-    int subgroup = p->queue->on->subgroup_size, threads = MAX(subgroup, GROUP_VALUES);
+    int subgroup = p->queue->on->subgroup_size,
+        threads = MIN(MAX(subgroup, GROUP_VALUES), MOST_VECTOR_THREADS);
     while (threads * VECTOR_GROUPS * GROUP_VALUES < m->inputs &&
            threads < MIN(4 * subgroup, MOST_VECTOR_THREADS))
         threads *= 2;

@@ -34,7 +34,9 @@ typedef enum command_kind {
 
 typedef struct device_queue {
     vulkan_device *on;
-    VkResult status; /* the first failure, after which nothing more is done */
+    VkResult status;        /* the first failure, after which nothing more is done */
+    bool failed_to_compile; /* that failure was a shader's */
+    bool only_compiles;     /* a dispatch compiles its shader, and no command is recorded */
 
     /* Loading runs twice. The first time only counts: nothing is allocated or sent. */
     bool counting;

@@ -1,9 +1,12 @@
 /* Runs one batch: records its commands, or replays those of an earlier batch with the same plan. */
+#include <stdlib.h>
+
 #include "backend/sample.h"
 #include "backend/vulkan/module/state.h"
 
 enum {
     MOST_RECORDED_ROWS = 64, /* too few to spill a page */
+    MOST_RECORDED_WORK = 4,  /* times a submission's */
 };
 
 _Static_assert(sizeof(sample_params) == 24 && sizeof(row_tile) == 8, "as the shaders read them");
@@ -48,6 +51,50 @@ static VkCommandBuffer recording_for(pass *p) {
     return added->commands;
 }
 
+/* A recording is one submission, however deep the sequences have grown since it was made. */
+static bool suits_a_recording(const pass *p) {
+    const vulkan_backend *self = p->self;
+    return !self->offload && p->work->rows <= MOST_RECORDED_ROWS &&
+           shape_repeats(self->prog, p->work, &p->plan.shape) &&
+           batch_work(p) <= MOST_RECORDED_WORK * self->submission_work;
+}
+
+/* No command is made, so zeros serve for the tokens, the pages and the outputs. */
+static bool compile_for_rows(vulkan_backend *self, int rows, const int32_t *zeros, error *err) {
+    batch work = {.segments = &(segment){.rows = rows, .pages = zeros},
+                  .segment_count = 1,
+                  .rows = rows,
+                  .tokens = zeros,
+                  .outputs = zeros,
+                  .output_count = MIN(rows, self->base.max_outputs)};
+    pass p = {self, &self->queue, .work = &work, .plan = {.splits = 1, .samples = true}};
+    if (!tables_fill(&self->rules, &work, self->tables.host.at, &p.plan.shape, err))
+        return false;
+    p.tables = tables_at(self->tables.host.at, &p.plan.shape);
+    run_steps(&p);
+    return queue_check(p.queue, err);
+}
+
+/* A shader's constants change only as the rows double. Whether a batch needs the two that are named here
+ * depends on more than that. */
+bool compile_program(vulkan_backend *self, error *err) {
+    device_queue *q = &self->queue;
+    int most = self->base.max_rows;
+    int32_t *zeros = calloc((size_t)most, sizeof *zeros);
+    if (!zeros)
+        return fail_memory(err);
+    q->only_compiles = true;
+    queue_dispatch(q, (kernel){.code = SHADER_MAP}, (grid){0}, NULL, 0);
+    queue_dispatch(q, (kernel){.code = SHADER_FINISH}, (grid){0}, NULL, 0);
+    bool ok = true;
+    for (int rows = 1; ok && rows < 2 * most; rows *= 2)
+        ok = compile_for_rows(self, MIN(rows, most), zeros, err);
+    q->only_compiles = false;
+    free(zeros);
+    pipelines_save(q->on);
+    return ok;
+}
+
 static bool needs_logits(const sample_request *request) {
     return request->edit_count || request->mask || request->has_token || request->scores ||
            request->wants_logits;
@@ -85,7 +132,7 @@ bool vulkan_run(backend *base, const batch *work, batch_result *result, error *e
         return queue_check(p.queue, err);
     if (!batch_check(base, prog, work, err) || !prepare_inputs(&p, err))
         return false;
-    if (!self->offload && work->rows <= MOST_RECORDED_ROWS && shape_repeats(prog, work, &p.plan.shape)) {
+    if (suits_a_recording(&p)) {
         queue_replay(p.queue, recording_for(&p));
     } else {
         record(&p);

@@ -109,6 +109,7 @@ typedef struct vulkan_backend {
     arena mem;
     error load_error; /* has a message if weights could not be read */
     bool exact;
+    double submission_work; /* the multiplications that one submission should stay within */
     cache_type cache;
     cache_layout layout;
     host_weights *host; /* these two are NULL if the GPU holds every weight */
@@ -215,6 +216,8 @@ void send_inputs(const pass *p);
 void run_steps(pass *p);
 /* Submits the commands so far, if they would run too long together with the next. */
 void expect_work(pass *p, double multiplications);
+/* About how many multiplications the batch takes in all. */
+double batch_work(const pass *p);
 /* A `to_stride` of 0 stands for the width. */
 void run_map(const pass *p, map_job job);
 void run_norm_job(const pass *p, norm_job job);
@@ -260,6 +263,8 @@ void load_attention(vulkan_backend *self, step *s);
 void load_attention_buffers(vulkan_backend *self);
 /* Among how many workgroups a lone row's pages are divided. */
 int attention_splits(const vulkan_backend *self, int lone_rows, int most_pages);
+/* The most multiplications that a row's scores and sums can take, over all heads. */
+double attention_work(const pass *p, const attention_op *spec, int row);
 void run_attention(pass *p, const step *s);
 
 /* latent.c. Both products read self->hidden and write self->expert_results. */
@@ -295,4 +300,6 @@ void run_offloaded(pass *p, const step *s);
 
 /* run.c */
 
+/* Compiles the shaders that batches of any size would, and runs none. */
+bool compile_program(vulkan_backend *self, error *err);
 bool vulkan_run(backend *base, const batch *work, batch_result *result, error *err);

@@ -1,16 +1,24 @@
 /* Dispatches each step's shaders. */
 #include "backend/vulkan/module/state.h"
 
-/* Drivers reset a GPU whose submission runs for two seconds. A slow one takes a fraction of that for so many
- * multiplications. */
-#define SUBMISSION_WORK 1e11
-
 void expect_work(pass *p, double multiplications) {
-    if (p->unsent_work + multiplications > SUBMISSION_WORK) {
+    if (p->unsent_work + multiplications > p->self->submission_work) {
         queue_submit(p->queue);
         p->unsent_work = 0;
     }
     p->unsent_work += multiplications;
+}
+
+double batch_work(const pass *p) {
+    double work = 0;
+    for (const step *s = p->self->steps; s < p->self->steps + p->self->prog->op_count; s++) {
+        const op *o = s->source;
+        for (const matrix *m = s->matrices.parts; m < s->matrices.parts + s->matrices.count; m++)
+            work += (double)p->work->rows * routes_a_row(o) * m->inputs * m->outputs;
+        for (int row = 0; o->kind == OP_ATTENTION && row < p->work->rows; row++)
+            work += attention_work(p, &o->attention, row);
+    }
+    return work;
 }
 
 void run_map(const pass *p, map_job job) {
@@ -62,7 +70,7 @@ static void run_pick(pass *p) {
 }
 
 static void run_products(pass *p, const step *s) {
-    if (s->is_offloaded)
+    if (s->is_offloaded && !p->queue->only_compiles)
         run_offloaded(p, s);
     else if (s->source->kind == OP_EXPERTS)
         run_experts(p, s);

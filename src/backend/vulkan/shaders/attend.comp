@@ -61,7 +61,7 @@ void find_queries(int group) {
         ivec2 tile = tile_at(index / (TILE_ROWS / QUERIES));
         int skipped = index % (TILE_ROWS / QUERIES) * QUERIES;
         first_row = tile.x + skipped;
-        first_head = block;
+        first_head = job.first_head + block;
         count = min(tile.y - skipped, QUERIES);
     } else {
         int blocks = ceil_div(group, QUERIES), skipped = block % blocks * QUERIES;

@@ -39,7 +39,7 @@ uvec4 cached_eight(address head, int vector, int eight) {
         BITS == 8 ? word_pairs(codes).at[eight] : uvec2(words(codes).at[eight]) >> uvec2(0, 4) & 0x0f0f0f0fu;
     vec4 low = (vec4(uvec4(bits.x) >> uvec4(0, 8, 16, 24) & 255) - (1 << BITS - 1)) * scale;
     vec4 high = (vec4(uvec4(bits.y) >> uvec4(0, 8, 16, 24) & 255) - (1 << BITS - 1)) * scale;
-    return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+    return uvec4(round_halves(low.xy), round_halves(low.zw), round_halves(high.xy), round_halves(high.zw));
 }
 
 float_quads partial_at(address partials, int index) {

@@ -40,6 +40,7 @@ const int ACTIVATION_SILU = 0, ACTIVATION_GELU_TANH = 1, ACTIVATION_GELU_ERF = 2
 
 const float LOWEST = -3e38;
 const uint HALF_NANS = 0x7e007e00u;
+const uint LARGEST_HALF = 0x477fe000u; /* 65504, as the bits of an f32 */
 
 address item_at(address first, int index, int bytes) {
     return first + address(uint(index)) * uint(bytes);
@@ -71,12 +72,29 @@ bool is_nan(float x) {
 }
 
 bool fits_half(float x) {
-    return (floatBitsToUint(x) & 0x7fffffffu) <= 0x477fe000u;
+    return (floatBitsToUint(x) & 0x7fffffffu) <= LARGEST_HALF;
+}
+
+uint round_halves_by_bits(vec2 x) {
+    uvec2 bits = floatBitsToUint(x), size = bits & 0x7fffffffu;
+    /* The exponent's bias falls from 127 to 15, and 13 bits go. Below 2^-14, f16 counts in steps of 2^-24. */
+    uvec2 normal = (size - (112u << 23) + 0xfffu + (size >> 13 & 1u)) >> 13;
+    uvec2 subnormal = uvec2(roundEven(abs(x) * 16777216.0));
+    uvec2 both = mix(normal, subnormal, lessThan(size, uvec2(113u << 23))) | bits >> 16 & 0x8000u;
+    return max(size.x, size.y) <= LARGEST_HALF ? both.x | both.y << 16 : HALF_NANS;
+}
+
+/* Vulkan lets packHalf2x16() round toward zero, which would shrink every value. */
+layout(constant_id = 10) const bool PACKS_TO_NEAREST = false;
+
+/* To the nearest f16, and to the even one in a tie. A value past the range does not stay finite. */
+uint round_halves(vec2 x) {
+    return PACKS_TO_NEAREST ? packHalf2x16(x) : round_halves_by_bits(x);
 }
 
 /* A value past f16's range becomes NaN, which fails its request. */
 uint to_halves(vec2 x) {
-    return fits_half(x.x) && fits_half(x.y) ? packHalf2x16(x) : HALF_NANS;
+    return fits_half(x.x) && fits_half(x.y) ? round_halves(x) : HALF_NANS;
 }
 
 uvec2 to_halves(vec4 x) {

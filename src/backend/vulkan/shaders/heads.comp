@@ -110,7 +110,7 @@ void cache_eight(address head, int vector, int first, int eight) {
     }
     int blocks = first + eight / 8 * 64;
     uint scales =
-        overflows ? damage : packHalf2x16(vec2(scale_of_block(blocks), scale_of_block(blocks + 32)));
+        overflows ? damage : round_halves(vec2(scale_of_block(blocks), scale_of_block(blocks + 32)));
     float scale = unpackHalf2x16(scales)[eight / 4 % 2];
     if (eight % 8 == 0)
         scales_of(head, vector).at[eight / 8] = scales;

@@ -17,6 +17,7 @@ typedef uint64_t address;
 #define GROUP_VALUES 32 /* weights that a thread unpacks at a time */
 #define PANEL_OUTPUTS 128
 #define PANEL_THREADS 128
+#define MOST_VECTOR_THREADS 64
 #define ROW_THREADS 256
 #define HEAD_THREADS 64
 #define ATTEND_THREADS 128
@@ -121,6 +122,7 @@ SHARED_STRUCT(attend_job) {
     address queries, partials, relative_bias;
     int heads, window, bidirectional, bias_reach;
     float scale;
+    int first_head; /* of a dispatch of tiles */
 };
 
 SHARED_STRUCT(merge_job) {

@@ -138,7 +138,7 @@ uvec2 halves_of(weight_group w, int i) {
     vec4 x = four_weights(w, i);
     if (!IS_FLOAT)
         x = fma(x, vec4(w.scale[i / 4]), vec4(w.offset[i / 4]));
-    return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
+    return uvec2(round_halves(x.xy), round_halves(x.zw));
 }
 
 address matrix, rows[ROW_LOADS];

@@ -34,7 +34,7 @@ void stash() {
 
 void main() {
     thread = int(gl_SubgroupID) * LANES + int(gl_SubgroupInvocationID);
-    int head = int(gl_WorkGroupID.x), kv_head = head / (job.heads / job.cache.kv_heads);
+    int head = job.first_head + int(gl_WorkGroupID.x), kv_head = head / (job.heads / job.cache.kv_heads);
     int corner = int(gl_SubgroupID) * M, mine = thread / ROW_LANES, first_key = thread % ROW_LANES * MY_KEYS;
     ivec2 tile = tile_at(int(gl_WorkGroupID.y));
     device_row row = row_array(job.cache.rows).at[tile.x];
@@ -91,7 +91,7 @@ void main() {
             vec4 low = exp(own[2 * i] - top), high = exp(own[2 * i + 1] - top);
             total += dot(low + high, vec4(1));
             weights[mine * WEIGHT_PITCH + first_key / 8 + i] = uvec4(
-                packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+                round_halves(low.xy), round_halves(low.zw), round_halves(high.xy), round_halves(high.zw));
         }
         for (int i = thread % ROW_LANES; i < N / 4; i += ROW_LANES)
             factors[mine * (N / 4) + i] = vec4(factor);

@@ -7,7 +7,8 @@
 layout(local_size_x_id = 4) in;
 layout(constant_id = 5) const int ROWS = 1; /* 1 for experts */
 
-shared vec4 parts[2][ROWS][gl_WorkGroupSize.x / 4];
+/* One for each subgroup. Metal cannot size an array by a workgroup's size. */
+shared vec4 parts[2][ROWS][MOST_VECTOR_THREADS / 4];
 
 address rows[ROWS];
 vec4 sums[ROWS];
