@@ -12,6 +12,11 @@ python=${PYTHON:-${XDG_CACHE_HOME:-$HOME/.cache}/ingot-dev/venv/bin/python}
 work=$INGOT_BUILD/gpu
 mkdir -p "$work" || exit
 
+# A command whose failure fails its part, though the part goes on.
+step() {
+    "$@" || failures=$((failures + 1))
+}
+
 # Runs the programs side by side, each under the given command. A skipped test must not pass for a run on the GPU.
 check_ops() {
     local logs running=() status=0
@@ -37,28 +42,35 @@ check_small() {
 
 check_sanitizer() {
     for tool in memcheck synccheck; do
-        check_ops compute-sanitizer --tool $tool --error-exitcode 1 || return
+        step check_ops compute-sanitizer --tool $tool --error-exitcode 1
     done
-    compute-sanitizer --tool racecheck --error-exitcode 1 "$INGOT_BUILD/tests/test_cuda_models" 'small_*'
+    step compute-sanitizer --tool racecheck --error-exitcode 1 "$INGOT_BUILD/tests/test_cuda_models" 'small_*'
 }
 
 run_pytest() {
-    "$python" -m pytest -q -rfs -n 4 "$@"
+    PYTEST_ADDOPTS="-n 4 ${PYTEST_ADDOPTS:-}" step "$python" -m pytest -q -rfs "$@"
 }
 
 check_models() {
-    "$INGOT_BUILD/tests/test_calibration" && run_pytest -n 0 tests/e2e/test_gpu.py &&
-        run_pytest -k 'gpu or cuda' tests/e2e/test_{calibration,calibration_gradients,hadamard}.py
+    step "$INGOT_BUILD/tests/test_calibration"
+    # These two take most of the card's memory away.
+    local alone='stays_within_gpu_memory or in_little_memory'
+    run_pytest -n 0 -k "$alone" tests/e2e/test_gpu.py
+    run_pytest -k "not ($alone)" tests/e2e/test_gpu.py
+    run_pytest -k 'gpu or cuda' tests/e2e/test_{calibration,calibration_gradients,hadamard}.py
 }
 
 check_server() {
-    INGOT_SERVE_ARGS="--device cuda --gpu-memory 8G --exact" run_pytest tests/e2e/test_{serve_*,same_bits,adapters}.py &&
-        INGOT_SERVE_ARGS="--device cuda --gpu-memory 8G" run_pytest tests/e2e/test_serve_*.py
+    local gpu='--device cuda --gpu-memory 8G' same_bits='test_serve_cache or test_serve_soak'
+    INGOT_SERVE_ARGS="$gpu --exact" run_pytest tests/e2e/test_{serve_*,same_bits,adapters}.py
+    INGOT_SERVE_ARGS="$gpu" run_pytest -k "not ($same_bits)" tests/e2e/test_serve_*.py
+    # These compare bits across batches. Without --exact, those agree only up to the size that goes to cuBLAS.
+    INGOT_SERVE_ARGS="$gpu -b 64" run_pytest tests/e2e/test_serve_{cache,soak}.py
 }
 
 check_vulkan() {
-    INGOT_TEST_GPU=1 run_pytest tests/e2e/test_vulkan.py &&
-        INGOT_TEST_GPU=1 INGOT_VULKAN_PLAIN=1 run_pytest tests/e2e/test_vulkan.py
+    INGOT_TEST_GPU=1 run_pytest tests/e2e/test_vulkan.py
+    INGOT_TEST_GPU=1 INGOT_VULKAN_PLAIN=1 run_pytest tests/e2e/test_vulkan.py
 }
 
 check_speed() {
@@ -80,8 +92,8 @@ check_types() {
 [ $# -gt 0 ] || set -- ops small sanitizer models server vulkan speed types
 status=0
 for part in "$@"; do
-    SECONDS=0
-    if "check_$part" >"$work/$part.log" 2>&1; then
+    SECONDS=0 failures=0
+    if "check_$part" >"$work/$part.log" 2>&1 && [ $failures = 0 ]; then
         printf '%-10s passed  %4d s\n' "$part" $SECONDS
         [ ! -f "$work/$part.txt" ] || cat "$work/$part.txt"
     else

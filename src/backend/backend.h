@@ -48,6 +48,7 @@ typedef struct backend_options {
     int max_rows;         /* in one batch; 0: what suits the device */
     int least_rows;       /* on the CPU, max_rows is raised to this */
     int max_outputs;      /* in one batch; 0: what suits the device */
+    int least_outputs;    /* what suits the device is raised to this, and on the CPU its rows too */
     int64_t cache_tokens; /* the pool's size; 0: what fits in memory. Pages cost host memory once touched. */
     uint64_t weight_memory; /* on the CPU; weights past it stay in the mapped file. 0: what fits */
     int states;             /* how many to hold, if needed; 0: a few. They cost host memory once touched. */

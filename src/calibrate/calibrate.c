@@ -1,5 +1,6 @@
 #include "calibrate/calibrate.h"
 
+#include <dlfcn.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -37,17 +38,27 @@ struct calibration {
     arena mem;
 };
 
-static bool describe_text(calibration *cal, error *err) {
+static bool note_text_size(calibration *cal, error *err) {
     meta_set_u32(&cal->notes, "ingot.calibration.tokens", (uint32_t)calibration_tokens(cal->text));
-    return (!cal->notes.failed || fail_memory(err)) && calibration_windows(&cal->fitted, cal->text, err);
+    return !cal->notes.failed || fail_memory(err);
+}
+
+/* A GPU's kernels are not in the program's own file. */
+static bool add_module_to_key(calibration *cal, error *err) {
+    Dl_info module;
+    digest hash;
+    if (!dladdr(cal->on.device->calls, &module))
+        return fail(err, "cannot find the file of the GPU's module");
+    return sha256_file(module.dli_fname, &hash, err) &&
+           resume_extend_key(&cal->text_key, &hash, sizeof hash, err);
 }
 
 static bool make_text_key(calibration *cal, error *err) {
     calibration_text text = cal->text;
-    /* Each kind of device adds in its own order. */
-    int shape[] = {text.length, text.fitted, cal->on.device->is_host};
+    int shape[] = {text.length, text.fitted};
     cal->text_key = cal->store->identity;
-    return resume_extend_key(&cal->text_key, shape, sizeof shape, err) &&
+    return (cal->on.device->is_host || add_module_to_key(cal, err)) &&
+           resume_extend_key(&cal->text_key, shape, sizeof shape, err) &&
            resume_extend_key(&cal->text_key, text.held_out, sizeof text.held_out, err) &&
            resume_extend_key(&cal->text_key, text.tokens, (size_t)text.count * text.length * sizeof(int32_t),
                              err);
@@ -93,8 +104,18 @@ calibration *calibration_open(const source *src, calibration_text text, resume_s
     cal->store = store;
     bool ok = compute_open(&cal->on, where, err);
     cal->on.spill_folder = store->cache;
-    if (ok && cut_model_open(&cal->model, src, text.length, &cal->on, err) && describe_text(cal, err) &&
-        make_text_key(cal, err) && choose_measured_rows(cal, err))
+    if (ok && cut_model_open(&cal->model, src, text.length, &cal->on, err) && note_text_size(cal, err) &&
+        calibration_windows(&cal->fitted, text, err) && make_text_key(cal, err) &&
+        choose_measured_rows(cal, err))
+        return cal;
+    calibration_close(cal);
+    return NULL;
+}
+
+calibration *calibration_open_for_checks(const source *src, error *err) {
+    calibration *cal = calloc(1, sizeof *cal);
+    if ((cal || fail_memory(err)) && cut_model_open(&cal->model, src, 2, &cal->on, err) &&
+        note_text_size(cal, err))
         return cal;
     calibration_close(cal);
     return NULL;
@@ -214,6 +235,8 @@ static bool plan_to_budget(budgeted *b, uint64_t most_size, uint64_t most_bytes,
                        size, format_size(size, words),
                        ceil(800.0 * (double)least / (double)source_parameter_count(b->c->src)) / 100);
     }
+    if (!b->cal->text.count)
+        return true;
     if (!measure(b->cal, true, err))
         return false;
     b->recipe.tentative = false;
@@ -274,6 +297,10 @@ double calibration_cost(const calibration *cal, const conversion_output *out) {
 }
 
 double calibration_predict(const calibration *cal, const conversion_output *out) {
+    for (size_t i = 0; i < cal->model.src->tensors.count; i++)
+        if (type_is_quantized(out->tensors[i].type) && !quant_grid(out->tensors[i].type) &&
+            cut_model_uses(&cal->model, i))
+            return NAN;
     return cal->measured.has_costs && cal->measured.has_held_out ? sum_costs(cal, out, true) : NAN;
 }
 

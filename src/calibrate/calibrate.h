@@ -46,6 +46,8 @@ typedef struct calibration calibration;
  * device, the threads and the GPU's memory. */
 calibration *calibration_open(const source *src, calibration_text text, resume_store *store,
                               const backend_options *where, error *err);
+/* One without text, on which calibration_add() only checks that a file can be that small. */
+calibration *calibration_open_for_checks(const source *src, error *err);
 void calibration_close(calibration *cal);
 
 /* conversion_add() for a calibrated file of at most `size` bytes, in which only the types that the recipe
@@ -59,7 +61,7 @@ bool calibration_add_bits(calibration *cal, conversion *c, const recipe *r, doub
  * until some output was planned by size. */
 double calibration_cost(const calibration *cal, const conversion_output *out);
 /* The same sum on the corpus's held-out tokens that neither repeat nor were fitted too. Also NaN if there are
- * none. */
+ * none, or if a tensor was given a type that calibration does not measure. */
 double calibration_predict(const calibration *cal, const conversion_output *out);
 /* conversion_run() for outputs that calibration_add() planned. `results` has room for one an output. */
 bool calibration_run(calibration *cal, conversion *c, calibration_result *results, error *err);

@@ -19,10 +19,14 @@
 #define PASSES_A_WRITTEN_TOKEN 3.0 /* since a step of decoding has few rows */
 #define OVERHEAD 1.5               /* of attention, and the work along rows */
 #define COST_OF_A_LOGIT 500.0      /* its exponentials */
-#define PLAIN_ROUNDING 0.5         /* of the baseline, beside GPTQ's 1 */
 #define TRIAL_ROUNDINGS 40.0       /* of a sample of rows to every type; the codebooks are slow */
-/* A GPU waits for the host, which reads and sends each weight several times, and rounds it plainly. */
-#define GPU_SECONDS_A_WEIGHT 15e-9
+/* A GPU waits for the host, which reads and sends each weight several times. */
+#define GPU_SECONDS_A_WEIGHT 14e-9
+/* That a thread takes to round a weight plainly. Files under CODEBOOK_BITS a weight are mostly of codebooks.
+ */
+#define PLAIN_SECONDS 12e-9
+#define PLAIN_CODEBOOK_SECONDS 80e-9
+#define CODEBOOK_BITS 3.5
 
 enum {
     TRIED_ROWS = 64,
@@ -95,9 +99,11 @@ static effort count_effort(const cut_model *m, const calibration_workload *work)
         tokens * ((PASSES_TO_MEASURE + (stride > 1)) * body + 2 * scoring + c.squares / 2 + c.shares) +
         files * (fitted * ((PASSES_TO_ROUND + PASSES_TO_REFINE) * body + 3 * scoring + 1.5 * c.squares) +
                  PASSES_TO_JUDGE * held_out * (body + scoring) + 4 * c.cubes + 2 * c.feedback);
-    e.roundings = files * c.weights * (m->on->device->is_host ? 1 + PLAIN_ROUNDING : 1) +
-                  (work->chooses_types ? TRIAL_ROUNDINGS * c.tried : 0);
+    e.roundings = files * c.weights + (work->chooses_types ? TRIAL_ROUNDINGS * c.tried : 0);
     e.host_seconds = m->on->device->is_host ? 0 : GPU_SECONDS_A_WEIGHT * c.weights * (files + 0.5);
+    bool has_codebooks = 8 * (double)work->bytes < CODEBOOK_BITS * files * c.weights;
+    e.host_seconds += files * c.weights * (has_codebooks ? PLAIN_CODEBOOK_SECONDS : PLAIN_SECONDS) /
+                      pool_size(m->on->workers);
     double file_bytes =
         files ? (double)work->bytes / files +
                     BYTES_A_BLOCK * c.weights / (m->width % SUPER_BLOCK ? SMALL_BLOCK : SUPER_BLOCK)
@@ -107,7 +113,7 @@ static effort count_effort(const cut_model *m, const calibration_workload *work)
         e.memory = MAX(measuring, file_bytes + 3 * row_bytes * tokens) + c.working_bytes +
                    sizeof(float) * LOGIT_COPIES * (double)shape->vocabulary;
     else
-        e.memory = file_bytes;
+        e.memory = MAX(measuring - (double)m->on->limit / 2, file_bytes);
     e.memory += c.sublayer_bytes + shares;
     if (work->writes_text) {
         double written = (double)work->text.from_corpus * work->text.length;
@@ -179,6 +185,22 @@ static void log_effort(const effort *e, double seconds, const calibration_worklo
                  format_size(available, sizes[0]));
 }
 
+/* See reference_open(). */
+static void log_copy(const source *src) {
+    if (src->file && !src->adapter_folder)
+        return;
+    uint64_t bytes = 0;
+    for (const source_tensor *t = src->tensors.items; t < src->tensors.items + src->tensors.count; t++) {
+        bool is_narrow = !src->adapter_folder && (t->info.type == TYPE_BF16 || t->info.type == TYPE_F16);
+        bytes += t->info.dims[0] * tensor_rows(&t->info) * (is_narrow ? 2 : 4);
+    }
+    char size[16];
+    log_line(LOG_NOTE,
+             "the model writes its text from an unquantized GGUF of about %s, which stays in ingot's cache; "
+             "--corpus needs none",
+             format_size(bytes, size));
+}
+
 bool forecast_log(const source *src, const calibration_workload *work, error *err) {
     cut_model m = {0};
     compute c;
@@ -188,6 +210,8 @@ bool forecast_log(const source *src, const calibration_workload *work, error *er
     ok = ok && time_effort(&e, &c, &seconds, err);
     if (ok)
         log_effort(&e, seconds, work, &c);
+    if (ok && work->writes_text)
+        log_copy(src);
     cut_model_close(&m);
     compute_close(&c);
     return ok;

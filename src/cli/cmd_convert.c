@@ -180,11 +180,10 @@ static bool plan_projectors(conversion *c, arguments *args, error *err) {
     for (size_t i = 0; args->tower.present && i < c->outputs.count; i++) {
         const conversion_output *out = &c->outputs.items[i];
         const char *model_path = gguf_writer_part_path(out->writer, 0);
-        const mix *named = args->targets[i].mix;
         projector_file *file = &args->projectors[i];
         file->type =
             args->mmproj_type ? types[args->mmproj_type - MMPROJ_NONE - 1] : projector_type_for(out->mix);
-        file->path = companion_path(model_path, named ? named->name : out->mix->name, file->type, &c->mem);
+        file->path = companion_path(model_path, args->targets[i].label, file->type, &c->mem);
         if (!(file->path || fail_memory(err)) || !check_projector(c, args, file->path, model_path, err))
             return false;
     }
@@ -298,6 +297,14 @@ static bool plan_budgets(conversion *c, calibration *cal, const arguments *args,
     return ok;
 }
 
+/* A size that cannot be met should not wait for the model to write its text, or for the measuring. */
+static bool check_budgets(conversion *c, const arguments *args, error *err) {
+    calibration *cal = calibration_open_for_checks(c->src, err);
+    bool ok = cal && plan_budgets(c, cal, args, err);
+    calibration_close(cal);
+    return ok;
+}
+
 static bool write_card(conversion *c, const arguments *args, const calibration_result *results,
                        calibration_text text, error *err) {
     const char **labels = ARENA_NEW(&c->mem, const char *, args->target_count);
@@ -307,6 +314,8 @@ static bool write_card(conversion *c, const arguments *args, const calibration_r
 }
 
 static bool convert_calibrated(conversion *c, arguments *args, error *err) {
+    if (calibration_by_budget(&args->calibration) && !check_budgets(c, args, err))
+        return false;
     calibration_workload work = {.chooses_types = calibration_by_budget(&args->calibration),
                                  .files = args->dry_run ? 0 : args->target_count,
                                  .where = args->calibration.where};

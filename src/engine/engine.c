@@ -331,6 +331,9 @@ engine *engine_create(const engine_model *parts, const engine_options *options, 
     max_running = MIN(max_running, MIN(compute->max_rows, compute->max_outputs));
     if (store->state_count)
         max_running = MIN(max_running, store->state_count - store->state_count / SNAPSHOT_SHARE);
+    if (max_running < options->max_running)
+        log_line(LOG_NOTE, "the batch size or the memory lets %d sequences run at once, not %d", max_running,
+                 options->max_running);
     *eng = (engine){
         .parts = *parts,
         .shares_states = !options->no_prefix_cache,

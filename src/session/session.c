@@ -10,6 +10,7 @@
 
 enum {
     TEMPLATE_FILE_LIMIT = 4 << 20,
+    MOST_RUNNING = 4096,
     SNAPSHOTS = 256, /* at most; memory decides, and a state costs none until it is used */
 };
 
@@ -89,6 +90,7 @@ static bool start_engine(session *run, const session_options *options, error *er
     int running = wanted.max_running > 0 ? wanted.max_running : ENGINE_DEFAULT_RUNNING;
     if (!device_options.states)
         device_options.states = MIN(running, INT16_MAX) + SNAPSHOTS;
+    device_options.least_outputs = MIN(wanted.max_running, MOST_RUNNING);
     /* An image that goes into a step whole must find room beside every reply's next token. */
     int whole = tower_foresee_whole_tokens(run->model, &options->vision);
     device_options.least_rows = whole ? whole + MIN(running, INT16_MAX) : 0;

@@ -268,8 +268,25 @@ def test_neither_threads_nor_the_sources_form_change_the_weights(folder, tmp_pat
 
 def test_without_a_corpus_the_model_writes_one(folder, tmp_path):
     env = {"INGOT_CACHE": tmp_path / "cache"}
-    [made] = calibrate(folder, tmp_path / "m.gguf", "--bpw", 4, corpus=None, env=env)
+    words = "--bpw", 4, "-o", tmp_path / "m.gguf", "--calibration-tokens", TOKENS, "-t", 1, "--json"
+    said = ingot("convert", folder, *words, env=env)
+    [made] = json.loads(said.stdout)["outputs"]
     assert made["calibration"]["kl"] < made["calibration"]["plain_kl"]
+    [copy] = tmp_path.glob("cache/models/*/*.gguf")
+    size, unit = re.search(r"GGUF of about (\S+) ([kM])B, which stays", said.stderr).groups()
+    assert float(size) * {"k": 1e3, "M": 1e6}[unit] == pytest.approx(copy.stat().st_size, rel=0.1)
+
+
+@pytest.mark.parametrize("options", [("--size", "600k", "--size", "1k"), ("--bpw", 1)])
+def test_a_size_that_is_too_small_is_refused_before_any_work(options, folder, tmp_path):
+    env = {"INGOT_CACHE": tmp_path / "cache"}
+    message = calibrate(folder, tmp_path / "{quant}.gguf", *options, corpus=None, env=env, status=2)
+    assert "smallest file" in message and len(message.splitlines()) <= 2 and not list(tmp_path.iterdir())
+
+
+def test_no_kl_is_predicted_with_a_type_that_is_not_measured(folder, tmp_path):
+    [made] = calibrate(folder, tmp_path / "m.gguf", "--bpw", 4, "--tensor-type", "ffn_up=tq2_0", tokens=256)
+    assert "kl" in made["calibration"] and "predicted_kl" not in made["calibration"]
 
 
 def test_a_size_that_is_too_small_names_one_that_works(folder, tmp_path):

@@ -198,6 +198,14 @@ def test_smaller_types(vl, tmp_path, kind, limit):
     assert 0 < np.linalg.norm(our_vectors(vl, WIDE, tmp_path, mmproj) - exact) / np.linalg.norm(exact) < limit
 
 
+def test_calibrated_sizes_share_one_tower(vl, tmp_path):
+    (tmp_path / "text").write_text(__doc__ * 40)
+    words = "--size", "3M", "--size", "4M", "--corpus", tmp_path / "text", "--calibration-tokens", 256
+    said = ingot("convert", vl.folder, *words, "-o", tmp_path / "x-{quant}.gguf", "--dry-run", "--json")
+    [tower] = {output["mmproj"]["file"] for output in json.loads(said.stdout)["outputs"]}
+    assert tower.startswith(str(tmp_path / "mmproj-x-"))
+
+
 def test_two_images_never_share_state(vl, server, tmp_path):
     first = picture(128, 96, 5)
     second = first.copy()

@@ -8,6 +8,7 @@ import re
 import select
 import shutil
 import socket
+from contextlib import ExitStack
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,9 +25,8 @@ MB = 1_000_000
 @pytest.fixture(scope="module")
 def server(chat_model):
     """Bodies get 16 MB, and one request can have 98 MB of the rest."""
-    with Server(
-        chat_model, "--pool-tokens", CONTEXT, "--request-memory", "128M", "--max-body", "4M"
-    ) as running:
+    flags = "--pool-tokens", CONTEXT, "--parallel", 64, "--request-memory", "128M", "--max-body", "4M"
+    with Server(chat_model, *flags) as running:
         yield running
 
 
@@ -55,6 +55,17 @@ def test_too_many_log_probabilities_are_refused_at_once_unless_they_are_streamed
     with server.begin(CHAT, request | {"ignore_eos": True, "stream": True}) as sock:
         assert sock.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
     server.wait_until_idle()
+
+
+@pytest.mark.parametrize(("flags", "running"), [([], 300), (["-b", 100], 100)])
+def test_parallel_may_pass_the_default_and_says_what_limits_it(chat_model, flags, running):
+    with Server(chat_model, "--pool-tokens", CONTEXT, "--parallel", 300, *flags) as server:
+        request = ENDLESS | {"n": 100}
+        with ExitStack() as sockets:
+            for _ in range(3):
+                sockets.enter_context(server.begin(COMPLETIONS, request))
+            server.wait_for("sequences_running", running)
+        assert (f"lets {running} sequences run" in server.log) == (running < 300)
 
 
 @pytest.mark.parametrize("hog", [{"n": 128}, {"prompt": ["a", "b", "c", "d"], "n": 16}])

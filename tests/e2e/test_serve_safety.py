@@ -18,8 +18,8 @@ PAGE = "http://app.test:3000"
 
 @pytest.fixture(scope="module")
 def server(chat_model):
-    """Runs two sequences and queues two."""
-    flags = ["-np", 2, "--max-queue", 2, "--max-body", "2M", "--pool-tokens", 2 * CONTEXT]
+    """Runs two sequences and queues two. In such small steps, a long prompt takes a while on a GPU too."""
+    flags = ["-np", 2, "-b", 16, "--max-queue", 2, "--max-body", "2M", "--pool-tokens", 2 * CONTEXT]
     with Server(chat_model, *flags, "--cors-origin", PAGE, "--allow-host", "proxy.test") as running:
         yield running
 

@@ -153,11 +153,11 @@ def make_embedder(chat_folder, path):
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs /proc to watch memory")
 def test_soak_beside_heavy_clients_within_the_bound_on_memory(chat_folder, tmp_path):
     """The bound is that of docs/limits.md. The cap adds the threads' stacks, which it counts though they are
-    hardly touched."""
+    hardly touched. It has no room for a GPU's driver."""
     connections, request_memory = 64, 96_000_000
     models = [VISION_MODEL, make_embedder(chat_folder, tmp_path / "embedder"), "-a", "chat", "-a", "embedder"]
     flags = ["-c", 512, "--pool-tokens", 8192, "--image-max-tokens", 64, "--max-body", "1M"]
-    flags += ["--max-connections", connections, "--request-memory", request_memory]
+    flags += ["--max-connections", connections, "--request-memory", request_memory, "--device", "cpu"]
     for_requests = request_memory + (connections + 64) * 1_000_000
     cap = [] if SANITIZED else ["prlimit", f"--data={100_000_000 + for_requests + (connections + 8 << 23)}"]
     sizes = {"body_size": 1_000_000, "bodies": 20, "connections": 80, "grammar_size": 100_000}

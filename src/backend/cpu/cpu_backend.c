@@ -343,11 +343,12 @@ backend *cpu_backend_create(const program *prog, const backend_options *options,
                       .same_bits = true,
                       .takes_requests = true,
                       .takes_ranges = true};
-    base->max_rows = options->max_rows ? options->max_rows : MAX(DEFAULT_ROWS, options->max_outputs);
+    int outputs = options->max_outputs ? options->max_outputs : MAX(DEFAULT_OUTPUTS, options->least_outputs);
+    base->max_rows = options->max_rows ? options->max_rows : MAX(DEFAULT_ROWS, outputs);
     base->max_rows = MAX(base->max_rows, options->least_rows);
     if (prog->bidirectional)
         base->max_rows = MAX(base->max_rows, base->context);
-    base->max_outputs = MIN(options->max_outputs ? options->max_outputs : DEFAULT_OUTPUTS, base->max_rows);
+    base->max_outputs = MIN(outputs, base->max_rows);
     base->short_context = program_short_context(prog);
     self->prog = prog;
     self->cache_type = options->cache;

@@ -23,7 +23,7 @@ bool gpu_check_options(const program *prog, const backend_options *options, erro
 /* An encoder takes a sequence whole. */
 backend gpu_limits(const program *prog, const backend_options *options, int usual_rows) {
     int rows = options->max_rows ? options->max_rows : usual_rows;
-    int outputs = options->max_outputs ? options->max_outputs : DEFAULT_OUTPUTS;
+    int outputs = options->max_outputs ? options->max_outputs : MAX(DEFAULT_OUTPUTS, options->least_outputs);
     int64_t tokens = options->cache_tokens ? options->cache_tokens : options->context;
     int context = (int)MIN(options->context, ROUND_UP(tokens, PAGE_TOKENS));
     rows = MIN(prog->bidirectional ? MAX(rows, context) : rows, MOST_ROWS);
