@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/report.h"
 #include "base/spelling.h"
@@ -10,6 +11,7 @@
 #include "calibrate/backward.h"
 #include "calibrate/gptq.h"
 #include "calibrate/sensitivity.h"
+#include "convert/reference.h"
 
 /* Costs are in multiply-adds of a large product, or in weights that GPTQ rounds to a k-quant. */
 #define PASSES_TO_MEASURE 3.0      /* over each token: forward, again to record, and backward */
@@ -185,20 +187,17 @@ static void log_effort(const effort *e, double seconds, const calibration_worklo
                  format_size(available, sizes[0]));
 }
 
-/* See reference_open(). */
-static void log_copy(const source *src) {
-    if (src->file && !src->adapter_folder)
-        return;
-    uint64_t bytes = 0;
-    for (const source_tensor *t = src->tensors.items; t < src->tensors.items + src->tensors.count; t++) {
-        bool is_narrow = !src->adapter_folder && (t->info.type == TYPE_BF16 || t->info.type == TYPE_F16);
-        bytes += t->info.dims[0] * tensor_rows(&t->info) * (is_narrow ? 2 : 4);
-    }
+static bool log_copy(const source *src, error *err) {
+    const char *type = reference_copy_type(&src->origin, src->adapter_folder, err);
+    if (!type)
+        return false;
+    uint64_t bytes = source_parameter_count(src) * (strcmp(type, "f32") == 0 ? 4 : 2);
     char size[16];
     log_line(LOG_NOTE,
              "the model writes its text from an unquantized GGUF of about %s, which stays in ingot's cache; "
              "--corpus needs none",
              format_size(bytes, size));
+    return true;
 }
 
 bool forecast_log(const source *src, const calibration_workload *work, error *err) {
@@ -210,8 +209,8 @@ bool forecast_log(const source *src, const calibration_workload *work, error *er
     ok = ok && time_effort(&e, &c, &seconds, err);
     if (ok)
         log_effort(&e, seconds, work, &c);
-    if (ok && work->writes_text)
-        log_copy(src);
+    if (ok && work->writes_text && (!src->file || src->adapter_folder))
+        ok = log_copy(src, err);
     cut_model_close(&m);
     compute_close(&c);
     return ok;

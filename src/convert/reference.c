@@ -26,6 +26,11 @@ static const char *lossless_type(const model_source *origin, error *err) {
     return !ok ? NULL : all_bf16 ? "bf16" : all_f16 ? "f16" : "f32";
 }
 
+const char *reference_copy_type(const model_source *origin, const char *adapter, error *err) {
+    /* Only f32 holds merged weights without rounding. */
+    return adapter || lora_in_folder(origin->path) ? "f32" : lossless_type(origin, err);
+}
+
 static bool check_unquantized(const gguf *file, error *err) {
     for (const tensor *t = file->tensors; t < file->tensors + file->tensor_count; t++)
         if (type_is_quantized(t->type))
@@ -49,8 +54,7 @@ static model *open_lossless(const model_source *origin, const reference_options 
         return model_open(origin->path, err);
     if (origin->kind == SOURCE_GGUF && !check_base_unquantized(origin->path, err))
         return NULL;
-    /* Only f32 holds merged weights without rounding. */
-    const char *type = adapter || lora_in_folder(origin->path) ? "f32" : lossless_type(origin, err);
+    const char *type = reference_copy_type(origin, adapter, err);
     if (adapter && file_is_same(adapter, origin->path))
         adapter = NULL;
     char *path = type ? resolve_source(origin, adapter, type, options->threads, err) : NULL;

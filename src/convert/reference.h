@@ -30,6 +30,8 @@ bool reference_check_predicts(const model_shape *shape, error *err);
 /* A folder is converted without loss, once, into ingot's cache. No weights are loaded. */
 reference *reference_open(const model_source *origin, const reference_options *options, error *err);
 void reference_close(reference *ref);
+/* The type of the GGUF that it leaves in ingot's cache, for a folder or a model with an adapter. */
+const char *reference_copy_type(const model_source *origin, const char *adapter, error *err);
 
 /* The type of the matrices, which is also the name of a quant. */
 const char *reference_type(const reference *ref);

@@ -26,62 +26,12 @@ ON_VULKAN = {"INGOT_TEST_DEVICE": "vulkan"}
 COOPERATIVE = {"INGOT_VULKAN_PLAIN": "0"}
 MISSING = ("deepseek-v32", "deepseek-v4", "glm-dsa", "qwen4")  # families with sparse attention
 
-# A loader that calls Mesa's device a GPU, and tells of its compilations and submissions. REFUSED_SHADER is
-# the number of a compilation that fails, and MOLTENVK a version of that driver to pose as.
-POSING_LOADER = r"""
-#include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#define VK_NO_PROTOTYPES
-#include <vulkan/vulkan_core.h>
-
-static PFN_vkVoidFunction real_describe, real_compile, real_dispatch, real_submit;
-
-static void describe(VkPhysicalDevice device, VkPhysicalDeviceProperties2 *all) {
-    ((PFN_vkGetPhysicalDeviceProperties2)real_describe)(device, all);
-    all->properties.deviceType = VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
-    if (!getenv("MOLTENVK"))
-        return;
-    all->properties.driverVersion = atoi(getenv("MOLTENVK"));
-    for (VkBaseOutStructure *next = all->pNext; next; next = next->pNext)
-        if (next->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES)
-            ((VkPhysicalDeviceDriverProperties *)next)->driverID = VK_DRIVER_ID_MOLTENVK;
+# See tests/fake_gpu/failing_loader.c.
+LOADER = {
+    "LD_LIBRARY_PATH": f"{BUILD / 'tests/failing_loader'}:{SDK / 'lib'}",
+    "REAL_LOADER": str(SDK / "lib/libvulkan.so.1"),
 }
-
-static VkResult compile(VkDevice device, VkPipelineCache cache, uint32_t count,
-                        const VkComputePipelineCreateInfo *info, void *allocator, VkPipeline *out) {
-    static int number;
-    fputs("<compile>", stderr);
-    if (getenv("REFUSED_SHADER") && ++number == atoi(getenv("REFUSED_SHADER")))
-        return VK_ERROR_INITIALIZATION_FAILED;
-    return ((PFN_vkCreateComputePipelines)real_compile)(device, cache, count, info, allocator, out);
-}
-
-static void dispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
-    fputs("<dispatch>", stderr);
-    ((PFN_vkCmdDispatch)real_dispatch)(commands, x, y, z);
-}
-
-static VkResult submit(VkQueue queue, uint32_t count, const VkSubmitInfo *batches, VkFence fence) {
-    fputs("<submit>", stderr);
-    return ((PFN_vkQueueSubmit)real_submit)(queue, count, batches, fence);
-}
-
-#define REPLACE(call, ours) \
-    if (strcmp(name, #call) == 0 && (real_##ours = found)) \
-        return (PFN_vkVoidFunction)ours
-
-PFN_vkVoidFunction vkGetInstanceProcAddr(VkInstance instance, const char *name) {
-    PFN_vkGetInstanceProcAddr find = dlsym(dlopen(getenv("REAL_LOADER"), RTLD_NOW), "vkGetInstanceProcAddr");
-    PFN_vkVoidFunction found = find(instance, name);
-    REPLACE(vkGetPhysicalDeviceProperties2, describe);
-    REPLACE(vkCreateComputePipelines, compile);
-    REPLACE(vkCmdDispatch, dispatch);
-    REPLACE(vkQueueSubmit, submit);
-    return found;
-}
-"""
+POSING = LOADER | {"POSE_AS_GPU": 1}
 
 in_software = pytest.mark.skipif(not IN_SOFTWARE, reason="opt-in: this is about Mesa's software device")
 
@@ -261,24 +211,16 @@ def test_pipelines_are_cached_on_disk_and_a_damaged_cache_is_replaced(chat_model
     assert not cache.read_bytes().endswith(b"damage")
 
 
-@pytest.fixture(scope="module")
-def posing(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("posing")
-    flags = ["-shared", "-fPIC", f"-I{SDK / 'include'}", "-o", folder / "libvulkan.so.1", "-ldl"]
-    run("cc", "-x", "c", "-", *flags, input=POSING_LOADER)
-    return {"LD_LIBRARY_PATH": f"{folder}:{SDK / 'lib'}", "REAL_LOADER": SDK / "lib/libvulkan.so.1"}
-
-
 @in_software
-def test_unasked_it_compiles_every_shader_before_it_runs_one(chat_model, posing):
-    result = bench(chat_model, "-c", 256, "-p", 40, env=posing)
+def test_unasked_it_compiles_every_shader_before_it_runs_one(chat_model):
+    result = bench(chat_model, "-c", 256, "-p", 40, env=POSING)
     before, after = result.stderr.split("<dispatch>", 1)
     assert devices(result) == ["vulkan"] and "<compile>" in before and "<compile>" not in after
 
 
 @in_software
-def test_unasked_a_shader_that_does_not_compile_leaves_the_model_to_the_cpu(chat_model, posing):
-    env = posing | {"REFUSED_SHADER": 3}
+def test_unasked_a_shader_that_does_not_compile_leaves_the_model_to_the_cpu(chat_model):
+    env = POSING | {"REFUSED_SHADER": 3}
     result = bench(chat_model, "-c", 256, env=env)
     assert devices(result) == ["cpu"]
     assert "running on the CPU: the GPU failed to compile a shader" in result.stderr
@@ -286,17 +228,17 @@ def test_unasked_a_shader_that_does_not_compile_leaves_the_model_to_the_cpu(chat
 
 
 @in_software
-def test_a_moltenvk_that_would_compute_wrong_results_is_refused(chat_model, posing):
-    result = bench(chat_model, env=posing | {"MOLTENVK": 10211})
+def test_a_moltenvk_that_would_compute_wrong_results_is_refused(chat_model):
+    result = bench(chat_model, env=POSING | {"MOLTENVK": 10211})
     assert devices(result) == ["cpu"] and "lacks MoltenVK 1.3.0 or newer" in result.stderr
-    assert "through Vulkan" in vulkan_check(**posing, MOLTENVK=10300)["gpu"]["found"]
+    assert "through Vulkan" in vulkan_check(**POSING, MOLTENVK=10300)["gpu"]["found"]
 
 
 @in_software
-def test_steps_over_the_budget_are_divided_even_while_decoding(chat_model, posing):
+def test_steps_over_the_budget_are_divided_even_while_decoding(chat_model):
     def dispatches(budget):
         """Of each submission."""
-        env = posing | {"INGOT_VULKAN_SUBMISSION": budget}
+        env = POSING | {"INGOT_VULKAN_SUBMISSION": budget}
         log = bench(chat_model, "--device", "vulkan", "-c", 256, env=env).stderr
         return [part.count("<dispatch>") for part in log.split("<submit>")]
 
@@ -308,11 +250,7 @@ def test_steps_over_the_budget_are_divided_even_while_decoding(chat_model, posin
 
 @in_software
 def test_a_lost_device_fails_the_requests_in_flight(chat_model, tmp_path):
-    env = {
-        "LD_LIBRARY_PATH": f"{BUILD / 'tests/failing_loader'}:{SDK / 'lib'}",
-        "REAL_LOADER": str(SDK / "lib/libvulkan.so.1"),
-        "LOSE_DEVICE": str(tmp_path / "lost"),
-    }
+    env = LOADER | {"LOSE_DEVICE": str(tmp_path / "lost")}
     with Server(chat_model, "--device", "vulkan", env=env) as server:
         with server.begin(COMPLETIONS, ENDLESS) as sock:
             server.wait_for("sequences_running", 1)

@@ -163,9 +163,13 @@ static bool load(tower *self, error *err) {
         pieces->pages[i] = i;
     gpu_plan plan;
     /* Another model may have taken the room since the tower was opened. */
-    backend *started = pieces->on_gpu && plan_gpu(self, &plan, NULL)
-                           ? gpu_start(&self->gpu, &pieces->prog, &self->options, &plan, err)
-                           : backend_create_on_host(&pieces->prog, &self->options, err);
+    bool fits = pieces->on_gpu && plan_gpu(self, &plan, NULL);
+    error why;
+    backend *started = fits ? gpu_start(&self->gpu, &pieces->prog, &self->options, &plan, &why) : NULL;
+    if (fits && !started)
+        log_line(LOG_WARN, "the vision tower runs on the CPU: %s", why.message);
+    if (!started)
+        started = backend_create_on_host(&pieces->prog, &self->options, err);
     pieces->device = backend_watch_file(started, self->file, err);
     return pieces->device || fail_in(err, "%s", self->file->path);
 }
