@@ -107,11 +107,9 @@ template <int D> struct page_stream {
     DEVICE void await(bool empty, int is_value, unsigned turn, int bits) const {
         await_bulk(barrier(empty, is_value, turn, bits), turn >> (stages(bits) - 1) & 1);
     }
-    /* A whole warp calls this. */
+    /* Every lane arrives. If one did for its warp, racecheck could not follow. */
     DEVICE void signal(bool empty, int is_value, unsigned turn, int bits) const {
-        __syncwarp();
-        if (threadIdx.x % WARP == 0)
-            arrive(barrier(empty, is_value, turn, bits));
+        arrive(barrier(empty, is_value, turn, bits));
     }
 };
 
@@ -204,9 +202,7 @@ template <int D> struct fetcher {
         if (next.count <= 0 || threadIdx.x % WARP >= PAGES<D> || page + 1 >= next.end_page)
             return;
         cached_rows<D> from = cached_rows<D>::of(next.cached(page), is_value, bits);
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from.units),
-                     "r"(from.unit_count(bits) * 16)
-                     : "memory");
+        prefetch_bytes(from.units, from.unit_count(bits) * 16, cache_policy(false));
 #endif
     }
 
@@ -561,7 +557,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENTS<D, G>)
     if (blockIdx.z && blockIdx.z * LEAST_SPAN >= work.rows[lone_row(work, blockIdx.y)].end)
         return;
     if (threadIdx.x < 8) /* a fetcher fills a buffer, and every worker empties it */
-        init_barrier(shared_address(memory.barriers) + 8 * threadIdx.x, threadIdx.x < 4 ? 1 : WARPS);
+        init_barrier(shared_address(memory.barriers) + 8 * threadIdx.x, threadIdx.x < 4 ? WARP : WORKERS);
     const lone_block block(work, blockIdx.y, 8 * G, gridDim.z);
     if (block.count <= 0 || blockIdx.z >= block.splits)
         return;

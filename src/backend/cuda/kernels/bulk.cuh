@@ -19,18 +19,37 @@ DEVICE void init_copy_barrier(uint32_t barrier) {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* The whole warp calls this, and lane `owner` has the source and the size. The bytes are read only once, so
- * they are the first to leave the L2 cache. */
-DEVICE void copy_bulk(uint32_t to, const uint8_t *from, int bytes, uint32_t barrier, int owner) {
-    if (threadIdx.x % WARP != owner)
-        return;
+/* What is read only once should be the first to leave the L2 cache. Otherwise it pushes out the kernels' code
+ * and their inputs. */
+DEVICE uint64_t cache_policy(bool is_read_once) {
     uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+    if (is_read_once)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+/* One thread calls these two. */
+DEVICE void copy_bytes(uint32_t to, const void *from, int bytes, uint32_t barrier, uint64_t policy) {
     asm volatile("cp.async.bulk." BULK_TARGET ".global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1], %2, [%3], %4;" ::"r"(to),
                  "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
                  : "memory");
+}
+
+DEVICE void prefetch_bytes(const void *from, int bytes, uint64_t policy) {
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
+                 "l"(policy)
+                 : "memory");
+}
+
+/* The whole warp calls this, and lane `owner` has the source and the size. The bytes are read only once. */
+DEVICE void copy_bulk(uint32_t to, const uint8_t *from, int bytes, uint32_t barrier, int owner) {
+    if (threadIdx.x % WARP != owner)
+        return;
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+    copy_bytes(to, from, bytes, barrier, cache_policy(true));
 }
 
 #define TEST_BARRIER "mbarrier.try_wait.parity.shared.b64"

@@ -6,7 +6,7 @@
 
 constexpr int WARPGROUP = 4 * WARP;
 
-/* These four alone work on any card. */
+/* These three alone work on any card. */
 
 DEVICE void init_barrier(uint32_t barrier, int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -19,10 +19,6 @@ DEVICE void arrive(uint32_t barrier) {
 /* A barrier, numbered from 1 to 15, for only so many of the block's threads. */
 DEVICE void meet(int number, int threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
-}
-
-DEVICE void pass_by(int number, int threads) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

@@ -26,7 +26,7 @@ struct barrier_pair {
 
 /* The end of a block's shared memory. */
 struct control {
-    barrier_pair slots[MAX_SLOTS], stages[2][MAX_STAGES], queue[QUEUE];
+    barrier_pair slots[MAX_SLOTS], stages[2][MAX_STAGES], queue[QUEUE], exchange;
     item items[QUEUE];
 };
 
@@ -44,12 +44,6 @@ struct wgmma_plan {
 #ifdef HAS_WARPGROUPS
 
 constexpr int SUMS = WGMMA_ROWS / 2; /* of a thread */
-
-enum named_barrier {
-    EXCHANGE_FREE = 1,
-    EXCHANGE_FULL,
-    WITHIN_WARPGROUP,
-};
 
 extern __shared__ __align__(1024) uint8_t shared[];
 
@@ -82,8 +76,15 @@ struct ring {
         if (++at == end)
             at = first, parity ^= 1;
     }
+    /* Each thread that has read the place calls this. If one arrived for its warp, racecheck could not
+     * follow. */
+    DEVICE void leave() {
+        arrive(empty());
+        advance();
+    }
 };
 
+/* One lane acts for its warp where only wgmma has read. */
 DEVICE void release(uint32_t empty) {
     if (is_elected())
         arrive(empty);
@@ -174,8 +175,7 @@ struct item_reader {
         out = {{uniform(posted.group.expert), uniform(posted.group.first), uniform(posted.group.count),
                 uniform(posted.group.slot)},
                uniform(posted.column)};
-        release(queue.empty());
-        queue.advance();
+        queue.leave();
         return out.group.count;
     }
 };
@@ -275,18 +275,10 @@ struct line_weights {
 struct consumer {
     const product &work;
     const wgmma_plan &plan;
-    ring slots, stages;
+    ring slots, stages, handover;
     int warp;
     float totals[SUMS];
     unsigned thread; /* within the warpgroup */
-
-    /* Without the fence, the next copy could overtake loads that nothing has used yet. */
-    DEVICE void release_stage() {
-        publish_shared();
-        __syncwarp();
-        release(stages.empty());
-        stages.advance();
-    }
 
     /* Each line is unpacked while the one before is multiplied, for as many lines as the registers hold. The
      * other warpgroup fills the pause after those. */
@@ -305,8 +297,6 @@ struct consumer {
         for (int line = 0; line < CHUNK_LINES; line++, address += Rows * LINE_BYTES) {
             if (REREADS && line)
                 weights = read_tile(tag, matrix, tile, shared + plan.codebooks_at);
-            if (line == (REREADS ? CHUNK_LINES - 1 : 0))
-                release_stage();
             if (line % SLOT_LINES == 0) {
                 slots.await_full();
                 address = shared_address(shared) + slots.at * SLOT_BYTES;
@@ -314,6 +304,9 @@ struct consumer {
                 slots.advance();
             }
             line_weights(weights, line).multiply(strand, address, line || continues);
+            /* Only now has every load of the tile been used, so that the next copy cannot overtake one. */
+            if (line == CHUNK_LINES - 1)
+                stages.leave();
             if (line % HELD_LINES < HELD_LINES - 1)
                 continue;
             await_products<0>();
@@ -326,7 +319,7 @@ struct consumer {
     /* The second warpgroup hands its strands to the first, which adds them in their order. */
     template <int Count> DEVICE void exchange(const float (&strand)[Count]) {
         float4 *handed = (float4 *)(shared + plan.exchange_at) + threadIdx.x % WARPGROUP;
-        meet(warp < 4 ? EXCHANGE_FULL : EXCHANGE_FREE, 2 * WARPGROUP);
+        warp < 4 ? handover.await_full() : handover.await_empty();
         UNROLL
         for (int i = 0; i < Count; i += 4, handed += WARPGROUP) {
             if (warp >= 4) {
@@ -337,8 +330,8 @@ struct consumer {
                     totals[i + 3] += other.w;
             }
         }
-        if (warp >= 4)
-            pass_by(EXCHANGE_FULL, 2 * WARPGROUP);
+        arrive(warp < 4 ? handover.empty() : handover.full());
+        handover.advance();
     }
 
     template <int Rows> DEVICE void multiply(const packed_matrix &matrix) {
@@ -346,9 +339,6 @@ struct consumer {
         float strand[Rows / 2] = {};
 #pragma unroll 1
         for (int first = splits ? warp / 4 : 0; first < min(plan.chunks, STRANDS); first += 1 + splits) {
-            bool exchanges = splits && (first | 1) < plan.chunks;
-            if (exchanges && warp < 4)
-                pass_by(EXCHANGE_FREE, 2 * WARPGROUP);
             with_decoder(matrix.type, [&](auto tag) {
 #pragma unroll 1
                 for (int chunk = first; chunk < plan.chunks; chunk += STRANDS) {
@@ -360,7 +350,7 @@ struct consumer {
             UNROLL
             for (int i = 0; i < Rows / 2; i++)
                 totals[i] += strand[i];
-            if (exchanges)
+            if (splits && (first | 1) < plan.chunks)
                 exchange(strand);
         }
     }
@@ -419,7 +409,7 @@ struct consumer {
 
     /* The warps' values are interleaved in a line, so they meet in shared memory. */
     DEVICE void put_line(int line, int output, row_group group, uint4 *image) {
-        int g = thread % WARP / 4, barrier = WITHIN_WARPGROUP + warp / 4;
+        int g = thread % WARP / 4, barrier = 1 + warp / 4;
         int unit = work.stages_output ? g / 2 : warp % 4,
             element = work.stages_output ? warp % 4 * 2 + g % 2 : g;
         meet(barrier, WARPGROUP);
@@ -442,12 +432,13 @@ struct consumer {
     DEVICE void put_hidden(int column, int output, row_group group) {
         float *gates = (float *)(shared + plan.exchange_at) + thread;
         if (plan.paired && warp < 4) {
-            meet(EXCHANGE_FREE, 2 * WARPGROUP);
+            handover.await_empty();
             each(group.count, [&](float total, int i, int, int) { gates[i * WARPGROUP] = total; });
-            return pass_by(EXCHANGE_FULL, 2 * WARPGROUP);
+            arrive(handover.full());
+            return handover.advance();
         }
         if (plan.paired)
-            meet(EXCHANGE_FULL, 2 * WARPGROUP);
+            handover.await_full();
         if (work.function == ACTIVATION_SILU)
             activate_totals<ACTIVATION_SILU>(gates, group.count);
         else if (work.function == ACTIVATION_GELU_TANH)
@@ -460,12 +451,12 @@ struct consumer {
             activate_totals<ACTIVATION_CLAMPED_SWIGLU>(gates, group.count);
         put_line(line_of(plan, column, warp), output, group,
                  (uint4 *)(shared + plan.exchange_at + warp / 4 * SLOT_BYTES));
+        if (plan.paired)
+            handover.leave();
     }
 
     DEVICE void take(item next) {
         int count = next.group.count;
-        if (plan.paired && warp >= 4)
-            pass_by(EXCHANGE_FREE, 2 * WARPGROUP);
         band_place at = band_of(work, plan, next.column, warp);
         const packed_matrix &matrix = work.parts[at.part];
         UNROLL
@@ -500,8 +491,10 @@ __global__ void __launch_bounds__(THREADS, 1)
     control &common = *(control *)(shared + plan.control_at);
     if (threadIdx.x < offsetof(control, items) / sizeof(barrier_pair)) {
         barrier_pair *pair = (barrier_pair *)&common + threadIdx.x;
-        init_barrier(shared_address(&pair->full), 1);
-        int readers = pair >= common.queue ? WARPS + 3 : pair >= common.stages[0] || plan.splits ? 4 : WARPS;
+        init_barrier(shared_address(&pair->full), pair == &common.exchange ? WARPGROUP : 1);
+        int readers = pair < common.stages[0]                           ? WARPS >> plan.splits
+                      : pair >= common.queue && pair < &common.exchange ? THREADS - WARP
+                                                                        : WARPGROUP;
         init_barrier(shared_address(&pair->empty), readers);
         publish_shared();
     }
@@ -516,7 +509,9 @@ __global__ void __launch_bounds__(THREADS, 1)
     item next;
     if (warp < WARPS) {
         raise_registers<232>();
-        consumer self = {work, plan, slots_of(plan, common, warp / 4), stages, warp};
+        consumer self = {
+            work, plan, slots_of(plan, common, warp / 4), stages, {shared_address(&common.exchange), 1},
+            warp};
         await_earlier_kernels();
         while (items.next(next))
             self.take(next);
