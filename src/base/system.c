@@ -194,6 +194,7 @@ void system_keep_heaps_small(void) {
     mallopt(M_MXFAST, 0); /* small blocks are merged as they are freed */
     mallopt(M_MMAP_THRESHOLD, 1 << 20);
     mallopt(M_TRIM_THRESHOLD, 1 << 20);
+    mallopt(M_ARENA_MAX, 8); /* each keeps some free memory, and by default there are 8 for every core */
 #endif
 }
 

@@ -162,7 +162,8 @@ def test_soak_beside_heavy_clients_within_the_bound_on_memory(chat_folder, tmp_p
     cap = [] if SANITIZED else ["prlimit", f"--data={100_000_000 + for_requests + (connections + 8 << 23)}"]
     sizes = {"body_size": 1_000_000, "bodies": 20, "connections": 80, "grammar_size": 100_000}
     sizes |= {"logprob_tokens": 8, "image_side": 1024 if SANITIZED else 3000, "images": 100, "seconds": 0.2}
-    with Server(*models, *flags, launcher=cap) as server, ThreadPoolExecutor(17) as pool:
+    many_cores = {"MALLOC_ARENA_MAX": "512"}
+    with Server(*models, *flags, launcher=cap, env=many_cores) as server, ThreadPoolExecutor(17) as pool:
         texts = [answers(server.complete(**text_request(seed))) for seed in range(24)]
         chats = [server.chat(**chat_request(seed))["choices"] for seed in range(8)]
         server.call("/v1/embeddings", input="load it")
