@@ -41,10 +41,12 @@ check_small() {
 }
 
 check_sanitizer() {
+    # By itself the tool counts too few barriers, since they are set up in loops.
+    local sanitizer=(compute-sanitizer --error-exitcode 1 --num-cuda-barriers 256)
     for tool in memcheck synccheck; do
-        step check_ops compute-sanitizer --tool $tool --error-exitcode 1
+        step check_ops "${sanitizer[@]}" --tool $tool
     done
-    step compute-sanitizer --tool racecheck --error-exitcode 1 "$INGOT_BUILD/tests/test_cuda_models" 'small_*'
+    step "${sanitizer[@]}" --tool racecheck "$INGOT_BUILD/tests/test_cuda_models" 'small_*'
 }
 
 run_pytest() {
@@ -62,6 +64,8 @@ check_models() {
 
 check_server() {
     local gpu='--device cuda --gpu-memory 8G' same_bits='test_serve_cache or test_serve_soak'
+    # Memory grows until as many graphs are recorded as are kept, which takes the soak's full length.
+    local -x INGOT_SOAK_REQUESTS=5000
     INGOT_SERVE_ARGS="$gpu --exact" run_pytest tests/e2e/test_{serve_*,same_bits,adapters}.py
     INGOT_SERVE_ARGS="$gpu" run_pytest -k "not ($same_bits)" tests/e2e/test_serve_*.py
     # These compare bits across batches. Without --exact, those agree only up to the size that goes to cuBLAS.

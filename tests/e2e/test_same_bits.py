@@ -82,12 +82,20 @@ def family(request, tmp_path_factory):
     return Family.of(folder / "source")
 
 
+def check_until_preempted(family, server):
+    """That request's choices outgrow the pool, unless one gets far ahead of another."""
+    for _ in range(10):
+        family.check(server, 4)
+        if server.metric("preemptions_total"):
+            return
+    pytest.fail("nothing was preempted")
+
+
 def test_among_others_with_drafts_and_preemption(family):
     flags = ["--pool-tokens", 576, "-b", 37, "-t", 2, "--draft-min", 5]
     with family.serve(*flags) as server, ThreadPoolExecutor(8) as clients:
         list(clients.map(lambda index: family.check(server, index), [4, 3, 3, 0, 1, 2]))
-        family.check(server, 4)  # alone, its choices start together and are sure to outgrow the pool
-        assert server.metric("preemptions_total") > 0
+        check_until_preempted(family, server)
         assert 0 < server.metric("accepted_tokens_total") < server.metric("drafted_tokens_total")
 
 
@@ -99,8 +107,7 @@ def test_steps_that_overlap_as_on_a_gpu(family):
         ThreadPoolExecutor(8) as clients,
     ):
         list(clients.map(lambda index: family.check(server, index), [4, 3, 3, 0, 1, 2]))
-        family.check(server, 4)
-        assert server.metric("preemptions_total") > 0
+        check_until_preempted(family, server)
 
 
 @pytest.mark.parametrize("family", ["qwen3"], indirect=True)

@@ -27,6 +27,7 @@ def server(chat_model):
     """Bodies get 16 MB, and one request can have 98 MB of the rest."""
     flags = "--pool-tokens", CONTEXT, "--parallel", 64, "--request-memory", "128M", "--max-body", "4M"
     with Server(chat_model, *flags) as running:
+        running.complete([50] * 3000, max_tokens=4)  # a GPU's driver loads kernels when they are first used
         yield running
 
 
