@@ -13,6 +13,7 @@
 #include "calibrate/divergence.h"
 #include "calibrate/gptq.h"
 #include "calibrate/refine.h"
+#include "convert/reference.h"
 #include "corpus/overlap.h"
 
 /* For matrices that have no effect on the KL, such as those that only draft tokens. */
@@ -113,6 +114,9 @@ calibration *calibration_open(const source *src, calibration_text text, resume_s
 }
 
 calibration *calibration_open_for_checks(const source *src, error *err) {
+    model_shape shape;
+    if (!shape_from_metadata(&shape, &src->meta, "the model", err) || !reference_check_predicts(&shape, err))
+        return NULL;
     calibration *cal = calloc(1, sizeof *cal);
     if ((cal || fail_memory(err)) && cut_model_open(&cal->model, src, 2, &cal->on, err) &&
         note_text_size(cal, err))

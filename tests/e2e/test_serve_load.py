@@ -8,10 +8,10 @@ import re
 import select
 import shutil
 import socket
-from contextlib import ExitStack
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from serving import CHAT, COMPLETIONS, CONTEXT, ENDLESS, HELLO, VISION_MODEL, Reply, Server, wait_until
