@@ -114,7 +114,7 @@ calibration *calibration_open(const source *src, calibration_text text, resume_s
 }
 
 calibration *calibration_open_for_checks(const source *src, error *err) {
-    model_shape shape;
+    model_shape shape = {0};
     if (!shape_from_metadata(&shape, &src->meta, "the model", err) || !reference_check_predicts(&shape, err))
         return NULL;
     calibration *cal = calloc(1, sizeof *cal);
