@@ -178,6 +178,14 @@ void compare_batch(pair *both, const int counts[SEQUENCES], int stride) {
         compare(both, got.residual, wanted.residual, work->rows, prog->width);
 }
 
+void compare_ranged_batch(pair *both, const ranged_batch *given, int width) {
+    batch *on_gpu = next_batch(&both->gpu, given->counts, 1),
+          *on_cpu = next_batch(&both->cpu, given->counts, 1);
+    on_gpu->ranges = on_cpu->ranges = given->ranges;
+    compare(both, run_batch(&both->gpu, on_gpu).residual, run_batch(&both->cpu, on_cpu).residual,
+            on_gpu->rows, width);
+}
+
 void compare_row_counts(pair *both) {
     static const int counts[] = {1, 2, 4, 7, 9, 16, 17, 33, 64, 131, 400};
     for (size_t i = 0; i < COUNT_OF(counts); i++)

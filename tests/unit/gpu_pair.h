@@ -73,3 +73,11 @@ void compare_batch(pair *both, const int counts[SEQUENCES], int stride);
  * prompts, single rows, short runs and all of them mixed, across the edges of pages. */
 void compare_row_counts(pair *both);
 void compare_ragged_batches(pair *both);
+
+/* Each sequence's rows, and the range of its positions that see each other. */
+typedef struct ranged_batch {
+    int counts[SEQUENCES];
+    bidirectional_range ranges[SEQUENCES];
+} ranged_batch;
+
+void compare_ranged_batch(pair *both, const ranged_batch *given, int width);

@@ -125,10 +125,7 @@ static void a_window_goes_on_from_an_earlier_position(void **state) {
 static void rows_in_a_range_see_each_other(void **state) {
     (void)state;
     need_gpu();
-    static const struct {
-        int counts[SEQUENCES];
-        bidirectional_range ranges[SEQUENCES];
-    } batches[] = {
+    static const ranged_batch batches[] = {
         {{330, 9, 40}, {{30, 300, 0}, {2, 7, 0}, {0, 40, 1}}},
         {{100, 12, 1}, {{320, 400, 1}, {10, 21, 1}}},
         {{1, 1, 1}, {{420, 431, 0}}},
@@ -141,11 +138,7 @@ static void rows_in_a_range_see_each_other(void **state) {
         assert_true(both->gpu.on->takes_ranges);
         for (size_t b = 0; b < COUNT_OF(batches); b++) {
             snprintf(both->name, sizeof both->name, "ranges in case %d, batch %zu", cases[i / 2], b);
-            batch *on_gpu = next_batch(&both->gpu, batches[b].counts, 1),
-                  *on_cpu = next_batch(&both->cpu, batches[b].counts, 1);
-            on_gpu->ranges = on_cpu->ranges = batches[b].ranges;
-            compare(both, run_batch(&both->gpu, on_gpu).residual, run_batch(&both->cpu, on_cpu).residual,
-                    on_gpu->rows, WIDTH);
+            compare_ranged_batch(both, &batches[b], WIDTH);
         }
         stop_pair(both);
     }

@@ -202,10 +202,7 @@ static void tiles_of_attention_match(void **state) {
 static void tiles_and_lone_rows_in_a_range_see_each_other(void **state) {
     (void)state;
     need_gpu();
-    static const struct {
-        int counts[SEQUENCES];
-        bidirectional_range ranges[SEQUENCES];
-    } batches[] = {
+    static const ranged_batch batches[] = {
         {{150, 7, 20}, {{30, 140, 0}, {2, 6, 0}, {0, 20, 1}}},
         {{12, 5, 1}, {{145, 160, 1}, {8, 12, 1}}},
         {{1, 1, 1}, {{155, 163, 0}}},
@@ -218,11 +215,7 @@ static void tiles_and_lone_rows_in_a_range_see_each_other(void **state) {
         pair *both = start_pair((backend_options){.exact = i % 2}, build_attention, &cases[i / 2]);
         for (size_t b = 0; b < COUNT_OF(batches); b++) {
             snprintf(both->name, sizeof both->name, "ranges in run %zu, batch %zu", i, b);
-            batch *on_gpu = next_batch(&both->gpu, batches[b].counts, 1),
-                  *on_cpu = next_batch(&both->cpu, batches[b].counts, 1);
-            on_gpu->ranges = on_cpu->ranges = batches[b].ranges;
-            compare(both, run_batch(&both->gpu, on_gpu).residual, run_batch(&both->cpu, on_cpu).residual,
-                    on_gpu->rows, WIDTH);
+            compare_ranged_batch(both, &batches[b], WIDTH);
         }
         stop_pair(both);
     }
