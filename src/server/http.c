@@ -5,6 +5,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -65,7 +66,8 @@ typedef struct connection {
     double entered, deadline;
     double progressed; /* when the body last grew by a second's worth of SLOWEST_RATE */
     account body_account;
-    bool surplus, has_asked, timed_out;
+    atomic_bool surplus; /* its own thread may read it without the lock */
+    bool has_asked, timed_out;
     struct connection *next, **link;
 } connection;
 
@@ -153,9 +155,13 @@ static void describe_crowding(const http_server *self, problem *why) {
            self->limits.connections);
 }
 
-/* Keeps some surplus places free, so that a health check can always connect. */
+/* Some surplus places are kept free, so that a health check can always connect. */
+static bool has_spare_surplus(const http_server *self) {
+    return self->surplus < SURPLUS_CONNECTIONS / 2;
+}
+
 static void limit_surplus(http_server *self) {
-    connection *idle = self->surplus >= SURPLUS_CONNECTIONS / 2 ? find_longest_idle(self, true) : NULL;
+    connection *idle = has_spare_surplus(self) ? NULL : find_longest_idle(self, true);
     if (!idle)
         return;
     problem why;
@@ -164,13 +170,30 @@ static void limit_surplus(http_server *self) {
     cut(idle);
 }
 
-/* A surplus connection takes a place that has come free, or else that of the longest idle one. */
+/* Takes the place of one connection whose client has closed it, which its own thread may notice only after
+ * that client is back. It ends as a surplus one, since a client that only stopped sending still reads. */
+static bool displace_closed(http_server *self) {
+    if (!has_spare_surplus(self))
+        return false;
+    for (connection *conn = self->connections; conn; conn = conn->next) {
+        if (conn->surplus || conn->phase == PHASE_CUT || !http_client_left(&conn->exchange))
+            continue;
+        conn->surplus = true;
+        conn->deadline = MIN(conn->deadline, system_seconds() + SURPLUS_SECONDS);
+        self->surplus++;
+        self->admitted--;
+        return true;
+    }
+    return false;
+}
+
+/* A surplus connection takes a place that has come free, or else that of a closed or the longest idle one. */
 static bool find_place(connection *conn) {
     http_server *self = conn->server;
     pthread_mutex_lock(&self->lock);
     bool wants_place = conn->surplus && conn->phase != PHASE_CUT;
-    connection *idle =
-        wants_place && self->admitted == self->limits.connections ? find_longest_idle(self, false) : NULL;
+    bool is_full = wants_place && self->admitted == self->limits.connections && !displace_closed(self);
+    connection *idle = is_full ? find_longest_idle(self, false) : NULL;
     if (idle)
         cut(idle);
     if (wants_place && self->admitted < self->limits.connections) {
@@ -179,8 +202,9 @@ static bool find_place(connection *conn) {
         self->surplus--;
         self->admitted++;
     }
+    bool has_place = !conn->surplus;
     pthread_mutex_unlock(&self->lock);
-    return !conn->surplus;
+    return has_place;
 }
 
 /* Asked while a body waits for memory, and never cancels it. The body that has stalled for the longest is

@@ -177,6 +177,19 @@ def test_idle_connections_give_way_and_health_always_answers(chat_model):
         assert [server.get(path).status for path in ("/health", "/readyz", "/metrics")] == [200] * 3
 
 
+def test_a_client_that_has_closed_its_connection_finds_the_place_free(chat_model):
+    with Server(chat_model, "--pool-tokens", CONTEXT, "--max-connections", 1) as server:
+        for _ in range(100):
+            assert server.get("/health").status == 200
+            assert server.get("/v1/models").status == 200
+            assert server.post(COMPLETIONS, SHORT).status == 200
+        for _ in range(10):
+            with server.begin(COMPLETIONS, ENDLESS):
+                server.wait_for("sequences_running", 1)
+            assert server.post(COMPLETIONS, SHORT).status == 200
+            server.wait_until_idle()
+
+
 def image_chat(*parts, role="user", **more):
     message = {"role": role, "tool_call_id": "a", "content": list(parts)}
     return {"messages": [*HELLO, message], "max_tokens": 2, "seed": 1, "logprobs": True, **more}
