@@ -67,7 +67,7 @@ typedef struct connection {
     double progressed; /* when the body last grew by a second's worth of SLOWEST_RATE */
     account body_account;
     atomic_bool surplus; /* its own thread may read it without the lock */
-    bool has_asked, timed_out;
+    bool has_asked, has_used_place, timed_out;
     struct connection *next, **link;
 } connection;
 
@@ -124,7 +124,7 @@ static bool go_on_sending(connection *conn) {
     return enter(conn, PHASE_SENDING, MIN(conn->sending_deadline, deadline_for(conn, now, 0)));
 }
 
-/* This and what follows, down to limit_surplus(), need the lock to be held. */
+/* This and what follows, down to free_a_place(), need the lock to be held. */
 static void give_up_place(connection *conn) {
     if (conn->phase != PHASE_CUT)
         --*(conn->surplus ? &conn->server->surplus : &conn->server->admitted);
@@ -170,13 +170,23 @@ static void limit_surplus(http_server *self) {
     cut(idle);
 }
 
-/* Takes the place of one connection whose client has closed it, which its own thread may notice only after
- * that client is back. It ends as a surplus one, since a client that only stopped sending still reads. */
-static bool displace_closed(http_server *self) {
+/* Its own thread may notice that only after the client is back. */
+static bool is_closed(const connection *conn) {
+    return http_client_left(&conn->exchange);
+}
+
+/* It was given a place when it connected, but has sent nothing yet, or only health checks. */
+static bool needs_no_place(const connection *conn) {
+    return !conn->has_used_place;
+}
+
+/* Makes one such connection a surplus one. It is not cut, since even a client that has stopped sending may
+ * still read. */
+static bool displace(http_server *self, bool (*may_yield)(const connection *)) {
     if (!has_spare_surplus(self))
         return false;
     for (connection *conn = self->connections; conn; conn = conn->next) {
-        if (conn->surplus || conn->phase == PHASE_CUT || !http_client_left(&conn->exchange))
+        if (conn->surplus || conn->phase == PHASE_CUT || !may_yield(conn))
             continue;
         conn->surplus = true;
         conn->deadline = MIN(conn->deadline, system_seconds() + SURPLUS_SECONDS);
@@ -187,22 +197,29 @@ static bool displace_closed(http_server *self) {
     return false;
 }
 
-/* A surplus connection takes a place that has come free, or else that of a closed or the longest idle one. */
+static void free_a_place(http_server *self) {
+    if (displace(self, is_closed))
+        return;
+    connection *idle = find_longest_idle(self, false);
+    if (idle)
+        cut(idle);
+    else
+        displace(self, needs_no_place);
+}
+
 static bool find_place(connection *conn) {
     http_server *self = conn->server;
     pthread_mutex_lock(&self->lock);
     bool wants_place = conn->surplus && conn->phase != PHASE_CUT;
-    bool is_full = wants_place && self->admitted == self->limits.connections && !displace_closed(self);
-    connection *idle = is_full ? find_longest_idle(self, false) : NULL;
-    if (idle)
-        cut(idle);
+    if (wants_place && self->admitted == self->limits.connections)
+        free_a_place(self);
     if (wants_place && self->admitted < self->limits.connections) {
         conn->surplus = false;
         conn->deadline = deadline_for(conn, conn->exchange.started, 0);
         self->surplus--;
         self->admitted++;
     }
-    bool has_place = !conn->surplus;
+    bool has_place = conn->has_used_place = !conn->surplus;
     pthread_mutex_unlock(&self->lock);
     return has_place;
 }

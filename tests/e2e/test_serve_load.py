@@ -190,6 +190,15 @@ def test_a_client_that_has_closed_its_connection_finds_the_place_free(chat_model
             server.wait_until_idle()
 
 
+def test_a_health_check_under_way_keeps_no_request_out(chat_model):
+    with Server(chat_model, "--pool-tokens", CONTEXT, "--max-connections", 1) as server:
+        check = server.encode("GET", "/health")
+        for _ in range(20):
+            with server.connect() as sock:
+                sock.sendall(check[:-2])
+                assert server.post(COMPLETIONS, SHORT).status == 200
+
+
 def image_chat(*parts, role="user", **more):
     message = {"role": role, "tool_call_id": "a", "content": list(parts)}
     return {"messages": [*HELLO, message], "max_tokens": 2, "seed": 1, "logprobs": True, **more}
