@@ -23,6 +23,7 @@ struct drafter {
     int vocabulary; /* that both models have */
     size_t width;   /* of a head's hidden rows; 0 for a model of its own */
     double step_seconds;
+    bool in_flight; /* a batch that has no results is yet to be collected */
     arena mem;
     sequence **members; /* of a drafting step, one a segment */
     segment *segments;
@@ -63,6 +64,19 @@ void drafter_destroy(drafter *self) {
 
 double drafter_step_seconds(const drafter *self) {
     return self->step_seconds;
+}
+
+/* Without a `result` to wait for, a GPU runs the batch while the engine goes on. */
+static bool run_batch(drafter *self, const batch *work, batch_result *result, error *err) {
+    const backend_calls *calls = self->device->calls;
+    batch_result unused = {0};
+    if (!backend_overlaps(self->device))
+        return calls->run(self->device, work, result ? result : &unused, err);
+    if (!calls->submit(self->device, work, err) ||
+        (self->in_flight && !calls->collect(self->device, &unused, err)))
+        return false;
+    self->in_flight = !result;
+    return !result || calls->collect(self->device, result, err);
 }
 
 /* Vocabularies may differ in their padding. Any token does for a draft: a wrong one is only rejected. */
@@ -134,8 +148,9 @@ bool drafter_draft(drafter *self, sequence *list, int index, error *err) {
         if (drafter_is_asked(seq, index))
             add_member(self, &work, seq, index);
     batch_result result = {0};
-    double start = system_seconds();
-    if (!self->device->calls->run(self->device, &work, &result, err))
+    double start = system_seconds(),
+           most_growth = self->in_flight ? 1 : 1.1; /* that batch's time counts too */
+    if (!run_batch(self, &work, &result, err))
         return false;
     for (int i = 0; i < work.segment_count; i++) {
         sequence *seq = self->members[i];
@@ -145,7 +160,7 @@ bool drafter_draft(drafter *self, sequence *list, int index, error *err) {
             copy_rows(self, seq->hidden + self->width, result.hidden + (size_t)i * self->width, 1);
     }
     double seconds = system_seconds() - start;
-    self->step_seconds = self->step_seconds > 0 ? MIN(seconds, 1.1 * self->step_seconds) : seconds;
+    self->step_seconds = self->step_seconds > 0 ? MIN(seconds, most_growth * self->step_seconds) : seconds;
     return true;
 }
 
@@ -173,7 +188,11 @@ bool drafter_follow(drafter *self, const sequence *list, const batch *work, cons
         }
         at += (size_t)rows * self->width;
     }
-    return self->device->calls->run(self->device, &copy, &(batch_result){0}, err);
+    /* A prompt's step and a plain one are timed with this batch, so they wait for it. */
+    bool has_drafts = false;
+    for (const sequence *seq = list; seq; seq = seq->next)
+        has_drafts = has_drafts || (seq->rows && seq->draft_count);
+    return run_batch(self, &copy, has_drafts ? NULL : &(batch_result){0}, err);
 }
 
 void drafter_remember(const drafter *self, sequence *seq, const float *hidden, int position, int valid) {
