@@ -7,6 +7,7 @@
 
 enum {
     MOST_RECORDED_ROWS = 256, /* a larger batch takes far longer than its launches */
+    RECENT_BATCHES = 16,
 };
 
 static void forget_graph(recorded_batch *known) {
@@ -67,16 +68,19 @@ static cudaGraphExec_t record_graph(cuda_backend *self, const batch *work, const
     return graph;
 }
 
-/* Recording takes about as long as a step, and many shapes come only once. So the first batch of a shape gets
- * NULL, and takes the place of the shape that was used least recently. */
+/* Recording takes about as long as a step, and most shapes are rare. So a shape gets NULL until it comes
+ * again: within a few batches, unless it has just a row for each sequence. A new shape takes the place of the
+ * one that was used least recently. */
 static cudaGraphExec_t graph_for(cuda_backend *self, const batch *work, const batch_shape *shape) {
     recorded_batch *stalest = self->graphs;
     for (recorded_batch *known = self->graphs; known < self->graphs + self->graph_count; known++) {
         if (known->carries_tokens == work->carries_tokens &&
             known->short_vocabulary == work->short_vocabulary &&
             memcmp(&known->shape, shape, sizeof *shape) == 0) {
+            if (!known->graph &&
+                (shape->rows == shape->segments || self->batches - known->used <= RECENT_BATCHES))
+                known->graph = record_graph(self, work, shape);
             known->used = self->batches;
-            known->graph = known->graph ? known->graph : record_graph(self, work, shape);
             return known->graph;
         }
         stalest = known->used < stalest->used ? known : stalest;

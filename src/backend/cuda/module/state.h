@@ -106,7 +106,7 @@ typedef struct recorded_batch {
     batch_shape shape;
     bool carries_tokens;
     int short_vocabulary;
-    cudaGraphExec_t graph; /* NULL until the shape comes again */
+    cudaGraphExec_t graph; /* NULL while the shape is rare */
     uint64_t used;         /* the number of its last batch */
 } recorded_batch;
 
