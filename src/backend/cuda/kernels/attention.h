@@ -14,6 +14,9 @@ enum {
     MOST_DIVIDED_ROWS = 64,
     /* Those rows may reach one span further for a window, and one for a bidirectional range. */
     MOST_SPANS = USUAL_SPANS + 2,
+    /* The floats after a span's values. They fill a sector of the L2 cache, since one that is only partly
+     * written may be read from device memory. */
+    PARTIAL_TAIL = 8,
 };
 
 typedef struct attention {
@@ -60,7 +63,7 @@ HOST_AND_DEVICE int padded_head_size(int head_size) {
 }
 
 HOST_AND_DEVICE int partial_size(int head_size) {
-    return padded_head_size(head_size) + 4;
+    return padded_head_size(head_size) + PARTIAL_TAIL;
 }
 
 /* A page holds one head's keys and then its values. If they are quantized, an f16 scale for each 32 follows.

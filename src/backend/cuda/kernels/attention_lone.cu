@@ -9,6 +9,7 @@ namespace {
 
 constexpr unsigned WARPS = 8, WORKERS = WARPS * WARP, THREADS = WORKERS + 2 * WARP;
 constexpr int UNDIVIDED_PAGES = 6; /* these take one block less time than a merge through global memory */
+constexpr unsigned PREFETCHED_PAGES = 4;
 
 /* The pages of one round, which divides every span. */
 template <int D> constexpr unsigned PAGES = D <= 128 ? 2 : 1;
@@ -114,11 +115,12 @@ template <int D> struct page_stream {
 };
 
 /* A whole warp starts a copy. The barrier's phase waits for it, if end_copies() comes before the arrival. */
-DEVICE void start_copy(void *to, const void *from, int bytes, [[maybe_unused]] uint32_t barrier) {
+DEVICE void start_copy(void *to, const void *from, int bytes, [[maybe_unused]] uint32_t barrier,
+                       [[maybe_unused]] bool is_read_once) {
 #ifdef HAS_WARPGROUPS
     if (threadIdx.x % WARP == 0 && bytes) {
         asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-        copy_bytes(shared_address(to), from, bytes, barrier);
+        copy_bytes(shared_address(to), from, bytes, barrier, cache_policy(is_read_once));
     }
 #else
 #pragma unroll 4
@@ -135,15 +137,17 @@ DEVICE void end_copies() {
 }
 
 /* A whole warp starts copying the first `rows` of a page. The others, which may hold NaN, read as zeros. */
-template <int D> DEVICE void fetch_page(cached_rows<D> to, cached_rows<D> from, int rows, uint32_t barrier) {
+template <int D>
+DEVICE void fetch_page(cached_rows<D> to, cached_rows<D> from, int rows, uint32_t barrier,
+                       bool is_read_once) {
     int bits = from.bits, lane = threadIdx.x % WARP, width = from.line_units();
     if (rows >= PAGE_TOKENS) {
-        start_copy(to.units, from.units, from.unit_count(bits) * 16, barrier);
-        return start_copy(to.steps, from.steps, from.step_bytes(bits), barrier);
+        start_copy(to.units, from.units, from.unit_count(bits) * 16, barrier, is_read_once);
+        return start_copy(to.steps, from.steps, from.step_bytes(bits), barrier, is_read_once);
     }
 #pragma unroll 1
     for (int line = 0; line < from.unit_count(bits); line += PAGE_TOKENS * width)
-        start_copy(to.units + line, from.units + line, rows * width * 16, barrier);
+        start_copy(to.units + line, from.units + line, rows * width * 16, barrier, is_read_once);
     if (bits < 16) {
         UNROLL
         for (int n = 0; n < from.ROW_STEPS; n++) {
@@ -169,6 +173,8 @@ template <int D> struct fetcher {
     const attention &work = block.work;
     int bits = work.cache_bits;
     int end = block.at.end - stores_own(work); /* of the positions in the cache */
+    /* A long sequence's pages would push all else out of the L2 cache. */
+    bool is_read_once = block.splits > 1;
 
     /* What earlier batches wrote is fetched without waiting for earlier kernels. */
     DEVICE void fetch(unsigned turn) const {
@@ -186,24 +192,36 @@ template <int D> struct fetcher {
         UNROLL
         for (unsigned p = 0; p < PAGES<D>; p++)
             if (pages.has(pages.page(turn, p)))
-                fetch_page(
-                    pages.buffer(is_value, turn, p, bits), cached_rows<D>::of(heads[p], is_value, bits),
-                    end - pages.page(turn, p) * PAGE_TOKENS, pages.barrier(false, is_value, turn, bits));
+                fetch_page(pages.buffer(is_value, turn, p, bits),
+                           cached_rows<D>::of(heads[p], is_value, bits),
+                           end - pages.page(turn, p) * PAGE_TOKENS,
+                           pages.barrier(false, is_value, turn, bits), is_read_once);
         end_copies();
         pages.signal(false, is_value, turn, bits);
     }
 
+    DEVICE void prefetch_page([[maybe_unused]] uint8_t *head) const {
+#ifdef HAS_WARPGROUPS
+        cached_rows<D> from = cached_rows<D>::of(head, is_value, bits);
+        prefetch_bytes(from.units, from.unit_count(bits) * 16, cache_policy(is_read_once));
+#endif
+    }
+
+    /* A round takes less time than a copy from device memory, so the first pages that find no room in the
+     * ring come as far as the L2 cache. */
+    DEVICE void prefetch_later_rounds() const {
+        unsigned lane = threadIdx.x % WARP, page = pages.page(pages.stages(bits), lane);
+        if (lane < PREFETCHED_PAGES && page < pages.end_page)
+            prefetch_page(block.cached(page));
+    }
+
     /* Blocks of equal length start and end together, and memory would be idle in between. So this brings the
      * first round of the block that will take this one's place into the L2 cache. */
-    DEVICE void prefetch_successor([[maybe_unused]] int lone, [[maybe_unused]] int size) const {
-#ifdef HAS_WARPGROUPS
+    DEVICE void prefetch_successor(int lone, int size) const {
         lone_block next(work, lone, size, 1);
         unsigned page = next.first_page + threadIdx.x % WARP;
-        if (next.count <= 0 || threadIdx.x % WARP >= PAGES<D> || page + 1 >= next.end_page)
-            return;
-        cached_rows<D> from = cached_rows<D>::of(next.cached(page), is_value, bits);
-        prefetch_bytes(from.units, from.unit_count(bits) * 16, cache_policy(false));
-#endif
+        if (next.count > 0 && threadIdx.x % WARP < PAGES<D> && page + 1 < next.end_page)
+            prefetch_page(next.cached(page));
     }
 
     /* Writes what the workers have prepared to the cache. Their release of the last keys shows that it is
@@ -467,8 +485,8 @@ template <int D, int G, int Bits> struct span_worker {
             float2 earlier = merges ? pairs[4 * n] : float2{};
             pairs[4 * n] = {factors(earlier.x, pair[0]), factors(earlier.y, pair[1])};
         }
-        if (warp == 0 && lane % 4 == 0)
-            *(float2 *)(to + D) = {sum.top, sum.total};
+        if (warp == 0)
+            ((float2 *)(to + D))[lane % 4] = {sum.top, sum.total};
     }
 
     /* Goes through the block's spans, of which the first is number `span` of its queries'. */
@@ -517,18 +535,25 @@ DEVICE void load_queries(const lone_block &block, shared_rows<D> to, coded_head<
     }
     lane_rope<D> rope(work);
     int row = block.first_row, first_head = block.head(0);
+    /* The key and the value count as -2 and -1. */
+    int i = (int)(threadIdx.x / WARP) - (own ? 2 : 0);
+    auto head_at = [&](int i) {
+        return i < 0 ? work.heads + (i + 2) * work.kv_heads + block.kv_head
+                     : first_head + min(i, block.count - 1);
+    };
     await_earlier_kernels_for_next_too();
     rope.load(work, row);
+    warp_head<D> prepared(work, rope, row, head_at(i));
 #pragma unroll 1
-    for (int i = (int)(threadIdx.x / WARP) - (own ? 2 : 0); i < block.count; i += WARPS) {
-        /* The key and the value count as -2 and -1. */
-        int head = i < 0 ? work.heads + (i + 2) * work.kv_heads + block.kv_head : first_head + i;
-        warp_head<D> prepared(work, rope, row, head);
+    for (; i < block.count; i += WARPS) {
+        int head = head_at(i);
+        warp_head<D> next(work, rope, row, head_at(i + WARPS)); /* its loads overlap with this head's work */
         prepared.prepare(work, rope, row, head);
         if (i < 0)
             own[i + 2][threadIdx.x % WARP] = prepared.coded(work.cache_bits);
         else
             prepared.each([&](unsigned k, half_bits value) { to.value(i, k) = value; });
+        prepared = next;
     }
 }
 
@@ -585,6 +610,8 @@ __global__ void __launch_bounds__(THREADS, RESIDENTS<D, G>)
         return;
     }
 
+    if (warp >= WARPS - 2 && work.segment_count == 1)
+        fetcher<D>{block, pages, (int)(warp % 2)}.prefetch_later_rounds();
     for (unsigned i = block.count * (D / 8) + threadIdx.x; i < G * D; i += WORKERS)
         memory.queries[i] = {};
     key_range visible[G];

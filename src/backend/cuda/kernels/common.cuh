@@ -16,7 +16,7 @@ static inline bool claim_shared_memory(const gpu *on, const void *kernel) {
                                 on->block_shared - (int)attributes.sharedSizeBytes) == cudaSuccess;
 }
 
-/* The kernel may start early, so each of its threads must call await_earlier_kernels(). */
+/* The kernel may start early, so it must call one of the functions below that await earlier kernels. */
 template <auto Kernel, class... Arguments>
 void launch(const gpu *on, dim3 grid, int threads, size_t shared, Arguments... arguments) {
     [[maybe_unused]] static const bool claimed = claim_shared_memory(on, (const void *)Kernel);
@@ -30,26 +30,28 @@ void launch(const gpu *on, dim3 grid, int threads, size_t shared, Arguments... a
 /* Lets the next kernel start, and fetch its weights while this one waits or works. */
 DEVICE void start_next_kernel() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
 /* Before this, a kernel may only read what no kernel of the batch writes. */
-DEVICE void await_earlier_kernels() {
-    start_next_kernel();
+DEVICE void await_earlier_kernels_alone() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+DEVICE void await_earlier_kernels() {
+    start_next_kernel();
+    await_earlier_kernels_alone();
 }
 
 /* Also waits, but lets the next kernel start only afterwards. That kernel may then read at once what the
  * earlier ones wrote, and its blocks spread evenly instead of crowding onto the processors that come free
  * first. */
 DEVICE void await_earlier_kernels_for_next_too() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
+    await_earlier_kernels_alone();
+    start_next_kernel();
 }
 
 /* Brings a kernel's argument into the constant cache, while the kernel has to wait anyway. */

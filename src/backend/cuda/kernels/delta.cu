@@ -215,9 +215,11 @@ DEVICE bool is_first_user(const delta_rule &rule, int value_head) {
 /* The next layer's blocks start too late to wait for device memory, so this block fetches its share of their
  * state and filter. Those outlast the weights in between, which are marked to leave the L2 cache first. */
 DEVICE void prefetch_next_layer(const recurrence &work, const batch_row &at) {
+    if (!work.next_states || work.segment_count > 1)
+        return;
+    int thread = (blockIdx.y * gridDim.x + blockIdx.x) * blockDim.x + threadIdx.x;
     auto fetch = [&](const uint8_t *from, int bytes) {
-        for (int i = (blockIdx.x * HEAD_THREADS + threadIdx.x) * 128; i < bytes;
-             i += gridDim.x * HEAD_THREADS * 128)
+        for (int i = thread * 128; i < bytes; i += gridDim.y * gridDim.x * blockDim.x * 128)
             prefetch(from + i);
     };
     fetch(work.next_states + at.state * work.state_stride, (int)delta_state_bytes(&work.rule));
@@ -259,8 +261,7 @@ __global__ void __launch_bounds__(HEAD_THREADS) step_rows(const __grid_constant_
     if (warp == 3)
         ending.finish(heads[3]);
     pair.store();
-    if (work.next_states && work.row_count == 1)
-        prefetch_next_layer(work, work.rows[row]);
+    prefetch_next_layer(work, work.rows[row]);
 }
 
 /* A value head's rates follow its values. Its results then replace the values. */
@@ -269,17 +270,19 @@ DEVICE float *prepared_head(const recurrence &work, int row, int head) {
 }
 
 __global__ void __launch_bounds__(THREADS) prepare_rows(const __grid_constant__ recurrence work) {
-    await_earlier_kernels();
     int row = blockIdx.y, head = (blockIdx.x * THREADS + threadIdx.x) / WARP,
         value_head = head - 2 * work.rule.key_heads;
+    head_channels channels = {work, row, head};
+    head_rates rates(work.rule, min(max(value_head, 0), work.rule.value_heads - 1));
+    preload_argument(work);
+    await_earlier_kernels();
     if (value_head >= work.rule.value_heads)
         return;
-    head_channels channels = {work, row, head};
     float *out = prepared_head(work, row, head);
     channels.filter_past();
     channels.finish(out);
     if (value_head >= 0 && threadIdx.x % WARP == 0)
-        *(float2 *)(out + DELTA_SIZE) = head_rates(work.rule, value_head).of_row(work, row, value_head);
+        *(float2 *)(out + DELTA_SIZE) = rates.of_row(work, row, value_head);
 }
 
 struct staged_row {
@@ -329,20 +332,21 @@ __global__ void __launch_bounds__(THREADS) walk_segments(const __grid_constant__
         }
     }
     pair.store();
+    prefetch_next_layer(work, at);
 }
 
+/* walk_segments() starts only when all earlier kernels have ended, so just its results need waiting for. */
 __global__ void __launch_bounds__(THREADS) finish_rows(const __grid_constant__ recurrence work) {
-    await_earlier_kernels();
     int row = blockIdx.y, head = (blockIdx.x * THREADS + threadIdx.x) / WARP;
     if (head >= work.rule.value_heads)
         return;
     head_ending ending = {work, row, head};
     ending.load();
+    if (work.rows[row].end - work.rows[row].position <= DELTA_KEPT_ROWS)
+        for (int kept = head; kept < delta_heads(&work.rule); kept += work.rule.value_heads)
+            head_channels{work, row, kept}.keep();
+    await_earlier_kernels();
     ending.finish(prepared_head(work, row, source_head(work.rule, 2, head)));
-    if (work.rows[row].end - work.rows[row].position > DELTA_KEPT_ROWS)
-        return;
-    for (int kept = head; kept < delta_heads(&work.rule); kept += work.rule.value_heads)
-        head_channels{work, row, kept}.keep();
 }
 
 } // namespace

@@ -60,13 +60,15 @@ __global__ void __launch_bounds__(STREAM_WARPS *WARP, 2)
     }
     for (int kind = 0; plan.codebook_bytes && kind <= work.has_shared; kind++)
         fetch_codebooks(work.kinds[kind].gate, work.kinds[kind].up, block_memory + plan.codebooks_at);
-    await_earlier_kernels_for_next_too();
+    await_earlier_kernels_alone();
     stream.fetch_inputs(work.operand + (size_t)row * operand_stride(work.kinds[0].gate.inputs));
     if (stream.warp == 0)
         choose_slots(work, row, last_slot, chosen);
     await_copies<0>();
     __syncthreads();
-    stream.start(chosen[stream.slot].held, true);
+    /* Any sooner, and the next kernel's copies would hold up these, which are needed first. */
+    start_next_kernel();
+    stream.start(chosen[stream.slot].held, false);
     band_output mine;
     if (finishes)
         mine.prepare(stream, place, chosen[place.slot].held < 0, chosen[place.slot].expert, 1);
@@ -98,6 +100,8 @@ __global__ void __launch_bounds__(STREAM_WARPS *WARP, 2)
                   small_divisor slots) {
     __shared__ slot_choice chosen[MAX_SLOTS];
     __shared__ float routing_weights[MAX_SLOTS];
+    /* This kernel is too short for the next to fetch its weights after the wait. */
+    start_next_kernel();
     int row = blockIdx.y, first = plan.first_unit(), units = plan.own_units();
     int index = threadIdx.x / TILE_OUTPUTS, bands = units * slots.value, width = work.kinds[0].down.outputs;
     auto band_of = [&](int i) {
@@ -124,7 +128,7 @@ __global__ void __launch_bounds__(STREAM_WARPS *WARP, 2)
     float *out = index < units && output < width ? work.out + (size_t)row * width + output : nullptr;
     if (stream.warp == 0)
         preload_argument(work);
-    await_earlier_kernels_for_next_too();
+    await_earlier_kernels_alone();
     stream.fetch_inputs(work.hidden + (size_t)row * slots.value * work.hidden_stride);
     float sum = out && work.adds ? *out : 0;
     await_copies<0>();

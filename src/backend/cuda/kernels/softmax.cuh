@@ -261,27 +261,37 @@ template <int M, int Dims> struct merged_spans {
     }
 };
 
-/* In memory, a span's result is D unscaled values, the top and the weights' sum. */
+/* In memory, a span's result is D unscaled values, and then the top and the weights' sum, repeated. */
 template <int D> struct partial_result : weight_sum {
-    static constexpr int SIZE = D + 4;
+    static constexpr int SIZE = D + PARTIAL_TAIL;
     float2 pair = {};
 
-    /* Merges, in order, values k and k + 1 of `count` results in global memory. */
+    /* A whole warp merges, in order, values k and k + 1 of `count` results in global memory. Each lane works
+     * out one result's factors, which leaves the registers to have all the values in flight at once. */
     DEVICE partial_result(const float *first, int count, unsigned k) {
-        constexpr int BATCH = 16;
+        int lane = threadIdx.x % WARP;
 #pragma unroll 1
-        for (; count > 0; count -= BATCH, first += BATCH * SIZE) {
-            float2 pairs[BATCH], tails[BATCH];
+        for (; count > 0; count -= WARP, first += WARP * SIZE) {
+            float2 tail =
+                lane < count ? __ldcg((const float2 *)(first + D + lane * SIZE)) : float2{NO_SCORE, 0};
+            float2 pairs[WARP];
             UNROLL
-            for (int i = 0; i < BATCH; i++) {
+            for (int i = 0; i < WARP; i++)
                 pairs[i] = i < count ? __ldcg((const float2 *)(first + k + i * SIZE)) : float2{};
-                tails[i] = i < count ? __ldcg((const float2 *)(first + D + i * SIZE)) : float2{NO_SCORE, 0};
-            }
+            float best = fmaxf(top, tail.x);
             UNROLL
-            for (int i = 0; i < BATCH; i++) {
+            for (int distance = 1; distance < WARP; distance *= 2)
+                best = fmaxf(best, __shfl_up_sync(ALL_LANES, best, distance));
+            float before = __shfl_up_sync(ALL_LANES, best, 1);
+            merge_factors own = weight_sum{lane ? before : top}.merge(tail.x, tail.y);
+            top = __shfl_sync(ALL_LANES, best, WARP - 1);
+            UNROLL
+            for (int i = 0; i < WARP; i++) {
                 if (i % 4 == 0 && i >= count)
                     break;
-                merge_factors factors = merge(tails[i].x, tails[i].y);
+                merge_factors factors = {__shfl_sync(ALL_LANES, own.earlier, i),
+                                         __shfl_sync(ALL_LANES, own.next, i)};
+                total = factors(total, __shfl_sync(ALL_LANES, tail.y, i));
                 pair = {factors(pair.x, pairs[i].x), factors(pair.y, pairs[i].y)};
             }
         }
